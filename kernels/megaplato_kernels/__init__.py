@@ -1,0 +1,1 @@
+"""megaplato's kernels. They need only torch and Triton."""

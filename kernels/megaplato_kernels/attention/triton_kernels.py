@@ -1,0 +1,220 @@
+"""Flash attention for packed samples under the prefix mask.
+
+Tensors are contiguous [rows, heads, size]. A program works on one tile of one head of one sample and owns what it
+writes, so there are no atomics and results repeat exactly. `tl.arange` takes powers of two only, so a head is handled
+as WIDE + NARROW columns: 96 is 64 + 32, and for the other sizes NARROW is 0.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _span(table):
+    entry = table + tl.program_id(0) * 5
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+
+
+@triton.jit
+def _origin(start, HEADS: tl.constexpr):
+    """The index of this program's head in a sample's first row, among all rows x heads."""
+    return start.to(tl.int64) * HEADS + tl.program_id(2)
+
+
+@triton.jit
+def _load(base, rows, count, HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
+    at = base + rows[:, None] * (HEADS * (WIDE + NARROW))
+    real = rows[:, None] < count
+    wide = tl.load(at + tl.arange(0, WIDE)[None, :], mask=real, other=0.0)
+    narrow = wide  # never read when NARROW is 0
+    if NARROW > 0:
+        narrow = tl.load(at + WIDE + tl.arange(0, NARROW)[None, :], mask=real, other=0.0)
+    return wide, narrow
+
+
+@triton.jit
+def _store(base, rows, count, wide, narrow, HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
+    at = base + rows[:, None] * (HEADS * (WIDE + NARROW))
+    real = rows[:, None] < count
+    tl.store(at + tl.arange(0, WIDE)[None, :], wide.to(base.dtype.element_ty), mask=real)
+    if NARROW > 0:
+        tl.store(at + WIDE + tl.arange(0, NARROW)[None, :], narrow.to(base.dtype.element_ty), mask=real)
+
+
+@triton.jit
+def _zeros(ROWS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
+    return tl.zeros([ROWS, WIDE], tl.float32), tl.zeros([ROWS, NARROW if NARROW > 0 else 1], tl.float32)
+
+
+@triton.jit
+def _products(a_wide, a_narrow, b_wide, b_narrow, NARROW: tl.constexpr):
+    """Each row of a times each row of b. "ieee" concerns float32 alone, which would otherwise be rounded to tf32."""
+    result = tl.dot(a_wide, tl.trans(b_wide), input_precision="ieee")
+    if NARROW > 0:
+        result = tl.dot(a_narrow, tl.trans(b_narrow), result, input_precision="ieee")
+    return result
+
+
+@triton.jit
+def _accumulate(sum_wide, sum_narrow, weights, wide, narrow, NARROW: tl.constexpr):
+    weights = weights.to(wide.dtype)
+    sum_wide = tl.dot(weights, wide, sum_wide, input_precision="ieee")
+    if NARROW > 0:
+        sum_narrow = tl.dot(weights, narrow, sum_narrow, input_precision="ieee")
+    return sum_wide, sum_narrow
+
+
+@triton.jit
+def _keys_seen(rows, queries, keys, prefix):
+    return tl.minimum(keys, tl.maximum(prefix, rows + keys - queries + 1))
+
+
+@triton.jit
+def _mix(x):
+    """MurmurHash3's 32-bit finaliser."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _kept(seed, rows, columns, rate):
+    """Dropout's mask, hashed from seed, head, row and key, so that all three kernels see it whatever their tiles."""
+    head = _mix(_mix(seed.to(tl.uint32)) + tl.program_id(2).to(tl.uint32))
+    bits = _mix(_mix(head ^ rows.to(tl.uint32)) + columns.to(tl.uint32) * 0x9E3779B9)
+    return (bits >> 8).to(tl.int32) >= tl.cast(rate * 16777216.0, tl.int32)
+
+
+@triton.jit(do_not_specialize=["seed"])
+def forward(
+    q, k, v, out, log_sums, table, seed, scale, rate,
+    HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr,
+    QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
+):  # fmt: skip
+    """Writes the output and, for the backward pass, log2 of each row's softmax denominator."""
+    query_start, queries, key_start, keys, prefix = _span(table)
+    first_row = tl.program_id(1) * QUERY_TILE
+    if first_row >= queries:
+        return
+    origin = _origin(query_start, HEADS)
+    query_at = origin * (WIDE + NARROW)
+    key_at = _origin(key_start, HEADS) * (WIDE + NARROW)
+    rows = first_row + tl.arange(0, QUERY_TILE)
+    seen = _keys_seen(rows, queries, keys, prefix)
+
+    q_wide, q_narrow = _load(q + query_at, rows, queries, HEADS, WIDE, NARROW)
+    out_wide, out_narrow = _zeros(QUERY_TILE, WIDE, NARROW)
+    peak = tl.full([QUERY_TILE], float("-inf"), tl.float32)
+    total = tl.zeros([QUERY_TILE], tl.float32)
+    for first_key in range(0, _keys_seen(first_row + QUERY_TILE - 1, queries, keys, prefix), KEY_TILE):
+        columns = first_key + tl.arange(0, KEY_TILE)
+        k_wide, k_narrow = _load(k + key_at, columns, keys, HEADS, WIDE, NARROW)
+        scores = _products(q_wide, q_narrow, k_wide, k_narrow, NARROW) * (scale * LOG2_E)
+        scores = tl.where(columns[None, :] < seen[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))  # finite, since every row sees key 0
+        weights = tl.exp2(scores - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(weights, 1)
+        peak = new_peak
+        if DROPOUT:
+            weights = tl.where(_kept(seed, query_start + rows[:, None], columns[None, :], rate), weights, 0.0)
+        v_wide, v_narrow = _load(v + key_at, columns, keys, HEADS, WIDE, NARROW)
+        out_wide, out_narrow = _accumulate(
+            out_wide * shrink[:, None], out_narrow * shrink[:, None], weights, v_wide, v_narrow, NARROW
+        )
+
+    gain = (1.0 / (total * (1.0 - rate)))[:, None]
+    _store(out + query_at, rows, queries, out_wide * gain, out_narrow * gain, HEADS, WIDE, NARROW)
+    tl.store(log_sums + origin + rows * HEADS, peak + tl.log2(total), mask=rows < queries)
+
+
+@triton.jit(do_not_specialize=["seed"])
+def backward_queries(
+    q, k, v, out, d_out, dq, log_sums, deltas, table, seed, scale, rate,
+    HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr,
+    QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
+):  # fmt: skip
+    """Writes dq and, for `backward_keys`, each row's sum of out x d_out."""
+    query_start, queries, key_start, keys, prefix = _span(table)
+    first_row = tl.program_id(1) * QUERY_TILE
+    if first_row >= queries:
+        return
+    origin = _origin(query_start, HEADS)
+    query_at = origin * (WIDE + NARROW)
+    key_at = _origin(key_start, HEADS) * (WIDE + NARROW)
+    rows = first_row + tl.arange(0, QUERY_TILE)
+    seen = _keys_seen(rows, queries, keys, prefix)
+
+    q_wide, q_narrow = _load(q + query_at, rows, queries, HEADS, WIDE, NARROW)
+    do_wide, do_narrow = _load(d_out + query_at, rows, queries, HEADS, WIDE, NARROW)
+    out_wide, out_narrow = _load(out + query_at, rows, queries, HEADS, WIDE, NARROW)
+    delta = tl.sum(out_wide.to(tl.float32) * do_wide.to(tl.float32), 1)
+    if NARROW > 0:
+        delta += tl.sum(out_narrow.to(tl.float32) * do_narrow.to(tl.float32), 1)
+    tl.store(deltas + origin + rows * HEADS, delta, mask=rows < queries)
+    log_sum = tl.load(log_sums + origin + rows * HEADS, mask=rows < queries, other=0.0)
+
+    gain = 1.0 / (1.0 - rate)
+    dq_wide, dq_narrow = _zeros(QUERY_TILE, WIDE, NARROW)
+    for first_key in range(0, _keys_seen(first_row + QUERY_TILE - 1, queries, keys, prefix), KEY_TILE):
+        columns = first_key + tl.arange(0, KEY_TILE)
+        k_wide, k_narrow = _load(k + key_at, columns, keys, HEADS, WIDE, NARROW)
+        v_wide, v_narrow = _load(v + key_at, columns, keys, HEADS, WIDE, NARROW)
+        scores = _products(q_wide, q_narrow, k_wide, k_narrow, NARROW) * (scale * LOG2_E)
+        weights = tl.exp2(tl.where(columns[None, :] < seen[:, None], scores - log_sum[:, None], float("-inf")))
+        d_weights = _products(do_wide, do_narrow, v_wide, v_narrow, NARROW)
+        if DROPOUT:
+            kept = _kept(seed, query_start + rows[:, None], columns[None, :], rate)
+            d_weights = tl.where(kept, d_weights * gain, 0.0)
+        d_scores = weights * (d_weights - delta[:, None])
+        dq_wide, dq_narrow = _accumulate(dq_wide, dq_narrow, d_scores, k_wide, k_narrow, NARROW)
+
+    _store(dq + query_at, rows, queries, dq_wide * scale, dq_narrow * scale, HEADS, WIDE, NARROW)
+
+
+@triton.jit(do_not_specialize=["seed"])
+def backward_keys(
+    q, k, v, d_out, dk, dv, log_sums, deltas, table, seed, scale, rate,
+    HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr,
+    QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
+):  # fmt: skip
+    """Writes dk and dv. Its tiles are [keys, queries]."""
+    query_start, queries, key_start, keys, prefix = _span(table)
+    first_key = tl.program_id(1) * KEY_TILE
+    if first_key >= keys:
+        return
+    origin = _origin(query_start, HEADS)
+    query_at = origin * (WIDE + NARROW)
+    key_at = _origin(key_start, HEADS) * (WIDE + NARROW)
+    columns = first_key + tl.arange(0, KEY_TILE)
+    k_wide, k_narrow = _load(k + key_at, columns, keys, HEADS, WIDE, NARROW)
+    v_wide, v_narrow = _load(v + key_at, columns, keys, HEADS, WIDE, NARROW)
+
+    gain = 1.0 / (1.0 - rate)
+    dk_wide, dk_narrow = _zeros(KEY_TILE, WIDE, NARROW)
+    dv_wide, dv_narrow = _zeros(KEY_TILE, WIDE, NARROW)
+    first_viewer = tl.where(first_key < prefix, 0, tl.maximum(first_key - (keys - queries), 0))
+    for first_row in range(first_viewer, queries, QUERY_TILE):
+        rows = first_row + tl.arange(0, QUERY_TILE)
+        # Rows past the end load as zeros, and so add nothing.
+        q_wide, q_narrow = _load(q + query_at, rows, queries, HEADS, WIDE, NARROW)
+        do_wide, do_narrow = _load(d_out + query_at, rows, queries, HEADS, WIDE, NARROW)
+        log_sum = tl.load(log_sums + origin + rows * HEADS, mask=rows < queries, other=0.0)
+        delta = tl.load(deltas + origin + rows * HEADS, mask=rows < queries, other=0.0)
+        visible = columns[:, None] < _keys_seen(rows, queries, keys, prefix)[None, :]
+        scores = _products(k_wide, k_narrow, q_wide, q_narrow, NARROW) * (scale * LOG2_E)
+        weights = tl.exp2(tl.where(visible, scores - log_sum[None, :], float("-inf")))
+        d_weights = _products(v_wide, v_narrow, do_wide, do_narrow, NARROW)
+        kept_weights = weights
+        if DROPOUT:
+            kept = _kept(seed, query_start + rows[None, :], columns[:, None], rate)
+            kept_weights = tl.where(kept, weights, 0.0)
+            d_weights = tl.where(kept, d_weights * gain, 0.0)
+        dv_wide, dv_narrow = _accumulate(dv_wide, dv_narrow, kept_weights, do_wide, do_narrow, NARROW)
+        d_scores = weights * (d_weights - delta[None, :])
+        dk_wide, dk_narrow = _accumulate(dk_wide, dk_narrow, d_scores, q_wide, q_narrow, NARROW)
+
+    _store(dk + key_at, columns, keys, dk_wide * scale, dk_narrow * scale, HEADS, WIDE, NARROW)
+    _store(dv + key_at, columns, keys, dv_wide * gain, dv_narrow * gain, HEADS, WIDE, NARROW)

@@ -1,0 +1,20 @@
+"""Dropout masks that depend on a seed alone, so that recomputing or resuming draws the same ones."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def keep_mask(shape: Sequence[int], rate: float, seed: int, like: Tensor) -> Tensor:
+    """Ones and zeros, with a share `rate` of zeros, in the type and on the device of `like`."""
+    if like.is_cpu:
+        # Sixteen random bits an element are plenty, and several times cheaper than bernoulli_.
+        count = math.prod(shape)
+        bits = np.random.SFC64(seed).random_raw((count + 3) // 4).view(np.uint16)[:count]
+        kept = torch.from_numpy((bits >= round(rate * 2**16)).view(np.uint8))
+        return kept.view(shape).to(like.dtype)
+    generator = None if like.is_meta else torch.Generator(like.device).manual_seed(seed)
+    return like.new_empty(shape).bernoulli_(1 - rate, generator=generator)
