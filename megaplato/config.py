@@ -1,0 +1,192 @@
+"""The typed schema that Hydra fills, and every check that needs nothing but the config.
+
+docs/configuration.md explains each key.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from megaplato.errors import UserError
+
+
+def _at_least(least: float, default: float | None) -> Any:
+    return field(default=default, metadata={"least": least})
+
+
+def _one_of(*choices: str | int | None) -> Any:
+    """The first is the default."""
+    return field(default=choices[0], metadata={"choices": choices})
+
+
+@dataclass
+class ModelConfig:
+    layers: int = _at_least(1, 6)
+    hidden: int = _at_least(1, 384)
+    heads: int = _at_least(1, 6)
+    ffn: int | None = _at_least(1, None)
+    positions: int | None = _at_least(1, None)
+    types: int | None = _at_least(2, None)
+    roles: int = _at_least(0, 0)
+    dropout: float = _at_least(0, 0.1)
+    init_std: float = _at_least(1e-6, 0.02)
+
+
+@dataclass
+class SampleLayout:
+    """How a dialogue becomes ids. It is part of a model, which must be read as it was trained."""
+
+    max_context: int = _at_least(3, 128)
+    max_response: int = _at_least(2, 128)
+    max_knowledge: int = _at_least(0, 0)
+    max_turns: int | None = _at_least(1, None)
+    position_style: str = _one_of("continuous", "relative")
+    truncate_first_turn: bool = False
+    knowledge_position: str = _one_of("after_context", "before_context")
+    knowledge_order: str = _one_of("original", "reversed")
+    knowledge_truncate: str = _one_of("right", "left")
+
+    @property
+    def longest(self) -> int:
+        return self.max_context + self.max_knowledge + self.max_response
+
+
+@dataclass
+class DataConfig(SampleLayout):
+    path: str = "data/corpus"
+    builtin: str | None = _one_of(None, "chitchat")
+
+    @property
+    def layout(self) -> SampleLayout:
+        return SampleLayout(**{each.name: getattr(self, each.name) for each in fields(SampleLayout)})
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = _at_least(1, None)
+    epochs: float = _at_least(1e-9, 1.0)
+    batch_tokens: int = _at_least(1, 8192)
+    micro_tokens: int = _at_least(1, 4096)
+    lr: float = _at_least(0, 5e-4)
+    schedule: str = _one_of("noam", "linear", "cosine")
+    warmup: int = _at_least(0, 200)
+    weight_decay: float = _at_least(0, 0.01)
+    adam_eps: float = _at_least(1e-30, 1e-8)
+    clip: float = _at_least(0, 0.1)
+    precision: str = _one_of("auto", "fp32", "bf16", "fp16")
+    recompute: bool = False
+
+
+@dataclass
+class ParallelConfig:
+    tp: int | None = _at_least(1, 1)
+    pp: int | None = _at_least(1, 1)
+    chunks: int = _at_least(1, 1)
+    zero: int = _one_of(3, 1)
+    timeout: float = _at_least(1, 600.0)
+    deepspeed: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class InitConfig:
+    path: str | None = None
+
+
+@dataclass
+class ValidConfig:
+    every: int = _at_least(1, 500)
+    samples: int | None = _at_least(1, 10_000)
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = _at_least(1, 500)
+    keep: int = _at_least(1, 2)
+
+
+@dataclass
+class LogConfig:
+    every: int = _at_least(1, 10)
+
+
+@dataclass
+class WandbConfig:
+    project: str = "megaplato"
+    mode: str = _one_of("auto", "online", "offline", "disabled")
+
+
+@dataclass
+class RunConfig:
+    dir: str = "runs/default"
+
+
+@dataclass
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    init: InitConfig = field(default_factory=InitConfig)
+    valid: ValidConfig = field(default_factory=ValidConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    seed: int = 0
+
+
+def dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested dictionaries, under keys like train.lr."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def check(config: Config) -> None:
+    if problems := [*_value_problems(config)] or [*_cross_problems(config)]:
+        raise UserError("\n".join(problems))
+
+
+def _value_problems(section: Any, prefix: str = "") -> Iterator[str]:
+    for each in fields(section):
+        key, value = prefix + each.name, getattr(section, each.name)
+        least, choices = each.metadata.get("least"), each.metadata.get("choices")
+        if is_dataclass(value):
+            yield from _value_problems(value, f"{key}.")
+        elif choices and value not in choices:
+            yield f"{key} is {value}, and must be one of: {', '.join(str(c) for c in choices if c is not None)}."
+        elif least is not None and value is not None and not least <= value < math.inf:
+            yield f"{key} is {value}, and must be a finite number of at least {least}."
+        elif value == "":
+            yield f"{key} is empty."
+
+
+def _cross_problems(config: Config) -> Iterator[str]:
+    model, data, train = config.model, config.data, config.train
+    longest = f"the longest sample, {data.longest} tokens (data.max_context + max_knowledge + max_response)"
+    if model.hidden % model.heads:
+        yield f"model.hidden ({model.hidden}) must be a multiple of model.heads ({model.heads})."
+    if model.dropout >= 1:
+        yield f"model.dropout is {model.dropout}, and must be below 1."
+    if model.roles == 1:
+        yield "model.roles must be 0, for no role table, or at least 2."
+    if model.positions is not None and model.positions < data.longest:
+        yield f"model.positions ({model.positions}) must cover {longest}."
+    if data.max_knowledge and model.types == 2:
+        yield "data.max_knowledge needs a third token type: set model.types=3."
+    if data.max_knowledge in (1, 2):
+        yield "data.max_knowledge must be 0, for no knowledge, or at least 3."
+    tp, pp, chunks = config.parallel.tp or 1, config.parallel.pp or 1, config.parallel.chunks
+    for key, size in ("heads", model.heads), ("ffn", model.ffn):
+        if size and size % tp:
+            yield f"parallel.tp ({tp}) must divide model.{key} ({size})."
+    if pp * chunks > model.layers:
+        yield f"parallel.pp x parallel.chunks makes {pp * chunks} stages, and model.layers is only {model.layers}."
+    if chunks > 1 and config.parallel.pp == 1:
+        yield "parallel.chunks interleaves a pipeline, so it needs parallel.pp of 2 or more."
+    for key, budget in ("batch_tokens", train.batch_tokens), ("micro_tokens", train.micro_tokens):
+        if budget < data.longest:
+            yield f"train.{key} ({budget}) must hold {longest}."

@@ -1,0 +1,27 @@
+"""Shares a step's samples out among micro-batches, from their lengths alone."""
+
+import heapq
+import math
+from collections.abc import Sequence
+
+
+def pack(lengths: Sequence[int], budget: int, multiple: int) -> list[list[int]]:
+    """Indices into `lengths`, longest first, in evenly filled groups of at most `budget` tokens.
+
+    Their number is a multiple of `multiple`, so some may be empty.
+    """
+    if max(lengths, default=0) > budget:
+        raise ValueError(f"a sample of {max(lengths)} tokens does not fit in {budget}")
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    count = max(1, math.ceil(sum(lengths) / budget))
+    while True:
+        count += -count % multiple
+        groups: list[list[int]] = [[] for _ in range(count)]
+        loads = [(0, group) for group in range(count)]
+        for index in order:
+            load, emptiest = loads[0]
+            groups[emptiest].append(index)
+            heapq.heapreplace(loads, (load + lengths[index], emptiest))
+        if max(loads)[0] <= budget:
+            return groups
+        count += 1 + count // 32

@@ -1,0 +1,36 @@
+"""A shuffled order that is computed, not stored, so that any point of any epoch costs the same to reach."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megaplato.seeds import derive_seed
+
+_ROUNDS = 6
+
+
+def shuffled(positions: NDArray[np.int64], count: int, seed: int) -> NDArray[np.int64]:
+    """Which of `count` items stands at each position, when epochs follow each other, each in its own order."""
+    epochs, values = np.divmod(positions.astype(np.uint64), count)
+    keys = _mix(epochs + derive_seed(seed, "order"))
+    half_bits = max(1, ((count - 1).bit_length() + 1) // 2)
+    # The network permutes a range up to four times too large. Applied again to what lands outside, it permutes ours.
+    outside = np.arange(len(values))
+    while len(outside):
+        values[outside] = _feistel(values[outside], keys[outside], half_bits)
+        outside = outside[values[outside] >= count]
+    return values.astype(np.int64)
+
+
+def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray:
+    mask = (1 << half_bits) - 1
+    left, right = values >> half_bits, values & mask
+    for round_ in range(_ROUNDS):
+        left, right = right, left ^ (_mix(keys + (right << 3) + round_) & mask)
+    return (left << half_bits) | right
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser."""
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)

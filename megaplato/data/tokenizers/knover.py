@@ -1,0 +1,53 @@
+"""The tokenizer of Knover's models. It loses accents, spacing and unknown characters, so only those models use it."""
+
+import json
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from sentencepiece import SentencePieceProcessor
+
+from megaplato.data.tokenizers.base import SETTINGS_FILE, Tokenizer
+
+_PLAIN_PUNCTUATION = str.maketrans("‘’“”—", "''\"\"-")
+
+
+def normalise(text: str, lower_case: bool) -> str:
+    text = unicodedata.normalize("NFKD", " ".join(text.split()))
+    text = "".join(character for character in text if not unicodedata.combining(character))
+    text = (text.lower() if lower_case else text).translate(_PLAIN_PUNCTUATION)
+    return "".join(character for character in text if not unicodedata.category(character).startswith("C"))
+
+
+class KnoverTokenizer(Tokenizer):
+    """SentencePiece cuts the text, but the ids are those of vocab.txt."""
+
+    kind = "knover"
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        super().__init__(files)
+        self._pieces = SentencePieceProcessor(model_proto=files["spm.model"])
+        self._lower_case = json.loads(files[SETTINGS_FILE])["lower_case"]
+        self._ids: dict[str, int] = {}
+        self._names: dict[int, str] = {}
+        for number, line in enumerate(files["vocab.txt"].splitlines()):
+            piece, _, given = line.decode().partition("\t")
+            self._ids[piece] = int(given) if given else number
+            self._names.setdefault(self._ids[piece], piece)  # later names for an id are aliases
+        self.size = max(self._names) + 1
+        self.unknown, self.opening, self.closing, self.mask = (
+            self._ids[name] for name in ("[UNK]", "[CLS]", "[SEP]", "[MASK]")
+        )
+
+    @classmethod
+    def from_files(cls, spm: Path, vocab: Path, lower_case: bool) -> Self:
+        files = {"spm.model": spm.read_bytes(), "vocab.txt": vocab.read_bytes()}
+        return cls(files | cls.settings_file(lower_case=lower_case))
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        cut = self._pieces.encode([normalise(text, self._lower_case) for text in texts], out_type=str)
+        return [[self._ids.get(piece, self.unknown) for piece in pieces] for pieces in cut]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(filter(None, "".join(self._names[id_] for id_ in ids).split("▁")))
