@@ -1,0 +1,1 @@
+"""Replies from a trained model. Nothing here imports DeepSpeed."""

@@ -1,0 +1,40 @@
+"""Reads one tensor file of a Paddle checkpoint, without Paddle."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from megaplato.errors import UserError
+
+# A version, the number of offset tables, a second version, and the length of the protobuf that describes the tensor.
+_HEADER = struct.Struct("<IQIi")
+_TYPE_TAG, _DIMENSION_TAG = 0x08, 0x10
+_TYPES = {4: "<f2", 5: "<f4"}
+
+
+def read_tensor(path: Path) -> torch.Tensor:
+    try:
+        with path.open("rb") as file:
+            *zeros, length = _HEADER.unpack(file.read(_HEADER.size))
+            if any(zeros):
+                raise ValueError("its header is not a parameter's")
+            numbers = [*_varints(file.read(length))]
+            fields = [*zip(numbers[::2], numbers[1::2], strict=True)]
+            values = np.fromfile(file, _TYPES[dict(fields)[_TYPE_TAG]])
+        return torch.from_numpy(values.reshape([value for tag, value in fields if tag == _DIMENSION_TAG]))
+    except FileNotFoundError:
+        raise UserError(f"The checkpoint has no tensor {path.name}: {path} does not exist.") from None
+    except (struct.error, ValueError, KeyError) as error:
+        raise UserError(f"{path} is not a whole float32 or float16 Paddle tensor ({error}).") from None
+
+
+def _varints(data: bytes) -> Iterator[int]:
+    value = shift = 0
+    for byte in data:
+        value, shift = value | (byte & 0x7F) << shift, shift + 7
+        if byte < 0x80:
+            yield value
+            value = shift = 0

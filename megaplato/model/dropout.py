@@ -1,0 +1,31 @@
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from megaplato.seeds import derive_seed
+from megaplato_kernels.dropout import keep_mask
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Dropout with no state. Each use names its place with `at`, and the names alone decide the mask."""
+
+    rate: float = 0.0
+    seed: int = 0
+
+    def at(self, *place: int | str) -> Self:
+        return replace(self, seed=derive_seed(self.seed, *place)) if self.rate else self
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x * keep_mask(x.shape, self.rate, self.seed, x) / (1 - self.rate) if self.rate else x
+
+    def add(self, residual: Tensor, x: Tensor) -> Tensor:
+        """residual + self(x), in one pass."""
+        if not self.rate:
+            return residual + x
+        return torch.addcmul(residual, x, keep_mask(x.shape, self.rate, self.seed, x), value=1 / (1 - self.rate))
+
+
+NO_DROPOUT = Dropout()
