@@ -1,0 +1,25 @@
+"""The `megaplato` command. Each command imports what it needs when it runs, so that --help is quick."""
+
+import typer
+
+from megaplato.cli import data, models, plan, train
+from megaplato.cli.failures import reporting_failures
+
+app = typer.Typer(
+    help="Train PLATO dialogue models, and talk to them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(data.convert)
+app.command()(data.prepare)
+app.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)(train.train)
+app.command()(plan.plan)
+app.command()(models.chat)
+app.command()(models.export)
+
+
+def main() -> None:
+    with reporting_failures():
+        app(prog_name="megaplato")

@@ -1,0 +1,37 @@
+"""A user's mistake ends in one message and a non-zero exit, never in a traceback."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from megaplato.errors import UserError
+from megaplato.terminal import console, printable, start_logging
+
+_SECONDS_FOR_RANK_0 = 5
+
+
+@contextmanager
+def reporting_failures() -> Iterator[None]:
+    is_first = os.environ.get("RANK", "0") == "0"
+    start_logging(logging.INFO if is_first else logging.ERROR)
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (UserError, OSError) as error:
+        if not is_first:
+            # Most mistakes stop every rank. Rank 0 speaks first, and the launcher then ends the others.
+            _yield_to_rank_0()
+        console.print(f"error: {printable(str(error))}")
+        sys.exit(1)
+
+
+def _yield_to_rank_0() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    time.sleep(_SECONDS_FOR_RANK_0)

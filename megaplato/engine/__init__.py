@@ -1,0 +1,15 @@
+"""Runs a model under DeepSpeed. No other package imports it."""
+
+import logging
+import sys
+
+
+def _to_standard_error(_record: logging.LogRecord) -> bool:
+    for handler in logging.getLogger("DeepSpeed").handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(sys.stderr)
+    return True
+
+
+# DeepSpeed logs to standard output, and starts while it is being imported. A filter can be in place before that.
+logging.getLogger("DeepSpeed").addFilter(_to_standard_error)

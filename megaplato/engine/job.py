@@ -1,0 +1,94 @@
+"""Joins this process to the job that a launcher started, or makes it a job of one."""
+
+import ctypes
+import os
+import platform
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import deepspeed
+import torch
+import torch.distributed as dist
+
+from megaplato.engine import internals
+from megaplato.errors import UserError
+from megaplato.parallel.ranks import Ranks
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+@dataclass(frozen=True)
+class Job:
+    ranks: Ranks
+    device: torch.device
+    timeout: timedelta
+
+
+def job_size() -> tuple[int, int]:
+    """The ranks in the job and on this node, as `deepspeed` or `torchrun` announce them."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    return size, int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or size)
+
+
+def local_device() -> torch.device:
+    if deepspeed.get_accelerator().device_name() == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError("megaplato trains on CPUs and CUDA GPUs. Set DS_ACCELERATOR=cpu to use this machine's CPU.")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise UserError(f"This node runs more ranks than its {torch.cuda.device_count()} visible GPU(s).")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _tune_cpu(local_size: int) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed activations for the next step, which would otherwise fault every page in again.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+
+
+@contextmanager
+def joined_job(timeout_seconds: float) -> Iterator[Job]:
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # in DeepSpeed
+    device, timeout = local_device(), timedelta(seconds=timeout_seconds)
+    size, local_size = job_size()
+    if device.type == "cpu":
+        _tune_cpu(local_size)
+    if size == 1:
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    internals.skip_compiled_extensions()
+    with tempfile.TemporaryDirectory() as meeting_place:
+        # A job of one meets in a file, so it needs no port and any number of them can run side by side.
+        deepspeed.init_distributed(
+            auto_mpi_discovery=False,
+            timeout=timeout,
+            init_method=f"file://{meeting_place}/job" if size == 1 else None,
+            rank=int(os.environ["RANK"]),
+            world_size=size,
+        )
+        try:
+            yield Job(Ranks(dist.get_rank(), size), device, timeout)
+        except RuntimeError as error:
+            # gloo has no exception class of its own for a peer that is gone.
+            if lost := re.search(
+                r"(Timed out waiting|Connection (closed|reset) by peer)", f"{error} {error.__cause__}"
+            ):
+                raise UserError(
+                    f"Rank {dist.get_rank()} lost touch with another ({lost[0].lower()}): that one has died, or has "
+                    f"been silent for parallel.timeout={timeout_seconds:g} seconds. Run the same command to go on "
+                    "from the newest checkpoint."
+                ) from error
+            raise
+        dist.destroy_process_group()  # not after an error, when it could wait for ranks that are gone

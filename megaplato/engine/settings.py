@@ -1,0 +1,64 @@
+"""The DeepSpeed config. It needs no DeepSpeed, so a bad setting is refused at once and the planner can read it."""
+
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from megaplato.config import Config, dotted
+from megaplato.errors import UserError
+from megaplato.model.spec import ModelSpec
+from megaplato.parallel.grid import Layout
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_BATCH = "set train.batch_tokens and train.micro_tokens"
+_OFFLOAD = "offloading is not supported"
+# Settings that would silently change the result, or break checkpoints.
+_REFUSED = {
+    "train_batch_size": _BATCH,
+    "train_micro_batch_size_per_gpu": _BATCH,
+    "gradient_accumulation_steps": _BATCH,
+    "managed_gradient_accumulation": _BATCH,
+    "gradient_clipping": "set train.clip",
+    "optimizer": "set train.lr, train.adam_eps and train.weight_decay",
+    "scheduler": "set train.schedule",
+    "fp16.enabled": "set train.precision",
+    "bf16.enabled": "set train.precision",
+    "torch_autocast": "set train.precision",
+    "tensor_parallel": "set parallel.tp",
+    "pipeline": "set parallel.pp",
+    "zero_optimization.stage": "set parallel.zero",
+    "zero_optimization.sub_group_size": "stages with different numbers of sub-groups would deadlock",
+    "zero_optimization.offload_optimizer": _OFFLOAD,
+    "zero_optimization.offload_param": _OFFLOAD,
+}
+
+
+def deepspeed_settings(config: Config, spec: ModelSpec, layout: Layout, dtype: torch.dtype) -> dict[str, Any]:
+    for key, _ in dotted(config.parallel.deepspeed):
+        for refused, remedy in _REFUSED.items():
+            if f"{key}.".startswith(f"{refused}."):
+                raise UserError(f"parallel.deepspeed.{key} cannot be set: {remedy}.")
+
+    # DeepSpeed's own buffers take gigabytes whatever the model. A layer's worth keeps messages large enough.
+    bucket = min(max(spec.hidden * (4 * spec.hidden + 2 * spec.ffn) // layout.tp, 2**22), 2**27)
+    zero: dict[str, Any] = {"stage": layout.zero, "reduce_bucket_size": bucket}
+    if layout.zero == 3:
+        zero |= {
+            "sub_group_size": 10**12,  # one sub-group for each parameter group, on every stage
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_live_parameters": 2 * bucket,
+            "stage3_max_reuse_distance": 2 * bucket,
+        }
+    ours = {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": config.train.clip,
+        "zero_optimization": zero,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "fp16": {"enabled": dtype == torch.float16, "initial_scale_power": 15},
+        "data_types": {"grad_accum_dtype": "fp32"},
+    }
+    merged: Any = OmegaConf.to_container(OmegaConf.merge(ours, config.parallel.deepspeed))
+    return merged

@@ -1,0 +1,57 @@
+"""Tells how a run is going: metrics.jsonl, W&B, and a progress bar or, in a log file, a line now and then."""
+
+import logging
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Self
+
+from rich import progress
+
+from megaplato.config import Config
+from megaplato.terminal import console
+from megaplato.training.run_folder import MetricsFile
+from megaplato.training.wandb_log import WandbLog
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Tracker:
+    def __init__(self, config: Config, run_id: str, step: int, steps: int) -> None:
+        self.metrics = MetricsFile(Path(config.run.dir), step)
+        self._wandb = WandbLog(config, run_id)
+        self._first_step, self._steps = step, steps
+        self._started = self._last_line = time.monotonic()
+        self._status = ""
+        columns = progress.BarColumn(None), progress.TextColumn("{task.description}", markup=False)
+        self._bar = progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._task = self._bar.add_task("", total=steps, completed=step)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if console.is_terminal:
+            self._bar.stop()
+        self._wandb.close(failed=kind is not None)
+
+    def advance(self, step: int, metrics: Mapping[str, float]) -> None:
+        """After every step. `metrics` is empty between the steps that are logged."""
+        now = time.monotonic()
+        steps = max(self._steps, step)  # a run that is counted in epochs has only an estimate
+        left = timedelta(seconds=round((now - self._started) / (step - self._first_step) * (steps - step)))
+        if metrics:
+            self.metrics.add({"step": step, **metrics})
+            self._wandb.add({"step": step, **metrics})
+            self._status = f"loss {metrics['train/loss']:.3f}, {metrics['perf/tokens_per_s']:,.0f} tokens/s, "
+        line = f"step {step}/{steps}: {self._status}{left} left"
+        self._bar.update(self._task, completed=step, description=line)
+        if metrics and not console.is_terminal and now - self._last_line > _SECONDS_BETWEEN_LINES:
+            log.info("%s", line)
+            self._last_line = now
+        if "valid/perplexity" in metrics:
+            log.info("step %d: validation perplexity %.2f", step, metrics["valid/perplexity"])
