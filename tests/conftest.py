@@ -1,12 +1,67 @@
 import os
+import sys
+from itertools import count, islice
 
+import pytest
 import torch
 from hypothesis import settings
 
 # Triton decides between its compiler and its interpreter when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", DS_ACCELERATOR="cpu")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+pytest.register_assert_rewrite("jobs")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=6, help="how often the SIGKILL test kills its run")
+
+
+@pytest.fixture(scope="session")
+def corpus_path(tmp_path_factory):
+    """Real chats, with a vocabulary that no tensor-parallel degree divides."""
+    from megaplato.data.chitchat import read_chitchat
+    from megaplato.data.prepare import prepare
+
+    folder = tmp_path_factory.mktemp("chats") / "corpus"
+    prepare({"train": islice(read_chitchat(), 6000)}, folder, 503)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpus(corpus_path):
+    from megaplato.data.corpus import Corpus
+
+    return Corpus(corpus_path)
+
+
+@pytest.fixture(scope="session")
+def new_run(corpus_path, tmp_path_factory):
+    from jobs import Run
+
+    folder, numbers = tmp_path_factory.mktemp("runs"), count()
+    return lambda: Run(corpus_path, folder / str(next(numbers)))
+
+
+@pytest.fixture(scope="session")
+def single(new_run):
+    """The small run on one process, which the others are compared with."""
+    return new_run().train()
+
+
+@pytest.fixture
+def command(monkeypatch, capfd):
+    """Runs `megaplato ARGUMENTS` in this process, and gives its exit code, output and errors."""
+    from megaplato.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["megaplato", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capfd.readouterr()
+
+    return run

@@ -1,0 +1,56 @@
+"""Does a model use its context? Compares its validation perplexity with two baselines on the same replies.
+
+python benchmarks/listening.py MODEL CORPUS
+"""
+
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from megaplato.checkpoints.locate import open_model
+from megaplato.cli.failures import reporting_failures
+from megaplato.data.batch import Batch
+from megaplato.data.corpus import Corpus
+from megaplato.data.layout import Sample, lay_out
+from megaplato.model.transformer import Transformer
+from megaplato.objectives.generation import Generation
+
+
+def targets(samples: list[Sample]) -> list[int]:
+    return [token for sample in samples for token in sample.tokens[sample.prefix + 1 :]]
+
+
+@torch.inference_mode()
+def perplexity(model: Transformer, samples: list[Sample]) -> float:
+    batches = (Batch.of(samples[start : start + 64]) for start in range(0, len(samples), 64))
+    total = sum(float(cross_entropy(Generation().logits(model, b), b.targets, reduction="sum")) for b in batches)
+    return math.exp(total / len(targets(samples)))
+
+
+def main(model_path: str, corpus_path: str) -> None:
+    model, corpus = open_model(Path(model_path)).build(), Corpus(Path(corpus_path))
+    layout = model.spec.layout
+    training = [sample for reply in corpus.replies["train"] if (sample := corpus.sample(reply, layout))]
+    valid = {reply: sample for reply in corpus.replies["valid"] if (sample := corpus.sample(reply, layout))}
+    samples = [*valid.values()]
+
+    counts = 1 + np.bincount(targets(training), minlength=corpus.tokenizer.size)
+    unigram = math.exp(-np.log(counts / counts.sum())[targets(samples)].mean())
+    mismatched = []
+    for reply, other in zip(valid, np.random.default_rng(0).permutation([*valid]), strict=True):
+        history = corpus.path_to_root(corpus.nodes["parent"][other])
+        mismatched.append(lay_out(history, next(corpus.path_to_root(reply)), [], layout, corpus.tokenizer))
+
+    true, shuffled = perplexity(model, samples), perplexity(model, [sample for sample in mismatched if sample])
+    print(f"Validation perplexity on {len(samples):,} replies: {true:.1f}")
+    print(f"  a unigram model:        {unigram:.1f} ({unigram / true:.1f} times as high)")
+    print(f"  with shuffled contexts: {shuffled:.1f} ({shuffled / true - 1:.1%} higher)")
+
+
+if __name__ == "__main__":
+    with reporting_failures():
+        main(*sys.argv[1:])

@@ -1,0 +1,117 @@
+"""Whole training steps of megaplato beside transformers' GPT-2 of the same shape. docs/performance.md has the method.
+
+python benchmarks/training.py [CORPUS | FILE]
+"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import torch
+from stepping import megaplato_steps
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from megaplato.cli.failures import reporting_failures
+from megaplato.config import Config
+from megaplato.data import chitchat
+from megaplato.data.corpus import CORPUS, Corpus
+from megaplato.data.layout import Sample
+from megaplato.data.loader import Loader, Share
+from megaplato.data.prepare import DEFAULT_VOCAB_SIZE, prepare
+from megaplato.data.readers import read_messages
+from megaplato.engine.job import joined_job
+from megaplato.training.compose import compose_config
+
+ROUNDS = 5
+OURS, RANDOM = "megaplato", "GPT-2, random batches of 32"
+GROUPED = {f"GPT-2, length-grouped batches of {rows}": rows for rows in (8, 16, 32)}
+POOL = 50  # batches that are sorted together, as in transformers' LengthGroupedSampler
+
+
+def gpt2_batches(config: Config, corpus: Corpus, rows: int, grouped: bool) -> Iterator[list[Sample]]:
+    """The samples that megaplato reads. The first batch is the largest possible."""
+    loader, random = Loader(corpus, "train", config.data.layout, 0, 0, config.seed, Share()), np.random.default_rng(0)
+    for start in count(0, POOL * rows):
+        replies = loader.replies(start, start + POOL * rows)
+        lengths, _ = corpus.sizes(replies, loader.layout)
+        order = np.argsort(-lengths)[: np.count_nonzero(lengths)]
+        batches = [order[:rows]] * (start == 0)
+        order = order if grouped else random.permutation(order)
+        batches += [order[at : at + rows] for at in random.permutation(range(0, len(order), rows))]
+        for batch in batches:
+            yield [sample for reply in replies[batch] if (sample := corpus.sample(reply, loader.layout))]
+
+
+def gpt2_steps(config: Config, rows: int, grouped: bool) -> Iterator[int]:
+    corpus, size = Corpus(Path(config.data.path)), config.model
+    shape = GPT2Config(
+        vocab_size=corpus.tokenizer.size,
+        n_positions=config.data.longest,
+        n_embd=size.hidden,
+        n_layer=size.layers,
+        n_head=size.heads,
+        activation_function="gelu",  # ours, and faster than GPT-2's own approximation
+        bos_token_id=corpus.tokenizer.opening,
+        eos_token_id=corpus.tokenizer.closing,
+        use_cache=False,
+        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), size.dropout),
+    )
+    model = GPT2LMHeadModel(shape).train()
+    model.loss_type = "ForCausalLM"
+    optimizer, tokens = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), 0
+    for samples in gpt2_batches(config, corpus, rows, grouped):
+        ids = pad_sequence([torch.tensor(sample.tokens) for sample in samples], batch_first=True, padding_value=-100)
+        is_prefix = torch.arange(ids.size(1)) <= torch.tensor([sample.prefix for sample in samples])[:, None]
+        # With padding on the right, the causal mask already hides it, and attention is faster with no other mask.
+        model(ids.clamp(min=0), labels=ids.masked_fill(is_prefix, -100)).loss.backward()
+        tokens += sum(len(sample.tokens) - 1 for sample in samples)
+        if tokens >= config.train.batch_tokens:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.clip)
+            optimizer.step()
+            optimizer.zero_grad()
+            yield tokens
+            tokens = 0
+
+
+def compare(config: Config) -> None:
+    with joined_job(config.parallel.timeout) as job:
+        torch.set_num_threads(2)
+        sides = {OURS: megaplato_steps(config, job), RANDOM: gpt2_steps(config, 32, grouped=False)}
+        sides |= {name: gpt2_steps(config, rows, grouped=True) for name, rows in GROUPED.items()}
+        for steps in sides.values():
+            next(steps)  # warms the allocator
+        tokens, seconds = np.zeros((2, len(sides), ROUNDS))
+        for round_ in range(ROUNDS):
+            for side, steps in enumerate(sides.values()):
+                started = time.perf_counter()
+                tokens[side, round_] = next(steps)
+                seconds[side, round_] = time.perf_counter() - started
+
+    speeds = dict(zip(sides, tokens.sum(1) / seconds.sum(1), strict=True))
+    print(f"{'real tokens a second':>60}   slowest and fastest round")
+    for (name, speed), rounds in zip(speeds.items(), tokens / seconds, strict=True):
+        print(f"{name:40}{speed:20,.0f}   {rounds.min():,.0f} to {rounds.max():,.0f}")
+    print(f"{speeds[OURS] / max(speeds[name] for name in GROUPED):.2f} times the best length-grouped GPT-2")
+    print(f"{speeds[OURS] / speeds[RANDOM]:.2f} times GPT-2 on random batches")
+
+
+def main(data: str | None = None) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus = Path(scratch, "corpus")
+        if data is None:
+            prepare({"train": chitchat.read_chitchat()}, corpus, chitchat.VOCAB_SIZE)
+        elif CORPUS.holds(Path(data)):
+            corpus = Path(data)
+        else:
+            prepare({"train": read_messages([Path(data)])}, corpus, DEFAULT_VOCAB_SIZE)
+        compare(compose_config(["model=small", "model.dropout=0.1", "train.batch_tokens=8192", f"data.path={corpus}"]))
+
+
+if __name__ == "__main__":
+    with reporting_failures():
+        main(*sys.argv[1:])

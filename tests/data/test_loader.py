@@ -1,0 +1,78 @@
+import threading
+from itertools import islice
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fixtures import samples_of
+from megaplato.config import SampleLayout
+from megaplato.data.loader import Loader, Share, built_ahead
+from megaplato.data.packing import pack
+from megaplato.data.shuffle import shuffled
+
+LAYOUT = SampleLayout(max_context=48, max_response=16)
+
+
+def loader(corpus, micro_tokens=200, share=None):
+    return Loader(corpus, "train", LAYOUT, 1000, micro_tokens, 0, share or Share())
+
+
+def contents(steps):
+    """Every sample's tokens, in no particular order."""
+    batches = [batch for step in steps for batch in step.batches.values()]
+    return sorted(b.ids[0, s.key_start : s.key_start + s.keys].tolist() for b in batches for s in b.packing.spans)
+
+
+@given(count=st.integers(1, 3000), seed=st.integers(), epoch=st.integers(0, 5))
+def test_each_epoch_is_a_permutation(count, seed, epoch):
+    assert sorted(shuffled(np.arange(count) + epoch * count, count, seed)) == list(range(count))
+
+
+def test_orders_are_unrelated_even_deep_in_a_huge_corpus():
+    count = 1_200_000_000
+    positions = np.arange(count - 10_000, count)
+    first = shuffled(positions, count, 0)
+    assert len(set(first)) == len(first) and first.mean() / count == pytest.approx(0.5, abs=0.02)
+    for other in positions, np.roll(first, 1), shuffled(positions + count, count, 0), shuffled(positions, count, 1):
+        assert abs(np.corrcoef(first, other)[0, 1]) < 0.04
+
+
+@given(lengths=st.lists(st.integers(1, 50), max_size=80), budget=st.integers(50, 200), multiple=st.integers(1, 8))
+def test_packing(lengths, budget, multiple):
+    groups = pack(lengths, budget, multiple)
+    loads = [sum(lengths[index] for index in group) for group in groups]
+    assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
+    assert len(groups) % multiple == 0 and max(loads) <= budget and max(loads) - min(loads) <= max(lengths, default=0)
+
+
+def test_an_epoch_has_every_sample_once_and_the_estimated_length(corpus):
+    steps = list(loader(corpus).steps(0, len(corpus.replies["train"])))
+    assert contents(steps) == sorted(sample.tokens[:-1] for sample in samples_of(corpus, LAYOUT))
+    assert all(1000 - LAYOUT.longest < step.tokens <= 1000 for step in steps[:-1])
+    assert loader(corpus).survey() == pytest.approx(len(steps), abs=1.5)
+
+
+@pytest.mark.parametrize(("replicas", "multiple", "micro_tokens"), [(2, 1, 200), (3, 4, 64), (16, 2, 1000)])
+def test_a_step_has_the_same_samples_however_it_is_shared(corpus, replicas, multiple, micro_tokens):
+    whole = list(islice(loader(corpus).steps(0, None), 3))
+    shares = [Share(replica, replicas, multiple) for replica in range(replicas)]
+    parts = [next(loader(corpus, micro_tokens, share).steps(whole[1].position, None)) for share in shares]
+    assert contents(parts) == contents(whole[2:])
+    assert len({len(part.batches) for part in parts}) == 1 and len(parts[0].batches) % multiple == 0
+    assert whole[2].targets == sum(len(batch.targets) for part in parts for batch in part.batches.values())
+
+
+def test_the_next_item_is_built_before_it_is_asked_for():
+    built = threading.Event()
+
+    def items():
+        yield 1
+        built.set()
+        raise OSError("from the thread")
+
+    ahead = built_ahead(items())
+    assert next(ahead) == 1 and built.wait(30)
+    with pytest.raises(OSError, match="from the thread"):
+        next(ahead)

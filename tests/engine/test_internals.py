@@ -1,0 +1,75 @@
+"""Takes each cure of engine/internals.py away in turn. If a test fails, DeepSpeed may no longer need that cure."""
+
+import re
+import shutil
+from functools import partial
+
+import pytest
+
+from jobs import differences
+from megaplato.engine import internals
+from probes import all_of, allow_fp16, report_gathered_share
+
+
+def replace(name, replacement, monkeypatch, rank):
+    monkeypatch.setattr(internals, name, replacement)
+
+
+def nothing(*_):
+    pass
+
+
+def without(name, *others, replacement=nothing):
+    return partial(all_of, [partial(replace, name, replacement), *others])
+
+
+def forbid_compiling(monkeypatch, rank):
+    monkeypatch.setattr("deepspeed.ops.op_builder.builder.OpBuilder.load", lambda *_, **__: exit("compiling"))
+
+
+def test_deepspeed_would_compile(new_run):
+    job = new_run().start(patch=without("skip_compiled_extensions", forbid_compiling))
+    assert job.wait() == [1] and "compiling" in job.output
+
+
+def test_stages_would_deadlock(new_run):
+    job = new_run().start("parallel.pp=2", "parallel.timeout=8", ranks=2, patch=without("allow_stages_to_differ"))
+    assert 0 not in job.wait() and "lost touch" in job.output
+
+
+@pytest.mark.parametrize(
+    ("cure", "spoilt"), [("count_in_gradient_norm", "train/grad_norm"), ("sum_tied_gradient", "weights")]
+)
+def test_a_pipeline_would_be_silently_wrong(new_run, single, cure, spoilt):
+    assert differences(new_run().train("parallel.pp=2", ranks=2, patch=without(cure)), single)[spoilt] > 1e-3
+
+
+def test_a_stage_would_stay_gathered(new_run):
+    run = new_run().train(
+        "parallel.pp=2", ranks=4, patch=without("release_after_every_backward", report_gathered_share)
+    )
+    assert max(map(float, re.findall(r"gathered (\S+)", run.output))) > 0.9
+
+
+def test_there_would_be_no_moments_to_load_into(new_run):
+    job = new_run().start(patch=without("create_adam_state"))
+    assert job.wait() == [1] and "exp_avg" in job.output
+
+
+@pytest.mark.parametrize("zero", [3, 1])
+def test_a_resumed_step_would_use_stale_weights(new_run, single, zero):
+    run = new_run()
+    shutil.copytree(single.folder, run.folder)
+    shutil.rmtree(run.checkpoints.path(6))
+    run.start(f"parallel.zero={zero}", "train.precision=bf16", patch=without("refresh_working_weights")).wait()
+    assert run.metrics()[3]["train/loss"] != pytest.approx(single.metrics()[3]["train/loss"], rel=2e-3)
+
+
+def reported_norm(engine, _):
+    return float(engine.get_global_grad_norm())
+
+
+def test_the_norm_would_halve_when_the_scale_doubles(new_run, single):
+    doubling = "parallel.deepspeed.fp16.loss_scale_window=2", "parallel.deepspeed.fp16.initial_scale_power=8"
+    run = new_run().train(*doubling, patch=without("gradient_norm", allow_fp16, replacement=reported_norm))
+    assert differences(run, single)["train/grad_norm"] == pytest.approx(0.5, abs=0.01)

@@ -1,0 +1,127 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fixtures import REFERENCE, knover_corpus, knover_model, random_model, reference_json, samples_of
+from megaplato.config import ModelConfig, SampleLayout
+from megaplato.data.batch import Batch
+from megaplato.errors import UserError
+from megaplato.interop.paddle import read_tensor
+from megaplato.model.dropout import Dropout
+from megaplato.model.spec import ModelSpec
+from megaplato.model.stages import split_layers
+from megaplato.model.transformer import Transformer
+from megaplato.model.weights import fresh_weights, parameter_shapes
+from megaplato.objectives.generation import Generation, MicroBatch
+from megaplato_kernels.attention.reference import dense_mask
+
+LAYOUT = SampleLayout(max_context=48, max_response=16)
+
+
+def loss_and_gradients(model, batch, dropout, backend=None):
+    loss = Generation(backend)(model, MicroBatch(batch, dropout, 100), range(model.spec.layers), None)
+    return loss, torch.autograd.grad(loss, [*model.parameters()])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "batched"])
+@pytest.mark.parametrize("name", ["stage1", "xl"])
+def test_masks_and_log_probabilities_equal_knovers(name, backend, tmp_path):
+    model, expected = knover_model(name).build(), reference_json(f"{name}/expected.json")["teacher_forced"]
+    samples = samples_of(knover_corpus(f"{name}/input.tsv", tmp_path / "corpus"), model.spec.layout)
+    mask = dense_mask(Batch.of(samples[:1]).packing).int().tolist()
+    assert ["".join(map(str, row)) for row in mask] == expected["attention_mask_row0"]
+
+    batch = Batch.of(samples)
+    logits = Generation(backend).logits(model, batch)
+    targets = torch.tensor([value for row in expected["token_logprobs"] for value in row])
+    torch.testing.assert_close(model.tokens.log_probabilities(logits, batch.targets), targets, rtol=0, atol=5e-5)
+    first = logits[[span.query_start for span in batch.read_packing.spans]].log_softmax(1)
+    torch.testing.assert_close(first, torch.tensor(expected["first_step_logprobs"]), rtol=0, atol=5e-5)
+
+
+def test_float16_tensor_files():
+    whole, halved = (knover_model("xl", name).build().state_dict() for name in ("checkpoint", "checkpoint-fp16"))
+    torch.testing.assert_close(halved, whole, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("keep", [0, 10, 23, -4])
+def test_a_tensor_file_that_is_cut_short(tmp_path, keep):
+    (tmp_path / "cut").write_bytes((REFERENCE / "xl/checkpoint/word_embedding").read_bytes()[:keep])
+    with pytest.raises(UserError, match="cut is not a whole"):
+        read_tensor(tmp_path / "cut")
+
+
+def test_packed_samples_do_not_see_each_other(corpus):
+    model, samples = random_model(corpus.tokenizer, LAYOUT).build(), samples_of(corpus, LAYOUT, 8)
+    alone = torch.cat([Generation().logits(model, Batch.of([sample])) for sample in samples])
+    torch.testing.assert_close(Generation().logits(model, Batch.of(samples)), alone, rtol=0, atol=2e-5)
+
+
+def test_recomputation_changes_nothing_and_keeps_less(corpus):
+    model, batch = random_model(corpus.tokenizer, LAYOUT).build(), Batch.of(samples_of(corpus, LAYOUT, 8))
+    results, kept = [], []
+    for model.recompute in False, True:
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x):
+            results.append(loss_and_gradients(model, batch, Dropout(0.2, seed=1)))
+        kept.append(sum(sizes))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert kept[1] < kept[0] / 2
+    assert loss_and_gradients(model, batch, Dropout(0.2, seed=2))[0] != results[0][0]
+
+
+def test_dropout_keeps_the_mean():
+    dropout, ones = Dropout(0.1).at("somewhere"), torch.ones(500, 401)
+    assert (dropout(ones) == 0).float().mean() == pytest.approx(0.1, abs=0.005)
+    assert dropout(ones).mean() == pytest.approx(1, abs=0.005)
+    torch.testing.assert_close(dropout.add(ones, ones), ones + dropout(ones))
+
+
+class OnlyMeta(TorchDispatchMode):
+    """Many operations on `meta` let a CPU tensor pass, so each is watched."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
+        assert all(x.is_meta for x in tensors if x.ndim and x.numel()), operation
+        return result
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_hot_path_has_no_cpu_tensor_and_no_sync(corpus, recompute, dtype):
+    """A `meta` tensor has no values, so reading one on the host raises."""
+    with torch.device("meta"):
+        model = Transformer(random_model(corpus.tokenizer, LAYOUT, roles=4).spec, recompute=recompute).to(dtype)
+    batch = Batch.of(samples_of(corpus, LAYOUT, 8)).to(torch.device("meta"))
+    with OnlyMeta():
+        loss, gradients = loss_and_gradients(model, batch, Dropout(0.1))
+    assert loss.is_meta and [g.shape for g in gradients] == [p.shape for p in model.parameters()]
+
+
+def test_fresh_weights():
+    spec = ModelSpec.of(ModelConfig(layers=1, hidden=256, heads=4), LAYOUT, 1000)
+    weights = fresh_weights(spec, 0.02, 0, torch.device("cpu"))
+    for name, shape in parameter_shapes(spec).items():
+        if len(shape) == 1:
+            assert (weights(name) == name.endswith("norm.weight")).all()
+    table = weights("tokens.weight")
+    assert table.abs().max() <= 0.04 + 1e-7 and table.std() == pytest.approx(0.02 * 0.8796, rel=0.01)
+    assert torch.equal(table, weights("tokens.weight"))
+    assert not torch.equal(weights("blocks.0.key.weight"), weights("blocks.0.query.weight"))
+
+
+@pytest.mark.parametrize(
+    ("layers", "vocab_size", "pp", "chunks", "counts"),
+    [
+        (8, 8001, 4, 1, [2, 2, 2, 2]),
+        (7, 8001, 3, 1, [2, 2, 3]),
+        (7, 100_000, 3, 1, [3, 3, 1]),
+        (8, 8001, 2, 2, [2] * 4),
+    ],
+)
+def test_stages_are_balanced_with_the_head_counted(layers, vocab_size, pp, chunks, counts):
+    stages = split_layers(ModelSpec.of(ModelConfig(layers, 768, 12), LAYOUT, vocab_size), pp, chunks)
+    assert [len(stage) for stage in stages] == counts
+    assert [layer for stage in stages for layer in stage] == list(range(layers))

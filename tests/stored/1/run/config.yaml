@@ -1,0 +1,58 @@
+model:
+  layers: 1
+  hidden: 8
+  heads: 2
+  ffn: null
+  positions: null
+  types: null
+  roles: 3
+  dropout: 0.0
+  init_std: 0.02
+data:
+  max_context: 40
+  max_response: 20
+  max_knowledge: 20
+  max_turns: null
+  position_style: continuous
+  truncate_first_turn: false
+  knowledge_position: after_context
+  knowledge_order: original
+  knowledge_truncate: right
+  path: corpus
+  builtin: null
+train:
+  steps: 2
+  epochs: 1.0
+  batch_tokens: 200
+  micro_tokens: 4096
+  lr: 0.03
+  schedule: noam
+  warmup: 1
+  weight_decay: 0.01
+  adam_eps: 1.0e-05
+  clip: 0.1
+  precision: auto
+  recompute: false
+parallel:
+  tp: 1
+  pp: 1
+  chunks: 1
+  zero: 3
+  timeout: 600.0
+  deepspeed: {}
+init:
+  path: null
+valid:
+  every: 500
+  samples: 10000
+checkpoint:
+  every: 500
+  keep: 2
+log:
+  every: 10
+wandb:
+  project: megaplato
+  mode: disabled
+run:
+  dir: run
+seed: 0

@@ -1,0 +1,166 @@
+import os
+import pickle
+import resource
+import shutil
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from fixtures import ROOT
+from jobs import assert_identical, free_port, wait_until
+from megaplato.checkpoints.tensors import TensorReader
+from megaplato.training.signals import STOPPED
+from megaplato.training.trainer import Trainer
+from probes import after, all_of, allow_fp16, poison_gradient, signal_last_rank
+
+
+@pytest.fixture
+def finished(new_run, single):
+    run = new_run()
+    shutil.copytree(single.folder, run.folder)
+    return run
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [
+        ("__0_0.distcp", flip_a_bit),
+        ("__0_0.distcp", partial(os.truncate, length=1000)),
+        (".metadata", Path.unlink),
+        ("state.json", flip_a_bit),
+        ("checkpoint.json", partial(os.truncate, length=20)),
+    ],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(finished, single, name, harm):
+    harm(finished.checkpoints.path(6) / name)
+    finished.train()
+    assert f"is damaged, and is passed over: {name}" in finished.output and "Resuming after step 3" in finished.output
+    assert_identical(finished, single)
+    assert len([*finished.folder.glob("checkpoints/damaged-*")]) == 1
+
+
+def test_with_every_checkpoint_damaged_the_run_does_not_start_over(finished, single):
+    for step in 3, 6:
+        flip_a_bit(finished.checkpoints.path(step) / "__0_0.distcp")
+    assert "Every checkpoint" in finished.refusal()
+    assert finished.metrics() == single.metrics() and finished.checkpoints.steps() == [3, 6]
+
+
+def test_a_checkpoint_from_a_later_version_is_not_taken_for_damage(finished):
+    manifest = finished.checkpoints.path(6) / "checkpoint.json"
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 99'))
+    assert "Upgrade megaplato" in finished.refusal() and finished.checkpoints.steps() == [3, 6]
+
+
+def test_a_checkpoints_index_can_name_no_other_class(tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(range(3)))
+    with pytest.raises(pickle.UnpicklingError, match="range has no place"):
+        TensorReader(tmp_path).read_metadata()
+
+
+def fill_the_disk_at_step_5(monkeypatch, rank):
+    """On the last rank alone, writes beyond 20 kB fail as they would on a full disk."""
+
+    def limit(trainer, _):
+        if trainer.progress.step == 5 and rank == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    after(monkeypatch, Trainer, "_train", limit)
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoints(new_run):
+    run = new_run()
+    output = run.refusal("checkpoint.keep=1", ranks=2, patch=fill_the_disk_at_step_5)
+    assert "Step 6 could not be saved" in output and "File too large" in output
+    assert [path.name for path in (run.folder / "checkpoints").iterdir()] == ["step-00000003"]
+    assert_identical(run.train(ranks=2), new_run().train(ranks=2))
+
+
+@pytest.mark.parametrize(("zero", "precision"), [(3, "fp32"), (3, "bf16"), (1, "fp32"), (1, "bf16")])
+def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(new_run, zero, precision):
+    settings = f"parallel.zero={zero}", f"train.precision={precision}", "checkpoint.every=1", "checkpoint.keep=9"
+    run = new_run().train(*settings, "parallel.pp=2", "train.steps=3", ranks=4, patch=partial(poison_gradient, {2}))
+    assert [line["train/grad_norm"] is None for line in run.metrics()] == [False, True, False]
+    assert "Step 2 is skipped" in run.output
+    kinds = "weight", "exp_avg"
+    torch.testing.assert_close(run.tensors(kinds, step=2), run.tensors(kinds, step=1), rtol=0, atol=0)
+    assert all(tensor.isfinite().all() for tensor in run.tensors(kinds).values())
+
+
+@pytest.mark.parametrize(
+    ("patches", "last"), [([], 8), ([allow_fp16], 10)], ids=["fp32", "fp16 lowers its scale first"]
+)
+def test_several_in_a_row_stop_the_run(new_run, patches, last):
+    patch = partial(all_of, [*patches, partial(poison_gradient, range(4, 99))])
+    scale = "parallel.deepspeed.fp16.initial_scale_power=2", "parallel.deepspeed.fp16.hysteresis=1"
+    assert f"5 steps in a row, up to step {last}," in new_run().refusal("train.steps=20", *scale, patch=patch)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_to_one_rank_saves_and_exits_on_all(new_run, number):
+    run = new_run()
+    job = run.start(ranks=2, patch=partial(signal_last_rank, number, 2))
+    assert job.wait() == [STOPPED] * 2 and "saved step 2" in job.output and run.checkpoints.steps() == [2]
+
+
+def test_a_rank_that_hangs_ends_the_others_within_the_time_out(new_run):
+    patch = partial(signal_last_rank, signal.SIGSTOP, 2)
+    job = new_run().start("parallel.pp=2", "parallel.timeout=10", ranks=4, patch=patch)
+    try:
+        wait_until(lambda: all(process.exitcode for process in job.processes[:3]))
+    finally:
+        job.kill()
+    assert "parallel.timeout" in job.output
+
+
+def test_a_second_job_on_a_live_run_is_refused(new_run):
+    run = new_run()
+    first = run.start("train.steps=100000")
+    try:
+        wait_until(run.logged_steps)
+        assert "Another job is training" in run.refusal()
+        first.processes[0].terminate()
+        assert first.wait() == [STOPPED]
+    finally:
+        first.kill()
+
+
+@pytest.mark.parametrize("fault", ["a rank dies", "the launcher dies", "ctrl-c"])
+def test_under_the_launcher_no_process_is_left(new_run, fault):
+    run = new_run()
+    launcher = [Path(sys.executable).with_name("deepspeed"), "--num_gpus=2", f"--master_port={free_port()}"]
+    endless = "train.steps=100000", "checkpoint.every=100000", "valid.every=100000", "wandb.mode=offline"
+    job = psutil.Popen([*launcher, ROOT / "launchers/pretrain.py", *run.arguments, *endless], start_new_session=True)
+    family = [job]
+    try:
+        wait_until(run.logged_steps)
+        family += job.children(recursive=True)
+        rank = next(process for process in family if "--local_rank=1" in process.cmdline())
+        if fault == "ctrl-c":
+            os.killpg(job.pid, signal.SIGINT)
+        else:
+            (rank if fault == "a rank dies" else rank.parent()).kill()
+        wait_until(lambda: not any(map(is_alive, family)))
+    finally:
+        for process in filter(is_alive, family):
+            process.kill()
+    job.wait()
+    assert run.checkpoints.steps() == ([] if fault == "a rank dies" else [run.logged_steps()])
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

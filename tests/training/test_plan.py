@@ -1,0 +1,81 @@
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jobs import Job
+from megaplato.model.spec import ModelSpec
+from megaplato.parallel.layers import Placement
+from megaplato.parallel.shards import Shard
+from megaplato.training import layouts
+from megaplato.training.compose import compose_config
+from megaplato.training.memory import GB
+
+
+@pytest.fixture
+def plan(command):
+    def plan(*overrides, gpus=1, memory=80):
+        code, output, _ = command(
+            "plan", *overrides, "--gpus", gpus, "--gpu-memory", memory, "--vocab-size", 8001, "--json"
+        )
+        assert code == 0
+        return json.loads(output)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("size", "count"), [("plato2_93m", 91_999_041), ("plato2_314m", 311_828_289), ("plato2_1_6b", 1_632_591_681)]
+)
+def test_stage_1_has_knovers_parameter_counts(plan, size, count):
+    assert plan("+experiment=plato2_stage1", f"model={size}")["parameters"] == count
+
+
+@pytest.mark.parametrize(("gpus", "memory"), [(256, 32), (8, 80)])
+def test_plato_xl_fits(plan, gpus, memory):
+    found = plan("+experiment=plato_xl", gpus=gpus, memory=memory)
+    best = found["recommended"]
+    assert found["parameters"] == 10_912_541_505
+    assert (
+        best["tp"] * best["pp"] * best["dp"] == gpus
+        and 18 * found["parameters"] / gpus / GB < best["memory_gb"] <= memory
+    )
+
+
+def test_plato_xl_does_not_fit_on_one_gpu(command):
+    assert "No layout fits" in command("plan", "+experiment=plato_xl", "--gpus", 1, "--gpu-memory", 80)[1]
+
+
+def test_the_model_is_split_only_when_it_must_be(monkeypatch):
+    config = compose_config(["+experiment=plato_xl", "parallel.zero=1"])
+    spec = ModelSpec.of(config.model, config.data.layout, 8001)
+
+    def chosen(memory):
+        monkeypatch.setattr(layouts, "_memory_per_rank", lambda *_: memory * GB)
+        layout = layouts.choose_layout(config, spec, 64, 8, torch.device("cuda"), torch.bfloat16)
+        return layout.tp * layout.pp
+
+    assert 1 == chosen(140) < chosen(80) < chosen(32)
+
+
+def test_plato_xl_says_what_it_needs_before_allocating(corpus_path, tmp_path):
+    arguments = ["train", "+experiment=plato_xl", f"data.path={corpus_path}", f"run.dir={tmp_path / 'run'}"]
+    job = Job(arguments, patch=with_16_gb)
+    assert job.wait() == [1] and "It would fit on 4 GPU(s) of 80 GB" in job.output and not (tmp_path / "run").exists()
+    job = Job([*arguments, "model=tiny", "train.epochs=0.01", "valid.samples=4", "wandb.mode=disabled"], ranks=2)
+    assert job.wait() == [0, 0] and "tp1 x pp1 x dp2" in job.output, job.output
+
+
+def with_16_gb(monkeypatch, rank):
+    monkeypatch.setattr(layouts, "_memory_per_rank", lambda *_: 16 * GB)
+
+
+@given(size=st.lists(st.integers(1, 7), min_size=1, max_size=2), start=st.integers(0, 50), length=st.integers(1, 50))
+def test_a_shard_is_a_flat_run_of_its_box(size, start, length):
+    whole = torch.arange(1.0, 10 ** len(size) + 1).view([10] * len(size))
+    shard = Shard(Placement(whole.shape, (2,) * len(size), tuple(size), True), start, torch.full([length], -1.0))
+    shard.copy_from(whole)
+    run = whole[tuple(slice(2, 2 + n) for n in size)].flatten()[start : start + length].tolist()
+    assert shard.values.tolist() == run + [0] * (length - len(run))

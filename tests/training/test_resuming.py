@@ -1,0 +1,101 @@
+"""Resuming does not change the result."""
+
+import random
+import shutil
+import time
+from functools import partial
+
+import pytest
+import torch
+
+from fixtures import knover_corpus
+from jobs import assert_close, assert_identical, wait_until
+from megaplato.model.folder import read_model
+from megaplato.training.signals import STOPPED
+from probes import all_of, allow_fp16, stop_after_step_4
+
+
+@pytest.fixture(scope="module")
+def stopped_3d(new_run):
+    run = new_run()
+    job = run.start("parallel.tp=2", "parallel.pp=2", ranks=8, patch=stop_after_step_4)
+    assert job.wait() == [STOPPED] * 8, job.output
+    return run
+
+
+def copy_of(run, new_run):
+    copy = new_run()
+    shutil.copytree(run.folder, copy.folder)
+    return copy
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), (6, "parallel.pp=2 parallel.zero=1"), (3, "")])
+def test_on_another_layout(new_run, single, stopped_3d, ranks, layout):
+    run = copy_of(stopped_3d, new_run).train(*layout.split(), ranks=ranks)
+    assert "Resuming after step 4" in run.output and "parallel.tp was 2 and is now 1" in run.output
+    assert_close(run, single)
+
+
+def test_export_and_chat_need_no_finished_run(stopped_3d, command, tmp_path):
+    assert command("export", stopped_3d.folder, "--out", tmp_path / "model")[0] == 0
+    exported = {(name, "weight"): x for name, x in read_model(tmp_path / "model").build().state_dict().items()}
+    torch.testing.assert_close(exported, stopped_3d.tensors(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("precision", "zero"), [("bf16", 3), ("bf16", 1), ("fp16", 3), ("fp32", 1)])
+def test_bit_for_bit_on_the_same_layout(new_run, precision, zero):
+    settings = ["model.dropout=0.1", "train.schedule=cosine", f"train.precision={precision}"]
+    # In fp16 the scale starts too high and then moves up and down, so its state matters.
+    settings += ["parallel.deepspeed.fp16.loss_scale_window=2", "parallel.deepspeed.fp16.initial_scale_power=19"]
+    settings += ["parallel.pp=2", f"parallel.zero={zero}", "train.steps=8"]
+    patches = [allow_fp16] * (precision == "fp16")
+    expected, run = new_run().train(*settings, ranks=4, patch=partial(all_of, patches)), new_run()
+    assert run.start(*settings, ranks=4, patch=partial(all_of, [*patches, stop_after_step_4])).wait() == [STOPPED] * 4
+    assert_identical(run.train(*settings, ranks=4, patch=partial(all_of, patches)), expected)
+    assert (len({line["train/loss_scale"] for line in run.metrics()}) > 1) == (precision == "fp16")
+
+
+@pytest.mark.timeout(900)
+def test_sigkill_at_random_moments(new_run, request):
+    kills, draw = request.config.getoption("--kills"), random.Random(0)
+    settings = "model.dropout=0.1", "parallel.pp=2", "checkpoint.every=2", f"train.steps={4 * kills + 8}"
+    expected, run, inside_a_save = new_run().train(*settings, ranks=2), new_run(), 0
+    partial_save = run.folder / "checkpoints/.partial"
+    for kill in range(kills):
+        saved = max(run.checkpoints.steps(), default=0)
+        job = run.start(*settings, ranks=2)
+        wait_until(lambda saved=saved: max(run.checkpoints.steps(), default=0) > saved)
+        if kill % 2:
+            time.sleep(draw.uniform(0, 0.2))
+        else:
+            wait_until(lambda: any(partial_save.glob("*")))
+        job.kill()
+        inside_a_save += partial_save.exists()
+    print(f"{inside_a_save} of {kills} kills were inside a save")
+    assert inside_a_save
+    assert_identical(run.train(*settings, ranks=2), expected)
+    assert "damaged" not in run.output
+
+
+def test_a_finished_run_stays_as_it_is_until_given_more_steps(new_run, single):
+    run = copy_of(single, new_run).train()
+    assert_identical(run, single)
+    assert "train.steps was 6 and is now 8" in run.train("train.steps=8").output
+    assert_identical(run, new_run().train("train.steps=8"))
+
+
+def test_another_model_or_corpus_is_refused(new_run, single, tmp_path):
+    run = copy_of(single, new_run)
+    assert "model.hidden was 32 and is now 64" in run.refusal("model.hidden=64", ranks=2)
+    assert "data.position_style was continuous and is now relative" in run.refusal("data.position_style=relative")
+    other = knover_corpus("stage1/input.tsv", tmp_path / "other")
+    assert f"is now {other.folder} with {other.fingerprint}" in run.refusal(f"data.path={other.folder}")
+    assert_identical(run, single)
+    assert (run.folder / "config.yaml").read_text() == (single.folder / "config.yaml").read_text()
+
+
+def test_the_last_few_and_the_best_are_kept(new_run):
+    run = new_run().train("train.steps=2", "valid.every=1")
+    run.train("train.steps=7", "valid.every=1", "checkpoint.every=1", "train.lr=3")  # which ruins the model
+    losses = [line["valid/loss"] for line in run.metrics()]
+    assert min(losses) == losses[1] and run.checkpoints.steps() == [2, 6, 7]
