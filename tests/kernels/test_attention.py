@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaplato_kernels.attention import attention, check
-from megaplato_kernels.attention.check import TOLERANCES, dropout_kept, fused_fault, largest_error
+from megaplato_kernels.attention.check import dropout_kept, fused_fault, largest_error
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.reference import dense_mask
+from megaplato_kernels.backends import TOLERANCES
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -104,3 +105,11 @@ def test_the_start_up_check_names_an_unsupported_head_size():
 def test_the_start_up_check_catches_wrong_results(monkeypatch, factor):
     monkeypatch.setattr(check, "attention", lambda *args: attention(*args[:-1], "batched") * factor)
     assert "differ from the reference" in fused_fault(DEVICE, 2, 32, torch.float16, 0.0)
+
+
+def test_the_start_up_check_catches_dropout_that_drops_nothing(monkeypatch):
+    def scaled_only(q, k, v, packing, rate, *_):
+        return attention(q, k, v, packing, backend="batched") / (1 - rate)
+
+    monkeypatch.setattr(check, "attention", scaled_only)
+    assert "differ from the reference" in fused_fault(DEVICE, 2, 32, torch.float16, 0.1)

@@ -18,8 +18,8 @@ def compiled(*arguments):
     script = Path(__file__).with_name("compile_kernels.py")
     output = subprocess.check_output([sys.executable, script, *arguments], env=environment, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert len(kernels) == 12
-    return kernels
+    assert len(kernels) == 14 and not any(kernel["spilled"] for kernel in kernels[12:])  # the last two are BOW's
+    return kernels[:12]
 
 
 @pytest.mark.parametrize(("dtype", "dropout"), [("bfloat16", "dropout"), ("bfloat16", "plain"), ("float16", "dropout")])

@@ -1,14 +1,11 @@
 """Attention over packed samples under the prefix mask."""
 
-from typing import Literal
-
 from torch import Tensor
 
+from ..backends import Backend, fastest_backend
 from .batched import batched_attention
 from .cpu import cpu_attention
 from .packing import Packing
-
-Backend = Literal["fused", "cpu", "batched"]
 
 
 def attention(
@@ -21,7 +18,7 @@ def attention(
     if q.size(0) == 0:
         # Still a function of k and v: ZeRO needs every replica to produce every gradient.
         return q + (k.sum() + v.sum())
-    backend = backend or ("fused" if q.is_cuda else "cpu" if q.is_cpu else "batched")
+    backend = backend or fastest_backend(q)
     if backend == "fused":
         from .fused import fused_attention  # Triton is absent from CPU installs
 

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from . import Backend, attention
+from ..backends import Backend, fault, worst_difference
+from . import attention
 from .packing import Packing
-from .reference import reference_attention
-
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+from .reference import dense_mask, reference_attention
 
 
 def dropout_kept(q: Tensor, packing: Packing, rate: float, seed: int, backend: Backend) -> Tensor:
@@ -31,24 +30,25 @@ def largest_error(backend: Backend, packing: Packing, heads: int, size: int, dty
         torch.randn(rows, heads, size, generator=generator).to(packing.table.device, dtype)
         for rows in (queries, keys, keys, queries)
     )
-    factors = dropout_kept(q, packing, rate, seed, backend).double() / (1 - rate) if rate else 1.0
+    factors: Tensor | float = 1.0
+    if rate:
+        kept = dropout_kept(q, packing, rate, seed, backend)
+        # The reference borrows the backend's mask, so the mask must be judged apart: to six standard deviations.
+        visible = kept[:, dense_mask(packing).to(kept.device)].double()
+        if abs(visible.mean().item() - (1 - rate)) > 3 / visible.numel() ** 0.5:
+            return torch.inf
+        factors = kept.double() / (1 - rate)
     exact = [x.double().requires_grad_() for x in (q, k, v)]
     expected = reference_attention(exact[0], exact[1], exact[2], packing, factors)
     out = attention(q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), packing, rate, seed, backend)
 
     wanted = [expected, *torch.autograd.grad(expected, exact, d_out.double())]
     got = [out, *torch.autograd.grad(out, (q, k, v), d_out)]
-    errors = [(a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in zip(got, wanted, strict=True)]
-    return torch.stack(errors).nan_to_num(torch.inf).max().item()
+    return worst_difference(got, wanted)
 
 
 def fused_fault(device: torch.device, heads: int, size: int, dtype: torch.dtype, rate: float) -> str | None:
     """Why the kernels must not be used with these settings, or None if they work."""
     packing = Packing.of(lengths=[1, 70, 33, 64], prefixes=[0, 40, 33, 0], queries=[1, 70, 5, 64]).to(device)
-    try:
-        # Validation runs without dropout, which is another kernel.
-        error = max(largest_error("fused", packing, heads, size, dtype, each) for each in {0.0, rate})
-    except Exception as failure:  # Triton, its compiler and the driver each raise their own kinds
-        last_line = str(failure).strip().rpartition("\n")[2]
-        return f"they failed to compile or run ({type(failure).__name__}: {last_line})"
-    return f"they differ from the reference by {error:.1e}" if error > TOLERANCES[dtype] else None
+    # Validation runs without dropout, which is another kernel.
+    return fault(lambda: max(largest_error("fused", packing, heads, size, dtype, each) for each in {0.0, rate}), dtype)

@@ -1,0 +1,42 @@
+"""The bag-of-words terms and their gradient. Each program owns what it writes, so there are no atomics."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["first_id"])
+def forward(logits, ids, offsets, log_sums, sums, stride, width, first_id, TILE: tl.constexpr, BAG_TILE: tl.constexpr):
+    """A program for each row, which it reads once."""
+    row = tl.program_id(0)
+    at = logits + row.to(tl.int64) * stride
+    peak = tl.load(at).to(tl.float32)
+    total = tl.zeros([TILE], tl.float32)
+    for first in range(0, width, TILE):
+        columns = first + tl.arange(0, TILE)
+        tile = tl.load(at + columns, mask=columns < width, other=float("-inf")).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(tile, 0))
+        total = total * tl.exp(peak - new_peak) + tl.exp(tile - new_peak)
+        peak = new_peak
+    tl.store(log_sums + row, peak + tl.log(tl.sum(total, 0)))
+
+    end = tl.load(offsets + row + 1)
+    picked = tl.zeros([BAG_TILE], tl.float32)
+    for start in range(tl.load(offsets + row), end, BAG_TILE):
+        places = start + tl.arange(0, BAG_TILE)
+        bag = tl.load(ids + places, mask=places < end, other=-1) - first_id
+        picked += tl.load(at + bag, mask=(bag >= 0) & (bag < width), other=0.0).to(tl.float32)
+    tl.store(sums + row, tl.sum(picked, 0))
+
+
+@triton.jit(do_not_specialize=["first_id"])
+def backward(logits, ids, offsets, log_sums, d_log_sums, d_sums, d_logits, stride, width, first_id, TILE: tl.constexpr):
+    """A program for each tile of each row: d_log_sum x softmax + d_sum x how often each id is in the bag."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    counts = tl.zeros([TILE], tl.float32)
+    for place in range(tl.load(offsets + row), tl.load(offsets + row + 1)):
+        counts += (columns == (tl.load(ids + place) - first_id).to(tl.int32)).to(tl.float32)
+    tile = tl.load(logits + row * stride + columns, mask=columns < width, other=float("-inf")).to(tl.float32)
+    softmax = tl.exp(tile - tl.load(log_sums + row))
+    gradient = tl.load(d_log_sums + row) * softmax + tl.load(d_sums + row) * counts
+    tl.store(d_logits + row * width + columns, gradient.to(d_logits.dtype.element_ty), mask=columns < width)
