@@ -147,6 +147,13 @@ def test_convert_prints_no_terminal_codes(read, command, tmp_path):
         ("src\ttgt\na\x011 [SEP] b\tc\n", "all or none"),
         ("src\ttgt\na\tb\ncafé\tb\n".encode("cp1252"), "line 3: this is not utf-8 text"),
         ("src\ttgt\na\tb\n".encode("utf-16-le"), "--encoding"),
+        ("src\ttgt\n", "nothing after this header"),
+        ("src\ttgt\na\tb [SEP] c\n", "one utterance"),
+        ('"src","tgt"\n"a","b"\n', "with tabs between its names and no quotes"),
+        ("a\tb\nc\td\n", "add a first line"),
+        ("a __eou__ b\tc\t1\nd\te\t0\n", "column 3 is not dialogue"),
+        ("a __eou__ b\tc\t\nd\te\t\n", "column 3 is not dialogue"),
+        ("Context\tResponse\na __eou__ b\tc\n", "looks like a header"),
         (gzip.compress(SAMPLES["dialogues"].encode() * 500)[:-30], "cannot be read"),
     ],
     ids=lambda value: repr(value)[:30],
@@ -154,6 +161,16 @@ def test_convert_prints_no_terminal_codes(read, command, tmp_path):
 def test_bad_input_is_named(read, content, complaint):
     with pytest.raises(UserError, match=complaint):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [('src\ttgt\n"a ""b"" c"\td\n', "added quotes"), ("a __eou__ __eot__ b __eou__\n", "'__eot__' means nothing")],
+)
+def test_what_may_be_misread_gets_a_warning(command, tmp_path, content, warning):
+    (tmp_path / "file").write_text(content)
+    code, _, errors = command("convert", tmp_path / "file")
+    assert code == 0 and warning in errors
 
 
 def test_a_mistake_is_one_message(command):

@@ -44,6 +44,8 @@ def _rows(lines: Iterator[Line]) -> Iterator[list[Message]]:
         if not warned and any(sentence.role for sentence in knowledge):
             log.warning("%s: ignoring the role of knowledge, here and below. Knowledge has role 0.", line.source)
             warned = True
+        if "[SEP]" in row["tgt"]:
+            raise line.error("tgt has [SEP] inside it. It must be one utterance.")
         label = row.get("label", "1").strip()
         if label not in ("0", "1"):
             raise line.error(f"label must be 0 or 1, not {label[:40]!r}.")

@@ -52,10 +52,12 @@ def read_lines(path: Path, encoding: str) -> Iterator[Line]:
                 number += 1
                 # Files that were joined with `cat` have marks in the middle too.
                 line = Line(f"{path}, line {number}", raw.removeprefix("\ufeff").removesuffix("\n"))
-                if _UNDECODED.search(raw) or "\0" in raw:
+                if "\0" in raw:
+                    raise line.error("there is a NUL byte here. If the file is UTF-16, give --encoding utf-16-le.")
+                if _UNDECODED.search(raw):
                     raise line.error(
                         f"this is not {encoding} text. If it is text, name its encoding: for example "
-                        "--encoding gb18030, --encoding cp1252 or --encoding utf-16-le."
+                        "--encoding gb18030 or --encoding cp1252."
                     )
                 if len(raw) == MAX_LINE:
                     raise line.error(f"a line must be shorter than {MAX_LINE:,} characters.")
