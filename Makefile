@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install quickstart test test-gpu lint bench bench-memory
+.PHONY: install quickstart test test-hub test-gpu lint bench bench-memory
 
 install: $(INSTALLED)
 
@@ -14,7 +14,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 quickstart: $(INSTALLED)
-	$(BIN)/deepspeed --num_gpus 1 launchers/pretrain.py +experiment=quickstart
+	$(BIN)/deepspeed launchers/pretrain.py +experiment=quickstart
 	@$(BIN)/python benchmarks/listening.py runs/quickstart data/quickstart
 	@for line in "Hi!" "How are you today?" "What is your major?" "Do you like pizza?" "I have to go, bye"; do \
 		printf '\nyou> %s\nbot> ' "$$line"; echo "$$line" | $(BIN)/megaplato chat runs/quickstart --seed 1 || exit; \
@@ -22,7 +22,10 @@ quickstart: $(INSTALLED)
 	@printf '\nTo chat: $(BIN)/megaplato chat runs/quickstart\n'
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -m "not hub"
+
+test-hub: $(INSTALLED)
+	$(BIN)/pytest -q -m hub
 
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU here.")'

@@ -5,30 +5,26 @@ python benchmarks/listening.py MODEL CORPUS
 
 import math
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch.nn.functional import cross_entropy
 
 from megaplato.checkpoints.locate import open_model
 from megaplato.cli.failures import reporting_failures
-from megaplato.data.batch import Batch
 from megaplato.data.corpus import Corpus
 from megaplato.data.layout import Sample, lay_out
+from megaplato.inference.scoring import scores
 from megaplato.model.transformer import Transformer
-from megaplato.objectives.generation import Generation
 
 
 def targets(samples: list[Sample]) -> list[int]:
-    return [token for sample in samples for token in sample.tokens[sample.prefix + 1 :]]
+    return [token for sample in samples for token in sample.targets]
 
 
-@torch.inference_mode()
-def perplexity(model: Transformer, samples: list[Sample]) -> float:
-    batches = (Batch.of(samples[start : start + 64]) for start in range(0, len(samples), 64))
-    total = sum(float(cross_entropy(Generation().logits(model, b), b.targets, reduction="sum")) for b in batches)
-    return math.exp(total / len(targets(samples)))
+def perplexity(model: Transformer, corpus: Corpus, samples: Sequence[Sample | None]) -> float:
+    found = scores(model, corpus.tokenizer.mask, samples)
+    return math.exp(-np.mean([value for each in found for value in each.get("token_logprobs", ())]))
 
 
 def main(model_path: str, corpus_path: str) -> None:
@@ -45,7 +41,7 @@ def main(model_path: str, corpus_path: str) -> None:
         history = corpus.path_to_root(corpus.nodes["parent"][other])
         mismatched.append(lay_out(history, next(corpus.path_to_root(reply)), [], layout, corpus.tokenizer))
 
-    true, shuffled = perplexity(model, samples), perplexity(model, [sample for sample in mismatched if sample])
+    true, shuffled = perplexity(model, corpus, samples), perplexity(model, corpus, mismatched)
     print(f"Validation perplexity on {len(samples):,} replies: {true:.1f}")
     print(f"  a unigram model:        {unigram:.1f} ({unigram / true:.1f} times as high)")
     print(f"  with shuffled contexts: {shuffled:.1f} ({shuffled / true - 1:.1%} higher)")

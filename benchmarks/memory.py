@@ -55,7 +55,7 @@ def measure(layout: Layout, corpus: Path, run: Path) -> None:
     peak_of([*launcher, f"--master_port={port}", "--module", "megaplato", "train", *overrides])
     measured = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["perf/peak_memory_gb"]
     config = compose_config(overrides)
-    spec = ModelSpec.of(config.model, config.data.layout, DEFAULT_VOCAB_SIZE)
+    spec = ModelSpec.of(config.model, config.data.layout, DEFAULT_VOCAB_SIZE, config.objective)
     planned = estimate_memory(config, spec, layout, "cpu", torch.float32).total / GB
     print(f"{layout!s:28}{measured:6.2f} GB measured{planned:6.2f} planned ({planned / measured - 1:+.0%})", flush=True)
 

@@ -7,18 +7,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 import torch
+from bow_head import compare_bow_heads
 from stepping import megaplato_steps
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from megaplato.cli.failures import reporting_failures
-from megaplato.config import Config
+from megaplato.config import Config, ObjectiveConfig
 from megaplato.data import chitchat
+from megaplato.data.builder import Builder
 from megaplato.data.corpus import CORPUS, Corpus
 from megaplato.data.layout import Sample
 from megaplato.data.loader import Loader, Share
@@ -28,23 +31,23 @@ from megaplato.engine.job import joined_job
 from megaplato.training.compose import compose_config
 
 ROUNDS = 5
-OURS, RANDOM = "megaplato", "GPT-2, random batches of 32"
+OURS, LATENT, RANDOM = "megaplato", "megaplato, stage 2.1", "GPT-2, random batches of 32"
 GROUPED = {f"GPT-2, length-grouped batches of {rows}": rows for rows in (8, 16, 32)}
 POOL = 50  # batches that are sorted together, as in transformers' LengthGroupedSampler
 
 
 def gpt2_batches(config: Config, corpus: Corpus, rows: int, grouped: bool) -> Iterator[list[Sample]]:
     """The samples that megaplato reads. The first batch is the largest possible."""
-    loader, random = Loader(corpus, "train", config.data.layout, 0, 0, config.seed, Share()), np.random.default_rng(0)
+    layout, random = config.data.layout, np.random.default_rng(0)
+    loader = Loader(Builder(corpus, "train", layout, config.objective, config.seed), 0, 0, Share())
     for start in count(0, POOL * rows):
-        replies = loader.replies(start, start + POOL * rows)
-        lengths, _ = corpus.sizes(replies, loader.layout)
+        replies, lengths = loader.at(np.arange(start, start + POOL * rows))
         order = np.argsort(-lengths)[: np.count_nonzero(lengths)]
         batches = [order[:rows]] * (start == 0)
         order = order if grouped else random.permutation(order)
         batches += [order[at : at + rows] for at in random.permutation(range(0, len(order), rows))]
         for batch in batches:
-            yield [sample for reply in replies[batch] if (sample := corpus.sample(reply, loader.layout))]
+            yield [sample for reply in replies[batch] if (sample := corpus.sample(reply, layout))]
 
 
 def gpt2_steps(config: Config, rows: int, grouped: bool) -> Iterator[int]:
@@ -82,6 +85,7 @@ def compare(config: Config) -> None:
     with joined_job(config.parallel.timeout) as job:
         torch.set_num_threads(2)
         sides = {OURS: megaplato_steps(config, job), RANDOM: gpt2_steps(config, 32, grouped=False)}
+        sides[LATENT] = megaplato_steps(replace(config, objective=ObjectiveConfig("latent")), job)
         sides |= {name: gpt2_steps(config, rows, grouped=True) for name, rows in GROUPED.items()}
         for steps in sides.values():
             next(steps)  # warms the allocator
@@ -98,6 +102,7 @@ def compare(config: Config) -> None:
         print(f"{name:40}{speed:20,.0f}   {rounds.min():,.0f} to {rounds.max():,.0f}")
     print(f"{speeds[OURS] / max(speeds[name] for name in GROUPED):.2f} times the best length-grouped GPT-2")
     print(f"{speeds[OURS] / speeds[RANDOM]:.2f} times GPT-2 on random batches")
+    print(f"A stage 2.1 step costs {speeds[OURS] / speeds[LATENT]:.2f} stage 1 steps on the same samples")
 
 
 def main(data: str | None = None) -> None:
@@ -109,7 +114,9 @@ def main(data: str | None = None) -> None:
             corpus = Path(data)
         else:
             prepare({"train": read_messages([Path(data)])}, corpus, DEFAULT_VOCAB_SIZE)
-        compare(compose_config(["model=small", "model.dropout=0.1", "train.batch_tokens=8192", f"data.path={corpus}"]))
+        config = compose_config(["model=small", "model.dropout=0.1", "train.batch_tokens=8192", f"data.path={corpus}"])
+        compare(config)
+        compare_bow_heads(config)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,13 @@ docs/configuration.md explains each key.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from megaplato.errors import UserError
+
+PLATO_TURNS = 16  # and the most sentences of knowledge, which are numbered as turns
 
 
 def _at_least(least: float, default: float | None) -> Any:
@@ -29,8 +31,28 @@ class ModelConfig:
     positions: int | None = _at_least(1, None)
     types: int | None = _at_least(2, None)
     roles: int = _at_least(0, 0)
+    architecture: str = _one_of("plato2", "plato", "bert", "gpt2")
     dropout: float = _at_least(0, 0.1)
     init_std: float = _at_least(1e-6, 0.02)
+
+
+@dataclass
+class ObjectiveConfig:
+    name: str = _one_of("generation", "latent", "plato", "coherence")
+    latents: int = _at_least(2, 20)
+
+    @property
+    def has_latent(self) -> bool:
+        return self.name in ("latent", "plato")
+
+    @property
+    def has_false_pairs(self) -> bool:
+        return self.name in ("plato", "coherence")
+
+    @property
+    def laps(self) -> int:
+        """Passes through the layers: a latent model reads the reply before it writes it."""
+        return 1 + self.has_latent
 
 
 @dataclass
@@ -46,10 +68,20 @@ class SampleLayout:
     knowledge_position: str = _one_of("after_context", "before_context")
     knowledge_order: str = _one_of("original", "reversed")
     knowledge_truncate: str = _one_of("right", "left")
+    style: str = _one_of("plato2", "plato")
+    max_utterance: int = _at_least(1, 50)
+    max_sentence: int = _at_least(1, 16)
 
     @property
     def longest(self) -> int:
         return self.max_context + self.max_knowledge + self.max_response
+
+    @property
+    def positions(self) -> int:
+        """How many position ids a sample can use."""
+        if self.style == "plato":
+            return max(self.max_utterance + 1, self.max_sentence + 1, self.max_response)
+        return self.longest
 
 
 @dataclass
@@ -91,6 +123,14 @@ class ParallelConfig:
 @dataclass
 class InitConfig:
     path: str | None = None
+    inherit: list[str] = field(default_factory=lambda: ["architecture"])
+
+
+@dataclass
+class CurriculumConfig:
+    by: str | None = _one_of(None, "length", "loss")
+    model: str | None = None
+    epochs: float = _at_least(1e-9, 1.0)
 
 
 @dataclass
@@ -124,16 +164,19 @@ class RunConfig:
 @dataclass
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     init: InitConfig = field(default_factory=InitConfig)
+    curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
     valid: ValidConfig = field(default_factory=ValidConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     run: RunConfig = field(default_factory=RunConfig)
     seed: int = 0
+    stages: dict[str, str] = field(default_factory=dict)
 
 
 def dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -143,6 +186,11 @@ def dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from dotted(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def changes(old: dict[str, Any], new: dict[str, Any], keys: Iterable[str] | None = None) -> list[str]:
+    changed = (key for key in keys or old | new if old.get(key) != new.get(key))
+    return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in changed]
 
 
 def check(config: Config) -> None:
@@ -173,8 +221,8 @@ def _cross_problems(config: Config) -> Iterator[str]:
         yield f"model.dropout is {model.dropout}, and must be below 1."
     if model.roles == 1:
         yield "model.roles must be 0, for no role table, or at least 2."
-    if model.positions is not None and model.positions < data.longest:
-        yield f"model.positions ({model.positions}) must cover {longest}."
+    if model.positions is not None and model.positions < data.positions:
+        yield f"model.positions ({model.positions}) must cover the {data.positions} that the data.max_* limits allow."
     if data.max_knowledge and model.types == 2:
         yield "data.max_knowledge needs a third token type: set model.types=3."
     if data.max_knowledge in (1, 2):
@@ -190,3 +238,14 @@ def _cross_problems(config: Config) -> Iterator[str]:
     for key, budget in ("batch_tokens", train.batch_tokens), ("micro_tokens", train.micro_tokens):
         if budget < data.longest:
             yield f"train.{key} ({budget}) must hold {longest}."
+    rows = (data.longest + config.objective.has_latent) * (1 + config.objective.has_false_pairs)
+    if data.longest <= train.micro_tokens < rows:
+        yield f"train.micro_tokens must be at least {rows} for the longest sample under this objective."
+    if data.style == "plato" and not (data.max_turns and data.max_turns < PLATO_TURNS):
+        yield f"data.style=plato needs a data.max_turns below {PLATO_TURNS}, the rows of its turn table."
+    if (config.curriculum.by == "loss") != (config.curriculum.model is not None):
+        yield "curriculum.by=loss and curriculum.model, the model whose loss it is, must be given together."
+    if unknown := {*config.init.inherit} - {"architecture", "data", "objective"}:
+        yield f"init.inherit can list architecture, data and objective, not {min(unknown)}."
+    if "objective" in config.init.inherit and config.init.path is None:
+        yield "Fine-tuning needs a model to start from: set init.path."

@@ -39,6 +39,7 @@ class FolderFormat:
     version: int
     manifest: str
     contents: tuple[str, ...]
+    kept: tuple[str, ...] = ()  # folders inside it that outlive a replacement, unless that brings its own
 
     def holds(self, folder: Path) -> bool:
         return (folder / self.manifest).is_file()
@@ -57,7 +58,9 @@ class FolderFormat:
             raise UserError(f"{path} is damaged: {error}.") from None
         if not isinstance(manifest, dict) or manifest.get("format") != f"megaplato {self.name}":
             raise UserError(f"{folder} is not a megaplato {self.name}: {self.manifest} is something else's.")
-        if manifest.get("version") != self.version:
+        if not isinstance(manifest.get("version"), int) or manifest["version"] < 1:
+            raise UserError(f"{path} is damaged: it has no valid version.")
+        if manifest["version"] > self.version:
             raise NewerFormatError(
                 f"{folder} is a {self.name} of format version {manifest.get('version')}, and this megaplato reads "
                 f"version {self.version}. Upgrade megaplato."
@@ -68,8 +71,8 @@ class FolderFormat:
         """Refuses a folder that holds anything but an earlier one of this kind."""
         if folder.exists() and not folder.is_dir():
             raise UserError(f"{folder} is a file. Choose a folder for the {self.name}.")
-        names = sorted(path.name for path in folder.glob("*") if path.name != ".DS_Store")
-        ours = (self.manifest, *self.contents) if self.holds(folder) else ()
+        names = sorted(path.name for path in folder.glob("*"))
+        ours = (".DS_Store", ".*.lock", *self.kept) + (self.manifest, *self.contents) * self.holds(folder)
         if foreign := [name for name in names if not any(fnmatch(name, pattern) for pattern in ours)]:
             raise UserError(
                 f"{folder} holds {foreign[0]}, which is no part of a {self.name} and would be lost. "
@@ -88,6 +91,9 @@ class FolderFormat:
             partial.mkdir()
             try:
                 yield partial
+                for name in self.kept:
+                    if (folder / name).exists() and not (partial / name).exists():
+                        shutil.copytree(folder / name, partial / name)
                 for path in [*partial.rglob("*"), partial]:
                     sync(path)
                 if folder.exists():

@@ -5,14 +5,18 @@ from pathlib import Path
 
 import torch
 
-from megaplato.config import ModelConfig, SampleLayout
+from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.data.corpus import Corpus
 from megaplato.data.prepare import prepare
 from megaplato.data.readers import read_messages
 from megaplato.data.tokenizers.knover import KnoverTokenizer
-from megaplato.interop.knover import knover_weights
+from megaplato.interop.knover import open_knover
+from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel, fresh_weights
+from megaplato.objectives import objective_of
+from megaplato.objectives.objective import Backends, MicroBatch
+from megaplato.objectives.tally import Tally
 
 REFERENCE = Path(__file__).with_name("reference")
 ROOT = Path(__file__).parents[1]
@@ -46,24 +50,32 @@ def knover_corpus(file, folder, lower_case=False):
 
 
 def knover_model(name, checkpoint="checkpoint"):
-    config = reference_json(f"{name}/config.json")
-    size = ModelConfig(
-        layers=config["num_hidden_layers"],
-        hidden=config["hidden_size"],
-        heads=config["num_attention_heads"],
-        ffn=config.get("inner_hidden_size"),
-        positions=config["max_position_embeddings"],
-        types=config["type_vocab_size"],
-        roles=config.get("role_type_size", 0),
-    )
-    layout = knover_layout(reference_json(f"{name}/expected.json")["options"])
-    spec = ModelSpec.of(size, layout, config["vocab_size"])
-    return StoredModel(spec, knover_tokenizer(), knover_weights(REFERENCE / name / checkpoint))
+    options = {key: str(value) for key, value in reference_json(f"{name}/expected.json")["options"].items()}
+    files = f"{name}/{checkpoint}", f"{name}/config.json", "spm.model", "vocab.txt"
+    return open_knover(*(REFERENCE / file for file in files), options, None)
 
 
-def random_model(tokenizer, layout, **size):
-    spec = ModelSpec.of(ModelConfig(**{"layers": 2, "hidden": 32, "heads": 4} | size), layout, tokenizer.size)
+def random_model(tokenizer, layout, objective="generation", **size):
+    size = ModelConfig(**{"layers": 2, "hidden": 32, "heads": 4} | size)
+    spec = ModelSpec.of(size, layout, tokenizer.size, ObjectiveConfig(objective, latents=4))
     return StoredModel(spec, tokenizer, fresh_weights(spec, 0.3, 0, torch.device("cpu")))
+
+
+def logits_of(model, batch, backend=None):
+    return model.logits(objective_of(model.spec, Backends(backend)).states(model, batch))
+
+
+def loss_and_metrics(model, batch, dropout=NO_DROPOUT):
+    """Of a batch as a whole step, with no engine."""
+    objective, device = objective_of(model.spec), batch.targets.ids.device
+    weights = (torch.ones((), device=device) / max(1, len(each)) for each in (batch.targets.ids, batch.targets))
+    micro, x, total = MicroBatch(batch, dropout, *weights, Tally(objective.sums, device)), None, 0
+    for lap in range(model.spec.objective.laps):
+        x, loss = objective(model, micro, lap, range(model.spec.layers), x)
+        total += 0 if loss is None else loss
+    return total, None if total.is_meta else objective.metrics(
+        dict(zip(objective.sums, micro.tally.values.tolist(), strict=True))
+    )
 
 
 def samples_of(corpus, layout, count=None):

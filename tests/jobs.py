@@ -25,7 +25,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "megaplato.cli",
-        "megaplato.training.compose",
+        "megaplato.training.stages",
         "megaplato.training.run",
         "deepspeed.runtime.zero.muon.muon_optimizer",
         "pytest",

@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from fixtures import samples_of
+from fixtures import logits_of, samples_of
 from jobs import Job, Run
 from megaplato.checkpoints.locate import open_checkpoint, open_model
-from megaplato.data.batch import Batch
+from megaplato.data.batch import generation_batch
 from megaplato.data.corpus import Corpus
-from megaplato.objectives.generation import Generation
 
 STORED = Path(__file__).with_name("stored") / "1"
 
@@ -32,8 +31,8 @@ def test_corpus():
 @pytest.mark.parametrize("open_", [open_model, open_checkpoint])
 def test_model_and_checkpoint_give_the_loss_that_the_run_logged(open_):
     model, corpus = open_(STORED / "run").build(), Corpus(STORED / "corpus")
-    batch = Batch.of(samples_of(corpus, model.spec.layout))
-    loss = torch.nn.functional.cross_entropy(Generation().logits(model, batch), batch.targets)
+    batch = generation_batch(samples_of(corpus, model.spec.layout))
+    loss = torch.nn.functional.cross_entropy(logits_of(model, batch), batch.targets.ids)
     assert loss.item() == pytest.approx(Run(corpus.folder, STORED / "run").metrics()[-1]["valid/loss"], rel=1e-5)
 
 

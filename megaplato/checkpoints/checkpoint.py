@@ -25,10 +25,10 @@ _STATE = "state.json"
 class Progress:
     """Random streams and the learning rate are functions of the step, so this is all there is to a run's place."""
 
+    origin: str | None = None  # identifies the starting model
     step: int = 0
     position: int = 0  # samples read
     tokens: int = 0
-    failures: int = 0  # steps in a row with a non-finite gradient
     best_step: int | None = None
     best_loss: float | None = None
 
@@ -71,7 +71,7 @@ def damage(folder: Path, ranks: Ranks) -> str | None:
         return f"{CHECKPOINT.manifest} is missing or unreadable"
     for name, checksum in _checksums(folder, list(expected), ranks).items():
         if checksum != expected[name]:
-            return f"{name} is missing" if checksum is None else f"{name} does not match its checksum"
+            return f"{name} is missing or unreadable" if checksum is None else f"{name} does not match its checksum"
     return None
 
 
@@ -80,7 +80,7 @@ def _checksums(folder: Path, names: list[str], ranks: Ranks) -> dict[str, str | 
         try:
             with (folder / name).open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
-        except FileNotFoundError:
+        except OSError:
             return None
 
     parts = ranks.each(lambda: {name: checksum(name) for name in names[ranks.rank :: ranks.size]})

@@ -1,11 +1,13 @@
 """Finds the model that a user means by a path."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from megaplato.checkpoints.checkpoint import CHECKPOINT, checkpoint_model, damage
+from megaplato.checkpoints.checkpoint import CHECKPOINT, checkpoint_model, damage, read_state
 from megaplato.checkpoints.series import Series
 from megaplato.errors import UserError
-from megaplato.model.folder import MODEL, read_model
+from megaplato.model.folder import EVALUATOR, MODEL, read_model
+from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.parallel.ranks import ALONE, Ranks
 
@@ -16,6 +18,24 @@ def open_model(path: Path, ranks: Ranks = ALONE) -> StoredModel:
         if MODEL.holds(folder):
             return read_model(folder)
     return open_checkpoint(path, ranks)
+
+
+def stored_spec(path: Path) -> ModelSpec | None:
+    """The spec of what `open_model` would open, without reading or verifying any tensor."""
+    for folder in path, path / "model":
+        if MODEL.holds(folder):
+            return read_model(folder).spec
+    series = Series(path / "checkpoints")
+    for folder in path, *map(series.path, series.steps()):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # damaged, or no checkpoint
+            return read_state(folder).spec
+    return None
+
+
+def open_evaluator(path: Path) -> StoredModel | None:
+    """The evaluator that is kept with the generator at `path`, if there is one."""
+    folders = (folder / EVALUATOR for folder in (path, path / "model"))
+    return next((read_model(folder) for folder in folders if MODEL.holds(folder)), None)
 
 
 def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:
@@ -29,4 +49,6 @@ def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:
         return checkpoint_model(series.path(step))
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a run folder, such as runs/quickstart.")
+    if stages := sorted(str(folder.parent) for folder in path.glob("*/checkpoints")):
+        raise UserError(f"{path} has no checkpoint of its own. Name one of the runs inside it: {', '.join(stages)}.")
     raise UserError(f"{path} is no checkpoint, and no run folder that has saved one.")

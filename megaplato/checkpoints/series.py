@@ -72,9 +72,13 @@ class Series:
             ) from None
 
     def prune(self, keep: int, best: int | None) -> None:
-        doomed = self.folder / ".doomed"
-        shutil.rmtree(doomed, ignore_errors=True)
         for step in self.steps()[:-keep]:
-            if step != best:
-                self.path(step).rename(doomed)  # first, so that no half-deleted one is ever seen
-                shutil.rmtree(doomed, ignore_errors=True)
+            if step != best:  # renamed first, so that no half-deleted one is ever seen
+                try:
+                    self.path(step).rename(self.folder / f".doomed-{step}-{time.time_ns()}")
+                except OSError as error:
+                    log.warning("An old checkpoint could not be deleted: %s", error)
+        for doomed in self.folder.glob(".doomed-*"):
+            if doomed.is_symlink():
+                doomed.unlink()
+            shutil.rmtree(doomed, ignore_errors=True)

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,11 +7,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from megaplato.cli.data import Encoding, Files
+from megaplato.errors import UserError
 from megaplato.terminal import console, printable
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="A model folder, a run folder or a checkpoint.")]
 
 
 def chat(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A model folder, a run folder or a checkpoint.")],
+    model: Model,
     top_k: Annotated[int, Option(min=1, help="Draw each token from this many of the likeliest. 1 is greedy.")] = 10,
     max_tokens: Annotated[int, Option(min=1, help="The longest reply, within the model's own limit.")] = 64,
     seed: Annotated[int | None, Option(help="Makes the replies repeatable.")] = None,
@@ -39,6 +44,26 @@ def _input_lines() -> Iterator[str]:
         while True:
             yield input("you> ")
     console.print()
+
+
+def score(model: Model, files: Files, encoding: Encoding = "utf-8") -> None:
+    """Print a JSON line for each reply in dialogue files, with what the model makes of it."""
+    from megaplato.checkpoints.locate import open_evaluator, open_model
+    from megaplato.data.pairs import replies_in
+    from megaplato.data.readers import read_messages
+    from megaplato.inference.scoring import scores
+
+    messages, columns = list(read_messages(files, encoding)), []
+    for stored in filter(None, [open_model(model), open_evaluator(model)]):
+        replies = list(replies_in(messages, stored.spec.layout, stored.tokenizer))
+        columns.append(scores(stored.build(), stored.tokenizer.mask, [sample for _, sample in replies]))
+    if not replies:
+        raise UserError("There is no reply to score: no message has a parent.")
+    for (reply, _), *found in zip(replies, *columns, strict=True):
+        merged = {key: value for part in found for key, value in part.items()}
+        line = {"thread": reply.thread, "id": reply.id, "text": reply.text}
+        line |= merged or {"skipped": "the turn before it is longer than the model's context"}
+        sys.stdout.buffer.write(printable(json.dumps(line, ensure_ascii=False)).encode() + b"\n")
 
 
 def export(

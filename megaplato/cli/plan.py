@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from megaplato.terminal import console
+
 
 def plan(
     gpus: Annotated[int, Option(min=1, help="GPUs in all.")],
@@ -16,12 +18,15 @@ def plan(
     """Count a model's parameters, and find the layouts that fit."""
     from megaplato.data.corpus import CORPUS, Corpus
     from megaplato.data.prepare import DEFAULT_VOCAB_SIZE
-    from megaplato.training.compose import compose_config
     from megaplato.training.plan import describe, make_plan
+    from megaplato.training.stages import runs_of
 
-    config = compose_config(overrides or [])
+    config, stages = runs_of(overrides or [])
+    if stages:
+        name, config = max(stages.items(), key=lambda stage: stage[1].objective.laps)
+        console.print(f"Planning the stage that needs most memory: {name}.")
     if vocab_size is None:
         corpus = Path(config.data.path)
         vocab_size = Corpus(corpus).tokenizer.size if CORPUS.holds(corpus) else DEFAULT_VOCAB_SIZE
     found = make_plan(config, vocab_size, gpus, gpus_per_node, gpu_memory)
-    print(json.dumps(found, indent=1) if as_json else describe(found))
+    print(json.dumps(found, indent=1) if as_json else describe(found, config))

@@ -14,18 +14,16 @@ def train(overrides: Annotated[list[str] | None, Argument()] = None) -> None:
     launched = "TORCHELASTIC_RUN_ID" in os.environ or any(each.startswith("--local_rank=") for each in arguments)
     stop = StopRequest(launched)
 
-    from megaplato.training.compose import compose_config
+    from megaplato.training.stages import runs_of
 
-    config = compose_config(
-        [each for each in arguments if each not in ("--help", "-h") and not each.startswith("--local_rank=")]
-    )
+    config, stages = runs_of([each for each in arguments if not each.startswith(("--help", "-h", "--local_rank="))])
     if {"--help", "-h"} & {*arguments}:
         print(_help(asdict(config)))
         return
 
     from megaplato.training import run
 
-    if not run.train(config, stop):
+    if not run.train(config, stages, stop):
         sys.exit(STOPPED)
 
 

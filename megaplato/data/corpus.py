@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from megaplato.config import SampleLayout
+from megaplato.config import PLATO_TURNS, SampleLayout
 from megaplato.data.layout import Sample, Turn, lay_out
 from megaplato.data.tokenizers import load_tokenizer
 from megaplato.errors import UserError
@@ -16,6 +16,7 @@ from megaplato.files import FolderFormat
 CORPUS = FolderFormat("corpus", 1, "corpus.json", ("tokenizer", "tokens.bin", "nodes.bin", "*.samples"))
 SPLITS = ("train", "valid", "test")
 NONE = -1
+_UNLIMITED = 2**31 - 1
 INDEX = np.dtype("<i8")
 # A node is a message or a sentence of knowledge. A message points to the last sentence of its knowledge, and each
 # sentence has the one before as its parent.
@@ -60,38 +61,57 @@ class Corpus:
             pieces = self.tokens[start : start + length].tolist()
             yield Turn(pieces, None if speaker == NONE else speaker, None if role == NONE else role)
 
-    def sample(self, reply: int, layout: SampleLayout) -> Sample | None:
+    def pieces(self, node: int) -> list[int]:
+        return next(self.path_to_root(node)).pieces
+
+    def sample(self, reply: int, layout: SampleLayout, text_of: int | None = None) -> Sample | None:
+        """With `text_of`, a false pair: the same speaker says that message's words instead."""
         path = self.path_to_root(reply)
         response = next(path)
+        if text_of is not None:
+            response = response._replace(pieces=self.pieces(text_of))
         sentences = self.path_to_root(self.nodes["knowledge"][reply]) if layout.max_knowledge else ()
         return lay_out(path, response, [sentence.pieces for sentence in sentences][::-1], layout, self.tokenizer)
 
-    def sizes(self, replies: Indices, layout: SampleLayout) -> tuple[Indices, Indices]:
-        """How many tokens `sample` would feed the model and how many it would predict; 0 for a skipped sample.
+    def lengths(self, replies: Indices, layout: SampleLayout) -> Indices:
+        """How many tokens of each `sample` the model is fed, which is all but the last; 0 for a skipped sample.
 
         Every rank needs these for a whole step, so they come from lengths alone, for all samples at once.
         """
+        prefixes = (self._plato_prefixes if layout.style == "plato" else self._prefixes)(replies, layout)
+        return (prefixes + self.target_counts(replies, layout)) * (prefixes > 0)
+
+    def target_counts(self, replies: Indices, layout: SampleLayout) -> Indices:
+        return np.minimum(self.nodes["length"][replies].astype(np.int64) + 1, layout.max_response - 1)
+
+    def _prefixes(self, replies: Indices, layout: SampleLayout) -> Indices:
         known = np.zeros(len(replies), np.int64)
         if layout.max_knowledge:
-            unlimited = np.full(len(replies), np.iinfo(np.int64).max)
-            known, _ = self._climb(self.nodes["knowledge"][replies], unlimited, None)
+            known, _ = self._climb(self.nodes["knowledge"][replies], np.full(len(replies), _UNLIMITED), None)
             known = np.minimum(known + (known > 0), layout.max_knowledge)
         room = layout.max_context + layout.max_knowledge - known - 1
         context, misfit = self._climb(self.nodes["parent"][replies], room, layout.max_turns)
         if layout.truncate_first_turn:
             cut = (misfit != NONE) & (self.nodes["parent"][misfit] == NONE) & (room - context >= 2)
             context = np.where(cut, room, context)
-        targets = np.minimum(self.nodes["length"][replies].astype(np.int64) + 1, layout.max_response - 1)
-        return (1 + context + known + targets) * (context > 0), targets * (context > 0)
+        return (1 + context + known) * (context > 0)
 
-    def _climb(self, starts: Indices, room: Indices, max_nodes: int | None) -> tuple[Indices, Indices]:
+    def _plato_prefixes(self, replies: Indices, layout: SampleLayout) -> Indices:
+        room = np.full(len(replies), _UNLIMITED)
+        context, _ = self._climb(self.nodes["parent"][replies], room, layout.max_turns, layout.max_utterance)
+        known, _ = self._climb(self.nodes["knowledge"][replies], room, PLATO_TURNS, layout.max_sentence)
+        return np.minimum(context, layout.max_context) + np.minimum(known, layout.max_knowledge)
+
+    def _climb(
+        self, starts: Indices, room: Indices, max_nodes: int | None, max_length: int = _UNLIMITED
+    ) -> tuple[Indices, Indices]:
         """From each start towards the root: the tokens of the whole nodes that fit, and the first that does not."""
         used, misfit = np.zeros_like(room), np.full_like(room, NONE)
         climbing = np.flatnonzero(starts != NONE)
         at, depth = starts[climbing], 0
         while len(climbing) and depth != max_nodes:
             nodes = self.nodes[at]
-            needed = used[climbing] + nodes["length"] + 1
+            needed = used[climbing] + np.minimum(nodes["length"], max_length) + 1
             fits = needed <= room[climbing]
             used[climbing[fits]] = needed[fits]
             misfit[climbing[~fits]] = at[~fits]

@@ -1,10 +1,10 @@
-"""Lays a dialogue out as the model reads it: tokens, with a type, a position and a role for each."""
+"""Lays a dialogue out as the model reads it: tokens, with a type, a position, a role and a turn for each."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from megaplato.config import SampleLayout
+from megaplato.config import PLATO_TURNS, SampleLayout
 from megaplato.data.tokenizers import Tokenizer
 
 CONTEXT, RESPONSE, KNOWLEDGE = range(3)
@@ -23,13 +23,47 @@ class Sample(NamedTuple):
     types: list[int]
     positions: list[int]
     roles: list[int]
+    turns: list[int]
     prefix: int
+
+    @staticmethod
+    def of(rows: Iterable[list[int]], prefix: int) -> "Sample":
+        tokens, types, positions, roles, turns = rows
+        return Sample(tokens, types, positions, roles, turns, prefix)
+
+    @property
+    def rows(self) -> tuple[list[int], ...]:
+        return self.tokens, self.types, self.positions, self.roles, self.turns
+
+    @property
+    def targets(self) -> list[int]:
+        return self.tokens[self.prefix + 1 :]
+
+    def without_last(self) -> "Sample":
+        return Sample.of((row[:-1] for row in self.rows), self.prefix)
+
+    def with_slot(self, token: int) -> "Sample":
+        """With one more place in the prefix, for z or [M].
+
+        The papers draw it first. It has no position and the prefix sees all of itself, so last is the same; and there
+        it lies next to the response, with the other rows that the last layer keeps.
+        """
+        at, values = self.prefix, (token, 0, 0, 0, 0)
+        rows = ([*row[:at], value, *row[at:]] for row, value in zip(self.rows, values, strict=True))
+        return Sample.of(rows, at + 1)
+
+
+def marks(layout: SampleLayout, tokenizer: Tokenizer) -> tuple[int, int]:
+    """The ids that open and close a response."""
+    return tokenizer.plato_marks if layout.style == "plato" else (tokenizer.opening, tokenizer.closing)
 
 
 def lay_out(
     history: Iterable[Turn], reply: Turn, knowledge: Sequence[list[int]], layout: SampleLayout, tokenizer: Tokenizer
 ) -> Sample | None:
     """`history` runs from the newest turn backwards, and is read only as far as it fits. None if no turn does."""
+    if layout.style == "plato":
+        return _lay_out_plato(history, reply, knowledge, layout, tokenizer)
     known = _knowledge_block(knowledge, layout, tokenizer)
     turns = _fitting_turns(history, layout.max_context + layout.max_knowledge - len(known) - 1, layout)
     if not turns:
@@ -55,7 +89,27 @@ def lay_out(
         positions = [*range(layout.max_response + prefix - 1, layout.max_response - 1, -1), *range(len(response))]
     else:
         positions = list(range(len(tokens)))
-    return Sample(tokens, types, positions, roles, prefix)
+    return Sample(tokens, types, positions, roles, [0] * len(tokens), prefix)
+
+
+def _lay_out_plato(
+    history: Iterable[Turn], reply: Turn, knowledge: Sequence[list[int]], layout: SampleLayout, tokenizer: Tokenizer
+) -> Sample:
+    """The first PLATO's: positions restart in each utterance, turns are numbered, and the type is the role."""
+    opening, closing = marks(layout, tokenizer)
+
+    def places(tokens: list[int], kind: int, turn: int) -> list[tuple[int, ...]]:
+        return [(token, kind, position, 0, turn) for position, token in enumerate(tokens)]
+
+    context: list[tuple[int, ...]] = []
+    for distance, turn in enumerate(islice(history, layout.max_turns), 1):
+        context[:0] = places([*turn.pieces[-layout.max_utterance :], closing], distance % 2, distance)
+    known = []
+    for number, sentence in enumerate(knowledge[-PLATO_TURNS:] if layout.max_knowledge else ()):
+        known += places([*sentence[: layout.max_sentence], closing], KNOWLEDGE, number)
+    prefix = context[-layout.max_context :] + known[-layout.max_knowledge :]
+    response = places([opening, *reply.pieces, closing][: layout.max_response], 0, 0)
+    return Sample.of(map(list, zip(*prefix, *response, strict=True)), len(prefix))
 
 
 def _knowledge_block(knowledge: Sequence[list[int]], layout: SampleLayout, tokenizer: Tokenizer) -> list[int]:

@@ -1,7 +1,6 @@
 """Cuts the shuffled samples into steps, and builds one rank's micro-batches for each."""
 
 import logging
-import math
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,9 +8,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from megaplato.config import SampleLayout
 from megaplato.data.batch import Batch
-from megaplato.data.corpus import Corpus, Indices
+from megaplato.data.builder import Builder
+from megaplato.data.corpus import Indices
+from megaplato.data.curriculum import Curriculum
 from megaplato.data.packing import pack
 from megaplato.data.shuffle import shuffled
 from megaplato.errors import UserError
@@ -34,8 +34,7 @@ class Share:
 @dataclass(frozen=True)
 class Step:
     batches: dict[int, Batch]  # this rank's, by their number in the whole step
-    tokens: int  # in the whole step, like `targets`
-    targets: int
+    tokens: int  # in the whole step
     position: int  # where the next step starts
 
 
@@ -43,56 +42,69 @@ class Step:
 class Loader:
     """A step's samples depend on the seed, the position and `batch_tokens` alone. A position counts samples."""
 
-    corpus: Corpus
-    split: str
-    layout: SampleLayout
+    builder: Builder
     batch_tokens: int
     micro_tokens: int
-    seed: int
     share: Share
+    curriculum: Curriculum | None = None
 
     @property
     def epoch_size(self) -> int:
-        return len(self.corpus.replies[self.split])
+        return len(self.builder.corpus.replies[self.builder.split])
 
-    def replies(self, start: int, stop: int) -> Indices:
-        return self.corpus.replies[self.split][shuffled(np.arange(start, stop), self.epoch_size, self.seed)]
+    @property
+    def first_epoch(self) -> int:
+        """The position at which it starts."""
+        return self.curriculum.length if self.curriculum else 0
+
+    def at(self, positions: Indices) -> tuple[Indices, Indices]:
+        """The replies at these positions, and their samples' lengths: 0 for one that is passed over."""
+        builder = self.builder
+        # The run-in ends where an epoch does, so that whole ones follow.
+        indices = shuffled(positions + -self.first_epoch % self.epoch_size, self.epoch_size, builder.seed)
+        replies = builder.corpus.replies[builder.split][indices]
+        lengths = builder.corpus.lengths(replies, builder.layout)
+        return replies, lengths * self.curriculum.admits(indices, positions) if self.curriculum else lengths
 
     def steps(self, position: int, end: int | None) -> Iterator[Step]:
         window = 64
         while end is None or position < end:
             stop = position + window if end is None else min(position + window, end)
-            replies = self.replies(position, stop)
-            lengths, targets = self.corpus.sizes(replies, self.layout)
+            replies, lengths = self.at(np.arange(position, stop))
             count = int(np.searchsorted(lengths.cumsum(), self.batch_tokens, side="right"))
             if count == len(replies) and stop != end:
                 window *= 2
                 continue
+            used = np.flatnonzero(lengths[:count])
+            if len(used):
+                batches = self._batches(replies[used], position + used, lengths[used])
+                yield Step(batches, int(lengths[used].sum()), position + count)
             position += count
-            usable = np.flatnonzero(lengths[:count])
-            if len(usable):
-                batches = self._batches(replies[usable].tolist(), lengths[usable].tolist())
-                yield Step(batches, int(lengths[usable].sum()), int(targets[usable].sum()), position)
 
-    def _batches(self, replies: list[int], lengths: list[int]) -> dict[int, Batch]:
-        groups = pack(lengths, self.micro_tokens, self.share.replicas * self.share.multiple)
-        batches = {}
-        for number in range(self.share.replica, len(groups), self.share.replicas):
-            samples = (self.corpus.sample(replies[index], self.layout) for index in groups[number])
-            batches[number] = Batch.of([sample for sample in samples if sample])
-        return batches
+    def _batches(self, replies: Indices, positions: Indices, lengths: Indices) -> dict[int, Batch]:
+        rows = self.builder.rows(replies, positions, lengths).tolist()
+        groups = pack(rows, self.micro_tokens, self.share.replicas * self.share.multiple)
+        mine = range(self.share.replica, len(groups), self.share.replicas)
+        return {number: self.builder.build(replies[groups[number]], positions[groups[number]]) for number in mine}
 
-    def survey(self) -> float:
-        """Warns of skipped samples, and estimates the steps in an epoch, from the first samples of the order."""
-        lengths, _ = self.corpus.sizes(self.replies(0, min(self.epoch_size, _SURVEY_SAMPLES)), self.layout)
-        cause = f"the turn before the reply is longer than data.max_context={self.layout.max_context} allows"
+    def check(self) -> None:
+        """Warns of skipped samples, judging by the first of an epoch."""
+        _, lengths = self.at(self.first_epoch + np.arange(min(self.epoch_size, _SURVEY_SAMPLES)))
+        split, limit = self.builder.split, self.builder.layout.max_context
+        cause = f"the turn before the reply is longer than data.max_context={limit} allows"
         if not lengths.any():
-            raise UserError(f"No {self.split} sample can be used: in each, {cause}. Raise it.")
+            raise UserError(f"No {split} sample can be used: in each, {cause}. Raise it.")
         if skipped := np.mean(lengths == 0):
-            log.warning("%.2g%% of the %s samples are skipped: %s.", 100 * skipped, self.split, cause)
+            log.warning("%.2g%% of the %s samples are skipped: %s.", 100 * skipped, split, cause)
+
+    def steps_between(self, start: int, end: int) -> float:
+        """An estimate, from samples spread evenly over the way."""
+        if start >= end:
+            return 0
+        _, lengths = self.at(np.linspace(start, end - 1, min(end - start, _SURVEY_SAMPLES)).round().astype(np.int64))
         # A step ends short of its budget by half of the sample that did not fit, which tends to be a long one.
-        filled = self.batch_tokens - math.floor((lengths**2).sum() / lengths.sum() / 2)
-        return float(self.epoch_size * lengths.mean() / filled)
+        filled = self.batch_tokens - (lengths**2).sum() // max(1, 2 * lengths.sum())
+        return float((end - start) * lengths.mean() / filled)
 
 
 def built_ahead(items: Iterator[T]) -> Generator[T, None, None]:

@@ -60,12 +60,17 @@ def prepare(sources: Mapping[str, Iterable[Message]], folder: Path, vocabulary: 
 
 
 def _validation_threads(forest: Forest, with_replies: Indices) -> list[int]:
-    """Chosen by a hash of their names, so the order of the files does not matter."""
+    """Chosen by a hash of their longest texts, so that copies of a dialogue stay together whatever their names."""
     candidates = [thread for thread in with_replies.tolist() if forest.threads[thread][0] == "train"]
     if len(candidates) < 2:
         log.warning("All replies are in one thread, so none is held out. Give --valid FILE to validate.")
         return []
-    candidates.sort(key=lambda thread: derive_seed(forest.threads[thread][1]))
+    longest = [(0, 0)] * len(forest.threads)
+    is_message = forest.column("target") != NONE
+    for thread, text in compress(zip(forest.column("thread"), forest.texts(), strict=True), is_message):
+        if len(text) >= longest[thread][0]:
+            longest[thread] = max(longest[thread], (len(text), derive_seed(text)))
+    candidates.sort(key=lambda thread: (derive_seed(*longest[thread]), forest.threads[thread][1]))
     return candidates[: min(max(1, round(len(candidates) * _VALID_SHARE)), _MAX_VALID_THREADS)]
 
 
@@ -88,11 +93,14 @@ def _write(folder: Path, forest: Forest, replies: dict[str, Indices], tokenizer:
         with (folder / name).open("ab") as file:
             file.write(content)
 
-    nodes, texts, done = forest.nodes(), forest.texts(), 0
+    nodes, texts, done, lossy = forest.nodes(), forest.texts(), 0, 0
     while encoded := tokenizer.encode(list(islice(texts, 10_000))):
         append("tokens.bin", np.array([id_ for ids in encoded for id_ in ids], token_type(tokenizer.size)))
         nodes["length"][done : done + len(encoded)] = [len(ids) for ids in encoded]
         done += len(encoded)
+        lossy += sum(tokenizer.unknown in ids for ids in encoded)
+    if lossy:
+        log.warning("%s of %s texts lose characters that this tokenizer does not know.", f"{lossy:,}", f"{done:,}")
     ends = np.cumsum(nodes["length"], dtype=np.int64)
     nodes["start"] = ends - nodes["length"]
     append("nodes.bin", nodes)

@@ -21,6 +21,11 @@ def shuffled(positions: NDArray[np.int64], count: int, seed: int) -> NDArray[np.
     return values.astype(np.int64)
 
 
+def random_bits(positions: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
+    """64 random bits for each position."""
+    return _mix(positions.astype(np.uint64) + seed)
+
+
 def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray:
     mask = (1 << half_bits) - 1
     left, right = values >> half_bits, values & mask

@@ -1,7 +1,6 @@
 """One rank's part of a model, with its optimiser, inside a DeepSpeed engine."""
 
 import math
-from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -22,18 +21,20 @@ from megaplato.errors import UserError
 from megaplato.model.dropout import NO_DROPOUT, Dropout
 from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import split_layers
-from megaplato.model.transformer import TIED, Transformer
+from megaplato.model.transformer import Transformer
 from megaplato.model.weights import Weights
-from megaplato.objectives.generation import Generation, MicroBatch
+from megaplato.objectives.objective import MicroBatch, Objective, Outcome
+from megaplato.objectives.tally import Sums, Tally
 from megaplato.parallel.grid import Grid
 from megaplato.parallel.layers import placements
 from megaplato.parallel.shards import Shard
 
 
 class Update(NamedTuple):
-    loss: float
+    sums: Sums
     grad_norm: float
     loss_scale: float
+    scale_can_fall: bool
 
     @property
     def skipped(self) -> bool:
@@ -43,21 +44,19 @@ class Update(NamedTuple):
 class _Part(nn.Module):
     """What DeepSpeed wraps. Its hooks need each piece of work to be one call of one module."""
 
-    def __init__(self, model: Transformer, objective: Generation, replicas: int) -> None:
+    def __init__(self, model: Transformer, objective: Objective) -> None:
         super().__init__()
-        self.model, self.objective, self.replicas = model, objective, replicas
+        self.model, self.objective = model, objective
 
-    def forward(self, micro: MicroBatch, layers: range, x: Tensor | None) -> Tensor:
-        out = self.objective(self.model, micro, layers, x)
-        # DeepSpeed averages gradients over the replicas, whose losses are already parts of one mean.
-        return out * self.replicas if layers.stop == self.model.spec.layers else out
+    def forward(self, micro: MicroBatch, lap: int, layers: range, x: Tensor | None) -> Outcome:
+        return self.objective(self.model, micro, lap, layers, x)
 
 
 class Engine:
     """Its weights are undefined until `set_weights`, or a load into `shards` followed by `restore`."""
 
-    def __init__(self, config: Config, spec: ModelSpec, objective: Generation, grid: Grid, dtype: torch.dtype) -> None:
-        layout, self._grid = grid.layout, grid
+    def __init__(self, config: Config, spec: ModelSpec, objective: Objective, grid: Grid, dtype: torch.dtype) -> None:
+        layout, self._grid, self.objective = grid.layout, grid, objective
         settings = deepspeed_settings(config, spec, layout, dtype)
         try:
             DeepSpeedConfig(settings, grid)
@@ -75,57 +74,71 @@ class Engine:
             internals.count_in_gradient_norm(parameter, self._is_original(name))
 
         self._adam = build_optimizer(self.model, config.train)
-        part = _Part(self.model, objective, layout.dp)
+        part = _Part(self.model, objective)
         self._deepspeed = deepspeed.initialize(model=part, optimizer=self._adam, config=settings, mpu=grid)[0]
         internals.create_adam_state(self._deepspeed)
         if dtype == torch.float16:
             internals.keep_going_at_least_scale(self._deepspeed)
 
+        if layout.zero == 3 and (layout.pp > 1 or spec.objective.laps > 1):
+            internals.release_after_every_backward(self._deepspeed)
         self._pipeline = None
         if layout.pp > 1:
-            if layout.zero == 3:
-                internals.allow_stages_to_differ()
-                internals.release_after_every_backward(self._deepspeed)
-            edge = (config.train.micro_tokens, spec.hidden)
-            self._pipeline = Pipeline(self._deepspeed, grid, stages, edge, dtype, round_size(config.train, layout))
+            internals.allow_stages_to_differ()
+            rows, micros = config.train.micro_tokens, round_size(config, layout)
+            self._pipeline = Pipeline(self._deepspeed, grid, spec, rows, micros, dtype)
 
     def train(self, step: Step, lr: float, dropout: Dropout) -> Update:
         """A non-finite gradient on any rank leaves the weights as they were on all."""
-        losses = self._run(step, dropout)
-        if self._pipeline and TIED in self._placements:
-            internals.sum_tied_gradient(self._deepspeed, self.model.get_parameter(TIED), self._grid)
+        tally = self._run(step, dropout)
+        for name in self.model.tied if self._pipeline else ():
+            internals.sum_tied_gradient(self._deepspeed, self.model.get_parameter(name), self._grid)
         for group in self._adam.param_groups:
             group["lr"] = lr
         scale = self._deepspeed.optimizer.loss_scale if self._deepspeed.fp16_enabled() else 1.0
+        can_fall = internals.scale_can_fall(self._deepspeed)
         self._deepspeed.step()
-        return Update(self._total(losses), internals.gradient_norm(self._deepspeed, scale), scale)
+        return Update(self._total(tally), internals.gradient_norm(self._deepspeed, scale), scale, can_fall)
 
     @torch.no_grad()
-    def evaluate(self, step: Step) -> float:
-        """The step's mean loss."""
+    def evaluate(self, step: Step) -> Sums:
         return self._total(self._run(step, NO_DROPOUT))
 
-    def _run(self, step: Step, dropout: Dropout) -> list[Tensor]:
-        device = self._grid.device
-        micros = [MicroBatch(batch.to(device), dropout.at(i), step.targets) for i, batch in step.batches.items()]
+    def _run(self, step: Step, dropout: Dropout) -> Tally:
+        device, batches = self._grid.device, step.batches.values()
+        counts = torch.tensor([sum(len(b.targets.ids) for b in batches), sum(len(b.targets) for b in batches)])
+        counts = counts.to(device, non_blocking=True)
+        dist.all_reduce(counts, group=self._grid.dp)
+        # DeepSpeed averages gradients over the replicas, whose losses are already parts of one mean.
+        per_target, per_sample = self._grid.layout.dp / counts.clamp(min=1)
+        tally = Tally(self.objective.sums, device)
+        micros = [
+            MicroBatch(batch.to(device), dropout.at(number), per_target, per_sample, tally)
+            for number, batch in step.batches.items()
+        ]
         if self._pipeline:
-            return self._pipeline.run(micros)
-        losses = []
+            self._pipeline.run(micros)
+            return tally
         for micro in micros:
-            loss = self._deepspeed(micro, range(self.model.spec.layers), None)
+            x, losses = None, []
+            for lap in range(self.model.spec.objective.laps):
+                x, loss = self._deepspeed(micro, lap, range(self.model.spec.layers), x)
+                losses += [] if loss is None else [loss]
             if torch.is_grad_enabled():
-                self._deepspeed.backward(loss)
-            losses.append(loss.detach())
-        return losses
+                self._deepspeed.backward(sum(losses))
+        return tally
 
-    def _total(self, losses: Sequence[Tensor]) -> float:
-        total = sum(losses, torch.zeros((), dtype=torch.float64, device=self._grid.device))
-        dist.all_reduce(total)
-        return total.item() / (self._grid.layout.dp * self._grid.layout.tp)
+    def _total(self, tally: Tally) -> Sums:
+        dist.all_reduce(tally.values)
+        return dict(zip(tally.names, (tally.values / self._grid.layout.tp).tolist(), strict=True))
+
+    def close(self) -> None:
+        """Frees the memory, for a next stage in the same process."""
+        self._deepspeed.destroy()
 
     def _is_original(self, name: str) -> bool:
         """False for a copy of what another rank of this replica holds too."""
-        is_tied_copy = name == TIED and self._grid.stage > 0
+        is_tied_copy = name in self.model.tied and self._grid.stage > 0
         return (self._placements[name].split or self._grid.tp.rank == 0) and not is_tied_copy
 
     def shards(self, *, copies: bool) -> dict[tuple[str, str], Shard]:

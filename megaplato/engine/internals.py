@@ -120,6 +120,10 @@ def scaler_state(engine: Any) -> dict[str, float]:
     return {name: getattr(loss_scaler(engine), name) for name in _SCALER_STATE}
 
 
+def scale_can_fall(engine: Any) -> bool:
+    return bool(scaler_state(engine)) and loss_scaler(engine).cur_scale > loss_scaler(engine).min_scale
+
+
 def restore_scaler(engine: Any, state: dict[str, float]) -> None:
     for name in scaler_state(engine).keys() & state.keys():
         setattr(loss_scaler(engine), name, state[name])

@@ -81,6 +81,11 @@ def joined_job(timeout_seconds: float) -> Iterator[Job]:
         try:
             yield Job(Ranks(dist.get_rank(), size), device, timeout)
         except RuntimeError as error:
+            if torch.OutOfMemoryError in (type(error), type(error.__cause__)):  # a pipeline stage wraps its errors
+                raise UserError(
+                    f"Rank {dist.get_rank()} ran out of GPU memory. Lower train.micro_tokens, set "
+                    "train.recompute=true, or find another layout with `megaplato plan`."
+                ) from error
             # gloo has no exception class of its own for a peer that is gone.
             if lost := re.search(
                 r"(Timed out waiting|Connection (closed|reset) by peer)", f"{error} {error.__cause__}"

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from megaplato.config import TrainConfig
-from megaplato.model.transformer import TIED, Transformer
+from megaplato.model.transformer import Transformer
 from megaplato.parallel.layers import placements
 
 # ZeRO's step copies one group's gradients at a time, so more groups need less memory. It also reduces once a group,
@@ -16,17 +16,19 @@ _MATRIX_GROUPS = 6
 
 
 def parameter_groups(model: Transformer) -> list[list[str]]:
-    """Names of matrices in groups of similar size, then one group of all biases and gains."""
+    """Names of the parameters that decay, in groups of similar size; then one group of the biases and gains."""
     sizes = {name: placement.size for name, placement in placements(model).items()}
-    matrices = [name for name, size in sizes.items() if len(size) > 1 and name != TIED]
-    groups: list[list[str]] = [[] for _ in range(_MATRIX_GROUPS - (TIED in sizes))]
+    # Knover tells a bias by its name, and so decays the posterior's.
+    spared = [name for name, size in sizes.items() if len(size) == 1 and name != "posterior.bias"]
+    # Alone in its group, a tied table is cut and rounded alike at both ends of a pipeline.
+    tied = [[name] for name in model.tied]
+    groups: list[list[str]] = [[] for _ in range(_MATRIX_GROUPS - len(tied))]
     loads = [0] * len(groups)
-    for name in sorted(matrices, key=lambda name: -math.prod(sizes[name])):
+    for name in sorted(sizes.keys() - {*spared, *model.tied}, key=lambda name: (-math.prod(sizes[name]), name)):
         lightest = loads.index(min(loads))
         groups[lightest].append(name)
         loads[lightest] += math.prod(sizes[name])
-    # Alone in its group, the tied table is cut and rounded alike at both ends of a pipeline.
-    return [[TIED]] * (TIED in sizes) + groups + [[name for name, size in sizes.items() if len(size) == 1]]
+    return [*tied, *groups, spared]
 
 
 def build_optimizer(model: Transformer, train: TrainConfig) -> torch.optim.Optimizer:

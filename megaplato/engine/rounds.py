@@ -2,18 +2,23 @@
 
 import math
 
-from megaplato.config import TrainConfig
+from megaplato.config import Config
 from megaplato.parallel.grid import Layout
 
 # A schedule keeps two buffers for each of its micro-batches, so a large step is run in several rounds.
 _MAX_PER_STAGE = 8
 
 
-def round_size(train: TrainConfig, layout: Layout) -> int:
+def step_rows(config: Config) -> int:
+    """About how many rows a step's widest pass has."""
+    return config.train.batch_tokens * (1 + config.objective.has_false_pairs)
+
+
+def round_size(config: Config, layout: Layout) -> int:
     """A multiple of pp, which interleaving needs, that divides a step's micro-batches about evenly."""
     if layout.pp == 1:
         return 1
     # Whole samples leave a little of each micro-batch unused.
-    per_replica = math.ceil(1.04 * train.batch_tokens / train.micro_tokens / layout.dp)
+    per_replica = math.ceil(1.04 * step_rows(config) / config.train.micro_tokens / layout.dp)
     rounds = math.ceil(per_replica / (_MAX_PER_STAGE * layout.pp))
     return math.ceil(per_replica / rounds / layout.pp) * layout.pp

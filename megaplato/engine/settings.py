@@ -1,5 +1,6 @@
 """The DeepSpeed config. It needs no DeepSpeed, so a bad setting is refused at once and the planner can read it."""
 
+import re
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from megaplato.parallel.grid import Layout
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _BATCH = "set train.batch_tokens and train.micro_tokens"
-_OFFLOAD = "offloading is not supported"
 # Settings that would silently change the result, or break checkpoints.
 _REFUSED = {
     "train_batch_size": _BATCH,
@@ -29,9 +29,16 @@ _REFUSED = {
     "tensor_parallel": "set parallel.tp",
     "pipeline": "set parallel.pp",
     "zero_optimization.stage": "set parallel.zero",
-    "zero_optimization.sub_group_size": "stages with different numbers of sub-groups would deadlock",
-    "zero_optimization.offload_optimizer": _OFFLOAD,
-    "zero_optimization.offload_param": _OFFLOAD,
+}
+# In these sections, many settings move or retype the state that checkpoints read in place, with no error. So only
+# those that are known to leave it alone are let through.
+_ALLOWED = {
+    "zero_optimization": r"(reduce|allgather)_bucket_size|overlap_comm|contiguous_gradients|reduce_scatter"
+    r"|allgather_partitions|memory_efficient_linear|stage3_(prefetch_bucket_size|max_live_parameters"
+    r"|max_reuse_distance|(param|model)_persistence_threshold)",
+    "fp16": r"loss_scale(_window)?|initial_scale_power|(consecutive_)?hysteresis|min_loss_scale",
+    "bf16": "",
+    "data_types": "",
 }
 
 
@@ -40,6 +47,9 @@ def deepspeed_settings(config: Config, spec: ModelSpec, layout: Layout, dtype: t
         for refused, remedy in _REFUSED.items():
             if f"{key}.".startswith(f"{refused}."):
                 raise UserError(f"parallel.deepspeed.{key} cannot be set: {remedy}.")
+        section, _, name = key.partition(".")
+        if section in _ALLOWED and not (name and re.fullmatch(_ALLOWED[section], name)):
+            raise UserError(f"parallel.deepspeed.{key} is not supported. docs/parallelism.md lists what is.")
 
     # DeepSpeed's own buffers take gigabytes whatever the model. A layer's worth keeps messages large enough.
     bucket = min(max(spec.hidden * (4 * spec.hidden + 2 * spec.ffn) // layout.tp, 2**22), 2**27)

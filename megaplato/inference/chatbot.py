@@ -3,12 +3,15 @@ from collections.abc import Sequence
 import torch
 
 from megaplato.data.layout import Turn, lay_out
+from megaplato.errors import UserError
 from megaplato.inference.decoding import sample_reply
 from megaplato.model.weights import StoredModel
 
 
 class Chatbot:
     def __init__(self, stored: StoredModel, top_k: int, max_tokens: int, seed: int | None) -> None:
+        if stored.spec.objective.name == "coherence":
+            raise UserError("This model is an evaluator: it scores replies, with `megaplato score`, and writes none.")
         self._model, self._tokenizer = stored.build(), stored.tokenizer
         self._top_k, self._max_tokens = top_k, max_tokens
         self._generator = torch.Generator()

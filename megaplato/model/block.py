@@ -13,27 +13,35 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Block(nn.Module):
-    """A pre-norm layer."""
-
     def __init__(self, spec: ModelSpec, index: int, tp: TensorGroup) -> None:
         super().__init__()
-        self.index, self.tp = index, tp
+        self.index, self.tp, self.traits = index, tp, spec.traits
         self.head_shape = (spec.heads // tp.size, spec.head_size)
-        self.attention_norm = Norm(spec.hidden)
+        self.attention_norm = Norm(spec.hidden, spec.traits.eps)
         self.query = Linear(spec.hidden, spec.hidden, tp)
         self.key = Linear(spec.hidden, spec.hidden, tp)
         self.value = Linear(spec.hidden, spec.hidden, tp)
         self.output = RowLinear(spec.hidden, spec.hidden, tp)
-        self.ffn_norm = Norm(spec.hidden)
+        self.ffn_norm = Norm(spec.hidden, spec.traits.eps)
         self.up = Linear(spec.hidden, spec.ffn, tp)
         self.down = RowLinear(spec.ffn, spec.hidden, tp)
 
     def forward(self, x: Tensor, attend: Attend, dropout: Dropout, rows: Tensor | None) -> Tensor:
         """Given `rows`, only they are carried on: the others are needed as keys and values alone."""
-        asking = normed = self.tp.enter(self.attention_norm(x))
-        if rows is not None:
-            x, asking = x.index_select(0, rows), normed.index_select(0, rows)
-        q, k, v = (y.unflatten(1, self.head_shape) for y in (self.query(asking), self.key(normed), self.value(normed)))
-        x = dropout.at(self.index, "attention").add(x, self.output(attend(self.index, q, k, v).flatten(1)))
-        inner = F.gelu(self.up(self.tp.enter(self.ffn_norm(x))))
-        return dropout.at(self.index, "ffn").add(x, self.down(inner))
+        dropout = dropout.at(self.index)
+        kept = x if rows is None else x.index_select(0, rows)
+        if self.traits.pre_norm:
+            x = dropout.at("attention").add(kept, self._attention(self.attention_norm(x), attend, rows))
+            return dropout.at("ffn").add(x, self._feed_forward(self.ffn_norm(x), dropout))
+        x = self.attention_norm(dropout.at("attention").add(kept, self._attention(x, attend, rows)))
+        return self.ffn_norm(dropout.at("ffn").add(x, self._feed_forward(x, dropout)))
+
+    def _attention(self, x: Tensor, attend: Attend, rows: Tensor | None) -> Tensor:
+        x = self.tp.enter(x)
+        asking = x if rows is None else x.index_select(0, rows)
+        q, k, v = (y.unflatten(1, self.head_shape) for y in (self.query(asking), self.key(x), self.value(x)))
+        return self.output(attend(self.index, q, k, v).flatten(1))
+
+    def _feed_forward(self, x: Tensor, dropout: Dropout) -> Tensor:
+        inner = F.gelu(self.up(self.tp.enter(x)), approximate=self.traits.gelu)
+        return self.down(dropout.at("inner", self.tp.rank)(inner) if self.traits.inner_dropout else inner)

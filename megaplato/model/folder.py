@@ -14,11 +14,23 @@ from megaplato.files import FolderFormat
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel, parameter_shapes
 
-MODEL = FolderFormat("model", 1, "config.json", ("tokenizer", "weights-*.safetensors"))
+EVALUATOR = "evaluator"  # a generator's folder may hold its evaluator's
+MODEL = FolderFormat("model", 1, "config.json", ("tokenizer", "weights-*.safetensors"), kept=(EVALUATOR,))
 FILE_BYTES = 256 * 2**20  # one file's tensors are in memory together
 
 
-def write_model(model: StoredModel, folder: Path) -> None:
+def write_model(model: StoredModel, folder: Path, evaluator: StoredModel | None = None) -> None:
+    with MODEL.writing(folder) as partial:
+        try:
+            _fill(partial, model)
+            if evaluator:
+                (partial / EVALUATOR).mkdir()
+                _fill(partial / EVALUATOR, evaluator)
+        except SafetensorError as error:
+            raise UserError(f"{folder} could not be written: {error}.") from None
+
+
+def _fill(folder: Path, model: StoredModel) -> None:
     shapes = parameter_shapes(model.spec)
     files: list[list[str]] = []
     room = 0
@@ -30,18 +42,14 @@ def write_model(model: StoredModel, folder: Path) -> None:
         files[-1].append(name)
         room -= size
 
-    with MODEL.writing(folder) as partial:
-        index: dict[str, str] = {}
-        for number, names in enumerate(files, 1):
-            path = partial / f"weights-{number:05}.safetensors"
-            try:
-                save_file({name: model.read(name, shapes[name]).float().contiguous() for name in names}, path)
-            except SafetensorError as error:
-                raise UserError(f"{folder} could not be written: {error}.") from None
-            path.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out
-            index |= dict.fromkeys(names, path.name)
-        model.tokenizer.save(partial)
-        MODEL.write_manifest(partial, {"spec": asdict(model.spec), "weights": index})
+    index: dict[str, str] = {}
+    for number, names in enumerate(files, 1):
+        path = folder / f"weights-{number:05}.safetensors"
+        save_file({name: model.read(name, shapes[name]).float().contiguous() for name in names}, path)
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out
+        index |= dict.fromkeys(names, path.name)
+    model.tokenizer.save(folder)
+    MODEL.write_manifest(folder, {"spec": asdict(model.spec), "weights": index})
 
 
 def read_model(folder: Path) -> StoredModel:

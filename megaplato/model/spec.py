@@ -1,7 +1,25 @@
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
-from megaplato.config import ModelConfig, SampleLayout
+from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout, dotted
+
+SIZE_KEYS = ("model.layers", "model.hidden", "model.heads", "model.ffn")
+
+
+class Traits(NamedTuple):
+    pre_norm: bool  # and a norm after the last layer; otherwise post-norm, and a norm on the input
+    eps: float
+    gelu: str  # torch's name for the approximation
+    head_transform: bool  # a layer before the token table's logits, and a bias after
+    inner_dropout: bool  # after the feed-forward's GELU, in place of on the input
+
+
+ARCHITECTURES = {
+    "plato2": Traits(pre_norm=True, eps=1e-5, gelu="none", head_transform=True, inner_dropout=False),
+    "plato": Traits(pre_norm=False, eps=1e-12, gelu="none", head_transform=False, inner_dropout=True),
+    "bert": Traits(pre_norm=False, eps=1e-12, gelu="none", head_transform=True, inner_dropout=False),
+    "gpt2": Traits(pre_norm=True, eps=1e-5, gelu="tanh", head_transform=False, inner_dropout=False),
+}
 
 
 @dataclass(frozen=True)
@@ -17,24 +35,39 @@ class ModelSpec:
     types: int
     roles: int
     layout: SampleLayout
+    architecture: str = "plato2"
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
 
     @classmethod
-    def of(cls, model: ModelConfig, layout: SampleLayout, vocab_size: int) -> Self:
+    def of(cls, model: ModelConfig, layout: SampleLayout, vocab_size: int, objective: ObjectiveConfig) -> Self:
         return cls(
             layers=model.layers,
             hidden=model.hidden,
             heads=model.heads,
             ffn=model.ffn or 4 * model.hidden,
             vocab_size=vocab_size,
-            positions=model.positions or layout.longest,
+            positions=model.positions or layout.positions,
             types=model.types or (3 if layout.max_knowledge else 2),
             roles=model.roles,
             layout=layout,
+            architecture=model.architecture,
+            objective=objective,
         )
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return replace(cls(**fields), layout=SampleLayout(**fields["layout"]))
+        layout, objective = SampleLayout(**fields["layout"]), ObjectiveConfig(**fields.get("objective", {}))
+        return replace(cls(**fields), layout=layout, objective=objective)
+
+    @property
+    def traits(self) -> Traits:
+        return ARCHITECTURES[self.architecture]
+
+    def as_keys(self) -> dict[str, Any]:
+        """The config keys that give this spec. The vocabulary size is the tokenizer's."""
+        model = asdict(self)
+        del model["vocab_size"]
+        return dict(dotted({"data": model.pop("layout"), "objective": model.pop("objective"), "model": model}))
 
     @property
     def head_size(self) -> int:

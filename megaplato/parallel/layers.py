@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from megaplato.parallel.tensor import UNSPLIT, TensorGroup
+from megaplato_kernels.backends import Backend
+from megaplato_kernels.bow import bag_terms
+from megaplato_kernels.bow.bags import Bags
 
 
 class Placement(NamedTuple):
@@ -54,14 +57,26 @@ class Table(Layer):
         return F.embedding(ids, self.weight)
 
 
-class Norm(Layer):
-    def __init__(self, width: int) -> None:
+class Codebook(Layer):
+    """A few vectors. It mixes them by weights, or scores states against them."""
+
+    def __init__(self, rows: int, width: int) -> None:
         super().__init__()
+        self.weight = self.parameter("weight", (rows, width))
+
+    def forward(self, x: Tensor, bias: Tensor | None = None, *, score: bool = False) -> Tensor:
+        return F.linear(x, self.weight, bias) if score else x @ self.weight
+
+
+class Norm(Layer):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
         self.weight = self.parameter("weight", (width,))
         self.bias = self.parameter("bias", (width,))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, eps=1e-5)
+        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
 
 
 class Linear(Layer):
@@ -91,7 +106,7 @@ class RowLinear(Layer):
 
 
 class VocabTable(Layer):
-    """The token table, split by rows. It embeds ids or, given an output bias, scores states against its rows."""
+    """The token table, split by rows. It embeds ids, or scores states against its rows."""
 
     def __init__(self, vocab_size: int, width: int, tp: TensorGroup) -> None:
         super().__init__(tp)
@@ -99,7 +114,7 @@ class VocabTable(Layer):
         self.weight = self.parameter("weight", (vocab_size, width), 0)
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if bias is not None:
+        if x.is_floating_point():
             return F.linear(self.tp.enter(x), self.weight, bias)[:, : len(self.ids)]
         if self.tp.size == 1:
             return F.embedding(x, self.weight)
@@ -112,11 +127,19 @@ class VocabTable(Layer):
         if self.tp.size == 1:
             return -F.cross_entropy(logits, targets, reduction="none")
         local, is_mine = self._local(targets)
-        log_sum = logits.logsumexp(1)
-        peak = self.tp.maximum(log_sum)
-        mine = torch.stack([logits.gather(1, local[:, None])[:, 0] * is_mine, (log_sum - peak).exp()])
-        target_logit, total = self.tp.leave(mine)
-        return target_logit - peak - total.log()
+        log_sums, picked = self._combined(logits.logsumexp(1), logits.gather(1, local[:, None])[:, 0] * is_mine)
+        return picked - log_sums
+
+    def bag_log_probabilities(self, logits: Tensor, bags: Bags, backend: Backend | None) -> Tensor:
+        """The same, summed over each row's whole bag of targets."""
+        log_sums, picked = self._combined(*bag_terms(logits, bags, self.ids.start, backend))
+        return picked - bags.offsets.diff() * log_sums
+
+    def _combined(self, log_sums: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+        """The whole vocabulary's log-sum-exps and picked logits, from each rank's."""
+        peak = self.tp.maximum(log_sums)
+        totals, picked = self.tp.leave(torch.stack([(log_sums - peak).exp(), picked]))
+        return peak + totals.log(), picked
 
     def _local(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         is_mine = (ids >= self.ids.start) & (ids < self.ids.stop)

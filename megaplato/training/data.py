@@ -6,12 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from megaplato.checkpoints.checkpoint import Progress
 from megaplato.config import Config
 from megaplato.data import chitchat
+from megaplato.data.builder import Builder
 from megaplato.data.corpus import CORPUS, Corpus
+from megaplato.data.curriculum import Curriculum
 from megaplato.data.loader import Loader, Share
 from megaplato.data.prepare import prepare
 from megaplato.errors import UserError
+from megaplato.parallel.ranks import Ranks
+from megaplato.training.difficulty import difficulty_of
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +24,7 @@ log = logging.getLogger(__name__)
 def prepare_builtin(config: Config) -> None:
     folder = Path(config.data.path)
     if config.data.builtin and not CORPUS.holds(folder):
+        log.info("There is no corpus at %s, so the built-in %s chats go there.", folder, config.data.builtin)
         log.info("%s", prepare({"train": chitchat.read_chitchat()}, folder, chitchat.VOCAB_SIZE))
 
 
@@ -32,22 +38,35 @@ class RunData:
     end: int | None  # the position at which such a run ends
 
     @classmethod
-    def of(cls, config: Config, corpus: Corpus, share: Share) -> Self:
-        data, budgets = config.data, (config.train.batch_tokens, config.train.micro_tokens)
+    def of(cls, config: Config, corpus: Corpus, share: Share, ranks: Ranks, start: Progress) -> Self:
         if 0 < config.model.roles <= corpus.highest_role:
             raise UserError(f"The corpus uses role {corpus.highest_role}, so model.roles must be above that.")
-        if corpus.has_knowledge and not data.max_knowledge:
+        if corpus.has_knowledge and not config.data.max_knowledge:
             log.warning("The corpus has knowledge, which the model will not see unless you set data.max_knowledge.")
-        train = Loader(corpus, "train", data.layout, *budgets, config.seed, share)
-        valid = replace(train, split="valid", seed=0)  # the same samples in every run
-        steps_per_epoch = train.survey()
+        builder = Builder(corpus, "train", config.data.layout, config.objective, config.seed)
+        train = Loader(builder, config.train.batch_tokens, config.train.micro_tokens, share)
+        valid = replace(train, builder=replace(builder, split="valid", seed=0))  # the same samples in every run
+        train.check()
         if valid.epoch_size:
-            valid.survey()
+            valid.check()
         else:
             log.warning("The corpus has no validation samples, so this run is not validated.")
-        valid_samples = min(valid.epoch_size, config.valid.samples or valid.epoch_size)
-        if config.train.steps:
-            return cls(corpus, train, valid, valid_samples, config.train.steps, None)
-        epochs = config.train.epochs
-        end = math.ceil(epochs * train.epoch_size)
-        return cls(corpus, train, valid, valid_samples, math.ceil(epochs * steps_per_epoch), end)
+        if config.curriculum.by:
+            run_in = math.ceil(config.curriculum.epochs * train.epoch_size)
+            curriculum = Curriculum.of(run_in, difficulty_of(config, corpus, ranks), train.epoch_size)
+            train = replace(train, curriculum=curriculum)
+
+        steps, end = config.train.steps, None
+        if steps is None:
+            end = train.first_epoch + math.ceil(config.train.epochs * train.epoch_size)
+            steps = start.step + math.ceil(train.steps_between(start.position, end))
+            if not steps:
+                raise UserError(f"train.epochs={config.train.epochs} is too little for a single sample.")
+        elif train.curriculum and steps < start.step + train.steps_between(start.position, train.first_epoch):
+            log.warning("The run ends before its curriculum reaches the hardest samples. Lower curriculum.epochs.")
+        if steps < config.train.warmup:
+            log.warning("The run's %d step(s) end inside train.warmup, so the rate never reaches train.lr.", steps)
+        return cls(corpus, train, valid, min(valid.epoch_size, config.valid.samples or valid.epoch_size), steps, end)
+
+    def is_done(self, progress: Progress) -> bool:
+        return progress.step >= self.steps if self.end is None else progress.position >= self.end

@@ -1,4 +1,4 @@
-"""Choices that depend on the device: the precision, how attention is computed, and how memory is read."""
+"""Choices that depend on the device: the precision, which kernels run, and how memory is read."""
 
 import logging
 import resource
@@ -7,11 +7,14 @@ import sys
 import torch
 
 from megaplato.config import Config
+from megaplato.engine.job import Job
 from megaplato.engine.settings import DTYPES
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
-from megaplato_kernels.attention import Backend
-from megaplato_kernels.attention.check import fused_fault
+from megaplato.objectives.objective import Backends
+from megaplato_kernels.attention.check import fused_fault as attention_fault
+from megaplato_kernels.backends import Backend
+from megaplato_kernels.bow.check import fused_fault as bow_fault
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +30,28 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     return DTYPES.get(precision, torch.bfloat16 if has_bf16 else torch.float16)
 
 
-def choose_attention(config: Config, spec: ModelSpec, tp: int, device: torch.device, dtype: torch.dtype) -> Backend:
+def choose_backends(config: Config, spec: ModelSpec, tp: int, job: Job, dtype: torch.dtype) -> Backends:
+    """On a GPU, each kernel that the run needs is first compared with its reference."""
+    device = job.device
     if device.type == "cpu":
-        return "cpu"
-    if fault := fused_fault(device, spec.heads // tp, spec.head_size, dtype, config.model.dropout):
-        log.warning("The fused attention kernels are off, because %s. Using the slower batched PyTorch path.", fault)
+        return Backends("cpu", "cpu")
+
+    def check_attention() -> str | None:
+        if torch.cuda.get_device_capability(device) < (8, 0):
+            return "they use tensor cores only from compute capability 8.0"
+        return attention_fault(device, spec.heads // tp, spec.head_size, dtype, config.model.dropout)
+
+    attention = _backend("attention", job.ranks.each(check_attention))
+    if not spec.objective.has_latent:
+        return Backends(attention)
+    return Backends(attention, _backend("BOW", job.ranks.each(lambda: bow_fault(device, spec.vocab_size, dtype, tp))))
+
+
+def _backend(kernels: str, faults: list[str | None]) -> Backend:
+    if fault := next(filter(None, faults), None):
+        log.warning("The fused %s kernels are off, because %s. Using the batched PyTorch path.", kernels, fault)
         return "batched"
+    log.info("The fused %s kernels match their reference, and are on.", kernels)
     return "fused"
 
 

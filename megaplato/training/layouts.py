@@ -49,10 +49,14 @@ def choose_layout(
     if needs[layout] > _DOUBT * available:
         raise UserError(
             f"{shortage} {_enough_gpus(config, spec)}Use more ranks, a smaller model (such as model=tiny), "
-            "train.recompute=true or fewer train.micro_tokens. `megaplato plan` compares layouts."
+            f"{ways_to_save_memory(config)}. `megaplato plan` compares layouts."
         )
     log.warning("%s The run may not fit.", shortage)
     return layout
+
+
+def ways_to_save_memory(config: Config) -> str:
+    return "train.recompute=true, " * (not config.train.recompute) + "or fewer train.micro_tokens"
 
 
 def _allowed(config: Config, spec: ModelSpec, ranks: int, per_node: int) -> Iterator[Layout]:

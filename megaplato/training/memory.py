@@ -7,7 +7,7 @@ import torch
 
 from megaplato.config import Config
 from megaplato.engine.optimizer import parameter_groups
-from megaplato.engine.rounds import round_size
+from megaplato.engine.rounds import round_size, step_rows
 from megaplato.engine.settings import deepspeed_settings
 from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import RESPONSE_SHARE, split_layers
@@ -67,8 +67,8 @@ def _activation_bytes(
     config: Config, model: Transformer, layout: Layout, rank: int, device: str, dtype: torch.dtype
 ) -> tuple[float, float]:
     spec, train, width = model.spec, config.train, dtype.itemsize
-    micros = round_size(train, layout)
-    tokens = min(train.micro_tokens, max(spec.layout.longest, train.batch_tokens / layout.dp / micros))
+    micros = round_size(config, layout)
+    tokens = min(train.micro_tokens, max(spec.layout.longest, step_rows(config) / layout.dp / micros))
 
     # What a layer keeps of a token: two norms' inputs and outputs and two dropout masks, whole; q, k, v, attention's
     # output and both sides of the GELU, split.
@@ -76,15 +76,18 @@ def _activation_bytes(
     layer = (4 + 2 * dropping) * spec.hidden + (4 * spec.hidden + 2 * spec.ffn) / layout.tp
     if device == "cpu":  # which also keeps the attention weights; a sample is taken to be half the longest
         layer += (1 + dropping) * spec.heads / layout.tp * spec.layout.longest / 2
-    kept = len(model.blocks) * (spec.hidden if train.recompute else layer)
+    # PLATO's second lap has no false pairs, and so half the rows of its first.
+    laps = 1.5 if spec.objective.name == "plato" else spec.objective.laps
+    chunks = layout.chunks * spec.objective.laps if layout.pp > 1 else 1
+    kept = laps * len(model.blocks) * (spec.hidden if train.recompute else layer)
     backward = layer * train.recompute + 2 * spec.ffn / layout.tp
     if rank == layout.pp - 1:
         backward += RESPONSE_SHARE * spec.vocab_size / layout.tp * 12 / width  # three float32 copies of the logits
 
-    if layout.chunks == 1:
+    if chunks == 1:
         in_flight: float = min(micros, layout.pp - rank)
     else:
-        in_flight = min(micros, (2 * (layout.pp - 1 - rank) + (layout.chunks - 1) * layout.pp + 1) / layout.chunks)
+        in_flight = min(micros, (2 * (layout.pp - 1 - rank) + (chunks - 1) * layout.pp + 1) / chunks)
     # Each micro-batch of a round has a buffer for what a stage receives in each direction, and holds what it sends.
-    edges = 4 * micros * layout.chunks * train.micro_tokens * spec.hidden if layout.pp > 1 else 0
+    edges = 4 * micros * chunks * train.micro_tokens * spec.hidden if layout.pp > 1 else 0
     return math.ceil(tokens * (in_flight * kept + backward)) * width, edges * width

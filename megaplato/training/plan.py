@@ -9,14 +9,14 @@ from megaplato.config import Config
 from megaplato.engine.settings import DTYPES
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import parameter_count
-from megaplato.training.layouts import layouts
+from megaplato.training.layouts import layouts, ways_to_save_memory
 from megaplato.training.memory import GB, estimate_memory
 
 _PARTS = ("state", "activations", "buffers", "runtime")
 
 
 def make_plan(config: Config, vocab_size: int, gpus: int, per_node: int, gpu_memory: float) -> dict[str, Any]:
-    spec = ModelSpec.of(config.model, config.data.layout, vocab_size)
+    spec = ModelSpec.of(config.model, config.data.layout, vocab_size, config.objective)
     dtype = DTYPES.get(config.train.precision, torch.bfloat16)
     rows = []
     for zero in sorted((3, 1), key=lambda zero: zero != config.parallel.zero):
@@ -29,7 +29,7 @@ def make_plan(config: Config, vocab_size: int, gpus: int, per_node: int, gpu_mem
     return {"parameters": parameter_count(spec), "vocab_size": vocab_size, "recommended": recommended, "layouts": rows}
 
 
-def describe(plan: dict[str, Any]) -> str:
+def describe(plan: dict[str, Any], config: Config) -> str:
     lines = [
         f"{plan['parameters']:,} parameters, with a vocabulary of {plan['vocab_size']:,}. GB on the fullest rank:",
         "",
@@ -38,16 +38,19 @@ def describe(plan: dict[str, Any]) -> str:
     for row in plan["layouts"]:
         sizes = "".join(f"{row[f'{part}_gb']:13.1f}" for part in (*_PARTS, "memory"))
         lines.append(f"{row['tp']:4}{row['pp']:5}{row['dp']:7}{row['zero']:6}{sizes}{'  fits' * row['fits']}")
-    return "\n".join([*lines, "", *_advice(plan["recommended"], plan["layouts"])])
+    return "\n".join([*lines, "", *_advice(plan["recommended"], plan["layouts"], config)])
 
 
-def _advice(best: dict[str, Any] | None, rows: list[dict[str, Any]]) -> list[str]:
+def _advice(best: dict[str, Any] | None, rows: list[dict[str, Any]], config: Config) -> list[str]:
     def overrides(row: dict[str, Any]) -> str:
         return " ".join(f"parallel.{key}={row[key]}" for key in ("tp", "pp", "zero"))
 
     if best is None:
-        return ["No layout fits. Use more GPUs, train.recompute=true, or fewer train.micro_tokens."]
+        return [f"No layout fits. Use more GPUs, {ways_to_save_memory(config)}."]
     advice = [f"Recommended: {overrides(best)}"]
+    tp, pp = config.parallel.tp, config.parallel.pp
+    if tp not in (None, best["tp"]) or pp not in (None, best["pp"]):
+        advice.append(f"Without those overrides, this config trains with parallel.tp={tp} parallel.pp={pp}.")
     lighter = next((row for row in rows if row["fits"] and row["zero"] == 1), None)
     if best["zero"] == 3 and best["dp"] > 1 and lighter:
         advice.append(

@@ -1,12 +1,14 @@
 """The run folder: its lock, its config and its metrics. Rank 0 alone uses this."""
 
 import json
+import logging
 import math
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -15,6 +17,8 @@ from megaplato.config import Config
 from megaplato.errors import UserError
 from megaplato.files import FolderFormat, exclusive, write_whole
 from megaplato.model.folder import MODEL
+
+log = logging.getLogger(__name__)
 
 RUN = FolderFormat("run", 1, "run.json", ("config.yaml", "metrics.jsonl", "model"))
 
@@ -34,6 +38,22 @@ def claimed(folder: Path) -> Iterator[str]:
             RUN.write_manifest(folder, {"id": secrets.token_hex(6)})
         MODEL.check_replaceable(folder / "model")
         yield RUN.read_manifest(folder)["id"]
+
+
+def refuse_to_overwrite_model(folder: Path) -> None:
+    if MODEL.holds(folder / "model"):
+        raise UserError(
+            f"{folder} has a finished model but no checkpoint, so training there would start over and replace it. "
+            "Choose another run.dir, with this one as init.path if you want to go on from its weights."
+        )
+
+
+def set_model_aside(folder: Path) -> None:
+    """A finished run that goes on must not answer with its old weights."""
+    if MODEL.holds(folder / "model"):
+        aside = next(path for number in count(1) if not (path := folder / f"earlier-model-{number}").exists())
+        (folder / "model").rename(aside)
+        log.info("The model that this run had finished with is now %s.", aside)
 
 
 def write_config(folder: Path, config: Config) -> None:

@@ -3,7 +3,7 @@ import math
 from megaplato.config import TrainConfig
 
 
-def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
+def learning_rate(train: TrainConfig, step: int, steps: float) -> float:
     """At step 1, 2, ... of `steps`: a linear warm-up to train.lr, then the schedule's decay."""
     if step <= train.warmup:
         return train.lr * step / train.warmup

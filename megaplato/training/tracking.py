@@ -53,5 +53,6 @@ class Tracker:
         if metrics and not console.is_terminal and now - self._last_line > _SECONDS_BETWEEN_LINES:
             log.info("%s", line)
             self._last_line = now
-        if "valid/perplexity" in metrics:
-            log.info("step %d: validation perplexity %.2f", step, metrics["valid/perplexity"])
+        valid = [(key.removeprefix("valid/"), value) for key, value in metrics.items() if key.startswith("valid/")]
+        if valid:
+            log.info("step %d, validation: %s", step, ", ".join(f"{k.replace('_', ' ')} {v:.4g}" for k, v in valid))

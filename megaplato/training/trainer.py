@@ -13,10 +13,12 @@ from megaplato.checkpoints.checkpoint import Progress, State, write_checkpoint
 from megaplato.checkpoints.series import Series
 from megaplato.config import Config
 from megaplato.data.loader import Step, built_ahead
-from megaplato.engine.engine import Engine, Update
+from megaplato.engine.engine import Engine
 from megaplato.engine.job import Job
 from megaplato.errors import UserError
 from megaplato.model.dropout import Dropout
+from megaplato.objectives.latent import collapse
+from megaplato.objectives.tally import Sums
 from megaplato.training.data import RunData
 from megaplato.training.hardware import peak_memory
 from megaplato.training.memory import GB
@@ -52,13 +54,14 @@ class Trainer:
     progress: Progress
     stop: StopRequest
     tracker: Tracker | None  # rank 0's
+    _failures: int = 0  # steps in a row with a non-finite gradient
 
-    def run(self) -> bool:
-        """Trains to the end, or until asked to stop. Either way the last step is saved. True at the end."""
+    def run(self) -> None:
+        """Trains to the end, or until asked to stop. Either way the last step is saved."""
         config, progress = self.config, self.progress
-        speed, saved_step = _Speed(), progress.step
+        speed, saved_step, is_owed = _Speed(), progress.step, False
         with closing(built_ahead(self.data.train.steps(progress.position, self.data.end))) as steps:
-            while not (self._is_done() or self._asked_to_stop()):
+            while not (self.data.is_done(self.progress) or self._asked_to_stop()):
                 started = time.perf_counter()
                 step = next(steps, None)
                 if step is None:  # the last epoch ended in samples that are skipped
@@ -70,25 +73,24 @@ class Trainer:
 
                 if self._is_due(config.valid.every):
                     metrics |= self._validate()
+                    self._warn_of_collapse(metrics)
+                losses = metrics["train/loss"], metrics.get("valid/loss", 0.0)
                 if self._is_due(config.log.every) or "valid/loss" in metrics or progress.step == 1:
                     metrics, speed = metrics | speed.metrics() | {"perf/peak_memory_gb": self._peak_memory()}, _Speed()
                 else:
                     metrics = {}
                 if self.tracker:
                     self.tracker.advance(progress.step, metrics)
-                if self._is_due(config.checkpoint.every) or progress.best_step == progress.step:
-                    saved_step = self._save()
+                self._stop_if_diverged(losses)
+                # While steps fail, the weights may be ruined, and saving them would push out the good checkpoints.
+                is_owed = is_owed or self._is_due(config.checkpoint.every)
+                if (is_owed and not self._failures) or progress.best_step == progress.step:
+                    saved_step, is_owed = self._save(), False
         if progress.step > saved_step:
             self._save()
-        return self._is_done()
-
-    def _is_done(self) -> bool:
-        if self.data.end is None:
-            return self.progress.step >= self.data.steps
-        return self.progress.position >= self.data.end
 
     def _is_due(self, every: int) -> bool:
-        return self.progress.step % every == 0 or self._is_done()
+        return self.progress.step % every == 0 or self.data.is_done(self.progress)
 
     def _asked_to_stop(self) -> bool:
         """A signal may reach one rank only, or reach them in different steps."""
@@ -107,11 +109,18 @@ class Trainer:
         progress.step += 1
         progress.position = step.position
         progress.tokens += step.tokens
-        lr = learning_rate(config.train, progress.step, self.data.steps)
+        # Counted in epochs, the schedule follows the position, so that it survives a change of batch size.
+        steps = progress.step * self.data.end / step.position if self.data.end else self.data.steps
+        lr = learning_rate(config.train, progress.step, steps)
         update = self.engine.train(step, lr, Dropout(config.model.dropout, config.seed).at(progress.step))
-        self._count_failure(update)
+        metrics = self.engine.objective.metrics(update.sums)
+        # While fp16's loss scale can still fall, an overflow in the gradient alone is part of finding it.
+        failed = update.skipped and not (update.scale_can_fall and math.isfinite(metrics["loss"]))
+        self._failures = self._failures + 1 if failed else 0
+        if failed:
+            log.warning("Step %d is skipped: its gradient is not finite.", progress.step)
         return {
-            "train/loss": update.loss,
+            **{f"train/{name}": value for name, value in metrics.items()},
             "train/grad_norm": update.grad_norm,
             "train/lr": lr,
             "train/loss_scale": update.loss_scale,
@@ -119,32 +128,35 @@ class Trainer:
             "train/epoch": progress.position / self.data.train.epoch_size,
         }
 
-    def _count_failure(self, update: Update) -> None:
-        progress = self.progress
-        # While fp16's loss scale can still fall, an overflow is part of finding it.
-        if not update.skipped or update.loss_scale > 1:
-            progress.failures = 0
+    def _stop_if_diverged(self, losses: tuple[float, float]) -> None:
+        if self._failures >= MAX_FAILURES:
+            symptom = f"The gradient was not finite in {self._failures} steps in a row, up to step {self.progress.step}"
+        elif self.data.is_done(self.progress) and not all(map(math.isfinite, losses)):
+            symptom = "The loss is not finite at the last step"
+        else:
             return
-        progress.failures += 1
-        log.warning("Step %d is skipped: its gradient is not finite.", progress.step)
-        if progress.failures >= MAX_FAILURES:
-            raise UserError(
-                f"The gradient was not finite in {progress.failures} steps in a row, up to step {progress.step}, so "
-                "the run has stopped. Lower train.lr, and run it again to go on from the newest checkpoint."
-            )
+        raise UserError(
+            f"{symptom}, so the run has stopped without saving. Lower train.lr and run it again. It goes on from the "
+            f"newest checkpoint in {self.checkpoints.folder}, so delete any that was saved after the loss went wrong."
+        )
 
     def _validate(self) -> dict[str, float]:
-        total, targets = 0.0, 0
+        sums: Sums = {}
         with closing(built_ahead(self.data.valid.steps(0, self.data.valid_samples))) as steps:
             for step in steps:
-                total += self.engine.evaluate(step) * step.targets
-                targets += step.targets
-        if not targets:
+                sums = {name: sums.get(name, 0) + value for name, value in self.engine.evaluate(step).items()}
+        if not sums:
             return {}
-        loss, progress = total / targets, self.progress
-        if loss < (math.inf if progress.best_loss is None else progress.best_loss):
-            progress.best_step, progress.best_loss = progress.step, loss
-        return {"valid/loss": loss, "valid/perplexity": math.inf if loss > 700 else math.exp(loss)}
+        metrics, progress = self.engine.objective.metrics(sums), self.progress
+        if metrics["loss"] < (math.inf if progress.best_loss is None else progress.best_loss):
+            progress.best_step, progress.best_loss = progress.step, metrics["loss"]
+        return {f"valid/{name}": value for name, value in metrics.items()}
+
+    def _warn_of_collapse(self, metrics: dict[str, float]) -> None:
+        split, objective = "valid/" if "valid/loss" in metrics else "train/", self.config.objective
+        found = {key.removeprefix(split): value for key, value in metrics.items()}
+        if objective.has_latent and (symptom := collapse(found, objective.latents)):
+            log.warning("The latent has collapsed, so replies will not vary with z: %s.", symptom)
 
     def _save(self) -> int:
         corpus, ranks, step = self.data.corpus, self.job.ranks, self.progress.step
@@ -155,5 +167,6 @@ class Trainer:
             self.tracker.metrics.sync()
         shards = self.engine.shards(copies=False)
         self.checkpoints.add(step, lambda folder: write_checkpoint(folder, state, shards, corpus.tokenizer, ranks))
-        ranks.first(lambda: self.checkpoints.prune(self.config.checkpoint.keep, self.progress.best_step))
+        if not self._failures:
+            ranks.first(lambda: self.checkpoints.prune(self.config.checkpoint.keep, self.progress.best_step))
         return step

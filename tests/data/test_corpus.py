@@ -12,6 +12,7 @@ from megaplato.data.layout import Turn, lay_out
 from megaplato.data.message import Message
 from megaplato.data.prepare import prepare
 from megaplato.errors import UserError
+from megaplato.terminal import start_logging
 
 TOKENIZER = knover_tokenizer()
 
@@ -23,6 +24,9 @@ layouts = st.builds(
     max_turns=st.none() | st.integers(1, 3),
     truncate_first_turn=st.booleans(),
     knowledge_truncate=st.sampled_from(["left", "right"]),
+    style=st.sampled_from(["plato2", "plato"]),
+    max_utterance=st.integers(1, 8),
+    max_sentence=st.integers(1, 8),
 )
 
 
@@ -64,12 +68,12 @@ def test_a_sample_is_its_path_to_the_root_and_its_size_is_known_ahead(forest, la
             message = by_id.get((message.thread, message.parent))
 
     replies = [message for message in messages if message.parent]
-    sizes = zip(*corpus.sizes(corpus.replies["train"], layout), strict=True)
+    sizes = corpus.lengths(corpus.replies["train"], layout)
     for message, node, size in zip(replies, corpus.replies["train"], sizes, strict=True):
         reply, *history = path(message)
         sample = corpus.sample(node, layout)
         assert sample == lay_out(history, reply, TOKENIZER.encode(message.knowledge), layout, TOKENIZER)
-        assert size == ((len(sample.tokens) - 1, len(sample.tokens) - 1 - sample.prefix) if sample else (0, 0))
+        assert size == (len(sample.tokens) - 1 if sample else 0)
 
 
 def test_the_split_is_by_thread_in_any_order(tmp_path):
@@ -83,6 +87,14 @@ def test_the_split_is_by_thread_in_any_order(tmp_path):
     valid = texts(messages, "valid")
     assert len(valid) == 5 and len(valid | texts(messages, "train")) == 100 and len(texts(messages, "train")) == 95
     assert valid == texts(messages[::-1], "valid")
+
+
+def test_copies_of_a_dialogue_stay_on_one_side(tmp_path):
+    messages = [message for i in range(200) for message in chain(str(i), "hi", f"dialogue {i % 100}")]
+    prepare({"train": messages}, tmp_path / "corpus", 300)
+    corpus = Corpus(tmp_path / "corpus")
+    train, valid = ({tuple(corpus.pieces(reply)) for reply in corpus.replies[split]} for split in ("train", "valid"))
+    assert len(valid) == 5 and not train & valid
 
 
 def test_nothing_is_dropped_in_silence(tmp_path, command):
@@ -120,6 +132,12 @@ def test_a_folder_with_the_users_files_is_not_replaced(tmp_path):
         with pytest.raises(UserError, match="would be lost"):
             prepare({"train": chain("t", "a", "b")}, folder, TOKENIZER)
         assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_lossy_tokenizer_says_how_much_it_loses(tmp_path, capfd):
+    start_logging()
+    prepare({"train": chain("t", "soup", "你好")}, tmp_path / "corpus", TOKENIZER)
+    assert "1 of 2 texts lose characters" in capfd.readouterr().err
 
 
 def test_a_corpus_that_was_copied_in_part_is_refused(tmp_path):

@@ -5,7 +5,8 @@ from megaplato.config import SampleLayout
 from megaplato.data.layout import Turn, lay_out
 
 CASES = reference_json("reader.json") + [
-    reference_json(f"{name}/expected.json") | {"file": f"{name}/input.tsv"} for name in ("stage1", "xl")
+    reference_json(f"{name}/expected.json") | {"file": f"{name}/input.tsv"}
+    for name in ("stage1", "xl", "latent", "nsp")
 ]
 
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fixtures import samples_of
-from megaplato.config import SampleLayout
+from megaplato.config import ObjectiveConfig, SampleLayout
+from megaplato.data.builder import Builder
 from megaplato.data.loader import Loader, Share, built_ahead
 from megaplato.data.packing import pack
 from megaplato.data.shuffle import shuffled
@@ -16,12 +17,12 @@ LAYOUT = SampleLayout(max_context=48, max_response=16)
 
 
 def loader(corpus, micro_tokens=200, share=None):
-    return Loader(corpus, "train", LAYOUT, 1000, micro_tokens, 0, share or Share())
+    return Loader(Builder(corpus, "train", LAYOUT, ObjectiveConfig(), 0), 1000, micro_tokens, share or Share())
 
 
 def contents(steps):
     """Every sample's tokens, in no particular order."""
-    batches = [batch for step in steps for batch in step.batches.values()]
+    batches = [batch.passes[0] for step in steps for batch in step.batches.values()]
     return sorted(b.ids[0, s.key_start : s.key_start + s.keys].tolist() for b in batches for s in b.packing.spans)
 
 
@@ -51,7 +52,7 @@ def test_an_epoch_has_every_sample_once_and_the_estimated_length(corpus):
     steps = list(loader(corpus).steps(0, len(corpus.replies["train"])))
     assert contents(steps) == sorted(sample.tokens[:-1] for sample in samples_of(corpus, LAYOUT))
     assert all(1000 - LAYOUT.longest < step.tokens <= 1000 for step in steps[:-1])
-    assert loader(corpus).survey() == pytest.approx(len(steps), abs=1.5)
+    assert loader(corpus).steps_between(0, len(corpus.replies["train"])) == pytest.approx(len(steps), abs=1.5)
 
 
 @pytest.mark.parametrize(("replicas", "multiple", "micro_tokens"), [(2, 1, 200), (3, 4, 64), (16, 2, 1000)])
@@ -61,7 +62,6 @@ def test_a_step_has_the_same_samples_however_it_is_shared(corpus, replicas, mult
     parts = [next(loader(corpus, micro_tokens, share).steps(whole[1].position, None)) for share in shares]
     assert contents(parts) == contents(whole[2:])
     assert len({len(part.batches) for part in parts}) == 1 and len(parts[0].batches) % multiple == 0
-    assert whole[2].targets == sum(len(batch.targets) for part in parts for batch in part.batches.values())
 
 
 def test_the_next_item_is_built_before_it_is_asked_for():

@@ -7,7 +7,7 @@ import pytest
 
 from jobs import assert_close, assert_identical, differences
 from megaplato.model.dropout import Dropout
-from megaplato.objectives import generation
+from megaplato.objectives import objective
 from probes import all_of, allow_fp16, check_copies_agree, report_gathered_share
 
 
@@ -64,8 +64,8 @@ def test_with_dropout_copies_stay_equal_and_recomputation_changes_nothing(new_ru
 
 
 def report_dropout_seeds(monkeypatch, rank):
-    attention, add = generation.attention, Dropout.add
-    monkeypatch.setattr(generation, "attention", lambda *args: print(f"heads {args[5]}.") or attention(*args))
+    attention, add = objective.attention, Dropout.add
+    monkeypatch.setattr(objective, "attention", lambda *args: print(f"heads {args[5]}.") or attention(*args))
     monkeypatch.setattr(Dropout, "add", lambda self, *args: print(f"stream {self.seed}.") or add(self, *args))
 
 

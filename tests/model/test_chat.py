@@ -5,15 +5,14 @@ import sys
 import pytest
 import torch
 
-from fixtures import knover_corpus, knover_model, random_model, reference_json, samples_of
+from fixtures import knover_corpus, knover_model, logits_of, random_model, reference_json, samples_of
 from megaplato.config import SampleLayout
-from megaplato.data.batch import Batch
+from megaplato.data.batch import generation_batch
 from megaplato.data.layout import Turn, lay_out
 from megaplato.inference.chatbot import Chatbot
 from megaplato.inference.decoding import sample_reply
 from megaplato.model import folder
 from megaplato.model.folder import read_model, write_model
-from megaplato.objectives.generation import Generation
 
 
 @pytest.mark.parametrize("name", ["stage1", "xl"])
@@ -34,10 +33,10 @@ def test_cached_sampling_stays_in_the_top_k_of_the_training_pass(corpus, style):
     pieces = sample_reply(
         model, tokenizer, lay_out(history, Turn([]), [], layout, tokenizer), 3, 99, torch.Generator().manual_seed(0)
     )
-    batch = Batch.of([lay_out(history, Turn(pieces), [], layout, tokenizer)])
-    logits = Generation().logits(model, batch)
+    batch = generation_batch([lay_out(history, Turn(pieces), [], layout, tokenizer)])
+    logits = logits_of(model, batch)
     logits[:, [tokenizer.unknown, tokenizer.mask]] = -torch.inf
-    assert {*(logits > logits.gather(1, batch.targets[:, None])).sum(1).tolist()} == {0, 1, 2}
+    assert {*(logits > logits.gather(1, batch.targets.ids[:, None])).sum(1).tolist()} == {0, 1, 2}
 
 
 @pytest.fixture

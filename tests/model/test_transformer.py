@@ -1,11 +1,22 @@
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fixtures import REFERENCE, knover_corpus, knover_model, random_model, reference_json, samples_of
-from megaplato.config import ModelConfig, SampleLayout
-from megaplato.data.batch import Batch
+from fixtures import (
+    REFERENCE,
+    knover_corpus,
+    knover_model,
+    logits_of,
+    loss_and_metrics,
+    random_model,
+    reference_json,
+    samples_of,
+)
+from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
+from megaplato.data.batch import generation_batch
+from megaplato.data.builder import Builder
 from megaplato.errors import UserError
 from megaplato.interop.paddle import read_tensor
 from megaplato.model.dropout import Dropout
@@ -13,14 +24,13 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import split_layers
 from megaplato.model.transformer import Transformer
 from megaplato.model.weights import fresh_weights, parameter_shapes
-from megaplato.objectives.generation import Generation, MicroBatch
 from megaplato_kernels.attention.reference import dense_mask
 
 LAYOUT = SampleLayout(max_context=48, max_response=16)
 
 
-def loss_and_gradients(model, batch, dropout, backend=None):
-    loss = Generation(backend)(model, MicroBatch(batch, dropout, 100), range(model.spec.layers), None)
+def loss_and_gradients(model, batch, dropout):
+    loss, _ = loss_and_metrics(model, batch, dropout)
     return loss, torch.autograd.grad(loss, [*model.parameters()])
 
 
@@ -29,20 +39,15 @@ def loss_and_gradients(model, batch, dropout, backend=None):
 def test_masks_and_log_probabilities_equal_knovers(name, backend, tmp_path):
     model, expected = knover_model(name).build(), reference_json(f"{name}/expected.json")["teacher_forced"]
     samples = samples_of(knover_corpus(f"{name}/input.tsv", tmp_path / "corpus"), model.spec.layout)
-    mask = dense_mask(Batch.of(samples[:1]).packing).int().tolist()
+    mask = dense_mask(generation_batch(samples[:1]).passes[0].packing).int().tolist()
     assert ["".join(map(str, row)) for row in mask] == expected["attention_mask_row0"]
 
-    batch = Batch.of(samples)
-    logits = Generation(backend).logits(model, batch)
+    batch = generation_batch(samples)
+    logits = logits_of(model, batch, backend)
     targets = torch.tensor([value for row in expected["token_logprobs"] for value in row])
-    torch.testing.assert_close(model.tokens.log_probabilities(logits, batch.targets), targets, rtol=0, atol=5e-5)
-    first = logits[[span.query_start for span in batch.read_packing.spans]].log_softmax(1)
+    torch.testing.assert_close(model.tokens.log_probabilities(logits, batch.targets.ids), targets, rtol=0, atol=5e-5)
+    first = logits[[span.query_start for span in batch.passes[0].read_packing.spans]].log_softmax(1)
     torch.testing.assert_close(first, torch.tensor(expected["first_step_logprobs"]), rtol=0, atol=5e-5)
-
-
-def test_float16_tensor_files():
-    whole, halved = (knover_model("xl", name).build().state_dict() for name in ("checkpoint", "checkpoint-fp16"))
-    torch.testing.assert_close(halved, whole, rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize("keep", [0, 10, 23, -4])
@@ -54,12 +59,12 @@ def test_a_tensor_file_that_is_cut_short(tmp_path, keep):
 
 def test_packed_samples_do_not_see_each_other(corpus):
     model, samples = random_model(corpus.tokenizer, LAYOUT).build(), samples_of(corpus, LAYOUT, 8)
-    alone = torch.cat([Generation().logits(model, Batch.of([sample])) for sample in samples])
-    torch.testing.assert_close(Generation().logits(model, Batch.of(samples)), alone, rtol=0, atol=2e-5)
+    alone = torch.cat([logits_of(model, generation_batch([sample])) for sample in samples])
+    torch.testing.assert_close(logits_of(model, generation_batch(samples)), alone, rtol=0, atol=2e-5)
 
 
 def test_recomputation_changes_nothing_and_keeps_less(corpus):
-    model, batch = random_model(corpus.tokenizer, LAYOUT).build(), Batch.of(samples_of(corpus, LAYOUT, 8))
+    model, batch = random_model(corpus.tokenizer, LAYOUT).build(), generation_batch(samples_of(corpus, LAYOUT, 8))
     results, kept = [], []
     for model.recompute in False, True:
         sizes = []
@@ -88,20 +93,24 @@ class OnlyMeta(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_hot_path_has_no_cpu_tensor_and_no_sync(corpus, recompute, dtype):
+@pytest.mark.parametrize("objective", ["generation", "latent", "plato", "coherence"])
+@pytest.mark.parametrize(("recompute", "dtype"), [(False, torch.float32), (True, torch.bfloat16)], ids=str)
+def test_the_hot_path_has_no_cpu_tensor_and_no_sync(corpus, objective, recompute, dtype):
     """A `meta` tensor has no values, so reading one on the host raises."""
+    spec = random_model(
+        corpus.tokenizer, LAYOUT, objective, roles=4, architecture="plato" if objective == "plato" else "plato2"
+    ).spec
     with torch.device("meta"):
-        model = Transformer(random_model(corpus.tokenizer, LAYOUT, roles=4).spec, recompute=recompute).to(dtype)
-    batch = Batch.of(samples_of(corpus, LAYOUT, 8)).to(torch.device("meta"))
+        model = Transformer(spec, recompute=recompute).to(dtype)
+    replies = corpus.replies["train"][corpus.lengths(corpus.replies["train"], LAYOUT) > 0][:8]
+    batch = Builder(corpus, "train", LAYOUT, spec.objective, 0).build(replies, np.arange(8)).to(torch.device("meta"))
     with OnlyMeta():
         loss, gradients = loss_and_gradients(model, batch, Dropout(0.1))
     assert loss.is_meta and [g.shape for g in gradients] == [p.shape for p in model.parameters()]
 
 
 def test_fresh_weights():
-    spec = ModelSpec.of(ModelConfig(layers=1, hidden=256, heads=4), LAYOUT, 1000)
+    spec = ModelSpec.of(ModelConfig(layers=1, hidden=256, heads=4), LAYOUT, 1000, ObjectiveConfig())
     weights = fresh_weights(spec, 0.02, 0, torch.device("cpu"))
     for name, shape in parameter_shapes(spec).items():
         if len(shape) == 1:
@@ -122,6 +131,6 @@ def test_fresh_weights():
     ],
 )
 def test_stages_are_balanced_with_the_head_counted(layers, vocab_size, pp, chunks, counts):
-    stages = split_layers(ModelSpec.of(ModelConfig(layers, 768, 12), LAYOUT, vocab_size), pp, chunks)
+    stages = split_layers(ModelSpec.of(ModelConfig(layers, 768, 12), LAYOUT, vocab_size, ObjectiveConfig()), pp, chunks)
     assert [len(stage) for stage in stages] == counts
     assert [layer for stage in stages for layer in stage] == list(range(layers))

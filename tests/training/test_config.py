@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,9 @@ from megaplato.training.schedules import learning_rate
 
 @pytest.mark.parametrize("experiment", choices("experiment"))
 def test_a_size_changes_only_the_size(experiment):
-    usual, tiny = (compose_config([f"+experiment={experiment}", *size]) for size in ([], ["model=tiny"]))
+    usual, tiny = (
+        compose_config([f"+experiment={experiment}", "init.path=start", *size]) for size in ([], ["model=tiny"])
+    )
     assert (tiny.model.layers, tiny.model.hidden, tiny.model.heads, tiny.model.ffn) == (3, 128, 4, None)
     assert (tiny.model.roles, tiny.data, tiny.train) == (usual.model.roles, usual.data, usual.train)
     assert usual.run.dir == f"runs/{experiment}"
@@ -32,9 +35,10 @@ def test_a_size_changes_only_the_size(experiment):
         ("parallel.zero=2", "one of: 3, 1"),
         ("+experiment=plato9", "no experiment named plato9.*quickstart"),
         ("model=huge", "no model named huge.*tiny"),
+        ("model=null", "cannot be composed"),
         ("model.heads=5", "multiple of model.heads"),
         ("model.dropout=1", "below 1"),
-        ("model.positions=100", "must cover the longest sample"),
+        ("model.positions=100", "must cover the 256"),
         ("train.micro_tokens=100", "must hold the longest sample"),
         ("model.types=2 data.max_knowledge=9", "third token type"),
         ("parallel.tp=4", "must divide model.heads"),
@@ -51,6 +55,11 @@ def test_a_bad_config_is_refused(overrides, complaint):
 @pytest.mark.parametrize("path", ["我的 语料", "it's (a), b=c", "007", "a\\b\\", "a\\'b"])
 def test_a_path_needs_no_quoting(path):
     assert compose_config([f"data.path={path}"]).data.path == path
+
+
+def test_what_people_type():
+    config = compose_config(["+experiment=quickstart", "train.epochs=2", "train.warmup=1e3", "run.dir=~/run"])
+    assert (config.train.steps, config.train.warmup, config.run.dir) == (None, 1000, str(Path.home() / "run"))
 
 
 def test_a_users_own_experiment_is_checked_too(tmp_path):

@@ -89,22 +89,42 @@ def test_a_full_disk_leaves_the_earlier_checkpoints(new_run):
 
 @pytest.mark.parametrize(("zero", "precision"), [(3, "fp32"), (3, "bf16"), (1, "fp32"), (1, "bf16")])
 def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(new_run, zero, precision):
-    settings = f"parallel.zero={zero}", f"train.precision={precision}", "checkpoint.every=1", "checkpoint.keep=9"
-    run = new_run().train(*settings, "parallel.pp=2", "train.steps=3", ranks=4, patch=partial(poison_gradient, {2}))
-    assert [line["train/grad_norm"] is None for line in run.metrics()] == [False, True, False]
-    assert "Step 2 is skipped" in run.output
+    settings = f"parallel.zero={zero}", f"train.precision={precision}", "parallel.pp=2", "checkpoint.every=1"
+    run = new_run().train(*settings, "train.steps=4", ranks=4, patch=partial(poison_gradient, {2, 4}))
+    assert [line["train/grad_norm"] is None for line in run.metrics()] == [False, True, False, True]
+    assert "Step 2 is skipped" in run.output and run.checkpoints.steps() == [1, 3, 4]
     kinds = "weight", "exp_avg"
-    torch.testing.assert_close(run.tensors(kinds, step=2), run.tensors(kinds, step=1), rtol=0, atol=0)
-    assert all(tensor.isfinite().all() for tensor in run.tensors(kinds).values())
+    torch.testing.assert_close(run.tensors(kinds, step=4), run.tensors(kinds, step=3), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     ("patches", "last"), [([], 8), ([allow_fp16], 10)], ids=["fp32", "fp16 lowers its scale first"]
 )
-def test_several_in_a_row_stop_the_run(new_run, patches, last):
-    patch = partial(all_of, [*patches, partial(poison_gradient, range(4, 99))])
-    scale = "parallel.deepspeed.fp16.initial_scale_power=2", "parallel.deepspeed.fp16.hysteresis=1"
-    assert f"5 steps in a row, up to step {last}," in new_run().refusal("train.steps=20", *scale, patch=patch)
+def test_several_in_a_row_stop_the_run_and_push_out_no_checkpoint(new_run, patches, last):
+    run, patch = new_run(), partial(all_of, [*patches, partial(poison_gradient, range(4, 99))])
+    scale = (
+        f"parallel.deepspeed.fp16.{each}" for each in ("initial_scale_power=4", "min_loss_scale=4", "hysteresis=1")
+    )
+    assert f"5 steps in a row, up to step {last}," in run.refusal("train.steps=20", *scale, patch=patch)
+    assert run.checkpoints.steps() == [3]
+
+
+def test_a_run_that_ends_diverged_is_not_called_finished(new_run):
+    run = new_run()
+    assert "not finite at the last step" in run.refusal("train.lr=1e12", "train.steps=3")
+    assert not (run.folder / "model").exists()
+
+
+def test_a_model_whose_checkpoints_were_deleted_is_not_overwritten(finished, single):
+    shutil.rmtree(finished.folder / "checkpoints")
+    assert "would start over" in finished.refusal() and finished.metrics() == single.metrics()
+
+
+def test_a_linked_checkpoint_is_unlinked_and_its_files_stay(finished, tmp_path):
+    finished.checkpoints.path(3).symlink_to(finished.checkpoints.path(3).rename(tmp_path / "archived"))
+    finished.checkpoints.prune(keep=1, best=None)
+    assert [path.name for path in finished.checkpoints.folder.iterdir()] == ["step-00000006"]
+    assert (tmp_path / "archived/state.json").exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
@@ -136,7 +156,7 @@ def test_a_second_job_on_a_live_run_is_refused(new_run):
         first.kill()
 
 
-@pytest.mark.parametrize("fault", ["a rank dies", "the launcher dies", "ctrl-c"])
+@pytest.mark.parametrize("fault", ["a rank dies", "the launcher dies", "the command is killed", "ctrl-c"])
 def test_under_the_launcher_no_process_is_left(new_run, fault):
     run = new_run()
     launcher = [Path(sys.executable).with_name("deepspeed"), "--num_gpus=2", f"--master_port={free_port()}"]
@@ -149,6 +169,8 @@ def test_under_the_launcher_no_process_is_left(new_run, fault):
         rank = next(process for process in family if "--local_rank=1" in process.cmdline())
         if fault == "ctrl-c":
             os.killpg(job.pid, signal.SIGINT)
+        elif fault == "the command is killed":
+            job.terminate()
         else:
             (rank if fault == "a rank dies" else rank.parent()).kill()
         wait_until(lambda: not any(map(is_alive, family)))

@@ -19,29 +19,31 @@ WIDE = ["model.hidden=128", "model.init_std=0.02"]  # heads of 32, which the ker
 @pytest.mark.parametrize(
     ("precision", "ranks", "layout", "tolerance"),
     [
-        ("fp32", 1, "", 1e-3),
-        ("bf16", 1, "", 3e-2),
-        ("fp16", 1, "", 3e-2),
-        ("bf16", 2, "parallel.zero=1", 3e-2),
-        ("bf16", 2, "parallel.tp=2", 3e-2),
-        ("bf16", 4, "parallel.pp=2", 3e-2),
+        ("fp32", 1, "", 1e-4),
+        ("bf16", 1, "", 3e-3),
+        ("fp16", 1, "", 3e-3),
+        ("bf16", 2, "parallel.zero=1", 3e-3),
+        ("bf16", 2, "parallel.tp=2", 3e-3),
+        ("bf16", 4, "parallel.pp=2", 3e-3),
+        ("bf16", 2, "parallel.pp=2 parallel.chunks=2", 3e-3),
+        ("bf16", 8, "parallel.tp=2 parallel.pp=2", 3e-3),
+        ("bf16", 1, "objective.name=latent", 3e-3),
+        ("bf16", 4, "objective.name=latent parallel.pp=2", 3e-3),
     ],
 )
 def test_a_gpu_run_equals_a_cpu_run(new_run, precision, ranks, layout, tolerance):
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
+    model = [*WIDE, *(each for each in layout.split() if each.startswith("objective."))]
     # A GPU draws other initial weights, so both start from a stored model.
-    start = f"init.path={new_run().train(*WIDE, 'train.steps=1').folder}"
-    expected, run = new_run().train(*WIDE, start), new_run()
+    start = f"init.path={new_run().train(*model, 'train.steps=1').folder}"
+    expected, run = new_run().train(*model, start), new_run()
     launcher = [Path(sys.executable).with_name("deepspeed"), f"--num_gpus={ranks}", f"--master_port={free_port()}"]
     overrides = [*run.arguments, *WIDE, start, f"train.precision={precision}", *layout.split()]
     environment = os.environ | {"DS_ACCELERATOR": "cuda", "NCCL_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(
-        [*launcher, ROOT / "launchers/pretrain.py", *overrides],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=250,
-    )
-    assert result.returncode == 0 and "kernels are off" not in result.stderr, result.stderr
+    for steps in 3, 6:  # the second job resumes
+        command = [*launcher, ROOT / "launchers/pretrain.py", *overrides, f"train.steps={steps}"]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=140)
+        assert result.returncode == 0, result.stderr
+        assert "differ from the reference" not in result.stderr and "failed to compile" not in result.stderr
     assert differences(run, expected)["train/loss"] < tolerance

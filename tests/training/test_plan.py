@@ -16,9 +16,9 @@ from megaplato.training.memory import GB
 
 @pytest.fixture
 def plan(command):
-    def plan(*overrides, gpus=1, memory=80):
+    def plan(*overrides, gpus=1, memory=80, vocab_size=8001):
         code, output, _ = command(
-            "plan", *overrides, "--gpus", gpus, "--gpu-memory", memory, "--vocab-size", 8001, "--json"
+            "plan", *overrides, "--gpus", gpus, "--gpu-memory", memory, "--vocab-size", vocab_size, "--json"
         )
         assert code == 0
         return json.loads(output)
@@ -27,10 +27,22 @@ def plan(command):
 
 
 @pytest.mark.parametrize(
-    ("size", "count"), [("plato2_93m", 91_999_041), ("plato2_314m", 311_828_289), ("plato2_1_6b", 1_632_591_681)]
+    ("size", "counts"),
+    [
+        ("plato2_93m", [91_999_041, 93_205_142, 92_591_171]),
+        ("plato2_314m", [311_828_289, 313_958_038, 312_879_939]),
+        ("plato2_1_6b", [1_632_591_681, 1_641_037_462, 1_636_792_131]),
+    ],
 )
-def test_stage_1_has_knovers_parameter_counts(plan, size, count):
-    assert plan("+experiment=plato2_stage1", f"model={size}")["parameters"] == count
+def test_plato2_has_knovers_parameter_counts(plan, size, counts):
+    stages = "stage1", "stage2_generation", "stage2_evaluation"
+    assert [plan(f"+experiment=plato2_{stage}", f"model={size}")["parameters"] for stage in stages] == counts
+
+
+def test_plato_and_chinese_plato2_have_theirs(plan):
+    assert plan("+experiment=plato", vocab_size=30522)["parameters"] == 132_377_089
+    assert plan("+experiment=plato", "objective.name=generation", vocab_size=30522)["parameters"] == 108_903_936
+    assert plan("+experiment=plato2_stage2_generation", vocab_size=30001)["parameters"] == 336_530_038
 
 
 @pytest.mark.parametrize(("gpus", "memory"), [(256, 32), (8, 80)])
@@ -50,7 +62,7 @@ def test_plato_xl_does_not_fit_on_one_gpu(command):
 
 def test_the_model_is_split_only_when_it_must_be(monkeypatch):
     config = compose_config(["+experiment=plato_xl", "parallel.zero=1"])
-    spec = ModelSpec.of(config.model, config.data.layout, 8001)
+    spec = ModelSpec.of(config.model, config.data.layout, 8001, config.objective)
 
     def chosen(memory):
         monkeypatch.setattr(layouts, "_memory_per_rank", lambda *_: memory * GB)

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import signal
 import time
 from functools import partial
 
@@ -10,9 +11,10 @@ import torch
 
 from fixtures import knover_corpus
 from jobs import assert_close, assert_identical, wait_until
+from megaplato.checkpoints.locate import open_model
 from megaplato.model.folder import read_model
 from megaplato.training.signals import STOPPED
-from probes import all_of, allow_fp16, stop_after_step_4
+from probes import all_of, allow_fp16, signal_last_rank, stop_after_step_4
 
 
 @pytest.fixture(scope="module")
@@ -58,19 +60,20 @@ def test_bit_for_bit_on_the_same_layout(new_run, precision, zero):
 @pytest.mark.timeout(900)
 def test_sigkill_at_random_moments(new_run, request):
     kills, draw = request.config.getoption("--kills"), random.Random(0)
-    settings = "model.dropout=0.1", "parallel.pp=2", "checkpoint.every=2", f"train.steps={4 * kills + 8}"
+    settings = "model.dropout=0.1", "parallel.pp=2", "checkpoint.every=2", f"train.steps={6 * kills + 20}"
     expected, run, inside_a_save = new_run().train(*settings, ranks=2), new_run(), 0
     partial_save = run.folder / "checkpoints/.partial"
     for kill in range(kills):
         saved = max(run.checkpoints.steps(), default=0)
         job = run.start(*settings, ranks=2)
-        wait_until(lambda saved=saved: max(run.checkpoints.steps(), default=0) > saved)
-        if kill % 2:
-            time.sleep(draw.uniform(0, 0.2))
-        else:
+        if kill % 3 < 2:
+            wait_until(lambda saved=saved: max(run.checkpoints.steps(), default=0) > saved)
+        if kill % 3 == 0:
             wait_until(lambda: any(partial_save.glob("*")))
+        else:  # among the steps, or while it starts and loads
+            time.sleep(draw.uniform(0, 0.2 if kill % 3 == 1 else 0.8))
         job.kill()
-        inside_a_save += partial_save.exists()
+        inside_a_save += kill % 3 < 2 and partial_save.exists()
     print(f"{inside_a_save} of {kills} kills were inside a save")
     assert inside_a_save
     assert_identical(run.train(*settings, ranks=2), expected)
@@ -84,10 +87,25 @@ def test_a_finished_run_stays_as_it_is_until_given_more_steps(new_run, single):
     assert_identical(run, new_run().train("train.steps=8"))
 
 
+def test_a_run_that_goes_on_does_not_answer_with_its_old_model(new_run, single):
+    run = copy_of(single, new_run)
+    assert run.start("train.steps=9", patch=partial(signal_last_rank, signal.SIGTERM, 7)).wait() == [STOPPED]
+    assert torch.equal(open_model(run.folder).weights("head.bias"), run.tensors(step=7)["head.bias", "weight"])
+    assert (run.folder / "earlier-model-1/config.json").exists()
+
+
+def test_a_schedule_in_epochs_survives_a_larger_batch(new_run):
+    run, settings = new_run(), ("train.steps=null", "train.epochs=0.2", "train.schedule=linear", "train.warmup=0")
+    assert run.start(*settings, patch=partial(signal_last_rank, signal.SIGTERM, 10)).wait() == [STOPPED]
+    for line in run.train(*settings, "train.batch_tokens=1400").metrics():
+        assert line["train/lr"] / 3e-3 == pytest.approx(1 - line["train/epoch"] / 0.2, abs=0.1)
+
+
 def test_another_model_or_corpus_is_refused(new_run, single, tmp_path):
     run = copy_of(single, new_run)
     assert "model.hidden was 32 and is now 64" in run.refusal("model.hidden=64", ranks=2)
     assert "data.position_style was continuous and is now relative" in run.refusal("data.position_style=relative")
+    assert "it started from fresh weights" in run.refusal("init.path=mistyped")
     other = knover_corpus("stage1/input.tsv", tmp_path / "other")
     assert f"is now {other.folder} with {other.fingerprint}" in run.refusal(f"data.path={other.folder}")
     assert_identical(run, single)

@@ -4,18 +4,19 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fixtures import ROOT, knover_corpus, knover_model, reference_json, samples_of
 from jobs import Run, assert_close, free_port
-from megaplato.config import Config, ModelConfig
+from megaplato.config import Config, ModelConfig, ObjectiveConfig
 from megaplato.interop.knover import knover_name
 from megaplato.model.folder import read_model, write_model
 from megaplato.model.spec import ModelSpec
+from megaplato.parallel.ranks import ALONE
 from megaplato.terminal import start_logging
 from megaplato.training import hardware
 
@@ -27,11 +28,9 @@ def test_five_steps_equal_knovers(name, tmp_path):
     stored, expected = knover_model(name), reference_json(f"{name}/expected.json")["training"]
     write_model(stored, tmp_path / "start")
     samples = samples_of(knover_corpus(f"{name}/input.tsv", tmp_path / "corpus"), stored.spec.layout)
-    shape, options = asdict(stored.spec), expected["options"]
-    del shape["vocab_size"]
+    options = expected["options"]
     run = Run(tmp_path / "corpus", tmp_path / "run").train(
-        *(f"data.{key}={json.dumps(value)}" for key, value in shape.pop("layout").items()),
-        *(f"model.{key}={value}" for key, value in shape.items()),
+        *(f"{key}={json.dumps(value)}" for key, value in stored.spec.as_keys().items()),
         f"init.path={tmp_path / 'start'}",
         f"train.batch_tokens={sum(len(sample.tokens) - 1 for sample in samples)}",  # all five lines in each step
         *(f"train.lr={options['learning_rate']}", f"train.warmup={options['warmup_steps']}"),
@@ -113,8 +112,9 @@ def test_a_wandb_failure_does_not_stop_training(new_run, single):
         ("train.precision=fp16", "needs a GPU"),
         ("parallel.tp=2", "multiple of 2 ranks"),
         ("parallel.deepspeed.gradient_accumulation_steps=2", "set train.batch_tokens"),
-        ("parallel.deepspeed.zero_optimization.bucket=2", "DeepSpeed refuses"),
-        ("init.path=/nowhere", "/nowhere does not exist"),
+        ("parallel.deepspeed.zero_optimization.round_robin_gradients=true", "is not supported"),
+        ("parallel.deepspeed.zero_optimization.overlap_comm=maybe", "DeepSpeed refuses"),
+        ("init.path=/nowhere", "/nowhere, is no model"),
     ],
 )
 def test_a_run_that_cannot_work_is_refused(new_run, overrides, complaint):
@@ -136,8 +136,11 @@ def test_a_folder_that_is_not_a_run_is_left_alone(new_run):
 
 @pytest.mark.parametrize(("fault", "backend"), [(None, "fused"), ("they differ", "batched")])
 def test_a_gpu_uses_the_kernels_unless_they_fail_their_check(monkeypatch, capfd, fault, backend):
-    monkeypatch.setattr(hardware, "fused_fault", lambda *_: fault)
+    for check in "attention_fault", "bow_fault":
+        monkeypatch.setattr(hardware, check, lambda *_: fault)
     start_logging()
-    spec = ModelSpec.of(ModelConfig(), Config().data.layout, 300)
-    assert hardware.choose_attention(Config(), spec, 1, torch.device("cuda"), torch.bfloat16) == backend
-    assert ("because they differ" in capfd.readouterr().err) == bool(fault)
+    spec = ModelSpec.of(ModelConfig(), Config().data.layout, 300, ObjectiveConfig("latent"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    job = SimpleNamespace(device=torch.device("cuda"), ranks=ALONE)
+    assert hardware.choose_backends(Config(), spec, 1, job, torch.bfloat16) == (backend, backend)
+    assert capfd.readouterr().err.count("because they differ") == 2 * bool(fault)

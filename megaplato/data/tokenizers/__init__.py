@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 
 from megaplato.data.tokenizers.base import SETTINGS_FILE, Tokenizer
+from megaplato.data.tokenizers.hugging_face import BertTokenizer, Gpt2Tokenizer
 from megaplato.data.tokenizers.knover import KnoverTokenizer
 from megaplato.data.tokenizers.lossless import LosslessTokenizer
 from megaplato.errors import UserError
 
-_KINDS = {kind.kind: kind for kind in (LosslessTokenizer, KnoverTokenizer)}
+_KINDS = {kind.kind: kind for kind in (LosslessTokenizer, KnoverTokenizer, BertTokenizer, Gpt2Tokenizer)}
 
 
 def load_tokenizer(owner: Path) -> Tokenizer:

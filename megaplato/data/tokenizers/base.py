@@ -33,6 +33,11 @@ class Tokenizer(ABC):
         return {SETTINGS_FILE: json.dumps({"kind": cls.kind, **settings}).encode()}
 
     @property
+    def plato_marks(self) -> tuple[int, int]:
+        """What opens and closes an utterance in the first PLATO's layout."""
+        return self.opening, self.closing
+
+    @property
     def fingerprint(self) -> str:
         return hashlib.blake2b(repr(sorted(self.files.items())).encode(), digest_size=8).hexdigest()
 

@@ -1,8 +1,9 @@
 """The tokenizer of Knover's models. It loses accents, spacing and unknown characters, so only those models use it."""
 
 import json
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -13,10 +14,14 @@ from megaplato.data.tokenizers.base import SETTINGS_FILE, Tokenizer
 _PLAIN_PUNCTUATION = str.maketrans("‘’“”—", "''\"\"-")
 
 
-def normalise(text: str, lower_case: bool) -> str:
+def _plain(text: str, lower_case: bool) -> str:
     text = unicodedata.normalize("NFKD", " ".join(text.split()))
     text = "".join(character for character in text if not unicodedata.combining(character))
-    text = (text.lower() if lower_case else text).translate(_PLAIN_PUNCTUATION)
+    return text.lower() if lower_case else text
+
+
+def _clean(text: str) -> str:
+    text = text.translate(_PLAIN_PUNCTUATION)
     return "".join(character for character in text if not unicodedata.category(character).startswith("C"))
 
 
@@ -28,7 +33,10 @@ class KnoverTokenizer(Tokenizer):
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
         self._pieces = SentencePieceProcessor(model_proto=files["spm.model"])
-        self._lower_case = json.loads(files[SETTINGS_FILE])["lower_case"]
+        settings = json.loads(files[SETTINGS_FILE])
+        self._lower_case = settings["lower_case"]
+        specials = sorted(settings.get("specials", ()), key=len, reverse=True)
+        self._specials = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
         self._ids: dict[str, int] = {}
         self._names: dict[int, str] = {}
         for number, line in enumerate(files["vocab.txt"].splitlines()):
@@ -41,13 +49,16 @@ class KnoverTokenizer(Tokenizer):
         )
 
     @classmethod
-    def from_files(cls, spm: Path, vocab: Path, lower_case: bool) -> Self:
+    def from_files(cls, spm: Path, vocab: Path, lower_case: bool, specials: Sequence[str] = ()) -> Self:
         files = {"spm.model": spm.read_bytes(), "vocab.txt": vocab.read_bytes()}
-        return cls(files | cls.settings_file(lower_case=lower_case))
+        return cls(files | cls.settings_file(lower_case=lower_case, specials=specials))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        cut = self._pieces.encode([normalise(text, self._lower_case) for text in texts], out_type=str)
-        return [[self._ids.get(piece, self.unknown) for piece in pieces] for pieces in cut]
+        return [[self._ids.get(piece, self.unknown) for piece in self._cut(text)] for text in texts]
+
+    def _cut(self, text: str) -> Iterator[str]:
+        for number, part in enumerate(self._specials.split(_plain(text, self._lower_case))):
+            yield from [part] if number % 2 else self._pieces.encode(_clean(part), out_type=str)
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(filter(None, "".join(self._names[id_] for id_ in ids).split("▁")))

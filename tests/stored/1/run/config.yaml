@@ -6,8 +6,12 @@ model:
   positions: null
   types: null
   roles: 3
+  architecture: plato2
   dropout: 0.0
   init_std: 0.02
+objective:
+  name: generation
+  latents: 20
 data:
   max_context: 40
   max_response: 20
@@ -18,6 +22,9 @@ data:
   knowledge_position: after_context
   knowledge_order: original
   knowledge_truncate: right
+  style: plato2
+  max_utterance: 50
+  max_sentence: 16
   path: corpus
   builtin: null
 train:
@@ -42,6 +49,12 @@ parallel:
   deepspeed: {}
 init:
   path: null
+  inherit:
+  - architecture
+curriculum:
+  by: null
+  model: null
+  epochs: 1.0
 valid:
   every: 500
   samples: 10000
@@ -56,3 +69,4 @@ wandb:
 run:
   dir: run
 seed: 0
+stages: {}

@@ -1,0 +1,58 @@
+"""Stage 2.1's bag-of-words head, forward and backward, beside the form with a row of logits for every token."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.profiler import profile
+
+from megaplato.config import Config, ObjectiveConfig
+from megaplato.data.builder import Builder
+from megaplato.data.corpus import Corpus
+from megaplato.data.loader import Loader, Share
+from megaplato.model.spec import ModelSpec
+from megaplato.model.weights import StoredModel, fresh_weights
+from megaplato_kernels.bow.bags import Bags
+
+ROUNDS = 20
+
+
+def peak_megabytes(work: Callable[[], object]) -> float:
+    with profile(profile_memory=True) as profiled:
+        work()
+    events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))) / 2**20
+
+
+def compare_bow_heads(config: Config) -> None:
+    corpus, objective, budget = Corpus(Path(config.data.path)), ObjectiveConfig("latent"), config.train.batch_tokens
+    spec = ModelSpec.of(config.model, config.data.layout, corpus.tokenizer.size, objective)
+    model = StoredModel(spec, corpus.tokenizer, fresh_weights(spec, 0.02, 0, torch.device("cpu"))).build()
+    loader = Loader(Builder(corpus, "train", spec.layout, objective, 0), budget, 2 * budget, Share())
+    steps = [step.batches[0].targets for step in islice(loader.steps(0, None), ROUNDS)]
+
+    def per_sample(states: Tensor, bags: Bags) -> Tensor:
+        return model.tokens.bag_log_probabilities(model.bow(states, model.tokens), bags, None)
+
+    def per_token(states: Tensor, bags: Bags) -> Tensor:
+        return model.tokens.log_probabilities(model.bow(states[bags.rows], model.tokens), bags.ids)
+
+    def run(form: Callable[[Tensor, Bags], Tensor], bags: Bags) -> float:
+        states = torch.randn(len(bags), spec.hidden, requires_grad=True)
+        started = time.perf_counter()
+        torch.autograd.grad(form(states, bags).sum(), [states, model.tokens.weight, *model.bow.parameters()])
+        return time.perf_counter() - started
+
+    forms, largest = (per_sample, per_token), max(steps, key=lambda bags: len(bags.ids))
+    peaks = [peak_megabytes(partial(run, form, largest)) for form in forms]  # which also warms both
+    seconds = np.mean([[run(form, bags) for form in forms] for bags in steps], axis=0)
+    tokens = sum(len(bags.ids) for bags in steps) / sum(map(len, steps))
+    print(f"\nThe BOW head on a step's replies, of {tokens:.1f} tokens on average:")
+    for name, taken, peak in zip(("a row a sample", "a row a token"), seconds, peaks, strict=True):
+        print(f"  {name:16}{1000 * taken:7.1f} ms, {peak:6.1f} MB at the peak")
+    print(f"{seconds[1] / seconds[0]:.1f} times as fast")

@@ -1,0 +1,10 @@
+# @package _global_
+# Goes on from the model at init.path, with its shape, objective and sample layout. The rates are Knover's for 24L.
+init:
+  inherit: [architecture, data, objective]
+train:
+  lr: 1e-5
+  warmup: 500
+  batch_tokens: 4096
+run:
+  dir: runs/finetune

@@ -1,0 +1,15 @@
+# @package _global_
+# PLATO-2's stage 2.2, with Knover's 32L recipe. There, the batch is one GPU's.
+defaults:
+  - override /model: plato2_1_6b
+
+objective:
+  name: coherence
+init:
+  inherit: [architecture, data]
+train:
+  lr: 5e-5
+  warmup: 3125
+  batch_tokens: 4096 # true pairs only; Knover's 8,192 counts the false ones too
+run:
+  dir: runs/plato2_1_6b_stage2_evaluation

@@ -1,0 +1,58 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from megaplato.errors import UserError
+from megaplato.terminal import console, printable
+
+if TYPE_CHECKING:
+    from megaplato.model.weights import StoredModel
+
+app = typer.Typer(
+    help="Make a model folder from another project's weights.", no_args_is_help=True, rich_markup_mode=None
+)
+
+Out = Annotated[Path, Option(metavar="MODEL", help="The model folder to write.")]
+
+
+@app.command()
+def knover(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The checkpoint, which has a file for each tensor.")],
+    config: Annotated[Path, Option(metavar="JSON", help="Knover's config, such as 24L.json.")],
+    spm: Annotated[Path, Option(metavar="FILE", help="spm.model")],
+    vocab: Annotated[Path, Option(metavar="FILE", help="vocab.txt")],
+    out: Out,
+    preset: Annotated[str | None, Option(help="plato2 or plato-xl. Default: plato-xl if the model has roles.")] = None,
+    option: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="One of Knover's run options.")] = None,
+) -> None:
+    """Import a PLATO-2 or PLATO-XL checkpoint of Knover's."""
+    from megaplato.interop.knover import open_knover
+
+    if malformed := [each for each in option or () if "=" not in each]:
+        raise UserError(f"--option takes NAME=VALUE, not {malformed[0]}.")
+    given = {name: value for name, _, value in (each.partition("=") for each in option or ())}
+    _write(open_knover(folder, config, spm, vocab, given, preset), out)
+
+
+@app.command()
+def hf(
+    name: Annotated[str, Argument(metavar="NAME", help="A model on Hugging Face's hub, or its folder.")], out: Out
+) -> None:
+    """Import BERT or GPT-2, to start training from."""
+    from megaplato.interop.hugging_face import open_hugging_face
+
+    _write(open_hugging_face(name), out)
+
+
+def _write(model: "StoredModel", out: Path) -> None:
+    from megaplato.model.folder import write_model
+    from megaplato.model.weights import parameter_count
+
+    write_model(model, out)
+    spec, layout = model.spec, model.spec.layout
+    console.print(
+        f"Wrote {printable(str(out))}: a {spec.objective.name} model of {parameter_count(spec):,} parameters, with "
+        f"{layout.position_style} positions and {layout.max_context} + {layout.max_response} tokens."
+    )

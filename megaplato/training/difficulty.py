@@ -1,0 +1,62 @@
+"""How hard each training sample is, for the curriculum."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from megaplato.checkpoints.locate import open_model
+from megaplato.config import Config
+from megaplato.data.corpus import Corpus, Indices
+from megaplato.data.curriculum import Difficulty
+from megaplato.errors import UserError
+from megaplato.files import sync
+from megaplato.inference.scoring import scores
+from megaplato.parallel.ranks import Ranks
+from megaplato.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+
+def difficulty_of(config: Config, corpus: Corpus, ranks: Ranks) -> Difficulty:
+    def length(indices: Indices) -> np.ndarray:
+        lengths = corpus.lengths(corpus.replies["train"][indices], config.data.layout)
+        return np.where(lengths > 0, lengths, np.nan)
+
+    if config.curriculum.model is None:
+        return length
+    # Kept with the run, so that a resume neither repeats the work nor needs the model.
+    path = Path(config.run.dir, f"losses-{derive_seed(config.curriculum.model, corpus.fingerprint):x}.bin")
+    if not ranks.first(path.exists):
+        _write_losses(path, Path(config.curriculum.model), corpus, ranks)
+    return np.memmap(path, "<f4", mode="r").__getitem__
+
+
+def _write_losses(path: Path, model_path: Path, corpus: Corpus, ranks: Ranks) -> None:
+    """Each reply's mean loss a token. The ranks score a part each, on their CPUs."""
+    stored, replies = open_model(model_path, ranks), corpus.replies["train"]
+    if stored.tokenizer.fingerprint != corpus.tokenizer.fingerprint or stored.spec.objective.name == "coherence":
+        raise UserError(f"curriculum.model, {model_path}, must be a generator with the tokenizer of {corpus.folder}.")
+    log.info("Scoring %s samples with %s, for the curriculum.", f"{len(replies):,}", model_path)
+    parts = [path.with_suffix(f".part{rank}") for rank in range(ranks.size)]
+
+    def score_part() -> None:
+        samples = (
+            corpus.sample(reply, stored.spec.layout) for reply in np.array_split(replies, ranks.size)[ranks.rank]
+        )
+        with parts[ranks.rank].open("wb") as file:
+            for found in scores(stored.build(), stored.tokenizer.mask, samples):
+                file.write(np.array(-np.mean(found.get("token_logprobs", np.nan)), "<f4").tobytes())
+
+    def join_parts() -> None:
+        with parts[0].open("ab") as whole:
+            for part in parts[1:]:
+                with part.open("rb") as file:
+                    shutil.copyfileobj(file, whole)
+                part.unlink()
+        sync(parts[0])
+        parts[0].rename(path)
+
+    ranks.each(score_part)
+    ranks.first(join_parts)
