@@ -13,6 +13,7 @@ from megaplato.parallel.tensor import UNSPLIT, TensorGroup
 from megaplato_kernels.backends import Backend
 from megaplato_kernels.bow import bag_terms
 from megaplato_kernels.bow.bags import Bags
+from megaplato_kernels.scores import table_scores
 
 
 class Placement(NamedTuple):
@@ -115,7 +116,7 @@ class VocabTable(Layer):
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.is_floating_point():
-            return F.linear(self.tp.enter(x), self.weight, bias)[:, : len(self.ids)]
+            return table_scores(self.tp.enter(x), self.weight, bias)[:, : len(self.ids)]
         if self.tp.size == 1:
             return F.embedding(x, self.weight)
         local, is_mine = self._local(x)
