@@ -14,17 +14,18 @@ from megaplato.parallel.ranks import ALONE, Ranks
 
 def open_model(path: Path, ranks: Ranks = ALONE) -> StoredModel:
     """A model folder; a run folder's model or, failing that, its newest checkpoint; or a checkpoint."""
-    for folder in path, path / "model":
-        if MODEL.holds(folder):
-            return read_model(folder)
-    return open_checkpoint(path, ranks)
+    return _finished_model(path) or open_checkpoint(path, ranks)
+
+
+def _finished_model(path: Path, inside: str = "") -> StoredModel | None:
+    folders = (folder / inside for folder in (path, path / "model"))
+    return next((read_model(folder) for folder in folders if MODEL.holds(folder)), None)
 
 
 def stored_spec(path: Path) -> ModelSpec | None:
     """The spec of what `open_model` would open, without reading or verifying any tensor."""
-    for folder in path, path / "model":
-        if MODEL.holds(folder):
-            return read_model(folder).spec
+    if model := _finished_model(path):
+        return model.spec
     series = Series(path / "checkpoints")
     for folder in path, *map(series.path, series.steps()):
         with suppress(OSError, ValueError, KeyError, TypeError):  # damaged, or no checkpoint
@@ -34,8 +35,7 @@ def stored_spec(path: Path) -> ModelSpec | None:
 
 def open_evaluator(path: Path) -> StoredModel | None:
     """The evaluator that is kept with the generator at `path`, if there is one."""
-    folders = (folder / EVALUATOR for folder in (path, path / "model"))
-    return next((read_model(folder) for folder in folders if MODEL.holds(folder)), None)
+    return _finished_model(path, EVALUATOR)
 
 
 def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:

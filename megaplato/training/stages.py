@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from megaplato.config import Config, changes
+from megaplato.config import Config, changes, check
 from megaplato.errors import UserError
 from megaplato.model.spec import SIZE_KEYS, ModelSpec
 from megaplato.training.compose import compose_config, key_of
@@ -54,7 +54,8 @@ def _inheriting(overrides: Sequence[str], start: ModelSpec | None = None) -> Con
     """With what it takes from its starting model. Overrides prevail."""
     plain = compose_config(overrides, checked=False)
     if plain.init.path is None:
-        return compose_config(overrides)
+        check(plain)
+        return plain
     wanted = [prefix for part in plain.init.inherit for prefix in _INHERITABLE.get(part, ())]
     if "model" not in map(key_of, overrides):
         wanted += SIZE_KEYS
