@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install quickstart test test-hub test-gpu lint bench bench-memory
+.PHONY: install quickstart test test-hub test-gpu lint bench bench-data bench-memory
 
 install: $(INSTALLED)
 
@@ -38,6 +38,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/training.py $(if $(DATA),"$$DATA")
+
+bench-data: $(INSTALLED)
+	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/preparing.py
 
 bench-memory: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/memory.py

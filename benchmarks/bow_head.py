@@ -15,6 +15,7 @@ from megaplato.config import Config, ObjectiveConfig
 from megaplato.data.builder import Builder
 from megaplato.data.corpus import Corpus
 from megaplato.data.loader import Loader, Share
+from megaplato.data.mixture import Mixture
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel, fresh_weights
 from megaplato_kernels.bow.bags import Bags
@@ -33,7 +34,7 @@ def compare_bow_heads(config: Config) -> None:
     corpus, objective, budget = Corpus(Path(config.data.path)), ObjectiveConfig("latent"), config.train.batch_tokens
     spec = ModelSpec.of(config.model, config.data.layout, corpus.tokenizer.size, objective)
     model = StoredModel(spec, corpus.tokenizer, fresh_weights(spec, 0.02, 0, torch.device("cpu"))).build()
-    loader = Loader(Builder(corpus, "train", spec.layout, objective, 0), budget, 2 * budget, Share())
+    loader = Loader(Builder(Mixture([[corpus]]), "train", spec.layout, objective, 0), budget, 2 * budget, Share())
     steps = [step.batches[0].targets for step in islice(loader.steps(0, None), ROUNDS)]
 
     def per_sample(states: Tensor, bags: Bags) -> Tensor:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from megaplato.data.chitchat import read_chitchat
-from megaplato.data.prepare import DEFAULT_VOCAB_SIZE, prepare
+from megaplato.data.preparing.prepare import prepare
 from megaplato.model.spec import ModelSpec
 from megaplato.parallel.grid import Layout
 from megaplato.training.compose import compose_config
@@ -55,7 +55,7 @@ def measure(layout: Layout, corpus: Path, run: Path) -> None:
     peak_of([*launcher, f"--master_port={port}", "--module", "megaplato", "train", *overrides])
     measured = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["perf/peak_memory_gb"]
     config = compose_config(overrides)
-    spec = ModelSpec.of(config.model, config.data.layout, DEFAULT_VOCAB_SIZE, config.objective)
+    spec = ModelSpec.of(config.model, config.data.layout, None, config.objective)
     planned = estimate_memory(config, spec, layout, "cpu", torch.float32).total / GB
     print(f"{layout!s:28}{measured:6.2f} GB measured{planned:6.2f} planned ({planned / measured - 1:+.0%})", flush=True)
 
@@ -64,7 +64,7 @@ def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Path(scratch, "corpus")
-        prepare({"train": islice(read_chitchat(), 30_000)}, corpus, DEFAULT_VOCAB_SIZE)
+        prepare({"train": islice(read_chitchat(), 30_000)}, corpus, None)
         for layout in LAYOUTS:
             with tempfile.TemporaryDirectory() as run:
                 measure(layout, corpus, Path(run))

@@ -1,12 +1,11 @@
 """megaplato's own training step, set up as a run sets it up, for benchmarks to time or measure."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from megaplato.checkpoints.checkpoint import Progress
 from megaplato.config import Config
-from megaplato.data.corpus import Corpus
 from megaplato.data.loader import Share, built_ahead
+from megaplato.data.mixture import Mixture
 from megaplato.engine.engine import Engine
 from megaplato.engine.job import Job
 from megaplato.model.dropout import Dropout
@@ -20,7 +19,7 @@ from megaplato.training.hardware import choose_dtype
 
 def megaplato_steps(config: Config, job: Job) -> Iterator[int]:
     """Takes a step for each item, which is the step's count of tokens."""
-    corpus = Corpus(Path(config.data.path))
+    corpus = Mixture.open(config.data.path)
     spec = ModelSpec.of(config.model, config.data.layout, corpus.tokenizer.size, config.objective)
     grid = Grid(Layout(), job.device, job.timeout)
     engine = Engine(config, spec, objective_of(spec), grid, choose_dtype(config.train.precision, job.device))

@@ -25,8 +25,9 @@ from megaplato.data.builder import Builder
 from megaplato.data.corpus import CORPUS, Corpus
 from megaplato.data.layout import Sample
 from megaplato.data.loader import Loader, Share
-from megaplato.data.prepare import DEFAULT_VOCAB_SIZE, prepare
-from megaplato.data.readers import read_messages
+from megaplato.data.mixture import Mixture
+from megaplato.data.preparing.files import Files
+from megaplato.data.preparing.prepare import prepare
 from megaplato.engine.job import joined_job
 from megaplato.training.compose import compose_config
 
@@ -39,7 +40,7 @@ POOL = 50  # batches that are sorted together, as in transformers' LengthGrouped
 def gpt2_batches(config: Config, corpus: Corpus, rows: int, grouped: bool) -> Iterator[list[Sample]]:
     """The samples that megaplato reads. The first batch is the largest possible."""
     layout, random = config.data.layout, np.random.default_rng(0)
-    loader = Loader(Builder(corpus, "train", layout, config.objective, config.seed), 0, 0, Share())
+    loader = Loader(Builder(Mixture([[corpus]]), "train", layout, config.objective, config.seed), 0, 0, Share())
     for start in count(0, POOL * rows):
         replies, lengths = loader.at(np.arange(start, start + POOL * rows))
         order = np.argsort(-lengths)[: np.count_nonzero(lengths)]
@@ -113,7 +114,7 @@ def main(data: str | None = None) -> None:
         elif CORPUS.holds(Path(data)):
             corpus = Path(data)
         else:
-            prepare({"train": read_messages([Path(data)])}, corpus, DEFAULT_VOCAB_SIZE)
+            prepare({"train": Files([Path(data)])}, corpus, None)
         config = compose_config(["model=small", "model.dropout=0.1", "train.batch_tokens=8192", f"data.path={corpus}"])
         compare(config)
         compare_bow_heads(config)

@@ -12,6 +12,8 @@ from megaplato.errors import UserError
 
 PLATO_TURNS = 16  # and the most sentences of knowledge, which are numbered as turns
 
+CorpusPaths = str | list[str] | dict[str, float]  # a corpus, several, or several with weights
+
 
 def _at_least(least: float, default: float | None) -> Any:
     return field(default=default, metadata={"least": least})
@@ -86,7 +88,7 @@ class SampleLayout:
 
 @dataclass
 class DataConfig(SampleLayout):
-    path: str = "data/corpus"
+    path: Any = "data/corpus"  # CorpusPaths, a union that Hydra cannot check
     builtin: str | None = _one_of(None, "chitchat")
 
     @property
@@ -212,9 +214,19 @@ def _value_problems(section: Any, prefix: str = "") -> Iterator[str]:
             yield f"{key} is empty."
 
 
+def _are_corpus_paths(paths: Any) -> bool:
+    weights = paths.values() if isinstance(paths, dict) else ()
+    are_names = isinstance(paths, str | list | dict) and all(isinstance(name, str) and name for name in paths)
+    return bool(paths) and are_names and all(isinstance(w, int | float) and 0 < w < math.inf for w in weights)
+
+
 def _cross_problems(config: Config) -> Iterator[str]:
     model, data, train = config.model, config.data, config.train
     longest = f"the longest sample, {data.longest} tokens (data.max_context + max_knowledge + max_response)"
+    if not _are_corpus_paths(data.path):
+        yield "data.path must be a folder, a list like [a,b], or folders with weights above 0 like '{a:3,b:1}'."
+    elif data.builtin and not isinstance(data.path, str):
+        yield "data.builtin needs one folder as data.path. Set data.builtin=null."
     if model.hidden % model.heads:
         yield f"model.hidden ({model.hidden}) must be a multiple of model.heads ({model.heads})."
     if model.dropout >= 1:

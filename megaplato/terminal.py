@@ -2,10 +2,14 @@
 
 import logging
 import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_SECONDS_BETWEEN_LINES = 30
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -13,6 +17,25 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 def printable(text: str) -> str:
     """`text` with control characters spelt out, but for tabs and line feeds. The spelling is valid in JSON too."""
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+@contextmanager
+def progress(work: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Yields a function to tell of each advance. A terminal shows a bar, and a log file gets a line now and then."""
+    from rich.progress import Progress
+
+    bar = Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    task, last_line = bar.add_task(work, total=total), time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal last_line
+        bar.advance(task, amount)
+        if total and not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            console.print(f"{work}: {bar.tasks[0].percentage:.0f}%")
+
+    with bar if console.is_terminal else nullcontext():
+        yield advance
 
 
 class _Handler(logging.Handler):

@@ -7,8 +7,8 @@ import torch
 
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.data.corpus import Corpus
-from megaplato.data.prepare import prepare
-from megaplato.data.readers import read_messages
+from megaplato.data.preparing.files import Files
+from megaplato.data.preparing.prepare import prepare
 from megaplato.data.tokenizers.knover import KnoverTokenizer
 from megaplato.interop.knover import open_knover
 from megaplato.model.dropout import NO_DROPOUT
@@ -44,7 +44,7 @@ def knover_layout(options):
 
 
 def knover_corpus(file, folder, lower_case=False):
-    sources = {split: read_messages([REFERENCE / file]) for split in ("train", "valid")}
+    sources = {split: Files([REFERENCE / file]) for split in ("train", "valid")}
     prepare(sources, folder, knover_tokenizer(lower_case))
     return Corpus(folder)
 

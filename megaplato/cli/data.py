@@ -1,43 +1,65 @@
-import sys
+import signal
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+from megaplato.cli.groups import named_values, print_line, with_options
+from megaplato.cli.reading import Paths, reading_options, tokenizer_at
+from megaplato.data.readers.options import Reading
 from megaplato.errors import UserError
-from megaplato.terminal import printable
 
-Files = Annotated[list[Path], Argument(metavar="FILE...", help="Dialogue files, plain or compressed.")]
-Encoding = Annotated[str, Option(help="The encoding of files that have no byte-order mark.")]
+_DEFAULT_OUT = Path("data/corpus")
 
 
-def convert(files: Files, encoding: Encoding = "utf-8") -> None:
+@with_options(reading=reading_options)
+def convert(
+    files: Paths,
+    reading: Reading,
+    tokenizer: Annotated[Path | None, Option(help="The model whose ids a numerical Knover file holds.")] = None,
+) -> None:
     """Print what is understood of dialogue files, in the native format."""
-    from megaplato.data.readers import read_messages
+    from megaplato.data.preparing.files import Files
 
-    for message in read_messages(files, encoding):
-        sys.stdout.buffer.write(printable(message.to_json()).encode() + b"\n")
+    for message in Files(files, replace(reading, tokenizer=tokenizer_at(tokenizer) if tokenizer else None)):
+        print_line(message.to_json())
 
 
+@with_options(reading=reading_options)
 def prepare(
-    files: Files,
+    files: Paths,
+    reading: Reading,
     valid: Annotated[list[Path] | None, Option(help="A validation file. Default: 5% of the threads.")] = None,
     test: Annotated[list[Path] | None, Option(help="A test file.")] = None,
-    out: Annotated[Path, Option(help="The folder to write.")] = Path("data/corpus"),
-    vocab_size: Annotated[int | None, Option(help="Ids in the new tokenizer, special ones too. Default: 8001.")] = None,
+    out: Annotated[Path | None, Option(help="The folder to write. Default: data/corpus, or a part inside it.")] = None,
+    vocab_size: Annotated[
+        int | None, Option(help="Ids in the new tokenizer, special ones too. Default: 8001; 30000 for much Chinese.")
+    ] = None,
     tokenizer: Annotated[Path | None, Option(help="Use the tokenizer of this corpus, model or run.")] = None,
-    encoding: Encoding = "utf-8",
+    clean: Annotated[str | None, Option(metavar="reddit", help="Drop messages by PLATO-2's rules for Reddit.")] = None,
+    rule: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Adjust a rule of --clean.")] = None,
+    drop_overlap: Annotated[bool, Option("--drop-overlap", help="Drop held-out samples that training has.")] = False,
+    part: Annotated[str | None, Option(metavar="I/N", help="Build only this part of the threads.")] = None,
+    scratch: Annotated[
+        Path | None, Option(exists=True, file_okay=False, help="A folder for working files. Default: beside --out.")
+    ] = None,
 ) -> None:
-    """Build a corpus to train on."""
-    from megaplato.data import prepare as preparing
-    from megaplato.data.readers import read_messages
-    from megaplato.data.tokenizers import load_tokenizer
+    """Build a corpus to train on, and report on it."""
+    from megaplato.data.preparing import prepare as preparing
+    from megaplato.data.preparing.files import Files
+    from megaplato.data.preparing.rules import Rules
+    from megaplato.data.preparing.splits import Part
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the working files are cleared away
     if tokenizer and vocab_size is not None:
         raise UserError("--vocab-size is for a new tokenizer, so it cannot go with --tokenizer.")
-    if tokenizer and (tokenizer / "model").is_dir():
-        tokenizer /= "model"
-    size = preparing.DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
+    if clean not in (None, "reddit") or (rule and not clean):
+        raise UserError("The one set of rules is --clean reddit, and --rule adjusts it.")
+    reading = replace(reading, tokenizer=tokenizer_at(tokenizer) if tokenizer else None)
+    rules = Rules.of(named_values("--rule", rule)) if clean else None
+    recipe = preparing.Recipe(reading, rules, drop_overlap, None if part is None else Part.parse(part), scratch)
+    out = out or (_DEFAULT_OUT / f"part-{recipe.part.number}" if recipe.part else _DEFAULT_OUT)
     paths = {"train": files, "valid": valid, "test": test}
-    sources = {split: read_messages(given, encoding) for split, given in paths.items() if given}
-    print(printable(preparing.prepare(sources, out, load_tokenizer(tokenizer) if tokenizer else size)))
+    sources = {split: Files(given, reading) for split, given in paths.items() if given}
+    print_line(preparing.prepare(sources, out, reading.tokenizer or vocab_size, recipe))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from megaplato.errors import UserError
+from megaplato.cli.groups import named_values
 from megaplato.terminal import console, printable
 
 if TYPE_CHECKING:
@@ -30,20 +30,20 @@ def knover(
     """Import a PLATO-2 or PLATO-XL checkpoint of Knover's."""
     from megaplato.interop.knover import open_knover
 
-    if malformed := [each for each in option or () if "=" not in each]:
-        raise UserError(f"--option takes NAME=VALUE, not {malformed[0]}.")
-    given = {name: value for name, _, value in (each.partition("=") for each in option or ())}
+    given = dict(named_values("--option", option))
     _write(open_knover(folder, config, spm, vocab, given, preset), out)
 
 
 @app.command()
 def hf(
-    name: Annotated[str, Argument(metavar="NAME", help="A model on Hugging Face's hub, or its folder.")], out: Out
+    name: Annotated[str, Argument(metavar="NAME", help="A model on Hugging Face's hub, or its folder.")],
+    out: Out,
+    evaluator: Annotated[bool, Option("--evaluator", help="Keep BERT's next-sentence head, to rank replies.")] = False,
 ) -> None:
     """Import BERT or GPT-2, to start training from."""
     from megaplato.interop.hugging_face import open_hugging_face
 
-    _write(open_hugging_face(name), out)
+    _write(open_hugging_face(name, evaluator), out)
 
 
 def _write(model: "StoredModel", out: Path) -> None:

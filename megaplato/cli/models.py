@@ -1,5 +1,4 @@
 import contextlib
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from megaplato.cli.data import Encoding, Files
+from megaplato.cli.groups import print_json, with_options
+from megaplato.cli.reading import Paths, reading_options
+from megaplato.data.readers.options import Reading
 from megaplato.errors import UserError
 from megaplato.terminal import console, printable
 
@@ -46,14 +47,15 @@ def _input_lines() -> Iterator[str]:
     console.print()
 
 
-def score(model: Model, files: Files, encoding: Encoding = "utf-8") -> None:
+@with_options(reading=reading_options)
+def score(model: Model, files: Paths, reading: Reading) -> None:
     """Print a JSON line for each reply in dialogue files, with what the model makes of it."""
     from megaplato.checkpoints.locate import open_evaluator, open_model
     from megaplato.data.pairs import replies_in
-    from megaplato.data.readers import read_messages
+    from megaplato.data.preparing.files import Files
     from megaplato.inference.scoring import scores
 
-    messages, columns = list(read_messages(files, encoding)), []
+    messages, columns = list(Files(files, reading)), []
     for stored in filter(None, [open_model(model), open_evaluator(model)]):
         replies = list(replies_in(messages, stored.spec.layout, stored.tokenizer))
         columns.append(scores(stored.build(), stored.tokenizer.mask, [sample for _, sample in replies]))
@@ -63,7 +65,7 @@ def score(model: Model, files: Files, encoding: Encoding = "utf-8") -> None:
         merged = {key: value for part in found for key, value in part.items()}
         line = {"thread": reply.thread, "id": reply.id, "text": reply.text}
         line |= merged or {"skipped": "the turn before it is longer than the model's context"}
-        sys.stdout.buffer.write(printable(json.dumps(line, ensure_ascii=False)).encode() + b"\n")
+        print_json(line)
 
 
 def export(

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -16,8 +15,9 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Count a model's parameters, and find the layouts that fit."""
-    from megaplato.data.corpus import CORPUS, Corpus
-    from megaplato.data.prepare import DEFAULT_VOCAB_SIZE
+    from megaplato.data.mixture import stored_folders
+    from megaplato.data.tokenizers import load_tokenizer
+    from megaplato.data.tokenizers.lossless import DEFAULT_SIZE
     from megaplato.training.plan import describe, make_plan
     from megaplato.training.stages import runs_of
 
@@ -26,7 +26,7 @@ def plan(
         name, config = max(stages.items(), key=lambda stage: stage[1].objective.laps)
         console.print(f"Planning the stage that needs most memory: {name}.")
     if vocab_size is None:
-        corpus = Path(config.data.path)
-        vocab_size = Corpus(corpus).tokenizer.size if CORPUS.holds(corpus) else DEFAULT_VOCAB_SIZE
+        corpora = stored_folders(config.data.path)
+        vocab_size = load_tokenizer(corpora[0]).size if corpora else DEFAULT_SIZE
     found = make_plan(config, vocab_size, gpus, gpus_per_node, gpu_memory)
     print(json.dumps(found, indent=1) if as_json else describe(found, config))

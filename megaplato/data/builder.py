@@ -6,19 +6,19 @@ import numpy as np
 
 from megaplato.config import ObjectiveConfig, SampleLayout
 from megaplato.data.batch import Batch, coherence_batch, generation_batch, latent_batch
-from megaplato.data.corpus import Corpus, Indices
+from megaplato.data.corpus import Indices
 from megaplato.data.layout import Sample, marks
+from megaplato.data.mixture import Mixture
 from megaplato.data.shuffle import random_bits
 from megaplato.errors import UserError
 from megaplato.seeds import derive_seed
 
-_ENOUGH_REPLIES = 100  # a smaller split takes its false replies from the training split
 _ATTEMPTS = 1000
 
 
 @dataclass(frozen=True)
 class Builder:
-    corpus: Corpus
+    corpus: Mixture
     split: str
     layout: SampleLayout
     objective: ObjectiveConfig
@@ -48,13 +48,10 @@ class Builder:
 
     def negatives(self, replies: Indices, positions: Indices) -> Indices:
         """For each reply another from the corpus, which never reads the same."""
-        pool = self.corpus.replies[self.split]
-        if len(pool) < _ENOUGH_REPLIES:
-            pool = self.corpus.replies["train"]
         negatives, undrawn = np.empty_like(replies), np.arange(len(replies))
         for attempt in range(_ATTEMPTS):
             bits = random_bits(positions[undrawn], derive_seed(self.seed, "negative", attempt))
-            negatives[undrawn] = pool[bits % len(pool)]
+            negatives[undrawn] = self.corpus.others(self.split, replies[undrawn], bits)
             true, false = (self.corpus.target_counts(x[undrawn], self.layout) for x in (replies, negatives))
             undrawn = np.array([i for i in undrawn[true == false] if self._read_alike(replies[i], negatives[i])], int)
             if not len(undrawn):

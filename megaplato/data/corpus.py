@@ -9,12 +9,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from megaplato.config import PLATO_TURNS, SampleLayout
 from megaplato.data.layout import Sample, Turn, lay_out
+from megaplato.data.message import SPLITS
 from megaplato.data.tokenizers import load_tokenizer
 from megaplato.errors import UserError
 from megaplato.files import FolderFormat
 
-CORPUS = FolderFormat("corpus", 1, "corpus.json", ("tokenizer", "tokens.bin", "nodes.bin", "*.samples"))
-SPLITS = ("train", "valid", "test")
+REPORT = "report.json"
+CORPUS = FolderFormat("corpus", 1, "corpus.json", ("tokenizer", "tokens.bin", "nodes.bin", "*.samples", REPORT))
 NONE = -1
 _UNLIMITED = 2**31 - 1
 INDEX = np.dtype("<i8")
@@ -37,12 +38,15 @@ class Corpus:
             raise UserError(
                 f"There is no corpus at {folder}. Build one with `megaplato prepare FILE"
                 f"{'' if folder.exists() else ' --out ' + shlex.quote(str(folder))}`, and give its folder as data.path."
+                + " Several are written data.path=[a,b]."
+                * ("," in str(folder))
             )
         self.folder = folder
         manifest = CORPUS.read_manifest(folder)
         self.fingerprint: str = manifest["fingerprint"]
         self.highest_role: int = manifest["highest_role"]
         self.has_knowledge: bool = manifest["has_knowledge"]
+        self.part: tuple[int, ...] = tuple(manifest.get("part") or ())  # its number, and how many there are
         self.tokenizer = load_tokenizer(folder)
         self.tokens = self._map("tokens.bin", token_type(self.tokenizer.size), manifest["tokens"])
         self.nodes = self._map("nodes.bin", NODE, manifest["nodes"])
@@ -64,12 +68,12 @@ class Corpus:
     def pieces(self, node: int) -> list[int]:
         return next(self.path_to_root(node)).pieces
 
-    def sample(self, reply: int, layout: SampleLayout, text_of: int | None = None) -> Sample | None:
-        """With `text_of`, a false pair: the same speaker says that message's words instead."""
+    def sample(self, reply: int, layout: SampleLayout, pieces: list[int] | None = None) -> Sample | None:
+        """With `pieces`, a false pair: the same speaker says those instead."""
         path = self.path_to_root(reply)
         response = next(path)
-        if text_of is not None:
-            response = response._replace(pieces=self.pieces(text_of))
+        if pieces is not None:
+            response = response._replace(pieces=pieces)
         sentences = self.path_to_root(self.nodes["knowledge"][reply]) if layout.max_knowledge else ()
         return lay_out(path, response, [sentence.pieces for sentence in sentences][::-1], layout, self.tokenizer)
 
@@ -83,6 +87,11 @@ class Corpus:
 
     def target_counts(self, replies: Indices, layout: SampleLayout) -> Indices:
         return np.minimum(self.nodes["length"][replies].astype(np.int64) + 1, layout.max_response - 1)
+
+    def context_lengths(self, replies: Indices, limit: int) -> Indices:
+        """The tokens of each whole context, or `limit` + 1 for a longer one."""
+        used, misfit = self._climb(self.nodes["parent"][replies], np.full(len(replies), limit - 1), None)
+        return np.where(misfit == NONE, used, limit) + 1
 
     def _prefixes(self, replies: Indices, layout: SampleLayout) -> Indices:
         known = np.zeros(len(replies), np.int64)

@@ -13,7 +13,6 @@ from megaplato.data.builder import Builder
 from megaplato.data.corpus import Indices
 from megaplato.data.curriculum import Curriculum
 from megaplato.data.packing import pack
-from megaplato.data.shuffle import shuffled
 from megaplato.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -50,7 +49,7 @@ class Loader:
 
     @property
     def epoch_size(self) -> int:
-        return len(self.builder.corpus.replies[self.builder.split])
+        return self.builder.corpus.size(self.builder.split)
 
     @property
     def first_epoch(self) -> int:
@@ -61,8 +60,8 @@ class Loader:
         """The replies at these positions, and their samples' lengths: 0 for one that is passed over."""
         builder = self.builder
         # The run-in ends where an epoch does, so that whole ones follow.
-        indices = shuffled(positions + -self.first_epoch % self.epoch_size, self.epoch_size, builder.seed)
-        replies = builder.corpus.replies[builder.split][indices]
+        indices = builder.corpus.order(builder.split, positions + -self.first_epoch % self.epoch_size, builder.seed)
+        replies = builder.corpus.replies(builder.split, indices)
         lengths = builder.corpus.lengths(replies, builder.layout)
         return replies, lengths * self.curriculum.admits(indices, positions) if self.curriculum else lengths
 

@@ -1,13 +1,18 @@
 """A message, as every reader gives it and as the native format stores it."""
 
 import json
+import math
 from dataclasses import dataclass, field
 
 MAX_ROLE = 2**15 - 1
+SPLITS = ("train", "valid", "test")
+BY_ROW = -math.inf
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Message:
+    """A reader may leave `thread` empty, or give an `order` in place of a parent. `settling` fills those in."""
+
     thread: str
     id: str
     parent: str | None
@@ -16,7 +21,14 @@ class Message:
     knowledge: tuple[str, ...] = ()
     target: bool = True
     role: int | None = None
+    forum: str | None = None
+    split: str | None = None  # for a file that holds several
+    order: float | None = None  # a time, or BY_ROW
     source: str = field(default="", compare=False)  # file and line, for error messages
+
+    @property
+    def is_loose(self) -> bool:
+        return not self.thread or self.order is not None
 
     def to_json(self) -> str:
         record: dict[str, object] = {key: getattr(self, key) for key in ("thread", "id", "parent", "speaker", "text")}
@@ -24,6 +36,5 @@ class Message:
             record["knowledge"] = self.knowledge
         if not self.target:
             record["target"] = False
-        if self.role is not None:
-            record["role"] = self.role
+        record |= {key: getattr(self, key) for key in ("role", "forum", "split") if getattr(self, key) is not None}
         return json.dumps(record, ensure_ascii=False)

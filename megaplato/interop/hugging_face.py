@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,8 @@ _BERT = {
     "head": "cls.predictions",
     "head.transform": "cls.predictions.transform.dense",
     "head.norm": "cls.predictions.transform.LayerNorm",
+    "coherence.pooler": "pooler.dense",
+    "coherence.classes": "cls.seq_relationship",
 }
 _GPT2 = {
     "tokens": "wte",
@@ -81,7 +84,7 @@ class _Source:
         return path
 
 
-def open_hugging_face(name: str) -> StoredModel:
+def open_hugging_face(name: str, as_evaluator: bool = False) -> StoredModel:
     source = _Source(name)
     try:
         config = json.loads(source.path("config.json").read_bytes())
@@ -91,11 +94,24 @@ def open_hugging_face(name: str) -> StoredModel:
         for key, assumed in (_ASSUMED[kind] | {"tie_word_embeddings": True}).items():
             if config.get(key, assumed) != assumed:
                 raise UserError(f"{name} has {key}={config[key]}, and only {assumed} can be imported.")
-        return (_bert if kind == "bert" else _gpt2)(source, config, _tensors(source))
+        tensors = _tensors(source)
+        model = (_bert if kind == "bert" else _gpt2)(source, config, tensors)
     except (pickle.UnpicklingError, SafetensorError, RuntimeError):
         raise UserError(f"The weights of {name} are not a whole file of tensors. Is it a Git LFS pointer?") from None
     except (KeyError, ValueError) as error:
         raise UserError(f"{name} cannot be read ({type(error).__name__}: {error}).") from None
+    if as_evaluator and "cls.seq_relationship.weight" not in tensors:
+        raise UserError(f"{name} has no next-sentence head, so it is no evaluator yet. Import it without --evaluator.")
+    return _evaluator(model) if as_evaluator else model
+
+
+def _evaluator(bert: StoredModel) -> StoredModel:
+    """BERT's next-sentence head is stage 2.2's coherence head, with its two classes the other way round."""
+
+    def read(name: str) -> Tensor:
+        return bert.weights(name).flip(0) if name.startswith("coherence.classes") else bert.weights(name)
+
+    return StoredModel(replace(bert.spec, objective=ObjectiveConfig("coherence")), bert.tokenizer, read)
 
 
 def _tensors(source: _Source) -> dict[str, Callable[[], Tensor]]:

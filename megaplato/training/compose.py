@@ -61,7 +61,7 @@ def _as_hydra_wants(override: str) -> str:
         close = difflib.get_close_matches(key, [*known, *_GROUPS], n=1) or [k for k in known if k.endswith(f".{key}")]
         hint = f"Did you mean {close[0]}?" if close else "`megaplato train --help` lists the keys."
         raise UserError(f"There is no config key {key}. {hint}")
-    if key.endswith(_TEXT_KEYS) and value != "null" and not re.search(r"""^['"\[]|\$\{""", value):
+    if key.endswith(_TEXT_KEYS) and value != "null" and not re.search(r"""^['"\[{]|\$\{""", value):
         return f"{key}={_quoted(os.path.expanduser(value))}"  # noqa: PTH111  (Path would turn "" into ".")
     if re.fullmatch(r"\d+e\d", value):
         return f"{key}={int(float(value))}"  # to Hydra, 1e3 is no whole number

@@ -10,10 +10,10 @@ from megaplato.checkpoints.checkpoint import Progress
 from megaplato.config import Config
 from megaplato.data import chitchat
 from megaplato.data.builder import Builder
-from megaplato.data.corpus import CORPUS, Corpus
+from megaplato.data.corpus import CORPUS
 from megaplato.data.curriculum import Curriculum
 from megaplato.data.loader import Loader, Share
-from megaplato.data.prepare import prepare
+from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
 from megaplato.parallel.ranks import Ranks
 from megaplato.training.difficulty import difficulty_of
@@ -22,15 +22,16 @@ log = logging.getLogger(__name__)
 
 
 def prepare_builtin(config: Config) -> None:
-    folder = Path(config.data.path)
-    if config.data.builtin and not CORPUS.holds(folder):
+    if config.data.builtin and not CORPUS.holds(folder := Path(config.data.path)):
+        from megaplato.data.preparing.prepare import prepare  # DuckDB and Arrow, which other runs need not load
+
         log.info("There is no corpus at %s, so the built-in %s chats go there.", folder, config.data.builtin)
         log.info("%s", prepare({"train": chitchat.read_chitchat()}, folder, chitchat.VOCAB_SIZE))
 
 
 @dataclass(frozen=True)
 class RunData:
-    corpus: Corpus
+    corpus: Mixture
     train: Loader
     valid: Loader
     valid_samples: int
@@ -38,11 +39,11 @@ class RunData:
     end: int | None  # the position at which such a run ends
 
     @classmethod
-    def of(cls, config: Config, corpus: Corpus, share: Share, ranks: Ranks, start: Progress) -> Self:
+    def of(cls, config: Config, corpus: Mixture, share: Share, ranks: Ranks, start: Progress) -> Self:
         if 0 < config.model.roles <= corpus.highest_role:
             raise UserError(f"The corpus uses role {corpus.highest_role}, so model.roles must be above that.")
         if corpus.has_knowledge and not config.data.max_knowledge:
-            log.warning("The corpus has knowledge, which the model will not see unless you set data.max_knowledge.")
+            log.warning("The corpus has knowledge, which the model will not see, as data.max_knowledge is 0.")
         builder = Builder(corpus, "train", config.data.layout, config.objective, config.seed)
         train = Loader(builder, config.train.batch_tokens, config.train.micro_tokens, share)
         valid = replace(train, builder=replace(builder, split="valid", seed=0))  # the same samples in every run

@@ -8,8 +8,9 @@ import numpy as np
 
 from megaplato.checkpoints.locate import open_model
 from megaplato.config import Config
-from megaplato.data.corpus import Corpus, Indices
+from megaplato.data.corpus import Indices
 from megaplato.data.curriculum import Difficulty
+from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
 from megaplato.files import sync
 from megaplato.inference.scoring import scores
@@ -19,9 +20,9 @@ from megaplato.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 
-def difficulty_of(config: Config, corpus: Corpus, ranks: Ranks) -> Difficulty:
+def difficulty_of(config: Config, corpus: Mixture, ranks: Ranks) -> Difficulty:
     def length(indices: Indices) -> np.ndarray:
-        lengths = corpus.lengths(corpus.replies["train"][indices], config.data.layout)
+        lengths = corpus.lengths(corpus.replies("train", indices), config.data.layout)
         return np.where(lengths > 0, lengths, np.nan)
 
     if config.curriculum.model is None:
@@ -33,18 +34,18 @@ def difficulty_of(config: Config, corpus: Corpus, ranks: Ranks) -> Difficulty:
     return np.memmap(path, "<f4", mode="r").__getitem__
 
 
-def _write_losses(path: Path, model_path: Path, corpus: Corpus, ranks: Ranks) -> None:
+def _write_losses(path: Path, model_path: Path, corpus: Mixture, ranks: Ranks) -> None:
     """Each reply's mean loss a token. The ranks score a part each, on their CPUs."""
-    stored, replies = open_model(model_path, ranks), corpus.replies["train"]
+    stored, size = open_model(model_path, ranks), corpus.size("train")
     if stored.tokenizer.fingerprint != corpus.tokenizer.fingerprint or stored.spec.objective.name == "coherence":
-        raise UserError(f"curriculum.model, {model_path}, must be a generator with the tokenizer of {corpus.folder}.")
-    log.info("Scoring %s samples with %s, for the curriculum.", f"{len(replies):,}", model_path)
+        raise UserError(f"curriculum.model, {model_path}, must be a generator with the tokenizer of {corpus.name}.")
+    log.info("Scoring %s samples with %s, for the curriculum.", f"{size:,}", model_path)
     parts = [path.with_suffix(f".part{rank}") for rank in range(ranks.size)]
 
     def score_part() -> None:
-        samples = (
-            corpus.sample(reply, stored.spec.layout) for reply in np.array_split(replies, ranks.size)[ranks.rank]
-        )
+        mine = range(size * ranks.rank // ranks.size, size * (ranks.rank + 1) // ranks.size)
+        replies = (corpus.replies("train", np.array(mine[at : at + 4096])) for at in range(0, len(mine), 4096))
+        samples = (corpus.sample(reply, stored.spec.layout) for chunk in replies for reply in chunk.tolist())
         with parts[ranks.rank].open("wb") as file:
             for found in scores(stored.build(), stored.tokenizer.mask, samples):
                 file.write(np.array(-np.mean(found.get("token_logprobs", np.nan)), "<f4").tobytes())

@@ -10,8 +10,8 @@ from megaplato.checkpoints.checkpoint import Progress, State, checkpoint_model, 
 from megaplato.checkpoints.series import Series
 from megaplato.checkpoints.tensors import TensorReader
 from megaplato.config import Config
-from megaplato.data.corpus import Corpus
 from megaplato.data.loader import Share
+from megaplato.data.mixture import Mixture
 from megaplato.engine.engine import Engine
 from megaplato.engine.job import Job, job_size, joined_job
 from megaplato.engine.rounds import round_size
@@ -76,7 +76,7 @@ def _run(job: Job, config: Config, stop: StopRequest, claims: ExitStack) -> bool
     ranks, folder = job.ranks, Path(config.run.dir)
     dtype = choose_dtype(config.train.precision, job.device)
     ranks.first(lambda: prepare_builtin(config))
-    corpus = Corpus(Path(config.data.path))
+    corpus = Mixture.open(config.data.path)
     spec = ModelSpec.of(config.model, config.data.layout, corpus.tokenizer.size, config.objective)
     layout = ranks.first(lambda: choose_layout(config, spec, *job_size(), job.device, dtype))
 

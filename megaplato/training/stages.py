@@ -1,15 +1,20 @@
 """From a command line to the runs that it asks for: one, or the stages of PLATO-2's curriculum."""
 
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from megaplato.config import Config, changes, check
+from megaplato.data.mixture import has_knowledge
 from megaplato.errors import UserError
 from megaplato.model.spec import SIZE_KEYS, ModelSpec
 from megaplato.training.compose import compose_config, key_of
 
+log = logging.getLogger(__name__)
+
+_KNOWLEDGE_TOKENS = 128
 _INHERITABLE = {
     "architecture": ("model.architecture",),
     "data": ("data.", "model.positions", "model.types", "model.roles"),
@@ -55,13 +60,28 @@ def _inheriting(overrides: Sequence[str], start: ModelSpec | None = None) -> Con
     plain = compose_config(overrides, checked=False)
     if plain.init.path is None:
         check(plain)
-        return plain
+        return _with_room_for_knowledge(plain, overrides)
     wanted = [prefix for part in plain.init.inherit for prefix in _INHERITABLE.get(part, ())]
     if "model" not in map(key_of, overrides):
         wanted += SIZE_KEYS
     keys = (start or _stored_spec(Path(plain.init.path), Path(plain.run.dir))).as_keys()
     inherited = [f"{key}={json.dumps(value)}" for key, value in keys.items() if key.startswith(tuple(wanted))]
-    return compose_config([*inherited, *overrides])
+    return _with_room_for_knowledge(compose_config([*inherited, *overrides]), overrides)
+
+
+def _with_room_for_knowledge(config: Config, overrides: Sequence[str]) -> Config:
+    """Personas and system prompts reach the model, unless the user says how much of them should."""
+    data, model, given = config.data, config.model, {*map(key_of, overrides)}
+    if data.max_knowledge or "data.max_knowledge" in given or not has_knowledge(data.path):
+        return config
+    data.max_knowledge = _KNOWLEDGE_TOKENS
+    if model.types and "model.types" not in given:
+        model.types = max(model.types, 3)
+    if model.positions and "model.positions" not in given:
+        model.positions = max(model.positions, data.positions)
+    log.info("The corpus has knowledge, so data.max_knowledge is %d.", data.max_knowledge)
+    check(config)
+    return config
 
 
 def _stored_spec(start: Path, run: Path) -> ModelSpec:

@@ -9,7 +9,7 @@ import torch
 
 from megaplato.checkpoints.locate import open_model, stored_spec
 from megaplato.config import Config, changes
-from megaplato.data.corpus import Corpus
+from megaplato.data.mixture import Mixture
 from megaplato.engine.job import Job
 from megaplato.errors import UserError
 from megaplato.model.spec import SIZE_KEYS, ModelSpec
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _GROWABLE = ("types.weight", "positions.weight", "roles.weight")
 
 
-def starting_weights(config: Config, spec: ModelSpec, corpus: Corpus, job: Job) -> Weights:
+def starting_weights(config: Config, spec: ModelSpec, corpus: Mixture, job: Job) -> Weights:
     """Tensors of the model at init.path carry over by name. The rest are fresh."""
     fresh = fresh_weights(spec, config.model.init_std, config.seed, job.device)
     if config.init.path is None:
@@ -59,10 +59,10 @@ def origin_of(config: Config, job: Job) -> str | None:
     return hashlib.blake2b(tensor.float().numpy().tobytes(), digest_size=8).hexdigest()
 
 
-def _check(model: StoredModel, path: str, spec: ModelSpec, corpus: Corpus) -> None:
+def _check(model: StoredModel, path: str, spec: ModelSpec, corpus: Mixture) -> None:
     if model.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
         raise UserError(
-            f"{path} has another tokenizer than {corpus.folder}. Build the corpus with `megaplato prepare --tokenizer` "
+            f"{path} has another tokenizer than {corpus.name}. Build the corpus with `megaplato prepare --tokenizer` "
             "and that model."
         )
     old, new = model.spec.as_keys(), spec.as_keys()

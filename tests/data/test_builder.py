@@ -12,12 +12,13 @@ from megaplato.config import ObjectiveConfig
 from megaplato.data.builder import Builder
 from megaplato.data.corpus import Corpus
 from megaplato.data.curriculum import Curriculum
-from megaplato.data.prepare import prepare
+from megaplato.data.mixture import Mixture
+from megaplato.data.preparing.prepare import prepare
 from megaplato.errors import UserError
 
 
 def builder(corpus, objective, layout=LAYOUT):
-    return Builder(corpus, "train", layout, ObjectiveConfig(objective), 0)
+    return Builder(Mixture([[corpus]]), "train", layout, ObjectiveConfig(objective), 0)
 
 
 def usable(corpus, layout=LAYOUT):

@@ -10,7 +10,7 @@ from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
 from megaplato.data.layout import Turn, lay_out
 from megaplato.data.message import Message
-from megaplato.data.prepare import prepare
+from megaplato.data.preparing.prepare import prepare
 from megaplato.errors import UserError
 from megaplato.terminal import start_logging
 
@@ -98,12 +98,18 @@ def test_copies_of_a_dialogue_stay_on_one_side(tmp_path):
 
 
 def test_nothing_is_dropped_in_silence(tmp_path, command):
-    messages = chain("t", "a", "b", " ", "c")
-    messages += [messages[1], replace(messages[3], id="9", parent="lost")]
+    messages = chain("t", "a", "b", "c", " ")
+    messages += [messages[1], replace(messages[2], id="9", parent="lost")]
     (tmp_path / "file").write_text("\n".join(message.to_json() for message in messages))
     code, output, errors = command("prepare", tmp_path / "file", "--out", tmp_path / "corpus")
     assert code == 0 and "train: 2 samples" in output
-    for note in "repeat an earlier", "have no text", "become roots", "none is held out", "too small for 8,001 ids":
+    for note in (
+        "repeat an earlier",
+        "are empty or deleted",
+        "become roots",
+        "none is held out",
+        "too small for 8,001 ids",
+    ):
         assert note in errors
 
 
@@ -111,9 +117,8 @@ def test_nothing_is_dropped_in_silence(tmp_path, command):
     ("messages", "complaint"),
     [
         ([*chain("t", "a", "b"), *chain("t", "other")], "already has another message with the id 0"),
-        ([replace(m, parent=m.parent or "1") for m in chain("t", "a", "b", "c")], "line [12]: .* its own ancestor"),
         (chain("t", "alone"), "hold no reply"),
-        ([], "hold no reply"),
+        ([], "hold no messages"),
     ],
 )
 def test_a_failure_leaves_the_earlier_corpus(tmp_path, messages, complaint):

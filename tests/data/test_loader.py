@@ -10,6 +10,7 @@ from fixtures import samples_of
 from megaplato.config import ObjectiveConfig, SampleLayout
 from megaplato.data.builder import Builder
 from megaplato.data.loader import Loader, Share, built_ahead
+from megaplato.data.mixture import Mixture
 from megaplato.data.packing import pack
 from megaplato.data.shuffle import shuffled
 
@@ -17,7 +18,9 @@ LAYOUT = SampleLayout(max_context=48, max_response=16)
 
 
 def loader(corpus, micro_tokens=200, share=None):
-    return Loader(Builder(corpus, "train", LAYOUT, ObjectiveConfig(), 0), 1000, micro_tokens, share or Share())
+    return Loader(
+        Builder(Mixture([[corpus]]), "train", LAYOUT, ObjectiveConfig(), 0), 1000, micro_tokens, share or Share()
+    )
 
 
 def contents(steps):

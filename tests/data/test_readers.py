@@ -1,3 +1,5 @@
+"""How files are saved, and what is wrong with them."""
+
 import bz2
 import gzip
 import json
@@ -5,8 +7,8 @@ import lzma
 
 import pytest
 
-from fixtures import REFERENCE, ROOT
-from megaplato.data.readers import read_messages
+from fixtures import REFERENCE
+from megaplato.data.readers.file import MAX_RECORD, zstd
 from megaplato.errors import UserError
 
 ROOT_LINE = '{"thread": "t", "id": 1, "parent": null, "speaker": "Ana", "text": "Café? 你好"}\n'
@@ -15,29 +17,32 @@ SAMPLES = {
     + '{"thread": "t", "id": "2", "parent": 1.0, "text": "a\\nb\u2028c", "knowledge": ["k"], "role": 3}\n',
     "dialogues": "Café ? __eou__ 你好 。 __eou__ Bye . __eou__\nOne __eou__ Two __eou__\n",
     "pairs": "Café\t你好\nCafé __eou__ 你好\tBye\nNew\tTopic\n",
+    "table": 'chat,user,text\n1,Ana,"Café, ""你好""\nmore"\n1,Ben,NA\n',
+    "array": '[\n{"messages": [{"role": "user", "content": "Café 你好"},\n{"role": "bot", "content": "b"}]}\n]\n',
     "knover": 'src\ttgt\tknowledge\nCafé\x011 [SEP] "你好"\x012\tBye\x010\tk1 [SEP] k2\nOne\tTwo\t\n',
 }
 SAVED_AS = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
+    "zstd with a 2 GB window": lambda text: with_long_window(text.encode()),
+    "gb18030": lambda text: text.encode("gb18030"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-le"),
+    "utf-16-be with no mark": lambda text: text.encode("utf-16-be"),
     "mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "gzipped utf-32": lambda text: gzip.compress(text.encode("utf-32")),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
-    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \t\n")).encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \t\n").replace("\n \t\nmore", "\nmore")).encode(),
     "no last line end": lambda text: text[:-1].encode(),
 }
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **options):
-        (tmp_path / "file").write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_messages([tmp_path / "file"], **options))
-
-    return read
+def with_long_window(content):
+    frame = bytearray((packer := zstd.ZstdCompressor()).compress(content) + packer.flush())
+    frame[5] = (31 - 10) << 3  # the window descriptor
+    return bytes(frame)
 
 
 def test_native(read):
@@ -106,8 +111,67 @@ def test_how_a_file_was_saved_does_not_matter(read, sample, saved_as):
     assert read(SAVED_AS[saved_as](SAMPLES[sample])) == read(SAMPLES[sample])
 
 
-def test_a_named_encoding(read):
-    assert read(SAMPLES["knover"].encode("gb18030"), encoding="gb18030") == read(SAMPLES["knover"])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1250", "Zażółć gęślą jaźń, proszę"), ("cp1251", "Привет, как дела"), ("big5", "今天天氣很好，我們一起去公園")],
+)
+def test_other_encodings_must_be_named(read, encoding, text):
+    content = f"src\ttgt\n{text}\t{text}\n"
+    with pytest.raises(UserError, match="--encoding"):
+        read(content.encode(encoding))
+    assert read(content.encode(encoding), encoding=encoding) == read(content)
+
+
+def test_windows_1252_is_found_however_late_it_shows(read):
+    content = "src\ttgt\n" + f"{'a' * 50_000}\tb\n" * 60 + "“Café” à côté\tit’s 5 €\n"
+    assert read(content.encode("cp1252")) == read(content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'CHAT;User;Text\n1.0;Ana;"Café, ""你好""\nmore"\n;;\n1;Ben;NA\n',
+        'Export of all chats,,\n\n"chat","user","text",\n1,Ana,"Café, ""你好""\nmore",\n1, Ben, NA,\n',
+        'chat\tuser\ttext\n1\tAna\t"Café, ""你好""\nmore"\nchat\tuser\ttext\n1\tBen\tNA\n',
+    ],
+)
+def test_what_spreadsheets_do_to_a_table(read, content):
+    assert read(content) == read(SAMPLES["table"])
+
+
+def test_quotes_between_tabs_are_text_unless_a_spreadsheet_wrote_them(read):
+    assert [m.text for m in read('src\ttgt\n"a ""b"" c"\td\n')] == ['a "b" c', "d"]
+    assert [m.text for m in read('src\ttgt\n"a" b\t"c, d"\n"e\tf\n')] == ['"a" b', '"c, d"', '"e', "f"]
+
+
+def test_an_array_that_is_larger_than_a_block(read):
+    chats = [{"messages": [f"{number} é\n" * 300, "b"]} for number in range(1500)]
+    messages = read(json.dumps(chats, indent=1))
+    assert messages == read("\n".join(map(json.dumps, chats))) and messages[-1].source.endswith(f"line {6 * 1499 + 2}")
+
+
+@pytest.mark.parametrize(
+    ("sample", "broken"),
+    [
+        ("native", '{"id": \n'),
+        ("native", '{"text": 3}\n'),
+        ("table", '1,"Ana,open\n'),
+        ("table", "1\n"),
+        ("knover", "x\n"),
+    ],
+)
+def test_a_malformed_record_is_skipped_and_counted_on_request(read, capfd, sample, broken):
+    first, _, rest = SAMPLES[sample].partition("\n")
+    with pytest.raises(UserError, match=r"line 2: .*--skip-malformed"):
+        read(f"{first}\n{broken}{rest}")
+    assert read(f"{first}\n{broken}{rest}", skip_malformed=True) == read(SAMPLES[sample])
+    assert "1 malformed record(s) are skipped" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("opening", [ROOT_LINE * 2 + '{"text": "', '[{"text": "'])
+def test_a_huge_record_is_refused(read, opening):
+    with pytest.raises(UserError, match="shorter than 16,000,000"):
+        read(gzip.compress(opening.encode() + b"a" * (MAX_RECORD + 2**21), 1))
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
@@ -129,10 +193,18 @@ def test_convert_prints_no_terminal_codes(read, command, tmp_path):
     [
         ("", "is empty"),
         ("3 2 3 4\n1 2\n", "line 1: this is no dialogue format"),
-        (ROOT_LINE + '{"thread": \n', "line 2: this is not JSON"),
-        (ROOT_LINE + "[1]\n", "line 2: each line must be one JSON object"),
-        (ROOT_LINE + "[" * 100_000, "line 2"),
-        ('{"messages": []}', "line 1: the message has no thread, id, parent, text"),
+        (ROOT_LINE + '{"thread": \n', "line 2: this is not one whole JSON value"),
+        (ROOT_LINE + "[1]\n", "line 2: each record must be an object"),
+        (ROOT_LINE + "[" * 100_000, "line 2: JSON may nest at most 500 deep"),
+        ("[" * 502 + "]" * 502, "nest at most 500"),
+        ('[{"messages": ["a", "b"]},\n{"messages": ', "line 2: this is not JSON"),
+        ("id,parent,text\n1.19237E+17,,a\n", "a spreadsheet has rounded the id"),
+        ("chat,text,message\n1,a,b\n", "could be in text or message"),
+        ("nr,said\n1,a\n", "--column text=NAME"),
+        ("id,parent,text\n1,,a\n1,,b\n", "line 3: the table already has another message with the id 1"),
+        (b"PK\x03\x04", "Unpack it, or save it as CSV"),
+        (zstd.compress(SAMPLES["dialogues"].encode() * 500)[:-3], "cannot be read"),
+        ('{"messages": []}', "Their keys are: messages"),
         (ROOT_LINE.replace('"Café? 你好"', "null"), "text must be a string"),
         (ROOT_LINE.replace("Café", "\\ud83d"), "half of a character"),
         (ROOT_LINE.replace('"speaker"', '"role"'), "role must be a whole number"),
@@ -141,19 +213,16 @@ def test_convert_prints_no_terminal_codes(read, command, tmp_path):
         (ROOT_LINE.replace('"speaker"', '"text"'), "text is given twice"),
         ("a __eou__ b __eou__\nplain\n", "line 2: there is no __eou__"),
         ("a __eou__ b\tc\nd\te\nf\tg\th\n", "line 3: this line has 3"),
-        ("src\ttgt\na\tb\tc\n", "line 2: this line has 3"),
-        ("src\treply\na\tb\n", "no column tgt"),
+        ("src\ttgt\na\tb\tc\n", "line 2: this row has 3"),
+        ("src\tsaid\na\tb\n", "--column response=NAME"),
         ("src\ttgt\na\x01x\tb\n", "role suffix must be a whole number"),
         ("src\ttgt\na\x011 [SEP] b\tc\n", "all or none"),
-        ("src\ttgt\na\tb\ncafé\tb\n".encode("cp1252"), "line 3: this is not utf-8 text"),
-        ("src\ttgt\na\tb\n".encode("utf-16-le"), "--encoding"),
-        ("src\ttgt\n", "nothing after this header"),
+        ("src\ttgt\n你好\tb\n".encode() + b"caf\xe9\tb\n", "line 3: the byte 0xE9 is not text here"),
+        ("src\ttgt\n", "holds no records"),
         ("src\ttgt\na\tb [SEP] c\n", "one utterance"),
-        ('"src","tgt"\n"a","b"\n', "with tabs between its names and no quotes"),
-        ("a\tb\nc\td\n", "add a first line"),
+        ("a\tb\nc\td\n", "give --format pairs"),
         ("a __eou__ b\tc\t1\nd\te\t0\n", "column 3 is not dialogue"),
         ("a __eou__ b\tc\t\nd\te\t\n", "column 3 is not dialogue"),
-        ("Context\tResponse\na __eou__ b\tc\n", "looks like a header"),
         (gzip.compress(SAMPLES["dialogues"].encode() * 500)[:-30], "cannot be read"),
     ],
     ids=lambda value: repr(value)[:30],
@@ -165,7 +234,7 @@ def test_bad_input_is_named(read, content, complaint):
 
 @pytest.mark.parametrize(
     ("content", "warning"),
-    [('src\ttgt\n"a ""b"" c"\td\n', "added quotes"), ("a __eou__ __eot__ b __eou__\n", "'__eot__' means nothing")],
+    [("who,text\na,b\n", "read as one conversation"), ("a __eou__ __eot__ b __eou__\n", "'__eot__' means nothing")],
 )
 def test_what_may_be_misread_gets_a_warning(command, tmp_path, content, warning):
     (tmp_path / "file").write_text(content)
@@ -179,12 +248,3 @@ def test_a_mistake_is_one_message(command):
         "",
         f"error: {REFERENCE / 'none'} cannot be read: No such file or directory.\n",
     )
-
-
-DAILYDIALOG = ROOT.parent / "shared/corpora/dailydialog/dialogues_test.txt.gz"
-
-
-@pytest.mark.skipif(not DAILYDIALOG.exists(), reason="DailyDialog's licence keeps it out of the repository")
-def test_dailydialog_has_its_published_size():
-    messages = list(read_messages([DAILYDIALOG]))
-    assert (len({message.thread for message in messages}), len(messages)) == (1000, 7740)

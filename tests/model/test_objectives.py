@@ -13,7 +13,7 @@ from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout, TrainCo
 from megaplato.data.batch import coherence_batch, latent_batch
 from megaplato.data.layout import Sample
 from megaplato.data.pairs import replies_in
-from megaplato.data.readers import read_messages
+from megaplato.data.preparing.files import Files
 from megaplato.data.tokenizers.hugging_face import BertTokenizer
 from megaplato.engine.optimizer import build_optimizer
 from megaplato.inference.decoding import sample_reply
@@ -144,7 +144,7 @@ def plato():
 
 
 def plato_samples(plato):
-    messages = read_messages([REFERENCE / "plato1/input.txt"])
+    messages = Files([REFERENCE / "plato1/input.txt"])
     return [sample for _, sample in replies_in(messages, plato.spec.layout, plato.tokenizer)]
 
 

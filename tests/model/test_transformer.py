@@ -17,6 +17,7 @@ from fixtures import (
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.data.batch import generation_batch
 from megaplato.data.builder import Builder
+from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
 from megaplato.interop.paddle import read_tensor
 from megaplato.model.dropout import Dropout
@@ -103,7 +104,11 @@ def test_the_hot_path_has_no_cpu_tensor_and_no_sync(corpus, objective, recompute
     with torch.device("meta"):
         model = Transformer(spec, recompute=recompute).to(dtype)
     replies = corpus.replies["train"][corpus.lengths(corpus.replies["train"], LAYOUT) > 0][:8]
-    batch = Builder(corpus, "train", LAYOUT, spec.objective, 0).build(replies, np.arange(8)).to(torch.device("meta"))
+    batch = (
+        Builder(Mixture([[corpus]]), "train", LAYOUT, spec.objective, 0)
+        .build(replies, np.arange(8))
+        .to(torch.device("meta"))
+    )
     with OnlyMeta():
         loss, gradients = loss_and_gradients(model, batch, Dropout(0.1))
     assert loss.is_meta and [g.shape for g in gradients] == [p.shape for p in model.parameters()]

@@ -2,19 +2,26 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
-from megaplato.data.message import Message
+from megaplato.data.message import BY_ROW, Message
+from megaplato.data.readers.file import Line, Record
 
 
-def utterance(text: str, source: str, *, target: bool = True, role: int | None = None) -> Message:
+def utterance(
+    text: str, origin: Line | Record, speaker: str | None = None, *, target: bool = True, role: int | None = None
+) -> Message:
     """A message that has no place in a thread yet."""
-    return Message("", "", None, None, text.strip(), target=target, role=role, source=source)
+    split = origin.split if isinstance(origin, Record) else None
+    return Message("", "", None, speaker, text.strip(), target=target, role=role, split=split, source=origin.source)
 
 
-def threads_of_dialogues(dialogues: Iterable[list[Message]]) -> Iterator[Message]:
+def threads_of_dialogues(dialogues: Iterable[list[Message]], merge_turns: bool = False) -> Iterator[Message]:
+    """Each message answers the one before it, unless it has an id and so says for itself."""
     for number, dialogue in enumerate(dialogues, 1):
-        yield from _thread(number, [dialogue])
+        may_merge = merge_turns and not dialogue[0].id
+        for message in _thread(number, [dialogue]):
+            message.order = BY_ROW if may_merge else None
+            yield message
 
 
 def threads_of_pairs(rows: Iterable[list[Message]]) -> Iterator[Message]:
@@ -37,7 +44,8 @@ def threads_of_pairs(rows: Iterable[list[Message]]) -> Iterator[Message]:
 
 
 def _continues(row: list[Message], chain: list[Message]) -> bool:
-    return len(row) > len(chain) and all(old.text == new.text for old, new in zip(chain, row, strict=False))
+    pairs = zip(chain, row, strict=False)
+    return len(row) > len(chain) and all((old.text, old.split) == (new.text, new.split) for old, new in pairs)
 
 
 def _thread(number: int, chains: list[list[Message]]) -> Iterator[Message]:
@@ -47,7 +55,9 @@ def _thread(number: int, chains: list[list[Message]]) -> Iterator[Message]:
     count = 0
     for chain in chains:
         for depth, message in enumerate(chain):
-            speaker = "AB"[depth % 2] if message.role is None else f"role {message.role}"
-            parent = str(count) if depth else None
             count += 1
-            yield replace(message, thread=thread, id=str(count), parent=parent, speaker=speaker)
+            if not message.id:
+                message.id, message.parent = str(count), str(count - 1) if depth else None
+            message.thread = thread
+            message.speaker = message.speaker or ("AB"[depth % 2] if message.role is None else f"role {message.role}")
+            yield message

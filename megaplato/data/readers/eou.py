@@ -1,46 +1,79 @@
-"""Text with `__eou__` between utterances: DailyDialog's dialogue a line, or PLATO's context/response pairs."""
+"""Text with no header: DailyDialog's dialogue a line, or the tab-separated pairs of PLATO and LCCC."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+import logging
+import re
+from collections.abc import Iterator
 
 from megaplato.data.message import Message
+from megaplato.data.readers.delimited import rows
 from megaplato.data.readers.dialogues import threads_of_dialogues, threads_of_pairs, utterance
-from megaplato.data.readers.lines import Line
+from megaplato.data.readers.file import InputFile, Line, Record
+from megaplato.data.readers.knover import pair
+from megaplato.data.scripts import han_count
+from megaplato.errors import UserError
+
+log = logging.getLogger(__name__)
 
 EOU = "__eou__"
 
 
-def _split(text: str) -> list[str]:
-    return [piece.strip() for piece in text.strip().removesuffix(EOU).split(EOU)]
+def is_pairs(file: InputFile) -> bool:
+    """With no __eou__ to show it, both columns must hold sentences, and not names, ids or labels."""
+    texts = [line.text for line in file.opening]
+    tabbed = [text.split("\t") for text in texts if "\t" in text.strip() and not text.rstrip().endswith(EOU)]
+    if 2 * len(tabbed) <= len(texts):
+        return False
+    return any(EOU in text or "[SEP]" in text for text in texts) or all(
+        len(tabbed[0]) == 2 and 2 * len({cell for cell in cells if " " in cell or han_count(cell) > 3}) > len(cells)
+        for cells in zip(*tabbed, strict=False)
+    )
 
 
-def read_eou_dialogues(lines: Iterable[Line]) -> Iterator[Message]:
-    return threads_of_dialogues(map(_dialogue, lines))
+def read_eou_dialogues(file: InputFile) -> Iterator[Message]:
+    for mark in "__eot__", "[SEP]", "\t":
+        if line := next((line for line in file.opening if mark in line.text.strip()), None):
+            log.warning("%s: %r means nothing in this format, and is read as part of the text.", line.source, mark)
+    if not (first := file.opening[0]).text.rstrip().endswith(EOU):
+        log.warning("%s: reading each line as one dialogue. If it has columns, tabs must part them.", first.source)
+
+    def parse(line: Line) -> list[Message]:
+        if EOU not in line.text:
+            raise ValueError(f"there is no {EOU} in this line. Each line must be one whole dialogue")
+        return [utterance(text, line) for text in line.text.strip().removesuffix(EOU).split(EOU)]
+
+    return threads_of_dialogues(file.each(file.lines(), parse))
 
 
-def _dialogue(line: Line) -> list[Message]:
-    if EOU not in line.text:
-        raise line.error(f"there is no {EOU} in this line. Each line must be one whole dialogue.")
-    return [utterance(text, line.source) for text in _split(line.text)]
+def read_pairs(file: InputFile) -> Iterator[Message]:
+    opening = [record.value for record in rows(file, iter(file.opening), "\t", may_be_raw=True)]
+    widths = [len(cells) for cells in opening]
+    width = max({2, 3}, key=widths.count)
+    if file.reading.format is None:
+        _refuse_stray_columns(file, [cells for cells in opening if len(cells) == width])
+    names = ("knowledge", "context", "response")[-width:]
 
-
-def read_eou_pairs(lines: Iterable[Line]) -> Iterator[Message]:
-    return threads_of_pairs(_pairs(lines))
-
-
-def _pairs(lines: Iterable[Line]) -> Iterator[list[Message]]:
-    width = None
-    for line in lines:
-        columns = line.text.split("\t")
-        width = width or len(columns)
-        if len(columns) != width or width not in (2, 3):
-            raise line.error(
-                f"this line has {len(columns)} tab-separated column(s). Every line must be context and response, "
-                "or every line knowledge, context and response."
+    def parse(record: Record) -> list[Message]:
+        if len(record.value) != width:
+            raise ValueError(
+                f"this line has {len(record.value)} tab-separated column(s). Every line must be context and response, "
+                "or every line knowledge, context and response"
             )
-        *knowledge, context, response = map(_split, columns)
-        if len(response) > 1:
-            raise line.error(f"the response, in the last column, has {EOU} inside it. It must be one utterance.")
-        sentences = tuple(sentence for column in knowledge for sentence in column if sentence)
-        reply = replace(utterance(response[0], line.source), knowledge=sentences)
-        yield [*(utterance(text, line.source, target=False) for text in context), reply]
+        return pair(file, dict(zip(names, record.value, strict=True)), record)
+
+    return threads_of_pairs(file.each(rows(file, file.lines(blank=True), "\t", may_be_raw=True), parse))
+
+
+def _refuse_stray_columns(file: InputFile, opening: list[list[str]]) -> None:
+    """With no header, a column of labels would silently be learnt as dialogue."""
+    for number, cells in enumerate(zip(*opening, strict=True), 1):
+        is_constant = number == len(opening[0]) and len(cells) > 2 and len({*cells}) == 1
+        is_wordless = not any(character.isalpha() for cell in cells for character in cell)
+        if is_constant or (is_wordless and (number > 1 or any(cells))):  # knowledge may be empty
+            raise UserError(
+                f"{file.opening[0].source}: column {number} is not dialogue: it holds {cells[0][:40]!r} and the like. "
+                "The columns must be context and response, or knowledge, context and response; or add a header."
+            )
+    if opening and all(re.fullmatch(r"[A-Za-z_]+", cell.strip()) for cell in opening[0]):
+        log.warning(
+            "%s: this is read as dialogue. If it is a header, name its columns with --column.", file.opening[0].source
+        )

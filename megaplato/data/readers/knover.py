@@ -1,77 +1,82 @@
-"""Knover's raw TSV: a header, then a context and a response a line, with no quoting."""
+"""Knover's ways of writing a context and its response: raw, cut into pieces, or as ids."""
 
-import logging
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
 
-from megaplato.data.message import MAX_ROLE, Message
+from megaplato.data.layout import KNOWLEDGE
+from megaplato.data.message import Message
 from megaplato.data.readers.dialogues import threads_of_pairs, utterance
-from megaplato.data.readers.lines import Line
+from megaplato.data.readers.file import InputFile, Line, Record
+from megaplato.data.readers.values import as_cell_text, as_role, as_sentences
+from megaplato.errors import UserError
 
-log = logging.getLogger(__name__)
-
-_COLUMNS = ("src", "tgt", "knowledge", "label")
+NUMERICAL = re.compile(r"[\d ]+(;[\d ]+){2,3}")
 _ROLE_MARK = "\x01"
 
 
-def column_names(header: Line) -> list[str]:
-    return [name.strip().lower() for name in header.text.split("\t")]
+def is_tokenized(file: InputFile, contexts: list[Any]) -> bool:
+    if file.reading.format:
+        return file.reading.format == "knover-tokenized"
+    return 2 * sum(str(context).startswith("▁") for context in contexts) > len(contexts)
 
 
-def read_knover(lines: Iterable[Line]) -> Iterator[Message]:
-    return threads_of_pairs(_rows(iter(lines)))
+def pair(file: InputFile, cells: dict[str, Any], record: Record, tokenized: bool = False) -> list[Message]:
+    """The context and then the response, which is empty if `cells` have none."""
+
+    def parse(piece: str) -> Message:
+        text, marked, suffix = piece.partition(_ROLE_MARK)
+        if tokenized:
+            text = text.replace(" ", "").replace("▁", " ")
+        role = as_role("a role suffix", suffix.strip() or "?") if marked else None
+        return utterance(text, record, target=False, role=role)
+
+    context = [parse(piece) for piece in as_sentences("the context", cells["context"]) or [""]]
+    if len({message.role is None for message in context}) > 1:
+        raise ValueError("some utterances of the context have a role suffix and some have none. Give it to all or none")
+    knowledge = [parse(piece) for piece in as_sentences("knowledge", cells.get("knowledge"))]
+    if any(sentence.role for sentence in knowledge):
+        file.notes.add("record(s) give knowledge a role, which is ignored: it always has role 0", record.source)
+    response = as_cell_text("the response", cells.get("response")).strip().removesuffix("__eou__")
+    if separator := re.search(r"\[SEP\]|__eou__", response):
+        raise ValueError(f"the response has {separator[0]} inside it. It must be one utterance")
+    reply = parse(response)
+    reply.knowledge, reply.target = tuple(sentence.text for sentence in knowledge if sentence.text), True
+    return [*context, reply]
 
 
-def _rows(lines: Iterator[Line]) -> Iterator[list[Message]]:
-    header = next(lines)
-    names = column_names(header)
-    _check_header(header, names)
-    warned = False
-    for line in lines:
-        if column_names(line) == names:  # files that were joined with `cat`
-            continue
-        cells = line.text.split("\t")
-        if len(cells) != len(names):
-            raise line.error(
-                f"this line has {len(cells)} tab-separated column(s), and the header has {len(names)}. "
-                "A text may hold neither a tab nor a line break."
-            )
-        row = dict(zip(names, cells, strict=True))
-        context = _utterances(row["src"], line)
-        if len({message.role is None for message in context}) > 1:
-            raise line.error("some utterances of src have a role suffix and some have none. Give it to all or none.")
-        knowledge = _utterances(row.get("knowledge", ""), line)
-        if not warned and any(sentence.role for sentence in knowledge):
-            log.warning("%s: ignoring the role of knowledge, here and below. Knowledge has role 0.", line.source)
-            warned = True
-        if "[SEP]" in row["tgt"]:
-            raise line.error("tgt has [SEP] inside it. It must be one utterance.")
-        label = row.get("label", "1").strip()
-        if label not in ("0", "1"):
-            raise line.error(f"label must be 0 or 1, not {label[:40]!r}.")
-        sentences = tuple(sentence.text for sentence in knowledge if sentence.text)
-        # Label 0 marks a false pair, which is no reply to learn.
-        yield [*context, replace(_utterance(row["tgt"], line), knowledge=sentences, target=label == "1")]
+def read_numerical(file: InputFile) -> Iterator[Message]:
+    """The ids become text again, so that any limits and position style can be applied to them."""
+    if (tokenizer := file.reading.tokenizer) is None:
+        raise UserError(
+            f"{file.path} holds token ids, in Knover's numerical format. Name the model that they belong to with "
+            "--tokenizer MODEL; `megaplato import knover` makes one."
+        )
 
+    def parse(line: Line) -> list[Message]:
+        if not NUMERICAL.fullmatch(line.text.strip()):
+            raise ValueError("this is not token ids; type ids; position ids, and perhaps; role ids")
+        tokens, types, positions, *roles = ([*map(int, part.split())] for part in line.text.split(";"))
+        if any(len(row) != len(tokens) for row in (types, positions, *roles)):
+            raise ValueError("its lists of ids differ in length")
+        if tokens.count(tokenizer.opening) < 2 or max(tokens) >= tokenizer.size:
+            raise ValueError("these are not a context and a response in the ids of --tokenizer")
+        start = len(tokens) - 1 - tokens[::-1].index(tokenizer.opening)
+        marks, record = (tokenizer.opening, tokenizer.closing), Record(line.source, None)
+        context, knowledge, reply = [], [], utterance("", record)
+        for is_mark, run in groupby(range(len(tokens)), key=lambda at: tokens[at] in marks):
+            if not is_mark:
+                places = list(run)
+                role = as_role("a role", roles[0][places[0]]) if roles else None
+                said = utterance(tokenizer.decode([tokens[at] for at in places]), record, target=False, role=role)
+                if places[0] > start:
+                    reply = said
+                elif types[places[0]] == KNOWLEDGE:
+                    knowledge.append(said.text)
+                else:
+                    context.append(said)
+        reply.knowledge, reply.target = tuple(knowledge), True
+        return [*context, reply]
 
-def _check_header(header: Line, names: list[str]) -> None:
-    for name in _COLUMNS:
-        if names.count(name) > 1:
-            raise header.error(f"the header names the column {name} twice.")
-    for name in ("src", "tgt"):
-        if name not in names:
-            raise header.error(f"the header has no column {name}. Knover's format needs src and tgt.")
-    if ignored := [name or "(unnamed)" for name in names if name not in _COLUMNS]:
-        log.warning("%s: ignoring the column %s.", header.source, ", ".join(ignored))
-
-
-def _utterances(cell: str, line: Line) -> list[Message]:
-    return [_utterance(piece, line) for piece in cell.split("[SEP]")]
-
-
-def _utterance(piece: str, line: Line) -> Message:
-    text, marked, suffix = piece.partition(_ROLE_MARK)
-    suffix = suffix.strip()
-    if marked and not (suffix.isdecimal() and len(suffix) < 9 and int(suffix) <= MAX_ROLE):
-        raise line.error(f"a role suffix must be a whole number from 0 to {MAX_ROLE}, not {suffix[:40]!r}.")
-    return utterance(text, line.source, target=False, role=int(suffix) if marked else None)
+    return threads_of_pairs(file.each(file.lines(), parse))

@@ -1,15 +1,12 @@
 """The tokenizers of BERT and GPT-2, for models that start from their weights."""
 
-import re
 from collections.abc import Sequence
 from typing import Self
 
 import tokenizers
 
+from megaplato.data.scripts import without_spaces_in_chinese
 from megaplato.data.tokenizers.base import Tokenizer
-
-_CHINESE = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff“”‘’…—"
-_SPACE_BESIDE_CHINESE = re.compile(f"(?<=[{_CHINESE}]) | (?=[{_CHINESE}])")
 
 
 class _HuggingFaceTokenizer(Tokenizer):
@@ -54,9 +51,7 @@ class BertTokenizer(_HuggingFaceTokenizer):
         return self._id("[unused0]"), self._id("[unused1]")
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = super().decode(ids)
-        # WordPiece makes each Chinese character a word.
-        return _SPACE_BESIDE_CHINESE.sub("", text) if re.search("[\u4e00-\u9fff]", text) else text
+        return without_spaces_in_chinese(super().decode(ids))  # WordPiece makes each character a word
 
 
 class Gpt2Tokenizer(_HuggingFaceTokenizer):

@@ -9,6 +9,7 @@ from typing import Self
 
 from sentencepiece import SentencePieceProcessor
 
+from megaplato.data.scripts import without_spaces_in_chinese
 from megaplato.data.tokenizers.base import SETTINGS_FILE, Tokenizer
 
 _PLAIN_PUNCTUATION = str.maketrans("‘’“”—", "''\"\"-")
@@ -61,4 +62,6 @@ class KnoverTokenizer(Tokenizer):
             yield from [part] if number % 2 else self._pieces.encode(_clean(part), out_type=str)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return " ".join(filter(None, "".join(self._names[id_] for id_ in ids).split("▁")))
+        # The sign for an unknown character is one itself, so the text gives the same ids again.
+        pieces = ("□" if id_ == self.unknown else self._names[id_] for id_ in ids)
+        return without_spaces_in_chinese(" ".join(filter(None, "".join(pieces).split("▁"))))

@@ -10,6 +10,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from megaplato.data.tokenizers.base import Tokenizer
 
 MIN_SIZE, MAX_SIZE = 300, 1_000_000
+DEFAULT_SIZE, CHINESE_SIZE = 8001, 30_000  # as in the published models
 _FIXED_PIECES = 4 + 256  # special ids and bytes
 _SPACE_SIGN = "▁"  # SentencePiece's own sign for a space
 _CHUNK = 1000  # characters in a training sentence; the trainer drops long ones

@@ -1,0 +1,46 @@
+"""The options of every command that reads dialogue files."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from megaplato.cli.groups import named_values
+from megaplato.data.readers.options import FIELDS, FORMATS, Reading
+
+if TYPE_CHECKING:
+    from megaplato.data.tokenizers import Tokenizer
+
+Paths = Annotated[
+    list[Path], Argument(metavar="FILE...", help="Dialogue files, folders or globs, plain or compressed.")
+]
+
+
+def reading_options(
+    format_: Annotated[str | None, Option("--format", metavar="NAME", help=f"One of: {', '.join(FORMATS)}.")] = None,
+    encoding: Annotated[str | None, Option(metavar="NAME", help="For files that have no byte-order mark.")] = None,
+    column: Annotated[
+        list[str] | None, Option(metavar="FIELD=NAME", help=f"A table's column for one of: {', '.join(FIELDS)}.")
+    ] = None,
+    time_format: Annotated[str | None, Option(metavar="FORMAT", help="For strptime, as in %d/%m/%Y %H:%M.")] = None,
+    merge_turns: Annotated[bool, Option("--merge-turns", help="Join consecutive messages of one speaker.")] = False,
+    target_speaker: Annotated[
+        str | None, Option(metavar="REGEX", help="Learn only the replies of speakers whose name contains this.")
+    ] = None,
+    target_if: Annotated[
+        str | None, Option(metavar="COLUMN=VALUE", help="Learn only the replies that have this value.")
+    ] = None,
+    skip_malformed: Annotated[bool, Option("--skip-malformed", help="Skip and count malformed records.")] = False,
+) -> Reading:
+    columns = dict(named_values("--column", column))
+    condition = named_values("--target-if", [target_if])[0] if target_if is not None else None
+    return Reading(format_, encoding, columns, time_format, merge_turns, target_speaker, condition, skip_malformed)
+
+
+def tokenizer_at(path: Path) -> "Tokenizer":
+    """Of a corpus or its parts, a model, or a run that has saved anything."""
+    from megaplato.data.mixture import corpus_folders
+    from megaplato.data.tokenizers import load_tokenizer
+
+    owners = [*corpus_folders(str(path)), path / "model", *sorted(path.glob("checkpoints/[!.]*"), reverse=True)]
+    return load_tokenizer(next((owner for owner in owners if (owner / "tokenizer").is_dir()), path))

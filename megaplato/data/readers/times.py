@@ -1,0 +1,61 @@
+"""Times, which only put a thread's messages in order."""
+
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from typing import Any
+
+from dateutil import parser
+
+from megaplato.data.readers.values import says_nothing, shown
+from megaplato.errors import UserError
+
+_NUMERIC_DATE = re.compile(r"(?<![\d:./-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
+CLOCK = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)?\s*([ap]m)?", re.IGNORECASE)
+
+
+class Clock:
+    def __init__(self, opening: Iterable[Any], time_format: str | None, source: str) -> None:
+        """Tells from a file's first times whether 01/02/2024 is in January."""
+        self._format = time_format
+        dates = [found for value in opening if (found := _NUMERIC_DATE.search(str(value)))]
+        self._day_first = any(int(found[1]) > 12 or found[2] == "." for found in dates)
+        if time_format is None and not self._day_first and all(int(found[3]) <= 12 for found in dates):
+            days = {(int(found[4]), int(found[1]), int(found[3])) for found in dates}
+            if sorted(days) != sorted(days, key=lambda day: (day[0], day[2], day[1])):
+                raise UserError(
+                    f"{source}: {dates[0][0]} could begin with the day or the month, and the messages' order depends "
+                    "on it. Give --time-format, such as '%d/%m/%Y %H:%M', or order by row with --column time=."
+                )
+
+    def seconds(self, value: Any) -> float:
+        if says_nothing(value):
+            raise ValueError("the time is empty. To order messages by row, give --column time=")
+        try:
+            return self._seconds(value)
+        except (ValueError, OverflowError):
+            raise ValueError(
+                f"{shown(value)} is no time in the form of the others. Give --time-format, or order by row with "
+                "--column time="
+            ) from None
+
+    def _seconds(self, value: Any) -> float:
+        text = str(value).strip()
+        if self._format and not isinstance(value, date):
+            moment = datetime.strptime(text, self._format)
+        else:
+            with suppress(ValueError):
+                if math.isfinite(number := float(text.replace(",", "."))):
+                    return number
+            moment = self._moment(re.sub("[年月]", "-", text).replace("日", " "))
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+    def _moment(self, text: str) -> datetime:
+        with suppress(ValueError):
+            return datetime.fromisoformat(text)
+        numeric = _NUMERIC_DATE.search(text)
+        if numeric and int(numeric[3 if self._day_first else 1]) > 12:  # dateutil would silently swap them
+            raise ValueError(text)
+        return parser.parse(text, dayfirst=bool(numeric) and self._day_first, default=datetime(2000, 1, 1))

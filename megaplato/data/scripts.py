@@ -1,0 +1,17 @@
+"""Chinese, which has no spaces between its words."""
+
+import re
+
+HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+CHINESE = f"{HAN}\u2e80-\u33ff\uff00-\uffef“”‘’…—"  # with its punctuation
+
+_HAN = re.compile(f"[{HAN}]")
+_SPACE_BESIDE_CHINESE = re.compile(f"(?<=[{CHINESE}]) | (?=[{CHINESE}])")
+
+
+def han_count(text: str) -> int:
+    return 0 if text.isascii() else len(_HAN.findall(text))
+
+
+def without_spaces_in_chinese(text: str) -> str:
+    return _SPACE_BESIDE_CHINESE.sub("", text) if _HAN.search(text) else text
