@@ -13,6 +13,7 @@ import torch
 
 from megaplato.data.chitchat import read_chitchat
 from megaplato.data.preparing.prepare import prepare
+from megaplato.data.tokenizers.lossless import DEFAULT_SIZE
 from megaplato.model.spec import ModelSpec
 from megaplato.parallel.grid import Layout
 from megaplato.training.compose import compose_config
@@ -55,7 +56,7 @@ def measure(layout: Layout, corpus: Path, run: Path) -> None:
     peak_of([*launcher, f"--master_port={port}", "--module", "megaplato", "train", *overrides])
     measured = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["perf/peak_memory_gb"]
     config = compose_config(overrides)
-    spec = ModelSpec.of(config.model, config.data.layout, None, config.objective)
+    spec = ModelSpec.of(config.model, config.data.layout, DEFAULT_SIZE, config.objective)
     planned = estimate_memory(config, spec, layout, "cpu", torch.float32).total / GB
     print(f"{layout!s:28}{measured:6.2f} GB measured{planned:6.2f} planned ({planned / measured - 1:+.0%})", flush=True)
 

@@ -120,7 +120,7 @@ def data_wait(corpus: Path, run: Path) -> float:
         "log.every=2",
         "valid.samples=8",
     ]
-    command = [Path(sys.executable).with_name("megaplato"), "train", *overrides, "wandb.mode=disabled"]
+    command = [str(Path(sys.executable).with_name("megaplato")), "train", *overrides, "wandb.mode=disabled"]
     subprocess.run([*command, f"data.path={corpus}", f"run.dir={run}"], check=True, capture_output=True)
     lines = [*map(json.loads, (run / "metrics.jsonl").read_text().splitlines())]
     return float(np.mean([line["perf/data_wait"] for line in lines[1:]]))

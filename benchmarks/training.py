@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from bow_head import compare_bow_heads
+from replying import compare_replying
 from stepping import megaplato_steps
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -118,6 +119,7 @@ def main(data: str | None = None) -> None:
         config = compose_config(["model=small", "model.dropout=0.1", "train.batch_tokens=8192", f"data.path={corpus}"])
         compare(config)
         compare_bow_heads(config)
+    compare_replying()
 
 
 if __name__ == "__main__":

@@ -139,6 +139,8 @@ class CurriculumConfig:
 class ValidConfig:
     every: int = _at_least(1, 500)
     samples: int | None = _at_least(1, 10_000)
+    replies: int = _at_least(0, 4)
+    prompts: list[str] = field(default_factory=list)
 
 
 @dataclass

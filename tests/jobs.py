@@ -48,7 +48,14 @@ SMALL_RUN = [
     *("data.max_context=64", "data.max_response=24", "train.batch_tokens=700", "train.micro_tokens=200"),
     # The key bias has a true gradient of 0, and with a smaller epsilon Adam would blow its rounding noise up.
     *("train.steps=6", "train.lr=3e-3", "train.warmup=2", "train.adam_eps=1e-5"),
-    *("log.every=1", "valid.every=3", "valid.samples=20", "checkpoint.every=3", "wandb.mode=disabled"),
+    *(
+        "log.every=1",
+        "valid.every=3",
+        "valid.samples=20",
+        "valid.replies=0",
+        "checkpoint.every=3",
+        "wandb.mode=disabled",
+    ),
     *("parallel.timeout=60", *RELEASING),
 ]
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from megaplato.cli import data, importing, models, plan, train
+from megaplato.cli import chat, data, importing, models, plan, train
 from megaplato.cli.failures import reporting_failures
 
 app = typer.Typer(
@@ -16,7 +16,10 @@ app.command()(data.convert)
 app.command()(data.prepare)
 app.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)(train.train)
 app.command()(plan.plan)
-app.command()(models.chat)
+app.command()(chat.chat)
+app.command()(chat.self_chat)
+app.command()(models.generate)
+app.command()(models.evaluate)
 app.command()(models.score)
 app.command()(models.export)
 app.add_typer(importing.app, name="import")

@@ -57,11 +57,12 @@ class Batch:
     targets: Bags  # for each sample of the last pass, the tokens that its predictors predict
     uniform: Tensor | None = None  # Gumbel-softmax's noise. With none, z is the posterior's likeliest value
     labels: Tensor | None = None  # 1 for a true pair and 0 for a false one
+    z: Tensor | None = None  # to write from, in place of the posterior's
 
     def to(self, device: torch.device) -> Self:
         targets = self.targets.to(device, non_blocking=True)
-        uniform, labels = (x if x is None else x.to(device, non_blocking=True) for x in (self.uniform, self.labels))
-        return type(self)(tuple(each.to(device) for each in self.passes), targets, uniform, labels)
+        rest = (x if x is None else x.to(device, non_blocking=True) for x in (self.uniform, self.labels, self.z))
+        return type(self)(tuple(each.to(device) for each in self.passes), targets, *rest)
 
 
 def generation_batch(samples: Sequence[Sample]) -> Batch:

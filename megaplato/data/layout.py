@@ -42,6 +42,14 @@ class Sample(NamedTuple):
     def without_last(self) -> "Sample":
         return Sample.of((row[:-1] for row in self.rows), self.prefix)
 
+    def with_reply(self, pieces: Sequence[int]) -> "Sample":
+        """Its own reply gives way to `pieces`. The token after them is only a place for a label."""
+        at, count = self.prefix, len(pieces) + 1
+        tokens, types, positions, roles, turns = (row[: at + 1] for row in self.rows)
+        later = list(range(positions[at] + 1, positions[at] + 1 + count))
+        types, roles, turns = (row + row[at:] * count for row in (types, roles, turns))
+        return Sample([*tokens, *pieces, tokens[at]], types, positions + later, roles, turns, at)
+
     def with_slot(self, token: int) -> "Sample":
         """With one more place in the prefix, for z or [M].
 

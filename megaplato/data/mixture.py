@@ -128,6 +128,10 @@ class Mixture:
     def pieces(self, reply: int) -> list[int]:
         return self.corpora[reply >> _NODE_BITS].pieces(reply & _NODE_MASK)
 
+    def turn_before(self, reply: int) -> str:
+        corpus = self.corpora[reply >> _NODE_BITS]
+        return self.tokenizer.decode(corpus.pieces(corpus.nodes["parent"][reply & _NODE_MASK]))
+
     def sample(self, reply: int, layout: SampleLayout, text_of: int | None = None) -> Sample | None:
         pieces = None if text_of is None else self.pieces(text_of)
         return self.corpora[reply >> _NODE_BITS].sample(reply & _NODE_MASK, layout, pieces)

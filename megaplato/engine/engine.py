@@ -1,7 +1,9 @@
 """One rank's part of a model, with its optimiser, inside a DeepSpeed engine."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import deepspeed
@@ -11,6 +13,7 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from torch import Tensor, nn
 
 from megaplato.config import Config
+from megaplato.data.batch import Batch
 from megaplato.data.loader import Step
 from megaplato.engine import internals
 from megaplato.engine.optimizer import build_optimizer
@@ -116,9 +119,31 @@ class Engine:
             MicroBatch(batch.to(device), dropout.at(number), per_target, per_sample, tally)
             for number, batch in step.batches.items()
         ]
+        self._pass(micros)
+        return tally
+
+    @torch.no_grad()
+    def last_logits(self, batches: Sequence[Batch]) -> Tensor:
+        """The whole vocabulary's, at each sample's last target. All ranks give the same batches."""
+        device, sizes = self._grid.device, [len(batch.targets) for batch in batches]
+        found = torch.zeros(sum(sizes), self.model.spec.vocab_size, device=device)
+
+        def observe(rows: Tensor, ends: Tensor, logits: Tensor) -> None:
+            rows[:, self.model.tokens.ids.start : self.model.tokens.ids.stop] = logits[ends - 1]
+
+        one, tally = torch.ones((), device=device), Tally(self.objective.sums, device)
+        micros = [
+            MicroBatch(batch.to(device), NO_DROPOUT, one, one, tally, partial(observe, rows, batch.targets.offsets[1:]))
+            for batch, rows in zip(batches, found.split(sizes), strict=True)
+        ]
+        self._pass(micros)
+        dist.all_reduce(found)  # over the replicas too, so that no rounding can part their ways
+        return found / self._grid.layout.dp
+
+    def _pass(self, micros: Sequence[MicroBatch]) -> None:
         if self._pipeline:
             self._pipeline.run(micros)
-            return tally
+            return
         for micro in micros:
             x, losses = None, []
             for lap in range(self.model.spec.objective.laps):
@@ -126,7 +151,6 @@ class Engine:
                 losses += [] if loss is None else [loss]
             if torch.is_grad_enabled():
                 self._deepspeed.backward(sum(losses))
-        return tally
 
     def _total(self, tally: Tally) -> Sums:
         dist.all_reduce(tally.values)

@@ -11,8 +11,6 @@ from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.parallel.grid import Layout
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 _BATCH = "set train.batch_tokens and train.micro_tokens"
 # Settings that would silently change the result, or break checkpoints.
 _REFUSED = {

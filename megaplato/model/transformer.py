@@ -65,6 +65,11 @@ class Transformer(nn.Module):
         elif spec.objective.name == "coherence":
             self.coherence = CoherenceHead(spec)
 
+    @property
+    def device(self) -> torch.device:
+        """Of the tables and heads."""
+        return self.tokens.weight.device
+
     def embed(self, ids: Tensor, dropout: Dropout, slots: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """`slots` are rows, and the vectors (z or [M]) that they get in place of the tables' sum."""
         tokens, types, positions, roles, turns = ids

@@ -15,6 +15,7 @@ from megaplato.parallel.layers import placements
 from megaplato.seeds import derive_seed
 
 Weights = Callable[[str], Tensor]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def parameter_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
@@ -56,10 +57,10 @@ class StoredModel:
             raise UserError(f"The tensor {name} has the shape {tuple(tensor.shape)}, and the model needs {shape}.")
         return tensor
 
-    def build(self) -> Transformer:
-        """The whole model on the CPU, in float32."""
+    def build(self, place: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor.float()) -> Transformer:
+        """The whole model: on the CPU in float32, or wherever `place` puts each tensor."""
         with torch.device("meta"):
             model = Transformer(self.spec)
-        state = {name: self.read(name, placement.whole).float() for name, placement in placements(model).items()}
+        state = {name: place(name, self.read(name, box.whole)) for name, box in placements(model).items()}
         model.load_state_dict(state, assign=True)
         return model

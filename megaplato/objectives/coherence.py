@@ -36,6 +36,6 @@ class Coherence(Objective):
         return {"loss": coherence + mlm, "coherence_loss": coherence, "mlm_loss": mlm, "coherence_accuracy": accuracy}
 
     def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[dict[str, Any]]:
-        batch = coherence_batch(samples, [1] * len(samples), [{}] * len(samples))
+        batch = coherence_batch(samples, [1] * len(samples), [{}] * len(samples)).to(model.device)
         logits = self.class_logits(model, batch, self.states(model, batch))
         return [{"coherence": value} for value in logits.softmax(1)[:, 1].tolist()]

@@ -33,6 +33,6 @@ class Generation(Objective):
         return {"loss": nll, "perplexity": perplexity(nll)}
 
     def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[dict[str, Any]]:
-        batch = generation_batch(samples)
+        batch = generation_batch(samples).to(model.device)
         found = target_log_probabilities(model, batch, self.states(model, batch))
         return [{"token_logprobs": values} for values in by_sample(batch, found)]

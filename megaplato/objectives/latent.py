@@ -34,6 +34,11 @@ def choose_z(logits: Tensor, uniform: Tensor | None) -> Tensor:
     return ((logits + gumbel) / _TEMPERATURE).softmax(1)
 
 
+def latents_in_use(counts: Sequence[float], latents: int) -> int:
+    """From how often each value was the likeliest."""
+    return sum(count >= _IN_USE * sum(counts) / latents for count in counts)
+
+
 class Latent(Objective):
     """PLATO-2 stage 2.1: NLL + BOW, each a mean over tokens."""
 
@@ -64,7 +69,7 @@ class Latent(Objective):
         micro.tally.add("entropy", torch.special.entr(logits.detach().softmax(1)).sum())
         micro.tally.add("samples", len(logits))
         micro.tally.add("z0", choose_z(logits, None).sum(0))
-        return choose_z(logits, micro.batch.uniform).to(states.dtype)
+        return (choose_z(logits, micro.batch.uniform) if micro.batch.z is None else micro.batch.z).to(states.dtype)
 
     def _summed_losses(self, model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
         logits = self.bow_logits(model, states.index_select(0, micro.batch.passes[1].summaries))
@@ -80,16 +85,26 @@ class Latent(Objective):
             "bow_loss": bow,
             "posterior_perplexity": perplexity(nll),  # optimistic: z has read the reply
             "posterior_entropy": sums["entropy"] / sums["samples"],
-            "latents_in_use": sum(sums[f"z{z}"] >= _IN_USE * sums["samples"] / latents for z in range(latents)),
+            "latents_in_use": latents_in_use([sums[f"z{z}"] for z in range(latents)], latents),
         }
 
     def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[dict[str, Any]]:
-        batch = latent_batch(samples, [sample.without_last() for sample in samples], None, mask)
+        batch = latent_batch(samples, [sample.without_last() for sample in samples], None, mask).to(model.device)
         return self._scores(model, batch, self.states(model, batch))
+
+    def marginal_log_probabilities(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
+        """Of each whole reply, when every z is as likely as the others."""
+        batch, weight = latent_batch(samples, [], None, mask).to(model.device), model.latents.weight
+        sums = []
+        for z in torch.eye(len(weight), dtype=weight.dtype, device=weight.device):
+            found = target_log_probabilities(model, batch, self.states(model, batch, 1, z.expand(len(samples), -1)))
+            sums.append([*map(math.fsum, by_sample(batch, found))])
+        return (torch.tensor(sums, dtype=torch.float64).logsumexp(0) - math.log(len(weight))).tolist()
 
     def _scores(self, model: Transformer, batch: Batch, recognised: Tensor) -> list[dict[str, Any]]:
         logits = self.posterior_logits(model, recognised)
-        found = target_log_probabilities(model, batch, self.states(model, batch, 1, choose_z(logits, None)))
+        z = choose_z(logits, None).to(recognised.dtype)
+        found = target_log_probabilities(model, batch, self.states(model, batch, 1, z))
         rows = zip(by_sample(batch, found), logits.softmax(1).tolist(), strict=True)
         return [{"token_logprobs": values, "posterior": posterior} for values, posterior in rows]
 
@@ -129,10 +144,15 @@ class Plato(Latent):
         }
 
     def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[dict[str, Any]]:
-        batch = latent_batch(samples, samples, None, mask)
+        batch = latent_batch(samples, samples, None, mask).to(model.device)
         recognised = self.states(model, batch)
-        rows = zip(self._scores(model, batch, recognised), model.selection(recognised).sigmoid(), strict=True)
+        rows = zip(self._scores(model, batch, recognised), model.selection(recognised).float().sigmoid(), strict=True)
         return [scores | {"coherence": float(coherence)} for scores, coherence in rows]
+
+    def coherences(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
+        """The first lap is enough."""
+        batch = latent_batch([], samples, None, mask).to(model.device)
+        return model.selection(self.states(model, batch))[:, 0].float().sigmoid().tolist()
 
 
 def collapse(metrics: dict[str, float], latents: int) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ class MicroBatch(NamedTuple):
     per_target: Tensor
     per_sample: Tensor
     tally: Tally
+    observe: Callable[[Tensor], None] | None = None  # is shown the logits
 
 
 class Backends(NamedTuple):
@@ -59,6 +60,10 @@ class Objective(ABC):
     def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[dict[str, Any]]:
         """What a whole model makes of each sample's reply."""
 
+    def coherences(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
+        """How likely each pair is to be a true one, if the objective has false pairs."""
+        return [each["coherence"] for each in self.score(model, samples, mask)]
+
     def slots(self, model: Transformer, part: Pass, lap: int, z: Tensor | None) -> tuple[Tensor, Tensor] | None:
         return None
 
@@ -76,20 +81,24 @@ class Objective(ABC):
             packing = part.read_packing if layer == self.spec.layers - 1 else part.packing
             # Tensor-parallel ranks hold different heads, so their masks differ here.
             seed = dropout.at(layer, "weights", model.tp.rank).seed
-            return attention(q, k, v, packing, dropout.rate, seed, self.backends.attention)
+            return attention(q, k, v, packing.to(q.device), dropout.rate, seed, self.backends.attention)
 
         if layers.start == 0:
             x = model.embed(part.ids, dropout, self.slots(model, part, lap, x))
         return model.transform(x, layers, attend, part.read_rows, dropout)
 
 
-def target_log_probabilities(model: Transformer, batch: Batch, states: Tensor) -> Tensor:
+def target_log_probabilities(
+    model: Transformer, batch: Batch, states: Tensor, observe: Callable[[Tensor], None] | None = None
+) -> Tensor:
     logits = model.logits(states.index_select(0, batch.passes[-1].predictors))
+    if observe:
+        observe(logits)
     return model.tokens.log_probabilities(logits, batch.targets.ids)
 
 
 def tallied_nll(model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
-    nll = -target_log_probabilities(model, micro.batch, states).sum()
+    nll = -target_log_probabilities(model, micro.batch, states, micro.observe).sum()
     micro.tally.add("nll", nll)
     micro.tally.add("targets", len(micro.batch.targets.ids))
     return nll

@@ -8,9 +8,9 @@ import torch
 
 from megaplato.config import Config
 from megaplato.engine.job import Job
-from megaplato.engine.settings import DTYPES
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
+from megaplato.model.weights import DTYPES
 from megaplato.objectives.objective import Backends
 from megaplato_kernels.attention.check import fused_fault as attention_fault
 from megaplato_kernels.backends import Backend

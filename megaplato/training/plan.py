@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from megaplato.config import Config
-from megaplato.engine.settings import DTYPES
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import parameter_count
+from megaplato.model.weights import DTYPES, parameter_count
 from megaplato.training.layouts import layouts, ways_to_save_memory
 from megaplato.training.memory import GB, estimate_memory
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Self
@@ -11,12 +11,14 @@ from rich import progress
 
 from megaplato.config import Config
 from megaplato.terminal import console
+from megaplato.training.examples import Example
 from megaplato.training.run_folder import MetricsFile
 from megaplato.training.wandb_log import WandbLog
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
+_SHOWN_CHARACTERS = 80
 
 
 class Tracker:
@@ -39,14 +41,14 @@ class Tracker:
             self._bar.stop()
         self._wandb.close(failed=kind is not None)
 
-    def advance(self, step: int, metrics: Mapping[str, float]) -> None:
+    def advance(self, step: int, metrics: Mapping[str, float], replies: Sequence[Example]) -> None:
         """After every step. `metrics` is empty between the steps that are logged."""
         now = time.monotonic()
         steps = max(self._steps, step)  # a run that is counted in epochs has only an estimate
         left = timedelta(seconds=round((now - self._started) / (step - self._first_step) * (steps - step)))
         if metrics:
             self.metrics.add({"step": step, **metrics})
-            self._wandb.add({"step": step, **metrics})
+            self._wandb.add({"step": step, **metrics}, replies)
             self._status = f"loss {metrics['train/loss']:.3f}, {metrics['perf/tokens_per_s']:,.0f} tokens/s, "
         line = f"step {step}/{steps}: {self._status}{left} left"
         self._bar.update(self._task, completed=step, description=line)
@@ -56,3 +58,5 @@ class Tracker:
         valid = [(key.removeprefix("valid/"), value) for key, value in metrics.items() if key.startswith("valid/")]
         if valid:
             log.info("step %d, validation: %s", step, ", ".join(f"{k.replace('_', ' ')} {v:.4g}" for k, v in valid))
+        for prompt, reply in replies:
+            log.info("  %r -> %r", prompt[-_SHOWN_CHARACTERS:], reply)

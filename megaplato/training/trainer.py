@@ -20,6 +20,7 @@ from megaplato.model.dropout import Dropout
 from megaplato.objectives.latent import collapse
 from megaplato.objectives.tally import Sums
 from megaplato.training.data import RunData
+from megaplato.training.examples import Examples
 from megaplato.training.hardware import peak_memory
 from megaplato.training.memory import GB
 from megaplato.training.schedules import learning_rate
@@ -60,6 +61,7 @@ class Trainer:
         """Trains to the end, or until asked to stop. Either way the last step is saved."""
         config, progress = self.config, self.progress
         speed, saved_step, is_owed = _Speed(), progress.step, False
+        examples = Examples(config, self.data.valid)
         with closing(built_ahead(self.data.train.steps(progress.position, self.data.end))) as steps:
             while not (self.data.is_done(self.progress) or self._asked_to_stop()):
                 started = time.perf_counter()
@@ -71,8 +73,9 @@ class Trainer:
                 metrics = self._train(step)
                 speed.add(step.tokens, time.perf_counter() - started, waited)
 
+                replies = []
                 if self._is_due(config.valid.every):
-                    metrics |= self._validate()
+                    metrics, replies = metrics | self._validate(), examples.write(self.engine)
                     self._warn_of_collapse(metrics)
                 losses = metrics["train/loss"], metrics.get("valid/loss", 0.0)
                 if self._is_due(config.log.every) or "valid/loss" in metrics or progress.step == 1:
@@ -80,7 +83,7 @@ class Trainer:
                 else:
                     metrics = {}
                 if self.tracker:
-                    self.tracker.advance(progress.step, metrics)
+                    self.tracker.advance(progress.step, metrics, replies)
                 self._stop_if_diverged(losses)
                 # While steps fail, the weights may be ruined, and saving them would push out the good checkpoints.
                 is_owed = is_owed or self._is_due(config.checkpoint.every)

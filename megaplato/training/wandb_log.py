@@ -4,7 +4,7 @@ import logging
 import os
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 from megaplato.config import Config
 
 log = logging.getLogger(__name__)
+
+REPLIES = "valid/replies"
 
 
 class WandbLog:
@@ -52,10 +54,14 @@ class WandbLog:
         upload = shlex.join(["wandb", "sync", str(Path(self._run.dir).parent)])
         log.info("W&B: %s", self._run.url if mode == "online" else f"offline. To upload later: {upload}")
 
-    def add(self, metrics: Mapping[str, float]) -> None:
+    def add(self, metrics: Mapping[str, float], replies: Sequence[tuple[str, str]]) -> None:
         try:
             if self._run:
-                self._run.log(dict(metrics))
+                import wandb
+
+                rows = [[metrics["step"], *example] for example in replies]
+                table = {REPLIES: wandb.Table(["step", "prompt", "reply"], rows)} if rows else {}
+                self._run.log({**metrics, **table})
         except Exception as error:
             log.warning("W&B failed, and is off for the rest of this job: %s", error)
             self._run = None

@@ -113,6 +113,7 @@ def test_lccc(read):
 
 def test_knovers_tokenized_and_numerical_forms(read):
     tokenizer, records = knover_tokenizer(), reference_json("xl/expected.json")["records"]
+    del records[2]  # its knowledge is cut inside a word
     keys = "token_ids", "type_ids", "pos_ids", "role_ids"
     content = "".join(";".join(" ".join(map(str, record[key])) for key in keys) + "\n" for record in records)
     messages = read(content, tokenizer=tokenizer)

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+from megaplato.inference.decoding import sample_reply
 
 from fixtures import REFERENCE, knover_corpus, knover_model, loss_and_metrics, reference_json, samples_of
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout, TrainConfig
 from megaplato.data.batch import coherence_batch, latent_batch
 from megaplato.data.layout import Sample
-from megaplato.data.pairs import replies_in
 from megaplato.data.preparing.files import Files
 from megaplato.data.tokenizers.hugging_face import BertTokenizer
+from megaplato.data.utterances import entries_in
 from megaplato.engine.optimizer import build_optimizer
-from megaplato.inference.decoding import sample_reply
 from megaplato.interop.knover import knover_name
 from megaplato.model.folder import write_model
 from megaplato.model.spec import ModelSpec
@@ -145,7 +145,7 @@ def plato():
 
 def plato_samples(plato):
     messages = Files([REFERENCE / "plato1/input.txt"])
-    return [sample for _, sample in replies_in(messages, plato.spec.layout, plato.tokenizer)]
+    return [e.utterance.sample(plato.spec.layout, plato.tokenizer) for e in entries_in(messages) if e.is_target]
 
 
 def test_plato_ids(plato):

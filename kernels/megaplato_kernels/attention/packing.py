@@ -39,6 +39,8 @@ class Packing:
         return cls(tuple(spans), torch.tensor(spans, dtype=torch.int32).view(len(spans), len(Span._fields)))
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
+        if device == self.table.device:  # and keeps its cached biases
+            return self
         return type(self)(self.spans, self.table.to(device, non_blocking=non_blocking))
 
     @cached_property

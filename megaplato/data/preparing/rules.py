@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from megaplato.data.readers.encodings import decoded
+from megaplato.data.readers.encodings import listed_in
 from megaplato.errors import UserError
 
 _LISTS = ("words", "bots", "forums")
@@ -43,8 +43,7 @@ def _parsed(name: str, value: str) -> Any:
     if value == "off":
         return None
     if name in _LISTS:
-        lines = "".join(decoded(iter([Path(value).expanduser().read_bytes()]), None, value)).splitlines()
-        return tuple(line.strip().lower() for line in lines if line.strip())
+        return tuple(entry.lower() for entry in listed_in(Path(value)))
     if name == "strings":
         return tuple(filter(None, value.lower().split(",")))
     if name == "urls":

@@ -91,7 +91,9 @@ def _facts(attributes: Any) -> tuple[str, ...]:
 
 def _parents(relations: Any, turns: int) -> dict[int, str]:
     """Molweni's links. Of several parents, the latest counts."""
-    links = [(as_object("a relation", each).get("x"), each.get("y")) for each in as_list("relations", relations)]
+    links: list[Any] = [
+        (as_object("a relation", each).get("x"), each.get("y")) for each in as_list("relations", relations)
+    ]
     if broken := [link for link in links if not all(isinstance(end, int) and 0 <= end < turns for end in link)]:
         raise ValueError(f"the relation {shown(broken[0])} does not link two of the {turns} turns")
     return {child: str(parent + 1) for parent, child in sorted(links)}

@@ -79,7 +79,7 @@ def fields_of(names: Collection[str], given: Columns, needs_replies: bool) -> tu
 
 
 def find_columns(names: Collection[str], fields: tuple[str, ...], given: Columns, source: str) -> Columns:
-    columns = {}
+    columns: Columns = {}
     for field, wanted in given.items():
         matches = [name for name in names if plain(name) == plain(wanted)]
         if wanted and (not matches or field not in fields):

@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterator
 from itertools import chain
+from pathlib import Path
 
 from megaplato.errors import UserError
 
@@ -39,6 +40,12 @@ def decoded(blocks: Iterator[bytes], encoding: str | None, name: str) -> Iterato
             decoder = codecs.getincrementaldecoder(_guess(block, name))("surrogateescape")
         yield line_ends.decode(decoder.decode(block) if decoder else block.decode("ascii"))
     yield line_ends.decode(decoder.decode(b"", final=True) if decoder else "", final=True)
+
+
+def listed_in(path: Path) -> list[str]:
+    """The entries of a small file that has one on each line."""
+    text = "".join(decoded(iter([path.expanduser().read_bytes()]), None, str(path)))
+    return [line.strip() for line in text.encode(errors="replace").decode().split("\n") if line.strip()]
 
 
 def _utf16(block: bytes) -> str | None:

@@ -1,0 +1,138 @@
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from megaplato.cli.decoding import Inference, Model, inference_options
+from megaplato.cli.groups import print_line, with_options
+from megaplato.data.message import Message
+from megaplato.errors import UserError
+from megaplato.terminal import console, printable
+
+if TYPE_CHECKING:
+    from megaplato.inference.responder import Candidate, Responder
+
+_COMMANDS = """\
+/undo        take back your last turn, and any reply to it
+/reset       start a new dialogue
+/candidates  show the last reply's candidates, with their scores
+/as NAME     speak as someone else, in a dialogue of several
+/add TEXT    say something and get no reply
+/quit        or Ctrl-D. To begin a turn with /, type //"""
+_BOT = ""  # a speaker that /as cannot name
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+@dataclass
+class _Chat:
+    responder: "Responder"
+    persona: list[str]
+    knowledge: list[str]
+    shows_candidates: bool
+    speaker: str = "you"
+    turns: list[tuple[str, str]] = field(default_factory=list)
+    candidates: list["Candidate"] = field(default_factory=list)
+
+    def take(self, line: str) -> None:
+        command, _, rest = line.partition(" ")
+        if not line.startswith("/") or line.startswith("//"):
+            self.turns.append((self.speaker, line.removeprefix("/")))
+            self._reply()
+        elif command == "/add" and rest.strip():
+            self.turns.append((self.speaker, rest.strip()))
+        elif command == "/as" and rest.strip():
+            self.speaker = rest.strip()
+        elif line in ("/undo", "/reset"):
+            last = max((at for at, (speaker, _) in enumerate(self.turns) if speaker != _BOT), default=0)
+            self.turns, self.candidates = self.turns[: last if line == "/undo" else 0], []
+            console.print(f"The dialogue has {len(self.turns)} turn(s).")
+        elif line == "/candidates":
+            self._show_candidates()
+        else:
+            console.print(_COMMANDS)
+
+    def _reply(self) -> None:
+        from megaplato.inference.chatbot import request_for
+
+        (found,) = self.responder.candidates([request_for(self.turns, _BOT, self.persona, self.knowledge)])
+        self.candidates = sorted(found, key=lambda candidate: -candidate.score)
+        self.turns.append((_BOT, self.candidates[0].text))
+        if self.shows_candidates:
+            self._show_candidates()
+        print_line("bot> " * sys.stdin.isatty() + _one_line(self.candidates[0].text))
+
+    def _show_candidates(self) -> None:
+        if not self.candidates:
+            console.print("There is no reply yet.")
+        for candidate in self.candidates:
+            z = "" if candidate.z is None else f"  z={candidate.z:<2}"
+            print_line(f"{candidate.score:10.3f}{z}  {_one_line(candidate.text)}")
+
+    def lines(self) -> Iterator[str]:
+        if not sys.stdin.isatty():
+            yield from (line.decode("utf-8-sig", errors="replace") for line in sys.stdin.buffer)
+            return
+        import readline  # noqa: F401  (gives `input` history and line editing)
+
+        console.print("/help lists the commands, and Ctrl-D ends the chat.")
+        with contextlib.suppress(EOFError, KeyboardInterrupt):
+            while True:
+                yield input(f"{printable(self.speaker)}> ")
+        console.print()
+
+
+@with_options(inference=inference_options)
+def chat(
+    model: Model,
+    inference: Inference,
+    persona: Annotated[list[str] | None, Option(metavar="TEXT", help="A sentence about the bot. Repeatable.")] = None,
+    knowledge: Annotated[list[str] | None, Option(metavar="TEXT", help="A fact for it to use. Repeatable.")] = None,
+    show_candidates: Annotated[bool, Option("--show-candidates", help="Print them before each reply.")] = False,
+) -> None:
+    """Talk to a model. Each line of input gets one line in reply."""
+    session = _Chat(inference.open(model), persona or [], knowledge or [], show_candidates)
+    if (persona or knowledge) and not session.responder.generator.spec.layout.max_knowledge:
+        console.print(
+            "This model has no place for knowledge, so the sentences open its context, and get up to half of it."
+        )
+    for line in map(str.strip, session.lines()):
+        if line == "/quit":
+            return
+        session.take(line)
+        sys.stdout.flush()
+
+
+@with_options(inference=inference_options)
+def self_chat(
+    model: Model,
+    inference: Inference,
+    topic: Annotated[list[str] | None, Argument(metavar="[TOPIC]...", help="Opening lines. Default: Hi!")] = None,
+    topics: Annotated[Path | None, Option(metavar="FILE", help="A file with an opening line on each line.")] = None,
+    rounds: Annotated[int, Option(min=1, help="Of two turns each, after the opening.")] = 5,
+    as_json: Annotated[bool, Option("--json", help="Print the native format.")] = False,
+) -> None:
+    """Let a model talk to itself."""
+    from megaplato.data.readers.encodings import listed_in
+    from megaplato.inference.chatbot import request_for
+    from megaplato.inference.responder import best
+
+    if not (openings := [*(topic or ()), *(listed_in(topics) if topics else ())]) and topics:
+        raise UserError(f"{topics} has no topics.")
+    responder, dialogues = inference.open(model), [[opening] for opening in openings or ["Hi!"]]
+    for _ in range(2 * rounds):
+        requests = [request_for(turns, None, (), ()) for turns in dialogues]
+        for turns, found in zip(dialogues, responder.candidates(requests), strict=True):
+            turns.append(best(found).text)
+    for thread, turns in enumerate(dialogues, 1):
+        if thread > 1 and not as_json:
+            print_line("")
+        for number, text in enumerate(turns):
+            message = Message(str(thread), str(number + 1), str(number) if number else None, "AB"[number % 2], text)
+            print_line(message.to_json() if as_json else f"{message.speaker}: {_one_line(text)}")

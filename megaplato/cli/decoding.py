@@ -1,0 +1,52 @@
+"""The options of every command that runs a model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from megaplato.inference.responder import Responder
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="A model folder, a run folder or a checkpoint.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the visible GPUs, if any.")]
+Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: fp32 on a CPU, half precision on a GPU.")]
+
+
+@dataclass(frozen=True)
+class Inference:
+    ranker: Path | None
+    device: str | None
+    dtype: str | None
+    decoding: dict[str, Any]
+
+    def open(self, model: Path) -> "Responder":
+        from megaplato.inference.responder import Responder
+
+        return Responder.open(model, self.ranker, self.device, self.dtype, **self.decoding)
+
+
+def inference_options(
+    strategy: Annotated[str | None, Option(help="greedy, topk, topp or beam. Default: the model's own.")] = None,
+    top_k: Annotated[int | None, Option(help="Draw from this many of the likeliest tokens. Default: 10.")] = None,
+    top_p: Annotated[float | None, Option(help="Draw from this much of the probability. Default: 0.9.")] = None,
+    beams: Annotated[int | None, Option(help="The width of a beam search. Default: 10; 5 for PLATO.")] = None,
+    samples: Annotated[int | None, Option(help="Candidates to draw. Default: 20, or 1 for each z.")] = None,
+    temperature: Annotated[float | None, Option(help="Default: 1.")] = None,
+    min_tokens: Annotated[int | None, Option(help="The shortest reply. Default: 1.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The longest, within the model's limit. Default: 64.")] = None,
+    length_penalty: Annotated[
+        float | None, Option(help="Score by the sum over ((5 + length) / 6) to this power. Default: by the mean.")
+    ] = None,
+    block_ngrams: Annotated[int | None, Option(metavar="N", help="Never repeat N tokens in a row.")] = None,
+    repetition_penalty: Annotated[
+        bool | None, Option(help="Rank last what repeats a trigram or never ends. Default: on, but for PLATO.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="Makes the replies repeatable.")] = None,
+    ranker: Annotated[Path | None, Option(metavar="MODEL", help="An evaluator to rank the candidates.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> Inference:
+    decoding = dict(locals())
+    return Inference(decoding.pop("ranker"), decoding.pop("device"), decoding.pop("dtype"), decoding)

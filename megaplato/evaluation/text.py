@@ -1,0 +1,69 @@
+"""Metrics on the words of replies. A Chinese character is a word."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from statistics import fmean
+
+from sacrebleu import BLEU
+
+from megaplato.data.scripts import HAN, han_count
+
+Words = Sequence[str]
+
+_LETTERS = f"[^\\W{HAN}]+"
+_WORD = re.compile(f"{_LETTERS}(?:[-']{_LETTERS})*|\\S")
+_SPLIT_CONTRACTION = re.compile(r" ?' ?(?=(?:s|t|m|d|re|ve|ll)\b)")
+
+
+def words_of(text: str) -> list[str]:
+    """As in PLATO's scripts: lower-cased, with punctuation apart, but hyphens and contractions joined."""
+    return _WORD.findall(_SPLIT_CONTRACTION.sub("'", text.lower().replace("’", "'")))
+
+
+def _ngrams(words: Words, size: int) -> list[tuple[str, ...]]:
+    return [tuple(words[at : at + size]) for at in range(len(words) - size + 1)]
+
+
+def bleu(replies: Sequence[str], references: Sequence[str], order: int) -> float:
+    """sacreBLEU's corpus score, from 0 to 100, ignoring case."""
+    tokenize = "zh" if any(map(han_count, references)) else "13a"
+    metric = BLEU(lowercase=True, force=True, tokenize=tokenize, max_ngram_order=order)
+    return metric.corpus_score(replies, [references]).score
+
+
+def inflated_bleu(reply: Words, reference: Words) -> tuple[float, float]:
+    """BLEU-1 and 2 of one reply as in PLATO's tables, with NLTK 3.4's smoothing method 7. A copy scores 1.33."""
+    precisions = []
+    for size in 1, 2, 3:
+        ours, theirs = Counter(_ngrams(reply, size)), Counter(_ngrams(reference, size))
+        precisions.append((ours & theirs).total() / max(1, ours.total()))
+    if not precisions[0] or len(reply) == 1:
+        return 0.0, 0.0
+    p1, p2, p3 = (found or 1 / (n + 5 / math.log(len(reply))) for n, found in enumerate(precisions))
+    first = (2 * p1 + 1 + p2) / 3
+    second = (first + p2 + p3) / 3
+    brevity = min(1.0, math.exp(1 - len(reference) / len(reply)))
+    return brevity * first, brevity * math.sqrt(first * second)
+
+
+def distinct(replies: Sequence[Words], size: int) -> float:
+    """The share of different n-grams among those of all replies."""
+    ngrams = [ngram for words in replies for ngram in _ngrams(words, size)]
+    return len({*ngrams}) / (len(ngrams) + 1e-5)
+
+
+def knowledge_overlap(replies: Sequence[Words], knowledge: Sequence[Words], stop_words: Collection[str]) -> list[float]:
+    """Recall, precision and F1 of each reply's set of words against its knowledge's, averaged."""
+    rows = []
+    for reply, known in zip(replies, knowledge, strict=True):
+        ours, theirs = ({word for word in words if word not in stop_words} for words in (reply, known))
+        shared = len(ours & theirs)
+        rows.append(
+            [
+                x and x / y
+                for x, y in ((shared, len(theirs)), (shared, len(ours)), (2 * shared, len(ours) + len(theirs)))
+            ]
+        )
+    return [fmean(column) for column in zip(*rows, strict=True)]

@@ -1,0 +1,137 @@
+import io
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from megaplato import Chatbot
+from megaplato.errors import UserError
+from megaplato.inference.chatbot import request_for
+from megaplato.inference.responder import Responder
+
+MAIN = "import sys; sys.modules['deepspeed'] = None; from megaplato.cli import main; main()"
+
+
+@pytest.fixture
+def chat(command, monkeypatch):
+    """The lines that a chat prints, and the samples that its model reads."""
+
+    def run(model, lines, *options):
+        seen, prompts = [], Responder._prompts
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                Responder, "_prompts", lambda *given: (found := prompts(*given), seen.append(found[0].sample))[0]
+            )
+            patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
+            code, output, errors = command("chat", model, "--seed", 1, *options)
+        assert code == 0, errors
+        return output.splitlines(), seen
+
+    return run
+
+
+def test_any_line_gets_one_printable_line_and_deepspeed_is_not_imported(stored_as):
+    lines = b"hello\n\n" + b"far too long " * 500 + "\n你好 🙂 </s>\n".encode() + b"\xff\x00\n"
+    output = subprocess.check_output([sys.executable, "-c", MAIN, "chat", stored_as()], input=lines, timeout=120)
+    assert output.count(b"\n") == 5 and not any(byte < 32 for byte in output.replace(b"\n", b""))
+
+
+def test_a_terminal_has_history(stored_as):
+    ours, theirs = pty.openpty()
+    with subprocess.Popen([sys.executable, "-c", MAIN, "chat", stored_as()], stdin=theirs, stdout=theirs) as process:
+        os.close(theirs)
+        screen = b""
+        for prompts, keys in enumerate([b"ferry\r", b"\x1b[A late\r", b"\x04"], 1):
+            while screen.count(b"you> ") < prompts:
+                screen += os.read(ours, 4096)
+            os.write(ours, keys)
+        assert process.wait(60) == 0 and b"you> ferry late" in screen and screen.count(b"bot> ") == 2
+
+
+def test_help_imports_nothing_slow():
+    script = "import sys, megaplato.cli; sys.exit(bool({'torch', 'numpy', 'duckdb', 'hydra'} & sys.modules.keys()))"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+def test_a_seed_repeats_a_chat(stored_as, chat):
+    lines = ["hi", "and?"]
+    assert chat(stored_as(), lines) == chat(stored_as(), lines) != chat(stored_as(), lines, "--seed", 2)
+
+
+def test_undo_reset_and_candidates(stored_as, chat):
+    (first, second), seen = chat(stored_as(), ["hi", "so"])
+    output, again = chat(stored_as(), ["hi", "no", "/undo", "/what", "so", "/reset", "hi", "/candidates", "/quit", "x"])
+    assert (output[0], output[2], output[3]) == (first, second, first) and again[2:] == seen[::-1]
+    scores = [float(line.split()[0]) for line in output[4:]]
+    assert len(scores) == 20 and scores == sorted(scores, reverse=True) and output[4].endswith(first)
+
+
+def test_named_speakers_get_their_own_roles(stored_as, chat):
+    _, (sample,) = chat(stored_as(), ["/add a", "/as Ben", "/add a", "/as you", "//"])
+    ends = [at for at, token in enumerate(sample.tokens[: sample.prefix]) if token == 2]
+    assert [sample.roles[at] for at in ends] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("room", [0, 20])
+def test_a_persona_reaches_the_model_however_long_the_chat(stored_as, chat, corpus, room):
+    _, seen = chat(stored_as(max_knowledge=room, max_context=48), ["so " * 99, *["and so"] * 6], "--persona", "i ski")
+    for sample in seen:
+        text = corpus.tokenizer.decode(sample.tokens[: sample.prefix])
+        assert (
+            text.endswith("i ski")
+            if room
+            else text.startswith("your persona: i ski so" if sample is seen[0] else "your")
+        )
+        assert (2 in sample.types) == bool(room) and sample.prefix <= 48 + room
+
+
+def test_python(stored_as, chat):
+    bot = Chatbot.load(str(stored_as()), seed=1)
+    assert [" ".join(bot.reply(["hi"]).split())] == chat(stored_as(), ["hi"])[0]
+    assert bot.reply("hi") == bot.reply([("Ann", "hi")], speaker="Bot") == bot.candidates(["hi"])[0][0]
+    greedy = Chatbot.load(stored_as(), strategy="greedy", dtype="bf16")
+    assert greedy.candidates(["yes", "so"]) != greedy.candidates(["no", "so"])
+    with pytest.raises(UserError, match="at least one turn"):
+        request_for([], None, (), ())
+
+
+def test_self_chat_is_each_reply_in_turn(stored_as, command):
+    code, output, _ = command("self-chat", stored_as(), "hi", "so", "--rounds", 2, "--seed", 3, "--json")
+    texts, bot = [json.loads(line)["text"] for line in output.splitlines()], Chatbot.load(stored_as(), seed=3)
+    assert code == 0 and len(texts) == 10 and texts[5] == "so"
+    assert texts[6:] == [bot.reply(texts[5:stop]) for stop in range(6, 10)]
+
+
+def test_generate_goes_on_from_the_last_message(stored_as, command, tmp_path):
+    (tmp_path / "file").write_text("a __eou__ b __eou__ c __eou__\n")
+    bot = Chatbot.load(stored_as(), strategy="greedy")
+    for options, contexts in ((), ["a", "ab"]), (["--next"], ["abc"]):
+        _, output, _ = command("generate", stored_as(), tmp_path / "file", "--strategy", "greedy", *options)
+        assert [json.loads(line)["response"] for line in output.splitlines()] == [bot.reply([*c]) for c in contexts]
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ("--strategy best", "no strategy best"),
+        ("--strategy greedy --top-p 0.5", "belongs to the strategy topp"),
+        ("--beams 2 --samples 3", "draws at random"),
+        ("--temperature 0", "use the strategy greedy"),
+        ("--max-tokens 0", "at least 1"),
+        ("--device cuda:99", "no device cuda:99"),
+        ("--dtype int8", "no dtype int8"),
+        ("--ranker {}", "cannot rank"),
+    ],
+)
+def test_mistakes(stored_as, command, options, complaint):
+    code, _, errors = command("chat", stored_as(), *options.format(stored_as()).split())
+    assert code == 1 and complaint in errors
+
+
+def test_a_damaged_model_is_named(stored_as, command):
+    (path := stored_as()).joinpath("weights-00001.safetensors").write_bytes(b"short")
+    code, _, errors = command("chat", path)
+    assert code == 1 and "is damaged" in errors

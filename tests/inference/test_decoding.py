@@ -1,0 +1,219 @@
+import json
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fixtures import REFERENCE, knover_model, knover_tokenizer, logits_of, random_model, reference_json
+from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
+from megaplato.data.batch import generation_batch, latent_batch
+from megaplato.data.utterances import Utterance
+from megaplato.errors import UserError
+from megaplato.inference.cache import CachedLogits
+from megaplato.inference.options import Decoding
+from megaplato.inference.placement import build_across, cards_of_layers, load
+from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
+from megaplato.inference.responder import Responder, best
+from megaplato.inference.search import Prompt, Search
+from megaplato.model.folder import write_model
+from megaplato.model.spec import ModelSpec
+from megaplato.objectives import objective_of
+
+KNOVERS = {
+    "greedy": "--strategy greedy",
+    "greedy_block2": "--top-k 1 --block-ngrams 2 --min-tokens 4 --temperature 0.7 --length-penalty 0",
+    "beam3_average": "--beams 3",
+    "beam3_penalty": "--strategy beam --beams 3 --length-penalty 0.8",
+}
+CASES = [
+    (name, case) for name in ("stage1", "xl", "latent") for case in reference_json(f"{name}/expected.json")["decoding"]
+]
+DIALOGUES = [["hi"], ["how are you", "fine and you", "what is your major then"], ["no", "so"]]
+STRATEGIES = [
+    Decoding(samples=3),
+    Decoding("topp", samples=2),
+    Decoding("beam", beams=3),
+    Decoding("greedy", block_ngrams=2),
+]
+
+
+def request(texts, knowledge=()):
+    last = None
+    for text in texts:
+        last = Utterance(text, last)
+    return Utterance("", last, knowledge=knowledge)
+
+
+@pytest.mark.parametrize(("name", "case"), CASES)
+@pytest.mark.parametrize("file", ["contexts.tsv", "input.tsv"])
+def test_replies_equal_knovers_with_or_without_the_reference_in_the_file(name, case, file, tmp_path, command):
+    write_model(stored := knover_model(name), tmp_path / "model")
+    options = *KNOVERS[case].split(), "--max-tokens", 12
+    code, output, errors = command("generate", tmp_path / "model", REFERENCE / name / file, *options)
+    assert code == 0 and ("has no evaluator" in errors) == (name == "latent")
+    results = reference_json(f"{name}/expected.json")["decoding"][case]["results"]
+    for line, result in zip(map(json.loads, output.splitlines()), results, strict=True):
+        assert line["response"] == result["best"]
+        for ours, theirs in zip(line["candidates"], result["candidates"], strict=True):
+            assert (
+                ours["text"]
+                == theirs["text"]
+                == stored.tokenizer.decode([i for i in theirs["token_ids"][1:] if i != 2])
+            )
+            assert ours["decode_score"] == pytest.approx(theirs["decode_score"], abs=5e-5)
+            assert ours["score"] == pytest.approx(theirs["ranked_score"], abs=2e-4)
+
+
+def test_penalties_equal_knovers():
+    for case in reference_json("ranking.json"):
+        said, scores = trigrams_of(case["src"].split("[SEP]")), {}
+        for each in case["candidates"]:
+            pieces = [id_ for id_ in each["token_ids"][1:] if id_ != 2]
+            text = knover_tokenizer().decode(pieces)
+            scores[text] = each["decode_score"] - PENALTY * (each["token_ids"][-1] != 2 or repeats(text, pieces, said))
+            assert scores[text] == pytest.approx(each["ranked_score"], abs=2e-4)
+        assert max(scores, key=scores.get) == case["best"]
+    assert repeats("我也很喜欢", [], trigrams_of(["你很喜欢吗"])) and not repeats(
+        "喜欢啊", [], trigrams_of(["你很喜欢吗"])
+    )
+
+
+@pytest.fixture(params=["generation", "latent", "plato"])
+def generator(request, corpus):
+    layout = SampleLayout(24, 10, 12, position_style="relative" if request.param == "generation" else "continuous")
+    if request.param == "plato":
+        layout = replace(layout, style="plato", max_turns=15)
+    stored = random_model(corpus.tokenizer, layout, request.param, roles=3, architecture=layout.style)
+
+    def eager_to_end(name):
+        """So that candidates finish at different steps."""
+        tensor = stored.weights(name)
+        if name == "tokens.weight":
+            tensor[corpus.tokenizer.closing] *= 3
+        return tensor
+
+    return load(replace(stored, weights=eager_to_end), "cpu", None)
+
+
+@pytest.mark.parametrize("decoding", STRATEGIES, ids=lambda decoding: decoding.strategy)
+def test_cached_equals_uncached_and_batched_equals_single(generator, decoding):
+    (model, tokenizer), spec = generator, generator.spec
+    samples = [request(texts, ("i ski",)).fitted(spec.layout, tokenizer) for texts in DIALOGUES]
+    prompts = [Prompt(sample, n if spec.objective.has_latent else None, n) for n, sample in enumerate(samples)]
+
+    def uncached(live):
+        written = [prompts[each.prompt].sample.with_reply(each.pieces) for each in live]
+        if not spec.objective.has_latent:
+            return logits_of(model, batch := generation_batch(written))[batch.targets.offsets[1:] - 1]
+        batch, z = latent_batch(written, [], None, tokenizer.mask), torch.eye(4)[[each.prompt for each in live]]
+        states = objective_of(spec).states(model, batch, 1, z)[batch.passes[1].predictors]
+        return model.logits(states)[batch.targets.offsets[1:] - 1]
+
+    def search(prompts, logits=None):
+        found = Search(prompts, decoding, spec.layout, tokenizer).run(
+            logits or CachedLogits(model, prompts, tokenizer.mask)
+        )
+        return [each for candidates in found for each in candidates]
+
+    cached = search(prompts)
+    for other in search(prompts, uncached), [each for prompt in prompts for each in search([prompt])]:
+        assert [each.pieces for each in other] == [each.pieces for each in cached]
+        assert [each.score for each in other] == pytest.approx([each.score for each in cached], abs=1e-4)
+
+
+def fixed_search(probabilities, decoding):
+    """Over the ids 4, 5 and so on, after the closing token's probability."""
+    tokenizer, rows = knover_tokenizer(), []
+    logits = torch.full([tokenizer.size], -50.0)
+    logits[[2, *range(4, 3 + len(probabilities))]] = torch.tensor(probabilities).log()
+    prompt = Prompt(request(["a"]).fitted(SampleLayout(), tokenizer))
+    (found,) = Search([prompt], decoding, SampleLayout(), tokenizer).run(
+        lambda live: rows.append(len(live)) or logits.repeat(len(live), 1)
+    )
+    return found, rows
+
+
+@pytest.mark.parametrize(
+    ("decoding", "shares"),
+    [
+        (Decoding(top_k=2), [0.5, 0.25, 0.25]),  # a tie with the k-th stays in
+        (Decoding("topp", top_p=0.85), [4 / 9.5, 2 / 9.5, 2 / 9.5, 1.5 / 9.5]),
+        (Decoding("topp", top_p=0.3), [1]),
+        (Decoding(top_k=3, temperature=0.5), [4 / 6, 1 / 6, 1 / 6]),
+    ],
+)
+def test_what_is_drawn(decoding, shares):
+    found, _ = fixed_search([0.5, 0.2, 0.1, 0.1, 0.075, 0.025], replace(decoding, samples=4000, max_tokens=1))
+    counts = Counter(each.pieces[0] for each in found)
+    assert [counts[id_] / 4000 for id_ in sorted(counts)] == pytest.approx(shares, abs=0.025)
+
+
+def test_finished_candidates_leave_the_batch():
+    found, rows = fixed_search([0.5, 0.5], Decoding(samples=40))
+    assert rows == [sum(len(each.pieces) >= step for each in found) for step in range(len(rows))] and rows[-1] < 5
+
+
+def test_the_context_is_encoded_once_for_all_candidates(corpus):
+    generator, rows = load(random_model(corpus.tokenizer, SampleLayout()), "cpu", None), []
+    generator.model.blocks["0"].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    next(Responder(generator, None, Decoding(samples=20, max_tokens=2)).candidates([request(["hi"])]))
+    assert rows == [request(["hi"]).fitted(SampleLayout(), corpus.tokenizer).prefix, 20, 20]
+
+
+@pytest.mark.parametrize("kind", ["own evaluator", "other tokenizer", "selection head"])
+def test_a_ranker_scores_as_the_score_command_does(kind, stored_as, corpus, tmp_path, command):
+    write_model(knover_model("nsp"), tmp_path / "nsp")
+    path, ranker = {
+        "own evaluator": lambda: (
+            stored_as("latent", random_model(corpus.tokenizer, SampleLayout(), "coherence")),
+            None,
+        ),
+        "other tokenizer": lambda: (stored_as(), tmp_path / "nsp"),
+        "selection head": lambda: (stored_as("plato", style="plato", max_turns=15), None),
+    }[kind]()
+    responder = Responder.open(path, ranker, None, None, seed=0, max_tokens=1, repetition_penalty=False)
+    (found,) = responder.candidates([request(["how are you"])])
+    assert len(found) == (20 if ranker else 4) and best(found).coherence == max(each.coherence for each in found)
+    # A piece from inside a word gives other ids when it is encoded again.
+    tokenizer = responder.generator.tokenizer
+    _, output, _ = score_pairs(command, ranker or path, tmp_path, [each.text for each in found])
+    scored = [json.loads(line)["coherence"] for line in output.splitlines()]
+    if ranker:
+        assert scored == pytest.approx([each.coherence for each in found if each.text.strip()], abs=1e-5)
+    else:
+        texts = {tuple(ids): "" for ids in tokenizer.encode(["yes", "no way"])}
+        _, output, _ = score_pairs(command, path, tmp_path, ["yes", "no way"])
+        judged = responder._coherences(request(["how are you"]), texts)
+        assert [*judged.values()] == pytest.approx(
+            [json.loads(line)["coherence"] for line in output.splitlines()], abs=1e-5
+        )
+
+
+def score_pairs(command, model, folder, replies):
+    (folder / "pairs").write_text("".join(json.dumps({"src": "how are you", "tgt": text}) + "\n" for text in replies))
+    return command("score", model, folder / "pairs")
+
+
+def test_layers_are_spread_only_when_one_card_is_too_small():
+    xl = ModelSpec.of(ModelConfig(72, 3072, 32, 18432), SampleLayout(), 8001, ObjectiveConfig())
+    assert cards_of_layers(xl, 2, [20e9, 80e9]) == [1] * 72
+    cards = cards_of_layers(xl, 2, [24e9, 24e9, 12e9])
+    assert cards == sorted(cards) and abs(cards.count(0) - cards.count(1)) <= 1 and cards.count(2) < 5
+    assert len({*cards_of_layers(xl, 4, [24e9] * 3)}) == 3
+    with pytest.raises(UserError, match=r"43\.7 GB of weights.* 48\.0 GB"):
+        cards_of_layers(xl, 4, [24e9] * 2)
+
+
+def test_a_spread_model_answers_as_a_whole_one(corpus):
+    """With no GPU, cpu:0 stands for a second device."""
+    stored, home = random_model(corpus.tokenizer, SampleLayout(max_response=6)), torch.device("cpu")
+    other = torch.device("cuda" if torch.cuda.is_available() else "cpu:0")
+    whole = Responder(load(stored, "cpu", None), None, Decoding("beam", beams=2))
+    spread = replace(
+        whole, generator=whole.generator._replace(model=build_across(stored, home, [home, other], torch.float32))
+    )
+    ours, theirs = (
+        [[each.text for each in found] for found in r.candidates(map(request, DIALOGUES))] for r in (spread, whole)
+    )
+    assert ours == theirs
