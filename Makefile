@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Two tests at a time, on a thread each: they are too small to keep two cores busy.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
+SIDE_BY_SIDE := --numprocesses 2
 
-.PHONY: install quickstart test test-hub test-gpu lint bench bench-data bench-memory
+.PHONY: install quickstart lint test test-parallel test-hub test-slurm test-install test-gpu
+.PHONY: bench bench-data bench-memory bench-gpu
 
 install: $(INSTALLED)
 
@@ -21,20 +25,30 @@ quickstart: $(INSTALLED)
 	done
 	@printf '\nTo chat: $(BIN)/megaplato chat runs/quickstart\n'
 
-test: $(INSTALLED)
-	$(BIN)/pytest -q -m "not hub"
-
-test-hub: $(INSTALLED)
-	$(BIN)/pytest -q -m hub
-
-test-gpu: $(INSTALLED)
-	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU here.")'
-	$(BIN)/pytest -q tests/kernels tests/training/test_gpu.py
-
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/hadolint Dockerfile
+
+test: $(INSTALLED)
+	$(PYTEST) $(SIDE_BY_SIDE) -m "not (parallel or hub or slurm or install)"
+
+test-parallel: $(INSTALLED)
+	$(PYTEST) $(SIDE_BY_SIDE) -m parallel
+
+test-hub: $(INSTALLED)
+	$(PYTEST) $(SIDE_BY_SIDE) -m hub
+
+test-slurm: $(INSTALLED)
+	tests/cluster/run env $(PYTEST) -m slurm tests/cluster
+
+test-install: $(INSTALLED)
+	$(PYTEST) -m install tests/release
+
+test-gpu: $(INSTALLED)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU here.")'
+	$(BIN)/pytest -q tests/kernels tests/training/test_gpu.py tests/inference/test_decoding.py
 
 bench: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/training.py $(if $(DATA),"$$DATA")
@@ -44,3 +58,6 @@ bench-data: $(INSTALLED)
 
 bench-memory: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/memory.py
+
+bench-gpu: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu.py

@@ -14,18 +14,17 @@ from megaplato.model.weights import fresh_weights
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid, Layout
 from megaplato.training.data import RunData
-from megaplato.training.hardware import choose_dtype
+from megaplato.training.hardware import choose_apex, choose_backends, choose_dtype
 
 
-def megaplato_steps(config: Config, job: Job) -> Iterator[int]:
-    """Takes a step for each item, which is the step's count of tokens."""
-    corpus = Mixture.open(config.data.path)
+def megaplato_steps(config: Config, job: Job) -> Iterator[tuple[int, float]]:
+    """Takes a step for each item, which is the step's count of tokens and of FLOPs."""
+    corpus, dtype = Mixture.open(config.data.path), choose_dtype(config.train.precision, job.device)
     spec = ModelSpec.of(config.model, config.data.layout, corpus.tokenizer.size, config.objective)
-    grid = Grid(Layout(), job.device, job.timeout)
-    engine = Engine(config, spec, objective_of(spec), grid, choose_dtype(config.train.precision, job.device))
+    objective = objective_of(spec, choose_backends(config, spec, 1, job, dtype))
+    engine = Engine(config, spec, objective, Grid(Layout(), job.device, job.timeout), dtype, choose_apex(job, dtype))
     engine.set_weights(fresh_weights(spec, config.model.init_std, config.seed, job.device))
-    for number, step in enumerate(
-        built_ahead(RunData.of(config, corpus, Share(), job.ranks, Progress()).train.steps(0, None))
-    ):
+    loader = RunData.of(config, corpus, Share(), job.ranks, Progress()).train
+    for number, step in enumerate(built_ahead(loader.steps(0, None))):
         engine.train(step, config.train.lr, Dropout(config.model.dropout).at(number))
-        yield step.tokens
+        yield step.tokens, engine.flops(step)

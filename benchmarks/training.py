@@ -31,6 +31,7 @@ from megaplato.data.preparing.files import Files
 from megaplato.data.preparing.prepare import prepare
 from megaplato.engine.job import joined_job
 from megaplato.training.compose import compose_config
+from megaplato.training.speed import matmul_flops
 
 ROUNDS = 5
 OURS, LATENT, RANDOM = "megaplato", "megaplato, stage 2.1", "GPT-2, random batches of 32"
@@ -52,7 +53,7 @@ def gpt2_batches(config: Config, corpus: Corpus, rows: int, grouped: bool) -> It
             yield [sample for reply in replies[batch] if (sample := corpus.sample(reply, layout))]
 
 
-def gpt2_steps(config: Config, rows: int, grouped: bool) -> Iterator[int]:
+def gpt2_steps(config: Config, rows: int, grouped: bool) -> Iterator[tuple[int, float]]:
     corpus, size = Corpus(Path(config.data.path)), config.model
     shape = GPT2Config(
         vocab_size=corpus.tokenizer.size,
@@ -79,7 +80,7 @@ def gpt2_steps(config: Config, rows: int, grouped: bool) -> Iterator[int]:
             torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.clip)
             optimizer.step()
             optimizer.zero_grad()
-            yield tokens
+            yield tokens, 0  # its FLOPs are not counted
             tokens = 0
 
 
@@ -91,11 +92,13 @@ def compare(config: Config) -> None:
         sides |= {name: gpt2_steps(config, rows, grouped=True) for name, rows in GROUPED.items()}
         for steps in sides.values():
             next(steps)  # warms the allocator
-        tokens, seconds = np.zeros((2, len(sides), ROUNDS))
+        tokens, flops, seconds = np.zeros((3, len(sides), ROUNDS))
+        matmuls = []
         for round_ in range(ROUNDS):
+            matmuls.append(matmul_flops(job.device, torch.float32, 2048))
             for side, steps in enumerate(sides.values()):
                 started = time.perf_counter()
-                tokens[side, round_] = next(steps)
+                tokens[side, round_], flops[side, round_] = next(steps)
                 seconds[side, round_] = time.perf_counter() - started
 
     speeds = dict(zip(sides, tokens.sum(1) / seconds.sum(1), strict=True))
@@ -105,6 +108,8 @@ def compare(config: Config) -> None:
     print(f"{speeds[OURS] / max(speeds[name] for name in GROUPED):.2f} times the best length-grouped GPT-2")
     print(f"{speeds[OURS] / speeds[RANDOM]:.2f} times GPT-2 on random batches")
     print(f"A stage 2.1 step costs {speeds[OURS] / speeds[LATENT]:.2f} stage 1 steps on the same samples")
+    reached, host = flops[0].sum() / seconds[0].sum(), np.median(matmuls)
+    print(f"A whole step reaches {reached / 1e9:.0f} GFLOP/s: {reached / host:.1%} of a matmul's {host / 1e9:.0f}")
 
 
 def main(data: str | None = None) -> None:

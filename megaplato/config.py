@@ -152,6 +152,7 @@ class CheckpointConfig:
 @dataclass
 class LogConfig:
     every: int = _at_least(1, 10)
+    profile: bool = False
 
 
 @dataclass

@@ -75,6 +75,7 @@ def _rank(rank, ranks, port, log, arguments, patch):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
     sys.argv = ["megaplato", *arguments]
+    pytest.MonkeyPatch().setattr("megaplato.training.tracking.draw_curves", lambda *_: None)  # a second for each job
     if patch:
         patch(pytest.MonkeyPatch(), rank)
     main()
@@ -111,11 +112,11 @@ class Job:
             process.join()
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.002):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 class Run:
@@ -142,8 +143,10 @@ class Run:
 
     def metrics(self):
         """Without the timings."""
-        lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
-        return [{key: value for key, value in line.items() if not key.startswith("perf/")} for line in lines]
+        return [{key: value for key, value in line.items() if not key.startswith("perf/")} for line in self.timings()]
+
+    def timings(self):
+        return [*map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())]
 
     def logged_steps(self):
         path = self.folder / "metrics.jsonl"

@@ -1,9 +1,12 @@
 """The `megaplato` command. Each command imports what it needs when it runs, so that --help is quick."""
 
+import os
+
 import typer
 
-from megaplato.cli import chat, data, importing, models, plan, train
+from megaplato.cli import chat, dashboard, data, importing, models, plan, train
 from megaplato.cli.failures import reporting_failures
+from megaplato.training.slurm import rank_variables
 
 app = typer.Typer(
     help="Train PLATO dialogue models, and talk to them.",
@@ -22,9 +25,11 @@ app.command()(models.generate)
 app.command()(models.evaluate)
 app.command()(models.score)
 app.command()(models.export)
+app.command()(dashboard.dashboard)
 app.add_typer(importing.app, name="import")
 
 
 def main() -> None:
+    os.environ.update(rank_variables(os.environ))
     with reporting_failures():
         app(prog_name="megaplato")

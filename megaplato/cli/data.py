@@ -62,4 +62,6 @@ def prepare(
     out = out or (_DEFAULT_OUT / f"part-{recipe.part.number}" if recipe.part else _DEFAULT_OUT)
     paths = {"train": files, "valid": valid, "test": test}
     sources = {split: Files(given, reading) for split, given in paths.items() if given}
+    for split in sources.keys() - {"train"}:
+        sources["train"].leave_out(sources[split])
     print_line(preparing.prepare(sources, out, reading.tokenizer or vocab_size, recipe))

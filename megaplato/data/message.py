@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 MAX_ROLE = 2**15 - 1
 SPLITS = ("train", "valid", "test")
-BY_ROW = -math.inf
+SPLIT_NAMES = dict.fromkeys(("validation", "val", "dev", "eval"), "valid") | {split: split for split in SPLITS}
+UNTIMED = -math.inf
 
 
 @dataclass(slots=True)
@@ -23,7 +24,8 @@ class Message:
     role: int | None = None
     forum: str | None = None
     split: str | None = None  # for a file that holds several
-    order: float | None = None  # a time, or BY_ROW
+    order: float | None = None  # a time, or UNTIMED
+    turn: float = 0  # breaks ties of order, before the row does
     source: str = field(default="", compare=False)  # file and line, for error messages
 
     @property

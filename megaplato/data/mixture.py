@@ -77,6 +77,9 @@ class Mixture:
                     f"{corpus.folder} has another tokenizer than {first.folder}. Prepare it again with "
                     f"--tokenizer {first.folder}."
                 )
+        for name, group in zip(_names(paths), groups, strict=True):
+            if len(counts := {corpus.part[1] for corpus in group if corpus.part}) > 1:
+                raise UserError(f"{name} holds parts of {min(counts)} and of {max(counts)}. Delete the stale ones.")
         parts = [corpus.part for corpus in corpora if corpus.part]
         for count in {count for _, count in parts}:
             if missing := [f"{n}/{count}" for n in range(1, count + 1) if (n, count) not in parts]:

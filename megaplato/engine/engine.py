@@ -16,12 +16,14 @@ from megaplato.config import Config
 from megaplato.data.batch import Batch
 from megaplato.data.loader import Step
 from megaplato.engine import internals
-from megaplato.engine.optimizer import build_optimizer
+from megaplato.engine.apex import Apex
+from megaplato.engine.optimizer import build_optimizer, count_of_updates, set_count_of_updates
 from megaplato.engine.pipeline import Pipeline
 from megaplato.engine.rounds import round_size
 from megaplato.engine.settings import deepspeed_settings
 from megaplato.errors import UserError
 from megaplato.model.dropout import NO_DROPOUT, Dropout
+from megaplato.model.flops import training_flops
 from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import split_layers
 from megaplato.model.transformer import Transformer
@@ -29,7 +31,7 @@ from megaplato.model.weights import Weights
 from megaplato.objectives.objective import MicroBatch, Objective, Outcome
 from megaplato.objectives.tally import Sums, Tally
 from megaplato.parallel.grid import Grid
-from megaplato.parallel.layers import placements
+from megaplato.parallel.layers import Norm, placements
 from megaplato.parallel.shards import Shard
 
 
@@ -58,8 +60,10 @@ class _Part(nn.Module):
 class Engine:
     """Its weights are undefined until `set_weights`, or a load into `shards` followed by `restore`."""
 
-    def __init__(self, config: Config, spec: ModelSpec, objective: Objective, grid: Grid, dtype: torch.dtype) -> None:
-        layout, self._grid, self.objective = grid.layout, grid, objective
+    def __init__(
+        self, config: Config, spec: ModelSpec, objective: Objective, grid: Grid, dtype: torch.dtype, apex: Apex | None
+    ) -> None:
+        layout, self.grid, self.objective, self.dtype = grid.layout, grid, objective, dtype
         settings = deepspeed_settings(config, spec, layout, dtype)
         try:
             DeepSpeedConfig(settings, grid)
@@ -72,14 +76,18 @@ class Engine:
         sharding = {"data_parallel_group": grid.dp, "mpu": grid, "config_dict_or_path": settings, "dtype": dtype}
         with deepspeed.zero.Init(**sharding) if layout.zero == 3 else nullcontext():
             self.model = Transformer(spec, layers, grid.tp, config.train.recompute)
+        for layer in self.model.modules():
+            if apex and isinstance(layer, Norm):
+                layer.kernel = apex.layer_norm
         self._placements = placements(self.model)
         for name, parameter in self.model.named_parameters():
             internals.count_in_gradient_norm(parameter, self._is_original(name))
 
-        self._adam = build_optimizer(self.model, config.train)
+        self._adam = build_optimizer(self.model, config.train, apex)
         part = _Part(self.model, objective)
         self._deepspeed = deepspeed.initialize(model=part, optimizer=self._adam, config=settings, mpu=grid)[0]
         internals.create_adam_state(self._deepspeed)
+        set_count_of_updates(self._adam, 0)
         if dtype == torch.float16:
             internals.keep_going_at_least_scale(self._deepspeed)
 
@@ -95,7 +103,7 @@ class Engine:
         """A non-finite gradient on any rank leaves the weights as they were on all."""
         tally = self._run(step, dropout)
         for name in self.model.tied if self._pipeline else ():
-            internals.sum_tied_gradient(self._deepspeed, self.model.get_parameter(name), self._grid)
+            internals.sum_tied_gradient(self._deepspeed, self.model.get_parameter(name), self.grid)
         for group in self._adam.param_groups:
             group["lr"] = lr
         scale = self._deepspeed.optimizer.loss_scale if self._deepspeed.fp16_enabled() else 1.0
@@ -103,17 +111,22 @@ class Engine:
         self._deepspeed.step()
         return Update(self._total(tally), internals.gradient_norm(self._deepspeed, scale), scale, can_fall)
 
+    def flops(self, step: Step) -> float:
+        """This rank's even share of its replica's."""
+        whole = sum(training_flops(self.model.spec, batch) for batch in step.batches.values())
+        return whole / (self.grid.layout.tp * self.grid.layout.pp)
+
     @torch.no_grad()
     def evaluate(self, step: Step) -> Sums:
         return self._total(self._run(step, NO_DROPOUT))
 
     def _run(self, step: Step, dropout: Dropout) -> Tally:
-        device, batches = self._grid.device, step.batches.values()
+        device, batches = self.grid.device, step.batches.values()
         counts = torch.tensor([sum(len(b.targets.ids) for b in batches), sum(len(b.targets) for b in batches)])
         counts = counts.to(device, non_blocking=True)
-        dist.all_reduce(counts, group=self._grid.dp)
+        dist.all_reduce(counts, group=self.grid.dp)
         # DeepSpeed averages gradients over the replicas, whose losses are already parts of one mean.
-        per_target, per_sample = self._grid.layout.dp / counts.clamp(min=1)
+        per_target, per_sample = self.grid.layout.dp / counts.clamp(min=1)
         tally = Tally(self.objective.sums, device)
         micros = [
             MicroBatch(batch.to(device), dropout.at(number), per_target, per_sample, tally)
@@ -125,7 +138,7 @@ class Engine:
     @torch.no_grad()
     def last_logits(self, batches: Sequence[Batch]) -> Tensor:
         """The whole vocabulary's, at each sample's last target. All ranks give the same batches."""
-        device, sizes = self._grid.device, [len(batch.targets) for batch in batches]
+        device, sizes = self.grid.device, [len(batch.targets) for batch in batches]
         found = torch.zeros(sum(sizes), self.model.spec.vocab_size, device=device)
 
         def observe(rows: Tensor, ends: Tensor, logits: Tensor) -> None:
@@ -138,7 +151,7 @@ class Engine:
         ]
         self._pass(micros)
         dist.all_reduce(found)  # over the replicas too, so that no rounding can part their ways
-        return found / self._grid.layout.dp
+        return found / self.grid.layout.dp
 
     def _pass(self, micros: Sequence[MicroBatch]) -> None:
         if self._pipeline:
@@ -154,7 +167,7 @@ class Engine:
 
     def _total(self, tally: Tally) -> Sums:
         dist.all_reduce(tally.values)
-        return dict(zip(tally.names, (tally.values / self._grid.layout.tp).tolist(), strict=True))
+        return dict(zip(tally.names, (tally.values / self.grid.layout.tp).tolist(), strict=True))
 
     def close(self) -> None:
         """Frees the memory, for a next stage in the same process."""
@@ -162,8 +175,8 @@ class Engine:
 
     def _is_original(self, name: str) -> bool:
         """False for a copy of what another rank of this replica holds too."""
-        is_tied_copy = name in self.model.tied and self._grid.stage > 0
-        return (self._placements[name].split or self._grid.tp.rank == 0) and not is_tied_copy
+        is_tied_copy = name in self.model.tied and self.grid.stage > 0
+        return (self._placements[name].split or self.grid.tp.rank == 0) and not is_tied_copy
 
     def shards(self, *, copies: bool) -> dict[tuple[str, str], Shard]:
         """Views of this rank's float32 weights and Adam moments, by parameter and kind.
@@ -173,7 +186,7 @@ class Engine:
         shards: dict[tuple[str, str], Shard] = {}
         for name, parameter in self.model.named_parameters():
             if copies or self._is_original(name):
-                start, state = internals.master_state(parameter, self._grid)
+                start, state = internals.master_state(parameter, self.grid)
                 shards |= {(name, kind): Shard(self._placements[name], start, run) for kind, run in state.items()}
         return shards
 
@@ -185,11 +198,9 @@ class Engine:
 
     def counters(self) -> dict[str, Any]:
         """The state that is not in `shards`. It is the same on all ranks."""
-        updates = int(next(iter(self._adam.state.values()))["step"])
-        return {"updates": updates, "loss_scaler": internals.scaler_state(self._deepspeed)}
+        return {"updates": count_of_updates(self._adam), "loss_scaler": internals.scaler_state(self._deepspeed)}
 
     def restore(self, counters: dict[str, Any]) -> None:
-        for state in self._adam.state.values():
-            state["step"].fill_(counters["updates"])
+        set_count_of_updates(self._adam, counters["updates"])
         internals.restore_scaler(self._deepspeed, counters["loss_scaler"])
         internals.refresh_working_weights(self._deepspeed)

@@ -73,7 +73,7 @@ def create_adam_state(engine: Any) -> None:
     is_stage_3 = engine.zero_optimization_stage() == 3
     flats = zero.fp32_partitioned_groups_flat if is_stage_3 else [group["params"][0] for group in adam.param_groups]
     for flat in flats:
-        adam.state[flat] = {"step": flat.new_zeros(()), **{name: torch.zeros_like(flat) for name in MOMENTS}}
+        adam.state[flat] = {name: torch.zeros_like(flat) for name in MOMENTS}
     if not is_stage_3:
         zero._lazy_init_hp_params_optimizer_state()
 

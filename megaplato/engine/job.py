@@ -1,9 +1,11 @@
 """Joins this process to the job that a launcher started, or makes it a job of one."""
 
 import ctypes
+import math
 import os
 import platform
 import re
+import socket
 import sys
 import tempfile
 import warnings
@@ -11,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import groupby
 
 import deepspeed
 import torch
@@ -28,12 +31,16 @@ class Job:
     ranks: Ranks
     device: torch.device
     timeout: timedelta
+    on_host: int  # the ranks that share this machine's memory and cores
+    together: int  # each run of this many ranks is inside one node
 
 
-def job_size() -> tuple[int, int]:
-    """The ranks in the job and on this node, as `deepspeed` or `torchrun` announce them."""
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    return size, int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or size)
+def _count_neighbours(ranks: Ranks) -> tuple[int, int]:
+    """Launchers number the nodes too, and two of those may be one host."""
+    numbers = (os.environ.get(name) for name in ("SLURM_NODEID", "CROSS_RANK", "GROUP_RANK"))
+    nodes = ranks.each(lambda: (socket.gethostname(), *numbers))
+    on_host = sum(node[0] == socket.gethostname() for node in nodes)
+    return on_host, math.gcd(*(len(list(run)) for _, run in groupby(nodes)))
 
 
 def local_device() -> torch.device:
@@ -62,9 +69,7 @@ def _tune_cpu(local_size: int) -> None:
 def joined_job(timeout_seconds: float) -> Iterator[Job]:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # in DeepSpeed
     device, timeout = local_device(), timedelta(seconds=timeout_seconds)
-    size, local_size = job_size()
-    if device.type == "cpu":
-        _tune_cpu(local_size)
+    size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -79,7 +84,11 @@ def joined_job(timeout_seconds: float) -> Iterator[Job]:
             world_size=size,
         )
         try:
-            yield Job(Ranks(dist.get_rank(), size), device, timeout)
+            ranks = Ranks(dist.get_rank(), size)
+            job = Job(ranks, device, timeout, *_count_neighbours(ranks))
+            if device.type == "cpu":
+                _tune_cpu(job.on_host)
+            yield job
         except RuntimeError as error:
             if torch.OutOfMemoryError in (type(error), type(error.__cause__)):  # a pipeline stage wraps its errors
                 raise UserError(

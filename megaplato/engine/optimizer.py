@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from megaplato.config import TrainConfig
+from megaplato.engine.apex import Apex
 from megaplato.model.transformer import Transformer
 from megaplato.parallel.layers import placements
 
@@ -31,11 +32,29 @@ def parameter_groups(model: Transformer) -> list[list[str]]:
     return [*tied, *groups, spared]
 
 
-def build_optimizer(model: Transformer, train: TrainConfig) -> torch.optim.Optimizer:
+def build_optimizer(model: Transformer, train: TrainConfig, apex: Apex | None) -> torch.optim.Optimizer:
     parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
     *matrices, vectors = ([parameters[name] for name in group] for group in parameter_groups(model))
     groups: list[dict[str, Any]] = [
         *({"params": group} for group in matrices),
         {"params": vectors, "weight_decay": 0.0},
     ]
+    if apex:
+        return apex.adam(groups, lr=train.lr, eps=train.adam_eps, weight_decay=train.weight_decay)
     return torch.optim.AdamW(groups, lr=train.lr, eps=train.adam_eps, weight_decay=train.weight_decay, fused=True)
+
+
+def count_of_updates(adam: torch.optim.Optimizer) -> int:
+    """torch keeps it with each tensor's state, and apex with each group."""
+    return int(
+        next(iter(adam.state.values()))["step"] if isinstance(adam, torch.optim.AdamW) else adam.param_groups[0]["step"]
+    )
+
+
+def set_count_of_updates(adam: torch.optim.Optimizer, count: int) -> None:
+    if isinstance(adam, torch.optim.AdamW):
+        for tensor, state in adam.state.items():
+            state["step"] = tensor.new_full((), count, dtype=torch.float32)
+    else:
+        for group in adam.param_groups:
+            group["step"] = count

@@ -68,7 +68,7 @@ def cards_of_layers(spec: ModelSpec, itemsize: int, free: Sequence[float]) -> li
     if min(rooms) < 0:
         raise UserError(
             f"The model's {total / 1e9:.1f} GB of weights, with room to work, do not fit in the "
-            f"{sum(free) / 1e9:.1f} GB that are free on {len(free)} GPU(s). Use more GPUs, --dtype bf16, or --device cpu."
+            f"{sum(free) / 1e9:.1f} GB free on {len(free)} GPU(s). Use more GPUs, --dtype bf16, or --device cpu."
         )
     return [card for card, count in enumerate(counts) for _ in range(count)]
 

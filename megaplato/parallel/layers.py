@@ -3,6 +3,7 @@
 Parameters start empty: their values come later, by name, so that they do not depend on the layout.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -73,11 +74,12 @@ class Norm(Layer):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.eps = eps
+        self.kernel: Callable[..., Tensor] = F.layer_norm  # or apex's
         self.weight = self.parameter("weight", (width,))
         self.bias = self.parameter("bias", (width,))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+        return self.kernel(x, x.shape[-1:], self.weight, self.bias, self.eps)
 
 
 class Linear(Layer):

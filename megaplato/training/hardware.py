@@ -7,6 +7,7 @@ import sys
 import torch
 
 from megaplato.config import Config
+from megaplato.engine.apex import Apex, apex_fault, import_apex
 from megaplato.engine.job import Job
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
@@ -17,6 +18,8 @@ from megaplato_kernels.backends import Backend
 from megaplato_kernels.bow.check import fused_fault as bow_fault
 
 log = logging.getLogger(__name__)
+
+APEX_DEVICE = "cuda"
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -45,6 +48,17 @@ def choose_backends(config: Config, spec: ModelSpec, tp: int, job: Job, dtype: t
     if not spec.objective.has_latent:
         return Backends(attention)
     return Backends(attention, _backend("BOW", job.ranks.each(lambda: bow_fault(device, spec.vocab_size, dtype, tp))))
+
+
+def choose_apex(job: Job, dtype: torch.dtype) -> Apex | None:
+    faults = (
+        job.ranks.each(lambda: apex_fault(job.device, dtype)) if job.device.type == APEX_DEVICE else ["it needs a GPU"]
+    )
+    if fault := next(filter(None, faults), None):
+        log.info("Using torch's fused AdamW and LayerNorm, and not apex's, because %s.", fault)
+        return None
+    log.info("Using apex's FusedAdam and FusedLayerNorm.")
+    return import_apex()
 
 
 def _backend(kernels: str, faults: list[str | None]) -> Backend:

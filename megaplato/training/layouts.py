@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -15,6 +16,9 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import parameter_count
 from megaplato.parallel.grid import Layout
 from megaplato.training.memory import GB, estimate_memory
+
+if TYPE_CHECKING:  # `megaplato plan` does not import DeepSpeed
+    from megaplato.engine.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +36,10 @@ def layouts(spec: ModelSpec, ranks: int, per_node: int, zero: int, chunks: int) 
     return sorted(found, key=lambda layout: (layout.tp * layout.pp, layout.tp))
 
 
-def choose_layout(
-    config: Config, spec: ModelSpec, ranks: int, per_node: int, device: torch.device, dtype: torch.dtype
-) -> Layout:
+def choose_layout(config: Config, spec: ModelSpec, job: "Job", dtype: torch.dtype) -> Layout:
     """The configured layout or, where parallel.tp or parallel.pp is null, the best that fits."""
-    available, needs = _memory_per_rank(device, per_node), {}
-    for layout in _allowed(config, spec, ranks, per_node):
+    device, available, needs = job.device, _memory_per_rank(job.device, job.on_host), {}
+    for layout in _allowed(config, spec, job.ranks.size, job.together):
         needs[layout] = estimate_memory(config, spec, layout, device.type, dtype).total
         if needs[layout] <= available:
             return layout
@@ -68,7 +70,9 @@ def _allowed(config: Config, spec: ModelSpec, ranks: int, per_node: int) -> Iter
             f"Start it with `deepspeed --num_gpus {tp * pp} launchers/pretrain.py ...`, on CPUs too."
         )
     if min(ranks, per_node) % tp:
-        raise UserError(f"parallel.tp={tp} must divide the {per_node} ranks of a node, to stay inside one.")
+        raise UserError(
+            f"parallel.tp={tp} must divide the {per_node} consecutive rank(s) of a node, to stay inside one."
+        )
     for layout in layouts(spec, ranks, per_node, wanted.zero, wanted.chunks):
         if wanted.tp in (None, layout.tp) and wanted.pp in (None, layout.pp):
             yield layout

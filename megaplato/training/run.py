@@ -13,7 +13,7 @@ from megaplato.config import Config
 from megaplato.data.loader import Share
 from megaplato.data.mixture import Mixture
 from megaplato.engine.engine import Engine
-from megaplato.engine.job import Job, job_size, joined_job
+from megaplato.engine.job import Job, joined_job
 from megaplato.engine.rounds import round_size
 from megaplato.model.folder import read_model, write_model
 from megaplato.model.spec import ModelSpec
@@ -22,7 +22,7 @@ from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid
 from megaplato.training import run_folder
 from megaplato.training.data import RunData, prepare_builtin
-from megaplato.training.hardware import choose_backends, choose_dtype
+from megaplato.training.hardware import choose_apex, choose_backends, choose_dtype
 from megaplato.training.layouts import choose_layout
 from megaplato.training.resuming import check_resumable
 from megaplato.training.signals import StopRequest
@@ -78,7 +78,7 @@ def _run(job: Job, config: Config, stop: StopRequest, claims: ExitStack) -> bool
     ranks.first(lambda: prepare_builtin(config))
     corpus = Mixture.open(config.data.path)
     spec = ModelSpec.of(config.model, config.data.layout, corpus.tokenizer.size, config.objective)
-    layout = ranks.first(lambda: choose_layout(config, spec, *job_size(), job.device, dtype))
+    layout = ranks.first(lambda: choose_layout(config, spec, job, dtype))
 
     run_id = ranks.first(lambda: claims.enter_context(run_folder.claimed(folder)))
     checkpoints = Series(folder / "checkpoints", ranks)
@@ -102,7 +102,7 @@ def _run(job: Job, config: Config, stop: StopRequest, claims: ExitStack) -> bool
     objective = objective_of(spec, choose_backends(config, spec, layout.tp, job, dtype))
     precision = str(dtype).removeprefix("torch.")
     log.info("%s parameters on %s: %s, %s.", f"{parameter_count(spec):,}", job.device.type, layout, precision)
-    engine = Engine(config, spec, objective, grid, dtype)
+    engine = Engine(config, spec, objective, grid, dtype, choose_apex(job, dtype))
     with ExitStack() as resources:
         if isinstance(start, State):
             ranks.each(lambda: TensorReader(checkpoints.path(progress.step)).load(engine.shards(copies=True)))

@@ -63,19 +63,19 @@ def write_config(folder: Path, config: Config) -> None:
 class MetricsFile:
     def __init__(self, folder: Path, resumed_step: int) -> None:
         """Drops the lines after `resumed_step`, which the run will write again."""
-        self._path = folder / "metrics.jsonl"
-        with self._path.open("a+b") as file:
+        self.path = folder / "metrics.jsonl"
+        with self.path.open("a+b") as file:
             file.seek(0)
             file.truncate(sum(map(len, _lines_up_to(file, resumed_step))))
 
     def add(self, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN or infinity.
         line = json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()})
-        with self._path.open("a") as file:
+        with self.path.open("a") as file:
             file.write(line + "\n")
 
     def sync(self) -> None:
-        with self._path.open("a") as file:
+        with self.path.open("a") as file:
             os.fsync(file.fileno())
 
 

@@ -11,6 +11,7 @@ from rich import progress
 
 from megaplato.config import Config
 from megaplato.terminal import console
+from megaplato.training.curves import draw_curves
 from megaplato.training.examples import Example
 from megaplato.training.run_folder import MetricsFile
 from megaplato.training.wandb_log import WandbLog
@@ -18,6 +19,7 @@ from megaplato.training.wandb_log import WandbLog
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_PICTURES = 900
 _SHOWN_CHARACTERS = 80
 
 
@@ -26,7 +28,7 @@ class Tracker:
         self.metrics = MetricsFile(Path(config.run.dir), step)
         self._wandb = WandbLog(config, run_id)
         self._first_step, self._steps = step, steps
-        self._started = self._last_line = time.monotonic()
+        self._started = self._last_line = self._last_picture = time.monotonic()
         self._status = ""
         columns = progress.BarColumn(None), progress.TextColumn("{task.description}", markup=False)
         self._bar = progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
@@ -39,7 +41,15 @@ class Tracker:
     def __exit__(self, kind: type | None, *_: object) -> None:
         if console.is_terminal:
             self._bar.stop()
+        self._draw()
         self._wandb.close(failed=kind is not None)
+
+    def _draw(self) -> None:
+        try:
+            draw_curves(self.metrics.path, self.metrics.path.with_name("curves.png"))
+        except Exception as error:  # no picture is worth a run
+            log.warning("The curves could not be drawn: %s", error)
+        self._last_picture = time.monotonic()
 
     def advance(self, step: int, metrics: Mapping[str, float], replies: Sequence[Example]) -> None:
         """After every step. `metrics` is empty between the steps that are logged."""
@@ -58,5 +68,7 @@ class Tracker:
         valid = [(key.removeprefix("valid/"), value) for key, value in metrics.items() if key.startswith("valid/")]
         if valid:
             log.info("step %d, validation: %s", step, ", ".join(f"{k.replace('_', ' ')} {v:.4g}" for k, v in valid))
+        if now - self._last_picture > _SECONDS_BETWEEN_PICTURES:
+            self._draw()
         for prompt, reply in replies:
             log.info("  %r -> %r", prompt[-_SHOWN_CHARACTERS:], reply)

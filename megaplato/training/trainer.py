@@ -5,6 +5,7 @@ import math
 import time
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -21,28 +22,15 @@ from megaplato.objectives.latent import collapse
 from megaplato.objectives.tally import Sums
 from megaplato.training.data import RunData
 from megaplato.training.examples import Examples
-from megaplato.training.hardware import peak_memory
-from megaplato.training.memory import GB
+from megaplato.training.profiling import profiled
 from megaplato.training.schedules import learning_rate
 from megaplato.training.signals import StopRequest
+from megaplato.training.speed import Speed, peak_flops
 from megaplato.training.tracking import Tracker
 
 log = logging.getLogger(__name__)
 
 MAX_FAILURES = 5
-
-
-class _Speed:
-    """Over the steps since it was last read, leaving out validation and saving."""
-
-    def __init__(self) -> None:
-        self.tokens, self.seconds, self.waited = 0, 0.0, 0.0
-
-    def add(self, tokens: int, seconds: float, waited: float) -> None:
-        self.tokens, self.seconds, self.waited = self.tokens + tokens, self.seconds + seconds, self.waited + waited
-
-    def metrics(self) -> dict[str, float]:
-        return {"perf/tokens_per_s": self.tokens / self.seconds, "perf/data_wait": self.waited / self.seconds}
 
 
 @dataclass
@@ -60,9 +48,11 @@ class Trainer:
     def run(self) -> None:
         """Trains to the end, or until asked to stop. Either way the last step is saved."""
         config, progress = self.config, self.progress
-        speed, saved_step, is_owed = _Speed(), progress.step, False
+        saved_step, is_owed = progress.step, False
+        speed = Speed(self.job.device, peak_flops(self.job.device, self.engine.dtype))
         examples = Examples(config, self.data.valid)
-        with closing(built_ahead(self.data.train.steps(progress.position, self.data.end))) as steps:
+        steps = built_ahead(self.data.train.steps(progress.position, self.data.end))
+        with closing(steps), profiled(self._trace_path()) as end_of_step:
             while not (self.data.is_done(self.progress) or self._asked_to_stop()):
                 started = time.perf_counter()
                 step = next(steps, None)
@@ -71,7 +61,8 @@ class Trainer:
                     continue
                 waited = time.perf_counter() - started
                 metrics = self._train(step)
-                speed.add(step.tokens, time.perf_counter() - started, waited)
+                speed.add(step.tokens, self.engine.flops(step), time.perf_counter() - started, waited)
+                end_of_step()
 
                 replies = []
                 if self._is_due(config.valid.every):
@@ -79,7 +70,7 @@ class Trainer:
                     self._warn_of_collapse(metrics)
                 losses = metrics["train/loss"], metrics.get("valid/loss", 0.0)
                 if self._is_due(config.log.every) or "valid/loss" in metrics or progress.step == 1:
-                    metrics, speed = metrics | speed.metrics() | {"perf/peak_memory_gb": self._peak_memory()}, _Speed()
+                    metrics |= speed.read()
                 else:
                     metrics = {}
                 if self.tracker:
@@ -92,6 +83,12 @@ class Trainer:
         if progress.step > saved_step:
             self._save()
 
+    def _trace_path(self) -> Path | None:
+        """The first rank of each pipeline stage is profiled."""
+        layout, rank = self.engine.grid.layout, self.job.ranks.rank
+        is_profiled = self.config.log.profile and rank % (layout.dp * layout.tp) == 0
+        return Path(self.config.run.dir, "profile", f"rank-{rank}.json.gz") if is_profiled else None
+
     def _is_due(self, every: int) -> bool:
         return self.progress.step % every == 0 or self.data.is_done(self.progress)
 
@@ -100,12 +97,6 @@ class Trainer:
         asked = torch.tensor(int(bool(self.stop)), device=self.job.device)
         dist.all_reduce(asked)
         return bool(asked)
-
-    def _peak_memory(self) -> float:
-        """Of the fullest rank, since the job began."""
-        peak = torch.tensor(peak_memory(self.job.device) / GB, device=self.job.device)
-        dist.all_reduce(peak, dist.ReduceOp.MAX)
-        return float(peak)
 
     def _train(self, step: Step) -> dict[str, float]:
         config, progress = self.config, self.progress

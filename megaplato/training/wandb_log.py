@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from megaplato.config import Config
+from megaplato.training.panels import REPLIES
 
 log = logging.getLogger(__name__)
-
-REPLIES = "valid/replies"
 
 
 class WandbLog:

@@ -65,7 +65,7 @@ def test_openai(read, capfd):
     errors = capfd.readouterr().err
     assert "1 part(s) of messages are not text" in errors and "1 turn(s) have no text" in errors
     assert not read(lines({"messages": turns, "label": False}))[-1].target
-    assert tree(read(lines({"messages": turns}), merge_turns=True))["Nice Bye"] == "42"
+    assert tree(read(lines({"messages": [turns[1], turns[5], turns[5]]}), merge_turns=True))["Bye Bye"] == "Look"
 
 
 def test_sharegpt_in_an_array_or_inside_an_object(read):
@@ -152,6 +152,7 @@ def test_a_table_with_parents_finds_its_threads(read):
         (3, 1, 20),
         ("2024-03-01T10:00:00Z", "2024-03-01T11:00:00+02:00", "2024-03-01 10:30"),
         ("02/03/2024 9:00", "13/02/2024 9:00", "01/04/2024 9:00"),
+        ("Jan 5 2024 9:00 PST", "Jan 5 2024 11:00 EST", "Jan 5 2024 18:00 UTC"),
         ("1/2/2024 1:00 PM", "1/2/2024 2:00 AM", "1/2/2024 3:00 PM"),
         ("Wed Oct 11 06:55:44 +0000 2017", "Tue Oct 10 06:55:44 +0000 2017", "Fri Oct 13 06:55:44 +0000 2017"),
     ],
@@ -163,7 +164,7 @@ def test_messages_follow_by_time(read, times):
 
 def test_an_ambiguous_date_is_not_guessed(read):
     content = "chat,date,text\n1,01/02/2024,a\n1,02/01/2024,b\n"
-    with pytest.raises(UserError, match="could begin with the day or the month"):
+    with pytest.raises(UserError, match="could begin with the day, the month"):
         read(content)
     assert tree(read(content, time_format="%d/%m/%Y")) == {"b": None, "a": "b"}
     assert tree(read(content, columns={"time": ""})) == {"a": None, "b": "a"}
@@ -181,9 +182,10 @@ def test_merging_and_choosing_targets(read):
         read(content, **options, target_if=("type", "agent"))
 
 
-def test_files_that_number_their_conversations_alike_do_not_continue_each_other(tmp_path):
+@pytest.mark.parametrize("content", ["dialog_id,text\n1,{0}1\n1,{0}2\n", "dialog_id,turn,text\n1,2,{0}2\n1,1,{0}1\n"])
+def test_files_that_number_their_conversations_alike_do_not_continue_each_other(tmp_path, content):
     for name in "ab":
-        (tmp_path / name).write_text(f"dialog_id,text\n1,{name}1\n1,{name}2\n")
+        (tmp_path / name).write_text(content.format(name))
     assert tree(list(Files([tmp_path]))) == {"a1": None, "a2": "a1", "b1": None, "b2": "b1"}
 
 
@@ -193,6 +195,52 @@ def test_a_table_reads_the_same_as_csv_json_and_parquet(read):
     messages = read(lines(*rows))
     assert [(m.text, m.target) for m in messages[1:]] == [("b, c", False), ("d", True), ("e", False), ("42", False)]
     assert messages == read(packed.getvalue()) == read("context,response,label\n\"['a', 'b, c']\",d,1\ne,42,0\n")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(
+            {
+                "participants": [{"name": "Ann"}],
+                "messages": [{"sender_name": "x", "timestamp_ms": -n, "content": text} for n, text in enumerate("cba")],
+            }
+        ),
+        lines({"dialog": ["a", "b"], "response": "c"}),
+        lines({"history": [["a"]], "question": "b", "answer": "c"}),
+        "context,response\n['a' 'b'],c\n",
+        'prompt,response\n"[{""role"": ""user"", ""content"": ""a""}, {""content"": ""b""}]",c\n',
+        "Context,Utterance,Label\na __eou__ __eot__ b __eou__ __eot__,c __eou__,1\n",
+        "chat,id,author,text\n1,1,x,a\n1,2,y,b\n1,2,y,b\n1,3,x,c\n",
+        "chat,created_at,turn,text\n1,2024-01-01,2,b\n1,2024-01-02,1,c\n1,2024-01-01,1,a\n",
+        "Chat export,Message\nchat,who,text\n1,x,a\n1,y,b\n1,x,c\n",
+        "A title\t\na __eou__ b\tc\t\n",
+        json.dumps({"data": [["a", "b", "c"]], "labels": [["x", "y"]]}),
+    ],
+)
+def test_shapes_that_were_once_misread(read, content):
+    assert [*tree(read(content)).items()] == [("a", None), ("b", "a"), ("c", "b")]
+
+
+def test_who_speaks_and_what_is_merged(read, capfd):
+    content = "chat,user_id,role,public,text\n1,7,System,1,s\n1,7,user,1,a\n1,7,assistant,0,b\n1,7,assistant,1,c\n"
+    messages = read(content, merge_turns=True, target_if=("public", "true"))
+    assert [(m.speaker, m.target) for m in messages] == [
+        ("system", False),
+        ("user", True),
+        ("assistant", False),
+        ("assistant", True),
+    ]
+    read("chat,id,reply_to,text\n1,1,,a\n1,2,,b\n1,3,,c\n1,4,1,d\n")
+    assert "--column parent=" in capfd.readouterr().err
+    with pytest.raises(UserError, match="--column text=NAME"):
+        read("Case,Note,Kind\n1,a,email\n1,b,comment\n1,c,email\n")
+
+
+def test_times_in_nanoseconds(read):
+    table = pa.table({"chat": [1, 1], "text": ["b", "a"], "sent_at": pa.array([10**9 + 1, 1], pa.timestamp("ns"))})
+    parquet.write_table(table, packed := io.BytesIO())
+    assert tree(read(packed.getvalue())) == {"a": None, "b": "a"}
 
 
 CORPORA = ROOT.parent / "shared/corpora"

@@ -10,6 +10,8 @@ from megaplato.model.dropout import Dropout
 from megaplato.objectives import objective
 from probes import all_of, allow_fp16, check_copies_agree, report_gathered_share
 
+pytestmark = pytest.mark.parallel
+
 
 def overrides(layout):
     return [f"parallel.{setting}" for setting in layout.split()]

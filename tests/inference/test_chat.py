@@ -11,6 +11,7 @@ from megaplato import Chatbot
 from megaplato.errors import UserError
 from megaplato.inference.chatbot import request_for
 from megaplato.inference.responder import Responder
+from megaplato.terminal import printable
 
 MAIN = "import sys; sys.modules['deepspeed'] = None; from megaplato.cli import main; main()"
 
@@ -90,7 +91,7 @@ def test_a_persona_reaches_the_model_however_long_the_chat(stored_as, chat, corp
 
 def test_python(stored_as, chat):
     bot = Chatbot.load(str(stored_as()), seed=1)
-    assert [" ".join(bot.reply(["hi"]).split())] == chat(stored_as(), ["hi"])[0]
+    assert [printable(" ".join(bot.reply(["hi"]).split()))] == chat(stored_as(), ["hi"])[0]
     assert bot.reply("hi") == bot.reply([("Ann", "hi")], speaker="Bot") == bot.candidates(["hi"])[0][0]
     greedy = Chatbot.load(stored_as(), strategy="greedy", dtype="bf16")
     assert greedy.candidates(["yes", "so"]) != greedy.candidates(["no", "so"])

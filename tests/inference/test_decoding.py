@@ -201,7 +201,7 @@ def test_layers_are_spread_only_when_one_card_is_too_small():
     cards = cards_of_layers(xl, 2, [24e9, 24e9, 12e9])
     assert cards == sorted(cards) and abs(cards.count(0) - cards.count(1)) <= 1 and cards.count(2) < 5
     assert len({*cards_of_layers(xl, 4, [24e9] * 3)}) == 3
-    with pytest.raises(UserError, match=r"43\.7 GB of weights.* 48\.0 GB"):
+    with pytest.raises(UserError, match=r"43\.6 GB of weights.* 48\.0 GB"):
         cards_of_layers(xl, 4, [24e9] * 2)
 
 

@@ -79,7 +79,9 @@ def test_a_latent_models_perplexity_is_marginal(evaluate):
 )
 def test_selection_knows_true_replies_from_false(monkeypatch, true, false, accuracy, recall):
     """A reply is true if it repeats its context, and most of the pool reads alike."""
-    pool = [Utterance(word, Utterance(word)) for word in ["a", "b", "c", "d", "e", "f", "g", "h", "i", "t"] + ["a"] * 30]
+    pool = [
+        Utterance(word, Utterance(word)) for word in ["a", "b", "c", "d", "e", "f", "g", "h", "i", "t"] + ["a"] * 30
+    ]
 
     def coherences(_model, _mask, samples):
         return [true if each.tokens[: each.prefix] == each.tokens[each.prefix :] else false for each in samples]

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-from megaplato.inference.decoding import sample_reply
 
 from fixtures import REFERENCE, knover_corpus, knover_model, loss_and_metrics, reference_json, samples_of
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout, TrainConfig
@@ -67,17 +66,6 @@ def test_stage_2_1(tmp_path):
     assert metrics["latents_in_use"] == 1 and "same z" in collapse(metrics, 4)
 
 
-def test_a_latent_model_writes_knovers_greedy_reply_for_each_z(tmp_path):
-    stored = knover_model("latent")
-    prompt = samples_of(knover_corpus("latent/input.tsv", tmp_path / "c"), stored.spec.layout)[0]
-    model, generator = stored.build(), torch.Generator().manual_seed(0)
-    replies = {
-        stored.tokenizer.decode(sample_reply(model, stored.tokenizer, prompt, 1, 12, generator)) for _ in range(20)
-    }
-    candidates = reference_json("latent/expected.json")["decoding"]["greedy"]["results"][0]["candidates"]
-    assert replies == {candidate["text"] for candidate in candidates}
-
-
 def test_stage_2_2():
     model, expected = knover_model("nsp").build(), reference_json("nsp/expected.json")
     rows = expected["teacher_forced"]["batch"]
@@ -97,7 +85,7 @@ def test_stage_2_2():
     assert found == pytest.approx([expected["teacher_forced"]["metrics"][name] for name in names], abs=5e-5)
 
     train = TrainConfig(lr=0.01, warmup=2, weight_decay=0.1)
-    optimizer = build_optimizer(model, train)
+    optimizer = build_optimizer(model, train, None)
     for step, wanted in enumerate(expected["training"]["loss_at_step"], 1):
         loss, _ = loss_and_metrics(model, batch)
         assert loss.item() == pytest.approx(wanted, abs=5e-4)

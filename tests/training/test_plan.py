@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from jobs import Job
 from megaplato.model.spec import ModelSpec
 from megaplato.parallel.layers import Placement
+from megaplato.parallel.ranks import Ranks
 from megaplato.parallel.shards import Shard
 from megaplato.training import layouts
 from megaplato.training.compose import compose_config
@@ -66,7 +68,8 @@ def test_the_model_is_split_only_when_it_must_be(monkeypatch):
 
     def chosen(memory):
         monkeypatch.setattr(layouts, "_memory_per_rank", lambda *_: memory * GB)
-        layout = layouts.choose_layout(config, spec, 64, 8, torch.device("cuda"), torch.bfloat16)
+        job = SimpleNamespace(ranks=Ranks(0, 64), device=torch.device("cuda"), on_host=8, together=8)
+        layout = layouts.choose_layout(config, spec, job, torch.bfloat16)
         return layout.tp * layout.pp
 
     assert 1 == chosen(140) < chosen(80) < chosen(32)

@@ -17,7 +17,13 @@ from pyarrow import parquet
 from megaplato.data.message import Message
 from megaplato.errors import UserError
 
-_TYPES = {"knowledge": pa.list_(pa.string()), "target": pa.bool_(), "role": pa.int16(), "order": pa.float64()}
+_TYPES = {
+    "knowledge": pa.list_(pa.string()),
+    "target": pa.bool_(),
+    "role": pa.int16(),
+    "order": pa.float64(),
+    "turn": pa.float64(),
+}
 _FIELDS = [each.name for each in fields(Message)]
 _SCHEMA = pa.schema([("row", pa.int64()), *((name, _TYPES.get(name, pa.string())) for name in _FIELDS)])
 _BATCH_ROWS, _BATCH_CHARACTERS = 2**15, 2**23

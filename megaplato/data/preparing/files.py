@@ -22,6 +22,11 @@ class Files:
         self.found = find_files(given, are_lists=reading.format == "filelist")
         self.reading = replace(reading, format=None) if reading.format == "filelist" else reading
 
+    def leave_out(self, other: "Files") -> None:
+        """A folder of training files may hold the held-out ones too."""
+        theirs = {file.path.resolve() for file in other.found}
+        self.found = [file for file in self.found if file.is_named or file.path.resolve() not in theirs]
+
     def read(self, number: int, notes: Notes, advance: Callable[[int], None] = lambda _: None) -> Iterator[Message]:
         """One file's messages, some of which may be loose."""
         path, is_named = self.found[number]

@@ -77,6 +77,9 @@ def _link(db: Database, given: Iterable[str], recipe: Recipe) -> None:
     with progress("Linking", None):
         forest.link(db, recipe.reading.skip_malformed)
         cause = "no message has text and a parent, and is a target. `megaplato convert FILE` shows how a file is read."
+        if recipe.reading.target_speaker or recipe.reading.target_if:
+            seen = db.run("SELECT speaker FROM staged WHERE speaker NOTNULL GROUP BY 1 ORDER BY count(*) DESC LIMIT 8")
+            cause = f"--target-speaker or --target-if chose none. Some speakers: {', '.join(name for (name,) in seen)}."
         splits.refuse_empty_splits(db, given, cause)
         splits.hold_out(db)
         splits.find_overlap(db)

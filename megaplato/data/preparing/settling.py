@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from megaplato.data.message import BY_ROW, Message
+from megaplato.data.message import UNTIMED, Message
 from megaplato.data.notes import Notes
 from megaplato.data.preparing.database import FILE_SHIFT, Database, database
 from megaplato.data.preparing.forest import climb, link
 from megaplato.data.readers.options import Reading
 
-_IN_ORDER = """
+_IN_ORDER = f"""
 FROM staged WHERE "order" IS NOT NULL
-ORDER BY min(row) OVER (PARTITION BY split, thread), "order", row
+ORDER BY min(row) OVER (PARTITION BY split, thread), "order", if(isinf("order"), row >> {FILE_SHIFT}, 0), turn, row
 """
 # A repeat goes where its first went.
 _WITH_THREADS = """
@@ -27,14 +27,26 @@ def settled(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Note
     with database(scratch / "settling.duckdb", spools) as db:
         # Files that number their conversations alike need not continue each other. With times, they do.
         for _, thread in groupby(db.messages(_IN_ORDER), key=lambda found: _conversation(*found)):
-            messages = (message for _, message in thread)
+            messages = _without_repeats(thread, notes)
             yield from _chained(_merged(messages, notes) if reading.merge_turns else messages)
         if db.value('SELECT bool_or("order" IS NULL) FROM staged'):
             yield from _in_threads(db, reading)
 
 
 def _conversation(row: int, message: Message) -> tuple[object, ...]:
-    return message.split, message.thread, row >> FILE_SHIFT if message.order == BY_ROW else None
+    return message.split, message.thread, row >> FILE_SHIFT if message.order == UNTIMED else None
+
+
+def _without_repeats(thread: Iterable[tuple[int, Message]], notes: Notes) -> Iterator[Message]:
+    """Exports overlap. A repeat has the same id or, in another file, the same time."""
+    files: dict[int, int] = {}
+    for row, message in thread:
+        by_id, by_time = (hash((key, message.speaker, message.text)) for key in (message.id, message.order))
+        if by_id in files or files.setdefault(by_time, row >> FILE_SHIFT) != row >> FILE_SHIFT:
+            notes.add("row(s) repeat an earlier one, and are kept once", message.source)
+        else:
+            files[by_id] = row >> FILE_SHIFT
+            yield message
 
 
 def _merged(messages: Iterable[Message], notes: Notes) -> Iterator[Message]:
@@ -43,7 +55,7 @@ def _merged(messages: Iterable[Message], notes: Notes) -> Iterator[Message]:
         if not message.text.strip():
             yield message
             continue
-        if said and (message.speaker is None or message.speaker != said[0].speaker):
+        if said and (message.speaker is None or (message.speaker, message.target) != (said[0].speaker, said[0].target)):
             yield _joined(said, notes)
             said = []
         said.append(message)
@@ -57,7 +69,6 @@ def _joined(said: list[Message], notes: Notes) -> Message:
         notes.add("message(s) are merged into the one before, from the same speaker", rest[0].source, len(rest))
         first.text = " ".join(message.text for message in said)
         first.knowledge = tuple(dict.fromkeys(sentence for message in said for sentence in message.knowledge))
-        first.target = all(message.target for message in said)
     return first
 
 
@@ -65,7 +76,7 @@ def _chained(messages: Iterable[Message]) -> Iterator[Message]:
     """A message with no text, such as a picture, does not break the chain."""
     previous = None
     for message in messages:
-        message.parent, message.order = previous, None
+        message.parent, message.order, message.turn = previous, None, 0
         previous = message.id if message.text.strip() else previous
         yield message
 

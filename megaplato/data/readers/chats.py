@@ -5,26 +5,44 @@ from typing import Any
 from megaplato.data.message import Message
 from megaplato.data.readers.dialogues import utterance
 from megaplato.data.readers.file import InputFile, Record
-from megaplato.data.readers.values import as_cell_text, as_knowledge, as_list, as_name, as_object, plain, shown
+from megaplato.data.readers.values import (
+    as_cell_text,
+    as_knowledge,
+    as_list,
+    as_object,
+    as_speaker,
+    first_of,
+    plain,
+    shown,
+)
 
 _TURNS = ("messages", "conversations", "conversation", "edus", "dialogue", "dialog", "turns", "utterances", "chat")
 _TEXT = ("content", "value", "text", "message", "utterance", "body")
-_SPEAKER = ("name", "speaker", "from", "author", "sender", "user", "role")
+_SPEAKER = ("name", "speaker", "from", "author", "sender", "sendername", "user", "username", "role")
+_REPLY = ("response", "completion", "reply", "answer", "output", "chosen")  # a last turn that is kept apart
+_OTHERS = ("id", "system", "knowledge", "persona", "relations", "label", "attrs", "weight", "lossweight")
 _INSTRUCTS = ("system", "developer")
 _ASKS = ("user", "human")
-_MACHINES = ("tool", "function", "functioncall", "observation")
+MACHINES = ("tool", "function", "functioncall", "observation")
 
 
 def _plain_keys(fields: dict[str, Any]) -> dict[str, Any]:
     return {plain(key): value for key, value in fields.items()}
 
 
-def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((fields[key] for key in keys if fields.get(key) is not None), None)
+def turns_of(value: Any) -> Any:
+    return first_of(_plain_keys(value), _TURNS) if isinstance(value, dict) else value
+
+
+def unused_keys(values: list[Any]) -> list[str]:
+    """Of the conversations and their turns."""
+    turns = [turn for value in values if is_chat(value) for turn in turns_of(value)]
+    keys = {key: None for each in (*values, *turns) if isinstance(each, dict) for key in each}
+    return [key for key in keys if plain(key) not in (*_TURNS, *_TEXT, *_SPEAKER, *_REPLY, *_OTHERS)]
 
 
 def is_chat(value: Any) -> bool:
-    turns = _first(_plain_keys(value), _TURNS) if isinstance(value, dict) else value
+    turns = turns_of(value)
     return isinstance(turns, list) and any(
         isinstance(turn, str) or (isinstance(turn, dict) and _plain_keys(turn).keys() & {*_TEXT}) for turn in turns
     )
@@ -33,22 +51,25 @@ def is_chat(value: Any) -> bool:
 def chat(file: InputFile, record: Record) -> list[Message]:
     """System prompts become knowledge, so that a long context never pushes them out."""
     whole = _plain_keys(record.value) if isinstance(record.value, dict) else {"messages": record.value}
-    turns = as_list("the conversation", _first(whole, _TURNS))
-    prompts = as_knowledge(whole.get("system")) + as_knowledge(_first(whole, ("knowledge", "persona")))
+    turns = as_list("the conversation", first_of(whole, _TURNS))
+    if reply := first_of(whole, _REPLY):
+        turns = [*turns, *(reply if isinstance(reply, list) else [reply])]
+    prompts = as_knowledge(whole.get("system")) + as_knowledge(first_of(whole, ("knowledge", "persona")))
     parents = _parents(whole["relations"], len(turns)) if "relations" in whole else None
-    messages = []
+    messages: list[Message] = []
     for number, turn in enumerate(turns):
         fields = {"text": turn} if isinstance(turn, str) else _plain_keys(as_object("a turn", turn))
-        role, text = plain(str(_first(fields, ("role", "from")))), _text(file, fields, record.source)
+        role, text = plain(str(first_of(fields, ("role", "from")))), _text(file, fields, record.source)
         if role in _INSTRUCTS:
             prompts += (text.strip(),) if text.strip() else ()
-        elif parents is None and not text.strip() and _first(fields, _SPEAKER):
+        elif parents is None and not text.strip() and first_of(fields, _SPEAKER):
             file.notes.add("turn(s) have no text, as tool calls do, and are left out", record.source)
         else:
-            message = utterance(text, record, _speaker(fields))
+            speaker = _speaker(fields) or (messages[-2].speaker if len(messages) > 1 else None)
+            message = utterance(text, record, speaker)
             message.knowledge = (() if role in _ASKS else prompts) + _facts(fields.get("attrs") or [])
             is_weightless = 0 in (fields.get("weight"), fields.get("lossweight"))
-            message.target = file.chooses(whole | fields) and not is_weightless and role not in _MACHINES
+            message.target = file.chooses(whole | fields) and not is_weightless and role not in MACHINES
             if parents is not None:
                 message.id, message.parent = str(number + 1), parents.get(number)
             messages.append(message)
@@ -60,25 +81,16 @@ def chat(file: InputFile, record: Record) -> list[Message]:
 
 
 def _speaker(fields: dict[str, Any]) -> str | None:
-    speaker = _first(fields, _SPEAKER)
-    return as_name("the speaker", _first(speaker, ("id", "name", "role")) if isinstance(speaker, dict) else speaker)
+    """With the role, if there is one beside the name, so that --target-speaker finds either."""
+    return (
+        " ".join(dict.fromkeys(filter(None, map(as_speaker, (fields.get("role"), first_of(fields, _SPEAKER)))))) or None
+    )
 
 
 def _text(file: InputFile, fields: dict[str, Any], source: str) -> str:
     if not fields.keys() & {*_TEXT, "toolcalls", "functioncall"}:
         raise ValueError(f"a turn has no text. Its keys are: {', '.join(fields) or 'none'}")
-    content = _first(fields, _TEXT)
-    if not isinstance(content, list):
-        return as_cell_text("a turn's text", content)
-    texts = []
-    for part in content:
-        if isinstance(part, dict) and ("text" in part or part.get("type") == "text"):
-            part = _first(part, ("text", "value", "content"))
-        if isinstance(part, str):
-            texts.append(part)
-        else:
-            file.notes.add("part(s) of messages are not text, and are left out", source)
-    return "\n".join(texts)
+    return file.text_of(first_of(fields, _TEXT), source)
 
 
 def _facts(attributes: Any) -> tuple[str, ...]:

@@ -32,15 +32,20 @@ _PATTERNS = {
     "id": [f"{_MESSAGE}id|消息id", "id|uuid"],
     "parent": [f"parent{_MESSAGE}?(id)?|(in)?(reply|response|replies)to{_MESSAGE}?(id)?"],
     "time": [
-        "timestamp|datetime|created(at|utc|on)?|sent(at|on)?|(create|send|sent)time|ts|时间|发送时间",
+        "timestamp(ms)?|datetime|created(at|utc|on)?|sent(at|on)?|(create|send|sent)time|ts|时间|发送时间",
         "time",
-        "turn(id|no|number|idx|index)?|utteranceidx|seq(uence)?",
         "date|日期",
     ],
+    "turn": ["turn(id|no|number|idx|index)?|utteranceidx|seq(uence)?"],
+    "split": ["split"],
     "context": [
-        "context|src|history|prompt|question|query|instruction|input|问题|问|上下文",
+        "context|src|prompt|question|query|instruction|问题|问|上下文",
+        "input",
+        "history",
         "source|post|user|human|q",
     ],
+    "history": ["history"],
+    "input": ["input"],
     "response": ["response|tgt|reply|answer|output|completion|回答|答|答案|回复", "target|assistant|bot|utterance|a"],
     "knowledge": ["knowledge|persona|personas|system|systemprompt"],
     "target": ["target"],
@@ -49,8 +54,9 @@ _PATTERNS = {
     "date": ["date|日期"],
     "label": ["label"],
 }
-_OF_MESSAGES = ("text", "speaker", "thread", "id", "parent", "time", "date", "knowledge", "target", "role", "forum")
-_OF_PAIRS = ("context", "response", "knowledge", "label")
+_OF_MESSAGES: tuple[str, ...] = ("text", "speaker", "thread", "id", "parent", "time", "date", "turn")
+_OF_MESSAGES += ("knowledge", "target", "role", "forum", "split")
+_OF_PAIRS = ("context", "history", "input", "response", "knowledge", "label", "split")
 # Taking the wrong one of two such columns would silently spoil the corpus.
 _NEVER_GUESSED = ("text", "context", "response", "thread", "parent")
 
@@ -60,6 +66,11 @@ Columns = dict[str, str]  # by field
 def _candidates(field: str, names: Collection[str]) -> list[str]:
     matches = ([name for name in names if re.fullmatch(pattern, plain(name))] for pattern in _PATTERNS[field])
     return next(filter(None, matches), [])
+
+
+def recognised(names: Collection[str]) -> set[str]:
+    """The fields that these names may stand for."""
+    return {field for field in _PATTERNS if _candidates(field, names)}
 
 
 def fields_of(names: Collection[str], given: Columns, needs_replies: bool) -> tuple[str, ...]:

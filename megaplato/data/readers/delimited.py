@@ -4,9 +4,11 @@ import csv
 import logging
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import dropwhile
 from typing import NamedTuple
 
+from megaplato.data.notes import Notes
 from megaplato.data.readers.file import MAX_RECORD, InputFile, Line, Record
 from megaplato.data.readers.values import plain
 from megaplato.errors import UserError
@@ -35,6 +37,18 @@ def headers(file: InputFile) -> Iterator[Header]:
 
 def _names(text: str, delimiter: str) -> list[str]:
     return [name.strip() for name in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
+
+
+def fits_rows(file: InputFile, header: Header) -> bool:
+    """No line above it is as wide, and those below are mostly just as wide."""
+    at, width = file.opening.index(header.line), len(header.names)
+    above = (_names(line.text, header.delimiter) for line in file.opening[:at] if len(line.text) < 100_000)
+    if any(len([*filter(None, names)]) >= len([*filter(None, header.names)]) for names in above):
+        return False
+    quiet = replace(file, reading=replace(file.reading, skip_malformed=True), notes=Notes())
+    quiet.opening = file.opening
+    below = [len(row.value) for row in rows(quiet, iter(file.opening[at + 1 : at + 50]), header.delimiter, False)]
+    return 2 * below.count(width) >= len(below)
 
 
 def table_records(file: InputFile, header: Header, may_be_raw: bool) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """Recognises a file's format, and hands it to its reader."""
 
+import logging
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -8,8 +9,8 @@ from typing import Any
 
 from megaplato.data.message import Message
 from megaplato.data.readers import chats, eou, forums, knover, lccc, personas
-from megaplato.data.readers.columns import fields_of
-from megaplato.data.readers.delimited import Header, headers, table_records
+from megaplato.data.readers.columns import fields_of, recognised
+from megaplato.data.readers.delimited import Header, fits_rows, headers, table_records
 from megaplato.data.readers.dialogues import threads_of_dialogues
 from megaplato.data.readers.file import OPENING, InputFile, Record, UnknownFormatError
 from megaplato.data.readers.json_records import is_json, json_records
@@ -17,6 +18,8 @@ from megaplato.data.readers.native import NATIVE_KEYS, read_native
 from megaplato.data.readers.tables import column_names, read_table
 from megaplato.data.readers.values import plain
 from megaplato.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _TREES = {
     "pushshift": (forums.is_pushshift, forums.pushshift),
@@ -35,7 +38,7 @@ _TEXTS = {
 
 
 def read_file(file: InputFile) -> Iterator[Message]:
-    speakers = file.reading.target_speaker and re.compile(file.reading.target_speaker)
+    speakers = file.reading.target_speaker and re.compile(file.reading.target_speaker, re.IGNORECASE)
     with file.opened():
         for message in _messages(file):
             if message.text in forums.DELETED:
@@ -76,6 +79,9 @@ def _header(file: InputFile) -> Header | None:
             continue
         if any(eou.EOU in name or len(name) > 80 for name in names):
             continue
+        is_evident = len({name for name in names if recognised([name]) or name in reading.columns.values()}) > 1
+        if not (is_evident or is_alone or fits_rows(file, header)):
+            continue
         if fields_of(names, reading.columns, reading.needs_replies) or forums.is_pushshift(dict.fromkeys(names)):
             return header
     return None
@@ -105,7 +111,7 @@ def _unknown(file: InputFile) -> UserError:
             "response=NAME, with names from that header. For tab-separated pairs with no header, give --format pairs."
         )
     else:
-        hint = "docs/data.md lists the formats."
+        hint = "docs/formats.md lists the formats."
     what = f"not in the format {forced}" if forced else "no dialogue format that megaplato knows"
     return UnknownFormatError(f"{first.source}: this is {what}. It begins {first.text[:80]!r}. {hint}")
 
@@ -116,11 +122,19 @@ def _parquet_records(file: InputFile) -> Iterator[Record]:
 
     try:
         with parquet.ParquetFile(file.path) as table:
-            rows = chain.from_iterable(batch.to_pylist() for batch in table.iter_batches(4096))
+            rows = chain.from_iterable(_in_microseconds(batch).to_pylist() for batch in table.iter_batches(4096))
             yield from (Record(f"{file.path}, row {number}", row) for number, row in enumerate(rows, 1))
     except (pa.ArrowException, ValueError) as error:
         raise UserError(f"{file.path} cannot be read as Parquet: {error}") from None
     file.advance(file.path.stat().st_size)
+
+
+def _in_microseconds(batch: Any) -> Any:
+    """Python's times are no finer."""
+    import pyarrow as pa
+
+    fields = [f.with_type(pa.timestamp("us", f.type.tz)) if pa.types.is_timestamp(f.type) else f for f in batch.schema]
+    return batch.cast(pa.schema(fields), safe=False)
 
 
 def _from_records(file: InputFile, records: Iterator[Record], is_typed: bool = True) -> Iterator[Message]:
@@ -136,7 +150,9 @@ def _from_records(file: InputFile, records: Iterator[Record], is_typed: bool = T
         return chain.from_iterable(file.each(records, partial(_TREES[name][1], file)))
     if name == "personachat":
         return threads_of_dialogues(file.each(records, partial(personas.personachat, file)))
-    if name in _CHATS:
+    if name in _CHATS and not (reading.format is None and _is_export(opening)):
+        if unused := chats.unused_keys([record.value for record in opening]):
+            log.info("%s: reading each record as a conversation, in order; not using %s.", file.path, ", ".join(unused))
         messages = threads_of_dialogues(file.each(records, partial(chats.chat, file)), reading.merge_turns)
         return _unspaced(messages) if name == "lccc" else messages
     if name in _TABLES and (fields := fields_of(names, reading.columns, reading.needs_replies)):
@@ -164,7 +180,15 @@ def _record_format(opening: list[Record], names: list[str], is_typed: bool) -> s
     return "table"
 
 
+def _is_export(opening: list[Record]) -> bool:
+    """One list of messages that have times, threads or parents, as a messenger exports it, is a table."""
+    turns = [Record("", turn) for turn in chats.turns_of(opening[0].value) or ()] if len(opening) == 1 else []
+    return bool(recognised(column_names(turns)) & {"time", "thread", "parent"})
+
+
 def _only_list(value: Any) -> list[Any] | None:
+    if isinstance(value, dict) and isinstance(turns := chats.turns_of(value), list):
+        return turns
     lists = [each for each in value.values() if isinstance(each, list) and each] if isinstance(value, dict) else []
     return lists[0] if len(lists) == 1 else None
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 
-from megaplato.data.message import BY_ROW, Message
+from megaplato.data.message import UNTIMED, Message
 from megaplato.data.readers.file import Line, Record
 
 
@@ -20,7 +20,7 @@ def threads_of_dialogues(dialogues: Iterable[list[Message]], merge_turns: bool =
     for number, dialogue in enumerate(dialogues, 1):
         may_merge = merge_turns and not dialogue[0].id
         for message in _thread(number, [dialogue]):
-            message.order = BY_ROW if may_merge else None
+            message.order = UNTIMED if may_merge else None
             yield message
 
 

@@ -44,7 +44,10 @@ def decoded(blocks: Iterator[bytes], encoding: str | None, name: str) -> Iterato
 
 def listed_in(path: Path) -> list[str]:
     """The entries of a small file that has one on each line."""
-    text = "".join(decoded(iter([path.expanduser().read_bytes()]), None, str(path)))
+    try:
+        text = "".join(decoded(iter([path.expanduser().read_bytes()]), None, str(path)))
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     return [line.strip() for line in text.encode(errors="replace").decode().split("\n") if line.strip()]
 
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from megaplato.data.message import Message
 from megaplato.data.readers.delimited import rows
@@ -21,7 +22,7 @@ def is_pairs(file: InputFile) -> bool:
     """With no __eou__ to show it, both columns must hold sentences, and not names, ids or labels."""
     texts = [line.text for line in file.opening]
     tabbed = [text.split("\t") for text in texts if "\t" in text.strip() and not text.rstrip().endswith(EOU)]
-    if 2 * len(tabbed) <= len(texts):
+    if 2 * len(tabbed) < len(texts):
         return False
     return any(EOU in text or "[SEP]" in text for text in texts) or all(
         len(tabbed[0]) == 2 and 2 * len({cell for cell in cells if " " in cell or han_count(cell) > 3}) > len(cells)
@@ -46,21 +47,30 @@ def read_eou_dialogues(file: InputFile) -> Iterator[Message]:
 
 def read_pairs(file: InputFile) -> Iterator[Message]:
     opening = [record.value for record in rows(file, iter(file.opening), "\t", may_be_raw=True)]
-    widths = [len(cells) for cells in opening]
-    width = max({2, 3}, key=widths.count)
+    widths = [_filled(cells) for cells in opening]
+    width = max((2, 3), key=widths.count)
+    title = next((number for number, found in enumerate(widths) if found > 1), 0)
+    if title:
+        log.warning("%s: this is taken for a title, so %d line(s) are not read.", file.opening[0].source, title)
     if file.reading.format is None:
-        _refuse_stray_columns(file, [cells for cells in opening if len(cells) == width])
+        _refuse_stray_columns(file, [cells[:width] for cells in opening if _filled(cells) == width])
     names = ("knowledge", "context", "response")[-width:]
 
     def parse(record: Record) -> list[Message]:
-        if len(record.value) != width:
+        if len(record.value) < width or _filled(record.value) > width:
             raise ValueError(
                 f"this line has {len(record.value)} tab-separated column(s). Every line must be context and response, "
                 "or every line knowledge, context and response"
             )
-        return pair(file, dict(zip(names, record.value, strict=True)), record)
+        return pair(file, dict(zip(names, record.value, strict=False)), record)
 
-    return threads_of_pairs(file.each(rows(file, file.lines(blank=True), "\t", may_be_raw=True), parse))
+    records = islice(rows(file, file.lines(blank=True), "\t", may_be_raw=True), title, None)
+    return threads_of_pairs(file.each(records, parse))
+
+
+def _filled(cells: list[str]) -> int:
+    """How many there are, up to the last that is not empty."""
+    return max(number for number, cell in enumerate(cells, 1) if cell.strip())
 
 
 def _refuse_stray_columns(file: InputFile, opening: list[list[str]]) -> None:
@@ -73,6 +83,8 @@ def _refuse_stray_columns(file: InputFile, opening: list[list[str]]) -> None:
                 f"{file.opening[0].source}: column {number} is not dialogue: it holds {cells[0][:40]!r} and the like. "
                 "The columns must be context and response, or knowledge, context and response; or add a header."
             )
+    if len(opening) > 2 and len(opening[0]) == 3 and not any(EOU in cells[1] for cells in opening):
+        log.warning("%s: reading its three columns as knowledge, context and response.", file.path)
     if opening and all(re.fullmatch(r"[A-Za-z_]+", cell.strip()) for cell in opening[0]):
         log.warning(
             "%s: this is read as dialogue. If it is a header, name its columns with --column.", file.opening[0].source

@@ -18,7 +18,7 @@ from megaplato.data.message import Message
 from megaplato.data.notes import Notes
 from megaplato.data.readers.encodings import UNDECODED, decoded
 from megaplato.data.readers.options import Reading
-from megaplato.data.readers.values import plain, same_value
+from megaplato.data.readers.values import as_message_text, plain, same_value
 from megaplato.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -156,6 +156,11 @@ class InputFile:
                 continue
             if messages:
                 yield messages
+
+    def text_of(self, value: Any, source: str) -> str:
+        return as_message_text(
+            value, lambda: self.notes.add("part(s) of messages are not text, and are left out", source)
+        )
 
     def chooses(self, fields: dict[str, Any]) -> bool:
         """Whether --target-if lets a record with these fields be a target."""

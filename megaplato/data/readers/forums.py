@@ -31,7 +31,7 @@ def pushshift(file: InputFile, record: Record) -> list[Message]:
         text = as_text("body", fields.get("body"))
     speaker, forum = as_name("author", fields.get("author")), as_name("subreddit", fields.get("subreddit"))
     text, target = _unescaped(text), file.chooses(fields)
-    return [Message(thread, id_, parent, speaker, text, (), target, None, forum, record.split, None, record.source)]
+    return [Message(thread, id_, parent, speaker, text, (), target, None, forum, record.split, source=record.source)]
 
 
 def _prefixed(prefix: str, id_: str) -> str:

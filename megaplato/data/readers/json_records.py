@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from megaplato.data.message import SPLIT_NAMES
 from megaplato.data.readers.file import MAX_RECORD, TOO_LONG, InputFile, Record
 from megaplato.errors import UserError
 
@@ -13,9 +14,8 @@ log = logging.getLogger(__name__)
 
 MAX_DEPTH = 500
 _TOO_DEEP = f"JSON may nest at most {MAX_DEPTH} deep"
-_SPLITS = {"train": "train", "valid": "valid", "validation": "valid", "val": "valid", "dev": "valid", "test": "test"}
 _OPENS_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[{"\]])""")
-_OPENS_LISTS = re.compile(rf'\{{\s*"({"|".join(_SPLITS)}|data)"\s*:\s*\[')
+_OPENS_LISTS = re.compile(rf'\{{\s*"({"|".join(SPLIT_NAMES)}|data)"\s*:\s*\[')
 _OPENS_DIALOGUE = re.compile(r'\[\s*"')
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -40,7 +40,9 @@ def is_json(file: InputFile) -> bool:
 
 def json_records(file: InputFile) -> Iterator[Record]:
     whole = [_is_whole(line.text) for line in file.opening[:20]]
-    is_lines = len(whole) > 1 and (whole[0] or 2 * sum(whole) > len(whole))
+    is_lines = len(whole) > 1 and (
+        whole[0] or (2 * sum(whole) >= len(whole) and file.opening[0].text.strip()[0] == "{")
+    )
     return _lines(file) if is_lines else _Document(file).records()
 
 
@@ -97,8 +99,8 @@ class _Document:
         for _ in self._items("}"):
             key = self._record(None)
             self._expect(":")
-            if self._next_character() == "[":
-                yield from self._array(_SPLITS.get(str(key.value)))
+            if self._next_character() == "[" and key.value in (*SPLIT_NAMES, "data"):
+                yield from self._array(SPLIT_NAMES.get(str(key.value)))
             else:
                 self._record(None)
                 log.warning("%s: ignoring the key %s.", key.source, key.value)

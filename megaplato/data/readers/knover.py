@@ -9,7 +9,7 @@ from megaplato.data.layout import KNOWLEDGE
 from megaplato.data.message import Message
 from megaplato.data.readers.dialogues import threads_of_pairs, utterance
 from megaplato.data.readers.file import InputFile, Line, Record
-from megaplato.data.readers.values import as_cell_text, as_role, as_sentences
+from megaplato.data.readers.values import as_cell_text, as_role, as_sentences, without_eou
 from megaplato.errors import UserError
 
 NUMERICAL = re.compile(r"[\d ]+(;[\d ]+){2,3}")
@@ -32,13 +32,18 @@ def pair(file: InputFile, cells: dict[str, Any], record: Record, tokenized: bool
         role = as_role("a role suffix", suffix.strip() or "?") if marked else None
         return utterance(text, record, target=False, role=role)
 
-    context = [parse(piece) for piece in as_sentences("the context", cells["context"]) or [""]]
+    turns = as_sentences("the context", cells["context"]) or [""]
+    if details := as_cell_text("the input", cells.get("input")).strip():  # of an instruction
+        turns[-1] += f"\n{details}"
+    context = [parse(turn) for turn in (*filter(None, as_sentences("the history", cells.get("history"))), *turns)]
     if len({message.role is None for message in context}) > 1:
         raise ValueError("some utterances of the context have a role suffix and some have none. Give it to all or none")
     knowledge = [parse(piece) for piece in as_sentences("knowledge", cells.get("knowledge"))]
     if any(sentence.role for sentence in knowledge):
         file.notes.add("record(s) give knowledge a role, which is ignored: it always has role 0", record.source)
     response = as_cell_text("the response", cells.get("response")).strip().removesuffix("__eou__")
+    if "__eot__" in str(cells["context"]):
+        response = without_eou(response)
     if separator := re.search(r"\[SEP\]|__eou__", response):
         raise ValueError(f"the response has {separator[0]} inside it. It must be one utterance")
     reply = parse(response)

@@ -4,9 +4,18 @@ import logging
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from megaplato.data.message import SPLITS, Message
+from megaplato.data.message import Message
 from megaplato.data.readers.file import InputFile, Record
-from megaplato.data.readers.values import as_flag, as_list, as_name, as_object, as_role, as_text, required_name, shown
+from megaplato.data.readers.values import (
+    as_flag,
+    as_list,
+    as_name,
+    as_object,
+    as_role,
+    as_split,
+    as_text,
+    required_name,
+)
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +31,6 @@ def read_native(file: InputFile, records: Iterable[Record]) -> Iterator[Message]
         if unknown := fields.keys() - known:
             log.warning("%s: ignoring the key %s, here and below.", record.source, ", ".join(sorted(unknown)))
             known.update(unknown)
-        if (split := fields.get("split") or record.split) not in (None, *SPLITS):
-            raise ValueError(f"split must be train, valid or test, not {shown(split)}")
         knowledge = [] if fields.get("knowledge") is None else as_list("knowledge", fields["knowledge"])
         return [
             Message(
@@ -36,7 +43,7 @@ def read_native(file: InputFile, records: Iterable[Record]) -> Iterator[Message]
                 target=file.chooses(fields) and as_flag("target", fields.get("target")),
                 role=as_role("role", fields.get("role")),
                 forum=as_name("forum", fields.get("forum")),
-                split=split,
+                split=as_split("split", fields.get("split")) or record.split,
                 source=record.source,
             )
         ]

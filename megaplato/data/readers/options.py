@@ -12,7 +12,21 @@ FORMATS = (
     *("native", "table", "pushshift", "convokit", "oasst", "openai", "sharegpt", "kdconv", "molweni", "personachat"),
     *("lccc", "eou", "pairs", "knover", "knover-tokenized", "knover-numerical", "filelist"),
 )
-FIELDS = ("text", "speaker", "thread", "id", "parent", "time", "context", "response", "knowledge", "target")
+FIELDS = (
+    "text",
+    "speaker",
+    "thread",
+    "id",
+    "parent",
+    "time",
+    "turn",
+    "split",
+    "history",
+    "context",
+    "response",
+    "knowledge",
+    "target",
+)
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,18 @@ import ast
 import json
 import math
 import re
+import unicodedata
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from megaplato.data.message import MAX_ROLE
+from megaplato.data.message import MAX_ROLE, SPLIT_NAMES
 
-_SEPARATOR = re.compile(r"\[SEP\]|__eou__(?:\s*__eot__)?")
-_LIST = re.compile(r"""(?s)\[(\s*["'].*["']\s*)?\]""")
+_SEPARATOR = re.compile(r"\[SEP\]|__eou__")
+_LIST = re.compile(r"""(?s)\[(\s*["'{\[].*["'}\]]\s*)?\]""")
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_ROLES = {"user", "assistant", "human", "gpt", "system", "tool"}
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d\d")
 _NOTHING = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "nil", "\\n", "-"}
@@ -21,7 +25,7 @@ _FLAGS = dict.fromkeys(("true", "1", "yes", "y", "t"), True) | dict.fromkeys(("f
 @lru_cache(1024)
 def plain(column: str) -> str:
     """A column's name, whatever its case, spacing and punctuation."""
-    return re.sub(r"[\W_]", "", column.lower())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", column).lower())
 
 
 def shown(value: Any) -> str:
@@ -112,20 +116,71 @@ def as_cell_text(key: str, value: Any) -> str:
     return str(value) if isinstance(value, int | float) else as_text(key, value)
 
 
+def as_message_text(value: Any, left_out: Callable[[], None]) -> str:
+    """A text, or its parts: OpenAI's are paragraphs, and Telegram's are runs of one style among plain strings."""
+    if not isinstance(value, list):
+        return as_cell_text("the text", value)
+    texts = []
+    for part in value:
+        if isinstance(part, dict) and ("text" in part or part.get("type") == "text"):
+            part = first_of(part, ("text", "value", "content"))
+        if isinstance(part, str):
+            texts.append(part)
+        else:
+            left_out()
+    return ("" if any(isinstance(part, str) for part in value) else "\n").join(texts)
+
+
+def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((fields[key] for key in keys if fields.get(key) is not None), None)
+
+
+def as_speaker(value: Any) -> str | None:
+    name = as_name("the speaker", first_of(value, ("name", "id", "role")) if isinstance(value, dict) else value)
+    return plain(name) if name and plain(name) in _ROLES else name and name.strip()
+
+
+def as_number(key: str, value: Any) -> float:
+    with suppress(ValueError, TypeError):
+        if math.isfinite(number := float(value)):
+            return number
+    raise ValueError(f"{key} must be a number, not {shown(value)}")
+
+
+def as_split(key: str, value: Any) -> str | None:
+    if not says_nothing(value) and plain(str(value)) not in SPLIT_NAMES:
+        raise ValueError(f"{key} must be train, valid or test, not {shown(value)}")
+    return SPLIT_NAMES.get(plain(str(value)))
+
+
 def as_sentences(key: str, value: Any) -> list[str]:
-    """A list; or a cell that holds one, as JSON or Python writes it, or with [SEP] or __eou__ between its items."""
+    """A list; or a cell that holds one, as JSON or Python writes it, or with separators between its items."""
     if isinstance(value, str) and _LIST.fullmatch(value.strip()):
         value = _parsed(value.strip())
-    if isinstance(value, list):
-        return [as_cell_text(key, item).strip() for item in value]
-    *sentences, last = (piece.strip() for piece in _SEPARATOR.split(as_cell_text(key, value)))
+    if isinstance(value, list):  # of texts, of exchanges or of chat turns
+        items = (each for item in value for each in (item if isinstance(item, list) else [item]))
+        turns = (
+            first_of(item, ("content", "value", "text")) or item if isinstance(item, dict) else item for item in items
+        )
+        return [as_cell_text(key, turn).strip() for turn in turns]
+    text = as_cell_text(key, value)
+    if "__eot__" in text:  # the Ubuntu corpus, where __eou__ parts the lines of one turn
+        return [without_eou(turn) for turn in text.strip().removesuffix("__eot__").split("__eot__")]
+    *sentences, last = (piece.strip() for piece in _SEPARATOR.split(text))
     return [*sentences, last] if last or not sentences else sentences
 
 
+def without_eou(text: str) -> str:
+    return " ".join(filter(None, map(str.strip, text.split("__eou__"))))
+
+
 def _parsed(cell: str) -> Any:
-    for parse in json.loads, ast.literal_eval:
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            return parse(cell)
+    with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+        with suppress(ValueError):
+            return json.loads(cell)
+        if not _STRING.sub("", cell[1:-1]).strip():  # NumPy prints no commas, and Python would join the strings
+            return [ast.literal_eval(string) for string in _STRING.findall(cell)]
+        return ast.literal_eval(cell)
     return cell
 
 

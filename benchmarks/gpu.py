@@ -1,0 +1,154 @@
+"""The kernels beside their rivals, and a whole step's MFU at PLATO-XL's width. docs/performance.md has the method.
+
+python benchmarks/gpu.py
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from stepping import megaplato_steps
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.utils.rnn import pad_sequence
+
+from megaplato.cli.failures import reporting_failures
+from megaplato.data.chitchat import read_chitchat
+from megaplato.data.preparing.prepare import prepare
+from megaplato.engine.job import Job, joined_job
+from megaplato.training.compose import compose_config
+from megaplato.training.hardware import choose_dtype
+from megaplato.training.speed import peak_flops
+from megaplato_kernels.attention import attention
+from megaplato_kernels.attention.packing import Packing
+from megaplato_kernels.bow import bag_terms
+from megaplato_kernels.bow.bags import Bags
+
+ROUNDS = 20
+Work = Callable[[], object]
+
+
+def milliseconds(work: Work, device: torch.device) -> float:
+    """The median, after three rounds that compile and warm up."""
+    times = []
+    for _ in range(3 + ROUNDS):
+        started = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return 1000 * statistics.median(times[3:])
+
+
+def compare(title: str, sides: dict[str, Callable[[], Work]], device: torch.device) -> dict[str, float]:
+    """A rival that cannot run on this GPU or at this size is reported, and the rest go on."""
+    print(f"\n{title}")
+    found: dict[str, float] = {}
+    for name, set_up in sides.items():
+        try:
+            found[name] = milliseconds(set_up(), device)
+            print(f"  {name:32}{found[name]:9.3f} ms {found[name] / next(iter(found.values())):7.2f} x")
+        except Exception as error:
+            if not found:
+                raise
+            print(f"  {name:32}failed: {type(error).__name__}: {str(error).strip().splitlines()[0][:100]}")
+    return found
+
+
+def with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> Work:
+    leaves = [each.detach().contiguous().requires_grad_() for each in inputs]
+    return lambda: torch.autograd.grad(out := function(*leaves), leaves, torch.ones_like(out))
+
+
+def attention_sides(lengths: list[int], like: Tensor, heads: int, size: int) -> dict[str, Callable[[], Work]]:
+    """Each sample's last fifth is its response."""
+    device, prefixes = like.device, [length * 4 // 5 for length in lengths]
+    q, k, v = like.new_empty(3, sum(lengths), heads, size).normal_()
+    counts, prefix = torch.tensor(lengths, device=device), torch.tensor(prefixes, device=device)
+
+    def ours() -> Work:
+        return with_gradients(partial(attention, packing=Packing.of(lengths, prefixes).to(device)), q, k, v)
+
+    def padded_sdpa() -> Work:
+        places = torch.arange(max(lengths), device=device)
+        sees = (places < prefix[:, None, None]) | (places <= places[:, None])
+        inputs = (pad_sequence(list(x.split(lengths)), batch_first=True).transpose(1, 2) for x in (q, k, v))
+        return with_gradients(partial(F.scaled_dot_product_attention, attn_mask=sees[:, None]), *inputs)
+
+    def flex() -> Work:
+        start = (counts.cumsum(0) - counts).repeat_interleave(counts)
+        prefix_end = start + prefix.repeat_interleave(counts)
+
+        def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key >= start[query]) & ((key < prefix_end[query]) | (key <= query))
+
+        mask = create_block_mask(sees, None, None, len(q), len(q), device=device)
+        compiled = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask)
+        return with_gradients(compiled, *(x.transpose(0, 1)[None] for x in (q, k, v)))
+
+    return {"megaplato": ours, "SDPA, padded with a mask": padded_sdpa, "FlexAttention, packed": flex}
+
+
+def bow_sides(sizes: list[int], like: Tensor, vocabulary: int) -> dict[str, Callable[[], Work]]:
+    random = np.random.default_rng(0)
+    bags = Bags.of([random.integers(vocabulary, size=size).tolist() for size in sizes]).to(like.device)
+    logits, counts = like.new_empty(len(sizes), vocabulary).normal_(), bags.offsets.diff()
+
+    def ours(logits: Tensor) -> Tensor:
+        log_sums, picked = bag_terms(logits, bags)
+        return (counts * log_sums - picked).sum()
+
+    forms = {
+        "megaplato": ours,
+        "PyTorch, a row a sample": lambda x: -x.float().log_softmax(1)[bags.rows, bags.ids].sum(),
+        "PyTorch, a row a token": lambda x: F.cross_entropy(x[bags.rows].float(), bags.ids, reduction="sum"),
+    }
+    return {name: partial(with_gradients, form, logits) for name, form in forms.items()}
+
+
+def lengths_filling(tokens: int, mean: int, longest: int) -> list[int]:
+    drawn = np.random.default_rng(0).gamma(3, mean / 3, tokens).astype(int).clip(5, longest)
+    lengths = drawn[drawn.cumsum() < tokens].tolist()
+    return [*lengths, tokens - sum(lengths)]
+
+
+def whole_step(job: Job, overrides: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        prepare({"train": islice(read_chitchat(), 30_000)}, corpus := Path(scratch, "corpus"), None)
+        config = compose_config(["+experiment=plato_xl", "train.recompute=false", f"data.path={corpus}", *overrides])
+        steps = megaplato_steps(config, job)
+        list(islice(steps, 2))
+        started = time.perf_counter()
+        tokens, flops = np.sum(list(islice(steps, 5)), axis=0)  # a step ends by reading its loss, and so waits
+        seconds = time.perf_counter() - started
+    mfu = flops / seconds / peak_flops(job.device, choose_dtype("auto", job.device))
+    print(f"\nA whole step of {config.model.layers} layers of width {config.model.hidden}")
+    print(f"  {tokens / seconds:,.0f} tokens/s, {flops / seconds / 1e12:.1f} TFLOP/s, MFU {mfu:.1%}")
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("torch sees no GPU here.")
+    with joined_job(600) as job:
+        like = torch.empty(0, device=job.device, dtype=choose_dtype("auto", job.device))
+        print(f"{torch.cuda.get_device_name()}, {like.dtype}, torch {torch.__version__}. Forward and backward.")
+        for heads, size, mean, longest in (16, 64, 85, 256), (32, 96, 85, 256), (32, 96, 500, 1024):
+            title = f"Attention: {heads} heads of {size}, 8,192 tokens in samples of about {mean}"
+            compare(title, attention_sides(lengths_filling(8192, mean, longest), like, heads, size), job.device)
+        for vocabulary in 8001, 30_000:
+            title = f"BOW loss: replies of about 17 tokens, 8,192 in all, over {vocabulary:,} ids"
+            compare(title, bow_sides(lengths_filling(8192, 17, 128), like, vocabulary), job.device)
+        whole_step(job, ["model.layers=4", "train.batch_tokens=65536", "train.micro_tokens=8192"])
+
+
+if __name__ == "__main__":
+    with reporting_failures():
+        main()

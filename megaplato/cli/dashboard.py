@@ -1,0 +1,15 @@
+from typing import Annotated
+
+from typer import Option
+
+from megaplato.cli.groups import print_line
+
+
+def dashboard(
+    project: Annotated[str, Option(help="As in wandb.project.")] = "megaplato",
+    entity: Annotated[str | None, Option(envvar="WANDB_ENTITY", help="Default: your account's own.")] = None,
+) -> None:
+    """Publish the W&B dashboard for a project's runs, and print its address."""
+    from megaplato.training.dashboard import publish
+
+    print_line(publish(entity, project))

@@ -1,0 +1,65 @@
+"""NVIDIA's apex, where its CUDA build is installed."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from megaplato_kernels.backends import fault, worst_difference
+
+
+class Apex(NamedTuple):
+    fused_adam: Callable[..., torch.optim.Optimizer]
+    fused_layer_norm: Callable[
+        ..., Tensor
+    ]  # the function behind FusedLayerNorm, so that the model's layers stay its own
+
+    def layer_norm(self, x: Tensor, shape: torch.Size, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        if not len(x):  # an empty micro-batch is no grid that CUDA can launch
+            return F.layer_norm(x, shape, weight, bias, eps)
+        return self.fused_layer_norm(x, weight, bias, shape, eps)
+
+    def adam(self, groups: list[dict[str, Any]], **settings: float) -> torch.optim.Optimizer:
+        """ZeRO-3 steps once for each group, with the others emptied. Versions of apex count those steps, or crash."""
+        optimizer, everything = self.fused_adam(groups, adam_w_mode=True, **settings), []
+
+        def hide_empty_groups(*_: object) -> None:
+            everything.append(optimizer.param_groups)
+            optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
+
+        optimizer.register_step_pre_hook(hide_empty_groups)
+        optimizer.register_step_post_hook(lambda *_: setattr(optimizer, "param_groups", everything.pop()))
+        return optimizer
+
+
+def import_apex() -> Apex:
+    """PyPI's `apex` is an unrelated package, and NVIDIA's also installs without its extensions."""
+    for extension in "amp_C", "fused_layer_norm_cuda":
+        import_module(extension)
+    layer_norm = import_module("apex.normalization.fused_layer_norm").fused_layer_norm_affine
+    return Apex(import_module("apex.optimizers").FusedAdam, layer_norm)
+
+
+def apex_fault(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why apex cannot be used, or None. A build for other GPUs imports well, and fails only when it runs."""
+    try:
+        apex = import_apex()
+    except (ImportError, AttributeError, OSError) as error:
+        return f"its CUDA build cannot be imported ({error})"
+
+    def results(layer_norm: Callable[..., Tensor], adam: Callable[..., torch.optim.Optimizer]) -> list[Tensor]:
+        values = torch.linspace(-2, 2, 4 * 64, device=device).view(4, 64).sin()
+        x, weight, bias = (each.to(dtype).clone().requires_grad_() for each in (values[:2], values[2], values[3]))
+        out = layer_norm(x, x.shape[-1:], weight, bias, 1e-5)
+        gradients = torch.autograd.grad(out, [x, weight, bias], values[2:].to(dtype))
+        stepped = torch.nn.Parameter(values.clone())
+        stepped.grad = values.cos()
+        adam([{"params": [stepped]}], lr=0.5, weight_decay=0.5).step()
+        return [each.detach().float() for each in (out, *gradients, stepped)]
+
+    return fault(
+        lambda: worst_difference(results(apex.layer_norm, apex.adam), results(F.layer_norm, torch.optim.AdamW)), dtype
+    )

@@ -1,0 +1,38 @@
+"""What is worth a chart: the one list behind the W&B dashboard and a run folder's picture."""
+
+REPLIES = "valid/replies"
+
+
+def _both(name: str) -> tuple[str, str]:
+    return f"train/{name}", f"valid/{name}"
+
+
+# Sections, their charts' titles, and each chart's metrics.
+PANELS: dict[str, dict[str, tuple[str, ...]]] = {
+    "Losses": {
+        "Loss": _both("loss"),
+        "Perplexity": _both("perplexity"),
+        "NLL": _both("nll_loss"),
+        "Bag of words": _both("bow_loss"),
+        "Response selection": _both("selection_loss"),
+        "Coherence": _both("coherence_loss"),
+        "Masked language modelling": _both("mlm_loss"),
+        "Accuracy on true and false pairs": _both("selection_accuracy") + _both("coherence_accuracy"),
+    },
+    "Latent health": {
+        "Posterior entropy": _both("posterior_entropy"),
+        "Values of z in use": _both("latents_in_use"),
+        "Perplexity with the posterior's z": _both("posterior_perplexity"),
+    },
+    "Optimisation": {
+        "Gradient norm": ("train/grad_norm",),
+        "Learning rate": ("train/lr",),
+        "Loss scale": ("train/loss_scale",),
+    },
+    "Speed": {
+        "Tokens a second": ("perf/tokens_per_s",),
+        "MFU": ("perf/mfu",),
+        "Peak memory, GB": ("perf/peak_memory_gb",),
+        "Share of time waiting for data": ("perf/data_wait",),
+    },
+}

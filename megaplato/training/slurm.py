@@ -1,0 +1,25 @@
+"""Makes a task of `srun` look like a rank of any other launcher."""
+
+import re
+from collections.abc import Mapping
+
+_FIRST_HOST = re.compile(r"\[(\d+)[^\]]*\]")
+_PORT_WEIGHTS = {"JOB_ID": 1, "STEP_ID": 101, "RESTART_COUNT": 1009}
+
+
+def rank_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Nothing outside a step of several tasks, in an interactive shell, or under a launcher that `srun` started."""
+    tasks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks == 1 or "SLURM_PTY_PORT" in environment or "RANK" in environment:
+        return {}
+    first_host = _FIRST_HOST.sub(r"\1", environment["SLURM_STEP_NODELIST"]).partition(",")[0]
+    # Jobs may share a node, and a requeued one may find its old port still closing.
+    number = sum(int(environment.get(f"SLURM_{name}", 0)) * weight for name, weight in _PORT_WEIGHTS.items())
+    return {
+        "RANK": environment["SLURM_PROCID"],
+        "WORLD_SIZE": str(tasks),
+        # With --gpus-per-task, a task sees only its own GPU.
+        "LOCAL_RANK": "0" if "SLURM_GPUS_PER_TASK" in environment else environment["SLURM_LOCALID"],
+        "MASTER_ADDR": environment.get("MASTER_ADDR") or first_host,
+        "MASTER_PORT": environment.get("MASTER_PORT") or str(20_000 + number % 10_000),
+    }

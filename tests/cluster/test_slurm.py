@@ -1,0 +1,162 @@
+"""The shipped script on real Slurm: two nodes on loopback. tests/cluster/run sets the scene."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from fixtures import ROOT
+from jobs import Run, assert_identical, free_port, wait_until
+
+pytestmark = pytest.mark.slurm
+
+BIN = Path(sys.executable).parent
+STEPS = 24
+XL = "+experiment=plato_xl", "parallel.tp=1", "parallel.pp=2", "model.ffn=64", "model.dropout=0.1"
+XL += f"train.steps={STEPS}", f"valid.every={STEPS}", f"checkpoint.every={STEPS}"
+CONFIG = """
+ClusterName=local
+SlurmctldHost=localhost(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={0}/munge.socket,cred_expire=10
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+StateSaveLocation={0}/state
+SlurmdSpoolDir={0}/spool-%n
+SlurmctldPidFile={0}/controller.pid
+SlurmdPidFile={0}/%n.pid
+SlurmctldLogFile={0}/controller.log
+SlurmdLogFile={0}/%n.log
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+ReturnToService=2
+GresTypes=gpu
+NodeName=DEFAULT NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=8000 Gres=gpu:2
+NodeName=n1 Port=16821
+NodeName=n2 Port=16822
+PartitionName=low Nodes=n1,n2 Default=YES State=UP
+"""
+# Slurm wants a device for each GPU. Nothing opens these.
+GPUS = "Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n"
+
+
+class Slurm:
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf"), "OMP_NUM_THREADS": "1"}
+        self.environment["PATH"] = f"{BIN}:{os.environ['PATH']}"
+
+    def __call__(self, *command, **variables):
+        options = {"env": self.environment | variables, "cwd": self.folder, "timeout": 60, "text": True}
+        return subprocess.run([*map(str, command)], stdout=subprocess.PIPE, **options).stdout.strip()
+
+    def submit(self, *overrides, options=("--nodes=2", "--gpus-per-node=2"), **variables):
+        return self("sbatch", "--parsable", *options, ROOT / "launchers/pretrain.sbatch", *overrides, **variables)
+
+    def field(self, job, name):
+        return re.search(rf"\b{name}=(\S+)", self("scontrol", "show", "job", job))[1]
+
+    def end_of(self, job):
+        def has_ended():
+            if (state := self.field(job, "JobState")) == "PENDING":
+                self("scontrol", "update", f"JobId={job}", "StartTime=now")  # a requeued job would wait
+            return state in ("COMPLETED", "FAILED", "CANCELLED")
+
+        wait_until(has_ended, 240, 0.5)
+        return self.field(job, "JobState"), int(self.field(job, "Restarts"))
+
+    def log(self, job):
+        path = self.folder / f"slurm-{job}.out"
+        return path.read_text() if path.exists() else ""
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    slurm = Slurm(folder := tmp_path_factory.mktemp("slurm"))
+    (folder / "slurm.conf").write_text(CONFIG.format(folder))
+    (folder / "gres.conf").write_text(GPUS)
+    slurm("mungekey", "--create", "--keyfile", folder / "munge.key")
+    files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
+    munge = ["munged", "--foreground", "--force", *(f"--{name}={folder}/munge.{end}" for name, end in files.items())]
+    with ExitStack() as daemons:
+        for command in munge, ["slurmctld", "-D", "-c"], ["slurmd", "-D", "-N", "n1"], ["slurmd", "-D", "-N", "n2"]:
+            daemon = daemons.enter_context(subprocess.Popen(command, env=slurm.environment, stderr=subprocess.DEVNULL))
+            daemons.callback(daemon.terminate)
+            wait_until((folder / "munge.socket").exists)
+        wait_until(lambda: slurm("sinfo", "--noheader", "--format=%D %t") == "2 idle", 60, 0.5)
+        yield slurm
+        slurm("scancel", "--user=root", "--signal=KILL", "--full")
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(new_run):
+    return new_run().train(*XL, ranks=4)
+
+
+def test_a_signalled_job_requeues_and_ends_as_if_uninterrupted(slurm, corpus_path, uninterrupted):
+    run = Run(corpus_path, slurm.folder / """a run; $(touch x) 'b' "c" *""")
+    job = slurm.submit(*run.arguments, *XL, "wandb.mode=offline")
+    wait_until(lambda: run.logged_steps() >= 2 or "rror" in slurm.log(job))
+    slurm("scancel", "--signal=USR1", job)
+    assert slurm.end_of(job) == ("COMPLETED", 1), slurm.log(job)
+    assert "tp1 x pp2 x dp2, ZeRO-3" in slurm.log(job) and "Resuming after step" in slurm.log(job)
+    assert_identical(run, uninterrupted)
+    ids = [path.name.rpartition("-")[2] for path in run.folder.glob("wandb/offline-run-*")]
+    assert ids == [json.loads((run.folder / "run.json").read_text())["id"]] * 2 and not (slurm.folder / "x").exists()
+
+
+def test_two_deepspeed_launchers_with_a_hostfile(new_run, uninterrupted, tmp_path):
+    (tmp_path / "hosts").write_text("n1 slots=2\nn2 slots=2\n")
+    run, meeting = new_run(), ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    with ExitStack() as stack:
+        launchers = []
+        for node in 0, 1:
+            command = [BIN / "deepspeed", "--hostfile", tmp_path / "hosts", "--no_ssh", f"--node_rank={node}", *meeting]
+            command += [ROOT / "launchers/pretrain.py", *run.arguments, *XL]
+            launchers.append(stack.enter_context(subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"})))
+            stack.callback(launchers[-1].terminate)
+        assert [launcher.wait(240) for launcher in launchers] == [0, 0]
+    assert_identical(run, uninterrupted)
+
+
+@pytest.fixture
+def stand_in(slurm, tmp_path):
+    """Submits the script with a shell script as its container, to try its decisions without starting Python."""
+
+    def submit(body, *options, **variables):
+        (tmp_path / "task").write_text(body)
+        return slurm.submit(options=options or ["--nodes=1"], MEGAPLATO_CONTAINER=f"bash {tmp_path}/task", **variables)
+
+    return submit
+
+
+WAITS = "trap 'echo saved; exit 75' TERM; echo started; while :; do sleep 0.1; done"
+
+
+def test_a_failure_is_not_requeued(slurm, stand_in):
+    job = stand_in('echo "task $SLURM_PROCID runs $*"; exit 1', "--nodes=2", "--ntasks-per-node=3")
+    assert slurm.end_of(job) == ("FAILED", 0) and slurm.log(job).count("runs megaplato train") == 6
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(slurm, stand_in):
+    job = stand_in(WAITS)
+    wait_until(lambda: "started" in slurm.log(job))
+    slurm("scancel", job)
+    assert slurm.end_of(job) == ("CANCELLED", 0) and "saved" in slurm.log(job) and "Requeuing" not in slurm.log(job)
+
+
+def test_pre_emption_requeues_but_not_for_ever(slurm, stand_in):
+    """With a grace time, Slurm sends SIGTERM to the tasks of a job that is still running."""
+    job = stand_in(f"((SLURM_RESTART_COUNT)) && exit 75; {WAITS}", MEGAPLATO_MAX_REQUEUES="1")
+    wait_until(lambda: "started" in slurm.log(job))
+    slurm("scancel", "--signal=TERM", job)
+    assert slurm.end_of(job) == ("FAILED", 1) and "reached MEGAPLATO_MAX_REQUEUES" in slurm.log(job)

@@ -1,0 +1,179 @@
+"""What a run tells of itself: W&B, the picture, the profile and MFU."""
+
+import gzip
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.image import imread
+from test_family import OBJECTIVES
+from torch.utils.flop_counter import FlopCounterMode
+
+from fixtures import ROOT, loss_and_metrics, random_model
+from megaplato import Chatbot
+from megaplato.config import SampleLayout
+from megaplato.data.builder import Builder
+from megaplato.data.mixture import Mixture
+from megaplato.model import flops
+from megaplato.objectives import objective
+from megaplato.training import dashboard, tracking
+from megaplato.training.curves import draw_curves
+from megaplato.training.slurm import rank_variables
+from megaplato.training.speed import named_peak
+from megaplato_kernels.attention.reference import dense_mask
+
+PROMPTS = "valid.prompts=[hi,'how are you, then?','[b]what is your major']"
+
+
+def history(run):
+    """The rows of the run's offline W&B file, and its folder."""
+    (offline,) = run.folder.glob("wandb/offline-run-*")
+    output = subprocess.check_output([Path(sys.executable).with_name("wandb"), "leet", "inspect", "--json", offline])
+    records = [record for record in map(json.loads, output.splitlines()) if record["type"] == "history"]
+    return [record["history"]["item"] for record in records], offline
+
+
+def with_curves(monkeypatch, rank):
+    monkeypatch.setattr(tracking, "draw_curves", draw_curves)
+
+
+def test_the_dashboard_names_only_what_runs_log(new_run):
+    logged = set()
+    for settings in [], *OBJECTIVES.values():
+        run = new_run().train(*settings, "wandb.mode=offline", "train.steps=1", "valid.replies=2", patch=with_curves)
+        rows, offline = history(run)
+        logged |= {key.partition(".")[0] for row in rows for key in row}
+        assert imread(run.folder / "curves.png").std() > 0.05
+        if not settings:
+            table = json.loads((offline / "files" / rows[0]["valid/replies.path"]).read_text())
+            assert len(table["data"]) == 2 and all(repr(reply) in run.output for _, _, reply in table["data"])
+    workspace = dashboard.workspace("someone", "megaplato")
+    panels = [panel for section in workspace.sections for panel in section.panels]
+    named = {key for panel in panels for key in ([panel.x, *panel.y] if hasattr(panel, "y") else [panel.table_name])}
+    assert {"step", "perf/mfu", "valid/replies"} < named <= logged
+    assert {key for key in logged if key.endswith("loss")} <= named and workspace._to_model()
+
+
+def test_publishing(command, monkeypatch):
+    assert "wandb login" in command("dashboard")[2]
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setattr(dashboard.wandb, "login", lambda **_: True)
+    monkeypatch.setattr(dashboard.Workspace, "save", lambda self: self)
+    monkeypatch.setattr(dashboard.Workspace, "url", property(lambda self: f"{self.entity}/{self.project}"))
+    assert command("dashboard", "--entity", "team", "--project", "chat")[:2] == (0, "team/chat\n")
+
+
+def replies_in(run):
+    return [line.strip() for line in run.output.splitlines() if " -> " in line]
+
+
+def test_validation_replies_are_the_models_own_and_change_nothing(new_run, single):
+    run = new_run().train(PROMPTS, "log.profile=true")
+    bot = Chatbot.load(run.folder, strategy="greedy", max_tokens=24)
+    prompts = "hi", "how are you, then?", "[b]what is your major"
+    assert replies_in(run)[3:] == [f"{prompt!r} -> {bot.reply([prompt])!r}" for prompt in prompts]
+    assert run.metrics() == single.metrics()
+    events = json.loads(gzip.decompress((run.folder / "profile/rank-0.json.gz").read_bytes()))["traceEvents"]
+    assert sum(event.get("name", "").startswith("ProfilerStep") for event in events) == 3
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize(
+    ("settings", "ranks", "tp"), [([], 8, 2), (OBJECTIVES["latent"], 2, 1), (OBJECTIVES["plato"], 2, 1)]
+)
+def test_validation_replies_are_the_same_on_any_layout(new_run, settings, ranks, tp):
+    # Wide initial weights make the replies differ from prompt to prompt.
+    settings = [
+        *settings,
+        "train.steps=2",
+        "valid.every=1",
+        "valid.replies=5",
+        "data.max_response=10",
+        "model.init_std=0.3",
+    ]
+    single, split = (
+        new_run().train(*settings),
+        new_run().train(*settings, f"parallel.tp={tp}", "parallel.pp=2", ranks=ranks),
+    )
+    assert replies_in(split) == replies_in(single) and len({line.split(" -> ")[1] for line in replies_in(single)}) > 2
+    work = [
+        [each["perf/tflops_per_rank"] / each["perf/tokens_per_s"] for each in run.timings()] for run in (single, split)
+    ]
+    assert np.array(work[1]) * ranks == pytest.approx(work[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["generation", "latent", "coherence"])
+def test_flops_equal_torchs_count(corpus, monkeypatch, name):
+    stored = random_model(corpus.tokenizer, SampleLayout(), name)
+    replies = corpus.replies["train"][:20]
+    batch = Builder(Mixture([[corpus]]), "train", stored.spec.layout, stored.spec.objective, 0).build(replies, replies)
+    attended = []
+
+    def count_visible_pairs(q, k, v, packing, *_):
+        attended.append(12 * stored.spec.hidden * int(dense_mask(packing).sum()))
+        return q + k.sum() + v.sum()
+
+    monkeypatch.setattr(objective, "attention", count_visible_pairs)
+    model = stored.build().double()  # so that the head is one plain product
+    with FlopCounterMode(display=False) as counter:
+        loss_and_metrics(model, batch)[0].backward()
+    assert flops.training_flops(stored.spec, batch) == pytest.approx(
+        counter.get_total_flops() + sum(attended), rel=5e-3
+    )
+
+
+def test_gpus_are_known_by_name():
+    names = (
+        "NVIDIA A100-SXM4-80GB",
+        "NVIDIA A10",
+        "NVIDIA H100 80GB HBM3",
+        "NVIDIA H100 PCIe",
+        "NVIDIA L40",
+        "RTX A1000",
+    )
+    assert [(named_peak(name) or 0) / 1e12 for name in names] == [312, 125, 989, 756, 0, 0]
+
+
+def test_slurms_tasks_become_ranks():
+    task = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "9", "SLURM_LOCALID": "1"}
+    task["SLURM_STEP_NODELIST"] = "rack[2,4]-gpu[007-009,12],other"
+    found = rank_variables(task)
+    assert [found[key] for key in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")] == [
+        "9",
+        "16",
+        "1",
+        "rack2-gpu007",
+    ]
+    assert (
+        rank_variables(task | {"RANK": "0"})
+        == rank_variables(task | {"SLURM_PTY_PORT": "1"})
+        == rank_variables({})
+        == {}
+    )
+
+
+def on_alternating_nodes(monkeypatch, rank):
+    monkeypatch.setenv("SLURM_NODEID", str(rank % 2))
+
+
+def test_a_tensor_group_never_spans_nodes(new_run):
+    assert "stay inside" in new_run().refusal("parallel.tp=2", ranks=2, patch=on_alternating_nodes)
+
+
+def test_the_gpu_benchmarks_rivals_compute_the_same(monkeypatch):
+    """On a CPU, and without compiling FlexAttention, which has no backward pass there."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import gpu
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(gpu, "with_gradients", lambda function, *inputs: function(*inputs))
+    lengths = gpu.lengths_filling(128, 20, 50)
+    ours, padded, flex = (side() for side in gpu.attention_sides(lengths, torch.empty(0), 2, 16).values())
+    unpadded = torch.cat([rows[:, :length] for rows, length in zip(padded, lengths, strict=True)], 1)
+    torch.testing.assert_close([unpadded, flex[0]], [ours.transpose(0, 1)] * 2)
+    first, *others = (side() for side in gpu.bow_sides(lengths, torch.empty(0), 300).values())
+    torch.testing.assert_close(others, [first] * 2)
