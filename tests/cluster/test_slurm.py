@@ -40,9 +40,9 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 GresTypes=gpu
-NodeName=DEFAULT NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=8000 Gres=gpu:2
-NodeName=n1 Port=16821
-NodeName=n2 Port=16822
+NodeName=DEFAULT CPUs=4 RealMemory=8000 Gres=gpu:2
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=16821
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=16822
 PartitionName=low Nodes=n1,n2 Default=YES State=UP
 """
 # Slurm wants a device for each GPU. Nothing opens these.

@@ -16,6 +16,8 @@ from megaplato.training.stages import runs_of
 from megaplato.training.trainer import Trainer
 from probes import after, check_copies_agree, report_gathered_share, stop_after_step_4
 
+pytestmark = pytest.mark.parallel
+
 OBJECTIVES = {
     "latent": ["objective.name=latent", "objective.latents=5"],
     "plato": ["+experiment=plato", "objective.latents=5", "model.roles=0", "train.clip=0.1"],

@@ -18,6 +18,8 @@ from megaplato.training.signals import STOPPED
 from megaplato.training.trainer import Trainer
 from probes import after, all_of, allow_fp16, poison_gradient, signal_last_rank
 
+pytestmark = pytest.mark.parallel
+
 
 @pytest.fixture
 def finished(new_run, single):

@@ -16,6 +16,8 @@ from megaplato.model.folder import read_model
 from megaplato.training.signals import STOPPED
 from probes import all_of, allow_fp16, signal_last_rank, stop_after_step_4
 
+pytestmark = pytest.mark.parallel
+
 
 @pytest.fixture(scope="module")
 def stopped_3d(new_run):
