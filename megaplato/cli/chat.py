@@ -1,4 +1,5 @@
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -42,8 +43,8 @@ class _Chat:
 
     def take(self, line: str) -> None:
         command, _, rest = line.partition(" ")
-        if not line.startswith("/") or line.startswith("//"):
-            self.turns.append((self.speaker, line.removeprefix("/")))
+        if not re.fullmatch("/[a-z]+", command):
+            self.turns.append((self.speaker, line[1:] if line.startswith("//") else line))
             self._reply()
         elif command == "/add" and rest.strip():
             self.turns.append((self.speaker, rest.strip()))
@@ -56,7 +57,7 @@ class _Chat:
         elif line == "/candidates":
             self._show_candidates()
         else:
-            console.print(_COMMANDS)
+            console.print(f"{printable(line)} is no command. They are:\n" * (line != "/help") + _COMMANDS)
 
     def _reply(self) -> None:
         from megaplato.inference.chatbot import request_for

@@ -30,6 +30,11 @@ def reporting_failures() -> Iterator[None]:
             _yield_to_rank_0()
         console.print(f"error: {printable(str(error))}")
         sys.exit(1)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is too slow to import for this
+            raise
+        console.print("error: The GPU is out of memory. Use fewer --samples or --beams, or more GPUs.")
+        sys.exit(1)
 
 
 def _yield_to_rank_0() -> None:

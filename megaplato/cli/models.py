@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,14 +33,18 @@ def _entries(paths: list[Path], reading: Reading, model: Path) -> list["Entry"]:
     from megaplato.data.preparing.files import Files
     from megaplato.data.utterances import entries_in, entries_of
 
-    tokenizer = open_model(model).tokenizer
+    stored = open_model(model)
     if not (corpora := [*map(Corpus, stored_folders([*map(str, paths)]))]):
-        return entries_in(Files(paths, replace(reading, tokenizer=tokenizer)))
-    if not all(stored_folders(str(path)) for path in paths):
+        entries = entries_in(Files(paths, replace(reading, tokenizer=stored.tokenizer)))
+    elif all(stored_folders(str(path)) for path in paths):
+        split = "test" if any(len(corpus.replies["test"]) for corpus in corpora) else "valid"
+        log.info("Reading the %s split of the corpus.", split)
+        entries = [entry for corpus in corpora for entry in entries_of(corpus, split)]
+    else:
         raise UserError("Name either corpora or dialogue files, not both.")
-    split = "test" if any(len(corpus.replies["test"]) for corpus in corpora) else "valid"
-    log.info("Reading the %s split of the corpus.", split)
-    return [entry for corpus in corpora for entry in entries_of(corpus, split)]
+    if not stored.spec.layout.max_knowledge and any(entry.utterance.knowledge for entry in entries):
+        log.warning("The model was trained with no place for knowledge, so it does not see that of these dialogues.")
+    return entries
 
 
 @with_options(reading=reading_options)
@@ -78,15 +82,24 @@ def generate(
 
     entries = _entries(files, replace(reading, needs_replies=False), model)
     replies = [entry for entry in entries if entry.utterance.before and entry.is_target]
-    if go_on or not replies:
+    answered = {entry.thread for entry in replies}
+    if go_on := go_on or not replies:
         last = (entry for entry in entries if entry.utterance.text.strip() and not entry.is_answered)
         replies = [replace(entry, utterance=next_turn(entry.utterance)) for entry in last]
+    elif unanswered := {entry.thread for entry in entries} - answered:
+        log.warning(
+            "%d dialogue(s) have no reply, and get no line. --next answers their last messages.", len(unanswered)
+        )
     if not replies:
         raise UserError("There is no message to answer. `megaplato convert FILE` shows how a file is read.")
     written = inference.open(model).candidates(entry.utterance for entry in replies)
     for entry, found in zip(replies, written, strict=True):
-        candidates = [{key: value for key, value in each._asdict().items() if value is not None} for each in found]
-        line = {"thread": entry.thread, "id": entry.id, "last_turn": next(entry.utterance.history()).text}
+        candidates = [{key: value for key, value in asdict(each).items() if value is not None} for each in found]
+        line = {
+            "thread": entry.thread,
+            "after" if go_on else "id": entry.id,
+            "last_turn": next(entry.utterance.history()).text,
+        }
         print_json(
             line | {"reference": entry.utterance.text or None, "response": best(found).text, "candidates": candidates}
         )
@@ -120,6 +133,8 @@ def evaluate(
     seed = inference.decoding["seed"] or 0  # a measurement should repeat
     found: dict[str, float] = {"samples": len(replies)}
     if open_model(model).spec.objective.name == "coherence":
+        if inference.ranker or any(value is not None for name, value in inference.decoding.items() if name != "seed"):
+            raise UserError(f"{model} is an evaluator, and writes no replies, so decoding options do not apply.")
         found |= measures.selection(load_ranker(model, inference.device, inference.dtype), replies, pool, seed)
     else:
         responder = replace(inference, decoding=inference.decoding | {"seed": seed}).open(model)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
-from megaplato.config import SampleLayout
+from megaplato.config import PLATO_TURNS, SampleLayout
 from megaplato.data.corpus import NONE, Corpus
 from megaplato.data.layout import Sample, Turn, lay_out
 from megaplato.data.message import Message
@@ -45,8 +45,12 @@ class Utterance:
         reply = Turn(tokenizer.encode([self.text])[0] if pieces is None else pieces, self.speaker, self.role)
         knowledge, history = tokenizer.encode(self.knowledge), self._turns(tokenizer)
         if self.preamble and not layout.max_knowledge:
-            history = _after(tokenizer.encode(self.preamble), islice(history, layout.max_turns), reply, layout)
-            layout = replace(layout, max_turns=layout.max_turns if layout.style == "plato" else None)
+            opening = tokenizer.encode(self.preamble[: PLATO_TURNS // 2 if layout.style == "plato" else None])
+            turns = layout.max_turns
+            if layout.style == "plato":  # its turn table has no rows to spare
+                turns = min(turns or PLATO_TURNS, PLATO_TURNS - 1 - len(opening))
+            history = _after(opening, islice(history, turns), reply, layout)
+            layout = replace(layout, max_turns=None)
         last = next(history)
         sample = lay_out(chain([last], history), reply, knowledge, layout, tokenizer)
         end = last._replace(pieces=last.pieces[2 - layout.max_context :])
@@ -62,7 +66,7 @@ def _after(preamble: list[list[int]], history: Iterator[Turn], reply: Turn, layo
     """The preamble gets up to half of the context, however long the dialogue grows."""
     room, opening = layout.max_context - 1, list[Turn]()
     for pieces in preamble:
-        if room - len(pieces) - 1 >= layout.max_context // 2 + 1:
+        if pieces := pieces[: max(0, room - layout.max_context // 2 - 2)]:
             opening.insert(0, Turn(pieces, reply.speaker, 0))
             room -= len(pieces) + 1
     last = next(history)
@@ -75,6 +79,11 @@ def _after(preamble: list[list[int]], history: Iterator[Turn], reply: Turn, layo
 
 def next_turn(last: Utterance) -> Utterance:
     """A reply that is yet to be written, by whoever spoke before and with their knowledge."""
+    if last.role is not None:  # given roles are relative to the last speaker, so they are numbered afresh
+        renumbered = None
+        for each in reversed([last, *islice(last.history(), _FAR)]):
+            renumbered = Utterance(each.text, renumbered, each.speaker or each.role, knowledge=each.knowledge)
+        last = renumbered or last
     other = next((each for each in islice(last.history(), _FAR) if each.speaker != last.speaker), last.before)
     if other is None or (other.speaker is not None and other.speaker == last.speaker):
         return Utterance("", last, knowledge=last.knowledge)

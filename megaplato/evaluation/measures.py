@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from megaplato.data.utterances import Utterance
-from megaplato.errors import UserError
+from megaplato.errors import DivergedError, UserError
 from megaplato.evaluation import text
 from megaplato.inference.placement import Loaded
 from megaplato.inference.responder import Responder, best
@@ -65,7 +65,7 @@ def likelihood(generator: Loaded, replies: Sequence[Utterance]) -> Measures:
         tokens += sum(len(each["token_logprobs"]) for each in scored)
         given_z += sum(sum(each["token_logprobs"]) for each in scored)
     if not math.isfinite(given_z):
-        raise UserError("The model's output is not finite: its training has diverged, or it overflows in fp16.")
+        raise DivergedError
     if not chosen:
         return {"tokens": tokens, "perplexity": perplexity(-given_z / tokens)}
     return {

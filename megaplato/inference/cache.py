@@ -1,7 +1,8 @@
 """Logits from a KV cache in which all candidates of a prompt share one copy of its prefix."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,29 @@ from megaplato.inference.search import Hypothesis, Prompt
 from megaplato.model.block import Attend
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.transformer import Transformer
+
+
+class _Places:
+    """Where rows lie when those of each prompt are padded to the same number."""
+
+    def __init__(self, counts: list[int], device: torch.device) -> None:
+        is_used = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
+        self.is_used = is_used[:, None, None].to(device)
+        self._indices = tuple(is_used.nonzero().T.to(device))
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """From [rows, heads, size] to [prompts, heads, places, size]."""
+        padded = rows.new_zeros(len(self.is_used), rows.size(1), self.is_used.size(3), rows.size(2))
+        padded.transpose(1, 2)[self._indices] = rows
+        return padded
+
+    def packed(self, padded: Tensor) -> Tensor:
+        return padded.transpose(1, 2)[self._indices]
+
+
+def _places(counts: list[int]) -> Callable[[torch.device], _Places]:
+    """Made once for each device that has layers."""
+    return cache(partial(_Places, counts))
 
 
 class CachedLogits:
@@ -23,7 +47,8 @@ class CachedLogits:
         samples = [sample if z is None else sample.with_slot(mask) for sample, z, _ in prompts]
         self._openings = torch.tensor([[row[sample.prefix] for row in sample.rows] for sample in samples]).T
         lengths = torch.tensor([sample.prefix for sample in samples])
-        self._is_real = torch.arange(int(lengths.max())) < lengths[:, None]
+        self._lengths: list[int] = lengths.tolist()
+        self._context_places = _places(self._lengths)
         slots = None
         if model.spec.objective.has_latent:  # the context sees z, so each z needs a prefix of its own
             slots = (lengths.cumsum(0) - 1).to(model.device), model.latents.weight[[prompt.z for prompt in prompts]]
@@ -48,18 +73,19 @@ class CachedLogits:
         counts, parents = Counter(each.prompt for each in live), [each.parent for each in live]
         if len(counts) < len(self._held):
             kept = [place for place, prompt in enumerate(self._held) if prompt in counts]
-            self._prefixes = {layer: (k[kept], v[kept]) for layer, (k, v) in self._prefixes.items()}
-            self._is_real, self._held = self._is_real[kept], list(counts)
+            self._held, lengths = list(counts), [self._lengths[prompt] for prompt in counts]
+            self._context_places, end = _places(lengths), max(lengths)
+            self._prefixes = {layer: (k[kept, :, :end], v[kept, :, :end]) for layer, (k, v) in self._prefixes.items()}
         if self._replies and parents != list(range(len(self._replies[0][0]))):
             self._replies = {layer: (k[parents], v[parents]) for layer, (k, v) in self._replies.items()}
-        self._is_live = torch.arange(max(counts.values())) < torch.tensor(list(counts.values()))[:, None]
+        self._live_places = _places(list(counts.values()))
 
     def _attend_in_prefixes(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = self._prefixes[layer] = _padded(k, self._is_real), _padded(v, self._is_real)
+        places = self._context_places(k.device)
+        keys, values = self._prefixes[layer] = places.padded(k), places.padded(v)
         if not len(q):  # the last layer is needed for its keys and values alone
             return q
-        sees = self._is_real[:, None, None].to(q.device)
-        return _packed(scaled_dot_product_attention(_padded(q, self._is_real), keys, values, sees), self._is_real)
+        return places.packed(scaled_dot_product_attention(places.padded(q), keys, values, places.is_used))
 
     def _attend_from_replies(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """One softmax over two parts. Against a prefix, its candidates' queries are the rows of one product."""
@@ -68,19 +94,8 @@ class CachedLogits:
             keys, values = torch.cat([earlier[0], keys], 2), torch.cat([earlier[1], values], 2)
         self._replies[layer] = keys, values
         (prefix_keys, prefix_values), q = self._prefixes[layer], q * q.size(2) ** -0.5
-        scores = _padded(q, self._is_live) @ prefix_keys.mT
-        scores.masked_fill_(~self._is_real[:, None, None].to(q.device), -torch.inf)
-        scores = torch.cat([_packed(scores, self._is_live), (q[:, :, None] * keys).sum(3)], 2)
-        shared, own = scores.float().softmax(2).to(q.dtype).split([prefix_keys.size(2), keys.size(2)], 2)
-        return _packed(_padded(shared, self._is_live) @ prefix_values, self._is_live) + (own[..., None] * values).sum(2)
-
-
-def _padded(rows: Tensor, is_used: Tensor) -> Tensor:
-    """From [rows, heads, size] to [prompts, heads, places, size]."""
-    padded = rows.new_zeros(len(is_used), rows.size(1), is_used.size(1), rows.size(2))
-    padded.transpose(1, 2)[is_used] = rows
-    return padded
-
-
-def _packed(padded: Tensor, is_used: Tensor) -> Tensor:
-    return padded.transpose(1, 2)[is_used]
+        live, is_real = self._live_places(q.device), self._context_places(q.device).is_used
+        scores = live.packed((live.padded(q) @ prefix_keys.mT).masked_fill_(~is_real, -torch.inf))
+        weights = torch.cat([scores, (q[:, :, None] * keys).sum(3)], 2).float().softmax(2).to(q.dtype)
+        shared, own = weights.split([prefix_keys.size(2), keys.size(2)], 2)
+        return live.packed(live.padded(shared) @ prefix_values) + (own[..., None] * values).sum(2)

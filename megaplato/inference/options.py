@@ -1,7 +1,7 @@
 """How replies are searched for."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from megaplato.errors import UserError
@@ -37,6 +37,8 @@ class Decoding:
     def of(cls, objective: str, **options: Any) -> Self:
         """A model's own settings, but for the options that are not None."""
         given = {name: value for name, value in options.items() if value is not None}
+        if unknown := given.keys() - (names := [each.name for each in fields(cls)]):
+            raise UserError(f"There is no decoding option {min(unknown)}. They are: {', '.join(names)}.")
         for name in sorted(given.keys() & _STRATEGY_OF.keys()):
             if given.setdefault("strategy", _STRATEGY_OF[name]) != _STRATEGY_OF[name]:
                 raise UserError(f"{name} belongs to the strategy {_STRATEGY_OF[name]}, not to {given['strategy']}.")
@@ -44,7 +46,7 @@ class Decoding:
         if decoding.strategy in ("topk", "topp") and decoding.top_k > 1:
             return decoding
         if given.get("samples", 1) > 1:
-            raise UserError("samples needs a strategy that draws at random: topk or topp.")
+            raise UserError("samples needs a strategy that draws at random: topp, or topk with a top_k above 1.")
         return replace(decoding, samples=1)
 
     def __post_init__(self) -> None:
@@ -53,10 +55,16 @@ class Decoding:
         for name, least in _WHOLE.items():
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value >= least):
                 raise UserError(f"{name} is {value}, and must be a whole number of at least {least}.")
+        if self.min_tokens > self.max_tokens:
+            raise UserError(f"min_tokens is {self.min_tokens}, which is above max_tokens, {self.max_tokens}.")
+        if not isinstance(self.repetition_penalty, bool):
+            raise UserError(f"repetition_penalty is {self.repetition_penalty}, and must be True or False.")
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p is {self.top_p}, and must be above 0 and at most 1.")
         if not 1e-6 <= self.temperature < math.inf:
-            raise UserError(f"temperature is {self.temperature}, and must be above 0. For 0, use the strategy greedy.")
+            raise UserError(
+                f"temperature is {self.temperature}, and must be at least 1e-6. For 0, use the strategy greedy."
+            )
         if not 0 <= (self.length_penalty or 0) <= 100:
             raise UserError(f"length_penalty is {self.length_penalty}, and must be from 0 to 100.")
 

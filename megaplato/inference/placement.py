@@ -36,12 +36,21 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
     dtype = dtype or ("fp32" if is_cpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16")
     if dtype not in DTYPES:
         raise UserError(f"There is no dtype {dtype}. They are: {', '.join(DTYPES)}.")
-    free: list[float] = [math.inf] if is_cpu else [torch.cuda.mem_get_info(each)[0] for each in devices]
-    cards = cards_of_layers(stored.spec, DTYPES[dtype].itemsize, free)
+    spec, size = stored.spec, DTYPES[dtype].itemsize
+    # Asking a GPU for its free memory takes some of it, so the others are left alone if the first will do.
+    free: list[float] = [math.inf if is_cpu else torch.cuda.mem_get_info(devices[0])[0]]
+    if sum(_sizes(spec, size).values()) > _SHARE_FOR_WEIGHTS * free[0]:
+        free = [torch.cuda.mem_get_info(each)[0] for each in devices]
+    cards = cards_of_layers(spec, size, free)
     if len({*cards}) > 1:
         log.info("The model is spread over %d GPUs.", len({*cards}))
     home = devices[free.index(max(free))]
     return Loaded(build_across(stored, home, [devices[card] for card in cards], DTYPES[dtype]), stored.tokenizer)
+
+
+def _sizes(spec: ModelSpec, itemsize: int) -> dict[str, int]:
+    shapes = parameter_shapes(spec).items()
+    return {name: math.prod(shape) * (itemsize if name.startswith("blocks.") else 4) for name, shape in shapes}
 
 
 def _devices(name: str) -> list[torch.device]:
@@ -55,7 +64,7 @@ def _devices(name: str) -> list[torch.device]:
 
 def cards_of_layers(spec: ModelSpec, itemsize: int, free: Sequence[float]) -> list[int]:
     """The emptiest card takes the tables and heads, and all else if it can. Otherwise all share, by their room."""
-    sizes = {name: math.prod(shape) * itemsize for name, shape in parameter_shapes(spec).items()}
+    sizes = _sizes(spec, itemsize)
     layer, total = sum(size for name, size in sizes.items() if name.startswith("blocks.0.")), sum(sizes.values())
     home, rooms = free.index(max(free)), [_SHARE_FOR_WEIGHTS * each for each in free]
     if total <= rooms[home]:
@@ -68,7 +77,7 @@ def cards_of_layers(spec: ModelSpec, itemsize: int, free: Sequence[float]) -> li
     if min(rooms) < 0:
         raise UserError(
             f"The model's {total / 1e9:.1f} GB of weights, with room to work, do not fit in the "
-            f"{sum(free) / 1e9:.1f} GB free on {len(free)} GPU(s). Use more GPUs, --dtype bf16, or --device cpu."
+            f"{sum(free) / 1e9:.1f} GB free on {len(free)} GPU(s). Use more GPUs, half precision, or --device cpu."
         )
     return [card for card, count in enumerate(counts) for _ in range(count)]
 
@@ -76,17 +85,19 @@ def cards_of_layers(spec: ModelSpec, itemsize: int, free: Sequence[float]) -> li
 def build_across(
     stored: StoredModel, home: torch.device, layers: Sequence[torch.device], dtype: torch.dtype
 ) -> Transformer:
+    """The tables and heads stay in float32: GPT-2's logits are near -60, where bf16 moves in steps of 0.25."""
+
     def place(name: str, tensor: Tensor) -> Tensor:
-        return tensor.to(layers[int(name.split(".")[1])] if name.startswith("blocks.") else home, dtype)
+        is_layers = name.startswith("blocks.")
+        return tensor.to(layers[int(name.split(".")[1])], dtype) if is_layers else tensor.to(home, torch.float32)
 
     model = stored.build(place).requires_grad_(False)
-    if {*layers} != {home}:
-        for block, device in zip(model.blocks.values(), layers, strict=True):
-            block.register_forward_pre_hook(partial(_move_inputs, device), with_kwargs=True)
-        block.register_forward_hook(lambda _block, _inputs, output: output.to(home))
+    for block, device in zip(model.blocks.values(), layers, strict=True):
+        block.register_forward_pre_hook(partial(_move_inputs, device, dtype), with_kwargs=True)
+    block.register_forward_hook(lambda _block, _inputs, output: output.to(home, torch.float32))
     return model
 
 
-def _move_inputs(device: torch.device, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> Any:
+def _move_inputs(device: torch.device, dtype: torch.dtype, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     moved = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in kwargs.items()}
-    return tuple(x.to(device) for x in args), moved
+    return (args[0].to(device, dtype),), moved

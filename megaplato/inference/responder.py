@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 
@@ -28,7 +28,8 @@ _CACHE_VALUES = 2**27
 _REMEMBERED_TURNS = 64  # for the repetition penalty and the seed
 
 
-class Candidate(NamedTuple):
+@dataclass(frozen=True)
+class Candidate:
     text: str
     score: float  # what ranks it: `coherence` if there is a ranker, else `decode_score`; less any penalty
     decode_score: float
@@ -96,12 +97,9 @@ class Responder:
 
     def _answer(self, batch: list[tuple[Utterance, list[Prompt]]]) -> Iterator[list[Candidate]]:
         (model, tokenizer), prompts = self.generator, [prompt for _, own in batch for prompt in own]
-        try:
-            with torch.inference_mode():
-                search = Search(prompts, self.decoding, model.spec.layout, tokenizer)
-                found = iter(search.run(CachedLogits(model, prompts, tokenizer.mask)))
-        except torch.OutOfMemoryError:
-            raise UserError("The GPU is out of memory. Use fewer --samples or --beams, or a smaller --dtype.") from None
+        with torch.inference_mode():
+            search = Search(prompts, self.decoding, model.spec.layout, tokenizer)
+            found = iter(search.run(CachedLogits(model, prompts, tokenizer.mask)))
         for request, own in batch:
             groups = list(islice(found, len(own)))
             if model.spec.objective.name == "plato" and self.decoding.strategy == "beam":  # one winner for each z

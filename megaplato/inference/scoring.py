@@ -1,9 +1,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from megaplato.data.layout import Sample
+from megaplato.errors import DivergedError
 from megaplato.model.transformer import Transformer
 from megaplato.objectives import objective_of
 from megaplato.objectives.objective import Backends, Objective
@@ -35,7 +37,9 @@ def scores(model: Transformer, mask: int, samples: Iterable[Sample | None]) -> I
     objective = scoring_objective(model)
     for chunk in chunks(samples):
         with torch.inference_mode():
-            found = iter(objective.score(model, [sample for sample in chunk if sample], mask))
+            scored = objective.score(model, [sample for sample in chunk if sample], mask)
+        _check([value for each in scored for value in each.values()])
+        found = iter(scored)
         yield from (next(found) if sample else {} for sample in chunk)
 
 
@@ -45,4 +49,10 @@ def coherences(model: Transformer, mask: int, samples: Iterable[Sample]) -> Iter
     for chunk in chunks(samples):
         with torch.inference_mode():
             found = objective.coherences(model, chunk, mask)
+        _check(found)
         yield from found
+
+
+def _check(values: list[Any]) -> None:
+    if not all(np.isfinite(value).all() for value in values):
+        raise DivergedError

@@ -12,7 +12,7 @@ from torch import Tensor
 from megaplato.config import SampleLayout
 from megaplato.data.layout import KNOWLEDGE, Sample, marks
 from megaplato.data.tokenizers import Tokenizer
-from megaplato.errors import UserError
+from megaplato.errors import DivergedError
 from megaplato.inference.options import Decoding
 
 
@@ -34,11 +34,6 @@ class Hypothesis(NamedTuple):
 
 # The next token's logits for each hypothesis. They come in the order of their prompts, and all have one length.
 Logits = Callable[[Sequence[Hypothesis]], Tensor]
-
-
-class DivergedError(UserError):
-    def __init__(self) -> None:
-        super().__init__("The model's output is not finite: its training has diverged, or it overflows in fp16.")
 
 
 class Search:

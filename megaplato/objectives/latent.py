@@ -103,7 +103,7 @@ class Latent(Objective):
 
     def _scores(self, model: Transformer, batch: Batch, recognised: Tensor) -> list[dict[str, Any]]:
         logits = self.posterior_logits(model, recognised)
-        z = choose_z(logits, None).to(recognised.dtype)
+        z = choose_z(logits, None)
         found = target_log_probabilities(model, batch, self.states(model, batch, 1, z))
         rows = zip(by_sample(batch, found), logits.softmax(1).tolist(), strict=True)
         return [{"token_logprobs": values, "posterior": posterior} for values, posterior in rows]

@@ -15,8 +15,9 @@ from megaplato.data.loader import Loader
 from megaplato.data.packing import pack
 from megaplato.data.utterances import Utterance
 from megaplato.engine.engine import Engine
+from megaplato.errors import DivergedError
 from megaplato.inference.options import Decoding
-from megaplato.inference.search import DivergedError, Hypothesis, Prompt, Search
+from megaplato.inference.search import Hypothesis, Prompt, Search
 
 _DECODING = Decoding("greedy", max_tokens=24)
 _SEARCHED = 1000  # validation samples, for some that fit

@@ -1,13 +1,18 @@
 import io
 import json
+import math
 import os
 import pty
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
+from fixtures import REFERENCE, random_model
 from megaplato import Chatbot
+from megaplato.config import SampleLayout
+from megaplato.data.utterances import Utterance, next_turn
 from megaplato.errors import UserError
 from megaplato.inference.chatbot import request_for
 from megaplato.inference.responder import Responder
@@ -92,7 +97,14 @@ def test_a_persona_reaches_the_model_however_long_the_chat(stored_as, chat, corp
 def test_python(stored_as, chat):
     bot = Chatbot.load(str(stored_as()), seed=1)
     assert [printable(" ".join(bot.reply(["hi"]).split()))] == chat(stored_as(), ["hi"])[0]
-    assert bot.reply("hi") == bot.reply([("Ann", "hi")], speaker="Bot") == bot.candidates(["hi"])[0][0]
+    assert bot.reply("hi") == bot.reply([("Ann", "hi")], speaker="Bot") == bot.candidates(["hi"])[0].text
+    chat_turns = [{"role": "system", "content": "ski"}, {"role": "user", "content": "hi"}]
+    assert bot.reply(chat_turns) == bot.reply(["hi"], knowledge="ski", persona=None)
+    with pytest.raises(TypeError, match="tuple"):
+        bot.reply([["hi", "so"]])
+    for mistake in {"repetition_penalty": 1.2}, {"topk": 3}:
+        with pytest.raises(UserError, match=min(mistake)):
+            Chatbot.load(stored_as(), **mistake)
     greedy = Chatbot.load(stored_as(), strategy="greedy", dtype="bf16")
     assert greedy.candidates(["yes", "so"]) != greedy.candidates(["no", "so"])
     with pytest.raises(UserError, match="at least one turn"):
@@ -122,6 +134,7 @@ def test_generate_goes_on_from_the_last_message(stored_as, command, tmp_path):
         ("--beams 2 --samples 3", "draws at random"),
         ("--temperature 0", "use the strategy greedy"),
         ("--max-tokens 0", "at least 1"),
+        ("--min-tokens 9 --max-tokens 5", "above max_tokens"),
         ("--device cuda:99", "no device cuda:99"),
         ("--dtype int8", "no dtype int8"),
         ("--ranker {}", "cannot rank"),
@@ -130,6 +143,29 @@ def test_generate_goes_on_from_the_last_message(stored_as, command, tmp_path):
 def test_mistakes(stored_as, command, options, complaint):
     code, _, errors = command("chat", stored_as(), *options.format(stored_as()).split())
     assert code == 1 and complaint in errors
+
+
+def test_the_next_turn_is_another_speakers_though_roles_are_given(corpus):
+    last = Utterance("c", Utterance("b", Utterance("a", None, "role 0", 0), "role 1", 1), "role 0", 0)
+    sample = next_turn(last).fitted(SampleLayout(), corpus.tokenizer)
+    assert [role for role, token in zip(sample.roles, sample.tokens, strict=True) if token == 2] == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("layout", [SampleLayout(max_context=40), SampleLayout(200, max_turns=15, style="plato")])
+def test_knowledge_is_cut_but_never_lost(corpus, layout):
+    sample = request_for(["so"] * 20, None, (), ["ski " * 40]).fitted(layout, corpus.tokenizer)
+    assert (
+        "ski" in corpus.tokenizer.decode(sample.tokens)
+        and sample.prefix <= layout.max_context
+        and max(sample.turns) < 16
+    )
+
+
+def test_a_diverged_evaluator_is_named(stored_as, corpus, command):
+    evaluator = random_model(corpus.tokenizer, SampleLayout(), "coherence")
+    path = stored_as("latent", replace(evaluator, weights=lambda name: evaluator.weights(name) * math.nan))
+    for verb in "score", "generate":
+        assert "not finite" in command(verb, path, REFERENCE / "stage1/input.tsv")[2]
 
 
 def test_a_damaged_model_is_named(stored_as, command):

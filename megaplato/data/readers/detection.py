@@ -110,6 +110,8 @@ def _unknown(file: InputFile) -> UserError:
             "If it is a table, it needs a header, and --column text=NAME, or --column context=NAME --column "
             "response=NAME, with names from that header. For tab-separated pairs with no header, give --format pairs."
         )
+    elif not file.reading.needs_replies:
+        hint = "For a prompt on each line, add a first line that says context."
     else:
         hint = "docs/formats.md lists the formats."
     what = f"not in the format {forced}" if forced else "no dialogue format that megaplato knows"
