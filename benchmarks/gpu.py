@@ -59,7 +59,7 @@ def compare(title: str, sides: dict[str, Callable[[], Work]], device: torch.devi
         except Exception as error:
             if not found:
                 raise
-            print(f"  {name:32}failed: {type(error).__name__}: {str(error).strip().splitlines()[0][:100]}")
+            print(f"  {name:32}failed: {error!r:.120}")
     return found
 
 

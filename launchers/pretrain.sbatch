@@ -9,9 +9,6 @@
 #SBATCH --signal=USR1@300
 set -uo pipefail
 
-STOPPED=75         # the ranks saved and stopped early
-SIGNALLED_EARLY=138 # the warning came before they could catch it
-
 if [[ -z ${SLURM_JOB_ID:-} ]]; then
     echo "Submit this script with sbatch." >&2
     exit 2
@@ -28,12 +25,16 @@ if [[ -z ${container[*]:-} && ${options[*]:-} != *--container* ]] && ! command -
     fi
 fi
 
-# A task for each GPU, unless the job says how many tasks it wants.
+# A task for each GPU, unless the job says how many it wants. One a node is only what torchrun would want.
 gpus=${SLURM_GPUS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
-if [[ -n ${SLURM_NTASKS_PER_NODE:-} || ${SLURM_NTASKS:-0} -le $SLURM_JOB_NUM_NODES ]]; then
-    per_node=${SLURM_NTASKS_PER_NODE:-${gpus##*:}}
-    options+=("--ntasks=$((SLURM_JOB_NUM_NODES * per_node))" "--ntasks-per-node=$per_node")
+if [[ -n ${SLURM_NTASKS_PER_NODE:-}${SLURM_GPUS_PER_TASK:-} || ${SLURM_NTASKS:-0} -gt $SLURM_JOB_NUM_NODES ]]; then
+    : # srun knows
+elif [[ -n ${SLURM_GPUS:-} ]]; then
+    options+=("--ntasks=${SLURM_GPUS##*:}" --gpus-per-task=1)
+else
+    options+=("--ntasks=$((SLURM_JOB_NUM_NODES * ${gpus##*:}))" "--ntasks-per-node=${gpus##*:}")
 fi
+unset RANK SLURM_PTY_PORT # of the shell that submitted the job
 
 if [[ -z ${MASTER_ADDR:-} ]]; then # a node's name need not be a host name
     first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
@@ -41,22 +42,56 @@ if [[ -z ${MASTER_ADDR:-} ]]; then # a node's name need not be a host name
 fi
 export MASTER_ADDR
 
-trap : TERM USR1 # the ranks get these too, and this shell must outlive their save
-# A rank that has saved exits non-zero, and the others must be left to finish.
-srun --distribution=block --cpu-bind=none --kill-on-bad-exit=0 --wait=0 ${options[@]+"${options[@]}"} \
-    ${container[@]+"${container[@]}"} "$program" train "$@"
-status=$?
+saved=$(mktemp) # is not empty once this attempt has saved a checkpoint
+trap 'rm -f "$saved"' EXIT
 
-job=$(scontrol --oneliner show job "$SLURM_JOB_ID")
-if [[ $status != 0 && $job == *" Reason=TimeLimit "* ]]; then
-    status=$STOPPED
-elif [[ $status != "$STOPPED" && $status != "$SIGNALLED_EARLY" || $job != *" JobState=RUNNING "* ]]; then
-    exit "$status" # finished, failed or cancelled; or pre-empted, and requeued by Slurm itself
+# Passes the log on, with one copy of an error that every rank prints.
+relay() {
+    local line error=
+    while IFS= read -r line || [[ -n $line ]]; do
+        [[ $line =~ ^(\ *[0-9]+:\ )?Saved\ step ]] && echo >"$saved"
+        [[ -n $error && $line == "$error" ]] || printf '%s\n' "$line"
+        [[ $line == "error: "* ]] && error=$line
+    done
+    return 0
+}
+
+job_has() {
+    [[ $(scontrol --oneliner show job "$SLURM_JOB_ID") =~ \ $1 ]]
+}
+
+requeue() {
+    if ((${SLURM_RESTART_COUNT:-0} >= ${MEGAPLATO_MAX_REQUEUES:-100})); then
+        echo "The job has reached MEGAPLATO_MAX_REQUEUES. Submit it again to go on." >&2
+    else
+        echo "Requeuing job $SLURM_JOB_ID." >&2
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+}
+
+# At the time limit, this shell may be killed before the ranks have ended.
+trap '[[ -s $saved ]] && job_has Reason=TimeLimit && requeue' TERM
+trap : USR1
+(
+    trap '' TERM USR1
+    # A rank that has saved exits non-zero, and the others must be left to finish.
+    srun --distribution=block --cpu-bind=none --kill-on-bad-exit=0 --wait=0 ${options[@]+"${options[@]}"} \
+        ${container[@]+"${container[@]}"} "$program" train "$@" 2>&1 | relay
+) &
+until wait $!; status=$?; ! kill -0 $! 2>/dev/null; do :; done # a signal ends a wait early
+
+# Finished; cancelled; or requeued already, by Slurm or above.
+if ((status == 0)) || ! job_has '(JobState=RUNNING|Reason=TimeLimit)'; then
+    exit "$status"
 fi
-if ((${SLURM_RESTART_COUNT:-0} >= ${MEGAPLATO_MAX_REQUEUES:-100})); then
-    echo "The job has reached MEGAPLATO_MAX_REQUEUES. Submit it again to go on." >&2
-else
-    echo "Requeuing job $SLURM_JOB_ID." >&2
-    scontrol requeue "$SLURM_JOB_ID"
+# Each attempt must get further than the last, so that nothing fails for ever.
+if [[ -s $saved ]] || job_has 'PreemptTime=[0-9]'; then
+    requeue
+elif [[ $status =~ ^(75|138|143)$ ]]; then # stopped, or signalled before it could catch that
+    if ((${SLURM_RESTART_COUNT:-0} < 2)); then
+        requeue
+    else
+        echo "The job was stopped before it had saved anything. Give it more --time, or a later --signal." >&2
+    fi
 fi
 exit "$status"

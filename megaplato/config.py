@@ -146,6 +146,7 @@ class ValidConfig:
 @dataclass
 class CheckpointConfig:
     every: int = _at_least(1, 500)
+    minutes: float | None = _at_least(0, 60.0)
     keep: int = _at_least(1, 2)
 
 

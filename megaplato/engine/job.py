@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import groupby
+from pathlib import Path
 
 import deepspeed
 import torch
@@ -45,6 +46,12 @@ def _count_neighbours(ranks: Ranks) -> tuple[int, int]:
 
 def local_device() -> torch.device:
     if deepspeed.get_accelerator().device_name() == "cpu":
+        has_gpus = "SLURM_JOB_GPUS" in os.environ and Path("/proc/driver/nvidia").exists()
+        if has_gpus and os.environ.get("DS_ACCELERATOR") != "cpu":
+            raise UserError(
+                f"Slurm gave this job GPUs, but torch {torch.__version__} sees none on {socket.gethostname()}. "
+                "Check the driver and the container's GPU option, or set DS_ACCELERATOR=cpu to train on CPUs."
+            )
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise UserError("megaplato trains on CPUs and CUDA GPUs. Set DS_ACCELERATOR=cpu to use this machine's CPU.")
@@ -55,10 +62,10 @@ def local_device() -> torch.device:
     return torch.device("cuda", index)
 
 
-def _tune_cpu(local_size: int) -> None:
+def _tune_host(job: Job) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
-    if platform.libc_ver()[0] == "glibc":
+        torch.set_num_threads(max(1, torch.get_num_threads() // job.on_host))
+    if job.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Keep freed activations for the next step, which would otherwise fault every page in again.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 2**30)
@@ -73,7 +80,8 @@ def joined_job(timeout_seconds: float) -> Iterator[Job]:
     if size == 1:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    internals.skip_compiled_extensions()
+    if device.type == "cpu":
+        internals.skip_compiled_extensions()
     with tempfile.TemporaryDirectory() as meeting_place:
         # A job of one meets in a file, so it needs no port and any number of them can run side by side.
         deepspeed.init_distributed(
@@ -86,8 +94,7 @@ def joined_job(timeout_seconds: float) -> Iterator[Job]:
         try:
             ranks = Ranks(dist.get_rank(), size)
             job = Job(ranks, device, timeout, *_count_neighbours(ranks))
-            if device.type == "cpu":
-                _tune_cpu(job.on_host)
+            _tune_host(job)
             yield job
         except RuntimeError as error:
             if torch.OutOfMemoryError in (type(error), type(error.__cause__)):  # a pipeline stage wraps its errors

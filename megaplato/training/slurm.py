@@ -15,11 +15,11 @@ def rank_variables(environment: Mapping[str, str]) -> dict[str, str]:
     first_host = _FIRST_HOST.sub(r"\1", environment["SLURM_STEP_NODELIST"]).partition(",")[0]
     # Jobs may share a node, and a requeued one may find its old port still closing.
     number = sum(int(environment.get(f"SLURM_{name}", 0)) * weight for name, weight in _PORT_WEIGHTS.items())
+    is_bound = re.fullmatch("[^,]+", environment.get("CUDA_VISIBLE_DEVICES", ""))  # it sees only its own GPU
     return {
         "RANK": environment["SLURM_PROCID"],
         "WORLD_SIZE": str(tasks),
-        # With --gpus-per-task, a task sees only its own GPU.
-        "LOCAL_RANK": "0" if "SLURM_GPUS_PER_TASK" in environment else environment["SLURM_LOCALID"],
+        "LOCAL_RANK": "0" if is_bound else environment["SLURM_LOCALID"],
         "MASTER_ADDR": environment.get("MASTER_ADDR") or first_host,
         "MASTER_PORT": environment.get("MASTER_PORT") or str(20_000 + number % 10_000),
     }

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
@@ -44,6 +44,7 @@ class Trainer:
     stop: StopRequest
     tracker: Tracker | None  # rank 0's
     _failures: int = 0  # steps in a row with a non-finite gradient
+    _saved_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> None:
         """Trains to the end, or until asked to stop. Either way the last step is saved."""
@@ -77,7 +78,7 @@ class Trainer:
                     self.tracker.advance(progress.step, metrics, replies)
                 self._stop_if_diverged(losses)
                 # While steps fail, the weights may be ruined, and saving them would push out the good checkpoints.
-                is_owed = is_owed or self._is_due(config.checkpoint.every)
+                is_owed = is_owed or self._is_due(config.checkpoint.every) or self._is_long_unsaved()
                 if (is_owed and not self._failures) or progress.best_step == progress.step:
                     saved_step, is_owed = self._save(), False
         if progress.step > saved_step:
@@ -93,10 +94,17 @@ class Trainer:
         return self.progress.step % every == 0 or self.data.is_done(self.progress)
 
     def _asked_to_stop(self) -> bool:
-        """A signal may reach one rank only, or reach them in different steps."""
-        asked = torch.tensor(int(bool(self.stop)), device=self.job.device)
-        dist.all_reduce(asked)
-        return bool(asked)
+        return self._on_any_rank(bool(self.stop))
+
+    def _is_long_unsaved(self) -> bool:
+        minutes = self.config.checkpoint.minutes
+        return minutes is not None and self._on_any_rank(time.monotonic() - self._saved_at >= 60 * minutes)
+
+    def _on_any_rank(self, is_so: bool) -> bool:
+        """A signal may reach one rank only, and their clocks differ."""
+        found = torch.tensor(int(is_so), device=self.job.device)
+        dist.all_reduce(found)
+        return bool(found)
 
     def _train(self, step: Step) -> dict[str, float]:
         config, progress = self.config, self.progress
@@ -163,4 +171,6 @@ class Trainer:
         self.checkpoints.add(step, lambda folder: write_checkpoint(folder, state, shards, corpus.tokenizer, ranks))
         if not self._failures:
             ranks.first(lambda: self.checkpoints.prune(self.config.checkpoint.keep, self.progress.best_step))
+        log.info("Saved step %d.", step)  # launchers/pretrain.sbatch looks for these words
+        self._saved_at = time.monotonic()
         return step

@@ -50,7 +50,7 @@ class WandbLog:
         except Exception as error:
             log.warning("W&B did not start %s: %s", mode, error)
             return
-        upload = shlex.join(["wandb", "sync", str(Path(self._run.dir).parent)])
+        upload = f"wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"  # each job of the run leaves one
         log.info("W&B: %s", self._run.url if mode == "online" else f"offline. To upload later: {upload}")
 
     def add(self, metrics: Mapping[str, float], replies: Sequence[tuple[str, str]]) -> None:

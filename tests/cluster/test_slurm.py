@@ -139,19 +139,34 @@ def stand_in(slurm, tmp_path):
     return submit
 
 
-WAITS = "trap 'echo saved; exit 75' TERM; echo started; while :; do sleep 0.1; done"
+WAITS = "trap 'sleep 1; echo Saved step 1.; exit 75' TERM; echo started; while :; do sleep 0.1; done"
 
 
-def test_a_failure_is_not_requeued(slurm, stand_in):
-    job = stand_in('echo "task $SLURM_PROCID runs $*"; exit 1', "--nodes=2", "--ntasks-per-node=3")
-    assert slurm.end_of(job) == ("FAILED", 0) and slurm.log(job).count("runs megaplato train") == 6
+@pytest.mark.parametrize(
+    ("options", "tasks"),
+    [("--ntasks-per-node=3", 6), ("--gpus=2", 2), ("--gres=gpu:2", 4), ("--ntasks=2 --gpus-per-task=1", 2)],
+)
+def test_a_failure_is_told_once_and_not_requeued(slurm, stand_in, options, tasks):
+    body = 'echo "task $RANK$SLURM_PTY_PORT runs $*"; echo "error: no corpus"; exit 1'
+    job = stand_in(body, "--nodes=2", *options.split(), RANK="0", SLURM_PTY_PORT="1")
+    assert slurm.end_of(job) == ("FAILED", 0) and slurm.log(job).count("task  runs megaplato train") == tasks
+    assert slurm.log(job).count("error: no corpus") == 1
+
+
+def test_a_crash_is_retried_only_while_the_run_gets_further(slurm, stand_in):
+    assert slurm.end_of(stand_in('((SLURM_RESTART_COUNT)) || echo "Saved step 5."; exit 1')) == ("FAILED", 1)
+
+
+def test_a_job_that_never_gets_to_a_step_gives_up(slurm, stand_in):
+    job = stand_in("exit 75")
+    assert slurm.end_of(job) == ("FAILED", 2) and "more --time" in slurm.log(job)
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled(slurm, stand_in):
     job = stand_in(WAITS)
     wait_until(lambda: "started" in slurm.log(job))
     slurm("scancel", job)
-    assert slurm.end_of(job) == ("CANCELLED", 0) and "saved" in slurm.log(job) and "Requeuing" not in slurm.log(job)
+    assert slurm.end_of(job) == ("CANCELLED", 0) and "Saved" in slurm.log(job) and "Requeuing" not in slurm.log(job)
 
 
 def test_pre_emption_requeues_but_not_for_ever(slurm, stand_in):

@@ -144,3 +144,7 @@ def test_a_gpu_uses_the_kernels_unless_they_fail_their_check(monkeypatch, capfd,
     job = SimpleNamespace(device=torch.device("cuda"), ranks=ALONE)
     assert hardware.choose_backends(Config(), spec, 1, job, torch.bfloat16) == (backend, backend)
     assert capfd.readouterr().err.count("because they differ") == 2 * bool(fault)
+
+
+def test_a_slow_run_saves_by_the_clock(new_run):
+    assert new_run().train("checkpoint.minutes=0", "checkpoint.keep=9").checkpoints.steps() == [1, 2, 3, 4, 5, 6]
