@@ -1,10 +1,11 @@
-"""Finds the model that a user means by a path."""
+"""Finds the model that a user means by a path.
+
+torch's checkpoint library takes a second to import, so it waits until there is no finished model.
+"""
 
 from contextlib import suppress
 from pathlib import Path
 
-from megaplato.checkpoints.checkpoint import CHECKPOINT, checkpoint_model, damage, read_state
-from megaplato.checkpoints.series import Series
 from megaplato.errors import UserError
 from megaplato.model.folder import EVALUATOR, MODEL, read_model
 from megaplato.model.spec import ModelSpec
@@ -26,6 +27,9 @@ def stored_spec(path: Path) -> ModelSpec | None:
     """The spec of what `open_model` would open, without reading or verifying any tensor."""
     if model := _finished_model(path):
         return model.spec
+    from megaplato.checkpoints.checkpoint import read_state
+    from megaplato.checkpoints.series import Series
+
     series = Series(path / "checkpoints")
     for folder in path, *map(series.path, series.steps()):
         with suppress(OSError, ValueError, KeyError, TypeError):  # damaged, or no checkpoint
@@ -40,6 +44,9 @@ def open_evaluator(path: Path) -> StoredModel | None:
 
 def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:
     """A checkpoint, or a run folder's newest."""
+    from megaplato.checkpoints.checkpoint import CHECKPOINT, checkpoint_model, damage
+    from megaplato.checkpoints.series import Series
+
     if CHECKPOINT.holds(path):
         if problem := damage(path, ranks):
             raise UserError(f"The checkpoint {path} is damaged: {problem}.")

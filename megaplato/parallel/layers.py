@@ -82,6 +82,11 @@ class Norm(Layer):
         return self.kernel(x, x.shape[-1:], self.weight, self.bias, self.eps)
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Decoding has few rows against any matrix, as the BOW head has against its table."""
+    return table_scores(x, weight, bias) if torch.is_inference_mode_enabled() else F.linear(x, weight, bias)
+
+
 class Linear(Layer):
     """Whole; or, given a group, column-parallel: a rank makes its part of the outputs from an input that `enter`ed."""
 
@@ -91,7 +96,7 @@ class Linear(Layer):
         self.bias = self.parameter("bias", (outputs,), 0 if tp else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return _linear(x, self.weight, self.bias)
 
 
 class RowLinear(Layer):
@@ -104,7 +109,7 @@ class RowLinear(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.tp.size == 1:
-            return F.linear(x, self.weight, self.bias)
+            return _linear(x, self.weight, self.bias)
         return self.tp.leave(F.linear(x, self.weight)) + self.bias
 
 
