@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,10 +33,12 @@ from megaplato.data.preparing.prepare import prepare
 from megaplato.engine.job import joined_job
 from megaplato.training.compose import compose_config
 from megaplato.training.speed import matmul_flops
+from megaplato_kernels.linear import linear
 
 ROUNDS = 5
 OURS, LATENT, RANDOM = "megaplato", "megaplato, stage 2.1", "GPT-2, random batches of 32"
 GROUPED = {f"GPT-2, length-grouped batches of {rows}": rows for rows in (8, 16, 32)}
+PRODUCTS: dict[str, Any] = {"torch.matmul": torch.matmul, "the routine that megaplato picks for this CPU": linear}
 POOL = 50  # batches that are sorted together, as in transformers' LengthGroupedSampler
 
 
@@ -95,7 +98,7 @@ def compare(config: Config) -> None:
         tokens, flops, seconds = np.zeros((3, len(sides), ROUNDS))
         matmuls = []
         for round_ in range(ROUNDS):
-            matmuls.append(matmul_flops(job.device, torch.float32, 2048))
+            matmuls.append([matmul_flops(torch.randn(2048, 2048), product) for product in PRODUCTS.values()])
             for side, steps in enumerate(sides.values()):
                 started = time.perf_counter()
                 tokens[side, round_], flops[side, round_] = next(steps)
@@ -108,8 +111,10 @@ def compare(config: Config) -> None:
     print(f"{speeds[OURS] / max(speeds[name] for name in GROUPED):.2f} times the best length-grouped GPT-2")
     print(f"{speeds[OURS] / speeds[RANDOM]:.2f} times GPT-2 on random batches")
     print(f"A stage 2.1 step costs {speeds[OURS] / speeds[LATENT]:.2f} stage 1 steps on the same samples")
-    reached, host = flops[0].sum() / seconds[0].sum(), np.median(matmuls)
-    print(f"A whole step reaches {reached / 1e9:.0f} GFLOP/s: {reached / host:.1%} of a matmul's {host / 1e9:.0f}")
+    reached = flops[0].sum() / seconds[0].sum()
+    print(f"A whole step reaches {reached / 1e9:.0f} GFLOP/s. Of a matmul's rate on this host, that is")
+    for name, rate in zip(PRODUCTS, np.median(matmuls, axis=0), strict=True):
+        print(f"  {reached / rate:6.1%} of {rate / 1e9:.0f} GFLOP/s by {name}")
 
 
 def main(data: str | None = None) -> None:

@@ -1,13 +1,14 @@
 """A linear layer for a few rows against a long table, as the BOW head has.
 
-A CPU's BLAS is slow at that shape. As a batch over slabs of the table, the forward product takes a third less time.
+MKL is slow at that shape. As a batch over slabs of the table, the forward product takes a third less time.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+
+from .linear import linear, takes_onednn
 
 _SLABS = 8
 _FEW_ROWS = 256
@@ -37,6 +38,6 @@ class _SlabLinear(torch.autograd.Function):
 
 
 def table_scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-    if x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_ROWS:
+    if x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_ROWS and not takes_onednn(x, table):
         return _SlabLinear.apply(x, table, bias)
-    return F.linear(x, table, bias)
+    return linear(x, table, bias)

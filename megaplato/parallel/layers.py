@@ -14,6 +14,7 @@ from megaplato.parallel.tensor import UNSPLIT, TensorGroup
 from megaplato_kernels.backends import Backend
 from megaplato_kernels.bow import bag_terms
 from megaplato_kernels.bow.bags import Bags
+from megaplato_kernels.linear import linear
 from megaplato_kernels.scores import table_scores
 
 
@@ -84,7 +85,7 @@ class Norm(Layer):
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Decoding has few rows against any matrix, as the BOW head has against its table."""
-    return table_scores(x, weight, bias) if torch.is_inference_mode_enabled() else F.linear(x, weight, bias)
+    return table_scores(x, weight, bias) if torch.is_inference_mode_enabled() else linear(x, weight, bias)
 
 
 class Linear(Layer):
@@ -110,7 +111,7 @@ class RowLinear(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if self.tp.size == 1:
             return _linear(x, self.weight, self.bias)
-        return self.tp.leave(F.linear(x, self.weight)) + self.bias
+        return self.tp.leave(linear(x, self.weight)) + self.bias
 
 
 class VocabTable(Layer):

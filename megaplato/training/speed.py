@@ -2,13 +2,16 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from megaplato.training.hardware import peak_memory
 from megaplato.training.memory import GB
+from megaplato_kernels.linear import linear
 
 log = logging.getLogger(__name__)
 
@@ -38,21 +41,22 @@ def named_peak(gpu: str) -> float | None:
     return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if f" {name} " in words), None)
 
 
-def matmul_flops(device: torch.device, dtype: torch.dtype, size: int, rounds: int = 3) -> float:
-    """FLOP/s of a square product, at its best."""
-    x, times = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype), []
-    for _ in range(1 + rounds):
+def matmul_flops(x: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> float:
+    """FLOP/s of a square matrix's product with itself, at the best of four tries."""
+    times = []
+    for _ in range(4):
         started = time.perf_counter()
-        (x @ x)[0, 0].item()  # which waits for a GPU
+        product(x, x)[0, 0].item()  # which waits for a GPU
         times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+    return 2 * len(x) ** 3 / min(times)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The named GPU's. For float32, an unknown GPU or a CPU, what a large product reaches now."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     named = named_peak(name) if dtype != torch.float32 and "MIG" not in name else None
-    peak = named or matmul_flops(device, dtype, 8192 if device.type == "cuda" else 512)
+    size = 4096 if device.type == "cuda" else 512
+    peak = named or matmul_flops(torch.ones(size, size, device=device, dtype=dtype), linear)
     log.info(
         "MFU is against %.3g TFLOP/s: the %s's %s.", peak / 1e12, name, "peak" if named else "measured matmul rate"
     )

@@ -1,0 +1,51 @@
+"""A linear layer, by the CPU's faster library.
+
+torch's float32 products go to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it, and is twice as
+fast there. The choice follows from the hardware and the shapes, never from a timing, so that runs repeat bit for bit.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_LEAST_WORK = 2**22  # multiplications. For fewer, setting a product up costs more than it saves
+
+
+@cache
+def is_onednn_faster() -> bool:
+    processors = Path("/proc/cpuinfo")
+    is_amd = processors.exists() and "AuthenticAMD" in processors.read_text()
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+
+
+def takes_onednn(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and len(x) * weight.numel() >= _LEAST_WORK and is_onednn_faster()
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # The operator that torch.compile uses. The public way in, to_mkldnn, copies every operand.
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        (x, weight), grad = ctx.saved_tensors, grad.contiguous()
+        # A first operand that is transposed gets copied, so the narrower one goes first.
+        is_x_narrower = len(x) * x.size(1) + weight.numel() < grad.numel()
+        dw = _product(x.T, grad.T).T.contiguous() if is_x_narrower else _product(grad.T, x.contiguous().T)
+        return _product(grad, weight.T), dw, grad.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x is [rows, inputs]."""
+    return OneDnnLinear.apply(x, weight, bias) if takes_onednn(x, weight) else F.linear(x, weight, bias)
