@@ -34,7 +34,7 @@ def with_options(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
 
 def named_values(option: str, given: Iterable[str] | None) -> list[tuple[str, str]]:
     if malformed := [each for each in given or () if "=" not in each]:
-        raise UserError(f"{option} takes a name, = and a value, not {malformed[0]}.")
+        raise UserError(f"{option} takes NAME=VALUE, not {malformed[0]}.")
     return [(name, value) for name, _, value in (each.partition("=") for each in given or ())]
 
 
