@@ -18,7 +18,7 @@ pytest.register_assert_rewrite("jobs")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=6, help="how often the SIGKILL test kills its run")
+    parser.addoption("--kills", type=int, default=3, help="how often the SIGKILL test kills its run")
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 The ranks are forked from a server that has done the slow imports once. Every wait has a time-out.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -68,6 +69,7 @@ def free_port():
 def _rank(rank, ranks, port, log, arguments, patch):
     from megaplato.cli import main
 
+    gc.freeze()  # or each collection would walk, and so copy, all that the server imported
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

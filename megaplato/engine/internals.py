@@ -1,5 +1,6 @@
 """Every use of DeepSpeed's private names, with its reason. tests/engine/test_internals.py takes each cure away."""
 
+from functools import cache
 from typing import Any
 
 import deepspeed
@@ -19,6 +20,12 @@ _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 def skip_compiled_extensions() -> None:
     """On a CPU, DeepSpeed would otherwise spend a minute compiling a C++ all-reduce, and fail without a compiler."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def count_cpus_once() -> None:
+    """On a CPU, DeepSpeed would otherwise start `numactl` again for every bucket of gradients."""
+    accelerator = deepspeed.get_accelerator()
+    accelerator.device_count = cache(accelerator.device_count)
 
 
 def allow_stages_to_differ() -> None:

@@ -82,6 +82,7 @@ def joined_job(timeout_seconds: float) -> Iterator[Job]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     if device.type == "cpu":
         internals.skip_compiled_extensions()
+        internals.count_cpus_once()
     with tempfile.TemporaryDirectory() as meeting_place:
         # A job of one meets in a file, so it needs no port and any number of them can run side by side.
         deepspeed.init_distributed(

@@ -1,5 +1,6 @@
 """Takes each cure of engine/internals.py away in turn. If a test fails, DeepSpeed may no longer need that cure."""
 
+import os
 import re
 import shutil
 from functools import partial
@@ -30,6 +31,16 @@ def forbid_compiling(monkeypatch, rank):
 def test_deepspeed_would_compile(new_run):
     job = new_run().start(patch=without("skip_compiled_extensions", forbid_compiling))
     assert job.wait() == [1] and "compiling" in job.output
+
+
+def report_counting(monkeypatch, rank):
+    monkeypatch.setattr("deepspeed.utils.numa.get_numa_cores", lambda: os.write(1, b"counting\n") and [])
+
+
+def test_deepspeed_would_count_the_cpus_for_every_bucket(new_run):
+    patches = report_counting, without("count_cpus_once", report_counting)
+    cured, plain = (new_run().train("train.steps=1", patch=patch).output.count("counting") for patch in patches)
+    assert cured <= 1 and plain > 20
 
 
 def test_stages_would_deadlock(new_run):

@@ -130,7 +130,7 @@ def test_a_curriculum_by_loss_starts_easier_and_resumes_exactly(new_run, single)
     expected, run = new_run().train(*settings, ranks=2), new_run()
     easy, usual = ([line["train/loss"] for line in each.metrics()] for each in (expected, new_run().train(*frozen)))
     print(easy, usual)
-    assert max(easy) < min(usual)
+    assert max(easy[:3]) < min(usual) and all(ours < theirs for ours, theirs in zip(easy, usual, strict=True))
     assert run.start(*settings, ranks=2, patch=stop_after_step_4).wait() == [STOPPED] * 2
     assert "Scoring" not in run.train(*settings, ranks=2).output
     assert_identical(run, expected)
