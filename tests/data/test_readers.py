@@ -223,7 +223,7 @@ def test_convert_prints_no_terminal_codes(read, command, tmp_path):
         ("a\tb\nc\td\n", "give --format pairs"),
         ("a __eou__ b\tc\t1\nd\te\t0\n", "column 3 is not dialogue"),
         ("chat,date,text\n1,23/12/31,a\n1,24/01/01,b\n", "or the year"),
-        (gzip.compress(SAMPLES["dialogues"].encode() * 500)[:-30], "cannot be read"),
+        (gzip.compress(SAMPLES["dialogues"].encode() * 500, mtime=0)[:-30], "cannot be read"),
     ],
     ids=lambda value: repr(value)[:30],
 )
