@@ -59,6 +59,14 @@ def test_weights_are_shares_of_the_samples_and_every_sample_gets_its_turn(folder
         assert said[0][:4] == said[1][:4] and said[0] != said[1]
 
 
+def test_parts_of_two_divisions_are_refused(tmp_path):
+    for part in Part(1, 2), Part(2, 3):
+        sources = {"train": dialogues("soup", 30), "valid": dialogues("v", 1)}
+        prepare(sources, tmp_path / str(part.number), TOKENIZER, Recipe(part=part))
+    with pytest.raises(UserError, match="holds parts of 2 and of 3"):
+        loader(tmp_path)
+
+
 def test_mistakes(folder, corpus):
     with pytest.raises(UserError, match="another tokenizer"):
         loader(f"[{folder}/small,{corpus.folder}]")

@@ -220,6 +220,21 @@ def test_a_files_own_splits_are_kept(tmp_path, corpus):
     assert [paths(Corpus(tmp_path / "c"), split) for split in SPLITS] == [{(split, "hi"): 1} for split in SPLITS]
 
 
+def test_a_test_file_in_the_training_folder_is_not_trained_on(tmp_path, corpus, command):
+    (files := tmp_path / "files").mkdir()
+    for split in SPLITS:
+        write(files / split, chain(split, "hi", split))
+    held_out = "--valid", files / "valid", "--test", files / "test"
+    assert command("prepare", files, *held_out, "--tokenizer", corpus.folder, "--out", tmp_path / "c")[0] == 0
+    assert [paths(Corpus(tmp_path / "c"), split) for split in SPLITS] == [{(split, "hi"): 1} for split in SPLITS]
+
+
+def test_a_choice_of_no_targets_names_the_speakers(tmp_path, command):
+    (tmp_path / "file").write_text("speaker,text\nann,Is it late?\nben,A little\n")
+    code, _, errors = command("prepare", tmp_path / "file", "--target-speaker", "agent", "--out", tmp_path / "c")
+    assert code == 1 and all(word in errors for word in ("--target-speaker", "ann", "ben"))
+
+
 def test_much_chinese_gets_a_larger_vocabulary(tmp_path, monkeypatch):
     monkeypatch.setattr(vocabulary, "LARGE_CHINESE", 100_000)
     draw, characters = random.Random(0), [chr(0x4E00 + n) for n in range(2000)]

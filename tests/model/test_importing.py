@@ -115,6 +115,28 @@ def test_chinese_from_bert_has_no_spaces():
     assert tokenizer.decode(tokenizer.encode(["你好，ok go 好!"])[0]) == "你好，ok go好!"
 
 
+def test_berts_next_sentence_head_becomes_the_evaluator(command, tmp_path):
+    from transformers import BertConfig, BertForMaskedLM, BertForPreTraining
+
+    pieces = ["[UNK]", "[CLS]", "[SEP]", "[MASK]", "[PAD]", "[unused0]", "[unused1]", "soup", "salt", "red"]
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    config = BertConfig(vocab_size=len(pieces), initializer_range=0.2, **shape)
+    torch.manual_seed(0)
+    bert = BertForPreTraining(config).eval()
+    for name, model in ("whole", bert), ("headless", BertForMaskedLM(config)):
+        model.save_pretrained(tmp_path / name)
+        (tmp_path / name / "vocab.txt").write_text("\n".join(pieces))
+    out = "--evaluator", "--out", tmp_path / "model"
+    assert "no next-sentence head" in command("import", "hf", tmp_path / "headless", *out)[2]
+    assert command("import", "hf", tmp_path / "whole", *out)[0] == 0
+
+    (tmp_path / "pair").write_text("context,response\nred soup,salt\n")
+    ours = json.loads(command("score", tmp_path / "model", tmp_path / "pair")[1])["coherence"]
+    ids, types = torch.tensor([[1, 9, 7, 2, 1, 8, 2]]), torch.tensor([[0, 0, 0, 0, 1, 1, 1]])
+    is_next, _ = bert(ids, token_type_ids=types).seq_relationship_logits[0].softmax(0).tolist()
+    assert ours == pytest.approx(is_next, abs=1e-5) and abs(is_next - 0.5) > 0.01
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-bert/bert-base-uncased"])
 def test_hugging_face_models_equal_transformers_and_fine_tune(command, tmp_path, name):
