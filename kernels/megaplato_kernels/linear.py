@@ -1,7 +1,8 @@
 """A linear layer, by the CPU's faster library.
 
 torch's float32 products go to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it, and is twice as
-fast there. The choice follows from the hardware and the shapes, never from a timing, so that runs repeat bit for bit.
+fast there. On Intel's it leads only with a few rows, as in decoding. The choice follows from the hardware and the
+shapes, never from a timing, so that runs repeat bit for bit.
 """
 
 from functools import cache
@@ -13,17 +14,23 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _LEAST_WORK = 2**22  # multiplications. For fewer, setting a product up costs more than it saves
+_FEW_ROWS = 32
 
 
 @cache
-def is_onednn_faster() -> bool:
+def is_amd() -> bool:
     processors = Path("/proc/cpuinfo")
-    is_amd = processors.exists() and "AuthenticAMD" in processors.read_text()
-    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    return processors.exists() and "AuthenticAMD" in processors.read_text()
+
+
+@cache
+def has_wide_onednn() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
 def takes_onednn(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and len(x) * weight.numel() >= _LEAST_WORK and is_onednn_faster()
+    is_worth_it = len(x) * weight.numel() >= _LEAST_WORK and (is_amd() or len(x) <= _FEW_ROWS)
+    return x.is_cpu and x.dtype == torch.float32 and is_worth_it and has_wide_onednn()
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

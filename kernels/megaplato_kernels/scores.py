@@ -1,6 +1,7 @@
 """A linear layer for a few rows against a long table, as the BOW head has.
 
-MKL is slow at that shape. As a batch over slabs of the table, the forward product takes a third less time.
+On AMD's processors MKL is slow at that shape: as a batch over slabs of the table, the forward product takes a third
+less time. On Intel's, slabs take up to twice as long.
 """
 
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linear import linear, takes_onednn
+from .linear import is_amd, linear, takes_onednn
 
 _SLABS = 8
 _FEW_ROWS = 256
@@ -21,7 +22,7 @@ def _cut(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return even.unflatten(dim, (_SLABS, width)).movedim(dim, 0), rest
 
 
-class _SlabLinear(torch.autograd.Function):
+class SlabLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, table)
@@ -38,6 +39,6 @@ class _SlabLinear(torch.autograd.Function):
 
 
 def table_scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-    if x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_ROWS and not takes_onednn(x, table):
-        return _SlabLinear.apply(x, table, bias)
+    if x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_ROWS and is_amd() and not takes_onednn(x, table):
+        return SlabLinear.apply(x, table, bias)
     return linear(x, table, bias)

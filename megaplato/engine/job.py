@@ -68,7 +68,7 @@ def _tune_host(job: Job) -> None:
     if job.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Keep freed activations for the next step, which would otherwise fault every page in again.
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_TRIM_THRESHOLD, -1)  # never
         mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 

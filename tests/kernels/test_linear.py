@@ -22,7 +22,8 @@ def test_onednn_equals_torch(rows, inputs, outputs, has_bias):
 
 
 def with_onednn_for_every_product(monkeypatch, rank):
-    monkeypatch.setattr(linear, "is_onednn_faster", lambda: True)
+    monkeypatch.setattr(linear, "is_amd", lambda: True)
+    monkeypatch.setattr(linear, "has_wide_onednn", lambda: True)
     monkeypatch.setattr(linear, "_LEAST_WORK", 1)
 
 
