@@ -33,12 +33,13 @@ from megaplato.data.preparing.prepare import prepare
 from megaplato.engine.job import joined_job
 from megaplato.training.compose import compose_config
 from megaplato.training.speed import matmul_flops
-from megaplato_kernels.linear import linear
+from megaplato_kernels.linear import linear, takes_onednn
 
 ROUNDS = 5
 OURS, LATENT, RANDOM = "megaplato", "megaplato, stage 2.1", "GPT-2, random batches of 32"
 GROUPED = {f"GPT-2, length-grouped batches of {rows}": rows for rows in (8, 16, 32)}
-PRODUCTS: dict[str, Any] = {"torch.matmul": torch.matmul, "the routine that megaplato picks for this CPU": linear}
+SQUARE = torch.randn(2048, 2048)
+PRODUCTS: dict[str, Any] = {"torch.matmul": torch.matmul} | ({"oneDNN": linear} if takes_onednn(SQUARE, SQUARE) else {})
 POOL = 50  # batches that are sorted together, as in transformers' LengthGroupedSampler
 
 
@@ -98,7 +99,7 @@ def compare(config: Config) -> None:
         tokens, flops, seconds = np.zeros((3, len(sides), ROUNDS))
         matmuls = []
         for round_ in range(ROUNDS):
-            matmuls.append([matmul_flops(torch.randn(2048, 2048), product) for product in PRODUCTS.values()])
+            matmuls.append([matmul_flops(SQUARE, product) for product in PRODUCTS.values()])
             for side, steps in enumerate(sides.values()):
                 started = time.perf_counter()
                 tokens[side, round_], flops[side, round_] = next(steps)

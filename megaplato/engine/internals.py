@@ -19,7 +19,7 @@ _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
 def skip_compiled_extensions() -> None:
     """On a CPU, DeepSpeed would otherwise spend a minute compiling a C++ all-reduce, and fail without a compiler."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}  # merely reading it would start a compiler
 
 
 def count_cpus_once() -> None:

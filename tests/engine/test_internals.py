@@ -26,11 +26,13 @@ def without(name, *others, replacement=nothing):
 
 def forbid_compiling(monkeypatch, rank):
     monkeypatch.setattr("deepspeed.ops.op_builder.builder.OpBuilder.load", lambda *_, **__: exit("compiling"))
+    monkeypatch.setattr("deepspeed.ops.op_builder.builder.OpBuilder.has_function", lambda *_, **__: exit("compiling"))
 
 
 def test_deepspeed_would_compile(new_run):
     job = new_run().start(patch=without("skip_compiled_extensions", forbid_compiling))
     assert job.wait() == [1] and "compiling" in job.output
+    new_run().train("train.steps=1", patch=forbid_compiling)
 
 
 def report_counting(monkeypatch, rank):

@@ -11,7 +11,9 @@ from fixtures import ROOT
 
 @pytest.mark.install
 @pytest.mark.timeout(1200)
-def test_the_wheel_trains_and_chats(tmp_path):
+def test_the_wheel_trains_and_chats(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each command would compile torch anew
+
     def run(*command, **options):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
