@@ -55,4 +55,6 @@ class OneDnnLinear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x is [rows, inputs]."""
-    return OneDnnLinear.apply(x, weight, bias) if takes_onednn(x, weight) else F.linear(x, weight, bias)
+    if not takes_onednn(x, weight):
+        return F.linear(x, weight, bias)
+    return OneDnnLinear.apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)

@@ -55,6 +55,7 @@ def deepspeed_settings(config: Config, spec: ModelSpec, layout: Layout, dtype: t
     if layout.zero == 3:
         zero |= {
             "sub_group_size": 10**12,  # one sub-group for each parameter group, on every stage
+            "reduce_scatter": layout.dp > 1,  # for one replica, it would only copy every gradient twice more
             "stage3_prefetch_bucket_size": bucket,
             "stage3_max_live_parameters": 2 * bucket,
             "stage3_max_reuse_distance": 2 * bucket,

@@ -32,7 +32,8 @@ class Hypothesis(NamedTuple):
     parent: int = 0  # the row of the last step that it continues
 
 
-# The next token's logits for each hypothesis. They come in the order of their prompts, and all have one length.
+# The next token's logits for each hypothesis, which the search may overwrite. The hypotheses come in the order of their
+# prompts, and all have one length.
 Logits = Callable[[Sequence[Hypothesis]], Tensor]
 
 
@@ -72,7 +73,7 @@ class Search:
                 yield Hypothesis(old.prompt, old.draw, old.pieces + (token,) * (not ends), ends, total, score, row)
 
     def _log_probabilities(self, logits: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:
-        logits = logits.float() / self._decoding.temperature
+        logits = logits.float().div_(self._decoding.temperature)
         if not logits.sum().isfinite():
             raise DivergedError
         logits[:, self._banned + [self._marks[1]] * (step < self._decoding.min_tokens)] = -torch.inf

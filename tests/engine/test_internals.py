@@ -41,8 +41,9 @@ def report_counting(monkeypatch, rank):
 
 def test_deepspeed_would_count_the_cpus_for_every_bucket(new_run):
     patches = report_counting, without("count_cpus_once", report_counting)
-    cured, plain = (new_run().train("train.steps=1", patch=patch).output.count("counting") for patch in patches)
-    assert cured <= 1 and plain > 20
+    runs = (new_run().train("train.steps=1", ranks=2, patch=patch) for patch in patches)
+    cured, plain = (run.output.count("counting") for run in runs)
+    assert cured <= 2 and plain > 20
 
 
 def test_stages_would_deadlock(new_run):
