@@ -31,7 +31,8 @@ LAYOUTS = [
 # A step is logged before it is saved, so the second step's peak covers building, training, validating and saving.
 RUN = [
     *("+experiment=plato_xl", "model.layers=2", "train.steps=2", "train.batch_tokens=1024", "train.micro_tokens=1024"),
-    *("valid.every=1", "valid.samples=2", "checkpoint.every=1", "checkpoint.keep=1", "wandb.mode=disabled"),
+    *("valid.every=1", "valid.samples=2", "valid.replies=0", "checkpoint.every=1", "checkpoint.keep=1"),
+    "wandb.mode=disabled",
 ]
 MEGAPLATO = [sys.executable, "-m", "megaplato"]
 
