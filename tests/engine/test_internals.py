@@ -26,13 +26,21 @@ def without(name, *others, replacement=nothing):
 
 def forbid_compiling(monkeypatch, rank):
     monkeypatch.setattr("deepspeed.ops.op_builder.builder.OpBuilder.load", lambda *_, **__: exit("compiling"))
-    monkeypatch.setattr("deepspeed.ops.op_builder.builder.OpBuilder.has_function", lambda *_, **__: exit("compiling"))
 
 
 def test_deepspeed_would_compile(new_run):
     job = new_run().start(patch=without("skip_compiled_extensions", forbid_compiling))
     assert job.wait() == [1] and "compiling" in job.output
-    new_run().train("train.steps=1", patch=forbid_compiling)
+
+
+def forbid_probing(monkeypatch, rank):
+    monkeypatch.setattr("deepspeed.ops.op_builder.builder.OpBuilder.has_function", lambda *_, **__: exit("probing"))
+
+
+def test_deepspeed_would_probe_the_compiler(new_run):
+    job = new_run().start(patch=without("skip_compiled_extensions", forbid_probing))
+    assert job.wait() == [1] and "probing" in job.output
+    new_run().train("train.steps=1", patch=partial(all_of, [forbid_compiling, forbid_probing]))
 
 
 def report_counting(monkeypatch, rank):
@@ -42,8 +50,8 @@ def report_counting(monkeypatch, rank):
 def test_deepspeed_would_count_the_cpus_for_every_bucket(new_run):
     patches = report_counting, without("count_cpus_once", report_counting)
     runs = (new_run().train("train.steps=1", ranks=2, patch=patch) for patch in patches)
-    cured, plain = (run.output.count("counting") for run in runs)
-    assert cured <= 2 and plain > 20
+    cured, plain = (run.output.count("counting") / 2 for run in runs)  # for each rank
+    assert cured <= 1 and plain > 20
 
 
 def test_stages_would_deadlock(new_run):
