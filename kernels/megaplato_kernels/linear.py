@@ -29,8 +29,9 @@ def has_wide_onednn() -> bool:
 
 
 def takes_onednn(x: Tensor, weight: Tensor) -> bool:
-    is_worth_it = len(x) * weight.numel() >= _LEAST_WORK and (is_amd() or len(x) <= _FEW_ROWS)
-    return x.is_cpu and x.dtype == torch.float32 and is_worth_it and has_wide_onednn()
+    if not (x.is_cpu and x.dtype == torch.float32 and has_wide_onednn()):
+        return False
+    return len(x) * weight.numel() >= _LEAST_WORK and (is_amd() or len(x) <= _FEW_ROWS)
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
