@@ -66,12 +66,8 @@ class Slurm:
         return re.search(rf"\b{name}=(\S+)", self("scontrol", "show", "job", job))[1]
 
     def end_of(self, job):
-        def has_ended():
-            if (state := self.field(job, "JobState")) == "PENDING":
-                self("scontrol", "update", f"JobId={job}", "StartTime=now")  # a requeued job would wait
-            return state in ("COMPLETED", "FAILED", "CANCELLED")
-
-        wait_until(has_ended, 240, 0.5)
+        # A requeued job waits out cred_expire. Don't hurry it: a node refuses a job in the second that it was killed.
+        wait_until(lambda: self.field(job, "JobState") in ("COMPLETED", "FAILED", "CANCELLED"), 240, 0.5)
         return self.field(job, "JobState"), int(self.field(job, "Restarts"))
 
     def log(self, job):
