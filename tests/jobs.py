@@ -7,12 +7,14 @@ import gc
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -62,7 +64,9 @@ SMALL_RUN = [
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    """A closed connection lingers on the port, so that for a minute the system gives it to no other test."""
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()
         return probe.getsockname()[1]
 
 
@@ -106,6 +110,25 @@ class Job:
         self.kill()
         assert None not in codes, f"the job hung:\n{self.output}"
         return codes
+
+    def freeze_when(self, condition):
+        """Stops the ranks at a moment when `condition` holds, however briefly it does."""
+
+        def caught():
+            if not condition():
+                return False
+            self._signal(signal.SIGSTOP)
+            ranks = [psutil.Process(process.pid) for process in self.processes]
+            wait_until(lambda: all(rank.status() == psutil.STATUS_STOPPED for rank in ranks))
+            if not (holds := condition()):
+                self._signal(signal.SIGCONT)
+            return holds
+
+        wait_until(caught)
+
+    def _signal(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
 
     def kill(self):
         for process in self.processes:

@@ -1,5 +1,6 @@
 """Resuming does not change the result."""
 
+import os
 import random
 import shutil
 import signal
@@ -71,7 +72,7 @@ def test_sigkill_at_random_moments(new_run, request):
         if kill % 3 < 2:
             wait_until(lambda saved=saved: max(run.checkpoints.steps(), default=0) > saved)
         if kill % 3 == 0:
-            wait_until(lambda: any(partial_save.glob("*")))
+            job.freeze_when(lambda: any(files for *_, files in os.walk(partial_save)))  # glob trips on its rename
         else:  # among the steps, or while it starts and loads
             time.sleep(draw.uniform(0, 0.2 if kill % 3 == 1 else 0.8))
         job.kill()
