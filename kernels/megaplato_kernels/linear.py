@@ -1,8 +1,8 @@
 """A linear layer, by the CPU's faster library.
 
 torch's float32 products go to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it, and is twice as
-fast there. On Intel's it leads only with a few rows, as in decoding. The choice follows from the hardware and the
-shapes, never from a timing, so that runs repeat bit for bit.
+fast there. On AMD's without AVX-512 it leads only in inference, and on Intel's only with a few rows, as in decoding.
+The choice follows from the hardware and the shapes, never from a timing, so that runs repeat bit for bit.
 """
 
 from functools import cache
@@ -24,14 +24,18 @@ def is_amd() -> bool:
 
 
 @cache
-def has_wide_onednn() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+def has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def takes_onednn(x: Tensor, weight: Tensor) -> bool:
-    if not (x.is_cpu and x.dtype == torch.float32 and has_wide_onednn()):
+    if not (x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
         return False
-    return len(x) * weight.numel() >= _LEAST_WORK and (is_amd() or len(x) <= _FEW_ROWS)
+    if len(x) * weight.numel() < _LEAST_WORK:
+        return False
+    if is_amd():
+        return has_avx512() or torch.is_inference_mode_enabled()
+    return has_avx512() and len(x) <= _FEW_ROWS
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

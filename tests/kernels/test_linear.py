@@ -21,9 +21,22 @@ def test_onednn_equals_torch(rows, inputs, outputs, has_bias):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
 
 
+def test_amd_without_avx512_takes_onednn_in_inference_alone(monkeypatch):
+    monkeypatch.setattr(linear, "is_amd", lambda: True)
+    monkeypatch.setattr(linear, "has_avx512", lambda: False)
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(20, 512), torch.randn(513, 512), torch.randn(513)
+    assert not linear.takes_onednn(x, weight)
+    with torch.no_grad():  # validation is part of a run, and rounds as its steps do
+        assert not linear.takes_onednn(x, weight)
+    with torch.inference_mode():
+        assert linear.takes_onednn(x, weight)
+        torch.testing.assert_close(linear.linear(x, weight, bias), F.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
+
+
 def with_onednn_for_every_product(monkeypatch, rank):
     monkeypatch.setattr(linear, "is_amd", lambda: True)
-    monkeypatch.setattr(linear, "has_wide_onednn", lambda: True)
+    monkeypatch.setattr(linear, "has_avx512", lambda: True)
     monkeypatch.setattr(linear, "_LEAST_WORK", 1)
 
 
