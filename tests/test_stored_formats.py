@@ -1,5 +1,6 @@
 """What was stored in each version of each format must open whole. Never regenerate these samples."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -36,11 +37,29 @@ def test_model_and_checkpoint_give_the_loss_that_the_run_logged(open_):
     assert loss.item() == pytest.approx(Run(corpus.folder, STORED / "run").metrics()[-1]["valid/loss"], rel=1e-5)
 
 
-def test_the_run_goes_on_as_it_would_have(tmp_path):
-    run = Run(STORED / "corpus", shutil.copytree(STORED / "run", tmp_path / "run"))
-    overrides = (STORED / "overrides.txt").read_text().split()
-    job = Job(["train", *overrides, f"data.path={STORED / 'corpus'}", f"run.dir={run.folder}", "train.steps=4"])
-    assert job.wait() == [0] and "Resuming after step 2" in job.output, job.output
-    assert run.metrics()[-1]["valid/loss"] == pytest.approx(
-        float((STORED / "loss-at-step-4.txt").read_text()), rel=1e-5
-    )
+@pytest.mark.parametrize("source", ["latent-run/model", "latent-run/checkpoints/step-00000002"])
+def test_a_latent_model_scores_as_it_did(source, command):
+    code, output, errors = command("score", STORED / source, STORED / "pair.tsv", "--device", "cpu")
+    assert code == 0, errors
+    found, expected = json.loads(output), json.loads((STORED / "latent-score.json").read_text())
+    for key in "token_logprobs", "posterior":
+        assert found[key] == pytest.approx(expected[key], abs=1e-5)
+
+
+LATENT = ["model.layers=2", "objective.name=latent", "objective.latents=3", "valid.replies=0"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "ranks", "expected"),
+    [
+        ("run", [], 1, "loss-at-step-4.txt"),
+        ("latent-run", LATENT, 1, "latent-loss-at-step-4.txt"),
+        ("latent-run", [*LATENT, "parallel.pp=2"], 2, "latent-loss-at-step-4.txt"),
+    ],
+)
+def test_a_run_goes_on_as_it_would_have(name, settings, ranks, expected, tmp_path):
+    run = Run(STORED / "corpus", shutil.copytree(STORED / name, tmp_path / "run"))
+    overrides = [*(STORED / "overrides.txt").read_text().split(), *settings, "train.steps=4"]
+    job = Job(["train", *overrides, f"data.path={STORED / 'corpus'}", f"run.dir={run.folder}"], ranks)
+    assert job.wait() == [0] * ranks and "Resuming after step 2" in job.output, job.output
+    assert run.metrics()[-1]["valid/loss"] == pytest.approx(float((STORED / expected).read_text()), rel=1e-5)
