@@ -21,12 +21,12 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from megaplato.cli.failures import reporting_failures
-from megaplato.data.chitchat import read_chitchat
-from megaplato.data.preparing.prepare import prepare
+from megaplato.engine.hardware import choose_dtype
 from megaplato.engine.job import Job, joined_job
+from megaplato.ingest.chitchat import read_chitchat
+from megaplato.ingest.preparing.prepare import prepare
+from megaplato.tracking.speed import peak_flops
 from megaplato.training.compose import compose_config
-from megaplato.training.hardware import choose_dtype
-from megaplato.training.speed import peak_flops
 from megaplato_kernels.attention import attention
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.bow import bag_terms

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from megaplato.checkpoints.locate import open_model
 from megaplato.cli.failures import reporting_failures
 from megaplato.data.corpus import Corpus
 from megaplato.data.layout import Sample, lay_out
 from megaplato.inference.scoring import scores
 from megaplato.model.transformer import Transformer
+from megaplato.storage.locate import open_model
 
 
 def targets(samples: list[Sample]) -> list[int]:

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import torch
 
-from megaplato.data.chitchat import read_chitchat
-from megaplato.data.preparing.prepare import prepare
-from megaplato.data.tokenizers.lossless import DEFAULT_SIZE
+from megaplato.ingest.chitchat import read_chitchat
+from megaplato.ingest.preparing.prepare import prepare
 from megaplato.model.spec import ModelSpec
 from megaplato.parallel.grid import Layout
+from megaplato.planner.memory import GB, estimate_memory
+from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
 from megaplato.training.compose import compose_config
-from megaplato.training.memory import GB, estimate_memory
 
 LAYOUTS = [
     Layout(),

@@ -18,10 +18,10 @@ import numpy as np
 import psutil
 from sentencepiece import SentencePieceProcessor
 
-from megaplato.data.chitchat import read_chitchat
-from megaplato.data.preparing.database import cores
-from megaplato.data.preparing.prepare import prepare
-from megaplato.data.readers.file import zstd
+from megaplato.ingest.chitchat import read_chitchat
+from megaplato.ingest.containers.file import zstd
+from megaplato.ingest.database import cores
+from megaplato.ingest.preparing.prepare import prepare
 
 FILES = 4
 OPEN_THREADS = 2000
@@ -91,10 +91,10 @@ def time_encoding(tokenizer: Path, texts: Iterator[str]) -> float:
 
 def time_loader(corpus: Path) -> tuple[float, float, float]:
     """Seconds to a run's first step, the private MB that this took, and seconds to a step deep in an epoch."""
-    from megaplato.checkpoints.checkpoint import Progress
     from megaplato.data.loader import Share
     from megaplato.data.mixture import Mixture
     from megaplato.parallel.ranks import ALONE
+    from megaplato.storage.checkpoint import Progress
     from megaplato.training.compose import compose_config
     from megaplato.training.data import RunData
 

@@ -8,13 +8,13 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
-from megaplato.data.tokenizers import Tokenizer
 from megaplato.data.utterances import Utterance
+from megaplato.inference.loading import load
 from megaplato.inference.options import Decoding
-from megaplato.inference.placement import load
 from megaplato.inference.responder import Responder
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel, fresh_weights
+from megaplato.text.tokenizers import Tokenizer
 
 CONTEXT, CANDIDATES, TOKENS, ROUNDS = 100, 20, 20, 5
 LAYERS, HIDDEN, HEADS, VOCABULARY = 6, 768, 12, 50_257  # distilgpt2's

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 
-from megaplato.checkpoints.checkpoint import Progress
 from megaplato.config import Config
 from megaplato.data.loader import Share, built_ahead
 from megaplato.data.mixture import Mixture
 from megaplato.engine.engine import Engine
+from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype
 from megaplato.engine.job import Job
 from megaplato.model.dropout import Dropout
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import fresh_weights
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid, Layout
+from megaplato.storage.checkpoint import Progress
 from megaplato.training.data import RunData
-from megaplato.training.hardware import choose_apex, choose_backends, choose_dtype
 
 
 def megaplato_steps(config: Config, job: Job) -> Iterator[tuple[int, float]]:

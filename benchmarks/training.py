@@ -22,17 +22,17 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from megaplato.cli.failures import reporting_failures
 from megaplato.config import Config, ObjectiveConfig
-from megaplato.data import chitchat
 from megaplato.data.builder import Builder
 from megaplato.data.corpus import CORPUS, Corpus
 from megaplato.data.layout import Sample
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
-from megaplato.data.preparing.files import Files
-from megaplato.data.preparing.prepare import prepare
 from megaplato.engine.job import joined_job
+from megaplato.ingest import chitchat
+from megaplato.ingest.files import Files
+from megaplato.ingest.preparing.prepare import prepare
+from megaplato.tracking.speed import matmul_flops
 from megaplato.training.compose import compose_config
-from megaplato.training.speed import matmul_flops
 from megaplato_kernels.linear import linear, takes_onednn
 
 ROUNDS = 5

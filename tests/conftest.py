@@ -24,8 +24,8 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def corpus_path(tmp_path_factory):
     """Real chats, with a vocabulary that no tensor-parallel degree divides."""
-    from megaplato.data.chitchat import read_chitchat
-    from megaplato.data.preparing.prepare import prepare
+    from megaplato.ingest.chitchat import read_chitchat
+    from megaplato.ingest.preparing.prepare import prepare
 
     folder = tmp_path_factory.mktemp("chats") / "corpus"
     prepare({"train": islice(read_chitchat(), 6000)}, folder, 503)

@@ -7,9 +7,8 @@ import torch
 
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.data.corpus import Corpus
-from megaplato.data.preparing.files import Files
-from megaplato.data.preparing.prepare import prepare
-from megaplato.data.tokenizers.knover import KnoverTokenizer
+from megaplato.ingest.files import Files
+from megaplato.ingest.preparing.prepare import prepare
 from megaplato.interop.knover import open_knover
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.spec import ModelSpec
@@ -17,6 +16,8 @@ from megaplato.model.weights import StoredModel, fresh_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.objective import Backends, MicroBatch
 from megaplato.objectives.tally import Tally
+from megaplato.text.message import Message
+from megaplato.text.tokenizers.knover import KnoverTokenizer
 
 REFERENCE = Path(__file__).with_name("reference")
 ROOT = Path(__file__).parents[1]
@@ -28,6 +29,16 @@ def reference_json(name):
 
 def knover_tokenizer(lower_case=False):
     return KnoverTokenizer.from_files(REFERENCE / "spm.model", REFERENCE / "vocab.txt", lower_case)
+
+
+TOKENIZER = knover_tokenizer()
+
+
+def chain(thread, *texts):
+    return [
+        Message(thread, str(i), str(i - 1) if i else None, None, text, source=f"line {i + 1}")
+        for i, text in enumerate(texts)
+    ]
 
 
 def knover_layout(options):

@@ -18,17 +18,17 @@ import psutil
 import pytest
 import torch
 
-from megaplato.checkpoints.checkpoint import read_state
-from megaplato.checkpoints.series import Series
-from megaplato.checkpoints.tensors import TensorReader
 from megaplato.model.weights import parameter_shapes
 from megaplato.parallel.shards import Shard
+from megaplato.storage.checkpoint import read_state
+from megaplato.storage.series import Series
+from megaplato.storage.tensors import TensorReader
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "megaplato.cli",
-        "megaplato.training.stages",
+        "megaplato.training.phases",
         "megaplato.training.run",
         "deepspeed.runtime.zero.muon.muon_optimizer",
         "pytest",
@@ -81,7 +81,7 @@ def _rank(rank, ranks, port, log, arguments, patch):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
     sys.argv = ["megaplato", *arguments]
-    pytest.MonkeyPatch().setattr("megaplato.training.tracking.draw_curves", lambda *_: None)  # a second for each job
+    pytest.MonkeyPatch().setattr("megaplato.tracking.tracker.draw_curves", lambda *_: None)  # a second for each job
     if patch:
         patch(pytest.MonkeyPatch(), rank)
     main()

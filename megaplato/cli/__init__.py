@@ -6,7 +6,7 @@ import typer
 
 from megaplato.cli import chat, dashboard, data, importing, models, plan, train
 from megaplato.cli.failures import reporting_failures
-from megaplato.training.slurm import rank_variables
+from megaplato.engine.slurm import rank_variables
 
 app = typer.Typer(
     help="Train PLATO dialogue models, and talk to them.",

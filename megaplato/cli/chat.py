@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from megaplato.cli.decoding import Inference, Model, inference_options
 from megaplato.cli.groups import print_line, with_options
-from megaplato.data.message import Message
 from megaplato.errors import UserError
 from megaplato.terminal import console, printable
+from megaplato.text.message import Message
 
 if TYPE_CHECKING:
     from megaplato.inference.responder import Candidate, Responder
@@ -120,9 +120,9 @@ def self_chat(
     as_json: Annotated[bool, Option("--json", help="Print the native format.")] = False,
 ) -> None:
     """Let a model talk to itself."""
-    from megaplato.data.readers.encodings import listed_in
     from megaplato.inference.chatbot import request_for
     from megaplato.inference.responder import best
+    from megaplato.ingest.containers.encodings import listed_in
 
     if not (openings := [*(topic or ()), *(listed_in(topics) if topics else ())]) and topics:
         raise UserError(f"{topics} has no topics.")

@@ -10,6 +10,6 @@ def dashboard(
     entity: Annotated[str | None, Option(envvar="WANDB_ENTITY", help="Default: your account's own.")] = None,
 ) -> None:
     """Publish the W&B dashboard for a project's runs, and print its address."""
-    from megaplato.training.dashboard import publish
+    from megaplato.tracking.dashboard import publish
 
     print_line(publish(entity, project))

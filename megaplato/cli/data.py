@@ -7,8 +7,8 @@ from typer import Option
 
 from megaplato.cli.groups import named_values, print_line, with_options
 from megaplato.cli.reading import Paths, reading_options, tokenizer_at
-from megaplato.data.readers.options import Reading
 from megaplato.errors import UserError
+from megaplato.ingest.options import Reading
 
 _DEFAULT_OUT = Path("data/corpus")
 
@@ -20,7 +20,7 @@ def convert(
     tokenizer: Annotated[Path | None, Option(help="The model whose ids a numerical Knover file holds.")] = None,
 ) -> None:
     """Print what is understood of dialogue files, in the native format."""
-    from megaplato.data.preparing.files import Files
+    from megaplato.ingest.files import Files
 
     for message in Files(files, replace(reading, tokenizer=tokenizer_at(tokenizer) if tokenizer else None)):
         print_line(message.to_json())
@@ -46,10 +46,10 @@ def prepare(
     ] = None,
 ) -> None:
     """Build a corpus to train on, and report on it."""
-    from megaplato.data.preparing import prepare as preparing
-    from megaplato.data.preparing.files import Files
-    from megaplato.data.preparing.rules import Rules
-    from megaplato.data.preparing.splits import Part
+    from megaplato.ingest.files import Files
+    from megaplato.ingest.preparing import prepare as preparing
+    from megaplato.ingest.preparing.rules import Rules
+    from megaplato.ingest.preparing.splits import Part
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the working files are cleared away
     if tokenizer and vocab_size is not None:

@@ -47,8 +47,8 @@ def hf(
 
 
 def _write(model: "StoredModel", out: Path) -> None:
-    from megaplato.model.folder import write_model
     from megaplato.model.weights import parameter_count
+    from megaplato.storage.model_folder import write_model
 
     write_model(model, out)
     spec, layout = model.spec, model.spec.layout

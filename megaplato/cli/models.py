@@ -11,8 +11,8 @@ from typer import Argument, Option
 from megaplato.cli.decoding import Device, Dtype, Inference, Model, inference_options
 from megaplato.cli.groups import print_json, print_line, with_options
 from megaplato.cli.reading import Paths, reading_options
-from megaplato.data.readers.options import Reading
 from megaplato.errors import UserError
+from megaplato.ingest.options import Reading
 from megaplato.terminal import console, printable
 
 if TYPE_CHECKING:
@@ -27,11 +27,11 @@ _NO_REPLIES = (
 
 def _entries(paths: list[Path], reading: Reading, model: Path) -> list["Entry"]:
     """Of dialogue files, or of a corpus's test split or else its validation split."""
-    from megaplato.checkpoints.locate import open_model
     from megaplato.data.corpus import Corpus
     from megaplato.data.mixture import stored_folders
-    from megaplato.data.preparing.files import Files
     from megaplato.data.utterances import entries_in, entries_of
+    from megaplato.ingest.files import Files
+    from megaplato.storage.locate import open_model
 
     stored = open_model(model)
     if not (corpora := [*map(Corpus, stored_folders([*map(str, paths)]))]):
@@ -50,9 +50,9 @@ def _entries(paths: list[Path], reading: Reading, model: Path) -> list["Entry"]:
 @with_options(reading=reading_options)
 def score(model: Model, files: Paths, reading: Reading, device: Device = None, dtype: Dtype = None) -> None:
     """Print a JSON line for each reply in dialogue files, with what the model makes of it."""
-    from megaplato.checkpoints.locate import open_evaluator, open_model
-    from megaplato.inference.placement import load
+    from megaplato.inference.loading import load
     from megaplato.inference.scoring import scores
+    from megaplato.storage.locate import open_evaluator, open_model
 
     # A last message that is no target is a false pair, which is worth a score too.
     entries = [e for e in _entries(files, reading, model) if e.utterance.before and (e.is_target or not e.is_answered)]
@@ -118,12 +118,12 @@ def evaluate(
     """Measure a model on dialogue files, or on a corpus's test split."""
     import numpy as np
 
-    from megaplato.checkpoints.locate import open_model
-    from megaplato.data.readers.encodings import listed_in
     from megaplato.data.shuffle import shuffled
     from megaplato.evaluation import measures
     from megaplato.evaluation.stop_words import STOP_WORDS
     from megaplato.inference.responder import load_ranker
+    from megaplato.ingest.containers.encodings import listed_in
+    from megaplato.storage.locate import open_model
 
     ignored = {word.lower() for word in listed_in(stop_words)} if stop_words else STOP_WORDS
     targets = (entry.utterance for entry in _entries(files, reading, model) if entry.is_target)
@@ -155,8 +155,8 @@ def export(
     out: Annotated[Path, Option(metavar="MODEL", help="The model folder to write.")],
 ) -> None:
     """Make a model folder from a checkpoint of any layout."""
-    from megaplato.checkpoints.locate import open_checkpoint
-    from megaplato.model.folder import write_model
+    from megaplato.storage.locate import open_checkpoint
+    from megaplato.storage.model_folder import write_model
 
     write_model(open_checkpoint(run), out)
     console.print(printable(f"Wrote {out}."))

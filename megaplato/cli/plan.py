@@ -16,10 +16,10 @@ def plan(
 ) -> None:
     """Count a model's parameters, and find the layouts that fit."""
     from megaplato.data.mixture import stored_folders
-    from megaplato.data.tokenizers import load_tokenizer
-    from megaplato.data.tokenizers.lossless import DEFAULT_SIZE
-    from megaplato.training.plan import describe, make_plan
-    from megaplato.training.stages import runs_of
+    from megaplato.planner.plan import describe, make_plan
+    from megaplato.text.tokenizers import load_tokenizer
+    from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
+    from megaplato.training.phases import runs_of
 
     config, stages = runs_of(overrides or [])
     if stages:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from megaplato.cli.groups import named_values
-from megaplato.data.readers.options import FIELDS, FORMATS, Reading
+from megaplato.ingest.options import FIELDS, FORMATS, Reading
 
 if TYPE_CHECKING:
-    from megaplato.data.tokenizers import Tokenizer
+    from megaplato.text.tokenizers import Tokenizer
 
 Paths = Annotated[
     list[Path], Argument(metavar="FILE...", help="Dialogue files, folders or globs, plain or compressed.")
@@ -40,7 +40,7 @@ def reading_options(
 def tokenizer_at(path: Path) -> "Tokenizer":
     """Of a corpus or its parts, a model, or a run that has saved anything."""
     from megaplato.data.mixture import corpus_folders
-    from megaplato.data.tokenizers import load_tokenizer
+    from megaplato.text.tokenizers import load_tokenizer
 
     owners = [*corpus_folders(str(path)), path / "model", *sorted(path.glob("checkpoints/[!.]*"), reverse=True)]
     return load_tokenizer(next((owner for owner in owners if (owner / "tokenizer").is_dir()), path))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from megaplato.training.signals import STOPPED, StopRequest
+from megaplato.engine.signals import STOPPED, StopRequest
 
 
 def train(overrides: Annotated[list[str] | None, Argument()] = None) -> None:
@@ -14,7 +14,7 @@ def train(overrides: Annotated[list[str] | None, Argument()] = None) -> None:
     launched = "TORCHELASTIC_RUN_ID" in os.environ or any(each.startswith("--local_rank=") for each in arguments)
     stop = StopRequest(launched)
 
-    from megaplato.training.stages import runs_of
+    from megaplato.training.phases import runs_of
 
     config, stages = runs_of([each for each in arguments if not each.startswith(("--help", "-h", "--local_rank="))])
     if {"--help", "-h"} & {*arguments}:

@@ -9,10 +9,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from megaplato.config import PLATO_TURNS, SampleLayout
 from megaplato.data.layout import Sample, Turn, lay_out
-from megaplato.data.message import SPLITS
-from megaplato.data.tokenizers import load_tokenizer
 from megaplato.errors import UserError
-from megaplato.files import FolderFormat
+from megaplato.folders import FolderFormat
+from megaplato.text.message import SPLITS
+from megaplato.text.tokenizers import load_tokenizer
 
 REPORT = "report.json"
 CORPUS = FolderFormat("corpus", 1, "corpus.json", ("tokenizer", "tokens.bin", "nodes.bin", "*.samples", REPORT))

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from megaplato.config import PLATO_TURNS, SampleLayout
-from megaplato.data.tokenizers import Tokenizer
+from megaplato.text.tokenizers import Tokenizer
 
 CONTEXT, RESPONSE, KNOWLEDGE = range(3)
 

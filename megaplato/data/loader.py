@@ -12,7 +12,7 @@ from megaplato.data.batch import Batch
 from megaplato.data.builder import Builder
 from megaplato.data.corpus import Indices
 from megaplato.data.curriculum import Curriculum
-from megaplato.data.packing import pack
+from megaplato.data.micro_batches import pack
 from megaplato.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ import numpy as np
 from megaplato.config import CorpusPaths, SampleLayout
 from megaplato.data.corpus import CORPUS, Corpus, Indices
 from megaplato.data.layout import Sample
-from megaplato.data.message import SPLITS
 from megaplato.data.shuffle import shuffled
 from megaplato.errors import UserError
 from megaplato.seeds import derive_seed
+from megaplato.text.message import SPLITS
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from itertools import chain, islice
 from megaplato.config import PLATO_TURNS, SampleLayout
 from megaplato.data.corpus import NONE, Corpus
 from megaplato.data.layout import Sample, Turn, lay_out
-from megaplato.data.message import Message
-from megaplato.data.notes import Notes
-from megaplato.data.tokenizers import Tokenizer
 from megaplato.errors import UserError
+from megaplato.ingest.notes import Notes
+from megaplato.text.message import Message
+from megaplato.text.tokenizers import Tokenizer
 
 _FAR = 1000  # turns; a cycle of parents has no end
 

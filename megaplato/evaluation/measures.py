@@ -12,7 +12,7 @@ import torch
 from megaplato.data.utterances import Utterance
 from megaplato.errors import DivergedError, UserError
 from megaplato.evaluation import text
-from megaplato.inference.placement import Loaded
+from megaplato.inference.loading import Loaded
 from megaplato.inference.responder import Responder, best
 from megaplato.inference.scoring import chunks, coherences, scoring_objective
 from megaplato.objectives.latent import Latent, latents_in_use

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from sacrebleu import BLEU
 
-from megaplato.data.scripts import HAN, han_count
+from megaplato.text.chinese import HAN, han_count
 
 Words = Sequence[str]
 

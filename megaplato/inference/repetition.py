@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 
-from megaplato.data.scripts import HAN
+from megaplato.text.chinese import HAN
 
 PENALTY = 1000.0
 _WORD = re.compile(f"[{HAN}]|[^\\s{HAN}]+")  # a Chinese character is one

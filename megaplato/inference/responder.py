@@ -10,16 +10,16 @@ from typing import Any, Self
 
 import torch
 
-from megaplato.checkpoints.locate import open_evaluator, open_model
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.inference.cache import CachedLogits
+from megaplato.inference.loading import Loaded, load
 from megaplato.inference.options import Decoding
-from megaplato.inference.placement import Loaded, load
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.scoring import coherences
 from megaplato.inference.search import Hypothesis, Prompt, Search
 from megaplato.seeds import derive_seed
+from megaplato.storage.locate import open_evaluator, open_model
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from megaplato.config import SampleLayout
 from megaplato.data.layout import KNOWLEDGE, Sample, marks
-from megaplato.data.tokenizers import Tokenizer
 from megaplato.errors import DivergedError
 from megaplato.inference.options import Decoding
+from megaplato.text.tokenizers import Tokenizer
 
 
 class Prompt(NamedTuple):

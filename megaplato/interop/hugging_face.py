@@ -16,10 +16,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
-from megaplato.data.tokenizers.hugging_face import BertTokenizer, Gpt2Tokenizer
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
+from megaplato.text.tokenizers.hugging_face import BertTokenizer, Gpt2Tokenizer
 
 _BERT = {
     "tokens": "embeddings.word_embeddings",

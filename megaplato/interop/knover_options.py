@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megaplato.config import ModelConfig, SampleLayout
-from megaplato.data.tokenizers.knover import KnoverTokenizer
 from megaplato.errors import UserError
+from megaplato.text.tokenizers.knover import KnoverTokenizer
 
 _DEFAULTS = {
     "max_src_len": "128",

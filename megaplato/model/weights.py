@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megaplato.data.tokenizers import Tokenizer
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.transformer import Transformer
 from megaplato.parallel.layers import placements
 from megaplato.seeds import derive_seed
+from megaplato.text.tokenizers import Tokenizer
 
 Weights = Callable[[str], Tensor]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

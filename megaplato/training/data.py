@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from megaplato.checkpoints.checkpoint import Progress
 from megaplato.config import Config
-from megaplato.data import chitchat
 from megaplato.data.builder import Builder
 from megaplato.data.corpus import CORPUS
 from megaplato.data.curriculum import Curriculum
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
+from megaplato.ingest import chitchat
 from megaplato.parallel.ranks import Ranks
+from megaplato.storage.checkpoint import Progress
 from megaplato.training.difficulty import difficulty_of
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 def prepare_builtin(config: Config) -> None:
     if config.data.builtin and not CORPUS.holds(folder := Path(config.data.path)):
-        from megaplato.data.preparing.prepare import prepare  # DuckDB and Arrow, which other runs need not load
+        from megaplato.ingest.preparing.prepare import prepare  # DuckDB and Arrow, which other runs need not load
 
         log.info("There is no corpus at %s, so the built-in %s chats go there.", folder, config.data.builtin)
         log.info("%s", prepare({"train": chitchat.read_chitchat()}, folder, chitchat.VOCAB_SIZE))

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from megaplato.checkpoints.locate import open_model
 from megaplato.config import Config
 from megaplato.data.corpus import Indices
 from megaplato.data.curriculum import Difficulty
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
-from megaplato.files import sync
+from megaplato.folders import sync
 from megaplato.inference.scoring import scores
 from megaplato.parallel.ranks import Ranks
 from megaplato.seeds import derive_seed
+from megaplato.storage.locate import open_model
 
 log = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 import logging
 from dataclasses import asdict
 
-from megaplato.checkpoints.checkpoint import State
 from megaplato.config import Config, changes, dotted
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
+from megaplato.storage.checkpoint import State
 
 log = logging.getLogger(__name__)
 

@@ -6,28 +6,28 @@ import shlex
 from contextlib import ExitStack
 from pathlib import Path
 
-from megaplato.checkpoints.checkpoint import Progress, State, checkpoint_model, read_state
-from megaplato.checkpoints.series import Series
-from megaplato.checkpoints.tensors import TensorReader
 from megaplato.config import Config
 from megaplato.data.loader import Share
 from megaplato.data.mixture import Mixture
 from megaplato.engine.engine import Engine
+from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype
 from megaplato.engine.job import Job, joined_job
 from megaplato.engine.rounds import round_size
-from megaplato.model.folder import read_model, write_model
+from megaplato.engine.signals import StopRequest
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Weights, parameter_count
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid
-from megaplato.training import run_folder
+from megaplato.planner.layouts import choose_layout
+from megaplato.storage import run_folder
+from megaplato.storage.checkpoint import Progress, State, checkpoint_model, read_state
+from megaplato.storage.model_folder import read_model, write_model
+from megaplato.storage.series import Series
+from megaplato.storage.tensors import TensorReader
+from megaplato.tracking.tracker import Tracker
 from megaplato.training.data import RunData, prepare_builtin
-from megaplato.training.hardware import choose_apex, choose_backends, choose_dtype
-from megaplato.training.layouts import choose_layout
 from megaplato.training.resuming import check_resumable
-from megaplato.training.signals import StopRequest
 from megaplato.training.starting import origin_of, starting_weights
-from megaplato.training.tracking import Tracker
 from megaplato.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

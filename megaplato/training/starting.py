@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from megaplato.checkpoints.locate import open_model, stored_spec
 from megaplato.config import Config, changes
 from megaplato.data.mixture import Mixture
 from megaplato.engine.job import Job
 from megaplato.errors import UserError
 from megaplato.model.spec import SIZE_KEYS, ModelSpec
 from megaplato.model.weights import StoredModel, Weights, fresh_weights, parameter_shapes
+from megaplato.storage.locate import open_model, stored_spec
 
 log = logging.getLogger(__name__)
 

@@ -10,23 +10,23 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megaplato.checkpoints.checkpoint import Progress, State, write_checkpoint
-from megaplato.checkpoints.series import Series
 from megaplato.config import Config
 from megaplato.data.loader import Step, built_ahead
 from megaplato.engine.engine import Engine
 from megaplato.engine.job import Job
+from megaplato.engine.signals import StopRequest
 from megaplato.errors import UserError
 from megaplato.model.dropout import Dropout
 from megaplato.objectives.latent import collapse
 from megaplato.objectives.tally import Sums
+from megaplato.storage.checkpoint import Progress, State, write_checkpoint
+from megaplato.storage.series import Series
+from megaplato.tracking.profiling import profiled
+from megaplato.tracking.speed import Speed, peak_flops
+from megaplato.tracking.tracker import Tracker
 from megaplato.training.data import RunData
-from megaplato.training.examples import Examples
-from megaplato.training.profiling import profiled
+from megaplato.training.sample_replies import Examples
 from megaplato.training.schedules import learning_rate
-from megaplato.training.signals import StopRequest
-from megaplato.training.speed import Speed, peak_flops
-from megaplato.training.tracking import Tracker
 
 log = logging.getLogger(__name__)
 

@@ -4,17 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from test_corpus import chain
 from test_loader import LAYOUT, contents, loader
 
-from fixtures import knover_tokenizer
+from fixtures import chain, knover_tokenizer
 from megaplato.config import ObjectiveConfig
 from megaplato.data.builder import Builder
 from megaplato.data.corpus import Corpus
 from megaplato.data.curriculum import Curriculum
 from megaplato.data.mixture import Mixture
-from megaplato.data.preparing.prepare import prepare
 from megaplato.errors import UserError
+from megaplato.ingest.preparing.prepare import prepare
 
 
 def builder(corpus, objective, layout=LAYOUT):

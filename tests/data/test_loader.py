@@ -10,8 +10,8 @@ from fixtures import samples_of
 from megaplato.config import ObjectiveConfig, SampleLayout
 from megaplato.data.builder import Builder
 from megaplato.data.loader import Loader, Share, built_ahead
+from megaplato.data.micro_batches import pack
 from megaplato.data.mixture import Mixture
-from megaplato.data.packing import pack
 from megaplato.data.shuffle import shuffled
 
 LAYOUT = SampleLayout(max_context=48, max_response=16)

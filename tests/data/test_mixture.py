@@ -2,16 +2,16 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from test_corpus import TOKENIZER, chain
 from test_loader import LAYOUT, contents
 
+from fixtures import TOKENIZER, chain
 from megaplato.config import ObjectiveConfig
 from megaplato.data.builder import Builder
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
-from megaplato.data.preparing.prepare import Recipe, prepare
-from megaplato.data.preparing.splits import Part
 from megaplato.errors import UserError
+from megaplato.ingest.preparing.prepare import Recipe, prepare
+from megaplato.ingest.preparing.splits import Part
 from megaplato.terminal import start_logging
 from megaplato.training.compose import compose_config
 

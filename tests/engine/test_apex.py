@@ -9,9 +9,8 @@ import torch
 from torch.nn import functional as F
 
 from jobs import assert_close
-from megaplato.engine import apex
-from megaplato.training import hardware
-from megaplato.training.signals import STOPPED
+from megaplato.engine import apex, hardware
+from megaplato.engine.signals import STOPPED
 from probes import all_of, stop_after_step_4
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from fixtures import random_model
 from megaplato.config import SampleLayout
-from megaplato.model.folder import write_model
+from megaplato.storage.model_folder import write_model
 
 
 @pytest.fixture

@@ -11,14 +11,14 @@ from megaplato.data.batch import generation_batch, latent_batch
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.inference.cache import CachedLogits
+from megaplato.inference.loading import build_across, cards_of_layers, load
 from megaplato.inference.options import Decoding
-from megaplato.inference.placement import build_across, cards_of_layers, load
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.responder import Responder, best
 from megaplato.inference.search import Prompt, Search
-from megaplato.model.folder import write_model
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
+from megaplato.storage.model_folder import write_model
 
 KNOVERS = {
     "greedy": "--strategy greedy",

@@ -6,14 +6,14 @@ import torch
 
 from fixtures import REFERENCE, knover_model, reference_json
 from megaplato.data.batch import latent_batch
-from megaplato.data.preparing.files import Files
 from megaplato.data.utterances import Utterance, entries_in
 from megaplato.evaluation import measures, text
 from megaplato.evaluation.stop_words import STOP_WORDS
-from megaplato.inference.placement import load
-from megaplato.model.folder import write_model
+from megaplato.inference.loading import load
+from megaplato.ingest.files import Files
 from megaplato.objectives import objective_of
 from megaplato.objectives.objective import target_log_probabilities
+from megaplato.storage.model_folder import write_model
 
 EXPECTED = reference_json("metrics.json")
 

@@ -12,17 +12,17 @@ from fixtures import REFERENCE, knover_corpus, knover_model, loss_and_metrics, r
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout, TrainConfig
 from megaplato.data.batch import coherence_batch, latent_batch
 from megaplato.data.layout import Sample
-from megaplato.data.preparing.files import Files
-from megaplato.data.tokenizers.hugging_face import BertTokenizer
 from megaplato.data.utterances import entries_in
 from megaplato.engine.optimizer import build_optimizer
+from megaplato.ingest.files import Files
 from megaplato.interop.knover import knover_name
-from megaplato.model.folder import write_model
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.objectives.latent import choose_z, collapse
 from megaplato.objectives.objective import target_log_probabilities
+from megaplato.storage.model_folder import write_model
+from megaplato.text.tokenizers.hugging_face import BertTokenizer
 from megaplato.training.schedules import learning_rate
 from megaplato_kernels.attention.reference import dense_mask
 

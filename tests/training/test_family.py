@@ -9,10 +9,10 @@ import torch
 
 from fixtures import REFERENCE
 from jobs import Run, assert_close, assert_identical
+from megaplato.engine.signals import STOPPED
 from megaplato.errors import UserError
-from megaplato.model.folder import read_model
-from megaplato.training.signals import STOPPED
-from megaplato.training.stages import runs_of
+from megaplato.storage.model_folder import read_model
+from megaplato.training.phases import runs_of
 from megaplato.training.trainer import Trainer
 from probes import after, check_copies_agree, report_gathered_share, stop_after_step_4
 

@@ -13,8 +13,8 @@ import torch
 
 from fixtures import ROOT
 from jobs import assert_identical, free_port, wait_until
-from megaplato.checkpoints.tensors import TensorReader
-from megaplato.training.signals import STOPPED
+from megaplato.engine.signals import STOPPED
+from megaplato.storage.tensors import TensorReader
 from megaplato.training.trainer import Trainer
 from probes import after, all_of, allow_fp16, poison_gradient, signal_last_rank
 

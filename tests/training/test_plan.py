@@ -11,9 +11,9 @@ from megaplato.model.spec import ModelSpec
 from megaplato.parallel.layers import Placement
 from megaplato.parallel.ranks import Ranks
 from megaplato.parallel.shards import Shard
-from megaplato.training import layouts
+from megaplato.planner import layouts
+from megaplato.planner.memory import GB
 from megaplato.training.compose import compose_config
-from megaplato.training.memory import GB
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ import torch
 
 from fixtures import knover_corpus
 from jobs import assert_close, assert_identical, wait_until
-from megaplato.checkpoints.locate import open_model
-from megaplato.model.folder import read_model
-from megaplato.training.signals import STOPPED
+from megaplato.engine.signals import STOPPED
+from megaplato.storage.locate import open_model
+from megaplato.storage.model_folder import read_model
 from probes import all_of, allow_fp16, signal_last_rank, stop_after_step_4
 
 pytestmark = pytest.mark.parallel

@@ -13,12 +13,12 @@ import torch
 from fixtures import ROOT, knover_corpus, knover_model, reference_json, samples_of
 from jobs import Run, assert_close, free_port
 from megaplato.config import Config, ModelConfig, ObjectiveConfig
+from megaplato.engine import hardware
 from megaplato.interop.knover import knover_name
-from megaplato.model.folder import read_model, write_model
 from megaplato.model.spec import ModelSpec
 from megaplato.parallel.ranks import ALONE
+from megaplato.storage.model_folder import read_model, write_model
 from megaplato.terminal import start_logging
-from megaplato.training import hardware
 
 BIN = Path(sys.executable).parent
 

@@ -18,12 +18,13 @@ from megaplato import Chatbot
 from megaplato.config import SampleLayout
 from megaplato.data.builder import Builder
 from megaplato.data.mixture import Mixture
+from megaplato.engine.slurm import rank_variables
 from megaplato.model import flops
 from megaplato.objectives import objective
-from megaplato.training import dashboard, tracking
-from megaplato.training.curves import draw_curves
-from megaplato.training.slurm import rank_variables
-from megaplato.training.speed import named_peak
+from megaplato.tracking import dashboard
+from megaplato.tracking import tracker as tracking
+from megaplato.tracking.curves import draw_curves
+from megaplato.tracking.speed import named_peak
 from megaplato_kernels.attention.reference import dense_mask
 
 PROMPTS = "valid.prompts=[hi,'how are you, then?','[b]what is your major']"

@@ -1,0 +1,111 @@
+"""The rows of CSV and TSV files, under a header that may have a title above it."""
+
+import csv
+import logging
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import dropwhile
+from typing import NamedTuple
+
+from megaplato.errors import UserError
+from megaplato.ingest.containers.file import MAX_RECORD, InputFile, Line, Record
+from megaplato.ingest.notes import Notes
+from megaplato.ingest.values import plain
+
+log = logging.getLogger(__name__)
+
+_TITLE_LINES = 30
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
+
+csv.field_size_limit(MAX_RECORD)
+
+
+class Header(NamedTuple):
+    line: Line
+    delimiter: str
+    names: list[str]
+
+
+def headers(file: InputFile) -> Iterator[Header]:
+    """Every reading of the first lines as a header, widest first."""
+    for line in file.opening[:_TITLE_LINES]:
+        if len(line.text) < 100_000:
+            found = [Header(line, delimiter, _names(line.text, delimiter)) for delimiter in "\t,;|"]
+            yield from sorted(found, key=lambda header: -len(header.names))
+
+
+def _names(text: str, delimiter: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
+
+
+def fits_rows(file: InputFile, header: Header) -> bool:
+    """No line above it is as wide, and those below are mostly just as wide."""
+    at, width = file.opening.index(header.line), len(header.names)
+    above = (_names(line.text, header.delimiter) for line in file.opening[:at] if len(line.text) < 100_000)
+    if any(len([*filter(None, names)]) >= len([*filter(None, header.names)]) for names in above):
+        return False
+    quiet = replace(file, reading=replace(file.reading, skip_malformed=True), notes=Notes())
+    quiet.opening = file.opening
+    below = [len(row.value) for row in rows(quiet, iter(file.opening[at + 1 : at + 50]), header.delimiter, False)]
+    return 2 * below.count(width) >= len(below)
+
+
+def table_records(file: InputFile, header: Header, may_be_raw: bool) -> Iterator[Record]:
+    names = header.names
+    if twice := [name for name in names if plain(name) and [*map(plain, names)].count(plain(name)) > 1]:
+        raise UserError(f"{header.line.source}: the header names the column {twice[0]} twice.")
+    if above := file.opening.index(header.line):
+        log.warning("%s: this is the header, so the %d line(s) above it are not read.", header.line.source, above)
+    lines = dropwhile(lambda line: line.source != header.line.source, file.lines(blank=True))
+    needed = max(number for number, name in enumerate(names, 1) if name)
+    for source, cells, _ in rows(file, lines, header.delimiter, may_be_raw):
+        if cells[0].strip() == names[0] and [*map(str.strip, cells)] == names:  # again, in files joined with `cat`
+            continue
+        if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
+            remedy = "A text with a line break or the separator in it must be in double quotes"
+            file.malformed(source, f"this row has {len(cells)} column(s), and the header has {len(names)}. {remedy}")
+        else:
+            yield Record(source, {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name})
+
+
+def rows(file: InputFile, lines: Iterator[Line], delimiter: str, may_be_raw: bool) -> Iterator[Record]:
+    """Each row that is not empty, as a list. `may_be_raw` is for formats that define no quoting."""
+    is_quoted = delimiter != "\t" or _has_quoting(file, may_be_raw)
+    ahead: list[Line] = []  # taken for a quoted cell's lines, and given back
+
+    def next_line() -> Line | None:
+        return ahead.pop() if ahead else next(lines, None)
+
+    while line := next_line():
+        cells = line.text.split(delimiter)
+        if is_quoted and '"' in line.text:
+            taken = [line]
+            try:
+                cells = next(
+                    csv.reader(_texts(taken, next_line), delimiter=delimiter, strict=True, skipinitialspace=True)
+                )
+            except csv.Error:
+                ahead += reversed(taken[1:])
+                if delimiter != "\t":  # between tabs, a stray quote is text
+                    file.malformed(line.source, "a quote is not closed, or one inside a quoted text is not doubled")
+                    continue
+        if any(map(str.strip, cells)):
+            yield Record(line.source, cells)
+
+
+def _texts(taken: list[Line], next_line: Callable[[], Line | None]) -> Iterator[str]:
+    yield taken[0].text + "\n"
+    while line := next_line():
+        taken.append(line)
+        yield line.text + "\n"
+
+
+def _has_quoting(file: InputFile, may_be_raw: bool) -> bool:
+    """Tab-separated files come with and without. One that a spreadsheet wrote has no quote outside a quoted cell."""
+    text = "\n".join(line.text for line in file.opening)
+    cells = _QUOTED_CELL.findall(text)
+    _, quote, after = _QUOTED_CELL.sub("", text).partition('"')
+    if quote and not (len(file.opening) > 100 and after.count("\t") == 0):  # the opening may end inside a cell
+        return False
+    return not may_be_raw or text.startswith('"') or any(re.search('["\t\n,]', cell[1:-1]) for cell in cells)

@@ -1,0 +1,159 @@
+"""The records of a JSON file: its lines, or the items of its array, which is never in memory whole."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from megaplato.errors import UserError
+from megaplato.ingest.containers.file import MAX_RECORD, TOO_LONG, InputFile, Record
+from megaplato.text.message import SPLIT_NAMES
+
+log = logging.getLogger(__name__)
+
+MAX_DEPTH = 500
+_TOO_DEEP = f"JSON may nest at most {MAX_DEPTH} deep"
+_OPENS_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[{"\]])""")
+_OPENS_LISTS = re.compile(rf'\{{\s*"({"|".join(SPLIT_NAMES)}|data)"\s*:\s*\[')
+_OPENS_DIALOGUE = re.compile(r'\[\s*"')
+_SPACE = re.compile(r"[\s\ufeff]*")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key {key} is given twice")
+            seen.add(key)
+    return record
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+
+
+def is_json(file: InputFile) -> bool:
+    return bool(_OPENS_JSON.match(file.head)) and not file.opening[0].text.rstrip().endswith("__eou__")
+
+
+def json_records(file: InputFile) -> Iterator[Record]:
+    whole = [_is_whole(line.text) for line in file.opening[:20]]
+    is_lines = len(whole) > 1 and (
+        whole[0] or (2 * sum(whole) >= len(whole) and file.opening[0].text.strip()[0] == "{")
+    )
+    return _lines(file) if is_lines else _Document(file).records()
+
+
+def _is_whole(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict | list)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _lines(file: InputFile) -> Iterator[Record]:
+    for source, text in file.lines():
+        try:
+            value = _DECODER.decode(text)
+            if len(text) > 2 * MAX_DEPTH:
+                _check_depth(value)
+        except json.JSONDecodeError as error:
+            file.malformed(source, f"this is not one whole JSON value ({error.msg}, at column {error.colno})")
+        except (ValueError, RecursionError) as error:
+            file.malformed(source, _TOO_DEEP if isinstance(error, RecursionError) else error)
+        else:
+            yield Record(source, value)
+
+
+def _check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (nested := [each for each in level if isinstance(each, dict | list)]):
+            return
+        level = [inner for each in nested for inner in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError(_TOO_DEEP)
+
+
+class _Document:
+    """Broken syntax always stops it: there is no telling where the next record starts."""
+
+    def __init__(self, file: InputFile) -> None:
+        self._file, self._blocks = file, file.blocks()
+        self._text, self._at, self._line = "", 0, 1
+
+    def records(self) -> Iterator[Record]:
+        while opening := self._next_character():
+            if opening == "[" and not _OPENS_DIALOGUE.match(self._text, self._at):
+                yield from self._array(None)
+            elif _OPENS_LISTS.match(self._text, self._at):
+                yield from self._named_arrays()
+            else:
+                yield self._record(None)
+
+    def _array(self, split: str | None) -> Iterator[Record]:
+        return (self._record(split) for _ in self._items("]"))
+
+    def _named_arrays(self) -> Iterator[Record]:
+        for _ in self._items("}"):
+            key = self._record(None)
+            self._expect(":")
+            if self._next_character() == "[" and key.value in (*SPLIT_NAMES, "data"):
+                yield from self._array(SPLIT_NAMES.get(str(key.value)))
+            else:
+                self._record(None)
+                log.warning("%s: ignoring the key %s.", key.source, key.value)
+
+    def _items(self, closing: str) -> Iterator[None]:
+        """Stops at the start of each item."""
+        self._expect("[{")
+        while self._next_character() != closing:
+            yield
+            if self._next_character() != closing:
+                self._expect("," + closing)
+        self._expect(closing)
+
+    def _record(self, split: str | None) -> Record:
+        source = self._file.at(self._line)
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+                _check_depth(value)
+            except json.JSONDecodeError as error:
+                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 12
+                if may_go_on and len(self._text) - self._at >= MAX_RECORD:
+                    raise UserError(f"{source}: {TOO_LONG}.") from None
+                if not (may_go_on and self._read_more()):
+                    self._move(error.pos)
+                    raise self._broken(error.msg) from None
+            except (ValueError, RecursionError) as error:
+                raise UserError(f"{source}: {_TOO_DEEP if isinstance(error, RecursionError) else error}.") from None
+            else:
+                self._move(end)
+                return Record(source, value, split)
+
+    def _expect(self, characters: str) -> None:
+        found = self._next_character()
+        if not found or found not in characters:
+            raise self._broken(f"Expecting {' or '.join(characters)}" if found else "The file ends too early")
+        self._move(self._at + 1)
+
+    def _broken(self, problem: str) -> UserError:
+        return UserError(f"{self._file.at(self._line)}: this is not JSON ({problem}).")
+
+    def _next_character(self) -> str:
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._move(space.end() if space else self._at)
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        if (block := next(self._blocks, None)) is not None:
+            self._text, self._at = self._text[self._at :] + block, 0
+        return block is not None

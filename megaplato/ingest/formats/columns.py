@@ -1,0 +1,114 @@
+"""Which column of a table holds what."""
+
+import logging
+import re
+from collections.abc import Collection
+
+from megaplato.errors import UserError
+from megaplato.ingest.values import plain
+
+log = logging.getLogger(__name__)
+
+_TALK = "(message)?(thread|conversation|conv|convo|dialogue|dialog|chat|session|ticket|case|tree|room)"
+_MESSAGE = "(message|msg|utterance|utt|tweet|comment|post|status)"
+_PERSON = "(speaker|author|sender|from|user|participant|character)"
+# For each field, patterns for the plain name of its column, the likeliest first.
+_PATTERNS = {
+    "text": [
+        f"text|utterance|message|content|body|msg|{_MESSAGE}(text|body|content)|fulltext|内容|消息|文本|消息内容",
+        "comment|tweet|sentence|line",
+    ],
+    "speaker": [
+        "speaker",
+        f"{_PERSON}(id|name)?|fromuser|screenname|说话人|发言人|发送者|发送人|用户",
+        "role|角色",
+        f"{_PERSON}(type|role)|name|nick(name)?|who|昵称",
+    ],
+    "thread": [
+        f"{_TALK}(id|no|number|idx|index|key)|thread|linkid|rootid|会话id|对话id|会话|对话编号",
+        _TALK,
+        "channel(id|name)?",
+    ],
+    "id": [f"{_MESSAGE}id|消息id", "id|uuid"],
+    "parent": [f"parent{_MESSAGE}?(id)?|(in)?(reply|response|replies)to{_MESSAGE}?(id)?"],
+    "time": [
+        "timestamp(ms)?|datetime|created(at|utc|on)?|sent(at|on)?|(create|send|sent)time|ts|时间|发送时间",
+        "time",
+        "date|日期",
+    ],
+    "turn": ["turn(id|no|number|idx|index)?|utteranceidx|seq(uence)?"],
+    "split": ["split"],
+    "context": [
+        "context|src|prompt|question|query|instruction|问题|问|上下文",
+        "input",
+        "history",
+        "source|post|user|human|q",
+    ],
+    "history": ["history"],
+    "input": ["input"],
+    "response": ["response|tgt|reply|answer|output|completion|回答|答|答案|回复", "target|assistant|bot|utterance|a"],
+    "knowledge": ["knowledge|persona|personas|system|systemprompt"],
+    "target": ["target"],
+    "role": ["role"],
+    "forum": ["forum|subreddit"],
+    "date": ["date|日期"],
+    "label": ["label"],
+}
+_OF_MESSAGES: tuple[str, ...] = ("text", "speaker", "thread", "id", "parent", "time", "date", "turn")
+_OF_MESSAGES += ("knowledge", "target", "role", "forum", "split")
+_OF_PAIRS = ("context", "history", "input", "response", "knowledge", "label", "split")
+# Taking the wrong one of two such columns would silently spoil the corpus.
+_NEVER_GUESSED = ("text", "context", "response", "thread", "parent")
+
+Columns = dict[str, str]  # by field
+
+
+def _candidates(field: str, names: Collection[str]) -> list[str]:
+    matches = ([name for name in names if re.fullmatch(pattern, plain(name))] for pattern in _PATTERNS[field])
+    return next(filter(None, matches), [])
+
+
+def recognised(names: Collection[str]) -> set[str]:
+    """The fields that these names may stand for."""
+    return {field for field in _PATTERNS if _candidates(field, names)}
+
+
+def fields_of(names: Collection[str], given: Columns, needs_replies: bool) -> tuple[str, ...]:
+    """Whether the columns are those of messages or of pairs, or neither."""
+    plains = {*map(plain, names)}
+
+    def has(field: str) -> bool:
+        return plain(given[field]) in plains - {""} if field in given else bool(_candidates(field, names))
+
+    # Beside a column of texts, `prompt` and `reply` are more likely notes on them.
+    is_plainly_pairs = not has("text") or "context" in plains | given.keys()
+    if "text" not in given and has("context") and has("response") and is_plainly_pairs:
+        return _OF_PAIRS
+    if has("text") and not given.keys() & {"context", "response"}:
+        return _OF_MESSAGES
+    return _OF_PAIRS if has("context") and not needs_replies else ()
+
+
+def find_columns(names: Collection[str], fields: tuple[str, ...], given: Columns, source: str) -> Columns:
+    columns: Columns = {}
+    for field, wanted in given.items():
+        matches = [name for name in names if plain(name) == plain(wanted)]
+        if wanted and (not matches or field not in fields):
+            problem = f"has no column {wanted}" if not matches else f"has no use for the field {field}"
+            raise UserError(f"{source}: this table {problem}. Its columns are: {', '.join(names)}.")
+        columns |= {field: matches[0]} if wanted else {}
+    for field in fields:
+        matches = [] if field in given else _candidates(field, [n for n in names if n not in columns.values()])
+        if len(matches) > 1 and field in _NEVER_GUESSED:
+            raise UserError(
+                f"{source}: the {field} could be in {' or '.join(matches)}. Choose with --column {field}=NAME."
+            )
+        columns |= {field: min(matches)} if matches else {}
+    return columns
+
+
+def describe(columns: Columns, names: Collection[str], source: str) -> None:
+    unused = [name for name in names if name not in columns.values()]
+    if unused or any(plain(name) not in (field, "src", "tgt") for field, name in columns.items()):
+        mapping = ", ".join(f"{field}={name}" for field, name in columns.items())
+        log.info("%s: reading %s%s.", source, mapping, f"; not using {', '.join(unused)}" if unused else "")

@@ -1,0 +1,115 @@
+"""Writes `messages` as the tree store."""
+
+import hashlib
+import logging
+import shutil
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megaplato.data.corpus import INDEX, NODE, NONE, token_type
+from megaplato.ingest.database import Database
+from megaplato.ingest.preparing.splits import IS_SAMPLE
+from megaplato.terminal import progress
+from megaplato.text.message import SPLITS
+from megaplato.text.tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_NODES = f"""
+WITH numbered AS (SELECT row, row_number() OVER (ORDER BY row) - 1 AS node FROM messages)
+SELECT messages.row, own.node, coalesce(above.node, {NONE}) AS parent, speaker, role,
+    if({IS_SAMPLE}, list_position({list(SPLITS)}, split) - 1, {NONE}) AS sample_of
+FROM messages JOIN numbered AS own ON own.row = messages.row LEFT JOIN numbered AS above ON above.row = messages.parent
+ORDER BY messages.row
+"""
+_SENTENCES = "sentences.bin"  # the nodes of knowledge, until they can follow those of the messages
+
+
+class _Store:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, messages: int) -> None:
+        self._folder, self._tokenizer, self._messages = folder, tokenizer, messages
+        self._files = ["tokens.bin", "nodes.bin", *(f"{split}.samples" for split in SPLITS)]
+        for name in *self._files, _SENTENCES:
+            (folder / name).touch()
+        self._tokens = self._sentences = self._lossy = 0
+        self._highest_role = NONE
+
+    def add(self, links: dict[str, np.ndarray], texts: list[str], knowledge: list[list[str]]) -> None:
+        nodes = self._nodes(texts)
+        for name in "parent", "speaker", "role":
+            nodes[name] = links[name]
+        if any(knowledge):
+            nodes["knowledge"] = self._add_knowledge(knowledge)
+        self._append("nodes.bin", nodes)
+        for number, split in enumerate(SPLITS):
+            self._append(f"{split}.samples", links["node"][links["sample_of"] == number].astype(INDEX))
+        self._highest_role = max(self._highest_role, int(nodes["role"].max()))
+
+    def _add_knowledge(self, knowledge: list[list[str]]) -> list[int]:
+        """Each message's last sentence. Lists that begin alike, such as one persona on every turn, share nodes."""
+        first, lasts = self._messages + self._sentences, []
+        known: dict[tuple[int, str], int] = {}
+        for sentences in knowledge:
+            node = NONE
+            for sentence in sentences:
+                node = known.setdefault((node, sentence), first + len(known))
+            lasts.append(node)
+        nodes = self._nodes([sentence for _, sentence in known])
+        nodes["parent"] = [parent for parent, _ in known]
+        self._append(_SENTENCES, nodes)
+        self._sentences += len(known)
+        return lasts
+
+    def _nodes(self, texts: list[str]) -> np.ndarray:
+        """Writes their tokens."""
+        encoded, nodes = self._tokenizer.encode(texts), np.full(len(texts), NONE, NODE)
+        nodes["length"] = [len(ids) for ids in encoded]
+        ends = np.cumsum(nodes["length"], dtype=np.int64)
+        nodes["start"] = self._tokens + ends - nodes["length"]
+        tokens = np.fromiter(chain.from_iterable(encoded), token_type(self._tokenizer.size), ends[-1])
+        self._append("tokens.bin", tokens)
+        self._tokens += len(tokens)
+        self._lossy += len(np.unique(np.searchsorted(ends, np.flatnonzero(tokens == self._tokenizer.unknown), "right")))
+        return nodes
+
+    def _append(self, name: str, values: np.ndarray) -> None:
+        with (self._folder / name).open("ab") as file:
+            file.write(values.tobytes())
+
+    def finish(self) -> dict[str, Any]:
+        folder, nodes = self._folder, self._messages + self._sentences
+        with (folder / "nodes.bin").open("ab") as file, (folder / _SENTENCES).open("rb") as sentences:
+            shutil.copyfileobj(sentences, file)
+        (folder / _SENTENCES).unlink()
+        self._tokenizer.save(folder)
+        if self._lossy:
+            log.warning(
+                "%s of %s texts lose characters that this tokenizer does not know.", f"{self._lossy:,}", f"{nodes:,}"
+            )
+        digest = hashlib.blake2b(self._tokenizer.fingerprint.encode(), digest_size=8)
+        for name in self._files:
+            with (folder / name).open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+        return {
+            "fingerprint": digest.hexdigest(),
+            "tokens": self._tokens,
+            "nodes": nodes,
+            "samples": {split: (folder / f"{split}.samples").stat().st_size // INDEX.itemsize for split in SPLITS},
+            "highest_role": self._highest_role,
+            "has_knowledge": self._sentences > 0,
+        }
+
+
+def write_store(db: Database, folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Gives the fields of the manifest."""
+    db.create("nodes", _NODES)
+    count = db.value("SELECT count(*) FROM nodes")
+    store = _Store(folder, tokenizer, count)
+    with progress("Encoding", count) as advance:
+        for links, staged in db.beside_texts("nodes", ["text", "knowledge"]):
+            store.add(links, staged["text"].to_pylist(), staged["knowledge"].to_pylist())
+            advance(len(staged))
+    return store.finish()

@@ -1,0 +1,188 @@
+"""The values of a record, as exporters and spreadsheets write them. A wrong one raises ValueError."""
+
+import ast
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from megaplato.text.message import MAX_ROLE, SPLIT_NAMES
+
+_SEPARATOR = re.compile(r"\[SEP\]|__eou__")
+_LIST = re.compile(r"""(?s)\[(\s*["'{\[].*["'}\]]\s*)?\]""")
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_ROLES = {"user", "assistant", "human", "gpt", "system", "tool"}
+_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
+_ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d\d")
+_NOTHING = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "nil", "\\n", "-"}
+_FLAGS = dict.fromkeys(("true", "1", "yes", "y", "t"), True) | dict.fromkeys(("false", "0", "no", "n", "f"), False)
+
+
+@lru_cache(1024)
+def plain(column: str) -> str:
+    """A column's name, whatever its case, spacing and punctuation."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", column).lower())
+
+
+def shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)[:60]
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(key: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{key} must be a string, not {shown(value)}")
+    return value
+
+
+def as_name(key: str, value: Any) -> str | None:
+    """12, 12.0 and "12" are one name: exporters turn a column of numbers with gaps into floats."""
+    if isinstance(value, str):
+        return value or None
+    if is_missing(value):
+        return None
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if isinstance(value, bool | float | list | dict | bytes):
+        raise ValueError(f"{key} must be a string or a whole number, not {shown(value)}")
+    return str(value)
+
+
+def required_name(key: str, value: Any) -> str:
+    if (name := as_name(key, value)) is None:
+        raise ValueError(f"{key} is missing or empty")
+    return name
+
+
+def unspoilt(key: str, value: Any) -> Any:
+    """A table's id as it was before a spreadsheet took it for a number."""
+    if not isinstance(value, str):
+        return value
+    if _ROUNDED.fullmatch(value := value.strip()):
+        raise ValueError(f"a spreadsheet has rounded the {key} to {value}. Export the column again, as text")
+    return whole[1] if (whole := _WHOLE.fullmatch(value)) else value
+
+
+def says_nothing(value: Any) -> bool:
+    """Never ask this of a text: someone may well have written NA."""
+    return is_missing(value) or (isinstance(value, str) and value.strip().lower() in _NOTHING)
+
+
+def same_value(value: Any, wanted: str) -> bool:
+    found, wanted = (_WHOLE.sub(r"\1", str(each).strip().lower()) for each in (value, wanted))
+    return found == wanted or _FLAGS.get(found, found) == _FLAGS.get(wanted, wanted)
+
+
+def as_flag(key: str, value: Any) -> bool:
+    if says_nothing(value):
+        return True
+    if not (same_value(value, "true") or same_value(value, "false")):
+        raise ValueError(f"{key} must be true or false, or 1 or 0, not {shown(value)}")
+    return same_value(value, "true")
+
+
+def as_role(key: str, value: Any) -> int | None:
+    if says_nothing(value):
+        return None
+    digits = _WHOLE.sub(r"\1", str(value).strip())
+    if not (digits.isdecimal() and len(digits) < 9 and int(digits) <= MAX_ROLE):
+        raise ValueError(f"{key} must be a whole number from 0 to {MAX_ROLE}, not {shown(value)}")
+    return int(digits)
+
+
+def as_list(key: str, value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError(f"{key} must be a list, not {shown(value)}")
+    return value
+
+
+def as_object(key: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{key} must be an object, not {shown(value)}")
+    return value
+
+
+def as_cell_text(key: str, value: Any) -> str:
+    """A message that reads 42 may have been exported as a number, and an empty one as null."""
+    if is_missing(value):
+        return ""
+    return str(value) if isinstance(value, int | float) else as_text(key, value)
+
+
+def as_message_text(value: Any, left_out: Callable[[], None]) -> str:
+    """A text, or its parts: OpenAI's are paragraphs, and Telegram's are runs of one style among plain strings."""
+    if not isinstance(value, list):
+        return as_cell_text("the text", value)
+    texts = []
+    for part in value:
+        if isinstance(part, dict) and ("text" in part or part.get("type") == "text"):
+            part = first_of(part, ("text", "value", "content"))
+        if isinstance(part, str):
+            texts.append(part)
+        else:
+            left_out()
+    return ("" if any(isinstance(part, str) for part in value) else "\n").join(texts)
+
+
+def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((fields[key] for key in keys if fields.get(key) is not None), None)
+
+
+def as_speaker(value: Any) -> str | None:
+    name = as_name("the speaker", first_of(value, ("name", "id", "role")) if isinstance(value, dict) else value)
+    return plain(name) if name and plain(name) in _ROLES else name and name.strip()
+
+
+def as_number(key: str, value: Any) -> float:
+    with suppress(ValueError, TypeError):
+        if math.isfinite(number := float(value)):
+            return number
+    raise ValueError(f"{key} must be a number, not {shown(value)}")
+
+
+def as_split(key: str, value: Any) -> str | None:
+    if not says_nothing(value) and plain(str(value)) not in SPLIT_NAMES:
+        raise ValueError(f"{key} must be train, valid or test, not {shown(value)}")
+    return SPLIT_NAMES.get(plain(str(value)))
+
+
+def as_sentences(key: str, value: Any) -> list[str]:
+    """A list; or a cell that holds one, as JSON or Python writes it, or with separators between its items."""
+    if isinstance(value, str) and _LIST.fullmatch(value.strip()):
+        value = _parsed(value.strip())
+    if isinstance(value, list):  # of texts, of exchanges or of chat turns
+        items = (each for item in value for each in (item if isinstance(item, list) else [item]))
+        turns = (
+            first_of(item, ("content", "value", "text")) or item if isinstance(item, dict) else item for item in items
+        )
+        return [as_cell_text(key, turn).strip() for turn in turns]
+    text = as_cell_text(key, value)
+    if "__eot__" in text:  # the Ubuntu corpus, where __eou__ parts the lines of one turn
+        return [without_eou(turn) for turn in text.strip().removesuffix("__eot__").split("__eot__")]
+    *sentences, last = (piece.strip() for piece in _SEPARATOR.split(text))
+    return [*sentences, last] if last or not sentences else sentences
+
+
+def without_eou(text: str) -> str:
+    return " ".join(filter(None, map(str.strip, text.split("__eou__"))))
+
+
+def _parsed(cell: str) -> Any:
+    with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+        with suppress(ValueError):
+            return json.loads(cell)
+        if not _STRING.sub("", cell[1:-1]).strip():  # NumPy prints no commas, and Python would join the strings
+            return [ast.literal_eval(string) for string in _STRING.findall(cell)]
+        return ast.literal_eval(cell)
+    return cell
+
+
+def as_knowledge(value: Any) -> tuple[str, ...]:
+    return tuple(filter(None, as_sentences("knowledge", value)))

@@ -1,0 +1,1 @@
+"""Estimates memory, and chooses a parallel layout."""

@@ -1,0 +1,84 @@
+"""A run's checkpoints: adding one whole or not at all, finding the newest sound one, and dropping old ones."""
+
+import logging
+import re
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from megaplato.errors import UserError
+from megaplato.folders import sync
+from megaplato.parallel.ranks import ALONE, Ranks
+from megaplato.storage.checkpoint import damage
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Series:
+    folder: Path
+    ranks: Ranks = ALONE
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08}"
+
+    def steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def newest(self) -> int | None:
+        """The step of the newest checkpoint that is not damaged. None if there are no checkpoints at all."""
+        steps = self.ranks.first(self.steps)
+        for step in reversed(steps):
+            problem = damage(self.path(step), self.ranks)
+            if problem is None:
+                return step
+            log.warning("The checkpoint %s is damaged, and is passed over: %s.", self.path(step), problem)
+        if steps:
+            raise UserError(
+                f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or train in another run.dir."
+            )
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Renames the damaged checkpoints that `newest` passed over, since the run will reach their steps again."""
+        for later in self.steps():
+            if later > step:
+                self.path(later).rename(self.folder / f"damaged-{later:08}-{time.time_ns()}")
+
+    def add(self, step: int, write: Callable[[Path], None]) -> None:
+        """All ranks `write` into a folder beside the others, which then takes its name."""
+        partial = self.folder / ".partial"
+
+        def begin() -> None:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+
+        def finish() -> None:
+            partial.rename(self.path(step))
+            sync(self.folder)
+
+        try:
+            self.ranks.first(begin)
+            write(partial)
+            self.ranks.first(finish)
+        except OSError as error:
+            self.ranks.first(lambda: shutil.rmtree(partial, ignore_errors=True))
+            raise UserError(
+                f"Step {step} could not be saved in {self.folder}: {error}. Earlier checkpoints are intact. "
+                "Put that right, and run the same command to go on from the newest."
+            ) from None
+
+    def prune(self, keep: int, best: int | None) -> None:
+        for step in self.steps()[:-keep]:
+            if step != best:  # renamed first, so that no half-deleted one is ever seen
+                try:
+                    self.path(step).rename(self.folder / f".doomed-{step}-{time.time_ns()}")
+                except OSError as error:
+                    log.warning("An old checkpoint could not be deleted: %s", error)
+        for doomed in self.folder.glob(".doomed-*"):
+            if doomed.is_symlink():
+                doomed.unlink()
+            shutil.rmtree(doomed, ignore_errors=True)

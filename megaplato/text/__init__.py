@@ -1,0 +1,1 @@
+"""Text itself: messages, tokenizers and Chinese."""

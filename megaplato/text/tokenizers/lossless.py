@@ -1,0 +1,69 @@
+"""megaplato's own tokenizer: SentencePiece BPE with byte fallback. Decoding gives back the text exactly."""
+
+import io
+from collections import Counter
+from collections.abc import Sequence
+from typing import Self
+
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+
+from megaplato.text.tokenizers.base import Tokenizer
+
+MIN_SIZE, MAX_SIZE = 300, 1_000_000
+DEFAULT_SIZE, CHINESE_SIZE = 8001, 30_000  # as in the published models
+_FIXED_PIECES = 4 + 256  # special ids and bytes
+_SPACE_SIGN = "▁"  # SentencePiece's own sign for a space
+_CHUNK = 1000  # characters in a training sentence; the trainer drops long ones
+
+
+class LosslessTokenizer(Tokenizer):
+    kind = "sentencepiece"
+    unknown, opening, closing, mask = range(4)
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        super().__init__(files)
+        self._pieces = SentencePieceProcessor(model_proto=files["spm.model"])
+        self._space_sign = [self._pieces.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_SIGN.encode()]
+        self.size = len(self._pieces)
+
+    @classmethod
+    def train(cls, texts: Sequence[str], size: int) -> Self:
+        """At most `size` ids: fewer if the texts have too little in them."""
+        # Characters too rare to earn an id are spelt in bytes. A quarter of the ids is left for longer pieces.
+        counts: Counter[str] = Counter()
+        for text in texts:
+            counts.update(text)
+        rare = {ord(character): " " for character, _ in counts.most_common()[(size - _FIXED_PIECES) * 3 // 4 :]}
+        spaced = (" " + text.translate(rare) for text in texts)
+        model = io.BytesIO()
+        SentencePieceTrainer.train(
+            sentence_iterator=(text[at : at + _CHUNK] for text in spaced for at in range(0, len(text), _CHUNK)),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            character_coverage=0.9999,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=False,
+            control_symbols=["[MASK]"],
+            minloglevel=2,
+        )
+        return cls({"spm.model": model.getvalue(), **cls.settings_file()})
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        # The leading space makes a first word the same piece as a later one.
+        spaced = [" " + text if text else "" for text in texts]
+        return [
+            self._encode_with_space_signs(text) if _SPACE_SIGN in text else ids
+            for text, ids in zip(spaced, self._pieces.encode(spaced), strict=True)
+        ]
+
+    def _encode_with_space_signs(self, text: str) -> list[int]:
+        """A typed sign would come back as a space, so it is spelt in bytes."""
+        first, *rest = (self._pieces.encode(part) for part in text.split(_SPACE_SIGN))
+        return first + [id_ for part in rest for id_ in self._space_sign + part]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._pieces.decode(list(ids)).removeprefix(" ")

@@ -1,0 +1,95 @@
+"""How fast a run goes, and how much of the hardware that uses."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megaplato.engine.hardware import peak_memory
+from megaplato.planner.memory import GB
+from megaplato_kernels.linear import linear
+
+log = logging.getLogger(__name__)
+
+# Dense half-precision TFLOP/s with float32 accumulation, from NVIDIA's data sheets. The first name that fits counts.
+_PEAK_TFLOPS = {
+    "GB200": 2500,
+    "B200": 2250,
+    "H200 NVL": 835,
+    "H200": 989,
+    "GH200": 989,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "A100": 312,
+    "A800": 312,
+    "L40S": 362,
+    "A40": 150,
+    "A10": 125,
+    "L4": 121,
+    "V100": 125,
+    "T4": 65,
+}
+
+
+def named_peak(gpu: str) -> float | None:
+    words = f" {gpu.replace('-', ' ')} "
+    return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if f" {name} " in words), None)
+
+
+def matmul_flops(x: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> float:
+    """FLOP/s of a square matrix's product with itself, at the best of four tries."""
+    times = []
+    for _ in range(4):
+        started = time.perf_counter()
+        product(x, x)[0, 0].item()  # which waits for a GPU
+        times.append(time.perf_counter() - started)
+    return 2 * len(x) ** 3 / min(times)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The named GPU's. For float32, an unknown GPU or a CPU, what a large product reaches now."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    named = named_peak(name) if dtype != torch.float32 and "MIG" not in name else None
+    size = 4096 if device.type == "cuda" else 512
+    peak = named or matmul_flops(torch.ones(size, size, device=device, dtype=dtype), linear)
+    log.info(
+        "MFU is against %.3g TFLOP/s: the %s's %s.", peak / 1e12, name, "peak" if named else "measured matmul rate"
+    )
+    return peak
+
+
+@dataclass
+class Speed:
+    """Over the steps since it was last read, leaving out validation and saving."""
+
+    device: torch.device
+    peak: float  # FLOP/s of this rank
+    tokens: int = 0  # of all ranks
+    flops: float = 0  # of this rank
+    seconds: float = 0
+    waited: float = 0
+
+    def add(self, tokens: int, flops: float, seconds: float, waited: float) -> None:
+        self.tokens, self.flops = self.tokens + tokens, self.flops + flops
+        self.seconds, self.waited = self.seconds + seconds, self.waited + waited
+
+    def read(self) -> dict[str, float]:
+        """All ranks must call it. The wait and the memory are the worst rank's."""
+        totals = torch.tensor([self.flops, self.peak], device=self.device)
+        worst = torch.tensor([self.waited / self.seconds, peak_memory(self.device) / GB], device=self.device)
+        dist.all_reduce(totals)
+        dist.all_reduce(worst, dist.ReduceOp.MAX)
+        metrics = {
+            "perf/tokens_per_s": self.tokens / self.seconds,
+            "perf/tflops_per_rank": float(totals[0]) / self.seconds / dist.get_world_size() / 1e12,
+            "perf/mfu": float(totals[0] / totals[1]) / self.seconds,
+            "perf/data_wait": float(worst[0]),
+            "perf/peak_memory_gb": float(worst[1]),
+        }
+        self.tokens, self.flops, self.seconds, self.waited = 0, 0, 0, 0
+        return metrics

@@ -1,0 +1,74 @@
+"""Tells how a run is going: metrics.jsonl, W&B, and a progress bar or, in a log file, a line now and then."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Self
+
+from rich import progress
+
+from megaplato.config import Config
+from megaplato.storage.run_folder import MetricsFile
+from megaplato.terminal import console
+from megaplato.tracking.curves import draw_curves
+from megaplato.tracking.wandb_log import WandbLog
+from megaplato.training.sample_replies import Example
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_PICTURES = 900
+_SHOWN_CHARACTERS = 80
+
+
+class Tracker:
+    def __init__(self, config: Config, run_id: str, step: int, steps: int) -> None:
+        self.metrics = MetricsFile(Path(config.run.dir), step)
+        self._wandb = WandbLog(config, run_id)
+        self._first_step, self._steps = step, steps
+        self._started = self._last_line = self._last_picture = time.monotonic()
+        self._status = ""
+        columns = progress.BarColumn(None), progress.TextColumn("{task.description}", markup=False)
+        self._bar = progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._task = self._bar.add_task("", total=steps, completed=step)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if console.is_terminal:
+            self._bar.stop()
+        self._draw()
+        self._wandb.close(failed=kind is not None)
+
+    def _draw(self) -> None:
+        try:
+            draw_curves(self.metrics.path, self.metrics.path.with_name("curves.png"))
+        except Exception as error:  # no picture is worth a run
+            log.warning("The curves could not be drawn: %s", error)
+        self._last_picture = time.monotonic()
+
+    def advance(self, step: int, metrics: Mapping[str, float], replies: Sequence[Example]) -> None:
+        """After every step. `metrics` is empty between the steps that are logged."""
+        now = time.monotonic()
+        steps = max(self._steps, step)  # a run that is counted in epochs has only an estimate
+        left = timedelta(seconds=round((now - self._started) / (step - self._first_step) * (steps - step)))
+        if metrics:
+            self.metrics.add({"step": step, **metrics})
+            self._wandb.add({"step": step, **metrics}, replies)
+            self._status = f"loss {metrics['train/loss']:.3f}, {metrics['perf/tokens_per_s']:,.0f} tokens/s, "
+        line = f"step {step}/{steps}: {self._status}{left} left"
+        self._bar.update(self._task, completed=step, description=line)
+        if metrics and not console.is_terminal and now - self._last_line > _SECONDS_BETWEEN_LINES:
+            log.info("%s", line)
+            self._last_line = now
+        valid = [(key.removeprefix("valid/"), value) for key, value in metrics.items() if key.startswith("valid/")]
+        if valid:
+            log.info("step %d, validation: %s", step, ", ".join(f"{k.replace('_', ' ')} {v:.4g}" for k, v in valid))
+        if now - self._last_picture > _SECONDS_BETWEEN_PICTURES:
+            self._draw()
+        for prompt, reply in replies:
+            log.info("  %r -> %r", prompt[-_SHOWN_CHARACTERS:], reply)

@@ -1,0 +1,78 @@
+from dataclasses import replace
+
+import pytest
+
+from fixtures import TOKENIZER, chain
+from megaplato.data.corpus import Corpus
+from megaplato.errors import UserError
+from megaplato.ingest.preparing.prepare import prepare
+from megaplato.terminal import start_logging
+
+
+def test_the_split_is_by_thread_in_any_order(tmp_path):
+    messages = [message for i in range(100) for message in chain(str(i), "hi", f"thread {i}", f"thread {i}")]
+
+    def texts(messages, split):
+        prepare({"train": messages}, tmp_path / "corpus", 300)
+        corpus = Corpus(tmp_path / "corpus")
+        return {corpus.tokenizer.decode(next(corpus.path_to_root(reply)).pieces) for reply in corpus.replies[split]}
+
+    valid = texts(messages, "valid")
+    assert len(valid) == 5 and len(valid | texts(messages, "train")) == 100 and len(texts(messages, "train")) == 95
+    assert valid == texts(messages[::-1], "valid")
+
+
+def test_copies_of_a_dialogue_stay_on_one_side(tmp_path):
+    messages = [message for i in range(200) for message in chain(str(i), "hi", f"dialogue {i % 100}")]
+    prepare({"train": messages}, tmp_path / "corpus", 300)
+    corpus = Corpus(tmp_path / "corpus")
+    train, valid = ({tuple(corpus.pieces(reply)) for reply in corpus.replies[split]} for split in ("train", "valid"))
+    assert len(valid) == 5 and not train & valid
+
+
+def test_nothing_is_dropped_in_silence(tmp_path, command):
+    messages = chain("t", "a", "b", "c", " ")
+    messages += [messages[1], replace(messages[2], id="9", parent="lost")]
+    (tmp_path / "file").write_text("\n".join(message.to_json() for message in messages))
+    code, output, errors = command("prepare", tmp_path / "file", "--out", tmp_path / "corpus")
+    assert code == 0 and "train: 2 samples" in output
+    for note in (
+        "repeat an earlier",
+        "are empty or deleted",
+        "become roots",
+        "none is held out",
+        "too small for 8,001 ids",
+    ):
+        assert note in errors
+
+
+@pytest.mark.parametrize(
+    ("messages", "complaint"),
+    [
+        ([*chain("t", "a", "b"), *chain("t", "other")], "already has another message with the id 0"),
+        (chain("t", "alone"), "hold no reply"),
+        ([], "hold no messages"),
+    ],
+)
+def test_a_failure_leaves_the_earlier_corpus(tmp_path, messages, complaint):
+    folder = tmp_path / "corpus"
+    prepare({"train": chain("t", "a", "b")}, folder, TOKENIZER)
+    before = Corpus(folder).fingerprint
+    with pytest.raises(UserError, match=complaint):
+        prepare({"train": messages}, folder, TOKENIZER)
+    assert Corpus(folder).fingerprint == before
+
+
+def test_a_folder_with_the_users_files_is_not_replaced(tmp_path):
+    prepare({"train": chain("t", "a", "b")}, tmp_path / "corpus", TOKENIZER)
+    for folder in tmp_path / "corpus", tmp_path:
+        (folder / "notes.txt").write_text("mine")
+        with pytest.raises(UserError, match="would be lost"):
+            prepare({"train": chain("t", "a", "b")}, folder, TOKENIZER)
+        assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_lossy_tokenizer_says_how_much_it_loses(tmp_path, capfd):
+    start_logging()
+    prepare({"train": chain("t", "soup", "你好")}, tmp_path / "corpus", TOKENIZER)
+    assert "1 of 2 texts lose characters" in capfd.readouterr().err
