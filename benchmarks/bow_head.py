@@ -32,9 +32,11 @@ def peak_megabytes(work: Callable[[], object]) -> float:
 
 def compare_bow_heads(config: Config) -> None:
     corpus, objective, budget = Corpus(Path(config.data.path)), ObjectiveConfig("latent"), config.train.batch_tokens
-    spec = ModelSpec.of(config.model, config.data.layout, corpus.tokenizer.size, objective)
+    spec = ModelSpec.of(config.model, config.data.sample_layout, corpus.tokenizer.size, objective)
     model = StoredModel(spec, corpus.tokenizer, fresh_weights(spec, 0.02, 0, torch.device("cpu"))).build()
-    loader = Loader(Builder(Mixture([[corpus]]), "train", spec.layout, objective, 0), budget, 2 * budget, Share())
+    loader = Loader(
+        Builder(Mixture([[corpus]]), "train", spec.sample_layout, objective, 0), budget, 2 * budget, Share()
+    )
     steps = [step.batches[0].targets for step in islice(loader.steps(0, None), ROUNDS)]
 
     def per_sample(states: Tensor, bags: Bags) -> Tensor:

@@ -29,7 +29,7 @@ def perplexity(model: Transformer, corpus: Corpus, samples: Sequence[Sample | No
 
 def main(model_path: str, corpus_path: str) -> None:
     model, corpus = open_model(Path(model_path)).build(), Corpus(Path(corpus_path))
-    layout = model.spec.layout
+    layout = model.spec.sample_layout
     training = [sample for reply in corpus.replies["train"] if (sample := corpus.sample(reply, layout))]
     valid = {reply: sample for reply in corpus.replies["valid"] if (sample := corpus.sample(reply, layout))}
     samples = [*valid.values()]

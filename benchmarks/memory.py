@@ -14,19 +14,19 @@ import torch
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.model.spec import ModelSpec
-from megaplato.parallel.grid import Layout
+from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.memory import GB, estimate_memory
 from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
 from megaplato.training.compose import compose_config
 
 LAYOUTS = [
-    Layout(),
-    Layout(tp=2),
-    Layout(pp=2),
-    Layout(dp=2),
-    Layout(dp=2, zero=1),
-    Layout(tp=2, pp=2),
-    Layout(2, 2, 2),
+    ParallelLayout(),
+    ParallelLayout(tp=2),
+    ParallelLayout(pp=2),
+    ParallelLayout(dp=2),
+    ParallelLayout(dp=2, zero=1),
+    ParallelLayout(tp=2, pp=2),
+    ParallelLayout(2, 2, 2),
 ]
 # A step is logged before it is saved, so the second step's peak covers building, training, validating and saving.
 RUN = [
@@ -48,7 +48,7 @@ def peak_of(command: list[str]) -> float:
     return usage.ru_maxrss * 1024 / GB
 
 
-def measure(layout: Layout, corpus: Path, run: Path) -> None:
+def measure(layout: ParallelLayout, corpus: Path, run: Path) -> None:
     overrides = [*RUN, f"data.path={corpus}", f"run.dir={run}"]
     overrides += [f"parallel.{key}={getattr(layout, key)}" for key in ("tp", "pp", "zero")]
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -57,7 +57,7 @@ def measure(layout: Layout, corpus: Path, run: Path) -> None:
     peak_of([*launcher, f"--master_port={port}", "--module", "megaplato", "train", *overrides])
     measured = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["perf/peak_memory_gb"]
     config = compose_config(overrides)
-    spec = ModelSpec.of(config.model, config.data.layout, DEFAULT_SIZE, config.objective)
+    spec = ModelSpec.of(config.model, config.data.sample_layout, DEFAULT_SIZE, config.objective)
     planned = estimate_memory(config, spec, layout, "cpu", torch.float32).total / GB
     print(f"{layout!s:28}{measured:6.2f} GB measured{planned:6.2f} planned ({planned / measured - 1:+.0%})", flush=True)
 

@@ -12,7 +12,7 @@ from megaplato.model.dropout import Dropout
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import fresh_weights
 from megaplato.objectives import objective_of
-from megaplato.parallel.grid import Grid, Layout
+from megaplato.parallel.grid import Grid, ParallelLayout
 from megaplato.storage.checkpoint import Progress
 from megaplato.training.data import RunData
 
@@ -20,9 +20,11 @@ from megaplato.training.data import RunData
 def megaplato_steps(config: Config, job: Job) -> Iterator[tuple[int, float]]:
     """Takes a step for each item, which is the step's count of tokens and of FLOPs."""
     corpus, dtype = Mixture.open(config.data.path), choose_dtype(config.train.precision, job.device)
-    spec = ModelSpec.of(config.model, config.data.layout, corpus.tokenizer.size, config.objective)
+    spec = ModelSpec.of(config.model, config.data.sample_layout, corpus.tokenizer.size, config.objective)
     objective = objective_of(spec, choose_backends(config, spec, 1, job, dtype))
-    engine = Engine(config, spec, objective, Grid(Layout(), job.device, job.timeout), dtype, choose_apex(job, dtype))
+    engine = Engine(
+        config, spec, objective, Grid(ParallelLayout(), job.device, job.timeout), dtype, choose_apex(job, dtype)
+    )
     engine.set_weights(fresh_weights(spec, config.model.init_std, config.seed, job.device))
     loader = RunData.of(config, corpus, Share(), job.ranks, Progress()).train
     for number, step in enumerate(built_ahead(loader.steps(0, None))):

@@ -45,7 +45,7 @@ POOL = 50  # batches that are sorted together, as in transformers' LengthGrouped
 
 def gpt2_batches(config: Config, corpus: Corpus, rows: int, grouped: bool) -> Iterator[list[Sample]]:
     """The samples that megaplato reads. The first batch is the largest possible."""
-    layout, random = config.data.layout, np.random.default_rng(0)
+    layout, random = config.data.sample_layout, np.random.default_rng(0)
     loader = Loader(Builder(Mixture([[corpus]]), "train", layout, config.objective, config.seed), 0, 0, Share())
     for start in count(0, POOL * rows):
         replies, lengths = loader.at(np.arange(start, start + POOL * rows))

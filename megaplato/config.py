@@ -92,7 +92,7 @@ class DataConfig(SampleLayout):
     builtin: str | None = _one_of(None, "chitchat")
 
     @property
-    def layout(self) -> SampleLayout:
+    def sample_layout(self) -> SampleLayout:
         return SampleLayout(**{each.name: getattr(self, each.name) for each in fields(SampleLayout)})
 
 

@@ -21,7 +21,7 @@ import torch
 from megaplato.model.weights import parameter_shapes
 from megaplato.parallel.shards import Shard
 from megaplato.storage.checkpoint import read_state
-from megaplato.storage.series import Series
+from megaplato.storage.series import CheckpointSeries
 from megaplato.storage.tensors import TensorReader
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -150,7 +150,7 @@ class Run:
     def __init__(self, corpus, folder):
         self.folder = folder
         self.arguments = [*SMALL_RUN, f"data.path={corpus}", f"run.dir={folder}"]
-        self.checkpoints = Series(folder / "checkpoints")
+        self.checkpoints = CheckpointSeries(folder / "checkpoints")
 
     def start(self, *overrides, ranks=1, patch=None):
         return Job(["train", *self.arguments, *overrides], ranks, patch)

@@ -99,7 +99,7 @@ def chat(
 ) -> None:
     """Talk to a model. Each line of input gets one line in reply."""
     session = _Chat(inference.open(model), persona or [], knowledge or [], show_candidates)
-    if (persona or knowledge) and not session.responder.generator.spec.layout.max_knowledge:
+    if (persona or knowledge) and not session.responder.generator.spec.sample_layout.max_knowledge:
         console.print(
             "This model has no place for knowledge, so the sentences open its context, and get up to half of it."
         )

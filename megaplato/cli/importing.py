@@ -51,7 +51,7 @@ def _write(model: "StoredModel", out: Path) -> None:
     from megaplato.storage.model_folder import write_model
 
     write_model(model, out)
-    spec, layout = model.spec, model.spec.layout
+    spec, layout = model.spec, model.spec.sample_layout
     console.print(
         f"Wrote {printable(str(out))}: a {spec.objective.name} model of {parameter_count(spec):,} parameters, with "
         f"{layout.position_style} positions and {layout.max_context} + {layout.max_response} tokens."

@@ -42,7 +42,7 @@ def _entries(paths: list[Path], reading: Reading, model: Path) -> list["Entry"]:
         entries = [entry for corpus in corpora for entry in entries_of(corpus, split)]
     else:
         raise UserError("Name either corpora or dialogue files, not both.")
-    if not stored.spec.layout.max_knowledge and any(entry.utterance.knowledge for entry in entries):
+    if not stored.spec.sample_layout.max_knowledge and any(entry.utterance.knowledge for entry in entries):
         log.warning("The model was trained with no place for knowledge, so it does not see that of these dialogues.")
     return entries
 
@@ -60,7 +60,7 @@ def score(model: Model, files: Paths, reading: Reading, device: Device = None, d
         raise UserError(_NO_REPLIES)
     columns = []
     for stored in filter(None, [open_model(model), open_evaluator(model)]):
-        samples = [entry.utterance.sample(stored.spec.layout, stored.tokenizer) for entry in entries]
+        samples = [entry.utterance.sample(stored.spec.sample_layout, stored.tokenizer) for entry in entries]
         columns.append(scores(load(stored, device, dtype).model, stored.tokenizer.mask, samples))
     for entry, *found in zip(entries, *columns, strict=True):
         merged = {key: value for part in found for key, value in part.items()}

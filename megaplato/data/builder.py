@@ -7,7 +7,7 @@ import numpy as np
 from megaplato.config import ObjectiveConfig, SampleLayout
 from megaplato.data.batch import Batch, coherence_batch, generation_batch, latent_batch
 from megaplato.data.corpus import Indices
-from megaplato.data.layout import Sample, marks
+from megaplato.data.layout import Sample, delimiters
 from megaplato.data.mixture import Mixture
 from megaplato.data.shuffle import random_bits
 from megaplato.errors import UserError
@@ -69,7 +69,7 @@ class Builder:
     def _corruption(self, pair: Sample, draw: np.random.Generator) -> dict[int, int]:
         """15% of the tokens but the marks. Of those, 80% become [MASK], 10% any token, and 10% stay."""
         tokenizer, tokens = self.corpus.tokenizer, np.array(pair.tokens)
-        opening, closing = marks(self.layout, tokenizer)
+        opening, closing = delimiters(self.layout, tokenizer)
         places = np.flatnonzero((draw.random(len(tokens)) < 0.15) & (tokens != opening) & (tokens != closing))
         fate, anything = draw.random(len(places)), draw.integers(3, tokenizer.size, len(places))
         shown = np.where(fate < 0.8, tokenizer.mask, np.where(fate < 0.9, anything, tokens[places]))

@@ -61,9 +61,9 @@ class Sample(NamedTuple):
         return Sample.of(rows, at + 1)
 
 
-def marks(layout: SampleLayout, tokenizer: Tokenizer) -> tuple[int, int]:
+def delimiters(layout: SampleLayout, tokenizer: Tokenizer) -> tuple[int, int]:
     """The ids that open and close a response."""
-    return tokenizer.plato_marks if layout.style == "plato" else (tokenizer.opening, tokenizer.closing)
+    return tokenizer.plato_delimiters if layout.style == "plato" else (tokenizer.opening, tokenizer.closing)
 
 
 def lay_out(
@@ -104,7 +104,7 @@ def _lay_out_plato(
     history: Iterable[Turn], reply: Turn, knowledge: Sequence[list[int]], layout: SampleLayout, tokenizer: Tokenizer
 ) -> Sample:
     """The first PLATO's: positions restart in each utterance, turns are numbered, and the type is the role."""
-    opening, closing = marks(layout, tokenizer)
+    opening, closing = delimiters(layout, tokenizer)
 
     def places(tokens: list[int], kind: int, turn: int) -> list[tuple[int, ...]]:
         return [(token, kind, position, 0, turn) for position, token in enumerate(tokens)]

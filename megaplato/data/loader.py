@@ -12,7 +12,7 @@ from megaplato.data.batch import Batch
 from megaplato.data.builder import Builder
 from megaplato.data.corpus import Indices
 from megaplato.data.curriculum import Curriculum
-from megaplato.data.micro_batches import pack
+from megaplato.data.micro_batches import split_into_micro_batches
 from megaplato.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Loader:
 
     def _batches(self, replies: Indices, positions: Indices, lengths: Indices) -> dict[int, Batch]:
         rows = self.builder.rows(replies, positions, lengths).tolist()
-        groups = pack(rows, self.micro_tokens, self.share.replicas * self.share.multiple)
+        groups = split_into_micro_batches(rows, self.micro_tokens, self.share.replicas * self.share.multiple)
         mine = range(self.share.replica, len(groups), self.share.replicas)
         return {number: self.builder.build(replies[groups[number]], positions[groups[number]]) for number in mine}
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 
-def pack(lengths: Sequence[int], budget: int, multiple: int) -> list[list[int]]:
+def split_into_micro_batches(lengths: Sequence[int], budget: int, multiple: int) -> list[list[int]]:
     """Indices into `lengths`, longest first, in evenly filled groups of at most `budget` tokens.
 
     Their number is a multiple of `multiple`, so some may be empty.

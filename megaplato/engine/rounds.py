@@ -3,7 +3,7 @@
 import math
 
 from megaplato.config import Config
-from megaplato.parallel.grid import Layout
+from megaplato.parallel.grid import ParallelLayout
 
 # A schedule keeps two buffers for each of its micro-batches, so a large step is run in several rounds.
 _MAX_PER_STAGE = 8
@@ -14,7 +14,7 @@ def step_rows(config: Config) -> int:
     return config.train.batch_tokens * (1 + config.objective.has_false_pairs)
 
 
-def round_size(config: Config, layout: Layout) -> int:
+def round_size(config: Config, layout: ParallelLayout) -> int:
     """A multiple of pp, which interleaving needs, that divides a step's micro-batches about evenly."""
     if layout.pp == 1:
         return 1

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from megaplato.config import Config, dotted
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
-from megaplato.parallel.grid import Layout
+from megaplato.parallel.grid import ParallelLayout
 
 _BATCH = "set train.batch_tokens and train.micro_tokens"
 # Settings that would silently change the result, or break checkpoints.
@@ -40,7 +40,7 @@ _ALLOWED = {
 }
 
 
-def deepspeed_settings(config: Config, spec: ModelSpec, layout: Layout, dtype: torch.dtype) -> dict[str, Any]:
+def deepspeed_settings(config: Config, spec: ModelSpec, layout: ParallelLayout, dtype: torch.dtype) -> dict[str, Any]:
     for key, _ in dotted(config.parallel.deepspeed):
         for refused, remedy in _REFUSED.items():
             if f"{key}.".startswith(f"{refused}."):

@@ -54,7 +54,9 @@ def _counted(work: str, items: Iterable[T], total: int) -> Iterator[T]:
 def likelihood(generator: Loaded, replies: Sequence[Utterance]) -> Measures:
     """A latent model's perplexity is marginal: a reply's probability is its mean over the K values of z."""
     (model, tokenizer), objective = generator, scoring_objective(generator.model)
-    samples = (reply.fitted(model.spec.layout, tokenizer) for reply in _counted("Scoring", replies, len(replies)))
+    samples = (
+        reply.fitted(model.spec.sample_layout, tokenizer) for reply in _counted("Scoring", replies, len(replies))
+    )
     tokens, given_z, marginal, chosen = 0, 0.0, 0.0, Counter[int]()
     for chunk in chunks(samples):
         with torch.inference_mode():
@@ -106,7 +108,9 @@ def selection(evaluator: Loaded, replies: Sequence[Utterance], pool: Sequence[Ut
         return drawn
 
     shown = _counted("Ranking", replies, len(replies))
-    samples = (reply.fitted(model.spec.layout, tokenizer, [*pieces]) for reply in shown for pieces in choices(reply))
+    samples = (
+        reply.fitted(model.spec.sample_layout, tokenizer, [*pieces]) for reply in shown for pieces in choices(reply)
+    )
     found = np.fromiter(coherences(model, tokenizer.mask, samples), float).reshape(len(replies), -1)
     true, false = found[:, 0], found[:, 1:]
     measures = {"accuracy": float((np.mean(true > 0.5) + np.mean(false <= 0.5)) / 2)}

@@ -88,7 +88,7 @@ class Responder:
 
     def _prompts(self, request: Utterance) -> list[Prompt]:
         spec = self.generator.spec
-        sample = request.fitted(spec.layout, self.generator.tokenizer)
+        sample = request.fitted(spec.sample_layout, self.generator.tokenizer)
         seed = secrets.randbits(63) if self.decoding.seed is None else self.decoding.seed
         seed = derive_seed(seed, *_recent(request))
         if not spec.objective.has_latent:
@@ -98,7 +98,7 @@ class Responder:
     def _answer(self, batch: list[tuple[Utterance, list[Prompt]]]) -> Iterator[list[Candidate]]:
         (model, tokenizer), prompts = self.generator, [prompt for _, own in batch for prompt in own]
         with torch.inference_mode():
-            search = Search(prompts, self.decoding, model.spec.layout, tokenizer)
+            search = Search(prompts, self.decoding, model.spec.sample_layout, tokenizer)
             found = iter(search.run(CachedLogits(model, prompts, tokenizer.mask)))
         for request, own in batch:
             groups = list(islice(found, len(own)))
@@ -123,7 +123,7 @@ class Responder:
         model, tokenizer = self.ranker
         is_shared = tokenizer.files == self.generator.tokenizer.files
         replies = map(list, texts) if is_shared else tokenizer.encode(list(texts.values()))
-        samples = [request.fitted(model.spec.layout, tokenizer, pieces) for pieces in replies]
+        samples = [request.fitted(model.spec.sample_layout, tokenizer, pieces) for pieces in replies]
         return dict(zip(texts, coherences(model, tokenizer.mask, samples), strict=True))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megaplato.config import SampleLayout
-from megaplato.data.layout import KNOWLEDGE, Sample, marks
+from megaplato.data.layout import KNOWLEDGE, Sample, delimiters
 from megaplato.errors import DivergedError
 from megaplato.inference.options import Decoding
 from megaplato.text.tokenizers import Tokenizer
@@ -43,7 +43,7 @@ class Search:
     ) -> None:
         self._prompts, self._decoding = prompts, decoding
         self._steps = min(decoding.max_tokens, layout.max_response - 1)
-        self._banned, self._marks = [tokenizer.unknown, tokenizer.mask], marks(layout, tokenizer)
+        self._banned, self._delimiters = [tokenizer.unknown, tokenizer.mask], delimiters(layout, tokenizer)
         self._uniform = [np.random.default_rng(each.seed).random((self._steps, decoding.samples)) for each in prompts]
         self._said = [self._context_ngrams(each.sample) for each in prompts] if decoding.block_ngrams else []
 
@@ -68,7 +68,7 @@ class Search:
     def _continued(self, old: Hypothesis, row: int, tokens: list[int], gains: list[float]) -> Iterator[Hypothesis]:
         for token, gain in zip(tokens, gains, strict=True):
             if gain > -np.inf:
-                total, ends = old.log_probability + gain, token == self._marks[1]
+                total, ends = old.log_probability + gain, token == self._delimiters[1]
                 score = self._decoding.score(total, len(old.pieces) + 1)
                 yield Hypothesis(old.prompt, old.draw, old.pieces + (token,) * (not ends), ends, total, score, row)
 
@@ -76,7 +76,7 @@ class Search:
         logits = logits.float().div_(self._decoding.temperature)
         if not logits.sum().isfinite():
             raise DivergedError
-        logits[:, self._banned + [self._marks[1]] * (step < self._decoding.min_tokens)] = -torch.inf
+        logits[:, self._banned + [self._delimiters[1]] * (step < self._decoding.min_tokens)] = -torch.inf
         if self._said and (blocked := [(row, id_) for row, each in enumerate(live) for id_ in self._blocked(each)]):
             rows, ids = zip(*blocked, strict=True)
             logits[list(rows), list(ids)] = -torch.inf
@@ -104,8 +104,8 @@ class Search:
         places = zip(sample.tokens[: sample.prefix], sample.types, strict=False)
         context = [token for token, kind in places if kind != KNOWLEDGE]
         endings = defaultdict(set)
-        for is_mark, utterance in groupby(context, key=lambda token: token in self._marks):
-            for *start, end in () if is_mark else self._ngrams(tuple(utterance)):
+        for is_delimiter, utterance in groupby(context, key=lambda token: token in self._delimiters):
+            for *start, end in () if is_delimiter else self._ngrams(tuple(utterance)):
                 endings[tuple(start)].add(end)
         return dict(endings)
 

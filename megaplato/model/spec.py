@@ -1,4 +1,4 @@
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout, dotted
@@ -34,7 +34,7 @@ class ModelSpec:
     positions: int
     types: int
     roles: int
-    layout: SampleLayout
+    sample_layout: SampleLayout
     architecture: str = "plato2"
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
 
@@ -49,15 +49,22 @@ class ModelSpec:
             positions=model.positions or layout.positions,
             types=model.types or (3 if layout.max_knowledge else 2),
             roles=model.roles,
-            layout=layout,
+            sample_layout=layout,
             architecture=model.architecture,
             objective=objective,
         )
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        layout, objective = SampleLayout(**fields["layout"]), ObjectiveConfig(**fields.get("objective", {}))
-        return replace(cls(**fields), layout=layout, objective=objective)
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        fields = dict(stored)
+        fields["sample_layout"] = SampleLayout(**fields.pop("layout"))
+        fields["objective"] = ObjectiveConfig(**fields.get("objective", {}))
+        return cls(**fields)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = asdict(self)
+        fields["layout"] = fields.pop("sample_layout")
+        return fields
 
     @property
     def traits(self) -> Traits:
@@ -67,7 +74,7 @@ class ModelSpec:
         """The config keys that give this spec. The vocabulary size is the tokenizer's."""
         model = asdict(self)
         del model["vocab_size"]
-        return dict(dotted({"data": model.pop("layout"), "objective": model.pop("objective"), "model": model}))
+        return dict(dotted({"data": model.pop("sample_layout"), "objective": model.pop("objective"), "model": model}))
 
     @property
     def head_size(self) -> int:

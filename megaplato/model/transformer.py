@@ -43,7 +43,7 @@ class Transformer(nn.Module):
         self.positions = Table(spec.positions, spec.hidden)
         if spec.roles:
             self.roles = Table(spec.roles, spec.hidden)
-        if spec.layout.style == "plato":
+        if spec.sample_layout.style == "plato":
             self.turns = Table(PLATO_TURNS, spec.hidden)
         if spec.objective.name == "plato":
             self.mask = Table(1, spec.hidden)
@@ -76,7 +76,7 @@ class Transformer(nn.Module):
         x = self.tokens(tokens) + self.types(types) + self.positions(positions)
         if self.spec.roles:
             x = x + self.roles(roles.clamp(max=self.spec.roles - 1))  # any further speakers share the last row
-        if self.spec.layout.style == "plato":
+        if self.spec.sample_layout.style == "plato":
             x = x + self.turns(turns)
         if slots:
             x = x.index_copy(0, *slots)

@@ -10,7 +10,7 @@ from megaplato.parallel.tensor import TensorGroup
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     tp: int = 1
     pp: int = 1
     dp: int = 1
@@ -25,7 +25,7 @@ class Layout:
 class Grid:
     """This rank's process groups. Its methods are the `mpu` interface that DeepSpeed calls."""
 
-    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta) -> None:
+    def __init__(self, layout: ParallelLayout, device: torch.device, timeout: timedelta) -> None:
         def mine(rows: torch.Tensor) -> dist.ProcessGroup:
             # A group does not inherit the job's time-out.
             return dist.new_subgroups_by_enumeration(rows.flatten(0, -2).tolist(), timeout=timeout)[0]

@@ -14,7 +14,7 @@ from megaplato.config import Config
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import parameter_count
-from megaplato.parallel.grid import Layout
+from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.memory import GB, estimate_memory
 
 if TYPE_CHECKING:  # `megaplato plan` does not import DeepSpeed
@@ -26,17 +26,17 @@ log = logging.getLogger(__name__)
 _DOUBT = 1.25
 
 
-def layouts(spec: ModelSpec, ranks: int, per_node: int, zero: int, chunks: int) -> list[Layout]:
+def layouts(spec: ModelSpec, ranks: int, per_node: int, zero: int, chunks: int) -> list[ParallelLayout]:
     """All that can work, best first: splitting a model costs speed, and splitting its layers costs most."""
     found = [
-        Layout(tp, pp, ranks // (tp * pp), zero, chunks if pp > 1 else 1)
+        ParallelLayout(tp, pp, ranks // (tp * pp), zero, chunks if pp > 1 else 1)
         for tp, pp in product(range(1, spec.heads + 1), range(1, spec.layers // chunks + 1))
         if not (ranks % (tp * pp) or spec.heads % tp or spec.ffn % tp or min(ranks, per_node) % tp)
     ]
     return sorted(found, key=lambda layout: (layout.tp * layout.pp, layout.tp))
 
 
-def choose_layout(config: Config, spec: ModelSpec, job: "Job", dtype: torch.dtype) -> Layout:
+def choose_layout(config: Config, spec: ModelSpec, job: "Job", dtype: torch.dtype) -> ParallelLayout:
     """The configured layout or, where parallel.tp or parallel.pp is null, the best that fits."""
     device, available, needs = job.device, _memory_per_rank(job.device, job.on_host), {}
     for layout in _allowed(config, spec, job.ranks.size, job.together):
@@ -61,7 +61,7 @@ def ways_to_save_memory(config: Config) -> str:
     return "train.recompute=true, " * (not config.train.recompute) + "or fewer train.micro_tokens"
 
 
-def _allowed(config: Config, spec: ModelSpec, ranks: int, per_node: int) -> Iterator[Layout]:
+def _allowed(config: Config, spec: ModelSpec, ranks: int, per_node: int) -> Iterator[ParallelLayout]:
     wanted = config.parallel
     tp, pp = wanted.tp or 1, wanted.pp or 1
     if ranks % (tp * pp):
@@ -80,7 +80,7 @@ def _allowed(config: Config, spec: ModelSpec, ranks: int, per_node: int) -> Iter
 
 def _enough_gpus(config: Config, spec: ModelSpec) -> str:
     for gpus in (2**power for power in range(13)):
-        if estimate_memory(config, spec, Layout(dp=gpus), "cuda", torch.bfloat16).total <= 80 * GB:
+        if estimate_memory(config, spec, ParallelLayout(dp=gpus), "cuda", torch.bfloat16).total <= 80 * GB:
             return f"It would fit on {gpus} GPU(s) of 80 GB. "
     return ""
 

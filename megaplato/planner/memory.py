@@ -12,7 +12,7 @@ from megaplato.engine.settings import deepspeed_settings
 from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import RESPONSE_SHARE, split_layers
 from megaplato.model.transformer import Transformer
-from megaplato.parallel.grid import Layout
+from megaplato.parallel.grid import ParallelLayout
 from megaplato.parallel.tensor import TensorGroup
 
 GB = 2**30
@@ -34,7 +34,7 @@ class Memory:
         return self.state + self.activations + self.buffers + self.runtime
 
 
-def estimate_memory(config: Config, spec: ModelSpec, layout: Layout, device: str, dtype: torch.dtype) -> Memory:
+def estimate_memory(config: Config, spec: ModelSpec, layout: ParallelLayout, device: str, dtype: torch.dtype) -> Memory:
     stages = split_layers(spec, layout.pp, layout.chunks)
     layers = [[layer for stage in stages[rank :: layout.pp] for layer in stage] for rank in range(layout.pp)]
     fullest = max(range(layout.pp), key=lambda rank: len(layers[rank]))
@@ -48,7 +48,9 @@ def estimate_memory(config: Config, spec: ModelSpec, layout: Layout, device: str
     return max(estimates, key=lambda memory: memory.total)
 
 
-def _parameter_bytes(config: Config, model: Transformer, layout: Layout, dtype: torch.dtype) -> tuple[float, float]:
+def _parameter_bytes(
+    config: Config, model: Transformer, layout: ParallelLayout, dtype: torch.dtype
+) -> tuple[float, float]:
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
     count, largest, width = sum(sizes.values()), max(sizes.values()), dtype.itemsize
     zero = deepspeed_settings(config, model.spec, layout, dtype)["zero_optimization"]
@@ -64,18 +66,18 @@ def _parameter_bytes(config: Config, model: Transformer, layout: Layout, dtype: 
 
 
 def _activation_bytes(
-    config: Config, model: Transformer, layout: Layout, rank: int, device: str, dtype: torch.dtype
+    config: Config, model: Transformer, layout: ParallelLayout, rank: int, device: str, dtype: torch.dtype
 ) -> tuple[float, float]:
     spec, train, width = model.spec, config.train, dtype.itemsize
     micros = round_size(config, layout)
-    tokens = min(train.micro_tokens, max(spec.layout.longest, step_rows(config) / layout.dp / micros))
+    tokens = min(train.micro_tokens, max(spec.sample_layout.longest, step_rows(config) / layout.dp / micros))
 
     # What a layer keeps of a token: two norms' inputs and outputs and two dropout masks, whole; q, k, v, attention's
     # output and both sides of the GELU, split.
     dropping = config.model.dropout > 0
     layer = (4 + 2 * dropping) * spec.hidden + (4 * spec.hidden + 2 * spec.ffn) / layout.tp
     if device == "cpu":  # which also keeps the attention weights; a sample is taken to be half the longest
-        layer += (1 + dropping) * spec.heads / layout.tp * spec.layout.longest / 2
+        layer += (1 + dropping) * spec.heads / layout.tp * spec.sample_layout.longest / 2
     # PLATO's second lap has no false pairs, and so half the rows of its first.
     laps = 1.5 if spec.objective.name == "plato" else spec.objective.laps
     chunks = layout.chunks * spec.objective.laps if layout.pp > 1 else 1

@@ -15,7 +15,7 @@ _PARTS = ("state", "activations", "buffers", "runtime")
 
 
 def make_plan(config: Config, vocab_size: int, gpus: int, per_node: int, gpu_memory: float) -> dict[str, Any]:
-    spec = ModelSpec.of(config.model, config.data.layout, vocab_size, config.objective)
+    spec = ModelSpec.of(config.model, config.data.sample_layout, vocab_size, config.objective)
     dtype = DTYPES.get(config.train.precision, torch.bfloat16)
     rows = []
     for zero in sorted((3, 1), key=lambda zero: zero != config.parallel.zero):

@@ -47,7 +47,7 @@ def write_checkpoint(folder: Path, state: State, shards: Shards, tokenizer: Toke
 
     def write_small_files() -> list[str]:
         tokenizer.save(folder)
-        (folder / _STATE).write_text(json.dumps(asdict(state), indent=1))
+        (folder / _STATE).write_text(json.dumps(asdict(state) | {"spec": state.spec.to_json()}, indent=1))
         for path in [*folder.rglob("*")]:
             sync(path)
         return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())

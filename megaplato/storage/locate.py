@@ -28,9 +28,9 @@ def stored_spec(path: Path) -> ModelSpec | None:
     if model := _finished_model(path):
         return model.spec
     from megaplato.storage.checkpoint import read_state
-    from megaplato.storage.series import Series
+    from megaplato.storage.series import CheckpointSeries
 
-    series = Series(path / "checkpoints")
+    series = CheckpointSeries(path / "checkpoints")
     for folder in path, *map(series.path, series.steps()):
         with suppress(OSError, ValueError, KeyError, TypeError):  # damaged, or no checkpoint
             return read_state(folder).spec
@@ -45,13 +45,13 @@ def open_evaluator(path: Path) -> StoredModel | None:
 def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:
     """A checkpoint, or a run folder's newest."""
     from megaplato.storage.checkpoint import CHECKPOINT, checkpoint_model, damage
-    from megaplato.storage.series import Series
+    from megaplato.storage.series import CheckpointSeries
 
     if CHECKPOINT.holds(path):
         if problem := damage(path, ranks):
             raise UserError(f"The checkpoint {path} is damaged: {problem}.")
         return checkpoint_model(path)
-    series = Series(path / "checkpoints", ranks)
+    series = CheckpointSeries(path / "checkpoints", ranks)
     if (step := series.newest()) is not None:
         return checkpoint_model(series.path(step))
     if not path.exists():

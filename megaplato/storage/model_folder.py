@@ -1,7 +1,6 @@
 """The portable model folder: config.json, safetensors weights and the tokenizer. Loading one never unpickles."""
 
 import math
-from dataclasses import asdict
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -49,7 +48,7 @@ def _fill(folder: Path, model: StoredModel) -> None:
         path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out
         index |= dict.fromkeys(names, path.name)
     model.tokenizer.save(folder)
-    MODEL.write_manifest(folder, {"spec": asdict(model.spec), "weights": index})
+    MODEL.write_manifest(folder, {"spec": model.spec.to_json(), "weights": index})
 
 
 def read_model(folder: Path) -> StoredModel:

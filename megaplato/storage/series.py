@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Series:
+class CheckpointSeries:
     folder: Path
     ranks: Ranks = ALONE
 

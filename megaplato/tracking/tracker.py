@@ -14,7 +14,7 @@ from megaplato.storage.run_folder import MetricsFile
 from megaplato.terminal import console
 from megaplato.tracking.curves import draw_curves
 from megaplato.tracking.wandb_log import WandbLog
-from megaplato.training.sample_replies import Example
+from megaplato.training.sample_replies import SampleReply
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Tracker:
             log.warning("The curves could not be drawn: %s", error)
         self._last_picture = time.monotonic()
 
-    def advance(self, step: int, metrics: Mapping[str, float], replies: Sequence[Example]) -> None:
+    def advance(self, step: int, metrics: Mapping[str, float], replies: Sequence[SampleReply]) -> None:
         """After every step. `metrics` is empty between the steps that are logged."""
         now = time.monotonic()
         steps = max(self._steps, step)  # a run that is counted in epochs has only an estimate

@@ -44,7 +44,7 @@ class RunData:
             raise UserError(f"The corpus uses role {corpus.highest_role}, so model.roles must be above that.")
         if corpus.has_knowledge and not config.data.max_knowledge:
             log.warning("The corpus has knowledge, which the model will not see, as data.max_knowledge is 0.")
-        builder = Builder(corpus, "train", config.data.layout, config.objective, config.seed)
+        builder = Builder(corpus, "train", config.data.sample_layout, config.objective, config.seed)
         train = Loader(builder, config.train.batch_tokens, config.train.micro_tokens, share)
         valid = replace(train, builder=replace(builder, split="valid", seed=0))  # the same samples in every run
         train.check()

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def difficulty_of(config: Config, corpus: Mixture, ranks: Ranks) -> Difficulty:
     def length(indices: Indices) -> np.ndarray:
-        lengths = corpus.lengths(corpus.replies("train", indices), config.data.layout)
+        lengths = corpus.lengths(corpus.replies("train", indices), config.data.sample_layout)
         return np.where(lengths > 0, lengths, np.nan)
 
     if config.curriculum.model is None:
@@ -45,7 +45,7 @@ def _write_losses(path: Path, model_path: Path, corpus: Mixture, ranks: Ranks) -
     def score_part() -> None:
         mine = range(size * ranks.rank // ranks.size, size * (ranks.rank + 1) // ranks.size)
         replies = (corpus.replies("train", np.array(mine[at : at + 4096])) for at in range(0, len(mine), 4096))
-        samples = (corpus.sample(reply, stored.spec.layout) for chunk in replies for reply in chunk.tolist())
+        samples = (corpus.sample(reply, stored.spec.sample_layout) for chunk in replies for reply in chunk.tolist())
         with parts[ranks.rank].open("wb") as file:
             for found in scores(stored.build(), stored.tokenizer.mask, samples):
                 file.write(np.array(-np.mean(found.get("token_logprobs", np.nan)), "<f4").tobytes())

@@ -52,7 +52,9 @@ def runs_of(overrides: Sequence[str]) -> Runs:
 
 
 def _spec(config: Config) -> ModelSpec:
-    return ModelSpec.of(config.model, config.data.layout, 0, config.objective)  # no key holds the vocabulary size
+    return ModelSpec.of(
+        config.model, config.data.sample_layout, 0, config.objective
+    )  # no key holds the vocabulary size
 
 
 def _inheriting(overrides: Sequence[str], start: ModelSpec | None = None) -> Config:

@@ -22,7 +22,7 @@ from megaplato.planner.layouts import choose_layout
 from megaplato.storage import run_folder
 from megaplato.storage.checkpoint import Progress, State, checkpoint_model, read_state
 from megaplato.storage.model_folder import read_model, write_model
-from megaplato.storage.series import Series
+from megaplato.storage.series import CheckpointSeries
 from megaplato.storage.tensors import TensorReader
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.data import RunData, prepare_builtin
@@ -67,7 +67,7 @@ def _train_stage(job: Job, config: Config, stop: StopRequest, claims: ExitStack)
 
 
 def _export(folder: Path) -> None:
-    checkpoints = Series(folder / "checkpoints")
+    checkpoints = CheckpointSeries(folder / "checkpoints")
     write_model(checkpoint_model(checkpoints.path(checkpoints.steps()[-1])), folder / "model")
 
 
@@ -77,11 +77,11 @@ def _run(job: Job, config: Config, stop: StopRequest, claims: ExitStack) -> bool
     dtype = choose_dtype(config.train.precision, job.device)
     ranks.first(lambda: prepare_builtin(config))
     corpus = Mixture.open(config.data.path)
-    spec = ModelSpec.of(config.model, config.data.layout, corpus.tokenizer.size, config.objective)
+    spec = ModelSpec.of(config.model, config.data.sample_layout, corpus.tokenizer.size, config.objective)
     layout = ranks.first(lambda: choose_layout(config, spec, job, dtype))
 
     run_id = ranks.first(lambda: claims.enter_context(run_folder.claimed(folder)))
-    checkpoints = Series(folder / "checkpoints", ranks)
+    checkpoints = CheckpointSeries(folder / "checkpoints", ranks)
     newest = checkpoints.newest()
     start: State | Weights
     if newest is None:

@@ -12,7 +12,7 @@ from megaplato.config import Config
 from megaplato.data.batch import Batch, generation_batch, latent_batch
 from megaplato.data.layout import Sample
 from megaplato.data.loader import Loader
-from megaplato.data.micro_batches import pack
+from megaplato.data.micro_batches import split_into_micro_batches
 from megaplato.data.utterances import Utterance
 from megaplato.engine.engine import Engine
 from megaplato.errors import DivergedError
@@ -23,12 +23,12 @@ _DECODING = Decoding("greedy", max_tokens=24)
 _SEARCHED = 1000  # validation samples, for some that fit
 
 
-class Example(NamedTuple):
+class SampleReply(NamedTuple):
     prompt: str
     reply: str
 
 
-class Examples:
+class SampleReplies:
     """Every rank must call `write`. Nothing is cached, so each token costs a forward pass."""
 
     def __init__(self, config: Config, valid: Loader) -> None:
@@ -53,7 +53,7 @@ class Examples:
             (corpus.turn_before(reply), sample) for reply in chosen if (sample := corpus.sample(reply, self._layout))
         ]
 
-    def write(self, engine: Engine) -> list[Example]:
+    def write(self, engine: Engine) -> list[SampleReply]:
         if not self._texts:
             return []
         search = Search(self._prompts, _DECODING, self._layout, self._tokenizer)
@@ -62,12 +62,12 @@ class Examples:
         except DivergedError:  # the losses tell of that
             return []
         replies = (self._tokenizer.decode(only.pieces) for (only,) in found)
-        return [Example(*pair) for pair in zip(self._texts, replies, strict=True)]
+        return [SampleReply(*pair) for pair in zip(self._texts, replies, strict=True)]
 
     def _logits(self, engine: Engine, live: Sequence[Hypothesis]) -> Tensor:
         samples = [self._prompts[each.prompt].sample.with_reply(each.pieces) for each in live]
         rows = [len(sample.tokens) + self._objective.has_latent - 1 for sample in samples]
-        groups = pack(rows, self._valid.micro_tokens, self._valid.share.multiple)
+        groups = split_into_micro_batches(rows, self._valid.micro_tokens, self._valid.share.multiple)
         batches = [self._batch([samples[at] for at in group], [live[at].prompt for at in group]) for group in groups]
         return engine.last_logits(batches)[np.argsort([at for group in groups for at in group])]
 

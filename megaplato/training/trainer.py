@@ -20,12 +20,12 @@ from megaplato.model.dropout import Dropout
 from megaplato.objectives.latent import collapse
 from megaplato.objectives.tally import Sums
 from megaplato.storage.checkpoint import Progress, State, write_checkpoint
-from megaplato.storage.series import Series
+from megaplato.storage.series import CheckpointSeries
 from megaplato.tracking.profiling import profiled
 from megaplato.tracking.speed import Speed, peak_flops
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.data import RunData
-from megaplato.training.sample_replies import Examples
+from megaplato.training.sample_replies import SampleReplies
 from megaplato.training.schedules import learning_rate
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Trainer:
     job: Job
     engine: Engine
     data: RunData
-    checkpoints: Series
+    checkpoints: CheckpointSeries
     progress: Progress
     stop: StopRequest
     tracker: Tracker | None  # rank 0's
@@ -51,7 +51,7 @@ class Trainer:
         config, progress = self.config, self.progress
         saved_step, is_owed = progress.step, False
         speed = Speed(self.job.device, peak_flops(self.job.device, self.engine.dtype))
-        examples = Examples(config, self.data.valid)
+        examples = SampleReplies(config, self.data.valid)
         steps = built_ahead(self.data.train.steps(progress.position, self.data.end))
         with closing(steps), profiled(self._trace_path()) as end_of_step:
             while not (self.data.is_done(self.progress) or self._asked_to_stop()):

@@ -10,7 +10,7 @@ from fixtures import samples_of
 from megaplato.config import ObjectiveConfig, SampleLayout
 from megaplato.data.builder import Builder
 from megaplato.data.loader import Loader, Share, built_ahead
-from megaplato.data.micro_batches import pack
+from megaplato.data.micro_batches import split_into_micro_batches
 from megaplato.data.mixture import Mixture
 from megaplato.data.shuffle import shuffled
 
@@ -45,7 +45,7 @@ def test_orders_are_unrelated_even_deep_in_a_huge_corpus():
 
 @given(lengths=st.lists(st.integers(1, 50), max_size=80), budget=st.integers(50, 200), multiple=st.integers(1, 8))
 def test_packing(lengths, budget, multiple):
-    groups = pack(lengths, budget, multiple)
+    groups = split_into_micro_batches(lengths, budget, multiple)
     loads = [sum(lengths[index] for index in group) for group in groups]
     assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
     assert len(groups) % multiple == 0 and max(loads) <= budget and max(loads) - min(loads) <= max(lengths, default=0)

@@ -99,7 +99,7 @@ def generator(request, corpus):
 @pytest.mark.parametrize("decoding", STRATEGIES, ids=lambda decoding: decoding.strategy)
 def test_cached_equals_uncached_and_batched_equals_single(generator, decoding):
     (model, tokenizer), spec = generator, generator.spec
-    samples = [request(texts, ("i ski",)).fitted(spec.layout, tokenizer) for texts in DIALOGUES]
+    samples = [request(texts, ("i ski",)).fitted(spec.sample_layout, tokenizer) for texts in DIALOGUES]
     prompts = [Prompt(sample, n if spec.objective.has_latent else None, n) for n, sample in enumerate(samples)]
 
     def uncached(live):
@@ -111,7 +111,7 @@ def test_cached_equals_uncached_and_batched_equals_single(generator, decoding):
         return model.logits(states)[batch.targets.offsets[1:] - 1]
 
     def search(prompts, logits=None):
-        found = Search(prompts, decoding, spec.layout, tokenizer).run(
+        found = Search(prompts, decoding, spec.sample_layout, tokenizer).run(
             logits or CachedLogits(model, prompts, tokenizer.mask)
         )
         return [each for candidates in found for each in candidates]

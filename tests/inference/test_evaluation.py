@@ -67,7 +67,9 @@ def test_a_latent_models_perplexity_is_marginal(evaluate):
     model, latents, total = stored.build(), stored.spec.objective.latents, 0
     for entry in entries_in(Files([file])):
         if entry.is_target:
-            batch = latent_batch([entry.utterance.sample(stored.spec.layout, stored.tokenizer)] * latents, [], None, 0)
+            batch = latent_batch(
+                [entry.utterance.sample(stored.spec.sample_layout, stored.tokenizer)] * latents, [], None, 0
+            )
             states = objective_of(stored.spec).states(model, batch, 1, torch.eye(latents))
             total += target_log_probabilities(model, batch, states).view(latents, -1).double().sum(1).exp().mean().log()
     assert found["perplexity"] == pytest.approx(math.exp(-total.item() / found["tokens"]), rel=1e-5)

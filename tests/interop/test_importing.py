@@ -49,7 +49,7 @@ def test_every_kind_of_knover_checkpoint(import_knover, tmp_path, checkpoint, ob
     assert import_knover(REFERENCE / checkpoint, name)[0] == 0
     model = read_model(tmp_path / "model")
     assert model.spec.objective.name == objective
-    assert (model.spec.layout.position_style, model.spec.roles) == (
+    assert (model.spec.sample_layout.position_style, model.spec.roles) == (
         ("relative", 8) if name == "xl" else ("continuous", 0)
     )
     expected = knover_model(name).build().state_dict()
@@ -146,7 +146,12 @@ def test_hugging_face_models_equal_transformers_and_fine_tune(command, tmp_path,
     stored, is_bert, text = read_model(tmp_path / "model"), "bert-base" in name, "Is the ferry late? Café, 你好 🙂"
     (ids,) = stored.tokenizer.encode([text])
     assert ids == AutoTokenizer.from_pretrained(name)(text, add_special_tokens=False).input_ids
-    special = {stored.tokenizer.opening, stored.tokenizer.closing, stored.tokenizer.mask, *stored.tokenizer.plato_marks}
+    special = {
+        stored.tokenizer.opening,
+        stored.tokenizer.closing,
+        stored.tokenizer.mask,
+        *stored.tokenizer.plato_delimiters,
+    }
     assert not special & {*stored.tokenizer.encode(["[SEP] [MASK] [unused1] <|endoftext|> ÿ"])[0]}
 
     model, zeros, rows = stored.build(), [0] * len(ids), range(len(ids))

@@ -49,7 +49,10 @@ def check_latent_outputs(model, batch, expected):
 
 def test_stage_2_1(tmp_path):
     stored, expected = knover_model("latent"), reference_json("latent/expected.json")["teacher_forced"]
-    model, samples = stored.build(), samples_of(knover_corpus("latent/input.tsv", tmp_path / "c"), stored.spec.layout)
+    model, samples = (
+        stored.build(),
+        samples_of(knover_corpus("latent/input.tsv", tmp_path / "c"), stored.spec.sample_layout),
+    )
     uniform = np.array(expected["gumbel_uniform"], np.float32)
     batch = latent_batch(samples, [sample.without_last() for sample in samples], uniform, stored.tokenizer.mask)
     z, _, states = check_latent_outputs(model, batch, expected)
@@ -133,7 +136,7 @@ def plato():
 
 def plato_samples(plato):
     messages = Files([REFERENCE / "plato1/input.txt"])
-    return [e.utterance.sample(plato.spec.layout, plato.tokenizer) for e in entries_in(messages) if e.is_target]
+    return [e.utterance.sample(plato.spec.sample_layout, plato.tokenizer) for e in entries_in(messages) if e.is_target]
 
 
 def test_plato_ids(plato):

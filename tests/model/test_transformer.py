@@ -39,7 +39,7 @@ def loss_and_gradients(model, batch, dropout):
 @pytest.mark.parametrize("name", ["stage1", "xl"])
 def test_masks_and_log_probabilities_equal_knovers(name, backend, tmp_path):
     model, expected = knover_model(name).build(), reference_json(f"{name}/expected.json")["teacher_forced"]
-    samples = samples_of(knover_corpus(f"{name}/input.tsv", tmp_path / "corpus"), model.spec.layout)
+    samples = samples_of(knover_corpus(f"{name}/input.tsv", tmp_path / "corpus"), model.spec.sample_layout)
     mask = dense_mask(generation_batch(samples[:1]).passes[0].packing).int().tolist()
     assert ["".join(map(str, row)) for row in mask] == expected["attention_mask_row0"]
 

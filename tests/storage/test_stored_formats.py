@@ -32,7 +32,7 @@ def test_corpus():
 @pytest.mark.parametrize("open_", [open_model, open_checkpoint])
 def test_model_and_checkpoint_give_the_loss_that_the_run_logged(open_):
     model, corpus = open_(STORED / "run").build(), Corpus(STORED / "corpus")
-    batch = generation_batch(samples_of(corpus, model.spec.layout))
+    batch = generation_batch(samples_of(corpus, model.spec.sample_layout))
     loss = torch.nn.functional.cross_entropy(logits_of(model, batch), batch.targets.ids)
     assert loss.item() == pytest.approx(Run(corpus.folder, STORED / "run").metrics()[-1]["valid/loss"], rel=1e-5)
 

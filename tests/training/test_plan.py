@@ -64,7 +64,7 @@ def test_plato_xl_does_not_fit_on_one_gpu(command):
 
 def test_the_model_is_split_only_when_it_must_be(monkeypatch):
     config = compose_config(["+experiment=plato_xl", "parallel.zero=1"])
-    spec = ModelSpec.of(config.model, config.data.layout, 8001, config.objective)
+    spec = ModelSpec.of(config.model, config.data.sample_layout, 8001, config.objective)
 
     def chosen(memory):
         monkeypatch.setattr(layouts, "_memory_per_rank", lambda *_: memory * GB)

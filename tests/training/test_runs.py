@@ -27,7 +27,7 @@ BIN = Path(sys.executable).parent
 def test_five_steps_equal_knovers(name, tmp_path):
     stored, expected = knover_model(name), reference_json(f"{name}/expected.json")["training"]
     write_model(stored, tmp_path / "start")
-    samples = samples_of(knover_corpus(f"{name}/input.tsv", tmp_path / "corpus"), stored.spec.layout)
+    samples = samples_of(knover_corpus(f"{name}/input.tsv", tmp_path / "corpus"), stored.spec.sample_layout)
     options = expected["options"]
     run = Run(tmp_path / "corpus", tmp_path / "run").train(
         *(f"{key}={json.dumps(value)}" for key, value in stored.spec.as_keys().items()),
@@ -139,7 +139,7 @@ def test_a_gpu_uses_the_kernels_unless_they_fail_their_check(monkeypatch, capfd,
     for check in "attention_fault", "bow_fault":
         monkeypatch.setattr(hardware, check, lambda *_: fault)
     start_logging()
-    spec = ModelSpec.of(ModelConfig(), Config().data.layout, 300, ObjectiveConfig("latent"))
+    spec = ModelSpec.of(ModelConfig(), Config().data.sample_layout, 300, ObjectiveConfig("latent"))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     job = SimpleNamespace(device=torch.device("cuda"), ranks=ALONE)
     assert hardware.choose_backends(Config(), spec, 1, job, torch.bfloat16) == (backend, backend)

@@ -111,7 +111,9 @@ def test_validation_replies_are_the_same_on_any_layout(new_run, settings, ranks,
 def test_flops_equal_torchs_count(corpus, monkeypatch, name):
     stored = random_model(corpus.tokenizer, SampleLayout(), name)
     replies = corpus.replies["train"][:20]
-    batch = Builder(Mixture([[corpus]]), "train", stored.spec.layout, stored.spec.objective, 0).build(replies, replies)
+    batch = Builder(Mixture([[corpus]]), "train", stored.spec.sample_layout, stored.spec.objective, 0).build(
+        replies, replies
+    )
     attended = []
 
     def count_visible_pairs(q, k, v, packing, *_):

@@ -70,8 +70,8 @@ def read_numerical(file: InputFile) -> Iterator[Message]:
         start = len(tokens) - 1 - tokens[::-1].index(tokenizer.opening)
         marks, record = (tokenizer.opening, tokenizer.closing), Record(line.source, None)
         context, knowledge, reply = [], [], utterance("", record)
-        for is_mark, run in groupby(range(len(tokens)), key=lambda at: tokens[at] in marks):
-            if not is_mark:
+        for is_delimiter, run in groupby(range(len(tokens)), key=lambda at: tokens[at] in marks):
+            if not is_delimiter:
                 places = list(run)
                 role = as_role("a role", roles[0][places[0]]) if roles else None
                 said = utterance(tokenizer.decode([tokens[at] for at in places]), record, target=False, role=role)

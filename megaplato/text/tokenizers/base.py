@@ -33,7 +33,7 @@ class Tokenizer(ABC):
         return {SETTINGS_FILE: json.dumps({"kind": cls.kind, **settings}).encode()}
 
     @property
-    def plato_marks(self) -> tuple[int, int]:
+    def plato_delimiters(self) -> tuple[int, int]:
         """What opens and closes an utterance in the first PLATO's layout."""
         return self.opening, self.closing
 

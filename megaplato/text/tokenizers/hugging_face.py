@@ -45,9 +45,9 @@ class BertTokenizer(_HuggingFaceTokenizer):
         self.unknown, self.opening, self.closing, self.mask = map(self._id, ("[UNK]", "[CLS]", "[SEP]", "[MASK]"))
 
     @property
-    def plato_marks(self) -> tuple[int, int]:
+    def plato_delimiters(self) -> tuple[int, int]:
         if self._inner.token_to_id("[unused0]") is None:  # as in Chinese BERT
-            return super().plato_marks
+            return super().plato_delimiters
         return self._id("[unused0]"), self._id("[unused1]")
 
     def decode(self, ids: Sequence[int]) -> str:
