@@ -1,25 +1,26 @@
-"""BERT."""
+"""BERT, from which the first PLATO starts. Its next-sentence head can also serve as an evaluator's coherence head."""
 
-import json
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import tokenizers
 from torch import Tensor
 
 from megaplato.config import ModelConfig, ObjectiveConfig
-from megaplato.interop.family import read_renamed, starting_spec
-from megaplato.interop.hub import Source
+from megaplato.errors import UserError
+from megaplato.interop.family import LEAST_POSITIONS, Family, RenamedTensors, reading_tokenizer, starting_spec
+from megaplato.interop.hub import Source, TensorReaders
+from megaplato.interop.json_config import JsonConfig
 from megaplato.model.weights import StoredModel
 from megaplato.text.tokenizers.hugging_face import BertTokenizer
 
-_BERT = {
+_MODULES = {
     "tokens": "embeddings.word_embeddings",
     "types": "embeddings.token_type_embeddings",
     "positions": "embeddings.position_embeddings",
     "input_norm": "embeddings.LayerNorm",
-    **{name: f"encoder.layer.{{}}.attention.self.{name}" for name in ("query", "key", "value")},
+    "query": "encoder.layer.{}.attention.self.query",
+    "key": "encoder.layer.{}.attention.self.key",
+    "value": "encoder.layer.{}.attention.self.value",
     "output": "encoder.layer.{}.attention.output.dense",
     "attention_norm": "encoder.layer.{}.attention.output.LayerNorm",
     "up": "encoder.layer.{}.intermediate.dense",
@@ -33,33 +34,69 @@ _BERT = {
 }
 
 
-def open_bert(source: Source, config: dict[str, Any], tensors: dict[str, Callable[[], Tensor]]) -> StoredModel:
-    if path := source.find("tokenizer.json"):
-        description = path.read_text("utf-8")
-    else:
-        settings = source.find("tokenizer_config.json")
-        lower_case = json.loads(settings.read_bytes()).get("do_lower_case", True) if settings else True
-        description = tokenizers.BertWordPieceTokenizer(str(source.path("vocab.txt")), lowercase=lower_case).to_str()
-    tokenizer = BertTokenizer.from_json(description)
-    size = ModelConfig(
-        layers=config["num_hidden_layers"],
-        hidden=config["hidden_size"],
-        heads=config["num_attention_heads"],
-        ffn=config["intermediate_size"],
-        positions=config["max_position_embeddings"],
-        types=config["type_vocab_size"],
-        # Saved without its masked-language head, BERT is the first PLATO's network.
-        architecture="bert" if "cls.predictions.bias" in tensors else "plato",
-    )
-    return StoredModel(
-        starting_spec(size, tokenizer.size), tokenizer, lambda name: read_renamed(name, _BERT, tensors, tokenizer.size)
-    )
+def _open(source: Source, config: JsonConfig) -> StoredModel:
+    return _generator(source, config, _tensors(source))
 
 
-def bert_evaluator(bert: StoredModel) -> StoredModel:
+def _open_evaluator(source: Source, config: JsonConfig) -> StoredModel:
     """BERT's next-sentence head is stage 2.2's coherence head, with its two classes the other way round."""
+    tensors = _tensors(source)
+    if "cls.seq_relationship.weight" not in tensors:
+        raise UserError(
+            f"{source.name} has no next-sentence head, so it is no evaluator yet. Import it without --evaluator."
+        )
+    bert = _generator(source, config, tensors)
 
     def read(name: str) -> Tensor:
         return bert.weights(name).flip(0) if name.startswith("coherence.classes") else bert.weights(name)
 
     return StoredModel(replace(bert.spec, objective=ObjectiveConfig("coherence")), bert.tokenizer, read)
+
+
+def _generator(source: Source, config: JsonConfig, tensors: TensorReaders) -> StoredModel:
+    size = ModelConfig(
+        layers=config.layers("num_hidden_layers"),
+        hidden=config.size("hidden_size"),
+        heads=config.heads("num_attention_heads", "hidden_size"),
+        ffn=config.size("intermediate_size"),
+        positions=config.size("max_position_embeddings", least=LEAST_POSITIONS),
+        types=config.size("type_vocab_size", least=2),  # one for the context, and one for the response
+        # Saved without its masked-language head, BERT is the first PLATO's network.
+        architecture="bert" if "cls.predictions.bias" in tensors else "plato",
+    )
+    tokenizer = _tokenizer(source)
+    spec = starting_spec(size, tokenizer.size)
+    return StoredModel(spec, tokenizer, RenamedTensors(tensors, _MODULES, spec).read)
+
+
+def _tensors(source: Source) -> TensorReaders:
+    """A BERT saved with heads prefixes its names with `bert.`, and old files call a norm's parts gamma and beta."""
+    return {
+        name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): reader
+        for name, reader in source.tensors().items()
+    }
+
+
+def _tokenizer(source: Source) -> BertTokenizer:
+    path = source.path("tokenizer.json", "vocab.txt")
+    if path.name == "tokenizer.json":
+        with reading_tokenizer(path):
+            return BertTokenizer.from_json(path.read_text("utf-8"))
+    lower_case = True
+    if settings := source.find("tokenizer_config.json"):
+        lower_case = JsonConfig(settings).flag("do_lower_case", default=True)
+    with reading_tokenizer(path):
+        return BertTokenizer.from_json(tokenizers.BertWordPieceTokenizer(str(path), lowercase=lower_case).to_str())
+
+
+BERT = Family(
+    model_type="bert",
+    assumed={
+        "hidden_act": "gelu",
+        "layer_norm_eps": 1e-12,
+        "position_embedding_type": "absolute",
+        "tie_word_embeddings": True,
+    },
+    open=_open,
+    open_evaluator=_open_evaluator,
+)

@@ -1,24 +1,109 @@
-"""What the families of Hugging Face models share."""
+"""What a family of Hugging Face models must provide to be imported, and helpers that the families share.
 
-from collections.abc import Callable
+To add a family:
+
+1. Check that a row of `ARCHITECTURES`, in model/spec.py, computes what the family's layers do, and that a class in
+   text/tokenizers/ reads its tokenizer. An importer renames and reshapes tensors, and adds no arithmetic.
+2. Write one file here that defines a `Family`. gpt2.py is the shorter example.
+3. Add it to `FAMILIES` in hugging_face.py.
+4. Add a small model to tests/interop/small_models.py, and compare the imported model's logits with transformers'.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.errors import UserError
+from megaplato.interop.hub import Source, TensorReaders
+from megaplato.interop.json_config import JsonConfig
 from megaplato.model.spec import ModelSpec
+from megaplato.model.weights import StoredModel
+
+log = logging.getLogger(__name__)
+
+LEAST_POSITIONS = 6  # half for the context, which takes at least 3 tokens, and half for the response
+_MOST_TOKENS = 128  # of a context, and of a response, as in PLATO-2
+
+Opener = Callable[[Source, JsonConfig], StoredModel]
 
 
-def read_renamed(name: str, names: dict[str, str], tensors: dict[str, Callable[[], Tensor]], vocab_size: int) -> Tensor:
-    layer, _, kind = name.rpartition(".")
-    _, index, layer = layer.split(".") if layer.startswith("blocks.") else ("", "", layer)
-    theirs = f"{names[layer].format(index)}.{kind}"
-    if theirs not in tensors:
-        raise UserError(f"The model has no tensor {theirs}.")
-    # Some models pad their token table beyond their tokenizer.
-    return tensors[theirs]()[:vocab_size] if layer in ("tokens", "head") else tensors[theirs]()
+@dataclass(frozen=True)
+class Family:
+    """How to import the models whose config.json has one `model_type`.
+
+    An opener receives the model's files and its config.json, in which `assumed` has been checked already. It returns
+    a `StoredModel` with these parts:
+
+    - `spec`: the sizes and the architecture. `starting_spec` makes it.
+    - `tokenizer`: its size is the spec's vocabulary size.
+    - `weights`: a function from one of megaplato's parameter names to the whole tensor, on the CPU, in any
+      floating-point type. It must answer for every name in `parameter_shapes(spec)`, in any order and more than once.
+      A linear layer's weight is [outputs, inputs], and a table is [rows, hidden]. No two results may share memory.
+      It makes up any parameter that the family lacks. The caller checks the shapes.
+
+    An opener writes nothing, does not import transformers, and leaves the tensors unread until `weights` is called.
+    Whatever is wrong with the files must be a UserError that names the file or the tensor. `Source`, `JsonConfig`,
+    `RenamedTensors` and `reading_tokenizer` see to that.
+    """
+
+    # The value of `model_type` in config.json.
+    model_type: str
+    # The config keys for which megaplato implements only one value, with that value. Any other is refused. A key
+    # that a config leaves out passes, so each value must also be transformers' default.
+    assumed: Mapping[str, Any]
+    # Opens the model as a generator.
+    open: Opener
+    # Opens the model as an evaluator, for --evaluator. None if the family has no head that can judge a reply.
+    open_evaluator: Opener | None = None
+
+
+class RenamedTensors:
+    """Reads a family's tensors by megaplato's names.
+
+    `modules` maps each of megaplato's modules to the family's. A parameter's last part, `weight` or `bias`, is the same
+    on both sides. A module inside a Transformer layer is given without `blocks.N.`, and `{}` in its counterpart stands
+    for N. So {"up": "h.{}.mlp.c_fc"} reads `blocks.3.up.bias` from `h.3.mlp.c_fc.bias`.
+    """
+
+    def __init__(self, tensors: TensorReaders, modules: Mapping[str, str], spec: ModelSpec) -> None:
+        self._tensors = tensors
+        self._modules = modules
+        self._vocab_size = spec.vocab_size
+        if f"{modules['up'].format(spec.layers)}.weight" in tensors:
+            log.warning("The weights have more layers than config.json says. Importing the first %d.", spec.layers)
+
+    def read(self, name: str) -> Tensor:
+        """The family's tensor for megaplato's parameter `name`, in the family's own orientation."""
+        module, _, kind = name.rpartition(".")
+        layer = ""
+        if module.startswith("blocks."):
+            _, layer, module = module.split(".")
+        their_name = f"{self._modules[module].format(layer)}.{kind}"
+        if their_name not in self._tensors:
+            raise UserError(f"The model has no tensor {their_name}. Does its config.json belong to its weights?")
+        tensor = self._tensors[their_name]()
+        if module in ("tokens", "head"):
+            return tensor[: self._vocab_size]  # some models pad their token table beyond their tokenizer
+        return tensor
 
 
 def starting_spec(size: ModelConfig, vocab_size: int) -> ModelSpec:
-    limit = min(128, (size.positions or 0) // 2)
+    """The spec of a generator of this size. The context and the response each get at most half of its positions."""
+    limit = min(_MOST_TOKENS, (size.positions or 0) // 2)
     return ModelSpec.of(size, SampleLayout(max_context=limit, max_response=limit), vocab_size, ObjectiveConfig())
+
+
+@contextmanager
+def reading_tokenizer(*files: Path) -> Iterator[None]:
+    """Turns a failure to build a tokenizer from `files` into a UserError that names them."""
+    try:
+        yield
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        names = " and ".join(map(str, files))
+        raise UserError(f"No tokenizer can be read from {names} ({error}). Download the model again.") from None

@@ -1,52 +1,141 @@
-"""The files of a Hugging Face model."""
+"""The files of a Hugging Face model: in a folder, on the hub, or in the hub's cache on this machine.
 
-import re
+A file on the hub is downloaded when it is first asked for. Once the hub has failed, only the cache is consulted, so a
+model that was fetched before can be imported offline.
+"""
+
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import huggingface_hub
 import torch
-from safetensors import safe_open
+from huggingface_hub import errors as hub_errors
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megaplato.errors import UserError
 
+# For each tensor's name, a function that reads the tensor.
+TensorReaders = dict[str, Callable[[], Tensor]]
+
+
+class _UnavailableError(UserError):
+    """The hub failed and the cache has no record of a file, so nobody can say whether the model has it."""
+
 
 class Source:
-    """A folder, or a model on the hub, whose files are fetched as they are needed."""
+    """A model's files. `name` is a folder if there is one of that name, and otherwise a model on the hub."""
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self._hub_failure: str | None = None  # why the hub failed and what to do about it, once it has
 
-    def find(self, file: str) -> Path | None:
+    def find(self, *files: str) -> Path | None:
+        """The local path of the first of `files` that can be had, or None if the model has none of them.
+
+        Several files are alternatives, such as two formats of the same weights. None always means that the model
+        lacks them all: if one could not be fetched, and no other stands in for it, this raises a UserError.
+        """
+        failures = []
+        for file in files:
+            try:
+                if path := self._find_one(file):
+                    return path
+            except _UnavailableError as failure:
+                failures.append(failure)
+        if failures:
+            raise failures[0]
+        return None
+
+    def path(self, *files: str) -> Path:
+        """Like `find`, but the model must have one of `files`."""
+        if path := self.find(*files):
+            return path
+        lack = f"no {files[0]}" if len(files) == 1 else f"neither {' nor '.join(files)}"
+        raise UserError(f"{self.name} has {lack}.")
+
+    def tensors(self) -> TensorReaders:
+        """The model's tensors, under the names that its weights file gives them."""
+        path = self.path("model.safetensors", "pytorch_model.bin")
+        return _safetensors(path) if path.suffix == ".safetensors" else _pickled_tensors(path)
+
+    def _find_one(self, file: str) -> Path | None:
         if Path(self.name).is_dir():
-            return Path(self.name, file) if Path(self.name, file).is_file() else None
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file))
-        except huggingface_hub.errors.RemoteEntryNotFoundError:
-            return None
-        except Exception as error:  # the hub's client and its HTTP library raise many kinds
-            reason = str(error).strip().partition("\n")[0]
-            raise UserError(f"{self.name} is not a folder, and could not be fetched from the hub: {reason}") from None
+            path = Path(self.name, file)
+            return path if path.is_file() else None
+        if self._hub_failure is None:
+            try:
+                return Path(huggingface_hub.hf_hub_download(self.name, file))
+            except hub_errors.RemoteEntryNotFoundError:
+                return None
+            except hub_errors.HFValidationError:
+                raise UserError(
+                    f"{self.name} is neither a folder nor the name of a model on the hub. Give the folder that holds "
+                    "config.json, or a name such as distilbert/distilgpt2."
+                ) from None
+            except Exception as error:  # the hub's client and its HTTP library raise many kinds
+                self._hub_failure = _explain(error, self.name)
+        return self._find_in_cache(file)
 
-    def path(self, file: str) -> Path:
-        if (path := self.find(file)) is None:
-            raise UserError(f"{self.name} has no {file}.")
-        return path
+    def _find_in_cache(self, file: str) -> Path | None:
+        # The answer is a path, or None if the cache knows nothing, or a marker if the hub once said "no such file".
+        cached = huggingface_hub.try_to_load_from_cache(self.name, file)
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        message = f"Could not fetch {file} of {self.name}. {self._hub_failure}"
+        config = huggingface_hub.try_to_load_from_cache(self.name, "config.json")
+        if isinstance(config, str):
+            message += f" If the cache holds all the model's files, import its folder there: {Path(config).parent}"
+        raise _UnavailableError(message)
 
 
-def open_tensors(source: Source) -> dict[str, Callable[[], Tensor]]:
-    """Readers, under names without the prefixes and old spellings that vary between saves."""
-    readers: dict[str, Callable[[], Tensor]] = {}
-    if path := source.find("model.safetensors"):
+def _explain(error: BaseException, name: str) -> str:
+    """Why a download failed, and the remedy, in a few sentences."""
+    if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__  # the client reports most failures as "not in the cache"
+    if isinstance(error, hub_errors.OfflineModeIsEnabled):
+        return "It is not in the cache, and offline mode is on: unset HF_HUB_OFFLINE to download it."
+    reason = " ".join(str(error).split()) or type(error).__name__
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+        return f"It could not be stored ({reason}). Set HF_HUB_CACHE to a folder that you can write and that has room."
+    if not isinstance(error, hub_errors.HfHubHTTPError):
+        return f"The hub could not be reached ({reason}). Check the network, or name a folder that holds the model."
+
+    status = error.response.status_code
+    answer = f"the hub answered {status}: {error.server_message or error.response.reason_phrase}"
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(error, hub_errors.GatedRepoError):
+        return f"The model is gated ({answer}). On https://huggingface.co/{name}, ask for access. Then {log_in}."
+    if isinstance(error, hub_errors.RepositoryNotFoundError):
+        return (
+            f"There is no such folder, and no such public model ({answer}). Check the name. If it is private, {log_in}."
+        )
+    if status in (401, 403):
+        return f"Access was refused ({answer}). With a token that may read the model, {log_in}."
+    return f"The download failed ({answer}). Try again later, or name a folder that holds the model."
+
+
+def _safetensors(path: Path) -> TensorReaders:
+    try:
         file = safe_open(path, "pt")
-        readers = {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
-    elif path := source.find("pytorch_model.bin"):
-        readers = {key: x.clone for key, x in torch.load(path, map_location="cpu", weights_only=True).items()}
-    else:
-        raise UserError(f"{source.name} has neither model.safetensors nor pytorch_model.bin.")
-    return {
-        re.sub(r"^(bert|transformer)\.", "", key).replace(".gamma", ".weight").replace(".beta", ".bias"): reader
-        for key, reader in readers.items()
-    }
+    except SafetensorError:
+        raise _not_tensors(path) from None
+    return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+
+
+def _pickled_tensors(path: Path) -> TensorReaders:
+    """Unlike safetensors, this format is read into memory whole. `weights_only` stops it from running code."""
+    with path.open("rb") as file:
+        try:
+            stored = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception:  # the kind depends on where the damage lies
+            raise _not_tensors(path) from None
+    if not (isinstance(stored, dict) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in stored.items())):
+        raise UserError(f"{path} is not a dictionary of named tensors. Save the model with save_pretrained.")
+    # Tied parameters share their memory, and each reader must give a tensor of its own.
+    return {name: tensor.clone for name, tensor in stored.items()}
+
+
+def _not_tensors(path: Path) -> UserError:
+    return UserError(f"{path} is not a whole file of tensors. Is it a Git LFS pointer? Download it again.")

@@ -1,12 +1,22 @@
-"""Knover's run options. They are part of a model, but neither its config nor its checkpoint records them."""
+"""Knover's run options, which say how a dialogue becomes ids.
 
+They are part of a model, but neither its config nor its checkpoint records them: Knover takes them on its command line,
+from a .conf file. So each released model has a preset here, and the user can change any option. Values are strings,
+as on that command line.
+"""
+
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 from megaplato.config import ModelConfig, SampleLayout
 from megaplato.errors import UserError
+from megaplato.interop.json_config import JsonConfig
 from megaplato.text.tokenizers.knover import KnoverTokenizer
 
+log = logging.getLogger(__name__)
+
+# Every option, with Knover's own default.
 _DEFAULTS = {
     "max_src_len": "128",
     "max_tgt_len": "128",
@@ -21,16 +31,40 @@ _DEFAULTS = {
     "do_lower_case": "false",
     "specials_path": "",
 }
-PRESETS = {"plato2": {}, "plato-xl": {"use_role": "true", "position_style": "relative", "max_src_len": "896"}}
+# What each released model changes. The .conf files are in Knover's projects/ folder.
+PRESETS: dict[str, dict[str, str]] = {
+    # PLATO-2/pretrain/24L_infer.conf
+    "plato2": {},
+    # PLATO-2/pretrain/32L_infer.conf
+    "plato2-32l": {"do_lower_case": "true"},
+    # PLATO-XL/infer.conf. It leaves max_src_len at 128, but the model was trained on contexts of 896 tokens. Positions
+    # are relative, so a context that fits in 128 gets the same ids under either limit.
+    "plato-xl": {"use_role": "true", "position_style": "relative", "max_src_len": "896"},
+}
+# PLATO-2/32L.json. All six must match: DSTC9's models have the same layers, more ids, and keep their capitals.
+_SIZES_OF_32L = {
+    "num_hidden_layers": 32,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 256,
+    "type_vocab_size": 2,
+    "vocab_size": 8001,
+}
 
 
 class RunOptions:
+    """The options of `preset`, changed by `given`. Each value is checked when it is used."""
+
     def __init__(self, given: Mapping[str, str], preset: str) -> None:
         if preset not in PRESETS:
             raise UserError(f"There is no preset {preset}. The presets are: {', '.join(PRESETS)}.")
         if unknown := given.keys() - _DEFAULTS.keys():
             raise UserError(f"{min(unknown)} is no option of a model. The options are: {', '.join(_DEFAULTS)}.")
         self._values = {**_DEFAULTS, **PRESETS[preset], **given}
+
+    def __str__(self) -> str:
+        changed = [f"{name}={value}" for name, value in self._values.items() if value != _DEFAULTS[name]]
+        return f"Knover's defaults, except {', '.join(changed)}" if changed else "Knover's defaults"
 
     def _one_of(self, name: str, *choices: str) -> str:
         if (value := self._values[name].lower()) not in choices:
@@ -45,7 +79,8 @@ class RunOptions:
     def flag(self, name: str) -> bool:
         return self._one_of(name, "true", "false") == "true"
 
-    def layout(self, size: ModelConfig) -> SampleLayout:
+    def sample_layout(self, size: ModelConfig) -> SampleLayout:
+        """How a dialogue becomes ids, checked against the model's position and type tables."""
         is_before = self._one_of("knowledge_position", "post_src", "pre_src") == "pre_src"
         layout = SampleLayout(
             max_context=self._number("max_src_len", 3),
@@ -67,9 +102,48 @@ class RunOptions:
         return layout
 
     def tokenizer(self, spm: Path, vocab: Path) -> KnoverTokenizer:
-        listed = Path(self._values["specials_path"]).read_text("utf-8") if self._values["specials_path"] else ""
-        specials = [line.partition("\t")[0].strip() for line in listed.splitlines() if line.strip()]
+        specials = self._specials()
         try:
-            return KnoverTokenizer.from_files(spm, vocab, self.flag("do_lower_case"), specials)
+            tokenizer = KnoverTokenizer.from_files(spm, vocab, self.flag("do_lower_case"), specials)
+            tokenizer.encode(["a"])  # SentencePiece loads an empty file, and fails only when it is used
         except (KeyError, ValueError, RuntimeError) as error:
             raise UserError(f"{spm} and {vocab} are not Knover's spm.model and vocab.txt ({error!r}).") from None
+        return tokenizer
+
+    def _specials(self) -> list[str]:
+        """The strings that are single tokens: the first column of the file at `specials_path`."""
+        if not self._values["specials_path"]:
+            return []
+        path = Path(self._values["specials_path"])
+        try:
+            lines = path.read_text("utf-8-sig").splitlines()
+        except UnicodeDecodeError:
+            raise UserError(f"The specials file {path} is not UTF-8 text. Save it as UTF-8, a token a line.") from None
+        except OSError as error:
+            raise UserError(f"The option specials_path is {path}, which cannot be read: {error.strerror}.") from None
+        return [line.partition("\t")[0].strip() for line in lines if line.strip()]
+
+
+def choose_options(config: JsonConfig, has_roles: bool, preset: str | None, given: Mapping[str, str]) -> RunOptions:
+    """The options to import a model with, and a line in the log that says which and why.
+
+    `preset` and `given` are the user's, and prevail. With no preset, the model gets that of the released model which
+    it resembles. `has_roles` says whether the checkpoint has a table of roles.
+    """
+    is_32l = all(config.size(key) == value for key, value in _SIZES_OF_32L.items())
+    if preset:
+        reason = "as asked"
+    elif has_roles:
+        preset = "plato-xl"
+        reason = "because the checkpoint has roles"
+    elif is_32l:
+        preset = "plato2-32l"
+        reason = "because the config has the sizes of the released 32L"
+    else:
+        preset = "plato2"
+        reason = "because the checkpoint has no roles and is not the released 32L"
+    options = RunOptions(given, preset)
+    log.info("Using the preset %s, %s. The run options are %s.", preset, reason, options)
+    if is_32l and preset == "plato2" and "do_lower_case" not in given:
+        log.warning("The released 32L has these sizes, and reads lower case. If this is it, use --preset plato2-32l.")
+    return options

@@ -1,4 +1,7 @@
-"""Reads one tensor file of a Paddle checkpoint, without Paddle."""
+"""Reads one tensor file of a Paddle checkpoint, without Paddle.
+
+The file has three parts: a fixed header, a protobuf message with the tensor's type and dimensions, and the values.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -11,11 +14,14 @@ from megaplato.errors import UserError
 
 # A version, the number of offset tables, a second version, and the length of the protobuf that describes the tensor.
 _HEADER = struct.Struct("<IQIi")
-_TYPE_TAG, _DIMENSION_TAG = 0x08, 0x10
-_TYPES = {4: "<f2", 5: "<f4"}
+# The message is a run of (tag, value) pairs of varints: one for the type, and one for each dimension.
+_TYPE_TAG = 0x08
+_DIMENSION_TAG = 0x10
+_TYPES = {4: "<f2", 5: "<f4"}  # Paddle's codes for float16 and float32
 
 
 def read_tensor(path: Path) -> torch.Tensor:
+    """The tensor in `path`, with its stored shape and type. A missing or damaged file is a UserError."""
     try:
         with path.open("rb") as file:
             *zeros, length = _HEADER.unpack(file.read(_HEADER.size))
@@ -32,9 +38,13 @@ def read_tensor(path: Path) -> torch.Tensor:
 
 
 def _varints(data: bytes) -> Iterator[int]:
-    value = shift = 0
+    """Protobuf's integers: seven bits a byte, lowest first, with the top bit set on all but a number's last byte."""
+    value = 0
+    shift = 0
     for byte in data:
-        value, shift = value | (byte & 0x7F) << shift, shift + 7
+        value |= (byte & 0x7F) << shift
+        shift += 7
         if byte < 0x80:
             yield value
-            value = shift = 0
+            value = 0
+            shift = 0

@@ -131,7 +131,8 @@ def test_berts_next_sentence_head_becomes_the_evaluator(command, tmp_path):
     assert command("import", "hf", tmp_path / "whole", *out)[0] == 0
 
     (tmp_path / "pair").write_text("context,response\nred soup,salt\n")
-    ours = json.loads(command("score", tmp_path / "model", tmp_path / "pair")[1])["coherence"]
+    scores = command("score", tmp_path / "model", tmp_path / "pair", "--device", "cpu", "--dtype", "fp32")[1]
+    ours = json.loads(scores)["coherence"]
     ids, types = torch.tensor([[1, 9, 7, 2, 1, 8, 2]]), torch.tensor([[0, 0, 0, 0, 1, 1, 1]])
     is_next, _ = bert(ids, token_type_ids=types).seq_relationship_logits[0].softmax(0).tolist()
     assert ours == pytest.approx(is_next, abs=1e-5) and abs(is_next - 0.5) > 0.01

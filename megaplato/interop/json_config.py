@@ -1,0 +1,70 @@
+"""Another project's JSON config. People edit these by hand, so every value is checked as it is read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from megaplato.errors import UserError
+
+# Far beyond any real model. They stop a slip of the keyboard from overflowing a shape or filling the memory.
+_LARGEST_SIZE = 2**24
+_MOST_LAYERS = 4096
+
+
+class JsonConfig:
+    """A file that holds one JSON object. Each complaint is a UserError that names the file and the key."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            values = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path} is not valid JSON ({error}). Correct it, or download it again.") from None
+        if not isinstance(values, dict):
+            raise UserError(f"{path} is not a config: it must hold a JSON object, in braces.")
+        self._values: dict[str, Any] = values
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The value as the file has it, unchecked."""
+        return self._values.get(key, default)
+
+    def required(self, key: str) -> Any:
+        """The value of a key that must be there, unchecked."""
+        if key not in self._values:
+            raise UserError(f"{self.path} has no {key}, which this model needs. Is it the model's own config?")
+        return self._values[key]
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise UserError(f"In {self.path}, {key} is {json.dumps(value)}, and must be true or false.")
+        return value
+
+    def size(self, key: str, least: int = 1, most: int = _LARGEST_SIZE) -> int:
+        """A whole number from `least` to `most`. It may be written as 24, 24.0 or "24"."""
+        value = self.required(key)
+        try:
+            number = float(value)
+            is_valid = number.is_integer() and least <= number <= most
+        except (TypeError, ValueError, OverflowError):
+            is_valid = False
+        if not is_valid:
+            raise UserError(
+                f"In {self.path}, {key} is {json.dumps(value)}, and must be a whole number from {least} to {most:,}."
+            )
+        return int(number)
+
+    def optional_size(self, key: str) -> int | None:
+        """Like `size`, but None if the key is absent, null or 0."""
+        return self.size(key) if self.get(key) else None
+
+    def layers(self, key: str) -> int:
+        """The number of Transformer layers."""
+        return self.size(key, most=_MOST_LAYERS)
+
+    def heads(self, key: str, hidden_key: str) -> int:
+        """The number of attention heads, which must divide the hidden size."""
+        heads = self.size(key)
+        if self.size(hidden_key) % heads:
+            raise UserError(f"In {self.path}, {key} must divide {hidden_key}.")
+        return heads
