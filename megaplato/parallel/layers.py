@@ -1,6 +1,19 @@
-"""Layers that may be split over a tensor group. With one rank they are the plain layers.
+"""The layers that hold the model's parameters. Some are split over a tensor group of `tp` ranks (see tensor.py).
 
-Parameters start empty: their values come later, by name, so that they do not depend on the layout.
+Activations have no batch axis: they are [rows, features], with a row for each token of the micro-batch.
+
+    layer                  a rank's weight           input                   output
+    Table                  [entries, width]          ids [rows]              [rows, width]
+    Codebook               [entries, width]          [rows, entries]         [rows, width], or the reverse
+    Norm                   [width]                   [rows, width]           [rows, width]
+    Linear                 [outputs, inputs]         [rows, inputs]          [rows, outputs]
+    Linear with a group    [outputs / tp, inputs]    [rows, inputs]          [rows, outputs / tp]
+    RowLinear              [outputs, inputs / tp]    [rows, inputs / tp]     [rows, outputs]
+    VocabTable             [vocab / tp, width]       ids [rows]              [rows, width]
+                                                     or [rows, width]        logits [rows, vocab / tp]
+
+With one rank they are the plain layers. Parameters start uninitialised. Their values are filled in later, by name and
+from whole tensors, so that they do not depend on the layout of the ranks.
 """
 
 from collections.abc import Callable
@@ -19,16 +32,20 @@ from megaplato_kernels.scores import table_scores
 
 
 class Placement(NamedTuple):
-    """The box that this rank holds of a whole tensor."""
+    """The box that this rank holds of a whole tensor. The second half of a [4, 8] by columns is [4, 4] at (0, 4)."""
 
-    whole: tuple[int, ...]
-    corner: tuple[int, ...]
-    size: tuple[int, ...]  # without padding, which can only be rows at the end
-    split: bool
+    whole: tuple[int, ...]  # the whole tensor's shape
+    corner: tuple[int, ...]  # the index of the box's first element in the whole
+    size: tuple[int, ...]  # the box's shape, without padding. Padding can only be rows at the end
+    split: bool  # whether the tensor group divides the tensor. If not, each of its ranks has a copy
 
 
 class Layer(nn.Module):
-    """Knows the placement of its parameters. Use them only in `forward`: that is when ZeRO-3 gathers them."""
+    """A module that records the placement of each of its parameters.
+
+    Use a layer's parameters only inside its `forward`: ZeRO-3 gathers them just before, and releases them after. That
+    is why a table with two uses has one `forward` that does both.
+    """
 
     def __init__(self, tp: TensorGroup = UNSPLIT) -> None:
         super().__init__()
@@ -36,22 +53,30 @@ class Layer(nn.Module):
         self.placements: dict[str, Placement] = {}
 
     def parameter(self, name: str, whole: tuple[int, ...], split_dim: int | None = None) -> nn.Parameter:
-        corner, size, padded = [0] * len(whole), list(whole), list(whole)
+        """Makes this rank's uninitialised box of a parameter of shape `whole`, split along `split_dim` if given."""
+        corner = [0] * len(whole)
+        size = list(whole)
+        padded = list(whole)
         if split_dim is not None:
             part = self.tp.part(whole[split_dim])
-            corner[split_dim], size[split_dim] = part.start, len(part)
-            # With equal shapes, the group's ranks round alike in ZeRO's buffers, and replicated weights stay equal.
+            corner[split_dim] = part.start
+            size[split_dim] = len(part)
+            # Every rank of the group allocates the same shape. ZeRO's flat buffers are then laid out alike on all of
+            # them, so they round alike, and their copies of the replicated weights stay equal.
             padded[split_dim] = self.tp.width(whole[split_dim])
         self.placements[name] = Placement(whole, tuple(corner), tuple(size), split_dim is not None)
         return nn.Parameter(torch.empty(padded))
 
 
 def placements(model: nn.Module) -> dict[str, Placement]:
+    """The placement of each of the model's parameters, by the parameter's full name."""
     layers = ((path, layer) for path, layer in model.named_modules() if isinstance(layer, Layer))
     return {f"{path}.{name}": placement for path, layer in layers for name, placement in layer.placements.items()}
 
 
 class Table(Layer):
+    """An embedding table that every rank holds whole, such as that of the positions."""
+
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
         self.weight = self.parameter("weight", (rows, width))
@@ -61,21 +86,27 @@ class Table(Layer):
 
 
 class Codebook(Layer):
-    """A few vectors. It mixes them by weights, or scores states against them."""
+    """A few vectors, such as the latent's, that every rank holds whole."""
 
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
         self.weight = self.parameter("weight", (rows, width))
 
     def forward(self, x: Tensor, bias: Tensor | None = None, *, score: bool = False) -> Tensor:
+        """Mixes the vectors by the weights `x`: [rows, entries] to [rows, width].
+
+        With `score`, scores the states `x` against the vectors and adds `bias`: [rows, width] to [rows, entries].
+        """
         return F.linear(x, self.weight, bias) if score else x @ self.weight
 
 
 class Norm(Layer):
+    """Layer normalisation, with a gain and a bias."""
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.eps = eps
-        self.kernel: Callable[..., Tensor] = F.layer_norm  # or apex's
+        self.kernel: Callable[..., Tensor] = F.layer_norm  # the engine may put apex's in its place
         self.weight = self.parameter("weight", (width,))
         self.bias = self.parameter("bias", (width,))
 
@@ -84,12 +115,15 @@ class Norm(Layer):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Decoding has few rows against any matrix, as the BOW head has against its table."""
+    """x @ weight.T + bias. Decoding has few rows against a large matrix, the shape that `table_scores` is for."""
     return table_scores(x, weight, bias) if torch.is_inference_mode_enabled() else linear(x, weight, bias)
 
 
 class Linear(Layer):
-    """Whole; or, given a group, column-parallel: a rank makes its part of the outputs from an input that `enter`ed."""
+    """A linear layer. Given a tensor group it is column-parallel, and a rank makes only its part of the outputs.
+
+    The caller must then pass the input through `tp.enter`, once for all the layers that read it.
+    """
 
     def __init__(self, inputs: int, outputs: int, tp: TensorGroup | None = None) -> None:
         super().__init__(tp or UNSPLIT)
@@ -101,7 +135,7 @@ class Linear(Layer):
 
 
 class RowLinear(Layer):
-    """Takes each rank's part of the inputs, and gives every rank the whole output."""
+    """A row-parallel linear layer: it takes each rank's part of the inputs, and gives every rank the whole output."""
 
     def __init__(self, inputs: int, outputs: int, tp: TensorGroup) -> None:
         super().__init__(tp)
@@ -115,7 +149,7 @@ class RowLinear(Layer):
 
 
 class VocabTable(Layer):
-    """The token table, split by rows. It embeds ids, or scores states against its rows."""
+    """The token table, which is also the output layer. Each rank holds the rows of one range of ids, `ids`."""
 
     def __init__(self, vocab_size: int, width: int, tp: TensorGroup) -> None:
         super().__init__(tp)
@@ -123,33 +157,47 @@ class VocabTable(Layer):
         self.weight = self.parameter("weight", (vocab_size, width), 0)
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Embeds or scores, by the type of `x`.
+
+        Integer ids, [rows], give their embeddings, [rows, width], on every rank. Floating-point states, [rows, width],
+        give the logits of this rank's ids, [rows, len(ids)], with this rank's part of `bias` added.
+        """
         if x.is_floating_point():
-            return table_scores(self.tp.enter(x), self.weight, bias)[:, : len(self.ids)]
+            return table_scores(self.tp.enter(x), self.weight, bias)[:, : len(self.ids)]  # without the padding
         if self.tp.size == 1:
             return F.embedding(x, self.weight)
+        # A rank gives zeros for the ids of the others, so the sum over the ranks is the embedding.
         local, is_mine = self._local(x)
         return self.tp.leave(F.embedding(local, self.weight) * is_mine[:, None])
 
     def log_probabilities(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Of each row's target over the whole vocabulary, from this rank's part of the logits."""
+        """The log-probability of each row's target under a softmax over the whole vocabulary.
+
+        `logits` are this rank's, [rows, len(ids)], and `targets` are ids, [rows]. Every rank gets the same result,
+        [rows] in float32. The ranks exchange a few numbers for each row, and never the logits.
+        """
         logits = logits.float()
         if self.tp.size == 1:
             return -F.cross_entropy(logits, targets, reduction="none")
         local, is_mine = self._local(targets)
-        log_sums, picked = self._combined(logits.logsumexp(1), logits.gather(1, local[:, None])[:, 0] * is_mine)
-        return picked - log_sums
+        log_sums = logits.logsumexp(1)
+        target_logits = logits.gather(1, local[:, None])[:, 0] * is_mine
+        log_sums, target_logits = self._over_whole_vocabulary(log_sums, target_logits)
+        return target_logits - log_sums
 
     def bag_log_probabilities(self, logits: Tensor, bags: Bags, backend: Backend | None) -> Tensor:
-        """The same, summed over each row's whole bag of targets."""
-        log_sums, picked = self._combined(*bag_terms(logits, bags, self.ids.start, backend))
-        return picked - bags.offsets.diff() * log_sums
+        """Like `log_probabilities`, but each row has a bag of targets, and gets the sum of their log-probabilities."""
+        log_sums, target_logits = self._over_whole_vocabulary(*bag_terms(logits, bags, self.ids.start, backend))
+        bag_sizes = bags.offsets.diff()
+        return target_logits - bag_sizes * log_sums
 
-    def _combined(self, log_sums: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
-        """The whole vocabulary's log-sum-exps and picked logits, from each rank's."""
-        peak = self.tp.maximum(log_sums)
-        totals, picked = self.tp.leave(torch.stack([(log_sums - peak).exp(), picked]))
-        return peak + totals.log(), picked
+    def _over_whole_vocabulary(self, log_sums: Tensor, target_logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Combines the ranks' log-sum-exps, and sums their targets' logits. All four tensors are [rows]."""
+        peak = self.tp.maximum(log_sums)  # subtracted, so that exp cannot overflow
+        totals, target_logits = self.tp.leave(torch.stack([(log_sums - peak).exp(), target_logits]))
+        return peak + totals.log(), target_logits
 
     def _local(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each id's row in this rank's weight, or 0 if it is another rank's; and a mask of those that are its own."""
         is_mine = (ids >= self.ids.start) & (ids < self.ids.stop)
         return (ids - self.ids.start) * is_mine, is_mine

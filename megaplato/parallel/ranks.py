@@ -13,6 +13,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """All the ranks of a job, as one of them sees them.
+
+    `each` and `first` are collective: every rank must call them, in the same order. Their results must be picklable.
+    """
+
     rank: int = 0
     size: int = 1
 
@@ -21,7 +26,10 @@ class Ranks:
         return self.rank == 0
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If the work fails on one rank, all raise its error, so that none is left waiting."""
+        """Runs `work` on every rank, and gives each the list of all the results, in the order of the ranks.
+
+        If it raises a UserError or an OSError on any rank, every rank raises that error, so that none is left waiting.
+        """
         outcome: Any
         try:
             outcome = work()

@@ -1,4 +1,16 @@
-"""Megatron's tensor parallelism: the group that shares each layer, and the two operators around a split region."""
+"""Megatron's tensor parallelism: the group of ranks that splits each layer, and its two operators.
+
+Outside a split region, every rank of the group has the same activations: they are replicated. Inside, each rank has
+its own columns. For a feed-forward layer on `tp` ranks:
+
+    x                        [rows, hidden]      replicated
+    tp.enter(x)              [rows, hidden]      forward: nothing.     backward: all-reduce
+    column-parallel linear   [rows, ffn / tp]    this rank's columns
+    row-parallel linear      [rows, hidden]      this rank's term of a sum
+    tp.leave(...)            [rows, hidden]      forward: all-reduce.  backward: nothing
+
+`enter` and `leave` are the operators that Megatron-LM's paper calls f and g. Attention is split likewise, by heads.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +20,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-def _reduced(x: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
+def _all_reduced(x: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    """The sum of `x` over the group, or another reduction, in a new tensor. `x` is left as it is."""
     x = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(x, op, group)
     return x
 
 
 class _Enter(torch.autograd.Function):
+    """The identity, whose gradient is summed over the group."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group
@@ -22,13 +37,15 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _reduced(grad, ctx.group), None
+        return _all_reduced(grad, ctx.group), None
 
 
 class _Leave(torch.autograd.Function):
+    """A sum over the group, whose gradient passes through unchanged."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        return _reduced(x, group)
+        return _all_reduced(x, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -37,9 +54,13 @@ class _Leave(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class TensorGroup:
-    """With no process group the operators do nothing: right for one rank, and enough to count parameters."""
+    """The ranks that split each layer between them, as one of them sees it.
 
-    rank: int = 0
+    With no process group the operators do nothing. That is right for one rank, and is also enough to build any rank's
+    part of a model in order to count its parameters.
+    """
+
+    rank: int = 0  # within the group
     size: int = 1
     group: dist.ProcessGroup | None = None
 
@@ -52,15 +73,17 @@ class TensorGroup:
         return x if self.group is None else _Leave.apply(x, self.group)
 
     def maximum(self, x: Tensor) -> Tensor:
-        return x.detach() if self.group is None else _reduced(x.detach(), self.group, dist.ReduceOp.MAX)
+        """The element-wise maximum over the group. No gradient flows through it."""
+        return x.detach() if self.group is None else _all_reduced(x.detach(), self.group, dist.ReduceOp.MAX)
 
     def width(self, count: int) -> int:
-        """How many of `count` rows a rank holds, padding included."""
+        """How many of `count` rows each rank allocates: `count` / `size`, rounded up."""
         return -(-count // self.size)
 
     def part(self, count: int) -> range:
-        """Which of `count` rows are this rank's."""
-        return range(count)[self.rank * self.width(count) : (self.rank + 1) * self.width(count)]
+        """Which of `count` rows are this rank's. The last ranks may have fewer than `width(count)`."""
+        width = self.width(count)
+        return range(count)[self.rank * width : (self.rank + 1) * width]
 
 
-UNSPLIT = TensorGroup()
+UNSPLIT = TensorGroup()  # a group of one rank
