@@ -6,23 +6,34 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+# "fused" is Triton, for a GPU. "cpu" is tuned for a CPU. "batched" is plain PyTorch, and runs on any device.
 Backend = Literal["fused", "cpu", "batched"]
 
+# The largest `worst_difference` from a float64 reference that a backend may show, by the type of its inputs.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def fastest_backend(x: Tensor) -> Backend:
-    return "fused" if x.is_cuda else "cpu" if x.is_cpu else "batched"
+    """The backend for the device that `x` is on."""
+    if x.is_cuda:
+        return "fused"
+    return "cpu" if x.is_cpu else "batched"
 
 
 def worst_difference(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
-    """Relative to each tensor's size. NaN counts as infinite."""
+    """The largest difference between corresponding elements of `got` and `wanted`. NaN counts as infinite.
+
+    Each difference is divided by the largest magnitude in its wanted tensor, if that is above 1.
+    """
     errors = [(a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in zip(got, wanted, strict=True)]
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
 
 
 def fault(measure_error: Callable[[], float], dtype: torch.dtype) -> str | None:
-    """Why some kernels must not be used, or None if they work."""
+    """Judges some kernels. Returns None if they work, and otherwise why not, as a clause that starts with "they".
+
+    `measure_error` runs the kernels on inputs of type `dtype`, and returns their `worst_difference`.
+    """
     try:
         error = measure_error()
     except Exception as failure:  # Triton, its compiler and the driver each raise their own kinds

@@ -13,7 +13,8 @@ def keep_mask(shape: Sequence[int], rate: float, seed: int, like: Tensor) -> Ten
     if like.is_cpu:
         # Sixteen random bits an element are plenty, and several times cheaper than bernoulli_.
         count = math.prod(shape)
-        bits = np.random.SFC64(seed).random_raw((count + 3) // 4).view(np.uint16)[:count]
+        words = np.random.SFC64(seed).random_raw((count + 3) // 4)  # of 64 bits each
+        bits = words.view(np.uint16)[:count]
         kept = torch.from_numpy((bits >= round(rate * 2**16)).view(np.uint8))
         return kept.view(shape).to(like.dtype)
     generator = None if like.is_meta else torch.Generator(like.device).manual_seed(seed)

@@ -29,6 +29,7 @@ def has_avx512() -> bool:
 
 
 def takes_onednn(x: Tensor, weight: Tensor) -> bool:
+    """Whether `linear` gives this product to oneDNN. `x` is [rows, inputs], and `weight` is [outputs, inputs]."""
     if not (x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
         return False
     if len(x) * weight.numel() < _LEAST_WORK:
@@ -39,11 +40,14 @@ def takes_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias, by oneDNN, with no gradient."""
     # The operator that torch.compile uses. The public way in, to_mkldnn, copies every operand.
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 class OneDnnLinear(torch.autograd.Function):
+    """`F.linear`, with oneDNN for the forward product and for both backward ones."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -51,15 +55,21 @@ class OneDnnLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        (x, weight), grad = ctx.saved_tensors, grad.contiguous()
-        # A first operand that is transposed gets copied, so the narrower one goes first.
-        is_x_narrower = len(x) * x.size(1) + weight.numel() < grad.numel()
-        dw = _product(x.T, grad.T).T.contiguous() if is_x_narrower else _product(grad.T, x.contiguous().T)
-        return _product(grad, weight.T), dw, grad.sum(0) if ctx.needs_input_grad[2] else None
+        x, weight = ctx.saved_tensors
+        grad = grad.contiguous()
+        # d_weight is grad.T @ x. oneDNN copies a first operand that is transposed, so choose the order that copies
+        # less: x and then the result, or grad.
+        if len(x) * x.size(1) + weight.numel() < grad.numel():
+            d_weight = _product(x.T, grad.T).T.contiguous()
+        else:
+            d_weight = _product(grad.T, x.contiguous().T)
+        dx = _product(grad, weight.T)
+        d_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return dx, d_weight, d_bias
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x is [rows, inputs]."""
+    """x @ weight.T + bias: [rows, inputs] and [outputs, inputs] give [rows, outputs]. It runs on any device."""
     if not takes_onednn(x, weight):
         return F.linear(x, weight, bias)
     return OneDnnLinear.apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)

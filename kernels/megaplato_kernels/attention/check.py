@@ -11,8 +11,16 @@ from .reference import dense_mask, reference_attention
 
 
 def dropout_kept(q: Tensor, packing: Packing, rate: float, seed: int, backend: Backend) -> Tensor:
-    """The weights that a backend keeps, [heads, queries, keys], read off its outputs for one-hot values."""
+    """Which attention weights a backend's dropout keeps: booleans, [heads, queries, keys].
+
+    No backend returns its mask, so it is read off the outputs. With queries of zero, a row weighs all the keys that it
+    sees alike. If key j's value is 1 in column j and 0 elsewhere, the output's column j is positive just where that key
+    was kept. A head has only `size` columns, so this takes a call for every `size` keys.
+
+    The result has a meaning only where the query can see the key.
+    """
     _, heads, size = q.shape
+    # Each key's index within its own sample.
     index = torch.cat([torch.arange(span.keys) for span in packing.spans]).to(q.device)
     found = []
     for first in range(0, max(span.keys for span in packing.spans), size):
@@ -24,8 +32,10 @@ def dropout_kept(q: Tensor, packing: Packing, rate: float, seed: int, backend: B
 
 def largest_error(backend: Backend, packing: Packing, heads: int, size: int, dtype: torch.dtype, rate: float) -> float:
     """The worst error of the output and the three gradients on random input, relative to their size."""
-    generator, seed = torch.Generator().manual_seed(0), 1234
-    queries, keys = sum(span.queries for span in packing.spans), sum(span.keys for span in packing.spans)
+    generator = torch.Generator().manual_seed(0)
+    seed = 1234
+    queries = sum(span.queries for span in packing.spans)
+    keys = sum(span.keys for span in packing.spans)
     q, k, v, d_out = (
         torch.randn(rows, heads, size, generator=generator).to(packing.table.device, dtype)
         for rows in (queries, keys, keys, queries)
@@ -33,7 +43,8 @@ def largest_error(backend: Backend, packing: Packing, heads: int, size: int, dty
     factors: Tensor | float = 1.0
     if rate:
         kept = dropout_kept(q, packing, rate, seed, backend)
-        # The reference borrows the backend's mask, so the mask must be judged apart: to six standard deviations.
+        # The reference borrows the backend's mask, and so would agree with a wrong one. The share that the mask keeps
+        # is therefore checked here, to six standard deviations.
         visible = kept[:, dense_mask(packing).to(kept.device)].double()
         if abs(visible.mean().item() - (1 - rate)) > 3 / visible.numel() ** 0.5:
             return torch.inf
@@ -48,7 +59,7 @@ def largest_error(backend: Backend, packing: Packing, heads: int, size: int, dty
 
 
 def fused_fault(device: torch.device, heads: int, size: int, dtype: torch.dtype, rate: float) -> str | None:
-    """Why the kernels must not be used with these settings, or None if they work."""
+    """Tries the Triton kernels with a run's settings. Returns None if they work, and otherwise why not."""
     packing = Packing.of(lengths=[1, 70, 33, 64], prefixes=[0, 40, 33, 0], queries=[1, 70, 5, 64]).to(device)
     # Validation runs without dropout, which is another kernel.
     return fault(lambda: max(largest_error("fused", packing, heads, size, dtype, each) for each in {0.0, rate}), dtype)

@@ -1,4 +1,7 @@
-"""A sample at a time: no padding, and each sample's scores stay in the CPU's cache."""
+"""Attention on a CPU, a sample at a time. Nothing is padded, and each sample's scores stay in the CPU's cache.
+
+A sample's scores and weights are [heads, queries, keys]. The weights are kept for the backward pass.
+"""
 
 from typing import Any
 
@@ -15,20 +18,30 @@ def _by_sample(x: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
+    """The inverse of `_by_sample`: the samples end to end again, as [rows, heads, size]."""
     return torch.cat([part.transpose(0, 1) for part in parts])
 
 
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
-        ctx.queries = queries = [span.queries for span in packing.spans]
-        ctx.keys = keys = [span.keys for span in packing.spans]
-        ctx.scale, ctx.gain = q.size(2) ** -0.5, 1 / (1 - rate)
+        ctx.queries = [span.queries for span in packing.spans]
+        ctx.keys = [span.keys for span in packing.spans]
+        ctx.scale = q.size(2) ** -0.5
+        ctx.gain = 1 / (1 - rate)  # makes up for the weights that dropout removes
         sizes = [q.size(1) * span.queries * span.keys for span in packing.spans]
         masks = keep_mask([sum(sizes)], rate, seed, q).split(sizes) if rate else None
 
-        weights, kept, outputs = [], [], []
-        samples = zip(_by_sample(q, queries), _by_sample(k, keys), _by_sample(v, keys), packing.cpu_biases, strict=True)
+        samples = zip(
+            _by_sample(q, ctx.queries),
+            _by_sample(k, ctx.keys),
+            _by_sample(v, ctx.keys),
+            packing.cpu_biases,
+            strict=True,
+        )
+        weights = []  # each sample's, before dropout
+        kept = []  # and after
+        outputs = []
         for i, (query, key, value, bias) in enumerate(samples):
             weight = torch.baddbmm(bias.to(q.dtype), query, key.mT, alpha=ctx.scale).softmax(-1)
             weights.append(weight)
@@ -46,11 +59,13 @@ class _CpuAttention(torch.autograd.Function):
             _by_sample(q, ctx.queries),
             _by_sample(k, ctx.keys),
             _by_sample(v, ctx.keys),
-            saved[:count],
-            saved[count:],
+            saved[:count],  # the weights before dropout
+            saved[count:],  # and after
             strict=True,
         )
-        dq, dk, dv = [], [], []
+        dq = []
+        dk = []
+        dv = []
         for d_out, query, key, value, weight, kept in samples:
             dv.append(torch.bmm(kept.mT, d_out))
             # Softmax's gradient. `kept` is weight x mask, so the mask itself is not needed again.
@@ -62,4 +77,5 @@ class _CpuAttention(torch.autograd.Function):
 
 
 def cpu_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
+    """`attention`, for tensors on the CPU."""
     return _CpuAttention.apply(q, k, v, packing, rate, seed)

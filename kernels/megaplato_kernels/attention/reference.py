@@ -1,4 +1,4 @@
-"""Attention under one dense mask: slow, plain, and the measure of the other paths."""
+"""Attention under one dense mask. It is slow and plain, and the backends are compared with it."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ def dense_mask(packing: Packing) -> Tensor:
 
 
 def reference_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, factors: Tensor | float = 1.0) -> Tensor:
-    """`factors`, [heads, queries, keys], multiply the attention weights as dropout would."""
+    """`attention`, with `factors`, [heads, queries, keys], multiplying the weights in place of dropout."""
     scores = torch.einsum("qhd,khd->hqk", q, k) * q.size(-1) ** -0.5
     weights = scores.masked_fill(~dense_mask(packing).to(q.device), -torch.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights * factors, v)

@@ -1,8 +1,11 @@
 """Flash attention for packed samples under the prefix mask.
 
-Tensors are contiguous [rows, heads, size]. A program works on one tile of one head of one sample and owns what it
-writes, so there are no atomics and results repeat exactly. `tl.arange` takes powers of two only, so a head is handled
-as WIDE + NARROW columns: 96 is 64 + 32, and for the other sizes NARROW is 0.
+q, k, v, out and their gradients are contiguous [rows, heads, size]. `log_sums` and `deltas` are [queries, heads], in
+float32, and `table` is the packing's. The grid is (samples, tiles, heads): a program works on one tile of one head of
+one sample. It owns what it writes, so there are no atomics and results repeat exactly.
+
+`tl.arange` takes powers of two only, so a head is handled as WIDE + NARROW columns: 96 is 64 + 32, and for the other
+sizes NARROW is 0. Scores are multiplied by log2(e), so that the softmax can use the faster `exp2`.
 """
 
 import triton
@@ -11,6 +14,7 @@ import triton.language as tl
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
+# The five fields of the Span of this program's sample.
 @triton.jit
 def _span(table):
     entry = table + tl.program_id(0) * 5
@@ -23,6 +27,7 @@ def _origin(start, HEADS: tl.constexpr):
     return start.to(tl.int64) * HEADS + tl.program_id(2)
 
 
+# The wide and narrow parts of one head of `rows`. Rows from `count` on lie outside the sample, and load as zeros.
 @triton.jit
 def _load(base, rows, count, HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
     at = base + rows[:, None] * (HEADS * (WIDE + NARROW))
@@ -34,6 +39,7 @@ def _load(base, rows, count, HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl
     return wide, narrow
 
 
+# The inverse of `_load`. Rows from `count` on are not written.
 @triton.jit
 def _store(base, rows, count, wide, narrow, HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
     at = base + rows[:, None] * (HEADS * (WIDE + NARROW))
@@ -43,6 +49,7 @@ def _store(base, rows, count, wide, narrow, HEADS: tl.constexpr, WIDE: tl.conste
         tl.store(at + WIDE + tl.arange(0, NARROW)[None, :], narrow.to(base.dtype.element_ty), mask=real)
 
 
+# Accumulators for the wide and narrow parts of a tile.
 @triton.jit
 def _zeros(ROWS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
     return tl.zeros([ROWS, WIDE], tl.float32), tl.zeros([ROWS, NARROW if NARROW > 0 else 1], tl.float32)
@@ -57,6 +64,7 @@ def _products(a_wide, a_narrow, b_wide, b_narrow, NARROW: tl.constexpr):
     return result
 
 
+# Adds weights @ tile to the accumulators, for both parts of the tile.
 @triton.jit
 def _accumulate(sum_wide, sum_narrow, weights, wide, narrow, NARROW: tl.constexpr):
     weights = weights.to(wide.dtype)
@@ -66,6 +74,7 @@ def _accumulate(sum_wide, sum_narrow, weights, wide, narrow, NARROW: tl.constexp
     return sum_wide, sum_narrow
 
 
+# The prefix mask: how many of the sample's first keys each of its query `rows` sees.
 @triton.jit
 def _keys_seen(rows, queries, keys, prefix):
     return tl.minimum(keys, tl.maximum(prefix, rows + keys - queries + 1))
@@ -106,6 +115,8 @@ def forward(
 
     q_wide, q_narrow = _load(q + query_at, rows, queries, HEADS, WIDE, NARROW)
     out_wide, out_narrow = _zeros(QUERY_TILE, WIDE, NARROW)
+    # The online softmax: `peak` is each row's largest score so far, and `total` its sum of exp2(score - peak). When a
+    # tile of keys raises the peak, `shrink` rescales all that has been summed before.
     peak = tl.full([QUERY_TILE], float("-inf"), tl.float32)
     total = tl.zeros([QUERY_TILE], tl.float32)
     for first_key in range(0, _keys_seen(first_row + QUERY_TILE - 1, queries, keys, prefix), KEY_TILE):
@@ -150,6 +161,7 @@ def backward_queries(
     q_wide, q_narrow = _load(q + query_at, rows, queries, HEADS, WIDE, NARROW)
     do_wide, do_narrow = _load(d_out + query_at, rows, queries, HEADS, WIDE, NARROW)
     out_wide, out_narrow = _load(out + query_at, rows, queries, HEADS, WIDE, NARROW)
+    # The softmax's gradient is weights x (d_weights - delta), where delta = sum(weights x d_weights) = out . d_out.
     delta = tl.sum(out_wide.to(tl.float32) * do_wide.to(tl.float32), 1)
     if NARROW > 0:
         delta += tl.sum(out_narrow.to(tl.float32) * do_narrow.to(tl.float32), 1)
@@ -195,6 +207,7 @@ def backward_keys(
     gain = 1.0 / (1.0 - rate)
     dk_wide, dk_narrow = _zeros(KEY_TILE, WIDE, NARROW)
     dv_wide, dv_narrow = _zeros(KEY_TILE, WIDE, NARROW)
+    # The first query that sees any key of this tile. Every query sees a key of the prefix.
     first_viewer = tl.where(first_key < prefix, 0, tl.maximum(first_key - (keys - queries), 0))
     for first_row in range(first_viewer, queries, QUERY_TILE):
         rows = first_row + tl.arange(0, QUERY_TILE)

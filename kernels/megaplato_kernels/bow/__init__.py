@@ -1,4 +1,18 @@
-"""The bag-of-words loss from one row of logits a sample: size of bag x log-sum-exp - the bag's sum."""
+"""The bag-of-words (BOW) loss, which has a latent model predict every token of a reply, in no order.
+
+Each sample has one row of logits, so `logits` is [samples, vocabulary], and one bag: the ids of its reply. Its loss is
+the sum of the cross-entropies of the bag's ids, all under that one row. The plain way copies the row for each id, into
+a tensor of [ids in all the bags, vocabulary]. But the sum is just
+
+    size of the bag x logsumexp(row) - the sum of the row's logits at the bag's ids
+
+so `bag_terms` returns the log-sum-exp and that sum, each [samples], and the caller combines them.
+
+    bags.py            the bags, end to end
+    pytorch.py         the terms in PyTorch, for any device
+    fused.py           the terms on a GPU, by triton_kernels.py
+    check.py           the plain way, and the comparison of a backend with it
+"""
 
 from torch import Tensor
 
@@ -8,10 +22,11 @@ from .pytorch import pytorch_bag_terms
 
 
 def bag_terms(logits: Tensor, bags: Bags, first_id: int = 0, backend: Backend | None = None) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp and the sum of its bag's logits, in float32.
+    """Each row's log-sum-exp, and the sum of its logits at its bag's ids. Both are [samples], in float32.
 
-    The columns are the ids from `first_id` on, and other ids add nothing. So the terms of the parts of a split
-    vocabulary combine into the whole's.
+    `logits` is [samples, columns], and may be one rank's part of the vocabulary: column c is the id `first_id` + c.
+    Ids outside that part add nothing, so the terms of the parts can be combined into those of the whole.
+    The backend is by default the device's fastest. All but "fused" are the same PyTorch code.
     """
     if len(bags) and (backend or fastest_backend(logits)) == "fused":
         from .fused import fused_bag_terms  # Triton is absent from CPU installs

@@ -1,3 +1,5 @@
+"""The targets of the bag-of-words loss."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -9,17 +11,23 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Bags:
-    """A bag of token ids for each row of logits, end to end. An id may repeat."""
+    """A bag of token ids for each row of logits, end to end. An id may repeat, and a bag may be empty.
 
-    ids: Tensor
-    rows: Tensor  # the row of each id
-    offsets: Tensor  # where each row's ids start, and where the last row's end
+    The bags [7, 7], [] and [4] have the ids [7, 7, 4], the rows [0, 0, 2] and the offsets [0, 2, 2, 3].
+    """
+
+    ids: Tensor  # [ids in all the bags]
+    rows: Tensor  # [ids in all the bags]: the row that each id belongs to
+    offsets: Tensor  # [bags + 1]: where each bag starts in `ids`, and where the last one ends
 
     @classmethod
     def of(cls, bags: Sequence[Sequence[int]]) -> Self:
+        """From a sequence of ids for each row. The tensors are int64, on the CPU."""
         sizes = [len(bag) for bag in bags]
-        columns = [id_ for bag in bags for id_ in bag], np.repeat(range(len(bags)), sizes), np.cumsum([0, *sizes])
-        return cls(*(torch.from_numpy(np.array(column, np.int64)) for column in columns))
+        ids = [id_ for bag in bags for id_ in bag]
+        rows = np.repeat(range(len(bags)), sizes)
+        offsets = np.cumsum([0, *sizes])
+        return cls(*(torch.from_numpy(np.array(values, np.int64)) for values in (ids, rows, offsets)))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -17,19 +17,26 @@ def reference_losses(logits: Tensor, bags: Bags) -> Tensor:
 
 def largest_error(backend: Backend, bags: Bags, vocab_size: int, dtype: torch.dtype, parts: int) -> float:
     """The worst error of the losses and their gradient on random logits, with the vocabulary split in `parts`."""
-    generator, device = torch.Generator().manual_seed(0), bags.ids.device
+    generator = torch.Generator().manual_seed(0)
+    device = bags.ids.device
     logits = (4 * torch.randn(len(bags), vocab_size, generator=generator)).to(device, dtype).requires_grad_()
     d_losses = torch.rand(len(bags), generator=generator).to(device)
-    exact, width = logits.detach().double().requires_grad_(), -(-vocab_size // parts)
+
+    # The reference, in float64.
+    exact = logits.detach().double().requires_grad_()
     expected = reference_losses(exact, bags)
-    terms = [bag_terms(logits[:, at : at + width], bags, at, backend) for at in range(0, vocab_size, width)]
-    log_sums, sums = map(torch.stack, zip(*terms, strict=True))
-    losses = bags.offsets.diff() * log_sums.logsumexp(0) - sums.sum(0)
     wanted = [expected, *torch.autograd.grad(expected, exact, d_losses.double())]
-    return worst_difference([losses, *torch.autograd.grad(losses, logits, d_losses)], wanted)
+
+    # The backend, on one part of the vocabulary at a time, as the ranks of a tensor group run it.
+    width = -(-vocab_size // parts)
+    terms = [bag_terms(logits[:, first : first + width], bags, first, backend) for first in range(0, vocab_size, width)]
+    log_sums, sums = map(torch.stack, zip(*terms, strict=True))  # each [parts, samples]
+    losses = bags.offsets.diff() * log_sums.logsumexp(0) - sums.sum(0)
+    got = [losses, *torch.autograd.grad(losses, logits, d_losses)]
+    return worst_difference(got, wanted)
 
 
 def fused_fault(device: torch.device, vocab_size: int, dtype: torch.dtype, parts: int) -> str | None:
-    """Why the kernels must not be used with these settings, or None if they work."""
+    """Tries the Triton kernels with a run's settings. Returns None if they work, and otherwise why not."""
     bags = Bags.of([[0], [5, 5, vocab_size - 1], [], [7 * i % vocab_size for i in range(70)]]).to(device)
     return fault(lambda: largest_error("fused", bags, vocab_size, dtype, parts), dtype)

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels, as an autograd function."""
+"""The bag-of-words terms on a GPU: an autograd function that launches the Triton kernels."""
 
 from typing import Any
 
@@ -9,26 +9,33 @@ from torch import Tensor
 from . import triton_kernels
 from .bags import Bags
 
-TILE, BAG_TILE = 1024, 32
+TILE = 1024  # the logits that a program handles at a time
+BAG_TILE = 32  # the ids of a bag that it handles at a time
 
 
 class _FusedBagTerms(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, bags: Bags, first_id: int) -> tuple[Tensor, Tensor]:
-        log_sums, sums = (logits.new_empty(len(bags), dtype=torch.float32) for _ in range(2))
-        ctx.bags, ctx.sizes = bags, (logits.stride(0), logits.size(1), first_id)
-        triton_kernels.forward[len(bags),](logits, bags.ids, bags.offsets, log_sums, sums, *ctx.sizes, TILE, BAG_TILE)
+        log_sums = logits.new_empty(len(bags), dtype=torch.float32)
+        sums = logits.new_empty(len(bags), dtype=torch.float32)
+        ctx.bags = bags
+        ctx.scalars = logits.stride(0), logits.size(1), first_id  # the kernels' stride, width and first_id
+        grid = (len(bags),)
+        triton_kernels.forward[grid](logits, bags.ids, bags.offsets, log_sums, sums, *ctx.scalars, TILE, BAG_TILE)
         ctx.save_for_backward(logits, log_sums)
         return log_sums, sums
 
     @staticmethod
     def backward(ctx: Any, d_log_sums: Tensor, d_sums: Tensor) -> tuple[Tensor, None, None]:
-        (logits, log_sums), bags = ctx.saved_tensors, ctx.bags
+        logits, log_sums = ctx.saved_tensors
+        bags = ctx.bags
         d_logits = logits.new_empty(logits.shape)
         tensors = logits, bags.ids, bags.offsets, log_sums, d_log_sums.contiguous(), d_sums.contiguous(), d_logits
-        triton_kernels.backward[len(bags), triton.cdiv(logits.size(1), TILE)](*tensors, *ctx.sizes, TILE)
+        grid = (len(bags), triton.cdiv(logits.size(1), TILE))
+        triton_kernels.backward[grid](*tensors, *ctx.scalars, TILE)
         return d_logits, None, None
 
 
 def fused_bag_terms(logits: Tensor, bags: Bags, first_id: int) -> tuple[Tensor, Tensor]:
+    """`bag_terms`, by Triton. The rows of `logits` may lie apart, so a slice of its columns is not copied."""
     return _FusedBagTerms.apply(logits if logits.stride(1) == 1 else logits.contiguous(), bags, first_id)

@@ -1,4 +1,9 @@
-"""The bag-of-words terms and their gradient. Each program owns what it writes, so there are no atomics."""
+"""The bag-of-words terms and their gradient. Each program owns what it writes, so there are no atomics.
+
+`logits` is [samples, width], with its rows `stride` elements apart, and its column c is the id `first_id` + c.
+`d_logits` has the same shape, and is contiguous. `ids` and `offsets` are those of `Bags`. `log_sums`, `sums` and their
+gradients are [samples], in float32.
+"""
 
 import triton
 import triton.language as tl
@@ -9,6 +14,7 @@ def forward(logits, ids, offsets, log_sums, sums, stride, width, first_id, TILE:
     """A program for each row, which it reads once."""
     row = tl.program_id(0)
     at = logits + row.to(tl.int64) * stride
+    # The log-sum-exp, online: `total` sums exp(logit - peak), and is rescaled whenever the running maximum rises.
     peak = tl.load(at).to(tl.float32)
     total = tl.zeros([TILE], tl.float32)
     for first in range(0, width, TILE):
@@ -19,6 +25,7 @@ def forward(logits, ids, offsets, log_sums, sums, stride, width, first_id, TILE:
         peak = new_peak
     tl.store(log_sums + row, peak + tl.log(tl.sum(total, 0)))
 
+    # The sum of the logits at the bag's ids, leaving out the ids that have no column here.
     end = tl.load(offsets + row + 1)
     picked = tl.zeros([BAG_TILE], tl.float32)
     for start in range(tl.load(offsets + row), end, BAG_TILE):
@@ -33,6 +40,7 @@ def backward(logits, ids, offsets, log_sums, d_log_sums, d_sums, d_logits, strid
     """A program for each tile of each row: d_log_sum x softmax + d_sum x how often each id is in the bag."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    # How often each of this tile's ids is in the bag.
     counts = tl.zeros([TILE], tl.float32)
     for place in range(tl.load(offsets + row), tl.load(offsets + row + 1)):
         counts += (columns == (tl.load(ids + place) - first_id).to(tl.int32)).to(tl.float32)
