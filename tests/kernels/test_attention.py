@@ -1,22 +1,16 @@
 """Every backend against the dense reference. The kernels run on a GPU if there is one, else in Triton's interpreter."""
 
-import importlib.util
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kernel_devices import CPU, DEVICE, DTYPES, needs_triton
 
 from megaplato_kernels.attention import attention, check
 from megaplato_kernels.attention.check import dropout_kept, fused_fault, largest_error
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.reference import dense_mask
 from megaplato_kernels.backends import TOLERANCES
-
-GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if GPU else "cpu")
-# The interpreter computes bfloat16 wrongly.
-DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * GPU
 
 # (length, prefix): one token, both sides of the tile edges, causal, full, and prefixes on and off an edge.
 LENGTHS, PREFIXES = zip((1, 0), (1, 1), (63, 0), (64, 64), (65, 64), (32, 31), (33, 1), (129, 70), strict=True)
@@ -25,12 +19,11 @@ PACKINGS = {
     "last rows": Packing.of(LENGTHS, PREFIXES, queries=[1, 0, 40, 3, 1, 2, 32, 65]),
 }
 
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 BACKENDS = [pytest.param("fused", marks=needs_triton), "batched", "cpu"]
 
 
 def device_of(backend):
-    return torch.device("cpu") if backend == "cpu" else DEVICE
+    return CPU if backend == "cpu" else DEVICE
 
 
 def test_the_mask():
@@ -86,7 +79,7 @@ def test_dropout_has_its_rate_and_is_independent_everywhere(backend):
 
 
 def test_an_empty_batch_still_gives_every_gradient():
-    q, k, v = (torch.zeros(0, 2, 32, device=DEVICE, requires_grad=True) for _ in range(3))
+    q, k, v = (torch.zeros(0, 2, 32, dtype=torch.float32, device=DEVICE, requires_grad=True) for _ in range(3))
     attention(q, k, v, Packing.of([], []).to(DEVICE)).sum().backward()
     assert all(x.grad is not None for x in (q, k, v))
 

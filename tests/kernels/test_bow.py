@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_attention import DEVICE, DTYPES, needs_triton
+from kernel_devices import DEVICE, DTYPES, needs_triton
 
 from megaplato_kernels.backends import TOLERANCES
 from megaplato_kernels.bow import bag_terms, check
@@ -27,7 +27,7 @@ def test_the_pytorch_path_matches_the_reference(bags, parts):
 
 
 def test_no_rows_still_give_a_gradient():
-    logits = torch.zeros(0, 9, device=DEVICE, requires_grad=True)
+    logits = torch.zeros(0, 9, dtype=torch.float32, device=DEVICE, requires_grad=True)
     sum(bag_terms(logits, Bags.of([]).to(DEVICE))).sum().backward()
     assert logits.grad.shape == (0, 9)
 

@@ -1,5 +1,8 @@
+"""The oneDNN path against torch's own. It is for the CPU and float32 alone, so these tests are, even beside a GPU."""
+
 import pytest
 import torch
+from kernel_devices import CPU
 from torch.nn import functional as F
 
 from jobs import assert_close
@@ -8,14 +11,22 @@ from megaplato_kernels import linear
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
 
+def random(*shape):
+    return torch.randn(shape, dtype=torch.float32, device=CPU)
+
+
 @pytest.mark.parametrize("has_bias", [True, False])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 7, 5), (300, 16, 101), (33, 64, 1), (5, 1, 9)])
 def test_onednn_equals_torch(rows, inputs, outputs, has_bias):
     torch.manual_seed(0)
-    x, weight = torch.randn(rows, inputs + 1)[:, 1:].requires_grad_(), torch.randn(outputs, inputs, requires_grad=True)
-    bias, grad = torch.randn(outputs, requires_grad=True) if has_bias else None, torch.randn(rows, outputs + 1)[:, 1:]
+    # Slices, so that neither x nor the gradient is contiguous.
+    x = random(rows, inputs + 1)[:, 1:].requires_grad_()
+    operands = [x, random(outputs, inputs).requires_grad_()]
+    bias = random(outputs).requires_grad_() if has_bias else None
+    grad = random(rows, outputs + 1)[:, 1:]
+    leaves = [*operands, bias] if has_bias else operands
     ours, theirs = (
-        [out := function(x, weight, bias), *torch.autograd.grad(out, [x, weight, bias][: 2 + has_bias], grad)]
+        [out := function(*operands, bias), *torch.autograd.grad(out, leaves, grad)]
         for function in (linear.OneDnnLinear.apply, F.linear)
     )
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
@@ -25,7 +36,9 @@ def test_amd_without_avx512_takes_onednn_in_inference_alone(monkeypatch):
     monkeypatch.setattr(linear, "is_amd", lambda: True)
     monkeypatch.setattr(linear, "has_avx512", lambda: False)
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(20, 512), torch.randn(513, 512), torch.randn(513)
+    x = random(20, 512)
+    weight = random(513, 512)
+    bias = random(513)
     assert not linear.takes_onednn(x, weight)
     with torch.no_grad():  # validation is part of a run, and rounds as its steps do
         assert not linear.takes_onednn(x, weight)
@@ -42,6 +55,7 @@ def with_onednn_for_every_product(monkeypatch, rank):
 
 @pytest.mark.parametrize(("ranks", "tp"), [(1, 1), (4, 2)])
 def test_a_run_through_onednn_equals_one_through_torch(new_run, single, ranks, tp):
-    run = new_run().train(f"parallel.tp={tp}", ranks=ranks, patch=with_onednn_for_every_product)
+    """Both runs are on the CPU: conftest.py sets DS_ACCELERATOR=cpu."""
+    run = new_run().train(f"parallel.tp={tp}", "train.precision=fp32", ranks=ranks, patch=with_onednn_for_every_product)
     assert_close(run, single)
     assert run.metrics() != single.metrics(), "its rounding must show that it was used"

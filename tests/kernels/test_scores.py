@@ -1,6 +1,9 @@
+"""The product by slabs against torch's own. It is for the CPU and float32 alone, so this test is, even beside a GPU."""
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kernel_devices import CPU
 
 from megaplato_kernels.scores import SlabLinear
 
@@ -9,9 +12,12 @@ from megaplato_kernels.scores import SlabLinear
 def test_slabs_equal_a_plain_linear_layer(rows, vocab_size, has_bias):
     generator = torch.Generator().manual_seed(0)
     shapes = (rows, 6), (vocab_size, 6), (vocab_size,), (rows, vocab_size)
-    x, table, bias, grad = (torch.randn(shape, generator=generator, requires_grad=True) for shape in shapes)
+    x, table, bias, grad = (
+        torch.randn(shape, generator=generator, dtype=torch.float32, device=CPU, requires_grad=True) for shape in shapes
+    )
+    leaves = [x, table, bias] if has_bias else [x, table]
     results = []
     for linear in SlabLinear.apply, torch.nn.functional.linear:
         scores = linear(x, table, bias if has_bias else None)
-        results.append([scores, *torch.autograd.grad(scores, [x, table] + [bias] * has_bias, grad)])
+        results.append([scores, *torch.autograd.grad(scores, leaves, grad)])
     torch.testing.assert_close(*results)
