@@ -73,13 +73,13 @@ class Spool:
 
 
 class Database:
-    """The view `staged` holds the spooled messages. Users' text enters SQL only as a parameter."""
+    """The view `spooled` holds the spooled messages. Users' text enters SQL only as a parameter."""
 
     def __init__(self, connection: duckdb.DuckDBPyConnection, spools: Sequence[Path]) -> None:
         self._connection, self._spools = connection, spools
         connection.execute(_MACROS)
         paths = [glob.escape(str(path.resolve())) for path in spools]
-        connection.read_parquet(paths, hive_partitioning=False).create_view("staged")
+        connection.read_parquet(paths, hive_partitioning=False).create_view("spooled")
 
     def run(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
         return self._connection.execute(sql, parameters).fetchall()
@@ -91,26 +91,26 @@ class Database:
         self.run(f"CREATE OR REPLACE TABLE {table} AS {query}", *parameters)
 
     def source_of(self, row: int) -> str:
-        return self.value("SELECT source FROM staged WHERE row = ?", row)
+        return self.value("SELECT source FROM spooled WHERE row = ?", row)
 
     def messages(self, query: str) -> Iterator[tuple[int, Message]]:
-        """The rows of a query that has `staged`'s columns."""
+        """The rows of a query that has `spooled`'s columns."""
         with self._connection.sql(query).to_arrow_reader(_BATCH_ROWS) as batches:
             for batch in batches:
                 for values in batch.to_pylist():
                     yield values.pop("row"), Message(**values | {"knowledge": tuple(values["knowledge"])})
 
     def beside_texts(self, table: str, columns: list[str]) -> Iterator[tuple[dict[str, np.ndarray], pa.RecordBatch]]:
-        """Batches of a table that is sorted by row, each with those rows' staged `columns`. No text is ever sorted."""
+        """Batches of a table that is sorted by row, each with those rows' spooled `columns`. No text is ever sorted."""
         for path in self._spools:
             with parquet.ParquetFile(path) as spool:
                 for group in range(spool.num_row_groups):
-                    staged = spool.read_row_group(group, ["row", *columns])
-                    rows = staged["row"].to_numpy()
+                    spooled = spool.read_row_group(group, ["row", *columns])
+                    rows = spooled["row"].to_numpy()
                     query = f"SELECT * FROM {table} WHERE row BETWEEN {rows[0]} AND {rows[-1]} ORDER BY row"
                     found: Any = self._connection.execute(query).fetchnumpy()
                     if len(found["row"]):
-                        yield found, staged.take(np.searchsorted(rows, found["row"]))
+                        yield found, spooled.take(np.searchsorted(rows, found["row"]))
 
 
 @contextmanager

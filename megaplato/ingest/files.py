@@ -11,7 +11,7 @@ from megaplato.ingest.database import FILE_SHIFT, Spool
 from megaplato.ingest.formats.detection import read_file
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
-from megaplato.ingest.ordering import settled
+from megaplato.ingest.ordering import ordered
 from megaplato.ingest.paths import find_files
 from megaplato.text.message import Message
 
@@ -50,7 +50,7 @@ class Files:
                     else:
                         yield message
             if spools := loose.close():
-                yield from settled(spools, Path(scratch), self.reading, notes)
+                yield from ordered(spools, Path(scratch), self.reading, notes)
         notes.warn()
         if not count:
             raise UserError("The files hold no messages.")

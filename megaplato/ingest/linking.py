@@ -1,4 +1,4 @@
-"""Links the staged messages into trees.
+"""Links the spooled messages into trees.
 
 `link` leaves two tables. `messages` has the row of each message that stays, its parent's row, and digests of what later
 steps compare. `remarks` has a row for each message that was left out or linked otherwise than it said.
@@ -15,7 +15,7 @@ SELECT row, split, target, is_blank(text) AS is_blank, strlen(text) AS size, par
     hash(parent, speaker, text, knowledge, target, role) AS content, digest(text) AS text_digest,
     digest(coalesce(nullif(regexp_replace(lower(text), '[^\pL\pN]+', '', 'g'), ''), text)) AS wording,
     coalesce(digest(speaker) >> 33, -1)::INTEGER AS speaker, coalesce(role, -1) AS role
-FROM (SELECT *, concat(split, chr(0), thread, chr(0)) AS scope FROM staged)
+FROM (SELECT *, concat(split, chr(0), thread, chr(0)) AS scope FROM spooled)
 """
 _REPEATS = """
 SELECT row, thread, first, content <> first_content AS differs FROM keyed JOIN (
@@ -65,7 +65,7 @@ def link(db: Database, skip_malformed: bool) -> None:
 
 def _refuse_shared_ids(db: Database) -> None:
     for row, first in db.run("SELECT row, first FROM repeats WHERE differs ORDER BY row LIMIT 1"):
-        ((thread, id_, source),) = db.run("SELECT thread, id, source FROM staged WHERE row = ?", row)
+        ((thread, id_, source),) = db.run("SELECT thread, id, source FROM spooled WHERE row = ?", row)
         raise UserError(
             f"{source}: {f'thread {thread}' if thread else 'the table'} already has another message with the id "
             f"{id_} ({db.source_of(first)}). Ids must be unique in a thread, across all files. If the column names "

@@ -11,25 +11,25 @@ from megaplato.ingest.options import Reading
 from megaplato.text.message import UNTIMED, Message
 
 _IN_ORDER = f"""
-FROM staged WHERE "order" IS NOT NULL
+FROM spooled WHERE "order" IS NOT NULL
 ORDER BY min(row) OVER (PARTITION BY split, thread), "order", if(isinf("order"), row >> {FILE_SHIFT}, 0), turn, row
 """
 # A repeat goes where its first went.
 _WITH_THREADS = """
-SELECT own.* REPLACE (root.id AS thread) FROM spooled AS own
+SELECT own.* REPLACE (root.id AS thread) FROM everything AS own
 LEFT JOIN repeats USING (row) JOIN tops ON tops.row = coalesce(repeats.first, own.row)
-JOIN spooled AS root ON root.row = tops.top
+JOIN everything AS root ON root.row = tops.top
 ORDER BY own.row
 """
 
 
-def settled(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Notes) -> Iterator[Message]:
-    with database(scratch / "settling.duckdb", spools) as db:
+def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Notes) -> Iterator[Message]:
+    with database(scratch / "ordering.duckdb", spools) as db:
         # Files that number their conversations alike need not continue each other. With times, they do.
         for _, thread in groupby(db.messages(_IN_ORDER), key=lambda found: _conversation(*found)):
             messages = _without_repeats(thread, notes)
             yield from _chained(_merged(messages, notes) if reading.merge_turns else messages)
-        if db.value('SELECT bool_or("order" IS NULL) FROM staged'):
+        if db.value('SELECT bool_or("order" IS NULL) FROM spooled'):
             yield from _in_threads(db, reading)
 
 
@@ -84,8 +84,8 @@ def _chained(messages: Iterable[Message]) -> Iterator[Message]:
 def _in_threads(db: Database, reading: Reading) -> Iterator[Message]:
     """A thread is named after its root."""
     # Links through empty messages count here, so that `prepare` can tell what became of their replies.
-    db.run("ALTER VIEW staged RENAME TO spooled")
-    db.run("""CREATE VIEW staged AS SELECT * REPLACE (text || '.' AS text) FROM spooled WHERE "order" IS NULL""")
+    db.run("ALTER VIEW spooled RENAME TO everything")
+    db.run("""CREATE VIEW spooled AS SELECT * REPLACE (text || '.' AS text) FROM everything WHERE "order" IS NULL""")
     link(db, reading.skip_malformed)
     climb(db, "SELECT row, parent FROM messages")
     return (message for _, message in db.messages(_WITH_THREADS))

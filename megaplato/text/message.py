@@ -12,7 +12,7 @@ UNTIMED = -math.inf
 
 @dataclass(slots=True)
 class Message:
-    """A reader may leave `thread` empty, or give an `order` in place of a parent. `settling` fills those in."""
+    """A reader may leave `thread` empty, or give an `order` in place of a parent. `ordering` fills those in."""
 
     thread: str
     id: str

@@ -20,8 +20,7 @@ from megaplato.data.corpus import Corpus
 from megaplato.errors import UserError
 from megaplato.ingest.files import Files
 from megaplato.ingest.options import Reading
-from megaplato.ingest.preparing import spooling as staging
-from megaplato.ingest.preparing import vocabulary
+from megaplato.ingest.preparing import spooling, vocabulary
 from megaplato.ingest.preparing.prepare import Recipe, prepare
 from megaplato.ingest.preparing.rules import Rules
 from megaplato.ingest.preparing.splits import Part
@@ -170,8 +169,8 @@ def test_workers_give_the_same_corpus_and_their_errors(tmp_path, monkeypatch):
     messages = forum(40)
     files = [write(tmp_path / str(n), messages[n::3]) for n in range(3)]
     prepare({"train": Files(files)}, tmp_path / "alone", TOKENIZER)
-    monkeypatch.setattr(staging, "BYTES_FOR_WORKERS", 8)
-    monkeypatch.setattr(staging, "cores", lambda: 2)
+    monkeypatch.setattr(spooling, "BYTES_FOR_WORKERS", 8)
+    monkeypatch.setattr(spooling, "cores", lambda: 2)
     prepare({"train": Files(files)}, tmp_path / "together", TOKENIZER)
     assert Corpus(tmp_path / "alone").fingerprint == Corpus(tmp_path / "together").fingerprint
     files[1].write_text(files[1].read_text() + "{\n")

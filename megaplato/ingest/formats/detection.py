@@ -11,7 +11,19 @@ from megaplato.errors import UserError
 from megaplato.ingest.containers.delimited import Header, fits_rows, headers, table_records
 from megaplato.ingest.containers.file import OPENING, InputFile, Record, UnknownFormatError
 from megaplato.ingest.containers.json_records import is_json, json_records
-from megaplato.ingest.formats import chats, eou, forums, knover, lccc, personas
+from megaplato.ingest.containers.parquet import parquet_records
+from megaplato.ingest.formats import (
+    chats,
+    convokit,
+    eou,
+    knover_numerical,
+    lccc,
+    oasst,
+    pairs,
+    parlai,
+    personachat,
+    pushshift,
+)
 from megaplato.ingest.formats.columns import fields_of, recognised
 from megaplato.ingest.formats.dialogues import threads_of_dialogues
 from megaplato.ingest.formats.native import NATIVE_KEYS, read_native
@@ -22,17 +34,17 @@ from megaplato.text.message import Message
 log = logging.getLogger(__name__)
 
 _TREES = {
-    "pushshift": (forums.is_pushshift, forums.pushshift),
-    "convokit": (forums.is_convokit, forums.convokit),
-    "oasst": (forums.is_oasst, forums.oasst),
+    "pushshift": (pushshift.is_pushshift, pushshift.pushshift),
+    "convokit": (convokit.is_convokit, convokit.convokit),
+    "oasst": (oasst.is_oasst, oasst.oasst),
 }
 _CHATS = ("openai", "sharegpt", "kdconv", "molweni", "lccc")
 _TABLES = ("table", "knover", "knover-tokenized")
 _TEXTS = {
-    "knover-numerical": knover.read_numerical,
-    "personachat": personas.read_parlai,
-    "pairs": eou.read_pairs,
-    "lccc": eou.read_pairs,
+    "knover-numerical": knover_numerical.read_numerical,
+    "personachat": parlai.read_parlai,
+    "pairs": pairs.read_pairs,
+    "lccc": pairs.read_pairs,
     "eou": eou.read_eou_dialogues,
 }
 
@@ -41,9 +53,9 @@ def read_file(file: InputFile) -> Iterator[Message]:
     speakers = file.reading.target_speaker and re.compile(file.reading.target_speaker, re.IGNORECASE)
     with file.opened():
         for message in _messages(file):
-            if message.text in forums.DELETED:
+            if message.text in pushshift.DELETED:
                 message.text = ""
-            if message.speaker in forums.DELETED:  # they are not one person
+            if message.speaker in pushshift.DELETED:  # they are not one person
                 message.speaker = f"{message.speaker} {message.id}"
             if speakers and not speakers.search(message.speaker or ""):
                 message.target = False
@@ -54,7 +66,7 @@ def read_file(file: InputFile) -> Iterator[Message]:
 
 def _messages(file: InputFile) -> Iterator[Message]:
     if file.is_parquet:
-        return _from_records(file, _parquet_records(file))
+        return _from_records(file, parquet_records(file))
     if not file.opening:
         raise UnknownFormatError(f"{file.path} is empty.")
     forced = file.reading.format
@@ -82,18 +94,18 @@ def _header(file: InputFile) -> Header | None:
         is_evident = len({name for name in names if recognised([name]) or name in reading.columns.values()}) > 1
         if not (is_evident or is_alone or fits_rows(file, header)):
             continue
-        if fields_of(names, reading.columns, reading.needs_replies) or forums.is_pushshift(dict.fromkeys(names)):
+        if fields_of(names, reading.columns, reading.needs_replies) or pushshift.is_pushshift(dict.fromkeys(names)):
             return header
     return None
 
 
 def _text_format(file: InputFile) -> str | None:
     texts = [line.text for line in file.opening]
-    if knover.NUMERICAL.fullmatch(texts[0].strip()) and " " in texts[0].strip():
+    if knover_numerical.NUMERICAL.fullmatch(texts[0].strip()) and " " in texts[0].strip():
         return "knover-numerical"
-    if personas.is_parlai(file):
+    if parlai.is_parlai(file):
         return "personachat"
-    if eou.is_pairs(file):
+    if pairs.is_pairs(file):
         return "lccc" if lccc.is_spaced(texts) else "pairs"
     return "eou" if 2 * sum(eou.EOU in text for text in texts) >= len(texts) else None
 
@@ -118,27 +130,6 @@ def _unknown(file: InputFile) -> UserError:
     return UnknownFormatError(f"{first.source}: this is {what}. It begins {first.text[:80]!r}. {hint}")
 
 
-def _parquet_records(file: InputFile) -> Iterator[Record]:
-    import pyarrow as pa
-    from pyarrow import parquet
-
-    try:
-        with parquet.ParquetFile(file.path) as table:
-            rows = chain.from_iterable(_in_microseconds(batch).to_pylist() for batch in table.iter_batches(4096))
-            yield from (Record(f"{file.path}, row {number}", row) for number, row in enumerate(rows, 1))
-    except (pa.ArrowException, ValueError) as error:
-        raise UserError(f"{file.path} cannot be read as Parquet: {error}") from None
-    file.advance(file.path.stat().st_size)
-
-
-def _in_microseconds(batch: Any) -> Any:
-    """Python's times are no finer."""
-    import pyarrow as pa
-
-    fields = [f.with_type(pa.timestamp("us", f.type.tz)) if pa.types.is_timestamp(f.type) else f for f in batch.schema]
-    return batch.cast(pa.schema(fields), safe=False)
-
-
 def _from_records(file: InputFile, records: Iterator[Record], is_typed: bool = True) -> Iterator[Message]:
     """Unless `is_typed`, every value is a string."""
     opening = list(islice(records, OPENING))
@@ -151,7 +142,7 @@ def _from_records(file: InputFile, records: Iterator[Record], is_typed: bool = T
     if name in _TREES:
         return chain.from_iterable(file.each(records, partial(_TREES[name][1], file)))
     if name == "personachat":
-        return threads_of_dialogues(file.each(records, partial(personas.personachat, file)))
+        return threads_of_dialogues(file.each(records, partial(personachat.personachat, file)))
     if name in _CHATS and not (reading.format is None and _is_export(opening)):
         if unused := chats.unused_keys([record.value for record in opening]):
             log.info("%s: reading each record as a conversation, in order; not using %s.", file.path, ", ".join(unused))
@@ -175,7 +166,7 @@ def _record_format(opening: list[Record], names: list[str], is_typed: bool) -> s
         if isinstance(value, dict):
             if found := [name for name, (recognises, _) in _TREES.items() if recognises(value)]:
                 return found[0]
-            if personas.is_personachat(value):
+            if personachat.is_personachat(value):
                 return "personachat"
         if chats.is_chat(value):
             return "lccc" if lccc.is_spaced(str(record.value) for record in opening) else "openai"

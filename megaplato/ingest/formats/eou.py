@@ -1,33 +1,15 @@
-"""Text with no header: DailyDialog's dialogue a line, or the tab-separated pairs of PLATO and LCCC."""
+"""DailyDialog's dialogue a line."""
 
 import logging
-import re
 from collections.abc import Iterator
-from itertools import islice
 
-from megaplato.errors import UserError
-from megaplato.ingest.containers.delimited import rows
-from megaplato.ingest.containers.file import InputFile, Line, Record
-from megaplato.ingest.formats.dialogues import threads_of_dialogues, threads_of_pairs, utterance
-from megaplato.ingest.formats.knover import pair
-from megaplato.text.chinese import han_count
+from megaplato.ingest.containers.file import InputFile, Line
+from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
 from megaplato.text.message import Message
 
 log = logging.getLogger(__name__)
 
 EOU = "__eou__"
-
-
-def is_pairs(file: InputFile) -> bool:
-    """With no __eou__ to show it, both columns must hold sentences, and not names, ids or labels."""
-    texts = [line.text for line in file.opening]
-    tabbed = [text.split("\t") for text in texts if "\t" in text.strip() and not text.rstrip().endswith(EOU)]
-    if 2 * len(tabbed) < len(texts):
-        return False
-    return any(EOU in text or "[SEP]" in text for text in texts) or all(
-        len(tabbed[0]) == 2 and 2 * len({cell for cell in cells if " " in cell or han_count(cell) > 3}) > len(cells)
-        for cells in zip(*tabbed, strict=False)
-    )
 
 
 def read_eou_dialogues(file: InputFile) -> Iterator[Message]:
@@ -43,49 +25,3 @@ def read_eou_dialogues(file: InputFile) -> Iterator[Message]:
         return [utterance(text, line) for text in line.text.strip().removesuffix(EOU).split(EOU)]
 
     return threads_of_dialogues(file.each(file.lines(), parse))
-
-
-def read_pairs(file: InputFile) -> Iterator[Message]:
-    opening = [record.value for record in rows(file, iter(file.opening), "\t", may_be_raw=True)]
-    widths = [_filled(cells) for cells in opening]
-    width = max((2, 3), key=widths.count)
-    title = next((number for number, found in enumerate(widths) if found > 1), 0)
-    if title:
-        log.warning("%s: this is taken for a title, so %d line(s) are not read.", file.opening[0].source, title)
-    if file.reading.format is None:
-        _refuse_stray_columns(file, [cells[:width] for cells in opening if _filled(cells) == width])
-    names = ("knowledge", "context", "response")[-width:]
-
-    def parse(record: Record) -> list[Message]:
-        if len(record.value) < width or _filled(record.value) > width:
-            raise ValueError(
-                f"this line has {len(record.value)} tab-separated column(s). Every line must be context and response, "
-                "or every line knowledge, context and response"
-            )
-        return pair(file, dict(zip(names, record.value, strict=False)), record)
-
-    records = islice(rows(file, file.lines(blank=True), "\t", may_be_raw=True), title, None)
-    return threads_of_pairs(file.each(records, parse))
-
-
-def _filled(cells: list[str]) -> int:
-    """How many there are, up to the last that is not empty."""
-    return max(number for number, cell in enumerate(cells, 1) if cell.strip())
-
-
-def _refuse_stray_columns(file: InputFile, opening: list[list[str]]) -> None:
-    """With no header, a column of labels would silently be learnt as dialogue."""
-    for number, cells in enumerate(zip(*opening, strict=True), 1):
-        is_constant = number == len(opening[0]) and len(cells) > 2 and len({*cells}) == 1
-        is_wordless = not any(character.isalpha() for cell in cells for character in cell)
-        if is_constant or (is_wordless and (number > 1 or any(cells))):  # knowledge may be empty
-            raise UserError(
-                f"{file.opening[0].source}: column {number} is not dialogue: it holds {cells[0][:40]!r} and the like. "
-                "The columns must be context and response, or knowledge, context and response; or add a header."
-            )
-    if len(opening) > 2 and len(opening[0]) == 3 and not any(EOU in cells[1] for cells in opening):
-        log.warning("%s: reading its three columns as knowledge, context and response.", file.path)
-    if opening and all(re.fullmatch(r"[A-Za-z_]+", cell.strip()) for cell in opening[0]):
-        log.warning(
-            "%s: this is read as dialogue. If it is a header, name its columns with --column.", file.opening[0].source
-        )

@@ -31,7 +31,7 @@ SELECT row, parent,
     list_distinct(list_transform(list_zip([''] || words, words || ['']), lambda pair: hash(pair))) AS pairs
 FROM (
     SELECT row, messages.parent, regexp_extract_all(lower(text), '\p{Han}|[^\PL\p{Han}]+|\pN+') AS words
-    FROM staged JOIN messages USING (row) ANTI JOIN dropped USING (row)
+    FROM spooled JOIN messages USING (row) ANTI JOIN dropped USING (row)
 ) WHERE len(words) > 0
 """
 
@@ -49,7 +49,7 @@ def apply_text_rules(db: Database, rules: Rules) -> None:
     db.run(
         f"""INSERT INTO dropped FROM (
             SELECT row, CASE {cases} WHEN text_digest IN (FROM repeated) THEN 'max_repeats' END AS rule
-            FROM staged JOIN (SELECT row, text_digest FROM messages) USING (row)
+            FROM spooled JOIN (SELECT row, text_digest FROM messages) USING (row)
         ) WHERE rule IS NOT NULL""",
         *(value for _, _, value in tests),
     )
@@ -92,8 +92,8 @@ def apply_piece_rules(db: Database, rules: Rules, tokenizer: Tokenizer) -> None:
         return
     db.create("remaining", "SELECT row FROM messages ANTI JOIN dropped USING (row) ORDER BY row")
     with progress("Counting pieces", db.value("SELECT count(*) FROM remaining")) as advance:
-        for found, staged in db.beside_texts("remaining", ["text"]):
-            texts, breaches = staged["text"].to_pylist(), dict[str, list[int]](min_pieces=[], max_pieces=[])
+        for found, spooled in db.beside_texts("remaining", ["text"]):
+            texts, breaches = spooled["text"].to_pylist(), dict[str, list[int]](min_pieces=[], max_pieces=[])
             for row, text, pieces in zip(found["row"].tolist(), texts, tokenizer.encode(texts), strict=True):
                 if len(pieces) < (rules.min_pieces or 0) > han_count(text):
                     breaches["min_pieces"].append(row)

@@ -16,7 +16,7 @@ from megaplato.ingest.preparing import cleaning, splits
 from megaplato.ingest.preparing.report import count_overlap, describe, make_report
 from megaplato.ingest.preparing.rules import Rules
 from megaplato.ingest.preparing.splits import Part
-from megaplato.ingest.preparing.spooling import stage
+from megaplato.ingest.preparing.spooling import spool_sources
 from megaplato.ingest.preparing.vocabulary import trained_tokenizer
 from megaplato.ingest.preparing.writing import write_store
 from megaplato.terminal import progress
@@ -46,7 +46,7 @@ def prepare(
     _refuse_to_replace_other_part(folder, recipe.part)
     notes = Notes()
     with CORPUS.writing(folder) as partial, tempfile.TemporaryDirectory(dir=recipe.scratch or partial) as scratch:
-        spools = stage(sources, recipe.reading, Path(scratch), notes)
+        spools = spool_sources(sources, recipe.reading, Path(scratch), notes)
         with database(Path(scratch, "corpus.duckdb"), spools) as db:
             try:
                 _link(db, sources, recipe)
@@ -79,7 +79,7 @@ def _link(db: Database, given: Iterable[str], recipe: Recipe) -> None:
         forest.link(db, recipe.reading.skip_malformed)
         cause = "no message has text and a parent, and is a target. `megaplato convert FILE` shows how a file is read."
         if recipe.reading.target_speaker or recipe.reading.target_if:
-            seen = db.run("SELECT speaker FROM staged WHERE speaker NOTNULL GROUP BY 1 ORDER BY count(*) DESC LIMIT 8")
+            seen = db.run("SELECT speaker FROM spooled WHERE speaker NOTNULL GROUP BY 1 ORDER BY count(*) DESC LIMIT 8")
             cause = f"--target-speaker or --target-if chose none. Some speakers: {', '.join(name for (name,) in seen)}."
         splits.refuse_empty_splits(db, given, cause)
         splits.hold_out(db)

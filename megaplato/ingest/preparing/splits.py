@@ -46,14 +46,14 @@ def hold_out(db: Database) -> None:
         return
     db.create(
         "threads",
-        f"""SELECT thread, digest(max((size::UHUGEINT << 64) + text_digest)::VARCHAR) AS lot
+        f"""SELECT thread, digest(max((size::UHUGEINT << 64) + text_digest)::VARCHAR) AS hash
         FROM messages WHERE split = 'train' GROUP BY thread HAVING bool_or({IS_SAMPLE})""",
     )
     if (threads := db.value("SELECT count(*) FROM threads")) < 2:
         log.warning("All replies are in one thread, so none is held out. Give --valid FILE to validate.")
         return
     count = min(max(1, round(threads * _VALID_SHARE)), _MAX_VALID_THREADS)
-    db.create("threads", "SELECT thread FROM threads ORDER BY lot, thread LIMIT ?", count)
+    db.create("threads", "SELECT thread FROM threads ORDER BY hash, thread LIMIT ?", count)
     db.create("messages", "SELECT * REPLACE (if(thread IN (FROM threads), 'valid', split) AS split) FROM messages")
 
 

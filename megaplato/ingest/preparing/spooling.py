@@ -19,7 +19,7 @@ from megaplato.ingest.database import FILE_SHIFT, Spool, cores
 from megaplato.ingest.files import Files
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
-from megaplato.ingest.ordering import settled
+from megaplato.ingest.ordering import ordered
 from megaplato.terminal import progress, start_logging
 from megaplato.text.message import Message
 
@@ -36,13 +36,15 @@ class _Task(NamedTuple):
     size: int | None  # None for what only this process can read
 
 
-class _Staged(NamedTuple):
+class _Spooled(NamedTuple):
     linked: list[Path]
     loose: list[Path]
     notes: Notes
 
 
-def stage(sources: Mapping[str, Iterable[Message]], reading: Reading, scratch: Path, notes: Notes) -> list[Path]:
+def spool_sources(
+    sources: Mapping[str, Iterable[Message]], reading: Reading, scratch: Path, notes: Notes
+) -> list[Path]:
     """The files of all messages, each with its split, thread and parent, in the order of their rows."""
     tasks: list[_Task] = []
     for split, source in sources.items():
@@ -66,7 +68,7 @@ def stage(sources: Mapping[str, Iterable[Message]], reading: Reading, scratch: P
         notes.warn()
         raise UserError("The files hold no messages.")
     if loose := [path for result in results for path in result.loose]:
-        last = _Task("train", lambda found, _: settled(loose, scratch, reading, found), len(tasks), None)
+        last = _Task("train", lambda found, _: ordered(loose, scratch, reading, found), len(tasks), None)
         with progress("Ordering", None) as advance:
             results.append(_spool([last], scratch, advance))
         notes.update(results[-1].notes)
@@ -89,7 +91,7 @@ def _grouped(tasks: list[_Task]) -> list[list[_Task]]:
     return groups
 
 
-def _spool(tasks: Sequence[_Task], scratch: Path, advance: Advance) -> _Staged:
+def _spool(tasks: Sequence[_Task], scratch: Path, advance: Advance) -> _Spooled:
     linked, loose = (Spool(scratch / f"{kind}-{tasks[0].number}.parquet") for kind in ("linked", "loose"))
     notes = Notes()
     for task in tasks:
@@ -103,10 +105,10 @@ def _spool(tasks: Sequence[_Task], scratch: Path, advance: Advance) -> _Staged:
             message.split = split or task.split
             (loose if message.is_loose else linked).add(row, message)
             message.split = split
-    return _Staged(linked.close(), loose.close(), notes)
+    return _Spooled(linked.close(), loose.close(), notes)
 
 
-def _in_workers(groups: list[list[_Task]], scratch: Path, workers: int, advance: Advance) -> list[_Staged]:
+def _in_workers(groups: list[list[_Task]], scratch: Path, workers: int, advance: Advance) -> list[_Spooled]:
     context = multiprocessing.get_context("spawn")
     done, shown = context.Value("q", 0), 0
     # The workers end at once when this end closes, be it after an error, on Ctrl-C or because this process is killed.

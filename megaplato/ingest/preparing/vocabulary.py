@@ -19,7 +19,7 @@ def trained_tokenizer(db: Database, size: int | None) -> LosslessTokenizer:
     if not count:
         raise UserError("Cleaning has dropped every message. Loosen its rules with --rule NAME=VALUE.")
     share = min(1, _MAX_TEXTS / count, _MAX_BYTES / total)
-    drawn = f"staged SEMI JOIN (SELECT row FROM {_TRAINING} AND key % 1000000 < ? * 1000000) USING (row)"
+    drawn = f"spooled SEMI JOIN (SELECT row FROM {_TRAINING} AND key % 1000000 < ? * 1000000) USING (row)"
     texts = [text for (text,) in db.run(f"SELECT text FROM {drawn} ORDER BY row", share)]
     sentences = f"SELECT DISTINCT unnest(knowledge) FROM {drawn} ORDER BY 1 LIMIT {len(texts)}"
     texts += [text for (text,) in db.run(sentences, share)]

@@ -109,7 +109,7 @@ def write_store(db: Database, folder: Path, tokenizer: Tokenizer) -> dict[str, A
     count = db.value("SELECT count(*) FROM nodes")
     store = _Store(folder, tokenizer, count)
     with progress("Encoding", count) as advance:
-        for links, staged in db.beside_texts("nodes", ["text", "knowledge"]):
-            store.add(links, staged["text"].to_pylist(), staged["knowledge"].to_pylist())
-            advance(len(staged))
+        for links, spooled in db.beside_texts("nodes", ["text", "knowledge"]):
+            store.add(links, spooled["text"].to_pylist(), spooled["knowledge"].to_pylist())
+            advance(len(spooled))
     return store.finish()
