@@ -1,9 +1,12 @@
 import pytest
+import tokenizers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fixtures import knover_tokenizer
+from fixtures import REFERENCE, knover_tokenizer
+from megaplato.errors import UserError
 from megaplato.text.tokenizers import load_tokenizer
+from megaplato.text.tokenizers.hugging_face import BertTokenizer
 from megaplato.text.tokenizers.lossless import LosslessTokenizer
 
 SPECIAL_LOOKING = ["<s>", "</s>", "<unk>", "[MASK]", "<0x41>", "[SEP]"]
@@ -39,3 +42,39 @@ def test_knover_is_lossy_and_survives_saving(tmp_path):
     tokenizer = load_tokenizer(tmp_path)
     assert tokenizer.decode(tokenizer.encode(["  The  café — it’s\u200b ﬁne"])[0]) == "the cafe - it's fine"
     assert tokenizer.fingerprint == knover_tokenizer(lower_case=True).fingerprint != knover_tokenizer().fingerprint
+
+
+DAMAGE = {
+    "empty": lambda content: b"",
+    "cut in half": lambda content: content[: len(content) // 2],
+    "zeroed": lambda content: bytes(len(content)),
+    "its second half zeroed": lambda content: content[: len(content) // 2].ljust(len(content), b"\0"),
+    "other JSON": lambda content: b"[1]",
+    "missing": None,
+}
+FILES = ["own settings.json", "own spm.model", "knover settings.json", "knover spm.model", "knover vocab.txt"]
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("file", [*FILES, "bert tokenizer.json"])
+def test_a_damaged_file_is_named(tmp_path, tokenizer, file, damage):
+    kind, name = file.split()
+    bert = BertTokenizer.from_json(tokenizers.BertWordPieceTokenizer(str(REFERENCE / "plato1/vocab.txt")).to_str())
+    {"own": tokenizer, "knover": knover_tokenizer(), "bert": bert}[kind].save(tmp_path)
+    path = tmp_path / "tokenizer" / name
+    if DAMAGE[damage]:
+        path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    else:
+        path.unlink()
+    with pytest.raises(UserError, match=f"tokenizer/{name} is (damaged|missing)"):
+        load_tokenizer(tmp_path)
+
+
+def test_a_sentencepiece_model_that_is_cut_anywhere_is_refused(tmp_path, tokenizer):
+    """Cut between two pieces, it is still a valid protocol buffer."""
+    tokenizer.save(tmp_path)
+    whole = tokenizer.files["spm.model"]
+    for length in range(len(whole) - 400, len(whole)):
+        (tmp_path / "tokenizer/spm.model").write_bytes(whole[:length])
+        with pytest.raises(UserError, match=r"spm\.model is damaged"):
+            load_tokenizer(tmp_path)

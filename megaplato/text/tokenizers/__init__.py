@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from megaplato.errors import UserError
-from megaplato.text.tokenizers.base import SETTINGS_FILE, Tokenizer
+from megaplato.text.tokenizers.base import FOLDER, SETTINGS_FILE, BadFileError, Tokenizer, parsing
 from megaplato.text.tokenizers.hugging_face import BertTokenizer, Gpt2Tokenizer
 from megaplato.text.tokenizers.knover import KnoverTokenizer
 from megaplato.text.tokenizers.lossless import LosslessTokenizer
@@ -13,12 +13,20 @@ _KINDS = {kind.kind: kind for kind in (LosslessTokenizer, KnoverTokenizer, BertT
 
 
 def load_tokenizer(owner: Path) -> Tokenizer:
-    """The tokenizer of a corpus or model folder."""
-    folder = owner / "tokenizer"
+    """The tokenizer of a corpus, a model or a checkpoint."""
+    folder = owner / FOLDER
     if not folder.is_dir():
         raise UserError(f"{owner} has no tokenizer. Name a corpus or a model folder.")
+    files = {path.name: path.read_bytes() for path in folder.glob("[!.]*") if path.is_file()}
     try:
-        files = {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
-        return _KINDS[json.loads(files[SETTINGS_FILE])["kind"]](files)
-    except (KeyError, ValueError, RuntimeError) as error:
-        raise UserError(f"The tokenizer in {folder} is damaged ({type(error).__name__}: {error}).") from None
+        return _kind_of(files)(files)
+    except BadFileError as error:
+        raise UserError(f"{folder}/{error}. Copy {owner} again, or make it anew.") from None
+
+
+def _kind_of(files: dict[str, bytes]) -> type[Tokenizer]:
+    with parsing(files, SETTINGS_FILE) as content:
+        settings = json.loads(content)
+        if not isinstance(settings, dict) or settings.get("kind") not in _KINDS:
+            raise ValueError(f"its kind must be one of {', '.join(_KINDS)}")
+    return _KINDS[settings["kind"]]

@@ -1,40 +1,73 @@
+"""What every tokenizer offers.
+
+A tokenizer is built from a few files, which it keeps as bytes. Saving writes those bytes back and the fingerprint is
+their hash, so two tokenizers are the same exactly if their files are.
+"""
+
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
+FOLDER = "tokenizer"  # inside a corpus, a model or a checkpoint
 SETTINGS_FILE = "settings.json"
 
 
+class BadFileError(ValueError):
+    """One of a tokenizer's files is missing or damaged. The message begins with the file's name."""
+
+
+@contextmanager
+def parsing(files: dict[str, bytes], name: str) -> Iterator[bytes]:
+    """Gives a file's content, and blames that file for whatever goes wrong in the block."""
+    if name not in files:
+        raise BadFileError(f"{name} is missing")
+    if not files[name]:
+        raise BadFileError(f"{name} is damaged: it is empty")
+    try:
+        yield files[name]
+    except KeyError as error:
+        raise BadFileError(f"{name} is damaged: it has no {error}") from None
+    except Exception as error:  # Hugging Face's library raises nothing narrower
+        raise BadFileError(f"{name} is damaged: {str(error).strip().removesuffix('.')}") from None
+
+
 class Tokenizer(ABC):
-    """Text to ids and back. No text gives a special id."""
+    """Turns text into ids and back. No text encodes to `opening`, `closing` or `mask`, however it is spelt.
 
-    kind: ClassVar[str]
-    size: int
-    unknown: int
-    opening: int
-    closing: int
-    mask: int
+    A subclass names its `kind`, is listed in this package's `_KINDS`, and sets the numbers below in `__init__`. There
+    it reads each file inside `parsing`, so that damage is named.
+    """
 
-    @abstractmethod
-    def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
-
-    @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    kind: ClassVar[str]  # stored in settings.json, from which `load_tokenizer` chooses the class
+    size: int  # the number of ids, special ones included
+    unknown: int  # stands for a character that the vocabulary lacks
+    opening: int  # begins a context, a response or the knowledge
+    closing: int  # ends an utterance or a sentence of knowledge
+    mask: int  # hides a token from a masked language model
 
     def __init__(self, files: dict[str, bytes]) -> None:
-        """A tokenizer is built from its files, and so is stored and compared as exactly what it was built from."""
-        self.files = files
+        self.files = files  # each file's content, by its name
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text, with no opening or closing id."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of one utterance."""
 
     @classmethod
     def settings_file(cls, **settings: object) -> dict[str, bytes]:
+        """The entry of `files` that holds the kind, and any settings of its own."""
         return {SETTINGS_FILE: json.dumps({"kind": cls.kind, **settings}).encode()}
 
     @property
     def plato_delimiters(self) -> tuple[int, int]:
-        """What opens and closes an utterance in the first PLATO's layout."""
+        """The ids that open and close an utterance in the first PLATO's sample layout."""
         return self.opening, self.closing
 
     @property
@@ -42,7 +75,7 @@ class Tokenizer(ABC):
         return hashlib.blake2b(repr(sorted(self.files.items())).encode(), digest_size=8).hexdigest()
 
     def save(self, owner: Path) -> None:
-        """Into a corpus or model folder."""
-        (owner / "tokenizer").mkdir()
+        """Writes the files into tokenizer/ inside `owner`, which is a corpus, a model or a checkpoint."""
+        (owner / FOLDER).mkdir()
         for name, content in self.files.items():
-            (owner / "tokenizer" / name).write_bytes(content)
+            (owner / FOLDER / name).write_bytes(content)

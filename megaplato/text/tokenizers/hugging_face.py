@@ -1,29 +1,37 @@
 """The tokenizers of BERT and GPT-2, for models that start from their weights."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
 import tokenizers
 
 from megaplato.text.chinese import without_spaces_in_chinese
-from megaplato.text.tokenizers.base import Tokenizer
+from megaplato.text.tokenizers.base import Tokenizer, parsing
+
+_DESCRIPTION_FILE = "tokenizer.json"
 
 
 class _HuggingFaceTokenizer(Tokenizer):
+    """Wraps a tokenizer of the `tokenizers` library, whose whole description is one JSON file."""
+
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
-        try:
-            self._inner = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-        except Exception as error:  # the library raises nothing narrower
-            raise ValueError(error) from None
-        self._inner.encode_special_tokens = True  # meaning: as the ordinary text that spells them
+        with parsing(files, _DESCRIPTION_FILE) as content:
+            self._inner = tokenizers.Tokenizer.from_buffer(content)
+            self._find_special_ids()
+        self._inner.encode_special_tokens = True  # so a typed "[SEP]" is ordinary text
         self._inner.no_padding()
         self._inner.no_truncation()
         self.size = self._inner.get_vocab_size()
 
     @classmethod
     def from_json(cls, description: str) -> Self:
-        return cls({"tokenizer.json": description.encode(), **cls.settings_file()})
+        return cls({_DESCRIPTION_FILE: description.encode(), **cls.settings_file()})
+
+    @abstractmethod
+    def _find_special_ids(self) -> None:
+        """Sets `unknown`, `opening`, `closing` and `mask`."""
 
     def _id(self, piece: str) -> int:
         if (id_ := self._inner.token_to_id(piece)) is None:
@@ -40,9 +48,11 @@ class _HuggingFaceTokenizer(Tokenizer):
 class BertTokenizer(_HuggingFaceTokenizer):
     kind = "bert"
 
-    def __init__(self, files: dict[str, bytes]) -> None:
-        super().__init__(files)
-        self.unknown, self.opening, self.closing, self.mask = map(self._id, ("[UNK]", "[CLS]", "[SEP]", "[MASK]"))
+    def _find_special_ids(self) -> None:
+        self.unknown = self._id("[UNK]")
+        self.opening = self._id("[CLS]")
+        self.closing = self._id("[SEP]")
+        self.mask = self._id("[MASK]")
 
     @property
     def plato_delimiters(self) -> tuple[int, int]:
@@ -57,8 +67,7 @@ class BertTokenizer(_HuggingFaceTokenizer):
 class Gpt2Tokenizer(_HuggingFaceTokenizer):
     kind = "gpt2"
 
-    def __init__(self, files: dict[str, bytes]) -> None:
-        super().__init__(files)
+    def _find_special_ids(self) -> None:
         self.opening = self.closing = self._id("<|endoftext|>")
         # GPT-2 has no other special id. This one is the byte 0xFF, which no UTF-8 text contains.
         self.unknown = self.mask = self._id("ÿ")

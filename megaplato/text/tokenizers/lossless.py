@@ -5,12 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Self
 
-from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+from sentencepiece import SentencePieceTrainer
 
-from megaplato.text.tokenizers.base import Tokenizer
+from megaplato.text.tokenizers.base import Tokenizer, parsing
+from megaplato.text.tokenizers.sentencepiece_model import SPM_FILE, load_sentencepiece
 
-MIN_SIZE, MAX_SIZE = 300, 1_000_000
-DEFAULT_SIZE, CHINESE_SIZE = 8001, 30_000  # as in the published models
+MIN_SIZE = 300
+MAX_SIZE = 1_000_000
+DEFAULT_SIZE = 8001  # as in the published English models
+CHINESE_SIZE = 30_000  # as in the published Chinese ones
 _FIXED_PIECES = 4 + 256  # special ids and bytes
 _SPACE_SIGN = "▁"  # SentencePiece's own sign for a space
 _CHUNK = 1000  # characters in a training sentence; the trainer drops long ones
@@ -18,22 +21,27 @@ _CHUNK = 1000  # characters in a training sentence; the trainer drops long ones
 
 class LosslessTokenizer(Tokenizer):
     kind = "sentencepiece"
-    unknown, opening, closing, mask = range(4)
+    unknown = 0
+    opening = 1
+    closing = 2
+    mask = 3
 
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
-        self._pieces = SentencePieceProcessor(model_proto=files["spm.model"])
+        with parsing(files, SPM_FILE) as content:
+            self._pieces = load_sentencepiece(content)
         self._space_sign = [self._pieces.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_SIGN.encode()]
         self.size = len(self._pieces)
 
     @classmethod
     def train(cls, texts: Sequence[str], size: int) -> Self:
-        """At most `size` ids: fewer if the texts have too little in them."""
+        """Learns a vocabulary of `size` ids, or of fewer if there is too little text."""
         # Characters too rare to earn an id are spelt in bytes. A quarter of the ids is left for longer pieces.
         counts: Counter[str] = Counter()
         for text in texts:
             counts.update(text)
-        rare = {ord(character): " " for character, _ in counts.most_common()[(size - _FIXED_PIECES) * 3 // 4 :]}
+        most_characters = (size - _FIXED_PIECES) * 3 // 4
+        rare = {ord(character): " " for character, _ in counts.most_common()[most_characters:]}
         spaced = (" " + text.translate(rare) for text in texts)
         model = io.BytesIO()
         SentencePieceTrainer.train(
@@ -50,7 +58,7 @@ class LosslessTokenizer(Tokenizer):
             control_symbols=["[MASK]"],
             minloglevel=2,
         )
-        return cls({"spm.model": model.getvalue(), **cls.settings_file()})
+        return cls({SPM_FILE: model.getvalue(), **cls.settings_file()})
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         # The leading space makes a first word the same piece as a later one.
@@ -61,7 +69,7 @@ class LosslessTokenizer(Tokenizer):
         ]
 
     def _encode_with_space_signs(self, text: str) -> list[int]:
-        """A typed sign would come back as a space, so it is spelt in bytes."""
+        """Spells each ▁ of the text in bytes. As a piece, it would decode to a space."""
         first, *rest = (self._pieces.encode(part) for part in text.split(_SPACE_SIGN))
         return first + [id_ for part in rest for id_ in self._space_sign + part]
 
