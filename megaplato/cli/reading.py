@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from megaplato.cli.groups import named_values
-from megaplato.ingest.options import FIELDS, FORMATS, Reading
+from megaplato.ingest.formats import FORMATS
+from megaplato.ingest.options import FIELDS, Reading
 
 if TYPE_CHECKING:
     from megaplato.text.tokenizers import Tokenizer

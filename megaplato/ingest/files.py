@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from megaplato.errors import UserError
-from megaplato.ingest.containers.file import InputFile, UnknownFormatError
+from megaplato.ingest.containers.file import UnknownFormatError
 from megaplato.ingest.database import FILE_SHIFT, Spool
+from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.detection import read_file
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
@@ -31,7 +32,7 @@ class Files:
         """One file's messages, some of which may be loose."""
         path, is_named = self.found[number]
         try:
-            yield from read_file(InputFile(path, number, self.reading, notes, advance))
+            yield from read_file(DialogueFile(path, self.reading, notes, advance, number=number))
         except UnknownFormatError as error:
             if is_named or len(self.found) == 1:
                 raise

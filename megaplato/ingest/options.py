@@ -1,17 +1,17 @@
+"""The options that say how to read files. The command line imports this, so it must stay quick to import."""
+
 import codecs
 import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from megaplato.errors import UserError
+from megaplato.ingest.formats import FORMATS
 
 if TYPE_CHECKING:
     from megaplato.text.tokenizers import Tokenizer
 
-FORMATS = (
-    *("native", "table", "pushshift", "convokit", "oasst", "openai", "sharegpt", "kdconv", "molweni", "personachat"),
-    *("lccc", "eou", "pairs", "knover", "knover-tokenized", "knover-numerical", "filelist"),
-)
+# What --column can name.
 FIELDS = (
     "text",
     "speaker",
@@ -33,16 +33,16 @@ FIELDS = (
 class Reading:
     """What the user says about how to read files. Whatever is None is found out."""
 
-    format: str | None = None
-    encoding: str | None = None
+    format: str | None = None  # one of FORMATS
+    encoding: str | None = None  # for files that have no byte-order mark
     columns: dict[str, str] = field(default_factory=dict)  # for a field, its column; or "" for none
-    time_format: str | None = None
-    merge_turns: bool = False
-    target_speaker: str | None = None
-    target_if: tuple[str, str] | None = None  # a column and a value
-    skip_malformed: bool = False
+    time_format: str | None = None  # for strptime
+    merge_turns: bool = False  # whether to join consecutive messages of one speaker
+    target_speaker: str | None = None  # a regular expression for the speakers whose replies are learnt
+    target_if: tuple[str, str] | None = None  # a column, and the value that it has in the replies that are learnt
+    skip_malformed: bool = False  # whether a malformed record is skipped and counted, or stops the command
     tokenizer: "Tokenizer | None" = None  # whose ids a numerical file holds
-    needs_replies: bool = True  # without, a file may hold contexts alone
+    needs_replies: bool = True  # if not, a file may hold contexts alone
 
     def __post_init__(self) -> None:
         if self.format not in (None, *FORMATS):
@@ -52,7 +52,7 @@ class Reading:
                 f"--column takes FIELD=NAME, and {min(unknown)} is no field. They are: {', '.join(FIELDS)}."
             )
         try:
-            codecs.decode(b"", self.encoding or "utf-8") + ""
+            codecs.decode(b"", self.encoding or "utf-8") + ""  # the + fails for a codec that gives bytes, such as hex
         except (LookupError, TypeError):
             raise UserError(f"There is no text encoding named {self.encoding}.") from None
         try:

@@ -54,7 +54,7 @@ def _listed(path: Path, is_list: bool) -> list[Found] | None:
             return next(filter(Path.is_file, (Path(text.strip()), path.parent / text.strip())), None)
         return None
 
-    file = InputFile(path, 0, Reading(encoding="utf-8"), Notes(), lambda _: None)
+    file = InputFile(path, Reading(encoding="utf-8"), Notes())
     if not is_list and not (path.is_file() and path.stat().st_size < _LONGEST_LIST):  # a pipe can be read only once
         return None
     with file.opened():

@@ -1,4 +1,8 @@
-"""The values of a record, as exporters and spreadsheets write them. A wrong one raises ValueError."""
+"""The values of a record, as exporters and spreadsheets write them.
+
+Each `as_...` function gives a value in the form that a message needs, or raises ValueError, which makes the record
+malformed. Its `key` is only what the error calls the value.
+"""
 
 import ast
 import json
@@ -12,12 +16,13 @@ from typing import Any
 
 from megaplato.text.message import MAX_ROLE, SPLIT_NAMES
 
-_SEPARATOR = re.compile(r"\[SEP\]|__eou__")
+_SEPARATOR = re.compile(r"\[SEP\]|__eou__")  # between the turns of a context
+# A list of strings, lists or objects, as JSON or Python prints it, and one string of such a list.
 _LIST = re.compile(r"""(?s)\[(\s*["'{\[].*["'}\]]\s*)?\]""")
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _ROLES = {"user", "assistant", "human", "gpt", "system", "tool"}
-_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
-_ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d\d")
+_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")  # a whole number that became 12.0 or 12,00
+_ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d\d")  # a long one that became 1.19E+17
 _NOTHING = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "nil", "\\n", "-"}
 _FLAGS = dict.fromkeys(("true", "1", "yes", "y", "t"), True) | dict.fromkeys(("false", "0", "no", "n", "f"), False)
 
@@ -29,6 +34,7 @@ def plain(column: str) -> str:
 
 
 def shown(value: Any) -> str:
+    """The beginning of a value, for an error message."""
     return json.dumps(value, ensure_ascii=False, default=str)[:60]
 
 
@@ -43,7 +49,7 @@ def as_text(key: str, value: Any) -> str:
 
 
 def as_name(key: str, value: Any) -> str | None:
-    """12, 12.0 and "12" are one name: exporters turn a column of numbers with gaps into floats."""
+    """An id or a name, or None. 12, 12.0 and "12" are the same, since exporters turn numbers with gaps into floats."""
     if isinstance(value, str):
         return value or None
     if is_missing(value):
@@ -71,7 +77,7 @@ def unspoilt(key: str, value: Any) -> Any:
 
 
 def says_nothing(value: Any) -> bool:
-    """Never ask this of a text: someone may well have written NA."""
+    """Whether a cell is empty, or has a word for that, such as NA. Not for texts: someone may well have written NA."""
     return is_missing(value) or (isinstance(value, str) and value.strip().lower() in _NOTHING)
 
 
@@ -81,6 +87,7 @@ def same_value(value: Any, wanted: str) -> bool:
 
 
 def as_flag(key: str, value: Any) -> bool:
+    """True or false. An empty cell is true."""
     if says_nothing(value):
         return True
     if not (same_value(value, "true") or same_value(value, "false")):
@@ -110,14 +117,17 @@ def as_object(key: str, value: Any) -> dict[str, Any]:
 
 
 def as_cell_text(key: str, value: Any) -> str:
-    """A message that reads 42 may have been exported as a number, and an empty one as null."""
+    """A text. One that reads 42 may have been exported as a number, and an empty one as null."""
     if is_missing(value):
         return ""
     return str(value) if isinstance(value, int | float) else as_text(key, value)
 
 
 def as_message_text(value: Any, left_out: Callable[[], None]) -> str:
-    """A text, or its parts: OpenAI's are paragraphs, and Telegram's are runs of one style among plain strings."""
+    """A text that may come as a list of parts. `left_out` is called for each part that is no text.
+
+    OpenAI's parts are all objects, and each is a paragraph. Telegram's are styled runs among plain strings.
+    """
     if not isinstance(value, list):
         return as_cell_text("the text", value)
     texts = []
@@ -128,16 +138,23 @@ def as_message_text(value: Any, left_out: Callable[[], None]) -> str:
             texts.append(part)
         else:
             left_out()
-    return ("" if any(isinstance(part, str) for part in value) else "\n").join(texts)
+    separator = "" if any(isinstance(part, str) for part in value) else "\n"
+    return separator.join(texts)
 
 
 def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """The value of the first of these keys that has one, or None."""
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
 def as_speaker(value: Any) -> str | None:
-    name = as_name("the speaker", first_of(value, ("name", "id", "role")) if isinstance(value, dict) else value)
-    return plain(name) if name and plain(name) in _ROLES else name and name.strip()
+    """A speaker's name, from a string or an object. Roles such as User and USER get one spelling."""
+    if isinstance(value, dict):
+        value = first_of(value, ("name", "id", "role"))
+    name = as_name("the speaker", value)
+    if name is None:
+        return None
+    return plain(name) if plain(name) in _ROLES else name.strip()
 
 
 def as_number(key: str, value: Any) -> float:
@@ -154,15 +171,12 @@ def as_split(key: str, value: Any) -> str | None:
 
 
 def as_sentences(key: str, value: Any) -> list[str]:
-    """A list; or a cell that holds one, as JSON or Python writes it, or with separators between its items."""
+    """The texts of a list. A cell may hold the list as JSON or Python prints it, or with separators between items."""
     if isinstance(value, str) and _LIST.fullmatch(value.strip()):
         value = _parsed(value.strip())
     if isinstance(value, list):  # of texts, of exchanges or of chat turns
         items = (each for item in value for each in (item if isinstance(item, list) else [item]))
-        turns = (
-            first_of(item, ("content", "value", "text")) or item if isinstance(item, dict) else item for item in items
-        )
-        return [as_cell_text(key, turn).strip() for turn in turns]
+        return [as_cell_text(key, _content_of(item)).strip() for item in items]
     text = as_cell_text(key, value)
     if "__eot__" in text:  # the Ubuntu corpus, where __eou__ parts the lines of one turn
         return [without_eou(turn) for turn in text.strip().removesuffix("__eot__").split("__eot__")]
@@ -170,11 +184,19 @@ def as_sentences(key: str, value: Any) -> list[str]:
     return [*sentences, last] if last or not sentences else sentences
 
 
+def _content_of(item: Any) -> Any:
+    """The text of a chat turn. Anything else is given back as it is."""
+    if isinstance(item, dict):
+        return first_of(item, ("content", "value", "text")) or item
+    return item
+
+
 def without_eou(text: str) -> str:
     return " ".join(filter(None, map(str.strip, text.split("__eou__"))))
 
 
 def _parsed(cell: str) -> Any:
+    """The list that a cell spells, or the cell itself if it only looks like one."""
     with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
         with suppress(ValueError):
             return json.loads(cell)

@@ -2,6 +2,11 @@
 
 import io
 import json
+import subprocess
+import sys
+from importlib import import_module
+from inspect import signature
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -10,6 +15,9 @@ from pyarrow import parquet
 from fixtures import ROOT, knover_tokenizer, reference_json
 from megaplato.errors import UserError
 from megaplato.ingest.files import Files
+from megaplato.ingest.formats import RECORD_FORMATS, TEXT_FORMATS
+from megaplato.ingest.formats.contract import RecordFormat, TextFormat
+from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
 
 
 def lines(*records):
@@ -268,3 +276,30 @@ PUBLISHED = {
 def test_real_corpora_have_their_published_sizes(name):
     messages = list(Files([CORPORA / name]))
     assert (len({message.thread for message in messages}), len(messages)) == PUBLISHED[name]
+
+
+@pytest.mark.parametrize("name", [*RECORD_FORMATS, *TEXT_FORMATS])
+def test_each_registered_module_keeps_the_contract(name):
+    contract = RecordFormat if name in RECORD_FORMATS else TextFormat
+    for function in "recognises", "read":
+        defined = getattr(import_module(f"megaplato.ingest.formats.{name}"), function)
+        assert ["self", *signature(defined).parameters] == [*signature(getattr(contract, function)).parameters]
+
+
+def test_a_format_takes_one_module_and_one_line(read, monkeypatch):
+    def parse(record):
+        return [utterance(text, record) for text in record.value["volley"].split("/")]
+
+    module = SimpleNamespace(
+        recognises=lambda record: record.has("volley"),
+        read=lambda file, records: threads_of_dialogues(file.each(records, parse)),
+    )
+    monkeypatch.setitem(sys.modules, "megaplato.ingest.formats.volleys", module)
+    monkeypatch.setitem(RECORD_FORMATS, "volleys", ("volleys",))
+    for content in lines({"volley": "a/b"}), "number,volley\n1,a/b\n":
+        assert tree(read(content)) == {"a": None, "b": "a"}
+
+
+def test_the_formats_names_need_no_slow_import():
+    script = "import sys, megaplato.cli; print(*{'torch', 'numpy', 'duckdb', 'pyarrow', 'hydra'} & {*sys.modules})"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.split() == []

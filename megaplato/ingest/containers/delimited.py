@@ -16,6 +16,8 @@ from megaplato.ingest.values import plain
 log = logging.getLogger(__name__)
 
 _TITLE_LINES = 30
+_LONGEST_HEADER = 100_000  # characters
+# A whole tab-separated cell in quotes, with any quote inside it doubled.
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
 
 csv.field_size_limit(MAX_RECORD)
@@ -30,7 +32,7 @@ class Header(NamedTuple):
 def headers(file: InputFile) -> Iterator[Header]:
     """Every reading of the first lines as a header, widest first."""
     for line in file.opening[:_TITLE_LINES]:
-        if len(line.text) < 100_000:
+        if len(line.text) < _LONGEST_HEADER:
             found = [Header(line, delimiter, _names(line.text, delimiter)) for delimiter in "\t,;|"]
             yield from sorted(found, key=lambda header: -len(header.names))
 
@@ -40,39 +42,50 @@ def _names(text: str, delimiter: str) -> list[str]:
 
 
 def fits_rows(file: InputFile, header: Header) -> bool:
-    """No line above it is as wide, and those below are mostly just as wide."""
-    at, width = file.opening.index(header.line), len(header.names)
-    above = (_names(line.text, header.delimiter) for line in file.opening[:at] if len(line.text) < 100_000)
-    if any(len([*filter(None, names)]) >= len([*filter(None, header.names)]) for names in above):
-        return False
+    """Whether no line above the header is as wide as it, and at least half of those below are just as wide."""
+    at = file.opening.index(header.line)
+    for line in file.opening[:at]:
+        if len(line.text) < _LONGEST_HEADER and _filled(_names(line.text, header.delimiter)) >= _filled(header.names):
+            return False
+    # Rows that a wrong delimiter makes malformed must be neither refused nor counted.
     quiet = replace(file, reading=replace(file.reading, skip_malformed=True), notes=Notes())
     quiet.opening = file.opening
     below = [len(row.value) for row in rows(quiet, iter(file.opening[at + 1 : at + 50]), header.delimiter, False)]
-    return 2 * below.count(width) >= len(below)
+    return 2 * below.count(len(header.names)) >= len(below)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell)
 
 
 def table_records(file: InputFile, header: Header, may_be_raw: bool) -> Iterator[Record]:
+    """Each row below the header, as a dictionary by column."""
     names = header.names
-    if twice := [name for name in names if plain(name) and [*map(plain, names)].count(plain(name)) > 1]:
+    plain_names = [plain(name) for name in names]
+    if twice := [name for name in names if plain(name) and plain_names.count(plain(name)) > 1]:
         raise UserError(f"{header.line.source}: the header names the column {twice[0]} twice.")
     if above := file.opening.index(header.line):
         log.warning("%s: this is the header, so the %d line(s) above it are not read.", header.line.source, above)
     lines = dropwhile(lambda line: line.source != header.line.source, file.lines(blank=True))
     needed = max(number for number, name in enumerate(names, 1) if name)
-    for source, cells, _ in rows(file, lines, header.delimiter, may_be_raw):
+    for row in rows(file, lines, header.delimiter, may_be_raw):
+        cells = row.value
         if cells[0].strip() == names[0] and [*map(str.strip, cells)] == names:  # again, in files joined with `cat`
             continue
         if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
             remedy = "A text with a line break or the separator in it must be in double quotes"
-            file.malformed(source, f"this row has {len(cells)} column(s), and the header has {len(names)}. {remedy}")
+            file.malformed(
+                row.source, f"this row has {len(cells)} column(s), and the header has {len(names)}. {remedy}"
+            )
         else:
-            yield Record(source, {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name})
+            by_column = {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name}
+            yield Record(row.source, by_column, is_typed=False)
 
 
 def rows(file: InputFile, lines: Iterator[Line], delimiter: str, may_be_raw: bool) -> Iterator[Record]:
     """Each row that is not empty, as a list. `may_be_raw` is for formats that define no quoting."""
     is_quoted = delimiter != "\t" or _has_quoting(file, may_be_raw)
-    ahead: list[Line] = []  # taken for a quoted cell's lines, and given back
+    ahead: list[Line] = []  # lines that were read in search of a closing quote that never came
 
     def next_line() -> Line | None:
         return ahead.pop() if ahead else next(lines, None)
@@ -95,6 +108,7 @@ def rows(file: InputFile, lines: Iterator[Line], delimiter: str, may_be_raw: boo
 
 
 def _texts(taken: list[Line], next_line: Callable[[], Line | None]) -> Iterator[str]:
+    """Feeds the csv module the lines of one row, and records in `taken` each one that it asks for."""
     yield taken[0].text + "\n"
     while line := next_line():
         taken.append(line)
@@ -102,7 +116,10 @@ def _texts(taken: list[Line], next_line: Callable[[], Line | None]) -> Iterator[
 
 
 def _has_quoting(file: InputFile, may_be_raw: bool) -> bool:
-    """Tab-separated files come with and without. One that a spreadsheet wrote has no quote outside a quoted cell."""
+    """Whether the quotes of a tab-separated file are quoting, as a spreadsheet writes it, or part of the text.
+
+    A spreadsheet leaves no quote outside a quoted cell. If `may_be_raw`, some cell must also have needed its quotes.
+    """
     text = "\n".join(line.text for line in file.opening)
     cells = _QUOTED_CELL.findall(text)
     _, quote, after = _QUOTED_CELL.sub("", text).partition('"')

@@ -13,7 +13,7 @@ from megaplato.errors import UserError
 log = logging.getLogger(__name__)
 
 # UTF-32's little-endian mark begins like UTF-16's, so it comes first.
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -31,7 +31,8 @@ _ENOUGH_TO_JUDGE = 200  # bytes beyond ASCII
 def decoded(blocks: Iterator[bytes], encoding: str | None, name: str) -> Iterator[str]:
     """Text with \\n for every line end. Bad bytes stay, as lone surrogates, so that an error can name their line."""
     first = next(blocks, b"")
-    encoding = next((known for mark, known in _MARKS.items() if first.startswith(mark)), encoding or _utf16(first))
+    marked = next((known for mark, known in _BYTE_ORDER_MARKS.items() if first.startswith(mark)), None)
+    encoding = marked or encoding or _utf16(first)
     decoder = codecs.getincrementaldecoder(encoding)("surrogateescape") if encoding else None
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     for block in chain([first], blocks):
@@ -52,7 +53,7 @@ def listed_in(path: Path) -> list[str]:
 
 
 def _utf16(block: bytes) -> str | None:
-    """With no mark, it shows in the zero byte of each line end."""
+    """Recognises UTF-16 that has no byte-order mark, by the zero byte of each line end."""
     for encoding in "utf-16-le", "utf-16-be":
         text = block[: len(block) // 2 * 2].decode(encoding, "replace")
         if b"\0" in block and "\0" not in text and "\ufffd" not in text[:-1] and re.search("[\n\r\t{]", text):
@@ -84,7 +85,7 @@ def _guess(block: bytes, name: str) -> str:
 
 
 def _decode(block: bytes, encoding: str) -> str:
-    """The block may end inside a character."""
+    """Decodes a block that may end inside a character."""
     return codecs.getincrementaldecoder(encoding)("surrogateescape").decode(block)
 
 

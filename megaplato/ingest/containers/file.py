@@ -1,25 +1,28 @@
-"""An input file, however it was saved, and what becomes of its malformed records."""
+"""An input file, however it was saved, and what becomes of its malformed records.
+
+Bytes are decompressed and decoded a block at a time. The first blocks are kept as `head`, from which the format is
+recognised; `lines` and `blocks` then start again from the top. The file itself is read only once, so it may be a pipe.
+"""
 
 import bz2
 import gzip
 import lzma
+import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from megaplato.errors import UserError
-from megaplato.ingest.containers.encodings import UNDECODED, decoded
+from megaplato.ingest.containers.encodings import decoded
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
-from megaplato.ingest.values import as_message_text, plain, same_value
-from megaplato.text.message import Message
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -31,6 +34,7 @@ TOO_LONG = f"a record must be shorter than {MAX_RECORD:,} characters"
 OPENING = 1000  # the lines or records from which a format is recognised
 
 _BLOCK = 2**20
+# By its first bytes, what opens each kind of compressed file.
 _COMPRESSIONS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY": bz2.open,
@@ -38,6 +42,7 @@ _COMPRESSIONS: dict[bytes, Any] = {
     # Pushshift's dumps need a window of 2 GB, far above the default limit.
     rb"\(\xb5/\xfd|[P-_]\*M\x18": partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}),
 }
+# By their first bytes, files that must be unpacked or exported first.
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
@@ -52,33 +57,40 @@ class UnknownFormatError(UserError):
 
 
 class Line(NamedTuple):
-    source: str
+    source: str  # the file and line, for messages to the user
     text: str
 
 
 class Record(NamedTuple):
-    source: str
-    value: Any
-    split: str | None = None
+    source: str  # the file and line, for messages to the user
+    value: Any  # a JSON value, or a row as a dictionary
+    split: str | None = None  # set if the record is in a JSON array that is named after a split
+    is_typed: bool = True  # False for a row of a CSV or TSV file, whose every cell is a string
 
-
-Item = TypeVar("Item", Line, Record)
+    def has(self, *keys: str) -> bool:
+        """Whether it is an object with all these keys."""
+        return isinstance(self.value, dict) and all(key in self.value for key in keys)
 
 
 @dataclass
 class InputFile:
-    """It is read once, from start to end, so it may be a pipe."""
+    """Its content can be read only inside `opened`."""
 
     path: Path
-    number: int  # among the files that are read together
     reading: Reading
     notes: Notes
-    advance: Callable[[int], None]  # told of the bytes that are read
-    has_target_column: bool = False
+    advance: Callable[[int], None] = lambda _: None  # told of the bytes that are read from the disk
+
+    @cached_property
+    def name(self) -> str:
+        """The path as text that can be stored and printed, with any bytes that are not UTF-8 spelt out."""
+        return os.fsencode(self.path).decode(errors="backslashreplace")
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        """Opens the file. A failure to read it, anywhere in the block, becomes a UserError."""
         self._lines_read = 0
+        self.bytes_read = 0  # after decompression
         try:
             with ExitStack() as stack:
                 self._raw = self._stream = stack.enter_context(self.path.open("rb"))
@@ -87,14 +99,14 @@ class InputFile:
                         self._stream = stack.enter_context(decompress(self._stream))
                 for magic, kind in _NOT_TEXT.items():
                     if re.match(magic, self._stream.peek(512)):
-                        raise UnknownFormatError(f"{self.path} is {kind}.")
+                        raise UnknownFormatError(f"{self.name} is {kind}.")
                 self.is_parquet = self._stream.peek(5).startswith(b"PAR1\x15")
-                self._blocks = decoded(self._bytes(), self.reading.encoding, str(self.path))
+                self._blocks = decoded(self._bytes(), self.reading.encoding, self.name)
                 yield
         except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             where = f" after line {self._lines_read}" if self._lines_read else ""
             reason = str(getattr(error, "strerror", None) or error).removesuffix(".")
-            raise UserError(f"{self.path} cannot be read{where}: {reason}.") from None
+            raise UserError(f"{self.name} cannot be read{where}: {reason}.") from None
 
     def _bytes(self) -> Iterator[bytes]:
         done = 0
@@ -102,31 +114,37 @@ class InputFile:
             position = self._raw.tell() if self._raw.seekable() else done + len(block)
             self.advance(position - done)
             done = position
+            self.bytes_read += len(block)
             yield block
 
     @cached_property
     def head(self) -> str:
+        """The first two blocks of text."""
         return "".join(islice(self._blocks, 2))
 
     @cached_property
     def opening(self) -> list[Line]:
         """The first lines that are not blank."""
         texts = self.head.split("\n", 10 * OPENING)
-        whole = texts[:-1] if len(self.head) >= _BLOCK // 4 and len(texts) > 1 else texts
-        lines = (self._line(number, text) for number, text in enumerate(whole[: 10 * OPENING], 1))
+        if len(self.head) >= _BLOCK // 4 and len(texts) > 1:
+            texts.pop()  # the head may end inside this line
+        lines = (self._line(number, text) for number, text in enumerate(texts[: 10 * OPENING], 1))
         return list(islice((line for line in lines if line.text.strip()), OPENING))
 
     def blocks(self) -> Iterator[str]:
+        """All the text, from the top, in pieces that may end anywhere."""
         return chain([self.head], self._blocks)
 
     def at(self, number: int) -> str:
-        return f"{self.path}, line {number}"
+        """The `source` of a line."""
+        return f"{self.name}, line {number}"
 
     def _line(self, number: int, text: str) -> Line:
         # Files that were joined with `cat` have byte-order marks in the middle too.
-        return Line(f"{self.path}, line {number}", text.removeprefix("\ufeff"))
+        return Line(self.at(number), text.removeprefix("\ufeff"))
 
     def lines(self, *, blank: bool = False) -> Iterator[Line]:
+        """Every line from the top, without its line end. Blank ones are left out, unless `blank`."""
         rest = ""
         for block in chain(self.blocks(), ["\n"]):
             *texts, rest = (rest + block).split("\n")
@@ -140,45 +158,7 @@ class InputFile:
             self._lines_read += len(texts)
 
     def malformed(self, source: str, problem: object) -> None:
+        """Stops the command or, with --skip-malformed, counts the record."""
         if not self.reading.skip_malformed:
             raise UserError(f"{source}: {problem}. To skip and count such records, give --skip-malformed.")
         self.notes.add("malformed record(s) are skipped", f"{source}: {problem}")
-
-    def each(self, items: Iterable[Item], parse: Callable[[Item], list[Message]]) -> Iterator[list[Message]]:
-        """The messages of each item. `parse` raises ValueError for a malformed one."""
-        for item in items:
-            try:
-                messages = parse(item)
-                for message in messages:
-                    _check_characters(message)
-            except ValueError as problem:
-                self.malformed(item.source, problem)
-                continue
-            if messages:
-                yield messages
-
-    def text_of(self, value: Any, source: str) -> str:
-        return as_message_text(
-            value, lambda: self.notes.add("part(s) of messages are not text, and are left out", source)
-        )
-
-    def chooses(self, fields: dict[str, Any]) -> bool:
-        """Whether --target-if lets a record with these fields be a target."""
-        if self.reading.target_if is None:
-            return True
-        column, wanted = self.reading.target_if
-        values = [value for key, value in fields.items() if plain(key) == plain(column)]
-        self.has_target_column |= bool(values)
-        return any(same_value(value, wanted) for value in values)
-
-
-def _check_characters(m: Message) -> None:
-    try:
-        f"{m.thread}{m.id}{m.parent}{m.speaker}{m.forum}{m.text}{''.join(m.knowledge)}".encode()
-    except UnicodeEncodeError as error:
-        if UNDECODED.match(character := error.object[error.start]):
-            raise ValueError(
-                f"the byte 0x{ord(character) % 256:X} is not text here: the file mixes encodings, or needs "
-                "another --encoding"
-            ) from None
-        raise ValueError(f"this holds half of a character, {character!a}") from None

@@ -35,15 +35,19 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 
 def is_json(file: InputFile) -> bool:
-    return bool(_OPENS_JSON.match(file.head)) and not file.opening[0].text.rstrip().endswith("__eou__")
+    return bool(_OPENS_JSON.match(file.head))
 
 
 def json_records(file: InputFile) -> Iterator[Record]:
+    return _lines(file) if _is_json_lines(file) else _Document(file).records()
+
+
+def _is_json_lines(file: InputFile) -> bool:
+    """Whether each line is a value. The first may be a broken object, if at least half of the others are whole."""
     whole = [_is_whole(line.text) for line in file.opening[:20]]
-    is_lines = len(whole) > 1 and (
-        whole[0] or (2 * sum(whole) >= len(whole) and file.opening[0].text.strip()[0] == "{")
-    )
-    return _lines(file) if is_lines else _Document(file).records()
+    if len(whole) < 2:
+        return False
+    return whole[0] or (2 * sum(whole) >= len(whole) and file.opening[0].text.strip().startswith("{"))
 
 
 def _is_whole(text: str) -> bool:
@@ -77,11 +81,17 @@ def _check_depth(value: Any) -> None:
 
 
 class _Document:
-    """Broken syntax always stops it: there is no telling where the next record starts."""
+    """Walks through JSON that is not a record a line, decoding one record at a time from a window of the text.
+
+    Broken syntax always stops it, since there is no telling where the next record starts.
+    """
 
     def __init__(self, file: InputFile) -> None:
-        self._file, self._blocks = file, file.blocks()
-        self._text, self._at, self._line = "", 0, 1
+        self._file = file
+        self._blocks = file.blocks()
+        self._text = ""  # the window
+        self._at = 0  # the place in it
+        self._line = 1  # that place's line in the file
 
     def records(self) -> Iterator[Record]:
         while opening := self._next_character():
@@ -106,7 +116,7 @@ class _Document:
                 log.warning("%s: ignoring the key %s.", key.source, key.value)
 
     def _items(self, closing: str) -> Iterator[None]:
-        """Stops at the start of each item."""
+        """Pauses at the start of each item of an array or object, for the caller to read it."""
         self._expect("[{")
         while self._next_character() != closing:
             yield
@@ -121,6 +131,7 @@ class _Document:
                 value, end = _DECODER.raw_decode(self._text, self._at)
                 _check_depth(value)
             except json.JSONDecodeError as error:
+                # An error at the window's end may only mean that the record goes on in the next block.
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 12
                 if may_go_on and len(self._text) - self._at >= MAX_RECORD:
                     raise UserError(f"{source}: {TOO_LONG}.") from None
@@ -143,6 +154,7 @@ class _Document:
         return UserError(f"{self._file.at(self._line)}: this is not JSON ({problem}).")
 
     def _next_character(self) -> str:
+        """Skips white space, and gives the character after it, or "" at the end of the file."""
         while True:
             space = _SPACE.match(self._text, self._at)
             self._move(space.end() if space else self._at)
@@ -155,5 +167,6 @@ class _Document:
 
     def _read_more(self) -> bool:
         if (block := next(self._blocks, None)) is not None:
-            self._text, self._at = self._text[self._at :] + block, 0
+            self._text = self._text[self._at :] + block
+            self._at = 0
         return block is not None

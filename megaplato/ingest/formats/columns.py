@@ -1,4 +1,8 @@
-"""Which column of a table holds what."""
+"""Which column of a table holds what.
+
+A field is something that the table reader needs, such as the speaker, and a column is what a file calls it, such as
+author_id. --column FIELD=NAME says which is which, and patterns of common names find the rest.
+"""
 
 import logging
 import re
@@ -54,18 +58,35 @@ _PATTERNS = {
     "date": ["date|日期"],
     "label": ["label"],
 }
-_OF_MESSAGES: tuple[str, ...] = ("text", "speaker", "thread", "id", "parent", "time", "date", "turn")
-_OF_MESSAGES += ("knowledge", "target", "role", "forum", "split")
+# The fields of each kind of table, in the order in which they get to choose a column.
+_OF_MESSAGES = (
+    "text",
+    "speaker",
+    "thread",
+    "id",
+    "parent",
+    "time",
+    "date",
+    "turn",
+    "knowledge",
+    "target",
+    "role",
+    "forum",
+    "split",
+)
 _OF_PAIRS = ("context", "history", "input", "response", "knowledge", "label", "split")
 # Taking the wrong one of two such columns would silently spoil the corpus.
 _NEVER_GUESSED = ("text", "context", "response", "thread", "parent")
 
-Columns = dict[str, str]  # by field
+Columns = dict[str, str]  # each field's column
 
 
 def _candidates(field: str, names: Collection[str]) -> list[str]:
-    matches = ([name for name in names if re.fullmatch(pattern, plain(name))] for pattern in _PATTERNS[field])
-    return next(filter(None, matches), [])
+    """The names that match the field's likeliest pattern that matches any."""
+    for pattern in _PATTERNS[field]:
+        if matches := [name for name in names if re.fullmatch(pattern, plain(name))]:
+            return matches
+    return []
 
 
 def recognised(names: Collection[str]) -> set[str]:
@@ -74,14 +95,14 @@ def recognised(names: Collection[str]) -> set[str]:
 
 
 def fields_of(names: Collection[str], given: Columns, needs_replies: bool) -> tuple[str, ...]:
-    """Whether the columns are those of messages or of pairs, or neither."""
-    plains = {*map(plain, names)}
+    """The fields of a table of messages, or of one of pairs, whichever these columns fit. Empty if they fit neither."""
+    plain_names = {plain(name) for name in names} - {""}
 
     def has(field: str) -> bool:
-        return plain(given[field]) in plains - {""} if field in given else bool(_candidates(field, names))
+        return plain(given[field]) in plain_names if field in given else bool(_candidates(field, names))
 
     # Beside a column of texts, `prompt` and `reply` are more likely notes on them.
-    is_plainly_pairs = not has("text") or "context" in plains | given.keys()
+    is_plainly_pairs = not has("text") or "context" in plain_names or "context" in given
     if "text" not in given and has("context") and has("response") and is_plainly_pairs:
         return _OF_PAIRS
     if has("text") and not given.keys() & {"context", "response"}:
@@ -90,24 +111,31 @@ def fields_of(names: Collection[str], given: Columns, needs_replies: bool) -> tu
 
 
 def find_columns(names: Collection[str], fields: tuple[str, ...], given: Columns, source: str) -> Columns:
+    """The column of each field that has one. What the user has `given` comes first, and an empty name means none."""
     columns: Columns = {}
     for field, wanted in given.items():
+        if not wanted:
+            continue
         matches = [name for name in names if plain(name) == plain(wanted)]
-        if wanted and (not matches or field not in fields):
-            problem = f"has no column {wanted}" if not matches else f"has no use for the field {field}"
+        if not matches or field not in fields:
+            problem = f"has no use for the field {field}" if matches else f"has no column {wanted}"
             raise UserError(f"{source}: this table {problem}. Its columns are: {', '.join(names)}.")
-        columns |= {field: matches[0]} if wanted else {}
+        columns[field] = matches[0]
     for field in fields:
-        matches = [] if field in given else _candidates(field, [n for n in names if n not in columns.values()])
+        if field in given:
+            continue
+        matches = _candidates(field, [name for name in names if name not in columns.values()])
         if len(matches) > 1 and field in _NEVER_GUESSED:
             raise UserError(
                 f"{source}: the {field} could be in {' or '.join(matches)}. Choose with --column {field}=NAME."
             )
-        columns |= {field: min(matches)} if matches else {}
+        if matches:
+            columns[field] = min(matches)
     return columns
 
 
 def describe(columns: Columns, names: Collection[str], source: str) -> None:
+    """Logs which columns are used, unless all are, and each is named after its field."""
     unused = [name for name in names if name not in columns.values()]
     if unused or any(plain(name) not in (field, "src", "tgt") for field, name in columns.items()):
         mapping = ", ".join(f"{field}={name}" for field, name in columns.items())

@@ -1,22 +1,31 @@
-"""ConvoKit's corpora."""
+"""ConvoKit's utterances.jsonl: a message in each record. Older corpora say `root` and `user`."""
 
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
-from megaplato.ingest.containers.file import InputFile, Record
+from megaplato.ingest.containers.file import Record
+from megaplato.ingest.containers.records import Records
+from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.pushshift import unescaped
 from megaplato.ingest.values import as_cell_text, as_name, as_object, required_name
 from megaplato.text.message import Message
 
 
-def is_convokit(fields: dict[str, Any]) -> bool:
-    has_parent = "reply-to" in fields or fields.keys() >= {"reply_to", "meta"}
-    return has_parent and fields.keys() >= {"id", "text"} and bool(fields.keys() & {"conversation_id", "root"})
+def recognises(record: Record) -> bool:
+    has_parent = record.has("reply-to") or record.has("reply_to", "meta")
+    has_thread = record.has("conversation_id") or record.has("root")
+    return has_parent and has_thread and record.has("id", "text")
 
 
-def convokit(file: InputFile, record: Record) -> list[Message]:
+def read(file: DialogueFile, records: Records) -> Iterator[Message]:
+    return file.messages(records, partial(_parse, file))
+
+
+def _parse(file: DialogueFile, record: Record) -> list[Message]:
     fields = as_object("each record", record.value)
     meta = fields["meta"] if isinstance(fields.get("meta"), dict) else {}
-    text, forum = as_cell_text("text", fields.get("text")), as_name("subreddit", meta.get("subreddit"))
+    text = as_cell_text("text", fields.get("text"))
+    forum = as_name("subreddit", meta.get("subreddit"))
     return [
         Message(
             thread=required_name("conversation_id", fields.get("conversation_id", fields.get("root"))),

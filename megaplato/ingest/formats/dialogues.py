@@ -16,26 +16,28 @@ def utterance(
 
 
 def threads_of_dialogues(dialogues: Iterable[list[Message]], merge_turns: bool = False) -> Iterator[Message]:
-    """Each message answers the one before it, unless it has an id and so says for itself."""
+    """Makes a thread of each dialogue. A message with no id answers the one before; one with an id keeps its parent."""
     for number, dialogue in enumerate(dialogues, 1):
         may_merge = merge_turns and not dialogue[0].id
         for message in _thread(number, [dialogue]):
-            message.order = UNTIMED if may_merge else None
+            if may_merge:
+                message.order = UNTIMED  # sends it through `ordering`, which merges turns
             yield message
 
 
 def threads_of_pairs(rows: Iterable[list[Message]]) -> Iterator[Message]:
-    """A row is a context and then its response.
+    """Makes threads of rows, each of which is the turns of a context and then its response.
 
     Such files often repeat the dialogue so far in each row. Those rows become one thread, so that a split by thread
     cannot validate on a reply that training saw as context.
     """
-    chains: list[list[Message]] = []
+    chains: list[list[Message]] = []  # of the current thread; in each, a message answers the one before
     number = 1
     for row in rows:
         if chains and not _continues(row, chains[-1]):
             yield from _thread(number, chains)
-            chains, number = [], number + 1
+            chains = []
+            number += 1
         if chains and all(old.role == new.role for old, new in zip(chains[-1], row, strict=False)):
             chains[-1] += row[len(chains[-1]) :]
         else:
@@ -44,20 +46,28 @@ def threads_of_pairs(rows: Iterable[list[Message]]) -> Iterator[Message]:
 
 
 def _continues(row: list[Message], chain: list[Message]) -> bool:
+    """Whether the row repeats the whole chain, and goes on."""
     pairs = zip(chain, row, strict=False)
     return len(row) > len(chain) and all((old.text, old.split) == (new.text, new.split) for old, new in pairs)
 
 
 def _thread(number: int, chains: list[list[Message]]) -> Iterator[Message]:
-    # The digest keeps the threads of different files apart, whatever the files are called.
-    content = "\n".join(message.to_json() for chain in chains for message in chain)
-    thread = f"{number}-{hashlib.blake2b(content.encode(), digest_size=4).hexdigest()}"
+    """Gives the chains' messages a thread, and ids, parents and speakers where they have none."""
+    thread = f"{number}-{_content_hash(chains)}"
     count = 0
     for chain in chains:
         for depth, message in enumerate(chain):
             count += 1
             if not message.id:
-                message.id, message.parent = str(count), str(count - 1) if depth else None
+                message.id = str(count)
+                message.parent = str(count - 1) if depth else None
             message.thread = thread
-            message.speaker = message.speaker or ("AB"[depth % 2] if message.role is None else f"role {message.role}")
+            if not message.speaker:
+                message.speaker = "AB"[depth % 2] if message.role is None else f"role {message.role}"
             yield message
+
+
+def _content_hash(chains: list[list[Message]]) -> str:
+    """Keeps the threads of different files apart, whatever the files are called."""
+    content = "\n".join(message.to_json() for chain in chains for message in chain)
+    return hashlib.blake2b(content.encode(), digest_size=4).hexdigest()

@@ -1,9 +1,10 @@
-"""DailyDialog's dialogue a line."""
+"""A dialogue on each line, with __eou__ (end of utterance) after each turn, as in DailyDialog."""
 
 import logging
 from collections.abc import Iterator
 
-from megaplato.ingest.containers.file import InputFile, Line
+from megaplato.ingest.containers.file import Line
+from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
 from megaplato.text.message import Message
 
@@ -12,10 +13,15 @@ log = logging.getLogger(__name__)
 EOU = "__eou__"
 
 
-def read_eou_dialogues(file: InputFile) -> Iterator[Message]:
-    for mark in "__eot__", "[SEP]", "\t":
-        if line := next((line for line in file.opening if mark in line.text.strip()), None):
-            log.warning("%s: %r means nothing in this format, and is read as part of the text.", line.source, mark)
+def recognises(file: DialogueFile) -> bool:
+    """At least half of the lines have the delimiter."""
+    return 2 * sum(EOU in line.text for line in file.opening) >= len(file.opening)
+
+
+def read(file: DialogueFile) -> Iterator[Message]:
+    for delimiter in "__eot__", "[SEP]", "\t":  # of other formats
+        if line := next((line for line in file.opening if delimiter in line.text.strip()), None):
+            log.warning("%s: %r means nothing in this format, and is read as part of the text.", line.source, delimiter)
     if not (first := file.opening[0]).text.rstrip().endswith(EOU):
         log.warning("%s: reading each line as one dialogue. If it has columns, tabs must part them.", first.source)
 

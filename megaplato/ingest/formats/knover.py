@@ -1,36 +1,42 @@
-"""Knover's ways of writing a context and its response: raw, cut into pieces, or as ids."""
+"""A context and its response as Knover writes them, raw or cut into pieces. Every reader of pairs accepts this.
+
+[SEP] parts the turns of a context. A turn may end with the byte 0x01 and the number of its role.
+"""
 
 import re
 from typing import Any
 
-from megaplato.ingest.containers.file import InputFile, Record
+from megaplato.ingest.containers.file import Record
+from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import utterance
 from megaplato.ingest.values import as_cell_text, as_role, as_sentences, without_eou
 from megaplato.text.message import Message
 
-_ROLE_MARK = "\x01"
+_ROLE_DELIMITER = "\x01"
 
 
-def is_tokenized(file: InputFile, contexts: list[Any]) -> bool:
+def is_tokenized(file: DialogueFile, contexts: list[Any]) -> bool:
+    """Whether the texts are SentencePiece's pieces, with spaces between them."""
     if file.reading.format:
         return file.reading.format == "knover-tokenized"
     return 2 * sum(str(context).startswith("▁") for context in contexts) > len(contexts)
 
 
-def pair(file: InputFile, cells: dict[str, Any], record: Record, tokenized: bool = False) -> list[Message]:
-    """The context and then the response, which is empty if `cells` have none."""
+def pair(file: DialogueFile, cells: dict[str, Any], record: Record, tokenized: bool = False) -> list[Message]:
+    """The turns of the context and then the response, which is blank if there is none. `cells` are keyed by field."""
 
     def parse(piece: str) -> Message:
-        text, marked, suffix = piece.partition(_ROLE_MARK)
+        text, delimiter, suffix = piece.partition(_ROLE_DELIMITER)
         if tokenized:
             text = text.replace(" ", "").replace("▁", " ")
-        role = as_role("a role suffix", suffix.strip() or "?") if marked else None
+        role = as_role("a role suffix", suffix.strip() or "?") if delimiter else None
         return utterance(text, record, target=False, role=role)
 
     turns = as_sentences("the context", cells["context"]) or [""]
     if details := as_cell_text("the input", cells.get("input")).strip():  # of an instruction
         turns[-1] += f"\n{details}"
-    context = [parse(turn) for turn in (*filter(None, as_sentences("the history", cells.get("history"))), *turns)]
+    history = [turn for turn in as_sentences("the history", cells.get("history")) if turn]
+    context = [parse(turn) for turn in history + turns]
     if len({message.role is None for message in context}) > 1:
         raise ValueError("some utterances of the context have a role suffix and some have none. Give it to all or none")
     knowledge = [parse(piece) for piece in as_sentences("knowledge", cells.get("knowledge"))]
@@ -42,5 +48,6 @@ def pair(file: InputFile, cells: dict[str, Any], record: Record, tokenized: bool
     if separator := re.search(r"\[SEP\]|__eou__", response):
         raise ValueError(f"the response has {separator[0]} inside it. It must be one utterance")
     reply = parse(response)
-    reply.knowledge, reply.target = tuple(sentence.text for sentence in knowledge if sentence.text), True
+    reply.knowledge = tuple(sentence.text for sentence in knowledge if sentence.text)
+    reply.target = True
     return [*context, reply]

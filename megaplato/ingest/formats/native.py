@@ -1,10 +1,11 @@
 """megaplato's own format: JSON Lines, a message a line."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterator
 
-from megaplato.ingest.containers.file import InputFile, Record
+from megaplato.ingest.containers.file import Record
+from megaplato.ingest.containers.records import Records
+from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.values import (
     as_flag,
     as_list,
@@ -19,12 +20,17 @@ from megaplato.text.message import Message
 
 log = logging.getLogger(__name__)
 
-NATIVE_KEYS = {"thread", "id", "parent", "text"}
+_KEYS = {"thread", "id", "parent", "text"}
 _OPTIONAL = {"speaker", "knowledge", "target", "role", "forum", "split"}
 
 
-def read_native(file: InputFile, records: Iterable[Record]) -> Iterator[Message]:
-    known = NATIVE_KEYS | _OPTIONAL
+def recognises(record: Record) -> bool:
+    """A CSV file with these columns is a table, whose reader knows what spreadsheets do to cells."""
+    return record.is_typed and record.has(*_KEYS)
+
+
+def read(file: DialogueFile, records: Records) -> Iterator[Message]:
+    known = _KEYS | _OPTIONAL
 
     def parse(record: Record) -> list[Message]:
         fields = as_object("each record", record.value)
@@ -48,4 +54,4 @@ def read_native(file: InputFile, records: Iterable[Record]) -> Iterator[Message]
             )
         ]
 
-    return chain.from_iterable(file.each(records, parse))
+    return file.messages(records, parse)

@@ -1,29 +1,45 @@
-"""OpenAssistant's exports."""
+"""OpenAssistant's exports: a tree in each record, whose root is `prompt`, and whose messages nest in `replies`."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from megaplato.ingest.containers.file import InputFile, Record
+from megaplato.ingest.containers.file import Record
+from megaplato.ingest.containers.records import Records
+from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.values import as_list, as_name, as_object, as_text, required_name
 from megaplato.text.message import Message
 
 
-def is_oasst(fields: dict[str, Any]) -> bool:
-    return isinstance(fields.get("prompt"), dict) and "message_id" in fields["prompt"]
+def recognises(record: Record) -> bool:
+    root = record.value["prompt"] if record.has("prompt") else None
+    return isinstance(root, dict) and "message_id" in root
 
 
-def oasst(file: InputFile, record: Record) -> list[Message]:
+def read(file: DialogueFile, records: Records) -> Iterator[Message]:
+    return file.messages(records, partial(_parse, file))
+
+
+def _parse(file: DialogueFile, record: Record) -> list[Message]:
     tree = as_object("each record", record.value)
     root = as_object("prompt", tree.get("prompt"))
     thread = required_name("message_tree_id", tree.get("message_tree_id", root.get("message_id")))
     messages: list[Message] = []
-    waiting: list[tuple[Any, str | None]] = [(root, None)]
+    waiting: list[tuple[Any, str | None]] = [(root, None)]  # messages, each with its parent's id
     while waiting:
         fields, parent = waiting.pop()
         id_ = required_name("message_id", as_object("a reply", fields).get("message_id"))
-        speaker, text = as_name("role", fields.get("role")), as_text("text", fields.get("text"))
-        target = file.chooses(tree | fields) and not fields.get("deleted")  # by a moderator
         messages.append(
-            Message(thread, id_, parent, speaker, text, (), target, split=record.split, source=record.source)
+            Message(
+                thread=thread,
+                id=id_,
+                parent=parent,
+                speaker=as_name("role", fields.get("role")),
+                text=as_text("text", fields.get("text")),
+                target=file.chooses(tree | fields) and not fields.get("deleted"),  # by a moderator
+                split=record.split,
+                source=record.source,
+            )
         )
         waiting += [(reply, id_) for reply in reversed(as_list("replies", fields.get("replies") or []))]
     return messages

@@ -1,4 +1,4 @@
-"""The tab-separated pairs of PLATO and LCCC."""
+"""The pairs of PLATO and LCCC, with no header: a context, a tab and a response, perhaps after knowledge and a tab."""
 
 import logging
 import re
@@ -7,29 +7,36 @@ from itertools import islice
 
 from megaplato.errors import UserError
 from megaplato.ingest.containers.delimited import rows
-from megaplato.ingest.containers.file import InputFile, Record
+from megaplato.ingest.containers.file import Record
+from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_pairs
 from megaplato.ingest.formats.eou import EOU
 from megaplato.ingest.formats.knover import pair
+from megaplato.ingest.formats.lccc import unspaced_if_lccc
 from megaplato.text.chinese import han_count
 from megaplato.text.message import Message
 
 log = logging.getLogger(__name__)
 
 
-def is_pairs(file: InputFile) -> bool:
-    """With no __eou__ to show it, both columns must hold sentences, and not names, ids or labels."""
+def recognises(file: DialogueFile) -> bool:
+    """At least half of the lines have columns, and something shows that those are dialogue, not names or labels."""
     texts = [line.text for line in file.opening]
     tabbed = [text.split("\t") for text in texts if "\t" in text.strip() and not text.rstrip().endswith(EOU)]
     if 2 * len(tabbed) < len(texts):
         return False
-    return any(EOU in text or "[SEP]" in text for text in texts) or all(
-        len(tabbed[0]) == 2 and 2 * len({cell for cell in cells if " " in cell or han_count(cell) > 3}) > len(cells)
-        for cells in zip(*tabbed, strict=False)
-    )
+    if any(EOU in text or "[SEP]" in text for text in texts):
+        return True
+    return len(tabbed[0]) == 2 and all(map(_holds_sentences, zip(*tabbed, strict=False)))
 
 
-def read_pairs(file: InputFile) -> Iterator[Message]:
+def _holds_sentences(column: tuple[str, ...]) -> bool:
+    """Whether most cells have several words, and differ from each other."""
+    sentences = {cell for cell in column if " " in cell or han_count(cell) > 3}
+    return 2 * len(sentences) > len(column)
+
+
+def read(file: DialogueFile) -> Iterator[Message]:
     opening = [record.value for record in rows(file, iter(file.opening), "\t", may_be_raw=True)]
     widths = [_filled(cells) for cells in opening]
     width = max((2, 3), key=widths.count)
@@ -49,16 +56,17 @@ def read_pairs(file: InputFile) -> Iterator[Message]:
         return pair(file, dict(zip(names, record.value, strict=False)), record)
 
     records = islice(rows(file, file.lines(blank=True), "\t", may_be_raw=True), title, None)
-    return threads_of_pairs(file.each(records, parse))
+    messages = threads_of_pairs(file.each(records, parse))
+    return unspaced_if_lccc(messages, file.reading.format, (line.text for line in file.opening))
 
 
 def _filled(cells: list[str]) -> int:
-    """How many there are, up to the last that is not empty."""
+    """How many cells there are, up to the last that is not empty."""
     return max(number for number, cell in enumerate(cells, 1) if cell.strip())
 
 
-def _refuse_stray_columns(file: InputFile, opening: list[list[str]]) -> None:
-    """With no header, a column of labels would silently be learnt as dialogue."""
+def _refuse_stray_columns(file: DialogueFile, opening: list[list[str]]) -> None:
+    """Refuses a column of labels or numbers, which would otherwise be learnt as dialogue, and warns where in doubt."""
     for number, cells in enumerate(zip(*opening, strict=True), 1):
         is_constant = number == len(opening[0]) and len(cells) > 2 and len({*cells}) == 1
         is_wordless = not any(character.isalpha() for cell in cells for character in cell)
@@ -68,7 +76,7 @@ def _refuse_stray_columns(file: InputFile, opening: list[list[str]]) -> None:
                 "The columns must be context and response, or knowledge, context and response; or add a header."
             )
     if len(opening) > 2 and len(opening[0]) == 3 and not any(EOU in cells[1] for cells in opening):
-        log.warning("%s: reading its three columns as knowledge, context and response.", file.path)
+        log.warning("%s: reading its three columns as knowledge, context and response.", file.name)
     if opening and all(re.fullmatch(r"[A-Za-z_]+", cell.strip()) for cell in opening[0]):
         log.warning(
             "%s: this is read as dialogue. If it is a header, name its columns with --column.", file.opening[0].source

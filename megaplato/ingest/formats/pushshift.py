@@ -1,37 +1,62 @@
-"""Pushshift's Reddit dumps."""
+"""Pushshift's Reddit dumps: a comment or a submission in each record. A submission is the root of its thread.
 
-from typing import Any
+Ids keep Reddit's prefixes, t1_ and t3_, since a comment and a submission may have the same number.
+"""
 
-from megaplato.ingest.containers.file import InputFile, Record
+from collections.abc import Iterator
+from functools import partial
+
+from megaplato.ingest.containers.file import Record
+from megaplato.ingest.containers.records import Records
+from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.values import as_cell_text, as_name, as_object, as_text, required_name
 from megaplato.text.message import Message
 
-DELETED = ("[deleted]", "[removed]")
+DELETED = ("[deleted]", "[removed]")  # what Reddit leaves in place of a text or an author
+_COMMENT = "t1_"
+_SUBMISSION = "t3_"
 
 
-def is_pushshift(fields: dict[str, Any]) -> bool:
-    return fields.keys() >= {"id", "body", "parent_id", "link_id"} or (
-        fields.keys() >= {"id", "title"} and bool(fields.keys() & {"selftext", "subreddit"})
-    )
+def recognises(record: Record) -> bool:
+    is_comment = record.has("id", "body", "parent_id", "link_id")
+    is_submission = record.has("id", "title", "selftext") or record.has("id", "title", "subreddit")
+    return is_comment or is_submission
 
 
-def pushshift(file: InputFile, record: Record) -> list[Message]:
-    """Ids keep Reddit's prefixes, since a comment and a submission may have the same number."""
+def read(file: DialogueFile, records: Records) -> Iterator[Message]:
+    return file.messages(records, partial(_parse, file))
+
+
+def _parse(file: DialogueFile, record: Record) -> list[Message]:
     fields = as_object("each record", record.value)
-    id_ = required_name("id", fields.get("id"))
+    number = required_name("id", fields.get("id"))
     if "title" in fields and "body" not in fields:
-        thread = id_ = _prefixed("t3_", id_)
-        parent, body = None, as_cell_text("selftext", fields.get("selftext"))
-        text = as_text("title", fields["title"]) + ("" if body in ("", *DELETED) else f"\n{body}")
+        thread = id_ = _prefixed(_SUBMISSION, number)
+        parent = None
+        body = as_cell_text("selftext", fields.get("selftext"))
+        text = as_text("title", fields["title"])
+        if body and body not in DELETED:
+            text += f"\n{body}"
     else:
-        thread, id_ = _prefixed("t3_", required_name("link_id", fields.get("link_id"))), _prefixed("t1_", id_)
+        thread = _prefixed(_SUBMISSION, required_name("link_id", fields.get("link_id")))
+        id_ = _prefixed(_COMMENT, number)
         parent = as_name("parent_id", fields.get("parent_id")) or thread
-        if not parent.startswith(("t1_", "t3_")):
-            parent = thread if f"t3_{parent}" == thread else f"t1_{parent}"
+        if not parent.startswith((_COMMENT, _SUBMISSION)):
+            parent = thread if _SUBMISSION + parent == thread else _COMMENT + parent
         text = as_text("body", fields.get("body"))
-    speaker, forum = as_name("author", fields.get("author")), as_name("subreddit", fields.get("subreddit"))
-    text, target = unescaped(text), file.chooses(fields)
-    return [Message(thread, id_, parent, speaker, text, (), target, None, forum, record.split, source=record.source)]
+    return [
+        Message(
+            thread=thread,
+            id=id_,
+            parent=parent,
+            speaker=as_name("author", fields.get("author")),
+            text=unescaped(text),
+            target=file.chooses(fields),
+            forum=as_name("subreddit", fields.get("subreddit")),
+            split=record.split,
+            source=record.source,
+        )
+    ]
 
 
 def _prefixed(prefix: str, id_: str) -> str:
@@ -39,5 +64,5 @@ def _prefixed(prefix: str, id_: str) -> str:
 
 
 def unescaped(text: str) -> str:
-    """Reddit escapes these three, and no others."""
+    """Undoes Reddit's HTML escapes, of which there are only these three."""
     return text.replace("\r\n", "\n").replace("&gt;", ">").replace("&lt;", "<").replace("&amp;", "&").strip()

@@ -1,14 +1,20 @@
-"""Any table of messages, or of contexts and responses."""
+"""The general reader, for any table of messages, or of contexts and responses.
+
+It chooses the columns from their names and from the first rows, says what it chose, and then parses row by row.
+Messages that have no parent column get an `order`, from which `ordering.py` links them.
+"""
 
 import logging
-from collections.abc import Iterable, Iterator
-from itertools import chain, count
+from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Any
 
 from megaplato.errors import UserError
-from megaplato.ingest.containers.file import InputFile, Record
+from megaplato.ingest.containers.file import Record
+from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.chats import MACHINES
 from megaplato.ingest.formats.columns import Columns, describe, find_columns
+from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_pairs
 from megaplato.ingest.formats.knover import is_tokenized, pair
 from megaplato.ingest.formats.times import CLOCK, Clock
@@ -30,47 +36,55 @@ from megaplato.text.message import UNTIMED, Message
 
 log = logging.getLogger(__name__)
 
+Row = dict[str, Any]
+
+# Fields whose usual names often mean something else, each with the parser that its values must pass.
 _CHECKED = {"role": as_role, "target": as_flag, "label": as_flag, "turn": as_number, "split": as_split}
 
 
-def column_names(opening: list[Record]) -> list[str]:
-    return list({key: None for record in opening if isinstance(record.value, dict) for key in record.value})
+def read(file: DialogueFile, records: Records, fields: tuple[str, ...]) -> Iterator[Message]:
+    """`fields` says which kind of table it is, and comes from `columns.fields_of`."""
+    columns = find_columns(records.names, fields, file.reading.columns, file.name)
+    _drop_wrong_guesses(file, columns, records.rows)
+    if "context" in columns:
+        describe(columns, records.names, file.name)
+        return _pairs(file, columns, records)
+    _choose_order(file, columns, records.rows)
+    _choose_speaker(file, columns, records.rows)
+    describe(columns, records.names, file.name)
+    if "parent" in columns:
+        _warn_of_few_parents(columns, records.rows, file.name)
+    elif "thread" not in columns:
+        log.warning(
+            "%s is read as one conversation. If a column tells them apart, give --column thread=NAME.", file.name
+        )
+    return _messages(file, columns, records)
 
 
-def read_table(
-    file: InputFile, fields: tuple[str, ...], opening: list[Record], records: Iterable[Record]
-) -> Iterator[Message]:
-    names, source = column_names(opening), str(file.path)
-    rows = [record.value for record in opening if isinstance(record.value, dict)]
-    columns = find_columns(names, fields, file.reading.columns, source)
+def _drop_wrong_guesses(file: DialogueFile, columns: Columns, rows: list[Row]) -> None:
+    """Forgets each column that was chosen by its name, but whose values show that it means something else."""
     for field, parse in _CHECKED.items():
         if field in columns and field not in file.reading.columns and not _mostly_parse(parse, rows, columns[field]):
-            del columns[field]  # the name means something else here
-    if "context" in columns:
-        describe(columns, names, source)
-        return _pairs(file, columns, rows, records)
-    _choose_order(file, columns, rows)
-    _choose_speaker(file, columns, rows)
-    describe(columns, names, source)
-    if not columns.keys() & {"thread", "parent"}:
-        log.warning("%s is read as one conversation. If a column tells them apart, give --column thread=NAME.", source)
-    if "parent" in columns:
-        _warn_of_few_parents(columns, rows, source)
-    return _messages(file, columns, rows, records)
+            del columns[field]
 
 
-def _choose_speaker(file: InputFile, columns: Columns, rows: list[dict[str, Any]]) -> None:
-    """A user_id that never changes within a conversation says whose it is, and `role` says who speaks."""
+def _choose_speaker(file: DialogueFile, columns: Columns, rows: list[Row]) -> None:
+    """Takes `role` for the speaker, if the guessed column never changes within a conversation, as a user_id may not."""
     role = next((name for row in rows for name in row if plain(name) == "role"), None)
     if role and "role" not in columns and "speaker" in columns and "speaker" not in file.reading.columns:
-        owners = {(str(row.get(columns.get("thread", ""))), str(row.get(columns["speaker"]))) for row in rows}
-        if len(owners) == len(dict(owners)):
+        seen = {(_thread_of(row, columns), str(row.get(columns["speaker"]))) for row in rows}
+        if len(seen) == len({thread for thread, _ in seen}):
             columns["speaker"] = role
 
 
-def _warn_of_few_parents(columns: Columns, rows: list[dict[str, Any]], source: str) -> None:
-    threads = len({str(row.get(columns.get("thread", ""))) for row in rows})
-    if sum(says_nothing(row.get(columns["parent"])) for row in rows) - threads > (len(rows) - threads) / 2:
+def _thread_of(row: Row, columns: Columns) -> str:
+    return str(row.get(columns["thread"])) if "thread" in columns else ""
+
+
+def _warn_of_few_parents(columns: Columns, rows: list[Row], source: str) -> None:
+    threads = len({_thread_of(row, columns) for row in rows})
+    roots = sum(says_nothing(row.get(columns["parent"])) for row in rows)
+    if roots - threads > (len(rows) - threads) / 2:  # each thread's first message rightly has none
         log.warning(
             "%s: most messages have no %s, so they answer nothing and are not learnt. If it marks only quotes, give "
             "--column parent= and each message answers the one before.",
@@ -79,7 +93,8 @@ def _warn_of_few_parents(columns: Columns, rows: list[dict[str, Any]], source: s
         )
 
 
-def _mostly_parse(parse: Any, rows: list[dict[str, Any]], column: str) -> bool:
+def _mostly_parse(parse: Callable[[str, Any], object], rows: list[Row], column: str) -> bool:
+    """Whether at least nine in ten of the column's values parse."""
     failures = 0
     for row in rows:
         try:
@@ -89,37 +104,41 @@ def _mostly_parse(parse: Any, rows: list[dict[str, Any]], column: str) -> bool:
     return 10 * failures <= len(rows)
 
 
-def _choose_order(file: InputFile, columns: Columns, rows: list[dict[str, Any]]) -> None:
-    """Leaves a parent, or a time, or a date and a time of day, or nothing."""
+def _choose_order(file: DialogueFile, columns: Columns, rows: list[Row]) -> None:
+    """Of the columns that could order the messages, keeps the parent, or the time, or the date and time of day."""
     if "parent" in columns and "id" not in columns:
         raise UserError(
-            f"{file.path}: {columns['parent']} names parents, but no column has ids. Give --column id=NAME."
+            f"{file.name}: {columns['parent']} names parents, but no column has ids. Give --column id=NAME."
         )
-    is_clock = "time" in columns and any(CLOCK.fullmatch(str(row.get(columns["time"]))) for row in rows)
-    if "parent" in columns or (is_clock and "date" not in columns and "time" not in file.reading.columns):
-        columns.pop("time", None)  # times of day alone would go wrong at midnight
     if "parent" in columns:
-        columns.pop("turn", None)
-    if "time" not in columns or not is_clock:
+        for field in "time", "date", "turn":
+            columns.pop(field, None)
+        return
+    is_time_of_day = "time" in columns and any(CLOCK.fullmatch(str(row.get(columns["time"]))) for row in rows)
+    if not is_time_of_day:
         columns.pop("date", None)
+    elif "date" not in columns and "time" not in file.reading.columns:
+        del columns["time"]  # times of day alone would go wrong at midnight
 
 
-def _messages(
-    file: InputFile, columns: Columns, opening: list[dict[str, Any]], records: Iterable[Record]
-) -> Iterator[Message]:
-    def time_of(row: dict[str, Any]) -> Any:
+def _messages(file: DialogueFile, columns: Columns, records: Records) -> Iterator[Message]:
+    def time_of(row: Row) -> Any:
         time = row.get(columns["time"])
         return f"{row.get(columns['date'])} {time}" if "date" in columns else time
 
-    clock = Clock(map(time_of, opening), file.reading.time_format, str(file.path)) if "time" in columns else None
-    numbers, prefix = count(1), f"{file.number + 1}-" if file.number else ""
+    clock = Clock(map(time_of, records.rows), file.reading.time_format, file.name) if "time" in columns else None
+    numbers = count(1)  # ids for a table that has none
+    prefix = f"{file.number + 1}-" if file.number else ""  # keeps those of different files apart
+    speakers_are_roles = plain(columns.get("speaker", "")) == "role"
 
     def parse(record: Record) -> list[Message]:
         row = as_object("each record", record.value)
         if columns["text"] not in row:
             raise ValueError(f"the record has no {columns['text']}")
         cells = {field: row.get(column) for field, column in columns.items()}
-        cells |= {key: unspoilt(key, cells[key]) for key in ("thread", "id", "parent", "speaker") if key in cells}
+        for field in "thread", "id", "parent", "speaker":
+            if field in cells:
+                cells[field] = unspoilt(field, cells[field])
         message = Message(
             thread=required_name(columns["thread"], cells["thread"]) if "thread" in cells else "",
             id=required_name(columns["id"], cells["id"]) if "id" in cells else f"{prefix}{next(numbers)}",
@@ -133,27 +152,26 @@ def _messages(
             split=as_split("split", cells.get("split")) or record.split,
             source=record.source,
         )
-        message.target &= plain(columns.get("speaker", "")) != "role" or message.speaker not in ("system", *MACHINES)
+        if speakers_are_roles and message.speaker in ("system", *MACHINES):
+            message.target = False
         if "parent" not in cells:
             message.turn = as_number("the turn", cells["turn"]) if "turn" in cells else 0
             message.order = clock.seconds(time_of(row)) if clock else UNTIMED
             message.thread = message.thread or f"file {file.number + 1}"
         return [message]
 
-    return chain.from_iterable(file.each(records, parse))
+    return file.messages(records, parse)
 
 
-def _pairs(
-    file: InputFile, columns: Columns, opening: list[dict[str, Any]], records: Iterable[Record]
-) -> Iterator[Message]:
-    tokenized = is_tokenized(file, [row.get(columns["context"]) for row in opening])
+def _pairs(file: DialogueFile, columns: Columns, records: Records) -> Iterator[Message]:
+    tokenized = is_tokenized(file, [row.get(columns["context"]) for row in records.rows])
+    required = sorted(columns[field] for field in ("context", "response") if field in columns)
 
     def parse(record: Record) -> list[Message]:
         row = as_object("each record", record.value)
-        if missing := [
-            columns[field] for field in columns.keys() & {"context", "response"} if columns[field] not in row
-        ]:
-            raise ValueError(f"the record has no {min(missing)}")
+        for column in required:
+            if column not in row:
+                raise ValueError(f"the record has no {column}")
         cells = {field: row.get(column) for field, column in columns.items()}
         record = record._replace(split=as_split("split", cells.get("split")) or record.split)
         *context, reply = pair(file, cells, record, tokenized)

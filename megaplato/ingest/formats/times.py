@@ -20,6 +20,8 @@ CLOCK = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)?\s*([ap]m)?", re.IGNORECASE)
 
 
 class Clock:
+    """Turns the times of one file into seconds."""
+
     def __init__(self, opening: Iterable[Any], time_format: str | None, source: str) -> None:
         """Tells from a file's first times whether 01/02/2024 is in January."""
         self._format = time_format
@@ -27,10 +29,14 @@ class Clock:
         dates = [found for value in opening if (found := _NUMERIC_DATE.search(str(value)))]
         self._day_first = any(int(found[1]) > 12 or found[2] == "." for found in dates)
         days = {(int(found[1]), int(found[3]), int(found[4])) for found in dates}
-        orders = [(2, 1, 0)] * all(
-            second <= 12 for _, second, _ in days
-        )  # year, month and day, for each possible reading
-        orders += [(2, 0, 1)] * (not self._day_first) + [(0, 1, 2)] * all(b <= 12 and c <= 31 for _, b, c in days)
+        # Each reading that the dates allow, as the places of the year, the month and the day.
+        orders = []
+        if all(second <= 12 for _, second, _ in days):
+            orders.append((2, 1, 0))
+        if not self._day_first:
+            orders.append((2, 0, 1))
+        if all(second <= 12 and third <= 31 for _, second, third in days):
+            orders.append((0, 1, 2))
         if time_format is None and len({tuple(sorted(days, key=itemgetter(*order))) for order in orders}) > 1:
             raise UserError(
                 f"{source}: {dates[0][0]} could begin with the day, the month or the year, and the messages' order "
@@ -68,7 +74,7 @@ class Clock:
         return parser.parse(text, dayfirst=bool(numeric) and self._day_first, default=_ANY_DAY, tzinfos=self._offset)
 
     def _offset(self, zone: str | None, seconds: int | None) -> int:
-        """One zone of unknown offset does not change the order, and two do."""
+        """A zone's offset in seconds. One unknown zone does not change the order. A second would, so it is refused."""
         if zone and seconds is None and zone not in _HOURS:
             self._unknown_zones.add(zone)
         if len(self._unknown_zones) > 1:

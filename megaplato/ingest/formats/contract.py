@@ -1,0 +1,115 @@
+"""What a format's module must define, and the file that it is given.
+
+To add a format, write a module with the two functions of `RecordFormat` or of `TextFormat`, as plain functions with no
+`self`, and add its line to the registry in `__init__.py`. `convokit.py` is a short example of the first kind, and
+`eou.py` of the second.
+
+Either kind's `read` gives `Message`s, in any order:
+
+- If the format has ids, fill in `thread`, `id` and `parent`. An id must be unique in its thread across all files.
+- If a record is a whole dialogue with no ids, make each turn with `dialogues.utterance`, and pass the dialogues through
+  `dialogues.threads_of_dialogues`, which numbers and links them.
+- If there are times in place of parents, set `order`. If there are parents but no threads, leave `thread` empty.
+- Copy `source` and `split` from the record, and let `file.chooses(fields)` decide `target`.
+
+Compression, encodings, --target-speaker, deleted messages, repeats and missing parents are handled elsewhere.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Protocol, TypeVar
+
+from megaplato.ingest.containers.encodings import UNDECODED
+from megaplato.ingest.containers.file import InputFile, Line, Record
+from megaplato.ingest.containers.records import Records
+from megaplato.ingest.values import as_message_text, plain, same_value
+from megaplato.text.message import Message
+
+Item = TypeVar("Item", Line, Record)
+
+
+class RecordFormat(Protocol):
+    def recognises(self, record: Record) -> bool:
+        """Whether this one record shows that the file has this format.
+
+        It is asked of each of the file's first records until some format says yes. `record.value` may be any JSON
+        value, and this must not raise. It is also asked of a table's header, as a row whose cells are empty.
+        """
+
+    def read(self, file: "DialogueFile", records: Records) -> Iterator[Message]:
+        """The file's messages, lazily, since it may be larger than memory.
+
+        Parse through `file.messages` or `file.each`, and raise ValueError there for a malformed record. With --format,
+        this is called though `recognises` was never asked. Count whatever is left out with `file.notes.add`.
+        """
+
+
+class TextFormat(Protocol):
+    def recognises(self, file: "DialogueFile") -> bool:
+        """Whether the file has this format, judged from `file.opening`, which has at least one line, or `file.head`."""
+
+    def read(self, file: "DialogueFile") -> Iterator[Message]:
+        """As for records, but from `file.lines()`, which starts at the first line and can be gone through once."""
+
+
+@dataclass
+class DialogueFile(InputFile):
+    """An input file, with what every format needs to make messages of it."""
+
+    number: int = 0  # its place among the files that are read together
+    has_target_column: bool = False  # whether a record has had the column that --target-if names
+
+    def each(self, items: Iterable[Item], parse: Callable[[Item], list[Message]]) -> Iterator[list[Message]]:
+        """Yields the messages of each line or record that has any.
+
+        `parse` raises ValueError for a malformed item, which stops the command or is counted, as --skip-malformed says.
+        """
+        for item in items:
+            try:
+                messages = parse(item)
+                for message in messages:
+                    _check_characters(message)
+            except ValueError as problem:
+                self.malformed(item.source, problem)
+                continue
+            if messages:
+                yield messages
+
+    def messages(self, items: Iterable[Item], parse: Callable[[Item], list[Message]]) -> Iterator[Message]:
+        """As `each`, but one message at a time."""
+        return chain.from_iterable(self.each(items, parse))
+
+    def text_of(self, value: Any, source: str) -> str:
+        """The text of a message that may come in parts. Parts that are no text, such as pictures, are counted."""
+        return as_message_text(
+            value, lambda: self.notes.add("part(s) of messages are not text, and are left out", source)
+        )
+
+    def is_target_column(self, name: str) -> bool:
+        """Whether --target-if names this column or key."""
+        return self.reading.target_if is not None and plain(name) == plain(self.reading.target_if[0])
+
+    def chooses(self, fields: dict[str, Any]) -> bool:
+        """Whether --target-if lets a record with these fields be a target."""
+        if self.reading.target_if is None:
+            return True
+        values = [value for key, value in fields.items() if self.is_target_column(key)]
+        if values:
+            self.has_target_column = True
+        return any(same_value(value, self.reading.target_if[1]) for value in values)
+
+
+def _check_characters(message: Message) -> None:
+    """Refuses lone surrogates. They stand for bytes that did not decode, or come from a broken escape in JSON."""
+    names = f"{message.thread}{message.id}{message.parent}{message.speaker}{message.forum}"
+    try:
+        f"{names}{message.text}{''.join(message.knowledge)}".encode()
+    except UnicodeEncodeError as error:
+        character = error.object[error.start]
+        if UNDECODED.match(character):
+            raise ValueError(
+                f"the byte 0x{ord(character) % 256:X} is not text here: the file mixes encodings, or needs "
+                "another --encoding"
+            ) from None
+        raise ValueError(f"this holds half of a character, {character!a}") from None
