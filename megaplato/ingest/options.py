@@ -19,13 +19,18 @@ FIELDS = (
     "id",
     "parent",
     "time",
+    "date",
     "turn",
     "split",
     "history",
     "context",
+    "input",
     "response",
     "knowledge",
     "target",
+    "label",
+    "role",
+    "forum",
 )
 
 

@@ -73,7 +73,12 @@ def unspoilt(key: str, value: Any) -> Any:
         return value
     if _ROUNDED.fullmatch(value := value.strip()):
         raise ValueError(f"a spreadsheet has rounded the {key} to {value}. Export the column again, as text")
-    return whole[1] if (whole := _WHOLE.fullmatch(value)) else value
+    return _without_zero_fraction(value)
+
+
+def _without_zero_fraction(text: str) -> str:
+    """12.0 and 12,00 become 12. Any other text stays as it is."""
+    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
 
 def says_nothing(value: Any) -> bool:
@@ -82,7 +87,9 @@ def says_nothing(value: Any) -> bool:
 
 
 def same_value(value: Any, wanted: str) -> bool:
-    found, wanted = (_WHOLE.sub(r"\1", str(each).strip().lower()) for each in (value, wanted))
+    """Compares as text, in any case. But 12.0 is the same as 12, and true is the same as 1 and yes."""
+    found = _without_zero_fraction(str(value).strip().lower())
+    wanted = _without_zero_fraction(wanted.strip().lower())
     return found == wanted or _FLAGS.get(found, found) == _FLAGS.get(wanted, wanted)
 
 
@@ -98,7 +105,7 @@ def as_flag(key: str, value: Any) -> bool:
 def as_role(key: str, value: Any) -> int | None:
     if says_nothing(value):
         return None
-    digits = _WHOLE.sub(r"\1", str(value).strip())
+    digits = _without_zero_fraction(str(value).strip())
     if not (digits.isdecimal() and len(digits) < 9 and int(digits) <= MAX_ROLE):
         raise ValueError(f"{key} must be a whole number from 0 to {MAX_ROLE}, not {shown(value)}")
     return int(digits)

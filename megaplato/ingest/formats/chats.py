@@ -46,7 +46,7 @@ def recognises(record: Record) -> bool:
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
-    if unused := _unused_keys(records):
+    if unused := [key for key in _unknown_keys(records) if not file.is_target_column(key)]:
         log.info("%s: reading each record as a conversation, in order; not using %s.", file.name, ", ".join(unused))
     messages = threads_of_dialogues(file.each(records, partial(_parse, file)), file.reading.merge_turns)
     return unspaced_if_lccc(messages, file.reading.format, (str(record.value) for record in records.opening))
@@ -71,7 +71,7 @@ def _is_turn(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, dict) and any(plain(key) in _TEXT for key in value))
 
 
-def _unused_keys(records: Records) -> list[str]:
+def _unknown_keys(records: Records) -> list[str]:
     """The keys of the first conversations, and of their turns, that mean nothing here."""
     turns = [turn for record in records.opening if recognises(record) for turn in turns_of(record.value)]
     keys = dict.fromkeys([*records.names, *(key for turn in turns if isinstance(turn, dict) for key in turn)])

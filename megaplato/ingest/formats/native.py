@@ -30,7 +30,7 @@ def recognises(record: Record) -> bool:
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
-    known = _KEYS | _OPTIONAL
+    known = _KEYS | _OPTIONAL | set(filter(file.is_target_column, records.names))
 
     def parse(record: Record) -> list[Message]:
         fields = as_object("each record", record.value)

@@ -46,12 +46,13 @@ def read(file: DialogueFile, records: Records, fields: tuple[str, ...]) -> Itera
     """`fields` says which kind of table it is, and comes from `columns.fields_of`."""
     columns = find_columns(records.names, fields, file.reading.columns, file.name)
     _drop_wrong_guesses(file, columns, records.rows)
+    names = [name for name in records.names if not file.is_target_column(name)]  # those that may go unused
     if "context" in columns:
-        describe(columns, records.names, file.name)
+        describe(columns, names, file.name)
         return _pairs(file, columns, records)
     _choose_order(file, columns, records.rows)
     _choose_speaker(file, columns, records.rows)
-    describe(columns, records.names, file.name)
+    describe(columns, names, file.name)
     if "parent" in columns:
         _warn_of_few_parents(columns, records.rows, file.name)
     elif "thread" not in columns:
@@ -62,9 +63,13 @@ def read(file: DialogueFile, records: Records, fields: tuple[str, ...]) -> Itera
 
 
 def _drop_wrong_guesses(file: DialogueFile, columns: Columns, rows: list[Row]) -> None:
-    """Forgets each column that was chosen by its name, but whose values show that it means something else."""
+    """Forgets each column that was chosen by its name, but that means something else here."""
     for field, parse in _CHECKED.items():
-        if field in columns and field not in file.reading.columns and not _mostly_parse(parse, rows, columns[field]):
+        if field not in columns or field in file.reading.columns:
+            continue
+        # With --target-if label=0, the user has said what the column means.
+        is_overruled = field in ("target", "label") and file.is_target_column(columns[field])
+        if is_overruled or not _mostly_parse(parse, rows, columns[field]):
             del columns[field]
 
 
@@ -115,10 +120,26 @@ def _choose_order(file: DialogueFile, columns: Columns, rows: list[Row]) -> None
             columns.pop(field, None)
         return
     is_time_of_day = "time" in columns and any(CLOCK.fullmatch(str(row.get(columns["time"]))) for row in rows)
-    if not is_time_of_day:
+    if file.reading.columns.get("date") and "time" not in columns:
+        columns["time"] = columns.pop("date")
+    elif not is_time_of_day:
         columns.pop("date", None)
     elif "date" not in columns and "time" not in file.reading.columns:
         del columns["time"]  # times of day alone would go wrong at midnight
+
+
+def _is_learnt(file: DialogueFile, columns: Columns, field: str, record: Record) -> bool:
+    """The row's `target` or `label`. False ones are counted, since such a column may well hold a sentiment instead."""
+    if field not in columns:
+        return True
+    try:
+        is_learnt = as_flag(field, record.value.get(columns[field]))
+    except ValueError as problem:
+        raise ValueError(f"{problem}. To ignore that column, give --column {field}=") from None
+    if not is_learnt:
+        note = f"row(s) have 0 or false as their {columns[field]}, and are not learnt (--column {field}= learns them)"
+        file.notes.add(note, record.source)
+    return is_learnt
 
 
 def _messages(file: DialogueFile, columns: Columns, records: Records) -> Iterator[Message]:
@@ -146,7 +167,7 @@ def _messages(file: DialogueFile, columns: Columns, records: Records) -> Iterato
             speaker=as_speaker(cells.get("speaker")),
             text=file.text_of(cells["text"], record.source),
             knowledge=as_knowledge(cells["knowledge"]) if "knowledge" in cells else (),
-            target=file.chooses(row) and as_flag("target", cells.get("target")),
+            target=file.chooses(row) and _is_learnt(file, columns, "target", record),
             role=as_role("role", cells.get("role")),
             forum=as_name("forum", cells.get("forum")),
             split=as_split("split", cells.get("split")) or record.split,
@@ -175,8 +196,7 @@ def _pairs(file: DialogueFile, columns: Columns, records: Records) -> Iterator[M
         cells = {field: row.get(column) for field, column in columns.items()}
         record = record._replace(split=as_split("split", cells.get("split")) or record.split)
         *context, reply = pair(file, cells, record, tokenized)
-        # Label 0 marks a false pair, which is no reply to learn.
-        reply.target = file.chooses(row) and as_flag("label", cells.get("label"))
+        reply.target = file.chooses(row) and _is_learnt(file, columns, "label", record)  # 0 means a false pair
         return [*context, reply]
 
     return threads_of_pairs(file.each(records, parse))
