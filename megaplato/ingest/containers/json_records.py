@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from megaplato.errors import UserError
@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 MAX_DEPTH = 500
 _TOO_DEEP = f"JSON may nest at most {MAX_DEPTH} deep"
 _OPENS_JSON = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[{"\]])""")
-_OPENS_LISTS = re.compile(rf'\{{\s*"({"|".join(SPLIT_NAMES)}|data)"\s*:\s*\[')
+_OPENS_NAMED_ARRAYS = re.compile(rf'\{{\s*"({"|".join(SPLIT_NAMES)}|data)"\s*:\s*\[')
+_KEY = re.compile(r'\s*[{,]\s*"((?:[^"\\]|\\.)*+)"\s*:\s*(?=\S)')  # with all that lies between two values of an object
+_OPENS_RECORDS = re.compile(r"\[\s*[\[{]")
+_LOOKAHEAD = 4096  # characters that are enough to see a key and how its value begins
 _OPENS_DIALOGUE = re.compile(r'\[\s*"')
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -38,8 +41,9 @@ def is_json(file: InputFile) -> bool:
     return bool(_OPENS_JSON.match(file.head))
 
 
-def json_records(file: InputFile) -> Iterator[Record]:
-    return _lines(file) if _is_json_lines(file) else _Document(file).records()
+def json_records(file: InputFile, is_record: Callable[[list[str]], bool]) -> Iterator[Record]:
+    """An object whose arrays are named after splits gives their items, unless `is_record` says so of its other keys."""
+    return _lines(file) if _is_json_lines(file) else _Document(file, is_record).records()
 
 
 def _is_json_lines(file: InputFile) -> bool:
@@ -86,8 +90,9 @@ class _Document:
     Broken syntax always stops it, since there is no telling where the next record starts.
     """
 
-    def __init__(self, file: InputFile) -> None:
+    def __init__(self, file: InputFile, is_record: Callable[[list[str]], bool]) -> None:
         self._file = file
+        self._is_record = is_record
         self._blocks = file.blocks()
         self._text = ""  # the window
         self._at = 0  # the place in it
@@ -97,10 +102,30 @@ class _Document:
         while opening := self._next_character():
             if opening == "[" and not _OPENS_DIALOGUE.match(self._text, self._at):
                 yield from self._array(None)
-            elif _OPENS_LISTS.match(self._text, self._at):
+            elif _OPENS_NAMED_ARRAYS.match(self._text, self._at) or (opening == "{" and self._has_split_ahead()):
                 yield from self._named_arrays()
             else:
                 yield self._record(None)
+
+    def _has_split_ahead(self) -> bool:
+        """Whether the object that begins here has an array of records under a split's name. Nothing is consumed."""
+        keys: list[str] = []
+        offset = 0  # from `_at`, which changes when more is read
+        while True:
+            if len(self._text) - self._at - offset < _LOOKAHEAD:
+                self._read_more()
+            if not (key := _KEY.match(self._text, self._at + offset)):
+                return False
+            if key[1].lower() in SPLIT_NAMES and _OPENS_RECORDS.match(self._text, key.end()):
+                return not self._is_record(keys)
+            try:
+                _, end = _DECODER.raw_decode(self._text, key.end())
+            except (ValueError, RecursionError):  # the value goes on in the next block, or `_record` will refuse it
+                if len(self._text) - self._at >= MAX_RECORD or not self._read_more():
+                    return False
+            else:
+                keys.append(key[1])
+                offset = end - self._at
 
     def _array(self, split: str | None) -> Iterator[Record]:
         return (self._record(split) for _ in self._items("]"))
@@ -109,8 +134,9 @@ class _Document:
         for _ in self._items("}"):
             key = self._record(None)
             self._expect(":")
-            if self._next_character() == "[" and key.value in (*SPLIT_NAMES, "data"):
-                yield from self._array(SPLIT_NAMES.get(str(key.value)))
+            name = str(key.value).lower()
+            if self._next_character() == "[" and name in (*SPLIT_NAMES, "data"):
+                yield from self._array(SPLIT_NAMES.get(name))
             else:
                 self._record(None)
                 log.warning("%s: ignoring the key %s.", key.source, key.value)

@@ -65,7 +65,7 @@ def _messages(file: DialogueFile) -> Iterator[Message]:
     # Persona-Chat and LCCC come both as JSON and as text. A line of dialogue may also begin as JSON does.
     may_be_json = forced_text is None or _named(RECORD_FORMATS, forced) is not None
     if may_be_json and is_json(file) and not file.opening[0].text.rstrip().endswith(EOU):
-        return _read_records(file, json_records(file))
+        return _read_records(file, json_records(file, _is_dialogue))
     if forced_text:
         return forced_text.read(file)
     if header := _header(file):
@@ -76,6 +76,11 @@ def _messages(file: DialogueFile) -> Iterator[Message]:
             if text_format.recognises(file):
                 return text_format.read(file)
     raise _unknown_text(file)
+
+
+def _is_dialogue(keys: list[str]) -> bool:
+    """Whether an object with these keys is itself a conversation or a pair, rather than a wrapper of many."""
+    return chats.turns_of(dict.fromkeys(keys, True)) is not None or recognised(keys) >= {"context", "response"}
 
 
 def _header(file: DialogueFile) -> Header | None:
