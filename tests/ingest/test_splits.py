@@ -5,6 +5,7 @@ import pytest
 from fixtures import TOKENIZER, chain
 from megaplato.data.corpus import Corpus
 from megaplato.errors import UserError
+from megaplato.ingest.preparing import splits
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.terminal import start_logging
 
@@ -28,6 +29,48 @@ def test_copies_of_a_dialogue_stay_on_one_side(tmp_path):
     corpus = Corpus(tmp_path / "corpus")
     train, valid = ({tuple(corpus.pieces(reply)) for reply in corpus.replies[split]} for split in ("train", "valid"))
     assert len(valid) == 5 and not train & valid
+
+
+def held_out(folder, numbers):
+    """Prepares a thread for each number, and gives the numbers that train and those that validate."""
+    messages = [message for i, n in enumerate(numbers) for message in chain(str(i), "hi", f"dialogue {n}")]
+    prepare({"train": messages}, folder, 300)
+    corpus = Corpus(folder)
+    return [
+        sorted(int(corpus.tokenizer.decode(corpus.pieces(reply)).split()[1]) for reply in corpus.replies[split])
+        for split in ("train", "valid")
+    ]
+
+
+def test_a_threads_side_does_not_depend_on_the_other_threads(tmp_path):
+    _, valid = held_out(tmp_path / "corpus", range(2000))
+    assert 80 < len(valid) < 120
+    for some in range(500), range(500, 1300), range(0, 2000, 7):
+        assert held_out(tmp_path / "corpus", some)[1] == [number for number in valid if number in some]
+
+
+@pytest.mark.parametrize("cap", [5000, 20])
+def test_copies_are_never_parted(tmp_path, monkeypatch, cap):
+    monkeypatch.setattr(splits, "_MAX_VALID_THREADS", cap)
+    train, valid = held_out(tmp_path / "corpus", [*range(211)] * 7)
+    assert 0 < len(valid) <= cap and not {*train} & {*valid}
+
+
+def test_more_copies_than_the_cap_train_and_crowd_out_no_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(splits, "_MAX_VALID_THREADS", 20)
+    _, valid = held_out(tmp_path / "corpus", range(100))
+    for number in valid[:3]:
+        assert held_out(tmp_path / "corpus", [*range(100), *[number] * 20])[1] == [n for n in valid if n != number]
+
+
+def test_neither_side_is_left_empty(tmp_path, capfd):
+    start_logging()
+    train, valid = held_out(tmp_path / "corpus", range(100))
+    assert "other files" not in capfd.readouterr().err
+    for numbers, sizes in (train[:3], [4, 2]), (valid[:3], [2, 4]):
+        assert [len(side) for side in held_out(tmp_path / "corpus", numbers * 2)] == sizes
+        assert "other files" in capfd.readouterr().err
+    assert held_out(tmp_path / "corpus", [1, 1]) == [[1, 1], []] and "none is held out" in capfd.readouterr().err
 
 
 def test_nothing_is_dropped_in_silence(tmp_path, command):
