@@ -1,11 +1,17 @@
-"""A scratch database over messages that wait on disk, as Parquet."""
+"""A scratch DuckDB database over spooled messages.
 
-import glob
+Linking, ordering, splitting and cleaning are joins and counts over all messages. DuckDB does them within a fixed amount
+of memory, and spills the rest to the scratch folder. Its tables hold row numbers and hashes. The texts stay in the
+spools, which queries see as the view `spooled`.
+"""
+
+import errno
 import os
+import re
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import fields
-from operator import attrgetter
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,95 +21,68 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from megaplato.errors import UserError
+from megaplato.ingest.spool import BATCH_ROWS, knowledge_at
 from megaplato.text.message import Message
 
-_TYPES = {
-    "knowledge": pa.list_(pa.string()),
-    "target": pa.bool_(),
-    "role": pa.int16(),
-    "order": pa.float64(),
-    "turn": pa.float64(),
-}
-_FIELDS = [each.name for each in fields(Message)]
-_SCHEMA = pa.schema([("row", pa.int64()), *((name, _TYPES.get(name, pa.string())) for name in _FIELDS)])
-_BATCH_ROWS, _BATCH_CHARACTERS = 2**15, 2**23
 _MEGABYTES_A_CORE = 384
-FILE_SHIFT = 40  # a row's number is its file's, and then its place in the file
+_RECENT_KNOWLEDGE = 8  # lists that stay in memory; the speakers of a thread take turns with a few
+# In a path, DuckDB takes these for a query string, a separator or a glob, and it refuses bytes that are not UTF-8.
+_MISREAD_IN_PATHS = re.compile(r"[?\\*\[\ud800-\udfff]")
 
 _MACROS = r"""
-CREATE MACRO digest(text) AS md5_number_lower(text);  -- unlike hash(), the same in every version
-CREATE MACRO is_blank(text) AS NOT regexp_matches(text, '[^\s\pZ]');
+CREATE MACRO digest(text) AS md5_number_lower(text);  -- 64 bits; unlike hash(), the same in every version of DuckDB
+CREATE MACRO is_blank(text) AS NOT regexp_matches(text, '[^\s\pZ\v\x1c-\x1f\x85]');  -- as `not text.strip()`
 """
 
 
 def cores() -> int:
+    """How many this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Spool:
-    """Writes messages to a Parquet file, if there are any."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._writer: Any = None
-        self._rows: list[tuple[Any, ...]] = []
-        self._characters = 0
-        self._values = attrgetter(*_FIELDS)
-
-    def add(self, row: int, message: Message) -> None:
-        self._rows.append((row, *self._values(message)))
-        self._characters += len(message.text)
-        if len(self._rows) == _BATCH_ROWS or self._characters > _BATCH_CHARACTERS:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._rows:
-            columns = zip(zip(*self._rows, strict=True), _SCHEMA.types, strict=True)
-            self._writer = self._writer or parquet.ParquetWriter(
-                self.path, _SCHEMA, use_dictionary=["split", "forum"], write_statistics=["row"]
-            )
-            self._writer.write_table(pa.table([pa.array(*column) for column in columns], schema=_SCHEMA))
-        self._rows, self._characters = [], 0
-
-    def close(self) -> list[Path]:
-        self._flush()
-        if self._writer:
-            self._writer.close()
-        return [self.path] if self._writer else []
-
-
 class Database:
-    """The view `spooled` holds the spooled messages. Users' text enters SQL only as a parameter."""
+    """Runs queries. Users' text must enter them only as a parameter, never as part of the SQL."""
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection, spools: Sequence[Path]) -> None:
-        self._connection, self._spools = connection, spools
+    def __init__(self, connection: duckdb.DuckDBPyConnection, folder: Path, spools: Sequence[Path]) -> None:
+        """`folder` is the spools' folder, under a name that DuckDB reads rightly."""
+        self._connection = connection
+        self._spools = spools
+        # The sentences for an address from `spooled.knowledge`.
+        self.knowledge_at = lru_cache(_RECENT_KNOWLEDGE)(partial(knowledge_at, folder))
         connection.execute(_MACROS)
-        paths = [glob.escape(str(path.resolve())) for path in spools]
+        paths = [str(folder / spool.name) for spool in spools]
         connection.read_parquet(paths, hive_partitioning=False).create_view("spooled")
 
     def run(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
         return self._connection.execute(sql, parameters).fetchall()
 
     def value(self, sql: str, *parameters: object) -> Any:
+        """The first column of the first row."""
         return self.run(sql, *parameters)[0][0]
 
     def create(self, table: str, query: str, *parameters: object) -> None:
+        """Makes a table of a query's result. The query may read the table that it replaces."""
         self.run(f"CREATE OR REPLACE TABLE {table} AS {query}", *parameters)
 
     def source_of(self, row: int) -> str:
         return self.value("SELECT source FROM spooled WHERE row = ?", row)
 
     def messages(self, query: str) -> Iterator[tuple[int, Message]]:
-        """The rows of a query that has `spooled`'s columns."""
-        with self._connection.sql(query).to_arrow_reader(_BATCH_ROWS) as batches:
+        """The row and the message of each result of a query that has the columns of `spooled`."""
+        with self._connection.sql(query).to_arrow_reader(BATCH_ROWS) as batches:
             for batch in batches:
-                for values in batch.to_pylist():
-                    yield values.pop("row"), Message(**values | {"knowledge": tuple(values["knowledge"])})
+                for values in batch.drop_columns("knowledge_hash").to_pylist():
+                    row = values.pop("row")
+                    address = values.pop("knowledge")
+                    yield row, Message(**values, knowledge=self.knowledge_at(address) if address else ())
 
-    def beside_texts(self, table: str, columns: list[str]) -> Iterator[tuple[dict[str, np.ndarray], pa.RecordBatch]]:
-        """Batches of a table that is sorted by row, each with those rows' spooled `columns`. No text is ever sorted."""
+    def beside_texts(self, table: str, columns: list[str]) -> Iterator[tuple[dict[str, np.ndarray], pa.Table]]:
+        """Yields a table in batches, each with the same rows' `columns` from the spools.
+
+        The table must be sorted by `row`. This walks the spools in order, where a join would sort all the text.
+        """
         for path in self._spools:
-            with parquet.ParquetFile(path) as spool:
+            with path.open("rb") as file, parquet.ParquetFile(file) as spool:
                 for group in range(spool.num_row_groups):
                     spooled = spool.read_row_group(group, ["row", *columns])
                     rows = spooled["row"].to_numpy()
@@ -115,24 +94,56 @@ class Database:
 
 @contextmanager
 def database(path: Path, spools: Sequence[Path]) -> Iterator[Database]:
+    """A new database at `path`, which is in the same folder as the spools."""
     settings: Any = {
         "threads": cores(),
         "memory_limit": f"{_MEGABYTES_A_CORE * max(2, cores())}MB",
         "autoinstall_known_extensions": False,
     }
+    folder = path.parent.resolve()
+    location = str(folder / path.name)
     try:
-        with duckdb.connect(path, config=settings) as connection:
+        with ExitStack() as stack:
+            if _MISREAD_IN_PATHS.search(location):
+                # DuckDB follows a link to a database file, and so would see the name after all. It does not follow one
+                # to its spill folder, so the tables are kept in memory here, and spill from there.
+                folder = stack.enter_context(_plain_link_to(folder))
+                location = ":memory:"
+                settings["temp_directory"] = str(folder / f"{path.name}.tmp")
+            connection = stack.enter_context(duckdb.connect(location, config=settings))
             connection.execute("SET enable_progress_bar = false")
-            yield Database(connection, spools)
+            yield Database(connection, folder, spools)
     except (
         duckdb.IOException,
         duckdb.OutOfMemoryException,
         duckdb.TransactionException,
         duckdb.FatalException,
     ) as error:
-        reason = str(error).partition("\n")[0]
-        raise UserError(f"There is too little disk or memory for the work in {path.parent}: {reason}") from None
+        raise UserError(_explained(error, path.parent)) from None
     except (RuntimeError, duckdb.InterruptException) as error:
         if "interrupted" in str(error).lower():  # DuckDB's word for Ctrl-C
             raise KeyboardInterrupt from None
         raise
+
+
+@contextmanager
+def _plain_link_to(folder: Path) -> Iterator[Path]:
+    """A symbolic link to the folder, whose own path has no odd character."""
+    parent = "/tmp" if _MISREAD_IN_PATHS.search(tempfile.gettempdir()) else None
+    with tempfile.TemporaryDirectory(prefix="megaplato-", dir=parent) as holder:
+        link = Path(holder, "scratch")
+        link.symlink_to(folder)
+        yield link
+
+
+def _explained(error: duckdb.Error, folder: Path) -> str:
+    reason = str(error).partition("\n")[0].removesuffix(".")
+    signs_of_full_disk = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "failed to offload"
+    if any(sign in reason for sign in signs_of_full_disk):
+        return (
+            f"There is too little disk space for the working files in {folder}: {reason}. Free some, or put them "
+            "elsewhere, with --scratch for prepare and with TMPDIR for other commands."
+        )
+    if isinstance(error, duckdb.OutOfMemoryException):
+        return f"There is too little memory to sort and link the messages: {reason}."
+    return f"The working files in {folder} cannot be used: {reason}."

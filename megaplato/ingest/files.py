@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megaplato.errors import UserError
 from megaplato.ingest.containers.file import UnknownFormatError
-from megaplato.ingest.database import FILE_SHIFT, Spool
+from megaplato.ingest.spool import FILE_SHIFT, Spool
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.detection import read_file
 from megaplato.ingest.notes import Notes

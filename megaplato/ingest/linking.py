@@ -1,20 +1,41 @@
-"""Links the spooled messages into trees.
+"""Links spooled messages into trees. Every command's trees are linked here.
 
-`link` leaves two tables. `messages` has the row of each message that stays, its parent's row, and digests of what later
-steps compare. `remarks` has a row for each message that was left out or linked otherwise than it said.
+A message names its parent by id, which may be missing, repeated, blank or part of a cycle. `link` turns ids into rows,
+mends those cases, and leaves these tables:
+
+- `messages`: each message that stays, with its `row`, its `parent`'s row or null, and what later steps compare.
+- `blanks`: the `row` and `parent` of each blank message. No message has one as its parent.
+- `repeats`: the `row` of each message whose id was seen before, with the `first` row that had it.
+- `remarks`: a `remark` for each `row` that was left out, or linked otherwise than it said.
 """
 
-from megaplato.errors import UserError
-from megaplato.ingest.database import Database
-from megaplato.ingest.notes import Notes
+import tempfile
+from pathlib import Path
 
-# Ids mean nothing outside their thread, nor threads outside their split.
+from megaplato.errors import UserError
+from megaplato.ingest.database import Database, database
+from megaplato.ingest.notes import Notes
+from megaplato.ingest.options import Reading
+from megaplato.ingest.spool import Spool
+from megaplato.text.message import Message
+
+_BLANK = "message(s) are empty or deleted, and are left out"
+
+# Replaces each string by its hash. An id means nothing outside its thread, nor a thread outside its split.
 _KEYED = r"""
-SELECT row, split, target, is_blank(text) AS is_blank, strlen(text) AS size, parent = thread AS answers_post,
-    digest(scope) AS thread, md5_number(scope || id) AS key, md5_number(scope || parent) AS parent_key,
-    hash(parent, speaker, text, knowledge, target, role) AS content, digest(text) AS text_digest,
+SELECT row, split, target,
+    digest(scope) AS thread,
+    md5_number(scope || id) AS key,
+    md5_number(scope || parent) AS parent_key,
+    parent = thread AS answers_post,  -- on Reddit, a thread has the id of its opening post
+    hash(parent, speaker, text, knowledge_hash, target, role) AS content,
+    is_blank(text) AS is_blank,
+    strlen(text) AS size,
+    digest(text) AS text_digest,
+    -- The same for texts that differ only in case, spacing and punctuation.
     digest(coalesce(nullif(regexp_replace(lower(text), '[^\pL\pN]+', '', 'g'), ''), text)) AS wording,
-    coalesce(digest(speaker) >> 33, -1)::INTEGER AS speaker, coalesce(role, -1) AS role
+    coalesce(digest(speaker) >> 33, -1)::INTEGER AS speaker,  -- 31 bits, as a corpus stores it
+    coalesce(role, -1) AS role
 FROM (SELECT *, concat(split, chr(0), thread, chr(0)) AS scope FROM spooled)
 """
 _REPEATS = """
@@ -32,9 +53,9 @@ SELECT child.* EXCLUDE (parent_key, content, answers_post), if(parent.is_blank, 
 END AS remark
 FROM kept AS child LEFT JOIN kept AS parent ON parent.key = child.parent_key
 """
-_REMARKS = """
+_REMARKS = f"""
 SELECT row, thread, remark FROM linked WHERE remark IS NOT NULL UNION ALL
-SELECT row, thread, 'message(s) are empty or deleted, and are left out' FROM linked WHERE is_blank UNION ALL
+SELECT row, thread, '{_BLANK}' FROM linked WHERE is_blank UNION ALL
 SELECT row, thread, if(
     differs, 'message(s) have the id of an earlier, different one, and are skipped',
     'message(s) repeat an earlier one exactly, id included, and are kept once'
@@ -43,41 +64,53 @@ SELECT row, thread, if(
 
 
 def link(db: Database, skip_malformed: bool) -> None:
+    """Makes the tables above. Two different messages with one id are an error, unless `skip_malformed`."""
     db.create("keyed", _KEYED)
     db.create("repeats", _REPEATS)
     if not skip_malformed:
         _refuse_shared_ids(db)
     db.create("linked", _LINKED)
     db.create("remarks", _REMARKS)
-    db.create("cuts", "SELECT row FROM linked LIMIT 0")
-    if db.value("SELECT bool_or(parent >= row) FROM linked"):  # or there can be no cycle
-        climb(db, "SELECT row, parent FROM linked")
-        db.create("cuts", "SELECT DISTINCT lowest AS row FROM tops WHERE row IN (SELECT top FROM tops WHERE NOT done)")
-        remark = "cycle(s) of parents are cut at their first message, which becomes a root"
-        db.run("INSERT INTO remarks SELECT row, thread, ? FROM linked SEMI JOIN cuts USING (row)", remark)
+    _find_cycles(db)
     db.create(
         "messages",
         """SELECT * EXCLUDE (remark, is_blank) REPLACE (if(row IN (FROM cuts), NULL, parent) AS parent)
         FROM linked WHERE NOT is_blank""",
     )
+    db.create("blanks", "SELECT row, parent FROM linked WHERE is_blank")
     db.run("DROP TABLE keyed; DROP TABLE linked")
 
 
 def _refuse_shared_ids(db: Database) -> None:
     for row, first in db.run("SELECT row, first FROM repeats WHERE differs ORDER BY row LIMIT 1"):
         ((thread, id_, source),) = db.run("SELECT thread, id, source FROM spooled WHERE row = ?", row)
+        owner = f"thread {thread}" if thread else "the table"
         raise UserError(
-            f"{source}: {f'thread {thread}' if thread else 'the table'} already has another message with the id "
-            f"{id_} ({db.source_of(first)}). Ids must be unique in a thread, across all files. If the column names "
-            "conversations, give --column thread=NAME. To keep the first of each, give --skip-malformed."
+            f"{source}: {owner} already has another message with the id {id_} ({db.source_of(first)}). Ids must be "
+            "unique in a thread, across all files. If the column names conversations, give --column thread=NAME. To "
+            "keep the first of each, give --skip-malformed."
         )
 
 
-def climb(db: Database, links: str) -> None:
-    """From a query of rows and parents, makes `tops`: each row's root, as `top`, if it is `done`.
+def _find_cycles(db: Database) -> None:
+    """Makes `cuts`: the first row of each cycle of parents."""
+    db.create("cuts", "SELECT row FROM linked LIMIT 0")
+    if not db.value("SELECT bool_or(parent >= row) FROM linked"):
+        return  # where every parent comes before its reply, there can be no cycle
+    find_roots(db, "SELECT row, parent FROM linked")
+    db.create("cuts", "SELECT DISTINCT lowest AS row FROM tops WHERE row IN (SELECT top FROM tops WHERE NOT done)")
+    remark = "cycle(s) of parents are cut at their first message, which becomes a root"
+    db.run("INSERT INTO remarks SELECT row, thread, ? FROM linked SEMI JOIN cuts USING (row)", remark)
 
-    Each round goes twice as far up, so a chain of 100,000 takes 17. A row that is not done leads into a cycle: its
-    `top` is in the cycle, and that one's `lowest` is the cycle's first row.
+
+def find_roots(db: Database, links: str) -> None:
+    """Finds every row's root by pointer jumping. `links` is a query of `row` and `parent`, and the result is `tops`.
+
+    Each row points to an ancestor, its `top`, which at first is its parent. A round moves every pointer to where its
+    target points. That doubles the distance, so a chain of 100,000 takes 17 rounds. `done` says that `top` is a root.
+
+    A row that is never done leads into a cycle, and its `top` ends up inside it. `lowest` is the least row that a
+    pointer has passed, so for a row inside a cycle it is the cycle's first row.
     """
     db.create("tops", f"SELECT row, coalesce(parent, row) AS top, parent IS NULL AS done, row AS lowest FROM ({links})")
     for _ in range(db.value("SELECT count(*) FROM tops").bit_length()):
@@ -93,3 +126,26 @@ def climb(db: Database, links: str) -> None:
 def note_remarks(db: Database, notes: Notes) -> None:
     for remark, count, row in db.run("SELECT remark, count(*), min(row) FROM remarks GROUP BY remark ORDER BY remark"):
         notes.add(remark, db.source_of(row), count)
+
+
+def linked_in_memory(messages: list[Message], reading: Reading) -> list[Message]:
+    """Runs `link` on a list, and warns of its remarks. Gives the messages with no repeats, and parents mended."""
+    if any(message.split == "train" for message in messages):
+        for message in messages:
+            message.split = message.split or "train"  # as in `prepare`, so that the two kinds can answer each other
+    notes = Notes()
+    with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch:
+        spool = Spool(Path(scratch, "messages.parquet"))
+        for row, message in enumerate(messages):
+            spool.add(row, message)
+        with database(Path(scratch, "linking.duckdb"), spool.close()) as db:
+            link(db, reading.skip_malformed)
+            if not reading.needs_replies:  # a blank one is then a reply to write, and is not left out
+                db.run("DELETE FROM remarks WHERE remark = ?", _BLANK)
+            note_remarks(db, notes)
+            links = db.run("SELECT row, parent FROM messages UNION ALL SELECT row, parent FROM blanks ORDER BY row")
+    notes.warn()
+    for row, parent in links:
+        if parent is None:
+            messages[row].parent = None
+    return [messages[row] for row, _ in links]

@@ -1,20 +1,26 @@
-"""Gives parents to the messages of tables that have only an order, and threads to those that have only parents."""
+"""Completes loose messages, which lack a parent or a thread.
+
+A table with times or turn numbers gives each message an `order`. Its threads are sorted, and each message answers the
+one before. A table with parents but no thread column leaves `thread` empty. There, each tree becomes a thread.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from megaplato.ingest.database import FILE_SHIFT, Database, database
-from megaplato.ingest.linking import climb, link
+from megaplato.ingest.database import Database, database
+from megaplato.ingest.linking import find_roots, link
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
+from megaplato.ingest.spool import FILE_SHIFT
 from megaplato.text.message import UNTIMED, Message
 
+# Threads come in the order of their first rows. In a thread, messages go by time or else by file, then by turn and row.
 _IN_ORDER = f"""
 FROM spooled WHERE "order" IS NOT NULL
 ORDER BY min(row) OVER (PARTITION BY split, thread), "order", if(isinf("order"), row >> {FILE_SHIFT}, 0), turn, row
 """
-# A repeat goes where its first went.
+# Each message with its root's id as its thread. A repeat joins the thread of the first message that had its id.
 _WITH_THREADS = """
 SELECT own.* REPLACE (root.id AS thread) FROM everything AS own
 LEFT JOIN repeats USING (row) JOIN tops ON tops.row = coalesce(repeats.first, own.row)
@@ -24,8 +30,8 @@ ORDER BY own.row
 
 
 def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Notes) -> Iterator[Message]:
+    """The spooled messages, each with a thread and a parent."""
     with database(scratch / "ordering.duckdb", spools) as db:
-        # Files that number their conversations alike need not continue each other. With times, they do.
         for _, thread in groupby(db.messages(_IN_ORDER), key=lambda found: _conversation(*found)):
             messages = _without_repeats(thread, notes)
             yield from _chained(_merged(messages, notes) if reading.merge_turns else messages)
@@ -34,22 +40,31 @@ def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Note
 
 
 def _conversation(row: int, message: Message) -> tuple[object, ...]:
-    return message.split, message.thread, row >> FILE_SHIFT if message.order == UNTIMED else None
+    """What the messages of one chain share. Two files may both have a conversation 1, so only times join files."""
+    file = row >> FILE_SHIFT if message.order == UNTIMED else None
+    return message.split, message.thread, file
 
 
 def _without_repeats(thread: Iterable[tuple[int, Message]], notes: Notes) -> Iterator[Message]:
-    """Exports overlap. A repeat has the same id or, in another file, the same time."""
-    files: dict[int, int] = {}
+    """Drops the copies that overlapping exports make.
+
+    A copy has the speaker and text of an earlier message, and either its id or, in another file, its time.
+    """
+    seen_ids: set[int] = set()
+    file_by_time: dict[int, int] = {}  # the first file to have each
     for row, message in thread:
-        by_id, by_time = (hash((key, message.speaker, message.text)) for key in (message.id, message.order))
-        if by_id in files or files.setdefault(by_time, row >> FILE_SHIFT) != row >> FILE_SHIFT:
+        file = row >> FILE_SHIFT
+        by_id = hash((message.id, message.speaker, message.text))
+        by_time = hash((message.order, message.speaker, message.text))
+        if by_id in seen_ids or file_by_time.setdefault(by_time, file) != file:
             notes.add("row(s) repeat an earlier one, and are kept once", message.source)
         else:
-            files[by_id] = row >> FILE_SHIFT
+            seen_ids.add(by_id)
             yield message
 
 
 def _merged(messages: Iterable[Message], notes: Notes) -> Iterator[Message]:
+    """Joins each run of messages from one named speaker, if all of them are targets or none is."""
     said: list[Message] = []
     for message in messages:
         if not message.text.strip():
@@ -73,19 +88,23 @@ def _joined(said: list[Message], notes: Notes) -> Message:
 
 
 def _chained(messages: Iterable[Message]) -> Iterator[Message]:
-    """A message with no text, such as a picture, does not break the chain."""
+    """Makes each message answer the one before. One with no text, such as a picture, is stepped over."""
     previous = None
     for message in messages:
-        message.parent, message.order, message.turn = previous, None, 0
-        previous = message.id if message.text.strip() else previous
+        message.parent = previous
+        message.order = None
+        message.turn = 0
+        if message.text.strip():
+            previous = message.id
         yield message
 
 
 def _in_threads(db: Database, reading: Reading) -> Iterator[Message]:
-    """A thread is named after its root."""
-    # Links through empty messages count here, so that `prepare` can tell what became of their replies.
+    """Gives each message that has no order the id of its root as its thread."""
+    # `link` is shown only those messages, and a dot hides the blank ones from it. A reply to a blank message thus stays
+    # in its thread, and `prepare` can later say why it became a root.
     db.run("ALTER VIEW spooled RENAME TO everything")
     db.run("""CREATE VIEW spooled AS SELECT * REPLACE (text || '.' AS text) FROM everything WHERE "order" IS NULL""")
     link(db, reading.skip_malformed)
-    climb(db, "SELECT row, parent FROM messages")
+    find_roots(db, "SELECT row, parent FROM messages")
     return (message for _, message in db.messages(_WITH_THREADS))

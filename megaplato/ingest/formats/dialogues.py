@@ -69,5 +69,10 @@ def _thread(number: int, chains: list[list[Message]]) -> Iterator[Message]:
 
 def _content_hash(chains: list[list[Message]]) -> str:
     """Keeps the threads of different files apart, whatever the files are called."""
-    content = "\n".join(message.to_json() for chain in chains for message in chain)
-    return hashlib.blake2b(content.encode(), digest_size=4).hexdigest()
+    digest = hashlib.blake2b(digest_size=4)
+    separator = b""
+    for chain in chains:
+        for message in chain:  # one at a time, since each may repeat a long system prompt
+            digest.update(separator + message.to_json().encode())
+            separator = b"\n"
+    return digest.hexdigest()

@@ -1,4 +1,7 @@
-"""Drops each message that breaks a rule, and all replies beneath it. `dropped` holds their rows and rules.
+"""Drops each message that breaks a rule, and all replies beneath it.
+
+Each step adds to the table `dropped`, which has a `row` and the `rule` that it broke. `drop_subtrees` comes last, and
+removes them from `messages`.
 
 Chinese has no spaces and packs a word into a character or two, so a character counts as a word wherever words count.
 """
@@ -7,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from megaplato.ingest.database import Database
-from megaplato.ingest.linking import climb
+from megaplato.ingest.linking import find_roots
 from megaplato.ingest.preparing.rules import Rules
 from megaplato.terminal import progress
 from megaplato.text.chinese import han_count
@@ -17,15 +20,25 @@ BENEATH = "beneath a dropped message"
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\x{3000}-\x{303f}\x{30fc}\x{ff00}-\x{ffef}"
 _LETTERS_IN_A_CHARACTER = 4  # about as many as in the English word for it
 _URL = r"(?i)https?://|ftp://|\bwww\.|\b[a-z0-9-]+\.(com|org|net|edu|gov|io|cn|co|ly)/"
-_EDGE = rf"[^\pL\pN]|[{_UNSPACED}]"
+_WORD_EDGE = rf"[^\pL\pN]|[{_UNSPACED}]"
 
-_COUNT = "length(regexp_replace(text, '{}', '', 'g'))".format
-_HAN_BONUS = f"{_LETTERS_IN_A_CHARACTER - 1} * " + _COUNT(r"\P{Han}+")
-_LETTER_SHARE = "({0} + {2}) / ({1} + {2})".format(_COUNT(r"[^\pL\pM]+"), _COUNT(r"[\s\pZ]+"), _HAN_BONUS)
+
+def _count_without(characters: str) -> str:
+    """SQL for the length of the text once a class of characters is removed from it."""
+    return f"length(regexp_replace(text, '{characters}+', '', 'g'))"
+
+
+# Pieces of SQL, each a number for a row of `spooled`.
+_LETTERS = _count_without(r"[^\pL\pM]")
+_NON_SPACES = _count_without(r"[\s\pZ]")
+_HAN = _count_without(r"\P{Han}")
+_EXTRA_FOR_HAN = f"{_LETTERS_IN_A_CHARACTER - 1} * {_HAN}"
+_LETTER_SHARE = f"({_LETTERS} + {_EXTRA_FOR_HAN}) / ({_NON_SPACES} + {_EXTRA_FOR_HAN})"
 _LONGEST_WORD = (
     rf"list_max(list_transform(regexp_extract_all(text, '[^\s\pZ{_UNSPACED}]+'), lambda word: length(word)))"
 )
-# With an empty word at each end, so that a short answer that borrows the question's words is no copy of it.
+# The hashes of each message's pairs of adjacent words. An empty word stands at each end, so that a short answer that
+# borrows the question's words does not count as a copy of it.
 _WORD_PAIRS = r"""
 SELECT row, parent,
     list_distinct(list_transform(list_zip([''] || words, words || ['']), lambda pair: hash(pair))) AS pairs
@@ -37,13 +50,13 @@ FROM (
 
 
 def find_repeated(db: Database, rules: Rules) -> None:
-    """Over the whole input, before a part is chosen."""
+    """Makes `repeated`: the texts that occur too often. It must see the whole input, before a part is chosen."""
     repeated = "SELECT text_digest FROM messages GROUP BY text_digest HAVING count(*) > ?"
     db.create("repeated", repeated, rules.max_repeats)
 
 
 def apply_text_rules(db: Database, rules: Rules) -> None:
-    """A message that breaks several is counted under the first."""
+    """Applies the rules that need no tokenizer. A message that breaks several is counted under the first."""
     tests = [(name, test, value) for name, test, value in _tests(rules) if value is not None]
     cases = " ".join(f"WHEN {test} THEN '{name}'" for name, test, _ in tests)
     db.run(
@@ -64,8 +77,11 @@ def apply_text_rules(db: Database, rules: Rules) -> None:
 
 
 def _tests(rules: Rules) -> Iterator[tuple[str, str, object]]:
-    yield "forums", "lower(forum) IN (SELECT unnest(?))", [f.removeprefix("r/") for f in rules.forums or ()] or None
-    yield "bots", "lower(speaker) IN (SELECT unnest(?))", [b.removeprefix("u/") for b in rules.bots or ()] or None
+    """Each rule's name, the SQL that is true if it is broken, and that SQL's parameter, which is None if it is off."""
+    forums = [forum.removeprefix("r/") for forum in rules.forums or ()]
+    bots = [bot.removeprefix("u/") for bot in rules.bots or ()]
+    yield "forums", "lower(forum) IN (SELECT unnest(?))", forums or None
+    yield "bots", "lower(speaker) IN (SELECT unnest(?))", bots or None
     yield "max_characters", "length(text) > ?", rules.max_characters
     yield "urls", "regexp_matches(text, ?)", _URL if rules.urls else None
     yield "max_word", f"{_LONGEST_WORD} > ?", rules.max_word
@@ -75,27 +91,37 @@ def _tests(rules: Rules) -> Iterator[tuple[str, str, object]]:
 
 
 def _any_of(strings: Iterable[str], whole: bool = False) -> str | None:
-    """Never from inside a word, so that r/ is not found in either/or."""
-    groups: dict[tuple[bool, bool], list[str]] = {}
+    """A regular expression for any of the strings, or None if there are none.
+
+    A match never begins inside a word, so that r/ is not found in either/or. If `whole`, it never ends inside one.
+    """
+    groups: dict[tuple[str, str], list[str]] = {}  # by what must come before and after
     for string in strings:
-        opens, closes = (end.isalnum() and not han_count(end) for end in (string[0], string[-1]))
-        groups.setdefault((opens, closes and whole), []).append(re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", string))
-    patterns = (
-        f"(?:^|{_EDGE})" * opens + f"(?:{'|'.join(group)})" + f"(?:$|{_EDGE})" * closes
-        for (opens, closes), group in groups.items()
-    )
+        before = f"(?:^|{_WORD_EDGE})" if _is_in_word(string[0]) else ""
+        after = f"(?:$|{_WORD_EDGE})" if whole and _is_in_word(string[-1]) else ""
+        escaped = re.sub(
+            r"([!-/:-@\[-`{-~])", r"\\\1", string
+        )  # ASCII punctuation; DuckDB's RE2 lets no more be escaped
+        groups.setdefault((before, after), []).append(escaped)
+    patterns = (f"{before}(?:{'|'.join(group)}){after}" for (before, after), group in groups.items())
     return "|".join(patterns) or None
 
 
+def _is_in_word(character: str) -> bool:
+    return character.isalnum() and not han_count(character)
+
+
 def apply_piece_rules(db: Database, rules: Rules, tokenizer: Tokenizer) -> None:
+    """Applies the limits on a message's number of tokens."""
     if rules.min_pieces is None and rules.max_pieces is None:
         return
     db.create("remaining", "SELECT row FROM messages ANTI JOIN dropped USING (row) ORDER BY row")
     with progress("Counting pieces", db.value("SELECT count(*) FROM remaining")) as advance:
         for found, spooled in db.beside_texts("remaining", ["text"]):
-            texts, breaches = spooled["text"].to_pylist(), dict[str, list[int]](min_pieces=[], max_pieces=[])
+            texts = spooled["text"].to_pylist()
+            breaches: dict[str, list[int]] = {"min_pieces": [], "max_pieces": []}
             for row, text, pieces in zip(found["row"].tolist(), texts, tokenizer.encode(texts), strict=True):
-                if len(pieces) < (rules.min_pieces or 0) > han_count(text):
+                if rules.min_pieces is not None and max(len(pieces), han_count(text)) < rules.min_pieces:
                     breaches["min_pieces"].append(row)
                 elif rules.max_pieces is not None and len(pieces) > rules.max_pieces:
                     breaches["max_pieces"].append(row)
@@ -105,7 +131,9 @@ def apply_piece_rules(db: Database, rules: Rules, tokenizer: Tokenizer) -> None:
 
 
 def drop_subtrees(db: Database) -> None:
+    """Removes the dropped messages, and all beneath them, from `messages`."""
     db.create("dropped", "FROM dropped SEMI JOIN messages USING (row)")  # without those of other parts
-    climb(db, "SELECT row, if(rule IS NULL, parent, NULL) AS parent FROM messages LEFT JOIN dropped USING (row)")
+    # With each dropped message cut from its parent, it is the root of all that lies beneath it.
+    find_roots(db, "SELECT row, if(rule IS NULL, parent, NULL) AS parent FROM messages LEFT JOIN dropped USING (row)")
     db.run("INSERT INTO dropped SELECT row, ? FROM tops WHERE row <> top AND top IN (SELECT row FROM dropped)", BENEATH)
     db.create("messages", "FROM messages ANTI JOIN dropped USING (row)")

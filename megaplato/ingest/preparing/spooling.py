@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import psutil
 
 from megaplato.errors import UserError
-from megaplato.ingest.database import FILE_SHIFT, Spool, cores
+from megaplato.ingest.database import cores
+from megaplato.ingest.spool import FILE_SHIFT, Spool
 from megaplato.ingest.files import Files
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading

@@ -10,21 +10,25 @@ from megaplato.text.tokenizers.lossless import CHINESE_SIZE, DEFAULT_SIZE, Lossl
 log = logging.getLogger(__name__)
 
 LARGE_CHINESE = 5_000_000  # Chinese characters
-_MAX_TEXTS, _MAX_BYTES = 1_000_000, 40_000_000  # the trainer holds them all in memory, many times over
+# The trainer holds all that it learns from in memory, many times over.
+_MAX_TEXTS = 1_000_000
+_MAX_BYTES = 40_000_000
+MAX_KNOWLEDGE_CHARACTERS = 10_000_000
 _TRAINING = "messages ANTI JOIN dropped USING (row) WHERE split = 'train'"
 
 
 def trained_tokenizer(db: Database, size: int | None) -> LosslessTokenizer:
+    """Learns from the training messages that cleaning has left, or from a share of them chosen by their ids' hashes."""
     ((count, total),) = db.run(f"SELECT count(*), sum(size) FROM {_TRAINING}")
     if not count:
         raise UserError("Cleaning has dropped every message. Loosen its rules with --rule NAME=VALUE.")
     share = min(1, _MAX_TEXTS / count, _MAX_BYTES / total)
     drawn = f"spooled SEMI JOIN (SELECT row FROM {_TRAINING} AND key % 1000000 < ? * 1000000) USING (row)"
     texts = [text for (text,) in db.run(f"SELECT text FROM {drawn} ORDER BY row", share)]
-    sentences = f"SELECT DISTINCT unnest(knowledge) FROM {drawn} ORDER BY 1 LIMIT {len(texts)}"
-    texts += [text for (text,) in db.run(sentences, share)]
+    texts += _knowledge_of(db, drawn, share)[: len(texts)]
     if size is None:
         chinese = sum(map(han_count, texts))
+        # Much Chinese in the whole corpus, and more than a quarter of the characters.
         is_chinese = chinese / share >= LARGE_CHINESE and 4 * chinese > sum(map(len, texts))
         size = CHINESE_SIZE if is_chinese else DEFAULT_SIZE
     log.info("Training a tokenizer of %s ids on %s texts.", f"{size:,}", f"{len(texts):,}")
@@ -32,3 +36,18 @@ def trained_tokenizer(db: Database, size: int | None) -> LosslessTokenizer:
     if tokenizer.size < size:
         log.info("The text is too small for %s ids, so the vocabulary has %s.", f"{size:,}", f"{tokenizer.size:,}")
     return tokenizer
+
+
+def _knowledge_of(db: Database, drawn: str, share: float) -> list[str]:
+    """The distinct sentences of the drawn messages' knowledge, sorted. If there are too many, their hashes choose."""
+    query = f"""SELECT any_value(knowledge) FROM {drawn} WHERE knowledge IS NOT NULL
+        GROUP BY knowledge_hash ORDER BY knowledge_hash"""
+    sentences: set[str] = set()
+    characters = 0
+    for (address,) in db.run(query, share):
+        new = set(db.knowledge_at(address)) - sentences
+        sentences |= new
+        characters += sum(map(len, new))
+        if characters > MAX_KNOWLEDGE_CHARACTERS:
+            break
+    return sorted(sentences)

@@ -1,4 +1,8 @@
-"""Writes `messages` as the tree store."""
+"""Encodes the table `messages`, and writes it as a corpus, a batch at a time.
+
+tokens.bin gets the ids of every text. nodes.bin gets a node for each message, in the order of their rows, and then one
+for each sentence of knowledge. Each split's .samples file gets the numbers of the nodes that are replies to learn.
+"""
 
 import hashlib
 import logging
@@ -18,6 +22,7 @@ from megaplato.text.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
+# Rows become node numbers. `sample_of` is the place in SPLITS of the split that has the message as a sample.
 _NODES = f"""
 WITH numbered AS (SELECT row, row_number() OVER (ORDER BY row) - 1 AS node FROM messages)
 SELECT messages.row, own.node, coalesce(above.node, {NONE}) AS parent, speaker, role,
@@ -30,14 +35,19 @@ _SENTENCES = "sentences.bin"  # the nodes of knowledge, until they can follow th
 
 class _Store:
     def __init__(self, folder: Path, tokenizer: Tokenizer, messages: int) -> None:
-        self._folder, self._tokenizer, self._messages = folder, tokenizer, messages
+        self._folder = folder
+        self._tokenizer = tokenizer
+        self._messages = messages  # how many there will be
         self._files = ["tokens.bin", "nodes.bin", *(f"{split}.samples" for split in SPLITS)]
         for name in *self._files, _SENTENCES:
             (folder / name).touch()
-        self._tokens = self._sentences = self._lossy = 0
+        self._tokens = 0  # written so far
+        self._sentences = 0
+        self._lossy = 0  # texts that have the unknown id
         self._highest_role = NONE
 
-    def add(self, links: dict[str, np.ndarray], texts: list[str], knowledge: list[list[str]]) -> None:
+    def add(self, links: dict[str, np.ndarray], texts: list[str], knowledge: list[tuple[str, ...]]) -> None:
+        """Writes a batch of messages. `links` has their columns of the table `nodes`."""
         nodes = self._nodes(texts)
         for name in "parent", "speaker", "role":
             nodes[name] = links[name]
@@ -48,10 +58,14 @@ class _Store:
             self._append(f"{split}.samples", links["node"][links["sample_of"] == number].astype(INDEX))
         self._highest_role = max(self._highest_role, int(nodes["role"].max()))
 
-    def _add_knowledge(self, knowledge: list[list[str]]) -> list[int]:
-        """Each message's last sentence. Lists that begin alike, such as one persona on every turn, share nodes."""
-        first, lasts = self._messages + self._sentences, []
-        known: dict[tuple[int, str], int] = {}
+    def _add_knowledge(self, knowledge: list[tuple[str, ...]]) -> list[int]:
+        """Writes the sentences, and gives the node of each message's last one.
+
+        The lists of a batch form a trie: those that begin alike, such as one persona on every turn, share nodes.
+        """
+        first = self._messages + self._sentences
+        known: dict[tuple[int, str], int] = {}  # a sentence's node, by the node before it and its text
+        lasts = []
         for sentences in knowledge:
             node = NONE
             for sentence in sentences:
@@ -64,15 +78,17 @@ class _Store:
         return lasts
 
     def _nodes(self, texts: list[str]) -> np.ndarray:
-        """Writes their tokens."""
-        encoded, nodes = self._tokenizer.encode(texts), np.full(len(texts), NONE, NODE)
+        """Writes the texts' tokens, and gives their nodes, with no links yet."""
+        encoded = self._tokenizer.encode(texts)
+        nodes = np.full(len(texts), NONE, NODE)
         nodes["length"] = [len(ids) for ids in encoded]
         ends = np.cumsum(nodes["length"], dtype=np.int64)
         nodes["start"] = self._tokens + ends - nodes["length"]
         tokens = np.fromiter(chain.from_iterable(encoded), token_type(self._tokenizer.size), ends[-1])
         self._append("tokens.bin", tokens)
         self._tokens += len(tokens)
-        self._lossy += len(np.unique(np.searchsorted(ends, np.flatnonzero(tokens == self._tokenizer.unknown), "right")))
+        texts_of_unknowns = np.searchsorted(ends, np.flatnonzero(tokens == self._tokenizer.unknown), "right")
+        self._lossy += len(np.unique(texts_of_unknowns))
         return nodes
 
     def _append(self, name: str, values: np.ndarray) -> None:
@@ -104,12 +120,15 @@ class _Store:
 
 
 def write_store(db: Database, folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Gives the fields of the manifest."""
+    """Writes all of the corpus but its manifest, and gives the fields for that."""
     db.create("nodes", _NODES)
     count = db.value("SELECT count(*) FROM nodes")
     store = _Store(folder, tokenizer, count)
     with progress("Encoding", count) as advance:
         for links, spooled in db.beside_texts("nodes", ["text", "knowledge"]):
-            store.add(links, spooled["text"].to_pylist(), spooled["knowledge"].to_pylist())
+            addresses = spooled["knowledge"].to_pylist()
+            # Each list is loaded once, and the messages that have it share it.
+            loaded = {address: db.knowledge_at(address) if address else () for address in set(addresses)}
+            store.add(links, spooled["text"].to_pylist(), [loaded[address] for address in addresses])
             advance(len(spooled))
     return store.finish()
