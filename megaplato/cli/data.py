@@ -1,3 +1,5 @@
+"""The commands that turn dialogue files into the native format, or into a corpus."""
+
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -7,10 +9,7 @@ from typer import Option
 
 from megaplato.cli.groups import named_values, print_line, with_options
 from megaplato.cli.reading import Paths, reading_options, tokenizer_at
-from megaplato.errors import UserError
 from megaplato.ingest.options import Reading
-
-_DEFAULT_OUT = Path("data/corpus")
 
 
 @with_options(reading=reading_options)
@@ -22,7 +21,7 @@ def convert(
     """Print what is understood of dialogue files, in the native format."""
     from megaplato.ingest.files import Files
 
-    for message in Files(files, replace(reading, tokenizer=tokenizer_at(tokenizer) if tokenizer else None)):
+    for message in Files(files, _with_tokenizer(reading, tokenizer)):
         print_line(message.to_json())
 
 
@@ -30,7 +29,9 @@ def convert(
 def prepare(
     files: Paths,
     reading: Reading,
-    valid: Annotated[list[Path] | None, Option(help="A validation file. Default: 5% of the threads.")] = None,
+    valid: Annotated[
+        list[Path] | None, Option(help="A validation file. Default: files named so, or 5% of the threads.")
+    ] = None,
     test: Annotated[list[Path] | None, Option(help="A test file.")] = None,
     out: Annotated[Path | None, Option(help="The folder to write. Default: data/corpus, or a part inside it.")] = None,
     vocab_size: Annotated[
@@ -46,22 +47,20 @@ def prepare(
     ] = None,
 ) -> None:
     """Build a corpus to train on, and report on it."""
-    from megaplato.ingest.files import Files
-    from megaplato.ingest.preparing import prepare as preparing
+    from megaplato.ingest.preparing.prepare import Recipe, prepare_files
     from megaplato.ingest.preparing.rules import Rules
     from megaplato.ingest.preparing.splits import Part
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the working files are cleared away
-    if tokenizer and vocab_size is not None:
-        raise UserError("--vocab-size is for a new tokenizer, so it cannot go with --tokenizer.")
-    if clean not in (None, "reddit") or (rule and not clean):
-        raise UserError("The one set of rules is --clean reddit, and --rule adjusts it.")
-    reading = replace(reading, tokenizer=tokenizer_at(tokenizer) if tokenizer else None)
-    rules = Rules.of(named_values("--rule", rule)) if clean else None
-    recipe = preparing.Recipe(reading, rules, drop_overlap, None if part is None else Part.parse(part), scratch)
-    out = out or (_DEFAULT_OUT / f"part-{recipe.part.number}" if recipe.part else _DEFAULT_OUT)
-    paths = {"train": files, "valid": valid, "test": test}
-    sources = {split: Files(given, reading) for split, given in paths.items() if given}
-    for split in sources.keys() - {"train"}:
-        sources["train"].leave_out(sources[split])
-    print_line(preparing.prepare(sources, out, reading.tokenizer or vocab_size, recipe))
+    recipe = Recipe(
+        reading=_with_tokenizer(reading, tokenizer),
+        rules=Rules.from_options(clean, named_values("--rule", rule)),
+        drop_overlap=drop_overlap,
+        part=None if part is None else Part.parse(part),
+        scratch=scratch,
+    )
+    print_line(prepare_files({"train": files, "valid": valid or [], "test": test or []}, out, vocab_size, recipe))
+
+
+def _with_tokenizer(reading: Reading, owner: Path | None) -> Reading:
+    return replace(reading, tokenizer=tokenizer_at(owner)) if owner else reading

@@ -33,9 +33,16 @@ def reading_options(
     ] = None,
     skip_malformed: Annotated[bool, Option("--skip-malformed", help="Skip and count malformed records.")] = False,
 ) -> Reading:
-    columns = dict(named_values("--column", column))
-    condition = named_values("--target-if", [target_if])[0] if target_if is not None else None
-    return Reading(format_, encoding, columns, time_format, merge_turns, target_speaker, condition, skip_malformed)
+    return Reading(
+        format=format_,
+        encoding=encoding,
+        columns=dict(named_values("--column", column)),
+        time_format=time_format,
+        merge_turns=merge_turns,
+        target_speaker=target_speaker,
+        target_if=None if target_if is None else named_values("--target-if", [target_if])[0],
+        skip_malformed=skip_malformed,
+    )
 
 
 def tokenizer_at(path: Path) -> "Tokenizer":

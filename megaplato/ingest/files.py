@@ -1,46 +1,124 @@
-"""Dialogue files that are read together."""
+"""Dialogue files that are read together. This is how every command reads its inputs.
 
+Iterating gives each message with the thread and parent that its file says, as `convert` prints them. `linked` also
+checks those links and mends them, as `prepare` does.
+"""
+
+import logging
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from megaplato.errors import UserError
 from megaplato.ingest.containers.file import UnknownFormatError
-from megaplato.ingest.spool import FILE_SHIFT, Spool
+from megaplato.ingest.formats import FILE_LIST
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.detection import read_file
+from megaplato.ingest.linking import linked_in_memory
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.ordering import ordered
-from megaplato.ingest.paths import find_files
-from megaplato.text.message import Message
+from megaplato.ingest.paths import Found, find_files
+from megaplato.ingest.split_names import has_training_and_held_out, splits_in_names
+from megaplato.ingest.spool import FILE_SHIFT, Spool
+from megaplato.text.message import SPLITS, Message
+
+log = logging.getLogger(__name__)
 
 
 class Files:
-    def __init__(self, given: Iterable[Path], reading: Reading | None = None) -> None:
+    def __init__(self, given: Iterable[Path], reading: Reading | None = None, *, named_splits: bool = True) -> None:
+        """With `named_splits`, files that are named as training and held-out data keep those splits."""
         reading = reading or Reading()
-        self.found = find_files(given, are_lists=reading.format == "filelist")
-        self.reading = replace(reading, format=None) if reading.format == "filelist" else reading
+        are_lists = reading.format == FILE_LIST
+        self.reading = replace(reading, format=None) if are_lists else reading
+        self.found = find_files(given, are_lists)
+        self._named: dict[Found, str] = {}  # the split that a file's name says
+        self._kept: set[str] = set()  # the splits whose files keep them
+        if named_splits:
+            said = zip(self.found, splits_in_names(self.found), strict=True)
+            self._named = {file: split for file, split in said if split}
+            if has_training_and_held_out(self._named.values()):  # before any file is opened for this
+                self._kept = set(self._examples())
+            if not has_training_and_held_out(self._kept):
+                self._kept = set()
 
-    def leave_out(self, other: "Files") -> None:
-        """A folder of training files may hold the held-out ones too."""
-        theirs = {file.path.resolve() for file in other.found}
-        self.found = [file for file in self.found if file.is_named or file.path.resolve() not in theirs]
+    def leave_out(self, split: str, held_out: "Files") -> None:
+        """Gives way to --valid or --test, which say all that belongs to their split.
+
+        Their files are dropped from the folders here, and no file here joins that split by its name.
+        """
+        theirs = {os.path.realpath(file.path) for file in held_out.found}
+        shared = {file for file in self.found if os.path.realpath(file.path) in theirs}
+        # A file that the user has named on both sides is read for both, unless its name keeps it out of training.
+        held_by_name = {file for file, named in self._named.items() if named != "train"} if self._kept else set()
+        dropped = {file for file in shared if not file.is_named or file in held_by_name}
+        self.found = [file for file in self.found if file not in dropped]
+        self._named = {file: named for file, named in self._named.items() if file not in dropped}
+        self._kept.discard(split)
+        if "train" not in self._named.values():
+            self._kept.clear()
+
+    def announce_splits(self) -> None:
+        """Says which files keep the splits of their names, and warns if training pools several."""
+        if len(set(self._named.values())) < 2:
+            return
+        examples = self._examples()
+        kept = {split: path for split, path in examples.items() if split in self._kept}
+        if has_training_and_held_out(kept):
+            listed = ", ".join(f"{split} ({path})" for split, path in kept.items())
+            log.info("By their names, the files keep their splits. The first of each: %s.", listed)
+        pooled = [str(path) for split, path in examples.items() if split == "train" or split not in kept]
+        if len(pooled) > 1:
+            log.warning(
+                "%s are named as different splits, but are pooled for training, except for records that name their "
+                "own. To hold a file out, give it as --valid or --test.",
+                " and ".join(pooled),
+            )
+
+    def _split_of(self, file: Found) -> str | None:
+        """The split of this file's messages, for those that do not name their own."""
+        split = self._named.get(file)
+        return split if split in self._kept else None
+
+    def _examples(self) -> dict[str, Path]:
+        """For each split, the first file of dialogue that is named after it. A script called train.py is none."""
+        examples: dict[str, Path] = {}
+        for file, split in self._named.items():
+            if split not in examples and self._holds_dialogue(file):
+                examples[split] = file.path
+        return {split: examples[split] for split in SPLITS if split in examples}
+
+    def _holds_dialogue(self, file: Found) -> bool:
+        if file.is_named:  # it must, and may be a pipe, which can be read only once
+            return True
+        try:
+            with _silenced():
+                next(read_file(DialogueFile(file.path, self.reading, Notes(), size=file.size)), None)
+        except UserError as error:  # one of another kind stops the command later, when the file is read in earnest
+            return not isinstance(error, UnknownFormatError)
+        return True
 
     def read(self, number: int, notes: Notes, advance: Callable[[int], None] = lambda _: None) -> Iterator[Message]:
-        """One file's messages, some of which may be loose."""
-        path, is_named = self.found[number]
+        """The messages of one file, some of which may be loose. `advance` is told of the bytes that are read."""
+        file = self.found[number]
+        split = self._split_of(file)
         try:
-            yield from read_file(DialogueFile(path, self.reading, notes, advance, number=number))
+            for message in read_file(DialogueFile(file.path, self.reading, notes, advance, file.size, number)):
+                message.split = message.split or split
+                yield message
         except UnknownFormatError as error:
-            if is_named or len(self.found) == 1:
+            if file.is_named or len(self.found) == 1:
                 raise
             notes.add("file(s) in folders hold no dialogue, and are passed over", str(error))
 
     def __iter__(self) -> Iterator[Message]:
-        """Every message with its thread and parent. Those that come with both are not kept waiting."""
-        notes, count = Notes(), 0
+        """Every message, with its thread and parent. Loose ones come last, since they must be ordered first."""
+        notes = Notes()
+        count = 0
         with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch:
             loose = Spool(Path(scratch, "loose.parquet"))
             for number in range(len(self.found)):
@@ -55,3 +133,23 @@ class Files:
         notes.warn()
         if not count:
             raise UserError("The files hold no messages.")
+
+    def linked(self) -> list[Message]:
+        """The messages in the order of iteration, linked into the trees that `prepare` would store.
+
+        Repeats are gone and cycles are cut. Each `parent` is None, or the id of a message of the same split and thread
+        that is not blank. Blank messages stay, with their parents, since `generate` fills them in.
+        """
+        return linked_in_memory(list(self), self.reading)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Hides what readers log, for a look at a file that will be read again."""
+    logger = logging.getLogger("megaplato.ingest")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

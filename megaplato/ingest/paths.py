@@ -1,12 +1,22 @@
-"""From what the user names to the files that it means: folders, globs and Knover's file lists."""
+"""From what the user names to the files that it means: folders, globs and Knover's file lists.
+
+Two kinds of file are never read, however they were reached: those that this command's output is redirected into, and
+those of a corpus, model, run or checkpoint. Each is passed over with a warning.
+"""
 
 import glob
-import re
+import json
+import os
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from megaplato.data.corpus import CORPUS
 from megaplato.errors import UserError
 from megaplato.ingest.containers.file import InputFile
 from megaplato.ingest.notes import Notes
@@ -17,52 +27,147 @@ _LONGEST_LIST = 2**24  # bytes
 
 class Found(NamedTuple):
     path: Path
-    is_named: bool  # False for a file of a folder, which may be a README
+    root: Path  # where the search began: the given folder, a glob's fixed part, or a named file's own folder
+    is_named: bool  # False for a file that was merely in a folder, and so may be a README
+    size: int | None  # when it was found; None for a pipe, or a file that is missing
 
 
 def find_files(given: Iterable[Path], are_lists: bool) -> list[Found]:
-    """Each file once, in the order given."""
-    found: dict[Path, Found] = {}
+    """Each file once, in the order given. Unless `are_lists`, a list of files is recognised by its content."""
+    search = _Search()
+    found: dict[str, Found] = {}
     for each in given:
-        for file in _expanded(each):
+        for file in search.files_of(each):
             listed = _listed(file.path, are_lists) if file.is_named or are_lists else None
-            for final in listed or [file]:
-                found.setdefault(final.path.resolve(), final)
+            finals = [final for path in listed for final in search.named(path)] if listed else [file]
+            for final in finals:
+                found.setdefault(os.path.realpath(final.path), final)
+    if not found and search.passed_over.found:
+        _, reason = next(iter(search.passed_over.found.values()))
+        raise UserError(f"There is no dialogue file to read: {reason}. Name the files that hold the dialogue.")
+    search.passed_over.warn()
     return list(found.values())
 
 
-def _expanded(path: Path) -> Iterator[Found]:
-    if path.is_dir():
-        inside = (each for each in path.rglob("*") if not re.search(r"(^|/)\.", each.relative_to(path).as_posix()))
-        if not (files := sorted(filter(Path.is_file, inside))):
-            raise UserError(f"The folder {path} holds no files.")
-        yield from (Found(file, False) for file in files)
-    elif not path.exists() and glob.has_magic(str(path)):
-        if not (matches := sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207  (it may be absolute)
-            raise UserError(f"No file matches {path}.")
+class _Search:
+    """Finds files, and counts those that it passes over."""
+
+    def __init__(self) -> None:
+        self.passed_over = Notes()
+        self._outputs = _output_files()
+        self._stored: set[Path] = set()  # the folders that have been counted
+        self._kind_of = cache(_stored_kind)  # a glob may match many files of one folder
+
+    def files_of(self, given: Path) -> Iterator[Found]:
+        if given.exists() and self._is_part_of_corpus(given):
+            self._pass_over(given.parent)
+        elif given.is_dir():
+            yield from self._in_folder(given, root=given)
+        elif not given.exists() and glob.has_magic(str(given)):
+            yield from self._matching(given)
+        else:
+            yield from self.named(given)
+
+    def named(self, path: Path) -> Iterator[Found]:
+        # A shell's * also names the output file, which > has just emptied. With content in it, it may be a real input.
+        if self._is_output(path) and path.stat().st_size:
+            raise UserError(f"{path} is an input, and also this command's own output. Redirect that to another file.")
+        yield from self._file(path, path.parent, is_named=True)
+
+    def _matching(self, pattern: Path) -> Iterator[Found]:
+        matches = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207  (it may be absolute)
+        if not matches:
+            raise UserError(f"No file matches {pattern}.")
+        root = Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts))
         for match in filter(Path.exists, map(Path, matches)):
-            yield from _expanded(match)
-    else:
-        yield Found(path, True)
+            below_root = [folder for folder in match.parents if len(folder.parts) > len(root.parts)]
+            if stored := [folder for folder in below_root if self._kind_of(folder)]:
+                self._pass_over(stored[-1])
+            elif self._is_part_of_corpus(match):
+                self._pass_over(match.parent)
+            elif match.is_dir():
+                yield from self._in_folder(match, root)
+            else:
+                yield from self._file(match, root, is_named=True)
+
+    def _in_folder(self, folder: Path, root: Path) -> Iterator[Found]:
+        """Every file at any depth, but for hidden ones. Links to folders are not followed."""
+        paths: list[Path] = []
+        has_stored = False
+        for parent, folders, names in os.walk(folder):
+            if self._kind_of(Path(parent)):
+                self._pass_over(Path(parent))
+                has_stored = True
+                folders.clear()
+            else:
+                folders[:] = sorted(name for name in folders if not name.startswith("."))
+                paths += (Path(parent, name) for name in names if not name.startswith("."))
+        files = sorted(filter(Path.is_file, paths))
+        if not files and not has_stored:
+            raise UserError(f"The folder {folder} holds no files.")
+        for path in files:
+            yield from self._file(path, root, is_named=False)
+
+    def _file(self, path: Path, root: Path, is_named: bool) -> Iterator[Found]:
+        if self._is_output(path):
+            self.passed_over.add("file(s) are not read", f"{path} is this command's own output")
+        else:
+            yield Found(path, root, is_named, path.stat().st_size if path.is_file() else None)
+
+    def _is_output(self, path: Path) -> bool:
+        return path.is_file() and any(os.path.samestat(path.stat(), output) for output in self._outputs)
+
+    def _is_part_of_corpus(self, path: Path) -> bool:
+        """Whether it is one of a corpus's own files, as data/corpus/* gives them, and not one that a user put there."""
+        is_named_so = any(fnmatch(path.name, pattern) for pattern in (CORPUS.manifest, *CORPUS.contents))
+        return is_named_so and self._kind_of(path.parent) == "corpus"
+
+    def _pass_over(self, stored: Path) -> None:
+        if stored not in self._stored:
+            self._stored.add(stored)
+            self.passed_over.add("folder(s) are not read", f"{stored} is a megaplato {self._kind_of(stored)}")
 
 
-def _listed(path: Path, is_list: bool) -> list[Found] | None:
-    """A list's paths start at the working directory, as in Knover, or else at the list."""
+def _output_files() -> list[os.stat_result]:
+    """The files that standard output and standard error are redirected into."""
+    outputs = []
+    for descriptor in 1, 2:
+        with suppress(OSError):  # it is closed
+            outputs.append(os.fstat(descriptor))
+    return [output for output in outputs if stat.S_ISREG(output.st_mode)]
+
+
+def _stored_kind(folder: Path) -> str | None:
+    """What megaplato stored in this folder, by its manifest: a corpus, model, run or checkpoint. Otherwise None."""
+    for name in "corpus.json", "config.json", "run.json", "checkpoint.json":
+        path = folder / name
+        with suppress(OSError, ValueError, RecursionError):
+            if path.is_file() and path.stat().st_size < 2**20:  # a user's own corpus.json may be huge
+                manifest = json.loads(path.read_bytes())
+                format_ = manifest.get("format") if isinstance(manifest, dict) else None
+                if isinstance(format_, str) and format_.startswith("megaplato "):
+                    return format_.removeprefix("megaplato ")
+    return None
+
+
+def _listed(path: Path, is_list: bool) -> list[Path] | None:
+    """The files that a list names, or None if this is no list. It is one if one of its first lines names a file."""
 
     def located(text: str) -> Path | None:
+        """A path starts at the working directory, as in Knover, or else at the list."""
         with suppress(OSError, ValueError):  # far too long for a name, say
             return next(filter(Path.is_file, (Path(text.strip()), path.parent / text.strip())), None)
         return None
 
-    file = InputFile(path, Reading(encoding="utf-8"), Notes())
     if not is_list and not (path.is_file() and path.stat().st_size < _LONGEST_LIST):  # a pipe can be read only once
         return None
+    file = InputFile(path, Reading(encoding="utf-8"), Notes())
     with file.opened():
         if not is_list and (file.is_parquet or not any(located(line.text) for line in file.opening[:3])):
             return None
-        files = []
+        paths = []
         for line in file.lines():
             if (target := located(line.text)) is None:
                 raise UserError(f"{line.source}: this is a list of files, and there is no file {line.text.strip()}.")
-            files.append(Found(target, True))
-    return files
+            paths.append(target)
+    return paths

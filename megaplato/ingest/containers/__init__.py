@@ -1,1 +1,1 @@
-"""From bytes to lines and records: compression, encodings, tables and JSON. Nothing here knows of dialogue."""
+"""From bytes to lines and records: compression, encodings, tables, JSON and Parquet. Nothing here makes messages."""

@@ -6,6 +6,7 @@ recognised; `lines` and `blocks` then start again from the top. The file itself 
 
 import bz2
 import gzip
+import io
 import lzma
 import os
 import re
@@ -72,6 +73,24 @@ class Record(NamedTuple):
         return isinstance(self.value, dict) and all(key in self.value for key in keys)
 
 
+class _LimitedReader(io.RawIOBase):
+    """Reads a file no further than a limit, and counts the bytes."""
+
+    def __init__(self, file: io.FileIO, limit: int | None) -> None:
+        self._file = file
+        self._limit = limit
+        self.position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        room = None if self._limit is None else self._limit - self.position
+        count = self._file.readinto(memoryview(buffer)[:room]) or 0
+        self.position += count
+        return count
+
+
 @dataclass
 class InputFile:
     """Its content can be read only inside `opened`."""
@@ -80,6 +99,9 @@ class InputFile:
     reading: Reading
     notes: Notes
     advance: Callable[[int], None] = lambda _: None  # told of the bytes that are read from the disk
+    # The file's size when the command began, beyond which nothing is read. Otherwise `convert chats | tee chats/all`
+    # would never end.
+    size: int | None = None
 
     @cached_property
     def name(self) -> str:
@@ -93,7 +115,8 @@ class InputFile:
         self.bytes_read = 0  # after decompression
         try:
             with ExitStack() as stack:
-                self._raw = self._stream = stack.enter_context(self.path.open("rb"))
+                self._raw = _LimitedReader(stack.enter_context(self.path.open("rb", buffering=0)), self.size)
+                self._stream = io.BufferedReader(self._raw)
                 for magic, decompress in _COMPRESSIONS.items():
                     if re.match(magic, self._stream.peek(8)):
                         self._stream = stack.enter_context(decompress(self._stream))
@@ -111,11 +134,12 @@ class InputFile:
     def _bytes(self) -> Iterator[bytes]:
         done = 0
         while block := self._stream.read(_BLOCK):
-            position = self._raw.tell() if self._raw.seekable() else done + len(block)
-            self.advance(position - done)
-            done = position
+            self.advance(self._raw.position - done)
+            done = self._raw.position
             self.bytes_read += len(block)
             yield block
+        if self.size is not None and self.path.exists() and self.path.stat().st_size > self.size:
+            self.notes.add("file(s) have grown since this command began, and the new part is not read", self.name)
 
     @cached_property
     def head(self) -> str:

@@ -1,15 +1,25 @@
-"""Builds a corpus: reads, links, splits, cleans, encodes and reports."""
+"""Builds a corpus. These are the steps, and the modules that do them:
+
+1. `spooling` reads every source into the scratch folder.
+2. `linking` makes the table `messages`, which the next steps narrow down.
+3. `splits` holds out the validation threads, and chooses this part's threads.
+4. `cleaning` drops messages, and `vocabulary` trains a tokenizer unless one is given.
+5. `writing` encodes what is left, and `report` describes it.
+
+The corpus is written beside its folder, and takes that folder's place only when it is whole.
+"""
 
 import json
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from megaplato.data.corpus import CORPUS, REPORT, Corpus
 from megaplato.errors import UserError
-from megaplato.ingest import linking as forest
+from megaplato.ingest import linking
 from megaplato.ingest.database import Database, database
+from megaplato.ingest.files import Files
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing import cleaning, splits
@@ -24,14 +34,37 @@ from megaplato.text.message import Message
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.lossless import MAX_SIZE, MIN_SIZE
 
+_DEFAULT_FOLDER = Path("data/corpus")
+
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to build a corpus, other than from what and with which tokenizer."""
+
     reading: Reading = Reading()  # noqa: RUF009  (frozen)
-    rules: Rules | None = None
-    drop_overlap: bool = False
-    part: Part | None = None
-    scratch: Path | None = None  # by default, beside the corpus
+    rules: Rules | None = None  # for cleaning; None for no cleaning
+    drop_overlap: bool = False  # whether to drop the held-out samples that training has too
+    part: Part | None = None  # the share of the threads to build; None for all
+    scratch: Path | None = None  # where the working files go; by default, beside the corpus
+
+
+def prepare_files(
+    paths: Mapping[str, Sequence[Path]], folder: Path | None, vocab_size: int | None, recipe: Recipe
+) -> str:
+    """What the command does. `paths` has each split's files, and a given tokenizer is `recipe.reading`'s."""
+    tokenizer = recipe.reading.tokenizer
+    if tokenizer and vocab_size is not None:
+        raise UserError("--vocab-size is for a new tokenizer, so it cannot go with --tokenizer.")
+    if folder is None:
+        folder = _DEFAULT_FOLDER / f"part-{recipe.part.number}" if recipe.part else _DEFAULT_FOLDER
+    training = Files(paths["train"], recipe.reading)
+    sources = {"train": training}
+    for split in "valid", "test":
+        if paths.get(split):
+            sources[split] = Files(paths[split], recipe.reading, named_splits=False)
+            training.leave_out(split, sources[split])
+    training.announce_splits()
+    return prepare(sources, folder, tokenizer or vocab_size, recipe)
 
 
 def prepare(
@@ -40,20 +73,23 @@ def prepare(
     vocabulary: Tokenizer | int | None,
     recipe: Recipe = Recipe(),
 ) -> str:
-    """`sources` maps splits to their messages; `vocabulary` is a tokenizer or the size of a new one. Gives a report."""
+    """Writes a corpus to `folder`, and gives its report as text.
+
+    `sources` has each split's messages. `vocabulary` is a tokenizer, or the size of a new one, or None for the default.
+    """
     if isinstance(vocabulary, int) and not MIN_SIZE <= vocabulary <= MAX_SIZE:
         raise UserError(f"A vocabulary has from {MIN_SIZE} to {MAX_SIZE:,} ids, not {vocabulary}. 260 are fixed.")
     _refuse_to_replace_other_part(folder, recipe.part)
     notes = Notes()
-    with CORPUS.writing(folder) as partial, tempfile.TemporaryDirectory(dir=recipe.scratch or partial) as scratch:
+    with CORPUS.writing(folder) as partial, _scratch_folder(recipe.scratch or partial) as scratch:
         spools = spool_sources(sources, recipe.reading, Path(scratch), notes)
         with database(Path(scratch, "corpus.duckdb"), spools) as db:
             try:
                 _link(db, sources, recipe)
                 tokenizer = _select(db, vocabulary, recipe)
-            finally:  # they may explain an error
+            finally:  # the notes may explain an error, so they are shown even then
                 if db.run("FROM duckdb_tables WHERE table_name = 'remarks'"):
-                    forest.note_remarks(db, notes)
+                    linking.note_remarks(db, notes)
                 notes.warn()
             overlap = {"overlap": count_overlap(db), "overlap_dropped": recipe.drop_overlap}
             if recipe.drop_overlap:
@@ -64,19 +100,26 @@ def prepare(
     return describe(report, str(folder))
 
 
+def _scratch_folder(parent: Path) -> tempfile.TemporaryDirectory[str]:
+    """Hidden, so that it is never taken for input, even if it is left behind in a folder of dialogue."""
+    return tempfile.TemporaryDirectory(prefix=".megaplato-", dir=parent)
+
+
 def _refuse_to_replace_other_part(folder: Path, part: Part | None) -> None:
-    if part and CORPUS.holds(folder.parent):
+    if part is None:
+        return
+    if CORPUS.holds(folder.parent):
         raise UserError(f"{folder.parent} is a corpus, so it cannot hold parts. Choose another --out.")
-    if part and CORPUS.holds(folder) and (other := Corpus(folder).part) and other[1] == part.parts and other != part:
-        raise UserError(
-            f"{folder} holds part {other[0]}/{other[1]}, which would be lost. Give each part its own --out."
-        )
+    if CORPUS.holds(folder) and (other := Corpus(folder).part):
+        number, parts = other
+        if parts == part.parts and number != part.number:
+            raise UserError(f"{folder} holds part {number}/{parts}, which would be lost. Give each part its own --out.")
 
 
 def _link(db: Database, given: Iterable[str], recipe: Recipe) -> None:
-    """All that depends on the whole input, so that the parts agree on it."""
+    """Does every step that depends on the whole input. It comes before a part is chosen, so that all parts agree."""
     with progress("Linking", None):
-        forest.link(db, recipe.reading.skip_malformed)
+        linking.link(db, recipe.reading.skip_malformed)
         cause = "no message has text and a parent, and is a target. `megaplato convert FILE` shows how a file is read."
         if recipe.reading.target_speaker or recipe.reading.target_if:
             seen = db.run("SELECT speaker FROM spooled WHERE speaker NOTNULL GROUP BY 1 ORDER BY count(*) DESC LIMIT 8")
@@ -90,7 +133,10 @@ def _link(db: Database, given: Iterable[str], recipe: Recipe) -> None:
 
 
 def _select(db: Database, vocabulary: Tokenizer | int | None, recipe: Recipe) -> Tokenizer:
-    """Leaves the messages of this part that cleaning keeps. A new tokenizer learns from all parts."""
+    """Narrows `messages` to those of this part that cleaning keeps, and gives the tokenizer.
+
+    A new tokenizer must learn from all parts, so then the part is chosen only after the text rules and the training.
+    """
     if isinstance(vocabulary, Tokenizer):
         splits.keep_part(db, recipe.part)
     if recipe.rules:

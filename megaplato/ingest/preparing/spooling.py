@@ -1,4 +1,9 @@
-"""Reads all sources into Parquet files, with a process for each large file."""
+"""Reads all of `prepare`'s sources into spools.
+
+Reading a file is one task. Where there is much to read, tasks run side by side in worker processes. Messages that come
+with their thread and parent go straight to their final spool. Loose ones wait in spools of their own, and a last task
+orders them.
+"""
 
 import logging
 import multiprocessing
@@ -16,11 +21,11 @@ import psutil
 
 from megaplato.errors import UserError
 from megaplato.ingest.database import cores
-from megaplato.ingest.spool import FILE_SHIFT, Spool
 from megaplato.ingest.files import Files
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.ordering import ordered
+from megaplato.ingest.spool import FILE_SHIFT, Spool
 from megaplato.terminal import progress, start_logging
 from megaplato.text.message import Message
 
@@ -31,14 +36,14 @@ Advance = Callable[[int], None]
 
 
 class _Task(NamedTuple):
-    split: str
+    split: str  # for the messages that name none
     read: Callable[[Notes, Advance], Iterable[Message]]
-    number: int
-    size: int | None  # None for what only this process can read
+    number: int  # the high bits of its messages' rows
+    size: int | None  # in bytes; None for a pipe or an iterator, which only this process can read
 
 
 class _Spooled(NamedTuple):
-    linked: list[Path]
+    linked: list[Path]  # spools of messages that have their threads and parents
     loose: list[Path]
     notes: Notes
 
@@ -46,13 +51,12 @@ class _Spooled(NamedTuple):
 def spool_sources(
     sources: Mapping[str, Iterable[Message]], reading: Reading, scratch: Path, notes: Notes
 ) -> list[Path]:
-    """The files of all messages, each with its split, thread and parent, in the order of their rows."""
+    """Gives the spools, in the order of their rows. Every message in them has its split, thread and parent."""
     tasks: list[_Task] = []
     for split, source in sources.items():
         if isinstance(source, Files):
-            for number, (path, _) in enumerate(source.found):
-                size = path.stat().st_size if path.is_file() else None
-                tasks.append(_Task(split, partial(source.read, number), len(tasks), size))
+            for number, file in enumerate(source.found):
+                tasks.append(_Task(split, partial(source.read, number), len(tasks), file.size))
         else:
             tasks.append(_Task(split, partial(_given, source), len(tasks), None))
     sizes = [task.size for task in tasks if task.size is not None]
@@ -77,12 +81,14 @@ def spool_sources(
 
 
 def _given(messages: Iterable[Message], *_: object) -> Iterable[Message]:
+    """The `read` of a source that is no file."""
     return messages
 
 
 def _grouped(tasks: list[_Task]) -> list[list[_Task]]:
-    """Small files share a worker's turn, and its Parquet file."""
-    groups, room = list[list[_Task]](), 0
+    """Puts small files together, so that they share one job of a worker and one spool."""
+    groups: list[list[_Task]] = []
+    room = 0
     for task in tasks:
         if room <= 0:
             groups.append([])
@@ -93,26 +99,28 @@ def _grouped(tasks: list[_Task]) -> list[list[_Task]]:
 
 
 def _spool(tasks: Sequence[_Task], scratch: Path, advance: Advance) -> _Spooled:
-    linked, loose = (Spool(scratch / f"{kind}-{tasks[0].number}.parquet") for kind in ("linked", "loose"))
+    linked = Spool(scratch / f"linked-{tasks[0].number}.parquet")
+    loose = Spool(scratch / f"loose-{tasks[0].number}.parquet")
     notes = Notes()
     for task in tasks:
         for row, message in enumerate(task.read(notes, advance), task.number << FILE_SHIFT):
-            split = message.split
-            if task.split not in ("train", split or task.split):
-                notes.add(
-                    f"message(s) of the --{task.split} files say that they belong to another split", message.source
-                )
+            own_split = message.split
+            if task.split != "train" and own_split not in (None, task.split):
+                note = f"message(s) of the --{task.split} files say that they belong to another split"
+                notes.add(note, message.source)
                 continue
-            message.split = split or task.split
-            (loose if message.is_loose else linked).add(row, message)
-            message.split = split
+            message.split = own_split or task.split
+            spool = loose if message.is_loose else linked
+            spool.add(row, message)
+            message.split = own_split  # the caller may give the same messages again, for another split
     return _Spooled(linked.close(), loose.close(), notes)
 
 
 def _in_workers(groups: list[list[_Task]], scratch: Path, workers: int, advance: Advance) -> list[_Spooled]:
     context = multiprocessing.get_context("spawn")
-    done, shown = context.Value("q", 0), 0
-    # The workers end at once when this end closes, be it after an error, on Ctrl-C or because this process is killed.
+    done = context.Value("q", 0)  # bytes that the workers have read
+    shown = 0  # of those, the ones that the progress bar has
+    # Each worker watches `lifeline`, and exits when `held` closes: on an error, on Ctrl-C, or if this process dies.
     lifeline, held = context.Pipe(duplex=False)
     level = logging.getLogger("megaplato").level
     with ProcessPoolExecutor(workers, context, _start_worker, (done, lifeline, level)) as pool:
@@ -120,7 +128,9 @@ def _in_workers(groups: list[list[_Task]], scratch: Path, workers: int, advance:
             futures = [pool.submit(_spool, group, scratch, _count_bytes) for group in groups]
             while True:
                 finished, waiting = wait(futures, 0.2, FIRST_EXCEPTION)
-                advance(-shown + (shown := done.value))
+                read = done.value
+                advance(read - shown)
+                shown = read
                 results = [future.result() for future in futures if future in finished]
                 if not waiting:
                     return results
