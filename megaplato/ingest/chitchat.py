@@ -11,7 +11,7 @@ _LONGEST_REPLY = 55  # characters, which is about 16 tokens
 
 
 def read_chitchat() -> Iterator[Message]:
-    """The chats between two people. A turn, there a run of messages from one of them, is here one message.
+    """The chats between two people. Each run of messages from one of them becomes one message.
 
     Only short turns are replies to learn: a model that trains for minutes on long ones ignores the context.
     """
@@ -21,5 +21,12 @@ def read_chitchat() -> Iterator[Message]:
         said = [(speaker, " ".join(words)) for speaker, words in turns if words]
         if len({speaker for speaker, _ in said}) == 2:
             for number, (speaker, text) in enumerate(said):
-                parent, is_short = str(number - 1) if number else None, len(text) <= _LONGEST_REPLY
-                yield Message(thread, str(number), parent, speaker, text, target=is_short, source=f"chat {thread}")
+                yield Message(
+                    thread=thread,
+                    id=str(number),
+                    parent=str(number - 1) if number else None,
+                    speaker=speaker,
+                    text=text,
+                    target=len(text) <= _LONGEST_REPLY,
+                    source=f"chat {thread}",
+                )

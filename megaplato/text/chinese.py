@@ -2,6 +2,7 @@
 
 import re
 
+# Ranges of characters, for use between the brackets of a regular expression.
 HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 CHINESE = f"{HAN}\u2e80-\u33ff\uff00-\uffef“”‘’…—"  # with its punctuation
 
@@ -10,8 +11,10 @@ _SPACE_BESIDE_CHINESE = re.compile(f"(?<=[{CHINESE}]) | (?=[{CHINESE}])")
 
 
 def han_count(text: str) -> int:
+    """How many Chinese characters there are, not counting punctuation."""
     return 0 if text.isascii() else len(_HAN.findall(text))
 
 
 def without_spaces_in_chinese(text: str) -> str:
+    """Removes each space beside a Chinese character or its punctuation, if the text has any Chinese."""
     return _SPACE_BESIDE_CHINESE.sub("", text) if _HAN.search(text) else text

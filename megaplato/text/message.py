@@ -6,26 +6,31 @@ from dataclasses import dataclass, field
 
 MAX_ROLE = 2**15 - 1
 SPLITS = ("train", "valid", "test")
+# The split that each word means, in a record or in a file's name.
 SPLIT_NAMES = dict.fromkeys(("validation", "val", "dev", "eval"), "valid") | {split: split for split in SPLITS}
-UNTIMED = -math.inf
+UNTIMED = -math.inf  # the `order` of a message that has no time, and follows by turn and row
 
 
 @dataclass(slots=True)
 class Message:
-    """A reader may leave `thread` empty, or give an `order` in place of a parent. `ordering` fills those in."""
+    """One utterance, and its place in a tree of replies.
 
-    thread: str
-    id: str
-    parent: str | None
-    speaker: str | None
+    A reader may leave `thread` empty, or give an `order` in place of a parent. Such a message is loose, until
+    `ingest.ordering` fills those in.
+    """
+
+    thread: str  # names the conversation
+    id: str  # unique in the thread
+    parent: str | None  # the id of the message that this one answers; None at a root
+    speaker: str | None  # where it is None, two people are taken to alternate
     text: str
-    knowledge: tuple[str, ...] = ()
-    target: bool = True
-    role: int | None = None
-    forum: str | None = None
-    split: str | None = None  # for a file that holds several
-    order: float | None = None  # a time, or UNTIMED
-    turn: float = 0  # breaks ties of order, before the row does
+    knowledge: tuple[str, ...] = ()  # sentences, such as a persona, that the model sees when it learns this message
+    target: bool = True  # whether it is a reply to learn, or only context
+    role: int | None = None  # a role id to use in place of the one that is numbered from the speakers
+    forum: str | None = None  # its subreddit, for cleaning
+    split: str | None = None  # one of SPLITS, if its record or its file's name says so
+    order: float | None = None  # a time in seconds, or UNTIMED
+    turn: float = 0  # among messages of the same order, the lower turn comes first
     source: str = field(default="", compare=False)  # file and line, for error messages
 
     @property
@@ -33,6 +38,7 @@ class Message:
         return not self.thread or self.order is not None
 
     def to_json(self) -> str:
+        """Its line in the native format. Optional keys are left out where they have their defaults."""
         record: dict[str, object] = {key: getattr(self, key) for key in ("thread", "id", "parent", "speaker", "text")}
         if self.knowledge:
             record["knowledge"] = self.knowledge

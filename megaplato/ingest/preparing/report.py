@@ -15,12 +15,14 @@ from megaplato.text.message import SPLITS
 Report = dict[str, Any]
 
 _SURVEY_SAMPLES = 65_536
-_LIMITS = (32, 64, 128, 256, 896)
+_LIMITS = (32, 64, 128, 256, 896)  # in tokens; the report says what each would cut
+_DELIMITERS = 2  # the ids that open and close an utterance
 _PERCENTILES = {"median": 50, "90%": 90, "99%": 99, "longest": 100}
 _MANY_SPEAKERS = 5
 
 
 def count_overlap(db: Database) -> dict[str, dict[str, int]]:
+    """For each held-out split, its samples, and how many of them training has too."""
     found = db.run(
         f"""SELECT split, count(*), count(*) FILTER (row IN (FROM overlap)) FROM messages
         WHERE split <> 'train' AND {IS_SAMPLE} GROUP BY split ORDER BY split DESC"""
@@ -35,48 +37,53 @@ def make_report(db: Database, corpus: Corpus, notes: Notes) -> Report:
             "SELECT split, count(DISTINCT thread), count(*) FROM messages GROUP BY 1"
         )
     }
-    # Unnamed speakers are taken to be two.
-    speakers = "count(DISTINCT speaker) + (count(*) FILTER (speaker < 0) > 1)::INTEGER"
-    speakers = f"SELECT least({speakers}, {_MANY_SPEAKERS}) AS speakers FROM messages GROUP BY thread"
     return {
         "tokens": len(corpus.tokens),
         "vocab_size": corpus.tokenizer.size,
         "splits": {split: counts[split] for split in SPLITS if split in counts},
-        "threads_by_speakers": {
-            f"{number}{'+' * (number == _MANY_SPEAKERS)}": threads
-            for number, threads in db.run(f"SELECT speakers, count(*) FROM ({speakers}) GROUP BY 1 ORDER BY 1")
-        },
+        "threads_by_speakers": _threads_by_speakers(db),
         **_survey(corpus),
         "dropped_by_rule": dict(db.run("SELECT rule, count(*) FROM dropped GROUP BY 1 ORDER BY 2 DESC, 1")),
         "notes": [{"what": what, "count": count, "first": where} for what, (count, where) in notes.found.items()],
     }
 
 
+def _threads_by_speakers(db: Database) -> dict[str, int]:
+    # All unnamed speakers have the number -1. If they wrote several messages, they are taken to be two people.
+    speakers = "count(DISTINCT speaker) + if(count(*) FILTER (speaker < 0) > 1, 1, 0)"
+    threads = f"SELECT least({speakers}, {_MANY_SPEAKERS}) AS speakers FROM messages GROUP BY thread"
+    return {
+        f"{number}+" if number == _MANY_SPEAKERS else str(number): count
+        for number, count in db.run(f"SELECT speakers, count(*) FROM ({threads}) GROUP BY 1 ORDER BY 1")
+    }
+
+
 def _survey(corpus: Corpus) -> Report:
+    """Lengths, and what each limit would cut, from a fixed random choice of the training samples."""
     everything = corpus.replies["train"]
-    if not len(everything):  # a part may be
+    if not len(everything):  # a part may have none
         return {"surveyed_samples": 0, "lengths": {}, "truncation": {}}
     replies = everything[shuffled(np.arange(min(len(everything), _SURVEY_SAMPLES)), len(everything), 0)]
-
-    said, heard = (corpus.nodes["length"][nodes] for nodes in (replies, corpus.nodes["parent"][replies]))
-    whole = corpus.context_lengths(replies, _LIMITS[-1])
+    reply_lengths = corpus.nodes["length"][replies]
+    last_turn_lengths = corpus.nodes["length"][corpus.nodes["parent"][replies]]
+    context_lengths = corpus.context_lengths(replies, _LIMITS[-1])
+    truncation = {}
+    for limit in _LIMITS:
+        is_skipped = last_turn_lengths + _DELIMITERS > limit
+        truncation[str(limit)] = {
+            "replies_cut": float(np.mean(reply_lengths + _DELIMITERS > limit)),
+            "contexts_cut": float(np.mean((context_lengths > limit) & ~is_skipped)),
+            "samples_skipped": float(np.mean(is_skipped)),
+        }
     return {
         "surveyed_samples": len(replies),
-        "lengths": {
-            name: dict(
-                zip(_PERCENTILES, np.percentile(x, [*_PERCENTILES.values()], method="higher").tolist(), strict=True)
-            )
-            for name, x in (("reply", said), ("turn before", heard))
-        },
-        "truncation": {
-            str(limit): {
-                "replies_cut": float(np.mean(said + 2 > limit)),
-                "contexts_cut": float(np.mean((whole > limit) & (heard + 2 <= limit))),
-                "samples_skipped": float(np.mean(heard + 2 > limit)),
-            }
-            for limit in _LIMITS
-        },
+        "lengths": {"reply": _percentiles(reply_lengths), "turn before": _percentiles(last_turn_lengths)},
+        "truncation": truncation,
     }
+
+
+def _percentiles(lengths: np.ndarray) -> dict[str, int]:
+    return {name: int(np.percentile(lengths, percent, method="higher")) for name, percent in _PERCENTILES.items()}
 
 
 def describe(report: Report, name: str) -> str:
@@ -103,6 +110,8 @@ def _lines(report: Report, name: str) -> Iterator[str]:
         yield f"Cleaning dropped {sum(dropped.values()):,} messages:"
         yield from (f"  {rule}: {count:,}" for rule, count in dropped.items())
     for split, found in report["overlap"].items():
-        seen, samples = found["also_in_training"], found["samples"]
-        fate = " They are dropped." if report["overlap_dropped"] else " --drop-overlap drops them."
-        yield f"Also in training: {seen:,} of {samples:,} {split} samples ({seen / samples:.1%}).{fate * bool(seen)}"
+        seen = found["also_in_training"]
+        line = f"Also in training: {seen:,} of {found['samples']:,} {split} samples ({seen / found['samples']:.1%})."
+        if seen:
+            line += " They are dropped." if report["overlap_dropped"] else " --drop-overlap drops them."
+        yield line
