@@ -32,7 +32,7 @@ lint: $(INSTALLED)
 	$(BIN)/hadolint Dockerfile
 
 test: $(INSTALLED)
-	$(PYTEST) $(SIDE_BY_SIDE) -m "not (parallel or hub or slurm or install)"
+	$(PYTEST) $(SIDE_BY_SIDE) -m "not (parallel or hub or slurm or install or gpu)"
 
 test-parallel: $(INSTALLED)
 	$(PYTEST) $(SIDE_BY_SIDE) -m parallel

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.profiler import profile
 
 from megaplato.config import Config, ObjectiveConfig
-from megaplato.data.builder import Builder
 from megaplato.data.corpus import Corpus
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import StoredModel, fresh_weights
+from megaplato.model.weights import fresh_weights
+from megaplato.objectives import objective_of
+from megaplato.objectives.building import build_network, model_from
 from megaplato_kernels.bow.bags import Bags
 
 ROUNDS = 20
@@ -33,9 +34,10 @@ def peak_megabytes(work: Callable[[], object]) -> float:
 def compare_bow_heads(config: Config) -> None:
     corpus, objective, budget = Corpus(Path(config.data.path)), ObjectiveConfig("latent"), config.train.batch_tokens
     spec = ModelSpec.of(config.model, config.data.sample_layout, corpus.tokenizer.size, objective)
-    model = StoredModel(spec, corpus.tokenizer, fresh_weights(spec, 0.02, 0, torch.device("cpu"))).build()
+    weights = fresh_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))
+    model = build_network(model_from(spec, corpus.tokenizer, weights))
     loader = Loader(
-        Builder(Mixture([[corpus]]), "train", spec.sample_layout, objective, 0), budget, 2 * budget, Share()
+        Mixture([[corpus]]), "train", spec.sample_layout, 0, objective_of(spec), budget, 2 * budget, Share()
     )
     steps = [step.batches[0].targets for step in islice(loader.steps(0, None), ROUNDS)]
 

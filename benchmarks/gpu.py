@@ -26,7 +26,7 @@ from megaplato.engine.job import Job, joined_job
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.tracking.speed import peak_flops
-from megaplato.training.compose import compose_config
+from megaplato.training.compose import compose_runs
 from megaplato_kernels.attention import attention
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.bow import bag_terms
@@ -123,7 +123,9 @@ def lengths_filling(tokens: int, mean: int, longest: int) -> list[int]:
 def whole_step(job: Job, overrides: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         prepare({"train": islice(read_chitchat(), 30_000)}, corpus := Path(scratch, "corpus"), None)
-        config = compose_config(["+experiment=plato_xl", "train.recompute=false", f"data.path={corpus}", *overrides])
+        config = compose_runs(
+            ["+experiment=plato_xl", "train.recompute=false", f"data.path={corpus}", *overrides]
+        ).whole
         steps = megaplato_steps(config, job)
         list(islice(steps, 2))
         started = time.perf_counter()

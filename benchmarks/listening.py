@@ -12,9 +12,10 @@ import numpy as np
 
 from megaplato.cli.failures import reporting_failures
 from megaplato.data.corpus import Corpus
-from megaplato.data.layout import Sample, lay_out
+from megaplato.data.layout import Sample
+from megaplato.data.layouts import lay_out
+from megaplato.inference.loading import Loaded, load
 from megaplato.inference.scoring import scores
-from megaplato.model.transformer import Transformer
 from megaplato.storage.locate import open_model
 
 
@@ -22,13 +23,13 @@ def targets(samples: list[Sample]) -> list[int]:
     return [token for sample in samples for token in sample.targets]
 
 
-def perplexity(model: Transformer, corpus: Corpus, samples: Sequence[Sample | None]) -> float:
-    found = scores(model, corpus.tokenizer.mask, samples)
+def perplexity(model: Loaded, samples: Sequence[Sample | None]) -> float:
+    found = scores(model, samples)
     return math.exp(-np.mean([value for each in found for value in each.get("token_logprobs", ())]))
 
 
 def main(model_path: str, corpus_path: str) -> None:
-    model, corpus = open_model(Path(model_path)).build(), Corpus(Path(corpus_path))
+    model, corpus = load(open_model(Path(model_path)), "cpu", "fp32"), Corpus(Path(corpus_path))
     layout = model.spec.sample_layout
     training = [sample for reply in corpus.replies["train"] if (sample := corpus.sample(reply, layout))]
     valid = {reply: sample for reply in corpus.replies["valid"] if (sample := corpus.sample(reply, layout))}
@@ -41,7 +42,7 @@ def main(model_path: str, corpus_path: str) -> None:
         history = corpus.path_to_root(corpus.nodes["parent"][other])
         mismatched.append(lay_out(history, next(corpus.path_to_root(reply)), [], layout, corpus.tokenizer))
 
-    true, shuffled = perplexity(model, corpus, samples), perplexity(model, corpus, mismatched)
+    true, shuffled = perplexity(model, samples), perplexity(model, mismatched)
     print(f"Validation perplexity on {len(samples):,} replies: {true:.1f}")
     print(f"  a unigram model:        {unigram:.1f} ({unigram / true:.1f} times as high)")
     print(f"  with shuffled contexts: {shuffled:.1f} ({shuffled / true - 1:.1%} higher)")

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import torch
 
+from megaplato.config import GB
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.model.spec import ModelSpec
 from megaplato.parallel.grid import ParallelLayout
-from megaplato.planner.memory import GB, estimate_memory
+from megaplato.planner.memory import estimate_memory
 from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
-from megaplato.training.compose import compose_config
+from megaplato.training.compose import compose_runs
 
 LAYOUTS = [
     ParallelLayout(),
@@ -56,7 +57,7 @@ def measure(layout: ParallelLayout, corpus: Path, run: Path) -> None:
     launcher = [str(Path(sys.executable).with_name("deepspeed")), f"--num_gpus={layout.tp * layout.pp * layout.dp}"]
     peak_of([*launcher, f"--master_port={port}", "--module", "megaplato", "train", *overrides])
     measured = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["perf/peak_memory_gb"]
-    config = compose_config(overrides)
+    config = compose_runs(overrides).whole
     spec = ModelSpec.of(config.model, config.data.sample_layout, DEFAULT_SIZE, config.objective)
     planned = estimate_memory(config, spec, layout, "cpu", torch.float32).total / GB
     print(f"{layout!s:28}{measured:6.2f} GB measured{planned:6.2f} planned ({planned / measured - 1:+.0%})", flush=True)

@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 from sentencepiece import SentencePieceProcessor
 
+from megaplato.config import GB
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.ingest.containers.file import zstd
 from megaplato.ingest.database import cores
@@ -77,7 +78,7 @@ def time_prepare(dumps: Path, tokenizer: Path, out: Path) -> tuple[float, float]
         time.sleep(0.1)
     if process.returncode:
         sys.exit("prepare failed.")
-    return time.perf_counter() - started, peak / 1e9
+    return time.perf_counter() - started, peak / GB
 
 
 def time_encoding(tokenizer: Path, texts: Iterator[str]) -> float:
@@ -95,19 +96,19 @@ def time_loader(corpus: Path) -> tuple[float, float, float]:
     from megaplato.data.mixture import Mixture
     from megaplato.parallel.ranks import ALONE
     from megaplato.storage.checkpoint import Progress
-    from megaplato.training.compose import compose_config
+    from megaplato.training.compose import compose_runs
     from megaplato.training.data import RunData
 
     def private() -> int:
         memory = psutil.Process().memory_info()
         return memory.rss - memory.shared
 
-    config, before, started = compose_config(["data.max_context=256"]), private(), time.perf_counter()
+    config, before, started = compose_runs(["data.max_context=256"]).whole, private(), time.perf_counter()
     loader = RunData.of(config, Mixture.open(str(corpus)), Share(), ALONE, Progress()).train
     next(loader.steps(0, None))
     opened, memory = time.perf_counter(), private() - before
     next(loader.steps(loader.epoch_size * 99 // 10, None))
-    return opened - started, memory / 1e6, time.perf_counter() - opened
+    return opened - started, memory / 2**20, time.perf_counter() - opened
 
 
 def data_wait(corpus: Path, run: Path) -> float:

@@ -13,7 +13,9 @@ from megaplato.inference.loading import load
 from megaplato.inference.options import Decoding
 from megaplato.inference.responder import Responder
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import StoredModel, fresh_weights
+from megaplato.model.weights import fresh_weights
+from megaplato.objectives import objective_of
+from megaplato.objectives.building import model_from
 from megaplato.text.tokenizers import Tokenizer
 
 CONTEXT, CANDIDATES, TOKENS, ROUNDS = 100, 20, 20, 5
@@ -35,7 +37,11 @@ class Numbers(Tokenizer):
 def ours(context: list[int]) -> Callable[[], list[int]]:
     size, tokenizer = ModelConfig(LAYERS, HIDDEN, HEADS, architecture="gpt2"), Numbers({})
     spec = ModelSpec.of(size, SampleLayout(), VOCABULARY, ObjectiveConfig())
-    generator = load(StoredModel(spec, tokenizer, fresh_weights(spec, 0.02, 0, torch.device("cpu"))), "cpu", "fp32")
+    generator = load(
+        model_from(spec, tokenizer, fresh_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))),
+        "cpu",
+        "fp32",
+    )
     responder = Responder(generator, None, Decoding(samples=CANDIDATES, min_tokens=TOKENS, max_tokens=TOKENS))
     request = Utterance("", Utterance(tokenizer.decode(context[3:])))  # the layout adds three marks
     return lambda: [len(candidate.text.split()) for candidate in next(responder.candidates([request]))]

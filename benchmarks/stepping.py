@@ -22,10 +22,8 @@ def megaplato_steps(config: Config, job: Job) -> Iterator[tuple[int, float]]:
     corpus, dtype = Mixture.open(config.data.path), choose_dtype(config.train.precision, job.device)
     spec = ModelSpec.of(config.model, config.data.sample_layout, corpus.tokenizer.size, config.objective)
     objective = objective_of(spec, choose_backends(config, spec, 1, job, dtype))
-    engine = Engine(
-        config, spec, objective, Grid(ParallelLayout(), job.device, job.timeout), dtype, choose_apex(job, dtype)
-    )
-    engine.set_weights(fresh_weights(spec, config.model.init_std, config.seed, job.device))
+    engine = Engine(config, objective, Grid(ParallelLayout(), job.device, job.timeout), dtype, choose_apex(job, dtype))
+    engine.set_weights(fresh_weights(objective.parameter_shapes(), config.model.init_std, config.seed, job.device))
     loader = RunData.of(config, corpus, Share(), job.ranks, Progress()).train
     for number, step in enumerate(built_ahead(loader.steps(0, None))):
         engine.train(step, config.train.lr, Dropout(config.model.dropout).at(number))

@@ -22,17 +22,17 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from megaplato.cli.failures import reporting_failures
 from megaplato.config import Config, ObjectiveConfig
-from megaplato.data.builder import Builder
 from megaplato.data.corpus import CORPUS, Corpus
 from megaplato.data.layout import Sample
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.engine.job import joined_job
-from megaplato.ingest import chitchat
 from megaplato.ingest.files import Files
-from megaplato.ingest.preparing.prepare import prepare
+from megaplato.ingest.preparing.prepare import prepare, prepare_chitchat
+from megaplato.model.spec import ModelSpec
+from megaplato.objectives import objective_of
 from megaplato.tracking.speed import matmul_flops
-from megaplato.training.compose import compose_config
+from megaplato.training.compose import compose_runs
 from megaplato_kernels.linear import linear, takes_onednn
 
 ROUNDS = 5
@@ -46,11 +46,12 @@ POOL = 50  # batches that are sorted together, as in transformers' LengthGrouped
 def gpt2_batches(config: Config, corpus: Corpus, rows: int, grouped: bool) -> Iterator[list[Sample]]:
     """The samples that megaplato reads. The first batch is the largest possible."""
     layout, random = config.data.sample_layout, np.random.default_rng(0)
-    loader = Loader(Builder(Mixture([[corpus]]), "train", layout, config.objective, config.seed), 0, 0, Share())
+    objective = objective_of(ModelSpec.of(config.model, layout, corpus.tokenizer.size, config.objective))
+    loader = Loader(Mixture([[corpus]]), "train", layout, config.seed, objective, 0, 0, Share())
     for start in count(0, POOL * rows):
         replies, lengths = loader.at(np.arange(start, start + POOL * rows))
         order = np.argsort(-lengths)[: np.count_nonzero(lengths)]
-        batches = [order[:rows]] * (start == 0)
+        batches = [order[:rows]] if start == 0 else []
         order = order if grouped else random.permutation(order)
         batches += [order[at : at + rows] for at in random.permutation(range(0, len(order), rows))]
         for batch in batches:
@@ -122,12 +123,14 @@ def main(data: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Path(scratch, "corpus")
         if data is None:
-            prepare({"train": chitchat.read_chitchat()}, corpus, chitchat.VOCAB_SIZE)
+            prepare_chitchat(corpus)
         elif CORPUS.holds(Path(data)):
             corpus = Path(data)
         else:
             prepare({"train": Files([Path(data)])}, corpus, None)
-        config = compose_config(["model=small", "model.dropout=0.1", "train.batch_tokens=8192", f"data.path={corpus}"])
+        config = compose_runs(
+            ["model=small", "model.dropout=0.1", "train.batch_tokens=8192", f"data.path={corpus}"]
+        ).whole
         compare(config)
         compare_bow_heads(config)
     compare_replying()

@@ -1,5 +1,4 @@
-# The keys and their defaults are in megaplato/config.py.
+# The keys and their defaults are in megaplato/config.py. An experiment chooses a size with `override /model`.
 defaults:
-  - schema
-  - model: small
+  - model: null
   - _self_

@@ -42,14 +42,15 @@ if [[ -z ${MASTER_ADDR:-} ]]; then # a node's name need not be a host name
 fi
 export MASTER_ADDR
 
-saved=$(mktemp) # is not empty once this attempt has saved a checkpoint
+# Rank 0 writes to this file whenever it has saved a checkpoint. A container sees the working directory, but not /tmp.
+saved=$(mktemp ".megaplato-saved-$SLURM_JOB_ID-XXXX" 2>/dev/null || mktemp)
+export MEGAPLATO_SAVED_FILE=$saved
 trap 'rm -f "$saved"' EXIT
 
 # Passes the log on, with one copy of an error that every rank prints.
 relay() {
     local line error=
     while IFS= read -r line || [[ -n $line ]]; do
-        [[ $line =~ ^(\ *[0-9]+:\ )?Saved\ step ]] && echo >"$saved"
         [[ -n $error && $line == "$error" ]] || printf '%s\n' "$line"
         [[ $line == "error: "* ]] && error=$line
     done

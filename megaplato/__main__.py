@@ -4,5 +4,6 @@ from megaplato.cli import main
 
 if __name__ == "__main__":
     # `deepspeed --module megaplato train ...` puts its --local_rank before the command.
-    sys.argv[1:3] = sorted(sys.argv[1:3], key=lambda argument: argument.startswith("--local_rank="))
+    if len(sys.argv) > 2 and sys.argv[1].startswith("--local_rank="):
+        sys.argv[1], sys.argv[2] = sys.argv[2], sys.argv[1]
     main()

@@ -1,81 +1,98 @@
-"""The typed schema that Hydra fills, and every check that needs nothing but the config.
+"""Every config key with its default, and the checks that need nothing but the config.
 
-docs/configuration.md explains each key.
+training/compose.py fills these dataclasses from experiments and overrides. Below that, code takes the section that it
+needs as an argument. docs/configuration.md is the users' list of the keys.
 """
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from megaplato.errors import UserError
 
-PLATO_TURNS = 16  # and the most sentences of knowledge, which are numbered as turns
+PLATO_TURNS = 16  # rows of the first PLATO's turn table, which also numbers the sentences of knowledge
+GB = 2**30  # bytes, wherever megaplato takes or reports a size
 
 CorpusPaths = str | list[str] | dict[str, float]  # a corpus, several, or several with weights
 
+_LARGEST_COUNT = 10**18  # fits the 64-bit integers that count steps and samples
+_LARGEST_SIZE = 10**8  # of one axis of a tensor
 
-def _at_least(least: float, default: float | None) -> Any:
-    return field(default=default, metadata={"least": least})
+
+def _number(default: float | None, *, least: float, most: float = _LARGEST_COUNT) -> Any:
+    return field(default=default, metadata={"range": (least, most)})
 
 
-def _one_of(*choices: str | int | None) -> Any:
-    """The first is the default."""
-    return field(default=choices[0], metadata={"choices": choices})
+def _one_of(default: str | int | None, *others: str | int) -> Any:
+    return field(default=default, metadata={"choices": (default, *others)})
 
 
 @dataclass
 class ModelConfig:
-    layers: int = _at_least(1, 6)
-    hidden: int = _at_least(1, 384)
-    heads: int = _at_least(1, 6)
-    ffn: int | None = _at_least(1, None)
-    positions: int | None = _at_least(1, None)
-    types: int | None = _at_least(2, None)
-    roles: int = _at_least(0, 0)
-    architecture: str = _one_of("plato2", "plato", "bert", "gpt2")
-    dropout: float = _at_least(0, 0.1)
-    init_std: float = _at_least(1e-6, 0.02)
+    """The network. The defaults are the size `small`."""
+
+    # Transformer blocks.
+    layers: int = _number(6, least=1, most=10_000)
+    # The width of a token's state.
+    hidden: int = _number(384, least=1, most=_LARGEST_SIZE)
+    # Attention heads. They must divide `hidden`.
+    heads: int = _number(6, least=1, most=10_000)
+    # The width inside the feed-forward layer. None is 4 x hidden.
+    ffn: int | None = _number(None, least=1, most=_LARGEST_SIZE)
+    # Rows of the position table. None is as many as the longest sample needs.
+    positions: int | None = _number(None, least=1, most=_LARGEST_SIZE)
+    # Rows of the token-type table. None is 2, for context and response, or 3 with knowledge.
+    types: int | None = _number(None, least=2, most=_LARGEST_SIZE)
+    # Rows of the role table, which tells several speakers apart. 0 leaves the table out.
+    roles: int = _number(0, least=0, most=_LARGEST_SIZE)
+    # Where the norms and dropout go, and the form of the language head: a row of model/spec.py's ARCHITECTURES.
+    architecture: str = "plato2"
+    # The rate of every dropout.
+    dropout: float = _number(0.1, least=0, most=1)
+    # The standard deviation of fresh matrices and tables.
+    init_std: float = _number(0.02, least=1e-6)
 
 
 @dataclass
 class ObjectiveConfig:
-    name: str = _one_of("generation", "latent", "plato", "coherence")
-    latents: int = _at_least(2, 20)
-
-    @property
-    def has_latent(self) -> bool:
-        return self.name in ("latent", "plato")
-
-    @property
-    def has_false_pairs(self) -> bool:
-        return self.name in ("plato", "coherence")
-
-    @property
-    def laps(self) -> int:
-        """Passes through the layers: a latent model reads the reply before it writes it."""
-        return 1 + self.has_latent
+    # What the model is trained to do: a name in objectives/__init__.py.
+    name: str = "generation"
+    # K, the number of values that a latent model's z can take.
+    latents: int = _number(20, least=2, most=100_000)
 
 
 @dataclass
 class SampleLayout:
     """How a dialogue becomes ids. It is part of a model, which must be read as it was trained."""
 
-    max_context: int = _at_least(3, 128)
-    max_response: int = _at_least(2, 128)
-    max_knowledge: int = _at_least(0, 0)
-    max_turns: int | None = _at_least(1, None)
+    # The most tokens of context, delimiters included.
+    max_context: int = _number(128, least=3, most=_LARGEST_SIZE)
+    # The most tokens of a response, delimiters included. A longer one is cut.
+    max_response: int = _number(128, least=2, most=_LARGEST_SIZE)
+    # The most tokens of knowledge, such as a persona. 0 leaves knowledge out.
+    max_knowledge: int = _number(0, least=0, most=_LARGEST_SIZE)
+    # The most turns of context. None is as many as fit.
+    max_turns: int | None = _number(None, least=1)
+    # Positions count through the whole sample, or outwards from the start of the response.
     position_style: str = _one_of("continuous", "relative")
+    # Whether the head of a dialogue's first turn fills the room that whole turns leave.
     truncate_first_turn: bool = False
+    # Which side of the context the knowledge is on.
     knowledge_position: str = _one_of("after_context", "before_context")
+    # The order of its sentences.
     knowledge_order: str = _one_of("original", "reversed")
+    # The end that is cut from knowledge that is too long.
     knowledge_truncate: str = _one_of("right", "left")
-    style: str = _one_of("plato2", "plato")
-    max_utterance: int = _at_least(1, 50)
-    max_sentence: int = _at_least(1, 16)
+    # Which file of data/layouts/ arranges the ids. `plato` ignores the five fields above.
+    style: str = "plato2"
+    # In the `plato` style, the tokens that are kept of each turn.
+    max_utterance: int = _number(50, least=1, most=_LARGEST_SIZE)
+    # In the `plato` style, the tokens that are kept of each sentence of knowledge.
+    max_sentence: int = _number(16, least=1, most=_LARGEST_SIZE)
 
     @property
     def longest(self) -> int:
+        """The most tokens that a sample can have."""
         return self.max_context + self.max_knowledge + self.max_response
 
     @property
@@ -88,7 +105,9 @@ class SampleLayout:
 
 @dataclass
 class DataConfig(SampleLayout):
-    path: Any = "data/corpus"  # CorpusPaths, a union that Hydra cannot check
+    # The corpus or corpora, as CorpusPaths. OmegaConf cannot check that union.
+    path: Any = "data/corpus"
+    # Chats that come with the install, to prepare at `path` if no corpus is there.
     builtin: str | None = _one_of(None, "chitchat")
 
     @property
@@ -98,72 +117,107 @@ class DataConfig(SampleLayout):
 
 @dataclass
 class TrainConfig:
-    steps: int | None = _at_least(1, None)
-    epochs: float = _at_least(1e-9, 1.0)
-    batch_tokens: int = _at_least(1, 8192)
-    micro_tokens: int = _at_least(1, 4096)
-    lr: float = _at_least(0, 5e-4)
+    # The length of the run in optimiser steps. If it is set, `epochs` is ignored.
+    steps: int | None = _number(None, least=1)
+    # The length of the run in passes over the corpus. It may be a fraction.
+    epochs: float = _number(1.0, least=1e-9)
+    # The most tokens in a step, over all ranks.
+    batch_tokens: int = _number(8192, least=1, most=2**31)
+    # The most rows in a micro-batch. It changes memory and speed, but not the step's samples.
+    micro_tokens: int = _number(4096, least=1)
+    # The peak learning rate.
+    lr: float = _number(5e-4, least=0)
+    # How the rate falls after the warm-up.
     schedule: str = _one_of("noam", "linear", "cosine")
-    warmup: int = _at_least(0, 200)
-    weight_decay: float = _at_least(0, 0.01)
-    adam_eps: float = _at_least(1e-30, 1e-8)
-    clip: float = _at_least(0, 0.1)
+    # The steps in which the rate rises to `lr`.
+    warmup: int = _number(200, least=0)
+    # AdamW's decay, for all but biases and norms.
+    weight_decay: float = _number(0.01, least=0)
+    # AdamW's epsilon.
+    adam_eps: float = _number(1e-8, least=1e-30)
+    # The largest gradient norm. 0 is no clipping.
+    clip: float = _number(0.1, least=0)
+    # Of the forward and backward passes. `auto` is fp32 on a CPU, and half precision on a GPU.
     precision: str = _one_of("auto", "fp32", "bf16", "fp16")
+    # Whether to keep only each block's input, and compute the rest again in the backward pass.
     recompute: bool = False
 
 
 @dataclass
 class ParallelConfig:
-    tp: int | None = _at_least(1, 1)
-    pp: int | None = _at_least(1, 1)
-    chunks: int = _at_least(1, 1)
+    # The ranks that share each layer. None leaves it to the planner.
+    tp: int | None = _number(1, least=1)
+    # The ranks of a pipeline. None leaves it to the planner.
+    pp: int | None = _number(1, least=1)
+    # The pipeline stages on each of those ranks. More than 1 interleaves them.
+    chunks: int = _number(1, least=1)
+    # ZeRO-3 shards weights, gradients and Adam's state over the replicas; ZeRO-1 only Adam's state.
     zero: int = _one_of(3, 1)
-    timeout: float = _at_least(1, 600.0)
+    # The seconds that a rank waits for another.
+    timeout: float = _number(600.0, least=1, most=10**9)
+    # Merged into DeepSpeed's own config, as far as engine/settings.py allows.
     deepspeed: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class InitConfig:
+    # A model folder, run folder or checkpoint to take the first weights from.
     path: str | None = None
+    # What the config takes from that model beside its size: any of architecture, data and objective.
     inherit: list[str] = field(default_factory=lambda: ["architecture"])
 
 
 @dataclass
 class CurriculumConfig:
+    # What makes a sample hard. None is no curriculum.
     by: str | None = _one_of(None, "length", "loss")
+    # For `by: loss`, the generator whose loss it is.
     model: str | None = None
-    epochs: float = _at_least(1e-9, 1.0)
+    # The passes over the corpus that the curriculum takes, before the ordinary epochs.
+    epochs: float = _number(1.0, least=1e-9)
 
 
 @dataclass
 class ValidConfig:
-    every: int = _at_least(1, 500)
-    samples: int | None = _at_least(1, 10_000)
-    replies: int = _at_least(0, 4)
+    # The steps between validations. The last step has one too.
+    every: int = _number(500, least=1)
+    # How many samples are validated, always the same ones. None is all.
+    samples: int | None = _number(10_000, least=1)
+    # How many validation contexts get a sample reply.
+    replies: int = _number(4, least=0)
+    # Texts to reply to, in place of those contexts.
     prompts: list[str] = field(default_factory=list)
 
 
 @dataclass
 class CheckpointConfig:
-    every: int = _at_least(1, 500)
-    minutes: float | None = _at_least(0, 60.0)
-    keep: int = _at_least(1, 2)
+    # The steps between saves.
+    every: int = _number(500, least=1)
+    # The most minutes between saves. None is no limit.
+    minutes: float | None = _number(60.0, least=0)
+    # How many of the newest checkpoints are kept, beside the best.
+    keep: int = _number(2, least=1)
 
 
 @dataclass
 class LogConfig:
-    every: int = _at_least(1, 10)
+    # The steps between lines of metrics.
+    every: int = _number(10, least=1)
+    # Whether to record a profiler trace of a few steps.
     profile: bool = False
 
 
 @dataclass
 class WandbConfig:
+    # The W&B project that the run is logged to.
     project: str = "megaplato"
+    # `auto` follows WANDB_MODE, and otherwise is online if there is an account.
     mode: str = _one_of("auto", "online", "offline", "disabled")
 
 
 @dataclass
 class RunConfig:
+    # The run folder, for checkpoints, metrics and the final model.
     dir: str = "runs/default"
 
 
@@ -181,7 +235,9 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     run: RunConfig = field(default_factory=RunConfig)
+    # Of the initial weights, the order of samples, dropout, false pairs, masks and noise.
     seed: int = 0
+    # Phases to train in turn, as PLATO-2 has three: the experiment of each, by the name of its folder.
     stages: dict[str, str] = field(default_factory=dict)
 
 
@@ -195,73 +251,94 @@ def dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def changes(old: dict[str, Any], new: dict[str, Any], keys: Iterable[str] | None = None) -> list[str]:
+    """A phrase for each of `keys` whose value differs. By default, all keys are compared."""
     changed = (key for key in keys or old | new if old.get(key) != new.get(key))
     return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in changed]
 
 
 def check(config: Config) -> None:
-    if problems := [*_value_problems(config)] or [*_cross_problems(config)]:
+    """Raises all problems of single values or, if there are none, all conflicts between keys."""
+    if problems := list(value_problems(config)) or list(_conflicts(config)):
         raise UserError("\n".join(problems))
 
 
-def _value_problems(section: Any, prefix: str = "") -> Iterator[str]:
+def choice_problems(key: str, value: object, choices: Iterable[object]) -> Iterator[str]:
+    if value not in choices:
+        yield f"{key} is {value}, and must be one of: {', '.join(str(each) for each in choices if each is not None)}."
+
+
+def value_problems(section: Any, prefix: str = "") -> Iterator[str]:
+    """The values of a config, or of one section, that are outside their field's range or choices."""
     for each in fields(section):
-        key, value = prefix + each.name, getattr(section, each.name)
-        least, choices = each.metadata.get("least"), each.metadata.get("choices")
+        key = prefix + each.name
+        value = getattr(section, each.name)
         if is_dataclass(value):
-            yield from _value_problems(value, f"{key}.")
-        elif choices and value not in choices:
-            yield f"{key} is {value}, and must be one of: {', '.join(str(c) for c in choices if c is not None)}."
-        elif least is not None and value is not None and not least <= value < math.inf:
-            yield f"{key} is {value}, and must be a finite number of at least {least}."
+            yield from value_problems(value, f"{key}.")
+        elif "choices" in each.metadata:
+            yield from choice_problems(key, value, each.metadata["choices"])
+        elif "range" in each.metadata and value is not None:
+            least, most = each.metadata["range"]
+            if not least <= value <= most:
+                yield f"{key} is {value}, and must be a number from {least:g} to {most:g}."
         elif value == "":
             yield f"{key} is empty."
 
 
+def network_conflicts(model: ModelConfig, layout: SampleLayout) -> Iterator[str]:
+    """Why this network cannot be built, or cannot read samples of this layout."""
+    if model.hidden % model.heads:
+        yield f"model.hidden ({model.hidden}) must be a multiple of model.heads ({model.heads})."
+    if model.positions is not None and model.positions < layout.positions:
+        yield f"model.positions ({model.positions}) must cover the {layout.positions} that the data.max_* limits allow."
+    if layout.max_knowledge and model.types == 2:
+        yield "data.max_knowledge needs a third token type: set model.types=3."
+    if layout.style == "plato" and not (layout.max_turns and layout.max_turns < PLATO_TURNS):
+        yield f"data.style=plato needs a data.max_turns below {PLATO_TURNS}, the rows of its turn table."
+
+
 def _are_corpus_paths(paths: Any) -> bool:
+    if not paths or not isinstance(paths, str | list | dict):
+        return False
     weights = paths.values() if isinstance(paths, dict) else ()
-    are_names = isinstance(paths, str | list | dict) and all(isinstance(name, str) and name for name in paths)
-    return bool(paths) and are_names and all(isinstance(w, int | float) and 0 < w < math.inf for w in weights)
+    has_weights = all(isinstance(weight, int | float) and 0 < weight <= _LARGEST_COUNT for weight in weights)
+    return has_weights and all(isinstance(name, str) and name for name in paths)
 
 
-def _cross_problems(config: Config) -> Iterator[str]:
+def _conflicts(config: Config) -> Iterator[str]:
     model, data, train = config.model, config.data, config.train
-    longest = f"the longest sample, {data.longest} tokens (data.max_context + max_knowledge + max_response)"
+    yield from network_conflicts(model, data)
     if not _are_corpus_paths(data.path):
         yield "data.path must be a folder, a list like [a,b], or folders with weights above 0 like '{a:3,b:1}'."
     elif data.builtin and not isinstance(data.path, str):
         yield "data.builtin needs one folder as data.path. Set data.builtin=null."
-    if model.hidden % model.heads:
-        yield f"model.hidden ({model.hidden}) must be a multiple of model.heads ({model.heads})."
-    if model.dropout >= 1:
+    if model.dropout == 1:
         yield f"model.dropout is {model.dropout}, and must be below 1."
     if model.roles == 1:
         yield "model.roles must be 0, for no role table, or at least 2."
-    if model.positions is not None and model.positions < data.positions:
-        yield f"model.positions ({model.positions}) must cover the {data.positions} that the data.max_* limits allow."
-    if data.max_knowledge and model.types == 2:
-        yield "data.max_knowledge needs a third token type: set model.types=3."
     if data.max_knowledge in (1, 2):
         yield "data.max_knowledge must be 0, for no knowledge, or at least 3."
-    tp, pp, chunks = config.parallel.tp or 1, config.parallel.pp or 1, config.parallel.chunks
-    for key, size in ("heads", model.heads), ("ffn", model.ffn):
-        if size and size % tp:
-            yield f"parallel.tp ({tp}) must divide model.{key} ({size})."
-    if pp * chunks > model.layers:
-        yield f"parallel.pp x parallel.chunks makes {pp * chunks} stages, and model.layers is only {model.layers}."
-    if chunks > 1 and config.parallel.pp == 1:
-        yield "parallel.chunks interleaves a pipeline, so it needs parallel.pp of 2 or more."
+    yield from _parallel_conflicts(config.parallel, model)
     for key, budget in ("batch_tokens", train.batch_tokens), ("micro_tokens", train.micro_tokens):
         if budget < data.longest:
-            yield f"train.{key} ({budget}) must hold {longest}."
-    rows = (data.longest + config.objective.has_latent) * (1 + config.objective.has_false_pairs)
-    if data.longest <= train.micro_tokens < rows:
-        yield f"train.micro_tokens must be at least {rows} for the longest sample under this objective."
-    if data.style == "plato" and not (data.max_turns and data.max_turns < PLATO_TURNS):
-        yield f"data.style=plato needs a data.max_turns below {PLATO_TURNS}, the rows of its turn table."
+            yield (
+                f"train.{key} ({budget}) must hold the longest sample, {data.longest} tokens "
+                "(data.max_context + max_knowledge + max_response)."
+            )
     if (config.curriculum.by == "loss") != (config.curriculum.model is not None):
         yield "curriculum.by=loss and curriculum.model, the model whose loss it is, must be given together."
-    if unknown := {*config.init.inherit} - {"architecture", "data", "objective"}:
+    if unknown := set(config.init.inherit) - {"architecture", "data", "objective"}:
         yield f"init.inherit can list architecture, data and objective, not {min(unknown)}."
     if "objective" in config.init.inherit and config.init.path is None:
         yield "Fine-tuning needs a model to start from: set init.path."
+
+
+def _parallel_conflicts(parallel: ParallelConfig, model: ModelConfig) -> Iterator[str]:
+    tp = parallel.tp or 1
+    for key, size in ("heads", model.heads), ("ffn", model.ffn):
+        if size and size % tp:
+            yield f"parallel.tp ({tp}) must divide model.{key} ({size})."
+    stages = (parallel.pp or 1) * parallel.chunks
+    if stages > model.layers:
+        yield f"parallel.pp x parallel.chunks makes {stages} stages, and model.layers is only {model.layers}."
+    if parallel.chunks > 1 and parallel.pp == 1:
+        yield "parallel.chunks interleaves a pipeline, so it needs parallel.pp of 2 or more."

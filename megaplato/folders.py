@@ -1,21 +1,49 @@
-"""Stored things are whole or absent, and each names its format and version."""
+"""Writes files and folders so that they are whole or absent, and never at the cost of a user's own.
+
+Every stored thing is a folder with a JSON manifest, which names its format and version. A new folder is filled under
+another name and then renamed. An existing one must stay the same directory, since it may be the working directory, a
+mount point or private. So it is filled in a hidden work folder inside it, and its entries are then swapped:
+
+    .megaplato-writing/new/     being filled; a failure throws it away, and the old content is untouched
+    .megaplato-writing/ready/   whole and synced; whoever finds it, even after a crash, completes the swap
+    .megaplato-writing/old/     the content that was replaced, until it is deleted
+"""
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from fnmatch import fnmatch
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
 from megaplato.errors import UserError
 
+T = TypeVar("T")
+
+TOKENIZER_FILES = (
+    "tokenizer",
+    "tokenizer/settings.json",
+    "tokenizer/spm.model",
+    "tokenizer/vocab.txt",
+    "tokenizer/tokenizer.json",
+)
+_MANIFESTS = ("run.json", "corpus.json", "config.json", "checkpoint.json")
+_WORK = ".megaplato-writing"
+_IGNORED = (".DS_Store", ".nfs*", ".*.lock", f"*{_WORK}")  # names that say nothing about whose a folder is
+
+
+class NewerFormatError(UserError):
+    """The folder is not damaged: a later megaplato can read it."""
+
 
 def sync(path: Path) -> None:
+    """Returns once a file's content, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -23,96 +51,20 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Replaces a file in one step, and keeps its mode."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
+    if path.exists():
+        shutil.copymode(path, partial)
     sync(partial)
     partial.replace(path)
     sync(path.parent)
 
 
-@dataclass(frozen=True)
-class FolderFormat:
-    """A kind of folder: a JSON manifest, and files whose names match `contents`."""
-
-    name: str
-    version: int
-    manifest: str
-    contents: tuple[str, ...]
-    kept: tuple[str, ...] = ()  # folders inside it that outlive a replacement, unless that brings its own
-
-    def holds(self, folder: Path) -> bool:
-        return (folder / self.manifest).is_file()
-
-    def write_manifest(self, folder: Path, fields: dict[str, Any]) -> None:
-        manifest = {"format": f"megaplato {self.name}", "version": self.version, **fields}
-        write_whole(folder / self.manifest, json.dumps(manifest, indent=1) + "\n")
-
-    def read_manifest(self, folder: Path) -> dict[str, Any]:
-        path = folder / self.manifest
-        try:
-            manifest = json.loads(path.read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            raise UserError(f"{folder} is not a {self.name}: it has no {self.manifest}.") from None
-        except ValueError as error:
-            raise UserError(f"{path} is damaged: {error}.") from None
-        if not isinstance(manifest, dict) or manifest.get("format") != f"megaplato {self.name}":
-            raise UserError(f"{folder} is not a megaplato {self.name}: {self.manifest} is something else's.")
-        if not isinstance(manifest.get("version"), int) or manifest["version"] < 1:
-            raise UserError(f"{path} is damaged: it has no valid version.")
-        if manifest["version"] > self.version:
-            raise NewerFormatError(
-                f"{folder} is a {self.name} of format version {manifest.get('version')}, and this megaplato reads "
-                f"version {self.version}. Upgrade megaplato."
-            )
-        return manifest
-
-    def check_replaceable(self, folder: Path) -> None:
-        """Refuses a folder that holds anything but an earlier one of this kind."""
-        if folder.exists() and not folder.is_dir():
-            raise UserError(f"{folder} is a file. Choose a folder for the {self.name}.")
-        names = sorted(path.name for path in folder.glob("*"))
-        ours = (".DS_Store", ".*.lock", *self.kept) + (self.manifest, *self.contents) * self.holds(folder)
-        if foreign := [name for name in names if not any(fnmatch(name, pattern) for pattern in ours)]:
-            raise UserError(
-                f"{folder} holds {foreign[0]}, which is no part of a {self.name} and would be lost. "
-                "Move it, or choose another folder."
-            )
-
-    @contextmanager
-    def writing(self, folder: Path) -> Iterator[Path]:
-        """Yields an empty folder, which takes the place of `folder` once the block has filled it."""
-        self.check_replaceable(folder)
-        folder = folder.resolve()
-        partial, previous, lock = (folder.with_name(f".{folder.name}.{end}") for end in ("partial", "old", "lock"))
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with exclusive(lock, f"Another process is writing {folder}. Wait for it, or choose another folder."):
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
-                yield partial
-                for name in self.kept:
-                    if (folder / name).exists() and not (partial / name).exists():
-                        shutil.copytree(folder / name, partial / name)
-                for path in [*partial.rglob("*"), partial]:
-                    sync(path)
-                if folder.exists():
-                    shutil.rmtree(previous, ignore_errors=True)
-                    folder.rename(previous)
-                partial.rename(folder)
-                sync(folder.parent)
-                shutil.rmtree(previous, ignore_errors=True)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-
-
-class NewerFormatError(UserError):
-    """Not damage: a later megaplato can read it."""
-
-
 @contextmanager
 def exclusive(path: Path, refusal: str) -> Iterator[None]:
-    """Holds a lock that the system releases if this process dies."""
+    """Holds a lock that the system releases if this process dies. Raises `refusal` if another process has it."""
     lock = FileLock(path, blocking=False)
     try:
         lock.acquire()
@@ -122,3 +74,178 @@ def exclusive(path: Path, refusal: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def check_usable_as_folder(folder: Path) -> None:
+    """Refuses a path that neither is a folder nor can become one: a file, or a loop of symbolic links."""
+    try:
+        folder.stat()
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise UserError(f"{folder} cannot be used as a folder: {error.strerror}.") from None
+    if not folder.is_dir():
+        raise UserError(f"{folder} is a file. Choose a folder.")
+
+
+def stored_kind(folder: Path) -> str | None:
+    """Whether megaplato stored a "run", "corpus", "model" or "checkpoint" here."""
+    return next(filter(None, (_declared_kind(folder / name) for name in _MANIFESTS)), None)
+
+
+def _declared_kind(manifest: Path) -> str | None:
+    """Reads only the opening, since a user's file of the same name may be huge."""
+    with suppress(OSError):
+        if manifest.is_file():
+            with manifest.open("rb") as file:
+                if found := re.match(rb'\s*\{\s*"format"\s*:\s*"megaplato (\w+)"', file.read(100)):
+                    return found[1].decode()
+    return None
+
+
+def required(manifest: dict[str, Any], key: str, kind: type[T]) -> T:
+    """A manifest's value, for use inside `FolderFormat.parsing`."""
+    if not isinstance(manifest.get(key), kind):
+        raise ValueError(f"its {key} is missing or is no {kind.__name__}")
+    return manifest[key]
+
+
+@dataclass(frozen=True)
+class FolderFormat:
+    """A kind of stored folder."""
+
+    name: str
+    version: int
+    manifest: str  # the file's name
+    contents: tuple[str, ...]  # patterns for all else that megaplato writes there; the first is the most telling
+    nested: tuple[str, ...] = ()  # folders of this kind inside it, which stay unless the new content brings its own
+
+    def holds(self, folder: Path) -> bool:
+        """Whether the folder is one of this kind. One whose manifest is damaged is known by its other content."""
+        if (folder / _WORK / "ready").is_dir():
+            with FileLock(folder / _WORK / "lock"):  # which waits for a writer that is still alive
+                self._complete_swap(folder)
+        manifest = folder / self.manifest
+        return _declared_kind(manifest) == self.name or (manifest.is_file() and any(folder.glob(self.contents[0])))
+
+    def write_manifest(self, folder: Path, fields: dict[str, Any]) -> None:
+        manifest = {"format": f"megaplato {self.name}", "version": self.version, **fields}
+        write_whole(folder / self.manifest, json.dumps(manifest, indent=1) + "\n")
+
+    @contextmanager
+    def parsing(self, folder: Path) -> Iterator[dict[str, Any]]:
+        """Yields the manifest. If the block trips over its content, the user is told that it is damaged."""
+        path = folder / self.manifest
+        if not (self.holds(folder) or path.exists()):
+            raise UserError(f"{folder} is not a {self.name}: it has no {self.manifest}.")
+        try:
+            manifest = json.loads(path.read_bytes())
+            if not isinstance(manifest, dict) or manifest.get("format") != f"megaplato {self.name}":
+                raise UserError(f"{folder} is not a megaplato {self.name}: {self.manifest} is something else's.")
+            if required(manifest, "version", int) < 1:
+                raise ValueError("its version is below 1")
+            if manifest["version"] > self.version:
+                raise NewerFormatError(
+                    f"{folder} is a {self.name} of format version {manifest['version']}, and this megaplato reads "
+                    f"version {self.version}. Upgrade megaplato."
+                )
+            yield manifest
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).removesuffix(".")
+            raise UserError(f"{path} is damaged: {reason}. Undo any edit, or restore it from a copy.") from None
+
+    def check_replaceable(self, folder: Path) -> None:
+        """Refuses a folder that holds anything but an earlier one of this kind."""
+        check_usable_as_folder(folder)
+        self._refuse_foreign(folder, self._foreign(folder))
+
+    @contextmanager
+    def writing(self, folder: Path) -> Iterator[Path]:
+        """Yields an empty folder. Once the block has filled it, its content becomes that of `folder`."""
+        self.check_replaceable(folder)
+        target = folder.resolve()
+        exists = target.is_dir()
+        work = target / _WORK if exists else target.with_name(f".{target.name}{_WORK}")
+        work.mkdir(parents=True, exist_ok=True)
+        with exclusive(work / "lock", f"Another process is writing {folder}. Wait for it, or choose another folder."):
+            for leftover in "new", "old":  # of a writer that was killed
+                shutil.rmtree(work / leftover, ignore_errors=True)
+            new = work / "new"
+            try:
+                new.mkdir()
+                yield new
+                for path in [*new.rglob("*"), new]:
+                    sync(path)
+                self._check_still_replaceable(folder, new)
+                if exists:
+                    new.rename(work / "ready")
+                    sync(work)
+                    self._complete_swap(target)
+                else:
+                    new.rename(target)
+                    sync(target.parent)
+            finally:
+                if not (work / "ready").exists():
+                    shutil.rmtree(work, ignore_errors=True)
+
+    def _check_still_replaceable(self, folder: Path, new: Path) -> None:
+        """Filling may take hours. A file that has appeared meanwhile matters only if the swap would remove it."""
+        replaced = {entry.name for entry in self._replaced_entries(folder, new)}
+        for name in replaced.intersection(self.nested):
+            self.check_replaceable(folder / name)
+        self._refuse_foreign(folder, (name for name in self._foreign(folder) if name.partition("/")[0] in replaced))
+
+    def _foreign(self, folder: Path) -> Iterator[str]:
+        """The relative paths in the folder that megaplato did not write."""
+        ours: tuple[str, ...] = ()
+        if self.holds(folder):
+            with self.parsing(folder):  # the manifest must really be ours, and not of a later version
+                ours = (self.manifest, *self.contents)
+        return (name for name in _names_inside(folder, skipping=self.nested) if not _matches(name, ours))
+
+    def _refuse_foreign(self, folder: Path, names: Iterator[str]) -> None:
+        if name := next(names, None):
+            raise UserError(
+                f"{folder} holds {name}, which is no part of a megaplato {self.name} and would be lost. "
+                "Move it, or choose another folder."
+            )
+
+    def _replaced_entries(self, folder: Path, new: Path) -> list[Path]:
+        """The entries of `folder` that give way to the content of `new`, the manifest first."""
+        entries = sorted(folder.glob("*"), key=lambda entry: entry.name != self.manifest)
+        return [entry for entry in entries if _matches(entry.name, self.contents) or (new / entry.name).exists()]
+
+    def _complete_swap(self, folder: Path) -> None:
+        """Moves the old entries out and the ready ones in. It can be cut short anywhere, and run again.
+
+        The manifest leaves first and arrives last, so the folder is never taken for whole in between.
+        """
+        work = folder / _WORK
+        ready, leaving, old = work / "ready", work / "leaving", work / "old"
+        if ready.is_dir():
+            if not old.exists():
+                leaving.mkdir(exist_ok=True)
+                for entry in self._replaced_entries(folder, ready):
+                    if entry.exists() and (ready / entry.name).is_file():
+                        shutil.copymode(entry, ready / entry.name)
+                    entry.rename(leaving / entry.name)
+                leaving.rename(old)
+                sync(work)
+            for entry in sorted(ready.iterdir(), key=lambda entry: entry.name == self.manifest):
+                entry.rename(folder / entry.name)
+            sync(folder)
+            ready.rmdir()
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _names_inside(folder: Path, skipping: tuple[str, ...] = ()) -> Iterator[str]:
+    """The relative path of every entry at any depth. Links are not followed."""
+    for entry in sorted(folder.glob("*")):
+        if entry.name not in skipping and not _matches(entry.name, _IGNORED):
+            yield entry.name
+            if entry.is_dir() and not entry.is_symlink():
+                yield from (f"{entry.name}/{name}" for name in _names_inside(entry))

@@ -2,9 +2,11 @@
 
 import logging
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, TextIO
 
 from rich.console import Console
 
@@ -25,7 +27,8 @@ def progress(work: str, total: int | None) -> Iterator[Callable[[int], None]]:
     from rich.progress import Progress
 
     bar = Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
-    task, last_line = bar.add_task(work, total=total), time.monotonic()
+    task = bar.add_task(work, total=total)
+    last_line = time.monotonic()
 
     def advance(amount: int) -> None:
         nonlocal last_line
@@ -38,6 +41,31 @@ def progress(work: str, total: int | None) -> Iterator[Callable[[int], None]]:
         yield advance
 
 
+class _Unfailing:
+    """A stream that drops whatever cannot be written."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+
+def keep_going_without_output() -> None:
+    """For work that matters more than its log: a closed pipe or terminal, or a full disk, no longer raises."""
+    sys.stdout = _Unfailing(sys.stdout)
+    sys.stderr = _Unfailing(sys.stderr)
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
@@ -46,5 +74,6 @@ class _Handler(logging.Handler):
 
 def start_logging(level: int = logging.INFO) -> None:
     logger = logging.getLogger("megaplato")
-    logger.handlers, logger.propagate = [_Handler()], False
+    logger.handlers = [_Handler()]
+    logger.propagate = False
     logger.setLevel(level)

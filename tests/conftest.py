@@ -53,12 +53,23 @@ def single(new_run):
     return new_run().train()
 
 
+@pytest.fixture(autouse=True)
+def no_default_device(monkeypatch):
+    """A test that left the device open would pass here, and get a GPU and half precision elsewhere."""
+    monkeypatch.setattr("megaplato.inference.loading.default_device", lambda: pytest.fail("name a device"))
+
+
 @pytest.fixture
 def command(monkeypatch, capfd):
-    """Runs `megaplato ARGUMENTS` in this process, and gives its exit code, output and errors."""
+    """Runs `megaplato ARGUMENTS` in this process, and gives its exit code, output and errors.
+
+    A model runs on the CPU in fp32, unless the arguments say otherwise.
+    """
     from megaplato.cli import main
 
     def run(*arguments):
+        if arguments[0] in ("chat", "self-chat", "generate", "evaluate", "score"):
+            arguments = arguments[0], "--device=cpu", "--dtype=fp32", *arguments[1:]
         monkeypatch.setattr(sys, "argv", ["megaplato", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit_:
             main()

@@ -3,24 +3,37 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.data.corpus import Corpus
+from megaplato.data.mixture import Mixture
+from megaplato.data.sample_set import SampleSet
 from megaplato.ingest.files import Files
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.interop.knover import open_knover
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import StoredModel, fresh_weights
+from megaplato.model.weights import fresh_weights
 from megaplato.objectives import objective_of
+from megaplato.objectives.building import model_from
 from megaplato.objectives.objective import Backends, MicroBatch
 from megaplato.objectives.tally import Tally
 from megaplato.text.message import Message
 from megaplato.text.tokenizers.knover import KnoverTokenizer
+from megaplato.training.compose import compose_runs
 
 REFERENCE = Path(__file__).with_name("reference")
 ROOT = Path(__file__).parents[1]
+
+
+# The tests of decoding run on a GPU if there is one. They ask for fp32, which their tolerances are made for.
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
+def compose_config(overrides):
+    return compose_runs(overrides).whole
 
 
 def reference_json(name):
@@ -69,7 +82,20 @@ def knover_model(name, checkpoint="checkpoint"):
 def random_model(tokenizer, layout, objective="generation", **size):
     size = ModelConfig(**{"layers": 2, "hidden": 32, "heads": 4} | size)
     spec = ModelSpec.of(size, layout, tokenizer.size, ObjectiveConfig(objective, latents=4))
-    return StoredModel(spec, tokenizer, fresh_weights(spec, 0.3, 0, torch.device("cpu")))
+    return model_from(
+        spec, tokenizer, fresh_weights(objective_of(spec).parameter_shapes(), 0.3, 0, torch.device("cpu"))
+    )
+
+
+def objective_for(layout, name="generation"):
+    return objective_of(ModelSpec.of(ModelConfig(), layout, 0, ObjectiveConfig(name)))
+
+
+def sample_set(corpus, layout, count=None):
+    """The corpus's first training samples that are not skipped."""
+    replies = corpus.replies["train"][corpus.lengths(corpus.replies["train"], layout) > 0][:count]
+    lengths = corpus.lengths(replies, layout)
+    return SampleSet(Mixture([[corpus]]), "train", layout, 0, replies, np.arange(len(replies)), lengths)
 
 
 def logits_of(model, batch, backend=None):
@@ -81,8 +107,8 @@ def loss_and_metrics(model, batch, dropout=NO_DROPOUT):
     objective, device = objective_of(model.spec), batch.targets.ids.device
     weights = (torch.ones((), device=device) / max(1, len(each)) for each in (batch.targets.ids, batch.targets))
     micro, x, total = MicroBatch(batch, dropout, *weights, Tally(objective.sums, device)), None, 0
-    for lap in range(model.spec.objective.laps):
-        x, loss = objective(model, micro, lap, range(model.spec.layers), x)
+    for number in range(objective.passes):
+        x, loss = objective.run_stage(model, micro, number, range(model.spec.layers), x)
         total += 0 if loss is None else loss
     return total, None if total.is_meta else objective.metrics(
         dict(zip(objective.sums, micro.tally.values.tolist(), strict=True))

@@ -12,13 +12,15 @@ import socket
 import sys
 import tempfile
 import time
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
-from megaplato.model.weights import parameter_shapes
+from megaplato.objectives import objective_of
 from megaplato.parallel.shards import Shard
 from megaplato.storage.checkpoint import read_state
 from megaplato.storage.series import CheckpointSeries
@@ -27,9 +29,10 @@ from megaplato.storage.tensors import TensorReader
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "megaplato.cli",
-        "megaplato.training.phases",
+        "megaplato.cli.app",
+        "megaplato.training.compose",
         "megaplato.training.run",
+        "megaplato.storage.tensors",
         "deepspeed.runtime.zero.muon.muon_optimizer",
         "pytest",
     ]
@@ -94,6 +97,8 @@ class Job:
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         shared = ranks, free_port(), self._log.name, [*map(str, arguments)], patch
         self.processes = [_CONTEXT.Process(target=_rank, args=(rank, *shared), daemon=True) for rank in range(ranks)]
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):  # these are CPU ranks, on any machine
+            forkserver.ensure_running()
         for process in self.processes:
             process.start()
 
@@ -179,7 +184,7 @@ class Run:
 
     def tensors(self, kinds=("weight",), step=None):
         folder = self.checkpoints.path(step or self.checkpoints.steps()[-1])
-        shapes = parameter_shapes(read_state(folder).spec)
+        shapes = objective_of(read_state(folder).spec).parameter_shapes()
         tensors = {(name, kind): torch.empty(shape) for name, shape in shapes.items() for kind in kinds}
         TensorReader(folder).load({key: Shard.of_whole(tensor) for key, tensor in tensors.items()})
         return tensors

@@ -1,8 +1,5 @@
 # @package _global_
-# PLATO-2's three stages in turn, each in a folder of its name inside run.dir.
-defaults:
-  - override /model: plato2_314m
-
+# PLATO-2's three phases in turn, each by its own experiment, in a folder of its name inside run.dir.
 stages:
   stage1: plato2_stage1
   generation: plato2_stage2_generation

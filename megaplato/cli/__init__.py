@@ -1,35 +1,14 @@
-"""The `megaplato` command. Each command imports what it needs when it runs, so that --help is quick."""
+"""The `megaplato` command. Each command parses its arguments, calls into another package, and prints."""
 
-import os
-
-import typer
-
-from megaplato.cli import chat, dashboard, data, importing, models, plan, train
-from megaplato.cli.failures import reporting_failures
-from megaplato.engine.slurm import rank_variables
-
-app = typer.Typer(
-    help="Train PLATO dialogue models, and talk to them.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command()(data.convert)
-app.command()(data.prepare)
-app.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)(train.train)
-app.command()(plan.plan)
-app.command()(chat.chat)
-app.command()(chat.self_chat)
-app.command()(models.generate)
-app.command()(models.evaluate)
-app.command()(models.score)
-app.command()(models.export)
-app.command()(dashboard.dashboard)
-app.add_typer(importing.app, name="import")
+import signal
 
 
 def main() -> None:
-    os.environ.update(rank_variables(os.environ))
-    with reporting_failures():
-        app(prog_name="megaplato")
+    # Until the commands are imported there is nothing to clear away, so Ctrl-C may end the process without a traceback.
+    if is_interruptible := signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from megaplato.cli.app import run
+
+    if is_interruptible:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    run()

@@ -1,3 +1,5 @@
+"""Commands that hold a conversation."""
+
 import contextlib
 import re
 import sys
@@ -8,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from megaplato.cli.decoding import Inference, Model, inference_options
+from megaplato.cli.decoding import Model, inference_options
 from megaplato.cli.groups import print_line, with_options
 from megaplato.errors import UserError
+from megaplato.inference.settings import Inference
 from megaplato.terminal import console, printable
-from megaplato.text.message import Message
 
 if TYPE_CHECKING:
     from megaplato.inference.responder import Candidate, Responder
@@ -33,6 +35,8 @@ def _one_line(text: str) -> str:
 
 @dataclass
 class _Chat:
+    """The state of a chat in a terminal."""
+
     responder: "Responder"
     persona: list[str]
     knowledge: list[str]
@@ -42,6 +46,7 @@ class _Chat:
     candidates: list["Candidate"] = field(default_factory=list)
 
     def take(self, line: str) -> None:
+        """Answers a turn, or carries out a command."""
         command, _, rest = line.partition(" ")
         if not re.fullmatch("/[a-z]+", command):
             self.turns.append((self.speaker, line[1:] if line.startswith("//") else line))
@@ -50,14 +55,21 @@ class _Chat:
             self.turns.append((self.speaker, rest.strip()))
         elif command == "/as" and rest.strip():
             self.speaker = rest.strip()
-        elif line in ("/undo", "/reset"):
-            last = max((at for at, (speaker, _) in enumerate(self.turns) if speaker != _BOT), default=0)
-            self.turns, self.candidates = self.turns[: last if line == "/undo" else 0], []
-            console.print(f"The dialogue has {len(self.turns)} turn(s).")
+        elif line == "/undo":
+            self._keep_turns(max((at for at, (speaker, _) in enumerate(self.turns) if speaker != _BOT), default=0))
+        elif line == "/reset":
+            self._keep_turns(0)
         elif line == "/candidates":
             self._show_candidates()
+        elif line == "/help":
+            console.print(_COMMANDS)
         else:
-            console.print(f"{printable(line)} is no command. They are:\n" * (line != "/help") + _COMMANDS)
+            console.print(f"{printable(line)} is no command. They are:\n{_COMMANDS}")
+
+    def _keep_turns(self, count: int) -> None:
+        self.turns = self.turns[:count]
+        self.candidates = []
+        console.print(f"The dialogue has {len(self.turns)} turn(s).")
 
     def _reply(self) -> None:
         from megaplato.inference.chatbot import request_for
@@ -67,7 +79,8 @@ class _Chat:
         self.turns.append((_BOT, self.candidates[0].text))
         if self.shows_candidates:
             self._show_candidates()
-        print_line("bot> " * sys.stdin.isatty() + _one_line(self.candidates[0].text))
+        label = "bot> " if sys.stdin.isatty() else ""
+        print_line(label + _one_line(self.candidates[0].text))
 
     def _show_candidates(self) -> None:
         if not self.candidates:
@@ -98,7 +111,9 @@ def chat(
     show_candidates: Annotated[bool, Option("--show-candidates", help="Print them before each reply.")] = False,
 ) -> None:
     """Talk to a model. Each line of input gets one line in reply."""
-    session = _Chat(inference.open(model), persona or [], knowledge or [], show_candidates)
+    from megaplato.storage.locate import open_model
+
+    session = _Chat(inference.responder(open_model(model)), persona or [], knowledge or [], show_candidates)
     if (persona or knowledge) and not session.responder.generator.spec.sample_layout.max_knowledge:
         console.print(
             "This model has no place for knowledge, so the sentences open its context, and get up to half of it."
@@ -120,20 +135,16 @@ def self_chat(
     as_json: Annotated[bool, Option("--json", help="Print the native format.")] = False,
 ) -> None:
     """Let a model talk to itself."""
-    from megaplato.inference.chatbot import request_for
-    from megaplato.inference.responder import best
+    from megaplato.inference.self_chat import self_chats
     from megaplato.ingest.containers.encodings import listed_in
+    from megaplato.storage.locate import open_model
 
-    if not (openings := [*(topic or ()), *(listed_in(topics) if topics else ())]) and topics:
+    openings = [*(topic or ()), *(listed_in(topics) if topics else ())]
+    if topics and not openings:
         raise UserError(f"{topics} has no topics.")
-    responder, dialogues = inference.open(model), [[opening] for opening in openings or ["Hi!"]]
-    for _ in range(2 * rounds):
-        requests = [request_for(turns, None, (), ()) for turns in dialogues]
-        for turns, found in zip(dialogues, responder.candidates(requests), strict=True):
-            turns.append(best(found).text)
-    for thread, turns in enumerate(dialogues, 1):
-        if thread > 1 and not as_json:
-            print_line("")
-        for number, text in enumerate(turns):
-            message = Message(str(thread), str(number + 1), str(number) if number else None, "AB"[number % 2], text)
-            print_line(message.to_json() if as_json else f"{message.speaker}: {_one_line(text)}")
+    dialogues = self_chats(inference.responder(open_model(model)), openings or ["Hi!"], rounds)
+    if as_json:
+        print_line("\n".join(message.to_json() for dialogue in dialogues for message in dialogue))
+    else:
+        transcripts = ("\n".join(f"{each.speaker}: {_one_line(each.text)}" for each in turns) for turns in dialogues)
+        print_line("\n\n".join(transcripts))

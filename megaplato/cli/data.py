@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from megaplato.cli.groups import named_values, print_line, with_options
-from megaplato.cli.reading import Paths, reading_options, tokenizer_at
+from megaplato.cli.reading import Paths, reading_options
 from megaplato.ingest.options import Reading
 
 
@@ -43,7 +43,7 @@ def prepare(
     drop_overlap: Annotated[bool, Option("--drop-overlap", help="Drop held-out samples that training has.")] = False,
     part: Annotated[str | None, Option(metavar="I/N", help="Build only this part of the threads.")] = None,
     scratch: Annotated[
-        Path | None, Option(exists=True, file_okay=False, help="A folder for working files. Default: beside --out.")
+        Path | None, Option(exists=True, file_okay=False, help="A folder for working files. Default: where --out is.")
     ] = None,
 ) -> None:
     """Build a corpus to train on, and report on it."""
@@ -63,4 +63,6 @@ def prepare(
 
 
 def _with_tokenizer(reading: Reading, owner: Path | None) -> Reading:
-    return replace(reading, tokenizer=tokenizer_at(owner)) if owner else reading
+    from megaplato.storage.tokenizers import open_tokenizer
+
+    return replace(reading, tokenizer=open_tokenizer(owner)) if owner else reading

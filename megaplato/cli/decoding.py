@@ -1,30 +1,15 @@
 """The options of every command that runs a model."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-if TYPE_CHECKING:
-    from megaplato.inference.responder import Responder
+from megaplato.inference.settings import Inference
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="A model folder, a run folder or a checkpoint.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the visible GPUs, if any.")]
 Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: fp32 on a CPU, half precision on a GPU.")]
-
-
-@dataclass(frozen=True)
-class Inference:
-    ranker: Path | None
-    device: str | None
-    dtype: str | None
-    decoding: dict[str, Any]
-
-    def open(self, model: Path) -> "Responder":
-        from megaplato.inference.responder import Responder
-
-        return Responder.open(model, self.ranker, self.device, self.dtype, **self.decoding)
 
 
 def inference_options(

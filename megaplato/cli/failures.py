@@ -30,11 +30,22 @@ def reporting_failures() -> Iterator[None]:
             _yield_to_rank_0()
         console.print(f"error: {printable(str(error))}")
         sys.exit(1)
-    except RuntimeError as error:
+    except Exception as error:
+        _exit_if_interrupted(error)
         if type(error).__name__ != "OutOfMemoryError":  # torch's, which is too slow to import for this
             raise
         console.print("error: The GPU is out of memory. Use fewer --samples or --beams, or more GPUs.")
         sys.exit(1)
+
+
+def _exit_if_interrupted(error: BaseException | None) -> None:
+    """Libraries wrap a Ctrl-C that arrives while they are being imported in errors of their own."""
+    while error:
+        if isinstance(error, SystemExit):
+            sys.exit(error.code)
+        if isinstance(error, KeyboardInterrupt):
+            sys.exit(130)
+        error = error.__cause__ or error.__context__
 
 
 def _yield_to_rank_0() -> None:

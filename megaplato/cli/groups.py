@@ -13,18 +13,25 @@ Command = Callable[..., None]
 
 
 def with_options(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
-    """The command's parameter of each name gets what that function makes of its own options."""
+    """Adds groups of options to a command.
+
+    Under `@with_options(reading=reading_options)`, Typer sees the parameters of `reading_options` in place of the
+    command's parameter `reading`. The command then gets what `reading_options` returns for them.
+    """
 
     def decorate(command: Command) -> Command:
         own = [each for each in inspect.signature(command).parameters.values() if each.name not in groups]
         added = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
         def run(**given: Any) -> None:
-            made = {name: groups[name](**{key: given.pop(key) for key in keys}) for name, keys in added.items()}
-            command(**given, **made)
+            for name, group in groups.items():
+                options = {key: given.pop(key) for key in added[name]}
+                given[name] = group(**options)
+            command(**given)
 
-        parameters = [*own, *(each for keys in added.values() for each in keys.values())]
-        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        parameters = [*own, *(each for group in added.values() for each in group.values())]
+        run.__name__ = command.__name__
+        run.__doc__ = command.__doc__
         run.__annotations__ = {each.name: each.annotation for each in parameters}
         vars(run)["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
         return run

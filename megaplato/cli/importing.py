@@ -24,7 +24,7 @@ def knover(
     spm: Annotated[Path, Option(metavar="FILE", help="spm.model")],
     vocab: Annotated[Path, Option(metavar="FILE", help="vocab.txt")],
     out: Out,
-    preset: Annotated[str | None, Option(help="plato2 or plato-xl. Default: plato-xl if the model has roles.")] = None,
+    preset: Annotated[str | None, Option(help="plato2, plato2-32l or plato-xl. Default: by the model.")] = None,
     option: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="One of Knover's run options.")] = None,
 ) -> None:
     """Import a PLATO-2 or PLATO-XL checkpoint of Knover's."""
@@ -47,12 +47,13 @@ def hf(
 
 
 def _write(model: "StoredModel", out: Path) -> None:
-    from megaplato.model.weights import parameter_count
+    from megaplato.objectives import objective_of
     from megaplato.storage.model_folder import write_model
 
     write_model(model, out)
     spec, layout = model.spec, model.spec.sample_layout
+    parameters = objective_of(spec).parameter_count()
     console.print(
-        f"Wrote {printable(str(out))}: a {spec.objective.name} model of {parameter_count(spec):,} parameters, with "
+        f"Wrote {printable(str(out))}: a {spec.objective.name} model of {parameters:,} parameters, with "
         f"{layout.position_style} positions and {layout.max_context} + {layout.max_response} tokens."
     )

@@ -3,8 +3,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from megaplato.terminal import console
-
 
 def plan(
     gpus: Annotated[int, Option(min=1, help="GPUs in all.")],
@@ -15,18 +13,10 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Count a model's parameters, and find the layouts that fit."""
-    from megaplato.data.mixture import stored_folders
-    from megaplato.planner.plan import describe, make_plan
-    from megaplato.text.tokenizers import load_tokenizer
-    from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
-    from megaplato.training.phases import runs_of
+    from megaplato.planner.plan import describe, largest_phase, make_plan
+    from megaplato.training.compose import compose_runs
 
-    config, stages = runs_of(overrides or [])
-    if stages:
-        name, config = max(stages.items(), key=lambda stage: stage[1].objective.laps)
-        console.print(f"Planning the stage that needs most memory: {name}.")
-    if vocab_size is None:
-        corpora = stored_folders(config.data.path)
-        vocab_size = load_tokenizer(corpora[0]).size if corpora else DEFAULT_SIZE
+    runs = compose_runs(overrides or [])
+    config = largest_phase(runs.phases) if runs.phases else runs.whole
     found = make_plan(config, vocab_size, gpus, gpus_per_node, gpu_memory)
     print(json.dumps(found, indent=1) if as_json else describe(found, config))

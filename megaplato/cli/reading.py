@@ -1,16 +1,13 @@
 """The options of every command that reads dialogue files."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from megaplato.cli.groups import named_values
 from megaplato.ingest.formats import FORMATS
 from megaplato.ingest.options import FIELDS, Reading
-
-if TYPE_CHECKING:
-    from megaplato.text.tokenizers import Tokenizer
 
 Paths = Annotated[
     list[Path], Argument(metavar="FILE...", help="Dialogue files, folders or globs, plain or compressed.")
@@ -43,12 +40,3 @@ def reading_options(
         target_if=None if target_if is None else named_values("--target-if", [target_if])[0],
         skip_malformed=skip_malformed,
     )
-
-
-def tokenizer_at(path: Path) -> "Tokenizer":
-    """Of a corpus or its parts, a model, or a run that has saved anything."""
-    from megaplato.data.mixture import corpus_folders
-    from megaplato.text.tokenizers import load_tokenizer
-
-    owners = [*corpus_folders(str(path)), path / "model", *sorted(path.glob("checkpoints/[!.]*"), reverse=True)]
-    return load_tokenizer(next((owner for owner in owners if (owner / "tokenizer").is_dir()), path))

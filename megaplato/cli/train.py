@@ -5,36 +5,43 @@ from typing import Annotated
 
 from typer import Argument
 
+from megaplato.cli.groups import print_line
 from megaplato.engine.signals import STOPPED, StopRequest
+from megaplato.terminal import keep_going_without_output
 
 
 def train(overrides: Annotated[list[str] | None, Argument()] = None) -> None:
     """Train a model, or go on training one."""
     arguments = overrides or []
+    overrides = [each for each in arguments if not each.startswith(("--help", "-h", "--local_rank="))]
+    if "--help" in arguments or "-h" in arguments:
+        print_line(_help(overrides))
+        return
+
     launched = "TORCHELASTIC_RUN_ID" in os.environ or any(each.startswith("--local_rank=") for each in arguments)
     stop = StopRequest(launched)
+    keep_going_without_output()
 
-    from megaplato.training.phases import runs_of
+    from megaplato.training.compose import compose_runs
 
-    config, stages = runs_of([each for each in arguments if not each.startswith(("--help", "-h", "--local_rank="))])
-    if {"--help", "-h"} & {*arguments}:
-        print(_help(asdict(config)))
-        return
+    runs = compose_runs(overrides)  # before DeepSpeed's slow import, so that a mistake is told sooner
 
     from megaplato.training import run
 
-    if not run.train(config, stages, stop):
+    if not run.train(runs, stop):
         sys.exit(STOPPED)
 
 
-def _help(config: dict[str, object]) -> str:
-    from omegaconf import OmegaConf
+def _help(overrides: list[str]) -> str:
+    import yaml
 
-    from megaplato.training.compose import choices
+    from megaplato.training.compose import compose_runs
+    from megaplato.training.experiments import choices
 
+    keys = yaml.safe_dump(asdict(compose_runs(overrides).whole), sort_keys=False, allow_unicode=True)
     return (
         "Usage: megaplato train [+experiment=NAME] [model=SIZE] [KEY=VALUE]...\n\n"
         "Train a model. Running the same command again resumes.\n\n"
         f"Experiments: {', '.join(choices('experiment'))}\nSizes: {', '.join(choices('model'))}\n\n"
-        f"The keys, as these arguments set them:\n\n{OmegaConf.to_yaml(config)}"
+        f"The keys, as these arguments set them:\n\n{keys}"
     )

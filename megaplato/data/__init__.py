@@ -1,1 +1,1 @@
-"""From text files to packed batches."""
+"""From a corpus to batches: the stored trees, the sample layouts and the loader."""

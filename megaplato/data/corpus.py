@@ -1,129 +1,197 @@
-"""The memory-mapped tree store. Each message is kept once, and a sample is assembled by walking up from its reply."""
+"""A prepared corpus: every message once, as token ids in memory-mapped reply trees.
 
+    tokens.bin       [tokens]   the ids of all messages and sentences of knowledge, end to end
+    nodes.bin        [nodes]    a record for each of those, as trees.py describes
+    SPLIT.samples    [samples]  the nodes that are replies to learn
+    checksums.bin    [pages]    a CRC-32 for each page of the files above, in that order
+
+No sample is stored. One is assembled by climbing from its reply to the root, so any sample layout can be applied later.
+A small corpus is checked whole when it is opened. A large one is checked page by page, as its samples are read.
+"""
+
+import hashlib
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
-from megaplato.config import PLATO_TURNS, SampleLayout
-from megaplato.data.layout import Sample, Turn, lay_out
+from megaplato.config import SampleLayout
+from megaplato.data.checked_files import CHECKSUM, PAGE, REMEDY, CheckedFile, append_checksums, mapped
+from megaplato.data.layout import Sample, Turn
+from megaplato.data.layouts import lay_out, prefix_lengths
+from megaplato.data.trees import INDEX, NODE, NONE, Indices, climb
 from megaplato.errors import UserError
-from megaplato.folders import FolderFormat
+from megaplato.folders import TOKENIZER_FILES, FolderFormat, required
 from megaplato.text.message import SPLITS
-from megaplato.text.tokenizers import load_tokenizer
+from megaplato.text.tokenizers import Tokenizer, load_tokenizer
 
-REPORT = "report.json"
-CORPUS = FolderFormat("corpus", 1, "corpus.json", ("tokenizer", "tokens.bin", "nodes.bin", "*.samples", REPORT))
-NONE = -1
-_UNLIMITED = 2**31 - 1
-INDEX = np.dtype("<i8")
-# A node is a message or a sentence of knowledge. A message points to the last sentence of its knowledge, and each
-# sentence has the one before as its parent.
-NODE = np.dtype(
-    [("start", INDEX), ("parent", INDEX), ("knowledge", INDEX), ("length", "<i4"), ("speaker", "<i4"), ("role", "<i2")]
-)
+TOKENS, NODES, REPORT = "tokens.bin", "nodes.bin", "report.json"
+SAMPLES = {split: f"{split}.samples" for split in SPLITS}
+_DATA_FILES = (TOKENS, NODES, *SAMPLES.values())
+_CHECKSUMS = "checksums.bin"
+CORPUS = FolderFormat("corpus", 1, "corpus.json", (*_DATA_FILES, _CHECKSUMS, REPORT, *TOKENIZER_FILES))
 
-Indices = NDArray[np.int64]
+BYTES_CHECKED_AT_ONCE = 2**26
+_SPOT_CHECKS = 16  # pages of each file of a large corpus, so that widespread damage shows before training starts
 
 
 def token_type(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
-class Corpus:
-    def __init__(self, folder: Path) -> None:
-        if not folder.is_dir():
-            raise UserError(
-                f"There is no corpus at {folder}. Build one with `megaplato prepare FILE"
-                f"{'' if folder.exists() else ' --out ' + shlex.quote(str(folder))}`, and give its folder as data.path."
-                + " Several are written data.path=[a,b]."
-                * ("," in str(folder))
-            )
-        self.folder = folder
-        manifest = CORPUS.read_manifest(folder)
-        self.fingerprint: str = manifest["fingerprint"]
-        self.highest_role: int = manifest["highest_role"]
-        self.has_knowledge: bool = manifest["has_knowledge"]
-        self.part: tuple[int, ...] = tuple(manifest.get("part") or ())  # its number, and how many there are
-        self.tokenizer = load_tokenizer(folder)
-        self.tokens = self._map("tokens.bin", token_type(self.tokenizer.size), manifest["tokens"])
-        self.nodes = self._map("nodes.bin", NODE, manifest["nodes"])
-        # Per split, the nodes that are replies to learn.
-        self.replies = {split: self._map(f"{split}.samples", INDEX, manifest["samples"][split]) for split in SPLITS}
+def _new_fingerprint(tokenizer: Tokenizer) -> "hashlib.blake2b":
+    """A corpus's fingerprint is this hash, once it has been fed the data files in turn."""
+    return hashlib.blake2b(tokenizer.fingerprint.encode(), digest_size=8)
 
-    def _map(self, name: str, dtype: DTypeLike, count: int) -> np.ndarray:
-        path = self.folder / name
-        if not path.is_file() or path.stat().st_size != count * np.dtype(dtype).itemsize:
-            raise UserError(f"{path} is missing or has the wrong size. Copy or prepare the corpus again.")
-        return np.asarray(np.memmap(path, dtype, mode="r")) if count else np.empty(0, dtype)
+
+def seal_corpus(folder: Path, tokenizer: Tokenizer, fields: dict[str, Any]) -> None:
+    """Makes a corpus of a folder that has the data files: adds the tokenizer, the checksums and the manifest."""
+    tokenizer.save(folder)
+    fingerprint = _new_fingerprint(tokenizer)
+    with (folder / _CHECKSUMS).open("wb") as checksums:
+        for name in _DATA_FILES:
+            with (folder / name).open("rb") as file:
+                while block := file.read(256 * PAGE):
+                    fingerprint.update(block)
+                    append_checksums(block, checksums)
+
+    def count(name: str, dtype: np.dtype) -> int:
+        return (folder / name).stat().st_size // dtype.itemsize
+
+    measured = {
+        "fingerprint": fingerprint.hexdigest(),
+        "tokenizer": tokenizer.fingerprint,
+        "checksums": _CHECKSUMS,
+        "tokens": count(TOKENS, token_type(tokenizer.size)),
+        "nodes": count(NODES, NODE),
+        "samples": {split: count(name, INDEX) for split, name in SAMPLES.items()},
+    }
+    CORPUS.write_manifest(folder, measured | fields)
+
+
+def _no_corpus(folder: Path) -> UserError:
+    out = "" if folder.exists() else f" --out {shlex.quote(str(folder))}"
+    message = (
+        f"There is no corpus at {folder}. Build one with `megaplato prepare FILE{out}`, and give its folder as "
+        "data.path."
+    )
+    if "," in str(folder):
+        message += " Several are written data.path=[a,b]."
+    return UserError(message)
+
+
+class Corpus:
+    def __init__(self, folder: Path, bytes_to_check: int = BYTES_CHECKED_AT_ONCE) -> None:
+        """If its files take no more than `bytes_to_check`, they are checked whole now."""
+        if not folder.is_dir():
+            raise _no_corpus(folder)
+        self.folder = folder
+        with CORPUS.parsing(folder) as manifest:
+            self.fingerprint = required(manifest, "fingerprint", str)
+            self.highest_role = required(manifest, "highest_role", int)
+            self.has_knowledge = required(manifest, "has_knowledge", bool)
+            self.part: tuple[int, ...] = ()  # its number and the count of parts, if it is one of several
+            if manifest.get("part"):
+                number, parts = map(int, required(manifest, "part", list))
+                self.part = number, parts
+            self.tokenizer = load_tokenizer(folder)
+            if manifest.get("tokenizer", self.tokenizer.fingerprint) != self.tokenizer.fingerprint:
+                raise UserError(f"The tokenizer in {folder} is not the one that the corpus was made with. {REMEDY}")
+            counts = required(manifest, "samples", dict)
+            dtype = token_type(self.tokenizer.size)
+            self._tokens = CheckedFile(folder / TOKENS, dtype, required(manifest, "tokens", int))
+            self._nodes = CheckedFile(folder / NODES, NODE, required(manifest, "nodes", int))
+            self._samples = {
+                split: CheckedFile(folder / name, INDEX, required(counts, split, int))
+                for split, name in SAMPLES.items()
+            }
+        self.tokens = self._tokens.values
+        self.nodes = self._nodes.values
+        self.replies = {split: file.values for split, file in self._samples.items()}  # the nodes to learn
+
+        files = [self._tokens, self._nodes, *self._samples.values()]
+        self._is_checked = sum(len(file.bytes) for file in files) <= bytes_to_check
+        if "checksums" in manifest:
+            self._attach_checksums(files)
+        elif self._is_checked:
+            self._check_fingerprint(files)
+        for file in files:
+            file.check_pages(range(0, file.pages, 1 if self._is_checked else 1 + file.pages // _SPOT_CHECKS))
+
+    def _attach_checksums(self, files: list[CheckedFile]) -> None:
+        checksums = mapped(self.folder / _CHECKSUMS, CHECKSUM, sum(file.pages for file in files))
+        for file in files:
+            file.checksums = checksums[: file.pages]
+            checksums = checksums[file.pages :]
+
+    def _check_fingerprint(self, files: list[CheckedFile]) -> None:
+        """For a corpus that has no checksums."""
+        fingerprint = _new_fingerprint(self.tokenizer)
+        for file in files:
+            fingerprint.update(file.bytes)
+        if fingerprint.hexdigest() != self.fingerprint:
+            raise UserError(
+                f"The corpus in {self.folder} is damaged: its files or its tokenizer do not match its fingerprint. "
+                + REMEDY
+            )
+
+    def replies_at(self, split: str, indices: Indices) -> Indices:
+        """The nodes of a split's samples with these numbers."""
+        if not self._is_checked:
+            self._samples[split].check_pages(np.unique(indices * INDEX.itemsize // PAGE).tolist())
+        return self.replies[split][indices]
 
     def path_to_root(self, node: int) -> Iterator[Turn]:
+        """The node's own turn, then its parent's, and so on."""
         while node != NONE:
-            start, node, _, length, speaker, role = self.nodes[node].item()
+            if not self._is_checked:
+                self._nodes.check_values(node, node + 1)
+            start, parent, _, length, speaker, role = self.nodes[node].item()
+            if parent == node:  # zeros, in a corpus that has no checksums
+                raise self._damaged_nodes()
+            if not self._is_checked:
+                self._tokens.check_values(start, start + length)
             pieces = self.tokens[start : start + length].tolist()
             yield Turn(pieces, None if speaker == NONE else speaker, None if role == NONE else role)
+            node = parent
 
     def pieces(self, node: int) -> list[int]:
         return next(self.path_to_root(node)).pieces
 
+    def knowledge(self, node: int) -> list[list[int]]:
+        """The sentences of a message's knowledge, in order."""
+        return [sentence.pieces for sentence in self.path_to_root(self.nodes["knowledge"][node])][::-1]
+
     def sample(self, reply: int, layout: SampleLayout, pieces: list[int] | None = None) -> Sample | None:
-        """With `pieces`, a false pair: the same speaker says those instead."""
+        """The reply in its context, or None if it is skipped. Given `pieces`, its speaker says those instead."""
         path = self.path_to_root(reply)
         response = next(path)
         if pieces is not None:
             response = response._replace(pieces=pieces)
-        sentences = self.path_to_root(self.nodes["knowledge"][reply]) if layout.max_knowledge else ()
-        return lay_out(path, response, [sentence.pieces for sentence in sentences][::-1], layout, self.tokenizer)
+        knowledge = self.knowledge(reply) if layout.max_knowledge else []
+        return lay_out(path, response, knowledge, layout, self.tokenizer)
 
     def lengths(self, replies: Indices, layout: SampleLayout) -> Indices:
         """How many tokens of each `sample` the model is fed, which is all but the last; 0 for a skipped sample.
 
-        Every rank needs these for a whole step, so they come from lengths alone, for all samples at once.
+        Every rank needs these for a whole step, so they come from the nodes alone, for all samples at once.
         """
-        prefixes = (self._plato_prefixes if layout.style == "plato" else self._prefixes)(replies, layout)
-        return (prefixes + self.target_counts(replies, layout)) * (prefixes > 0)
+        try:
+            prefixes = prefix_lengths(self.nodes, replies, layout)
+        except IndexError:  # in pages that no sample has checked yet
+            raise self._damaged_nodes() from None
+        return np.where(prefixes > 0, prefixes + self.target_counts(replies, layout), 0)
 
     def target_counts(self, replies: Indices, layout: SampleLayout) -> Indices:
+        """How many tokens of each reply are predicted: its own and the closing one, as far as they fit."""
         return np.minimum(self.nodes["length"][replies].astype(np.int64) + 1, layout.max_response - 1)
 
     def context_lengths(self, replies: Indices, limit: int) -> Indices:
         """The tokens of each whole context, or `limit` + 1 for a longer one."""
-        used, misfit = self._climb(self.nodes["parent"][replies], np.full(len(replies), limit - 1), None)
+        used, misfit = climb(self.nodes, self.nodes["parent"][replies], np.full(len(replies), limit - 1))
         return np.where(misfit == NONE, used, limit) + 1
 
-    def _prefixes(self, replies: Indices, layout: SampleLayout) -> Indices:
-        known = np.zeros(len(replies), np.int64)
-        if layout.max_knowledge:
-            known, _ = self._climb(self.nodes["knowledge"][replies], np.full(len(replies), _UNLIMITED), None)
-            known = np.minimum(known + (known > 0), layout.max_knowledge)
-        room = layout.max_context + layout.max_knowledge - known - 1
-        context, misfit = self._climb(self.nodes["parent"][replies], room, layout.max_turns)
-        if layout.truncate_first_turn:
-            cut = (misfit != NONE) & (self.nodes["parent"][misfit] == NONE) & (room - context >= 2)
-            context = np.where(cut, room, context)
-        return (1 + context + known) * (context > 0)
-
-    def _plato_prefixes(self, replies: Indices, layout: SampleLayout) -> Indices:
-        room = np.full(len(replies), _UNLIMITED)
-        context, _ = self._climb(self.nodes["parent"][replies], room, layout.max_turns, layout.max_utterance)
-        known, _ = self._climb(self.nodes["knowledge"][replies], room, PLATO_TURNS, layout.max_sentence)
-        return np.minimum(context, layout.max_context) + np.minimum(known, layout.max_knowledge)
-
-    def _climb(
-        self, starts: Indices, room: Indices, max_nodes: int | None, max_length: int = _UNLIMITED
-    ) -> tuple[Indices, Indices]:
-        """From each start towards the root: the tokens of the whole nodes that fit, and the first that does not."""
-        used, misfit = np.zeros_like(room), np.full_like(room, NONE)
-        climbing = np.flatnonzero(starts != NONE)
-        at, depth = starts[climbing], 0
-        while len(climbing) and depth != max_nodes:
-            nodes = self.nodes[at]
-            needed = used[climbing] + np.minimum(nodes["length"], max_length) + 1
-            fits = needed <= room[climbing]
-            used[climbing[fits]] = needed[fits]
-            misfit[climbing[~fits]] = at[~fits]
-            goes_on = fits & (nodes["parent"] != NONE)
-            climbing, at, depth = climbing[goes_on], nodes["parent"][goes_on], depth + 1
-        return used, misfit
+    def _damaged_nodes(self) -> UserError:
+        return UserError(f"{self.folder / NODES} is damaged: its messages do not form trees. {REMEDY}")

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from megaplato.data.corpus import Indices
 from megaplato.data.shuffle import shuffled
+from megaplato.data.trees import Indices
 from megaplato.errors import UserError
 
 _FIRST_SHARE = 0.1
@@ -18,11 +18,11 @@ Difficulty = Callable[[Indices], np.ndarray]  # of the training samples with the
 
 @dataclass(frozen=True)
 class Curriculum:
-    """A run-in of `length` positions before the ordinary epochs. It admits the easiest tenth, then ever more."""
+    """It takes the `length` positions before the ordinary epochs, and admits the easiest tenth, then ever more."""
 
     length: int
     difficulty: Difficulty
-    surveyed: np.ndarray  # sorted difficulties
+    surveyed: np.ndarray  # the sorted difficulties of a random part of the samples, to read quantiles from
 
     @classmethod
     def of(cls, length: int, difficulty: Difficulty, samples: int) -> Self:
@@ -32,6 +32,7 @@ class Curriculum:
         return cls(length, difficulty, np.sort(found[~np.isnan(found)]))
 
     def admits(self, indices: Indices, positions: Indices) -> np.ndarray:
+        """Whether each sample is easy enough to be used at its position."""
         admitted = positions >= self.length
         early = ~admitted
         share = _FIRST_SHARE + (1 - _FIRST_SHARE) * positions[early] / self.length

@@ -1,18 +1,30 @@
-"""Cuts the shuffled samples into steps, and builds one rank's micro-batches for each."""
+"""Cuts the shuffled samples into steps, and builds one rank's micro-batches for each.
+
+A run's place in the data is one number, its position: how many samples it has gone past. For each step, every rank
+
+1. computes which samples come next, and their lengths, without reading any token;
+2. takes as many as fit in `batch_tokens`;
+3. splits them into evenly filled micro-batches, which the replicas take in turn;
+4. has the objective build only its own.
+
+The first three give the same answer on every rank, so the ranks never talk about data.
+"""
 
 import logging
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
+from megaplato.config import SampleLayout
 from megaplato.data.batch import Batch
-from megaplato.data.builder import Builder
-from megaplato.data.corpus import Indices
 from megaplato.data.curriculum import Curriculum
 from megaplato.data.micro_batches import split_into_micro_batches
+from megaplato.data.mixture import Mixture
+from megaplato.data.sample_set import SampleSet
+from megaplato.data.trees import Indices
 from megaplato.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -21,13 +33,21 @@ T = TypeVar("T")
 _SURVEY_SAMPLES = 65_536
 
 
+class Batcher(Protocol):
+    """What the loader needs of an objective. objectives/objective.py has the contract."""
+
+    def rows(self, chosen: SampleSet) -> Indices: ...
+
+    def batch(self, chosen: SampleSet) -> Batch: ...
+
+
 @dataclass(frozen=True)
 class Share:
-    """Which micro-batches are this rank's, and how many its schedule can take."""
+    """Which of a step's micro-batches are this rank's."""
 
     replica: int = 0
     replicas: int = 1
-    multiple: int = 1
+    multiple: int = 1  # a pipeline takes a replica's micro-batches in rounds of this many
 
 
 @dataclass(frozen=True)
@@ -39,9 +59,11 @@ class Step:
 
 @dataclass(frozen=True)
 class Loader:
-    """A step's samples depend on the seed, the position and `batch_tokens` alone. A position counts samples."""
-
-    builder: Builder
+    corpus: Mixture
+    split: str
+    sample_layout: SampleLayout
+    seed: int
+    objective: Batcher
     batch_tokens: int
     micro_tokens: int
     share: Share
@@ -49,24 +71,26 @@ class Loader:
 
     @property
     def epoch_size(self) -> int:
-        return self.builder.corpus.size(self.builder.split)
+        return self.corpus.size(self.split)
 
     @property
     def first_epoch(self) -> int:
-        """The position at which it starts."""
+        """The position at which the ordinary epochs start, after any curriculum."""
         return self.curriculum.length if self.curriculum else 0
 
     def at(self, positions: Indices) -> tuple[Indices, Indices]:
-        """The replies at these positions, and their samples' lengths: 0 for one that is passed over."""
-        builder = self.builder
-        # The run-in ends where an epoch does, so that whole ones follow.
-        indices = builder.corpus.order(builder.split, positions + -self.first_epoch % self.epoch_size, builder.seed)
-        replies = builder.corpus.replies(builder.split, indices)
-        lengths = builder.corpus.lengths(replies, builder.layout)
-        return replies, lengths * self.curriculum.admits(indices, positions) if self.curriculum else lengths
+        """The replies at these positions, and their samples' lengths: 0 for one that is skipped."""
+        shift = -self.first_epoch % self.epoch_size  # so that the curriculum ends where an epoch does
+        indices = self.corpus.order(self.split, positions + shift, self.seed)
+        replies = self.corpus.replies(self.split, indices)
+        lengths = self.corpus.lengths(replies, self.sample_layout)
+        if self.curriculum:
+            lengths = np.where(self.curriculum.admits(indices, positions), lengths, 0)
+        return replies, lengths
 
     def steps(self, position: int, end: int | None) -> Iterator[Step]:
-        window = 64
+        """From a position up to `end`, or for ever."""
+        window = 64  # how many positions to look at. It grows until it holds more than a step
         while end is None or position < end:
             stop = position + window if end is None else min(position + window, end)
             replies, lengths = self.at(np.arange(position, stop))
@@ -76,28 +100,35 @@ class Loader:
                 continue
             used = np.flatnonzero(lengths[:count])
             if len(used):
-                batches = self._batches(replies[used], position + used, lengths[used])
-                yield Step(batches, int(lengths[used].sum()), position + count)
+                chosen = SampleSet(
+                    self.corpus,
+                    self.split,
+                    self.sample_layout,
+                    self.seed,
+                    replies[used],
+                    position + used,
+                    lengths[used],
+                )
+                yield Step(self._own_batches(chosen), int(chosen.lengths.sum()), position + count)
             position += count
 
-    def _batches(self, replies: Indices, positions: Indices, lengths: Indices) -> dict[int, Batch]:
-        rows = self.builder.rows(replies, positions, lengths).tolist()
+    def _own_batches(self, chosen: SampleSet) -> dict[int, Batch]:
+        rows = self.objective.rows(chosen).tolist()
         groups = split_into_micro_batches(rows, self.micro_tokens, self.share.replicas * self.share.multiple)
         mine = range(self.share.replica, len(groups), self.share.replicas)
-        return {number: self.builder.build(replies[groups[number]], positions[groups[number]]) for number in mine}
+        return {number: self.objective.batch(chosen.subset(groups[number])) for number in mine}
 
     def check(self) -> None:
         """Warns of skipped samples, judging by the first of an epoch."""
         _, lengths = self.at(self.first_epoch + np.arange(min(self.epoch_size, _SURVEY_SAMPLES)))
-        split, limit = self.builder.split, self.builder.layout.max_context
-        cause = f"the turn before the reply is longer than data.max_context={limit} allows"
+        cause = f"the turn before the reply is longer than data.max_context={self.sample_layout.max_context} allows"
         if not lengths.any():
-            raise UserError(f"No {split} sample can be used: in each, {cause}. Raise it.")
+            raise UserError(f"No {self.split} sample can be used: in each, {cause}. Raise it.")
         if skipped := np.mean(lengths == 0):
-            log.warning("%.2g%% of the %s samples are skipped: %s.", 100 * skipped, split, cause)
+            log.warning("%.2g%% of the %s samples are skipped: %s.", 100 * skipped, self.split, cause)
 
     def steps_between(self, start: int, end: int) -> float:
-        """An estimate, from samples spread evenly over the way."""
+        """Estimates the steps from one position to another, from samples spread evenly over the way."""
         if start >= end:
             return 0
         _, lengths = self.at(np.linspace(start, end - 1, min(end - start, _SURVEY_SAMPLES)).round().astype(np.int64))

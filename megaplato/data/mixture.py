@@ -1,4 +1,11 @@
-"""Several corpora with one tokenizer, as one: the parts of a large one, or languages mixed by weight."""
+"""Several corpora with one tokenizer, as one: the parts of a large corpus, or languages mixed by weight.
+
+Three kinds of number lead from a place in training to a message:
+
+    position   how many samples the run has read before this one, over all epochs
+    index      the sample's number in its split, counting through the corpora in turn
+    reply      the corpus's number in the high bits, and the node in that corpus in the low ones
+"""
 
 import hashlib
 import logging
@@ -10,65 +17,68 @@ from typing import Self
 import numpy as np
 
 from megaplato.config import CorpusPaths, SampleLayout
-from megaplato.data.corpus import CORPUS, Corpus, Indices
+from megaplato.data.corpus import BYTES_CHECKED_AT_ONCE, CORPUS, Corpus
 from megaplato.data.layout import Sample
 from megaplato.data.shuffle import shuffled
+from megaplato.data.trees import Indices
 from megaplato.errors import UserError
 from megaplato.seeds import derive_seed
 from megaplato.text.message import SPLITS
 
 log = logging.getLogger(__name__)
 
-_NODE_BITS = 44  # a reply is its corpus's number, and then its node there
+_NODE_BITS = 44
 _NODE_MASK = 2**_NODE_BITS - 1
-_ENOUGH_REPLIES = 100
+_ENOUGH_REPLIES = 100  # in a held-out split, to draw false ones from
 
 
 def _names(paths: CorpusPaths) -> list[str]:
     return [paths] if isinstance(paths, str) else list(paths)
 
 
-def stored_folders(paths: CorpusPaths) -> list[Path]:
-    """Those of the corpora that exist."""
-    return [folder for name in _names(paths) for folder in corpus_folders(name) if CORPUS.holds(folder)]
-
-
-def has_knowledge(paths: CorpusPaths) -> bool:
-    return any(CORPUS.read_manifest(folder).get("has_knowledge") for folder in stored_folders(paths))
-
-
 def corpus_folders(path: str) -> list[Path]:
-    """A corpus, or each one in a folder of parts."""
+    """The corpus at a path, or each one in a folder of parts."""
     folder = Path(path).expanduser()
     parts = [] if CORPUS.holds(folder) else sorted(filter(CORPUS.holds, folder.glob("[!.]*")))
     return parts or [folder]
 
 
-class Mixture:
-    """A split's samples are numbered through the corpora in turn."""
+def stored_folders(paths: CorpusPaths) -> list[Path]:
+    """The folders of those corpora that exist."""
+    return [folder for name in _names(paths) for folder in corpus_folders(name) if CORPUS.holds(folder)]
 
+
+def has_knowledge(paths: CorpusPaths) -> bool:
+    """Reads only the manifests."""
+    for folder in stored_folders(paths):
+        with CORPUS.parsing(folder) as manifest:
+            if manifest["has_knowledge"]:
+                return True
+    return False
+
+
+class Mixture:
     def __init__(self, groups: Sequence[Sequence[Corpus]], weights: Sequence[float] | None = None) -> None:
-        """With `weights`, each group gets that share of an epoch, which stays as long as all training samples."""
+        """A group is the parts of one corpus. With `weights`, each gets that share of an epoch's positions."""
         self.corpora = [corpus for group in groups for corpus in group]
-        first, *others = self.corpora
-        self.name = ", ".join(str(corpus.folder) for corpus in self.corpora[:3]) + ", ..." * (len(self.corpora) > 3)
-        self.tokenizer = first.tokenizer
-        joined = hashlib.blake2b("".join(corpus.fingerprint for corpus in self.corpora).encode(), digest_size=8)
-        self.fingerprint = joined.hexdigest() if others else first.fingerprint
+        self.tokenizer = self.corpora[0].tokenizer
         self.highest_role = max(corpus.highest_role for corpus in self.corpora)
         self.has_knowledge = any(corpus.has_knowledge for corpus in self.corpora)
+        # The first index of each corpus and of each group, and the end of the last.
         self._starts = {split: np.cumsum([0, *(len(c.replies[split]) for c in self.corpora)]) for split in SPLITS}
         self._group_starts = self._starts["train"][np.cumsum([0, *map(len, groups)])]
-        self._slot_starts = None
+        self._share_starts = None  # with weights, where each group's share of an epoch starts
         if weights:
             if not np.diff(self._group_starts).all():
                 raise UserError("data.path gives a weight to a corpus that has no training samples.")
             shares = np.cumsum([0, *weights]) / math.fsum(weights)
-            self._slot_starts = np.round(shares * self.size("train")).astype(np.int64)
+            self._share_starts = np.round(shares * self.size("train")).astype(np.int64)
 
     @classmethod
     def open(cls, paths: CorpusPaths) -> Self:
-        groups = [[Corpus(folder) for folder in corpus_folders(name)] for name in _names(paths)]
+        folders = [corpus_folders(name) for name in _names(paths)]
+        bytes_to_check = BYTES_CHECKED_AT_ONCE // sum(map(len, folders))
+        groups = [[Corpus(folder, bytes_to_check) for folder in group] for group in folders]
         corpora = [corpus for group in groups for corpus in group]
         first = corpora[0]
         for corpus in corpora:
@@ -86,29 +96,47 @@ class Mixture:
                 log.warning("data.path lacks %d part(s) of a corpus, such as %s.", len(missing), missing[0])
         return cls(groups, list(paths.values()) if isinstance(paths, dict) else None)
 
+    @property
+    def name(self) -> str:
+        names = [str(corpus.folder) for corpus in self.corpora]
+        return ", ".join(names if len(names) <= 3 else [*names[:3], "..."])
+
+    @property
+    def fingerprint(self) -> str:
+        if len(self.corpora) == 1:
+            return self.corpora[0].fingerprint
+        joined = "".join(corpus.fingerprint for corpus in self.corpora)
+        return hashlib.blake2b(joined.encode(), digest_size=8).hexdigest()
+
     def size(self, split: str) -> int:
         return int(self._starts[split][-1])
 
     def order(self, split: str, positions: Indices, seed: int) -> Indices:
-        """Which sample stands at each position."""
-        slots = shuffled(positions, self.size(split), seed)
-        if split != "train" or self._slot_starts is None:
-            return slots
-        # Each group goes through its own epochs at its own pace, so all of its samples get their turn.
-        groups, epochs = np.searchsorted(self._slot_starts, slots, "right") - 1, positions // self.size(split)
-        indices = np.empty_like(slots)
+        """The index of the sample that stands at each position."""
+        places = shuffled(positions, self.size(split), seed)
+        if split != "train" or self._share_starts is None:
+            return places
+        # A place falls in one group's share. Each group goes through its own epochs at its own pace, so all of its
+        # samples get their turn.
+        groups = np.searchsorted(self._share_starts, places, "right") - 1
+        epochs = positions // self.size(split)
+        indices = np.empty_like(places)
         for group in np.unique(groups).tolist():
-            (slot, next_slot), (start, stop) = (x[group : group + 2] for x in (self._slot_starts, self._group_starts))
+            share_start, share_stop = self._share_starts[group : group + 2]
+            start, stop = self._group_starts[group : group + 2]
             mine = groups == group
-            own = epochs[mine] * (next_slot - slot) + slots[mine] - slot
-            indices[mine] = start + shuffled(own, int(stop - start), derive_seed(seed, group))
+            own_positions = epochs[mine] * (share_stop - share_start) + places[mine] - share_start
+            indices[mine] = start + shuffled(own_positions, int(stop - start), derive_seed(seed, group))
         return indices
 
     def replies(self, split: str, indices: Indices) -> Indices:
         starts = self._starts[split]
         numbers = np.searchsorted(starts, indices, "right") - 1
-        places = numbers << _NODE_BITS | (indices - starts[numbers])
-        return numbers << _NODE_BITS | self._each(places, lambda corpus, at: corpus.replies[split][at])
+        found = np.empty(len(indices), np.int64)
+        for number in np.unique(numbers).tolist():
+            mine = numbers == number
+            found[mine] = number << _NODE_BITS | self.corpora[number].replies_at(split, indices[mine] - starts[number])
+        return found
 
     def others(self, split: str, replies: Indices, bits: np.ndarray) -> Indices:
         """For each reply, the one that its random `bits` choose from its own corpus, and so in its own language.
@@ -116,17 +144,19 @@ class Mixture:
         A small held-out split borrows them from training.
         """
         found = np.empty_like(replies)
-        for number, mine in self._members(replies):
-            own = self.corpora[number].replies
-            pool = own[split] if len(own[split]) >= _ENOUGH_REPLIES or not len(own["train"]) else own["train"]
-            found[mine] = number << _NODE_BITS | pool[bits[mine] % len(pool)]
+        for number, mine in self._by_corpus(replies):
+            corpus = self.corpora[number]
+            is_small = len(corpus.replies[split]) < _ENOUGH_REPLIES
+            pool = "train" if is_small and len(corpus.replies["train"]) else split
+            indices = (bits[mine] % len(corpus.replies[pool])).astype(np.int64)
+            found[mine] = number << _NODE_BITS | corpus.replies_at(pool, indices)
         return found
 
     def lengths(self, replies: Indices, layout: SampleLayout) -> Indices:
-        return self._each(replies, lambda corpus, nodes: corpus.lengths(nodes, layout))
+        return self._ask_each_corpus(replies, lambda corpus, nodes: corpus.lengths(nodes, layout))
 
     def target_counts(self, replies: Indices, layout: SampleLayout) -> Indices:
-        return self._each(replies, lambda corpus, nodes: corpus.target_counts(nodes, layout))
+        return self._ask_each_corpus(replies, lambda corpus, nodes: corpus.target_counts(nodes, layout))
 
     def pieces(self, reply: int) -> list[int]:
         return self.corpora[reply >> _NODE_BITS].pieces(reply & _NODE_MASK)
@@ -136,15 +166,17 @@ class Mixture:
         return self.tokenizer.decode(corpus.pieces(corpus.nodes["parent"][reply & _NODE_MASK]))
 
     def sample(self, reply: int, layout: SampleLayout, text_of: int | None = None) -> Sample | None:
+        """Given `text_of`, a false pair: that other reply's text, in this one's context."""
         pieces = None if text_of is None else self.pieces(text_of)
         return self.corpora[reply >> _NODE_BITS].sample(reply & _NODE_MASK, layout, pieces)
 
-    def _members(self, replies: Indices) -> list[tuple[int, np.ndarray]]:
+    def _by_corpus(self, replies: Indices) -> list[tuple[int, np.ndarray]]:
+        """Each corpus's number, with a mask of the replies that are its own."""
         numbers = replies >> _NODE_BITS
         return [(number, numbers == number) for number in np.unique(numbers).tolist()]
 
-    def _each(self, replies: Indices, compute: Callable[[Corpus, Indices], Indices]) -> Indices:
+    def _ask_each_corpus(self, replies: Indices, compute: Callable[[Corpus, Indices], Indices]) -> Indices:
         found = np.empty(len(replies), np.int64)
-        for number, mine in self._members(replies):
+        for number, mine in self._by_corpus(replies):
             found[mine] = compute(self.corpora[number], replies[mine] & _NODE_MASK)
         return found

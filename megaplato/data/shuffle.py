@@ -10,10 +10,11 @@ _ROUNDS = 6
 
 def shuffled(positions: NDArray[np.int64], count: int, seed: int) -> NDArray[np.int64]:
     """Which of `count` items stands at each position, when epochs follow each other, each in its own order."""
+    # A Feistel network is a keyed permutation of all numbers of 2 x half_bits bits. Each epoch has its own key.
     epochs, values = np.divmod(positions.astype(np.uint64), count)
     keys = _mix(epochs + derive_seed(seed, "order"))
     half_bits = max(1, ((count - 1).bit_length() + 1) // 2)
-    # The network permutes a range up to four times too large. Applied again to what lands outside, it permutes ours.
+    # That range is up to four times too large, so cycle walking applies the network again to whatever lands outside.
     outside = np.arange(len(values))
     while len(outside):
         values[outside] = _feistel(values[outside], keys[outside], half_bits)

@@ -13,9 +13,8 @@ from megaplato_kernels.backends import fault, worst_difference
 
 class Apex(NamedTuple):
     fused_adam: Callable[..., torch.optim.Optimizer]
-    fused_layer_norm: Callable[
-        ..., Tensor
-    ]  # the function behind FusedLayerNorm, so that the model's layers stay its own
+    # The function behind FusedLayerNorm, so that the model's layers stay its own.
+    fused_layer_norm: Callable[..., Tensor]
 
     def layer_norm(self, x: Tensor, shape: torch.Size, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         if not len(x):  # an empty micro-batch is no grid that CUDA can launch
@@ -23,8 +22,12 @@ class Apex(NamedTuple):
         return self.fused_layer_norm(x, weight, bias, shape, eps)
 
     def adam(self, groups: list[dict[str, Any]], **settings: float) -> torch.optim.Optimizer:
-        """ZeRO-3 steps once for each group, with the others emptied. Versions of apex count those steps, or crash."""
-        optimizer, everything = self.fused_adam(groups, adam_w_mode=True, **settings), []
+        """A FusedAdam that sees no empty group.
+
+        ZeRO-3 steps once for each group, with the others emptied. Versions of apex count those steps, or crash.
+        """
+        optimizer = self.fused_adam(groups, adam_w_mode=True, **settings)
+        everything = []  # the whole list of groups, during a step
 
         def hide_empty_groups(*_: object) -> None:
             everything.append(optimizer.param_groups)

@@ -1,4 +1,15 @@
-"""One rank's part of a model, with its optimiser, inside a DeepSpeed engine."""
+"""One rank's part of a model, with its optimiser, inside a DeepSpeed engine.
+
+Three things cut a model up. The pipeline gives this rank some layers; tensor parallelism gives it a box of each matrix
+in them; and ZeRO shards that box's float32 weights and Adam's moments over the data-parallel replicas. A step is:
+
+1. count the whole step's targets and samples, over all replicas;
+2. run forward and backward for each micro-batch, with its loss divided by those counts;
+3. add up the gradients of tied weights at the two ends of a pipeline;
+4. let DeepSpeed clip the gradient and update the weights.
+
+Of the objective it uses the network, the number of passes, the width of z, `run_stage`, the tally and the FLOPs.
+"""
 
 import math
 from collections.abc import Sequence
@@ -23,9 +34,7 @@ from megaplato.engine.rounds import round_size
 from megaplato.engine.settings import deepspeed_settings
 from megaplato.errors import UserError
 from megaplato.model.dropout import NO_DROPOUT, Dropout
-from megaplato.model.flops import training_flops
-from megaplato.model.spec import ModelSpec
-from megaplato.model.stages import split_layers
+from megaplato.model.stages import layers_of_rank
 from megaplato.model.transformer import Transformer
 from megaplato.model.weights import Weights
 from megaplato.objectives.objective import MicroBatch, Objective, Outcome
@@ -36,10 +45,12 @@ from megaplato.parallel.shards import Shard
 
 
 class Update(NamedTuple):
-    sums: Sums
-    grad_norm: float
+    """What a training step reports. It is the same on all ranks."""
+
+    sums: Sums  # the objective's tally, over the whole step
+    grad_norm: float  # before clipping
     loss_scale: float
-    scale_can_fall: bool
+    scale_can_fall: bool  # whether fp16 can still answer an overflow with a lower scale
 
     @property
     def skipped(self) -> bool:
@@ -51,31 +62,32 @@ class _Part(nn.Module):
 
     def __init__(self, model: Transformer, objective: Objective) -> None:
         super().__init__()
-        self.model, self.objective = model, objective
+        self.model = model
+        self.objective = objective
 
-    def forward(self, micro: MicroBatch, lap: int, layers: range, x: Tensor | None) -> Outcome:
-        return self.objective(self.model, micro, lap, layers, x)
+    def forward(self, micro: MicroBatch, pass_number: int, layers: range, x: Tensor | None) -> Outcome:
+        return self.objective.run_stage(self.model, micro, pass_number, layers, x)
 
 
 class Engine:
     """Its weights are undefined until `set_weights`, or a load into `shards` followed by `restore`."""
 
-    def __init__(
-        self, config: Config, spec: ModelSpec, objective: Objective, grid: Grid, dtype: torch.dtype, apex: Apex | None
-    ) -> None:
-        layout, self.grid, self.objective, self.dtype = grid.layout, grid, objective, dtype
+    def __init__(self, config: Config, objective: Objective, grid: Grid, dtype: torch.dtype, apex: Apex | None) -> None:
+        self.grid = grid
+        self.objective = objective
+        self.dtype = dtype
+        spec, layout = objective.spec, grid.layout
         settings = deepspeed_settings(config, spec, layout, dtype)
         try:
             DeepSpeedConfig(settings, grid)
         except (ValueError, TypeError, AssertionError) as error:
             raise UserError(f"DeepSpeed refuses parallel.deepspeed: {error}") from None
 
-        stages = split_layers(spec, layout.pp, layout.chunks)
-        layers = [layer for stage in stages[grid.stage :: layout.pp] for layer in stage]
+        layers = layers_of_rank(spec, layout.pp, layout.chunks, grid.stage)
         # zero.Init shards each layer as it is made, so the whole stage never exists on one rank.
         sharding = {"data_parallel_group": grid.dp, "mpu": grid, "config_dict_or_path": settings, "dtype": dtype}
         with deepspeed.zero.Init(**sharding) if layout.zero == 3 else nullcontext():
-            self.model = Transformer(spec, layers, grid.tp, config.train.recompute)
+            self.model = objective.network(layers, grid.tp, config.train.recompute)
         for layer in self.model.modules():
             if apex and isinstance(layer, Norm):
                 layer.kernel = apex.layer_norm
@@ -91,19 +103,21 @@ class Engine:
         if dtype == torch.float16:
             internals.keep_going_at_least_scale(self._deepspeed)
 
-        if layout.zero == 3 and (layout.pp > 1 or spec.objective.laps > 1):
+        if layout.zero == 3 and (layout.pp > 1 or objective.passes > 1):
             internals.release_after_every_backward(self._deepspeed)
         self._pipeline = None
         if layout.pp > 1:
             internals.allow_stages_to_differ()
-            rows, micros = config.train.micro_tokens, round_size(config, layout)
-            self._pipeline = Pipeline(self._deepspeed, grid, spec, rows, micros, dtype)
+            self._pipeline = Pipeline(
+                self._deepspeed, grid, objective, config.train.micro_tokens, round_size(config, layout), dtype
+            )
 
     def train(self, step: Step, lr: float, dropout: Dropout) -> Update:
-        """A non-finite gradient on any rank leaves the weights as they were on all."""
+        """Takes one optimiser step. A non-finite gradient on any rank leaves the weights as they were on all."""
         tally = self._run(step, dropout)
-        for name in self.model.tied if self._pipeline else ():
-            internals.sum_tied_gradient(self._deepspeed, self.model.get_parameter(name), self.grid)
+        if self._pipeline:
+            for name in self.model.tied:
+                internals.sum_tied_gradient(self._deepspeed, self.model.get_parameter(name), self.grid)
         for group in self._adam.param_groups:
             group["lr"] = lr
         scale = self._deepspeed.optimizer.loss_scale if self._deepspeed.fp16_enabled() else 1.0
@@ -112,18 +126,20 @@ class Engine:
         return Update(self._total(tally), internals.gradient_norm(self._deepspeed, scale), scale, can_fall)
 
     def flops(self, step: Step) -> float:
-        """This rank's even share of its replica's."""
-        whole = sum(training_flops(self.model.spec, batch) for batch in step.batches.values())
+        """This rank's even share of the arithmetic in its replica's micro-batches."""
+        whole = sum(self.objective.training_flops(batch) for batch in step.batches.values())
         return whole / (self.grid.layout.tp * self.grid.layout.pp)
 
     @torch.no_grad()
     def evaluate(self, step: Step) -> Sums:
+        """The tally of a step with no dropout and no update."""
         return self._total(self._run(step, NO_DROPOUT))
 
     def _run(self, step: Step, dropout: Dropout) -> Tally:
-        device, batches = self.grid.device, step.batches.values()
-        counts = torch.tensor([sum(len(b.targets.ids) for b in batches), sum(len(b.targets) for b in batches)])
-        counts = counts.to(device, non_blocking=True)
+        device = self.grid.device
+        targets = sum(len(batch.targets.ids) for batch in step.batches.values())
+        samples = sum(len(batch.targets) for batch in step.batches.values())
+        counts = torch.tensor([targets, samples]).to(device, non_blocking=True)
         dist.all_reduce(counts, group=self.grid.dp)
         # DeepSpeed averages gradients over the replicas, whose losses are already parts of one mean.
         per_target, per_sample = self.grid.layout.dp / counts.clamp(min=1)
@@ -132,45 +148,50 @@ class Engine:
             MicroBatch(batch.to(device), dropout.at(number), per_target, per_sample, tally)
             for number, batch in step.batches.items()
         ]
-        self._pass(micros)
+        self._run_micro_batches(micros)
         return tally
 
     @torch.no_grad()
     def last_logits(self, batches: Sequence[Batch]) -> Tensor:
-        """The whole vocabulary's, at each sample's last target. All ranks give the same batches."""
-        device, sizes = self.grid.device, [len(batch.targets) for batch in batches]
+        """The logits of each sample's last target, [samples, vocabulary]. All ranks give the same batches."""
+        device = self.grid.device
+        sizes = [len(batch.targets) for batch in batches]
         found = torch.zeros(sum(sizes), self.model.spec.vocab_size, device=device)
 
         def observe(rows: Tensor, ends: Tensor, logits: Tensor) -> None:
             rows[:, self.model.tokens.ids.start : self.model.tokens.ids.stop] = logits[ends - 1]
 
-        one, tally = torch.ones((), device=device), Tally(self.objective.sums, device)
+        one = torch.ones((), device=device)
+        tally = Tally(self.objective.sums, device)
         micros = [
             MicroBatch(batch.to(device), NO_DROPOUT, one, one, tally, partial(observe, rows, batch.targets.offsets[1:]))
             for batch, rows in zip(batches, found.split(sizes), strict=True)
         ]
-        self._pass(micros)
+        self._run_micro_batches(micros)
         dist.all_reduce(found)  # over the replicas too, so that no rounding can part their ways
         return found / self.grid.layout.dp
 
-    def _pass(self, micros: Sequence[MicroBatch]) -> None:
+    def _run_micro_batches(self, micros: Sequence[MicroBatch]) -> None:
         if self._pipeline:
             self._pipeline.run(micros)
             return
         for micro in micros:
-            x, losses = None, []
-            for lap in range(self.model.spec.objective.laps):
-                x, loss = self._deepspeed(micro, lap, range(self.model.spec.layers), x)
-                losses += [] if loss is None else [loss]
+            carried = None
+            losses = []
+            for number in range(self.objective.passes):
+                carried, loss = self._deepspeed(micro, number, range(self.model.spec.layers), carried)
+                if loss is not None:
+                    losses.append(loss)
             if torch.is_grad_enabled():
                 self._deepspeed.backward(sum(losses))
 
     def _total(self, tally: Tally) -> Sums:
+        """Sums over all ranks. The ranks of a tensor group have each counted the same."""
         dist.all_reduce(tally.values)
         return dict(zip(tally.names, (tally.values / self.grid.layout.tp).tolist(), strict=True))
 
     def close(self) -> None:
-        """Frees the memory, for a next stage in the same process."""
+        """Frees the memory, for another phase in the same process."""
         self._deepspeed.destroy()
 
     def _is_original(self, name: str) -> bool:
@@ -191,6 +212,7 @@ class Engine:
         return shards
 
     def set_weights(self, weights: Weights) -> None:
+        """Copies this rank's part out of each whole tensor in turn."""
         for (name, kind), shard in self.shards(copies=True).items():
             if kind == "weight":
                 shard.copy_from(weights(name))
@@ -201,6 +223,7 @@ class Engine:
         return {"updates": count_of_updates(self._adam), "loss_scaler": internals.scaler_state(self._deepspeed)}
 
     def restore(self, counters: dict[str, Any]) -> None:
+        """Completes a resume, once `shards` have been loaded."""
         set_count_of_updates(self._adam, counters["updates"])
         internals.restore_scaler(self._deepspeed, counters["loss_scaler"])
         internals.refresh_working_weights(self._deepspeed)

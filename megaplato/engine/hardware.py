@@ -12,6 +12,7 @@ from megaplato.engine.job import Job
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import DTYPES
+from megaplato.objectives import objective_of
 from megaplato.objectives.objective import Backends
 from megaplato_kernels.attention.check import fused_fault as attention_fault
 from megaplato_kernels.backends import Backend
@@ -45,15 +46,16 @@ def choose_backends(config: Config, spec: ModelSpec, tp: int, job: Job, dtype: t
         return attention_fault(device, spec.heads // tp, spec.head_size, dtype, config.model.dropout)
 
     attention = _backend("attention", job.ranks.each(check_attention))
-    if not spec.objective.has_latent:
+    if not objective_of(spec).uses_bag_of_words:
         return Backends(attention)
     return Backends(attention, _backend("BOW", job.ranks.each(lambda: bow_fault(device, spec.vocab_size, dtype, tp))))
 
 
 def choose_apex(job: Job, dtype: torch.dtype) -> Apex | None:
-    faults = (
-        job.ranks.each(lambda: apex_fault(job.device, dtype)) if job.device.type == APEX_DEVICE else ["it needs a GPU"]
-    )
+    """apex, if it works on every rank."""
+    faults: list[str | None] = ["it needs a GPU"]
+    if job.device.type == APEX_DEVICE:
+        faults = job.ranks.each(lambda: apex_fault(job.device, dtype))
     if fault := next(filter(None, faults), None):
         log.info("Using torch's fused AdamW and LayerNorm, and not apex's, because %s.", fault)
         return None

@@ -1,4 +1,4 @@
-"""Every use of DeepSpeed's private names, with its reason. tests/engine/test_internals.py takes each cure away."""
+"""Every use of DeepSpeed's private names, with its reason. tests/engine/test_internals.py takes away each in turn."""
 
 from functools import cache
 from typing import Any
@@ -34,7 +34,7 @@ def allow_stages_to_differ() -> None:
 
 
 def count_in_gradient_norm(parameter: nn.Parameter, counted: bool) -> None:
-    """DeepSpeed counts unmarked parameters on the first stage only, and a tied one twice."""
+    """Left alone, DeepSpeed counts parameters on the first pipeline stage only, and a tied one twice."""
     parameter.model_parallel = counted  # type: ignore[attr-defined]
 
 
@@ -42,19 +42,20 @@ def release_after_every_backward(engine: Any) -> None:
     """ZeRO-3 frees a module when a counter set by its latest forward reaches 0.
 
     A pipeline runs backwards in a row, and all but the first would keep the whole stage gathered. So the counter is
-    wound up again each time it fires.
+    reset each time it fires.
     """
-    hooks, counts = engine.optimizer.parameter_offload, {}
+    hooks = engine.optimizer.parameter_offload
+    counts = {}
     release = hooks.post_sub_module_backward_function
 
     def remember(module: nn.Module, _inputs: object) -> None:
         counts[module] = module.ds_grads_remaining
 
-    def release_and_wind_up(module: nn.Module) -> None:
+    def release_and_reset(module: nn.Module) -> None:
         release(module)
         module.ds_grads_remaining = counts[module]
 
-    hooks.post_sub_module_backward_function = release_and_wind_up
+    hooks.post_sub_module_backward_function = release_and_reset
     for module in engine.module.modules():
         module.register_forward_pre_hook(remember)
 
@@ -77,11 +78,11 @@ def sum_tied_gradient(engine: Any, weight: Any, grid: Grid) -> None:
 def create_adam_state(engine: Any) -> None:
     """Adam makes its state at its first step, which is too late to load a checkpoint into."""
     zero, adam = engine.optimizer, engine.basic_optimizer
-    is_stage_3 = engine.zero_optimization_stage() == 3
-    flats = zero.fp32_partitioned_groups_flat if is_stage_3 else [group["params"][0] for group in adam.param_groups]
+    is_zero_3 = engine.zero_optimization_stage() == 3
+    flats = zero.fp32_partitioned_groups_flat if is_zero_3 else [group["params"][0] for group in adam.param_groups]
     for flat in flats:
         adam.state[flat] = {name: torch.zeros_like(flat) for name in MOMENTS}
-    if not is_stage_3:
+    if not is_zero_3:
         zero._lazy_init_hp_params_optimizer_state()
 
 

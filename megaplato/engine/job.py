@@ -29,15 +29,17 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 @dataclass(frozen=True)
 class Job:
+    """All the processes that train together, as one of them sees it."""
+
     ranks: Ranks
     device: torch.device
     timeout: timedelta
     on_host: int  # the ranks that share this machine's memory and cores
-    together: int  # each run of this many ranks is inside one node
+    per_node: int  # each run of this many consecutive ranks is inside one node
 
 
 def _count_neighbours(ranks: Ranks) -> tuple[int, int]:
-    """Launchers number the nodes too, and two of those may be one host."""
+    """A Job's `on_host` and `per_node`. Launchers number the nodes too, and two of those may be one host."""
     numbers = (os.environ.get(name) for name in ("SLURM_NODEID", "CROSS_RANK", "GROUP_RANK"))
     nodes = ranks.each(lambda: (socket.gethostname(), *numbers))
     on_host = sum(node[0] == socket.gethostname() for node in nodes)
@@ -74,8 +76,10 @@ def _tune_host(job: Job) -> None:
 
 @contextmanager
 def joined_job(timeout_seconds: float) -> Iterator[Job]:
+    """Also turns a lost rank, or a GPU out of memory, into a message with a remedy."""
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # in DeepSpeed
-    device, timeout = local_device(), timedelta(seconds=timeout_seconds)
+    device = local_device()
+    timeout = timedelta(seconds=timeout_seconds)
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")

@@ -19,8 +19,7 @@ _MATRIX_GROUPS = 6
 def parameter_groups(model: Transformer) -> list[list[str]]:
     """Names of the parameters that decay, in groups of similar size; then one group of the biases and gains."""
     sizes = {name: placement.size for name, placement in placements(model).items()}
-    # Knover tells a bias by its name, and so decays the posterior's.
-    spared = [name for name, size in sizes.items() if len(size) == 1 and name != "posterior.bias"]
+    spared = [name for name, size in sizes.items() if len(size) == 1 and name not in model.decayed_biases]
     # Alone in its group, a tied table is cut and rounded alike at both ends of a pipeline.
     tied = [[name] for name in model.tied]
     groups: list[list[str]] = [[] for _ in range(_MATRIX_GROUPS - len(tied))]
@@ -45,10 +44,10 @@ def build_optimizer(model: Transformer, train: TrainConfig, apex: Apex | None) -
 
 
 def count_of_updates(adam: torch.optim.Optimizer) -> int:
-    """torch keeps it with each tensor's state, and apex with each group."""
-    return int(
-        next(iter(adam.state.values()))["step"] if isinstance(adam, torch.optim.AdamW) else adam.param_groups[0]["step"]
-    )
+    """Adam's step count. torch keeps it with each tensor's state, and apex with each group."""
+    if isinstance(adam, torch.optim.AdamW):
+        return int(next(iter(adam.state.values()))["step"])
+    return int(adam.param_groups[0]["step"])
 
 
 def set_count_of_updates(adam: torch.optim.Optimizer, count: int) -> None:

@@ -1,7 +1,15 @@
 """torch's pipeline schedules, driving one ordinary DeepSpeed engine on each rank.
 
 DeepSpeed's own pipeline engine refuses ZeRO-3. Here DeepSpeed sees only a run of forwards and backwards on the rank's
-layers, and torch moves the activations between ranks.
+layers, and torch moves the activations between ranks. To torch, each pass through each range of layers is a stage. For
+a latent model of four layers on two ranks:
+
+    rank 0:   stage 0: pass 0, layers 0-1              stage 2: pass 1, layers 0-1
+                     | states              ^ z               | states
+    rank 1:   stage 1: pass 0, layers 2-3 -+           stage 3: pass 1, layers 2-3  ->  loss
+
+Every rank builds the micro-batches itself, so only states and z travel. They are padded to one number of rows, since
+torch receives them into buffers of a fixed shape. The schedule is 1F1B, interleaved if a rank has several stages.
 """
 
 from collections.abc import Sequence
@@ -13,16 +21,16 @@ from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 from torch.nn import functional as F
 
-from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import split_layers
-from megaplato.objectives.objective import MicroBatch
+from megaplato.objectives.objective import MicroBatch, Objective
 from megaplato.parallel.grid import Grid
 
 
 class _StartFrom(torch.autograd.Function):
     """A scalar whose backward starts `output` at exactly `grad`, whatever loss scale the engine applies to it.
 
-    Only `engine.backward`, which takes a scalar, reduces the gradients of two backwards in a row.
+    A stage before the last has a gradient to start from, and no loss. But only `engine.backward`, which takes a scalar,
+    reduces the gradients of two backwards in a row.
     """
 
     @staticmethod
@@ -36,64 +44,81 @@ class _StartFrom(torch.autograd.Function):
 
 
 class _Stage(PipelineStage):
-    """Every stage has the micro-batches. Only states and z travel, padded to one shape, as torch's buffers need."""
+    """One pass through one range of layers. `submod` is the rank's DeepSpeed engine, which all its stages share.
 
-    def take_on(self, lap: int, layers: range, rows: int) -> None:
-        self._lap, self._layers, self._rows = lap, layers, rows
-        self.micros: Sequence[MicroBatch] = ()
-        self._losses: dict[int, Tensor] = {}  # of a lap that is not the last
+    It overrides four of torch's internal methods. Every pipeline test fails if one of them is no longer called.
+    """
+
+    def assign(self, pass_number: int, layers: range, padded_rows: int) -> None:
+        self._pass_number = pass_number
+        self._layers = layers
+        self._padded_rows = padded_rows
+        self.micros: Sequence[MicroBatch] = ()  # of the current round
+        self._early_losses: dict[int, Tensor] = {}  # of a pass that is not the last, until its backward
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        """Notes which micro-batch is meant, since torch does not tell the method that does the work."""
         self._current = fwd_chunk_id
         return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
+        """The same for the backward."""
         self._current = bwd_chunk_id
         super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 
     def forward_maybe_with_nosync(self, x: Tensor) -> Tensor:
+        """The forward itself: strips the padding, calls the engine, and pads what goes on."""
         micro = self.micros[self._current]
-        rows = micro.batch.passes[self._lap].tokens if self._layers.start else len(micro.batch.targets)
-        out, loss = self.submod(micro, self._lap, self._layers, None if self.is_first else x[:rows])
+        receives_states = self._layers.start > 0  # or else what the pass before carried, a row for each sample
+        rows = micro.batch.passes[self._pass_number].rows if receives_states else len(micro.batch.targets)
+        carried, loss = self.submod(micro, self._pass_number, self._layers, None if self.is_first else x[:rows])
         if self.is_last:
             return loss
         if loss is not None and loss.requires_grad:
-            self._losses[self._current] = loss
-        return F.pad(out, (0, 0, 0, self._rows - len(out)))
+            self._early_losses[self._current] = loss
+        return F.pad(carried, (0, 0, 0, self._padded_rows - len(carried)))
 
     def backward_maybe_with_nosync(self, backward_type: str, bwd_kwargs: dict, last_backward: bool = False) -> Any:
+        """The backward itself. It goes through DeepSpeed, and returns the gradient for the stage before."""
         engine: Any = self.submod
-        output = bwd_kwargs["stage_output"]
-        if not self.is_last:
-            output = _StartFrom.apply(output[0], bwd_kwargs["output_grads"][0]) + self._losses.pop(self._current, 0)
-        engine.backward(output)
+        if self.is_last:
+            loss = bwd_kwargs["stage_output"]
+        else:
+            loss = _StartFrom.apply(bwd_kwargs["stage_output"][0], bwd_kwargs["output_grads"][0])
+            loss = loss + self._early_losses.pop(self._current, 0)
+        engine.backward(loss)
         x = bwd_kwargs["input_values"][0]
-        grad, x.grad = x.grad, None
+        grad = x.grad
+        x.grad = None
         return (grad,), None
 
 
 class Pipeline:
-    """1F1B, interleaved if a rank has several stages. It takes micro-batches of up to `rows` in rounds of `micros`.
-
-    A latent model goes round twice through the same weights, and between the laps the last rank sends z to the first.
-    """
-
-    def __init__(self, engine: Any, grid: Grid, spec: ModelSpec, rows: int, micros: int, dtype: torch.dtype) -> None:
-        def edge(*shape: int) -> Tensor:
-            return torch.empty(shape, dtype=dtype if shape else torch.float32, device="meta", requires_grad=True)
-
+    def __init__(
+        self, engine: Any, grid: Grid, objective: Objective, max_rows: int, round_size: int, dtype: torch.dtype
+    ) -> None:
+        """It takes micro-batches of up to `max_rows`, in rounds of exactly `round_size`."""
+        spec, layout = objective.spec, grid.layout
+        self._round_size = round_size
         # The schedule wants an input and a target to cut into micro-batches, and ours come with neither.
-        self._nothing = torch.zeros(micros, device=grid.device)
-        self._inputs = [self._nothing] if grid.stage == 0 else []
-        work = [*product(range(spec.objective.laps), split_layers(spec, grid.layout.pp, grid.layout.chunks))]
-        between = [edge(rows, spec.hidden if layers.start else spec.objective.latents) for _, layers in work[1:]]
-        edges = [self._nothing[:1], *between, edge()]
+        self._dummy = torch.zeros(round_size, device=grid.device)
+        self._inputs = [self._dummy] if grid.stage == 0 else []
+
+        stages = list(product(range(objective.passes), split_layers(spec, layout.pp, layout.chunks)))
+        # An example of each stage's input, and last of the loss, from which torch sizes its buffers.
+        examples = [self._dummy[:1]]
+        for _, layers in stages[1:]:
+            width = spec.hidden if layers.start > 0 else objective.latents
+            examples.append(torch.empty(max_rows, width, dtype=dtype, device="meta", requires_grad=True))
+        examples.append(torch.empty((), dtype=torch.float32, device="meta", requires_grad=True))
+
         self._stages = []
-        for index in range(grid.stage, len(work), grid.layout.pp):
-            stage = _Stage(engine, index, len(work), grid.device, edges[index], edges[index + 1], group=grid.pp)
-            stage.take_on(*work[index], rows)
+        for index in range(grid.stage, len(stages), layout.pp):
+            stage = _Stage(engine, index, len(stages), grid.device, examples[index], examples[index + 1], group=grid.pp)
+            stage.assign(*stages[index], max_rows)
             self._stages.append(stage)
-        options: Any = {"n_microbatches": micros, "loss_fn": lambda loss, _: loss, "scale_grads": False}
+        # The last stage's output is the loss already, and is its share of the whole step's mean.
+        options: Any = {"n_microbatches": round_size, "loss_fn": lambda loss, _: loss, "scale_grads": False}
         self._schedule = (
             ScheduleInterleaved1F1B([*self._stages], **options)
             if len(self._stages) > 1
@@ -101,9 +126,9 @@ class Pipeline:
         )
 
     def run(self, micros: Sequence[MicroBatch]) -> None:
-        """Forward and, unless gradients are off, backward."""
+        """Runs the forward and, unless gradients are off, the backward of every micro-batch."""
         run_round = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
-        for start in range(0, len(micros), len(self._nothing)):
+        for start in range(0, len(micros), self._round_size):
             for stage in self._stages:
-                stage.micros = micros[start : start + len(self._nothing)]
-            run_round(*self._inputs, target=self._nothing, return_outputs=False)
+                stage.micros = micros[start : start + self._round_size]
+            run_round(*self._inputs, target=self._dummy, return_outputs=False)

@@ -3,6 +3,7 @@
 import math
 
 from megaplato.config import Config
+from megaplato.objectives import OBJECTIVES
 from megaplato.parallel.grid import ParallelLayout
 
 # A schedule keeps two buffers for each of its micro-batches, so a large step is run in several rounds.
@@ -11,11 +12,11 @@ _MAX_PER_STAGE = 8
 
 def step_rows(config: Config) -> int:
     """About how many rows a step's widest pass has."""
-    return config.train.batch_tokens * (1 + config.objective.has_false_pairs)
+    return config.train.batch_tokens * OBJECTIVES[config.objective.name].pairs_per_sample
 
 
 def round_size(config: Config, layout: ParallelLayout) -> int:
-    """A multiple of pp, which interleaving needs, that divides a step's micro-batches about evenly."""
+    """The micro-batches in a round. Interleaving needs a multiple of pp; this one fills a step's rounds evenly."""
     if layout.pp == 1:
         return 1
     # Whole samples leave a little of each micro-batch unused.

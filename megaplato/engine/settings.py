@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from megaplato.config import Config, dotted
 from megaplato.errors import UserError
+from megaplato.model.cost import layer_weights
 from megaplato.model.spec import ModelSpec
 from megaplato.parallel.grid import ParallelLayout
 
@@ -50,7 +51,7 @@ def deepspeed_settings(config: Config, spec: ModelSpec, layout: ParallelLayout, 
             raise UserError(f"parallel.deepspeed.{key} is not supported. docs/parallelism.md lists what is.")
 
     # DeepSpeed's own buffers take gigabytes whatever the model. A layer's worth keeps messages large enough.
-    bucket = min(max(spec.hidden * (4 * spec.hidden + 2 * spec.ffn) // layout.tp, 2**22), 2**27)
+    bucket = min(max(layer_weights(spec) // layout.tp, 2**22), 2**27)
     zero: dict[str, Any] = {"stage": layout.zero, "reduce_bucket_size": bucket}
     if layout.zero == 3:
         zero |= {

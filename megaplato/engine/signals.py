@@ -1,45 +1,55 @@
-"""Turns signals into a request to stop, which the loop honours at the end of a step."""
+"""Turns signals into a request to stop, which the training loop honours at the end of a step, once it has saved."""
 
 import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 STOPPED = 75  # the exit status of a run that stopped early and can go on: EX_TEMPFAIL
 
+_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+# What a closed terminal, `kill`, and the schedulers' warnings and limits send.
+_FROM_ELSEWHERE = (signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
 
 class StopRequest:
-    """Make it before the slow imports: until then, SIGUSR1 kills the process."""
+    """True once the run should stop. Make it before the slow imports: until then, these signals kill the process."""
 
     def __init__(self, launched: bool) -> None:
-        self._signalled = self._training = False
+        """If a launcher started this process, the launcher's death is a request to stop too."""
+        self._signalled = False
+        self._is_deferred = False
         self._launchers = _launchers() if launched else []
-        for number in signal.SIGTERM, signal.SIGUSR1, signal.SIGINT:
-            signal.signal(number, self._note)
+        for number in *_FROM_KEYBOARD, *_FROM_ELSEWHERE:
+            is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not is_under_nohup:
+                signal.signal(number, self._note)
 
     @contextmanager
-    def training(self) -> Iterator[None]:
-        """Outside this there is nothing to save, and Ctrl-C takes effect at once."""
-        self._training = True
+    def deferred(self) -> Iterator[None]:
+        """Inside this there may be unsaved steps, so Ctrl-C waits like any other signal. Outside, it acts at once."""
+        self._is_deferred = True
         try:
             yield
         finally:
-            self._training = False
+            self._is_deferred = False
 
     def _note(self, number: int, _frame: object) -> None:
-        if number == signal.SIGINT and not (self._training or self._signalled):
-            sys.exit(STOPPED)
         # A second signal must not force an exit: on Ctrl-C, the launcher follows SIGINT with SIGTERM.
-        if not self._signalled and os.environ.get("RANK", "0") == "0":
-            os.write(2, b"\nStopping at the end of the step.\n")  # logging is not safe in a handler
+        if self._signalled:
+            return
         self._signalled = True
+        if number in _FROM_KEYBOARD and not self._is_deferred:
+            sys.exit(STOPPED)
+        if os.environ.get("RANK", "0") == "0":
+            with suppress(OSError):  # the same signal may have ended whoever read the log
+                os.write(2, b"\nStopping at the end of the step.\n")  # logging is not safe in a handler
 
     def __bool__(self) -> bool:
-        """Also true once a launcher has died, so that its ranks are not left running."""
         return self._signalled or not all(map(_is_alive, self._launchers))
 
 

@@ -1,22 +1,26 @@
 """What `megaplato evaluate` reports, for each kind of model."""
 
-import math
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from typing import TypeVar
 
 import numpy as np
-import torch
 
+from megaplato.data.shuffle import shuffled
 from megaplato.data.utterances import Utterance
-from megaplato.errors import DivergedError, UserError
+from megaplato.errors import UserError
 from megaplato.evaluation import text
+from megaplato.evaluation.dialogues import NO_REPLIES, Entry
+from megaplato.evaluation.stop_words import STOP_WORDS
 from megaplato.inference.loading import Loaded
-from megaplato.inference.responder import Responder, best
-from megaplato.inference.scoring import chunks, coherences, scoring_objective
-from megaplato.objectives.latent import Latent, latents_in_use
-from megaplato.objectives.objective import perplexity
+from megaplato.inference.responder import Responder, best, load_ranker
+from megaplato.inference.scoring import coherences, likelihood
+from megaplato.inference.settings import Inference
+from megaplato.ingest.containers.encodings import listed_in
+from megaplato.model.weights import StoredModel
+from megaplato.objectives import objective_of
 from megaplato.terminal import progress
 
 T = TypeVar("T")
@@ -24,7 +28,7 @@ Measures = dict[str, float]
 
 _FALSE_REPLIES = 9
 
-LABELS = {
+_LABELS = {
     "samples": "samples",
     "tokens": "reply tokens, end tokens included",
     "perplexity": "perplexity",
@@ -51,67 +55,88 @@ def _counted(work: str, items: Iterable[T], total: int) -> Iterator[T]:
             advance(1)
 
 
-def likelihood(generator: Loaded, replies: Sequence[Utterance]) -> Measures:
-    """A latent model's perplexity is marginal: a reply's probability is its mean over the K values of z."""
-    (model, tokenizer), objective = generator, scoring_objective(generator.model)
-    samples = (
-        reply.fitted(model.spec.sample_layout, tokenizer) for reply in _counted("Scoring", replies, len(replies))
-    )
-    tokens, given_z, marginal, chosen = 0, 0.0, 0.0, Counter[int]()
-    for chunk in chunks(samples):
-        with torch.inference_mode():
-            scored = objective.score(model, chunk, tokenizer.mask)
-            if isinstance(objective, Latent):
-                marginal += sum(objective.marginal_log_probabilities(model, chunk, tokenizer.mask))
-                chosen.update(int(np.argmax(each["posterior"])) for each in scored)
-        tokens += sum(len(each["token_logprobs"]) for each in scored)
-        given_z += sum(sum(each["token_logprobs"]) for each in scored)
-    if not math.isfinite(given_z):
-        raise DivergedError
-    if not chosen:
-        return {"tokens": tokens, "perplexity": perplexity(-given_z / tokens)}
-    return {
-        "tokens": tokens,
-        "perplexity": perplexity(-marginal / tokens),
-        "posterior_perplexity": perplexity(-given_z / tokens),
-        "latents_in_use": latents_in_use(list(chosen.values()), model.spec.objective.latents),
-    }
+def measure(
+    model: StoredModel, entries: list[Entry], inference: Inference, limit: int | None, stop_words: Path | None
+) -> Measures:
+    """All measures that apply to this kind of model, on the entries' replies or on a fixed random `limit` of them."""
+    ignored = {word.lower() for word in listed_in(stop_words)} if stop_words else STOP_WORDS
+    targets = (entry.utterance for entry in entries if entry.is_target)
+    pool = [reply for reply in targets if reply.before and reply.text.strip()]
+    if not pool:
+        raise UserError(NO_REPLIES)
+    count = min(limit or len(pool), len(pool))
+    replies = [pool[at] for at in sorted(shuffled(np.arange(count), len(pool), 0))]
+    seed = inference.decoding["seed"] or 0  # a measurement should repeat
+    found: Measures = {"samples": len(replies)}
+
+    if not objective_of(model.spec).writes_replies:
+        if inference.ranker or any(value is not None for name, value in inference.decoding.items() if name != "seed"):
+            raise UserError(f"{model.name} writes no replies, so decoding options do not apply.")
+        return found | selection(load_ranker(model, inference.device, inference.dtype), replies, pool, seed)
+
+    responder = replace(inference, decoding=inference.decoding | {"seed": seed}).responder(model)
+    shown = _counted("Scoring", replies, len(replies))
+    found |= likelihood(responder.generator, (each.fitted(model.spec.sample_layout, model.tokenizer) for each in shown))
+    found |= _written_replies(responder, replies, ignored)
+    if responder.ranker and not inference.ranker:  # only the model's own ranker is part of its measure
+        found |= selection(responder.ranker, replies, pool, seed)
+    return found
 
 
-def written_replies(responder: Responder, replies: Sequence[Utterance], stop_words: Collection[str]) -> Measures:
+def describe(measures: Measures) -> str:
+    lines = []
+    for key, value in measures.items():
+        number = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+        lines.append(f"{number:>10}  {_LABELS.get(key, key)}")
+    return "\n".join(lines)
+
+
+def _written_replies(responder: Responder, replies: Sequence[Utterance], stop_words: Collection[str]) -> Measures:
+    """Compares the model's own replies with the true ones, and with their knowledge."""
     written = [best(found).text for found in _counted("Replying", responder.candidates(replies), len(replies))]
     references = [reply.text for reply in replies]
-    ours, theirs = ([*map(text.words_of, texts)] for texts in (written, references))
+    written_words = [text.words_of(each) for each in written]
+    reference_words = [text.words_of(each) for each in references]
+
     measures = {f"bleu_{order}": text.bleu(written, references, order) for order in (1, 2, 4)}
-    for order, column in enumerate(zip(*map(text.inflated_bleu, ours, theirs), strict=True), 1):
-        measures[f"plato_bleu_{order}"] = fmean(column)
-    measures |= {f"distinct_{size}": text.distinct(ours, size) for size in (1, 2)}
-    measures["reply_words"] = fmean(map(len, ours))
+    inflated = [text.inflated_bleu(*pair) for pair in zip(written_words, reference_words, strict=True)]
+    measures["plato_bleu_1"] = fmean(first for first, _ in inflated)
+    measures["plato_bleu_2"] = fmean(second for _, second in inflated)
+    measures |= {f"distinct_{size}": text.distinct(written_words, size) for size in (1, 2)}
+    measures["reply_words"] = fmean(map(len, written_words))
     if grounded := [number for number, reply in enumerate(replies) if reply.knowledge]:
         known = [text.words_of(" ".join(replies[number].knowledge)) for number in grounded]
-        overlap = text.knowledge_overlap([ours[number] for number in grounded], known, stop_words)
+        overlap = text.knowledge_overlap([written_words[number] for number in grounded], known, stop_words)
         measures |= dict(zip(("knowledge_recall", "knowledge_precision", "knowledge_f1"), overlap, strict=True))
     return measures
 
 
-def selection(evaluator: Loaded, replies: Sequence[Utterance], pool: Sequence[Utterance], seed: int) -> Measures:
-    """False replies are other texts of the `pool`. Accuracy weighs a true pair as much as all of its false ones."""
-    (model, tokenizer), random = evaluator, np.random.default_rng(seed % 2**63)
+def selection(ranker: Loaded, replies: Sequence[Utterance], pool: Sequence[Utterance], seed: int) -> Measures:
+    """How well a ranker tells each true reply from false ones, which are other texts of the `pool`.
+
+    Accuracy weighs a true pair as much as all of its false ones.
+    """
+    tokenizer, layout = ranker.tokenizer, ranker.spec.sample_layout
+    random = np.random.default_rng(seed % 2**63)
     encoded = [tuple(pieces) for pieces in tokenizer.encode([reply.text for reply in pool])]
-    if (count := min(_FALSE_REPLIES, len({*encoded}) - 1)) < 1:
+    false_count = min(_FALSE_REPLIES, len(set(encoded)) - 1)
+    if false_count < 1:
         raise UserError("An evaluator needs false replies, and all replies here are the same.")
 
-    def choices(reply: Utterance) -> Iterable[tuple[int, ...]]:
-        drawn = dict.fromkeys([tuple(tokenizer.encode([reply.text])[0])])
-        while len(drawn) <= count:
-            drawn.setdefault(encoded[random.integers(len(encoded))])
+    def choices(reply: Utterance) -> list[tuple[int, ...]]:
+        """The true reply and then the false ones, all different."""
+        drawn = [tuple(tokenizer.encode([reply.text])[0])]
+        while len(drawn) <= false_count:
+            other = encoded[random.integers(len(encoded))]
+            if other not in drawn:
+                drawn.append(other)
         return drawn
 
     shown = _counted("Ranking", replies, len(replies))
-    samples = (
-        reply.fitted(model.spec.sample_layout, tokenizer, [*pieces]) for reply in shown for pieces in choices(reply)
-    )
-    found = np.fromiter(coherences(model, tokenizer.mask, samples), float).reshape(len(replies), -1)
+    samples = (reply.fitted(layout, tokenizer, list(pieces)) for reply in shown for pieces in choices(reply))
+    found = np.fromiter(coherences(ranker, samples), float).reshape(len(replies), -1)
     true, false = found[:, 0], found[:, 1:]
     measures = {"accuracy": float((np.mean(true > 0.5) + np.mean(false <= 0.5)) / 2)}
-    return measures | {"recall_at_1": float(np.mean(true > false.max(1)))} if count == _FALSE_REPLIES else measures
+    if false_count == _FALSE_REPLIES:
+        measures["recall_at_1"] = float(np.mean(true > false.max(1)))
+    return measures

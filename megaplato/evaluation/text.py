@@ -41,6 +41,7 @@ def inflated_bleu(reply: Words, reference: Words) -> tuple[float, float]:
         precisions.append((ours & theirs).total() / max(1, ours.total()))
     if not precisions[0] or len(reply) == 1:
         return 0.0, 0.0
+    # The method replaces a precision of 0, and then averages each precision with its neighbours.
     p1, p2, p3 = (found or 1 / (n + 5 / math.log(len(reply))) for n, found in enumerate(precisions))
     first = (2 * p1 + 1 + p2) / 3
     second = (first + p2 + p3) / 3
@@ -51,19 +52,18 @@ def inflated_bleu(reply: Words, reference: Words) -> tuple[float, float]:
 def distinct(replies: Sequence[Words], size: int) -> float:
     """The share of different n-grams among those of all replies."""
     ngrams = [ngram for words in replies for ngram in _ngrams(words, size)]
-    return len({*ngrams}) / (len(ngrams) + 1e-5)
+    return len(set(ngrams)) / (len(ngrams) + 1e-5)
 
 
 def knowledge_overlap(replies: Sequence[Words], knowledge: Sequence[Words], stop_words: Collection[str]) -> list[float]:
     """Recall, precision and F1 of each reply's set of words against its knowledge's, averaged."""
     rows = []
     for reply, known in zip(replies, knowledge, strict=True):
-        ours, theirs = ({word for word in words if word not in stop_words} for words in (reply, known))
+        ours = set(reply).difference(stop_words)
+        theirs = set(known).difference(stop_words)
         shared = len(ours & theirs)
-        rows.append(
-            [
-                x and x / y
-                for x, y in ((shared, len(theirs)), (shared, len(ours)), (2 * shared, len(ours) + len(theirs)))
-            ]
-        )
+        if shared:
+            rows.append((shared / len(theirs), shared / len(ours), 2 * shared / (len(ours) + len(theirs))))
+        else:
+            rows.append((0.0, 0.0, 0.0))
     return [fmean(column) for column in zip(*rows, strict=True)]

@@ -1,25 +1,42 @@
-"""Logits from a KV cache in which all candidates of a prompt share one copy of its prefix."""
+"""A KV cache in which all candidates of a prompt share one copy of its prefix.
+
+`prefill` runs the prompts' prefixes through the model once. Each `step` then feeds one token for every live candidate,
+and returns the logits of its next token. For each layer, the cache holds the keys and the values of two parts:
+
+    prefixes   [prompts, heads, longest prefix, head size]     padded; written by `prefill`
+    replies    [candidates, heads, steps so far, head size]    one entry longer after each `step`
+
+The model's own rows are packed, as [rows, heads, head size], so attention pads them by prompt and packs the result.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from megaplato.inference.loading import Loaded
 from megaplato.inference.search import Hypothesis, Prompt
 from megaplato.model.block import Attend
 from megaplato.model.dropout import NO_DROPOUT
-from megaplato.model.transformer import Transformer
+from megaplato.model.transformer import Slots, Transformer
 
 
-class _Places:
-    """Where rows lie when those of each prompt are padded to the same number."""
+class _KeysAndValues(NamedTuple):
+    keys: Tensor
+    values: Tensor
+
+
+class _Padding:
+    """Converts between packed rows and a tensor that has equally many places for each prompt."""
 
     def __init__(self, counts: list[int], device: torch.device) -> None:
+        """`counts` are the rows of each prompt."""
         is_used = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
-        self.is_used = is_used[:, None, None].to(device)
+        self.is_used = is_used[:, None, None].to(device)  # [prompts, 1, 1, places], as an attention mask
         self._indices = tuple(is_used.nonzero().T.to(device))
 
     def padded(self, rows: Tensor) -> Tensor:
@@ -32,70 +49,95 @@ class _Places:
         return padded.transpose(1, 2)[self._indices]
 
 
-def _places(counts: list[int]) -> Callable[[torch.device], _Places]:
-    """Made once for each device that has layers."""
-    return cache(partial(_Places, counts))
+def _padding_by_device(counts: list[int]) -> Callable[[torch.device], _Padding]:
+    """A model's layers may be on several devices. Each gets its copy once."""
+    return cache(partial(_Padding, counts))
 
 
-class CachedLogits:
-    """A layer's prefixes are [prompts, heads, longest, size], and its replies are [rows, heads, steps, size]."""
+class KVCache:
+    def __init__(self, model: Transformer, prefix_lengths: list[int], openings: Tensor) -> None:
+        """An empty cache: use `prefill`. `openings` are the ids of each reply's first token, [5, prompts]."""
+        self._model = model
+        self._prefix_lengths = prefix_lengths
+        self._openings = openings
+        self._held = list(range(len(prefix_lengths)))  # the prompts whose prefixes are still in the cache
+        self._prefix_padding = _padding_by_device(prefix_lengths)
+        self._prefixes: dict[int, _KeysAndValues] = {}  # by layer
+        self._replies: dict[int, _KeysAndValues] = {}
 
-    def __init__(self, model: Transformer, prompts: Sequence[Prompt], mask: int) -> None:
-        self._model, self._held = model, list(range(len(prompts)))
-        self._prefixes: dict[int, tuple[Tensor, Tensor]] = {}
-        self._replies: dict[int, tuple[Tensor, Tensor]] = {}
-        samples = [sample if z is None else sample.with_slot(mask) for sample, z, _ in prompts]
-        self._openings = torch.tensor([[row[sample.prefix] for row in sample.rows] for sample in samples]).T
-        lengths = torch.tensor([sample.prefix for sample in samples])
-        self._lengths: list[int] = lengths.tolist()
-        self._context_places = _places(self._lengths)
+    @classmethod
+    def prefill(cls, generator: Loaded, prompts: Sequence[Prompt]) -> Self:
+        model, objective = generator.model, generator.objective
+        samples = [prompt.sample for prompt in prompts]
         slots = None
-        if model.spec.objective.has_latent:  # the context sees z, so each z needs a prefix of its own
-            slots = (lengths.cumsum(0) - 1).to(model.device), model.latents.weight[[prompt.z for prompt in prompts]]
-        ids = torch.cat([torch.tensor(sample.rows)[:, : sample.prefix] for sample in samples], 1)
-        self._states(ids, self._attend_in_prefixes, 0, slots)
+        if objective.latents:  # the context sees z, which is why each z is a prompt of its own
+            samples = [sample.with_slot(generator.tokenizer.mask) for sample in samples]
+            last_rows = torch.tensor([sample.prefix for sample in samples]).cumsum(0) - 1
+            slots = Slots(last_rows.to(model.device), objective.latent_vectors(model, [each.z for each in prompts]))
+        openings = torch.tensor([[ids[sample.prefix] for ids in sample.ids] for sample in samples]).T
+        filled = cls(model, [sample.prefix for sample in samples], openings)
+        prefixes = torch.cat([torch.tensor(sample.ids)[:, : sample.prefix] for sample in samples], 1)
+        filled._forward(prefixes, filled._attend_in_prefixes, slots, read_rows=0)
+        return filled
 
-    def __call__(self, live: Sequence[Hypothesis]) -> Tensor:
-        self._follow(live)
-        ids, step = self._openings[:, [each.prompt for each in live]], len(live[0].pieces)
-        if step:
-            ids[0] = torch.tensor([each.pieces[-1] for each in live])
-            ids[2] += step  # in every layout, a response's positions count up
-        return self._model.logits(self._states(ids, self._attend_from_replies, len(live)))
+    def step(self, live: Sequence[Hypothesis]) -> Tensor:
+        """Feeds each candidate's newest token, and returns the next one's logits, [len(live), vocabulary]."""
+        self._keep_only(live)
+        tokens, types, positions, roles, turns = self._openings[:, [each.prompt for each in live]]
+        if written := len(live[0].pieces):
+            tokens = torch.tensor([each.pieces[-1] for each in live])
+            positions = positions + written  # in every sample layout, a response's positions count up
+        ids = torch.stack([tokens, types, positions, roles, turns])
+        return self._model.logits(self._forward(ids, self._attend_from_replies, None, read_rows=len(live)))
 
-    def _states(self, ids: Tensor, attend: Attend, rows: int, slots: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    def _forward(self, ids: Tensor, attend: Attend, slots: Slots | None, read_rows: int) -> Tensor:
+        """The final states of the first `read_rows` rows."""
         model = self._model
         x = model.embed(ids.to(model.device), NO_DROPOUT, slots)
-        return model.transform(x, range(model.spec.layers), attend, torch.arange(rows, device=model.device), NO_DROPOUT)
+        rows = torch.arange(read_rows, device=model.device)
+        return model.transform(x, range(model.spec.layers), attend, rows, NO_DROPOUT)
 
-    def _follow(self, live: Sequence[Hypothesis]) -> None:
-        """Lets go of finished candidates and prompts, and reorders beams."""
-        counts, parents = Counter(each.prompt for each in live), [each.parent for each in live]
+    def _keep_only(self, live: Sequence[Hypothesis]) -> None:
+        """Lets go of finished prompts and candidates, and copies the entries of a beam that has branched."""
+        counts = Counter(each.prompt for each in live)
         if len(counts) < len(self._held):
             kept = [place for place, prompt in enumerate(self._held) if prompt in counts]
-            self._held, lengths = list(counts), [self._lengths[prompt] for prompt in counts]
-            self._context_places, end = _places(lengths), max(lengths)
-            self._prefixes = {layer: (k[kept, :, :end], v[kept, :, :end]) for layer, (k, v) in self._prefixes.items()}
-        if self._replies and parents != list(range(len(self._replies[0][0]))):
-            self._replies = {layer: (k[parents], v[parents]) for layer, (k, v) in self._replies.items()}
-        self._live_places = _places(list(counts.values()))
+            self._held = list(counts)
+            lengths = [self._prefix_lengths[prompt] for prompt in counts]
+            self._prefix_padding = _padding_by_device(lengths)
+            for layer, (keys, values) in self._prefixes.items():
+                self._prefixes[layer] = _KeysAndValues(keys[kept, :, : max(lengths)], values[kept, :, : max(lengths)])
+        parents = [each.parent for each in live]
+        if self._replies and parents != list(range(len(self._replies[0].keys))):
+            for layer, (keys, values) in self._replies.items():
+                self._replies[layer] = _KeysAndValues(keys[parents], values[parents])
+        self._candidate_padding = _padding_by_device(list(counts.values()))
 
     def _attend_in_prefixes(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        places = self._context_places(k.device)
-        keys, values = self._prefixes[layer] = places.padded(k), places.padded(v)
+        padding = self._prefix_padding(k.device)
+        keys, values = padding.padded(k), padding.padded(v)
+        self._prefixes[layer] = _KeysAndValues(keys, values)
         if not len(q):  # the last layer is needed for its keys and values alone
             return q
-        return places.packed(scaled_dot_product_attention(places.padded(q), keys, values, places.is_used))
+        return padding.packed(scaled_dot_product_attention(padding.padded(q), keys, values, padding.is_used))
 
     def _attend_from_replies(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """One softmax over two parts. Against a prefix, its candidates' queries are the rows of one product."""
-        keys, values = k[:, :, None], v[:, :, None]
+        """Each candidate's one query attends to its prompt's prefix and to its own reply, under a single softmax."""
+        reply = _KeysAndValues(k[:, :, None], v[:, :, None])
         if earlier := self._replies.get(layer):
-            keys, values = torch.cat([earlier[0], keys], 2), torch.cat([earlier[1], values], 2)
-        self._replies[layer] = keys, values
-        (prefix_keys, prefix_values), q = self._prefixes[layer], q * q.size(2) ** -0.5
-        live, is_real = self._live_places(q.device), self._context_places(q.device).is_used
-        scores = live.packed((live.padded(q) @ prefix_keys.mT).masked_fill_(~is_real, -torch.inf))
-        weights = torch.cat([scores, (q[:, :, None] * keys).sum(3)], 2).float().softmax(2).to(q.dtype)
-        shared, own = weights.split([prefix_keys.size(2), keys.size(2)], 2)
-        return live.packed(live.padded(shared) @ prefix_values) + (own[..., None] * values).sum(2)
+            reply = _KeysAndValues(
+                torch.cat([earlier.keys, reply.keys], 2), torch.cat([earlier.values, reply.values], 2)
+            )
+        self._replies[layer] = reply
+        prefix = self._prefixes[layer]
+        candidates = self._candidate_padding(q.device)
+        is_padding = ~self._prefix_padding(q.device).is_used
+
+        q = q * q.size(2) ** -0.5
+        # Against a prefix, all its candidates' queries are the rows of one product.
+        prefix_scores = candidates.packed((candidates.padded(q) @ prefix.keys.mT).masked_fill_(is_padding, -torch.inf))
+        reply_scores = (q[:, :, None] * reply.keys).sum(3)
+        weights = torch.cat([prefix_scores, reply_scores], 2).float().softmax(2).to(q.dtype)
+        prefix_weights, reply_weights = weights.split([prefix.keys.size(2), reply.keys.size(2)], 2)
+        from_prefix = candidates.packed(candidates.padded(prefix_weights) @ prefix.values)
+        return from_prefix + (reply_weights[..., None] * reply.values).sum(2)

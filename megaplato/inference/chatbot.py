@@ -8,6 +8,8 @@ from typing import Any, Self
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.inference.responder import Candidate, Responder
+from megaplato.inference.settings import Inference
+from megaplato.storage.locate import open_model
 
 Turns = Sequence[str | tuple[str, str] | dict[str, str]]
 _PERSONA = "your persona: "  # as PLATO-2 was taught to read it
@@ -31,8 +33,9 @@ class Chatbot:
         **decoding: Any,
     ) -> Self:
         """From a model folder, a run folder or a checkpoint. docs/inference.md lists the `decoding` options."""
-        judge = None if ranker is None else Path(ranker).expanduser()
-        return cls(Responder.open(Path(path).expanduser(), judge, device and str(device), dtype, **decoding))
+        ranker_path = None if ranker is None else Path(ranker).expanduser()
+        inference = Inference(ranker_path, str(device) if device else None, dtype, decoding)
+        return cls(inference.responder(open_model(Path(path).expanduser())))
 
     def reply(
         self, turns: Turns, *, speaker: str | None = None, persona: Sequence[str] = (), knowledge: Sequence[str] = ()
@@ -52,15 +55,20 @@ class Chatbot:
 
 
 def request_for(turns: Turns, speaker: str | None, persona: Sequence[str], knowledge: Sequence[str]) -> Utterance:
+    """The reply that is to be written, from the arguments of `Chatbot.reply`."""
     last = None
     for turn in _listed(turns):
-        pair = (turn.get("role"), turn.get("content")) if isinstance(turn, dict) else turn
-        name, text = pair if isinstance(pair, tuple) and len(pair) == 2 else (None, pair)
-        if isinstance(turn, dict) and name == "system":
-            knowledge = [*_listed(knowledge), text]
-        else:
+        if isinstance(turn, dict):
+            speaker = speaker or "assistant"
+            if turn.get("role") == "system":
+                knowledge = [*_listed(knowledge), _encodable(turn.get("content"))]
+            else:
+                last = Utterance(_encodable(turn.get("content")), last, turn.get("role"))
+        elif isinstance(turn, tuple) and len(turn) == 2:
+            name, text = turn
             last = Utterance(_encodable(text), last, name)
-        speaker = speaker or ("assistant" if isinstance(turn, dict) else None)
+        else:
+            last = Utterance(_encodable(turn), last)
     if last is None:
         raise UserError("A dialogue needs at least one turn to reply to.")
     traits = [_encodable(trait).removeprefix(_PERSONA) for trait in _listed(persona)]
@@ -70,6 +78,7 @@ def request_for(turns: Turns, speaker: str | None, persona: Sequence[str], knowl
 
 
 def _listed(items: Sequence[Any]) -> Sequence[Any]:
+    """One item may be given in place of a list, and None in place of an empty one."""
     return [items] if isinstance(items, str | dict) else items or ()
 
 

@@ -1,48 +1,54 @@
 """How replies are searched for."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from megaplato.errors import UserError
 
 STRATEGIES = ("greedy", "topk", "topp", "beam")
-_WHOLE = {"top_k": 1, "beams": 1, "samples": 1, "min_tokens": 0, "max_tokens": 1, "block_ngrams": 2}
-_STRATEGY_OF = {"top_k": "topk", "top_p": "topp", "beams": "beam"}
-# Where a model's own inference differs from Knover's defaults, which are those of the fields.
-_OWN: dict[str, dict[str, Any]] = {
-    "generation": {"samples": 20},
-    "plato": {"strategy": "beam", "beams": 5, "max_tokens": 30, "length_penalty": 0.0, "repetition_penalty": False},
+# The least and the most of each option that is a whole number. Every candidate is kept to be ranked, and each step of a
+# beam search weighs the square of its width.
+_RANGES = {
+    "top_k": (1, math.inf),
+    "beams": (1, 1000),
+    "samples": (1, 100_000),
+    "min_tokens": (0, math.inf),
+    "max_tokens": (1, math.inf),
+    "block_ngrams": (2, math.inf),
 }
+_STRATEGY_OF = {"top_k": "topk", "top_p": "topp", "beams": "beam"}
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """docs/inference.md explains each field."""
+    """The defaults are Knover's. An objective may have its own."""
 
     strategy: str = "topk"
-    top_k: int = 10
-    top_p: float = 0.9
+    top_k: int = 10  # how many of the likeliest tokens are drawn from
+    top_p: float = 0.9  # how much of the probability is drawn from
     beams: int = 10
-    samples: int = 1  # for each z
+    samples: int = 1  # candidates to draw, for each z
     temperature: float = 1.0
     min_tokens: int = 1
-    max_tokens: int = 64
-    length_penalty: float | None = None  # None is the mean over tokens
-    block_ngrams: int | None = None
-    repetition_penalty: bool = True
-    seed: int | None = None
+    max_tokens: int = 64  # the closing token included
+    length_penalty: float | None = None  # the power in `score`. None scores by the mean over tokens
+    block_ngrams: int | None = None  # no run of this many tokens may repeat the context or the reply
+    repetition_penalty: bool = True  # whether repetition.py's penalty applies
+    seed: int | None = None  # None is a new one for each reply
 
     @classmethod
-    def of(cls, objective: str, **options: Any) -> Self:
-        """A model's own settings, but for the options that are not None."""
+    def of(cls, defaults: Mapping[str, Any], **options: Any) -> Self:
+        """The `options` that are not None, over a model's own `defaults`."""
         given = {name: value for name, value in options.items() if value is not None}
-        if unknown := given.keys() - (names := [each.name for each in fields(cls)]):
+        names = [each.name for each in fields(cls)]
+        if unknown := given.keys() - names:
             raise UserError(f"There is no decoding option {min(unknown)}. They are: {', '.join(names)}.")
         for name in sorted(given.keys() & _STRATEGY_OF.keys()):
             if given.setdefault("strategy", _STRATEGY_OF[name]) != _STRATEGY_OF[name]:
                 raise UserError(f"{name} belongs to the strategy {_STRATEGY_OF[name]}, not to {given['strategy']}.")
-        decoding = cls(**_OWN.get(objective, {}) | given)
+        decoding = cls(**{**defaults, **given})
         if decoding.strategy in ("topk", "topp") and decoding.top_k > 1:
             return decoding
         if given.get("samples", 1) > 1:
@@ -52,9 +58,11 @@ class Decoding:
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
             raise UserError(f"There is no strategy {self.strategy}. The strategies are: {', '.join(STRATEGIES)}.")
-        for name, least in _WHOLE.items():
-            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value >= least):
-                raise UserError(f"{name} is {value}, and must be a whole number of at least {least}.")
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and least <= value <= most):
+                limit = "" if most == math.inf else f" and at most {most:,}"
+                raise UserError(f"{name} is {value}, and must be a whole number of at least {least}{limit}.")
         if self.min_tokens > self.max_tokens:
             raise UserError(f"min_tokens is {self.min_tokens}, which is above max_tokens, {self.max_tokens}.")
         if not isinstance(self.repetition_penalty, bool):

@@ -28,5 +28,8 @@ def trigrams_of(context: Iterable[str]) -> set[Trigram]:
 
 
 def repeats(text: str, pieces: Sequence[int], context: set[Trigram]) -> bool:
+    """Whether a reply shares a trigram of words with its context, or has a trigram of words or of ids twice."""
     words = _word_trigrams(text)
-    return not context.isdisjoint(words) or any(len({*own}) < len(own) for own in (words, _trigrams(pieces)))
+    if not context.isdisjoint(words):
+        return True
+    return any(len(set(own)) < len(own) for own in (words, _trigrams(pieces)))

@@ -1,30 +1,35 @@
-"""Writes candidate replies and ranks them."""
+"""Writes candidate replies and ranks them.
+
+A request becomes prompts: one for each value of z, and several if it asks for very many samples. The prompts of all
+requests are searched in batches of bounded size. Each request's candidates are then scored by the ranker, if there is
+one, and penalised for repetition.
+"""
 
 import logging
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
-from pathlib import Path
-from typing import Any, Self
+from itertools import groupby, islice
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
-from megaplato.inference.cache import CachedLogits
+from megaplato.inference.cache import KVCache
 from megaplato.inference.loading import Loaded, load
 from megaplato.inference.options import Decoding
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.scoring import coherences
 from megaplato.inference.search import Hypothesis, Prompt, Search
+from megaplato.model.weights import StoredModel
+from megaplato.objectives import objective_of
 from megaplato.seeds import derive_seed
-from megaplato.storage.locate import open_evaluator, open_model
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 256
-_CACHE_VALUES = 2**27
+_ROWS_AT_ONCE = 256  # live hypotheses that fill a batch
+_CACHE_VALUES = 2**27  # numbers in the KV cache that fill a batch
 _REMEMBERED_TURNS = 64  # for the repetition penalty and the seed
 
 
@@ -32,20 +37,29 @@ _REMEMBERED_TURNS = 64  # for the repetition penalty and the seed
 class Candidate:
     text: str
     score: float  # what ranks it: `coherence` if there is a ranker, else `decode_score`; less any penalty
-    decode_score: float
-    coherence: float | None
+    decode_score: float  # its log-probability, adjusted for its length
+    coherence: float | None  # the ranker's probability that it is a true reply
     z: int | None
+
+
+class _Written(NamedTuple):
+    request: Utterance
+    z: int | None
+    hypothesis: Hypothesis
 
 
 def best(candidates: list[Candidate]) -> Candidate:
     return max(candidates, key=lambda candidate: candidate.score)
 
 
-def load_ranker(path: Path, device: str | None, dtype: str | None) -> Loaded:
-    stored = open_evaluator(path) or open_model(path)
-    if not stored.spec.objective.has_false_pairs:
-        raise UserError(f"{path} cannot rank: it is a {stored.spec.objective.name} model, with no evaluator beside it.")
-    return load(stored, device, dtype)
+def load_ranker(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
+    """Loads a model's evaluator if it has one, and otherwise the model itself."""
+    ranker = stored.evaluator or stored
+    if not objective_of(ranker.spec).ranks_replies:
+        raise UserError(
+            f"{ranker.name} cannot rank: it is a {ranker.spec.objective.name} model, with no evaluator beside it."
+        )
+    return load(ranker, device, dtype)
 
 
 @dataclass(frozen=True)
@@ -55,76 +69,100 @@ class Responder:
     decoding: Decoding
 
     @classmethod
-    def open(cls, path: Path, ranker: Path | None, device: str | None, dtype: str | None, **options: Any) -> Self:
-        """The ranker is by default the model's own: its evaluator, or PLATO's selection head."""
-        stored = open_model(path)
-        objective = stored.spec.objective
-        if objective.name == "coherence":
-            raise UserError(f"{path} is an evaluator, and writes no replies. Give it to a generator as --ranker.")
-        decoding = Decoding.of(objective.name, **options)
-        judged_by = ranker or (path if open_evaluator(path) else None)
-        judge, generator = load_ranker(judged_by, device, dtype) if judged_by else None, load(stored, device, dtype)
-        if objective.name == "latent" and not judge:
+    def load(
+        cls, stored: StoredModel, ranker: StoredModel | None, device: str | None, dtype: str | None, **options: Any
+    ) -> Self:
+        """With no `ranker`, the model's evaluator ranks, or else the model if it can. `options` are Decoding's."""
+        objective = objective_of(stored.spec)
+        if not objective.writes_replies:
+            advice = " It is an evaluator: give it to a generator as --ranker." if objective.ranks_replies else ""
+            raise UserError(f"{stored.name} writes no replies.{advice}")
+        decoding = Decoding.of(objective.decoding, **options)
+        ranker = ranker or stored.evaluator
+        judge = load_ranker(ranker, device, dtype) if ranker else None
+        generator = load(stored, device, dtype)
+        if judge is None and objective.ranks_replies:
+            judge = generator
+        if judge is None and objective.latents:
             log.warning(
                 "This latent model has no evaluator, so its replies are ranked by likelihood. That is not comparable "
                 "between values of z, and favours bland replies. Train stage 2.2, or give any evaluator as --ranker."
             )
-        return cls(generator, judge or (generator if objective.name == "plato" else None), decoding)
+        return cls(generator, judge, decoding)
 
     def candidates(self, requests: Iterable[Utterance]) -> Iterator[list[Candidate]]:
-        """Each request's, in the order of z and then as they were found. A request's own text is never read."""
-        spec, width = self.generator.spec, self.decoding.width
-        batch: list[tuple[Utterance, list[Prompt]]] = []
-        rows = cached = 0
-        for request in requests:
-            batch.append((request := replace(request, text=""), prompts := self._prompts(request)))
-            rows += len(prompts) * width
-            cached += len(prompts) * (prompts[0].sample.prefix + width * self.decoding.max_tokens)
-            if rows >= _ROWS_AT_ONCE or cached * 2 * spec.layers * spec.hidden >= _CACHE_VALUES:
-                yield from self._answer(batch)
-                batch, rows, cached = [], 0, 0
+        """Each request's candidates, in the order of z and then as they were found. Its own text is never read."""
+        written = (each for batch in self._batches(requests) for each in self._search(batch))
+        for request, own in groupby(written, key=lambda each: each.request):
+            yield self._ranked(request, list(own))
+
+    def _batches(self, requests: Iterable[Utterance]) -> Iterator[list[tuple[Utterance, Prompt]]]:
+        spec = self.generator.spec
+        reply_tokens = min(self.decoding.max_tokens, spec.sample_layout.max_response)
+        batch: list[tuple[Utterance, Prompt]] = []
+        rows = cached_tokens = 0
+        for given in requests:
+            request = replace(given, text="")  # also a new object, so that equal requests in a row stay apart
+            for prompt in self._prompts(request):
+                batch.append((request, prompt))
+                width = min(self.decoding.width, _ROWS_AT_ONCE)
+                rows += width
+                cached_tokens += prompt.sample.prefix + width * reply_tokens
+                if rows >= _ROWS_AT_ONCE or cached_tokens * 2 * spec.layers * spec.hidden >= _CACHE_VALUES:
+                    yield batch
+                    batch = []
+                    rows = cached_tokens = 0
         if batch:
-            yield from self._answer(batch)
+            yield batch
 
     def _prompts(self, request: Utterance) -> list[Prompt]:
-        spec = self.generator.spec
-        sample = request.fitted(spec.sample_layout, self.generator.tokenizer)
+        sample = request.fitted(self.generator.spec.sample_layout, self.generator.tokenizer)
         seed = secrets.randbits(63) if self.decoding.seed is None else self.decoding.seed
         seed = derive_seed(seed, *_recent(request))
-        if not spec.objective.has_latent:
-            return [Prompt(sample, None, seed)]
-        return [Prompt(sample, z, derive_seed(seed, z)) for z in range(spec.objective.latents)]
+        latents = self.generator.objective.latents
+        seeds: dict[int | None, int] = {z: derive_seed(seed, z) for z in range(latents)} if latents else {None: seed}
+        draws = range(self.decoding.samples)
+        return [
+            Prompt(sample, z, own_seed, draws[first : first + _ROWS_AT_ONCE])
+            for z, own_seed in seeds.items()
+            for first in draws[::_ROWS_AT_ONCE]
+        ]
 
-    def _answer(self, batch: list[tuple[Utterance, list[Prompt]]]) -> Iterator[list[Candidate]]:
-        (model, tokenizer), prompts = self.generator, [prompt for _, own in batch for prompt in own]
+    def _search(self, batch: list[tuple[Utterance, Prompt]]) -> Iterator[_Written]:
+        generator = self.generator
+        prompts = [prompt for _, prompt in batch]
         with torch.inference_mode():
-            search = Search(prompts, self.decoding, model.spec.sample_layout, tokenizer)
-            found = iter(search.run(CachedLogits(model, prompts, tokenizer.mask)))
-        for request, own in batch:
-            groups = list(islice(found, len(own)))
-            if model.spec.objective.name == "plato" and self.decoding.strategy == "beam":  # one winner for each z
-                groups = [[max(beams, key=lambda each: (each.has_ended, each.score))] for beams in groups]
-            yield self._ranked(request, [(prompts[each.prompt].z, each) for group in groups for each in group])
+            search = Search(prompts, self.decoding, generator.spec.sample_layout, generator.tokenizer)
+            found = search.run(KVCache.prefill(generator, prompts).step)
+        for (request, prompt), hypotheses in zip(batch, found, strict=True):
+            if generator.objective.keeps_best_beam_only and self.decoding.strategy == "beam":
+                hypotheses = [max(hypotheses, key=lambda each: (each.has_ended, each.score))]
+            yield from (_Written(request, prompt.z, each) for each in hypotheses)
 
-    def _ranked(self, request: Utterance, found: list[tuple[int | None, Hypothesis]]) -> list[Candidate]:
-        texts = {each.pieces: self.generator.tokenizer.decode(each.pieces) for _, each in found}
-        judged, said = self._coherences(request, texts), trigrams_of(_recent(request))
+    def _ranked(self, request: Utterance, written: list[_Written]) -> list[Candidate]:
+        texts = {each.pieces: self.generator.tokenizer.decode(each.pieces) for _, _, each in written}
+        judged = self._coherences(request, texts)
+        context = trigrams_of(_recent(request))
         candidates = []
-        for z, each in found:
-            text, coherence = texts[each.pieces], judged.get(each.pieces)
-            is_penalised = self.decoding.repetition_penalty and (not each.has_ended or repeats(text, each.pieces, said))
-            score = (each.score if coherence is None else coherence) - PENALTY * is_penalised
+        for _, z, each in written:
+            text = texts[each.pieces]
+            coherence = judged.get(each.pieces)
+            score = each.score if coherence is None else coherence
+            if self.decoding.repetition_penalty and (not each.has_ended or repeats(text, each.pieces, context)):
+                score -= PENALTY
             candidates.append(Candidate(text, score, each.score, coherence, z))
         return candidates
 
     def _coherences(self, request: Utterance, texts: dict[tuple[int, ...], str]) -> dict[tuple[int, ...], float]:
+        """The ranker's verdict on each different reply. It reads the very ids if it has the generator's tokenizer."""
         if self.ranker is None:
             return {}
-        model, tokenizer = self.ranker
+        tokenizer = self.ranker.tokenizer
         is_shared = tokenizer.files == self.generator.tokenizer.files
         replies = map(list, texts) if is_shared else tokenizer.encode(list(texts.values()))
-        samples = [request.fitted(model.spec.sample_layout, tokenizer, pieces) for pieces in replies]
-        return dict(zip(texts, coherences(model, tokenizer.mask, samples), strict=True))
+        layout = self.ranker.spec.sample_layout
+        samples = (request.fitted(layout, tokenizer, pieces) for pieces in replies)
+        return dict(zip(texts, coherences(self.ranker, samples), strict=True))
 
 
 def _recent(request: Utterance) -> list[str]:

@@ -1,4 +1,12 @@
-"""Sampling and beam search over many prompts at once, with any source of logits."""
+"""Sampling and beam search over many prompts at once, with any source of logits.
+
+Every step takes the live hypotheses of all prompts together:
+
+1. asks for their logits, [live, vocabulary];
+2. bans what may not come next;
+3. chooses a token for each, or several in a beam search;
+4. keeps each prompt's best `Decoding.width`, among them those that have ended.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +18,8 @@ import torch
 from torch import Tensor
 
 from megaplato.config import SampleLayout
-from megaplato.data.layout import KNOWLEDGE, Sample, delimiters
+from megaplato.data.layout import KNOWLEDGE, Sample
+from megaplato.data.layouts import delimiters
 from megaplato.errors import DivergedError
 from megaplato.inference.options import Decoding
 from megaplato.text.tokenizers import Tokenizer
@@ -20,20 +29,23 @@ class Prompt(NamedTuple):
     sample: Sample  # with an empty response
     z: int | None = None
     seed: int = 0  # its own, so that its draws do not depend on the batch
+    draws: range | None = None  # which of `Decoding.samples` this search makes. None is all
 
 
 class Hypothesis(NamedTuple):
-    prompt: int
-    draw: int = 0  # which of its prompt's samples it is
+    """A candidate reply, as far as it has been written."""
+
+    prompt: int  # an index into the search's prompts
+    draw: int = 0  # an index into that prompt's draws
     pieces: tuple[int, ...] = ()
     has_ended: bool = False
     log_probability: float = 0.0
     score: float = 0.0
-    parent: int = 0  # the row of the last step that it continues
+    parent: int = 0  # the index, among the last step's live hypotheses, of the one that it continues
 
 
-# The next token's logits for each hypothesis, which the search may overwrite. The hypotheses come in the order of their
-# prompts, and all have one length.
+# Gives the next token's logits for each hypothesis, which the search may overwrite. The hypotheses come in the order of
+# their prompts, and all have one length.
 Logits = Callable[[Sequence[Hypothesis]], Tensor]
 
 
@@ -41,18 +53,35 @@ class Search:
     def __init__(
         self, prompts: Sequence[Prompt], decoding: Decoding, layout: SampleLayout, tokenizer: Tokenizer
     ) -> None:
-        self._prompts, self._decoding = prompts, decoding
+        self._decoding = decoding
         self._steps = min(decoding.max_tokens, layout.max_response - 1)
-        self._banned, self._delimiters = [tokenizer.unknown, tokenizer.mask], delimiters(layout, tokenizer)
-        self._uniform = [np.random.default_rng(each.seed).random((self._steps, decoding.samples)) for each in prompts]
-        self._said = [self._context_ngrams(each.sample) for each in prompts] if decoding.block_ngrams else []
+        self._banned = [tokenizer.unknown, tokenizer.mask]
+        self._opening, self._closing = delimiters(layout, tokenizer)
+        self._uniform = [self._random_numbers(prompt) for prompt in prompts]
+        self._context_endings = [self._endings(each.sample) for each in prompts] if decoding.block_ngrams else []
+
+    def _random_numbers(self, prompt: Prompt) -> np.ndarray:
+        """[steps, draws]: the prompt's columns of one table for all its samples, however those are batched."""
+        draws = prompt.draws or range(self._decoding.samples)
+        stream = np.random.PCG64(prompt.seed)
+        generator = np.random.Generator(stream)
+        stream.advance(draws.start)
+        rows = []
+        for _ in range(self._steps):
+            rows.append(generator.random(len(draws)))
+            stream.advance(self._decoding.samples - len(draws))
+        return np.array(rows)
 
     def run(self, logits_of: Logits) -> list[list[Hypothesis]]:
         """Each prompt's candidates: samples in the order drawn, or beams best first."""
         is_beam = self._decoding.strategy == "beam"
-        found = [[Hypothesis(n, draw) for draw in range(self._decoding.samples)] for n in range(len(self._prompts))]
+        found = [
+            [Hypothesis(prompt, draw) for draw in range(uniform.shape[1])]
+            for prompt, uniform in enumerate(self._uniform)
+        ]
         for step in range(self._steps):
-            if not (live := [each for candidates in found for each in candidates if not each.has_ended]):
+            live = [each for candidates in found for each in candidates if not each.has_ended]
+            if not live:
                 break
             log_probabilities = self._log_probabilities(logits_of(live), live, step)
             ids = self._choose(log_probabilities, live, step)
@@ -66,25 +95,33 @@ class Search:
         return found
 
     def _continued(self, old: Hypothesis, row: int, tokens: list[int], gains: list[float]) -> Iterator[Hypothesis]:
+        """A new hypothesis for each of `tokens` that is not banned. `gains` are their log-probabilities."""
         for token, gain in zip(tokens, gains, strict=True):
             if gain > -np.inf:
-                total, ends = old.log_probability + gain, token == self._delimiters[1]
+                has_ended = token == self._closing
+                pieces = old.pieces if has_ended else (*old.pieces, token)
+                total = old.log_probability + gain
                 score = self._decoding.score(total, len(old.pieces) + 1)
-                yield Hypothesis(old.prompt, old.draw, old.pieces + (token,) * (not ends), ends, total, score, row)
+                yield Hypothesis(old.prompt, old.draw, pieces, has_ended, total, score, row)
 
     def _log_probabilities(self, logits: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:
         logits = logits.float().div_(self._decoding.temperature)
         if not logits.sum().isfinite():
             raise DivergedError
-        logits[:, self._banned + [self._delimiters[1]] * (step < self._decoding.min_tokens)] = -torch.inf
-        if self._said and (blocked := [(row, id_) for row, each in enumerate(live) for id_ in self._blocked(each)]):
-            rows, ids = zip(*blocked, strict=True)
-            logits[list(rows), list(ids)] = -torch.inf
+        logits[:, self._banned] = -torch.inf
+        if step < self._decoding.min_tokens:
+            logits[:, self._closing] = -torch.inf
+        if self._decoding.block_ngrams:
+            blocked = [(row, id_) for row, each in enumerate(live) for id_ in self._blocked(each)]
+            if blocked:
+                rows, ids = zip(*blocked, strict=True)
+                logits[list(rows), list(ids)] = -torch.inf
         return logits.log_softmax(1)
 
     def _choose(self, log_probabilities: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:
-        """For each row, the ids to go on with."""
-        decoding, vocabulary = self._decoding, log_probabilities.size(1)
+        """The ids to go on with: [live, beams] in a beam search, and otherwise [live, 1]."""
+        decoding = self._decoding
+        vocabulary = log_probabilities.size(1)
         if decoding.strategy == "beam":
             return log_probabilities.topk(min(decoding.beams, vocabulary)).indices
         if decoding.strategy == "greedy":
@@ -95,18 +132,21 @@ class Search:
         else:
             values, ids = log_probabilities.sort(dim=1, descending=True, stable=True)
             weights = values.exp()
-            weights *= weights.cumsum(1) - weights < decoding.top_p
+            weights.masked_fill_(weights.cumsum(1) - weights >= decoding.top_p, 0)
+        # Inverse transform sampling, with each hypothesis's own random number.
         totals = weights.cumsum(1)
         uniform = totals.new_tensor([[self._uniform[each.prompt][step, each.draw]] for each in live])
         return ids.gather(1, torch.searchsorted(totals, uniform * totals[:, -1:]))
 
-    def _context_ngrams(self, sample: Sample) -> dict[tuple[int, ...], set[int]]:
-        places = zip(sample.tokens[: sample.prefix], sample.types, strict=False)
-        context = [token for token, kind in places if kind != KNOWLEDGE]
+    def _endings(self, sample: Sample) -> dict[tuple[int, ...], set[int]]:
+        """The context's n-grams, as the last ids that follow each beginning. None crosses the end of an utterance."""
+        prefix = zip(sample.tokens[: sample.prefix], sample.types, strict=False)
+        context = [token for token, token_type in prefix if token_type != KNOWLEDGE]
         endings = defaultdict(set)
-        for is_delimiter, utterance in groupby(context, key=lambda token: token in self._delimiters):
-            for *start, end in () if is_delimiter else self._ngrams(tuple(utterance)):
-                endings[tuple(start)].add(end)
+        for is_delimiter, utterance in groupby(context, key=lambda token: token in (self._opening, self._closing)):
+            if not is_delimiter:
+                for ngram in self._ngrams(tuple(utterance)):
+                    endings[ngram[:-1]].add(ngram[-1])
         return dict(endings)
 
     def _ngrams(self, ids: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
@@ -115,13 +155,13 @@ class Search:
 
     def _blocked(self, hypothesis: Hypothesis) -> set[int]:
         """The ids that would complete an n-gram of the context, or of the reply so far."""
-        start = hypothesis.pieces[1 - (self._decoding.block_ngrams or 0) :]
-        own = {ngram[-1] for ngram in self._ngrams(hypothesis.pieces) if ngram[:-1] == start}
-        return own | self._said[hypothesis.prompt].get(start, set())
+        beginning = hypothesis.pieces[1 - (self._decoding.block_ngrams or 0) :]
+        own = {ngram[-1] for ngram in self._ngrams(hypothesis.pieces) if ngram[:-1] == beginning}
+        return own | self._context_endings[hypothesis.prompt].get(beginning, set())
 
 
 def _top_with_ties(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """All that equal the k-th stay in. A row with fewer ties than another ends in -inf."""
+    """Each row's k largest values and their ids, and any that equal the k-th. Rows with fewer ties end in -inf."""
     top, ids = values.topk(min(k + 1, values.size(1)))
     least = top[:, k - 1 : k]
     if (top[:, k:] == least).any():

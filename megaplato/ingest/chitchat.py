@@ -7,6 +7,9 @@ from importlib.resources import files
 from megaplato.text.message import Message
 
 VOCAB_SIZE = 4000
+# It holds out the 5% of the chats, 177, that have the lowest hashes. Every quick-start run was trained on that corpus,
+# and would not resume on another.
+VALID_SHARE = 0.05726
 _LONGEST_REPLY = 55  # characters, which is about 16 tokens
 
 

@@ -5,7 +5,6 @@ those of a corpus, model, run or checkpoint. Each is passed over with a warning.
 """
 
 import glob
-import json
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -18,6 +17,7 @@ from typing import NamedTuple
 
 from megaplato.data.corpus import CORPUS
 from megaplato.errors import UserError
+from megaplato.folders import stored_kind
 from megaplato.ingest.containers.file import InputFile
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
@@ -56,7 +56,7 @@ class _Search:
         self.passed_over = Notes()
         self._outputs = _output_files()
         self._stored: set[Path] = set()  # the folders that have been counted
-        self._kind_of = cache(_stored_kind)  # a glob may match many files of one folder
+        self._kind_of = cache(stored_kind)  # a glob may match many files of one folder
 
     def files_of(self, given: Path) -> Iterator[Found]:
         if given.exists() and self._is_part_of_corpus(given):
@@ -135,19 +135,6 @@ def _output_files() -> list[os.stat_result]:
         with suppress(OSError):  # it is closed
             outputs.append(os.fstat(descriptor))
     return [output for output in outputs if stat.S_ISREG(output.st_mode)]
-
-
-def _stored_kind(folder: Path) -> str | None:
-    """What megaplato stored in this folder, by its manifest: a corpus, model, run or checkpoint. Otherwise None."""
-    for name in "corpus.json", "config.json", "run.json", "checkpoint.json":
-        path = folder / name
-        with suppress(OSError, ValueError, RecursionError):
-            if path.is_file() and path.stat().st_size < 2**20:  # a user's own corpus.json may be huge
-                manifest = json.loads(path.read_bytes())
-                format_ = manifest.get("format") if isinstance(manifest, dict) else None
-                if isinstance(format_, str) and format_.startswith("megaplato "):
-                    return format_.removeprefix("megaplato ")
-    return None
 
 
 def _listed(path: Path, is_list: bool) -> list[Path] | None:

@@ -11,6 +11,7 @@ from megaplato.interop.family import LEAST_POSITIONS, Family, RenamedTensors, re
 from megaplato.interop.hub import Source, TensorReaders
 from megaplato.interop.json_config import JsonConfig
 from megaplato.model.weights import StoredModel
+from megaplato.objectives.building import model_from
 from megaplato.text.tokenizers.hugging_face import BertTokenizer
 
 _MODULES = {
@@ -50,7 +51,7 @@ def _open_evaluator(source: Source, config: JsonConfig) -> StoredModel:
     def read(name: str) -> Tensor:
         return bert.weights(name).flip(0) if name.startswith("coherence.classes") else bert.weights(name)
 
-    return StoredModel(replace(bert.spec, objective=ObjectiveConfig("coherence")), bert.tokenizer, read)
+    return model_from(replace(bert.spec, objective=ObjectiveConfig("coherence")), bert.tokenizer, read)
 
 
 def _generator(source: Source, config: JsonConfig, tensors: TensorReaders) -> StoredModel:
@@ -66,7 +67,7 @@ def _generator(source: Source, config: JsonConfig, tensors: TensorReaders) -> St
     )
     tokenizer = _tokenizer(source)
     spec = starting_spec(size, tokenizer.size)
-    return StoredModel(spec, tokenizer, RenamedTensors(tensors, _MODULES, spec).read)
+    return model_from(spec, tokenizer, RenamedTensors(tensors, _MODULES, spec).read)
 
 
 def _tensors(source: Source) -> TensorReaders:

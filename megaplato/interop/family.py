@@ -38,12 +38,12 @@ class Family:
     """How to import the models whose config.json has one `model_type`.
 
     An opener receives the model's files and its config.json, in which `assumed` has been checked already. It returns
-    a `StoredModel` with these parts:
+    `model_from(spec, tokenizer, weights)`, with these parts:
 
     - `spec`: the sizes and the architecture. `starting_spec` makes it.
     - `tokenizer`: its size is the spec's vocabulary size.
     - `weights`: a function from one of megaplato's parameter names to the whole tensor, on the CPU, in any
-      floating-point type. It must answer for every name in `parameter_shapes(spec)`, in any order and more than once.
+      floating-point type. It must answer for every parameter that the spec calls for, in any order and more than once.
       A linear layer's weight is [outputs, inputs], and a table is [rows, hidden]. No two results may share memory.
       It makes up any parameter that the family lacks. The caller checks the shapes.
 

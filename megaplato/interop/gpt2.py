@@ -13,6 +13,7 @@ from megaplato.interop.family import LEAST_POSITIONS, Family, RenamedTensors, re
 from megaplato.interop.hub import Source
 from megaplato.interop.json_config import JsonConfig
 from megaplato.model.weights import StoredModel
+from megaplato.objectives.building import model_from
 from megaplato.text.tokenizers.hugging_face import Gpt2Tokenizer
 
 _MODULES = {
@@ -57,7 +58,7 @@ def _open(source: Source, config: JsonConfig) -> StoredModel:
             return tensor.chunk(3)[_THIRDS_OF_C_ATTN.index(module)].clone()
         return tensor
 
-    return StoredModel(spec, tokenizer, read)
+    return model_from(spec, tokenizer, read)
 
 
 def _tokenizer(source: Source) -> Gpt2Tokenizer:

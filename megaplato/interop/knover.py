@@ -18,7 +18,9 @@ from megaplato.interop.json_config import JsonConfig
 from megaplato.interop.knover_options import RunOptions, choose_options
 from megaplato.interop.paddle import read_tensor
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import StoredModel, parameter_shapes
+from megaplato.model.weights import StoredModel
+from megaplato.objectives import objective_of
+from megaplato.objectives.building import model_from
 
 # megaplato's names and Knover's: of single parameters, then of the modules that have a weight and a bias.
 _WHOLE_NAMES = {
@@ -97,7 +99,7 @@ def open_knover(
     tokenizer = options.tokenizer(spm, vocab)
     if tokenizer.size != spec.vocab_size:
         raise UserError(f"{vocab} has {tokenizer.size} ids, and {config} has a vocab_size of {spec.vocab_size}.")
-    shapes = parameter_shapes(spec)
+    shapes = objective_of(spec).parameter_shapes()
     files = {name: _files_of(knover_name(name), present) for name in shapes}
     _check_names({file for names in files.values() for file in names}, present, folder)
 
@@ -115,7 +117,7 @@ def open_knover(
             raise UserError(f"The tensor {knover_name(name)} is {tuple(tensor.shape)}, and {config} makes it {needed}.")
         return tensor.T if is_transposed else tensor
 
-    return StoredModel(spec, tokenizer, read)
+    return model_from(spec, tokenizer, read)
 
 
 def _files_of(name: str, present: set[str]) -> list[str]:

@@ -1,1 +1,1 @@
-"""The Transformer, and the folder that stores one."""
+"""The network alone: one Transformer for every model, and what it costs to run."""

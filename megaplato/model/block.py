@@ -1,3 +1,9 @@
+"""One Transformer block: attention and a feed-forward layer, on states of [rows, hidden].
+
+Under tensor parallelism, as in Megatron-LM, a rank holds some of the heads and some of the feed-forward's width. The
+input of each sublayer `enter`s the split region, and a RowLinear sums the ranks' outputs.
+"""
+
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -8,14 +14,17 @@ from megaplato.model.spec import ModelSpec
 from megaplato.parallel.layers import Linear, Norm, RowLinear
 from megaplato.parallel.tensor import TensorGroup
 
-# Attention for a layer, from q, k and v as [rows, heads, size]: over a packed batch, or against a cache.
+# Attention, over a packed batch or against a cache. It takes the layer's index, q as [queries, heads, head size], and k
+# and v as [rows, heads, head size], and returns the shape of q.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Block(nn.Module):
     def __init__(self, spec: ModelSpec, index: int, tp: TensorGroup) -> None:
         super().__init__()
-        self.index, self.tp, self.traits = index, tp, spec.traits
+        self.index = index
+        self.tp = tp
+        self.traits = spec.traits
         self.head_shape = (spec.heads // tp.size, spec.head_size)
         self.attention_norm = Norm(spec.hidden, spec.traits.eps)
         self.query = Linear(spec.hidden, spec.hidden, tp)
@@ -27,7 +36,7 @@ class Block(nn.Module):
         self.down = RowLinear(spec.ffn, spec.hidden, tp)
 
     def forward(self, x: Tensor, attend: Attend, dropout: Dropout, rows: Tensor | None) -> Tensor:
-        """Given `rows`, only they are carried on: the others are needed as keys and values alone."""
+        """Returns the new states of `rows`, or of all if that is None. The others serve only as keys and values."""
         dropout = dropout.at(self.index)
         kept = x if rows is None else x.index_select(0, rows)
         if self.traits.pre_norm:
@@ -38,8 +47,8 @@ class Block(nn.Module):
 
     def _attention(self, x: Tensor, attend: Attend, rows: Tensor | None) -> Tensor:
         x = self.tp.enter(x)
-        asking = x if rows is None else x.index_select(0, rows)
-        q, k, v = (y.unflatten(1, self.head_shape) for y in (self.query(asking), self.key(x), self.value(x)))
+        queried = x if rows is None else x.index_select(0, rows)
+        q, k, v = (y.unflatten(1, self.head_shape) for y in (self.query(queried), self.key(x), self.value(x)))
         return self.output(attend(self.index, q, k, v).flatten(1))
 
     def _feed_forward(self, x: Tensor, dropout: Dropout) -> Tensor:

@@ -10,7 +10,10 @@ from megaplato_kernels.dropout import keep_mask
 
 @dataclass(frozen=True)
 class Dropout:
-    """Dropout with no state. Each use names its place with `at`, and the names alone decide the mask."""
+    """Dropout whose mask follows from a seed and from where it is used, so there is no random state to save.
+
+    Each caller narrows the place with `at`: the step, then the micro-batch, the pass, the layer and the sublayer.
+    """
 
     rate: float = 0.0
     seed: int = 0

@@ -2,6 +2,7 @@
 
 from itertools import accumulate, pairwise
 
+from megaplato.model.cost import head_cost, layer_cost
 from megaplato.model.spec import ModelSpec
 
 # The share of a dialogue's tokens that are response: 20% in DailyDialog, more where contexts are short.
@@ -9,15 +10,22 @@ RESPONSE_SHARE = 0.25
 
 
 def split_layers(spec: ModelSpec, pp: int, chunks: int) -> list[range]:
-    """The layers of each of the pp x chunks stages. Stage i runs on pipeline rank i % pp."""
-    layer = spec.hidden * (4 * spec.hidden + 2 * spec.ffn)
-    head = RESPONSE_SHARE * spec.hidden * (spec.hidden + spec.vocab_size)
-    trimmed = (1 - RESPONSE_SHARE) * (layer - 2 * spec.hidden**2)  # keys and values are still made for every row
-    counts, costs = [1] * (pp * chunks), [float(layer)] * (pp * chunks)
-    costs[-1] += head - trimmed
+    """The layers of each of the pp x chunks stages. Stage i runs on pipeline rank i % pp.
+
+    Every stage starts with one layer. Each further layer goes to the cheapest stage of the least loaded rank.
+    """
+    layer = layer_cost(spec, rows=1, queries=1)
+    counts = [1] * (pp * chunks)
+    costs = [layer] * (pp * chunks)
+    costs[-1] = layer_cost(spec, rows=1, queries=RESPONSE_SHARE) + head_cost(spec, RESPONSE_SHARE)
     for _ in range(spec.layers - len(counts)):
         # Ties go to the later stage, which holds fewer micro-batches' activations at once.
         stage = min(range(len(counts)), key=lambda i: (sum(costs[i % pp :: pp]), costs[i], -i))
         counts[stage] += 1
         costs[stage] += layer
     return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
+
+
+def layers_of_rank(spec: ModelSpec, pp: int, chunks: int, rank: int) -> list[int]:
+    """The layers of all stages of one pipeline rank."""
+    return [layer for stage in split_layers(spec, pp, chunks)[rank::pp] for layer in stage]

@@ -1,7 +1,18 @@
-"""The network of every PLATO model, whole or as one rank's part. Rows are tokens, with no batch axis."""
+"""The network of every model, in training and in inference. It is whole, or one rank's part.
+
+Samples lie end to end, so a row is a token and there is no batch axis:
+
+    embed       ids [5, rows]            ->  states [rows, hidden]
+    transform   states [rows, hidden]    ->  states [rows, hidden], or [read rows, hidden] after the last layer
+    logits      states [n, hidden]       ->  [n, this rank's part of the vocabulary]
+
+The caller supplies attention, so the same blocks run over a packed batch or against a KV cache. An objective adds its
+own tables and heads as attributes: see `Objective.add_layers`.
+"""
 
 from collections.abc import Collection
 from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,33 +21,49 @@ from torch.utils.checkpoint import checkpoint
 from megaplato.config import PLATO_TURNS
 from megaplato.model.block import Attend, Block
 from megaplato.model.dropout import Dropout
-from megaplato.model.heads import CoherenceHead, LanguageHead, PosteriorHead
+from megaplato.model.language_head import LanguageHead
 from megaplato.model.spec import ModelSpec
-from megaplato.parallel.layers import Codebook, Linear, Norm, Table, VocabTable
+from megaplato.parallel.layers import Norm, Table, VocabTable
 from megaplato.parallel.tensor import UNSPLIT, TensorGroup
 
 
-class Transformer(nn.Module):
-    """Holds `layers` (by default all), the tables if it has the first, and the heads if it has the last."""
+class Slots(NamedTuple):
+    """Rows whose embedding comes from the objective, such as z's, and not from the tables."""
 
+    rows: Tensor  # [slots]
+    vectors: Tensor  # [slots, hidden]
+
+
+class Transformer(nn.Module):
     def __init__(
         self, spec: ModelSpec, layers: Collection[int] | None = None, tp: TensorGroup = UNSPLIT, recompute: bool = False
     ) -> None:
+        """Holds the blocks `layers`, by default all, each split over `tp`. Its weights start undefined."""
         super().__init__()
-        self.spec, self.tp, self.recompute = spec, tp, recompute
+        self.spec = spec
+        self.tp = tp
+        self.recompute = recompute
         layers = range(spec.layers) if layers is None else layers
-        first, last = 0 in layers, spec.layers - 1 in layers
-        self.tied: list[str] = []  # the parameters that both ends of a pipeline hold
-        if first or last:
+        self.has_inputs = 0 in layers  # the embedding tables
+        self.has_heads = spec.layers - 1 in layers
+        self.tied: list[str] = []  # the parameters that both ends of a pipeline hold, and must keep equal
+        self.decayed_biases: list[str] = []  # exceptions to the rule that only matrices get weight decay
+
+        if self.has_inputs or self.has_heads:
             self.tokens = VocabTable(spec.vocab_size, spec.hidden, tp)
-            self.tied = ["tokens.weight"] + ["latents.weight"] * (spec.objective.name == "latent")
-        if "latents.weight" in self.tied or (first and spec.objective.has_latent):
-            self.latents = Codebook(spec.objective.latents, spec.hidden)
-        if first:
+            self.tied.append("tokens.weight")
+        if self.has_inputs:
             self._add_tables(spec)
         self.blocks = nn.ModuleDict({str(index): Block(spec, index, tp) for index in layers})
-        if last:
-            self._add_heads(spec, tp)
+        if self.has_heads and spec.traits.pre_norm:
+            self.final_norm = Norm(spec.hidden, spec.traits.eps)
+        if self.has_heads and spec.traits.head_transform:
+            self.head = LanguageHead(spec, tp)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """The layers that an objective has added."""
 
     def _add_tables(self, spec: ModelSpec) -> None:
         self.types = Table(spec.types, spec.hidden)
@@ -45,33 +72,16 @@ class Transformer(nn.Module):
             self.roles = Table(spec.roles, spec.hidden)
         if spec.sample_layout.style == "plato":
             self.turns = Table(PLATO_TURNS, spec.hidden)
-        if spec.objective.name == "plato":
-            self.mask = Table(1, spec.hidden)
         if not spec.traits.pre_norm:
             self.input_norm = Norm(spec.hidden, spec.traits.eps)
 
-    def _add_heads(self, spec: ModelSpec, tp: TensorGroup) -> None:
-        if spec.traits.pre_norm:
-            self.final_norm = Norm(spec.hidden, spec.traits.eps)
-        if spec.traits.head_transform:
-            self.head = LanguageHead(spec, tp)
-        if spec.objective.name == "latent":
-            self.posterior = PosteriorHead(spec)
-            self.bow = LanguageHead(spec, tp)
-        elif spec.objective.name == "plato":
-            self.acts = Codebook(spec.objective.latents, spec.hidden)
-            self.bow_table = VocabTable(spec.vocab_size, spec.hidden, tp)
-            self.selection = Linear(spec.hidden, 1)
-        elif spec.objective.name == "coherence":
-            self.coherence = CoherenceHead(spec)
-
     @property
     def device(self) -> torch.device:
-        """Of the tables and heads."""
+        """Where the tables and heads are."""
         return self.tokens.weight.device
 
-    def embed(self, ids: Tensor, dropout: Dropout, slots: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """`slots` are rows, and the vectors (z or [M]) that they get in place of the tables' sum."""
+    def embed(self, ids: Tensor, dropout: Dropout, slots: Slots | None = None) -> Tensor:
+        """Sums the embeddings of each row's five ids. `slots` then overwrites some rows."""
         tokens, types, positions, roles, turns = ids
         x = self.tokens(tokens) + self.types(types) + self.positions(positions)
         if self.spec.roles:
@@ -79,13 +89,13 @@ class Transformer(nn.Module):
         if self.spec.sample_layout.style == "plato":
             x = x + self.turns(turns)
         if slots:
-            x = x.index_copy(0, *slots)
+            x = x.index_copy(0, slots.rows, slots.vectors)
         if not self.spec.traits.pre_norm:
             x = self.input_norm(x)
         return x if self.spec.traits.inner_dropout else dropout.at("input")(x)
 
     def transform(self, x: Tensor, layers: range, attend: Attend, read_rows: Tensor, dropout: Dropout) -> Tensor:
-        """Runs `layers`. After the model's last one, only `read_rows` are left."""
+        """Runs the blocks `layers`. The model's last block returns only `read_rows`, which saves most of its work."""
         for index in layers:
             rows = read_rows if index == self.spec.layers - 1 else None
             block = partial(self.blocks[str(index)], attend=attend, dropout=dropout, rows=rows)
@@ -93,8 +103,10 @@ class Transformer(nn.Module):
                 x = checkpoint(block, x, use_reentrant=False, preserve_rng_state=False)
             else:
                 x = block(x)
-        return self.final_norm(x) if layers.stop == self.spec.layers and self.spec.traits.pre_norm else x
+        if layers.stop == self.spec.layers and self.spec.traits.pre_norm:
+            x = self.final_norm(x)
+        return x
 
     def logits(self, states: Tensor) -> Tensor:
-        """For this rank's part of the vocabulary."""
+        """Scores states against the token table, which is tied to the input's."""
         return self.head(states, self.tokens) if self.spec.traits.head_transform else self.tokens(states)

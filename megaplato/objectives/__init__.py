@@ -1,18 +1,23 @@
-"""What a model is trained to do."""
+"""What a model is trained to do. objective.py has the contract, and each other objective is one file."""
 
+from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
-from megaplato.objectives.coherence import Coherence
-from megaplato.objectives.generation import Generation
-from megaplato.objectives.latent import Latent, Plato
+from megaplato.objectives import coherence, generation, latent, plato
 from megaplato.objectives.objective import Backends, Objective
 
-_KINDS: dict[str, type[Objective]] = {
-    "generation": Generation,
-    "latent": Latent,
-    "plato": Plato,
-    "coherence": Coherence,
+# The values of `objective.name`. Stored models name theirs, so a released one must stay.
+OBJECTIVES: dict[str, type[Objective]] = {
+    "generation": generation.Generation,
+    "latent": latent.Latent,
+    "plato": plato.Plato,
+    "coherence": coherence.Coherence,
 }
 
 
 def objective_of(spec: ModelSpec, backends: Backends | None = None) -> Objective:
-    return _KINDS[spec.objective.name](spec, backends or Backends())
+    if spec.objective.name not in OBJECTIVES:
+        raise UserError(
+            f"The model's objective is {spec.objective.name}, and this megaplato has only {', '.join(OBJECTIVES)}. "
+            "If its config.json was not edited, upgrade megaplato."
+        )
+    return OBJECTIVES[spec.objective.name](spec, backends or Backends())

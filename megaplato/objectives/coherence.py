@@ -1,41 +1,106 @@
-"""PLATO-2 stage 2.2: tell true pairs from false ones, and fill in masked tokens."""
+"""PLATO-2 stage 2.2, the evaluator: tell true pairs from false ones, and fill in masked tokens, as BERT does.
+
+A batch is the true pairs and then as many false ones, under full attention. Each pair's first token is its summary.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from megaplato.data.batch import Batch, coherence_batch
+from megaplato.data.batch import Batch, Pass, long_tensor
 from megaplato.data.layout import Sample
+from megaplato.data.layouts import delimiters
+from megaplato.data.sample_set import SampleSet
+from megaplato.data.trees import Indices
 from megaplato.model.transformer import Transformer
-from megaplato.objectives.objective import MicroBatch, Objective, Outcome, tallied_nll
+from megaplato.objectives.objective import MicroBatch, Objective, Outcome, Scores
+from megaplato.objectives.prediction import tallied_nll
 from megaplato.objectives.tally import Sums
+from megaplato.parallel.layers import Linear
+from megaplato.text.tokenizers import Tokenizer
+from megaplato_kernels.bow.bags import Bags
+
+Corruption = dict[int, int]  # for each place whose token is to be predicted, the token that is shown there
+
+
+class CoherenceHead(nn.Module):
+    """From summaries, [pairs, hidden], to two logits each: for a false pair, and for a true one."""
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.pooler = Linear(hidden, hidden)
+        self.classes = Linear(hidden, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classes(self.pooler(x).tanh())
+
+
+def coherence_batch(pairs: Sequence[Sample], labels: Sequence[int], corruptions: Sequence[Corruption]) -> Batch:
+    """A label is 1 for a true pair, and 0 for a false one."""
+    shown, targets = [], []
+    for pair, corruption in zip(pairs, corruptions, strict=True):
+        shown.append(pair._replace(tokens=[corruption.get(at, token) for at, token in enumerate(pair.tokens)]))
+        targets.append([pair.tokens[at] for at in corruption])
+    inputs = Pass.of(shown, [[0, *corruption] for corruption in corruptions], full=True, summarised=True)
+    return Batch((inputs,), Bags.of(targets), {"labels": long_tensor(labels)})
 
 
 class Coherence(Objective):
-    @property
-    def sums(self) -> list[str]:
-        return ["nll", "targets", "coherence", "correct", "pairs"]
+    pairs_per_sample = 2
+    needs_starting_model = True
+    ranks_replies = True
+
+    def add_layers(self, model: Transformer) -> None:
+        if model.has_heads:
+            model.coherence = CoherenceHead(self.spec.hidden)
+
+    def rows(self, chosen: SampleSet) -> Indices:
+        return (chosen.lengths + 1) + (chosen.false_lengths() + 1)  # the last token is fed too
+
+    def batch(self, chosen: SampleSet) -> Batch:
+        pairs = chosen.samples() + chosen.false_pairs()
+        generators = chosen.random_generators() * 2  # a false pair goes on with its true one's
+        corruptions = [
+            self._corruption(pair, generator, chosen.corpus.tokenizer)
+            for pair, generator in zip(pairs, generators, strict=True)
+        ]
+        return coherence_batch(pairs, [1] * len(chosen) + [0] * len(chosen), corruptions)
+
+    def _corruption(self, pair: Sample, generator: np.random.Generator, tokenizer: Tokenizer) -> Corruption:
+        """Chooses 15% of the tokens, but no delimiter. Of those, 80% become [MASK], 10% any token, and 10% stay."""
+        tokens = np.array(pair.tokens)
+        opening, closing = delimiters(self.spec.sample_layout, tokenizer)
+        places = np.flatnonzero((generator.random(len(tokens)) < 0.15) & (tokens != opening) & (tokens != closing))
+        fate = generator.random(len(places))
+        any_token = generator.integers(3, tokenizer.size, len(places))
+        shown = np.where(fate < 0.8, tokenizer.mask, np.where(fate < 0.9, any_token, tokens[places]))
+        return dict(zip(places.tolist(), shown.tolist(), strict=True))
 
     def class_logits(self, model: Transformer, batch: Batch, states: Tensor) -> Tensor:
         return model.coherence(states.index_select(0, batch.passes[0].summaries)).float()
 
-    def finish(self, model: Transformer, micro: MicroBatch, lap: int, states: Tensor) -> Outcome:
-        logits, labels = self.class_logits(model, micro.batch, states), micro.batch.labels
-        assert labels is not None
+    def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+        logits = self.class_logits(model, micro.batch, states)
+        labels = micro.batch.extras["labels"]
         coherence = cross_entropy(logits, labels, reduction="sum")
         micro.tally.add("coherence", coherence)
         micro.tally.add("correct", (logits.argmax(1) == labels).sum())
         micro.tally.add("pairs", len(labels))
-        return None, coherence * micro.per_sample + tallied_nll(model, micro, states) * micro.per_target
+        return Outcome(loss=coherence * micro.per_sample + tallied_nll(model, micro, states) * micro.per_target)
+
+    @property
+    def sums(self) -> list[str]:
+        return ["nll", "targets", "coherence", "correct", "pairs"]
 
     def metrics(self, sums: Sums) -> dict[str, float]:
-        coherence, mlm = sums["coherence"] / sums["pairs"], sums["nll"] / max(1, sums["targets"])
+        coherence = sums["coherence"] / sums["pairs"]
+        mlm = sums["nll"] / max(1, sums["targets"])
         accuracy = sums["correct"] / sums["pairs"]
         return {"loss": coherence + mlm, "coherence_loss": coherence, "mlm_loss": mlm, "coherence_accuracy": accuracy}
 
-    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[dict[str, Any]]:
+    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[Scores]:
         batch = coherence_batch(samples, [1] * len(samples), [{}] * len(samples)).to(model.device)
         logits = self.class_logits(model, batch, self.states(model, batch))
         return [{"coherence": value} for value in logits.softmax(1)[:, 1].tolist()]

@@ -1,38 +1,51 @@
-"""PLATO-2 stage 1 and PLATO-XL: the response's negative log-likelihood, under the prefix mask."""
+"""PLATO-2 stage 1 and PLATO-XL: the response's negative log-likelihood, as a mean over its tokens."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from megaplato.data.batch import generation_batch
+from megaplato.data.batch import Batch
 from megaplato.data.layout import Sample
+from megaplato.data.sample_set import SampleSet
 from megaplato.model.transformer import Transformer
-from megaplato.objectives.objective import (
-    MicroBatch,
-    Objective,
-    Outcome,
+from megaplato.objectives.objective import MicroBatch, Objective, Outcome, Scores, perplexity
+from megaplato.objectives.prediction import (
     by_sample,
-    perplexity,
+    response_targets,
     tallied_nll,
     target_log_probabilities,
+    writing_pass,
 )
 from megaplato.objectives.tally import Sums
 
 
+def generation_batch(samples: Sequence[Sample]) -> Batch:
+    return Batch((writing_pass(samples),), response_targets(samples))
+
+
 class Generation(Objective):
+    writes_replies = True
+    decoding: ClassVar[Mapping[str, Any]] = {"samples": 20}
+
+    def batch(self, chosen: SampleSet) -> Batch:
+        return generation_batch(chosen.samples())
+
+    def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+        return Outcome(loss=tallied_nll(model, micro, states) * micro.per_target)
+
     @property
     def sums(self) -> list[str]:
         return ["nll", "targets"]
-
-    def finish(self, model: Transformer, micro: MicroBatch, lap: int, states: Tensor) -> Outcome:
-        return None, tallied_nll(model, micro, states) * micro.per_target
 
     def metrics(self, sums: Sums) -> dict[str, float]:
         nll = sums["nll"] / sums["targets"]
         return {"loss": nll, "perplexity": perplexity(nll)}
 
-    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[dict[str, Any]]:
+    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[Scores]:
         batch = generation_batch(samples).to(model.device)
         found = target_log_probabilities(model, batch, self.states(model, batch))
         return [{"token_logprobs": values} for values in by_sample(batch, found)]
+
+    def writing_batch(self, samples: Sequence[Sample], z: Sequence[int | None], mask: int) -> Batch:
+        return generation_batch(samples)

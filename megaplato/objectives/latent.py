@@ -1,50 +1,97 @@
-"""The latent models. Lap 0 reads a reply and draws its latent act z; lap 1 writes the reply from z."""
+"""PLATO-2 stage 2.1. A context has many good replies, so a discrete latent z, of K values, says which kind to write.
+
+A batch goes through the layers twice, and each sample has a slot in both passes:
+
+    recognition   context [M] reply, with full attention   ->  a posterior over z, [samples, K], from [M]'s state
+    generation    context  z  reply, with a causal reply   ->  the reply's NLL; and its bag of words, from z's state
+
+Between them z is drawn by Gumbel-softmax, so that gradients reach the first pass. The loss is NLL + BOW, each a mean
+over tokens. The bag-of-words loss makes z carry information that the reply's own tokens would otherwise give away.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from megaplato.data.batch import Batch, Pass, latent_batch
+from megaplato.data.batch import Batch, Pass, long_tensor
 from megaplato.data.layout import Sample
-from megaplato.model.transformer import Transformer
-from megaplato.objectives.objective import (
-    MicroBatch,
-    Objective,
-    Outcome,
+from megaplato.data.sample_set import SampleSet
+from megaplato.model.language_head import LanguageHead
+from megaplato.model.transformer import Slots, Transformer
+from megaplato.objectives.objective import MicroBatch, Objective, Outcome, Scores, perplexity
+from megaplato.objectives.prediction import (
     by_sample,
-    perplexity,
+    response_targets,
     tallied_nll,
     target_log_probabilities,
+    writing_pass,
 )
 from megaplato.objectives.tally import Sums
+from megaplato.parallel.layers import Codebook, Layer, Linear
+
+RECOGNITION, GENERATION = range(2)  # the passes
 
 _TEMPERATURE = 0.67
-_IN_USE = 0.1  # of an even share of the samples
+_IN_USE = 0.1  # a value of z is in use if it is the likeliest for this much of an even share of the samples
+
+
+class PosteriorHead(Layer):
+    """From [M]'s states, [samples, hidden], to logits over z. It scores against the table that z is embedded by."""
+
+    def __init__(self, hidden: int, latents: int) -> None:
+        super().__init__()
+        self.transform = Linear(hidden, hidden)
+        self.bias = self.parameter("bias", (latents,))
+
+    def forward(self, x: Tensor, latents: Codebook) -> Tensor:
+        return latents(self.transform(x).tanh(), self.bias, score=True)
+
+
+def latent_batch(samples: Sequence[Sample], pairs: Sequence[Sample], uniform: np.ndarray | None, mask: int) -> Batch:
+    """Generation writes `samples`. Recognition reads `pairs`: the samples as it should see them, then any false pairs.
+
+    `uniform` is Gumbel-softmax's noise, [samples, K]. With none, z is the posterior's likeliest value.
+    """
+    slotted = [pair.with_slot(mask) for pair in pairs]
+    recognition = Pass.of(slotted, [[pair.prefix - 1] for pair in slotted], full=True, summarised=True)
+    extras = {"labels": long_tensor([number < len(samples) for number in range(len(pairs))])}
+    if uniform is not None:
+        extras["uniform"] = torch.from_numpy(uniform)
+    return Batch((recognition, writing_pass(samples, slot=mask)), response_targets(samples), extras)
 
 
 def choose_z(logits: Tensor, uniform: Tensor | None) -> Tensor:
-    """Soft Gumbel-softmax weights or, with no noise, the likeliest value alone."""
+    """Weights over the values of z: soft ones by Gumbel-softmax or, with no noise, one-hot on the likeliest."""
     if uniform is None:
         return torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1.0)
     gumbel = -(1e-10 - (uniform + 1e-10).log()).log()
     return ((logits + gumbel) / _TEMPERATURE).softmax(1)
 
 
-def latents_in_use(counts: Sequence[float], latents: int) -> int:
-    """From how often each value was the likeliest."""
-    return sum(count >= _IN_USE * sum(counts) / latents for count in counts)
-
-
 class Latent(Objective):
-    """PLATO-2 stage 2.1: NLL + BOW, each a mean over tokens."""
+    passes = 2
+    slots_per_pair = 1
+    uses_bag_of_words = True
+    needs_starting_model = True
+    writes_replies = True
 
     @property
-    def sums(self) -> list[str]:
-        return ["nll", "targets", "bow", "entropy", "samples", *(f"z{z}" for z in range(self.spec.objective.latents))]
+    def latents(self) -> int:
+        return self.spec.objective.latents
+
+    def add_layers(self, model: Transformer) -> None:
+        if model.has_inputs or model.has_heads:
+            model.latents = Codebook(self.latents, self.spec.hidden)
+            model.tied.append("latents.weight")
+        if model.has_heads:
+            model.posterior = PosteriorHead(self.spec.hidden, self.latents)
+            model.bow = LanguageHead(self.spec, model.tp)
+            model.decayed_biases.append("posterior.bias")  # Knover tells a bias by its name, and misses this one
 
     def mask_vectors(self, model: Transformer, mask_ids: Tensor) -> Tensor:
         return model.tokens(mask_ids)
@@ -55,113 +102,126 @@ class Latent(Objective):
     def bow_logits(self, model: Transformer, states: Tensor) -> Tensor:
         return model.bow(states, model.tokens)
 
-    def slots(self, model: Transformer, part: Pass, lap: int, z: Tensor | None) -> tuple[Tensor, Tensor]:
-        rows = part.read_rows[part.summaries]
-        return rows, model.latents(z) if lap else self.mask_vectors(model, part.ids[0, rows])
+    def batch(self, chosen: SampleSet) -> Batch:
+        samples = chosen.samples()
+        pairs = [sample.without_last() for sample in samples]  # as in Knover, recognition does not see the last token
+        return latent_batch(samples, pairs, self.noise(chosen), chosen.corpus.tokenizer.mask)
 
-    def finish(self, model: Transformer, micro: MicroBatch, lap: int, states: Tensor) -> Outcome:
-        if lap == 0:
-            return self._recognise(model, micro, states), None
-        return None, self._summed_losses(model, micro, states) * micro.per_target
+    def noise(self, chosen: SampleSet) -> np.ndarray:
+        rows = [generator.random(self.latents, np.float32) for generator in chosen.random_generators()]
+        return np.array(rows, np.float32).reshape(len(chosen), self.latents)
 
-    def _recognise(self, model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
+    def slots(self, model: Transformer, inputs: Pass, number: int, carried: Tensor | None) -> Slots:
+        rows = inputs.read_rows[inputs.summaries]
+        if number == RECOGNITION:
+            return Slots(rows, self.mask_vectors(model, inputs.ids[0, rows]))
+        return Slots(rows, model.latents(carried))
+
+    def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+        if number == RECOGNITION:
+            return Outcome(carried=self.recognise(model, micro, states))
+        return Outcome(loss=self.generation_losses(model, micro, states) * micro.per_target)
+
+    def recognise(self, model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
+        """The weights over z of each true sample, [samples, K]."""
+        extras = micro.batch.extras
         logits = self.posterior_logits(model, states[: len(micro.batch.targets)])
         micro.tally.add("entropy", torch.special.entr(logits.detach().softmax(1)).sum())
         micro.tally.add("samples", len(logits))
         micro.tally.add("z0", choose_z(logits, None).sum(0))
-        return (choose_z(logits, micro.batch.uniform) if micro.batch.z is None else micro.batch.z).to(states.dtype)
+        z = extras["z"] if "z" in extras else choose_z(logits, extras.get("uniform"))
+        return z.to(states.dtype)
 
-    def _summed_losses(self, model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
-        logits = self.bow_logits(model, states.index_select(0, micro.batch.passes[1].summaries))
+    def generation_losses(self, model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
+        """NLL + BOW, summed over the batch."""
+        logits = self.bow_logits(model, states.index_select(0, micro.batch.passes[GENERATION].summaries))
         bow = -model.tokens.bag_log_probabilities(logits, micro.batch.targets, self.backends.bow).sum()
         micro.tally.add("bow", bow)
         return tallied_nll(model, micro, states) + bow
 
+    @property
+    def sums(self) -> list[str]:
+        """z0, z1 and so on count how often each value is the likeliest."""
+        return ["nll", "targets", "bow", "entropy", "samples", *(f"z{z}" for z in range(self.latents))]
+
     def metrics(self, sums: Sums) -> dict[str, float]:
-        nll, bow, latents = sums["nll"] / sums["targets"], sums["bow"] / sums["targets"], self.spec.objective.latents
+        nll = sums["nll"] / sums["targets"]
+        bow = sums["bow"] / sums["targets"]
         return {
             "loss": nll + bow,
             "nll_loss": nll,
             "bow_loss": bow,
             "posterior_perplexity": perplexity(nll),  # optimistic: z has read the reply
             "posterior_entropy": sums["entropy"] / sums["samples"],
-            "latents_in_use": latents_in_use([sums[f"z{z}"] for z in range(latents)], latents),
+            "latents_in_use": self._latents_in_use(sums),
         }
 
-    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[dict[str, Any]]:
+    def _latents_in_use(self, sums: Sums) -> int:
+        counts = [sums[f"z{z}"] for z in range(self.latents)]
+        return sum(count >= _IN_USE * sum(counts) / self.latents for count in counts)
+
+    def warning(self, metrics: Mapping[str, float]) -> str | None:
+        """z fails in two opposite ways. A nearly flat posterior also has one likeliest value, by a hair, so the
+        entropy tells them apart; and between the two, no advice on the rate would be sound.
+        """
+        flatness = metrics["posterior_entropy"] / math.log(self.latents)
+        uses_one_value = metrics["latents_in_use"] <= 1
+        if flatness > 0.98 or (uses_one_value and flatness > 0.9):
+            symptom = (
+                f"the model finds all {self.latents} values of z about equally likely, whatever the reply. Every run "
+                "starts so; if it lasts, train for longer or raise train.lr"
+            )
+        elif uses_one_value and flatness > 0.5:
+            symptom = "the model leans to the same z for nearly every reply, but is not yet sure of it"
+        elif uses_one_value:
+            symptom = "the model gives nearly every reply the same z. Lower train.lr, or start from a better model"
+        else:
+            return None
+        return f"The latent has collapsed, so replies will not vary with z: {symptom}."
+
+    def head_rows(self, batch: Batch) -> int:
+        return len(batch.targets.ids) + len(batch.targets)  # and a bag-of-words row for each sample
+
+    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[Scores]:
         batch = latent_batch(samples, [sample.without_last() for sample in samples], None, mask).to(model.device)
-        return self._scores(model, batch, self.states(model, batch))
+        return self.scores_under_likeliest_z(model, batch, self.states(model, batch))
 
-    def marginal_log_probabilities(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
-        """Of each whole reply, when every z is as likely as the others."""
-        batch, weight = latent_batch(samples, [], None, mask).to(model.device), model.latents.weight
-        sums = []
-        for z in torch.eye(len(weight), dtype=weight.dtype, device=weight.device):
-            found = target_log_probabilities(model, batch, self.states(model, batch, 1, z.expand(len(samples), -1)))
-            sums.append([*map(math.fsum, by_sample(batch, found))])
-        return (torch.tensor(sums, dtype=torch.float64).logsumexp(0) - math.log(len(weight))).tolist()
-
-    def _scores(self, model: Transformer, batch: Batch, recognised: Tensor) -> list[dict[str, Any]]:
+    def scores_under_likeliest_z(self, model: Transformer, batch: Batch, recognised: Tensor) -> list[Scores]:
         logits = self.posterior_logits(model, recognised)
-        z = choose_z(logits, None)
-        found = target_log_probabilities(model, batch, self.states(model, batch, 1, z))
+        found = target_log_probabilities(model, batch, self.states(model, batch, GENERATION, choose_z(logits, None)))
         rows = zip(by_sample(batch, found), logits.softmax(1).tolist(), strict=True)
         return [{"token_logprobs": values, "posterior": posterior} for values, posterior in rows]
 
-
-class Plato(Latent):
-    """The first PLATO: NLL + BOW + response selection, each a mean over samples. Its heads are single matrices."""
-
-    @property
-    def sums(self) -> list[str]:
-        return [*super().sums, "selection", "correct"]
-
-    def mask_vectors(self, model: Transformer, mask_ids: Tensor) -> Tensor:
-        return model.mask(torch.zeros_like(mask_ids))
-
-    def posterior_logits(self, model: Transformer, states: Tensor) -> Tensor:
-        return model.acts(states, score=True).float()
-
-    def bow_logits(self, model: Transformer, states: Tensor) -> Tensor:
-        return model.bow_table(states)
-
-    def finish(self, model: Transformer, micro: MicroBatch, lap: int, states: Tensor) -> Outcome:
-        if lap == 1:
-            return None, self._summed_losses(model, micro, states) * micro.per_sample
-        logits, labels = model.selection(states)[:, 0].float(), micro.batch.labels
-        assert labels is not None
-        selection = F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="sum")
-        micro.tally.add("selection", selection)
-        micro.tally.add("correct", ((logits > 0) == labels).sum())
-        return self._recognise(model, micro, states), selection * micro.per_sample
-
-    def metrics(self, sums: Sums) -> dict[str, float]:
-        samples = sums["samples"]
-        return super().metrics(sums) | {
-            "loss": (sums["nll"] + sums["bow"] + sums["selection"]) / samples,
-            "selection_loss": sums["selection"] / samples,
-            "selection_accuracy": sums["correct"] / (2 * samples),
+    def likelihood_sums(self, model: Transformer, samples: Sequence[Sample], mask: int) -> Sums:
+        scored = self.score(model, samples, mask)
+        found = [value for scores in scored for value in scores["token_logprobs"]]
+        likeliest = Counter(int(np.argmax(scores["posterior"])) for scores in scored)
+        return {
+            "targets": len(found),
+            "nll": -sum(self._marginal_log_probabilities(model, samples, mask)),
+            "posterior_nll": -sum(found),
+            **{f"z{z}": likeliest[z] for z in range(self.latents)},
         }
 
-    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[dict[str, Any]]:
-        batch = latent_batch(samples, samples, None, mask).to(model.device)
-        recognised = self.states(model, batch)
-        rows = zip(self._scores(model, batch, recognised), model.selection(recognised).float().sigmoid(), strict=True)
-        return [scores | {"coherence": float(coherence)} for scores, coherence in rows]
+    def _marginal_log_probabilities(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
+        """Of each whole reply, when every z is as likely as the others."""
+        batch = latent_batch(samples, [], None, mask).to(model.device)
+        given_each_z = []
+        for z in torch.eye(self.latents, dtype=model.latents.weight.dtype, device=model.device):
+            states = self.states(model, batch, GENERATION, z.expand(len(samples), -1))
+            replies = by_sample(batch, target_log_probabilities(model, batch, states))
+            given_each_z.append([math.fsum(reply) for reply in replies])
+        return (torch.tensor(given_each_z, dtype=torch.float64).logsumexp(0) - math.log(self.latents)).tolist()
 
-    def coherences(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
-        """The first lap is enough."""
-        batch = latent_batch([], samples, None, mask).to(model.device)
-        return model.selection(self.states(model, batch))[:, 0].float().sigmoid().tolist()
+    def likelihood_metrics(self, sums: Sums) -> dict[str, float]:
+        return super().likelihood_metrics(sums) | {
+            "posterior_perplexity": perplexity(sums["posterior_nll"] / sums["targets"]),
+            "latents_in_use": self._latents_in_use(sums),
+        }
 
+    def writing_batch(self, samples: Sequence[Sample], z: Sequence[int | None], mask: int) -> Batch:
+        batch = latent_batch(samples, [sample.without_last() for sample in samples], None, mask)
+        return replace(batch, extras={**batch.extras, "z": torch.eye(self.latents)[long_tensor(z)]})
 
-def collapse(metrics: dict[str, float], latents: int) -> str | None:
-    """How z fails to tell replies apart, if it does, and what may help."""
-    if metrics["posterior_entropy"] > 0.98 * math.log(latents):
-        return (
-            f"the model finds all {latents} values of z about equally likely, whatever the reply. Every run starts so; "
-            "if it lasts, train for longer or raise train.lr"
-        )
-    if metrics["latents_in_use"] <= 1:
-        return "the model gives nearly every reply the same z. Lower train.lr, or start from a better-trained model"
-    return None
+    def latent_vectors(self, model: Transformer, z: Sequence[int | None]) -> Tensor:
+        return model.latents.weight[long_tensor(z).to(model.device)]

@@ -1,38 +1,68 @@
-"""An objective, as the engine knows it: some laps through the layers, and a loss."""
+"""The contract between an objective and the rest of megaplato.
+
+An objective owns all that differs between kinds of model. In a training step it is called in this order:
+
+    rows      lengths only       ->  how much room each sample needs, to fill the micro-batches
+    batch     some samples       ->  a Batch, on the CPU
+    slots     a pass's input     ->  the rows that it embeds itself, on the first pipeline stage
+    finish    a pass's states    ->  a loss, and sums in the tally, on the last pipeline stage
+    metrics   the step's sums    ->  the numbers to log
+
+It needs no code for parallelism, as long as it keeps these rules:
+
+- Make weights only from the layers of parallel/layers.py, and use them only by calling those layers. That is when
+  ZeRO-3 gathers them.
+- Call the same layers for every micro-batch, also for one with no samples, so that all replicas make the same
+  collectives. Never read a tensor's value on the host in `slots` or `finish`.
+- Sum a loss over the micro-batch, and multiply it by `micro.per_target` or `micro.per_sample`. Take no mean.
+- Take anything random from `SampleSet.random_generators`, in `batch`.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from megaplato.data.batch import Batch, Pass
 from megaplato.data.layout import Sample
+from megaplato.data.sample_set import SampleSet
+from megaplato.data.trees import Indices
+from megaplato.model.cost import TRAINING_FLOPS_PER_MULTIPLY_ADD, head_cost, pass_cost
 from megaplato.model.dropout import NO_DROPOUT, Dropout
 from megaplato.model.spec import ModelSpec
-from megaplato.model.transformer import Transformer
+from megaplato.model.transformer import Slots, Transformer
+from megaplato.model.weights import Shapes
 from megaplato.objectives.tally import Sums, Tally
+from megaplato.parallel.layers import placements
+from megaplato.parallel.tensor import UNSPLIT, TensorGroup
 from megaplato_kernels.attention import attention
 from megaplato_kernels.backends import Backend
 
-# What goes on to the next stage or lap, and a loss. Either may be absent.
-Outcome = tuple[Tensor | None, Tensor | None]
+Scores = dict[str, Any]  # what `megaplato score` prints for one reply
 
 
 class MicroBatch(NamedTuple):
+    """A batch on its device, with what the step gives it."""
+
     batch: Batch
     dropout: Dropout
-    # What turns a sum into this micro-batch's part of the mean over the whole step's targets, or samples.
-    per_target: Tensor
-    per_sample: Tensor
+    per_target: Tensor  # turns a sum over this batch into its part of the mean over the whole step's target tokens
+    per_sample: Tensor  # the same for a mean over the step's samples, which are counted as bags of `batch.targets`
     tally: Tally
-    observe: Callable[[Tensor], None] | None = None  # is shown the logits
+    observe: Callable[[Tensor], None] | None = None  # is shown the next-token logits, for sample replies
+
+
+class Outcome(NamedTuple):
+    carried: Tensor | None = None  # the input of the next pipeline stage, or of the next pass
+    loss: Tensor | None = None  # a scalar
 
 
 class Backends(NamedTuple):
-    """None is the device's fastest."""
+    """Which kernels run. None is the device's fastest."""
 
     attention: Backend | None = None
     bow: Backend | None = None
@@ -40,73 +70,154 @@ class Backends(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective(ABC):
+    """A subclass must have the abstract methods. The other attributes and methods have defaults."""
+
     spec: ModelSpec
     backends: Backends
+
+    # How often a batch goes through the layers. `Batch.passes` has that many inputs.
+    passes: ClassVar[int] = 1
+    # The sequences that a sample has in the first pass: 2 if it brings a false pair. Later passes have 1.
+    pairs_per_sample: ClassVar[int] = 1
+    # The slots that are added to each sequence. With `pairs_per_sample`, it bounds what `rows` may return.
+    slots_per_pair: ClassVar[int] = 0
+    # Whether the loss needs the bag-of-words kernels, which a GPU then checks at start-up.
+    uses_bag_of_words: ClassVar[bool] = False
+    # Whether a run that starts from fresh weights deserves a warning.
+    needs_starting_model: ClassVar[bool] = False
+    # Whether the model can chat. If so, it needs `writing_batch`, and `score` must give "token_logprobs".
+    writes_replies: ClassVar[bool] = False
+    # Whether the model can rank replies. If so, `score` must give "coherence".
+    ranks_replies: ClassVar[bool] = False
+    # The fields of inference/options.py's Decoding that have other defaults for this model.
+    decoding: ClassVar[Mapping[str, Any]] = {}
+    # Whether a beam search gives one candidate for each z, and not all of its beams.
+    keeps_best_beam_only: ClassVar[bool] = False
+
+    # The network
+
+    def add_layers(self, model: Transformer) -> None:  # noqa: B027  (most objectives add some, but not all)
+        """Sets its own layers as attributes of `model`, whose names they are stored under.
+
+        `model` may be one stage of a pipeline. Add tables only if `model.has_inputs`, and heads only if
+        `model.has_heads`. A layer that both need goes on both, and its parameters' names into `model.tied`.
+        """
+
+    @property
+    def latents(self) -> int:
+        """How many values z has, or 0 if there is no z. A pass carries [samples, latents] to the next."""
+        return 0
+
+    # Training
+
+    @abstractmethod
+    def batch(self, chosen: SampleSet) -> Batch:
+        """Builds one micro-batch, in the loader's thread. `chosen` may be empty."""
+
+    def rows(self, chosen: SampleSet) -> Indices:
+        """How many rows each sample will take in the widest pass of `batch`. It must not read their tokens."""
+        return chosen.lengths + self.slots_per_pair
+
+    def slots(self, model: Transformer, inputs: Pass, number: int, carried: Tensor | None) -> Slots | None:
+        """The rows of pass `number` that it embeds itself, if any. `carried` comes from the pass before, if any."""
+        return None
+
+    @abstractmethod
+    def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+        """Applies the heads to the final `states` of pass `number`, [read rows, hidden], and adds to `micro.tally`.
+
+        The last pass returns a loss, and carries nothing. An earlier one carries something to the next pass's `slots`,
+        and may have a loss too. The losses of all passes are added. Compute them in float32, whatever `states` are in.
+        """
 
     @property
     @abstractmethod
     def sums(self) -> list[str]:
-        """The names that it adds to a tally."""
-
-    @abstractmethod
-    def finish(self, model: Transformer, micro: MicroBatch, lap: int, states: Tensor) -> Outcome:
-        """From a lap's final states."""
+        """The names that `finish` adds to the tally."""
 
     @abstractmethod
     def metrics(self, sums: Sums) -> dict[str, float]:
-        """`loss`, and its parts."""
+        """The numbers to log, from a whole step's or validation's tally. The best checkpoint has the least "loss"."""
 
-    @abstractmethod
-    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[dict[str, Any]]:
-        """What a whole model makes of each sample's reply."""
-
-    def coherences(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
-        """How likely each pair is to be a true one, if the objective has false pairs."""
-        return [each["coherence"] for each in self.score(model, samples, mask)]
-
-    def slots(self, model: Transformer, part: Pass, lap: int, z: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    def warning(self, metrics: Mapping[str, float]) -> str | None:
+        """What the user should be told about a validation's `metrics`, if anything."""
         return None
 
-    def __call__(self, model: Transformer, micro: MicroBatch, lap: int, layers: range, x: Tensor | None) -> Outcome:
-        """One stage's work on `x`, which the stage or lap before passed on."""
-        x = self._run(model, micro.batch.passes[lap], lap, layers, x, micro.dropout.at(lap))
-        return self.finish(model, micro, lap, x) if layers.stop == self.spec.layers else (x, None)
+    def head_rows(self, batch: Batch) -> int:
+        """How many rows of logits over the vocabulary the loss needs, for MFU."""
+        return len(batch.targets.ids)
 
-    def states(self, model: Transformer, batch: Batch, lap: int = 0, z: Tensor | None = None) -> Tensor:
-        """A whole model's final states, with no dropout."""
-        return self._run(model, batch.passes[lap], lap, range(self.spec.layers), z, NO_DROPOUT)
+    # Inference, on a whole model with no gradients. `mask` is the id of the tokenizer's [MASK].
 
-    def _run(self, model: Transformer, part: Pass, lap: int, layers: range, x: Any, dropout: Dropout) -> Tensor:
+    @abstractmethod
+    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[Scores]:
+        """What the model makes of each sample's reply, as numbers or lists of numbers."""
+
+    def coherences(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
+        """If it `ranks_replies`: the probability that each sample's reply is the true one."""
+        return [scores["coherence"] for scores in self.score(model, samples, mask)]
+
+    def likelihood_sums(self, model: Transformer, samples: Sequence[Sample], mask: int) -> Sums:
+        """If it `writes_replies`: what `evaluate` adds up over all samples for `likelihood_metrics`."""
+        found = [value for scores in self.score(model, samples, mask) for value in scores["token_logprobs"]]
+        return {"targets": len(found), "nll": -sum(found)}
+
+    def likelihood_metrics(self, sums: Sums) -> dict[str, float]:
+        return {"tokens": int(sums["targets"]), "perplexity": perplexity(sums["nll"] / sums["targets"])}
+
+    def writing_batch(self, samples: Sequence[Sample], z: Sequence[int | None], mask: int) -> Batch:
+        """If it `writes_replies`: a batch that predicts each reply from its `z`, for a run's sample replies."""
+        raise NotImplementedError
+
+    def latent_vectors(self, model: Transformer, z: Sequence[int | None]) -> Tensor:
+        """If it has `latents`: the embedding of each value of z, [len(z), hidden]."""
+        raise NotImplementedError
+
+    # What megaplato does with the above. No objective needs to override these.
+
+    def network(
+        self, layers: Collection[int] | None = None, tp: TensorGroup = UNSPLIT, recompute: bool = False
+    ) -> Transformer:
+        """The Transformer with this objective's layers, whole or one rank's part. Its weights are undefined."""
+        model = Transformer(self.spec, layers, tp, recompute)
+        self.add_layers(model)
+        return model
+
+    def parameter_shapes(self) -> Shapes:
+        with torch.device("meta"):
+            return {name: placement.whole for name, placement in placements(self.network()).items()}
+
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.parameter_shapes().values()))
+
+    def training_flops(self, batch: Batch) -> float:
+        """Of the matrix products, on real tokens only. Recomputation is not counted, as is usual for MFU."""
+        layers = sum(pass_cost(self.spec, inputs) for inputs in batch.passes)
+        return TRAINING_FLOPS_PER_MULTIPLY_ADD * (layers + head_cost(self.spec, self.head_rows(batch)))
+
+    def run_stage(self, model: Transformer, micro: MicroBatch, number: int, layers: range, x: Tensor | None) -> Outcome:
+        """One pipeline stage's part of pass `number`. `x` is what the stage or the pass before it carried."""
+        states = self._forward(model, micro.batch.passes[number], number, layers, x, micro.dropout.at(number))
+        if layers.stop < self.spec.layers:
+            return Outcome(carried=states)
+        return self.finish(model, micro, number, states)
+
+    def states(self, model: Transformer, batch: Batch, number: int = 0, carried: Tensor | None = None) -> Tensor:
+        """A whole model's final states in pass `number`, with no dropout. The batch must be on the model's device."""
+        return self._forward(model, batch.passes[number], number, range(self.spec.layers), carried, NO_DROPOUT)
+
+    def _forward(
+        self, model: Transformer, inputs: Pass, number: int, layers: range, x: Any, dropout: Dropout
+    ) -> Tensor:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            packing = part.read_packing if layer == self.spec.layers - 1 else part.packing
+            packing = inputs.read_packing if layer == self.spec.layers - 1 else inputs.packing
             # Tensor-parallel ranks hold different heads, so their masks differ here.
             seed = dropout.at(layer, "weights", model.tp.rank).seed
             return attention(q, k, v, packing.to(q.device), dropout.rate, seed, self.backends.attention)
 
         if layers.start == 0:
-            x = model.embed(part.ids, dropout, self.slots(model, part, lap, x))
-        return model.transform(x, layers, attend, part.read_rows, dropout)
-
-
-def target_log_probabilities(
-    model: Transformer, batch: Batch, states: Tensor, observe: Callable[[Tensor], None] | None = None
-) -> Tensor:
-    logits = model.logits(states.index_select(0, batch.passes[-1].predictors))
-    if observe:
-        observe(logits)
-    return model.tokens.log_probabilities(logits, batch.targets.ids)
-
-
-def tallied_nll(model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
-    nll = -target_log_probabilities(model, micro.batch, states, micro.observe).sum()
-    micro.tally.add("nll", nll)
-    micro.tally.add("targets", len(micro.batch.targets.ids))
-    return nll
-
-
-def by_sample(batch: Batch, values: Tensor) -> list[list[float]]:
-    """A value for each target, as a list for each sample."""
-    return [part.tolist() for part in values.split(batch.targets.offsets.diff().tolist())]
+            x = model.embed(inputs.ids, dropout, self.slots(model, inputs, number, x))
+        return model.transform(x, layers, attend, inputs.read_rows, dropout)
 
 
 def perplexity(nll: float) -> float:

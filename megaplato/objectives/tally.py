@@ -8,15 +8,19 @@ from torch import Tensor
 Sums = dict[str, float]
 
 
+def added(sums: Sums, more: Sums) -> Sums:
+    return {name: sums.get(name, 0) + value for name, value in more.items()}
+
+
 class Tally:
-    """On the device, so that adding to it never waits for the host."""
+    """Named sums in one tensor. It is on the device, so adding never waits for the host."""
 
     def __init__(self, names: Sequence[str], device: torch.device) -> None:
         self.names = names
         self.values = torch.zeros(len(names), dtype=torch.float64, device=device)
 
     def add(self, name: str, value: Tensor | int) -> None:
-        """A vector adds to `name` and the names after it."""
+        """Adds a number to one sum, or a vector to that sum and the ones after it."""
         at = self.names.index(name)
         if isinstance(value, Tensor):
             self.values[at : at + value.numel()].add_(value.detach())

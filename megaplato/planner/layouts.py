@@ -1,4 +1,4 @@
-"""Which layouts a job can have, and which it should."""
+"""Which parallel layouts a job can have, and which it should."""
 
 import logging
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import psutil
 import torch
 
-from megaplato.config import Config
+from megaplato.config import GB, Config
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import parameter_count
+from megaplato.objectives import objective_of
 from megaplato.parallel.grid import ParallelLayout
-from megaplato.planner.memory import GB, estimate_memory
+from megaplato.planner.memory import estimate_memory
 
 if TYPE_CHECKING:  # `megaplato plan` does not import DeepSpeed
     from megaplato.engine.job import Job
@@ -28,24 +28,27 @@ _DOUBT = 1.25
 
 def layouts(spec: ModelSpec, ranks: int, per_node: int, zero: int, chunks: int) -> list[ParallelLayout]:
     """All that can work, best first: splitting a model costs speed, and splitting its layers costs most."""
-    found = [
-        ParallelLayout(tp, pp, ranks // (tp * pp), zero, chunks if pp > 1 else 1)
-        for tp, pp in product(range(1, spec.heads + 1), range(1, spec.layers // chunks + 1))
-        if not (ranks % (tp * pp) or spec.heads % tp or spec.ffn % tp or min(ranks, per_node) % tp)
-    ]
+    found = []
+    for tp, pp in product(range(1, spec.heads + 1), range(1, spec.layers // chunks + 1)):
+        splits_layers_evenly = spec.heads % tp == 0 and spec.ffn % tp == 0
+        stays_in_a_node = min(ranks, per_node) % tp == 0
+        if splits_layers_evenly and stays_in_a_node and ranks % (tp * pp) == 0:
+            found.append(ParallelLayout(tp, pp, ranks // (tp * pp), zero, chunks if pp > 1 else 1))
     return sorted(found, key=lambda layout: (layout.tp * layout.pp, layout.tp))
 
 
 def choose_layout(config: Config, spec: ModelSpec, job: "Job", dtype: torch.dtype) -> ParallelLayout:
     """The configured layout or, where parallel.tp or parallel.pp is null, the best that fits."""
-    device, available, needs = job.device, _memory_per_rank(job.device, job.on_host), {}
-    for layout in _allowed(config, spec, job.ranks.size, job.together):
-        needs[layout] = estimate_memory(config, spec, layout, device.type, dtype).total
+    available = _memory_per_rank(job.device, job.on_host)
+    needs = {}
+    for layout in _allowed(config, spec, job.ranks.size, job.per_node):
+        needs[layout] = estimate_memory(config, spec, layout, job.device.type, dtype).total
         if needs[layout] <= available:
             return layout
     layout = min(needs, key=needs.__getitem__)
+    parameters = objective_of(spec).parameter_count()
     shortage = (
-        f"{parameter_count(spec):,} parameters at {layout} need about {needs[layout] / GB:,.1f} GB on each rank, "
+        f"{parameters:,} parameters at {layout} need about {needs[layout] / GB:,.1f} GB on each rank, "
         f"and a rank here has {available / GB:,.1f} GB."
     )
     if needs[layout] > _DOUBT * available:
@@ -58,7 +61,8 @@ def choose_layout(config: Config, spec: ModelSpec, job: "Job", dtype: torch.dtyp
 
 
 def ways_to_save_memory(config: Config) -> str:
-    return "train.recompute=true, " * (not config.train.recompute) + "or fewer train.micro_tokens"
+    fewer_tokens = "or fewer train.micro_tokens"
+    return fewer_tokens if config.train.recompute else f"train.recompute=true, {fewer_tokens}"
 
 
 def _allowed(config: Config, spec: ModelSpec, ranks: int, per_node: int) -> Iterator[ParallelLayout]:
@@ -85,10 +89,10 @@ def _enough_gpus(config: Config, spec: ModelSpec) -> str:
     return ""
 
 
-def _memory_per_rank(device: torch.device, per_node: int) -> float:
+def _memory_per_rank(device: torch.device, on_host: int) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):  # a container's limit, if there is one
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total / per_node
+    return total / on_host

@@ -1,20 +1,37 @@
 """What `megaplato plan` reports: a model's size, and its memory in each layout on a given cluster."""
 
+import logging
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from megaplato.config import Config
+from megaplato.config import GB, Config
+from megaplato.data.mixture import stored_folders
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import DTYPES, parameter_count
+from megaplato.model.weights import DTYPES
+from megaplato.objectives import OBJECTIVES, objective_of
 from megaplato.planner.layouts import layouts, ways_to_save_memory
-from megaplato.planner.memory import GB, estimate_memory
+from megaplato.planner.memory import estimate_memory
+from megaplato.text.tokenizers import load_tokenizer
+from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
+
+log = logging.getLogger(__name__)
 
 _PARTS = ("state", "activations", "buffers", "runtime")
 
 
-def make_plan(config: Config, vocab_size: int, gpus: int, per_node: int, gpu_memory: float) -> dict[str, Any]:
+def largest_phase(phases: dict[str, Config]) -> Config:
+    name = max(phases, key=lambda name: OBJECTIVES[phases[name].objective.name].passes)
+    log.info("Planning the phase that needs most memory: %s.", name)
+    return phases[name]
+
+
+def make_plan(config: Config, vocab_size: int | None, gpus: int, per_node: int, gpu_memory: float) -> dict[str, Any]:
+    """What `plan --json` prints. With no `vocab_size`, the corpus's counts if there is one."""
+    if vocab_size is None:
+        corpora = stored_folders(config.data.path)
+        vocab_size = load_tokenizer(corpora[0]).size if corpora else DEFAULT_SIZE
     spec = ModelSpec.of(config.model, config.data.sample_layout, vocab_size, config.objective)
     dtype = DTYPES.get(config.train.precision, torch.bfloat16)
     rows = []
@@ -25,7 +42,12 @@ def make_plan(config: Config, vocab_size: int, gpus: int, per_node: int, gpu_mem
             fits = memory.total <= gpu_memory * GB
             rows.append({**asdict(layout), "memory_gb": round(memory.total / GB, 2), **parts, "fits": fits})
     recommended = next((row for row in rows if row["fits"]), None)
-    return {"parameters": parameter_count(spec), "vocab_size": vocab_size, "recommended": recommended, "layouts": rows}
+    return {
+        "parameters": objective_of(spec).parameter_count(),
+        "vocab_size": vocab_size,
+        "recommended": recommended,
+        "layouts": rows,
+    }
 
 
 def describe(plan: dict[str, Any], config: Config) -> str:
@@ -36,7 +58,8 @@ def describe(plan: dict[str, Any], config: Config) -> str:
     ]
     for row in plan["layouts"]:
         sizes = "".join(f"{row[f'{part}_gb']:13.1f}" for part in (*_PARTS, "memory"))
-        lines.append(f"{row['tp']:4}{row['pp']:5}{row['dp']:7}{row['zero']:6}{sizes}{'  fits' * row['fits']}")
+        verdict = "  fits" if row["fits"] else ""
+        lines.append(f"{row['tp']:4}{row['pp']:5}{row['dp']:7}{row['zero']:6}{sizes}{verdict}")
     return "\n".join([*lines, "", *_advice(plan["recommended"], plan["layouts"], config)])
 
 

@@ -1,1 +1,1 @@
-"""Checkpoints that do not depend on the layout that saved them."""
+"""Stored models, checkpoints and runs. No other package knows which files they have, or where."""

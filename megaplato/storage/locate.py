@@ -1,61 +1,84 @@
-"""Finds the model that a user means by a path.
+"""Finds the model that a user means by a path: a model folder, a run folder or a checkpoint.
 
-torch's checkpoint library takes a second to import, so it waits until there is no finished model.
+A command opens its model once and passes the result on, since a live run's newest checkpoint changes under it.
 """
 
 from contextlib import suppress
 from pathlib import Path
 
 from megaplato.errors import UserError
+from megaplato.folders import stored_kind
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.parallel.ranks import ALONE, Ranks
-from megaplato.storage.model_folder import EVALUATOR, MODEL, read_model
+from megaplato.storage.checkpoint import CHECKPOINT, checkpoint_model, damage, read_state
+from megaplato.storage.model_folder import MODEL, read_model, read_spec
+from megaplato.storage.run_folder import RunFolder
 
 
 def open_model(path: Path, ranks: Ranks = ALONE) -> StoredModel:
-    """A model folder; a run folder's model or, failing that, its newest checkpoint; or a checkpoint."""
-    return _finished_model(path) or open_checkpoint(path, ranks)
+    """Of a run folder, its finished model or else its newest checkpoint. `ranks` share a checkpoint's hashing."""
+    folder = _model_folder(path)
+    return read_model(folder) if folder else open_checkpoint(path, ranks)
 
 
-def _finished_model(path: Path, inside: str = "") -> StoredModel | None:
-    folders = (folder / inside for folder in (path, path / "model"))
-    return next((read_model(folder) for folder in folders if MODEL.holds(folder)), None)
-
-
-def stored_spec(path: Path) -> ModelSpec | None:
-    """The spec of what `open_model` would open, without reading or verifying any tensor."""
-    if model := _finished_model(path):
-        return model.spec
-    from megaplato.storage.checkpoint import read_state
-    from megaplato.storage.series import CheckpointSeries
-
-    series = CheckpointSeries(path / "checkpoints")
-    for folder in path, *map(series.path, series.steps()):
-        with suppress(OSError, ValueError, KeyError, TypeError):  # damaged, or no checkpoint
-            return read_state(folder).spec
-    return None
-
-
-def open_evaluator(path: Path) -> StoredModel | None:
-    """The evaluator that is kept with the generator at `path`, if there is one."""
-    return _finished_model(path, EVALUATOR)
+def _model_folder(path: Path) -> Path | None:
+    run = RunFolder(path)
+    # A run that was trained inside a model folder means its own, newer weights.
+    has_newer_weights = stored_kind(path) == "run" and (run.checkpoints().steps() or MODEL.holds(run.model))
+    if MODEL.holds(path) and not has_newer_weights:
+        return path
+    return run.model if MODEL.holds(run.model) else None
 
 
 def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:
     """A checkpoint, or a run folder's newest."""
-    from megaplato.storage.checkpoint import CHECKPOINT, checkpoint_model, damage
-    from megaplato.storage.series import CheckpointSeries
-
     if CHECKPOINT.holds(path):
-        if problem := damage(path, ranks):
-            raise UserError(f"The checkpoint {path} is damaged: {problem}.")
-        return checkpoint_model(path)
-    series = CheckpointSeries(path / "checkpoints", ranks)
-    if (step := series.newest()) is not None:
-        return checkpoint_model(series.path(step))
+        return _open_named_checkpoint(path, ranks)
+    run = RunFolder(path)
+    series = run.checkpoints(ranks)
+    while (step := series.newest()) is not None:
+        try:
+            return _opened_on_all_ranks(series.path(step), ranks)
+        except (OSError, UserError):
+            if ranks.first(series.path(step).exists):  # or else the run has just pruned it, and has a newer one
+                raise
     if not path.exists():
         raise UserError(f"{path} does not exist. Name a run folder, such as runs/quickstart.")
-    if stages := sorted(str(folder.parent) for folder in path.glob("*/checkpoints")):
-        raise UserError(f"{path} has no checkpoint of its own. Name one of the runs inside it: {', '.join(stages)}.")
-    raise UserError(f"{path} is no checkpoint, and no run folder that has saved one.")
+    if phases := run.phases():
+        names = ", ".join(map(str, phases))
+        raise UserError(f"{path} has no checkpoint of its own. Name one of the runs inside it: {names}.")
+    if MODEL.holds(path):
+        raise UserError(f"{path} is a model folder already. Name a run folder or a checkpoint.")
+    raise UserError(
+        f"{path} is no checkpoint, no run folder that has saved one, and no model folder of megaplato's. "
+        "`megaplato import` makes one from another project's weights."
+    )
+
+
+def _opened_on_all_ranks(checkpoint: Path, ranks: Ranks) -> StoredModel:
+    """If one rank fails, all raise."""
+    opened = []
+    ranks.each(lambda: opened.append(checkpoint_model(checkpoint)))
+    return opened[0]
+
+
+def _open_named_checkpoint(path: Path, ranks: Ranks) -> StoredModel:
+    problem = damage(path, ranks)
+    if problem is None:
+        with suppress(FileNotFoundError):
+            return _opened_on_all_ranks(path, ranks)
+    if not path.exists():
+        raise UserError(f"{path} has just been pruned by its run. Name the run folder, or raise its checkpoint.keep.")
+    raise UserError(f"The checkpoint {path} is damaged: {problem or 'a file is missing'}.")
+
+
+def stored_spec(path: Path) -> ModelSpec | None:
+    """The spec of what `open_model` would open, without reading or verifying any tensor. None if there is nothing."""
+    if folder := _model_folder(path):
+        return read_spec(folder)
+    series = RunFolder(path).checkpoints()
+    for checkpoint in path, *map(series.path, series.steps()):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # damaged, or no checkpoint
+            return read_state(checkpoint).spec
+    return None

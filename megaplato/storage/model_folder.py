@@ -1,36 +1,74 @@
-"""The portable model folder: config.json, safetensors weights and the tokenizer. Loading one never unpickles."""
+"""The portable model folder. It says everything about its model, and loading it never unpickles.
 
+    config.json                 the spec, and each tensor's file and CRC-32
+    weights-00001.safetensors   whole float32 tensors, in as many files as they need
+    tokenizer/
+    evaluator/                  optionally, a second model folder, whose model ranks this one's replies
+
+A tensor is checked when it is read, so the check costs no further reading. Folders from before there were checksums
+have only coarser checks.
+"""
+
+import json
 import math
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megaplato.config import changes
 from megaplato.errors import UserError
-from megaplato.folders import FolderFormat
+from megaplato.folders import TOKENIZER_FILES, FolderFormat, required
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import StoredModel, parameter_shapes
-from megaplato.text.tokenizers import load_tokenizer
+from megaplato.model.weights import Shapes, StoredModel
+from megaplato.text.tokenizers import Tokenizer, load_tokenizer
 
-EVALUATOR = "evaluator"  # a generator's folder may hold its evaluator's
-MODEL = FolderFormat("model", 1, "config.json", ("tokenizer", "weights-*.safetensors"), kept=(EVALUATOR,))
+_EVALUATOR = "evaluator"
+_WEIGHTS = "weights-[0-9][0-9][0-9][0-9][0-9].safetensors"
+MODEL = FolderFormat("model", 1, "config.json", (_WEIGHTS, *TOKENIZER_FILES), nested=(_EVALUATOR,))
 FILE_BYTES = 256 * 2**20  # one file's tensors are in memory together
+# The keys that give the weights their meaning. The others limit a sample's length, and a user may edit those.
+_FIXED_KEYS = ("model.", "objective.", "data.style", "data.position_style")
 
 
-def write_model(model: StoredModel, folder: Path, evaluator: StoredModel | None = None) -> None:
-    with MODEL.writing(folder) as partial:
+def write_model(model: StoredModel, folder: Path) -> None:
+    """An evaluator that is already in the folder stays, unless `model` has its own."""
+    with MODEL.writing(folder) as new:
         try:
-            _fill(partial, model)
-            if evaluator:
-                (partial / EVALUATOR).mkdir()
-                _fill(partial / EVALUATOR, evaluator)
+            _fill(new, model)
+            if model.evaluator:
+                (new / _EVALUATOR).mkdir()
+                _fill(new / _EVALUATOR, model.evaluator)
         except SafetensorError as error:
             raise UserError(f"{folder} could not be written: {error}.") from None
 
 
 def _fill(folder: Path, model: StoredModel) -> None:
-    shapes = parameter_shapes(model.spec)
+    spec = model.spec.to_json()
+    files: dict[str, str] = {}
+    checksums: dict[str, int] = {}
+    for number, names in enumerate(_names_by_file(model.shapes), 1):
+        path = folder / f"weights-{number:05}.safetensors"
+        tensors = {name: model.read(name).float().contiguous() for name in names}
+        save_file(tensors, path, metadata={"spec": json.dumps(spec)})
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out
+        files |= dict.fromkeys(names, path.name)
+        checksums |= {name: _checksum(tensor) for name, tensor in tensors.items()}
+        del tensors  # before the next file's are read
+    model.tokenizer.save(folder)
+    manifest = {"spec": spec, "tokenizer": model.tokenizer.fingerprint, "weights": files, "crc32": checksums}
+    MODEL.write_manifest(folder, manifest)
+
+
+def _names_by_file(shapes: Shapes) -> list[list[str]]:
     files: list[list[str]] = []
     room = 0
     for name, shape in shapes.items():
@@ -40,29 +78,77 @@ def _fill(folder: Path, model: StoredModel) -> None:
             room = FILE_BYTES
         files[-1].append(name)
         room -= size
+    return files
 
-    index: dict[str, str] = {}
-    for number, names in enumerate(files, 1):
-        path = folder / f"weights-{number:05}.safetensors"
-        save_file({name: model.read(name, shapes[name]).float().contiguous() for name in names}, path)
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out
-        index |= dict.fromkeys(names, path.name)
-    model.tokenizer.save(folder)
-    MODEL.write_manifest(folder, {"spec": model.spec.to_json(), "weights": index})
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().view(torch.uint8).numpy().data)
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    with MODEL.parsing(folder) as manifest:
+        return ModelSpec.from_json(manifest["spec"])
 
 
 def read_model(folder: Path) -> StoredModel:
-    manifest = MODEL.read_manifest(folder)
+    """Opens the model, and its evaluator if it has one. No tensor is read yet."""
+    if re.search("[\ud800-\udfff]", str(folder)):  # how Python holds the bytes of a name that is not UTF-8
+        raise UserError(f"The path {folder} is not UTF-8, which safetensors needs. Rename the folder, or link to it.")
+    with MODEL.parsing(folder) as manifest:
+        spec = ModelSpec.from_json(manifest["spec"])
+        files = {name: folder / Path(file).name for name, file in required(manifest, "weights", dict).items()}
+        checksums = {name: manifest["crc32"][name] for name in files} if "crc32" in manifest else {}
+    tokenizer = load_tokenizer(folder)
+    _check_tokenizer(folder, tokenizer, manifest, spec)
+
+    shapes: Shapes = {}
+    for path in dict.fromkeys(files.values()):
+        with _opened(path) as file:
+            shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in files if files[name] == path}
+            if written := (file.metadata() or {}).get("spec"):
+                _check_not_edited(folder, ModelSpec.from_json(json.loads(written)), spec)
 
     def read(name: str) -> Tensor:
-        try:
-            with safe_open(folder / Path(manifest["weights"][name]).name, "pt") as file:
-                return file.get_tensor(name)
-        except (KeyError, OSError, SafetensorError) as error:
-            raise UserError(f"The model in {folder} is damaged: {name} cannot be read ({error}).") from None
+        with _opened(files[name]) as file:
+            tensor = file.get_tensor(name)
+        if checksums and _checksum(tensor) != checksums[name]:
+            raise UserError(
+                f"{files[name]} is damaged: the tensor {name} does not match its checksum. Copy or export the model "
+                f'again. If you changed the weights on purpose, delete "crc32" from {MODEL.manifest}.'
+            )
+        if not checksums and _is_wiped(name, tensor):
+            raise UserError(f"{files[name]} is damaged: the tensor {name} is all zeros. Copy or export it again.")
+        return tensor
 
+    model = StoredModel(spec, tokenizer, shapes, read, name=str(folder))
+    return replace(model, evaluator=read_model(folder / _EVALUATOR)) if MODEL.holds(folder / _EVALUATOR) else model
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        spec = ModelSpec.from_json(manifest["spec"])
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{folder / MODEL.manifest} is damaged ({type(error).__name__}: {error}).") from None
-    return StoredModel(spec, load_tokenizer(folder), read)
+        with safe_open(path, "pt") as file:
+            yield file
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged or missing ({error}). Copy or export the model again.") from None
+
+
+def _check_tokenizer(folder: Path, tokenizer: Tokenizer, manifest: dict[str, Any], spec: ModelSpec) -> None:
+    if tokenizer.size != spec.vocab_size:
+        difference = f": it has {tokenizer.size:,} ids, and the model {spec.vocab_size:,}"
+    elif manifest.get("tokenizer", tokenizer.fingerprint) != tokenizer.fingerprint:
+        difference = ""
+    else:
+        return
+    raise UserError(f"The tokenizer in {folder} is not the model's own{difference}. Copy or export the model again.")
+
+
+def _check_not_edited(folder: Path, written: ModelSpec, spec: ModelSpec) -> None:
+    fixed = [key for key in written.as_keys() if key.startswith(_FIXED_KEYS)]
+    if edits := changes(written.as_keys(), spec.as_keys(), fixed):
+        raise UserError(f"{folder / MODEL.manifest} does not describe its weights: {'; '.join(edits)}. Undo that edit.")
+
+
+def _is_wiped(name: str, tensor: Tensor) -> bool:
+    """No matrix or gain of a working model is all zeros, but for the type table that GPT-2 is given."""
+    return name.endswith(".weight") and name != "types.weight" and not tensor.any()

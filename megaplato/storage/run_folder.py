@@ -1,89 +1,116 @@
-"""The run folder: its lock, its config and its metrics. Rank 0 alone uses this."""
+"""The run folder: every path inside it, and the rules for writing there. Only rank 0 writes."""
 
-import json
 import logging
-import math
-import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 
-from omegaconf import OmegaConf
+import yaml
 
 from megaplato.config import Config
 from megaplato.errors import UserError
-from megaplato.folders import FolderFormat, exclusive, write_whole
+from megaplato.folders import FolderFormat, check_usable_as_folder, exclusive, required, stored_kind, write_whole
+from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.storage.model_folder import MODEL
+from megaplato.storage.series import CheckpointSeries
 
 log = logging.getLogger(__name__)
 
-RUN = FolderFormat("run", 1, "run.json", ("config.yaml", "metrics.jsonl", "model"))
+_CHECKPOINTS, _MODEL, _CONFIG, _METRICS, _CURVES = "checkpoints", "model", "config.yaml", "metrics.jsonl", "curves.png"
+_OVERWRITTEN = (_CONFIG, _METRICS, _MODEL, _CURVES, "profile/rank-*.json.gz")
+RUN = FolderFormat("run", 1, "run.json", (f"{_CHECKPOINTS}/step-*", *_OVERWRITTEN))
+RESERVED_NAMES = (_CHECKPOINTS, _MODEL, "profile", "wandb")  # of folders, which a phase cannot have as its own
 
 
-@contextmanager
-def claimed(folder: Path) -> Iterator[str]:
-    """Keeps other jobs out of the folder. Yields the run's id, which is the same after a resume."""
-    if folder.is_file():
-        raise UserError(f"run.dir, {folder}, is a file.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with exclusive(folder / ".lock", f"Another job is training in {folder}. Stop it, or choose another run.dir."):
-        if not RUN.holds(folder):
-            if taken := [name for name in RUN.contents if (folder / name).exists()]:
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def model(self) -> Path:
+        """The model folder, which is there once the run has finished."""
+        return self.path / _MODEL
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / _METRICS
+
+    @property
+    def curves(self) -> Path:
+        return self.path / _CURVES
+
+    @property
+    def offline_wandb_runs(self) -> str:
+        """A shell pattern, from the run folder. Each job of the run leaves one."""
+        return "wandb/offline-run-*"
+
+    def checkpoints(self, ranks: Ranks = ALONE) -> CheckpointSeries:
+        return CheckpointSeries(self.path / _CHECKPOINTS, ranks)
+
+    def profile(self, rank: int) -> Path:
+        return self.path / "profile" / f"rank-{rank}.json.gz"
+
+    def sample_losses(self, key: int) -> Path:
+        """A curriculum's loss for each training sample. `key` stands for the model and corpus that they are of."""
+        return self.path / f"losses-{key:x}.bin"
+
+    def phase(self, name: str) -> "RunFolder":
+        return RunFolder(self.path / name)
+
+    def phases(self) -> list["RunFolder"]:
+        """The runs directly inside this folder that have saved anything."""
+        return [RunFolder(found.parent) for found in sorted(self.path.glob(f"*/{_CHECKPOINTS}"))]
+
+    @contextmanager
+    def claimed(self) -> Iterator[str]:
+        """Makes this a run folder, and keeps other jobs out. Yields the run's id, which a resume keeps."""
+        check_usable_as_folder(self.path)
+        if not RUN.holds(self.path):
+            self._refuse_to_take_over()
+        self.path.mkdir(parents=True, exist_ok=True)
+        refusal = f"Another job is training in {self}. Stop it, or choose another run.dir."
+        with exclusive(self.path / ".lock", refusal):
+            if not (self.path / RUN.manifest).exists():
+                RUN.write_manifest(self.path, {"id": secrets.token_hex(6)})
+            with RUN.parsing(self.path) as manifest:
+                run_id = required(manifest, "id", str)
+            MODEL.check_replaceable(self.model)
+            yield run_id
+
+    def _refuse_to_take_over(self) -> None:
+        if (kind := stored_kind(self.path)) in ("model", "checkpoint"):
+            raise UserError(
+                f"run.dir, {self}, is a {kind}, and a run needs a folder of its own. Choose another run.dir. To start "
+                f"from this {kind}, give it as init.path."
+            )
+        for pattern in RUN.manifest, *_OVERWRITTEN:
+            for taken in self.path.glob(pattern):
                 raise UserError(
-                    f"{folder} is not a run folder, and its {taken[0]} would be lost. Choose another run.dir."
+                    f"{self} is not a run folder, and its {taken.relative_to(self.path)} would be lost. "
+                    "Choose another run.dir."
                 )
-            RUN.write_manifest(folder, {"id": secrets.token_hex(6)})
-        MODEL.check_replaceable(folder / "model")
-        yield RUN.read_manifest(folder)["id"]
 
+    def refuse_to_start_over(self) -> None:
+        """For a run that has no checkpoint."""
+        if MODEL.holds(self.model):
+            raise UserError(
+                f"{self} has a finished model but no checkpoint, so training there would start over and replace it. "
+                "Choose another run.dir, with this one as init.path if you want to go on from its weights."
+            )
 
-def refuse_to_overwrite_model(folder: Path) -> None:
-    if MODEL.holds(folder / "model"):
-        raise UserError(
-            f"{folder} has a finished model but no checkpoint, so training there would start over and replace it. "
-            "Choose another run.dir, with this one as init.path if you want to go on from its weights."
-        )
+    def set_model_aside(self) -> None:
+        """A finished run that goes on must not answer with its old weights."""
+        if MODEL.holds(self.model):
+            names = (self.path / f"earlier-model-{number}" for number in count(1))
+            aside = next(path for path in names if not path.exists())
+            self.model.rename(aside)
+            log.info("The model that this run had finished with is now %s.", aside)
 
-
-def set_model_aside(folder: Path) -> None:
-    """A finished run that goes on must not answer with its old weights."""
-    if MODEL.holds(folder / "model"):
-        aside = next(path for number in count(1) if not (path := folder / f"earlier-model-{number}").exists())
-        (folder / "model").rename(aside)
-        log.info("The model that this run had finished with is now %s.", aside)
-
-
-def write_config(folder: Path, config: Config) -> None:
-    write_whole(folder / "config.yaml", OmegaConf.to_yaml(asdict(config)))
-
-
-class MetricsFile:
-    def __init__(self, folder: Path, resumed_step: int) -> None:
-        """Drops the lines after `resumed_step`, which the run will write again."""
-        self.path = folder / "metrics.jsonl"
-        with self.path.open("a+b") as file:
-            file.seek(0)
-            file.truncate(sum(map(len, _lines_up_to(file, resumed_step))))
-
-    def add(self, metrics: Mapping[str, float]) -> None:
-        # JSON has no NaN or infinity.
-        line = json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()})
-        with self.path.open("a") as file:
-            file.write(line + "\n")
-
-    def sync(self) -> None:
-        with self.path.open("a") as file:
-            os.fsync(file.fileno())
-
-
-def _lines_up_to(lines: Iterator[bytes], step: int) -> Iterator[bytes]:
-    for line in lines:
-        try:
-            if json.loads(line)["step"] > step:
-                return
-        except ValueError:  # cut short by a crash
-            return
-        yield line
+    def write_config(self, config: Config) -> None:
+        write_whole(self.path / _CONFIG, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))

@@ -11,13 +11,15 @@ from pathlib import Path
 from megaplato.errors import UserError
 from megaplato.folders import sync
 from megaplato.parallel.ranks import ALONE, Ranks
-from megaplato.storage.checkpoint import damage
+from megaplato.storage.checkpoint import CHECKPOINT, damage
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class CheckpointSeries:
+    """With several `ranks`, all of them must call `newest` and `add`."""
+
     folder: Path
     ranks: Ranks = ALONE
 
@@ -25,6 +27,7 @@ class CheckpointSeries:
         return self.folder / f"step-{step:08}"
 
     def steps(self) -> list[int]:
+        """Of all checkpoints, sound or not, oldest first."""
         matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
 
@@ -35,6 +38,8 @@ class CheckpointSeries:
             problem = damage(self.path(step), self.ranks)
             if problem is None:
                 return step
+            if step not in self.ranks.first(self.steps):  # a live run has pruned it meanwhile, and has a newer one
+                return self.newest()
             log.warning("The checkpoint %s is damaged, and is passed over: %s.", self.path(step), problem)
         if steps:
             raise UserError(
@@ -72,12 +77,16 @@ class CheckpointSeries:
             ) from None
 
     def prune(self, keep: int, best: int | None) -> None:
+        """Deletes all but the newest `keep` and the step `best`. One that holds a file of the user's stays."""
         for step in self.steps()[:-keep]:
-            if step != best:  # renamed first, so that no half-deleted one is ever seen
+            if step != best:
                 try:
+                    if not self.path(step).is_symlink():  # of a link, only the link goes
+                        CHECKPOINT.check_replaceable(self.path(step))
+                    # It is renamed first, so that no half-deleted one is ever seen.
                     self.path(step).rename(self.folder / f".doomed-{step}-{time.time_ns()}")
-                except OSError as error:
-                    log.warning("An old checkpoint could not be deleted: %s", error)
+                except (OSError, UserError) as error:
+                    log.warning("An old checkpoint is not deleted: %s", error)
         for doomed in self.folder.glob(".doomed-*"):
             if doomed.is_symlink():
                 doomed.unlink()

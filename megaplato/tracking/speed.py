@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megaplato.config import GB
 from megaplato.engine.hardware import peak_memory
-from megaplato.planner.memory import GB
 from megaplato_kernels.linear import linear
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,10 @@ def matmul_flops(x: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> floa
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The named GPU's. For float32, an unknown GPU or a CPU, what a large product reaches now."""
+    """The FLOP/s that MFU is measured against: the named GPU's peak.
+
+    For float32, an unknown GPU or a CPU, what a large product reaches now.
+    """
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     named = named_peak(name) if dtype != torch.float32 and "MIG" not in name else None
     size = 4096 if device.type == "cuda" else 512
@@ -65,21 +68,23 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 @dataclass
 class Speed:
-    """Over the steps since it was last read, leaving out validation and saving."""
+    """Totals over the steps since it was last read, leaving out validation and saving."""
 
     device: torch.device
     peak: float  # FLOP/s of this rank
     tokens: int = 0  # of all ranks
     flops: float = 0  # of this rank
     seconds: float = 0
-    waited: float = 0
+    waited: float = 0  # the part of those seconds that went to waiting for data
 
     def add(self, tokens: int, flops: float, seconds: float, waited: float) -> None:
-        self.tokens, self.flops = self.tokens + tokens, self.flops + flops
-        self.seconds, self.waited = self.seconds + seconds, self.waited + waited
+        self.tokens += tokens
+        self.flops += flops
+        self.seconds += seconds
+        self.waited += waited
 
     def read(self) -> dict[str, float]:
-        """All ranks must call it. The wait and the memory are the worst rank's."""
+        """Gives the metrics and starts afresh, on all ranks together. The wait and memory are the worst rank's."""
         totals = torch.tensor([self.flops, self.peak], device=self.device)
         worst = torch.tensor([self.waited / self.seconds, peak_memory(self.device) / GB], device=self.device)
         dist.all_reduce(totals)
@@ -91,5 +96,6 @@ class Speed:
             "perf/data_wait": float(worst[0]),
             "perf/peak_memory_gb": float(worst[1]),
         }
-        self.tokens, self.flops, self.seconds, self.waited = 0, 0, 0, 0
+        self.tokens = 0
+        self.flops = self.seconds = self.waited = 0
         return metrics

@@ -10,11 +10,11 @@ from typing import Self
 from rich import progress
 
 from megaplato.config import Config
-from megaplato.storage.run_folder import MetricsFile
+from megaplato.storage.metrics_file import MetricsFile
+from megaplato.storage.run_folder import RunFolder
 from megaplato.terminal import console
 from megaplato.tracking.curves import draw_curves
 from megaplato.tracking.wandb_log import WandbLog
-from megaplato.training.sample_replies import SampleReply
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +25,13 @@ _SHOWN_CHARACTERS = 80
 
 class Tracker:
     def __init__(self, config: Config, run_id: str, step: int, steps: int) -> None:
-        self.metrics = MetricsFile(Path(config.run.dir), step)
+        """For rank 0 of a job that starts after `step`, in a run of about `steps`."""
+        self._folder = RunFolder(Path(config.run.dir))
+        self.metrics = MetricsFile(self._folder.metrics)
+        self.metrics.rewind(step)
         self._wandb = WandbLog(config, run_id)
-        self._first_step, self._steps = step, steps
+        self._first_step = step
+        self._steps = steps
         self._started = self._last_line = self._last_picture = time.monotonic()
         self._status = ""
         columns = progress.BarColumn(None), progress.TextColumn("{task.description}", markup=False)
@@ -46,16 +50,17 @@ class Tracker:
 
     def _draw(self) -> None:
         try:
-            draw_curves(self.metrics.path, self.metrics.path.with_name("curves.png"))
+            draw_curves(self.metrics, self._folder.curves)
         except Exception as error:  # no picture is worth a run
             log.warning("The curves could not be drawn: %s", error)
         self._last_picture = time.monotonic()
 
-    def advance(self, step: int, metrics: Mapping[str, float], replies: Sequence[SampleReply]) -> None:
-        """After every step. `metrics` is empty between the steps that are logged."""
+    def advance(self, step: int, metrics: Mapping[str, float], replies: Sequence[tuple[str, str]]) -> None:
+        """Call it after every step. `metrics` is empty unless the step is logged. `replies` come with their prompts."""
         now = time.monotonic()
         steps = max(self._steps, step)  # a run that is counted in epochs has only an estimate
-        left = timedelta(seconds=round((now - self._started) / (step - self._first_step) * (steps - step)))
+        seconds_left = (now - self._started) / (step - self._first_step) * (steps - step)
+        left = timedelta(seconds=round(min(seconds_left, timedelta.max.days * 86_400)))
         if metrics:
             self.metrics.add({"step": step, **metrics})
             self._wandb.add({"step": step, **metrics}, replies)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megaplato.config import Config
+from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.panels import REPLIES
 
 log = logging.getLogger(__name__)
@@ -30,17 +31,17 @@ class WandbLog:
     def _start(self, config: Config, run_id: str, mode: Any) -> None:
         import wandb  # slow, and only rank 0 needs it
 
-        folder = Path(config.run.dir)
+        folder = RunFolder(Path(config.run.dir))
         try:
             if mode == "online" and not wandb.login(prompt=False, verify=False):
                 return
             settings = wandb.Settings(console="off", silent=True, init_timeout=30, finish_timeout=20)
             self._run = wandb.init(
                 project=config.wandb.project,
-                name=folder.resolve().name,
+                name=folder.path.resolve().name,
                 id=run_id,
                 resume="allow",
-                dir=folder,
+                dir=folder.path,
                 config=asdict(config),
                 mode=mode,
                 settings=settings,
@@ -50,7 +51,7 @@ class WandbLog:
         except Exception as error:
             log.warning("W&B did not start %s: %s", mode, error)
             return
-        upload = f"wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*"  # each job of the run leaves one
+        upload = f"wandb sync {shlex.quote(str(folder))}/{folder.offline_wandb_runs}"
         log.info("W&B: %s", self._run.url if mode == "online" else f"offline. To upload later: {upload}")
 
     def add(self, metrics: Mapping[str, float], replies: Sequence[tuple[str, str]]) -> None:

@@ -1,84 +1,196 @@
-"""Hydra's one appearance: overrides in, a checked `Config` out."""
+"""From a command line to the checked `Config` of each run that it asks for. Hydra and OmegaConf stop here.
 
-import difflib
+A config is its defaults with a list of overrides applied in turn, so a later one prevails:
+
+1. the size: `model=NAME`, or else the experiment's;
+2. what `init.path` passes on, which is its size and the parts that `init.inherit` lists;
+3. the experiment's own keys, after those of any that it extends;
+4. the command line.
+
+Whichever of 3 and 4 sets `init.inherit` also moves 2 to just before itself.
+"""
+
+import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
-from importlib.resources import files
+from dataclasses import dataclass
+from pathlib import Path
 
-from hydra import compose, initialize_config_module
-from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from megaplato.config import Config, check, dotted
+from megaplato.config import Config, changes, check, choice_problems
+from megaplato.data.layouts import STYLES
+from megaplato.data.mixture import has_knowledge
 from megaplato.errors import UserError
+from megaplato.model.spec import ARCHITECTURES, SIZE_KEYS, ModelSpec
+from megaplato.objectives import OBJECTIVES
+from megaplato.storage.locate import stored_spec
+from megaplato.storage.run_folder import RESERVED_NAMES, RunFolder
+from megaplato.training.experiments import ConfigFiles
+from megaplato.training.overrides import Overrides, check_key, parse_command_line
 
-_GROUPS = ("experiment", "model")
-_TEXT_KEYS = (".path", ".dir", ".project", ".model")
+log = logging.getLogger(__name__)
+
+_KNOWLEDGE_TOKENS = 128
+_INHERITABLE = {  # the beginnings of the keys that each entry of init.inherit stands for
+    "architecture": ("model.architecture",),
+    "data": ("data.", "model.positions", "model.types", "model.roles"),
+    "objective": ("objective.",),
+}
 
 
-def choices(group: str) -> list[str]:
-    return sorted(path.name.removesuffix(".yaml") for path in files("megaplato_conf").joinpath(group).iterdir())
+@dataclass(frozen=True)
+class Runs:
+    whole: Config  # if there are phases, only its run.dir and time-out matter
+    phases: dict[str, Config]  # by the name of their folders, in order
 
 
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+")
+def compose_runs(arguments: Sequence[str]) -> Runs:
+    """Every phase is checked before the first one runs."""
+    command_line = parse_command_line(list(arguments))
+    files = ConfigFiles(command_line.pop("hydra.searchpath", []))
+    experiment = files.experiment(command_line.pop("experiment", None))
+    given = [*experiment.keys, command_line]
+    recipes = _merged([_within(each, "stages", keep_prefix=True) for each in given]).stages
+    if not recipes:
+        return Runs(_run_config(files, experiment.size, given), {})
+
+    shared = [{key: value for key, value in each.items() if key.partition(".")[0] not in recipes} for each in given]
+    whole = _merged([_without(each, "model") for each in shared])
+    phases: dict[str, Config] = {}
+    first = None
+    for name, recipe_name in recipes.items():
+        recipe = files.experiment(recipe_name)
+        overrides = _phase_overrides(name, given, shared, whole, first)
+        start = _spec(first) if first and not any(f"{name}.init.path" in each for each in given) else None
+        phases[name] = _run_config(files, experiment.size or recipe.size, [*recipe.keys, *overrides], start)
+        if start and (problems := changes(start.as_keys(), _spec(phases[name]).as_keys(), SIZE_KEYS)):
+            raise UserError(f"The phase {name} starts from the first, and needs its size: {'; '.join(problems)}.")
+        first = first or phases[name]
+    whole.model = next(iter(phases.values())).model
+    return Runs(whole, phases)
 
 
-def compose_config(overrides: Sequence[str], checked: bool = True) -> Config:
-    ConfigStore.instance().store("schema", Config)
-    overrides = [_as_hydra_wants(override) for override in overrides]
-    keys = [key_of(override) for override in overrides]
-    if "train.epochs" in keys and "train.steps" not in keys:  # or an experiment's steps would overrule it
-        overrides.append("train.steps=null")
-    try:
-        with initialize_config_module("megaplato_conf", version_base=None):
-            composed = compose("config", overrides)
-        # `+key=value` gets past the schema in Hydra, so the result meets it again.
-        config = OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed, resolve=True)))
-    except (HydraException, OmegaConfBaseException, ValueError) as error:
-        raise UserError(_explained(error)) from None
-    assert isinstance(config, Config)
-    if checked:
-        check(config)
+def _phase_overrides(
+    name: str, given: list[Overrides], shared: list[Overrides], whole: Config, first: Config | None
+) -> list[Overrides]:
+    """A key goes to every phase or, with a phase's name before it, to that one. Later phases start from the `first`."""
+    if not re.fullmatch(r"\w[\w-]*", name) or name in RESERVED_NAMES or hasattr(whole, name):
+        raise UserError(f"stages cannot have one named {name}. Choose a plain word that no config section or file has.")
+    overrides = []
+    for everyones, each in zip(shared, given, strict=True):
+        inherited = {key: value for key, value in everyones.items() if not key.startswith("stages.")}
+        overrides += [inherited, _within(each, name)]
+    places = {"run.dir": RunFolder(Path(whole.run.dir)).phase(name).path}
+    if first and not any(f"{name}.init.path" in each for each in given):
+        places["init.path"] = RunFolder(Path(first.run.dir)).model
+    return [*overrides, {key: str(path).replace("${", r"\${") for key, path in places.items()}]
+
+
+def _within(overrides: Overrides, section: str, keep_prefix: bool = False) -> Overrides:
+    inside = {key: value for key, value in overrides.items() if key.startswith(f"{section}.")}
+    return inside if keep_prefix else {key.removeprefix(f"{section}."): value for key, value in inside.items()}
+
+
+def _without(overrides: Overrides, unwanted: str) -> Overrides:
+    return {key: value for key, value in overrides.items() if key != unwanted}
+
+
+def _run_config(
+    files: ConfigFiles, size: list[Overrides], given: list[Overrides], start: ModelSpec | None = None
+) -> Config:
+    """One run's config. `start` describes the model at init.path, if an earlier phase has yet to train it."""
+    named_sizes = [each["model"] for each in given if "model" in each]
+    if named_sizes:
+        size = files.size(named_sizes[-1])
+    given = [_without(each, "model") for each in given]
+    config = _merged([*size, *given])
+    if config.init.path is not None:
+        wanted = [beginning for part in config.init.inherit for beginning in _INHERITABLE.get(part, ())]
+        if not named_sizes:
+            wanted += SIZE_KEYS
+        keys = (start or _starting_spec(config)).as_keys()
+        inherited = {key: value for key, value in keys.items() if key.startswith(tuple(wanted))}
+        at = max((number for number, each in enumerate(given) if "init.inherit" in each), default=0)
+        config = _merged([*size, *given[:at], inherited, *given[at:]])
+    _check(config)
+    if not any("data.max_knowledge" in each for each in given):
+        _make_room_for_knowledge(config, {key for each in given for key in each})
     return config
 
 
-def _as_hydra_wants(override: str) -> str:
-    """Refuses an unknown key, and spares the user Hydra's rules on plus signs and on quoting paths."""
-    key, (_, equals, value) = key_of(override), override.partition("=")
-    known = dict(dotted(asdict(Config())))
-    if not equals:
-        raise UserError(f"{override!r} is not an override. Write key=value, as in train.lr=1e-4.")
-    if key == "experiment":
-        return f"+{key}={value}"
-    if key.startswith("parallel.deepspeed"):
-        return f"++{key}={value}"
-    if key not in (*known, *_GROUPS, "hydra.searchpath"):
-        close = difflib.get_close_matches(key, [*known, *_GROUPS], n=1) or [k for k in known if k.endswith(f".{key}")]
-        hint = f"Did you mean {close[0]}?" if close else "`megaplato train --help` lists the keys."
-        raise UserError(f"There is no config key {key}. {hint}")
-    if key.endswith(_TEXT_KEYS) and value != "null" and not re.search(r"""^['"\[{]|\$\{""", value):
-        return f"{key}={_quoted(os.path.expanduser(value))}"  # noqa: PTH111  (Path would turn "" into ".")
-    if re.fullmatch(r"\d+e\d", value):
-        return f"{key}={int(float(value))}"  # to Hydra, 1e3 is no whole number
-    return f"{key}={value}"
+def _merged(overrides: list[Overrides]) -> Config:
+    """The defaults with each of `overrides` applied in turn. Only the types are checked."""
+    tree = OmegaConf.structured(Config)
+    try:
+        for each in overrides:
+            for key, value in each.items():
+                check_key(key)
+                OmegaConf.update(tree, key, value)
+        config = OmegaConf.to_object(tree)
+    except OmegaConfBaseException as error:
+        message = f"{error.full_key}: {str(error).splitlines()[0].removesuffix('.')}."
+        if isinstance(error, GrammarParseError | InterpolationResolutionError):
+            message += r" ${KEY} stands for another key's value. To mean the text itself, write \${."
+        raise UserError(message) from None
+    assert isinstance(config, Config)
+    _expand_home(config)
+    return config
 
 
-def _quoted(text: str) -> str:
-    """In Hydra's grammar, only a backslash before a quote needs doubling."""
-    return "'" + re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + match[2].replace("'", "\\'"), text) + "'"
+def _expand_home(config: Config) -> None:
+    """A shell leaves ~ alone after `key=`, and YAML always does."""
+    for section, name in (
+        (config.data, "path"),
+        (config.init, "path"),
+        (config.curriculum, "model"),
+        (config.run, "dir"),
+    ):
+        if isinstance(path := getattr(section, name), str):
+            setattr(section, name, os.path.expanduser(path))  # noqa: PTH111  (Path would turn "" into ".")
 
 
-def _explained(error: Exception) -> str:
-    if missing := re.search(r"Could not find '(\w+)/(.*)'", str(error)):
-        group, name = missing.groups()
-        return f"There is no {group} named {name}. The built-in ones are: {', '.join(choices(group))}."
-    cause = error.__cause__ or error
-    key = getattr(cause, "full_key", None)
-    lines = str(cause).strip().splitlines()
-    reason = " ".join(lines[: 1 + lines[0].endswith(":")])
-    return f"{key}: {reason}." if key else f"The config cannot be composed: {reason}."
+def _check(config: Config) -> None:
+    """config.py's checks, and those that need the lists of objectives, architectures and sample layouts."""
+    unknown = [
+        *choice_problems("objective.name", config.objective.name, OBJECTIVES),
+        *choice_problems("model.architecture", config.model.architecture, ARCHITECTURES),
+        *choice_problems("data.style", config.data.style, STYLES),
+    ]
+    if unknown:
+        raise UserError("\n".join(unknown))
+    check(config)
+    objective = OBJECTIVES[config.objective.name]
+    rows = (config.data.longest + objective.slots_per_pair) * objective.pairs_per_sample
+    if config.train.micro_tokens < rows:
+        raise UserError(f"train.micro_tokens must be at least {rows} for the longest sample under this objective.")
+
+
+def _spec(config: Config) -> ModelSpec:
+    return ModelSpec.of(config.model, config.data.sample_layout, 0, config.objective)  # no key holds the vocabulary
+
+
+def _starting_spec(config: Config) -> ModelSpec:
+    # A run that has begun can go on without its starting model.
+    if spec := stored_spec(Path(config.init.path or "")) or stored_spec(Path(config.run.dir)):
+        return spec
+    raise UserError(
+        f"init.path, {config.init.path}, is no model folder, run folder or checkpoint. `megaplato import` makes one "
+        "from another project's weights."
+    )
+
+
+def _make_room_for_knowledge(config: Config, given_keys: set[str]) -> None:
+    """Lets a corpus's personas and system prompts reach the model, with the tables that this needs."""
+    data, model = config.data, config.model
+    if data.max_knowledge or not has_knowledge(data.path):
+        return
+    data.max_knowledge = _KNOWLEDGE_TOKENS
+    if model.types and "model.types" not in given_keys:
+        model.types = max(model.types, 3)
+    if model.positions and "model.positions" not in given_keys:
+        model.positions = max(model.positions, data.positions)
+    log.info("The corpus has knowledge, so data.max_knowledge is %d.", data.max_knowledge)
+    _check(config)

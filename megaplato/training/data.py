@@ -7,30 +7,40 @@ from pathlib import Path
 from typing import Self
 
 from megaplato.config import Config
-from megaplato.data.builder import Builder
 from megaplato.data.corpus import CORPUS
 from megaplato.data.curriculum import Curriculum
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
-from megaplato.ingest import chitchat
+from megaplato.model.spec import ModelSpec
+from megaplato.objectives import objective_of
 from megaplato.parallel.ranks import Ranks
 from megaplato.storage.checkpoint import Progress
 from megaplato.training.difficulty import difficulty_of
 
 log = logging.getLogger(__name__)
 
+_MOST_POSITIONS = 10**18
+
 
 def prepare_builtin(config: Config) -> None:
     if config.data.builtin and not CORPUS.holds(folder := Path(config.data.path)):
-        from megaplato.ingest.preparing.prepare import prepare  # DuckDB and Arrow, which other runs need not load
+        from megaplato.ingest.preparing.prepare import prepare_chitchat  # DuckDB, which other runs need not load
 
         log.info("There is no corpus at %s, so the built-in %s chats go there.", folder, config.data.builtin)
-        log.info("%s", prepare({"train": chitchat.read_chitchat()}, folder, chitchat.VOCAB_SIZE))
+        log.info("%s", prepare_chitchat(folder))
+
+
+def _positions(key: str, epochs: float, loader: Loader) -> int:
+    if epochs * loader.epoch_size > _MOST_POSITIONS:
+        raise UserError(f"{key}={epochs:g} is more than {_MOST_POSITIONS:g} samples, which no run can count. Lower it.")
+    return math.ceil(epochs * loader.epoch_size)
 
 
 @dataclass(frozen=True)
 class RunData:
+    """A run's two loaders, and how long it is."""
+
     corpus: Mixture
     train: Loader
     valid: Loader
@@ -44,22 +54,28 @@ class RunData:
             raise UserError(f"The corpus uses role {corpus.highest_role}, so model.roles must be above that.")
         if corpus.has_knowledge and not config.data.max_knowledge:
             log.warning("The corpus has knowledge, which the model will not see, as data.max_knowledge is 0.")
-        builder = Builder(corpus, "train", config.data.sample_layout, config.objective, config.seed)
-        train = Loader(builder, config.train.batch_tokens, config.train.micro_tokens, share)
-        valid = replace(train, builder=replace(builder, split="valid", seed=0))  # the same samples in every run
+        layout = config.data.sample_layout
+        objective = objective_of(ModelSpec.of(config.model, layout, corpus.tokenizer.size, config.objective))
+        train = Loader(
+            corpus, "train", layout, config.seed, objective, config.train.batch_tokens, config.train.micro_tokens, share
+        )
+        valid = replace(train, split="valid", seed=0)  # the same samples in every run
+        if not train.epoch_size:
+            raise UserError(f"{corpus.name} has no training samples.")
         train.check()
         if valid.epoch_size:
             valid.check()
         else:
             log.warning("The corpus has no validation samples, so this run is not validated.")
         if config.curriculum.by:
-            run_in = math.ceil(config.curriculum.epochs * train.epoch_size)
-            curriculum = Curriculum.of(run_in, difficulty_of(config, corpus, ranks), train.epoch_size)
+            length = _positions("curriculum.epochs", config.curriculum.epochs, train)
+            curriculum = Curriculum.of(length, difficulty_of(config, corpus, ranks), train.epoch_size)
             train = replace(train, curriculum=curriculum)
 
-        steps, end = config.train.steps, None
+        steps = config.train.steps
+        end = None
         if steps is None:
-            end = train.first_epoch + math.ceil(config.train.epochs * train.epoch_size)
+            end = train.first_epoch + _positions("train.epochs", config.train.epochs, train)
             steps = start.step + math.ceil(train.steps_between(start.position, end))
             if not steps:
                 raise UserError(f"train.epochs={config.train.epochs} is too little for a single sample.")

@@ -13,12 +13,13 @@ log = logging.getLogger(__name__)
 
 
 def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixture, origin: str | None) -> None:
-    """Refuses another corpus or model, and lists the other keys that changed."""
+    """Refuses another corpus or model, and lists the other keys that changed. `origin` is that of init.path today."""
     problems = changes(saved.spec.as_keys(), spec.as_keys())
     if saved.corpus != corpus.fingerprint:
         was = f"{saved.config['data']['path']} with the fingerprint {saved.corpus}"
         problems.insert(0, f"its corpus was {was} and is now {corpus.name} with {corpus.fingerprint}")
-    was_from, has_other_origin = saved.config["init"]["path"], origin != saved.progress.origin
+    was_from = saved.config["init"]["path"]
+    has_other_origin = origin != saved.progress.origin
     if config.init.path not in (None, was_from) and (has_other_origin or origin is None):
         problems.append(f"it started from {was_from or 'fresh weights'}, and init.path is now {config.init.path}")
     if problems:

@@ -1,9 +1,14 @@
-"""Sets runs up, fresh or resumed, and leaves their model folders at the end."""
+"""Sets runs up, fresh or resumed, and leaves their model folders at the end.
+
+Every rank goes through the same steps. What only one should do, such as writing, goes through `ranks.first`, which
+hands its result or its error to all.
+"""
 
 import gc
 import logging
 import shlex
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megaplato.config import Config
@@ -15,110 +20,137 @@ from megaplato.engine.job import Job, joined_job
 from megaplato.engine.rounds import round_size
 from megaplato.engine.signals import StopRequest
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import Weights, parameter_count
+from megaplato.model.weights import StoredModel, Weights
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid
 from megaplato.planner.layouts import choose_layout
-from megaplato.storage import run_folder
-from megaplato.storage.checkpoint import Progress, State, checkpoint_model, read_state
+from megaplato.storage.checkpoint import Progress, State, checkpoint_model, load_shards, read_state
 from megaplato.storage.model_folder import read_model, write_model
-from megaplato.storage.series import CheckpointSeries
-from megaplato.storage.tensors import TensorReader
+from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.tracker import Tracker
+from megaplato.training.compose import Runs
 from megaplato.training.data import RunData, prepare_builtin
 from megaplato.training.resuming import check_resumable
-from megaplato.training.starting import origin_of, starting_weights
+from megaplato.training.starting import current_origin, open_starting_model, origin_of, starting_weights
 from megaplato.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def train(whole: Config, stages: dict[str, Config], stop: StopRequest) -> bool:
-    """One run or, if there are `stages`, each in turn. False if it was stopped before its end."""
-    folder = Path(whole.run.dir)
+def train(runs: Runs, stop: StopRequest) -> bool:
+    """Trains one run, or each phase in turn. Returns False if it was stopped before its end."""
+    folder = RunFolder(Path(runs.whole.run.dir))
     with ExitStack() as claims:
-        with joined_job(whole.parallel.timeout) as job:
-            if stages:
-                job.ranks.first(lambda: claims.enter_context(run_folder.claimed(folder)))
-            for name, stage in stages.items():
-                log.info("Stage: %s.", name)
-                if not _train_stage(job, stage, stop, claims):
-                    return False
-            if not stages and not _run(job, whole, stop, claims):
+        with joined_job(runs.whole.parallel.timeout) as job:
+            session = _Session(job, stop, folder, claims)
+            if not (session.train_phases(runs.phases) if runs.phases else session.train(runs.whole)):
                 return False
         # The other ranks are done, however long this takes.
         if job.ranks.is_first:
-            if stages:
-                generator, evaluator = (read_model(folder / name / "model") for name in ("generation", "evaluation"))
-                write_model(generator, folder / "model", evaluator)
-            else:
-                _export(folder)
-            command = "score {} FILE" if whole.objective.name == "coherence" else "chat {}"
+            model = _model_of_phases(folder, list(runs.phases)) if runs.phases else _last_checkpoint(folder)
+            write_model(model, folder.model)
+            command = "chat {}" if objective_of(model.spec).writes_replies else "score {} FILE"
             log.info("Finished. To use the model: megaplato %s", command.format(shlex.quote(str(folder))))
     return True
 
 
-def _train_stage(job: Job, config: Config, stop: StopRequest, claims: ExitStack) -> bool:
-    finished = _run(job, config, stop, claims)
-    if finished:
-        gc.collect()  # the engine's hooks hold it in cycles
-        job.ranks.first(lambda: _export(Path(config.run.dir)))
-    return finished
+def _last_checkpoint(folder: RunFolder) -> StoredModel:
+    checkpoints = folder.checkpoints()
+    return checkpoint_model(checkpoints.path(checkpoints.steps()[-1]))
 
 
-def _export(folder: Path) -> None:
-    checkpoints = CheckpointSeries(folder / "checkpoints")
-    write_model(checkpoint_model(checkpoints.path(checkpoints.steps()[-1])), folder / "model")
+def _model_of_phases(folder: RunFolder, names: list[str]) -> StoredModel:
+    """The last generator, with the last evaluator. The phases that PLATO-2 names for those two jobs come before any."""
+    ordered = sorted(names, key=lambda name: name in ("generation", "evaluation"))
+    models = [read_model(folder.phase(name).model) for name in ordered]
+    generators = [model for model in models if objective_of(model.spec).writes_replies]
+    evaluators = [model for model in models if model not in generators and objective_of(model.spec).ranks_replies]
+    if not generators:
+        return models[-1]
+    return replace(generators[-1], evaluator=evaluators[-1] if evaluators else None)
 
 
-def _run(job: Job, config: Config, stop: StopRequest, claims: ExitStack) -> bool:
-    """If it reaches the end, the newest checkpoint is the last step's."""
-    ranks, folder = job.ranks, Path(config.run.dir)
-    dtype = choose_dtype(config.train.precision, job.device)
-    ranks.first(lambda: prepare_builtin(config))
-    corpus = Mixture.open(config.data.path)
-    spec = ModelSpec.of(config.model, config.data.sample_layout, corpus.tokenizer.size, config.objective)
-    layout = ranks.first(lambda: choose_layout(config, spec, job, dtype))
+@dataclass(frozen=True)
+class _Session:
+    """What the runs of one command share. Its methods return False if they were stopped before their end."""
 
-    run_id = ranks.first(lambda: claims.enter_context(run_folder.claimed(folder)))
-    checkpoints = CheckpointSeries(folder / "checkpoints", ranks)
-    newest = checkpoints.newest()
-    start: State | Weights
-    if newest is None:
-        ranks.first(lambda: run_folder.refuse_to_overwrite_model(folder))
-        start, progress = starting_weights(config, spec, corpus, job), Progress(origin_of(config, job))
-    else:
-        start = read_state(checkpoints.path(newest))
-        progress = start.progress
-        check_resumable(start, config, spec, corpus, origin_of(config, job))
-        ranks.first(lambda: checkpoints.set_aside_after(progress.step))
+    job: Job
+    stop: StopRequest
+    whole: RunFolder  # the one run's folder, or the one round all phases
+    claims: ExitStack  # rank 0's locks on run folders, which it keeps until the final model is written
 
-    grid = Grid(layout, job.device, job.timeout)
-    data = RunData.of(config, corpus, Share(grid.dp.rank(), layout.dp, round_size(config, layout)), ranks, progress)
-    if data.is_done(progress):
-        log.info("%s has already reached its end, at step %d.", folder, progress.step)
+    def train_phases(self, phases: dict[str, Config]) -> bool:
+        self._claim(self.whole)
+        for name, config in phases.items():
+            log.info("Phase: %s.", name)
+            if not self.train(config):
+                return False
+            gc.collect()  # the engine's hooks hold it in cycles
+            self._export(self.whole.phase(name))
         return True
 
-    objective = objective_of(spec, choose_backends(config, spec, layout.tp, job, dtype))
-    precision = str(dtype).removeprefix("torch.")
-    log.info("%s parameters on %s: %s, %s.", f"{parameter_count(spec):,}", job.device.type, layout, precision)
-    engine = Engine(config, spec, objective, grid, dtype, choose_apex(job, dtype))
-    with ExitStack() as resources:
+    def _claim(self, folder: RunFolder) -> str:
+        return self.job.ranks.first(lambda: self.claims.enter_context(folder.claimed()))
+
+    def _export(self, folder: RunFolder) -> None:
+        self.job.ranks.first(lambda: write_model(_last_checkpoint(folder), folder.model))
+
+    def train(self, config: Config) -> bool:
+        """If it reaches the end, the newest checkpoint is the last step's."""
+        job, ranks = self.job, self.job.ranks
+        folder = RunFolder(Path(config.run.dir))
+        dtype = choose_dtype(config.train.precision, job.device)
+        ranks.first(lambda: prepare_builtin(config))
+        corpus = Mixture.open(config.data.path)
+        spec = ModelSpec.of(config.model, config.data.sample_layout, corpus.tokenizer.size, config.objective)
+        layout = ranks.first(lambda: choose_layout(config, spec, job, dtype))
+        run_id = self._claim(folder)
+        start, progress = self._starting_point(config, spec, corpus, folder)
+
+        grid = Grid(layout, job.device, job.timeout)
+        data = RunData.of(config, corpus, Share(grid.dp.rank(), layout.dp, round_size(config, layout)), ranks, progress)
+        if data.is_done(progress):
+            log.info("%s has already reached its end, at step %d.", folder, progress.step)
+            return True
+
+        objective = objective_of(spec, choose_backends(config, spec, layout.tp, job, dtype))
+        precision = str(dtype).removeprefix("torch.")
+        log.info("%s parameters on %s: %s, %s.", f"{objective.parameter_count():,}", job.device.type, layout, precision)
+        engine = Engine(config, objective, grid, dtype, choose_apex(job, dtype))
         if isinstance(start, State):
-            ranks.each(lambda: TensorReader(checkpoints.path(progress.step)).load(engine.shards(copies=True)))
+            ranks.each(lambda: load_shards(folder.checkpoints().path(progress.step), engine.shards(copies=True)))
             engine.restore(start.engine)
             log.info("Resuming after step %d.", progress.step)
         else:
             engine.set_weights(start)
-        tracker = None
-        if ranks.is_first:
-            run_folder.write_config(folder, config)
-            run_folder.set_model_aside(folder)
-            tracker = resources.enter_context(Tracker(config, run_id, progress.step, data.steps))
-        resources.enter_context(stop.training())
-        Trainer(config, job, engine, data, checkpoints, progress, stop, tracker).run()
-    engine.close()  # not after an error, when it could wait for ranks that are gone
-    if not data.is_done(progress):
-        saved = f", and saved step {progress.step}" if progress.step else ""
-        log.info("Stopped%s. Run the same command to go on.", saved)
-    return data.is_done(progress)
+        del start  # which may hold a checkpoint's files open
+
+        with ExitStack() as resources:
+            tracker = None
+            if ranks.is_first:
+                folder.write_config(config)
+                tracker = resources.enter_context(Tracker(config, run_id, progress.step, data.steps))
+                folder.set_model_aside()
+                self.whole.set_model_aside()
+            Trainer(config, job, engine, data, folder, progress, self.stop, tracker).run()
+        engine.close()  # not after an error, when it could wait for ranks that are gone
+        if not data.is_done(progress):
+            saved = f", and saved step {progress.step}" if progress.step else ""
+            log.info("Stopped%s. Run the same command to go on.", saved)
+        return data.is_done(progress)
+
+    def _starting_point(
+        self, config: Config, spec: ModelSpec, corpus: Mixture, folder: RunFolder
+    ) -> tuple[State | Weights, Progress]:
+        """The state of the newest sound checkpoint or, if the run has none, its first weights."""
+        ranks = self.job.ranks
+        checkpoints = folder.checkpoints(ranks)
+        newest = checkpoints.newest()
+        if newest is None:
+            ranks.first(folder.refuse_to_start_over)
+            model = open_starting_model(config, ranks)
+            return starting_weights(config, spec, corpus, model, self.job.device), Progress(origin_of(model))
+        state = read_state(checkpoints.path(newest))
+        check_resumable(state, config, spec, corpus, current_origin(config, ranks))
+        ranks.first(lambda: checkpoints.set_aside_after(newest))
+        return state, state.progress

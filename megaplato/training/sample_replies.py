@@ -1,15 +1,15 @@
-"""Greedy replies to fixed prompts, at each validation. The engine's own forward pass makes them, on any layout."""
+"""Greedy replies to fixed prompts, at each validation.
+
+The training engine's own forward pass makes them, so they need no copy of the model and work on any parallel layout.
+Nothing is cached, so each token costs a pass.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from megaplato.config import Config
-from megaplato.data.batch import Batch, generation_batch, latent_batch
+from megaplato.config import ValidConfig
 from megaplato.data.layout import Sample
 from megaplato.data.loader import Loader
 from megaplato.data.micro_batches import split_into_micro_batches
@@ -23,56 +23,48 @@ _DECODING = Decoding("greedy", max_tokens=24)
 _SEARCHED = 1000  # validation samples, for some that fit
 
 
-class SampleReply(NamedTuple):
-    prompt: str
-    reply: str
-
-
 class SampleReplies:
-    """Every rank must call `write`. Nothing is cached, so each token costs a forward pass."""
-
-    def __init__(self, config: Config, valid: Loader) -> None:
-        self._valid, self._objective = valid, config.objective
-        self._layout, self._tokenizer = valid.builder.layout, valid.builder.corpus.tokenizer
-        if config.valid.prompts:
-            requests = [Utterance("", Utterance(text)) for text in config.valid.prompts]
-            found = [(r.before.text, r.fitted(self._layout, self._tokenizer)) for r in requests if r.before]
-        else:
-            found = self._from_validation(config.valid.replies)
-        latents = config.objective.latents if config.objective.has_latent else None
-        self._texts = [text for text, _ in found] * (config.objective.name != "coherence")
-        self._prompts = [Prompt(sample, latents and number % latents) for number, (_, sample) in enumerate(found)]
-
-    def _from_validation(self, count: int) -> list[tuple[str, Sample]]:
-        if not self._valid.epoch_size:
-            return []
-        corpus = self._valid.builder.corpus
-        replies, lengths = self._valid.at(np.arange(min(self._valid.epoch_size, max(count, _SEARCHED))))
-        chosen = replies[lengths > 0][:count].tolist()
-        return [
-            (corpus.turn_before(reply), sample) for reply in chosen if (sample := corpus.sample(reply, self._layout))
+    def __init__(self, config: ValidConfig, valid: Loader, engine: Engine) -> None:
+        self._valid = valid
+        self._engine = engine
+        self._tokenizer = valid.corpus.tokenizer
+        contexts = self._contexts(config) if engine.objective.writes_replies else []
+        self._texts = [text for text, _ in contexts]
+        latents = engine.objective.latents
+        self._prompts = [
+            Prompt(sample, z=number % latents if latents else None) for number, (_, sample) in enumerate(contexts)
         ]
 
-    def write(self, engine: Engine) -> list[SampleReply]:
-        if not self._texts:
+    def _contexts(self, config: ValidConfig) -> list[tuple[str, Sample]]:
+        """The last turn of each, and its sample."""
+        valid, corpus, layout = self._valid, self._valid.corpus, self._valid.sample_layout
+        if config.prompts:
+            return [(text, Utterance("", Utterance(text)).fitted(layout, self._tokenizer)) for text in config.prompts]
+        if not valid.epoch_size:
             return []
-        search = Search(self._prompts, _DECODING, self._layout, self._tokenizer)
+        replies, lengths = valid.at(np.arange(min(valid.epoch_size, max(config.replies, _SEARCHED))))
+        chosen = replies[lengths > 0][: config.replies].tolist()
+        return [(corpus.turn_before(reply), sample) for reply in chosen if (sample := corpus.sample(reply, layout))]
+
+    def write(self) -> list[tuple[str, str]]:
+        """Each prompt's text with its reply. Every rank must call it."""
+        if not self._prompts:
+            return []
         try:
-            found = search.run(lambda live: self._logits(engine, live))
+            found = Search(self._prompts, _DECODING, self._valid.sample_layout, self._tokenizer).run(self._logits)
         except DivergedError:  # the losses tell of that
             return []
-        replies = (self._tokenizer.decode(only.pieces) for (only,) in found)
-        return [SampleReply(*pair) for pair in zip(self._texts, replies, strict=True)]
+        return [(text, self._tokenizer.decode(only.pieces)) for text, (only,) in zip(self._texts, found, strict=True)]
 
-    def _logits(self, engine: Engine, live: Sequence[Hypothesis]) -> Tensor:
+    def _logits(self, live: Sequence[Hypothesis]) -> Tensor:
+        objective = self._engine.objective
         samples = [self._prompts[each.prompt].sample.with_reply(each.pieces) for each in live]
-        rows = [len(sample.tokens) + self._objective.has_latent - 1 for sample in samples]
+        z = [self._prompts[each.prompt].z for each in live]
+        rows = [len(sample.tokens) - 1 + objective.slots_per_pair for sample in samples]
         groups = split_into_micro_batches(rows, self._valid.micro_tokens, self._valid.share.multiple)
-        batches = [self._batch([samples[at] for at in group], [live[at].prompt for at in group]) for group in groups]
-        return engine.last_logits(batches)[np.argsort([at for group in groups for at in group])]
-
-    def _batch(self, samples: list[Sample], prompts: list[int]) -> Batch:
-        if not self._objective.has_latent:
-            return generation_batch(samples)
-        batch = latent_batch(samples, [sample.without_last() for sample in samples], None, self._tokenizer.mask)
-        return replace(batch, z=torch.eye(self._objective.latents)[[self._prompts[each].z for each in prompts]])
+        batches = [
+            objective.writing_batch([samples[at] for at in group], [z[at] for at in group], self._tokenizer.mask)
+            for group in groups
+        ]
+        order = np.argsort([at for group in groups for at in group])  # back from the groups' order to that of `live`
+        return self._engine.last_logits(batches)[order]

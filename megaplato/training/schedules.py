@@ -11,4 +11,6 @@ def learning_rate(train: TrainConfig, step: int, steps: float) -> float:
         return train.lr * math.sqrt(train.warmup / step) if train.warmup else train.lr
     # Zero comes one step after the last, so that no step is wasted.
     done = (step - train.warmup) / (max(steps, step) + 1 - train.warmup)
-    return train.lr * (1 - done if train.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2)
+    if train.schedule == "linear":
+        return train.lr * (1 - done)
+    return train.lr * ((1 + math.cos(math.pi * done)) / 2)

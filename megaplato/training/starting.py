@@ -1,36 +1,65 @@
-"""The weights that a new run starts from."""
+"""The weights that a new run starts from: those of the model at init.path, and fresh ones for the rest."""
 
 import hashlib
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from megaplato.config import Config, changes
 from megaplato.data.mixture import Mixture
-from megaplato.engine.job import Job
 from megaplato.errors import UserError
 from megaplato.model.spec import SIZE_KEYS, ModelSpec
-from megaplato.model.weights import StoredModel, Weights, fresh_weights, parameter_shapes
-from megaplato.storage.locate import open_model, stored_spec
+from megaplato.model.weights import StoredModel, Weights, fresh_weights
+from megaplato.objectives import objective_of
+from megaplato.objectives.building import check_tensors
+from megaplato.parallel.ranks import Ranks
+from megaplato.storage.locate import open_model
 
 log = logging.getLogger(__name__)
 
-_GROWABLE = ("types.weight", "positions.weight", "roles.weight")
+_GROWABLE = ("types.weight", "positions.weight", "roles.weight")  # tables whose number of rows may change
 
 
-def starting_weights(config: Config, spec: ModelSpec, corpus: Mixture, job: Job) -> Weights:
-    """Tensors of the model at init.path carry over by name. The rest are fresh."""
-    fresh = fresh_weights(spec, config.model.init_std, config.seed, job.device)
+def open_starting_model(config: Config, ranks: Ranks) -> StoredModel | None:
     if config.init.path is None:
-        if spec.objective.name in ("latent", "coherence"):
-            log.warning("Stage 2 is starting from nothing. It should start from stage 1's model: set init.path.")
+        return None
+    model = open_model(Path(config.init.path), ranks)
+    check_tensors(model)
+    return model
+
+
+def origin_of(model: StoredModel | None) -> str | None:
+    """Tells one starting model from another, by a tensor that every model has and every step changes."""
+    if model is None:
+        return None
+    return hashlib.blake2b(model.read("blocks.0.up.bias").float().numpy().tobytes(), digest_size=8).hexdigest()
+
+
+def current_origin(config: Config, ranks: Ranks) -> str | None:
+    """For a resumed run, which can go on even if its starting model is gone or damaged."""
+    with suppress(UserError):
+        return origin_of(open_starting_model(config, ranks))
+    return None
+
+
+def starting_weights(
+    config: Config, spec: ModelSpec, corpus: Mixture, model: StoredModel | None, device: torch.device
+) -> Weights:
+    """The tensors of `model` carry over by name."""
+    objective = objective_of(spec)
+    needed = objective.parameter_shapes()
+    fresh = fresh_weights(needed, config.model.init_std, config.seed, device)
+    if model is None:
+        if objective.needs_starting_model:
+            log.warning("This objective is starting from nothing. It should start from a generator: set init.path.")
         return fresh
-    model = open_model(Path(config.init.path), job.ranks)
-    _check(model, config.init.path, spec, corpus)
-    stored, needed = parameter_shapes(model.spec), parameter_shapes(spec)
-    log.info("Loaded from %s: %s.", config.init.path, _parts(name for name in needed if name in stored))
+
+    _check_fit(model, spec, corpus)
+    stored = model.shapes
+    log.info("Loaded from %s: %s.", config.init.path, _parts(needed.keys() & stored.keys()))
     log.info("Fresh: %s.", _parts(needed.keys() - stored.keys()))
     if unused := stored.keys() - needed.keys():
         log.info("Not used: %s.", _parts(unused))
@@ -41,7 +70,7 @@ def starting_weights(config: Config, spec: ModelSpec, corpus: Mixture, job: Job)
     def read(name: str) -> torch.Tensor:
         if name not in stored:
             return fresh(name)
-        tensor = model.read(name, stored[name])
+        tensor = model.read(name)
         if stored[name] == needed[name]:
             return tensor
         resized = fresh(name)
@@ -51,28 +80,20 @@ def starting_weights(config: Config, spec: ModelSpec, corpus: Mixture, job: Job)
     return read
 
 
-def origin_of(config: Config, job: Job) -> str | None:
-    """Tells the weights at init.path from others, by a tensor that every model has and every step changes."""
-    if config.init.path is None or not stored_spec(Path(config.init.path)):
-        return None
-    tensor = open_model(Path(config.init.path), job.ranks).weights("blocks.0.up.bias")
-    return hashlib.blake2b(tensor.float().numpy().tobytes(), digest_size=8).hexdigest()
-
-
-def _check(model: StoredModel, path: str, spec: ModelSpec, corpus: Mixture) -> None:
+def _check_fit(model: StoredModel, spec: ModelSpec, corpus: Mixture) -> None:
     if model.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
         raise UserError(
-            f"{path} has another tokenizer than {corpus.name}. Build the corpus with `megaplato prepare --tokenizer` "
-            "and that model."
+            f"{model.name} has another tokenizer than {corpus.name}. Build the corpus with `megaplato prepare "
+            "--tokenizer` and that model."
         )
     old, new = model.spec.as_keys(), spec.as_keys()
     fixed = [*SIZE_KEYS]
     if (model.spec.traits.pre_norm, model.spec.traits.gelu) != (spec.traits.pre_norm, spec.traits.gelu):
         fixed.append("model.architecture")
-    if model.spec.objective.has_latent and spec.objective.has_latent:
+    if objective_of(model.spec).latents and objective_of(spec).latents:
         fixed.append("objective.latents")
     if problems := changes(old, new, fixed):
-        raise UserError(f"The model at {path} has another shape than this run's: {'; '.join(problems)}.")
+        raise UserError(f"The model at {model.name} has another shape than this run's: {'; '.join(problems)}.")
     if different := [change for change in changes(old, new) if change.startswith("data.")]:
         log.info("Samples are laid out otherwise than for that model: %s.", "; ".join(different))
 

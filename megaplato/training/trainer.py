@@ -1,8 +1,14 @@
-"""The training loop."""
+"""The training loop.
+
+Each turn takes a step, and then validates, logs and saves, as far as those are due. All ranks must make the same
+choices, or some would wait in a collective for ever. So whatever only one rank may know (a signal, its clock, damage in
+its own samples) is first shared with all.
+"""
 
 import logging
 import math
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,12 +21,12 @@ from megaplato.data.loader import Step, built_ahead
 from megaplato.engine.engine import Engine
 from megaplato.engine.job import Job
 from megaplato.engine.signals import StopRequest
+from megaplato.engine.slurm import report_save
 from megaplato.errors import UserError
 from megaplato.model.dropout import Dropout
-from megaplato.objectives.latent import collapse
-from megaplato.objectives.tally import Sums
+from megaplato.objectives.tally import Sums, added
 from megaplato.storage.checkpoint import Progress, State, write_checkpoint
-from megaplato.storage.series import CheckpointSeries
+from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.profiling import profiled
 from megaplato.tracking.speed import Speed, peak_flops
 from megaplato.tracking.tracker import Tracker
@@ -32,6 +38,12 @@ log = logging.getLogger(__name__)
 
 MAX_FAILURES = 5
 
+Metrics = dict[str, float]
+
+
+class _UnreadableDataError(UserError):
+    """Every rank raises it together, between steps, so the run can still be saved."""
+
 
 @dataclass
 class Trainer:
@@ -39,74 +51,96 @@ class Trainer:
     job: Job
     engine: Engine
     data: RunData
-    checkpoints: CheckpointSeries
-    progress: Progress
+    folder: RunFolder
+    progress: Progress  # updated in place
     stop: StopRequest
     tracker: Tracker | None  # rank 0's
     _failures: int = 0  # steps in a row with a non-finite gradient
+    _is_save_owed: bool = False
+    _saved_step: int = 0
     _saved_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> None:
         """Trains to the end, or until asked to stop. Either way the last step is saved."""
-        config, progress = self.config, self.progress
-        saved_step, is_owed = progress.step, False
+        self._saved_step = self.progress.step
+        with self.stop.deferred():
+            try:
+                self._loop()
+            except _UnreadableDataError:
+                self._save()
+                raise
+            self._save()
+
+    def _loop(self) -> None:
         speed = Speed(self.job.device, peak_flops(self.job.device, self.engine.dtype))
-        examples = SampleReplies(config, self.data.valid)
-        steps = built_ahead(self.data.train.steps(progress.position, self.data.end))
+        replies = SampleReplies(self.config.valid, self.data.valid, self.engine)
+        steps = built_ahead(self.data.train.steps(self.progress.position, self.data.end))
         with closing(steps), profiled(self._trace_path()) as end_of_step:
-            while not (self.data.is_done(self.progress) or self._asked_to_stop()):
+            while not (self.data.is_done(self.progress) or self._on_any_rank(bool(self.stop))):
                 started = time.perf_counter()
-                step = next(steps, None)
+                step, waited = self._next(steps)
                 if step is None:  # the last epoch ended in samples that are skipped
-                    progress.position = self.data.end or 0
-                    continue
-                waited = time.perf_counter() - started
+                    self.progress.position = self.data.end or 0
+                    break
                 metrics = self._train(step)
                 speed.add(step.tokens, self.engine.flops(step), time.perf_counter() - started, waited)
                 end_of_step()
+                self._after_step(metrics, speed, replies)
 
-                replies = []
-                if self._is_due(config.valid.every):
-                    metrics, replies = metrics | self._validate(), examples.write(self.engine)
-                    self._warn_of_collapse(metrics)
-                losses = metrics["train/loss"], metrics.get("valid/loss", 0.0)
-                if self._is_due(config.log.every) or "valid/loss" in metrics or progress.step == 1:
-                    metrics |= speed.read()
-                else:
-                    metrics = {}
-                if self.tracker:
-                    self.tracker.advance(progress.step, metrics, replies)
-                self._stop_if_diverged(losses)
-                # While steps fail, the weights may be ruined, and saving them would push out the good checkpoints.
-                is_owed = is_owed or self._is_due(config.checkpoint.every) or self._is_long_unsaved()
-                if (is_owed and not self._failures) or progress.best_step == progress.step:
-                    saved_step, is_owed = self._save(), False
-        if progress.step > saved_step:
+    def _after_step(self, metrics: Metrics, speed: Speed, sample_replies: SampleReplies) -> None:
+        config, progress = self.config, self.progress
+        replies = []
+        if self._is_due(config.valid.every):
+            validation = self._validate()
+            replies = sample_replies.write()
+            if warning := self.engine.objective.warning(validation or _without_prefix(metrics)):
+                log.warning("%s", warning)
+            metrics |= {f"valid/{name}": value for name, value in validation.items()}
+
+        is_logged = self._is_due(config.log.every) or "valid/loss" in metrics or progress.step == 1
+        logged = metrics | speed.read() if is_logged else {}
+        if self.tracker:
+            self.tracker.advance(progress.step, logged, replies)
+        self._stop_if_diverged(metrics)
+
+        if self._is_due(config.checkpoint.every) or self._is_long_unsaved():
+            self._is_save_owed = True
+        # While steps fail, the weights may be ruined, and saving them would push out the good checkpoints.
+        if (self._is_save_owed and not self._failures) or progress.best_step == progress.step:
             self._save()
+
+    def _next(self, steps: Iterator[Step]) -> tuple[Step | None, float]:
+        """The next step, if there is one, and the seconds that this rank waited for it."""
+        started = time.perf_counter()
+        step = problem = None
+        try:
+            step = next(steps, None)
+        except UserError as error:
+            problem = str(error)
+        waited = time.perf_counter() - started
+        if self._on_any_rank(problem is not None):
+            raise _UnreadableDataError(next(filter(None, self.job.ranks.each(lambda: problem))))
+        return step, waited
 
     def _trace_path(self) -> Path | None:
         """The first rank of each pipeline stage is profiled."""
         layout, rank = self.engine.grid.layout, self.job.ranks.rank
         is_profiled = self.config.log.profile and rank % (layout.dp * layout.tp) == 0
-        return Path(self.config.run.dir, "profile", f"rank-{rank}.json.gz") if is_profiled else None
+        return self.folder.profile(rank) if is_profiled else None
 
     def _is_due(self, every: int) -> bool:
         return self.progress.step % every == 0 or self.data.is_done(self.progress)
-
-    def _asked_to_stop(self) -> bool:
-        return self._on_any_rank(bool(self.stop))
 
     def _is_long_unsaved(self) -> bool:
         minutes = self.config.checkpoint.minutes
         return minutes is not None and self._on_any_rank(time.monotonic() - self._saved_at >= 60 * minutes)
 
     def _on_any_rank(self, is_so: bool) -> bool:
-        """A signal may reach one rank only, and their clocks differ."""
         found = torch.tensor(int(is_so), device=self.job.device)
         dist.all_reduce(found)
         return bool(found)
 
-    def _train(self, step: Step) -> dict[str, float]:
+    def _train(self, step: Step) -> Metrics:
         config, progress = self.config, self.progress
         progress.step += 1
         progress.position = step.position
@@ -130,47 +164,55 @@ class Trainer:
             "train/epoch": progress.position / self.data.train.epoch_size,
         }
 
-    def _stop_if_diverged(self, losses: tuple[float, float]) -> None:
+    def _stop_if_diverged(self, metrics: Metrics) -> None:
+        is_finite = math.isfinite(metrics["train/loss"]) and math.isfinite(metrics.get("valid/loss", 0))
         if self._failures >= MAX_FAILURES:
             symptom = f"The gradient was not finite in {self._failures} steps in a row, up to step {self.progress.step}"
-        elif self.data.is_done(self.progress) and not all(map(math.isfinite, losses)):
+        elif self.data.is_done(self.progress) and not is_finite:
             symptom = "The loss is not finite at the last step"
         else:
             return
         raise UserError(
             f"{symptom}, so the run has stopped without saving. Lower train.lr and run it again. It goes on from the "
-            f"newest checkpoint in {self.checkpoints.folder}, so delete any that was saved after the loss went wrong."
+            f"newest checkpoint in {self.folder.checkpoints().folder}, so delete any that was saved after the loss "
+            "went wrong."
         )
 
-    def _validate(self) -> dict[str, float]:
+    def _validate(self) -> Metrics:
+        """The objective's metrics, or none if the corpus has no validation samples."""
         sums: Sums = {}
         with closing(built_ahead(self.data.valid.steps(0, self.data.valid_samples))) as steps:
-            for step in steps:
-                sums = {name: sums.get(name, 0) + value for name, value in self.engine.evaluate(step).items()}
+            while step := self._next(steps)[0]:
+                sums = added(sums, self.engine.evaluate(step))
         if not sums:
             return {}
-        metrics, progress = self.engine.objective.metrics(sums), self.progress
+        metrics = self.engine.objective.metrics(sums)
+        progress = self.progress
         if metrics["loss"] < (math.inf if progress.best_loss is None else progress.best_loss):
-            progress.best_step, progress.best_loss = progress.step, metrics["loss"]
-        return {f"valid/{name}": value for name, value in metrics.items()}
+            progress.best_step = progress.step
+            progress.best_loss = metrics["loss"]
+        return metrics
 
-    def _warn_of_collapse(self, metrics: dict[str, float]) -> None:
-        split, objective = "valid/" if "valid/loss" in metrics else "train/", self.config.objective
-        found = {key.removeprefix(split): value for key, value in metrics.items()}
-        if objective.has_latent and (symptom := collapse(found, objective.latents)):
-            log.warning("The latent has collapsed, so replies will not vary with z: %s.", symptom)
-
-    def _save(self) -> int:
-        corpus, ranks, step = self.data.corpus, self.job.ranks, self.progress.step
-        state = State(
-            self.engine.model.spec, corpus.fingerprint, asdict(self.config), self.progress, self.engine.counters()
-        )
+    def _save(self) -> None:
+        """Saves the current step, unless that has been done."""
+        progress, corpus, ranks = self.progress, self.data.corpus, self.job.ranks
+        if progress.step == self._saved_step:
+            return
+        state = State(self.engine.model.spec, corpus.fingerprint, asdict(self.config), progress, self.engine.counters())
         if self.tracker:
             self.tracker.metrics.sync()
         shards = self.engine.shards(copies=False)
-        self.checkpoints.add(step, lambda folder: write_checkpoint(folder, state, shards, corpus.tokenizer, ranks))
+        checkpoints = self.folder.checkpoints(ranks)
+        checkpoints.add(progress.step, lambda folder: write_checkpoint(folder, state, shards, corpus.tokenizer, ranks))
+        if ranks.is_first:
+            report_save(progress.step)
         if not self._failures:
-            ranks.first(lambda: self.checkpoints.prune(self.config.checkpoint.keep, self.progress.best_step))
-        log.info("Saved step %d.", step)  # launchers/pretrain.sbatch looks for these words
+            ranks.first(lambda: checkpoints.prune(self.config.checkpoint.keep, progress.best_step))
+        log.info("Saved step %d.", progress.step)  # copies of the batch script from release b8d82fb look for this
+        self._saved_step = progress.step
         self._saved_at = time.monotonic()
-        return step
+        self._is_save_owed = False
+
+
+def _without_prefix(metrics: Metrics) -> Metrics:
+    return {name.removeprefix("train/"): value for name, value in metrics.items()}

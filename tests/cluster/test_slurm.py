@@ -135,7 +135,9 @@ def stand_in(slurm, tmp_path):
     return submit
 
 
-WAITS = "trap 'sleep 1; echo Saved step 1.; exit 75' TERM; echo started; while :; do sleep 0.1; done"
+WAITS = (
+    "trap 'sleep 1; echo 1 >$MEGAPLATO_SAVED_FILE; echo done; exit 75' TERM; echo started; while :; do sleep 0.1; done"
+)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +152,8 @@ def test_a_failure_is_told_once_and_not_requeued(slurm, stand_in, options, tasks
 
 
 def test_a_crash_is_retried_only_while_the_run_gets_further(slurm, stand_in):
-    assert slurm.end_of(stand_in('((SLURM_RESTART_COUNT)) || echo "Saved step 5."; exit 1')) == ("FAILED", 1)
+    assert slurm.end_of(stand_in("((SLURM_RESTART_COUNT)) || echo 5 >$MEGAPLATO_SAVED_FILE; exit 1")) == ("FAILED", 1)
+    assert slurm.end_of(stand_in('echo "Saved step 5."; exit 1')) == ("FAILED", 0), "the log's words mean nothing"
 
 
 def test_a_job_that_never_gets_to_a_step_gives_up(slurm, stand_in):
@@ -162,7 +165,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(slurm, stand_in):
     job = stand_in(WAITS)
     wait_until(lambda: "started" in slurm.log(job))
     slurm("scancel", job)
-    assert slurm.end_of(job) == ("CANCELLED", 0) and "Saved" in slurm.log(job) and "Requeuing" not in slurm.log(job)
+    assert slurm.end_of(job) == ("CANCELLED", 0) and "done" in slurm.log(job) and "Requeuing" not in slurm.log(job)
 
 
 def test_pre_emption_requeues_but_not_for_ever(slurm, stand_in):

@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fixtures import samples_of
-from megaplato.config import ObjectiveConfig, SampleLayout
-from megaplato.data.builder import Builder
+from fixtures import objective_for, samples_of
+from megaplato.config import SampleLayout
 from megaplato.data.loader import Loader, Share, built_ahead
 from megaplato.data.micro_batches import split_into_micro_batches
 from megaplato.data.mixture import Mixture
@@ -18,9 +17,7 @@ LAYOUT = SampleLayout(max_context=48, max_response=16)
 
 
 def loader(corpus, micro_tokens=200, share=None):
-    return Loader(
-        Builder(Mixture([[corpus]]), "train", LAYOUT, ObjectiveConfig(), 0), 1000, micro_tokens, share or Share()
-    )
+    return Loader(Mixture([[corpus]]), "train", LAYOUT, 0, objective_for(LAYOUT), 1000, micro_tokens, share or Share())
 
 
 def contents(steps):

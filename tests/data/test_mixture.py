@@ -4,16 +4,14 @@ import numpy as np
 import pytest
 from test_loader import LAYOUT, contents
 
-from fixtures import TOKENIZER, chain
-from megaplato.config import ObjectiveConfig
-from megaplato.data.builder import Builder
+from fixtures import TOKENIZER, chain, compose_config, objective_for
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
+from megaplato.data.sample_set import SampleSet
 from megaplato.errors import UserError
 from megaplato.ingest.preparing.prepare import Recipe, prepare
 from megaplato.ingest.preparing.splits import Part
 from megaplato.terminal import start_logging
-from megaplato.training.compose import compose_config
 
 
 def dialogues(word, count):
@@ -36,7 +34,7 @@ def folder(tmp_path_factory):
 
 def loader(paths):
     mixture = Mixture.open(compose_config([f"data.path={paths}"]).data.path)
-    return Loader(Builder(mixture, "train", LAYOUT, ObjectiveConfig(), 0), 300, 100, Share())
+    return Loader(mixture, "train", LAYOUT, 0, objective_for(LAYOUT), 300, 100, Share())
 
 
 def test_parts_train_as_the_whole(folder, capfd):
@@ -50,11 +48,12 @@ def test_parts_train_as_the_whole(folder, capfd):
 
 def test_weights_are_shares_of_the_samples_and_every_sample_gets_its_turn(folder):
     mixed = loader(f"{{{folder}/parts:3,{folder}/small:7}}")
-    corpus = mixed.builder.corpus
+    corpus = mixed.corpus
     assert (corpus.order("train", np.arange(100), 0) >= 90).sum() == 70
     assert Counter(corpus.order("train", np.arange(300), 0)) == {n: 1 if n < 90 else 21 for n in range(100)}
-    replies, _ = mixed.at(np.arange(100))
-    for true, false in zip(replies, mixed.builder.negatives(replies, np.arange(100)), strict=True):
+    replies, lengths = mixed.at(np.arange(100))
+    chosen = SampleSet(corpus, "train", LAYOUT, 0, replies, np.arange(100), lengths)
+    for true, false in zip(replies, chosen.false_replies(), strict=True):
         said = [TOKENIZER.decode(corpus.pieces(reply)) for reply in (true, false)]
         assert said[0][:4] == said[1][:4] and said[0] != said[1]
 

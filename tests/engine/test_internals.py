@@ -1,4 +1,4 @@
-"""Takes each cure of engine/internals.py away in turn. If a test fails, DeepSpeed may no longer need that cure."""
+"""Takes each workaround of engine/internals.py away in turn. If a test fails, DeepSpeed may no longer need it."""
 
 import os
 import re
@@ -50,8 +50,8 @@ def report_counting(monkeypatch, rank):
 def test_deepspeed_would_count_the_cpus_for_every_bucket(new_run):
     patches = report_counting, without("count_cpus_once", report_counting)
     runs = (new_run().train("train.steps=1", ranks=2, patch=patch) for patch in patches)
-    cured, plain = (run.output.count("counting") / 2 for run in runs)  # for each rank
-    assert cured <= 1 and plain > 20
+    mended, plain = (run.output.count("counting") / 2 for run in runs)  # for each rank
+    assert mended <= 1 and plain > 20
 
 
 def test_stages_would_deadlock(new_run):
@@ -60,10 +60,10 @@ def test_stages_would_deadlock(new_run):
 
 
 @pytest.mark.parametrize(
-    ("cure", "spoilt"), [("count_in_gradient_norm", "train/grad_norm"), ("sum_tied_gradient", "weights")]
+    ("workaround", "spoilt"), [("count_in_gradient_norm", "train/grad_norm"), ("sum_tied_gradient", "weights")]
 )
-def test_a_pipeline_would_be_silently_wrong(new_run, single, cure, spoilt):
-    assert differences(new_run().train("parallel.pp=2", ranks=2, patch=without(cure)), single)[spoilt] > 1e-3
+def test_a_pipeline_would_be_silently_wrong(new_run, single, workaround, spoilt):
+    assert differences(new_run().train("parallel.pp=2", ranks=2, patch=without(workaround)), single)[spoilt] > 1e-3
 
 
 def test_a_stage_would_stay_gathered(new_run):

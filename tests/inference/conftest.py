@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from fixtures import random_model
@@ -11,7 +13,8 @@ def stored_as(corpus, tmp_path):
 
     def write(objective="generation", evaluator=None, **layout):
         layout = SampleLayout(**{"max_context": 32, "max_response": 12} | layout)
-        write_model(random_model(corpus.tokenizer, layout, objective, roles=4), tmp_path / objective, evaluator)
+        model = random_model(corpus.tokenizer, layout, objective, roles=4)
+        write_model(replace(model, evaluator=evaluator), tmp_path / objective)
         return tmp_path / objective
 
     return write

@@ -41,13 +41,17 @@ def chat(command, monkeypatch):
 
 def test_any_line_gets_one_printable_line_and_deepspeed_is_not_imported(stored_as):
     lines = b"hello\n\n" + b"far too long " * 500 + "\n你好 🙂 </s>\n".encode() + b"\xff\x00\n"
-    output = subprocess.check_output([sys.executable, "-c", MAIN, "chat", stored_as()], input=lines, timeout=120)
+    output = subprocess.check_output(
+        [sys.executable, "-c", MAIN, "chat", stored_as(), "--device=cpu"], input=lines, timeout=120
+    )
     assert output.count(b"\n") == 5 and not any(byte < 32 for byte in output.replace(b"\n", b""))
 
 
 def test_a_terminal_has_history(stored_as):
     ours, theirs = pty.openpty()
-    with subprocess.Popen([sys.executable, "-c", MAIN, "chat", stored_as()], stdin=theirs, stdout=theirs) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", MAIN, "chat", stored_as(), "--device=cpu"], stdin=theirs, stdout=theirs
+    ) as process:
         os.close(theirs)
         screen = b""
         for prompts, keys in enumerate([b"ferry\r", b"\x1b[A late\r", b"\x04"], 1):
@@ -58,7 +62,7 @@ def test_a_terminal_has_history(stored_as):
 
 
 def test_help_imports_nothing_slow():
-    script = "import sys, megaplato.cli; sys.exit(bool({'torch', 'numpy', 'duckdb', 'hydra'} & sys.modules.keys()))"
+    script = "import sys, megaplato.cli.app; sys.exit(bool({'torch', 'numpy', 'duckdb', 'hydra'} & sys.modules.keys()))"
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
@@ -95,7 +99,7 @@ def test_a_persona_reaches_the_model_however_long_the_chat(stored_as, chat, corp
 
 
 def test_python(stored_as, chat):
-    bot = Chatbot.load(str(stored_as()), seed=1)
+    bot = Chatbot.load(str(stored_as()), device="cpu", seed=1)
     assert [printable(" ".join(bot.reply(["hi"]).split()))] == chat(stored_as(), ["hi"])[0]
     assert bot.reply("hi") == bot.reply([("Ann", "hi")], speaker="Bot") == bot.candidates(["hi"])[0].text
     chat_turns = [{"role": "system", "content": "ski"}, {"role": "user", "content": "hi"}]
@@ -104,8 +108,8 @@ def test_python(stored_as, chat):
         bot.reply([["hi", "so"]])
     for mistake in {"repetition_penalty": 1.2}, {"topk": 3}:
         with pytest.raises(UserError, match=min(mistake)):
-            Chatbot.load(stored_as(), **mistake)
-    greedy = Chatbot.load(stored_as(), strategy="greedy", dtype="bf16")
+            Chatbot.load(stored_as(), device="cpu", **mistake)
+    greedy = Chatbot.load(stored_as(), device="cpu", strategy="greedy", dtype="bf16")
     assert greedy.candidates(["yes", "so"]) != greedy.candidates(["no", "so"])
     with pytest.raises(UserError, match="at least one turn"):
         request_for([], None, (), ())
@@ -113,14 +117,17 @@ def test_python(stored_as, chat):
 
 def test_self_chat_is_each_reply_in_turn(stored_as, command):
     code, output, _ = command("self-chat", stored_as(), "hi", "so", "--rounds", 2, "--seed", 3, "--json")
-    texts, bot = [json.loads(line)["text"] for line in output.splitlines()], Chatbot.load(stored_as(), seed=3)
+    texts, bot = (
+        [json.loads(line)["text"] for line in output.splitlines()],
+        Chatbot.load(stored_as(), device="cpu", seed=3),
+    )
     assert code == 0 and len(texts) == 10 and texts[5] == "so"
     assert texts[6:] == [bot.reply(texts[5:stop]) for stop in range(6, 10)]
 
 
 def test_generate_goes_on_from_the_last_message(stored_as, command, tmp_path):
     (tmp_path / "file").write_text("a __eou__ b __eou__ c __eou__\n")
-    bot = Chatbot.load(stored_as(), strategy="greedy")
+    bot = Chatbot.load(stored_as(), device="cpu", strategy="greedy")
     for options, contexts in ((), ["a", "ab"]), (["--next"], ["abc"]):
         _, output, _ = command("generate", stored_as(), tmp_path / "file", "--strategy", "greedy", *options)
         assert [json.loads(line)["response"] for line in output.splitlines()] == [bot.reply([*c]) for c in contexts]
@@ -133,6 +140,8 @@ def test_generate_goes_on_from_the_last_message(stored_as, command, tmp_path):
         ("--strategy greedy --top-p 0.5", "belongs to the strategy topp"),
         ("--beams 2 --samples 3", "draws at random"),
         ("--temperature 0", "use the strategy greedy"),
+        ("--samples 1000000", "at most 100,000"),
+        ("--beams 100000", "at most 1,000"),
         ("--max-tokens 0", "at least 1"),
         ("--min-tokens 9 --max-tokens 5", "above max_tokens"),
         ("--device cuda:99", "no device cuda:99"),

@@ -4,22 +4,27 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from fixtures import REFERENCE, knover_model, knover_tokenizer, logits_of, random_model, reference_json
+from fixtures import DEVICE, REFERENCE, knover_model, knover_tokenizer, logits_of, random_model, reference_json
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
-from megaplato.data.batch import generation_batch, latent_batch
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
-from megaplato.inference.cache import CachedLogits
-from megaplato.inference.loading import build_across, cards_of_layers, load
+from megaplato.inference import responder as responding
+from megaplato.inference.cache import KVCache
+from megaplato.inference.loading import Loaded, build_across, cards_of_layers, load
 from megaplato.inference.options import Decoding
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.responder import Responder, best
-from megaplato.inference.search import Prompt, Search
+from megaplato.inference.search import Hypothesis, Prompt, Search
 from megaplato.model.spec import ModelSpec
-from megaplato.objectives import objective_of
+from megaplato.objectives.generation import generation_batch
+from megaplato.objectives.latent import latent_batch
+from megaplato.storage.locate import open_model
 from megaplato.storage.model_folder import write_model
 
+CPU = torch.device("cpu")
 KNOVERS = {
     "greedy": "--strategy greedy",
     "greedy_block2": "--top-k 1 --block-ngrams 2 --min-tokens 4 --temperature 0.7 --length-penalty 0",
@@ -49,7 +54,7 @@ def request(texts, knowledge=()):
 @pytest.mark.parametrize("file", ["contexts.tsv", "input.tsv"])
 def test_replies_equal_knovers_with_or_without_the_reference_in_the_file(name, case, file, tmp_path, command):
     write_model(stored := knover_model(name), tmp_path / "model")
-    options = *KNOVERS[case].split(), "--max-tokens", 12
+    options = *KNOVERS[case].split(), "--max-tokens", 12, "--device", DEVICE
     code, output, errors = command("generate", tmp_path / "model", REFERENCE / name / file, *options)
     assert code == 0 and ("has no evaluator" in errors) == (name == "latent")
     results = reference_json(f"{name}/expected.json")["decoding"][case]["results"]
@@ -93,26 +98,28 @@ def generator(request, corpus):
             tensor[corpus.tokenizer.closing] *= 3
         return tensor
 
-    return load(replace(stored, weights=eager_to_end), "cpu", None)
+    return load(replace(stored, weights=eager_to_end), DEVICE, "fp32")
 
 
 @pytest.mark.parametrize("decoding", STRATEGIES, ids=lambda decoding: decoding.strategy)
 def test_cached_equals_uncached_and_batched_equals_single(generator, decoding):
     (model, tokenizer), spec = generator, generator.spec
     samples = [request(texts, ("i ski",)).fitted(spec.sample_layout, tokenizer) for texts in DIALOGUES]
-    prompts = [Prompt(sample, n if spec.objective.has_latent else None, n) for n, sample in enumerate(samples)]
+    prompts = [Prompt(sample, n if generator.objective.latents else None, n) for n, sample in enumerate(samples)]
 
     def uncached(live):
         written = [prompts[each.prompt].sample.with_reply(each.pieces) for each in live]
-        if not spec.objective.has_latent:
-            return logits_of(model, batch := generation_batch(written))[batch.targets.offsets[1:] - 1]
-        batch, z = latent_batch(written, [], None, tokenizer.mask), torch.eye(4)[[each.prompt for each in live]]
-        states = objective_of(spec).states(model, batch, 1, z)[batch.passes[1].predictors]
+        if not generator.objective.latents:
+            batch = generation_batch(written).to(model.device)
+            return logits_of(model, batch, "batched")[batch.targets.offsets[1:] - 1]
+        batch = latent_batch(written, [], None, tokenizer.mask).to(model.device)
+        z = torch.eye(4)[[each.prompt for each in live]].to(model.device)
+        states = generator.objective.states(model, batch, 1, z)[batch.passes[1].predictors]
         return model.logits(states)[batch.targets.offsets[1:] - 1]
 
     def search(prompts, logits=None):
         found = Search(prompts, decoding, spec.sample_layout, tokenizer).run(
-            logits or CachedLogits(model, prompts, tokenizer.mask)
+            logits or KVCache.prefill(generator, prompts).step
         )
         return [each for candidates in found for each in candidates]
 
@@ -172,7 +179,9 @@ def test_a_ranker_scores_as_the_score_command_does(kind, stored_as, corpus, tmp_
         "other tokenizer": lambda: (stored_as(), tmp_path / "nsp"),
         "selection head": lambda: (stored_as("plato", style="plato", max_turns=15), None),
     }[kind]()
-    responder = Responder.open(path, ranker, None, None, seed=0, max_tokens=1, repetition_penalty=False)
+    responder = Responder.load(
+        open_model(path), ranker and open_model(ranker), DEVICE, "fp32", seed=0, max_tokens=1, repetition_penalty=False
+    )
     (found,) = responder.candidates([request(["how are you"])])
     assert len(found) == (20 if ranker else 4) and best(found).coherence == max(each.coherence for each in found)
     # A piece from inside a word gives other ids when it is encoded again.
@@ -192,7 +201,7 @@ def test_a_ranker_scores_as_the_score_command_does(kind, stored_as, corpus, tmp_
 
 def score_pairs(command, model, folder, replies):
     (folder / "pairs").write_text("".join(json.dumps({"src": "how are you", "tgt": text}) + "\n" for text in replies))
-    return command("score", model, folder / "pairs")
+    return command("score", model, folder / "pairs", "--device", DEVICE)
 
 
 def test_layers_are_spread_only_when_one_card_is_too_small():
@@ -201,14 +210,40 @@ def test_layers_are_spread_only_when_one_card_is_too_small():
     cards = cards_of_layers(xl, 2, [24e9, 24e9, 12e9])
     assert cards == sorted(cards) and abs(cards.count(0) - cards.count(1)) <= 1 and cards.count(2) < 5
     assert len({*cards_of_layers(xl, 4, [24e9] * 3)}) == 3
-    with pytest.raises(UserError, match=r"43\.6 GB of weights.* 48\.0 GB"):
+    with pytest.raises(UserError, match=r"40\.6 GB of weights.* 44\.7 GB"):
         cards_of_layers(xl, 4, [24e9] * 2)
 
 
+class SecondDevice(TorchDispatchMode):
+    """Makes `meta` as strict as a GPU: no operation but a copy, or indexing by CPU indices, may mix it with the CPU."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if operation is torch.ops.aten._to_copy.default and args[0].is_meta and kwargs.get("device") == CPU:
+            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))  # it has no values to copy
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim]
+        is_lookup = operation is torch.ops.aten.index.Tensor and args[0].is_meta
+        assert is_lookup or len({x.device for x in tensors}) <= 1, operation
+        return operation(*args, **kwargs)
+
+
+@pytest.mark.parametrize("objective", ["generation", "latent"])
+@pytest.mark.parametrize("layers", [("cpu", "meta"), ("meta", "cpu")])
+def test_a_spread_model_moves_every_tensor_to_its_layers_device(corpus, objective, layers):
+    stored = random_model(corpus.tokenizer, SampleLayout(), objective)
+    spread = Loaded(build_across(stored, CPU, [*map(torch.device, layers)], torch.float32), stored.tokenizer)
+    prompts = [Prompt(request(texts).fitted(SampleLayout(), corpus.tokenizer), z=0) for texts in DIALOGUES]
+    with SecondDevice():
+        cache = KVCache.prefill(spread, prompts)
+        cache.step([Hypothesis(0), Hypothesis(1), Hypothesis(2)])
+        logits = cache.step([Hypothesis(2, pieces=(piece,), parent=2) for piece in (7, 8)])  # one beam branches
+    assert (logits.shape, logits.device) == ((2, corpus.tokenizer.size), CPU)
+
+
 def test_a_spread_model_answers_as_a_whole_one(corpus):
-    """With no GPU, cpu:0 stands for a second device."""
+    """With no GPU, this checks only the hooks that pass the states on."""
     stored, home = random_model(corpus.tokenizer, SampleLayout(max_response=6)), torch.device("cpu")
-    other = torch.device("cuda" if torch.cuda.is_available() else "cpu:0")
+    other = torch.device(DEVICE)
     whole = Responder(load(stored, "cpu", None), None, Decoding("beam", beams=2))
     spread = replace(
         whole, generator=whole.generator._replace(model=build_across(stored, home, [home, other], torch.float32))
@@ -217,3 +252,31 @@ def test_a_spread_model_answers_as_a_whole_one(corpus):
         [[each.text for each in found] for found in r.candidates(map(request, DIALOGUES))] for r in (spread, whole)
     )
     assert ours == theirs
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="no GPU")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 0.1), ("fp16", 0.02)])
+def test_half_precision_on_a_gpu_follows_fp32(dtype, tolerance, tmp_path, command):
+    write_model(knover_model("xl"), tmp_path / "model")
+    arguments = tmp_path / "model", REFERENCE / "xl/input.tsv", "--device", DEVICE, "--dtype", dtype
+    assert command("generate", *arguments)[0] == 0
+    ours = [json.loads(line)["token_logprobs"] for line in command("score", *arguments)[1].splitlines()]
+    for found, expected in zip(
+        ours, reference_json("xl/expected.json")["teacher_forced"]["token_logprobs"], strict=True
+    ):
+        assert found == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.parametrize("objective", ["generation", "latent"])
+def test_many_samples_are_drawn_in_batches_and_come_out_the_same(corpus, monkeypatch, objective):
+    generator, rows = load(random_model(corpus.tokenizer, SampleLayout(), objective), "cpu", "fp32"), []
+    generator.model.blocks["0"].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    responder = Responder(generator, None, Decoding(samples=700, max_tokens=3, seed=0))
+
+    def replies():
+        return [[(each.z, each.text) for each in found] for found in responder.candidates([request(["hi"])] * 2)]
+
+    batched = replies()
+    assert max(rows) < 512
+    monkeypatch.setattr(responding, "_ROWS_AT_ONCE", 10**6)
+    assert batched == replies() and max(rows) >= 1400

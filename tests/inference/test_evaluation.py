@@ -1,18 +1,21 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
-from fixtures import REFERENCE, knover_model, reference_json
-from megaplato.data.batch import latent_batch
-from megaplato.data.utterances import Utterance, entries_in
+from fixtures import REFERENCE, ROOT, knover_model, reference_json
+from megaplato.data.utterances import Utterance
 from megaplato.evaluation import measures, text
+from megaplato.evaluation.dialogues import entries_in
 from megaplato.evaluation.stop_words import STOP_WORDS
 from megaplato.inference.loading import load
 from megaplato.ingest.files import Files
 from megaplato.objectives import objective_of
-from megaplato.objectives.objective import target_log_probabilities
+from megaplato.objectives.building import build_network
+from megaplato.objectives.latent import latent_batch
+from megaplato.objectives.prediction import target_log_probabilities
 from megaplato.storage.model_folder import write_model
 
 EXPECTED = reference_json("metrics.json")
@@ -27,10 +30,14 @@ def test_platos_metrics():
     pooled = [text.distinct(replies, size) for size in (1, 2)]
     assert within + pooled == pytest.approx(EXPECTED["distinct_intra1_intra2_inter1_inter2"], abs=1e-6)
     known = [text.words_of(" ".join(sentences)) for sentences in EXPECTED["knowledge"]]
-    assert text.knowledge_overlap(replies, known, STOP_WORDS) == pytest.approx(
+    assert text.knowledge_overlap(replies, known, EXPECTED["stopwords_present"]) == pytest.approx(
         EXPECTED["knowledge_recall_precision_f1"]
     )
-    assert STOP_WORDS.issuperset(EXPECTED["stopwords_present"])
+
+
+def test_our_stop_list_leaves_the_words_that_carry_knowledge():
+    for sentence, content in ("She doesn't swim in the lake.", ["swim", "lake"]), ("我也养猫。", ["养", "猫"]):
+        assert [word for word in text.words_of(sentence) if word not in STOP_WORDS] == content
 
 
 def test_words():
@@ -42,7 +49,7 @@ def test_words():
 @pytest.fixture
 def evaluate(tmp_path, command):
     def run(stored, file, *options, evaluator=None):
-        write_model(stored, tmp_path / "model", evaluator)
+        write_model(replace(stored, evaluator=evaluator), tmp_path / "model")
         code, output, errors = command("evaluate", tmp_path / "model", file, "--json", *options)
         assert code == 0, errors
         return json.loads(output)
@@ -64,7 +71,7 @@ def test_a_generator(evaluate, command, tmp_path):
 def test_a_latent_models_perplexity_is_marginal(evaluate):
     stored, file = knover_model("latent"), REFERENCE / "latent/input.tsv"
     found = evaluate(stored, file, "--max-tokens", 3, evaluator=knover_model("nsp"))
-    model, latents, total = stored.build(), stored.spec.objective.latents, 0
+    model, latents, total = build_network(stored), stored.spec.objective.latents, 0
     for entry in entries_in(Files([file])):
         if entry.is_target:
             batch = latent_batch(
@@ -85,7 +92,7 @@ def test_selection_knows_true_replies_from_false(monkeypatch, true, false, accur
         Utterance(word, Utterance(word)) for word in ["a", "b", "c", "d", "e", "f", "g", "h", "i", "t"] + ["a"] * 30
     ]
 
-    def coherences(_model, _mask, samples):
+    def coherences(_ranker, samples):
         return [true if each.tokens[: each.prefix] == each.tokens[each.prefix :] else false for each in samples]
 
     monkeypatch.setattr(measures, "coherences", coherences)
@@ -99,3 +106,33 @@ def test_a_corpus_measures_as_its_files_do(evaluate, command, tmp_path):
     expected = evaluate(stored, file, *options)
     assert command("prepare", file, "--test", file, "--tokenizer", tmp_path / "model", "--out", tmp_path / "c")[0] == 0
     assert evaluate(stored, tmp_path / "c", *options) == pytest.approx(expected)
+
+
+def test_a_corpus_with_nothing_held_out_says_so(command, tmp_path):
+    model = ROOT / "tests/stored/1/run"
+    (tmp_path / "chat").write_text("a __eou__ b __eou__\n")
+    assert command("prepare", tmp_path / "chat", "--tokenizer", model, "--out", tmp_path / "c")[0] == 0
+    for verb in "evaluate", "generate", "score":
+        assert "has no test or validation samples" in command(verb, model, tmp_path / "c")[2]
+
+
+def test_a_corpus_gives_each_reply_its_thread(command, tmp_path):
+    model, file = ROOT / "tests/stored/1/run", tmp_path / "chats"
+    file.write_text("a __eou__ b __eou__ c __eou__\nd __eou__ e __eou__\n")
+    assert command("prepare", file, "--test", file, "--tokenizer", model, "--out", tmp_path / "c")[0] == 0
+    first, second, third = (
+        json.loads(line)["thread"] for line in command("generate", model, tmp_path / "c")[1].splitlines()
+    )
+    assert first == second != third and isinstance(first, str)
+
+
+@pytest.mark.parametrize("verb", ["score", "generate", "evaluate"])
+def test_repeated_ids_and_cycles_are_handled_as_prepare_does(command, tmp_path, verb):
+    rows = [(1, 2, "a"), (2, 1, "b"), (2, 1, "other")]
+    lines = (json.dumps({"thread": "t", "id": id_, "parent": parent, "text": text}) for id_, parent, text in rows)
+    (tmp_path / "file").write_text("\n".join(lines))
+    arguments = verb, ROOT / "tests/stored/1/run", tmp_path / "file"
+    assert "--skip-malformed" in command(*arguments)[2]
+    code, output, errors = command(*arguments, "--skip-malformed")
+    assert code == 0 and "cycle" in errors
+    assert output.split()[:2] == ["1", "samples"] if verb == "evaluate" else json.loads(output)["id"] == "2"

@@ -187,11 +187,11 @@ def test_an_interrupted_prepare_leaves_the_earlier_corpus(tmp_path, how):
     script += "from megaplato.cli import main; main()"
     command = [sys.executable, "-c", script, "prepare", "/dev/stdin", "--out", tmp_path / "corpus"]
     with psutil.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        wait_until(lambda: any(tmp_path.glob(".corpus.partial/*")))
+        wait_until(lambda: any(tmp_path.glob("corpus/.megaplato-writing/new/*")))
         process.send_signal(how)
         assert process.wait(60) and b"Traceback" not in process.stderr.read()
     assert paths(Corpus(tmp_path / "corpus")) == before
-    assert (tmp_path / ".corpus.partial").exists() == (how == signal.SIGKILL)
+    assert (tmp_path / "corpus/.megaplato-writing").exists() == (how == signal.SIGKILL)
 
 
 def test_the_report(tmp_path, corpus, command):

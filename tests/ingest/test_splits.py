@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -6,7 +7,7 @@ from fixtures import TOKENIZER, chain
 from megaplato.data.corpus import Corpus
 from megaplato.errors import UserError
 from megaplato.ingest.preparing import splits
-from megaplato.ingest.preparing.prepare import prepare
+from megaplato.ingest.preparing.prepare import prepare, prepare_chitchat
 from megaplato.terminal import start_logging
 
 
@@ -119,3 +120,9 @@ def test_a_lossy_tokenizer_says_how_much_it_loses(tmp_path, capfd):
     start_logging()
     prepare({"train": chain("t", "soup", "你好")}, tmp_path / "corpus", TOKENIZER)
     assert "1 of 2 texts lose characters" in capfd.readouterr().err
+
+
+def test_the_quick_start_has_the_corpus_that_release_b8d82fb_made(tmp_path):
+    prepare_chitchat(tmp_path / "corpus")
+    report = json.loads((tmp_path / "corpus/report.json").read_text())
+    assert (report["splits"]["valid"]["threads"], report["splits"]["valid"]["samples"]) == (177, 3856)

@@ -13,6 +13,7 @@ import pytest
 import torch
 from small_models import FILES_OF
 
+from megaplato.objectives.building import build_network
 from megaplato.storage.model_folder import read_model
 
 NAME = "someone/model"
@@ -146,7 +147,7 @@ def test_a_path_that_is_no_folder(hub, import_hf, tmp_path):
 def test_what_was_imported_once_imports_again_without_the_hub(hub, import_hf, monkeypatch, tmp_path, family, outage):
     hub.files = FILES_OF[family]()
     assert import_hf()[0] == 0
-    expected = read_model(tmp_path / "model").build().state_dict()
+    expected = build_network(read_model(tmp_path / "model")).state_dict()
     if outage == "offline":
         go_offline(monkeypatch)
     elif outage == "unreachable":
@@ -155,7 +156,7 @@ def test_what_was_imported_once_imports_again_without_the_hub(hub, import_hf, mo
         hub.refusal = 401, {"X-Error-Code": "GatedRepo"}
     code, errors = import_hf()
     assert code == 0, errors
-    torch.testing.assert_close(read_model(tmp_path / "model").build().state_dict(), expected, rtol=0, atol=0)
+    torch.testing.assert_close(build_network(read_model(tmp_path / "model")).state_dict(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("family", FILES_OF)

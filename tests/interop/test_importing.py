@@ -10,6 +10,7 @@ from jobs import Job
 from megaplato.data.batch import Pass
 from megaplato.data.layout import Sample
 from megaplato.model.dropout import NO_DROPOUT
+from megaplato.objectives.building import build_network
 from megaplato.storage.model_folder import read_model, write_model
 from megaplato.text.tokenizers.hugging_face import BertTokenizer
 from megaplato.text.tokenizers.knover import KnoverTokenizer
@@ -52,8 +53,8 @@ def test_every_kind_of_knover_checkpoint(import_knover, tmp_path, checkpoint, ob
     assert (model.spec.sample_layout.position_style, model.spec.roles) == (
         ("relative", 8) if name == "xl" else ("continuous", 0)
     )
-    expected = knover_model(name).build().state_dict()
-    torch.testing.assert_close(model.build().state_dict(), expected, rtol=tolerance, atol=tolerance / 1000)
+    expected = build_network(knover_model(name)).state_dict()
+    torch.testing.assert_close(build_network(model).state_dict(), expected, rtol=tolerance, atol=tolerance / 1000)
 
 
 def test_a_wrong_tensor_is_named_and_leftovers_are_ignored(import_knover, tmp_path):
@@ -92,7 +93,7 @@ def test_a_generator_and_its_evaluator_are_imported_in_either_order(import_knove
     write_model(knover_model("nsp"), tmp_path / "model/evaluator")
     for _ in range(2):
         assert import_knover(REFERENCE / "latent/checkpoint", "latent")[0] == 0
-        assert read_model(tmp_path / "model/evaluator").build().spec.objective.name == "coherence"
+        assert build_network(read_model(tmp_path / "model/evaluator")).spec.objective.name == "coherence"
 
 
 def test_weights_that_are_only_a_pointer(command, tmp_path):
@@ -155,7 +156,7 @@ def test_hugging_face_models_equal_transformers_and_fine_tune(command, tmp_path,
     }
     assert not special & {*stored.tokenizer.encode(["[SEP] [MASK] [unused1] <|endoftext|> ÿ"])[0]}
 
-    model, zeros, rows = stored.build(), [0] * len(ids), range(len(ids))
+    model, zeros, rows = build_network(stored), [0] * len(ids), range(len(ids))
     part = Pass.of([Sample(ids, zeros, [*rows], zeros, zeros, 0)], [rows], full=is_bert, summarised=False)
     with torch.no_grad():
         x, layers = model.embed(part.ids, NO_DROPOUT), range(model.spec.layers)

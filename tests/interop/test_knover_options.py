@@ -8,7 +8,7 @@ from fixtures import REFERENCE, TOKENIZER, reference_json
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.interop.knover import knover_name, open_knover
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import parameter_shapes
+from megaplato.objectives import objective_of
 
 KEYS = "num_hidden_layers hidden_size num_attention_heads max_position_embeddings type_vocab_size vocab_size"
 # From the configs in Knover's projects/ folder, in the order of KEYS.
@@ -35,7 +35,7 @@ def released(tmp_path):
         size = ModelConfig(layers=config["num_hidden_layers"], roles=roles)
         spec = ModelSpec.of(size, SampleLayout(), config["vocab_size"], ObjectiveConfig(objective))
         (tmp_path / "checkpoint").mkdir()
-        for parameter in parameter_shapes(spec):
+        for parameter in objective_of(spec).parameter_shapes():
             (tmp_path / "checkpoint" / knover_name(parameter)).touch()
         return tmp_path / "checkpoint", tmp_path / "config.json", REFERENCE / "spm.model", tmp_path / "vocab.txt"
 

@@ -2,25 +2,26 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import tokenizers
 import torch
 
-from fixtures import REFERENCE, knover_corpus, knover_model, loss_and_metrics, reference_json, samples_of
+from fixtures import REFERENCE, knover_corpus, knover_model, loss_and_metrics, objective_for, reference_json, samples_of
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout, TrainConfig
-from megaplato.data.batch import coherence_batch, latent_batch
 from megaplato.data.layout import Sample
-from megaplato.data.utterances import entries_in
 from megaplato.engine.optimizer import build_optimizer
+from megaplato.evaluation.dialogues import entries_in
 from megaplato.ingest.files import Files
 from megaplato.interop.knover import knover_name
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
-from megaplato.objectives.latent import choose_z, collapse
-from megaplato.objectives.objective import target_log_probabilities
+from megaplato.objectives.building import build_network, model_from
+from megaplato.objectives.coherence import coherence_batch
+from megaplato.objectives.latent import choose_z, latent_batch
+from megaplato.objectives.prediction import target_log_probabilities
 from megaplato.storage.model_folder import write_model
 from megaplato.text.tokenizers.hugging_face import BertTokenizer
 from megaplato.training.schedules import learning_rate
@@ -39,7 +40,7 @@ def check_latent_outputs(model, batch, expected):
     recognised = objective.states(model, batch)
     logits = objective.posterior_logits(model, recognised[: len(batch.targets)])
     assert_near(logits.softmax(1), expected["posterior"])
-    z = choose_z(logits, batch.uniform)
+    z = choose_z(logits, batch.extras.get("uniform"))
     states = objective.states(model, batch, 1, z)
     assert_near(target_log_probabilities(model, batch, states), expected["token_logprobs"])
     bow = objective.bow_logits(model, states[batch.passes[1].summaries]).log_softmax(1)
@@ -50,7 +51,7 @@ def check_latent_outputs(model, batch, expected):
 def test_stage_2_1(tmp_path):
     stored, expected = knover_model("latent"), reference_json("latent/expected.json")["teacher_forced"]
     model, samples = (
-        stored.build(),
+        build_network(stored),
         samples_of(knover_corpus("latent/input.tsv", tmp_path / "c"), stored.spec.sample_layout),
     )
     uniform = np.array(expected["gumbel_uniform"], np.float32)
@@ -66,11 +67,11 @@ def test_stage_2_1(tmp_path):
     found = [loss.item(), metrics["loss"], metrics["nll_loss"], metrics["bow_loss"], -metrics["posterior_entropy"]]
     names = "loss", "loss", "token_lm_loss", "token_bow_loss", "entropy_loss"
     assert found == pytest.approx([expected["metrics"][name] for name in names], abs=5e-5)
-    assert metrics["latents_in_use"] == 1 and "same z" in collapse(metrics, 4)
+    assert metrics["latents_in_use"] == 1 and "same z" in objective_of(model.spec).warning(metrics)
 
 
 def test_stage_2_2():
-    model, expected = knover_model("nsp").build(), reference_json("nsp/expected.json")
+    model, expected = build_network(knover_model("nsp")), reference_json("nsp/expected.json")
     rows = expected["teacher_forced"]["batch"]
     zeros = [[0] * len(row["token_ids"]) for row in rows]
     pairs = [
@@ -131,7 +132,7 @@ def plato():
     tokenizer = BertTokenizer.from_json(tokenizers.BertWordPieceTokenizer(str(REFERENCE / "plato1/vocab.txt")).to_str())
     layout = SampleLayout(30, 16, 30, max_turns=15, style="plato", max_utterance=14, max_sentence=6)
     size = ModelConfig(2, 32, 4, positions=64, architecture="plato")
-    return StoredModel(ModelSpec.of(size, layout, 97, ObjectiveConfig("plato", 4)), tokenizer, read)
+    return model_from(ModelSpec.of(size, layout, 97, ObjectiveConfig("plato", 4)), tokenizer, read)
 
 
 def plato_samples(plato):
@@ -148,14 +149,14 @@ def test_plato_ids(plato):
 
 @pytest.mark.parametrize("z", ["argmax_z", "gumbel_z"])
 def test_plato(plato, z):
-    model, samples, expected = plato.build(), plato_samples(plato), reference_json("plato1/expected.json")[z]
+    model, samples, expected = build_network(plato), plato_samples(plato), reference_json("plato1/expected.json")[z]
     longest = max(len(sample.targets) for sample in samples)
 
     def pair(context, reply):
         """Baidu's code drops the last column of the padded batch, so its longest replies lose their closing token."""
         rows = (
             ours[: context.prefix] + theirs[reply.prefix :][:longest]
-            for ours, theirs in zip(context.rows, reply.rows, strict=True)
+            for ours, theirs in zip(context.ids, reply.ids, strict=True)
         )
         return Sample(*rows, context.prefix)
 
@@ -173,7 +174,7 @@ def test_plato(plato, z):
 @pytest.fixture
 def score(command, tmp_path):
     def score(stored, file, evaluator=None):
-        write_model(stored, tmp_path / "model", evaluator)
+        write_model(replace(stored, evaluator=evaluator), tmp_path / "model")
         code, output, errors = command("score", tmp_path / "model", REFERENCE / file)
         assert code == 0, errors
         lines = [json.loads(line) for line in output.splitlines()]
@@ -207,6 +208,19 @@ def test_an_evaluator_does_not_chat(command, tmp_path):
     assert re.search("error: .* evaluator", command("chat", tmp_path / "model")[2])
 
 
+def latent_warning(entropy, in_use):
+    return objective_for(SampleLayout(), "latent").warning({"posterior_entropy": entropy, "latents_in_use": in_use})
+
+
 def test_a_flat_posterior_is_a_collapse_too():
-    assert "equally likely" in collapse({"posterior_entropy": 2.99, "latents_in_use": 20}, 20)
-    assert collapse({"posterior_entropy": 1.0, "latents_in_use": 8}, 20) is None
+    assert "equally likely" in latent_warning(2.99, 20)
+    assert latent_warning(1.0, 8) is None
+
+
+def test_the_advice_on_a_collapse_does_not_flip_with_a_small_change():
+    assert "raise train.lr" in latent_warning(2.98, 1) and "raise train.lr" in latent_warning(2.93, 1)
+    raising, lowering = (
+        [entropy for entropy in np.linspace(0, 2.99, 300) if advice in latent_warning(entropy, 1)]
+        for advice in ("raise train.lr", "Lower train.lr")
+    )
+    assert min(raising) - max(lowering) > 1

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,19 +11,19 @@ from fixtures import (
     loss_and_metrics,
     random_model,
     reference_json,
+    sample_set,
     samples_of,
 )
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
-from megaplato.data.batch import generation_batch
-from megaplato.data.builder import Builder
-from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
 from megaplato.interop.paddle import read_tensor
 from megaplato.model.dropout import Dropout
 from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import split_layers
-from megaplato.model.transformer import Transformer
-from megaplato.model.weights import fresh_weights, parameter_shapes
+from megaplato.model.weights import fresh_weights
+from megaplato.objectives import OBJECTIVES, objective_of
+from megaplato.objectives.building import build_network
+from megaplato.objectives.generation import generation_batch
 from megaplato_kernels.attention.reference import dense_mask
 
 LAYOUT = SampleLayout(max_context=48, max_response=16)
@@ -38,7 +37,7 @@ def loss_and_gradients(model, batch, dropout):
 @pytest.mark.parametrize("backend", ["cpu", "batched"])
 @pytest.mark.parametrize("name", ["stage1", "xl"])
 def test_masks_and_log_probabilities_equal_knovers(name, backend, tmp_path):
-    model, expected = knover_model(name).build(), reference_json(f"{name}/expected.json")["teacher_forced"]
+    model, expected = build_network(knover_model(name)), reference_json(f"{name}/expected.json")["teacher_forced"]
     samples = samples_of(knover_corpus(f"{name}/input.tsv", tmp_path / "corpus"), model.spec.sample_layout)
     mask = dense_mask(generation_batch(samples[:1]).passes[0].packing).int().tolist()
     assert ["".join(map(str, row)) for row in mask] == expected["attention_mask_row0"]
@@ -59,13 +58,16 @@ def test_a_tensor_file_that_is_cut_short(tmp_path, keep):
 
 
 def test_packed_samples_do_not_see_each_other(corpus):
-    model, samples = random_model(corpus.tokenizer, LAYOUT).build(), samples_of(corpus, LAYOUT, 8)
+    model, samples = build_network(random_model(corpus.tokenizer, LAYOUT)), samples_of(corpus, LAYOUT, 8)
     alone = torch.cat([logits_of(model, generation_batch([sample])) for sample in samples])
     torch.testing.assert_close(logits_of(model, generation_batch(samples)), alone, rtol=0, atol=2e-5)
 
 
 def test_recomputation_changes_nothing_and_keeps_less(corpus):
-    model, batch = random_model(corpus.tokenizer, LAYOUT).build(), generation_batch(samples_of(corpus, LAYOUT, 8))
+    model, batch = (
+        build_network(random_model(corpus.tokenizer, LAYOUT)),
+        generation_batch(samples_of(corpus, LAYOUT, 8)),
+    )
     results, kept = [], []
     for model.recompute in False, True:
         sizes = []
@@ -94,7 +96,7 @@ class OnlyMeta(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("objective", ["generation", "latent", "plato", "coherence"])
+@pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize(("recompute", "dtype"), [(False, torch.float32), (True, torch.bfloat16)], ids=str)
 def test_the_hot_path_has_no_cpu_tensor_and_no_sync(corpus, objective, recompute, dtype):
     """A `meta` tensor has no values, so reading one on the host raises."""
@@ -102,13 +104,8 @@ def test_the_hot_path_has_no_cpu_tensor_and_no_sync(corpus, objective, recompute
         corpus.tokenizer, LAYOUT, objective, roles=4, architecture="plato" if objective == "plato" else "plato2"
     ).spec
     with torch.device("meta"):
-        model = Transformer(spec, recompute=recompute).to(dtype)
-    replies = corpus.replies["train"][corpus.lengths(corpus.replies["train"], LAYOUT) > 0][:8]
-    batch = (
-        Builder(Mixture([[corpus]]), "train", LAYOUT, spec.objective, 0)
-        .build(replies, np.arange(8))
-        .to(torch.device("meta"))
-    )
+        model = objective_of(spec).network(recompute=recompute).to(dtype)
+    batch = objective_of(spec).batch(sample_set(corpus, LAYOUT, 8)).to(torch.device("meta"))
     with OnlyMeta():
         loss, gradients = loss_and_gradients(model, batch, Dropout(0.1))
     assert loss.is_meta and [g.shape for g in gradients] == [p.shape for p in model.parameters()]
@@ -116,8 +113,8 @@ def test_the_hot_path_has_no_cpu_tensor_and_no_sync(corpus, objective, recompute
 
 def test_fresh_weights():
     spec = ModelSpec.of(ModelConfig(layers=1, hidden=256, heads=4), LAYOUT, 1000, ObjectiveConfig())
-    weights = fresh_weights(spec, 0.02, 0, torch.device("cpu"))
-    for name, shape in parameter_shapes(spec).items():
+    weights = fresh_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))
+    for name, shape in objective_of(spec).parameter_shapes().items():
         if len(shape) == 1:
             assert (weights(name) == name.endswith("norm.weight")).all()
     table = weights("tokens.weight")

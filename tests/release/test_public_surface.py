@@ -10,7 +10,7 @@ import typer
 import yaml
 
 from megaplato import Chatbot
-from megaplato.cli import app
+from megaplato.cli.app import app
 from megaplato.config import dotted
 from megaplato.inference.options import Decoding
 from megaplato.inference.responder import Candidate

@@ -9,8 +9,9 @@ import torch
 
 from fixtures import logits_of, samples_of
 from jobs import Job, Run
-from megaplato.data.batch import generation_batch
 from megaplato.data.corpus import Corpus
+from megaplato.objectives.building import build_network
+from megaplato.objectives.generation import generation_batch
 from megaplato.storage.locate import open_checkpoint, open_model
 
 STORED = Path(__file__).parents[1] / "stored/1"
@@ -31,7 +32,7 @@ def test_corpus():
 
 @pytest.mark.parametrize("open_", [open_model, open_checkpoint])
 def test_model_and_checkpoint_give_the_loss_that_the_run_logged(open_):
-    model, corpus = open_(STORED / "run").build(), Corpus(STORED / "corpus")
+    model, corpus = build_network(open_(STORED / "run")), Corpus(STORED / "corpus")
     batch = generation_batch(samples_of(corpus, model.spec.sample_layout))
     loss = torch.nn.functional.cross_entropy(logits_of(model, batch), batch.targets.ids)
     assert loss.item() == pytest.approx(Run(corpus.folder, STORED / "run").metrics()[-1]["valid/loss"], rel=1e-5)

@@ -3,17 +3,17 @@ from pathlib import Path
 
 import pytest
 
+from fixtures import ROOT, compose_config
 from megaplato.config import TrainConfig
 from megaplato.errors import UserError
-from megaplato.training.compose import choices, compose_config
+from megaplato.training.experiments import choices
 from megaplato.training.schedules import learning_rate
 
 
 @pytest.mark.parametrize("experiment", choices("experiment"))
 def test_a_size_changes_only_the_size(experiment):
-    usual, tiny = (
-        compose_config([f"+experiment={experiment}", "init.path=start", *size]) for size in ([], ["model=tiny"])
-    )
+    start = [f"init.path={ROOT}/tests/stored/1/run"] if experiment == "finetune" else []
+    usual, tiny = (compose_config([f"+experiment={experiment}", *start, *size]) for size in ([], ["model=tiny"]))
     assert (tiny.model.layers, tiny.model.hidden, tiny.model.heads, tiny.model.ffn) == (3, 128, 4, None)
     assert (tiny.model.roles, tiny.data, tiny.train) == (usual.model.roles, usual.data, usual.train)
     assert usual.run.dir == f"runs/{experiment}"
@@ -30,12 +30,12 @@ def test_a_size_changes_only_the_size(experiment):
         ("train.lr=nan", "train.lr is nan"),
         ("train.steps=0", "train.steps is 0"),
         ("train.steps=1.5", "train.steps"),
-        ("train.lr=[", "cannot be composed"),
+        ("train.lr=[", "value of train.lr, .*, cannot be read"),
         ("train.schedule=step", "one of: noam, linear, cosine"),
         ("parallel.zero=2", "one of: 3, 1"),
         ("+experiment=plato9", "no experiment named plato9.*quickstart"),
         ("model=huge", "no model named huge.*tiny"),
-        ("model=null", "cannot be composed"),
+        ("model=null", "no model named"),
         ("model.heads=5", "multiple of model.heads"),
         ("model.dropout=1", "below 1"),
         ("model.positions=100", "must cover the 256"),

@@ -12,7 +12,7 @@ from jobs import Run, assert_close, assert_identical
 from megaplato.engine.signals import STOPPED
 from megaplato.errors import UserError
 from megaplato.storage.model_folder import read_model
-from megaplato.training.phases import runs_of
+from megaplato.training.compose import compose_runs
 from megaplato.training.trainer import Trainer
 from probes import after, check_copies_agree, report_gathered_share, stop_after_step_4
 
@@ -84,7 +84,7 @@ def test_stage_2_starts_from_stage_1(new_run, single):
     )
 
 
-def stop_in_the_second_stage(monkeypatch, rank):
+def stop_in_the_second_phase(monkeypatch, rank):
     def stop(trainer, _):
         if trainer.config.objective.name == "latent" and trainer.progress.step == 2:
             trainer.stop = True
@@ -95,7 +95,7 @@ def stop_in_the_second_stage(monkeypatch, rank):
 def test_plato2_runs_its_stages_and_resumes_in_any(new_run, corpus_path, command):
     settings = "+experiment=plato2", "model.dropout=0.1", "train.steps=3", "evaluation.train.steps=2"
     expected, run = new_run().train(*settings, ranks=2), new_run()
-    assert run.start(*settings, ranks=2, patch=stop_in_the_second_stage).wait() == [STOPPED] * 2
+    assert run.start(*settings, ranks=2, patch=stop_in_the_second_phase).wait() == [STOPPED] * 2
     assert "already reached its end" in run.train(*settings, ranks=2).output and "Resuming after step 2" in run.output
     for stage, steps in ("stage1", 3), ("generation", 3), ("evaluation", 2):
         ours, theirs = (Run(corpus_path, each.folder / stage) for each in (run, expected))
@@ -113,14 +113,14 @@ def test_a_mistake_in_the_last_stage_is_refused_before_the_first(new_run):
 
 
 def test_later_stages_are_checked_with_what_they_inherit():
-    stages = runs_of(
+    stages = compose_runs(
         ["+experiment=plato2", "stage1.model=small", "parallel.tp=3", "train.steps=2", "stage1.train.epochs=3"]
-    ).stages
+    ).phases
     assert [(each.model.hidden, each.train.steps) for each in stages.values()] == [(384, None), (384, 2), (384, 2)]
     with pytest.raises(UserError, match="micro_tokens must be at least"):
-        runs_of(["+experiment=plato2", "stage1.data.max_context=2000"])
+        compose_runs(["+experiment=plato2", "stage1.data.max_context=2000"])
     with pytest.raises(UserError, match="needs its size"):
-        runs_of(["+experiment=plato2", "generation.model=small"])
+        compose_runs(["+experiment=plato2", "generation.model=small"])
 
 
 def test_a_curriculum_by_loss_starts_easier_and_resumes_exactly(new_run, single):

@@ -14,6 +14,7 @@ import torch
 from fixtures import ROOT
 from jobs import assert_identical, free_port, wait_until
 from megaplato.engine.signals import STOPPED
+from megaplato.errors import UserError
 from megaplato.storage.tensors import TensorReader
 from megaplato.training.trainer import Trainer
 from probes import after, all_of, allow_fp16, poison_gradient, signal_last_rank
@@ -67,7 +68,7 @@ def test_a_checkpoint_from_a_later_version_is_not_taken_for_damage(finished):
 
 def test_a_checkpoints_index_can_name_no_other_class(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(range(3)))
-    with pytest.raises(pickle.UnpicklingError, match="range has no place"):
+    with pytest.raises(UserError, match="range has no place"):
         TensorReader(tmp_path).read_metadata()
 
 

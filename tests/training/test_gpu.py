@@ -11,7 +11,11 @@ import torch
 from fixtures import ROOT
 from jobs import differences, free_port
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"),
+    pytest.mark.timeout(600),
+]
 
 WIDE = ["model.hidden=128", "model.init_std=0.02"]  # heads of 32, which the kernels take
 

@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fixtures import compose_config
 from jobs import Job
+from megaplato.config import GB
 from megaplato.model.spec import ModelSpec
 from megaplato.parallel.layers import Placement
 from megaplato.parallel.ranks import Ranks
 from megaplato.parallel.shards import Shard
 from megaplato.planner import layouts
-from megaplato.planner.memory import GB
-from megaplato.training.compose import compose_config
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_the_model_is_split_only_when_it_must_be(monkeypatch):
 
     def chosen(memory):
         monkeypatch.setattr(layouts, "_memory_per_rank", lambda *_: memory * GB)
-        job = SimpleNamespace(ranks=Ranks(0, 64), device=torch.device("cuda"), on_host=8, together=8)
+        job = SimpleNamespace(ranks=Ranks(0, 64), device=torch.device("cuda"), on_host=8, per_node=8)
         layout = layouts.choose_layout(config, spec, job, torch.bfloat16)
         return layout.tp * layout.pp
 

@@ -16,6 +16,7 @@ from megaplato.config import Config, ModelConfig, ObjectiveConfig
 from megaplato.engine import hardware
 from megaplato.interop.knover import knover_name
 from megaplato.model.spec import ModelSpec
+from megaplato.objectives.building import build_network
 from megaplato.parallel.ranks import ALONE
 from megaplato.storage.model_folder import read_model, write_model
 from megaplato.terminal import start_logging
@@ -38,7 +39,7 @@ def test_five_steps_equal_knovers(name, tmp_path):
     )
     assert [line["train/loss"] for line in run.metrics()] == pytest.approx(expected["loss_at_step"], abs=5e-4)
     assert [line["train/lr"] for line in run.metrics()] == pytest.approx(expected["lr_at_step"])
-    trained = read_model(run.folder / "model").build().state_dict()
+    trained = build_network(read_model(run.folder / "model")).state_dict()
     norms = {knover_name(name): tensor.norm().item() for name, tensor in trained.items()}
     assert norms == pytest.approx(expected["l2_norm_after"], abs=2e-3)
 
@@ -48,7 +49,9 @@ def test_a_run_learns_and_leaves_its_model(single):
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
     assert lines[5]["valid/perplexity"] < lines[2]["valid/perplexity"]
     saved = {name: tensor for (name, _), tensor in single.tensors().items()}
-    torch.testing.assert_close(dict(read_model(single.folder / "model").build().state_dict()), saved, rtol=0, atol=0)
+    torch.testing.assert_close(
+        dict(build_network(read_model(single.folder / "model")).state_dict()), saved, rtol=0, atol=0
+    )
 
 
 def test_epochs_end_on_the_sample(new_run, corpus):

@@ -2,8 +2,11 @@
 
 import gzip
 import json
+import os
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +16,12 @@ from matplotlib.image import imread
 from test_family import OBJECTIVES
 from torch.utils.flop_counter import FlopCounterMode
 
-from fixtures import ROOT, loss_and_metrics, random_model
+from fixtures import ROOT, loss_and_metrics, random_model, sample_set
 from megaplato import Chatbot
 from megaplato.config import SampleLayout
-from megaplato.data.builder import Builder
-from megaplato.data.mixture import Mixture
 from megaplato.engine.slurm import rank_variables
-from megaplato.model import flops
-from megaplato.objectives import objective
+from megaplato.objectives import objective, objective_of
+from megaplato.objectives.building import build_network
 from megaplato.tracking import dashboard
 from megaplato.tracking import tracker as tracking
 from megaplato.tracking.curves import draw_curves
@@ -59,13 +60,37 @@ def test_the_dashboard_names_only_what_runs_log(new_run):
     assert {key for key in logged if key.endswith("loss")} <= named and workspace._to_model()
 
 
-def test_publishing(command, monkeypatch):
+class WandbServer(BaseHTTPRequestHandler):
+    """Answers every GraphQL request with all that publishing asks for, and keeps the requests."""
+
+    def do_POST(self):
+        self.server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        viewer = {"id": "1", "entity": "me", "username": "me", "teams": {"edges": []}}
+        view = {"id": "1", "name": "nw-saved-v", "updatedAt": "2025-01-01T00:00:00"}
+        answer = json.dumps({"data": {"viewer": viewer, "upsertView": {"view": view, "inserted": True}}}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    def log_message(self, *_):
+        pass
+
+
+def test_publishing(command, tmp_path):
+    """W&B's real client, against a stand-in for its server on loopback."""
     assert "wandb login" in command("dashboard")[2]
-    monkeypatch.delenv("WANDB_MODE")
-    monkeypatch.setattr(dashboard.wandb, "login", lambda **_: True)
-    monkeypatch.setattr(dashboard.Workspace, "save", lambda self: self)
-    monkeypatch.setattr(dashboard.Workspace, "url", property(lambda self: f"{self.entity}/{self.project}"))
-    assert command("dashboard", "--entity", "team", "--project", "chat")[:2] == (0, "team/chat\n")
+    with ThreadingHTTPServer(("127.0.0.1", 0), WandbServer) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        account = {"WANDB_MODE": "online", "WANDB_API_KEY": "k" * 40, "HOME": str(tmp_path)}
+        environment = os.environ | account | {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}"}
+        arguments = [sys.executable, "-m", "megaplato", "dashboard", "--entity", "team", "--project", "chat"]
+        result = subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=120, cwd=tmp_path)
+        server.shutdown()
+    assert result.returncode == 0 and result.stdout.endswith("/team/chat?nw=saved\n"), result.stderr
+    (sent,) = (request["variables"] for request in server.requests if "upsertView" in request["query"])
+    assert (sent["entityName"], sent["projectName"]) == ("team", "chat") and "valid/perplexity" in sent["spec"]
 
 
 def replies_in(run):
@@ -74,7 +99,7 @@ def replies_in(run):
 
 def test_validation_replies_are_the_models_own_and_change_nothing(new_run, single):
     run = new_run().train(PROMPTS, "log.profile=true")
-    bot = Chatbot.load(run.folder, strategy="greedy", max_tokens=24)
+    bot = Chatbot.load(run.folder, device="cpu", strategy="greedy", max_tokens=24)
     prompts = "hi", "how are you, then?", "[b]what is your major"
     assert replies_in(run)[3:] == [f"{prompt!r} -> {bot.reply([prompt])!r}" for prompt in prompts]
     assert run.metrics() == single.metrics()
@@ -110,10 +135,7 @@ def test_validation_replies_are_the_same_on_any_layout(new_run, settings, ranks,
 @pytest.mark.parametrize("name", ["generation", "latent", "coherence"])
 def test_flops_equal_torchs_count(corpus, monkeypatch, name):
     stored = random_model(corpus.tokenizer, SampleLayout(), name)
-    replies = corpus.replies["train"][:20]
-    batch = Builder(Mixture([[corpus]]), "train", stored.spec.sample_layout, stored.spec.objective, 0).build(
-        replies, replies
-    )
+    batch = objective_of(stored.spec).batch(sample_set(corpus, stored.spec.sample_layout, 20))
     attended = []
 
     def count_visible_pairs(q, k, v, packing, *_):
@@ -121,10 +143,10 @@ def test_flops_equal_torchs_count(corpus, monkeypatch, name):
         return q + k.sum() + v.sum()
 
     monkeypatch.setattr(objective, "attention", count_visible_pairs)
-    model = stored.build().double()  # so that the head is one plain product
+    model = build_network(stored).double()  # so that the head is one plain product
     with FlopCounterMode(display=False) as counter:
         loss_and_metrics(model, batch)[0].backward()
-    assert flops.training_flops(stored.spec, batch) == pytest.approx(
+    assert objective_of(stored.spec).training_flops(batch) == pytest.approx(
         counter.get_total_flops() + sum(attended), rel=5e-3
     )
 

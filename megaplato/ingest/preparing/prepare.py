@@ -17,7 +17,7 @@ from pathlib import Path
 
 from megaplato.data.corpus import CORPUS, REPORT, Corpus
 from megaplato.errors import UserError
-from megaplato.ingest import linking
+from megaplato.ingest import chitchat, linking
 from megaplato.ingest.database import Database, database
 from megaplato.ingest.files import Files
 from megaplato.ingest.notes import Notes
@@ -45,7 +45,8 @@ class Recipe:
     rules: Rules | None = None  # for cleaning; None for no cleaning
     drop_overlap: bool = False  # whether to drop the held-out samples that training has too
     part: Part | None = None  # the share of the threads to build; None for all
-    scratch: Path | None = None  # where the working files go; by default, beside the corpus
+    scratch: Path | None = None  # where the working files go; by default, in the corpus's own work folder
+    valid_share: float = splits.VALID_SHARE  # of the hashes' range, if no validation data is given
 
 
 def prepare_files(
@@ -65,6 +66,12 @@ def prepare_files(
             training.leave_out(split, sources[split])
     training.announce_splits()
     return prepare(sources, folder, tokenizer or vocab_size, recipe)
+
+
+def prepare_chitchat(folder: Path) -> str:
+    """Writes the quick start's corpus."""
+    recipe = Recipe(valid_share=chitchat.VALID_SHARE)
+    return prepare({"train": chitchat.read_chitchat()}, folder, chitchat.VOCAB_SIZE, recipe)
 
 
 def prepare(
@@ -94,7 +101,7 @@ def prepare(
             overlap = {"overlap": count_overlap(db), "overlap_dropped": recipe.drop_overlap}
             if recipe.drop_overlap:
                 db.create("messages", "SELECT * REPLACE (target AND row NOT IN (FROM overlap) AS target) FROM messages")
-            CORPUS.write_manifest(partial, write_store(db, partial, tokenizer) | {"part": recipe.part})
+            write_store(db, partial, tokenizer, recipe.part)
             report = make_report(db, Corpus(partial), notes) | overlap
         (partial / REPORT).write_text(json.dumps(report, indent=1) + "\n")
     return describe(report, str(folder))
@@ -125,7 +132,7 @@ def _link(db: Database, given: Iterable[str], recipe: Recipe) -> None:
             seen = db.run("SELECT speaker FROM spooled WHERE speaker NOTNULL GROUP BY 1 ORDER BY count(*) DESC LIMIT 8")
             cause = f"--target-speaker or --target-if chose none. Some speakers: {', '.join(name for (name,) in seen)}."
         splits.refuse_empty_splits(db, given, cause)
-        splits.hold_out(db)
+        splits.hold_out(db, recipe.valid_share)
         splits.find_overlap(db)
         db.run("CREATE TABLE dropped (row BIGINT, rule VARCHAR)")
         if recipe.rules:

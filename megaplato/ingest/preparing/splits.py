@@ -16,8 +16,7 @@ from megaplato.ingest.database import Database
 log = logging.getLogger(__name__)
 
 IS_SAMPLE = "(target AND parent IS NOT NULL)"  # SQL, of a row of `messages`
-_VALID_SHARE = 0.05
-_THRESHOLD = int(_VALID_SHARE * 2**64)
+VALID_SHARE = 0.05
 _MAX_VALID_THREADS = 5000
 _MAY_MOVE_BACK = "Its copies go with it. With other files added, it may change sides."
 
@@ -58,8 +57,8 @@ def refuse_empty_splits(db: Database, splits: Iterable[str], cause: str) -> None
             raise UserError(f"The {split} files hold no reply: {cause}")
 
 
-def hold_out(db: Database) -> None:
-    """Moves some training threads to the validation split, unless that has samples already."""
+def hold_out(db: Database, share: float) -> None:
+    """Moves about a `share` of the training threads to the validation split, unless that has samples already."""
     if db.value(f"SELECT bool_or(split = 'valid' AND {IS_SAMPLE}) FROM messages"):
         return
     db.create("threads", _THREADS)
@@ -71,7 +70,7 @@ def hold_out(db: Database) -> None:
             "--valid FILE to validate."
         )
         return
-    held = _groups_below_threshold(db)
+    held = _groups_below_threshold(db, int(share * 2**64))
     if not held:
         # The lowest group that fits under the cap, or else the lowest.
         held = [db.value("SELECT hash FROM hash_groups ORDER BY threads > ?, hash LIMIT 1", _MAX_VALID_THREADS)]
@@ -83,11 +82,11 @@ def hold_out(db: Database) -> None:
     db.create("messages", "SELECT * REPLACE (if(thread IN (FROM threads), 'valid', split) AS split) FROM messages")
 
 
-def _groups_below_threshold(db: Database) -> list[int]:
+def _groups_below_threshold(db: Database, threshold: int) -> list[int]:
     """Their hashes, from the lowest up. A group that would take the split past its cap is left in training."""
     candidates = db.run(
         "SELECT hash, threads FROM hash_groups WHERE hash < ? AND threads <= ? ORDER BY hash LIMIT ?",
-        _THRESHOLD,
+        threshold,
         _MAX_VALID_THREADS,
         _MAX_VALID_THREADS,
     )

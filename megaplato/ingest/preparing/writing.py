@@ -4,18 +4,17 @@ tokens.bin gets the ids of every text. nodes.bin gets a node for each message, i
 for each sentence of knowledge. Each split's .samples file gets the numbers of the nodes that are replies to learn.
 """
 
-import hashlib
 import logging
 import shutil
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from megaplato.data.corpus import INDEX, NODE, NONE, token_type
+from megaplato.data.corpus import NODES, SAMPLES, TOKENS, seal_corpus, token_type
+from megaplato.data.trees import INDEX, NODE, NONE
 from megaplato.ingest.database import Database
-from megaplato.ingest.preparing.splits import IS_SAMPLE
+from megaplato.ingest.preparing.splits import IS_SAMPLE, Part
 from megaplato.terminal import progress
 from megaplato.text.message import SPLITS
 from megaplato.text.tokenizers import Tokenizer
@@ -23,7 +22,7 @@ from megaplato.text.tokenizers import Tokenizer
 log = logging.getLogger(__name__)
 
 # Rows become node numbers. `sample_of` is the place in SPLITS of the split that has the message as a sample.
-_NODES = f"""
+_NUMBERED = f"""
 WITH numbered AS (SELECT row, row_number() OVER (ORDER BY row) - 1 AS node FROM messages)
 SELECT messages.row, own.node, coalesce(above.node, {NONE}) AS parent, speaker, role,
     if({IS_SAMPLE}, list_position({list(SPLITS)}, split) - 1, {NONE}) AS sample_of
@@ -38,8 +37,7 @@ class _Store:
         self._folder = folder
         self._tokenizer = tokenizer
         self._messages = messages  # how many there will be
-        self._files = ["tokens.bin", "nodes.bin", *(f"{split}.samples" for split in SPLITS)]
-        for name in *self._files, _SENTENCES:
+        for name in TOKENS, NODES, *SAMPLES.values(), _SENTENCES:
             (folder / name).touch()
         self._tokens = 0  # written so far
         self._sentences = 0
@@ -53,9 +51,9 @@ class _Store:
             nodes[name] = links[name]
         if any(knowledge):
             nodes["knowledge"] = self._add_knowledge(knowledge)
-        self._append("nodes.bin", nodes)
+        self._append(NODES, nodes)
         for number, split in enumerate(SPLITS):
-            self._append(f"{split}.samples", links["node"][links["sample_of"] == number].astype(INDEX))
+            self._append(SAMPLES[split], links["node"][links["sample_of"] == number].astype(INDEX))
         self._highest_role = max(self._highest_role, int(nodes["role"].max()))
 
     def _add_knowledge(self, knowledge: list[tuple[str, ...]]) -> list[int]:
@@ -85,7 +83,7 @@ class _Store:
         ends = np.cumsum(nodes["length"], dtype=np.int64)
         nodes["start"] = self._tokens + ends - nodes["length"]
         tokens = np.fromiter(chain.from_iterable(encoded), token_type(self._tokenizer.size), ends[-1])
-        self._append("tokens.bin", tokens)
+        self._append(TOKENS, tokens)
         self._tokens += len(tokens)
         texts_of_unknowns = np.searchsorted(ends, np.flatnonzero(tokens == self._tokenizer.unknown), "right")
         self._lossy += len(np.unique(texts_of_unknowns))
@@ -95,33 +93,26 @@ class _Store:
         with (self._folder / name).open("ab") as file:
             file.write(values.tobytes())
 
-    def finish(self) -> dict[str, Any]:
-        folder, nodes = self._folder, self._messages + self._sentences
-        with (folder / "nodes.bin").open("ab") as file, (folder / _SENTENCES).open("rb") as sentences:
+    def finish(self, part: Part | None) -> None:
+        folder = self._folder
+        nodes = self._messages + self._sentences
+        with (folder / NODES).open("ab") as file, (folder / _SENTENCES).open("rb") as sentences:
             shutil.copyfileobj(sentences, file)
         (folder / _SENTENCES).unlink()
-        self._tokenizer.save(folder)
         if self._lossy:
             log.warning(
                 "%s of %s texts lose characters that this tokenizer does not know.", f"{self._lossy:,}", f"{nodes:,}"
             )
-        digest = hashlib.blake2b(self._tokenizer.fingerprint.encode(), digest_size=8)
-        for name in self._files:
-            with (folder / name).open("rb") as file:
-                hashlib.file_digest(file, lambda: digest)
-        return {
-            "fingerprint": digest.hexdigest(),
-            "tokens": self._tokens,
-            "nodes": nodes,
-            "samples": {split: (folder / f"{split}.samples").stat().st_size // INDEX.itemsize for split in SPLITS},
-            "highest_role": self._highest_role,
-            "has_knowledge": self._sentences > 0,
-        }
+        seal_corpus(
+            folder,
+            self._tokenizer,
+            {"highest_role": self._highest_role, "has_knowledge": self._sentences > 0, "part": part},
+        )
 
 
-def write_store(db: Database, folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Writes all of the corpus but its manifest, and gives the fields for that."""
-    db.create("nodes", _NODES)
+def write_store(db: Database, folder: Path, tokenizer: Tokenizer, part: Part | None) -> None:
+    """Fills the folder with all of the corpus but its report."""
+    db.create("nodes", _NUMBERED)
     count = db.value("SELECT count(*) FROM nodes")
     store = _Store(folder, tokenizer, count)
     with progress("Encoding", count) as advance:
@@ -131,4 +122,4 @@ def write_store(db: Database, folder: Path, tokenizer: Tokenizer) -> dict[str, A
             loaded = {address: db.knowledge_at(address) if address else () for address in set(addresses)}
             store.add(links, spooled["text"].to_pylist(), [loaded[address] for address in addresses])
             advance(len(spooled))
-    return store.finish()
+    store.finish(part)

@@ -6,23 +6,12 @@ import numpy as np
 import pytest
 from test_loader import LAYOUT, contents, loader
 
-from fixtures import chain, knover_tokenizer
-from megaplato.config import ObjectiveConfig
-from megaplato.data.builder import Builder
+from fixtures import chain, knover_tokenizer, objective_for, sample_set
 from megaplato.data.corpus import Corpus
 from megaplato.data.curriculum import Curriculum
-from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
 from megaplato.ingest.preparing.prepare import prepare
-
-
-def builder(corpus, objective, layout=LAYOUT):
-    return Builder(Mixture([[corpus]]), "train", layout, ObjectiveConfig(objective), 0)
-
-
-def usable(corpus, layout=LAYOUT):
-    replies = corpus.replies["train"]
-    return replies[corpus.lengths(replies, layout) > 0]
+from megaplato.objectives import OBJECTIVES
 
 
 def corpus_of(replies, folder):
@@ -33,33 +22,35 @@ def corpus_of(replies, folder):
 
 def test_a_false_reply_never_reads_like_the_true_one(tmp_path):
     corpus = corpus_of(["red"] * 18 + ["two", "salt"], tmp_path / "corpus")
-    replies = np.tile(corpus.replies["train"], 10)
-    negatives = builder(corpus, "coherence").negatives(replies, np.arange(len(replies)))
-    assert all(corpus.pieces(true) != corpus.pieces(false) for true, false in zip(replies, negatives, strict=True))
+    chosen = sample_set(corpus, LAYOUT)
+    chosen = replace(chosen.subset(np.tile(range(20), 10)), positions=np.arange(200))
+    negatives = chosen.false_replies()
+    pairs = zip(chosen.replies, negatives, strict=True)
+    assert all(corpus.pieces(true) != corpus.pieces(false) for true, false in pairs)
     assert len({*negatives[::20]}) == 2, "each epoch draws anew"
     corpus = corpus_of(["red"] * 3, tmp_path / "corpus")
     with pytest.raises(UserError, match="nearly every reply"):
-        builder(corpus, "coherence").negatives(corpus.replies["train"], np.arange(3))
+        sample_set(corpus, LAYOUT).false_replies()
 
 
-@pytest.mark.parametrize("objective", ["generation", "latent", "plato", "coherence"])
+@pytest.mark.parametrize("objective", OBJECTIVES)
 def test_rows_are_known_ahead(corpus, objective):
     layout = replace(LAYOUT, style="plato", max_turns=15) if objective == "plato" else LAYOUT
-    made, replies, positions = builder(corpus, objective, layout), usable(corpus, layout)[:200], np.arange(200)
-    widest = max(part.tokens for part in made.build(replies, positions).passes)
-    assert widest == made.rows(replies, positions, corpus.lengths(replies, layout)).sum()
+    made, chosen = objective_for(layout, objective), sample_set(corpus, layout, 200)
+    assert max(part.rows for part in made.batch(chosen).passes) == made.rows(chosen).sum()
+    assert made.rows(chosen).max() <= (layout.longest + made.slots_per_pair) * made.pairs_per_sample
 
 
 def test_masking_rates(corpus):
-    replies, tokenizer = usable(corpus), corpus.tokenizer
-    batch = builder(corpus, "coherence").build(replies, np.arange(len(replies)))
+    tokenizer = corpus.tokenizer
+    batch = objective_for(LAYOUT, "coherence").batch(sample_set(corpus, LAYOUT))
     (part,), targets = batch.passes, batch.targets.ids
     shown = part.ids[0, part.read_rows[part.predictors]]
     words = ((part.ids[0] != tokenizer.opening) & (part.ids[0] != tokenizer.closing)).sum()
     assert len(targets) / words == pytest.approx(0.15, abs=0.005)
     assert (shown == tokenizer.mask).float().mean() == pytest.approx(0.8, abs=0.015)
     assert (shown == targets).float().mean() == pytest.approx(0.1, abs=0.015)
-    assert targets.min() > tokenizer.mask and batch.labels.float().mean() == 0.5
+    assert targets.min() > tokenizer.mask and batch.extras["labels"].float().mean() == 0.5
 
 
 def test_the_curriculum_widens_and_then_has_every_sample(corpus):

@@ -1,0 +1,81 @@
+"""The samples that the loader hands to an objective.
+
+Whatever is random about a sample follows from the seed and its position in the run. So it is the same on whichever rank
+the sample lands, and after a resume.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from megaplato.config import SampleLayout
+from megaplato.data.layout import Sample
+from megaplato.data.mixture import Mixture
+from megaplato.data.shuffle import random_bits
+from megaplato.data.trees import Indices
+from megaplato.errors import UserError
+from megaplato.seeds import derive_seed
+
+_ATTEMPTS = 1000  # to draw a false reply that differs from the true one
+
+
+@dataclass(frozen=True)
+class SampleSet:
+    """A step's or a micro-batch's samples, none of them skipped. No token is read until a method needs it."""
+
+    corpus: Mixture
+    split: str
+    sample_layout: SampleLayout
+    seed: int
+    replies: Indices  # [samples]
+    positions: Indices  # [samples]
+    lengths: Indices  # [samples]: the tokens of each but its last, which is only a label
+
+    def __len__(self) -> int:
+        return len(self.replies)
+
+    def subset(self, indices: Sequence[int]) -> Self:
+        chosen = np.array(indices, np.int64)
+        return replace(
+            self, replies=self.replies[chosen], positions=self.positions[chosen], lengths=self.lengths[chosen]
+        )
+
+    def samples(self) -> list[Sample]:
+        """Each reply in its context."""
+        return [sample for reply in self.replies.tolist() if (sample := self.corpus.sample(reply, self.sample_layout))]
+
+    def random_generators(self) -> list[np.random.Generator]:
+        """One for each sample, for noise or masks. Every call starts them afresh."""
+        return [np.random.default_rng(bits) for bits in random_bits(self.positions, derive_seed(self.seed, "noise"))]
+
+    def false_pairs(self) -> list[Sample]:
+        """Each context, with the text of a false reply."""
+        swaps = zip(self.replies.tolist(), self.false_replies().tolist(), strict=True)
+        return [pair for reply, other in swaps if (pair := self.corpus.sample(reply, self.sample_layout, other))]
+
+    def false_lengths(self) -> Indices:
+        """What `lengths` is to `samples`, for `false_pairs`."""
+        return self.lengths - self._target_counts(self.replies) + self._target_counts(self.false_replies())
+
+    def false_replies(self) -> Indices:
+        """For each reply another from the corpus, which never reads the same."""
+        true = self.replies
+        false = np.empty_like(true)
+        undrawn = np.arange(len(true))
+        for attempt in range(_ATTEMPTS):
+            bits = random_bits(self.positions[undrawn], derive_seed(self.seed, "negative", attempt))
+            false[undrawn] = self.corpus.others(self.split, true[undrawn], bits)
+            as_long = undrawn[self._target_counts(true[undrawn]) == self._target_counts(false[undrawn])]
+            undrawn = np.array([index for index in as_long if self._read_alike(true[index], false[index])], int)
+            if not len(undrawn):
+                return false
+        raise UserError("This objective needs false replies, and nearly every reply in the corpus is the same.")
+
+    def _target_counts(self, replies: Indices) -> Indices:
+        return self.corpus.target_counts(replies, self.sample_layout)
+
+    def _read_alike(self, one: int, other: int) -> bool:
+        shown = self.sample_layout.max_response - 1
+        return self.corpus.pieces(one)[:shown] == self.corpus.pieces(other)[:shown]

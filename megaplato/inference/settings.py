@@ -1,0 +1,26 @@
+"""How a user asks for a model to be run, on the command line or through `Chatbot.load`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # the command's --help imports this file, and must not wait for torch
+    from megaplato.inference.responder import Responder
+    from megaplato.model.weights import StoredModel
+
+
+@dataclass(frozen=True)
+class Inference:
+    """Whatever is None takes its default."""
+
+    ranker: Path | None
+    device: str | None
+    dtype: str | None
+    decoding: dict[str, Any]  # fields of options.py's Decoding
+
+    def responder(self, model: "StoredModel") -> "Responder":
+        from megaplato.inference.responder import Responder
+        from megaplato.storage.locate import open_model
+
+        ranker = open_model(self.ranker) if self.ranker else None
+        return Responder.load(model, ranker, self.device, self.dtype, **self.decoding)

@@ -1,0 +1,48 @@
+"""What the network costs, in the multiply-adds of its matrix products. MFU, the pipeline's split and ZeRO's buffer
+sizes all come from these formulas.
+"""
+
+from megaplato.data.batch import Pass
+from megaplato.model.spec import ModelSpec
+from megaplato_kernels.attention.packing import Packing
+
+# A multiply-add is two operations, and the backward pass has two products for each one of the forward pass.
+TRAINING_FLOPS_PER_MULTIPLY_ADD = 2 * 3
+
+
+def layer_cost(spec: ModelSpec, rows: float, queries: float, visible_pairs: int = 0) -> float:
+    """One block makes keys and values for all `rows`, and does the rest of its work for `queries` of them.
+
+    `visible_pairs` counts the pairs of a query and a key that the mask allows.
+    """
+    keys_and_values = 2 * spec.hidden**2 * rows
+    queries_and_outputs = 2 * spec.hidden**2 * queries
+    feed_forward = 2 * spec.hidden * spec.ffn * queries
+    attention = 2 * spec.hidden * visible_pairs
+    return keys_and_values + queries_and_outputs + feed_forward + attention
+
+
+def layer_weights(spec: ModelSpec) -> int:
+    """The entries of a block's matrices. A token meets each of them once."""
+    return int(layer_cost(spec, rows=1, queries=1))
+
+
+def head_cost(spec: ModelSpec, rows: float) -> float:
+    """Of logits over the vocabulary."""
+    transform = spec.hidden**2 if spec.traits.head_transform else 0
+    return (transform + spec.hidden * spec.vocab_size) * rows
+
+
+def pass_cost(spec: ModelSpec, inputs: Pass) -> float:
+    """Of all layers. The last one has queries for the read rows only."""
+    whole = layer_cost(spec, inputs.rows, inputs.rows, _visible_pairs(inputs.packing))
+    last = layer_cost(spec, inputs.rows, len(inputs.read_rows), _visible_pairs(inputs.read_packing))
+    return (spec.layers - 1) * whole + last
+
+
+def _visible_pairs(packing: Packing) -> int:
+    pairs = 0
+    for span in packing.spans:
+        causal = min(span.queries, span.keys - span.prefix)  # the last rows, each of which sees one key more
+        pairs += (span.queries - causal) * span.prefix + causal * span.keys - causal * (causal - 1) // 2
+    return pairs

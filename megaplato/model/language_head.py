@@ -1,0 +1,19 @@
+from torch import Tensor
+from torch.nn import functional as F
+
+from megaplato.model.spec import ModelSpec
+from megaplato.parallel.layers import Layer, Linear, Norm, VocabTable
+from megaplato.parallel.tensor import TensorGroup
+
+
+class LanguageHead(Layer):
+    """From states, [rows, hidden], to logits over this rank's part of the token table, as in BERT and PLATO-2."""
+
+    def __init__(self, spec: ModelSpec, tp: TensorGroup) -> None:
+        super().__init__(tp)
+        self.transform = Linear(spec.hidden, spec.hidden)
+        self.norm = Norm(spec.hidden, spec.traits.eps)
+        self.bias = self.parameter("bias", (spec.vocab_size,), 0)
+
+    def forward(self, x: Tensor, tokens: VocabTable) -> Tensor:
+        return tokens(self.norm(F.gelu(self.transform(x))), self.bias)

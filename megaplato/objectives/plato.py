@@ -1,0 +1,100 @@
+"""The first PLATO: latent.py's two passes, and response selection in the same model.
+
+Recognition also reads a false pair for each sample, and [M]'s state tells true from false. The loss is NLL + BOW +
+selection, each a mean over samples. The heads are single matrices, and none is tied to a table.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from megaplato.data.batch import Batch
+from megaplato.data.layout import Sample
+from megaplato.data.sample_set import SampleSet
+from megaplato.data.trees import Indices
+from megaplato.model.transformer import Transformer
+from megaplato.objectives.latent import GENERATION, Latent, latent_batch
+from megaplato.objectives.objective import MicroBatch, Outcome, Scores
+from megaplato.objectives.tally import Sums
+from megaplato.parallel.layers import Codebook, Linear, Table, VocabTable
+
+
+class Plato(Latent):
+    pairs_per_sample = 2
+    needs_starting_model = False
+    ranks_replies = True
+    decoding: ClassVar[Mapping[str, Any]] = {
+        "strategy": "beam",
+        "beams": 5,
+        "max_tokens": 30,
+        "length_penalty": 0.0,
+        "repetition_penalty": False,
+    }
+    keeps_best_beam_only = True
+
+    def add_layers(self, model: Transformer) -> None:
+        hidden = self.spec.hidden
+        if model.has_inputs:
+            model.latents = Codebook(self.latents, hidden)
+            model.mask = Table(1, hidden)
+        if model.has_heads:
+            model.acts = Codebook(self.latents, hidden)
+            model.bow_table = VocabTable(self.spec.vocab_size, hidden, model.tp)
+            model.selection = Linear(hidden, 1)
+
+    def mask_vectors(self, model: Transformer, mask_ids: Tensor) -> Tensor:
+        return model.mask(torch.zeros_like(mask_ids))
+
+    def posterior_logits(self, model: Transformer, states: Tensor) -> Tensor:
+        return model.acts(states, score=True).float()
+
+    def bow_logits(self, model: Transformer, states: Tensor) -> Tensor:
+        return model.bow_table(states)
+
+    def selection_logits(self, model: Transformer, states: Tensor) -> Tensor:
+        return model.selection(states)[:, 0].float()
+
+    def rows(self, chosen: SampleSet) -> Indices:
+        return (chosen.lengths + 2) + (chosen.false_lengths() + 2)  # recognition reads the last token, and has a slot
+
+    def batch(self, chosen: SampleSet) -> Batch:
+        samples = chosen.samples()
+        uniform = self.noise(chosen) if chosen.split == "train" else None  # validation takes the likeliest z
+        return latent_batch(samples, samples + chosen.false_pairs(), uniform, chosen.corpus.tokenizer.mask)
+
+    def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+        if number == GENERATION:
+            return Outcome(loss=self.generation_losses(model, micro, states) * micro.per_sample)
+        logits = self.selection_logits(model, states)
+        labels = micro.batch.extras["labels"]
+        selection = binary_cross_entropy_with_logits(logits, labels.float(), reduction="sum")
+        micro.tally.add("selection", selection)
+        micro.tally.add("correct", ((logits > 0) == labels).sum())
+        return Outcome(carried=self.recognise(model, micro, states), loss=selection * micro.per_sample)
+
+    @property
+    def sums(self) -> list[str]:
+        return [*super().sums, "selection", "correct"]
+
+    def metrics(self, sums: Sums) -> dict[str, float]:
+        samples = sums["samples"]
+        return super().metrics(sums) | {
+            "loss": (sums["nll"] + sums["bow"] + sums["selection"]) / samples,
+            "selection_loss": sums["selection"] / samples,
+            "selection_accuracy": sums["correct"] / (2 * samples),
+        }
+
+    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[Scores]:
+        batch = latent_batch(samples, samples, None, mask).to(model.device)
+        recognised = self.states(model, batch)
+        scored = self.scores_under_likeliest_z(model, batch, recognised)
+        coherences = self.selection_logits(model, recognised).sigmoid().tolist()
+        return [scores | {"coherence": coherence} for scores, coherence in zip(scored, coherences, strict=True)]
+
+    def coherences(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
+        """Recognition alone is enough."""
+        batch = latent_batch([], samples, None, mask).to(model.device)
+        return self.selection_logits(model, self.states(model, batch)).sigmoid().tolist()

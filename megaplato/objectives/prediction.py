@@ -1,0 +1,48 @@
+"""Predicting target tokens with the language head, which every objective here does in some way."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from megaplato.data.batch import Batch, Pass
+from megaplato.data.layout import Sample
+from megaplato.model.transformer import Transformer
+from megaplato.objectives.objective import MicroBatch
+from megaplato_kernels.bow.bags import Bags
+
+
+def writing_pass(samples: Sequence[Sample], slot: int | None = None) -> Pass:
+    """A pass in which each response token predicts the next. Given a token `slot`, each sample's summary is a slot."""
+    fed = [sample.without_last() for sample in samples]
+    if slot is None:
+        return Pass.of(fed, [range(each.prefix, len(each.tokens)) for each in fed], full=False, summarised=False)
+    fed = [each.with_slot(slot) for each in fed]
+    return Pass.of(fed, [range(each.prefix - 1, len(each.tokens)) for each in fed], full=False, summarised=True)
+
+
+def response_targets(samples: Sequence[Sample]) -> Bags:
+    """What a `writing_pass` of these samples predicts."""
+    return Bags.of([sample.targets for sample in samples])
+
+
+def target_log_probabilities(
+    model: Transformer, batch: Batch, states: Tensor, observe: Callable[[Tensor], None] | None = None
+) -> Tensor:
+    """From the last pass's final states, the log-probability of each of `batch.targets.ids`, in float32."""
+    logits = model.logits(states.index_select(0, batch.passes[-1].predictors))
+    if observe:
+        observe(logits)
+    return model.tokens.log_probabilities(logits, batch.targets.ids)
+
+
+def tallied_nll(model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
+    """The summed negative log-likelihood of the targets. It adds "nll" and "targets" to the tally."""
+    nll = -target_log_probabilities(model, micro.batch, states, micro.observe).sum()
+    micro.tally.add("nll", nll)
+    micro.tally.add("targets", len(micro.batch.targets.ids))
+    return nll
+
+
+def by_sample(batch: Batch, values: Tensor) -> list[list[float]]:
+    """Splits a value for each target token into a list for each sample."""
+    return [part.tolist() for part in values.split(batch.targets.offsets.diff().tolist())]

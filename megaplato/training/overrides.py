@@ -1,0 +1,103 @@
+"""Turns a command line, or an experiment's YAML, into overrides: values by dotted key, such as {"train.lr": 0.001}.
+
+Both go through `normalised`, so a key means the same in either place.
+"""
+
+import difflib
+import re
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from megaplato.config import Config, dotted
+from megaplato.errors import UserError
+
+Overrides = dict[str, Any]
+
+TEXT_KEYS = ("data.path", "init.path", "curriculum.model", "run.dir", "wandb.project")
+_KEYS = [key for key, _ in dotted(asdict(Config()))]
+_OPEN_SECTIONS = ("parallel.deepspeed.", "stages.")  # whose keys are the user's own
+
+
+def parse_command_line(arguments: list[str]) -> Overrides:
+    """Hydra's plus signs are allowed, and never needed."""
+    given: Overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals:
+            raise UserError(f"{argument!r} is not an override. Write key=value, as in train.lr=1e-4.")
+        key = key.lstrip("+")
+        if key == "experiment" and key in given:
+            raise UserError("Only one +experiment can be given.")
+        given |= _leaves(key, _text_value(key, text) if key.endswith(TEXT_KEYS) else _value(key, text))
+    return normalised(given)
+
+
+def _value(key: str, text: str) -> Any:
+    """By Hydra's grammar: a number, true, false, null, a string, or a list or dictionary of those."""
+    try:
+        (parsed,) = OverridesParser.create().parse_overrides([f"key={text}"])
+        if not parsed.is_sweep_override():
+            return parsed.value()
+    except HydraException:
+        pass
+    raise UserError(
+        f"The value of {key}, {text}, cannot be read. A list goes in brackets. Text with punctuation goes in double "
+        """quotes, which single quotes keep from the shell, as in 'valid.prompts=["Hi, you!","Any plans?"]'."""
+    )
+
+
+def _text_value(key: str, text: str) -> Any:
+    """A path or a name stands as it is typed, unless it is null, in quotes, or several corpora in brackets."""
+    is_quoted = re.fullmatch(r"""(['"]).*\1""", text)
+    is_several = key.endswith("data.path") and re.fullmatch(r"\[.*\]|\{.*\}", text)
+    return _value(key, text) if is_quoted or is_several or text == "null" else text
+
+
+def flattened(tree: dict[str, Any]) -> Overrides:
+    """From nested sections, as a YAML file has them."""
+    return normalised({key: value for name, section in tree.items() for key, value in _leaves(str(name), section)})
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and not key.endswith("data.path"):  # whose dictionary is one value, with weights
+        for name, inner in value.items():
+            yield from _leaves(f"{key}.{name}", inner)
+    else:
+        yield key, value
+
+
+def normalised(given: Overrides) -> Overrides:
+    """Reads values as people mean them. Keys may have a phase's name before them."""
+    overrides: Overrides = {}
+    for key, value in given.items():
+        if key.endswith("train.epochs"):  # or steps that were set earlier would overrule it
+            overrides.setdefault(key.removesuffix("epochs") + "steps", None)
+        if key.endswith(TEXT_KEYS) and isinstance(value, int | float):
+            value = str(value)
+        elif isinstance(value, float) and value.is_integer():  # 1e3 is a whole number too
+            value = int(value)
+        elif key.endswith("valid.prompts") and isinstance(value, list):
+            value = [_with_prices_escaped(prompt) for prompt in value]
+        overrides[key] = value
+    return overrides
+
+
+def _with_prices_escaped(prompt: Any) -> Any:
+    """${5} can refer to no key, so it is text."""
+    return re.sub(r"(?<!\\)(\$\{\d)", r"\\\1", prompt) if isinstance(prompt, str) else prompt
+
+
+def check_key(key: str) -> None:
+    if key in _KEYS or key.startswith(_OPEN_SECTIONS):
+        return
+    if key.startswith("experiment."):
+        hint = "An experiment's first line must be `# @package _global_`."
+    else:
+        close = difflib.get_close_matches(key, [*_KEYS, "experiment", "model"], n=1)
+        close = close or [known for known in _KEYS if known.endswith(f".{key}")]
+        hint = f"Did you mean {close[0]}?" if close else "`megaplato train --help` lists the keys."
+    raise UserError(f"There is no config key {key}. {hint}")

@@ -1,0 +1,133 @@
+"""What people type, and that a key means the same in a YAML file as on the command line."""
+
+import pytest
+import yaml
+
+from fixtures import ROOT
+from megaplato.storage.model_folder import read_model
+
+STORED = ROOT / "tests/stored/1"
+
+
+@pytest.fixture
+def config_of(command):
+    """The keys that `train --help` prints."""
+
+    def compose(*overrides):
+        code, output, errors = command("train", *overrides, "--help")
+        assert code == 0, errors
+        return yaml.safe_load(output[output.index("\nmodel:\n") :])
+
+    return compose
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    """Writes an experiment, and gives the overrides that choose it."""
+
+    def write(text):
+        (tmp_path / "experiment").mkdir(exist_ok=True)
+        (tmp_path / "experiment/mine.yaml").write_text(f"# @package _global_\n{text}\n")
+        return f"hydra.searchpath=[file://{tmp_path}]", "+experiment=mine"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("base", "typed", "written"),
+    [
+        ("quickstart", "train.epochs=2", "train: {epochs: 2}"),
+        ("quickstart", "train.warmup=1e3", "train: {warmup: 1e3}"),
+        ("quickstart", "run.dir=~/run", "run: {dir: ~/run}"),
+        ("quickstart", "data.path=2024", "data: {path: 2024}"),
+        ("quickstart", "model=small", "model: small"),
+        ("quickstart", "train.warmup=${valid.every}", "train: {warmup: '${valid.every}'}"),
+        ("plato2_stage1", "data.path={0}/corpus data.max_knowledge=0", "data: {path: {0}/corpus, max_knowledge: 0}"),
+        ("finetune", "init.path={0}/run data.max_context=30", "init: {path: {0}/run}\ndata: {max_context: 30}"),
+    ],
+)
+def test_a_key_means_the_same_in_a_file(config_of, experiment, base, typed, written):
+    typed = [override.replace("{0}", str(STORED)) for override in typed.split()]
+    from_file = config_of(*experiment(f"defaults: [{base}, _self_]\n{written.replace('{0}', str(STORED))}"))
+    assert from_file == config_of(f"+experiment={base}", *typed) != config_of("+experiment=quickstart")
+
+
+def test_a_file_reaches_the_phases_as_a_command_line_does(experiment):
+    from megaplato.training.compose import compose_runs
+
+    text = "defaults: [plato2, {override /model: tiny}, _self_]\ntrain: {lr: 0.5}\nstage1: {train: {epochs: 3}}"
+    phases = compose_runs(experiment(text)).phases
+    typed = compose_runs(["+experiment=plato2", "model=tiny", "train.lr=0.5", "stage1.train.epochs=3"]).phases
+    assert phases["stage1"] == typed["stage1"] and phases["evaluation"].train == typed["evaluation"].train
+    assert [(each.model.layers, each.train.lr, each.train.epochs) for each in phases.values()] == [
+        (3, 0.5, 3),
+        (3, 0.5, 1),
+        (3, 0.5, 1),
+    ]
+
+
+def test_asking_to_inherit_overrules_the_experiment(config_of):
+    start = "+experiment=quickstart", f"init.path={STORED}/run"
+    assert config_of(*start, "model.types=3")["data"]["max_context"] == 32
+    assert config_of(*start, "init.inherit=[data]")["data"]["max_context"] == 40
+
+
+def test_text_stays_text(config_of):
+    assert config_of('valid.prompts=["it costs ${5}","\\${price}"]')["valid"]["prompts"] == [
+        "it costs ${5}",
+        "${price}",
+    ]
+    for name in "[old] run", "{a} b", "'s-Hertogenbosch", "a,b":
+        found = config_of(f"run.dir={name}", f"data.path={name}")
+        assert found["run"]["dir"] == found["data"]["path"] == name
+
+
+@pytest.mark.parametrize(
+    ("override", "remedy"),
+    [
+        ('valid.prompts=["it costs ${price}"]', "write \\${"),
+        ('valid.prompts=["a lone ${"]', "write \\${"),
+        ("valid.prompts=[Hi!,你好]", "double quotes"),
+        ("train.lr=1,2", "A list goes in brackets"),
+        ("train.epochs=1e30", "must be a number from"),
+        ("parallel.timeout=1e30", "must be a number from"),
+        ("train.steps=1e30", "must be a number from"),
+        ("model.layers=1e9", "must be a number from"),
+        ("objective.name=other", "one of: generation"),
+        ("model.architecture=other", "one of: plato2"),
+        ("data.style=other", "one of: plato2"),
+        ("stages.model=quickstart", "cannot have one named model"),
+    ],
+)
+def test_a_mistake_comes_with_its_remedy(command, override, remedy):
+    code, _, errors = command("train", override, "--help")
+    assert code == 1 and remedy in errors
+
+
+def test_a_broken_experiment_is_named(command, experiment):
+    code, _, errors = command("train", *experiment("train: {lr: [1"), "--help")
+    assert code == 1 and "mine.yaml" in errors
+
+
+def test_more_epochs_than_can_be_counted(new_run):
+    assert "no run can count" in new_run().refusal("train.steps=null", "train.epochs=1e17")
+
+
+def test_a_price_survives_the_run(new_run):
+    run = new_run().train('valid.prompts=["it costs ${5}"]', "train.steps=1")
+    assert "'it costs ${5}' ->" in run.output
+    assert yaml.safe_load((run.folder / "config.yaml").read_text())["valid"]["prompts"] == ["it costs ${5}"]
+
+
+@pytest.mark.parametrize(
+    ("stages", "evaluator"),
+    [("{warm: plato2_stage1, more: plato2_stage1}", None), ("{more: plato2_stage1, b: plato2_stage2_evaluation}", "b")],
+)
+def test_phases_with_names_of_the_users_own(new_run, experiment, stages, evaluator):
+    run = new_run().train(*experiment(f"stages: {stages}"), "train.steps=1")
+    for ours, phase in {"model": "more", "model/evaluator": evaluator}.items():
+        if phase is None:
+            assert not (run.folder / ours).exists()
+        else:
+            weights = (read_model(run.folder / each).weights("tokens.weight") for each in (ours, f"{phase}/model"))
+            assert next(weights).equal(next(weights))

@@ -1,0 +1,130 @@
+"""No signal and no closed pipe costs a finished step."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+from jobs import wait_until
+from megaplato.engine.signals import STOPPED
+from megaplato.training.trainer import Trainer
+from probes import after, all_of, signal_last_rank
+
+
+def lose_output(kind, monkeypatch, rank):
+    """After step 2, both standard streams lead nowhere."""
+
+    def lose(trainer, _):
+        if trainer.progress.step == 2:
+            if kind == "full disk":
+                writing = os.open("/dev/full", os.O_WRONLY)
+            else:
+                reading, writing = os.pipe() if kind == "pipe" else pty.openpty()
+                os.close(reading)
+            os.dup2(writing, 1)
+            os.dup2(writing, 2)
+
+    after(monkeypatch, Trainer, "_train", lose)
+
+
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGQUIT", "SIGUSR2", "SIGXCPU"])
+def test_other_signals_save_too(new_run, name):
+    run = new_run()
+    assert run.start(patch=partial(signal_last_rank, signal.Signals[name], 2)).wait() == [STOPPED]
+    assert run.checkpoints.steps() == [2]
+
+
+@pytest.mark.parametrize(("kind", "name"), [("pipe", "SIGINT"), ("terminal", "SIGHUP")])
+def test_a_signal_that_also_ends_the_reader_of_the_log(new_run, kind, name):
+    run, patches = new_run(), [partial(lose_output, kind), partial(signal_last_rank, signal.Signals[name], 2)]
+    assert run.start(patch=partial(all_of, patches)).wait() == [STOPPED] and run.checkpoints.steps() == [2]
+
+
+@pytest.mark.parametrize("kind", ["pipe", "terminal", "full disk"])
+def test_a_run_goes_on_without_its_log(new_run, single, kind):
+    assert new_run().train(patch=partial(lose_output, kind)).metrics() == single.metrics()
+
+
+def as_under_nohup(monkeypatch, rank):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal_last_rank(signal.SIGHUP, 2, monkeypatch, rank)
+
+
+def test_nohup_still_works(new_run):
+    assert new_run().train(patch=as_under_nohup).logged_steps() == 6
+
+
+def test_ctrl_c_on_a_real_pipeline(new_run):
+    run = new_run()
+    endless = "train.steps=100000", "checkpoint.every=100000", "valid.every=100000"
+    command = [
+        "bash",
+        "-c",
+        '"$@" 2>&1 | cat',
+        "-",
+        sys.executable,
+        "-m",
+        "megaplato",
+        "train",
+        *run.arguments,
+        *endless,
+    ]
+    restore = partial(
+        signal.signal, signal.SIGINT, signal.SIG_DFL
+    )  # a background job, as these tests may be, ignores it
+    with subprocess.Popen(command, start_new_session=True, preexec_fn=restore) as shell:
+        try:
+            wait_until(run.logged_steps)
+            os.killpg(shell.pid, signal.SIGINT)
+            shell.wait(120)
+        except BaseException:
+            os.killpg(shell.pid, signal.SIGKILL)
+            raise
+    assert run.checkpoints.steps() == [run.logged_steps()]
+
+
+INTERRUPTED_IMPORT = """
+import os, signal, sys
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+module, wraps = sys.argv.pop(1), sys.argv.pop(1) == "True"
+
+class Interrupt:
+    def find_spec(self, name, *_):
+        if name == module:
+            try:
+                os.kill(os.getpid(), signal.SIGINT)
+                signal.pause()
+            except BaseException as error:
+                if wraps:
+                    raise ImportError("as a compiled module does") from error
+                raise
+
+sys.meta_path.insert(0, Interrupt())
+from megaplato.cli import main
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "wraps", "arguments"), [("typer", False, "train"), ("torch", True, "train"), ("torch", True, "chat x")]
+)
+def test_ctrl_c_while_starting_gives_no_traceback(module, wraps, arguments, tmp_path):
+    command = [sys.executable, "-c", INTERRUPTED_IMPORT, module, str(wraps), *arguments.split()]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=tmp_path)
+    assert result.returncode in (-signal.SIGINT, 130, STOPPED) and result.stderr == ""
+
+
+def test_a_save_is_reported_to_the_batch_script(new_run, tmp_path):
+    (tmp_path / "saved").touch()
+    new_run().train(patch=partial(name_saved_file, tmp_path / "saved"))
+    assert (tmp_path / "saved").read_text() == "6\n"
+    assert "cannot be told" in new_run().train(patch=partial(name_saved_file, tmp_path / "unseen")).output
+
+
+def name_saved_file(path, monkeypatch, rank):
+    monkeypatch.setenv("MEGAPLATO_SAVED_FILE", str(path))
