@@ -12,8 +12,8 @@ import numpy as np
 
 from megaplato.cli.failures import reporting_failures
 from megaplato.data.corpus import Corpus
-from megaplato.data.layout import Sample
 from megaplato.data.layouts import lay_out
+from megaplato.data.sample import Sample
 from megaplato.inference.loading import Loaded, load
 from megaplato.inference.scoring import scores
 from megaplato.storage.locate import open_model

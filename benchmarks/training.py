@@ -23,9 +23,9 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from megaplato.cli.failures import reporting_failures
 from megaplato.config import Config, ObjectiveConfig
 from megaplato.data.corpus import CORPUS, Corpus
-from megaplato.data.layout import Sample
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
+from megaplato.data.sample import Sample
 from megaplato.engine.job import joined_job
 from megaplato.ingest.files import Files
 from megaplato.ingest.preparing.prepare import prepare, prepare_chitchat

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megaplato.data.layout import Sample
+from megaplato.data.sample import Sample
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.bow.bags import Bags
 

@@ -19,8 +19,8 @@ import numpy as np
 
 from megaplato.config import SampleLayout
 from megaplato.data.checked_files import CHECKSUM, PAGE, REMEDY, CheckedFile, append_checksums, mapped
-from megaplato.data.layout import Sample, Turn
 from megaplato.data.layouts import lay_out, prefix_lengths
+from megaplato.data.sample import Sample, Turn
 from megaplato.data.trees import INDEX, NODE, NONE, Indices, climb
 from megaplato.errors import UserError
 from megaplato.folders import TOKENIZER_FILES, FolderFormat, required

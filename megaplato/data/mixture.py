@@ -18,7 +18,7 @@ import numpy as np
 
 from megaplato.config import CorpusPaths, SampleLayout
 from megaplato.data.corpus import BYTES_CHECKED_AT_ONCE, CORPUS, Corpus
-from megaplato.data.layout import Sample
+from megaplato.data.sample import Sample
 from megaplato.data.shuffle import shuffled
 from megaplato.data.trees import Indices
 from megaplato.errors import UserError

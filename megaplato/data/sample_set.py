@@ -11,8 +11,8 @@ from typing import Self
 import numpy as np
 
 from megaplato.config import SampleLayout
-from megaplato.data.layout import Sample
 from megaplato.data.mixture import Mixture
+from megaplato.data.sample import Sample
 from megaplato.data.shuffle import random_bits
 from megaplato.data.trees import Indices
 from megaplato.errors import UserError

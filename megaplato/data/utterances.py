@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from megaplato.config import PLATO_TURNS, SampleLayout
-from megaplato.data.layout import Sample, Turn
 from megaplato.data.layouts import lay_out
+from megaplato.data.sample import Sample, Turn
 from megaplato.text.tokenizers import Tokenizer
 
 _RECENT_TURNS = 1000  # more than any context holds

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from megaplato.data.layout import Sample
+from megaplato.data.sample import Sample
 from megaplato.errors import DivergedError
 from megaplato.inference.loading import Loaded
 from megaplato.objectives.objective import Scores

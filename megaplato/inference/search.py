@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from megaplato.config import SampleLayout
-from megaplato.data.layout import KNOWLEDGE, Sample
 from megaplato.data.layouts import delimiters
+from megaplato.data.sample import KNOWLEDGE, Sample
 from megaplato.errors import DivergedError
 from megaplato.inference.options import Decoding
 from megaplato.text.tokenizers import Tokenizer

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from megaplato.data.batch import Batch, Pass, long_tensor
-from megaplato.data.layout import Sample
 from megaplato.data.layouts import delimiters
+from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
 from megaplato.model.transformer import Transformer

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from megaplato.data.batch import Batch
-from megaplato.data.layout import Sample
+from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.model.transformer import Transformer
 from megaplato.objectives.objective import MicroBatch, Objective, Outcome, Scores, perplexity

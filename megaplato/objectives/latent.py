@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from megaplato.data.batch import Batch, Pass, long_tensor
-from megaplato.data.layout import Sample
+from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.model.language_head import LanguageHead
 from megaplato.model.transformer import Slots, Transformer

@@ -28,7 +28,7 @@ import torch
 from torch import Tensor
 
 from megaplato.data.batch import Batch, Pass
-from megaplato.data.layout import Sample
+from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
 from megaplato.model.cost import TRAINING_FLOPS_PER_MULTIPLY_ADD, head_cost, pass_cost

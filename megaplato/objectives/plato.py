@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from megaplato.data.batch import Batch
-from megaplato.data.layout import Sample
+from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
 from megaplato.model.transformer import Transformer

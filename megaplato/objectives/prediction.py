@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from megaplato.data.batch import Batch, Pass
-from megaplato.data.layout import Sample
+from megaplato.data.sample import Sample
 from megaplato.model.transformer import Transformer
 from megaplato.objectives.objective import MicroBatch
 from megaplato_kernels.bow.bags import Bags

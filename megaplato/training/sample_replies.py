@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from megaplato.config import ValidConfig
-from megaplato.data.layout import Sample
 from megaplato.data.loader import Loader
 from megaplato.data.micro_batches import split_into_micro_batches
+from megaplato.data.sample import Sample
 from megaplato.data.utterances import Utterance
 from megaplato.engine.engine import Engine
 from megaplato.errors import DivergedError

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from fixtures import TOKENIZER, chain
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
-from megaplato.data.layout import Turn
 from megaplato.data.layouts import lay_out
+from megaplato.data.sample import Turn
 from megaplato.errors import UserError
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.text.message import Message

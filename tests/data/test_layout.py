@@ -2,8 +2,8 @@ import pytest
 
 from fixtures import knover_corpus, knover_layout, knover_tokenizer, reference_json, samples_of
 from megaplato.config import SampleLayout
-from megaplato.data.layout import Turn
 from megaplato.data.layouts import lay_out
+from megaplato.data.sample import Turn
 
 CASES = reference_json("reader.json") + [
     reference_json(f"{name}/expected.json") | {"file": f"{name}/input.tsv"}

@@ -8,7 +8,7 @@ import torch
 from fixtures import REFERENCE, knover_model
 from jobs import Job
 from megaplato.data.batch import Pass
-from megaplato.data.layout import Sample
+from megaplato.data.sample import Sample
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.objectives.building import build_network
 from megaplato.storage.model_folder import read_model, write_model

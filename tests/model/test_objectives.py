@@ -11,7 +11,7 @@ import torch
 
 from fixtures import REFERENCE, knover_corpus, knover_model, loss_and_metrics, objective_for, reference_json, samples_of
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout, TrainConfig
-from megaplato.data.layout import Sample
+from megaplato.data.sample import Sample
 from megaplato.engine.optimizer import build_optimizer
 from megaplato.evaluation.dialogues import entries_in
 from megaplato.ingest.files import Files

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from megaplato.config import SampleLayout
-from megaplato.data.layout import Sample, Turn
 from megaplato.data.layouts import plato, plato2
+from megaplato.data.sample import Sample, Turn
 from megaplato.data.trees import Indices
 from megaplato.text.tokenizers import Tokenizer
 

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from megaplato.config import PLATO_TURNS, SampleLayout
-from megaplato.data.layout import KNOWLEDGE, Sample, Turn
+from megaplato.data.sample import KNOWLEDGE, Sample, Turn
 from megaplato.data.trees import Indices, climb
 from megaplato.text.tokenizers import Tokenizer
 

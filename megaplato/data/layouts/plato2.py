@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from megaplato.config import SampleLayout
-from megaplato.data.layout import CONTEXT, KNOWLEDGE, RESPONSE, Sample, Turn
+from megaplato.data.sample import CONTEXT, KNOWLEDGE, RESPONSE, Sample, Turn
 from megaplato.data.trees import NONE, Indices, climb
 from megaplato.text.tokenizers import Tokenizer
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 
-from megaplato.data.layout import KNOWLEDGE
+from megaplato.data.sample import KNOWLEDGE
 from megaplato.errors import UserError
 from megaplato.ingest.containers.file import Line
 from megaplato.ingest.formats.contract import DialogueFile
