@@ -8,7 +8,7 @@ import pytest
 
 from fixtures import ROOT
 from megaplato import config
-from megaplato.objectives import OBJECTIVES
+from megaplato.objectives import OBJECTIVES, objective_class
 
 PACKAGE = ROOT / "megaplato"
 # A package may import only those after it.
@@ -59,7 +59,7 @@ def test_one_package_imports_each_large_library(library, package):
 
 def test_only_the_objectives_know_which_is_which():
     """Elsewhere, nothing compares an objective's name or imports one objective's file."""
-    files = {kind.__module__ for kind in OBJECTIVES.values()}
+    files = {objective_class(name).__module__ for name in OBJECTIVES}
     found = []
     for path, tree in TREES.items():
         if package_of(path) != "objectives":

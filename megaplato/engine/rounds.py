@@ -3,7 +3,7 @@
 import math
 
 from megaplato.config import Config
-from megaplato.objectives import OBJECTIVES
+from megaplato.objectives import objective_class
 from megaplato.parallel.grid import ParallelLayout
 
 # A schedule keeps two buffers for each of its micro-batches, so a large step is run in several rounds.
@@ -12,7 +12,7 @@ _MAX_PER_STAGE = 8
 
 def step_rows(config: Config) -> int:
     """About how many rows a step's widest pass has."""
-    return config.train.batch_tokens * OBJECTIVES[config.objective.name].pairs_per_sample
+    return config.train.batch_tokens * objective_class(config.objective.name).pairs_per_sample
 
 
 def round_size(config: Config, layout: ParallelLayout) -> int:

@@ -10,7 +10,7 @@ from megaplato.config import GB, Config
 from megaplato.data.mixture import stored_folders
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import DTYPES
-from megaplato.objectives import OBJECTIVES, objective_of
+from megaplato.objectives import objective_class, objective_of
 from megaplato.planner.layouts import layouts, ways_to_save_memory
 from megaplato.planner.memory import estimate_memory
 from megaplato.text.tokenizers import load_tokenizer
@@ -22,7 +22,7 @@ _PARTS = ("state", "activations", "buffers", "runtime")
 
 
 def largest_phase(phases: dict[str, Config]) -> Config:
-    name = max(phases, key=lambda name: OBJECTIVES[phases[name].objective.name].passes)
+    name = max(phases, key=lambda name: objective_class(phases[name].objective.name).passes)
     log.info("Planning the phase that needs most memory: %s.", name)
     return phases[name]
 
