@@ -160,6 +160,7 @@ def treat_corpora_as_large(spot_checks, monkeypatch, rank):
     monkeypatch.setattr("megaplato.data.corpus._SPOT_CHECKS", spot_checks)
 
 
+@pytest.mark.parallel
 def test_a_large_corpus_is_checked_as_it_is_read_and_the_run_saves(copied):
     """Only the rank that builds a sample reads its tokens, and the other must stop with it."""
     sound = (copied / "tokens.bin").read_bytes()

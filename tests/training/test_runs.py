@@ -59,6 +59,7 @@ def test_epochs_end_on_the_sample(new_run, corpus):
     assert last["train/epoch"] == pytest.approx(0.02, abs=1 / len(corpus.replies["train"])) and "valid/loss" in last
 
 
+@pytest.mark.parallel
 @pytest.mark.parametrize(
     "launcher",
     [

@@ -43,6 +43,7 @@ def with_curves(monkeypatch, rank):
     monkeypatch.setattr(tracking, "draw_curves", draw_curves)
 
 
+@pytest.mark.parallel
 def test_the_dashboard_names_only_what_runs_log(new_run):
     logged = set()
     for settings in [], *OBJECTIVES.values():
