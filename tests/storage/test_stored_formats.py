@@ -30,6 +30,13 @@ def test_corpus():
     assert [corpus.tokenizer.decode(sentence.pieces) for sentence in knowledge] == ["It is near.", "I like rain."]
 
 
+def test_corpus_with_checksums():
+    corpus = Corpus(STORED / "checked-corpus")
+    (reply,) = corpus.replies["train"]
+    texts = [corpus.tokenizer.decode(turn.pieces) for turn in corpus.path_to_root(reply)]
+    assert texts == ["Yes, the wind is strong.", "Is the ferry late?"]
+
+
 @pytest.mark.parametrize("open_", [open_model, open_checkpoint])
 def test_model_and_checkpoint_give_the_loss_that_the_run_logged(open_):
     model, corpus = build_network(open_(STORED / "run")), Corpus(STORED / "corpus")
@@ -38,7 +45,7 @@ def test_model_and_checkpoint_give_the_loss_that_the_run_logged(open_):
     assert loss.item() == pytest.approx(Run(corpus.folder, STORED / "run").metrics()[-1]["valid/loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("source", ["latent-run/model", "latent-run/checkpoints/step-00000002"])
+@pytest.mark.parametrize("source", ["latent-run/model", "latent-run/checkpoints/step-00000002", "checked-model"])
 def test_a_latent_model_scores_as_it_did(source, command):
     code, output, errors = command("score", STORED / source, STORED / "pair.tsv", "--device", "cpu")
     assert code == 0, errors
