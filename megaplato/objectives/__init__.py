@@ -6,8 +6,8 @@ from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives.objective import Backends, Objective
 
-# Each value of `objective.name`, with its file in this package and its class. Stored models name theirs, so a released
-# one must stay.
+# Each value of `objective.name`, with "FILE.CLASS" for its class in this package. Stored models name theirs, so a
+# released one must stay.
 OBJECTIVES = {
     "generation": "generation.Generation",
     "latent": "latent.Latent",

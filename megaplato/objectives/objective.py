@@ -12,8 +12,9 @@ It needs no code for parallelism, as long as it keeps these rules:
 
 - Make weights only from the layers of parallel/layers.py, and use them only by calling those layers. That is when
   ZeRO-3 gathers them.
-- Call the same layers for every micro-batch, also for one with no samples, so that all replicas make the same
-  collectives. Never read a tensor's value on the host in `slots` or `finish`.
+- Call the same layers for every micro-batch, also for one with no samples, whose states have no rows. Then all
+  replicas make the same collectives.
+- In `slots` and `finish`, use no `.item()` and no `if` on a tensor. Each makes the host wait for the GPU.
 - Sum a loss over the micro-batch, and multiply it by `micro.per_target` or `micro.per_sample`. Take no mean.
 - Take anything random from `SampleSet.random_generators`, in `batch`.
 """
@@ -53,7 +54,8 @@ class MicroBatch(NamedTuple):
     per_target: Tensor  # turns a sum over this batch into its part of the mean over the whole step's target tokens
     per_sample: Tensor  # the same for a mean over the step's samples, which are counted as bags of `batch.targets`
     tally: Tally
-    observe: Callable[[Tensor], None] | None = None  # is shown the next-token logits, for sample replies
+    # Set only for sample replies. It is shown the next-token logits, and the last pass's `finish` is not called.
+    observe: Callable[[Tensor], None] | None = None
 
 
 class Outcome(NamedTuple):
@@ -181,6 +183,8 @@ class Objective(ABC):
         """The Transformer with this objective's layers, whole or one rank's part. Its weights are undefined."""
         model = Transformer(self.spec, layers, tp, recompute)
         self.add_layers(model)
+        if foreign := dict(model.named_parameters()).keys() - placements(model).keys():
+            raise TypeError(f"{min(foreign)} must come from a layer of parallel/layers.py, which can be sharded.")
         return model
 
     def parameter_shapes(self) -> Shapes:
@@ -200,6 +204,9 @@ class Objective(ABC):
         states = self._forward(model, micro.batch.passes[number], number, layers, x, micro.dropout.at(number))
         if layers.stop < self.spec.layers:
             return Outcome(carried=states)
+        if micro.observe and number == self.passes - 1:  # a `writing_batch`, which lacks what the loss may need
+            micro.observe(model.logits(states.index_select(0, micro.batch.passes[number].predictors)))
+            return Outcome(loss=states.new_zeros((), dtype=torch.float32))
         return self.finish(model, micro, number, states)
 
     def states(self, model: Transformer, batch: Batch, number: int = 0, carried: Tensor | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """Predicting target tokens with the language head, which every objective here does in some way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -25,19 +25,15 @@ def response_targets(samples: Sequence[Sample]) -> Bags:
     return Bags.of([sample.targets for sample in samples])
 
 
-def target_log_probabilities(
-    model: Transformer, batch: Batch, states: Tensor, observe: Callable[[Tensor], None] | None = None
-) -> Tensor:
+def target_log_probabilities(model: Transformer, batch: Batch, states: Tensor) -> Tensor:
     """From the last pass's final states, the log-probability of each of `batch.targets.ids`, in float32."""
     logits = model.logits(states.index_select(0, batch.passes[-1].predictors))
-    if observe:
-        observe(logits)
     return model.tokens.log_probabilities(logits, batch.targets.ids)
 
 
 def tallied_nll(model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
     """The summed negative log-likelihood of the targets. It adds "nll" and "targets" to the tally."""
-    nll = -target_log_probabilities(model, micro.batch, states, micro.observe).sum()
+    nll = -target_log_probabilities(model, micro.batch, states).sum()
     micro.tally.add("nll", nll)
     micro.tally.add("targets", len(micro.batch.targets.ids))
     return nll

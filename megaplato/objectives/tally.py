@@ -21,6 +21,8 @@ class Tally:
 
     def add(self, name: str, value: Tensor | int) -> None:
         """Adds a number to one sum, or a vector to that sum and the ones after it."""
+        if name not in self.names:
+            raise KeyError(f"{name} is added to the tally, so the objective's `sums` must list it.")
         at = self.names.index(name)
         if isinstance(value, Tensor):
             self.values[at : at + value.numel()].add_(value.detach())
