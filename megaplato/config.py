@@ -4,6 +4,7 @@ training/compose.py fills these dataclasses from experiments and overrides. Belo
 needs as an argument. docs/configuration.md is the users' list of the keys.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
@@ -317,6 +318,10 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "model.roles must be 0, for no role table, or at least 2."
     if data.max_knowledge in (1, 2):
         yield "data.max_knowledge must be 0, for no knowledge, or at least 3."
+    if not all(isinstance(prompt, str) for prompt in config.valid.prompts):  # OmegaConf lets inner lists through
+        yield """valid.prompts must be a list of texts, as in 'valid.prompts=["Hi!","Any plans?"]'."""
+    elif re.search("[\ud800-\udfff]", "".join(config.valid.prompts)):  # how Python holds bytes that are not UTF-8
+        yield "valid.prompts has bytes that are not UTF-8. Set your terminal, or save your script, as UTF-8."
     yield from _parallel_conflicts(config.parallel, model)
     for key, budget in ("batch_tokens", train.batch_tokens), ("micro_tokens", train.micro_tokens):
         if budget < data.longest:

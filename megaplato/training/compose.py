@@ -58,7 +58,9 @@ def compose_runs(arguments: Sequence[str]) -> Runs:
         return Runs(_run_config(files, experiment.size, given), {})
 
     shared = [{key: value for key, value in each.items() if key.partition(".")[0] not in recipes} for each in given]
-    whole = _merged([_without(each, "model") for each in shared])
+    first_recipe = files.experiment(next(iter(recipes.values())))
+    size = _named_size(files, shared) or experiment.size or first_recipe.size  # run.dir may refer to it
+    whole = _merged([*size, *(_without(each, "model") for each in shared)])
     phases: dict[str, Config] = {}
     first = None
     for name, recipe_name in recipes.items():
@@ -98,18 +100,23 @@ def _without(overrides: Overrides, unwanted: str) -> Overrides:
     return {key: value for key, value in overrides.items() if key != unwanted}
 
 
+def _named_size(files: ConfigFiles, given: list[Overrides]) -> list[Overrides]:
+    """The overrides that the last `model=NAME` stands for, if there is one."""
+    names = [each["model"] for each in given if "model" in each]
+    return files.size(names[-1]) if names else []
+
+
 def _run_config(
     files: ConfigFiles, size: list[Overrides], given: list[Overrides], start: ModelSpec | None = None
 ) -> Config:
     """One run's config. `start` describes the model at init.path, if an earlier phase has yet to train it."""
-    named_sizes = [each["model"] for each in given if "model" in each]
-    if named_sizes:
-        size = files.size(named_sizes[-1])
+    named_size = _named_size(files, given)
+    size = named_size or size
     given = [_without(each, "model") for each in given]
     config = _merged([*size, *given])
     if config.init.path is not None:
         wanted = [beginning for part in config.init.inherit for beginning in _INHERITABLE.get(part, ())]
-        if not named_sizes:
+        if not named_size:
             wanted += SIZE_KEYS
         keys = (start or _starting_spec(config)).as_keys()
         inherited = {key: value for key, value in keys.items() if key.startswith(tuple(wanted))}

@@ -58,8 +58,9 @@ def _text_value(key: str, text: str) -> Any:
 
 
 def flattened(tree: dict[str, Any]) -> Overrides:
-    """From nested sections, as a YAML file has them."""
-    return normalised({key: value for name, section in tree.items() for key, value in _leaves(str(name), section)})
+    """From nested sections, as a YAML file has them. OmegaConf's ??? leaves a key as it was."""
+    leaves = (leaf for name, section in tree.items() for leaf in _leaves(str(name), section))
+    return normalised({key: value for key, value in leaves if value != "???"})
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:

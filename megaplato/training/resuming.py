@@ -1,5 +1,6 @@
 """What a run must have in common with the checkpoint that it resumes."""
 
+import json
 import logging
 from dataclasses import asdict
 
@@ -14,7 +15,8 @@ log = logging.getLogger(__name__)
 
 def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixture, origin: str | None) -> None:
     """Refuses another corpus or model, and lists the other keys that changed. `origin` is that of init.path today."""
-    problems = changes(saved.spec.as_keys(), spec.as_keys())
+    old_keys, new_keys = saved.spec.as_keys(), spec.as_keys()
+    problems = changes(old_keys, new_keys)
     if saved.corpus != corpus.fingerprint:
         was = f"{saved.config['data']['path']} with the fingerprint {saved.corpus}"
         problems.insert(0, f"its corpus was {was} and is now {corpus.name} with {corpus.fingerprint}")
@@ -23,9 +25,10 @@ def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixtu
     if config.init.path not in (None, was_from) and (has_other_origin or origin is None):
         problems.append(f"it started from {was_from or 'fresh weights'}, and init.path is now {config.init.path}")
     if problems:
+        overrides = [_override(key, value) for key, value in old_keys.items() if value != new_keys[key]]
+        undo = f"Undo that (to get its model back, set {' '.join(overrides)})" if overrides else "Undo that"
         raise UserError(
-            f"The run in {config.run.dir} cannot be resumed: {'; '.join(problems)}. "
-            "Undo that, or choose another run.dir."
+            f"The run in {config.run.dir} cannot be resumed: {'; '.join(problems)}. {undo}, or choose another run.dir."
         )
     for change in changes(dict(dotted(saved.config)), dict(dotted(asdict(config)))):
         log.info("Changed since the checkpoint: %s.", change)
@@ -38,3 +41,8 @@ def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixtu
             config.init.path,
             config.run.dir,
         )
+
+
+def _override(key: str, value: object) -> str:
+    """As it is typed on the command line."""
+    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"

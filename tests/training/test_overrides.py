@@ -1,5 +1,7 @@
 """What people type, and that a key means the same in a YAML file as on the command line."""
 
+import re
+
 import pytest
 import yaml
 
@@ -66,6 +68,26 @@ def test_a_file_reaches_the_phases_as_a_command_line_does(experiment):
     ]
 
 
+@pytest.mark.parametrize(("size", "layers"), [([], 24), (["model=tiny"], 3)])
+def test_the_folder_of_phases_can_be_named_after_their_size(size, layers):
+    from megaplato.training.compose import compose_runs
+
+    runs = compose_runs(["+experiment=plato2", *size, "run.dir=runs/${model.layers}"])
+    assert (runs.whole.run.dir, runs.phases["stage1"].run.dir) == (f"runs/{layers}", f"runs/{layers}/stage1")
+
+
+def test_question_marks_in_a_file_leave_a_key_as_it_was(config_of, experiment):
+    text = "defaults: [quickstart, _self_]\ntrain:\n  lr: ???\n  epochs: ???"
+    assert config_of(*experiment(text)) == config_of("+experiment=quickstart")
+
+
+def test_a_refused_resume_gives_the_overrides_that_mend_it(new_run):
+    run = new_run().train("train.steps=1")
+    edits = "train.steps=2", "model.layers=3", "model.architecture=gpt2", "data.max_turns=2"
+    overrides = re.search(r"set (.*)\)", " ".join(run.refusal(*edits).split()))[1].split()
+    assert len(overrides) == 3 and "Resuming after step 1" in run.train(*edits, *overrides).output
+
+
 def test_asking_to_inherit_overrules_the_experiment(config_of):
     start = "+experiment=quickstart", f"init.path={STORED}/run"
     assert config_of(*start, "model.types=3")["data"]["max_context"] == 32
@@ -88,6 +110,8 @@ def test_text_stays_text(config_of):
         ('valid.prompts=["it costs ${price}"]', "write \\${"),
         ('valid.prompts=["a lone ${"]', "write \\${"),
         ("valid.prompts=[Hi!,你好]", "double quotes"),
+        ('valid.prompts=["caf\udce9"]', "not UTF-8"),
+        ("valid.prompts=[[Hi,Bye]]", "a list of texts"),
         ("train.lr=1,2", "A list goes in brackets"),
         ("train.epochs=1e30", "must be a number from"),
         ("parallel.timeout=1e30", "must be a number from"),
