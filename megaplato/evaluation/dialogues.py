@@ -13,6 +13,7 @@ from megaplato.errors import UserError
 from megaplato.ingest.files import Files
 from megaplato.ingest.options import Reading
 from megaplato.model.weights import StoredModel
+from megaplato.text.message import SPLITS
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,12 @@ def read_entries(paths: Sequence[Path], reading: Reading, model: StoredModel) ->
 def entries_in(files: Files) -> list[Entry]:
     """Every message, in the trees that `prepare` would make of them."""
     messages = {(each.split, each.thread, each.id): each for each in files.linked()}
+    splits = [split for split in SPLITS if any(each.split == split for each in messages.values())]
+    if len(splits) > 1:
+        log.warning(
+            "These files hold several splits (%s), and all are read. To read one, name its files alone.",
+            ", ".join(splits),
+        )
     said = {key: Utterance(each.text, None, each.speaker, each.role, each.knowledge) for key, each in messages.items()}
     for key, message in messages.items():
         if message.parent is not None:

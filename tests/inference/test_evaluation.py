@@ -136,3 +136,11 @@ def test_repeated_ids_and_cycles_are_handled_as_prepare_does(command, tmp_path, 
     code, output, errors = command(*arguments, "--skip-malformed")
     assert code == 0 and "cycle" in errors
     assert output.split()[:2] == ["1", "samples"] if verb == "evaluate" else json.loads(output)["id"] == "2"
+
+
+def test_measuring_several_splits_together_is_warned_of(command, tmp_path):
+    for split in "train", "test":
+        (tmp_path / f"dialogues_{split}.txt").write_text(f"a __eou__ {split} __eou__\n")
+    model = ROOT / "tests/stored/1/run"
+    assert "several splits (train, test)" in command("evaluate", model, tmp_path)[2]
+    assert "splits" not in command("evaluate", model, tmp_path / "dialogues_test.txt")[2]
