@@ -174,6 +174,7 @@ class FolderFormat:
             try:
                 new.mkdir()
                 yield new
+                _copy_modes(target, new)
                 for path in [*new.rglob("*"), new]:
                     sync(path)
                 self._check_still_replaceable(folder, new)
@@ -197,11 +198,18 @@ class FolderFormat:
 
     def _foreign(self, folder: Path) -> Iterator[str]:
         """The relative paths in the folder that megaplato did not write."""
-        ours: tuple[str, ...] = ()
-        if self.holds(folder):
-            with self.parsing(folder):  # the manifest must really be ours, and not of a later version
-                ours = (self.manifest, *self.contents)
+        ours = (self.manifest, *self.contents) if self.holds(folder) and self._has_our_manifest(folder) else ()
         return (name for name in _names_inside(folder, skipping=self.nested) if not _matches(name, ours))
+
+    def _has_our_manifest(self, folder: Path) -> bool:
+        """A damaged one counts if it still begins as ours do. One of a later version is an error."""
+        try:
+            with self.parsing(folder):
+                return True
+        except NewerFormatError:
+            raise
+        except UserError:
+            return _declared_kind(folder / self.manifest) == self.name
 
     def _refuse_foreign(self, folder: Path, names: Iterator[str]) -> None:
         if name := next(names, None):
@@ -226,8 +234,6 @@ class FolderFormat:
             if not old.exists():
                 leaving.mkdir(exist_ok=True)
                 for entry in self._replaced_entries(folder, ready):
-                    if entry.exists() and (ready / entry.name).is_file():
-                        shutil.copymode(entry, ready / entry.name)
                     entry.rename(leaving / entry.name)
                 leaving.rename(old)
                 sync(work)
@@ -236,6 +242,14 @@ class FolderFormat:
             sync(folder)
             ready.rmdir()
         shutil.rmtree(work, ignore_errors=True)
+
+
+def _copy_modes(old: Path, new: Path) -> None:
+    """Gives each entry of `new`, at any depth, the mode of the one that it will replace."""
+    for entry in new.rglob("*"):
+        replaced = old / entry.relative_to(new)
+        if replaced.exists() and replaced.is_dir() == entry.is_dir():
+            shutil.copymode(replaced, entry)
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

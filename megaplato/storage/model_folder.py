@@ -121,7 +121,10 @@ def read_model(folder: Path) -> StoredModel:
         return tensor
 
     model = StoredModel(spec, tokenizer, shapes, read, name=str(folder))
-    return replace(model, evaluator=read_model(folder / _EVALUATOR)) if MODEL.holds(folder / _EVALUATOR) else model
+    evaluator = folder / _EVALUATOR
+    if MODEL.holds(evaluator) or any(evaluator.glob(_WEIGHTS)):  # weights without their manifest are damage
+        return replace(model, evaluator=read_model(evaluator))
+    return model
 
 
 @contextmanager

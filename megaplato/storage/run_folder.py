@@ -105,12 +105,12 @@ class RunFolder:
             )
 
     def set_model_aside(self) -> None:
-        """A finished run that goes on must not answer with its old weights."""
+        """Renames the model folder, if there is one. A run that goes on must not answer with its old weights."""
         if MODEL.holds(self.model):
             names = (self.path / f"earlier-model-{number}" for number in count(1))
             aside = next(path for path in names if not path.exists())
             self.model.rename(aside)
-            log.info("The model that this run had finished with is now %s.", aside)
+            log.info("The model that was in %s is now %s.", self.model, aside)
 
     def write_config(self, config: Config) -> None:
         write_whole(self.path / _CONFIG, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))

@@ -19,6 +19,7 @@ from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype
 from megaplato.engine.job import Job, joined_job
 from megaplato.engine.rounds import round_size
 from megaplato.engine.signals import StopRequest
+from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel, Weights
 from megaplato.objectives import objective_of
@@ -48,10 +49,26 @@ def train(runs: Runs, stop: StopRequest) -> bool:
         # The other ranks are done, however long this takes.
         if job.ranks.is_first:
             model = _model_of_phases(folder, list(runs.phases)) if runs.phases else _last_checkpoint(folder)
-            write_model(model, folder.model)
+            _write_final_model(model, folder)
             command = "chat {}" if objective_of(model.spec).writes_replies else "score {} FILE"
             log.info("Finished. To use the model: megaplato %s", command.format(shlex.quote(str(folder))))
     return True
+
+
+def _write_final_model(model: StoredModel, folder: RunFolder) -> None:
+    """A finished run may be run again. If the user has since put another model in its place, that is set aside."""
+    if not _is_stored_in(folder.model, model):
+        folder.set_model_aside()
+    write_model(model, folder.model)
+
+
+def _is_stored_in(path: Path, model: StoredModel) -> bool:
+    try:
+        stored = read_model(path)
+        has_its_evaluator = model.evaluator is None or origin_of(stored.evaluator) == origin_of(model.evaluator)
+        return stored.spec == model.spec and origin_of(stored) == origin_of(model) and has_its_evaluator
+    except UserError:  # absent or damaged
+        return False
 
 
 def _last_checkpoint(folder: RunFolder) -> StoredModel:
@@ -93,7 +110,7 @@ class _Session:
         return self.job.ranks.first(lambda: self.claims.enter_context(folder.claimed()))
 
     def _export(self, folder: RunFolder) -> None:
-        self.job.ranks.first(lambda: write_model(_last_checkpoint(folder), folder.model))
+        self.job.ranks.first(lambda: _write_final_model(_last_checkpoint(folder), folder))
 
     def train(self, config: Config) -> bool:
         """If it reaches the end, the newest checkpoint is the last step's."""

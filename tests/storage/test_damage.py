@@ -57,6 +57,12 @@ def refusal(command):
     return score
 
 
+def test_an_evaluator_that_has_lost_its_manifest(model, refusal):
+    shutil.copytree(STORED / "latent-run/model", model / "evaluator")
+    (model / "evaluator/config.json").unlink()
+    assert "evaluator is not a model: it has no config.json" in " ".join(refusal(model).split())
+
+
 def test_wiped_weights(model, refusal):
     wipe_tensors(model)
     assert "weights-00001.safetensors is damaged" in refusal(model)

@@ -67,14 +67,24 @@ def test_a_folder_of_a_later_version_is_not_replaced(write, tmp_path):
     assert "Upgrade" in write(out)[1] and content_of(out) == before
 
 
+def test_a_folder_whose_manifest_was_cut_short_can_be_written_again(write, tmp_path):
+    out = tmp_path / "out"
+    assert write(out)[0] == 0
+    whole = content_of(out)
+    os.truncate(out / write.manifest, 60)
+    assert write(out)[0] == 0 and content_of(out) == whole
+
+
 def test_the_folder_keeps_its_mode_and_stays_the_working_directory(write, tmp_path, monkeypatch):
     (out := tmp_path / "out").mkdir(0o700)
     monkeypatch.chdir(out)
     assert write(".")[0] == 0
     first = content_of(out)
-    Path(write.manifest).chmod(0o600)
+    modes = {write.manifest: 0o600, "tokenizer": 0o700, "tokenizer/settings.json": 0o640}
+    for name, mode in modes.items():
+        Path(name).chmod(mode)
     assert write(".")[0] == 0
-    assert (out.stat().st_mode & 0o777, Path(write.manifest).stat().st_mode & 0o777) == (0o700, 0o600)
+    assert out.stat().st_mode & 0o777 == 0o700 and {name: Path(name).stat().st_mode & 0o777 for name in modes} == modes
     assert content_of(Path()) == first and sorted(path.name for path in tmp_path.iterdir()) == ["chats.json", "out"]
 
 
@@ -144,6 +154,17 @@ def test_a_run_that_was_trained_inside_a_model_answers_with_its_own_weights(comm
     shutil.copytree(STORED / "run/model", tmp_path / "both")
     shutil.copytree(STORED / "latent-run", tmp_path / "both", dirs_exist_ok=True)
     assert "posterior" in command("score", tmp_path / "both", STORED / "pair.tsv")[1]
+
+
+def test_running_a_finished_run_again_keeps_a_model_that_the_user_put_there(new_run, single, command):
+    run = new_run()
+    shutil.copytree(single.folder, run.folder)
+    last = content_of(run.folder / "model")
+    assert not list(run.train().folder.glob("earlier-model-*"))
+    assert command("export", run.checkpoints.path(3), "--out", run.folder / "model")[0] == 0
+    chosen = content_of(run.folder / "model")
+    assert "earlier-model-1" in run.train().output
+    assert content_of(run.folder / "earlier-model-1") == chosen != last == content_of(run.folder / "model")
 
 
 def test_an_old_checkpoint_with_a_users_file_is_not_pruned(new_run, single):
