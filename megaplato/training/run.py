@@ -8,7 +8,7 @@ import gc
 import logging
 import shlex
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from megaplato.config import Config
@@ -19,18 +19,17 @@ from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype
 from megaplato.engine.job import Job, joined_job
 from megaplato.engine.rounds import round_size
 from megaplato.engine.signals import StopRequest
-from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import StoredModel, Weights
+from megaplato.model.weights import Weights
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid
 from megaplato.planner.layouts import choose_layout
-from megaplato.storage.checkpoint import Progress, State, checkpoint_model, load_shards, read_state
-from megaplato.storage.model_folder import read_model, write_model
+from megaplato.storage.checkpoint import Progress, State, load_shards, read_state
 from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.compose import Runs
 from megaplato.training.data import RunData, prepare_builtin
+from megaplato.training.finishing import last_checkpoint, model_of_phases, write_final_model
 from megaplato.training.resuming import check_resumable
 from megaplato.training.starting import current_origin, open_starting_model, origin_of, starting_weights
 from megaplato.training.trainer import Trainer
@@ -48,43 +47,11 @@ def train(runs: Runs, stop: StopRequest) -> bool:
                 return False
         # The other ranks are done, however long this takes.
         if job.ranks.is_first:
-            model = _model_of_phases(folder, list(runs.phases)) if runs.phases else _last_checkpoint(folder)
-            _write_final_model(model, folder)
+            model = model_of_phases(folder, list(runs.phases)) if runs.phases else last_checkpoint(folder)
+            write_final_model(model, folder)
             command = "chat {}" if objective_of(model.spec).writes_replies else "score {} FILE"
             log.info("Finished. To use the model: megaplato %s", command.format(shlex.quote(str(folder))))
     return True
-
-
-def _write_final_model(model: StoredModel, folder: RunFolder) -> None:
-    """A finished run may be run again. If the user has since put another model in its place, that is set aside."""
-    if not _is_stored_in(folder.model, model):
-        folder.set_model_aside()
-    write_model(model, folder.model)
-
-
-def _is_stored_in(path: Path, model: StoredModel) -> bool:
-    try:
-        stored = read_model(path)
-        has_its_evaluator = model.evaluator is None or origin_of(stored.evaluator) == origin_of(model.evaluator)
-        return stored.spec == model.spec and origin_of(stored) == origin_of(model) and has_its_evaluator
-    except UserError:  # absent or damaged
-        return False
-
-
-def _last_checkpoint(folder: RunFolder) -> StoredModel:
-    checkpoints = folder.checkpoints()
-    return checkpoint_model(checkpoints.path(checkpoints.steps()[-1]))
-
-
-def _model_of_phases(folder: RunFolder, names: list[str]) -> StoredModel:
-    """The last generator, with the last evaluator. The phases that PLATO-2 names for those two jobs come before any."""
-    ordered = sorted(names, key=lambda name: name in ("generation", "evaluation"))
-    models = [read_model(folder.phase(name).model) for name in ordered]
-    generators = [model for model in models if objective_of(model.spec).writes_replies]
-    evaluators = [model for model in models if model not in generators and objective_of(model.spec).ranks_replies]
-    if not generators:
-        return models[-1]
-    return replace(generators[-1], evaluator=evaluators[-1] if evaluators else None)
 
 
 @dataclass(frozen=True)
@@ -110,7 +77,7 @@ class _Session:
         return self.job.ranks.first(lambda: self.claims.enter_context(folder.claimed()))
 
     def _export(self, folder: RunFolder) -> None:
-        self.job.ranks.first(lambda: _write_final_model(_last_checkpoint(folder), folder))
+        self.job.ranks.first(lambda: write_final_model(last_checkpoint(folder), folder))
 
     def train(self, config: Config) -> bool:
         """If it reaches the end, the newest checkpoint is the last step's."""
