@@ -13,6 +13,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -121,10 +122,11 @@ class FolderFormat:
     nested: tuple[str, ...] = ()  # folders of this kind inside it, which stay unless the new content brings its own
 
     def holds(self, folder: Path) -> bool:
-        """Whether the folder is one of this kind. One whose manifest is damaged is known by its other content."""
-        if (folder / _WORK / "ready").is_dir():
-            with FileLock(folder / _WORK / "lock"):  # which waits for a writer that is still alive
-                self._complete_swap(folder)
+        """Whether the folder is one of this kind, once any swap that was cut short has been completed.
+
+        One whose manifest is damaged is known by its other content.
+        """
+        self._recover(folder)
         manifest = folder / self.manifest
         return _declared_kind(manifest) == self.name or (manifest.is_file() and any(folder.glob(self.contents[0])))
 
@@ -177,13 +179,16 @@ class FolderFormat:
                 _copy_modes(target, new)
                 for path in [*new.rglob("*"), new]:
                     sync(path)
-                self._check_still_replaceable(folder, new)
+                try:
+                    self._check_still_replaceable(folder, new)
+                    new.rename(work / "ready" if exists else target)
+                except (UserError, OSError) as error:
+                    kept = new.rename(tempfile.mkdtemp(prefix=f"new-{self.name}-", dir=work.parent))
+                    raise UserError(f"{error}\nThe new {self.name} is complete, and was kept as {kept}.") from None
                 if exists:
-                    new.rename(work / "ready")
                     sync(work)
                     self._complete_swap(target)
                 else:
-                    new.rename(target)
                     sync(target.parent)
             finally:
                 if not (work / "ready").exists():
@@ -222,6 +227,19 @@ class FolderFormat:
         """The entries of `folder` that give way to the content of `new`, the manifest first."""
         entries = sorted(folder.glob("*"), key=lambda entry: entry.name != self.manifest)
         return [entry for entry in entries if _matches(entry.name, self.contents) or (new / entry.name).exists()]
+
+    def _recover(self, folder: Path) -> None:
+        """Completes the swap of a writer of this kind that was killed."""
+        work = folder / _WORK
+        if not (work / "ready").is_dir() or stored_kind(work / "ready") not in (self.name, None):  # None if it is empty
+            return
+        with FileLock(work / "lock"):  # which waits for a writer that is still alive
+            if (work / "ready").is_dir() and not (work / "old").exists():  # the user may have added files since
+                replaced = {entry.name for entry in self._replaced_entries(folder, work / "ready")}
+                names = (name for name in _names_inside(folder, self.nested) if name.partition("/")[0] in replaced)
+                ours = (self.manifest, *self.contents)
+                self._refuse_foreign(folder, (name for name in names if not _matches(name, ours)))
+            self._complete_swap(folder)
 
     def _complete_swap(self, folder: Path) -> None:
         """Moves the old entries out and the ready ones in. It can be cut short anywhere, and run again.

@@ -128,7 +128,7 @@ class Latent(Objective):
         logits = self.posterior_logits(model, states[: len(micro.batch.targets)])
         micro.tally.add("entropy", torch.special.entr(logits.detach().softmax(1)).sum())
         micro.tally.add("samples", len(logits))
-        micro.tally.add("z0", choose_z(logits, None).sum(0))
+        micro.tally.add("z0", choose_z(logits, None).sum(0))  # K counts, for z0 and the sums after it
         z = extras["z"] if "z" in extras else choose_z(logits, extras.get("uniform"))
         return z.to(states.dtype)
 

@@ -1,7 +1,9 @@
 """The model folder that a finished run leaves."""
 
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+
+import torch
 
 from megaplato.errors import UserError
 from megaplato.model.weights import StoredModel
@@ -9,23 +11,24 @@ from megaplato.objectives import objective_of
 from megaplato.storage.checkpoint import checkpoint_model
 from megaplato.storage.model_folder import read_model, write_model
 from megaplato.storage.run_folder import RunFolder
-from megaplato.training.starting import origin_of
 
 
 def write_final_model(model: StoredModel, folder: RunFolder) -> None:
-    """A finished run may be run again. If the user has since put another model in its place, that is set aside."""
-    if not _is_stored_in(folder.model, model):
-        folder.set_model_aside()
+    """A finished run may be run again. If the user has since changed or replaced its model, theirs is set aside."""
+    with suppress(UserError):  # the folder is absent or damaged
+        if _is_the_same(read_model(folder.model), model):
+            return
+    folder.set_model_aside()
     write_model(model, folder.model)
 
 
-def _is_stored_in(path: Path, model: StoredModel) -> bool:
-    try:
-        stored = read_model(path)
-        has_its_evaluator = model.evaluator is None or origin_of(stored.evaluator) == origin_of(model.evaluator)
-        return stored.spec == model.spec and origin_of(stored) == origin_of(model) and has_its_evaluator
-    except UserError:  # absent or damaged
+def _is_the_same(stored: StoredModel, model: StoredModel) -> bool:
+    """An evaluator that the user has added makes no difference."""
+    if model.evaluator and not (stored.evaluator and _is_the_same(stored.evaluator, model.evaluator)):
         return False
+    if (stored.spec, stored.shapes) != (model.spec, model.shapes):
+        return False
+    return all(torch.equal(stored.read(name), model.read(name)) for name in model.shapes)
 
 
 def last_checkpoint(folder: RunFolder) -> StoredModel:
@@ -34,7 +37,7 @@ def last_checkpoint(folder: RunFolder) -> StoredModel:
 
 
 def model_of_phases(folder: RunFolder, names: list[str]) -> StoredModel:
-    """The last generator, with the last evaluator. The phases that PLATO-2 names for those two jobs come before any."""
+    """The last generator, with the last evaluator. Phases named "generation" and "evaluation" count as the last."""
     ordered = sorted(names, key=lambda name: name in ("generation", "evaluation"))
     models = [read_model(folder.phase(name).model) for name in ordered]
     generators = [model for model in models if objective_of(model.spec).writes_replies]

@@ -60,7 +60,7 @@ class _Session:
 
     job: Job
     stop: StopRequest
-    whole: RunFolder  # the one run's folder, or the one round all phases
+    whole: RunFolder  # the folder of the only run, or the one that holds the phases' folders
     claims: ExitStack  # rank 0's locks on run folders, which it keeps until the final model is written
 
     def train_phases(self, phases: dict[str, Config]) -> bool:

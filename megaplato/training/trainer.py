@@ -88,6 +88,23 @@ class Trainer:
                 self._after_step(metrics, speed, replies)
 
     def _after_step(self, metrics: Metrics, speed: Speed, sample_replies: SampleReplies) -> None:
+        try:
+            metrics = self._validate_and_log(metrics, speed, sample_replies)
+        except Exception:
+            # The weights are sound. But a save needs every rank, and any others are waiting in some other collective.
+            if self.job.ranks.size == 1 and not self._failures:
+                self._save()
+            raise
+        self._stop_if_diverged(metrics)
+
+        if self._is_due(self.config.checkpoint.every) or self._is_long_unsaved():
+            self._is_save_owed = True
+        # While steps fail, the weights may be ruined, and saving them would push out the good checkpoints.
+        if (self._is_save_owed and not self._failures) or self.progress.best_step == self.progress.step:
+            self._save()
+
+    def _validate_and_log(self, metrics: Metrics, speed: Speed, sample_replies: SampleReplies) -> Metrics:
+        """Does what is due. Returns the step's metrics, with those of any validation."""
         config, progress = self.config, self.progress
         replies = []
         if self._is_due(config.valid.every):
@@ -101,13 +118,7 @@ class Trainer:
         logged = metrics | speed.read() if is_logged else {}
         if self.tracker:
             self.tracker.advance(progress.step, logged, replies)
-        self._stop_if_diverged(metrics)
-
-        if self._is_due(config.checkpoint.every) or self._is_long_unsaved():
-            self._is_save_owed = True
-        # While steps fail, the weights may be ruined, and saving them would push out the good checkpoints.
-        if (self._is_save_owed and not self._failures) or progress.best_step == progress.step:
-            self._save()
+        return metrics
 
     def _next(self, steps: Iterator[Step]) -> tuple[Step | None, float]:
         """The next step, if there is one, and the seconds that this rank waited for it."""

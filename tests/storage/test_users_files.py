@@ -5,11 +5,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from fixtures import ROOT
+from megaplato.errors import UserError
+from megaplato.storage.model_folder import read_model, write_model
 
 STORED = ROOT / "tests/stored/1"
 CHATS = '[["Is the ferry late?", "Yes, it is."], ["Soup?", "With salt."]]'
@@ -135,6 +138,40 @@ def test_a_kill_at_any_point_of_a_replacement_leaves_the_old_content_or_the_new(
     assert code == 0 and found[0] == "old" and found[1:] == ["new"] * 8
 
 
+def test_a_file_that_was_added_after_such_a_kill_is_not_lost(command, new_run, tmp_path):
+    shutil.copytree(STORED / "run/model", out := tmp_path / "out")
+    shutil.copytree(STORED / "latent-run/model", out / ".megaplato-writing/ready")
+    for name in "config.yaml", "tokenizer/notes.txt":
+        (out / name).write_text("mine")
+    before = content_of(out)
+    assert "is a model" in new_run().refusal(f"run.dir={out}")
+    assert "tokenizer/notes.txt" in command("score", out, STORED / "pair.tsv")[2]
+    assert content_of(out).items() >= before.items()
+    (out / "tokenizer/notes.txt").unlink()
+    assert "posterior" in command("score", out, STORED / "pair.tsv")[1] and (out / "config.yaml").exists()
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("name", ["tokens.bin", "notes.txt"])
+def test_a_file_that_appears_while_writing_costs_neither_itself_nor_the_output(tmp_path, exists, name):
+    from megaplato.data.corpus import CORPUS
+
+    out, message = tmp_path / "out", ""
+    if exists:
+        out.mkdir()
+    try:
+        with CORPUS.writing(out) as new:
+            (new / "tokens.bin").write_text("new")
+            CORPUS.write_manifest(new, {})
+            out.mkdir(exist_ok=True)
+            (out / name).write_text("mine")
+    except UserError as error:
+        message = str(error)
+    (written,) = (path.parent for path in tmp_path.rglob("corpus.json"))
+    assert (written / "tokens.bin").read_text() == "new" and (out / name).read_text() == "mine"
+    assert written == out or str(written) in message
+
+
 @pytest.mark.parametrize("name", ["curves.png", "profile/rank-0.json.gz", "run.json"])
 def test_a_run_does_not_take_over_a_users_file(new_run, name):
     run = new_run()
@@ -165,6 +202,14 @@ def test_running_a_finished_run_again_keeps_a_model_that_the_user_put_there(new_
     chosen = content_of(run.folder / "model")
     assert "earlier-model-1" in run.train().output
     assert content_of(run.folder / "earlier-model-1") == chosen != last == content_of(run.folder / "model")
+
+
+def test_running_a_finished_run_again_keeps_a_model_with_one_changed_tensor(new_run, single):
+    run, model = new_run(), read_model(single.folder / "model")
+    shutil.copytree(single.folder, run.folder)
+    write_model(replace(model, weights=lambda name: model.read(name) + (name == "head.bias")), run.folder / "model")
+    changed = content_of(run.folder / "model")
+    assert content_of(run.train().folder / "earlier-model-1") == changed
 
 
 def test_an_old_checkpoint_with_a_users_file_is_not_pruned(new_run, single):

@@ -49,6 +49,19 @@ def test_a_run_goes_on_without_its_log(new_run, single, kind):
     assert new_run().train(patch=partial(lose_output, kind)).metrics() == single.metrics()
 
 
+def run_out_of_memory_in_validation(monkeypatch, rank):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(Trainer, "_validate", fail)
+
+
+def test_an_error_in_validation_costs_a_single_rank_no_step(new_run):
+    run = new_run()
+    assert run.start("valid.every=2", patch=run_out_of_memory_in_validation).wait() == [1]
+    assert run.checkpoints.steps() == [2]
+
+
 def as_under_nohup(monkeypatch, rank):
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal_last_rank(signal.SIGHUP, 2, monkeypatch, rank)
