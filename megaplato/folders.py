@@ -195,15 +195,26 @@ class FolderFormat:
                     shutil.rmtree(work, ignore_errors=True)
 
     def _check_still_replaceable(self, folder: Path, new: Path) -> None:
-        """Filling may take hours. A file that has appeared meanwhile matters only if the swap would remove it."""
+        """Filling may take hours, and files may have appeared meanwhile."""
+        for entry in self._replaced_entries(folder, new):
+            if entry.name in self.nested:
+                self.check_replaceable(entry)
+        self._refuse_to_swap_out(folder, new, self._foreign(folder))
+
+    def _refuse_to_swap_out(self, folder: Path, new: Path, foreign: Iterator[str]) -> None:
+        """Of the `foreign` paths, only those matter that the swap with `new` would remove."""
         replaced = {entry.name for entry in self._replaced_entries(folder, new)}
-        for name in replaced.intersection(self.nested):
-            self.check_replaceable(folder / name)
-        self._refuse_foreign(folder, (name for name in self._foreign(folder) if name.partition("/")[0] in replaced))
+        self._refuse_foreign(folder, (name for name in foreign if name.partition("/")[0] in replaced))
 
     def _foreign(self, folder: Path) -> Iterator[str]:
         """The relative paths in the folder that megaplato did not write."""
-        ours = (self.manifest, *self.contents) if self.holds(folder) and self._has_our_manifest(folder) else ()
+        if self.holds(folder) and self._has_our_manifest(folder):
+            return self._unknown_names(folder)
+        return _names_inside(folder, skipping=self.nested)
+
+    def _unknown_names(self, folder: Path) -> Iterator[str]:
+        """The relative paths in the folder that this format has no pattern for."""
+        ours = (self.manifest, *self.contents)
         return (name for name in _names_inside(folder, skipping=self.nested) if not _matches(name, ours))
 
     def _has_our_manifest(self, folder: Path) -> bool:
@@ -231,14 +242,12 @@ class FolderFormat:
     def _recover(self, folder: Path) -> None:
         """Completes the swap of a writer of this kind that was killed."""
         work = folder / _WORK
-        if not (work / "ready").is_dir() or stored_kind(work / "ready") not in (self.name, None):  # None if it is empty
+        ready = work / "ready"
+        if not ready.is_dir() or stored_kind(ready) not in (self.name, None):  # None if it is empty
             return
         with FileLock(work / "lock"):  # which waits for a writer that is still alive
-            if (work / "ready").is_dir() and not (work / "old").exists():  # the user may have added files since
-                replaced = {entry.name for entry in self._replaced_entries(folder, work / "ready")}
-                names = (name for name in _names_inside(folder, self.nested) if name.partition("/")[0] in replaced)
-                ours = (self.manifest, *self.contents)
-                self._refuse_foreign(folder, (name for name in names if not _matches(name, ours)))
+            if ready.is_dir() and not (work / "old").exists():  # the user may have added files since
+                self._refuse_to_swap_out(folder, ready, self._unknown_names(folder))
             self._complete_swap(folder)
 
     def _complete_swap(self, folder: Path) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from fixtures import ROOT
+from megaplato.data.corpus import CORPUS
 from megaplato.errors import UserError
 from megaplato.storage.model_folder import read_model, write_model
 
@@ -119,8 +120,6 @@ with CORPUS.writing(pathlib.Path(sys.argv[2])) as new:
 
 
 def test_a_kill_at_any_point_of_a_replacement_leaves_the_old_content_or_the_new(tmp_path):
-    from megaplato.data.corpus import CORPUS
-
     found = []
     for renames in range(20):
         with CORPUS.writing(out := tmp_path / str(renames)) as old:
@@ -154,8 +153,6 @@ def test_a_file_that_was_added_after_such_a_kill_is_not_lost(command, new_run, t
 @pytest.mark.parametrize("exists", [False, True])
 @pytest.mark.parametrize("name", ["tokens.bin", "notes.txt"])
 def test_a_file_that_appears_while_writing_costs_neither_itself_nor_the_output(tmp_path, exists, name):
-    from megaplato.data.corpus import CORPUS
-
     out, message = tmp_path / "out", ""
     if exists:
         out.mkdir()
