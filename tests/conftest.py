@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from itertools import count, islice
 
@@ -11,6 +12,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", DS_ACCELERATOR="cpu")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+
+# Under nohup or in a background job these signals are ignored, and the programs that the tests start would inherit
+# that. A handler is not inherited, so with one that does nothing those programs get the default.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

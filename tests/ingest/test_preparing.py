@@ -182,10 +182,7 @@ def test_workers_give_the_same_corpus_and_their_errors(tmp_path, monkeypatch):
 def test_an_interrupted_prepare_leaves_the_earlier_corpus(tmp_path, how):
     prepare({"train": forum(3)}, tmp_path / "corpus", TOKENIZER)
     before = paths(Corpus(tmp_path / "corpus"))
-    # A shell starts a background job, such as these tests, with SIGINT ignored.
-    script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    script += "from megaplato.cli import main; main()"
-    command = [sys.executable, "-c", script, "prepare", "/dev/stdin", "--out", tmp_path / "corpus"]
+    command = [sys.executable, "-m", "megaplato", "prepare", "/dev/stdin", "--out", tmp_path / "corpus"]
     with psutil.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         wait_until(lambda: any(tmp_path.glob("corpus/.megaplato-writing/new/*")))
         process.send_signal(how)

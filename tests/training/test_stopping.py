@@ -74,22 +74,8 @@ def test_nohup_still_works(new_run):
 def test_ctrl_c_on_a_real_pipeline(new_run):
     run = new_run()
     endless = "train.steps=100000", "checkpoint.every=100000", "valid.every=100000"
-    command = [
-        "bash",
-        "-c",
-        '"$@" 2>&1 | cat',
-        "-",
-        sys.executable,
-        "-m",
-        "megaplato",
-        "train",
-        *run.arguments,
-        *endless,
-    ]
-    restore = partial(
-        signal.signal, signal.SIGINT, signal.SIG_DFL
-    )  # a background job, as these tests may be, ignores it
-    with subprocess.Popen(command, start_new_session=True, preexec_fn=restore) as shell:
+    command = [sys.executable, "-m", "megaplato", "train", *run.arguments, *endless]
+    with subprocess.Popen(["bash", "-c", '"$@" 2>&1 | cat', "-", *command], start_new_session=True) as shell:
         try:
             wait_until(run.logged_steps)
             os.killpg(shell.pid, signal.SIGINT)
@@ -103,7 +89,6 @@ def test_ctrl_c_on_a_real_pipeline(new_run):
 INTERRUPTED_IMPORT = """
 import os, signal, sys
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
 module, wraps = sys.argv.pop(1), sys.argv.pop(1) == "True"
 
 class Interrupt:
