@@ -4,9 +4,10 @@ Every stored thing is a folder with a JSON manifest, which names its format and 
 another name and then renamed. An existing one must stay the same directory, since it may be the working directory, a
 mount point or private. So it is filled in a hidden work folder inside it, and its entries are then swapped:
 
-    .megaplato-writing/new/     being filled; a failure throws it away, and the old content is untouched
-    .megaplato-writing/ready/   whole and synced; whoever finds it, even after a crash, completes the swap
-    .megaplato-writing/old/     the content that was replaced, until it is deleted
+    .megaplato-writing/new/       being filled; a failure throws it away, and the old content is untouched
+    .megaplato-writing/ready/     whole and synced; whoever finds it, even after a crash, completes the swap
+    .megaplato-writing/leaving/   the old content, while it is being moved out
+    .megaplato-writing/old/       the same once all of it is out, until it is deleted
 """
 
 import json
@@ -122,13 +123,17 @@ class FolderFormat:
     nested: tuple[str, ...] = ()  # folders of this kind inside it, which stay unless the new content brings its own
 
     def holds(self, folder: Path) -> bool:
-        """Whether the folder is one of this kind, once any swap that was cut short has been completed.
+        """Whether the folder is one of this kind. One whose manifest is damaged is known by its other content.
 
-        One whose manifest is damaged is known by its other content.
+        It first completes any swap that was cut short, and raises if that would cost a file of the user's.
         """
         self._recover(folder)
         manifest = folder / self.manifest
-        return _declared_kind(manifest) == self.name or (manifest.is_file() and any(folder.glob(self.contents[0])))
+        return _declared_kind(manifest) == self.name or (manifest.is_file() and self.has_lost_manifest(folder))
+
+    def has_lost_manifest(self, folder: Path) -> bool:
+        """Whether the folder has this kind's most telling content, while its manifest is missing or is not ours."""
+        return _declared_kind(folder / self.manifest) != self.name and any(folder.glob(self.contents[0]))
 
     def write_manifest(self, folder: Path, fields: dict[str, Any]) -> None:
         manifest = {"format": f"megaplato {self.name}", "version": self.version, **fields}
@@ -159,6 +164,11 @@ class FolderFormat:
     def check_replaceable(self, folder: Path) -> None:
         """Refuses a folder that holds anything but an earlier one of this kind."""
         check_usable_as_folder(folder)
+        if not self._has_our_manifest(folder) and self.has_lost_manifest(folder):
+            raise UserError(
+                f"{folder} looks like a {self.name}, but its {self.manifest} is missing or is not megaplato's, so "
+                "nothing there is replaced. Move the folder away, or choose another."
+            )
         self._refuse_foreign(folder, self._foreign(folder))
 
     @contextmanager
@@ -208,7 +218,7 @@ class FolderFormat:
 
     def _foreign(self, folder: Path) -> Iterator[str]:
         """The relative paths in the folder that megaplato did not write."""
-        if self.holds(folder) and self._has_our_manifest(folder):
+        if self._has_our_manifest(folder):
             return self._unknown_names(folder)
         return _names_inside(folder, skipping=self.nested)
 
@@ -219,6 +229,8 @@ class FolderFormat:
 
     def _has_our_manifest(self, folder: Path) -> bool:
         """A damaged one counts if it still begins as ours do. One of a later version is an error."""
+        if not self.holds(folder):
+            return False
         try:
             with self.parsing(folder):
                 return True

@@ -110,7 +110,8 @@ class _Search:
 
     def _file(self, path: Path, root: Path, is_named: bool) -> Iterator[Found]:
         if self._is_output(path):
-            self.passed_over.add("file(s) are not read", f"{path} is this command's own output")
+            advice = "Move it away afterwards, or the next command will read it as an input too"
+            self.passed_over.add("file(s) are not read", f"{path} is this command's own output. {advice}")
         else:
             yield Found(path, root, is_named, path.stat().st_size if path.is_file() else None)
 

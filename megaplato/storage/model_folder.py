@@ -90,6 +90,11 @@ def read_spec(folder: Path) -> ModelSpec:
         return ModelSpec.from_json(manifest["spec"])
 
 
+def is_meant_as_model(folder: Path) -> bool:
+    """Weights that have lost their manifest count too, so that reading them names the damage."""
+    return MODEL.holds(folder) or MODEL.has_lost_manifest(folder)
+
+
 def read_model(folder: Path) -> StoredModel:
     """Opens the model, and its evaluator if it has one. No tensor is read yet."""
     if re.search("[\ud800-\udfff]", str(folder)):  # how Python holds the bytes of a name that is not UTF-8
@@ -122,7 +127,7 @@ def read_model(folder: Path) -> StoredModel:
 
     model = StoredModel(spec, tokenizer, shapes, read, name=str(folder))
     evaluator = folder / _EVALUATOR
-    if MODEL.holds(evaluator) or any(evaluator.glob(_WEIGHTS)):  # weights without their manifest are damage
+    if is_meant_as_model(evaluator):
         return replace(model, evaluator=read_model(evaluator))
     return model
 

@@ -115,7 +115,7 @@ class _Session:
                 folder.write_config(config)
                 tracker = resources.enter_context(Tracker(config, run_id, progress.step, data.steps))
                 folder.set_model_aside()
-                self.whole.set_model_aside()
+                self.whole.set_model_aside()  # the model that was put together from the phases, if this is one
             Trainer(config, job, engine, data, folder, progress, self.stop, tracker).run()
         engine.close()  # not after an error, when it could wait for ranks that are gone
         if not data.is_done(progress):

@@ -50,7 +50,7 @@ def test_output_that_is_redirected_among_the_inputs_is_not_read(chats, given):
     (chats.parent / "link").hardlink_to(chats / "all.jsonl")
     (chats.parent / "list").write_text("chats/a.txt\nchats/all.jsonl\n")
     done = shell(f"convert {given} > chats/all.jsonl")
-    assert done.returncode == 0 and "this command's own output" in done.stderr
+    assert done.returncode == 0 and "this command's own output. Move it away" in done.stderr
     assert line_count(chats / "all.jsonl") == 2 * DIALOGUES
 
 

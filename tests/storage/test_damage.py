@@ -63,6 +63,14 @@ def test_an_evaluator_that_has_lost_its_manifest(model, refusal):
     assert "evaluator is not a model: it has no config.json" in " ".join(refusal(model).split())
 
 
+def test_a_model_that_has_lost_its_manifest(refusal, tmp_path):
+    """Its run does not answer with a checkpoint instead, whose weights may be others."""
+    run = shutil.copytree(STORED / "latent-run", tmp_path / "run")
+    (run / "model/config.json").unlink()
+    for given in run, run / "model":
+        assert "model is not a model: it has no config.json" in " ".join(refusal(given).split())
+
+
 def test_wiped_weights(model, refusal):
     wipe_tensors(model)
     assert "weights-00001.safetensors is damaged" in refusal(model)

@@ -79,6 +79,16 @@ def test_a_folder_whose_manifest_was_cut_short_can_be_written_again(write, tmp_p
     assert write(out)[0] == 0 and content_of(out) == whole
 
 
+@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_text("")])
+def test_a_folder_that_has_lost_its_manifest_is_kept_and_the_manifest_is_named(write, tmp_path, lose):
+    out = tmp_path / "out"
+    assert write(out)[0] == 0
+    lose(out / write.manifest)
+    before = content_of(out)
+    code, errors = write(out)
+    assert code == 1 and f"{write.manifest} is missing or" in " ".join(errors.split()) and content_of(out) == before
+
+
 def test_the_folder_keeps_its_mode_and_stays_the_working_directory(write, tmp_path, monkeypatch):
     (out := tmp_path / "out").mkdir(0o700)
     monkeypatch.chdir(out)
@@ -207,6 +217,27 @@ def test_running_a_finished_run_again_keeps_a_model_with_one_changed_tensor(new_
     write_model(replace(model, weights=lambda name: model.read(name) + (name == "head.bias")), run.folder / "model")
     changed = content_of(run.folder / "model")
     assert content_of(run.train().folder / "earlier-model-1") == changed
+
+
+@pytest.mark.parametrize(
+    "change", [lambda model: (model / "README.md").touch(), lambda model: (model / "config.json").unlink()]
+)
+def test_a_run_trains_on_and_sets_aside_a_model_with_a_file_more_or_less(new_run, single, change):
+    run = new_run()
+    shutil.copytree(single.folder, run.folder)
+    change(run.folder / "model")
+    changed = content_of(run.folder / "model")
+    assert content_of(run.train("train.steps=7").folder / "earlier-model-1") == changed
+
+
+def test_a_run_that_has_lost_its_manifest_resumes_as_the_message_says(new_run, single):
+    run, moved = new_run(), new_run()
+    shutil.copytree(single.folder, run.folder)
+    (run.folder / "run.json").unlink()
+    assert "move checkpoints/ into an empty folder" in run.refusal("train.steps=7")
+    moved.folder.mkdir()
+    (run.folder / "checkpoints").rename(moved.folder / "checkpoints")
+    assert "Resuming after step 6" in moved.train("train.steps=7").output
 
 
 def test_an_old_checkpoint_with_a_users_file_is_not_pruned(new_run, single):
