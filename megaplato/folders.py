@@ -129,11 +129,14 @@ class FolderFormat:
         """
         self._recover(folder)
         manifest = folder / self.manifest
-        return _declared_kind(manifest) == self.name or (manifest.is_file() and self.has_lost_manifest(folder))
+        return _declared_kind(manifest) == self.name or (manifest.is_file() and self._has_telling_content(folder))
 
-    def has_lost_manifest(self, folder: Path) -> bool:
-        """Whether the folder has this kind's most telling content, while its manifest is missing or is not ours."""
-        return _declared_kind(folder / self.manifest) != self.name and any(folder.glob(self.contents[0]))
+    def resembles(self, folder: Path) -> bool:
+        """As `holds`, but one whose manifest is missing counts too, so that the loss can be named."""
+        return self.holds(folder) or self._has_telling_content(folder)
+
+    def _has_telling_content(self, folder: Path) -> bool:
+        return any(folder.glob(self.contents[0]))
 
     def write_manifest(self, folder: Path, fields: dict[str, Any]) -> None:
         manifest = {"format": f"megaplato {self.name}", "version": self.version, **fields}
@@ -164,7 +167,7 @@ class FolderFormat:
     def check_replaceable(self, folder: Path) -> None:
         """Refuses a folder that holds anything but an earlier one of this kind."""
         check_usable_as_folder(folder)
-        if not self._has_our_manifest(folder) and self.has_lost_manifest(folder):
+        if not self._has_our_manifest(folder) and self._has_telling_content(folder):
             raise UserError(
                 f"{folder} looks like a {self.name}, but its {self.manifest} is missing or is not megaplato's, so "
                 "nothing there is replaced. Move the folder away, or choose another."

@@ -12,7 +12,7 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.storage.checkpoint import CHECKPOINT, checkpoint_model, damage, read_state
-from megaplato.storage.model_folder import MODEL, is_meant_as_model, read_model, read_spec
+from megaplato.storage.model_folder import MODEL, read_model, read_spec
 from megaplato.storage.run_folder import RunFolder
 
 
@@ -26,9 +26,9 @@ def _model_folder(path: Path) -> Path | None:
     run = RunFolder(path)
     # A run that was trained inside a model folder means its own, newer weights.
     has_newer_weights = stored_kind(path) == "run" and (run.checkpoints().steps() or MODEL.holds(run.model))
-    if is_meant_as_model(path) and not has_newer_weights:
+    if MODEL.resembles(path) and not has_newer_weights:
         return path
-    return run.model if is_meant_as_model(run.model) else None
+    return run.model if MODEL.resembles(run.model) else None
 
 
 def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:

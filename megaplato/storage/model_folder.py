@@ -90,11 +90,6 @@ def read_spec(folder: Path) -> ModelSpec:
         return ModelSpec.from_json(manifest["spec"])
 
 
-def is_meant_as_model(folder: Path) -> bool:
-    """Weights that have lost their manifest count too, so that reading them names the damage."""
-    return MODEL.holds(folder) or MODEL.has_lost_manifest(folder)
-
-
 def read_model(folder: Path) -> StoredModel:
     """Opens the model, and its evaluator if it has one. No tensor is read yet."""
     if re.search("[\ud800-\udfff]", str(folder)):  # how Python holds the bytes of a name that is not UTF-8
@@ -127,7 +122,7 @@ def read_model(folder: Path) -> StoredModel:
 
     model = StoredModel(spec, tokenizer, shapes, read, name=str(folder))
     evaluator = folder / _EVALUATOR
-    if is_meant_as_model(evaluator):
+    if MODEL.resembles(evaluator):
         return replace(model, evaluator=read_model(evaluator))
     return model
 

@@ -14,7 +14,7 @@ from megaplato.config import Config
 from megaplato.errors import UserError
 from megaplato.folders import FolderFormat, check_usable_as_folder, exclusive, required, stored_kind, write_whole
 from megaplato.parallel.ranks import ALONE, Ranks
-from megaplato.storage.model_folder import MODEL, is_meant_as_model
+from megaplato.storage.model_folder import MODEL
 from megaplato.storage.series import CheckpointSeries
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class RunFolder:
                 RUN.write_manifest(self.path, {"id": secrets.token_hex(6)})
             with RUN.parsing(self.path) as manifest:
                 run_id = required(manifest, "id", str)
-            if not is_meant_as_model(self.model):  # a model is set aside whole, with any file that the user added
+            if not MODEL.resembles(self.model):  # a model is set aside whole, with any file that the user added
                 MODEL.check_replaceable(self.model)
             yield run_id
 
@@ -92,7 +92,7 @@ class RunFolder:
             )
         for pattern in RUN.manifest, *_OVERWRITTEN:
             for taken in self.path.glob(pattern):
-                if RUN.has_lost_manifest(self.path):
+                if RUN.resembles(self.path):
                     raise UserError(
                         f"{self} has checkpoints, but no {RUN.manifest} to show that its other files are a run's. To "
                         f"resume, move {_CHECKPOINTS}/ into an empty folder, and give that as run.dir."
@@ -104,7 +104,7 @@ class RunFolder:
 
     def refuse_to_start_over(self) -> None:
         """For a run that has no checkpoint."""
-        if is_meant_as_model(self.model):
+        if MODEL.resembles(self.model):
             raise UserError(
                 f"{self} has a finished model but no checkpoint, so training there would start over and replace it. "
                 "Choose another run.dir, with this one as init.path if you want to go on from its weights."
@@ -112,7 +112,7 @@ class RunFolder:
 
     def set_model_aside(self) -> None:
         """Renames the model folder, if there is one. A run that goes on must not answer with its old weights."""
-        if is_meant_as_model(self.model):
+        if MODEL.resembles(self.model):
             names = (self.path / f"earlier-model-{number}" for number in count(1))
             aside = next(path for path in names if not path.exists())
             self.model.rename(aside)
