@@ -42,7 +42,7 @@ class Pass:
         """Packs `samples`, every token of which is fed. `reads` has the places in each whose final states are needed.
 
         With `full`, every token sees its whole sample. Otherwise the response is causal, and a sample's reads must be
-        its last rows. With `summarised`, each sample's first read is its summary.
+        in order. With `summarised`, each sample's first read is its summary.
         """
         ids = [bytearray() for _ in range(5)]
         read_rows: list[int] = []
@@ -58,11 +58,12 @@ class Pass:
                 packed += struct.pack(form, *own)  # several times faster than NumPy's own way from a list
         lengths = [len(sample.tokens) for sample in samples]
         prefixes = lengths if full else [sample.prefix for sample in samples]
+        packing = Packing.of(lengths, prefixes)
         return cls(
             ids=torch.from_numpy(np.stack([np.frombuffer(packed, np.int64) for packed in ids])),
-            packing=Packing.of(lengths, prefixes),
+            packing=packing,
             read_rows=long_tensor(read_rows),
-            read_packing=Packing.of(lengths, prefixes, [len(places) for places in reads]),
+            read_packing=packing.for_rows(np.array(read_rows, np.int64)),
             summaries=long_tensor(summaries),
             predictors=long_tensor(np.delete(np.arange(len(read_rows)), summaries)),
         )

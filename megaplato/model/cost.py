@@ -4,7 +4,6 @@ sizes all come from these formulas.
 
 from megaplato.data.batch import Pass
 from megaplato.model.spec import ModelSpec
-from megaplato_kernels.attention.packing import Packing
 
 # A multiply-add is two operations, and the backward pass has two products for each one of the forward pass.
 TRAINING_FLOPS_PER_MULTIPLY_ADD = 2 * 3
@@ -35,14 +34,6 @@ def head_cost(spec: ModelSpec, rows: float) -> float:
 
 def pass_cost(spec: ModelSpec, inputs: Pass) -> float:
     """Of all layers. The last one has queries for the read rows only."""
-    whole = layer_cost(spec, inputs.rows, inputs.rows, _visible_pairs(inputs.packing))
-    last = layer_cost(spec, inputs.rows, len(inputs.read_rows), _visible_pairs(inputs.read_packing))
+    whole = layer_cost(spec, inputs.rows, inputs.rows, inputs.packing.visible_pairs)
+    last = layer_cost(spec, inputs.rows, len(inputs.read_rows), inputs.read_packing.visible_pairs)
     return (spec.layers - 1) * whole + last
-
-
-def _visible_pairs(packing: Packing) -> int:
-    pairs = 0
-    for span in packing.spans:
-        causal = min(span.queries, span.keys - span.prefix)  # the last rows, each of which sees one key more
-        pairs += (span.queries - causal) * span.prefix + causal * span.keys - causal * (causal - 1) // 2
-    return pairs

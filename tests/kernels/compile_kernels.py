@@ -21,7 +21,8 @@ from megaplato_kernels.pointwise.fused import elementwise_options, norm_options
 TYPES = {
     **dict.fromkeys(("log_sums", "deltas", "sums", "d_log_sums", "d_sums", "means", "inverses"), "*fp32"),
     **dict.fromkeys(("seed", "stride", "width", "first_id", "count"), "i32"),
-    **{"table": "*i32", "ids": "*i64", "offsets": "*i64", "scale": "fp32", "rate": "fp32", "eps": "fp32"},
+    **dict.fromkeys(("table", "viewers", "visit_offsets", "first_keys"), "*i32"),
+    **{"ids": "*i64", "offsets": "*i64", "scale": "fp32", "rate": "fp32", "eps": "fp32"},
 }
 POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
 

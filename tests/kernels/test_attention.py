@@ -1,8 +1,9 @@
 """Every backend against the dense reference. The kernels run on a GPU if there is one, else in Triton's interpreter."""
 
+import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_devices import CPU, DEVICE, DTYPES, needs_triton
 
@@ -10,13 +11,31 @@ from megaplato_kernels.attention import attention, check
 from megaplato_kernels.attention.check import dropout_kept, fused_fault, largest_error
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.reference import dense_mask
+from megaplato_kernels.attention.tiles import visits
 from megaplato_kernels.backends import TOLERANCES
 
 # (length, prefix): one token, both sides of the tile edges, causal, full, and prefixes on and off an edge.
 LENGTHS, PREFIXES = zip((1, 0), (1, 1), (63, 0), (64, 64), (65, 64), (32, 31), (33, 1), (129, 70), strict=True)
+PREFIXED = Packing.of(LENGTHS, PREFIXES)
+LAST_ROWS = np.concatenate(
+    [np.arange(stop - count, stop) for stop, count in zip(np.cumsum(LENGTHS), [1, 0, 40, 3, 1, 2, 32, 65], strict=True)]
+)
+
+
+def subtree_ends(depths, lengths):
+    """Of the rows of messages that lie depth first, given each one's depth in messages and its length."""
+    stops = np.cumsum(lengths)
+    after = [next((j for j in range(i + 1, len(depths)) if depths[j] <= depth), 0) for i, depth in enumerate(depths)]
+    return np.repeat(stops[np.array(after) - 1], lengths)
+
+
+# A lone token, a star, and a tree whose last branch sees nothing of two whole tiles before it.
+TREES = Packing.of_trees(subtree_ends([0, 0, 1, 1, 1, 0, 1, 2, 2, 1, 2], [1, 3, 30, 1, 31, 9, 60, 64, 70, 20, 40]))
 PACKINGS = {
-    "all rows": Packing.of(LENGTHS, PREFIXES),
-    "last rows": Packing.of(LENGTHS, PREFIXES, queries=[1, 0, 40, 3, 1, 2, 32, 65]),
+    "all rows": PREFIXED,
+    "last rows": PREFIXED.for_rows(LAST_ROWS),
+    "trees": TREES,
+    "some rows of trees": TREES.for_rows(np.r_[4:30, 35:60, 100:140, 290:329:2]),
 }
 
 BACKENDS = [pytest.param("fused", marks=needs_triton), "batched", "cpu"]
@@ -27,13 +46,32 @@ def device_of(backend):
 
 
 def test_the_mask():
-    assert dense_mask(Packing.of([4, 2], [2, 0], queries=[4, 1])).int().tolist() == [
+    assert dense_mask(Packing.of([4, 2], [2, 0]).for_rows(np.array([0, 1, 2, 3, 5]))).int().tolist() == [
         [1, 1, 0, 0, 0, 0],
         [1, 1, 0, 0, 0, 0],
         [1, 1, 1, 0, 0, 0],
         [1, 1, 1, 1, 0, 0],
         [0, 0, 0, 0, 1, 1],
     ]
+
+
+def test_the_tree_mask():
+    packing = Packing.of_trees(np.array([4, 3, 3, 4, 5]))
+    assert [span.keys for span in packing.spans] == [4, 1]
+    assert dense_mask(packing).int().tolist() == [
+        [1, 0, 0, 0, 0],
+        [1, 1, 0, 0, 0],
+        [1, 1, 1, 0, 0],
+        [1, 0, 0, 1, 0],
+        [0, 0, 0, 0, 1],
+    ]
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("rows", "size", "rate"), [("trees", 64, 0.3), ("some rows of trees", 96, 0.0)])
+def test_kernels_match_the_reference_on_trees(size, dtype, rows, rate):
+    assert largest_error("fused", PACKINGS[rows].to(DEVICE), 1, size, dtype, rate) < TOLERANCES[dtype]
 
 
 @needs_triton
@@ -52,10 +90,43 @@ def test_kernels_match_the_reference_in_the_other_pairings(rows, rate):
 
 @st.composite
 def packings(draw):
-    lengths = draw(st.lists(st.integers(1, 40), min_size=1, max_size=6))
-    prefixes = [draw(st.integers(0, length)) for length in lengths]
-    queries = [draw(st.integers(0 if i else 1, length)) for i, length in enumerate(lengths)]
-    return Packing.of(lengths, prefixes, queries)
+    """Under either mask, with queries for all rows or for some."""
+    lengths = draw(st.lists(st.integers(1, 60), min_size=1, max_size=8))
+    if draw(st.booleans()):
+        packing = Packing.of(lengths, [draw(st.integers(0, length)) for length in lengths])
+    else:
+        depths = [0]
+        for _ in lengths[1:]:
+            depths.append(max(0, depths[-1] + 1 - draw(st.integers(0, 2))))
+        packing = Packing.of_trees(subtree_ends(depths, lengths))
+    is_read = np.repeat([True, *(draw(st.booleans()) for _ in lengths[1:])], np.roll(lengths, 1))
+    return packing.for_rows(np.flatnonzero(is_read)) if draw(st.booleans()) else packing
+
+
+@given(packing=packings(), query_tile=st.sampled_from([4, 16]), key_tile=st.sampled_from([4, 16]))
+def test_just_the_tiles_that_hold_anything_are_visited(packing, query_tile, key_tile):
+    offsets, first_keys = visits(packing, query_tile, key_tile)
+    mask, longest = dense_mask(packing), max(span.queries for span in packing.spans)
+    expected = []
+    for span in packing.spans:
+        own = mask[span.query_start :, span.key_start :][: span.queries, : span.keys]
+        for rows in (own[start : start + query_tile] for start in range(0, longest, query_tile)):
+            expected.append([key for key in range(0, span.keys, key_tile) if rows[:, key : key + key_tile].any()])
+    assert [each.tolist() for each in np.split(first_keys, offsets[1:-1])] == expected
+
+
+@needs_triton
+@settings(max_examples=10)
+@given(packing=packings())
+def test_kernels_match_the_reference_on_generated_masks(packing):
+    assert largest_error("fused", packing.to(DEVICE), 1, 32, torch.float32, 0.0) < TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize("backend", ["batched", "cpu"])
+@pytest.mark.parametrize("rows", PACKINGS)
+def test_pytorch_paths_match_the_reference_on_long_samples(backend, rows):
+    error = largest_error(backend, PACKINGS[rows].to(device_of(backend)), 2, 32, torch.float32, 0.3)
+    assert error < TOLERANCES[torch.float32]
 
 
 @pytest.mark.parametrize("backend", ["batched", "cpu"])

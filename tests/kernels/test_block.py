@@ -53,7 +53,7 @@ def test_the_output_and_every_gradient_equal_autograds(backend, architecture, is
     for parameter in model.parameters():
         nn.init.normal_(parameter, std=0.3)
     rows = torch.tensor([5, 6, 16, 17, 18] if is_last else range(19), device=DEVICE)
-    packing = Packing.of(LENGTHS, PREFIXES, [2, 3] if is_last else None).to(DEVICE)
+    packing = Packing.of(LENGTHS, PREFIXES).for_rows(rows.cpu().numpy()).to(DEVICE)
     x = torch.randn(19, 64, device=DEVICE, requires_grad=True)
     grad = torch.randn(len(rows), 64, device=DEVICE)
     dropout = Dropout(rate, seed=5)

@@ -1,23 +1,28 @@
-"""Attention over packed samples, under the prefix mask.
+"""Attention over packed samples, under the prefix mask or the tree mask.
 
 A micro-batch has no batch axis and no padding. Its samples lie end to end, with a row for each token, and a `Packing`
 says where each one lies. `q` and the output are [queries, heads, size], and `k` and `v` are [keys, heads, size].
 
-A token sees only its own sample. There it sees the whole prefix, which is the context, and the tokens of the reply up
-to itself. For a sample of 4 tokens with a prefix of 2, followed by one of 2 tokens with no prefix:
+A token sees only its own sample. Under the prefix mask it sees the whole prefix, which is the context, and the tokens
+of the reply up to itself. Under the tree mask it sees itself and its ancestors. On the left is a sample with a prefix
+of 3. On the right are 2 tokens with two branches of 2 below them, laid out depth first.
 
-               keys
-    queries    x x . . . .
-               x x . . . .
-               x x x . . .
-               x x x x . .
-               . . . . x .
-               . . . . x x
+               keys           keys
+    queries    x x x . . .    x . . . . .
+               x x x . . .    x x . . . .
+               x x x . . .    x x x . . .
+               x x x x . .    x x x x . .
+               x x x x x .    x x . . x .
+               x x x x x x    x x . . x x
+    first      0 0 0 3 4 5    0 1 2 3 4 5
+    end        6 6 6 6 6 6    6 6 4 4 6 6
 
-A sample may have fewer queries than keys. They are then its last tokens: the model's last layer needs no others.
+In both, the queries that see a key are consecutive, so every backend takes the mask as two numbers a key. That stays
+true when only some tokens have queries, as in the model's last layer.
 
-    packing.py    where the samples lie
-    cpu.py        the backend "cpu": a sample at a time
+    packing.py    where the samples lie, and the mask
+    tiles.py      which tiles of the mask are not empty
+    cpu.py        the backend "cpu": a block of queries at a time
     batched.py    the backend "batched": padded batches in plain PyTorch, for any device
     fused.py      the backend "fused": flash attention on a GPU, by triton_kernels.py
     gradients.py  where the gradients of q, k and v are written
@@ -37,7 +42,7 @@ from .packing import Packing
 def attention(
     q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float = 0.0, seed: int = 0, backend: Backend | None = None
 ) -> Tensor:
-    """softmax(q k^T / sqrt(size)) v, for each sample and head, under the prefix mask.
+    """softmax(q k^T / sqrt(size)) v, for each sample and head, under the packing's mask.
 
     `q` is [queries, heads, size], `k` and `v` are [keys, heads, size], and the result has the shape of `q`.
     Dropout removes a share `rate` of the attention weights. The same seed removes the same weights on the same backend,

@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -62,8 +63,9 @@ def largest_error(backend: Backend, packing: Packing, heads: int, size: int, dty
 
 def fused_fault(device: torch.device, heads: int, size: int, dtype: torch.dtype, rate: float) -> str | None:
     """Tries the Triton kernels with a run's settings. Returns None if they work, and otherwise why not."""
-    lengths, prefixes = [1, 70, 33, 64], [0, 40, 33, 0]
     # The last layer has fewer queries, and validation has no dropout. Each makes another kernel.
-    packings = [Packing.of(lengths, prefixes, queries).to(device) for queries in (lengths, [1, 70, 5, 64])]
+    prefixed = Packing.of([1, 70, 33, 64], [0, 40, 33, 0])
+    forked = Packing.of_trees(np.repeat([150, 130, 150], [10, 120, 20])).for_rows(np.arange(2, 150))
+    packings = [prefixed.to(device), forked.to(device)]
     cases = list(product(packings, {0.0, rate}))
     return fault(lambda: max(largest_error("fused", one, heads, size, dtype, each) for one, each in cases), dtype)

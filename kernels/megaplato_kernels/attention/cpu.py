@@ -1,74 +1,100 @@
-"""Attention on a CPU, a sample at a time. Nothing is padded, and each sample's scores stay in the CPU's cache.
+"""Attention on a CPU, a block at a time: a sample's queries, or some of a long one's, with the keys that they see.
 
-A sample's scores and weights are [heads, queries, keys]. The weights are kept for the backward pass.
+Nothing is padded, and a block's scores stay in the CPU's cache. Its scores and weights are [heads, queries, keys]. The
+weights are kept for the backward pass.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..dropout import cpu_keep_masks
+from ..launching import tiles
 from .gradients import empty_gradients
 from .packing import Packing
 
+_MOST_QUERIES = 128  # in a block. Smaller ones skip more keys, but each costs its own calls
 
-def _by_sample(x: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
-    """[rows, heads, size] as one [heads, rows, size] view per sample."""
-    return x.transpose(0, 1).split(sizes, dim=1)
+
+class _Block(NamedTuple):
+    queries: slice
+    keys: slice | Tensor  # a tensor of rows if they are not consecutive
+    bias: Tensor  # [queries, keys]: 0 where the query sees the key, else -inf
+
+
+def _blocks(packing: Packing) -> Iterator[_Block]:
+    for span in packing.spans:
+        own = slice(span.key_start, span.key_start + span.keys)
+        first, end = packing.first[own], packing.end[own]
+        count = tiles(span.queries, _MOST_QUERIES)
+        edges = [span.query_start + span.queries * number // max(1, count) for number in range(count + 1)]
+        for start, stop in pairwise(edges):
+            seen = np.flatnonzero(np.maximum(first, start) < np.minimum(end, stop))
+            rows = np.arange(start, stop)[:, None]
+            bias = np.where((first[seen] <= rows) & (rows < end[seen]), np.float32(0), np.float32(-np.inf))
+            is_run = seen[-1] == len(seen) - 1
+            keys = slice(own.start, own.start + len(seen)) if is_run else torch.from_numpy(own.start + seen)
+            yield _Block(slice(start, stop), keys, torch.from_numpy(bias))
+
+
+def _by_head(x: Tensor, rows: slice | Tensor) -> Tensor:
+    """Some rows of [rows, heads, size], as [heads, rows, size]."""
+    return (x[rows] if isinstance(rows, slice) else x.index_select(0, rows)).transpose(0, 1)
+
+
+def _add(x: Tensor, rows: slice | Tensor, by_head: Tensor, factor: float) -> None:
+    if isinstance(rows, slice):
+        x[rows].add_(by_head.transpose(0, 1), alpha=factor)
+    else:
+        x.index_add_(0, rows, by_head.transpose(0, 1), alpha=factor)
 
 
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
-        ctx.queries = [span.queries for span in packing.spans]
-        ctx.keys = [span.keys for span in packing.spans]
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block], rate: float, seed: int) -> Tensor:
+        ctx.blocks = blocks
         ctx.scale = q.size(2) ** -0.5
         ctx.gain = 1 / (1 - rate)  # makes up for the weights that dropout removes
-        masks = cpu_keep_masks([(q.size(1), span.queries, span.keys) for span in packing.spans], rate, seed, q.dtype)
+        masks = cpu_keep_masks([(q.size(1), *block.bias.shape) for block in blocks], rate, seed, q.dtype)
 
         out = q.new_empty(q.shape)
-        samples = zip(
-            _by_sample(q, ctx.queries),
-            _by_sample(k, ctx.keys),
-            _by_sample(v, ctx.keys),
-            _by_sample(out, ctx.queries),
-            packing.cpu_biases,
-            strict=True,
-        )
-        weights = []  # each sample's, before dropout
+        weights = []  # each block's, before dropout
         kept = []  # and after
-        for query, key, value, output, bias in samples:
-            scores = torch.baddbmm(bias.to(q.dtype), query, key.mT, alpha=ctx.scale)
+        for queries, keys, bias in blocks:
+            scores = torch.baddbmm(bias.to(q.dtype), _by_head(q, queries), _by_head(k, keys).mT, alpha=ctx.scale)
             weights.append(torch.softmax(scores, -1, out=scores))
             kept.append(next(masks).mul_(scores) if rate else scores)
-            torch.mul(torch.bmm(kept[-1], value), ctx.gain, out=output)
+            torch.mul(torch.bmm(kept[-1], _by_head(v, keys)), ctx.gain, out=_by_head(out, queries))
         ctx.save_for_backward(q, k, v, out, *weights, *kept)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, *saved = ctx.saved_tensors
-        count = len(ctx.keys)
-        gradients = empty_gradients(q, k)
+        count = len(ctx.blocks)
+        dq, dk, dv = empty_gradients(q, k)
+        dk.zero_()
+        dv.zero_()
         # The softmax's gradient is weights x (d_weights - delta), where delta = sum(weights x d_weights) = out . d_out.
         # Here it lacks dropout's gain, which is applied last.
         deltas = (out * grad).sum(2, keepdim=True).div_(ctx.gain)
-        samples = zip(
-            *(_by_sample(each, ctx.queries) for each in (grad, deltas, q, gradients[0])),
-            *(_by_sample(each, ctx.keys) for each in (k, v, *gradients[1:])),
-            saved[:count],  # the weights before dropout
-            saved[count:],  # and after, which makes the mask itself needless
-            strict=True,
-        )
-        for d_out, delta, query, dq, key, value, dk, dv, weight, kept in samples:
-            torch.mul(torch.bmm(kept.mT, d_out), ctx.gain, out=dv)
-            d_scores = torch.bmm(d_out, value.mT).mul_(kept).addcmul_(weight, delta, value=-1)
-            torch.mul(torch.bmm(d_scores, key), ctx.gain * ctx.scale, out=dq)
-            torch.mul(torch.bmm(d_scores.mT, query), ctx.gain * ctx.scale, out=dk)
-        return *gradients, None, None, None
+        # The weights after dropout make the mask itself needless.
+        for (queries, keys, _), weights, kept in zip(ctx.blocks, saved[:count], saved[count:], strict=True):
+            d_out = _by_head(grad, queries)
+            _add(dv, keys, torch.bmm(kept.mT, d_out), ctx.gain)
+            d_scores = torch.bmm(d_out, _by_head(v, keys).mT).mul_(kept)
+            d_scores.addcmul_(weights, _by_head(deltas, queries), value=-1)
+            torch.mul(torch.bmm(d_scores, _by_head(k, keys)), ctx.gain * ctx.scale, out=_by_head(dq, queries))
+            _add(dk, keys, torch.bmm(d_scores.mT, _by_head(q, queries)), ctx.gain * ctx.scale)
+        return dq, dk, dv, None, None, None
 
 
 def cpu_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
     """`attention`, for tensors on the CPU."""
-    return _CpuAttention.apply(q, k, v, packing, rate, seed)
+    if "blocks" not in packing.plans:
+        packing.plans["blocks"] = list(_blocks(packing))
+    return _CpuAttention.apply(q, k, v, packing.plans["blocks"], rate, seed)

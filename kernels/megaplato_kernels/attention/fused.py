@@ -13,6 +13,7 @@ from .. import launching
 from ..columns import side_by_side
 from .gradients import empty_gradients
 from .packing import Packing
+from .tiles import visits
 
 # The sizes of head that the kernels take, each as the sum of a wide and a narrow part. Triton needs powers of two.
 HEAD_PARTS = {32: (32, 0), 64: (64, 0), 96: (64, 32), 128: (128, 0)}
@@ -47,20 +48,30 @@ def launch_options(kernel: str, heads: int, size: int, dtype: torch.dtype, dropo
     }
 
 
+def _visits(packing: Packing, query_tile: int, key_tile: int) -> list[Tensor]:
+    """The fields of `visits`, on the device."""
+    if (plan := (query_tile, key_tile)) not in packing.plans:
+        fields = (torch.from_numpy(each).int() for each in visits(packing, query_tile, key_tile))
+        packing.plans[plan] = [each.to(packing.table.device, non_blocking=True) for each in fields]
+    return packing.plans[plan]
+
+
 def _launch(kernel: str, tensors: list[Tensor], packing: Packing, rate: float, seed: int) -> None:
     """Runs a kernel with a program for each tile of each head of each sample. `tensors` starts with q and k."""
     q, k = tensors[:2]
     _, heads, size = q.shape
     options = launch_options(kernel, heads, size, q.dtype, rate > 0)
     options |= {"Q_STRIDE": q.stride(0), "KV_STRIDE": k.stride(0)}
+    mask = [packing.table, packing.viewers]
     if kernel == "backward_keys":
         tiles = launching.tiles(max(span.keys for span in packing.spans), options["KEY_TILE"])
     else:
+        mask += _visits(packing, options["QUERY_TILE"], options["KEY_TILE"])
         tiles = launching.tiles(max(span.queries for span in packing.spans), options["QUERY_TILE"])
     grid = (len(packing.spans), tiles, heads)
     # A seed beyond 31 bits would compile a second kernel, for 64-bit integers.
     scalars = seed % 2**31, size**-0.5, float(rate)
-    launching.launch(f"attention.{kernel}", grid, *tensors, packing.table, *scalars, **options)
+    launching.launch(f"attention.{kernel}", grid, *tensors, *mask, *scalars, **options)
 
 
 class _FusedAttention(torch.autograd.Function):

@@ -1,59 +1,82 @@
-"""Where each sample lies in a micro-batch, and what its rows may see."""
+"""Where each sample lies in a micro-batch, and which queries see each key."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 class Span(NamedTuple):
-    """One sample's rows. Its token i sees its first max(prefix, i + 1) keys, and its queries are its last tokens."""
+    """One sample's rows."""
 
     query_start: int  # its first row in q
     queries: int  # how many rows it has there
     key_start: int  # its first row in k and v
     keys: int  # how many rows it has there: one for each of its tokens
-    prefix: int  # how many of its first tokens are seen by all its tokens. 0 is causal, and `keys` is bidirectional
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Packing:
-    """The spans of a micro-batch's samples, in order.
+    """The spans of a micro-batch's samples, and its mask: query i sees key j when first[j] <= i < end[j].
 
-    They are held twice. The host plans launches from `spans`, with no wait for the device, and kernels read `table`.
+    Both are held twice. The host plans launches from its own copies, with no wait for the device.
     """
 
     spans: tuple[Span, ...]
-    table: Tensor  # [samples, 5] in int32, with the columns in the order of Span's fields
+    first: np.ndarray  # [keys]: the first row of q that sees each key
+    end: np.ndarray  # [keys]: the row after the last one that does
+    table: Tensor  # [samples, 4] in int32: the spans, on the device
+    viewers: Tensor  # [keys, 2] in int32: `first` and `end`, on the device
+    plans: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once, for all layers
 
     @classmethod
-    def of(cls, lengths: Sequence[int], prefixes: Sequence[int], queries: Sequence[int] | None = None) -> Self:
-        """Lays samples end to end, given each one's length, prefix and number of queries (by default, its length)."""
-        spans = []
-        query_start = 0
-        key_start = 0
-        for length, prefix, count in zip(lengths, prefixes, lengths if queries is None else queries, strict=True):
-            if not (length > 0 and 0 <= prefix <= length and 0 <= count <= length):
-                raise ValueError(f"a sample of {length} tokens cannot have a prefix of {prefix} and {count} queries")
-            spans.append(Span(query_start, count, key_start, length, prefix))
-            query_start += count
-            key_start += length
-        return cls(tuple(spans), torch.tensor(spans, dtype=torch.int32).view(len(spans), len(Span._fields)))
+    def of(cls, lengths: Sequence[int], prefixes: Sequence[int]) -> Self:
+        """Under the prefix mask: a sample's first `prefix` tokens are seen by all of it, and the rest are causal."""
+        stops = np.cumsum(lengths, dtype=np.int64)
+        starts = np.repeat(stops - lengths, lengths).astype(np.int64)
+        rows = np.arange(len(starts))
+        first = np.where(rows < starts + np.repeat(prefixes, lengths), starts, rows)
+        return cls._of_all_rows(lengths, first, np.repeat(stops, lengths))
+
+    @classmethod
+    def of_trees(cls, ends: np.ndarray) -> Self:
+        """Under the tree mask: the rows lie depth first, and `ends` has the row after each one's subtree.
+
+        Each tree is a sample.
+        """
+        rows = np.arange(len(ends))
+        stops = rows[np.maximum.accumulate(ends) == rows + 1] + 1
+        return cls._of_all_rows(np.diff(stops, prepend=0).tolist(), rows, ends)
+
+    @classmethod
+    def _of_all_rows(cls, lengths: Sequence[int], first: np.ndarray, end: np.ndarray) -> Self:
+        bounds = np.cumsum([0, *lengths])
+        return cls._of_bounds(bounds, bounds, first, end)
+
+    @classmethod
+    def _of_bounds(cls, queries: np.ndarray, keys: np.ndarray, first: np.ndarray, end: np.ndarray) -> Self:
+        """`queries` and `keys` have each sample's first row, and then the end of the last."""
+        table = np.stack([queries[:-1], np.diff(queries), keys[:-1], np.diff(keys)], 1).astype(np.int32)
+        viewers = np.stack([first, end], 1).astype(np.int32)
+        spans = tuple(Span(*row) for row in table.tolist())
+        return cls(spans, first, end, torch.from_numpy(table), torch.from_numpy(viewers))
+
+    def for_rows(self, rows: np.ndarray) -> Self:
+        """The same mask when only these `rows`, in rising order, have queries, as in the model's last layer."""
+        keys = np.cumsum([0, *(span.keys for span in self.spans)])
+        return self._of_bounds(
+            rows.searchsorted(keys), keys, rows.searchsorted(self.first), rows.searchsorted(self.end)
+        )
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
         if device == self.table.device:
-            return self  # with its cached biases
-        return type(self)(self.spans, self.table.to(device, non_blocking=non_blocking))
+            return self  # with its plans
+        table, viewers = (each.to(device, non_blocking=non_blocking) for each in (self.table, self.viewers))
+        return type(self)(self.spans, self.first, self.end, table, viewers)
 
-    @cached_property
-    def cpu_biases(self) -> list[Tensor]:
-        """Each sample's mask, [queries, keys]: 0 where the query sees the key, else -inf. All layers share them."""
-        longest = max(span.keys for span in self.spans)
-        causal = torch.full((longest, longest), -torch.inf).triu(1)
-        biases = [causal[span.keys - span.queries : span.keys, : span.keys].clone() for span in self.spans]
-        for span, bias in zip(self.spans, biases, strict=True):
-            bias[:, : span.prefix] = 0
-        return biases
+    @property
+    def visible_pairs(self) -> int:
+        return int((self.end - self.first).sum())

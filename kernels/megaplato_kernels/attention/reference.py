@@ -1,5 +1,6 @@
 """Attention under one dense mask. It is slow and plain, and the backends are compared with it."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -8,12 +9,8 @@ from .packing import Packing
 
 def dense_mask(packing: Packing) -> Tensor:
     """[queries, keys], true where the query sees the key."""
-    blocks = []
-    for span in packing.spans:
-        rows = torch.arange(span.keys - span.queries, span.keys)[:, None]
-        keys = torch.arange(span.keys)
-        blocks.append((keys < span.prefix) | (keys <= rows))
-    return torch.block_diag(*blocks)
+    rows = np.arange(sum(span.queries for span in packing.spans))[:, None]
+    return torch.from_numpy((packing.first <= rows) & (rows < packing.end))
 
 
 def reference_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, factors: Tensor | float = 1.0) -> Tensor:

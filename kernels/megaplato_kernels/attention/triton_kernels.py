@@ -1,7 +1,8 @@
-"""Flash attention for packed samples under the prefix mask.
+"""Flash attention for packed samples, under the mask of a Packing.
 
 q, k, v, out and their gradients are [rows, heads, size]. The rows of q and dq lie Q_STRIDE elements apart, and those
-of k, v, dk and dv KV_STRIDE. `log_sums` and `deltas` are [queries, heads], in float32, and `table` is the packing's.
+of k, v, dk and dv KV_STRIDE. `log_sums` and `deltas` are [queries, heads], in float32. `table` and `viewers` are the
+packing's, and `visit_offsets` and `first_keys` are tiles.py's list of the tiles that are not empty.
 
 The grid is (samples, tiles, heads): a program works on one tile of one head of one sample. It owns what it writes, so
 there are no atomics and results repeat exactly.
@@ -18,11 +19,11 @@ from ..triton_kernels import kept, mix
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-# The five fields of the Span of this program's sample.
+# The four fields of the Span of this program's sample.
 @triton.jit
 def _span(table):
-    entry = table + tl.program_id(0) * 5
-    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+    entry = table + tl.program_id(0) * 4
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
 
 
 @triton.jit
@@ -78,10 +79,25 @@ def _accumulate(sum_wide, sum_narrow, weights, wide, narrow, NARROW: tl.constexp
     return sum_wide, sum_narrow
 
 
-# The prefix mask: how many of the sample's first keys each of its query `rows` sees.
+# For each of the sample's keys `columns`, the first of the sample's queries that sees it, and how many do.
 @triton.jit
-def _keys_seen(rows, queries, keys, prefix):
-    return tl.minimum(keys, tl.maximum(prefix, rows + keys - queries + 1))
+def _viewers(viewers, query_start, key_start, columns, keys):
+    entries = viewers + (key_start + columns) * 2
+    first = tl.load(entries, mask=columns < keys, other=0)
+    return first - query_start, tl.load(entries + 1, mask=columns < keys, other=0) - first
+
+
+# The mask, in one comparison: without a sign, a row before `first` is a huge number.
+@triton.jit
+def _sees(rows, first, count):
+    return (rows - first).to(tl.uint32) < count.to(tl.uint32)
+
+
+# Where the visits of this program's tile of queries start and end.
+@triton.jit
+def _visits(visit_offsets):
+    entry = visit_offsets + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    return tl.load(entry), tl.load(entry + 1)
 
 
 @triton.jit
@@ -92,12 +108,12 @@ def _kept(seed, rows, columns, rate):
 
 @triton.jit(do_not_specialize=["seed"])
 def forward(
-    q, k, v, out, log_sums, table, seed, scale, rate,
+    q, k, v, out, log_sums, table, viewers, visit_offsets, first_keys, seed, scale, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
     QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
     """Writes the output and, for the backward pass, log2 of each row's softmax denominator."""
-    query_start, queries, key_start, keys, prefix = _span(table)
+    query_start, queries, key_start, keys = _span(table)
     first_row = tl.program_id(1) * QUERY_TILE
     if first_row >= queries:
         return
@@ -107,20 +123,23 @@ def forward(
     key_at = _origin(key_start, KV_STRIDE, WIDE + NARROW)
     out_at = origin * (WIDE + NARROW)
     rows = first_row + tl.arange(0, QUERY_TILE)
-    seen = _keys_seen(rows, queries, keys, prefix)
 
     q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, WIDE, NARROW)
     out_wide, out_narrow = _zeros(QUERY_TILE, WIDE, NARROW)
     # The online softmax: `peak` is each row's largest score so far, and `total` its sum of exp2(score - peak). When a
-    # tile of keys raises the peak, `shrink` rescales all that has been summed before.
-    peak = tl.full([QUERY_TILE], float("-inf"), tl.float32)
+    # tile of keys raises the peak, `shrink` rescales all that has been summed before. The peak starts finite, since a
+    # row may see no key of a tile, and -inf less -inf is no number.
+    peak = tl.full([QUERY_TILE], -1e30, tl.float32)
     total = tl.zeros([QUERY_TILE], tl.float32)
-    for first_key in range(0, _keys_seen(first_row + QUERY_TILE - 1, queries, keys, prefix), KEY_TILE):
-        columns = first_key + tl.arange(0, KEY_TILE)
+    first_visit, end_visit = _visits(visit_offsets)
+    for visit in range(first_visit, end_visit):
+        columns = tl.load(first_keys + visit) + tl.arange(0, KEY_TILE)
+        first, count = _viewers(viewers, query_start, key_start, columns, keys)
+        visible = _sees(rows[:, None], first[None, :], count[None, :])
         k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, WIDE, NARROW)
         scores = _products(q_wide, q_narrow, k_wide, k_narrow, NARROW) * (scale * LOG2_E)
-        scores = tl.where(columns[None, :] < seen[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))  # finite, since every row sees key 0
+        scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
         total = total * shrink + tl.sum(weights, 1)
@@ -132,6 +151,7 @@ def forward(
             out_wide * shrink[:, None], out_narrow * shrink[:, None], weights, v_wide, v_narrow, NARROW
         )
 
+    total = tl.where(rows < queries, total, 1.0)  # rows past the end have seen nothing
     gain = (1.0 / (total * (1.0 - rate)))[:, None]
     _store(out + out_at, rows, queries, out_wide * gain, out_narrow * gain, OUT_STRIDE, WIDE, NARROW)
     tl.store(log_sums + origin + rows * HEADS, peak + tl.log2(total), mask=rows < queries)
@@ -139,12 +159,12 @@ def forward(
 
 @triton.jit(do_not_specialize=["seed"])
 def backward_queries(
-    q, k, v, out, d_out, dq, log_sums, deltas, table, seed, scale, rate,
+    q, k, v, out, d_out, dq, log_sums, deltas, table, viewers, visit_offsets, first_keys, seed, scale, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
     QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
     """Writes dq and, for `backward_keys`, each row's sum of out x d_out."""
-    query_start, queries, key_start, keys, prefix = _span(table)
+    query_start, queries, key_start, keys = _span(table)
     first_row = tl.program_id(1) * QUERY_TILE
     if first_row >= queries:
         return
@@ -154,7 +174,6 @@ def backward_queries(
     key_at = _origin(key_start, KV_STRIDE, WIDE + NARROW)
     out_at = origin * (WIDE + NARROW)
     rows = first_row + tl.arange(0, QUERY_TILE)
-    seen = _keys_seen(rows, queries, keys, prefix)
 
     q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, WIDE, NARROW)
     do_wide, do_narrow = _load(d_out + out_at, rows, queries, OUT_STRIDE, WIDE, NARROW)
@@ -168,12 +187,15 @@ def backward_queries(
 
     gain = 1.0 / (1.0 - rate)
     dq_wide, dq_narrow = _zeros(QUERY_TILE, WIDE, NARROW)
-    for first_key in range(0, _keys_seen(first_row + QUERY_TILE - 1, queries, keys, prefix), KEY_TILE):
-        columns = first_key + tl.arange(0, KEY_TILE)
+    first_visit, end_visit = _visits(visit_offsets)
+    for visit in range(first_visit, end_visit):
+        columns = tl.load(first_keys + visit) + tl.arange(0, KEY_TILE)
+        first, count = _viewers(viewers, query_start, key_start, columns, keys)
+        visible = _sees(rows[:, None], first[None, :], count[None, :])
         k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, WIDE, NARROW)
         v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, WIDE, NARROW)
         scores = _products(q_wide, q_narrow, k_wide, k_narrow, NARROW) * (scale * LOG2_E)
-        weights = tl.exp2(tl.where(columns[None, :] < seen[:, None], scores - log_sum[:, None], float("-inf")))
+        weights = tl.exp2(tl.where(visible, scores - log_sum[:, None], float("-inf")))
         d_weights = _products(do_wide, do_narrow, v_wide, v_narrow, NARROW)
         if DROPOUT:
             is_kept = _kept(seed, query_start + rows[:, None], columns[None, :], rate)
@@ -186,12 +208,12 @@ def backward_queries(
 
 @triton.jit(do_not_specialize=["seed"])
 def backward_keys(
-    q, k, v, d_out, dk, dv, log_sums, deltas, table, seed, scale, rate,
+    q, k, v, d_out, dk, dv, log_sums, deltas, table, viewers, seed, scale, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
     QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
     """Writes dk and dv. Its tiles are [keys, queries]."""
-    query_start, queries, key_start, keys, prefix = _span(table)
+    query_start, queries, key_start, keys = _span(table)
     first_key = tl.program_id(1) * KEY_TILE
     if first_key >= keys:
         return
@@ -207,16 +229,17 @@ def backward_keys(
     gain = 1.0 / (1.0 - rate)
     dk_wide, dk_narrow = _zeros(KEY_TILE, WIDE, NARROW)
     dv_wide, dv_narrow = _zeros(KEY_TILE, WIDE, NARROW)
-    # The first query that sees any key of this tile. Every query sees a key of the prefix.
-    first_viewer = tl.where(first_key < prefix, 0, tl.maximum(first_key - (keys - queries), 0))
-    for first_row in range(first_viewer, queries, QUERY_TILE):
+    first, count = _viewers(viewers, query_start, key_start, columns, keys)
+    # The queries that see any key of this tile are consecutive.
+    first_viewer = tl.min(tl.where(count > 0, first, queries))
+    for first_row in range(first_viewer, tl.max(first + count), QUERY_TILE):
         rows = first_row + tl.arange(0, QUERY_TILE)
         # Rows past the end load as zeros, and so add nothing.
         q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, WIDE, NARROW)
         do_wide, do_narrow = _load(d_out + out_at, rows, queries, OUT_STRIDE, WIDE, NARROW)
         log_sum = tl.load(log_sums + origin + rows * HEADS, mask=rows < queries, other=0.0)
         delta = tl.load(deltas + origin + rows * HEADS, mask=rows < queries, other=0.0)
-        visible = columns[:, None] < _keys_seen(rows, queries, keys, prefix)[None, :]
+        visible = _sees(rows[None, :], first[:, None], count[:, None])
         scores = _products(k_wide, k_narrow, q_wide, q_narrow, NARROW) * (scale * LOG2_E)
         weights = tl.exp2(tl.where(visible, scores - log_sum[None, :], float("-inf")))
         d_weights = _products(v_wide, v_narrow, do_wide, do_narrow, NARROW)

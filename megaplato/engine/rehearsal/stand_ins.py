@@ -25,6 +25,7 @@ from megaplato.engine.rehearsal.recorder import Recorder, tensors_in
 from megaplato_kernels import launching
 from megaplato_kernels.attention import fused
 from megaplato_kernels.attention.packing import Packing
+from megaplato_kernels.attention.tiles import visits
 
 _PRODUCTS = {"forward": 2, "backward_queries": 3, "backward_keys": 4}  # of each attention kernel
 _TILE = 64
@@ -156,21 +157,11 @@ def _replace_kernels(recorder: Recorder) -> None:
 
     def launch_attention(kernel: str, tensors: list[Tensor], packing: Packing, *_dropout: float) -> None:
         width = tensors[0].size(1) * tensors[0].size(2)
-        flops = _PRODUCTS[kernel] * 2 * _TILE**2 * _visited_tiles(packing) * width
+        flops = _PRODUCTS[kernel] * 2 * _TILE**2 * len(visits(packing, _TILE, _TILE).first_keys) * width
         recorder.launch(f"attention.{kernel}", sum(each.nbytes for each in tensors), attention_flops=flops)
 
     _replace(launching, launch=launch)
     _replace(fused, _launch=launch_attention)
-
-
-def _visited_tiles(packing: Packing) -> int:
-    """Each tile of queries visits the tiles of the keys that its last row sees."""
-    tiles = 0
-    for span in packing.spans:
-        for stop in range(_TILE, span.queries + _TILE, _TILE):
-            seen = min(span.keys, max(span.prefix, stop + span.keys - span.queries))
-            tiles += launching.tiles(seen, _TILE)
-    return tiles
 
 
 def _allow_meta_tensors(recorder: Recorder) -> None:

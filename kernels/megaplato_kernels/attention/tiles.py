@@ -1,0 +1,42 @@
+"""Which tiles of the mask hold anything, so that the kernels visit no others.
+
+A sample's queries and keys are each cut into tiles from its first row. The queries that see a tile of keys are
+consecutive. The keys that a tile of queries sees are not, in a tree: they are its own rows and their ancestors.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..launching import tiles
+from .packing import Packing
+
+
+class Visits(NamedTuple):
+    """For each tile of queries, the tiles of keys that it sees. Every sample is given as many tiles as the longest."""
+
+    offsets: np.ndarray  # [samples x tiles + 1]: where each tile's visits start, and where the last one's end
+    first_keys: np.ndarray  # [visits]: where the visited tile starts, among its sample's keys
+
+
+def _counting_up(counts: np.ndarray) -> np.ndarray:
+    """The counts [2, 3] give [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+
+
+def visits(packing: Packing, query_tile: int, key_tile: int) -> Visits:
+    query_starts, queries, key_starts, keys = np.array(packing.spans).T
+    # For each tile of keys: its sample, its start there, and the sample's queries that see any of it.
+    key_tiles = -(-keys // key_tile)
+    samples = np.repeat(np.arange(len(keys)), key_tiles)
+    first_keys = _counting_up(key_tiles) * key_tile
+    first = np.minimum.reduceat(packing.first, key_starts[samples] + first_keys) - query_starts[samples]
+    end = np.maximum.reduceat(packing.end, key_starts[samples] + first_keys) - query_starts[samples]
+
+    # For each visit, the tile of queries that makes it.
+    tiles_a_sample = tiles(int(queries.max()), query_tile)
+    counts = np.where(first < end, (end - 1) // query_tile + 1 - first // query_tile, 0)
+    visitors = np.repeat(samples * tiles_a_sample + first // query_tile, counts) + _counting_up(counts)
+    order = visitors.argsort(kind="stable")
+    offsets = visitors[order].searchsorted(np.arange(len(keys) * tiles_a_sample + 1))
+    return Visits(offsets, np.repeat(first_keys, counts)[order])
