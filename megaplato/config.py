@@ -84,7 +84,7 @@ class SampleLayout:
     knowledge_order: str = _one_of("original", "reversed")
     # The end that is cut from knowledge that is too long.
     knowledge_truncate: str = _one_of("right", "left")
-    # Which file of data/layouts/ arranges the ids. `plato` ignores the five fields above.
+    # Which file of data/layouts/ arranges the ids. `plato` ignores the five fields above, and `thread` the first two.
     style: str = "plato2"
     # In the `plato` style, the tokens that are kept of each turn.
     max_utterance: int = _number(50, least=1, most=_LARGEST_SIZE)
@@ -95,6 +95,11 @@ class SampleLayout:
     def longest(self) -> int:
         """The most tokens that a sample can have."""
         return self.max_context + self.max_knowledge + self.max_response
+
+    @property
+    def is_threaded(self) -> bool:
+        """Whether training takes whole threads, and not one reply at a time."""
+        return self.style == "thread"
 
     @property
     def positions(self) -> int:

@@ -99,6 +99,11 @@ def exclusive(path: Path, refusal: str) -> Iterator[None]:
         yield
 
 
+def waited_for(path: Path) -> AcquireReturnProxy:
+    """The same lock, once no other process has it."""
+    return _acquired_lock(path, wait=True)
+
+
 def check_usable_as_folder(folder: Path) -> None:
     """Refuses a path that neither is a folder nor can become one: a file, or a loop of symbolic links."""
     try:
@@ -282,7 +287,7 @@ class FolderFormat:
         ready = work / "ready"
         if not ready.is_dir() or stored_kind(ready) not in (self.name, None):  # None if it is empty
             return
-        with _acquired_lock(work / "lock", wait=True):  # which waits for a writer that is still alive
+        with waited_for(work / "lock"):  # its writer may still be alive
             if ready.is_dir() and not (work / "old").exists():  # the user may have added files since
                 self._refuse_to_swap_out(folder, ready, self._unknown_names(folder))
             self._complete_swap(folder)

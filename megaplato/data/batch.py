@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from megaplato.data.sample import Sample
+from megaplato.data.threads.excerpts import Excerpt
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.bow.bags import Bags
 
@@ -57,7 +58,7 @@ class Pass:
             for packed, own in zip(ids, sample.ids, strict=True):
                 packed += struct.pack(form, *own)  # several times faster than NumPy's own way from a list
         lengths = [len(sample.tokens) for sample in samples]
-        prefixes = lengths if full else [sample.prefix for sample in samples]
+        prefixes = lengths if full else [0 if sample.is_causal else sample.prefix for sample in samples]
         packing = Packing.of(lengths, prefixes)
         return cls(
             ids=torch.from_numpy(np.stack([np.frombuffer(packed, np.int64) for packed in ids])),
@@ -66,6 +67,26 @@ class Pass:
             read_packing=packing.for_rows(np.array(read_rows, np.int64)),
             summaries=long_tensor(summaries),
             predictors=long_tensor(np.delete(np.arange(len(read_rows)), summaries)),
+        )
+
+    @classmethod
+    def of_excerpts(cls, excerpts: Sequence[Excerpt]) -> Self:
+        """Packs excerpts of threads, under the tree mask. Each read row is a predictor."""
+        ids, ends, reads = [np.empty((5, 0), np.int64)], [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        first_row = 0
+        for excerpt in excerpts:
+            ids.append(excerpt.ids)
+            ends.append(first_row + excerpt.ends)
+            reads.append(first_row + excerpt.read_rows)
+            first_row += len(excerpt.ends)
+        packing, read_rows = Packing.of_trees(np.concatenate(ends)), np.concatenate(reads)
+        return cls(
+            ids=torch.from_numpy(np.concatenate(ids, 1)),
+            packing=packing,
+            read_rows=long_tensor(read_rows),
+            read_packing=packing.for_rows(read_rows),
+            summaries=long_tensor([]),
+            predictors=torch.arange(len(read_rows)),
         )
 
     @property

@@ -4,9 +4,8 @@ A page is what the system fetches anyway to read one value from it, so checking 
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,7 +13,8 @@ from numpy.typing import DTypeLike
 from megaplato.errors import UserError
 
 PAGE = 4096  # bytes
-CHECKSUM = np.dtype("<u4")
+CHECKSUMS = "checksums.bin"
+_CHECKSUM = np.dtype("<u4")
 REMEDY = "Copy or prepare the corpus again."
 
 
@@ -22,28 +22,40 @@ def page_count(size: int) -> int:
     return -(-size // PAGE)
 
 
-def append_checksums(block: bytes, checksums: BinaryIO) -> None:
-    """`block` is the next part of a file. All but the last must be whole pages."""
-    view = memoryview(block)
-    sums = [zlib.crc32(view[start : start + PAGE]) for start in range(0, len(view), PAGE)]
-    checksums.write(np.array(sums, CHECKSUM).tobytes())
+def write_checksums(folder: Path, names: Sequence[str], on_read: Callable[[bytes], object] = lambda _: None) -> None:
+    """Of these files in turn. `on_read` is given their content as it is read."""
+    with (folder / CHECKSUMS).open("wb") as checksums:
+        for name in names:
+            with (folder / name).open("rb") as file:
+                while block := file.read(256 * PAGE):
+                    on_read(block)
+                    view = memoryview(block)
+                    sums = [zlib.crc32(view[start : start + PAGE]) for start in range(0, len(view), PAGE)]
+                    checksums.write(np.array(sums, _CHECKSUM).tobytes())
 
 
-def mapped(path: Path, dtype: DTypeLike, count: int) -> np.ndarray:
+def _mapped(path: Path, dtype: DTypeLike, count: int, remedy: str) -> np.ndarray:
     if not path.is_file() or path.stat().st_size != count * np.dtype(dtype).itemsize:
-        raise UserError(f"{path} is missing or has the wrong size. {REMEDY}")
+        raise UserError(f"{path} is missing or has the wrong size. {remedy}")
     return np.asarray(np.memmap(path, dtype, mode="r")) if count else np.empty(0, dtype)
 
 
 class CheckedFile:
     """An array on disk. Without `checksums`, the one damage that it can tell is a whole page of zeros."""
 
-    def __init__(self, path: Path, dtype: DTypeLike, count: int) -> None:
+    def __init__(self, path: Path, dtype: DTypeLike, count: int, remedy: str = REMEDY) -> None:
         self.path = path
-        self.values = mapped(path, dtype, count)
+        self.remedy = remedy
+        self.values = _mapped(path, dtype, count, remedy)
         self.bytes = self.values.view(np.uint8).data
         self.pages = page_count(len(self.bytes))
         self.checksums: np.ndarray | None = None
+
+    def at(self, indices: np.ndarray) -> np.ndarray:
+        """The values with these indices, checked."""
+        size = self.values.itemsize
+        self.check_pages(np.union1d(indices * size // PAGE, ((indices + 1) * size - 1) // PAGE).tolist())
+        return self.values[indices]
 
     def check_values(self, start: int, stop: int) -> None:
         size = self.values.itemsize
@@ -52,10 +64,18 @@ class CheckedFile:
     def check_pages(self, pages: Iterable[int]) -> None:
         for page in pages:
             if not self._is_sound(page):
-                raise UserError(f"{self.path} is damaged near byte {page * PAGE:,}. {REMEDY}")
+                raise UserError(f"{self.path} is damaged near byte {page * PAGE:,}. {self.remedy}")
 
     def _is_sound(self, page: int) -> bool:
         content = self.bytes[page * PAGE : (page + 1) * PAGE]
         if self.checksums is None:
             return bytes(content) != bytes(PAGE)
         return zlib.crc32(content) == self.checksums[page]
+
+
+def attach_checksums(folder: Path, files: Sequence[CheckedFile]) -> None:
+    """Gives each file its part of what `write_checksums` wrote."""
+    checksums = _mapped(folder / CHECKSUMS, _CHECKSUM, sum(file.pages for file in files), files[0].remedy)
+    for file in files:
+        file.checksums = checksums[: file.pages]
+        checksums = checksums[file.pages :]

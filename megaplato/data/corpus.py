@@ -4,6 +4,7 @@
     nodes.bin        [nodes]    a record for each of those, as trees.py describes
     SPLIT.samples    [samples]  the nodes that are replies to learn
     checksums.bin    [pages]    a CRC-32 for each page of the files above, in that order
+    threads-KEY/                an index for data.style=thread, which a run adds: see threads/index.py
 
 No sample is stored. One is assembled by climbing from its reply to the root, so any sample layout can be applied later.
 A small corpus is checked whole when it is opened. A large one is checked page by page, as its samples are read.
@@ -14,13 +15,14 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megaplato.config import SampleLayout
-from megaplato.data.checked_files import CHECKSUM, PAGE, REMEDY, CheckedFile, append_checksums, mapped
+from megaplato.data.checked_files import CHECKSUMS, REMEDY, CheckedFile, attach_checksums, write_checksums
 from megaplato.data.layouts import lay_out, prefix_lengths
 from megaplato.data.sample import Sample, Turn
 from megaplato.data.trees import INDEX, NODE, NONE, Indices, climb
@@ -32,11 +34,16 @@ from megaplato.text.tokenizers import Tokenizer, load_tokenizer
 TOKENS, NODES, REPORT = "tokens.bin", "nodes.bin", "report.json"
 SAMPLES = {split: f"{split}.samples" for split in SPLITS}
 _DATA_FILES = (TOKENS, NODES, *SAMPLES.values())
-_CHECKSUMS = "checksums.bin"
-CORPUS = FolderFormat("corpus", 1, "corpus.json", (*_DATA_FILES, _CHECKSUMS, REPORT, *TOKENIZER_FILES))
+INDEX_FILES = "index.json", "segments.bin", "excerpts.bin"
+_INDEX_FOLDER = "threads-" + "[0-9a-f]" * 16
+_INDEXES = (_INDEX_FOLDER, *(f"{_INDEX_FOLDER}/{name}" for name in (*INDEX_FILES, *SAMPLES.values(), CHECKSUMS)))
+CORPUS = FolderFormat("corpus", 1, "corpus.json", (*_DATA_FILES, CHECKSUMS, REPORT, *TOKENIZER_FILES, *_INDEXES))
 
 BYTES_CHECKED_AT_ONCE = 2**26
 _SPOT_CHECKS = 16  # pages of each file of a large corpus, so that widespread damage shows before training starts
+_DEEPEST = (
+    1000  # the ancestors from which one reply's sample is worked out in the thread style, which starts at the top
+)
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -52,12 +59,7 @@ def seal_corpus(folder: Path, tokenizer: Tokenizer, fields: dict[str, Any]) -> N
     """Makes a corpus of a folder that has the data files: adds the tokenizer, the checksums and the manifest."""
     tokenizer.save(folder)
     fingerprint = _new_fingerprint(tokenizer)
-    with (folder / _CHECKSUMS).open("wb") as checksums:
-        for name in _DATA_FILES:
-            with (folder / name).open("rb") as file:
-                while block := file.read(256 * PAGE):
-                    fingerprint.update(block)
-                    append_checksums(block, checksums)
+    write_checksums(folder, _DATA_FILES, fingerprint.update)
 
     def count(name: str, dtype: np.dtype) -> int:
         return (folder / name).stat().st_size // dtype.itemsize
@@ -65,7 +67,7 @@ def seal_corpus(folder: Path, tokenizer: Tokenizer, fields: dict[str, Any]) -> N
     measured = {
         "fingerprint": fingerprint.hexdigest(),
         "tokenizer": tokenizer.fingerprint,
-        "checksums": _CHECKSUMS,
+        "checksums": CHECKSUMS,
         "tokens": count(TOKENS, token_type(tokenizer.size)),
         "nodes": count(NODES, NODE),
         "samples": {split: count(name, INDEX) for split, name in SAMPLES.items()},
@@ -73,7 +75,7 @@ def seal_corpus(folder: Path, tokenizer: Tokenizer, fields: dict[str, Any]) -> N
     CORPUS.write_manifest(folder, measured | fields)
 
 
-def _forget_cached_misses(folder: Path) -> None:
+def forget_cached_misses(folder: Path) -> None:
     """Lets this node see a folder that another has just made, as rank 0 does the quick start's corpus.
 
     NFS remembers for up to a minute that a name was missing, unless the folder above that name is opened.
@@ -97,7 +99,7 @@ def _no_corpus(folder: Path) -> UserError:
 class Corpus:
     def __init__(self, folder: Path, bytes_to_check: int = BYTES_CHECKED_AT_ONCE) -> None:
         """If its files take no more than `bytes_to_check`, they are checked whole now."""
-        _forget_cached_misses(folder)
+        forget_cached_misses(folder)
         if not folder.is_dir():
             raise _no_corpus(folder)
         self.folder = folder
@@ -127,17 +129,11 @@ class Corpus:
         files = [self._tokens, self._nodes, *self._samples.values()]
         self._is_checked = sum(len(file.bytes) for file in files) <= bytes_to_check
         if "checksums" in manifest:
-            self._attach_checksums(files)
+            attach_checksums(folder, files)
         elif self._is_checked:
             self._check_fingerprint(files)
         for file in files:
             file.check_pages(range(0, file.pages, 1 if self._is_checked else 1 + file.pages // _SPOT_CHECKS))
-
-    def _attach_checksums(self, files: list[CheckedFile]) -> None:
-        checksums = mapped(self.folder / _CHECKSUMS, CHECKSUM, sum(file.pages for file in files))
-        for file in files:
-            file.checksums = checksums[: file.pages]
-            checksums = checksums[file.pages :]
 
     def _check_fingerprint(self, files: list[CheckedFile]) -> None:
         """For a corpus that has no checksums."""
@@ -152,9 +148,12 @@ class Corpus:
 
     def replies_at(self, split: str, indices: Indices) -> Indices:
         """The nodes of a split's samples with these numbers."""
-        if not self._is_checked:
-            self._samples[split].check_pages(np.unique(indices * INDEX.itemsize // PAGE).tolist())
-        return self.replies[split][indices]
+        return self.replies[split][indices] if self._is_checked else self._samples[split].at(indices)
+
+    def check_trees(self) -> None:
+        """For one who is about to read all of `nodes` and `replies`."""
+        for file in [] if self._is_checked else [self._nodes, *self._samples.values()]:
+            file.check_pages(range(file.pages))
 
     def path_to_root(self, node: int) -> Iterator[Turn]:
         """The node's own turn, then its parent's, and so on."""
@@ -163,7 +162,7 @@ class Corpus:
                 self._nodes.check_values(node, node + 1)
             start, parent, _, length, speaker, role = self.nodes[node].item()
             if parent == node:  # zeros, in a corpus that has no checksums
-                raise self._damaged_nodes()
+                raise self.damaged_nodes()
             if not self._is_checked:
                 self._tokens.check_values(start, start + length)
             pieces = self.tokens[start : start + length].tolist()
@@ -175,7 +174,11 @@ class Corpus:
 
     def knowledge(self, node: int) -> list[list[int]]:
         """The sentences of a message's knowledge, in order."""
-        return [sentence.pieces for sentence in self.path_to_root(self.nodes["knowledge"][node])][::-1]
+        return self.sentences(self.nodes["knowledge"][node])
+
+    def sentences(self, last: int) -> list[list[int]]:
+        """The knowledge that ends in this sentence."""
+        return [sentence.pieces for sentence in self.path_to_root(last)][::-1]
 
     def sample(self, reply: int, layout: SampleLayout, pieces: list[int] | None = None) -> Sample | None:
         """The reply in its context, or None if it is skipped. Given `pieces`, its speaker says those instead."""
@@ -184,6 +187,8 @@ class Corpus:
         if pieces is not None:
             response = response._replace(pieces=pieces)
         knowledge = self.knowledge(reply) if layout.max_knowledge else []
+        if layout.is_threaded:
+            path = islice(path, _DEEPEST)
         return lay_out(path, response, knowledge, layout, self.tokenizer)
 
     def lengths(self, replies: Indices, layout: SampleLayout) -> Indices:
@@ -194,7 +199,7 @@ class Corpus:
         try:
             prefixes = prefix_lengths(self.nodes, replies, layout)
         except IndexError:  # in pages that no sample has checked yet
-            raise self._damaged_nodes() from None
+            raise self.damaged_nodes() from None
         return np.where(prefixes > 0, prefixes + self.target_counts(replies, layout), 0)
 
     def target_counts(self, replies: Indices, layout: SampleLayout) -> Indices:
@@ -206,5 +211,5 @@ class Corpus:
         used, misfit = climb(self.nodes, self.nodes["parent"][replies], np.full(len(replies), limit - 1))
         return np.where(misfit == NONE, used, limit) + 1
 
-    def _damaged_nodes(self) -> UserError:
+    def damaged_nodes(self) -> UserError:
         return UserError(f"{self.folder / NODES} is damaged: its messages do not form trees. {REMEDY}")

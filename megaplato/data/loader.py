@@ -54,7 +54,8 @@ class Share:
 @dataclass(frozen=True)
 class Step:
     batches: dict[int, Batch]  # this rank's, by their number in the whole step
-    tokens: int  # in the whole step
+    tokens: int  # that are fed, in the whole step
+    reply_tokens: int  # that are learnt
     position: int  # where the next step starts
 
 
@@ -90,23 +91,23 @@ class Loader:
         return self.curriculum.length if self.curriculum else 0
 
     def at(self, positions: Indices) -> tuple[Indices, Indices]:
-        """The replies at these positions, and their samples' lengths: 0 for one that is skipped."""
+        """The keys of the samples at these positions, and their lengths: 0 for one that is skipped."""
         shift = -self.first_epoch % self.epoch_size  # so that the curriculum ends where an epoch does
         indices = self.corpus.order(self.split, positions + shift, self.seed)
-        replies = self.corpus.replies(self.split, indices)
-        lengths = self.corpus.lengths(replies, self.sample_layout)
+        keys = self.corpus.keys(self.split, indices)
+        lengths = self.corpus.lengths(keys, self.sample_layout)
         if self.curriculum:
             lengths = np.where(self.curriculum.admits(indices, positions), lengths, 0)
-        return replies, lengths
+        return keys, lengths
 
     def steps(self, position: int, end: int | None) -> Iterator[Step]:
         """From a position up to `end`, or for ever."""
         window = 64  # how many positions to look at. It grows until it holds more than a step
         while end is None or position < end:
             stop = position + window if end is None else min(position + window, end)
-            replies, lengths = self.at(np.arange(position, stop))
+            keys, lengths = self.at(np.arange(position, stop))
             count = int(np.searchsorted(lengths.cumsum(), self.batch_tokens, side="right"))
-            if count == len(replies) and stop != end:
+            if count == len(keys) and stop != end:
                 window *= 2
                 continue
             used = np.flatnonzero(lengths[:count])
@@ -116,11 +117,12 @@ class Loader:
                     self.split,
                     self.sample_layout,
                     self.seed,
-                    replies[used],
+                    keys[used],
                     position + used,
                     lengths[used],
                 )
-                yield Step(self._own_batches(chosen), int(chosen.lengths.sum()), position + count)
+                reply_tokens = int(self.corpus.target_counts(chosen.keys, self.sample_layout).sum())
+                yield Step(self._own_batches(chosen), int(chosen.lengths.sum()), reply_tokens, position + count)
             position += count
 
     def _own_batches(self, chosen: SampleSet) -> dict[int, Batch]:

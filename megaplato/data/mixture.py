@@ -4,7 +4,9 @@ Three kinds of number lead from a place in training to a message:
 
     position   how many samples the run has read before this one, over all epochs
     index      the sample's number in its split, counting through the corpora in turn
-    reply      the corpus's number in the high bits, and the node in that corpus in the low ones
+    key        the corpus's number in the high bits, and the sample's own number there in the low ones
+
+A sample is a reply, whose own number is its node. threads/mixture.py has samples of several replies.
 """
 
 import hashlib
@@ -12,7 +14,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -30,6 +32,17 @@ log = logging.getLogger(__name__)
 _NODE_BITS = 44
 _NODE_MASK = 2**_NODE_BITS - 1
 _ENOUGH_REPLIES = 100  # in a held-out split, to draw false ones from
+
+Number = TypeVar("Number", int, Indices)
+
+
+def key_of(corpus: int, own: Number) -> Number:
+    return corpus << _NODE_BITS | own
+
+
+def place_of(key: int) -> tuple[int, int]:
+    """The inverse of `key_of`."""
+    return key >> _NODE_BITS, key & _NODE_MASK
 
 
 def _names(paths: CorpusPaths) -> list[str]:
@@ -59,19 +72,24 @@ def has_knowledge(paths: CorpusPaths) -> bool:
 
 class Mixture:
     def __init__(self, groups: Sequence[Sequence[Corpus]], weights: Sequence[float] | None = None) -> None:
-        """A group is the parts of one corpus. With `weights`, each gets that share of an epoch's positions."""
+        """A group is the parts of one corpus. With `weights`, each gets that share of an epoch's replies."""
+        self.groups = groups
+        self.weights = weights
         self.corpora = [corpus for group in groups for corpus in group]
         self.tokenizer = self.corpora[0].tokenizer
         self.highest_role = max(corpus.highest_role for corpus in self.corpora)
         self.has_knowledge = any(corpus.has_knowledge for corpus in self.corpora)
         # The first index of each corpus and of each group, and the end of the last.
-        self._starts = {split: np.cumsum([0, *(len(c.replies[split]) for c in self.corpora)]) for split in SPLITS}
+        numbers = range(len(self.corpora))
+        self._starts = {split: np.cumsum([0, *(self._size_of(each, split) for each in numbers)]) for split in SPLITS}
         self._group_starts = self._starts["train"][np.cumsum([0, *map(len, groups)])]
         self._share_starts = None  # with weights, where each group's share of an epoch starts
         if weights:
             if not np.diff(self._group_starts).all():
                 raise UserError("data.path gives a weight to a corpus that has no training samples.")
-            shares = np.cumsum([0, *weights]) / math.fsum(weights)
+            replies = [sum(len(corpus.replies["train"]) for corpus in group) for group in groups]
+            by_sample = np.diff(self._group_starts) / replies * weights
+            shares = np.cumsum([0, *by_sample]) / math.fsum(by_sample)
             self._share_starts = np.round(shares * self.size("train")).astype(np.int64)
 
     @classmethod
@@ -111,6 +129,12 @@ class Mixture:
     def size(self, split: str) -> int:
         return int(self._starts[split][-1])
 
+    def _size_of(self, number: int, split: str) -> int:
+        return len(self.corpora[number].replies[split])
+
+    def _samples_at(self, number: int, split: str, indices: Indices) -> Indices:
+        return self.corpora[number].replies_at(split, indices)
+
     def order(self, split: str, positions: Indices, seed: int) -> Indices:
         """The index of the sample that stands at each position."""
         places = shuffled(positions, self.size(split), seed)
@@ -129,13 +153,13 @@ class Mixture:
             indices[mine] = start + shuffled(own_positions, int(stop - start), derive_seed(seed, group))
         return indices
 
-    def replies(self, split: str, indices: Indices) -> Indices:
+    def keys(self, split: str, indices: Indices) -> Indices:
         starts = self._starts[split]
         numbers = np.searchsorted(starts, indices, "right") - 1
         found = np.empty(len(indices), np.int64)
         for number in np.unique(numbers).tolist():
             mine = numbers == number
-            found[mine] = number << _NODE_BITS | self.corpora[number].replies_at(split, indices[mine] - starts[number])
+            found[mine] = key_of(number, self._samples_at(number, split, indices[mine] - starts[number]))
         return found
 
     def others(self, split: str, replies: Indices, bits: np.ndarray) -> Indices:
@@ -149,34 +173,41 @@ class Mixture:
             is_small = len(corpus.replies[split]) < _ENOUGH_REPLIES
             pool = "train" if is_small and len(corpus.replies["train"]) else split
             indices = (bits[mine] % len(corpus.replies[pool])).astype(np.int64)
-            found[mine] = number << _NODE_BITS | corpus.replies_at(pool, indices)
+            found[mine] = key_of(number, corpus.replies_at(pool, indices))
         return found
 
-    def lengths(self, replies: Indices, layout: SampleLayout) -> Indices:
-        return self._ask_each_corpus(replies, lambda corpus, nodes: corpus.lengths(nodes, layout))
+    def lengths(self, keys: Indices, layout: SampleLayout) -> Indices:
+        return self._ask_each_corpus(keys, lambda number, nodes: self.corpora[number].lengths(nodes, layout))
 
-    def target_counts(self, replies: Indices, layout: SampleLayout) -> Indices:
-        return self._ask_each_corpus(replies, lambda corpus, nodes: corpus.target_counts(nodes, layout))
+    def target_counts(self, keys: Indices, layout: SampleLayout) -> Indices:
+        return self._ask_each_corpus(keys, lambda number, nodes: self.corpora[number].target_counts(nodes, layout))
+
+    def replies_in(self, key: int) -> list[int]:
+        """The replies that a sample learns, each as its corpus's number and its node, like a key."""
+        return [key]
 
     def pieces(self, reply: int) -> list[int]:
-        return self.corpora[reply >> _NODE_BITS].pieces(reply & _NODE_MASK)
+        number, node = place_of(reply)
+        return self.corpora[number].pieces(node)
 
     def turn_before(self, reply: int) -> str:
-        corpus = self.corpora[reply >> _NODE_BITS]
-        return self.tokenizer.decode(corpus.pieces(corpus.nodes["parent"][reply & _NODE_MASK]))
+        number, node = place_of(reply)
+        corpus = self.corpora[number]
+        return self.tokenizer.decode(corpus.pieces(corpus.nodes["parent"][node]))
 
     def sample(self, reply: int, layout: SampleLayout, text_of: int | None = None) -> Sample | None:
         """Given `text_of`, a false pair: that other reply's text, in this one's context."""
-        pieces = None if text_of is None else self.pieces(text_of)
-        return self.corpora[reply >> _NODE_BITS].sample(reply & _NODE_MASK, layout, pieces)
+        number, node = place_of(reply)
+        return self.corpora[number].sample(node, layout, None if text_of is None else self.pieces(text_of))
 
-    def _by_corpus(self, replies: Indices) -> list[tuple[int, np.ndarray]]:
-        """Each corpus's number, with a mask of the replies that are its own."""
-        numbers = replies >> _NODE_BITS
+    def _by_corpus(self, keys: Indices) -> list[tuple[int, np.ndarray]]:
+        """Each corpus's number, with a mask of the keys that are its own."""
+        numbers = keys >> _NODE_BITS
         return [(number, numbers == number) for number in np.unique(numbers).tolist()]
 
-    def _ask_each_corpus(self, replies: Indices, compute: Callable[[Corpus, Indices], Indices]) -> Indices:
-        found = np.empty(len(replies), np.int64)
-        for number, mine in self._by_corpus(replies):
-            found[mine] = compute(self.corpora[number], replies[mine] & _NODE_MASK)
+    def _ask_each_corpus(self, keys: Indices, compute: Callable[[int, Indices], Indices]) -> Indices:
+        """`compute` takes a corpus's number, and its own numbers of its samples."""
+        found = np.empty(len(keys), np.int64)
+        for number, mine in self._by_corpus(keys):
+            found[mine] = compute(number, keys[mine] & _NODE_MASK)
         return found

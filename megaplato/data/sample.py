@@ -24,6 +24,7 @@ class Sample(NamedTuple):
     roles: list[int]
     turns: list[int]
     prefix: int
+    is_causal: bool = False  # whether even the prefix's tokens see only those before them
 
     @staticmethod
     def of(ids: Iterable[list[int]], prefix: int) -> "Sample":
@@ -40,8 +41,8 @@ class Sample(NamedTuple):
         return self.tokens[self.prefix + 1 :]
 
     def without_last(self) -> "Sample":
-        tokens, types, positions, roles, turns, prefix = self
-        return Sample(tokens[:-1], types[:-1], positions[:-1], roles[:-1], turns[:-1], prefix)
+        tokens, types, positions, roles, turns, prefix, is_causal = self
+        return Sample(tokens[:-1], types[:-1], positions[:-1], roles[:-1], turns[:-1], prefix, is_causal)
 
     def with_reply(self, pieces: Sequence[int]) -> "Sample":
         """The same context, with `pieces` as the reply so far. One more token follows them, as a dummy label."""
@@ -55,6 +56,7 @@ class Sample(NamedTuple):
             roles=roles + [roles[opening]] * added,
             turns=turns + [turns[opening]] * added,
             prefix=opening,
+            is_causal=self.is_causal,
         )
 
     def with_slot(self, token: int) -> "Sample":

@@ -14,6 +14,8 @@ from megaplato.config import SampleLayout
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample import Sample
 from megaplato.data.shuffle import random_bits
+from megaplato.data.threads.excerpts import Excerpt
+from megaplato.data.threads.mixture import ThreadMixture
 from megaplato.data.trees import Indices
 from megaplato.errors import UserError
 from megaplato.seeds import derive_seed
@@ -29,22 +31,26 @@ class SampleSet:
     split: str
     sample_layout: SampleLayout
     seed: int
-    replies: Indices  # [samples]
+    keys: Indices  # [samples]: as mixture.py describes
     positions: Indices  # [samples]
     lengths: Indices  # [samples]: the tokens of each but its last, which is only a label
 
     def __len__(self) -> int:
-        return len(self.replies)
+        return len(self.keys)
 
     def subset(self, indices: Sequence[int]) -> Self:
         chosen = np.array(indices, np.int64)
-        return replace(
-            self, replies=self.replies[chosen], positions=self.positions[chosen], lengths=self.lengths[chosen]
-        )
+        return replace(self, keys=self.keys[chosen], positions=self.positions[chosen], lengths=self.lengths[chosen])
 
     def samples(self) -> list[Sample]:
-        """Each reply in its context."""
-        return [sample for reply in self.replies.tolist() if (sample := self.corpus.sample(reply, self.sample_layout))]
+        """Each reply alone in its context."""
+        replies = (reply for key in self.keys.tolist() for reply in self.corpus.replies_in(key))
+        return [sample for reply in replies if (sample := self.corpus.sample(reply, self.sample_layout))]
+
+    def excerpts(self) -> list[Excerpt]:
+        """In the thread style, the same replies with the rows that they share merged."""
+        assert isinstance(self.corpus, ThreadMixture)
+        return [self.corpus.excerpt(key) for key in self.keys.tolist()]
 
     def random_generators(self) -> list[np.random.Generator]:
         """One for each sample, for noise or masks. Every call starts them afresh."""
@@ -52,16 +58,16 @@ class SampleSet:
 
     def false_pairs(self) -> list[Sample]:
         """Each context, with the text of a false reply."""
-        swaps = zip(self.replies.tolist(), self.false_replies().tolist(), strict=True)
+        swaps = zip(self.keys.tolist(), self.false_replies().tolist(), strict=True)
         return [pair for reply, other in swaps if (pair := self.corpus.sample(reply, self.sample_layout, other))]
 
     def false_lengths(self) -> Indices:
         """What `lengths` is to `samples`, for `false_pairs`."""
-        return self.lengths - self._target_counts(self.replies) + self._target_counts(self.false_replies())
+        return self.lengths - self._target_counts(self.keys) + self._target_counts(self.false_replies())
 
     def false_replies(self) -> Indices:
         """For each reply another from the corpus, which never reads the same."""
-        true = self.replies
+        true = self.keys
         false = np.empty_like(true)
         undrawn = np.arange(len(true))
         for attempt in range(_ATTEMPTS):

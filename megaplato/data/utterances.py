@@ -1,11 +1,11 @@
 """Dialogue as text, for a model to read with no corpus in between."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
-from itertools import chain, islice
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice, takewhile
 
 from megaplato.config import PLATO_TURNS, SampleLayout
-from megaplato.data.layouts import lay_out
+from megaplato.data.layouts import lay_out, thread
 from megaplato.data.sample import Sample, Turn
 from megaplato.text.tokenizers import Tokenizer
 
@@ -23,6 +23,8 @@ class Utterance:
     knowledge: tuple[str, ...] = ()
     # Turns that open the context, for a model that has no place for knowledge.
     preamble: tuple[str, ...] = ()
+    # In the thread style, the context of a reply to this turn, by what it was worked out for.
+    _contexts: dict[Hashable, thread.Context[list[int]]] = field(default_factory=dict, init=False)
 
     def history(self) -> Iterator["Utterance"]:
         """Newest first."""
@@ -33,15 +35,20 @@ class Utterance:
 
     def sample(self, layout: SampleLayout, tokenizer: Tokenizer) -> Sample | None:
         """As training would lay it out. None if the turn before does not fit."""
-        reply = Turn(tokenizer.encode([self.text])[0], self.speaker, self.role)
-        return lay_out(self._turns(tokenizer), reply, tokenizer.encode(self.knowledge), layout, tokenizer)
+        if layout.is_threaded:
+            return self.fitted(layout, tokenizer)
+        return lay_out(
+            self._turns(tokenizer), self._turn(tokenizer), tokenizer.encode(self.knowledge), layout, tokenizer
+        )
 
     def fitted(self, layout: SampleLayout, tokenizer: Tokenizer, pieces: list[int] | None = None) -> Sample:
         """Like `sample`, but never skipped: of a turn before that does not fit, the model reads the end.
 
         Given `pieces`, they stand in for the utterance's own text.
         """
-        reply = Turn(tokenizer.encode([self.text])[0] if pieces is None else pieces, self.speaker, self.role)
+        reply = self._turn(tokenizer) if pieces is None else Turn(pieces, self.speaker, self.role)
+        if layout.is_threaded:
+            return self._in_thread(reply, layout, tokenizer)
         knowledge = tokenizer.encode(self.knowledge)
         history = self._turns(tokenizer)
         if self.preamble and not layout.max_knowledge:
@@ -60,8 +67,35 @@ class Utterance:
         assert sample is not None
         return sample
 
+    def _turn(self, tokenizer: Tokenizer) -> Turn:
+        return Turn(tokenizer.encode([self.text])[0], self.speaker, self.role)
+
     def _turns(self, tokenizer: Tokenizer) -> Iterator[Turn]:
-        return (Turn(tokenizer.encode([each.text])[0], each.speaker, each.role) for each in self.history())
+        return (each._turn(tokenizer) for each in self.history())
+
+    def _in_thread(self, reply: Turn, layout: SampleLayout, tokenizer: Tokenizer) -> Sample:
+        """A preamble is one turn of the responder's, which stays at the top and gets up to half of the context."""
+        preamble = []
+        if self.preamble and not layout.max_knowledge:
+            room = max(0, layout.max_context // 2 - thread.DELIMITERS)
+            preamble = tokenizer.encode([" ".join(self.preamble)])[0][:room]
+        if preamble:
+            layout = replace(layout, max_context=layout.max_context - len(preamble) - thread.DELIMITERS)
+        context = self._thread_context(layout, tokenizer)
+        said = thread.said_in(context, reply)
+        turns = (said._replace(text=preamble, kept=len(preamble)), *context.turns) if preamble else context.turns
+        return thread.sample_of(turns, said, tokenizer.encode(self.knowledge), layout, tokenizer)
+
+    def _thread_context(self, layout: SampleLayout, tokenizer: Tokenizer) -> thread.Context[list[int]]:
+        """It depends on all turns from the root. Each remembers its own, so a long dialogue is gone through once."""
+        key = layout.max_context, layout.max_turns, tokenizer
+        unread = list(takewhile(lambda each: key not in each._contexts, self.history()))
+        known = unread[-1].before if unread else self.before
+        context = known._contexts[key] if known else thread.Context()
+        for each in reversed(unread):
+            context = context.followed_by(thread.said_in(context, each._turn(tokenizer)), layout)
+            each._contexts[key] = context
+        return context
 
 
 def _with_preamble(

@@ -6,11 +6,14 @@ and returns the logits of its next token. For each layer, the cache holds the ke
     prefixes   [prompts, heads, longest prefix, head size]     padded; written by `prefill`
     replies    [candidates, heads, steps so far, head size]    one entry longer after each `step`
 
+In the thread style a prefix is causal, so what it has in common with the last one is not fed again: see `Memory`.
+
 The model's own rows are packed, as [rows, heads, head size], so attention pads them by prompt and packs the result.
 """
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple, Self
 
@@ -54,6 +57,27 @@ def _padding_by_device(counts: list[int]) -> Callable[[torch.device], _Padding]:
     return cache(partial(_Padding, counts))
 
 
+class _Prefix(NamedTuple):
+    ids: Tensor  # [5, rows]
+    layers: dict[int, _KeysAndValues]  # each [1, heads, rows, head size]
+
+
+@dataclass
+class Memory:
+    """The last causal prefix that was fed alone. In a chat the next begins with it, so only the new turns are fed."""
+
+    prefix: _Prefix | None = None  # replaced whole, so that threads may share it
+
+    def recall(self, ids: Tensor) -> _Prefix:
+        """The part of it that `ids` begin with. Their last row is left out, so that there is something to feed."""
+        if (known := self.prefix) is None:
+            return _Prefix(ids[:, :0], {})
+        count = min(known.ids.size(1), ids.size(1) - 1)
+        count = int((known.ids[:, :count] == ids[:, :count]).all(0).cumprod(0).sum())
+        layers = {layer: _KeysAndValues(k[:, :, :count], v[:, :, :count]) for layer, (k, v) in known.layers.items()}
+        return _Prefix(ids[:, :count], layers)
+
+
 class KVCache:
     def __init__(self, model: Transformer, prefix_lengths: list[int], openings: Tensor) -> None:
         """An empty cache: use `prefill`. `openings` are the ids of each reply's first token, [5, prompts]."""
@@ -66,7 +90,7 @@ class KVCache:
         self._replies: dict[int, _KeysAndValues] = {}
 
     @classmethod
-    def prefill(cls, generator: Loaded, prompts: Sequence[Prompt]) -> Self:
+    def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], memory: Memory | None = None) -> Self:
         model, objective = generator.model, generator.objective
         samples = [prompt.sample for prompt in prompts]
         slots = None
@@ -77,7 +101,13 @@ class KVCache:
         openings = torch.tensor([[ids[sample.prefix] for ids in sample.ids] for sample in samples]).T
         filled = cls(model, [sample.prefix for sample in samples], openings)
         prefixes = torch.cat([torch.tensor(sample.ids)[:, : sample.prefix] for sample in samples], 1)
-        filled._forward(prefixes, filled._attend_in_prefixes, slots, read_rows=0)
+        is_causal = samples[0].is_causal
+        if memory and is_causal and len(samples) == 1:
+            known = memory.recall(prefixes)
+            filled._forward(prefixes[:, known.ids.size(1) :], partial(filled._attend_after, known), slots, read_rows=0)
+            memory.prefix = _Prefix(prefixes, dict(filled._prefixes))
+        else:
+            filled._forward(prefixes, partial(filled._attend_in_prefixes, is_causal), slots, read_rows=0)
         return filled
 
     def step(self, live: Sequence[Hypothesis]) -> Tensor:
@@ -113,13 +143,25 @@ class KVCache:
                 self._replies[layer] = _KeysAndValues(keys[parents], values[parents])
         self._candidate_padding = _padding_by_device(list(counts.values()))
 
-    def _attend_in_prefixes(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend_in_prefixes(self, is_causal: bool, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         padding = self._prefix_padding(k.device)
         keys, values = padding.padded(k), padding.padded(v)
         self._prefixes[layer] = _KeysAndValues(keys, values)
         if not len(q):  # the last layer is needed for its keys and values alone
             return q
-        return padding.packed(scaled_dot_product_attention(padding.padded(q), keys, values, padding.is_used))
+        mask = None if is_causal else padding.is_used  # no real row of a causal prefix looks as far as its padding
+        return padding.packed(scaled_dot_product_attention(padding.padded(q), keys, values, mask, is_causal=is_causal))
+
+    def _attend_after(self, known: _Prefix, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """For the rows of one causal prefix that follow its `known` ones."""
+        keys, values = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+        if earlier := known.layers.get(layer):
+            keys, values = torch.cat([earlier.keys, keys], 2), torch.cat([earlier.values, values], 2)
+        self._prefixes[layer] = _KeysAndValues(keys.contiguous(), values.contiguous())
+        if not len(q):
+            return q
+        sees = q.new_ones(len(q), keys.size(2), dtype=torch.bool).tril(known.ids.size(1))
+        return scaled_dot_product_attention(q.transpose(0, 1)[None], keys, values, sees)[0].transpose(0, 1)
 
     def _attend_from_replies(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Each candidate's one query attends to its prompt's prefix and to its own reply, under a single softmax."""

@@ -8,7 +8,7 @@ one, and penalised for repetition.
 import logging
 import secrets
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +16,7 @@ import torch
 
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
-from megaplato.inference.cache import KVCache
+from megaplato.inference.cache import KVCache, Memory
 from megaplato.inference.loading import Loaded, load
 from megaplato.inference.options import Decoding
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
@@ -67,6 +67,7 @@ class Responder:
     generator: Loaded
     ranker: Loaded | None
     decoding: Decoding
+    memory: Memory = field(default_factory=Memory)
 
     @classmethod
     def load(
@@ -133,7 +134,7 @@ class Responder:
         prompts = [prompt for _, prompt in batch]
         with torch.inference_mode():
             search = Search(prompts, self.decoding, generator.spec.sample_layout, generator.tokenizer)
-            found = search.run(KVCache.prefill(generator, prompts).step)
+            found = search.run(KVCache.prefill(generator, prompts, self.memory).step)
         for (request, prompt), hypotheses in zip(batch, found, strict=True):
             if generator.objective.keeps_best_beam_only and self.decoding.strategy == "beam":
                 hypotheses = [max(hypotheses, key=lambda each: (each.has_ended, each.score))]

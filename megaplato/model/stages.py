@@ -5,8 +5,13 @@ from itertools import accumulate, pairwise
 from megaplato.model.cost import head_cost, layer_cost
 from megaplato.model.spec import ModelSpec
 
-# The share of a dialogue's tokens that are response: 20% in DailyDialog, more where contexts are short.
-RESPONSE_SHARE = 0.25
+
+def response_share(spec: ModelSpec) -> float:
+    """The share of rows that the head reads. In PLATO's layouts it is 20% in DailyDialog, and more for short contexts.
+
+    In a thread it may be nearly all of them.
+    """
+    return 1.0 if spec.sample_layout.is_threaded else 0.25
 
 
 def split_layers(spec: ModelSpec, pp: int, chunks: int) -> list[range]:
@@ -17,7 +22,7 @@ def split_layers(spec: ModelSpec, pp: int, chunks: int) -> list[range]:
     layer = layer_cost(spec, rows=1, queries=1)
     counts = [1] * (pp * chunks)
     costs = [layer] * (pp * chunks)
-    costs[-1] = layer_cost(spec, rows=1, queries=RESPONSE_SHARE) + head_cost(spec, RESPONSE_SHARE)
+    costs[-1] = layer_cost(spec, rows=1, queries=response_share(spec)) + head_cost(spec, response_share(spec))
     for _ in range(spec.layers - len(counts)):
         # Ties go to the later stage, which holds fewer micro-batches' activations at once.
         stage = min(range(len(counts)), key=lambda i: (sum(costs[i % pp :: pp]), costs[i], -i))

@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from megaplato.config import SampleLayout
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives.objective import Backends, Objective
@@ -27,4 +28,14 @@ def objective_of(spec: ModelSpec, backends: Backends | None = None) -> Objective
             f"The model's objective is {spec.objective.name}, and this megaplato has only {', '.join(OBJECTIVES)}. "
             "If its config.json was not edited, upgrade megaplato."
         )
+    check_style(spec.objective.name, spec.sample_layout)
     return objective_class(spec.objective.name)(spec, backends or Backends())
+
+
+def check_style(name: str, layout: SampleLayout) -> None:
+    if layout.is_threaded and not objective_class(name).takes_threads:
+        raise UserError(
+            f"objective.name={name} cannot train on whole threads, since it reads each reply together with its whole "
+            "context. Use data.style=thread for a generation model, and start this one from that with init.path. With "
+            "phases, write stage1.data.style=thread."
+        )

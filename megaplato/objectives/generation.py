@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from megaplato.data.batch import Batch
+from megaplato.data.batch import Batch, Pass
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.model.transformer import Transformer
@@ -18,6 +18,7 @@ from megaplato.objectives.prediction import (
     writing_pass,
 )
 from megaplato.objectives.tally import Sums
+from megaplato_kernels.bow.bags import Bags
 
 
 def generation_batch(samples: Sequence[Sample]) -> Batch:
@@ -26,10 +27,14 @@ def generation_batch(samples: Sequence[Sample]) -> Batch:
 
 class Generation(Objective):
     writes_replies = True
+    takes_threads = True
     decoding: ClassVar[Mapping[str, Any]] = {"samples": 20}
 
     def batch(self, chosen: SampleSet) -> Batch:
-        return generation_batch(chosen.samples())
+        if not chosen.sample_layout.is_threaded:
+            return generation_batch(chosen.samples())
+        excerpts = chosen.excerpts()
+        return Batch((Pass.of_excerpts(excerpts),), Bags.of([excerpt.targets for excerpt in excerpts]))
 
     def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
         return Outcome(loss=tallied_nll(model, micro, states) * micro.per_target)

@@ -86,6 +86,8 @@ class Objective(ABC):
     slots_per_pair: ClassVar[int] = 0
     # Whether the loss needs the bag-of-words kernels, which a GPU then checks at start-up.
     uses_bag_of_words: ClassVar[bool] = False
+    # Whether `batch` can train on `SampleSet.excerpts`, for data.style=thread.
+    takes_threads: ClassVar[bool] = False
     # Whether a run that starts from fresh weights deserves a warning.
     needs_starting_model: ClassVar[bool] = False
     # Whether the model can chat. If so, it needs `writing_batch`, and `score` must give "token_logprobs".

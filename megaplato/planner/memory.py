@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from megaplato.config import GB
 from megaplato.engine.rounds import round_size
-from megaplato.model.stages import RESPONSE_SHARE
+from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.workload import Part, Workload
 
@@ -79,7 +79,7 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
     if recomputed:
         backward += layer
     if part.rank == layout.pp - 1:  # three float32 copies of the logits
-        backward += RESPONSE_SHARE * spec.vocab_size / layout.tp * 12 / work.dtype.itemsize
+        backward += response_share(spec) * spec.vocab_size / layout.tp * 12 / work.dtype.itemsize
 
     # How many micro-batches have had their forward and not yet their backward, under 1F1B or its interleaved form.
     stages = _stages_of_a_rank(work, layout)

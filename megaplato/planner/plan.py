@@ -10,6 +10,7 @@ import torch
 from megaplato.config import GB, Config, ParallelConfig
 from megaplato.data.loader import Epoch, Loader, Share
 from megaplato.data.mixture import Mixture, stored_folders
+from megaplato.data.threads.mixture import samples_for
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import DTYPES
@@ -88,7 +89,7 @@ def _epoch(work: Workload) -> Epoch | None:
     if not stored_folders(config.data.path):
         return None
     sizes = config.train.batch_tokens, config.train.batch_tokens
-    corpus = Mixture.open(config.data.path)
+    corpus = samples_for(Mixture.open(config.data.path), config.data.sample_layout)
     loader = Loader(corpus, "train", config.data.sample_layout, config.seed, work.objective, *sizes, Share())
     return loader.epoch() if loader.epoch_size else None
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from megaplato.config import GB, Config
 from megaplato.data.mixture import Mixture, stored_folders
+from megaplato.data.threads.mixture import samples_for
 from megaplato.engine.rehearsal.events import Collective, Event, HostWork, Kernel, Recording, Sync
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.replay import kind_of, replay
@@ -44,7 +45,8 @@ def rehearse(work: Workload, layout: ParallelLayout, cluster: Cluster) -> dict[s
     from megaplato.engine.rehearsal.step import record_step
 
     with _corpus(work.config) as corpus:
-        recording = record_step(work.config, work.spec, layout, work.dtype, corpus, cluster.per_node)
+        samples = samples_for(corpus, work.spec.sample_layout)
+        recording = record_step(work.config, work.spec, layout, work.dtype, samples, cluster.per_node)
 
     seconds = replay(recording.events, cluster.gpu)
     # One rank's events do not show how long it waits for the others to fill and drain a pipeline.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from megaplato.engine.rounds import round_size, step_rows
 from megaplato.model.cost import TRAINING_FLOPS_PER_MULTIPLY_ADD, head_cost, layer_cost
-from megaplato.model.stages import RESPONSE_SHARE
+from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.gpus import COLLECTIVE_SHARE, HOST_COLLECTIVE, HOST_FETCH, HOST_KERNEL, Gpu
 from megaplato.planner.workload import Part, Workload
@@ -67,7 +67,8 @@ def _layers_worth(work: Workload, layers: int, *, has_head: bool) -> float:
     """In whole layers. The model's last layer is trimmed, and the head follows it."""
     if not has_head:
         return layers
-    last = layer_cost(work.spec, rows=1, queries=RESPONSE_SHARE) + head_cost(work.spec, RESPONSE_SHARE)
+    share = response_share(work.spec)
+    last = layer_cost(work.spec, rows=1, queries=share) + head_cost(work.spec, share)
     return layers - 1 + last / _cost_of_a_row(work)
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megaplato.config import GB
+from megaplato.data.loader import Step
 from megaplato.engine.hardware import peak_memory
 from megaplato_kernels.linear import linear
 
@@ -73,12 +74,14 @@ class Speed:
     device: torch.device
     peak: float  # FLOP/s of this rank
     tokens: int = 0  # of all ranks
+    reply_tokens: int = 0
     flops: float = 0  # of this rank
     seconds: float = 0
     waited: float = 0  # the part of those seconds that went to waiting for data
 
-    def add(self, tokens: int, flops: float, seconds: float, waited: float) -> None:
-        self.tokens += tokens
+    def add(self, step: Step, flops: float, seconds: float, waited: float) -> None:
+        self.tokens += step.tokens
+        self.reply_tokens += step.reply_tokens
         self.flops += flops
         self.seconds += seconds
         self.waited += waited
@@ -91,11 +94,12 @@ class Speed:
         dist.all_reduce(worst, dist.ReduceOp.MAX)
         metrics = {
             "perf/tokens_per_s": self.tokens / self.seconds,
+            "perf/reply_tokens_per_s": self.reply_tokens / self.seconds,
             "perf/tflops_per_rank": float(totals[0]) / self.seconds / dist.get_world_size() / 1e12,
             "perf/mfu": float(totals[0] / totals[1]) / self.seconds,
             "perf/data_wait": float(worst[0]),
             "perf/peak_memory_gb": float(worst[1]),
         }
-        self.tokens = 0
+        self.tokens = self.reply_tokens = 0
         self.flops = self.seconds = self.waited = 0
         return metrics

@@ -20,13 +20,15 @@ from pathlib import Path
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from megaplato.config import Config, changes, check, choice_problems
+from megaplato.config import Config, SampleLayout, changes, check, choice_problems
+from megaplato.data.corpus import Corpus
 from megaplato.data.layouts import STYLES
-from megaplato.data.mixture import has_knowledge
+from megaplato.data.mixture import has_knowledge, stored_folders
+from megaplato.data.threads.knowledge import cheaper_knowledge_position
 from megaplato.engine.rounds import longest_rows
 from megaplato.errors import UserError
 from megaplato.model.spec import ARCHITECTURES, SIZE_KEYS, ModelSpec
-from megaplato.objectives import OBJECTIVES
+from megaplato.objectives import OBJECTIVES, check_style, objective_class
 from megaplato.storage.locate import stored_spec
 from megaplato.storage.run_folder import RESERVED_NAMES, RunFolder
 from megaplato.training.experiments import ConfigFiles
@@ -35,6 +37,7 @@ from megaplato.training.overrides import Overrides, check_key, parse_command_lin
 log = logging.getLogger(__name__)
 
 _KNOWLEDGE_TOKENS = 128
+_THREAD_ROLES = 16
 _INHERITABLE = {  # the beginnings of the keys that each entry of init.inherit stands for
     "architecture": ("model.architecture",),
     "data": ("data.", "model.positions", "model.types", "model.roles"),
@@ -115,6 +118,7 @@ def _run_config(
     size = named_size or size
     given = [_without(each, "model") for each in given]
     config = _merged([*size, *given])
+    chosen = {key for each in given for key in each}  # by the user, or by a thread model that passes them on
     if config.init.path is not None:
         wanted = [beginning for part in config.init.inherit for beginning in _INHERITABLE.get(part, ())]
         if not named_size:
@@ -123,10 +127,31 @@ def _run_config(
         inherited = {key: value for key, value in keys.items() if key.startswith(tuple(wanted))}
         at = max((number for number, each in enumerate(given) if "init.inherit" in each), default=0)
         config = _merged([*size, *given[:at], inherited, *given[at:]])
+        if inherited.get("data.style") == "thread":
+            chosen |= inherited.keys()
+            if not any("data.style" in each for each in given) and not _takes_threads(config):
+                config.data.style = SampleLayout.style
     _check(config)
     if not any("data.max_knowledge" in each for each in given):
         _make_room_for_knowledge(config, {key for each in given for key in each})
+    if config.data.is_threaded:
+        _suit_threads(config, chosen)
     return config
+
+
+def _takes_threads(config: Config) -> bool:
+    return config.objective.name in OBJECTIVES and objective_class(config.objective.name).takes_threads
+
+
+def _suit_threads(config: Config, chosen: set[str]) -> None:
+    """Sets the keys whose defaults would serve the thread style badly, unless they were `chosen`."""
+    data, model = config.data, config.model
+    if not model.roles and "model.roles" not in chosen:  # only roles tell the speakers apart
+        model.roles = _THREAD_ROLES
+    if data.max_knowledge and "data.knowledge_position" not in chosen:
+        corpora = (Corpus(folder, bytes_to_check=0) for folder in stored_folders(data.path))
+        if corpus := next((each for each in corpora if each.has_knowledge), None):
+            data.knowledge_position = cheaper_knowledge_position(corpus)
 
 
 def _merged(overrides: list[Overrides]) -> Config:
@@ -170,6 +195,7 @@ def _check(config: Config) -> None:
     if unknown:
         raise UserError("\n".join(unknown))
     check(config)
+    check_style(config.objective.name, config.data)
     rows = longest_rows(config)
     if config.train.micro_tokens is not None and config.train.micro_tokens < rows:
         raise UserError(f"train.micro_tokens must be at least {rows} for the longest sample under this objective.")

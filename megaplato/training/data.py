@@ -11,6 +11,7 @@ from megaplato.data.corpus import CORPUS
 from megaplato.data.curriculum import Curriculum
 from megaplato.data.loader import Loader
 from megaplato.data.mixture import Mixture
+from megaplato.data.threads.mixture import samples_for
 from megaplato.engine.rounds import training_loader
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
@@ -40,7 +41,7 @@ def open_corpus(config: Config, ranks: Ranks) -> Mixture:
     fingerprints = ranks.each(lambda: corpus.fingerprint)
     if others := [rank for rank, found in enumerate(fingerprints) if found != fingerprints[0]]:
         raise UserError(f"Ranks 0 and {others[0]} see different corpora at data.path. Copy the same one to each node.")
-    return corpus
+    return ranks.own(lambda: samples_for(corpus, config.data.sample_layout, ranks.rank / ranks.size))
 
 
 def _positions(key: str, epochs: float, loader: Loader) -> int:
@@ -62,7 +63,7 @@ class RunData:
 
     @classmethod
     def of(cls, config: Config, corpus: Mixture, grid: Grid, ranks: Ranks, start: Progress) -> Self:
-        if 0 < config.model.roles <= corpus.highest_role:
+        if 0 < config.model.roles <= corpus.highest_role and not config.data.is_threaded:
             raise UserError(f"The corpus uses role {corpus.highest_role}, so model.roles must be above that.")
         if corpus.has_knowledge and not config.data.max_knowledge:
             log.warning("The corpus has knowledge, which the model will not see, as data.max_knowledge is 0.")

@@ -1,6 +1,8 @@
 """How hard each training sample is, for the curriculum."""
 
 import logging
+from collections.abc import Iterable
+from itertools import islice, tee
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from megaplato.errors import UserError
 from megaplato.inference.loading import load
 from megaplato.inference.scoring import scores
 from megaplato.objectives import objective_of
+from megaplato.objectives.objective import Scores
 from megaplato.parallel.ranks import Ranks
 from megaplato.seeds import derive_seed
 from megaplato.storage.locate import open_model
@@ -26,7 +29,7 @@ _SAMPLES_AT_ONCE = 4096
 
 def difficulty_of(config: Config, corpus: Mixture, ranks: Ranks) -> Difficulty:
     def length(indices: Indices) -> np.ndarray:
-        lengths = corpus.lengths(corpus.replies("train", indices), config.data.sample_layout)
+        lengths = corpus.lengths(corpus.keys("train", indices), config.data.sample_layout)
         return np.where(lengths > 0, lengths, np.nan)
 
     if config.curriculum.model is None:
@@ -40,7 +43,7 @@ def difficulty_of(config: Config, corpus: Mixture, ranks: Ranks) -> Difficulty:
 
 
 def _score_corpus(path: Path, model_path: Path, corpus: Mixture, ranks: Ranks) -> None:
-    """Stores each reply's mean loss a token, or NaN if the model skips it. The ranks score a part each, on CPUs."""
+    """Stores each sample's mean loss a token, or NaN if the model skips it. The ranks score a part each, on CPUs."""
     stored = open_model(model_path, ranks)
     if stored.tokenizer.fingerprint != corpus.tokenizer.fingerprint or not objective_of(stored.spec).writes_replies:
         raise UserError(f"curriculum.model, {model_path}, must be a generator with the tokenizer of {corpus.name}.")
@@ -48,7 +51,13 @@ def _score_corpus(path: Path, model_path: Path, corpus: Mixture, ranks: Ranks) -
     log.info("Scoring %s samples with %s, for the curriculum.", f"{size:,}", model_path)
     mine = range(size * ranks.rank // ranks.size, size * (ranks.rank + 1) // ranks.size)
     chunks = (np.array(mine[at : at + _SAMPLES_AT_ONCE]) for at in range(0, len(mine), _SAMPLES_AT_ONCE))
-    replies = (reply for indices in chunks for reply in corpus.replies("train", indices).tolist())
-    samples = (corpus.sample(reply, stored.spec.sample_layout) for reply in replies)
+    keys = (key for indices in chunks for key in corpus.keys("train", indices).tolist())
+    to_score, to_count = tee(map(corpus.replies_in, keys))
+    samples = (corpus.sample(reply, stored.spec.sample_layout) for replies in to_score for reply in replies)
     scored = scores(load(stored, "cpu", "fp32"), samples)
-    write_losses(path, (-float(np.mean(found.get("token_logprobs", np.nan))) for found in scored), ranks)
+    write_losses(path, (_mean_loss(islice(scored, len(replies))) for replies in to_count), ranks)
+
+
+def _mean_loss(scored: Iterable[Scores]) -> float:
+    values = [value for found in scored for value in found.get("token_logprobs", ())]
+    return -float(np.mean(values or np.nan))

@@ -42,8 +42,8 @@ class SampleReplies:
             return [(text, Utterance("", Utterance(text)).fitted(layout, self._tokenizer)) for text in config.prompts]
         if not valid.epoch_size:
             return []
-        replies, lengths = valid.at(np.arange(min(valid.epoch_size, max(config.replies, _SEARCHED))))
-        chosen = replies[lengths > 0][: config.replies].tolist()
+        keys, lengths = valid.at(np.arange(min(valid.epoch_size, max(config.replies, _SEARCHED))))
+        chosen = [corpus.replies_in(key)[-1] for key in keys[lengths > 0][: config.replies].tolist()]
         return [(corpus.turn_before(reply), sample) for reply in chosen if (sample := corpus.sample(reply, layout))]
 
     def write(self) -> list[tuple[str, str]]:

@@ -86,7 +86,7 @@ class Trainer:
                     self.progress.position = self.data.end or 0
                     break
                 metrics = self._train(step)
-                speed.add(step.tokens, self.engine.flops(step), time.perf_counter() - started, waited)
+                speed.add(step, self.engine.flops(step), time.perf_counter() - started, waited)
                 end_of_step()
                 self._after_step(metrics, speed, replies)
 

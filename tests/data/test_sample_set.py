@@ -25,7 +25,7 @@ def test_a_false_reply_never_reads_like_the_true_one(tmp_path):
     chosen = sample_set(corpus, LAYOUT)
     chosen = replace(chosen.subset(np.tile(range(20), 10)), positions=np.arange(200))
     negatives = chosen.false_replies()
-    pairs = zip(chosen.replies, negatives, strict=True)
+    pairs = zip(chosen.keys, negatives, strict=True)
     assert all(corpus.pieces(true) != corpus.pieces(false) for true, false in pairs)
     assert len({*negatives[::20]}) == 2, "each epoch draws anew"
     corpus = corpus_of(["red"] * 3, tmp_path / "corpus")

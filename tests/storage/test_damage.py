@@ -179,7 +179,7 @@ def test_a_large_corpus_is_checked_as_it_is_read_and_the_run_saves(copied):
     """Only the rank that builds a sample reads its tokens, and the other must stop with it."""
     sound = (copied / "tokens.bin").read_bytes()
     corpus = Mixture.open(str(copied))
-    replies = corpus.replies("train", corpus.order("train", np.arange(8, 20), seed=0))
+    replies = corpus.keys("train", corpus.order("train", np.arange(8, 20), seed=0))
     reply = replies[corpus.lengths(replies, SampleLayout(64, 24)) > 0][0]  # of one of the first few steps
     page = int(corpus.corpora[0].nodes["start"][reply]) * 2 // 4096
     wipe(copied / "tokens.bin", page * 4096, 4096)

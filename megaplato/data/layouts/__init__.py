@@ -1,6 +1,7 @@
 """Sample layouts: the ways to turn a dialogue into ids. `data.style` chooses one, and docs/data.md draws them.
 
-A layout is a module with the three functions below, and an entry in STYLES.
+A layout is a module with the three functions below, and an entry in STYLES. `thread` lacks the third, since its
+lengths come from an index.
 """
 
 from collections.abc import Iterable, Sequence
@@ -8,12 +9,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from megaplato.config import SampleLayout
-from megaplato.data.layouts import plato, plato2
+from megaplato.data.layouts import plato, plato2, thread
 from megaplato.data.sample import Sample, Turn
 from megaplato.data.trees import Indices
 from megaplato.text.tokenizers import Tokenizer
 
-STYLES = {"plato2": plato2, "plato": plato}
+STYLES = {"plato2": plato2, "plato": plato, "thread": thread}
 
 
 def delimiters(layout: SampleLayout, tokenizer: Tokenizer) -> tuple[int, int]:
@@ -26,7 +27,7 @@ def lay_out(
 ) -> Sample | None:
     """The sample for a reply, or None if no turn of its context fits.
 
-    `history` runs from the newest turn backwards. It may be very long, so it is read only as far as it fits.
+    `history` runs from the newest turn backwards. PLATO's layouts read only as much of it as fits.
     """
     return STYLES[layout.style].lay_out(history, reply, knowledge, layout, tokenizer)
 

@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 
 from megaplato.config import SampleLayout
+from megaplato.data.layouts.knowledge import knowledge_block
 from megaplato.data.sample import CONTEXT, KNOWLEDGE, RESPONSE, Sample, Turn
 from megaplato.data.trees import NONE, Indices, climb
 from megaplato.text.tokenizers import Tokenizer
@@ -21,7 +22,7 @@ def delimiters(tokenizer: Tokenizer) -> tuple[int, int]:
 def lay_out(
     history: Iterable[Turn], reply: Turn, knowledge: Sequence[list[int]], layout: SampleLayout, tokenizer: Tokenizer
 ) -> Sample | None:
-    known = _knowledge_block(knowledge, layout, tokenizer)
+    known = knowledge_block(knowledge, layout, tokenizer)
     # The context may use the room that the knowledge leaves.
     turns = _fitting_turns(history, layout.max_context + layout.max_knowledge - len(known) - 1, layout)
     if not turns:
@@ -63,20 +64,6 @@ def prefix_lengths(nodes: np.ndarray, replies: Indices, layout: SampleLayout) ->
         is_cut = (misfit != NONE) & (nodes["parent"][misfit] == NONE) & (room - context >= 2)
         context = np.where(is_cut, room, context)
     return np.where(context > 0, 1 + context + known, 0)
-
-
-def _knowledge_block(knowledge: Sequence[list[int]], layout: SampleLayout, tokenizer: Tokenizer) -> list[int]:
-    limit = layout.max_knowledge
-    if not (limit and knowledge):
-        return []
-    block = [tokenizer.opening]
-    for sentence in reversed(knowledge) if layout.knowledge_order == "reversed" else knowledge:
-        block += [*sentence, tokenizer.closing]
-    if len(block) <= limit:
-        return block
-    if layout.knowledge_truncate == "right":
-        return [*block[: limit - 1], tokenizer.closing]
-    return [tokenizer.opening, *block[1 - limit :]]
 
 
 def _fitting_turns(history: Iterable[Turn], room: int, layout: SampleLayout) -> list[Turn]:

@@ -1,0 +1,179 @@
+"""Cuts a corpus's threads into excerpts, in each of which a reply is learnt in just the context that it has alone.
+
+Each reply's segments are added to a trie, which becomes an excerpt when it is full. Replies are visited depth first, so
+neighbours share most. Below a turn at which the context is cut they begin otherwise, and get a trie of their own.
+
+A run's position counts excerpts. So a run could not be resumed exactly if a later version cut them otherwise.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from megaplato.config import SampleLayout
+from megaplato.data.corpus import Corpus
+from megaplato.data.layouts.knowledge import knowledge_block
+from megaplato.data.layouts.thread import DELIMITERS, Context, Said
+from megaplato.data.sample import KNOWLEDGE, RESPONSE
+from megaplato.data.trees import INDEX, NONE
+from megaplato.text.message import SPLITS
+
+_NODES_AT_ONCE = 2**14
+
+
+class Cut(NamedTuple):
+    """An excerpt as it is stored."""
+
+    split: str
+    segments: list[tuple[int, ...]]  # with the fields of excerpts.SEGMENT
+    rows: int
+    targets: int
+    replies: int
+
+
+_Name = tuple[int, int, int, int]  # a segment's node, kept pieces, role and type
+_Path = list[tuple[_Name, int]]  # a reply's segments, each with the rows that it needs of it
+
+
+@dataclass(slots=True)
+class _Segment:
+    rows: int = 0
+    targets: int = 0
+    children: dict[_Name, "_Segment"] = field(default_factory=dict)
+
+
+class _Trie:
+    def __init__(self) -> None:
+        self._root = _Segment()
+        self._rows = self._targets = self._replies = 0
+
+    def add(self, path: _Path, limit: int) -> bool:
+        """Adds a reply, unless the trie would then have more than `limit` rows."""
+        at, shared, added = self._root, 0, 0
+        for name, rows in path:
+            if name not in at.children:
+                break
+            at = at.children[name]
+            shared += 1
+            added += max(0, rows - at.rows)
+        added += sum(rows for _, rows in path[shared:])
+        if self._rows + added > limit:
+            return False
+        if shared:  # only a segment with no children can lack rows
+            at.rows = max(at.rows, path[shared - 1][1])
+        for name, rows in path[shared:]:
+            at = at.children.setdefault(name, _Segment(rows))
+        at.targets = path[-1][1]
+        self._rows += added
+        self._targets += at.targets
+        self._replies += 1
+        return True
+
+    def cut(self, split: str) -> Cut:
+        segments: list[list[int]] = []
+        row = 0
+        # Each segment on the way down: its record, the position after it, and the children that are yet to be laid out.
+        above = [([0], 0, iter(self._root.children.items()))]
+        while above:
+            record, position, children = above[-1]
+            if child := next(children, None):
+                name, segment = child
+                segments.append([*name, segment.rows, segment.targets, position, NONE])
+                above.append((segments[-1], position + segment.rows, iter(segment.children.items())))
+                row += segment.rows
+            else:
+                record[-1] = row
+                above.pop()
+        return Cut(split, list(map(tuple, segments)), self._rows, self._targets, self._replies)
+
+
+def _scratch_array(path: Path, dtype: DTypeLike, count: int) -> np.ndarray:
+    """On disk, and full of NONE."""
+    values = np.asarray(np.memmap(path, dtype, mode="w+", shape=count))
+    values[:] = NONE
+    return values
+
+
+class Cutter:
+    def __init__(self, corpus: Corpus, layout: SampleLayout, scratch: Path) -> None:
+        """A corpus stores only parents, so the ways down are first written to the folder `scratch`."""
+        self._corpus = corpus
+        self._layout = layout
+        self._knowledge_rows = lru_cache(256)(self._count_knowledge_rows)
+        count = len(corpus.nodes) + 1  # the last place, which NONE indexes, stands for the parent of all roots
+        self._first_child = _scratch_array(scratch / "children", INDEX, count)
+        self._next_sibling = _scratch_array(scratch / "siblings", INDEX, count)
+        self._split = _scratch_array(scratch / "splits", np.int8, count)  # the place in SPLITS, for a reply to learn
+        for start in reversed(range(0, len(corpus.nodes), _NODES_AT_ONCE)):
+            self._link(start, corpus.nodes["parent"][start : start + _NODES_AT_ONCE])
+        for number, split in enumerate(SPLITS):
+            for start in range(0, len(corpus.replies[split]), _NODES_AT_ONCE):
+                self._split[corpus.replies[split][start : start + _NODES_AT_ONCE]] = number
+
+    def _link(self, start: int, parents: np.ndarray) -> None:
+        """Puts the nodes from `start` on at the head of their parents' lists of children."""
+        order = parents.argsort(kind="stable")
+        nodes, parents = start + order, parents[order]
+        is_last = np.append(parents[1:] != parents[:-1], True)
+        is_first = np.roll(is_last, 1)
+        self._next_sibling[nodes] = np.where(is_last, self._first_child[parents], np.roll(nodes, -1))
+        self._first_child[parents[is_first]] = nodes[is_first]
+
+    def excerpts(self) -> Iterator[Cut]:
+        root = int(self._first_child[NONE])
+        while root != NONE:
+            context, _ = self._heard(root, Context())
+            waiting = deque([(int(self._first_child[root]), context)])
+            while waiting:
+                yield from self._below(*waiting.popleft(), waiting)
+            root = int(self._next_sibling[root])
+
+    def _heard(self, node: int, context: Context[int]) -> tuple[Context[int], Said[int]]:
+        """The context of the replies to a message, and the message as a reply in its own `context`."""
+        _, _, _, length, speaker, role = self._corpus.nodes[node].item()
+        said = context.next_turn(node, length, None if speaker == NONE else speaker, None if role == NONE else role)
+        return context.followed_by(said, self._layout), said
+
+    def _below(self, first: int, context: Context[int], waiting: deque[tuple[int, Context[int]]]) -> Iterator[Cut]:
+        """The excerpts of `first`, its siblings and their descendants, down to where the context is cut.
+
+        What lies below that is added to `waiting`.
+        """
+        tries: dict[str, _Trie] = {}  # by split
+        stack = [(first, context)]
+        while stack:
+            node, context = stack.pop()
+            if node == NONE:
+                continue
+            stack.append((int(self._next_sibling[node]), context))
+            after, said = self._heard(node, context)
+            if (child := int(self._first_child[node])) != NONE:
+                (waiting if after.is_cut else stack).append((child, after))
+            if self._split[node] == NONE:
+                continue
+            split, path = SPLITS[self._split[node]], self._path(context, said)
+            if split in tries and not tries[split].add(path, self._layout.longest):
+                yield tries.pop(split).cut(split)
+            if split not in tries:
+                tries[split] = _Trie()
+                tries[split].add(path, self._layout.longest)
+        yield from (trie.cut(split) for split, trie in tries.items())
+
+    def _path(self, context: Context[int], reply: Said[int]) -> _Path:
+        """What `thread.sample_of` lays out, without the last token."""
+        layout = self._layout
+        path = [((node, kept, role, RESPONSE), kept + DELIMITERS) for node, kept, _, role in context.turns]
+        if layout.max_knowledge and (known := int(self._corpus.nodes["knowledge"][reply.text])) != NONE:
+            block = (known, 0, 0, KNOWLEDGE), self._knowledge_rows(known)
+            path.insert(0 if layout.knowledge_position == "before_context" else len(path), block)
+        rows = min(reply.kept + DELIMITERS, layout.max_response) - 1
+        return [*path, ((reply.text, reply.kept, reply.role, RESPONSE), rows)]
+
+    def _count_knowledge_rows(self, last: int) -> int:
+        return len(knowledge_block(self._corpus.sentences(last), self._layout, self._corpus.tokenizer))
