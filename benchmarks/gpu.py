@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -70,27 +70,46 @@ def with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> Work:
     return lambda: torch.autograd.grad(out := function(*leaves), leaves, torch.ones_like(out))
 
 
-def attention_sides(lengths: list[int], like: Tensor, heads: int, size: int) -> dict[str, Callable[[], Work]]:
+def prefixed(lengths: list[int]) -> Packing:
     """Each sample's last fifth is its response."""
-    device, prefixes = like.device, [length * 4 // 5 for length in lengths]
+    return Packing.of(lengths, [length * 4 // 5 for length in lengths])
+
+
+def trees(lengths: list[int]) -> Packing:
+    """Of messages of 16 tokens. Three in four answer the one before, and the rest a random ancestor of it."""
+    random, ends = np.random.default_rng(0), np.empty(sum(lengths), np.int64)
+    for start, stop in pairwise(np.cumsum([0, *lengths]).tolist()):
+        path: list[slice] = []
+        for row in range(start, stop, 16):
+            if path and random.random() < 0.25:
+                del path[1 + random.integers(len(path)) :]
+            path.append(slice(row, min(row + 16, stop)))
+            for message in path:
+                ends[message] = path[-1].stop
+    return Packing.of_trees(ends)
+
+
+def attention_sides(packing: Packing, like: Tensor, heads: int, size: int) -> dict[str, Callable[[], Work]]:
+    device, lengths = like.device, [span.keys for span in packing.spans]
     q, k, v = like.new_empty(3, sum(lengths), heads, size).normal_()
-    counts, prefix = torch.tensor(lengths, device=device), torch.tensor(prefixes, device=device)
+    packing = packing.to(device)
+    first, end = packing.viewers.T.contiguous()
 
     def ours() -> Work:
-        return with_gradients(partial(attention, packing=Packing.of(lengths, prefixes).to(device)), q, k, v)
+        return with_gradients(partial(attention, packing=packing), q, k, v)
+
+    def padded(x: Tensor) -> Tensor:
+        return pad_sequence(list(x.split(lengths)), batch_first=True)
 
     def padded_sdpa() -> Work:
-        places = torch.arange(max(lengths), device=device)
-        sees = (places < prefix[:, None, None]) | (places <= places[:, None])
-        inputs = (pad_sequence(list(x.split(lengths)), batch_first=True).transpose(1, 2) for x in (q, k, v))
+        rows = padded(torch.arange(len(q), device=device)).cummax(1).values[:, :, None]  # padding repeats the last
+        sees = (padded(first)[:, None] <= rows) & (rows < padded(end)[:, None])
+        inputs = (padded(x).transpose(1, 2) for x in (q, k, v))
         return with_gradients(partial(F.scaled_dot_product_attention, attn_mask=sees[:, None]), *inputs)
 
     def flex() -> Work:
-        start = (counts.cumsum(0) - counts).repeat_interleave(counts)
-        prefix_end = start + prefix.repeat_interleave(counts)
-
         def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key >= start[query]) & ((key < prefix_end[query]) | (key <= query))
+            return (first[key] <= query) & (query < end[key])
 
         mask = create_block_mask(sees, None, None, len(q), len(q), device=device)
         compiled = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask)
@@ -149,8 +168,10 @@ def main() -> None:
         like = torch.empty(0, device=job.device, dtype=choose_dtype("auto", job.device))
         print(f"{torch.cuda.get_device_name()}, {like.dtype}, torch {torch.__version__}. Forward and backward.")
         for heads, size, mean, longest in (16, 64, 85, 256), (32, 96, 85, 256), (32, 96, 500, 1024):
-            title = f"Attention: {heads} heads of {size}, 8,192 tokens in samples of about {mean}"
-            compare(title, attention_sides(lengths_filling(8192, mean, longest), like, heads, size), job.device)
+            for kind, packing_of in ("samples", prefixed), ("trees", trees):
+                title = f"Attention: {heads} heads of {size}, 8,192 tokens in {kind} of about {mean}"
+                packing = packing_of(lengths_filling(8192, mean, longest))
+                compare(title, attention_sides(packing, like, heads, size), job.device)
         for vocabulary in 8001, 30_000:
             title = f"BOW loss: replies of about 17 tokens, 8,192 in all, over {vocabulary:,} ids"
             compare(title, bow_sides(lengths_filling(8192, 17, 128), like, vocabulary), job.device)

@@ -84,12 +84,15 @@ def test_penalties_equal_knovers():
     )
 
 
-@pytest.fixture(params=["generation", "latent", "plato"])
+@pytest.fixture(params=["generation", "latent", "plato", "thread"])
 def generator(request, corpus):
     layout = SampleLayout(24, 10, 12, position_style="relative" if request.param == "generation" else "continuous")
     if request.param == "plato":
         layout = replace(layout, style="plato", max_turns=15)
-    stored = random_model(corpus.tokenizer, layout, request.param, roles=3, architecture=layout.style)
+    objective, architecture = request.param, layout.style
+    if request.param == "thread":
+        layout, objective = replace(layout, style="thread"), "generation"
+    stored = random_model(corpus.tokenizer, layout, objective, roles=3, architecture=architecture)
 
     def eager_to_end(name):
         """So that candidates finish at different steps."""

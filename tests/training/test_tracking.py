@@ -235,15 +235,18 @@ def test_a_tensor_group_never_spans_nodes(new_run):
     assert "stay inside" in new_run().refusal("parallel.tp=2", ranks=2, patch=on_alternating_nodes)
 
 
-def test_the_gpu_benchmarks_rivals_compute_the_same(monkeypatch):
+@pytest.mark.parametrize("mask", ["prefixed", "trees"])
+def test_the_gpu_benchmarks_rivals_compute_the_same(monkeypatch, mask):
     """On a CPU, and without compiling FlexAttention, which has no backward pass there."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     import gpu
 
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(gpu, "with_gradients", lambda function, *inputs: function(*inputs))
-    lengths = gpu.lengths_filling(128, 20, 50)
-    ours, padded, flex = (side() for side in gpu.attention_sides(lengths, torch.empty(0), 2, 16).values())
+    lengths = gpu.lengths_filling(384, 90, 200)
+    packing = getattr(gpu, mask)(lengths)
+    assert packing.visible_pairs != sum(length * (length + 1) // 2 for length in lengths), "it must not be plain causal"
+    ours, padded, flex = (side() for side in gpu.attention_sides(packing, torch.empty(0), 2, 16).values())
     unpadded = torch.cat([rows[:, :length] for rows, length in zip(padded, lengths, strict=True)], 1)
     torch.testing.assert_close([unpadded, flex[0]], [ours.transpose(0, 1)] * 2)
     first, *others = (side() for side in gpu.bow_sides(lengths, torch.empty(0), 300).values())
