@@ -1,12 +1,13 @@
 """megaplato's own training step, set up as a run sets it up, for benchmarks to time or measure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from megaplato.config import Config
 from megaplato.data.loader import Step, built_ahead
 from megaplato.data.mixture import Mixture
+from megaplato.data.threads.mixture import samples_for
 from megaplato.engine.engine import Engine
 from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype
 from megaplato.engine.job import Job
@@ -30,7 +31,7 @@ class Setup:
     def __init__(self, config: Config, job: Job) -> None:
         self.config = config
         self.job = job
-        self.corpus = Mixture.open(config.data.path)
+        self.corpus = samples_for(Mixture.open(config.data.path), config.data.sample_layout)
         self.dtype = choose_dtype(config.train.precision, job.device)
         spec = ModelSpec.of(config.model, config.data.sample_layout, self.corpus.tokenizer.size, config.objective)
         layout = choose_layout(Workload(config, spec, self.dtype, job.device.type), job)
@@ -42,14 +43,16 @@ class Setup:
         config = self.config
         return fresh_weights(self.objective.parameter_shapes(), config.model.init_std, config.seed, self.job.device)
 
-    def _steps(self) -> Iterator[tuple[Step, Dropout]]:
-        for number, step in enumerate(built_ahead(self.loader.steps(0, None))):
+    def _steps(self, ends: Sequence[int | None] = (None,)) -> Iterator[tuple[Step, Dropout]]:
+        steps = (step for end in ends for step in built_ahead(self.loader.steps(0, end)))
+        for number, step in enumerate(steps):
             yield step, Dropout(self.config.model.dropout).at(number)
 
-    def engine_steps(self) -> Steps:
+    def engine_steps(self, ends: Sequence[int | None] = (None,)) -> Steps:
+        """From the first position to each of `ends` in turn. None is for ever."""
         engine = Engine(self.config, self.objective, self.grid, self.dtype, choose_apex(self.job, self.dtype))
         engine.set_weights(self._weights())
-        for step, dropout in self._steps():
+        for step, dropout in self._steps(ends):
             engine.train(step, self.config.train.lr, dropout)
             yield step.tokens, engine.flops(step)
 

@@ -12,14 +12,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import gpt2
 import numpy as np
 import torch
 from bow_head import compare_bow_heads
+from epoch import compare_epochs
 from overhead import compare_with_a_plain_loop, time_the_loader
 from replying import compare_replying
-from stepping import Setup
-from torch.nn.utils.rnn import pad_sequence
-from transformers import GPT2Config, GPT2LMHeadModel
+from stepping import Setup, Steps
 
 from megaplato.cli.failures import reporting_failures
 from megaplato.config import Config, ObjectiveConfig
@@ -60,35 +60,12 @@ def gpt2_batches(config: Config, corpus: Corpus, rows: int, grouped: bool) -> It
             yield [sample for reply in replies[batch] if (sample := corpus.sample(reply, layout))]
 
 
-def gpt2_steps(config: Config, rows: int, grouped: bool) -> Iterator[tuple[int, float]]:
-    corpus, size = Corpus(Path(config.data.path)), config.model
-    shape = GPT2Config(
-        vocab_size=corpus.tokenizer.size,
-        n_positions=config.data.longest,
-        n_embd=size.hidden,
-        n_layer=size.layers,
-        n_head=size.heads,
-        activation_function="gelu",  # ours, and faster than GPT-2's own approximation
-        bos_token_id=corpus.tokenizer.opening,
-        eos_token_id=corpus.tokenizer.closing,
-        use_cache=False,
-        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), size.dropout),
+def gpt2_steps(config: Config, rows: int, grouped: bool) -> Steps:
+    corpus = Corpus(Path(config.data.path))
+    batches = gpt2_batches(config, corpus, rows, grouped)
+    return gpt2.steps(
+        config, corpus, ([gpt2.Sequence(each.tokens, each.prefix + 1) for each in batch] for batch in batches)
     )
-    model = GPT2LMHeadModel(shape).train()
-    model.loss_type = "ForCausalLM"
-    optimizer, tokens = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), 0
-    for samples in gpt2_batches(config, corpus, rows, grouped):
-        ids = pad_sequence([torch.tensor(sample.tokens) for sample in samples], batch_first=True, padding_value=-100)
-        is_prefix = torch.arange(ids.size(1)) <= torch.tensor([sample.prefix for sample in samples])[:, None]
-        # With padding on the right, the causal mask already hides it, and attention is faster with no other mask.
-        model(ids.clamp(min=0), labels=ids.masked_fill(is_prefix, -100)).loss.backward()
-        tokens += sum(len(sample.tokens) - 1 for sample in samples)
-        if tokens >= config.train.batch_tokens:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.clip)
-            optimizer.step()
-            optimizer.zero_grad()
-            yield tokens, 0  # its FLOPs are not counted
-            tokens = 0
 
 
 def compare(config: Config, job: Job) -> None:
@@ -133,6 +110,7 @@ def main(data: str | None = None) -> None:
         ).whole
         with joined_job(config.parallel.timeout) as job, collecting_only_new_objects():
             torch.set_num_threads(2)
+            compare_epochs(corpus, job)
             time_the_loader(corpus, job)
             compare(config, job)
             compare_with_a_plain_loop(corpus, job)

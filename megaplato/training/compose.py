@@ -37,7 +37,7 @@ from megaplato.training.overrides import Overrides, check_key, parse_command_lin
 log = logging.getLogger(__name__)
 
 _KNOWLEDGE_TOKENS = 128
-_THREAD_ROLES = 16
+_THREAD_ROLES, _THREAD_CONTEXT = 16, 896
 _INHERITABLE = {  # the beginnings of the keys that each entry of init.inherit stands for
     "architecture": ("model.architecture",),
     "data": ("data.", "model.positions", "model.types", "model.roles"),
@@ -129,8 +129,10 @@ def _run_config(
         config = _merged([*size, *given[:at], inherited, *given[at:]])
         if inherited.get("data.style") == "thread":
             chosen |= inherited.keys()
-            if not any("data.style" in each for each in given) and not _takes_threads(config):
-                config.data.style = SampleLayout.style
+    _check_names(config)
+    is_style_given = any("data.style" in each for each in given)
+    if config.data.is_threaded and not (is_style_given or objective_class(config.objective.name).takes_threads):
+        config.data.style = SampleLayout.style  # it starts from a thread model's weights, in its own layout
     _check(config)
     if not any("data.max_knowledge" in each for each in given):
         _make_room_for_knowledge(config, {key for each in given for key in each})
@@ -139,19 +141,19 @@ def _run_config(
     return config
 
 
-def _takes_threads(config: Config) -> bool:
-    return config.objective.name in OBJECTIVES and objective_class(config.objective.name).takes_threads
-
-
 def _suit_threads(config: Config, chosen: set[str]) -> None:
     """Sets the keys whose defaults would serve the thread style badly, unless they were `chosen`."""
     data, model = config.data, config.model
     if not model.roles and "model.roles" not in chosen:  # only roles tell the speakers apart
         model.roles = _THREAD_ROLES
+    if "data.max_context" not in chosen:  # each cut of a context repeats rows, so a long one is cheaper
+        room = model.positions - data.max_knowledge - data.max_response if model.positions else _THREAD_CONTEXT
+        data.max_context = max(data.max_context, min(room, _THREAD_CONTEXT))
     if data.max_knowledge and "data.knowledge_position" not in chosen:
         corpora = (Corpus(folder, bytes_to_check=0) for folder in stored_folders(data.path))
         if corpus := next((each for each in corpora if each.has_knowledge), None):
             data.knowledge_position = cheaper_knowledge_position(corpus)
+    _check(config)
 
 
 def _merged(overrides: list[Overrides]) -> Config:
@@ -185,8 +187,7 @@ def _expand_home(config: Config) -> None:
             setattr(section, name, os.path.expanduser(path))  # noqa: PTH111  (Path would turn "" into ".")
 
 
-def _check(config: Config) -> None:
-    """config.py's checks, and those that need the lists of objectives, architectures and sample layouts."""
+def _check_names(config: Config) -> None:
     unknown = [
         *choice_problems("objective.name", config.objective.name, OBJECTIVES),
         *choice_problems("model.architecture", config.model.architecture, ARCHITECTURES),
@@ -194,6 +195,10 @@ def _check(config: Config) -> None:
     ]
     if unknown:
         raise UserError("\n".join(unknown))
+
+
+def _check(config: Config) -> None:
+    """config.py's checks, and those that need the objective."""
     check(config)
     check_style(config.objective.name, config.data)
     rows = longest_rows(config)

@@ -123,7 +123,7 @@ def test_the_same_on_real_trees(tmp_path, name):
         pytest.skip("the real corpora are not here")
     messages = [replace(each, split=None) for each, _ in zip(Files([CORPORA / name]), range(400), strict=False)]
     prepare({"train": messages}, tmp_path, 2000)
-    layout = compose_config([f"data.path={tmp_path}", "data.style=thread"]).data.sample_layout
+    layout = compose_config([f"data.path={tmp_path}", "data.style=thread", "data.max_context=256"]).data.sample_layout
     chosen = excerpts_of(Corpus(tmp_path), layout, count=8)
     assert chosen.lengths.sum() <= sum(len(sample.tokens) - 1 for sample in chosen.samples())
     assert_sharing_changes_nothing(chosen)

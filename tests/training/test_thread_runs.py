@@ -123,8 +123,12 @@ def test_the_first_of_plato_2s_phases_can_take_threads():
     assert [config.data.style for config in phases.values()] == ["thread", "plato2", "plato2"]
 
 
-def test_threads_get_a_role_table_unless_told_otherwise(alone):
-    assert compose_config([THREADS]).model.roles == 16
-    assert compose_config([THREADS, "model.roles=0"]).model.roles == 0
-    tuned = compose_config(["+experiment=finetune", f"init.path={alone.folder}"])
-    assert (tuned.data.style, tuned.model.roles) == ("thread", 4)
+def test_threads_get_roles_and_a_long_context_unless_told_otherwise(alone):
+    def chosen(*keys):
+        config = compose_config(keys)
+        return config.data.style, config.model.roles, config.data.max_context
+
+    assert chosen(THREADS) == ("thread", 16, 896)
+    assert chosen(THREADS, "model.positions=512") == ("thread", 16, 384)
+    assert chosen(THREADS, "model.roles=0", "data.max_context=128") == ("thread", 0, 128)
+    assert chosen("+experiment=finetune", f"init.path={alone.folder}") == ("thread", 4, 64)

@@ -1,0 +1,102 @@
+"""An epoch over the same replies: as threads, in PLATO's layout, and as chat trainers feed them to transformers.
+
+docs/performance.md has the method.
+"""
+
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import gpt2
+import numpy as np
+from stepping import Setup, Steps
+
+from megaplato.config import Config
+from megaplato.data.corpus import NODES, SAMPLES, TOKENS, Corpus, seal_corpus
+from megaplato.data.layouts.thread import turn_tokens
+from megaplato.data.trees import NONE
+from megaplato.engine.job import Job
+from megaplato.training.compose import compose_runs
+
+PART_TOKENS = 50_000  # of replies
+COMMON = ["model=small", "model.dropout=0.1", "train.batch_tokens=8192", "data.max_knowledge=0"]
+THREADS, PLATO = "megaplato, threads", "megaplato, PLATO's layout"
+BATCHES = 4, 8, 16  # the peer's best one counts
+
+
+@dataclass
+class Side:
+    steps: Steps
+    rows: int  # in the epoch, with no padding
+    fed: int = 0
+    seconds: float = 0.0
+
+
+def write_part(corpus: Corpus, folder: Path) -> Corpus:
+    """A copy whose training replies are those of some random threads."""
+    parents = corpus.nodes["parent"]
+    roots = np.where(parents == NONE, np.arange(len(parents)), parents)
+    while (roots != roots[roots]).any():
+        roots = roots[roots]
+    replies = corpus.replies["train"]
+    ranks = np.random.default_rng(0).permutation(len(roots))[roots[replies]]
+    order = ranks.argsort()
+    last = min(corpus.nodes["length"][replies[order]].cumsum().searchsorted(PART_TOKENS), len(order) - 1)
+    for name in TOKENS, NODES, *SAMPLES.values():
+        shutil.copyfile(corpus.folder / name, folder / name)
+    replies[ranks <= ranks[order[last]]].tofile(folder / SAMPLES["train"])
+    seal_corpus(folder, corpus.tokenizer, {"highest_role": NONE, "has_knowledge": False})
+    return Corpus(folder)
+
+
+def paths_to_leaves(corpus: Corpus, longest: int) -> list[gpt2.Sequence]:
+    """Each with a loss on all but its root. One that is too long loses its end, and so some replies."""
+    replies = corpus.replies["train"]
+    found = []
+    for leaf in np.setdiff1d(replies, corpus.nodes["parent"][replies]).tolist():
+        turns = [turn_tokens(turn.pieces, len(turn.pieces), corpus.tokenizer) for turn in corpus.path_to_root(leaf)]
+        tokens = [token for turn in reversed(turns) for token in turn][:longest]
+        found.append(gpt2.Sequence(tokens, min(len(turns[-1]), len(tokens) - 1)))
+    return found
+
+
+def peer(config: Config, corpus: Corpus, size: int) -> Side:
+    """All paths are sorted by length, which leaves less padding than transformers' own sampler does."""
+    paths = sorted(paths_to_leaves(corpus, config.data.longest), key=lambda path: -len(path.tokens))
+    batches = [paths[start : start + size] for start in range(0, len(paths), size)]
+    epoch = [batches[at] for at in np.random.default_rng(0).permutation(len(batches))]
+    warm_up = [batches[0]] * -(-config.train.batch_tokens // sum(len(path.tokens) - 1 for path in batches[0]))
+    return Side(gpt2.steps(config, corpus, warm_up + epoch), sum(len(path.tokens) - 1 for path in paths))
+
+
+def ours(config: Config, job: Job) -> Side:
+    setup = Setup(config, job)
+    first_step, size = next(setup.loader.steps(0, setup.loader.epoch_size)).position, setup.loader.epoch_size
+    return Side(setup.engine_steps([first_step, size]), int(setup.loader.at(np.arange(size))[1].sum()))
+
+
+def compare_epochs(whole: Path, job: Job) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        corpus = write_part(Corpus(whole), Path(folder))
+        threads = compose_runs([*COMMON, f"data.path={folder}", "data.style=thread"]).whole
+        plato = compose_runs([*COMMON, f"data.path={folder}"]).whole
+        peers = {f"GPT-2, a path to each leaf, batches of {size}": peer(threads, corpus, size) for size in BATCHES}
+        sides = {THREADS: ours(threads, job), PLATO: ours(plato, job), **peers}
+        for side in sides.values():
+            next(side.steps)  # a step before the epoch, which warms the allocator
+        while unfinished := [side for side in sides.values() if side.fed < side.rows]:
+            side = min(unfinished, key=lambda side: side.fed / side.rows)  # so that all meet the same noise
+            started = time.perf_counter()
+            side.fed += next(side.steps)[0]
+            side.seconds += time.perf_counter() - started
+        replies = corpus.replies["train"]
+        reply_tokens = corpus.target_counts(replies, threads.data).sum()
+
+    best = min(side.seconds for side in peers.values())
+    print(f"An epoch over {len(replies):,} replies, with {reply_tokens:,} tokens to learn")
+    print(f"{'rows':>54}{'seconds':>10}{'rows/s':>10}{'reply tokens/s':>16}{'x best GPT-2':>14}")
+    for name, side in sides.items():
+        rates = f"{side.rows / side.seconds:10,.0f}{reply_tokens / side.seconds:16,.0f}"
+        print(f"{name:44}{side.rows:10,}{side.seconds:10.1f}{rates}{best / side.seconds:14.2f}")

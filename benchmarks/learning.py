@@ -1,0 +1,126 @@
+"""Validation perplexity against training time, for three ways to train. docs/threads.md has the method.
+
+python benchmarks/learning.py CORPUS FOLDER [plato | threads | threads-first]...
+
+It takes hours. FOLDER keeps the runs, so the same command goes on where it stopped. Only its first minutes, which time
+the steps, need an idle machine.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from filelock import FileLock
+from stepping import Setup
+
+from megaplato.cli.failures import reporting_failures
+from megaplato.engine.host import collecting_only_new_objects
+from megaplato.engine.job import joined_job
+from megaplato.training.compose import compose_runs
+
+LAYOUTS = {"plato": ["model.roles=2"], "threads": ["model.roles=2", "data.style=thread", "data.max_context=384"]}
+BATCHES = 512, 1024, 2048
+MINUTES = 4, 8, 16, 32  # of one core. The settings are tuned on the first
+ROUNDS = 8
+
+
+class Settings(NamedTuple):
+    batch: int
+    lr: float
+
+    def neighbours(self) -> list["Settings"]:
+        rates = [self._replace(lr=self.lr * factor) for factor in (0.5, 2)]
+        return rates + [self._replace(batch=size) for size in (self.batch // 2, self.batch * 2) if size in BATCHES]
+
+    def for_minutes(self, minutes: int) -> "Settings":
+        """The batch doubles when the time has grown four times."""
+        return self._replace(batch=min(2 * self.batch, BATCHES[-1])) if minutes >= 4 * MINUTES[0] else self
+
+
+def time_steps(corpus: str, layouts: list[str]) -> dict[str, float]:
+    """The seconds of an average step on one core, for each layout and batch. They take their steps in turns."""
+    with joined_job(600) as job, collecting_only_new_objects():
+        torch.set_num_threads(1)
+        sides, epochs = {}, {}
+        for layout in layouts:
+            for batch in BATCHES:
+                config = compose_runs([f"data.path={corpus}", f"train.batch_tokens={batch}", *LAYOUTS[layout]]).whole
+                setup, name = Setup(config, job), f"{layout} {batch}"
+                sides[name], epochs[name] = setup.engine_steps(), setup.loader.epoch()
+                next(sides[name])  # warms the allocator
+        seconds, rows = dict.fromkeys(sides, 0.0), dict.fromkeys(sides, 0)
+        for _ in range(ROUNDS):
+            for name, steps in sides.items():
+                started = time.perf_counter()
+                rows[name] += next(steps)[0]
+                seconds[name] += time.perf_counter() - started
+    return {name: seconds[name] / rows[name] * epoch.tokens / epoch.steps for name, epoch in epochs.items()}
+
+
+def tune(perplexity_of: Callable[[Settings], float]) -> Settings:
+    """Halves or doubles the rate or the batch, for as long as that helps."""
+    best = Settings(1024, 5e-4)
+    while better := next((each for each in best.neighbours() if perplexity_of(each) < perplexity_of(best)), None):
+        best = better
+    return best
+
+
+@dataclass
+class Experiment:
+    corpus: str
+    folder: Path
+    step_seconds: dict[str, float]
+
+    def train(self, layout: str, minutes: int, settings: Settings, start: Path | None = None) -> Path:
+        run = self.folder / f"{'threads-then-' if start else ''}{layout}-{minutes}-{settings.batch}-{settings.lr:g}"
+        steps = round(60 * minutes / self.step_seconds[f"{layout} {settings.batch}"])
+        keys = [
+            *(f"data.path={self.corpus}", f"run.dir={run}", *LAYOUTS[layout], f"init.path={start or 'null'}"),
+            *(f"train.steps={steps}", f"train.warmup={steps // 10}", "train.schedule=linear"),
+            *(f"train.batch_tokens={settings.batch}", f"train.lr={settings.lr}", "checkpoint.keep=1"),
+            *(f"valid.every={steps}", "valid.samples=null", "valid.replies=0", "wandb.mode=disabled"),
+        ]
+        with FileLock(f"{run}.lock"):  # so that several of these commands can share the work
+            if not (run / "model").exists():
+                command = [sys.executable, "-m", "megaplato", "train", *keys]
+                subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
+        return run
+
+    def alone(self, layout: str, minutes: int) -> Path:
+        best = tune(lambda settings: perplexity(self.train(layout, MINUTES[0], settings)))
+        return self.train(layout, minutes, best.for_minutes(minutes))
+
+    def threads_first(self, minutes: int) -> Path:
+        """Half of the time goes to each layout."""
+        shortest = self.alone("threads", MINUTES[0])
+        best = tune(lambda settings: perplexity(self.train("plato", MINUTES[0], settings, shortest)))
+        half = minutes // 2
+        return self.train("plato", half, best.for_minutes(half), self.alone("threads", half))
+
+
+def perplexity(run: Path) -> float:
+    return json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["valid/perplexity"]
+
+
+def main(corpus: str, folder: str, *ways: str) -> None:
+    timings = Path(folder, "step_seconds.json")
+    if not timings.exists():
+        timings.parent.mkdir(parents=True, exist_ok=True)
+        timings.write_text(json.dumps(time_steps(corpus, list(LAYOUTS))))
+    experiment = Experiment(corpus, Path(folder), json.loads(timings.read_text()))
+    for way in ways or [*LAYOUTS, "threads-first"]:
+        for minutes in MINUTES if way in LAYOUTS else MINUTES[1:]:
+            run = experiment.alone(way, minutes) if way in LAYOUTS else experiment.threads_first(minutes)
+            print(f"{way:14}{minutes:3} minutes   perplexity {perplexity(run):6.1f}   {run.name}", flush=True)
+
+
+if __name__ == "__main__":
+    with reporting_failures():
+        main(*sys.argv[1:])
