@@ -30,6 +30,7 @@ BATCHES = 4, 8, 16  # the peer's best one counts
 class Side:
     steps: Steps
     rows: int  # in the epoch, with no padding
+    targets: int  # the tokens that it learns. A path to each leaf counts a trunk's several times
     fed: int = 0
     seconds: float = 0.0
 
@@ -68,13 +69,17 @@ def peer(config: Config, corpus: Corpus, size: int) -> Side:
     batches = [paths[start : start + size] for start in range(0, len(paths), size)]
     epoch = [batches[at] for at in np.random.default_rng(0).permutation(len(batches))]
     warm_up = [batches[0]] * -(-config.train.batch_tokens // sum(len(path.tokens) - 1 for path in batches[0]))
-    return Side(gpt2.steps(config, corpus, warm_up + epoch), sum(len(path.tokens) - 1 for path in paths))
+    rows = sum(len(path.tokens) - 1 for path in paths)
+    targets = sum(token != corpus.tokenizer.opening for path in paths for token in path.tokens[path.first_target :])
+    return Side(gpt2.steps(config, corpus, warm_up + epoch), rows, targets)
 
 
 def ours(config: Config, job: Job) -> Side:
     setup = Setup(config, job)
     first_step, size = next(setup.loader.steps(0, setup.loader.epoch_size)).position, setup.loader.epoch_size
-    return Side(setup.engine_steps([first_step, size]), int(setup.loader.at(np.arange(size))[1].sum()))
+    keys, lengths = setup.loader.at(np.arange(size))
+    targets = setup.corpus.target_counts(keys[lengths > 0], config.data.sample_layout)
+    return Side(setup.engine_steps([first_step, size]), int(lengths.sum()), int(targets.sum()))
 
 
 def compare_epochs(whole: Path, job: Job) -> None:
@@ -92,11 +97,11 @@ def compare_epochs(whole: Path, job: Job) -> None:
             side.fed += next(side.steps)[0]
             side.seconds += time.perf_counter() - started
         replies = corpus.replies["train"]
-        reply_tokens = corpus.target_counts(replies, threads.data).sum()
+        reply_tokens = (corpus.nodes["length"][replies] + 1).sum()
 
     best = min(side.seconds for side in peers.values())
-    print(f"An epoch over {len(replies):,} replies, with {reply_tokens:,} tokens to learn")
-    print(f"{'rows':>54}{'seconds':>10}{'rows/s':>10}{'reply tokens/s':>16}{'x best GPT-2':>14}")
+    print(f"An epoch over {len(replies):,} replies, with {reply_tokens:,} tokens")
+    print(f"{'rows':>54}{'targets':>10}{'seconds':>10}{'rows/s':>10}{'x best GPT-2':>14}")
     for name, side in sides.items():
-        rates = f"{side.rows / side.seconds:10,.0f}{reply_tokens / side.seconds:16,.0f}"
-        print(f"{name:44}{side.rows:10,}{side.seconds:10.1f}{rates}{best / side.seconds:14.2f}")
+        speed = f"{side.seconds:10.1f}{side.rows / side.seconds:10,.0f}{best / side.seconds:14.2f}"
+        print(f"{name:44}{side.rows:10,}{side.targets:10,}{speed}")

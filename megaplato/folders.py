@@ -39,8 +39,8 @@ TOKENIZER_FILES = (
     "tokenizer/tokenizer.json",
 )
 _MANIFESTS = ("run.json", "corpus.json", "config.json", "checkpoint.json")
-_WORK = ".megaplato-writing"
-_IGNORED = (".DS_Store", ".nfs*", ".*.lock", f"*{_WORK}")  # names that say nothing about whose a folder is
+WORK = ".megaplato-writing"
+_IGNORED = (".DS_Store", ".nfs*", ".*.lock", f"*{WORK}")  # names that say nothing about whose a folder is
 _LEASE_SECONDS = 60  # filelock refuses a lease of any other length, so every version of megaplato must keep this
 _WAIT_SECONDS = 75  # for a dead holder's lease to run out
 
@@ -207,7 +207,7 @@ class FolderFormat:
         self.check_replaceable(folder)
         target = folder.resolve()
         exists = target.is_dir()
-        work = target / _WORK if exists else target.with_name(f".{target.name}{_WORK}")
+        work = target / WORK if exists else target.with_name(f".{target.name}{WORK}")
         work.mkdir(parents=True, exist_ok=True)
         with exclusive(work / "lock", f"Another process is writing {folder}. Wait for it, or choose another folder."):
             for leftover in "new", "old":  # of a writer that was killed
@@ -283,7 +283,7 @@ class FolderFormat:
 
     def _recover(self, folder: Path) -> None:
         """Completes the swap of a writer of this kind that was killed."""
-        work = folder / _WORK
+        work = folder / WORK
         ready = work / "ready"
         if not ready.is_dir() or stored_kind(ready) not in (self.name, None):  # None if it is empty
             return
@@ -297,7 +297,7 @@ class FolderFormat:
 
         The manifest leaves first and arrives last, so the folder is never taken for whole in between.
         """
-        work = folder / _WORK
+        work = folder / WORK
         ready, leaving, old = work / "ready", work / "leaving", work / "old"
         if ready.is_dir():
             if not old.exists():

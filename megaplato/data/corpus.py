@@ -27,7 +27,7 @@ from megaplato.data.layouts import lay_out, prefix_lengths
 from megaplato.data.sample import Sample, Turn
 from megaplato.data.trees import INDEX, NODE, NONE, Indices, climb
 from megaplato.errors import UserError
-from megaplato.folders import TOKENIZER_FILES, FolderFormat, required
+from megaplato.folders import TOKENIZER_FILES, WORK, FolderFormat, required
 from megaplato.text.message import SPLITS
 from megaplato.text.tokenizers import Tokenizer, load_tokenizer
 
@@ -36,14 +36,17 @@ SAMPLES = {split: f"{split}.samples" for split in SPLITS}
 _DATA_FILES = (TOKENS, NODES, *SAMPLES.values())
 INDEX_FILES = "index.json", "segments.bin", "excerpts.bin"
 _INDEX_FOLDER = "threads-" + "[0-9a-f]" * 16
-_INDEXES = (_INDEX_FOLDER, *(f"{_INDEX_FOLDER}/{name}" for name in (*INDEX_FILES, *SAMPLES.values(), CHECKSUMS)))
+_INDEXES = (
+    _INDEX_FOLDER,
+    *(f"{_INDEX_FOLDER}/{name}" for name in (*INDEX_FILES, *SAMPLES.values(), CHECKSUMS)),
+    *(f".{_INDEX_FOLDER}{ending}" for ending in (".lock", WORK)),  # what building one leaves, if it is killed
+)
 CORPUS = FolderFormat("corpus", 1, "corpus.json", (*_DATA_FILES, CHECKSUMS, REPORT, *TOKENIZER_FILES, *_INDEXES))
 
 BYTES_CHECKED_AT_ONCE = 2**26
 _SPOT_CHECKS = 16  # pages of each file of a large corpus, so that widespread damage shows before training starts
-_DEEPEST = (
-    1000  # the ancestors from which one reply's sample is worked out in the thread style, which starts at the top
-)
+# In the thread style a context is worked out from the root. `sample` starts no higher than this, to stay quick.
+_DEEPEST = 1000
 
 
 def token_type(vocab_size: int) -> np.dtype:

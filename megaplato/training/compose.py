@@ -7,10 +7,10 @@ A config is its defaults with a list of overrides applied in turn, so a later on
 3. the experiment's own keys, after those of any that it extends;
 4. the command line.
 
-Whichever of 3 and 4 sets `init.inherit` also moves 2 to just before itself.
+Whichever of 3 and 4 sets `init.inherit` also moves 2 to just before itself. Last, defaults.py adapts some of the keys
+that none of them has set.
 """
 
-import logging
 import os
 import re
 from collections.abc import Sequence
@@ -20,24 +20,18 @@ from pathlib import Path
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from megaplato.config import Config, SampleLayout, changes, check, choice_problems
-from megaplato.data.corpus import Corpus
+from megaplato.config import Config, changes, check, choice_problems
 from megaplato.data.layouts import STYLES
-from megaplato.data.mixture import has_knowledge, stored_folders
-from megaplato.data.threads.knowledge import cheaper_knowledge_position
 from megaplato.engine.rounds import longest_rows
 from megaplato.errors import UserError
 from megaplato.model.spec import ARCHITECTURES, SIZE_KEYS, ModelSpec
-from megaplato.objectives import OBJECTIVES, check_style, objective_class
+from megaplato.objectives import OBJECTIVES, check_style
 from megaplato.storage.locate import stored_spec
 from megaplato.storage.run_folder import RESERVED_NAMES, RunFolder
+from megaplato.training.defaults import adapt_defaults
 from megaplato.training.experiments import ConfigFiles
 from megaplato.training.overrides import Overrides, check_key, parse_command_line
 
-log = logging.getLogger(__name__)
-
-_KNOWLEDGE_TOKENS = 128
-_THREAD_ROLES, _THREAD_CONTEXT = 16, 896
 _INHERITABLE = {  # the beginnings of the keys that each entry of init.inherit stands for
     "architecture": ("model.architecture",),
     "data": ("data.", "model.positions", "model.types", "model.roles"),
@@ -118,7 +112,7 @@ def _run_config(
     size = named_size or size
     given = [_without(each, "model") for each in given]
     config = _merged([*size, *given])
-    chosen = {key for each in given for key in each}  # by the user, or by a thread model that passes them on
+    inherited: Overrides = {}
     if config.init.path is not None:
         wanted = [beginning for part in config.init.inherit for beginning in _INHERITABLE.get(part, ())]
         if not named_size:
@@ -127,33 +121,10 @@ def _run_config(
         inherited = {key: value for key, value in keys.items() if key.startswith(tuple(wanted))}
         at = max((number for number, each in enumerate(given) if "init.inherit" in each), default=0)
         config = _merged([*size, *given[:at], inherited, *given[at:]])
-        if inherited.get("data.style") == "thread":
-            chosen |= inherited.keys()
-    _check_names(config)
-    is_style_given = any("data.style" in each for each in given)
-    if config.data.is_threaded and not (is_style_given or objective_class(config.objective.name).takes_threads):
-        config.data.style = SampleLayout.style  # it starts from a thread model's weights, in its own layout
-    _check(config)
-    if not any("data.max_knowledge" in each for each in given):
-        _make_room_for_knowledge(config, {key for each in given for key in each})
-    if config.data.is_threaded:
-        _suit_threads(config, chosen)
+    _check_values(config)
+    adapt_defaults(config, {key for each in given for key in each}, inherited)
+    _check_conflicts(config)
     return config
-
-
-def _suit_threads(config: Config, chosen: set[str]) -> None:
-    """Sets the keys whose defaults would serve the thread style badly, unless they were `chosen`."""
-    data, model = config.data, config.model
-    if not model.roles and "model.roles" not in chosen:  # only roles tell the speakers apart
-        model.roles = _THREAD_ROLES
-    if "data.max_context" not in chosen:  # each cut of a context repeats rows, so a long one is cheaper
-        room = model.positions - data.max_knowledge - data.max_response if model.positions else _THREAD_CONTEXT
-        data.max_context = max(data.max_context, min(room, _THREAD_CONTEXT))
-    if data.max_knowledge and "data.knowledge_position" not in chosen:
-        corpora = (Corpus(folder, bytes_to_check=0) for folder in stored_folders(data.path))
-        if corpus := next((each for each in corpora if each.has_knowledge), None):
-            data.knowledge_position = cheaper_knowledge_position(corpus)
-    _check(config)
 
 
 def _merged(overrides: list[Overrides]) -> Config:
@@ -187,7 +158,8 @@ def _expand_home(config: Config) -> None:
             setattr(section, name, os.path.expanduser(path))  # noqa: PTH111  (Path would turn "" into ".")
 
 
-def _check_names(config: Config) -> None:
+def _check_values(config: Config) -> None:
+    """config.py's checks, and those that need the lists of objectives, architectures and sample layouts."""
     unknown = [
         *choice_problems("objective.name", config.objective.name, OBJECTIVES),
         *choice_problems("model.architecture", config.model.architecture, ARCHITECTURES),
@@ -195,10 +167,11 @@ def _check_names(config: Config) -> None:
     ]
     if unknown:
         raise UserError("\n".join(unknown))
+    check(config)
 
 
-def _check(config: Config) -> None:
-    """config.py's checks, and those that need the objective."""
+def _check_conflicts(config: Config) -> None:
+    """Of the final config, whose limits may have grown."""
     check(config)
     check_style(config.objective.name, config.data)
     rows = longest_rows(config)
@@ -218,17 +191,3 @@ def _starting_spec(config: Config) -> ModelSpec:
         f"init.path, {config.init.path}, is no model folder, run folder or checkpoint. `megaplato import` makes one "
         "from another project's weights."
     )
-
-
-def _make_room_for_knowledge(config: Config, given_keys: set[str]) -> None:
-    """Lets a corpus's personas and system prompts reach the model, with the tables that this needs."""
-    data, model = config.data, config.model
-    if data.max_knowledge or not has_knowledge(data.path):
-        return
-    data.max_knowledge = _KNOWLEDGE_TOKENS
-    if model.types and "model.types" not in given_keys:
-        model.types = max(model.types, 3)
-    if model.positions and "model.positions" not in given_keys:
-        model.positions = max(model.positions, data.positions)
-    log.info("The corpus has knowledge, so data.max_knowledge is %d.", data.max_knowledge)
-    _check(config)

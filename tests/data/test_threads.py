@@ -36,6 +36,7 @@ from megaplato.ingest.preparing.prepare import prepare
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network
 from megaplato.objectives.generation import generation_batch
+from megaplato.storage.model_folder import write_model
 from megaplato.text.message import SPLITS
 
 CORPORA = ROOT.parent / "shared/corpora"
@@ -266,7 +267,15 @@ def test_preparing_again_replaces_the_index_but_no_file_of_the_users(tmp_path):
     with pytest.raises(UserError, match=r"notes\.txt"):
         prepared()
     (folder / "notes.txt").unlink()
-    assert prepared() and not folder.exists()
+    (tmp_path / f".{folder.name}.megaplato-writing/new").mkdir(parents=True)  # as a killed build leaves it
+    assert prepared() and not list(tmp_path.glob("*threads-*"))
+
+
+def test_another_corpus_s_index_is_refused(tmp_path):
+    ours, theirs = (ThreadIndex(forest(tmp_path / str(seed), seed, 50), LAYOUT).folder for seed in (0, 1))
+    shutil.copytree(theirs, ours, dirs_exist_ok=True)
+    with pytest.raises(UserError, match=f"Delete {ours}"):
+        ThreadIndex(Corpus(tmp_path / "0"), LAYOUT)
 
 
 @pytest.mark.parametrize("name", ["index.json", "segments.bin", "excerpts.bin", "train.samples", "checksums.bin"])
@@ -307,3 +316,17 @@ def test_knowledge_goes_on_the_side_where_it_takes_fewer_rows(tmp_path, kinds, p
     layouts = [compose_config([*keys, f"data.knowledge_position={each}_context"]).data for each in ("before", "after")]
     best = min(layouts, key=lambda layout: excerpts_of(corpus, layout).lengths.sum())
     assert compose_config(keys).data.knowledge_position == best.knowledge_position == position
+
+
+def test_all_corpora_count_for_that_choice_and_a_model_with_no_knowledge_does_not(tmp_path):
+    for name, kinds, turns in ("personas", 2, 4), ("facts", 20, 20):
+        knowledge = [*(turns + np.arange(turns) % kinds), *[NONE] * 20]
+        stored(tmp_path / name, [*range(-1, turns - 1), *[NONE] * 20], 6, knowledge=knowledge)
+    write_model(random_model(TOKENIZER, LAYOUT), tmp_path / "model")
+
+    def position(*keys):
+        return compose_config(["data.style=thread", *keys]).data.knowledge_position
+
+    assert position(f"data.path=[{tmp_path}/personas,{tmp_path}/facts]") == "after_context"
+    start = "+experiment=finetune", f"init.path={tmp_path}/model"
+    assert position(*start, f"data.path={tmp_path}/personas") == "before_context"

@@ -28,7 +28,7 @@ POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp
 
 
 def compile_kernel(kernel, architecture, dtype, constants):
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+    options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
     signature = {
         name: "constexpr" if name in constants else TYPES.get(name, POINTERS[dtype]) for name in kernel.arg_names
     }
@@ -53,11 +53,15 @@ def resources(compiled):
     }
 
 
-def kernels(dtype, mask):
+def kernels(architecture, dtype, mask):
     """Each kernel's name, the size that it is compiled for, and its constants."""
     for name, size in itertools.product(("forward", "backward_queries", "backward_keys"), HEAD_PARTS):
         strides = dict.fromkeys(("Q_STRIDE", "KV_STRIDE"), 3 * 32 * size)
-        yield f"attention.{name}", size, launch_options(name, 32, size, dtype, mask.rate > 0) | strides
+        yield (
+            f"attention.{name}",
+            size,
+            launch_options(name, 32, size, dtype, mask.rate > 0, architecture == 90) | strides,
+        )
     yield "bow.forward", None, {"TILE": bow.TILE, "BAG_TILE": bow.BAG_TILE}
     yield "bow.backward", None, {"TILE": bow.TILE}
     yield "pointwise.forward", None, elementwise_options(None, mask)
@@ -71,6 +75,6 @@ def kernels(dtype, mask):
 
 if __name__ == "__main__":
     architecture, dtype = int(sys.argv[1]), getattr(torch, sys.argv[2])
-    for name, size, constants in kernels(dtype, Mask(0.1 if sys.argv[3] == "dropout" else 0)):
+    for name, size, constants in kernels(architecture, dtype, Mask(0.1 if sys.argv[3] == "dropout" else 0)):
         found = resources(compile_kernel(kernel_named(name), architecture, dtype, constants))
         print(json.dumps({"kernel": name, "size": size} | found), flush=True)

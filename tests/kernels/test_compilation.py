@@ -26,6 +26,8 @@ def compiled(*arguments):
 def test_sm_90_uses_tensor_cores_and_does_not_spill(dtype, dropout):
     for kernel in compiled("90", dtype, dropout):
         assert (kernel["tensor_cores"], kernel["spilled"]) == ("wgmma", 0), kernel
+        if kernel["kernel"] == "attention.forward":  # how many programs of 128 threads fit in an SM's registers
+            assert 65_536 // (128 * kernel["registers"]) >= {32: 4, 64: 4, 96: 3, 128: 2}[kernel["size"]], kernel
 
 
 def test_sm_100_uses_tensor_cores_and_spills_at_most_a_few_registers():

@@ -4,6 +4,7 @@ The forward kernel keeps no attention weights, only `log_sums`, [queries, heads]
 compute them again. The first of those writes dq, and the second dk and dv.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,7 +20,14 @@ from .tiles import visits
 HEAD_PARTS = {32: (32, 0), 64: (64, 0), 96: (64, 32), 128: (128, 0)}
 
 
-def launch_options(kernel: str, heads: int, size: int, dtype: torch.dtype, dropout: bool) -> dict[str, int]:
+# By size of head, the registers within which an H100 holds one more program of the forward kernel. In half precision
+# its compiler meets them with no spills. For other GPUs it does not.
+HOPPER_REGISTERS = {64: 128, 96: 168}
+
+
+def launch_options(
+    kernel: str, heads: int, size: int, dtype: torch.dtype, dropout: bool, is_hopper: bool
+) -> dict[str, int]:
     """The compile-time arguments of one of the three kernels, for `heads` heads of `size` columns.
 
     A program owns one tile of rows, and loops over tiles of the other kind: `backward_keys` owns keys and loops over
@@ -33,9 +41,10 @@ def launch_options(kernel: str, heads: int, size: int, dtype: torch.dtype, dropo
     if kernel != "forward" and size > 64:
         looped = 32
     owns_keys = kernel == "backward_keys"
-    if owns_keys and dropout and size == 128:
+    if owns_keys and size == 128:
         looped = 16
     wide, narrow = HEAD_PARTS[size]
+    is_limited = is_hopper and kernel == "forward" and dtype != torch.float32 and size in HOPPER_REGISTERS
     return {
         "HEADS": heads,
         "WIDE": wide,
@@ -45,7 +54,13 @@ def launch_options(kernel: str, heads: int, size: int, dtype: torch.dtype, dropo
         "DROPOUT": dropout,
         "num_warps": 4,
         "num_stages": 2,
+        **({"maxnreg": HOPPER_REGISTERS[size]} if is_limited else {}),
     }
+
+
+@cache
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _visits(packing: Packing, query_tile: int, key_tile: int) -> list[Tensor]:
@@ -60,7 +75,7 @@ def _launch(kernel: str, tensors: list[Tensor], packing: Packing, rate: float, s
     """Runs a kernel with a program for each tile of each head of each sample. `tensors` starts with q and k."""
     q, k = tensors[:2]
     _, heads, size = q.shape
-    options = launch_options(kernel, heads, size, q.dtype, rate > 0)
+    options = launch_options(kernel, heads, size, q.dtype, rate > 0, _is_hopper(q.device))
     options |= {"Q_STRIDE": q.stride(0), "KV_STRIDE": k.stride(0)}
     mask = [packing.table, packing.viewers]
     if kernel == "backward_keys":

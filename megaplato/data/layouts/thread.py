@@ -43,8 +43,11 @@ class Context(NamedTuple, Generic[Text]):
         """
         if speaker is None and role is not None:
             speaker = ("role", role)
+        if speaker is None:
+            others = (turn.speaker for turn in reversed(self.turns) if turn.speaker != self.turns[-1].speaker)
+            speaker = next(others, None)
         for turn in reversed(self.turns):
-            if turn.speaker != self.turns[-1].speaker if speaker is None else turn.speaker == speaker:
+            if turn.speaker == speaker:
                 return Said(text, length, turn.speaker, turn.role)
         taken = {turn.role for turn in self.turns}
         free = next(number for number in count() if number not in taken)

@@ -76,21 +76,26 @@ class _Trie:
         return True
 
     def cut(self, split: str) -> Cut:
-        segments: list[list[int]] = []
+        """Lays the segments out depth first."""
+        records: list[tuple[int, ...]] = []
+        ends: list[int] = []
         row = 0
-        # Each segment on the way down: its record, the position after it, and the children that are yet to be laid out.
-        above = [([0], 0, iter(self._root.children.items()))]
+        # For each segment on the way down: its number, the position after it, and its children that are yet to come.
+        above = [(NONE, 0, iter(self._root.children.items()))]
         while above:
-            record, position, children = above[-1]
+            number, position, children = above[-1]
             if child := next(children, None):
                 name, segment = child
-                segments.append([*name, segment.rows, segment.targets, position, NONE])
-                above.append((segments[-1], position + segment.rows, iter(segment.children.items())))
+                above.append((len(records), position + segment.rows, iter(segment.children.items())))
+                records.append((*name, segment.rows, segment.targets, position))
+                ends.append(NONE)
                 row += segment.rows
             else:
-                record[-1] = row
                 above.pop()
-        return Cut(split, list(map(tuple, segments)), self._rows, self._targets, self._replies)
+                if number != NONE:
+                    ends[number] = row
+        segments = [(*record, end) for record, end in zip(records, ends, strict=True)]
+        return Cut(split, segments, self._rows, self._targets, self._replies)
 
 
 def _scratch_array(path: Path, dtype: DTypeLike, count: int) -> np.ndarray:

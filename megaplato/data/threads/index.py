@@ -102,6 +102,8 @@ class ThreadIndex:
         remedy = f"Delete {folder}, which is then built again."
         try:
             with THREAD_INDEX.parsing(folder) as manifest:
+                if not manifest.items() >= {"corpus": corpus.fingerprint, **_limits(layout)}.items():
+                    raise ValueError("it was made for something else")
                 counts = required(manifest, "samples", dict)
                 self._segments = CheckedFile(folder / _SEGMENTS, SEGMENT, required(manifest, "segments", int), remedy)
                 self._excerpts = CheckedFile(folder / _EXCERPTS, _EXCERPT, required(manifest, "excerpts", int), remedy)
