@@ -39,10 +39,6 @@ class Settings(NamedTuple):
         rates = [self._replace(lr=self.lr * factor) for factor in (0.5, 2)]
         return rates + [self._replace(batch=size) for size in (self.batch // 2, self.batch * 2) if size in BATCHES]
 
-    def for_minutes(self, minutes: int) -> "Settings":
-        """The batch doubles when the time has grown four times."""
-        return self._replace(batch=min(2 * self.batch, BATCHES[-1])) if minutes >= 4 * MINUTES[0] else self
-
 
 def time_steps(corpus: str, layouts: list[str]) -> dict[str, float]:
     """The seconds of an average step on one core, for each layout and batch. They take their steps in turns."""
@@ -64,9 +60,8 @@ def time_steps(corpus: str, layouts: list[str]) -> dict[str, float]:
     return {name: seconds[name] / rows[name] * epoch.tokens / epoch.steps for name, epoch in epochs.items()}
 
 
-def tune(perplexity_of: Callable[[Settings], float]) -> Settings:
+def tune(perplexity_of: Callable[[Settings], float], best: Settings) -> Settings:
     """Halves or doubles the rate or the batch, for as long as that helps."""
-    best = Settings(1024, 5e-4)
     while better := next((each for each in best.neighbours() if perplexity_of(each) < perplexity_of(best)), None):
         best = better
     return best
@@ -93,16 +88,19 @@ class Experiment:
                 subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
         return run
 
+    def tuned(self, layout: str) -> Settings:
+        return tune(lambda settings: perplexity(self.train(layout, MINUTES[0], settings)), Settings(1024, 5e-4))
+
     def alone(self, layout: str, minutes: int) -> Path:
-        best = tune(lambda settings: perplexity(self.train(layout, MINUTES[0], settings)))
-        return self.train(layout, minutes, best.for_minutes(minutes))
+        return self.train(layout, minutes, self.tuned(layout))
 
     def threads_first(self, minutes: int) -> Path:
         """Half of the time goes to each layout."""
         shortest = self.alone("threads", MINUTES[0])
-        best = tune(lambda settings: perplexity(self.train("plato", MINUTES[0], settings, shortest)))
-        half = minutes // 2
-        return self.train("plato", half, best.for_minutes(half), self.alone("threads", half))
+        best = tune(
+            lambda settings: perplexity(self.train("plato", MINUTES[0], settings, shortest)), self.tuned("plato")
+        )
+        return self.train("plato", minutes // 2, best, self.alone("threads", minutes // 2))
 
 
 def perplexity(run: Path) -> float:
