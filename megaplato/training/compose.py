@@ -68,7 +68,8 @@ def compose_runs(arguments: Sequence[str]) -> Runs:
         phases[name] = _run_config(files, experiment.size or recipe.size, [*recipe.keys, *overrides], start)
         if start and (problems := changes(start.as_keys(), _spec(phases[name]).as_keys(), SIZE_KEYS)):
             raise UserError(f"The phase {name} starts from the first, and needs its size: {'; '.join(problems)}.")
-        first = first or phases[name]
+        if first is None or (first.data.is_threaded and first.objective == phases[name].objective):
+            first = phases[name]  # a phase on threads only leads up to the next one with its objective
     whole.model = next(iter(phases.values())).model
     return Runs(whole, phases)
 

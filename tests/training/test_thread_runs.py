@@ -12,6 +12,7 @@ from megaplato.data.corpus import Corpus
 from megaplato.engine.signals import STOPPED
 from megaplato.errors import UserError
 from megaplato.ingest.preparing.prepare import prepare
+from megaplato.model.spec import ModelSpec
 from megaplato.storage.model_folder import read_spec
 from megaplato.text.message import Message
 from megaplato.training.compose import compose_runs
@@ -121,6 +122,26 @@ def test_the_first_of_plato_2s_phases_can_take_threads():
         compose_runs(["+experiment=plato2", THREADS])
     phases = compose_runs(["+experiment=plato2", f"stage1.{THREADS}"]).phases
     assert [config.data.style for config in phases.values()] == ["thread", "plato2", "plato2"]
+
+
+@pytest.mark.parametrize(("experiment", "phase"), [("plato2", "stage1"), ("plato_xl", "xl")])
+def test_threads_first_ends_in_the_published_model(experiment, phase):
+    plain = compose_runs([f"+experiment={experiment}", "run.dir=run"])
+    phases = compose_runs([f"+experiment={experiment}_threads", "run.dir=run"]).phases
+    assert phases.pop("threads").data.is_threaded
+    for name, expected in (plain.phases or {phase: plain.whole}).items():
+        specs = [ModelSpec.of(each.model, each.data, 0, each.objective) for each in (phases[name], expected)]
+        assert specs[0] == specs[1] and phases[name].train == expected.train
+        assert phases[name].init.path == f"run/{'threads' if name == phase else phase}/model"
+
+
+def test_threads_first_runs(trees, new_run):
+    run = Run(trees / "corpus", new_run().folder)
+    run.train("+experiment=plato_xl_threads", "data.max_knowledge=16", "train.steps=2", "xl.train.lr=0")
+    layout = read_spec(run.folder / "model").sample_layout
+    assert (layout.style, layout.position_style) == ("plato2", "relative")
+    first, second = (Run(trees / "corpus", run.folder / name).tensors() for name in ("threads", "xl"))
+    assert all(first[key].equal(second[key]) for key in first)
 
 
 def test_threads_get_roles_and_a_long_context_unless_told_otherwise(alone):
