@@ -19,6 +19,7 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import fresh_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network, model_from
+from megaplato.parallel.layers import Targets
 from megaplato_kernels.bow.bags import Bags
 
 ROUNDS = 20
@@ -45,7 +46,7 @@ def compare_bow_heads(config: Config) -> None:
         return model.tokens.bag_log_probabilities(model.bow(states, model.tokens), bags, None)
 
     def per_token(states: Tensor, bags: Bags) -> Tensor:
-        return model.tokens.log_probabilities(model.bow(states[bags.rows], model.tokens), bags.ids)
+        return model.bow(states[bags.rows], model.tokens, Targets(bags.ids, None, summed=True))
 
     def run(form: Callable[[Tensor, Bags], Tensor], bags: Bags) -> float:
         states = torch.randn(len(bags), spec.hidden, requires_grad=True)

@@ -29,6 +29,22 @@ def _one_of(default: str | int | None, *others: str | int) -> Any:
 
 
 @dataclass
+class RopeConfig:
+    """Rotary positions, for an architecture that has them. The last three fields are Llama 3's, for `factor`."""
+
+    # The base of the wavelengths.
+    theta: float = _number(10_000.0, least=1)
+    # How much the longest wavelengths are stretched. 1 is not at all.
+    factor: float = _number(1.0, least=1)
+    # The length of the contexts that the model was trained on before that.
+    original_positions: int = _number(8192, least=1, most=_LARGEST_SIZE)
+    # A wave with fewer turns than this in such a context is stretched in full.
+    low_frequency: float = _number(1.0, least=0)
+    # One with more turns than this is left alone. Those between are stretched in part.
+    high_frequency: float = _number(4.0, least=0)
+
+
+@dataclass
 class ModelConfig:
     """The network. The defaults are the size `small`."""
 
@@ -36,22 +52,33 @@ class ModelConfig:
     layers: int = _number(6, least=1, most=10_000)
     # The width of a token's state.
     hidden: int = _number(384, least=1, most=_LARGEST_SIZE)
-    # Attention heads. They must divide `hidden`.
+    # Attention heads. They must divide `hidden`, unless `head_size` is given.
     heads: int = _number(6, least=1, most=10_000)
     # The width inside the feed-forward layer. None is 4 x hidden.
     ffn: int | None = _number(None, least=1, most=_LARGEST_SIZE)
-    # Rows of the position table. None is as many as the longest sample needs.
+    # Rows of the position table or, with RoPE, only a limit. None is as many as the longest sample needs.
     positions: int | None = _number(None, least=1, most=_LARGEST_SIZE)
-    # Rows of the token-type table. None is 2, for context and response, or 3 with knowledge.
-    types: int | None = _number(None, least=2, most=_LARGEST_SIZE)
+    # Rows of the token-type table. 0 leaves it out. None is 2, or 3 with knowledge, or 0 in a chat template.
+    types: int | None = _number(None, least=0, most=_LARGEST_SIZE)
     # Rows of the role table, which tells several speakers apart. 0 leaves the table out.
     roles: int = _number(0, least=0, most=_LARGEST_SIZE)
-    # Where the norms and dropout go, and the form of the language head: a row of model/spec.py's ARCHITECTURES.
+    # The kinds of norm, positions, feed-forward layer and language head: a row of model/spec.py's ARCHITECTURES.
     architecture: str = "plato2"
     # The rate of every dropout.
     dropout: float = _number(0.1, least=0, most=1)
     # The standard deviation of fresh matrices and tables.
     init_std: float = _number(0.02, least=1e-6)
+    # Heads of keys and values, each of which serves a group of `heads`. None is as many as those.
+    kv_heads: int | None = _number(None, least=1, most=10_000)
+    # The width of a head. None is hidden / heads.
+    head_size: int | None = _number(None, least=1, most=_LARGEST_SIZE)
+    # Whether the token table is also the output layer.
+    tied_head: bool = True
+    # Whether attention's four layers have biases, in an architecture that otherwise has none.
+    attention_bias: bool = False
+    # The norms' epsilon. None is the architecture's own.
+    norm_eps: float | None = _number(None, least=1e-30, most=1)
+    rope: RopeConfig = field(default_factory=RopeConfig)
 
 
 @dataclass
@@ -90,6 +117,11 @@ class SampleLayout:
     max_utterance: int = _number(50, least=1, most=_LARGEST_SIZE)
     # In the `plato` style, the tokens that are kept of each sentence of knowledge.
     max_sentence: int = _number(16, least=1, most=_LARGEST_SIZE)
+    # In the `thread` style, what heads each turn in the tokenizer's chat template: user or assistant, or the speaker's
+    # name. None uses no template.
+    labels: str | None = _one_of(None, "roles", "names")
+    # With names, whom the model speaks as unless it is told. None is "assistant".
+    speaker: str | None = None
 
     @property
     def longest(self) -> int:
@@ -100,6 +132,11 @@ class SampleLayout:
     def is_threaded(self) -> bool:
         """Whether training takes whole threads, and not one reply at a time."""
         return self.style == "thread"
+
+    @property
+    def is_templated(self) -> bool:
+        """Whether turns are set in a chat template."""
+        return self.is_threaded and self.labels is not None
 
     @property
     def positions(self) -> int:
@@ -296,8 +333,14 @@ def value_problems(section: Any, prefix: str = "") -> Iterator[str]:
 
 def network_conflicts(model: ModelConfig, layout: SampleLayout) -> Iterator[str]:
     """Why this network cannot be built, or cannot read samples of this layout."""
-    if model.hidden % model.heads:
+    if model.head_size is None and model.hidden % model.heads:
         yield f"model.hidden ({model.hidden}) must be a multiple of model.heads ({model.heads})."
+    if model.heads % (model.kv_heads or 1):
+        yield f"model.heads ({model.heads}) must be a multiple of model.kv_heads ({model.kv_heads})."
+    if model.rope.low_frequency >= model.rope.high_frequency:
+        yield "model.rope.low_frequency must be below model.rope.high_frequency."
+    if model.types == 1:
+        yield "model.types must be 0, for no type table, or at least 2."
     if model.positions is not None and model.positions < layout.positions:
         yield f"model.positions ({model.positions}) must cover the {layout.positions} that the data.max_* limits allow."
     if layout.max_knowledge and model.types == 2:
@@ -348,7 +391,7 @@ def _conflicts(config: Config) -> Iterator[str]:
 
 def _parallel_conflicts(parallel: ParallelConfig, model: ModelConfig) -> Iterator[str]:
     tp = parallel.tp or 1
-    for key, size in ("heads", model.heads), ("ffn", model.ffn):
+    for key, size in ("heads", model.heads), ("kv_heads", model.kv_heads), ("ffn", model.ffn):
         if size and size % tp:
             yield f"parallel.tp ({tp}) must divide model.{key} ({size})."
     stages = (parallel.pp or 1) * parallel.chunks

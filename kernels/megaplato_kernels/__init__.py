@@ -2,13 +2,13 @@
 
 attention/         attention over samples that lie end to end, under the prefix mask
 bow/               the bag-of-words loss, from one row of logits for each sample
-pointwise/         what lies between a block's matrix products: norms, GELU, dropout and the residual sum
+pointwise/         what lies between a block's matrix products: norms, activations, RoPE, dropout and the residual sum
 backends.py        which implementation of those three a device gets, and how one is judged
 launching.py       the launch of a Triton kernel
 columns.py         q, k and v side by side, without copies
 linear.py          a linear layer, by the CPU's faster library
 scores.py          a linear layer for a few rows against a long table
-likelihood.py      the log-probabilities of the targets
+likelihood.py      the output layer with its loss, a chunk of rows at a time
 dropout.py         dropout masks that depend on a seed alone
 triton_kernels.py  the same masks inside a GPU's kernel
 """

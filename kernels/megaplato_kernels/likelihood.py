@@ -1,25 +1,106 @@
-"""The log-probability of each row's target, in less memory than autograd's."""
+"""The output layer and its cross-entropy together, a chunk of rows at a time.
 
-from typing import Any
+A micro-batch's logits, [rows, vocabulary], can take more memory than all its other activations. Here only one chunk's
+exist at once. Nor are they computed twice: the loss is a plain sum, so each chunk's gradients are known up to a factor
+as soon as its logits are. The forward pass adds them up, and the backward pass applies the factor.
+
+A row's target is a bag of one id, so the work on the logits is that of the bag-of-words kernels.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .backends import Backend
+from .bow import bag_terms
+from .bow.bags import Bags
+from .linear import add_weight_gradient, input_gradient
+from .scores import table_scores
 
-class _TargetLogProbabilities(torch.autograd.Function):
+_LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**28}
+_HEADROOM = 64  # the table's gradient is summed this much too small, or in fp16 it could overflow at any loss scale
+
+
+class Vocabulary(NamedTuple):
+    """The part of the vocabulary that a table has, and how its results join those of the other parts."""
+
+    ids: range  # of the table's first rows. Any further rows are padding
+    # From this part's log-sum-exps and targets' logits to those of the whole vocabulary. All are [rows].
+    combine: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def chunk_rows(table_rows: int, device: str) -> int:
+    """How many rows' logits exist at once."""
+    return max(1, _LOGITS_AT_ONCE["cpu" if device == "cpu" else "cuda"] // table_rows)
+
+
+def _chunks(
+    x: Tensor, table: Tensor, bias: Tensor | None, targets: Tensor, ids: range
+) -> Iterator[tuple[slice, Tensor, Bags]]:
+    """Each chunk's rows, its logits and its targets. The padded table sets the size, so that all parts cut alike."""
+    size = chunk_rows(len(table), x.device.type)
+    numbers = torch.arange(min(size, len(x)) + 1, device=x.device)
+    for start in range(0, len(x), size):
+        rows, count = slice(start, start + size), min(size, len(x) - start)
+        bags = Bags(targets[rows], numbers[:count], numbers[: count + 1])
+        yield rows, table_scores(x[rows], table[: len(ids)], None if bias is None else bias[: len(ids)]), bags
+
+
+@torch.no_grad()
+def target_log_probabilities(
+    x: Tensor, table: Tensor, bias: Tensor | None, targets: Tensor, part: Vocabulary, backend: Backend | None
+) -> Tensor:
+    """Of each row's target under softmax(x @ table.T + bias), as [rows] in float32. It has no gradient."""
+    found = x.new_empty(len(x), dtype=torch.float32)
+    for rows, logits, bags in _chunks(x, table, bias, targets, part.ids):
+        log_sums, target_logits = part.combine(*bag_terms(logits, bags, part.ids.start, backend))
+        found[rows] = target_logits - log_sums
+    return found
+
+
+class _LogLikelihood(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        everything = logits.log_softmax(1, dtype=torch.float32)
-        ctx.save_for_backward(everything, targets)
-        return everything.gather(1, targets[:, None])[:, 0]
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        table: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        part: Vocabulary,
+        backend: Backend | None,
+    ) -> Tensor:
+        count = len(part.ids)
+        total = x.new_zeros((), dtype=torch.float32)
+        dx, d_table = torch.empty_like(x), torch.zeros_like(table)
+        d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        for rows, logits, bags in _chunks(x, table, bias, targets, part.ids):
+            with torch.enable_grad():
+                own_log_sums, own_logits = bag_terms(logits.requires_grad_(), bags, part.ids.start, backend)
+            log_sums, target_logits = part.combine(own_log_sums, own_logits)
+            total += (target_logits - log_sums).sum()
+            share = (own_log_sums - log_sums).exp()  # of each row's probability, that is in this part
+            (d_logits,) = torch.autograd.grad([own_log_sums, own_logits], logits, [-share, torch.ones_like(share)])
+            dx[rows] = input_gradient(d_logits, table[:count])
+            add_weight_gradient(d_logits, x[rows] / _HEADROOM, d_table[:count])
+            if d_bias is not None:
+                d_bias[:count] += d_logits.sum(0, dtype=torch.float32)
+        ctx.gradients = dx, d_table, d_bias
+        return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        """grad x (1 at the target - softmax), in place. Autograd would make two more tensors of the logits' size."""
-        everything, targets = ctx.saved_tensors
-        return everything.exp_().mul_(-grad[:, None]).scatter_add_(1, targets[:, None], grad[:, None]), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        dx, d_table, d_bias = ctx.gradients
+        del ctx.gradients  # or autograd would copy them
+        d_bias = None if d_bias is None else d_bias.mul_(grad).to(d_table.dtype)
+        return dx.mul_(grad), d_table.mul_(grad * _HEADROOM), d_bias, None, None, None
 
 
-def target_log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
-    """[rows, vocabulary] and ids of [rows] give [rows], in float32. It runs on any device."""
-    return _TargetLogProbabilities.apply(logits, targets)
+def log_likelihood(
+    x: Tensor, table: Tensor, bias: Tensor | None, targets: Tensor, part: Vocabulary, backend: Backend | None
+) -> Tensor:
+    """The sum of `target_log_probabilities`, with a gradient. That of `x` is only this part's term."""
+    if torch.is_grad_enabled():
+        return _LogLikelihood.apply(x, table, bias, targets, part, backend)
+    return target_log_probabilities(x, table, bias, targets, part, backend).sum()

@@ -73,6 +73,14 @@ def write_weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor) -> None:
         torch.mm(grad.T, x, out=d_weight)
 
 
+def add_weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor) -> None:
+    """The same, added to what `d_weight` holds."""
+    if takes_onednn(x, d_weight):
+        d_weight.add_(_weight_gradient(grad, x))
+    else:
+        d_weight.addmm_(grad.T, x)
+
+
 class _Linear(torch.autograd.Function):
     """One node of the graph, whichever library the shapes call for.
 

@@ -93,6 +93,10 @@ class Pass:
     def rows(self) -> int:
         return self.ids.size(1)
 
+    @property
+    def positions(self) -> Tensor:
+        return self.ids[2]
+
     def to(self, device: torch.device) -> Self:
         moved = {each.name: getattr(self, each.name).to(device, non_blocking=True) for each in fields(self)}
         return replace(self, **moved)

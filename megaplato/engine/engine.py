@@ -172,7 +172,8 @@ class Engine:
         found = torch.zeros(sum(sizes), self.model.spec.vocab_size, device=device)
 
         def observe(rows: Tensor, ends: Tensor, logits: Tensor) -> None:
-            rows[:, self.model.tokens.ids.start : self.model.tokens.ids.stop] = logits[ends - 1]
+            ids = self.model.output_table.ids
+            rows[:, ids.start : ids.stop] = logits[ends - 1]
 
         one = torch.ones((), device=device)
         tally = Tally(self.objective.sums, device)

@@ -12,7 +12,6 @@ from megaplato.engine.job import Job
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import DTYPES
-from megaplato.objectives import objective_of
 from megaplato.objectives.objective import Backends
 from megaplato_kernels.attention.check import fused_fault as attention_fault
 from megaplato_kernels.backends import Backend
@@ -44,16 +43,15 @@ def choose_backends(config: Config, spec: ModelSpec, tp: int, job: Job, dtype: t
     def check_attention() -> str | None:
         if torch.cuda.get_device_capability(device) < (8, 0):
             return "they use tensor cores only from compute capability 8.0"
-        return attention_fault(device, spec.heads // tp, spec.head_size, dtype, config.model.dropout)
+        group = spec.heads // spec.kv_heads
+        return attention_fault(device, spec.heads // tp, spec.head_size, dtype, config.model.dropout, group)
 
     def check_pointwise() -> str | None:
-        return pointwise_fault(device, spec.hidden, spec.traits.gelu, dtype, config.model.dropout)
+        return pointwise_fault(device, spec.hidden, spec.traits.activation, dtype, config.model.dropout, spec.head_size)
 
     attention = _backend("attention", job.ranks.each(check_attention))
     pointwise = _backend("pointwise", job.ranks.each(check_pointwise))
-    bow = None
-    if objective_of(spec).uses_bag_of_words:
-        bow = _backend("BOW", job.ranks.each(lambda: bow_fault(device, spec.vocab_size, dtype, tp)))
+    bow = _backend("loss and BOW", job.ranks.each(lambda: bow_fault(device, spec.vocab_size, dtype, tp)))
     return Backends(attention, bow, pointwise)
 
 

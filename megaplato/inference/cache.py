@@ -3,8 +3,8 @@
 `prefill` runs the prompts' prefixes through the model once. Each `step` then feeds one token for every live candidate,
 and returns the logits of its next token. For each layer, the cache holds the keys and the values of two parts:
 
-    prefixes   [prompts, heads, longest prefix, head size]     padded; written by `prefill`
-    replies    [candidates, heads, steps so far, head size]    one entry longer after each `step`
+    prefixes   [prompts, kv heads, longest prefix, head size]     padded; written by `prefill`
+    replies    [candidates, kv heads, steps so far, head size]    one entry longer after each `step`
 
 In the thread style a prefix is causal, so what it has in common with the last one is not fed again: see `Memory`.
 
@@ -50,6 +50,17 @@ class _Padding:
 
     def packed(self, padded: Tensor) -> Tensor:
         return padded.transpose(1, 2)[self._indices]
+
+
+def _attention(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
+    is_grouped = q.size(1) != keys.size(1)
+    return scaled_dot_product_attention(q, keys, values, mask, is_causal=is_causal, enable_gqa=is_grouped)
+
+
+def _by_group(x: Tensor, other: Tensor) -> Tensor:
+    """`x @ other`, where each head of `other` serves a group of the heads of `x`. Both are [batch, heads, ., .]."""
+    batch, heads, rows, columns = x.shape
+    return (x.reshape(batch, other.size(1), -1, columns) @ other).view(batch, heads, rows, -1)
 
 
 def _padding_by_device(counts: list[int]) -> Callable[[torch.device], _Padding]:
@@ -123,9 +134,11 @@ class KVCache:
     def _forward(self, ids: Tensor, attend: Attend, slots: Slots | None, read_rows: int) -> Tensor:
         """The final states of the first `read_rows` rows."""
         model = self._model
-        x = model.embed(ids.to(model.device), NO_DROPOUT, slots)
+        ids = ids.to(model.device)
+        _, _, positions, _, _ = ids
+        x = model.embed(ids, NO_DROPOUT, slots)
         rows = torch.arange(read_rows, device=model.device)
-        return model.transform(x, range(model.spec.layers), attend, rows, NO_DROPOUT)
+        return model.transform(x, positions, range(model.spec.layers), attend, rows, NO_DROPOUT)
 
     def _keep_only(self, live: Sequence[Hypothesis]) -> None:
         """Lets go of finished prompts and candidates, and copies the entries of a beam that has branched."""
@@ -150,7 +163,7 @@ class KVCache:
         if not len(q):  # the last layer is needed for its keys and values alone
             return q
         mask = None if is_causal else padding.is_used  # no real row of a causal prefix looks as far as its padding
-        return padding.packed(scaled_dot_product_attention(padding.padded(q), keys, values, mask, is_causal=is_causal))
+        return padding.packed(_attention(padding.padded(q), keys, values, mask, is_causal))
 
     def _attend_after(self, known: _Prefix, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """For the rows of one causal prefix that follow its `known` ones."""
@@ -161,7 +174,7 @@ class KVCache:
         if not len(q):
             return q
         sees = q.new_ones(len(q), keys.size(2), dtype=torch.bool).tril(known.ids.size(1))
-        return scaled_dot_product_attention(q.transpose(0, 1)[None], keys, values, sees)[0].transpose(0, 1)
+        return _attention(q.transpose(0, 1)[None], keys, values, sees, False)[0].transpose(0, 1)
 
     def _attend_from_replies(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Each candidate's one query attends to its prompt's prefix and to its own reply, under a single softmax."""
@@ -177,9 +190,12 @@ class KVCache:
 
         q = q * q.size(2) ** -0.5
         # Against a prefix, all its candidates' queries are the rows of one product.
-        prefix_scores = candidates.packed((candidates.padded(q) @ prefix.keys.mT).masked_fill_(is_padding, -torch.inf))
-        reply_scores = (q[:, :, None] * reply.keys).sum(3)
+        prefix_scores = _by_group(candidates.padded(q), prefix.keys.mT).masked_fill_(is_padding, -torch.inf)
+        prefix_scores = candidates.packed(prefix_scores)
+        groups = reply.keys.size(1), -1
+        reply_scores = (q.unflatten(1, groups)[:, :, :, None] * reply.keys[:, :, None]).sum(4).flatten(1, 2)
         weights = torch.cat([prefix_scores, reply_scores], 2).float().softmax(2).to(q.dtype)
         prefix_weights, reply_weights = weights.split([prefix.keys.size(2), reply.keys.size(2)], 2)
-        from_prefix = candidates.packed(candidates.padded(prefix_weights) @ prefix.values)
-        return from_prefix + (reply_weights[..., None] * reply.values).sum(2)
+        from_prefix = candidates.packed(_by_group(candidates.padded(prefix_weights), prefix.values))
+        from_reply = (reply_weights.unflatten(1, groups)[..., None] * reply.values[:, :, None]).sum(3)
+        return from_prefix + from_reply.flatten(1, 2)

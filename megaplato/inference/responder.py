@@ -109,7 +109,7 @@ class Responder:
                 width = min(self.decoding.width, _ROWS_AT_ONCE)
                 rows += width
                 cached_tokens += prompt.sample.prefix + width * reply_tokens
-                if rows >= _ROWS_AT_ONCE or cached_tokens * 2 * spec.layers * spec.hidden >= _CACHE_VALUES:
+                if rows >= _ROWS_AT_ONCE or cached_tokens * 2 * spec.layers * spec.key_width >= _CACHE_VALUES:
                     yield batch
                     batch = []
                     rows = cached_tokens = 0

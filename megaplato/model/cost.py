@@ -14,10 +14,10 @@ def layer_cost(spec: ModelSpec, rows: float, queries: float, visible_pairs: int 
 
     `visible_pairs` counts the pairs of a query and a key that the mask allows.
     """
-    keys_and_values = 2 * spec.hidden**2 * rows
-    queries_and_outputs = 2 * spec.hidden**2 * queries
-    feed_forward = 2 * spec.hidden * spec.ffn * queries
-    attention = 2 * spec.hidden * visible_pairs
+    keys_and_values = 2 * spec.hidden * spec.key_width * rows
+    queries_and_outputs = 2 * spec.hidden * spec.query_width * queries
+    feed_forward = spec.hidden * (spec.inner_width + spec.ffn) * queries
+    attention = 2 * spec.query_width * visible_pairs
     return keys_and_values + queries_and_outputs + feed_forward + attention
 
 

@@ -2,7 +2,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from megaplato.model.spec import ModelSpec
-from megaplato.parallel.layers import Layer, Linear, Norm, VocabTable
+from megaplato.parallel.layers import Layer, Linear, Norm, Targets, VocabTable
 from megaplato.parallel.tensor import TensorGroup
 
 
@@ -15,5 +15,5 @@ class LanguageHead(Layer):
         self.norm = Norm(spec.hidden, spec.traits.eps)
         self.bias = self.parameter("bias", (spec.vocab_size,), split=True)
 
-    def forward(self, x: Tensor, tokens: VocabTable) -> Tensor:
-        return tokens(self.norm(F.gelu(self.transform(x))), self.bias)
+    def forward(self, x: Tensor, table: VocabTable, targets: Targets | None = None) -> Tensor:
+        return table(self.norm(F.gelu(self.transform(x))), self.bias, targets)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from megaplato.config import (
     ModelConfig,
     ObjectiveConfig,
+    RopeConfig,
     SampleLayout,
     choice_problems,
     dotted,
@@ -15,7 +17,7 @@ from megaplato.config import (
 )
 from megaplato.data.layouts import STYLES
 
-SIZE_KEYS = ("model.layers", "model.hidden", "model.heads", "model.ffn")
+SIZE_KEYS = ("model.layers", "model.hidden", "model.heads", "model.ffn", "model.kv_heads", "model.head_size")
 
 
 class Traits(NamedTuple):
@@ -23,22 +25,38 @@ class Traits(NamedTuple):
 
     # True puts a norm before each sublayer and after the last layer; False on the input and after each sublayer.
     pre_norm: bool
-    # The norms' epsilon.
+    # The norms' epsilon, unless model.norm_eps gives another.
     eps: float
-    # torch's name for the GELU's approximation: "none" or "tanh".
-    gelu: str
+    # The feed-forward layer's: torch's name for a GELU's approximation, "none" or "tanh"; or "swiglu", which is gated.
+    activation: str
     # Whether the language head has a layer of its own before the token table, and a bias after it.
     head_transform: bool
     # True puts a dropout after the feed-forward's GELU; False puts one on the input.
     inner_dropout: bool
+    # Whether norms divide by the root mean square, with no mean and no shift.
+    rms_norm: bool = False
+    # Whether positions turn the queries and keys (RoPE), and have no table.
+    rotary: bool = False
+    # Whether each head of the queries and of the keys has an RMSNorm, before it is turned.
+    head_norm: bool = False
+    # The linear layers of a block that have a bias.
+    biases: tuple[str, ...] = ("query", "key", "value", "output", "up", "down")
 
+
+_LLAMA = Traits(
+    pre_norm=True, eps=1e-6, activation="swiglu", head_transform=False, inner_dropout=False,
+    rms_norm=True, rotary=True, biases=(),
+)  # fmt: skip
 
 # A row here is a value of `model.architecture`. Stored models name their row, so a released one must never change.
 ARCHITECTURES = {
-    "plato2": Traits(pre_norm=True, eps=1e-5, gelu="none", head_transform=True, inner_dropout=False),
-    "plato": Traits(pre_norm=False, eps=1e-12, gelu="none", head_transform=False, inner_dropout=True),
-    "bert": Traits(pre_norm=False, eps=1e-12, gelu="none", head_transform=True, inner_dropout=False),
-    "gpt2": Traits(pre_norm=True, eps=1e-5, gelu="tanh", head_transform=False, inner_dropout=False),
+    "plato2": Traits(pre_norm=True, eps=1e-5, activation="none", head_transform=True, inner_dropout=False),
+    "plato": Traits(pre_norm=False, eps=1e-12, activation="none", head_transform=False, inner_dropout=True),
+    "bert": Traits(pre_norm=False, eps=1e-12, activation="none", head_transform=True, inner_dropout=False),
+    "gpt2": Traits(pre_norm=True, eps=1e-5, activation="tanh", head_transform=False, inner_dropout=False),
+    "llama": _LLAMA,
+    "qwen2": _LLAMA._replace(biases=("query", "key", "value")),
+    "qwen3": _LLAMA._replace(head_norm=True),
 }
 
 
@@ -58,11 +76,20 @@ class ModelSpec:
     types: int
     roles: int
     sample_layout: SampleLayout
+    kv_heads: int
+    head_size: int
     architecture: str = "plato2"
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    tied_head: bool = True
+    attention_bias: bool = False
+    norm_eps: float | None = None  # left open, so that it follows a change of architecture
+    rope: RopeConfig = field(default_factory=RopeConfig)
 
     @classmethod
     def of(cls, model: ModelConfig, layout: SampleLayout, vocab_size: int, objective: ObjectiveConfig) -> Self:
+        needed_types = 3 if layout.max_knowledge else 2
+        if layout.is_templated:
+            needed_types = 0
         return cls(
             layers=model.layers,
             hidden=model.hidden,
@@ -70,11 +97,17 @@ class ModelSpec:
             ffn=model.ffn or 4 * model.hidden,
             vocab_size=vocab_size,
             positions=model.positions or layout.positions,
-            types=model.types or (3 if layout.max_knowledge else 2),
+            types=needed_types if model.types is None else model.types,
             roles=model.roles,
             sample_layout=layout,
             architecture=model.architecture,
             objective=objective,
+            kv_heads=model.kv_heads or model.heads,
+            head_size=model.head_size or model.hidden // model.heads,
+            tied_head=model.tied_head,
+            attention_bias=model.attention_bias,
+            norm_eps=model.norm_eps,
+            rope=model.rope,
         )
 
     @classmethod
@@ -83,6 +116,11 @@ class ModelSpec:
         values = dict(stored)
         values["sample_layout"] = SampleLayout(**values.pop("layout"))
         values["objective"] = ObjectiveConfig(**values.get("objective", {}))
+        values["rope"] = RopeConfig(**values.get("rope", {}))
+        if "head_size" not in values:  # as release b8d82fb stored it
+            if not values["heads"] or values["hidden"] % values["heads"]:
+                raise ValueError(f"model.heads ({values['heads']}) must divide model.hidden ({values['hidden']})")
+            values |= {"kv_heads": values["heads"], "head_size": values["hidden"] // values["heads"]}
         spec = cls(**values)
         if problem := next(spec._problems(), None):
             raise ValueError(problem)
@@ -96,21 +134,35 @@ class ModelSpec:
     def _problems(self) -> Iterator[str]:
         """Each check relies on those before it, so only the first problem can be asked for."""
         yield from _type_problems(self)
-        model = ModelConfig(self.layers, self.hidden, self.heads, self.ffn, self.positions, self.types, self.roles)
+        model = ModelConfig(
+            **{each.name: vars(self)[each.name] for each in fields(ModelConfig) if each.name in vars(self)}
+        )
         yield from value_problems(model, "model.")
         yield from value_problems(self.sample_layout, "data.")
         yield from value_problems(self.objective, "objective.")
         yield from choice_problems("model.architecture", self.architecture, ARCHITECTURES)
         yield from choice_problems("data.style", self.sample_layout.style, STYLES)
         yield from network_conflicts(model, self.sample_layout)
+        yield from architecture_conflicts(model)
 
-    @property
+    @cached_property
     def traits(self) -> Traits:
-        return ARCHITECTURES[self.architecture]
+        traits = ARCHITECTURES[self.architecture]
+        biases = {*traits.biases, *(("query", "key", "value", "output") if self.attention_bias else ())}
+        return traits._replace(eps=self.norm_eps or traits.eps, biases=tuple(sorted(biases)))
 
     @property
-    def head_size(self) -> int:
-        return self.hidden // self.heads
+    def query_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def key_width(self) -> int:
+        return self.kv_heads * self.head_size
+
+    @property
+    def inner_width(self) -> int:
+        """The outputs of the feed-forward's first product, gates included."""
+        return 2 * self.ffn if self.traits.activation == "swiglu" else self.ffn
 
     def as_keys(self) -> dict[str, Any]:
         """The config keys that give this spec. No key holds the vocabulary size, which is the tokenizer's."""
@@ -119,10 +171,16 @@ class ModelSpec:
         return dict(dotted({"data": model.pop("sample_layout"), "objective": model.pop("objective"), "model": model}))
 
 
+def architecture_conflicts(model: ModelConfig) -> Iterator[str]:
+    head_size = model.head_size or model.hidden // model.heads
+    if ARCHITECTURES[model.architecture].rotary and head_size % 2:
+        yield f"model.architecture={model.architecture} turns pairs of columns, so a head cannot have {head_size}."
+
+
 def _type_problems(section: Any) -> Iterator[str]:
     for each in fields(section):
         value, kind = getattr(section, each.name), each.type
         if is_dataclass(value):
             yield from _type_problems(value)
-        elif not isinstance(value, kind):  # type: ignore[arg-type]
+        elif not isinstance(value, int | float if kind is float else kind):  # type: ignore[arg-type]
             yield f"{each.name} cannot be {value!r}"

@@ -88,7 +88,8 @@ class Coherence(Objective):
         micro.tally.add("coherence", coherence)
         micro.tally.add("correct", (logits.argmax(1) == labels).sum())
         micro.tally.add("pairs", len(labels))
-        return Outcome(loss=coherence * micro.per_sample + tallied_nll(model, micro, states) * micro.per_target)
+        nll = tallied_nll(model, micro, states, self.backends.bow)
+        return Outcome(loss=coherence * micro.per_sample + nll * micro.per_target)
 
     @property
     def sums(self) -> list[str]:

@@ -37,7 +37,7 @@ class Generation(Objective):
         return Batch((Pass.of_excerpts(excerpts),), Bags.of([excerpt.targets for excerpt in excerpts]))
 
     def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
-        return Outcome(loss=tallied_nll(model, micro, states) * micro.per_target)
+        return Outcome(loss=tallied_nll(model, micro, states, self.backends.bow) * micro.per_target)
 
     @property
     def sums(self) -> list[str]:

@@ -76,7 +76,6 @@ def choose_z(logits: Tensor, uniform: Tensor | None) -> Tensor:
 class Latent(Objective):
     passes = 2
     slots_per_pair = 1
-    uses_bag_of_words = True
     needs_starting_model = True
     writes_replies = True
 
@@ -100,7 +99,7 @@ class Latent(Objective):
         return model.posterior(states, model.latents).float()
 
     def bow_logits(self, model: Transformer, states: Tensor) -> Tensor:
-        return model.bow(states, model.tokens)
+        return model.bow(states, model.output_table)
 
     def batch(self, chosen: SampleSet) -> Batch:
         samples = chosen.samples()
@@ -135,9 +134,9 @@ class Latent(Objective):
     def generation_losses(self, model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
         """NLL + BOW, summed over the batch."""
         logits = self.bow_logits(model, states.index_select(0, micro.batch.passes[GENERATION].summaries))
-        bow = -model.tokens.bag_log_probabilities(logits, micro.batch.targets, self.backends.bow).sum()
+        bow = -model.output_table.bag_log_probabilities(logits, micro.batch.targets, self.backends.bow).sum()
         micro.tally.add("bow", bow)
-        return tallied_nll(model, micro, states) + bow
+        return tallied_nll(model, micro, states, self.backends.bow) + bow
 
     @property
     def sums(self) -> list[str]:

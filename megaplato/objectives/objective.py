@@ -84,8 +84,6 @@ class Objective(ABC):
     pairs_per_sample: ClassVar[int] = 1
     # The slots that are added to each sequence. With `pairs_per_sample`, it bounds what `rows` may return.
     slots_per_pair: ClassVar[int] = 0
-    # Whether the loss needs the bag-of-words kernels, which a GPU then checks at start-up.
-    uses_bag_of_words: ClassVar[bool] = False
     # Whether `batch` can train on `SampleSet.excerpts`, for data.style=thread.
     takes_threads: ClassVar[bool] = False
     # Whether a run that starts from fresh weights deserves a warning.
@@ -226,7 +224,7 @@ class Objective(ABC):
 
         if layers.start == 0:
             x = model.embed(inputs.ids, dropout, self.slots(model, inputs, number, x))
-        return model.transform(x, layers, attend, inputs.read_rows, dropout)
+        return model.transform(x, inputs.positions, layers, attend, inputs.read_rows, dropout)
 
 
 def perplexity(nll: float) -> float:

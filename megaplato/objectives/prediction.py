@@ -8,6 +8,8 @@ from megaplato.data.batch import Batch, Pass
 from megaplato.data.sample import Sample
 from megaplato.model.transformer import Transformer
 from megaplato.objectives.objective import MicroBatch
+from megaplato.parallel.layers import Targets
+from megaplato_kernels.backends import Backend
 from megaplato_kernels.bow.bags import Bags
 
 
@@ -26,14 +28,21 @@ def response_targets(samples: Sequence[Sample]) -> Bags:
 
 
 def target_log_probabilities(model: Transformer, batch: Batch, states: Tensor) -> Tensor:
-    """From the last pass's final states, the log-probability of each of `batch.targets.ids`, in float32."""
-    logits = model.logits(states.index_select(0, batch.passes[-1].predictors))
-    return model.tokens.log_probabilities(logits, batch.targets.ids)
+    """From the last pass's final states, the log-probability of each of `batch.targets.ids`, in float32.
+
+    They have no gradient. No fused kernel runs, since those run only where training has checked them.
+    """
+    return model.log_probabilities(_predictors(batch, states), Targets(batch.targets.ids, "batched", summed=False))
 
 
-def tallied_nll(model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
+def _predictors(batch: Batch, states: Tensor) -> Tensor:
+    return states.index_select(0, batch.passes[-1].predictors)
+
+
+def tallied_nll(model: Transformer, micro: MicroBatch, states: Tensor, backend: Backend | None) -> Tensor:
     """The summed negative log-likelihood of the targets. It adds "nll" and "targets" to the tally."""
-    nll = -target_log_probabilities(model, micro.batch, states).sum()
+    targets = Targets(micro.batch.targets.ids, backend, summed=True)
+    nll = -model.log_probabilities(_predictors(micro.batch, states), targets)
     micro.tally.add("nll", nll)
     micro.tally.add("targets", len(micro.batch.targets.ids))
     return nll

@@ -1,6 +1,6 @@
 """A layer whose many tensors lie end to end in two or three flat parameters.
 
-ZeRO-3's work on the host, and its collectives, go by the parameter. A block has 16 tensors, and would keep a GPU
+ZeRO-3's work on the host, and its collectives, go by the parameter. A block has up to 16 tensors, and would keep a GPU
 waiting. So it has one parameter for all its matrices, and one for its vectors:
 
     matrices   | query.weight | key.weight | value.weight | output.weight | up.weight | down.weight |
@@ -15,7 +15,6 @@ writes the tensor's gradient into a flat buffer, which autograd gets whole, with
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,15 +44,15 @@ class Span(NamedTuple):
 class FlatLayer(Layer):
     """A subclass reserves its tensors, and then calls `allocate`. Its `forward` uses them through `Views`."""
 
-    def reserve(self, names: Sequence[str], whole: tuple[int, ...], split_dim: int | None = None) -> Span:
-        """Makes room for tensors of one shape, which the tensor group must divide. The span stacks their rows."""
-        placement = self.placement(whole, split_dim)
-        vectors = "split_vectors" if placement.split else "vectors"
-        parameter = MATRICES if len(whole) == 2 else vectors
+    def reserve(self, shapes: dict[str, tuple[int, ...]], split_dim: int | None = None) -> Span:
+        """Makes room for tensors of one width, which the tensor group must divide. The span stacks their rows."""
+        placements = {name: self.placement(whole, split_dim) for name, whole in shapes.items()}
+        first = next(iter(placements.values()))
+        vectors = "split_vectors" if first.split else "vectors"
+        parameter = MATRICES if len(first.whole) == 2 else vectors
         start = self.size_of(parameter)
-        self.contents.setdefault(parameter, {}).update(dict.fromkeys(names, placement))
-        rows, *columns = placement.size
-        return Span(parameter, start, (len(names) * rows, *columns))
+        self.contents.setdefault(parameter, {}).update(placements)
+        return Span(parameter, start, (sum(each.size[0] for each in placements.values()), *first.size[1:]))
 
     def size_of(self, parameter: str) -> int:
         return sum(math.prod(placement.size) for placement in self.contents.get(parameter, {}).values())

@@ -5,7 +5,7 @@ Activations have no batch axis: they are [rows, features], with a row for each t
     layer                  a rank's weight           input                   output
     Table                  [entries, width]          ids [rows]              [rows, width]
     Codebook               [entries, width]          [rows, entries]         [rows, width], or the reverse
-    Norm                   [width]                   [rows, width]           [rows, width]
+    Norm, RmsNorm          [width]                   [rows, width]           [rows, width]
     Linear                 [outputs, inputs]         [rows, inputs]          [rows, outputs]
     VocabTable             [vocab / tp, width]       ids [rows]              [rows, width]
                                                      or [rows, width]        logits [rows, vocab / tp]
@@ -25,7 +25,7 @@ from megaplato.parallel.tensor import UNSPLIT, TensorGroup
 from megaplato_kernels.backends import Backend
 from megaplato_kernels.bow import bag_terms
 from megaplato_kernels.bow.bags import Bags
-from megaplato_kernels.likelihood import target_log_probabilities
+from megaplato_kernels.likelihood import Vocabulary, log_likelihood, target_log_probabilities
 from megaplato_kernels.linear import linear
 from megaplato_kernels.scores import table_scores
 
@@ -110,6 +110,18 @@ class Codebook(Layer):
         return linear(x, self.weight, bias) if score else x @ self.weight
 
 
+class RmsNorm(Layer):
+    """Divides by the root mean square, and applies a gain."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = self.parameter("weight", (width,))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype) * self.weight
+
+
 class Norm(Layer):
     """Layer normalisation, with a gain and a bias."""
 
@@ -141,56 +153,53 @@ class Linear(Layer):
         return product(x, self.weight, self.bias)
 
 
+class Targets(NamedTuple):
+    """The tokens whose log-probabilities are wanted in place of the logits, which are then never held whole."""
+
+    ids: Tensor  # [rows]
+    backend: Backend | None  # of the bag-of-words kernels
+    summed: bool  # only the sum has a gradient
+
+
 class VocabTable(Layer):
-    """The token table, which is also the output layer. Each rank holds the rows of one range of ids, `ids`."""
+    """The token table, or the output layer, or both. Each rank holds the rows of one range of ids, `ids`."""
 
     def __init__(self, vocab_size: int, width: int, tp: TensorGroup) -> None:
         super().__init__(tp)
         self.ids = tp.part(vocab_size)
         self.weight = self.parameter("weight", (vocab_size, width), split=True)
 
-    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor | None = None, targets: Targets | None = None) -> Tensor:
         """Embeds or scores, by the type of `x`.
 
         Integer ids, [rows], give their embeddings, [rows, width], on every rank. Floating-point states, [rows, width],
         give the logits of this rank's ids, [rows, len(ids)], with this rank's part of `bias` added.
+
+        With `targets`, states give each target's log-probability under a softmax over the whole vocabulary, in float32
+        and on every rank. The ranks exchange a few numbers for each row, and never the logits.
         """
+        if targets:
+            score = log_likelihood if targets.summed else target_log_probabilities
+            part = Vocabulary(self.ids, self._over_whole_vocabulary)
+            return score(self.tp.enter(x), self.weight, bias, targets.ids, part, targets.backend)
         if x.is_floating_point():
             return table_scores(self.tp.enter(x), self.weight, bias)[:, : len(self.ids)]  # without the padding
         if self.tp.size == 1:
             return F.embedding(x, self.weight)
         # A rank gives zeros for the ids of the others, so the sum over the ranks is the embedding.
-        local, is_mine = self._local(x)
-        return self.tp.leave(F.embedding(local, self.weight) * is_mine[:, None])
-
-    def log_probabilities(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The log-probability of each row's target under a softmax over the whole vocabulary.
-
-        `logits` are this rank's, [rows, len(ids)], and `targets` are ids, [rows]. Every rank gets the same result,
-        [rows] in float32. The ranks exchange a few numbers for each row, and never the logits.
-        """
-        if self.tp.size == 1:
-            return target_log_probabilities(logits, targets)
-        logits = logits.float()
-        local, is_mine = self._local(targets)
-        log_sums = logits.logsumexp(1)
-        target_logits = logits.gather(1, local[:, None])[:, 0] * is_mine
-        log_sums, target_logits = self._over_whole_vocabulary(log_sums, target_logits)
-        return target_logits - log_sums
+        is_mine = (x >= self.ids.start) & (x < self.ids.stop)
+        return self.tp.leave(F.embedding((x - self.ids.start) * is_mine, self.weight) * is_mine[:, None])
 
     def bag_log_probabilities(self, logits: Tensor, bags: Bags, backend: Backend | None) -> Tensor:
-        """Like `log_probabilities`, but each row has a bag of targets, and gets the sum of their log-probabilities."""
+        """From this rank's logits, the sum of the log-probabilities of each row's bag of targets."""
         log_sums, target_logits = self._over_whole_vocabulary(*bag_terms(logits, bags, self.ids.start, backend))
         bag_sizes = bags.offsets.diff()
         return target_logits - bag_sizes * log_sums
 
     def _over_whole_vocabulary(self, log_sums: Tensor, target_logits: Tensor) -> tuple[Tensor, Tensor]:
         """Combines the ranks' log-sum-exps, and sums their targets' logits. All four tensors are [rows]."""
+        if self.tp.size == 1:
+            return log_sums, target_logits
         peak = self.tp.maximum(log_sums)  # subtracted, so that exp cannot overflow
         totals, target_logits = self.tp.leave(torch.stack([(log_sums - peak).exp(), target_logits]))
         return peak + totals.log(), target_logits
-
-    def _local(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's row in this rank's weight, or 0 if it is another rank's; and a mask of those that are its own."""
-        is_mine = (ids >= self.ids.start) & (ids < self.ids.stop)
-        return (ids - self.ids.start) * is_mine, is_mine

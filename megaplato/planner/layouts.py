@@ -81,7 +81,7 @@ class Planner:
             if wanted.tp not in (None, tp) or wanted.pp not in (None, pp):
                 continue
             chunks = wanted.chunks if pp > 1 else 1
-            if spec.heads % tp or spec.ffn % tp or pp * chunks > spec.layers or self.ranks % (tp * pp):
+            if spec.kv_heads % tp or spec.ffn % tp or pp * chunks > spec.layers or self.ranks % (tp * pp):
                 continue
             dp = self.ranks // (tp * pp)
             for shard in _divisors(dp):

@@ -1,5 +1,6 @@
 """Estimates the peak memory of a layout's fullest rank. docs/planning.md compares it with measurements."""
 
+import math
 from dataclasses import dataclass
 
 from megaplato.config import GB
@@ -7,6 +8,7 @@ from megaplato.engine.rounds import round_size
 from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.workload import Part, Workload
+from megaplato_kernels.likelihood import chunk_rows
 
 # The process before it holds a tensor. The CPU's is measured; the GPU's is an allowance for CUDA and NCCL.
 RUNTIME = {"cpu": 0.5 * GB, "cuda": 2.0 * GB}
@@ -68,8 +70,12 @@ def _pipeline_bytes(work: Workload, layout: ParallelLayout) -> float:
 def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
     spec = work.spec
     # The numbers that a layer keeps of a token. Two norms' inputs and outputs are whole. q, k, v, attention's output
-    # and both sides of the GELU are split.
-    layer = 4 * spec.hidden + (4 * spec.hidden + 2 * spec.ffn) / layout.tp
+    # and both sides of the activation are split.
+    layer = 4 * spec.hidden + (2 * spec.query_width + 2 * spec.key_width + spec.inner_width + spec.ffn) / layout.tp
+    if spec.traits.head_norm:
+        layer += (spec.query_width + spec.key_width) / layout.tp
+    if work.device == "cpu" and spec.kv_heads < spec.heads:  # which keeps q and the output in a second order
+        layer += 2 * spec.query_width / layout.tp
     if work.device == "cpu":  # which also keeps the attention weights, before dropout and after
         layer += (2 if work.config.model.dropout else 1) * spec.heads / layout.tp * work.sample_rows
     recomputed = min(layout.recomputed, part.layers)
@@ -78,8 +84,6 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
     backward = 2 * spec.ffn / layout.tp
     if recomputed:
         backward += layer
-    if part.rank == layout.pp - 1:  # three float32 copies of the logits
-        backward += response_share(spec) * spec.vocab_size / layout.tp * 12 / work.dtype.itemsize
 
     # How many micro-batches have had their forward and not yet their backward, under 1F1B or its interleaved form.
     stages = _stages_of_a_rank(work, layout)
@@ -89,4 +93,8 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
     in_flight = min(in_flight, round_size(work.config, layout))
 
     rows = min(layout.micro_tokens, max(spec.sample_layout.longest, work.rows(layout)))
-    return rows * (in_flight * kept + backward) * work.dtype.itemsize
+    numbers = rows * (in_flight * kept + backward)
+    if part.rank == layout.pp - 1:  # three copies of one chunk's logits, and the output table's gradient
+        ids = math.ceil(spec.vocab_size / layout.tp)
+        numbers += (3 * min(response_share(spec) * rows, chunk_rows(ids, work.device)) + spec.hidden) * ids
+    return numbers * work.dtype.itemsize

@@ -124,20 +124,22 @@ def _micro_batch_seconds(work: Workload, layout: ParallelLayout, part: Part, clu
 @cache
 def _layer_seconds(work: Workload, gpu: Gpu, rows: int, tp: int) -> tuple[float, float]:
     """The kernels of one layer's forward pass, and those of its backward."""
-    width, hidden = work.dtype.itemsize, work.spec.hidden
-    own, ffn = hidden // tp, work.spec.ffn // tp
+    spec, width, hidden = work.spec, work.dtype.itemsize, work.spec.hidden
+    own, keys, inner, ffn = (each // tp for each in (spec.query_width, spec.key_width, spec.inner_width, spec.ffn))
     forward = backward = 0.0
-    for inputs, outputs in (hidden, 3 * own), (own, hidden), (hidden, ffn), (ffn, hidden):
+    for inputs, outputs in (hidden, own + 2 * keys), (own, hidden), (hidden, inner), (ffn, hidden):
         size = (rows * (inputs + outputs) + inputs * outputs) * width
         forward += gpu.product_seconds(rows, outputs, inputs, size)
         backward += gpu.product_seconds(rows, inputs, outputs, size) + gpu.product_seconds(outputs, inputs, rows, size)
 
     # Attention has two products in the forward pass and seven in the backward, of which three are made twice.
     product = 2 * rows * own * (work.sample_rows + _TILE / 2)
-    forward += gpu.attention_seconds(2 * product, 4 * rows * own * width)
-    backward += gpu.attention_seconds(7 * product, 12 * rows * own * width)
+    forward += gpu.attention_seconds(2 * product, 2 * rows * (own + keys) * width)
+    backward += gpu.attention_seconds(7 * product, 6 * rows * (own + keys) * width)
 
     # What the pointwise kernels read and write of a row.
-    forward += gpu.pass_seconds((9 * hidden + 2 * ffn) * rows * width)
-    backward += gpu.pass_seconds((11 * hidden + 3 * own + 3 * ffn) * rows * width)
+    turned = 2 * (own + keys) * (spec.traits.rotary + 3 * spec.traits.head_norm)  # a norm copies out and back
+    biased = own + 2 * keys if "query" in spec.traits.biases else 0
+    forward += gpu.pass_seconds((9 * hidden + inner + ffn + turned) * rows * width)
+    backward += gpu.pass_seconds((11 * hidden + biased + 2 * inner + ffn + turned) * rows * width)
     return forward, backward

@@ -24,7 +24,7 @@ from megaplato.config import Config, changes, check, choice_problems
 from megaplato.data.layouts import STYLES
 from megaplato.engine.rounds import longest_rows
 from megaplato.errors import UserError
-from megaplato.model.spec import ARCHITECTURES, SIZE_KEYS, ModelSpec
+from megaplato.model.spec import ARCHITECTURES, SIZE_KEYS, ModelSpec, architecture_conflicts
 from megaplato.objectives import OBJECTIVES, check_style
 from megaplato.storage.locate import stored_spec
 from megaplato.storage.run_folder import RESERVED_NAMES, RunFolder
@@ -33,7 +33,7 @@ from megaplato.training.experiments import ConfigFiles
 from megaplato.training.overrides import Overrides, check_key, parse_command_line
 
 _INHERITABLE = {  # the beginnings of the keys that each entry of init.inherit stands for
-    "architecture": ("model.architecture",),
+    "architecture": ("model.architecture", "model.tied_head", "model.attention_bias", "model.norm_eps", "model.rope."),
     "data": ("data.", "model.positions", "model.types", "model.roles"),
     "objective": ("objective.",),
 }
@@ -118,8 +118,10 @@ def _run_config(
         wanted = [beginning for part in config.init.inherit for beginning in _INHERITABLE.get(part, ())]
         if not named_size:
             wanted += SIZE_KEYS
-        keys = (start or _starting_spec(config)).as_keys()
-        inherited = {key: value for key, value in keys.items() if key.startswith(tuple(wanted))}
+        start = start or _starting_spec(config)
+        if start.traits.rotary:  # its positions are then no table to resize, but a fact about its weights
+            wanted.append("model.positions")
+        inherited = {key: value for key, value in start.as_keys().items() if key.startswith(tuple(wanted))}
         at = max((number for number, each in enumerate(given) if "init.inherit" in each), default=0)
         config = _merged([*size, *given[:at], inherited, *given[at:]])
     _check_values(config)
@@ -169,6 +171,8 @@ def _check_values(config: Config) -> None:
     if unknown:
         raise UserError("\n".join(unknown))
     check(config)
+    if problem := next(architecture_conflicts(config.model), None):
+        raise UserError(problem)
 
 
 def _check_conflicts(config: Config) -> None:

@@ -11,7 +11,7 @@ import torch
 from megaplato.config import Config, changes
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
-from megaplato.model.spec import SIZE_KEYS, ModelSpec
+from megaplato.model.spec import SIZE_KEYS, ModelSpec, Traits
 from megaplato.model.weights import StoredModel, Weights, fresh_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import check_tensors
@@ -32,10 +32,11 @@ def open_starting_model(config: Config, ranks: Ranks) -> StoredModel | None:
 
 
 def origin_of(model: StoredModel | None) -> str | None:
-    """Tells one starting model from another, by a tensor that every model has and every step changes."""
+    """Tells one starting model from another, by a small tensor that every step changes."""
     if model is None:
         return None
-    return hashlib.blake2b(model.read("blocks.0.up.bias").float().numpy().tobytes(), digest_size=8).hexdigest()
+    name = "blocks.0.up.bias" if "blocks.0.up.bias" in model.shapes else "blocks.0.key.weight"
+    return hashlib.blake2b(model.read(name).float().numpy().tobytes(), digest_size=8).hexdigest()
 
 
 def current_origin(config: Config, ranks: Ranks) -> str | None:
@@ -87,8 +88,8 @@ def _check_fit(model: StoredModel, spec: ModelSpec, corpus: Mixture) -> None:
             "--tokenizer` and that model."
         )
     old, new = model.spec.as_keys(), spec.as_keys()
-    fixed = [*SIZE_KEYS]
-    if (model.spec.traits.pre_norm, model.spec.traits.gelu) != (spec.traits.pre_norm, spec.traits.gelu):
+    fixed = [*SIZE_KEYS, "model.tied_head"]
+    if _block_traits(model.spec) != _block_traits(spec):
         fixed.append("model.architecture")
     if objective_of(model.spec).latents and objective_of(spec).latents:
         fixed.append("objective.latents")
@@ -96,6 +97,11 @@ def _check_fit(model: StoredModel, spec: ModelSpec, corpus: Mixture) -> None:
         raise UserError(f"The model at {model.name} has another shape than this run's: {'; '.join(problems)}.")
     if different := [change for change in changes(old, new) if change.startswith("data.")]:
         log.info("Samples are laid out otherwise than for that model: %s.", "; ".join(different))
+
+
+def _block_traits(spec: ModelSpec) -> Traits:
+    """Without those that may differ between two models that share their blocks' weights."""
+    return spec.traits._replace(eps=0, head_transform=False, inner_dropout=False)
 
 
 def _parts(names: Iterable[str]) -> str:

@@ -161,7 +161,9 @@ def test_hugging_face_models_equal_transformers_and_fine_tune(command, tmp_path,
     with torch.no_grad():
         x, layers = model.embed(part.ids, NO_DROPOUT), range(model.spec.layers)
         ours = model.logits(
-            model.transform(x, layers, lambda _, *qkv: attention(*qkv, part.packing), part.read_rows, NO_DROPOUT)
+            model.transform(
+                x, part.positions, layers, lambda _, *qkv: attention(*qkv, part.packing), part.read_rows, NO_DROPOUT
+            )
         )
         theirs = (
             (AutoModelForMaskedLM if is_bert else AutoModelForCausalLM)

@@ -16,13 +16,13 @@ from megaplato_kernels.attention.fused import HEAD_PARTS, launch_options
 from megaplato_kernels.bow import fused as bow
 from megaplato_kernels.dropout import Mask
 from megaplato_kernels.launching import kernel_named
-from megaplato_kernels.pointwise.fused import elementwise_options, norm_options
+from megaplato_kernels.pointwise.fused import TILE, elementwise_options, norm_options, rotate_options
 
 TYPES = {
-    **dict.fromkeys(("log_sums", "deltas", "sums", "d_log_sums", "d_sums", "means", "inverses"), "*fp32"),
+    **dict.fromkeys(("log_sums", "deltas", "sums", "d_log_sums", "d_sums", "means", "inverses", "cos", "sin"), "*fp32"),
     **dict.fromkeys(("seed", "stride", "width", "first_id", "count"), "i32"),
     **dict.fromkeys(("table", "viewers", "visit_offsets", "first_keys"), "*i32"),
-    **{"ids": "*i64", "offsets": "*i64", "scale": "fp32", "rate": "fp32", "eps": "fp32"},
+    **{"ids": "*i64", "offsets": "*i64", "scale": "fp32", "rate": "fp32", "eps": "fp32", "sign": "fp32"},
 }
 POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
 
@@ -55,12 +55,13 @@ def resources(compiled):
 
 def kernels(architecture, dtype, mask):
     """Each kernel's name, the size that it is compiled for, and its constants."""
-    for name, size in itertools.product(("forward", "backward_queries", "backward_keys"), HEAD_PARTS):
+    heads = [*((size, 1) for size in HEAD_PARTS), (64, 3), (128, 4)]  # sizes, and groups
+    for name, (size, group) in itertools.product(("forward", "backward_queries", "backward_keys"), heads):
         strides = dict.fromkeys(("Q_STRIDE", "KV_STRIDE"), 3 * 32 * size)
         yield (
             f"attention.{name}",
             size,
-            launch_options(name, 32, size, dtype, mask.rate > 0, architecture == 90) | strides,
+            launch_options(name, 32, group, size, dtype, mask.rate > 0, architecture == 90) | strides,
         )
     yield "bow.forward", None, {"TILE": bow.TILE, "BAG_TILE": bow.BAG_TILE}
     yield "bow.backward", None, {"TILE": bow.TILE}
@@ -71,6 +72,11 @@ def kernels(architecture, dtype, mask):
     for width in 768, 3072:
         yield "pointwise.norm_forward", width, norm_options(width, mask)
         yield "pointwise.norm_backward", width, norm_options(width, mask)
+    yield "pointwise.norm_forward", 4096, norm_options(4096, mask) | dict.fromkeys(("shift", "means"))
+    yield "pointwise.norm_backward", 4096, norm_options(4096, mask) | dict.fromkeys(("means", "d_shift", "d_bias"))
+    yield "pointwise.swiglu_forward", None, dict(TILE)
+    yield "pointwise.swiglu_backward", None, dict(TILE)
+    yield "pointwise.rotate", 128, rotate_options(128)
 
 
 if __name__ == "__main__":

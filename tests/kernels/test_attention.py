@@ -88,6 +88,15 @@ def test_kernels_match_the_reference_in_the_other_pairings(rows, rate):
     assert largest_error("fused", PACKINGS[rows].to(DEVICE), 3, 96, torch.float16, rate) < TOLERANCES[torch.float16]
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("rows", "size", "group", "rate"), [("all rows", 96, 2, 0.3), ("some rows of trees", 32, 3, 0.0)]
+)
+def test_groups_of_heads_share_their_keys_and_values(backend, rows, size, group, rate):
+    error = largest_error(backend, PACKINGS[rows].to(device_of(backend)), 2 * group, size, torch.float16, rate, group)
+    assert error < TOLERANCES[torch.float16]
+
+
 @st.composite
 def packings(draw):
     """Under either mask, with queries for all rows or for some."""

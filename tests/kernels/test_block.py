@@ -10,6 +10,7 @@ from fixtures import tensors_of
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.model.block import Block
 from megaplato.model.dropout import Dropout
+from megaplato.model.rotary import angles_of
 from megaplato.model.spec import ARCHITECTURES, ModelSpec
 from megaplato.parallel.tensor import UNSPLIT
 from megaplato_kernels.attention import attention
@@ -20,19 +21,32 @@ from megaplato_kernels.pointwise import functions_of
 LENGTHS, PREFIXES = [7, 12], [3, 9]
 
 
-def plain_block(x, tensors, traits, packing, rows, drop):
+def plain_block(x, tensors, traits, packing, rows, drop, angles):
     def linear(name, x):
-        return F.linear(x, tensors[f"0.{name}.weight"], tensors[f"0.{name}.bias"])
+        return F.linear(x, tensors[f"0.{name}.weight"], tensors.get(f"0.{name}.bias"))
 
     def norm(name, x):
+        if traits.rms_norm:
+            return F.rms_norm(x, x.shape[-1:], tensors[f"0.{name}.weight"], traits.eps)
         return F.layer_norm(x, x.shape[1:], tensors[f"0.{name}.weight"], tensors[f"0.{name}.bias"], traits.eps)
 
+    def turned(x):
+        cos, sin = angles.repeat(1, 1, 2)[:, :, None]
+        return x * cos + torch.cat([-x[..., 16:], x[..., :16]], 2) * sin
+
     def attend(x):
-        q, k, v = (linear(name, x).unflatten(1, (2, 32)) for name in ("query", "key", "value"))
+        q, k, v = (linear(name, x).unflatten(1, (-1, 32)) for name in ("query", "key", "value"))
+        if traits.head_norm:
+            q, k = norm("query_norm", q), norm("key_norm", k)
+        if traits.rotary:
+            q, k = turned(q), turned(k)
         return drop(linear("output", reference_attention(q[rows], k, v, packing).flatten(1)), "attention")
 
     def feed_forward(x):
-        inner = F.gelu(linear("up", x), approximate=traits.gelu)
+        if traits.activation == "swiglu":
+            inner = F.silu(linear("gate", x)) * linear("up", x)
+        else:
+            inner = F.gelu(linear("up", x), approximate=traits.activation)
         return drop(linear("down", drop(inner, "inner", 0) if traits.inner_dropout else inner), "ffn")
 
     if traits.pre_norm:
@@ -47,7 +61,10 @@ def plain_block(x, tensors, traits, packing, rows, drop):
 @pytest.mark.parametrize(("is_last", "rate"), [(False, 0.2), (True, 0.0)])
 def test_the_output_and_every_gradient_equal_autograds(backend, architecture, is_last, rate):
     torch.manual_seed(0)
-    spec = ModelSpec.of(ModelConfig(1, 64, 2, 48, architecture=architecture), SampleLayout(), 0, ObjectiveConfig())
+    is_rotary = ARCHITECTURES[architecture].rotary
+    size = ModelConfig(1, 64, 4 if is_rotary else 2, 48, architecture=architecture, kv_heads=2, head_size=32)
+    spec = ModelSpec.of(size, SampleLayout(), 0, ObjectiveConfig())
+    angles = angles_of(torch.arange(19, device=DEVICE), spec) if is_rotary else None
     model = nn.Sequential(block := Block(spec, 0, UNSPLIT, backend)).to(DEVICE)
     block.recompute = is_last
     for parameter in model.parameters():
@@ -58,7 +75,9 @@ def test_the_output_and_every_gradient_equal_autograds(backend, architecture, is
     grad = torch.randn(len(rows), 64, device=DEVICE)
     dropout = Dropout(rate, seed=5)
 
-    out = block(x, lambda _, *qkv: attention(*qkv, packing, backend=backend), dropout, rows if is_last else None)
+    out = block(
+        x, lambda _, *qkv: attention(*qkv, packing, backend=backend), dropout, rows if is_last else None, angles
+    )
     out.backward(grad)
 
     def drop(x, *place):
@@ -66,7 +85,7 @@ def test_the_output_and_every_gradient_equal_autograds(backend, architecture, is
         return x * functions_of(backend).add(0 * ones, ones, dropout.at(0).at(*place).mask)
 
     exact = {name: tensor.double().requires_grad_() for name, tensor in (tensors_of(model) | {"x": x.detach()}).items()}
-    expected = plain_block(exact["x"], exact, spec.traits, packing, rows, drop)
+    expected = plain_block(exact["x"], exact, spec.traits, packing, rows, drop, angles)
     expected.backward(grad.double())
     found = tensors_of(model, lambda parameter: parameter.grad) | {"x": x.grad, "out": out}
     wanted = {name: tensor.grad for name, tensor in exact.items()} | {"out": expected}

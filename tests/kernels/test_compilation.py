@@ -18,8 +18,8 @@ def compiled(*arguments):
     script = Path(__file__).with_name("compile_kernels.py")
     output = subprocess.check_output([sys.executable, script, *arguments], env=environment, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert len(kernels) == 22 and not any(kernel["spilled"] for kernel in kernels[12:])  # attention's come first
-    return kernels[:12]
+    assert len(kernels) == 33 and not any(kernel["spilled"] for kernel in kernels[18:])  # attention's come first
+    return kernels[:18]
 
 
 @pytest.mark.parametrize(("dtype", "dropout"), [("bfloat16", "dropout"), ("bfloat16", "plain"), ("float16", "dropout")])

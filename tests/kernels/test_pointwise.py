@@ -16,7 +16,14 @@ from megaplato_kernels.pointwise.check import fused_fault, largest_error
 @needs_triton
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    ("shape", "approximate", "rate"), [((1, 8), "none", 0.0), ((37, 96), "tanh", 0.3), ((19, 1030), "none", 0.1)]
+    ("shape", "approximate", "rate"),
+    [
+        ((1, 8), "none", 0.0),
+        ((37, 96), "tanh", 0.3),
+        ((19, 1030), "none", 0.1),
+        ((37, 530), "swiglu", 0.1),
+        ((3, 8), "swiglu", 0.0),
+    ],
 )
 def test_kernels_match_autograd(dtype, shape, approximate, rate):
     assert largest_error("fused", torch.empty(shape, dtype=dtype, device=DEVICE), approximate, rate) < TOLERANCES[dtype]
@@ -29,7 +36,7 @@ def test_a_program_may_have_several_tiles_of_rows_or_none(monkeypatch, parts):
     assert largest_error("fused", torch.empty(70, 40, device=DEVICE), "none", 0.2) < TOLERANCES[torch.float32]
 
 
-@given(st.integers(1, 40), st.integers(8, 40), st.sampled_from(["none", "tanh"]), st.sampled_from([0.0, 0.3]))
+@given(st.integers(1, 40), st.integers(8, 40), st.sampled_from(["none", "tanh", "swiglu"]), st.sampled_from([0.0, 0.3]))
 def test_pytorch_matches_autograd(rows, width, approximate, rate):
     like = torch.empty(rows, width, device=DEVICE)
     assert largest_error("batched", like, approximate, rate) < TOLERANCES[torch.float32]
@@ -47,6 +54,7 @@ def test_the_kernels_dropout_has_its_rate_and_is_independent_everywhere():
 @needs_triton
 def test_the_start_up_check(monkeypatch):
     assert fused_fault(DEVICE, 32, "none", torch.float16, 0.1) is None
+    assert fused_fault(DEVICE, 32, "swiglu", torch.float16, 0.0, head_size=96) is None
     assert "not 9000" in fused_fault(DEVICE, 9000, "none", torch.float16, 0.0)
     monkeypatch.setattr(fused, "gelu", lambda *given: 1.05 * pytorch.gelu(*given))
     assert "differ from the reference" in fused_fault(DEVICE, 32, "none", torch.float16, 0.0)

@@ -24,6 +24,7 @@ from megaplato.model.weights import fresh_weights
 from megaplato.objectives import OBJECTIVES, objective_of
 from megaplato.objectives.building import build_network
 from megaplato.objectives.generation import generation_batch
+from megaplato.objectives.prediction import target_log_probabilities
 from megaplato_kernels.attention.reference import dense_mask
 
 LAYOUT = SampleLayout(max_context=48, max_response=16)
@@ -45,7 +46,8 @@ def test_masks_and_log_probabilities_equal_knovers(name, backend, tmp_path):
     batch = generation_batch(samples)
     logits = logits_of(model, batch, backend)
     targets = torch.tensor([value for row in expected["token_logprobs"] for value in row])
-    torch.testing.assert_close(model.tokens.log_probabilities(logits, batch.targets.ids), targets, rtol=0, atol=5e-5)
+    found = target_log_probabilities(model, batch, objective_of(model.spec).states(model, batch))
+    torch.testing.assert_close(found, targets, rtol=0, atol=5e-5)
     first = logits[[span.query_start for span in batch.passes[0].read_packing.spans]].log_softmax(1)
     torch.testing.assert_close(first, torch.tensor(expected["first_step_logprobs"]), rtol=0, atol=5e-5)
 

@@ -1,7 +1,11 @@
 """Attention over packed samples, under the prefix mask or the tree mask.
 
 A micro-batch has no batch axis and no padding. Its samples lie end to end, with a row for each token, and a `Packing`
-says where each one lies. `q` and the output are [queries, heads, size], and `k` and `v` are [keys, heads, size].
+says where each one lies. `q` and the output are [queries, heads, size], and `k` and `v` are [keys, kv heads, size].
+
+In grouped-query attention, each head of k and v serves a group of consecutive heads of q. Every backend takes a
+token's group as so many queries of one head, one after another. So keys and values are never copied, a tile of them is
+read once for the whole group, and their gradients need no further sum.
 
 A token sees only its own sample. Under the prefix mask it sees the whole prefix, which is the context, and the tokens
 of the reply up to itself. Under the tree mask it sees itself and its ancestors. On the left is a sample with a prefix
@@ -44,7 +48,7 @@ def attention(
 ) -> Tensor:
     """softmax(q k^T / sqrt(size)) v, for each sample and head, under the packing's mask.
 
-    `q` is [queries, heads, size], `k` and `v` are [keys, heads, size], and the result has the shape of `q`.
+    `q` is [queries, heads, size], `k` and `v` are [keys, kv heads, size], and the result has the shape of `q`.
     Dropout removes a share `rate` of the attention weights. The same seed removes the same weights on the same backend,
     which by default is the device's fastest.
     """
@@ -52,8 +56,12 @@ def attention(
         # The empty result must still depend on k and v: ZeRO needs every replica to produce every gradient.
         return q + (k.sum() + v.sum())
     backend = backend or fastest_backend(q)
-    if backend == "fused":
+    group = q.size(1) // k.size(1)
+    packing = packing.grouped(group)
+    if backend == "fused":  # whose kernels find a group's queries where they lie
         return fused_attention(q, k, v, packing, rate, seed)
-    if backend == "cpu":
-        return cpu_attention(q, k, v, packing, rate, seed)
-    return batched_attention(q, k, v, packing, rate, seed)
+    attend = cpu_attention if backend == "cpu" else batched_attention
+    if group == 1:
+        return attend(q, k, v, packing, rate, seed)
+    out = attend(q.unflatten(1, (-1, group)).transpose(1, 2).flatten(0, 1), k, v, packing, rate, seed)
+    return out.unflatten(0, (-1, group)).transpose(1, 2).flatten(1, 2)

@@ -13,7 +13,7 @@ from .packing import Packing
 from .reference import dense_mask, reference_attention
 
 
-def dropout_kept(q: Tensor, packing: Packing, rate: float, seed: int, backend: Backend) -> Tensor:
+def dropout_kept(q: Tensor, packing: Packing, rate: float, seed: int, backend: Backend, group: int = 1) -> Tensor:
     """Which attention weights a backend's dropout keeps: booleans, [heads, queries, keys].
 
     No backend returns its mask, so it is read off the outputs. With queries of zero, a row weighs all the keys that it
@@ -28,24 +28,29 @@ def dropout_kept(q: Tensor, packing: Packing, rate: float, seed: int, backend: B
     found = []
     for first in range(0, max(span.keys for span in packing.spans), size):
         v = one_hot(index % size, size) * (index // size == first // size)[:, None]
-        v = v[:, None].repeat(1, heads, 1).to(q.dtype)
+        v = v[:, None].repeat(1, heads // group, 1).to(q.dtype)
         found.append(attention(torch.zeros_like(q), v, v, packing, rate, seed, backend) > 0)
     return torch.cat(found, -1)[..., index].transpose(0, 1)
 
 
-def largest_error(backend: Backend, packing: Packing, heads: int, size: int, dtype: torch.dtype, rate: float) -> float:
-    """The worst error of the output and the three gradients on random input, relative to their size."""
+def largest_error(
+    backend: Backend, packing: Packing, heads: int, size: int, dtype: torch.dtype, rate: float, group: int = 1
+) -> float:
+    """The worst error of the output and the three gradients on random input, relative to their size.
+
+    Each `group` of the heads shares one head of k and v.
+    """
     generator = torch.Generator().manual_seed(0)
     seed = 1234
     queries = sum(span.queries for span in packing.spans)
     keys = sum(span.keys for span in packing.spans)
     q, k, v, d_out = (
-        torch.randn(rows, heads, size, generator=generator).to(packing.table.device, dtype)
-        for rows in (queries, keys, keys, queries)
+        torch.randn(*shape, size, generator=generator).to(packing.table.device, dtype)
+        for shape in ((queries, heads), (keys, heads // group), (keys, heads // group), (queries, heads))
     )
     factors: Tensor | float = 1.0
     if rate:
-        kept = dropout_kept(q, packing, rate, seed, backend)
+        kept = dropout_kept(q, packing, rate, seed, backend, group)
         # The reference borrows the backend's mask, and so would agree with a wrong one. The share that the mask keeps
         # is therefore checked here, to six standard deviations.
         visible = kept[:, dense_mask(packing).to(kept.device)].double()
@@ -61,11 +66,14 @@ def largest_error(backend: Backend, packing: Packing, heads: int, size: int, dty
     return worst_difference(got, wanted)
 
 
-def fused_fault(device: torch.device, heads: int, size: int, dtype: torch.dtype, rate: float) -> str | None:
+def fused_fault(
+    device: torch.device, heads: int, size: int, dtype: torch.dtype, rate: float, group: int = 1
+) -> str | None:
     """Tries the Triton kernels with a run's settings. Returns None if they work, and otherwise why not."""
     # The last layer has fewer queries, and validation has no dropout. Each makes another kernel.
     prefixed = Packing.of([1, 70, 33, 64], [0, 40, 33, 0])
     forked = Packing.of_trees(np.repeat([150, 130, 150], [10, 120, 20])).for_rows(np.arange(2, 150))
     packings = [prefixed.to(device), forked.to(device)]
-    cases = list(product(packings, {0.0, rate}))
-    return fault(lambda: max(largest_error("fused", one, heads, size, dtype, each) for one, each in cases), dtype)
+    cases = product(packings, {0.0, rate})
+    errors = (largest_error("fused", one, heads, size, dtype, each, group) for one, each in cases)
+    return fault(lambda: max(errors), dtype)

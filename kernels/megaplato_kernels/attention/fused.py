@@ -26,9 +26,9 @@ HOPPER_REGISTERS = {64: 128, 96: 168}
 
 
 def launch_options(
-    kernel: str, heads: int, size: int, dtype: torch.dtype, dropout: bool, is_hopper: bool
+    kernel: str, heads: int, group: int, size: int, dtype: torch.dtype, dropout: bool, is_hopper: bool
 ) -> dict[str, int]:
-    """The compile-time arguments of one of the three kernels, for `heads` heads of `size` columns.
+    """The compile-time arguments of one of the three kernels, for `heads` heads of k, each with `group` heads of q.
 
     A program owns one tile of rows, and loops over tiles of the other kind: `backward_keys` owns keys and loops over
     queries, and the other two do the reverse. Tiles have at most 64 rows, since dialogue is short and larger ones would
@@ -47,6 +47,7 @@ def launch_options(
     is_limited = is_hopper and kernel == "forward" and dtype != torch.float32 and size in HOPPER_REGISTERS
     return {
         "HEADS": heads,
+        "GROUP": group,
         "WIDE": wide,
         "NARROW": narrow,
         "QUERY_TILE": looped if owns_keys else owned,
@@ -72,10 +73,10 @@ def _visits(packing: Packing, query_tile: int, key_tile: int) -> list[Tensor]:
 
 
 def _launch(kernel: str, tensors: list[Tensor], packing: Packing, rate: float, seed: int) -> None:
-    """Runs a kernel with a program for each tile of each head of each sample. `tensors` starts with q and k."""
+    """Runs a kernel with a program for each tile of each head of k of each sample. `tensors` starts with q and k."""
     q, k = tensors[:2]
-    _, heads, size = q.shape
-    options = launch_options(kernel, heads, size, q.dtype, rate > 0, _is_hopper(q.device))
+    _, heads, size = k.shape
+    options = launch_options(kernel, heads, q.size(1) // heads, size, q.dtype, rate > 0, _is_hopper(q.device))
     options |= {"Q_STRIDE": q.stride(0), "KV_STRIDE": k.stride(0)}
     mask = [packing.table, packing.viewers]
     if kernel == "backward_keys":
@@ -93,7 +94,7 @@ class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
         if len(q) == len(k):
-            q, k, v = side_by_side([q, k, v]).chunk(3, 1)
+            q, k, v = side_by_side([q, k, v]).split([q.size(1), k.size(1), v.size(1)], 1)
         else:
             q = side_by_side([q])
             k, v = side_by_side([k, v]).chunk(2, 1)
@@ -116,5 +117,5 @@ class _FusedAttention(torch.autograd.Function):
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
-    """`attention`, by Triton. A size of head that is not in HEAD_PARTS is a ValueError."""
+    """`attention`, by Triton, under the grouped packing. A size of head that is not in HEAD_PARTS is a ValueError."""
     return _FusedAttention.apply(q, k, v, packing, rate, seed)

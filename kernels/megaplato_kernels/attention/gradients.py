@@ -5,7 +5,7 @@ from torch import Tensor
 
 def empty_gradients(q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
     """dq, dk and dv, side by side as far as they have the same rows. One matrix product then takes them all."""
-    rows, heads, size = k.shape
+    rows, kv_heads, size = k.shape
     if len(q) == rows:
-        return k.new_empty(rows, 3 * heads, size).chunk(3, 1)
-    return q.new_empty(q.shape), *k.new_empty(rows, 2 * heads, size).chunk(2, 1)
+        return k.new_empty(rows, q.size(1) + 2 * kv_heads, size).split([q.size(1), kv_heads, kv_heads], 1)
+    return q.new_empty(q.shape), *k.new_empty(rows, 2 * kv_heads, size).chunk(2, 1)

@@ -71,6 +71,16 @@ class Packing:
             rows.searchsorted(keys), keys, rows.searchsorted(self.first), rows.searchsorted(self.end)
         )
 
+    def grouped(self, group: int) -> Self:
+        """The same mask when each row of q stands for `group` queries in a row: the heads that share a key's head."""
+        if group == 1:
+            return self
+        if (plan := ("grouped", group)) not in self.plans:
+            spans = tuple(Span(start * group, count * group, *keys) for start, count, *keys in self.spans)
+            table = torch.cat([self.table[:, :2] * group, self.table[:, 2:]], 1)
+            self.plans[plan] = type(self)(spans, self.first * group, self.end * group, table, self.viewers * group)
+        return self.plans[plan]
+
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
         if device == self.table.device:
             return self  # with its plans

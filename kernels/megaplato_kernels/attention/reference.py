@@ -15,6 +15,7 @@ def dense_mask(packing: Packing) -> Tensor:
 
 def reference_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, factors: Tensor | float = 1.0) -> Tensor:
     """`attention`, with `factors`, [heads, queries, keys], multiplying the weights in place of dropout."""
+    k, v = (each.repeat_interleave(q.size(1) // each.size(1), 1) for each in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * q.size(-1) ** -0.5
     weights = scores.masked_fill(~dense_mask(packing).to(q.device), -torch.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights * factors, v)

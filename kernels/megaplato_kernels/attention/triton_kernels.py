@@ -4,8 +4,9 @@ q, k, v, out and their gradients are [rows, heads, size]. The rows of q and dq l
 of k, v, dk and dv KV_STRIDE. `log_sums` and `deltas` are [queries, heads], in float32. `table` and `viewers` are the
 packing's, and `visit_offsets` and `first_keys` are tiles.py's list of the tiles that are not empty.
 
-The grid is (samples, tiles, heads): a program works on one tile of one head of one sample. It owns what it writes, so
-there are no atomics and results repeat exactly.
+The grid is (samples, tiles, HEADS): a program works on one tile of one head of k of one sample. It owns what it writes,
+so there are no atomics and results repeat exactly. q has GROUP heads for each of those, and a row of q counts as GROUP
+queries: query i is head i % GROUP of the group, in row i // GROUP.
 
 `tl.arange` takes powers of two only, so a head is handled as WIDE + NARROW columns: 96 is 64 + 32, and for the other
 sizes NARROW is 0. Scores are multiplied by log2(e), so that the softmax can use the faster `exp2`.
@@ -32,10 +33,19 @@ def _origin(start, STRIDE: tl.constexpr, SIZE: tl.constexpr):
     return start.to(tl.int64) * STRIDE + tl.program_id(2) * SIZE
 
 
+@triton.jit
+def _offsets(rows, STRIDE: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr):
+    """Where each of a sample's queries starts, from its origin. Keys take a GROUP of 1."""
+    offsets = rows * STRIDE
+    if GROUP > 1:
+        offsets = rows // GROUP * STRIDE + rows % GROUP * SIZE
+    return offsets
+
+
 # The wide and narrow parts of one head of `rows`. Rows from `count` on lie outside the sample, and load as zeros.
 @triton.jit
-def _load(base, rows, count, STRIDE: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
-    at = base + rows[:, None] * STRIDE
+def _load(base, rows, count, STRIDE: tl.constexpr, GROUP: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
+    at = base + _offsets(rows, STRIDE, GROUP, WIDE + NARROW)[:, None]
     real = rows[:, None] < count
     wide = tl.load(at + tl.arange(0, WIDE)[None, :], mask=real, other=0.0)
     narrow = wide  # never read when NARROW is 0
@@ -46,8 +56,10 @@ def _load(base, rows, count, STRIDE: tl.constexpr, WIDE: tl.constexpr, NARROW: t
 
 # The inverse of `_load`. Rows from `count` on are not written.
 @triton.jit
-def _store(base, rows, count, wide, narrow, STRIDE: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
-    at = base + rows[:, None] * STRIDE
+def _store(
+    base, rows, count, wide, narrow, STRIDE: tl.constexpr, GROUP: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr
+):
+    at = base + _offsets(rows, STRIDE, GROUP, WIDE + NARROW)[:, None]
     real = rows[:, None] < count
     tl.store(at + tl.arange(0, WIDE)[None, :], wide.to(base.dtype.element_ty), mask=real)
     if NARROW > 0:
@@ -110,21 +122,21 @@ def _kept(seed, rows, columns, rate):
 def forward(
     q, k, v, out, log_sums, table, viewers, visit_offsets, first_keys, seed, scale, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
-    QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
+    GROUP: tl.constexpr, QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
     """Writes the output and, for the backward pass, log2 of each row's softmax denominator."""
     query_start, queries, key_start, keys = _span(table)
     first_row = tl.program_id(1) * QUERY_TILE
     if first_row >= queries:
         return
-    OUT_STRIDE: tl.constexpr = HEADS * (WIDE + NARROW)
+    OUT_STRIDE: tl.constexpr = HEADS * GROUP * (WIDE + NARROW)
     origin = _origin(query_start, HEADS, 1)
-    query_at = _origin(query_start, Q_STRIDE, WIDE + NARROW)
+    query_at = _origin(query_start // GROUP, Q_STRIDE, GROUP * (WIDE + NARROW))
     key_at = _origin(key_start, KV_STRIDE, WIDE + NARROW)
-    out_at = origin * (WIDE + NARROW)
+    out_at = _origin(query_start // GROUP, OUT_STRIDE, GROUP * (WIDE + NARROW))
     rows = first_row + tl.arange(0, QUERY_TILE)
 
-    q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, WIDE, NARROW)
+    q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, GROUP, WIDE, NARROW)
     out_wide, out_narrow = _zeros(QUERY_TILE, WIDE, NARROW)
     # The online softmax: `peak` is each row's largest score so far, and `total` its sum of exp2(score - peak). When a
     # tile of keys raises the peak, `shrink` rescales all that has been summed before. The peak starts finite, since a
@@ -136,7 +148,7 @@ def forward(
         columns = tl.load(first_keys + visit) + tl.arange(0, KEY_TILE)
         first, count = _viewers(viewers, query_start, key_start, columns, keys)
         visible = _sees(rows[:, None], first[None, :], count[None, :])
-        k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, WIDE, NARROW)
+        k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
         scores = _products(q_wide, q_narrow, k_wide, k_narrow, NARROW) * (scale * LOG2_E)
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -146,14 +158,14 @@ def forward(
         peak = new_peak
         if DROPOUT:
             weights = tl.where(_kept(seed, query_start + rows[:, None], columns[None, :], rate), weights, 0.0)
-        v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, WIDE, NARROW)
+        v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
         out_wide, out_narrow = _accumulate(
             out_wide * shrink[:, None], out_narrow * shrink[:, None], weights, v_wide, v_narrow, NARROW
         )
 
     total = tl.where(rows < queries, total, 1.0)  # rows past the end have seen nothing
     gain = (1.0 / (total * (1.0 - rate)))[:, None]
-    _store(out + out_at, rows, queries, out_wide * gain, out_narrow * gain, OUT_STRIDE, WIDE, NARROW)
+    _store(out + out_at, rows, queries, out_wide * gain, out_narrow * gain, OUT_STRIDE, GROUP, WIDE, NARROW)
     tl.store(log_sums + origin + rows * HEADS, peak + tl.log2(total), mask=rows < queries)
 
 
@@ -161,23 +173,23 @@ def forward(
 def backward_queries(
     q, k, v, out, d_out, dq, log_sums, deltas, table, viewers, visit_offsets, first_keys, seed, scale, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
-    QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
+    GROUP: tl.constexpr, QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
     """Writes dq and, for `backward_keys`, each row's sum of out x d_out."""
     query_start, queries, key_start, keys = _span(table)
     first_row = tl.program_id(1) * QUERY_TILE
     if first_row >= queries:
         return
-    OUT_STRIDE: tl.constexpr = HEADS * (WIDE + NARROW)
+    OUT_STRIDE: tl.constexpr = HEADS * GROUP * (WIDE + NARROW)
     origin = _origin(query_start, HEADS, 1)
-    query_at = _origin(query_start, Q_STRIDE, WIDE + NARROW)
+    query_at = _origin(query_start // GROUP, Q_STRIDE, GROUP * (WIDE + NARROW))
     key_at = _origin(key_start, KV_STRIDE, WIDE + NARROW)
-    out_at = origin * (WIDE + NARROW)
+    out_at = _origin(query_start // GROUP, OUT_STRIDE, GROUP * (WIDE + NARROW))
     rows = first_row + tl.arange(0, QUERY_TILE)
 
-    q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, WIDE, NARROW)
-    do_wide, do_narrow = _load(d_out + out_at, rows, queries, OUT_STRIDE, WIDE, NARROW)
-    out_wide, out_narrow = _load(out + out_at, rows, queries, OUT_STRIDE, WIDE, NARROW)
+    q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, GROUP, WIDE, NARROW)
+    do_wide, do_narrow = _load(d_out + out_at, rows, queries, OUT_STRIDE, GROUP, WIDE, NARROW)
+    out_wide, out_narrow = _load(out + out_at, rows, queries, OUT_STRIDE, GROUP, WIDE, NARROW)
     # The softmax's gradient is weights x (d_weights - delta), where delta = sum(weights x d_weights) = out . d_out.
     delta = tl.sum(out_wide.to(tl.float32) * do_wide.to(tl.float32), 1)
     if NARROW > 0:
@@ -192,8 +204,8 @@ def backward_queries(
         columns = tl.load(first_keys + visit) + tl.arange(0, KEY_TILE)
         first, count = _viewers(viewers, query_start, key_start, columns, keys)
         visible = _sees(rows[:, None], first[None, :], count[None, :])
-        k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, WIDE, NARROW)
-        v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, WIDE, NARROW)
+        k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
+        v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
         scores = _products(q_wide, q_narrow, k_wide, k_narrow, NARROW) * (scale * LOG2_E)
         weights = tl.exp2(tl.where(visible, scores - log_sum[:, None], float("-inf")))
         d_weights = _products(do_wide, do_narrow, v_wide, v_narrow, NARROW)
@@ -203,28 +215,28 @@ def backward_queries(
         d_scores = weights * (d_weights - delta[:, None])
         dq_wide, dq_narrow = _accumulate(dq_wide, dq_narrow, d_scores, k_wide, k_narrow, NARROW)
 
-    _store(dq + query_at, rows, queries, dq_wide * scale, dq_narrow * scale, Q_STRIDE, WIDE, NARROW)
+    _store(dq + query_at, rows, queries, dq_wide * scale, dq_narrow * scale, Q_STRIDE, GROUP, WIDE, NARROW)
 
 
 @triton.jit(do_not_specialize=["seed"])
 def backward_keys(
     q, k, v, d_out, dk, dv, log_sums, deltas, table, viewers, seed, scale, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
-    QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
+    GROUP: tl.constexpr, QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
     """Writes dk and dv. Its tiles are [keys, queries]."""
     query_start, queries, key_start, keys = _span(table)
     first_key = tl.program_id(1) * KEY_TILE
     if first_key >= keys:
         return
-    OUT_STRIDE: tl.constexpr = HEADS * (WIDE + NARROW)
+    OUT_STRIDE: tl.constexpr = HEADS * GROUP * (WIDE + NARROW)
     origin = _origin(query_start, HEADS, 1)
-    query_at = _origin(query_start, Q_STRIDE, WIDE + NARROW)
+    query_at = _origin(query_start // GROUP, Q_STRIDE, GROUP * (WIDE + NARROW))
     key_at = _origin(key_start, KV_STRIDE, WIDE + NARROW)
-    out_at = origin * (WIDE + NARROW)
+    out_at = _origin(query_start // GROUP, OUT_STRIDE, GROUP * (WIDE + NARROW))
     columns = first_key + tl.arange(0, KEY_TILE)
-    k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, WIDE, NARROW)
-    v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, WIDE, NARROW)
+    k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
+    v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
 
     gain = 1.0 / (1.0 - rate)
     dk_wide, dk_narrow = _zeros(KEY_TILE, WIDE, NARROW)
@@ -235,8 +247,8 @@ def backward_keys(
     for first_row in range(first_viewer, tl.max(first + count), QUERY_TILE):
         rows = first_row + tl.arange(0, QUERY_TILE)
         # Rows past the end load as zeros, and so add nothing.
-        q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, WIDE, NARROW)
-        do_wide, do_narrow = _load(d_out + out_at, rows, queries, OUT_STRIDE, WIDE, NARROW)
+        q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, GROUP, WIDE, NARROW)
+        do_wide, do_narrow = _load(d_out + out_at, rows, queries, OUT_STRIDE, GROUP, WIDE, NARROW)
         log_sum = tl.load(log_sums + origin + rows * HEADS, mask=rows < queries, other=0.0)
         delta = tl.load(deltas + origin + rows * HEADS, mask=rows < queries, other=0.0)
         visible = _sees(rows[None, :], first[:, None], count[:, None])
@@ -252,5 +264,5 @@ def backward_keys(
         d_scores = weights * (d_weights - delta[None, :])
         dk_wide, dk_narrow = _accumulate(dk_wide, dk_narrow, d_scores, q_wide, q_narrow, NARROW)
 
-    _store(dk + key_at, columns, keys, dk_wide * scale, dk_narrow * scale, KV_STRIDE, WIDE, NARROW)
-    _store(dv + key_at, columns, keys, dv_wide * gain, dv_narrow * gain, KV_STRIDE, WIDE, NARROW)
+    _store(dk + key_at, columns, keys, dk_wide * scale, dk_narrow * scale, KV_STRIDE, 1, WIDE, NARROW)
+    _store(dv + key_at, columns, keys, dv_wide * gain, dv_narrow * gain, KV_STRIDE, 1, WIDE, NARROW)

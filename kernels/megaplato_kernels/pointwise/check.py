@@ -1,7 +1,5 @@
 """Compares a backend with autograd in float64: in the tests, and once at the start of every run on a GPU."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -38,8 +36,10 @@ class Trial:
         d_bias = self.d_vectors[0]
         total = self.functions.add(self.x, self.branch, self.mask)
         d_branch = self.functions.add_backward(self.grad, self.mask, d_bias)
-        wanted = [self.x + self.branch * self.factors, self.grad * self.factors, (self.grad * self.factors).sum(0)]
-        return worst_difference([total, d_branch, d_bias.sum(0)], wanted)
+        unbiased = self.functions.add_backward(self.grad, self.mask, None)
+        dropped = self.grad * self.factors
+        wanted = [self.x + self.branch * self.factors, dropped, dropped, dropped.sum(0)]
+        return worst_difference([total, d_branch, unbiased, d_bias.sum(0)], wanted)
 
     def gelu(self, approximate: str) -> float:
         d_bias = self.d_vectors[0]
@@ -50,39 +50,77 @@ class Trial:
         (expected_dx,) = torch.autograd.grad(expected, x, self.grad.double())
         return worst_difference([out, dx, d_bias.sum(0)], [expected, expected_dx, expected_dx.sum(0)])
 
-    def norm(self, has_branch: bool, uses_total: bool) -> float:
+    def swiglu(self) -> float:
+        both = torch.cat([self.x, self.branch], 1)
+        exact = both.double().requires_grad_()
+        expected = F.silu(exact.chunk(2, 1)[0]) * exact.chunk(2, 1)[1]
+        got = [self.functions.swiglu(both), self.functions.swiglu_backward(self.grad, both)]
+        return worst_difference(got, [expected, *torch.autograd.grad(expected, exact, self.grad.double())])
+
+    def rotate(self, size: int) -> float:
+        """Of two heads of three, as a product of complex numbers."""
+        generator = torch.Generator().manual_seed(0)
+        heads = torch.randn(len(self.x), 3, size, generator=generator).to(self.x)
+        angles = 9 * torch.rand(len(self.x), size // 2, generator=generator).to(self.x.device)
+        got, wanted = [], []
+        for function, sign in (self.functions.rotate, 1), (self.functions.rotate_backward, -1):
+            got.append(heads.clone())
+            function(got[-1][:, :2], angles.cos(), angles.sin())
+            turned = torch.complex(*heads[:, :2].double().chunk(2, 2)) * (sign * 1j * angles.double()).exp()[:, None]
+            wanted.append(torch.cat([torch.cat([turned.real, turned.imag], 2), heads[:, 2:]], 1))
+        return worst_difference(got, wanted)
+
+    def norm(self, has_branch: bool, uses_total: bool, is_rms: bool = False) -> float:
+        """An RMSNorm's branch has no bias."""
         d_gain, d_shift, d_bias = self.d_vectors
         total, normed, *statistics = self.functions.norm(
-            self.x, self.branch if has_branch else None, self.mask, self.gain, self.shift, _EPS
+            self.x, self.branch if has_branch else None, self.mask, self.gain, None if is_rms else self.shift, _EPS
         )
-        d_vectors = d_gain, d_shift, d_bias if has_branch else None
+        d_vectors = (d_gain, None, None) if is_rms else (d_gain, d_shift, d_bias if has_branch else None)
         dx, d_branch = self.functions.norm_backward(
             self.grad, self.d_total if uses_total else None, (total, *statistics), self.gain, self.mask, d_vectors
         )
-        got = [total, normed, dx, d_gain.sum(0), d_shift.sum(0)]
+        got = [total, normed, dx, d_gain.sum(0)]
 
-        x, gain, shift = (each.double().requires_grad_() for each in (self.x, self.gain, self.shift))
+        x, gain = (each.double().requires_grad_() for each in (self.x, self.gain))
         summed = x + self.branch * self.factors if has_branch else x
-        expected = F.layer_norm(summed, x.shape[1:], gain, shift, _EPS)
+        if is_rms:
+            expected = F.rms_norm(summed, x.shape[1:], gain, _EPS)
+        else:
+            expected = F.layer_norm(summed, x.shape[1:], gain, self.shift.double(), _EPS)
         loss = (expected * self.grad).sum() + ((summed * self.d_total).sum() if uses_total else 0)
-        gradients = torch.autograd.grad(loss, (x, gain, shift))
+        gradients = torch.autograd.grad(loss, (x, gain))
         wanted = [summed, expected, *gradients]
         if has_branch:
-            got += [d_branch, d_bias.sum(0)]
-            wanted += [gradients[0] * self.factors, (gradients[0] * self.factors).sum(0)]
+            got.append(d_branch)
+            wanted.append(gradients[0] * self.factors)
+        if has_branch and not is_rms:
+            got.append(d_bias.sum(0))
+            wanted.append(wanted[-1].sum(0))
+        if not is_rms:
+            got.append(d_shift.sum(0))
+            wanted.append(self.grad.double().sum(0))
         return worst_difference(got, wanted)
 
 
-def largest_error(backend: Backend, like: Tensor, approximate: str, rate: float) -> float:
-    """Of all the functions, on tensors with the shape, type and device of `like`."""
+def largest_error(backend: Backend, like: Tensor, activation: str, rate: float, head_size: int = 64) -> float:
+    """Of the functions that a block needs, on tensors with the shape, type and device of `like`.
+
+    `activation` is a GELU's approximation, or "swiglu", which comes with RMSNorm and RoPE.
+    """
     trial = Trial(backend, like, rate)
     if not trial.drops_its_share():
         return torch.inf
-    norms = trial.norm(False, True), trial.norm(True, True), trial.norm(True, False)
-    return max(trial.add(), trial.gelu(approximate), *norms)
+    is_gated = activation == "swiglu"
+    norms = trial.norm(False, True, is_gated), trial.norm(True, True, is_gated), trial.norm(True, False, is_gated)
+    others = [trial.swiglu(), trial.rotate(head_size)] if is_gated else [trial.gelu(activation)]
+    return max(trial.add(), *norms, *others)
 
 
-def fused_fault(device: torch.device, width: int, approximate: str, dtype: torch.dtype, rate: float) -> str | None:
+def fused_fault(
+    device: torch.device, width: int, activation: str, dtype: torch.dtype, rate: float, head_size: int = 64
+) -> str | None:
     """Tries the Triton kernels with a run's settings. Returns None if they work, and otherwise why not."""
-    error_at = partial(largest_error, "fused", torch.empty(37, width, dtype=dtype, device=device), approximate)
-    return fault(lambda: max(map(error_at, {0.0, rate})), dtype)  # no dropout makes other kernels
+    like = torch.empty(37, width, dtype=dtype, device=device)
+    errors = (largest_error("fused", like, activation, each, head_size) for each in {0.0, rate})
+    return fault(lambda: max(errors), dtype)  # no dropout makes other kernels

@@ -1,4 +1,4 @@
-"""Norms, GELU, dropout and the residual sum, in float32 whatever the tensors' type.
+"""Norms, activations, RoPE, dropout and the residual sum, in float32 whatever the tensors' type.
 
 Activations are contiguous [count, width], and a program works on tiles of ROWS x COLUMNS. A tensor that is None is left
 out when the kernel is compiled. In the backward kernels, program i takes every n-th tile of rows, and writes its column
@@ -92,7 +92,43 @@ def backward(
         if dx is not None:
             _store(dx + at, values, real)
         sums += values
-    _store_sums(d_bias, stride, columns, width, sums)
+    if d_bias is not None:
+        _store_sums(d_bias, stride, columns, width, sums)
+
+
+@triton.jit(do_not_specialize=["count"])
+def swiglu_forward(x, out, count, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """out = silu(gate) * up, where a row of x is `width` gates and then as many of `up`."""
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    rows, at, real = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
+    gates = x + at + rows.to(tl.int64) * width
+    gate = _load(gates, real)
+    _store(out + at, gate * tl.sigmoid(gate) * _load(gates + width, real), real)
+
+
+@triton.jit(do_not_specialize=["count"])
+def swiglu_backward(x, grad, count, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Overwrites x with its gradient."""
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    rows, at, real = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
+    gates = x + at + rows.to(tl.int64) * width
+    gate, up = _load(gates, real), _load(gates + width, real)
+    sigmoid = tl.sigmoid(gate)
+    values = _load(grad + at, real) * sigmoid
+    _store(gates, values * up * (1.0 + gate * (1.0 - sigmoid)), real)
+    _store(gates + width, values * gate, real)
+
+
+@triton.jit(do_not_specialize=["count"])
+def rotate(x, cos, sin, stride, count, sign, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """RoPE, in place. The rows of x lie `stride` apart, and `cos` and `sin` are [count, HALF]."""
+    columns = tl.arange(0, COLUMNS)[None, :]
+    rows, angles, real = _tile(tl.program_id(0) * ROWS, columns, count, HALF, ROWS)
+    lefts = x + rows.to(tl.int64) * stride + tl.program_id(1) * 2 * HALF + columns
+    left, right = _load(lefts, real), _load(lefts + HALF, real)
+    cosines, sines = _load(cos + angles, real), _load(sin + angles, real) * sign
+    _store(lefts, left * cosines - right * sines, real)
+    _store(lefts + HALF, right * cosines + left * sines, real)
 
 
 @triton.jit(do_not_specialize=["count", "seed"])
@@ -108,13 +144,16 @@ def norm_forward(
         values += _dropped(_load(branch + at, real), seed, rows, columns, rate, DROPOUT)
         values = values.to(total.dtype.element_ty).to(tl.float32)  # as the backward will read it
         _store(total + at, values, real)
-    mean = tl.sum(values, 1)[:, None] / width
-    centred = tl.where(real, values - mean, 0.0)
-    inverse = 1.0 / tl.sqrt(tl.sum(centred * centred, 1)[:, None] / width + eps)
-    _store(means + rows, mean, rows < count)
+    if means is not None:  # RMSNorm has neither means nor a shift
+        mean = tl.sum(values, 1)[:, None] / width
+        values = tl.where(real, values - mean, 0.0)
+        _store(means + rows, mean, rows < count)
+    inverse = 1.0 / tl.sqrt(tl.sum(values * values, 1)[:, None] / width + eps)
     _store(inverses + rows, inverse, rows < count)
-    scaled = centred * inverse * _load(gain + columns, columns < width)
-    _store(normed + at, scaled + _load(shift + columns, columns < width), real)
+    values = values * inverse * _load(gain + columns, columns < width)
+    if shift is not None:
+        values += _load(shift + columns, columns < width)
+    _store(normed + at, values, real)
 
 
 @triton.jit(do_not_specialize=["count", "seed"])
@@ -130,26 +169,30 @@ def norm_backward(
     for first_row in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
         rows, at, real = _tile(first_row, columns, count, width, ROWS)
         inverse = _load(inverses + rows, rows < count)
-        standard = tl.where(real, (_load(total + at, real) - _load(means + rows, rows < count)) * inverse, 0.0)
+        standard = _load(total + at, real)
+        if means is not None:
+            standard = tl.where(real, standard - _load(means + rows, rows < count), 0.0)
+        standard *= inverse
         grad = _load(d_normed + at, real)
         gain_sums += grad * standard
         shift_sums += grad
 
-        # The norm's output does not change along the ones or along itself, so those parts leave the gradient.
+        # The output does not change along itself or, if centred, along the ones, so those parts leave the gradient.
         grad *= _load(gain + columns, columns < width)
-        along_ones = tl.sum(grad, 1)[:, None] / width
         along_itself = tl.sum(grad * standard, 1)[:, None] / width
-        grad = (grad - along_ones - standard * along_itself) * inverse
+        if means is not None:
+            grad -= tl.sum(grad, 1)[:, None] / width
+        grad = (grad - standard * along_itself) * inverse
         if d_total is not None:
             grad += _load(d_total + at, real)
         _store(dx + at, grad, real)
 
-        if d_bias is not None:
-            grad = _dropped(grad, seed, rows, columns, rate, DROPOUT)
-            bias_sums += grad
-            if d_branch is not None:
-                _store(d_branch + at, grad, real)
+        grad = _dropped(grad, seed, rows, columns, rate, DROPOUT)
+        bias_sums += grad
+        if d_branch is not None:
+            _store(d_branch + at, grad, real)
     _store_sums(d_gain, stride, columns, width, gain_sums)
-    _store_sums(d_shift, stride, columns, width, shift_sums)
+    if d_shift is not None:
+        _store_sums(d_shift, stride, columns, width, shift_sums)
     if d_bias is not None:
         _store_sums(d_bias, stride, columns, width, bias_sums)

@@ -156,8 +156,10 @@ def _replace_kernels(recorder: Recorder) -> None:
         recorder.launch(name, sum(each.nbytes for each in tensors_in(arguments)))
 
     def launch_attention(kernel: str, tensors: list[Tensor], packing: Packing, *_dropout: float) -> None:
-        width = tensors[0].size(1) * tensors[0].size(2)
-        flops = _PRODUCTS[kernel] * 2 * _TILE**2 * len(visits(packing, _TILE, _TILE).first_keys) * width
+        _, kv_heads, size = tensors[1].shape
+        if "visits" not in packing.plans:
+            packing.plans["visits"] = len(visits(packing, _TILE, _TILE).first_keys)
+        flops = _PRODUCTS[kernel] * 2 * _TILE**2 * packing.plans["visits"] * kv_heads * size
         recorder.launch(f"attention.{kernel}", sum(each.nbytes for each in tensors), attention_flops=flops)
 
     _replace(launching, launch=launch)
