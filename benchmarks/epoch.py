@@ -15,7 +15,6 @@ from stepping import Setup, Steps
 
 from megaplato.config import Config
 from megaplato.data.corpus import NODES, SAMPLES, TOKENS, Corpus, seal_corpus
-from megaplato.data.layouts.thread import turn_tokens
 from megaplato.data.trees import NONE
 from megaplato.engine.job import Job
 from megaplato.training.compose import compose_runs
@@ -57,7 +56,9 @@ def paths_to_leaves(corpus: Corpus, longest: int) -> list[gpt2.Sequence]:
     replies = corpus.replies["train"]
     found = []
     for leaf in np.setdiff1d(replies, corpus.nodes["parent"][replies]).tolist():
-        turns = [turn_tokens(turn.pieces, len(turn.pieces), corpus.tokenizer) for turn in corpus.path_to_root(leaf)]
+        turns = [
+            [corpus.tokenizer.opening, *turn.pieces, corpus.tokenizer.closing] for turn in corpus.path_to_root(leaf)
+        ]
         tokens = [token for turn in reversed(turns) for token in turn][:longest]
         found.append(gpt2.Sequence(tokens, min(len(turns[-1]), len(tokens) - 1)))
     return found

@@ -164,7 +164,7 @@ class TrainConfig:
     steps: int | None = _number(None, least=1)
     # The length of the run in passes over the corpus. It may be a fraction.
     epochs: float = _number(1.0, least=1e-9)
-    # The most tokens in a step, over all ranks.
+    # The most tokens in a step, over all ranks. An excerpt of a thread that has more is a step by itself.
     batch_tokens: int = _number(8192, least=1, most=2**31)
     # The most rows in a micro-batch. It changes memory and speed, but not the step's samples. None leaves it to the
     # planner.
@@ -234,6 +234,10 @@ class ValidConfig:
     replies: int = _number(4, least=0)
     # Texts to reply to, in place of those contexts.
     prompts: list[str] = field(default_factory=list)
+    # Whether to validate before the first step too.
+    at_start: bool = False
+    # The run ends once this many validations in a row have not beaten the best. None never ends it early.
+    patience: int | None = _number(None, least=1)
 
 
 @dataclass
@@ -244,6 +248,8 @@ class CheckpointConfig:
     minutes: float | None = _number(60.0, least=0)
     # How many of the newest checkpoints are kept, beside the best.
     keep: int = _number(2, least=1)
+    # Which checkpoint becomes the run's model: the last, or the one with the least validation loss.
+    final: str = _one_of("last", "best")
 
 
 @dataclass
@@ -376,7 +382,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "valid.prompts has bytes that are not UTF-8. Set your terminal, or save your script, as UTF-8."
     yield from _parallel_conflicts(config.parallel, model)
     for key, budget in ("batch_tokens", train.batch_tokens), ("micro_tokens", train.micro_tokens):
-        if budget is not None and budget < data.longest:
+        if budget is not None and budget < data.longest and not (data.is_threaded and key == "batch_tokens"):
             yield (
                 f"train.{key} ({budget}) must hold the longest sample, {data.longest} tokens "
                 "(data.max_context + max_knowledge + max_response)."

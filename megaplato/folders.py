@@ -37,6 +37,9 @@ TOKENIZER_FILES = (
     "tokenizer/spm.model",
     "tokenizer/vocab.txt",
     "tokenizer/tokenizer.json",
+    "tokenizer/tokenizer_config.json",
+    "tokenizer/special_tokens_map.json",
+    "tokenizer/chat_template.jinja",
 )
 _MANIFESTS = ("run.json", "corpus.json", "config.json", "checkpoint.json")
 WORK = ".megaplato-writing"

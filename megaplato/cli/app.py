@@ -4,17 +4,18 @@ import os
 
 import typer
 
-from megaplato.cli import chat, dashboard, data, importing, models, plan, train
+from megaplato.cli import chat, dashboard, data, finetune, importing, models, plan, train
 from megaplato.cli.failures import reporting_failures
 from megaplato.engine.slurm import rank_variables
 
 app = typer.Typer(
-    help="Train PLATO dialogue models, and talk to them.",
+    help="Train dialogue models on your own conversations, and talk to them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(finetune.finetune)
 app.command()(data.convert)
 app.command()(data.prepare)
 app.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)(train.train)

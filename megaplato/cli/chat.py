@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option
 
@@ -24,9 +24,16 @@ _COMMANDS = """\
 /reset       start a new dialogue
 /candidates  show the last reply's candidates, with their scores
 /as NAME     speak as someone else, in a dialogue of several
+/bot NAME    have the bot speak as someone else, if it was trained on a group
 /add TEXT    say something and get no reply
 /quit        or Ctrl-D. To begin a turn with /, type //"""
-_BOT = ""  # a speaker that /as cannot name
+_YOU = "you"
+
+
+class _Turn(NamedTuple):
+    speaker: str
+    text: str
+    is_bots: bool = False
 
 
 def _one_line(text: str) -> str:
@@ -41,22 +48,25 @@ class _Chat:
     persona: list[str]
     knowledge: list[str]
     shows_candidates: bool
-    speaker: str = "you"
-    turns: list[tuple[str, str]] = field(default_factory=list)
+    bot: str  # whom the model speaks as. It is empty, which /as cannot name, if the model shows no names
+    speaker: str = _YOU
+    turns: list[_Turn] = field(default_factory=list)
     candidates: list["Candidate"] = field(default_factory=list)
 
     def take(self, line: str) -> None:
         """Answers a turn, or carries out a command."""
         command, _, rest = line.partition(" ")
         if not re.fullmatch("/[a-z]+", command):
-            self.turns.append((self.speaker, line[1:] if line.startswith("//") else line))
+            self.turns.append(_Turn(self.speaker, line[1:] if line.startswith("//") else line))
             self._reply()
         elif command == "/add" and rest.strip():
-            self.turns.append((self.speaker, rest.strip()))
+            self.turns.append(_Turn(self.speaker, rest.strip()))
         elif command == "/as" and rest.strip():
             self.speaker = rest.strip()
+        elif command == "/bot" and rest.strip():
+            self.speak_as(rest.strip())
         elif line == "/undo":
-            self._keep_turns(max((at for at, (speaker, _) in enumerate(self.turns) if speaker != _BOT), default=0))
+            self._keep_turns(max((at for at, turn in enumerate(self.turns) if not turn.is_bots), default=0))
         elif line == "/reset":
             self._keep_turns(0)
         elif line == "/candidates":
@@ -66,6 +76,12 @@ class _Chat:
         else:
             console.print(f"{printable(line)} is no command. They are:\n{_COMMANDS}")
 
+    def speak_as(self, name: str) -> None:
+        if self.responder.usual_speaker:
+            self.bot = name
+        else:
+            console.print("This model was not trained with the names of speakers, so it cannot speak as one.")
+
     def _keep_turns(self, count: int) -> None:
         self.turns = self.turns[:count]
         self.candidates = []
@@ -73,13 +89,16 @@ class _Chat:
 
     def _reply(self) -> None:
         from megaplato.inference.chatbot import request_for
+        from megaplato.text.tokenizers.chat import USER
 
-        (found,) = self.responder.candidates([request_for(self.turns, _BOT, self.persona, self.knowledge)])
+        usual = self.responder.usual_speaker
+        turns = [(USER if usual and speaker == _YOU else speaker, text) for speaker, text, _ in self.turns]
+        (found,) = self.responder.candidates([request_for(turns, self.bot, self.persona, self.knowledge, usual)])
         self.candidates = sorted(found, key=lambda candidate: -candidate.score)
-        self.turns.append((_BOT, self.candidates[0].text))
+        self.turns.append(_Turn(self.bot, self.candidates[0].text, is_bots=True))
         if self.shows_candidates:
             self._show_candidates()
-        label = "bot> " if sys.stdin.isatty() else ""
+        label = f"{self.bot or 'bot'}> " if sys.stdin.isatty() else ""
         print_line(label + _one_line(self.candidates[0].text))
 
     def _show_candidates(self) -> None:
@@ -108,12 +127,16 @@ def chat(
     inference: Inference,
     persona: Annotated[list[str] | None, Option(metavar="TEXT", help="A sentence about the bot. Repeatable.")] = None,
     knowledge: Annotated[list[str] | None, Option(metavar="TEXT", help="A fact for it to use. Repeatable.")] = None,
+    speaker: Annotated[str | None, Option(metavar="NAME", help="Whom a group's model is to speak as.")] = None,
     show_candidates: Annotated[bool, Option("--show-candidates", help="Print them before each reply.")] = False,
 ) -> None:
     """Talk to a model. Each line of input gets one line in reply."""
     from megaplato.storage.locate import open_model
 
-    session = _Chat(inference.responder(open_model(model)), persona or [], knowledge or [], show_candidates)
+    responder = inference.responder(open_model(model))
+    session = _Chat(responder, persona or [], knowledge or [], show_candidates, responder.usual_speaker or "")
+    if speaker:
+        session.speak_as(speaker)
     if (persona or knowledge) and not session.responder.generator.spec.sample_layout.max_knowledge:
         console.print(
             "This model has no place for knowledge, so the sentences open its context, and get up to half of it."

@@ -3,13 +3,16 @@
 import signal
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
 
 from megaplato.cli.groups import named_values, print_line, with_options
 from megaplato.cli.reading import Paths, reading_options
 from megaplato.ingest.options import Reading
+
+if TYPE_CHECKING:
+    from megaplato.ingest.preparing.prepare import Recipe
 
 
 @with_options(reading=reading_options)
@@ -25,41 +28,61 @@ def convert(
         print_line(message.to_json())
 
 
-@with_options(reading=reading_options)
+class Preparing(NamedTuple):
+    """The options that `prepare` and `finetune` share."""
+
+    valid: list[Path]
+    test: list[Path]
+    clean: str | None
+    rules: list[tuple[str, str]]
+    drop_overlap: bool
+    scratch: Path | None
+
+    def paths(self, files: list[Path]) -> dict[str, list[Path]]:
+        return {"train": files, "valid": self.valid, "test": self.test}
+
+    def recipe(self, reading: Reading) -> "Recipe":
+        from megaplato.ingest.preparing.prepare import Recipe
+        from megaplato.ingest.preparing.rules import Rules
+
+        return Recipe(reading, Rules.from_options(self.clean, self.rules), self.drop_overlap, scratch=self.scratch)
+
+
+def preparing_options(
+    valid: Annotated[
+        list[Path] | None, Option(help="A validation file. Default: files named so, or some of the threads.")
+    ] = None,
+    test: Annotated[list[Path] | None, Option(help="A test file.")] = None,
+    clean: Annotated[str | None, Option(metavar="reddit", help="Drop messages by PLATO-2's rules for Reddit.")] = None,
+    rule: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Adjust a rule of --clean.")] = None,
+    drop_overlap: Annotated[bool, Option("--drop-overlap", help="Drop held-out samples that training has.")] = False,
+    scratch: Annotated[
+        Path | None, Option(exists=True, file_okay=False, help="A folder for working files. Default: where --out is.")
+    ] = None,
+) -> Preparing:
+    return Preparing(valid or [], test or [], clean, named_values("--rule", rule), drop_overlap, scratch)
+
+
+@with_options(preparing=preparing_options, reading=reading_options)
 def prepare(
     files: Paths,
     reading: Reading,
-    valid: Annotated[
-        list[Path] | None, Option(help="A validation file. Default: files named so, or 5% of the threads.")
-    ] = None,
-    test: Annotated[list[Path] | None, Option(help="A test file.")] = None,
+    preparing: Preparing,
     out: Annotated[Path | None, Option(help="The folder to write. Default: data/corpus, or a part inside it.")] = None,
     vocab_size: Annotated[
         int | None, Option(help="Ids in the new tokenizer, special ones too. Default: 8001; 30000 for much Chinese.")
     ] = None,
     tokenizer: Annotated[Path | None, Option(help="Use the tokenizer of this corpus, model or run.")] = None,
-    clean: Annotated[str | None, Option(metavar="reddit", help="Drop messages by PLATO-2's rules for Reddit.")] = None,
-    rule: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Adjust a rule of --clean.")] = None,
-    drop_overlap: Annotated[bool, Option("--drop-overlap", help="Drop held-out samples that training has.")] = False,
     part: Annotated[str | None, Option(metavar="I/N", help="Build only this part of the threads.")] = None,
-    scratch: Annotated[
-        Path | None, Option(exists=True, file_okay=False, help="A folder for working files. Default: where --out is.")
-    ] = None,
 ) -> None:
     """Build a corpus to train on, and report on it."""
-    from megaplato.ingest.preparing.prepare import Recipe, prepare_files
-    from megaplato.ingest.preparing.rules import Rules
+    from megaplato.ingest.preparing.prepare import prepare_files
     from megaplato.ingest.preparing.splits import Part
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the working files are cleared away
-    recipe = Recipe(
-        reading=_with_tokenizer(reading, tokenizer),
-        rules=Rules.from_options(clean, named_values("--rule", rule)),
-        drop_overlap=drop_overlap,
-        part=None if part is None else Part.parse(part),
-        scratch=scratch,
-    )
-    print_line(prepare_files({"train": files, "valid": valid or [], "test": test or []}, out, vocab_size, recipe))
+    recipe = preparing.recipe(_with_tokenizer(reading, tokenizer))
+    recipe = replace(recipe, part=None if part is None else Part.parse(part))
+    print_line(prepare_files(preparing.paths(files), out, vocab_size, recipe))
 
 
 def _with_tokenizer(reading: Reading, owner: Path | None) -> Reading:

@@ -14,13 +14,19 @@ Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: fp32 on 
 
 def inference_options(
     strategy: Annotated[str | None, Option(help="greedy, topk, topp or beam. Default: the model's own.")] = None,
-    top_k: Annotated[int | None, Option(help="Draw from this many of the likeliest tokens. Default: 10.")] = None,
+    top_k: Annotated[
+        int | None, Option(help="Draw from this many of the likeliest tokens. Default: 10; 40 in a chat template.")
+    ] = None,
     top_p: Annotated[float | None, Option(help="Draw from this much of the probability. Default: 0.9.")] = None,
     beams: Annotated[int | None, Option(help="The width of a beam search. Default: 10; 5 for PLATO.")] = None,
-    samples: Annotated[int | None, Option(help="Candidates to draw. Default: 20, or 1 for each z.")] = None,
-    temperature: Annotated[float | None, Option(help="Default: 1.")] = None,
+    samples: Annotated[
+        int | None, Option(help="Candidates to draw. Default: 20; 1 for each z, or in a chat template.")
+    ] = None,
+    temperature: Annotated[float | None, Option(help="Default: 1; 0.7 in a chat template.")] = None,
     min_tokens: Annotated[int | None, Option(help="The shortest reply. Default: 1.")] = None,
-    max_tokens: Annotated[int | None, Option(help="The longest, within the model's limit. Default: 64.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(help="The longest, within the model's limit. Default: 64; that limit in a chat template.")
+    ] = None,
     length_penalty: Annotated[
         float | None, Option(help="Score by the sum over ((5 + length) / 6) to this power. Default: by the mean.")
     ] = None,

@@ -39,11 +39,14 @@ def hf(
     name: Annotated[str, Argument(metavar="NAME", help="A model on Hugging Face's hub, or its folder.")],
     out: Out,
     evaluator: Annotated[bool, Option("--evaluator", help="Keep BERT's next-sentence head, to rank replies.")] = False,
+    style: Annotated[
+        str | None, Option(help="thread, in a chat template, or plato2. Default: plato2 for BERT and GPT-2.")
+    ] = None,
 ) -> None:
-    """Import BERT or GPT-2, to start training from."""
+    """Import Llama, SmolLM2, Qwen2, Qwen3, GPT-2 or BERT, to start training from."""
     from megaplato.interop.hugging_face import open_hugging_face
 
-    _write(open_hugging_face(name, evaluator), out)
+    _write(open_hugging_face(name, evaluator, [style] if style else []), out)
 
 
 def _write(model: "StoredModel", out: Path) -> None:
@@ -53,7 +56,8 @@ def _write(model: "StoredModel", out: Path) -> None:
     write_model(model, out)
     spec, layout = model.spec, model.spec.sample_layout
     parameters = objective_of(spec).parameter_count()
+    form = "its chat template" if layout.is_templated else f"{layout.position_style} positions"
     console.print(
         f"Wrote {printable(str(out))}: a {spec.objective.name} model of {parameters:,} parameters, with "
-        f"{layout.position_style} positions and {layout.max_context} + {layout.max_response} tokens."
+        f"{form} and {layout.max_context} + {layout.max_response} tokens."
     )

@@ -3,13 +3,14 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from megaplato.cli.decoding import Device, Dtype, Model, inference_options
 from megaplato.cli.groups import print_json, print_line, with_options
 from megaplato.cli.reading import Paths, reading_options
+from megaplato.errors import UserError
 from megaplato.inference.settings import Inference
 from megaplato.ingest.options import Reading
 from megaplato.terminal import console, printable
@@ -67,12 +68,31 @@ def evaluate(
 
 
 def export(
-    run: Annotated[Path, Argument(metavar="RUN", help="A run folder, for its newest checkpoint, or a checkpoint.")],
-    out: Annotated[Path, Option(metavar="MODEL", help="The model folder to write.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint or a model folder.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
+    best: Annotated[bool, Option("--best", help="Of a run, the checkpoint with the least validation loss.")] = False,
+    format_: Annotated[
+        Literal["megaplato", "hf"], Option("--format", help="hf is for transformers, and has a Modelfile for Ollama.")
+    ] = "megaplato",
+    dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: as the weights are stored.")] = None,
+    speaker: Annotated[str | None, Option(metavar="NAME", help="Whom a group's model speaks as by default.")] = None,
 ) -> None:
-    """Make a model folder from a checkpoint of any parallel layout."""
-    from megaplato.storage.locate import open_checkpoint
+    """Make a model folder from a checkpoint of any parallel layout, or one for other programs."""
+    from megaplato.interop.exporting import export_hugging_face
+    from megaplato.model.weights import dtype_named
+    from megaplato.storage.locate import open_for_export
     from megaplato.storage.model_folder import write_model
 
-    write_model(open_checkpoint(run), out)
-    console.print(printable(f"Wrote {out}."))
+    stored = open_for_export(model, best)
+    if dtype:
+        stored = stored.in_precision(dtype_named(dtype))
+    if speaker:
+        layout = stored.spec.sample_layout
+        if layout.labels != "names":
+            raise UserError(f"{model} was not trained with the names of speakers, so --speaker does not apply.")
+        stored = replace(stored, spec=replace(stored.spec, sample_layout=replace(layout, speaker=speaker)))
+    if format_ == "hf":
+        export_hugging_face(stored, out)
+    else:
+        write_model(stored, out)
+    console.print(printable(f"Wrote {out}, from {stored.name}."))

@@ -11,7 +11,7 @@ def plan(
     gpu: Annotated[str, Option(metavar="NAME", help="The card: H100, H200, B200, A100 or L40S.")] = "H100",
     gpu_memory: Annotated[float | None, Option(min=0, metavar="GB", help="Of each. Default: the card's.")] = None,
     gpus_per_node: Annotated[int, Option(min=1, help="Those that share a fast link.")] = 8,
-    vocab_size: Annotated[int | None, Option(min=1, help="Default: the corpus's if there is one, else 8001.")] = None,
+    vocab_size: Annotated[int | None, Option(min=1, help="Default: the corpus's or init.path's, else 8001.")] = None,
     everything: Annotated[bool, Option("--all", help="Show every layout, and not only the best few.")] = False,
     rehearse: Annotated[bool, Option("--rehearse", help="Run one rank of a step with no GPU, and count.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,

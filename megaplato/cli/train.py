@@ -18,9 +18,7 @@ def train(overrides: Annotated[list[str] | None, Argument()] = None) -> None:
         print_line(_help(overrides))
         return
 
-    launched = "TORCHELASTIC_RUN_ID" in os.environ or any(each.startswith("--local_rank=") for each in arguments)
-    stop = StopRequest(launched)
-    keep_going_without_output()
+    stop = stop_request(has_local_rank=any(each.startswith("--local_rank=") for each in arguments))
 
     from megaplato.training.compose import compose_runs
 
@@ -30,6 +28,13 @@ def train(overrides: Annotated[list[str] | None, Argument()] = None) -> None:
 
     if not run.train(runs, stop):
         sys.exit(STOPPED)
+
+
+def stop_request(*, has_local_rank: bool) -> StopRequest:
+    """From here on, signals stop the run in good order, and the loss of its output does not stop it at all."""
+    stop = StopRequest(launched=has_local_rank or "TORCHELASTIC_RUN_ID" in os.environ)
+    keep_going_without_output()
+    return stop
 
 
 def _help(overrides: list[str]) -> str:

@@ -6,15 +6,20 @@
     checksums.bin    [pages]    a CRC-32 for each page of the files above, in that order
     threads-KEY/                an index for data.style=thread, which a run adds: see threads/index.py
 
+If its tokenizer has a chat template, the last nodes are the speakers' names, in the order of their hashes.
+
 No sample is stored. One is assembled by climbing from its reply to the root, so any sample layout can be applied later.
 A small corpus is checked whole when it is opened. A large one is checked page by page, as its samples are read.
 """
 
 import hashlib
+import json
 import os
 import shlex
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -78,6 +83,13 @@ def seal_corpus(folder: Path, tokenizer: Tokenizer, fields: dict[str, Any]) -> N
     CORPUS.write_manifest(folder, measured | fields)
 
 
+def read_report(folder: Path) -> dict[str, Any]:
+    """What `prepare` found. It is empty if the file is gone or damaged, since a corpus is whole without it."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / REPORT).read_bytes()))
+    return {}
+
+
 def forget_cached_misses(folder: Path) -> None:
     """Lets this node see a folder that another has just made, as rank 0 does the quick start's corpus.
 
@@ -110,6 +122,7 @@ class Corpus:
             self.fingerprint = required(manifest, "fingerprint", str)
             self.highest_role = required(manifest, "highest_role", int)
             self.has_knowledge = required(manifest, "has_knowledge", bool)
+            self._names = int(manifest.get("names", 0))
             self.part: tuple[int, ...] = ()  # its number and the count of parts, if it is one of several
             if manifest.get("part"):
                 number, parts = map(int, required(manifest, "part", list))
@@ -125,6 +138,7 @@ class Corpus:
                 split: CheckedFile(folder / name, INDEX, required(counts, split, int))
                 for split, name in SAMPLES.items()
             }
+        self._name_of = lru_cache(2**14)(self._find_name)
         self.tokens = self._tokens.values
         self.nodes = self._nodes.values
         self.replies = {split: file.values for split, file in self._samples.items()}  # the nodes to learn
@@ -158,22 +172,35 @@ class Corpus:
         for file in [] if self._is_checked else [self._nodes, *self._samples.values()]:
             file.check_pages(range(file.pages))
 
+    def speaker(self, hashed: int) -> str | int | None:
+        """From a node's speaker to their name. It stays a number if the corpus has no names."""
+        if hashed == NONE:
+            return None
+        return self._name_of(hashed) if self._names else hashed
+
+    def _find_name(self, hashed: int) -> str:
+        node = bisect_left(self.nodes["speaker"], hashed, lo=len(self.nodes) - self._names)
+        if node == len(self.nodes) or self.nodes["speaker"][node] != hashed:
+            raise self.damaged_nodes()
+        return self.tokenizer.decode(self.pieces(node))
+
+    def pieces(self, node: int) -> list[int]:
+        if not self._is_checked:
+            self._nodes.check_values(node, node + 1)
+        start, _, _, length, _, _ = self.nodes[node].item()
+        if not self._is_checked:
+            self._tokens.check_values(start, start + length)
+        return self.tokens[start : start + length].tolist()
+
     def path_to_root(self, node: int) -> Iterator[Turn]:
         """The node's own turn, then its parent's, and so on."""
         while node != NONE:
-            if not self._is_checked:
-                self._nodes.check_values(node, node + 1)
-            start, parent, _, length, speaker, role = self.nodes[node].item()
+            pieces = self.pieces(node)
+            _, parent, _, _, speaker, role = self.nodes[node].item()
             if parent == node:  # zeros, in a corpus that has no checksums
                 raise self.damaged_nodes()
-            if not self._is_checked:
-                self._tokens.check_values(start, start + length)
-            pieces = self.tokens[start : start + length].tolist()
-            yield Turn(pieces, None if speaker == NONE else speaker, None if role == NONE else role)
+            yield Turn(pieces, self.speaker(speaker), None if role == NONE else role)
             node = parent
-
-    def pieces(self, node: int) -> list[int]:
-        return next(self.path_to_root(node)).pieces
 
     def knowledge(self, node: int) -> list[list[int]]:
         """The sentences of a message's knowledge, in order."""

@@ -106,7 +106,9 @@ class Loader:
         while end is None or position < end:
             stop = position + window if end is None else min(position + window, end)
             keys, lengths = self.at(np.arange(position, stop))
-            count = int(np.searchsorted(lengths.cumsum(), self.batch_tokens, side="right"))
+            totals = lengths.cumsum()
+            first = totals[totals > 0][:1].sum()  # an excerpt of a thread may be longer than a step, and is then one
+            count = int(np.searchsorted(totals, max(self.batch_tokens, first), side="right"))
             if count == len(keys) and stop != end:
                 window *= 2
                 continue
@@ -159,7 +161,7 @@ class Loader:
         """Of `count` samples whose lengths are like these."""
         # A step ends short of its budget by half of the sample that did not fit, which tends to be a long one.
         filled = self.batch_tokens - (lengths**2).sum() // max(1, 2 * lengths.sum())
-        return float(count * lengths.mean() / filled)
+        return float(count * lengths.mean() / max(filled, lengths.mean(), 1))
 
 
 def built_ahead(items: Iterator[T]) -> Generator[T, None, None]:

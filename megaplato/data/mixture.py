@@ -156,11 +156,8 @@ class Mixture:
     def keys(self, split: str, indices: Indices) -> Indices:
         starts = self._starts[split]
         numbers = np.searchsorted(starts, indices, "right") - 1
-        found = np.empty(len(indices), np.int64)
-        for number in np.unique(numbers).tolist():
-            mine = numbers == number
-            found[mine] = key_of(number, self._samples_at(number, split, indices[mine] - starts[number]))
-        return found
+        places = numbers << _NODE_BITS | indices - starts[numbers]
+        return self._ask_each_corpus(places, lambda number, own: key_of(number, self._samples_at(number, split, own)))
 
     def others(self, split: str, replies: Indices, bits: np.ndarray) -> Indices:
         """For each reply, the one that its random `bits` choose from its own corpus, and so in its own language.

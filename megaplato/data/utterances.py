@@ -6,6 +6,7 @@ from itertools import chain, islice, takewhile
 
 from megaplato.config import PLATO_TURNS, SampleLayout
 from megaplato.data.layouts import lay_out, thread
+from megaplato.data.layouts.framing import Framing, framing_of
 from megaplato.data.sample import Sample, Turn
 from megaplato.text.tokenizers import Tokenizer
 
@@ -75,25 +76,28 @@ class Utterance:
 
     def _in_thread(self, reply: Turn, layout: SampleLayout, tokenizer: Tokenizer) -> Sample:
         """A preamble is one turn of the responder's, which stays at the top and gets up to half of the context."""
+        framing = framing_of(layout, tokenizer)
+        limits, frame = framing.limits, framing.frame(reply.speaker)
         preamble = []
         if self.preamble and not layout.max_knowledge:
-            room = max(0, layout.max_context // 2 - thread.DELIMITERS)
-            preamble = tokenizer.encode([" ".join(self.preamble)])[0][:room]
+            preamble = tokenizer.encode([" ".join(self.preamble)])[0][: max(0, limits.max_context // 2 - frame)]
         if preamble:
-            layout = replace(layout, max_context=layout.max_context - len(preamble) - thread.DELIMITERS)
-        context = self._thread_context(layout, tokenizer)
-        said = thread.said_in(context, reply)
+            limits = replace(limits, max_context=limits.max_context - len(preamble) - frame)
+        context = self._thread_context(limits, framing, tokenizer)
+        said = thread.said_in(context, reply, framing)
         turns = (said._replace(text=preamble, kept=len(preamble)), *context.turns) if preamble else context.turns
-        return thread.sample_of(turns, said, tokenizer.encode(self.knowledge), layout, tokenizer)
+        return thread.sample_of(turns, said, tokenizer.encode(self.knowledge), framing)
 
-    def _thread_context(self, layout: SampleLayout, tokenizer: Tokenizer) -> thread.Context[list[int]]:
+    def _thread_context(
+        self, limits: SampleLayout, framing: Framing, tokenizer: Tokenizer
+    ) -> thread.Context[list[int]]:
         """It depends on all turns from the root. Each remembers its own, so a long dialogue is gone through once."""
-        key = layout.max_context, layout.max_turns, tokenizer
+        key = limits.max_context, limits.max_turns, limits.labels, tokenizer
         unread = list(takewhile(lambda each: key not in each._contexts, self.history()))
         known = unread[-1].before if unread else self.before
         context = known._contexts[key] if known else thread.Context()
         for each in reversed(unread):
-            context = context.followed_by(thread.said_in(context, each._turn(tokenizer)), layout)
+            context = context.followed_by(thread.said_in(context, each._turn(tokenizer), framing), limits)
             each._contexts[key] = context
         return context
 

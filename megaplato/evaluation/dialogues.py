@@ -70,15 +70,15 @@ def _held_out_entries(corpora: list[Corpus]) -> list[Entry]:
     for split in "test", "valid":
         if any(len(corpus.replies[split]) for corpus in corpora):
             log.info("Reading the %s split of the corpus.", split)
-            return [entry for corpus in corpora for entry in _entries_of(corpus, split)]
+            return [entry for corpus in corpora for entry in entries_of(corpus, split)]
     raise UserError(
         f"The corpus {corpora[0].folder} has no test or validation samples. Name dialogue files instead, or prepare it "
         "with --test FILE."
     )
 
 
-def _entries_of(corpus: Corpus, split: str) -> list[Entry]:
-    """A corpus keeps no names. So an id is a node's number, and a thread is the corpus's folder with its root's."""
+def entries_of(corpus: Corpus, split: str) -> list[Entry]:
+    """A corpus keeps no ids. So an id is a node's number, and a thread is the corpus's folder with its root's."""
     said: dict[int, Utterance] = {}
     roots: dict[int, int] = {}
     replies = corpus.replies[split].tolist()

@@ -1,5 +1,6 @@
 """What `megaplato evaluate` reports, for each kind of model."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,7 @@ _LABELS = {
     "samples": "samples",
     "tokens": "reply tokens, end tokens included",
     "perplexity": "perplexity",
+    "bits_per_byte": "bits per byte of the replies, which compares models with different tokenizers",
     "posterior_perplexity": "perplexity with the posterior's z, which has read the reply (optimistic)",
     "latents_in_use": "values of z in use",
     **{f"bleu_{order}": f"BLEU-{order} (standard, 0 to 100)" for order in (1, 2, 4)},
@@ -77,10 +79,21 @@ def measure(
     responder = replace(inference, decoding=inference.decoding | {"seed": seed}).responder(model)
     shown = _counted("Scoring", replies, len(replies))
     found |= likelihood(responder.generator, (each.fitted(model.spec.sample_layout, model.tokenizer) for each in shown))
+    found["bits_per_byte"] = found["tokens"] * math.log2(found["perplexity"]) / _scored_bytes(model, replies)
     found |= _written_replies(responder, replies, ignored)
     if responder.ranker and not inference.ranker:  # only the model's own ranker is part of its measure
         found |= selection(responder.ranker, replies, pool, seed)
     return found
+
+
+def _scored_bytes(model: StoredModel, replies: Sequence[Utterance]) -> int:
+    """In UTF-8. A reply's end counts as one, and of a reply that is cut only the part that was scored counts."""
+    most = model.spec.sample_layout.max_response - 1
+    texts = [reply.text for reply in replies]
+    return sum(
+        len(text.encode()) + 1 if len(pieces) < most else len(model.tokenizer.decode(pieces[:most]).encode())
+        for text, pieces in zip(texts, model.tokenizer.encode(texts), strict=True)
+    )
 
 
 def describe(measures: Measures) -> str:

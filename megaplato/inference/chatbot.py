@@ -10,6 +10,7 @@ from megaplato.errors import UserError
 from megaplato.inference.responder import Candidate, Responder
 from megaplato.inference.settings import Inference
 from megaplato.storage.locate import open_model
+from megaplato.text.tokenizers.chat import ASSISTANT, USER
 
 Turns = Sequence[str | tuple[str, str] | dict[str, str]]
 _PERSONA = "your persona: "  # as PLATO-2 was taught to read it
@@ -50,20 +51,27 @@ class Chatbot:
         self, turns: Turns, *, speaker: str | None = None, persona: Sequence[str] = (), knowledge: Sequence[str] = ()
     ) -> list[Candidate]:
         """Every reply that `reply` would choose from, best first."""
-        (found,) = self._responder.candidates([request_for(turns, speaker, persona, knowledge)])
+        request = request_for(turns, speaker, persona, knowledge, self._responder.usual_speaker)
+        (found,) = self._responder.candidates([request])
         return sorted(found, key=lambda candidate: -candidate.score)
 
 
-def request_for(turns: Turns, speaker: str | None, persona: Sequence[str], knowledge: Sequence[str]) -> Utterance:
-    """The reply that is to be written, from the arguments of `Chatbot.reply`."""
+def request_for(
+    turns: Turns, speaker: str | None, persona: Sequence[str], knowledge: Sequence[str], usual: str | None = None
+) -> Utterance:
+    """The reply that is to be written, from the arguments of `Chatbot.reply`.
+
+    `usual` is whom a model that shows names speaks as, unless `speaker` says otherwise.
+    """
     last = None
     for turn in _listed(turns):
         if isinstance(turn, dict):
-            speaker = speaker or "assistant"
+            speaker = speaker or ASSISTANT
             if turn.get("role") == "system":
                 knowledge = [*_listed(knowledge), _encodable(turn.get("content"))]
             else:
-                last = Utterance(_encodable(turn.get("content")), last, turn.get("role"))
+                name = turn.get("name") if usual else None
+                last = Utterance(_encodable(turn.get("content")), last, name or turn.get("role"))
         elif isinstance(turn, tuple) and len(turn) == 2:
             name, text = turn
             last = Utterance(_encodable(text), last, name)
@@ -74,7 +82,20 @@ def request_for(turns: Turns, speaker: str | None, persona: Sequence[str], knowl
     traits = [_encodable(trait).removeprefix(_PERSONA) for trait in _listed(persona)]
     facts = [_encodable(fact) for fact in _listed(knowledge)]
     preamble = (*(_PERSONA + trait for trait in traits), *facts)
-    return Utterance("", last, speaker, knowledge=(*traits, *facts), preamble=preamble)
+    request = Utterance("", last, speaker, knowledge=(*traits, *facts), preamble=preamble)
+    if usual:
+        _name_the_assistant(request, usual)
+    return request
+
+
+def _name_the_assistant(request: Utterance, usual: str) -> None:
+    """Gives the responder's name to the assistant's turns, and to every other one of those that have no speaker."""
+    request.speaker = usual if request.speaker in (None, ASSISTANT) else _encodable(request.speaker)
+    for distance, turn in enumerate(request.history(), 1):
+        if turn.speaker is None:
+            turn.speaker = USER if distance % 2 else request.speaker
+        else:
+            turn.speaker = request.speaker if turn.speaker == ASSISTANT else _encodable(str(turn.speaker))
 
 
 def _listed(items: Sequence[Any]) -> Sequence[Any]:

@@ -13,7 +13,7 @@ from megaplato.config import GB
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.transformer import Transformer
-from megaplato.model.weights import DTYPES, Shapes, StoredModel
+from megaplato.model.weights import Shapes, StoredModel, dtype_named
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network
 from megaplato.objectives.objective import Backends, Objective
@@ -49,9 +49,7 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
     devices = _devices(device or default_device())
     is_cpu = devices[0].type == "cpu"
     dtype = dtype or ("fp32" if is_cpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16")
-    if dtype not in DTYPES:
-        raise UserError(f"There is no dtype {dtype}. They are: {', '.join(DTYPES)}.")
-    itemsize = DTYPES[dtype].itemsize
+    itemsize = dtype_named(dtype).itemsize
     # Asking a GPU for its free memory takes some of it, so the others are left alone if the first will do.
     free: list[float] = [math.inf if is_cpu else torch.cuda.mem_get_info(devices[0])[0]]
     if sum(_sizes(stored.shapes, itemsize).values()) > _SHARE_FOR_WEIGHTS * free[0]:
@@ -60,7 +58,7 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
     if len(set(cards)) > 1:
         log.info("The model is spread over %d GPUs.", len(set(cards)))
     home = devices[free.index(max(free))]
-    return Loaded(build_across(stored, home, [devices[card] for card in cards], DTYPES[dtype]), stored.tokenizer)
+    return Loaded(build_across(stored, home, [devices[card] for card in cards], dtype_named(dtype)), stored.tokenizer)
 
 
 def _sizes(shapes: Shapes, itemsize: int) -> dict[str, int]:

@@ -7,7 +7,7 @@ one, and penalised for repetition.
 
 import logging
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from typing import Any, NamedTuple, Self
@@ -22,9 +22,11 @@ from megaplato.inference.options import Decoding
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.scoring import coherences
 from megaplato.inference.search import Hypothesis, Prompt, Search
+from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.seeds import derive_seed
+from megaplato.text.tokenizers.chat import ASSISTANT
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,13 @@ class _Written(NamedTuple):
 
 def best(candidates: list[Candidate]) -> Candidate:
     return max(candidates, key=lambda candidate: candidate.score)
+
+
+def default_decoding(spec: ModelSpec) -> Mapping[str, Any]:
+    """A model in a chat template replies as other programs would have it: with one sample, of any length."""
+    if spec.sample_layout.is_templated:
+        return {"top_k": 40, "temperature": 0.7, "max_tokens": spec.sample_layout.max_response - 1}
+    return objective_of(spec).decoding
 
 
 def load_ranker(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
@@ -78,7 +87,7 @@ class Responder:
         if not objective.writes_replies:
             advice = " It is an evaluator: give it to a generator as --ranker." if objective.ranks_replies else ""
             raise UserError(f"{stored.name} writes no replies.{advice}")
-        decoding = Decoding.of(objective.decoding, **options)
+        decoding = Decoding.of(default_decoding(stored.spec), **options)
         ranker = ranker or stored.evaluator
         judge = load_ranker(ranker, device, dtype) if ranker else None
         generator = load(stored, device, dtype)
@@ -90,6 +99,12 @@ class Responder:
                 "between values of z, and favours bland replies. Train stage 2.2, or give any evaluator as --ranker."
             )
         return cls(generator, judge, decoding)
+
+    @property
+    def usual_speaker(self) -> str | None:
+        """Whom the model speaks as unless it is told, if it shows names."""
+        layout = self.generator.spec.sample_layout
+        return (layout.speaker or ASSISTANT) if layout.is_templated and layout.labels == "names" else None
 
     def candidates(self, requests: Iterable[Utterance]) -> Iterator[list[Candidate]]:
         """Each request's candidates, in the order of z and then as they were found. Its own text is never read."""

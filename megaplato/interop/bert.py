@@ -98,6 +98,6 @@ BERT = Family(
         "position_embedding_type": "absolute",
         "tie_word_embeddings": True,
     },
-    open=_open,
+    openers={"plato2": _open},
     open_evaluator=_open_evaluator,
 )

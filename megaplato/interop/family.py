@@ -1,10 +1,10 @@
-"""What a family of Hugging Face models must provide to be imported, and helpers that the families share.
+"""What a family of Hugging Face models must provide to be imported and exported, and helpers that the families share.
 
 To add a family:
 
 1. Check that a row of `ARCHITECTURES`, in model/spec.py, computes what the family's layers do, and that a class in
    text/tokenizers/ reads its tokenizer. An importer renames and reshapes tensors, and adds no arithmetic.
-2. Write one file here that defines a `Family`. gpt2.py is the shorter example.
+2. Write one file here that defines a `Family`. gpt2.py is the shortest example.
 3. Add it to `FAMILIES` in hugging_face.py.
 4. Add a small model to tests/interop/small_models.py, and compare the imported model's logits with transformers'.
 """
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -28,9 +28,16 @@ from megaplato.model.weights import StoredModel
 log = logging.getLogger(__name__)
 
 LEAST_POSITIONS = 6  # half for the context, which takes at least 3 tokens, and half for the response
+LEAST_CHAT_POSITIONS = 64
 _MOST_TOKENS = 128  # of a context, and of a response, as in PLATO-2
+_CHAT_TOKENS = 2048  # of a system prompt, a context and a reply together
 
 Opener = Callable[[Source, JsonConfig], StoredModel]
+
+
+class Exported(NamedTuple):
+    config: dict[str, Any]  # the family's own keys of config.json
+    tensors: TensorReaders  # by the family's names
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Family:
     An opener receives the model's files and its config.json, in which `assumed` has been checked already. It returns
     `model_from(spec, tokenizer, weights)`, with these parts:
 
-    - `spec`: the sizes and the architecture. `starting_spec` makes it.
+    - `spec`: the sizes and the architecture. `starting_spec` or `chat_spec` makes it.
     - `tokenizer`: its size is the spec's vocabulary size.
     - `weights`: a function from one of megaplato's parameter names to the whole tensor, on the CPU, in any
       floating-point type. It must answer for every parameter that the spec calls for, in any order and more than once.
@@ -57,10 +64,22 @@ class Family:
     # The config keys for which megaplato implements only one value, with that value. Any other is refused. A key
     # that a config leaves out passes, so each value must also be transformers' default.
     assumed: Mapping[str, Any]
-    # Opens the model as a generator.
-    open: Opener
+    # For each value of --style, the default first, what opens the model as a generator.
+    openers: Mapping[str, Opener]
     # Opens the model as an evaluator, for --evaluator. None if the family has no head that can judge a reply.
     open_evaluator: Opener | None = None
+    # The way back, for a thread model whose architecture is named as `model_type`. It raises ValueError, with the
+    # reason, for one that the family cannot express.
+    export: Callable[[StoredModel], Exported] | None = None
+
+
+def their_name(name: str, modules: Mapping[str, str]) -> str:
+    """The family's name for one of megaplato's parameters, by a table as `RenamedTensors` takes it."""
+    module, _, kind = name.rpartition(".")
+    layer = ""
+    if module.startswith("blocks."):
+        _, layer, module = module.split(".")
+    return f"{modules[module].format(layer)}.{kind}"
 
 
 class RenamedTensors:
@@ -80,15 +99,13 @@ class RenamedTensors:
 
     def read(self, name: str) -> Tensor:
         """The family's tensor for megaplato's parameter `name`, in the family's own orientation."""
-        module, _, kind = name.rpartition(".")
-        layer = ""
-        if module.startswith("blocks."):
-            _, layer, module = module.split(".")
-        their_name = f"{self._modules[module].format(layer)}.{kind}"
-        if their_name not in self._tensors:
-            raise UserError(f"The model has no tensor {their_name}. Does its config.json belong to its weights?")
-        tensor = self._tensors[their_name]()
-        if module in ("tokens", "head"):
+        theirs = their_name(name, self._modules)
+        if theirs not in self._tensors:
+            raise UserError(f"The model has no tensor {theirs}. Does its config.json belong to its weights?")
+        tensor = self._tensors[theirs]()
+        if not tensor.is_floating_point() or tensor.itemsize == 1:
+            raise UserError(f"The tensor {theirs} is quantised, to {tensor.dtype}. Import the model that it came from.")
+        if name in ("tokens.weight", "unembedding.weight", "head.bias"):
             return tensor[: self._vocab_size]  # some models pad their token table beyond their tokenizer
         return tensor
 
@@ -99,11 +116,20 @@ def starting_spec(size: ModelConfig, vocab_size: int) -> ModelSpec:
     return ModelSpec.of(size, SampleLayout(max_context=limit, max_response=limit), vocab_size, ObjectiveConfig())
 
 
+def chat_spec(size: ModelConfig, vocab_size: int) -> ModelSpec:
+    """The same for threads in a chat template. A system prompt and a reply each get a quarter of the positions."""
+    quarter = min(_CHAT_TOKENS, size.positions or 0) // 4
+    layout = SampleLayout(2 * quarter, quarter, quarter, style="thread", labels="roles")
+    return ModelSpec.of(size, layout, vocab_size, ObjectiveConfig())
+
+
 @contextmanager
 def reading_tokenizer(*files: Path) -> Iterator[None]:
     """Turns a failure to build a tokenizer from `files` into a UserError that names them."""
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:  # the tokenizers library raises nothing narrower
         names = " and ".join(map(str, files))
         raise UserError(f"No tokenizer can be read from {names} ({error}). Download the model again.") from None

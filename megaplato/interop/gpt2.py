@@ -4,17 +4,34 @@ Its tensors differ from megaplato's in three ways. Its matrices are [inputs, out
 query, the key and the value side by side. And it has no table of token types.
 """
 
+from collections import defaultdict
+from functools import partial
+
 import tokenizers
 import torch
 from torch import Tensor
 
 from megaplato.config import ModelConfig
-from megaplato.interop.family import LEAST_POSITIONS, Family, RenamedTensors, reading_tokenizer, starting_spec
-from megaplato.interop.hub import Source
+from megaplato.data.sample import RESPONSE
+from megaplato.interop.chat_template import chat_tokenizer
+from megaplato.interop.family import (
+    LEAST_CHAT_POSITIONS,
+    LEAST_POSITIONS,
+    Exported,
+    Family,
+    RenamedTensors,
+    chat_spec,
+    reading_tokenizer,
+    starting_spec,
+    their_name,
+)
+from megaplato.interop.hub import Source, TensorReaders
 from megaplato.interop.json_config import JsonConfig
+from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
-from megaplato.text.tokenizers.hugging_face import Gpt2Tokenizer
+from megaplato.text.tokenizers import Tokenizer
+from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, Gpt2Tokenizer
 
 _MODULES = {
     "tokens": "wte",
@@ -33,18 +50,38 @@ _THIRDS_OF_C_ATTN = ("query", "key", "value")
 
 
 def _open(source: Source, config: JsonConfig) -> StoredModel:
-    # A GPT-2 that was saved with its head has this prefix on its names.
-    tensors = {name.removeprefix("transformer."): reader for name, reader in source.tensors().items()}
-    size = ModelConfig(
+    tensors, size, tokenizer = _tensors(source), _size(config, LEAST_POSITIONS), _tokenizer(source)
+    return _model(tensors, starting_spec(size, tokenizer.size), tokenizer)
+
+
+def _open_for_threads(source: Source, config: JsonConfig) -> StoredModel:
+    tensors, size, plain = _tensors(source), _size(config, LEAST_CHAT_POSITIONS), _tokenizer(source)
+    whole = tokenizers.Tokenizer.from_buffer(plain.files[DESCRIPTION_FILE])
+    description = plain.files[DESCRIPTION_FILE]
+    if not whole.get_added_tokens_decoder():  # vocab.json cannot say which tokens are special
+        whole.add_special_tokens([plain.token(plain.closing)])
+        description = whole.to_str().encode()
+    tokenizer = chat_tokenizer(source, config, description)
+    return _model(tensors, chat_spec(size, tokenizer.size), tokenizer)
+
+
+def _tensors(source: Source) -> TensorReaders:
+    """A GPT-2 that was saved with its head has a prefix on its names."""
+    return {name.removeprefix("transformer."): reader for name, reader in source.tensors().items()}
+
+
+def _size(config: JsonConfig, least_positions: int) -> ModelConfig:
+    return ModelConfig(
         layers=config.layers("n_layer"),
         hidden=config.size("n_embd"),
         heads=config.heads("n_head", "n_embd"),
         ffn=config.optional_size("n_inner"),
-        positions=config.size("n_positions", least=LEAST_POSITIONS),
+        positions=config.size("n_positions", least=least_positions),
         architecture="gpt2",
     )
-    tokenizer = _tokenizer(source)
-    spec = starting_spec(size, tokenizer.size)
+
+
+def _model(tensors: TensorReaders, spec: ModelSpec, tokenizer: Tokenizer) -> StoredModel:
     renamed = RenamedTensors(tensors, _MODULES, spec)
 
     def read(name: str) -> Tensor:
@@ -71,6 +108,35 @@ def _tokenizer(source: Source) -> Gpt2Tokenizer:
         return Gpt2Tokenizer.from_json(tokenizers.ByteLevelBPETokenizer(str(path), str(merges)).to_str())
 
 
+def _export(model: StoredModel) -> Exported:
+    spec = model.spec
+    if not spec.tied_head or spec.query_width != spec.hidden or spec.key_width != spec.hidden:
+        raise ValueError("its heads, or its output layer, are not shaped as GPT-2's")
+    ours = defaultdict(list)  # for each of GPT-2's tensors
+    for name in model.shapes.keys() - {"types.weight"}:
+        ours[f"transformer.{their_name(name, _MODULES)}"].append(name)
+
+    def read(names: list[str]) -> Tensor:
+        if len(names) > 1:
+            names = sorted(names, key=lambda name: _THIRDS_OF_C_ATTN.index(name.split(".")[-2]))
+        tensor = torch.cat([model.read(name) for name in names])
+        if names == ["positions.weight"] and spec.types:  # every token of a thread has the same type
+            return tensor + model.read("types.weight")[RESPONSE]
+        return tensor.T if names[0].startswith("blocks.") and tensor.ndim == 2 else tensor
+
+    config = {
+        "architectures": ["GPT2LMHeadModel"],
+        "n_layer": spec.layers,
+        "n_embd": spec.hidden,
+        "n_head": spec.heads,
+        "n_inner": spec.ffn,
+        "n_positions": spec.positions,
+        "n_ctx": spec.positions,
+        "layer_norm_epsilon": spec.traits.eps,
+    }
+    return Exported(config, {theirs: partial(read, names) for theirs, names in sorted(ours.items())})
+
+
 GPT2 = Family(
     model_type="gpt2",
     assumed={
@@ -80,5 +146,6 @@ GPT2 = Family(
         "scale_attn_by_inverse_layer_idx": False,
         "tie_word_embeddings": True,
     },
-    open=_open,
+    openers={"plato2": _open, "thread": _open_for_threads},
+    export=_export,
 )

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megaplato.errors import UserError
+from megaplato.interop.json_config import JsonConfig
 
 # For each tensor's name, a function that reads the tensor.
 TensorReaders = dict[str, Callable[[], Tensor]]
@@ -57,8 +58,14 @@ class Source:
 
     def tensors(self) -> TensorReaders:
         """The model's tensors, under the names that its weights file gives them."""
-        path = self.path("model.safetensors", "pytorch_model.bin")
-        return _safetensors(path) if path.suffix == ".safetensors" else _pickled_tensors(path)
+        path = self.path("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+        if path.suffix != ".json":
+            return _safetensors(path) if path.suffix == ".safetensors" else _pickled_tensors(path)
+        files = JsonConfig(path).required("weight_map")
+        if not (isinstance(files, dict) and all(isinstance(file, str) for file in files.values())):
+            raise UserError(f"In {path}, weight_map must give each tensor's file. Download it again.")
+        shards = (self.path(Path(file).name) for file in dict.fromkeys(files.values()))
+        return {name: reader for shard in shards for name, reader in _safetensors(shard).items()}
 
     def _find_one(self, file: str) -> Path | None:
         if Path(self.name).is_dir():
@@ -75,7 +82,11 @@ class Source:
                     "config.json, or a name such as distilbert/distilgpt2."
                 ) from None
             except Exception as error:  # the hub's client and its HTTP library raise many kinds
-                self._hub_failure = _explain(error, self.name)
+                cause = _cause_of(error)
+                is_plain_404 = type(cause) is hub_errors.HfHubHTTPError and cause.response.status_code == 404
+                if is_plain_404 and file != "config.json":  # a mirror may not say that only the file is missing
+                    return None
+                self._hub_failure = _explain(cause, self.name)
         return self._find_in_cache(file)
 
     def _find_in_cache(self, file: str) -> Path | None:
@@ -90,10 +101,13 @@ class Source:
         raise _UnavailableError(message)
 
 
+def _cause_of(error: BaseException) -> BaseException:
+    """The client reports most failures as "not in the cache"."""
+    return error.__cause__ or error if isinstance(error, hub_errors.LocalEntryNotFoundError) else error
+
+
 def _explain(error: BaseException, name: str) -> str:
     """Why a download failed, and the remedy, in a few sentences."""
-    if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__  # the client reports most failures as "not in the cache"
     if isinstance(error, hub_errors.OfflineModeIsEnabled):
         return "It is not in the cache, and offline mode is on: unset HF_HUB_OFFLINE to download it."
     reason = " ".join(str(error).split()) or type(error).__name__
@@ -117,11 +131,17 @@ def _explain(error: BaseException, name: str) -> str:
 
 
 def _safetensors(path: Path) -> TensorReaders:
+    """Each read opens the file anew, so that what has been read does not stay in memory."""
+
+    def read(name: str) -> Tensor:
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(name)
+
     try:
-        file = safe_open(path, "pt")
+        with safe_open(path, "pt") as file:
+            return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
     except SafetensorError:
         raise _not_tensors(path) from None
-    return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
 
 
 def _pickled_tensors(path: Path) -> TensorReaders:

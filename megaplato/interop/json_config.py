@@ -1,8 +1,9 @@
 """Another project's JSON config. People edit these by hand, so every value is checked as it is read."""
 
 import json
+from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from megaplato.errors import UserError
 
@@ -39,6 +40,21 @@ class JsonConfig:
         if not isinstance(value, bool):
             raise UserError(f"In {self.path}, {key} is {json.dumps(value)}, and must be true or false.")
         return value
+
+    def section(self, key: str) -> Self:
+        """The object at `key`, or an empty one."""
+        section = copy(self)
+        section._values = self.get(key) or {}
+        if not isinstance(section._values, dict):
+            raise UserError(f"In {self.path}, {key} is {json.dumps(section._values)}, and must be an object.")
+        return section
+
+    def number(self, key: str, default: float | None = None) -> float:
+        """With no `default`, the key must be there."""
+        value = self.required(key) if default is None else self.get(key, default)
+        if not isinstance(value, int | float):
+            raise UserError(f"In {self.path}, {key} is {json.dumps(value)}, and must be a number.")
+        return float(value)
 
     def size(self, key: str, least: int = 1, most: int = _LARGEST_SIZE) -> int:
         """A whole number from `least` to `most`. It may be written as 24, 24.0 or "24"."""

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,12 @@ from megaplato.text.tokenizers import Tokenizer
 Weights = Callable[[str], Tensor]  # from a parameter's name to its whole value
 Shapes = dict[str, tuple[int, ...]]  # of whole tensors, by name
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise UserError(f"There is no dtype {name}. They are: {', '.join(DTYPES)}.")
+    return DTYPES[name]
 
 
 def fresh_weights(shapes: Shapes, std: float, seed: int, device: torch.device) -> Weights:
@@ -45,6 +52,13 @@ class StoredModel:
     weights: Weights
     name: str = "the model"  # for messages
     evaluator: "StoredModel | None" = None  # a second model that is kept with this one, to rank its replies
+    # Where its weights have been, oldest first: {"source": NAME} for an import, and an entry for each run, which
+    # storage/checkpoint.py's Progress describes.
+    history: tuple[dict[str, Any], ...] = ()
+
+    def in_precision(self, dtype: torch.dtype) -> "StoredModel":
+        evaluator = self.evaluator and self.evaluator.in_precision(dtype)
+        return replace(self, weights=lambda name: self.weights(name).to(dtype), evaluator=evaluator)
 
     def read(self, name: str) -> Tensor:
         tensor = self.weights(name)

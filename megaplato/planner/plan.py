@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from megaplato.planner.layouts import Candidate, Planner
 from megaplato.planner.speed import Cluster
 from megaplato.planner.step_size import step_size_warnings
 from megaplato.planner.workload import Workload
+from megaplato.storage.locate import stored_spec
 from megaplato.text.tokenizers import load_tokenizer
 from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
 from megaplato_kernels.attention.fused import HEAD_PARTS
@@ -36,10 +38,13 @@ def largest_phase(phases: dict[str, Config]) -> Config:
 
 
 def planner_for(config: Config, vocab_size: int | None, gpus: int, gpu: Gpu, per_node: int) -> Planner:
-    """With no `vocab_size`, the corpus's counts if there is one."""
+    """With no `vocab_size`, the corpus's counts if there is one, or else the starting model's."""
     if vocab_size is None:
         corpora = stored_folders(config.data.path)
-        vocab_size = load_tokenizer(corpora[0]).size if corpora else DEFAULT_SIZE
+        start = stored_spec(Path(config.init.path)) if config.init.path else None
+        vocab_size = start.vocab_size if start else DEFAULT_SIZE
+        if corpora:
+            vocab_size = load_tokenizer(corpora[0]).size
     spec = ModelSpec.of(config.model, config.data.sample_layout, vocab_size, config.objective)
     work = Workload(config, spec, DTYPES.get(config.train.precision, torch.bfloat16), "cuda")
     # As a job counts them, if its last node is only partly used.

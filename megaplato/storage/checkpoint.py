@@ -17,7 +17,7 @@ A save has four steps, which all ranks take together:
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +61,15 @@ class Progress:
     tokens: int = 0
     best_step: int | None = None  # of the least validation loss
     best_loss: float | None = None
+    history: tuple[dict[str, Any], ...] = ()  # the starting model's
+    # This run's entry in its models' history: its "files" and their "replies" and, once there are any, the validation's
+    # metrics "before" the first step and "after" the "validated_step".
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def model_history(self) -> tuple[dict[str, Any], ...]:
+        """A run that release b8d82fb began has no entry."""
+        own = self.facts | {"steps": self.step, "tokens": self.tokens}
+        return (*self.history, own) if "replies" in own else ()
 
 
 @dataclass(frozen=True)
@@ -176,4 +185,7 @@ def checkpoint_model(folder: Path, *, may_be_pruned: bool = True) -> StoredModel
         reader.load({(name, "weight"): Shard.of_whole(tensor)})
         return tensor
 
-    return StoredModel(read_state(folder).spec, load_tokenizer(folder), shapes, read, name=str(folder))
+    state = read_state(folder)
+    return StoredModel(
+        state.spec, load_tokenizer(folder), shapes, read, str(folder), history=state.progress.model_history()
+    )

@@ -49,12 +49,29 @@ def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:
     if phases := run.phases():
         names = ", ".join(map(str, phases))
         raise UserError(f"{path} has no checkpoint of its own. Name one of the runs inside it: {names}.")
-    if MODEL.holds(path):
-        raise UserError(f"{path} is a model folder already. Name a run folder or a checkpoint.")
     raise UserError(
         f"{path} is no checkpoint, no run folder that has saved one, and no model folder of megaplato's. "
         "`megaplato import` makes one from another project's weights."
     )
+
+
+def open_for_export(path: Path, best: bool) -> StoredModel:
+    """Of a run, its newest checkpoint. It is the best one if that is asked for, or if the run itself ends with it."""
+    series = RunFolder(path).checkpoints()
+    if not series.steps():
+        if best:
+            raise UserError(f"--best needs a run folder with checkpoints, and {path} is none.")
+        return open_model(path)
+    newest = open_checkpoint(path)
+    state = read_state(Path(newest.name))
+    step = state.progress.best_step
+    if best and step is None:
+        raise UserError(f"{path} has not been validated, so it has no best checkpoint. Leave out --best.")
+    if step is None or step == state.progress.step or not (best or state.config["checkpoint"].get("final") == "best"):
+        return newest
+    if step not in series.steps():
+        raise UserError(f"The best checkpoint, {series.path(step)}, is no longer there. Name another.")
+    return open_checkpoint(series.path(step))
 
 
 def _open_named_checkpoint(path: Path, ranks: Ranks) -> StoredModel:

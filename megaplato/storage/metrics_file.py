@@ -19,7 +19,8 @@ class MetricsFile:
         lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
         if lines and _is_cut_short(lines[-1]):
             lines.pop()
-        kept = [line.rstrip() + b"\n" for line in lines if line.strip() and _record(line).get("step", 0) <= step]
+        last = step or -1  # a run that starts over also logs its step 0 again
+        kept = [line.rstrip() + b"\n" for line in lines if line.strip() and _record(line).get("step", -1) <= last]
         write_whole(self.path, b"".join(kept))
 
     def add(self, metrics: Mapping[str, float]) -> None:

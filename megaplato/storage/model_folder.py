@@ -1,12 +1,12 @@
 """The portable model folder. It says everything about its model, and loading it never unpickles.
 
-    config.json                 the spec, and each tensor's file and CRC-32
-    weights-00001.safetensors   whole float32 tensors, in as many files as they need
+    config.json                 the spec, the history, and each tensor's file and CRC-32
+    weights-00001.safetensors   whole tensors in float32 or half precision, in as many files as they need
     tokenizer/
     evaluator/                  optionally, a second model folder, whose model ranks this one's replies
 
 A tensor is checked when it is read, so the check costs no further reading. Folders from before there were checksums
-have only coarser checks.
+have only coarser checks. Version 1 has only float32, no history, and none of the spec's keys for Llama and Qwen.
 """
 
 import json
@@ -28,16 +28,16 @@ from megaplato.config import changes
 from megaplato.errors import UserError
 from megaplato.folders import TOKENIZER_FILES, FolderFormat, required, sync
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import Shapes, StoredModel
+from megaplato.model.weights import DTYPES, Shapes, StoredModel
 from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.text.tokenizers import Tokenizer, load_tokenizer
 
 _EVALUATOR = "evaluator"
 _WEIGHTS = "weights-[0-9][0-9][0-9][0-9][0-9].safetensors"
-MODEL = FolderFormat("model", 1, "config.json", (_WEIGHTS, *TOKENIZER_FILES), nested=(_EVALUATOR,))
+MODEL = FolderFormat("model", 2, "config.json", (_WEIGHTS, *TOKENIZER_FILES), nested=(_EVALUATOR,))
 FILE_BYTES = 256 * 2**20  # one file's tensors are in memory together
 # The keys that give the weights their meaning. The others limit a sample's length, and a user may edit those.
-_FIXED_KEYS = ("model.", "objective.", "data.style", "data.position_style")
+_FIXED_KEYS = ("model.", "objective.", "data.style", "data.position_style", "data.labels")
 
 
 def write_model(model: StoredModel, folder: Path, ranks: Ranks = ALONE) -> None:
@@ -60,14 +60,8 @@ def _fill(folder: Path, model: StoredModel, ranks: Ranks, destination: Path) -> 
     files = {f"weights-{number:05}.safetensors": names for number, names in enumerate(names_by_file(model.shapes), 1)}
 
     def write_file(file: str) -> dict[str, int]:
-        path = folder / file
-        tensors = {name: model.read(name).float().contiguous() for name in files[file]}
-        try:
-            save_file(tensors, path, metadata={"spec": json.dumps(spec)})
-        except SafetensorError as error:
-            raise UserError(f"{destination} could not be written: {error}.") from None
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out
-        sync(path)  # rank 0 cannot flush another node's cache
+        tensors = {name: _as_stored(model.read(name)) for name in files[file]}
+        save_tensors(tensors, folder / file, {"spec": json.dumps(spec)}, destination)
         return {name: _checksum(tensor) for name, tensor in tensors.items()}
 
     parts = ranks.each(lambda: {file: write_file(file) for file in ranks.share(list(files))})
@@ -78,9 +72,22 @@ def _fill(folder: Path, model: StoredModel, ranks: Ranks, destination: Path) -> 
         weights = {name: file for file, names in files.items() for name in names}
         crc32 = {name: checksums[file][name] for name, file in weights.items()}
         manifest = {"spec": spec, "tokenizer": model.tokenizer.fingerprint, "weights": weights, "crc32": crc32}
-        MODEL.write_manifest(folder, manifest)
+        MODEL.write_manifest(folder, manifest | {"history": model.history})
 
     ranks.first(write_the_rest)
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.dtype in DTYPES.values() else tensor.float()).contiguous()
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str], destination: Path) -> None:
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise UserError(f"{destination} could not be written: {error}.") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out
+    sync(path)  # rank 0 cannot flush another node's cache
 
 
 def names_by_file(shapes: Shapes) -> list[list[str]]:
@@ -114,6 +121,7 @@ def read_model(folder: Path) -> StoredModel:
         spec = ModelSpec.from_json(manifest["spec"])
         files = {name: folder / Path(file).name for name, file in required(manifest, "weights", dict).items()}
         checksums = {name: manifest["crc32"][name] for name in files} if "crc32" in manifest else {}
+        history = tuple(map(dict, manifest.get("history", ())))
     tokenizer = load_tokenizer(folder)
     _check_tokenizer(folder, tokenizer, manifest, spec)
 
@@ -136,7 +144,7 @@ def read_model(folder: Path) -> StoredModel:
             raise UserError(f"{files[name]} is damaged: the tensor {name} is all zeros. Copy or export it again.")
         return tensor
 
-    model = StoredModel(spec, tokenizer, shapes, read, name=str(folder))
+    model = StoredModel(spec, tokenizer, shapes, read, name=str(folder), history=history)
     evaluator = folder / _EVALUATOR
     if MODEL.resembles(evaluator):
         return replace(model, evaluator=read_model(evaluator))

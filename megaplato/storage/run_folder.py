@@ -38,6 +38,16 @@ class RunFolder:
         return self.path / _MODEL
 
     @property
+    def corpus(self) -> Path:
+        """Where `finetune` prepares its files."""
+        return self.path / "corpus"
+
+    @property
+    def imported_model(self) -> Path:
+        """Where `finetune` keeps the model that it starts from, if that is another project's."""
+        return self.path / "start"
+
+    @property
     def metrics(self) -> Path:
         return self.path / _METRICS
 

@@ -62,18 +62,22 @@ class Tracker:
         seconds_left = (now - self._started) / (step - self._first_step) * (steps - step)
         left = timedelta(seconds=round(min(seconds_left, timedelta.max.days * 86_400)))
         if metrics:
-            self._metrics.add({"step": step, **metrics})
-            self._wandb.add({"step": step, **metrics}, replies)
             self._status = f"loss {metrics['train/loss']:.3f}, {metrics['perf/tokens_per_s']:,.0f} tokens/s, "
         line = f"step {step}/{steps}: {self._status}{left} left"
         self._bar.update(self._task, completed=step, description=line)
         if metrics and not console.is_terminal and now - self._last_line > _SECONDS_BETWEEN_LINES:
             log.info("%s", line)
             self._last_line = now
+        if metrics:
+            self.add(step, metrics, replies)
+        if now - self._last_picture > _SECONDS_BETWEEN_PICTURES:
+            self._draw()
+
+    def add(self, step: int, metrics: Mapping[str, float], replies: Sequence[tuple[str, str]]) -> None:
+        self._metrics.add({"step": step, **metrics})
+        self._wandb.add({"step": step, **metrics}, replies)
         valid = [(key.removeprefix("valid/"), value) for key, value in metrics.items() if key.startswith("valid/")]
         if valid:
             log.info("step %d, validation: %s", step, ", ".join(f"{k.replace('_', ' ')} {v:.4g}" for k, v in valid))
-        if now - self._last_picture > _SECONDS_BETWEEN_PICTURES:
-            self._draw()
         for prompt, reply in replies:
             log.info("  %r -> %r", prompt[-_SHOWN_CHARACTERS:], reply)

@@ -16,6 +16,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
@@ -87,7 +88,12 @@ def _phase_overrides(
     places = {"run.dir": RunFolder(Path(whole.run.dir)).phase(name).path}
     if first and not any(f"{name}.init.path" in each for each in given):
         places["init.path"] = RunFolder(Path(first.run.dir)).model
-    return [*overrides, {key: str(path).replace("${", r"\${") for key, path in places.items()}]
+    return [*overrides, {key: _literal(str(path)) for key, path in places.items()}]
+
+
+def _literal(value: Any) -> Any:
+    """So that OmegaConf takes no part of a text for a reference to another key."""
+    return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
 def _within(overrides: Overrides, section: str, keep_prefix: bool = False) -> Overrides:
@@ -121,7 +127,7 @@ def _run_config(
         start = start or _starting_spec(config)
         if start.traits.rotary:  # its positions are then no table to resize, but a fact about its weights
             wanted.append("model.positions")
-        inherited = {key: value for key, value in start.as_keys().items() if key.startswith(tuple(wanted))}
+        inherited = {key: _literal(value) for key, value in start.as_keys().items() if key.startswith(tuple(wanted))}
         at = max((number for number, each in enumerate(given) if "init.inherit" in each), default=0)
         config = _merged([*size, *given[:at], inherited, *given[at:]])
     _check_values(config)

@@ -60,6 +60,7 @@ class RunData:
     valid_samples: int
     steps: int  # an estimate, if the run is counted in epochs
     end: int | None  # the position at which such a run ends
+    patience: int | None  # the steps after its best one at which it ends early
 
     @classmethod
     def of(cls, config: Config, corpus: Mixture, grid: Grid, ranks: Ranks, start: Progress) -> Self:
@@ -99,7 +100,14 @@ class RunData:
             log.warning("The run ends before its curriculum reaches the hardest samples. Lower curriculum.epochs.")
         if steps < config.train.warmup:
             log.warning("The run's %d step(s) end inside train.warmup, so the rate never reaches train.lr.", steps)
-        return cls(corpus, train, valid, min(valid.epoch_size, config.valid.samples or valid.epoch_size), steps, end)
+        valid_samples = min(valid.epoch_size, config.valid.samples or valid.epoch_size)
+        patience = config.valid.patience and config.valid.patience * config.valid.every
+        return cls(corpus, train, valid, valid_samples, steps, end, patience)
+
+    def has_stalled(self, progress: Progress) -> bool:
+        return bool(self.patience and progress.best_step and progress.step - progress.best_step >= self.patience)
 
     def is_done(self, progress: Progress) -> bool:
+        if self.has_stalled(progress):
+            return True
         return progress.step >= self.steps if self.end is None else progress.position >= self.end

@@ -1,19 +1,23 @@
 """The defaults that depend on the corpus, the objective or the style."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 from megaplato.config import Config, SampleLayout
-from megaplato.data.corpus import Corpus
+from megaplato.data.corpus import Corpus, read_report
 from megaplato.data.mixture import has_knowledge, stored_folders
 from megaplato.data.threads.knowledge import cheaper_knowledge_position
+from megaplato.model.spec import ARCHITECTURES
 from megaplato.objectives import objective_class
+from megaplato.text.tokenizers import has_chat_template
 
 log = logging.getLogger(__name__)
 
 _KNOWLEDGE_TOKENS = 128
 _THREAD_ROLES = 16
 _THREAD_CONTEXT = 896
+_GROUP_SHARE = 0.25  # a corpus shows names if more of its conversations than this have over two speakers
 
 
 def adapt_defaults(config: Config, given: set[str], inherited: dict[str, Any]) -> None:
@@ -27,10 +31,33 @@ def adapt_defaults(config: Config, given: set[str], inherited: dict[str, Any]) -
         log.info(
             "This objective cannot take threads as its starting model did, so data.style is %s.", config.data.style
         )
+    if config.init.path and ARCHITECTURES[config.model.architecture].rotary and "model.dropout" not in given:
+        config.model.dropout = 0.0  # Llama and Qwen were trained with none
+    folders = stored_folders(config.data.path)
+    if folders and has_chat_template(folders[0]) and objective_class(config.objective.name).takes_threads:
+        _suit_template(config.data, given, inherited, [read_report(folder) for folder in folders])
     if "data.max_knowledge" not in given:
         _make_room_for_knowledge(config, given)
     if config.data.is_threaded:
         _suit_threads(config, given | _learnt_in_threads(inherited))
+
+
+def _suit_template(
+    data: SampleLayout, given: set[str], inherited: dict[str, Any], reports: list[dict[str, Any]]
+) -> None:
+    """A tokenizer's chat template is used, with names if the corpora are of groups."""
+    was_without = bool(inherited.get("data.style")) and not inherited["data.labels"]
+    if "data.style" not in given and "data.style" not in inherited:
+        data.style = "thread"
+    if not data.is_threaded or was_without:
+        return
+    if "data.labels" not in given and data.labels != "names":
+        threads = sum((Counter(report.get("threads_by_speakers", {})) for report in reports), Counter())
+        groups = threads.total() - threads["1"] - threads["2"]
+        data.labels = "names" if groups > _GROUP_SHARE * (groups + threads["2"]) else "roles"
+    if data.labels == "names" and data.speaker is None and "data.speaker" not in given:
+        replies = sum((Counter(report.get("replies_by_speaker", {})) for report in reports), Counter())
+        data.speaker = max(replies, key=replies.__getitem__, default=None)
 
 
 def _make_room_for_knowledge(config: Config, given: set[str]) -> None:
@@ -57,14 +84,14 @@ def _suit_threads(config: Config, fixed: set[str]) -> None:
     """Sets those keys, but for the `fixed` ones, whose defaults would serve the thread style badly."""
     data, model = config.data, config.model
     chosen = []
-    if not model.roles and "model.roles" not in fixed:  # only roles tell the speakers apart
+    if not (model.roles or data.labels or "model.roles" in fixed):  # nothing else would tell the speakers apart
         model.roles = _THREAD_ROLES
         chosen.append(f"model.roles={model.roles}")
     if "data.max_context" not in fixed:  # each cut of a context repeats rows, so a long one is cheaper
         room = model.positions - data.max_knowledge - data.max_response if model.positions else _THREAD_CONTEXT
         data.max_context = max(data.max_context, min(room, _THREAD_CONTEXT))
         chosen.append(f"data.max_context={data.max_context}")
-    if data.max_knowledge and "data.knowledge_position" not in fixed:
+    if data.max_knowledge and not data.labels and "data.knowledge_position" not in fixed:
         corpora = (Corpus(folder, bytes_to_check=0) for folder in stored_folders(data.path))
         data.knowledge_position = cheaper_knowledge_position(corpora, data)
         chosen.append(f"data.knowledge_position={data.knowledge_position}")

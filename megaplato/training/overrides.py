@@ -12,6 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from megaplato.config import Config, dotted
@@ -19,7 +20,7 @@ from megaplato.errors import UserError
 
 Overrides = dict[str, Any]
 
-TEXT_KEYS = ("data.path", "init.path", "curriculum.model", "run.dir", "wandb.project")
+TEXT_KEYS = ("data.path", "init.path", "curriculum.model", "run.dir", "wandb.project", "data.speaker")
 _KEYS = [key for key, _ in dotted(asdict(Config()))]
 _OPEN_SECTIONS = ("parallel.deepspeed.", "stages.")  # whose keys are the user's own
 
@@ -71,6 +72,11 @@ def _text_value(key: str, text: str) -> Any:
     is_quoted = re.fullmatch(r"""(['"]).*\1""", text)
     is_several = key.endswith("data.path") and re.fullmatch(r"\[.*\]|\{.*\}", text)
     return _value(key, text) if is_quoted or is_several or text == "null" else text
+
+
+def quoted(text: str) -> str:
+    """The value, on a command line, that stands for just this text."""
+    return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
 
 
 def flattened(tree: dict[str, Any]) -> Overrides:

@@ -12,6 +12,11 @@ from megaplato.storage.checkpoint import State
 
 log = logging.getLogger(__name__)
 
+_DECISIVE_KEYS = (
+    *("train.batch_tokens", "train.lr", "train.schedule", "train.warmup", "train.weight_decay", "train.adam_eps"),
+    *("train.clip", "model.dropout", "model.init_std", "curriculum.", "seed"),
+)
+
 
 def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixture, origin: str | None) -> None:
     """Refuses another corpus or model, and lists the other keys that changed. `origin` is that of init.path today."""
@@ -30,7 +35,7 @@ def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixtu
         raise UserError(
             f"The run in {config.run.dir} cannot be resumed: {'; '.join(problems)}. {undo}, or choose another run.dir."
         )
-    for change in changes(dict(dotted(saved.config)), dict(dotted(asdict(config)))):
+    for change in _changes(saved, config):
         log.info("Changed since the checkpoint: %s.", change)
     if (saved.config["seed"], saved.config["curriculum"]) != (config.seed, asdict(config.curriculum)):
         log.warning("A new seed or curriculum changes the order in mid-epoch, so some samples repeat and others wait.")
@@ -41,6 +46,21 @@ def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixtu
             config.init.path,
             config.run.dir,
         )
+
+
+def _changes(saved: State, config: Config) -> list[str]:
+    """Keys that megaplato has gained since the checkpoint are passed over."""
+    old, new = dict(dotted(saved.config)), dict(dotted(asdict(config)))
+    return changes(old, new, [key for key in old | new if key in old or key.startswith("parallel.deepspeed.")])
+
+
+def unmet_settings(saved: State, config: Config, has_stalled: bool) -> list[str]:
+    """For a run that has reached its end: the changes that would have given other weights.
+
+    A new length counts only if the run has stalled. Otherwise it is a shorter one, which is how to end a run early.
+    """
+    keys = (*_DECISIVE_KEYS, "train.steps", "train.epochs") if has_stalled else _DECISIVE_KEYS
+    return [change for change in _changes(saved, config) if change.startswith(keys)]
 
 
 def _override(key: str, value: object) -> str:

@@ -8,15 +8,18 @@ import gc
 import logging
 import shlex
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from megaplato.config import Config
+from megaplato.data.corpus import read_report
 from megaplato.data.mixture import Mixture
 from megaplato.engine.engine import Engine
 from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype
 from megaplato.engine.job import Job, joined_job
 from megaplato.engine.signals import StopRequest
+from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Weights
 from megaplato.objectives import objective_of
@@ -29,27 +32,43 @@ from megaplato.tracking.tracker import Tracker
 from megaplato.training.compose import Runs
 from megaplato.training.data import RunData, open_corpus, prepare_builtin
 from megaplato.training.finishing import write_final_model
-from megaplato.training.resuming import check_resumable
+from megaplato.training.resuming import check_resumable, unmet_settings
 from megaplato.training.starting import current_origin, open_starting_model, origin_of, starting_weights
 from megaplato.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+_NAMED_FILES = 10
+
 
 def train(runs: Runs, stop: StopRequest) -> bool:
     """Trains one run, or each phase in turn. Returns False if it was stopped before its end."""
+    with joined_job(runs.whole.parallel.timeout) as job:
+        spec = train_in(job, runs, stop)
+        if spec:
+            command = "chat {}" if objective_of(spec).writes_replies else "score {} FILE"
+            log.info("Finished. To use the model: megaplato %s", command.format(shlex.quote(runs.whole.run.dir)))
+    return spec is not None
+
+
+def train_in(job: Job, runs: Runs, stop: StopRequest) -> ModelSpec | None:
+    """Returns the final model's spec, or None if it was stopped before its end."""
     folder = RunFolder(Path(runs.whole.run.dir))
-    with ExitStack() as claims, joined_job(runs.whole.parallel.timeout) as job:
+    with ExitStack() as claims:
         session = _Session(job, stop, folder, claims)
         if not (session.train_phases(runs.phases) if runs.phases else session.train(runs.whole)):
-            return False
-        spec = write_final_model(folder, list(runs.phases), job.ranks)
-        command = "chat {}" if objective_of(spec).writes_replies else "score {} FILE"
-        log.info("Finished. To use the model: megaplato %s", command.format(shlex.quote(str(folder))))
-    return True
+            return None
+        spec = write_final_model(runs.whole, list(runs.phases), job.ranks)
+    if session.unmet and not session.has_trained:
+        raise UserError(
+            f"Nothing was trained: {folder} had reached its end with other settings ({'; '.join(session.unmet)}), and "
+            "its model is as it was. To train with the new ones, choose another run folder. Or make this run longer, "
+            "with more steps or epochs and valid.patience=null."
+        )
+    return spec
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Session:
     """What the runs of one command share. Its methods return False if they were stopped before their end."""
 
@@ -57,6 +76,8 @@ class _Session:
     stop: StopRequest
     whole: RunFolder  # the folder of the only run, or the one that holds the phases' folders
     claims: ExitStack  # rank 0's locks on run folders, which it keeps until the final model is written
+    has_trained: bool = False
+    unmet: list[str] = field(default_factory=list)  # new settings that came too late for a finished run
 
     def train_phases(self, phases: dict[str, Config]) -> bool:
         self._claim(self.whole)
@@ -65,7 +86,7 @@ class _Session:
             if not self.train(config):
                 return False
             gc.collect()  # the engine's hooks hold it in cycles
-            write_final_model(self.whole.phase(name), [], self.job.ranks)
+            write_final_model(config, [], self.job.ranks)
         return True
 
     def _claim(self, folder: RunFolder) -> str:
@@ -87,7 +108,11 @@ class _Session:
         data = RunData.of(config, corpus, grid, ranks, progress)
         if data.is_done(progress):
             log.info("%s has already reached its end, at step %d.", folder, progress.step)
+            if isinstance(start, State) and (unmet := unmet_settings(start, config, data.has_stalled(progress))):
+                log.warning("So it was not trained with the new settings.")
+                self.unmet += [change for change in unmet if change not in self.unmet]
             return True
+        self.has_trained = True
 
         objective = objective_of(spec, choose_backends(config, spec, layout.tp, job, dtype))
         precision = str(dtype).removeprefix("torch.")
@@ -113,6 +138,8 @@ class _Session:
             Trainer(config, job, engine, data, folder, progress, self.stop, tracker).run()
         ranks.each(lambda: None)  # all leave together, since Slurm ends the others soon after the first has left
         engine.close()  # not after an error, when it could wait for ranks that are gone
+        if data.has_stalled(progress):
+            log.info("Validation has not improved since step %d, so the run ends here.", progress.best_step)
         if not data.is_done(progress):
             saved = f", and saved step {progress.step}" if progress.step else ""
             log.info("Stopped%s. Run the same command to go on.", saved)
@@ -128,8 +155,16 @@ class _Session:
         if newest is None:
             ranks.first(folder.refuse_to_start_over)
             model = open_starting_model(config, ranks)
-            return starting_weights(config, spec, corpus, model, self.job.device), Progress(origin_of(model))
+            progress = Progress(origin_of(model), history=model.history if model else (), facts=_facts_of(corpus))
+            return starting_weights(config, spec, corpus, model, self.job.device), progress
         state = read_state(checkpoints.path(newest))
         check_resumable(state, config, spec, corpus, current_origin(config, ranks))
         ranks.first(lambda: checkpoints.set_aside_after(newest))
         return state, state.progress
+
+
+def _facts_of(corpus: Mixture) -> dict[str, Any]:
+    """For a model's card."""
+    files = (name for each in corpus.corpora[:_NAMED_FILES] for name in read_report(each.folder).get("files", ()))
+    replies = sum(len(each.replies["train"]) for each in corpus.corpora)
+    return {"files": list(dict.fromkeys(files))[:_NAMED_FILES], "replies": replies}

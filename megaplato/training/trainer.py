@@ -79,6 +79,8 @@ class Trainer:
         replies = SampleReplies(self.config.valid, self.data.valid, self.engine)
         steps = built_ahead(self.data.train.steps(self.progress.position, self.data.end))
         with collecting_only_new_objects(), closing(steps), profiled(self._trace_path()) as end_of_step:
+            if self.config.valid.at_start and not self.progress.step:
+                self._validate_at_start()
             while not (self.data.is_done(self.progress) or self._must_stop()):
                 started = time.perf_counter()
                 step, waited = self._next(steps)
@@ -89,6 +91,12 @@ class Trainer:
                 speed.add(step, self.engine.flops(step), time.perf_counter() - started, waited)
                 end_of_step()
                 self._after_step(metrics, speed, replies)
+
+    def _validate_at_start(self) -> None:
+        metrics = self._validation_metrics()
+        self.progress.facts["before"] = metrics
+        if self.tracker and metrics:
+            self.tracker.add(0, {f"valid/{name}": value for name, value in metrics.items()}, [])
 
     def _must_stop(self) -> bool:
         """If the reason is a save that has failed, the next wait for it raises its error."""
@@ -196,16 +204,19 @@ class Trainer:
             "went wrong."
         )
 
-    def _validate(self) -> Metrics:
+    def _validation_metrics(self) -> Metrics:
         """The objective's metrics, or none if the corpus has no validation samples."""
         sums: Sums = {}
         with closing(built_ahead(self.data.valid.steps(0, self.data.valid_samples))) as steps:
             while step := self._next(steps)[0]:
                 sums = added(sums, self.engine.evaluate(step))
-        if not sums:
+        return self.engine.objective.metrics(sums) if sums else {}
+
+    def _validate(self) -> Metrics:
+        metrics, progress = self._validation_metrics(), self.progress
+        if not metrics:
             return {}
-        metrics = self.engine.objective.metrics(sums)
-        progress = self.progress
+        progress.facts |= {"after": metrics, "validated_step": progress.step}
         if metrics["loss"] < (math.inf if progress.best_loss is None else progress.best_loss):
             progress.best_step = progress.step
             progress.best_loss = metrics["loss"]

@@ -17,19 +17,19 @@ import numpy as np
 
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
-from megaplato.data.layouts.knowledge import knowledge_block
-from megaplato.data.layouts.thread import turn_tokens
+from megaplato.data.layouts.framing import framing_of
+from megaplato.data.layouts.thread import last_pieces
 from megaplato.data.sample import KNOWLEDGE
 from megaplato.data.trees import INDEX, Indices
 
 SEGMENT = np.dtype(
     [
-        ("node", INDEX),  # a message, or the last sentence of the knowledge
+        ("node", INDEX),  # a message, or the last sentence of the knowledge, or NONE for how a template starts
         ("kept", "<i4"),  # how many of a message's last pieces are shown
         ("role", "<i4"),
         ("type", "<i4"),
         ("rows", "<i4"),
-        ("targets", "<i4"),  # how many of its first rows predict the next token: 0 if it is only context
+        ("targets", "<i4"),  # how many rows, from its header's last, predict the next token: 0 if it is only context
         ("position", "<i4"),  # of its first row
         ("end", "<i4"),  # of its subtree, in the excerpt's rows
     ]
@@ -44,17 +44,23 @@ class Excerpt(NamedTuple):
 
 
 def excerpt_of(segments: np.ndarray, corpus: Corpus, layout: SampleLayout) -> Excerpt:
-    tokens, targets = [], []
-    for node, kept, _, token_type, rows, learnt, _, _ in segments.tolist():
+    framing = framing_of(layout, corpus.tokenizer)
+    tokens: list[int] = []
+    read_rows: list[int] = []
+    targets = []
+    for node, kept, role, token_type, rows, learnt, _, _ in segments.tolist():
         if token_type == KNOWLEDGE:
-            own = knowledge_block(corpus.sentences(node), layout, corpus.tokenizer)
-        else:
-            own = turn_tokens(corpus.pieces(node), kept, corpus.tokenizer)
-        tokens += own[:rows]
-        targets += own[1 : 1 + learnt]
+            tokens += framing.knowledge(corpus.sentences(node))
+            continue
+        turn = next(corpus.path_to_root(node))
+        header, text = framing.header(role, turn.speaker), last_pieces(turn.pieces, kept) + framing.closing
+        opening = len(tokens) + len(header) - 1
+        read_rows += range(opening, opening + learnt)
+        targets += text[:learnt]
+        tokens += (header + text)[:rows]
 
     counts = segments["rows"]
     by_row = segments.repeat(counts)
     offsets = np.arange(len(by_row)) - (counts.cumsum() - counts).repeat(counts)  # of each row, in its segment
     ids = np.stack([np.array(tokens), by_row["type"], by_row["position"] + offsets, by_row["role"], 0 * offsets])
-    return Excerpt(ids, by_row["end"].astype(np.int64), np.flatnonzero(offsets < by_row["targets"]), targets)
+    return Excerpt(ids, by_row["end"].astype(np.int64), np.array(read_rows, np.int64), targets)

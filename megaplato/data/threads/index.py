@@ -41,7 +41,7 @@ _EXCERPTS_AT_ONCE = 256
 
 def _limits(layout: SampleLayout) -> dict[str, object]:
     """All of a layout that the cutting depends on."""
-    names = "max_context", "max_response", "max_knowledge", "max_turns", "knowledge_position"
+    names = "max_context", "max_response", "max_knowledge", "max_turns", "knowledge_position", "labels"
     return {name: getattr(layout, name) for name in names}
 
 

@@ -29,12 +29,13 @@ from megaplato.ingest.preparing.splits import Part
 from megaplato.ingest.preparing.spooling import spool_sources
 from megaplato.ingest.preparing.vocabulary import trained_tokenizer
 from megaplato.ingest.preparing.writing import write_store
-from megaplato.terminal import progress
+from megaplato.terminal import printable, progress
 from megaplato.text.message import Message
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.lossless import MAX_SIZE, MIN_SIZE
 
 _DEFAULT_FOLDER = Path("data/corpus")
+_NAMED_FILES = 10  # in the report
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Recipe:
     part: Part | None = None  # the share of the threads to build; None for all
     scratch: Path | None = None  # where the working files go; by default, in the corpus's own work folder
     valid_share: float = splits.VALID_SHARE  # of the hashes' range, if no validation data is given
+    favours_assistant: bool = False  # whether a thread that has an assistant gives only the assistant's replies
 
 
 def prepare_files(
@@ -103,6 +105,11 @@ def prepare(
                 db.create("messages", "SELECT * REPLACE (target AND row NOT IN (FROM overlap) AS target) FROM messages")
             write_store(db, partial, tokenizer, recipe.part)
             report = make_report(db, Corpus(partial), notes) | overlap
+        if isinstance(training := sources["train"], Files):
+            report["files"] = [
+                printable(Path(file.path).name.encode(errors="replace").decode())
+                for file in training.found[:_NAMED_FILES]
+            ]
         (partial / REPORT).write_text(json.dumps(report, indent=1) + "\n")
     return describe(report, str(folder))
 
@@ -131,12 +138,23 @@ def _link(db: Database, given: Iterable[str], recipe: Recipe) -> None:
         if recipe.reading.target_speaker or recipe.reading.target_if:
             seen = db.run("SELECT speaker FROM spooled WHERE speaker NOTNULL GROUP BY 1 ORDER BY count(*) DESC LIMIT 8")
             cause = f"--target-speaker or --target-if chose none. Some speakers: {', '.join(name for (name,) in seen)}."
+        elif recipe.favours_assistant:
+            _learn_only_assistants(db)
         splits.refuse_empty_splits(db, given, cause)
         splits.hold_out(db, recipe.valid_share)
         splits.find_overlap(db)
         db.run("CREATE TABLE dropped (row BIGINT, rule VARCHAR)")
         if recipe.rules:
             cleaning.find_repeated(db, recipe.rules)
+
+
+def _learn_only_assistants(db: Database) -> None:
+    db.create("assistants", "SELECT row FROM spooled WHERE regexp_matches(speaker, '^(assistant|gpt)( |$)')")
+    db.create(
+        "assisted", f"SELECT DISTINCT thread FROM messages SEMI JOIN assistants USING (row) WHERE {splits.IS_SAMPLE}"
+    )
+    is_learnt = "target AND (row IN (FROM assistants) OR thread NOT IN (FROM assisted))"
+    db.create("messages", f"SELECT * REPLACE ({is_learnt} AS target) FROM messages")
 
 
 def _select(db: Database, vocabulary: Tokenizer | int | None, recipe: Recipe) -> Tokenizer:

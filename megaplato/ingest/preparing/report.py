@@ -19,6 +19,7 @@ _LIMITS = (32, 64, 128, 256, 896)  # in tokens; the report says what each would 
 _DELIMITERS = 2  # the ids that open and close an utterance
 _PERCENTILES = {"median": 50, "90%": 90, "99%": 99, "longest": 100}
 _MANY_SPEAKERS = 5
+_MAIN_SPEAKERS = 8
 
 
 def count_overlap(db: Database) -> dict[str, dict[str, int]]:
@@ -42,6 +43,7 @@ def make_report(db: Database, corpus: Corpus, notes: Notes) -> Report:
         "vocab_size": corpus.tokenizer.size,
         "splits": {split: counts[split] for split in SPLITS if split in counts},
         "threads_by_speakers": _threads_by_speakers(db),
+        "replies_by_speaker": _replies_by_speaker(db),
         **_survey(corpus),
         "dropped_by_rule": dict(db.run("SELECT rule, count(*) FROM dropped GROUP BY 1 ORDER BY 2 DESC, 1")),
         "notes": [{"what": what, "count": count, "first": where} for what, (count, where) in notes.found.items()],
@@ -56,6 +58,14 @@ def _threads_by_speakers(db: Database) -> dict[str, int]:
         f"{number}+" if number == _MANY_SPEAKERS else str(number): count
         for number, count in db.run(f"SELECT speakers, count(*) FROM ({threads}) GROUP BY 1 ORDER BY 1")
     }
+
+
+def _replies_by_speaker(db: Database) -> dict[str, int]:
+    """The named speakers with the most training replies, and how many each has."""
+    main = f"""SELECT min(row) AS row, count(*) AS replies FROM messages
+        WHERE split = 'train' AND {IS_SAMPLE} AND speaker >= 0
+        GROUP BY speaker ORDER BY replies DESC, row LIMIT {_MAIN_SPEAKERS}"""
+    return dict(db.run(f"SELECT speaker, replies FROM ({main}) JOIN spooled USING (row) ORDER BY replies DESC, row"))
 
 
 def _survey(corpus: Corpus) -> Report:

@@ -1,7 +1,8 @@
 """Encodes the table `messages`, and writes it as a corpus, a batch at a time.
 
 tokens.bin gets the ids of every text. nodes.bin gets a node for each message, in the order of their rows, and then one
-for each sentence of knowledge. Each split's .samples file gets the numbers of the nodes that are replies to learn.
+for each sentence of knowledge. For a chat template, which may show them, the speakers' names follow. Each split's
+.samples file gets the numbers of the nodes that are replies to learn.
 """
 
 import logging
@@ -15,9 +16,11 @@ from megaplato.data.corpus import NODES, SAMPLES, TOKENS, seal_corpus, token_typ
 from megaplato.data.trees import INDEX, NODE, NONE
 from megaplato.ingest.database import Database
 from megaplato.ingest.preparing.splits import IS_SAMPLE, Part
+from megaplato.ingest.spool import BATCH_ROWS
 from megaplato.terminal import progress
 from megaplato.text.message import SPLITS
 from megaplato.text.tokenizers import Tokenizer
+from megaplato.text.tokenizers.chat import ChatTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +32,11 @@ SELECT messages.row, own.node, coalesce(above.node, {NONE}) AS parent, speaker, 
 FROM messages JOIN numbered AS own ON own.row = messages.row LEFT JOIN numbered AS above ON above.row = messages.parent
 ORDER BY messages.row
 """
-_SENTENCES = "sentences.bin"  # the nodes of knowledge, until they can follow those of the messages
+_NAMES = """
+SELECT speakers.speaker AS hash, spooled.speaker AS name, row_number() OVER (ORDER BY speakers.speaker) - 1 AS place
+FROM speakers JOIN spooled USING (row) ORDER BY place
+"""
+_SENTENCES = "sentences.bin"  # the nodes of knowledge and of names, until they can follow those of the messages
 
 
 class _Store:
@@ -41,6 +48,7 @@ class _Store:
             (folder / name).touch()
         self._tokens = 0  # written so far
         self._sentences = 0
+        self._names = 0
         self._lossy = 0  # texts that have the unknown id
         self._highest_role = NONE
 
@@ -93,6 +101,12 @@ class _Store:
         with (self._folder / name).open("ab") as file:
             file.write(values.tobytes())
 
+    def add_names(self, hashes: np.ndarray, names: list[str]) -> None:
+        nodes = self._nodes(names)
+        nodes["speaker"] = hashes
+        self._append(_SENTENCES, nodes)
+        self._names += len(names)
+
     def finish(self, part: Part | None) -> None:
         folder = self._folder
         nodes = self._messages + self._sentences
@@ -103,11 +117,8 @@ class _Store:
             log.warning(
                 "%s of %s texts lose characters that this tokenizer does not know.", f"{self._lossy:,}", f"{nodes:,}"
             )
-        seal_corpus(
-            folder,
-            self._tokenizer,
-            {"highest_role": self._highest_role, "has_knowledge": self._sentences > 0, "part": part},
-        )
+        fields = {"highest_role": self._highest_role, "has_knowledge": self._sentences > 0, "part": part}
+        seal_corpus(folder, self._tokenizer, fields | {"names": self._names})
 
 
 def write_store(db: Database, folder: Path, tokenizer: Tokenizer, part: Part | None) -> None:
@@ -122,4 +133,12 @@ def write_store(db: Database, folder: Path, tokenizer: Tokenizer, part: Part | N
             loaded = {address: db.knowledge_at(address) if address else () for address in set(addresses)}
             store.add(links, spooled["text"].to_pylist(), [loaded[address] for address in addresses])
             advance(len(spooled))
+    if isinstance(tokenizer, ChatTokenizer):
+        db.create("speakers", "SELECT min(row) AS row, speaker FROM messages WHERE speaker >= 0 GROUP BY speaker")
+        db.create("names", _NAMES)
+        for start in range(0, db.value("SELECT count(*) FROM names"), BATCH_ROWS):
+            found = db.run(
+                "SELECT hash, name FROM names WHERE place >= ? AND place < ? ORDER BY place", start, start + BATCH_ROWS
+            )
+            store.add_names(np.array([hash_ for hash_, _ in found]), [name for _, name in found])
     store.finish(part)

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from megaplato.errors import UserError
 from megaplato.text.tokenizers.base import FOLDER, SETTINGS_FILE, BadFileError, Tokenizer, parsing
+from megaplato.text.tokenizers.chat import TEMPLATE_FILE, ChatTokenizer
 from megaplato.text.tokenizers.hugging_face import BertTokenizer, Gpt2Tokenizer
 from megaplato.text.tokenizers.knover import KnoverTokenizer
 from megaplato.text.tokenizers.lossless import LosslessTokenizer
 
-_KINDS = {kind.kind: kind for kind in (LosslessTokenizer, KnoverTokenizer, BertTokenizer, Gpt2Tokenizer)}
+_KINDS = {kind.kind: kind for kind in (LosslessTokenizer, KnoverTokenizer, BertTokenizer, Gpt2Tokenizer, ChatTokenizer)}
 
 
 def load_tokenizer(owner: Path) -> Tokenizer:
@@ -22,6 +23,11 @@ def load_tokenizer(owner: Path) -> Tokenizer:
         return _kind_of(files)(files)
     except BadFileError as error:
         raise UserError(f"{folder}/{error}. Copy {owner} again, or make it anew.") from None
+
+
+def has_chat_template(owner: Path) -> bool:
+    """It loads nothing. A damaged tokenizer is left for `load_tokenizer` to name."""
+    return (owner / FOLDER / TEMPLATE_FILE).exists()
 
 
 def _kind_of(files: dict[str, bytes]) -> type[Tokenizer]:

@@ -9,15 +9,15 @@ import tokenizers
 from megaplato.text.chinese import without_spaces_in_chinese
 from megaplato.text.tokenizers.base import Tokenizer, parsing
 
-_DESCRIPTION_FILE = "tokenizer.json"
+DESCRIPTION_FILE = "tokenizer.json"
 
 
-class _HuggingFaceTokenizer(Tokenizer):
+class HuggingFaceTokenizer(Tokenizer):
     """Wraps a tokenizer of the `tokenizers` library, whose whole description is one JSON file."""
 
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
-        with parsing(files, _DESCRIPTION_FILE) as content:
+        with parsing(files, DESCRIPTION_FILE) as content:
             self._inner = tokenizers.Tokenizer.from_buffer(content)
             self._find_special_ids()
         self._inner.encode_special_tokens = True  # so a typed "[SEP]" is ordinary text
@@ -27,7 +27,7 @@ class _HuggingFaceTokenizer(Tokenizer):
 
     @classmethod
     def from_json(cls, description: str) -> Self:
-        return cls({_DESCRIPTION_FILE: description.encode(), **cls.settings_file()})
+        return cls({DESCRIPTION_FILE: description.encode(), **cls.settings_file()})
 
     @abstractmethod
     def _find_special_ids(self) -> None:
@@ -38,6 +38,10 @@ class _HuggingFaceTokenizer(Tokenizer):
             raise ValueError(f"the vocabulary has no {piece}")
         return id_
 
+    def token(self, id_: int) -> str:
+        """As the vocabulary spells it."""
+        return str(self._inner.id_to_token(id_))
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoded.ids for encoded in self._inner.encode_batch_fast(list(texts), add_special_tokens=False)]
 
@@ -45,7 +49,7 @@ class _HuggingFaceTokenizer(Tokenizer):
         return self._inner.decode(list(ids))
 
 
-class BertTokenizer(_HuggingFaceTokenizer):
+class BertTokenizer(HuggingFaceTokenizer):
     kind = "bert"
 
     def _find_special_ids(self) -> None:
@@ -64,7 +68,7 @@ class BertTokenizer(_HuggingFaceTokenizer):
         return without_spaces_in_chinese(super().decode(ids))  # WordPiece makes each character a word
 
 
-class Gpt2Tokenizer(_HuggingFaceTokenizer):
+class Gpt2Tokenizer(HuggingFaceTokenizer):
     kind = "gpt2"
 
     def _find_special_ids(self) -> None:

@@ -1,0 +1,189 @@
+"""From a Hugging Face model's tokenizer files to a ChatTokenizer.
+
+Training lays a thread out turn by turn, which a Jinja template cannot do. So the template is run here, once and in
+Jinja's sandbox, on a few marks in place of texts. What it writes round them is a `ChatTemplate`. That is then checked:
+a dialogue that is put together from its parts must have the ids of the same dialogue rendered and encoded whole.
+"""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import tokenizers
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from megaplato.config import SampleLayout
+from megaplato.data.layouts import lay_out
+from megaplato.data.sample import Turn
+from megaplato.errors import UserError
+from megaplato.interop.hub import Source
+from megaplato.interop.json_config import JsonConfig
+from megaplato.text.tokenizers.chat import (
+    ASSISTANT,
+    CONFIG_FILE,
+    SPECIALS_FILE,
+    TEMPLATE_FILE,
+    USER,
+    ChatTemplate,
+    ChatTokenizer,
+)
+from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
+
+log = logging.getLogger(__name__)
+
+# What a template would otherwise decide anew at each use: Qwen3 whether to reason first, and Llama 3 today's date.
+FIXED_VARIABLES = {"enable_thinking": False, "date_string": "26 Jul 2024"}
+
+_MARK = "\ue000"  # for private use, so no template has it
+_TRIAL = "Is the 7:40 ferry late?", "Yes, by 10 minutes.", "好的！", "(Bye.)", "ok"
+_TRIAL_SYSTEM = "You sell tickets."
+
+Render = Callable[[str | None, Sequence[str]], str]  # from a system prompt and alternating turns, to a prompt
+
+
+def chat_tokenizer(source: Source, config: JsonConfig, description: bytes) -> ChatTokenizer:
+    """`description` is that of a `tokenizers.Tokenizer`. A model that has no chat template is given one."""
+    files = {name: path.read_bytes() for name in (CONFIG_FILE, SPECIALS_FILE) if (path := source.find(name))}
+    whole = tokenizers.Tokenizer.from_buffer(description)
+    whole.no_padding()
+    whole.no_truncation()
+    special = [token.content for _, token in sorted(whole.get_added_tokens_decoder().items()) if token.special]
+    named = {key: _named_token(source, config, whole, key) for key in ("bos_token", "eos_token")}
+    jinja = _own_template(source) or _given_template(source, special, named["eos_token"])
+    files |= {DESCRIPTION_FILE: description, TEMPLATE_FILE: jinja.encode()}
+    try:
+        render = _renderer(jinja, named)
+        template = _taken_apart(render, special)
+        tokenizer = ChatTokenizer.of(files, template, _spare_token(whole, special, [*template, *named.values()]))
+        _check(tokenizer, render, whole)
+    except (TemplateError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
+        raise UserError(
+            f"{source.name} cannot be trained in its chat template: {error}. megaplato takes a template that heads "
+            "each turn with its role and ends it with a special token, as Llama 3's and ChatML do, and a byte-level "
+            f"tokenizer. To use another template, put it in the model's folder as {TEMPLATE_FILE}."
+        ) from None
+    return tokenizer
+
+
+def _named_token(source: Source, config: JsonConfig, whole: tokenizers.Tokenizer, key: str) -> str:
+    """The text of bos_token or eos_token, or an empty one."""
+    for path in filter(None, map(source.find, (CONFIG_FILE, SPECIALS_FILE))):
+        if token := JsonConfig(path).get(key):
+            return str(token.get("content") if isinstance(token, dict) else token)
+    ids = config.get(f"{key}_id")
+    id_ = ids[0] if ids and isinstance(ids, list) else ids
+    return (isinstance(id_, int) and id_ >= 0 and whole.id_to_token(id_)) or ""
+
+
+def _own_template(source: Source) -> str | None:
+    if path := source.find(TEMPLATE_FILE):
+        return path.read_text("utf-8-sig", errors="replace")
+    path = source.find(CONFIG_FILE)
+    found = JsonConfig(path).get("chat_template") if path else None
+    if isinstance(found, list):  # of several, each with a name
+        found = next((each.get("template") for each in found if each.get("name") == "default"), None)
+    return found if isinstance(found, str) else None
+
+
+def _given_template(source: Source, special: list[str], eos: str) -> str:
+    """ChatML if the vocabulary has its tokens. Otherwise a label and a colon, and the end-of-text token."""
+    if {"<|im_start|>", "<|im_end|>"} <= {*special}:
+        log.info("%s has no chat template, so it gets ChatML.", source.name)
+        parts = ChatTemplate("", "<|im_start|>system\n", "<|im_end|>\n", "<|im_start|>", "\n", "", "<|im_end|>", "\n")
+    else:
+        log.info("%s has no chat template, so it gets a plain one, whose turns end in %s.", source.name, eos)
+        parts = ChatTemplate("", "system:\n", eos, "", ":\n", "", eos, "")
+    return jinja_of(parts, "message.role", _literal(ASSISTANT))
+
+
+def _renderer(jinja: str, named: dict[str, str]) -> Render:
+    """With the settings of transformers' own."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    # transformers' tags for the text to learn change nothing that is written.
+    template = environment.from_string(re.sub(r"(\{%[-+]?\s*(end)?)generation\b", r"\1with", jinja))
+
+    def render(system: str | None, turns: Sequence[str]) -> str:
+        messages = [{"role": (USER, ASSISTANT)[number % 2], "content": text} for number, text in enumerate(turns)]
+        if system is not None:
+            messages.insert(0, {"role": "system", "content": system})
+        variables: dict[str, Any] = {"tools": None, "raise_exception": raise_exception, **FIXED_VARIABLES, **named}
+        return template.render(messages=messages, add_generation_prompt=True, **variables)
+
+    return render
+
+
+def _taken_apart(render: Render, special: list[str]) -> ChatTemplate:
+    """Between two texts stand the end token, a separator, and a header with the next role."""
+    parts = render(None, [_MARK] * 3).split(_MARK) + render(_MARK, [_MARK]).split(_MARK)
+    if len(parts) != 7:
+        raise ValueError("it does not write each message once")
+    first, _, between, last, before_system, after_system, _ = parts
+    end = max((token for token in special if between.startswith(token)), key=len, default="")
+    found = re.fullmatch(rf"{re.escape(end)}(\s*)(.*){USER}(.*)", between, re.DOTALL)
+    if not (end and found):
+        raise ValueError(f"it writes {between!r} before a user's turn")
+    separator, before_label, after_label = found.groups()
+    header = before_label + USER + after_label
+    before_reply = last.removeprefix(end + separator + before_label + ASSISTANT + after_label)
+    start, after_system = first.removesuffix(header), after_system.removesuffix(header)
+    return ChatTemplate(start, before_system, after_system, before_label, after_label, before_reply, end, separator)
+
+
+def _spare_token(whole: tokenizers.Tokenizer, special: list[str], used: list[str]) -> str:
+    """The last special token that is not `used`, or else the byte 0xFF, which no UTF-8 text contains."""
+    unused = [token for token in special if not any(token in text for text in used)]
+    if not unused and whole.token_to_id("ÿ") is None:
+        raise ValueError("its vocabulary has no spare token")
+    return unused[-1] if unused else "ÿ"
+
+
+def _check(tokenizer: ChatTokenizer, render: Render, whole: tokenizers.Tokenizer) -> None:
+    layout = SampleLayout(max_context=2**20, max_knowledge=2**20, style="thread", labels="roles")
+    history = [Turn(pieces) for pieces in reversed(tokenizer.encode(_TRIAL))]
+    for system in None, _TRIAL_SYSTEM:
+        sample = lay_out(history, Turn([]), tokenizer.encode([system] if system else []), layout, tokenizer)
+        if not sample or sample.tokens[:-1] != whole.encode(render(system, _TRIAL), add_special_tokens=False).ids:
+            raise ValueError("a dialogue has other tokens when it is encoded whole than turn by turn")
+
+
+def _literal(text: str) -> str:
+    """A Jinja string that holds just this text."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def jinja_of(parts: ChatTemplate, label: str, reply_label: str) -> str:
+    """A template that writes these parts. `label` and `reply_label` are Jinja expressions."""
+    start, before_system, after_system, before_label, after_label, before_reply, end, separator = map(_literal, parts)
+    return f"""\
+{{%- if messages[0].role != 'system' %}}{{{{ {start} }}}}{{% endif %}}
+{{%- for message in messages %}}
+    {{%- if message.role == 'system' %}}
+        {{{{- {before_system} + message.content | trim + {after_system} }}}}
+    {{%- else %}}
+        {{{{- {before_label} + {label} + {after_label} + message.content | trim + {end} + {separator} }}}}
+    {{%- endif %}}
+{{%- endfor %}}
+{{%- if add_generation_prompt %}}
+    {{{{- {before_label} + {reply_label} + {after_label} + {before_reply} }}}}
+{{%- endif %}}"""
+
+
+def template_with_names(parts: ChatTemplate, usual: str) -> str:
+    """It shows each message's `name`. The assistant is the variable `speaker`, or else `usual`."""
+    label = "(message.name or (bot if message.role == 'assistant' else message.role))"
+    return f"{{%- set bot = speaker | default({_literal(usual)}, true) %}}\n" + jinja_of(parts, label, "bot")
+
+
+def template_as_trained(jinja: str) -> str:
+    """The model's own, with the variables that training fixed as its defaults."""
+    fixed = {name: json.dumps(value) for name, value in FIXED_VARIABLES.items() if name in jinja}
+    return "".join(f"{{%- set {name} = {name} | default({value}) -%}}" for name, value in fixed.items()) + jinja

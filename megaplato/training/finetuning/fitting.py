@@ -1,0 +1,62 @@
+"""Chooses a fine-tune's batch size, rate and length from its corpus and its model.
+
+The choice does not depend on the machine, so a run can be resumed on any other.
+"""
+
+import logging
+import math
+from dataclasses import replace
+
+from megaplato.config import Config
+from megaplato.data.loader import Loader, Share
+from megaplato.data.mixture import Mixture
+from megaplato.model.spec import ModelSpec
+from megaplato.objectives import objective_of
+
+log = logging.getLogger(__name__)
+
+_STEPS_AN_EPOCH = 64  # about, as far as these limits on a step allow
+_LEAST_BATCH, _MOST_BATCH = 512, 2**17
+_LARGE_CORPUS = 10_000_000  # tokens. It gets one epoch, and a smaller one two
+_LEAST_STEPS, _MOST_EPOCHS = 24, 6  # a tiny corpus gets further epochs, up to either
+_WARMUP_SHARE = 0.05
+_VALIDATIONS = 8
+_VALID_SHARE, _LEAST_VALID_TOKENS = 1 / 32, 8192  # one validation's tokens, as a share of the run's
+
+
+def usual_rate(hidden: int) -> float:
+    """A rule of thumb, through the rates in common use: 2e-4 at SmolLM2-135M's width, and 1e-5 at an 8B model's."""
+    return float(f"{min(1e-3, 2e-4 * (576 / hidden) ** 1.5):.1g}")
+
+
+def fit_to_corpus(config: Config, corpus: Mixture, given: set[str]) -> None:
+    """Sets the keys that the user has not `given`, and says what it chose."""
+    chosen = []
+
+    def choose(key: str, value: float) -> None:
+        if key not in given:
+            section, name = key.split(".")
+            setattr(getattr(config, section), name, value)
+            chosen.append(f"{key}={value:g}")
+
+    train, layout = config.train, config.data.sample_layout
+    objective = objective_of(ModelSpec.of(config.model, layout, corpus.tokenizer.size, config.objective))
+    loader = Loader(corpus, "train", layout, config.seed, objective, _MOST_BATCH, _MOST_BATCH, Share())
+    loader.check()
+    epoch = loader.epoch()
+
+    even = 2 ** round(math.log2(epoch.tokens / _STEPS_AN_EPOCH))
+    choose("train.batch_tokens", max(min(even, _MOST_BATCH), _LEAST_BATCH, 0 if layout.is_threaded else layout.longest))
+    epoch = replace(loader, batch_tokens=train.batch_tokens).epoch()
+    if train.steps is None:
+        usual = 1 if epoch.tokens > _LARGE_CORPUS else 2
+        choose("train.epochs", max(usual, min(math.ceil(_LEAST_STEPS / epoch.steps), _MOST_EPOCHS)))
+    steps = train.steps or math.ceil(train.epochs * epoch.steps)
+    choose("train.lr", usual_rate(config.model.hidden))
+    choose("train.warmup", math.ceil(_WARMUP_SHARE * steps))
+    choose("valid.every", math.ceil(steps / _VALIDATIONS))
+    valid_tokens = max(_LEAST_VALID_TOKENS, _VALID_SHARE * steps / epoch.steps * epoch.tokens)
+    choose("valid.samples", math.ceil(valid_tokens / epoch.tokens * epoch.samples))
+    choose("checkpoint.every", config.valid.every)
+    if chosen:
+        log.info("Chosen for this corpus and model: %s. Give any key to set it yourself.", " ".join(chosen))

@@ -1,0 +1,119 @@
+"""The steps of `finetune`. All that it makes lies in one run folder, and the same command resumes it."""
+
+import logging
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from megaplato.config import ParallelConfig
+from megaplato.data.corpus import CORPUS, Corpus
+from megaplato.engine.job import joined_job
+from megaplato.engine.signals import StopRequest
+from megaplato.errors import UserError
+from megaplato.ingest.preparing.prepare import Recipe, prepare_files
+from megaplato.interop.hugging_face import open_hugging_face, source_named
+from megaplato.storage.checkpoint import State, read_state
+from megaplato.storage.locate import stored_spec
+from megaplato.storage.model_folder import MODEL, read_model, write_model
+from megaplato.storage.run_folder import RunFolder
+from megaplato.storage.tokenizers import open_tokenizer
+from megaplato.training.compose import compose_runs
+from megaplato.training.data import open_corpus
+from megaplato.training.finetuning.fitting import fit_to_corpus
+from megaplato.training.finetuning.report import describe_result, describe_targets
+from megaplato.training.overrides import Overrides, check_key, parse_command_line, quoted
+from megaplato.training.run import train_in
+
+log = logging.getLogger(__name__)
+
+_VALID_SHARE = 0.1  # more than `prepare` holds out, since corpora to fine-tune on tend to be small
+_SETTINGS = (
+    "init.inherit=[architecture,data,objective]",
+    *(
+        "train.schedule=linear",
+        "train.clip=1",
+        "train.weight_decay=0",
+        "train.micro_tokens=null",
+        "train.recompute=null",
+    ),
+    *("valid.at_start=true", "valid.patience=3", "valid.replies=0", "checkpoint.final=best", "checkpoint.keep=1"),
+)
+_OPTION_OF = {"data.path": "FILE...", "init.path": "--from", "run.dir": "--out", "experiment": "other keys"}
+
+
+@dataclass(frozen=True)
+class Finetuning:
+    paths: Mapping[str, Sequence[Path]]  # each split's files
+    recipe: Recipe
+    source: str  # a model of megaplato's, or a Hugging Face model's folder or name
+    folder: RunFolder
+    overrides: Sequence[str]
+
+    def run(self, stop: StopRequest) -> str | None:
+        """Returns the report, which is empty on all ranks but the first, or None if it was stopped before its end."""
+        given = self._given_keys()
+        timeout = given.get("parallel.timeout")
+        with joined_job(timeout if isinstance(timeout, int | float) else ParallelConfig.timeout) as job:
+            start = job.ranks.first(self._set_up)
+            places = {"init.path": start, "data.path": self.folder.corpus, "run.dir": self.folder.path}
+            placed = [f"{key}={quoted(str(path))}" for key, path in places.items()]
+            runs = compose_runs([*_SETTINGS, *placed, *self.overrides])
+            config = runs.whole
+            corpus = open_corpus(config, job.ranks)
+            log.info("%s", describe_targets(config, self.recipe.reading))
+            fit_to_corpus(config, corpus, set(given))
+            if not train_in(job, runs, stop):
+                return None
+        return describe_result(config, start) if job.ranks.is_first else ""
+
+    def _given_keys(self) -> Overrides:
+        """A mistake in them is told before any download."""
+        given = parse_command_line(list(self.overrides))
+        for key in given:
+            if key in _OPTION_OF or key.startswith("stages."):
+                raise UserError(f"finetune does not take {key}. Give {_OPTION_OF.get(key, 'it to train')} instead.")
+            check_key(key)
+        return given
+
+    def _set_up(self) -> Path:
+        """Imports the model and prepares the corpus. Returns where the starting model is."""
+        source = Path(self.source).expanduser()
+        if source.resolve().is_relative_to(self.folder.path.resolve()) and stored_spec(source):
+            raise UserError(f"The new run would replace {source}, which it is to start from. Choose another --out.")
+        with self.folder.claimed():
+            checkpoints = self.folder.checkpoints()
+            if (newest := checkpoints.newest()) is None:
+                self.folder.refuse_to_start_over()
+            state = None if newest is None else read_state(checkpoints.path(newest))
+            start = source if stored_spec(source) else self._imported(state)
+            self._prepare(start, state)
+        return start
+
+    def _imported(self, state: State | None) -> Path:
+        name = str(Path(self.source).expanduser()) if self.source.startswith("~") else self.source
+        folder, history = self.folder.imported_model, ({"source": source_named(name)},)
+        if state and tuple(state.progress.history) != history:
+            raise UserError(f"The run in {self.folder} did not start from {name}. Choose another --out.")
+        if not (state and MODEL.holds(folder) and read_model(folder).history == history):
+            log.info("Importing %s.", name)
+            write_model(open_hugging_face(name, styles=["thread", "plato2"]), folder)
+        return folder
+
+    def _prepare(self, start: Path, state: State | None) -> None:
+        """A run that has begun keeps its corpus. The files are read all the same, to see that they still give it."""
+        reading = replace(self.recipe.reading, tokenizer=open_tokenizer(start))
+        recipe = replace(self.recipe, reading=reading, valid_share=_VALID_SHARE, favours_assistant=True)
+        if state is None:
+            log.info("%s", prepare_files(self.paths, self.folder.corpus, None, recipe))
+            return
+        with tempfile.TemporaryDirectory(prefix=".corpus-", dir=self.folder.path) as scratch:
+            new = Path(scratch, "corpus")
+            prepare_files(self.paths, new, None, recipe)
+            if Corpus(new).fingerprint != state.corpus:
+                raise UserError(
+                    f"The run in {self.folder} was begun with other data, options or starting model, and stays as it "
+                    f"is. Choose another --out. To go on from its weights, add --from {self.folder}."
+                )
+            if not CORPUS.holds(self.folder.corpus):
+                new.rename(self.folder.corpus)
