@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
 SIDE_BY_SIDE := --numprocesses 2
 
 .PHONY: install quickstart lint test test-parallel test-hub test-slurm test-install test-gpu
-.PHONY: bench bench-data bench-memory bench-scale bench-gpu
+.PHONY: bench bench-finetune bench-data bench-memory bench-scale bench-gpu
 
 install: $(INSTALLED)
 
@@ -37,8 +37,10 @@ test: $(INSTALLED)
 test-parallel: $(INSTALLED)
 	$(PYTEST) $(SIDE_BY_SIDE) -m parallel
 
+# An export is tried in real Ollama, if there is one on the path or micromamba can install it.
 test-hub: $(INSTALLED)
-	$(PYTEST) $(SIDE_BY_SIDE) -m hub
+	test -d .venv/ollama || ! command -v micromamba || micromamba create -qy -p $(CURDIR)/.venv/ollama -c conda-forge 'ollama=*=cpu*'
+	$(PYTEST) $(SIDE_BY_SIDE) --dist loadgroup -m hub
 
 test-slurm: $(INSTALLED)
 	tests/cluster/run env $(PYTEST) -m slurm tests/cluster
@@ -52,6 +54,10 @@ test-gpu: $(INSTALLED)
 
 bench: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/training.py $(if $(DATA),"$$DATA")
+
+bench-finetune: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt trl==1.20.0
+	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/finetuning.py $(if $(DATA),"$$DATA")
 
 bench-data: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/preparing.py

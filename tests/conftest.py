@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+from functools import cache
 from itertools import count, islice
 
 import pytest
@@ -83,3 +84,19 @@ def command(monkeypatch, capfd):
         return exit_.value.code, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """Gives a family's small model: the folder that transformers saved, and its import. Leave both as they are."""
+    from chat_models import save_model
+    from megaplato.interop.hugging_face import open_hugging_face
+    from megaplato.storage.model_folder import write_model
+
+    @cache
+    def folders(family):
+        folder = tmp_path_factory.mktemp(family)
+        write_model(open_hugging_face(str(save_model(family, folder / "hf")), styles=["thread"]), folder / "model")
+        return folder / "hf", folder / "model"
+
+    return folders

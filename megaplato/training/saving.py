@@ -7,7 +7,8 @@ collectives come in no fixed order with the training's. There is one copy, so a 
     training   step  copy  step  step  step  wait  copy  step  step
     saving                 write, rename and prune       write ...
 
-A rank whose host has no room for the copy writes the shards themselves, and waits until that is done.
+A rank whose host has no room for the copy writes the shards themselves, and waits until that is done. Nor does the
+last step need a copy, since nothing changes its shards.
 
 A full disk on one rank fails the threads of all. The loop learns of it from `has_failed`, and `wait` raises the error.
 """
@@ -61,18 +62,19 @@ class Saver:
         """The ranks do not learn it at the same moment."""
         return self._error is not None
 
-    def start(self, state: State, shards: Shards, keep: int | None) -> None:
+    def start(self, state: State, shards: Shards, keep: int | None, *, is_last: bool = False) -> None:
         """Returns once `state` and `shards` may change. Older checkpoints are pruned to `keep`, if that is given."""
         self.wait()
         self._content.take(shards)
         if self._has_room is None:
             self._has_room = peak_memory(torch.device("cpu")) + self._content.size <= _USABLE * self._memory
-        if self._has_room:
+        copies = self._has_room and not is_last
+        if copies:
             self._content.copy_to_host()
         # A daemon, or a write that hangs would keep the process from ending.
         self._thread = threading.Thread(target=self._run, args=(deepcopy(state), keep), name="save", daemon=True)
         self._thread.start()
-        if not self._has_room:
+        if not (copies or is_last):
             self._thread.join()
 
     def wait(self) -> None:

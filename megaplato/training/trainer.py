@@ -229,7 +229,7 @@ class Trainer:
             return
         state = State(self.engine.model.spec, corpus.fingerprint, asdict(self.config), progress, self.engine.counters())
         keep = None if self._failures else self.config.checkpoint.keep
-        self._saver.start(state, self.engine.shards(copies=False), keep)
+        self._saver.start(state, self.engine.shards(copies=False), keep, is_last=self.data.is_done(progress))
         self._saved_step = progress.step
         self._saved_at = time.monotonic()
         self._is_save_owed = False

@@ -1,0 +1,223 @@
+"""`megaplato finetune` beside TRL's SFTTrainer: one epoch from SmolLM2-135M, over the same replies.
+
+    python benchmarks/finetuning.py [FILE]
+
+docs/performance.md has the method.
+"""
+
+import json
+import math
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, logging
+
+from megaplato.data.corpus import Corpus
+from megaplato.data.mixture import Mixture
+from megaplato.data.threads.mixture import samples_for
+from megaplato.ingest.chitchat import read_chitchat
+from megaplato.ingest.files import Files
+from megaplato.ingest.preparing.prepare import prepare
+from megaplato.interop.exporting import export_hugging_face
+from megaplato.interop.hugging_face import open_hugging_face
+from megaplato.storage.locate import open_model
+from megaplato.storage.model_folder import write_model
+from megaplato.text.message import Message
+from megaplato.training.compose import compose_runs
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+REPLY_CHARACTERS = {"train": 50_000, "valid": 15_000}
+STEPS, RATE, WARMUP = 20, 2e-4, 2
+TRIAL_SEQUENCES = 16
+SORTED, FLATTENED = {"train_sampling_strategy": "group_by_length"}, {"padding_free": True}
+TRIALS: list[tuple[int, dict[str, Any]]] = [(1, {}), (2, SORTED), (4, SORTED), (8, SORTED), (4, FLATTENED)]
+SLICE_SECONDS = 5
+
+Sequences = list[dict[str, list[int]]]  # as TRL takes them: input_ids, and a completion_mask
+
+
+def trees_of(messages: Iterable[Message]) -> list[list[Message]]:
+    """Each conversation, parents first. If none has over two speakers, only every second turn is a reply to learn."""
+    children = defaultdict(list)
+    for message in messages:
+        children[message.thread, message.parent].append(message)
+    trees = []
+    for root in [each for (_, parent), found in children.items() if parent is None for each in found]:
+        tree = [(root, 0)]
+        for message, depth in tree:
+            tree += [(child, depth + 1) for child in children.get((message.thread, message.id), ())]
+        trees.append(tree)
+    are_groups = any(len({message.speaker for message, _ in tree}) > 2 for tree in trees)
+    return [
+        [replace(each, thread=str(number), split=None, target=are_groups or depth % 2 == 1) for each, depth in tree]
+        for number, tree in enumerate(trees)
+        if len(tree) > 1
+    ]
+
+
+def random_parts(trees: list[list[Message]]) -> dict[str, list[Message]]:
+    random.Random(0).shuffle(trees)
+    parts = defaultdict(list)
+    for split, room in REPLY_CHARACTERS.items():
+        while room > 0 and trees:
+            parts[split] += (tree := trees.pop())
+            room -= sum(len(message.text) for message in tree[1:] if message.target)
+    return parts
+
+
+def sequences_of(corpus: Corpus, split: str, layout: Any) -> Sequences:
+    """The fewest that learn each reply once, in the context that megaplato gives it. In a tree, a path to each leaf."""
+    samples = [sample for reply in corpus.replies[split].tolist() if (sample := corpus.sample(reply, layout))]
+    found: Sequences = []
+    for sample in sorted(samples, key=lambda sample: -len(sample.tokens)):
+        length = len(sample.tokens)
+        fitting = (each for each in found if each["input_ids"][:length] == sample.tokens)
+        sequence = next((each for each in fitting if not each["completion_mask"][length - 1]), None)
+        if sequence is None:
+            found.append(sequence := {"input_ids": sample.tokens, "completion_mask": [0] * length})
+        sequence["completion_mask"][sample.prefix + 1 : length] = [1] * len(sample.targets)
+    random.Random(0).shuffle(found)
+    return found
+
+
+@torch.no_grad()
+def validation_loss(folder: Path, sequences: Sequences) -> float:
+    """By transformers, for both sides."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    total = 0.0
+    for each in sequences:
+        ids, is_learnt = torch.tensor([each["input_ids"]]), torch.tensor([each["completion_mask"]]) == 1
+        total += model(ids, labels=ids.where(is_learnt, -100)).loss.item() * sum(each["completion_mask"])
+    return total / sum(sum(each["completion_mask"]) for each in sequences)
+
+
+class Side:
+    """A command that runs only in the slices of time that it is given. Its lines on validation mark its steps' ends."""
+
+    def __init__(self, command: Sequence[object]) -> None:
+        self._process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        self._process.send_signal(signal.SIGSTOP)
+        self.seconds = 0.0
+        self.peak_gb: float | None = None  # once it has ended
+        self._origin = 0.0  # when it would have started, had it never been stopped
+        self._marks: list[float] = []
+        self._output: list[str] = []
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        for line in self._process.stdout or ():
+            self._output.append(line.decode(errors="replace"))
+            if b", validation" in line:
+                self._marks.append(time.perf_counter() - self._origin)
+
+    def run(self, seconds: float | None) -> None:
+        self._origin = time.perf_counter() - self.seconds
+        os.kill(self._process.pid, signal.SIGCONT)
+        self._reader.join(seconds)
+        if self._reader.is_alive():
+            os.kill(self._process.pid, signal.SIGSTOP)
+        else:
+            _, status, usage = os.wait4(self._process.pid, 0)
+            if status:
+                sys.exit("".join(self._output))
+            self.peak_gb = usage.ru_maxrss / 2**20
+        self.seconds = time.perf_counter() - self._origin
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            self._process.kill()
+
+    @property
+    def step_seconds(self) -> float:
+        return self._marks[-1] - self._marks[0]
+
+
+def in_turns(sides: Sequence[Side]) -> None:
+    """So that all meet the same noise."""
+    try:
+        while running := [side for side in sides if side.peak_gb is None]:
+            for side in running:
+                side.run(SLICE_SECONDS)
+    finally:
+        for side in sides:
+            side.kill()
+
+
+def peer(folder: Path, sequences: Sequences, settings: dict[str, Any]) -> Side:
+    file = Path(tempfile.mkdtemp(dir=folder), "sequences.jsonl")
+    file.write_text("\n".join(map(json.dumps, sequences)))
+    schedule = {"learning_rate": RATE, "warmup_steps": WARMUP, "lr_scheduler_type": "linear"}
+    script = Path(__file__).with_name("trl_peer.py")
+    return Side([sys.executable, script, folder / "base", file, folder / "trl", json.dumps(schedule | settings)])
+
+
+def best_settings(folder: Path, sequences: Sequences, a_step: int) -> dict[str, Any]:
+    """The fastest on a few sequences of middling length, which need as little padding as a sorted epoch does."""
+    trial = sorted(sequences, key=lambda each: len(each["input_ids"]))[len(sequences) // 2 :][:TRIAL_SEQUENCES]
+    found = []
+    for size, way in TRIALS:
+        settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": a_step // size, **way}
+        in_turns([side := peer(folder, trial, settings)])
+        print(f"  {side.step_seconds:6.1f} s, {side.peak_gb:.2f} GB: {settings}", flush=True)
+        found.append((side.step_seconds, settings))
+    return min(found, key=lambda each: each[0])[1]
+
+
+def compare(messages: Iterable[Message], folder: Path) -> None:
+    parts = random_parts(trees_of(messages))
+    for split, part in parts.items():
+        (folder / f"{split}.jsonl").write_text("\n".join(message.to_json() for message in part))
+    write_model(start := open_hugging_face(MODEL), folder / "start")
+    export_hugging_face(start, folder / "base")
+    prepare(parts, folder / "corpus", start.tokenizer)
+    places = f"init.path={folder / 'start'}", f"data.path={folder / 'corpus'}"
+    layout = compose_runs(["+experiment=finetune", *places]).whole.data.sample_layout
+    corpus = Corpus(folder / "corpus")
+    train, valid = (sequences_of(corpus, split, layout) for split in ("train", "valid"))
+    threads = samples_for(Mixture([[corpus]]), layout)
+    lengths = threads.lengths(threads.keys("train", np.arange(threads.size("train"))), layout)
+
+    a_step = 8 * max(1, round(len(train) / STEPS / 8))
+    steps = math.ceil(len(train) / a_step)
+    settings = json.loads(os.environ.get("TRL", "null")) or best_settings(folder, train, a_step)
+    # A step ends short of its budget by about half an excerpt.
+    batch_tokens = round(lengths.sum() / steps + (lengths**2).sum() / lengths.sum() / 2)
+    keys = [f"train.batch_tokens={batch_tokens}", f"train.lr={RATE}", f"train.warmup={WARMUP}", "train.epochs=1"]
+    keys += ["valid.every=1000", "valid.samples=1", "wandb.mode=disabled"]
+    files = folder / "train.jsonl", "--valid", folder / "valid.jsonl", "--from", folder / "start"
+    ours = Side([sys.executable, "-m", "megaplato", "finetune", *files, "--out", folder / "run", *keys])
+    in_turns([ours, theirs := peer(folder, train, settings)])
+
+    export_hugging_face(result := open_model(folder / "run"), folder / "ours")
+    targets = sum(sum(each["completion_mask"]) for each in train)
+    print(f"{len(corpus.replies['train']):,} replies with {targets:,} tokens. TRL's settings: {settings}")
+    print(f"{'rows':>18}{'steps':>7}{'steps s':>9}{'whole s':>9}{'peak GB':>9}{'valid loss':>12}")
+    print(f"{'before':52}{validation_loss(folder / 'base', valid):12.4f}")
+    for name, side, rows, taken, model in (
+        ("megaplato", ours, lengths.sum(), result.history[-1]["steps"], "ours"),
+        ("TRL", theirs, sum(len(each["input_ids"]) for each in train), steps, "trl"),
+    ):
+        cost = f"{side.step_seconds:9.1f}{side.seconds:9.1f}{side.peak_gb:9.2f}"
+        print(f"{name:10}{rows:8,}{taken:7}{cost}{validation_loss(folder / model, valid):12.4f}")
+    print(f"megaplato's steps are {theirs.step_seconds / ours.step_seconds:.2f} times as fast.")
+
+
+if __name__ == "__main__":
+    logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as scratch:
+        compare(Files([Path(sys.argv[1])]).linked() if sys.argv[1:] else read_chitchat(), Path(scratch))

@@ -1,0 +1,136 @@
+"""`megaplato finetune`, and what it relies on: the first validation, patience, and the best weights."""
+
+import json
+import re
+import shutil
+from itertools import islice
+
+import pytest
+import torch
+
+from jobs import Job, Run, assert_close, assert_identical, wait_until
+from megaplato.ingest.chitchat import read_chitchat
+from megaplato.storage.locate import open_checkpoint, open_model
+from megaplato.text.message import Message
+
+QUIET = "wandb.mode=disabled", "log.every=1"
+OVERFITTING = "train.lr=0.03", "train.epochs=40", "valid.every=2", "train.batch_tokens=4000"
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    """Thirty short chats with an assistant."""
+    texts = (message.text for message in read_chitchat() if len(message.text) < 50)
+    roles = "user", "assistant", "user", "assistant"
+    turns = ([{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)] for _ in range(30))
+    path = tmp_path_factory.mktemp("chats") / "chats.jsonl"
+    path.write_text("\n".join(json.dumps({"messages": each}) for each in turns))
+    return path
+
+
+@pytest.fixture(scope="module")
+def start(chat_model, chats):
+    def job(out, *arguments, file=chats, source=chat_model("qwen2")[0], ranks=1):  # noqa: B008
+        return Job(["finetune", file, "--from", source, "--out", out, *QUIET, *arguments], ranks)
+
+    return job
+
+
+def finished(job, code=0):
+    assert set(job.wait()) == {code} and "Traceback" not in job.output, job.output
+    return job.output
+
+
+@pytest.fixture(scope="module")
+def tuned(start, tmp_path_factory):
+    run = Run(None, tmp_path_factory.mktemp("tuned") / "a run's ${folder}")
+    run.output = finished(start(run.folder))
+    return run
+
+
+def test_it_says_what_it_learns_what_it_chose_and_what_has_changed(tuned):
+    assert re.search(r"Learning \d+ replies, by assistant 100%. To choose whose", tuned.output)
+    assert re.search(r"train.batch_tokens=512 train.epochs=\d train.lr=0.001 train.warmup=\d", tuned.output)
+    first, *later = (line for line in tuned.metrics() if "valid/loss" in line)
+    least = min(line["valid/perplexity"] for line in later)
+    assert first["step"] == 0 and least < first["valid/perplexity"]
+    assert f"perplexity: {first['valid/perplexity']:.4g} before, and {least:.4g} after" in tuned.output
+    assert tuned.output.count("  after:") == 3 and "too little data to tell" in tuned.output
+
+
+def test_a_killed_run_resumes_bit_for_bit(start, tuned, tmp_path):
+    run = Run(None, tmp_path)
+    job = start(tmp_path)
+    job.freeze_when(lambda: bool(run.checkpoints.steps()))
+    job.kill()
+    wait_until(lambda: not any(each.is_alive() for each in job.processes))
+    assert "Resuming after" in finished(start(tmp_path))
+    assert_identical(run, tuned)
+
+
+def test_a_finished_run_takes_no_other_settings_data_or_model(start, tuned, chats, chat_model, tmp_path):
+    run = Run(None, shutil.copytree(tuned.folder, tmp_path / "run"))
+    assert "Held-out perplexity" in finished(start(run.folder))
+    output = finished(start(run.folder, "train.lr=0.1"), 1)
+    assert "Nothing was trained" in output and "train.lr was 0.001" in output and "Held-out" not in output
+    (tmp_path / "more.jsonl").write_text(chats.read_text().partition("\n")[2])
+    assert "begun with other data" in finished(start(run.folder, file=tmp_path / "more.jsonl"), 1)
+    assert "did not start from" in finished(start(run.folder, source=chat_model("qwen3")[0]), 1)
+    assert "would replace" in finished(start(run.folder, source=run.folder), 1)
+    assert_identical(run, tuned)
+    assert not list(run.folder.glob("earlier-model*"))
+
+
+def test_next_weeks_group_starts_from_the_result(start, tuned, tmp_path, command):
+    texts = [message.text[:40] for message in islice(read_chitchat(), 80)]
+    names = "Ann", "${Bob}", "Cy", "${Bob}"
+    messages = (
+        Message(str(n // 4), str(n), str(n - 1) if n % 4 else None, names[n % 4], text) for n, text in enumerate(texts)
+    )
+    (tmp_path / "group.jsonl").write_text("\n".join(message.to_json() for message in messages))
+    output = finished(start(tmp_path / "run", "train.steps=2", file=tmp_path / "group.jsonl", source=tuned.folder))
+    assert "It speaks as ${Bob}" in output
+    assert command("train", "+experiment=finetune", f"init.path={tmp_path / 'run'}", "--help")[0] == 0
+    assert command("export", tmp_path / "run", "--format=hf", "--speaker=Cy", "--out", tmp_path / "hf")[0] == 0
+    assert re.search(r"1\. .*chats.jsonl.*\n2\. 2 steps.*group.jsonl", (tmp_path / "hf/README.md").read_text())
+    assert r"<|im_start|>Cy\n" in (tmp_path / "hf/Modelfile").read_text()
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(
+        *({name: each.read(name) for name in each.shapes} for each in (one, other)), rtol=0, atol=0
+    )
+
+
+def test_it_stops_when_validation_stalls_and_keeps_the_best(start, tmp_path, command):
+    run = Run(None, tmp_path / "run")
+    assert "has not improved since" in finished(start(run.folder, *OVERFITTING))
+    best = min((line for line in run.metrics()[1:] if "valid/loss" in line), key=lambda line: line["valid/loss"])
+    assert run.checkpoints.steps() == [best["step"], best["step"] + 3 * 2]
+    assert command("export", run.folder, "--out", tmp_path / "model")[0] == 0
+    for folder in run.folder, tmp_path / "model":
+        assert_same_weights(open_model(folder), open_checkpoint(run.checkpoints.path(best["step"])))
+
+
+def test_any_run_tells_of_a_better_checkpoint_and_export_takes_it(new_run, command, tmp_path):
+    run = new_run().train("train.steps=3").train("train.lr=3")
+    assert f"export {run.folder} --best" in run.output
+    for step, options in (3, ["--best"]), (6, []):
+        assert command("export", run.folder, *options, "--out", tmp_path / "model")[0] == 0
+        assert_same_weights(open_model(tmp_path / "model"), open_checkpoint(run.checkpoints.path(step)))
+    assert "needs a run folder" in command("export", tmp_path / "model", "--best", "--out", tmp_path / "other")[2]
+    assert "Nothing was trained" in run.refusal("train.lr=1e-3")
+
+
+@pytest.mark.parallel
+def test_several_ranks_follow_one(start, tmp_path):
+    runs = [Run(None, tmp_path / str(ranks)) for ranks in (2, 1)]
+    for run, ranks in zip(runs, (2, 1), strict=True):
+        settings = "train.steps=4", "train.adam_eps=1e-5"
+        assert finished(start(run.folder, *settings, ranks=ranks)).count("Held-out perplexity") == 1
+    assert_close(*runs)
+
+
+@pytest.mark.parametrize(("argument", "complaint"), [("train.rl=1", "Did you mean"), ("run.dir=x", "Give --out")])
+def test_a_wrong_key_is_told_before_anything_is_made(start, tmp_path, argument, complaint):
+    assert complaint in finished(start(tmp_path / "run", argument), 1) and not (tmp_path / "run").exists()
