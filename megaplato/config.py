@@ -293,6 +293,11 @@ class Config:
     # Phases to train in turn, as PLATO-2 has three: the experiment of each, by the name of its folder.
     stages: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def has_soft_micro_tokens(self) -> bool:
+        """Whether an excerpt of a thread may exceed train.micro_tokens, alone. A pipeline's buffers are too small."""
+        return self.data.is_threaded and self.parallel.pp == 1
+
 
 def dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves of nested dictionaries, under keys like train.lr."""
@@ -382,7 +387,8 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "valid.prompts has bytes that are not UTF-8. Set your terminal, or save your script, as UTF-8."
     yield from _parallel_conflicts(config.parallel, model)
     for key, budget in ("batch_tokens", train.batch_tokens), ("micro_tokens", train.micro_tokens):
-        if budget is not None and budget < data.longest and not (data.is_threaded and key == "batch_tokens"):
+        may_overflow = data.is_threaded if key == "batch_tokens" else config.has_soft_micro_tokens
+        if budget is not None and budget < data.longest and not may_overflow:
             yield (
                 f"train.{key} ({budget}) must hold the longest sample, {data.longest} tokens "
                 "(data.max_context + max_knowledge + max_response)."

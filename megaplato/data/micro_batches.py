@@ -9,10 +9,9 @@ def split_into_micro_batches(lengths: Sequence[int], budget: int, multiple: int)
     """Indices into `lengths`, in few and evenly filled groups of at most `budget` rows. Each group is longest first.
 
     It tries the fewest groups that could hold the rows, and more only if it cannot make those fit. Their number is a
-    multiple of `multiple`, so some may be empty.
+    multiple of `multiple`, so some may be empty. A sample that is over the budget is a group by itself.
     """
-    if max(lengths, default=0) > budget:
-        raise ValueError(f"a sample of {max(lengths)} tokens does not fit in {budget}")
+    lengths = [min(length, budget) for length in lengths]
     order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     count = max(1, math.ceil(sum(lengths) / budget))
     while True:

@@ -112,7 +112,7 @@ class Planner:
         """Each is an even part of a replica's step, with a little room, since samples cannot be cut to fit."""
         config = self.work.config
         if config.train.micro_tokens is not None:
-            return [config.train.micro_tokens]
+            return [max(config.train.micro_tokens, longest_rows(config) if grid.pp > 1 else 0)]
         share = step_rows(config) / grid.dp / grid.pp  # a pipeline takes a multiple of pp micro-batches
         sizes = (share / math.ceil(share / size) * (1 + 1 / 32) for size in _MICRO_TOKENS[self.work.device])
         return sorted({64 * math.ceil(max(size, longest_rows(config)) / 64) for size in sizes})

@@ -92,7 +92,7 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
         in_flight = (2 * (layout.pp - 1 - part.rank) + (stages - 1) * layout.pp + 1) / stages
     in_flight = min(in_flight, round_size(work.config, layout))
 
-    rows = min(layout.micro_tokens, max(spec.sample_layout.longest, work.rows(layout)))
+    rows = max(spec.sample_layout.longest, min(layout.micro_tokens, work.rows(layout)))
     numbers = rows * (in_flight * kept + backward)
     if part.rank == layout.pp - 1:  # three copies of one chunk's logits, and the output table's gradient
         ids = math.ceil(spec.vocab_size / layout.tp)

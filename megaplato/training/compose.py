@@ -186,7 +186,7 @@ def _check_conflicts(config: Config) -> None:
     check(config)
     check_style(config.objective.name, config.data)
     rows = longest_rows(config)
-    if config.train.micro_tokens is not None and config.train.micro_tokens < rows:
+    if config.train.micro_tokens is not None and config.train.micro_tokens < rows and not config.has_soft_micro_tokens:
         raise UserError(f"train.micro_tokens must be at least {rows} for the longest sample under this objective.")
 
 

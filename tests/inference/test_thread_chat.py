@@ -1,6 +1,10 @@
 """A thread model in a chat, and under the commands that read files."""
 
+import io
 import json
+import math
+import re
+import sys
 from dataclasses import replace
 
 import pytest
@@ -8,9 +12,10 @@ import pytest
 from fixtures import chain, random_model
 from megaplato import Chatbot
 from megaplato.config import SampleLayout
+from megaplato.inference.cache import KVCache
 from megaplato.inference.chatbot import request_for
 from megaplato.model.transformer import Transformer
-from megaplato.storage.model_folder import write_model
+from megaplato.storage.model_folder import read_model, write_model
 
 LAYOUT = SampleLayout(max_context=120, max_response=8, style="thread")
 TURNS = ["Hi!", "How are you today?", "I like to ski.", "What is your major?", "Do you like pizza?", "Bye"] * 2
@@ -74,6 +79,28 @@ def test_the_commands_agree_and_skip_no_reply(corpus, tmp_path, command):
     measures = json.loads(command("evaluate", folder, file, "--json")[1])
     assert (measures["samples"], measures["tokens"]) == (3, len(found))
     assert measures["perplexity"] == pytest.approx(2.718281828 ** (-sum(found) / len(found)), rel=1e-4)
+    replies = corpus.tokenizer.encode(texts[1:])
+    scored = [
+        corpus.tokenizer.decode(pieces[:7]) if len(pieces) >= 7 else f"{text}\n"
+        for text, pieces in zip(texts[1:], replies, strict=True)
+    ]
+    assert measures["bits_per_byte"] == pytest.approx(-sum(found) / math.log(2) / len("".join(scored)), rel=1e-4)
     bot = Chatbot.load(folder, device="cpu", seed=1)
     written = [line["response"] for line in lines("generate", folder, file, "--seed=1")]
     assert written == [bot.reply(texts[:count]) for count in (1, 2, 3)]
+
+
+def test_a_groups_model_speaks_as_whom_it_is_told(chat_model, tmp_path, command, monkeypatch):
+    model = read_model(chat_model("qwen3")[1])
+    layout = replace(model.spec.sample_layout, labels="names", speaker="Ann", max_response=3)
+    write_model(replace(model, spec=replace(model.spec, sample_layout=layout)), tmp_path)
+    prompts, prefill = [], KVCache.prefill
+    monkeypatch.setattr(KVCache, "prefill", lambda *given: prompts.extend(given[1]) or prefill(*given))
+
+    def labels(*options):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n/as Cy\n/bot Di\nHello\n")))
+        assert command("chat", tmp_path, *options)[0] == 0
+        return re.findall(r"<\|im_start\|>(\w+)", "".join(map(model.tokenizer.token, prompts[-1].sample.tokens)))
+
+    assert labels("--seed=1") == ["user", "Ann", "Cy", "Di"]
+    assert labels("--seed=1", "--speaker=Bob") == ["user", "Bob", "Cy", "Di"]

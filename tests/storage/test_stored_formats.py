@@ -57,6 +57,15 @@ def test_a_latent_model_scores_as_it_did(source, command):
         assert found[key] == pytest.approx(expected[key], abs=1e-5)
 
 
+def test_a_chat_model_in_half_precision_scores_its_corpus_of_names_as_it_did(command):
+    corpus = Corpus(STORED_2 / "named-corpus")
+    assert [turn.speaker for turn in corpus.path_to_root(corpus.replies["valid"][-1])] == ["小明", "Bob", "Ann"]
+    code, output, errors = command("score", STORED_2 / "chat-model", corpus.folder)
+    assert code == 0, errors
+    found = [value for line in output.splitlines() for value in json.loads(line)["token_logprobs"]]
+    assert found == pytest.approx(json.loads((STORED_2 / "chat-score.json").read_text()), abs=1e-4)
+
+
 LATENT = ["model.layers=2", "objective.name=latent", "objective.latents=3", "valid.replies=0"]
 
 

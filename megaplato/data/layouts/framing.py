@@ -28,8 +28,9 @@ class Said(NamedTuple, Generic[Text]):
 
     text: Text
     kept: int  # how many of its pieces are there. They are its last ones
-    speaker: Hashable  # a string is a name
+    speaker: Hashable  # which is inferred if the source gives none
     role: int  # numbers the speakers of its context
+    name: Hashable | None  # the source's own. Only a string is ever shown
     frame: int  # the most tokens that stand round it
 
 
@@ -42,7 +43,7 @@ class Delimiters:
         self.has_knowledge_first = layout.knowledge_position == "before_context"
         self._tokenizer = tokenizer
 
-    def frame(self, speaker: Hashable) -> int:
+    def frame(self, name: Hashable) -> int:
         return 2
 
     def roles(self, turns: Sequence[Said[Text]], reply: Said[Text]) -> list[int]:
@@ -53,7 +54,7 @@ class Delimiters:
         """Replies with the same view see the turns before them alike."""
         return 0
 
-    def header(self, role: int, speaker: Hashable) -> list[int]:
+    def header(self, role: int, name: Hashable) -> list[int]:
         return [self._tokenizer.opening]
 
     def knowledge(self, sentences: Sequence[list[int]]) -> list[int]:
@@ -89,11 +90,11 @@ class Template:
             raise UserError(f"data.max_context is {layout.max_context}, and this chat template needs at least {least}.")
         self.limits = replace(layout, max_context=layout.max_context - reserved)
 
-    def _is_named(self, speaker: Hashable) -> bool:
-        return self._shows_names and isinstance(speaker, str) and bool(speaker.strip())
+    def _is_named(self, name: Hashable) -> bool:
+        return self._shows_names and isinstance(name, str) and bool(name.strip())
 
-    def frame(self, speaker: Hashable) -> int:
-        header = len(self.header(_BY_NAME, speaker)) if self._is_named(speaker) else self._role_header
+    def frame(self, name: Hashable) -> int:
+        header = len(self.header(_BY_NAME, name)) if self._is_named(name) else self._role_header
         return header + len(self.closing)
 
     def roles(self, turns: Sequence[Said[Text]], reply: Said[Text]) -> list[int]:
@@ -103,18 +104,18 @@ class Template:
         return roles
 
     def _role(self, turn: Said[Text], reply: Said[Text]) -> int:
-        if self._is_named(turn.speaker):
+        if self._is_named(turn.name):
             return _BY_NAME
         return _AS_ASSISTANT if turn.speaker == reply.speaker else _AS_USER
 
     def view(self, reply: Said[Text]) -> int:
-        return -1 if self._is_named(reply.speaker) else reply.role
+        return -1 if self._is_named(reply.name) else reply.role
 
-    def header(self, role: int, speaker: Hashable) -> list[int]:
+    def header(self, role: int, name: Hashable) -> list[int]:
         template = self._template
         label = ASSISTANT if role & _AS_ASSISTANT else USER
         if role & _BY_NAME:
-            label = self._fitting_name(str(speaker))
+            label = self._fitting_name(str(name))
         after = template.after_label + (template.before_reply if role & _BEING_WRITTEN else "")
         return self._tokenizer.framed(template.before_label, label, after)
 

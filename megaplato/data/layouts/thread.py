@@ -32,6 +32,7 @@ class Context(NamedTuple, Generic[Text]):
 
         A `role` from the source only tells speakers apart. With neither, it is by the last speaker but one.
         """
+        name = speaker
         if speaker is None and role is not None:
             speaker = ("role", role)
         if speaker is None:
@@ -39,10 +40,10 @@ class Context(NamedTuple, Generic[Text]):
             speaker = next(others, None)
         for turn in reversed(self.turns):
             if turn.speaker == speaker:
-                return Said(text, length, turn.speaker, turn.role, turn.frame)
+                return Said(text, length, turn.speaker, turn.role, name, frame)
         taken = {turn.role for turn in self.turns}
         free = next(number for number in count() if number not in taken)
-        return Said(text, length, ("unnamed", free) if speaker is None else speaker, free, frame)
+        return Said(text, length, ("unnamed", free) if speaker is None else speaker, free, name, frame)
 
     def followed_by(self, turn: Said[Text], layout: SampleLayout) -> "Context[Text]":
         """The context of a reply to `turn`."""
@@ -95,13 +96,13 @@ def sample_of(
     """Every turn has the type RESPONSE, since any may be one."""
     *turn_roles, reply_role = framing.roles(turns, reply)
     blocks = [
-        ([*framing.header(role, turn.speaker), *last_pieces(turn.text, turn.kept), *framing.closing], RESPONSE, role)
+        ([*framing.header(role, turn.name), *last_pieces(turn.text, turn.kept), *framing.closing], RESPONSE, role)
         for turn, role in zip(turns, turn_roles, strict=True)
     ]
     known = framing.knowledge(knowledge), KNOWLEDGE, 0
     blocks = [known, *blocks] if framing.has_knowledge_first else [*blocks, known]
     targets = [*reply.text, framing.closing[0]][: framing.limits.max_response - 1]
-    blocks.append(([*framing.header(reply_role, reply.speaker), *targets], RESPONSE, reply_role))
+    blocks.append(([*framing.header(reply_role, reply.name), *targets], RESPONSE, reply_role))
     tokens, types, roles = [], [], []
     for block, token_type, role in blocks:
         tokens += block

@@ -181,13 +181,13 @@ class Cutter:
         *roles, reply_role = framing.roles(context.turns, reply)
         closing = len(framing.closing)
         path = [
-            ((node, kept, role, RESPONSE), len(framing.header(role, speaker)) + kept + closing)
-            for (node, kept, speaker, _, _), role in zip(context.turns, roles, strict=True)
+            ((node, kept, role, RESPONSE), len(framing.header(role, name)) + kept + closing)
+            for (node, kept, _, _, name, _), role in zip(context.turns, roles, strict=True)
         ]
         known = int(self._corpus.nodes["knowledge"][reply.text]) if self._layout.max_knowledge else NONE
         if rows := self._knowledge_rows(known):
             path.insert(0 if framing.has_knowledge_first else len(path), ((known, 0, 0, KNOWLEDGE), rows))
-        rows = len(framing.header(reply_role, reply.speaker)) - 1 + targets
+        rows = len(framing.header(reply_role, reply.name)) - 1 + targets
         return [*path, ((reply.text, reply.kept, reply_role, RESPONSE), rows)]
 
     def _count_knowledge_rows(self, last: int) -> int:

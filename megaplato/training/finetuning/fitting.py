@@ -1,6 +1,6 @@
 """Chooses a fine-tune's batch size, rate and length from its corpus and its model.
 
-The choice does not depend on the machine, so a run can be resumed on any other.
+Only the size of a micro-batch depends on the machine, so a run can be resumed on any other.
 """
 
 import logging
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _STEPS_AN_EPOCH = 64  # about, as far as these limits on a step allow
 _LEAST_BATCH, _MOST_BATCH = 512, 2**17
+_CPU_MICRO_TOKENS = 640  # more would take more memory, and gain a CPU hardly any speed
 _LARGE_CORPUS = 10_000_000  # tokens. It gets one epoch, and a smaller one two
 _LEAST_STEPS, _MOST_EPOCHS = 24, 6  # a tiny corpus gets further epochs, up to either
 _WARMUP_SHARE = 0.05
@@ -29,7 +30,7 @@ def usual_rate(hidden: int) -> float:
     return float(f"{min(1e-3, 2e-4 * (576 / hidden) ** 1.5):.1g}")
 
 
-def fit_to_corpus(config: Config, corpus: Mixture, given: set[str]) -> None:
+def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], *, on_cpu: bool) -> None:
     """Sets the keys that the user has not `given`, and says what it chose."""
     chosen = []
 
@@ -52,6 +53,8 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str]) -> None:
         usual = 1 if epoch.tokens > _LARGE_CORPUS else 2
         choose("train.epochs", max(usual, min(math.ceil(_LEAST_STEPS / epoch.steps), _MOST_EPOCHS)))
     steps = train.steps or math.ceil(train.epochs * epoch.steps)
+    if on_cpu and config.has_soft_micro_tokens:
+        choose("train.micro_tokens", _CPU_MICRO_TOKENS)
     choose("train.lr", usual_rate(config.model.hidden))
     choose("train.warmup", math.ceil(_WARMUP_SHARE * steps))
     choose("valid.every", math.ceil(steps / _VALIDATIONS))

@@ -62,7 +62,7 @@ class Finetuning:
             config = runs.whole
             corpus = open_corpus(config, job.ranks)
             log.info("%s", describe_targets(config, self.recipe.reading))
-            fit_to_corpus(config, corpus, set(given))
+            fit_to_corpus(config, corpus, set(given), on_cpu=job.device.type == "cpu")
             if not train_in(job, runs, stop):
                 return None
         return describe_result(config, start) if job.ranks.is_first else ""
