@@ -78,7 +78,7 @@ def add_weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor) -> None:
     if takes_onednn(x, d_weight):
         d_weight.add_(_weight_gradient(grad, x))
     else:
-        d_weight.addmm_(grad.T, x)
+        torch.addmm(d_weight, grad.T, x, out=d_weight)
 
 
 class _Linear(torch.autograd.Function):

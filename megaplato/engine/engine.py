@@ -108,8 +108,6 @@ class Engine:
             if not config.parallel.deepspeed:
                 raise
             raise UserError(f"DeepSpeed refuses parallel.deepspeed: {error}") from None
-        if dtype == torch.float32:
-            internals.share_float32_weights(self._deepspeed)
         internals.create_adam_state(self._deepspeed)
         set_count_of_updates(self._adam, 0)
         internals.wait_on_the_device_only(self._deepspeed)

@@ -143,13 +143,6 @@ def step_in_place(engine: Any, norm: Callable[[Sequence[Tensor]], Tensor]) -> No
     zero._fill_missing_grad_partitions = lambda: None  # Gradients.finish has done that
 
 
-def share_float32_weights(engine: Any) -> None:
-    """In float32, the weights that Adam updates can be the very ones that forward reads. DeepSpeed keeps a copy."""
-    zero = engine.optimizer
-    for master, working in zip(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat, strict=True):
-        master.data = working.data
-
-
 def create_adam_state(engine: Any) -> None:
     """Adam makes its state at its first step, which is too late to load a checkpoint into."""
     for master in engine.optimizer.fp32_partitioned_groups_flat:

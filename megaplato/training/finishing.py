@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from megaplato.config import Config
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
@@ -23,13 +22,12 @@ from megaplato.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def write_final_model(config: Config, phases: list[str], ranks: Ranks) -> ModelSpec:
-    """Writes the model of the run's last or best checkpoint or, if it has `phases`, of those. All ranks call it."""
-    folder = RunFolder(Path(config.run.dir))
+def write_final_model(folder: RunFolder, phases: list[str], ranks: Ranks, final: str = "last") -> ModelSpec:
+    """Writes the model of the run's `final` checkpoint or, if it has `phases`, of those. All ranks call it."""
     if phases:
         model = ranks.own(lambda: model_of_phases(folder, phases))
     else:
-        path = ranks.first(lambda: _final_checkpoint(folder, config.checkpoint.final == "best"))
+        path = ranks.first(lambda: _final_checkpoint(folder, final == "best"))
         # This job has the run's lock, so nothing prunes the checkpoint, and a rank opens only the files that it reads.
         model = ranks.own(lambda: checkpoint_model(path, may_be_pruned=False))
     # A finished run may be run again. If the user has since changed or replaced its model, theirs is set aside.

@@ -58,7 +58,7 @@ def train_in(job: Job, runs: Runs, stop: StopRequest) -> ModelSpec | None:
         session = _Session(job, stop, folder, claims)
         if not (session.train_phases(runs.phases) if runs.phases else session.train(runs.whole)):
             return None
-        spec = write_final_model(runs.whole, list(runs.phases), job.ranks)
+        spec = write_final_model(folder, list(runs.phases), job.ranks, runs.whole.checkpoint.final)
     if session.unmet and not session.has_trained:
         raise UserError(
             f"Nothing was trained: {folder} had reached its end with other settings ({'; '.join(session.unmet)}), and "
@@ -86,7 +86,7 @@ class _Session:
             if not self.train(config):
                 return False
             gc.collect()  # the engine's hooks hold it in cycles
-            write_final_model(config, [], self.job.ranks)
+            write_final_model(self.whole.phase(name), [], self.job.ranks, config.checkpoint.final)
         return True
 
     def _claim(self, folder: RunFolder) -> str:

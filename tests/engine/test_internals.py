@@ -102,21 +102,6 @@ def test_gradients_would_be_copied_and_the_host_would_wait():
     assert found["copied_bytes_a_parameter"] > 5 and found["syncs"]["in_micro_batches"] > 0
 
 
-def report_sharing(monkeypatch, rank):
-    def report(engine):
-        pairs = [(internals.working_shard(p), internals.master_state(p)["weight"]) for p in engine.module.parameters()]
-        os.write(1, f"shared: {all(working.data_ptr() == master.data_ptr() for working, master in pairs)}".encode())
-
-    monkeypatch.setattr(internals, "refresh_working_weights", report)
-
-
-def test_float32_weights_would_be_held_twice(new_run):
-    for patch, is_shared in (report_sharing, True), (without("share_float32_weights", report_sharing), False):
-        job = new_run().start("train.steps=1", patch=patch)
-        job.wait()
-        assert f"shared: {is_shared}" in job.output
-
-
 def test_there_would_be_no_moments_to_load_into(new_run):
     job = new_run().start(patch=without("create_adam_state"))
     assert job.wait() == [1] and "exp_avg" in job.output

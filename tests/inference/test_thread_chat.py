@@ -100,7 +100,7 @@ def test_a_groups_model_speaks_as_whom_it_is_told(chat_model, tmp_path, command,
     def labels(*options):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n/as Cy\n/bot Di\nHello\n")))
         assert command("chat", tmp_path, *options)[0] == 0
-        return re.findall(r"<\|im_start\|>(\w+)", "".join(map(model.tokenizer.token, prompts[-1].sample.tokens)))
+        return re.findall(r"<\|im_start\|>([A-Za-z]+)", "".join(map(model.tokenizer.token, prompts[-1].sample.tokens)))
 
     assert labels("--seed=1") == ["user", "Ann", "Cy", "Di"]
     assert labels("--seed=1", "--speaker=Bob") == ["user", "Bob", "Cy", "Di"]

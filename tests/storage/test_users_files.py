@@ -66,7 +66,7 @@ def test_a_users_file_inside_our_folder_is_not_lost(write, tmp_path, name):
 def test_a_folder_of_a_later_version_is_not_replaced(write, tmp_path):
     out = tmp_path / "out"
     assert write(out)[0] == 0
-    (out / write.manifest).write_text((out / write.manifest).read_text().replace('"version": 1', '"version": 99'))
+    (out / write.manifest).write_text((out / write.manifest).read_text().replace('"version": ', '"version": 9', 1))
     before = content_of(out)
     assert "Upgrade" in write(out)[1] and content_of(out) == before
 
