@@ -41,7 +41,9 @@ _MARK = "\ue000"  # for private use, so no template has it
 _TRIAL = "Is the 7:40 ferry late?", "Yes, by 10 minutes.", "好的！", "(Bye.)", "ok"
 _TRIAL_SYSTEM = "You sell tickets."
 
-Render = Callable[[str | None, Sequence[str]], str]  # from a system prompt and alternating turns, to a prompt
+Render = Callable[
+    [str | None, Sequence[str]], str
+]  # from a system prompt and alternating turns. After a user's it asks for a reply
 
 
 def chat_tokenizer(source: Source, config: JsonConfig, description: bytes) -> ChatTokenizer:
@@ -51,8 +53,8 @@ def chat_tokenizer(source: Source, config: JsonConfig, description: bytes) -> Ch
     whole.no_padding()
     whole.no_truncation()
     special = [token.content for _, token in sorted(whole.get_added_tokens_decoder().items()) if token.special]
-    named = {key: _named_token(source, config, whole, key) for key in ("bos_token", "eos_token")}
-    jinja = _own_template(source) or _given_template(source, special, named["eos_token"])
+    named = _named_tokens(source)
+    jinja = _own_template(source) or _given_template(source, special, named.get("eos_token") or _eos(config, whole))
     files |= {DESCRIPTION_FILE: description, TEMPLATE_FILE: jinja.encode()}
     try:
         render = _renderer(jinja, named)
@@ -68,12 +70,23 @@ def chat_tokenizer(source: Source, config: JsonConfig, description: bytes) -> Ch
     return tokenizer
 
 
-def _named_token(source: Source, config: JsonConfig, whole: tokenizers.Tokenizer, key: str) -> str:
-    """The text of bos_token or eos_token, or an empty one."""
-    for path in filter(None, map(source.find, (CONFIG_FILE, SPECIALS_FILE))):
-        if token := JsonConfig(path).get(key):
-            return str(token.get("content") if isinstance(token, dict) else token)
-    ids = config.get(f"{key}_id")
+def _named_tokens(source: Source) -> dict[str, str]:
+    """The variables bos_token and eos_token, as far as the tokenizer has them."""
+    named: dict[str, str] = {}
+    for settings in map(JsonConfig, filter(None, map(source.find, (CONFIG_FILE, SPECIALS_FILE)))):
+        for key in "bos_token", "eos_token":
+            if token := settings.get(key):
+                named.setdefault(key, text_of(token))
+    return named
+
+
+def text_of(token: Any) -> str:
+    """Of a token as tokenizer_config.json gives it: as a text, as an object, or as null."""
+    return str((token.get("content") if isinstance(token, dict) else token) or "")
+
+
+def _eos(config: JsonConfig, whole: tokenizers.Tokenizer) -> str:
+    ids = config.get("eos_token_id")
     id_ = ids[0] if ids and isinstance(ids, list) else ids
     return (isinstance(id_, int) and id_ >= 0 and whole.id_to_token(id_)) or ""
 
@@ -116,7 +129,7 @@ def _renderer(jinja: str, named: dict[str, str]) -> Render:
         if system is not None:
             messages.insert(0, {"role": "system", "content": system})
         variables: dict[str, Any] = {"tools": None, "raise_exception": raise_exception, **FIXED_VARIABLES, **named}
-        return template.render(messages=messages, add_generation_prompt=True, **variables)
+        return template.render(messages=messages, add_generation_prompt=len(turns) % 2 == 1, **variables)
 
     return render
 
@@ -153,6 +166,8 @@ def _check(tokenizer: ChatTokenizer, render: Render, whole: tokenizers.Tokenizer
         sample = lay_out(history, Turn([]), tokenizer.encode([system] if system else []), layout, tokenizer)
         if not sample or sample.tokens[:-1] != whole.encode(render(system, _TRIAL), add_special_tokens=False).ids:
             raise ValueError("a dialogue has other tokens when it is encoded whole than turn by turn")
+    if not render(None, _TRIAL[:2]).startswith(render(None, _TRIAL[:1]) + _TRIAL[1] + tokenizer.template.end):
+        raise ValueError("a reply does not follow its prompt at once, as in a model that always reasons first")
 
 
 def _literal(text: str) -> str:

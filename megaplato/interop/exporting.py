@@ -1,6 +1,7 @@
 """Writes a thread model as a folder that transformers loads, and that Ollama imports."""
 
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,12 @@ from megaplato.errors import UserError
 from megaplato.folders import FolderFormat
 from megaplato.inference.options import Decoding
 from megaplato.inference.responder import default_decoding
-from megaplato.interop.chat_template import jinja_of, template_as_trained, template_with_names
+from megaplato.interop.chat_template import jinja_of, template_as_trained, template_with_names, text_of
 from megaplato.interop.family import Exported
 from megaplato.interop.hub import TensorReaders
 from megaplato.interop.hugging_face import FAMILIES
 from megaplato.interop.model_card import model_card
-from megaplato.interop.modelfile import modelfile
+from megaplato.interop.modelfile import IMPORTED_BY_OLLAMA, modelfile
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import check_tensors
 from megaplato.storage.model_folder import save_tensors
@@ -31,6 +32,8 @@ from megaplato.text.tokenizers.chat import (
     ChatTokenizer,
 )
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer
+
+log = logging.getLogger(__name__)
 
 _WEIGHTS, _INDEX, _SHARDS = "model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"
 _TOKENIZER_FILES = DESCRIPTION_FILE, CONFIG_FILE, SPECIALS_FILE, TEMPLATE_FILE
@@ -67,8 +70,14 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
         _write_json(new / "generation_config.json", ids | generation | {"suppress_tokens": [tokenizer.mask]})
         _write_tokenizer(tokenizer, jinja, parts.end, new)
         (new / "README.md").write_bytes(model_card(model).encode())
-        (new / "Modelfile").write_bytes(modelfile(parts, labels, parameters).encode())
+        (new / "Modelfile").write_bytes(modelfile(_for_ollama(parts, tokenizer), labels, parameters).encode())
         EXPORT.write_manifest(new, {})
+    if model.spec.architecture not in IMPORTED_BY_OLLAMA:
+        log.warning(
+            "Ollama 0.24 cannot import a %s from safetensors. If yours cannot either, convert the folder to GGUF with "
+            "llama.cpp, and name that file in the Modelfile's first line.",
+            model.spec.architecture,
+        )
 
 
 def _expressed(model: StoredModel) -> tuple[Exported, HuggingFaceTokenizer]:
@@ -103,6 +112,13 @@ def _template(model: StoredModel, tokenizer: HuggingFaceTokenizer) -> tuple[Chat
     return tokenizer.template, template_as_trained(tokenizer.files[TEMPLATE_FILE].decode()), (USER, ASSISTANT)
 
 
+def _for_ollama(parts: ChatTemplate, tokenizer: HuggingFaceTokenizer) -> ChatTemplate:
+    """Where the tokenizer says add_bos_token, Ollama adds that token itself."""
+    settings = json.loads(tokenizer.files.get(CONFIG_FILE, b"{}"))
+    bos = text_of(settings.get("bos_token")) if settings.get("add_bos_token") else ""
+    return parts._replace(start=parts.start.removeprefix(bos), before_system=parts.before_system.removeprefix(bos))
+
+
 def _write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
@@ -117,8 +133,7 @@ def _write_tokenizer(tokenizer: HuggingFaceTokenizer, jinja: str, end: str, fold
         new = dict(old)
         if name == CONFIG_FILE and "chat_template" in old:
             new["chat_template"] = jinja
-        stop = old.get("eos_token")
-        if (old or name == CONFIG_FILE) and (stop.get("content") if isinstance(stop, dict) else stop) != end:
+        if (old or name == CONFIG_FILE) and text_of(old.get("eos_token")) != end:
             new["eos_token"] = end
         if new != old:
             _write_json(folder / name, new)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from megaplato.text.tokenizers.chat import ChatTemplate
 
+IMPORTED_BY_OLLAMA = "llama", "qwen2"  # the architectures that it reads from safetensors
+
 
 def _written(text: str) -> str:
     """An action that writes just this text. Its quotes are escaped by number, so that three cannot end the template."""

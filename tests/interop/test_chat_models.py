@@ -10,7 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from chat_models import LLAMA3, MESSAGES, SPECIAL, logit_difference, our_sample, save_model, their_ids, their_reply
+from chat_models import (
+    LLAMA3,
+    MESSAGES,
+    SPECIAL,
+    TEMPLATES,
+    logit_difference,
+    our_sample,
+    save_model,
+    their_ids,
+    their_reply,
+)
 from fixtures import TOKENIZER, random_model
 from megaplato import Chatbot
 from megaplato.config import SampleLayout
@@ -115,6 +125,7 @@ def test_a_missing_shard_is_named(chat_model, command, tmp_path):
     [
         ("{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}", "before a user's turn"),
         ("{% for m in messages %}{{ m.role }}: {{ m.content }}<|eot|>{% endfor %}assistant: ", "other tokens"),
+        (TEMPLATES["qwen2"].replace("assistant\n", "assistant\n<think>"), "always reasons"),
         ("{{ messages[-1].content }}", "each message once"),
         ("{% for m in messages", "chat template"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
