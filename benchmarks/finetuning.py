@@ -71,7 +71,7 @@ def trees_of(messages: Iterable[Message]) -> list[list[Message]]:
 
 def random_parts(trees: list[list[Message]]) -> dict[str, list[Message]]:
     random.Random(0).shuffle(trees)
-    parts = defaultdict(list)
+    parts: dict[str, list[Message]] = defaultdict(list)
     for split, room in REPLY_CHARACTERS.items():
         while room > 0 and trees:
             parts[split] += (tree := trees.pop())

@@ -94,7 +94,7 @@ class _LogLikelihood(torch.autograd.Function):
         dx, d_table, d_bias = ctx.gradients
         del ctx.gradients  # or autograd would copy them
         d_bias = None if d_bias is None else d_bias.mul_(grad).to(d_table.dtype)
-        return dx.mul_(grad), d_table.mul_(grad * _HEADROOM), d_bias, None, None, None
+        return dx.mul_(grad), d_table.mul_(grad).mul_(_HEADROOM), d_bias, None, None, None
 
 
 def log_likelihood(

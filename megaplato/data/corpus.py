@@ -48,6 +48,7 @@ _INDEXES = (
 )
 CORPUS = FolderFormat("corpus", 1, "corpus.json", (*_DATA_FILES, CHECKSUMS, REPORT, *TOKENIZER_FILES, *_INDEXES))
 
+NAMED_FILES = 10  # the most source files that a report, or a model's history, names
 BYTES_CHECKED_AT_ONCE = 2**26
 _SPOT_CHECKS = 16  # pages of each file of a large corpus, so that widespread damage shows before training starts
 # In the thread style a context is worked out from the root. `sample` starts no higher than this, to stay quick.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaplato.data.layouts.framing import Template
 from megaplato.errors import UserError
 from megaplato.folders import FolderFormat
 from megaplato.inference.options import Decoding
@@ -107,7 +108,7 @@ def _template(model: StoredModel, tokenizer: HuggingFaceTokenizer) -> tuple[Chat
         parts = ChatTemplate("", opening, closing, opening, "", "", closing, "")
         return parts, jinja_of(parts, "''", "''"), ("", "")
     if layout.labels == "names":
-        usual = " ".join((layout.speaker or ASSISTANT).split())
+        usual = Template(layout, tokenizer).label_of(layout.speaker or ASSISTANT)
         return tokenizer.template, template_with_names(tokenizer.template, usual), (USER, usual)
     return tokenizer.template, template_as_trained(tokenizer.files[TEMPLATE_FILE].decode()), (USER, ASSISTANT)
 

@@ -17,11 +17,6 @@ from megaplato.model.weights import StoredModel
 FAMILIES = [BERT, GPT2, LLAMA, QWEN2, QWEN3]
 
 
-def source_named(name: str) -> str:
-    """As a model's history has it: a name on the hub, or a folder's absolute path."""
-    return str(Path(name).resolve()) if Path(name).is_dir() else name
-
-
 def open_hugging_face(name: str, as_evaluator: bool = False, styles: Sequence[str] = ()) -> StoredModel:
     """Opens a model in a folder or on the hub, as a generator or as an evaluator that ranks replies.
 
@@ -36,7 +31,7 @@ def open_hugging_face(name: str, as_evaluator: bool = False, styles: Sequence[st
         if config.get(key, assumed) != assumed:
             raise UserError(f"{name} has {key}={config.get(key)}, and only {assumed} can be imported.")
     model = _opener(name, family, as_evaluator, styles)(source, config)
-    return replace(model, history=({"source": source_named(name)},))
+    return replace(model, history=({"source": str(Path(name).resolve()) if Path(name).is_dir() else name},))
 
 
 def _opener(name: str, family: Family, as_evaluator: bool, styles: Sequence[str]) -> Opener:

@@ -3,6 +3,7 @@
 A command opens its model once and passes the result on, since a live run's newest checkpoint changes under it.
 """
 
+import shlex
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -49,6 +50,11 @@ def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:
     if phases := run.phases():
         names = ", ".join(map(str, phases))
         raise UserError(f"{path} has no checkpoint of its own. Name one of the runs inside it: {names}.")
+    if (path / "config.json").exists() and not stored_kind(path):
+        raise UserError(
+            f"{path} is no model folder of megaplato's. If it is in Hugging Face's format, `megaplato import hf "
+            f"{shlex.quote(str(path))} --out MODEL` makes one."
+        )
     raise UserError(
         f"{path} is no checkpoint, no run folder that has saved one, and no model folder of megaplato's. "
         "`megaplato import` makes one from another project's weights."

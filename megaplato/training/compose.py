@@ -21,7 +21,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from megaplato.config import Config, changes, check, choice_problems
+from megaplato.config import Config, changes, check, choice_problems, value_problems
 from megaplato.data.layouts import STYLES
 from megaplato.engine.rounds import longest_rows
 from megaplato.errors import UserError
@@ -73,6 +73,12 @@ def compose_runs(arguments: Sequence[str]) -> Runs:
             first = phases[name]  # a phase on threads only leads up to the next one with its objective
     whole.model = next(iter(phases.values())).model
     return Runs(whole, phases)
+
+
+def check_single_values(given: Overrides) -> None:
+    """What can be told of overrides before their run's model and corpus exist."""
+    if problems := list(value_problems(_merged([_without(given, "model")]))):
+        raise UserError("\n".join(problems))
 
 
 def _phase_overrides(

@@ -24,6 +24,7 @@ from megaplato.training.difficulty import difficulty_of
 
 log = logging.getLogger(__name__)
 
+VALID_SEED = 0  # so that every run validates on the same samples
 _MOST_POSITIONS = 10**18
 
 
@@ -71,12 +72,12 @@ class RunData:
         layout = config.data.sample_layout
         objective = objective_of(ModelSpec.of(config.model, layout, corpus.tokenizer.size, config.objective))
         train = training_loader(config, corpus, objective, grid)
-        valid = replace(train, split="valid", seed=0)  # the same samples in every run
+        valid = replace(train, split="valid", seed=VALID_SEED)
         if not train.epoch_size:
             raise UserError(f"{corpus.name} has no training samples.")
         train.check()
         epoch = train.epoch()
-        log.info("An epoch has %s.", epoch)
+        log.info("An epoch has %s.%s", epoch, " A sample is a thread, or a part of one." if layout.is_threaded else "")
         gpus = ranks.size if grid.device.type == "cuda" else None
         for warning in step_size_warnings(config, epoch, gpus):
             log.warning("%s", warning)

@@ -55,9 +55,10 @@ def _suit_template(
         threads = sum((Counter(report.get("threads_by_speakers", {})) for report in reports), Counter())
         groups = threads.total() - threads["1"] - threads["2"]
         data.labels = "names" if groups > _GROUP_SHARE * (groups + threads["2"]) else "roles"
-    if data.labels == "names" and data.speaker is None and "data.speaker" not in given:
+    if data.labels == "names" and "data.speaker" not in given:
         replies = sum((Counter(report.get("replies_by_speaker", {})) for report in reports), Counter())
-        data.speaker = max(replies, key=replies.__getitem__, default=None)
+        if data.speaker not in replies:  # an inherited one stays while they are among the main speakers
+            data.speaker = max(replies, key=replies.__getitem__, default=None)
 
 
 def _make_room_for_knowledge(config: Config, given: set[str]) -> None:

@@ -39,6 +39,8 @@ def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixtu
         log.info("Changed since the checkpoint: %s.", change)
     if (saved.config["seed"], saved.config["curriculum"]) != (config.seed, asdict(config.curriculum)):
         log.warning("A new seed or curriculum changes the order in mid-epoch, so some samples repeat and others wait.")
+    if saved.config["valid"]["samples"] != config.valid.samples and saved.progress.best_step:
+        log.warning("With another valid.samples, the losses do not compare with the best one so far.")
     if origin and has_other_origin:
         log.warning(
             "%s has changed since %s started from it, which has no effect on that run. To start from the new weights, "

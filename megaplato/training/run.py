@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from megaplato.config import Config
-from megaplato.data.corpus import read_report
+from megaplato.data.corpus import NAMED_FILES, read_report
 from megaplato.data.mixture import Mixture
 from megaplato.engine.engine import Engine
 from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype
@@ -37,8 +37,6 @@ from megaplato.training.starting import current_origin, open_starting_model, ori
 from megaplato.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-_NAMED_FILES = 10
 
 
 def train(runs: Runs, stop: StopRequest) -> bool:
@@ -165,6 +163,6 @@ class _Session:
 
 def _facts_of(corpus: Mixture) -> dict[str, Any]:
     """For a model's card."""
-    files = (name for each in corpus.corpora[:_NAMED_FILES] for name in read_report(each.folder).get("files", ()))
+    files = (name for each in corpus.corpora[:NAMED_FILES] for name in read_report(each.folder).get("files", ()))
     replies = sum(len(each.replies["train"]) for each in corpus.corpora)
-    return {"files": list(dict.fromkeys(files))[:_NAMED_FILES], "replies": replies}
+    return {"files": list(dict.fromkeys(files))[:NAMED_FILES], "replies": replies}

@@ -54,7 +54,7 @@ def test_it_says_what_it_learns_what_it_chose_and_what_has_changed(tuned):
     first, *later = (line for line in tuned.metrics() if "valid/loss" in line)
     least = min(line["valid/perplexity"] for line in later)
     assert first["step"] == 0 and least < first["valid/perplexity"]
-    assert f"perplexity: {first['valid/perplexity']:.4g} before, and {least:.4g} after" in tuned.output
+    assert f"replies: {first['valid/perplexity']:.4g} before, and {least:.4g} after" in tuned.output
     assert tuned.output.count("  after:") == 3 and "too little data to tell" in tuned.output
 
 
@@ -70,7 +70,9 @@ def test_a_killed_run_resumes_bit_for_bit(start, tuned, tmp_path):
 
 def test_a_finished_run_takes_no_other_settings_data_or_model(start, tuned, chats, chat_model, tmp_path):
     run = Run(None, shutil.copytree(tuned.folder, tmp_path / "run"))
-    assert "Held-out perplexity" in finished(start(run.folder))
+    moved = shutil.copytree(chat_model("qwen2")[0], tmp_path / "moved")
+    assert "Held-out perplexity" in finished(start(run.folder, source=moved))
+    assert "choose another --out" in finished(start(run.folder, "data.max_context=100"), 1)
     output = finished(start(run.folder, "train.lr=0.1"), 1)
     assert "Nothing was trained" in output and "train.lr was 0.001" in output and "Held-out" not in output
     (tmp_path / "more.jsonl").write_text(chats.read_text().partition("\n")[2])
@@ -79,6 +81,24 @@ def test_a_finished_run_takes_no_other_settings_data_or_model(start, tuned, chat
     assert "would replace" in finished(start(run.folder, source=run.folder), 1)
     assert_identical(run, tuned)
     assert not list(run.folder.glob("earlier-model*"))
+
+
+def test_a_run_that_is_made_longer_keeps_its_other_choices(start, tuned, tmp_path):
+    folder = shutil.copytree(tuned.folder, tmp_path / "run")
+    changed = re.findall(r"Changed since the checkpoint: ([\w.]+)", finished(start(folder, "train.epochs=12")))
+    assert {key for key in changed if key.startswith(("train.", "valid."))} == {"train.epochs"}
+    assert "train.epochs=12" in finished(start(folder))
+
+
+def test_a_model_that_got_worse_is_not_recommended(start, tmp_path):
+    output = finished(start(tmp_path, "train.lr=30", "train.steps=2", "data.max_response=8"))
+    assert "is the better model" in output and "megaplato chat" not in output
+    assert "only the beginning is learnt" in output
+
+
+def test_a_users_own_corpus_is_not_replaced(start, tuned, tmp_path):
+    shutil.copytree(tuned.folder / "corpus", tmp_path / "corpus")
+    assert "its corpus would be lost" in finished(start(tmp_path), 1)
 
 
 def test_next_weeks_group_starts_from_the_result(start, tuned, tmp_path, command):
@@ -90,6 +110,9 @@ def test_next_weeks_group_starts_from_the_result(start, tuned, tmp_path, command
     (tmp_path / "group.jsonl").write_text("\n".join(message.to_json() for message in messages))
     output = finished(start(tmp_path / "run", "train.steps=2", file=tmp_path / "group.jsonl", source=tuned.folder))
     assert "It speaks as ${Bob}" in output
+    only_cy = "--target-speaker=Cy", "data.labels=names", "train.steps=1"
+    later = start(tmp_path / "later", *only_cy, file=tmp_path / "group.jsonl", source=tmp_path / "run")
+    assert "data.speaker was ${Bob} and is now Cy" in finished(later)
     assert command("train", "+experiment=finetune", f"init.path={tmp_path / 'run'}", "--help")[0] == 0
     assert command("export", tmp_path / "run", "--format=hf", "--speaker=Cy", "--out", tmp_path / "hf")[0] == 0
     assert re.search(r"1\. .*chats.jsonl.*\n2\. 2 steps.*group.jsonl", (tmp_path / "hf/README.md").read_text())
@@ -131,6 +154,14 @@ def test_several_ranks_follow_one(start, tmp_path):
     assert_close(*runs)
 
 
-@pytest.mark.parametrize(("argument", "complaint"), [("train.rl=1", "Did you mean"), ("run.dir=x", "Give --out")])
-def test_a_wrong_key_is_told_before_anything_is_made(start, tmp_path, argument, complaint):
+@pytest.mark.parametrize(
+    ("argument", "complaint"),
+    [
+        ("train.rl=1", "Did you mean"),
+        ("run.dir=x", "Give --out"),
+        ("train.lr=-1", "must be a"),
+        ("lost.csv", "No such"),
+    ],
+)
+def test_a_mistake_is_told_before_anything_is_made(start, tmp_path, argument, complaint):
     assert complaint in finished(start(tmp_path / "run", argument), 1) and not (tmp_path / "run").exists()

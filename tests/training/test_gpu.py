@@ -18,6 +18,7 @@ pytestmark = [
 ]
 
 WIDE = ["model.hidden=128", "model.init_std=0.02"]  # heads of 32, which the kernels take
+QWEN3 = "data.style=thread model.architecture=qwen3 model.kv_heads=2 model.tied_head=false"
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,9 @@ WIDE = ["model.hidden=128", "model.init_std=0.02"]  # heads of 32, which the ker
         ("bf16", 8, "parallel.tp=2 parallel.pp=2", 3e-3),
         ("bf16", 1, "data.style=thread", 3e-3),
         ("bf16", 8, "data.style=thread parallel.tp=2 parallel.pp=2", 3e-3),
+        ("bf16", 1, QWEN3, 3e-3),
+        ("fp16", 1, QWEN3, 3e-3),
+        ("bf16", 8, f"{QWEN3} parallel.tp=2 parallel.pp=2", 3e-3),
         ("bf16", 1, "objective.name=latent", 3e-3),
         ("bf16", 4, "objective.name=latent parallel.pp=2", 3e-3),
     ],
@@ -40,7 +44,7 @@ WIDE = ["model.hidden=128", "model.init_std=0.02"]  # heads of 32, which the ker
 def test_a_gpu_run_equals_a_cpu_run(new_run, precision, ranks, layout, tolerance):
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
-    model = [*WIDE, *(each for each in layout.split() if each.startswith(("objective.", "data.")))]
+    model = [*WIDE, *(each for each in layout.split() if each.startswith(("objective.", "data.", "model.")))]
     # A GPU draws other initial weights, so both start from a stored model.
     start = f"init.path={new_run().train(*model, 'train.steps=1').folder}"
     expected, run = new_run().train(*model, start), new_run()

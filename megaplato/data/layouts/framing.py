@@ -115,11 +115,11 @@ class Template:
         template = self._template
         label = ASSISTANT if role & _AS_ASSISTANT else USER
         if role & _BY_NAME:
-            label = self._fitting_name(str(name))
+            label = self.label_of(str(name))
         after = template.after_label + (template.before_reply if role & _BEING_WRITTEN else "")
         return self._tokenizer.framed(template.before_label, label, after)
 
-    def _fitting_name(self, name: str) -> str:
+    def label_of(self, name: str) -> str:
         """On one line, and cut if it is very long."""
         name = " ".join(name.split())[: 8 * _LONGEST_NAME]
         while len(self._tokenizer.framed("", name)) > _LONGEST_NAME:

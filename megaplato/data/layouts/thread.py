@@ -17,7 +17,7 @@ from megaplato.data.layouts.framing import Framing, Said, Text, framing_of
 from megaplato.data.sample import KNOWLEDGE, RESPONSE, Sample, Turn
 from megaplato.text.tokenizers import Tokenizer
 
-delimiters = plato2.delimiters
+delimiters = plato2.delimiters  # which every layout must have
 
 
 class Context(NamedTuple, Generic[Text]):

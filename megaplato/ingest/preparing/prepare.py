@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megaplato.data.corpus import CORPUS, REPORT, Corpus
+from megaplato.data.corpus import CORPUS, NAMED_FILES, REPORT, Corpus
 from megaplato.errors import UserError
 from megaplato.ingest import chitchat, linking
 from megaplato.ingest.database import Database, database
@@ -35,7 +35,6 @@ from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.lossless import MAX_SIZE, MIN_SIZE
 
 _DEFAULT_FOLDER = Path("data/corpus")
-_NAMED_FILES = 10  # in the report
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ def prepare(
         if isinstance(training := sources["train"], Files):
             report["files"] = [
                 printable(Path(file.path).name.encode(errors="replace").decode())
-                for file in training.found[:_NAMED_FILES]
+                for file in training.found[:NAMED_FILES]
             ]
         (partial / REPORT).write_text(json.dumps(report, indent=1) + "\n")
     return describe(report, str(folder))

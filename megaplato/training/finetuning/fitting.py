@@ -6,6 +6,7 @@ Only the size of a micro-batch depends on the machine, so a run can be resumed o
 import logging
 import math
 from dataclasses import replace
+from typing import Any
 
 from megaplato.config import Config
 from megaplato.data.loader import Loader, Share
@@ -22,7 +23,7 @@ _LARGE_CORPUS = 10_000_000  # tokens. It gets one epoch, and a smaller one two
 _LEAST_STEPS, _MOST_EPOCHS = 24, 6  # a tiny corpus gets further epochs, up to either
 _WARMUP_SHARE = 0.05
 _VALIDATIONS = 8
-_VALID_SHARE, _LEAST_VALID_TOKENS = 1 / 32, 8192  # one validation's tokens, as a share of the run's
+_VALID_SHARE, _LEAST_VALID_TOKENS = 1 / 16, 16_384  # one validation's tokens, as a share of an epoch's
 
 
 def usual_rate(hidden: int) -> float:
@@ -30,12 +31,17 @@ def usual_rate(hidden: int) -> float:
     return float(f"{min(1e-3, 2e-4 * (576 / hidden) ** 1.5):.1g}")
 
 
-def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], *, on_cpu: bool) -> None:
-    """Sets the keys that the user has not `given`, and says what it chose."""
+def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[str, Any], *, on_cpu: bool) -> None:
+    """Sets the keys that the user has not `given`, and says what it chose.
+
+    A run that has begun keeps the values of its `saved` config, even if it is now made longer.
+    """
     chosen = []
 
-    def choose(key: str, value: float) -> None:
+    def choose(key: str, value: float, *, may_change: bool = False) -> None:
         if key not in given:
+            if saved.get(key) is not None and not may_change:
+                value = saved[key]
             section, name = key.split(".")
             setattr(getattr(config, section), name, value)
             chosen.append(f"{key}={value:g}")
@@ -49,16 +55,18 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], *, on_cpu: b
     even = 2 ** round(math.log2(epoch.tokens / _STEPS_AN_EPOCH))
     choose("train.batch_tokens", max(min(even, _MOST_BATCH), _LEAST_BATCH, 0 if layout.is_threaded else layout.longest))
     epoch = replace(loader, batch_tokens=train.batch_tokens).epoch()
+    if saved.get("train.steps"):
+        choose("train.steps", saved["train.steps"])
     if train.steps is None:
         usual = 1 if epoch.tokens > _LARGE_CORPUS else 2
         choose("train.epochs", max(usual, min(math.ceil(_LEAST_STEPS / epoch.steps), _MOST_EPOCHS)))
     steps = train.steps or math.ceil(train.epochs * epoch.steps)
     if on_cpu and config.has_soft_micro_tokens:
-        choose("train.micro_tokens", _CPU_MICRO_TOKENS)
+        choose("train.micro_tokens", _CPU_MICRO_TOKENS, may_change=True)
     choose("train.lr", usual_rate(config.model.hidden))
     choose("train.warmup", math.ceil(_WARMUP_SHARE * steps))
     choose("valid.every", math.ceil(steps / _VALIDATIONS))
-    valid_tokens = max(_LEAST_VALID_TOKENS, _VALID_SHARE * steps / epoch.steps * epoch.tokens)
+    valid_tokens = max(_LEAST_VALID_TOKENS, _VALID_SHARE * epoch.tokens)
     choose("valid.samples", math.ceil(valid_tokens / epoch.tokens * epoch.samples))
     choose("checkpoint.every", config.valid.every)
     if chosen:

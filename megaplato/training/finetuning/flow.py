@@ -1,29 +1,35 @@
 """The steps of `finetune`. All that it makes lies in one run folder, and the same command resumes it."""
 
+import gc
 import logging
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from megaplato.config import ParallelConfig
+from megaplato.config import ParallelConfig, dotted
 from megaplato.data.corpus import CORPUS, Corpus
 from megaplato.engine.job import joined_job
 from megaplato.engine.signals import StopRequest
 from megaplato.errors import UserError
+from megaplato.ingest.files import Files
 from megaplato.ingest.preparing.prepare import Recipe, prepare_files
-from megaplato.interop.hugging_face import open_hugging_face, source_named
+from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.storage.checkpoint import State, read_state
 from megaplato.storage.locate import stored_spec
-from megaplato.storage.model_folder import MODEL, read_model, write_model
-from megaplato.storage.run_folder import RunFolder
+from megaplato.storage.model_folder import MODEL, write_model
+from megaplato.storage.run_folder import RUN, RunFolder
 from megaplato.storage.tokenizers import open_tokenizer
-from megaplato.training.compose import compose_runs
+from megaplato.training.compose import check_single_values, compose_runs
 from megaplato.training.data import open_corpus
 from megaplato.training.finetuning.fitting import fit_to_corpus
 from megaplato.training.finetuning.report import describe_result, describe_targets
-from megaplato.training.overrides import Overrides, check_key, parse_command_line, quoted
+from megaplato.training.overrides import Overrides, parse_command_line, quoted
 from megaplato.training.run import train_in
+from megaplato.training.starting import origin_of
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +45,7 @@ _SETTINGS = (
     ),
     *("valid.at_start=true", "valid.patience=3", "valid.replies=0", "checkpoint.final=best", "checkpoint.keep=1"),
 )
-_OPTION_OF = {"data.path": "FILE...", "init.path": "--from", "run.dir": "--out", "experiment": "other keys"}
+_OPTION_OF = {"data.path": "FILE...", "init.path": "--from", "run.dir": "--out"}
 
 
 @dataclass(frozen=True)
@@ -53,31 +59,49 @@ class Finetuning:
     def run(self, stop: StopRequest) -> str | None:
         """Returns the report, which is empty on all ranks but the first, or None if it was stopped before its end."""
         given = self._given_keys()
+        try:
+            return self._run(stop, given)
+        except UserError as error:  # whose remedy may be in train's words
+            raise UserError(
+                re.sub(r"\b(run\.dir|init\.path)\b(?![.=]\S)", lambda key: _OPTION_OF[key[0]], str(error))
+            ) from None
+
+    def _run(self, stop: StopRequest, given: Overrides) -> str | None:
         timeout = given.get("parallel.timeout")
         with joined_job(timeout if isinstance(timeout, int | float) else ParallelConfig.timeout) as job:
-            start = job.ranks.first(self._set_up)
+            start, saved = job.ranks.first(self._set_up)
             places = {"init.path": start, "data.path": self.folder.corpus, "run.dir": self.folder.path}
             placed = [f"{key}={quoted(str(path))}" for key, path in places.items()]
             runs = compose_runs([*_SETTINGS, *placed, *self.overrides])
             config = runs.whole
             corpus = open_corpus(config, job.ranks)
             log.info("%s", describe_targets(config, self.recipe.reading))
-            fit_to_corpus(config, corpus, set(given), on_cpu=job.device.type == "cpu")
+            fit_to_corpus(config, corpus, set(given), saved, on_cpu=job.device.type == "cpu")
             if not train_in(job, runs, stop):
                 return None
-        return describe_result(config, start) if job.ranks.is_first else ""
+        gc.collect()  # the engine's hooks hold it in cycles, and the report loads models of its own
+        return describe_result(config, corpus, start) if job.ranks.is_first else ""
 
     def _given_keys(self) -> Overrides:
         """A mistake in them is told before any download."""
         given = parse_command_line(list(self.overrides))
         for key in given:
-            if key in _OPTION_OF or key.startswith("stages."):
-                raise UserError(f"finetune does not take {key}. Give {_OPTION_OF.get(key, 'it to train')} instead.")
-            check_key(key)
+            if key in _OPTION_OF:
+                raise UserError(f"finetune does not take {key}. Give {_OPTION_OF[key]} instead.")
+            if key == "experiment" or key.startswith("stages."):
+                raise UserError("finetune chooses its own settings. To run an experiment, use `megaplato train`.")
+        check_single_values(given)
         return given
 
-    def _set_up(self) -> Path:
-        """Imports the model and prepares the corpus. Returns where the starting model is."""
+    def _set_up(self) -> tuple[Path, dict[str, Any]]:
+        """Imports the model and prepares the corpus. Returns the starting model, and the run's keys if it has begun."""
+        for file in Files([path for paths in self.paths.values() for path in paths], self.recipe.reading).found:
+            file.path.stat()  # a missing one is told before any download
+        for own in self.folder.corpus, self.folder.imported_model:
+            if own.exists() and not RUN.holds(self.folder.path):
+                raise UserError(
+                    f"{self.folder} is not a run folder, and its {own.name} would be lost. Choose another --out."
+                )
         source = Path(self.source).expanduser()
         if source.resolve().is_relative_to(self.folder.path.resolve()) and stored_spec(source):
             raise UserError(f"The new run would replace {source}, which it is to start from. Choose another --out.")
@@ -88,16 +112,24 @@ class Finetuning:
             state = None if newest is None else read_state(checkpoints.path(newest))
             start = source if stored_spec(source) else self._imported(state)
             self._prepare(start, state)
-        return start
+        return start, dict(dotted(state.config)) if state else {}
 
     def _imported(self, state: State | None) -> Path:
         name = str(Path(self.source).expanduser()) if self.source.startswith("~") else self.source
-        folder, history = self.folder.imported_model, ({"source": source_named(name)},)
-        if state and tuple(state.progress.history) != history:
-            raise UserError(f"The run in {self.folder} did not start from {name}. Choose another --out.")
-        if not (state and MODEL.holds(folder) and read_model(folder).history == history):
+        folder = self.folder.imported_model
+        opened = partial(open_hugging_face, name, styles=["thread", "plato2"])
+        if state:
+            # A folder is known by its weights, since it may have been moved or changed. The hub need not be asked.
+            is_same = tuple(state.progress.history) == ({"source": name},)
+            if Path(name).is_dir():
+                is_same = origin_of(opened()) == state.progress.origin
+            if not is_same:
+                raise UserError(
+                    f"The run in {self.folder} did not start from the weights of {name}. Choose another --out."
+                )
+        if not (state and MODEL.holds(folder)):
             log.info("Importing %s.", name)
-            write_model(open_hugging_face(name, styles=["thread", "plato2"]), folder)
+            write_model(opened(), folder)
         return folder
 
     def _prepare(self, start: Path, state: State | None) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from megaplato.config import Config
 from megaplato.data.corpus import Corpus, read_report
+from megaplato.data.mixture import Mixture
 from megaplato.data.shuffle import shuffled
 from megaplato.data.utterances import Utterance
 from megaplato.evaluation.dialogues import entries_of
@@ -17,6 +18,7 @@ from megaplato.ingest.options import Reading
 from megaplato.objectives import objective_of
 from megaplato.storage.locate import open_model
 from megaplato.storage.run_folder import RunFolder
+from megaplato.training.data import VALID_SEED
 
 _SHOWN_SPEAKERS = 5
 _SHOWN_REPLIES = 3
@@ -26,47 +28,73 @@ _ENOUGH_HELD_OUT = 50  # replies, to tell a change in perplexity from chance
 _ENOUGH_TO_LEARN = 500
 
 
+def _replies_counted(count: int) -> str:
+    return "1 reply" if count == 1 else f"{count:,} replies"
+
+
 def describe_targets(config: Config, reading: Reading) -> str:
-    report = read_report(Path(config.data.path))
-    replies = report["splits"]["train"]["samples"]
-    main = dict(list(report.get("replies_by_speaker", {}).items())[:_SHOWN_SPEAKERS])
-    shares = [f"{name} {count / replies:.0%}" for name, count in main.items()]
-    if rest := replies - sum(main.values()):
-        shares.append(f"{'others' if main else 'unnamed speakers'} {rest / replies:.0%}")
-    line = f"Learning {replies:,} replies, by {', '.join(shares)}."
-    if not main:
-        return line
-    if not (reading.target_speaker or reading.target_if):
-        line += " To choose whose, give --target-speaker REGEX or --target-if COLUMN=VALUE."
+    corpus = Corpus(Path(config.data.path))
+    replies = corpus.replies["train"]
+    main = dict(list(read_report(corpus.folder).get("replies_by_speaker", {}).items())[:_SHOWN_SPEAKERS])
+    shares = [f"{name} {count / len(replies):.0%}" for name, count in main.items()]
+    if rest := len(replies) - sum(main.values()):
+        shares.append(f"{'others' if main else 'unnamed speakers'} {rest / len(replies):.0%}")
+    lines = [f"Learning {_replies_counted(len(replies))}, by {', '.join(shares)}."]
+    if main and not (reading.target_speaker or reading.target_if):
+        lines.append("To choose whose, give --target-speaker REGEX or --target-if COLUMN=VALUE.")
     if config.data.is_templated and config.data.labels == "names":
-        line += " These are groups, so each turn shows its speaker's name. data.labels=roles hides the names."
-    return line
+        lines.append("These are groups, so each turn shows its speaker's name. data.labels=roles hides the names.")
+    if cut := int((corpus.nodes["length"][replies] + 2 > config.data.max_response).sum()):
+        limit = f"data.max_response={config.data.max_response}"
+        lines.append(f"Of {_replies_counted(cut)} only the beginning is learnt, up to {limit} tokens.")
+    return " ".join(lines)
 
 
-def describe_result(config: Config, start: Path) -> str:
-    return "\n".join(_lines(config, start))
+def describe_result(config: Config, samples: Mixture, start: Path) -> str:
+    return "\n".join(_lines(config, samples, start))
 
 
-def _lines(config: Config, start: Path) -> Iterator[str]:
+def _lines(config: Config, samples: Mixture, start: Path) -> Iterator[str]:
     folder = RunFolder(Path(config.run.dir))
     model, corpus = open_model(folder.model), Corpus(folder.corpus)
-    held_out = [entry.utterance for entry in entries_of(corpus, "valid")]
-    if held_out and objective_of(model.spec).writes_replies:
-        shown = [held_out[at] for at in shuffled(np.arange(min(_SHOWN_REPLIES, len(held_out))), len(held_out), 0)]
-        yield "Greedy replies to held-out messages:"
-        for reply, before, after in zip(shown, _replies(start, shown), _replies(folder.model, shown), strict=True):
-            texts = {"message": next(reply.history()).text, "true": reply.text, "before": before, "after": after}
-            yield from (f"  {label + ':':9}{_shortened(text)}" for label, text in texts.items())
-            yield ""
-    yield from _verdict(model.history[-1], len(held_out))
+    writes_replies = objective_of(model.spec).writes_replies
+    if writes_replies:
+        yield from _before_and_after(corpus, start, folder.model)
+    facts = model.history[-1]
+    yield from _verdict(facts, _validated_replies(config, samples))
+    if _is_worse(facts):
+        yield f"So {start} is the better model. Try a lower train.lr, with another --out."
+        return
 
     path = shlex.quote(str(folder))
     if speaker := config.data.speaker if config.data.labels == "names" else None:
         yield f"It speaks as {speaker}. For someone else, give chat or export --speaker NAME."
-    if objective_of(model.spec).writes_replies:
+    if len(corpus.replies["test"]):
+        yield f"To measure it on the test replies: megaplato evaluate {path} {shlex.quote(str(folder.corpus))}"
+    if writes_replies:
         yield f"To talk to it: megaplato chat {path}"
     if config.data.is_templated:
         yield f"For transformers and Ollama: megaplato export {path} --format hf --out DIR"
+
+
+def _validated_replies(config: Config, samples: Mixture) -> int:
+    """How many each validation has scored."""
+    size = samples.size("valid")
+    if not size:
+        return 0
+    indices = samples.order("valid", np.arange(min(size, config.valid.samples or size)), VALID_SEED)
+    return sum(len(samples.replies_in(key)) for key in samples.keys("valid", indices).tolist())
+
+
+def _before_and_after(corpus: Corpus, before: Path, after: Path) -> Iterator[str]:
+    is_held_out = len(corpus.replies["valid"]) > 0
+    replies = [entry.utterance for entry in entries_of(corpus, "valid" if is_held_out else "train")]
+    shown = [replies[at] for at in shuffled(np.arange(min(_SHOWN_REPLIES, len(replies))), len(replies), 0)]
+    yield f"Greedy replies to {'held-out messages' if is_held_out else 'messages that it was trained on'}:"
+    for reply, old, new in zip(shown, _replies(before, shown), _replies(after, shown), strict=True):
+        texts = {"message": next(reply.history()).text, "true": reply.text, "before": old, "after": new}
+        yield from (f"  {label + ':':9}{_shortened(text)}" for label, text in texts.items())
+        yield ""
 
 
 def _replies(model: Path, requests: list[Utterance]) -> list[str]:
@@ -79,17 +107,26 @@ def _shortened(text: str) -> str:
     return line if len(line) <= _SHOWN_CHARACTERS else line[:_SHOWN_CHARACTERS] + "..."
 
 
-def _verdict(facts: dict[str, Any], held_out: int) -> Iterator[str]:
+def _is_worse(facts: dict[str, Any]) -> bool:
+    before, after = facts.get("before"), facts.get("after")
+    return bool(before and after and not after["loss"] < before["loss"])
+
+
+def _verdict(facts: dict[str, Any], validated: int) -> Iterator[str]:
     before, after = facts.get("before"), facts.get("after")
     if not after:
-        yield "Nothing could be held out, so there is no telling whether the model is better. Give --valid FILE."
+        yield (
+            "Nothing could be held out, so there is no telling whether the model is better. For that, give "
+            "--valid FILE and another --out."
+        )
     else:
         measure = "perplexity" if "perplexity" in after else "loss"
         earlier = f"{before[measure]:.4g} before, and " if before else ""
-        yield f"Held-out {measure}: {earlier}{after[measure]:.4g} after {facts['steps']:,} steps."
-        if before and after[measure] >= before[measure]:
-            yield "So training has not made the model better. Try a lower train.lr, with another --out."
-        if held_out < _ENOUGH_HELD_OUT:
-            yield f"Only {held_out} replies were held out, which is too little data to tell how good the model is."
+        yield (
+            f"Held-out {measure}, on {_replies_counted(validated)}: {earlier}{after[measure]:.4g} after step "
+            f"{facts['steps']:,}."
+        )
+        if validated < _ENOUGH_HELD_OUT:
+            yield "That is too little data to tell how good the model is."
     if facts["replies"] < _ENOUGH_TO_LEARN:
-        yield f"From {facts['replies']:,} replies a model picks up a manner of speaking, and hardly any facts."
+        yield f"From {_replies_counted(facts['replies'])} a model picks up a manner of speaking, and hardly any facts."
