@@ -26,9 +26,13 @@ _VALIDATIONS = 8
 _VALID_SHARE, _LEAST_VALID_TOKENS = 1 / 16, 16_384  # one validation's tokens, as a share of an epoch's
 
 
-def usual_rate(hidden: int) -> float:
-    """A rule of thumb, through the rates in common use: 2e-4 at SmolLM2-135M's width, and 1e-5 at an 8B model's."""
-    return float(f"{min(1e-3, 2e-4 * (576 / hidden) ** 1.5):.1g}")
+def usual_rate(hidden: int, batch_tokens: int) -> float:
+    """A rule of thumb, through the rates in common use: 2e-4 at SmolLM2-135M's width, and 1e-5 at an 8B model's.
+
+    A very small batch has a noisier gradient, and gets less.
+    """
+    rate = 2e-4 * (576 / hidden) ** 1.5 * min(1, batch_tokens / 2048) ** 0.5
+    return float(f"{min(1e-3, rate):.1g}")
 
 
 def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[str, Any], *, on_cpu: bool) -> None:
@@ -63,7 +67,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     steps = train.steps or math.ceil(train.epochs * epoch.steps)
     if on_cpu and config.has_soft_micro_tokens:
         choose("train.micro_tokens", _CPU_MICRO_TOKENS, may_change=True)
-    choose("train.lr", usual_rate(config.model.hidden))
+    choose("train.lr", usual_rate(config.model.hidden, train.batch_tokens))
     choose("train.warmup", math.ceil(_WARMUP_SHARE * steps))
     choose("valid.every", math.ceil(steps / _VALIDATIONS))
     valid_tokens = max(_LEAST_VALID_TOKENS, _VALID_SHARE * epoch.tokens)
