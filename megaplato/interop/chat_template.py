@@ -41,9 +41,8 @@ _MARK = "\ue000"  # for private use, so no template has it
 _TRIAL = "Is the 7:40 ferry late?", "Yes, by 10 minutes.", "好的！", "(Bye.)", "ok"
 _TRIAL_SYSTEM = "You sell tickets."
 
-Render = Callable[
-    [str | None, Sequence[str]], str
-]  # from a system prompt and alternating turns. After a user's it asks for a reply
+# Writes a system prompt and alternating turns as text. After a user's turn it asks for a reply.
+Render = Callable[[str | None, Sequence[str]], str]
 
 
 def chat_tokenizer(source: Source, config: JsonConfig, description: bytes) -> ChatTokenizer:

@@ -56,8 +56,8 @@ def _open(source: Source, config: JsonConfig) -> StoredModel:
 
 def _open_for_threads(source: Source, config: JsonConfig) -> StoredModel:
     tensors, size, plain = _tensors(source), _size(config, LEAST_CHAT_POSITIONS), _tokenizer(source)
-    whole = tokenizers.Tokenizer.from_buffer(plain.files[DESCRIPTION_FILE])
     description = plain.files[DESCRIPTION_FILE]
+    whole = tokenizers.Tokenizer.from_buffer(description)
     if not whole.get_added_tokens_decoder():  # vocab.json cannot say which tokens are special
         whole.add_special_tokens([plain.token(plain.closing)])
         description = whole.to_str().encode()

@@ -16,7 +16,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
@@ -31,7 +30,7 @@ from megaplato.storage.locate import stored_spec
 from megaplato.storage.run_folder import RESERVED_NAMES, RunFolder
 from megaplato.training.defaults import adapt_defaults
 from megaplato.training.experiments import ConfigFiles
-from megaplato.training.overrides import Overrides, check_key, parse_command_line
+from megaplato.training.overrides import Overrides, check_key, literal, parse_command_line
 
 _INHERITABLE = {  # the beginnings of the keys that each entry of init.inherit stands for
     "architecture": ("model.architecture", "model.tied_head", "model.attention_bias", "model.norm_eps", "model.rope."),
@@ -94,12 +93,7 @@ def _phase_overrides(
     places = {"run.dir": RunFolder(Path(whole.run.dir)).phase(name).path}
     if first and not any(f"{name}.init.path" in each for each in given):
         places["init.path"] = RunFolder(Path(first.run.dir)).model
-    return [*overrides, {key: _literal(str(path)) for key, path in places.items()}]
-
-
-def _literal(value: Any) -> Any:
-    """So that OmegaConf takes no part of a text for a reference to another key."""
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    return [*overrides, {key: literal(str(path)) for key, path in places.items()}]
 
 
 def _within(overrides: Overrides, section: str, keep_prefix: bool = False) -> Overrides:
@@ -133,7 +127,7 @@ def _run_config(
         start = start or _starting_spec(config)
         if start.traits.rotary:  # its positions are then no table to resize, but a fact about its weights
             wanted.append("model.positions")
-        inherited = {key: _literal(value) for key, value in start.as_keys().items() if key.startswith(tuple(wanted))}
+        inherited = {key: literal(value) for key, value in start.as_keys().items() if key.startswith(tuple(wanted))}
         at = max((number for number, each in enumerate(given) if "init.inherit" in each), default=0)
         config = _merged([*size, *given[:at], inherited, *given[at:]])
     _check_values(config)

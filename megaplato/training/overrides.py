@@ -74,9 +74,14 @@ def _text_value(key: str, text: str) -> Any:
     return _value(key, text) if is_quoted or is_several or text == "null" else text
 
 
+def literal(value: Any) -> Any:
+    """So that OmegaConf takes no part of a text for a reference to another key."""
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
 def quoted(text: str) -> str:
     """The value, on a command line, that stands for just this text."""
-    return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
+    return QuotedString(literal(text), Quote.single).with_quotes()
 
 
 def flattened(tree: dict[str, Any]) -> Overrides:

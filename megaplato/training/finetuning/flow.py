@@ -36,14 +36,16 @@ log = logging.getLogger(__name__)
 _VALID_SHARE = 0.1  # more than `prepare` holds out, since corpora to fine-tune on tend to be small
 _SETTINGS = (
     "init.inherit=[architecture,data,objective]",
-    *(
-        "train.schedule=linear",
-        "train.clip=1",
-        "train.weight_decay=0",
-        "train.micro_tokens=null",
-        "train.recompute=null",
-    ),
-    *("valid.at_start=true", "valid.patience=3", "valid.replies=0", "checkpoint.final=best", "checkpoint.keep=1"),
+    "train.schedule=linear",
+    "train.clip=1",
+    "train.weight_decay=0",
+    "train.micro_tokens=null",
+    "train.recompute=null",
+    "valid.at_start=true",
+    "valid.patience=3",
+    "valid.replies=0",
+    "checkpoint.final=best",
+    "checkpoint.keep=1",
 )
 _OPTION_OF = {"data.path": "FILE...", "init.path": "--from", "run.dir": "--out"}
 
