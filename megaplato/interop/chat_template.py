@@ -5,7 +5,6 @@ Jinja's sandbox, on a few marks in place of texts. What it writes round them is 
 a dialogue that is put together from its parts must have the ids of the same dialogue rendered and encoded whole.
 """
 
-import json
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from megaplato.data.layouts import lay_out
 from megaplato.data.sample import Turn
 from megaplato.errors import UserError
 from megaplato.interop.hub import Source
+from megaplato.interop.jinja_writing import FIXED_VARIABLES, jinja_of, literal
 from megaplato.interop.json_config import JsonConfig
 from megaplato.text.tokenizers.chat import (
     ASSISTANT,
@@ -33,9 +33,6 @@ from megaplato.text.tokenizers.chat import (
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
 
 log = logging.getLogger(__name__)
-
-# What a template would otherwise decide anew at each use: Qwen3 whether to reason first, and Llama 3 today's date.
-FIXED_VARIABLES = {"enable_thinking": False, "date_string": "26 Jul 2024"}
 
 _MARK = "\ue000"  # for private use, so no template has it
 _TRIAL = "Is the 7:40 ferry late?", "Yes, by 10 minutes.", "好的！", "(Bye.)", "ok"
@@ -108,7 +105,7 @@ def _given_template(source: Source, special: list[str], eos: str) -> str:
     else:
         log.info("%s has no chat template, so it gets a plain one, whose turns end in %s.", source.name, eos)
         parts = ChatTemplate("", "system:\n", eos, "", ":\n", "", eos, "")
-    return jinja_of(parts, "message.role", _literal(ASSISTANT))
+    return jinja_of(parts, "message.role", literal(ASSISTANT))
 
 
 def _renderer(jinja: str, named: dict[str, str]) -> Render:
@@ -167,37 +164,3 @@ def _check(tokenizer: ChatTokenizer, render: Render, whole: tokenizers.Tokenizer
             raise ValueError("a dialogue has other tokens when it is encoded whole than turn by turn")
     if not render(None, _TRIAL[:2]).startswith(render(None, _TRIAL[:1]) + _TRIAL[1] + tokenizer.template.end):
         raise ValueError("a reply does not follow its prompt at once, as in a model that always reasons first")
-
-
-def _literal(text: str) -> str:
-    """A Jinja string that holds just this text."""
-    return json.dumps(text, ensure_ascii=False)
-
-
-def jinja_of(parts: ChatTemplate, label: str, reply_label: str) -> str:
-    """A template that writes these parts. `label` and `reply_label` are Jinja expressions."""
-    start, before_system, after_system, before_label, after_label, before_reply, end, separator = map(_literal, parts)
-    return f"""\
-{{%- if messages[0].role != 'system' %}}{{{{ {start} }}}}{{% endif %}}
-{{%- for message in messages %}}
-    {{%- if message.role == 'system' %}}
-        {{{{- {before_system} + message.content | trim + {after_system} }}}}
-    {{%- else %}}
-        {{{{- {before_label} + {label} + {after_label} + message.content | trim + {end} + {separator} }}}}
-    {{%- endif %}}
-{{%- endfor %}}
-{{%- if add_generation_prompt %}}
-    {{{{- {before_label} + {reply_label} + {after_label} + {before_reply} }}}}
-{{%- endif %}}"""
-
-
-def template_with_names(parts: ChatTemplate, usual: str) -> str:
-    """It shows each message's `name`. The assistant is the variable `speaker`, or else `usual`."""
-    label = "(message.name or (bot if message.role == 'assistant' else message.role))"
-    return f"{{%- set bot = speaker | default({_literal(usual)}, true) %}}\n" + jinja_of(parts, label, "bot")
-
-
-def template_as_trained(jinja: str) -> str:
-    """The model's own, with the variables that training fixed as its defaults."""
-    fixed = {name: json.dumps(value) for name, value in FIXED_VARIABLES.items() if name in jinja}
-    return "".join(f"{{%- set {name} = {name} | default({value}) -%}}" for name, value in fixed.items()) + jinja

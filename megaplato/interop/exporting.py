@@ -14,10 +14,11 @@ from megaplato.errors import UserError
 from megaplato.folders import FolderFormat
 from megaplato.inference.options import Decoding
 from megaplato.inference.responder import default_decoding
-from megaplato.interop.chat_template import jinja_of, template_as_trained, template_with_names, text_of
+from megaplato.interop.chat_template import text_of
 from megaplato.interop.family import Exported
 from megaplato.interop.hub import TensorReaders
 from megaplato.interop.hugging_face import FAMILIES
+from megaplato.interop.jinja_writing import jinja_of, template_as_trained, template_with_names
 from megaplato.interop.model_card import model_card
 from megaplato.interop.modelfile import IMPORTED_BY_OLLAMA, modelfile
 from megaplato.model.weights import StoredModel

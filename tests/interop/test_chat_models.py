@@ -25,8 +25,8 @@ from fixtures import TOKENIZER, random_model
 from megaplato import Chatbot
 from megaplato.config import SampleLayout
 from megaplato.interop import exporting
-from megaplato.interop.chat_template import FIXED_VARIABLES
 from megaplato.interop.hugging_face import open_hugging_face
+from megaplato.interop.jinja_writing import FIXED_VARIABLES
 from megaplato.storage.model_folder import read_model, write_model
 
 FAMILIES = "llama", "qwen2", "qwen3"
