@@ -7,7 +7,7 @@ a dialogue that is put together from its parts must have the ids of the same dia
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import tokenizers
@@ -44,13 +44,16 @@ Render = Callable[[str | None, Sequence[str]], str]
 
 def chat_tokenizer(source: Source, config: JsonConfig, description: bytes) -> ChatTokenizer:
     """`description` is that of a `tokenizers.Tokenizer`. A model that has no chat template is given one."""
-    files = {name: path.read_bytes() for name in (CONFIG_FILE, SPECIALS_FILE) if (path := source.find(name))}
+    settings = {name: JsonConfig(path) for name in (CONFIG_FILE, SPECIALS_FILE) if (path := source.find(name))}
     whole = tokenizers.Tokenizer.from_buffer(description)
     whole.no_padding()
     whole.no_truncation()
     special = [token.content for _, token in sorted(whole.get_added_tokens_decoder().items()) if token.special]
-    named = _named_tokens(source)
-    jinja = _own_template(source) or _given_template(source, special, named.get("eos_token") or _eos(config, whole))
+    named = _named_tokens(settings.values())
+    jinja = _own_template(source, settings.get(CONFIG_FILE))
+    if not jinja:
+        jinja = _given_template(source, special, named.get("eos_token") or _eos(config, whole))
+    files = {name: each.path.read_bytes() for name, each in settings.items()}
     files |= {DESCRIPTION_FILE: description, TEMPLATE_FILE: jinja.encode()}
     try:
         render = _renderer(jinja, named)
@@ -66,10 +69,10 @@ def chat_tokenizer(source: Source, config: JsonConfig, description: bytes) -> Ch
     return tokenizer
 
 
-def _named_tokens(source: Source) -> dict[str, str]:
+def _named_tokens(files: Iterable[JsonConfig]) -> dict[str, str]:
     """The variables bos_token and eos_token, as far as the tokenizer has them."""
     named: dict[str, str] = {}
-    for settings in map(JsonConfig, filter(None, map(source.find, (CONFIG_FILE, SPECIALS_FILE)))):
+    for settings in files:
         for key in "bos_token", "eos_token":
             if token := settings.get(key):
                 named.setdefault(key, text_of(token))
@@ -87,11 +90,10 @@ def _eos(config: JsonConfig, whole: tokenizers.Tokenizer) -> str:
     return (isinstance(id_, int) and id_ >= 0 and whole.id_to_token(id_)) or ""
 
 
-def _own_template(source: Source) -> str | None:
+def _own_template(source: Source, settings: JsonConfig | None) -> str | None:
     if path := source.find(TEMPLATE_FILE):
         return path.read_text("utf-8-sig", errors="replace")
-    path = source.find(CONFIG_FILE)
-    found = JsonConfig(path).get("chat_template") if path else None
+    found = settings.get("chat_template") if settings else None
     if isinstance(found, list):  # of several, each with a name
         found = next((each.get("template") for each in found if each.get("name") == "default"), None)
     return found if isinstance(found, str) else None
