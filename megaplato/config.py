@@ -139,6 +139,11 @@ class SampleLayout:
         return self.is_threaded and self.labels is not None
 
     @property
+    def shows_names(self) -> bool:
+        """Whether each turn is headed by its speaker's name."""
+        return self.is_threaded and self.labels == "names"
+
+    @property
     def positions(self) -> int:
         """How many position ids a sample can use."""
         if self.style == "plato":
@@ -250,6 +255,8 @@ class CheckpointConfig:
     keep: int = _number(2, least=1)
     # Which checkpoint becomes the run's model: the last, or the one with the least validation loss.
     final: str = _one_of("last", "best")
+    # Whether training goes on during a save, which takes a copy of the state in host memory.
+    background: bool = True
 
 
 @dataclass

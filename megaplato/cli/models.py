@@ -88,7 +88,7 @@ def export(
         stored = stored.in_precision(dtype_named(dtype))
     if speaker:
         layout = stored.spec.sample_layout
-        if layout.labels != "names":
+        if not layout.shows_names:
             raise UserError(f"{model} was not trained with the names of speakers, so --speaker does not apply.")
         stored = replace(stored, spec=replace(stored.spec, sample_layout=replace(layout, speaker=speaker)))
     if format_ == "hf":

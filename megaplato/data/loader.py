@@ -133,13 +133,13 @@ class Loader:
         mine = range(self.share.replica, len(groups), self.share.replicas)
         return {number: self.objective.batch(chosen.subset(groups[number])) for number in mine}
 
-    def check(self) -> None:
-        """Warns of skipped samples, judging by the first of an epoch."""
+    def check(self, *, warns: bool = True) -> None:
+        """Refuses a split whose samples are all skipped, and warns if some are. It judges by the first of an epoch."""
         _, lengths = self.at(self.first_epoch + np.arange(min(self.epoch_size, _SURVEY_SAMPLES)))
         cause = f"the turn before the reply is longer than data.max_context={self.sample_layout.max_context} allows"
         if not lengths.any():
             raise UserError(f"No {self.split} sample can be used: in each, {cause}. Raise it.")
-        if skipped := np.mean(lengths == 0):
+        if warns and (skipped := np.mean(lengths == 0)):
             log.warning("%.2g%% of the %s samples are skipped: %s.", 100 * skipped, self.split, cause)
 
     def epoch(self) -> Epoch:

@@ -104,7 +104,7 @@ class Responder:
     def usual_speaker(self) -> str | None:
         """Whom the model speaks as unless it is told, if it shows names."""
         layout = self.generator.spec.sample_layout
-        return (layout.speaker or ASSISTANT) if layout.is_templated and layout.labels == "names" else None
+        return (layout.speaker or ASSISTANT) if layout.shows_names else None
 
     def candidates(self, requests: Iterable[Utterance]) -> Iterator[list[Candidate]]:
         """Each request's candidates, in the order of z and then as they were found. Its own text is never read."""

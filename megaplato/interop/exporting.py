@@ -108,7 +108,7 @@ def _template(model: StoredModel, tokenizer: HuggingFaceTokenizer) -> tuple[Chat
         opening, closing = tokenizer.token(tokenizer.opening), tokenizer.token(tokenizer.closing)
         parts = ChatTemplate("", opening, closing, opening, "", "", closing, "")
         return parts, jinja_of(parts, "''", "''"), ("", "")
-    if layout.labels == "names":
+    if layout.shows_names:
         usual = Template(layout, tokenizer).label_of(layout.speaker or ASSISTANT)
         return tokenizer.template, template_with_names(tokenizer.template, usual), (USER, usual)
     return tokenizer.template, template_as_trained(tokenizer.files[TEMPLATE_FILE].decode()), (USER, ASSISTANT)

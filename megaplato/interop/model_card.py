@@ -47,7 +47,7 @@ def _lines(model: StoredModel) -> Iterator[str]:
         yield from ("", "It may repeat what its data says, private details included, and it may be wrong.", "")
     yield from ("## Use", "", "In this folder:", "", _USAGE, "")
     layout = model.spec.sample_layout
-    if layout.labels == "names":
+    if layout.shows_names:
         yield "It was trained on a group. A message may have a `name`, and `apply_chat_template` takes `speaker=NAME`."
         yield from ((f"By default it speaks as {_code(layout.speaker)}.", "") if layout.speaker else ("",))
     yield f"It has been set up for {layout.max_context:,} tokens of context, and replies of {layout.max_response:,}."

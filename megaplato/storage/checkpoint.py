@@ -27,7 +27,7 @@ from megaplato.errors import UserError
 from megaplato.folders import TOKENIZER_FILES, FolderFormat, NewerFormatError, required, sync
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
-from megaplato.parallel.ranks import Ranks
+from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.parallel.shards import Shard
 from megaplato.storage.tensors import (
     INDEX,
@@ -125,6 +125,12 @@ def damage(folder: Path, ranks: Ranks) -> str | None:
         if checksum != expected[name]:
             return f"{name} does not match its checksum"
     return None
+
+
+def has_sound_state(folder: Path) -> bool:
+    """Whether `read_state` can be trusted, even if the tensors are damaged."""
+    expected = _stored_checksums(folder)
+    return _STATE in expected and _checksums(folder, [_STATE], ALONE)[_STATE] == expected[_STATE]
 
 
 def _stored_checksums(folder: Path) -> dict[str, str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from megaplato.errors import UserError
 from megaplato.folders import sync
 from megaplato.parallel.ranks import ALONE, Ranks
-from megaplato.storage.checkpoint import CHECKPOINT, damage
+from megaplato.storage.checkpoint import CHECKPOINT, State, damage, has_sound_state, read_state
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,12 @@ class CheckpointSeries:
                 f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or train in another run.dir."
             )
         return None
+
+    def newest_state(self) -> State | None:
+        """Of a run that is not live. It verifies no tensor, so one rank can do it quickly for a model of any size."""
+        sound = [step for step in self.steps() if has_sound_state(self.path(step))]
+        step = sound[-1] if sound else self.newest()  # which says what is wrong with each, if there are any
+        return None if step is None else read_state(self.path(step))
 
     def set_aside_after(self, step: int) -> None:
         """Renames the damaged checkpoints that `newest` passed over, since the run will reach their steps again."""

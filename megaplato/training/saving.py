@@ -7,8 +7,8 @@ collectives come in no fixed order with the training's. There is one copy, so a 
     training   step  copy  step  step  step  wait  copy  step  step
     saving                 write, rename and prune       write ...
 
-A rank whose host has no room for the copy writes the shards themselves, and waits until that is done. Nor does the
-last step need a copy, since nothing changes its shards.
+With checkpoint.background=false, or if its host has no room for the copy, a rank writes the shards themselves and waits
+until that is done. Nor does the last step need a copy, since nothing changes its shards.
 
 A full disk on one rank fails the threads of all. The loop learns of it from `has_failed`, and `wait` raises the error.
 """
@@ -46,7 +46,7 @@ class Saver:
     def __init__(
         self, folder: RunFolder, tokenizer: Tokenizer, ranks: Ranks, timeout: timedelta, memory: float
     ) -> None:
-        """`memory` is this rank's share of its host's, in bytes."""
+        """`memory` is this rank's share of its host's, in bytes. With 0, no copy is ever made."""
         self._folder = folder
         self._tokenizer = tokenizer
         self._ranks = ranks
@@ -117,10 +117,10 @@ class Saver:
 
 
 @contextmanager
-def saving_in_background(folder: RunFolder, tokenizer: Tokenizer, job: Job) -> Iterator[Saver]:
+def saving(folder: RunFolder, tokenizer: Tokenizer, job: Job, *, in_background: bool) -> Iterator[Saver]:
     """All ranks enter it together. However the block ends, the save in flight is waited for."""
     ranks = Ranks.connect(job.timeout)
-    saver = Saver(folder, tokenizer, ranks, job.timeout, host_memory() / job.on_host)
+    saver = Saver(folder, tokenizer, ranks, job.timeout, host_memory() / job.on_host if in_background else 0)
     try:
         yield saver
     except BaseException:

@@ -32,7 +32,7 @@ from megaplato.tracking.speed import Speed, peak_flops
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.data import RunData
 from megaplato.training.sample_replies import SampleReplies
-from megaplato.training.saving import Saver, saving_in_background
+from megaplato.training.saving import Saver, saving
 from megaplato.training.schedules import learning_rate
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,10 @@ class Trainer:
     def run(self) -> None:
         """Trains to the end, or until asked to stop. Either way the last step is saved."""
         self._saved_step = self.progress.step
-        with self.stop.deferred(), saving_in_background(self.folder, self.data.corpus.tokenizer, self.job) as saver:
+        saves = saving(
+            self.folder, self.data.corpus.tokenizer, self.job, in_background=self.config.checkpoint.background
+        )
+        with self.stop.deferred(), saves as saver:
             self._saver = saver
             try:
                 self._loop()

@@ -1,6 +1,7 @@
 """`megaplato finetune`, and what it relies on: the first validation, patience, and the best weights."""
 
 import json
+import os
 import re
 import shutil
 from itertools import islice
@@ -9,9 +10,12 @@ import pytest
 import torch
 
 from jobs import Job, Run, assert_close, assert_identical, wait_until
+from megaplato.data.corpus import Corpus
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.storage.locate import open_checkpoint, open_model
+from megaplato.storage.tensors import FileContent
 from megaplato.text.message import Message
+from probes import after
 
 QUIET = "wandb.mode=disabled", "log.every=1"
 OVERFITTING = "train.lr=0.03", "train.epochs=40", "valid.every=2", "train.batch_tokens=4000"
@@ -30,8 +34,8 @@ def chats(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def start(chat_model, chats):
-    def job(out, *arguments, file=chats, source=chat_model("qwen2")[0], ranks=1):  # noqa: B008
-        return Job(["finetune", file, "--from", source, "--out", out, *QUIET, *arguments], ranks)
+    def job(out, *arguments, file=chats, source=chat_model("qwen2")[0], ranks=1, patch=None):  # noqa: B008
+        return Job(["finetune", file, "--from", source, "--out", out, *QUIET, *arguments], ranks, patch=patch)
 
     return job
 
@@ -68,11 +72,52 @@ def test_a_killed_run_resumes_bit_for_bit(start, tuned, tmp_path):
     assert_identical(run, tuned)
 
 
+@pytest.mark.parametrize("file", ["state.json", "*.bin"])
+def test_a_damaged_checkpoint_is_passed_over_once(start, tuned, tmp_path, file):
+    run = Run(None, shutil.copytree(tuned.folder, tmp_path / "run"))
+    last = run.checkpoints.steps()[-1]
+    later = shutil.copytree(run.checkpoints.path(last), run.checkpoints.path(last + 1))
+    next(later.glob(file)).write_text("{}")
+    assert finished(start(run.folder)).count("is damaged, and is passed over") == 1
+    assert_identical(run, tuned)
+
+
+def test_a_run_whose_checkpoints_are_all_damaged_keeps_its_corpus(start, tuned, chats, tmp_path):
+    run = Run(None, shutil.copytree(tuned.folder, tmp_path / "run"))
+    for step in run.checkpoints.steps():
+        (run.checkpoints.path(step) / "state.json").write_text("{}")
+    (tmp_path / "more.jsonl").write_text(chats.read_text().partition("\n")[2])
+    assert "Every checkpoint" in finished(start(run.folder, file=tmp_path / "more.jsonl"), 1)
+    assert Corpus(run.folder / "corpus").fingerprint == Corpus(tuned.folder / "corpus").fingerprint
+
+
+def tell_of_copies(monkeypatch, rank):
+    after(monkeypatch, FileContent, "copy_to_host", lambda *_: os.write(1, b"copied to the host\n"))
+
+
+@pytest.mark.parametrize(("settings", "copies"), [((), 0), (("checkpoint.background=true",), 1)])
+def test_on_a_cpu_a_save_takes_no_more_memory_unless_asked(start, tmp_path, settings, copies):
+    output = finished(start(tmp_path, "train.steps=2", *settings, patch=tell_of_copies))
+    assert "Saved step 1." in output and output.count("copied to the host") == copies
+
+
+def test_skipped_samples_are_told_once(start, tmp_path):
+    narrow = "data.style=plato2", "data.max_context=20", "data.max_knowledge=0"
+    output = finished(start(tmp_path, "train.steps=1", *narrow))
+    assert output.count("of the train samples are skipped") == 1
+
+
+def test_a_refusal_leaves_the_users_path_as_it_is(start, tmp_path):
+    (tmp_path / "run.dir").mkdir()
+    (tmp_path / "run.dir/config.yaml").write_text("mine")
+    assert f"{tmp_path / 'run.dir'} is not a run folder" in finished(start(tmp_path / "run.dir"), 1)
+
+
 def test_a_finished_run_takes_no_other_settings_data_or_model(start, tuned, chats, chat_model, tmp_path):
     run = Run(None, shutil.copytree(tuned.folder, tmp_path / "run"))
     moved = shutil.copytree(chat_model("qwen2")[0], tmp_path / "moved")
     assert "Held-out perplexity" in finished(start(run.folder, source=moved))
-    assert "choose another --out" in finished(start(run.folder, "data.max_context=100"), 1)
+    assert "With finetune, run.dir is --out." in finished(start(run.folder, "data.max_context=100"), 1)
     output = finished(start(run.folder, "train.lr=0.1"), 1)
     assert "Nothing was trained" in output and "train.lr was 0.001" in output and "Held-out" not in output
     (tmp_path / "more.jsonl").write_text(chats.read_text().partition("\n")[2])
@@ -113,6 +158,10 @@ def test_next_weeks_group_starts_from_the_result(start, tuned, tmp_path, command
     only_cy = "--target-speaker=Cy", "data.labels=names", "train.steps=1"
     later = start(tmp_path / "later", *only_cy, file=tmp_path / "group.jsonl", source=tmp_path / "run")
     assert "data.speaker was ${Bob} and is now Cy" in finished(later)
+    without_names = "data.style=plato2", "train.steps=1"
+    flat = start(tmp_path / "flat", *without_names, file=tmp_path / "group.jsonl", source=tmp_path / "run")
+    assert "It speaks as" not in finished(flat)
+    assert "does not apply" in command("export", tmp_path / "flat", "--speaker=Cy", "--out", tmp_path / "model")[2]
     assert command("train", "+experiment=finetune", f"init.path={tmp_path / 'run'}", "--help")[0] == 0
     assert command("export", tmp_path / "run", "--format=hf", "--speaker=Cy", "--out", tmp_path / "hf")[0] == 0
     assert re.search(r"1\. .*chats.jsonl.*\n2\. 2 steps.*group.jsonl", (tmp_path / "hf/README.md").read_text())

@@ -77,7 +77,7 @@ class Template:
             )
         self._tokenizer = tokenizer
         self._template = template = tokenizer.template
-        self._shows_names = layout.labels == "names"
+        self._shows_names = layout.shows_names
         self.closing = tokenizer.framed(template.end + template.separator)
         self._role_header = max(len(self.header(role, None)) for role in (_AS_USER, _AS_ASSISTANT))
 

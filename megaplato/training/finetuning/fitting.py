@@ -53,7 +53,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     train, layout = config.train, config.data.sample_layout
     objective = objective_of(ModelSpec.of(config.model, layout, corpus.tokenizer.size, config.objective))
     loader = Loader(corpus, "train", layout, config.seed, objective, _MOST_BATCH, _MOST_BATCH, Share())
-    loader.check()
+    loader.check(warns=False)  # the run itself will
     epoch = loader.epoch()
 
     even = 2 ** round(math.log2(epoch.tokens / _STEPS_AN_EPOCH))

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from megaplato.errors import UserError
 from megaplato.ingest.files import Files
 from megaplato.ingest.preparing.prepare import Recipe, prepare_files
 from megaplato.interop.hugging_face import open_hugging_face
-from megaplato.storage.checkpoint import State, read_state
+from megaplato.storage.checkpoint import State
 from megaplato.storage.locate import stored_spec
 from megaplato.storage.model_folder import MODEL, write_model
 from megaplato.storage.run_folder import RUN, RunFolder
@@ -63,10 +62,10 @@ class Finetuning:
         given = self._given_keys()
         try:
             return self._run(stop, given)
-        except UserError as error:  # whose remedy may be in train's words
-            raise UserError(
-                re.sub(r"\b(run\.dir|init\.path)\b(?![.=]\S)", lambda key: _OPTION_OF[key[0]], str(error))
-            ) from None
+        except UserError as error:  # whose remedy may name a key of train's
+            if options := [f"{key} is {_OPTION_OF[key]}" for key in ("run.dir", "init.path") if key in str(error)]:
+                raise UserError(f"{error} With finetune, {' and '.join(options)}.") from None
+            raise
 
     def _run(self, stop: StopRequest, given: Overrides) -> str | None:
         timeout = given.get("parallel.timeout")
@@ -74,11 +73,12 @@ class Finetuning:
             start, saved = job.ranks.first(self._set_up)
             places = {"init.path": start, "data.path": self.folder.corpus, "run.dir": self.folder.path}
             placed = [f"{key}={quoted(str(path))}" for key, path in places.items()]
-            runs = compose_runs([*_SETTINGS, *placed, *self.overrides])
+            on_cpu = job.device.type == "cpu"
+            runs = compose_runs([*_SETTINGS, f"checkpoint.background={not on_cpu}", *placed, *self.overrides])
             config = runs.whole
             corpus = open_corpus(config, job.ranks)
             log.info("%s", describe_targets(config, self.recipe.reading))
-            fit_to_corpus(config, corpus, set(given), saved, on_cpu=job.device.type == "cpu")
+            fit_to_corpus(config, corpus, set(given), saved, on_cpu=on_cpu)
             if not train_in(job, runs, stop):
                 return None
         gc.collect()  # the engine's hooks hold it in cycles, and the report loads models of its own
@@ -108,10 +108,9 @@ class Finetuning:
         if source.resolve().is_relative_to(self.folder.path.resolve()) and stored_spec(source):
             raise UserError(f"The new run would replace {source}, which it is to start from. Choose another --out.")
         with self.folder.claimed():
-            checkpoints = self.folder.checkpoints()
-            if (newest := checkpoints.newest()) is None:
+            state = self.folder.checkpoints().newest_state()
+            if state is None:
                 self.folder.refuse_to_start_over()
-            state = None if newest is None else read_state(checkpoints.path(newest))
             start = source if stored_spec(source) else self._imported(state)
             self._prepare(start, state)
         return start, dict(dotted(state.config)) if state else {}

@@ -42,7 +42,7 @@ def describe_targets(config: Config, reading: Reading) -> str:
     lines = [f"Learning {_replies_counted(len(replies))}, by {', '.join(shares)}."]
     if main and not (reading.target_speaker or reading.target_if):
         lines.append("To choose whose, give --target-speaker REGEX or --target-if COLUMN=VALUE.")
-    if config.data.is_templated and config.data.labels == "names":
+    if config.data.shows_names:
         lines.append("These are groups, so each turn shows its speaker's name. data.labels=roles hides the names.")
     if cut := int((corpus.nodes["length"][replies] + 2 > config.data.max_response).sum()):
         limit = f"data.max_response={config.data.max_response}"
@@ -67,8 +67,8 @@ def _lines(config: Config, samples: Mixture, start: Path) -> Iterator[str]:
         return
 
     path = shlex.quote(str(folder))
-    if speaker := config.data.speaker if config.data.labels == "names" else None:
-        yield f"It speaks as {speaker}. For someone else, give chat or export --speaker NAME."
+    if config.data.shows_names and config.data.speaker:
+        yield f"It speaks as {config.data.speaker}. For someone else, give chat or export --speaker NAME."
     if len(corpus.replies["test"]):
         yield f"To measure it on the test replies: megaplato evaluate {path} {shlex.quote(str(folder.corpus))}"
     if writes_replies:
