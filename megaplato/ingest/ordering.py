@@ -9,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from megaplato.ingest.database import Database, database
+from megaplato.ingest.formats.chats import ASKS
 from megaplato.ingest.linking import find_roots, link
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
@@ -33,7 +34,7 @@ def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Note
     """The spooled messages, each with a thread and a parent."""
     with database(scratch / "ordering.duckdb", spools) as db:
         for _, thread in groupby(db.messages(_IN_ORDER), key=lambda found: _conversation(*found)):
-            messages = _without_repeats(thread, notes)
+            messages = _with_system_prompt(_without_repeats(thread, notes))
             yield from _chained(_merged(messages, notes) if reading.merge_turns else messages)
         if db.value('SELECT bool_or("order" IS NULL) FROM spooled'):
             yield from _in_threads(db, reading)
@@ -61,6 +62,21 @@ def _without_repeats(thread: Iterable[tuple[int, Message]], notes: Notes) -> Ite
         else:
             seen_ids.add(by_id)
             yield message
+
+
+def _with_system_prompt(messages: Iterable[Message]) -> Iterator[Message]:
+    """System messages that open a thread become knowledge, as in a chat. A later one may be a notice, and stays."""
+    prompts: tuple[str, ...] = ()
+    has_begun = False
+    for message in messages:
+        if not has_begun and message.speaker == "system":
+            if prompt := message.text.strip():
+                prompts += (prompt,)
+            continue
+        has_begun = True
+        if message.speaker not in ASKS:
+            message.knowledge = prompts + message.knowledge
+        yield message
 
 
 def _merged(messages: Iterable[Message], notes: Notes) -> Iterator[Message]:

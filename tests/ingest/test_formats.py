@@ -230,12 +230,34 @@ def test_shapes_that_were_once_misread(read, content):
     assert [*tree(read(content)).items()] == [("a", None), ("b", "a"), ("c", "b")]
 
 
+def test_a_table_takes_system_prompts_as_a_chat_does(read):
+    def said(messages):
+        return [(m.speaker, m.text, m.knowledge, m.parent is None, m.target) for m in messages]
+
+    turns = [("System", "Be brief."), ("system", "Be kind."), ("User", "a"), ("Assistant", "b"), ("User", "c")]
+    chats = turns, turns[2:]
+    rows = "".join(f"{number},{role},{text}\n" for number, chat in enumerate(chats) for role, text in chat)
+    records = ({"messages": [{"role": role, "content": text} for role, text in chat]} for chat in chats)
+    assert said(read("conversation_id,role,content\n" + rows)) == said(read(lines(*records)))
+
+
+def test_a_developer_who_opens_a_thread_keeps_their_turn(read):
+    assert tree(read("chat,speaker,text\n1,developer,a\n1,tester,b\n")) == {"a": None, "b": "a"}
+
+
+def test_a_file_with_no_chosen_speaker_is_named(read, capfd):
+    read("question,answer\nWhen?,At noon.\n", target_speaker="agent")
+    assert "1 file(s) have no message that --target-speaker" in capfd.readouterr().err
+    read("chat,speaker,text\n1,agent,a\n1,client,b\n", target_speaker="agent")
+    assert "have no message" not in capfd.readouterr().err
+
+
 def test_who_speaks_and_what_is_merged(read, capfd):
-    content = "chat,user_id,role,public,text\n1,7,System,1,s\n1,7,user,1,a\n1,7,assistant,0,b\n1,7,assistant,1,c\n"
+    content = "chat,user_id,role,public,text\n1,7,user,1,a\n1,7,System,1,s\n1,7,assistant,0,b\n1,7,assistant,1,c\n"
     messages = read(content, merge_turns=True, target_if=("public", "true"))
     assert [(m.speaker, m.target) for m in messages] == [
-        ("system", False),
         ("user", True),
+        ("system", False),
         ("assistant", False),
         ("assistant", True),
     ]

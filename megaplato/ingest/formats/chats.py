@@ -36,7 +36,7 @@ _REPLY = ("response", "completion", "reply", "answer", "output", "chosen")  # a 
 _OTHERS = ("id", "system", "knowledge", "persona", "relations", "label", "attrs", "weight", "lossweight")
 # Roles.
 _INSTRUCTS = ("system", "developer")
-_ASKS = ("user", "human")
+ASKS = ("user", "human")
 MACHINES = ("tool", "function", "functioncall", "observation")
 
 
@@ -99,7 +99,7 @@ def _parse(file: DialogueFile, record: Record) -> list[Message]:
             # A turn that names no speaker is by whoever spoke two turns ago.
             speaker = _speaker(fields) or (messages[-2].speaker if len(messages) > 1 else None)
             message = utterance(text, record, speaker)
-            message.knowledge = (() if role in _ASKS else prompts) + _facts(fields.get("attrs") or [])
+            message.knowledge = (() if role in ASKS else prompts) + _facts(fields.get("attrs") or [])
             is_weightless = 0 in (fields.get("weight"), fields.get("lossweight"))
             message.target = file.chooses(whole | fields) and not is_weightless and role not in MACHINES
             if parents is not None:

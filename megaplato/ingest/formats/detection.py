@@ -32,6 +32,7 @@ def read_file(file: DialogueFile) -> Iterator[Message]:
     """The file's messages, with deleted ones made blank, and with --target-speaker applied."""
     reading = file.reading
     speakers = re.compile(reading.target_speaker, re.IGNORECASE) if reading.target_speaker else None
+    has_messages = has_targets = False
     with file.opened():
         for message in _messages(file):
             if message.text in DELETED:
@@ -40,9 +41,13 @@ def read_file(file: DialogueFile) -> Iterator[Message]:
                 message.speaker = f"{message.speaker} {message.id}"
             if speakers and not speakers.search(message.speaker or ""):
                 message.target = False
+            has_messages = True
+            has_targets = has_targets or message.target
             yield message
     if reading.target_if and not file.has_target_column:
         raise UserError(f"{file.name} has no column or key {reading.target_if[0]}, which --target-if names.")
+    if (speakers or reading.target_if) and has_messages and not has_targets:
+        file.notes.add("file(s) have no message that --target-speaker or --target-if chooses", file.name)
 
 
 @cache
