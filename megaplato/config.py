@@ -360,7 +360,13 @@ def network_conflicts(model: ModelConfig, layout: SampleLayout) -> Iterator[str]
     if model.types == 1:
         yield "model.types must be 0, for no type table, or at least 2."
     if model.positions is not None and model.positions < layout.positions:
-        yield f"model.positions ({model.positions}) must cover the {layout.positions} that the data.max_* limits allow."
+        limits = f"data.max_context={layout.max_context}, data.max_knowledge={layout.max_knowledge}"
+        if layout.style == "plato":
+            limits = f"data.max_utterance={layout.max_utterance}, data.max_sentence={layout.max_sentence}"
+        yield (
+            f"model.positions ({model.positions}) must cover the {layout.positions} that {limits} and "
+            f"data.max_response={layout.max_response} allow."
+        )
     if layout.max_knowledge and model.types == 2:
         yield "data.max_knowledge needs a third token type: set model.types=3."
     if layout.style == "plato" and not (layout.max_turns and layout.max_turns < PLATO_TURNS):

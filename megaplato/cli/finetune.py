@@ -17,7 +17,7 @@ from megaplato.ingest.options import Reading
 @with_options(reading=reading_options, preparing=preparing_options)
 def finetune(
     arguments: Annotated[
-        list[str], Argument(metavar="FILE... [KEY=VALUE]...", help="Dialogue files, and any keys of train.")
+        list[str], Argument(metavar="FILE... [KEY=VALUE]...", help="Dialogue files, and keys such as train.epochs=3.")
     ],
     source: Annotated[
         str, Option("--from", metavar="MODEL", help="A model on Hugging Face's hub, its folder, or an earlier result.")

@@ -96,3 +96,5 @@ def export(
     else:
         write_model(stored, out)
     console.print(printable(f"Wrote {out}, from {stored.name}."))
+    if stored.is_worse_for_training:
+        console.print("On held-out data, these weights are no better than those that their run started from.")

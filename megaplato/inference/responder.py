@@ -9,6 +9,7 @@ import logging
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import groupby, islice
 from typing import Any, NamedTuple, Self
 
@@ -132,7 +133,11 @@ class Responder:
             yield batch
 
     def _prompts(self, request: Utterance) -> list[Prompt]:
-        sample = request.fitted(self.generator.spec.sample_layout, self.generator.tokenizer)
+        layout, tokenizer = self.generator.spec.sample_layout, self.generator.tokenizer
+        sample = request.fitted(layout, tokenizer)
+        known = sum(map(len, tokenizer.encode(request.knowledge))) + len(request.knowledge) - 1
+        if 0 < layout.max_knowledge < known:
+            _warn_once(f"The system prompt or knowledge is cut to data.max_knowledge={layout.max_knowledge} tokens.")
         seed = secrets.randbits(63) if self.decoding.seed is None else self.decoding.seed
         seed = derive_seed(seed, *_recent(request))
         latents = self.generator.objective.latents
@@ -179,6 +184,11 @@ class Responder:
         layout = self.ranker.spec.sample_layout
         samples = (request.fitted(layout, tokenizer, pieces) for pieces in replies)
         return dict(zip(texts, coherences(self.ranker, samples), strict=True))
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _recent(request: Utterance) -> list[str]:

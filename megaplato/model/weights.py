@@ -56,6 +56,13 @@ class StoredModel:
     # storage/checkpoint.py's Progress describes.
     history: tuple[dict[str, Any], ...] = ()
 
+    @property
+    def is_worse_for_training(self) -> bool:
+        """Whether its last run validated before the first step, and these weights did no better."""
+        facts = self.history[-1] if self.history else {}
+        before, after = facts.get("before"), facts.get("after")
+        return bool(before and after and not after["loss"] < before["loss"])
+
     def in_precision(self, dtype: torch.dtype) -> "StoredModel":
         evaluator = self.evaluator and self.evaluator.in_precision(dtype)
         return replace(self, weights=lambda name: self.weights(name).to(dtype), evaluator=evaluator)

@@ -5,12 +5,15 @@ import os
 import re
 import shutil
 from itertools import islice
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from jobs import Job, Run, assert_close, assert_identical, wait_until
+from megaplato import Chatbot
 from megaplato.data.corpus import Corpus
+from megaplato.inference import responder
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.storage.locate import open_checkpoint, open_model
 from megaplato.storage.tensors import FileContent
@@ -135,8 +138,25 @@ def test_a_run_that_is_made_longer_keeps_its_other_choices(start, tuned, tmp_pat
     assert "train.epochs=12" in finished(start(folder))
 
 
-def test_a_model_that_got_worse_is_not_recommended(start, tmp_path):
-    output = finished(start(tmp_path, "train.lr=30", "train.steps=2", "data.max_response=8"))
+def test_a_run_keeps_the_keys_that_it_was_given(start, tmp_path):
+    given = "train.weight_decay=0.1", "valid.patience=null", "valid.samples=null", "checkpoint.keep=5"
+    finished(start(tmp_path, "train.steps=3", *given))
+    changed = re.findall(r"Changed since the checkpoint: ([\w.]+)", finished(start(tmp_path, "train.steps=4")))
+    assert changed == ["train.steps"] and Run(None, tmp_path).checkpoints.steps() == [1, 2, 3, 4]
+
+
+def test_a_system_prompt_that_is_cut_and_a_validation_on_training_data_are_told(start, tuned, chats, tmp_path):
+    prompted = (json.loads(line) | {"system": "You sell tickets. " * 9} for line in chats.read_text().splitlines())
+    (file := tmp_path / "prompted.jsonl").write_text("\n".join(map(json.dumps, prompted)))
+    output = finished(start(tmp_path / "run", "--valid", file, "train.steps=1", "data.max_knowledge=20", file=file))
+    for told in "For 60 replies, the system prompt", "100% of the held-out replies are in the training data":
+        assert told in output and told[-12:] not in tuned.output
+
+
+def test_a_model_that_got_worse_is_not_recommended(start, tuned, tmp_path, command):
+    output = finished(start(tmp_path / "run", "train.lr=30", "train.steps=2", "data.max_response=8"))
+    assert "no better than" in command("export", tmp_path / "run", "--out", tmp_path / "model")[2]
+    assert "no better than" not in command("export", tuned.folder, "--out", tmp_path / "model")[2]
     assert "is the better model" in output and "megaplato chat" not in output
     assert "only the beginning is learnt" in output
 
@@ -144,6 +164,22 @@ def test_a_model_that_got_worse_is_not_recommended(start, tmp_path):
 def test_a_users_own_corpus_is_not_replaced(start, tuned, tmp_path):
     shutil.copytree(tuned.folder / "corpus", tmp_path / "corpus")
     assert "its corpus would be lost" in finished(start(tmp_path), 1)
+
+
+def test_the_source_is_no_place_for_the_run(start, chat_model, tmp_path):
+    source = shutil.copytree(chat_model("qwen2")[0], tmp_path / "source")
+    files = sorted(source.iterdir())
+    assert "holds a model" in finished(start(source, source=source), 1) and sorted(source.iterdir()) == files
+
+
+def test_a_persona_that_is_cut_is_told_once(tuned, monkeypatch):
+    bot = Chatbot.load(tuned.folder, device="cpu", max_tokens=1)
+    monkeypatch.setattr(responder, "log", log := Mock())
+    responder._warn_once.cache_clear()
+    for persona, warnings in ("You sell tickets.", 0), ("You sell tickets. " * 99, 1), ("Be kind. " * 99, 1):
+        bot.reply([{"role": "system", "content": persona}, {"role": "user", "content": "Hello."}])
+        assert log.warning.call_count == warnings
+    assert "is cut to data.max_knowledge=128" in log.warning.call_args.args[1]
 
 
 def test_next_weeks_group_starts_from_the_result(start, tuned, tmp_path, command):
@@ -209,6 +245,7 @@ def test_several_ranks_follow_one(start, tmp_path):
         ("train.rl=1", "Did you mean"),
         ("run.dir=x", "Give --out"),
         ("train.lr=-1", "must be a"),
+        ("train.epochs", "write train.epochs=VALUE"),
         ("lost.csv", "No such"),
     ],
 )

@@ -42,13 +42,13 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     """
     chosen = []
 
-    def choose(key: str, value: float, *, may_change: bool = False) -> None:
+    def choose(key: str, value: float | None, *, may_change: bool = False) -> None:
         if key not in given:
-            if saved.get(key) is not None and not may_change:
+            if key in saved and not may_change:
                 value = saved[key]
             section, name = key.split(".")
             setattr(getattr(config, section), name, value)
-            chosen.append(f"{key}={value:g}")
+            chosen.append(f"{key}=null" if value is None else f"{key}={value:g}")
 
     train, layout = config.train, config.data.sample_layout
     objective = objective_of(ModelSpec.of(config.model, layout, corpus.tokenizer.size, config.objective))
@@ -74,4 +74,5 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     choose("valid.samples", math.ceil(valid_tokens / epoch.tokens * epoch.samples))
     choose("checkpoint.every", config.valid.every)
     if chosen:
-        log.info("Chosen for this corpus and model: %s. Give any key to set it yourself.", " ".join(chosen))
+        heading = "The run goes on with" if saved else "Chosen for this corpus and model"
+        log.info("%s: %s. Give any key to set it yourself.", heading, " ".join(chosen))

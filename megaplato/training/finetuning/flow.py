@@ -1,15 +1,16 @@
 """The steps of `finetune`. All that it makes lies in one run folder, and the same command resumes it."""
 
 import gc
+import json
 import logging
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megaplato.config import ParallelConfig, dotted
+from megaplato.config import Config, ParallelConfig, dotted
 from megaplato.data.corpus import CORPUS, Corpus
 from megaplato.engine.job import joined_job
 from megaplato.engine.signals import StopRequest
@@ -33,19 +34,18 @@ from megaplato.training.starting import origin_of
 log = logging.getLogger(__name__)
 
 _VALID_SHARE = 0.1  # more than `prepare` holds out, since corpora to fine-tune on tend to be small
-_SETTINGS = (
-    "init.inherit=[architecture,data,objective]",
-    "train.schedule=linear",
-    "train.clip=1",
-    "train.weight_decay=0",
-    "train.micro_tokens=null",
-    "train.recompute=null",
-    "valid.at_start=true",
-    "valid.patience=3",
-    "valid.replies=0",
-    "checkpoint.final=best",
-    "checkpoint.keep=1",
-)
+# A run that has begun keeps its own values of these keys, as of those that fitting.py chooses.
+_SETTINGS = {
+    "init.inherit": ["architecture", "data", "objective"],
+    "train.schedule": "linear",
+    "train.clip": 1,
+    "train.weight_decay": 0,
+    "valid.at_start": True,
+    "valid.patience": 3,
+    "valid.replies": 0,
+    "checkpoint.final": "best",
+    "checkpoint.keep": 1,
+}
 _OPTION_OF = {"data.path": "FILE...", "init.path": "--from", "run.dir": "--out"}
 
 
@@ -74,7 +74,9 @@ class Finetuning:
             places = {"init.path": start, "data.path": self.folder.corpus, "run.dir": self.folder.path}
             placed = [f"{key}={quoted(str(path))}" for key, path in places.items()]
             on_cpu = job.device.type == "cpu"
-            runs = compose_runs([*_SETTINGS, f"checkpoint.background={not on_cpu}", *placed, *self.overrides])
+            settings = [f"{key}={json.dumps(saved.get(key, value))}" for key, value in _SETTINGS.items()]
+            for_this_machine = "train.micro_tokens=null", "train.recompute=null", f"checkpoint.background={not on_cpu}"
+            runs = compose_runs([*settings, *for_this_machine, *placed, *self.overrides])
             config = runs.whole
             corpus = open_corpus(config, job.ranks)
             log.info("%s", describe_targets(config, self.recipe.reading))
@@ -93,6 +95,10 @@ class Finetuning:
             if key == "experiment" or key.startswith("stages."):
                 raise UserError("finetune chooses its own settings. To run an experiment, use `megaplato train`.")
         check_single_values(given)
+        keys = dict(dotted(asdict(Config())))
+        for path in self.paths["train"]:
+            if str(path) in keys and not path.exists():
+                raise UserError(f"{path} is a key, so write {path}=VALUE, with no spaces.")
         return given
 
     def _set_up(self) -> tuple[Path, dict[str, Any]]:
@@ -104,6 +110,8 @@ class Finetuning:
                 raise UserError(
                     f"{self.folder} is not a run folder, and its {own.name} would be lost. Choose another --out."
                 )
+        if (self.folder.path / "config.json").exists() and not RUN.holds(self.folder.path):
+            raise UserError(f"{self.folder} holds a model, and a run needs a folder of its own. Choose another --out.")
         source = Path(self.source).expanduser()
         if source.resolve().is_relative_to(self.folder.path.resolve()) and stored_spec(source):
             raise UserError(f"The new run would replace {source}, which it is to start from. Choose another --out.")
@@ -126,7 +134,8 @@ class Finetuning:
                 is_same = origin_of(opened()) == state.progress.origin
             if not is_same:
                 raise UserError(
-                    f"The run in {self.folder} did not start from the weights of {name}. Choose another --out."
+                    f"The run in {self.folder} did not start from any weights that are now at {name}. If they have "
+                    "moved, give their new place as --from. For a new run, choose another --out."
                 )
         if not (state and MODEL.holds(folder)):
             log.info("Importing %s.", name)

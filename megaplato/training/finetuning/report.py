@@ -11,6 +11,7 @@ from megaplato.config import Config
 from megaplato.data.corpus import Corpus, read_report
 from megaplato.data.mixture import Mixture
 from megaplato.data.shuffle import shuffled
+from megaplato.data.trees import NONE, climb
 from megaplato.data.utterances import Utterance
 from megaplato.evaluation.dialogues import entries_of
 from megaplato.inference.responder import Responder, best
@@ -26,6 +27,7 @@ _REPLY_TOKENS = 48
 _SHOWN_CHARACTERS = 200
 _ENOUGH_HELD_OUT = 50  # replies, to tell a change in perplexity from chance
 _ENOUGH_TO_LEARN = 500
+_MUCH_OVERLAP = 0.1
 
 
 def _replies_counted(count: int) -> str:
@@ -40,6 +42,8 @@ def describe_targets(config: Config, reading: Reading) -> str:
     if rest := len(replies) - sum(main.values()):
         shares.append(f"{'others' if main else 'unnamed speakers'} {rest / len(replies):.0%}")
     lines = [f"Learning {_replies_counted(len(replies))}, by {', '.join(shares)}."]
+    if main.keys() & {"A", "B"}:
+        lines.append("Where a file names no speakers, they are called A and B.")
     if main and not (reading.target_speaker or reading.target_if):
         lines.append("To choose whose, give --target-speaker REGEX or --target-if COLUMN=VALUE.")
     if config.data.shows_names:
@@ -47,6 +51,11 @@ def describe_targets(config: Config, reading: Reading) -> str:
     if cut := int((corpus.nodes["length"][replies] + 2 > config.data.max_response).sum()):
         limit = f"data.max_response={config.data.max_response}"
         lines.append(f"Of {_replies_counted(cut)} only the beginning is learnt, up to {limit} tokens.")
+    if room := config.data.max_knowledge:
+        _, misfits = climb(corpus.nodes, corpus.nodes["knowledge"][replies], np.full(len(replies), room + 1))
+        if cut := int((misfits != NONE).sum()):
+            limit = f"data.max_knowledge={room}"
+            lines.append(f"For {_replies_counted(cut)}, the system prompt or other knowledge is cut to {limit} tokens.")
     return " ".join(lines)
 
 
@@ -62,7 +71,8 @@ def _lines(config: Config, samples: Mixture, start: Path) -> Iterator[str]:
         yield from _before_and_after(corpus, start, folder.model)
     facts = model.history[-1]
     yield from _verdict(facts, _validated_replies(config, samples))
-    if _is_worse(facts):
+    yield from _overlap(corpus)
+    if model.is_worse_for_training:
         yield f"So {start} is the better model. Try a lower train.lr, with another --out."
         return
 
@@ -107,9 +117,16 @@ def _shortened(text: str) -> str:
     return line if len(line) <= _SHOWN_CHARACTERS else line[:_SHOWN_CHARACTERS] + "..."
 
 
-def _is_worse(facts: dict[str, Any]) -> bool:
-    before, after = facts.get("before"), facts.get("after")
-    return bool(before and after and not after["loss"] < before["loss"])
+def _overlap(corpus: Corpus) -> Iterator[str]:
+    report = read_report(corpus.folder)
+    found = report.get("overlap", {}).get("valid")
+    if found and not report["overlap_dropped"]:
+        share = found["also_in_training"] / found["samples"]
+        if share >= _MUCH_OVERLAP:
+            yield (
+                f"But {share:.0%} of the held-out replies are in the training data too, which flatters the model. For "
+                "a fair figure, give --drop-overlap and another --out."
+            )
 
 
 def _verdict(facts: dict[str, Any], validated: int) -> Iterator[str]:
