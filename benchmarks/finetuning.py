@@ -46,6 +46,7 @@ TRIAL_SEQUENCES = 16
 SORTED, FLATTENED = {"train_sampling_strategy": "group_by_length"}, {"padding_free": True}
 TRIALS: list[tuple[int, dict[str, Any]]] = [(1, {}), (2, SORTED), (4, SORTED), (8, SORTED), (4, FLATTENED)]
 SLICE_SECONDS = 5
+SEED = int(os.environ.get("SEED", "0"))  # of the order in which each side takes the same replies
 
 Sequences = list[dict[str, list[int]]]  # as TRL takes them: input_ids, and a completion_mask
 
@@ -161,7 +162,7 @@ def in_turns(sides: Sequence[Side]) -> None:
 def peer(folder: Path, sequences: Sequences, settings: dict[str, Any]) -> Side:
     file = Path(tempfile.mkdtemp(dir=folder), "sequences.jsonl")
     file.write_text("\n".join(map(json.dumps, sequences)))
-    schedule = {"learning_rate": RATE, "warmup_steps": WARMUP, "lr_scheduler_type": "linear"}
+    schedule = {"learning_rate": RATE, "warmup_steps": WARMUP, "lr_scheduler_type": "linear", "seed": SEED}
     script = Path(__file__).with_name("trl_peer.py")
     return Side([sys.executable, script, folder / "base", file, folder / "trl", json.dumps(schedule | settings)])
 
@@ -198,7 +199,8 @@ def compare(messages: Iterable[Message], folder: Path) -> None:
     # A step ends short of its budget by about half an excerpt.
     batch_tokens = round(lengths.sum() / steps + (lengths**2).sum() / lengths.sum() / 2)
     keys = [f"train.batch_tokens={batch_tokens}", f"train.lr={RATE}", f"train.warmup={WARMUP}", "train.epochs=1"]
-    keys += ["valid.every=1000", "valid.samples=1", "wandb.mode=disabled"]
+    keys += [f"seed={SEED}", "valid.every=1000", "valid.samples=1", "wandb.mode=disabled"]
+    keys += [f"checkpoint.every={steps * 2 // 3}"]  # one save in mid-run, so that its memory counts
     files = folder / "train.jsonl", "--valid", folder / "valid.jsonl", "--from", folder / "start"
     ours = Side([sys.executable, "-m", "megaplato", "finetune", *files, "--out", folder / "run", *keys])
     in_turns([ours, theirs := peer(folder, train, settings)])
