@@ -135,7 +135,7 @@ class Side:
         else:
             _, status, usage = os.wait4(self._process.pid, 0)
             if status:
-                sys.exit("".join(self._output))
+                sys.exit(f"{''.join(self._output)}\nThat side ended with status {os.waitstatus_to_exitcode(status)}.")
             self.peak_gb = usage.ru_maxrss / 2**20
         self.seconds = time.perf_counter() - self._origin
 
