@@ -45,7 +45,8 @@ STEPS, RATE, WARMUP = 20, 2e-4, 2
 TRIAL_SEQUENCES = 16
 SORTED, FLATTENED = {"train_sampling_strategy": "group_by_length"}, {"padding_free": True}
 TRIALS: list[tuple[int, dict[str, Any]]] = [(1, {}), (2, SORTED), (4, SORTED), (8, SORTED), (4, FLATTENED)]
-if torch.ops.mkldnn._is_mkldnn_bf16_supported():  # elsewhere bf16, which is TRL's default, is emulated
+# bf16 is TRL's default. It is many times slower on a CPU for which oneDNN has no bf16 products.
+if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     TRIALS += [(size, {**SORTED, "bf16": True}) for size in (2, 4, 8)]
 SLICE_SECONDS = 5
 SEED = int(os.environ.get("SEED", "0"))  # of the order in which each side takes the same replies
