@@ -14,7 +14,8 @@ PACKAGE = ROOT / "megaplato"
 # A package may import only those after it.
 ORDER = [
     *("cli", "training", "planner", "tracking", "evaluation", "interop", "engine", "inference", "objectives"),
-    *("storage", "model", "ingest", "data", "text", "parallel", "config", "folders", "terminal", "seeds", "errors"),
+    *("storage", "model", "ingest", "data", "text", "parallel"),
+    *("config_checks", "config", "folders", "terminal", "seeds", "errors"),
 ]
 TREES = {
     path.relative_to(PACKAGE): ast.parse(path.read_text())

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from megaplato.config import ModelConfig, RopeConfig, value_problems
+from megaplato.config import ModelConfig, RopeConfig
+from megaplato.config_checks import value_problems
 from megaplato.errors import UserError
 from megaplato.interop.chat_template import chat_tokenizer
 from megaplato.interop.family import (

@@ -5,16 +5,8 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from megaplato.config import (
-    ModelConfig,
-    ObjectiveConfig,
-    RopeConfig,
-    SampleLayout,
-    choice_problems,
-    dotted,
-    network_conflicts,
-    value_problems,
-)
+from megaplato.config import ModelConfig, ObjectiveConfig, RopeConfig, SampleLayout, dotted
+from megaplato.config_checks import choice_problems, network_conflicts, value_problems
 from megaplato.data.layouts import STYLES
 
 SIZE_KEYS = ("model.layers", "model.hidden", "model.heads", "model.ffn", "model.kv_heads", "model.head_size")

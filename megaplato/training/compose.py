@@ -20,7 +20,8 @@ from pathlib import Path
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from megaplato.config import Config, changes, check, choice_problems, value_problems
+from megaplato.config import Config, changes
+from megaplato.config_checks import check, choice_problems, value_problems
 from megaplato.data.layouts import STYLES
 from megaplato.engine.rounds import longest_rows
 from megaplato.errors import UserError
@@ -168,7 +169,7 @@ def _expand_home(config: Config) -> None:
 
 
 def _check_values(config: Config) -> None:
-    """config.py's checks, and those that need the lists of objectives, architectures and sample layouts."""
+    """The checks of config_checks.py, and those that need the lists of objectives, architectures and sample layouts."""
     unknown = [
         *choice_problems("objective.name", config.objective.name, OBJECTIVES),
         *choice_problems("model.architecture", config.model.architecture, ARCHITECTURES),

@@ -1,0 +1,114 @@
+"""The checks that need nothing but the config: each value's range or choices, and conflicts between keys."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from megaplato.config import LARGEST_COUNT, PLATO_TURNS, Config, ModelConfig, ParallelConfig, SampleLayout
+from megaplato.errors import UserError
+
+
+def check(config: Config) -> None:
+    """Raises all problems of single values or, if there are none, all conflicts between keys."""
+    if problems := list(value_problems(config)) or list(_conflicts(config)):
+        raise UserError("\n".join(problems))
+
+
+def choice_problems(key: str, value: object, choices: Iterable[object]) -> Iterator[str]:
+    if value not in choices:
+        yield f"{key} is {value}, and must be one of: {', '.join(str(each) for each in choices if each is not None)}."
+
+
+def value_problems(section: Any, prefix: str = "") -> Iterator[str]:
+    """The values of a config, or of one section, that are outside their field's range or choices."""
+    for each in fields(section):
+        key = prefix + each.name
+        value = getattr(section, each.name)
+        if is_dataclass(value):
+            yield from value_problems(value, f"{key}.")
+        elif "choices" in each.metadata:
+            yield from choice_problems(key, value, each.metadata["choices"])
+        elif "range" in each.metadata and value is not None:
+            least, most = each.metadata["range"]
+            if not least <= value <= most:
+                yield f"{key} is {value}, and must be a number from {least:g} to {most:g}."
+        elif value == "":
+            yield f"{key} is empty."
+
+
+def network_conflicts(model: ModelConfig, layout: SampleLayout) -> Iterator[str]:
+    """Why this network cannot be built, or cannot read samples of this layout."""
+    if model.head_size is None and model.hidden % model.heads:
+        yield f"model.hidden ({model.hidden}) must be a multiple of model.heads ({model.heads})."
+    if model.heads % (model.kv_heads or 1):
+        yield f"model.heads ({model.heads}) must be a multiple of model.kv_heads ({model.kv_heads})."
+    if model.rope.low_frequency >= model.rope.high_frequency:
+        yield "model.rope.low_frequency must be below model.rope.high_frequency."
+    if model.types == 1:
+        yield "model.types must be 0, for no type table, or at least 2."
+    if model.positions is not None and model.positions < layout.positions:
+        limits = f"data.max_context={layout.max_context}, data.max_knowledge={layout.max_knowledge}"
+        if layout.style == "plato":
+            limits = f"data.max_utterance={layout.max_utterance}, data.max_sentence={layout.max_sentence}"
+        yield (
+            f"model.positions ({model.positions}) must cover the {layout.positions} that {limits} and "
+            f"data.max_response={layout.max_response} allow."
+        )
+    if layout.max_knowledge and model.types == 2:
+        yield "data.max_knowledge needs a third token type: set model.types=3."
+    if layout.style == "plato" and not (layout.max_turns and layout.max_turns < PLATO_TURNS):
+        yield f"data.style=plato needs a data.max_turns below {PLATO_TURNS}, the rows of its turn table."
+
+
+def _are_corpus_paths(paths: Any) -> bool:
+    if not paths or not isinstance(paths, str | list | dict):
+        return False
+    weights = paths.values() if isinstance(paths, dict) else ()
+    has_weights = all(isinstance(weight, int | float) and 0 < weight <= LARGEST_COUNT for weight in weights)
+    return has_weights and all(isinstance(name, str) and name for name in paths)
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    model, data, train = config.model, config.data, config.train
+    yield from network_conflicts(model, data)
+    if not _are_corpus_paths(data.path):
+        yield "data.path must be a folder, a list like [a,b], or folders with weights above 0 like '{a:3,b:1}'."
+    elif data.builtin and not isinstance(data.path, str):
+        yield "data.builtin needs one folder as data.path. Set data.builtin=null."
+    if model.dropout == 1:
+        yield f"model.dropout is {model.dropout}, and must be below 1."
+    if model.roles == 1:
+        yield "model.roles must be 0, for no role table, or at least 2."
+    if data.max_knowledge in (1, 2):
+        yield "data.max_knowledge must be 0, for no knowledge, or at least 3."
+    if not all(isinstance(prompt, str) for prompt in config.valid.prompts):  # OmegaConf lets inner lists through
+        yield """valid.prompts must be a list of texts, as in 'valid.prompts=["Hi!","Any plans?"]'."""
+    elif re.search("[\ud800-\udfff]", "".join(config.valid.prompts)):  # how Python holds bytes that are not UTF-8
+        yield "valid.prompts has bytes that are not UTF-8. Set your terminal, or save your script, as UTF-8."
+    yield from _parallel_conflicts(config.parallel, model)
+    for key, budget in ("batch_tokens", train.batch_tokens), ("micro_tokens", train.micro_tokens):
+        may_overflow = data.is_threaded if key == "batch_tokens" else config.has_soft_micro_tokens
+        if budget is not None and budget < data.longest and not may_overflow:
+            yield (
+                f"train.{key} ({budget}) must hold the longest sample, {data.longest} tokens "
+                "(data.max_context + max_knowledge + max_response)."
+            )
+    if (config.curriculum.by == "loss") != (config.curriculum.model is not None):
+        yield "curriculum.by=loss and curriculum.model, the model whose loss it is, must be given together."
+    if unknown := set(config.init.inherit) - {"architecture", "data", "objective"}:
+        yield f"init.inherit can list architecture, data and objective, not {min(unknown)}."
+    if "objective" in config.init.inherit and config.init.path is None:
+        yield "Fine-tuning needs a model to start from: set init.path."
+
+
+def _parallel_conflicts(parallel: ParallelConfig, model: ModelConfig) -> Iterator[str]:
+    tp = parallel.tp or 1
+    for key, size in ("heads", model.heads), ("kv_heads", model.kv_heads), ("ffn", model.ffn):
+        if size and size % tp:
+            yield f"parallel.tp ({tp}) must divide model.{key} ({size})."
+    stages = (parallel.pp or 1) * parallel.chunks
+    if stages > model.layers:
+        yield f"parallel.pp x parallel.chunks makes {stages} stages, and model.layers is only {model.layers}."
+    if parallel.chunks > 1 and parallel.pp == 1:
+        yield "parallel.chunks interleaves a pipeline, so it needs parallel.pp of 2 or more."
