@@ -10,7 +10,7 @@ from megaplato.ingest.formats import FORMATS
 from megaplato.ingest.options import FIELDS, Reading
 
 Paths = Annotated[
-    list[Path], Argument(metavar="FILE...", help="Dialogue files, folders or globs, plain or compressed.")
+    list[Path], Argument(metavar="FILE...", help="Dialogue files, folders or globs, plain, compressed or in zips.")
 ]
 
 
@@ -21,6 +21,13 @@ def reading_options(
         list[str] | None, Option(metavar="FIELD=NAME", help=f"A table's column for one of: {', '.join(FIELDS)}.")
     ] = None,
     time_format: Annotated[str | None, Option(metavar="FORMAT", help="For strptime, as in %d/%m/%Y %H:%M.")] = None,
+    session_gap: Annotated[
+        float | None,
+        Option(metavar="MINUTES", help="Cut a log at longer silences; 0 never cuts. Default: 360 for messengers."),
+    ] = None,
+    redact: Annotated[
+        bool, Option("--redact", help="Mask e-mail addresses, phone and card numbers, links and handles.")
+    ] = False,
     merge_turns: Annotated[bool, Option("--merge-turns", help="Join consecutive messages of one speaker.")] = False,
     target_speaker: Annotated[
         str | None, Option(metavar="REGEX", help="Learn only the replies of speakers whose name contains this.")
@@ -35,6 +42,8 @@ def reading_options(
         encoding=encoding,
         columns=dict(named_values("--column", column)),
         time_format=time_format,
+        session_gap=session_gap,
+        redact=redact,
         merge_turns=merge_turns,
         target_speaker=target_speaker,
         target_if=None if target_if is None else named_values("--target-if", [target_if])[0],

@@ -7,26 +7,31 @@ checks those links and mends them, as `prepare` does.
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from megaplato.errors import UserError
-from megaplato.ingest.containers.file import UnknownFormatError
+from megaplato.ingest.containers.file import NoTextError, UnknownFormatError
 from megaplato.ingest.formats import FILE_LIST
-from megaplato.ingest.formats.contract import DialogueFile
-from megaplato.ingest.formats.detection import read_file
+from megaplato.ingest.formats.contract import Company, DialogueFile
 from megaplato.ingest.linking import linked_in_memory
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.ordering import ordered
 from megaplato.ingest.paths import Found, find_files
+from megaplato.ingest.reading import read_file
+from megaplato.ingest.restarts import Restarts, set_apart
 from megaplato.ingest.split_names import has_training_and_held_out, splits_in_names
 from megaplato.ingest.spool import FILE_SHIFT, Spool
 from megaplato.text.message import SPLITS, Message
 
 log = logging.getLogger(__name__)
+
+Advance = Callable[[int], None]  # is told of the bytes that are read
+Reader = Callable[[Notes, Advance], Iterable[Message]]
 
 
 class Files:
@@ -36,6 +41,7 @@ class Files:
         are_lists = reading.format == FILE_LIST
         self.reading = replace(reading, format=None) if are_lists else reading
         self.found = find_files(given, are_lists)
+        self._company = Company(frozenset(file.path for file in self.found))
         self._named: dict[Found, str] = {}  # the split that a file's name says
         self._kept: set[str] = set()  # the splits whose files keep them
         if named_splits:
@@ -97,32 +103,63 @@ class Files:
             return True
         try:
             with _silenced():
-                next(read_file(DialogueFile(file.path, self.reading, Notes(), size=file.size)), None)
+                next(self._messages(file, 0, Notes(), _ignore), None)
         except UserError as error:  # one of another kind stops the command later, when the file is read in earnest
             return not isinstance(error, UnknownFormatError)
         return True
 
-    def read(self, number: int, notes: Notes, advance: Callable[[int], None] = lambda _: None) -> Iterator[Message]:
-        """The messages of one file, some of which may be loose. `advance` is told of the bytes that are read."""
+    def readers(self) -> list[Reader]:
+        """For each file, what gives its messages, some of which may be loose. Any process may call it."""
+        restarts = Restarts()
+        readers: list[Reader] = []
+        for number, file in enumerate(self.found):
+            is_restart = False
+            if len(self.found) > 1 and file.size:  # a pipe can be read only once
+                # An error will come again, when the file is read in earnest.
+                with _silenced(), suppress(UserError), closing(self._messages(file, number, Notes(), _ignore)) as first:
+                    is_restart = restarts.is_restart(first)
+            readers.append(partial(self._read, number, is_restart))
+        return readers
+
+    def _read(self, number: int, is_restart: bool, notes: Notes, advance: Advance) -> Iterator[Message]:
         file = self.found[number]
-        split = self._split_of(file)
         try:
-            for message in read_file(DialogueFile(file.path, self.reading, notes, advance, file.size, number)):
-                message.split = message.split or split
+            messages = self._messages(file, number, notes, advance)
+            if not is_restart:
+                yield from messages
+                return
+            notes.add_routine(
+                "file(s) use the ids of earlier ones for other messages, and are kept apart", str(file.path)
+            )
+            for message in messages:
+                set_apart(message, number)
                 yield message
         except UnknownFormatError as error:
             if file.is_named or len(self.found) == 1:
                 raise
-            notes.add("file(s) in folders hold no dialogue, and are passed over", str(error))
+            if isinstance(error, NoTextError):
+                notes.add_routine("file(s) are empty or not text, and are passed over", str(file.path))
+            else:
+                notes.add("file(s) in folders hold no dialogue, and are passed over", str(error))
+
+    def _messages(self, file: Found, number: int, notes: Notes, advance: Advance) -> Generator[Message, None, None]:
+        split = self._split_of(file)
+        is_named = file.is_named or len(self.found) == 1
+        opened = DialogueFile(
+            file.path, self.reading, notes, advance, file.size, file.archive, number, is_named, self._company
+        )
+        for message in read_file(opened):
+            message.split = message.split or split
+            yield message
 
     def __iter__(self) -> Iterator[Message]:
         """Every message, with its thread and parent. Loose ones come last, since they must be ordered first."""
         notes = Notes()
         count = 0
         with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch:
-            loose = Spool(Path(scratch, "loose.parquet"))
-            for number in range(len(self.found)):
-                for row, message in enumerate(self.read(number, notes), number << FILE_SHIFT):
+            loose = Spool(Path(scratch, "loose.parquet"), is_loose=True)
+            for number, read in enumerate(self.readers()):
+                for row, message in enumerate(read(notes, _ignore), number << FILE_SHIFT):
                     count += 1
                     if message.is_loose:
                         loose.add(row, message)
@@ -130,7 +167,7 @@ class Files:
                         yield message
             if spools := loose.close():
                 yield from ordered(spools, Path(scratch), self.reading, notes)
-        notes.warn()
+        notes.tell()
         if not count:
             raise UserError("The files hold no messages.")
 
@@ -141,6 +178,10 @@ class Files:
         that is not blank. Blank messages stay, with their parents, since `generate` fills them in.
         """
         return linked_in_memory(list(self), self.reading)
+
+
+def _ignore(_: int) -> None:
+    """The `Advance` where there is no progress to show."""
 
 
 @contextmanager

@@ -87,7 +87,7 @@ def _refuse_shared_ids(db: Database) -> None:
         owner = f"thread {thread}" if thread else "the table"
         raise UserError(
             f"{source}: {owner} already has another message with the id {id_} ({db.source_of(first)}). Ids must be "
-            "unique in a thread, across all files. If the column names conversations, give --column thread=NAME. To "
+            "unique in a thread. If the column names conversations, give --column thread=NAME. To "
             "keep the first of each, give --skip-malformed."
         )
 
@@ -144,7 +144,7 @@ def linked_in_memory(messages: list[Message], reading: Reading) -> list[Message]
                 db.run("DELETE FROM remarks WHERE remark = ?", _BLANK)
             note_remarks(db, notes)
             links = db.run("SELECT row, parent FROM messages UNION ALL SELECT row, parent FROM blanks ORDER BY row")
-    notes.warn()
+    notes.tell()
     for row, parent in links:
         if parent is None:
             messages[row].parent = None

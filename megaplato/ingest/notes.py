@@ -10,17 +10,25 @@ class Notes:
 
     def __init__(self) -> None:
         self.found: dict[str, tuple[int, str]] = {}  # what happened: how often, and where first
+        self._routine: set[str] = set()
 
     def add(self, what: str, where: str, count: int = 1) -> None:
-        """`where` is a file and line. Only the first is kept."""
+        """Counts a sign that something may be wrong. `where` is a file and line, and only the first is kept."""
         earlier, first = self.found.get(what, (0, where))
         self.found[what] = earlier + count, first
 
+    def add_routine(self, what: str, where: str, count: int = 1) -> None:
+        """Counts what is only to be expected, such as a picture in a chat. It draws no warning."""
+        self._routine.add(what)
+        self.add(what, where, count)
+
     def update(self, other: "Notes") -> None:
+        self._routine |= other._routine
         for what, (count, where) in other.found.items():
             self.add(what, where, count)
 
-    def warn(self) -> None:
-        """Logs a warning for each note."""
+    def tell(self) -> None:
+        """Logs a line for each note."""
         for what, (count, where) in self.found.items():
-            log.warning("%s %s. The first: %s.", f"{count:,}", what, where.removesuffix("."))
+            level = logging.INFO if what in self._routine else logging.WARNING
+            log.log(level, "%s %s. The first: %s.", f"{count:,}", what, where.removesuffix("."))

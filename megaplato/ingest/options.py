@@ -42,6 +42,8 @@ class Reading:
     encoding: str | None = None  # for files that have no byte-order mark
     columns: dict[str, str] = field(default_factory=dict)  # for a field, its column; or "" for none
     time_format: str | None = None  # for strptime
+    session_gap: float | None = None  # the minutes of silence that end a thread, or 0 for never
+    redact: bool = False  # whether to mask personal details
     merge_turns: bool = False  # whether to join consecutive messages of one speaker
     target_speaker: str | None = None  # a regular expression for the speakers whose replies are learnt
     target_if: tuple[str, str] | None = None  # a column, and the value that it has in the replies that are learnt
@@ -56,6 +58,8 @@ class Reading:
             raise UserError(
                 f"--column takes FIELD=NAME, and {min(unknown)} is no field. They are: {', '.join(FIELDS)}."
             )
+        if self.session_gap is not None and not self.session_gap >= 0:
+            raise UserError(f"--session-gap takes a number of minutes, or 0 for no cuts, not {self.session_gap:g}.")
         try:
             codecs.decode(b"", self.encoding or "utf-8") + ""  # the + fails for a codec that gives bytes, such as hex
         except (LookupError, TypeError):

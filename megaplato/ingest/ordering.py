@@ -1,13 +1,16 @@
 """Completes loose messages, which lack a parent or a thread.
 
-A table with times or turn numbers gives each message an `order`. Its threads are sorted, and each message answers the
-one before. A table with parents but no thread column leaves `thread` empty. There, each tree becomes a thread.
+A messenger's log, or a table with times or turn numbers, gives each message an `order`. Its threads are sorted, and
+`chaining.py` gives each message its parent.
+
+A table with parents but no thread column leaves `thread` empty. There, each tree becomes a thread.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
+from megaplato.ingest.chaining import chained, merged
 from megaplato.ingest.database import Database, database
 from megaplato.ingest.formats.chats import ASKS
 from megaplato.ingest.linking import find_roots, link
@@ -33,9 +36,11 @@ ORDER BY own.row
 def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Notes) -> Iterator[Message]:
     """The spooled messages, each with a thread and a parent."""
     with database(scratch / "ordering.duckdb", spools) as db:
+        quoted = {id_ for (id_,) in db.run('SELECT DISTINCT parent FROM spooled WHERE "order" IS NOT NULL')}
         for _, thread in groupby(db.messages(_IN_ORDER), key=lambda found: _conversation(*found)):
             messages = _with_system_prompt(_without_repeats(thread, notes))
-            yield from _chained(_merged(messages, notes) if reading.merge_turns else messages)
+            messages = chained(messages, quoted, reading.session_gap, notes)
+            yield from merged(messages, notes) if reading.merge_turns else messages
         if db.value('SELECT bool_or("order" IS NULL) FROM spooled'):
             yield from _in_threads(db, reading)
 
@@ -52,13 +57,16 @@ def _without_repeats(thread: Iterable[tuple[int, Message]], notes: Notes) -> Ite
     A copy has the speaker and text of an earlier message, and either its id or, in another file, its time.
     """
     seen_ids: set[int] = set()
-    file_by_time: dict[int, int] = {}  # the first file to have each
+    time = None
+    files: dict[int, int] = {}  # of the messages at this time, the first file to have each
     for row, message in thread:
         file = row >> FILE_SHIFT
         by_id = hash((message.id, message.speaker, message.text))
-        by_time = hash((message.order, message.speaker, message.text))
-        if by_id in seen_ids or file_by_time.setdefault(by_time, file) != file:
-            notes.add("row(s) repeat an earlier one, and are kept once", message.source)
+        if message.order != time:
+            time = message.order
+            files.clear()
+        if by_id in seen_ids or files.setdefault(hash((message.speaker, message.text)), file) != file:
+            notes.add_routine("row(s) repeat an earlier one, and are kept once", message.source)
         else:
             seen_ids.add(by_id)
             yield message
@@ -76,42 +84,6 @@ def _with_system_prompt(messages: Iterable[Message]) -> Iterator[Message]:
         has_begun = True
         if message.speaker not in ASKS:
             message.knowledge = prompts + message.knowledge
-        yield message
-
-
-def _merged(messages: Iterable[Message], notes: Notes) -> Iterator[Message]:
-    """Joins each run of messages from one named speaker, if all of them are targets or none is."""
-    said: list[Message] = []
-    for message in messages:
-        if not message.text.strip():
-            yield message
-            continue
-        if said and (message.speaker is None or (message.speaker, message.target) != (said[0].speaker, said[0].target)):
-            yield _joined(said, notes)
-            said = []
-        said.append(message)
-    if said:
-        yield _joined(said, notes)
-
-
-def _joined(said: list[Message], notes: Notes) -> Message:
-    first, *rest = said
-    if rest:
-        notes.add("message(s) are merged into the one before, from the same speaker", rest[0].source, len(rest))
-        first.text = " ".join(message.text for message in said)
-        first.knowledge = tuple(dict.fromkeys(sentence for message in said for sentence in message.knowledge))
-    return first
-
-
-def _chained(messages: Iterable[Message]) -> Iterator[Message]:
-    """Makes each message answer the one before. One with no text, such as a picture, is stepped over."""
-    previous = None
-    for message in messages:
-        message.parent = previous
-        message.order = None
-        message.turn = 0
-        if message.text.strip():
-            previous = message.id
         yield message
 
 

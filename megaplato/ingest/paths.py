@@ -1,4 +1,4 @@
-"""From what the user names to the files that it means: folders, globs and Knover's file lists.
+"""From what the user names to the files that it means: folders, globs, archives and Knover's file lists.
 
 Two kinds of file are never read, however they were reached: those that this command's output is redirected into, and
 those of a corpus, model, run or checkpoint. Each is passed over with a warning.
@@ -11,18 +11,24 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
 from functools import cache
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from megaplato.data.corpus import CORPUS
 from megaplato.errors import UserError
 from megaplato.folders import stored_kind
+from megaplato.ingest.containers.archives import Archive, Workbook, archive_at
 from megaplato.ingest.containers.file import InputFile
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 
 _LONGEST_LIST = 2**24  # bytes
+# Files that an export has beside its conversations. They are known by their company: a key here and one of its set.
+_COMPANIONS = {
+    "users.json": {"channels.json", "groups.json", "dms.json", "mpims.json", "integration_logs.json", "canvases.json"},
+    "user.json": {"chat.html", "message_feedback.json", "shared_conversations.json", "model_comparisons.json"},
+}
 
 
 class Found(NamedTuple):
@@ -30,6 +36,7 @@ class Found(NamedTuple):
     root: Path  # where the search began: the given folder, a glob's fixed part, or a named file's own folder
     is_named: bool  # False for a file that was merely in a folder, and so may be a README
     size: int | None  # when it was found; None for a pipe, or a file that is missing
+    archive: Archive | None = None  # the zip or workbook that it is in
 
 
 def find_files(given: Iterable[Path], are_lists: bool) -> list[Found]:
@@ -40,13 +47,34 @@ def find_files(given: Iterable[Path], are_lists: bool) -> list[Found]:
         for file in search.files_of(each):
             listed = _listed(file.path, are_lists) if file.is_named or are_lists else None
             finals = [final for path in listed for final in search.named(path)] if listed else [file]
-            for final in finals:
-                found.setdefault(os.path.realpath(final.path), final)
+            for member in chain.from_iterable(map(search.unpacked, finals)):
+                found.setdefault(os.path.realpath(member.path), member)
     if not found and search.passed_over.found:
         _, reason = next(iter(search.passed_over.found.values()))
         raise UserError(f"There is no dialogue file to read: {reason}. Name the files that hold the dialogue.")
-    search.passed_over.warn()
-    return list(found.values())
+    search.passed_over.tell()
+    return _without_companions(list(found.values()))
+
+
+def _without_companions(files: list[Found]) -> list[Found]:
+    """Leaves out Slack's and ChatGPT's lists of users and the like, some of which would pass for tables of messages."""
+    names: dict[Path, set[str]] = {}
+    for file in files:
+        names.setdefault(file.path.parent, set()).add(file.path.name)
+    companions: set[Path] = set()
+    for folder, own in names.items():
+        for key, kind in _COMPANIONS.items():
+            if key in own and own & kind:
+                companions.update(folder / name for name in (key, *kind))
+    others = [file for file in files if file.path not in companions]
+    if not others:
+        return files
+    notes = Notes()
+    for file in files:
+        if file.path in companions:
+            notes.add_routine("file(s) of an export hold none of its conversations", str(file.path))
+    notes.tell()
+    return others
 
 
 class _Search:
@@ -73,6 +101,29 @@ class _Search:
         if self._is_output(path) and path.stat().st_size:
             raise UserError(f"{path} is an input, and also this command's own output. Redirect that to another file.")
         yield from self._file(path, path.parent, is_named=True)
+
+    def unpacked(self, file: Found) -> Iterator[Found]:
+        """The members of a zip or the sheets of a workbook, or else the file itself."""
+        try:
+            archive = archive_at(file.path, file.archive) if file.size else None
+        except UserError as error:
+            if file.is_named:
+                raise
+            self.passed_over.add("file(s) are not read", str(error))
+            return
+        if archive is None:
+            yield file
+            return
+        if not archive.sizes:
+            self.passed_over.add("file(s) are not read", f"{file.path} is empty")
+        for path, size in sorted(archive.sizes.items()):
+            member = Found(path, file.root, False, size, archive)
+            if isinstance(archive, Workbook):
+                yield member
+            elif not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(file.path).parts):
+                yield from self.unpacked(member)
+        for sheet in archive.hidden if isinstance(archive, Workbook) else ():
+            self.passed_over.add("hidden sheet(s) are not read", str(sheet))
 
     def _matching(self, pattern: Path) -> Iterator[Found]:
         matches = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207  (it may be absolute)
@@ -148,6 +199,8 @@ def _listed(path: Path, is_list: bool) -> list[Path] | None:
         return None
 
     if not is_list and not (path.is_file() and path.stat().st_size < _LONGEST_LIST):  # a pipe can be read only once
+        return None
+    if not is_list and archive_at(path, None):
         return None
     file = InputFile(path, Reading(encoding="utf-8"), Notes())
     with file.opened():

@@ -17,30 +17,36 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from megaplato.text.message import Message
+from megaplato.text.message import ORDERING_FIELDS, Message
 
 FILE_SHIFT = 40  # `row >> FILE_SHIFT` is the number of the row's file
 BATCH_ROWS = 2**15
 _BATCH_CHARACTERS = 2**23  # of text, or of knowledge
 
-_FIELDS = [field.name for field in fields(Message) if field.name != "knowledge"]
-_TYPES = {"target": pa.bool_(), "role": pa.int16(), "order": pa.float64(), "turn": pa.float64()}  # the rest are strings
-_SCHEMA = pa.schema(
-    [
-        ("row", pa.int64()),
-        *((name, _TYPES.get(name, pa.string())) for name in _FIELDS),
-        ("knowledge", pa.string()),  # an address for `knowledge_at`, or null
-        ("knowledge_hash", pa.uint64()),
-    ]
-)
-_values_of = attrgetter(*_FIELDS)
+_TYPES = {  # the other fields are strings
+    "role": pa.int16(),
+    **dict.fromkeys(("target", "in_log", "is_aside"), pa.bool_()),
+    **dict.fromkeys(("order", "turn", "session_gap"), pa.float64()),
+}
 _NO_KNOWLEDGE = (None, None)
 
 
 class Spool:
     """Writes a spool. No file is made unless a message is added."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, is_loose: bool = False) -> None:
+        """Only a spool of loose messages has the columns that order them."""
+        left_out = ("knowledge",) if is_loose else ("knowledge", *ORDERING_FIELDS)
+        names = [field.name for field in fields(Message) if field.name not in left_out]
+        self._values_of = attrgetter(*names)
+        self._schema = pa.schema(
+            [
+                ("row", pa.int64()),
+                *((name, _TYPES.get(name, pa.string())) for name in names),
+                ("knowledge", pa.string()),  # an address for `knowledge_at`, or null
+                ("knowledge_hash", pa.uint64()),
+            ]
+        )
         self._path = path
         self._knowledge_path = path.with_suffix(".knowledge")
         self._knowledge_bytes = 0  # the size that file will have once this batch is written
@@ -56,7 +62,7 @@ class Spool:
 
     def add(self, row: int, message: Message) -> None:
         knowledge = self._address_and_hash(message.knowledge) if message.knowledge else _NO_KNOWLEDGE
-        self._rows.append((row, *_values_of(message), *knowledge))
+        self._rows.append((row, *self._values_of(message), *knowledge))
         self._characters += len(message.text)
         if (
             len(self._rows) == BATCH_ROWS
@@ -78,11 +84,11 @@ class Spool:
         if self._writer is None:
             self._sink = self._path.open("wb")  # Arrow itself takes only names that are UTF-8
             self._writer = parquet.ParquetWriter(
-                self._sink, _SCHEMA, use_dictionary=["split", "forum"], write_statistics=["row"]
+                self._sink, self._schema, use_dictionary=["split", "forum"], write_statistics=["row"]
             )
         columns = zip(*self._rows, strict=True)
-        arrays = [pa.array(values, type_) for values, type_ in zip(columns, _SCHEMA.types, strict=True)]
-        self._writer.write_table(pa.table(arrays, schema=_SCHEMA))
+        arrays = [pa.array(values, type_) for values, type_ in zip(columns, self._schema.types, strict=True)]
+        self._writer.write_table(pa.table(arrays, schema=self._schema))
         with self._knowledge_path.open("ab") as file:
             file.write(self._knowledge_lines)
         self._start_batch()

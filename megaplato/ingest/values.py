@@ -20,6 +20,7 @@ _SEPARATOR = re.compile(r"\[SEP\]|__eou__")  # between the turns of a context
 # A list of strings, lists or objects, as JSON or Python prints it, and one string of such a list.
 _LIST = re.compile(r"""(?s)\[(\s*["'{\[].*["'}\]]\s*)?\]""")
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_BETWEEN_OBJECTS = re.compile(r"}\n \{")  # as NumPy prints them
 _ROLES = {"user", "assistant", "human", "gpt", "system", "tool"}
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")  # a whole number that became 12.0 or 12,00
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d\d")  # a long one that became 1.19E+17
@@ -91,6 +92,10 @@ def same_value(value: Any, wanted: str) -> bool:
     found = _without_zero_fraction(str(value).strip().lower())
     wanted = _without_zero_fraction(wanted.strip().lower())
     return found == wanted or _FLAGS.get(found, found) == _FLAGS.get(wanted, wanted)
+
+
+def is_flag(text: str) -> bool:
+    return text.strip().lower() in _FLAGS
 
 
 def as_flag(key: str, value: Any) -> bool:
@@ -179,8 +184,7 @@ def as_split(key: str, value: Any) -> str | None:
 
 def as_sentences(key: str, value: Any) -> list[str]:
     """The texts of a list. A cell may hold the list as JSON or Python prints it, or with separators between items."""
-    if isinstance(value, str) and _LIST.fullmatch(value.strip()):
-        value = _parsed(value.strip())
+    value = list_in_cell(value)
     if isinstance(value, list):  # of texts, of exchanges or of chat turns
         items = (each for item in value for each in (item if isinstance(item, list) else [item]))
         return [as_cell_text(key, _content_of(item)).strip() for item in items]
@@ -202,14 +206,21 @@ def without_eou(text: str) -> str:
     return " ".join(filter(None, map(str.strip, text.split("__eou__"))))
 
 
+def list_in_cell(value: Any) -> Any:
+    """The list that a cell spells as JSON or Python prints it. Any other value is given back as it is."""
+    if isinstance(value, str) and _LIST.fullmatch(value.strip()):
+        return _parsed(value.strip())
+    return value
+
+
 def _parsed(cell: str) -> Any:
     """The list that a cell spells, or the cell itself if it only looks like one."""
-    with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         with suppress(ValueError):
             return json.loads(cell)
         if not _STRING.sub("", cell[1:-1]).strip():  # NumPy prints no commas, and Python would join the strings
             return [ast.literal_eval(string) for string in _STRING.findall(cell)]
-        return ast.literal_eval(cell)
+        return ast.literal_eval(_BETWEEN_OBJECTS.sub("}, {", cell))
     return cell
 
 

@@ -8,6 +8,7 @@ MAX_ROLE = 2**15 - 1
 SPLITS = ("train", "valid", "test")
 # The split that each word means, in a record or in a file's name.
 SPLIT_NAMES = dict.fromkeys(("validation", "val", "dev", "eval"), "valid") | {split: split for split in SPLITS}
+ORDERING_FIELDS = ("order", "turn", "session_gap", "is_aside")  # only a loose message uses them
 UNTIMED = -math.inf  # the `order` of a message that has no time, and follows by turn and row
 
 
@@ -16,7 +17,7 @@ class Message:
     """One utterance, and its place in a tree of replies.
 
     A reader may leave `thread` empty, or give an `order` in place of a parent. Such a message is loose, until
-    `ingest.ordering` fills those in.
+    `ingest.ordering` fills those in. Beside an `order`, a `parent` is the message that this one quotes.
     """
 
     thread: str  # names the conversation
@@ -29,8 +30,11 @@ class Message:
     role: int | None = None  # a role id to use in place of the one that is numbered from the speakers
     forum: str | None = None  # its subreddit, for cleaning
     split: str | None = None  # one of SPLITS, if its record or its file's name says so
+    in_log: bool = False  # whether it is part of a running chat, where later messages do not stand or fall with it
     order: float | None = None  # a time in seconds, or UNTIMED
     turn: float = 0  # among messages of the same order, the lower turn comes first
+    session_gap: float = 0  # the minutes of silence after which it opens a new thread, unless --session-gap says
+    is_aside: bool = False  # whether it is in a side thread under its `parent`, which the rest of the chat passes by
     source: str = field(default="", compare=False)  # file and line, for error messages
 
     @property
@@ -45,4 +49,6 @@ class Message:
         if not self.target:
             record["target"] = False
         record |= {key: getattr(self, key) for key in ("role", "forum", "split") if getattr(self, key) is not None}
+        if self.in_log:
+            record["log"] = True
         return json.dumps(record, ensure_ascii=False)

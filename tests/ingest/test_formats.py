@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from trees import lines
 
 from fixtures import ROOT, knover_tokenizer, reference_json
 from megaplato.errors import UserError
@@ -18,10 +19,6 @@ from megaplato.ingest.files import Files
 from megaplato.ingest.formats import RECORD_FORMATS, TEXT_FORMATS
 from megaplato.ingest.formats.contract import RecordFormat, TextFormat
 from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
-
-
-def lines(*records):
-    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 def tree(messages):

@@ -113,13 +113,28 @@ def test_how_a_file_was_saved_does_not_matter(read, sample, saved_as):
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [("cp1250", "Zażółć gęślą jaźń, proszę"), ("cp1251", "Привет, как дела"), ("big5", "今天天氣很好，我們一起去公園")],
+    [
+        ("cp1250", "Zażółć gęślą jaźń, proszę"),
+        ("cp1250", "Dobrý den, děkuji, mám se příliš dobře"),
+        ("cp1251", "Привет, как дела"),
+        ("cp1254", "Günaydın, nasılsın? Teşekkürler"),
+        ("big5", "今天天氣很好，我們一起去公園"),
+        ("cp932", "こんにちは、元気ですか"),
+    ],
 )
-def test_other_encodings_must_be_named(read, encoding, text):
+def test_a_code_page_is_found_and_announced(read, capfd, encoding, text):
     content = f"src\ttgt\n{text}\t{text}\n"
-    with pytest.raises(UserError, match="--encoding"):
-        read(content.encode(encoding))
-    assert read(content.encode(encoding), encoding=encoding) == read(content)
+    assert read(content.encode(encoding)) == read(content)
+    assert text[:10] in capfd.readouterr().err
+    assert read(content.encode(encoding), encoding=encoding) == read(content) and not capfd.readouterr().err
+
+
+def test_utf8_with_an_early_stray_byte_draws_a_warning_whose_remedy_works(read, capfd):
+    clean = "src\ttgt\n你好\t再见\n"
+    damaged = clean.encode() + b"caf\xe9\tb\n"
+    read(damaged, skip_malformed=True)
+    assert "If that is garbled, give --encoding" in capfd.readouterr().err
+    assert read(damaged, encoding="utf-8", skip_malformed=True) == read(clean)
 
 
 def test_windows_1252_is_found_however_late_it_shows(read):
@@ -202,9 +217,9 @@ def test_convert_prints_no_terminal_codes(read, command, tmp_path):
         ("chat,text,message\n1,a,b\n", "could be in text or message"),
         ("nr,said\n1,a\n", "--column text=NAME"),
         ("id,parent,text\n1,,a\n1,,b\n", "line 3: the table already has another message with the id 1"),
-        (b"PK\x03\x04", "Unpack it, or save it as CSV"),
+        (b"PK\x03\x04", "cannot be read as a zip"),
         (zstd.compress(SAMPLES["dialogues"].encode() * 500)[:-3], "cannot be read"),
-        ('{"messages": []}', "Their keys are: messages"),
+        ('{"messages": []}', "holds no records"),
         (ROOT_LINE.replace('"Café? 你好"', "null"), "text must be a string"),
         (ROOT_LINE.replace("Café", "\\ud83d"), "half of a character"),
         (ROOT_LINE.replace('"speaker"', '"role"'), "role must be a whole number"),
@@ -217,7 +232,7 @@ def test_convert_prints_no_terminal_codes(read, command, tmp_path):
         ("src\tsaid\na\tb\n", "--column response=NAME"),
         ("src\ttgt\na\x01x\tb\n", "role suffix must be a whole number"),
         ("src\ttgt\na\x011 [SEP] b\tc\n", "all or none"),
-        ("src\ttgt\n你好\tb\n".encode() + b"caf\xe9\tb\n", "line 3: the byte 0xE9 is not text here"),
+        (("src\ttgt\n" + "你好\tb\n" * 20).encode() + b"caf\xe9\tb\n", "line 22: the byte 0xE9 is not text here"),
         ("src\ttgt\n", "holds no records"),
         ("src\ttgt\na\tb [SEP] c\n", "one utterance"),
         ("a\tb\nc\td\n", "give --format pairs"),

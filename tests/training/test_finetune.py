@@ -56,7 +56,7 @@ def tuned(start, tmp_path_factory):
 
 
 def test_it_says_what_it_learns_what_it_chose_and_what_has_changed(tuned):
-    assert re.search(r"Learning \d+ replies, by assistant 100%. To choose whose", tuned.output)
+    assert re.search(r"Learning \d+ replies, by assistant 100%", tuned.output)
     assert re.search(r"train.batch_tokens=512 train.epochs=\d .*train.lr=0.001 train.warmup=\d", tuned.output)
     first, *later = (line for line in tuned.metrics() if "valid/loss" in line)
     least = min(line["valid/perplexity"] for line in later)

@@ -1,1 +1,1 @@
-"""From bytes to lines and records: compression, encodings, tables, JSON and Parquet. Nothing here makes messages."""
+"""From bytes to lines and records: archives, compression, encodings, tables, JSON and Parquet. None makes messages."""

@@ -9,7 +9,7 @@ from itertools import dropwhile
 from typing import NamedTuple
 
 from megaplato.errors import UserError
-from megaplato.ingest.containers.file import MAX_RECORD, InputFile, Line, Record
+from megaplato.ingest.containers.file import MAX_RECORD, OPENING, InputFile, Line, Record
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.values import plain
 
@@ -17,8 +17,6 @@ log = logging.getLogger(__name__)
 
 _TITLE_LINES = 30
 _LONGEST_HEADER = 100_000  # characters
-# A whole tab-separated cell in quotes, with any quote inside it doubled.
-_QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
 
 csv.field_size_limit(MAX_RECORD)
 
@@ -27,6 +25,13 @@ class Header(NamedTuple):
     line: Line
     delimiter: str
     names: list[str]
+
+
+class Dialect(NamedTuple):
+    """How a format's tables depart from those of a spreadsheet."""
+
+    may_be_raw: bool = False  # whether it defines no quoting, so that a quote may be part of the text
+    has_spare_cells: bool = False  # whether a row may go on beyond the header
 
 
 def headers(file: InputFile) -> Iterator[Header]:
@@ -47,32 +52,45 @@ def fits_rows(file: InputFile, header: Header) -> bool:
     for line in file.opening[:at]:
         if len(line.text) < _LONGEST_HEADER and _filled(_names(line.text, header.delimiter)) >= _filled(header.names):
             return False
-    # Rows that a wrong delimiter makes malformed must be neither refused nor counted.
+    below = [len(row.value) for row in _trial_rows(file, header, 49)]
+    return 2 * below.count(len(header.names)) >= len(below)
+
+
+def trial_records(file: InputFile, header: Header) -> Iterator[Record]:
+    """The first rows, as they would be if this were the header. Nothing is consumed."""
+    for row in _trial_rows(file, header, OPENING):
+        if len(row.value) >= _filled(header.names):
+            yield Record(row.source, dict(zip(header.names, row.value, strict=False)), is_typed=False)
+
+
+def _trial_rows(file: InputFile, header: Header, lines: int) -> Iterator[Record]:
+    """Rows that a wrong delimiter makes malformed are neither refused nor counted."""
     quiet = replace(file, reading=replace(file.reading, skip_malformed=True), notes=Notes())
     quiet.opening = file.opening
-    below = [len(row.value) for row in rows(quiet, iter(file.opening[at + 1 : at + 50]), header.delimiter, False)]
-    return 2 * below.count(len(header.names)) >= len(below)
+    at = file.opening.index(header.line) + 1
+    return rows(quiet, iter(file.opening[at : at + lines]), header.delimiter, False)
 
 
 def _filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell)
 
 
-def table_records(file: InputFile, header: Header, may_be_raw: bool) -> Iterator[Record]:
+def table_records(file: InputFile, header: Header, dialect: Dialect) -> Iterator[Record]:
     """Each row below the header, as a dictionary by column."""
     names = header.names
     plain_names = [plain(name) for name in names]
     if twice := [name for name in names if plain(name) and plain_names.count(plain(name)) > 1]:
         raise UserError(f"{header.line.source}: the header names the column {twice[0]} twice.")
     if above := file.opening.index(header.line):
-        log.warning("%s: this is the header, so the %d line(s) above it are not read.", header.line.source, above)
+        log.info("%s: this is the header, so the %d line(s) above it are not read.", header.line.source, above)
     lines = dropwhile(lambda line: line.source != header.line.source, file.lines(blank=True))
     needed = max(number for number, name in enumerate(names, 1) if name)
-    for row in rows(file, lines, header.delimiter, may_be_raw):
+    for row in rows(file, lines, header.delimiter, dialect.may_be_raw):
         cells = row.value
         if cells[0].strip() == names[0] and [*map(str.strip, cells)] == names:  # again, in files joined with `cat`
             continue
-        if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
+        is_too_wide = not dialect.has_spare_cells and any(cell.strip() for cell in cells[len(names) :])
+        if len(cells) < needed or is_too_wide:
             remedy = "A text with a line break or the separator in it must be in double quotes"
             file.malformed(
                 row.source, f"this row has {len(cells)} column(s), and the header has {len(names)}. {remedy}"
@@ -84,7 +102,8 @@ def table_records(file: InputFile, header: Header, may_be_raw: bool) -> Iterator
 
 def rows(file: InputFile, lines: Iterator[Line], delimiter: str, may_be_raw: bool) -> Iterator[Record]:
     """Each row that is not empty, as a list. `may_be_raw` is for formats that define no quoting."""
-    is_quoted = delimiter != "\t" or _has_quoting(file, may_be_raw)
+    is_in_doubt = delimiter == "\t" or may_be_raw
+    is_quoted = not is_in_doubt or _has_quoting(file, delimiter, may_be_raw)
     ahead: list[Line] = []  # lines that were read in search of a closing quote that never came
 
     def next_line() -> Line | None:
@@ -115,14 +134,15 @@ def _texts(taken: list[Line], next_line: Callable[[], Line | None]) -> Iterator[
         yield line.text + "\n"
 
 
-def _has_quoting(file: InputFile, may_be_raw: bool) -> bool:
-    """Whether the quotes of a tab-separated file are quoting, as a spreadsheet writes it, or part of the text.
+def _has_quoting(file: InputFile, delimiter: str, may_be_raw: bool) -> bool:
+    """Whether the file's quotes are quoting, as a spreadsheet writes it, or part of the text.
 
     A spreadsheet leaves no quote outside a quoted cell. If `may_be_raw`, some cell must also have needed its quotes.
     """
     text = "\n".join(line.text for line in file.opening)
-    cells = _QUOTED_CELL.findall(text)
-    _, quote, after = _QUOTED_CELL.sub("", text).partition('"')
-    if quote and not (len(file.opening) > 100 and after.count("\t") == 0):  # the opening may end inside a cell
+    quoted_cell = re.compile(rf'(?<![^{delimiter}\n])"(?:[^"]|"")*+"(?![^{delimiter}\n])')
+    cells = quoted_cell.findall(text)
+    _, quote, after = quoted_cell.sub("", text).partition('"')
+    if quote and not (len(file.opening) > 100 and delimiter not in after):  # the opening may end inside a cell
         return False
     return not may_be_raw or text.startswith('"') or any(re.search('["\t\n,]', cell[1:-1]) for cell in cells)

@@ -11,6 +11,7 @@ import lzma
 import os
 import re
 import sys
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,9 +19,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from megaplato.errors import UserError
+from megaplato.ingest.containers.archives import Archive
 from megaplato.ingest.containers.encodings import decoded
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
@@ -45,8 +47,8 @@ _COMPRESSIONS: dict[bytes, Any] = {
 }
 # By their first bytes, files that must be unpacked or exported first.
 _NOT_TEXT = {
-    rb"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-    rb"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
+    rb"PK\x03\x04": "a document, or a zip that is in a pipe or packed again. Save it as text, or unpack it",
+    rb"\xd0\xcf\x11\xe0": "a workbook that is in a pipe or packed again. Name the workbook itself",
     rb"SQLite format": "a database. Export its messages as CSV",
     rb"(?s).{257}ustar": "a tar archive. Unpack it",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
@@ -55,6 +57,10 @@ _NOT_TEXT = {
 
 class UnknownFormatError(UserError):
     """The file may not be meant as dialogue at all."""
+
+
+class NoTextError(UnknownFormatError):
+    """The file is empty or binary, as the pictures of an export are."""
 
 
 class Line(NamedTuple):
@@ -67,6 +73,7 @@ class Record(NamedTuple):
     value: Any  # a JSON value, or a row as a dictionary
     split: str | None = None  # set if the record is in a JSON array that is named after a split
     is_typed: bool = True  # False for a row of a CSV or TSV file, whose every cell is a string
+    outer: dict[str, Any] | None = None  # of the JSON object that holds its array, the members that came before
 
     def has(self, *keys: str) -> bool:
         """Whether it is an object with all these keys."""
@@ -76,7 +83,7 @@ class Record(NamedTuple):
 class _LimitedReader(io.RawIOBase):
     """Reads a file no further than a limit, and counts the bytes."""
 
-    def __init__(self, file: io.FileIO, limit: int | None) -> None:
+    def __init__(self, file: Any, limit: int | None) -> None:
         self._file = file
         self._limit = limit
         self.position = 0
@@ -102,11 +109,16 @@ class InputFile:
     # The file's size when the command began, beyond which nothing is read. Otherwise `convert chats | tee chats/all`
     # would never end.
     size: int | None = None
+    archive: Archive | None = None  # the zip or workbook that it is in
 
     @cached_property
     def name(self) -> str:
         """The path as text that can be stored and printed, with any bytes that are not UTF-8 spelt out."""
         return os.fsencode(self.path).decode(errors="backslashreplace")
+
+    def open_bytes(self) -> IO[bytes]:
+        """The file as it is stored, from the top."""
+        return self.archive.open(self.path) if self.archive else self.path.open("rb", buffering=0)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -115,7 +127,7 @@ class InputFile:
         self.bytes_read = 0  # after decompression
         try:
             with ExitStack() as stack:
-                self._raw = _LimitedReader(stack.enter_context(self.path.open("rb", buffering=0)), self.size)
+                self._raw = _LimitedReader(stack.enter_context(self.open_bytes()), None if self.archive else self.size)
                 self._stream = io.BufferedReader(self._raw)
                 for magic, decompress in _COMPRESSIONS.items():
                     if re.match(magic, self._stream.peek(8)):
@@ -126,7 +138,15 @@ class InputFile:
                 self.is_parquet = self._stream.peek(5).startswith(b"PAR1\x15")
                 self._blocks = decoded(self._bytes(), self.reading.encoding, self.name)
                 yield
-        except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        except (
+            OSError,
+            EOFError,
+            UnicodeError,
+            zlib.error,
+            lzma.LZMAError,
+            zstd.ZstdError,
+            zipfile.BadZipFile,
+        ) as error:
             where = f" after line {self._lines_read}" if self._lines_read else ""
             reason = str(getattr(error, "strerror", None) or error).removesuffix(".")
             raise UserError(f"{self.name} cannot be read{where}: {reason}.") from None
@@ -180,6 +200,25 @@ class InputFile:
                 elif blank or (text and not text.isspace()):
                     yield self._line(number, text)
             self._lines_read += len(texts)
+
+    def passages(self, opens: Callable[[str], bool]) -> Iterator[Line]:
+        """Each line that `opens`, joined with the lines that follow it, blank ones too. The first may not open."""
+        texts: list[str] = []
+        source = ""
+        size = 0
+        for line in self.lines(blank=True):
+            if not source or opens(line.text):
+                if any(map(str.strip, texts)):
+                    yield Line(source, "\n".join(texts))
+                texts = []
+                source = line.source
+                size = 0
+            texts.append(line.text)
+            size += len(line.text) + 1
+            if size >= MAX_RECORD:
+                raise UserError(f"{source}: {TOO_LONG}.")
+        if any(map(str.strip, texts)):
+            yield Line(source, "\n".join(texts))
 
     def malformed(self, source: str, problem: object) -> None:
         """Stops the command or, with --skip-malformed, counts the record."""

@@ -15,13 +15,13 @@ _BATCH_ROWS = 512  # few, since each row may repeat a long system prompt
 def parquet_records(file: InputFile) -> Iterator[Record]:
     try:
         # Python opens the file, since Arrow takes only names that are UTF-8.
-        with file.path.open("rb") as stream, parquet.ParquetFile(stream) as table:
+        with file.open_bytes() as stream, parquet.ParquetFile(stream) as table:
             rows = chain.from_iterable(_in_microseconds(batch).to_pylist() for batch in table.iter_batches(_BATCH_ROWS))
             for number, row in enumerate(rows, 1):
                 yield Record(f"{file.name}, row {number}", row)
     except (pa.ArrowException, ValueError) as error:
         raise UserError(f"{file.name} cannot be read as Parquet: {error}") from None
-    file.advance(file.path.stat().st_size)
+    file.advance(file.size or 0)
 
 
 def _in_microseconds(batch: pa.RecordBatch) -> pa.RecordBatch:

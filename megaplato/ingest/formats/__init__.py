@@ -8,21 +8,48 @@ define. Modules are named rather than imported here, so that `megaplato --help` 
 # Formats of records: JSON values, or the rows of a Parquet file or of a table with a header.
 RECORD_FORMATS = {
     "native": ("native",),
+    "messengers.telegram": ("telegram",),
+    "messengers.discord": ("discord",),
+    "messengers.slack": ("slack",),
+    "messengers.meta": ("messenger",),
+    "messengers.wechatmsg": ("wechatmsg",),
+    "messengers.pywxdump": ("pywxdump",),
+    "chatgpt": ("chatgpt",),
     "pushshift": ("pushshift",),
     "convokit": ("convokit",),
     "oasst": ("oasst",),
     "personachat": ("personachat",),
+    "duconv": ("duconv",),
+    "empathetic": ("empathetic",),
+    "dolly": ("dolly",),
+    "context_columns": ("context-columns",),
     "chats": ("openai", "sharegpt", "kdconv", "molweni", "lccc"),
+    "trl": ("trl",),
+    "templated": ("templated",),
 }
 # Records that none of those recognises go to the general table reader, `tables.py`.
 TABLE_FORMATS = ("table", "knover", "knover-tokenized")
-# Formats of text that is neither JSON nor a table with a header.
-TEXT_FORMATS = {
+# Formats of text whose lines bear marks of their own. They are tried before a table's header is looked for.
+MARKED_FORMATS = {
+    "messengers.irc": ("irc",),
+    "messengers.whatsapp": ("whatsapp",),
+    "cornell": ("cornell",),
+    "parlai_episodes": ("parlai",),
+    "conv": ("conv",),
+    "chatterbot": ("chatterbot",),
+}
+# Formats of text that a table with a header could pass for. They are tried last.
+PLAIN_FORMATS = {
     "knover_numerical": ("knover-numerical",),
     "parlai": ("personachat",),
+    "dialogpt": ("dialogpt",),
+    "tabbed": ("tabbed",),
     "pairs": ("pairs", "lccc"),
     "eou": ("eou",),
+    "transcript": ("transcript",),
+    "turn_lines": ("lines",),
 }
+TEXT_FORMATS = MARKED_FORMATS | PLAIN_FORMATS
 FILE_LIST = "filelist"  # a file that lists other files, which `paths.py` reads
 
 _GROUPS = (*RECORD_FORMATS.values(), TABLE_FORMATS, *TEXT_FORMATS.values(), (FILE_LIST,))

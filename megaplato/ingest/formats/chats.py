@@ -3,6 +3,7 @@
 System prompts become knowledge rather than turns, so that a long context never pushes them out.
 """
 
+import json
 import logging
 from collections.abc import Iterator
 from functools import partial
@@ -21,6 +22,7 @@ from megaplato.ingest.values import (
     as_object,
     as_speaker,
     first_of,
+    list_in_cell,
     plain,
     shown,
 )
@@ -30,10 +32,14 @@ log = logging.getLogger(__name__)
 
 # The keys that may hold each thing, as `plain` spells them, the likeliest first.
 _TURNS = ("messages", "conversations", "conversation", "edus", "dialogue", "dialog", "turns", "utterances", "chat")
+_RARE_TURNS = {"content": "message", "log": "text"}  # Topical-Chat's and MultiWOZ's, known by a key of their turns
 _TEXT = ("content", "value", "text", "message", "utterance", "body")
-_SPEAKER = ("name", "speaker", "from", "author", "sender", "sendername", "user", "username", "role")
+_SPEAKER = ("name", "speaker", "from", "author", "sender", "sendername", "user", "username", "agent", "role")
 _REPLY = ("response", "completion", "reply", "answer", "output", "chosen")  # a last turn that is kept apart
 _OTHERS = ("id", "system", "knowledge", "persona", "relations", "label", "attrs", "weight", "lossweight")
+# The two sides of an item that is a whole exchange, as in Firefly and XTuner.
+_QUESTION = ("human", "user", "input", "question", "query", "prompt", "instruction")
+_ANSWER = ("assistant", "bot", "gpt", "output", "answer", "response")
 # Roles.
 _INSTRUCTS = ("system", "developer")
 ASKS = ("user", "human")
@@ -41,25 +47,66 @@ MACHINES = ("tool", "function", "functioncall", "observation")
 
 
 def recognises(record: Record) -> bool:
-    turns = turns_of(record.value)
-    return isinstance(turns, list) and any(map(_is_turn, turns))
+    if not record.is_typed and recognised(record.value) >= {"context", "response"}:
+        return False  # a table of pairs
+    turns = _turns_of(record.value)
+    return isinstance(turns, list) and any(is_turn(turn) or _is_exchange(turn) for turn in turns)
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
     if unused := [key for key in _unknown_keys(records) if not file.is_target_column(key)]:
         log.info("%s: reading each record as a conversation, in order; not using %s.", file.name, ", ".join(unused))
-    messages = threads_of_dialogues(file.each(records, partial(_parse, file)), file.reading.merge_turns)
+    messages = threads_of_dialogues(file.each(records, partial(parse, file)), file.reading.merge_turns)
     return unspaced_if_lccc(messages, file.reading.format, (str(record.value) for record in records.opening))
 
 
-def turns_of(value: Any) -> Any:
+def turns_key(fields: dict[str, Any]) -> str | None:
+    """The key under which a record would have its list of turns."""
+    keys = {plain(key): key for key, value in fields.items() if value is not None}
+    for name in _TURNS:
+        if name in keys:
+            return keys[name]
+    for name, text in _RARE_TURNS.items():
+        turns = fields.get(name)
+        if isinstance(turns, list) and turns and isinstance(turns[0], dict) and text in turns[0]:
+            return name
+    return None
+
+
+def without_opening(turns: list[Any], opening: list[Any]) -> list[Any]:
+    """The turns that go beyond the opening, which preference data often repeats."""
+    return turns[len(opening) :] if turns[: len(opening)] == opening else turns
+
+
+def role_of(turn: Any) -> str:
+    return plain(str(first_of(turn, ("role", "from")))) if isinstance(turn, dict) else ""
+
+
+def _turns_of(value: Any) -> Any:
     """What a record has where a list of turns would be. A record may also be that list itself."""
-    return first_of(_plain_keys(value), _TURNS) if isinstance(value, dict) else value
+    if not isinstance(value, dict):
+        return value
+    return list_in_cell(value[key]) if (key := turns_key(value)) else None
+
+
+def _is_exchange(item: Any) -> bool:
+    if not isinstance(item, dict) or is_turn(item):
+        return False
+    keys = _plain_keys(item).keys()
+    return not keys.isdisjoint(_QUESTION) and not keys.isdisjoint(_ANSWER)
+
+
+def _turns_in(item: Any) -> list[Any]:
+    if not _is_exchange(item):
+        return [item]
+    fields = _plain_keys(item)
+    said = {"system": fields.get("system"), "user": first_of(fields, _QUESTION), "assistant": first_of(fields, _ANSWER)}
+    return [{"role": role, "content": text} for role, text in said.items() if text not in (None, "")]
 
 
 def is_messenger_export(chat: Any) -> bool:
     """Whether the turns have times, threads or parents, and so need not answer each other in the order given."""
-    keys = {key for turn in turns_of(chat) if isinstance(turn, dict) for key in turn}
+    keys = {key for turn in _turns_of(chat) if isinstance(turn, dict) for key in turn}
     return bool(recognised(keys) & {"time", "thread", "parent"})
 
 
@@ -67,34 +114,36 @@ def _plain_keys(fields: dict[str, Any]) -> dict[str, Any]:
     return {plain(key): value for key, value in fields.items()}
 
 
-def _is_turn(value: Any) -> bool:
+def is_turn(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, dict) and any(plain(key) in _TEXT for key in value))
 
 
 def _unknown_keys(records: Records) -> list[str]:
     """The keys of the first conversations, and of their turns, that mean nothing here."""
-    turns = [turn for record in records.opening if recognises(record) for turn in turns_of(record.value)]
+    turns = [turn for record in records.opening if recognises(record) for turn in _turns_of(record.value)]
     keys = dict.fromkeys([*records.names, *(key for turn in turns if isinstance(turn, dict) for key in turn)])
-    return [key for key in keys if plain(key) not in (*_TURNS, *_TEXT, *_SPEAKER, *_REPLY, *_OTHERS)]
+    known = (*_TURNS, *_RARE_TURNS, *_TEXT, *_SPEAKER, *_REPLY, *_QUESTION, *_ANSWER, *_OTHERS)
+    return [key for key in keys if plain(key) not in known]
 
 
-def _parse(file: DialogueFile, record: Record) -> list[Message]:
-    whole = _plain_keys(record.value) if isinstance(record.value, dict) else {"messages": record.value}
-    turns = as_list("the conversation", first_of(whole, _TURNS))
+def parse(file: DialogueFile, record: Record) -> list[Message]:
+    whole = _plain_keys(record.value) if isinstance(record.value, dict) else {}
+    turns = [turn for item in as_list("the conversation", _turns_of(record.value)) for turn in _turns_in(item)]
     if reply := first_of(whole, _REPLY):
-        turns = turns + (reply if isinstance(reply, list) else [reply])
+        listed = list_in_cell(reply) if not record.is_typed else reply
+        turns += without_opening(listed, turns) if isinstance(listed, list) else [reply]
     prompts = as_knowledge(whole.get("system")) + as_knowledge(first_of(whole, ("knowledge", "persona")))
     parents = _parents(whole["relations"], len(turns)) if "relations" in whole else None
     messages: list[Message] = []
     for number, turn in enumerate(turns):
         fields = {"text": turn} if isinstance(turn, str) else _plain_keys(as_object("a turn", turn))
-        role = plain(str(first_of(fields, ("role", "from"))))
+        role = role_of(fields)
         text = _text(file, fields, record.source)
         if role in _INSTRUCTS:
             if text.strip():
                 prompts += (text.strip(),)
         elif parents is None and not text.strip() and first_of(fields, _SPEAKER):
-            file.notes.add("turn(s) have no text, as tool calls do, and are left out", record.source)
+            file.notes.add_routine("turn(s) have no text, as tool calls do, and are left out", record.source)
         else:
             # A turn that names no speaker is by whoever spoke two turns ago.
             speaker = _speaker(fields) or (messages[-2].speaker if len(messages) > 1 else None)
@@ -106,9 +155,11 @@ def _parse(file: DialogueFile, record: Record) -> list[Message]:
                 message.id = str(number + 1)
                 message.parent = parents.get(number)
             messages.append(message)
+    label = whole.get("label")
+    is_rejected = label is False if record.is_typed else str(label).lower() == "false"
     if not messages:
         file.notes.add("conversation(s) have no turns", record.source)
-    elif whole.get("label") is False:  # the last reply was rejected
+    elif is_rejected:
         messages[-1].target = False
     return messages
 
@@ -125,7 +176,10 @@ def _speaker(fields: dict[str, Any]) -> str | None:
 def _text(file: DialogueFile, fields: dict[str, Any], source: str) -> str:
     if not fields.keys() & {*_TEXT, "toolcalls", "functioncall"}:
         raise ValueError(f"a turn has no text. Its keys are: {', '.join(fields) or 'none'}")
-    return file.text_of(first_of(fields, _TEXT), source)
+    text = first_of(fields, _TEXT)
+    if isinstance(text, dict) and role_of(fields) in MACHINES:  # a tool's result
+        return json.dumps(text, ensure_ascii=False, default=str)
+    return file.text_of(text, source)
 
 
 def _facts(attributes: Any) -> tuple[str, ...]:

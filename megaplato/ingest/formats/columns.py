@@ -46,11 +46,14 @@ _PATTERNS = {
         "context|src|prompt|question|query|instruction|问题|问|上下文",
         "input",
         "history",
-        "source|post|user|human|q",
+        "(user|customer)(input|message|query)|source|post|user|human|q",
     ],
     "history": ["history"],
     "input": ["input"],
-    "response": ["response|tgt|reply|answer|output|completion|回答|答|答案|回复", "target|assistant|bot|utterance|a"],
+    "response": [
+        "response|tgt|reply|answer|output|completion|回答|答|答案|回复",
+        "chosen|(assistant|bot|agent)(response|reply|message)|target|assistant|bot|utterance|a",
+    ],
     "knowledge": ["knowledge|persona|personas|system|systemprompt"],
     "target": ["target"],
     "role": ["role"],
@@ -59,7 +62,7 @@ _PATTERNS = {
     "label": ["label"],
 }
 # The fields of each kind of table, in the order in which they get to choose a column.
-_OF_MESSAGES = (
+OF_MESSAGES = (
     "text",
     "speaker",
     "thread",
@@ -74,14 +77,14 @@ _OF_MESSAGES = (
     "forum",
     "split",
 )
-_OF_PAIRS = ("context", "history", "input", "response", "knowledge", "label", "split")
+OF_PAIRS = ("context", "history", "input", "response", "knowledge", "label", "split")
 # Taking the wrong one of two such columns would silently spoil the corpus.
 _NEVER_GUESSED = ("text", "context", "response", "thread", "parent")
 
 Columns = dict[str, str]  # each field's column
 
 
-def _candidates(field: str, names: Collection[str]) -> list[str]:
+def candidates(field: str, names: Collection[str]) -> list[str]:
     """The names that match the field's likeliest pattern that matches any."""
     for pattern in _PATTERNS[field]:
         if matches := [name for name in names if re.fullmatch(pattern, plain(name))]:
@@ -91,7 +94,7 @@ def _candidates(field: str, names: Collection[str]) -> list[str]:
 
 def recognised(names: Collection[str]) -> set[str]:
     """The fields that these names may stand for."""
-    return {field for field in _PATTERNS if _candidates(field, names)}
+    return {field for field in _PATTERNS if candidates(field, names)}
 
 
 def fields_of(names: Collection[str], given: Columns, needs_replies: bool) -> tuple[str, ...]:
@@ -99,15 +102,15 @@ def fields_of(names: Collection[str], given: Columns, needs_replies: bool) -> tu
     plain_names = {plain(name) for name in names} - {""}
 
     def has(field: str) -> bool:
-        return plain(given[field]) in plain_names if field in given else bool(_candidates(field, names))
+        return plain(given[field]) in plain_names if field in given else bool(candidates(field, names))
 
-    # Beside a column of texts, `prompt` and `reply` are more likely notes on them.
+    # A table that has a column of texts too gets a closer look in `table_kinds.py`.
     is_plainly_pairs = not has("text") or "context" in plain_names or "context" in given
     if "text" not in given and has("context") and has("response") and is_plainly_pairs:
-        return _OF_PAIRS
+        return OF_PAIRS
     if has("text") and not given.keys() & {"context", "response"}:
-        return _OF_MESSAGES
-    return _OF_PAIRS if has("context") and not needs_replies else ()
+        return OF_MESSAGES
+    return OF_PAIRS if has("context") and not needs_replies else ()
 
 
 def find_columns(names: Collection[str], fields: tuple[str, ...], given: Columns, source: str) -> Columns:
@@ -124,7 +127,7 @@ def find_columns(names: Collection[str], fields: tuple[str, ...], given: Columns
     for field in fields:
         if field in given:
             continue
-        matches = _candidates(field, [name for name in names if name not in columns.values()])
+        matches = candidates(field, [name for name in names if name not in columns.values()])
         if len(matches) > 1 and field in _NEVER_GUESSED:
             raise UserError(
                 f"{source}: the {field} could be in {' or '.join(matches)}. Choose with --column {field}=NAME."

@@ -9,15 +9,20 @@ Either kind's `read` gives `Message`s, in any order:
 - If the format has ids, fill in `thread`, `id` and `parent`. An id must be unique in its thread across all files.
 - If a record is a whole dialogue with no ids, make each turn with `dialogues.utterance`, and pass the dialogues through
   `dialogues.threads_of_dialogues`, which numbers and links them.
-- If there are times in place of parents, set `order`. If there are parents but no threads, leave `thread` empty.
+- If it is a messenger's log, make each message with `messengers.logged`, which also counts those that have no text.
+- If there are other times in place of parents, set `order`. If there are parents but no threads, leave `thread` empty.
 - Copy `source` and `split` from the record, and let `file.chooses(fields)` decide `target`.
 
-Compression, encodings, --target-speaker, deleted messages, repeats and missing parents are handled elsewhere.
+A format of records whose CSV is not a spreadsheet's says how in a `DIALECT`, as `empathetic.py` does.
+
+Archives, compression, encodings, --target-speaker, deleted messages, repeats and missing parents are
+handled elsewhere.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from megaplato.ingest.containers.encodings import UNDECODED
@@ -41,7 +46,7 @@ class RecordFormat(Protocol):
         """The file's messages, lazily, since it may be larger than memory.
 
         Parse through `file.messages` or `file.each`, and raise ValueError there for a malformed record. With --format,
-        this is called though `recognises` was never asked. Count whatever is left out with `file.notes.add`.
+        this is called though `recognises` was never asked. Count whatever is left out in `file.notes`.
         """
 
 
@@ -54,10 +59,20 @@ class TextFormat(Protocol):
 
 
 @dataclass
+class Company:
+    """The files that are read together."""
+
+    paths: frozenset[Path] = frozenset()
+    loaded: dict[Path, Any] = field(default_factory=dict)  # what `DialogueFile.loaded` made of the latest neighbour
+
+
+@dataclass
 class DialogueFile(InputFile):
     """An input file, with what every format needs to make messages of it."""
 
     number: int = 0  # its place among the files that are read together
+    is_named: bool = True  # False if it was merely in a folder, and so is less likely to be dialogue
+    company: Company = field(default_factory=Company)
     has_target_column: bool = False  # whether a record has had the column that --target-if names
 
     def each(self, items: Iterable[Item], parse: Callable[[Item], list[Message]]) -> Iterator[list[Message]]:
@@ -80,10 +95,22 @@ class DialogueFile(InputFile):
         """As `each`, but one message at a time."""
         return chain.from_iterable(self.each(items, parse))
 
+    def has_neighbour(self, path: Path) -> bool:
+        """Whether there is such a file, on disk or in the same zip."""
+        return path in self.archive.sizes if self.archive else path.is_file()
+
+    def loaded(self, path: Path, load: Callable[["DialogueFile"], Any]) -> Any:
+        """What `load` makes of a neighbouring file, or None if there is none. Many files in a row share the result."""
+        if path not in self.company.loaded and self.has_neighbour(path):
+            neighbour = replace(self, path=path, size=None, advance=lambda _: None)
+            with neighbour.opened():
+                self.company.loaded = {path: load(neighbour)}
+        return self.company.loaded.get(path)
+
     def text_of(self, value: Any, source: str) -> str:
         """The text of a message that may come in parts. Parts that are no text, such as pictures, are counted."""
         return as_message_text(
-            value, lambda: self.notes.add("part(s) of messages are not text, and are left out", source)
+            value, lambda: self.notes.add_routine("part(s) of messages are not text, and are left out", source)
         )
 
     def is_target_column(self, name: str) -> bool:

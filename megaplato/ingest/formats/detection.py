@@ -5,49 +5,59 @@ Then the registry's formats of that kind are asked in turn, unless --format name
 recognises go to the general table reader.
 """
 
-import re
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
 from importlib import import_module
+from itertools import islice
 from typing import Any
 
 from megaplato.errors import UserError
-from megaplato.ingest.containers.delimited import Header, fits_rows, headers, table_records
-from megaplato.ingest.containers.file import Record, UnknownFormatError
-from megaplato.ingest.containers.json_records import is_json, json_records
+from megaplato.ingest.containers.delimited import Dialect, Header, fits_rows, headers, table_records, trial_records
+from megaplato.ingest.containers.file import NoTextError, Record, UnknownFormatError
+from megaplato.ingest.containers.json_records import is_json, is_json_lines, json_lines
 from megaplato.ingest.containers.parquet import parquet_records
 from megaplato.ingest.containers.records import Records
-from megaplato.ingest.formats import RECORD_FORMATS, TABLE_FORMATS, TEXT_FORMATS, chats, tables
+from megaplato.ingest.formats import (
+    MARKED_FORMATS,
+    PLAIN_FORMATS,
+    RECORD_FORMATS,
+    TABLE_FORMATS,
+    TEXT_FORMATS,
+    chats,
+    tables,
+)
 from megaplato.ingest.formats.columns import fields_of, recognised
 from megaplato.ingest.formats.contract import DialogueFile, RecordFormat, TextFormat
-from megaplato.ingest.formats.eou import EOU
-from megaplato.ingest.formats.pushshift import DELETED
+from megaplato.ingest.formats.documents import document_records, wrapped_key
+from megaplato.ingest.formats.eou import EOU, without_labels
+from megaplato.ingest.formats.table_kinds import choose_kind
 from megaplato.ingest.values import plain
 from megaplato.text.message import Message
 
 _LONGEST_COLUMN_NAME = 80
+_TRIAL_ROWS = 3
 
 
-def read_file(file: DialogueFile) -> Iterator[Message]:
-    """The file's messages, with deleted ones made blank, and with --target-speaker applied."""
-    reading = file.reading
-    speakers = re.compile(reading.target_speaker, re.IGNORECASE) if reading.target_speaker else None
-    has_messages = has_targets = False
-    with file.opened():
-        for message in _messages(file):
-            if message.text in DELETED:
-                message.text = ""
-            if message.speaker in DELETED:  # deleted accounts are not one person
-                message.speaker = f"{message.speaker} {message.id}"
-            if speakers and not speakers.search(message.speaker or ""):
-                message.target = False
-            has_messages = True
-            has_targets = has_targets or message.target
-            yield message
-    if reading.target_if and not file.has_target_column:
-        raise UserError(f"{file.name} has no column or key {reading.target_if[0]}, which --target-if names.")
-    if (speakers or reading.target_if) and has_messages and not has_targets:
-        file.notes.add("file(s) have no message that --target-speaker or --target-if chooses", file.name)
+def messages_of(file: DialogueFile) -> Iterator[Message]:
+    """The file must be open."""
+    if file.is_parquet:
+        return _read_records(file, parquet_records(file))
+    if not file.opening:
+        raise NoTextError(f"{file.name} is empty.")
+    forced = file.reading.format
+    forced_text: TextFormat | None = _named(TEXT_FORMATS, forced)
+    # Persona-Chat and LCCC come both as JSON and as text. A line of dialogue may also begin as JSON does.
+    may_be_json = forced_text is None or _named(RECORD_FORMATS, forced) is not None
+    if may_be_json and is_json(file) and not without_labels(file.opening[0].text).endswith(EOU):
+        records = json_lines(file) if is_json_lines(file) else document_records(file, partial(_is_record, file))
+        return _read_records(file, records)
+    if text_format := forced_text or (None if forced else _text_format(file, MARKED_FORMATS)):
+        return text_format.read(file)
+    if header := _header(file):
+        return _read_records(file, table_records(file, header, _dialect(header)))
+    if not forced and not file.reading.columns and (text_format := _text_format(file, PLAIN_FORMATS)):
+        return text_format.read(file)
+    raise _unknown_text(file)
 
 
 @cache
@@ -55,43 +65,27 @@ def _module(name: str) -> Any:
     return import_module(f"{__package__}.{name}")
 
 
-def _named(registry: dict[str, tuple[str, ...]], format_: str | None) -> Any:
+def _named(registry: Mapping[str, tuple[str, ...]], format_: str | None) -> Any:
     """The registry's module for this value of --format, or None."""
     return next((_module(module) for module, names in registry.items() if format_ in names), None)
 
 
-def _messages(file: DialogueFile) -> Iterator[Message]:
-    if file.is_parquet:
-        return _read_records(file, parquet_records(file))
-    if not file.opening:
-        raise UnknownFormatError(f"{file.name} is empty.")
-    forced = file.reading.format
-    forced_text: TextFormat | None = _named(TEXT_FORMATS, forced)
-    # Persona-Chat and LCCC come both as JSON and as text. A line of dialogue may also begin as JSON does.
-    may_be_json = forced_text is None or _named(RECORD_FORMATS, forced) is not None
-    if may_be_json and is_json(file) and not file.opening[0].text.rstrip().endswith(EOU):
-        return _read_records(file, json_records(file, _is_dialogue))
-    if forced_text:
-        return forced_text.read(file)
-    if header := _header(file):
-        is_knovers = "src" in map(plain, header.names)
-        return _read_records(file, table_records(file, header, may_be_raw=is_knovers))
-    if not forced and not file.reading.columns:
-        for text_format in map(_module, TEXT_FORMATS):
-            if text_format.recognises(file):
-                return text_format.read(file)
-    raise _unknown_text(file)
+def _text_format(file: DialogueFile, registry: Mapping[str, tuple[str, ...]]) -> TextFormat | None:
+    if _is_binary(file):
+        return None
+    return next((format_ for format_ in map(_module, registry) if format_.recognises(file)), None)
 
 
-def _is_dialogue(keys: list[str]) -> bool:
-    """Whether an object with these keys is itself a conversation or a pair, rather than a wrapper of many."""
-    return chats.turns_of(dict.fromkeys(keys, True)) is not None or recognised(keys) >= {"context", "response"}
+def _is_binary(file: DialogueFile) -> bool:
+    """A damaged text may have a run of NUL bytes too, but hardly in its first lines."""
+    return sum("\0" in line.text for line in file.opening[:20]) > min(1, len(file.opening) - 1)
 
 
 def _header(file: DialogueFile) -> Header | None:
     """The line that is the header of a table of dialogue, if any is.
 
-    A line of dialogue may hold a column's name by chance. So a header needs two known names, or rows as wide as it is.
+    A line of dialogue may hold a column's name by chance. So a header needs two known names, or rows as wide as it is,
+    or rows that a format recognises.
     """
     reading = file.reading
     for header in headers(file):
@@ -103,10 +97,21 @@ def _header(file: DialogueFile) -> Header | None:
         else:
             known = {name for name in names if recognised([name]) or name in reading.columns.values()}
             is_header = len(known) > 1 or fits_rows(file, header)
-        empty_row = Record(header.line.source, dict.fromkeys(names, ""), is_typed=False)
-        if is_header and (fields_of(names, reading.columns, reading.needs_replies) or _format_of([empty_row])):
+        if is_header and (fields_of(names, reading.columns, reading.needs_replies) or _format_of([_empty_row(header)])):
             return header
+        may_have_cells = is_header or header.line == file.opening[0]
+        if may_have_cells and _format_of(list(islice(trial_records(file, header), _TRIAL_ROWS))):
+            return header  # each row has a conversation in one cell
     return None
+
+
+def _empty_row(header: Header) -> Record:
+    return Record(header.line.source, dict.fromkeys(filter(None, header.names), ""), is_typed=False)
+
+
+def _dialect(header: Header) -> Dialect:
+    is_knovers = "src" in map(plain, header.names) and header.delimiter == "\t"
+    return getattr(_format_of([_empty_row(header)]), "DIALECT", Dialect(may_be_raw=is_knovers))
 
 
 def _format_of(opening: list[Record]) -> RecordFormat | None:
@@ -115,29 +120,40 @@ def _format_of(opening: list[Record]) -> RecordFormat | None:
     return next((format_ for record in opening for format_ in formats if format_.recognises(record)), None)
 
 
+def _chosen_format(file: DialogueFile, opening: list[Record]) -> RecordFormat | None:
+    """The format that --format names or the records show. With --column, they are a table."""
+    if file.reading.format:
+        return _named(RECORD_FORMATS, file.reading.format)
+    format_ = None if file.reading.columns else _format_of(opening)
+    if format_ is _module("chats") and len(opening) == 1 and chats.is_messenger_export(opening[0].value):
+        return None  # the records to read are its messages
+    return format_
+
+
+def _may_be_table(file: DialogueFile, names: list[str]) -> bool:
+    reading = file.reading
+    return reading.format in (None, *TABLE_FORMATS) and bool(fields_of(names, reading.columns, reading.needs_replies))
+
+
+def _is_record(file: DialogueFile, value: Any) -> bool:
+    format_ = _chosen_format(file, [record := Record(file.name, value)])
+    if format_ and file.reading.format and not format_.recognises(record):
+        return False
+    return format_ is not None or (isinstance(value, dict) and _may_be_table(file, list(value)))
+
+
 def _read_records(file: DialogueFile, stream: Iterator[Record]) -> Iterator[Message]:
     records = Records(file, stream)
     if not records.opening:
         raise UnknownFormatError(f"{file.name} holds no records.")
-    reading = file.reading
-    first = records.opening[0]
-    is_one_record = len(records.opening) == 1
-
-    if reading.format:
-        format_: RecordFormat | None = _named(RECORD_FORMATS, reading.format)
-        may_be_table = reading.format in TABLE_FORMATS
-    else:
-        format_ = None if reading.columns else _format_of(records.opening)
-        may_be_table = format_ is None
-        if format_ is _module("chats") and is_one_record and chats.is_messenger_export(first.value):
-            format_ = None  # its list of messages is read below, as a table
-
-    if format_:
+    if format_ := _chosen_format(file, records.opening):
         return format_.read(file, records)
-    if may_be_table and (fields := fields_of(records.names, reading.columns, reading.needs_replies)):
-        return tables.read(file, records, fields)
-    if is_one_record and (items := _only_list(first.value)):  # as in {"version": 1, "items": [...]}
-        inner = (Record(f"{first.source}, item {number}", item, first.split) for number, item in enumerate(items, 1))
+    if _may_be_table(file, records.names):
+        return tables.read(file, records, *choose_kind(file, records))
+    first = records.opening[0]
+    if len(records.opening) == 1 and (key := wrapped_key(first.value)):  # as in [{"version": 1, "items": [...]}]
+        items = enumerate(first.value[key], 1)
+        inner = (Record(f"{first.source}, item {n}", item, first.split, outer=first.value) for n, item in items)
         return _read_records(file, inner)
     raise UnknownFormatError(
         f"{first.source}: these records are no dialogue format that megaplato knows. Their keys are: "
@@ -146,34 +162,31 @@ def _read_records(file: DialogueFile, stream: Iterator[Record]) -> Iterator[Mess
     )
 
 
-def _only_list(value: Any) -> list[Any] | None:
-    """The list that an object wraps: its list of turns, or else its one list that is not empty."""
-    if not isinstance(value, dict):
-        return None
-    if isinstance(turns := chats.turns_of(value), list):
-        return turns
-    lists = [each for each in value.values() if isinstance(each, list) and each]
-    return lists[0] if len(lists) == 1 else None
-
-
 def _unknown_text(file: DialogueFile) -> UserError:
     """The error for text in no known format, with the likeliest remedy."""
     first = file.opening[0]
     forced = file.reading.format
     what = f"not in the format {forced}" if forced else "no dialogue format that megaplato knows"
     if "\0" in file.head:
-        return UnknownFormatError(
-            f"{first.source}: this is {what}. It is not text. If it is UTF-16, give --encoding utf-16-le."
-        )
+        return NoTextError(f"{file.name} is {what}. It is not text. If it is UTF-16, give --encoding utf-16-le.")
     if not any(character.isalpha() for line in file.opening for character in line.text):
         hint = "It holds only numbers, as a file of labels does, and no text."
-    elif any(len(header.names) > 1 for header in headers(file)):
+    elif 2 * sum("\t" in line.text for line in file.opening) > len(file.opening):
+        hint = (
+            "If it is a table with a header, give --column text=NAME, or --column context=NAME --column response=NAME. "
+            "If each line is a context and a response, perhaps after knowledge, give --format pairs. If each is a "
+            "whole dialogue, give --format tabbed."
+        )
+    elif any(len(header.names) > 1 and fits_rows(file, header) for header in islice(headers(file), 12)):
         hint = (
             "If it is a table, it needs a header, and --column text=NAME, or --column context=NAME --column "
-            "response=NAME, with names from that header. For tab-separated pairs with no header, give --format pairs."
+            "response=NAME, with names from that header."
         )
     elif not file.reading.needs_replies:
         hint = "For a prompt on each line, add a first line that says context."
     else:
-        hint = "docs/formats.md lists the formats."
+        hint = (
+            "For a turn on each line, with empty lines between dialogues, give --format lines; if each opens with a "
+            "name and a colon, --format transcript. docs/formats.md lists the other formats."
+        )
     return UnknownFormatError(f"{first.source}: this is {what}. It begins {first.text[:80]!r}. {hint}")

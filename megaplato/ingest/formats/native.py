@@ -21,7 +21,7 @@ from megaplato.text.message import Message
 log = logging.getLogger(__name__)
 
 _KEYS = {"thread", "id", "parent", "text"}
-_OPTIONAL = {"speaker", "knowledge", "target", "role", "forum", "split"}
+_OPTIONAL = {"speaker", "knowledge", "target", "role", "forum", "split", "log"}
 
 
 def recognises(record: Record) -> bool:
@@ -50,6 +50,7 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
                 role=as_role("role", fields.get("role")),
                 forum=as_name("forum", fields.get("forum")),
                 split=as_split("split", fields.get("split")) or record.split,
+                in_log=fields.get("log") is True,
                 source=record.source,
             )
         ]

@@ -1,4 +1,4 @@
-"""OpenAssistant's exports: a tree in each record, whose root is `prompt`, and whose messages nest in `replies`."""
+"""OpenAssistant's exports: a tree in each record, whose messages nest in `replies`. `prompt` may hold its root."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +13,8 @@ from megaplato.text.message import Message
 
 def recognises(record: Record) -> bool:
     root = record.value["prompt"] if record.has("prompt") else None
-    return isinstance(root, dict) and "message_id" in root
+    is_bare = record.has("message_id", "text", "replies") and isinstance(record.value["replies"], list)
+    return is_bare or (isinstance(root, dict) and "message_id" in root)
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
@@ -22,7 +23,7 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
 
 def _parse(file: DialogueFile, record: Record) -> list[Message]:
     tree = as_object("each record", record.value)
-    root = as_object("prompt", tree.get("prompt"))
+    root = as_object("prompt", tree.get("prompt", tree))
     thread = required_name("message_tree_id", tree.get("message_tree_id", root.get("message_id")))
     messages: list[Message] = []
     waiting: list[tuple[Any, str | None]] = [(root, None)]  # messages, each with its parent's id

@@ -10,7 +10,7 @@ from megaplato.ingest.containers.delimited import rows
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_pairs
-from megaplato.ingest.formats.eou import EOU
+from megaplato.ingest.formats.eou import EOU, without_labels
 from megaplato.ingest.formats.knover import pair
 from megaplato.ingest.formats.lccc import unspaced_if_lccc
 from megaplato.text.chinese import han_count
@@ -18,22 +18,25 @@ from megaplato.text.message import Message
 
 log = logging.getLogger(__name__)
 
+_ENDS_SENTENCE = re.compile(r"[^\W\d_] ?[.!?。！？]+\s*$")
+
 
 def recognises(file: DialogueFile) -> bool:
     """At least half of the lines have columns, and something shows that those are dialogue, not names or labels."""
     texts = [line.text for line in file.opening]
-    tabbed = [text.split("\t") for text in texts if "\t" in text.strip() and not text.rstrip().endswith(EOU)]
+    tabbed = [text.split("\t") for text in texts if "\t" in text.strip() and not without_labels(text).endswith(EOU)]
     if 2 * len(tabbed) < len(texts):
         return False
     if any(EOU in text or "[SEP]" in text for text in texts):
         return True
-    return len(tabbed[0]) == 2 and all(map(_holds_sentences, zip(*tabbed, strict=False)))
+    return len(tabbed[0]) == 2 and all(map(holds_sentences, zip(*tabbed, strict=False)))
 
 
-def _holds_sentences(column: tuple[str, ...]) -> bool:
-    """Whether most cells have several words, and differ from each other."""
-    sentences = {cell for cell in column if " " in cell or han_count(cell) > 3}
-    return 2 * len(sentences) > len(column)
+def holds_sentences(column: tuple[str, ...]) -> bool:
+    """Whether most cells are speech. Names and labels have several words too, but repeat, and have no full stop."""
+    ended = [cell for cell in column if _ENDS_SENTENCE.search(cell[-9:]) or cell.count(" ") > 3]
+    others = {cell for cell in column if " " in cell or han_count(cell) > 3} - set(ended)
+    return 2 * (len(ended) + len(others)) > len(column)
 
 
 def read(file: DialogueFile) -> Iterator[Message]:

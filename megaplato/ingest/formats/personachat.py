@@ -11,7 +11,7 @@ from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
 from megaplato.ingest.values import as_knowledge, as_list, as_object, as_text
 from megaplato.text.message import Message
 
-_SILENCE = "__SILENCE__"  # stands in for the partner's turn when the other speaks first
+SILENCE = "__SILENCE__"  # stands in for the partner's turn when the other speaks first
 PARTNER = "partner"
 YOU = "you"
 
@@ -52,6 +52,6 @@ def exchange(texts: list[Any], personas: Personas, origin: Line | Record) -> lis
     for speaker, text in zip((PARTNER, YOU), texts, strict=True):
         message = utterance(as_text("a turn", text), origin, speaker)
         message.knowledge = personas.get(speaker, ())
-        if message.text != _SILENCE:
+        if message.text != SILENCE:
             messages.append(message)
     return messages

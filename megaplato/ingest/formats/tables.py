@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from megaplato.errors import UserError
-from megaplato.ingest.containers.file import Record
+from megaplato.ingest.containers.file import Record, UnknownFormatError
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.chats import MACHINES
 from megaplato.ingest.formats.columns import Columns, describe, find_columns
@@ -42,9 +42,9 @@ Row = dict[str, Any]
 _CHECKED = {"role": as_role, "target": as_flag, "label": as_flag, "turn": as_number, "split": as_split}
 
 
-def read(file: DialogueFile, records: Records, fields: tuple[str, ...]) -> Iterator[Message]:
-    """`fields` says which kind of table it is, and comes from `columns.fields_of`."""
-    columns = find_columns(records.names, fields, file.reading.columns, file.name)
+def read(file: DialogueFile, records: Records, fields: tuple[str, ...], settled: Columns) -> Iterator[Message]:
+    """`fields` says which kind of table it is, and `settled` has the columns that are known already."""
+    columns = find_columns(records.names, fields, settled | file.reading.columns, file.name)
     _drop_wrong_guesses(file, columns, records.rows)
     names = [name for name in records.names if not file.is_target_column(name)]  # those that may go unused
     if "context" in columns:
@@ -55,11 +55,23 @@ def read(file: DialogueFile, records: Records, fields: tuple[str, ...]) -> Itera
     describe(columns, names, file.name)
     if "parent" in columns:
         _warn_of_few_parents(columns, records.rows, file.name)
-    elif "thread" not in columns:
-        log.warning(
-            "%s is read as one conversation. If a column tells them apart, give --column thread=NAME.", file.name
+    elif "thread" not in columns and "thread" not in file.reading.columns:
+        _doubt_one_conversation(file, columns, records)
+    return messages(file, columns, records)
+
+
+def _doubt_one_conversation(file: DialogueFile, columns: Columns, records: Records) -> None:
+    """Nothing says where conversations end. With no speakers or times either, nothing says that there is one."""
+    if not columns.keys() & {"speaker", "time", "turn"} and not file.reading.columns and len(records.rows) > 1:
+        raise UnknownFormatError(
+            f"{file.name} has texts, but no speakers, times or threads, so its rows may be unrelated. If each row "
+            "answers the one before, give --column thread= (with no name). If a column tells conversations apart, give "
+            f"--column thread=NAME. Its columns are: {', '.join(records.names[:30])}."
         )
-    return _messages(file, columns, records)
+    if "time" not in columns or file.reading.session_gap is None:
+        cut = " To cut it where people fell silent, give --session-gap MINUTES." if "time" in columns else ""
+        remedy = f"If a column tells them apart, give --column thread=NAME.{cut}"
+        log.warning("%s is read as one conversation. %s", file.name, remedy)
 
 
 def _drop_wrong_guesses(file: DialogueFile, columns: Columns, rows: list[Row]) -> None:
@@ -142,12 +154,14 @@ def _is_learnt(file: DialogueFile, columns: Columns, field: str, record: Record)
     return is_learnt
 
 
-def _messages(file: DialogueFile, columns: Columns, records: Records) -> Iterator[Message]:
+def messages(file: DialogueFile, columns: Columns, records: Records) -> Iterator[Message]:
+    """The rows of a table of messages, whose columns are known."""
+
     def time_of(row: Row) -> Any:
         time = row.get(columns["time"])
         return f"{row.get(columns['date'])} {time}" if "date" in columns else time
 
-    clock = Clock(map(time_of, records.rows), file.reading.time_format, file.name) if "time" in columns else None
+    clock = Clock(file, map(time_of, records.rows)) if "time" in columns else None
     numbers = count(1)  # ids for a table that has none
     prefix = f"{file.number + 1}-" if file.number else ""  # keeps those of different files apart
     speakers_are_roles = plain(columns.get("speaker", "")) == "role"
@@ -178,6 +192,7 @@ def _messages(file: DialogueFile, columns: Columns, records: Records) -> Iterato
         if "parent" not in cells:
             message.turn = as_number("the turn", cells["turn"]) if "turn" in cells else 0
             message.order = clock.seconds(time_of(row)) if clock else UNTIMED
+            message.in_log = clock is not None or not message.thread
             message.thread = message.thread or f"file {file.number + 1}"
         return [message]
 

@@ -1,4 +1,4 @@
-"""Drops each message that breaks a rule, and all replies beneath it.
+"""Drops each message that breaks a rule, and all replies beneath it. In a log, those become roots instead.
 
 Each step adds to the table `dropped`, which has a `row` and the `rule` that it broke. `drop_subtrees` comes last, and
 removes them from `messages`.
@@ -133,6 +133,9 @@ def apply_piece_rules(db: Database, rules: Rules, tokenizer: Tokenizer) -> None:
 def drop_subtrees(db: Database) -> None:
     """Removes the dropped messages, and all beneath them, from `messages`."""
     db.create("dropped", "FROM dropped SEMI JOIN messages USING (row)")  # without those of other parts
+    # All the rest of a log lies beneath each of its messages, and hardly depends on it.
+    is_cut_loose = "parent IN (SELECT row FROM dropped) AND row IN (SELECT row FROM spooled WHERE in_log)"
+    db.create("messages", f"SELECT * REPLACE (if({is_cut_loose}, NULL, parent) AS parent) FROM messages")
     # With each dropped message cut from its parent, it is the root of all that lies beneath it.
     find_roots(db, "SELECT row, if(rule IS NULL, parent, NULL) AS parent FROM messages LEFT JOIN dropped USING (row)")
     db.run("INSERT INTO dropped SELECT row, ? FROM tops WHERE row <> top AND top IN (SELECT row FROM dropped)", BENEATH)

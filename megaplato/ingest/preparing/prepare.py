@@ -23,6 +23,7 @@ from megaplato.ingest.files import Files
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing import cleaning, splits
+from megaplato.ingest.preparing.details import warn_of_details
 from megaplato.ingest.preparing.report import count_overlap, describe, make_report
 from megaplato.ingest.preparing.rules import Rules
 from megaplato.ingest.preparing.splits import Part
@@ -98,7 +99,9 @@ def prepare(
             finally:  # the notes may explain an error, so they are shown even then
                 if db.run("FROM duckdb_tables WHERE table_name = 'remarks'"):
                     linking.note_remarks(db, notes)
-                notes.warn()
+                notes.tell()
+            if not recipe.reading.redact:
+                warn_of_details(db)
             overlap = {"overlap": count_overlap(db), "overlap_dropped": recipe.drop_overlap}
             if recipe.drop_overlap:
                 db.create("messages", "SELECT * REPLACE (target AND row NOT IN (FROM overlap) AS target) FROM messages")
@@ -110,7 +113,8 @@ def prepare(
                 for file in training.found[:NAMED_FILES]
             ]
         (partial / REPORT).write_text(json.dumps(report, indent=1) + "\n")
-    return describe(report, str(folder))
+    has_chosen = bool(recipe.reading.target_speaker or recipe.reading.target_if)
+    return describe(report, str(folder), has_chosen)
 
 
 def _scratch_folder(parent: Path) -> tempfile.TemporaryDirectory[str]:

@@ -1,5 +1,7 @@
 """What a corpus holds and what was left out of it, as a dictionary for report.json and as text."""
 
+import re
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +22,7 @@ _DELIMITERS = 2  # the ids that open and close an utterance
 _PERCENTILES = {"median": 50, "90%": 90, "99%": 99, "longest": 100}
 _MANY_SPEAKERS = 5
 _MAIN_SPEAKERS = 8
+_SHOWN_SPEAKERS = 5
 
 
 def count_overlap(db: Database) -> dict[str, dict[str, int]]:
@@ -96,8 +99,26 @@ def _percentiles(lengths: np.ndarray) -> dict[str, int]:
     return {name: int(np.percentile(lengths, percent, method="higher")) for name, percent in _PERCENTILES.items()}
 
 
-def describe(report: Report, name: str) -> str:
-    return "\n".join(_lines(report, name))
+def describe(report: Report, name: str, has_chosen: bool) -> str:
+    """`has_chosen` says that the user has said whose replies are learnt."""
+    return "\n".join([*_lines(report, name), *_speaker_lines(report, has_chosen)])
+
+
+def _speaker_lines(report: Report, has_chosen: bool) -> Iterator[str]:
+    replies = report["splits"].get("train", {}).get("samples")
+    if not replies:  # a part may have none
+        return
+    main = dict(list(report["replies_by_speaker"].items())[:_SHOWN_SPEAKERS])
+    shares = [f"{name} {count / replies:.0%}" for name, count in main.items()]
+    if rest := replies - sum(main.values()):
+        shares.append(f"{'others' if main else 'unnamed speakers'} {rest / replies:.0%}")
+    yield f"Learning {replies:,} {'reply' if replies == 1 else 'replies'}, by {', '.join(shares)}."
+    if main.keys() & {"A", "B"}:
+        yield "Where a file names no speakers, they are called A and B."
+    if len(main) > 1 and not has_chosen:
+        example = "assistant" if "assistant" in main else next(iter(main))
+        pattern = "^" + re.escape(example).replace("\\ ", " ") + "$"
+        yield f"To learn only one speaker's replies, give --target-speaker {shlex.quote(pattern)}."
 
 
 def _lines(report: Report, name: str) -> Iterator[str]:

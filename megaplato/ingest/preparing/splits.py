@@ -67,7 +67,7 @@ def hold_out(db: Database, share: float) -> None:
     if groups < 2:
         log.warning(
             "All replies are in one thread, or in threads with the same longest message, so none is held out. Give "
-            "--valid FILE to validate."
+            "--valid FILE to validate or, for a log with times, a --session-gap that cuts it."
         )
         return
     held = _groups_below_threshold(db, int(share * 2**64))

@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
@@ -21,7 +21,7 @@ import psutil
 
 from megaplato.errors import UserError
 from megaplato.ingest.database import cores
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import Advance, Files, Reader
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.ordering import ordered
@@ -32,12 +32,10 @@ from megaplato.text.message import Message
 BYTES_FOR_WORKERS = 2**23  # less is read sooner than they start
 _BYTES_A_WORKER = 2.5 * 2**30  # a Pushshift dump's window is 2 GB
 
-Advance = Callable[[int], None]
-
 
 class _Task(NamedTuple):
     split: str  # for the messages that name none
-    read: Callable[[Notes, Advance], Iterable[Message]]
+    read: Reader
     number: int  # the high bits of its messages' rows
     size: int | None  # in bytes; None for a pipe or an iterator, which only this process can read
 
@@ -55,8 +53,8 @@ def spool_sources(
     tasks: list[_Task] = []
     for split, source in sources.items():
         if isinstance(source, Files):
-            for number, file in enumerate(source.found):
-                tasks.append(_Task(split, partial(source.read, number), len(tasks), file.size))
+            for file, read in zip(source.found, source.readers(), strict=True):
+                tasks.append(_Task(split, read, len(tasks), file.size))
         else:
             tasks.append(_Task(split, partial(_given, source), len(tasks), None))
     sizes = [task.size for task in tasks if task.size is not None]
@@ -70,7 +68,7 @@ def spool_sources(
     for result in results:
         notes.update(result.notes)
     if not any(result.linked or result.loose for result in results):
-        notes.warn()
+        notes.tell()
         raise UserError("The files hold no messages.")
     if loose := [path for result in results for path in result.loose]:
         last = _Task("train", lambda found, _: ordered(loose, scratch, reading, found), len(tasks), None)
@@ -100,7 +98,7 @@ def _grouped(tasks: list[_Task]) -> list[list[_Task]]:
 
 def _spool(tasks: Sequence[_Task], scratch: Path, advance: Advance) -> _Spooled:
     linked = Spool(scratch / f"linked-{tasks[0].number}.parquet")
-    loose = Spool(scratch / f"loose-{tasks[0].number}.parquet")
+    loose = Spool(scratch / f"loose-{tasks[0].number}.parquet", is_loose=True)
     notes = Notes()
     for task in tasks:
         for row, message in enumerate(task.read(notes, advance), task.number << FILE_SHIFT):

@@ -79,7 +79,8 @@ class Finetuning:
             runs = compose_runs([*settings, *for_this_machine, *placed, *self.overrides])
             config = runs.whole
             corpus = open_corpus(config, job.ranks)
-            log.info("%s", describe_targets(config, self.recipe.reading))
+            for line in describe_targets(config):
+                log.info("%s", line)
             fit_to_corpus(config, corpus, set(given), saved, on_cpu=on_cpu)
             if not train_in(job, runs, stop):
                 return None
@@ -104,7 +105,8 @@ class Finetuning:
     def _set_up(self) -> tuple[Path, dict[str, Any]]:
         """Imports the model and prepares the corpus. Returns the starting model, and the run's keys if it has begun."""
         for file in Files([path for paths in self.paths.values() for path in paths], self.recipe.reading).found:
-            file.path.stat()  # a missing one is told before any download
+            if file.size is None:
+                file.path.stat()  # a missing one is told before any download
         for own in self.folder.corpus, self.folder.imported_model:
             if own.exists() and not RUN.holds(self.folder.path):
                 raise UserError(

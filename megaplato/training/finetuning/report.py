@@ -15,13 +15,11 @@ from megaplato.data.trees import NONE, climb
 from megaplato.data.utterances import Utterance
 from megaplato.evaluation.dialogues import entries_of
 from megaplato.inference.responder import Responder, best
-from megaplato.ingest.options import Reading
 from megaplato.objectives import objective_of
 from megaplato.storage.locate import open_model
 from megaplato.storage.run_folder import RunFolder
 from megaplato.training.data import VALID_SEED
 
-_SHOWN_SPEAKERS = 5
 _SHOWN_REPLIES = 3
 _REPLY_TOKENS = 48
 _SHOWN_CHARACTERS = 200
@@ -34,18 +32,11 @@ def _replies_counted(count: int) -> str:
     return "1 reply" if count == 1 else f"{count:,} replies"
 
 
-def describe_targets(config: Config, reading: Reading) -> str:
+def describe_targets(config: Config) -> list[str]:
+    """How the replies are shown to the model, and how many are not learnt whole."""
     corpus = Corpus(Path(config.data.path))
     replies = corpus.replies["train"]
-    main = dict(list(read_report(corpus.folder).get("replies_by_speaker", {}).items())[:_SHOWN_SPEAKERS])
-    shares = [f"{name} {count / len(replies):.0%}" for name, count in main.items()]
-    if rest := len(replies) - sum(main.values()):
-        shares.append(f"{'others' if main else 'unnamed speakers'} {rest / len(replies):.0%}")
-    lines = [f"Learning {_replies_counted(len(replies))}, by {', '.join(shares)}."]
-    if main.keys() & {"A", "B"}:
-        lines.append("Where a file names no speakers, they are called A and B.")
-    if main and not (reading.target_speaker or reading.target_if):
-        lines.append("To choose whose, give --target-speaker REGEX or --target-if COLUMN=VALUE.")
+    lines = []
     if config.data.shows_names:
         lines.append("These are groups, so each turn shows its speaker's name. data.labels=roles hides the names.")
     if cut := int((corpus.nodes["length"][replies] + 2 > config.data.max_response).sum()):
@@ -56,7 +47,7 @@ def describe_targets(config: Config, reading: Reading) -> str:
         if cut := int((misfits != NONE).sum()):
             limit = f"data.max_knowledge={room}"
             lines.append(f"For {_replies_counted(cut)}, the system prompt or other knowledge is cut to {limit} tokens.")
-    return " ".join(lines)
+    return lines
 
 
 def describe_result(config: Config, samples: Mixture, start: Path) -> str:

@@ -1,0 +1,27 @@
+"""The table of DialoGPT's tutorials: `response`, `context`, and ever earlier turns in `context/0`, `context/1`..."""
+
+from collections.abc import Iterator
+from itertools import count, takewhile
+
+from megaplato.ingest.containers.file import Record
+from megaplato.ingest.containers.records import Records
+from megaplato.ingest.formats import tables
+from megaplato.ingest.formats.columns import OF_PAIRS
+from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.text.message import Message
+
+
+def recognises(record: Record) -> bool:
+    return record.has("response", "context", "context/0")
+
+
+def read(file: DialogueFile, records: Records) -> Iterator[Message]:
+    return tables.read(file, Records(file, map(_with_history, records)), OF_PAIRS, {})
+
+
+def _with_history(record: Record) -> Record:
+    if not isinstance(record.value, dict):
+        return record
+    row = dict(record.value)
+    earlier = [row.pop(name) for name in takewhile(row.__contains__, (f"context/{n}" for n in count()))]
+    return record._replace(value=row | {"history": earlier[::-1]})

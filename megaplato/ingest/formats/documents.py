@@ -1,0 +1,79 @@
+"""Finds where a JSON document keeps its records, from an outline of its beginning. They are then streamed."""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from megaplato.ingest.containers.file import InputFile, Record
+from megaplato.ingest.containers.json_records import EACH_ITEM, EACH_KEY, Document, Place
+from megaplato.ingest.formats import chats
+from megaplato.ingest.formats.columns import recognised
+from megaplato.ingest.formats.messengers import telegram
+from megaplato.text.message import SPLIT_NAMES
+
+log = logging.getLogger(__name__)
+
+
+def document_records(file: InputFile, is_record: Callable[[Any], bool]) -> Iterator[Record]:
+    """`is_record` says whether some format could read a value as it is."""
+    document = Document(file)
+    places = _places(document, is_record)
+    yield from document.records(places)
+    is_chat = isinstance(document.outline, dict) and chats.turns_key(document.outline)
+    if not is_chat and places is not telegram.ACCOUNT_PLACES:
+        for key, value in document.others.items():
+            if _holds_records(value):
+                log.warning("%s: ignoring the key %s.", file.name, key)
+
+
+def wrapped_key(value: Any) -> str | None:
+    """The key of the list that an object wraps: its list of turns, or else its one list that is not empty."""
+    if not isinstance(value, dict):
+        return None
+    if (key := chats.turns_key(value)) and isinstance(value[key], list):
+        return key
+    keys = [key for key, each in value.items() if isinstance(each, list) and each]
+    return keys[0] if len(keys) == 1 else None
+
+
+def _places(document: Document, is_record: Callable[[Any], bool]) -> list[Place]:
+    """With no places, each value at the top is a record."""
+    outline = document.outline
+    if document.is_array:
+        return [(EACH_ITEM,)]
+    if not isinstance(outline, dict):
+        return []
+    if _has_splits(outline):
+        return [(name, EACH_ITEM) for name in (*SPLIT_NAMES, "data")]
+    if telegram.is_account(outline):
+        return telegram.ACCOUNT_PLACES
+    if not document.is_one_value or is_record(outline):
+        return []
+    if key := wrapped_key(outline):
+        return [(key.lower(), EACH_ITEM)]
+    return [(EACH_KEY,)] if _is_keyed(outline, is_record) else []
+
+
+def _holds_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict | list)
+
+
+def _has_splits(outline: dict[str, Any]) -> bool:
+    """Whether it has an array under a split's name, and the keys before that are not those of a dialogue."""
+    before: dict[str, Any] = {}
+    for key, value in outline.items():
+        if not before and key in (*SPLIT_NAMES, "data") and isinstance(value, list):
+            return True
+        if key.lower() in SPLIT_NAMES and _holds_records(value):
+            return not chats.turns_key(before) and not recognised(before) >= {"context", "response"}
+        before[key] = value
+    return False
+
+
+def _is_keyed(outline: dict[str, Any], is_record: Callable[[Any], bool]) -> bool:
+    """Whether it maps ids to dialogues, as Topical-Chat and MultiWOZ do. Bare lists under words may be columns."""
+    if not outline:
+        return False
+    key, value = next(iter(outline.items()))
+    is_bare = isinstance(value, list) and not _holds_records(value)
+    return is_record(value) and (not is_bare or any(character.isdigit() for character in key))

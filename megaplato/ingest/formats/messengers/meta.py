@@ -1,0 +1,71 @@
+"""The JSON exports of Messenger and Instagram. A chat is a folder of files, each with its newest message first."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+
+from megaplato.ingest.containers.file import Record
+from megaplato.ingest.containers.records import Records
+from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.formats.messengers import fingerprint, logged, notice
+from megaplato.ingest.values import as_cell_text, as_number, as_object, first_of
+from megaplato.text.message import Message
+
+_NOTICE_KEYS = ("call_duration", "users", "missed")
+_NOTICE_TYPES = ("Call", "Subscribe", "Unsubscribe")
+_NOTICE = re.compile(
+    r"Liked a message|Reacted \S+ to your message|You are now connected on Messenger\.?"
+    r"|Say hi to your new Facebook friend, .+"
+)
+# Newer exports have no types. These follow "You" or the sender's name.
+_DEEDS = re.compile(
+    r"(?:sent (?:an attachment|a photo|\d+ photos|a video|a sticker|a link|a voice message|a GIF.*|a live location)"
+    r"|shared a story|liked a message|unsent a message|reacted \S+ to your message|pinned a message"
+    r"|(?:left|created) the group|named the group .+|added .+ to the group|removed .+ from the group"
+    r"|changed the (?:group photo|theme.*|chat theme.*)|set (?:the|your|his|her|their) .*(?:nickname|emoji).* to .+"
+    r"|(?:started|joined|missed) (?:a|an|the|your) (?:audio |video )?(?:call|chat)(?: from .+)?)\.?"
+)
+
+
+def recognises(record: Record) -> bool:
+    """The second form is that of end-to-end encrypted chats."""
+    return record.has("sender_name", "timestamp_ms") or record.has("senderName", "timestamp", "isUnsent")
+
+
+def read(file: DialogueFile, records: Records) -> Iterator[Message]:
+    # The chat's own id comes only after its messages.
+    participants = (records.opening[0].outer or {}).get("participants")
+    folder = file.path.absolute().parent.name
+    chat = f"messenger {fingerprint([folder, participants] if participants else records.rows)}"
+    numbers = count(1)
+
+    def parse(record: Record) -> list[Message]:
+        fields = as_object("each message", record.value)
+        speaker = _mended(as_cell_text("the sender", first_of(fields, ("sender_name", "senderName"))))
+        text = _mended(as_cell_text("the content", first_of(fields, ("content", "text"))))
+        is_typed_notice = fields.get("type") in _NOTICE_TYPES or any(key in fields for key in _NOTICE_KEYS)
+        if is_typed_notice or fields.get("is_unsent") or fields.get("isUnsent") or _is_notice(speaker, text.strip()):
+            return notice(file, record)
+        number = next(numbers)
+        seconds = as_number("the time", first_of(fields, ("timestamp_ms", "timestamp"))) / 1000
+        id_ = f"{file.number + 1}-{number}"
+        messages = logged(file, record, chat=chat, id_=id_, speaker=speaker or None, text=text, seconds=seconds)
+        for message in messages:
+            message.turn = -number if "timestamp_ms" in fields else number
+        return messages
+
+    return file.messages(records, parse)
+
+
+def _mended(text: str) -> str:
+    """Meta escapes each byte of UTF-8 as a character of its own. A text that is right already does not decode."""
+    with suppress(UnicodeError):
+        return text.encode("latin-1").decode()
+    return text
+
+
+def _is_notice(speaker: str, text: str) -> bool:
+    actors = ("You", speaker, speaker.partition(" ")[0])
+    deeds = (text.removeprefix(f"{actor} ") for actor in actors if text.startswith(f"{actor} "))
+    return len(text) < 300 and (bool(_NOTICE.fullmatch(text)) or any(map(_DEEDS.fullmatch, deeds)))

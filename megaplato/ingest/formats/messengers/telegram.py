@@ -1,0 +1,100 @@
+"""Telegram Desktop's JSON export, of one chat or of a whole account. A record is a message, and `outer` is its chat."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import count
+from typing import Any
+
+from megaplato.ingest.containers.file import Record
+from megaplato.ingest.containers.json_records import EACH_ITEM, Place
+from megaplato.ingest.containers.records import Records
+from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.formats.messengers import fingerprint, logged, notice
+from megaplato.ingest.values import as_name, as_number, as_object, as_text, first_of, required_name
+from megaplato.text.message import Message
+
+_CHATS = ("chats", "left_chats")
+ACCOUNT_PLACES: list[Place] = [(key, "list", EACH_ITEM, "messages", EACH_ITEM) for key in _CHATS]
+
+
+def is_account(outline: dict[str, Any]) -> bool:
+    has_chats = any(isinstance(outline.get(key), dict) and "list" in outline[key] for key in _CHATS)
+    return has_chats or "personal_information" in outline
+
+
+def recognises(record: Record) -> bool:
+    if not (record.is_typed and record.has("id", "type", "text") and record.value["type"] in ("message", "service")):
+        return False
+    keys = record.value.keys()
+    return bool(keys & {"date", "date_unixtime"} and keys & {"from", "from_id", "actor", "actor_id"})
+
+
+def read(file: DialogueFile, records: Records) -> Iterator[Message]:
+    unnamed = fingerprint(record.value for record in records.opening)
+    numbers = count(1)
+    chat: _Chat | None = None
+
+    def parse(record: Record) -> list[Message]:
+        nonlocal chat
+        if chat is None or record.outer is not chat.fields:
+            name = as_name("the chat's id", (record.outer or {}).get("id")) or f"{unnamed}-{next(numbers)}"
+            chat = _Chat(file, record.outer, f"telegram {name}")
+        return chat.parse(record)
+
+    return file.messages(records, parse)
+
+
+class _Chat:
+    def __init__(self, file: DialogueFile, fields: dict[str, Any] | None, name: str) -> None:
+        self.fields = fields
+        self._file = file
+        self._name = name
+        self._latest = 0.0
+        self._zone = 0.0  # local time less Unix time, in seconds
+        self._topics: dict[str, str] = {}  # in a forum, the topic of each message, by their ids
+
+    def parse(self, record: Record) -> list[Message]:
+        fields = as_object("each message", record.value)
+        id_ = required_name("id", fields.get("id"))
+        quoted = None
+        if "reply_to_peer_id" not in fields:  # which marks a quote from another chat
+            quoted = as_name("reply_to_message_id", fields.get("reply_to_message_id"))
+        if fields.get("action") == "topic_created":
+            self._topics[id_] = id_
+        elif topic := self._topics.get(quoted or ""):  # a message in a topic seems to quote the topic's notice
+            self._topics[id_] = topic
+            quoted = None if quoted == topic else quoted
+        if fields.get("type") == "service":
+            return notice(self._file, record)
+        messages = logged(
+            self._file,
+            record,
+            chat=f"{self._name} topic {self._topics[id_]}" if id_ in self._topics else self._name,
+            id_=id_,
+            speaker=as_name("from", first_of(fields, ("from", "from_id"))),  # a deleted account has only an id
+            text=self._text(fields.get("text"), record.source),
+            seconds=self._seconds(fields),
+        )
+        for message in messages:
+            message.parent = quoted
+            if "forwarded_from" in fields:
+                message.target = False
+                self._file.notes.add_routine("forwarded message(s) are context only", record.source)
+        return messages
+
+    def _text(self, value: Any, source: str) -> str:
+        """A list holds runs of differently styled text, which join with nothing between them."""
+        return self._file.text_of(["", *value] if isinstance(value, list) else value, source)
+
+    def _seconds(self, fields: dict[str, Any]) -> float:
+        """A message may have only its local time or only its Unix time. The export is in order, and stays so."""
+        local = None
+        if "date" in fields:
+            local = datetime.fromisoformat(as_text("date", fields["date"])).replace(tzinfo=UTC).timestamp()
+        if local is None or "date_unixtime" in fields:
+            seconds = as_number("date_unixtime", fields.get("date_unixtime"))
+            self._zone = self._zone if local is None else local - seconds
+        else:
+            seconds = local - self._zone
+        self._latest = max(self._latest, seconds)
+        return self._latest

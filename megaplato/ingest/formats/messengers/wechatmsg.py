@@ -1,0 +1,47 @@
+"""WeChat, as WeChatMsg exports it to CSV or a workbook."""
+
+import re
+from collections.abc import Iterator
+from itertools import count
+
+from megaplato.ingest.containers.delimited import Dialect
+from megaplato.ingest.containers.file import Record
+from megaplato.ingest.containers.records import Records
+from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.formats.messengers import fingerprint, logged, notice, placeholder
+from megaplato.ingest.values import as_cell_text, as_number, as_object, same_value
+from megaplato.text.message import Message
+
+DIALECT = Dialect(has_spare_cells=True)  # version 0.2.6 writes one more cell than it names
+
+_TEXT = 1
+_NOTICES = (50, 10000, 10002)
+_IN_GROUP = re.compile(r"(wxid_\w+):\n(.*)", re.DOTALL)
+
+
+def recognises(record: Record) -> bool:
+    return record.has("Type", "IsSender", "CreateTime", "StrContent")
+
+
+def read(file: DialogueFile, records: Records) -> Iterator[Message]:
+    export = fingerprint(records.rows)
+    numbers = count(1)
+
+    def parse(record: Record) -> list[Message]:
+        row = as_object("each row", record.value)
+        kind = as_number("Type", row.get("Type"))
+        if kind != _TEXT:
+            return notice(file, record) if kind in _NOTICES else placeholder(file, record)
+        text = as_cell_text("StrContent", row.get("StrContent"))
+        # Some versions name the other person in every row, so only IsSender tells the two apart.
+        if same_value(row.get("IsSender"), "1"):
+            speaker = "me"
+        elif in_group := _IN_GROUP.fullmatch(text):
+            speaker, text = in_group.groups()
+        else:
+            speaker = as_cell_text("the name", row.get("Remark") or row.get("NickName") or row.get("Sender") or "them")
+        chat = f"wechat {export} {as_number('TalkerId', row.get('TalkerId') or 0):.0f}"
+        seconds = as_number("CreateTime", row.get("CreateTime"))
+        return logged(file, record, chat=chat, id_=str(next(numbers)), speaker=speaker, text=text, seconds=seconds)
+
+    return file.messages(records, parse)

@@ -1,0 +1,40 @@
+"""Reads one file, and applies the options that every format shares."""
+
+import re
+from collections.abc import Iterator
+
+from megaplato.errors import UserError
+from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.formats.detection import messages_of
+from megaplato.ingest.formats.pushshift import DELETED
+from megaplato.ingest.redacting import redact
+from megaplato.text.message import UNTIMED, Message
+
+
+def read_file(file: DialogueFile) -> Iterator[Message]:
+    """The file's messages, with deleted ones made blank, and with --target-speaker and --redact applied."""
+    reading = file.reading
+    speakers = re.compile(reading.target_speaker, re.IGNORECASE) if reading.target_speaker else None
+    has_targets = False
+    message = None
+    with file.opened():
+        for message in messages_of(file):
+            if message.text in DELETED:
+                message.text = ""
+            if message.speaker in DELETED:  # deleted accounts are not one person
+                message.speaker = f"{message.speaker} {message.id}"
+            if speakers and not speakers.search(message.speaker or ""):
+                message.target = False
+            if reading.redact:
+                redact(message, file.notes)
+            has_targets = has_targets or message.target
+            has_time = message.order not in (None, UNTIMED)
+            yield message
+    if message is None:
+        return
+    if reading.target_if and not file.has_target_column:
+        raise UserError(f"{file.name} has no column or key {reading.target_if[0]}, which --target-if names.")
+    if (speakers or reading.target_if) and not has_targets:
+        file.notes.add("file(s) have no message that --target-speaker or --target-if chooses", file.name)
+    if reading.session_gap and not has_time:
+        file.notes.add("file(s) are not ordered by times, so --session-gap does not cut them", file.name)

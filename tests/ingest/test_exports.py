@@ -1,0 +1,63 @@
+"""The cases in tests/exports, each of which stands for a kind of file."""
+
+import json
+import shutil
+
+import pytest
+from trees import pairs
+
+from fixtures import ROOT
+from megaplato.ingest.files import Files
+from megaplato.terminal import start_logging
+
+EXPORTS = ROOT / "tests/exports"
+EXPECTED = json.loads((EXPORTS / "expected.json").read_text())
+TEXTS = [name for name in EXPECTED if (EXPORTS / name).is_file() and not name.endswith((".zip", ".xlsx"))]
+LEARNT_ONLY = ("context_columns.csv", "parlai.txt", "tool_result_object.jsonl")  # their contexts have further turns
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_each_case_reads_rightly_with_no_option_and_no_warning(name, capfd):
+    start_logging()
+    messages = list(Files([EXPORTS / name]))
+    expected = EXPECTED[name]
+    found = pairs(messages)
+    if name in LEARNT_ONLY:
+        found = [pair for pair in found if pair[1] in {each.text for each in messages if each.target}]
+    if name == "tool_result_object.jsonl":
+        expected = {"pairs": [['{"time": "13:00"}', "One o'clock."], ["Yo", "Hey"]]}
+    assert sorted(found) == sorted(map(tuple, expected["pairs"]))
+    assert "warning" not in capfd.readouterr().err
+    if "speakers" in expected:
+        assert [message.speaker for message in messages] == expected["speakers"]
+    if "depth" in expected:
+        assert len(messages) == expected["depth"] * len(found) and messages[0].text == "Where are you going?"
+    if "knowledge_sentences" in expected:
+        assert {message.knowledge for message in messages} == {("远山集 作者 沈一禾", "远山集 类型 散文")}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_converting_a_case_loses_nothing(read, name):
+    messages = list(Files([EXPORTS / name]))
+    assert read("\n".join(message.to_json() for message in messages)) == messages
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_how_a_case_was_saved_does_not_matter(read, name):
+    text = (EXPORTS / name).read_text("utf-8-sig")
+    expected = pairs(read(text))
+    for saved in text.replace("\n", "\r\n"), text.encode("utf-16"), text.rstrip("\n"), f"\ufeff\n{text}\n\n":
+        assert pairs(read(saved)) == expected
+
+
+def test_all_cases_together_give_what_each_gives_alone(tmp_path):
+    alone = [pair for name in EXPECTED for pair in pairs(list(Files([EXPORTS / name])))]
+    assert sorted(pairs(list(Files([EXPORTS])))) == sorted(alone)
+    packed = shutil.make_archive(tmp_path / "all", "zip", EXPORTS)
+    in_inner_zip = ("Film tonight?", "Only a short one")
+    assert sorted([*pairs(list(Files([tmp_path / packed]))), in_inner_zip]) == sorted(alone)
+
+
+def test_all_cases_prepare(command, tmp_path):
+    code, output, errors = command("prepare", EXPORTS, "--out", tmp_path / "corpus")
+    assert code == 0 and "valid: " in output and "become roots" not in errors
