@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
 SIDE_BY_SIDE := --numprocesses 2
 
 .PHONY: install quickstart lint test test-parallel test-hub test-slurm test-install test-gpu
-.PHONY: bench bench-finetune bench-data bench-memory bench-scale bench-gpu
+.PHONY: bench bench-finetune bench-data bench-exports bench-memory bench-scale bench-gpu
 
 install: $(INSTALLED)
 
@@ -61,6 +61,9 @@ bench-finetune: $(INSTALLED)
 
 bench-data: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/preparing.py
+
+bench-exports: $(INSTALLED)
+	$(BIN)/python benchmarks/exports.py
 
 bench-memory: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/memory.py

@@ -67,9 +67,9 @@ def write_dumps(folder: Path, sentences: list[str], count: int) -> None:
                     ids.append(f"t1_{number:x}")
 
 
-def time_prepare(dumps: Path, tokenizer: Path, out: Path) -> tuple[float, float]:
+def time_prepare(*arguments: str | Path) -> tuple[float, float]:
     """Seconds, and the peak of resident memory in GB, summed over the command's processes."""
-    command = [Path(sys.executable).with_name("megaplato"), "prepare", dumps, "--tokenizer", tokenizer, "--out", out]
+    command = [Path(sys.executable).with_name("megaplato"), "prepare", *arguments]
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
@@ -138,7 +138,7 @@ def main(small: str = "500000", large: str = "5000000") -> None:
         for count in int(small), int(large):
             dumps, corpus = scratch / f"dumps-{count}", scratch / f"corpus-{count}"
             write_dumps(dumps, sentences, count)
-            seconds, memory = time_prepare(dumps, scratch / "tokenizer", corpus)
+            seconds, memory = time_prepare(dumps, "--tokenizer", scratch / "tokenizer", "--out", corpus)
             encoding = time_encoding(scratch / "tokenizer", bodies(sentences, count))
             with multiprocessing.get_context("spawn").Pool(1) as fresh:
                 start, private, resume = fresh.apply(time_loader, [corpus])

@@ -20,9 +20,13 @@ from megaplato.ingest.spool import FILE_SHIFT
 from megaplato.text.message import UNTIMED, Message
 
 # Threads come in the order of their first rows. In a thread, messages go by time or else by file, then by turn and row.
-_IN_ORDER = f"""
-FROM spooled WHERE "order" IS NOT NULL
-ORDER BY min(row) OVER (PARTITION BY split, thread), "order", if(isinf("order"), row >> {FILE_SHIFT}, 0), turn, row
+_ORDER = f"""first, "order", if(isinf("order"), row >> {FILE_SHIFT}, 0), turn, row"""
+_TO_ORDER = 'FROM spooled WHERE "order" IS NOT NULL'
+_WITH_FIRST = f"""({_TO_ORDER}) AS own JOIN (
+    SELECT split AS its_split, thread AS its_thread, min(row) AS first {_TO_ORDER} GROUP BY split, thread
+) ON thread = its_thread AND split IS NOT DISTINCT FROM its_split"""
+_IS_IN_ORDER = f"""
+SELECT bool_and(follows) FROM (SELECT row > lag(row) OVER (ORDER BY {_ORDER}) AS follows FROM {_WITH_FIRST})
 """
 # Each message with its root's id as its thread. A repeat joins the thread of the first message that had its id.
 _WITH_THREADS = """
@@ -37,7 +41,9 @@ def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Note
     """The spooled messages, each with a thread and a parent."""
     with database(scratch / "ordering.duckdb", spools) as db:
         quoted = {id_ for (id_,) in db.run('SELECT DISTINCT parent FROM spooled WHERE "order" IS NOT NULL')}
-        for _, thread in groupby(db.messages(_IN_ORDER), key=lambda found: _conversation(*found)):
+        # Most exports are in order already, and sorting their texts would take the most memory of any step.
+        query = _TO_ORDER if db.value(_IS_IN_ORDER) else f"SELECT own.* FROM {_WITH_FIRST} ORDER BY {_ORDER}"
+        for _, thread in groupby(db.messages(query), key=lambda found: _conversation(*found)):
             messages = _with_system_prompt(_without_repeats(thread, notes))
             messages = chained(messages, quoted, reading.session_gap, notes)
             yield from merged(messages, notes) if reading.merge_turns else messages

@@ -29,15 +29,20 @@ _PATTERNS = {
     # A Chinese handle is known only by the space or colon that WeChat and Weibo put after it.
     "handle": rf"(?<![a-z0-9_@])@(?:[\w-]{{1,20}}(?=[\s:：])|{_LETTER}+(?:[.-]{_LETTER}+)*)",
     # Up to 41 digits, with the spaces, dots, dashes and brackets of a phone number. Not a price, or part of a code.
-    "number": r"(?<![a-z\d_$€£¥#])(?<!\d[.,:/])\+?\(?\d(?:(?:\) ?| ?\(|[ .\u00a0\u2011-])?\d){6,40}+(?![a-z_])",
+    "number": r"(?<![a-z\d_$€£¥#])(?<!\d[.:])"
+    r"(?:\+|\((?=\+?\d{1,5}\))\+?)?\d(?:(?:\) ?| ?\(|[ .\u00a0\u2011-])?\d){6,40}+(?![a-z_])",
 }
 _DETAIL = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _PATTERNS.items()), re.IGNORECASE)
-# Dates, spans of years, amounts, decimals, and IP addresses or versions.
+# Dates, spans of years, amounts, decimals and single digits in a row.
 _OTHER_NUMBER = re.compile(
     r"(?:(?:19|20)\d\d[.-]\d\d?[.-]\d\d?|\d\d?[.-]\d\d?[.-](?:19|20)?\d\d)(?: \d\d?(?:\.\d\d)?)?"
-    r"|(?:19|20)\d\d[ -](?:19|20)\d\d|\d*00-\d*00|[1-9]\d{0,2}(?:[ .\u00a0]\d{3})*[ .\u00a0]\d00|\d+\.\d+"
-    r"|\d{1,3}(?:\.\d{1,3}){3}|\d(?:[ .-]\d)+"
+    r"|(?:1[5-9]|20)\d\d[ -](?:1[5-9]|20)\d\d|\d*00-\d*00|[1-9]\d{0,2}(?:[ .\u00a0]\d{3})*[ .\u00a0]\d00|\d+\.\d+"
+    r"|\d(?:[ .-]\d)+"
 )
+_IN_FOURS = re.compile(r"\d{4}[ -]\d{4}[ -]\d{4}")  # a card or a parcel, but no phone
+_DOTTED_PHONE = re.compile(
+    r"\+.*|(?:1\.)?\(?\d{3}(?:\) ?|\.)\d{3}\.\d{4}|0\d(?:\.\d\d){4}"
+)  # and no IP address or version
 
 
 def redact(message: Message, notes: Notes) -> None:
@@ -77,13 +82,15 @@ def _masked_number(run: str, found: Counter[str]) -> str:
     if _OTHER_NUMBER.fullmatch(run):
         return run
     ends = [len(run), *(space.start() for space in reversed(list(re.finditer(" ", run))))]
-    for kind, is_kind in ("card", _is_card), ("phone", _is_phone):
-        for end in ends:
-            if is_kind(run[:end]):
-                found[kind] += 1
-                rest = run[end + 1 :]
-                return f"[{kind}] {_masked_number(rest, found)}" if rest else f"[{kind}]"
-    return run
+    details = [("card", end) for end in ends if _is_card(run[:end])]
+    if not _IN_FOURS.match(run):
+        details += [("phone", end) for end in ends if _is_phone(run[:end])]
+    if not details:
+        return run
+    kind, end = details[0]
+    found[kind] += 1
+    rest = run[end + 1 :]
+    return f"[{kind}] {_masked_number(rest, found)}" if rest else f"[{kind}]"
 
 
 def _digits(number: str) -> list[int]:
@@ -91,10 +98,11 @@ def _digits(number: str) -> list[int]:
 
 
 def _is_card(number: str) -> bool:
-    """It has 13 to 19 digits, whole or in groups of four and more, and passes Luhn's check."""
+    """It has 13 to 19 digits, whole or in groups, and passes Luhn's check."""
     digits = _digits(number)[::-1]
     checksum = sum(digits[::2]) + sum(sum(divmod(2 * digit, 10)) for digit in digits[1::2])
-    return 13 <= len(digits) <= 19 and bool(re.match(r"[2-6]\d{3}", number)) and checksum % 10 == 0
+    is_grouped = bool(re.fullmatch(r"[2-6]\d{3,}(?:[ -]\d{3,})*", number))
+    return 13 <= len(digits) <= 19 and is_grouped and checksum % 10 == 0
 
 
 def _is_phone(number: str) -> bool:
@@ -102,5 +110,6 @@ def _is_phone(number: str) -> bool:
     count = len(_digits(number))
     if number.isdecimal():
         return count in (10, 11) or (number.startswith("0") and 9 <= count <= 14)
-    is_like_card = re.match(r"\d{4}[ -]\d{4}[ -]\d{4}", number)
-    return 7 <= count <= 15 and not is_like_card and not _OTHER_NUMBER.fullmatch(number)
+    if "." in number:
+        return count <= 15 and bool(_DOTTED_PHONE.fullmatch(number))
+    return 7 <= count <= 15 and not _OTHER_NUMBER.fullmatch(number)

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 
@@ -7,16 +8,22 @@ from megaplato.ingest.options import Reading
 from megaplato.terminal import start_logging
 
 
+def _read(folder, content, **options):
+    start_logging()
+    (folder / "file").write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(Files([folder / "file"], Reading(**options)))
+
+
 @pytest.fixture
 def read(tmp_path):
     """The messages of a file with this content."""
+    return partial(_read, tmp_path)
 
-    def read(content, **options):
-        start_logging()
-        (tmp_path / "file").write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(Files([tmp_path / "file"], Reading(**options)))
 
-    return read
+@pytest.fixture(scope="session")
+def read_often(tmp_path_factory):
+    """As `read`, for Hypothesis, which takes no fixture that is made anew for each test."""
+    return partial(_read, tmp_path_factory.mktemp("read"))
 
 
 @pytest.fixture

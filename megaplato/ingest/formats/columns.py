@@ -39,6 +39,7 @@ _PATTERNS = {
         "timestamp(ms)?|datetime|created(at|utc|on)?|sent(at|on)?|(create|send|sent)time|ts|时间|发送时间",
         "time",
         "date|日期",
+        "dateunixtime",
     ],
     "turn": ["turn(id|no|number|idx|index)?|utteranceidx|seq(uence)?"],
     "split": ["split"],

@@ -76,4 +76,5 @@ def _is_keyed(outline: dict[str, Any], is_record: Callable[[Any], bool]) -> bool
         return False
     key, value = next(iter(outline.items()))
     is_bare = isinstance(value, list) and not _holds_records(value)
-    return is_record(value) and (not is_bare or any(character.isdigit() for character in key))
+    is_dialogue = is_record(value) or chats.recognises(Record("", value))
+    return is_dialogue and (not is_bare or any(character.isdigit() for character in key))

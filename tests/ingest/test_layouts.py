@@ -1,0 +1,174 @@
+"""Other forms of the training and plain-text layouts, and the remedies that messages offer."""
+
+import csv
+import io
+import json
+import re
+import shlex
+
+import pytest
+from trees import lines, pairs, threads
+
+from fixtures import ROOT
+from megaplato.errors import UserError
+from megaplato.ingest.files import Files
+
+Q, A, Q2, A2 = "Is it far?", "Not very.", "Can we walk?", "Yes, easily."
+CHAT = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate((Q, A, Q2, A2))]
+WORSE = [{"role": "assistant", "content": "Dunno."}]
+
+
+def table(*rows):
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lines({"prompt": CHAT[:3], "completion": CHAT[3:]}),
+        lines({"prompt": CHAT[:3], "chosen": CHAT[3:], "rejected": WORSE}),
+        lines({"prompt": CHAT[:3], "chosen": CHAT, "rejected": WORSE}),
+        lines({"chosen_messages": CHAT, "rejected_messages": WORSE}),
+        lines({"conversations": CHAT[:3], "chosen": CHAT[3], "rejected": WORSE[0]}),
+        lines({"prompt": f"\n\nHuman: {Q}\n\nAssistant: {A}\n\nHuman: {Q2}\n\nAssistant:", "chosen": f" {A2}"}),
+        lines({"conversation": [{"system": "Be brief.", "input": Q, "output": A}, {"input": Q2, "output": A2}]}),
+        lines(
+            {"text": f"<s>[INST] <<SYS>>\nBe brief.\n<</SYS>>\n{Q} [/INST] {A} </s><s>[INST] {Q2} [/INST] {A2} </s>"}
+        ),
+        lines({"text": "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in CHAT)}),
+        lines({"text": f"Human: {Q}\nAssistant: {A}\nHuman: {Q2}\nAssistant: {A2}"}),
+        lines({"id": "1", "dialogue": f"Ann Lee: {Q}\r\nBo: {A}\r\nAnn Lee: {Q2}\r\nBo: {A2}"}),
+        json.dumps({"PMUL1.json": {"goal": {"taxi": {}}, "log": [{"text": each["content"]} for each in CHAT]}}),
+        table(["fname", "dialogue", "topic"], ["d0", f"#P1#: {Q}\n#P2#: {A}\n#P1#: {Q2}\n#P2#: {A2}", "x"]),
+        table(["messages"], [str(CHAT)]),
+        table(["text"], [f"### Human: {Q}### Assistant: {A}### Human: {Q2}### Assistant: {A2}"]),
+        table(["dialog", "act"], [str([Q, A, Q2, A2]), "[1 2 1 2]"]),
+        table(["response", "context", "context/0", "context/1", "context/2"], [A2, Q2, A, Q, ""]),
+        f"{Q} EOS {A} EOS {Q2}\t{A2}\n",
+        f"t3_a,t1_b\t0.0 {Q} EOS 1.0 {A}\t1.0 {Q2}\nt3_a,t1_c\t0.0 {Q} EOS 1.0 {A} EOS 1.0 {Q2}\t1.0 {A2}\n",
+        f"id:x\ttext:your persona: i walk.\\n{Q}\teval_labels:{A}|No.\ntext:{Q2}\tlabels:{A2}\n",
+        f"A title\n\n[10:01] Ann: {Q}\n\n[10:02] Bo: {A}\n\n[10:03] Ann: {Q2}\n\n[10:04] Bo: {A2}\n",
+        f"Conversation 1\n小满：{Q}\n阿禾：{A}\n小满：{Q2}\n阿禾：{A2}\n---\n",
+        f"System: Be brief.\n**User:** {Q}\n**Assistant:**\n{A}\n**User:** {Q2}\n**Assistant:** {A2}\n",
+        f"conversations:\n  - [{Q!r}, {A!r}, {Q2!r}, {A2!r}]\n",
+        f"{Q}\t{A}\t{Q2}\t{A2}\t\n",
+    ],
+)
+def test_one_conversation_in_many_layouts(read, capfd, content):
+    assert pairs(read(content)) == [(Q, A), (A, Q2), (Q2, A2)]
+    assert "warning" not in capfd.readouterr().err or content.startswith("A title")
+
+
+@pytest.mark.parametrize(
+    ("content", "learnt"),
+    [
+        (lines({"prompt": CHAT[:3], "completion": CHAT[3:]}), [A2]),
+        (f"0.0 {Q} EOS 1.0 {A} EOS 0.0 {Q2}\t1.0 {A2}\n", [A, A2]),
+        (lines({"question": Q, "chosen": A, "rejected": "Dunno."}), [A]),
+        (lines({"goal": [], "knowledge": [["a", "b", "c"]], "history": [Q, A], "response": Q2}), [Q2]),
+    ],
+)
+def test_which_turns_a_layout_learns(read, content, learnt):
+    assert [message.text for message in read(content) if message.target] == learnt
+
+
+def test_reference_texts_and_system_prompts_are_knowledge(read):
+    for record in (
+        {"instruction": Q, "context": "It is near.", "response": A},
+        {"conversation": [{"system": "It is near.", "input": Q, "output": A}]},
+    ):
+        assert [message.knowledge for message in read(lines(record))] == [(), ("It is near.",)]
+
+
+def test_empathetic_dialogues_has_no_quoting_and_a_ninth_cell(read):
+    header = "conv_id,utterance_idx,context,prompt,speaker_idx,utterance,selfeval,tags\n"
+    rows = 'h,1,sad,"Oh,4,"Oh_comma_ no,5|5,\nh,2,sad,"Oh,9,"Why" is that,5|5,,other|replies\n'
+    assert pairs(read(header + rows)) == [('"Oh, no', '"Why" is that')]
+
+
+def test_texts_that_yaml_and_conv_could_mangle(read):
+    assert threads(read("conversations:\n- - no\n  - 3.10\n  - Yes: two\n")) == [["no", "3.10", "Yes: two"]]
+    assert threads(read("E\nM 你/叫/什/么\nM 小/豆\n")) == [["你叫什么", "小豆"]]
+    assert threads(read("E\nM 三分之一\nM 1/3\n")) == [["三分之一", "1/3"]]
+
+
+def test_either_half_of_cornell_reads_both(read):
+    halves = sorted((ROOT / "tests/exports/cornell").iterdir())
+    assert list(Files(halves[:1])) == list(Files(halves[1:])) == list(Files(halves))
+    with pytest.raises(UserError, match="half of a Cornell corpus"):
+        read(halves[0].read_text())
+
+
+@pytest.mark.parametrize("name", ["LICENSE", "Makefile", "Dockerfile", "pyproject.toml", "docs/data.md", "README.md"])
+def test_prose_and_code_are_no_dialogue(read, name):
+    with pytest.raises(UserError, match="no dialogue format"):
+        read((ROOT / name).read_text())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "name: tiny\nlayers: 2\nheads: 4\n",
+        "1\n00:00:01,000 --> 00:00:02,000\nHello.\n\n2\n00:00:03,000 --> 00:00:04,000\nHi.\n",
+        "2024-01-02 21:00:00 小满\n在吗\n\n2024-01-02 21:00:09 阿禾\n在\n",
+        "good film\tquite good\nnot my kind\tquite bad\nloved it\tquite good\nso so\tquite good\n",
+        json.dumps({"first": ["a b", "c d"], "second": ["e f", "g h"]}),
+    ],
+)
+def test_what_only_looks_like_dialogue_is_refused(read, content):
+    with pytest.raises(UserError, match="no dialogue format"):
+        read(content)
+
+
+@pytest.mark.parametrize("column", ["reply", "bot", "target"])
+def test_a_count_or_a_flag_beside_a_text_is_no_response(read, column):
+    assert pairs(read(f"chat,speaker,text,{column}\n1,al,{Q},false\n1,bo,{A},true\n")) == [(Q, A)]
+
+
+TWO_WAYS = f"chat,user,message,response\n1,al,{Q},{A}\n1,al,{Q2},Yes\n"
+WITH_A_COMMENT = f"question,answer,comment\n{Q},{A},good\n{Q2},Yes,short\n"
+TOPICAL = f"conv_id,speaker,context,utterance\n1,al,travel,{Q}\n1,bo,travel,{A}\n"
+THREE_COLUMNS = f"{Q}\t{A}\t{Q2}\nIs it late?\tNot yet.\tThen stay.\n"
+UNCLEAR_DATES = f"chat,date,text\n1,02/01/2024 09:00,{Q}\n1,01/02/2024 09:00,{A}\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "offered", "expected"),
+    [
+        (TWO_WAYS, "--column text=message", [(Q, Q2)]),
+        (TWO_WAYS, "--column context=message --column response=response", [(Q, A), (Q2, "Yes")]),
+        (WITH_A_COMMENT, "--column text=comment", [("good", "short")]),
+        (WITH_A_COMMENT, "--column context=question --column response=answer", [(Q, A), (Q2, "Yes")]),
+        (TOPICAL, "--column text=utterance", [(Q, A)]),
+        (TOPICAL, "--column context=context --column response=utterance", [("travel", Q), ("travel", A)]),
+        (lines({"text": Q}, {"text": A}), "--column thread=", [(Q, A)]),
+        (f"nr,text\n1,{Q}\n2,x\n1,{A}\n", "--column thread=NAME/nr", [(Q, A)]),
+        (f"who,nr,text\nal,1,{Q}\nal,2,x\nbo,1,{A}\n", "--column thread=NAME/nr", [(Q, A)]),
+        (f"who,time,text\nal,0,x\nal,9000,{Q}\nbo,9001,{A}\n", "--session-gap MINUTES/60", [(Q, A)]),
+        (f"nr,said\n1,{Q}\n1,{A}\n", "--column text=NAME/said", [(Q, A)]),
+        (f"x,y\n{Q},{A}\n", "--column context=NAME/x --column response=NAME/y", [(Q, A)]),
+        (lines({"x": Q, "y": A}), "--column context=NAME/x --column response=NAME/y", [(Q, A)]),
+        (f"chat,text,body\n1,{Q},x\n1,{A},y\n", "--column text=NAME/text", [(Q, A)]),
+        (f"nr,parent,text\n1,,{Q}\n2,1,{A}\n", "--column id=NAME/nr", [(Q, A)]),
+        (f"id,speaker,text\n1,al,{Q}\n1,bo,{A}\n2,al,x\n", "--column thread=NAME/id", [(Q, A)]),
+        (f"chat,id,reply_to,text\n1,1,,{Q}\n1,2,,{A}\n", "--column parent=", [(Q, A)]),
+        (THREE_COLUMNS, "--format pairs", [(A, Q2), ("Not yet.", "Then stay.")]),
+        (THREE_COLUMNS, "--format tabbed", [(Q, A), (A, Q2), ("Is it late?", "Not yet."), ("Not yet.", "Then stay.")]),
+        (f"{Q}\n{A}\n", "--format lines", [(Q, A)]),
+        (f"al: {Q}\nbo: {A}\n", "--format transcript", [(Q, A)]),
+        (UNCLEAR_DATES, "--time-format '%d/%m/%Y %H:%M'", [(Q, A)]),
+        (UNCLEAR_DATES, "--column time=", [(Q, A)]),
+        (f"chat,time,text\n1,,{Q}\n1,5,{A}\n", "--column time=", [(Q, A)]),
+        (f"context,response\n{Q},{A}\nbroken\n", "--skip-malformed", [(Q, A)]),
+    ],
+)
+def test_each_remedy_that_is_offered_gives_the_right_result(command, read, tmp_path, content, offered, expected):
+    """In `offered`, NAME/x means that the message says NAME, and the user types x."""
+    (tmp_path / "given").write_text(content)
+    _, _, errors = command("convert", tmp_path / "given")
+    words = shlex.split(offered)
+    assert all(re.sub(r"(NAME|MINUTES)/.*", r"\1", word) in errors for word in words), errors
+    code, output, errors = command("convert", tmp_path / "given", *(re.sub("(NAME|MINUTES)/", "", w) for w in words))
+    assert code == 0 and pairs(read(output)) == expected, errors
