@@ -61,3 +61,16 @@ def test_all_cases_together_give_what_each_gives_alone(tmp_path):
 def test_all_cases_prepare(command, tmp_path):
     code, output, errors = command("prepare", EXPORTS, "--out", tmp_path / "corpus")
     assert code == 0 and "valid: " in output and "become roots" not in errors
+
+
+@pytest.mark.parametrize("name", [name for name in TEXTS if name.endswith(".csv")])
+def test_the_spelling_of_a_header_does_not_matter(read, name):
+    header, rows = (EXPORTS / name).read_text("utf-8-sig").split("\n", 1)
+    expected = [(each.speaker, each.text) for each in read(f"{header}\n{rows}")]
+    assert [(each.speaker, each.text) for each in read(f"{header.upper().replace('_', ' ')}\n{rows}")] == expected
+
+
+@pytest.mark.parametrize("name", [name for name in TEXTS if name.endswith(".tsv")])
+def test_a_spreadsheets_empty_last_column_does_not_matter(read, name):
+    text = (EXPORTS / name).read_text()
+    assert read(text.replace("\n", "\t\n")) == read(text)

@@ -274,3 +274,8 @@ def test_irc_as_irssi_writes_it(read):
     log += "00:01 < bo> al: b\n09:00 <al> c\n"
     messages = read(log)
     assert threads(messages) == [["a", "al: b"], ["c"]] and [each.speaker for each in messages] == ["al", "bo", "al"]
+
+
+def test_a_column_of_chats_keeps_a_messengers_messages_apart(read):
+    said = [telegram(number, text, chat_id=number % 2) for number, text in enumerate("axby")]
+    assert threads(read(json.dumps(said))) == [["a", "b"], ["x", "y"]]

@@ -28,8 +28,9 @@ class Header(NamedTuple):
 
 
 class Dialect(NamedTuple):
-    """How a format's tables depart from those of a spreadsheet."""
+    """How a format writes its tables."""
 
+    columns: tuple[str, ...] = ()  # as the format spells them. A header may differ in case and punctuation
     may_be_raw: bool = False  # whether it defines no quoting, so that a quote may be part of the text
     has_spare_cells: bool = False  # whether a row may go on beyond the header
 
@@ -40,6 +41,11 @@ def headers(file: InputFile) -> Iterator[Header]:
         if len(line.text) < _LONGEST_HEADER:
             found = [Header(line, delimiter, _names(line.text, delimiter)) for delimiter in "\t,;|"]
             yield from sorted(found, key=lambda header: -len(header.names))
+
+
+def respelt(header: Header, dialect: Dialect) -> Header:
+    spellings = {plain(column): column for column in dialect.columns}
+    return header._replace(names=[spellings.get(plain(name), name) for name in header.names])
 
 
 def _names(text: str, delimiter: str) -> list[str]:
@@ -78,6 +84,7 @@ def _filled(cells: list[str]) -> int:
 def table_records(file: InputFile, header: Header, dialect: Dialect) -> Iterator[Record]:
     """Each row below the header, as a dictionary by column."""
     names = header.names
+    written = _names(header.line.text, header.delimiter)
     plain_names = [plain(name) for name in names]
     if twice := [name for name in names if plain(name) and plain_names.count(plain(name)) > 1]:
         raise UserError(f"{header.line.source}: the header names the column {twice[0]} twice.")
@@ -87,7 +94,7 @@ def table_records(file: InputFile, header: Header, dialect: Dialect) -> Iterator
     needed = max(number for number, name in enumerate(names, 1) if name)
     for row in rows(file, lines, header.delimiter, dialect.may_be_raw):
         cells = row.value
-        if cells[0].strip() == names[0] and [*map(str.strip, cells)] == names:  # again, in files joined with `cat`
+        if cells[0].strip() == written[0] and [*map(str.strip, cells)] == written:  # again, in files joined with `cat`
             continue
         is_too_wide = not dialect.has_spare_cells and any(cell.strip() for cell in cells[len(names) :])
         if len(cells) < needed or is_too_wide:

@@ -75,7 +75,12 @@ def turns_key(fields: dict[str, Any]) -> str | None:
 
 def without_opening(turns: list[Any], opening: list[Any]) -> list[Any]:
     """The turns that go beyond the opening, which preference data often repeats."""
-    return turns[len(opening) :] if turns[: len(opening)] == opening else turns
+    is_repeated = [*map(_wording, turns[: len(opening)])] == [*map(_wording, opening)]
+    return turns[len(opening) :] if is_repeated else turns
+
+
+def _wording(turn: Any) -> str:
+    return str(first_of(_plain_keys(turn), _TEXT) if isinstance(turn, dict) else turn).strip()
 
 
 def role_of(turn: Any) -> str:

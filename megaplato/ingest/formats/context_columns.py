@@ -1,14 +1,18 @@
 """The table of DialoGPT's tutorials: `response`, `context`, and ever earlier turns in `context/0`, `context/1`..."""
 
 from collections.abc import Iterator
-from itertools import count, takewhile
 
+from megaplato.ingest.containers.delimited import Dialect
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats import tables
 from megaplato.ingest.formats.columns import OF_PAIRS
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.text.message import Message
+
+_EARLIER = tuple(f"context/{number}" for number in range(100))
+
+DIALECT = Dialect(("response", "context", *_EARLIER))
 
 
 def recognises(record: Record) -> bool:
@@ -23,5 +27,5 @@ def _with_history(record: Record) -> Record:
     if not isinstance(record.value, dict):
         return record
     row = dict(record.value)
-    earlier = [row.pop(name) for name in takewhile(row.__contains__, (f"context/{n}" for n in count()))]
+    earlier = [row.pop(name) for name in _EARLIER if name in row]
     return record._replace(value=row | {"history": earlier[::-1]})

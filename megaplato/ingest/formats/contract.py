@@ -13,7 +13,7 @@ Either kind's `read` gives `Message`s, in any order:
 - If there are other times in place of parents, set `order`. If there are parents but no threads, leave `thread` empty.
 - Copy `source` and `split` from the record, and let `file.chooses(fields)` decide `target`.
 
-A format of records whose CSV is not a spreadsheet's says how in a `DIALECT`, as `empathetic.py` does.
+A format of records that comes as CSV names its columns and its quirks in a `DIALECT`, as `empathetic.py` does.
 
 Archives, compression, encodings, --target-speaker, deleted messages, repeats and missing parents are
 handled elsewhere.

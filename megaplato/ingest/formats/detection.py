@@ -12,7 +12,15 @@ from itertools import islice
 from typing import Any
 
 from megaplato.errors import UserError
-from megaplato.ingest.containers.delimited import Dialect, Header, fits_rows, headers, table_records, trial_records
+from megaplato.ingest.containers.delimited import (
+    Dialect,
+    Header,
+    fits_rows,
+    headers,
+    respelt,
+    table_records,
+    trial_records,
+)
 from megaplato.ingest.containers.file import NoTextError, Record, UnknownFormatError
 from megaplato.ingest.containers.json_records import is_json, is_json_lines, json_lines
 from megaplato.ingest.containers.parquet import parquet_records
@@ -53,8 +61,8 @@ def messages_of(file: DialogueFile) -> Iterator[Message]:
         return _read_records(file, records)
     if text_format := forced_text or (None if forced else _text_format(file, MARKED_FORMATS)):
         return text_format.read(file)
-    if header := _header(file):
-        return _read_records(file, table_records(file, header, _dialect(header)))
+    if found := _header(file):
+        return _read_records(file, table_records(file, *found))
     if not forced and not file.reading.columns and (text_format := _text_format(file, PLAIN_FORMATS)):
         return text_format.read(file)
     raise _unknown_text(file)
@@ -81,8 +89,8 @@ def _is_binary(file: DialogueFile) -> bool:
     return sum("\0" in line.text for line in file.opening[:20]) > min(1, len(file.opening) - 1)
 
 
-def _header(file: DialogueFile) -> Header | None:
-    """The line that is the header of a table of dialogue, if any is.
+def _header(file: DialogueFile) -> tuple[Header, Dialect] | None:
+    """The line that is the header of a table of dialogue, if any is, and how that table is written.
 
     A line of dialogue may hold a column's name by chance. So a header needs two known names, or rows as wide as it is,
     or rows that a format recognises.
@@ -92,26 +100,27 @@ def _header(file: DialogueFile) -> Header | None:
         names = [name for name in header.names if name]
         if any(EOU in name or len(name) > _LONGEST_COLUMN_NAME for name in names):
             continue
+        for format_ in map(_module, RECORD_FORMATS):
+            if (dialect := getattr(format_, "DIALECT", None)) and format_.recognises(
+                _empty_row(respelt(header, dialect))
+            ):
+                return respelt(header, dialect), dialect
+        dialect = Dialect(may_be_raw="src" in map(plain, names) and header.delimiter == "\t")  # as Knover's is
         if len(header.names) == 1:  # only a list of contexts has a single column
             is_header = header.line == file.opening[0] and not reading.needs_replies
         else:
             known = {name for name in names if recognised([name]) or name in reading.columns.values()}
             is_header = len(known) > 1 or fits_rows(file, header)
         if is_header and (fields_of(names, reading.columns, reading.needs_replies) or _format_of([_empty_row(header)])):
-            return header
+            return header, dialect
         may_have_cells = is_header or header.line == file.opening[0]
         if may_have_cells and _format_of(list(islice(trial_records(file, header), _TRIAL_ROWS))):
-            return header  # each row has a conversation in one cell
+            return header, dialect  # each row has a conversation in one cell
     return None
 
 
 def _empty_row(header: Header) -> Record:
     return Record(header.line.source, dict.fromkeys(filter(None, header.names), ""), is_typed=False)
-
-
-def _dialect(header: Header) -> Dialect:
-    is_knovers = "src" in map(plain, header.names) and header.delimiter == "\t"
-    return getattr(_format_of([_empty_row(header)]), "DIALECT", Dialect(may_be_raw=is_knovers))
 
 
 def _format_of(opening: list[Record]) -> RecordFormat | None:

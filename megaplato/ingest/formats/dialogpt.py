@@ -3,41 +3,54 @@
 import re
 from collections.abc import Iterator
 
-from megaplato.ingest.containers.file import Line
+from megaplato.ingest.containers.delimited import rows
+from megaplato.ingest.containers.file import Record
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_pairs, utterance
 from megaplato.text.message import Message
 
 _EOS = " EOS "
-_WEIGHT = re.compile(r"\s*([01]\.\d+) ")
+_WEIGHT = re.compile(r"\s*([01]\.\d+)(?:\s|$)")
 
 
 def recognises(file: DialogueFile) -> bool:
-    rows = [line.text.split("\t") for line in file.opening if "\t" in line.text]
-    if 2 * len(rows) < len(file.opening):
+    lines = [cells for cells in map(_cells, _opening(file)) if len(cells) > 1]
+    if 2 * len(lines) < len(file.opening):
         return False
-    return 2 * sum(bool(_WEIGHT.match(row[-1])) for row in rows) > len(rows) or _has_many_turns(rows)
-
-
-def _has_many_turns(rows: list[list[str]]) -> bool:
-    """A few contexts could be about a camera of that name."""
-    return 5 * sum(_EOS in row[-2] for row in rows) > len(rows) and not any(_EOS in row[-1] for row in rows)
+    # A few contexts could be about a camera named EOS.
+    has_turns = 5 * sum(_EOS in cells[-2] for cells in lines) > len(lines) and all(
+        _EOS not in cells[-1] for cells in lines
+    )
+    return has_turns or _has_weights(lines)
 
 
 def read(file: DialogueFile) -> Iterator[Message]:
-    has_weights = any(_WEIGHT.match(line.text.rpartition("\t")[2]) for line in file.opening[:3])
+    has_weights = _has_weights([_cells(row) for row in _opening(file)])
 
-    def parse(line: Line) -> list[Message]:
-        cells = line.text.split("\t")
+    def parse(row: Record) -> list[Message]:
+        cells = _cells(row)
         if len(cells) not in (2, 3):  # Reddit's ids may come first
             raise ValueError("this line is not a context, a tab and a reply")
         turns = [*cells[-2].split(_EOS), cells[-1]]
+        if not has_weights:
+            return [utterance(turn, row, target=number == len(turns)) for number, turn in enumerate(turns, 1)]
         messages = []
-        for number, turn in enumerate(turns, 1):
-            if has_weights and (weight := _WEIGHT.match(turn)):
-                messages.append(utterance(turn[weight.end() :], line, target=float(weight[1]) > 0))
-            else:
-                messages.append(utterance(turn, line, target=number == len(turns)))
+        for turn in turns:
+            if not (weight := _WEIGHT.match(turn)):
+                raise ValueError("a turn here does not open with its weight, as those of other lines do")
+            messages.append(utterance(turn[weight.end() :], row, target=float(weight[1]) > 0))
         return messages
 
-    return threads_of_pairs(file.each(file.lines(), parse))
+    return threads_of_pairs(file.each(rows(file, file.lines(blank=True), "\t", may_be_raw=True), parse))
+
+
+def _opening(file: DialogueFile) -> Iterator[Record]:
+    return rows(file, iter(file.opening), "\t", may_be_raw=True)
+
+
+def _cells(row: Record) -> list[str]:
+    return [cell for cell in row.value if cell.strip()]
+
+
+def _has_weights(lines: list[list[str]]) -> bool:
+    return 2 * sum(bool(_WEIGHT.match(cells[-1])) for cells in lines) >= len(lines)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from megaplato.ingest.containers.delimited import Dialect
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats import tables
@@ -10,6 +11,8 @@ from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.text.message import Message
 
 _COLUMNS = {"context": "instruction", "knowledge": "context", "response": "response"}
+
+DIALECT = Dialect(tuple(_COLUMNS.values()))
 
 
 def recognises(record: Record) -> bool:

@@ -9,13 +9,14 @@ from megaplato.ingest.formats import tables
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.text.message import Message
 
-DIALECT = Dialect(may_be_raw=True, has_spare_cells=True)
-
 _COLUMNS = {"text": "utterance", "speaker": "speaker_idx", "thread": "conv_id", "turn": "utterance_idx"}
+_NOTES = ("context", "prompt")
+
+DIALECT = Dialect((*_COLUMNS.values(), *_NOTES), may_be_raw=True, has_spare_cells=True)
 
 
 def recognises(record: Record) -> bool:
-    return record.has(*_COLUMNS.values())
+    return record.has(*DIALECT.columns)
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:

@@ -18,18 +18,23 @@ from megaplato.text.message import Message
 
 log = logging.getLogger(__name__)
 
-_ENDS_SENTENCE = re.compile(r"[^\W\d_] ?[.!?。！？]+\s*$")
+_ENDS_SENTENCE = re.compile(r"[^\W\d_] ?[.!?。！？]+\"?\s*$")
 
 
 def recognises(file: DialogueFile) -> bool:
     """At least half of the lines have columns, and something shows that those are dialogue, not names or labels."""
     texts = [line.text for line in file.opening]
-    tabbed = [text.split("\t") for text in texts if "\t" in text.strip() and not without_labels(text).endswith(EOU)]
+    tabbed = [_unpadded(text) for text in texts if "\t" in text.strip() and not without_labels(text).endswith(EOU)]
     if 2 * len(tabbed) < len(texts):
         return False
     if any(EOU in text or "[SEP]" in text for text in texts):
         return True
     return len(tabbed[0]) == 2 and all(map(holds_sentences, zip(*tabbed, strict=False)))
+
+
+def _unpadded(text: str) -> list[str]:
+    """A line's cells, without the empty ones that a spreadsheet adds at its end."""
+    return text.rstrip().split("\t")
 
 
 def holds_sentences(column: tuple[str, ...]) -> bool:

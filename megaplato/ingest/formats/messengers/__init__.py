@@ -7,8 +7,10 @@ A format here gives times and quotes, and `ingest/ordering.py` makes the threads
 import hashlib
 from collections.abc import Iterable
 from datetime import date
+from functools import lru_cache
 
 from megaplato.ingest.containers.file import Line, Record
+from megaplato.ingest.formats.columns import candidates
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.times import readings_of
 from megaplato.text.message import Message
@@ -24,11 +26,19 @@ def logged(
     """The message, in a list that is empty if it has no text."""
     if not (text := text.strip()):
         return placeholder(file, origin)
+    fields = origin.value if isinstance(origin, Record) else {}
+    if column := _thread_column(tuple(fields)):  # someone has put several chats into one file
+        chat = f"{chat} {fields[column]}"
     message = Message(chat, id_, None, speaker, text, in_log=True, order=seconds, source=origin.source)
     message.session_gap = SESSION_GAP
-    message.target = file.chooses(origin.value if isinstance(origin, Record) else {})
+    message.target = file.chooses(fields)
     message.split = origin.split if isinstance(origin, Record) else None
     return [message]
+
+
+@lru_cache(256)
+def _thread_column(names: tuple[str, ...]) -> str | None:
+    return next(iter(candidates("thread", names)), None)
 
 
 def notice(file: DialogueFile, origin: Line | Record) -> list[Message]:

@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+from megaplato.ingest.containers.delimited import Dialect
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.messengers import fingerprint, logged, notice
 from megaplato.ingest.formats.times import Clock
-from megaplato.ingest.values import as_cell_text, as_name, as_object, as_speaker, required_name
+from megaplato.ingest.values import as_cell_text, as_name, as_object, as_speaker, plain, required_name
 from megaplato.text.message import Message
 
-_BY_PEOPLE = ("Default", "Reply", 0, 19, "0", "19")  # older exports have the types' numbers
+DIALECT = Dialect(("AuthorID", "Author", "Date", "Content", "Attachments"))
+
+_BY_PEOPLE = ("default", "reply", "0", "19")  # older exports have the types' numbers
 # The CSV has no types, so only the exporter's wording shows a notice.
 _NOTICE = re.compile(
     r"(?:Added|Removed) a recipient\.|Added .+ to the group\.|Removed .+ from the group\.|Left the group\."
@@ -23,8 +26,14 @@ _NOTICE = re.compile(
 
 
 def recognises(record: Record) -> bool:
-    is_json = record.has("id", "type", "timestamp", "content", "author") and isinstance(record.value["author"], dict)
-    return is_json or record.has("AuthorID", "Author", "Date", "Content")
+    has_author = record.has("author") and isinstance(record.value["author"], dict)
+    is_json = has_author and record.has("id", "type", "timestamp", "content") and _is_discords(record)
+    return is_json or record.has(*DIALECT.columns)
+
+
+def _is_discords(record: Record) -> bool:
+    """Other tools have such keys too, but other types, which would all pass for notices."""
+    return plain(str(record.value["type"])) in _BY_PEOPLE or "isPinned" in record.value
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
@@ -36,7 +45,7 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
         fields = as_object("each message", record.value)
         is_csv = "Content" in fields
         text = as_cell_text("the content", fields.get("Content" if is_csv else "content"))
-        is_notice = bool(_NOTICE.fullmatch(text)) if is_csv else fields.get("type") not in _BY_PEOPLE
+        is_notice = bool(_NOTICE.fullmatch(text)) if is_csv else plain(str(fields.get("type"))) not in _BY_PEOPLE
         if is_notice:
             return notice(file, record)
         messages = logged(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import count
 
+from megaplato.ingest.containers.delimited import Dialect
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.contract import DialogueFile
@@ -12,13 +13,15 @@ from megaplato.ingest.formats.times import Clock
 from megaplato.ingest.values import as_cell_text, as_name, as_object, required_name
 from megaplato.text.message import Message
 
+DIALECT = Dialect(("type_name", "talker", "room_name", "msg", "CreateTime"))
+
 _TEXT = "文本"
 _QUOTING = ("引用回复", "带有引用的文本消息")
 _QUOTE = re.compile(r"\n+\[引用\](?:\([^)]*\))?[^:\n]*:")  # its time and speaker, which the quoted text follows
 
 
 def recognises(record: Record) -> bool:
-    return record.has("type_name", "talker", "room_name", "msg", "CreateTime")
+    return record.has(*DIALECT.columns)
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:

@@ -9,10 +9,14 @@ from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.messengers import fingerprint, logged, notice, placeholder
+from megaplato.ingest.formats.times import Clock
 from megaplato.ingest.values import as_cell_text, as_number, as_object, same_value
 from megaplato.text.message import Message
 
-DIALECT = Dialect(has_spare_cells=True)  # version 0.2.6 writes one more cell than it names
+_NEEDED = ("Type", "IsSender", "CreateTime", "StrContent")
+_NAMES = ("Remark", "NickName", "Sender")
+
+DIALECT = Dialect((*_NEEDED, *_NAMES, "TalkerId"), has_spare_cells=True)  # 0.2.6 writes one more cell than it names
 
 _TEXT = 1
 _NOTICES = (50, 10000, 10002)
@@ -20,11 +24,12 @@ _IN_GROUP = re.compile(r"(wxid_\w+):\n(.*)", re.DOTALL)
 
 
 def recognises(record: Record) -> bool:
-    return record.has("Type", "IsSender", "CreateTime", "StrContent")
+    return record.has(*_NEEDED)
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
     export = fingerprint(records.rows)
+    clock = Clock(file, (row.get("CreateTime") for row in records.rows))
     numbers = count(1)
 
     def parse(record: Record) -> list[Message]:
@@ -39,9 +44,9 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
         elif in_group := _IN_GROUP.fullmatch(text):
             speaker, text = in_group.groups()
         else:
-            speaker = as_cell_text("the name", row.get("Remark") or row.get("NickName") or row.get("Sender") or "them")
+            speaker = as_cell_text("the name", next(filter(None, map(row.get, _NAMES)), "them"))
         chat = f"wechat {export} {as_number('TalkerId', row.get('TalkerId') or 0):.0f}"
-        seconds = as_number("CreateTime", row.get("CreateTime"))
+        seconds = clock.seconds(row.get("CreateTime"))
         return logged(file, record, chat=chat, id_=str(next(numbers)), speaker=speaker, text=text, seconds=seconds)
 
     return file.messages(records, parse)
