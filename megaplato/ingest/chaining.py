@@ -1,10 +1,21 @@
-"""Gives a parent to each message of a conversation that is in order, and cuts it into threads at long silences."""
+"""Gives a parent to each message of a conversation that is in order, and cuts it into threads at long silences.
+
+time   message               its parent   its thread
+09:00  a                     none         a
+09:01  b                     a            a
+09:02  c, aside under a      a            a
+09:03  d                     b            a    the chat passes the side thread by
+20:00  e                     none         e    after a silence
+20:01  f, which quotes b     b            a
+"""
 
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from megaplato.ingest.notes import Notes
 from megaplato.text.message import UNTIMED, Message
+
+_MESSENGERS_GAP = 360  # minutes; a night's sleep is longer, and an afternoon's work is not
 
 
 class _Link(NamedTuple):
@@ -26,7 +37,8 @@ def chained(
     latest_time = UNTIMED
     links: dict[str, _Link] = {}  # by a quoted id; for a side thread, it leads to that thread's latest message
     for message in messages:
-        minutes = message.session_gap if session_gap is None else session_gap
+        usual_gap = _MESSENGERS_GAP if message.is_from_messenger else 0
+        minutes = usual_gap if session_gap is None else session_gap
         time = UNTIMED if message.order is None else message.order
         is_cut = minutes > 0 and time != UNTIMED
         quote = message.parent
@@ -48,9 +60,10 @@ def chained(
                 latest = own
                 latest_time = time
         message.thread, message.parent = link
+        # It is loose no longer.
         message.order = None
         message.turn = 0
-        message.session_gap = 0
+        message.is_from_messenger = False
         message.is_aside = False
         yield message
 

@@ -11,19 +11,20 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from megaplato.errors import UserError
 from megaplato.ingest.containers.file import NoTextError, UnknownFormatError
 from megaplato.ingest.formats import FILE_LIST
-from megaplato.ingest.formats.contract import Company, DialogueFile
+from megaplato.ingest.formats.contract import DialogueFile, Shared
 from megaplato.ingest.linking import linked_in_memory
 from megaplato.ingest.notes import Notes
+from megaplato.ingest.one_file import read_file
 from megaplato.ingest.options import Reading
 from megaplato.ingest.ordering import ordered
 from megaplato.ingest.paths import Found, find_files
-from megaplato.ingest.reading import read_file
-from megaplato.ingest.restarts import Restarts, set_apart
+from megaplato.ingest.restarts import COMPARED, restarts, set_apart
 from megaplato.ingest.split_names import has_training_and_held_out, splits_in_names
 from megaplato.ingest.spool import FILE_SHIFT, Spool
 from megaplato.text.message import SPLITS, Message
@@ -41,7 +42,7 @@ class Files:
         are_lists = reading.format == FILE_LIST
         self.reading = replace(reading, format=None) if are_lists else reading
         self.found = find_files(given, are_lists)
-        self._company = Company(frozenset(file.path for file in self.found))
+        self._shared = Shared(frozenset(file.path for file in self.found))
         self._named: dict[Found, str] = {}  # the split that a file's name says
         self._kept: set[str] = set()  # the splits whose files keep them
         if named_splits:
@@ -109,17 +110,20 @@ class Files:
         return True
 
     def readers(self) -> list[Reader]:
-        """For each file, what gives its messages, some of which may be loose. Any process may call it."""
-        restarts = Restarts()
-        readers: list[Reader] = []
-        for number, file in enumerate(self.found):
-            is_restart = False
-            if len(self.found) > 1 and file.size:  # a pipe can be read only once
-                # An error will come again, when the file is read in earnest.
-                with _silenced(), suppress(UserError), closing(self._messages(file, number, Notes(), _ignore)) as first:
-                    is_restart = restarts.is_restart(first)
-            readers.append(partial(self._read, number, is_restart))
-        return readers
+        """For each file, what gives its messages, some of which may be loose. Any process may call it.
+
+        Making them reads the beginning of every file, to see whose ids restart.
+        """
+        openings = map(self._opening, range(len(self.found)))
+        return [partial(self._read, number, is_restart) for number, is_restart in enumerate(restarts(openings))]
+
+    def _opening(self, number: int) -> list[Message]:
+        file = self.found[number]
+        if len(self.found) > 1 and file.size:  # a pipe can be read only once
+            # An error will come again, when the file is read in earnest.
+            with _silenced(), suppress(UserError), closing(self._messages(file, number, Notes(), _ignore)) as messages:
+                return list(islice(messages, COMPARED))
+        return []
 
     def _read(self, number: int, is_restart: bool, notes: Notes, advance: Advance) -> Iterator[Message]:
         file = self.found[number]
@@ -144,9 +148,16 @@ class Files:
 
     def _messages(self, file: Found, number: int, notes: Notes, advance: Advance) -> Generator[Message, None, None]:
         split = self._split_of(file)
-        is_named = file.is_named or len(self.found) == 1
         opened = DialogueFile(
-            file.path, self.reading, notes, advance, file.size, file.archive, number, is_named, self._company
+            file.path,
+            self.reading,
+            notes,
+            advance,
+            size=file.size,
+            archive=file.archive,
+            number=number,
+            is_named=file.is_named or len(self.found) == 1,
+            shared=self._shared,
         )
         for message in read_file(opened):
             message.split = message.split or split

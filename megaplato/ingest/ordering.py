@@ -60,14 +60,15 @@ def _conversation(row: int, message: Message) -> tuple[object, ...]:
 def _without_repeats(thread: Iterable[tuple[int, Message]], notes: Notes) -> Iterator[Message]:
     """Drops the copies that overlapping exports make.
 
-    A copy has the speaker and text of an earlier message, and either its id or, in another file, its time.
+    A copy has the speaker and text of an earlier message, and either its id or, in another file, its time. In a
+    messenger's export the id is enough, since the message may have been edited.
     """
     seen_ids: set[int] = set()
     time = None
     files: dict[int, int] = {}  # of the messages at this time, the first file to have each
     for row, message in thread:
         file = row >> FILE_SHIFT
-        by_id = hash((message.id, message.speaker, message.text))
+        by_id = hash(message.id if message.is_from_messenger else (message.id, message.speaker, message.text))
         if message.order != time:
             time = message.order
             files.clear()

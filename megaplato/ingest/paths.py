@@ -18,17 +18,13 @@ from typing import NamedTuple
 from megaplato.data.corpus import CORPUS
 from megaplato.errors import UserError
 from megaplato.folders import stored_kind
+from megaplato.ingest.companions import companions_among
 from megaplato.ingest.containers.archives import Archive, Workbook, archive_at
 from megaplato.ingest.containers.file import InputFile
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 
 _LONGEST_LIST = 2**24  # bytes
-# Files that an export has beside its conversations. They are known by their company: a key here and one of its set.
-_COMPANIONS = {
-    "users.json": {"channels.json", "groups.json", "dms.json", "mpims.json", "integration_logs.json", "canvases.json"},
-    "user.json": {"chat.html", "message_feedback.json", "shared_conversations.json", "model_comparisons.json"},
-}
 
 
 class Found(NamedTuple):
@@ -45,7 +41,7 @@ def find_files(given: Iterable[Path], are_lists: bool) -> list[Found]:
     found: dict[str, Found] = {}
     for each in given:
         for file in search.files_of(each):
-            listed = _listed(file.path, are_lists) if file.is_named or are_lists else None
+            listed = _listed(file.path, are_lists) if (file.is_named or are_lists) and not file.archive else None
             finals = [final for path in listed for final in search.named(path)] if listed else [file]
             for member in chain.from_iterable(map(search.unpacked, finals)):
                 found.setdefault(os.path.realpath(member.path), member)
@@ -53,28 +49,12 @@ def find_files(given: Iterable[Path], are_lists: bool) -> list[Found]:
         _, reason = next(iter(search.passed_over.found.values()))
         raise UserError(f"There is no dialogue file to read: {reason}. Name the files that hold the dialogue.")
     search.passed_over.tell()
-    return _without_companions(list(found.values()))
-
-
-def _without_companions(files: list[Found]) -> list[Found]:
-    """Leaves out Slack's and ChatGPT's lists of users and the like, some of which would pass for tables of messages."""
-    names: dict[Path, set[str]] = {}
-    for file in files:
-        names.setdefault(file.path.parent, set()).add(file.path.name)
-    companions: set[Path] = set()
-    for folder, own in names.items():
-        for key, kind in _COMPANIONS.items():
-            if key in own and own & kind:
-                companions.update(folder / name for name in (key, *kind))
-    others = [file for file in files if file.path not in companions]
-    if not others:
-        return files
-    notes = Notes()
-    for file in files:
-        if file.path in companions:
-            notes.add_routine("file(s) of an export hold none of its conversations", str(file.path))
-    notes.tell()
-    return others
+    companions = companions_among([file.path for file in found.values()])
+    if companions:
+        notes = Notes()
+        notes.add_routine("file(s) of an export hold none of its conversations", str(min(companions)), len(companions))
+        notes.tell()
+    return [file for file in found.values() if file.path not in companions]
 
 
 class _Search:
@@ -91,6 +71,8 @@ class _Search:
             self._pass_over(given.parent)
         elif given.is_dir():
             yield from self._in_folder(given, root=given)
+        elif not given.exists() and (holder := next(filter(Path.is_file, given.parents), None)):
+            yield from self._in_archive(given, holder)
         elif not given.exists() and glob.has_magic(str(given)):
             yield from self._matching(given)
         else:
@@ -101,6 +83,15 @@ class _Search:
         if self._is_output(path) and path.stat().st_size:
             raise UserError(f"{path} is an input, and also this command's own output. Redirect that to another file.")
         yield from self._file(path, path.parent, is_named=True)
+
+    def _in_archive(self, given: Path, holder: Path) -> Iterator[Found]:
+        """A sheet, or a file or folder of a zip."""
+        members = list(self.unpacked(Found(holder, holder, True, holder.stat().st_size)))
+        chosen = [member for member in members if member.path.is_relative_to(given)]
+        if not chosen:
+            names = ", ".join(str(member.path.relative_to(holder)) for member in members[:10])
+            raise UserError(f"{holder} has no {given.relative_to(holder)}. It has: {names}.")
+        return (member._replace(is_named=member.path == given) for member in chosen)
 
     def unpacked(self, file: Found) -> Iterator[Found]:
         """The members of a zip or the sheets of a workbook, or else the file itself."""
@@ -114,13 +105,16 @@ class _Search:
         if archive is None:
             yield file
             return
+        if not file.is_named and not file.archive and _has_copy_beside(archive):
+            self.passed_over.add(
+                "file(s) are not read", f"{file.path} seems to have been unpacked or saved beside itself"
+            )
+            return
         if not archive.sizes:
             self.passed_over.add("file(s) are not read", f"{file.path} is empty")
         for path, size in sorted(archive.sizes.items()):
             member = Found(path, file.root, False, size, archive)
-            if isinstance(archive, Workbook):
-                yield member
-            elif not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(file.path).parts):
+            if not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(file.path).parts):
                 yield from self.unpacked(member)
         for sheet in archive.hidden if isinstance(archive, Workbook) else ():
             self.passed_over.add("hidden sheet(s) are not read", str(sheet))
@@ -178,6 +172,15 @@ class _Search:
         if stored not in self._stored:
             self._stored.add(stored)
             self.passed_over.add("folder(s) are not read", f"{stored} is a megaplato {self._kind_of(stored)}")
+
+
+def _has_copy_beside(archive: Archive) -> bool:
+    """Whether its folder also has its members, or a folder or table of its name. Each message would be read twice."""
+    path = archive.path
+    copies = [path.with_suffix(suffix) for suffix in ("", ".csv", ".tsv", ".txt")]
+    if not isinstance(archive, Workbook):
+        copies += (path.parent / member.relative_to(path) for member in archive.sizes)
+    return any(copy != path and os.path.exists(copy) for copy in copies)  # noqa: PTH110  (a name may be too long)
 
 
 def _output_files() -> list[os.stat_result]:

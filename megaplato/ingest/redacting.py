@@ -27,10 +27,10 @@ _PATTERNS = {
     "link": rf"(?:(?:https?|ftp)://|(?<![a-z0-9])www\.|{_BARE_HOST}){_IN_LINK}+(?<![.,;:!?')\]])",
     "email": rf"(?<!{_LETTER}){_LETTER}(?:{_LETTER}|[.+%'-]){{0,63}}@(?:[a-z0-9-]{{1,63}}\.){{1,8}}[a-z]{{2,24}}",
     # A Chinese handle is known only by the space or colon that WeChat and Weibo put after it.
-    "handle": rf"(?<![a-z0-9_@])@(?:[\w-]{{1,20}}(?=[\s:：])|{_LETTER}+(?:[.-]{_LETTER}+)*)",
+    "handle": rf"(?<![a-z0-9_@])@(?!\d\d?[ap]m\b)(?:[\w-]{{1,20}}(?=[\s:：])|{_LETTER}+(?:[.-]{_LETTER}+)*)",
     # Up to 41 digits, with the spaces, dots, dashes and brackets of a phone number. Not a price, or part of a code.
     "number": r"(?<![a-z\d_$€£¥#])(?<!\d[.:])"
-    r"(?:\+|\((?=\+?\d{1,5}\))\+?)?\d(?:(?:\) ?| ?\(|[ .\u00a0\u2011-])?\d){6,40}+(?![a-z_])",
+    r"(?:\+|\((?=\+?\d{1,5}\))\+?|0\d{2,4}/)?\d(?:(?:\) ?| ?\(|[ .\u00a0\u2011-])?\d){5,40}+(?![a-z_])",
 }
 _DETAIL = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _PATTERNS.items()), re.IGNORECASE)
 # Dates, spans of years, amounts, decimals and single digits in a row.

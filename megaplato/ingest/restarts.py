@@ -4,36 +4,35 @@ Ids that restart meet at the beginnings of files, so only those are compared. Sh
 overlapping exports share them for the same messages. Both stay together.
 """
 
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Iterator
 
 from megaplato.text.message import UNTIMED, Message
 
-_COMPARED = 200  # messages of each file
+COMPARED = 200  # messages of each file
 _EDITED_SHARE = 0.2  # of the messages that two exports share, at most so many differ
 
 
-class Restarts:
-    """Is shown each file in turn."""
-
-    def __init__(self) -> None:
-        self._seen: dict[int, int] = {}  # hashes: of what names a message, and of what it says
-
-    def is_restart(self, messages: Iterable[Message]) -> bool:
-        """Whether this file gives other messages the ids of earlier files."""
-        own: dict[int, int] = {}
-        for message in islice(messages, _COMPARED):
-            if message.forum:  # Reddit's ids are unique in the world
-                return False
-            content = hash((message.speaker, message.text))
-            own.setdefault(hash((message.split, message.thread, message.id)), content)
-            if message.order == UNTIMED:  # with no times, a conversation does not go on in another file
-                own.setdefault(hash((message.split, message.thread)), content)
-        shared = own.keys() & self._seen.keys()
-        different = sum(own[key] != self._seen[key] for key in shared)
+def restarts(openings: Iterable[list[Message]]) -> Iterator[bool]:
+    """For each file's first messages, whether they are other messages under the ids of an earlier file."""
+    earlier: dict[int, int] = {}
+    for opening in openings:
+        own = _contents(opening)
+        shared = own.keys() & earlier.keys()
+        different = sum(own[key] != earlier[key] for key in shared)
+        parents = {hash((each.split, each.thread, each.parent)) for each in opening}
+        answered = (parents - own.keys()) & earlier.keys()  # a file that answers earlier ones goes on from them
+        yield different > _EDITED_SHARE * len(shared) and different > len(answered)
         for key, content in own.items():
-            self._seen.setdefault(key, content)
-        return different > _EDITED_SHARE * len(shared)
+            earlier.setdefault(key, content)
+
+
+def _contents(opening: list[Message]) -> dict[int, int]:
+    """By the hash of each message's place, the hash of what it says."""
+    said = [each for each in opening if each.text and not each.forum]  # Reddit's ids are unique in the world
+    contents = {hash((each.split, each.thread, each.id)): hash((each.speaker, each.text)) for each in said}
+    if said and said[0].order == UNTIMED:  # such a table may have no ids but those of its conversations
+        contents[hash((said[0].split, said[0].thread))] = hash((said[0].speaker, said[0].text))
+    return contents
 
 
 def set_apart(message: Message, file_number: int) -> None:

@@ -25,8 +25,8 @@ _BATCH_CHARACTERS = 2**23  # of text, or of knowledge
 
 _TYPES = {  # the other fields are strings
     "role": pa.int16(),
-    **dict.fromkeys(("target", "in_log", "is_aside"), pa.bool_()),
-    **dict.fromkeys(("order", "turn", "session_gap"), pa.float64()),
+    **dict.fromkeys(("target", "in_log", "is_from_messenger", "is_aside"), pa.bool_()),
+    **dict.fromkeys(("order", "turn"), pa.float64()),
 }
 _NO_KNOWLEDGE = (None, None)
 

@@ -8,7 +8,7 @@ MAX_ROLE = 2**15 - 1
 SPLITS = ("train", "valid", "test")
 # The split that each word means, in a record or in a file's name.
 SPLIT_NAMES = dict.fromkeys(("validation", "val", "dev", "eval"), "valid") | {split: split for split in SPLITS}
-ORDERING_FIELDS = ("order", "turn", "session_gap", "is_aside")  # only a loose message uses them
+ORDERING_FIELDS = ("order", "turn", "is_from_messenger", "is_aside")  # only a loose message uses them
 UNTIMED = -math.inf  # the `order` of a message that has no time, and follows by turn and row
 
 
@@ -33,7 +33,7 @@ class Message:
     in_log: bool = False  # whether it is part of a running chat, where later messages do not stand or fall with it
     order: float | None = None  # a time in seconds, or UNTIMED
     turn: float = 0  # among messages of the same order, the lower turn comes first
-    session_gap: float = 0  # the minutes of silence after which it opens a new thread, unless --session-gap says
+    is_from_messenger: bool = False  # then its id is its own in every export, and silences cut its chat by default
     is_aside: bool = False  # whether it is in a side thread under its `parent`, which the rest of the chat passes by
     source: str = field(default="", compare=False)  # file and line, for error messages
 

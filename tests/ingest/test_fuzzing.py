@@ -16,8 +16,8 @@ from megaplato.ingest.containers.json_stream import JsonStream
 from megaplato.ingest.formats import FORMATS
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.notes import Notes
+from megaplato.ingest.one_file import read_file
 from megaplato.ingest.options import Reading
-from megaplato.ingest.reading import read_file
 
 CASES = sorted(
     path

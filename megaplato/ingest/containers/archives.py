@@ -73,6 +73,8 @@ class Workbook(Archive):
 
 def archive_at(path: Path, within: Archive | None) -> Archive | None:
     """The zip or workbook that this file is, if it is one. An archive that is unsafe or damaged is refused."""
+    if isinstance(within, Workbook):
+        return None
     with _explained(path), _opened(path, within) as stream:
         head = stream.read(100)
         if head.startswith(OLD_WORKBOOK):

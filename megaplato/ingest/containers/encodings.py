@@ -22,7 +22,10 @@ _ENCODINGS = (
     *("gb18030", "big5", "cp932"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874"),
 )
-_SAMPLE_LINES = 20
+# From a byte beyond ASCII to its line's end or, in a long line, to a byte that is never part of a longer character.
+_BEYOND_ASCII = re.compile(rb"[\x80-\xff][^\n]{0,200}[^\x00-\x2f]*")
+_SAMPLE_PASSAGES = 20
+_LEAD_IN = 40  # bytes
 _ROLE_MARK = b"\x01"  # Knover's, which chardet would take for a sign of binary data
 
 
@@ -54,15 +57,21 @@ def _decoder(encoding: str) -> codecs.IncrementalDecoder:
 
 
 def _detected(block: bytes, name: str) -> str:
-    """Lines of plain ASCII would drown the evidence, so chardet sees the others. UTF-16 cannot be cut into lines."""
-    telling = list(islice((line for line in block.splitlines(keepends=True) if not line.isascii()), _SAMPLE_LINES))
-    sample = block if b"\0" in block else b"".join(telling).replace(_ROLE_MARK, b" ")
+    """Plain ASCII would drown the evidence, so chardet sees the passages that are not. UTF-16 cannot be cut up."""
+    passages = list(islice(_passages(block), _SAMPLE_PASSAGES))
+    sample = block if b"\0" in block else b"\n".join(passages).replace(_ROLE_MARK, b" ")
     encoding = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8")["encoding"] or "utf-8"
-    if telling and not encoding.lower().startswith("utf"):
-        text = telling[0].decode(encoding, "replace").strip()
-        at = next((at for at, character in enumerate(text) if not character.isascii()), 0)
-        shown = text[max(0, at - 30) : at + 30]
+    if passages and not encoding.lower().startswith("utf"):
+        shown = passages[0].decode(encoding, "replace").strip()[: 2 * _LEAD_IN]
         log.warning(
             "%s is not UTF-8, and is read as %s: %r. If that is garbled, give --encoding.", name, encoding, shown
         )
     return encoding
+
+
+def _passages(block: bytes) -> Iterator[bytes]:
+    """Each with the words that lead up to it, which show its language."""
+    end = 0
+    for found in _BEYOND_ASCII.finditer(block):
+        yield block[max(end, found.start() - _LEAD_IN) : found.end()]
+        end = found.end()

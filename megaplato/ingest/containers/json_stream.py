@@ -18,11 +18,14 @@ TOO_DEEP = f"JSON may nest at most {MAX_DEPTH} deep"
 Event = tuple[str, Any]  # ijson's name for it, and its value
 
 # ijson takes strict JSON. Python's json module and people also write NaN, line breaks and half characters in strings,
-# and commas before closing brackets. The first pattern runs up to any such thing, and the second matches it.
+# and commas before closing brackets. The first pattern runs up to any such loose token, and the second matches it.
 _STRICT = re.compile(
-    r"""(?: [^"NI,\ufeff\ud800-\udfff]++
-          | ,(?!\s*+(?:[\]}]|\Z))
-          | "(?: [^"\\\x00-\x1f\ud800-\udfff]++ | \\[^u] | \\u(?![dD][89a-fA-F]) | \\u[dD][89abAB]..\\u[dD][c-fC-F] )*+"
+    r"""(?: [^"NI,\ufeff\ud800-\udfff]++            # outside strings, all but what may open a loose token
+          | ,(?!\s*+(?:[\]}]|\Z))                   # a comma that a value follows
+          | "(?: [^"\\\x00-\x1f\ud800-\udfff]++     # a string, of plain characters,
+               | \\[^u] | \\u(?![dD][89a-fA-F])     # of escapes,
+               | \\u[dD][89abAB]..\\u[dD][c-fC-F]   # and of both halves of a character together
+             )*+"
         )*+""",
     re.VERBOSE,
 )
@@ -94,6 +97,7 @@ class JsonStream:
                 if fed := piece if is_strict else _STAND_INS.get(piece, '""'):
                     parser.send(fed.encode(errors="replace"))
                 if not is_strict and piece not in _STAND_INS:
+                    # ijson was given an empty string in this one's place.
                     events[-1] = events[-1][0], json.loads(piece, strict=False)
                 yield from events
                 events.clear()
@@ -106,7 +110,7 @@ class JsonStream:
         yield from events
 
     def _pieces(self, blocks: Iterator[str]) -> Iterator[tuple[str, bool]]:
-        """The text in lines and loose tokens, each with whether it is strict JSON."""
+        """The text in lines and loose tokens, each with whether it is strict: `[1, NaN]` is `[1, `, `NaN` and `]`."""
         rest = ""  # a token that a block has cut in two
         for block in blocks:
             text = rest + block

@@ -1,4 +1,4 @@
-"""Reads one file of dialogue as messages. Its format is recognised from its content, never from its name.
+"""Reads one file of dialogue as messages. Its format is recognised from its content.
 
 This is the registry of formats. Each line names a module of this package, and the values of --format that choose it.
 Formats are tried from the top, so a specific one goes above a general one. `contract.py` says what a module must

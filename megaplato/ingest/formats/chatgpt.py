@@ -12,7 +12,10 @@ from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
 from megaplato.ingest.values import as_list, as_name, as_object
 from megaplato.text.message import Message
 
-_CITATION = re.compile("\u200b?【[^【】†]{1,40}†[^【】]{0,300}】\u200b?| ?\ue200(?:file)?cite[^\ue200\ue201]*\ue201")
+_CITATION = re.compile("\u200b?【[^【】†]{1,40}†[^【】]{0,300}】\u200b?")
+# Newer answers mark what the page shows specially with characters of private use. An entity has a name to keep.
+_ENTITY = re.compile('\ue200entity\ue202\\["[^"]*", ?"([^"]*)"[^\ue200\ue201]*\ue201')
+_WIDGET = re.compile(" ?\ue200[^\ue200\ue201]*\ue201|[\ue203-\ue206]")
 
 
 def recognises(record: Record) -> bool:
@@ -61,4 +64,5 @@ def _said(file: DialogueFile, fields: dict[str, Any], source: str) -> tuple[str 
     if not is_turn or content.get("content_type") not in ("text", "multimodal_text"):
         return role, ""
     parts = [{"text": part} if isinstance(part, str) else part for part in as_list("parts", content.get("parts") or [])]
-    return role, _CITATION.sub("", file.text_of(parts, source)).strip()
+    text = _ENTITY.sub(r"\1", file.text_of(parts, source))
+    return role, _WIDGET.sub("", _CITATION.sub("", text)).strip()

@@ -31,24 +31,45 @@ from megaplato.text.message import Message
 log = logging.getLogger(__name__)
 
 # The keys that may hold each thing, as `plain` spells them, the likeliest first.
-_TURNS = ("messages", "conversations", "conversation", "edus", "dialogue", "dialog", "turns", "utterances", "chat")
+_TURNS = (
+    "messages",
+    "conversations",
+    "conversation",
+    "edus",
+    "dialogue",
+    "dialog",
+    "turns",
+    "utterances",
+    "chat",
+    "chatmessages",
+)
 _RARE_TURNS = {"content": "message", "log": "text"}  # Topical-Chat's and MultiWOZ's, known by a key of their turns
 _TEXT = ("content", "value", "text", "message", "utterance", "body")
-_SPEAKER = ("name", "speaker", "from", "author", "sender", "sendername", "user", "username", "agent", "role")
+_SPEAKER = ("name", "speaker", "from", "author", "sender", "sendername", "user", "username", "role", "agent", "creator")
 _REPLY = ("response", "completion", "reply", "answer", "output", "chosen")  # a last turn that is kept apart
-_OTHERS = ("id", "system", "knowledge", "persona", "relations", "label", "attrs", "weight", "lossweight")
+_OTHERS = ("id", "system", "knowledge", "persona", "relations", "label", "ktotag", "attrs", "weight", "lossweight")
 # The two sides of an item that is a whole exchange, as in Firefly and XTuner.
 _QUESTION = ("human", "user", "input", "question", "query", "prompt", "instruction")
 _ANSWER = ("assistant", "bot", "gpt", "output", "answer", "response")
 # Roles.
 _INSTRUCTS = ("system", "developer")
 ASKS = ("user", "human")
-MACHINES = ("tool", "function", "functioncall", "observation")
+MACHINES = (
+    "tool",
+    "function",
+    "functioncall",
+    "observation",
+    "functionresponse",
+    "toolcall",
+    "toolresponse",
+    "ipython",
+    "environment",
+)
 
 
 def recognises(record: Record) -> bool:
-    if not record.is_typed and recognised(record.value) >= {"context", "response"}:
-        return False  # a table of pairs
+    if isinstance(record.value, dict) and _is_row_of_table(record.value):
+        return False
     turns = _turns_of(record.value)
     return isinstance(turns, list) and any(is_turn(turn) or _is_exchange(turn) for turn in turns)
 
@@ -66,6 +87,8 @@ def turns_key(fields: dict[str, Any]) -> str | None:
     for name in _TURNS:
         if name in keys:
             return keys[name]
+    if fields.keys() == {"id", "data"} and isinstance(fields["data"], list):  # UltraChat
+        return "data"
     for name, text in _RARE_TURNS.items():
         turns = fields.get(name)
         if isinstance(turns, list) and turns and isinstance(turns[0], dict) and text in turns[0]:
@@ -87,6 +110,14 @@ def role_of(turn: Any) -> str:
     return plain(str(first_of(turn, ("role", "from")))) if isinstance(turn, dict) else ""
 
 
+def _is_row_of_table(fields: dict[str, Any]) -> bool:
+    """Whether it is a message or a pair itself, beside a history in a cell, or a list under an unusual key."""
+    if (key := turns_key(fields)) is None or (plain(key) in _TURNS and isinstance(fields[key], list)):
+        return False
+    others = recognised(fields.keys() - {key})
+    return "text" in others or others >= {"context", "response"}
+
+
 def _turns_of(value: Any) -> Any:
     """What a record has where a list of turns would be. A record may also be that list itself."""
     if not isinstance(value, dict):
@@ -105,13 +136,22 @@ def _turns_in(item: Any) -> list[Any]:
     if not _is_exchange(item):
         return [item]
     fields = _plain_keys(item)
-    said = {"system": fields.get("system"), "user": first_of(fields, _QUESTION), "assistant": first_of(fields, _ANSWER)}
+    question = first_of(fields, _QUESTION)
+    if fields.get("instruction") and "input" in fields:
+        question = f"{fields['instruction']}\n{fields['input'] or ''}"
+    said = {"system": fields.get("system"), "user": question, "assistant": first_of(fields, _ANSWER)}
     return [{"role": role, "content": text} for role, text in said.items() if text not in (None, "")]
 
 
-def is_messenger_export(chat: Any) -> bool:
-    """Whether the turns have times, threads or parents, and so need not answer each other in the order given."""
-    keys = {key for turn in _turns_of(chat) if isinstance(turn, dict) for key in turn}
+def wraps_table(chat: Any) -> bool:
+    """Whether a file's only record holds rows that need not answer each other in the order given.
+
+    Messages with times, threads or parents are such rows. So are exchanges, but for those of one `conversation`.
+    """
+    turns = _turns_of(chat)
+    if any(map(_is_exchange, turns)):
+        return not (isinstance(chat, dict) and turns_key(chat) == "conversation")
+    keys = {key for turn in turns if isinstance(turn, dict) for key in turn}
     return bool(recognised(keys) & {"time", "thread", "parent"})
 
 
@@ -160,7 +200,7 @@ def parse(file: DialogueFile, record: Record) -> list[Message]:
                 message.id = str(number + 1)
                 message.parent = parents.get(number)
             messages.append(message)
-    label = whole.get("label")
+    label = first_of(whole, ("label", "ktotag"))
     is_rejected = label is False if record.is_typed else str(label).lower() == "false"
     if not messages:
         file.notes.add("conversation(s) have no turns", record.source)

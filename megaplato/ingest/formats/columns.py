@@ -7,6 +7,7 @@ author_id. --column FIELD=NAME says which is which, and patterns of common names
 import logging
 import re
 from collections.abc import Collection
+from functools import lru_cache
 
 from megaplato.errors import UserError
 from megaplato.ingest.values import plain
@@ -47,13 +48,15 @@ _PATTERNS = {
         "context|src|prompt|question|query|instruction|问题|问|上下文",
         "input",
         "history",
-        "(user|customer)(input|message|query)|source|post|user|human|q",
+        "source|post|user|human|q",
+        "(user|customer)(input|message|query)",
     ],
     "history": ["history"],
     "input": ["input"],
     "response": [
         "response|tgt|reply|answer|output|completion|回答|答|答案|回复",
-        "chosen|(assistant|bot|agent)(response|reply|message)|target|assistant|bot|utterance|a",
+        "target|assistant|bot|utterance|a",
+        "chosen|(assistant|bot|agent)(response|reply|message)",
     ],
     "knowledge": ["knowledge|persona|personas|system|systemprompt"],
     "target": ["target"],
@@ -93,9 +96,14 @@ def candidates(field: str, names: Collection[str]) -> list[str]:
     return []
 
 
-def recognised(names: Collection[str]) -> set[str]:
+def recognised(names: Collection[str]) -> frozenset[str]:
     """The fields that these names may stand for."""
-    return {field for field in _PATTERNS if candidates(field, names)}
+    return frozenset().union(*map(_fields_for, names))
+
+
+@lru_cache(4096)
+def _fields_for(name: str) -> frozenset[str]:
+    return frozenset(field for field in _PATTERNS if candidates(field, [name]))
 
 
 def fields_of(names: Collection[str], given: Columns, needs_replies: bool) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ handled elsewhere.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -59,11 +59,11 @@ class TextFormat(Protocol):
 
 
 @dataclass
-class Company:
-    """The files that are read together."""
+class Shared:
+    """What the files that are read together have in common."""
 
     paths: frozenset[Path] = frozenset()
-    loaded: dict[Path, Any] = field(default_factory=dict)  # what `DialogueFile.loaded` made of the latest neighbour
+    cache: dict[Path, Any] = field(default_factory=dict)  # of `DialogueFile.loaded`, for the latest neighbour alone
 
 
 @dataclass
@@ -72,7 +72,8 @@ class DialogueFile(InputFile):
 
     number: int = 0  # its place among the files that are read together
     is_named: bool = True  # False if it was merely in a folder, and so is less likely to be dialogue
-    company: Company = field(default_factory=Company)
+    shared: Shared = field(default_factory=Shared)
+    numbers: Iterator[int] = field(default_factory=lambda: count(1))  # for messages that have no ids
     has_target_column: bool = False  # whether a record has had the column that --target-if names
 
     def each(self, items: Iterable[Item], parse: Callable[[Item], list[Message]]) -> Iterator[list[Message]]:
@@ -101,11 +102,11 @@ class DialogueFile(InputFile):
 
     def loaded(self, path: Path, load: Callable[["DialogueFile"], Any]) -> Any:
         """What `load` makes of a neighbouring file, or None if there is none. Many files in a row share the result."""
-        if path not in self.company.loaded and self.has_neighbour(path):
+        if path not in self.shared.cache and self.has_neighbour(path):
             neighbour = replace(self, path=path, size=None, advance=lambda _: None)
             with neighbour.opened():
-                self.company.loaded = {path: load(neighbour)}
-        return self.company.loaded.get(path)
+                self.shared.cache = {path: load(neighbour)}
+        return self.shared.cache.get(path)
 
     def text_of(self, value: Any, source: str) -> str:
         """The text of a message that may come in parts. Parts that are no text, such as pictures, are counted."""

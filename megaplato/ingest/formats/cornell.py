@@ -32,7 +32,7 @@ def read(file: DialogueFile) -> Iterator[Message]:
         )
     if not has_lines:
         return _dialogues(file, file.loaded(path, _lines))
-    if path in file.company.paths:
+    if path in file.shared.paths:
         return iter(())
     lines = _lines(file)
     return iter(file.loaded(path, lambda conversations: list(_dialogues(conversations, lines))))

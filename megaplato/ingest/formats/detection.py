@@ -5,7 +5,7 @@ Then the registry's formats of that kind are asked in turn, unless --format name
 recognises go to the general table reader.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from importlib import import_module
 from itertools import islice
@@ -44,6 +44,7 @@ from megaplato.text.message import Message
 
 _LONGEST_COLUMN_NAME = 80
 _TRIAL_ROWS = 3
+_TELLING_ROWS = 10
 
 
 def messages_of(file: DialogueFile) -> Iterator[Message]:
@@ -59,7 +60,9 @@ def messages_of(file: DialogueFile) -> Iterator[Message]:
     if may_be_json and is_json(file) and not without_labels(file.opening[0].text).endswith(EOU):
         records = json_lines(file) if is_json_lines(file) else document_records(file, partial(_is_record, file))
         return _read_records(file, records)
-    if text_format := forced_text or (None if forced else _text_format(file, MARKED_FORMATS)):
+    if forced_text:
+        return forced_text.read(file)
+    if not forced and not _opens_with_header(file) and (text_format := _text_format(file, MARKED_FORMATS)):
         return text_format.read(file)
     if found := _header(file):
         return _read_records(file, table_records(file, *found))
@@ -89,34 +92,55 @@ def _is_binary(file: DialogueFile) -> bool:
     return sum("\0" in line.text for line in file.opening[:20]) > min(1, len(file.opening) - 1)
 
 
-def _header(file: DialogueFile) -> tuple[Header, Dialect] | None:
-    """The line that is the header of a table of dialogue, if any is, and how that table is written.
+def _opens_with_header(file: DialogueFile) -> bool:
+    """Whether most of the first line is known names of columns. Its cells may then hold text of any format."""
+    widest = next(headers(file), None)
+    known = [name for name in widest.names if recognised([name])] if widest else []
+    return widest is not None and len(known) > 1 and 2 * len(known) >= len(widest.names)
 
-    A line of dialogue may hold a column's name by chance. So a header needs two known names, or rows as wide as it is,
-    or rows that a format recognises.
-    """
-    reading = file.reading
+
+def _header(file: DialogueFile) -> tuple[Header, Dialect] | None:
+    """The line that is the header of a table of dialogue, if any is, and how that table is written."""
     for header in headers(file):
-        names = [name for name in header.names if name]
-        if any(EOU in name or len(name) > _LONGEST_COLUMN_NAME for name in names):
+        if any(EOU in name or len(name) > _LONGEST_COLUMN_NAME for name in header.names):
             continue
-        for format_ in map(_module, RECORD_FORMATS):
-            if (dialect := getattr(format_, "DIALECT", None)) and format_.recognises(
-                _empty_row(respelt(header, dialect))
-            ):
-                return respelt(header, dialect), dialect
-        dialect = Dialect(may_be_raw="src" in map(plain, names) and header.delimiter == "\t")  # as Knover's is
-        if len(header.names) == 1:  # only a list of contexts has a single column
-            is_header = header.line == file.opening[0] and not reading.needs_replies
-        else:
-            known = {name for name in names if recognised([name]) or name in reading.columns.values()}
-            is_header = len(known) > 1 or fits_rows(file, header)
-        if is_header and (fields_of(names, reading.columns, reading.needs_replies) or _format_of([_empty_row(header)])):
-            return header, dialect
-        may_have_cells = is_header or header.line == file.opening[0]
-        if may_have_cells and _format_of(list(islice(trial_records(file, header), _TRIAL_ROWS))):
-            return header, dialect  # each row has a conversation in one cell
+        if dialect := _own_dialect(header):
+            return respelt(header, dialect), dialect
+        looks_like_one = _looks_like_header(file, header)
+        names_columns = looks_like_one and _names_columns(file, header)
+        if names_columns or ((looks_like_one or header.line == file.opening[0]) and _has_known_rows(file, header)):
+            is_knovers = "src" in map(plain, header.names) and header.delimiter == "\t"
+            return header, Dialect(may_be_raw=is_knovers)
     return None
+
+
+def _own_dialect(header: Header) -> Dialect | None:
+    """The dialect of the format that has such a header, if it has one."""
+    for format_ in map(_module, RECORD_FORMATS):
+        dialect = getattr(format_, "DIALECT", None)
+        if dialect and format_.recognises(_empty_row(respelt(header, dialect))):
+            return dialect
+    return None
+
+
+def _looks_like_header(file: DialogueFile, header: Header) -> bool:
+    """A line of dialogue may hold a column's name by chance. So it needs two known names, or rows as wide as it is."""
+    reading = file.reading
+    if len(header.names) == 1:  # only a list of contexts has a single column
+        return header.line == file.opening[0] and not reading.needs_replies
+    known = {name for name in header.names if name and (recognised([name]) or name in reading.columns.values())}
+    return len(known) > 1 or fits_rows(file, header)
+
+
+def _names_columns(file: DialogueFile, header: Header) -> bool:
+    """Whether the table reader or a format could work with these columns."""
+    names = [name for name in header.names if name]
+    return bool(fields_of(names, file.reading.columns, file.reading.needs_replies) or _format_of([_empty_row(header)]))
+
+
+def _has_known_rows(file: DialogueFile, header: Header) -> bool:
+    """Whether a format recognises the rows themselves, as where a cell holds a whole conversation."""
+    return _format_of(list(islice(trial_records(file, header), _TRIAL_ROWS))) is not None
 
 
 def _empty_row(header: Header) -> Record:
@@ -129,36 +153,35 @@ def _format_of(opening: list[Record]) -> RecordFormat | None:
     return next((format_ for record in opening for format_ in formats if format_.recognises(record)), None)
 
 
-def _chosen_format(file: DialogueFile, opening: list[Record]) -> RecordFormat | None:
-    """The format that --format names or the records show. With --column, they are a table."""
-    if file.reading.format:
-        return _named(RECORD_FORMATS, file.reading.format)
-    format_ = None if file.reading.columns else _format_of(opening)
-    if format_ is _module("chats") and len(opening) == 1 and chats.is_messenger_export(opening[0].value):
-        return None  # the records to read are its messages
-    return format_
-
-
-def _may_be_table(file: DialogueFile, names: list[str]) -> bool:
+def _reader(file: DialogueFile, records: Records) -> Callable[[], Iterator[Message]] | None:
+    """What reads these records. None if they are in no known format, or if the one record only wraps the real ones."""
     reading = file.reading
-    return reading.format in (None, *TABLE_FORMATS) and bool(fields_of(names, reading.columns, reading.needs_replies))
+    if reading.format not in (None, *TABLE_FORMATS):
+        format_ = _named(RECORD_FORMATS, reading.format)
+        return partial(format_.read, file, records) if format_ else None
+    is_typed = records.opening[0].is_typed  # if not, all rows have the same keys, and a few show as much as many
+    telling = records.opening if is_typed else records.opening[:_TELLING_ROWS]
+    if not reading.format and not reading.columns and (format_ := _format_of(telling)):
+        if len(records.opening) == 1 and format_ is chats and is_typed and chats.wraps_table(telling[0].value):
+            return None
+        return partial(format_.read, file, records)
+    if fields_of(records.names, reading.columns, reading.needs_replies):
+        return lambda: tables.read(file, records, *choose_kind(file, records))
+    return None
 
 
 def _is_record(file: DialogueFile, value: Any) -> bool:
-    format_ = _chosen_format(file, [record := Record(file.name, value)])
-    if format_ and file.reading.format and not format_.recognises(record):
-        return False
-    return format_ is not None or (isinstance(value, dict) and _may_be_table(file, list(value)))
+    record = Record(file.name, value)
+    forced: RecordFormat | None = _named(RECORD_FORMATS, file.reading.format)
+    return forced.recognises(record) if forced else _reader(file, Records(file, iter([record]))) is not None
 
 
 def _read_records(file: DialogueFile, stream: Iterator[Record]) -> Iterator[Message]:
     records = Records(file, stream)
     if not records.opening:
         raise UnknownFormatError(f"{file.name} holds no records.")
-    if format_ := _chosen_format(file, records.opening):
-        return format_.read(file, records)
-    if _may_be_table(file, records.names):
-        return tables.read(file, records, *choose_kind(file, records))
+    if read := _reader(file, records):
+        return read()
     first = records.opening[0]
     if len(records.opening) == 1 and (key := wrapped_key(first.value)):  # as in [{"version": 1, "items": [...]}]
         items = enumerate(first.value[key], 1)

@@ -17,11 +17,10 @@ def recognises(file: DialogueFile) -> bool:
     lines = [cells for cells in map(_cells, _opening(file)) if len(cells) > 1]
     if 2 * len(lines) < len(file.opening):
         return False
-    # A few contexts could be about a camera named EOS.
-    has_turns = 5 * sum(_EOS in cells[-2] for cells in lines) > len(lines) and all(
-        _EOS not in cells[-1] for cells in lines
-    )
-    return has_turns or _has_weights(lines)
+    # A few contexts could be about a camera named EOS, but that would not follow the end of a sentence.
+    with_turns = [cells[-2] for cells in lines if _EOS in cells[-2]]
+    is_between_turns = any(re.search(rf"[.!?。！？]{_EOS}", context) for context in with_turns) or len(with_turns) > 9
+    return (5 * len(with_turns) > len(lines) and is_between_turns) or _has_weights(lines)
 
 
 def read(file: DialogueFile) -> Iterator[Message]:
@@ -53,4 +52,4 @@ def _cells(row: Record) -> list[str]:
 
 
 def _has_weights(lines: list[list[str]]) -> bool:
-    return 2 * sum(bool(_WEIGHT.match(cells[-1])) for cells in lines) >= len(lines)
+    return 2 * sum(all(map(_WEIGHT.match, cells[-2:])) for cells in lines) >= len(lines)

@@ -17,10 +17,10 @@ log = logging.getLogger(__name__)
 def document_records(file: InputFile, is_record: Callable[[Any], bool]) -> Iterator[Record]:
     """`is_record` says whether some format could read a value as it is."""
     document = Document(file)
-    places = _places(document, is_record)
-    yield from document.records(places)
-    is_chat = isinstance(document.outline, dict) and chats.turns_key(document.outline)
-    if not is_chat and places is not telegram.ACCOUNT_PLACES:
+    yield from document.records(_places(document, is_record))
+    outline = document.outline
+    # A messenger's export has other lists, such as of its participants. Elsewhere, one may be more dialogue.
+    if isinstance(outline, dict) and not chats.turns_key(outline) and not telegram.is_account(outline):
         for key, value in document.others.items():
             if _holds_records(value):
                 log.warning("%s: ignoring the key %s.", file.name, key)
@@ -45,7 +45,7 @@ def _places(document: Document, is_record: Callable[[Any], bool]) -> list[Place]
         return []
     if _has_splits(outline):
         return [(name, EACH_ITEM) for name in (*SPLIT_NAMES, "data")]
-    if telegram.is_account(outline):
+    if not chats.turns_key(outline) and telegram.is_account(outline):
         return telegram.ACCOUNT_PLACES
     if not document.is_one_value or is_record(outline):
         return []

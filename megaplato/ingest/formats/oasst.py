@@ -13,7 +13,8 @@ from megaplato.text.message import Message
 
 def recognises(record: Record) -> bool:
     root = record.value["prompt"] if record.has("prompt") else None
-    is_bare = record.has("message_id", "text", "replies") and isinstance(record.value["replies"], list)
+    replies = record.value["replies"] if record.has("message_id", "text", "replies") else None
+    is_bare = isinstance(replies, list) and any(isinstance(reply, dict) and "text" in reply for reply in replies)
     return is_bare or (isinstance(root, dict) and "message_id" in root)
 
 

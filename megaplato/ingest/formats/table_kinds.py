@@ -1,4 +1,14 @@
-"""Whether a table's row is one message, or a context and its response. Where it could be either, it is refused."""
+"""Whether a table's row is one message, or a context and its response. Where it could be either, it is refused.
+
+The names of the columns decide, unless there is one for a text and one for a response. Then the rows do:
+
+| columns                              | is read as                                                   |
+| message, response                    | pairs                                                        |
+| speaker, message, response           | messages, if speakers take turns in a thread                 |
+| speaker, text, prompt, reply         | messages, with notes on them                                 |
+| instruction, output, text            | pairs, if the text repeats the output, as Alpaca's does      |
+| thread, speaker, context, utterance  | pairs, if the context changes in a thread, unlike a topic    |
+"""
 
 import shlex
 from typing import Any
@@ -10,32 +20,49 @@ from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.values import is_flag, plain, says_nothing
 
 Row = dict[str, Any]
+Kind = tuple[tuple[str, ...], Columns]  # a table's fields, and any column that was settled on the way
 
 
-def choose_kind(file: DialogueFile, records: Records) -> tuple[tuple[str, ...], Columns]:
-    """The table's fields, and any column that was settled on the way."""
+def choose_kind(file: DialogueFile, records: Records) -> Kind:
     given = file.reading.columns
-    fields = fields_of(records.names, given, file.reading.needs_replies)
+    rows = records.rows
+    by_names = fields_of(records.names, given, file.reading.needs_replies)
     found = {field: names[0] for field in (*OF_MESSAGES, *OF_PAIRS) if (names := candidates(field, records.names))}
-    if given.keys() & {"text", "context", "response"} or "text" not in found or "response" not in found:
-        return fields, {}
-    text, response, context = found["text"], found["response"], found.get("context")
-    has_speaker = "speaker" in given or found.get("speaker") not in (None, context)
+    if given.keys() & {"text", "context", "response"} or not found.keys() >= {"text", "response"}:
+        return by_names, {}
+    found |= {field: given[field] for field in ("speaker", "thread") if given.get(field)}
+    text = found["text"]
+    response = found["response"]
+    speaker = found.get("speaker")
+    context = found.get("context")
 
-    if fields == OF_PAIRS:  # it has a column named context
-        if text != response or not has_speaker or not _is_note_on_thread(records.rows, found):
-            return fields, {}
-    elif "parent" in found or plain(response) in ("target", "utterance") or not _holds_texts(records.rows, response):
-        return fields, {}
-    elif context in (None, found.get("speaker")):  # message, response
-        if not candidates("speaker", records.names):
-            return OF_PAIRS, {"context": text}
-        context = text
-    elif has_speaker:  # beside a speaker's text, a prompt and a reply are notes on it
-        return fields, {}
-    elif _repeats(records.rows, text, response):  # as Alpaca's text is its other columns in a template
+    if by_names == OF_PAIRS:
+        is_topic = "thread" in found and not _changes_in_a_thread(rows, found, "context")
+        if (
+            text == response
+            and speaker
+            and is_topic
+            and len({str(row.get(found["thread"])) for row in rows}) < len(rows)
+        ):
+            raise _two_readings(file, text, context, response)
         return OF_PAIRS, {}
-    raise UserError(
+    if "parent" in found or plain(response) in ("target", "utterance") or not _holds_texts(rows, response):
+        return OF_MESSAGES, {}
+    if context in (None, speaker):  # `user` may name either
+        if not speaker:
+            return OF_PAIRS, {"context": text}
+        if "thread" in found and _changes_in_a_thread(rows, found, "speaker"):
+            return OF_MESSAGES, {}
+        raise _two_readings(file, text, text, response)
+    if speaker:
+        return OF_MESSAGES, {}
+    if _repeats(rows, text, response):
+        return OF_PAIRS, {}
+    raise _two_readings(file, text, context, response)
+
+
+def _two_readings(file: DialogueFile, text: str, context: str | None, response: str) -> UserError:
+    return UserError(
         f"{file.name} can be read in two ways. If a row is one message, give {_option('text', text)}. If it is a "
         f"question and its answer, give {_option('context', context)} {_option('response', response)}."
     )
@@ -55,9 +82,6 @@ def _repeats(rows: list[Row], whole: str, part: str) -> bool:
     return 10 * sum(str(row.get(part)).strip() in str(row.get(whole)) for row in rows) >= 9 * len(rows)
 
 
-def _is_note_on_thread(rows: list[Row], found: Columns) -> bool:
-    """Whether the context stays the same through each thread, as a topic does."""
-    if "thread" not in found:
-        return False
-    contexts = {(str(row.get(found["thread"])), str(row.get(found["context"]))) for row in rows}
-    return len(contexts) == len({thread for thread, _ in contexts}) < len(rows)
+def _changes_in_a_thread(rows: list[Row], found: Columns, field: str) -> bool:
+    seen = {(str(row.get(found["thread"])), str(row.get(found[field]))) for row in rows}
+    return len(seen) > len({thread for thread, _ in seen})

@@ -62,9 +62,11 @@ def read(file: DialogueFile, records: Records, fields: tuple[str, ...], settled:
 
 def _doubt_one_conversation(file: DialogueFile, columns: Columns, records: Records) -> None:
     """Nothing says where conversations end. With no speakers or times either, nothing says that there is one."""
-    if not columns.keys() & {"speaker", "time", "turn"} and not file.reading.columns and len(records.rows) > 1:
+    # A whole account's zip also has lists of notifications and the like, with times.
+    signs = {"speaker", "turn"} if file.archive and not file.is_named else {"speaker", "turn", "time"}
+    if not columns.keys() & signs and not file.reading.columns and len(records.rows) > 1:
         raise UnknownFormatError(
-            f"{file.name} has texts, but no speakers, times or threads, so its rows may be unrelated. If each row "
+            f"{file.name} has texts, but no speakers or threads, so its rows may be unrelated. If each row "
             "answers the one before, give --column thread= (with no name). If a column tells conversations apart, give "
             f"--column thread=NAME. Its columns are: {', '.join(records.names[:30])}."
         )

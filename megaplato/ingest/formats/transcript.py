@@ -1,6 +1,6 @@
 """A transcript: `Name: text`, with an empty line, a rule or a heading between conversations.
 
-A line with no name continues the turn before it.
+A line with no name continues the turn before it. Between a user and an assistant, so does one such as `Step 1: Mix.`
 """
 
 import re
@@ -12,55 +12,103 @@ from megaplato.ingest.containers.file import Line
 from megaplato.ingest.formats import chats
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
+from megaplato.ingest.formats.guessing import has_log_levels, may_be_guessed
 from megaplato.ingest.values import as_speaker
 from megaplato.text.message import Message
 
-# A name of up to four words, perhaps after a time or in bold. The colon is not that of a link or a time.
-_NAME = r"#?[^\W\d_][\w.'’#-]{0,24}(?: [\w.'’()#-]{1,24}){0,3}"
-LABEL = rf"(?:[\[(]?\d\d?:\d\d(?::\d\d)?[\])]? )?(?:\*\*)?({_NAME})(?:\*\*)? ?(?::(?!//|\d\d)|：)(?:\*\*)?"
+# A name of up to four words, perhaps with a time or in bold. The colon is not that of a link or a time.
+_NAME = r"#?[^\W\d_][\w.'’#-]{0,24}(?: [\w.'’()#-]{1,24}){0,3}?"
+_TIME = r"[\[(]?\d\d?:\d\d(?::\d\d)?[\])]?"
+LABEL = rf"(?:{_TIME} )?(?:\*\*)?({_NAME})(?: {_TIME})?(?:\*\*)? ?(?::(?!//|(?<=\d:)\d)|：)(?:\*\*)?"
 _LABEL = re.compile(rf"\s?{LABEL}")
 _BREAK = re.compile(
-    r"(?i)[-=*_#]{3,}|[-=#* ]{0,40}(?:conversation|dialogue|dialog|chat|scene|session|对话) ?#?\d+[-=*:： ]{0,40}"
+    r"(?i)[-=*_#]{3,}|\[scene\b.*\]"
+    r"|[-=#* ]{0,40}(?:conversation|dialogue|dialog|chat|scene|session|对话) ?#?\d+[-=*:： ]{0,40}"
 )
-_TITLE_LINES = 3
+_DIRECTION = re.compile(r"(?m)^(?:\[[^\n\]]*\]|\([^\n)]*\))[ \t]*$")  # a line such as (They all stare.)
+_ROLES = {"user", "assistant", "system", "human", "tool", "You said", "ChatGPT said"}
+_PARTICULARS = {"title", "date", "time", "location", "duration", "participants", "subject"}  # of a heading
+_TITLE_LINES = 5
 
 
 def recognises(file: DialogueFile) -> bool:
     """Most lines have names. Unlike the keys of a settings file, those recur, or the user has named a short file."""
-    lines = [line.text for line in file.opening if not _BREAK.fullmatch(line.text.strip())]
-    names = Counter(found[1] for text in lines if (found := _LABEL.match(text)) and text[found.end() :].strip())
-    if len(names) < 2 or not any(map(_LABEL.match, lines[:_TITLE_LINES])):
+    texts = [line.text for line in file.opening if not _BREAK.fullmatch(line.text.strip())]
+    names = _names(file)
+    if not may_be_guessed(file) or len(names) < 2 or not any(map(_speaker, texts[:_TITLE_LINES])):
         return False
-    if {as_speaker(name) for name in names} >= {"user", "assistant"}:  # whose answers may have many lines
+    if _is_chat(names):  # whose answers may have many lines
         return True
-    if 2 * names.total() < len(lines):
+    if 2 * names.total() < len(texts) or has_log_levels(names):
         return False
     if file.is_named:
         return names.total() > len(names) or not any(name.islower() for name in names)
-    return 2 * names.total() >= 3 * len(names) and names.total() > 0.8 * len(lines)
+    return 2 * names.total() >= 3 * len(names) and names.total() > 0.8 * len(texts)
 
 
 def read(file: DialogueFile) -> Iterator[Message]:
     return threads_of_dialogues(_dialogues(file), file.reading.merge_turns)
 
 
+def _speaker(text: str) -> str | None:
+    found = _LABEL.match(text)
+    is_particular = found and found[1].lower() in _PARTICULARS
+    return as_speaker(found[1]) if found and not is_particular and not _BREAK.fullmatch(text.strip()) else None
+
+
+def _names(file: DialogueFile) -> Counter[str]:
+    return Counter(filter(None, (_speaker(line.text) for line in file.opening)))
+
+
+def _is_chat(names: Counter[str]) -> bool:
+    return len(names.keys() & _ROLES - {"system", "tool"}) > 1
+
+
 def _dialogues(file: DialogueFile) -> Iterator[list[Message]]:
-    spacing = _spacing(file)
+    names = _names(file)
+    is_chat = _is_chat(names)
+
+    def is_turn(text: str) -> bool:
+        speaker = _speaker(text)
+        if is_chat or not speaker:
+            return speaker in _ROLES
+        is_lone_heading = names[speaker] < 2 and bool(_LABEL.fullmatch(text.rstrip()))  # as of a list
+        return not is_lone_heading
+
+    def parse(passage: Line) -> list[Message]:
+        _, name, text = _LABEL.split(passage.text, maxsplit=1)
+        if not is_chat:
+            text, directions = _DIRECTION.subn("", f":{text}")  # the colon keeps the turn's own line from matching
+            text = text[1:]
+            if directions:
+                file.notes.add_routine("stage direction(s) are left out", passage.source, directions)
+            if names[as_speaker(name) or ""] == 1 and names.total() > 2 * len(names):
+                file.notes.add("name(s) speak only once, and may be part of the turn before", passage.source)
+        message = utterance(text, passage, as_speaker(name), target=as_speaker(name) not in chats.MACHINES)
+        message.in_log = True
+        return [message] if message.text else []
+
+    lines = file.head.split("\n", 5000)[:5000]
+    spacing = _usual_spacing([(number, is_turn(text)) for number, text in enumerate(lines) if text.strip()])
     dialogue: list[Message] = []
     prompts: tuple[str, ...] = ()
-    for passage in file.passages(lambda text: bool(_LABEL.match(text) or _BREAK.fullmatch(text.strip()))):
-        label = _LABEL.match(passage.text)
-        is_break = bool(_BREAK.fullmatch(passage.text.partition("\n")[0].strip()))
-        if label and not is_break:
-            for message in file.messages([passage], _parse):
+    for passage in file.passages(lambda text: is_turn(text) or bool(_BREAK.fullmatch(text.strip()))):
+        first, _, rest = passage.text.partition("\n")
+        is_break = bool(_BREAK.fullmatch(first.strip()))
+        if is_break and is_chat and rest.strip() and dialogue:  # a rule inside an answer
+            dialogue[-1].text += f"\n\n{passage.text.strip()}"
+            is_break = False
+        elif is_turn(first):
+            for message in file.messages([passage], parse):
                 if message.speaker == "system" and not dialogue:
                     prompts += (message.text,)
                 else:
                     message.knowledge = () if message.speaker in chats.ASKS else prompts
                     dialogue.append(message)
-        elif not is_break or "\n" in passage.text.strip():
+        elif not is_break or rest.strip():
             file.notes.add("passage(s) have no speaker, and are not read", passage.source)
-        if dialogue and (is_break or _empty_lines_after(passage.text) > spacing):
+        empty_lines = passage.text.count("\n", len(passage.text.rstrip()))
+        if dialogue and (is_break or empty_lines > spacing):
             yield dialogue
             dialogue = []
             prompts = ()
@@ -68,20 +116,7 @@ def _dialogues(file: DialogueFile) -> Iterator[list[Message]]:
         yield dialogue
 
 
-def _parse(passage: Line) -> list[Message]:
-    _, name, text = _LABEL.split(passage.text, maxsplit=1)
-    message = utterance(text, passage, as_speaker(name))
-    message.in_log = True
-    return [message] if message.text else []
-
-
-def _empty_lines_after(text: str) -> int:
-    return text.count("\n", len(text.rstrip()))
-
-
-def _spacing(file: DialogueFile) -> int:
-    """How many empty lines there usually are between the turns of a conversation."""
-    lines = file.head.split("\n", 5000)[:5000]
-    filled = [number for number, text in enumerate(lines) if text.strip()]
-    gaps = Counter(below - above - 1 for above, below in pairwise(filled) if _LABEL.match(lines[below]))
+def _usual_spacing(filled: list[tuple[int, bool]]) -> int:
+    """How many empty lines part the turns of a conversation, from the lines' numbers and whether they open turns."""
+    gaps = Counter(below - above - 1 for (above, _), (below, is_turn) in pairwise(filled) if is_turn)
     return min((gap for gap, count in gaps.items() if 3 * count >= gaps.total()), default=0)

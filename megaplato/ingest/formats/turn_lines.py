@@ -10,6 +10,7 @@ from itertools import groupby, pairwise
 
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
+from megaplato.ingest.formats.guessing import may_be_guessed
 from megaplato.ingest.formats.lccc import unspaced_if_lccc
 from megaplato.text.message import Message
 
@@ -17,13 +18,12 @@ log = logging.getLogger(__name__)
 
 # Lists, markup, code, columns, settings, links and times.
 _NO_SPEECH = re.compile(r"^\s\s|^[-*#>|<\[{]|^\d+[.)] |[\t={}`]|--|://|\d:\d\d|^\S+:( |$)|[,;|]\S+[,;|]|^[\W\d]+$")
-_ABOUT_FILES = re.compile(r"(?i)readme|licen[cs]e|copying|notice|change|todo|notes")
 _WRAPPED_WIDTH = 55
 
 
 def recognises(file: DialogueFile) -> bool:
     """There are several dialogues, most have several lines, and few lines look like anything but speech."""
-    if not file.is_named and _ABOUT_FILES.match(file.path.name):
+    if not may_be_guessed(file):
         return False
     lines = file.head.split("\n", 5000)[:5000]
     blocks = [list(block) for is_filled, block in groupby(lines, key=lambda text: bool(text.strip())) if is_filled]

@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Iterable
 from datetime import date
 from functools import lru_cache
+from itertools import islice
 
 from megaplato.ingest.containers.file import Line, Record
 from megaplato.ingest.formats.columns import candidates
@@ -15,24 +16,39 @@ from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.times import readings_of
 from megaplato.text.message import Message
 
-SESSION_GAP = 360  # minutes; a night's sleep is longer, and an afternoon's work is not
 _FINGERPRINTED = 20
 _DAY = 86_400  # seconds
 
 
 def logged(
-    file: DialogueFile, origin: Line | Record, *, chat: str, id_: str, speaker: str | None, text: str, seconds: float
+    file: DialogueFile,
+    origin: Line | Record,
+    *,
+    chat: str,
+    speaker: str | None,
+    text: str,
+    seconds: float,
+    id_: str | None = None,
 ) -> list[Message]:
-    """The message, in a list that is empty if it has no text."""
+    """The message, in a list that is empty if it has no text. Without the messenger's own id, it is numbered."""
     if not (text := text.strip()):
         return placeholder(file, origin)
     fields = origin.value if isinstance(origin, Record) else {}
     if column := _thread_column(tuple(fields)):  # someone has put several chats into one file
         chat = f"{chat} {fields[column]}"
-    message = Message(chat, id_, None, speaker, text, in_log=True, order=seconds, source=origin.source)
-    message.session_gap = SESSION_GAP
-    message.target = file.chooses(fields)
-    message.split = origin.split if isinstance(origin, Record) else None
+    message = Message(
+        thread=chat,
+        id=id_ or f"{file.number + 1}-{next(file.numbers)}",
+        parent=None,
+        speaker=speaker,
+        text=text,
+        target=file.chooses(fields),
+        split=origin.split if isinstance(origin, Record) else None,
+        in_log=True,
+        order=seconds,
+        is_from_messenger=True,
+        source=origin.source,
+    )
     return [message]
 
 
@@ -55,7 +71,7 @@ def placeholder(file: DialogueFile, origin: Line | Record) -> list[Message]:
 def fingerprint(opening: Iterable[object]) -> str:
     """Names a chat that has no id, by how it begins. A later export of the same chat gets the same name."""
     digest = hashlib.blake2b(digest_size=4)
-    for _, item in zip(range(_FINGERPRINTED), opening, strict=False):
+    for item in islice(opening, _FINGERPRINTED):
         digest.update(ascii(item).encode())
     return digest.hexdigest()
 
@@ -69,6 +85,10 @@ class RunningClock:
     def __init__(self) -> None:
         self._seconds = 0
         self._days: dict[str, date] = {}  # the last line's date, under each reading that has fitted so far
+        self._time_of_day = 0
+
+    def next_day(self) -> None:
+        self._seconds += _DAY - self._time_of_day
         self._time_of_day = 0
 
     def at(self, date_text: str | None, hour: int, minute: int) -> int:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 from megaplato.ingest.containers.delimited import Dialect
@@ -37,9 +36,8 @@ def _is_discords(record: Record) -> bool:
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
-    clock = Clock(file, (row.get("timestamp", row.get("Date")) for row in records.rows))
+    clock = Clock(file, (row.get("timestamp", row.get("Date")) for row in records.rows), is_optional=False)
     unnamed = fingerprint(records.rows)
-    numbers = count(1)
 
     def parse(record: Record) -> list[Message]:
         fields = as_object("each message", record.value)
@@ -52,7 +50,7 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
             file,
             record,
             chat=f"discord {_inner(record.outer or {}, 'channel', 'id') or unnamed}",
-            id_=str(next(numbers)) if is_csv else required_name("id", fields.get("id")),
+            id_=None if is_csv else required_name("id", fields.get("id")),
             speaker=as_speaker(fields.get("Author" if is_csv else "author")),
             text=text,
             seconds=clock.seconds(fields.get("Date" if is_csv else "timestamp")),

@@ -1,17 +1,17 @@
-"""IRC logs: `[10:01] <nick> text`, perhaps with a date. Every other line is a notice."""
+"""IRC logs: `[10:01] <nick> text`, perhaps with a date."""
 
 import re
 from collections.abc import Iterator
-from itertools import count
 
 from megaplato.ingest.containers.file import Line
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.messengers import RunningClock, fingerprint, logged, notice
 from megaplato.text.message import Message
 
-_STAMP = r"\[?(?:(?P<date>\d{1,4}[-/.]\d\d?[-/.]\d{1,4})[ T])?(?P<hour>\d\d?):(?P<minute>\d\d)(?::\d\d)?Z?\]?"
+_DATE = r"(?P<date>\d{1,4}[-/.]\d\d?[-/.]\d{1,4})[ T]|[A-Z][a-z]{2} \d\d "
+_STAMP = rf"\[?(?:{_DATE})?(?P<hour>\d\d?):(?P<minute>\d\d)(?::\d\d)?Z?\]?"
 _SAID = re.compile(rf"(?:{_STAMP}\s+)?<[ @+%~&]?(?P<nick>[^\s<>]{{1,40}})>(?:\s(?P<text>.*))?")
-_NOTICE = re.compile(rf"(?:{_STAMP}\s+)?(?:===|---|-!-|\*|-->|<--)")
+_NOTICE = re.compile(rf"(?:{_STAMP}\s+)?(?:===|---|-!-|\*|-->|<--|-\S+-\s)")
 
 
 def recognises(file: DialogueFile) -> bool:
@@ -23,13 +23,17 @@ def recognises(file: DialogueFile) -> bool:
 def read(file: DialogueFile) -> Iterator[Message]:
     chat = f"irc {fingerprint(line.text for line in file.opening)}"
     clock = RunningClock()
-    numbers = count(1)
 
     def parse(line: Line) -> list[Message]:
         if not (said := _SAID.fullmatch(line.text)):
-            return notice(file, line)
+            if line.text.startswith("--- Day changed"):
+                clock.next_day()
+            if _NOTICE.match(line.text):
+                return notice(file, line)
+            file.notes.add("line(s) are neither a message nor a known notice, and are left out", line.source)
+            return []
         seconds = clock.at(said["date"], int(said["hour"] or 0), int(said["minute"] or 0))
         text = said["text"] or ""
-        return logged(file, line, chat=chat, id_=str(next(numbers)), speaker=said["nick"], text=text, seconds=seconds)
+        return logged(file, line, chat=chat, speaker=said["nick"], text=text, seconds=seconds)
 
     return file.messages(file.lines(), parse)

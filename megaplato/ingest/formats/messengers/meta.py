@@ -16,11 +16,14 @@ _NOTICE_KEYS = ("call_duration", "users", "missed")
 _NOTICE_TYPES = ("Call", "Subscribe", "Unsubscribe")
 _NOTICE = re.compile(
     r"Liked a message|Reacted \S+ to your message|You are now connected on Messenger\.?"
-    r"|Say hi to your new Facebook friend, .+"
+    r"|Say hi to your new Facebook friend, .+|(?:The )?(?:[Aa]udio |[Vv]ideo )?(?:call|chat) ended\.?"
+    r"|You can now (?:message and call|call) each other.+|This poll is no longer available\."
+    r"|.+ wasn't notified about this message because .+"
 )
 # Newer exports have no types. These follow "You" or the sender's name.
 _DEEDS = re.compile(
     r"(?:sent (?:an attachment|a photo|\d+ photos|a video|a sticker|a link|a voice message|a GIF.*|a live location)"
+    r"|called you|waved at .+|joined the group|voted for \".+|created a poll.*|set the quick reaction to .+"
     r"|shared a story|liked a message|unsent a message|reacted \S+ to your message|pinned a message"
     r"|(?:left|created) the group|named the group .+|added .+ to the group|removed .+ from the group"
     r"|changed the (?:group photo|theme.*|chat theme.*)|set (?:the|your|his|her|their) .*(?:nickname|emoji).* to .+"
@@ -30,7 +33,8 @@ _DEEDS = re.compile(
 
 def recognises(record: Record) -> bool:
     """The second form is that of end-to-end encrypted chats."""
-    return record.has("sender_name", "timestamp_ms") or record.has("senderName", "timestamp", "isUnsent")
+    is_text = record.has("content") or "participants" in (record.outer or {})
+    return (is_text and record.has("sender_name", "timestamp_ms")) or record.has("senderName", "timestamp", "isUnsent")
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
@@ -49,10 +53,9 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
             return notice(file, record)
         number = next(numbers)
         seconds = as_number("the time", first_of(fields, ("timestamp_ms", "timestamp"))) / 1000
-        id_ = f"{file.number + 1}-{number}"
-        messages = logged(file, record, chat=chat, id_=id_, speaker=speaker or None, text=text, seconds=seconds)
+        messages = logged(file, record, chat=chat, speaker=speaker or None, text=text, seconds=seconds)
         for message in messages:
-            message.turn = -number if "timestamp_ms" in fields else number
+            message.turn = -number if participants and "timestamp_ms" in fields else number  # for equal times
         return messages
 
     return file.messages(records, parse)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import count
 
 from megaplato.ingest.containers.delimited import Dialect
 from megaplato.ingest.containers.file import Record
@@ -25,8 +24,7 @@ def recognises(record: Record) -> bool:
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
-    clock = Clock(file, (row.get("CreateTime") for row in records.rows))
-    numbers = count(1)
+    clock = Clock(file, (row.get("CreateTime") for row in records.rows), is_optional=False)
     latest: dict[int, str] = {}  # by the hash of a chat and a text, the id of the latest such message
 
     def parse(record: Record) -> list[Message]:
@@ -42,7 +40,6 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
             file,
             record,
             chat=f"wechat {required_name('room_name', row.get('room_name'))}",
-            id_=f"{file.number + 1}-{next(numbers)}",
             speaker=as_name("talker", row.get("talker")),
             text=text,
             seconds=clock.seconds(row.get("CreateTime")),

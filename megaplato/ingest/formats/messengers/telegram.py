@@ -1,5 +1,6 @@
 """Telegram Desktop's JSON export, of one chat or of a whole account. A record is a message, and `outer` is its chat."""
 
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import count
@@ -13,20 +14,25 @@ from megaplato.ingest.formats.messengers import fingerprint, logged, notice
 from megaplato.ingest.values import as_name, as_number, as_object, as_text, first_of, required_name
 from megaplato.text.message import Message
 
+_DATE = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d")
+_MONOLOGUES = ("saved_messages", "public_channel", "private_channel")  # types of chat
+_LOGIN_CODES = 777000  # the id of the chat in which Telegram sends them
 _CHATS = ("chats", "left_chats")
 ACCOUNT_PLACES: list[Place] = [(key, "list", EACH_ITEM, "messages", EACH_ITEM) for key in _CHATS]
 
 
 def is_account(outline: dict[str, Any]) -> bool:
+    """Its contacts may fill the outline before its chats begin."""
     has_chats = any(isinstance(outline.get(key), dict) and "list" in outline[key] for key in _CHATS)
-    return has_chats or "personal_information" in outline
+    return has_chats or outline.keys() >= {"about", "personal_information", "contacts"}
 
 
 def recognises(record: Record) -> bool:
     if not (record.is_typed and record.has("id", "type", "text") and record.value["type"] in ("message", "service")):
         return False
     keys = record.value.keys()
-    return bool(keys & {"date", "date_unixtime"} and keys & {"from", "from_id", "actor", "actor_id"})
+    has_time = "date_unixtime" in keys or bool(_DATE.fullmatch(str(record.value.get("date"))))
+    return isinstance(record.value["id"], int) and has_time and bool(keys & {"from", "from_id", "actor", "actor_id"})
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
@@ -49,11 +55,17 @@ class _Chat:
         self.fields = fields
         self._file = file
         self._name = name
-        self._latest = 0.0
+        self._latest = (0.0, 0.0)  # the id and the time of the last message
         self._zone = 0.0  # local time less Unix time, in seconds
         self._topics: dict[str, str] = {}  # in a forum, the topic of each message, by their ids
 
     def parse(self, record: Record) -> list[Message]:
+        about = self.fields or {}
+        if about.get("type") in _MONOLOGUES or about.get("id") == _LOGIN_CODES:
+            self._file.notes.add_routine(
+                "saved message(s), login code(s) or channel post(s) are left out", record.source
+            )
+            return []
         fields = as_object("each message", record.value)
         id_ = required_name("id", fields.get("id"))
         quoted = None
@@ -77,6 +89,7 @@ class _Chat:
         )
         for message in messages:
             message.parent = quoted
+            message.turn = as_number("id", id_)
             if "forwarded_from" in fields:
                 message.target = False
                 self._file.notes.add_routine("forwarded message(s) are context only", record.source)
@@ -87,7 +100,7 @@ class _Chat:
         return self._file.text_of(["", *value] if isinstance(value, list) else value, source)
 
     def _seconds(self, fields: dict[str, Any]) -> float:
-        """A message may have only its local time or only its Unix time. The export is in order, and stays so."""
+        """A message may have only its local time or only its Unix time. A later id never gets an earlier time."""
         local = None
         if "date" in fields:
             local = datetime.fromisoformat(as_text("date", fields["date"])).replace(tzinfo=UTC).timestamp()
@@ -96,5 +109,8 @@ class _Chat:
             self._zone = self._zone if local is None else local - seconds
         else:
             seconds = local - self._zone
-        self._latest = max(self._latest, seconds)
-        return self._latest
+        number = as_number("id", fields["id"])
+        if number > self._latest[0]:
+            seconds = max(seconds, self._latest[1])
+        self._latest = number, seconds
+        return seconds

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import count
 
 from megaplato.ingest.containers.delimited import Dialect
 from megaplato.ingest.containers.file import Record
@@ -29,8 +28,7 @@ def recognises(record: Record) -> bool:
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
     export = fingerprint(records.rows)
-    clock = Clock(file, (row.get("CreateTime") for row in records.rows))
-    numbers = count(1)
+    clock = Clock(file, (row.get("CreateTime") for row in records.rows), is_optional=False)
 
     def parse(record: Record) -> list[Message]:
         row = as_object("each row", record.value)
@@ -44,9 +42,10 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
         elif in_group := _IN_GROUP.fullmatch(text):
             speaker, text = in_group.groups()
         else:
-            speaker = as_cell_text("the name", next(filter(None, map(row.get, _NAMES)), "them"))
+            names = [row[column] for column in _NAMES if row.get(column)]
+            speaker = as_cell_text("the name", names[0]) if names else "them"
         chat = f"wechat {export} {as_number('TalkerId', row.get('TalkerId') or 0):.0f}"
         seconds = clock.seconds(row.get("CreateTime"))
-        return logged(file, record, chat=chat, id_=str(next(numbers)), speaker=speaker, text=text, seconds=seconds)
+        return logged(file, record, chat=chat, speaker=speaker, text=text, seconds=seconds)
 
     return file.messages(records, parse)

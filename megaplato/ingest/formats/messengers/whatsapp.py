@@ -5,42 +5,42 @@ Android writes `DATE, TIME - Name: text`, and iOS `[DATE, TIME] Name: text`. A l
 
 import re
 from collections.abc import Iterator
-from itertools import count
 
 from megaplato.ingest.containers.file import Line
 from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.formats.guessing import has_log_levels
 from megaplato.ingest.formats.messengers import RunningClock, fingerprint, logged, notice
 from megaplato.ingest.formats.messengers.whatsapp_wording import MARKS, is_afternoon, is_notice, what_was_typed
 from megaplato.text.message import Message
 
 _GAP = rf"[\s{MARKS}]{{0,3}}"
 _DATE = rf"(?P<date>\d{{1,4}}{_GAP}[-/.]{_GAP}\d\d?{_GAP}[-/.]{_GAP}\d{{1,4}})(?!\d)"
-_WORDS = r"[^\d\[\]\t\n,;|:–-]{0,16}?"  # such as PM or 下午
-_TIME = rf"(?P<before>{_WORDS})(?P<hour>\d\d?)(?:[:.]| h )(?P<minute>\d\d)(?:[:.]\d\d)?(?P<after>{_WORDS})"
+_WORDS = r"[^\d\[\]\t\n,;|:–-]{0,20}?"  # such as PM or 下午
+_TIME = rf"(?P<before>{_WORDS})(?P<hour>\d\d?)(?:[:.]| h )(?P<minute>\d\d)(?:(?:[:.]| min )\d\d)?(?P<after>{_WORDS})"
 _STAMPS = [
     re.compile(rf"(?P<mark>[{MARKS}]*+){stamp}")
     for stamp in (
         rf"\[{_GAP}{_DATE}(?: ?\w?\.)?[,،，]?{_TIME}\]\s",  # iOS
         rf"{_DATE}(?: ?\w?\.)?[,،，]?{_TIME}\s[-–]\s",  # Android
         rf"{_DATE},?{_TIME}:\s",  # iOS until 2017
-        rf"\[{_TIME}, {_DATE}\]\s",  # copied from WhatsApp Web
+        rf"\[{_TIME},? {_DATE}\]\s",  # iOS with the time first, or copied from WhatsApp Web
+        rf"{_TIME},? {_DATE}\s[-–]\s",  # Android with the time first
     )
 ]
 _SAID = re.compile(r"(?P<name>[^\n]{1,100}?)(?::(?:\s|\Z)|：)(?P<text>.*)", re.DOTALL)
-_LOG_LEVELS = {"DEBUG", "INFO", "WARNING", "ERROR"}  # a program's log has such stamps too
 _TITLE_LINES = 5
 
 
 def recognises(file: DialogueFile) -> bool:
     stamp = _stamp_of(file.opening[:_TITLE_LINES])
-    return stamp is not None and bool(_speakers(file, stamp) - _LOG_LEVELS)
+    speakers = _speakers(file, stamp) if stamp else set()
+    return bool(speakers) and not has_log_levels(speakers)
 
 
 def read(file: DialogueFile) -> Iterator[Message]:
     stamp = _stamp_of(file.opening) or _STAMPS[0]
     chat = f"whatsapp {fingerprint(line.text for line in file.opening)}"
     clock = RunningClock()
-    numbers = count(1)
 
     def parse(entry: Line) -> list[Message]:
         if not (found := stamp.match(entry.text)):
@@ -51,12 +51,12 @@ def read(file: DialogueFile) -> Iterator[Message]:
             hour = hour % 12 + (12 if afternoon else 0)
         seconds = clock.at(found["date"], hour, int(found["minute"]))
         said = _SAID.match(entry.text, found.end())
-        is_ios = stamp is _STAMPS[0]
+        is_ios = found[0].rstrip().endswith("]")
         if not said or is_notice(said["name"], said["text"], is_ios and not found["mark"]):
             return notice(file, entry)
         text = what_was_typed(said["text"], is_attachment=is_ios and bool(found["mark"]))
         speaker = _name(said["name"])
-        return logged(file, entry, chat=chat, id_=str(next(numbers)), speaker=speaker, text=text, seconds=seconds)
+        return logged(file, entry, chat=chat, speaker=speaker, text=text, seconds=seconds)
 
     return file.messages(file.passages(lambda text: bool(stamp.match(text))), parse)
 

@@ -7,12 +7,14 @@ _LEFT_TO_RIGHT = "\u200e"
 
 _MORNING = {"am", "vorm", "morgens", "vormittags", "damanhã", "öö", "上午", "早上", "清晨", "凌晨", "午前", "오전", "ص"}
 _AFTERNOON = {"pm", "nachm", "mittags", "nachmittags", "abends", "datarde", "danoite", "ös", "م"}
-_AFTERNOON |= {"中午", "下午", "傍晚", "晚上", "午後", "오후"}
-_NIGHT = {"nachts", "半夜"}
+_AFTERNOON |= {"intheafternoon", "intheevening", "noon", "中午", "下午", "傍晚", "晚上", "午後", "오후"}
+_MORNING |= {"inthemorning", "midnight"}
+_NIGHT = {"atnight", "nachts", "半夜"}
 
 _ENCRYPTION = re.compile(r"Messages (and calls|to this \w+|you send to this \w+).{0,40} end-to-end encrypt")
 _QUOTATION_MARK = re.compile('["“”„«»「」]')
 _DELETED = (
+    "This message was deleted by admin .{1,60}|"
     "This message was deleted|You deleted this message|Diese Nachricht wurde gelöscht|Du hast diese Nachricht gelöscht|"
     "Se eliminó este mensaje|Eliminaste este mensaje|Este mensaje fue eliminado|Mensagem apagada|"
     "Essa mensagem foi apagada|Esta mensagem foi apagada|Você apagou (?:essa|esta) mensagem|Ce message a été supprimé|"
@@ -28,12 +30,19 @@ _ATTACHED = (
     "file attached|Datei angehängt|archivo adjunto|arquivo anexado|fichier joint|file allegato|文件附件|附件檔案"
 )
 _OMITTED = "(?:image|video|audio|sticker|GIF|document|Contact card) omitted"
+_OTHERS = (
+    "null|live location shared|Live-Standort wird geteilt|ubicación en tiempo real compartida|"
+    "Waiting for this message|Esperando este mensaje|Aguardando mensagem"
+)
+# A poll in any language, whose options end with their votes; or an event.
+_POLL = re.compile(r"[A-Z]{4,12}:\n.{1,600}\n[A-ZÓÇÃ]{4,12}: [^\n]{1,200}\(\d+ \w+\)|POLL:\n|EVENT: ", re.DOTALL)
+_DOCUMENT = re.compile(r"(?i)(?:\.(?:pdf|docx?|xlsx?|pptx?|txt|csv|zip|apk|epub)|\.\w{2,5} •)\s*\Z")
 # A first line that nobody typed. A caption may follow it.
 _PLACEHOLDERS = (
     r'<(?![\d\s/])(?=[^>]*[^!-~])[^<>="]{1,200}>',  # words in angle brackets, in any language, but not <3 or <div>
     r"[A-Z]{3}-\d{8}-WA\d+\.\w* \(.+\)",  # a file that WhatsApp named
     rf".{{1,200}} \((?:{_ATTACHED})\)",
-    rf"(?:{_DELETED}|{_CALLS}|{_OMITTED}|null|live location shared|Waiting for this message)[.。]?",
+    rf"(?:{_DELETED}|{_CALLS}|{_OMITTED}|{_OTHERS})[.。]?",
     r"\w+: https://maps\.google\.com/\?q=\S+",
 )
 _PLACEHOLDER = re.compile("|".join(_PLACEHOLDERS))
@@ -54,14 +63,14 @@ def is_notice(name: str, text: str, marks_notices: bool) -> bool:
     if len(_QUOTATION_MARK.findall(name)) % 2:  # the colon is in a group's title
         return True
     is_marked = text.startswith(_LEFT_TO_RIGHT) and not text.startswith(f"{_LEFT_TO_RIGHT}@")
-    return (marks_notices and is_marked) or text.startswith("POLL:\n") or bool(_ENCRYPTION.match(_unmarked(text)))
+    return (marks_notices and is_marked) or bool(_POLL.match(text) or _ENCRYPTION.match(_unmarked(text)))
 
 
 def what_was_typed(text: str, is_attachment: bool) -> str:
     """The text without placeholders. On iOS, an attachment's placeholder comes after its caption and a mark."""
     if is_attachment and _LEFT_TO_RIGHT in text:
         text = text.partition(_LEFT_TO_RIGHT)[0]
-        if re.search(r"\.\w{2,5}( •)?\s*\Z", text):  # a document's name
+        if _DOCUMENT.search(text):
             return ""
     first, _, rest = _unmarked(text).partition("\n")
     typed = rest if _PLACEHOLDER.fullmatch(_without_suffix(first)) else _unmarked(text)

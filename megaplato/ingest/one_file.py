@@ -15,26 +15,27 @@ def read_file(file: DialogueFile) -> Iterator[Message]:
     """The file's messages, with deleted ones made blank, and with --target-speaker and --redact applied."""
     reading = file.reading
     speakers = re.compile(reading.target_speaker, re.IGNORECASE) if reading.target_speaker else None
-    has_targets = False
-    message = None
+    has_messages = has_targets = has_times = False
     with file.opened():
         for message in messages_of(file):
             if message.text in DELETED:
                 message.text = ""
             if message.speaker in DELETED:  # deleted accounts are not one person
                 message.speaker = f"{message.speaker} {message.id}"
-            if speakers and not speakers.search(message.speaker or ""):
-                message.target = False
+            name = message.speaker or ""
             if reading.redact:
                 redact(message, file.notes)
+            if speakers and not (speakers.search(name) or speakers.search(message.speaker or "")):  # it may be masked
+                message.target = False
+            has_messages = True
             has_targets = has_targets or message.target
-            has_time = message.order not in (None, UNTIMED)
+            has_times = has_times or message.order not in (None, UNTIMED)
             yield message
-    if message is None:
+    if not has_messages:
         return
     if reading.target_if and not file.has_target_column:
         raise UserError(f"{file.name} has no column or key {reading.target_if[0]}, which --target-if names.")
     if (speakers or reading.target_if) and not has_targets:
         file.notes.add("file(s) have no message that --target-speaker or --target-if chooses", file.name)
-    if reading.session_gap and not has_time:
+    if reading.session_gap and not has_times:
         file.notes.add("file(s) are not ordered by times, so --session-gap does not cut them", file.name)

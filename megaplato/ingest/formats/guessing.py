@@ -1,0 +1,21 @@
+"""What keeps formats with few marks of their own from taking in files that are no dialogue."""
+
+import re
+from collections.abc import Iterable
+
+from megaplato.ingest.formats.contract import DialogueFile
+
+_ABOUT_FILES = re.compile(r"(?i)readme|about|licen[cs]e|copying|notice|change|todo|notes")
+_TEXT_SUFFIXES = ("", ".txt", ".gz", ".bz2", ".xz", ".zst", ".train", ".valid", ".test")
+_LOG_LEVEL = re.compile(r"\b(?:DEBUG|INFO|WARN|WARNING|ERROR)\b")
+
+
+def may_be_guessed(file: DialogueFile) -> bool:
+    """A README's example or a contact card can look just like a transcript, so in a folder the name counts too."""
+    is_text = file.path.suffix.lower() in _TEXT_SUFFIXES and not _ABOUT_FILES.match(file.path.name)
+    return file.is_named or is_text
+
+
+def has_log_levels(speakers: Iterable[str]) -> bool:
+    """Whether these are the speakers of a program's log, which has times, names and colons too."""
+    return any(map(_LOG_LEVEL.search, speakers))
