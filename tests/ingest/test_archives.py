@@ -63,6 +63,23 @@ def test_sheets_are_files_of_their_own(read, capfd):
     assert "1 hidden sheet(s) are not read" in capfd.readouterr().err
 
 
+def test_one_sheet_can_be_named(tmp_path):
+    (tmp_path / "book").write_bytes(
+        workbook(**{name: [["question", "answer"], ["q", name]] for name in ("one", "two")})
+    )
+    assert pairs(list(Files([tmp_path / "book/two"]))) == [("q", "two")]
+    with pytest.raises(UserError, match="It has: Sheet, one, two"):
+        Files([tmp_path / "book/three"])
+
+
+def test_an_archive_beside_its_copy_is_not_read_twice(tmp_path):
+    table = "question,answer\na,b\n"
+    (tmp_path / "data.csv").write_text(table)
+    (tmp_path / "download.zip").write_bytes(packed({"data.csv": table}))
+    (tmp_path / "data.xlsx").write_bytes(workbook(s=[["question", "answer"], ["a", "b"]]))
+    assert pairs(list(Files([tmp_path]))) == [("a", "b")]
+
+
 def test_an_id_that_a_workbook_has_rounded_is_refused(read):
     with pytest.raises(UserError, match="a spreadsheet has rounded the id"):
         read(workbook(tweets=[["id", "parent", "text"], [1.19237e17, None, "a"]]))

@@ -39,6 +39,16 @@ def table(*rows):
         ),
         lines({"text": "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in CHAT)}),
         lines({"text": f"Human: {Q}\nAssistant: {A}\nHuman: {Q2}\nAssistant: {A2}"}),
+        lines(
+            {
+                "text": "".join(
+                    f"<|start_header_id|>{each['role']}<|end_header_id|>{each['content']}<|eot_id|>" for each in CHAT
+                )
+            }
+        ),
+        lines({"id": "1", "data": [Q, A, Q2, A2]}),
+        f"Ann (00:01): {Q}\n(They stop.)\nBo (00:05): {A}\nAnn (00:09): {Q2}\nBo (00:12): {A2}\n",
+        f"Ann:\n{Q}\n\nBo:\n{A}\n\nAnn:\n{Q2}\n\nBo:\n{A2}\n",
         lines({"id": "1", "dialogue": f"Ann Lee: {Q}\r\nBo: {A}\r\nAnn Lee: {Q2}\r\nBo: {A2}"}),
         json.dumps({"PMUL1.json": {"goal": {"taxi": {}}, "log": [{"text": each["content"]} for each in CHAT]}}),
         table(["fname", "dialogue", "topic"], ["d0", f"#P1#: {Q}\n#P2#: {A}\n#P1#: {Q2}\n#P2#: {A2}", "x"]),
@@ -66,6 +76,7 @@ def test_one_conversation_in_many_layouts(read, capfd, content):
     [
         (lines({"prompt": CHAT[:3], "completion": CHAT[3:]}), [A2]),
         (f"0.0 {Q} EOS 1.0 {A} EOS 0.0 {Q2}\t1.0 {A2}\n", [A, A2]),
+        (lines({"messages": [CHAT[0], {"role": "ipython", "content": "7"}, CHAT[1]], "kto_tag": False}), [Q]),
         (lines({"question": Q, "chosen": A, "rejected": "Dunno."}), [A]),
         (lines({"goal": [], "knowledge": [["a", "b", "c"]], "history": [Q, A], "response": Q2}), [Q2]),
     ],
@@ -86,6 +97,51 @@ def test_empathetic_dialogues_has_no_quoting_and_a_ninth_cell(read):
     header = "conv_id,utterance_idx,context,prompt,speaker_idx,utterance,selfeval,tags\n"
     rows = 'h,1,sad,"Oh,4,"Oh_comma_ no,5|5,\nh,2,sad,"Oh,9,"Why" is that,5|5,,other|replies\n'
     assert pairs(read(header + rows)) == [('"Oh, no', '"Why" is that')]
+
+
+def test_an_assistants_headings_and_rules_are_part_of_its_answer(read):
+    answer = "Sure.\n\nStep 1: Mix.\n\n---\n\nNote: it is hot."
+    assert pairs(read(f"User: {Q}\nAssistant: {answer}\nUser: {Q2}\n")) == [(Q, answer), (answer, Q2)]
+
+
+def test_a_readme_or_a_contact_card_in_a_folder_is_no_transcript(folder):
+    card = "BEGIN:VCARD\nFN:Al\nTEL:+1\nEND:VCARD\n"
+    files = {"README.txt": "User: hi\nAssistant: yo\n", "team.vcf": card * 3, "chat.txt": f"User: {Q}\nAssistant: {A}"}
+    assert pairs(folder(files)) == [(Q, A)]
+
+
+def rows(*more, **shared):
+    """Two messages, each with its own further keys."""
+    return [
+        {"speaker": who, "text": text} | own | shared
+        for who, text, own in zip("xy", (Q, A), more or ({}, {}), strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps({"id": 7, "body": "A ticket", "messages": rows({"time": 1}, {"time": 2})}),
+        json.dumps({"conversations": [{"question": Q, "answer": A}, {"question": Q2, "answer": ""}]}),
+        json.dumps({"personal_information": {}, "messages": CHAT[:2]}),
+        lines(*rows(type="message", ts="2024-03-04T10:00:00")),
+        lines(*rows({"id": "a", "from": "x"}, {"id": "b", "from": "y"}, type="message", date=1700000000)),
+        lines(*rows({"message_id": 1}, {"message_id": 2}, replies=[])),
+        lines(*rows(log=[{"text": "delivered"}])),
+        lines(*rows(conversation='["earlier", "turns"]', chat_id=1)),
+        lines(*rows(answer="a note", chat_id=1)),
+        f"prompt,assistant,chosen\n{Q},{A},1\n",
+        f'context,response,note\n{Q},{A},"pasted:\n04/03/24, 09:00 - Al: a\n04/03/24, 09:01 - Bo: b"\n',
+        f"chat,time,text\n1,25.3.2024 10.06.10,{A}\n1,25.3.2024 10.05.30,{Q}\n",
+    ],
+)
+def test_no_specific_format_takes_over_an_ordinary_file(read, content):
+    assert pairs(read(content)) == [(Q, A)]
+
+
+def test_a_few_pairs_are_not_taken_for_dialogpts(read):
+    for pair in ("Is the Canon EOS good?", "It is fine."), ("How much is left?", "0.5 litres or so."):
+        assert pairs(read("\t".join(pair))) == [pair]
 
 
 def test_texts_that_yaml_and_conv_could_mangle(read):

@@ -98,6 +98,17 @@ def test_shards_and_overlapping_exports_stay_together(folder):
     assert threads(messages) == [[row["text"] for row in rows]]
 
 
+def test_an_edit_or_a_deletion_does_not_part_two_exports(folder):
+    said = [{"id": n, "type": "message", "date_unixtime": "1", "from": "Al", "text": f"text {n}"} for n in range(9)]
+    edited = [each | {"text": "edited"} if each["id"] == 4 else each for each in said]
+    messages = folder({"a": {"id": 1, "messages": said[:7]}, "b": {"id": 1, "messages": edited}})
+    assert threads(messages) == [[each["text"] for each in said]]
+    native = [
+        {"thread": "t", "id": n, "parent": n - 1, "text": text} for n, text in [(1, "a"), (1, "[deleted]"), (2, "b")]
+    ]
+    assert {each.thread for each in folder({"a": lines(native[0]), "b": lines(*native[1:])})} == {"t"}
+
+
 @pytest.mark.parametrize("name", ["Al", "+1 (555) 01", "Jo's $HOME `x` .*"])
 def test_the_report_offers_an_option_that_learns_one_speaker(command, tmp_path, name):
     speakers = ["Bo", name, f"{name}x", name, name]

@@ -26,6 +26,9 @@ STAMPS = {
     "Korean": ("{t.year}. {t.month}. {t.day}. {p} {h}:{t:%M} - ", "오전", "오후"),
     "Arabic": ("\u200f{t.day}\u200f/{t.month}\u200f/{t.year}، {h}:{t:%M} {p} - ", "ص", "م"),
     "iOS of 2016": ("{t:%d.%m.%Y, %H:%M:%S}: ", "", ""),
+    "Indian English": ("{t:%d/%m/%y}, {h}:{t:%M} {p} - ", "in the morning", "in the afternoon"),
+    "Vietnamese": ("{t:%H:%M, %d/%m/%Y} - ", "", ""),
+    "Canadian French on iOS": ("[{t:%Y-%m-%d %H h %M min %S s}] ", "", ""),
     "WhatsApp Web": ("[{t:%H:%M, %d/%m/%Y}] ", "", ""),
 }
 
@@ -75,6 +78,7 @@ def test_whatsapp_is_cut_where_its_true_times_say(read_often, locale, start, pau
         ("Al: This message was deleted", None),
         ("Al: Se eliminó este mensaje.", None),
         ("Al: null", None),
+        ("Al: UMFRAGE:\nWann?\nOPTION: Heute (1 Stimme)", None),
         ("Al: location: https://maps.google.com/?q=1.5,2.5", None),
         ("Al: at ten <This message was edited>", "at ten"),
         ('Al changed the subject from "Trip" to "Trip: May"', None),
@@ -97,11 +101,11 @@ def test_what_ios_writes_itself(read, capfd):
         "[04.03.24, 09:00:00] Reise: \u200eNachrichten und Anrufe sind Ende-zu-Ende-verschlüsselt.",
         "[04.03.24, 09:00:00] Al: Wohin? \u200e<Diese Nachricht wurde bearbeitet.>",
         "\u200e[04.03.24, 09:00:00] Bo: \u200eBild weggelassen",
-        "\u200e[04.03.24, 09:00:00] Bo: Hierhin \u200eBild weggelassen",
+        "\u200e[04.03.24, 09:00:00] Bo: Siehe bahn.de \u200eBild weggelassen",
         "\u200e[04.03.24, 09:00:00] Bo: Plan.pdf • \u200e3 Seiten \u200eDokument weggelassen",
         "[04.03.24, 09:00:00] Bo: \u200eSprachanruf, \u200e2 Min.",
     ]
-    assert pairs(read("\r\n".join(said))) == [("Wohin?", "Hierhin")]
+    assert pairs(read("\r\n".join(said))) == [("Wohin?", "Siehe bahn.de")]
     errors = capfd.readouterr().err
     assert "2 notice(s)" in errors and "2 picture(s)" in errors and "warning" not in errors
 
@@ -114,8 +118,9 @@ def test_two_exports_of_one_whatsapp_chat_overlap_and_two_chats_do_not(folder):
 
 
 def test_a_programs_log_is_no_chat(read):
-    with pytest.raises(UserError, match="no dialogue format"):
-        read("2024-03-04 09:00:00 - INFO: started\n2024-03-04 09:00:01 - ERROR: stopped\n")
+    for log in "2024-03-04 09:00:00 - app - INFO - Rows: 2\n", "INFO:root:started\nERROR:root:stopped\n":
+        with pytest.raises(UserError, match="no dialogue format"):
+            read(log * 2)
 
 
 def telegram(id_, text, **more):
@@ -257,7 +262,9 @@ def test_chatgpt_with_tools_pictures_and_citations(folder, capfd):
         return {"parent": parent, "message": {"author": {"role": role}, "content": content} | more}
 
     mapping = {
-        "5": node("4", "assistant", ["Mild【7†source】. \ue200cite\ue202turn0search1\ue201"]),
+        "5": node(
+            "4", "assistant", ['\ue200entity\ue202["a","Mild",0]\ue201【7†source】. \ue200cite\ue202turn0search1\ue201']
+        ),
         "4": node("3", "tool", ["A page"]),
         "3": node("2", "assistant", ["search('Seoul')"], recipient="browser"),
         "2": node("1", "user", [{"asset_pointer": "file"}, "The weather?"], "multimodal_text"),

@@ -137,6 +137,11 @@ def test_utf8_with_an_early_stray_byte_draws_a_warning_whose_remedy_works(read, 
     assert read(damaged, encoding="utf-8", skip_malformed=True) == read(clean)
 
 
+def test_an_encoding_is_found_far_into_one_line(read):
+    content = json.dumps([["a" * 400_000, "b"], ["今天天气很好", "我们出去玩吧"]], ensure_ascii=False)
+    assert read(content.encode("gb18030")) == read(content)
+
+
 def test_windows_1252_is_found_however_late_it_shows(read):
     content = "src\ttgt\n" + f"{'a' * 50_000}\tb\n" * 60 + "“Café” à côté\tit’s 5 €\n"
     assert read(content.encode("cp1252")) == read(content)

@@ -13,7 +13,7 @@ DETAILS = {
     "card": ["4111 1111 1111 1111", "5500-0000-0000-0004", "378282246310005", "3782 822463 10005"],
     "phone": [
         *("+44 20 7946 0958", "(626) 555-1739", "626.555.1739", "555-7658", "06.12.34.56.78", "+4915123456789"),
-        *("13661306917", "010-83288149", "138 0013 8000", "１３６６１３０６９１７", "1-800-555-0199"),
+        *("13661306917", "010-83288149", "138 0013 8000", "１３６６１３０６９１７", "1-800-555-0199", "030/1234567"),
     ],
 }
 
@@ -31,7 +31,7 @@ def test_each_detail_is_masked_and_its_surroundings_stay(around, kind, detail):
         "It costs $1234567890, or 1 250 000 euros, or 3.1415926535.",
         "Ping 192.168.10.100 on 2.6.24-16-386, open 9:00-17:00.",
         "Order 12345678 and parcel 1234 5678 9012 3456, code AB1234567890.",
-        "See you @ 5, and read notes.txt/and more.",
+        "See you @ 5 or @5pm, and read notes.txt/and more.",
     ],
 )
 def test_other_numbers_stay(text):
@@ -50,6 +50,9 @@ def test_speakers_and_knowledge_are_masked_after_the_speaker_is_chosen(read):
     messages = read(lines({"system": "Mail a@b.org", "messages": turns}), redact=True, target_speaker="678")
     assert [message.target for message in messages] == [True, False, True]
     assert messages[0].speaker == messages[2].speaker != messages[1].speaker and "151" not in messages[0].speaker
+    assert messages == read(
+        lines({"system": "Mail a@b.org", "messages": turns}), redact=True, target_speaker=messages[0].speaker
+    )
     assert messages[0].knowledge == ("Mail [email]",)
 
 

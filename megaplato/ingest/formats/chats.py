@@ -152,7 +152,8 @@ def wraps_table(chat: Any) -> bool:
     if any(map(_is_exchange, turns)):
         return not (isinstance(chat, dict) and turns_key(chat) == "conversation")
     keys = {key for turn in turns if isinstance(turn, dict) for key in turn}
-    return bool(recognised(keys) & {"time", "thread", "parent"})
+    is_rare = isinstance(chat, dict) and turns_key(chat) in _RARE_TURNS
+    return bool(recognised(keys) & {"time", "thread", "parent"}) or (is_rare and "turn" in recognised(keys))
 
 
 def _plain_keys(fields: dict[str, Any]) -> dict[str, Any]:

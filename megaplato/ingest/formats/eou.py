@@ -12,7 +12,7 @@ from megaplato.text.message import Message
 log = logging.getLogger(__name__)
 
 EOU = "__eou__"
-_LABELS = re.compile(rf"(?<={EOU}) *+[\t,;][\d\s,;]*+$")  # XDailyDialog's topic, acts and emotions
+_LABELS = re.compile(rf"(?<={EOU}) *+(?:\t|[,;]\d+[,;])[\d\s,;]*+$")  # XDailyDialog's topic, acts and emotions
 
 
 def without_labels(line: str) -> str:

@@ -92,28 +92,34 @@ def _dialogues(file: DialogueFile) -> Iterator[list[Message]]:
     spacing = _usual_spacing([(number, is_turn(text)) for number, text in enumerate(lines) if text.strip()])
     dialogue: list[Message] = []
     prompts: tuple[str, ...] = ()
+    has_ended = False  # whether the next turn opens a new conversation
     for passage in file.passages(lambda text: is_turn(text) or bool(_BREAK.fullmatch(text.strip()))):
         first, _, rest = passage.text.partition("\n")
         is_break = bool(_BREAK.fullmatch(first.strip()))
-        if is_break and is_chat and rest.strip() and dialogue:  # a rule inside an answer
-            dialogue[-1].text += f"\n\n{passage.text.strip()}"
-            is_break = False
-        elif is_turn(first):
+        if is_turn(first):
+            if has_ended and dialogue:
+                yield dialogue
+                dialogue = []
+                prompts = ()
             for message in file.messages([passage], parse):
                 if message.speaker == "system" and not dialogue:
                     prompts += (message.text,)
                 else:
                     message.knowledge = () if message.speaker in chats.ASKS else prompts
                     dialogue.append(message)
+        elif is_chat and dialogue and rest.strip():  # a rule inside an answer
+            dialogue[-1].text += "".join(f"\n\n{each.text}" for each in file.messages([passage], _whole))
+            is_break = False
         elif not is_break or rest.strip():
             file.notes.add("passage(s) have no speaker, and are not read", passage.source)
         empty_lines = passage.text.count("\n", len(passage.text.rstrip()))
-        if dialogue and (is_break or empty_lines > spacing):
-            yield dialogue
-            dialogue = []
-            prompts = ()
+        has_ended = is_break or empty_lines > spacing
     if dialogue:
         yield dialogue
+
+
+def _whole(passage: Line) -> list[Message]:
+    return [utterance(passage.text, passage)]
 
 
 def _usual_spacing(filled: list[tuple[int, bool]]) -> int:
