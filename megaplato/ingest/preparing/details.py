@@ -8,14 +8,15 @@ from megaplato.ingest.redacting import CLUE, KINDS, masked
 
 log = logging.getLogger(__name__)
 
-_MOST_TEXTS = 10_000
-_LIKELY = f"""SELECT left(text, 10000), source FROM spooled SEMI JOIN messages USING (row)
-WHERE regexp_matches(text, ?) ORDER BY row LIMIT {_MOST_TEXTS}"""
+_SURVEYED = 20_000  # messages
+_LIKELY = """SELECT left(text, 10000), source FROM spooled SEMI JOIN messages USING (row)
+WHERE CASE WHEN row % ? = 0 THEN regexp_matches(text, ?) END ORDER BY row"""
 
 
 def warn_of_details(db: Database) -> None:
-    """Looks closely at the first texts that may have any."""
-    likely = db.run(_LIKELY, CLUE)
+    """In a large corpus, it looks at messages that are evenly spread through it."""
+    step = db.value("SELECT count(*) FROM messages") // _SURVEYED + 1
+    likely = db.run(_LIKELY, step, CLUE)
     found: Counter[str] = Counter()
     first = None
     for text, source in likely:
@@ -25,7 +26,7 @@ def warn_of_details(db: Database) -> None:
     if found:
         log.warning(
             "The texts hold %s%s, which a model may repeat. --redact masks them. The first: %s.",
-            "at least " if len(likely) == _MOST_TEXTS else "",
+            "at least " if step > 1 else "",
             ", ".join(f"{count:,} {KINDS[kind]}" for kind, count in found.most_common()),
             first,
         )

@@ -5,6 +5,7 @@ with their thread and parent go straight to their final spool. Loose ones wait i
 orders them.
 """
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -30,6 +31,7 @@ from megaplato.terminal import progress, start_logging
 from megaplato.text.message import Message
 
 BYTES_FOR_WORKERS = 2**23  # less is read sooner than they start
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # by default, the garbage collector walks each batch of messages many times
 _BYTES_A_WORKER = 2.5 * 2**30  # a Pushshift dump's window is 2 GB
 
 
@@ -147,6 +149,7 @@ def _start_worker(done: Any, lifeline: Any, level: int) -> None:
     _bytes_done = done
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     start_logging(level)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     def end_with_parent() -> None:
         lifeline.poll(None)
