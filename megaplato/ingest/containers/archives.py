@@ -21,7 +21,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from megaplato.errors import UserError
 
-# An archive may expand to the larger of these two sizes. Real exports expand 5 to 30 times.
+# An archive may expand to the larger of these two sizes.
 MAX_EXPANSION = 200  # times its own size
 ALWAYS_ALLOWED = 100_000_000  # bytes
 MAX_WORKBOOK = 500_000_000  # bytes once expanded, since a sheet is in memory whole

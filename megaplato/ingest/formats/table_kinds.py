@@ -11,15 +11,14 @@ The names of the columns decide, unless there is one for a text and one for a re
 """
 
 import shlex
-from typing import Any
 
 from megaplato.errors import UserError
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.columns import OF_MESSAGES, OF_PAIRS, Columns, candidates, fields_of
 from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.formats.tables import Row, changes_in_a_thread, thread_count
 from megaplato.ingest.values import is_flag, plain, says_nothing
 
-Row = dict[str, Any]
 Kind = tuple[tuple[str, ...], Columns]  # a table's fields, and any column that was settled on the way
 
 
@@ -37,13 +36,8 @@ def choose_kind(file: DialogueFile, records: Records) -> Kind:
     context = found.get("context")
 
     if by_names == OF_PAIRS:
-        is_topic = "thread" in found and not _changes_in_a_thread(rows, found, "context")
-        if (
-            text == response
-            and speaker
-            and is_topic
-            and len({str(row.get(found["thread"])) for row in rows}) < len(rows)
-        ):
+        is_topic = "thread" in found and not changes_in_a_thread(rows, found, "context")
+        if text == response and speaker and is_topic and thread_count(rows, found) < len(rows):
             raise _two_readings(file, text, context, response)
         return OF_PAIRS, {}
     if "parent" in found or plain(response) in ("target", "utterance") or not _holds_texts(rows, response):
@@ -51,7 +45,7 @@ def choose_kind(file: DialogueFile, records: Records) -> Kind:
     if context in (None, speaker):  # `user` may name either
         if not speaker:
             return OF_PAIRS, {"context": text}
-        if "thread" in found and _changes_in_a_thread(rows, found, "speaker"):
+        if "thread" in found and changes_in_a_thread(rows, found, "speaker"):
             return OF_MESSAGES, {}
         raise _two_readings(file, text, text, response)
     if speaker:
@@ -80,8 +74,3 @@ def _holds_texts(rows: list[Row], column: str) -> bool:
 
 def _repeats(rows: list[Row], whole: str, part: str) -> bool:
     return 10 * sum(str(row.get(part)).strip() in str(row.get(whole)) for row in rows) >= 9 * len(rows)
-
-
-def _changes_in_a_thread(rows: list[Row], found: Columns, field: str) -> bool:
-    seen = {(str(row.get(found["thread"])), str(row.get(found[field]))) for row in rows}
-    return len(seen) > len({thread for thread, _ in seen})

@@ -6,7 +6,6 @@ Messages that have no parent column get an `order`, from which `ordering.py` lin
 
 import logging
 from collections.abc import Callable, Iterator
-from itertools import count
 from typing import Any
 
 from megaplato.errors import UserError
@@ -90,10 +89,18 @@ def _drop_wrong_guesses(file: DialogueFile, columns: Columns, rows: list[Row]) -
 def _choose_speaker(file: DialogueFile, columns: Columns, rows: list[Row]) -> None:
     """Takes `role` for the speaker, if the guessed column never changes within a conversation, as a user_id may not."""
     role = next((name for row in rows for name in row if plain(name) == "role"), None)
-    if role and "role" not in columns and "speaker" in columns and "speaker" not in file.reading.columns:
-        seen = {(_thread_of(row, columns), str(row.get(columns["speaker"]))) for row in rows}
-        if len(seen) == len({thread for thread, _ in seen}):
-            columns["speaker"] = role
+    is_guessed = "speaker" in columns and "speaker" not in file.reading.columns
+    if role and "role" not in columns and is_guessed and not changes_in_a_thread(rows, columns, "speaker"):
+        columns["speaker"] = role
+
+
+def changes_in_a_thread(rows: list[Row], columns: Columns, field: str) -> bool:
+    seen = {(_thread_of(row, columns), str(row.get(columns[field]))) for row in rows}
+    return len(seen) > thread_count(rows, columns)
+
+
+def thread_count(rows: list[Row], columns: Columns) -> int:
+    return len({_thread_of(row, columns) for row in rows})
 
 
 def _thread_of(row: Row, columns: Columns) -> str:
@@ -101,7 +108,7 @@ def _thread_of(row: Row, columns: Columns) -> str:
 
 
 def _warn_of_few_parents(columns: Columns, rows: list[Row], source: str) -> None:
-    threads = len({_thread_of(row, columns) for row in rows})
+    threads = thread_count(rows, columns)
     roots = sum(says_nothing(row.get(columns["parent"])) for row in rows)
     if roots - threads > (len(rows) - threads) / 2:  # each thread's first message rightly has none
         log.warning(
@@ -164,8 +171,7 @@ def messages(file: DialogueFile, columns: Columns, records: Records) -> Iterator
         return f"{row.get(columns['date'])} {time}" if "date" in columns else time
 
     clock = Clock(file, map(time_of, records.rows)) if "time" in columns else None
-    numbers = count(1)  # ids for a table that has none
-    prefix = f"{file.number + 1}-" if file.number else ""  # keeps those of different files apart
+    prefix = f"{file.number + 1}-" if file.number else ""  # for ids that are numbered, to keep files apart
     speakers_are_roles = plain(columns.get("speaker", "")) == "role"
 
     def parse(record: Record) -> list[Message]:
@@ -178,7 +184,7 @@ def messages(file: DialogueFile, columns: Columns, records: Records) -> Iterator
                 cells[field] = unspoilt(field, cells[field])
         message = Message(
             thread=required_name(columns["thread"], cells["thread"]) if "thread" in cells else "",
-            id=required_name(columns["id"], cells["id"]) if "id" in cells else f"{prefix}{next(numbers)}",
+            id=required_name(columns["id"], cells["id"]) if "id" in cells else f"{prefix}{next(file.numbers)}",
             parent=None if says_nothing(cells.get("parent")) else as_name("parent", cells["parent"]),
             speaker=as_speaker(cells.get("speaker")),
             text=file.text_of(cells["text"], record.source),

@@ -10,7 +10,13 @@ from megaplato.ingest.containers.file import Line
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.guessing import has_log_levels
 from megaplato.ingest.formats.messengers import RunningClock, fingerprint, logged, notice
-from megaplato.ingest.formats.messengers.whatsapp_wording import MARKS, is_afternoon, is_notice, what_was_typed
+from megaplato.ingest.formats.messengers.whatsapp_wording import (
+    MARKS,
+    is_afternoon,
+    is_notice,
+    unmarked,
+    what_was_typed,
+)
 from megaplato.text.message import Message
 
 _GAP = rf"[\s{MARKS}]{{0,3}}"
@@ -73,4 +79,4 @@ def _speakers(file: DialogueFile, stamp: re.Pattern[str]) -> set[str]:
 
 def _name(written: str) -> str:
     """Without its invisible marks, and the tilde of someone who is no contact."""
-    return " ".join(re.sub(f"[{MARKS}]", "", written).split()).removeprefix("~ ")
+    return " ".join(unmarked(written).split()).removeprefix("~ ")

@@ -63,7 +63,7 @@ def is_notice(name: str, text: str, marks_notices: bool) -> bool:
     if len(_QUOTATION_MARK.findall(name)) % 2:  # the colon is in a group's title
         return True
     is_marked = text.startswith(_LEFT_TO_RIGHT) and not text.startswith(f"{_LEFT_TO_RIGHT}@")
-    return (marks_notices and is_marked) or bool(_POLL.match(text) or _ENCRYPTION.match(_unmarked(text)))
+    return (marks_notices and is_marked) or bool(_POLL.match(text) or _ENCRYPTION.match(unmarked(text)))
 
 
 def what_was_typed(text: str, is_attachment: bool) -> str:
@@ -72,8 +72,8 @@ def what_was_typed(text: str, is_attachment: bool) -> str:
         text = text.partition(_LEFT_TO_RIGHT)[0]
         if _DOCUMENT.search(text):
             return ""
-    first, _, rest = _unmarked(text).partition("\n")
-    typed = rest if _PLACEHOLDER.fullmatch(_without_suffix(first)) else _unmarked(text)
+    first, _, rest = unmarked(text).partition("\n")
+    typed = rest if _PLACEHOLDER.fullmatch(_without_suffix(first)) else unmarked(text)
     return _without_suffix(typed)
 
 
@@ -81,5 +81,5 @@ def _without_suffix(text: str) -> str:
     return _SUFFIX.sub("", text.rstrip()).rstrip()
 
 
-def _unmarked(text: str) -> str:
+def unmarked(text: str) -> str:
     return re.sub(f"[{MARKS}]", "", text)
