@@ -5,8 +5,8 @@ INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
 SIDE_BY_SIDE := --numprocesses 2
 
-.PHONY: install quickstart lint test test-parallel test-hub test-slurm test-install test-gpu
-.PHONY: bench bench-finetune bench-data bench-exports bench-memory bench-scale bench-gpu
+.PHONY: install quickstart lint test test-parallel test-browser test-hub test-slurm test-install test-gpu
+.PHONY: bench bench-serve bench-finetune bench-data bench-exports bench-memory bench-scale bench-gpu
 
 install: $(INSTALLED)
 
@@ -32,10 +32,16 @@ lint: $(INSTALLED)
 	$(BIN)/hadolint Dockerfile
 
 test: $(INSTALLED)
-	$(PYTEST) $(SIDE_BY_SIDE) -m "not (parallel or hub or slurm or install or gpu)"
+	$(PYTEST) $(SIDE_BY_SIDE) -m "not (parallel or browser or hub or slurm or install or gpu)"
 
 test-parallel: $(INSTALLED)
 	$(PYTEST) $(SIDE_BY_SIDE) -m parallel
+
+# It needs Chromium, and installs Debian's if it is root and there is none on the path.
+test-browser: $(INSTALLED)
+	command -v chromium || command -v chromium-browser || command -v google-chrome || \
+		(apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium >/dev/null)
+	$(PYTEST) -m browser tests/serving
 
 # An export is tried in real Ollama, if there is one on the path or micromamba can install it.
 test-hub: $(INSTALLED)
@@ -54,6 +60,10 @@ test-gpu: $(INSTALLED)
 
 bench: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/training.py $(if $(DATA),"$$DATA")
+
+bench-serve: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt 'transformers[serving]'
+	$(BIN)/python benchmarks/serving.py
 
 bench-finetune: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt trl==1.20.0

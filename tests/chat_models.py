@@ -8,7 +8,7 @@ import torch
 from tokenizers import pre_tokenizers
 
 from fixtures import logits_of
-from megaplato.inference.chatbot import request_for
+from megaplato.inference.requests import request_for
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.objectives.building import build_network
 from megaplato.objectives.generation import generation_batch

@@ -13,8 +13,8 @@ from megaplato.objectives import OBJECTIVES, objective_class
 PACKAGE = ROOT / "megaplato"
 # A package may import only those after it.
 ORDER = [
-    *("cli", "training", "planner", "tracking", "evaluation", "interop", "engine", "inference", "objectives"),
-    *("storage", "model", "ingest", "data", "text", "parallel"),
+    *("cli", "serving", "training", "planner", "tracking", "evaluation", "interop", "engine", "inference"),
+    *("objectives", "storage", "model", "ingest", "data", "text", "parallel"),
     *("config_checks", "config", "folders", "terminal", "seeds", "errors"),
 ]
 TREES = {

@@ -4,7 +4,7 @@ import os
 
 import typer
 
-from megaplato.cli import chat, dashboard, data, finetune, importing, models, plan, train
+from megaplato.cli import chat, dashboard, data, finetune, importing, models, plan, serve, train
 from megaplato.cli.failures import reporting_failures
 from megaplato.engine.slurm import rank_variables
 
@@ -21,6 +21,7 @@ app.command()(data.prepare)
 app.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)(train.train)
 app.command()(plan.plan)
 app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(chat.self_chat)
 app.command()(models.generate)
 app.command()(models.evaluate)

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -40,6 +40,25 @@ def _one_line(text: str) -> str:
     return " ".join(text.split())
 
 
+def _print_as_written(label: str, parts: Iterable[str]) -> None:
+    print_line(label, end="")
+    text = ""
+    for part in parts:
+        shown = len(_one_line(text))
+        text += part
+        print_line(_one_line(text)[shown:], end="")
+        sys.stdout.flush()
+    print_line("")
+
+
+def _show(candidates: list["Candidate"]) -> None:
+    if not candidates:
+        console.print("There is no reply yet.")
+    for candidate in candidates:
+        z = "" if candidate.z is None else f"  z={candidate.z:<2}"
+        print_line(f"{candidate.score:10.3f}{z}  {_one_line(candidate.text)}")
+
+
 @dataclass
 class _Chat:
     """The state of a chat in a terminal."""
@@ -70,7 +89,7 @@ class _Chat:
         elif line == "/reset":
             self._keep_turns(0)
         elif line == "/candidates":
-            self._show_candidates()
+            _show(self.candidates)
         elif line == "/help":
             console.print(_COMMANDS)
         else:
@@ -88,25 +107,20 @@ class _Chat:
         console.print(f"The dialogue has {len(self.turns)} turn(s).")
 
     def _reply(self) -> None:
-        from megaplato.inference.chatbot import request_for
+        from megaplato.inference.drafts import Draft
+        from megaplato.inference.requests import request_for
         from megaplato.text.tokenizers.chat import USER
 
         usual = self.responder.usual_speaker
         turns = [(USER if usual and speaker == _YOU else speaker, text) for speaker, text, _ in self.turns]
-        (found,) = self.responder.candidates([request_for(turns, self.bot, self.persona, self.knowledge, usual)])
-        self.candidates = sorted(found, key=lambda candidate: -candidate.score)
-        self.turns.append(_Turn(self.bot, self.candidates[0].text, is_bots=True))
+        draft = Draft(self.responder, request_for(turns, self.bot, self.persona, self.knowledge, usual))
+        parts: Iterable[str] = draft.stream()
         if self.shows_candidates:
-            self._show_candidates()
-        label = f"{self.bot or 'bot'}> " if sys.stdin.isatty() else ""
-        print_line(label + _one_line(self.candidates[0].text))
-
-    def _show_candidates(self) -> None:
-        if not self.candidates:
-            console.print("There is no reply yet.")
-        for candidate in self.candidates:
-            z = "" if candidate.z is None else f"  z={candidate.z:<2}"
-            print_line(f"{candidate.score:10.3f}{z}  {_one_line(candidate.text)}")
+            parts = list(parts)
+            _show(draft.candidates)
+        _print_as_written(f"{self.bot or 'bot'}> " if sys.stdin.isatty() else "", parts)
+        self.candidates = draft.candidates
+        self.turns.append(_Turn(self.bot, self.candidates[0].text, is_bots=True))
 
     def lines(self) -> Iterator[str]:
         if not sys.stdin.isatty():

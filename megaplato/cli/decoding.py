@@ -13,7 +13,9 @@ Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: fp32 on 
 
 
 def inference_options(
-    strategy: Annotated[str | None, Option(help="greedy, topk, topp or beam. Default: the model's own.")] = None,
+    strategy: Annotated[
+        str | None, Option(help="greedy, topk, topp, topk_topp or beam. Default: the model's own.")
+    ] = None,
     top_k: Annotated[
         int | None, Option(help="Draw from this many of the likeliest tokens. Default: 10; 40 in a chat template.")
     ] = None,
@@ -35,6 +37,7 @@ def inference_options(
         bool | None, Option(help="Rank last what repeats a trigram or never ends. Default: on, but for PLATO.")
     ] = None,
     seed: Annotated[int | None, Option(help="Makes the replies repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this. Repeatable.")] = None,
     ranker: Annotated[Path | None, Option(metavar="MODEL", help="An evaluator to rank the candidates.")] = None,
     device: Device = None,
     dtype: Dtype = None,

@@ -45,9 +45,9 @@ def named_values(option: str, given: Iterable[str] | None) -> list[tuple[str, st
     return [(name, value) for name, _, value in (each.partition("=") for each in given or ())]
 
 
-def print_line(text: str) -> None:
+def print_line(text: str, end: str = "\n") -> None:
     """In UTF-8 whatever the locale, and never as terminal codes."""
-    sys.stdout.buffer.write(printable(text).encode(errors="backslashreplace") + b"\n")
+    sys.stdout.buffer.write((printable(text) + end).encode(errors="backslashreplace"))
 
 
 def print_json(record: object) -> None:

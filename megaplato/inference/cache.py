@@ -6,31 +6,29 @@ and returns the logits of its next token. For each layer, the cache holds the ke
     prefixes   [prompts, kv heads, longest prefix, head size]     padded; written by `prefill`
     replies    [candidates, kv heads, steps so far, head size]    one entry longer after each `step`
 
-In the thread style a prefix is causal, so what it has in common with the last one is not fed again: see `Memory`.
+While there is only one candidate, its tokens lengthen its prefix instead, and attention is a single call.
+In the thread style a prefix is causal, so what it has in common with a recent one is not fed again: see memory.py.
 
 The model's own rows are packed, as [rows, heads, head size], so attention pads them by prompt and packs the result.
 """
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megaplato.inference.loading import Loaded
+from megaplato.inference.memory import KeysAndValues, Memory, Prefix
 from megaplato.inference.search import Hypothesis, Prompt
 from megaplato.model.block import Attend
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.transformer import Slots, Transformer
 
-
-class _KeysAndValues(NamedTuple):
-    keys: Tensor
-    values: Tensor
+_SPARE_ROWS = 64  # by which a growing prefix is lengthened at a time
 
 
 class _Padding:
@@ -68,27 +66,6 @@ def _padding_by_device(counts: list[int]) -> Callable[[torch.device], _Padding]:
     return cache(partial(_Padding, counts))
 
 
-class _Prefix(NamedTuple):
-    ids: Tensor  # [5, rows]
-    layers: dict[int, _KeysAndValues]  # each [1, heads, rows, head size]
-
-
-@dataclass
-class Memory:
-    """The last causal prefix that was fed alone. In a chat the next begins with it, so only the new turns are fed."""
-
-    prefix: _Prefix | None = None  # replaced whole, so that threads may share it
-
-    def recall(self, ids: Tensor) -> _Prefix:
-        """The part of it that `ids` begin with. Their last row is left out, so that there is something to feed."""
-        if (known := self.prefix) is None:
-            return _Prefix(ids[:, :0], {})
-        count = min(known.ids.size(1), ids.size(1) - 1)
-        count = int((known.ids[:, :count] == ids[:, :count]).all(0).cumprod(0).sum())
-        layers = {layer: _KeysAndValues(k[:, :, :count], v[:, :, :count]) for layer, (k, v) in known.layers.items()}
-        return _Prefix(ids[:, :count], layers)
-
-
 class KVCache:
     def __init__(self, model: Transformer, prefix_lengths: list[int], openings: Tensor) -> None:
         """An empty cache: use `prefill`. `openings` are the ids of each reply's first token, [5, prompts]."""
@@ -97,8 +74,9 @@ class KVCache:
         self._openings = openings
         self._held = list(range(len(prefix_lengths)))  # the prompts whose prefixes are still in the cache
         self._prefix_padding = _padding_by_device(prefix_lengths)
-        self._prefixes: dict[int, _KeysAndValues] = {}  # by layer
-        self._replies: dict[int, _KeysAndValues] = {}
+        self._prefixes: dict[int, KeysAndValues] = {}  # by layer
+        self._replies: dict[int, KeysAndValues] = {}
+        self._room: dict[int, KeysAndValues] = {}  # what a growing prefix is a view of
 
     @classmethod
     def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], memory: Memory | None = None) -> Self:
@@ -116,20 +94,29 @@ class KVCache:
         if memory and is_causal and len(samples) == 1:
             known = memory.recall(prefixes)
             filled._forward(prefixes[:, known.ids.size(1) :], partial(filled._attend_after, known), slots, read_rows=0)
-            memory.prefix = _Prefix(prefixes, dict(filled._prefixes))
+            memory.keep(Prefix(prefixes, dict(filled._prefixes)))
         else:
             filled._forward(prefixes, partial(filled._attend_in_prefixes, is_causal), slots, read_rows=0)
         return filled
 
     def step(self, live: Sequence[Hypothesis]) -> Tensor:
         """Feeds each candidate's newest token, and returns the next one's logits, [len(live), vocabulary]."""
+        (logits,) = step_together([self], [live])
+        return logits
+
+    def _prepare_step(self, live: Sequence[Hypothesis]) -> tuple[Tensor, Attend]:
+        """The ids to feed, [5, len(live)], and the attention that adds their keys and values to the cache."""
         self._keep_only(live)
-        tokens, types, positions, roles, turns = self._openings[:, [each.prompt for each in live]]
+        ids = self._openings[:, [each.prompt for each in live]]
         if written := len(live[0].pieces):
-            tokens = torch.tensor([each.pieces[-1] for each in live])
-            positions = positions + written  # in every sample layout, a response's positions count up
-        ids = torch.stack([tokens, types, positions, roles, turns])
-        return self._model.logits(self._forward(ids, self._attend_from_replies, None, read_rows=len(live)))
+            tokens, _, positions, _, _ = ids
+            tokens.copy_(torch.tensor([each.pieces[-1] for each in live]))
+            positions += written  # in every sample layout, a response's positions count up
+        if len(live) > 1 or self._replies:
+            return ids, self._attend_from_replies
+        self._prefix_lengths[live[0].prompt] += 1
+        self._prefix_padding = _padding_by_device([self._prefix_lengths[live[0].prompt]])
+        return ids, self._attend_alone
 
     def _forward(self, ids: Tensor, attend: Attend, slots: Slots | None, read_rows: int) -> Tensor:
         """The final states of the first `read_rows` rows."""
@@ -149,38 +136,52 @@ class KVCache:
             lengths = [self._prefix_lengths[prompt] for prompt in counts]
             self._prefix_padding = _padding_by_device(lengths)
             for layer, (keys, values) in self._prefixes.items():
-                self._prefixes[layer] = _KeysAndValues(keys[kept, :, : max(lengths)], values[kept, :, : max(lengths)])
+                self._prefixes[layer] = KeysAndValues(keys[kept, :, : max(lengths)], values[kept, :, : max(lengths)])
         parents = [each.parent for each in live]
         if self._replies and parents != list(range(len(self._replies[0].keys))):
             for layer, (keys, values) in self._replies.items():
-                self._replies[layer] = _KeysAndValues(keys[parents], values[parents])
+                self._replies[layer] = KeysAndValues(keys[parents], values[parents])
         self._candidate_padding = _padding_by_device(list(counts.values()))
 
     def _attend_in_prefixes(self, is_causal: bool, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         padding = self._prefix_padding(k.device)
         keys, values = padding.padded(k), padding.padded(v)
-        self._prefixes[layer] = _KeysAndValues(keys, values)
+        self._prefixes[layer] = KeysAndValues(keys, values)
         if not len(q):  # the last layer is needed for its keys and values alone
             return q
         mask = None if is_causal else padding.is_used  # no real row of a causal prefix looks as far as its padding
         return padding.packed(_attention(padding.padded(q), keys, values, mask, is_causal))
 
-    def _attend_after(self, known: _Prefix, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend_after(self, known: Prefix, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """For the rows of one causal prefix that follow its `known` ones."""
         keys, values = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
         if earlier := known.layers.get(layer):
             keys, values = torch.cat([earlier.keys, keys], 2), torch.cat([earlier.values, values], 2)
-        self._prefixes[layer] = _KeysAndValues(keys.contiguous(), values.contiguous())
+        self._prefixes[layer] = KeysAndValues(keys.contiguous(), values.contiguous())
         if not len(q):
             return q
         sees = q.new_ones(len(q), keys.size(2), dtype=torch.bool).tril(known.ids.size(1))
         return _attention(q.transpose(0, 1)[None], keys, values, sees, False)[0].transpose(0, 1)
 
+    def _attend_alone(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The only candidate's row joins its prefix, which has room to spare so that it is seldom copied."""
+        prefix = self._prefixes[layer]
+        length = prefix.keys.size(2)
+        room = self._room.get(layer, prefix)
+        if room.keys.size(2) == length:
+            room = self._room[layer] = KeysAndValues(*(pad(each, (0, 0, 0, _SPARE_ROWS)) for each in prefix))
+        room.keys[:, :, length] = k
+        room.values[:, :, length] = v
+        keys, values = room.keys.narrow(2, 0, length + 1), room.values.narrow(2, 0, length + 1)
+        self._prefixes[layer] = KeysAndValues(keys, values)
+        # The heads that share a head of keys are taken as its several queries.
+        return scaled_dot_product_attention(q.unflatten(1, (keys.size(1), -1)), keys, values).flatten(1, 2)
+
     def _attend_from_replies(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Each candidate's one query attends to its prompt's prefix and to its own reply, under a single softmax."""
-        reply = _KeysAndValues(k[:, :, None], v[:, :, None])
+        reply = KeysAndValues(k[:, :, None], v[:, :, None])
         if earlier := self._replies.get(layer):
-            reply = _KeysAndValues(
+            reply = KeysAndValues(
                 torch.cat([earlier.keys, reply.keys], 2), torch.cat([earlier.values, reply.values], 2)
             )
         self._replies[layer] = reply
@@ -199,3 +200,16 @@ class KVCache:
         from_prefix = candidates.packed(_by_group(candidates.padded(prefix_weights), prefix.values))
         from_reply = (reply_weights.unflatten(1, groups)[..., None] * reply.values[:, :, None]).sum(3)
         return from_prefix + from_reply.flatten(1, 2)
+
+
+def step_together(caches: Sequence[KVCache], live: Sequence[Sequence[Hypothesis]]) -> Sequence[Tensor]:
+    """A `step` of each cache, with its own `live` candidates, in one pass through their model. Each attends alone."""
+    ids, attentions = zip(*(each._prepare_step(own) for each, own in zip(caches, live, strict=True)), strict=True)
+    counts = [len(own) for own in live]
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        shares = zip(attentions, q.split(counts), k.split(counts), v.split(counts), strict=True)
+        return torch.cat([attention(layer, *share) for attention, *share in shares])
+
+    states = caches[0]._forward(torch.cat(ids, 1), attend, None, read_rows=sum(counts))
+    return caches[0]._model.logits(states).split(counts)

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from megaplato.errors import UserError
 
-STRATEGIES = ("greedy", "topk", "topp", "beam")
+STRATEGIES = ("greedy", "topk", "topp", "topk_topp", "beam")
+LEAST_TEMPERATURE = 1e-6
 # The least and the most of each option that is a whole number. Every candidate is kept to be ranked, and each step of a
 # beam search weighs the square of its width.
 _RANGES = {
@@ -18,7 +19,8 @@ _RANGES = {
     "max_tokens": (1, math.inf),
     "block_ngrams": (2, math.inf),
 }
-_STRATEGY_OF = {"top_k": "topk", "top_p": "topp", "beams": "beam"}
+# The strategies that use each option. The first is the one that it implies.
+_STRATEGIES_OF = {"top_k": ("topk", "topk_topp"), "top_p": ("topp", "topk_topp"), "beams": ("beam",)}
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Decoding:
     block_ngrams: int | None = None  # no run of this many tokens may repeat the context or the reply
     repetition_penalty: bool = True  # whether repetition.py's penalty applies
     seed: int | None = None  # None is a new one for each reply
+    stop: tuple[str, ...] = ()  # texts that end a reply, and are left out of it
 
     @classmethod
     def of(cls, defaults: Mapping[str, Any], **options: Any) -> Self:
@@ -45,11 +48,16 @@ class Decoding:
         names = [each.name for each in fields(cls)]
         if unknown := given.keys() - names:
             raise UserError(f"There is no decoding option {min(unknown)}. They are: {', '.join(names)}.")
-        for name in sorted(given.keys() & _STRATEGY_OF.keys()):
-            if given.setdefault("strategy", _STRATEGY_OF[name]) != _STRATEGY_OF[name]:
-                raise UserError(f"{name} belongs to the strategy {_STRATEGY_OF[name]}, not to {given['strategy']}.")
+        if given.keys() >= {"top_k", "top_p"}:
+            given.setdefault("strategy", "topk_topp")
+        for name in sorted(given.keys() & _STRATEGIES_OF.keys()):
+            implied = _STRATEGIES_OF[name][0]
+            if given.setdefault("strategy", implied) not in _STRATEGIES_OF[name]:
+                raise UserError(f"{name} belongs to the strategy {implied}, not to {given['strategy']}.")
+        if "stop" in given:
+            given["stop"] = (given["stop"],) if isinstance(given["stop"], str) else tuple(given["stop"])
         decoding = cls(**{**defaults, **given})
-        if decoding.strategy in ("topk", "topp") and decoding.top_k > 1:
+        if decoding.draws_at_random:
             return decoding
         if given.get("samples", 1) > 1:
             raise UserError("samples needs a strategy that draws at random: topp, or topk with a top_k above 1.")
@@ -69,12 +77,18 @@ class Decoding:
             raise UserError(f"repetition_penalty is {self.repetition_penalty}, and must be True or False.")
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p is {self.top_p}, and must be above 0 and at most 1.")
-        if not 1e-6 <= self.temperature < math.inf:
+        if not LEAST_TEMPERATURE <= self.temperature < math.inf:
             raise UserError(
                 f"temperature is {self.temperature}, and must be at least 1e-6. For 0, use the strategy greedy."
             )
         if not 0 <= (self.length_penalty or 0) <= 100:
             raise UserError(f"length_penalty is {self.length_penalty}, and must be from 0 to 100.")
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise UserError("stop must be a text or a list of texts, and none may be empty.")
+
+    @property
+    def draws_at_random(self) -> bool:
+        return self.strategy == "topp" or (self.strategy in ("topk", "topk_topp") and self.top_k > 1)
 
     @property
     def width(self) -> int:

@@ -17,12 +17,14 @@ import torch
 
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
-from megaplato.inference.cache import KVCache, Memory
+from megaplato.inference.cache import KVCache
 from megaplato.inference.loading import Loaded, load
+from megaplato.inference.memory import Memory
 from megaplato.inference.options import Decoding
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.scoring import coherences
 from megaplato.inference.search import Hypothesis, Prompt, Search
+from megaplato.inference.stopping import before_stop
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
@@ -32,7 +34,8 @@ from megaplato.text.tokenizers.chat import ASSISTANT
 log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 256  # live hypotheses that fill a batch
-_CACHE_VALUES = 2**27  # numbers in the KV cache that fill a batch
+_CACHE_VALUES = 2**27  # numbers in the KV cache that fill a batch, at least
+_WEIGHTS_FOR_A_CACHE_VALUE = 8  # a large model's cache gets most of the room that loading.py leaves beside it
 _REMEMBERED_TURNS = 64  # for the repetition penalty and the seed
 
 
@@ -43,9 +46,19 @@ class Candidate:
     decode_score: float  # its log-probability, adjusted for its length
     coherence: float | None  # the ranker's probability that it is a true reply
     z: int | None
+    tokens: int  # how many were written for it
+    has_ended: bool  # false if it was cut off at `max_tokens`
 
 
-class _Written(NamedTuple):
+class Batch(NamedTuple):
+    """Prompts that are searched together."""
+
+    requests: list[Utterance]  # each prompt's
+    prompts: list[Prompt]
+    fullness: float  # it is full at 1, by its rows or by its cache
+
+
+class Written(NamedTuple):
     request: Utterance
     z: int | None
     hypothesis: Hypothesis
@@ -107,30 +120,42 @@ class Responder:
         layout = self.generator.spec.sample_layout
         return (layout.speaker or ASSISTANT) if layout.shows_names else None
 
+    @property
+    def writes_one_candidate(self) -> bool:
+        return self.candidate_count(self.decoding) == 1
+
+    def candidate_count(self, decoding: Decoding) -> int:
+        """How many candidates are written side by side for a request, with these options."""
+        return max(1, self.generator.objective.latents) * decoding.width
+
     def candidates(self, requests: Iterable[Utterance]) -> Iterator[list[Candidate]]:
         """Each request's candidates, in the order of z and then as they were found. Its own text is never read."""
-        written = (each for batch in self._batches(requests) for each in self._search(batch))
-        for request, own in groupby(written, key=lambda each: each.request):
-            yield self._ranked(request, list(own))
+        written = (each for batch in self.batches(requests) for each in self._search(batch))
+        for _, own in groupby(written, key=lambda each: each.request):
+            yield self.ranked(list(own))
 
-    def _batches(self, requests: Iterable[Utterance]) -> Iterator[list[tuple[Utterance, Prompt]]]:
+    def batches(self, requests: Iterable[Utterance]) -> Iterator[Batch]:
         spec = self.generator.spec
-        reply_tokens = min(self.decoding.max_tokens, spec.sample_layout.max_response)
-        batch: list[tuple[Utterance, Prompt]] = []
-        rows = cached_tokens = 0
+        weights = sum(parameter.numel() for parameter in self.generator.model.parameters())
+        most_tokens = max(_CACHE_VALUES, weights / _WEIGHTS_FOR_A_CACHE_VALUE) / (2 * spec.layers * spec.key_width)
+        width = min(self.decoding.width, _ROWS_AT_ONCE)
+        reply_tokens = width * min(self.decoding.max_tokens, spec.sample_layout.max_response)
+        owners: list[Utterance] = []
+        prompts: list[Prompt] = []
+        cached_tokens = 0
         for given in requests:
             request = replace(given, text="")  # also a new object, so that equal requests in a row stay apart
             for prompt in self._prompts(request):
-                batch.append((request, prompt))
-                width = min(self.decoding.width, _ROWS_AT_ONCE)
-                rows += width
-                cached_tokens += prompt.sample.prefix + width * reply_tokens
-                if rows >= _ROWS_AT_ONCE or cached_tokens * 2 * spec.layers * spec.key_width >= _CACHE_VALUES:
-                    yield batch
-                    batch = []
-                    rows = cached_tokens = 0
-        if batch:
-            yield batch
+                owners.append(request)
+                prompts.append(prompt)
+                cached_tokens += prompt.sample.prefix + reply_tokens
+                fullness = max(len(prompts) * width / _ROWS_AT_ONCE, cached_tokens / most_tokens)
+                if fullness >= 1:
+                    yield Batch(owners, prompts, fullness)
+                    owners, prompts = [], []
+                    cached_tokens = 0
+        if prompts:
+            yield Batch(owners, prompts, fullness)
 
     def _prompts(self, request: Utterance) -> list[Prompt]:
         layout, tokenizer = self.generator.spec.sample_layout, self.generator.tokenizer
@@ -149,19 +174,31 @@ class Responder:
             for first in draws[::_ROWS_AT_ONCE]
         ]
 
-    def _search(self, batch: list[tuple[Utterance, Prompt]]) -> Iterator[_Written]:
+    @torch.inference_mode()
+    def start(self, batch: Batch) -> tuple[Search, KVCache]:
+        """Feeds a batch's prompts."""
         generator = self.generator
-        prompts = [prompt for _, prompt in batch]
-        with torch.inference_mode():
-            search = Search(prompts, self.decoding, generator.spec.sample_layout, generator.tokenizer)
-            found = search.run(KVCache.prefill(generator, prompts, self.memory).step)
-        for (request, prompt), hypotheses in zip(batch, found, strict=True):
-            if generator.objective.keeps_best_beam_only and self.decoding.strategy == "beam":
-                hypotheses = [max(hypotheses, key=lambda each: (each.has_ended, each.score))]
-            yield from (_Written(request, prompt.z, each) for each in hypotheses)
+        search = Search(batch.prompts, self.decoding, generator.spec.sample_layout, generator.tokenizer)
+        return search, KVCache.prefill(generator, batch.prompts, self.memory)
 
-    def _ranked(self, request: Utterance, written: list[_Written]) -> list[Candidate]:
-        texts = {each.pieces: self.generator.tokenizer.decode(each.pieces) for _, _, each in written}
+    @torch.inference_mode()
+    def _search(self, batch: Batch) -> list[Written]:
+        search, kv_cache = self.start(batch)
+        return self.written(batch, search.run(kv_cache.step))
+
+    def written(self, batch: Batch, found: list[list[Hypothesis]]) -> list[Written]:
+        """The hypotheses that become candidates, of those that a batch's search has found."""
+        written = []
+        for request, prompt, hypotheses in zip(batch.requests, batch.prompts, found, strict=True):
+            if self.generator.objective.keeps_best_beam_only and self.decoding.strategy == "beam":
+                hypotheses = [max(hypotheses, key=lambda each: (each.has_ended, each.score))]
+            written += [Written(request, prompt.z, each) for each in hypotheses]
+        return written
+
+    def ranked(self, written: list[Written]) -> list[Candidate]:
+        """Scores all that was written for one request."""
+        request, decode = written[0].request, self.generator.tokenizer.decode
+        texts = {each.pieces: before_stop(decode(each.pieces), self.decoding.stop) for _, _, each in written}
         judged = self._coherences(request, texts)
         context = trigrams_of(_recent(request))
         candidates = []
@@ -171,16 +208,19 @@ class Responder:
             score = each.score if coherence is None else coherence
             if self.decoding.repetition_penalty and (not each.has_ended or repeats(text, each.pieces, context)):
                 score -= PENALTY
-            candidates.append(Candidate(text, score, each.score, coherence, z))
+            candidates.append(Candidate(text, score, each.score, coherence, z, len(each.pieces), each.has_ended))
         return candidates
 
     def _coherences(self, request: Utterance, texts: dict[tuple[int, ...], str]) -> dict[tuple[int, ...], float]:
-        """The ranker's verdict on each different reply. It reads the very ids if it has the generator's tokenizer."""
+        """The ranker's verdict on each different reply.
+
+        It reads the very ids if it has the generator's tokenizer, and they can hold no stop text.
+        """
         if self.ranker is None:
             return {}
         tokenizer = self.ranker.tokenizer
-        is_shared = tokenizer.files == self.generator.tokenizer.files
-        replies = map(list, texts) if is_shared else tokenizer.encode(list(texts.values()))
+        takes_ids = tokenizer.files == self.generator.tokenizer.files and not self.decoding.stop
+        replies = map(list, texts) if takes_ids else tokenizer.encode(list(texts.values()))
         layout = self.ranker.spec.sample_layout
         samples = (request.fitted(layout, tokenizer, pieces) for pieces in replies)
         return dict(zip(texts, coherences(self.ranker, samples), strict=True))

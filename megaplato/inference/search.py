@@ -24,6 +24,8 @@ from megaplato.errors import DivergedError
 from megaplato.inference.options import Decoding
 from megaplato.text.tokenizers import Tokenizer
 
+_USUAL_NUCLEUS = 512  # tokens
+
 
 class Prompt(NamedTuple):
     sample: Sample  # with an empty response
@@ -54,11 +56,19 @@ class Search:
         self, prompts: Sequence[Prompt], decoding: Decoding, layout: SampleLayout, tokenizer: Tokenizer
     ) -> None:
         self._decoding = decoding
+        self._tokenizer = tokenizer
         self._steps = min(decoding.max_tokens, layout.max_response - 1)
         self._banned = [tokenizer.unknown, tokenizer.mask]
         self._opening, self._closing = delimiters(layout, tokenizer)
         self._uniform = [self._random_numbers(prompt) for prompt in prompts]
         self._context_endings = [self._endings(each.sample) for each in prompts] if decoding.block_ngrams else []
+        self._step = 0
+        # Each prompt's candidates: samples in the order drawn, or beams best first.
+        self.found = [
+            [Hypothesis(prompt, draw) for draw in range(uniform.shape[1])]
+            for prompt, uniform in enumerate(self._uniform)
+        ]
+        self.live = [each for candidates in self.found for each in candidates]  # empty once the search is over
 
     def _random_numbers(self, prompt: Prompt) -> np.ndarray:
         """[steps, draws]: the prompt's columns of one table for all its samples, however those are batched."""
@@ -73,36 +83,42 @@ class Search:
         return np.array(rows)
 
     def run(self, logits_of: Logits) -> list[list[Hypothesis]]:
-        """Each prompt's candidates: samples in the order drawn, or beams best first."""
+        """Takes every step, and returns `found`."""
+        while self.live:
+            self.advance(logits_of(self.live))
+        return self.found
+
+    def advance(self, logits: Tensor) -> None:
+        """Takes one step, given the next token's logits for each of `live`."""
+        log_probabilities = self._log_probabilities(logits, self.live, self._step)
+        ids = self._choose(log_probabilities, self.live, self._step)
+        choices = zip(self.live, ids.tolist(), log_probabilities.gather(1, ids).tolist(), strict=True)
+        self.found = [[each for each in candidates if each.has_ended] for candidates in self.found]
+        for row, (hypothesis, tokens, gains) in enumerate(choices):
+            self.found[hypothesis.prompt] += self._continued(hypothesis, row, tokens, gains)
         is_beam = self._decoding.strategy == "beam"
-        found = [
-            [Hypothesis(prompt, draw) for draw in range(uniform.shape[1])]
-            for prompt, uniform in enumerate(self._uniform)
-        ]
-        for step in range(self._steps):
-            live = [each for candidates in found for each in candidates if not each.has_ended]
-            if not live:
-                break
-            log_probabilities = self._log_probabilities(logits_of(live), live, step)
-            ids = self._choose(log_probabilities, live, step)
-            choices = zip(live, ids.tolist(), log_probabilities.gather(1, ids).tolist(), strict=True)
-            found = [[each for each in candidates if each.has_ended] for candidates in found]
-            for row, (hypothesis, tokens, gains) in enumerate(choices):
-                found[hypothesis.prompt] += self._continued(hypothesis, row, tokens, gains)
-            for candidates in found:
-                candidates.sort(key=lambda each: -each.score if is_beam else each.draw)
-                del candidates[self._decoding.width :]
-        return found
+        for candidates in self.found:
+            candidates.sort(key=lambda each: -each.score if is_beam else each.draw)
+            del candidates[self._decoding.width :]
+        self._step += 1
+        unended = [each for candidates in self.found for each in candidates if not each.has_ended]
+        self.live = unended if self._step < self._steps else []
 
     def _continued(self, old: Hypothesis, row: int, tokens: list[int], gains: list[float]) -> Iterator[Hypothesis]:
         """A new hypothesis for each of `tokens` that is not banned. `gains` are their log-probabilities."""
         for token, gain in zip(tokens, gains, strict=True):
             if gain > -np.inf:
-                has_ended = token == self._closing
-                pieces = old.pieces if has_ended else (*old.pieces, token)
+                pieces = old.pieces if token == self._closing else (*old.pieces, token)
+                has_ended = token == self._closing or self._has_stop(pieces)
                 total = old.log_probability + gain
                 score = self._decoding.score(total, len(old.pieces) + 1)
                 yield Hypothesis(old.prompt, old.draw, pieces, has_ended, total, score, row)
+
+    def _has_stop(self, pieces: tuple[int, ...]) -> bool:
+        if not self._decoding.stop:
+            return False
+        text = self._tokenizer.decode(pieces)
+        return any(stop in text for stop in self._decoding.stop)
 
     def _log_probabilities(self, logits: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:
         logits = logits.float().div_(self._decoding.temperature)
@@ -126,12 +142,14 @@ class Search:
             return log_probabilities.topk(min(decoding.beams, vocabulary)).indices
         if decoding.strategy == "greedy":
             return log_probabilities.argmax(1, keepdim=True)
-        if decoding.strategy == "topk":
-            values, ids = _top_with_ties(log_probabilities, min(decoding.top_k, vocabulary))
-            weights = values.exp()
+        if decoding.strategy == "topp":
+            values, ids = _sorted_beginning(log_probabilities, decoding.top_p)
         else:
-            values, ids = log_probabilities.sort(dim=1, descending=True, stable=True)
-            weights = values.exp()
+            values, ids = _top_with_ties(log_probabilities, min(decoding.top_k, vocabulary))
+        weights = values.exp()
+        if decoding.strategy == "topk_topp":
+            weights /= weights.sum(1, keepdim=True)
+        if decoding.strategy != "topk":
             weights.masked_fill_(weights.cumsum(1) - weights >= decoding.top_p, 0)
         # Inverse transform sampling, with each hypothesis's own random number.
         totals = weights.cumsum(1)
@@ -158,6 +176,17 @@ class Search:
         beginning = hypothesis.pieces[1 - (self._decoding.block_ngrams or 0) :]
         own = {ngram[-1] for ngram in self._ngrams(hypothesis.pieces) if ngram[:-1] == beginning}
         return own | self._context_endings[hypothesis.prompt].get(beginning, set())
+
+
+def _sorted_beginning(log_probabilities: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """Each row's values and ids, likeliest first, as far as `share` of the probability at least.
+
+    Sorting a whole vocabulary takes milliseconds for each row, so the first few hundred are tried first.
+    """
+    values, ids = log_probabilities.topk(min(_USUAL_NUCLEUS, log_probabilities.size(1)))
+    if (values.exp().sum(1) >= share).all():
+        return values, ids
+    return log_probabilities.sort(dim=1, descending=True, stable=True)
 
 
 def _top_with_ties(values: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from megaplato.inference.chatbot import request_for
+from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Responder, best
 from megaplato.text.message import Message
 

@@ -14,7 +14,7 @@ from megaplato import Chatbot
 from megaplato.config import SampleLayout
 from megaplato.data.utterances import Utterance, next_turn
 from megaplato.errors import UserError
-from megaplato.inference.chatbot import request_for
+from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Responder
 from megaplato.terminal import printable
 

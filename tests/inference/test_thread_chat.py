@@ -13,7 +13,7 @@ from fixtures import chain, random_model
 from megaplato import Chatbot
 from megaplato.config import SampleLayout
 from megaplato.inference.cache import KVCache
-from megaplato.inference.chatbot import request_for
+from megaplato.inference.requests import request_for
 from megaplato.model.transformer import Transformer
 from megaplato.storage.model_folder import read_model, write_model
 

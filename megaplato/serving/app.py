@@ -1,0 +1,191 @@
+"""The routes. They run on the event loop, and leave all work with the model to the scheduler's thread."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.resources import files
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from megaplato.errors import UserError
+from megaplato.inference.responder import Responder
+from megaplato.serving.answering import Answer, Json, error_of, event_of
+from megaplato.serving.asking import Asked
+from megaplato.serving.guard import Guard
+from megaplato.serving.scheduler import Event, FailedError, Finished, Job, Scheduler
+from megaplato.terminal import printable
+
+MOST_REQUESTS = 128  # that are being read, waiting or being answered
+MOST_BYTES = 2**20  # of a request's body
+_SECONDS_FOR_A_BODY = 30
+
+_PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx would hold the events back
+
+
+@dataclass
+class Service:
+    """One model's routes."""
+
+    responder: Responder
+    name: str
+    guard: Guard
+    scheduler: Scheduler
+    _requests: int = 0
+    _started: int = field(default_factory=lambda: int(time.time()))
+
+    def app(self) -> Starlette:
+        routes = [
+            Route("/v1/chat/completions", self, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._model),
+            Route("/health", self._health),
+            *(Route(path, partial(_page_file, *file)) for path, file in _PAGE_FILES.items()),
+        ]
+        return Starlette(routes=routes, exception_handlers={HTTPException: _refusal, UserError: _refusal})
+
+    async def _health(self, _: Request) -> Response:
+        return _json({"status": "ok", "requests": self._requests})
+
+    async def _models(self, request: Request) -> Response:
+        self.guard.check(request)
+        return _json({"object": "list", "data": [self._description()]})
+
+    async def _model(self, request: Request) -> Response:
+        """Whatever name is asked for, as in a completion."""
+        self.guard.check(request)
+        return _json(self._description())
+
+    def _description(self) -> Json:
+        speaker = self.responder.usual_speaker
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "megaplato",
+            "speaker": speaker,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A chat completion. It sends its own response, so that it holds its place and its job until that has ended."""
+        request = Request(scope, receive)
+        self.guard.check(request)
+        with self._place(), suppress(ClientDisconnect):
+            asked = Asked.parse(await _body_of(request))
+            with self._job(asked) as events:
+                first = await _first_event(events, receive)  # before the status is sent, since it may be a failure
+                answer = Answer(asked, self.name)
+                if isinstance(first, FailedError):
+                    raise HTTPException(500, str(first))
+                if isinstance(first, Finished) and not asked.stream:
+                    response = _json(answer.whole(first))
+                else:
+                    response = StreamingResponse(
+                        _stream(answer, first, events), 200, _STREAM_HEADERS, "text/event-stream"
+                    )
+                await response(scope, receive, send)
+
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        """It is taken before the body is read, so that a flood of requests holds no memory."""
+        if self._requests >= MOST_REQUESTS:
+            raise HTTPException(
+                503, f"The server has {MOST_REQUESTS} requests already. Try again.", {"Retry-After": "1"}
+            )
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+
+    @contextmanager
+    def _job(self, asked: Asked) -> Iterator[asyncio.Queue[Event]]:
+        """Yields the job's events. Leaving the block cancels whatever is left of it."""
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def tell(event: Event) -> None:
+            with suppress(RuntimeError):  # the client left during this step, and the server has stopped since
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        responder = replace(self.responder, decoding=asked.decoding(self.responder))
+        job = Job(responder, asked.request(responder), bool(asked.stream), tell)
+        self.scheduler.submit(job)
+        try:
+            yield events
+        finally:
+            job.is_over = True
+
+
+async def _body_of(request: Request) -> bytes:
+    """Starlette's own limit would answer in plain text, which OpenAI's clients cannot read as an error."""
+    too_large = HTTPException(413, f"A request may have {MOST_BYTES:,} bytes. Leave out the oldest messages.")
+    if int(request.headers.get("content-length", 0)) > MOST_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_SECONDS_FOR_A_BODY):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MOST_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise HTTPException(408, f"The request's body did not arrive in {_SECONDS_FOR_A_BODY} seconds.") from None
+    return bytes(body)
+
+
+async def _first_event(events: asyncio.Queue[Event], receive: Receive) -> Event:
+    """Once the body has been read, all that can be received is the client's leaving."""
+    event, leaving = asyncio.ensure_future(events.get()), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([event, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if leaving.done():
+            raise ClientDisconnect
+        return event.result()
+    finally:
+        event.cancel()
+        leaving.cancel()
+
+
+async def _stream(answer: Answer, event: Event, later: asyncio.Queue[Event]) -> AsyncIterator[str]:
+    while isinstance(event, str):
+        yield answer.text_event(event)
+        event = await later.get()
+    yield "".join(answer.last_events(event)) if isinstance(event, Finished) else event_of(error_of(500, str(event)))
+
+
+async def _page_file(name: str, media_type: str, _: Request) -> Response:
+    return Response((files("megaplato.serving") / "page" / name).read_bytes(), 200, _PAGE_HEADERS, media_type)
+
+
+async def _refusal(_: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return _json(error_of(400, str(error)), 400)
+    message = error.detail
+    if error.status_code in (404, 405):
+        message += ". The routes are POST /v1/chat/completions, GET /v1/models and GET /health."
+    return _json(error_of(error.status_code, message), error.status_code, error.headers)
+
+
+def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Chinese stays readable, and curl can pass no terminal codes on."""
+    body = printable(json.dumps(content, ensure_ascii=False)).encode(errors="backslashreplace")
+    return Response(body + b"\n", status, headers, "application/json")

@@ -1,0 +1,109 @@
+"""Continuous batching: every step writes a token of each running reply, and between steps replies join and leave.
+
+One thread calls `run`, and no other touches the model. Any thread may `submit` a job or cancel one.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from megaplato.data.utterances import Utterance
+from megaplato.inference.drafts import Draft, next_logits
+from megaplato.inference.responder import Candidate, Responder
+
+log = logging.getLogger(__name__)
+
+_MOST_RUNNING = 32  # more would slow each reply, and add little to their sum
+
+
+class Finished(NamedTuple):
+    candidates: list[Candidate]  # best first
+    prompt_tokens: int
+
+
+class FailedError(Exception):
+    """A reply could not be written. It holds only a message, so that it keeps no tensor alive."""
+
+
+# What a job is told: any new texts of the best reply, if it is streamed, and then one of the others.
+Event = str | Finished | FailedError
+
+
+@dataclass(eq=False)
+class Job:
+    responder: Responder  # with this request's decoding options
+    request: Utterance
+    is_streamed: bool
+    tell: Callable[[Event], None]  # called in the scheduler's thread
+    is_over: bool = False  # once it has finished or failed. Setting it cancels the job
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self._arrivals: SimpleQueue[Job | None] = SimpleQueue()  # None ends `run`
+        self._waiting: deque[Job] = deque()
+        self._running: dict[Job, Draft] = {}
+
+    def submit(self, job: Job) -> None:
+        self._arrivals.put(job)
+
+    def stop(self) -> None:
+        self._arrivals.put(None)
+
+    def run(self) -> None:
+        while self._take_arrivals():
+            self._start_next()
+            if self._running:
+                self._step()
+            self._running = {job: draft for job, draft in self._running.items() if not job.is_over}
+
+    def _take_arrivals(self) -> bool:
+        """Waits for one if there is nothing else to do. Returns whether to go on."""
+        with suppress(Empty):
+            while job := self._arrivals.get(block=not (self._waiting or self._running)):
+                self._waiting.append(job)
+            return False
+        self._waiting = deque(job for job in self._waiting if not job.is_over)
+        return True
+
+    def _start_next(self) -> None:
+        """Only one in a step, so that a crowd's prompts do not hold up the replies that are being written."""
+        fullness = sum(draft.fullness for draft in self._running.values())
+        if self._waiting and len(self._running) < _MOST_RUNNING and fullness < 1:
+            job = self._waiting.popleft()
+            with _failing(job):
+                draft = Draft(job.responder, job.request)
+                draft.start()
+                self._running[job] = draft
+
+    def _step(self) -> None:
+        with _failing(*self._running):
+            for (job, draft), logits in zip(self._running.items(), next_logits([*self._running.values()]), strict=True):
+                with _failing(job):
+                    draft.advance(logits)
+                    _report(job, draft)
+
+
+def _report(job: Job, draft: Draft) -> None:
+    if job.is_streamed and (text := draft.new_text()):
+        job.tell(text)
+    if draft.candidates:
+        job.is_over = True
+        job.tell(Finished(draft.candidates, draft.prompt_tokens))
+
+
+@contextmanager
+def _failing(*jobs: Job) -> Iterator[None]:
+    """An error, such as a lack of memory, ends these jobs and no others."""
+    try:
+        yield
+    except Exception as error:
+        message = f"The reply could not be written. {type(error).__name__}: {error}"
+        log.error("%s", message)
+        for job in jobs:
+            job.is_over = True
+            job.tell(FailedError(message))
