@@ -56,7 +56,7 @@ test-install: $(INSTALLED)
 
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU here.")'
-	$(BIN)/pytest -q tests/kernels tests/training/test_gpu.py tests/inference/test_decoding.py
+	$(BIN)/pytest -q tests/kernels tests/training/test_gpu.py tests/inference/test_decoding.py tests/inference/test_streaming.py
 
 bench: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/training.py $(if $(DATA),"$$DATA")

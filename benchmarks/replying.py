@@ -30,6 +30,9 @@ class Numbers(Tokenizer):
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [[*map(int, text.split())] for text in texts]
 
+    def spelling(self, id_: int) -> str:
+        return str(id_)
+
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(map(str, ids))
 

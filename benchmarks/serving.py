@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -35,21 +36,28 @@ class Server(NamedTuple):
     port: int
     model: str
 
+    def send_signal(self, number: int) -> None:
+        """To all its processes. transformers keeps its model in a second one."""
+        os.killpg(self.process.pid, number)
+
 
 @contextmanager
 def started(command: list[str], model: Path, log: Path) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    command = [*command, "--host=127.0.0.1", f"--port={port}"]
     with log.open("w") as output:
-        process = subprocess.Popen([*command, "--host=127.0.0.1", f"--port={port}"], stdout=output, stderr=output)
+        process = subprocess.Popen(command, stdout=output, stderr=output, process_group=0)
+    server = Server(psutil.Process(process.pid), port, str(model))
     try:
         while not is_healthy(port):
             if process.poll() is not None:
                 sys.exit(log.read_text())
             time.sleep(0.5)
-        yield Server(psutil.Process(process.pid), port, str(model))
+        yield server
     finally:
-        process.kill()
+        with suppress(ProcessLookupError):
+            server.send_signal(signal.SIGKILL)
         process.wait()
 
 
@@ -87,16 +95,16 @@ def compare(servers: dict[str, Server], prompts: Iterator[str]) -> None:
     warm_up = list(islice(prompts, 4))
     for server in servers.values():
         asyncio.run(replies(server, warm_up, len(warm_up)))
-        server.process.send_signal(signal.SIGSTOP)
+        server.send_signal(signal.SIGSTOP)
     for _ in range(ROUNDS):
         for clients, count in REQUESTS.items():
             chosen = list(islice(prompts, count))
             for name, server in servers.items():
-                server.process.send_signal(signal.SIGCONT)
+                server.send_signal(signal.SIGCONT)
                 start = time.perf_counter()
                 texts, count_of_tokens = asyncio.run(replies(server, chosen, clients))
                 rates[name, clients].append(count / (time.perf_counter() - start))
-                server.process.send_signal(signal.SIGSTOP)
+                server.send_signal(signal.SIGSTOP)
                 written[name] += texts
                 tokens[name] += count_of_tokens
 
@@ -112,7 +120,7 @@ def compare(servers: dict[str, Server], prompts: Iterator[str]) -> None:
     best_peer = max(median(rates[name, 16]) for name in servers if name != ours)
     print(f"16 clients get {many / median(rates[ours, 1]):.2f} times what one does,", end=" ")
     print(f"and {many / best_peer:.2f} times what the fastest peer gives them.")
-    servers[ours].process.send_signal(signal.SIGCONT)
+    servers[ours].send_signal(signal.SIGCONT)
 
 
 async def status_of(port: int, prompt: str) -> tuple[int, float]:

@@ -1,17 +1,20 @@
 """Logs and progress go to standard error, and nobody's text is ever taken for markup or terminal codes."""
 
+import json
 import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TextIO
 
+from rich.cells import cell_len
 from rich.console import Console
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SECONDS_BETWEEN_LINES = 30
+_EXCERPT = 100  # characters
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -19,6 +22,19 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 def printable(text: str) -> str:
     """`text` with control characters spelt out, but for tabs and line feeds. The spelling is valid in JSON too."""
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """A line for each row, in columns that line up though a Chinese character is twice as wide."""
+    cells = [[printable(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    padded = ((cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)) for row in cells)
+    return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+def excerpt(text: str) -> str:
+    """The beginning of a text, in quotes and on one line."""
+    return json.dumps(text if len(text) <= _EXCERPT else text[:_EXCERPT] + "…", ensure_ascii=False)
 
 
 @contextmanager

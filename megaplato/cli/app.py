@@ -4,7 +4,7 @@ import os
 
 import typer
 
-from megaplato.cli import chat, dashboard, data, finetune, importing, models, plan, serve, train
+from megaplato.cli import chat, compare, dashboard, data, finetune, importing, models, plan, serve, train
 from megaplato.cli.failures import reporting_failures
 from megaplato.engine.slurm import rank_variables
 
@@ -26,6 +26,8 @@ app.command()(chat.self_chat)
 app.command()(models.generate)
 app.command()(models.evaluate)
 app.command()(models.score)
+app.command()(models.inspect)
+app.command()(compare.compare)
 app.command()(models.export)
 app.command()(dashboard.dashboard)
 app.add_typer(importing.app, name="import")

@@ -17,6 +17,28 @@ from megaplato.terminal import console, printable
 
 
 @with_options(reading=reading_options)
+def inspect(
+    model: Model,
+    files: Paths,
+    reading: Reading,
+    limit: Annotated[int, Option(min=1, metavar="N", help="Show the first N replies.")] = 3,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON line for each.")] = False,
+) -> None:
+    """Show what a model is fed for the replies in dialogue files, what is cut, and what is learnt."""
+    from megaplato.evaluation.dialogues import read_entries
+    from megaplato.evaluation.inspecting import describe, inspected, remarks
+    from megaplato.storage.locate import open_model
+
+    stored = open_model(model)
+    records = list(inspected(stored, read_entries(files, reading, stored), limit))
+    if as_json:
+        for record in records:
+            print_json(record)
+    else:
+        print_line("\n\n".join([" ".join(remarks(stored)), *map(describe, records)]))
+
+
+@with_options(reading=reading_options)
 def score(model: Model, files: Paths, reading: Reading, device: Device = None, dtype: Dtype = None) -> None:
     """Print a JSON line for each reply in dialogue files, with what the model makes of it."""
     from megaplato.evaluation.dialogues import read_entries
@@ -64,7 +86,7 @@ def evaluate(
 
     stored = open_model(model)
     found = measure(stored, read_entries(files, reading, stored), inference, limit, stop_words)
-    print_line(json.dumps(found, indent=1) if as_json else describe(found))
+    print_line(json.dumps(found, indent=1, ensure_ascii=False) if as_json else describe(found))
 
 
 def export(

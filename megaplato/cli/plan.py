@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,6 +9,7 @@ from typer import Argument, Option
 def plan(
     gpus: Annotated[int, Option(min=1, max=2**20, help="GPUs in all.")],
     overrides: Annotated[list[str] | None, Argument(help="As for train.")] = None,
+    config_dir: Annotated[Path | None, Option(metavar="DIR", help="As for train.")] = None,
     gpu: Annotated[str, Option(metavar="NAME", help="The card: H100, H200, B200, A100 or L40S.")] = "H100",
     gpu_memory: Annotated[float | None, Option(min=0, metavar="GB", help="Of each. Default: the card's.")] = None,
     gpus_per_node: Annotated[int, Option(min=1, help="Those that share a fast link.")] = 8,
@@ -26,7 +28,7 @@ def plan(
     card = gpu_named(gpu)
     if gpu_memory is not None:
         card = replace(card, memory_gb=gpu_memory)
-    runs = compose_runs(overrides or [])
+    runs = compose_runs(overrides or [], config_dir)
     config = largest_phase(runs.phases) if runs.phases else runs.whole
     planner = planner_for(config, vocab_size, gpus, card, gpus_per_node)
     found = make_plan(planner, gpus_per_node)

@@ -1,32 +1,45 @@
 import os
 import sys
-from dataclasses import asdict
-from typing import Annotated
+from argparse import ArgumentError, ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
 from megaplato.cli.groups import print_line
 from megaplato.engine.signals import STOPPED, StopRequest
+from megaplato.errors import UserError
 from megaplato.terminal import keep_going_without_output
 
+if TYPE_CHECKING:
+    from megaplato.training.compose import Runs
 
-def train(overrides: Annotated[list[str] | None, Argument()] = None) -> None:
+_USAGE = """\
+Usage: megaplato train [OPTIONS] [+experiment=NAME] [model=SIZE] [KEY=VALUE]...
+
+Train a model. Running the same command again resumes.
+
+Options:
+  -cd, --config-dir DIR  Also look for DIR/experiment/NAME.yaml and DIR/model/SIZE.yaml.
+  -m, --multirun         Train a run for each combination of values, as in train.lr=1e-4,3e-4 seed=0,1.
+  -c, --cfg job          Print the whole config of each run and phase, and train nothing.
+  -h, --help             Show this, with the keys."""
+
+
+def train(arguments: Annotated[list[str] | None, Argument()] = None) -> None:
     """Train a model, or go on training one."""
-    arguments = overrides or []
-    overrides = [each for each in arguments if not each.startswith(("--help", "-h", "--local_rank="))]
-    if "--help" in arguments or "-h" in arguments:
-        print_line(_help(overrides))
+    given = _parse(arguments or [])
+    if given.help or given.cfg:
+        print_line(_help(given) if given.help else _configs(given), end="")
         return
 
-    stop = stop_request(has_local_rank=any(each.startswith("--local_rank=") for each in arguments))
-
-    from megaplato.training.compose import compose_runs
-
-    runs = compose_runs(overrides)  # before DeepSpeed's slow import, so that a mistake is told sooner
+    stop = stop_request(has_local_rank=given.local_rank is not None)
+    sweep = _compose(given)  # before DeepSpeed's slow import, so that a mistake is told sooner
 
     from megaplato.training import run
 
-    if not run.train(runs, stop):
+    has_finished = run.train_sweep(sweep, stop) if given.multirun else run.train(sweep[0], stop)
+    if not has_finished:
         sys.exit(STOPPED)
 
 
@@ -37,16 +50,44 @@ def stop_request(*, has_local_rank: bool) -> StopRequest:
     return stop
 
 
-def _help(overrides: list[str]) -> str:
-    import yaml
+def _parse(arguments: list[str]) -> Namespace:
+    """By argparse, as Hydra does. Typer could not take -cd, nor show help that depends on the other arguments."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--help", "-h", action="store_true")
+    parser.add_argument("--config-dir", "-cd", type=Path)
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--cfg", "-c", choices=["job"])
+    parser.add_argument("--resolve", action="store_true")  # a printed config's references are always resolved
+    parser.add_argument("--local_rank")
+    try:
+        given, overrides = parser.parse_known_args(arguments)
+    except ArgumentError as error:
+        raise UserError(f"{error}.") from None
+    if unknown := [each for each in overrides if each.startswith("-")]:
+        raise UserError(f"train has no option {unknown[0]}.\n{_USAGE}")
+    given.overrides = overrides
+    return given
 
+
+def _compose(given: Namespace) -> list["Runs"]:
     from megaplato.training.compose import compose_runs
-    from megaplato.training.experiments import choices
+    from megaplato.training.sweeps import compose_sweep
 
-    keys = yaml.safe_dump(asdict(compose_runs(overrides).whole), sort_keys=False, allow_unicode=True)
-    return (
-        "Usage: megaplato train [+experiment=NAME] [model=SIZE] [KEY=VALUE]...\n\n"
-        "Train a model. Running the same command again resumes.\n\n"
-        f"Experiments: {', '.join(choices('experiment'))}\nSizes: {', '.join(choices('model'))}\n\n"
-        f"The keys, as these arguments set them:\n\n{keys}"
-    )
+    if given.multirun:
+        return compose_sweep(given.overrides, given.config_dir)
+    return [compose_runs(given.overrides, given.config_dir)]
+
+
+def _configs(given: Namespace) -> str:
+    from megaplato.training.showing import in_full
+
+    return "---\n".join(map(in_full, _compose(given)))
+
+
+def _help(given: Namespace) -> str:
+    from megaplato.training.experiments import choices
+    from megaplato.training.showing import in_short
+
+    keys = "---\n".join(map(in_short, _compose(given)))
+    experiments, sizes = (", ".join(choices(group, given.config_dir)) for group in ("experiment", "model"))
+    return f"{_USAGE}\n\nExperiments: {experiments}\nSizes: {sizes}\n\nThe keys, as these arguments set them:\n\n{keys}"

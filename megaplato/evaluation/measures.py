@@ -5,19 +5,20 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from megaplato.data.sample import Sample
 from megaplato.data.shuffle import shuffled
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
-from megaplato.evaluation import text
+from megaplato.evaluation import latents, text
 from megaplato.evaluation.dialogues import NO_REPLIES, Entry
 from megaplato.evaluation.stop_words import STOP_WORDS
 from megaplato.inference.loading import Loaded
-from megaplato.inference.responder import Responder, best, load_ranker
-from megaplato.inference.scoring import coherences, likelihood
+from megaplato.inference.responder import load_ranker
+from megaplato.inference.scoring import coherences, likelihood, scores
 from megaplato.inference.settings import Inference
 from megaplato.ingest.containers.encodings import listed_in
 from megaplato.model.weights import StoredModel
@@ -25,7 +26,7 @@ from megaplato.objectives import objective_of
 from megaplato.terminal import progress
 
 T = TypeVar("T")
-Measures = dict[str, float]
+Measures = dict[str, Any]  # numbers, and under "latents" the entries of latents.py
 
 _FALSE_REPLIES = 9
 
@@ -40,6 +41,8 @@ _LABELS = {
     **{
         f"plato_bleu_{order}": f"BLEU-{order} as in PLATO's tables (inflated: a copy scores over 1)" for order in (1, 2)
     },
+    "word_f1": "word F1 against the true reply (0 to 100)",
+    "rouge_l": "ROUGE-L (0 to 100)",
     **{f"distinct_{size}": f"Distinct-{size}" for size in (1, 2)},
     "reply_words": "words in a reply",
     "knowledge_recall": "knowledge recall",
@@ -77,13 +80,21 @@ def measure(
         return found | selection(load_ranker(model, inference.device, inference.dtype), replies, pool, seed)
 
     responder = replace(inference, decoding=inference.decoding | {"seed": seed}).responder(model)
-    shown = _counted("Scoring", replies, len(replies))
-    found |= likelihood(responder.generator, (each.fitted(model.spec.sample_layout, model.tokenizer) for each in shown))
+    found |= likelihood(responder.generator, _samples("Scoring", model, replies))
     found["bits_per_byte"] = found["tokens"] * math.log2(found["perplexity"]) / _scored_bytes(model, replies)
-    found |= _written_replies(responder, replies, ignored)
+    written = [latents.Written.of(each) for each in _counted("Replying", responder.candidates(replies), len(replies))]
+    found |= _written_replies([each.chosen.text for each in written], replies, ignored)
     if responder.ranker and not inference.ranker:  # only the model's own ranker is part of its measure
         found |= selection(responder.ranker, replies, pool, seed)
+    if responder.generator.objective.latents:
+        recognised = scores(responder.generator, _samples("Recognising", model, replies))
+        posteriors = (each["posterior"] for each in recognised)
+        found["latents"] = latents.report([reply.text for reply in replies], posteriors, written)
     return found
+
+
+def _samples(work: str, model: StoredModel, replies: Sequence[Utterance]) -> Iterator[Sample]:
+    return (each.fitted(model.spec.sample_layout, model.tokenizer) for each in _counted(work, replies, len(replies)))
 
 
 def _scored_bytes(model: StoredModel, replies: Sequence[Utterance]) -> int:
@@ -99,14 +110,16 @@ def _scored_bytes(model: StoredModel, replies: Sequence[Utterance]) -> int:
 def describe(measures: Measures) -> str:
     lines = []
     for key, value in measures.items():
-        number = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-        lines.append(f"{number:>10}  {_LABELS.get(key, key)}")
+        if key == "latents":
+            lines += ["", latents.describe(value)]
+        else:
+            number = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+            lines.append(f"{number:>10}  {_LABELS.get(key, key)}")
     return "\n".join(lines)
 
 
-def _written_replies(responder: Responder, replies: Sequence[Utterance], stop_words: Collection[str]) -> Measures:
+def _written_replies(written: Sequence[str], replies: Sequence[Utterance], stop_words: Collection[str]) -> Measures:
     """Compares the model's own replies with the true ones, and with their knowledge."""
-    written = [best(found).text for found in _counted("Replying", responder.candidates(replies), len(replies))]
     references = [reply.text for reply in replies]
     written_words = [text.words_of(each) for each in written]
     reference_words = [text.words_of(each) for each in references]
@@ -115,6 +128,9 @@ def _written_replies(responder: Responder, replies: Sequence[Utterance], stop_wo
     inflated = [text.inflated_bleu(*pair) for pair in zip(written_words, reference_words, strict=True)]
     measures["plato_bleu_1"] = fmean(first for first, _ in inflated)
     measures["plato_bleu_2"] = fmean(second for _, second in inflated)
+    plain = [[*map(text.without_punctuation, pair)] for pair in zip(written_words, reference_words, strict=True)]
+    measures["word_f1"] = 100 * fmean(text.word_f1(*pair) for pair in plain)
+    measures["rouge_l"] = 100 * fmean(text.rouge_l(*pair) for pair in plain)
     measures |= {f"distinct_{size}": text.distinct(written_words, size) for size in (1, 2)}
     measures["reply_words"] = fmean(map(len, written_words))
     if grounded := [number for number, reply in enumerate(replies) if reply.knowledge]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
+from megaplato.data.sample import Sample
 from megaplato.data.utterances import next_turn
 from megaplato.errors import UserError
 from megaplato.evaluation.dialogues import NO_REPLIES, Entry
@@ -12,10 +13,17 @@ from megaplato.inference.loading import load
 from megaplato.inference.responder import Responder, best
 from megaplato.inference.scoring import scores
 from megaplato.model.weights import StoredModel
+from megaplato.text.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
+
+SKIPPED = "the turn before it is longer than the model's context"
+
+
+def heading(entry: Entry) -> Record:
+    return {"thread": entry.thread, "id": entry.id, "text": entry.utterance.text}
 
 
 def scored(model: StoredModel, entries: list[Entry], device: str | None, dtype: str | None) -> Iterator[Record]:
@@ -27,11 +35,18 @@ def scored(model: StoredModel, entries: list[Entry], device: str | None, dtype: 
     columns = []
     for stored in filter(None, [model, model.evaluator]):
         samples = [entry.utterance.sample(stored.spec.sample_layout, stored.tokenizer) for entry in replies]
-        columns.append(scores(load(stored, device, dtype), samples))
+        columns.append(_with_tokens(scores(load(stored, device, dtype), samples), samples, stored.tokenizer))
     for entry, *found in zip(replies, *columns, strict=True):
         merged = {key: value for part in found for key, value in part.items()}
-        record = {"thread": entry.thread, "id": entry.id, "text": entry.utterance.text}
-        yield record | (merged or {"skipped": "the turn before it is longer than the model's context"})
+        yield heading(entry) | (merged or {"skipped": SKIPPED})
+
+
+def _with_tokens(found: Iterator[Record], samples: list[Sample | None], tokenizer: Tokenizer) -> Iterator[Record]:
+    for record, sample in zip(found, samples, strict=True):
+        if sample and "token_logprobs" in record:
+            yield {"tokens": [tokenizer.spelling(id_) for id_ in sample.targets], **record}
+        else:
+            yield record
 
 
 def generated(responder: Responder, entries: list[Entry], answers_last: bool) -> Iterator[Record]:

@@ -49,6 +49,29 @@ def inflated_bleu(reply: Words, reference: Words) -> tuple[float, float]:
     return brevity * first, brevity * math.sqrt(first * second)
 
 
+def word_f1(reply: Words, reference: Words) -> float:
+    """Of the words that they share, each as often as both have it."""
+    return _f1((Counter(reply) & Counter(reference)).total(), reply, reference)
+
+
+def rouge_l(reply: Words, reference: Words) -> float:
+    """The F1 of their longest common subsequence."""
+    longest = [0] * (len(reference) + 1)  # with each beginning of the reference, for the reply's words so far
+    for word in reply:
+        before = longest.copy()
+        for at, other in enumerate(reference):
+            longest[at + 1] = before[at] + 1 if word == other else max(longest[at], before[at + 1])
+    return _f1(longest[-1], reply, reference)
+
+
+def _f1(shared: int, reply: Words, reference: Words) -> float:
+    return 2 * shared / (len(reply) + len(reference)) if shared else 0.0
+
+
+def without_punctuation(words: Words) -> list[str]:
+    return [word for word in words if any(character.isalnum() for character in word)]
+
+
 def distinct(replies: Sequence[Words], size: int) -> float:
     """The share of different n-grams among those of all replies."""
     ngrams = [ngram for words in replies for ngram in _ngrams(words, size)]

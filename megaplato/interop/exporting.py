@@ -53,7 +53,7 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
     except ValueError as reason:
         raise UserError(
             f"transformers cannot express {model.name}: {reason}. It would load there, and reply wrongly. To serve it, "
-            "use `megaplato chat` or megaplato.Chatbot."
+            "use `megaplato serve`."
         ) from None
     layout = model.spec.sample_layout
     parts, jinja, labels = _template(model, tokenizer)

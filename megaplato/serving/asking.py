@@ -43,14 +43,14 @@ class Asked(BaseModel):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     seed: int | None = None
-    stop: Annotated[list[_Name] | None, _listed, Field(max_length=16)] = None
+    stop: Annotated[list[_Name], Field(max_length=16), _listed] | None = None
     # OpenAI's, which are read only to refuse what cannot be done
     logprobs: bool | None = None
     tool_choice: Any = None
     response_format: dict[str, Any] | None = None
     # megaplato's
     speaker: _Name | None = None
-    persona: Annotated[list[str] | None, _listed, Field(max_length=_MOST_MESSAGES)] = None
+    persona: Annotated[list[str], Field(max_length=_MOST_MESSAGES), _listed] | None = None
     show_candidates: bool | None = None
     strategy: str | None = None
     top_k: int | None = None

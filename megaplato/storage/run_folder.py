@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -77,6 +78,11 @@ class RunFolder:
         """The runs directly inside this folder that have saved anything."""
         return [RunFolder(found.parent) for found in sorted(self.path.glob(f"*/{_CHECKPOINTS}"))]
 
+    def begun_runs(self) -> list["RunFolder"]:
+        """This folder and those inside it, as deep as a sweep's phases, that have begun to train."""
+        found = (file.parent for depth in range(3) for file in sorted(self.path.glob("*/" * depth + _METRICS)))
+        return [RunFolder(folder) for folder in found if RUN.holds(folder)]
+
     @contextmanager
     def claimed(self) -> Iterator[str]:
         """Makes this a run folder, and keeps other jobs out. Yields the run's id, which a resume keeps."""
@@ -130,3 +136,14 @@ class RunFolder:
 
     def write_config(self, config: Config) -> None:
         write_whole(self.path / _CONFIG, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
+
+    def read_config(self) -> dict[str, Any]:
+        """As its last job wrote it."""
+        path = self.path / _CONFIG
+        try:
+            config = yaml.safe_load(path.read_bytes())
+        except yaml.YAMLError:
+            config = None
+        if not (isinstance(config, dict) and isinstance(config.get("data"), dict)):
+            raise UserError(f"{path} is no longer a run's config. Undo any edit to it, or leave this run out.")
+        return config

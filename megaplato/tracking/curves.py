@@ -1,41 +1,117 @@
-"""A picture of a run's metrics, for those with no W&B account."""
+"""A picture of one run's metrics, or of several runs' together, for those with no W&B account."""
 
 import io
 import math
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from megaplato.folders import write_whole
 from megaplato.storage.metrics_file import MetricsFile
+from megaplato.terminal import printable
+from megaplato.tracking.history import History
 from megaplato.tracking.panels import PANELS
+
+if TYPE_CHECKING:  # matplotlib is slow to import, and only rank 0 needs it
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _COLUMNS = 3
 _WIDE_RANGE = 30  # values that span this factor get a logarithmic axis
+_SMOOTHING = 40  # a smoothed point is the mean of those within this fraction of the run, on either side
+_UNSMOOTHED = ("valid/", "train/lr", "train/loss_scale", "perf/peak_memory_gb")
+_CHINESE_FONTS = ("Noto Sans CJK", "Source Han Sans", "WenQuanYi", "PingFang", "Microsoft YaHei")
+_SOFTWARE = "megaplato"
 
 
 def draw_curves(metrics: MetricsFile, picture: Path) -> None:
-    from matplotlib.figure import Figure  # slow, and only rank 0 needs it
+    history = History.read(metrics)
+    title = str(picture.parent)
+    if (best := history.best_step) is not None:
+        title += f": the least validation loss is {history.series['valid/loss'][best]:.4g}, at step {best:,}"
+    draw(title, {"": history}, picture)
 
-    series: dict[str, dict[float, float]] = {}  # by metric and step
-    for record in metrics.records():
-        for key, value in record.items():
-            series.setdefault(key, {})[record["step"]] = value
-    charts = {title: keys for section in PANELS.values() for title, keys in section.items() if series.keys() & {*keys}}
+
+def draw(title: str, runs: Mapping[str, History], picture: Path) -> bool:
+    """`runs` are by their labels. It writes nothing, and returns False, if none has logged anything."""
+    import matplotlib
+    from matplotlib.font_manager import get_font_names
+
+    logged = {key for history in runs.values() for key in history.series}
+    charts = {name: keys for section in PANELS.values() for name, keys in section.items() if logged & {*keys}}
     if not charts:
-        return
-    rows = math.ceil(len(charts) / _COLUMNS)
-    figure = Figure((4.5 * _COLUMNS, 3 * rows))
-    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15 / rows, top=1 - 0.12 / rows, wspace=0.25, hspace=0.45)
-    for place, (title, keys) in enumerate(charts.items(), 1):
-        axes = figure.add_subplot(rows, _COLUMNS, place, title=title, xlabel="step")
-        shown = [key for key in keys if key in series]
-        for key in shown:
-            style = "o-" if key.startswith("valid/") or len(series[key]) == 1 else "-"
-            axes.plot([*series[key]], [*series[key].values()], style, markersize=3, linewidth=1, label=key)
-        values = [value for key in shown for value in series[key].values()]
-        if "perplexity" in title.lower() and max(values) > _WIDE_RANGE * min(values):
-            axes.set_yscale("log")
-        if len(shown) > 1:
-            axes.legend(fontsize="small")
+        return False
+    # A folder's name is plain text, which may be Chinese.
+    fonts = ["DejaVu Sans", *sorted(name for name in get_font_names() if name.startswith(_CHINESE_FONTS))]
     content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=80)
+    with matplotlib.rc_context({"text.parse_math": False, "font.family": fonts}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = _figure(printable(title), runs, charts)
+        figure.savefig(content, format="png", dpi=80, metadata={"Software": _SOFTWARE})
     write_whole(picture, content.getvalue())
+    return True
+
+
+def is_our_picture(path: Path) -> bool:
+    with path.open("rb") as file:
+        return f"tEXtSoftware\0{_SOFTWARE}".encode() in file.read(1024)
+
+
+def _figure(title: str, runs: Mapping[str, History], charts: Mapping[str, Sequence[str]]) -> "Figure":
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    rows = math.ceil(len(charts) / _COLUMNS)
+    legend_rows = len(runs) if len(runs) > 1 else 0
+    head = 1.0 + 0.24 * legend_rows  # inches above the charts
+    height = head + 3 * rows
+    figure = Figure((4.5 * _COLUMNS, height))
+    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.5 / height, top=1 - head / height, wspace=0.25, hspace=0.45)
+    figure.suptitle(title, y=1 - 0.1 / height, fontsize="x-large")
+    key = "Lines are training, smoothed over its faint raw values. Dots are validation, and a star is the best step."
+    figure.text(0.5, 1 - 0.55 / height, key, ha="center", color="dimgray")
+    if legend_rows:
+        lines = [Line2D([], [], color=f"C{number}") for number in range(len(runs))]
+        place = 0.5, 1 - 0.6 / height
+        figure.legend(lines, [*map(printable, runs)], loc="upper center", bbox_to_anchor=place, frameon=False)
+    for number, (name, keys) in enumerate(charts.items(), 1):
+        _chart(figure.add_subplot(rows, _COLUMNS, number, title=name, xlabel="step"), keys, list(runs.values()))
+    return figure
+
+
+def _chart(axes: "Axes", keys: Sequence[str], runs: Sequence[History]) -> None:
+    """A colour stands for a run or, if there is only one, for a metric."""
+    shown: list[float] = []
+    for run_number, history in enumerate(runs):
+        own = [key for key in keys if key in history.series]
+        for key_number, key in enumerate(own):
+            _plot(axes, history, key, f"C{run_number if len(runs) > 1 else key_number}")
+            shown += history.series[key].values()
+        if len(runs) == 1 and len(own) > 1:
+            axes.legend(fontsize="small")
+    if min(shown) > 0 and max(shown) > _WIDE_RANGE * min(shown) and "train/lr" not in keys:
+        axes.set_yscale("log")
+
+
+def _plot(axes: "Axes", history: History, key: str, colour: str) -> None:
+    series = history.series[key]
+    steps, values = list(series), np.array(list(series.values()), float)
+    if key.startswith("valid/") or len(steps) == 1:
+        axes.plot(steps, values, "o:", color=colour, markersize=3.5, linewidth=1, label=key)
+    elif key.startswith(_UNSMOOTHED):
+        axes.plot(steps, values, color=colour, linewidth=1.2, label=key)
+    else:
+        axes.plot(steps, values, color=colour, linewidth=0.8, alpha=0.25)
+        axes.plot(steps, smoothed(values), color=colour, linewidth=1.2, label=key)
+    if key.startswith("valid/") and (best := history.best_step) in series:
+        axes.plot(best, series[best], "*", color=colour, markersize=13, markeredgecolor="black", markeredgewidth=0.5)
+
+
+def smoothed(values: np.ndarray) -> np.ndarray:
+    """A moving mean that is centred, so that it does not lag. Its window narrows towards either end."""
+    widest = math.ceil(len(values) / _SMOOTHING)
+    reaches = (min(widest, at, len(values) - 1 - at) for at in range(len(values)))
+    return np.array([values[at - reach : at + reach + 1].mean() for at, reach in enumerate(reaches)])

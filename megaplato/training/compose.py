@@ -20,7 +20,7 @@ from pathlib import Path
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from megaplato.config import Config, changes
+from megaplato.config import Config, RunConfig, changes
 from megaplato.config_checks import check, choice_problems, value_problems
 from megaplato.data.layouts import STYLES
 from megaplato.engine.rounds import longest_rows
@@ -46,12 +46,15 @@ class Runs:
     phases: dict[str, Config]  # by the name of their folders, in order
 
 
-def compose_runs(arguments: Sequence[str]) -> Runs:
-    """Every phase is checked before the first one runs."""
+def compose_runs(arguments: Sequence[str], config_dir: Path | None = None, subfolder: str = "") -> Runs:
+    """Every phase is checked before the first one runs. A run of a sweep goes in a `subfolder` of run.dir."""
     command_line = parse_command_line(list(arguments))
-    files = ConfigFiles(command_line.pop("hydra.searchpath", []))
+    files = ConfigFiles(command_line.pop("hydra.searchpath", []), config_dir)
     experiment = files.experiment(command_line.pop("experiment", None))
     given = [*experiment.keys, command_line]
+    if subfolder:
+        folder = next((each["run.dir"] for each in reversed(given) if "run.dir" in each), RunConfig.dir)
+        command_line["run.dir"] = folder and f"{folder}/{subfolder}"  # an empty one is refused below
     recipes = _merged([_within(each, "stages", keep_prefix=True) for each in given]).stages
     if not recipes:
         return Runs(_run_config(files, experiment.size, given), {})

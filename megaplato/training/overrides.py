@@ -63,7 +63,8 @@ def _value(key: str, text: str) -> Any:
         pass
     raise UserError(
         f"The value of {key}, {text}, cannot be read. A list goes in brackets. Text with punctuation goes in double "
-        """quotes, which single quotes keep from the shell, as in 'valid.prompts=["Hi, you!","Any plans?"]'."""
+        """quotes, which single quotes keep from the shell, as in 'valid.prompts=["Hi, you!","Any plans?"]'. """
+        "To train with each of several values, add --multirun."
     )
 
 

@@ -34,7 +34,7 @@ from megaplato.training.data import RunData, open_corpus, prepare_builtin
 from megaplato.training.finishing import write_final_model
 from megaplato.training.resuming import check_resumable, unmet_settings
 from megaplato.training.starting import current_origin, open_starting_model, origin_of, starting_weights
-from megaplato.training.trainer import Trainer
+from megaplato.training.trainer import DivergedRunError, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,26 @@ def train(runs: Runs, stop: StopRequest) -> bool:
             command = "chat {}" if objective_of(spec).writes_replies else "score {} FILE"
             log.info("Finished. To use the model: megaplato %s", command.format(shlex.quote(runs.whole.run.dir)))
     return spec is not None
+
+
+def train_sweep(sweep: list[Runs], stop: StopRequest) -> bool:
+    """As `train`, for each in turn. One that diverges does not keep the others from training."""
+    diverged = []
+    with joined_job(max(runs.whole.parallel.timeout for runs in sweep)) as job:
+        for number, runs in enumerate(sweep, 1):
+            log.info("Run %d of %d: %s.", number, len(sweep), runs.whole.run.dir)
+            try:
+                if not train_in(job, runs, stop):
+                    return False
+            except DivergedRunError as error:
+                log.warning("%s", error)
+                diverged.append(runs.whole.run.dir)
+            gc.collect()  # the engine's hooks hold it in cycles
+    places = dict.fromkeys(str(Path(runs.whole.run.dir).parent) for runs in sweep)
+    log.info("The sweep has ended. To see its results: megaplato compare %s", shlex.join(places))
+    if diverged:
+        raise UserError(f"These runs diverged, and have no model: {', '.join(diverged)}.")
+    return True
 
 
 def train_in(job: Job, runs: Runs, stop: StopRequest) -> ModelSpec | None:
@@ -133,7 +153,11 @@ class _Session:
                 tracker = resources.enter_context(Tracker(config, run_id, progress.step, data.steps))
                 folder.set_model_aside()
                 self.whole.set_model_aside()  # the model that was put together from the phases, if this is one
-            Trainer(config, job, engine, data, folder, progress, self.stop, tracker).run()
+            try:
+                Trainer(config, job, engine, data, folder, progress, self.stop, tracker).run()
+            except DivergedRunError:
+                engine.close()
+                raise
         ranks.each(lambda: None)  # all leave together, since Slurm ends the others soon after the first has left
         engine.close()  # not after an error, when it could wait for ranks that are gone
         if data.has_stalled(progress):

@@ -42,6 +42,10 @@ MAX_FAILURES = 5
 Metrics = dict[str, float]
 
 
+class DivergedRunError(UserError):
+    """Every rank raises it at the same step, so the job can go on to another run."""
+
+
 class _UnreadableDataError(UserError):
     """Every rank raises it together, between steps, so the run can still be saved."""
 
@@ -201,7 +205,7 @@ class Trainer:
             symptom = "The loss is not finite at the last step"
         else:
             return
-        raise UserError(
+        raise DivergedRunError(
             f"{symptom}, so the run has stopped without saving. Lower train.lr and run it again. It goes on from the "
             f"newest checkpoint in {self.folder.checkpoints().folder}, so delete any that was saved after the loss "
             "went wrong."

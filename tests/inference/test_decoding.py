@@ -150,6 +150,7 @@ def fixed_search(probabilities, decoding):
         (Decoding(top_k=2), [0.5, 0.25, 0.25]),  # a tie with the k-th stays in
         (Decoding("topp", top_p=0.85), [4 / 9.5, 2 / 9.5, 2 / 9.5, 1.5 / 9.5]),
         (Decoding("topp", top_p=0.3), [1]),
+        (Decoding.of({}, top_k=4, top_p=0.8), [0.5, 0.25, 0.25]),  # of the four's probability, and not of all
         (Decoding(top_k=3, temperature=0.5), [4 / 6, 1 / 6, 1 / 6]),
     ],
 )

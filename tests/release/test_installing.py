@@ -26,7 +26,7 @@ def test_the_wheel_trains_and_chats(tmp_path, monkeypatch):
     run(sys.executable, "-m", "venv", "environment")
     pip, megaplato = (tmp_path / "environment/bin" / name for name in ("pip", "megaplato"))
     run(pip, "wheel", "--quiet", "--no-deps", "./source")
-    modules = {path.relative_to(tmp_path / "source") for path in (tmp_path / "source/megaplato").rglob("*.py")}
+    modules = {path.relative_to(tmp_path / "source") for path in (tmp_path / "source/megaplato").rglob("*.*")}
     shutil.rmtree(tmp_path / "source")
     run(pip, "install", "--quiet", "--no-compile", "--constraint", ROOT / "constraints.txt", *tmp_path.glob("*.whl"))
     (packages,) = tmp_path.glob("environment/lib/*/site-packages")

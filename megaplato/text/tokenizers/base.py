@@ -60,6 +60,10 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """The text of one utterance."""
 
+    @abstractmethod
+    def spelling(self, id_: int) -> str:
+        """One token, for people to read."""
+
     @classmethod
     def settings_file(cls, **settings: object) -> dict[str, bytes]:
         """The entry of `files` that holds the kind, and any settings of its own."""

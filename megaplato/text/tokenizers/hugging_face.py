@@ -42,6 +42,11 @@ class HuggingFaceTokenizer(Tokenizer):
         """As the vocabulary spells it."""
         return str(self._inner.id_to_token(id_))
 
+    def spelling(self, id_: int) -> str:
+        """A vocabulary of bytes spells Chinese as Latin letters, so whole characters beyond ASCII are decoded."""
+        text = self.decode([id_])
+        return self.token(id_) if text.isascii() or "\ufffd" in text else text
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoded.ids for encoded in self._inner.encode_batch_fast(list(texts), add_special_tokens=False)]
 

@@ -77,6 +77,9 @@ class KnoverTokenizer(Tokenizer):
             else:
                 yield from self._pieces.encode(_clean(part), out_type=str)
 
+    def spelling(self, id_: int) -> str:
+        return self._names[id_]
+
     def decode(self, ids: Sequence[int]) -> str:
         # An unknown id is shown as a square. The vocabulary lacks that too, so it encodes to the same id again.
         pieces = ("□" if id_ == self.unknown else self._names[id_] for id_ in ids)

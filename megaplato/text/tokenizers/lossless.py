@@ -73,5 +73,8 @@ class LosslessTokenizer(Tokenizer):
         first, *rest = (self._pieces.encode(part) for part in text.split(_SPACE_SIGN))
         return first + [id_ for part in rest for id_ in self._space_sign + part]
 
+    def spelling(self, id_: int) -> str:
+        return str(self._pieces.id_to_piece(id_))
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._pieces.decode(list(ids)).removeprefix(" ")

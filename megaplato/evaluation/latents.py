@@ -1,0 +1,54 @@
+"""What each value of a latent model's z stands for."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megaplato.inference.responder import Candidate, best
+from megaplato.terminal import excerpt
+
+_EXAMPLES = 3
+
+
+class Written(NamedTuple):
+    """What is kept of a reply's candidates."""
+
+    chosen: Candidate
+    by_z: dict[int | None, str]  # each value's best text
+
+    @classmethod
+    def of(cls, candidates: list[Candidate]) -> "Written":
+        return cls(best(candidates), {each.z: each.text for each in sorted(candidates, key=lambda each: each.score)})
+
+
+def report(texts: Sequence[str], posteriors: Iterable[list[float]], written: Sequence[Written]) -> list[dict[str, Any]]:
+    """An entry for each z, the commonest first. The arguments have an item for each true reply."""
+    posterior = np.array(list(posteriors))  # [replies, K]
+    likeliest = posterior.argmax(1)
+    entries = []
+    for z in range(posterior.shape[1]):
+        surest = [at for at in np.argsort(-posterior[:, z], kind="stable") if likeliest[at] == z]
+        entries.append(
+            {
+                "z": z,
+                "share": len(surest) / len(texts),
+                "chosen": sum(each.chosen.z == z for each in written) / len(written),
+                "typical": _first_different(texts[at] for at in surest),
+                "written": _first_different(written[at].by_z[z] for at in surest),
+            }
+        )
+    return sorted(entries, key=lambda entry: -entry["share"])
+
+
+def _first_different(texts: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(texts))[:_EXAMPLES]
+
+
+def describe(entries: list[dict[str, Any]]) -> str:
+    lines = []
+    for entry in entries:
+        lines.append(f"z={entry['z']}: {entry['share']:.1%} of true replies, {entry['chosen']:.1%} of the model's")
+        for label, key in ("true: ", "typical"), ("model:", "written"):
+            lines += [f"    {label} {excerpt(text)}" for text in entry[key]]
+    return "\n".join(lines)

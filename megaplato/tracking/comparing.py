@@ -1,0 +1,96 @@
+"""Runs side by side: the keys in which they differ, and what each reached at its best step."""
+
+import json
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from megaplato.config import Config, dotted
+from megaplato.errors import UserError
+from megaplato.storage.metrics_file import MetricsFile
+from megaplato.storage.run_folder import RunFolder
+from megaplato.terminal import table
+from megaplato.tracking.curves import draw, is_our_picture
+from megaplato.tracking.history import History
+
+log = logging.getLogger(__name__)
+
+_SHOWN_METRICS = ("valid/loss", "perplexity", "accuracy")  # by their endings
+# Runs that differ in one of these are validated on other samples, or by another loss.
+_DEFINING_KEYS = ("objective.name", "data.path", "data.style", "data.max_response", "valid.samples")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    keys: dict[str, Any]
+    history: History
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """A folder also stands for the runs inside it, such as a sweep's or phases."""
+    folders: dict[Path, RunFolder] = {}
+    for path in paths:
+        found = RunFolder(path).begun_runs()
+        if not found and not path.is_file():  # a pattern such as runs/* may match a picture too
+            problem = "holds no run that has begun to train" if path.exists() else "does not exist"
+            raise UserError(f"{path} {problem}. Name run folders, or the folder of a sweep.")
+        folders |= {folder.path.resolve(): folder for folder in found}
+    if not folders:
+        raise UserError(f"{paths[0]} is a file. Name run folders, or the folder of a sweep.")
+    defaults = _keys_of(asdict(Config()))  # for the keys that are newer than a run
+    return [
+        Run(folder, defaults | _keys_of(folder.read_config()), History.read(MetricsFile(folder.metrics)))
+        for folder in folders.values()
+    ]
+
+
+def _keys_of(config: dict[str, Any]) -> dict[str, Any]:
+    keys = {key: value for key, value in dotted(config) if not key.startswith(("run.dir", "data.path"))}
+    return keys | {"data.path": config["data"].get("path")}  # which may be a dictionary itself
+
+
+def summaries(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    names = dict.fromkeys(key for run in runs for key in run.keys)
+    differing = [key for key in names if any(run.keys.get(key) != runs[0].keys.get(key) for run in runs)]
+    if defining := [key for key in differing if key in _DEFINING_KEYS]:
+        log.warning("These runs differ in %s, so their losses may not measure the same thing.", ", ".join(defining))
+    return [
+        {
+            "run": str(run.folder),
+            "keys": {key: run.keys.get(key) for key in differing},
+            "finished": run.folder.model.exists(),
+            "last_step": run.history.last_step,
+            "best_step": run.history.best_step,
+            "best": run.history.at_best_step(),
+        }
+        for run in runs
+    ]
+
+
+def describe(found: list[dict[str, Any]]) -> str:
+    """A row for each of `summaries`, with the least validation loss first."""
+    metrics = list(dict.fromkeys(key for each in found for key in each["best"] if key.endswith(_SHOWN_METRICS)))
+    rows = [["run", *found[0]["keys"], "steps", "best step", *metrics]]
+    for each in sorted(found, key=lambda each: each["best"].get("valid/loss", math.inf)):
+        values = (
+            value if isinstance(value, str) else json.dumps(value, default=str) for value in each["keys"].values()
+        )
+        steps = f"{each['last_step']:,}" + ("" if each["finished"] else " (unfinished)")
+        best_step = "-" if each["best_step"] is None else f"{each['best_step']:,}"
+        results = (f"{each['best'][key]:.4f}" if key in each["best"] else "-" for key in metrics)
+        rows.append([each["run"], *values, steps, best_step, *results])
+    return table(rows)
+
+
+def draw_together(runs: Sequence[Run], picture: Path) -> None:
+    if picture.suffix.lower() != ".png" or not picture.parent.is_dir():
+        raise UserError(f"The curves cannot go to {picture}. --out takes a name with .png, in a folder that exists.")
+    if picture.exists() and not is_our_picture(picture):
+        raise UserError(f"{picture} is not a picture that megaplato drew, and would be lost. Choose another --out.")
+    title = f"{len(runs)} runs" if len(runs) > 1 else str(runs[0].folder)
+    if draw(title, {str(run.folder): run.history for run in runs}, picture):
+        log.info("The curves are in %s.", picture)

@@ -1,0 +1,144 @@
+"""Replies that are written a token at a time, against those that are written whole."""
+
+import io
+import random
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bots import LAYOUT, bot_of, model_of
+from fixtures import DEVICE, knover_tokenizer, random_model
+from megaplato import Chatbot
+from megaplato.errors import UserError
+from megaplato.inference import memory, responder, search
+from megaplato.inference.drafts import Draft, next_logits
+from megaplato.inference.requests import request_for
+from megaplato.inference.responder import Responder
+from megaplato.inference.stopping import before_stop, settled
+from megaplato.model.transformer import Transformer
+from megaplato.storage.model_folder import read_model
+
+DIALOGUES = [["hi"], ["how are you", "fine and you", "what is your major then"], ["no", "so"]]
+
+
+@pytest.mark.parametrize("kind", ["stage 1", "latent", "thread", "plato"])
+def test_a_stream_and_a_batch_are_the_reply(corpus, kind):
+    for options in {}, {"top_k": 5, "samples": 1}:
+        bot = bot_of(model_of(kind, corpus.tokenizer), seed=0, **options)
+        replies = [bot.reply(turns, persona="i ski") for turns in DIALOGUES]
+        streams = [list(bot.stream(turns, persona="i ski")) for turns in DIALOGUES]
+        assert ["".join(parts) for parts in streams] == replies == bot.replies(iter(DIALOGUES), persona="i ski")
+        assert (max(map(len, streams)) > 1) == (len(bot.candidates("hi")) == 1)
+    assert bot.replies([]) == []
+
+
+@pytest.mark.parametrize("kind", ["stage 1", "latent", "thread"])
+def test_drafts_that_join_at_any_step_are_as_if_alone(corpus, kind, monkeypatch):
+    """Some are longer than a cache's spare room, and some need several batches."""
+    monkeypatch.setattr("megaplato.inference.cache._SPARE_ROWS", 3)
+    monkeypatch.setattr(responder, "_ROWS_AT_ONCE", 4)
+    usual = Responder.load(model_of(kind, corpus.tokenizer), None, DEVICE, "fp32", seed=0)
+    options = [{"samples": 1}, {"samples": 6}, {"strategy": "beam", "beams": 2}, {"samples": 1, "stop": ("e",)}]
+    work = [
+        (replace(usual, decoding=replace(usual.decoding, **each)), request_for(turns, None, (), ()))
+        for each, turns in zip(options, DIALOGUES * 2, strict=False)
+    ]
+    drafts, running, chance = [Draft(*each) for each in work], [], random.Random(0)
+    waiting = drafts.copy()
+    while waiting or running:
+        if waiting and (not running or chance.random() < 0.4):
+            running.append(waiting.pop())
+            running[-1].start()
+        for draft, logits in zip(running, next_logits(running), strict=True):
+            draft.advance(logits)
+        running = [draft for draft in running if not draft.candidates]
+    for draft, (own, request) in zip(drafts, work, strict=True):
+        alone = sorted(next(own.candidates([request])), key=lambda each: -each.score)
+        assert [each.text for each in draft.candidates] == [each.text for each in alone]
+        assert [each.score for each in draft.candidates] == pytest.approx([each.score for each in alone], abs=2e-4)
+
+
+def test_a_stop_text_ends_a_reply_where_it_begins(corpus):
+    model, options = model_of("stage 1", corpus.tokenizer), {"strategy": "greedy", "min_tokens": 13}
+    whole = bot_of(model, **options).reply("hi")
+    stop = whole[len(whole) // 2 :][:4]
+    bot = bot_of(model, stop=["never", stop], **options)
+    (found,) = bot.candidates("hi")
+    assert found.text == whole[: whole.index(stop)] == "".join(bot.stream("hi"))
+    assert found.has_ended and found.tokens < 13
+    with pytest.raises(UserError, match="none may be empty"):
+        bot_of(model, stop="")
+
+
+@given(st.text("ab ,你好🙂é\n", max_size=12), st.lists(st.text("ab你 ", min_size=1, max_size=3), max_size=2))
+def test_what_is_streamed_is_never_taken_back(corpus, chat_model, text, stops):
+    for tokenizer in corpus.tokenizer, knover_tokenizer(), read_model(chat_model("qwen2")[1]).tokenizer:
+        (ids,) = tokenizer.encode([text])
+        texts = [tokenizer.decode(ids[:count]) for count in range(len(ids) + 1)]
+        end = next((at for at, each in enumerate(texts) if any(stop in each for stop in stops)), len(ids))
+        assert all(before_stop(texts[end], stops).startswith(settled(each, stops)) for each in texts[:end])
+
+
+def test_chat_prints_a_reply_as_it_is_written(stored_as, command, monkeypatch):
+    printed = []
+    monkeypatch.setattr("megaplato.cli.chat.print_line", lambda text, end="\n": printed.append(text + end))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"hi\n")))
+    assert command("chat", stored_as(), "--samples=1", "--seed=1", "--min-tokens=9")[0] == 0
+    reply = Chatbot.load(stored_as(), device="cpu", samples=1, seed=1, min_tokens=9).reply("hi")
+    assert "".join(printed) == " ".join(reply.split()) + "\n" and sum(map(bool, printed)) > 4
+
+
+def test_messages_as_clients_send_them(corpus):
+    def sample(messages):
+        return request_for(messages, None, (), ()).fitted(LAYOUT, corpus.tokenizer)
+
+    def parts(*texts):
+        return [{"type": "text", "text": text} for text in texts]
+
+    plain = [("system", "a"), ("user", "b\nc"), ("assistant", "d"), ("user", "e")]
+    messages = [
+        {"role": "developer", "content": parts("a")},
+        {"role": "user", "content": parts("b", "c")},
+        {"role": "assistant", "content": None, "tool_calls": []},
+        {"role": "assistant", "content": "d", "name": "Bot"},
+        {"role": "user", "content": "e"},
+    ]
+    assert sample(messages) == sample([{"role": role, "content": text} for role, text in plain])
+    assert max(sample(messages).roles) == 1 and max(sample([*messages[:4], messages[4] | {"name": "Cy"}]).roles) == 2
+
+
+def test_several_chats_are_remembered_within_a_bound(corpus, monkeypatch):
+    model = random_model(corpus.tokenizer, replace(LAYOUT, style="thread"), roles=4)
+    bot, fed, embed = bot_of(model, max_tokens=1), [], Transformer.embed
+    monkeypatch.setattr(Transformer, "embed", lambda self, ids, *rest: fed.append(ids) or embed(self, ids, *rest))
+
+    def rows_fed(turns):
+        fed.clear()
+        bot.reply(turns)
+        return fed[0].size(1)
+
+    first = [rows_fed(turns) for turns in DIALOGUES]
+    assert min(first) > 1 and [rows_fed(turns) for turns in DIALOGUES] == [1, 1, 1]
+    monkeypatch.setattr(memory, "_MOST_VALUES", 1)
+    rows_fed(DIALOGUES[0])
+    assert rows_fed(DIALOGUES[1]) > 1
+
+
+@pytest.mark.parametrize("spread", [0.1, 10])
+def test_the_short_way_to_a_nucleus_draws_what_a_whole_sort_does(corpus, monkeypatch, spread):
+    logits = spread * torch.randn(50, 2000, generator=torch.Generator().manual_seed(0))
+    decoding = replace(bot_of(model_of("stage 1", corpus.tokenizer), top_p=0.9)._responder.decoding, samples=50)
+    prompt = search.Prompt(request_for("a", None, (), ()).fitted(LAYOUT, corpus.tokenizer))
+
+    def drawn():
+        found = search.Search([prompt], decoding, LAYOUT, corpus.tokenizer)
+        found.advance(logits.clone())
+        return [each.pieces for each in found.found[0]]
+
+    short = drawn()
+    monkeypatch.setattr(search, "_USUAL_NUCLEUS", 2000)
+    assert short == drawn()
