@@ -28,6 +28,8 @@ from megaplato.serving.app import MOST_REQUESTS
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, ROUNDS, WAVES = 32, 3, 4
 REQUESTS = {1: 8, 16: 48}  # in a round, by the number of clients
+# By default its cache takes most of the machine's memory, and it is slower.
+PEERS_CACHE = "--cb-num-blocks=64", "--cb-max-batch-tokens=1024"
 BIN = Path(sys.executable).parent
 
 
@@ -173,7 +175,7 @@ def main() -> None:
         commands = {
             "megaplato serve": [megaplato, "serve", str(model), "--device=cpu"],
             "transformers serve": peer,
-            "transformers serve --continuous-batching": [*peer, "--continuous-batching"],
+            "transformers serve --continuous-batching": [*peer, "--continuous-batching", *PEERS_CACHE],
         }
         servers = {
             name: running.enter_context(started(command, exported, Path(scratch, f"{number}.log")))

@@ -79,7 +79,9 @@ def remarks(model: StoredModel) -> list[str]:
             "All rows see each other. It learns whether the reply is the true one, and a random 15% of the tokens."
         ]
     if unseen := [name for name, rows in {"type": spec.types, "role": spec.roles}.items() if not rows]:
-        found.append(f"The model has no table for {' or '.join(unseen)}, and does not see that.")
+        found.append(
+            f"The model has no {' or '.join(unseen)} table, so it does not see the ids that are shown for one."
+        )
     return found
 
 

@@ -44,10 +44,10 @@ def draw(title: str, runs: Mapping[str, History], picture: Path) -> bool:
     charts = {name: keys for section in PANELS.values() for name, keys in section.items() if logged & {*keys}}
     if not charts:
         return False
-    # A folder's name is plain text, which may be Chinese.
+    # A folder's name may be Chinese.
     fonts = ["DejaVu Sans", *sorted(name for name in get_font_names() if name.startswith(_CHINESE_FONTS))]
     content = io.BytesIO()
-    with matplotlib.rc_context({"text.parse_math": False, "font.family": fonts}), warnings.catch_warnings():
+    with matplotlib.rc_context({"font.family": fonts}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = _figure(printable(title), runs, charts)
         figure.savefig(content, format="png", dpi=80, metadata={"Software": _SOFTWARE})
@@ -70,13 +70,15 @@ def _figure(title: str, runs: Mapping[str, History], charts: Mapping[str, Sequen
     height = head + 3 * rows
     figure = Figure((4.5 * _COLUMNS, height))
     figure.subplots_adjust(left=0.06, right=0.98, bottom=0.5 / height, top=1 - head / height, wspace=0.25, hspace=0.45)
-    figure.suptitle(title, y=1 - 0.1 / height, fontsize="x-large")
+    figure.suptitle(title, y=1 - 0.1 / height, fontsize="x-large", parse_math=False)
     key = "Lines are training, smoothed over its faint raw values. Dots are validation, and a star is the best step."
     figure.text(0.5, 1 - 0.55 / height, key, ha="center", color="dimgray")
     if legend_rows:
         lines = [Line2D([], [], color=f"C{number}") for number in range(len(runs))]
         place = 0.5, 1 - 0.6 / height
-        figure.legend(lines, [*map(printable, runs)], loc="upper center", bbox_to_anchor=place, frameon=False)
+        legend = figure.legend(lines, [*map(printable, runs)], loc="upper center", bbox_to_anchor=place, frameon=False)
+        for label in legend.get_texts():
+            label.set_parse_math(False)
     for number, (name, keys) in enumerate(charts.items(), 1):
         _chart(figure.add_subplot(rows, _COLUMNS, number, title=name, xlabel="step"), keys, list(runs.values()))
     return figure

@@ -30,7 +30,8 @@ PANELS: dict[str, dict[str, tuple[str, ...]]] = {
         "Loss scale": ("train/loss_scale",),
     },
     "Speed": {
-        "Tokens a second": ("perf/tokens_per_s", "perf/reply_tokens_per_s"),
+        "Tokens a second": ("perf/tokens_per_s",),
+        "Reply tokens a second": ("perf/reply_tokens_per_s",),
         "MFU": ("perf/mfu",),
         "Peak memory, GB": ("perf/peak_memory_gb",),
         "Share of time waiting for data": ("perf/data_wait",),
