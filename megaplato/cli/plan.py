@@ -9,7 +9,7 @@ from typer import Argument, Option
 def plan(
     gpus: Annotated[int, Option(min=1, max=2**20, help="GPUs in all.")],
     overrides: Annotated[list[str] | None, Argument(help="As for train.")] = None,
-    config_dir: Annotated[Path | None, Option(metavar="DIR", help="As for train.")] = None,
+    config_dir: Annotated[Path | None, Option("--config-dir", "-cd", metavar="DIR", help="As for train.")] = None,
     gpu: Annotated[str, Option(metavar="NAME", help="The card: H100, H200, B200, A100 or L40S.")] = "H100",
     gpu_memory: Annotated[float | None, Option(min=0, metavar="GB", help="Of each. Default: the card's.")] = None,
     gpus_per_node: Annotated[int, Option(min=1, help="Those that share a fast link.")] = 8,

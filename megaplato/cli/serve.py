@@ -1,3 +1,4 @@
+import os
 import re
 import sys
 from typing import Annotated
@@ -9,6 +10,8 @@ from megaplato.cli.groups import print_line, with_options
 from megaplato.errors import UserError
 from megaplato.inference.settings import Inference
 
+_KEY_VARIABLE = "MEGAPLATO_API_KEY"
+
 
 @with_options(inference=inference_options)
 def serve(
@@ -17,12 +20,14 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 opens it to other machines.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[
-        str | None, Option(metavar="KEY", envvar="MEGAPLATO_API_KEY", help="What clients must send to use the model.")
+        str | None, Option(metavar="KEY", help=f"What clients must send to use the model. Default: ${_KEY_VARIABLE}.")
     ] = None,
 ) -> None:
     """Serve a model by OpenAI's protocol, with a page to chat on. The decoding options are the requests' defaults."""
+    if api_key is None:  # Typer's envvar would take an empty variable for none, and leave the server open
+        api_key = os.environ.get(_KEY_VARIABLE)
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
-        raise UserError("The API key must be one word of ASCII letters, digits or punctuation, as a header can carry.")
+        raise UserError(f"The API key, from --api-key or {_KEY_VARIABLE}, must be one word in ASCII, and not empty.")
     from megaplato.serving.server import Server, listen
     from megaplato.storage.locate import open_model
 

@@ -76,7 +76,14 @@ def _backend(kernels: str, faults: list[str | None]) -> Backend:
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes, since the process began."""
+    """In bytes, since the process began or `forget_peak_memory`."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def forget_peak_memory(device: torch.device) -> None:
+    """For another run in the same process. A CPU's peak is the process's, and stays."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)

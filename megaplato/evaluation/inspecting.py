@@ -91,7 +91,8 @@ def describe(record: Record) -> str:
         return f"{head}\nTraining skips it: {record['skipped']}."
     rows = record["rows"]
     lines = [head, table([list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)])]
-    lines.append(f"{len(rows)} tokens, of which {sum(row['learnt'] for row in rows)} are learnt.")
+    learnt = sum(row["learnt"] for row in rows)
+    lines.append(f"{len(rows)} tokens, of which {learnt} are learnt." if learnt else f"{len(rows)} tokens.")
     lines += [_describe_cut(cut) for cut in record["cut"][:_SHOWN_CUTS]] or ["Nothing was cut."]
     if len(record["cut"]) > _SHOWN_CUTS:
         lines.append(f"And {len(record['cut']) - _SHOWN_CUTS} more, which --json lists.")
@@ -100,7 +101,7 @@ def describe(record: Record) -> str:
 
 def _describe_cut(cut: Record) -> str:
     if cut["part"] == "knowledge":
-        return f"Knowledge that is cut or left out: {excerpt(cut['text'])}"
+        return f"A sentence of knowledge that is cut or left out: {excerpt(cut['text'])}"
     return f"Cut from {cut['part']}, {cut['tokens']} of its {cut['of']} tokens: {excerpt(cut['text'])}"
 
 

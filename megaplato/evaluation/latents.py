@@ -29,13 +29,14 @@ def report(texts: Sequence[str], posteriors: Iterable[list[float]], written: Seq
     entries = []
     for z in range(posterior.shape[1]):
         surest = [at for at in np.argsort(-posterior[:, z], kind="stable") if likeliest[at] == z]
+        chosen = [at for at, each in enumerate(written) if each.chosen.z == z]
         entries.append(
             {
                 "z": z,
                 "share": len(surest) / len(texts),
-                "chosen": sum(each.chosen.z == z for each in written) / len(written),
+                "chosen": len(chosen) / len(written),
                 "typical": _first_different(texts[at] for at in surest),
-                "written": _first_different(written[at].by_z[z] for at in surest),
+                "written": _first_different(written[at].by_z[z] for at in surest or chosen),
             }
         )
     return sorted(entries, key=lambda entry: -entry["share"])
@@ -47,8 +48,11 @@ def _first_different(texts: Iterable[str]) -> list[str]:
 
 def describe(entries: list[dict[str, Any]]) -> str:
     lines = []
-    for entry in entries:
+    unused = [entry for entry in entries if not (entry["share"] or entry["chosen"])]
+    for entry in (each for each in entries if each not in unused):
         lines.append(f"z={entry['z']}: {entry['share']:.1%} of true replies, {entry['chosen']:.1%} of the model's")
         for label, key in ("true: ", "typical"), ("model:", "written"):
             lines += [f"    {label} {excerpt(text)}" for text in entry[key]]
+    if unused:
+        lines.append(f"Of no reply: z={', '.join(str(entry['z']) for entry in unused)}")
     return "\n".join(lines)

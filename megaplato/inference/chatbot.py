@@ -67,8 +67,9 @@ class Chatbot:
         knowledge: Sequence[str] = (),
     ) -> list[str]:
         """The `reply` to each of `dialogues`. They are written together, which is faster than one by one."""
-        if isinstance(dialogues, str | dict):
-            raise TypeError("`replies` takes a list of dialogues. For one dialogue, use `reply`.")
+        dialogues = list(dialogues)
+        if any(isinstance(turns, str | dict) for turns in dialogues):
+            raise TypeError('`replies` takes a list of dialogues, as in [["Hi!"], ["Bye"]]. For one, use `reply`.')
         usual = self._responder.usual_speaker
         requests = [request_for(turns, speaker, persona, knowledge, usual) for turns in dialogues]
         return [best(found).text for found in self._responder.candidates(requests)]

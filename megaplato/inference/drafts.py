@@ -11,13 +11,18 @@ import torch
 from torch import Tensor
 
 from megaplato.data.utterances import Utterance
-from megaplato.inference.cache import step_together
+from megaplato.inference.cache import KVCache, step_together
 from megaplato.inference.responder import Candidate, Responder, Written
+from megaplato.inference.search import Search
 from megaplato.inference.stopping import settled
 
 
 class Draft:
     """The reply to one request. Call `start`, and then `advance` with its `next_logits` until it has `candidates`."""
+
+    # Of the batch that is being written.
+    search: Search
+    cache: KVCache
 
     def __init__(self, responder: Responder, request: Utterance) -> None:
         self._responder = responder
@@ -38,7 +43,7 @@ class Draft:
         if self.search.live:
             return
         self._written += self._responder.written(self._batches.popleft(), self.search.found)
-        del self.cache
+        del self.cache  # before the next is filled
         if self._batches:
             self.start()
         else:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 from megaplato.errors import UserError
 
-STRATEGIES = ("greedy", "topk", "topp", "topk_topp", "beam")
+Strategy = Literal["greedy", "topk", "topp", "topk_topp", "beam"]
+STRATEGIES = get_args(Strategy)
 LEAST_TEMPERATURE = 1e-6
 # The least and the most of each option that is a whole number. Every candidate is kept to be ranked, and each step of a
 # beam search weighs the square of its width.

@@ -20,22 +20,22 @@ def request_for(
 
     `usual` is whom a model that shows names speaks as, unless `speaker` or the assistant's last turn names another.
     """
-    messages = [turn for turn in _listed(turns) if isinstance(turn, dict)]
-    assistant = ASSISTANT  # who says those of the assistant's turns that have no name
+    turns = list(_listed(turns))
+    messages = [turn for turn in turns if isinstance(turn, dict)]
     if messages and not speaker:
-        names = (each.get("name") for each in reversed(messages) if each.get("role") == ASSISTANT)
-        speaker = assistant = next(filter(None, names), ASSISTANT)
+        names = (each.get("name") for each in reversed(messages) if usual and each.get("role") == ASSISTANT)
+        speaker = next(filter(None, names), ASSISTANT)
     facts = [_encodable(fact) for fact in _listed(knowledge)]
     facts += [_text_of(each.get("content")) for each in messages if each.get("role") in _SYSTEM_ROLES]
     last = None
-    for turn in _listed(turns):
+    for turn in turns:
         if isinstance(turn, tuple) and len(turn) == 2:
             name, text = turn
             last = Utterance(_encodable(text), last, name)
         elif not isinstance(turn, dict):
             last = Utterance(_encodable(turn), last)
         elif _is_spoken(turn):
-            last = Utterance(_text_of(turn.get("content")), last, _speaker_of(turn, assistant))
+            last = Utterance(_text_of(turn.get("content")), last, _speaker_of(turn, speaker, bool(usual)))
     if last is None:
         raise UserError("A dialogue needs at least one turn to reply to.")
     traits = [_encodable(trait).removeprefix(_PERSONA) for trait in _listed(persona)]
@@ -47,14 +47,16 @@ def request_for(
 
 
 def _is_spoken(message: dict[str, Any]) -> bool:
-    """An assistant's message with no content only calls a tool."""
-    role = message.get("role")
-    return role not in _SYSTEM_ROLES and not (role == ASSISTANT and message.get("content") is None)
+    only_calls_a_tool = (message.get("tool_calls") or message.get("function_call")) and not message.get("content")
+    return message.get("role") not in _SYSTEM_ROLES and not only_calls_a_tool
 
 
-def _speaker_of(message: dict[str, Any], assistant: str) -> str | None:
-    role = message.get("role")
-    return message.get("name") or (assistant if role == ASSISTANT else role)
+def _speaker_of(message: dict[str, Any], responder: str | None, shows_names: bool) -> str | None:
+    """To a model that shows no names, the role says whether a turn is its own, and names only tell the others apart."""
+    role, name = message.get("role"), message.get("name")
+    if shows_names:
+        return name or role
+    return f"{role} {name}" if name and role not in (ASSISTANT, responder) else role
 
 
 def _text_of(content: object) -> str:

@@ -50,12 +50,13 @@ class Candidate:
     has_ended: bool  # false if it was cut off at `max_tokens`
 
 
-class Batch(NamedTuple):
+@dataclass
+class Batch:
     """Prompts that are searched together."""
 
-    requests: list[Utterance]  # each prompt's
-    prompts: list[Prompt]
-    fullness: float  # it is full at 1, by its rows or by its cache
+    requests: list[Utterance] = field(default_factory=list)  # each prompt's
+    prompts: list[Prompt] = field(default_factory=list)
+    fullness: float = 0  # the share that they take of the rows or of the cache. It is full at 1
 
 
 class Written(NamedTuple):
@@ -135,29 +136,28 @@ class Responder:
             yield self.ranked(list(own))
 
     def batches(self, requests: Iterable[Utterance]) -> Iterator[Batch]:
+        """None is over full, unless it is a single prompt that is."""
         spec = self.generator.spec
         weights = sum(parameter.numel() for parameter in self.generator.model.parameters())
-        most_tokens = max(_CACHE_VALUES, weights / _WEIGHTS_FOR_A_CACHE_VALUE) / (2 * spec.layers * spec.key_width)
-        width = min(self.decoding.width, _ROWS_AT_ONCE)
-        reply_tokens = width * min(self.decoding.max_tokens, spec.sample_layout.max_response)
-        owners: list[Utterance] = []
-        prompts: list[Prompt] = []
-        cached_tokens = 0
+        most_tokens = max(_CACHE_VALUES, weights // _WEIGHTS_FOR_A_CACHE_VALUE) // (2 * spec.layers * spec.key_width)
+        reply_tokens = min(self.decoding.max_tokens, spec.sample_layout.max_response)
+        batch = Batch()
         for given in requests:
             request = replace(given, text="")  # also a new object, so that equal requests in a row stay apart
-            for prompt in self._prompts(request):
-                owners.append(request)
-                prompts.append(prompt)
-                cached_tokens += prompt.sample.prefix + reply_tokens
-                fullness = max(len(prompts) * width / _ROWS_AT_ONCE, cached_tokens / most_tokens)
-                if fullness >= 1:
-                    yield Batch(owners, prompts, fullness)
-                    owners, prompts = [], []
-                    cached_tokens = 0
-        if prompts:
-            yield Batch(owners, prompts, fullness)
+            for prompt in self._prompts(request, most_tokens, reply_tokens):
+                rows = self.decoding.beams if self.decoding.strategy == "beam" else len(prompt.draws or ())
+                share = max(rows / _ROWS_AT_ONCE, (prompt.sample.prefix + rows * reply_tokens) / most_tokens)
+                if batch.prompts and batch.fullness + share > 1:
+                    yield batch
+                    batch = Batch()
+                batch.requests.append(request)
+                batch.prompts.append(prompt)
+                batch.fullness += share
+        if batch.prompts:
+            yield batch
 
-    def _prompts(self, request: Utterance) -> list[Prompt]:
+    def _prompts(self, request: Utterance, most_tokens: int, reply_tokens: int) -> list[Prompt]:
+        """Each has as many of the samples as fit in a cache of `most_tokens`, if each comes to `reply_tokens`."""
         layout, tokenizer = self.generator.spec.sample_layout, self.generator.tokenizer
         sample = request.fitted(layout, tokenizer)
         known = sum(map(len, tokenizer.encode(request.knowledge))) + len(request.knowledge) - 1
@@ -168,10 +168,11 @@ class Responder:
         latents = self.generator.objective.latents
         seeds: dict[int | None, int] = {z: derive_seed(seed, z) for z in range(latents)} if latents else {None: seed}
         draws = range(self.decoding.samples)
+        at_once = max(1, min(_ROWS_AT_ONCE, (most_tokens - sample.prefix) // reply_tokens))
         return [
-            Prompt(sample, z, own_seed, draws[first : first + _ROWS_AT_ONCE])
+            Prompt(sample, z, own_seed, draws[first : first + at_once])
             for z, own_seed in seeds.items()
-            for first in draws[::_ROWS_AT_ONCE]
+            for first in draws[::at_once]
         ]
 
     @torch.inference_mode()

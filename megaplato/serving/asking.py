@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
-from megaplato.inference.options import LEAST_TEMPERATURE, Decoding
+from megaplato.inference.options import LEAST_TEMPERATURE, Decoding, Strategy
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Responder
 
@@ -24,6 +24,8 @@ class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Any = None  # request_for checks it
     name: _Name | None = None
+    tool_calls: Any = None
+    function_call: Any = None
 
 
 class _StreamOptions(BaseModel):
@@ -52,7 +54,7 @@ class Asked(BaseModel):
     speaker: _Name | None = None
     persona: Annotated[list[str], Field(max_length=_MOST_MESSAGES), _listed] | None = None
     show_candidates: bool | None = None
-    strategy: str | None = None
+    strategy: Strategy | None = None
     top_k: int | None = None
     beams: int | None = None
     samples: int | None = None
@@ -123,10 +125,12 @@ class Asked(BaseModel):
         return decoding
 
     def _options(self, usual: Decoding) -> dict[str, Any]:
-        """In Decoding's terms. Clients turn a filter off with a top_p of 1, or a top_k of 0 or -1."""
+        """In Decoding's terms. For no limit, clients send a top_p of 1, a top_k of 0 or -1, or a max_tokens of -1."""
         options = self.model_dump(include={"strategy", "beams", "samples", "min_tokens", "temperature", "seed"})
         options |= self.model_dump(include={"length_penalty", "block_ngrams"})
-        options["max_tokens"] = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        most_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        if most_tokens != -1:
+            options["max_tokens"] = most_tokens
         if self.stop:
             options["stop"] = [text for text in self.stop if text]
         if isinstance(self.repetition_penalty, bool):

@@ -21,13 +21,13 @@ class Guard:
     is_local: bool  # whether the server listens on loopback alone
 
     def check(self, request: Request) -> None:
-        if _is_from_another_site(request):
-            raise HTTPException(403, "Pages of other sites may not use this server. Call it from a program.")
-        if self.api_key:
+        if self.api_key:  # a browser would ask before it sent one for another site's page, and we never agree
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), self.api_key.encode()):
                 message = "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY."
                 raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        elif _is_from_another_site(request):
+            raise HTTPException(403, "Pages of other sites may not use this server. For a desktop app, use --api-key.")
         # A site can point its own name at 127.0.0.1, and its page would then pass for ours.
         elif self.is_local and not is_loopback(request.url.hostname or ""):
             raise HTTPException(403, "With no key, this server answers only as localhost. For a proxy, use --api-key.")

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
@@ -41,12 +42,17 @@ class Job:
     tell: Callable[[Event], None]  # called in the scheduler's thread
     is_over: bool = False  # once it has finished or failed. Setting it cancels the job
 
+    @cached_property
+    def draft(self) -> Draft:
+        """Made when the job's turn comes, since laying out a long dialogue is work too."""
+        return Draft(self.responder, self.request)
+
 
 class Scheduler:
     def __init__(self) -> None:
         self._arrivals: SimpleQueue[Job | None] = SimpleQueue()  # None ends `run`
         self._waiting: deque[Job] = deque()
-        self._running: dict[Job, Draft] = {}
+        self._running: list[Job] = []
 
     def submit(self, job: Job) -> None:
         self._arrivals.put(job)
@@ -59,7 +65,7 @@ class Scheduler:
             self._start_next()
             if self._running:
                 self._step()
-            self._running = {job: draft for job, draft in self._running.items() if not job.is_over}
+            self._running = [job for job in self._running if not job.is_over]
 
     def _take_arrivals(self) -> bool:
         """Waits for one if there is nothing else to do. Returns whether to go on."""
@@ -72,23 +78,24 @@ class Scheduler:
 
     def _start_next(self) -> None:
         """Only one in a step, so that a crowd's prompts do not hold up the replies that are being written."""
-        fullness = sum(draft.fullness for draft in self._running.values())
-        if self._waiting and len(self._running) < _MOST_RUNNING and fullness < 1:
-            job = self._waiting.popleft()
-            with _failing(job):
-                draft = Draft(job.responder, job.request)
-                draft.start()
-                self._running[job] = draft
+        if not self._waiting or len(self._running) >= _MOST_RUNNING:
+            return
+        job = self._waiting[0]
+        with _failing(job):
+            if not self._running or sum(each.draft.fullness for each in [*self._running, job]) <= 1:
+                job.draft.start()
+                self._running.append(self._waiting.popleft())
 
     def _step(self) -> None:
         with _failing(*self._running):
-            for (job, draft), logits in zip(self._running.items(), next_logits([*self._running.values()]), strict=True):
+            for job, logits in zip(self._running, next_logits([job.draft for job in self._running]), strict=True):
                 with _failing(job):
-                    draft.advance(logits)
-                    _report(job, draft)
+                    job.draft.advance(logits)
+                    _report(job)
 
 
-def _report(job: Job, draft: Draft) -> None:
+def _report(job: Job) -> None:
+    draft = job.draft
     if job.is_streamed and (text := draft.new_text()):
         job.tell(text)
     if draft.candidates:

@@ -75,12 +75,13 @@ class RunFolder:
         return RunFolder(self.path / name)
 
     def phases(self) -> list["RunFolder"]:
-        """The runs directly inside this folder that have saved anything."""
-        return [RunFolder(found.parent) for found in sorted(self.path.glob(f"*/{_CHECKPOINTS}"))]
+        """The runs directly inside this folder that have saved anything, or that have a model from their own phases."""
+        found = [*self.path.glob(f"*/{_CHECKPOINTS}"), *self.path.glob(f"*/{_MODEL}")]
+        return [RunFolder(folder) for folder in sorted({each.parent for each in found})]
 
     def begun_runs(self) -> list["RunFolder"]:
-        """This folder and those inside it, as deep as a sweep's phases, that have begun to train."""
-        found = (file.parent for depth in range(3) for file in sorted(self.path.glob("*/" * depth + _METRICS)))
+        """This folder and those inside it, as deep as runs/SWEEP/VALUES/PHASE, that have begun to train."""
+        found = (file.parent for depth in range(4) for file in sorted(self.path.glob("*/" * depth + _METRICS)))
         return [RunFolder(folder) for folder in found if RUN.holds(folder)]
 
     @contextmanager

@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 _SHOWN_METRICS = ("valid/loss", "perplexity", "accuracy")  # by their endings
 # Runs that differ in one of these are validated on other samples, or by another loss.
-_DEFINING_KEYS = ("objective.name", "data.path", "data.style", "data.max_response", "valid.samples")
+_DEFINING_KEYS = (
+    *("objective.name", "valid.samples", "data.path", "data.style"),
+    *("data.max_context", "data.max_response", "data.max_knowledge"),
+)
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,10 @@ def summaries(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 
 def describe(found: list[dict[str, Any]]) -> str:
-    """A row for each of `summaries`, with the least validation loss first."""
+    """A row for each of `summaries`, by objective and then with the least validation loss first."""
     metrics = list(dict.fromkeys(key for each in found for key in each["best"] if key.endswith(_SHOWN_METRICS)))
     rows = [["run", *found[0]["keys"], "steps", "best step", *metrics]]
-    for each in sorted(found, key=lambda each: each["best"].get("valid/loss", math.inf)):
+    for each in sorted(found, key=_place):
         values = (
             value if isinstance(value, str) else json.dumps(value, default=str) for value in each["keys"].values()
         )
@@ -84,6 +87,10 @@ def describe(found: list[dict[str, Any]]) -> str:
         results = (f"{each['best'][key]:.4f}" if key in each["best"] else "-" for key in metrics)
         rows.append([each["run"], *values, steps, best_step, *results])
     return table(rows)
+
+
+def _place(summary: dict[str, Any]) -> tuple[str, float]:
+    return str(summary["keys"].get("objective.name")), summary["best"].get("valid/loss", math.inf)
 
 
 def draw_together(runs: Sequence[Run], picture: Path) -> None:

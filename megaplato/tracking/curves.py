@@ -74,7 +74,7 @@ def _figure(title: str, runs: Mapping[str, History], charts: Mapping[str, Sequen
     key = "Lines are training, smoothed over its faint raw values. Dots are validation, and a star is the best step."
     figure.text(0.5, 1 - 0.55 / height, key, ha="center", color="dimgray")
     if legend_rows:
-        lines = [Line2D([], [], color=f"C{number}") for number in range(len(runs))]
+        lines = [Line2D([], [], color=colour) for colour in _colours(len(runs))]
         place = 0.5, 1 - 0.6 / height
         legend = figure.legend(lines, [*map(printable, runs)], loc="upper center", bbox_to_anchor=place, frameon=False)
         for label in legend.get_texts():
@@ -84,13 +84,22 @@ def _figure(title: str, runs: Mapping[str, History], charts: Mapping[str, Sequen
     return figure
 
 
+def _colours(count: int) -> list[str]:
+    """Matplotlib's usual ones repeat after ten."""
+    from matplotlib import colormaps, colors
+
+    if count <= 10:
+        return [f"C{number}" for number in range(count)]
+    return [colors.to_hex(colormaps["turbo"](place)) for place in np.linspace(0, 1, count)]
+
+
 def _chart(axes: "Axes", keys: Sequence[str], runs: Sequence[History]) -> None:
     """A colour stands for a run or, if there is only one, for a metric."""
     shown: list[float] = []
-    for run_number, history in enumerate(runs):
+    for history, colour in zip(runs, _colours(len(runs)), strict=True):
         own = [key for key in keys if key in history.series]
-        for key_number, key in enumerate(own):
-            _plot(axes, history, key, f"C{run_number if len(runs) > 1 else key_number}")
+        for number, key in enumerate(own):
+            _plot(axes, history, key, colour if len(runs) > 1 else f"C{number}")
             shown += history.series[key].values()
         if len(runs) == 1 and len(own) > 1:
             axes.legend(fontsize="small")

@@ -4,6 +4,7 @@ Hydra's public `compose` returns only the merged result, which cannot tell a key
 alone. So the files are loaded one by one, through three of Hydra's private names. Every config test uses them.
 """
 
+import logging
 import re
 from dataclasses import dataclass
 from importlib.resources import files
@@ -23,6 +24,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from megaplato.errors import UserError
 from megaplato.training.overrides import Overrides, flattened, literal
+
+log = logging.getLogger(__name__)
 
 _OWN = "--config-dir"  # as the provider of a file
 
@@ -100,6 +103,8 @@ class ConfigFiles:
         if not isinstance(tree, dict):
             raise ValueError(f"{path} must hold keys and values")
         overrides = flattened({package: tree} if package else tree)
+        if is_own and (ignored := [key for key in overrides if key.startswith("hydra.")]):
+            log.warning("%s sets %s, which is ignored. Use run.dir, and sweep on the command line.", path, ignored[0])
         return {key: value for key, value in overrides.items() if not key.startswith("hydra.")}, is_own
 
     def _explained(self, error: Exception) -> str:

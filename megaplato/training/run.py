@@ -9,6 +9,7 @@ import logging
 import shlex
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from megaplato.config import Config
 from megaplato.data.corpus import NAMED_FILES, read_report
 from megaplato.data.mixture import Mixture
 from megaplato.engine.engine import Engine
-from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype
+from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype, forget_peak_memory
 from megaplato.engine.job import Job, joined_job
 from megaplato.engine.signals import StopRequest
 from megaplato.errors import UserError
@@ -53,20 +54,29 @@ def train_sweep(sweep: list[Runs], stop: StopRequest) -> bool:
     """As `train`, for each in turn. One that diverges does not keep the others from training."""
     diverged = []
     with joined_job(max(runs.whole.parallel.timeout for runs in sweep)) as job:
+        _check_corpora([config for runs in sweep for config in runs.phases.values() or [runs.whole]], job)
         for number, runs in enumerate(sweep, 1):
             log.info("Run %d of %d: %s.", number, len(sweep), runs.whole.run.dir)
             try:
                 if not train_in(job, runs, stop):
                     return False
-            except DivergedRunError as error:
-                log.warning("%s", error)
+            except DivergedRunError:
+                log.warning("%s has diverged, and stopped without saving.", runs.whole.run.dir)
                 diverged.append(runs.whole.run.dir)
             gc.collect()  # the engine's hooks hold it in cycles
+            forget_peak_memory(job.device)
     places = dict.fromkeys(str(Path(runs.whole.run.dir).parent) for runs in sweep)
     log.info("The sweep has ended. To see its results: megaplato compare %s", shlex.join(places))
     if diverged:
         raise UserError(f"These runs diverged, and have no model: {', '.join(diverged)}.")
     return True
+
+
+def _check_corpora(configs: list[Config], job: Job) -> None:
+    """So that a mistyped path is told now, and not after the runs before it."""
+    for config in {str(each.data.path): each for each in configs}.values():
+        job.ranks.first(partial(prepare_builtin, config))
+        job.ranks.own(partial(Mixture.open, config.data.path))
 
 
 def train_in(job: Job, runs: Runs, stop: StopRequest) -> ModelSpec | None:

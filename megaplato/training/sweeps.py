@@ -9,8 +9,10 @@ import re
 from collections.abc import Sequence
 from itertools import islice, product
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Transformer
 from hydra.errors import HydraException
 
 from megaplato.errors import UserError
@@ -26,7 +28,11 @@ def compose_sweep(arguments: Sequence[str], config_dir: Path | None) -> list[Run
     """Every run is checked before the first one trains."""
     choices = {}  # for each key, the overrides that it may have. Its last mention prevails
     for argument in arguments:
-        key, _, text = argument.partition("=")
+        key, equals, text = argument.partition("=")
+        if not equals:
+            raise UserError(f"{argument!r} is not an override. List values with no spaces, as in train.lr=1e-4,3e-4.")
+        if key.lstrip("+") == "experiment" and "experiment" in choices:
+            raise UserError("Only one +experiment can be given. To sweep several, write +experiment=one,other.")
         choices[key.lstrip("+")] = [f"{key}={value}" for value in _values(key, text)] or [argument]
     swept = sorted(key for key, overrides in choices.items() if len(overrides) > 1)
     if not swept:
@@ -46,17 +52,22 @@ def compose_sweep(arguments: Sequence[str], config_dir: Path | None) -> list[Run
 
 def _values(key: str, text: str) -> list[str]:
     """As a command line spells them. It is empty if `text` is no sweep."""
-    if key.endswith(TEXT_KEYS) and not text.startswith(("[", "{", "'", '"', "choice(")):  # which need no quotes
+    if key.endswith(TEXT_KEYS) and not re.search(r"""(^|,)[][{'"]|^choice\(""", text):  # such values need no quotes
         return list(dict.fromkeys(text.split(","))) if "," in text else []
     try:
         (parsed,) = OverridesParser.create().parse_overrides([f"key={text}"])
-        if parsed.is_choice_sweep() or parsed.is_range_sweep():
-            return list(dict.fromkeys(islice(parsed.sweep_string_iterator(), _MOST_RUNS + 1)))
     except HydraException:
         return []  # composing tells what is wrong with it
-    if parsed.is_sweep_override():
+    if not parsed.is_sweep_override():
+        return []
+    if parsed.is_interval_sweep() or text.startswith("glob("):
         raise UserError(f"{key}={text} cannot be swept. List its values with commas, or use range(START,STOP,STEP).")
-    return []
+    return list(dict.fromkeys(map(_spelt, islice(parsed.sweep_iterator(), _MOST_RUNS + 1))))
+
+
+def _spelt(value: Any) -> str:
+    """A number has one spelling, so that 1e3 finds the folder of 1000, and a range's rounding does not show."""
+    return f"{value:.12g}" if isinstance(value, float) else str(Transformer.str(value))
 
 
 def _folder_name(settings: list[str]) -> str:

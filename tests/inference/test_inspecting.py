@@ -62,7 +62,7 @@ def test_what_people_read(stored_as, command, tmp_path):
     code, output, _ = command("inspect", stored_as("latent", max_knowledge=12), file)
     assert code == 0 and "\x1b" not in output and "[z]" in output and "Training skips it" in output
     assert 'left out: "I swim' in output and 'left out: "I ski' not in output and "Cut from reply" in output
-    assert "0 are learnt" in command("inspect", stored_as("coherence"), file, "--limit=1")[1]
+    assert " yes" not in command("inspect", stored_as("coherence"), file, "--limit=1")[1] and " yes" in output
 
 
 def test_score_spells_the_tokens_that_it_scores(stored_as, chat_model, command, file):
@@ -89,7 +89,8 @@ def test_each_zs_share_is_what_score_and_generate_give(command, tmp_path, corpus
         own.sort(key=lambda at: -scored[at]["posterior"][z])
         assert (entry["share"], entry["chosen"]) == (len(own) / len(scored), chosen[z] / len(scored))
         assert entry["typical"] == [scored[at]["text"] for at in own[:3]]
-        assert entry["written"][:1] == [written[at]["candidates"][z]["text"] for at in own[:1]]
+        assert bool(entry["written"]) == bool(own or chosen[z])
+        assert not own or entry["written"][0] == written[own[0]]["candidates"][z]["text"]
     assert f"z={entries[0]['z']}: " in command("evaluate", *given, "--max-tokens=3")[1]
 
 

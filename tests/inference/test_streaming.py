@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bots import LAYOUT, bot_of, model_of
+from chat_models import our_sample
 from fixtures import DEVICE, knover_tokenizer, random_model
 from megaplato import Chatbot
 from megaplato.errors import UserError
@@ -33,7 +34,9 @@ def test_a_stream_and_a_batch_are_the_reply(corpus, kind):
         streams = [list(bot.stream(turns, persona="i ski")) for turns in DIALOGUES]
         assert ["".join(parts) for parts in streams] == replies == bot.replies(iter(DIALOGUES), persona="i ski")
         assert (max(map(len, streams)) > 1) == (len(bot.candidates("hi")) == 1)
-    assert bot.replies([]) == []
+    assert bot.replies([]) == [] and bot.reply(iter(DIALOGUES[1]), persona="i ski") == replies[1]
+    with pytest.raises(TypeError, match="list of dialogues"):
+        bot.replies(DIALOGUES[1])
 
 
 @pytest.mark.parametrize("kind", ["stage 1", "latent", "thread"])
@@ -103,12 +106,32 @@ def test_messages_as_clients_send_them(corpus):
     messages = [
         {"role": "developer", "content": parts("a")},
         {"role": "user", "content": parts("b", "c")},
-        {"role": "assistant", "content": None, "tool_calls": []},
+        {"role": "assistant", "content": None, "tool_calls": [{}]},
         {"role": "assistant", "content": "d", "name": "Bot"},
         {"role": "user", "content": "e"},
     ]
     assert sample(messages) == sample([{"role": role, "content": text} for role, text in plain])
     assert max(sample(messages).roles) == 1 and max(sample([*messages[:4], messages[4] | {"name": "Cy"}]).roles) == 2
+
+
+@pytest.mark.parametrize("names", [("a", "b", "c", "d"), ("Bob",) * 4, ("assistant", "user", None, "Bob")])
+def test_a_name_never_changes_a_role_in_a_template_that_shows_none(chat_model, names):
+    model = read_model(chat_model("qwen2")[1])
+    plain = [{"role": role, "content": "Hi"} for role in ("user", "assistant") * 2]
+    named = [message | {"name": name} for message, name in zip(plain, names, strict=True)]
+    for speaker in None, "assistant":
+        assert our_sample(model, named, speaker=speaker) == our_sample(model, plain)
+    with pytest.raises(TypeError):
+        our_sample(model, [plain[0], {"role": "assistant", "text": "Hi"}])
+
+
+def test_samples_are_drawn_within_the_caches_room_and_come_out_the_same(corpus, monkeypatch):
+    bot = bot_of(model_of("latent", corpus.tokenizer), samples=9, seed=0)
+    whole = [each.text for each in bot.candidates("hi")]
+    monkeypatch.setattr(responder, "_CACHE_VALUES", 128 * 70)  # 70 tokens
+    batches = list(bot._responder.batches([request_for("hi", None, (), ())]))
+    assert len(batches) > 8 and max(batch.fullness for batch in batches) <= 1
+    assert [each.text for each in bot.candidates("hi")] == whole
 
 
 def test_several_chats_are_remembered_within_a_bound(corpus, monkeypatch):

@@ -80,7 +80,7 @@ def test_ten_times_the_limit_gets_answers_or_503s(model, monkeypatch):
 def test_the_running_replies_stay_within_a_batchs_rows(model, monkeypatch):
     steps = Steps(monkeypatch)
     with serving(model) as url:
-        connections = [posted(url, samples=128, min_tokens=5, max_tokens=5) for _ in range(4)]
+        connections = [posted(url, samples=100, min_tokens=5, max_tokens=5) for _ in range(4)]
         wait_for_requests(url, 4)
         steps.allow()
         assert all(response_on(each).startswith("HTTP/1.1 200") for each in connections) and max(steps.sizes) == 2
@@ -141,9 +141,10 @@ def test_a_body_is_bounded_in_size_and_time_though_its_length_is_not_told(model,
         (None, {"Sec-Fetch-Site": "same-site"}, 403),
         (None, {"Host": "rebound.example", "Origin": "http://rebound.example"}, 403),
         (None, {"Host": "[::1]:9", "Origin": "http://[::1]:9"}, 200),
-        ("k", {"Authorization": "Bearer k", "Origin": "http://other.example"}, 403),
-        ("k", {"Authorization": "bearer k", "Origin": "https://proxy.example", "Sec-Fetch-Site": "same-origin"}, 200),
-        ("k", {"Authorization": "Bearer k", "Host": "proxy.example"}, 200),
+        ("k", {"Authorization": "Bearer k", "Origin": "app://notes"}, 200),
+        ("k", {"Origin": "http://other.example"}, 401),
+        (None, {"Origin": "https://proxy.example", "Sec-Fetch-Site": "same-origin"}, 200),
+        ("k", {"Authorization": "bearer k", "Host": "proxy.example"}, 200),
         ("k", {"Authorization": "Bearer é".encode()}, 401),
         ("k", {}, 401),
     ],
@@ -200,5 +201,7 @@ def test_the_command_finishes_what_is_in_flight_at_sigterm(corpus, tmp_path, mon
 
 
 @pytest.mark.parametrize("key", ["", "two words", "钥匙"])
-def test_a_key_that_no_client_could_send_is_refused(command, key):
+def test_a_key_that_no_client_could_send_is_refused(command, key, monkeypatch):
     assert "one word" in command("serve", "model", "--api-key", key)[2]
+    monkeypatch.setenv("MEGAPLATO_API_KEY", key)
+    assert "one word" in command("serve", "model")[2]

@@ -99,7 +99,7 @@ def test_the_model_is_listed(served):
     ("fields", "decoding"),
     [
         ({"temperature": 0, "top_p": 0.9, "top_k": 40}, {"strategy": "greedy"}),
-        ({"temperature": 0.5, "top_p": 1, "top_k": -1}, {"temperature": 0.5}),
+        ({"temperature": 0.5, "top_p": 1, "top_k": -1, "max_tokens": -1}, {"temperature": 0.5}),
         ({"top_p": 0.5, "max_completion_tokens": 3, "max_tokens": 9}, {"top_p": 0.5, "max_tokens": 3}),
         ({"top_p": 0.5, "top_k": 3, "max_tokens": 10**6}, {"top_p": 0.5, "top_k": 3}),
         ({"beams": 2, "temperature": 0, "block_ngrams": 2}, {"beams": 2, "block_ngrams": 2}),
@@ -144,7 +144,7 @@ def test_the_commands_options_are_defaults(corpus):
         ({"temperature": -1}, "temperature"),
         ({"top_p": 2}, "top_p"),
         ({"max_tokens": 0}, "max_tokens is 0"),
-        ({"strategy": "best"}, "no strategy best"),
+        ({"strategy": "best", "temperature": 0}, "strategy: Input should be 'greedy'"),
         ({"stop": ["a"] * 17}, "stop"),
         ({"logprobs": True}, "logprobs"),
         ({"tool_choice": "required"}, "no tools"),

@@ -66,7 +66,9 @@ def test_a_users_experiment_gets_a_folder_of_its_name(conf, configs, command):
     # Runs that were begun in this way must be found again.
     assert folder("hydra.searchpath=[file://conf]", "+experiment=mine") == "runs/quickstart"
     assert "mine, phased, placed" in command("train", "-cd", conf, "--help")[1]
-    assert command("plan", "--gpus=1", "--config-dir", conf, "+experiment=mine")[0] == 0
+    assert command("plan", "--gpus=1", "-cd", conf, "+experiment=mine")[0] == 0
+    (conf / "experiment/swept.yaml").write_text(HEAD + "hydra: {mode: MULTIRUN}\n")
+    assert "hydra.mode, which is ignored" in command("train", "-cd", conf, "+experiment=swept", "-c", "job")[2]
     (conf / "experiment/plato.yaml").write_text(HEAD)
     assert "name of a built-in" in command("train", "-cd", conf, "+experiment=plato")[2]
 
@@ -77,6 +79,8 @@ def test_a_users_experiment_gets_a_folder_of_its_name(conf, configs, command):
         ("train.lr=1e-3,2e-3 seed=range(2)", [f"seed={s}+train.lr={lr}" for lr in (0.001, 0.002) for s in (0, 1)]),
         ("model=tiny,small valid.prompts=[a,b]", ["model=tiny", "model=small"]),
         ("data.path=语料,b,b", ["data.path=语料", "data.path=b"]),
+        ("train.clip=range(0.2,0.35,0.1)", ["train.clip=0.2", "train.clip=0.3"]),
+        ("train.steps=1e3,1000,5.0", ["train.steps=1000", "train.steps=5"]),
         ("seed=1,2 seed=choice(3,4)", ["seed=3", "seed=4"]),
     ],
 )
@@ -102,6 +106,9 @@ def test_any_values_get_folders_of_their_own(configs):
         ("-m train.lr=1,fast", "Value 'fast'"),
         ("-m train.lr=interval(0,1)", "cannot be swept"),
         ("-m seed=range(1000000000000)", "more than 1,000"),
+        ("-m train.lr=1, 2", "with no spaces"),
+        ("-m +experiment=glob(*)", "cannot be swept"),
+        ("-m +experiment=plato +experiment=plato2 seed=1,2", "Only one"),
         ("--cfg hydra", "choose from"),
         ("--config-dir", "expected one argument"),
         ("--config-dir absent", "is no folder"),
@@ -137,6 +144,11 @@ def test_a_killed_sweep_resumes_and_is_compared(conf, corpus_path, single, comma
     assert imread("compare.png").std() > 0.05
 
 
+def test_a_missing_corpus_is_told_before_any_run_trains(new_run, corpus_path):
+    run = new_run()
+    assert "absent" in run.refusal("-m", f"data.path={corpus_path},absent") and not run.folder.exists()
+
+
 @pytest.mark.parallel
 def test_a_run_that_diverges_does_not_end_its_sweep(new_run, single):
     run = new_run()
@@ -147,9 +159,9 @@ def test_a_run_that_diverges_does_not_end_its_sweep(new_run, single):
 
 def test_compare_takes_old_runs_and_spares_other_files(single, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    odd = shutil.copytree(single.folder, "_$x^$ 运行")
+    odd = shutil.copytree(single.folder, "runs/_$x^$ 运行/seed=1/stage1")
     old = ROOT / "tests/stored/1/run"
-    code, output, errors = command("compare", old, odd, "--json")
+    code, output, errors = command("compare", old, "runs", "--json")
     assert code == 0 and "may not measure the same thing" in errors
     assert "train.steps" in json.loads(output)[0]["keys"] and "valid.at_start" not in output
     Path("compare.png").write_text("mine")

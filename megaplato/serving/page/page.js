@@ -18,7 +18,7 @@ let usualSpeaker = null; // whom the model speaks as, if it was trained with nam
 let writing = null; // the AbortController of the reply that is being written
 
 async function call(path, options = {}) {
-  const key = element("key").value.trim();
+  const key = element("key").value.trim().replace(/[^ -~]/g, "?"); // no key has these, and no header can
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { ...options, headers }).catch((error) => {
     throw error.name === "AbortError" ? error : new Error(`The server cannot be reached: ${error.message}`);
@@ -41,6 +41,7 @@ async function loadModel() {
     element("speaker-field").hidden = !usualSpeaker;
     element("speaker").placeholder = usualSpeaker ?? "";
     element("problem").textContent = "";
+    if (document.activeElement === element("key")) element("message").focus();
   } catch (error) {
     element("problem").textContent = error.message;
   }
@@ -166,11 +167,14 @@ element("composer").addEventListener("submit", (event) => {
   else send();
 });
 
-element("message").addEventListener("keydown", (event) => {
+// The first click of two has turned Send into Stop.
+element("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+
+document.addEventListener("keydown", (event) => {
   // In an input method, Enter and Escape belong to the word that is being composed. Safari tells so only by the code.
   if (event.isComposing || event.keyCode === 229) return;
   if (event.key === "Escape") writing?.abort();
-  if (event.key === "Enter" && !event.shiftKey) {
+  if (event.key === "Enter" && !event.shiftKey && event.target === element("message")) {
     event.preventDefault();
     send();
   }
