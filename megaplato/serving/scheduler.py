@@ -18,7 +18,7 @@ from megaplato.inference.responder import Candidate, Responder
 
 log = logging.getLogger(__name__)
 
-_MOST_RUNNING = 32  # more would slow each reply, and add little to their sum
+_MOST_RUNNING = 32  # each one slows the others, so the rest wait
 
 
 class Finished(NamedTuple):

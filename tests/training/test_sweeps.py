@@ -1,7 +1,9 @@
 """Hydra's flags, sweeps, and `compare`."""
 
 import json
+import os
 import shutil
+import signal
 from dataclasses import asdict
 from pathlib import Path
 
@@ -121,13 +123,24 @@ def test_mistakes(conf, command, arguments, complaint):
     assert code == 1 and complaint in errors and not Path("runs").exists()
 
 
+def killed_in_the_second_run(monkeypatch, rank):
+    from megaplato.training.trainer import Trainer
+
+    after_step = Trainer._after_step
+
+    def dying(trainer, *arguments):
+        after_step(trainer, *arguments)
+        if (trainer.config.train.lr, trainer.progress.step) == (3e-3, 5):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(Trainer, "_after_step", dying)
+
+
 def test_a_killed_sweep_resumes_and_is_compared(conf, corpus_path, single, command, tmp_path):
     (conf / "experiment/own.yaml").write_text(f"{HEAD}data: {{path: {corpus_path}}}\n")
     arguments = ["train", "--config-dir", conf, "+experiment=own", *SMALL_RUN, "--multirun", "train.lr=1e-5,3e-3"]
     slow, usual = (Run(corpus_path, tmp_path / f"runs/own/train.lr={lr}") for lr in (1e-5, 3e-3))
-    job = Job(arguments)
-    job.freeze_when(lambda: usual.checkpoints.steps() == [3])
-    job.kill()
+    assert Job([*arguments, "checkpoint.background=false"], patch=killed_in_the_second_run).wait() == [-signal.SIGKILL]
     finished = slow.timings()
     assert [each["finished"] for each in json.loads(command("compare", "runs/own", "--json")[1])] == [False, True]
 
