@@ -139,8 +139,9 @@ def killed_in_the_second_run(monkeypatch, rank):
 def test_a_killed_sweep_resumes_and_is_compared(conf, corpus_path, single, command, tmp_path):
     (conf / "experiment/own.yaml").write_text(f"{HEAD}data: {{path: {corpus_path}}}\n")
     arguments = ["train", "--config-dir", conf, "+experiment=own", *SMALL_RUN, "--multirun", "train.lr=1e-5,3e-3"]
+    arguments.append("checkpoint.background=false")  # so that step 3 is saved by the time of the kill
     slow, usual = (Run(corpus_path, tmp_path / f"runs/own/train.lr={lr}") for lr in (1e-5, 3e-3))
-    assert Job([*arguments, "checkpoint.background=false"], patch=killed_in_the_second_run).wait() == [-signal.SIGKILL]
+    assert Job(arguments, patch=killed_in_the_second_run).wait() == [-signal.SIGKILL]
     finished = slow.timings()
     assert [each["finished"] for each in json.loads(command("compare", "runs/own", "--json")[1])] == [False, True]
 
