@@ -3,15 +3,19 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from megaplato.config import GB
 from megaplato.engine.rounds import round_size
 from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.workload import Part, Workload
+from megaplato_kernels.attention.batched import MOST_SCORES
 from megaplato_kernels.likelihood import chunk_rows
 
 # The process before it holds a tensor. The CPU's is measured; the GPU's is an allowance for CUDA and NCCL.
 RUNTIME = {"cpu": 0.5 * GB, "cuda": 2.0 * GB}
+_BYTES_A_SCORE = 16  # in the fall-back attention's backward pass: scores, weights and their gradients, in float32
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ def estimate_memory(work: Workload, layout: ParallelLayout) -> Memory:
     for part in work.parts(layout):
         buffers = _passing_bytes(work, layout, part) + _pipeline_bytes(work, layout)
         activations = _activation_bytes(work, layout, part)
+        # The overflow check runs once the activations and the other buffers have been freed.
+        buffers = max(buffers, _overflow_check_bytes(work, layout, part) - activations)
         estimates.append(Memory(_state_bytes(work, layout, part), activations, buffers, RUNTIME[work.device]))
     return max(estimates, key=lambda memory: memory.total)
 
@@ -53,6 +59,11 @@ def _passing_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
     # A stream has this layer's weights and the next one's, and the last one's gradient is still being reduced.
     streaming = 0 if layout.held else min(2 * part.largest, part.parameters) + part.largest
     return (gradients + streaming) * work.dtype.itemsize
+
+
+def _overflow_check_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
+    """In fp16, DeepSpeed calls `isinf` on the whole gradient shard. That makes a float32 copy and a boolean one."""
+    return 5 * part.parameters / layout.shard if work.dtype == torch.float16 else 0
 
 
 def _stages_of_a_rank(work: Workload, layout: ParallelLayout) -> int:
@@ -76,8 +87,9 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
         layer += (spec.query_width + spec.key_width) / layout.tp
     if work.device == "cpu" and spec.kv_heads < spec.heads:  # which keeps q and the output in a second order
         layer += 2 * spec.query_width / layout.tp
-    if work.device == "cpu":  # which also keeps the attention weights, before dropout and after
-        layer += (2 if work.config.model.dropout else 1) * spec.heads / layout.tp * work.sample_rows
+    if work.device == "cpu":  # which also keeps the attention weights in float32, before dropout and after
+        weights = (2 if work.config.model.dropout else 1) * spec.heads / layout.tp * work.sample_rows
+        layer += weights * 4 / work.dtype.itemsize
     recomputed = min(layout.recomputed, part.layers)
     kept = work.passes * (recomputed * spec.hidden + (part.layers - recomputed) * layer)
 
@@ -94,7 +106,16 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
 
     rows = max(spec.sample_layout.longest, min(layout.micro_tokens, work.rows(layout)))
     numbers = rows * (in_flight * kept + backward)
+    logits = 0.0
     if part.rank == layout.pp - 1:  # three copies of one chunk's logits, and the output table's gradient
         ids = math.ceil(spec.vocab_size / layout.tp)
-        numbers += (3 * min(response_share(spec) * rows, chunk_rows(ids, work.device)) + spec.hidden) * ids
-    return numbers * work.dtype.itemsize
+        logits = 3 * min(response_share(spec) * rows, chunk_rows(ids, work.device)) * ids
+        numbers += spec.hidden * ids
+    return numbers * work.dtype.itemsize + max(logits * work.dtype.itemsize, _fall_back_bytes(work, layout, rows))
+
+
+def _fall_back_bytes(work: Workload, layout: ParallelLayout, rows: int) -> float:
+    """One block of the fall-back attention. Any GPU may need it, since the kernels are checked after the plan."""
+    if work.device == "cpu":
+        return 0
+    return _BYTES_A_SCORE * min(MOST_SCORES, rows * work.spec.heads / layout.tp * work.spec.sample_layout.longest)

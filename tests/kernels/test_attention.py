@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_devices import CPU, DEVICE, DTYPES, needs_triton
 
-from megaplato_kernels.attention import attention, check
+from megaplato_kernels.attention import attention, batched, check
 from megaplato_kernels.attention.check import dropout_kept, fused_fault, largest_error
 from megaplato_kernels.attention.packing import Packing
-from megaplato_kernels.attention.reference import dense_mask
+from megaplato_kernels.attention.reference import dense_mask, reference_attention
 from megaplato_kernels.attention.tiles import visits
-from megaplato_kernels.backends import TOLERANCES
+from megaplato_kernels.backends import TOLERANCES, worst_difference
 
 # (length, prefix): one token, both sides of the tile edges, causal, full, and prefixes on and off an edge.
 LENGTHS, PREFIXES = zip((1, 0), (1, 1), (63, 0), (64, 64), (65, 64), (32, 31), (33, 1), (129, 70), strict=True)
@@ -143,6 +143,45 @@ def test_pytorch_paths_match_the_reference_on_long_samples(backend, rows):
 def test_pytorch_paths_match_the_reference(backend, packing, rate):
     error = largest_error(backend, packing.to(device_of(backend)), 3, 8, torch.float32, rate)
     assert error < TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+@pytest.mark.parametrize("rows", ["last rows", "trees"])
+def test_the_fall_back_matches_the_reference_when_it_cuts_samples_into_blocks(monkeypatch, rows, rate):
+    monkeypatch.setattr(batched, "MOST_SCORES", 9000)
+    assert (
+        largest_error("batched", PACKINGS[rows].to(DEVICE), 4, 32, torch.float32, rate, 2) < TOLERANCES[torch.float32]
+    )
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_the_fall_back_keeps_only_its_inputs_for_the_backward_pass(rate):
+    q, k, v = (torch.zeros(sum(LENGTHS), 2, 32, device=DEVICE, requires_grad=True) for _ in range(3))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        attention(q, k, v, PREFIXED.to(DEVICE), rate, backend="batched")
+    assert {x.data_ptr() for x in saved if x.is_floating_point() and x.numel()} == {x.data_ptr() for x in (q, k, v)}
+
+
+@pytest.mark.parametrize("backend", ["batched", "cpu"])
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_large_scores_are_not_rounded_to_half_precision(backend, rate, dtype):
+    """Qwen2.5's biases put q and k in the tens and hundreds, and so its scores in the thousands."""
+    device, generator = device_of(backend), torch.Generator().manual_seed(0)
+    if device != CPU and dtype not in DTYPES:
+        pytest.skip("This GPU has no bf16.")
+    packing = Packing.of([70, 33], [0, 0]).to(device)
+    q, k, v, d_out = (torch.randn(103, heads, 64, generator=generator) for heads in (14, 2, 2, 14))
+    q[..., :2] += 60
+    k[..., :2] = 130 + k[..., :2] / 8
+    q, k, v, d_out = (x.to(device, dtype).requires_grad_() for x in (q, k, v, d_out))
+    factors = dropout_kept(q.detach(), packing, rate, 1, backend, 7).double() / (1 - rate)
+    exact = [x.detach().double().requires_grad_() for x in (q, k, v)]
+    out, expected = attention(q, k, v, packing, rate, 1, backend), reference_attention(*exact, packing, factors)
+    got = [out, *torch.autograd.grad(out, (k, v), d_out)]
+    wanted = [expected, *torch.autograd.grad(expected, exact[1:], d_out.double())]
+    assert out.dtype == dtype and worst_difference(got, wanted) < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -68,7 +68,7 @@ def with_onednn_on_rank_0(monkeypatch, rank):
         with_onednn_for_every_product(monkeypatch, rank)
 
 
-@pytest.mark.parametrize("setting", ["zero=1", "deepspeed.zero_optimization.memory_efficient_linear=false"])
+@pytest.mark.parametrize("setting", ["zero=1", "zero=3"])
 def test_ranks_that_take_different_products_still_reduce_in_one_order(new_run, single, setting):
     """The choice goes by a micro-batch's rows, which differ between replicas."""
     settings = f"parallel.{setting}", "parallel.deepspeed.zero_optimization.reduce_bucket_size=1", "parallel.timeout=20"

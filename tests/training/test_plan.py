@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from fixtures import compose_config
 from jobs import Job
 from megaplato.config import GB, SampleLayout
+from megaplato.engine.rehearsal.recorder import Recorder
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.parallel.layers import Placement
@@ -20,6 +21,8 @@ from megaplato.planner.layouts import Planner
 from megaplato.planner.memory import estimate_memory
 from megaplato.planner.speed import Cluster
 from megaplato.planner.workload import Workload
+from megaplato_kernels.attention import attention
+from megaplato_kernels.attention.packing import Packing
 
 
 @pytest.fixture
@@ -138,6 +141,29 @@ def test_float32_and_odd_heads_are_not_promised_the_fast_kernels(plan):
     half, full = (plan("model=plato2_1_6b", f"train.precision={name}")["recommended"] for name in ("bf16", "fp32"))
     assert full["step_seconds"] > 5 * half["step_seconds"]
     assert "these have 80" in plan("model.hidden=400", "model.heads=5")["warnings"][-1]
+
+
+def test_fp16_has_room_for_deepspeeds_overflow_check(plan):
+    found = plan("model=plato2_1_6b", "train.precision=fp16", "train.batch_tokens=512")
+    best = found["recommended"]
+    assert (best["memory_gb"] - best["runtime_gb"]) * GB / found["parameters"] == pytest.approx(18 + 5, abs=0.05)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+def test_the_plan_has_room_for_the_fall_back_attention(plan, rate):
+    settings = (
+        "model.layers=1",
+        "model.hidden=128",
+        "model.heads=16",
+        "data.max_context=1920",
+        "train.micro_tokens=4096",
+    )
+    planned = plan(*settings)["configured"]["activations_gb"] * GB
+    meta = torch.device("meta")
+    q, k, v = (torch.empty(4096, 16, 8, dtype=torch.float16, device=meta, requires_grad=True) for _ in range(3))
+    with Recorder() as recorder:
+        attention(q, k, v, Packing.of([2048, 2048], [0, 0]).to(meta), rate, backend="batched").sum().backward()
+    assert 0.5 * planned < recorder.peak_bytes <= planned
 
 
 def layout_on(memory, *overrides, ranks=64, device="cuda"):

@@ -58,3 +58,10 @@ def test_the_report_labels_what_is_counted_and_what_is_estimated(corpus_path):
     assert job.wait() == [0], job.output
     for words in "Counted in a step", "copies      all_reduce", "Estimated from those", "samples from data.path":
         assert words in job.output
+
+
+def test_the_overflow_check_of_fp16_is_rehearsed_as_it_is_planned():
+    settings = "model=plato2_314m", "model.layers=4", "train.precision=fp16", "train.batch_tokens=512"
+    plan = planned(*settings, "train.micro_tokens=512", "--gpus", 1)
+    estimate = plan["configured"]["memory_gb"] - plan["configured"]["runtime_gb"]
+    assert estimate == pytest.approx(plan["rehearsal"]["peak_memory_gb"], rel=0.05)

@@ -1,16 +1,46 @@
-"""Attention in plain PyTorch, for any device. A GPU falls back on it when the Triton kernels fail their check.
+"""Attention in plain PyTorch, for any device. A GPU falls back on it when the Triton kernels cannot be used.
 
-Neighbouring samples of similar length are padded into one batch. Its shape comes from the host's copy of the packing,
-so the host never waits for the device.
+Neighbouring samples of similar length are padded into one block. Its shape comes from the host's copy of the packing,
+so the host never waits for the device. A block has a bounded number of scores, and is computed again in the backward
+pass. So this backend keeps no more between the passes than the fused one does.
+
+Scores are never rounded to half precision: Qwen2.5's reach the thousands, where bf16 moves in steps of 8 or more.
 """
 
+from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from ..dropout import keep_mask
 from .packing import Packing
+
+MOST_SCORES = 2**25  # in a block, over all its heads
+
+
+class _Block(NamedTuple):
+    samples: slice
+    rows: range  # the queries that it takes of each sample, counted from that sample's first
+    keys: int  # of its longest sample
+
+
+def _blocks(packing: Packing, heads: int) -> Iterator[_Block]:
+    """Cuts up each run of samples whose lengths lie between the same powers of 2: by sample, and then by query."""
+    stop = 0
+    for _, group in groupby(packing.spans, key=lambda span: span.keys.bit_length()):
+        spans = list(group)
+        start, stop = stop, stop + len(spans)
+        rows, keys = range(max(span.queries for span in spans)), max(span.keys for span in spans)
+        most_rows = max(1, MOST_SCORES // (heads * keys))
+        most_samples = max(1, most_rows // max(1, len(rows)))
+        for first in range(start, stop, most_samples):
+            for row in rows[::most_rows]:
+                yield _Block(slice(first, min(first + most_samples, stop)), rows[row : row + most_rows], keys)
 
 
 def _padded(x: Tensor, rows: Tensor) -> Tensor:
@@ -21,30 +51,41 @@ def _padded(x: Tensor, rows: Tensor) -> Tensor:
     return x[rows.clamp(max=x.size(0) - 1)].transpose(1, 2)
 
 
-def batched_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
-    """`attention`, with one batched product for each run of samples whose lengths lie between the same powers of 2."""
-    spare_row = q.size(0)  # receives the outputs of padding
-    out = q.new_zeros(spare_row + 1, *q.shape[1:])
-    done = 0  # samples, in the batches before this one
-    for _, group in groupby(packing.spans, key=lambda span: span.keys.bit_length()):
-        spans = list(group)
-        # The fields of the batch's spans, on the device, each [samples, 1].
-        query_start, queries, key_start, keys = packing.table[done : done + len(spans)].long().T[..., None]
-        rows = torch.arange(max(span.queries for span in spans), device=q.device)
-        columns = torch.arange(max(span.keys for span in spans), device=q.device)
-        viewer = (query_start + rows)[:, :, None]
-        first, end = packing.viewers[key_start + columns.minimum(keys - 1)][:, None].unbind(3)
-        is_hidden = (viewer < first) | (viewer >= end) | (columns >= keys)[:, None]  # [samples, rows, columns]
-        is_hidden &= (rows < queries)[:, :, None]  # a softmax needs some key, also in a row of padding
+def _attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, sees: Tensor, rate: float, seed: int) -> Tensor:
+    """Attention on a padded batch, written out because torch's own takes no seed for its dropout."""
+    scores = q.float() * q.size(3) ** -0.5 @ k.float().mT
+    weights = scores.masked_fill_(~sees, -torch.inf).softmax(-1).to(v.dtype)
+    return (weights * keep_mask(weights.shape, rate, seed, weights)) @ v / (1 - rate)
 
-        # Scores and weights are [samples, heads, rows, columns].
-        scores = _padded(q, query_start + rows) * q.size(2) ** -0.5 @ _padded(k, key_start + columns).mT
-        weights = scores.masked_fill(is_hidden[:, None], -torch.inf).softmax(-1)
-        if rate:
-            batch_seed = seed + (done << 32)  # so that each batch has a mask of its own
-            weights = weights * keep_mask(weights.shape, rate, batch_seed, weights) / (1 - rate)
-        result = (weights @ _padded(v, key_start + columns)).transpose(1, 2)  # [samples, rows, heads, size]
-        destinations = torch.where(rows < queries, query_start + rows, spare_row)
-        out = out.index_put((destinations,), result)
-        done += len(spans)
-    return out[:spare_row]
+
+def _attend(
+    block: _Block, packing: Packing, rate: float, seed: int, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns a block's output, [samples x rows, heads, size], and the row of q for each. Padding's is `len(q)`."""
+    # The fields of the block's spans, on the device, each [samples, 1].
+    query_start, queries, key_start, keys = packing.table[block.samples].long().T[..., None]
+    rows = torch.arange(block.rows.start, block.rows.stop, device=q.device)
+    columns = torch.arange(block.keys, device=q.device)
+    viewer = (query_start + rows)[:, :, None]
+    first, end = packing.viewers[key_start + columns.minimum(keys - 1)][:, None].unbind(3)
+    sees = (first <= viewer) & (viewer < end) & (columns < keys)[:, None]  # [samples, rows, columns]
+    sees |= (rows >= queries)[:, :, None]  # a softmax needs some key, also in a row of padding
+
+    padded = _padded(q, query_start + rows), _padded(k, key_start + columns), _padded(v, key_start + columns)
+    if rate:
+        out = _attend_with_dropout(*padded, sees[:, None], rate, seed)
+    else:
+        out = scaled_dot_product_attention(*padded, sees[:, None])
+    return out.transpose(1, 2).flatten(0, 1), torch.where(rows < queries, query_start + rows, len(q)).flatten()
+
+
+def batched_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
+    """`attention`, a padded block at a time."""
+    results = []
+    for number, block in enumerate(_blocks(packing, q.size(1))):
+        attend = partial(_attend, block, packing, rate, seed + (number << 32))  # each has a dropout mask of its own
+        if torch.is_grad_enabled():
+            attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+        results.append(attend(q, k, v))
+    outputs, destinations = map(torch.cat, zip(*results, strict=True))
+    return q.new_zeros(len(q) + 1, *q.shape[1:]).index_put_((destinations,), outputs)[:-1]

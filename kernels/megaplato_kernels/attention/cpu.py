@@ -1,7 +1,7 @@
 """Attention on a CPU, a block at a time: a sample's queries, or some of a long one's, with the keys that they see.
 
 Nothing is padded, and a block's scores stay in the CPU's cache. Its scores and weights are [heads, queries, keys]. The
-weights are kept for the backward pass.
+weights are kept for the backward pass. It computes in float32, since half precision cannot hold large scores.
 """
 
 from collections.abc import Iterator
@@ -65,7 +65,7 @@ class _CpuAttention(torch.autograd.Function):
         weights = []  # each block's, before dropout
         kept = []  # and after
         for queries, keys, bias in blocks:
-            scores = torch.baddbmm(bias.to(q.dtype), _by_head(q, queries), _by_head(k, keys).mT, alpha=ctx.scale)
+            scores = torch.baddbmm(bias, _by_head(q, queries), _by_head(k, keys).mT, alpha=ctx.scale)
             weights.append(torch.softmax(scores, -1, out=scores))
             kept.append(next(masks).mul_(scores) if rate else scores)
             torch.mul(torch.bmm(kept[-1], _by_head(v, keys)), ctx.gain, out=_by_head(out, queries))
@@ -97,4 +97,4 @@ def cpu_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float
     """`attention`, for tensors on the CPU."""
     if "blocks" not in packing.plans:
         packing.plans["blocks"] = list(_blocks(packing))
-    return _CpuAttention.apply(q, k, v, packing.plans["blocks"], rate, seed)
+    return _CpuAttention.apply(q.float(), k.float(), v.float(), packing.plans["blocks"], rate, seed).to(q.dtype)

@@ -1,5 +1,6 @@
 """Notes every operator that torch runs on the `meta` device, as the kernel that a GPU would launch for it."""
 
+import math
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._library import simple_registry
 from torch.utils._python_dispatch import TorchDispatchMode  # torch's manual documents it under this name
@@ -96,6 +98,9 @@ class Recorder(TorchDispatchMode):
         if name == "_fused_adamw_" and is_on_gpu:  # it reads the weights, gradients and moments, and writes three
             self.launch(name, 7 * sum(each.nbytes for each in args[0]))
             return None
+        if name == "isinf" and is_on_gpu:  # which torch computes through a copy of its input
+            magnitudes = self._run(torch.ops.aten.abs.default, args, {})
+            return self._run(torch.ops.aten.eq.Scalar, (magnitudes, math.inf), {})
 
         result = operator(*args, **kwargs)
         outputs = [each for each in tensors_in([result]) if each.is_meta]
