@@ -15,10 +15,10 @@ HI = [{"role": "user", "content": "Hi!"}]
 
 
 @contextmanager
-def serving(model, api_key=None, **decoding):
+def serving(model, api_key=None, name="bot", port=0, **decoding):
     """Yields its address."""
-    with listen("127.0.0.1", 0) as listener:
-        server = Server(responder_of(model, **decoding), "bot", listener, api_key)
+    with listen("127.0.0.1", port) as listener:
+        server = Server(responder_of(model, **decoding), name, listener, api_key)
         thread = Thread(target=server.run, daemon=True)
         thread.start()
         try:

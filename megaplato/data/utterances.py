@@ -47,6 +47,10 @@ class Utterance:
 
         Given `pieces`, they stand in for the utterance's own text.
         """
+        if self.before is None and self.preamble and not (layout.is_templated and layout.max_knowledge):
+            # Only a chat template can ask for a reply to a system prompt alone. Other models get it as a turn.
+            opened = replace(self, before=Utterance(" ".join(self.preamble)), knowledge=(), preamble=())
+            return opened.fitted(layout, tokenizer, pieces)
         reply = self._turn(tokenizer) if pieces is None else Turn(pieces, self.speaker, self.role)
         if layout.is_threaded:
             return self._in_thread(reply, layout, tokenizer)

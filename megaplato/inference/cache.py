@@ -13,7 +13,7 @@ The model's own rows are packed, as [rows, heads, head size], so attention pads 
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Self
 
@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from megaplato.data.sample import Sample
 from megaplato.inference.loading import Loaded
 from megaplato.inference.memory import KeysAndValues, Memory, Prefix
 from megaplato.inference.search import Hypothesis, Prompt
@@ -29,6 +30,7 @@ from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.transformer import Slots, Transformer
 
 _SPARE_ROWS = 64  # by which a growing prefix is lengthened at a time
+_ROWS_A_PART = {"cpu": 128, "cuda": 2048}  # of a long prefix: about the fewest that keep each device busy
 
 
 class _Padding:
@@ -98,6 +100,24 @@ class KVCache:
         else:
             filled._forward(prefixes, partial(filled._attend_in_prefixes, is_causal), slots, read_rows=0)
         return filled
+
+    @classmethod
+    @torch.inference_mode()
+    def read_ahead(cls, model: Transformer, sample: Sample, memory: Memory) -> Iterator[int]:
+        """Feeds a long causal prefix in parts, and yields its rows so far after each, so that a server can go on.
+
+        It ends with all but the last part in `memory`, where `prefill` finds them.
+        """
+        ids, part = torch.tensor(sample.ids)[:, : sample.prefix], _ROWS_A_PART[model.device.type]
+        known = memory.recall(ids)
+        starts = range(known.ids.size(1), sample.prefix - part, part)
+        for start in starts:
+            scratch = cls(model, [start + part], ids[:, :0])
+            scratch._forward(ids[:, start : start + part], partial(scratch._attend_after, known), None, read_rows=0)
+            known = Prefix(ids[:, : start + part], scratch._prefixes)
+            yield start + part
+        if starts:
+            memory.keep(known)
 
     def step(self, live: Sequence[Hypothesis]) -> Tensor:
         """Feeds each candidate's newest token, and returns the next one's logits, [len(live), vocabulary]."""
@@ -189,13 +209,13 @@ class KVCache:
         candidates = self._candidate_padding(q.device)
         is_padding = ~self._prefix_padding(q.device).is_used
 
-        q = q * q.size(2) ** -0.5
+        q = q.float() * q.size(2) ** -0.5  # half precision cannot hold large scores
         # Against a prefix, all its candidates' queries are the rows of one product.
-        prefix_scores = _by_group(candidates.padded(q), prefix.keys.mT).masked_fill_(is_padding, -torch.inf)
+        prefix_scores = _by_group(candidates.padded(q), prefix.keys.float().mT).masked_fill_(is_padding, -torch.inf)
         prefix_scores = candidates.packed(prefix_scores)
         groups = reply.keys.size(1), -1
         reply_scores = (q.unflatten(1, groups)[:, :, :, None] * reply.keys[:, :, None]).sum(4).flatten(1, 2)
-        weights = torch.cat([prefix_scores, reply_scores], 2).float().softmax(2).to(q.dtype)
+        weights = torch.cat([prefix_scores, reply_scores], 2).softmax(2).to(v.dtype)
         prefix_weights, reply_weights = weights.split([prefix.keys.size(2), reply.keys.size(2)], 2)
         from_prefix = candidates.packed(_by_group(candidates.padded(prefix_weights), prefix.values))
         from_reply = (reply_weights.unflatten(1, groups)[..., None] * reply.values[:, :, None]).sum(3)

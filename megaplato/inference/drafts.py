@@ -30,8 +30,15 @@ class Draft:
         self._written: list[Written] = []
         self._told = 0  # characters that `new_text` has given
         self.fullness = max(batch.fullness for batch in self._batches)
-        self.prompt_tokens = self._batches[0].prompts[0].sample.prefix + 1
+        self.prompt = self._batches[0].prompts[0].sample
         self.candidates: list[Candidate] = []  # best first, once it is finished
+        self._parts: Iterator[int] = iter(())
+        if self.prompt.is_causal and len(self._batches[0].prompts) == 1:
+            self._parts = KVCache.read_ahead(responder.generator.model, self.prompt, responder.memory)
+
+    def read_part(self) -> bool:
+        """Feeds a part of a long prompt ahead of `start`. Returns False, having fed none, once it is time to start."""
+        return next(self._parts, None) is not None
 
     def start(self) -> None:
         """Feeds the prompts of its next batch."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self, get_args
 
 from megaplato.errors import UserError
@@ -20,6 +20,9 @@ _RANGES = {
     "max_tokens": (1, math.inf),
     "block_ngrams": (2, math.inf),
 }
+# The same for the options of penalties.py.
+_PENALTY_RANGES = {"presence_penalty": (-2, 2), "frequency_penalty": (-2, 2), "repeat_penalty": (0.01, 100)}
+_MOST_BIAS = 100
 # The strategies that use each option. The first is the one that it implies.
 _STRATEGIES_OF = {"top_k": ("topk", "topk_topp"), "top_p": ("topp", "topk_topp"), "beams": ("beam",)}
 
@@ -41,6 +44,11 @@ class Decoding:
     repetition_penalty: bool = True  # whether repetition.py's penalty applies
     seed: int | None = None  # None is a new one for each reply
     stop: tuple[str, ...] = ()  # texts that end a reply, and are left out of it
+    # penalties.py defines these four.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repeat_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # by token id
 
     @classmethod
     def of(cls, defaults: Mapping[str, Any], **options: Any) -> Self:
@@ -86,6 +94,18 @@ class Decoding:
             raise UserError(f"length_penalty is {self.length_penalty}, and must be from 0 to 100.")
         if not all(isinstance(text, str) and text for text in self.stop):
             raise UserError("stop must be a text or a list of texts, and none may be empty.")
+        self._check_penalties()
+
+    def _check_penalties(self) -> None:
+        for name, (least, most) in _PENALTY_RANGES.items():
+            if not least <= getattr(self, name) <= most:
+                raise UserError(f"{name} is {getattr(self, name)}, and must be from {least} to {most}.")
+        for token, bias in self.logit_bias.items():
+            if not (isinstance(token, int) and -_MOST_BIAS <= bias <= _MOST_BIAS):
+                raise UserError(
+                    f"logit_bias has {token!r}: {bias}. Its keys must be token ids, and its values from "
+                    f"-{_MOST_BIAS} to {_MOST_BIAS}."
+                )
 
     @property
     def draws_at_random(self) -> bool:

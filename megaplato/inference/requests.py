@@ -35,9 +35,10 @@ def request_for(
         elif not isinstance(turn, dict):
             last = Utterance(_encodable(turn), last)
         elif _is_spoken(turn):
-            last = Utterance(_text_of(turn.get("content")), last, _speaker_of(turn, speaker, bool(usual)))
-    if last is None:
-        raise UserError("A dialogue needs at least one turn to reply to.")
+            text = _text_of(turn.get("refusal") or turn.get("content"))
+            last = Utterance(text, last, _speaker_of(turn, speaker, bool(usual)))
+    if last is None and not any(each.get("role") in _SYSTEM_ROLES for each in messages):
+        raise UserError("A dialogue needs at least one turn to reply to, or a system message.")
     traits = [_encodable(trait).removeprefix(_PERSONA) for trait in _listed(persona)]
     preamble = (*(_PERSONA + trait for trait in traits), *facts)
     request = Utterance("", last, speaker, knowledge=(*traits, *facts), preamble=preamble)
@@ -47,8 +48,14 @@ def request_for(
 
 
 def _is_spoken(message: dict[str, Any]) -> bool:
-    only_calls_a_tool = (message.get("tool_calls") or message.get("function_call")) and not message.get("content")
-    return message.get("role") not in _SYSTEM_ROLES and not only_calls_a_tool
+    """Whether a message is a turn. One that has a null content or only calls a tool is not, unless it is a user's."""
+    role = message.get("role")
+    if role in _SYSTEM_ROLES:
+        return False
+    if role == USER or message.get("content") or message.get("refusal"):
+        return True
+    is_null = "content" in message and message["content"] is None
+    return not (is_null or message.get("tool_calls") or message.get("function_call"))
 
 
 def _speaker_of(message: dict[str, Any], responder: str | None, shows_names: bool) -> str | None:
@@ -65,11 +72,11 @@ def _text_of(content: object) -> str:
         return _encodable(content)
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind != "text":
+        if kind not in ("text", "refusal"):
             raise UserError(
                 f'The model reads only parts like {{"type": "text", "text": "Hi"}}, and one is {kind!r:.40}.'
             )
-    return "\n".join(_encodable(part.get("text")) for part in content)
+    return "\n".join(_encodable(part.get(part["type"])) for part in content)
 
 
 def _name_the_assistant(request: Utterance, usual: str) -> None:

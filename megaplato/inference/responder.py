@@ -24,7 +24,7 @@ from megaplato.inference.options import Decoding
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.scoring import coherences
 from megaplato.inference.search import Hypothesis, Prompt, Search
-from megaplato.inference.stopping import before_stop
+from megaplato.inference.stopping import final_text
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
@@ -37,6 +37,7 @@ _ROWS_AT_ONCE = 256  # live hypotheses that fill a batch
 _CACHE_VALUES = 2**27  # numbers in the KV cache that fill a batch, at least
 _WEIGHTS_FOR_A_CACHE_VALUE = 8  # a large model's cache gets most of the room that loading.py leaves beside it
 _REMEMBERED_TURNS = 64  # for the repetition penalty and the seed
+_REMEMBERED_CHARACTERS = 2**16  # of those turns, for the repetition penalty
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,17 @@ class Responder:
     ranker: Loaded | None
     decoding: Decoding
     memory: Memory = field(default_factory=Memory)
+
+    def __post_init__(self) -> None:
+        tokenizer = self.generator.tokenizer
+        for token, bias in self.decoding.logit_bias.items():
+            if not 0 <= token < tokenizer.size:
+                raise UserError(
+                    f"logit_bias has the token {token}, and this model's ids go from 0 to {tokenizer.size - 1}. "
+                    "Take the ids from its own tokenizer."
+                )
+            if bias > 0 and token in (tokenizer.unknown, tokenizer.mask):
+                raise UserError(f"logit_bias favours the token {token}, which this model never writes. Leave it out.")
 
     @classmethod
     def load(
@@ -199,9 +211,9 @@ class Responder:
     def ranked(self, written: list[Written]) -> list[Candidate]:
         """Scores all that was written for one request."""
         request, decode = written[0].request, self.generator.tokenizer.decode
-        texts = {each.pieces: before_stop(decode(each.pieces), self.decoding.stop) for _, _, each in written}
+        texts = {each.pieces: final_text(decode(each.pieces), self.decoding.stop) for _, _, each in written}
         judged = self._coherences(request, texts)
-        context = trigrams_of(_recent(request))
+        context = trigrams_of(_newest_text(_recent(request)))
         candidates = []
         for _, z, each in written:
             text = texts[each.pieces]
@@ -234,3 +246,12 @@ def _warn_once(message: str) -> None:
 
 def _recent(request: Utterance) -> list[str]:
     return [earlier.text for earlier in islice(request.history(), _REMEMBERED_TURNS)]
+
+
+def _newest_text(turns: list[str]) -> Iterator[str]:
+    """The turns, newest first, as far as they are remembered. A megabyte's trigrams would hold up a server."""
+    room = _REMEMBERED_CHARACTERS
+    for text in turns:
+        if room > 0:
+            yield text[-room:]
+        room -= len(text)

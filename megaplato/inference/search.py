@@ -3,7 +3,7 @@
 Every step takes the live hypotheses of all prompts together:
 
 1. asks for their logits, [live, vocabulary];
-2. bans what may not come next;
+2. applies any penalties, and bans what may not come next;
 3. chooses a token for each, or several in a beam search;
 4. keeps each prompt's best `Decoding.width`, among them those that have ended.
 """
@@ -22,6 +22,7 @@ from megaplato.data.layouts import delimiters
 from megaplato.data.sample import KNOWLEDGE, Sample
 from megaplato.errors import DivergedError
 from megaplato.inference.options import Decoding
+from megaplato.inference.penalties import Penalties
 from megaplato.text.tokenizers import Tokenizer
 
 _USUAL_NUCLEUS = 512  # tokens
@@ -62,6 +63,7 @@ class Search:
         self._opening, self._closing = delimiters(layout, tokenizer)
         self._uniform = [self._random_numbers(prompt) for prompt in prompts]
         self._context_endings = [self._endings(each.sample) for each in prompts] if decoding.block_ngrams else []
+        self._penalties = Penalties(decoding, [each.sample.tokens[: each.sample.prefix + 1] for each in prompts])
         self._step = 0
         # Each prompt's candidates: samples in the order drawn, or beams best first.
         self.found = [
@@ -121,10 +123,13 @@ class Search:
         return any(stop in text for stop in self._decoding.stop)
 
     def _log_probabilities(self, logits: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:
-        logits = logits.float().div_(self._decoding.temperature)
+        logits = logits.float()
+        self._penalties.apply(logits, [each.prompt for each in live], [each.pieces for each in live])
+        logits.div_(self._decoding.temperature)
         if not logits.sum().isfinite():
             raise DivergedError
         logits[:, self._banned] = -torch.inf
+        logits[:, self._tokenizer.size :] = -torch.inf  # spare rows of the embedding, which have no token
         if step < self._decoding.min_tokens:
             logits[:, self._closing] = -torch.inf
         if self._decoding.block_ngrams:
@@ -142,6 +147,8 @@ class Search:
             return log_probabilities.topk(min(decoding.beams, vocabulary)).indices
         if decoding.strategy == "greedy":
             return log_probabilities.argmax(1, keepdim=True)
+        if decoding.strategy == "topp" and decoding.top_p == 1:  # every token may be drawn, so none needs sorting
+            return self._drawn(log_probabilities.exp(), live, step)
         if decoding.strategy == "topp":
             values, ids = _sorted_beginning(log_probabilities, decoding.top_p)
         else:
@@ -151,10 +158,13 @@ class Search:
             weights /= weights.sum(1, keepdim=True)
         if decoding.strategy != "topk":
             weights.masked_fill_(weights.cumsum(1) - weights >= decoding.top_p, 0)
-        # Inverse transform sampling, with each hypothesis's own random number.
+        return ids.gather(1, self._drawn(weights, live, step))
+
+    def _drawn(self, weights: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:
+        """Draws a column of each row, [live, 1], by inverse transform sampling with that hypothesis's random number."""
         totals = weights.cumsum(1)
         uniform = totals.new_tensor([[self._uniform[each.prompt][step, each.draw]] for each in live])
-        return ids.gather(1, torch.searchsorted(totals, uniform * totals[:, -1:]))
+        return torch.searchsorted(totals, uniform * totals[:, -1:])
 
     def _endings(self, sample: Sample) -> dict[tuple[int, ...], set[int]]:
         """The context's n-grams, as the last ids that follow each beginning. None crosses the end of an utterance."""

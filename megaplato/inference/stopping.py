@@ -1,11 +1,13 @@
-"""Stop texts, which end a reply where one of them first appears."""
+"""Where a reply's text ends: before the first stop text, and never in the middle of a character."""
 
 from collections.abc import Sequence
 
 _HALF_CHARACTER = "\ufffd"  # what some of a character's bytes decode to
 
 
-def before_stop(text: str, stops: Sequence[str]) -> str:
+def final_text(text: str, stops: Sequence[str]) -> str:
+    """What is shown of a reply that has ended or was cut off."""
+    text = text.rstrip(_HALF_CHARACTER)
     return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
 
 

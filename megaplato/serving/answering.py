@@ -38,8 +38,9 @@ def event_of(data: Json) -> str:
 class Answer:
     """To one request. Call `whole`, or else `text_event` for each text of the best reply and then `last_events`."""
 
-    def __init__(self, asked: Asked, model: str) -> None:
+    def __init__(self, asked: Asked, model: str, truncated: list[str]) -> None:
         self._asked = asked
+        self._truncated = truncated
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._begun: set[int] = set()  # the choices whose role has been sent
 
@@ -49,7 +50,7 @@ class Answer:
             for index, each in enumerate(self._chosen(finished))
         ]
         completion = {**self._head, "object": "chat.completion", "choices": choices, "usage": self._usage(finished)}
-        return completion | self._candidates(finished)
+        return completion | self._extras(finished)
 
     def text_event(self, text: str, index: int = 0) -> str:
         delta = {"content": text} if index in self._begun else {"role": "assistant", "content": text}
@@ -60,7 +61,7 @@ class Answer:
         for index, each in enumerate(self._chosen(finished)):
             if index not in self._begun:
                 yield self.text_event(each.text, index)
-            extras = self._candidates(finished) if index == 0 else {}
+            extras = self._extras(finished) if index == 0 else {}
             yield self._chunk([{"index": index, "delta": {}, **_ending(each)}], **extras)
         if self._asked.stream_options and self._asked.stream_options.include_usage:
             yield self._chunk([], usage=self._usage(finished))
@@ -72,8 +73,16 @@ class Answer:
     def _chosen(self, finished: Finished) -> list[Candidate]:
         return finished.candidates[: self._asked.choices]
 
-    def _candidates(self, finished: Finished) -> Json:
-        return {"candidates": [asdict(each) for each in finished.candidates]} if self._asked.show_candidates else {}
+    def _extras(self, finished: Finished) -> Json:
+        """The fields that OpenAI's completion lacks."""
+        extras: Json = {}
+        if ignored := self._asked.ignored_fields:
+            extras["ignored_fields"] = ignored
+        if self._truncated:
+            extras["truncated"] = self._truncated
+        if self._asked.show_candidates:
+            extras["candidates"] = [asdict(each) for each in finished.candidates]
+        return extras
 
     def _usage(self, finished: Finished) -> Json:
         read, written = finished.prompt_tokens, sum(each.tokens for each in self._chosen(finished))

@@ -1,12 +1,16 @@
-"""The routes. They run on the event loop, and leave all work with the model to the scheduler's thread."""
+"""The routes. They run on the event loop, and leave all work with the model to the scheduler's thread.
+
+A request's text is tokenized in a thread of the loop's pool, so that a long one holds up neither of those.
+"""
 
 import asyncio
 import json
+import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from importlib.resources import files
 
 from starlette.applications import Starlette
@@ -17,12 +21,16 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from megaplato.errors import UserError
+from megaplato.inference.drafts import Draft
 from megaplato.inference.responder import Responder
 from megaplato.serving.answering import Answer, Json, error_of, event_of
 from megaplato.serving.asking import Asked
 from megaplato.serving.guard import Guard
+from megaplato.serving.overlong import shorten, truncated_parts
 from megaplato.serving.scheduler import Event, FailedError, Finished, Job, Scheduler
-from megaplato.terminal import printable
+from megaplato.terminal import excerpt, printable
+
+log = logging.getLogger(__name__)
 
 MOST_REQUESTS = 128  # that are being read, waiting or being answered
 MOST_BYTES = 2**20  # of a request's body
@@ -31,6 +39,8 @@ _SECONDS_FOR_A_BODY = 30
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.js": ("page.js", "text/javascript"),
+    "/api.js": ("api.js", "text/javascript"),
+    "/dialogue.js": ("dialogue.js", "text/javascript"),
     "/page.css": ("page.css", "text/css"),
 }
 _PAGE_HEADERS = {
@@ -60,7 +70,8 @@ class Service:
             Route("/health", self._health),
             *(Route(path, partial(_page_file, *file)) for path, file in _PAGE_FILES.items()),
         ]
-        return Starlette(routes=routes, exception_handlers={HTTPException: _refusal, UserError: _refusal})
+        handlers = {HTTPException: _refusal, UserError: _refusal, Exception: _failure}
+        return Starlette(routes=routes, exception_handlers=handlers)
 
     async def _health(self, _: Request) -> Response:
         return _json({"status": "ok", "requests": self._requests})
@@ -75,13 +86,13 @@ class Service:
         return _json(self._description())
 
     def _description(self) -> Json:
-        speaker = self.responder.usual_speaker
         return {
             "id": self.name,
             "object": "model",
             "created": self._started,
             "owned_by": "megaplato",
-            "speaker": speaker,
+            "speaker": self.responder.usual_speaker,
+            "has_roles": self.responder.generator.spec.roles > 0,
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -90,9 +101,12 @@ class Service:
         self.guard.check(request)
         with self._place(), suppress(ClientDisconnect):
             asked = Asked.parse(await _body_of(request))
-            with self._job(asked) as events:
+            for name in asked.ignored_fields:
+                _warn_of_ignored(name)
+            draft, truncated = await asyncio.to_thread(self._draft, asked)
+            with self._job(draft, bool(asked.stream)) as events:
                 first = await _first_event(events, receive)  # before the status is sent, since it may be a failure
-                answer = Answer(asked, self.name)
+                answer = Answer(asked, self.name, truncated)
                 if isinstance(first, FailedError):
                     raise HTTPException(500, str(first))
                 if isinstance(first, Finished) and not asked.stream:
@@ -116,8 +130,16 @@ class Service:
         finally:
             self._requests -= 1
 
+    def _draft(self, asked: Asked) -> tuple[Draft, list[str]]:
+        """Lays out a request's prompt. Also returns the parts of the request that are not whole in it."""
+        responder = replace(self.responder, decoding=asked.decoding(self.responder))
+        request = asked.request(responder)
+        shorten(request, responder)
+        draft = Draft(responder, request)
+        return draft, truncated_parts(request, draft.prompt, responder.generator.tokenizer)
+
     @contextmanager
-    def _job(self, asked: Asked) -> Iterator[asyncio.Queue[Event]]:
+    def _job(self, draft: Draft, is_streamed: bool) -> Iterator[asyncio.Queue[Event]]:
         """Yields the job's events. Leaving the block cancels whatever is left of it."""
         events: asyncio.Queue[Event] = asyncio.Queue()
         loop = asyncio.get_running_loop()
@@ -126,13 +148,18 @@ class Service:
             with suppress(RuntimeError):  # the client left during this step, and the server has stopped since
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        responder = replace(self.responder, decoding=asked.decoding(self.responder))
-        job = Job(responder, asked.request(responder), bool(asked.stream), tell)
+        job = Job(draft, is_streamed, tell)
         self.scheduler.submit(job)
         try:
             yield events
         finally:
             job.is_over = True
+
+
+@lru_cache(256)
+def _warn_of_ignored(name: str) -> None:
+    """Warns once for each field, since an app sends the same ones every time."""
+    log.warning("A request has the field %s, which this server does not offer. It has no effect.", excerpt(name))
 
 
 async def _body_of(request: Request) -> bytes:
@@ -183,6 +210,10 @@ async def _refusal(_: Request, error: Exception) -> Response:
     if error.status_code in (404, 405):
         message += ". The routes are POST /v1/chat/completions, GET /v1/models and GET /health."
     return _json(error_of(error.status_code, message), error.status_code, error.headers)
+
+
+async def _failure(_: Request, error: Exception) -> Response:
+    return _json(error_of(500, f"The request failed. {type(error).__name__}: {error}"), 500)
 
 
 def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

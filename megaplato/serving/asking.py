@@ -3,9 +3,10 @@
 import json
 import math
 from dataclasses import asdict, replace
+from itertools import islice
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, StrictBool, ValidationError
 
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
@@ -15,6 +16,12 @@ from megaplato.inference.responder import Responder
 
 MOST_CANDIDATES = 128  # for one request, unless the model writes more by default
 _MOST_MESSAGES = 2048
+_MOST_IGNORED = 32  # names of fields that an answer lists
+# OpenAI's fields that could not change a reply: they are for its billing, logs and speed.
+_WITHOUT_EFFECT = frozenset(
+    {"model", "user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+)
 
 _Name = Annotated[str, Field(max_length=256)]
 _listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -23,6 +30,7 @@ _listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else v
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Any = None  # request_for checks it
+    refusal: str | None = None
     name: _Name | None = None
     tool_calls: Any = None
     function_call: Any = None
@@ -32,8 +40,8 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Asked(BaseModel):
-    """Null is as good as absent. Other fields are ignored, since clients send `tools` and penalties unasked."""
+class Asked(BaseModel, extra="allow"):
+    """Null is as good as absent. Apps send other fields unasked, so those are not refused: see `ignored_fields`."""
 
     # OpenAI's
     messages: list[_Message] = Field(max_length=_MOST_MESSAGES)
@@ -46,10 +54,16 @@ class Asked(BaseModel):
     max_completion_tokens: int | None = None
     seed: int | None = None
     stop: Annotated[list[_Name], Field(max_length=16), _listed] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = Field(None, fail_fast=True)  # or each bad entry would get its own error
     # OpenAI's, which are read only to refuse what cannot be done
     logprobs: bool | None = None
+    top_logprobs: int | None = None
     tool_choice: Any = None
+    function_call: Any = None
     response_format: dict[str, Any] | None = None
+    modalities: Annotated[list[str], Field(max_length=16)] | None = None
     # megaplato's
     speaker: _Name | None = None
     persona: Annotated[list[str], Field(max_length=_MOST_MESSAGES), _listed] | None = None
@@ -61,7 +75,8 @@ class Asked(BaseModel):
     min_tokens: int | None = None
     length_penalty: float | None = None
     block_ngrams: int | None = None
-    repetition_penalty: bool | float | None = None  # a number is other servers' penalty of that name, and is ignored
+    repeat_penalty: float | None = None
+    repetition_penalty: StrictBool | float | None = None  # a number is `repeat_penalty`, as other servers have it
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -83,10 +98,13 @@ class Asked(BaseModel):
         return asked
 
     def _refuse_the_impossible(self) -> None:
-        if self.logprobs:
+        if self.logprobs or self.top_logprobs:
             raise UserError("logprobs is not offered. Each choice has a decode_score, and `megaplato score` has more.")
-        if self.tool_choice not in (None, "none", "auto"):
-            raise UserError("The model calls no tools, so tool_choice can only be auto or none.")
+        for name in "tool_choice", "function_call":
+            if getattr(self, name) not in (None, "none", "auto"):
+                raise UserError(f"The model calls no tools, so {name} can only be auto or none.")
+        if self.modalities and self.modalities != ["text"]:
+            raise UserError('The model writes only text, so modalities can only be ["text"].')
         if self.response_format and self.response_format.get("type") != "text":
             raise UserError("The model cannot be held to a format, so the type of response_format can only be text.")
 
@@ -94,10 +112,16 @@ class Asked(BaseModel):
     def choices(self) -> int:
         return self.n or 1
 
+    @property
+    def ignored_fields(self) -> list[str]:
+        """The fields that might have changed the reply, and that this server does not offer, such as `tools`."""
+        given = (name for name, value in (self.model_extra or {}).items() if value not in (None, [], {}))
+        return [name[:64] for name in islice((name for name in given if name not in _WITHOUT_EFFECT), _MOST_IGNORED)]
+
     def request(self, responder: Responder) -> Utterance:
         if self.speaker and not responder.usual_speaker:
             raise UserError("This model was not trained with the names of speakers, so it cannot speak as one.")
-        turns = [dict(message) for message in self.messages]
+        turns = [message.model_dump(exclude_unset=True) for message in self.messages]
         try:
             return request_for(turns, self.speaker, self.persona or (), (), responder.usual_speaker)
         except TypeError:
@@ -121,13 +145,16 @@ class Asked(BaseModel):
         count = responder.candidate_count(decoding)
         most = max(MOST_CANDIDATES, responder.candidate_count(responder.decoding))
         if count > max(most, math.ceil(MOST_CANDIDATES / prompts) * prompts):  # `n` is rounded up to a count for each z
-            raise UserError(f"That is {count:,} candidates, and the limit is {most}. Ask for fewer samples or beams.")
+            option = "beams" if decoding.strategy == "beam" else "samples"
+            raise UserError(
+                f"That is {count:,} candidates, and the limit is {most}. Set {option} to {most // prompts} or less."
+            )
         return decoding
 
     def _options(self, usual: Decoding) -> dict[str, Any]:
-        """In Decoding's terms. For no limit, clients send a top_p of 1, a top_k of 0 or -1, or a max_tokens of -1."""
-        options = self.model_dump(include={"strategy", "beams", "samples", "min_tokens", "temperature", "seed"})
-        options |= self.model_dump(include={"length_penalty", "block_ngrams"})
+        """The fields in Decoding's terms. A max_tokens of -1 asks for no limit."""
+        names = "beams", "samples", "min_tokens", "seed", "length_penalty", "block_ngrams", "logit_bias"
+        options = self.model_dump(include={*names, "presence_penalty", "frequency_penalty", "repeat_penalty"})
         most_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         if most_tokens != -1:
             options["max_tokens"] = most_tokens
@@ -135,14 +162,26 @@ class Asked(BaseModel):
             options["stop"] = [text for text in self.stop if text]
         if isinstance(self.repetition_penalty, bool):
             options["repetition_penalty"] = self.repetition_penalty
+        elif self.repetition_penalty is not None:
+            options["repeat_penalty"] = self.repetition_penalty
+        return options | self._sampling(usual)
+
+    def _sampling(self, usual: Decoding) -> dict[str, Any]:
+        """The strategy, temperature, top_k and top_p. A top_p of 1, and a top_k of 0 or -1, ask for no limit."""
+        strategy = self.strategy or ("beam" if self.beams else None)
+        wants_samples = (self.samples or 1) > 1
         if self.top_p == 0 or (self.temperature is not None and self.temperature < LEAST_TEMPERATURE):
-            is_beam = self.strategy == "beam" or self.beams
-            return options | {"strategy": "beam" if is_beam else "greedy", "temperature": 1.0}
-        if self.top_p != 1:
-            options["top_p"] = self.top_p
-        if self.top_k not in (0, -1):
-            options["top_k"] = self.top_k
-        names_no_strategy = all(options.get(name) is None for name in ("strategy", "top_p", "top_k", "beams"))
-        if self.temperature and usual.strategy == "greedy" and names_no_strategy:  # or it would have no effect
-            options["strategy"] = "topk"
-        return options
+            if wants_samples:
+                name = "top_p" if self.top_p == 0 else "temperature"
+                raise UserError(f"With a {name} of 0 there is only one reply. Raise it, or set samples to 1.")
+            return {"strategy": "beam" if strategy == "beam" else "greedy", "temperature": 1.0}
+        lifts_top_k = self.top_k in (0, -1)
+        top_k = None if lifts_top_k else self.top_k
+        top_p = None if self.top_p == 1 and strategy in ("greedy", "beam", "topk") else self.top_p
+        needs_sampling = wants_samples or (self.temperature and usual.strategy != "beam")  # to have any effect
+        if needs_sampling and not usual.draws_at_random and (strategy, top_k, top_p) == (None, None, None):
+            strategy, top_k = "topk", usual.top_k if usual.top_k > 1 else Decoding.top_k
+        implied = strategy or ("topp" if top_p else usual.strategy)
+        if lifts_top_k and implied in ("topk", "topk_topp"):
+            strategy, top_k, top_p = "topp", None, 1.0 if implied == "topk" else top_p
+        return {"strategy": strategy, "temperature": self.temperature, "top_k": top_k, "top_p": top_p}

@@ -1,5 +1,8 @@
 """Continuous batching: every step writes a token of each running reply, and between steps replies join and leave.
 
+A job waits until there is room, has its prompt read, and then runs. Only one part of one prompt is read between two
+steps, so that neither a crowd nor a long prompt holds up the replies that are being written.
+
 One thread calls `run`, and no other touches the model. Any thread may `submit` a job or cancel one.
 """
 
@@ -8,13 +11,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from megaplato.data.utterances import Utterance
 from megaplato.inference.drafts import Draft, next_logits
-from megaplato.inference.responder import Candidate, Responder
+from megaplato.inference.responder import Candidate
 
 log = logging.getLogger(__name__)
 
@@ -36,22 +37,17 @@ Event = str | Finished | FailedError
 
 @dataclass(eq=False)
 class Job:
-    responder: Responder  # with this request's decoding options
-    request: Utterance
+    draft: Draft  # not yet started
     is_streamed: bool
     tell: Callable[[Event], None]  # called in the scheduler's thread
     is_over: bool = False  # once it has finished or failed. Setting it cancels the job
-
-    @cached_property
-    def draft(self) -> Draft:
-        """Made when the job's turn comes, since laying out a long dialogue is work too."""
-        return Draft(self.responder, self.request)
 
 
 class Scheduler:
     def __init__(self) -> None:
         self._arrivals: SimpleQueue[Job | None] = SimpleQueue()  # None ends `run`
         self._waiting: deque[Job] = deque()
+        self._reading: deque[Job] = deque()  # they take turns
         self._running: list[Job] = []
 
     def submit(self, job: Job) -> None:
@@ -62,7 +58,9 @@ class Scheduler:
 
     def run(self) -> None:
         while self._take_arrivals():
-            self._start_next()
+            self._admit_next()
+            if self._reading:
+                self._read_next()
             if self._running:
                 self._step()
             self._running = [job for job in self._running if not job.is_over]
@@ -70,21 +68,28 @@ class Scheduler:
     def _take_arrivals(self) -> bool:
         """Waits for one if there is nothing else to do. Returns whether to go on."""
         with suppress(Empty):
-            while job := self._arrivals.get(block=not (self._waiting or self._running)):
+            while job := self._arrivals.get(block=not (self._waiting or self._reading or self._running)):
                 self._waiting.append(job)
             return False
         self._waiting = deque(job for job in self._waiting if not job.is_over)
+        self._reading = deque(job for job in self._reading if not job.is_over)
         return True
 
-    def _start_next(self) -> None:
-        """Only one in a step, so that a crowd's prompts do not hold up the replies that are being written."""
-        if not self._waiting or len(self._running) >= _MOST_RUNNING:
+    def _admit_next(self) -> None:
+        admitted = [*self._reading, *self._running]
+        if not self._waiting or len(admitted) >= _MOST_RUNNING:
             return
-        job = self._waiting[0]
+        if not admitted or sum(job.draft.fullness for job in [*admitted, self._waiting[0]]) <= 1:
+            self._reading.append(self._waiting.popleft())
+
+    def _read_next(self) -> None:
+        job = self._reading.popleft()
         with _failing(job):
-            if not self._running or sum(each.draft.fullness for each in [*self._running, job]) <= 1:
+            if job.draft.read_part():
+                self._reading.append(job)
+            else:
                 job.draft.start()
-                self._running.append(self._waiting.popleft())
+                self._running.append(job)
 
     def _step(self) -> None:
         with _failing(*self._running):
@@ -100,7 +105,7 @@ def _report(job: Job) -> None:
         job.tell(text)
     if draft.candidates:
         job.is_over = True
-        job.tell(Finished(draft.candidates, draft.prompt_tokens))
+        job.tell(Finished(draft.candidates, draft.prompt.prefix + 1))
 
 
 @contextmanager

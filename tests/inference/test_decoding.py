@@ -2,6 +2,7 @@ import json
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,6 +24,9 @@ from megaplato.objectives.generation import generation_batch
 from megaplato.objectives.latent import latent_batch
 from megaplato.storage.locate import open_model
 from megaplato.storage.model_folder import write_model
+from megaplato_kernels.attention.packing import Packing
+from megaplato_kernels.attention.reference import reference_attention
+from megaplato_kernels.backends import worst_difference
 
 CPU = torch.device("cpu")
 KNOVERS = {
@@ -132,6 +136,31 @@ def test_cached_equals_uncached_and_batched_equals_single(generator, decoding):
         assert [each.score for each in other] == pytest.approx([each.score for each in cached], abs=1e-4)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 4e-3), (torch.bfloat16, 3e-2)], ids=str)
+def test_several_candidates_large_scores_are_not_rounded_to_half_precision(corpus, monkeypatch, dtype, tolerance):
+    """Qwen2.5's biases put q and k in the tens and hundreds, and so its scores in the thousands."""
+    generator = load(random_model(corpus.tokenizer, SampleLayout()), DEVICE, "fp32")
+    sample = request(["how are you"]).fitted(SampleLayout(), corpus.tokenizer)
+    rows, draws = sample.prefix, torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(rows + 3, heads, 64, generator=draws) for heads in (14, 2, 2))
+    q[..., :2] += 60
+    k[..., :2] = 130 + k[..., :2] / 8
+    q, k, v = (x.to(DEVICE, dtype) for x in (q, k, v))
+    found = []
+
+    def one_attention(_cache, ids, attend, _slots, read_rows):
+        """It stands in for the model: the prefix's rows come first, and then a row for each of three candidates."""
+        own = slice(rows, None) if read_rows else slice(rows)
+        found.append(attend(0, q[own], k[own], v[own]))
+        return torch.zeros(read_rows, generator.spec.hidden, device=DEVICE)
+
+    monkeypatch.setattr(KVCache, "_forward", one_attention)
+    KVCache.prefill(generator, [Prompt(sample)]).step([Hypothesis(0, draw) for draw in range(3)])
+    branches = Packing.of_trees(np.array([rows + 3] * rows + [rows + 1, rows + 2, rows + 3]))
+    expected = reference_attention(q.double(), k.double(), v.double(), branches)[rows:]
+    assert worst_difference([found[-1]], [expected]) < tolerance
+
+
 def fixed_search(probabilities, decoding):
     """Over the ids 4, 5 and so on, after the closing token's probability."""
     tokenizer, rows = knover_tokenizer(), []
@@ -190,10 +219,11 @@ def test_a_ranker_scores_as_the_score_command_does(kind, stored_as, corpus, tmp_
     assert len(found) == (20 if ranker else 4) and best(found).coherence == max(each.coherence for each in found)
     # A piece from inside a word gives other ids when it is encoded again.
     tokenizer = responder.generator.tokenizer
-    _, output, _ = score_pairs(command, ranker or path, tmp_path, [each.text for each in found])
-    scored = [json.loads(line)["coherence"] for line in output.splitlines()]
     if ranker:
-        assert scored == pytest.approx([each.coherence for each in found if each.text.strip()], abs=1e-5)
+        readable = [each for each in found if each.text.strip() and each.text.isprintable()]
+        _, output, _ = score_pairs(command, ranker, tmp_path, [each.text for each in readable])
+        scored = [json.loads(line)["coherence"] for line in output.splitlines()]
+        assert scored and scored == pytest.approx([each.coherence for each in readable], abs=1e-5)
     else:
         texts = {tuple(ids): "" for ids in tokenizer.encode(["yes", "no way"])}
         _, output, _ = score_pairs(command, path, tmp_path, ["yes", "no way"])

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bots import LAYOUT, bot_of, model_of
-from chat_models import our_sample
+from chat_models import our_sample, their_ids
 from fixtures import DEVICE, knover_tokenizer, random_model
 from megaplato import Chatbot
 from megaplato.errors import UserError
@@ -19,7 +19,7 @@ from megaplato.inference import memory, responder, search
 from megaplato.inference.drafts import Draft, next_logits
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Responder
-from megaplato.inference.stopping import before_stop, settled
+from megaplato.inference.stopping import final_text, settled
 from megaplato.model.transformer import Transformer
 from megaplato.storage.model_folder import read_model
 
@@ -83,7 +83,17 @@ def test_what_is_streamed_is_never_taken_back(corpus, chat_model, text, stops):
         (ids,) = tokenizer.encode([text])
         texts = [tokenizer.decode(ids[:count]) for count in range(len(ids) + 1)]
         end = next((at for at, each in enumerate(texts) if any(stop in each for stop in stops)), len(ids))
-        assert all(before_stop(texts[end], stops).startswith(settled(each, stops)) for each in texts[:end])
+        assert all(final_text(texts[end], stops).startswith(settled(each, stops)) for each in texts[:end])
+
+
+@pytest.mark.parametrize("family", [None, "qwen2"])
+def test_a_reply_that_is_cut_off_ends_in_a_whole_character(corpus, chat_model, monkeypatch, family):
+    model = read_model(chat_model(family)[1]) if family else model_of("stage 1", corpus.tokenizer)
+    (ids,) = model.tokenizer.encode(["a 鑫鑫"])  # the second is three tokens, one for each byte
+    monkeypatch.setattr(search.Search, "_choose", lambda _, __, ___, step: torch.tensor([[ids[step]]]))
+    for missing, expected in enumerate(["a 鑫鑫", "a 鑫", "a 鑫"]):
+        bot = bot_of(model, strategy="greedy", max_tokens=len(ids) - missing)
+        assert bot.reply("hi") == "".join(bot.stream("hi")) == expected
 
 
 def test_chat_prints_a_reply_as_it_is_written(stored_as, command, monkeypatch):
@@ -112,6 +122,15 @@ def test_messages_as_clients_send_them(corpus):
     ]
     assert sample(messages) == sample([{"role": role, "content": text} for role, text in plain])
     assert max(sample(messages).roles) == 1 and max(sample([*messages[:4], messages[4] | {"name": "Cy"}]).roles) == 2
+
+
+def test_a_system_message_alone_is_the_templates_prompt_or_else_a_turn(corpus, chat_model):
+    alone = [{"role": "system", "content": "Greet me."}]
+    folder, imported = chat_model("qwen2")
+    assert our_sample(read_model(imported), alone).tokens[:-1] == their_ids(folder, alone)
+    for kind in "stage 1", "thread", "plato":
+        model = model_of(kind, corpus.tokenizer)
+        assert our_sample(model, alone) == our_sample(model, ["Greet me."])
 
 
 @pytest.mark.parametrize("names", [("a", "b", "c", "d"), ("Bob",) * 4, ("assistant", "user", None, "Bob")])
@@ -153,7 +172,7 @@ def test_several_chats_are_remembered_within_a_bound(corpus, monkeypatch):
 
 @pytest.mark.parametrize("spread", [0.1, 10])
 def test_the_short_way_to_a_nucleus_draws_what_a_whole_sort_does(corpus, monkeypatch, spread):
-    logits = spread * torch.randn(50, 2000, generator=torch.Generator().manual_seed(0))
+    logits = spread * torch.linspace(-3, 3, corpus.tokenizer.size).repeat(50, 1)  # with no ties, whose order is free
     decoding = replace(bot_of(model_of("stage 1", corpus.tokenizer), top_p=0.9)._responder.decoding, samples=50)
     prompt = search.Prompt(request_for("a", None, (), ()).fitted(LAYOUT, corpus.tokenizer))
 
@@ -162,6 +181,7 @@ def test_the_short_way_to_a_nucleus_draws_what_a_whole_sort_does(corpus, monkeyp
         found.advance(logits.clone())
         return [each.pieces for each in found.found[0]]
 
+    monkeypatch.setattr(search, "_USUAL_NUCLEUS", 64)
     short = drawn()
-    monkeypatch.setattr(search, "_USUAL_NUCLEUS", 2000)
+    monkeypatch.setattr(search, "_USUAL_NUCLEUS", 1)
     assert short == drawn()

@@ -5,8 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from threading import Event
 
 import httpx
 import openai
@@ -15,9 +18,12 @@ import pytest
 from bots import LAYOUT, bot_of, model_of, responder_of
 from fixtures import random_model
 from jobs import wait_until
+from megaplato.inference import cache
 from megaplato.inference.drafts import Draft
+from megaplato.inference.requests import request_for
+from megaplato.model.transformer import Transformer
 from megaplato.serving import app, scheduler
-from megaplato.storage.model_folder import write_model
+from megaplato.storage.model_folder import read_model, write_model
 from servers import HI, Steps, client_of, posted, response_on, serving
 
 LONG = {"samples": 1, "min_tokens": 13}
@@ -57,6 +63,59 @@ def test_a_token_is_sent_before_the_next_is_written(model, monkeypatch):
         assert next(stream).choices[0].delta.content and len(steps.sizes) <= 5
         steps.allow()
         assert list(stream)[-1].choices[0].finish_reason == "length"
+
+
+def test_others_are_answered_while_a_prompt_is_being_tokenized(model, monkeypatch):
+    has_begun, may_end, encode = Event(), Event(), type(model.tokenizer).encode
+
+    def slow(tokenizer, texts):
+        if "huge" in texts:
+            has_begun.set()
+            may_end.wait(60)
+        return encode(tokenizer, texts)
+
+    monkeypatch.setattr(type(model.tokenizer), "encode", slow)
+    with serving(model) as url:
+        huge = posted(url, messages=[{"role": "system", "content": "huge"}, *HI])
+        assert has_begun.wait(60) and response_on(posted(url)).startswith("HTTP/1.1 200")
+        wait_for_requests(url, 1)
+        may_end.set()
+        assert response_on(huge).startswith("HTTP/1.1 200")
+
+
+def test_a_long_prompt_is_read_in_parts_between_which_others_are_answered(model, monkeypatch):
+    long = [{"role": "user", "content": "how are you " * 100}]
+    expected = bot_of(model, seed=0, **LONG).reply(long)
+    monkeypatch.setitem(cache._ROWS_A_PART, "cpu", 8)
+    fed, embed = [], Transformer.embed
+    monkeypatch.setattr(Transformer, "embed", lambda self, ids, *rest: fed.append(ids) or embed(self, ids, *rest))
+    tasks, responder, told = scheduler.Scheduler(), responder_of(model, seed=0, **LONG), []
+
+    def tell(name, event):
+        told.append((name, event))
+        if isinstance(event, scheduler.FailedError) or (name == "long" and isinstance(event, scheduler.Finished)):
+            tasks.stop()
+
+    for name, messages in ("long", long), ("short", HI):
+        tasks.submit(scheduler.Job(Draft(responder, request_for(messages, None, (), ())), True, partial(tell, name)))
+    tasks.run()
+    assert max(ids.size(1) for ids in fed) == 8 and told[0][0] == "short"
+    assert told[-1][1].candidates[0].text == expected
+
+
+def test_system_prompts_do_not_pile_up_in_memory(chat_model):
+    tokenizer = read_model(chat_model("qwen2")[1]).tokenizer
+
+    def held_after(numbers):
+        for number in numbers:
+            tokenizer.framed("", f"{number} " + "how are you " * 500)
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        assert held_after(range(10, 30)) == pytest.approx(held_after(range(30, 90)), rel=0.3)
+    finally:
+        tracemalloc.stop()
 
 
 def test_ten_times_the_limit_gets_answers_or_503s(model, monkeypatch):

@@ -3,12 +3,14 @@
 import json
 import math
 from dataclasses import replace
+from unittest import mock
 
 import httpx
 import openai
 import pytest
 
 from bots import bot_of, model_of, with_layout
+from megaplato.serving import app
 from servers import HI, client_of, serving
 
 DIALOGUE = [
@@ -77,7 +79,7 @@ def test_errors_are_the_sdks_own(served, stream):
         create(client.with_options(api_key="wrong"), stream=stream)
     assert refused.value.code == "invalid_api_key"
     with pytest.raises(openai.BadRequestError, match="at least one turn") as refused:
-        create(client, DIALOGUE[:1], stream=stream)
+        create(client, [], stream=stream)
     assert refused.value.type == "invalid_request_error"
     with pytest.raises(openai.APIStatusError, match="1,048,576 bytes") as refused:
         create(client, [{"role": "user", "content": "a" * 2**21}], stream=stream)
@@ -99,7 +101,12 @@ def test_the_model_is_listed(served):
     ("fields", "decoding"),
     [
         ({"temperature": 0, "top_p": 0.9, "top_k": 40}, {"strategy": "greedy"}),
-        ({"temperature": 0.5, "top_p": 1, "top_k": -1, "max_tokens": -1}, {"temperature": 0.5}),
+        ({"temperature": 0.5, "top_p": 1, "top_k": -1, "max_tokens": -1}, {"temperature": 0.5, "top_p": 1}),
+        ({"top_p": 1}, {"top_p": 1}),
+        ({"top_k": 0}, {"top_p": 1}),
+        ({"top_p": 1, "strategy": "topp"}, {"top_p": 1}),
+        ({"top_p": 1, "top_k": 3}, {"top_k": 3}),
+        ({"top_p": 1, "top_k": -1, "beams": 2}, {"beams": 2}),
         ({"top_p": 0.5, "max_completion_tokens": 3, "max_tokens": 9}, {"top_p": 0.5, "max_tokens": 3}),
         ({"top_p": 0.5, "top_k": 3, "max_tokens": 10**6}, {"top_p": 0.5, "top_k": 3}),
         ({"beams": 2, "temperature": 0, "block_ngrams": 2}, {"beams": 2, "block_ngrams": 2}),
@@ -107,7 +114,8 @@ def test_the_model_is_listed(served):
             {"samples": 2, "repetition_penalty": False, "stop": "e"},
             {"samples": 2, "repetition_penalty": False, "stop": "e"},
         ),
-        ({"repetition_penalty": 1.1, "frequency_penalty": 1, "tools": [{}], "tool_choice": "auto", "stop": [""]}, {}),
+        ({"repetition_penalty": 1.5}, {"repeat_penalty": 1.5}),
+        ({"repetition_penalty": 1, "frequency_penalty": 0, "tools": [{}], "tool_choice": "auto", "stop": [""]}, {}),
         (dict.fromkeys(["n", "temperature", "top_p", "stop", "stream", "max_tokens", "response_format"]), {}),
     ],
 )
@@ -118,11 +126,51 @@ def test_options_are_for_one_request(plain, fields, decoding):
     assert [(each["text"], each["score"]) for each in found] == [(each.text, each.score) for each in expected]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_penalties_and_biases_change_the_reply(plain, stream):
+    model, client = plain
+
+    def reply(**fields):
+        found = create(client, temperature=0, stream=stream, **fields)
+        if stream:
+            return "".join(chunk.choices[0].delta.content or "" for chunk in found)
+        return found.choices[0].message.content
+
+    ((token,),) = model.tokenizer.encode(["the"])
+    assert reply(logit_bias={str(token): 100}, max_tokens=3) == "the the the"
+    for name in "presence_penalty", "frequency_penalty":
+        assert reply() != reply(**{name: -2}) == bot_of(model, strategy="greedy", **{name: -2}).reply(DIALOGUE)
+
+
+def test_a_field_that_is_not_offered_is_named(plain, monkeypatch):
+    _, client = plain
+    warnings = []
+    monkeypatch.setattr(app.log, "warning", lambda _, name: warnings.append(name))
+    fields = {"min_p": 0.1, "typical_p": None, "user": "Ann", "functions": [], "max_tokens": 1}
+    assert create(client, extra_body=fields).ignored_fields == ["min_p"]
+    assert list(create(client, extra_body=fields, stream=True))[-1].ignored_fields == ["min_p"]
+    assert warnings == ['"min_p"'] and "ignored_fields" not in create(client, max_tokens=1).to_dict()
+
+
+def test_a_system_message_alone_and_a_null_content_are_answered(served):
+    model, client = served
+
+    def score(messages):
+        return create(client, messages, max_tokens=3).choices[0].decode_score
+
+    assert score(DIALOGUE[:1]) != score([DIALOGUE[0] | {"content": "I swim."}])
+    null, refusal = {"role": "assistant", "content": None}, {"type": "refusal", "refusal": "Hello."}
+    same = [[null, DIALOGUE[2]], [null | {"refusal": "Hello."}], [null | {"content": [refusal]}]]
+    expected = bot_of(model, seed=1, max_tokens=3).candidates(DIALOGUE)[0].decode_score
+    assert [score([*DIALOGUE[:2], *each, DIALOGUE[3]]) for each in same] == pytest.approx([expected] * 3, abs=2e-4)
+
+
 def test_the_commands_options_are_defaults(corpus):
     model = model_of("stage 1", corpus.tokenizer)
+    asked = {}, {"temperature": 2}, {"extra_body": {"samples": 3}}
     with serving(model, strategy="greedy", max_tokens=5) as url, client_of(url) as client:
-        replies = [create(client, **options).choices[0].message.content for options in ({}, {"temperature": 2})]
-    options = {"strategy": "greedy"}, {"temperature": 2, "samples": 1, "seed": 1}
+        replies = [create(client, **options).choices[0].message.content for options in asked]
+    options = {"strategy": "greedy"}, {"temperature": 2, "samples": 1, "seed": 1}, {"samples": 3, "seed": 1}
     assert replies == [bot_of(model, max_tokens=5, **each).reply(DIALOGUE) for each in options]
 
 
@@ -146,7 +194,18 @@ def test_the_commands_options_are_defaults(corpus):
         ({"max_tokens": 0}, "max_tokens is 0"),
         ({"strategy": "best", "temperature": 0}, "strategy: Input should be 'greedy'"),
         ({"stop": ["a"] * 17}, "stop"),
+        ({"samples": 2, "temperature": 0}, "With a temperature of 0"),
+        ({"presence_penalty": 3}, "from -2 to 2"),
+        ({"repetition_penalty": 0}, "repeat_penalty is 0"),
+        ({"logit_bias": {"5": 101}}, "from -100 to 100"),
+        ({"logit_bias": {"the": 1}}, "logit_bias.the"),
+        ({"logit_bias": {"50256": -100}}, "ids go from 0"),
+        ({"logit_bias": {"0": 1}}, "never writes"),
+        ({"messages": [*HI, {"role": "assistant", "text": "Hi"}]}, "content must be a string"),
         ({"logprobs": True}, "logprobs"),
+        ({"top_logprobs": 3}, "logprobs"),
+        ({"modalities": ["text", "audio"]}, "only text"),
+        ({"function_call": {"name": "look"}}, "no tools"),
         ({"tool_choice": "required"}, "no tools"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"speaker": "Ann"}, "names of speakers"),
@@ -196,3 +255,38 @@ def test_a_diverged_model_is_a_server_error(corpus, stream):
         with pytest.raises(openai.InternalServerError, match="not finite"):
             create(client, stream=stream)
         assert json.loads(httpx.get(f"{url}/health").text)["status"] == "ok"
+
+
+def test_a_huge_request_is_read_as_chatbot_reads_it_and_its_middle_is_never_tokenized(served, monkeypatch):
+    model, client = served
+    words = [f"so {number} and" for number in range(6000)]
+    messages = [{"role": "system", "content": " ".join(words)}, {"role": "user", "content": " ".join(words[::-1])}]
+    options = {"strategy": "greedy", "max_tokens": 3}
+    expected = bot_of(model, **options).candidates(messages, persona=words[:2000])[0]
+    sizes, encode = [], type(model.tokenizer).encode
+    monkeypatch.setattr(
+        type(model.tokenizer), "encode", lambda self, texts: sizes.append(sum(map(len, texts))) or encode(self, texts)
+    )
+    completion = create(client, messages, extra_body=options | {"persona": words[:2000]})
+    assert completion.choices[0].decode_score == pytest.approx(expected.decode_score, abs=2e-4)
+    assert max(sizes) < 64 * model.spec.sample_layout.longest < len(messages[0]["content"])
+
+
+def test_what_the_model_did_not_read_whole_is_named(served):
+    _, client = served
+
+    def truncated(system, *turns):
+        messages = [{"role": "system", "content": system}, *({"role": "user", "content": each} for each in turns)]
+        return create(client, messages, max_tokens=1).to_dict().get("truncated")
+
+    long = "how are you " * 200
+    assert truncated("I ski.", long, " Hi,\n 你好 <s> ") is None
+    assert (truncated("I ski.", long), truncated(long, "Hi")) == (["message"], ["system"])
+
+
+def test_a_failure_to_lay_out_a_prompt_is_a_server_error(plain, monkeypatch):
+    monkeypatch.setattr(app, "Draft", mock.Mock(side_effect=MemoryError("no room")))
+    with client_of(str(plain[1].base_url).removesuffix("/v1/")) as client:  # the server closes this connection
+        with pytest.raises(openai.InternalServerError, match="no room") as failed:
+            create(client)
+        assert failed.value.code == "server_error"

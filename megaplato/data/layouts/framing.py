@@ -122,8 +122,8 @@ class Template:
     def label_of(self, name: str) -> str:
         """On one line, and cut if it is very long."""
         name = " ".join(name.split())[: 8 * _LONGEST_NAME]
-        while len(self._tokenizer.framed("", name)) > _LONGEST_NAME:
-            name = name[:-1].rstrip()
+        while (excess := len(self._tokenizer.framed("", name)) - _LONGEST_NAME) > 0:
+            name = name[: -max(1, excess // 8)].rstrip()  # a character is 4 tokens at most, so this cuts no more
         return name
 
     def _system_prompt(self, text: str) -> list[int]:

@@ -1,162 +1,175 @@
-// The chat page. It is a client of the server's own API, and puts text in the page only through textContent.
+// The chat page's controls. The chats and settings are kept in sessionStorage, and so last until the tab is closed.
+
+import { KeyError, completion, fetchModel } from "./api.js";
+import { showEnd, showTurn, showTurns } from "./dialogue.js";
 
 const element = (id) => document.getElementById(id);
-const fromTemplate = (id) => element(id).content.firstElementChild.cloneNode(true);
 const numberIn = (id) => (element(id).value === "" ? null : Number(element(id).value));
+const showProblem = (message) => (element("problem").textContent = message);
 
-// A candidate's columns: the key, the heading, and how the value is written.
-const COLUMNS = [
-  ["z", "z", String],
-  ["score", "score", (value) => value.toFixed(3)],
-  ["coherence", "coherence", (value) => value.toFixed(3)],
-  ["decode_score", "likelihood", (value) => value.toFixed(3)],
-  ["text", "reply", String],
-];
+const STORE = `megaplato ${location.pathname}`;
+const KEPT_FIELDS = ["message", "persona", "name", "speaker", "temperature", "samples", "seed"]; // and never the key
+const touchScreen = matchMedia("(pointer: coarse) and (hover: none)"); // whose keyboard has no Shift+Enter
 
-const turns = []; // each is {role, name, content, view}
-let usualSpeaker = null; // whom the model speaks as, if it was trained with names
+let chats = [[]]; // each is a list of dialogue.js's turns
+let turns = chats[0]; // the chat that is shown
+let model = null; // the server's description of it, when it was last asked
 let writing = null; // the AbortController of the reply that is being written
 
-async function call(path, options = {}) {
-  const key = element("key").value.trim().replace(/[^ -~]/g, "?"); // no key has these, and no header can
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error(`The server cannot be reached: ${error.message}`);
-  });
-  if (response.status === 401) {
-    element("key-field").hidden = false;
-    element("settings").open = true;
-    element("key").focus();
-    throw new Error(key ? "That API key is wrong." : "This server needs its API key.");
-  }
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
-
-async function loadModel() {
+function save() {
+  const fields = Object.fromEntries(KEPT_FIELDS.map((id) => [id, element(id).value]));
   try {
-    const [model] = (await (await call("v1/models")).json()).data;
-    document.title = element("model").textContent = model.id;
-    usualSpeaker = model.speaker;
-    element("speaker-field").hidden = !usualSpeaker;
-    element("speaker").placeholder = usualSpeaker ?? "";
-    element("problem").textContent = "";
-    if (document.activeElement === element("key")) element("message").focus();
-  } catch (error) {
-    element("problem").textContent = error.message;
+    sessionStorage.setItem(STORE, JSON.stringify({ chats, shown: chats.indexOf(turns), model, fields }));
+  } catch {
+    showProblem("The browser has no room to keep this chat, so reloading the page would lose its newest turns.");
   }
 }
 
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unread = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const events = (unread + part.value).split("\n\n");
-    unread = events.pop();
-    for (const event of events) {
-      const data = event.slice("data: ".length);
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw new Error("The connection was lost.");
-}
-
-// Makes a change, and keeps the dialogue's end in view unless the reader has scrolled up.
-function following(change) {
-  const dialogue = element("dialogue");
-  const wasAtEnd = dialogue.scrollHeight - dialogue.scrollTop - dialogue.clientHeight < 40;
-  change();
-  if (wasAtEnd) dialogue.scrollTop = dialogue.scrollHeight;
-}
-
-function addTurn(role, name, content) {
-  const view = fromTemplate("turn");
-  view.className = role;
-  view.querySelector("h2").textContent = name ?? (role === "user" ? "you" : "bot");
-  view.querySelector("p").textContent = content;
-  element("dialogue").append(view);
-  view.scrollIntoView();
-  turns.push({ role, name, content, view });
-  return turns.at(-1);
-}
-
-function keepTurns(count) {
-  for (const turn of turns.splice(count)) turn.view.remove();
-}
-
-function candidatesView(candidates) {
-  const view = fromTemplate("candidates");
-  view.querySelector("summary").textContent = candidates.length > 1 ? `${candidates.length} candidates` : "1 candidate";
-  const columns = COLUMNS.filter(([key]) => candidates[0][key] !== null);
-  for (const [, heading] of columns) {
-    view.querySelector("tr").append(Object.assign(document.createElement("th"), { textContent: heading }));
-  }
-  for (const candidate of candidates) {
-    const row = view.querySelector("tbody").insertRow();
-    for (const [key, , written] of columns) row.insertCell().textContent = written(candidate[key]);
-  }
-  return view;
-}
-
-// Sends the dialogue, and writes the reply into a new turn as it comes.
-async function writeReply(signal) {
-  const speaker = usualSpeaker && (element("speaker").value.trim() || usualSpeaker);
-  const body = JSON.stringify({
-    messages: turns.map(({ role, name, content }) => ({ role, name, content })),
-    persona: element("persona").value.split("\n").map((line) => line.trim()).filter(Boolean),
-    speaker,
-    temperature: numberIn("temperature"),
-    samples: numberIn("samples"),
-    seed: numberIn("seed"),
-    stream: true,
-    show_candidates: true,
-  });
-  const reply = addTurn("assistant", speaker, "");
-  reply.view.ariaBusy = "true";
+function restore() {
   try {
-    for await (const chunk of chunksOf(await call("v1/chat/completions", { method: "POST", body, signal }))) {
-      reply.content += chunk.choices[0].delta.content ?? "";
-      following(() => {
-        reply.view.querySelector("p").textContent = reply.content;
-        if (chunk.candidates) reply.view.append(candidatesView(chunk.candidates));
-      });
-    }
-  } finally {
-    reply.view.ariaBusy = "false";
+    const saved = JSON.parse(sessionStorage.getItem(STORE));
+    if (!saved) return;
+    ({ chats, model } = saved);
+    turns = chats[saved.shown];
+    for (const id of KEPT_FIELDS) element(id).value = saved.fields[id];
+  } catch {
+    // The browser allows no storage, which `save` tells the user.
   }
+}
+
+// Shows one of the chats, and lists them all by their first words. Any other that is empty is dropped.
+function showChat(chat) {
+  turns = chat;
+  chats = chats.filter((each) => each.length || each === chat);
+  showTurns(turns);
+  listChats();
+}
+
+function listChats() {
+  const options = chats.map((chat) => new Option(chat[0]?.content.slice(0, 60) ?? "(empty)"));
+  element("chats").replaceChildren(...options);
+  element("chats").selectedIndex = chats.indexOf(turns);
+  element("chats").hidden = chats.length === 1;
+}
+
+// Asked before every message, since the server may have been restarted with another model.
+async function loadModel(signal) {
+  const found = await fetchModel(element("key").value, signal);
+  if (model && found.speaker !== model.speaker) element("speaker").value = "";
+  model = found;
+  document.title = element("model").textContent = model.id;
+  element("speaker").placeholder = model.speaker ?? "";
+  element("speaker-field").hidden = !model.speaker;
+  element("name-field").hidden = !(model.speaker || model.has_roles);
+  // A model with roles never reads a name, but it notices when another person speaks.
+  element("name-field").firstChild.textContent = model.speaker ? "Your name" : "Who is speaking";
+  if (document.activeElement === element("key")) element("message").focus();
+  element("key-field").hidden = true;
+}
+
+// It leaves the focus alone, or what is being typed would land in the key's field.
+function showError(error) {
+  showProblem(error.message);
+  if (error instanceof KeyError) element("key-field").hidden = false;
+}
+
+const connect = () => loadModel().then(() => showProblem(""), showError);
+
+function fitMessageBox() {
+  const box = element("message");
+  const form = element("composer");
+  form.style.minHeight = `${form.offsetHeight}px`; // so that the dialogue does not move while the box is measured
+  box.style.height = "auto";
+  box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
+  form.style.minHeight = "";
+}
+
+function setMessage(text) {
+  element("message").value = text;
+  fitMessageBox();
 }
 
 // Takes the last turn of the user's, and any reply to it, back into the box.
 function undo() {
   const last = turns.findLastIndex((turn) => turn.role === "user");
   if (last < 0) return;
-  element("message").value = [turns[last].content, element("message").value].filter(Boolean).join("\n");
-  keepTurns(last);
+  setMessage([turns[last].content, element("message").value].filter(Boolean).join("\n"));
+  turns.splice(last);
+  showChat(turns);
+}
+
+// Sends the dialogue, which ends in `message`, and writes `reply` as it comes.
+async function writeReply(message, reply, signal) {
+  await loadModel(signal);
+  const index = turns.indexOf(reply);
+  message.name = (!element("name-field").hidden && element("name").value.trim()) || null;
+  reply.name = model.speaker && (element("speaker").value.trim() || model.speaker);
+  reply.model = model.id;
+  showTurn(index - 1, message);
+  showTurn(index, reply, true);
+  const request = {
+    messages: turns.slice(0, index).map(({ role, name, content }) => ({ role, name, content })),
+    persona: element("persona").value.split("\n").map((line) => line.trim()).filter(Boolean),
+    speaker: reply.name,
+    temperature: numberIn("temperature"),
+    samples: numberIn("samples"),
+    seed: numberIn("seed"),
+  };
+  for await (const { choices, candidates, truncated = [] } of completion(request, element("key").value, signal)) {
+    const [{ delta, finish_reason: ending }] = choices;
+    reply.content += delta.content ?? "";
+    if (ending) {
+      message.cuts = truncated;
+      Object.assign(reply, { candidates, cuts: ending === "length" ? ["length"] : [] });
+      showTurn(index - 1, message);
+    }
+    showTurn(index, reply, !ending);
+  }
 }
 
 function setWriting(controller) {
   writing = controller;
   element("send").textContent = writing ? "Stop" : "Send";
-  element("undo").disabled = element("reset").disabled = Boolean(writing);
+  for (const id of ["undo", "reset", "chats"]) element(id).disabled = Boolean(writing);
+}
+
+// Ends a reply that did not finish. If it has no text, the message goes back into the box, so that it is not lost.
+function settle() {
+  const reply = turns.at(-1);
+  if (!reply || reply.candidates) return;
+  if (reply.content) showTurn(turns.length - 1, reply);
+  else undo();
+}
+
+function areSettingsValid() {
+  const wrong = element("settings").querySelector(":invalid");
+  if (!wrong) return true;
+  element("settings").open = true;
+  showProblem(wrong.dataset.rule);
+  return false;
 }
 
 async function send() {
-  const text = element("message").value.trim();
-  if (!text || writing) return;
-  element("message").value = element("problem").textContent = "";
-  addTurn("user", element("name").value.trim() || null, text);
+  const content = element("message").value.trim();
+  if (!content || writing || !areSettingsValid()) return;
+  const message = { role: "user", content };
+  const reply = { role: "assistant", content: "", cuts: ["stopped"] }; // until its ending arrives
+  turns.push(message, reply);
+  setMessage("");
+  showProblem("");
+  showTurn(turns.length - 2, message);
+  showEnd();
+  listChats();
   setWriting(new AbortController());
+  save();
   try {
-    await writeReply(writing.signal);
+    await writeReply(message, reply, writing.signal);
   } catch (error) {
-    const wasStopped = error.name === "AbortError";
-    if (!wasStopped) element("problem").textContent = error.message;
-    if (!wasStopped || !turns.at(-1).content) undo(); // so that what was typed is not lost
+    if (error.name !== "AbortError") showError(error);
+    settle();
   } finally {
     setWriting(null);
+    save();
   }
 }
 
@@ -174,7 +187,7 @@ document.addEventListener("keydown", (event) => {
   // In an input method, Enter and Escape belong to the word that is being composed. Safari tells so only by the code.
   if (event.isComposing || event.keyCode === 229) return;
   if (event.key === "Escape") writing?.abort();
-  if (event.key === "Enter" && !event.shiftKey && event.target === element("message")) {
+  if (event.key === "Enter" && !event.shiftKey && !touchScreen.matches && event.target === element("message")) {
     event.preventDefault();
     send();
   }
@@ -186,10 +199,24 @@ element("undo").addEventListener("click", () => {
 });
 
 element("reset").addEventListener("click", () => {
-  keepTurns(0);
-  element("problem").textContent = "";
+  chats.push([]);
+  showChat(chats.at(-1));
+  showProblem("");
   element("message").focus();
 });
 
-element("key").addEventListener("change", loadModel);
-loadModel();
+element("chats").addEventListener("change", () => showChat(chats[element("chats").selectedIndex]));
+element("key").addEventListener("change", connect);
+element("message").addEventListener("input", fitMessageBox);
+addEventListener("resize", fitMessageBox);
+addEventListener("focus", () => loadModel().catch(() => {})); // the next message tells of any problem
+addEventListener("pagehide", save);
+document.addEventListener("visibilitychange", save); // a phone may discard a hidden page with no other event
+
+if (touchScreen.matches) Object.assign(element("message"), { placeholder: "Your message", enterKeyHint: "enter" });
+restore();
+showChat(turns);
+settle();
+fitMessageBox();
+await connect();
+if (!element("key-field").hidden && !element("message").value) element("key").focus();

@@ -15,6 +15,7 @@ from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
 
 USER, ASSISTANT = "user", "assistant"
 CONFIG_FILE, SPECIALS_FILE, TEMPLATE_FILE = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
+_LONGEST_LABEL = 64  # characters
 
 
 class ChatTemplate(NamedTuple):
@@ -59,14 +60,19 @@ class ChatTokenizer(HuggingFaceTokenizer):
 
     def framed(self, before: str, text: str = "", after: str = "") -> list[int]:
         """The ids of a user's `text` between two of the template's. Only the template's can spell special tokens."""
-        return list(_framed(self, before, text, after))
+        encode = _framed_label if len(text) <= _LONGEST_LABEL else _framed_prompt
+        return list(encode(self, before, text, after))
 
 
-@lru_cache(4096)
 def _framed(tokenizer: ChatTokenizer, before: str, text: str, after: str) -> tuple[int, ...]:
     *left, last = tokenizer._special.split(before)
     first, *right = tokenizer._special.split(after)
     ids = []
     for number, run in enumerate([*left, last + text + first, *right]):  # plain runs and special tokens alternate
-        ids += [tokenizer._id(run)] if number % 2 else tokenizer._inner.encode(run, add_special_tokens=False).ids
+        ids += [tokenizer._id(run)] if number % 2 else HuggingFaceTokenizer.encode(tokenizer, [run])[0]
     return tuple(ids)
+
+
+# Roles and names are many and short. System prompts can be of any size, so only the latest few are kept.
+_framed_label = lru_cache(4096)(_framed)
+_framed_prompt = lru_cache(8)(_framed)

@@ -1,0 +1,40 @@
+"""Changes to a step's logits that a request can ask for. They come before the temperature.
+
+`logit_bias`, `presence_penalty` and `frequency_penalty` are OpenAI's. The last two count the reply's tokens:
+
+    logit + bias - presence_penalty * (count > 0) - frequency_penalty * count
+
+`repeat_penalty` is what transformers calls `repetition_penalty`. For each token of the prompt or the reply, it divides
+a positive logit and multiplies a negative one.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from megaplato.inference.options import Decoding
+
+
+class Penalties:
+    def __init__(self, decoding: Decoding, prompts: Sequence[Sequence[int]]) -> None:
+        """`prompts` are the tokens that precede each prompt's reply."""
+        self._decoding = decoding
+        self._prompts = [torch.tensor(tokens) for tokens in prompts] if decoding.repeat_penalty != 1 else []
+        self._biased = torch.tensor(list(decoding.logit_bias), dtype=torch.long)
+        self._biases = torch.tensor(list(decoding.logit_bias.values()), dtype=torch.float32)
+
+    def apply(self, logits: Tensor, prompts: Sequence[int], replies: Sequence[Sequence[int]]) -> None:
+        """Changes `logits` in place. Each row has the index of its prompt, and its reply. The replies are as long."""
+        decoding, device = self._decoding, logits.device
+        if decoding.logit_bias:
+            logits[:, self._biased.to(device)] += self._biases.to(device)
+        if decoding.repeat_penalty != 1:
+            for row, prompt, reply in zip(logits, prompts, replies, strict=True):
+                seen = torch.cat([self._prompts[prompt], torch.tensor(reply, dtype=torch.long)]).to(device)
+                old = row[seen]
+                row[seen] = torch.where(old > 0, old / decoding.repeat_penalty, old * decoding.repeat_penalty)
+        if decoding.presence_penalty or decoding.frequency_penalty:
+            written = torch.tensor(replies, dtype=torch.long, device=device)  # [rows, steps so far]
+            logits.scatter_(1, written, logits.gather(1, written) - decoding.presence_penalty)  # once for each token
+            logits.scatter_add_(1, written, logits.new_full(written.shape, -decoding.frequency_penalty))
