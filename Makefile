@@ -43,9 +43,11 @@ test-browser: $(INSTALLED)
 		(apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium >/dev/null)
 	$(PYTEST) -m browser tests/serving
 
-# An export is tried in real Ollama, if there is one on the path or micromamba can install it.
+# Exports are tried in real Ollama and llama.cpp, if they are on the path or micromamba can install them. Each has a
+# folder of its own: Ollama 0.24 crashes beside llama.cpp's libraries.
 test-hub: $(INSTALLED)
 	test -d .venv/ollama || ! command -v micromamba || micromamba create -qy -p $(CURDIR)/.venv/ollama -c conda-forge 'ollama=*=cpu*'
+	test -d .venv/llama.cpp || ! command -v micromamba || micromamba create -qy -p $(CURDIR)/.venv/llama.cpp -c conda-forge 'llama.cpp=*=cpu*'
 	$(PYTEST) $(SIDE_BY_SIDE) --dist loadgroup -m hub
 
 test-slurm: $(INSTALLED)

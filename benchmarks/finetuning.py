@@ -32,7 +32,7 @@ from megaplato.data.threads.mixture import samples_for
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.ingest.files import Files
 from megaplato.ingest.preparing.prepare import prepare
-from megaplato.interop.exporting import export_hugging_face
+from megaplato.interop.exporting.hf import export_hugging_face
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.storage.locate import open_model
 from megaplato.storage.model_folder import write_model

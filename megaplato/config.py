@@ -177,6 +177,8 @@ class TrainConfig:
     schedule: str = _one_of("noam", "linear", "cosine")
     # The steps in which the rate rises to `lr`.
     warmup: int = _number(200, least=0)
+    # The largest share of the run that the warm-up may take. None is no limit, and so is giving only `warmup`.
+    warmup_share: float | None = _number(0.1, least=0, most=1)
     # AdamW's decay, for all but biases and norms.
     weight_decay: float = _number(0.01, least=0)
     # AdamW's epsilon.
@@ -266,10 +268,12 @@ class LogConfig:
 
 @dataclass
 class WandbConfig:
-    # The W&B project that the run is logged to.
+    # The W&B project that the run is logged to. WANDB_PROJECT replaces this default.
     project: str = "megaplato"
     # `auto` follows WANDB_MODE, and otherwise is online if there is an account.
     mode: str = _one_of("auto", "online", "offline", "disabled")
+    # Whether to send the sample replies, with the validation texts that they answer.
+    replies: bool = False
 
 
 @dataclass

@@ -17,16 +17,17 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, SoftFileLease, Timeout
 
 from megaplato.errors import UserError
+from megaplato.permissions import copy_mode
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -42,6 +43,7 @@ TOKENIZER_FILES = (
     "tokenizer/chat_template.jinja",
 )
 _MANIFESTS = ("run.json", "corpus.json", "config.json", "checkpoint.json")
+RUN_CHECKPOINTS, RUN_MODEL = "checkpoints", "model"  # in a run folder. The second is there once the run has finished
 WORK = ".megaplato-writing"
 _IGNORED = (".DS_Store", ".nfs*", ".*.lock", f"*{WORK}")  # names that say nothing about whose a folder is
 _LEASE_SECONDS = 60  # filelock refuses a lease of any other length, so every version of megaplato must keep this
@@ -50,6 +52,11 @@ _WAIT_SECONDS = 75  # for a dead holder's lease to run out
 
 class NewerFormatError(UserError):
     """The folder is not damaged: a later megaplato can read it."""
+
+
+def expand_home(path: str) -> str:
+    """Expands a leading ~ or ~USER. Unlike Path.expanduser, it leaves a name such as ~draft as it is."""
+    return os.path.expanduser(path)  # noqa: PTH111
 
 
 def sync(path: Path) -> None:
@@ -66,7 +73,7 @@ def write_whole(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(content.encode() if isinstance(content, str) else content)
     if path.exists():
-        shutil.copymode(path, partial)
+        copy_mode(path, partial)
     sync(partial)
     partial.replace(path)
     sync(path.parent)
@@ -83,8 +90,6 @@ def _acquired_lock(path: Path, *, wait: bool) -> AcquireReturnProxy:
     except OSError as error:
         if error.errno != errno.ENOSYS:
             raise
-    from filelock import SoftFileLease  # here, so that an older filelock still serves wherever there is flock
-
     lease = path.with_name(".lease.lock")
     if lease.exists():
         log.info("Waiting up to %d seconds to see whether the holder of %s is alive.", _WAIT_SECONDS, lease)
@@ -151,6 +156,8 @@ class FolderFormat:
     contents: tuple[str, ...]  # patterns for all else that megaplato writes there, the most telling first
     nested: tuple[str, ...] = ()  # folders of this kind inside it, which stay unless the new content brings its own
     telling: int = 1  # how many of `contents` are enough, each by itself, to tell a folder of this kind
+    # Is given a folder and its new content, just before the swap, and raises if the old content is still needed.
+    guard: Callable[[Path, Path], None] | None = None
 
     def holds(self, folder: Path) -> bool:
         """Whether the folder is one of this kind. One whose manifest is damaged is known by its other content.
@@ -243,6 +250,8 @@ class FolderFormat:
             if entry.name in self.nested:
                 self.check_replaceable(entry)
         self._refuse_to_swap_out(folder, new, self._foreign(folder))
+        if self.guard:
+            self.guard(folder, new)
 
     def _refuse_to_swap_out(self, folder: Path, new: Path, foreign: Iterator[str]) -> None:
         """Of the `foreign` paths, only those matter that the swap with `new` would remove."""
@@ -321,7 +330,7 @@ def _copy_modes(old: Path, new: Path) -> None:
     for entry in new.rglob("*"):
         replaced = old / entry.relative_to(new)
         if replaced.exists() and replaced.is_dir() == entry.is_dir():
-            shutil.copymode(replaced, entry)
+            copy_mode(replaced, entry)
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

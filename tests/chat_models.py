@@ -1,5 +1,6 @@
 """Small random Llama, Qwen and GPT-2 models, as transformers saves them, with templates that have each one's quirks."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 
@@ -89,6 +90,10 @@ def save_model(family, folder, dtype=torch.float32, template=None, **changed):
     return folder
 
 
+def with_layout(model, **changed):
+    return replace(model, spec=replace(model.spec, sample_layout=replace(model.spec.sample_layout, **changed)))
+
+
 def their_ids(folder, messages, **variables):
     from transformers import PreTrainedTokenizerFast
 
@@ -110,7 +115,7 @@ def logit_difference(stored, folder, messages=MESSAGES):
     sample = our_sample(stored, messages, stored.tokenizer.encode(["Ten minutes, I am sorry to say."])[0])
     ours = logits_of(build_network(stored), generation_batch([sample]))
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([sample.tokens[:-1]]))
-    return float((ours - theirs.logits[0, sample.prefix :, : stored.spec.vocab_size]).abs().max())
+    return float((ours - theirs.logits[0, sample.prefix :]).abs().max())
 
 
 def their_reply(folder, messages, most_tokens, **variables):
@@ -121,4 +126,5 @@ def their_reply(folder, messages, most_tokens, **variables):
     ids = torch.tensor([their_ids(folder, messages, **variables)])
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     out = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=most_tokens)
-    return tokenizer.decode(out[0, ids.size(1) :], skip_special_tokens=True)
+    # We drop the half of a character that a reply is cut off in.
+    return tokenizer.decode(out[0, ids.size(1) :], skip_special_tokens=True).rstrip("\ufffd")

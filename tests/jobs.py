@@ -143,6 +143,11 @@ class Job:
             process.join()
 
 
+def finished(job, code=0):
+    assert set(job.wait()) == {code} and "Traceback" not in job.output, job.output
+    return job.output
+
+
 def planned(*arguments, patch=None):
     """What `plan --rehearse --json` prints, which needs a process of its own."""
     job = Job(["plan", *arguments, "--rehearse", "--json"], patch=patch)

@@ -5,6 +5,7 @@ init:
 train:
   lr: 1e-5
   warmup: 500
+  warmup_share: 0.1 # a small corpus would end inside that warm-up
   batch_tokens: 4096
 run:
   dir: runs/finetune

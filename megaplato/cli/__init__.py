@@ -1,9 +1,12 @@
 """The `megaplato` command. Each command parses its arguments, calls into another package, and prints."""
 
 import signal
+import sys
 
 
 def main() -> None:
+    if sys.platform == "win32":  # where importing the commands would fail
+        sys.exit("On Windows, megaplato needs WSL. Run `wsl --install`, and install megaplato inside that.")
     # Until the commands are imported there is nothing to clear away, so Ctrl-C may end the process without a traceback.
     if is_interruptible := signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

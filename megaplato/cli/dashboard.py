@@ -6,7 +6,7 @@ from megaplato.cli.groups import print_line
 
 
 def dashboard(
-    project: Annotated[str, Option(help="As in wandb.project.")] = "megaplato",
+    project: Annotated[str, Option(envvar="WANDB_PROJECT", help="As in wandb.project.")] = "megaplato",
     entity: Annotated[str | None, Option(envvar="WANDB_ENTITY", help="Default: your account's own.")] = None,
 ) -> None:
     """Publish the W&B dashboard for a project's runs, and print its address."""

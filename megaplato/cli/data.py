@@ -1,4 +1,4 @@
-"""The commands that turn dialogue files into the native format, or into a corpus."""
+"""The commands that print dialogue in the native format, or turn it into a corpus."""
 
 import signal
 from dataclasses import replace
@@ -25,6 +25,14 @@ def convert(
     from megaplato.ingest.files import Files
 
     for message in Files(files, _with_tokenizer(reading, tokenizer)):
+        print_line(message.to_json())
+
+
+def example() -> None:
+    """Print a few real chats to try fine-tuning on, in the native format."""
+    from megaplato.ingest.chitchat import example_chats
+
+    for message in example_chats():
         print_line(message.to_json())
 
 

@@ -11,6 +11,7 @@ from megaplato.cli.reading import reading_options
 from megaplato.cli.train import stop_request
 from megaplato.engine.signals import STOPPED
 from megaplato.errors import UserError
+from megaplato.folders import expand_home
 from megaplato.ingest.options import Reading
 
 
@@ -28,6 +29,7 @@ def finetune(
     local_rank: Annotated[int | None, Option("--local_rank", hidden=True)] = None,
 ) -> None:
     """Import a model, prepare files, train, and report. Running the same command again resumes."""
+    arguments = [*map(expand_home, arguments)]
     overrides = [each for each in arguments if re.match(r"\+*[\w.]+=", each) and not Path(each).exists()]
     files = [Path(each) for each in arguments if each not in overrides]
     if not files:

@@ -4,12 +4,45 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+from typer.core import TyperGroup
 
 from megaplato.errors import UserError
+from megaplato.folders import expand_home
 from megaplato.terminal import printable
 
 Command = Callable[..., None]
+
+
+class Commands(TyperGroup):
+    """Expands ~ in every option and argument that is a Path. A shell leaves it alone in quotes, and in --out=~/run."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        _expand_paths(self)
+
+
+def _expand_paths(command: Any) -> None:
+    for inner in getattr(command, "commands", {}).values():
+        _expand_paths(inner)
+    declared = inspect.signature(command.callback).parameters if command.callback else {}
+    for parameter in command.params:
+        if parameter.name in declared and _takes_paths(declared[parameter.name].annotation):
+            parameter.process_value = partial(_process_expanded, parameter.process_value)
+
+
+def _takes_paths(annotation: Any) -> bool:
+    return annotation is Path or any(map(_takes_paths, get_args(annotation)))
+
+
+def _process_expanded(process: Callable[[Any, Any], Any], context: Any, value: Any) -> Any:
+    """It comes before Typer's own checks, such as whether the path exists."""
+    if isinstance(value, list | tuple):
+        return process(context, tuple(expand_home(str(each)) for each in value))
+    return process(context, expand_home(value) if isinstance(value, str) else value)
 
 
 def with_options(**groups: Callable[..., Any]) -> Callable[[Command], Command]:

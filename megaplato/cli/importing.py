@@ -44,15 +44,18 @@ def hf(
     ] = None,
 ) -> None:
     """Import Llama, SmolLM2, Qwen2, Qwen3, GPT-2 or BERT, to start training from."""
+    from megaplato.folders import expand_home
     from megaplato.interop.hugging_face import open_hugging_face
 
-    _write(open_hugging_face(name, evaluator, [style] if style else []), out)
+    _write(open_hugging_face(expand_home(name), evaluator, [style] if style else []), out)
 
 
 def _write(model: "StoredModel", out: Path) -> None:
     from megaplato.objectives import objective_of
-    from megaplato.storage.model_folder import write_model
+    from megaplato.storage.model_folder import check_unedited, write_model
 
+    out = out.expanduser()
+    check_unedited(out, model)
     write_model(model, out)
     spec, layout = model.spec, model.spec.sample_layout
     parameters = objective_of(spec).parameter_count()

@@ -10,9 +10,9 @@ from typer import Argument, Option
 from megaplato.cli.decoding import Device, Dtype, Model, inference_options
 from megaplato.cli.groups import print_json, print_line, with_options
 from megaplato.cli.reading import Paths, reading_options
-from megaplato.errors import UserError
 from megaplato.inference.settings import Inference
 from megaplato.ingest.options import Reading
+from megaplato.permissions import shut_out_of, withholding
 from megaplato.terminal import console, printable
 
 
@@ -94,29 +94,21 @@ def export(
     out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
     best: Annotated[bool, Option("--best", help="Of a run, the checkpoint with the least validation loss.")] = False,
     format_: Annotated[
-        Literal["megaplato", "hf"], Option("--format", help="hf is for transformers, and has a Modelfile for Ollama.")
+        Literal["megaplato", "hf", "gguf"],
+        Option("--format", help="gguf is for Ollama and llama.cpp, and hf for transformers."),
     ] = "megaplato",
-    dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: as the weights are stored.")] = None,
+    dtype: Annotated[
+        str | None, Option(help="fp32, bf16 or fp16; for gguf, also q8_0. Default: q8_0 for gguf, or else as stored.")
+    ] = None,
     speaker: Annotated[str | None, Option(metavar="NAME", help="Whom a group's model speaks as by default.")] = None,
 ) -> None:
     """Make a model folder from a checkpoint of any parallel layout, or one for other programs."""
-    from megaplato.interop.exporting import export_hugging_face
-    from megaplato.model.weights import dtype_named
+    from megaplato.interop.exporting.export import export_model
     from megaplato.storage.locate import open_for_export
-    from megaplato.storage.model_folder import write_model
 
     stored = open_for_export(model, best)
-    if dtype:
-        stored = stored.in_precision(dtype_named(dtype))
-    if speaker:
-        layout = stored.spec.sample_layout
-        if not layout.shows_names:
-            raise UserError(f"{model} was not trained with the names of speakers, so --speaker does not apply.")
-        stored = replace(stored, spec=replace(stored.spec, sample_layout=replace(layout, speaker=speaker)))
-    if format_ == "hf":
-        export_hugging_face(stored, out)
-    else:
-        write_model(stored, out)
+    with withholding(shut_out_of(model.rglob("*.json"))):
+        export_model(stored, out, format_, dtype, speaker)
     console.print(printable(f"Wrote {out}, from {stored.name}."))
     if stored.is_worse_for_training:
-        console.print("On held-out data, these weights are no better than those that their run started from.")
+        console.print("On the validation split, these weights are no better than those that their run started from.")

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from megaplato.cli.groups import named_values
+from megaplato.ingest.conditions import Condition
 from megaplato.ingest.formats import FORMATS
 from megaplato.ingest.options import FIELDS, Reading
 
@@ -26,14 +27,24 @@ def reading_options(
         Option(metavar="MINUTES", help="Cut a log at longer silences; 0 never cuts. Default: 360 for messengers."),
     ] = None,
     redact: Annotated[
-        bool, Option("--redact", help="Mask e-mail addresses, phone and card numbers, links and handles.")
-    ] = False,
+        bool | None,
+        Option(
+            "--redact/--no-redact",
+            help="Replace private details, links and handles, or nothing. By default, prepare and finetune replace "
+            "private details, and other commands nothing.",
+            show_default=False,
+        ),
+    ] = None,
+    keep: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="A detail to leave as it is, such as your own phone number.")
+    ] = None,
     merge_turns: Annotated[bool, Option("--merge-turns", help="Join consecutive messages of one speaker.")] = False,
     target_speaker: Annotated[
         str | None, Option(metavar="REGEX", help="Learn only the replies of speakers whose name contains this.")
     ] = None,
     target_if: Annotated[
-        str | None, Option(metavar="COLUMN=VALUE", help="Learn only the replies that have this value.")
+        list[str] | None,
+        Option(metavar="COLUMN=VALUE", help="Learn only the replies of which this holds. Also != < <= > and >=."),
     ] = None,
     skip_malformed: Annotated[bool, Option("--skip-malformed", help="Skip and count malformed records.")] = False,
 ) -> Reading:
@@ -44,8 +55,9 @@ def reading_options(
         time_format=time_format,
         session_gap=session_gap,
         redact=redact,
+        keep=tuple(keep or ()),
         merge_turns=merge_turns,
         target_speaker=target_speaker,
-        target_if=None if target_if is None else named_values("--target-if", [target_if])[0],
+        target_if=tuple(map(Condition.parse, target_if or ())),
         skip_malformed=skip_malformed,
     )

@@ -9,6 +9,7 @@ from typer import Argument
 from megaplato.cli.groups import print_line
 from megaplato.engine.signals import STOPPED, StopRequest
 from megaplato.errors import UserError
+from megaplato.folders import expand_home
 from megaplato.terminal import keep_going_without_output
 
 if TYPE_CHECKING:
@@ -54,10 +55,9 @@ def _parse(arguments: list[str]) -> Namespace:
     """By argparse, as Hydra does. Typer could not take -cd, nor show help that depends on the other arguments."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--help", "-h", action="store_true")
-    parser.add_argument("--config-dir", "-cd", type=Path)
+    parser.add_argument("--config-dir", "-cd", type=lambda path: Path(expand_home(path)))
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job"])
-    parser.add_argument("--resolve", action="store_true")  # a printed config's references are always resolved
     parser.add_argument("--local_rank")
     try:
         given, overrides = parser.parse_known_args(arguments)

@@ -5,6 +5,7 @@
     SPLIT.samples    [samples]  the nodes that are replies to learn
     checksums.bin    [pages]    a CRC-32 for each page of the files above, in that order
     threads-KEY/                an index for data.style=thread, which a run adds: see threads/index.py
+    .run-KEY.lock               a note of an unfinished run that needs it: see unfinished_runs.py
 
 If its tokenizer has a chat template, the last nodes are the speakers' names, in the order of their hashes.
 
@@ -31,6 +32,7 @@ from megaplato.data.checked_files import CHECKSUMS, REMEDY, CheckedFile, attach_
 from megaplato.data.layouts import lay_out, prefix_lengths
 from megaplato.data.sample import Sample, Turn
 from megaplato.data.trees import INDEX, NODE, NONE, Indices, climb
+from megaplato.data.unfinished_runs import unfinished_run_on
 from megaplato.errors import UserError
 from megaplato.folders import TOKENIZER_FILES, WORK, FolderFormat, required
 from megaplato.text.message import SPLITS
@@ -46,13 +48,31 @@ _INDEXES = (
     *(f"{_INDEX_FOLDER}/{name}" for name in (*INDEX_FILES, *SAMPLES.values(), CHECKSUMS)),
     *(f".{_INDEX_FOLDER}{ending}" for ending in (".lock", WORK)),  # what building one leaves, if it is killed
 )
-CORPUS = FolderFormat("corpus", 1, "corpus.json", (*_DATA_FILES, CHECKSUMS, REPORT, *TOKENIZER_FILES, *_INDEXES))
+_CONTENTS = (*_DATA_FILES, CHECKSUMS, REPORT, *TOKENIZER_FILES, *_INDEXES)
 
-NAMED_FILES = 10  # the most source files that a report, or a model's history, names
 BYTES_CHECKED_AT_ONCE = 2**26
 _SPOT_CHECKS = 16  # pages of each file of a large corpus, so that widespread damage shows before training starts
 # In the thread style a context is worked out from the root. `sample` starts no higher than this, to stay quick.
 _DEEPEST = 1000
+
+
+def _stored_fingerprint(folder: Path) -> str | None:
+    with suppress(UserError), CORPUS.parsing(folder) as manifest:
+        return required(manifest, "fingerprint", str)
+    return None
+
+
+def _refuse_to_strand_a_run(folder: Path, new: Path) -> None:
+    """The same corpus may be written again, as by a script that prepares and then resumes."""
+    old = _stored_fingerprint(folder)
+    if old and old != _stored_fingerprint(new) and (run := unfinished_run_on(folder, old)):
+        raise UserError(
+            f"The run in {run} has not finished, and can go on only with the corpus that is in {folder}, so that is "
+            "not replaced. Choose another --out, or first finish or delete the run."
+        )
+
+
+CORPUS = FolderFormat("corpus", 1, "corpus.json", _CONTENTS, guard=_refuse_to_strand_a_run)
 
 
 def token_type(vocab_size: int) -> np.dtype:

@@ -24,6 +24,7 @@ from megaplato.data.sample import Sample
 from megaplato.data.shuffle import shuffled
 from megaplato.data.trees import Indices
 from megaplato.errors import UserError
+from megaplato.folders import expand_home
 from megaplato.seeds import derive_seed
 from megaplato.text.message import SPLITS
 
@@ -51,7 +52,7 @@ def _names(paths: CorpusPaths) -> list[str]:
 
 def corpus_folders(path: str) -> list[Path]:
     """The corpus at a path, or each one in a folder of parts."""
-    folder = Path(path).expanduser()
+    folder = Path(expand_home(path))
     parts = [] if CORPUS.holds(folder) else sorted(filter(CORPUS.holds, folder.glob("[!.]*")))
     return parts or [folder]
 

@@ -1,6 +1,7 @@
 """Runs a model under DeepSpeed. No other package imports it."""
 
 import logging
+import os
 import sys
 
 
@@ -13,3 +14,7 @@ def _to_standard_error(_record: logging.LogRecord) -> bool:
 
 # DeepSpeed logs to standard output, and starts while it is being imported. A filter can be in place before that.
 logging.getLogger("DeepSpeed").addFilter(_to_standard_error)
+
+# On a Mac, DeepSpeed would choose Metal, on which megaplato does not train. It chooses while it is being imported.
+if sys.platform == "darwin":
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")

@@ -33,9 +33,8 @@ _REFUSED = {
 # In these sections, many settings move or retype the state that checkpoints read in place, with no error. So only
 # those that are known to leave it alone are let through.
 _ALLOWED = {
-    "zero_optimization": r"(reduce|allgather)_bucket_size|overlap_comm|contiguous_gradients|reduce_scatter"
-    r"|allgather_partitions|memory_efficient_linear|stage3_(prefetch_bucket_size|max_live_parameters"
-    r"|max_reuse_distance|(param|model)_persistence_threshold)",
+    "zero_optimization": r"reduce_bucket_size|overlap_comm|contiguous_gradients|reduce_scatter"
+    r"|stage3_(prefetch_bucket_size|max_live_parameters|max_reuse_distance|(param|model)_persistence_threshold)",
     "fp16": r"loss_scale(_window)?|initial_scale_power|(consecutive_)?hysteresis|min_loss_scale",
     "bf16": "",
     "data_types": "",

@@ -23,6 +23,8 @@ class StopRequest:
         """If a launcher started this process, the launcher's death is a request to stop too."""
         self._signalled = False
         self._is_deferred = False
+        self._is_immediate = False
+        self._ignores_signals = False
         self._launchers = _launchers() if launched else []
         for number in *_FROM_KEYBOARD, *_FROM_ELSEWHERE:
             is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
@@ -38,19 +40,46 @@ class StopRequest:
         finally:
             self._is_deferred = False
 
-    def _note(self, number: int, _frame: object) -> None:
-        # A second signal must not force an exit: on Ctrl-C, the launcher follows SIGINT with SIGTERM.
-        if self._signalled:
-            return
-        self._signalled = True
-        if number in _FROM_KEYBOARD and not self._is_deferred:
+    @contextmanager
+    def immediate(self) -> Iterator[None]:
+        """For long work that has no steps to save, such as preparing. Any signal, even an earlier one, exits."""
+        self._is_immediate = True
+        try:
+            if self._signalled:
+                self._exit()
+            yield
+        except KeyboardInterrupt:  # which a library that was interrupted may raise in place of that exit
             sys.exit(STOPPED)
-        if os.environ.get("RANK", "0") == "0":
-            with suppress(OSError):  # the same signal may have ended whoever read the log
-                os.write(2, b"\nStopping at the end of the step.\n")  # logging is not safe in a handler
+        finally:
+            self._is_immediate = False
+
+    def _note(self, number: int, _frame: object) -> None:
+        if self._ignores_signals:
+            return
+        is_first, self._signalled = not self._signalled, True
+        if number in _FROM_KEYBOARD:
+            self._ignores_signals = True  # on Ctrl-C, the launcher follows SIGINT with more signals
+            if not self._is_deferred:
+                sys.exit(STOPPED)
+        elif self._is_immediate:
+            self._exit()
+        if is_first:
+            _tell("Stopping at the end of the step.")
+
+    def _exit(self) -> None:
+        self._ignores_signals = True  # while the working files are cleared away
+        _tell("Stopped. Run the same command to go on.")
+        sys.exit(STOPPED)
 
     def __bool__(self) -> bool:
         return self._signalled or not all(map(_is_alive, self._launchers))
+
+
+def _tell(text: str) -> None:
+    """Logging is not safe in a signal's handler."""
+    if os.environ.get("RANK", "0") == "0":
+        with suppress(OSError):  # the same signal may have ended whoever read the log
+            os.write(2, f"\n{text}\n".encode())
 
 
 def _launchers() -> list[psutil.Process]:

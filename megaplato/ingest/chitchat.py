@@ -1,16 +1,21 @@
-"""The quick start's corpus: the Chit-Chat Challenge conversations (Myers, Etchart and Fulda, 2020; MIT licence)."""
+"""The chats that come with the install: the Chit-Chat Challenge (Myers, Etchart and Fulda, 2020; MIT licence)."""
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.resources import files
+from itertools import groupby, islice
+from operator import attrgetter
 
 from megaplato.text.message import Message
 
 VOCAB_SIZE = 4000
-# It holds out the 5% of the chats, 177, that have the lowest hashes. Every quick-start run was trained on that corpus,
-# and would not resume on another.
-VALID_SHARE = 0.05726
+VALID_SHARE = 0.05726  # which holds out exactly 5% of the chats
 _LONGEST_REPLY = 55  # characters, which is about 16 tokens
+# A fine-tune on so much takes a laptop a few minutes.
+_EXAMPLE_CHATS = 40
+_EXAMPLE_TURNS = 8
+_LONGEST_EXAMPLE_TURN = 120  # characters
 
 
 def read_chitchat() -> Iterator[Message]:
@@ -33,3 +38,17 @@ def read_chitchat() -> Iterator[Message]:
                     target=len(text) <= _LONGEST_REPLY,
                     source=f"chat {thread}",
                 )
+
+
+def example_chats() -> Iterator[Message]:
+    """The openings of a few chats, with every reply to be learnt. The speakers, whose ids are long, become A and B."""
+    openings = (list(islice(chat, _EXAMPLE_TURNS)) for _, chat in groupby(read_chitchat(), attrgetter("thread")))
+    brisk = (
+        turns
+        for turns in openings
+        if len(turns) == _EXAMPLE_TURNS and all(len(turn.text) <= _LONGEST_EXAMPLE_TURN for turn in turns)
+    )
+    for number, turns in enumerate(islice(brisk, _EXAMPLE_CHATS), 1):
+        for turn in turns:
+            speaker = "A" if turn.speaker == turns[0].speaker else "B"
+            yield replace(turn, thread=str(number), speaker=speaker, target=True)

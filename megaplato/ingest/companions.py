@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-# For Slack and for ChatGPT: the files that show a folder to be such an export, and its files that hold no conversation.
+# For Slack, ChatGPT and Claude: the files that show a folder to be such an export, and those with no conversation.
 _EXPORTS = [
     (
         {"users.json", "channels.json"},
@@ -21,6 +21,7 @@ _EXPORTS = [
         {"user.json", "conversations.json"},
         {"user.json", "chat.html", "message_feedback.json", "shared_conversations.json", "model_comparisons.json"},
     ),
+    ({"users.json", "conversations.json"}, {"users.json", "projects.json", "memories.json"}),
 ]
 
 

@@ -9,28 +9,31 @@ import errno
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import duckdb
 import numpy as np
 import pyarrow as pa
-from pyarrow import parquet
+from pyarrow import compute, parquet
 
 from megaplato.errors import UserError
-from megaplato.ingest.spool import BATCH_ROWS, knowledge_at
+from megaplato.ingest.spool import BATCH_ROWS, Spool, knowledge_at
 from megaplato.text.message import Message
 
 _MEGABYTES_A_CORE = 384
+_ROWS_AT_ONCE = 4096  # that pass between DuckDB and Python
 _RECENT_KNOWLEDGE = 8  # lists that stay in memory; the speakers of a thread take turns with a few
 # In a path, DuckDB takes these for a query string, a separator or a glob, and it refuses bytes that are not UTF-8.
 _MISREAD_IN_PATHS = re.compile(r"[?\\*\[\ud800-\udfff]")
 
 _MACROS = r"""
 CREATE MACRO digest(text) AS md5_number_lower(text);  -- 64 bits; unlike hash(), the same in every version of DuckDB
+CREATE MACRO speaker_number(name) AS coalesce(digest(name) >> 33, -1)::INTEGER;  -- 31 bits, as a corpus stores it
 CREATE MACRO is_blank(text) AS NOT regexp_matches(text, '[^\s\pZ\v\x1c-\x1f\x85]');  -- as `not text.strip()`
 """
 
@@ -51,7 +54,9 @@ class Database:
         self.knowledge_at = lru_cache(_RECENT_KNOWLEDGE)(partial(knowledge_at, folder))
         connection.execute(_MACROS)
         paths = [str(folder / spool.name) for spool in spools]
-        connection.read_parquet(paths, hive_partitioning=False).create_view("spooled")
+        connection.read_parquet(paths, hive_partitioning=False).create_view("as_read")
+        connection.execute("CREATE VIEW spooled AS FROM as_read")
+        self._new_texts: str | None = None  # the table of the texts that replace those of the spools
 
     def run(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
         return self._connection.execute(sql, parameters).fetchall()
@@ -64,8 +69,33 @@ class Database:
         """Makes a table of a query's result. The query may read the table that it replaces."""
         self.run(f"CREATE OR REPLACE TABLE {table} AS {query}", *parameters)
 
+    def rows(self, sql: str, *parameters: object) -> Iterator[tuple[Any, ...]]:
+        """As `run`, but a batch at a time. Other queries may run in between."""
+        with self._connection.cursor() as cursor:
+            cursor.execute(sql, parameters)
+            while batch := cursor.fetchmany(_ROWS_AT_ONCE):
+                yield from batch
+
+    def create_from(self, table: str, schema: pa.Schema, rows: Iterator[tuple[Any, ...]]) -> None:
+        """Makes a table of rows that Python gives."""
+        self._connection.from_arrow(schema.empty_table()).create(table)
+        while batch := list(islice(rows, _ROWS_AT_ONCE)):
+            self._connection.from_arrow(pa.table(list(zip(*batch, strict=True)), schema=schema)).insert_into(table)
+
+    def overlay(self, texts: str, names: str) -> None:
+        """From now on, these tables' values replace those of the spools.
+
+        `texts` has a new `text` for a `row`, and `names` a new `name` for a `speaker`.
+        """
+        self._new_texts = texts
+        self.run(
+            f"""CREATE OR REPLACE VIEW spooled AS SELECT as_read.* REPLACE (
+                coalesce({texts}.text, as_read.text) AS text, coalesce(name, as_read.speaker) AS speaker
+            ) FROM as_read LEFT JOIN {texts} USING (row) LEFT JOIN {names} USING (speaker)"""
+        )
+
     def source_of(self, row: int) -> str:
-        return self.value("SELECT source FROM spooled WHERE row = ?", row)
+        return self.value("SELECT source FROM as_read WHERE row = ?", row)
 
     def messages(self, query: str) -> Iterator[tuple[int, Message]]:
         """The row and the message of each result of a query that has the columns of `spooled`."""
@@ -89,7 +119,15 @@ class Database:
                     query = f"SELECT * FROM {table} WHERE row BETWEEN {rows[0]} AND {rows[-1]} ORDER BY row"
                     found: Any = self._connection.execute(query).fetchnumpy()
                     if len(found["row"]):
-                        yield found, spooled.take(np.searchsorted(rows, found["row"]))
+                        yield found, self._overlaid(spooled.take(np.searchsorted(rows, found["row"])))
+
+    def _overlaid(self, spooled: pa.Table) -> pa.Table:
+        if self._new_texts is None:
+            return spooled
+        query = f"FROM {self._new_texts} WHERE row BETWEEN {spooled['row'][0]} AND {spooled['row'][-1]}"
+        new = self._connection.sql(query).to_arrow_table()
+        texts = compute.coalesce(new["text"].take(compute.index_in(spooled["row"], new["row"])), spooled["text"])
+        return spooled.drop_columns("text").append_column("text", texts)
 
 
 @contextmanager
@@ -124,6 +162,17 @@ def database(path: Path, spools: Sequence[Path]) -> Iterator[Database]:
         if "interrupted" in str(error).lower():  # DuckDB's word for Ctrl-C
             raise KeyboardInterrupt from None
         raise
+
+
+@contextmanager
+def database_of(messages: Iterable[Message]) -> Iterator[Database]:
+    """A database in a temporary folder, in which each message's row is its place among them."""
+    with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch:
+        spool = Spool(Path(scratch, "messages.parquet"))
+        for row, message in enumerate(messages):
+            spool.add(row, message)
+        with database(Path(scratch, "messages.duckdb"), spool.close()) as db:
+            yield db
 
 
 @contextmanager

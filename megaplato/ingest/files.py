@@ -8,7 +8,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -19,11 +19,12 @@ from megaplato.ingest.containers.file import NoTextError, UnknownFormatError
 from megaplato.ingest.formats import FILE_LIST
 from megaplato.ingest.formats.contract import DialogueFile, Shared
 from megaplato.ingest.linking import linked_in_memory
-from megaplato.ingest.notes import Notes
+from megaplato.ingest.notes import Notes, silenced
 from megaplato.ingest.one_file import read_file
 from megaplato.ingest.options import Reading
 from megaplato.ingest.ordering import ordered
 from megaplato.ingest.paths import Found, find_files
+from megaplato.ingest.privacy.replacing import with_details_replaced
 from megaplato.ingest.restarts import COMPARED, restarts, set_apart
 from megaplato.ingest.split_names import has_training_and_held_out, splits_in_names
 from megaplato.ingest.spool import FILE_SHIFT, Spool
@@ -103,7 +104,7 @@ class Files:
         if file.is_named:  # it must, and may be a pipe, which can be read only once
             return True
         try:
-            with _silenced():
+            with silenced():
                 next(self._messages(file, 0, Notes(), _ignore), None)
         except UserError as error:  # one of another kind stops the command later, when the file is read in earnest
             return not isinstance(error, UnknownFormatError)
@@ -121,7 +122,7 @@ class Files:
         file = self.found[number]
         if len(self.found) > 1 and file.size:  # a pipe can be read only once
             # An error will come again, when the file is read in earnest.
-            with _silenced(), suppress(UserError), closing(self._messages(file, number, Notes(), _ignore)) as messages:
+            with silenced(), suppress(UserError), closing(self._messages(file, number, Notes(), _ignore)) as messages:
                 return list(islice(messages, COMPARED))
         return []
 
@@ -165,6 +166,9 @@ class Files:
 
     def __iter__(self) -> Iterator[Message]:
         """Every message, with its thread and parent. Loose ones come last, since they must be ordered first."""
+        return with_details_replaced(self._in_order(), self.reading) if self.reading.redact else self._in_order()
+
+    def _in_order(self) -> Iterator[Message]:
         notes = Notes()
         count = 0
         with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch:
@@ -193,15 +197,3 @@ class Files:
 
 def _ignore(_: int) -> None:
     """The `Advance` where there is no progress to show."""
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
-    """Hides what readers log, for a look at a file that will be read again."""
-    logger = logging.getLogger("megaplato.ingest")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

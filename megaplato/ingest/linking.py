@@ -9,14 +9,11 @@ mends those cases, and leaves these tables:
 - `remarks`: a `remark` for each `row` that was left out, or linked otherwise than it said.
 """
 
-import tempfile
-from pathlib import Path
-
 from megaplato.errors import UserError
-from megaplato.ingest.database import Database, database
+from megaplato.ingest import copies
+from megaplato.ingest.database import Database, database_of
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
-from megaplato.ingest.spool import Spool
 from megaplato.text.message import Message
 
 _BLANK = "message(s) are empty or deleted, and are left out"
@@ -32,9 +29,10 @@ SELECT row, split, target,
     is_blank(text) AS is_blank,
     strlen(text) AS size,
     digest(text) AS text_digest,
-    -- The same for texts that differ only in case, spacing and punctuation.
-    digest(coalesce(nullif(regexp_replace(lower(text), '[^\pL\pN]+', '', 'g'), ''), text)) AS wording,
-    coalesce(digest(speaker) >> 33, -1)::INTEGER AS speaker,  -- 31 bits, as a corpus stores it
+    -- The same for texts that differ only in case, spacing and punctuation. `replace` takes the spaces far sooner.
+    digest(coalesce(nullif(regexp_replace(replace(lower(text), ' ', ''), '[^\pL\pN]+', '', 'g'), ''), text))
+        AS wording,
+    speaker_number(speaker) AS speaker,
     coalesce(role, -1) AS role
 FROM (SELECT *, concat(split, chr(0), thread, chr(0)) AS scope FROM spooled)
 """
@@ -56,6 +54,7 @@ FROM kept AS child LEFT JOIN kept AS parent ON parent.key = child.parent_key
 _REMARKS = f"""
 SELECT row, thread, remark FROM linked WHERE remark IS NOT NULL UNION ALL
 SELECT row, thread, '{_BLANK}' FROM linked WHERE is_blank UNION ALL
+SELECT row, thread, '{copies.NOTE}' FROM copied UNION ALL
 SELECT row, thread, if(
     differs, 'message(s) have the id of an earlier, different one, and are skipped',
     'message(s) repeat an earlier one exactly, id included, and are kept once'
@@ -66,6 +65,9 @@ SELECT row, thread, if(
 def link(db: Database, skip_malformed: bool) -> None:
     """Makes the tables above. Two different messages with one id are an error, unless `skip_malformed`."""
     db.create("keyed", _KEYED)
+    copies.find_copied_dialogues(db)
+    db.create("copied", "SELECT row, thread FROM keyed SEMI JOIN copied_rows USING (row)")
+    db.run("DELETE FROM keyed WHERE row IN (FROM copied_rows)")
     db.create("repeats", _REPEATS)
     if not skip_malformed:
         _refuse_shared_ids(db)
@@ -134,16 +136,12 @@ def linked_in_memory(messages: list[Message], reading: Reading) -> list[Message]
         for message in messages:
             message.split = message.split or "train"  # as in `prepare`, so that the two kinds can answer each other
     notes = Notes()
-    with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch:
-        spool = Spool(Path(scratch, "messages.parquet"))
-        for row, message in enumerate(messages):
-            spool.add(row, message)
-        with database(Path(scratch, "linking.duckdb"), spool.close()) as db:
-            link(db, reading.skip_malformed)
-            if not reading.needs_replies:  # a blank one is then a reply to write, and is not left out
-                db.run("DELETE FROM remarks WHERE remark = ?", _BLANK)
-            note_remarks(db, notes)
-            links = db.run("SELECT row, parent FROM messages UNION ALL SELECT row, parent FROM blanks ORDER BY row")
+    with database_of(messages) as db:
+        link(db, reading.skip_malformed)
+        if not reading.needs_replies:  # a blank one is then a reply to write, and is not left out
+            db.run("DELETE FROM remarks WHERE remark = ?", _BLANK)
+        note_remarks(db, notes)
+        links = db.run("SELECT row, parent FROM messages UNION ALL SELECT row, parent FROM blanks ORDER BY row")
     notes.tell()
     for row, parent in links:
         if parent is None:

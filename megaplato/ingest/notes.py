@@ -1,6 +1,8 @@
 """Counts whatever is left out or altered on the way in, so that none of it happens in silence."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 log = logging.getLogger(__name__)
 
@@ -32,3 +34,15 @@ class Notes:
         for what, (count, where) in self.found.items():
             level = logging.INFO if what in self._routine else logging.WARNING
             log.log(level, "%s %s. The first: %s.", f"{count:,}", what, where.removesuffix("."))
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Hides what `ingest` logs, while it reads data that will not be trained on as read."""
+    logger = logging.getLogger("megaplato.ingest")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -7,12 +7,11 @@ from megaplato.errors import UserError
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.detection import messages_of
 from megaplato.ingest.formats.pushshift import DELETED
-from megaplato.ingest.redacting import redact
 from megaplato.text.message import UNTIMED, Message
 
 
 def read_file(file: DialogueFile) -> Iterator[Message]:
-    """The file's messages, with deleted ones made blank, and with --target-speaker and --redact applied."""
+    """The file's messages, with deleted ones made blank, and with --target-speaker applied."""
     reading = file.reading
     speakers = re.compile(reading.target_speaker, re.IGNORECASE) if reading.target_speaker else None
     has_messages = has_targets = has_times = False
@@ -22,10 +21,7 @@ def read_file(file: DialogueFile) -> Iterator[Message]:
                 message.text = ""
             if message.speaker in DELETED:  # deleted accounts are not one person
                 message.speaker = f"{message.speaker} {message.id}"
-            name = message.speaker or ""
-            if reading.redact:
-                redact(message, file.notes)
-            if speakers and not (speakers.search(name) or speakers.search(message.speaker or "")):  # it may be masked
+            if speakers and not speakers.search(message.speaker or ""):
                 message.target = False
             has_messages = True
             has_targets = has_targets or message.target
@@ -33,8 +29,11 @@ def read_file(file: DialogueFile) -> Iterator[Message]:
             yield message
     if not has_messages:
         return
-    if reading.target_if and not file.has_target_column:
-        raise UserError(f"{file.name} has no column or key {reading.target_if[0]}, which --target-if names.")
+    for condition in reading.target_if:
+        if condition not in file.applied:
+            raise UserError(f"{file.name} has no column or key {condition.column}, which --target-if names.")
+        if condition.sign == "!=" and condition not in file.failed:  # perhaps it is misspelt
+            file.notes.add(f"file(s) have no {condition.column} of {condition.value!r} to leave out", file.name)
     if (speakers or reading.target_if) and not has_targets:
         file.notes.add("file(s) have no message that --target-speaker or --target-if chooses", file.name)
     if reading.session_gap and not has_times:

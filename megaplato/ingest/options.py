@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from megaplato.errors import UserError
+from megaplato.ingest.conditions import Condition
 from megaplato.ingest.formats import FORMATS
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ FIELDS = (
     "knowledge",
     "target",
     "label",
+    "private",
     "role",
     "forum",
 )
@@ -43,10 +45,11 @@ class Reading:
     columns: dict[str, str] = field(default_factory=dict)  # for a field, its column; or "" for none
     time_format: str | None = None  # for strptime
     session_gap: float | None = None  # the minutes of silence that end a thread, or 0 for never
-    redact: bool = False  # whether to mask personal details
+    redact: bool | None = None  # True masks details, links and handles. None replaces details, but only in a corpus
+    keep: tuple[str, ...] = ()  # details that are never replaced
     merge_turns: bool = False  # whether to join consecutive messages of one speaker
     target_speaker: str | None = None  # a regular expression for the speakers whose replies are learnt
-    target_if: tuple[str, str] | None = None  # a column, and the value that it has in the replies that are learnt
+    target_if: tuple[Condition, ...] = ()  # what must all hold of the replies that are learnt
     skip_malformed: bool = False  # whether a malformed record is skipped and counted, or stops the command
     tokenizer: "Tokenizer | None" = None  # whose ids a numerical file holds
     needs_replies: bool = True  # if not, a file may hold contexts alone

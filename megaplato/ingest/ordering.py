@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
+from megaplato.ingest import copies
 from megaplato.ingest.chaining import chained, merged
 from megaplato.ingest.database import Database, database
 from megaplato.ingest.formats.chats import ASKS
@@ -25,6 +26,7 @@ _TO_ORDER = 'FROM spooled WHERE "order" IS NOT NULL'
 _WITH_FIRST = f"""({_TO_ORDER}) AS own JOIN (
     SELECT split AS its_split, thread AS its_thread, min(row) AS first {_TO_ORDER} GROUP BY split, thread
 ) ON thread = its_thread AND split IS NOT DISTINCT FROM its_split"""
+_SORTED = f"SELECT own.* FROM {_WITH_FIRST} WHERE row NOT IN (FROM copied_rows) ORDER BY {_ORDER}"
 _IS_IN_ORDER = f"""
 SELECT bool_and(follows) FROM (SELECT row > lag(row) OVER (ORDER BY {_ORDER}) AS follows FROM {_WITH_FIRST})
 """
@@ -40,9 +42,13 @@ ORDER BY own.row
 def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Notes) -> Iterator[Message]:
     """The spooled messages, each with a thread and a parent."""
     with database(scratch / "ordering.duckdb", spools) as db:
+        copies.find_copied_chains(db)
+        ((copied, first),) = db.run("SELECT count(*), min(row) FROM copied_rows")
+        if copied:
+            notes.add(copies.NOTE, db.source_of(first), copied)
         quoted = {id_ for (id_,) in db.run('SELECT DISTINCT parent FROM spooled WHERE "order" IS NOT NULL')}
         # Most exports are in order already, and sorting their texts would take the most memory of any step.
-        query = _TO_ORDER if db.value(_IS_IN_ORDER) else f"SELECT own.* FROM {_WITH_FIRST} ORDER BY {_ORDER}"
+        query = _TO_ORDER if db.value(_IS_IN_ORDER) and not copied else _SORTED
         for _, thread in groupby(db.messages(query), key=lambda found: _conversation(*found)):
             messages = _with_system_prompt(_without_repeats(thread, notes))
             messages = chained(messages, quoted, reading.session_gap, notes)

@@ -23,6 +23,7 @@ from megaplato.ingest.containers.archives import Archive, Workbook, archive_at
 from megaplato.ingest.containers.file import InputFile
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
+from megaplato.ingest.unpacked import copy_of
 
 _LONGEST_LIST = 2**24  # bytes
 
@@ -105,16 +106,15 @@ class _Search:
         if archive is None:
             yield file
             return
-        if not file.is_named and not file.archive and _has_copy_beside(archive):
-            self.passed_over.add(
-                "file(s) are not read", f"{file.path} seems to have been unpacked or saved beside itself"
-            )
-            return
         if not archive.sizes:
             self.passed_over.add("file(s) are not read", f"{file.path} is empty")
         for path, size in sorted(archive.sizes.items()):
             member = Found(path, file.root, False, size, archive)
-            if not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(file.path).parts):
+            if any(part.startswith((".", "__MACOSX")) for part in path.relative_to(file.path).parts):
+                continue
+            if not file.is_named and not file.archive and (copy := copy_of(path, archive)):
+                self.passed_over.add_routine("file(s) in archives are read from their unpacked copies", str(copy))
+            else:
                 yield from self.unpacked(member)
         for sheet in archive.hidden if isinstance(archive, Workbook) else ():
             self.passed_over.add("hidden sheet(s) are not read", str(sheet))
@@ -172,15 +172,6 @@ class _Search:
         if stored not in self._stored:
             self._stored.add(stored)
             self.passed_over.add("folder(s) are not read", f"{stored} is a megaplato {self._kind_of(stored)}")
-
-
-def _has_copy_beside(archive: Archive) -> bool:
-    """Whether its folder also has its members, or a folder or table of its name. Each message would be read twice."""
-    path = archive.path
-    copies = [path.with_suffix(suffix) for suffix in ("", ".csv", ".tsv", ".txt")]
-    if not isinstance(archive, Workbook):
-        copies += (path.parent / member.relative_to(path) for member in archive.sizes)
-    return any(copy != path and os.path.exists(copy) for copy in copies)  # noqa: PTH110  (a name may be too long)
 
 
 def _output_files() -> list[os.stat_result]:

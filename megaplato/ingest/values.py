@@ -72,8 +72,13 @@ def unspoilt(key: str, value: Any) -> Any:
     """A table's id as it was before a spreadsheet took it for a number."""
     if not isinstance(value, str):
         return value
-    if _ROUNDED.fullmatch(value := value.strip()):
+    value = value.strip()
+    if value.isascii() and "." not in value and "," not in value and "+" not in value:  # as most are
+        return value
+    if _ROUNDED.fullmatch(value):
         raise ValueError(f"a spreadsheet has rounded the {key} to {value}. Export the column again, as text")
+    if value.isdecimal():  # typed in full width
+        value = unicodedata.normalize("NFKC", value)
     return _without_zero_fraction(value)
 
 
@@ -94,21 +99,22 @@ def same_value(value: Any, wanted: str) -> bool:
     return found == wanted or _FLAGS.get(found, found) == _FLAGS.get(wanted, wanted)
 
 
-def is_flag(text: str) -> bool:
-    return text.strip().lower() in _FLAGS
+def flag_of(value: Any) -> bool | None:
+    """True or false, however it is spelt. None for any other value."""
+    return _FLAGS.get(_without_zero_fraction(str(value).strip().lower()))
 
 
 def as_flag(key: str, value: Any) -> bool:
     """True or false. An empty cell is true."""
     if says_nothing(value):
         return True
-    if not (same_value(value, "true") or same_value(value, "false")):
+    if (flag := flag_of(value)) is None:
         raise ValueError(f"{key} must be true or false, or 1 or 0, not {shown(value)}")
-    return same_value(value, "true")
+    return flag
 
 
 def as_role(key: str, value: Any) -> int | None:
-    if says_nothing(value):
+    if value is None or says_nothing(value):
         return None
     digits = _without_zero_fraction(str(value).strip())
     if not (digits.isdecimal() and len(digits) < 9 and int(digits) <= MAX_ROLE):
@@ -156,7 +162,10 @@ def as_message_text(value: Any, left_out: Callable[[], None]) -> str:
 
 def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     """The value of the first of these keys that has one, or None."""
-    return next((fields[key] for key in keys if fields.get(key) is not None), None)
+    for key in keys:  # a generator would take twice as long, and this runs several times for each turn
+        if (value := fields.get(key)) is not None:
+            return value
+    return None
 
 
 def as_speaker(value: Any) -> str | None:
@@ -169,6 +178,12 @@ def as_speaker(value: Any) -> str | None:
     return plain(name) if plain(name) in _ROLES else name.strip()
 
 
+@lru_cache(1024)
+def folded(name: str) -> str:
+    """The same for spellings of a name that differ in case, in width, or in how an accent is stored."""
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def as_number(key: str, value: Any) -> float:
     with suppress(ValueError, TypeError):
         if math.isfinite(number := float(value)):
@@ -177,6 +192,8 @@ def as_number(key: str, value: Any) -> float:
 
 
 def as_split(key: str, value: Any) -> str | None:
+    if value is None:
+        return None
     if not says_nothing(value) and plain(str(value)) not in SPLIT_NAMES:
         raise ValueError(f"{key} must be train, valid or test, not {shown(value)}")
     return SPLIT_NAMES.get(plain(str(value)))

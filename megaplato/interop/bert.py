@@ -7,7 +7,15 @@ from torch import Tensor
 
 from megaplato.config import ModelConfig, ObjectiveConfig
 from megaplato.errors import UserError
-from megaplato.interop.family import LEAST_POSITIONS, Family, RenamedTensors, reading_tokenizer, starting_spec
+from megaplato.interop.added_tokens import with_added_tokens
+from megaplato.interop.family import (
+    LEAST_POSITIONS,
+    Family,
+    RenamedTensors,
+    embedding_rows,
+    reading_tokenizer,
+    starting_spec,
+)
 from megaplato.interop.hub import Source, TensorReaders
 from megaplato.interop.json_config import JsonConfig
 from megaplato.model.weights import StoredModel
@@ -65,8 +73,8 @@ def _generator(source: Source, config: JsonConfig, tensors: TensorReaders) -> St
         # Saved without its masked-language head, BERT is the first PLATO's network.
         architecture="bert" if "cls.predictions.bias" in tensors else "plato",
     )
-    tokenizer = _tokenizer(source)
-    spec = starting_spec(size, tokenizer.size)
+    tokenizer = _tokenizer(source, config)
+    spec = starting_spec(size, embedding_rows(config, tokenizer))
     return model_from(spec, tokenizer, RenamedTensors(tensors, _MODULES, spec).read)
 
 
@@ -78,16 +86,19 @@ def _tensors(source: Source) -> TensorReaders:
     }
 
 
-def _tokenizer(source: Source) -> BertTokenizer:
+def _tokenizer(source: Source, config: JsonConfig) -> BertTokenizer:
     path = source.path("tokenizer.json", "vocab.txt")
-    if path.name == "tokenizer.json":
-        with reading_tokenizer(path):
-            return BertTokenizer.from_json(path.read_text("utf-8"))
-    lower_case = True
-    if settings := source.find("tokenizer_config.json"):
-        lower_case = JsonConfig(settings).flag("do_lower_case", default=True)
     with reading_tokenizer(path):
-        return BertTokenizer.from_json(tokenizers.BertWordPieceTokenizer(str(path), lowercase=lower_case).to_str())
+        if path.name == "tokenizer.json":
+            description = path.read_text("utf-8")
+        else:
+            description = tokenizers.BertWordPieceTokenizer(str(path), lowercase=_is_uncased(source)).to_str()
+        return BertTokenizer.from_json(with_added_tokens(description.encode(), source, config).decode())
+
+
+def _is_uncased(source: Source) -> bool:
+    settings = source.find("tokenizer_config.json")
+    return JsonConfig(settings).flag("do_lower_case", default=True) if settings else True
 
 
 BERT = Family(

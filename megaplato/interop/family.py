@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
@@ -24,6 +25,7 @@ from megaplato.interop.hub import Source, TensorReaders
 from megaplato.interop.json_config import JsonConfig
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
+from megaplato.text.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,8 @@ class Family:
     `model_from(spec, tokenizer, weights)`, with these parts:
 
     - `spec`: the sizes and the architecture. `starting_spec` or `chat_spec` makes it.
-    - `tokenizer`: its size is the spec's vocabulary size.
+    - `tokenizer`: it has the tokens of `with_added_tokens`. The spec's vocabulary size is `embedding_rows`, which may
+      be more than the tokenizer's size.
     - `weights`: a function from one of megaplato's parameter names to the whole tensor, on the CPU, in any
       floating-point type. It must answer for every parameter that the spec calls for, in any order and more than once.
       A linear layer's weight is [outputs, inputs], and a table is [rows, hidden]. No two results may share memory.
@@ -93,7 +96,6 @@ class RenamedTensors:
     def __init__(self, tensors: TensorReaders, modules: Mapping[str, str], spec: ModelSpec) -> None:
         self._tensors = tensors
         self._modules = modules
-        self._vocab_size = spec.vocab_size
         if f"{modules['up'].format(spec.layers)}.weight" in tensors:
             log.warning("The weights have more layers than config.json says. Importing the first %d.", spec.layers)
 
@@ -105,9 +107,28 @@ class RenamedTensors:
         tensor = self._tensors[theirs]()
         if not tensor.is_floating_point() or tensor.itemsize == 1:
             raise UserError(f"The tensor {theirs} is quantised, to {tensor.dtype}. Import the model that it came from.")
-        if name in ("tokens.weight", "unembedding.weight", "head.bias"):
-            return tensor[: self._vocab_size]  # some models pad their token table beyond their tokenizer
+        check_finite(tensor, theirs)
         return tensor
+
+
+def check_finite(tensor: Tensor, name: str) -> None:
+    """The least and the greatest value tell, with no copy of the tensor, since either is NaN if any value is."""
+    if tensor.numel() and not torch.stack(tensor.aminmax()).float().isfinite().all():
+        raise UserError(
+            f"The tensor {name} holds NaN or infinite values, as after a training that diverged or a conversion to "
+            "fp16 that overflowed. Import an earlier checkpoint, or one in a wider type."
+        )
+
+
+def embedding_rows(config: JsonConfig, tokenizer: Tokenizer) -> int:
+    """Many models have more rows than tokens. The spare ones take part in the softmax, so they are kept."""
+    rows = config.optional_size("vocab_size") or tokenizer.size
+    if rows < tokenizer.size:
+        raise UserError(
+            f"{config.path} has a vocab_size of {rows:,}, and the tokenizer has {tokenizer.size:,} ids. Put the "
+            "model's own tokenizer beside it, or save the model after transformers' resize_token_embeddings."
+        )
+    return rows
 
 
 def starting_spec(size: ModelConfig, vocab_size: int) -> ModelSpec:

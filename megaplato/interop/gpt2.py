@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megaplato.config import ModelConfig
 from megaplato.data.sample import RESPONSE
+from megaplato.interop.added_tokens import with_added_tokens
 from megaplato.interop.chat_template import chat_tokenizer
 from megaplato.interop.family import (
     LEAST_CHAT_POSITIONS,
@@ -21,6 +22,7 @@ from megaplato.interop.family import (
     Family,
     RenamedTensors,
     chat_spec,
+    embedding_rows,
     reading_tokenizer,
     starting_spec,
     their_name,
@@ -50,19 +52,19 @@ _THIRDS_OF_C_ATTN = ("query", "key", "value")
 
 
 def _open(source: Source, config: JsonConfig) -> StoredModel:
-    tensors, size, tokenizer = _tensors(source), _size(config, LEAST_POSITIONS), _tokenizer(source)
-    return _model(tensors, starting_spec(size, tokenizer.size), tokenizer)
+    tensors, size, tokenizer = _tensors(source), _size(config, LEAST_POSITIONS), _tokenizer(source, config)
+    return _model(tensors, starting_spec(size, embedding_rows(config, tokenizer)), tokenizer)
 
 
 def _open_for_threads(source: Source, config: JsonConfig) -> StoredModel:
-    tensors, size, plain = _tensors(source), _size(config, LEAST_CHAT_POSITIONS), _tokenizer(source)
+    tensors, size, plain = _tensors(source), _size(config, LEAST_CHAT_POSITIONS), _tokenizer(source, config)
     description = plain.files[DESCRIPTION_FILE]
     whole = tokenizers.Tokenizer.from_buffer(description)
-    if not whole.get_added_tokens_decoder():  # vocab.json cannot say which tokens are special
+    if plain.closing not in whole.get_added_tokens_decoder():  # vocab.json cannot say which tokens are special
         whole.add_special_tokens([plain.token(plain.closing)])
         description = whole.to_str().encode()
     tokenizer = chat_tokenizer(source, config, description)
-    return _model(tensors, chat_spec(size, tokenizer.size), tokenizer)
+    return _model(tensors, chat_spec(size, embedding_rows(config, tokenizer)), tokenizer)
 
 
 def _tensors(source: Source) -> TensorReaders:
@@ -98,14 +100,15 @@ def _model(tensors: TensorReaders, spec: ModelSpec, tokenizer: Tokenizer) -> Sto
     return model_from(spec, tokenizer, read)
 
 
-def _tokenizer(source: Source) -> Gpt2Tokenizer:
+def _tokenizer(source: Source, config: JsonConfig) -> Gpt2Tokenizer:
     path = source.path("tokenizer.json", "vocab.json")
-    if path.name == "tokenizer.json":
-        with reading_tokenizer(path):
-            return Gpt2Tokenizer.from_json(path.read_text("utf-8"))
-    merges = source.path("merges.txt")
-    with reading_tokenizer(path, merges):
-        return Gpt2Tokenizer.from_json(tokenizers.ByteLevelBPETokenizer(str(path), str(merges)).to_str())
+    files = [path] if path.name == "tokenizer.json" else [path, source.path("merges.txt")]
+    with reading_tokenizer(*files):
+        if path.name == "tokenizer.json":
+            description = path.read_text("utf-8")
+        else:
+            description = tokenizers.ByteLevelBPETokenizer(*map(str, files)).to_str()
+        return Gpt2Tokenizer.from_json(with_added_tokens(description.encode(), source, config).decode())
 
 
 def _export(model: StoredModel) -> Exported:

@@ -49,6 +49,13 @@ class Source:
             raise failures[0]
         return None
 
+    def find_if_known(self, file: str) -> Path | None:
+        """Like `find`, for a file that few models have. Without the hub, one that is not cached counts as absent."""
+        try:
+            return self._find_one(file)
+        except _UnavailableError:
+            return None
+
     def path(self, *files: str) -> Path:
         """Like `find`, but the model must have one of `files`."""
         if path := self.find(*files):
@@ -86,7 +93,7 @@ class Source:
                 is_plain_404 = type(cause) is hub_errors.HfHubHTTPError and cause.response.status_code == 404
                 if is_plain_404 and file != "config.json":  # a mirror may not say that only the file is missing
                     return None
-                self._hub_failure = _explain(cause, self.name)
+                self._hub_failure = _explain(cause, self.name, file)
         return self._find_in_cache(file)
 
     def _find_in_cache(self, file: str) -> Path | None:
@@ -94,6 +101,10 @@ class Source:
         cached = huggingface_hub.try_to_load_from_cache(self.name, file)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
+        if file == "config.json":  # the first that is asked for, so the name may be a mistyped one
+            raise _UnavailableError(
+                f"There is no folder {self.name}, and no such model could be fetched. {self._hub_failure}"
+            )
         message = f"Could not fetch {file} of {self.name}. {self._hub_failure}"
         config = huggingface_hub.try_to_load_from_cache(self.name, "config.json")
         if isinstance(config, str):
@@ -106,7 +117,7 @@ def _cause_of(error: BaseException) -> BaseException:
     return error.__cause__ or error if isinstance(error, hub_errors.LocalEntryNotFoundError) else error
 
 
-def _explain(error: BaseException, name: str) -> str:
+def _explain(error: BaseException, name: str, file: str) -> str:
     """Why a download failed, and the remedy, in a few sentences."""
     if isinstance(error, hub_errors.OfflineModeIsEnabled):
         return "It is not in the cache, and offline mode is on: unset HF_HUB_OFFLINE to download it."
@@ -121,10 +132,10 @@ def _explain(error: BaseException, name: str) -> str:
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     if isinstance(error, hub_errors.GatedRepoError):
         return f"The model is gated ({answer}). On https://huggingface.co/{name}, ask for access. Then {log_in}."
-    if isinstance(error, hub_errors.RepositoryNotFoundError):
-        return (
-            f"There is no such folder, and no such public model ({answer}). Check the name. If it is private, {log_in}."
-        )
+    # For a model that does not exist, a mirror or a proxy gives any of these, and does not say why.
+    if isinstance(error, hub_errors.RepositoryNotFoundError) or (file == "config.json" and status in (401, 403, 404)):
+        said = f' The hub said: "{error.server_message}"' if error.server_message else ""
+        return f"Check the name: the hub has no such model that you may read. If it is private, {log_in}.{said}"
     if status in (401, 403):
         return f"Access was refused ({answer}). With a token that may read the model, {log_in}."
     return f"The download failed ({answer}). Try again later, or name a folder that holds the model."

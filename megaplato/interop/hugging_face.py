@@ -1,4 +1,4 @@
-"""Imports a Hugging Face model: finds its family in the registry, and has the family open it."""
+"""Finds a model's Hugging Face family in the registry, and has the family open it or express it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,15 +6,17 @@ from pathlib import Path
 
 from megaplato.errors import UserError
 from megaplato.interop.bert import BERT
-from megaplato.interop.family import Family, Opener
+from megaplato.interop.family import Exported, Family, Opener
 from megaplato.interop.gpt2 import GPT2
 from megaplato.interop.hub import Source
 from megaplato.interop.json_config import JsonConfig
 from megaplato.interop.llama import LLAMA, QWEN2, QWEN3
 from megaplato.model.weights import StoredModel
+from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
 
 # The registry. family.py says how to add to it.
 FAMILIES = [BERT, GPT2, LLAMA, QWEN2, QWEN3]
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 def open_hugging_face(name: str, as_evaluator: bool = False, styles: Sequence[str] = ()) -> StoredModel:
@@ -23,7 +25,11 @@ def open_hugging_face(name: str, as_evaluator: bool = False, styles: Sequence[st
     A generator gets the first of `styles` that it can have or, if none is given, its family's default.
     """
     source = Source(name)
-    config = JsonConfig(source.path("config.json"))
+    path = source.find("config.json")
+    _refuse_adapter(source, has_base=path is not None)
+    if path is None:
+        raise UserError(f"{name} has no config.json. Name a model that transformers' save_pretrained wrote.")
+    config = JsonConfig(path)
     family = _family_of(config)
     if config.get("quantization_config"):
         raise UserError(f"{name} is quantised, and cannot be trained. Import the model that it was made from.")
@@ -31,7 +37,19 @@ def open_hugging_face(name: str, as_evaluator: bool = False, styles: Sequence[st
         if config.get(key, assumed) != assumed:
             raise UserError(f"{name} has {key}={config.get(key)}, and only {assumed} can be imported.")
     model = _opener(name, family, as_evaluator, styles)(source, config)
-    return replace(model, history=({"source": str(Path(name).resolve()) if Path(name).is_dir() else name},))
+    # The history goes wherever the model does, and a folder's path is its owner's private matter.
+    return replace(model, history=({"source": None if Path(name).is_dir() else name},))
+
+
+def _refuse_adapter(source: Source, has_base: bool) -> None:
+    """transformers would apply it, so the weights beside it are not the model that the user means."""
+    if source.find_if_known(_ADAPTER_CONFIG):
+        base = "name a copy of the folder without the adapter_* files" if has_base else "name that model"
+        raise UserError(
+            f"{source.name} holds an adapter ({_ADAPTER_CONFIG}), which cannot be imported. Merge it with PEFT's "
+            "merge_and_unload(), save the result and its tokenizer in a new folder, and name that. To take only the "
+            f"model that it adapts, {base}."
+        )
 
 
 def _opener(name: str, family: Family, as_evaluator: bool, styles: Sequence[str]) -> Opener:
@@ -52,3 +70,22 @@ def _family_of(config: JsonConfig) -> Family:
             return family
     known = ", ".join(family.model_type for family in FAMILIES)
     raise UserError(f"{config.path} has the model_type {model_type}. The types that can be imported are: {known}.")
+
+
+def in_transformers_terms(model: StoredModel) -> tuple[Exported, HuggingFaceTokenizer]:
+    """Raises ValueError, with the reason, if transformers has no class that computes what the model does."""
+    spec, layout = model.spec, model.spec.sample_layout
+    family = next((each for each in FAMILIES if each.model_type == spec.architecture), None)
+    if not layout.is_threaded:
+        raise ValueError(
+            f"it was trained with data.style={layout.style}, in which a context is read in both directions"
+        )
+    if family is None or family.export is None:
+        raise ValueError(f"it has no causal model with the architecture {spec.architecture}")
+    if spec.roles:
+        raise ValueError("it tells speakers apart by a table of roles, which `import hf --style thread` does without")
+    if spec.types and layout.max_knowledge:
+        raise ValueError("it tells knowledge from turns by a table of token types")
+    if not isinstance(model.tokenizer, HuggingFaceTokenizer):
+        raise ValueError("its tokenizer is not one of Hugging Face's")
+    return family.export(model), model.tokenizer

@@ -29,6 +29,10 @@ class JsonConfig:
         """The value as the file has it, unchecked."""
         return self._values.get(key, default)
 
+    def items(self) -> list[tuple[str, Any]]:
+        """All keys and their values, unchecked."""
+        return list(self._values.items())
+
     def required(self, key: str) -> Any:
         """The value of a key that must be there, unchecked."""
         if key not in self._values:

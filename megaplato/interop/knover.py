@@ -14,6 +14,7 @@ import torch
 
 from megaplato.config import ModelConfig, ObjectiveConfig
 from megaplato.errors import UserError
+from megaplato.interop.family import check_finite
 from megaplato.interop.json_config import JsonConfig
 from megaplato.interop.knover_options import RunOptions, choose_options
 from megaplato.interop.paddle import read_tensor
@@ -115,6 +116,7 @@ def open_knover(
         needed = shapes[name][::-1] if is_transposed else shapes[name]
         if tensor.shape != needed:
             raise UserError(f"The tensor {knover_name(name)} is {tuple(tensor.shape)}, and {config} makes it {needed}.")
+        check_finite(tensor, knover_name(name))
         return tensor.T if is_transposed else tensor
 
     return model_from(spec, tokenizer, read)

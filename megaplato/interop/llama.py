@@ -7,6 +7,7 @@ from typing import Any
 from megaplato.config import ModelConfig, RopeConfig
 from megaplato.config_checks import value_problems
 from megaplato.errors import UserError
+from megaplato.interop.added_tokens import with_added_tokens
 from megaplato.interop.chat_template import chat_tokenizer
 from megaplato.interop.family import (
     LEAST_CHAT_POSITIONS,
@@ -14,6 +15,7 @@ from megaplato.interop.family import (
     Family,
     RenamedTensors,
     chat_spec,
+    embedding_rows,
     reading_tokenizer,
     their_name,
 )
@@ -52,8 +54,8 @@ def _open(source: Source, config: JsonConfig) -> StoredModel:
     size = _size(config)
     path = source.path("tokenizer.json")
     with reading_tokenizer(path):
-        tokenizer = chat_tokenizer(source, config, path.read_bytes())
-    spec = chat_spec(size, tokenizer.size)
+        tokenizer = chat_tokenizer(source, config, with_added_tokens(path.read_bytes(), source, config))
+    spec = chat_spec(size, embedding_rows(config, tokenizer))
     # A model that was saved without its head has no prefix on its names.
     tensors = {
         name if name.startswith(("model.", "lm_head.")) else f"model.{name}": reader
@@ -130,7 +132,7 @@ def _config_of(spec: ModelSpec) -> dict[str, Any]:
         "rms_norm_eps": spec.traits.eps,
         "attention_bias": spec.attention_bias,
         "tie_word_embeddings": spec.tied_head,
-        # Both forms, since transformers 4 and Ollama would pass over the new one, and take a theta of 10,000.
+        # Both forms, since transformers 4 would pass over the new one, and take a theta of 10,000.
         "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope.theta, **(scaling or {})},
         "rope_theta": spec.rope.theta,
         "rope_scaling": scaling,

@@ -63,7 +63,7 @@ class ModelSpec:
     hidden: int
     heads: int
     ffn: int
-    vocab_size: int
+    vocab_size: int  # the embedding's rows. An imported model may have spare ones, after its tokenizer's last id
     positions: int
     types: int
     roles: int
@@ -157,7 +157,7 @@ class ModelSpec:
         return 2 * self.ffn if self.traits.activation == "swiglu" else self.ffn
 
     def as_keys(self) -> dict[str, Any]:
-        """The config keys that give this spec. No key holds the vocabulary size, which is the tokenizer's."""
+        """The config keys that give this spec. No key holds the vocabulary size."""
         model = asdict(self)
         del model["vocab_size"]
         return dict(dotted({"data": model.pop("sample_layout"), "objective": model.pop("objective"), "model": model}))

@@ -52,8 +52,8 @@ class StoredModel:
     weights: Weights
     name: str = "the model"  # for messages
     evaluator: "StoredModel | None" = None  # a second model that is kept with this one, to rank its replies
-    # Where its weights have been, oldest first: {"source": NAME} for an import, and an entry for each run, which
-    # storage/checkpoint.py's Progress describes.
+    # Where its weights have been, oldest first: {"source": NAME} for an import from the hub, {"source": None} for one
+    # from a folder, and an entry for each run, which storage/checkpoint.py's Progress describes.
     history: tuple[dict[str, Any], ...] = ()
 
     @property

@@ -38,13 +38,11 @@ def largest_phase(phases: dict[str, Config]) -> Config:
 
 
 def planner_for(config: Config, vocab_size: int | None, gpus: int, gpu: Gpu, per_node: int) -> Planner:
-    """With no `vocab_size`, the corpus's counts if there is one, or else the starting model's."""
+    """With no `vocab_size`, the starting model's counts if there is one, or else the corpus's."""
     if vocab_size is None:
         corpora = stored_folders(config.data.path)
         start = stored_spec(Path(config.init.path)) if config.init.path else None
-        vocab_size = start.vocab_size if start else DEFAULT_SIZE
-        if corpora:
-            vocab_size = load_tokenizer(corpora[0]).size
+        vocab_size = start.vocab_size if start else load_tokenizer(corpora[0]).size if corpora else DEFAULT_SIZE
     spec = ModelSpec.of(config.model, config.data.sample_layout, vocab_size, config.objective)
     work = Workload(config, spec, DTYPES.get(config.train.precision, torch.bfloat16), "cuda")
     # As a job counts them, if its last node is only partly used.
@@ -77,7 +75,7 @@ def make_plan(planner: Planner, per_node: int) -> Plan:
     if work.spec.head_size not in HEAD_PARTS:
         plan["warnings"].append(
             f"The fused attention takes heads of size {', '.join(map(str, HEAD_PARTS))}, and these have "
-            f"{work.spec.head_size}. So a run needs more time and memory than the table says. --rehearse counts those."
+            f"{work.spec.head_size}. So a run needs more time than the table says. --rehearse estimates how much."
         )
     try:
         plan["configured"] = _row(planner.configured(), planner, epoch)

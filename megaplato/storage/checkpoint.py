@@ -17,7 +17,7 @@ A save has four steps, which all ranks take together:
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,8 +62,8 @@ class Progress:
     best_step: int | None = None  # of the least validation loss
     best_loss: float | None = None
     history: tuple[dict[str, Any], ...] = ()  # the starting model's
-    # This run's entry in its models' history: its "files" and their "replies" and, once there are any, the validation's
-    # metrics "before" the first step and "after" the "validated_step".
+    # This run's entry in its models' history: its count of "replies" and, once there are any, the validation's metrics
+    # "before" the first step and "after" the "validated_step". `as_best` adds "chose_step".
     facts: dict[str, Any] = field(default_factory=dict)
 
     def model_history(self) -> tuple[dict[str, Any], ...]:
@@ -195,3 +195,10 @@ def checkpoint_model(folder: Path, *, may_be_pruned: bool = True) -> StoredModel
     return StoredModel(
         state.spec, load_tokenizer(folder), shapes, read, str(folder), history=state.progress.model_history()
     )
+
+
+def as_best(model: StoredModel) -> StoredModel:
+    """Notes in the history of a checkpoint's model that its validation loss chose it, which flatters that loss."""
+    if not model.history:
+        return model
+    return replace(model, history=(*model.history[:-1], model.history[-1] | {"chose_step": True}))

@@ -13,7 +13,7 @@ from megaplato.folders import stored_kind
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.parallel.ranks import ALONE, Ranks
-from megaplato.storage.checkpoint import CHECKPOINT, checkpoint_model, damage, read_state
+from megaplato.storage.checkpoint import CHECKPOINT, as_best, checkpoint_model, damage, read_state
 from megaplato.storage.model_folder import MODEL, read_model, read_spec
 from megaplato.storage.run_folder import RunFolder
 
@@ -73,11 +73,13 @@ def open_for_export(path: Path, best: bool) -> StoredModel:
     step = state.progress.best_step
     if best and step is None:
         raise UserError(f"{path} has not been validated, so it has no best checkpoint. Leave out --best.")
-    if step is None or step == state.progress.step or not (best or state.config["checkpoint"].get("final") == "best"):
+    if step is None or not (best or state.config["checkpoint"].get("final") == "best"):
         return newest
+    if step == state.progress.step:
+        return as_best(newest)
     if step not in series.steps():
         raise UserError(f"The best checkpoint, {series.path(step)}, is no longer there. Name another.")
-    return open_checkpoint(series.path(step))
+    return as_best(open_checkpoint(series.path(step)))
 
 
 def _open_named_checkpoint(path: Path, ranks: Ranks) -> StoredModel:

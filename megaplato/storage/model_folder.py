@@ -113,6 +113,32 @@ def read_spec(folder: Path) -> ModelSpec:
         return ModelSpec.from_json(manifest["spec"])
 
 
+def check_unedited(folder: Path, model: StoredModel) -> None:
+    """Refuses to put `model` in the place of one whose config.json the user has edited, unless it has those edits."""
+    if model.evaluator:
+        check_unedited(folder / _EVALUATOR, model.evaluator)
+    try:
+        with MODEL.parsing(folder) as manifest:
+            spec = ModelSpec.from_json(manifest["spec"])
+            first = folder / Path(min(required(manifest, "weights", dict).values())).name
+            has_own_weights = manifest["version"] >= 2 and "crc32" not in manifest  # as `read_model` advises
+        with _opened(first) as file:
+            has_own_spec = _written_spec(file) not in (None, spec) and spec != model.spec
+    except (UserError, OSError):  # there is no model, or a damaged one, which is there to be replaced
+        return
+    if has_own_spec or (has_own_weights and Path(model.name).resolve() != folder.resolve()):
+        raise UserError(
+            f"You have edited {folder / MODEL.manifest}, and writing a model there would lose that. Move or delete the "
+            "folder, or choose another."
+        )
+
+
+def _written_spec(file: Any) -> ModelSpec | None:
+    """Returns the spec that an open file of weights was written with, if it says."""
+    written = (file.metadata() or {}).get("spec")
+    return ModelSpec.from_json(json.loads(written)) if written else None
+
+
 def read_model(folder: Path) -> StoredModel:
     """Opens the model, and its evaluator if it has one. No tensor is read yet."""
     if re.search("[\ud800-\udfff]", str(folder)):  # how Python holds the bytes of a name that is not UTF-8
@@ -129,8 +155,8 @@ def read_model(folder: Path) -> StoredModel:
     for path in dict.fromkeys(files.values()):
         with _opened(path) as file:
             shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in files if files[name] == path}
-            if written := (file.metadata() or {}).get("spec"):
-                _check_not_edited(folder, ModelSpec.from_json(json.loads(written)), spec)
+            if written := _written_spec(file):
+                _check_not_edited(folder, written, spec)
 
     def read(name: str) -> Tensor:
         with _opened(files[name]) as file:
@@ -161,7 +187,8 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _check_tokenizer(folder: Path, tokenizer: Tokenizer, manifest: dict[str, Any], spec: ModelSpec) -> None:
-    if tokenizer.size != spec.vocab_size:
+    # An imported model may have spare rows, unless it is from before manifests named their tokenizer.
+    if tokenizer.size > spec.vocab_size or (tokenizer.size < spec.vocab_size and "tokenizer" not in manifest):
         difference = f": it has {tokenizer.size:,} ids, and the model {spec.vocab_size:,}"
     elif manifest.get("tokenizer", tokenizer.fingerprint) != tokenizer.fingerprint:
         difference = ""

@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
@@ -13,17 +13,26 @@ import yaml
 
 from megaplato.config import Config
 from megaplato.errors import UserError
-from megaplato.folders import FolderFormat, check_usable_as_folder, exclusive, required, stored_kind, write_whole
+from megaplato.folders import (
+    RUN_CHECKPOINTS,
+    RUN_MODEL,
+    FolderFormat,
+    check_usable_as_folder,
+    exclusive,
+    required,
+    stored_kind,
+    write_whole,
+)
 from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.storage.model_folder import MODEL
 from megaplato.storage.series import CheckpointSeries
 
 log = logging.getLogger(__name__)
 
-_CHECKPOINTS, _MODEL, _CONFIG, _METRICS, _CURVES = "checkpoints", "model", "config.yaml", "metrics.jsonl", "curves.png"
-_OVERWRITTEN = (_CONFIG, _METRICS, _MODEL, _CURVES, "profile/rank-*.json.gz")
-RUN = FolderFormat("run", 1, "run.json", (f"{_CHECKPOINTS}/step-*", *_OVERWRITTEN))
-RESERVED_NAMES = (_CHECKPOINTS, _MODEL, "profile", "wandb")  # of folders, which a phase cannot have as its own
+_CONFIG, _METRICS, _CURVES, _LOCK = "config.yaml", "metrics.jsonl", "curves.png", ".lock"
+_OVERWRITTEN = (_CONFIG, _METRICS, RUN_MODEL, _CURVES, "profile/rank-*.json.gz")
+RUN = FolderFormat("run", 1, "run.json", (f"{RUN_CHECKPOINTS}/step-*", *_OVERWRITTEN))
+RESERVED_NAMES = (RUN_CHECKPOINTS, RUN_MODEL, "profile", "wandb")  # of folders, which a phase cannot have as its own
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ class RunFolder:
     @property
     def model(self) -> Path:
         """The model folder, which is there once the run has finished."""
-        return self.path / _MODEL
+        return self.path / RUN_MODEL
 
     @property
     def corpus(self) -> Path:
@@ -62,7 +71,7 @@ class RunFolder:
         return "wandb/offline-run-*"
 
     def checkpoints(self, ranks: Ranks = ALONE) -> CheckpointSeries:
-        return CheckpointSeries(self.path / _CHECKPOINTS, ranks)
+        return CheckpointSeries(self.path / RUN_CHECKPOINTS, ranks)
 
     def profile(self, rank: int) -> Path:
         return self.path / "profile" / f"rank-{rank}.json.gz"
@@ -76,7 +85,7 @@ class RunFolder:
 
     def phases(self) -> list["RunFolder"]:
         """The runs directly inside this folder that have saved anything, or that have a model from their own phases."""
-        found = [*self.path.glob(f"*/{_CHECKPOINTS}"), *self.path.glob(f"*/{_MODEL}")]
+        found = [*self.path.glob(f"*/{RUN_CHECKPOINTS}"), *self.path.glob(f"*/{RUN_MODEL}")]
         return [RunFolder(folder) for folder in sorted({each.parent for each in found})]
 
     def begun_runs(self) -> list["RunFolder"]:
@@ -86,20 +95,56 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[str]:
-        """Makes this a run folder, and keeps other jobs out. Yields the run's id, which a resume keeps."""
+        """Makes this a run folder, and keeps other jobs out. Yields the run's id, which a resume keeps.
+
+        If the block leaves nothing in a folder that was no run's before, that folder is left as it was found.
+        """
         check_usable_as_folder(self.path)
         if not RUN.holds(self.path):
             self._refuse_to_take_over()
+        existed = self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         refusal = f"Another job is training in {self}. Stop it, or choose another run.dir."
-        with exclusive(self.path / ".lock", refusal):
+        with exclusive(self.path / _LOCK, refusal):
+            found = {*self.path.iterdir()}
             if not (self.path / RUN.manifest).exists():
                 RUN.write_manifest(self.path, {"id": secrets.token_hex(6)})
             with RUN.parsing(self.path) as manifest:
                 run_id = required(manifest, "id", str)
-            if not MODEL.resembles(self.model):  # a model is set aside whole, with any file that the user added
-                MODEL.check_replaceable(self.model)
-            yield run_id
+            try:
+                if not MODEL.resembles(self.model):  # a model is set aside whole, with any file that the user added
+                    MODEL.check_replaceable(self.model)
+                yield run_id
+            finally:
+                with suppress(OSError):  # which must not hide the error that ended the block
+                    if {*self.path.iterdir()} - found == {self.path / RUN.manifest}:
+                        self._give_up(existed)
+
+    def _give_up(self, existed: bool) -> None:
+        (self.path / RUN.manifest).unlink()
+        (self.path / _LOCK).unlink()
+        if not existed:
+            self.path.rmdir()
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether any job has got as far as to train here."""
+        return (self.path / _CONFIG).exists()
+
+    def record_inputs(self, digest: str) -> None:
+        """Stores what `finetune` has made the corpus from."""
+        with RUN.parsing(self.path) as manifest:
+            RUN.write_manifest(self.path, manifest | {"inputs": digest})
+
+    def recorded_inputs(self) -> str | None:
+        with RUN.parsing(self.path) as manifest:
+            return manifest.get("inputs")
+
+    def replace_corpus(self, new: Path) -> None:
+        """Moves a corpus into its place. Whatever was there is kept under another name."""
+        if self.corpus.exists():
+            log.info("What was in %s is now %s.", self.corpus, self._set_aside(self.corpus))
+        new.rename(self.corpus)
 
     def _refuse_to_take_over(self) -> None:
         if (kind := stored_kind(self.path)) in ("model", "checkpoint"):
@@ -112,7 +157,7 @@ class RunFolder:
                 if RUN.resembles(self.path):
                     raise UserError(
                         f"{self} has checkpoints, but no {RUN.manifest} to show that its other files are a run's. To "
-                        f"resume, move {_CHECKPOINTS}/ into an empty folder, and give that as run.dir."
+                        f"resume, move {RUN_CHECKPOINTS}/ into an empty folder, and give that as run.dir."
                     )
                 raise UserError(
                     f"{self} is not a run folder, and its {taken.relative_to(self.path)} would be lost. "
@@ -130,10 +175,16 @@ class RunFolder:
     def set_model_aside(self) -> None:
         """Renames the model folder, if there is one. A run that goes on must not answer with its old weights."""
         if MODEL.resembles(self.model):
-            names = (self.path / f"earlier-model-{number}" for number in count(1))
-            aside = next(path for path in names if not path.exists())
-            self.model.rename(aside)
-            log.info("The model that was in %s is now %s.", self.model, aside)
+            log.info("The model that was in %s is now %s.", self.model, self._set_aside(self.model))
+
+    def set_phase_aside(self, name: str) -> Path:
+        """Renames a phase's folder, unless a job is training in it, and returns the new path."""
+        with self.phase(name).claimed():
+            return self._set_aside(self.phase(name).path)
+
+    def _set_aside(self, entry: Path) -> Path:
+        names = (self.path / f"earlier-{entry.name}-{number}" for number in count(1))
+        return entry.rename(next(path for path in names if not path.exists()))
 
     def write_config(self, config: Config) -> None:
         write_whole(self.path / _CONFIG, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))

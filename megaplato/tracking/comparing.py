@@ -4,12 +4,14 @@ import json
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from megaplato.config import Config, dotted
 from megaplato.errors import UserError
+from megaplato.storage.checkpoint import read_state
 from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
 from megaplato.terminal import table
@@ -21,15 +23,15 @@ log = logging.getLogger(__name__)
 _SHOWN_METRICS = ("valid/loss", "perplexity", "accuracy")  # by their endings
 # Runs that differ in one of these are validated on other samples, or by another loss.
 _DEFINING_KEYS = (
-    *("objective.name", "valid.samples", "data.path", "data.style"),
-    *("data.max_context", "data.max_response", "data.max_knowledge"),
+    *("objective.name", "valid.samples", "corpus", "data.style", "data.labels"),
+    *("data.max_context", "data.max_response", "data.max_knowledge", "data.max_utterance"),
 )
 
 
 @dataclass(frozen=True)
 class Run:
     folder: RunFolder
-    keys: dict[str, Any]
+    keys: dict[str, Any]  # those of its config, and "corpus"
     history: History
 
 
@@ -45,10 +47,21 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     if not folders:
         raise UserError(f"{paths[0]} is a file. Name run folders, or the folder of a sweep.")
     defaults = _keys_of(asdict(Config()))  # for the keys that are newer than a run
-    return [
-        Run(folder, defaults | _keys_of(folder.read_config()), History.read(MetricsFile(folder.metrics)))
-        for folder in folders.values()
-    ]
+    return [_read_run(folder, defaults) for folder in folders.values()]
+
+
+def _read_run(folder: RunFolder, defaults: dict[str, Any]) -> Run:
+    keys = defaults | _keys_of(folder.read_config()) | {"corpus": _corpus_of(folder)}
+    return Run(folder, keys, History.read(MetricsFile(folder.metrics)))
+
+
+def _corpus_of(folder: RunFolder) -> str | None:
+    """Returns the fingerprint in the run's checkpoints. Its data.path may since have been given another corpus."""
+    series = folder.checkpoints()
+    for step in reversed(series.steps()):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # damaged, or just pruned
+            return read_state(series.path(step)).corpus
+    return None
 
 
 def _keys_of(config: dict[str, Any]) -> dict[str, Any]:
@@ -59,8 +72,13 @@ def _keys_of(config: dict[str, Any]) -> dict[str, Any]:
 def summaries(runs: Sequence[Run]) -> list[dict[str, Any]]:
     names = dict.fromkeys(key for run in runs for key in run.keys)
     differing = [key for key in names if any(run.keys.get(key) != runs[0].keys.get(key) for run in runs)]
+    if len({run.keys["corpus"] for run in runs} - {None}) < 2 and "corpus" in differing:
+        differing.remove("corpus")
     if defining := [key for key in differing if key in _DEFINING_KEYS]:
         log.warning("These runs differ in %s, so their losses may not measure the same thing.", ", ".join(defining))
+    unknown = [run.folder for run in runs if run.history.best_step and not run.keys["corpus"]]
+    if unknown and len(runs) > 1:
+        log.warning("%s has no checkpoint to tell whether its corpus was that of the other runs.", unknown[0])
     return [
         {
             "run": str(run.folder),
@@ -75,7 +93,7 @@ def summaries(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 
 def describe(found: list[dict[str, Any]]) -> str:
-    """A row for each of `summaries`, by objective and then with the least validation loss first."""
+    """A row for each of `summaries`, by objective and corpus, and then with the least validation loss first."""
     metrics = list(dict.fromkeys(key for each in found for key in each["best"] if key.endswith(_SHOWN_METRICS)))
     rows = [["run", *found[0]["keys"], "steps", "best step", *metrics]]
     for each in sorted(found, key=_place):
@@ -89,8 +107,9 @@ def describe(found: list[dict[str, Any]]) -> str:
     return table(rows)
 
 
-def _place(summary: dict[str, Any]) -> tuple[str, float]:
-    return str(summary["keys"].get("objective.name")), summary["best"].get("valid/loss", math.inf)
+def _place(summary: dict[str, Any]) -> tuple[str, str, float]:
+    objective, corpus = (str(summary["keys"].get(key)) for key in ("objective.name", "corpus"))
+    return objective, corpus, summary["best"].get("valid/loss", math.inf)
 
 
 def draw_together(runs: Sequence[Run], picture: Path) -> None:
@@ -99,5 +118,6 @@ def draw_together(runs: Sequence[Run], picture: Path) -> None:
     if picture.exists() and not is_our_picture(picture):
         raise UserError(f"{picture} is not a picture that megaplato drew, and would be lost. Choose another --out.")
     title = f"{len(runs)} runs" if len(runs) > 1 else str(runs[0].folder)
-    if draw(title, {str(run.folder): run.history for run in runs}, picture):
+    objectives = {str(run.folder): str(run.keys["objective.name"]) for run in runs}
+    if draw(title, {str(run.folder): run.history for run in runs}, picture, objectives):
         log.info("The curves are in %s.", picture)

@@ -3,9 +3,9 @@
 import io
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -27,21 +27,28 @@ _CHINESE_FONTS = ("Noto Sans CJK", "Source Han Sans", "WenQuanYi", "PingFang", "
 _SOFTWARE = "megaplato"
 
 
+class Chart(NamedTuple):
+    title: str
+    keys: Sequence[str]  # of its metrics
+    runs: Sequence[str]  # by their labels
+
+
 def draw_curves(metrics: MetricsFile, picture: Path) -> None:
     history = History.read(metrics)
     title = str(picture.parent)
     if (best := history.best_step) is not None:
         title += f": the least validation loss is {history.series['valid/loss'][best]:.4g}, at step {best:,}"
-    draw(title, {"": history}, picture)
+    draw(title, {"": history}, picture, {"": ""})
 
 
-def draw(title: str, runs: Mapping[str, History], picture: Path) -> bool:
-    """`runs` are by their labels. It writes nothing, and returns False, if none has logged anything."""
+def draw(title: str, runs: Mapping[str, History], picture: Path, objectives: Mapping[str, str]) -> bool:
+    """`runs` and their `objectives` are by label. It writes nothing, and returns False, if none has logged anything."""
     import matplotlib
     from matplotlib.font_manager import get_font_names
 
-    logged = {key for history in runs.values() for key in history.series}
-    charts = {name: keys for section in PANELS.values() for name, keys in section.items() if logged & {*keys}}
+    charts = [
+        chart for chart in _charts(objectives) if any(runs[label].series.keys() & {*chart.keys} for label in chart.runs)
+    ]
     if not charts:
         return False
     # A folder's name may be Chinese.
@@ -55,12 +62,24 @@ def draw(title: str, runs: Mapping[str, History], picture: Path) -> bool:
     return True
 
 
+def _charts(objectives: Mapping[str, str]) -> Iterator[Chart]:
+    """Each objective's loss is a sum of other terms, so it gets a chart of its own."""
+    names = dict.fromkeys(objectives.values())
+    for section in PANELS.values():
+        for title, keys in section.items():
+            if "train/loss" in keys and len(names) > 1:
+                for name in names:
+                    yield Chart(f"{title}: {name}", keys, [label for label in objectives if objectives[label] == name])
+            else:
+                yield Chart(title, keys, list(objectives))
+
+
 def is_our_picture(path: Path) -> bool:
     with path.open("rb") as file:
         return f"tEXtSoftware\0{_SOFTWARE}".encode() in file.read(1024)
 
 
-def _figure(title: str, runs: Mapping[str, History], charts: Mapping[str, Sequence[str]]) -> "Figure":
+def _figure(title: str, runs: Mapping[str, History], charts: Sequence[Chart]) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
@@ -79,8 +98,8 @@ def _figure(title: str, runs: Mapping[str, History], charts: Mapping[str, Sequen
         legend = figure.legend(lines, [*map(printable, runs)], loc="upper center", bbox_to_anchor=place, frameon=False)
         for label in legend.get_texts():
             label.set_parse_math(False)
-    for number, (name, keys) in enumerate(charts.items(), 1):
-        _chart(figure.add_subplot(rows, _COLUMNS, number, title=name, xlabel="step"), keys, list(runs.values()))
+    for number, chart in enumerate(charts, 1):
+        _chart(figure.add_subplot(rows, _COLUMNS, number, title=chart.title, xlabel="step"), chart, runs)
     return figure
 
 
@@ -93,17 +112,17 @@ def _colours(count: int) -> list[str]:
     return [colors.to_hex(colormaps["turbo"](place)) for place in np.linspace(0, 1, count)]
 
 
-def _chart(axes: "Axes", keys: Sequence[str], runs: Sequence[History]) -> None:
+def _chart(axes: "Axes", chart: Chart, runs: Mapping[str, History]) -> None:
     """A colour stands for a run or, if there is only one, for a metric."""
     shown: list[float] = []
-    for history, colour in zip(runs, _colours(len(runs)), strict=True):
-        own = [key for key in keys if key in history.series]
+    for (label, history), colour in zip(runs.items(), _colours(len(runs)), strict=True):
+        own = [key for key in chart.keys if key in history.series and label in chart.runs]
         for number, key in enumerate(own):
             _plot(axes, history, key, colour if len(runs) > 1 else f"C{number}")
             shown += history.series[key].values()
         if len(runs) == 1 and len(own) > 1:
             axes.legend(fontsize="small")
-    if min(shown) > 0 and max(shown) > _WIDE_RANGE * min(shown) and "train/lr" not in keys:
+    if min(shown) > 0 and max(shown) > _WIDE_RANGE * min(shown) and "train/lr" not in chart.keys:
         axes.set_yscale("log")
 
 

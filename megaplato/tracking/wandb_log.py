@@ -1,24 +1,58 @@
-"""Weights & Biases. It never prompts, and no failure of it stops training."""
+"""Weights & Biases. It never prompts, and no failure of it stops training.
+
+It is sent numbers and megaplato's own words. Paths, names and texts are the user's, and may tell whose chats these are.
+"""
 
 import logging
 import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from megaplato.config import Config
+from megaplato.config import Config, dotted
 from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.panels import REPLIES
 
 log = logging.getLogger(__name__)
 
+# Left to itself, W&B's client adds the command line, the paths of the program and the run, the host's name, Slurm's and
+# SageMaker's variables, the git remote, the code, the installed packages and the terminal's output.
+_NOTHING_ELSE: dict[str, Any] = {
+    "console": "off",
+    "disable_git": True,
+    "host": "",
+    "label_disable": True,
+    "sagemaker_disable": True,
+    "save_code": False,
+    "x_disable_machine_info": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+}
+_CHOSEN_FROM_LISTS = ("model.architecture", "objective.name", "data.style", "init.inherit")  # as a field's choices are
+
+
+def public_config(section: Any, prefix: str = "") -> dict[str, Any]:
+    """Returns those keys of a config, or of one section, that cannot hold a user's own text."""
+    public = {}
+    for each in fields(section):
+        key, value = prefix + each.name, getattr(section, each.name)
+        if is_dataclass(value):
+            public[each.name] = public_config(value, f"{key}.")
+        elif key == "parallel.deepspeed":
+            public[each.name] = {name: leaf for name, leaf in dotted(value) if isinstance(leaf, int | float)}
+        elif isinstance(value, int | float | None) or "choices" in each.metadata or key in _CHOSEN_FROM_LISTS:
+            public[each.name] = value
+    return public
+
 
 class WandbLog:
     def __init__(self, config: Config, run_id: str) -> None:
         self._run: Any = None
+        self._sends_replies = config.wandb.replies
         mode = os.environ.get("WANDB_MODE", "auto") if config.wandb.mode == "auto" else config.wandb.mode
         if mode == "disabled":
             return
@@ -33,16 +67,17 @@ class WandbLog:
         try:
             import wandb  # slow, and only rank 0 needs it
 
+            if mode == config.wandb.mode == "online":  # or WANDB_MODE would keep it from logging in
+                wandb.setup(wandb.Settings(mode=mode))
             if mode == "online" and not wandb.login(prompt=False, verify=False):
                 return
-            settings = wandb.Settings(console="off", silent=True, init_timeout=30, finish_timeout=20)
+            settings = wandb.Settings(silent=True, init_timeout=30, finish_timeout=20, **_NOTHING_ELSE)
             self._run = wandb.init(
                 project=config.wandb.project,
-                name=folder.path.resolve().name,
                 id=run_id,
                 resume="allow",
                 dir=folder.path,
-                config=asdict(config),
+                config=public_config(config),
                 mode=mode,
                 settings=settings,
             )
@@ -61,7 +96,9 @@ class WandbLog:
                 import wandb
 
                 rows = [[metrics["step"], *example] for example in replies]
-                table = {REPLIES: wandb.Table(["step", "prompt", "reply"], rows)} if rows else {}
+                table = (
+                    {REPLIES: wandb.Table(["step", "prompt", "reply"], rows)} if rows and self._sends_replies else {}
+                )
                 self._run.log({**metrics, **table})
         except Exception as error:
             log.warning("W&B failed, and is off for the rest of this job: %s", error)

@@ -11,7 +11,6 @@ Whichever of 3 and 4 sets `init.inherit` also moves 2 to just before itself. Las
 that none of them has set.
 """
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,13 +24,22 @@ from megaplato.config_checks import check, choice_problems, value_problems
 from megaplato.data.layouts import STYLES
 from megaplato.engine.rounds import longest_rows
 from megaplato.errors import UserError
+from megaplato.folders import expand_home
 from megaplato.model.spec import ARCHITECTURES, SIZE_KEYS, ModelSpec, architecture_conflicts
 from megaplato.objectives import OBJECTIVES, check_style
 from megaplato.storage.locate import stored_spec
 from megaplato.storage.run_folder import RESERVED_NAMES, RunFolder
 from megaplato.training.defaults import adapt_defaults
 from megaplato.training.experiments import ConfigFiles
-from megaplato.training.overrides import Overrides, check_key, literal, parse_command_line
+from megaplato.training.overrides import (
+    PATH_KEYS,
+    TEXT_KEYS,
+    Overrides,
+    check_key,
+    literal,
+    parse_command_line,
+    unescaped,
+)
 
 _INHERITABLE = {  # the beginnings of the keys that each entry of init.inherit stands for
     "architecture": ("model.architecture", "model.tied_head", "model.attention_bias", "model.norm_eps", "model.rope."),
@@ -49,7 +57,7 @@ class Runs:
 def compose_runs(arguments: Sequence[str], config_dir: Path | None = None, subfolder: str = "") -> Runs:
     """Every phase is checked before the first one runs. A run of a sweep goes in a `subfolder` of run.dir."""
     command_line = parse_command_line(list(arguments))
-    files = ConfigFiles(command_line.pop("hydra.searchpath", []), config_dir)
+    files = ConfigFiles(config_dir)
     experiment = files.experiment(command_line.pop("experiment", None))
     given = [*experiment.keys, command_line]
     if subfolder:
@@ -155,20 +163,16 @@ def _merged(overrides: list[Overrides]) -> Config:
             message += r" ${KEY} stands for another key's value. To mean the text itself, write \${."
         raise UserError(message) from None
     assert isinstance(config, Config)
-    _expand_home(config)
+    _finish_texts(config)
     return config
 
 
-def _expand_home(config: Config) -> None:
-    """A shell leaves ~ alone after `key=`, and YAML always does."""
-    for section, name in (
-        (config.data, "path"),
-        (config.init, "path"),
-        (config.curriculum, "model"),
-        (config.run, "dir"),
-    ):
-        if isinstance(path := getattr(section, name), str):
-            setattr(section, name, os.path.expanduser(path))  # noqa: PTH111  (Path would turn "" into ".")
+def _finish_texts(config: Config) -> None:
+    """Unescapes names and paths, and expands a path's ~, which YAML and most shells leave alone after `key=`."""
+    for key in TEXT_KEYS:
+        section, name = key.split(".")
+        if isinstance(text := getattr(getattr(config, section), name), str):
+            setattr(getattr(config, section), name, unescaped(expand_home(text) if key in PATH_KEYS else text))
 
 
 def _check_values(config: Config) -> None:

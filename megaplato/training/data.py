@@ -64,14 +64,13 @@ class RunData:
     patience: int | None  # the steps after its best one at which it ends early
 
     @classmethod
-    def of(cls, config: Config, corpus: Mixture, grid: Grid, ranks: Ranks, start: Progress) -> Self:
+    def of(cls, config: Config, spec: ModelSpec, corpus: Mixture, grid: Grid, ranks: Ranks, start: Progress) -> Self:
         if 0 < config.model.roles <= corpus.highest_role and not config.data.is_threaded:
             raise UserError(f"The corpus uses role {corpus.highest_role}, so model.roles must be above that.")
         if corpus.has_knowledge and not config.data.max_knowledge:
             log.warning("The corpus has knowledge, which the model will not see, as data.max_knowledge is 0.")
         layout = config.data.sample_layout
-        objective = objective_of(ModelSpec.of(config.model, layout, corpus.tokenizer.size, config.objective))
-        train = training_loader(config, corpus, objective, grid)
+        train = training_loader(config, corpus, objective_of(spec), grid)
         valid = replace(train, split="valid", seed=VALID_SEED)
         if not train.epoch_size:
             raise UserError(f"{corpus.name} has no training samples.")
@@ -99,8 +98,6 @@ class RunData:
                 raise UserError(f"train.epochs={config.train.epochs} is too little for a single sample.")
         elif train.curriculum and steps < start.step + train.steps_between(start.position, train.first_epoch):
             log.warning("The run ends before its curriculum reaches the hardest samples. Lower curriculum.epochs.")
-        if steps < config.train.warmup:
-            log.warning("The run's %d step(s) end inside train.warmup, so the rate never reaches train.lr.", steps)
         valid_samples = min(valid.epoch_size, config.valid.samples or valid.epoch_size)
         patience = config.valid.patience and config.valid.patience * config.valid.every
         return cls(corpus, train, valid, valid_samples, steps, end, patience)

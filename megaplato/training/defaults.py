@@ -1,6 +1,7 @@
-"""The defaults that depend on the corpus, the objective or the style."""
+"""The defaults that depend on the corpus, the objective, the style or the environment."""
 
 import logging
+import os
 from collections import Counter
 from typing import Any
 
@@ -22,6 +23,8 @@ _GROUP_SHARE = 0.25  # a corpus shows names if more of its conversations than th
 
 def adapt_defaults(config: Config, given: set[str], inherited: dict[str, Any]) -> None:
     """It changes none of the keys that the user has `given`. `inherited` are the values from the starting model."""
+    if "wandb.project" not in given:
+        config.wandb.project = os.environ.get("WANDB_PROJECT") or config.wandb.project
     if (
         config.data.is_threaded
         and "data.style" not in given

@@ -45,10 +45,8 @@ class Experiment:
 
 
 class ConfigFiles:
-    def __init__(self, search_path: Any, config_dir: Path | None) -> None:
-        """`search_path` is the value of hydra.searchpath: the user's own folders, after the built-in one."""
-        if not isinstance(search_path, list):
-            raise UserError("hydra.searchpath must be a list, as in 'hydra.searchpath=[file://conf]'.")
+    def __init__(self, config_dir: Path | None) -> None:
+        """`config_dir` is the user's own folder, which is searched after the built-in one."""
         version.setbase(None)
         setup_globals()  # for interpolations such as ${now:%H}
         places = create_config_search_path("pkg://megaplato_conf")
@@ -57,12 +55,7 @@ class ConfigFiles:
             if not config_dir.is_dir():
                 raise UserError(f"--config-dir takes the folder that holds experiment/, and {config_dir} is no folder.")
             places.append(_OWN, f"file://{config_dir.resolve()}")
-        for place in search_path:
-            places.append("hydra.searchpath", str(place))
-        try:
-            self._repository = ConfigRepository(places)
-        except ValueError as error:
-            raise UserError(f"hydra.searchpath cannot be used: {error}.") from None
+        self._repository = ConfigRepository(places)
 
     def experiment(self, name: Any) -> Experiment:
         """`name` may also be None, or a list of names."""

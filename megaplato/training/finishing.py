@@ -15,7 +15,7 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.parallel.ranks import ALONE, Ranks
-from megaplato.storage.checkpoint import checkpoint_model, damage, read_state
+from megaplato.storage.checkpoint import as_best, checkpoint_model, damage, read_state
 from megaplato.storage.model_folder import MODEL, names_by_file, read_model, write_model
 from megaplato.storage.run_folder import RunFolder
 
@@ -27,9 +27,11 @@ def write_final_model(folder: RunFolder, phases: list[str], ranks: Ranks, final:
     if phases:
         model = ranks.own(lambda: model_of_phases(folder, phases))
     else:
-        path = ranks.first(lambda: _final_checkpoint(folder, final == "best"))
+        path, is_best = ranks.first(lambda: _final_checkpoint(folder, final == "best"))
         # This job has the run's lock, so nothing prunes the checkpoint, and a rank opens only the files that it reads.
         model = ranks.own(lambda: checkpoint_model(path, may_be_pruned=False))
+        if is_best:
+            model = as_best(model)
     # A finished run may be run again. If the user has since changed or replaced its model, theirs is set aside.
     if not _is_there(model, folder, ranks):
         ranks.first(folder.set_model_aside)
@@ -58,23 +60,23 @@ def _is_share_the_same(stored: StoredModel, model: StoredModel, ranks: Ranks) ->
     return all(torch.equal(stored.read(name), model.read(name)) for names in files for name in names)
 
 
-def _final_checkpoint(folder: RunFolder, takes_best: bool) -> Path:
-    """It says so if an earlier one is better than the last."""
+def _final_checkpoint(folder: RunFolder, takes_best: bool) -> tuple[Path, bool]:
+    """Returns the checkpoint, and whether validation chose it. It says so if an earlier one is better than the last."""
     series = folder.checkpoints()
     last = series.steps()[-1]
     progress = read_state(series.path(last)).progress
     best = progress.best_step
     if best is None or best == last:
-        return series.path(last)
+        return series.path(last), takes_best and best == last
     better = f"Step {best} had a lower validation loss, {progress.best_loss:.4g}, than the last step, {last}"
     if best not in series.steps() or (takes_best and damage(series.path(best), ALONE)):
         log.warning("%s, but its checkpoint is gone or damaged.", better)
     elif takes_best:
         log.info("%s, so its weights are kept.", better)
-        return series.path(best)
+        return series.path(best), True
     else:
         log.warning("%s. To take its weights: megaplato export %s --best --out DIR", better, shlex.quote(str(folder)))
-    return series.path(last)
+    return series.path(last), False
 
 
 def model_of_phases(folder: RunFolder, names: list[str]) -> StoredModel:

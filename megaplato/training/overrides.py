@@ -14,15 +14,18 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+from omegaconf import MISSING
 
 from megaplato.config import Config, dotted
 from megaplato.errors import UserError
 
 Overrides = dict[str, Any]
 
-TEXT_KEYS = ("data.path", "init.path", "curriculum.model", "run.dir", "wandb.project", "data.speaker")
+PATH_KEYS = ("data.path", "init.path", "curriculum.model", "run.dir")
+TEXT_KEYS = (*PATH_KEYS, "wandb.project", "data.speaker")
 _KEYS = [key for key, _ in dotted(asdict(Config()))]
 _OPEN_SECTIONS = ("parallel.deepspeed.", "stages.")  # whose keys are the user's own
+_ESCAPED_MISSING = f"{MISSING}\0"  # OmegaConf has no escape of its own for the text ???
 
 
 def parse_command_line(arguments: list[str]) -> Overrides:
@@ -72,23 +75,36 @@ def _text_value(key: str, text: str) -> Any:
     """A path or a name stands as it is typed, unless it is null, in quotes, or several corpora in brackets."""
     is_quoted = re.fullmatch(r"""(['"]).*\1""", text)
     is_several = key.endswith("data.path") and re.fullmatch(r"\[.*\]|\{.*\}", text)
-    return _value(key, text) if is_quoted or is_several or text == "null" else text
+    value = _value(key, text) if is_quoted or is_several or text == "null" else text
+    return literal(value) if value == MISSING else value
 
 
 def literal(value: Any) -> Any:
-    """So that OmegaConf takes no part of a text for a reference to another key."""
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    """Escapes a text, so that OmegaConf takes it neither for a reference to another key nor for a missing value."""
+    if value == MISSING:
+        return _ESCAPED_MISSING
+    return _without_references(value) if isinstance(value, str) else value
+
+
+def _without_references(text: str) -> str:
+    """Backslashes before ${ are doubled, or they would undo its escape."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def unescaped(text: str) -> str:
+    """Undoes the one escape of `literal` that OmegaConf does not know."""
+    return MISSING if text == _ESCAPED_MISSING else text
 
 
 def quoted(text: str) -> str:
     """The value, on a command line, that stands for just this text."""
-    return QuotedString(literal(text), Quote.single).with_quotes()
+    return QuotedString(_without_references(text), Quote.single).with_quotes()
 
 
 def flattened(tree: dict[str, Any]) -> Overrides:
     """From nested sections, as a YAML file has them. OmegaConf's ??? leaves a key as it was."""
     leaves = (leaf for name, section in tree.items() for leaf in _leaves(str(name), section))
-    return normalised({key: value for key, value in leaves if value != "???"})
+    return normalised({key: value for key, value in leaves if value != MISSING})
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -105,6 +121,8 @@ def normalised(given: Overrides) -> Overrides:
     for key, value in given.items():
         if key.endswith("train.epochs"):  # or steps that were set earlier would overrule it
             overrides.setdefault(key.removesuffix("epochs") + "steps", None)
+        if key.endswith("train.warmup"):  # which is meant as it is given
+            overrides.setdefault(f"{key}_share", None)
         if key.endswith(TEXT_KEYS) and isinstance(value, int | float):
             value = str(value)
         elif isinstance(value, float) and value.is_integer():  # 1e3 is a whole number too

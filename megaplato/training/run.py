@@ -7,15 +7,18 @@ hands its result or its error to all.
 import gc
 import logging
 import shlex
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from megaplato.config import Config
-from megaplato.data.corpus import NAMED_FILES, read_report
-from megaplato.data.mixture import Mixture
+from megaplato.data.corpus import TOKENS
+from megaplato.data.mixture import Mixture, stored_folders
+from megaplato.data.unfinished_runs import forget_need, note_need
 from megaplato.engine.engine import Engine
 from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype, forget_peak_memory
 from megaplato.engine.job import Job, joined_job
@@ -24,17 +27,20 @@ from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Weights
 from megaplato.objectives import objective_of
-from megaplato.parallel.grid import Grid
+from megaplato.parallel.grid import Grid, ParallelLayout
+from megaplato.permissions import shut_out_of, withholding
 from megaplato.planner.layouts import choose_layout
 from megaplato.planner.workload import Workload
 from megaplato.storage.checkpoint import Progress, State, load_shards, read_state
 from megaplato.storage.run_folder import RunFolder
+from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.compose import Runs
 from megaplato.training.data import RunData, open_corpus, prepare_builtin
 from megaplato.training.finishing import write_final_model
 from megaplato.training.resuming import check_resumable, unmet_settings
-from megaplato.training.starting import current_origin, open_starting_model, origin_of, starting_weights
+from megaplato.training.schedules import keep_warmup, shorten_warmup
+from megaplato.training.starting import current_origin, open_starting_model, origin_of, starting_weights, vocab_size_of
 from megaplato.training.trainer import DivergedRunError, Trainer
 
 log = logging.getLogger(__name__)
@@ -54,7 +60,8 @@ def train_sweep(sweep: list[Runs], stop: StopRequest) -> bool:
     """As `train`, for each in turn. One that diverges does not keep the others from training."""
     diverged = []
     with joined_job(max(runs.whole.parallel.timeout for runs in sweep)) as job:
-        _check_corpora([config for runs in sweep for config in runs.phases.values() or [runs.whole]], job)
+        with stop.immediate():
+            _check_corpora([config for runs in sweep for config in runs.phases.values() or [runs.whole]], job)
         for number, runs in enumerate(sweep, 1):
             log.info("Run %d of %d: %s.", number, len(sweep), runs.whole.run.dir)
             try:
@@ -79,11 +86,14 @@ def _check_corpora(configs: list[Config], job: Job) -> None:
         job.ranks.own(partial(Mixture.open, config.data.path))
 
 
-def train_in(job: Job, runs: Runs, stop: StopRequest) -> ModelSpec | None:
-    """Returns the final model's spec, or None if it was stopped before its end."""
+def train_in(job: Job, runs: Runs, stop: StopRequest, run_id: str | None = None) -> ModelSpec | None:
+    """Returns the final model's spec, or None if it was stopped before its end.
+
+    A caller that has claimed the run's folder itself gives the `run_id` of that claim.
+    """
     folder = RunFolder(Path(runs.whole.run.dir))
     with ExitStack() as claims:
-        session = _Session(job, stop, folder, claims)
+        session = _Session(job, stop, folder, claims, run_id)
         if not (session.train_phases(runs.phases) if runs.phases else session.train(runs.whole)):
             return None
         spec = write_final_model(folder, list(runs.phases), job.ranks, runs.whole.checkpoint.final)
@@ -103,7 +113,8 @@ class _Session:
     job: Job
     stop: StopRequest
     whole: RunFolder  # the folder of the only run, or the one that holds the phases' folders
-    claims: ExitStack  # rank 0's locks on run folders, which it keeps until the final model is written
+    claims: ExitStack  # rank 0's locks on run folders, and the umask for private data, until the final model is written
+    run_id: str | None  # of `whole`, if the caller holds its lock
     has_trained: bool = False
     unmet: list[str] = field(default_factory=list)  # new settings that came too late for a finished run
 
@@ -111,13 +122,32 @@ class _Session:
         self._claim(self.whole)
         for name, config in phases.items():
             log.info("Phase: %s.", name)
+            if config.init.path in [str(self.whole.phase(earlier).model) for earlier in phases]:
+                self._set_aside_if_stale(name, config)
             if not self.train(config):
                 return False
             gc.collect()  # the engine's hooks hold it in cycles
             write_final_model(self.whole.phase(name), [], self.job.ranks, config.checkpoint.final)
         return True
 
+    def _set_aside_if_stale(self, name: str, config: Config) -> None:
+        """A phase must start over if the one that it started from has since been trained further."""
+        ranks = self.job.ranks
+        state = ranks.first(self.whole.phase(name).checkpoints().newest_state)
+        if state is None or not (saved := state.progress.origin):
+            return
+        # The run may have been moved, so only the paths' ends are compared. Another init.path is refused later.
+        is_from_same_phase = Path(state.config["init"]["path"]).parts[-2:] == Path(config.init.path or "").parts[-2:]
+        if is_from_same_phase and current_origin(config, ranks, saved) not in (saved, None):
+            ranks.first(self.whole.set_model_aside)
+            aside = ranks.first(lambda: self.whole.set_phase_aside(name))
+            log.info(
+                "%s has changed, so this phase starts over from it. Its last run is now %s.", config.init.path, aside
+            )
+
     def _claim(self, folder: RunFolder) -> str:
+        if self.run_id and folder == self.whole:
+            return self.run_id
         return self.job.ranks.first(lambda: self.claims.enter_context(folder.claimed()))
 
     def train(self, config: Config) -> bool:
@@ -125,15 +155,23 @@ class _Session:
         job, ranks = self.job, self.job.ranks
         folder = RunFolder(Path(config.run.dir))
         dtype = choose_dtype(config.train.precision, job.device)
-        ranks.first(lambda: prepare_builtin(config))
-        corpus = open_corpus(config, ranks)
-        spec = ModelSpec.of(config.model, config.data.sample_layout, corpus.tokenizer.size, config.objective)
-        layout = ranks.first(lambda: choose_layout(Workload(config, spec, dtype, job.device.type), job))
-        run_id = self._claim(folder)
-        start, progress = self._starting_point(config, spec, corpus, folder)
+        with self.stop.immediate():  # preparing, indexing and scoring a corpus can each take long
+            ranks.first(lambda: prepare_builtin(config))
+            corpus = self._open_corpus(config, dtype)
+            self.claims.enter_context(withholding(shut_out_of(_made_from(config, corpus))))
+            vocab_size = ranks.first(lambda: vocab_size_of(config, corpus))
+            spec = ModelSpec.of(config.model, config.data.sample_layout, vocab_size, config.objective)
+            layout = self._layout(config, spec, dtype)
+            run_id = self._claim(folder)
+            start, progress = self._starting_point(config, spec, corpus, folder)
+            grid = Grid(layout, job.device, job.timeout)
+            data = RunData.of(config, spec, corpus, grid, ranks, progress)
 
-        grid = Grid(layout, job.device, job.timeout)
-        data = RunData.of(config, corpus, grid, ranks, progress)
+        shorten_warmup(config.train, data.steps, start.config["train"]["warmup"] if isinstance(start, State) else 0)
+        if data.steps < config.train.warmup:
+            log.warning("The run's %d step(s) end inside train.warmup, so the rate never reaches train.lr.", data.steps)
+        if ranks.is_first:
+            self.claims.enter_context(_needing(corpus, self.whole))
         if data.is_done(progress):
             log.info("%s has already reached its end, at step %d.", folder, progress.step)
             if isinstance(start, State) and (unmet := unmet_settings(start, config, data.has_stalled(progress))):
@@ -177,6 +215,26 @@ class _Session:
             log.info("Stopped%s. Run the same command to go on.", saved)
         return data.is_done(progress)
 
+    def _layout(self, config: Config, spec: ModelSpec, dtype: torch.dtype) -> ParallelLayout:
+        return self.job.ranks.first(
+            lambda: choose_layout(Workload(config, spec, dtype, self.job.device.type), self.job)
+        )
+
+    def _open_corpus(self, config: Config, dtype: torch.dtype) -> Mixture:
+        """With no corpus, a machine that is too small is told too, so that nobody prepares one for nothing."""
+        try:
+            return open_corpus(config, self.job.ranks)
+        except UserError as error:
+            problems = [str(error)]
+        if not self.job.ranks.first(lambda: stored_folders(config.data.path)):
+            spec = ModelSpec.of(config.model, config.data.sample_layout, DEFAULT_SIZE, config.objective)
+            try:
+                self._layout(config, spec, dtype)
+            except UserError as error:
+                problems.append(f"Nor would this job be able to train on it. {error}")
+            problems.append("To try megaplato on chats that come with it: megaplato train +experiment=quickstart")
+        raise UserError("\n".join(problems))
+
     def _starting_point(
         self, config: Config, spec: ModelSpec, corpus: Mixture, folder: RunFolder
     ) -> tuple[State | Weights, Progress]:
@@ -187,16 +245,31 @@ class _Session:
         if newest is None:
             ranks.first(folder.refuse_to_start_over)
             model = open_starting_model(config, ranks)
-            progress = Progress(origin_of(model), history=model.history if model else (), facts=_facts_of(corpus))
+            facts = {"replies": sum(len(each.replies["train"]) for each in corpus.corpora)}
+            progress = Progress(origin_of(model, ranks), history=model.history if model else (), facts=facts)
             return starting_weights(config, spec, corpus, model, self.job.device), progress
         state = read_state(checkpoints.path(newest))
-        check_resumable(state, config, spec, corpus, current_origin(config, ranks))
+        keep_warmup(config.train, state.config["train"])
+        check_resumable(state, config, spec, corpus, current_origin(config, ranks, state.progress.origin))
         ranks.first(lambda: checkpoints.set_aside_after(newest))
         return state, state.progress
 
 
-def _facts_of(corpus: Mixture) -> dict[str, Any]:
-    """For a model's card."""
-    files = (name for each in corpus.corpora[:NAMED_FILES] for name in read_report(each.folder).get("files", ()))
-    replies = sum(len(each.replies["train"]) for each in corpus.corpora)
-    return {"files": list(dict.fromkeys(files))[:NAMED_FILES], "replies": replies}
+def _made_from(config: Config, corpus: Mixture) -> Iterator[Path]:
+    """Files of the corpora and of the starting model, which the run must be as private as."""
+    yield from (each.folder / TOKENS for each in corpus.corpora)
+    if config.init.path:
+        yield from Path(config.init.path).rglob("*.json")
+
+
+@contextmanager
+def _needing(corpus: Mixture, folder: RunFolder) -> Iterator[None]:
+    """Keeps `prepare` from replacing the corpus, during the block and for as long as there is a run to resume."""
+    for each in corpus.corpora:
+        note_need(each.folder, each.fingerprint, folder.path)
+    try:
+        yield
+    finally:
+        if folder.model.exists() or not (folder.checkpoints().steps() or folder.phases()):
+            for each in corpus.corpora:
+                forget_need(each.folder, folder.path)

@@ -113,7 +113,7 @@ class Saver:
             report_save(progress.step)
         if keep is not None:
             ranks.first(lambda: checkpoints.prune(keep, progress.best_step))
-        log.info("Saved step %d.", progress.step)  # copies of the batch script from release b8d82fb look for this
+        log.info("Saved step %d.", progress.step)
 
 
 @contextmanager

@@ -1,6 +1,26 @@
+import logging
 import math
+from typing import Any
 
 from megaplato.config import TrainConfig
+
+log = logging.getLogger(__name__)
+
+
+def keep_warmup(train: TrainConfig, saved: dict[str, Any]) -> None:
+    """Gives a resumed run the warm-up that it began with, unless the user has set one or changed the run's length.
+
+    `saved` is its checkpoint's section `train`. A run in epochs has only an estimate of its steps, which drifts.
+    """
+    if train.warmup_share is not None and (train.steps, train.epochs) == (saved["steps"], saved["epochs"]):
+        train.warmup = saved["warmup"]
+
+
+def shorten_warmup(train: TrainConfig, steps: int, saved: int) -> None:
+    """Limits the warm-up to train.warmup_share of the run's `steps`, but never to less than its `saved` length."""
+    if train.warmup_share is not None and (most := max(saved, math.ceil(train.warmup_share * steps))) < train.warmup:
+        train.warmup = most
+        log.info("The run is short, so its warm-up takes only %d step(s). Give train.warmup to set it yourself.", most)
 
 
 def learning_rate(train: TrainConfig, step: int, steps: float) -> float:

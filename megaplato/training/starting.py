@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -15,12 +17,14 @@ from megaplato.model.spec import SIZE_KEYS, ModelSpec, Traits
 from megaplato.model.weights import StoredModel, Weights, fresh_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import check_tensors
-from megaplato.parallel.ranks import Ranks
-from megaplato.storage.locate import open_model
+from megaplato.parallel.ranks import ALONE, Ranks
+from megaplato.storage.locate import open_model, stored_spec
+from megaplato.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 _GROWABLE = ("types.weight", "positions.weight", "roles.weight")  # tables whose number of rows may change
+_OLD_DIGEST_BYTES = 8
 
 
 def open_starting_model(config: Config, ranks: Ranks) -> StoredModel | None:
@@ -31,18 +35,43 @@ def open_starting_model(config: Config, ranks: Ranks) -> StoredModel | None:
     return model
 
 
-def origin_of(model: StoredModel | None) -> str | None:
-    """Tells one starting model from another, by a small tensor that every step changes."""
+def vocab_size_of(config: Config, corpus: Mixture) -> int:
+    """Returns the rows of a run's embedding, of which an imported model may have more than its tokenizer has ids.
+
+    A run that has begun keeps its own, and a new one takes its starting model's.
+    """
+    state = RunFolder(Path(config.run.dir)).checkpoints().newest_state()
+    spec = state.spec if state else stored_spec(Path(config.init.path)) if config.init.path else None
+    return spec.vocab_size if spec else corpus.tokenizer.size
+
+
+def origin_of(model: StoredModel | None, ranks: Ranks = ALONE) -> str | None:
+    """Returns a digest of all the weights, which tells one starting model from another. `ranks` share the reading."""
     if model is None:
         return None
+
+    def checksum(name: str) -> int:
+        return zlib.crc32(model.read(name).float().contiguous().numpy().data)
+
+    parts = ranks.each(lambda: [(name, checksum(name)) for name in ranks.share(list(model.shapes))])
+    return hashlib.blake2b(repr(sorted(chain(*parts))).encode(), digest_size=16).hexdigest()
+
+
+def origin_like(saved: str | None, model: StoredModel | None, ranks: Ranks = ALONE) -> str | None:
+    """Returns the origin of `model` in the form of the `saved` one, so that the two can be compared.
+
+    Checkpoints of release 232cdf5 and before hold a shorter digest, of one tensor.
+    """
+    if model is None or saved is None or len(saved) != 2 * _OLD_DIGEST_BYTES:
+        return origin_of(model, ranks)
     name = "blocks.0.up.bias" if "blocks.0.up.bias" in model.shapes else "blocks.0.key.weight"
-    return hashlib.blake2b(model.read(name).float().numpy().tobytes(), digest_size=8).hexdigest()
+    return hashlib.blake2b(model.read(name).float().numpy().tobytes(), digest_size=_OLD_DIGEST_BYTES).hexdigest()
 
 
-def current_origin(config: Config, ranks: Ranks) -> str | None:
+def current_origin(config: Config, ranks: Ranks, saved: str | None) -> str | None:
     """For a resumed run, which can go on even if its starting model is gone or damaged."""
     with suppress(UserError):
-        return origin_of(open_starting_model(config, ranks))
+        return origin_like(saved, open_starting_model(config, ranks), ranks)
     return None
 
 

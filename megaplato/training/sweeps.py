@@ -62,7 +62,13 @@ def _values(key: str, text: str) -> list[str]:
         return []
     if parsed.is_interval_sweep() or text.startswith("glob("):
         raise UserError(f"{key}={text} cannot be swept. List its values with commas, or use range(START,STOP,STEP).")
-    return list(dict.fromkeys(map(_spelt, islice(parsed.sweep_iterator(), _MOST_RUNS + 1))))
+    try:
+        values = list(islice(parsed.sweep_iterator(), _MOST_RUNS + 1))
+    except (HydraException, ValueError, ArithmeticError):  # a step of 0, or a bound that is no number
+        values = []
+    if not values:
+        raise UserError(f"{key}={text} gives no values. In range(START,STOP,STEP), STEP must lead from START to STOP.")
+    return list(dict.fromkeys(map(_spelt, values)))
 
 
 def _spelt(value: Any) -> str:

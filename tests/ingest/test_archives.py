@@ -134,3 +134,10 @@ def test_damaged_locked_and_other_archives_are_named(read):
     ]:
         with pytest.raises(UserError, match=complaint):
             read(broken)
+
+
+def test_a_sheet_that_was_saved_beside_its_workbook_hides_no_other(tmp_path):
+    (tmp_path / "data.csv").write_text("question;answer\nq;one\n")
+    sheets = {name: [["question", "answer"], ["q", name]] for name in ("one", "two")}
+    (tmp_path / "data.xlsx").write_bytes(workbook(**sheets))
+    assert pairs(list(Files([tmp_path]))) == [("q", "one"), ("q", "two")]

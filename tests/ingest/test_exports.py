@@ -13,7 +13,8 @@ from megaplato.terminal import start_logging
 EXPORTS = ROOT / "tests/exports"
 EXPECTED = json.loads((EXPORTS / "expected.json").read_text())
 TEXTS = [name for name in EXPECTED if (EXPORTS / name).is_file() and not name.endswith((".zip", ".xlsx"))]
-LEARNT_ONLY = ("context_columns.csv", "parlai.txt", "tool_result_object.jsonl")  # their contexts have further turns
+# Their contexts have further turns.
+LEARNT_ONLY = ("context_columns.csv", "loss_flags.jsonl", "parlai.txt", "tool_result_object.jsonl")
 
 
 @pytest.mark.parametrize("name", EXPECTED)

@@ -15,6 +15,7 @@ from trees import lines
 
 from fixtures import ROOT, knover_tokenizer, reference_json
 from megaplato.errors import UserError
+from megaplato.ingest.conditions import Condition
 from megaplato.ingest.files import Files
 from megaplato.ingest.formats import RECORD_FORMATS, TEXT_FORMATS
 from megaplato.ingest.formats.contract import RecordFormat, TextFormat
@@ -181,10 +182,10 @@ def test_merging_and_choosing_targets(read):
     )
     options = {"columns": {"text": "SAID"}, "merge_turns": True}
     assert tree(read(content, **options)) == {"": None, "a b": None, "c": "a b", "d": "c"}
-    for choice in {"target_speaker": r"^Bot \d"}, {"target_if": ("Kind", "Agent")}:
+    for choice in {"target_speaker": r"^Bot \d"}, {"target_if": (Condition.parse("Kind=Agent"),)}:
         assert [message.text for message in read(content, **options, **choice) if message.target] == ["c"]
     with pytest.raises(UserError, match="no column or key type"):
-        read(content, **options, target_if=("type", "agent"))
+        read(content, **options, target_if=(Condition.parse("type=agent"),))
 
 
 @pytest.mark.parametrize("content", ["dialog_id,text\n1,{0}1\n1,{0}2\n", "dialog_id,turn,text\n1,2,{0}2\n1,1,{0}1\n"])
@@ -251,7 +252,7 @@ def test_a_file_with_no_chosen_speaker_is_named(read, capfd):
 
 def test_who_speaks_and_what_is_merged(read, capfd):
     content = "chat,user_id,role,public,text\n1,7,user,1,a\n1,7,System,1,s\n1,7,assistant,0,b\n1,7,assistant,1,c\n"
-    messages = read(content, merge_turns=True, target_if=("public", "true"))
+    messages = read(content, merge_turns=True, target_if=(Condition.parse("public=true"),))
     assert [(m.speaker, m.target) for m in messages] == [
         ("user", True),
         ("system", False),

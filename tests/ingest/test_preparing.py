@@ -1,5 +1,6 @@
 """Trees, cleaning, parts and the report."""
 
+import errno
 import json
 import random
 import signal
@@ -241,3 +242,20 @@ def test_much_chinese_gets_a_larger_vocabulary(tmp_path, monkeypatch):
         texts = [["".join(draw.choices(characters, k=30)) for _ in "ab"] for _ in range(threads)]
         prepare({"train": [m for n, pair in enumerate(texts) for m in chain(str(n), *pair)]}, tmp_path / "c", None)
         assert Corpus(tmp_path / "c").tokenizer.size == size
+
+
+def test_a_full_disk_is_named_and_the_earlier_corpus_stays(tmp_path, monkeypatch):
+    def fill_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    prepare({"train": VALID}, tmp_path / "corpus", TOKENIZER)
+    monkeypatch.setattr(spooling.Spool, "close", fill_disk)
+    with pytest.raises(UserError, match=r"too little disk space to prepare .*corpus.* --scratch"):
+        prepare({"train": chain("t", "another", "corpus")}, tmp_path / "corpus", TOKENIZER)
+    assert paths(Corpus(tmp_path / "corpus")) == {("yes this one is", "is it held out"): 1}
+
+
+def test_the_example_is_real_chats_that_prepare_takes(command, tmp_path):
+    (tmp_path / "chats.jsonl").write_text(command("example")[1])
+    code, output, errors = command("prepare", tmp_path / "chats.jsonl", "--out", tmp_path / "corpus")
+    assert code == 0 and "320 messages" in output and "warning" not in errors

@@ -26,7 +26,6 @@ SAVED_AS = {
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
     "zstd with a 2 GB window": lambda text: with_long_window(text.encode()),
-    "gb18030": lambda text: text.encode("gb18030"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-le"),
     "utf-16-be with no mark": lambda text: text.encode("utf-16-be"),
     "mark": lambda text: text.encode("utf-8-sig"),
@@ -118,6 +117,10 @@ def test_how_a_file_was_saved_does_not_matter(read, sample, saved_as):
         ("cp1250", "Dobrý den, děkuji, mám se příliš dobře"),
         ("cp1251", "Привет, как дела"),
         ("cp1254", "Günaydın, nasılsın? Teşekkürler"),
+        ("cp1252", "Perché il pacco è in ritardo? Arriverà lunedì"),
+        ("cp1252", "It is £5 at the café"),
+        ("koi8-r", "Привет, как дела"),
+        ("cp949", "주문한 우산이 아직 안 왔어요"),
         ("big5", "今天天氣很好，我們一起去公園"),
         ("cp932", "こんにちは、元気ですか"),
     ],
@@ -129,12 +132,26 @@ def test_a_code_page_is_found_and_announced(read, capfd, encoding, text):
     assert read(content.encode(encoding), encoding=encoding) == read(content) and not capfd.readouterr().err
 
 
-def test_utf8_with_an_early_stray_byte_draws_a_warning_whose_remedy_works(read, capfd):
-    clean = "src\ttgt\n你好\t再见\n"
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_each_sample_reads_in_gb18030(read, sample):
+    content = SAMPLES[sample].replace("你好", "你好，今天天气很好")
+    assert read(content.encode("gb18030")) == read(content)
+
+
+def test_a_stray_byte_in_utf8_is_named_by_its_line_and_garbles_no_other(read):
+    clean = "src\ttgt\nUn thé\tVoici\n"
     damaged = clean.encode() + b"caf\xe9\tb\n"
-    read(damaged, skip_malformed=True)
-    assert "If that is garbled, give --encoding" in capfd.readouterr().err
-    assert read(damaged, encoding="utf-8", skip_malformed=True) == read(clean)
+    with pytest.raises(UserError, match="line 3: the byte 0xE9"):
+        read(damaged)
+    assert read(damaged, skip_malformed=True) == read(clean)
+
+
+def test_a_doubtful_encoding_is_refused(read):
+    with pytest.raises(UserError, match="Give --encoding"):
+        read(b"src\ttgt\nok \xf8\tok\n")
+    western = "src\ttgt\nLe café était déjà très froid\tDésolé, voilà\n".encode("cp1252")
+    with pytest.raises(UserError, match="mixes UTF-8 with Windows-1252"):
+        read(western + "Un thé glacé, s’il vous plait\tOui\n".encode())
 
 
 def test_an_encoding_is_found_far_into_one_line(read):
@@ -157,6 +174,15 @@ def test_windows_1252_is_found_however_late_it_shows(read):
 )
 def test_what_spreadsheets_do_to_a_table(read, content):
     assert read(content) == read(SAMPLES["table"])
+
+
+def test_a_name_or_number_that_is_typed_otherwise_is_the_same(read):
+    assert read("chat,who,text\n12,Zoé,a\n１２,ZOE\u0301,b\n") == read("chat,who,text\n12,Zoé,a\n12,Zoé,b\n")
+
+
+@pytest.mark.parametrize("labels", ["", '\t"1"\t"2 2"'])
+def test_a_spreadsheets_quotes_around_a_dialogue_are_no_text(read, labels):
+    assert read(f'"a, ""b"" __eou__ c __eou__"{labels}\n') == read('a, "b" __eou__ c __eou__\n')
 
 
 def test_quotes_between_tabs_are_text_unless_a_spreadsheet_wrote_them(read):
@@ -238,6 +264,9 @@ def test_convert_prints_no_terminal_codes(read, command, tmp_path):
         ("src\ttgt\na\x01x\tb\n", "role suffix must be a whole number"),
         ("src\ttgt\na\x011 [SEP] b\tc\n", "all or none"),
         (("src\ttgt\n" + "你好\tb\n" * 20).encode() + b"caf\xe9\tb\n", "line 22: the byte 0xE9 is not text here"),
+        ("```csv\nchat,text\n1,a\n```\n", "line 1: this is a Markdown fence"),
+        ('// saved today\n[["a", "b"]]\n', "delete the comments"),
+        ("chat,text\n1,a\nNA,b\nNA,c\n", "line 3: chat is missing"),
         ("src\ttgt\n", "holds no records"),
         ("src\ttgt\na\tb [SEP] c\n", "one utterance"),
         ("a\tb\nc\td\n", "give --format pairs"),
@@ -250,16 +279,6 @@ def test_convert_prints_no_terminal_codes(read, command, tmp_path):
 def test_bad_input_is_named(read, content, complaint):
     with pytest.raises(UserError, match=complaint):
         read(content)
-
-
-@pytest.mark.parametrize(
-    ("content", "warning"),
-    [("who,text\na,b\n", "read as one conversation"), ("a __eou__ __eot__ b __eou__\n", "'__eot__' means nothing")],
-)
-def test_what_may_be_misread_gets_a_warning(command, tmp_path, content, warning):
-    (tmp_path / "file").write_text(content)
-    code, _, errors = command("convert", tmp_path / "file")
-    assert code == 0 and warning in errors
 
 
 def test_a_mistake_is_one_message(command):

@@ -28,6 +28,51 @@ def test_target_if_compares_whole_values(convert, wanted, chosen):
     assert targets(convert(content, "--target-if", f"score={wanted}")[0]) == list(chosen)
 
 
+RATED = 'chat,text,rating,score\n1,a,up,10\n1,b,Down,5.0\n1,c,,"4,5"\n1,d,so-so,\n1,e,up,-1e1\n'
+
+
+@pytest.mark.parametrize(
+    ("conditions", "chosen"),
+    [
+        (["rating!=down"], "acde"),
+        (['rating != "down"'], "acde"),
+        (["rating==up"], "ae"),
+        (["rating!="], "abde"),
+        (["score>=5"], "ab"),
+        (["score>5"], "a"),
+        (["score<5"], "ce"),
+        (["score <= 5"], "bce"),
+        (["score=4.50"], "c"),
+        (["score!=5"], "acde"),
+        (["rating!=down", "rating!=so-so", "score>0"], "ac"),
+    ],
+)
+def test_target_if_makes_each_comparison(convert, conditions, chosen):
+    messages, _ = convert(RATED, *(f"--target-if={condition}" for condition in conditions))
+    assert targets(messages) == list(chosen)
+
+
+@pytest.mark.parametrize(
+    ("condition", "complaint"),
+    [
+        *((text, "one of = != <") for text in ("score", "!rating=down", "rating~=down", "rating！=down", "=5")),
+        *((text, "not one comparison") for text in ("score=>5", "rating<>down", "rating=!down", "rating!=down,bad")),
+        ("rating=up and score>3", "Repeat the option"),
+        ("rating<good", "< compares numbers"),
+        ("score>1,000", "> compares numbers"),
+        ("rating>3", 'line 2: --target-if compares rating with a number, but here it is "up"'),
+    ],
+)
+def test_a_doubtful_condition_is_refused(command, tmp_path, condition, complaint):
+    (tmp_path / "file").write_text(RATED)
+    code, output, errors = command("convert", tmp_path / "file", "--target-if", condition)
+    assert code == 1 and not output and complaint in errors
+
+
+def test_a_value_to_leave_out_that_never_occurs_is_named(convert):
+    assert "no rating of 'donw' to leave out" in convert(RATED, "--target-if", "rating!=donw")[1]
+
+
 def test_a_fraction_is_no_role(read):
     with pytest.raises(UserError, match="role suffix must be a whole number"):
         read("src\ttgt\na\x011.05\tb\x010\n")

@@ -226,5 +226,8 @@ def test_each_remedy_that_is_offered_gives_the_right_result(command, read, tmp_p
     _, _, errors = command("convert", tmp_path / "given")
     words = shlex.split(offered)
     assert all(re.sub(r"(NAME|MINUTES)/.*", r"\1", word) in errors for word in words), errors
-    code, output, errors = command("convert", tmp_path / "given", *(re.sub("(NAME|MINUTES)/", "", w) for w in words))
+    typed = [re.sub("(NAME|MINUTES)/", "", word) for word in words]
+    code, output, errors = command("convert", tmp_path / "given", *typed)
+    if "no speakers either" in errors:  # the texts are found, and that raises the next question
+        code, output, errors = command("convert", tmp_path / "given", *typed, "--column", "thread=")
     assert code == 0 and pairs(read(output)) == expected, errors

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -20,20 +19,17 @@ from chat_models import (
     save_model,
     their_ids,
     their_reply,
+    with_layout,
 )
 from fixtures import TOKENIZER, random_model
 from megaplato import Chatbot
 from megaplato.config import SampleLayout
-from megaplato.interop import exporting
+from megaplato.interop.exporting import hf
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.interop.jinja_writing import FIXED_VARIABLES
 from megaplato.storage.model_folder import read_model, write_model
 
 FAMILIES = "llama", "qwen2", "qwen3"
-
-
-def with_layout(model, **changed):
-    return replace(model, spec=replace(model.spec, sample_layout=replace(model.spec.sample_layout, **changed)))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -139,7 +135,7 @@ def test_a_template_that_cannot_be_taken_apart_is_refused(chat_model, command, t
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
 def test_an_export_has_our_ids_logits_and_greedy_replies(chat_model, command, tmp_path, monkeypatch, family):
-    monkeypatch.setattr(exporting, "FILE_BYTES", 100_000 if family == "llama" else 2**30)
+    monkeypatch.setattr(hf, "FILE_BYTES", 100_000 if family == "llama" else 2**30)
     source, ours = chat_model(family)
     assert command("export", ours, "--format=hf", "--out", tmp_path)[0] == 0
     model = read_model(ours)

@@ -183,3 +183,19 @@ def test_offline_weights_that_were_never_fetched_are_not_called_absent(hub, impo
     go_offline(monkeypatch)
     code, errors = import_hf()
     assert code == 1 and "model.safetensors" in errors and "unset HF_HUB_OFFLINE" in errors
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_mistyped_name_is_called_one_when_the_hub_gives_no_reason(hub, import_hf, status):
+    hub.refusal = status, {}
+    code, errors = import_hf("runs/mybot")
+    assert code == 1 and "error: There is no folder runs/mybot" in errors and "Check the name" in errors
+    assert str(status) not in errors
+
+
+def test_a_model_on_the_hub_keeps_its_name_and_one_with_an_adapter_is_refused(hub, import_hf, tmp_path):
+    hub.files = FILES_OF["gpt2"]()
+    assert import_hf()[0] == 0 and read_model(tmp_path / "model").history == ({"source": NAME},)
+    hub.files["adapter_config.json"] = b"{}"
+    code, errors = import_hf("someone/adapted")
+    assert code == 1 and "holds an adapter" in errors

@@ -1,31 +1,26 @@
-"""The real SmolLM2, from the hub to transformers and Ollama. `make test-hub` installs Ollama if it can."""
+"""The real SmolLM2, from the hub to transformers, llama.cpp and Ollama."""
 
-import json
-import os
 import shutil
-import socket
-import subprocess
-from contextlib import suppress
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
+from gguf_models import DIALOGUES, TEXTS
+from runners import IN_FP32, llama_cpp, log_probability_gap, needs_llama_cpp, needs_ollama, ollama, our_prompt
 
 from chat_models import MESSAGES, logit_difference, our_sample, their_ids, their_reply
-from fixtures import ROOT
-from jobs import Job, free_port, wait_until
+from jobs import Job
 from megaplato import Chatbot
+from megaplato.interop.exporting.export import export_model
 from megaplato.storage.locate import open_model
 
 pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("smollm2")]
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OLLAMA = shutil.which("ollama", path=f"{ROOT / '.venv/ollama/bin'}{os.pathsep}{os.environ['PATH']}")
 QUESTION = [{"role": "user", "content": "Is the ferry to Oban late?"}]
 
 
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
-    """A folder with a short run and its export."""
+    """A folder with a short run and its exports."""
     folder = tmp_path_factory.mktemp("smollm2")
     for name, ports in ("train", ("Mull", "Skye", "Iona", "Arran")), ("valid", ("Barra",)):
         rows = (f"Is the ferry to {port} late?,No. It sails to {port} at noon.\n" for port in ports)
@@ -35,6 +30,7 @@ def tuned(tmp_path_factory):
     for arguments in (
         ["finetune", *files, "--from", NAME, "--out", folder / "run", *settings],
         ["export", folder / "run", "--format=hf", "--out", folder / "hf"],
+        ["export", folder / "run", "--format=gguf", "--out", folder / "gguf"],
     ):
         job = Job(arguments)
         assert job.wait(280) == [0], job.output
@@ -58,24 +54,35 @@ def test_it_equals_transformers_before_training_and_after(tuned):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.skipif(OLLAMA is None, reason="Ollama is not installed")
+@needs_llama_cpp
+def test_its_ids_and_log_probabilities_equal_llama_cpps(tuned):
+    model = open_model(tuned / "run/start")
+    export_model(model, tuned / "fp32", "gguf", "fp32", None)
+    with llama_cpp(tuned / "fp32", *IN_FP32) as ask:
+        assert [ask("/tokenize", content=text)["tokens"] for text in TEXTS] == model.tokenizer.encode(TEXTS)
+        print("gap:", gap := log_probability_gap(ask, model, DIALOGUES))
+    assert gap < 1e-3
+
+
+@pytest.mark.timeout(600)
+@needs_llama_cpp
+def test_it_answers_in_llama_cpp_and_ends_its_turn(tuned):
+    model = open_model(tuned / "run")
+    with llama_cpp(tuned / "gguf") as ask:
+        (choice,) = ask("/v1/chat/completions", messages=QUESTION, temperature=0)["choices"]
+        counts = [
+            ask("/v1/chat/completions", messages=each, max_tokens=1)["usage"]["prompt_tokens"] for each in DIALOGUES
+        ]
+    assert choice["finish_reason"] == "stop" and "Oban" in choice["message"]["content"]
+    assert counts == [len(our_prompt(model, each)) for each in DIALOGUES]
+
+
+@pytest.mark.timeout(600)
+@needs_ollama
 def test_it_answers_in_ollama_and_ends_its_turn(tuned):
-    port = free_port()
-    own = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "OLLAMA_MODELS": str(tuned / "models")}
-    environment = os.environ | own | {"HOME": str(tuned)}
-
-    def is_listening():
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
-
-    with subprocess.Popen([OLLAMA, "serve"], env=environment) as server:
-        try:
-            wait_until(is_listening, pause=0.1)
-            subprocess.run([OLLAMA, "create", "ferry"], cwd=tuned / "hf", env=environment, check=True, timeout=200)
-            request = {"model": "ferry", "messages": QUESTION, "stream": False, "options": {"temperature": 0}}
-            address = f"http://127.0.0.1:{port}/api/chat"
-            answer = json.load(build_opener(ProxyHandler({})).open(address, json.dumps(request).encode(), 200))
-        finally:
-            server.terminate()
+    model = open_model(tuned / "run")
+    with ollama(tuned / "gguf", tuned) as chat:
+        answer = chat(QUESTION, options={"temperature": 0})
+        counts = [chat(each, options={"num_predict": 1})["prompt_eval_count"] for each in DIALOGUES]
     assert answer["done_reason"] == "stop" and "Oban" in answer["message"]["content"]
-    assert answer["prompt_eval_count"] == len(their_ids(tuned / "hf", QUESTION))
+    assert counts == [len(our_prompt(model, each)) for each in DIALOGUES]

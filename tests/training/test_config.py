@@ -6,6 +6,7 @@ import pytest
 from fixtures import ROOT, compose_config
 from megaplato.config import TrainConfig
 from megaplato.errors import UserError
+from megaplato.training.compose import compose_runs
 from megaplato.training.experiments import choices
 from megaplato.training.schedules import learning_rate
 
@@ -64,12 +65,11 @@ def test_what_people_type():
 
 def test_a_users_own_experiment_is_checked_too(tmp_path):
     (tmp_path / "experiment").mkdir()
-    overrides = [f"hydra.searchpath=[file://{tmp_path}]", "+experiment=mine"]
     (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\ntrain: {lr: 0.5}\n")
-    assert compose_config(overrides).train.lr == 0.5
+    assert compose_runs(["+experiment=mine"], tmp_path).whole.train.lr == 0.5
     (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\ntrain: {rate: 0.5}\n")
     with pytest.raises(UserError, match="rate"):
-        compose_config(overrides)
+        compose_runs(["+experiment=mine"], tmp_path)
 
 
 @pytest.mark.parametrize(

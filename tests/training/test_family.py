@@ -103,19 +103,27 @@ def test_plato2_runs_its_stages_and_resumes_in_any(new_run, corpus_path, command
         ours, theirs = (Run(corpus_path, each.folder / stage) for each in (run, expected))
         assert_identical(ours, theirs)
         assert len(ours.metrics()) == steps
-    assert "has no effect on that run" in expected.train(*settings, "stage1.train.steps=4").output
+    assert expected.train(*settings, "stage1.train.steps=4").output.count("starts over") == 2
     assert read_model(run.folder / "model/evaluator").spec.objective.name == "coherence"
     first = json.loads(command("score", run.folder, REFERENCE / "stage1/input.tsv")[1].splitlines()[0])
     assert first.keys() >= {"token_logprobs", "posterior", "coherence"}
 
 
+def test_later_phases_start_over_when_the_first_is_trained_further(new_run, corpus_path):
+    settings = "stages={stage1:plato2_stage1,evaluation:plato2_stage2_evaluation}", "model=tiny", "train.steps=1"
+    run, expected = new_run().train(*settings), new_run().train(*settings, "stage1.train.steps=2")
+    assert "starts over" not in run.train(*settings).output
+    stale = Run(corpus_path, run.folder / "evaluation").tensors()
+    assert "starts over" in run.train(*settings, "stage1.train.steps=2").output
+    assert_identical(*(Run(corpus_path, each.folder / "evaluation") for each in (run, expected)))
+    torch.testing.assert_close(Run(corpus_path, run.folder / "earlier-evaluation-1").tensors(), stale, rtol=0, atol=0)
+    ours, theirs = (read_model(each.folder / "model").evaluator.read("tokens.weight") for each in (run, expected))
+    assert ours.equal(theirs)
+
+
 def test_each_phase_may_have_its_own_layout(new_run, corpus_path):
     """Held under a pipeline, then streamed, then held again. DeepSpeed keeps some state from one engine to the next."""
-    settings = (
-        "+experiment=plato2",
-        "train.steps=2",
-        "parallel.deepspeed.zero_optimization.memory_efficient_linear=true",
-    )
+    settings = "+experiment=plato2", "train.steps=2"
     run = new_run().train(*settings, "stage1.parallel.pp=2", "evaluation.parallel.shard=1", ranks=2)
     expected = new_run().train(*settings)
     for stage in "generation", "evaluation":

@@ -4,15 +4,17 @@ import json
 import os
 import re
 import shutil
+import weakref
 from itertools import islice
 from unittest.mock import Mock
 
 import pytest
 import torch
 
-from jobs import Job, Run, assert_close, assert_identical, wait_until
+from jobs import Run, assert_close, assert_identical, finished, wait_until
 from megaplato import Chatbot
 from megaplato.data.corpus import Corpus
+from megaplato.engine.engine import Engine
 from megaplato.inference import responder
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.storage.locate import open_checkpoint, open_model
@@ -20,32 +22,7 @@ from megaplato.storage.tensors import FileContent
 from megaplato.text.message import Message
 from probes import after
 
-QUIET = "wandb.mode=disabled", "log.every=1"
 OVERFITTING = "train.lr=0.03", "train.epochs=40", "valid.every=2", "train.batch_tokens=4000"
-
-
-@pytest.fixture(scope="module")
-def chats(tmp_path_factory):
-    """Thirty short chats with an assistant."""
-    texts = (message.text for message in read_chitchat() if len(message.text) < 50)
-    roles = "user", "assistant", "user", "assistant"
-    turns = ([{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)] for _ in range(30))
-    path = tmp_path_factory.mktemp("chats") / "chats.jsonl"
-    path.write_text("\n".join(json.dumps({"messages": each}) for each in turns))
-    return path
-
-
-@pytest.fixture(scope="module")
-def start(chat_model, chats):
-    def job(out, *arguments, file=chats, source=chat_model("qwen2")[0], ranks=1, patch=None):  # noqa: B008
-        return Job(["finetune", file, "--from", source, "--out", out, *QUIET, *arguments], ranks, patch=patch)
-
-    return job
-
-
-def finished(job, code=0):
-    assert set(job.wait()) == {code} and "Traceback" not in job.output, job.output
-    return job.output
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +40,8 @@ def test_it_says_what_it_learns_what_it_chose_and_what_has_changed(tuned):
     assert first["step"] == 0 and least < first["valid/perplexity"]
     assert f"replies: {first['valid/perplexity']:.4g} before, and {least:.4g} after" in tuned.output
     assert tuned.output.count("  after:") == 3 and "too little data to tell" in tuned.output
+    assert "Held-out" not in tuned.output and "Those replies also chose that step" in tuned.output
+    assert tuned.output.endswith("--format gguf --out FOLDER\n")
 
 
 def test_a_killed_run_resumes_bit_for_bit(start, tuned, tmp_path):
@@ -119,10 +98,10 @@ def test_a_refusal_leaves_the_users_path_as_it_is(start, tmp_path):
 def test_a_finished_run_takes_no_other_settings_data_or_model(start, tuned, chats, chat_model, tmp_path):
     run = Run(None, shutil.copytree(tuned.folder, tmp_path / "run"))
     moved = shutil.copytree(chat_model("qwen2")[0], tmp_path / "moved")
-    assert "Held-out perplexity" in finished(start(run.folder, source=moved))
+    assert "Validation perplexity" in finished(start(run.folder, source=moved))
     assert "With finetune, run.dir is --out." in finished(start(run.folder, "data.max_context=100"), 1)
     output = finished(start(run.folder, "train.lr=0.1"), 1)
-    assert "Nothing was trained" in output and "train.lr was 0.001" in output and "Held-out" not in output
+    assert "Nothing was trained" in output and "train.lr was 0.001" in output and "Validation" not in output
     (tmp_path / "more.jsonl").write_text(chats.read_text().partition("\n")[2])
     assert "begun with other data" in finished(start(run.folder, file=tmp_path / "more.jsonl"), 1)
     assert "did not start from" in finished(start(run.folder, source=chat_model("qwen3")[0]), 1)
@@ -149,8 +128,27 @@ def test_a_system_prompt_that_is_cut_and_a_validation_on_training_data_are_told(
     prompted = (json.loads(line) | {"system": "You sell tickets. " * 9} for line in chats.read_text().splitlines())
     (file := tmp_path / "prompted.jsonl").write_text("\n".join(map(json.dumps, prompted)))
     output = finished(start(tmp_path / "run", "--valid", file, "train.steps=1", "data.max_knowledge=20", file=file))
-    for told in "For 60 replies, the system prompt", "100% of the held-out replies are in the training data":
+    for told in "For 60 replies, the system prompt", "100% of the validation replies are in the training data":
         assert told in output and told[-12:] not in tuned.output
+
+
+def test_the_report_cuts_no_prompt_that_the_run_had_room_for(start, chats, tmp_path):
+    prompted = (json.loads(line) | {"system": "You sell tickets. " * 20} for line in chats.read_text().splitlines())
+    (file := tmp_path / "prompted.jsonl").write_text("\n".join(map(json.dumps, prompted)))
+    room = "data.max_knowledge=250", "data.max_context=128"
+    output = finished(start(tmp_path / "run", "train.steps=1", *room, file=file))
+    assert "  before:" in output and "is cut" not in output
+
+
+def tell_what_each_load_finds(monkeypatch, rank):
+    engines, is_emptied = weakref.WeakSet(), []
+    after(monkeypatch, Engine, "__init__", lambda engine, *_: engines.add(engine))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: is_emptied.append(not engines))
+    after(monkeypatch, responder, "load", lambda *_: os.write(1, f"emptied: {is_emptied.pop()}\n".encode()))
+
+
+def test_the_report_loads_each_model_after_the_engine_is_freed_and_the_cache_emptied(start, tmp_path):
+    assert finished(start(tmp_path, "train.steps=1", patch=tell_what_each_load_finds)).count("emptied: True") == 2
 
 
 def test_a_model_that_got_worse_is_not_recommended(start, tuned, tmp_path, command):
@@ -200,8 +198,8 @@ def test_next_weeks_group_starts_from_the_result(start, tuned, tmp_path, command
     assert "does not apply" in command("export", tmp_path / "flat", "--speaker=Cy", "--out", tmp_path / "model")[2]
     assert command("train", "+experiment=finetune", f"init.path={tmp_path / 'run'}", "--help")[0] == 0
     assert command("export", tmp_path / "run", "--format=hf", "--speaker=Cy", "--out", tmp_path / "hf")[0] == 0
-    assert re.search(r"1\. .*chats.jsonl.*\n2\. 2 steps.*group.jsonl", (tmp_path / "hf/README.md").read_text())
-    assert r"<|im_start|>Cy\n" in (tmp_path / "hf/Modelfile").read_text()
+    first, second = (entry for entry in open_model(tmp_path / "run").history if "steps" in entry)
+    assert second["steps"] == 2 and ".jsonl" not in json.dumps([first, second])
 
 
 def assert_same_weights(one, other):
@@ -226,6 +224,7 @@ def test_any_run_tells_of_a_better_checkpoint_and_export_takes_it(new_run, comma
     for step, options in (3, ["--best"]), (6, []):
         assert command("export", run.folder, *options, "--out", tmp_path / "model")[0] == 0
         assert_same_weights(open_model(tmp_path / "model"), open_checkpoint(run.checkpoints.path(step)))
+        assert open_model(tmp_path / "model").history[-1].get("chose_step", False) == bool(options)
     assert "needs a run folder" in command("export", tmp_path / "model", "--best", "--out", tmp_path / "other")[2]
     assert "Nothing was trained" in run.refusal("train.lr=1e-3")
 
@@ -235,7 +234,7 @@ def test_several_ranks_follow_one(start, tmp_path):
     runs = [Run(None, tmp_path / str(ranks)) for ranks in (2, 1)]
     for run, ranks in zip(runs, (2, 1), strict=True):
         settings = "train.steps=4", "train.adam_eps=1e-5"
-        assert finished(start(run.folder, *settings, ranks=ranks)).count("Held-out perplexity") == 1
+        assert finished(start(run.folder, *settings, ranks=ranks)).count("Validation perplexity") == 1
     assert_close(*runs)
 
 

@@ -3,12 +3,13 @@
 import re
 import subprocess
 from argparse import Namespace
+from dataclasses import replace
 
 import pytest
 import yaml
 
 from fixtures import ROOT
-from megaplato.storage.model_folder import read_model
+from megaplato.storage.model_folder import read_model, write_model
 
 STORED = ROOT / "tests/stored/1"
 
@@ -32,7 +33,7 @@ def experiment(tmp_path):
     def write(text):
         (tmp_path / "experiment").mkdir(exist_ok=True)
         (tmp_path / "experiment/mine.yaml").write_text(f"# @package _global_\n{text}\n")
-        return f"hydra.searchpath=[file://{tmp_path}]", "+experiment=mine"
+        return f"--config-dir={tmp_path}", "+experiment=mine"
 
     return write
 
@@ -52,15 +53,16 @@ def experiment(tmp_path):
 )
 def test_a_key_means_the_same_in_a_file(config_of, experiment, base, typed, written):
     typed = [override.replace("{0}", str(STORED)) for override in typed.split()]
-    from_file = config_of(*experiment(f"defaults: [{base}, _self_]\n{written.replace('{0}', str(STORED))}"))
+    placed = "" if written.startswith("run:") else f"\nrun: {{dir: runs/{base}}}"
+    from_file = config_of(*experiment(f"defaults: [{base}, _self_]\n{written.replace('{0}', str(STORED))}{placed}"))
     assert from_file == config_of(f"+experiment={base}", *typed) != config_of("+experiment=quickstart")
 
 
-def test_a_file_reaches_the_phases_as_a_command_line_does(experiment):
+def test_a_file_reaches_the_phases_as_a_command_line_does(experiment, tmp_path):
     from megaplato.training.compose import compose_runs
 
     text = "defaults: [plato2, {override /model: tiny}, _self_]\ntrain: {lr: 0.5}\nstage1: {train: {epochs: 3}}"
-    phases = compose_runs(experiment(text)).phases
+    phases = compose_runs([experiment(text)[1], "run.dir=runs/plato2"], tmp_path).phases
     typed = compose_runs(["+experiment=plato2", "model=tiny", "train.lr=0.5", "stage1.train.epochs=3"]).phases
     assert phases["stage1"] == typed["stage1"] and phases["evaluation"].train == typed["evaluation"].train
     assert [(each.model.layers, each.train.lr, each.train.epochs) for each in phases.values()] == [
@@ -80,7 +82,7 @@ def test_the_folder_of_phases_can_be_named_after_their_size(size, layers):
 
 def test_question_marks_in_a_file_leave_a_key_as_it_was(config_of, experiment):
     text = "defaults: [quickstart, _self_]\ntrain:\n  lr: ???\n  epochs: ???"
-    assert config_of(*experiment(text)) == config_of("+experiment=quickstart")
+    assert config_of(*experiment(text), "run.dir=runs/quickstart") == config_of("+experiment=quickstart")
 
 
 def test_a_refused_resume_gives_the_overrides_that_mend_it(new_run):
@@ -101,7 +103,7 @@ def test_text_stays_text(config_of):
         "it costs ${5}",
         "${price}",
     ]
-    for name in "[old] run", "{a} b", "'s-Hertogenbosch", "a,b":
+    for name in "[old] run", "{a} b", "'s-Hertogenbosch", "a,b", "???", "~draft":
         found = config_of(f"run.dir={name}", f"data.path={name}")
         assert found["run"]["dir"] == found["data"]["path"] == name
 
@@ -175,3 +177,11 @@ def test_phases_with_names_of_the_users_own(new_run, experiment, stages, evaluat
         else:
             weights = (read_model(run.folder / each).weights("tokens.weight") for each in (ours, f"{phase}/model"))
             assert next(weights).equal(next(weights))
+
+
+@pytest.mark.parametrize("name", ["???", "${Bob}", "\\${Bob}", "\\\\${a}\\", "null", "~"])
+def test_any_speaker_is_inherited_as_text(config_of, chat_model, tmp_path, name):
+    model = read_model(chat_model("qwen2")[1])
+    layout = replace(model.spec.sample_layout, labels="names", speaker=name)
+    write_model(replace(model, spec=replace(model.spec, sample_layout=layout)), tmp_path / "model")
+    assert config_of("+experiment=finetune", f"init.path={tmp_path / 'model'}")["data"]["speaker"] == name

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fixtures import ROOT, knover_corpus, knover_model, reference_json, samples_of, tensors_of
-from jobs import Run, assert_close, free_port
+from jobs import Job, Run, assert_close, free_port
 from megaplato.config import Config, ModelConfig, ObjectiveConfig
 from megaplato.engine import hardware
 from megaplato.interop.knover import knover_name
@@ -152,3 +152,25 @@ def test_a_gpu_uses_the_kernels_unless_they_fail_their_check(monkeypatch, capfd,
 
 def test_a_slow_run_saves_by_the_clock(new_run):
     assert new_run().train("checkpoint.minutes=0", "checkpoint.keep=9").checkpoints.steps() == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_short_fine_tune_gets_a_short_warm_up_and_keeps_it(new_run, single):
+    run = new_run()
+    run.arguments = [each for each in run.arguments if not each.startswith("train.warmup")]
+    settings = "+experiment=finetune", f"init.path={single.folder}"
+    rates = [line["train/lr"] for line in run.train(*settings, "train.steps=2").metrics()]
+    assert rates[0] == 3e-3 > rates[1] and "Changed since" not in run.train(*settings, "train.steps=2").output
+    assert "end inside train.warmup" in run.train(*settings, "train.steps=3", "train.warmup=500").output
+
+
+def test_a_bare_clone_is_told_of_its_corpus_and_its_machine_at_once(tmp_path):
+    job = Job(
+        ["train", "+experiment=plato_xl", f"data.path={tmp_path}/corpus", f"run.dir={tmp_path}/run"], patch=with_16_gb
+    )
+    assert job.wait() == [1] and "Traceback" not in job.output and not any(tmp_path.iterdir())
+    for told in "megaplato prepare FILE", "a rank here has 16.0 GB", "GPU(s) of 80 GB", "+experiment=quickstart":
+        assert told in job.output
+
+
+def with_16_gb(monkeypatch, rank):
+    monkeypatch.setattr("megaplato.planner.layouts.host_memory", lambda: 16 * 2**30)

@@ -44,7 +44,7 @@ def configs(command):
 def test_cfg_and_help_show_what_each_phase_will_run(configs, command):
     arguments = "+experiment=plato2_threads", "model=tiny", "generation.train.lr=0.25"
     phases = compose_runs(arguments).phases
-    (full,) = configs(*arguments, "--resolve")
+    (full,) = configs(*arguments)
     output = command("train", *arguments, "--help")[1]
     short = yaml.safe_load(output[output.index("\nmodel:\n") :])
     shared = dict(dotted({key: value for key, value in short.items() if key not in [*phases, "stages"]}))
@@ -65,8 +65,6 @@ def test_a_users_experiment_gets_a_folder_of_its_name(conf, configs, command):
     assert folder("-cd", conf, "+experiment=mine", "run.dir=here") == "here"
     assert folder("-cd", conf, "+experiment=quickstart") == "runs/quickstart"
     assert configs("-cd", conf, "+experiment=phased")[0]["stage1"]["run"]["dir"] == "runs/phased/stage1"
-    # Runs that were begun in this way must be found again.
-    assert folder("hydra.searchpath=[file://conf]", "+experiment=mine") == "runs/quickstart"
     assert "mine, phased, placed" in command("train", "-cd", conf, "--help")[1]
     assert command("plan", "--gpus=1", "-cd", conf, "+experiment=mine")[0] == 0
     (conf / "experiment/swept.yaml").write_text(HEAD + "hydra: {mode: MULTIRUN}\n")
@@ -108,6 +106,7 @@ def test_any_values_get_folders_of_their_own(configs):
         ("-m train.lr=1,fast", "Value 'fast'"),
         ("-m train.lr=interval(0,1)", "cannot be swept"),
         ("-m seed=range(1000000000000)", "more than 1,000"),
+        *((f"-m train.lr=range({each})", "gives no values") for each in ("0,1,0", "0,1,0.0", "0,nan", "1,0")),
         ("-m train.lr=1, 2", "with no spaces"),
         ("-m +experiment=glob(*)", "cannot be swept"),
         ("-m +experiment=plato +experiment=plato2 seed=1,2", "Only one"),
@@ -116,6 +115,7 @@ def test_any_values_get_folders_of_their_own(configs):
         ("--config-dir absent", "is no folder"),
         ("--config-name mine", "no option --config-name"),
         ("+experiment=mine", "--config-dir DIR"),
+        ("hydra.searchpath=[file://conf] +experiment=mine", "--config-dir DIR"),
     ],
 )
 def test_mistakes(conf, command, arguments, complaint):
@@ -183,6 +183,29 @@ def test_compare_takes_old_runs_and_spares_other_files(single, command, tmp_path
     assert "does not exist" in command("compare", odd, "absent")[2]
     Path(odd, "config.yaml").write_text("[")
     assert "no longer a run's config" in command("compare", odd)[2]
+
+
+def test_compare_knows_a_corpus_by_its_content(single, command, tmp_path, monkeypatch):
+    monkeypatch.setattr("megaplato.tracking.comparing.draw", lambda *_: False)
+    moved, remade = (shutil.copytree(single.folder, tmp_path / name) for name in ("moved", "remade"))
+    config = yaml.safe_load((moved / "config.yaml").read_text())
+    (moved / "config.yaml").write_text(yaml.safe_dump(config | {"data": config["data"] | {"path": "elsewhere"}}))
+    for state in remade.glob("checkpoints/*/state.json"):
+        state.write_text(json.dumps(json.loads(state.read_text()) | {"corpus": "another"}))
+    assert "warning" not in command("compare", single.folder, moved)[2]
+    assert "differ in corpus" in command("compare", single.folder, remade)[2]
+    shutil.rmtree(remade / "checkpoints")
+    assert "no checkpoint to tell" in command("compare", single.folder, remade)[2]
+
+
+def test_each_objectives_loss_has_its_own_axes(single, command, tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+    other = shutil.copytree(single.folder, tmp_path / "other")
+    (other / "config.yaml").write_text((other / "config.yaml").read_text().replace("name: generation", "name: latent"))
+    assert command("compare", single.folder, other, "--out", tmp_path / "curves.png")[0] == 0
+    colours = {axes.get_title(): {line.get_color() for line in axes.lines} for axes in figures[0].axes}
+    assert (colours["Loss: generation"], colours["Loss: latent"]) == ({"C0"}, {"C1"}) and "Loss" not in colours
 
 
 def test_smoothing_keeps_a_trend_and_loses_noise():

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -18,7 +19,8 @@ from matplotlib.image import imread
 from test_family import OBJECTIVES
 from torch.utils.flop_counter import FlopCounterMode
 
-from fixtures import ROOT, loss_and_metrics, random_model, sample_set
+from fixtures import ROOT, compose_config, loss_and_metrics, random_model, sample_set
+from jobs import Run
 from megaplato import Chatbot
 from megaplato.config import Config, SampleLayout
 from megaplato.engine.slurm import rank_variables
@@ -33,12 +35,47 @@ from megaplato_kernels.attention.reference import dense_mask
 PROMPTS = "valid.prompts=[hi,'how are you, then?','[b]what is your major']"
 
 
-def history(run):
-    """The rows of the run's offline W&B file, and its folder."""
+def wandb_records(run):
+    """The records of the run's offline W&B file, and its folder."""
     (offline,) = run.folder.glob("wandb/offline-run-*")
     output = subprocess.check_output([Path(sys.executable).with_name("wandb"), "leet", "inspect", "--json", offline])
-    records = [record for record in map(json.loads, output.splitlines()) if record["type"] == "history"]
-    return [record["history"]["item"] for record in records], offline
+    return [*map(json.loads, output.splitlines())], offline
+
+
+def history(run):
+    """The rows of metrics among those records, and the folder."""
+    records, offline = wandb_records(run)
+    return [record["history"]["item"] for record in records if record["type"] == "history"], offline
+
+
+def in_a_telling_place(folder, monkeypatch, rank):
+    os.chdir(folder)
+    os.environ.update(WANDB_PROJECT="chosen", WANDB_SAVE_CODE="true", SLURM_JOB_NAME="Zelda's job")
+    monkeypatch.setattr("socket.gethostname", lambda: "zeldas-laptop")
+
+
+def test_wandb_is_sent_no_path_name_or_words(corpus_path, tmp_path):
+    for arguments in "init", "remote add origin /zelda.git", "-c user.name=a -c user.email=a commit --allow-empty -m a":
+        subprocess.run(["git", *arguments.split()], cwd=tmp_path, check=True, capture_output=True)
+    corpus = shutil.copytree(corpus_path, tmp_path / "chats-with-zelda")
+    run = Run(f"{{{corpus}: 1}}", tmp_path / "zelda")
+    private = "data.speaker=Zelda", "valid.prompts=[Hello Zelda]", "parallel.deepspeed.csv_monitor.output_path=zelda"
+    run.train("wandb.mode=offline", "train.steps=1", *private, patch=partial(in_a_telling_place, tmp_path))
+    records, offline = wandb_records(run)
+    assert "'Hello Zelda' ->" in run.output and not any((offline / "files").iterdir())
+    sent = json.dumps(records).lower().encode() + next(offline.glob("*.wandb")).read_bytes().lower()
+    assert [each for each in ("zelda", tmp_path, ROOT, sys.prefix) if str(each).lower().encode() in sent] == []
+    (start,) = (record["run"] for record in records if record["type"] == "run")
+    config = start["config"]["update"]
+    assert (start["project"], config["train"]["lr"], config["objective"]["name"]) == ("chosen", 3e-3, "generation")
+
+
+def test_a_project_that_is_given_prevails_over_the_environment(monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "usual")
+    assert [compose_config(given).wandb.project for given in ([], ["wandb.project=megaplato"])] == [
+        "usual",
+        "megaplato",
+    ]
 
 
 def with_curves(monkeypatch, rank):
@@ -49,7 +86,8 @@ def with_curves(monkeypatch, rank):
 def test_the_dashboard_names_only_what_runs_log(new_run):
     logged = set()
     for settings in [], *OBJECTIVES.values():
-        run = new_run().train(*settings, "wandb.mode=offline", "train.steps=1", "valid.replies=2", patch=with_curves)
+        logging = "wandb.mode=offline", "wandb.replies=true", "valid.replies=2"
+        run = new_run().train(*settings, *logging, "train.steps=1", patch=with_curves)
         rows, offline = history(run)
         logged |= {key.partition(".")[0] for row in rows for key in row}
         assert imread(run.folder / "curves.png").std() > 0.05
@@ -102,15 +140,16 @@ class RefusingServer(WandbServer):
         self.send_error(403)
 
 
-def with_an_account(port, home, monkeypatch, rank):
-    os.environ.update(WANDB_MODE="online", WANDB_API_KEY="k" * 40, WANDB_BASE_URL=f"http://127.0.0.1:{port}", HOME=home)
+def with_an_account(port, home, mode, monkeypatch, rank):
+    os.environ.update(WANDB_MODE=mode, WANDB_API_KEY="k" * 40, WANDB_BASE_URL=f"http://127.0.0.1:{port}", HOME=home)
 
 
-def test_a_failed_online_start_is_followed_by_an_offline_one(new_run, tmp_path):
+@pytest.mark.parametrize(("key", "variable"), [("auto", "online"), ("online", "offline")])
+def test_a_failed_online_start_is_followed_by_an_offline_one(new_run, tmp_path, key, variable):
     with ThreadingHTTPServer(("127.0.0.1", 0), RefusingServer) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        patch = partial(with_an_account, server.server_port, str(tmp_path))
-        run = new_run().train("wandb.mode=auto", "train.steps=1", patch=patch)
+        patch = partial(with_an_account, server.server_port, str(tmp_path), variable)
+        run = new_run().train(f"wandb.mode={key}", "train.steps=1", patch=patch)
         server.shutdown()
     assert "W&B did not start online" in run.output and "W&B: offline" in run.output, run.output
     assert [row["step"] for row in history(run)[0]] == [1]

@@ -21,12 +21,13 @@ from platformdirs import user_cache_path
 
 from megaplato.config import SampleLayout
 from megaplato.data.checked_files import CHECKSUMS, CheckedFile, attach_checksums, write_checksums
-from megaplato.data.corpus import INDEX_FILES, SAMPLES, Corpus, forget_cached_misses
+from megaplato.data.corpus import INDEX_FILES, SAMPLES, TOKENS, Corpus, forget_cached_misses
 from megaplato.data.threads.cutting import Cutter
 from megaplato.data.threads.excerpts import SEGMENT, Excerpt, excerpt_of
 from megaplato.data.trees import INDEX, Indices
 from megaplato.errors import UserError
 from megaplato.folders import FolderFormat, required, waited_for
+from megaplato.permissions import shut_out_of, withholding
 from megaplato.terminal import progress
 from megaplato.text.message import SPLITS
 
@@ -96,7 +97,7 @@ class ThreadIndex:
                     log.info(
                         "Indexing the threads of %s, once for these data.max_* limits, in %s.", corpus.folder, folder
                     )
-                    with THREAD_INDEX.writing(folder) as new:
+                    with withholding(shut_out_of([corpus.folder / TOKENS])), THREAD_INDEX.writing(folder) as new:
                         _build(corpus, layout, new)
 
         remedy = f"Delete {folder}, which is then built again."

@@ -74,6 +74,7 @@ class Record(NamedTuple):
     split: str | None = None  # set if the record is in a JSON array that is named after a split
     is_typed: bool = True  # False for a row of a CSV or TSV file, whose every cell is a string
     outer: dict[str, Any] | None = None  # of the JSON object that holds its array, the members that came before
+    key: str | None = None  # under which that object holds the array
 
     def has(self, *keys: str) -> bool:
         """Whether it is an object with all these keys."""

@@ -107,8 +107,13 @@ class Document:
             else:
                 yield self._record(event, None, None)
 
-    def _inside(self, first: Event, places: Collection[Place], outer: Any, split: str | None) -> Iterator[Record]:
-        """Walks through an array or object. `places` are relative to it, and `outer` collects an object's members."""
+    def _inside(
+        self, first: Event, places: Collection[Place], outer: Any, split: str | None, name: str | None = None
+    ) -> Iterator[Record]:
+        """Walks through the array or object under the key `name`.
+
+        `places` are relative to it, and `outer` collects an object's members.
+        """
         events = self._stream.events
         for event in events:
             if event[0] in ("end_map", "end_array"):
@@ -122,19 +127,19 @@ class Document:
             onward = [place[1:] for place in places if place and place[0] in steps]
             own_split = split or SPLIT_NAMES.get(steps[0])
             if () in onward:
-                yield self._record(event, own_split, outer)
+                yield self._record(event, own_split, outer, name)
             elif _leads_on(event, onward):
-                yield from self._inside(event, onward, {} if event[0] == "start_map" else outer, own_split)
+                yield from self._inside(event, onward, {} if event[0] == "start_map" else outer, own_split, key)
             else:
                 value = self._record(event, None, None).value
                 if key is not None:
                     outer[key] = value
 
-    def _record(self, first: Event, split: str | None, outer: dict[str, Any] | None) -> Record:
+    def _record(self, first: Event, split: str | None, outer: dict[str, Any] | None, key: str | None = None) -> Record:
         source = self._stream.source
         values: list[Any] = []
         self._stream.build(first, values)
-        return Record(source, values[0], split, outer=outer)
+        return Record(source, values[0], split, outer=outer, key=key)
 
 
 def _leads_on(event: Event, places: Collection[Place]) -> bool:

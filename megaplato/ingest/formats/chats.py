@@ -5,15 +5,17 @@ System prompts become knowledge rather than turns, so that a long context never 
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
+from megaplato.ingest.formats import marks, turn_order
 from megaplato.ingest.formats.columns import recognised
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
+from megaplato.ingest.formats.end_tokens import without_end_tokens
 from megaplato.ingest.formats.lccc import unspaced_if_lccc
 from megaplato.ingest.values import (
     as_cell_text,
@@ -22,9 +24,10 @@ from megaplato.ingest.values import (
     as_object,
     as_speaker,
     first_of,
+    flag_of,
     list_in_cell,
     plain,
-    shown,
+    says_nothing,
 )
 from megaplato.text.message import Message
 
@@ -47,7 +50,8 @@ _RARE_TURNS = {"content": "message", "log": "text"}  # Topical-Chat's and MultiW
 _TEXT = ("content", "value", "text", "message", "utterance", "body")
 _SPEAKER = ("name", "speaker", "from", "author", "sender", "sendername", "user", "username", "role", "agent", "creator")
 _REPLY = ("response", "completion", "reply", "answer", "output", "chosen")  # a last turn that is kept apart
-_OTHERS = ("id", "system", "knowledge", "persona", "relations", "label", "ktotag", "attrs", "weight", "lossweight")
+_SYSTEM = ("systemprompt", "systemmessage", "systeminstruction", "systeminstructions")  # other names for `system`
+_OTHERS = ("id", "system", "knowledge", "persona", "relations", "label", "ktotag", "attrs", *_SYSTEM, *marks.LEARNT)
 # The two sides of an item that is a whole exchange, as in Firefly and XTuner.
 _QUESTION = ("human", "user", "input", "question", "query", "prompt", "instruction")
 _ANSWER = ("assistant", "bot", "gpt", "output", "answer", "response")
@@ -77,8 +81,35 @@ def recognises(record: Record) -> bool:
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
     if unused := [key for key in _unknown_keys(records) if not file.is_target_column(key)]:
         log.info("%s: reading each record as a conversation, in order; not using %s.", file.name, ", ".join(unused))
-    messages = threads_of_dialogues(file.each(records, partial(parse, file)), file.reading.merge_turns)
+    messages = threads(file, records, partial(parse, file))
     return unspaced_if_lccc(messages, file.reading.format, (str(record.value) for record in records.opening))
+
+
+def threads(file: DialogueFile, records: Records, parse: Callable[[Record], list[Message]]) -> Iterator[Message]:
+    """Makes a thread of each record of a training layout. A record may say that its last reply is a bad one."""
+    keys = dict.fromkeys([*records.names, "label", "kto_tag"])  # the first records may lack them
+    verdicts = [key for key in keys if _is_verdict(file, key, records)]
+
+    def judged(record: Record) -> list[Message]:
+        messages = parse(record)
+        for key in verdicts if messages and isinstance(record.value, dict) else ():
+            if flag_of(record.value.get(key)) is False:
+                messages[-1].target = False
+                note = f"conversation(s) have 0 or false as their {key}, so their last reply is not learnt"
+                file.notes.add_routine(note, record.source)
+        return messages
+
+    return threads_of_dialogues(without_end_tokens(file, file.each(records, judged)), file.reading.merge_turns)
+
+
+def _is_verdict(file: DialogueFile, key: str, records: Records) -> bool:
+    """Whether it is KTO's flag. A `label` with other values than 0 and 1 is a class."""
+    if plain(key) not in ("label", "ktotag") or file.is_target_column(key):
+        return False
+    cells = [row.get(key) for row in records.rows]
+    return any(cell is False for cell in cells) or all(
+        says_nothing(cell) or flag_of(cell) is not None for cell in cells
+    )
 
 
 def turns_key(fields: dict[str, Any]) -> str | None:
@@ -139,7 +170,7 @@ def _turns_in(item: Any) -> list[Any]:
     question = first_of(fields, _QUESTION)
     if fields.get("instruction") and "input" in fields:
         question = f"{fields['instruction']}\n{fields['input'] or ''}"
-    said = {"system": fields.get("system"), "user": question, "assistant": first_of(fields, _ANSWER)}
+    said = {"system": first_of(fields, ("system", *_SYSTEM)), "user": question, "assistant": first_of(fields, _ANSWER)}
     return [{"role": role, "content": text} for role, text in said.items() if text not in (None, "")]
 
 
@@ -152,6 +183,8 @@ def wraps_table(chat: Any) -> bool:
     if any(map(_is_exchange, turns)):
         return not (isinstance(chat, dict) and turns_key(chat) == "conversation")
     keys = {key for turn in turns if isinstance(turn, dict) for key in turn}
+    if isinstance(chat, dict) and first_of(_plain_keys(chat), ("system", *_SYSTEM)):  # a table would lose it
+        return "thread" in recognised(keys)
     is_rare = isinstance(chat, dict) and turns_key(chat) in _RARE_TURNS
     return bool(recognised(keys) & {"time", "thread", "parent"}) or (is_rare and "turn" in recognised(keys))
 
@@ -178,36 +211,43 @@ def parse(file: DialogueFile, record: Record) -> list[Message]:
     if reply := first_of(whole, _REPLY):
         listed = list_in_cell(reply) if not record.is_typed else reply
         turns += without_opening(listed, turns) if isinstance(listed, list) else [reply]
-    prompts = as_knowledge(whole.get("system")) + as_knowledge(first_of(whole, ("knowledge", "persona")))
-    parents = _parents(whole["relations"], len(turns)) if "relations" in whole else None
-    messages: list[Message] = []
-    for number, turn in enumerate(turns):
-        fields = {"text": turn} if isinstance(turn, str) else _plain_keys(as_object("a turn", turn))
+    turns = [{"text": turn} if isinstance(turn, str) else _plain_keys(as_object("a turn", turn)) for turn in turns]
+    parents = turn_order.linked(whole["relations"], len(turns)) if "relations" in whole else None
+    keeps_blanks = parents is not None  # Molweni's links count every turn
+    parents = turn_order.named_parents(turns) if parents is None else parents
+    if parents is None and file.reading.format is None:
+        turns = turn_order.in_time_order(turns)
+    prompts = _system_prompts(whole, turns) + as_knowledge(first_of(whole, ("knowledge", "persona")))
+    messages: dict[int, Message] = {}  # by their places among the turns
+    speakers: list[str | None] = [None, None]
+    for number, fields in enumerate(turns):
         role = role_of(fields)
         text = _text(file, fields, record.source)
+        is_marked = not marks.ANY.isdisjoint(fields)
         if role in _INSTRUCTS:
             if text.strip():
                 prompts += (text.strip(),)
-        elif parents is None and not text.strip() and first_of(fields, _SPEAKER):
+        elif not keeps_blanks and not text.strip() and first_of(fields, _SPEAKER):
             file.notes.add_routine("turn(s) have no text, as tool calls do, and are left out", record.source)
-        else:
-            # A turn that names no speaker is by whoever spoke two turns ago.
-            speaker = _speaker(fields) or (messages[-2].speaker if len(messages) > 1 else None)
-            message = utterance(text, record, speaker)
+        elif not (is_marked and marks.leaves_out_note(file, record, fields, marks.note_keys(tuple(fields)))):
+            speakers.append(_speaker(fields) or speakers[-2])  # with none named, it is whoever spoke two turns ago
+            message = messages[number] = utterance(text, record, speakers[-1])
             message.knowledge = (() if role in ASKS else prompts) + _facts(fields.get("attrs") or [])
-            is_weightless = 0 in (fields.get("weight"), fields.get("lossweight"))
-            message.target = file.chooses(whole | fields) and not is_weightless and role not in MACHINES
-            if parents is not None:
-                message.id = str(number + 1)
-                message.parent = parents.get(number)
-            messages.append(message)
-    label = first_of(whole, ("label", "ktotag"))
-    is_rejected = label is False if record.is_typed else str(label).lower() == "false"
+            is_context = role in MACHINES or (is_marked and marks.is_context_only(fields))
+            message.target = file.chooses(whole | fields) and not is_context
     if not messages:
         file.notes.add("conversation(s) have no turns", record.source)
-    elif is_rejected:
-        messages[-1].target = False
-    return messages
+    elif parents is not None:
+        turn_order.link(messages, parents)
+    return list(messages.values())
+
+
+def _system_prompts(whole: dict[str, Any], turns: list[dict[str, Any]]) -> tuple[str, ...]:
+    """Those that a record has beside its turns. It may repeat one there under a longer name."""
+    if whole.get("system") or not (prompt := first_of(whole, _SYSTEM)):
+        return as_knowledge(whole.get("system"))
+    is_repeated = any(role_of(turn) in _INSTRUCTS and _wording(turn) == _wording(prompt) for turn in turns)
+    return () if is_repeated else as_knowledge(prompt)
 
 
 def _speaker(fields: dict[str, Any]) -> str | None:
@@ -234,14 +274,3 @@ def _facts(attributes: Any) -> tuple[str, ...]:
     return tuple(
         " ".join(as_cell_text(key, each.get(key)) for key in ("name", "attrname", "attrvalue")) for each in triples
     )
-
-
-def _parents(relations: Any, turns: int) -> dict[int, str]:
-    """From Molweni's links, the id of each turn's parent. Turn y answers turn x, and of several the latest counts."""
-    links: list[Any] = []
-    for relation in as_list("relations", relations):
-        link = as_object("a relation", relation).get("x"), relation.get("y")
-        if not all(isinstance(end, int) and end in range(turns) for end in link):
-            raise ValueError(f"the relation {shown(link)} does not link two of the {turns} turns")
-        links.append(link)
-    return {child: str(parent + 1) for parent, child in sorted(links)}

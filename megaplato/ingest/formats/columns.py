@@ -10,6 +10,7 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from megaplato.errors import UserError
+from megaplato.ingest.formats.marks import LEARNT
 from megaplato.ingest.values import plain
 
 log = logging.getLogger(__name__)
@@ -33,9 +34,10 @@ _PATTERNS = {
         f"{_TALK}(id|no|number|idx|index|key)|thread|linkid|rootid|会话id|对话id|会话|对话编号",
         _TALK,
         "channel(id|name)?",
+        f"{_TALK}(session(id)?|uuid|guid|sid|num|nr|ref|reference|identifier)|工单号|工单id|会话编号",
     ],
     "id": [f"{_MESSAGE}id|消息id", "id|uuid"],
-    "parent": [f"parent{_MESSAGE}?(id)?|(in)?(reply|response|replies)to{_MESSAGE}?(id)?"],
+    "parent": [f"parent{_MESSAGE}?(id|uuid)?|(in)?(reply|response|replies)to{_MESSAGE}?(id)?"],
     "time": [
         "timestamp(ms)?|datetime|created(at|utc|on)?|sent(at|on)?|(create|send|sent)time|ts|时间|发送时间",
         "time",
@@ -58,12 +60,13 @@ _PATTERNS = {
         "target|assistant|bot|utterance|a",
         "chosen|(assistant|bot|agent)(response|reply|message)",
     ],
-    "knowledge": ["knowledge|persona|personas|system|systemprompt"],
-    "target": ["target"],
+    "knowledge": ["knowledge|persona|personas|system|systemprompt", "system(message|instruction)"],
+    "target": ["target", "ktotag", "|".join(LEARNT)],
     "role": ["role"],
     "forum": ["forum|subreddit"],
     "date": ["date|日期"],
-    "label": ["label"],
+    "label": ["ktotag", "label", "|".join(LEARNT)],
+    "private": ["private"],
 }
 # The fields of each kind of table, in the order in which they get to choose a column.
 OF_MESSAGES = (
@@ -77,6 +80,7 @@ OF_MESSAGES = (
     "turn",
     "knowledge",
     "target",
+    "private",
     "role",
     "forum",
     "split",

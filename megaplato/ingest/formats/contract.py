@@ -25,10 +25,11 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from megaplato.ingest.conditions import Condition
 from megaplato.ingest.containers.encodings import UNDECODED
 from megaplato.ingest.containers.file import InputFile, Line, Record
 from megaplato.ingest.containers.records import Records
-from megaplato.ingest.values import as_message_text, plain, same_value
+from megaplato.ingest.values import as_message_text, plain
 from megaplato.text.message import Message
 
 Item = TypeVar("Item", Line, Record)
@@ -74,7 +75,8 @@ class DialogueFile(InputFile):
     is_named: bool = True  # False if it was merely in a folder, and so is less likely to be dialogue
     shared: Shared = field(default_factory=Shared)
     numbers: Iterator[int] = field(default_factory=lambda: count(1))  # for messages that have no ids
-    has_target_column: bool = False  # whether a record has had the column that --target-if names
+    applied: set[Condition] = field(default_factory=set)  # those of --target-if whose column a record has had
+    failed: set[Condition] = field(default_factory=set)  # those that a record has not met
 
     def each(self, items: Iterable[Item], parse: Callable[[Item], list[Message]]) -> Iterator[list[Message]]:
         """Yields the messages of each line or record that has any.
@@ -116,16 +118,20 @@ class DialogueFile(InputFile):
 
     def is_target_column(self, name: str) -> bool:
         """Whether --target-if names this column or key."""
-        return self.reading.target_if is not None and plain(name) == plain(self.reading.target_if[0])
+        return any(plain(name) == plain(condition.column) for condition in self.reading.target_if)
 
     def chooses(self, fields: dict[str, Any]) -> bool:
         """Whether --target-if lets a record with these fields be a target."""
-        if self.reading.target_if is None:
-            return True
-        values = [value for key, value in fields.items() if self.is_target_column(key)]
-        if values:
-            self.has_target_column = True
-        return any(same_value(value, self.reading.target_if[1]) for value in values)
+        is_chosen = True
+        for condition in self.reading.target_if:
+            column = plain(condition.column)
+            cells = [cell for key, cell in fields.items() if plain(key) == column]
+            if cells:
+                self.applied.add(condition)
+            if not any(map(condition.holds, cells or [None])):
+                self.failed.add(condition)
+                is_chosen = False
+        return is_chosen
 
 
 def _check_characters(message: Message) -> None:

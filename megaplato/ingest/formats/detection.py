@@ -5,6 +5,7 @@ Then the registry's formats of that kind are asked in turn, unless --format name
 recognises go to the general table reader.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from importlib import import_module
@@ -43,6 +44,7 @@ from megaplato.ingest.values import plain
 from megaplato.text.message import Message
 
 _LONGEST_COLUMN_NAME = 80
+_FENCE = re.compile(r"```\w*")  # as around data that was copied from a chatbot
 _TRIAL_ROWS = 3
 _TELLING_ROWS = 10
 
@@ -53,6 +55,8 @@ def messages_of(file: DialogueFile) -> Iterator[Message]:
         return _read_records(file, parquet_records(file))
     if not file.opening:
         raise NoTextError(f"{file.name} is empty.")
+    if _FENCE.fullmatch(file.opening[0].text.strip()):
+        raise UnknownFormatError(f"{file.opening[0].source}: this is a Markdown fence. Delete it, and the closing one.")
     forced = file.reading.format
     forced_text: TextFormat | None = _named(TEXT_FORMATS, forced)
     # Persona-Chat and LCCC come both as JSON and as text. A line of dialogue may also begin as JSON does.
@@ -185,7 +189,9 @@ def _read_records(file: DialogueFile, stream: Iterator[Record]) -> Iterator[Mess
     first = records.opening[0]
     if len(records.opening) == 1 and (key := wrapped_key(first.value)):  # as in [{"version": 1, "items": [...]}]
         items = enumerate(first.value[key], 1)
-        inner = (Record(f"{first.source}, item {n}", item, first.split, outer=first.value) for n, item in items)
+        inner = (
+            Record(f"{first.source}, item {n}", item, first.split, outer=first.value, key=key) for n, item in items
+        )
         return _read_records(file, inner)
     raise UnknownFormatError(
         f"{first.source}: these records are no dialogue format that megaplato knows. Their keys are: "
@@ -203,6 +209,8 @@ def _unknown_text(file: DialogueFile) -> UserError:
         return NoTextError(f"{file.name} is {what}. It is not text. If it is UTF-16, give --encoding utf-16-le.")
     if not any(character.isalpha() for line in file.opening for character in line.text):
         hint = "It holds only numbers, as a file of labels does, and no text."
+    elif first.text.startswith(("//", "/*")):
+        hint = "If it is JSON, delete the comments, which JSON cannot have."
     elif 2 * sum("\t" in line.text for line in file.opening) > len(file.opening):
         hint = (
             "If it is a table with a header, give --column text=NAME, or --column context=NAME --column response=NAME. "

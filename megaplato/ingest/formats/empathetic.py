@@ -20,6 +20,6 @@ def recognises(record: Record) -> bool:
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
-    for message in tables.messages(file, _COLUMNS, records):
+    for message in file.messages(records, tables.parser(file, _COLUMNS, records)):
         message.text = message.text.replace("_comma_", ",")
         yield message

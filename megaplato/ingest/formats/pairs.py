@@ -10,7 +10,9 @@ from megaplato.ingest.containers.delimited import rows
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_pairs
-from megaplato.ingest.formats.eou import EOU, without_labels
+from megaplato.ingest.formats.end_tokens import without_end_tokens
+from megaplato.ingest.formats.eou import EOU, last_columns, without_labels
+from megaplato.ingest.formats.guessing import holds_labels
 from megaplato.ingest.formats.knover import pair
 from megaplato.ingest.formats.lccc import unspaced_if_lccc
 from megaplato.text.chinese import han_count
@@ -18,6 +20,7 @@ from megaplato.text.message import Message
 
 log = logging.getLogger(__name__)
 
+_WORD = re.compile(r"[A-Za-z_]{2,}")
 _ENDS_SENTENCE = re.compile(r"[^\W\d_] ?[.!?。！？]+\"?\s*$")
 
 
@@ -27,9 +30,22 @@ def recognises(file: DialogueFile) -> bool:
     tabbed = [_unpadded(text) for text in texts if "\t" in text.strip() and not without_labels(text).endswith(EOU)]
     if 2 * len(tabbed) < len(texts):
         return False
+    # After a last __eou__, only speech is a response. `eou.py` sees to labels, and to what may be either.
+    columns = last_columns(file)
+    if 2 * len(columns) >= len(texts) and not _are_replies(columns):
+        return False
     if any(EOU in text or "[SEP]" in text for text in texts):
         return True
     return len(tabbed[0]) == 2 and all(map(holds_sentences, zip(*tabbed, strict=False)))
+
+
+def _are_replies(columns: list[str]) -> bool:
+    cells = [cell.rpartition("\t")[2] for cell in columns]
+    return not holds_labels(cells) and 2 * sum(map(_is_sentence, cells)) > len(cells)
+
+
+def _is_sentence(cell: str) -> bool:
+    return bool(_ENDS_SENTENCE.search(cell[-9:])) or cell.count(" ") > 3 or han_count(cell) > 5
 
 
 def _unpadded(text: str) -> list[str]:
@@ -64,7 +80,7 @@ def read(file: DialogueFile) -> Iterator[Message]:
         return pair(file, dict(zip(names, record.value, strict=False)), record)
 
     records = islice(rows(file, file.lines(blank=True), "\t", may_be_raw=True), title, None)
-    messages = threads_of_pairs(file.each(records, parse))
+    messages = threads_of_pairs(without_end_tokens(file, file.each(records, parse)))
     return unspaced_if_lccc(messages, file.reading.format, (line.text for line in file.opening))
 
 
@@ -74,7 +90,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _refuse_stray_columns(file: DialogueFile, opening: list[list[str]]) -> None:
-    """Refuses a column of labels or numbers, which would otherwise be learnt as dialogue, and warns where in doubt."""
+    """Refuses a column of labels or numbers, which would be learnt as dialogue, and other doubtful layouts."""
     for number, cells in enumerate(zip(*opening, strict=True), 1):
         is_constant = number == len(opening[0]) and len(cells) > 2 and len({*cells}) == 1
         is_wordless = not any(character.isalpha() for cell in cells for character in cell)
@@ -83,9 +99,20 @@ def _refuse_stray_columns(file: DialogueFile, opening: list[list[str]]) -> None:
                 f"{file.opening[0].source}: column {number} is not dialogue: it holds {cells[0][:40]!r} and the like. "
                 "The columns must be context and response, or knowledge, context and response; or add a header."
             )
-    if len(opening) > 2 and len(opening[0]) == 3 and not any(EOU in cells[1] for cells in opening):
-        log.warning("%s: reading its three columns as knowledge, context and response.", file.name)
-    if opening and all(re.fullmatch(r"[A-Za-z_]+", cell.strip()) for cell in opening[0]):
-        log.warning(
-            "%s: this is read as dialogue. If it is a header, name its columns with --column.", file.opening[0].source
+    if opening and (doubt := _doubt(opening)):
+        raise UserError(
+            f"{file.opening[0].source}: {doubt}. If the columns are context and response, perhaps after knowledge, "
+            "give --format pairs. If not, name them with a header and --column."
         )
+
+
+def _doubt(opening: list[list[str]]) -> str | None:
+    responses = [cells[-1].strip() for cells in opening]
+    has_turns = any(EOU in cells[-2] or "[SEP]" in cells[-2] for cells in opening)
+    if holds_labels(responses) or (has_turns and all(map(_WORD.fullmatch, responses))):
+        return f"the last column may hold labels, such as {responses[0]!r}"
+    if len(opening[0]) == 3 and not has_turns:
+        return "the middle one of its three columns has no __eou__, so it may be no context"
+    if all(_WORD.fullmatch(cell.strip()) for cell in opening[0]):
+        return "this line may be a header"
+    return None

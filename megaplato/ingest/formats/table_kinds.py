@@ -17,7 +17,7 @@ from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.columns import OF_MESSAGES, OF_PAIRS, Columns, candidates, fields_of
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.tables import Row, changes_in_a_thread, thread_count
-from megaplato.ingest.values import is_flag, plain, says_nothing
+from megaplato.ingest.values import flag_of, plain, says_nothing
 
 Kind = tuple[tuple[str, ...], Columns]  # a table's fields, and any column that was settled on the way
 
@@ -69,7 +69,7 @@ def _option(field: str, column: str | None) -> str:
 def _holds_texts(rows: list[Row], column: str) -> bool:
     """Whether most rows have words there, and not a count, a flag or nothing."""
     cells = [cell for row in rows if isinstance(cell := row.get(column), str) and not says_nothing(cell)]
-    return 2 * sum(any(map(str.isalpha, cell)) and not is_flag(cell) for cell in cells) >= len(rows)
+    return 2 * sum(any(map(str.isalpha, cell)) and flag_of(cell) is None for cell in cells) >= len(rows)
 
 
 def _repeats(rows: list[Row], whole: str, part: str) -> bool:

@@ -6,15 +6,19 @@ Messages that have no parent column get an `order`, from which `ordering.py` lin
 
 import logging
 from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from megaplato.errors import UserError
-from megaplato.ingest.containers.file import Record, UnknownFormatError
+from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
+from megaplato.ingest.formats import marks, one_conversation
 from megaplato.ingest.formats.chats import MACHINES
 from megaplato.ingest.formats.columns import Columns, describe, find_columns
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_pairs
+from megaplato.ingest.formats.end_tokens import without_end_tokens
 from megaplato.ingest.formats.knover import is_tokenized, pair
 from megaplato.ingest.formats.times import CLOCK, Clock
 from megaplato.ingest.values import (
@@ -26,6 +30,7 @@ from megaplato.ingest.values import (
     as_role,
     as_speaker,
     as_split,
+    folded,
     plain,
     required_name,
     says_nothing,
@@ -39,6 +44,9 @@ Row = dict[str, Any]
 
 # Fields whose usual names often mean something else, each with the parser that its values must pass.
 _CHECKED = {"role": as_role, "target": as_flag, "label": as_flag, "turn": as_number, "split": as_split}
+_MOST_SPELLINGS = 10_000
+# A help desk's `channel` says how a message came, and not what conversation it is in.
+_MEDIA = {"email", "mail", "web", "webform", "chat", "livechat", "phone", "voice", "sms", "api", "whatsapp", "twitter"}
 
 
 def read(file: DialogueFile, records: Records, fields: tuple[str, ...], settled: Columns) -> Iterator[Message]:
@@ -54,25 +62,9 @@ def read(file: DialogueFile, records: Records, fields: tuple[str, ...], settled:
     describe(columns, names, file.name)
     if "parent" in columns:
         _warn_of_few_parents(columns, records.rows, file.name)
-    elif "thread" not in columns and "thread" not in file.reading.columns:
-        _doubt_one_conversation(file, columns, records)
-    return messages(file, columns, records)
-
-
-def _doubt_one_conversation(file: DialogueFile, columns: Columns, records: Records) -> None:
-    """Nothing says where conversations end. With no speakers or times either, nothing says that there is one."""
-    # A whole account's zip also has lists of notifications and the like, with times.
-    signs = {"speaker", "turn"} if file.archive and not file.is_named else {"speaker", "turn", "time"}
-    if not columns.keys() & signs and not file.reading.columns and len(records.rows) > 1:
-        raise UnknownFormatError(
-            f"{file.name} has texts, but no speakers or threads, so its rows may be unrelated. If each row "
-            "answers the one before, give --column thread= (with no name). If a column tells conversations apart, give "
-            f"--column thread=NAME. Its columns are: {', '.join(records.names[:30])}."
-        )
-    if "time" not in columns or file.reading.session_gap is None:
-        cut = " To cut it where people fell silent, give --session-gap MINUTES." if "time" in columns else ""
-        remedy = f"If a column tells them apart, give --column thread=NAME.{cut}"
-        log.warning("%s is read as one conversation. %s", file.name, remedy)
+    is_unparted = not columns.keys() & {"parent", "thread"} and "thread" not in file.reading.columns
+    rows = one_conversation.checked(file, columns, records) if is_unparted else records
+    return chain.from_iterable(without_end_tokens(file, file.each(rows, parser(file, columns, records))))
 
 
 def _drop_wrong_guesses(file: DialogueFile, columns: Columns, rows: list[Row]) -> None:
@@ -84,6 +76,10 @@ def _drop_wrong_guesses(file: DialogueFile, columns: Columns, rows: list[Row]) -
         is_overruled = field in ("target", "label") and file.is_target_column(columns[field])
         if is_overruled or not _mostly_parse(parse, rows, columns[field]):
             del columns[field]
+    channel = columns.get("thread", "")
+    is_guessed = plain(channel) == "channel" and "thread" not in file.reading.columns
+    if is_guessed and 2 * sum(plain(str(row.get(channel))) in _MEDIA for row in rows) > len(rows):
+        del columns["thread"]
 
 
 def _choose_speaker(file: DialogueFile, columns: Columns, rows: list[Row]) -> None:
@@ -163,8 +159,8 @@ def _is_learnt(file: DialogueFile, columns: Columns, field: str, record: Record)
     return is_learnt
 
 
-def messages(file: DialogueFile, columns: Columns, records: Records) -> Iterator[Message]:
-    """The rows of a table of messages, whose columns are known."""
+def parser(file: DialogueFile, columns: Columns, records: Records) -> Callable[[Record], list[Message]]:
+    """What parses a row of a table of messages, whose columns are known."""
 
     def time_of(row: Row) -> Any:
         time = row.get(columns["time"])
@@ -173,12 +169,27 @@ def messages(file: DialogueFile, columns: Columns, records: Records) -> Iterator
     clock = Clock(file, map(time_of, records.rows)) if "time" in columns else None
     prefix = f"{file.number + 1}-" if file.number else ""  # for ids that are numbered, to keep files apart
     speakers_are_roles = plain(columns.get("speaker", "")) == "role"
+    given = file.reading.columns.get("private")
+    note_keys = marks.note_keys(tuple(records.names)) if given is None else [columns["private"]] if given else []
+
+    spellings: dict[str, str] = {}
+
+    @lru_cache(1024)
+    def first_spelling(name: str) -> str | None:
+        """Ana and ana in a typed table are one person."""
+        remember = spellings.setdefault if len(spellings) < _MOST_SPELLINGS else spellings.get
+        return (speaker := as_speaker(name)) and remember(folded(speaker), speaker)
 
     def parse(record: Record) -> list[Message]:
         row = as_object("each record", record.value)
         if columns["text"] not in row:
             raise ValueError(f"the record has no {columns['text']}")
+        keys = marks.note_keys(tuple(row)) if record.is_typed and given is None else note_keys  # JSON's keys vary
+        if keys and marks.leaves_out_note(file, record, row, keys):
+            return []
         cells = {field: row.get(column) for field, column in columns.items()}
+        if "thread" in cells and says_nothing(cells["thread"]):  # all rows with NA would be one conversation
+            raise ValueError(f"{columns['thread']} is missing or empty")
         for field in "thread", "id", "parent", "speaker":
             if field in cells:
                 cells[field] = unspoilt(field, cells[field])
@@ -186,7 +197,7 @@ def messages(file: DialogueFile, columns: Columns, records: Records) -> Iterator
             thread=required_name(columns["thread"], cells["thread"]) if "thread" in cells else "",
             id=required_name(columns["id"], cells["id"]) if "id" in cells else f"{prefix}{next(file.numbers)}",
             parent=None if says_nothing(cells.get("parent")) else as_name("parent", cells["parent"]),
-            speaker=as_speaker(cells.get("speaker")),
+            speaker=first_spelling(name) if isinstance(name := cells.get("speaker"), str) else as_speaker(name),
             text=file.text_of(cells["text"], record.source),
             knowledge=as_knowledge(cells["knowledge"]) if "knowledge" in cells else (),
             target=file.chooses(row) and _is_learnt(file, columns, "target", record),
@@ -204,7 +215,7 @@ def messages(file: DialogueFile, columns: Columns, records: Records) -> Iterator
             message.thread = message.thread or f"file {file.number + 1}"
         return [message]
 
-    return file.messages(records, parse)
+    return parse
 
 
 def _pairs(file: DialogueFile, columns: Columns, records: Records) -> Iterator[Message]:
@@ -222,4 +233,4 @@ def _pairs(file: DialogueFile, columns: Columns, records: Records) -> Iterator[M
         reply.target = file.chooses(row) and _is_learnt(file, columns, "label", record)  # 0 means a false pair
         return [*context, reply]
 
-    return threads_of_pairs(file.each(records, parse))
+    return threads_of_pairs(without_end_tokens(file, file.each(records, parse)))

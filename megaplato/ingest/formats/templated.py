@@ -14,7 +14,6 @@ from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats import chats
 from megaplato.ingest.formats.columns import recognised
 from megaplato.ingest.formats.contract import DialogueFile
-from megaplato.ingest.formats.dialogues import threads_of_dialogues
 from megaplato.ingest.formats.transcript import LABEL
 from megaplato.ingest.values import as_object, as_text, plain
 from megaplato.text.message import Message
@@ -58,7 +57,7 @@ def recognises(record: Record) -> bool:
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
-    return threads_of_dialogues(file.each(records, partial(_parse, file)), file.reading.merge_turns)
+    return chats.threads(file, records, partial(_parse, file))
 
 
 def _key(fields: dict[str, Any]) -> str | None:

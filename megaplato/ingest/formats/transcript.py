@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
+from megaplato.errors import UserError
 from megaplato.ingest.containers.file import Line
 from megaplato.ingest.formats import chats
 from megaplato.ingest.formats.contract import DialogueFile
@@ -28,6 +29,7 @@ _BREAK = re.compile(
 _DIRECTION = re.compile(r"(?m)^(?:\[[^\n\]]*\]|\([^\n)]*\))[ \t]*$")  # a line such as (They all stare.)
 _ROLES = {"user", "assistant", "system", "human", "tool", "You said", "ChatGPT said"}
 _PARTICULARS = {"title", "date", "time", "location", "duration", "participants", "subject"}  # of a heading
+_OPENS_REMARK = re.compile(r"(?i)note|nb|p\.?s\.?|tip|edit|update|example|warning|step \d+|注|注意|备注")
 _TITLE_LINES = 5
 
 
@@ -64,9 +66,26 @@ def _is_chat(names: Counter[str]) -> bool:
     return len(names.keys() & _ROLES - {"system", "tool"}) > 1
 
 
+def _refuse_lone_name(file: DialogueFile, names: Counter[str]) -> None:
+    """Stops at a name that speaks once among regular speakers, and may be none. In a cast, some have one line."""
+    if names.total() <= 2 * len(names):
+        return
+    is_cast = sum(count > 1 for count in names.values()) > 2
+    for line in file.opening:
+        name = _speaker(line.text)
+        is_lone = name and names[name] == 1 and name not in _ROLES and not _LABEL.fullmatch(line.text.rstrip())
+        if name and is_lone and (not is_cast or _OPENS_REMARK.fullmatch(name)):
+            raise UserError(
+                f"{line.source}: {name} speaks only here, and may be no speaker. If the line belongs to the turn "
+                "before, put two spaces before it. If every name is a speaker, give --format transcript."
+            )
+
+
 def _dialogues(file: DialogueFile) -> Iterator[list[Message]]:
     names = _names(file)
     is_chat = _is_chat(names)
+    if not is_chat and not file.reading.format:
+        _refuse_lone_name(file, names)
 
     def is_turn(text: str) -> bool:
         speaker = _speaker(text)
@@ -82,8 +101,6 @@ def _dialogues(file: DialogueFile) -> Iterator[list[Message]]:
             text = text[1:]
             if directions:
                 file.notes.add_routine("stage direction(s) are left out", passage.source, directions)
-            if names[as_speaker(name) or ""] == 1 and names.total() > 2 * len(names):
-                file.notes.add("name(s) speak only once, and may be part of the turn before", passage.source)
         message = utterance(text, passage, as_speaker(name), target=as_speaker(name) not in chats.MACHINES)
         message.in_log = True
         return [message] if message.text else []

@@ -8,7 +8,6 @@ from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats import chats
 from megaplato.ingest.formats.contract import DialogueFile
-from megaplato.ingest.formats.dialogues import threads_of_dialogues
 from megaplato.ingest.values import as_list, as_object, first_of, list_in_cell
 from megaplato.text.message import Message
 
@@ -22,7 +21,7 @@ def recognises(record: Record) -> bool:
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
-    return threads_of_dialogues(file.each(records, partial(_parse, file)), file.reading.merge_turns)
+    return chats.threads(file, records, partial(_parse, file))
 
 
 def _parse(file: DialogueFile, record: Record) -> list[Message]:

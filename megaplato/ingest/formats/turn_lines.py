@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 
+from megaplato.errors import UserError
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
 from megaplato.ingest.formats.guessing import may_be_guessed
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 # Lists, markup, code, columns, settings, links and times.
 _NO_SPEECH = re.compile(r"^\s\s|^[-*#>|<\[{]|^\d+[.)] |[\t={}`]|--|://|\d:\d\d|^\S+:( |$)|[,;|]\S+[,;|]|^[\W\d]+$")
 _WRAPPED_WIDTH = 55
+_QUESTION = re.compile("[?？؟吗呢]")
+_QUESTION_SHARE = 0.03  # of the lines
 
 
 def recognises(file: DialogueFile) -> bool:
@@ -40,8 +43,14 @@ def recognises(file: DialogueFile) -> bool:
 
 def read(file: DialogueFile) -> Iterator[Message]:
     if not file.reading.format:
-        level = logging.INFO if file.is_named else logging.WARNING
-        log.log(level, "%s: reading each line as a turn, with empty lines between dialogues.", file.name)
+        # Verse and lists have lines and paragraphs too, but hardly any questions.
+        questions = sum(bool(_QUESTION.search(line.text)) for line in file.opening)
+        if not file.is_named and questions < _QUESTION_SHARE * len(file.opening):
+            raise UserError(
+                f"{file.name} may be dialogue with a turn on each line, or other text. If it is dialogue, name the "
+                "file itself or give --format lines. If not, move it out of the folder."
+            )
+        log.info("%s: reading each line as a turn, with empty lines between dialogues.", file.name)
     blocks = groupby(file.lines(blank=True), key=lambda line: bool(line.text.strip()))
     dialogues = (
         list(file.messages(block, lambda line: [utterance(line.text, line)])) for filled, block in blocks if filled

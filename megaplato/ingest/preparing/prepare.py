@@ -3,19 +3,22 @@
 1. `spooling` reads every source into the scratch folder.
 2. `linking` makes the table `messages`, which the next steps narrow down.
 3. `splits` holds out the validation threads, and chooses this part's threads.
-4. `cleaning` drops messages, and `vocabulary` trains a tokenizer unless one is given.
-5. `writing` encodes what is left, and `report` describes it.
+4. `privacy.replacing` takes out the private details.
+5. `cleaning` drops messages, and `vocabulary` trains a tokenizer unless one is given.
+6. `writing` encodes what is left, and `report` describes it.
 
 The corpus is written beside its folder, and takes that folder's place only when it is whole.
 """
 
+import errno
 import json
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from megaplato.data.corpus import CORPUS, NAMED_FILES, REPORT, Corpus
+from megaplato.data.corpus import CORPUS, REPORT, Corpus
 from megaplato.errors import UserError
 from megaplato.ingest import chitchat, linking
 from megaplato.ingest.database import Database, database
@@ -23,14 +26,16 @@ from megaplato.ingest.files import Files
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing import cleaning, splits
-from megaplato.ingest.preparing.details import warn_of_details
-from megaplato.ingest.preparing.report import count_overlap, describe, make_report
+from megaplato.ingest.preparing.assistants import learn_only_assistants
+from megaplato.ingest.preparing.report import Report, count_overlap, describe, make_report
 from megaplato.ingest.preparing.rules import Rules
 from megaplato.ingest.preparing.splits import Part
 from megaplato.ingest.preparing.spooling import spool_sources
 from megaplato.ingest.preparing.vocabulary import trained_tokenizer
 from megaplato.ingest.preparing.writing import write_store
-from megaplato.terminal import printable, progress
+from megaplato.ingest.privacy.replacing import replace_details
+from megaplato.permissions import shut_out_by_folders, shut_out_of, withholding
+from megaplato.terminal import progress
 from megaplato.text.message import Message
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.lossless import MAX_SIZE, MIN_SIZE
@@ -48,7 +53,6 @@ class Recipe:
     part: Part | None = None  # the share of the threads to build; None for all
     scratch: Path | None = None  # where the working files go; by default, in the corpus's own work folder
     valid_share: float = splits.VALID_SHARE  # of the hashes' range, if no validation data is given
-    favours_assistant: bool = False  # whether a thread that has an assistant gives only the assistant's replies
 
 
 def prepare_files(
@@ -89,32 +93,54 @@ def prepare(
     if isinstance(vocabulary, int) and not MIN_SIZE <= vocabulary <= MAX_SIZE:
         raise UserError(f"A vocabulary has from {MIN_SIZE} to {MAX_SIZE:,} ids, not {vocabulary}. 260 are fixed.")
     _refuse_to_replace_other_part(folder, recipe.part)
-    notes = Notes()
-    with CORPUS.writing(folder) as partial, _scratch_folder(recipe.scratch or partial) as scratch:
-        spools = spool_sources(sources, recipe.reading, Path(scratch), notes)
-        with database(Path(scratch, "corpus.duckdb"), spools) as db:
-            try:
-                _link(db, sources, recipe)
-                tokenizer = _select(db, vocabulary, recipe)
-            finally:  # the notes may explain an error, so they are shown even then
-                if db.run("FROM duckdb_tables WHERE table_name = 'remarks'"):
-                    linking.note_remarks(db, notes)
-                notes.tell()
-            if not recipe.reading.redact:
-                warn_of_details(db)
-            overlap = {"overlap": count_overlap(db), "overlap_dropped": recipe.drop_overlap}
-            if recipe.drop_overlap:
-                db.create("messages", "SELECT * REPLACE (target AND row NOT IN (FROM overlap) AS target) FROM messages")
-            write_store(db, partial, tokenizer, recipe.part)
-            report = make_report(db, Corpus(partial), notes) | overlap
-        if isinstance(training := sources["train"], Files):
-            report["files"] = [
-                printable(Path(file.path).name.encode(errors="replace").decode())
-                for file in training.found[:NAMED_FILES]
-            ]
+    paths = [file.path for source in sources.values() if isinstance(source, Files) for file in source.found]
+    shut_out = shut_out_of(paths) | shut_out_by_folders(paths, folder)
+    with withholding(shut_out), _explaining_full_disk(folder), CORPUS.writing(folder) as partial:
+        with _scratch_folder(recipe.scratch or partial) as scratch:
+            report = _build(sources, vocabulary, recipe, Path(scratch), partial)
         (partial / REPORT).write_text(json.dumps(report, indent=1) + "\n")
     has_chosen = bool(recipe.reading.target_speaker or recipe.reading.target_if)
     return describe(report, str(folder), has_chosen)
+
+
+def _build(
+    sources: Mapping[str, Iterable[Message]],
+    vocabulary: Tokenizer | int | None,
+    recipe: Recipe,
+    scratch: Path,
+    folder: Path,
+) -> Report:
+    """Fills an empty folder with all of the corpus but its report."""
+    notes = Notes()
+    spools = spool_sources(sources, recipe.reading, scratch, notes)
+    with database(scratch / "corpus.duckdb", spools) as db:
+        try:
+            _link(db, sources, recipe)
+            if recipe.reading.redact is not False:
+                _replace_details(db, recipe.reading, notes)
+            tokenizer = _select(db, vocabulary, recipe)
+        finally:  # the notes may explain an error, so they are shown even then
+            if db.run("FROM duckdb_tables WHERE table_name = 'remarks'"):
+                linking.note_remarks(db, notes)
+            notes.tell()
+        overlap = {"overlap": count_overlap(db), "overlap_dropped": recipe.drop_overlap}
+        if recipe.drop_overlap:
+            db.create("messages", "SELECT * REPLACE (target AND row NOT IN (FROM overlap) AS target) FROM messages")
+        write_store(db, folder, tokenizer, recipe.part)
+        return make_report(db, Corpus(folder), notes) | overlap
+
+
+@contextmanager
+def _explaining_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(
+            f"There is too little disk space to prepare {folder}, so nothing there has changed. The working files take "
+            "a few times the size of the text. Free some space, or put them on another disk with --scratch."
+        ) from None
 
 
 def _scratch_folder(parent: Path) -> tempfile.TemporaryDirectory[str]:
@@ -141,8 +167,8 @@ def _link(db: Database, given: Iterable[str], recipe: Recipe) -> None:
         if recipe.reading.target_speaker or recipe.reading.target_if:
             seen = db.run("SELECT speaker FROM spooled WHERE speaker NOTNULL GROUP BY 1 ORDER BY count(*) DESC LIMIT 8")
             cause = f"--target-speaker or --target-if chose none. Some speakers: {', '.join(name for (name,) in seen)}."
-        elif recipe.favours_assistant:
-            _learn_only_assistants(db)
+        if not recipe.reading.target_speaker and learn_only_assistants(db, bool(recipe.reading.target_if)):
+            cause = f"only an assistant's turns are learnt, and {cause}"
         splits.refuse_empty_splits(db, given, cause)
         splits.hold_out(db, recipe.valid_share)
         splits.find_overlap(db)
@@ -151,13 +177,14 @@ def _link(db: Database, given: Iterable[str], recipe: Recipe) -> None:
             cleaning.find_repeated(db, recipe.rules)
 
 
-def _learn_only_assistants(db: Database) -> None:
-    db.create("assistants", "SELECT row FROM spooled WHERE regexp_matches(speaker, '^(assistant|gpt)( |$)')")
-    db.create(
-        "assisted", f"SELECT DISTINCT thread FROM messages SEMI JOIN assistants USING (row) WHERE {splits.IS_SAMPLE}"
+def _replace_details(db: Database, reading: Reading, notes: Notes) -> None:
+    """Comes after the splits, which thus depend neither on stand-ins nor on what is kept."""
+    with progress("Replacing private details", None):
+        replace_details(db, reading, notes)
+    db.run(  # the number of a speaker is a hash, from which a phone number could be found
+        """UPDATE messages SET speaker = speaker_number(name) FROM as_read JOIN new_names USING (speaker)
+        WHERE messages.row = as_read.row"""
     )
-    is_learnt = "target AND (row IN (FROM assistants) OR thread NOT IN (FROM assisted))"
-    db.create("messages", f"SELECT * REPLACE ({is_learnt} AS target) FROM messages")
 
 
 def _select(db: Database, vocabulary: Tokenizer | int | None, recipe: Recipe) -> Tokenizer:

@@ -115,8 +115,9 @@ def _speaker_lines(report: Report, has_chosen: bool) -> Iterator[str]:
     yield f"Learning {replies:,} {'reply' if replies == 1 else 'replies'}, by {', '.join(shares)}."
     if main.keys() & {"A", "B"}:
         yield "Where a file names no speakers, they are called A and B."
-    if len(main) > 1 and not has_chosen:
-        example = "assistant" if "assistant" in main else next(iter(main))
+    # --target-speaker sees the names that the files have, and not those that replaced them.
+    example = next((name for name in main if not re.fullmatch(r"person \d+", name)), None)
+    if len(main) > 1 and example and not has_chosen:
         pattern = "^" + re.escape(example).replace("\\ ", " ") + "$"
         yield f"To learn only one speaker's replies, give --target-speaker {shlex.quote(pattern)}."
 

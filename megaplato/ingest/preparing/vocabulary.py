@@ -1,9 +1,11 @@
 """Trains a corpus's own tokenizer."""
 
 import logging
+import re
 
 from megaplato.errors import UserError
 from megaplato.ingest.database import Database
+from megaplato.ingest.privacy.details import masked
 from megaplato.text.chinese import han_count
 from megaplato.text.tokenizers.lossless import CHINESE_SIZE, DEFAULT_SIZE, LosslessTokenizer
 
@@ -14,6 +16,7 @@ LARGE_CHINESE = 5_000_000  # Chinese characters
 _MAX_TEXTS = 1_000_000
 _MAX_BYTES = 40_000_000
 MAX_KNOWLEDGE_CHARACTERS = 10_000_000
+_LONG_NUMBER = re.compile(r"\d{5,}")  # with ids to spare, even one that occurs once would become a piece
 _TRAINING = "messages ANTI JOIN dropped USING (row) WHERE split = 'train'"
 
 
@@ -25,7 +28,9 @@ def trained_tokenizer(db: Database, size: int | None) -> LosslessTokenizer:
     share = min(1, _MAX_TEXTS / count, _MAX_BYTES / total)
     drawn = f"spooled SEMI JOIN (SELECT row FROM {_TRAINING} AND key % 1000000 < ? * 1000000) USING (row)"
     texts = [text for (text,) in db.run(f"SELECT text FROM {drawn} ORDER BY row", share)]
-    texts += _knowledge_of(db, drawn, share)[: len(texts)]
+    # System prompts keep their private details, but a vocabulary is exported, and must not.
+    texts += map(masked, _knowledge_of(db, drawn, share)[: len(texts)])
+    texts = [_LONG_NUMBER.sub(" ", text) for text in texts]
     if size is None:
         chinese = sum(map(han_count, texts))
         # Much Chinese in the whole corpus, and more than a quarter of the characters.

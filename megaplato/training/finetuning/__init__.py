@@ -1,6 +1,10 @@
 """`megaplato finetune`: from dialogue files and a model to a trained run, with no settings needed.
 
-flow.py      the steps: import, prepare, train and report
-fitting.py   the batch size, rate and length that suit the corpus
-report.py    whose replies are learnt, and what has changed
+flow.py        the steps: import, prepare, train and report
+importing.py   the starting model, if it is Hugging Face's
+inputs.py      the files and options that the corpus is made from
+corpus.py      prepares that corpus, or checks that the run's own is still the one that is meant
+unrecorded.py  that check for a run that has no record of its inputs
+fitting.py     the batch size, learning rate and length that suit the corpus
+report.py      whose replies are learnt, and what has changed
 """

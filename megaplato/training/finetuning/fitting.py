@@ -13,6 +13,7 @@ from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
+from megaplato.training.starting import vocab_size_of
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
             chosen.append(f"{key}=null" if value is None else f"{key}={value:g}")
 
     train, layout = config.train, config.data.sample_layout
-    objective = objective_of(ModelSpec.of(config.model, layout, corpus.tokenizer.size, config.objective))
+    objective = objective_of(ModelSpec.of(config.model, layout, vocab_size_of(config, corpus), config.objective))
     loader = Loader(corpus, "train", layout, config.seed, objective, _MOST_BATCH, _MOST_BATCH, Share())
     loader.check(warns=False)  # the run itself will
     epoch = loader.epoch()

@@ -1,35 +1,32 @@
 """The steps of `finetune`. All that it makes lies in one run folder, and the same command resumes it."""
 
-import gc
 import json
 import logging
-import tempfile
+import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megaplato.config import Config, ParallelConfig, dotted
-from megaplato.data.corpus import CORPUS, Corpus
 from megaplato.engine.job import joined_job
 from megaplato.engine.signals import StopRequest
 from megaplato.errors import UserError
-from megaplato.ingest.files import Files
-from megaplato.ingest.preparing.prepare import Recipe, prepare_files
-from megaplato.interop.hugging_face import open_hugging_face
-from megaplato.storage.checkpoint import State
+from megaplato.folders import expand_home
+from megaplato.ingest.preparing.prepare import Recipe
 from megaplato.storage.locate import stored_spec
-from megaplato.storage.model_folder import MODEL, write_model
 from megaplato.storage.run_folder import RUN, RunFolder
 from megaplato.storage.tokenizers import open_tokenizer
-from megaplato.training.compose import check_single_values, compose_runs
+from megaplato.training.compose import Runs, check_single_values, compose_runs
 from megaplato.training.data import open_corpus
+from megaplato.training.finetuning.corpus import provide_corpus
 from megaplato.training.finetuning.fitting import fit_to_corpus
+from megaplato.training.finetuning.importing import imported_model
+from megaplato.training.finetuning.inputs import Inputs
 from megaplato.training.finetuning.report import describe_result, describe_targets
 from megaplato.training.overrides import Overrides, parse_command_line, quoted
 from megaplato.training.run import train_in
-from megaplato.training.starting import origin_of
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +35,7 @@ _VALID_SHARE = 0.1  # more than `prepare` holds out, since corpora to fine-tune 
 _SETTINGS = {
     "init.inherit": ["architecture", "data", "objective"],
     "train.schedule": "linear",
+    "train.warmup_share": None,  # the warm-up itself is fitted
     "train.clip": 1,
     "train.weight_decay": 0,
     "valid.at_start": True,
@@ -69,23 +67,28 @@ class Finetuning:
 
     def _run(self, stop: StopRequest, given: Overrides) -> str | None:
         timeout = given.get("parallel.timeout")
-        with joined_job(timeout if isinstance(timeout, int | float) else ParallelConfig.timeout) as job:
-            start, saved = job.ranks.first(self._set_up)
-            places = {"init.path": start, "data.path": self.folder.corpus, "run.dir": self.folder.path}
-            placed = [f"{key}={quoted(str(path))}" for key, path in places.items()]
-            on_cpu = job.device.type == "cpu"
-            settings = [f"{key}={json.dumps(saved.get(key, value))}" for key, value in _SETTINGS.items()]
-            for_this_machine = "train.micro_tokens=null", "train.recompute=null", f"checkpoint.background={not on_cpu}"
-            runs = compose_runs([*settings, *for_this_machine, *placed, *self.overrides])
-            config = runs.whole
-            corpus = open_corpus(config, job.ranks)
-            for line in describe_targets(config):
-                log.info("%s", line)
-            fit_to_corpus(config, corpus, set(given), saved, on_cpu=on_cpu)
-            if not train_in(job, runs, stop):
-                return None
-        gc.collect()  # the engine's hooks hold it in cycles, and the report loads models of its own
-        return describe_result(config, corpus, start) if job.ranks.is_first else ""
+        with ExitStack() as claim:  # rank 0's lock, which keeps other jobs out from the import to the report
+            with joined_job(timeout if isinstance(timeout, int | float) else ParallelConfig.timeout) as job:
+                with stop.immediate():
+                    run_id, start, saved = job.ranks.first(lambda: self._set_up(claim))
+                    on_cpu = job.device.type == "cpu"
+                    runs = self._composed(start, saved, on_cpu=on_cpu)
+                    config = runs.whole
+                    corpus = open_corpus(config, job.ranks)
+                    for line in describe_targets(config):
+                        log.info("%s", line)
+                    fit_to_corpus(config, corpus, set(given), saved, on_cpu=on_cpu)
+                if not train_in(job, runs, stop, run_id):
+                    return None
+            with stop.immediate():
+                return describe_result(config, corpus, start) if job.ranks.is_first else ""
+
+    def _composed(self, start: Path, saved: dict[str, Any], *, on_cpu: bool) -> Runs:
+        places = {"init.path": start, "data.path": self.folder.corpus, "run.dir": self.folder.path}
+        placed = [f"{key}={quoted(str(path))}" for key, path in places.items()]
+        settings = [f"{key}={json.dumps(saved.get(key, value))}" for key, value in _SETTINGS.items()]
+        for_this_machine = "train.micro_tokens=null", "train.recompute=null", f"checkpoint.background={not on_cpu}"
+        return compose_runs([*settings, *for_this_machine, *placed, *self.overrides])
 
     def _given_keys(self) -> Overrides:
         """A mistake in them is told before any download."""
@@ -102,62 +105,51 @@ class Finetuning:
                 raise UserError(f"{path} is a key, so write {path}=VALUE, with no spaces.")
         return given
 
-    def _set_up(self) -> tuple[Path, dict[str, Any]]:
-        """Imports the model and prepares the corpus. Returns the starting model, and the run's keys if it has begun."""
-        for file in Files([path for paths in self.paths.values() for path in paths], self.recipe.reading).found:
-            if file.size is None:
-                file.path.stat()  # a missing one is told before any download
+    def _set_up(self, claim: ExitStack) -> tuple[str, Path, dict[str, Any]]:
+        """Claims the folder, imports the model and prepares the corpus.
+
+        Returns the run's id, its starting model, and its keys if it has begun.
+        """
+        inputs = Inputs.find(self.paths, self.recipe)  # a missing file is told before any download
+        source = Path(expand_home(self.source))
+        if is_new := not RUN.holds(self.folder.path):
+            self._refuse_users_folder(inputs)
+        if source.resolve().is_relative_to(self.folder.path.resolve()) and stored_spec(source):
+            raise UserError(f"The new run would replace {source}, which it is to start from. Choose another --out.")
+        run_id = claim.enter_context(self.folder.claimed())
+        if is_new:
+            claim.callback(self._clear_away_unless_begun)
+        state = self.folder.checkpoints().newest_state()
+        if state is None:
+            self.folder.refuse_to_start_over()
+        start = source if stored_spec(source) else imported_model(self.source, self.folder, state)
+        reading = replace(self.recipe.reading, tokenizer=open_tokenizer(start))
+        recipe = replace(self.recipe, reading=reading, valid_share=_VALID_SHARE)
+        provide_corpus(replace(inputs, recipe=recipe), self.folder, state)
+        return run_id, start, dict(dotted(state.config)) if state else {}
+
+    def _refuse_users_folder(self, inputs: Inputs) -> None:
+        """For a folder that is no run's yet, and whose content would be lost or hidden if it became one."""
         for own in self.folder.corpus, self.folder.imported_model:
-            if own.exists() and not RUN.holds(self.folder.path):
+            if own.exists():
                 raise UserError(
                     f"{self.folder} is not a run folder, and its {own.name} would be lost. Choose another --out."
                 )
-        if (self.folder.path / "config.json").exists() and not RUN.holds(self.folder.path):
+        if (self.folder.path / "config.json").exists():
             raise UserError(f"{self.folder} holds a model, and a run needs a folder of its own. Choose another --out.")
-        source = Path(self.source).expanduser()
-        if source.resolve().is_relative_to(self.folder.path.resolve()) and stored_spec(source):
-            raise UserError(f"The new run would replace {source}, which it is to start from. Choose another --out.")
-        with self.folder.claimed():
-            state = self.folder.checkpoints().newest_state()
-            if state is None:
-                self.folder.refuse_to_start_over()
-            start = source if stored_spec(source) else self._imported(state)
-            self._prepare(start, state)
-        return start, dict(dotted(state.config)) if state else {}
+        out = self.folder.path.resolve()
+        # A search that begins outside a run folder, or at it, passes over all that is in it.
+        searches = [path for paths in self.paths.values() for path in paths if out not in path.resolve().parents]
+        if not all(map(Path.is_file, searches)) and any(
+            out in path.resolve().parents for path in inputs.paths_on_disk()
+        ):
+            raise UserError(
+                f"{self.folder} holds dialogue files, which would no longer be read once it is a run folder. Choose "
+                "another --out."
+            )
 
-    def _imported(self, state: State | None) -> Path:
-        name = str(Path(self.source).expanduser()) if self.source.startswith("~") else self.source
-        folder = self.folder.imported_model
-        opened = partial(open_hugging_face, name, styles=["thread", "plato2"])
-        if state:
-            # A folder is known by its weights, since it may have been moved or changed. The hub need not be asked.
-            is_same = tuple(state.progress.history) == ({"source": name},)
-            if Path(name).is_dir():
-                is_same = origin_of(opened()) == state.progress.origin
-            if not is_same:
-                raise UserError(
-                    f"The run in {self.folder} did not start from any weights that are now at {name}. If they have "
-                    "moved, give their new place as --from. For a new run, choose another --out."
-                )
-        if not (state and MODEL.holds(folder)):
-            log.info("Importing %s.", name)
-            write_model(opened(), folder)
-        return folder
-
-    def _prepare(self, start: Path, state: State | None) -> None:
-        """A run that has begun keeps its corpus. The files are read all the same, to see that they still give it."""
-        reading = replace(self.recipe.reading, tokenizer=open_tokenizer(start))
-        recipe = replace(self.recipe, reading=reading, valid_share=_VALID_SHARE, favours_assistant=True)
-        if state is None:
-            log.info("%s", prepare_files(self.paths, self.folder.corpus, None, recipe))
-            return
-        with tempfile.TemporaryDirectory(prefix=".corpus-", dir=self.folder.path) as scratch:
-            new = Path(scratch, "corpus")
-            prepare_files(self.paths, new, None, recipe)
-            if Corpus(new).fingerprint != state.corpus:
-                raise UserError(
-                    f"The run in {self.folder} was begun with other data, options or starting model, and stays as it "
-                    f"is. Choose another --out. To go on from its weights, add --from {self.folder}."
-                )
-            if not CORPUS.holds(self.folder.corpus):
-                new.rename(self.folder.corpus)
+    def _clear_away_unless_begun(self) -> None:
+        """The same command would import and prepare afresh, so a run that never trained need leave nothing."""
+        if not self.folder.has_begun:
+            for own in self.folder.corpus, self.folder.imported_model:
+                shutil.rmtree(own, ignore_errors=True)

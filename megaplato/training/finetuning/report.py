@@ -1,13 +1,16 @@
 """What `finetune` tells its user: whose replies it learns, and at the end what has changed."""
 
+import gc
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from megaplato.config import Config
+from megaplato.config import Config, SampleLayout
 from megaplato.data.corpus import Corpus, read_report
 from megaplato.data.mixture import Mixture
 from megaplato.data.shuffle import shuffled
@@ -15,6 +18,7 @@ from megaplato.data.trees import NONE, climb
 from megaplato.data.utterances import Utterance
 from megaplato.evaluation.dialogues import entries_of
 from megaplato.inference.responder import Responder, best
+from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.storage.locate import open_model
 from megaplato.storage.run_folder import RunFolder
@@ -59,7 +63,7 @@ def _lines(config: Config, samples: Mixture, start: Path) -> Iterator[str]:
     model, corpus = open_model(folder.model), Corpus(folder.corpus)
     writes_replies = objective_of(model.spec).writes_replies
     if writes_replies:
-        yield from _before_and_after(corpus, start, folder.model)
+        yield from _before_and_after(corpus, open_model(start), model)
     facts = model.history[-1]
     yield from _verdict(facts, _validated_replies(config, samples))
     yield from _overlap(corpus)
@@ -75,7 +79,7 @@ def _lines(config: Config, samples: Mixture, start: Path) -> Iterator[str]:
     if writes_replies:
         yield f"To talk to it: megaplato chat {path}"
     if config.data.is_templated:
-        yield f"For transformers and Ollama: megaplato export {path} --format hf --out DIR"
+        yield f"For Ollama and llama.cpp: megaplato export {path} --format gguf --out FOLDER"
 
 
 def _validated_replies(config: Config, samples: Mixture) -> int:
@@ -87,19 +91,34 @@ def _validated_replies(config: Config, samples: Mixture) -> int:
     return sum(len(samples.replies_in(key)) for key in samples.keys("valid", indices).tolist())
 
 
-def _before_and_after(corpus: Corpus, before: Path, after: Path) -> Iterator[str]:
+def _before_and_after(corpus: Corpus, before: StoredModel, after: StoredModel) -> Iterator[str]:
     is_held_out = len(corpus.replies["valid"]) > 0
     replies = [entry.utterance for entry in entries_of(corpus, "valid" if is_held_out else "train")]
     shown = [replies[at] for at in shuffled(np.arange(min(_SHOWN_REPLIES, len(replies))), len(replies), 0)]
-    yield f"Greedy replies to {'held-out messages' if is_held_out else 'messages that it was trained on'}:"
+    before = _with_limits_of(after.spec.sample_layout, before)
+    yield f"Greedy replies to {'validation messages' if is_held_out else 'messages that it was trained on'}:"
     for reply, old, new in zip(shown, _replies(before, shown), _replies(after, shown), strict=True):
         texts = {"message": next(reply.history()).text, "true": reply.text, "before": old, "after": new}
         yield from (f"  {label + ':':9}{_shortened(text)}" for label, text in texts.items())
         yield ""
 
 
-def _replies(model: Path, requests: list[Utterance]) -> list[str]:
-    responder = Responder.load(open_model(model), None, None, None, strategy="greedy", max_tokens=_REPLY_TOKENS)
+def _with_limits_of(trained: SampleLayout, model: StoredModel) -> StoredModel:
+    """Lets the starting model read as much as the trained one, if it has the positions for that."""
+    own = model.spec.sample_layout
+    limits = {name: getattr(trained, name) for name in ("max_context", "max_response", "max_turns")}
+    if own.max_knowledge:  # or else it has not learnt to read any
+        limits["max_knowledge"] = trained.max_knowledge
+    layout = replace(own, **limits)
+    fits = layout.style == trained.style and layout.positions <= model.spec.positions
+    return replace(model, spec=replace(model.spec, sample_layout=layout)) if fits else model
+
+
+def _replies(model: StoredModel, requests: list[Utterance]) -> list[str]:
+    # Loading asks the GPU for its free memory, and what torch has cached from earlier models counts as taken.
+    gc.collect()  # the engine's hooks hold it in cycles
+    torch.cuda.empty_cache()
+    responder = Responder.load(model, None, None, None, strategy="greedy", max_tokens=_REPLY_TOKENS)
     return [best(found).text for found in responder.candidates(requests)]
 
 
@@ -115,8 +134,8 @@ def _overlap(corpus: Corpus) -> Iterator[str]:
         share = found["also_in_training"] / found["samples"]
         if share >= _MUCH_OVERLAP:
             yield (
-                f"But {share:.0%} of the held-out replies are in the training data too, which flatters the model. For "
-                "a fair figure, give --drop-overlap and another --out."
+                f"But {share:.0%} of the validation replies are in the training data too, which flatters the model. "
+                "For a fair figure, give --drop-overlap and another --out."
             )
 
 
@@ -131,9 +150,11 @@ def _verdict(facts: dict[str, Any], validated: int) -> Iterator[str]:
         measure = "perplexity" if "perplexity" in after else "loss"
         earlier = f"{before[measure]:.4g} before, and " if before else ""
         yield (
-            f"Held-out {measure}, on {_replies_counted(validated)}: {earlier}{after[measure]:.4g} after step "
+            f"Validation {measure}, on {_replies_counted(validated)}: {earlier}{after[measure]:.4g} after step "
             f"{facts['steps']:,}."
         )
+        if facts.get("chose_step"):
+            yield f"Those replies also chose that step, so expect a higher {measure} on new ones."
         if validated < _ENOUGH_HELD_OUT:
             yield "That is too little data to tell how good the model is."
     if facts["replies"] < _ENOUGH_TO_LEARN:

@@ -1,8 +1,10 @@
 """The JSON exports of Messenger and Instagram. A chat is a folder of files, each with its newest message first."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from difflib import SequenceMatcher
 from itertools import count
 
 from megaplato.ingest.containers.file import Record
@@ -14,6 +16,9 @@ from megaplato.text.message import Message
 
 _NOTICE_KEYS = ("call_duration", "users", "missed")
 _NOTICE_TYPES = ("Call", "Subscribe", "Unsubscribe")
+_EDITED = tuple(f" ({word})" for word in ("edited", "editado", "editada", "bearbeitet", "modifié", "modificato"))
+_TIME_TO_EDIT = 15 * 60  # seconds, as Instagram allows
+_LEAST_LIKENESS = 0.5
 _NOTICE = re.compile(
     r"Liked a message|Reacted \S+ to your message|You are now connected on Messenger\.?"
     r"|Say hi to your new Facebook friend, .+|(?:The )?(?:[Aa]udio |[Vv]ideo )?(?:call|chat) ended\.?"
@@ -58,7 +63,43 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
             message.turn = -number if participants and "timestamp_ms" in fields else number  # for equal times
         return messages
 
-    return file.messages(records, parse)
+    return _with_edits_made(file, file.messages(records, parse))
+
+
+def _with_edits_made(file: DialogueFile, messages: Iterator[Message]) -> Iterator[Message]:
+    """Instagram lists an edit as a later message, with a mark. Its text replaces the one that it is most like."""
+    waiting: deque[Message] = deque()  # newest first, from an edit back to the oldest message that it may be of
+    for message in messages:
+        while waiting and not _may_be_edit_of(waiting[0], message):
+            yield from _newest(file, waiting)
+        waiting.append(message)
+    while waiting:
+        yield from _newest(file, waiting)
+
+
+def _may_be_edit_of(newer: Message, older: Message) -> bool:
+    return newer.text.endswith(_EDITED) and 0 <= (newer.order or 0) - (older.order or 0) <= _TIME_TO_EDIT
+
+
+def _newest(file: DialogueFile, waiting: deque[Message]) -> list[Message]:
+    """Takes the newest message, and gives it unless it is an edit of another."""
+    message = waiting.popleft()
+    if not message.text.endswith(_EDITED):
+        return [message]
+    message.text = _unmarked(message.text)
+    own = [older for older in waiting if older.speaker == message.speaker]
+    likeness = [SequenceMatcher(None, _unmarked(older.text), message.text, autojunk=False).ratio() for older in own]
+    if max(likeness, default=0) < _LEAST_LIKENESS:
+        return [message]
+    original = own[likeness.index(max(likeness))]
+    # If that is an earlier edit, it keeps its mark, and so finds the first version in its turn.
+    original.text = message.text + original.text.removeprefix(_unmarked(original.text))
+    file.notes.add_routine("edit(s) take the place of the message as it was first sent", message.source)
+    return []
+
+
+def _unmarked(text: str) -> str:
+    return text.rpartition(" (")[0] if text.endswith(_EDITED) else text
 
 
 def _mended(text: str) -> str:

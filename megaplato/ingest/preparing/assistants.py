@@ -1,0 +1,52 @@
+"""Where people talk with an assistant, only the assistant's replies are learnt. Its users' turns are context."""
+
+import logging
+
+from megaplato.ingest.database import Database
+from megaplato.ingest.preparing.splits import IS_SAMPLE
+
+log = logging.getLogger(__name__)
+
+# A reader puts a name after the role where a chat has several of them.
+_ASSISTANT = r"(assistant|gpt)( .*)?|(?i:assistant)"
+# These may be people, or one member of a group, so they count only opposite a user.
+_LIKELY_ASSISTANT = r"(?i)model|bot|chatbot|ai|gpt|chatgpt|claude|gemini|助手|机器人"
+_USER = r"(user|human|prompter)( .*)?|(?i:user|human)|用户"
+
+_ROLES = """
+SELECT row, thread, role FROM (SELECT row, thread FROM messages) JOIN (
+    SELECT row, CASE
+        WHEN regexp_full_match(speaker, ?) THEN 'assistant'
+        WHEN regexp_full_match(speaker, ?) THEN 'likely'
+        WHEN regexp_full_match(speaker, ?) THEN 'user'
+    END AS role FROM spooled
+) USING (row) WHERE role NOTNULL
+"""
+_ASSISTED = """
+SELECT thread FROM roles GROUP BY thread
+HAVING bool_or(role = 'assistant') OR (bool_or(role = 'likely') AND bool_or(role = 'user'))
+"""
+# A user whom nobody answered is still a user.
+_CONTEXT = f"""
+SELECT row FROM messages LEFT JOIN (SELECT row, role AS part FROM roles) USING (row) WHERE {IS_SAMPLE} AND (
+    part = 'user' OR (part IS NULL AND thread IN (FROM assisted))
+)
+"""
+
+
+def learn_only_assistants(db: Database, has_chosen: bool) -> bool:
+    """Makes the other turns context, and says whether there were any.
+
+    If the user `has_chosen` the replies, and none of those is an assistant's, they stay.
+    """
+    db.create("roles", _ROLES, _ASSISTANT, _LIKELY_ASSISTANT, _USER)
+    db.create("assisted", _ASSISTED)
+    if not db.value("SELECT count(*) FROM assisted"):
+        return False
+    db.create("context", _CONTEXT)
+    count = db.value("SELECT count(*) FROM context")
+    if not count or (has_chosen and count == db.value(f"SELECT count(*) FROM messages WHERE {IS_SAMPLE}")):
+        return False
+    db.run("UPDATE messages SET target = false WHERE row IN (FROM context)")
+    log.info("%s turn(s) of an assistant's users are only context. --target-speaker . learns them too.", f"{count:,}")
+    return True

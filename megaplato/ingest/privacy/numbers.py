@@ -1,0 +1,211 @@
+"""Finds phone numbers, cards, IBANs and national IDs.
+
+A number counts if it has the form of one, which phonenumbers and python-stdnum mostly judge, or if a cue such as "my
+card" comes just before it.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+
+import phonenumbers
+from stdnum import iban, luhn
+from stdnum.br import cpf
+from stdnum.es import dni
+from stdnum.in_ import aadhaar
+from stdnum.kr import rrn
+
+from megaplato.ingest.privacy.span import Span
+
+# The words that announce a number of each kind. They are valid in DuckDB too.
+CUES = {
+    "id": r"\b(?:ssn|social security|passport|national (?:id|insurance)|(?:id|ni) (?:card|number)|identity card"
+    r"|aadhaar|(?:my|your) (?:id|social))\b"
+    r"|身份证|身份證|证件号|护照|護照|社保号",
+    "card": r"\b(?:card|visa|mastercard|amex|bank account)\b|卡号|卡號|银行卡|信用卡|银行账[号户]",
+    "phone": r"\b(?:(?:tele)?phone|tel|mobile|cell|fax|hotline|call(?:ing)?|dial|ring|area code"
+    r"|whatsapp|wa\.me|wechat|vx|wx|(?:text|reach) (?:me|us|him|her|them)"
+    r"|(?:my|your|ur|his|her|our|their|new|contact|local|office|home) (?:number|num))\b"
+    r"|电话|電話|手机|手機|号码|號碼|座机|热线|拨打|致电|联系方式|微信",
+}
+_ANY_CUE = re.compile("|".join(f"(?P<{kind}>{cue})" for kind, cue in CUES.items()), re.IGNORECASE | re.ASCII)
+# What says that the very next number is an order's or the like.
+_OTHER_CUE = re.compile(
+    r"(?:\b(?:order|invoice|tracking|parcel|ticket|bug|ref(?:erence)?|serial|isbn|imei)"
+    r"(?: (?:number|no\.?|id))?(?: is)?|单号是?|订单|编号是?)[ :#]*$",
+    re.IGNORECASE | re.ASCII,
+)
+_CUE_REACH = 40  # characters
+_LINK_REACH = 200
+
+# What is passed over whole, so that a number which follows it is seen on its own.
+_HARMLESS = r"""
+    (?:19|20)\d\d[./-]\d\d?[./-]\d\d?(?![./-]?\d) | \d\d?[./-]\d\d?[./-](?:19|20)?\d\d(?![./-]?\d)  # dates
+    | \d\d?:\d\d(?::\d\d)?(?!\d)  # times
+    | (?:\d{1,3}\.){3}\d{1,3}(?!\.?\d)  # IP addresses
+    | [$€£¥]\ ?\d[\d,.]*(?:\ \d{3}(?!\d))*  # prices
+    | \d{1,3}(?:[ .]\d{3})+\ ?(?:[$€£¥元]|euros?|dollars?|pounds?)
+"""
+# Up to 41 digits, with the spaces, dots, dashes and brackets of a phone number.
+_DIGITS = r"(?:\+\ ?|\((?=\+?\d{1,5}\))\+?|0\d{2,4}/)?\d(?:(?:\)[ -]?|\ ?\(|\ ?-\ |\ \ |[ .-])?\d){5,40}+"
+_RUN = re.compile(rf"(?<!\d)(?:{_HARMLESS}|(?P<run>{_DIGITS}))", re.VERBOSE | re.ASCII)
+_FOUR_DIGITS = re.compile(r"\d(?:\D{0,4}\d){3}")
+_GROUP = re.compile(r"(?:\+ |\((?=[+\d]+\)))?\+?\d\S*")
+# A run with such a neighbour is a piece of a code, a link, a decimal or an amount.
+_JOINED_BEFORE = re.compile(r"(?:[A-Za-z]|[A-Za-z\d][-./_]|://[!-~]*(?<!=))$")
+_JOINED_AFTER = re.compile(r"(?!x ?\d|ext)_?[A-Za-z]| ?(?:[%$€£¥元块万]|bytes\b)")
+
+_NORTH_AMERICAN = re.compile(
+    r"(?:1[ .-]?)?(?:\(\d{3}\)[ -]?|\d{3}(?:[ .-]| - ))\d{3}(?:[ .-]| - )\d{4}|\([2-9]\d\d\) ?\d{7}"
+    r"|(?!\d\d0-\d{3}0)[2-9]\d\d-(?!\d\d00)\d{4}"
+)
+# China's and Britain's mobile numbers, which are known whatever they are joined to, short of a hash.
+_MOBILE = re.compile(r"(?<!\d)(?<!\d[a-f])(?:1[3-9]|07)\d{9}(?!\d|[a-f]\d|元)", re.IGNORECASE | re.ASCII)
+_AMOUNT = re.compile(  # or a span, a date or a version
+    r"\d+\.\d+|\d*0000|\d{2,4}0-\d{2,4}0|(?:19|20)\d\d-(?:19|20)\d\d|20\d\d[01]\d[0-3]\d|\d+(?:\.\d+)+-.*"
+)
+_WITH_TRUNK_PREFIX = re.compile(r"(?!\d\d(?: \d\d){5})\(?0[1-9]\d*\)?(?:[ /-]?\d{2,})+|0\d(?:\.\d\d){4}")
+_TRUNK_REGIONS = ("GB", "CN", "DE", "FR", "AU")
+_NO_REGION = phonenumbers.UNKNOWN_REGION  # for a number that has its country code
+_IN_LONG_GROUPS = re.compile(r"(?!\d{4}[ -]\d{4}[ -]\d{4})\(?\d+\)?(?:[ -]\d{3,})*")
+_PLAIN_REGIONS = ("US", "CN", "IN")  # where numbers are written with no prefix
+_CARD = re.compile(r"[2-6]\d{14,18}|[34]\d{12,13}|[2-6]\d{3}(?:[ .-]\d{4}){3}(?:[ -]\d{3})?|3\d{3}[ -]\d{6}[ -]\d{4,5}")
+# These count even if they are mistyped: four groups of four that are no years, and UnionPay's.
+_LIKELY_CARD = re.compile(r"(?!20\d\d.20)[2-9]\d{3}(?:[ -]{1,2}\d{4}){3}|62\d{14}(?:\d{3})?")
+
+_IBAN = re.compile(r"(?:(?<![A-Z\d])|(?<=IBAN))[A-Z]{2}\d\d(?:[ -]?[A-Z\d]){11,30}", re.IGNORECASE | re.ASCII)
+_IBAN_FORM = re.compile(r"[A-Z]{2}\d\d(?: ?[A-Z]{4})?(?: ?\d){10,26}")
+# Each form, with its check. A form that nothing else has needs none, so a mistyped ID is found too.
+_IDS: dict[str, Callable[[str], bool] | None] = {
+    r"[1-9]\d{5} ?(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d ?\d{3}[\dXx]": None,  # China
+    r"\d{3}-\d\d-\d{4}": None,  # United States
+    r"[A-Z]{2} ?\d\d ?\d\d ?\d\d ?[A-D]": None,  # United Kingdom
+    r"[A-Z]{1,2}\d{6}\([\dA]\)": None,  # Hong Kong
+    r"[A-Z][12]\d{8}": None,  # Taiwan
+    r"[STFGM]\d{7}[A-Z]": None,  # Singapore
+    r"\d{4} \d{4} \d{4}": aadhaar.is_valid,
+    r"\d{3}\.\d{3}\.\d{3}-\d\d": cpf.is_valid,
+    r"\d{8}-?[A-Z]": dni.is_valid,
+    r"\d{6}-\d{7}": rrn.is_valid,
+}
+_ID = re.compile(
+    rf"(?<![A-Za-z\d_])(?<!\d[ .-](?=\d{{4}} ))(?:{'|'.join(f'({form})' for form in _IDS)})(?![A-Za-z\d_])"
+)
+_WITH_LETTERS = re.compile(r"(?<![A-Za-z\d])(?=\d*[A-Za-z])(?=(?:[A-Za-z]{0,4}\d){4})[A-Za-z\d]{7,12}(?![A-Za-z\d])")
+_ID_CHECKS = list(_IDS.values())
+
+
+def find_numbers(text: str, question: str) -> Iterator[Span]:
+    """`question` is one that the text answers, and may hold the cue."""
+    if not _FOUR_DIGITS.search(text):  # which is much quicker than all that follows
+        return
+    yield from _ibans(text)
+    for found in _ID.finditer(text):
+        check = _ID_CHECKS[(found.lastindex or 0) - 1]
+        if check is None or (check(found[0]) and not re.match(r" \d{4}\b", text[found.end() : found.end() + 6])):
+            yield Span("id", *found.span())
+    for found in _WITH_LETTERS.finditer(text):
+        if _cue_before(text, found.start(), question) == "id":
+            yield Span("id", *found.span(), is_cued=True)
+    for found in _MOBILE.finditer(text):
+        if _cue_before(text, found.start(), question) not in ("other", "id"):
+            yield Span("phone", *found.span())
+    for found in _RUN.finditer(text):
+        if found["run"]:
+            yield from _in_run(text, *found.span(), _cue_before(text, found.start(), question))
+
+
+def long_numbers(text: str) -> Iterator[tuple[int, int]]:
+    """The places of all runs of digits, and of their groups, that could repeat a number which was found elsewhere."""
+    for found in _RUN.finditer(text) if _FOUR_DIGITS.search(text) else ():
+        if found["run"]:
+            places = {found.span(), *(group.span() for group in _GROUP.finditer(text, *found.span()))}
+            yield from ((start, end) for start, end in sorted(places) if end - start >= 7)
+
+
+def _ibans(text: str) -> Iterator[Span]:
+    for found in _IBAN.finditer(text):
+        # The words after an IBAN look like more of it, so each place where a word ends is tried.
+        ends = [word.end() for word in re.finditer(r"\w+", found[0])]
+        end = next((end for end in reversed(ends) if iban.is_valid(found[0][:end], check_country=False)), None)
+        if end:
+            yield Span("iban", found.start(), found.start() + end)
+        elif (mistyped := _IBAN_FORM.match(found[0])) and "iban" in text.lower():
+            yield Span("iban", found.start(), found.start() + mistyped.end(), is_cued=True)
+
+
+def _cue_before(text: str, start: int, question: str) -> str | None:
+    """The kind that the nearest cue announces, or "other" for an order number or the like."""
+    before = text[max(0, start - _CUE_REACH) : start]
+    if _OTHER_CUE.search(before):
+        return "other"
+    if before.endswith("@"):  # as WhatsApp mentions someone
+        return "phone"
+    if start < _CUE_REACH:
+        before = f"{question} {before}"
+    return next((cue.lastgroup for cue in reversed(list(_ANY_CUE.finditer(before)))), None)
+
+
+def _in_run(text: str, start: int, end: int, cue: str | None) -> Iterator[Span]:
+    """A run of digits may be several numbers with spaces between them. The longest detail at each place is taken."""
+    groups = [group.span() for group in _GROUP.finditer(text, start, end)]
+    if _JOINED_AFTER.match(text, end):
+        groups.pop()
+    if cue not in CUES and text[start] != "+" and _JOINED_BEFORE.search(text, max(0, start - _LINK_REACH), start):
+        groups = groups[1:]
+    while groups:
+        first = groups[0][0]
+        ends = [last for _, last in reversed(groups)]
+        by_form = (Span(kind, first, last) for last in ends if (kind := _kind_by_form(text[first:last], cue)))
+        by_cue = (Span(kind, first, last, True) for last in ends if (kind := _kind_by_cue(text[first:last], cue)))
+        span = next(by_form, None) or (next(by_cue, None) if first == start else None)
+        if span:
+            yield span
+        groups = [group for group in groups[1:] if not span or group[0] >= span.end]
+
+
+def _kind_by_form(number: str, cue: str | None) -> str | None:
+    digits = re.sub(r"\D", "", number)
+    if _CARD.fullmatch(number) and luhn.is_valid(digits):
+        return "card"
+    if cue == "other":
+        return "phone" if "+" in number and _is_phone(number, digits) else None
+    if _LIKELY_CARD.fullmatch(number):
+        return "card"
+    if cue == "id" and number == digits:
+        return None  # the cue decides
+    return "phone" if 7 <= len(digits) <= 17 and _is_phone(number, digits) else None
+
+
+def _kind_by_cue(number: str, cue: str | None) -> str | None:
+    count = sum(map(str.isdigit, number))
+    if cue == "phone":
+        return cue if 7 <= count <= 15 and not _AMOUNT.fullmatch(number) else None
+    return cue if (cue == "card" and 12 <= count <= 19) or (cue == "id" and 7 <= count <= 18) else None
+
+
+def _is_phone(number: str, digits: str) -> bool:
+    if "+" in number:
+        return not re.fullmatch(r"\+\d+\.\d{1,6}", number) and _is_possible(number, _NO_REGION)
+    if _NORTH_AMERICAN.fullmatch(number):
+        return True
+    if _WITH_TRUNK_PREFIX.fullmatch(number):
+        return 9 <= len(digits) <= 12 and any(_is_possible(number, region) for region in _TRUNK_REGIONS)
+    if digits.startswith("00"):
+        return "." not in number and _is_valid(f"+{digits[2:]}", _NO_REGION)
+    if len(digits) < 10 or not _IN_LONG_GROUPS.fullmatch(number):
+        return False
+    if len(digits) > 10 and _is_valid(f"+{digits}", _NO_REGION):
+        return True
+    # Ten digits that begin with 1 are nearly always a time in seconds.
+    is_time = len(digits) == 10 and digits.startswith("1")
+    return not is_time and any(_is_valid(number, region) for region in _PLAIN_REGIONS)
+
+
+def _is_possible(number: str, region: str) -> bool:
+    """Whether it has a length that its country uses."""
+    return phonenumbers.is_possible_number_string(number, region)
+
+
+def _is_valid(number: str, region: str) -> bool:
+    """Whether its country also gives out numbers that begin so."""
+    return _is_possible(number, region) and phonenumbers.is_valid_number(phonenumbers.parse(number, region))

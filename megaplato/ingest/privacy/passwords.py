@@ -1,0 +1,190 @@
+"""Finds passwords and codes. They have no form, so they are known by a cue, such as "the wifi password is".
+
+How sure the cue must be depends on the word. An *odd* one, such as Tiger23, need only be near it. An ordinary word must
+be stated outright, and must not be a remark, as in "the password is wrong".
+"""
+
+import re
+from collections.abc import Iterator
+
+from detect_secrets.plugins.basic_auth import BasicAuthDetector
+
+from megaplato.ingest.privacy.span import Span
+from megaplato.text.chinese import CHINESE, HAN
+
+Place = tuple[int, int]
+
+# These are valid in DuckDB too.
+_PASSWORD = (
+    r"pass? ?(?:word|wrd|phrase|code)s?|passwd|\b(?:pwd?|p/w|mima)\b|(?:\b|_)pass ?[:=]|\bwi-?fi (?:code|key|pass)\b"
+    r"|密码|密碼|口令|提取码"
+)
+_LOCK = r"(?:door|gate|alarm|garage|safe|lock|lockbox|padlock|keypad)"
+_CODE = (  # whose value is digits
+    rf"\b(?:pin|otp|cvv|cvc|key ?safe|(?:{_LOCK}|entry|access|security|verification|2fa) code"
+    rf"|(?:code|combination) (?:for|to) the (?:\w+ )?{_LOCK})\b|验证码|驗證碼|门禁|門禁|取件码"
+)
+_HINT = r"\b(?:wi-?fi|log-?in|credentials)(?: is\b|[:：?？]|多少|$)|\bpass\b"  # whose value is an odd word
+PASSWORD_CUE = f"{_PASSWORD}|{_CODE}|{_HINT}"
+
+_FLAGS = re.IGNORECASE | re.ASCII
+_CUE = re.compile(
+    rf"(?<!/)(?<!\bno)(?:(?P<password>{_PASSWORD})|(?P<code>{_CODE})|{_HINT})(?:(?<=[^a-z])|(?![a-z]))"
+    r"(?! (?:manager|policy|field|prompt))",
+    _FLAGS,
+)
+_REACH = 50  # characters after a cue
+_NEXT_WORD = len(" is ") + 1
+_IN_ADDRESS = BasicAuthDetector.denylist[0]
+
+# What stands between a cue and the password that it states outright.
+_STATING = re.compile(
+    rf"""["'*]*(?:(?:\ (?:for|to|of|on|at)(?:\ [\w'.@-]+){{1,3}}?)?
+        (?:\ ?[:=]>?|\ -(?=\ )|(?=\n)
+            |(?:\ (?:is|was|will\ be|(?:changed|set|reset)\ to)|'s)(?:\ (?:now|still|just))?(?:\ ?:|(?=\ )))
+        |[{CHINESE}]{{0,4}}?(?:[是为為成]了?，?|:)\ ?:?|(?<=[:=])|(?<=[{HAN}]))[ *]*\n?""",
+    _FLAGS | re.VERBOSE,
+)
+_WORD = re.compile(rf"[^\s{CHINESE}]+")
+_QUOTED = re.compile(r"""["'`“‘「]([^\n"'`”’」]{3,100})["'`”’」](?!\w)""")
+_PHRASE = re.compile(r"[A-Za-z]+(?: [A-Za-z]+){3,7}(?=[.!]?(?:\n|$))")
+_IN_CHINESE = re.compile(
+    rf"(?<=[是:])(?:(?![多什啥不没我你他她的吗对错几哪这那要有很太个忘])[{HAN}]|(?<=\w)个){{3,12}}(?![{HAN}\w])"
+)
+_DIGITS = re.compile(
+    r"(?<![\w$€£¥])(?<!\d[.:])(?:\d{3,10}|\d(?:[ -]\d){3,7}|\d\d(?:[ -]\d\d){1,3})(?!\w|[.:]\d)", re.ASCII
+)
+_END_OF_CLAUSE = re.compile(r"\s*(?:$|[^\w\s])|\n| (?:and|but|btw|lol|if|now|with|all|for|i)\b", _FLAGS)
+_LEAD_OF_ANSWER = re.compile(r"(?:(?:it'?s|it is|try|should be|i think)\s+)*", _FLAGS)
+_NAMED_AFTER = re.compile(r"(?: (?:is|was|as|for) (?:\w+ ){0,3}| ?[就才]?是\w{0,6})$", re.IGNORECASE)
+_BEFORE_A_THING = re.compile(r"(?:\b(?:on|in|near|for|from|at|of|via|using|my|your|the|an?|go to) |[用在从])$", _FLAGS)
+
+# What people say about a password, or answer when they do not give it: adjectives, adverbs and small words.
+_REMARK = re.compile(
+    r"""(?-i:[a-z-]{3,}(?:ed|ing|[ai]ble|less|ive|ful|ous|ical|[abdeglnrst]ly))
+    |(?:in)?(?:correct|valid|secure)|(?:un)?(?:known|safe|set|used|clear)|wrong|right|fine|good|okay|weak|strong|long
+    |short|blank|empty|same|none|null|true|false|here|there|that|this|what|which|where|when|your|yours|mine|also|still
+    |just|only|easy|hard|simple|gone|lost|forgotten|broken|hidden|written|sent|stolen|optional|enough|below|above|again
+    |private|public|secret|stupid|silly|dumb|crap|rubbish|weird|awful|great|cool|funny|lame|stuck|complex|random|unique
+    |longer|shorter|better|worse|either|neither|inside|behind|under|always|never|maybe|already|almost|pretty|rather
+    |quite|very|about|like|case|part|their|shown|given|kept|being|saved|used|\w*(?:thing|body)|anyone
+    |different|important|(?:un)?necessary|temporary|mandatory|permanent|(?:ir)?relevant|(?:in)?sufficient|brilliant
+    |please|thanks|thankyou|sorry|sure|yeah|nope|dunno|whatever|hello|haha\w*|hmm+|wait|guess|forgot|passwords?""",
+    _FLAGS | re.VERBOSE,
+)
+_PLACEHOLDER = re.compile(r"passwords?|string|none|null|true|false|required|x+", _FLAGS)
+# Words with digits or signs that name things: versions, sizes, ciphers, products, paths, files, addresses and options.
+_TECHNICAL = re.compile(
+    r"""[a-z]*-?\d+(?:[.:/-]\d+)+\w*|\d+-?(?:[kmg]b|bits?|char\w*|digits?|st|nd|rd|th|[ap]m|min\w*|days?|hours?)
+    |\d-[a-z]+|\d+/[a-z]+|[!\#][\da-z]+-[a-z-]+|![a-z]+|(?:[a-z]+[-+])+f\d\d?
+    |(?:sha|md|aes|wpa|wep|rsa|base|utf|win(?:dows)?|ipv|x|iphone|ipad|android|office|xbox)-?\d+(?:[-/]\w+)?
+    |[-~/%<{\\].*|@[a-z]+\d+|\w+=.*|\$\D*|.*(?:://|/.*/|\(\)|\.\.|:~).*|.*\.[a-z]{2,4}""",
+    _FLAGS | re.VERBOSE,
+)
+
+
+def find_passwords(text: str, question: str) -> Iterator[Span]:
+    """`question` is one that the text answers, and may hold the cue."""
+    places = [found.span(1) for found in _IN_ADDRESS.finditer(text)] if "://" in text else []
+    for cue in _CUE.finditer(text):
+        places += _at_cue(text, cue)
+    if asked := _CUE.search(question):
+        places += _in_answer(text, question, asked.lastgroup)
+    return (Span("password", *place, is_cued=True) for place in places)
+
+
+def is_odd(word: str) -> bool:
+    """Whether it mixes letters with digits or signs, or capitals with small letters, as no ordinary word does."""
+    if len(word) < 6 or _TECHNICAL.fullmatch(word):
+        return False
+    has_letter = any(map(str.isalpha, word))
+    return word.isdecimal() or (has_letter and bool(re.search(r"\d|[!@#$%^&*+]\w|[a-z][A-Z].*[a-z][A-Z]", word)))
+
+
+def _at_cue(text: str, cue: re.Match[str]) -> list[Place]:
+    if cue["code"]:
+        return _first_digits(text, cue.end(), cue.end() + _REACH // 2) or _odd_words(text, cue.end(), _NEXT_WORD)
+    if cue["password"]:
+        return _stated(text, cue) or _odd_words(text, cue.end(), _REACH) or _named_after(text, cue.start())
+    # After the bare word "pass", which has other meanings, only the next word counts.
+    return _odd_words(text, cue.end(), _NEXT_WORD if cue[0].lower() == "pass" else _REACH)
+
+
+def _words(text: str, start: int, reach: int) -> Iterator[Place]:
+    """The words that begin within reach, without the quotes, brackets and stops around them."""
+    for found in _WORD.finditer(text, start, start + reach + 200):
+        if found.start() >= start + reach:
+            return
+        word = found[0].lstrip("\"'`([:=,")
+        first = found.end() - len(word)
+        if word := re.split(r"&(?=\w+=)|[\"`]", word)[0].rstrip("')],.;:?!"):
+            yield first, first + len(word)
+
+
+def _odd_words(text: str, start: int, reach: int) -> list[Place]:
+    """As in "I changed the password to hunter22", but not in "reset the password on Router66"."""
+    return [
+        (first, last)
+        for first, last in _words(text, start, reach)
+        if is_odd(text[first:last]) and not _BEFORE_A_THING.search(text, max(0, first - 10), first)
+    ]
+
+
+def _first_digits(text: str, start: int, end: int) -> list[Place]:
+    found = _DIGITS.search(text, start, end + 20)
+    return [found.span()] if found and found.start() < end else []
+
+
+def _stated(text: str, cue: re.Match[str]) -> list[Place]:
+    """The password in "password: x" or "the password is x"."""
+    stating = _STATING.match(text, cue.end())
+    if not stating:
+        return _first_digits(text, cue.end(), cue.end() + 2)
+    start = stating.end()
+    if quoted := _QUOTED.match(text, start):
+        return [quoted.span(1)]
+    if phrase := _IN_CHINESE.match(text, start) or ("phrase" in cue[0].lower() and _PHRASE.match(text, start)):
+        return [phrase.span()]
+    for first, last in _words(text, start, 1):
+        word = text[first:last]
+        ends_clause = _END_OF_CLAUSE.match(text, last) or not text[last].isascii()
+        if is_odd(word):
+            return [(first, last)]
+        if not _may_be_password(word) or text.startswith(("的", "吗", "]"), last):
+            return []
+        # After a colon, and with nothing to follow, even "secret" or "amazing" is the password.
+        is_labelled = ends_clause and re.search("[:=]", cue[0] + stating[0])
+        if is_labelled or ((ends_clause or len(word) >= 6) and not _REMARK.fullmatch(word)):
+            return [(first, last)]
+    return []
+
+
+def _may_be_password(word: str) -> bool:
+    return len(word) >= 4 and word[0].isalnum() and "'" not in word and not _PLACEHOLDER.fullmatch(word)
+
+
+def _named_after(text: str, end: int) -> list[Place]:
+    """As in "hunter22 is the wifi password"."""
+    start = max(0, end - 2 * _REACH)
+    before = text[start:end]
+    naming = _NAMED_AFTER.search(before)
+    words = list(_words(before[: naming.start()], 0, naming.start())) if naming else []
+    return [(start + first, start + last) for first, last in words[-1:] if is_odd(before[first:last])]
+
+
+def _in_answer(text: str, question: str, asked_for: str | None) -> list[Place]:
+    """An ordinary word counts only if it is all of the answer to "what is the password?"."""
+    if asked_for == "code":
+        return _first_digits(text, 0, _REACH)
+    # In "ann42: try again", the first word is a name.
+    odd = [
+        (first, last) for first, last in _odd_words(text, 0, _REACH) if first or not text.startswith((":", ","), last)
+    ]
+    lead = _LEAD_OF_ANSWER.match(text)
+    words = list(_words(text, lead.end() if lead else 0, 2 * _REACH))
+    if odd or len(words) != 1 or asked_for != "password":
+        return odd
+    word = text[slice(*words[0])]
+    is_asked_outright = re.search(r"\bwh?at|\bknow|多少|什么|啥|(?:is|是|:)\s*$", question, _FLAGS)
+    is_likely = word.isdecimal() or (is_asked_outright and len(word) >= 6 and not _REMARK.fullmatch(word))
+    return words if is_likely and _may_be_password(word) else []

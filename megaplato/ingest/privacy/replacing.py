@@ -1,0 +1,248 @@
+"""Replaces the private details in spooled messages, so that every later step sees only what took their place.
+
+1. DuckDB picks the texts that may hold a detail, and Python finds them. They go into the table `details`.
+2. What was found is looked for in the other messages too, where it may stand with no cue, or in another form.
+3. Those that the user keeps, or that the thread's system prompt holds, are spared.
+4. A value that several messages of a thread have gets a stand-in, and any other a mask.
+"""
+
+import logging
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, groupby, islice
+from operator import itemgetter
+from typing import Any
+
+import pyarrow as pa
+
+from megaplato.ingest.database import Database, database_of
+from megaplato.ingest.notes import Notes
+from megaplato.ingest.options import Reading
+from megaplato.ingest.privacy.details import (
+    ANY_CUE,
+    KINDS,
+    NUMBER_KINDS,
+    PRIVATE_CLUE,
+    PUBLIC_CLUE,
+    PUBLIC_KINDS,
+    QUESTION,
+    details_in_name,
+    find_details,
+    in_ascii,
+    value_of,
+    without_overlaps,
+)
+from megaplato.ingest.privacy.numbers import long_numbers
+from megaplato.ingest.privacy.passwords import is_odd
+from megaplato.ingest.privacy.span import Span
+from megaplato.ingest.privacy.stand_ins import stand_in
+from megaplato.text.message import Message
+
+log = logging.getLogger(__name__)
+
+_THREAD = "digest(concat(split, chr(0), thread))"  # SQL, of a row of `spooled`
+_DETAILS = pa.schema(
+    {
+        "row": pa.int64(),
+        "thread": pa.uint64(),
+        "kind": pa.string(),
+        "start": pa.int64(),
+        "stop": pa.int64(),
+        "is_cued": pa.bool_(),
+        "written": pa.string(),
+        "value": pa.string(),
+    }
+)
+_NUMBER = "number"  # the kind of any long number in `details`, until it is known whether it repeats a detail
+_TEXTS = pa.schema({"row": pa.int64(), "text": pa.string()})
+_NAMES = pa.schema({"speaker": pa.string(), "name": pa.string()})
+
+# The replies to each question, and the next few messages, since in a group others may speak first.
+_ANSWERS = f"""
+WITH places AS (SELECT row, {_THREAD} AS thread, parent FROM spooled WHERE thread IN (SELECT name FROM questions))
+SELECT row, arg_max(question, asked) AS question FROM (
+    SELECT places.row, question, asked FROM places JOIN questions ON places.thread = questions.thread AND parent = id
+    UNION ALL
+    SELECT places.row, question, asked FROM places JOIN (FROM questions, range(1, 4) AS later(steps)) AS near
+    ON places.thread = near.thread AND places.row = asked + steps
+) GROUP BY row
+"""
+# A speaker such as ann1234 looks like a password when someone addresses them.
+_NAMES_TAKEN_FOR_PASSWORDS = """
+DELETE FROM details WHERE kind = 'password' AND regexp_matches(written, '\\d') AND written IN (
+    SELECT speaker FROM spooled WHERE speaker IN (SELECT written FROM details WHERE kind = 'password')
+)
+"""
+_SOUGHT_AT_ONCE = 1000  # DuckDB limits the size of a regular expression
+_LONGEST_SOUGHT = 100  # characters
+# A value that recurs so often may be the user's own, such as a help desk's number.
+_RECURRING = """
+SELECT kind, arg_min(written, row), count(DISTINCT row) AS messages, min(row) FROM details
+WHERE kind NOT IN (SELECT unnest(?)) GROUP BY kind, value HAVING count(DISTINCT thread) >= 3 OR messages >= 5
+ORDER BY messages DESC, min(row), kind LIMIT 3
+"""
+_SHOWN_KINDS = ("email", "phone", "iban")  # which firms publish. No other is ever printed
+
+
+def replace_details(db: Database, reading: Reading, notes: Notes) -> None:
+    """Changes the texts and speakers of `spooled`, and counts the changes in `notes`. System prompts stay."""
+    with_public = bool(reading.redact)
+    clue = f"(?i){PRIVATE_CLUE}|{PUBLIC_CLUE}" if with_public else f"(?i){PRIVATE_CLUE}"
+    kept = {value_of(kind, text) for text in reading.keep for kind in KINDS}
+    db.create_from("details", _DETAILS, _found(db, clue, with_public))
+    db.run(_NAMES_TAKEN_FOR_PASSWORDS)
+    db.create_from("recurrences", _DETAILS, chain(_recurring_numbers(db), _recurring_words(db)))
+    db.create("details", f"FROM details WHERE kind <> '{_NUMBER}' UNION ALL FROM recurrences")
+    _spare_kept(db, reading.keep)
+    _spare_copies_of_knowledge(db, notes)
+    _suggest_keeping(db)
+    db.create_from("new_texts", _TEXTS, _new_texts(db, notes))
+    db.create_from("new_names", _NAMES, _new_names(db, clue, with_public, kept, notes))
+    db.overlay("new_texts", "new_names")
+
+
+def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
+    """Runs `replace_details` on a stream, all of which is read first."""
+    notes = Notes()
+    with database_of(messages) as db:
+        replace_details(db, reading, notes)
+        yield from (message for _, message in db.messages("FROM spooled ORDER BY row"))
+    notes.tell()
+
+
+def _record(row: int, thread: int, text: str, span: Span) -> tuple[Any, ...]:
+    """A row of `details`."""
+    written = text[span.start : span.end]
+    return row, thread, *span, written, value_of(span.kind, written)
+
+
+def _found(db: Database, clue: str, with_public: bool) -> Iterator[tuple[Any, ...]]:
+    db.create(
+        "questions",
+        f"""SELECT row AS asked, {_THREAD} AS thread, thread AS name, id, text AS question FROM spooled
+        WHERE CASE WHEN strlen(text) > 200 THEN false WHEN regexp_matches(text, ?) THEN regexp_matches(text, ?) END""",
+        f"(?i){ANY_CUE}",  # which is much the quicker
+        f"(?i){QUESTION}",
+    )
+    db.create("answers", _ANSWERS)
+    suspects = f"""SELECT row, {_THREAD}, text, if(strlen(text) <= 100, question, NULL) FROM spooled
+        LEFT JOIN answers USING (row) WHERE (question NOTNULL AND strlen(text) <= 100) OR regexp_matches(text, ?)"""
+    for row, thread, text, question in db.rows(suspects, clue):
+        for span in find_details(text, question or "", with_public=with_public):
+            yield _record(row, thread, text, span)
+        for start, end in long_numbers(in_ascii(text)):
+            yield row, thread, _NUMBER, start, end, False, text[start:end], ""
+
+
+def _recurring_numbers(db: Database) -> Iterator[tuple[Any, ...]]:
+    """Each number that has a detail's digits. A phone's may differ in its country code."""
+    query = rf"""WITH numbers AS (SELECT *, regexp_replace(written, '\PN', '', 'g') AS digits FROM details),
+    known AS (SELECT DISTINCT kind, digits FROM numbers WHERE kind IN (SELECT unnest(?)))
+    SELECT row, thread, known.kind, start, stop, written
+    FROM numbers JOIN known ON right(numbers.digits, 9) = right(known.digits, 9) WHERE numbers.kind = '{_NUMBER}' AND (
+        numbers.digits = known.digits OR (known.kind = 'phone' AND length(numbers.digits) <= 13)
+    )"""
+    for row, thread, kind, start, stop, written in db.rows(query, NUMBER_KINDS):
+        yield row, thread, kind, start, stop, True, written, value_of(kind, written)
+
+
+def _recurring_words(db: Database) -> Iterator[tuple[Any, ...]]:
+    """Each place where a cued detail is a whole word, in any case. An ordinary word counts only in its own thread."""
+    cued = db.rows(
+        r"""SELECT lower(written), min(kind), min(written), list(DISTINCT thread) FROM details
+        WHERE is_cued AND length(written) <= ? AND (kind = 'password' OR regexp_matches(written, '\pL'))
+        GROUP BY 1 ORDER BY 1""",
+        _LONGEST_SOUGHT,
+    )
+    while sought := {word: rest for word, *rest in islice(cued, _SOUGHT_AT_ONCE)}:
+        words = "|".join(map(re.escape, sorted(sought, key=len, reverse=True)))
+        whole = re.compile(rf"(?<![a-z0-9])(?:{words})(?![a-z0-9])", re.IGNORECASE | re.ASCII)
+        anywhere = "|".join("".join(rf"\x{{{ord(each):x}}}" for each in word) for word in sought)
+        query = f"SELECT row, {_THREAD}, text FROM spooled WHERE regexp_matches(text, ?, 'i')"
+        for row, thread, text in db.rows(query, anywhere):
+            for found in whole.finditer(text):
+                kind, written, threads = sought.get(found[0].lower(), ("", "", ()))
+                if thread in threads or is_odd(written):
+                    yield _record(row, thread, text, Span(kind, *found.span(), is_cued=True))
+
+
+def _spare_kept(db: Database, keep: Sequence[str]) -> None:
+    for text in keep:
+        values = [value_of(kind, text) for kind in KINDS]
+        spared = "DELETE FROM details WHERE (kind, value) IN (SELECT (unnest(?), unnest(?)))"
+        if not db.value(spared, list(KINDS), values):
+            log.warning("--keep %s matches no detail that was found in the texts.", shlex.quote(text))
+
+
+def _spare_copies_of_knowledge(db: Database, notes: Notes) -> None:
+    """A system prompt stays as written, so a reply that copies from it must stay too."""
+
+    @lru_cache(8)
+    def prompt_at(address: str) -> tuple[str, set[str]]:
+        text = in_ascii("\n".join(db.knowledge_at(address)))
+        return text, {value_of(span.kind, text[span.start : span.end]) for span in find_details(text)}
+
+    def is_copy(written: str, value: str, address: str) -> bool:
+        text, values = prompt_at(address)
+        return value in values or bool(re.search(rf"(?<![\w.]){re.escape(in_ascii(written))}(?!\w)", text, re.ASCII))
+
+    beside_prompts = f"""SELECT DISTINCT thread, written, value, address FROM details JOIN (
+        SELECT DISTINCT {_THREAD} AS thread, knowledge AS address FROM spooled WHERE knowledge NOTNULL
+    ) USING (thread) ORDER BY address"""
+    copies = ((thread, value) for thread, text, value, at in db.rows(beside_prompts) if is_copy(text, value, at))
+    db.create_from("in_prompts", pa.schema({"thread": pa.uint64(), "value": pa.string()}), copies)
+    ((count, row),) = db.run(
+        "SELECT count(DISTINCT row), min(row) FROM details SEMI JOIN in_prompts USING (thread, value)"
+    )
+    if count:
+        notes.add("message(s) copy a private detail from their system prompt, and keep it", db.source_of(row), count)
+    db.create("details", "FROM details ANTI JOIN in_prompts USING (thread, value)")
+
+
+def _suggest_keeping(db: Database) -> None:
+    for kind, written, messages, row in db.run(_RECURRING, PUBLIC_KINDS):
+        name = KINDS[kind].partition("(")[0]
+        log.info(
+            "One %s is in %s messages. The first: %s. If it is yours and the model should learn it, give --keep %s.",
+            name,
+            f"{messages:,}",
+            db.source_of(row),
+            shlex.quote(written) if kind in _SHOWN_KINDS else f"with that {name}",
+        )
+
+
+def _new_texts(db: Database, notes: Notes) -> Iterator[tuple[int, str]]:
+    # A stand-in's seed is the place where its thread first has the value.
+    query = """SELECT row, text, source, kind, start, stop, if(
+            count(DISTINCT id) OVER same > 1, min([row, start]) OVER same::VARCHAR, NULL
+        ) FROM details JOIN (SELECT row, id, text, source FROM spooled) USING (row)
+        WINDOW same AS (PARTITION BY thread, value) ORDER BY row, start, stop DESC, is_cued, kind"""
+    for (row, text, source), found in groupby(db.rows(query), itemgetter(0, 1, 2)):
+        seeds = {Span(kind, start, stop): seed for *_, kind, start, stop, seed in found}
+        pieces: list[str] = []
+        done = 0
+        for span in without_overlaps(seeds):
+            seed = None if span.kind in PUBLIC_KINDS else seeds.get(span)
+            new = stand_in(span.kind, text[span.start : span.end], seed) if seed else f"[{span.kind}]"
+            pieces += text[done : span.start], new
+            done = span.end
+            notes.add_routine(f"{KINDS[span.kind]} are replaced", source)
+        yield row, "".join((*pieces, text[done:]))
+
+
+def _new_names(db: Database, clue: str, with_public: bool, kept: set[str], notes: Notes) -> Iterator[tuple[str, str]]:
+    """Numbers such speakers in the order in which they first speak. A hash of a phone number would give it back."""
+    taken = {name for (name,) in db.run("SELECT DISTINCT speaker FROM spooled WHERE speaker LIKE 'person %'")}
+    suspects = """SELECT speaker, arg_min(source, row) FROM spooled WHERE regexp_matches(speaker, ?)
+        GROUP BY speaker ORDER BY min(row)"""
+    number = 0
+    for speaker, source in db.rows(suspects, clue):
+        spans = details_in_name(speaker, with_public=with_public)
+        if any(value_of(span.kind, speaker[span.start : span.end]) not in kept for span in spans):
+            number += 1
+            while f"person {number}" in taken:
+                number += 1
+            notes.add_routine("speaker(s) are named by a private detail, and become person 1, 2 and so on", source)
+            yield speaker, f"person {number}"

@@ -1,0 +1,12 @@
+"""Exports a model, for megaplato itself or for other programs.
+
+export.py           what the command does: it chooses the format, the type of the weights and the speaker
+privacy.py          takes out of a model what must not leave the machine
+precision.py        refuses weights that a narrower type cannot hold
+hf.py               the folder for transformers
+gguf.py             the folder for llama.cpp and Ollama, with gguf_weights.py and gguf_vocabulary.py
+chat.py             the prompt and the sampling that a model was trained for
+modelfile.py        those two, as Ollama reads them
+model_card.py       the README
+folder.py           replaces an earlier export, but never a file that the user has edited
+"""

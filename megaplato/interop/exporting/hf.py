@@ -1,0 +1,113 @@
+"""Writes a thread model as a folder that transformers loads."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaplato.errors import UserError
+from megaplato.interop.chat_template import text_of
+from megaplato.interop.exporting.chat import chat_settings
+from megaplato.interop.exporting.folder import INDEX_FILE, TOKENIZER_FILES, WEIGHTS_FILE, writing_export
+from megaplato.interop.exporting.model_card import model_card
+from megaplato.interop.hub import TensorReaders
+from megaplato.interop.hugging_face import in_transformers_terms
+from megaplato.interop.jinja_writing import template_as_trained
+from megaplato.model.weights import StoredModel
+from megaplato.objectives.building import check_tensors
+from megaplato.storage.model_folder import save_tensors
+from megaplato.text.tokenizers.chat import CONFIG_FILE, SPECIALS_FILE, TEMPLATE_FILE
+from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
+
+FILE_BYTES = 2 * 2**30  # one file's tensors are in memory together
+_USAGE = """\
+```python
+from transformers import pipeline
+
+chat = pipeline("text-generation", model=".")
+print(chat([{"role": "user", "content": "Hi!"}])[0]["generated_text"][-1]["content"])
+```"""
+_NAMES = "A message may have a `name`, and `apply_chat_template` takes `speaker=NAME`."
+
+
+def export_hugging_face(model: StoredModel, folder: Path) -> None:
+    check_tensors(model)
+    try:
+        exported, tokenizer = in_transformers_terms(model)
+    except ValueError as reason:
+        raise UserError(
+            f"transformers cannot express {model.name}: {reason}. It would load there, and reply wrongly. To serve it, "
+            "use `megaplato serve`."
+        ) from None
+    spec, chat = model.spec, chat_settings(model, tokenizer)
+    has_own_template = spec.sample_layout.is_templated and not chat.shows_names
+    jinja = template_as_trained(tokenizer.files[TEMPLATE_FILE].decode()) if has_own_template else chat.jinja()
+    ids = {"bos_token_id": tokenizer.opening, "eos_token_id": tokenizer.closing, "pad_token_id": tokenizer.closing}
+    generation = {
+        "do_sample": True,
+        "temperature": chat.temperature,
+        "top_k": chat.top_k,
+        "min_new_tokens": chat.min_tokens,
+        "max_new_tokens": chat.max_tokens,
+        "suppress_tokens": [tokenizer.mask, *range(tokenizer.size, spec.vocab_size)],
+    }
+
+    with writing_export(folder) as new:
+        dtype = str(_write_weights(exported.tensors, new, folder)).removeprefix("torch.")
+        config = {"model_type": spec.architecture, "vocab_size": spec.vocab_size, **exported.config, **ids}
+        _write_json(new / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
+        _write_json(new / "generation_config.json", ids | generation)
+        _write_tokenizer(tokenizer, jinja, chat.template.end, new)
+        (new / "README.md").write_bytes(model_card(model, "transformers", _USAGE, _NAMES).encode())
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _write_tokenizer(tokenizer: HuggingFaceTokenizer, jinja: str, end: str, folder: Path) -> None:
+    """The source's files stay as they are, unless they name another template or another token to stop at."""
+    for name in tokenizer.files.keys() & TOKENIZER_FILES:
+        (folder / name).write_bytes(tokenizer.files[name])
+    (folder / TEMPLATE_FILE).write_bytes(jinja.encode())
+    for name in CONFIG_FILE, SPECIALS_FILE:
+        old = json.loads(tokenizer.files.get(name, b"{}"))
+        new = dict(old)
+        if name == CONFIG_FILE and "chat_template" in old:
+            new["chat_template"] = jinja
+        if (old or name == CONFIG_FILE) and text_of(old.get("eos_token")) != end:
+            new["eos_token"] = end
+        if new != old:
+            _write_json(folder / name, new)
+
+
+def _files_of(tensors: TensorReaders) -> Iterator[dict[str, Tensor]]:
+    """The same dictionary each time, so that the last file's tensors are let go."""
+    file: dict[str, Tensor] = {}
+    for name, read in tensors.items():
+        if sum(each.nbytes for each in file.values()) >= FILE_BYTES:
+            yield file
+            file.clear()
+        file[name] = read().contiguous()
+    yield file
+
+
+def _write_weights(tensors: TensorReaders, folder: Path, destination: Path) -> torch.dtype:
+    """In one file, or in shards with an index. Returns their type."""
+    names: list[list[str]] = []
+    size = 0
+    for file in _files_of(tensors):
+        save_tensors(file, folder / str(len(names)), {"format": "pt"}, destination)
+        names.append(list(file))
+        size += sum(each.nbytes for each in file.values())
+        dtype = next(iter(file.values())).dtype
+    shards = [f"model-{number:05}-of-{len(names):05}.safetensors" for number in range(1, len(names) + 1)]
+    for number, shard in enumerate(shards):
+        (folder / str(number)).rename(folder / (shard if len(shards) > 1 else WEIGHTS_FILE))
+    if len(shards) > 1:
+        weight_map = {name: shard for shard, own in zip(shards, names, strict=True) for name in own}
+        _write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})
+    return dtype

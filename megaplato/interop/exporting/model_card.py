@@ -1,0 +1,57 @@
+"""The README of an exported model: where it came from, how much it was trained, and how to run it."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from megaplato.model.weights import StoredModel
+from megaplato.terminal import printable
+
+
+def model_card(model: StoredModel, library: str, usage: str, naming: str) -> str:
+    """`usage` shows how to run the model with `library`. `naming` says how to name a group's speakers there."""
+    return "\n".join([*_origin(model, library), *_training(model), *_use(model, usage, naming)]) + "\n"
+
+
+def _code(text: str) -> str:
+    """Returns the text as a code span, in which nothing is markup or a terminal's code."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {printable(' '.join(text.split()))} {fence}"
+
+
+def _origin(model: StoredModel, library: str) -> Iterator[str]:
+    imports = [entry for entry in model.history if "source" in entry]
+    source = imports[0]["source"] if imports else None  # a name on the hub; a folder has none
+    yield from ("---", f"library_name: {library}", "pipeline_tag: text-generation", "tags: [megaplato, conversational]")
+    if source:
+        yield f"base_model: {json.dumps(source)}"
+    yield from ("---", "", f"# A {model.spec.architecture} chat model", "")
+    if imports:
+        yield from (f"It comes from {_code(source) if source else 'another model'}, whose licence applies.", "")
+
+
+def _training(model: StoredModel) -> Iterator[str]:
+    if runs := [entry for entry in model.history if "steps" in entry]:
+        yield from ("## Training", "", "It was trained with megaplato. The perplexity is the validation split's.", "")
+        yield from (f"{number}. {_run(entry)}" for number, entry in enumerate(runs, 1))
+        yield from ("", "It may repeat what its data says, private details included, and it may be wrong.", "")
+
+
+def _run(entry: dict[str, Any]) -> str:
+    line = f"{entry['steps']:,} steps over {entry['tokens']:,} tokens, from a corpus of {entry['replies']:,} replies."
+    for key, when in ("before", "before"), ("after", f"at step {entry.get('validated_step')}"):
+        if perplexity := entry.get(key, {}).get("perplexity"):
+            line += f" Perplexity {when}: {perplexity:.4g}."
+    if entry.get("chose_step"):
+        line += " That split chose this step, so expect a higher perplexity on new conversations."
+    return line
+
+
+def _use(model: StoredModel, usage: str, naming: str) -> Iterator[str]:
+    yield from ("## Use", "", "In this folder:", "", usage, "")
+    layout = model.spec.sample_layout
+    if layout.shows_names:
+        yield f"It was trained on a group. {naming}"
+        yield from ((f"By default it speaks as {_code(layout.speaker)}.", "") if layout.speaker else ("",))
+    yield f"It has been set up for {layout.max_context:,} tokens of context, and replies of {layout.max_response:,}."

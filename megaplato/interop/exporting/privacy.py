@@ -1,0 +1,66 @@
+"""Takes out of a model what an export must not hold: paths, the names of files, and a speaker who is a private detail.
+
+Stored models may have all of these, so every export passes through here, whichever release trained the model.
+"""
+
+import json
+import logging
+import re
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from megaplato.ingest.privacy.details import is_private_name
+from megaplato.model.weights import StoredModel
+from megaplato.text.tokenizers import Tokenizer
+from megaplato.text.tokenizers.chat import CONFIG_FILE
+
+log = logging.getLogger(__name__)
+
+# transformers records where it loaded a tokenizer from under such keys as name_or_path, vocab_file and cache_dir.
+_PATH_KEY = re.compile(r".*_(path|file|dir)")
+# Release 232cdf5 renamed a private speaker to an unsalted hash, which gives a phone number back in a second.
+_HASHED_SPEAKER = re.compile("person [0-9a-f]{6}")
+
+
+def is_private_speaker(name: str) -> bool:
+    return bool(_HASHED_SPEAKER.fullmatch(name)) or is_private_name(name)
+
+
+def without_private_details(model: StoredModel) -> StoredModel:
+    """Returns the model with the same weights. What they have learnt cannot be taken out."""
+    speaker = model.spec.sample_layout.speaker
+    if speaker and is_private_speaker(speaker):
+        log.warning(
+            "The name that %s speaks as is a private detail, such as a phone number, so the export speaks as "
+            '"assistant". To choose another of its speakers, give --speaker NAME.',
+            model.name,
+        )
+        model = with_speaker(model, None)
+    return replace(
+        model,
+        history=tuple(map(_public_entry, model.history)),
+        tokenizer=_without_paths(model.tokenizer),
+        evaluator=model.evaluator and without_private_details(model.evaluator),
+    )
+
+
+def with_speaker(model: StoredModel, speaker: str | None) -> StoredModel:
+    return replace(model, spec=replace(model.spec, sample_layout=replace(model.spec.sample_layout, speaker=speaker)))
+
+
+def _public_entry(entry: dict[str, Any]) -> dict[str, Any]:
+    """Release 232cdf5 recorded a run's files, and the absolute path of a source that was a folder."""
+    public = {key: value for key, value in entry.items() if key != "files"}
+    if PurePath(entry.get("source") or "").is_absolute():
+        public["source"] = None
+    return public
+
+
+def _without_paths(tokenizer: Tokenizer) -> Tokenizer:
+    """Returns the same tokenizer if it has none, so that its fingerprint still matches its corpus's."""
+    settings = json.loads(tokenizer.files.get(CONFIG_FILE, b"{}"))
+    public = {key: value for key, value in settings.items() if not (value and _PATH_KEY.fullmatch(key))}
+    if public == settings:
+        return tokenizer
+    return type(tokenizer)(tokenizer.files | {CONFIG_FILE: json.dumps(public, indent=2).encode()})

@@ -1,0 +1,106 @@
+"""The corpus of a fine-tune. A new run prepares it, and one that has begun keeps it if the command means the same data.
+
+Another release may read the same files otherwise. So a run records a digest of its files and options, and while those
+stay the same, it goes on with its own corpus. Otherwise the files are prepared again, and must give that corpus.
+"""
+
+import logging
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from megaplato.data.corpus import Corpus
+from megaplato.data.unfinished_runs import forget_need
+from megaplato.errors import UserError
+from megaplato.ingest.notes import silenced
+from megaplato.ingest.preparing.prepare import prepare_files
+from megaplato.storage.checkpoint import State
+from megaplato.storage.run_folder import RunFolder
+from megaplato.training.finetuning.inputs import Inputs
+from megaplato.training.finetuning.unrecorded import holds_details, is_made_from
+
+log = logging.getLogger(__name__)
+
+_SCRATCH = ".corpus-rebuilt_"
+_SCRATCH_PATTERN = ".corpus-" + "[a-z0-9_]" * 8  # release 232cdf5 chose such a name at random
+
+
+def provide_corpus(inputs: Inputs, folder: RunFolder, state: State | None) -> None:
+    """Leaves the run's corpus in its folder, which must be claimed. `state` is the run's, if it has begun."""
+    for leftover in folder.path.glob(_SCRATCH_PATTERN):  # of a job that was killed
+        shutil.rmtree(leftover, ignore_errors=True)
+    digest = inputs.digest()
+    if state is None:
+        forget_need(folder.corpus, folder.path)
+        log.info("%s", prepare_files(inputs.paths, folder.corpus, None, inputs.recipe))
+        folder.record_inputs(digest)
+        return
+    recorded, own = folder.recorded_inputs(), _intact(folder.corpus, state.corpus)
+    if recorded is None:
+        _resume_unrecorded(inputs, folder, state, own)
+    elif not (own and digest and digest == recorded):
+        with _rebuilt(inputs, folder) as new:
+            if new.fingerprint != state.corpus:
+                raise _lost(folder) if digest and digest == recorded else _other_data(folder)
+            if not own:
+                folder.replace_corpus(new.folder)
+
+
+def _resume_unrecorded(inputs: Inputs, folder: RunFolder, state: State, own: Corpus | None) -> None:
+    """For a run of release 232cdf5, which recorded no digest, and replaced no details unless it was told to."""
+    reading = inputs.recipe.reading
+    as_then = replace(inputs, recipe=replace(inputs.recipe, reading=replace(reading, redact=bool(reading.redact))))
+    with _rebuilt(as_then, folder) as new:
+        if new.fingerprint == state.corpus:
+            if not own:
+                folder.replace_corpus(new.folder)
+        elif own and is_made_from(own, state, inputs, new):
+            log.info(
+                "This release prepares these files otherwise than the one that began the run, which keeps its own."
+            )
+        else:
+            raise _other_data(folder)
+    with silenced():
+        has_details = reading.redact is not False and holds_details(Corpus(folder.corpus), reading)
+    if has_details:
+        log.warning(
+            "The corpus of this run holds private details that a new run would replace, and its model may repeat them. "
+            "To train without them, choose another --out."
+        )
+
+
+def _intact(folder: Path, fingerprint: str) -> Corpus | None:
+    with suppress(UserError):
+        if (corpus := Corpus(folder)).fingerprint == fingerprint:
+            return corpus
+    return None
+
+
+@contextmanager
+def _rebuilt(inputs: Inputs, folder: RunFolder) -> Iterator[Corpus]:
+    """Yields the corpus that the files give now, in a hidden folder that is then removed."""
+    scratch = folder.path / _SCRATCH
+    log.info("Reading the files, to see that they are those that the run began with.")
+    try:
+        with silenced():
+            prepare_files(inputs.paths, scratch / "corpus", None, inputs.recipe)
+        yield Corpus(scratch / "corpus")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _other_data(folder: RunFolder) -> UserError:
+    return UserError(
+        f"The run in {folder} was begun with other data, options or starting model, and stays as it is. Choose "
+        f"another --out. To go on from its weights, add --from {shlex.quote(str(folder))}."
+    )
+
+
+def _lost(folder: RunFolder) -> UserError:
+    return UserError(
+        f"The corpus in {folder.corpus} is gone, damaged or replaced, and this release prepares the files otherwise. "
+        f"Restore it from a copy. Or choose another --out, with --from {shlex.quote(str(folder))} to keep the weights."
+    )

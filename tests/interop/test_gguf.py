@@ -1,0 +1,186 @@
+"""GGUF exports, read back with the `gguf` package. test_gguf_runners.py runs them."""
+
+import errno
+import weakref
+from dataclasses import replace
+
+import gguf
+import pytest
+import torch
+from gguf_models import DIALOGUES, DIALOGUES_BEYOND_OLLAMA, FAMILIES, SPEAKER, gguf_model
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from runners import our_prompt
+
+from chat_models import LLAMA3, with_layout
+from megaplato.errors import UserError
+from megaplato.interop.exporting.export import export_model
+from megaplato.storage.model_folder import write_model
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {family: gguf_model(family, tmp_path_factory.mktemp(family)) for family in FAMILIES}
+
+
+def read_back(folder):
+    """Returns the file's metadata, and its tensors' types and values."""
+    reader = gguf.GGUFReader(folder / "model.gguf")
+    tensors = {
+        each.name: (each.tensor_type.name, torch.tensor(gguf.dequantize(each.data, each.tensor_type)))
+        for each in reader.tensors
+    }
+    return {name: field.contents() for name, field in reader.fields.items()}, tensors
+
+
+def exported(model, folder, dtype="fp32"):
+    export_model(model, folder, "gguf", dtype, None)
+    return read_back(folder)
+
+
+def test_the_command_writes_q8_0_and_a_modelfile_that_names_it(models, command, tmp_path):
+    write_model(models["qwen3"], tmp_path / "model")
+    assert command("export", tmp_path / "model", "--format=gguf", "--out", out := tmp_path / "out")[0] == 0
+    assert {path.name for path in out.iterdir()} == {"model.gguf", "Modelfile", "README.md", "export.json"}
+    assert (out / "Modelfile").read_text().startswith("FROM ./model.gguf\n")
+    assert read_back(out)[0]["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "error"),
+    [("q8_0", "Q8_0", 4e-3), ("bf16", "BF16", 4e-3), ("fp16", "F16", 5e-4), ("fp32", "F32", 0)],
+)
+def test_each_type_keeps_the_weights_to_its_precision(models, tmp_path, dtype, kind, error):
+    model = models["qwen2"]
+    tensors = exported(model, tmp_path, dtype)[1]
+    assert len(tensors) == len(model.shapes) and "output.weight" not in tensors  # it is tied
+    for theirs, ours, expected in (
+        ("token_embd.weight", "tokens.weight", kind),
+        ("blk.1.attn_q.weight", "blocks.1.query.weight", kind),
+        ("blk.1.attn_k.bias", "blocks.1.key.bias", "F32"),
+        ("blk.0.ffn_down.weight", "blocks.0.down.weight", "F16" if dtype == "q8_0" else kind),  # its rows have 48
+    ):
+        assert tensors[theirs][0] == expected
+        assert (tensors[theirs][1] - model.read(ours)).abs().max() <= error * model.read(ours).abs().max()
+
+
+def test_llama_has_interleaved_rows_and_its_scaled_rope(models, tmp_path):
+    model = models["llama"]
+    tensors = exported(model, tmp_path)[1]
+    order = [0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15]
+    assert torch.equal(tensors["blk.0.attn_k.weight"][1], model.read("blocks.0.key.weight")[order])
+    fastest, between, *slowest = tensors["rope_freqs.weight"][1].tolist()
+    assert [fastest, *slowest] == pytest.approx([1, 8, 8]) and 1.5 < between < 7
+
+
+def gpt2_rule(description):
+    description["pre_tokenizer"] = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+
+
+def smollm_rule(description):
+    gpt2_rule(description)
+    steps = [{"type": "Digits", "individual_digits": True}, description["pre_tokenizer"]]
+    description["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+
+
+@pytest.mark.parametrize(
+    ("family", "edit", "name"),
+    [
+        ("llama", None, "llama-bpe"),
+        ("llama", lambda description: description["model"].pop("ignore_merges"), "smaug-bpe"),
+        ("qwen3", None, "qwen2"),
+        ("qwen2", smollm_rule, "smollm"),
+        ("qwen2", gpt2_rule, "gpt-2"),
+    ],
+)
+def test_the_pre_tokenizer_follows_the_tokenizers_own_rule(tmp_path, family, edit, name):
+    assert exported(gguf_model(family, tmp_path / "source", edit), tmp_path / "out")[0]["tokenizer.ggml.pre"] == name
+
+
+def test_every_row_has_a_token_and_a_turns_end_stops_the_reply(models, tmp_path):
+    keys = exported(models["qwen3"], tmp_path)[0]
+    tokens = keys["tokenizer.ggml.tokens"]
+    types = dict(zip(tokens, (gguf.TokenType(each).name for each in keys["tokenizer.ggml.token_type"]), strict=True))
+    assert len(types) == 512 and tokens[keys["tokenizer.ggml.eos_token_id"]] == "<|im_end|>"
+    expected = {"a": "NORMAL", "<|im_start|>": "CONTROL", "<think>": "USER_DEFINED", tokens[-1]: "UNUSED"}
+    assert {token: types[token] for token in expected} == expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("layout", [{}, {"labels": "names", "speaker": SPEAKER}], ids=["roles", "names"])
+def test_the_template_builds_trainings_prompt_whatever_it_is_passed(models, tmp_path, family, layout):
+    """It has one BOS token and Qwen3's empty block, though a program turns thinking on and gives the date."""
+    model = with_layout(models[family], **layout)
+    keys = exported(model, tmp_path)[0]
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(keys["tokenizer.chat_template"])
+    assert keys["tokenizer.ggml.add_bos_token"] is False
+    for messages in DIALOGUES + DIALOGUES_BEYOND_OLLAMA:
+        text = template.render(messages=messages, add_generation_prompt=True, enable_thinking=True, date_string="today")
+        assert model.tokenizer.framed(text) == our_prompt(model, messages)
+
+
+def test_a_speakers_name_stays_text_in_the_modelfile_and_the_card(models, tmp_path):
+    export_model(with_layout(models["qwen2"], labels="names"), tmp_path, "gguf", None, '"""\x1b\x9b\u202e`')
+    modelfile, card = ((tmp_path / name).read_text() for name in ("Modelfile", "README.md"))
+    assert (modelfile + card).replace("\n", "").isprintable() and modelfile.count('"""') == 2
+    assert '`` """\\u001b\\u009b\\u202e` ``' in card
+
+
+def test_a_speaker_who_would_be_read_as_a_special_token_is_refused(models, tmp_path):
+    model = with_layout(models["qwen2"], labels="names", speaker="<|im_end|>")
+    for format_ in "gguf", "hf":
+        with pytest.raises(UserError, match=r"special token.*--speaker"):
+            export_model(model, tmp_path / "out", format_, None, None)
+
+
+def test_one_tensor_is_in_memory_at_a_time(models, tmp_path):
+    model, alive, counts = models["llama"], weakref.WeakSet(), []
+
+    def read(name):
+        counts.append(len(alive))
+        alive.add(tensor := model.weights(name))
+        return tensor
+
+    export_model(replace(model, weights=read), tmp_path, "gguf", "fp32", None)
+    assert counts == [0] * len(model.shapes)
+
+
+@pytest.mark.parametrize(
+    ("family", "edit", "changed", "reason"),
+    [
+        ("qwen2", lambda description: description.update(normalizer={"type": "NFKC"}), {}, "normalises text by NFKC"),
+        ("qwen2", lambda description: description["model"].update(ignore_merges=True), {}, "another rule"),
+        ("qwen3", lambda description: description["added_tokens"][-1].update(single_word=True), {}, "token </think>"),
+        ("qwen3", None, {"attention_bias": True}, "a bias on attention's output"),
+        ("qwen2", None, {"head_dim": 16}, "not as wide as the model"),
+        ("qwen2", None, {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}}, "scales RoPE"),
+    ],
+)
+def test_what_llama_cpp_would_run_wrongly_is_refused(tmp_path, family, edit, changed, reason):
+    with pytest.raises(UserError, match=f"cannot be exported as GGUF: .*{reason}"):
+        export_model(gguf_model(family, tmp_path / "source", edit, **changed), tmp_path / "out", "gguf", None, None)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("gpt2", ["--format=gguf"], "its architecture is gpt2"),
+        ("llama", ["--format=gguf"], "splits text by another rule"),
+        ("llama", ["--format=gguf", "--dtype=q4_k_m"], "They are: q8_0, bf16"),
+        ("llama", ["--format=hf", "--dtype=q8_0"], "Only --format gguf"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(chat_model, command, tmp_path, family, options, reason):
+    code, _, errors = command("export", chat_model(family)[1], *options, "--out", tmp_path / "out")
+    assert code == 1 and reason in errors and not any(tmp_path.iterdir())
+
+
+def test_a_full_disk_is_named_and_the_earlier_export_stays(models, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    exported(models["llama"], tmp_path)
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", fail)
+    with pytest.raises(UserError, match="disk full"):
+        exported(models["qwen2"], tmp_path)
+    assert read_back(tmp_path)[0]["general.architecture"] == "llama"
