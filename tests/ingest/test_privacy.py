@@ -62,6 +62,21 @@ def test_no_planted_secret_is_in_any_file_of_the_corpus(prepare, chat_model, has
     assert "chats.jsonl" not in json.dumps(report | {"notes": []})
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "secret"),
+    [
+        ("wifi密码是多少？", f"{'等一下我去看看，' * 9}对了是 Lw3Zr9Tn88", "Lw3Zr9Tn88"),
+        (f"{'Thanks for writing to us. ' * 12}What is your passport number?", "533810472", "533810472"),
+        ("What is your passport number?", f"533810472. {'I hope that this helps. ' * 12}", "533810472"),
+        ("it says JG 10 37 52 B", "did you say jg103752b", "103752"),
+    ],
+    ids=["long Chinese answer", "long question", "long answer", "ID in small letters"],
+)
+def test_a_detail_is_known_by_the_message_before_it(prepare, first, second, secret):
+    _, texts, _ = prepare([chat(first, second)])
+    assert len(texts) == 2 and secret.lower() not in "".join(texts).lower()
+
+
 def test_a_copy_stays_a_copy_of_a_value_that_differs_in_each_thread(prepare):
     chats = [chat(f"{n}: I am on +1 415 555 0134, or 555-7658", "Calling (415) 555-0134 now") for n in range(2)]
     _, texts, _ = prepare(chats)

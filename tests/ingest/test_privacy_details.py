@@ -69,6 +69,19 @@ IN_CONTEXT = [
     ("密码改成了<password 5791>", "密码是<password 天王盖地虎>", "门禁码<password 7412>", "提取码: <password x7k2>"),
     ("password: <password amazing>", "the password is <password elephant>"),
     ("wifi: CasaVerde / <password lemontree42>", "the door code is <password C1492X>"),
+    ("password: <password $unshine>", "password: <password @lice2024>", "password: <password %Tiger23>"),
+    ("password: <password !Qwerty>", "admin password is <password -Kx92mmPq>", "the password is <password ~blue42sky>"),
+    ("Password: <password Lake View 2291>", "app password is <password qkzt mwhd rbxe plvn>, use that"),
+    ("the password is <password correct horse battery staple>", "the password is <password Summer 2024>."),
+    ("the password is <password sunshine> see you later", "the password is <password sunshine> thanks"),
+    (f"seed phrase: <password {' '.join(['abandon', 'ability', 'zoo'] * 8)}>",),
+    ("I changed the Disney password, it's now <password Maple_Tree>", "new password. It is now <password marmalade>"),
+    ("Password is <password Tiger23>, sorry I mean <password Tiger32>", "lockbox is <password 7390>"),
+    ("密码是 <password 五五六六二二三三>", "安全码<password 482>", "保险柜是<password 7741>"),
+    ("激活码 <key 7KQ2M-9XW4P-3HD8R>", "工行 <card 6222 0210 0112 8473 913>"),
+    ("身份证 <id 440304 1992 0815 2731>", "<id 4403 0419 9208 1527 31>", "<id 440 304 19920815 273X>"),
+    ("my NI is <id jg 10 37 52 b>",),
+    ("my national insurance number is <id ab 12 34 56 c>", "wife's social is <id 412 67 9035>"),
     ("-----BEGIN RSA PRIVATE KEY-----\n<key MIIEow\nIBAAKC>\n-----END RSA PRIVATE KEY-----",),
 ]  # fmt: skip
 HARMLESS = [
@@ -84,6 +97,10 @@ HARMLESS = [
     "Reset your password on iPhone15.",
     "My password manager is Bitwarden2. Drop a pin near Terminal5.",
     "Rent is 850-1250, so call at 1400-1530.",
+    "I'll pin the 2025 schedule. It was on 12 03 24 a while ago.",
+    "The password is too short. My password is case sensitive. The password is working fine.",
+    "password: ${DB_PASSWORD}, password=$PASSWORD, password: %s, password: ********, the password is /etc/shadow",
+    "Unless your passphrase is strong in relation to the length of the key itself, it can be guessed.",
     "Seats 2021 2022 2023 2024. git@github.com has logo@2x.png.",
     "AbstractSingletonProxyFactoryBean2 is a task-oriented-thing, and the key is to keep spinning.",
 ]
@@ -127,6 +144,13 @@ def test_harmless_things_stay(text):
         ("can you send me the password please", "Heron5151", [("password", "Heron5151")]),
         ("what's the door code?", "should be 9137 I think", [("password", "9137")]),
         ("what's the api key?", "5d41402abc4b2a76b9719d91", [("key", "5d41402abc4b2a76b9719d91")]),
+        ("what's the wifi password?", "Lake View 2291", [("password", "Lake View 2291")]),
+        ("what's the wifi password?", f"{'let me look, ' * 9}ok it's Gr00vyB4nana", [("password", "Gr00vyB4nana")]),
+        ("wifi密码是多少？", f"{'等一下我去看看，' * 9}对了是 Lw3Zr9Tn88", [("password", "Lw3Zr9Tn88")]),
+        ("信用卡安全码是多少？", "482", [("password", "482")]),
+        ("the airline wants passport numbers", "533810472", [("id", "533810472")]),
+        ("what's the wifi password?", "ask Bob tomorrow", []),
+        ("What is your number?", "see https://example.com/questions/8940771/", []),
         ("did you reset the password?", "Yesterday", []),
         ("Anyone know the password?", "no idea, sorry", []),
         ("Anyone know the password?", "ann1234: ask Bo", []),
@@ -135,6 +159,15 @@ def test_harmless_things_stay(text):
 def test_a_question_is_the_cue_for_its_answer(question, answer, details):
     assert found(answer, question) == details and not found(answer)
     assert duckdb_matches(question, QUESTION)
+
+
+@pytest.mark.parametrize("question", ["what's the api token?", "password?", "your passport number?", "which card?"])
+def test_a_question_never_hides_what_is_found_without_it(question):
+    texts = [re.sub(r"<\w+ ([^>]+)>", r"\1", each) for row in IN_CONTEXT for each in row]
+    for text in *texts, *(each for row in DETAILS.values() for each in row), "token:9f3c1a7be2d84c6f90ab":
+        spans = find_details(text, question)
+        for alone in find_details(text):
+            assert any(span.start <= alone.start and alone.end <= span.end for span in spans), text
 
 
 def test_links_and_handles_are_found_only_if_asked_for():

@@ -40,7 +40,7 @@ PUBLIC_CLUE = r"://|www\.|\.[a-z]{2,4}/"
 ANY_CUE = "|".join((PASSWORD_CUE, KEY_CUE, *CUES.values()))
 QUESTION = (
     rf"(?:{ANY_CUE})(?:[^.!?。]{{0,20}}(?:[?？吗呢啥发]|多少|什么|\b(?:please|pls|below))| ?(?:is|是)?[ :：]*$)"
-    rf"|\b(?:wh?at|send).{{0,25}}(?:{ANY_CUE})"
+    rf"|\b(?:wh?at|send|give|need|want).{{0,25}}(?:{ANY_CUE})"
 )
 
 _LETTER = rf"[^\W{CHINESE}]"  # or digit. Chinese text runs up to a detail with no space
@@ -115,7 +115,7 @@ def masked(text: str) -> str:
 
 def details_in_name(name: str, *, with_public: bool = False) -> list[Span]:
     """A long number in a speaker's name is taken for a phone's, whatever its form, unless the name is a UUID."""
-    return [] if _UUID.fullmatch(name) else find_details(name, "phone", with_public=with_public)
+    return [] if _UUID.fullmatch(name) else find_details(name, question="Your phone?", with_public=with_public)
 
 
 def is_private_name(name: str) -> bool:

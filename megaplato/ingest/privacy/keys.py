@@ -25,7 +25,9 @@ from megaplato.ingest.privacy.span import Span
 from megaplato.text.chinese import CHINESE
 
 # It is valid in DuckDB too.
-KEY_CUE = r"(?:api|access|secret|private|licen[cs]e|product|account)[ _-]?key|token|secret|bearer|[密秘][钥鑰]|令牌"
+KEY_CUE = (
+    r"(?:api|access|secret|private|licen[cs]e|product|account)[ _-]?key|token|secret|bearer|[密秘][钥鑰]|令牌|激活码"
+)
 
 _ISSUERS = (
     aws.AWSKeyDetector,
@@ -79,8 +81,9 @@ def find_keys(text: str, question: str) -> Iterator[Span]:
     yield from (Span("key", *found.span()) for found in _RANDOM_WORD.finditer(text) if _looks_random(found[0]))
     if "AKIA" in text:  # which begins the other half of a pair of AWS's keys
         yield from (Span("key", *found.span(), is_cued=True) for found in _AWS_SECRET.finditer(text))
-    cued = _ANSWERED_KEY if re.search(KEY_CUE, question, _FLAGS) else _CUED_KEY
-    yield from (Span("key", *found.span("key"), is_cued=True) for found in cued.finditer(text))
+    yield from (Span("key", *found.span("key"), is_cued=True) for found in _CUED_KEY.finditer(text))
+    if re.search(KEY_CUE, question, _FLAGS):
+        yield from (Span("key", *found.span("key"), is_cued=True) for found in _ANSWERED_KEY.finditer(text))
 
 
 def _looks_random(word: str) -> bool:

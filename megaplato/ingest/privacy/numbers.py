@@ -19,7 +19,7 @@ from megaplato.ingest.privacy.span import Span
 # The words that announce a number of each kind. They are valid in DuckDB too.
 CUES = {
     "id": r"\b(?:ssn|social security|passport|national (?:id|insurance)|(?:id|ni) (?:card|number)|identity card"
-    r"|aadhaar|(?:my|your) (?:id|social))\b"
+    r"|aadhaar|(?:my|your) (?:id|ni|social)|social (?:is|number))\b"
     r"|身份证|身份證|证件号|护照|護照|社保号",
     "card": r"\b(?:card|visa|mastercard|amex|bank account)\b|卡号|卡號|银行卡|信用卡|银行账[号户]",
     "phone": r"\b(?:(?:tele)?phone|tel|mobile|cell|fax|hotline|call(?:ing)?|dial|ring|area code"
@@ -70,13 +70,13 @@ _IN_LONG_GROUPS = re.compile(r"(?!\d{4}[ -]\d{4}[ -]\d{4})\(?\d+\)?(?:[ -]\d{3,}
 _PLAIN_REGIONS = ("US", "CN", "IN")  # where numbers are written with no prefix
 _CARD = re.compile(r"[2-6]\d{14,18}|[34]\d{12,13}|[2-6]\d{3}(?:[ .-]\d{4}){3}(?:[ -]\d{3})?|3\d{3}[ -]\d{6}[ -]\d{4,5}")
 # These count even if they are mistyped: four groups of four that are no years, and UnionPay's.
-_LIKELY_CARD = re.compile(r"(?!20\d\d.20)[2-9]\d{3}(?:[ -]{1,2}\d{4}){3}|62\d{14}(?:\d{3})?")
+_LIKELY_CARD = re.compile(r"(?!20\d\d.20)[2-9]\d{3}(?:[ -]{1,2}\d{4}){3}|62\d\d(?:[ -]?\d{4}){3}(?:[ -]?\d{3})?")
 
 _IBAN = re.compile(r"(?:(?<![A-Z\d])|(?<=IBAN))[A-Z]{2}\d\d(?:[ -]?[A-Z\d]){11,30}", re.IGNORECASE | re.ASCII)
 _IBAN_FORM = re.compile(r"[A-Z]{2}\d\d(?: ?[A-Z]{4})?(?: ?\d){10,26}")
 # Each form, with its check. A form that nothing else has needs none, so a mistyped ID is found too.
 _IDS: dict[str, Callable[[str], bool] | None] = {
-    r"[1-9]\d{5} ?(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d ?\d{3}[\dXx]": None,  # China
+    r"[1-9](?: ?\d){5} ?(?:19|20) ?\d\d ?(?:0[1-9]|1[0-2]) ?[0-3]\d(?: ?\d){3} ?[\dXx]": None,  # China
     r"\d{3}-\d\d-\d{4}": None,  # United States
     r"[A-Z]{2} ?\d\d ?\d\d ?\d\d ?[A-D]": None,  # United Kingdom
     r"[A-Z]{1,2}\d{6}\([\dA]\)": None,  # Hong Kong
@@ -87,11 +87,8 @@ _IDS: dict[str, Callable[[str], bool] | None] = {
     r"\d{8}-?[A-Z]": dni.is_valid,
     r"\d{6}-\d{7}": rrn.is_valid,
 }
-_ID = re.compile(
-    rf"(?<![A-Za-z\d_])(?<!\d[ .-](?=\d{{4}} ))(?:{'|'.join(f'({form})' for form in _IDS)})(?![A-Za-z\d_])"
-)
+_LIKE_AN_ID = re.compile(rf"(?<![a-z\d_])(?<!\d[ .-](?=\d{{4}} ))(?:{'|'.join(_IDS)})(?![a-z\d_])", re.IGNORECASE)
 _WITH_LETTERS = re.compile(r"(?<![A-Za-z\d])(?=\d*[A-Za-z])(?=(?:[A-Za-z]{0,4}\d){4})[A-Za-z\d]{7,12}(?![A-Za-z\d])")
-_ID_CHECKS = list(_IDS.values())
 
 
 def find_numbers(text: str, question: str) -> Iterator[Span]:
@@ -99,13 +96,7 @@ def find_numbers(text: str, question: str) -> Iterator[Span]:
     if not _FOUR_DIGITS.search(text):  # which is much quicker than all that follows
         return
     yield from _ibans(text)
-    for found in _ID.finditer(text):
-        check = _ID_CHECKS[(found.lastindex or 0) - 1]
-        if check is None or (check(found[0]) and not re.match(r" \d{4}\b", text[found.end() : found.end() + 6])):
-            yield Span("id", *found.span())
-    for found in _WITH_LETTERS.finditer(text):
-        if _cue_before(text, found.start(), question) == "id":
-            yield Span("id", *found.span(), is_cued=True)
+    yield from _ids(text, question)
     for found in _MOBILE.finditer(text):
         if _cue_before(text, found.start(), question) not in ("other", "id"):
             yield Span("phone", *found.span())
@@ -115,11 +106,30 @@ def find_numbers(text: str, question: str) -> Iterator[Span]:
 
 
 def long_numbers(text: str) -> Iterator[tuple[int, int]]:
-    """The places of all runs of digits, and of their groups, that could repeat a number which was found elsewhere."""
-    for found in _RUN.finditer(text) if _FOUR_DIGITS.search(text) else ():
+    """The places of runs of digits, their groups, and IDs in small letters, which may repeat a detail."""
+    if not _FOUR_DIGITS.search(text):
+        return
+    yield from (found.span() for found in _LIKE_AN_ID.finditer(text) if re.search("[a-z]", found[0]))
+    for found in _RUN.finditer(text):
         if found["run"]:
             places = {found.span(), *(group.span() for group in _GROUP.finditer(text, *found.span()))}
             yield from ((start, end) for start, end in sorted(places) if end - start >= 7)
+
+
+def _ids(text: str, question: str) -> Iterator[Span]:
+    """An ID in small letters needs a cue, since "on 12 03 24 a" has the form of one."""
+    for found in _LIKE_AN_ID.finditer(text):
+        if _has_form_of_id(found[0], text[found.end() : found.end() + 6]):
+            yield Span("id", *found.span())
+    for found in *_LIKE_AN_ID.finditer(text), *_WITH_LETTERS.finditer(text):
+        if re.search("[A-Za-z]", found[0]) and _cue_before(text, found.start(), question) == "id":
+            yield Span("id", *found.span(), is_cued=True)
+
+
+def _has_form_of_id(written: str, after: str) -> bool:
+    """A check digit may be right by chance, as in the first three groups of a card."""
+    checks = (check for form, check in _IDS.items() if re.fullmatch(form, written))
+    return any(check is None or (check(written) and not re.match(r" \d{4}\b", after)) for check in checks)
 
 
 def _ibans(text: str) -> Iterator[Span]:
@@ -140,7 +150,7 @@ def _cue_before(text: str, start: int, question: str) -> str | None:
         return "other"
     if before.endswith("@"):  # as WhatsApp mentions someone
         return "phone"
-    if start < _CUE_REACH:
+    if not before.endswith("/"):  # A piece of a link answers no question.
         before = f"{question} {before}"
     return next((cue.lastgroup for cue in reversed(list(_ANY_CUE.finditer(before)))), None)
 

@@ -17,12 +17,12 @@ Place = tuple[int, int]
 # These are valid in DuckDB too.
 _PASSWORD = (
     r"pass? ?(?:word|wrd|phrase|code)s?|passwd|\b(?:pwd?|p/w|mima)\b|(?:\b|_)pass ?[:=]|\bwi-?fi (?:code|key|pass)\b"
-    r"|密码|密碼|口令|提取码"
+    r"|(?:seed|recovery) phrase|助记词|密码|密碼|口令|提取码"
 )
 _LOCK = r"(?:door|gate|alarm|garage|safe|lock|lockbox|padlock|keypad)"
 _CODE = (  # whose value is digits
-    rf"\b(?:pin|otp|cvv|cvc|key ?safe|(?:{_LOCK}|entry|access|security|verification|2fa) code"
-    rf"|(?:code|combination) (?:for|to) the (?:\w+ )?{_LOCK})\b|验证码|驗證碼|门禁|門禁|取件码"
+    rf"\b(?:pin|otp|cvv|cvc|key ?safe|lockbox|(?:{_LOCK}|entry|access|security|verification|2fa) code"
+    rf"|(?:code|combination) (?:for|to) the (?:\w+ )?{_LOCK})\b|验证码|驗證碼|门禁|門禁|取件码|安全码|保险[柜箱]"
 )
 _HINT = r"\b(?:wi-?fi|log-?in|credentials)(?: is\b|[:：?？]|多少|$)|\bpass\b"  # whose value is an odd word
 PASSWORD_CUE = f"{_PASSWORD}|{_CODE}|{_HINT}"
@@ -30,7 +30,7 @@ PASSWORD_CUE = f"{_PASSWORD}|{_CODE}|{_HINT}"
 _FLAGS = re.IGNORECASE | re.ASCII
 _CUE = re.compile(
     rf"(?<!/)(?<!\bno)(?:(?P<password>{_PASSWORD})|(?P<code>{_CODE})|{_HINT})(?:(?<=[^a-z])|(?![a-z]))"
-    r"(?! (?:manager|policy|field|prompt))",
+    r"(?! (?:manager|policy|field|prompt))(?!(?<=\bpin) (?:the|this|that|a)\b)",
     _FLAGS,
 )
 _REACH = 50  # characters after a cue
@@ -41,21 +41,24 @@ _IN_ADDRESS = BasicAuthDetector.denylist[0]
 _STATING = re.compile(
     rf"""["'*]*(?:(?:\ (?:for|to|of|on|at)(?:\ [\w'.@-]+){{1,3}}?)?
         (?:\ ?[:=]>?|\ -(?=\ )|(?=\n)
+            |[,.]\ it(?:'s|\ is)\ now(?=\ )
             |(?:\ (?:is|was|will\ be|(?:changed|set|reset)\ to)|'s)(?:\ (?:now|still|just))?(?:\ ?:|(?=\ )))
         |[{CHINESE}]{{0,4}}?(?:[是为為成]了?，?|:)\ ?:?|(?<=[:=])|(?<=[{HAN}]))[ *]*\n?""",
     _FLAGS | re.VERBOSE,
 )
 _WORD = re.compile(rf"[^\s{CHINESE}]+")
 _QUOTED = re.compile(r"""["'`“‘「]([^\n"'`”’」]{3,100})["'`”’」](?!\w)""")
-_PHRASE = re.compile(r"[A-Za-z]+(?: [A-Za-z]+){3,7}(?=[.!]?(?:\n|$))")
+_PHRASE = re.compile(r"[A-Za-z\d]++(?: [A-Za-z\d]++){1,23}(?=[.!,;]?(?:\n|$)|[.!,;] |[，。！])")
 _IN_CHINESE = re.compile(
-    rf"(?<=[是:])(?:(?![多什啥不没我你他她的吗对错几哪这那要有很太个忘])[{HAN}]|(?<=\w)个){{3,12}}(?![{HAN}\w])"
+    rf"(?:(?<=[是:])|(?<=[是:] ))"
+    rf"(?:(?![多什啥不没我你他她的吗对错几哪这那要有很太个忘])[{HAN}]|(?<=\w)个){{3,12}}(?![{HAN}\w])"
 )
 _DIGITS = re.compile(
     r"(?<![\w$€£¥])(?<!\d[.:])(?:\d{3,10}|\d(?:[ -]\d){3,7}|\d\d(?:[ -]\d\d){1,3})(?!\w|[.:]\d)", re.ASCII
 )
 _END_OF_CLAUSE = re.compile(r"\s*(?:$|[^\w\s])|\n| (?:and|but|btw|lol|if|now|with|all|for|i)\b", _FLAGS)
-_LEAD_OF_ANSWER = re.compile(r"(?:(?:it'?s|it is|try|should be|i think)\s+)*", _FLAGS)
+_LEAD = r"(?:\b(?:it'?s|it is|try|should be|i think)\s+|是\s*)"  # of an answer
+_OPENING_LEADS = re.compile(f"{_LEAD}*", _FLAGS)
 _NAMED_AFTER = re.compile(r"(?: (?:is|was|as|for) (?:\w+ ){0,3}| ?[就才]?是\w{0,6})$", re.IGNORECASE)
 _BEFORE_A_THING = re.compile(r"(?:\b(?:on|in|near|for|from|at|of|via|using|my|your|the|an?|go to) |[用在从])$", _FLAGS)
 
@@ -72,7 +75,19 @@ _REMARK = re.compile(
     |please|thanks|thankyou|sorry|sure|yeah|nope|dunno|whatever|hello|haha\w*|hmm+|wait|guess|forgot|passwords?""",
     _FLAGS | re.VERBOSE,
 )
-_PLACEHOLDER = re.compile(r"passwords?|string|none|null|true|false|required|x+", _FLAGS)
+# Words that make a sentence of what could be a passphrase.
+_SMALL_WORD = re.compile(
+    r"""an?|the|and|or|but|so|if|as|at|by|for|from|in|of|off|on|out|to|too|up|with|without|than|then|now|not|no|yes|all
+    |any|some|more|most|one|i|me|my|you|u|ur|he|his|she|her|it|its|we|our|they|them|is|are|was|were|be|been|do|does|did
+    |has|have|had|can|will|would|should|how|why|who|because|ok|lol|btw|pls""",
+    _FLAGS | re.VERBOSE,
+)
+# What stands for a password in a manual or a script, or says where it is kept.
+_PLACEHOLDER = re.compile(
+    r"""\W?passwords?|string|none|null|true|false|required|x+|\W+
+    |[<{\\].*|[$%][{(].*|(?-i:\$[A-Z_]+)|\$pass|--.*|~?/.*""",
+    _FLAGS | re.VERBOSE,
+)
 # Words with digits or signs that name things: versions, sizes, ciphers, products, paths, files, addresses and options.
 _TECHNICAL = re.compile(
     r"""[a-z]*-?\d+(?:[.:/-]\d+)+\w*|\d+-?(?:[kmg]b|bits?|char\w*|digits?|st|nd|rd|th|[ap]m|min\w*|days?|hours?)
@@ -98,14 +113,15 @@ def is_odd(word: str) -> bool:
     if len(word) < 6 or _TECHNICAL.fullmatch(word):
         return False
     has_letter = any(map(str.isalpha, word))
-    return word.isdecimal() or (has_letter and bool(re.search(r"\d|[!@#$%^&*+]\w|[a-z][A-Z].*[a-z][A-Z]", word)))
+    is_mixed = bool(re.search(r"\d|[!@#$%^&*+]\w|[a-z]_[A-Z]|[a-z][A-Z].*[a-z][A-Z]", word))
+    return word.isdecimal() or (has_letter and is_mixed)
 
 
 def _at_cue(text: str, cue: re.Match[str]) -> list[Place]:
     if cue["code"]:
         return _first_digits(text, cue.end(), cue.end() + _REACH // 2) or _odd_words(text, cue.end(), _NEXT_WORD)
     if cue["password"]:
-        return _stated(text, cue) or _odd_words(text, cue.end(), _REACH) or _named_after(text, cue.start())
+        return _stated(text, cue) + _odd_words(text, cue.end(), _REACH) or _named_after(text, cue.start())
     # After the bare word "pass", which has other meanings, only the next word counts.
     return _odd_words(text, cue.end(), _NEXT_WORD if cue[0].lower() == "pass" else _REACH)
 
@@ -143,7 +159,10 @@ def _stated(text: str, cue: re.Match[str]) -> list[Place]:
     start = stating.end()
     if quoted := _QUOTED.match(text, start):
         return [quoted.span(1)]
-    if phrase := _IN_CHINESE.match(text, start) or ("phrase" in cue[0].lower() and _PHRASE.match(text, start)):
+    if in_chinese := _IN_CHINESE.match(text, start):
+        return [in_chinese.span()]
+    phrase = _PHRASE.match(text, start)
+    if phrase and _is_passphrase(phrase[0].split(), is_announced="phrase" in cue[0].lower()):
         return [phrase.span()]
     for first, last in _words(text, start, 1):
         word = text[first:last]
@@ -160,7 +179,16 @@ def _stated(text: str, cue: re.Match[str]) -> list[Place]:
 
 
 def _may_be_password(word: str) -> bool:
-    return len(word) >= 4 and word[0].isalnum() and "'" not in word and not _PLACEHOLDER.fullmatch(word)
+    return len(word) >= 4 and "'" not in word and not _PLACEHOLDER.fullmatch(word)
+
+
+def _is_passphrase(words: list[str], *, is_announced: bool = False) -> bool:
+    """Whether the words that end a clause are all one password, as "Lake View 2291" is and "working fine" is not."""
+    small = sum(bool(_SMALL_WORD.fullmatch(word)) for word in words)
+    remarks = sum(bool(_REMARK.fullmatch(word)) for word in words)
+    if is_announced and len(words) >= 4:  # It may be a short sentence, or a wallet's long list of words.
+        return len(words) <= 8 or small <= len(words) / 4
+    return not is_odd(words[0]) and not small and remarks <= len(words) / 4
 
 
 def _named_after(text: str, end: int) -> list[Place]:
@@ -173,17 +201,29 @@ def _named_after(text: str, end: int) -> list[Place]:
 
 
 def _in_answer(text: str, question: str, asked_for: str | None) -> list[Place]:
-    """An ordinary word counts only if it is all of the answer to "what is the password?"."""
+    """The password is near the answer's beginning, or just after words such as "it's"."""
+    after_leads = [lead.end() for lead in re.finditer(_LEAD, text, _FLAGS)]
     if asked_for == "code":
-        return _first_digits(text, 0, _REACH)
+        later = [place for start in after_leads for place in _first_digits(text, start, start + 1)]
+        return _first_digits(text, 0, _REACH) + later
     # In "ann42: try again", the first word is a name.
     odd = [
         (first, last) for first, last in _odd_words(text, 0, _REACH) if first or not text.startswith((":", ","), last)
     ]
-    lead = _LEAD_OF_ANSWER.match(text)
-    words = list(_words(text, lead.end() if lead else 0, 2 * _REACH))
-    if odd or len(words) != 1 or asked_for != "password":
-        return odd
+    odd += [place for start in after_leads for place in _odd_words(text, start, 1)]
+    return odd or (_whole_answer(text, question) if asked_for == "password" else [])
+
+
+def _whole_answer(text: str, question: str) -> list[Place]:
+    """Ordinary words count only if they are all of the answer. Several must have a number among them."""
+    leads = _OPENING_LEADS.match(text)
+    start = leads.end() if leads else 0
+    phrase = _PHRASE.fullmatch(text, start, len(text.rstrip(".! ")))
+    if phrase and re.search(r"\b\d\d+\b", phrase[0]) and _is_passphrase(phrase[0].split()):
+        return [phrase.span()]
+    words = list(_words(text, start, 2 * _REACH))
+    if len(words) != 1:
+        return []
     word = text[slice(*words[0])]
     is_asked_outright = re.search(r"\bwh?at|\bknow|多少|什么|啥|(?:is|是|:)\s*$", question, _FLAGS)
     is_likely = word.isdecimal() or (is_asked_outright and len(word) >= 6 and not _REMARK.fullmatch(word))

@@ -59,9 +59,16 @@ _NUMBER = "number"  # the kind of any long number in `details`, until it is know
 _TEXTS = pa.schema({"row": pa.int64(), "text": pa.string()})
 _NAMES = pa.schema({"speaker": pa.string(), "name": pa.string()})
 
+# A long message asks its question at its end. The cue alone is much the quicker to look for.
+_QUESTIONS = f"""
+SELECT row AS asked, {_THREAD} AS thread, thread AS thread_name, id, right(text, 200) AS question FROM spooled
+WHERE CASE WHEN regexp_matches(text, ?) THEN regexp_matches(right(text, 200), ?) END
+"""
 # The replies to each question, and the next few messages, since in a group others may speak first.
 _ANSWERS = f"""
-WITH places AS (SELECT row, {_THREAD} AS thread, parent FROM spooled WHERE thread IN (SELECT name FROM questions))
+WITH places AS (
+    SELECT row, {_THREAD} AS thread, parent FROM spooled WHERE thread IN (SELECT thread_name FROM questions)
+)
 SELECT row, arg_max(question, asked) AS question FROM (
     SELECT places.row, question, asked FROM places JOIN questions ON places.thread = questions.thread AND parent = id
     UNION ALL
@@ -115,20 +122,14 @@ def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iter
 def _record(row: int, thread: int, text: str, span: Span) -> tuple[Any, ...]:
     """A row of `details`."""
     written = text[span.start : span.end]
-    return row, thread, *span, written, value_of(span.kind, written)
+    return row, thread, span.kind, span.start, span.end, span.is_cued, written, value_of(span.kind, written)
 
 
 def _found(db: Database, clue: str, with_public: bool) -> Iterator[tuple[Any, ...]]:
-    db.create(
-        "questions",
-        f"""SELECT row AS asked, {_THREAD} AS thread, thread AS name, id, text AS question FROM spooled
-        WHERE CASE WHEN strlen(text) > 200 THEN false WHEN regexp_matches(text, ?) THEN regexp_matches(text, ?) END""",
-        f"(?i){ANY_CUE}",  # which is much the quicker
-        f"(?i){QUESTION}",
-    )
+    db.create("questions", _QUESTIONS, f"(?i){ANY_CUE}", f"(?i){QUESTION}")
     db.create("answers", _ANSWERS)
-    suspects = f"""SELECT row, {_THREAD}, text, if(strlen(text) <= 100, question, NULL) FROM spooled
-        LEFT JOIN answers USING (row) WHERE (question NOTNULL AND strlen(text) <= 100) OR regexp_matches(text, ?)"""
+    suspects = f"""SELECT row, {_THREAD}, text, question FROM spooled
+        LEFT JOIN answers USING (row) WHERE question NOTNULL OR regexp_matches(text, ?)"""
     for row, thread, text, question in db.rows(suspects, clue):
         for span in find_details(text, question or "", with_public=with_public):
             yield _record(row, thread, text, span)
