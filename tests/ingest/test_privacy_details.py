@@ -7,7 +7,7 @@ import string
 import duckdb
 import pytest
 
-from megaplato.ingest.privacy.details import PRIVATE_CLUE, QUESTION, find_details, is_private_name, masked, value_of
+from megaplato.ingest.privacy.details import PRIVATE_CLUE, QUESTIONS, find_details, is_private_name, masked, value_of
 from megaplato.ingest.privacy.stand_ins import stand_in
 
 
@@ -158,7 +158,7 @@ def test_harmless_things_stay(text):
 )
 def test_a_question_is_the_cue_for_its_answer(question, answer, details):
     assert found(answer, question) == details and not found(answer)
-    assert duckdb_matches(question, QUESTION)
+    assert any(duckdb_matches(question, form) for form in QUESTIONS)
 
 
 @pytest.mark.parametrize("question", ["what's the api token?", "password?", "your passport number?", "which card?"])

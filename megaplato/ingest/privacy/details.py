@@ -33,14 +33,14 @@ _TO_ASCII = (
 # DuckDB passes over the texts that match none of these, which is far quicker than Python. They ignore case.
 _SIX_DIGITS = r"(?:[0-9０-９][ ()./（）．－‐‑‒–−\x{a0}\x{2007}\x{2009}\x{202f}\x{3000}-]{0,3}){6}"
 _LONG_WORD = r"[a-z0-9_+/=-]{20}"
-_CUED_KEY = rf"(?:{KEY_CUE}|key).{{0,40}}[0-9]"
+_CUED_KEY = rf"(?:{KEY_CUE}|key).*[0-9]"  # A limit on the gap would make the whole search twice as slow.
 PRIVATE_CLUE = rf"[@＠]|%40|{_SIX_DIGITS}|{_LONG_WORD}|{PASSWORD_CUE}|{_CUED_KEY}|{CUES['id']}|private key"
 PUBLIC_CLUE = r"://|www\.|\.[a-z]{2,4}/"
-# A message that asks for a detail, or that breaks off before it.
 ANY_CUE = "|".join((PASSWORD_CUE, KEY_CUE, *CUES.values()))
-QUESTION = (
-    rf"(?:{ANY_CUE})(?:[^.!?。]{{0,20}}(?:[?？吗呢啥发]|多少|什么|\b(?:please|pls|below))| ?(?:is|是)?[ :：]*$)"
-    rf"|\b(?:wh?at|send|give|need|want).{{0,25}}(?:{ANY_CUE})"
+# A message that asks for a detail, or that breaks off before it. The two forms are quicker apart than joined.
+QUESTIONS = (
+    rf"(?:{ANY_CUE})(?:[^.!?。]{{0,20}}(?:[?？吗呢啥发]|多少|什么|\b(?:please|pls|below))| ?(?:is|是)?[ :：]*$)",
+    rf"\b(?:wh?at|send|give|need|want).{{0,25}}(?:{ANY_CUE})",
 )
 
 _LETTER = rf"[^\W{CHINESE}]"  # or digit. Chinese text runs up to a detail with no space

@@ -78,9 +78,11 @@ def find_keys(text: str, question: str) -> Iterator[Span]:
         for form in _ISSUED:
             if (found := form.search(text, *word.span())) and (rest := _REST_OF_KEY.match(text, found.end())):
                 yield Span("key", found.start(), rest.end())
-    yield from (Span("key", *found.span()) for found in _RANDOM_WORD.finditer(text) if _looks_random(found[0]))
     if "AKIA" in text:  # which begins the other half of a pair of AWS's keys
         yield from (Span("key", *found.span(), is_cued=True) for found in _AWS_SECRET.finditer(text))
+    if not re.search(r"\d", text):  # All that follows needs a digit, and is slow.
+        return
+    yield from (Span("key", *found.span()) for found in _RANDOM_WORD.finditer(text) if _looks_random(found[0]))
     yield from (Span("key", *found.span("key"), is_cued=True) for found in _CUED_KEY.finditer(text))
     if re.search(KEY_CUE, question, _FLAGS):
         yield from (Span("key", *found.span("key"), is_cued=True) for found in _ANSWERED_KEY.finditer(text))

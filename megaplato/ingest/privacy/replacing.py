@@ -27,7 +27,7 @@ from megaplato.ingest.privacy.details import (
     PRIVATE_CLUE,
     PUBLIC_CLUE,
     PUBLIC_KINDS,
-    QUESTION,
+    QUESTIONS,
     details_in_name,
     find_details,
     in_ascii,
@@ -60,9 +60,9 @@ _TEXTS = pa.schema({"row": pa.int64(), "text": pa.string()})
 _NAMES = pa.schema({"speaker": pa.string(), "name": pa.string()})
 
 # A long message asks its question at its end. The cue alone is much the quicker to look for.
-_QUESTIONS = f"""
+_ASKING = f"""
 SELECT row AS asked, {_THREAD} AS thread, thread AS thread_name, id, right(text, 200) AS question FROM spooled
-WHERE CASE WHEN regexp_matches(text, ?) THEN regexp_matches(right(text, 200), ?) END
+WHERE CASE WHEN regexp_matches(text, ?) THEN regexp_matches(question, ?) OR regexp_matches(question, ?) END
 """
 # The replies to each question, and the next few messages, since in a group others may speak first.
 _ANSWERS = f"""
@@ -126,7 +126,7 @@ def _record(row: int, thread: int, text: str, span: Span) -> tuple[Any, ...]:
 
 
 def _found(db: Database, clue: str, with_public: bool) -> Iterator[tuple[Any, ...]]:
-    db.create("questions", _QUESTIONS, f"(?i){ANY_CUE}", f"(?i){QUESTION}")
+    db.create("questions", _ASKING, *(f"(?i){pattern}" for pattern in (ANY_CUE, *QUESTIONS)))
     db.create("answers", _ANSWERS)
     suspects = f"""SELECT row, {_THREAD}, text, question FROM spooled
         LEFT JOIN answers USING (row) WHERE question NOTNULL OR regexp_matches(text, ?)"""
