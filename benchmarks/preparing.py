@@ -85,7 +85,7 @@ def time_encoding(tokenizer: Path, texts: Iterator[str]) -> float:
     pieces, seconds = SentencePieceProcessor(str(tokenizer / "tokenizer/spm.model")), 0.0
     while batch := list(islice(texts, 2**15)):
         started = time.perf_counter()
-        pieces.encode(batch, num_threads=cores())
+        pieces.encode_as_numpy(batch, num_threads=cores())
         seconds += time.perf_counter() - started
     return seconds
 

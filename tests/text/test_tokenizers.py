@@ -3,7 +3,7 @@ import tokenizers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fixtures import REFERENCE, knover_tokenizer
+from fixtures import REFERENCE, TOKENIZER, knover_tokenizer
 from megaplato.errors import UserError
 from megaplato.text.tokenizers import load_tokenizer
 from megaplato.text.tokenizers.hugging_face import BertTokenizer
@@ -25,6 +25,14 @@ def test_decoding_gives_back_the_text_and_no_text_is_special(tokenizer, text):
     (ids,) = tokenizer.encode([text])
     assert tokenizer.decode(ids) == text
     assert not {tokenizer.unknown, tokenizer.opening, tokenizer.closing, tokenizer.mask} & {*ids}
+
+
+@given(st.lists(st.text() | st.sampled_from(["", "a▁b", "▁"])))
+def test_joined_ids_are_those_of_each_text(tokenizer, texts):
+    for each in tokenizer, TOKENIZER:
+        ids, lengths = each.encode_joined(texts)
+        alone = [each.encode([text])[0] for text in texts]
+        assert (ids.tolist(), lengths) == ([id_ for own in alone for id_ in own], [len(own) for own in alone])
 
 
 def test_the_size_counts_every_id(corpus):

@@ -7,7 +7,6 @@ for each sentence of knowledge. For a chat template, which may show them, the sp
 
 import logging
 import shutil
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -85,13 +84,12 @@ class _Store:
 
     def _nodes(self, texts: list[str]) -> np.ndarray:
         """Writes the texts' tokens, and gives their nodes, with no links yet."""
-        encoded = self._tokenizer.encode(texts)
+        tokens, lengths = self._tokenizer.encode_joined(texts)
         nodes = np.full(len(texts), NONE, NODE)
-        nodes["length"] = [len(ids) for ids in encoded]
+        nodes["length"] = lengths
         ends = np.cumsum(nodes["length"], dtype=np.int64)
         nodes["start"] = self._tokens + ends - nodes["length"]
-        tokens = np.fromiter(chain.from_iterable(encoded), token_type(self._tokenizer.size), ends[-1])
-        self._append(TOKENS, tokens)
+        self._append(TOKENS, tokens.astype(token_type(self._tokenizer.size)))
         self._tokens += len(tokens)
         texts_of_unknowns = np.searchsorted(ends, np.flatnonzero(tokens == self._tokenizer.unknown), "right")
         self._lossy += len(np.unique(texts_of_unknowns))

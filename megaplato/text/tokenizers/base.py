@@ -9,8 +9,11 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import ClassVar
+
+import numpy as np
 
 FOLDER = "tokenizer"  # inside a corpus, a model or a checkpoint
 SETTINGS_FILE = "settings.json"
@@ -55,6 +58,11 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with no opening or closing id."""
+
+    def encode_joined(self, texts: Sequence[str]) -> tuple[np.ndarray, list[int]]:
+        """The ids of all the texts in one array, and how many each text has."""
+        encoded = self.encode(texts)
+        return np.fromiter(chain.from_iterable(encoded), np.int32), [len(ids) for ids in encoded]
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
 from sentencepiece import SentencePieceTrainer
 
 from megaplato.text.tokenizers.base import Tokenizer, parsing
@@ -61,11 +62,19 @@ class LosslessTokenizer(Tokenizer):
         return cls({SPM_FILE: model.getvalue(), **cls.settings_file()})
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [ids.tolist() for ids in self._encode_as_arrays(texts)]
+
+    def encode_joined(self, texts: Sequence[str]) -> tuple[np.ndarray, list[int]]:
+        """Makes no Python number of any id, which saves a sixth of the time."""
+        encoded = self._encode_as_arrays(texts)
+        return np.concatenate([np.empty(0, np.int32), *encoded]), [len(ids) for ids in encoded]
+
+    def _encode_as_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
         # The leading space makes a first word the same piece as a later one.
         spaced = [" " + text if text else "" for text in texts]
         return [
-            self._encode_with_space_signs(text) if _SPACE_SIGN in text else ids
-            for text, ids in zip(spaced, self._pieces.encode(spaced), strict=True)
+            np.array(self._encode_with_space_signs(text), np.int32) if _SPACE_SIGN in text else ids
+            for text, ids in zip(spaced, self._pieces.encode_as_numpy(spaced), strict=True)
         ]
 
     def _encode_with_space_signs(self, text: str) -> list[int]:
