@@ -118,10 +118,11 @@ def long_numbers(text: str) -> Iterator[tuple[int, int]]:
 
 def _ids(text: str, question: str) -> Iterator[Span]:
     """An ID in small letters needs a cue, since "on 12 03 24 a" has the form of one."""
-    for found in _LIKE_AN_ID.finditer(text):
+    candidates = list(_LIKE_AN_ID.finditer(text))
+    for found in candidates:
         if _has_form_of_id(found[0], text[found.end() : found.end() + 6]):
             yield Span("id", *found.span())
-    for found in *_LIKE_AN_ID.finditer(text), *_WITH_LETTERS.finditer(text):
+    for found in *candidates, *_WITH_LETTERS.finditer(text):
         if re.search("[A-Za-z]", found[0]) and _cue_before(text, found.start(), question) == "id":
             yield Span("id", *found.span(), is_cued=True)
 
