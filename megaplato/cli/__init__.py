@@ -11,7 +11,9 @@ def main() -> None:
     if is_interruptible := signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     from megaplato.cli.app import run
+    from megaplato.cli.failures import repeat_lost_interrupt
 
+    sys.unraisablehook = repeat_lost_interrupt
     if is_interruptible:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     run()

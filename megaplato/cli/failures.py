@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,19 @@ def reporting_failures() -> Iterator[None]:
             raise
         console.print("error: The GPU is out of memory. Use fewer --samples or --beams, or more GPUs.")
         sys.exit(1)
+
+
+def repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
+    """An unraisable hook. Python drops a Ctrl-C that arrives inside a finalizer, and every import runs one."""
+    if lost.exc_type is not KeyboardInterrupt:
+        sys.__unraisablehook__(lost)
+        return
+    # `prepare` takes SIGTERM for a Ctrl-C, and does so even in a background job, which ignores SIGINT.
+    number = signal.SIGTERM if signal.getsignal(signal.SIGTERM) is signal.default_int_handler else signal.SIGINT
+    # If it were sent at once, it would arrive in this hook and be dropped again.
+    again = threading.Timer(0.1, signal.pthread_kill, [threading.main_thread().ident, number])
+    again.daemon = True
+    again.start()
 
 
 def _exit_if_interrupted(error: BaseException | None) -> None:

@@ -192,6 +192,29 @@ def test_an_interrupted_prepare_leaves_the_earlier_corpus(tmp_path, how):
     assert (tmp_path / "corpus/.megaplato-writing").exists() == (how == signal.SIGKILL)
 
 
+INTERRUPTED_IN_A_FINALIZER = """
+import signal, sys, weakref
+from megaplato.cli import main
+from megaplato.ingest.preparing import prepare
+
+def spool_sources(*arguments, real=prepare.spool_sources):
+    weakref.finalize(set(), signal.raise_signal, signal.{name})
+    return real(*arguments)
+
+prepare.spool_sources = spool_sources
+signal.signal(signal.SIGINT, signal.{on_sigint})
+main()
+"""
+
+
+@pytest.mark.parametrize(("name", "on_sigint"), [("SIGINT", "default_int_handler"), ("SIGTERM", "SIG_IGN")])
+def test_an_interrupt_that_arrives_in_a_finalizer_is_not_lost(tmp_path, name, on_sigint):
+    script = INTERRUPTED_IN_A_FINALIZER.format(name=name, on_sigint=on_sigint)
+    command = [sys.executable, "-c", script, "prepare", "/dev/stdin", "--out", tmp_path / "corpus"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.wait(30) == 130 and b"Traceback" not in process.stderr.read()
+
+
 def test_the_report(tmp_path, corpus, command):
     long = "soup " * 200
     train = [*chain("a", "How are you?", "Fine!", long, "So long"), *chain("b", "你好", "再见")]
