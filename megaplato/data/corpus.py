@@ -30,7 +30,7 @@ import numpy as np
 from megaplato.config import SampleLayout
 from megaplato.data.checked_files import CHECKSUMS, REMEDY, CheckedFile, attach_checksums, write_checksums
 from megaplato.data.layouts import lay_out, prefix_lengths
-from megaplato.data.sample import Sample, Turn
+from megaplato.data.sample import Sample, TextTurn, Turn
 from megaplato.data.trees import INDEX, NODE, NONE, Indices, climb
 from megaplato.data.unfinished_runs import unfinished_run_on
 from megaplato.errors import UserError
@@ -143,6 +143,7 @@ class Corpus:
             self.fingerprint = required(manifest, "fingerprint", str)
             self.highest_role = required(manifest, "highest_role", int)
             self.has_knowledge = required(manifest, "has_knowledge", bool)
+            self.has_tool_calls = bool(manifest.get("has_tool_calls"))
             self._names = int(manifest.get("names", 0))
             self.part: tuple[int, ...] = ()  # its number and the count of parts, if it is one of several
             if manifest.get("part"):
@@ -230,6 +231,19 @@ class Corpus:
     def sentences(self, last: int) -> list[list[int]]:
         """The knowledge that ends in this sentence."""
         return [sentence.pieces for sentence in self.path_to_root(last)][::-1]
+
+    def text_turn(self, node: int) -> TextTurn:
+        """Returns a message with its exact text."""
+        pieces, speaker, role = next(self.path_to_root(node))
+        return TextTurn(self.tokenizer.decode(pieces), speaker, role)
+
+    def knowledge_texts(self, node: int) -> tuple[str, ...]:
+        """Returns the exact sentences of a message's knowledge, in order."""
+        return tuple(map(self.tokenizer.decode, self.knowledge(node)))
+
+    def tools(self, node: int) -> tuple[str, ...]:
+        """Returns the definitions of the tools that a message is offered."""
+        return ()
 
     def sample(self, reply: int, layout: SampleLayout, pieces: list[int] | None = None) -> Sample | None:
         """The reply in its context, or None if it is skipped. Given `pieces`, its speaker says those instead."""

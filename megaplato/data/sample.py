@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+from megaplato.text.message import NO_EXTRAS, Extras
+
 CONTEXT, RESPONSE, KNOWLEDGE = range(3)  # the token types
 
 
@@ -10,6 +12,15 @@ class Turn(NamedTuple):
     pieces: list[int]  # the ids of its text, with no delimiters
     speaker: Hashable | None = None
     role: int | None = None  # given by the source; otherwise numbered from the speakers
+
+
+class TextTurn(NamedTuple):
+    """A turn as a chat template takes it."""
+
+    text: str
+    speaker: Hashable | None = None
+    role: int | None = None
+    extras: Extras = NO_EXTRAS
 
 
 class Sample(NamedTuple):

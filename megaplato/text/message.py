@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 MAX_ROLE = 2**15 - 1
 SPLITS = ("train", "valid", "test")
@@ -10,6 +11,25 @@ SPLITS = ("train", "valid", "test")
 SPLIT_NAMES = dict.fromkeys(("validation", "val", "dev", "eval"), "valid") | {split: split for split in SPLITS}
 ORDERING_FIELDS = ("order", "turn", "is_from_messenger", "is_aside")  # only a loose message uses them
 UNTIMED = -math.inf  # the `order` of a message that has no time, and follows by turn and row
+
+
+class ToolCall(NamedTuple):
+    """An assistant's call of a tool."""
+
+    name: str
+    arguments: str = "{}"  # a JSON object, as text
+    id: str | None = None  # which the call's result refers to
+
+
+class Extras(NamedTuple):
+    """What a turn of a chat with an assistant can have beside its text."""
+
+    reasoning: str = ""  # what the assistant thought before it answered
+    calls: tuple[ToolCall, ...] = ()
+    result_of: ToolCall | None = None  # set if the text is a tool's result. Only its name and id count
+
+
+NO_EXTRAS = Extras()
 
 
 @dataclass(slots=True)
@@ -35,6 +55,8 @@ class Message:
     turn: float = 0  # among messages of the same order, the lower turn comes first
     is_from_messenger: bool = False  # then its id is its own in every export, and silences cut its chat by default
     is_aside: bool = False  # whether it is in a side thread under its `parent`, which the rest of the chat passes by
+    extras: Extras = NO_EXTRAS
+    tools: tuple[str, ...] = ()  # that the model is offered when it learns this message, as JSON in OpenAI's form
     source: str = field(default="", compare=False)  # file and line, for error messages
 
     @property
