@@ -88,7 +88,10 @@ class ObjectiveConfig:
 
 @dataclass
 class SampleLayout:
-    """How a dialogue becomes ids. It is part of a model, which must be read as it was trained."""
+    """How a dialogue becomes ids. It is part of a model, which must be read as it was trained.
+
+    In a chat template no text is cut, and the first three keys only add up to the limit on a prompt with its reply.
+    """
 
     # The most tokens of context, delimiters included.
     max_context: int = _number(128, least=3, most=_LARGEST_SIZE)
@@ -119,6 +122,8 @@ class SampleLayout:
     labels: str | None = _one_of(None, "roles", "names")
     # With names, whom the model speaks as unless it is told. None is "assistant".
     speaker: str | None = None
+    # In a chat template, whether the model is asked to reason before it replies, unless a request says otherwise.
+    reasoning: bool = False
 
     @property
     def longest(self) -> int:

@@ -3,6 +3,7 @@
     tokens.bin       [tokens]   the ids of all messages and sentences of knowledge, end to end
     nodes.bin        [nodes]    a record for each of those, as trees.py describes
     SPLIT.samples    [samples]  the nodes that are replies to learn
+    records.*                   the exact texts, calls and tools of the nodes that need them: see records.py
     checksums.bin    [pages]    a CRC-32 for each page of the files above, in that order
     threads-KEY/                an index for data.style=thread, which a run adds: see threads/index.py
     .run-KEY.lock               a note of an unfinished run that needs it: see unfinished_runs.py
@@ -30,17 +31,20 @@ import numpy as np
 from megaplato.config import SampleLayout
 from megaplato.data.checked_files import CHECKSUMS, REMEDY, CheckedFile, attach_checksums, write_checksums
 from megaplato.data.layouts import lay_out, prefix_lengths
+from megaplato.data.records import ENTRY, RECORD_INDEX, RECORDS, NodeRecord, NodeRecords
+from megaplato.data.layouts.chat import Chat
 from megaplato.data.sample import Sample, TextTurn, Turn
 from megaplato.data.trees import INDEX, NODE, NONE, Indices, climb
 from megaplato.data.unfinished_runs import unfinished_run_on
 from megaplato.errors import UserError
 from megaplato.folders import TOKENIZER_FILES, WORK, FolderFormat, required
-from megaplato.text.message import SPLITS
+from megaplato.text.message import NO_EXTRAS, SPLITS
 from megaplato.text.tokenizers import Tokenizer, load_tokenizer
 
 TOKENS, NODES, REPORT = "tokens.bin", "nodes.bin", "report.json"
 SAMPLES = {split: f"{split}.samples" for split in SPLITS}
 _DATA_FILES = (TOKENS, NODES, *SAMPLES.values())
+_RECORD_FILES = (RECORD_INDEX, RECORDS)
 INDEX_FILES = "index.json", "segments.bin", "excerpts.bin"
 _INDEX_FOLDER = "threads-" + "[0-9a-f]" * 16
 _INDEXES = (
@@ -48,7 +52,7 @@ _INDEXES = (
     *(f"{_INDEX_FOLDER}/{name}" for name in (*INDEX_FILES, *SAMPLES.values(), CHECKSUMS)),
     *(f".{_INDEX_FOLDER}{ending}" for ending in (".lock", WORK)),  # what building one leaves, if it is killed
 )
-_CONTENTS = (*_DATA_FILES, CHECKSUMS, REPORT, *TOKENIZER_FILES, *_INDEXES)
+_CONTENTS = (*_DATA_FILES, *_RECORD_FILES, CHECKSUMS, REPORT, *TOKENIZER_FILES, *_INDEXES)
 
 BYTES_CHECKED_AT_ONCE = 2**26
 _SPOT_CHECKS = 16  # pages of each file of a large corpus, so that widespread damage shows before training starts
@@ -72,7 +76,7 @@ def _refuse_to_strand_a_run(folder: Path, new: Path) -> None:
         )
 
 
-CORPUS = FolderFormat("corpus", 1, "corpus.json", _CONTENTS, guard=_refuse_to_strand_a_run)
+CORPUS = FolderFormat("corpus", 2, "corpus.json", _CONTENTS, guard=_refuse_to_strand_a_run)
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -88,7 +92,8 @@ def seal_corpus(folder: Path, tokenizer: Tokenizer, fields: dict[str, Any]) -> N
     """Makes a corpus of a folder that has the data files: adds the tokenizer, the checksums and the manifest."""
     tokenizer.save(folder)
     fingerprint = _new_fingerprint(tokenizer)
-    write_checksums(folder, _DATA_FILES, fingerprint.update)
+    has_records = (folder / RECORDS).exists()
+    write_checksums(folder, _DATA_FILES + (_RECORD_FILES if has_records else ()), fingerprint.update)
 
     def count(name: str, dtype: np.dtype) -> int:
         return (folder / name).stat().st_size // dtype.itemsize
@@ -101,6 +106,8 @@ def seal_corpus(folder: Path, tokenizer: Tokenizer, fields: dict[str, Any]) -> N
         "nodes": count(NODES, NODE),
         "samples": {split: count(name, INDEX) for split, name in SAMPLES.items()},
     }
+    if has_records:
+        measured |= {"records": count(RECORD_INDEX, ENTRY), "record_bytes": count(RECORDS, np.dtype("u1"))}
     CORPUS.write_manifest(folder, measured | fields)
 
 
@@ -160,13 +167,21 @@ class Corpus:
                 split: CheckedFile(folder / name, INDEX, required(counts, split, int))
                 for split, name in SAMPLES.items()
             }
+            record_files = []
+            if "records" in manifest:
+                record_files.append(CheckedFile(folder / RECORD_INDEX, ENTRY, required(manifest, "records", int)))
+                record_files.append(CheckedFile(folder / RECORDS, "u1", required(manifest, "record_bytes", int)))
         self._name_of = lru_cache(2**14)(self._find_name)
+        # The replies of a thread ask for the same turns, and most threads for the same system prompt.
+        self._record_of = lru_cache(2**10)(self._find_record)
+        self._texts_up_to = lru_cache(64)(self._find_texts)
         self.tokens = self._tokens.values
         self.nodes = self._nodes.values
         self.replies = {split: file.values for split, file in self._samples.items()}  # the nodes to learn
 
-        files = [self._tokens, self._nodes, *self._samples.values()]
+        files = [self._tokens, self._nodes, *self._samples.values(), *record_files]
         self._is_checked = sum(len(file.bytes) for file in files) <= bytes_to_check
+        self._records = NodeRecords(record_files[0], record_files[1], self._is_checked) if record_files else None
         if "checksums" in manifest:
             attach_checksums(folder, files)
         elif self._is_checked:
@@ -204,7 +219,7 @@ class Corpus:
         node = bisect_left(self.nodes["speaker"], hashed, lo=len(self.nodes) - self._names)
         if node == len(self.nodes) or self.nodes["speaker"][node] != hashed:
             raise self.damaged_nodes()
-        return self.tokenizer.decode(self.pieces(node))
+        return self._find_record(node).text
 
     def pieces(self, node: int) -> list[int]:
         if not self._is_checked:
@@ -234,19 +249,54 @@ class Corpus:
 
     def text_turn(self, node: int) -> TextTurn:
         """Returns a message with its exact text."""
-        pieces, speaker, role = next(self.path_to_root(node))
-        return TextTurn(self.tokenizer.decode(pieces), speaker, role)
+        record = self._record_of(node)
+        _, _, _, _, speaker, role = self._node(node)
+        return TextTurn(record.text, self.speaker(speaker), None if role == NONE else role, record.extras)
 
     def knowledge_texts(self, node: int) -> tuple[str, ...]:
         """Returns the exact sentences of a message's knowledge, in order."""
-        return tuple(map(self.tokenizer.decode, self.knowledge(node)))
+        _, _, last, _, _, _ = self._node(node)
+        return self._texts_up_to(last)
 
     def tools(self, node: int) -> tuple[str, ...]:
         """Returns the definitions of the tools that a message is offered."""
-        return ()
+        return self._records.tools(self._record_of(node)) if self._records else ()
+
+    def _node(self, node: int) -> tuple[int, ...]:
+        if not self._is_checked:
+            self._nodes.check_values(node, node + 1)
+        return self.nodes[node].item()
+
+    def _find_record(self, node: int) -> NodeRecord:
+        stored = self._records and self._records.find(node)
+        return stored or NodeRecord(self.tokenizer.decode(self.pieces(node)), NO_EXTRAS, ())
+
+    def _find_texts(self, last: int) -> tuple[str, ...]:
+        """Returns the sentences of the knowledge that ends in this one."""
+        texts = []
+        while last != NONE:
+            texts.append(self._find_record(last).text)
+            _, parent, _, _, _, _ = self._node(last)
+            if parent == last:
+                raise self.damaged_nodes()
+            last = parent
+        return tuple(reversed(texts))
+
+    def ancestors(self, node: int) -> Iterator[int]:
+        """Yields the node's parent, then that one's, and so on."""
+        while (node := int(self.nodes["parent"][node])) != NONE:
+            yield node
+
+    def chat(self, reply: int, turns: list[TextTurn], layout: SampleLayout) -> Chat:
+        """Returns a reply after these turns, as a chat template takes it."""
+        knowledge = self.knowledge_texts(reply) if layout.max_knowledge else ()
+        return Chat(turns, self.text_turn(reply), knowledge, self.tools(reply), layout, self.tokenizer)
 
     def sample(self, reply: int, layout: SampleLayout, pieces: list[int] | None = None) -> Sample | None:
         """The reply in its context, or None if it is skipped. Given `pieces`, its speaker says those instead."""
+        if layout.is_templated:
+            above = list(islice(self.ancestors(reply), layout.longest))
+            return self.chat(reply, [*map(self.text_turn, reversed(above))], layout).sample()
         path = self.path_to_root(reply)
         response = next(path)
         if pieces is not None:

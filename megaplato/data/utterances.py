@@ -2,15 +2,23 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice, takewhile
 
 from megaplato.config import PLATO_TURNS, SampleLayout
 from megaplato.data.layouts import lay_out, thread
-from megaplato.data.layouts.framing import Framing, framing_of
-from megaplato.data.sample import Sample, Turn
+from megaplato.data.layouts.chat import Chat, sample_of
+from megaplato.data.sample import Sample, TextTurn, Turn
+from megaplato.errors import UserError
+from megaplato.text.message import NO_EXTRAS, Extras
+from megaplato.text.templates.template import TemplateRefusalError
 from megaplato.text.tokenizers import Tokenizer
 
 _RECENT_TURNS = 1000  # more than any context holds
+
+
+class ContextTooLongError(UserError):
+    """A prompt is longer than the model can read, even without its older turns."""
 
 
 @dataclass(eq=False, repr=False)
@@ -24,6 +32,8 @@ class Utterance:
     knowledge: tuple[str, ...] = ()
     # Turns that open the context, for a model that has no place for knowledge.
     preamble: tuple[str, ...] = ()
+    extras: Extras = NO_EXTRAS
+    tools: tuple[str, ...] = ()  # as a Message has them
     # In the thread style, the context of a reply to this turn, by what it was worked out for.
     _contexts: dict[Hashable, thread.Context[list[int]]] = field(default_factory=dict, init=False)
 
@@ -35,7 +45,9 @@ class Utterance:
             earlier = earlier.before
 
     def sample(self, layout: SampleLayout, tokenizer: Tokenizer) -> Sample | None:
-        """As training would lay it out. None if the turn before does not fit."""
+        """As training would lay it out. None if the turn before does not fit, or the chat template refuses it."""
+        if layout.is_templated:
+            return self.chat(layout, tokenizer).sample()
         if layout.is_threaded:
             return self.fitted(layout, tokenizer)
         return lay_out(
@@ -45,10 +57,11 @@ class Utterance:
     def fitted(self, layout: SampleLayout, tokenizer: Tokenizer, pieces: list[int] | None = None) -> Sample:
         """Like `sample`, but never skipped: of a turn before that does not fit, the model reads the end.
 
-        Given `pieces`, they stand in for the utterance's own text.
+        Given `pieces`, they stand in for the utterance's own text. In a chat template this is always a `prompt`.
         """
-        if self.before is None and self.preamble and not (layout.is_templated and layout.max_knowledge):
-            # Only a chat template can ask for a reply to a system prompt alone. Other models get it as a turn.
+        if layout.is_templated:
+            return self.prompt(layout, tokenizer)[0].with_reply(pieces or [])
+        if self.before is None and self.preamble:  # a system prompt alone is taken as a turn
             opened = replace(self, before=Utterance(" ".join(self.preamble)), knowledge=(), preamble=())
             return opened.fitted(layout, tokenizer, pieces)
         reply = self._turn(tokenizer) if pieces is None else Turn(pieces, self.speaker, self.role)
@@ -72,6 +85,35 @@ class Utterance:
         assert sample is not None
         return sample
 
+    def chat(self, layout: SampleLayout, tokenizer: Tokenizer) -> Chat:
+        """Returns it as a chat template takes it. No context has more turns than tokens."""
+        newest_first = [self, *islice(self.history(), layout.longest)]
+        reply, *turns = (TextTurn(each.text, each.speaker, each.role, each.extras) for each in newest_first)
+        knowledge = self.knowledge if layout.max_knowledge or self.preamble else ()
+        return Chat(turns[::-1], reply, knowledge, self.tools, layout, tokenizer)
+
+    def prompt(
+        self, layout: SampleLayout, tokenizer: Tokenizer, room: int = 1, thinks: bool | None = None
+    ) -> tuple[Sample, int]:
+        """In a chat template, returns the sample of a reply that is yet to be written, and how many turns it drops.
+
+        It drops the oldest until the reply has `room` tokens or, if that cannot be, until it has any. `thinks` asks for
+        reasoning, and is by default as the model was trained.
+        """
+        chat = self.chat(layout, tokenizer)
+        lay_out = partial(chat.prompt, thinks=layout.reasoning if thinks is None else thinks)
+        try:
+            found = chat.fitted(lay_out, layout.longest - room)
+        except TemplateRefusalError as error:
+            raise TemplateRefusalError(f"The model's chat template refuses this dialogue: {error}.") from None
+        if found.length >= layout.longest:
+            raise ContextTooLongError(
+                f"The last message takes {found.length:,} tokens, with any system prompt and tools, and the model "
+                f"can read {layout.longest - 1:,}. Shorten it."
+            )
+        dropped = sum(1 for _ in self.history()) - len(chat.turns) + found.dropped
+        return sample_of(found.prompt.tolist(), [tokenizer.closing]), dropped
+
     def _turn(self, tokenizer: Tokenizer) -> Turn:
         return Turn(tokenizer.encode([self.text])[0], self.speaker, self.role)
 
@@ -80,28 +122,24 @@ class Utterance:
 
     def _in_thread(self, reply: Turn, layout: SampleLayout, tokenizer: Tokenizer) -> Sample:
         """A preamble is one turn of the responder's, which stays at the top and gets up to half of the context."""
-        framing = framing_of(layout, tokenizer)
-        limits, frame = framing.limits, framing.frame(reply.speaker)
-        preamble = []
+        limits, preamble = layout, []
         if self.preamble and not layout.max_knowledge:
-            preamble = tokenizer.encode([" ".join(self.preamble)])[0][: max(0, limits.max_context // 2 - frame)]
+            preamble = tokenizer.encode([" ".join(self.preamble)])[0][: max(0, layout.max_context // 2 - thread.FRAME)]
         if preamble:
-            limits = replace(limits, max_context=limits.max_context - len(preamble) - frame)
-        context = self._thread_context(limits, framing, tokenizer)
-        said = thread.said_in(context, reply, framing)
+            limits = replace(layout, max_context=layout.max_context - len(preamble) - thread.FRAME)
+        context = self._thread_context(limits, tokenizer)
+        said = thread.said_in(context, reply)
         turns = (said._replace(text=preamble, kept=len(preamble)), *context.turns) if preamble else context.turns
-        return thread.sample_of(turns, said, tokenizer.encode(self.knowledge), framing)
+        return thread.sample_of(turns, said, tokenizer.encode(self.knowledge), layout, tokenizer)
 
-    def _thread_context(
-        self, limits: SampleLayout, framing: Framing, tokenizer: Tokenizer
-    ) -> thread.Context[list[int]]:
+    def _thread_context(self, limits: SampleLayout, tokenizer: Tokenizer) -> thread.Context[list[int]]:
         """It depends on all turns from the root. Each remembers its own, so a long dialogue is gone through once."""
-        key = limits.max_context, limits.max_turns, limits.labels, tokenizer
+        key = limits.max_context, limits.max_turns, tokenizer
         unread = list(takewhile(lambda each: key not in each._contexts, self.history()))
         known = unread[-1].before if unread else self.before
         context = known._contexts[key] if known else thread.Context()
         for each in reversed(unread):
-            context = context.followed_by(thread.said_in(context, each._turn(tokenizer), framing), limits)
+            context = context.followed_by(thread.said_in(context, each._turn(tokenizer)), limits)
             each._contexts[key] = context
         return context
 
@@ -130,7 +168,7 @@ def next_turn(last: Utterance) -> Utterance:
     if last.role is not None:  # given roles are relative to the last speaker, so they are numbered afresh
         renumbered = None
         for each in reversed([last, *islice(last.history(), _RECENT_TURNS)]):
-            renumbered = Utterance(each.text, renumbered, each.speaker or each.role, knowledge=each.knowledge)
+            renumbered = replace(each, before=renumbered, speaker=each.speaker or each.role, role=None)
         last = renumbered or last
     other = next((each for each in islice(last.history(), _RECENT_TURNS) if each.speaker != last.speaker), last.before)
     if other is None or (other.speaker is not None and other.speaker == last.speaker):

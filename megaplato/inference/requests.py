@@ -5,7 +5,7 @@ from typing import Any
 
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
-from megaplato.text.tokenizers.chat import ASSISTANT, USER
+from megaplato.text.templates.template import ASSISTANT, USER
 
 Turns = Sequence[str | tuple[str, str] | dict[str, Any]]
 

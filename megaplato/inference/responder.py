@@ -29,7 +29,7 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.seeds import derive_seed
-from megaplato.text.tokenizers.chat import ASSISTANT
+from megaplato.text.templates.template import ASSISTANT
 
 log = logging.getLogger(__name__)
 

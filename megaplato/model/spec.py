@@ -1,7 +1,7 @@
 """What a model is, apart from the values of its weights."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -142,6 +142,14 @@ class ModelSpec:
         traits = ARCHITECTURES[self.architecture]
         biases = {*traits.biases, *(("query", "key", "value", "output") if self.attention_bias else ())}
         return traits._replace(eps=self.norm_eps or traits.eps, biases=tuple(sorted(biases)))
+
+    @property
+    def reading_layout(self) -> SampleLayout:
+        """The layout for inference. In a chat template a model reads all of its positions, however it was trained."""
+        layout = self.sample_layout
+        if not layout.is_templated:
+            return layout
+        return replace(layout, max_context=self.positions - layout.max_response - layout.max_knowledge)
 
     @property
     def query_width(self) -> int:

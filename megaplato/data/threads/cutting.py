@@ -18,8 +18,8 @@ from numpy.typing import DTypeLike
 
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
-from megaplato.data.layouts.framing import Said, framing_of
-from megaplato.data.layouts.thread import Context
+from megaplato.data.layouts.knowledge import knowledge_block
+from megaplato.data.layouts.thread import FRAME, Context, Said
 from megaplato.data.sample import KNOWLEDGE, RESPONSE
 from megaplato.data.trees import INDEX, NONE
 from megaplato.text.message import SPLITS
@@ -110,7 +110,6 @@ class Cutter:
         """A corpus stores only parents, so the ways down are first written to the folder `scratch`."""
         self._corpus = corpus
         self._layout = layout
-        self._framing = framing_of(layout, corpus.tokenizer)
         self._knowledge_rows = lru_cache(256)(self._count_knowledge_rows)
         count = len(corpus.nodes) + 1  # the last place, which NONE indexes, stands for the parent of all roots
         self._first_child = _scratch_array(scratch / "children", INDEX, count)
@@ -144,15 +143,15 @@ class Cutter:
         """The context of the replies to a message, and the message as a reply in its own `context`."""
         _, _, _, length, speaker, role = self._corpus.nodes[node].item()
         speaker = self._corpus.speaker(speaker)
-        said = context.next_turn(node, length, speaker, None if role == NONE else role, self._framing.frame(speaker))
-        return context.followed_by(said, self._framing.limits), said
+        said = context.next_turn(node, length, speaker, None if role == NONE else role)
+        return context.followed_by(said, self._layout), said
 
     def _below(self, first: int, context: Context[int], waiting: deque[tuple[int, Context[int]]]) -> Iterator[Cut]:
         """The excerpts of `first`, its siblings and their descendants, down to where the context is cut.
 
         What lies below that is added to `waiting`.
         """
-        tries: dict[tuple[str, int], _Trie] = {}  # by split, and by how a reply sees its context
+        tries: dict[str, _Trie] = {}  # by split
         stack = [(first, context)]
         while stack:
             node, context = stack.pop()
@@ -165,30 +164,23 @@ class Cutter:
             if self._split[node] == NONE:
                 continue
             split = SPLITS[self._split[node]]
-            key = split, self._framing.view(said)
             targets = min(said.kept + 1, self._layout.max_response - 1)
             path = self._path(context, said, targets)
-            if key in tries and not tries[key].add(path, targets, self._layout.longest):
-                yield tries.pop(key).cut(split)
-            if key not in tries:
-                tries[key] = _Trie()
-                tries[key].add(path, targets, self._layout.longest)
-        yield from (trie.cut(split) for (split, _), trie in tries.items())
+            if split in tries and not tries[split].add(path, targets, self._layout.longest):
+                yield tries.pop(split).cut(split)
+            if split not in tries:
+                tries[split] = _Trie()
+                tries[split].add(path, targets, self._layout.longest)
+        yield from (trie.cut(split) for split, trie in tries.items())
 
     def _path(self, context: Context[int], reply: Said[int], targets: int) -> _Path:
         """What `thread.sample_of` lays out, without the last token."""
-        framing = self._framing
-        *roles, reply_role = framing.roles(context.turns, reply)
-        closing = len(framing.closing)
-        path = [
-            ((node, kept, role, RESPONSE), len(framing.header(role, name)) + kept + closing)
-            for (node, kept, _, _, name, _), role in zip(context.turns, roles, strict=True)
-        ]
+        path = [((turn.text, turn.kept, turn.role, RESPONSE), turn.kept + FRAME) for turn in context.turns]
         known = int(self._corpus.nodes["knowledge"][reply.text]) if self._layout.max_knowledge else NONE
         if rows := self._knowledge_rows(known):
-            path.insert(0 if framing.has_knowledge_first else len(path), ((known, 0, 0, KNOWLEDGE), rows))
-        rows = len(framing.header(reply_role, reply.name)) - 1 + targets
-        return [*path, ((reply.text, reply.kept, reply_role, RESPONSE), rows)]
+            is_first = self._layout.knowledge_position == "before_context"
+            path.insert(0 if is_first else len(path), ((known, 0, 0, KNOWLEDGE), rows))
+        return [*path, ((reply.text, reply.kept, reply.role, RESPONSE), targets)]
 
     def _count_knowledge_rows(self, last: int) -> int:
-        return len(self._framing.knowledge(self._corpus.sentences(last)))
+        return len(knowledge_block(self._corpus.sentences(last), self._layout, self._corpus.tokenizer))

@@ -17,19 +17,19 @@ import numpy as np
 
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
-from megaplato.data.layouts.framing import framing_of
+from megaplato.data.layouts.knowledge import knowledge_block
 from megaplato.data.layouts.thread import last_pieces
 from megaplato.data.sample import KNOWLEDGE
 from megaplato.data.trees import INDEX, Indices
 
 SEGMENT = np.dtype(
     [
-        ("node", INDEX),  # a message, or the last sentence of the knowledge, or NONE for how a template starts
+        ("node", INDEX),  # a message, or the last sentence of the knowledge
         ("kept", "<i4"),  # how many of a message's last pieces are shown
         ("role", "<i4"),
         ("type", "<i4"),
         ("rows", "<i4"),
-        ("targets", "<i4"),  # how many rows, from its header's last, predict the next token: 0 if it is only context
+        ("targets", "<i4"),  # how many rows, from its first, predict the next token: 0 if it is only context
         ("position", "<i4"),  # of its first row
         ("end", "<i4"),  # of its subtree, in the excerpt's rows
     ]
@@ -39,25 +39,23 @@ SEGMENT = np.dtype(
 class Excerpt(NamedTuple):
     ids: Indices  # [5, rows]: token, type, position, role and turn
     ends: Indices  # [rows]: the row after each one's subtree
-    read_rows: Indices  # those that predict a target
+    read_rows: Indices  # the row that predicts each target
     targets: list[int]
 
 
 def excerpt_of(segments: np.ndarray, corpus: Corpus, layout: SampleLayout) -> Excerpt:
-    framing = framing_of(layout, corpus.tokenizer)
+    tokenizer = corpus.tokenizer
     tokens: list[int] = []
     read_rows: list[int] = []
     targets = []
-    for node, kept, role, token_type, rows, learnt, _, _ in segments.tolist():
+    for node, kept, _, token_type, rows, learnt, _, _ in segments.tolist():
         if token_type == KNOWLEDGE:
-            tokens += framing.knowledge(corpus.sentences(node))
+            tokens += knowledge_block(corpus.sentences(node), layout, tokenizer)
             continue
-        turn = next(corpus.path_to_root(node))
-        header, text = framing.header(role, turn.speaker), last_pieces(turn.pieces, kept) + framing.closing
-        opening = len(tokens) + len(header) - 1
-        read_rows += range(opening, opening + learnt)
+        text = [*last_pieces(corpus.pieces(node), kept), tokenizer.closing]
+        read_rows += range(len(tokens), len(tokens) + learnt)
         targets += text[:learnt]
-        tokens += (header + text)[:rows]
+        tokens += [tokenizer.opening, *text][:rows]
 
     counts = segments["rows"]
     by_row = segments.repeat(counts)

@@ -1,78 +1,95 @@
-"""The tokenizer of a model that chats in a template, as Llama and Qwen do.
-
-It keeps Hugging Face's files unchanged, for `export`. It never runs their Jinja: interop/chat_template.py has taken the
-template apart into the texts of a `ChatTemplate`, and those are in settings.json.
-"""
+"""The tokenizer of a model that chats in a template, as Llama and Qwen do. It keeps Hugging Face's files, for `export`."""
 
 import json
-import re
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
 
+import tokenizers
+
+from megaplato.text.templates.template import USER, ChatTemplate, TemplateRefusalError
+from megaplato.text.templates.writing import from_parts
 from megaplato.text.tokenizers.base import SETTINGS_FILE, parsing
-from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
+from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer
 
-USER, ASSISTANT = "user", "assistant"
 CONFIG_FILE, SPECIALS_FILE, TEMPLATE_FILE = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
-_LONGEST_LABEL = 64  # characters
-
-
-class ChatTemplate(NamedTuple):
-    """What a template writes round the texts. The examples are Qwen's."""
-
-    start: str  # all that precedes the first turn if there is no system prompt. It may hold a default one
-    before_system: str  # <|im_start|>system\n
-    after_system: str  # <|im_end|>\n
-    before_label: str  # <|im_start|>, which a role or a name follows
-    after_label: str  # \n
-    before_reply: str  # what only the turn that is being written has after that: Qwen3's empty <think> block
-    end: str  # the token that ends a turn: <|im_end|>
-    separator: str  # \n
+_NO_TEXT = "ÿ", "<0xFF>"  # how vocabularies spell the byte 0xFF, which no UTF-8 text contains
 
 
 class ChatTokenizer(HuggingFaceTokenizer):
     kind = "chat"
 
     @classmethod
-    def of(cls, files: dict[str, bytes], template: ChatTemplate, spare: str) -> Self:
-        """`spare` is a token that neither the template nor any text has."""
-        return cls(files | cls.settings_file(template=template._asdict(), spare=spare))
+    def of(cls, files: dict[str, bytes], named: Mapping[str, str], stops: Sequence[str]) -> Self:
+        """Raises TemplateRefusalError if the template is of no use.
+
+        `files` has the tokenizer's description, its template, and any of its settings. `named` has bos_token and the
+        like, and `stops` the tokens at which the model's makers have it stop.
+        """
+        jinja = files[TEMPLATE_FILE].decode()
+        template = ChatTemplate(jinja, files[DESCRIPTION_FILE], named, stops)
+        inner = tokenizers.Tokenizer.from_buffer(files[DESCRIPTION_FILE])
+        special = [token.content for _, token in sorted(inner.get_added_tokens_decoder().items()) if token.special]
+        turn = template.text_of([{"role": USER, "content": ""}])
+        unused = [token for token in special if token not in jinja + turn + template.end]
+        # Tokens that a trainer has added come last, and replies may hold them.
+        spare = [token for token in (*_NO_TEXT, *unused) if inner.token_to_id(token) is not None]
+        if not spare:
+            raise TemplateRefusalError("its vocabulary has no spare token")
+        settings = {
+            "named": dict(named),
+            "opening": next((token for token in special if token in turn.rpartition(template.end)[2]), template.end),
+            "ends": list(dict.fromkeys([template.end, template.call_end])),
+            "spare": spare[0],
+        }
+        return cls(files | cls.settings_file(**settings))
 
     def __init__(self, files: dict[str, bytes]) -> None:
+        with parsing(files, TEMPLATE_FILE) as content:
+            self._jinja = content.decode()
         with parsing(files, SETTINGS_FILE) as content:
             settings = json.loads(content)
-            self.template = ChatTemplate(**settings["template"])
-            self._spare = settings["spare"]
+            self._parts = settings.get("template")
+            if self._parts:
+                settings |= _settings_of_format_2(self._parts, files)
+            self.named: dict[str, str] = settings["named"]  # bos_token and the like
+            self._opening, self._ends, self._spare = settings["opening"], settings["ends"], settings["spare"]
         super().__init__(files)
 
     def _find_special_ids(self) -> None:
-        special = [token.content for token in self._inner.get_added_tokens_decoder().values() if token.special]
-        self._special = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True)))})")
-        self.closing = self._id(self.template.end)
+        self.ends = [self._id(token) for token in self._ends]  # of a reply, and then of a call if that is another
+        self.closing = self.ends[0]
         self.unknown = self.mask = self._id(self._spare)
-        opening = self._special.match(self.template.before_label)
-        self.opening = self._id(opening[0]) if opening else self.closing
+        added = self._inner.get_added_tokens_decoder().items()
+        opening = (id_ for id_, token in added if token.special and self._opening.startswith(token.content))
+        self.opening = next(opening, self.closing)  # for PLATO's layouts
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """White space at either end is dropped, since it could merge with the template's into other tokens."""
+        """For PLATO's layouts and for counting. White space at either end is dropped."""
         return super().encode([text.strip() for text in texts])
 
-    def framed(self, before: str, text: str = "", after: str = "") -> list[int]:
-        """The ids of a user's `text` between two of the template's. Only the template's can spell special tokens."""
-        encode = _framed_label if len(text) <= _LONGEST_LABEL else _framed_prompt
-        return list(encode(self, before, text, after))
+    def decode_reply(self, ids: Sequence[int]) -> str:
+        """Returns all that a model has written, with the special tokens that set its reasoning and its calls apart."""
+        return str(self._inner.decode(list(ids), skip_special_tokens=False))
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return self._template_of(self._jinja)
+
+    @cached_property
+    def group_template(self) -> ChatTemplate:
+        """The template that shows the speakers' names."""
+        return (self._template_of(from_parts(self._parts)) if self._parts else self.template).for_groups()
+
+    def _template_of(self, jinja: str) -> ChatTemplate:
+        return ChatTemplate(jinja, self.files[DESCRIPTION_FILE], self.named, self._ends, reserved=[self._spare])
 
 
-def _framed(tokenizer: ChatTokenizer, before: str, text: str, after: str) -> tuple[int, ...]:
-    *left, last = tokenizer._special.split(before)
-    first, *right = tokenizer._special.split(after)
-    ids = []
-    for number, run in enumerate([*left, last + text + first, *right]):  # plain runs and special tokens alternate
-        ids += [tokenizer._id(run)] if number % 2 else HuggingFaceTokenizer.encode(tokenizer, [run])[0]
-    return tuple(ids)
-
-
-# Roles and names are many and short. System prompts can be of any size, so only the latest few are kept.
-_framed_label = lru_cache(4096)(_framed)
-_framed_prompt = lru_cache(8)(_framed)
+def _settings_of_format_2(parts: dict[str, str], files: dict[str, bytes]) -> dict[str, Any]:
+    """Format 2 of a model has its template as eight strings too, and names its tokens only in Hugging Face's files."""
+    named = {}
+    for name in SPECIALS_FILE, CONFIG_FILE:
+        for key, token in json.loads(files.get(name, b"{}").decode("utf-8-sig")).items():
+            if key in ("bos_token", "eos_token", "pad_token", "unk_token") and token:
+                named[key] = token["content"] if isinstance(token, dict) else token
+    return {"named": named, "opening": parts["before_label"], "ends": [parts["end"]]}

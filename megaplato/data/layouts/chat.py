@@ -1,0 +1,190 @@
+"""The layout in a chat template, for data.labels. The ids are those that the model's own template gives.
+
+Whoever replies is the assistant and everyone else the user, unless names are shown. Knowledge is the system prompt.
+Only whole turns are ever left out, from the oldest on. data/chats/ merges what the samples have in common.
+"""
+
+import json
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
+
+from megaplato.config import SampleLayout
+from megaplato.data.sample import RESPONSE, Sample, TextTurn
+from megaplato.errors import UserError
+from megaplato.text.message import ToolCall
+from megaplato.text.templates.encoding import Ids
+from megaplato.text.templates.template import (
+    ASSISTANT,
+    SYSTEM,
+    TOOL,
+    USER,
+    ChatMessage,
+    ChatTemplate,
+    TemplateRefusalError,
+)
+from megaplato.text.tokenizers import Tokenizer
+from megaplato.text.tokenizers.chat import ChatTokenizer
+
+_LONGEST_NAME = 128  # characters
+
+
+def template_of(layout: SampleLayout, tokenizer: Tokenizer) -> ChatTemplate:
+    if not isinstance(tokenizer, ChatTokenizer):
+        raise UserError(
+            "data.labels needs a tokenizer with a chat template, as `megaplato import hf NAME --style thread` "
+            "makes. Prepare the corpus with that model, or set data.labels=null."
+        )
+    return tokenizer.group_template if layout.shows_names else tokenizer.template
+
+
+def shown_name(speaker: Hashable) -> str | None:
+    """Returns a speaker's name on one line, or None if they have none."""
+    return " ".join(speaker.split())[:_LONGEST_NAME].rstrip() or None if isinstance(speaker, str) else None
+
+
+def speakers_of(turns: Sequence[TextTurn]) -> list[Hashable]:
+    """Tells the turns' speakers apart. One who is not given is the last but one, or the caller after a tool's result."""
+    speakers: list[Hashable] = []
+    last = other = None
+    is_after_result = False
+    for turn in turns:
+        speaker = ("role", turn.role) if turn.speaker is None and turn.role is not None else turn.speaker
+        is_result = turn.extras.result_of is not None
+        if is_result or (speaker is None and is_after_result):
+            speaker = last
+        elif speaker is None:
+            speaker = ("unnamed", len(speakers)) if other is None else other
+        if speaker != last:
+            last, other = speaker, last
+        speakers.append(speaker)
+        is_after_result = is_result
+    return speakers
+
+
+class Exchange(NamedTuple):
+    prompt: Ids
+    reply: Ids  # with its end token. It is empty if the reply is yet to be written
+    dropped: int  # how many of the oldest turns the prompt leaves out
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.reply)
+
+
+def sample_of(prompt: Sequence[int], reply: Sequence[int]) -> Sample:
+    """The prompt's last token opens the response."""
+    length = len(prompt) + len(reply)
+    zeros = [0] * length
+    return Sample([*prompt, *reply], [RESPONSE] * length, list(range(length)), zeros, zeros, len(prompt) - 1, True)
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A reply with all that comes before it. Laying it out may raise TemplateRefusalError."""
+
+    turns: Sequence[TextTurn]  # oldest first
+    reply: TextTurn
+    knowledge: Sequence[str]
+    tools: tuple[str, ...]
+    layout: SampleLayout
+    tokenizer: Tokenizer
+
+    def sample(self) -> Sample | None:
+        """Returns the reply with as many turns as fit, or None if it is too long or the template refuses it."""
+        try:
+            found = self.fitted(self.exchange, self.layout.longest)
+        except TemplateRefusalError:
+            return None
+        return sample_of(found.prompt.tolist(), found.reply.tolist()) if found.length <= self.layout.longest else None
+
+    def exchange(self, dropped: int = 0) -> Exchange:
+        """Returns the prompt and the reply, without so many of the oldest turns."""
+        messages, variables = self._messages(dropped)
+        return Exchange(*template_of(self.layout, self.tokenizer).exchange(messages, self.tools, **variables), dropped)
+
+    def prompt(self, dropped: int = 0, *, thinks: bool) -> Exchange:
+        """Returns the same for a reply that is yet to be written. `thinks` asks for reasoning first."""
+        (*messages, _), variables = self._messages(dropped)
+        template = template_of(self.layout, self.tokenizer)
+        ids = template.prompt(messages, self.tools, enable_thinking=thinks, **variables)
+        return Exchange(ids, ids[:0], dropped)
+
+    def fitted(self, lay_out: Callable[[int], Exchange], limit: int, slack: float = 0) -> Exchange:
+        """Drops the fewest turns that bring `lay_out`, which is one of the two methods above, within `limit` tokens.
+
+        If it must drop any, it also frees the share `slack` of the room that turns have. If nothing will do, it returns
+        the shortest, which is over the limit.
+        """
+        starts = self._starts()
+        if (whole := lay_out(starts[0])).length <= limit or len(starts) == 1:
+            return whole
+        if (shortest := lay_out(starts[-1])).length > limit:
+            return shortest
+        wanted = limit - slack * (limit - shortest.length)
+        found = bisect_left(starts, True, 1, len(starts) - 1, key=lambda start: lay_out(start).length <= wanted)
+        return lay_out(starts[found])
+
+    def _starts(self) -> list[int]:
+        """Returns the turns with which a context can begin. A tool's call and result stay with the question before."""
+        turns = self.turns
+        *speakers, responder = speakers_of([*turns, self.reply])
+        following = [*turns[1:], self.reply]
+        starts = [
+            number
+            for number, turn in enumerate(turns)
+            if not (turn.extras.calls or turn.extras.result_of or turns[max(0, number - 1)].extras.result_of)
+            and (speakers[number] != responder or not following[number].extras.calls)
+        ]
+        if not self.layout.shows_names:  # a chat opens with the user's turn, unless one side holds a long monologue
+            is_asked = [speaker != responder for speaker in speakers]
+            starts = [at for at in starts if is_asked[at] or not any(is_asked[max(0, at - 2) : at + 2])]
+        first = max(0, len(turns) - (self.layout.max_turns or len(turns)))
+        if first:
+            return [at for at in starts if at >= first] or starts[-1:] or [0]
+        return [0, *(at for at in starts if at)]
+
+    def _messages(self, dropped: int) -> tuple[list[ChatMessage], dict[str, Any]]:
+        """Returns the messages, of which the last is the reply, and the template's variables."""
+        turns = [*self.turns, self.reply]
+        speakers = speakers_of(turns)
+        messages: list[ChatMessage] = []
+        if self.knowledge:
+            ordered = reversed(self.knowledge) if self.layout.knowledge_order == "reversed" else self.knowledge
+            messages.append({"role": SYSTEM, "content": "\n".join(ordered)})
+        numbers = count(1)
+        unanswered: list[dict[str, Any]] = []
+        for turn, speaker in zip(turns[dropped:], speakers[dropped:], strict=True):
+            is_own = speaker == speakers[-1]
+            message: ChatMessage = {"role": ASSISTANT if is_own else USER, "content": turn.text}
+            reasoning, calls, result_of = turn.extras
+            if (calls or result_of) and not is_own:  # a user sees nothing of the assistant's tools
+                if result_of or not turn.text:
+                    continue
+            elif result_of:
+                message |= _answering(result_of, unanswered)
+            elif calls:
+                message["tool_calls"] = [_calling(call, next(numbers)) for call in calls]
+                unanswered = list(message["tool_calls"])
+            if reasoning and is_own:
+                message["reasoning_content"] = reasoning
+            if self.layout.shows_names:
+                message["name"] = shown_name(turn.speaker) or message["role"]
+            messages.append(message)
+        return messages, {"speaker": messages[-1]["name"]} if self.layout.shows_names else {}
+
+
+def _calling(call: ToolCall, number: int) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.loads(call.arguments)}
+    return {"id": call.id or f"{number:09}", "type": "function", "function": function}
+
+
+def _answering(result_of: ToolCall, unanswered: list[dict[str, Any]]) -> ChatMessage:
+    """Returns the fields of a tool's message, and takes its call off the list. With no id, it answers the first."""
+    call = next((each for each in unanswered if each["id"] == result_of.id), unanswered[0] if unanswered else None)
+    if call is None:
+        return {"role": TOOL, "name": result_of.name, "tool_call_id": result_of.id or ""}
+    unanswered.remove(call)
+    return {"role": TOOL, "name": call["function"]["name"], "tool_call_id": call["id"]}

@@ -1,0 +1,105 @@
+"""From a rendered dialogue to its ids.
+
+A rendering is one string, so transformers' markers are first put round each control token that the users' texts spell.
+What is marked is then encoded as plain text.
+"""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+
+_CACHED_CHARACTERS = 2**22
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+class Encoder:
+    def __init__(self, description: bytes, jinja: str, reserved: Iterable[str]) -> None:
+        """`description` is that of a `tokenizers.Tokenizer`. No reply may hold the `reserved` tokens."""
+        from transformers.utils.chat_template_utils import mark_control_tokens  # a slow import
+
+        self._mark = mark_control_tokens
+        self._opening_marker, self._closing_marker = mark_control_tokens(" ", re.compile(" ")).split(" ")
+        self._tokenizer = tokenizers.Tokenizer.from_buffer(description)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self.added = {token.content: token for token in self._tokenizer.get_added_tokens_decoder().values()}
+        self.special = {text for text, token in self.added.items() if token.special}
+        self._reserved: set[str] = set()
+        self.reserve({*reserved, *(text for text in self.added if text in jinja and not text.isspace())})
+        self._boundary = ""
+        self._cache: dict[str, Ids] = {}
+        self._cached_characters = 0
+
+    def reserve(self, tokens: Iterable[str]) -> None:
+        """Adds tokens that give a dialogue its structure."""
+        self._reserved.update(self.added.keys() & tokens)
+        self._in_replies, self._in_prompts = _any_of(self._reserved), _any_of(self._reserved | self.special)
+
+    def split_at(self, token: str) -> None:
+        """Has texts encoded in runs that each begin with this token, if that cannot change their ids.
+
+        The prompts of a thread have most runs in common, so each is then encoded once.
+        """
+        flags = self.added[token]
+        is_in_another = any(token in other for other in self.added if other != token)
+        if not (flags.lstrip or flags.single_word or flags.normalized or is_in_another):
+            self._boundary = token
+
+    def marked(self, value: Any, *, is_reply: bool = False) -> Any:
+        """Returns a text, or a JSON value, with its control tokens marked as text.
+
+        A reply keeps the special tokens that the template has no use for, such as one that its trainer has added.
+        """
+        if isinstance(value, str):
+            return self._mark(value, self._in_replies if is_reply else self._in_prompts)
+        if isinstance(value, dict):
+            return {self.marked(key): self.marked(item, is_reply=is_reply) for key, item in value.items()}
+        return [self.marked(item, is_reply=is_reply) for item in value] if isinstance(value, list) else value
+
+    def unmarked(self, text: str) -> str:
+        return text.replace(self._opening_marker, "").replace(self._closing_marker, "")
+
+    def id_of(self, token: str) -> int:
+        return int(self._tokenizer.token_to_id(token))
+
+    def encode(self, text: str) -> Ids:
+        if not self._boundary:
+            return self._encode_run(text)
+        first, *rest = re.split(f"{re.escape(self._boundary)}(?!{self._closing_marker})", text)
+        return np.concatenate([self._encode_run(first), *(self._encode_run(self._boundary + run) for run in rest)])
+
+    def encode_after(self, prompt: str, prompt_ids: Ids, text: str) -> Ids:
+        """Returns the ids of a text that follows a prompt. No token may span the two, as the prompt's are fixed."""
+        whole = self.encode(prompt + text)
+        if np.array_equal(whole[: len(prompt_ids)], prompt_ids):
+            return whole[len(prompt_ids) :]
+        return self._encode_run(self._closing_marker + text)  # after a marker, SentencePiece adds no space
+
+    def _encode_run(self, text: str) -> Ids:
+        if (ids := self._cache.get(text)) is not None:
+            return ids
+        if self._opening_marker in text or self._closing_marker in text:
+            found = self._with_markers(text, add_special_tokens=False, sanitize_control_tokens=True)["input_ids"]
+        else:
+            found = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        if self._cached_characters > _CACHED_CHARACTERS:
+            self._cache, self._cached_characters = {}, 0
+        self._cached_characters += len(text)
+        ids = self._cache[text] = np.array(found, np.int32)
+        return ids
+
+    @cached_property
+    def _with_markers(self) -> Any:
+        from transformers import PreTrainedTokenizerFast  # slower still, and seldom needed
+
+        return PreTrainedTokenizerFast(tokenizer_object=self._tokenizer)
