@@ -14,7 +14,6 @@ from megaplato.interop.exporting.gguf_weights import GgufTensor, gguf_tensors
 from megaplato.interop.exporting.model_card import model_card
 from megaplato.interop.exporting.modelfile import modelfile
 from megaplato.interop.hugging_face import in_transformers_terms
-from megaplato.interop.jinja_writing import literal_for_llama_cpp
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import check_tensors
@@ -55,7 +54,7 @@ def export_gguf(model: StoredModel, folder: Path, dtype: str) -> None:
 
     with writing_export(folder) as new:
         _write_file(writer, list(gguf_tensors(model, matrix_type)), new / GGUF_FILE, folder)
-        (new / "Modelfile").write_bytes(modelfile(chat).encode())
+        (new / "Modelfile").write_bytes(modelfile(chat, [*map(tokenizer.token, chat.ends)]).encode())
         (new / "README.md").write_bytes(model_card(model, "gguf", _USAGE, _NAMES).encode())
 
 
@@ -86,7 +85,7 @@ def _add_network(writer: GGUFWriter, spec: ModelSpec) -> None:
 
 def _add_chat(writer: GGUFWriter, chat: ChatSettings) -> None:
     """The source's own template will not do: llama.cpp would give it today's date, and turn its thinking on."""
-    writer.add_chat_template(chat.jinja(literal_for_llama_cpp))
+    writer.add_chat_template(chat.jinja)
     writer.add_sampling_temp(chat.temperature)
     writer.add_sampling_top_k(chat.top_k)
     writer.add_sampling_top_p(1)

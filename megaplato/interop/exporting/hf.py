@@ -15,7 +15,6 @@ from megaplato.interop.exporting.folder import INDEX_FILE, TOKENIZER_FILES, WEIG
 from megaplato.interop.exporting.model_card import model_card
 from megaplato.interop.hub import TensorReaders
 from megaplato.interop.hugging_face import in_transformers_terms
-from megaplato.interop.jinja_writing import template_as_trained
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import check_tensors
 from megaplato.storage.model_folder import save_tensors
@@ -43,8 +42,6 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
             "use `megaplato serve`."
         ) from None
     spec, chat = model.spec, chat_settings(model, tokenizer)
-    has_own_template = spec.sample_layout.is_templated and not chat.shows_names
-    jinja = template_as_trained(tokenizer.files[TEMPLATE_FILE].decode()) if has_own_template else chat.jinja()
     ids = {"bos_token_id": tokenizer.opening, "eos_token_id": tokenizer.closing, "pad_token_id": tokenizer.closing}
     generation = {
         "do_sample": True,
@@ -60,7 +57,7 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
         config = {"model_type": spec.architecture, "vocab_size": spec.vocab_size, **exported.config, **ids}
         _write_json(new / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
         _write_json(new / "generation_config.json", ids | generation)
-        _write_tokenizer(tokenizer, jinja, chat.template.end, new)
+        _write_tokenizer(tokenizer, chat.jinja, tokenizer.token(tokenizer.closing), new)
         (new / "README.md").write_bytes(model_card(model, "transformers", _USAGE, _NAMES).encode())
 
 

@@ -37,25 +37,28 @@ def _written(text: str) -> str:
 
 
 def _template(chat: ChatSettings) -> str:
-    """Ollama joins all system messages into .System, and leaves them among .Messages too."""
-    parts = chat.template
-    user, assistant = (parts.before_label + label + parts.after_label for label in (chat.user, chat.assistant))
-    system = _written(parts.before_system) + '{{ template "trimmed" .System }}' + _written(parts.after_system)
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    def parts(*roles: str) -> list[str]:
+        messages = [{"role": role, "content": "Zq1"} for role in roles]
+        (text,), _ = render_jinja_template([messages], None, None, chat.jinja, add_generation_prompt=True, **chat.named)
+        return [*map(_written, text.split("Zq1"))]
+
+    start, to_reply, to_user, asking = parts("user", "assistant", "user")
+    before_system, after_system, _ = parts("system", "user")
     lines = [
         _DEFINE_TRIMMED,
-        "{{- if .System }}" + system,
-        "{{- else }}" + _written(parts.start) + "{{ end }}",
-        '{{- range .Messages }}{{ if ne .Role "system" }}',
-        '{{- if eq .Role "assistant" }}' + _written(assistant) + "{{ else }}" + _written(user) + "{{ end }}",
-        '{{- template "trimmed" .Content }}' + _written(parts.end + parts.separator),
-        "{{- end }}{{ end }}" + _written(assistant + parts.before_reply),
+        "{{- if .System }}" + before_system + "{{ .System }}" + after_system + "{{ else }}" + start + "{{ end }}",
+        '{{- $first := true }}{{ range .Messages }}{{ if ne .Role "system" }}',
+        '{{- if eq .Role "assistant" }}' + to_reply + "{{ else if not $first }}" + to_user + "{{ end }}",
+        '{{- $first = false }}{{ template "trimmed" .Content }}{{ end }}{{ end }}' + asking,
     ]
     return "\n".join(lines)
 
 
-def modelfile(chat: ChatSettings) -> str:
+def modelfile(chat: ChatSettings, ends: list[str]) -> str:
     parameters = {
-        "stop": json.dumps(chat.template.end, ensure_ascii=False),
+        "stop": json.dumps(ends[0], ensure_ascii=False),
         "temperature": chat.temperature,
         "top_k": chat.top_k,
         # Ollama's own defaults would narrow the choice, and penalise every token that the context has.
