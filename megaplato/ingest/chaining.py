@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from megaplato.ingest.notes import Notes
-from megaplato.text.message import UNTIMED, Message
+from megaplato.text.message import NO_EXTRAS, UNTIMED, Message
 
 _MESSENGERS_GAP = 360  # minutes; a night's sleep is longer, and an afternoon's work is not
 
@@ -50,7 +50,7 @@ def chained(
             link = _Link(f"{message.thread}/{message.id}" if is_cut else message.thread, None)
         if quote and quote not in links:
             notes.add_routine("message(s) quote one that has no text or is not in the files", message.source)
-        if message.text.strip():
+        if not message.is_blank:
             own = _Link(link.thread, message.id)
             if message.id in quoted:
                 links[message.id] = own
@@ -76,10 +76,10 @@ def merged(messages: Iterable[Message], notes: Notes) -> Iterator[Message]:
         parent = joined_to.get(message.parent, message.parent)
         answers_run = bool(run) and parent == run[0].id
         message.parent = parent
-        if not message.text.strip():  # it is given at once, and so comes before the run
+        if message.is_blank:  # it is given at once, and so comes before the run
             message.parent = run[0].parent if answers_run else parent
             yield message
-        elif answers_run and message.speaker and (message.speaker, message.target) == (run[0].speaker, run[0].target):
+        elif answers_run and _may_join(run[0], message):
             joined_to[message.id] = run[0].id
             run.append(message)
         else:
@@ -88,6 +88,12 @@ def merged(messages: Iterable[Message], notes: Notes) -> Iterator[Message]:
             run = [message]
     if run:
         yield _joined(run, notes)
+
+
+def _may_join(first: Message, later: Message) -> bool:
+    """A call, a result or a reply with reasoning stays a turn of its own."""
+    is_same_speaker = bool(later.speaker) and (later.speaker, later.target) == (first.speaker, first.target)
+    return is_same_speaker and first.extras == later.extras == NO_EXTRAS
 
 
 def _joined(run: list[Message], notes: Notes) -> Message:

@@ -22,12 +22,12 @@ import pyarrow as pa
 from pyarrow import compute, parquet
 
 from megaplato.errors import UserError
-from megaplato.ingest.spool import BATCH_ROWS, Spool, knowledge_at
+from megaplato.ingest.spool import BATCH_ROWS, DERIVED_COLUMNS, Spool, decoded_extras, list_at
 from megaplato.text.message import Message
 
 _MEGABYTES_A_CORE = 384
 _ROWS_AT_ONCE = 4096  # that pass between DuckDB and Python
-_RECENT_KNOWLEDGE = 8  # lists that stay in memory; the speakers of a thread take turns with a few
+_RECENT_LISTS = 8  # that stay in memory; the speakers of a thread take turns with a few
 # In a path, DuckDB takes these for a query string, a separator or a glob, and it refuses bytes that are not UTF-8.
 _MISREAD_IN_PATHS = re.compile(r"[?\\*\[\ud800-\udfff]")
 
@@ -50,8 +50,9 @@ class Database:
         """`folder` is the spools' folder, under a name that DuckDB reads rightly."""
         self._connection = connection
         self._spools = spools
-        # The sentences for an address from `spooled.knowledge`.
-        self.knowledge_at = lru_cache(_RECENT_KNOWLEDGE)(partial(knowledge_at, folder))
+        self.folder = folder
+        # The texts for an address from `spooled.knowledge` or `spooled.tools`.
+        self.list_at = lru_cache(_RECENT_LISTS)(partial(list_at, folder))
         connection.execute(_MACROS)
         paths = [str(folder / spool.name) for spool in spools]
         connection.read_parquet(paths, hive_partitioning=False).create_view("as_read")
@@ -101,10 +102,12 @@ class Database:
         """The row and the message of each result of a query that has the columns of `spooled`."""
         with self._connection.sql(query).to_arrow_reader(BATCH_ROWS) as batches:
             for batch in batches:
-                for values in batch.drop_columns("knowledge_hash").to_pylist():
+                for values in batch.drop_columns(DERIVED_COLUMNS).to_pylist():
                     row = values.pop("row")
-                    address = values.pop("knowledge")
-                    yield row, Message(**values, knowledge=self.knowledge_at(address) if address else ())
+                    values["knowledge"] = self.list_at(values["knowledge"])
+                    values["tools"] = self.list_at(values["tools"])
+                    values["extras"] = decoded_extras(values["extras"])
+                    yield row, Message(**values)
 
     def beside_texts(self, table: str, columns: list[str]) -> Iterator[tuple[dict[str, np.ndarray], pa.Table]]:
         """Yields a table in batches, each with the same rows' `columns` from the spools.

@@ -25,16 +25,16 @@ SELECT row, split, target,
     md5_number(scope || id) AS key,
     md5_number(scope || parent) AS parent_key,
     parent = thread AS answers_post,  -- on Reddit, a thread has the id of its opening post
-    hash(parent, speaker, text, knowledge_hash, target, role) AS content,
-    is_blank(text) AS is_blank,
-    strlen(text) AS size,
-    digest(text) AS text_digest,
+    hash(parent, speaker, text, extras, knowledge_hash, tools_hash, target, role) AS content,
+    is_blank(text) AND called IS NULL AND is_result IS NULL AS is_blank,
+    if(is_result, 0, strlen(said)) AS size,  -- unrelated threads may share a long result
+    digest(said) AS text_digest,
     -- The same for texts that differ only in case, spacing and punctuation. `replace` takes the spaces far sooner.
-    digest(coalesce(nullif(regexp_replace(replace(lower(text), ' ', ''), '[^\pL\pN]+', '', 'g'), ''), text))
+    digest(coalesce(nullif(regexp_replace(replace(lower(said), ' ', ''), '[^\pL\pN]+', '', 'g'), ''), said))
         AS wording,
     speaker_number(speaker) AS speaker,
     coalesce(role, -1) AS role
-FROM (SELECT *, concat(split, chr(0), thread, chr(0)) AS scope FROM spooled)
+FROM (SELECT *, concat(split, chr(0), thread, chr(0)) AS scope, coalesce(text || called, text) AS said FROM spooled)
 """
 _REPEATS = """
 SELECT row, thread, first, content <> first_content AS differs FROM keyed JOIN (

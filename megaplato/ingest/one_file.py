@@ -17,7 +17,7 @@ def read_file(file: DialogueFile) -> Iterator[Message]:
     has_messages = has_targets = has_times = False
     with file.opened():
         for message in messages_of(file):
-            if message.text in DELETED:
+            if message.text in DELETED and not message.extras.result_of:
                 message.text = ""
             if message.speaker in DELETED:  # deleted accounts are not one person
                 message.speaker = f"{message.speaker} {message.id}"

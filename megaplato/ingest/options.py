@@ -52,6 +52,7 @@ class Reading:
     target_if: tuple[Condition, ...] = ()  # what must all hold of the replies that are learnt
     skip_malformed: bool = False  # whether a malformed record is skipped and counted, or stops the command
     tokenizer: "Tokenizer | None" = None  # whose ids a numerical file holds
+    strips_texts: bool = False  # whether a chat's turns lose their indentation, as for PLATO's own tokenizers
     needs_replies: bool = True  # if not, a file may hold contexts alone
 
     def __post_init__(self) -> None:

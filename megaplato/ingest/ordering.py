@@ -13,7 +13,7 @@ from pathlib import Path
 from megaplato.ingest import copies
 from megaplato.ingest.chaining import chained, merged
 from megaplato.ingest.database import Database, database
-from megaplato.ingest.formats.chats import ASKS
+from megaplato.ingest.formats.roles import ASKS
 from megaplato.ingest.linking import find_roots, link
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
@@ -50,7 +50,7 @@ def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Note
         # Most exports are in order already, and sorting their texts would take the most memory of any step.
         query = _TO_ORDER if db.value(_IS_IN_ORDER) and not copied else _SORTED
         for _, thread in groupby(db.messages(query), key=lambda found: _conversation(*found)):
-            messages = _with_system_prompt(_without_repeats(thread, notes))
+            messages = _with_system_prompt(_without_repeats(thread, notes), reading)
             messages = chained(messages, quoted, reading.session_gap, notes)
             yield from merged(messages, notes) if reading.merge_turns else messages
         if db.value('SELECT bool_or("order" IS NULL) FROM spooled'):
@@ -85,14 +85,14 @@ def _without_repeats(thread: Iterable[tuple[int, Message]], notes: Notes) -> Ite
             yield message
 
 
-def _with_system_prompt(messages: Iterable[Message]) -> Iterator[Message]:
+def _with_system_prompt(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
     """System messages that open a thread become knowledge, as in a chat. A later one may be a notice, and stays."""
     prompts: tuple[str, ...] = ()
     has_begun = False
     for message in messages:
         if not has_begun and message.speaker == "system":
             if prompt := message.text.strip():
-                prompts += (prompt,)
+                prompts += (prompt if reading.strips_texts else message.text,)
             continue
         has_begun = True
         if message.speaker not in ASKS:

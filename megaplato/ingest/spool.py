@@ -3,8 +3,8 @@
 A spool is a Parquet file with a row for each message, in batches that are its row groups. Each message has a `row`,
 which numbers it across all spools: its file's number in the high bits, and its place in that file in the low ones.
 
-Knowledge is kept beside it, in a file with a list of sentences on each line. Thousands of messages may share one long
-system prompt, so a batch writes each list once, and its rows hold only the list's address and hash.
+Knowledge and tools are kept beside it, in a file with a list of texts on each line. Thousands of messages may share one
+long system prompt, so a batch writes each list once, and its rows hold only the list's address and hash.
 """
 
 import hashlib
@@ -17,18 +17,80 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from megaplato.text.message import ORDERING_FIELDS, Message
+from megaplato.text.message import NO_EXTRAS, ORDERING_FIELDS, Extras, Message
 
 FILE_SHIFT = 40  # `row >> FILE_SHIFT` is the number of the row's file
 BATCH_ROWS = 2**15
-_BATCH_CHARACTERS = 2**23  # of text, or of knowledge
+_BATCH_CHARACTERS = 2**23  # of text, or of lists
 
 _TYPES = {  # the other fields are strings
     "role": pa.int16(),
     **dict.fromkeys(("target", "in_log", "is_from_messenger", "is_aside"), pa.bool_()),
     **dict.fromkeys(("order", "turn"), pa.float64()),
 }
-_NO_KNOWLEDGE = (None, None)
+_ENCODED_FIELDS = ("knowledge", "tools", "extras")
+# The columns that those fields become. Each is null for a message that has no such thing.
+_ENCODED = {
+    "knowledge": pa.string(),  # an address for `list_at`
+    "knowledge_hash": pa.uint64(),
+    "tools": pa.string(),  # the same
+    "tools_hash": pa.uint64(),
+    "extras": pa.string(),  # as JSON. The next three repeat what queries ask of them
+    "called": pa.string(),  # the calls' names and arguments, without their ids
+    "is_result": pa.bool_(),
+    "has_reasoning": pa.bool_(),
+}
+DERIVED_COLUMNS = [name for name in _ENCODED if name not in _ENCODED_FIELDS]
+
+
+class ListFile:
+    """Writes lists of texts. One that comes again before the next `flush` is written once."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._size = 0  # that the file will have once it is flushed
+        self._known: dict[tuple[str, ...], tuple[str, int]] = {}
+        self._lines = bytearray()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._lines) > _BATCH_CHARACTERS
+
+    def add(self, texts: tuple[str, ...]) -> tuple[str, int] | tuple[None, None]:
+        """Returns the list's address and hash. An empty list has neither."""
+        if not texts:
+            return None, None
+        if texts not in self._known:
+            line = json.dumps(texts, ensure_ascii=False).encode() + b"\n"
+            address = f"{self._path.name}:{self._size}"
+            self._known[texts] = address, int.from_bytes(hashlib.blake2b(line, digest_size=8).digest())
+            self._lines += line
+            self._size += len(line)
+        return self._known[texts]
+
+    def flush(self) -> None:
+        with self._path.open("ab") as file:
+            file.write(self._lines)
+        self._known.clear()
+        self._lines.clear()
+
+
+def list_at(folder: Path, address: str | None) -> tuple[str, ...]:
+    """Returns the texts at an address, from the folder of the spools."""
+    if address is None:
+        return ()
+    name, _, offset = address.partition(":")
+    with (folder / name).open("rb") as file:
+        file.seek(int(offset))
+        return tuple(json.loads(file.readline()))
+
+
+def encoded_extras(extras: Extras) -> str | None:
+    return None if extras == NO_EXTRAS else json.dumps(extras.to_fields(), ensure_ascii=False)
+
+
+def decoded_extras(cell: str | None) -> Extras:
+    return NO_EXTRAS if cell is None else Extras.from_fields(json.loads(cell))
 
 
 class Spool:
@@ -36,49 +98,45 @@ class Spool:
 
     def __init__(self, path: Path, *, is_loose: bool = False) -> None:
         """Only a spool of loose messages has the columns that order them."""
-        left_out = ("knowledge",) if is_loose else ("knowledge", *ORDERING_FIELDS)
+        left_out = _ENCODED_FIELDS if is_loose else (*_ENCODED_FIELDS, *ORDERING_FIELDS)
         names = [field.name for field in fields(Message) if field.name not in left_out]
         self._values_of = attrgetter(*names)
-        self._schema = pa.schema(
-            [
-                ("row", pa.int64()),
-                *((name, _TYPES.get(name, pa.string())) for name in names),
-                ("knowledge", pa.string()),  # an address for `knowledge_at`, or null
-                ("knowledge_hash", pa.uint64()),
-            ]
-        )
+        self._types = {"row": pa.int64()} | {name: _TYPES.get(name, pa.string()) for name in names}
+        self._schema = pa.schema(self._types | _ENCODED)
         self._path = path
-        self._knowledge_path = path.with_suffix(".knowledge")
-        self._knowledge_bytes = 0  # the size that file will have once this batch is written
+        self._lists = ListFile(path.with_suffix(".lists"))
         self._sink: Any = None
         self._writer: Any = None
         self._start_batch()
 
     def _start_batch(self) -> None:
         self._rows: list[tuple[Any, ...]] = []
+        self._encoded: dict[int, tuple[Any, ...]] = {}  # by the place in `_rows`, for those that have any
         self._characters = 0
-        self._known: dict[tuple[str, ...], tuple[str, int]] = {}  # each list's address and hash
-        self._knowledge_lines = bytearray()
 
     def add(self, row: int, message: Message) -> None:
-        knowledge = self._address_and_hash(message.knowledge) if message.knowledge else _NO_KNOWLEDGE
-        self._rows.append((row, *self._values_of(message), *knowledge))
+        is_full = False
+        if message.knowledge or message.tools or message.extras is not NO_EXTRAS:
+            self._encoded[len(self._rows)] = self._encode(message)
+            is_full = self._lists.is_full
+        self._rows.append((row, *self._values_of(message)))
         self._characters += len(message.text)
-        if (
-            len(self._rows) == BATCH_ROWS
-            or self._characters > _BATCH_CHARACTERS
-            or len(self._knowledge_lines) > _BATCH_CHARACTERS
-        ):
+        if is_full or len(self._rows) == BATCH_ROWS or self._characters > _BATCH_CHARACTERS:
             self._write_batch()
 
-    def _address_and_hash(self, sentences: tuple[str, ...]) -> tuple[str, int]:
-        if sentences not in self._known:
-            line = json.dumps(sentences, ensure_ascii=False).encode() + b"\n"
-            address = f"{self._knowledge_path.name}:{self._knowledge_bytes}"
-            self._known[sentences] = address, int.from_bytes(hashlib.blake2b(line, digest_size=8).digest())
-            self._knowledge_lines += line
-            self._knowledge_bytes += len(line)
-        return self._known[sentences]
+    def _encode(self, message: Message) -> tuple[Any, ...]:
+        """Returns the values of the columns `_ENCODED`."""
+        extras = message.extras
+        encoded = encoded_extras(extras)
+        self._characters += len(encoded or "")
+        return (
+            *self._lists.add(message.knowledge),
+            *self._lists.add(message.tools),
+            encoded,
+            "".join(f"\n{call.name} {call.arguments}" for call in extras.calls) or None,
+            bool(extras.result_of) or None,
+            bool(extras.reasoning) or None,
+        )
 
     def _write_batch(self) -> None:
         if self._writer is None:
@@ -86,11 +144,14 @@ class Spool:
             self._writer = parquet.ParquetWriter(
                 self._sink, self._schema, use_dictionary=["split", "forum"], write_statistics=["row"]
             )
-        columns = zip(*self._rows, strict=True)
-        arrays = [pa.array(values, type_) for values, type_ in zip(columns, self._schema.types, strict=True)]
+        arrays = _columns(self._rows, self._types)
+        if self._encoded:
+            nulls = (None,) * len(_ENCODED)
+            arrays += _columns([self._encoded.get(place, nulls) for place in range(len(self._rows))], _ENCODED)
+        else:
+            arrays += [pa.nulls(len(self._rows), type_) for type_ in _ENCODED.values()]
         self._writer.write_table(pa.table(arrays, schema=self._schema))
-        with self._knowledge_path.open("ab") as file:
-            file.write(self._knowledge_lines)
+        self._lists.flush()
         self._start_batch()
 
     def close(self) -> list[Path]:
@@ -104,9 +165,5 @@ class Spool:
         return [self._path]
 
 
-def knowledge_at(folder: Path, address: str) -> tuple[str, ...]:
-    """The sentences at an address, from the folder of the spools."""
-    name, _, offset = address.partition(":")
-    with (folder / name).open("rb") as file:
-        file.seek(int(offset))
-        return tuple(json.loads(file.readline()))
+def _columns(rows: list[tuple[Any, ...]], types: dict[str, pa.DataType]) -> list[pa.Array]:
+    return [pa.array(values, type_) for values, type_ in zip(zip(*rows, strict=True), types.values(), strict=True)]

@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 MAX_ROLE = 2**15 - 1
 SPLITS = ("train", "valid", "test")
@@ -27,6 +27,22 @@ class Extras(NamedTuple):
     reasoning: str = ""  # what the assistant thought before it answered
     calls: tuple[ToolCall, ...] = ()
     result_of: ToolCall | None = None  # set if the text is a tool's result. Only its name and id count
+
+    def to_fields(self) -> dict[str, Any]:
+        """Returns the keys that these have in the native format and in a corpus. Empty ones are left out."""
+        fields = {
+            "reasoning": self.reasoning,
+            "tool_calls": [call._asdict() for call in self.calls],
+            "result_of": self.result_of and {"name": self.result_of.name, "id": self.result_of.id},
+        }
+        return {key: value for key, value in fields.items() if value}
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        """Undoes `to_fields`, and checks nothing."""
+        calls = tuple(ToolCall(**call) for call in fields.get("tool_calls", ()))
+        result_of = ToolCall(**fields["result_of"]) if "result_of" in fields else None
+        return cls(fields.get("reasoning", ""), calls, result_of)
 
 
 NO_EXTRAS = Extras()
@@ -63,9 +79,16 @@ class Message:
     def is_loose(self) -> bool:
         return not self.thread or self.order is not None
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether it says nothing. A call needs no text, and a tool may return none."""
+        return not (self.text.strip() or self.extras.calls or self.extras.result_of)
+
     def to_json(self) -> str:
         """Its line in the native format. Optional keys are left out where they have their defaults."""
         record: dict[str, object] = {key: getattr(self, key) for key in ("thread", "id", "parent", "speaker", "text")}
+        if self.extras is not NO_EXTRAS:
+            record |= self.extras.to_fields()
         if self.knowledge:
             record["knowledge"] = self.knowledge
         if not self.target:
@@ -73,4 +96,5 @@ class Message:
         record |= {key: getattr(self, key) for key in ("role", "forum", "split") if getattr(self, key) is not None}
         if self.in_log:
             record["log"] = True
-        return json.dumps(record, ensure_ascii=False)
+        line = json.dumps(record, ensure_ascii=False)
+        return f'{line[:-1]}, "tools": [{", ".join(self.tools)}]}}' if self.tools else line  # they are JSON already

@@ -57,14 +57,15 @@ def test_openai(read, capfd):
     turns = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": [{"type": "text", "text": "Look"}, {"type": "image_url", "image_url": {}}]},
-        {"role": "assistant", "content": None, "tool_calls": [{}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"name": "count"}]},
         {"role": "tool", "content": "42"},
         {"role": "assistant", "content": "Nice", "weight": 0},
         {"role": "assistant", "content": [{"type": "text", "value": "Bye"}]},
     ]
     assert [(m.speaker, m.text, m.knowledge, m.target) for m in read(lines({"messages": turns}))] == [
         ("user", "Look", (), True),
-        ("tool", "42", ("Be brief.",), False),
+        ("assistant", "", ("Be brief.",), True),
+        ("tool", "42", (), False),
         ("assistant", "Nice", ("Be brief.",), False),
         ("assistant", "Bye", ("Be brief.",), True),
     ]

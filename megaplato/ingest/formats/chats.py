@@ -1,9 +1,9 @@
 """A conversation in each record, as a list of turns: OpenAI, ShareGPT, KdConv, Molweni, LCCC and their kin.
 
-System prompts become knowledge rather than turns, so that a long context never pushes them out.
+System prompts become knowledge rather than turns, so that a long context never pushes them out. A chat with tools or
+reasoning first goes through `tool_turns`.
 """
 
-import json
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,12 +11,15 @@ from typing import Any
 
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
-from megaplato.ingest.formats import marks, turn_order
+from megaplato.ingest.formats import hermes, marks, tool_turns, turn_order
 from megaplato.ingest.formats.columns import recognised
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
 from megaplato.ingest.formats.end_tokens import without_end_tokens
 from megaplato.ingest.formats.lccc import unspaced_if_lccc
+from megaplato.ingest.formats.roles import ASKS, INSTRUCTS, TEXT, role_of
+from megaplato.ingest.formats.tool_results import with_results_matched
+from megaplato.ingest.formats.tools import as_tools, has_filled_nulls, without_nulls
 from megaplato.ingest.values import (
     as_cell_text,
     as_knowledge,
@@ -29,7 +32,7 @@ from megaplato.ingest.values import (
     plain,
     says_nothing,
 )
-from megaplato.text.message import Message
+from megaplato.text.message import NO_EXTRAS, Message
 
 log = logging.getLogger(__name__)
 
@@ -47,28 +50,15 @@ _TURNS = (
     "chatmessages",
 )
 _RARE_TURNS = {"content": "message", "log": "text"}  # Topical-Chat's and MultiWOZ's, known by a key of their turns
-_TEXT = ("content", "value", "text", "message", "utterance", "body")
+_SPEECH = frozenset((*TEXT, *tool_turns.CALL_KEYS))
 _SPEAKER = ("name", "speaker", "from", "author", "sender", "sendername", "user", "username", "role", "agent", "creator")
 _REPLY = ("response", "completion", "reply", "answer", "output", "chosen")  # a last turn that is kept apart
 _SYSTEM = ("systemprompt", "systemmessage", "systeminstruction", "systeminstructions")  # other names for `system`
+_TOOLS = ("tools", "functions")
 _OTHERS = ("id", "system", "knowledge", "persona", "relations", "label", "ktotag", "attrs", *_SYSTEM, *marks.LEARNT)
 # The two sides of an item that is a whole exchange, as in Firefly and XTuner.
 _QUESTION = ("human", "user", "input", "question", "query", "prompt", "instruction")
 _ANSWER = ("assistant", "bot", "gpt", "output", "answer", "response")
-# Roles.
-_INSTRUCTS = ("system", "developer")
-ASKS = ("user", "human")
-MACHINES = (
-    "tool",
-    "function",
-    "functioncall",
-    "observation",
-    "functionresponse",
-    "toolcall",
-    "toolresponse",
-    "ipython",
-    "environment",
-)
 
 
 def recognises(record: Record) -> bool:
@@ -134,11 +124,7 @@ def without_opening(turns: list[Any], opening: list[Any]) -> list[Any]:
 
 
 def _wording(turn: Any) -> str:
-    return str(first_of(_plain_keys(turn), _TEXT) if isinstance(turn, dict) else turn).strip()
-
-
-def role_of(turn: Any) -> str:
-    return plain(str(first_of(turn, ("role", "from")))) if isinstance(turn, dict) else ""
+    return str(first_of(_plain_keys(turn), TEXT) if isinstance(turn, dict) else turn).strip()
 
 
 def _is_row_of_table(fields: dict[str, Any]) -> bool:
@@ -194,14 +180,25 @@ def _plain_keys(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_turn(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, dict) and any(plain(key) in _TEXT for key in value))
+    return isinstance(value, str) or (isinstance(value, dict) and any(plain(key) in _SPEECH for key in value))
 
 
 def _unknown_keys(records: Records) -> list[str]:
     """The keys of the first conversations, and of their turns, that mean nothing here."""
     turns = [turn for record in records.opening if recognises(record) for turn in _turns_of(record.value)]
     keys = dict.fromkeys([*records.names, *(key for turn in turns if isinstance(turn, dict) for key in turn)])
-    known = (*_TURNS, *_RARE_TURNS, *_TEXT, *_SPEAKER, *_REPLY, *_QUESTION, *_ANSWER, *_OTHERS)
+    known = (
+        *_TURNS,
+        *_RARE_TURNS,
+        *TEXT,
+        *_SPEAKER,
+        *_REPLY,
+        *_QUESTION,
+        *_ANSWER,
+        *_OTHERS,
+        *_TOOLS,
+        *tool_turns.KEYS,
+    )
     return [key for key in keys if plain(key) not in known]
 
 
@@ -217,37 +214,81 @@ def parse(file: DialogueFile, record: Record) -> list[Message]:
     parents = turn_order.named_parents(turns) if parents is None else parents
     if parents is None and file.reading.format is None:
         turns = turn_order.in_time_order(turns)
-    prompts = _system_prompts(whole, turns) + as_knowledge(first_of(whole, ("knowledge", "persona")))
+    prompts = _system_prompts(file, whole, turns) + as_knowledge(first_of(whole, ("knowledge", "persona")))
+    tools: tuple[str, ...] = ()
+    has_definitions = not whole.keys().isdisjoint(_TOOLS) or any("<tools>" in prompt for prompt in prompts)
+    uses_tools = has_definitions or any(map(tool_turns.needs_rewriting, turns))
+    if uses_tools:
+        prompts, tools, turns = _with_tools(file, whole, prompts, turns, record.source)
+        turns, parents = tool_turns.rewritten(turns, parents, bool(tools))
     messages: dict[int, Message] = {}  # by their places among the turns
     speakers: list[str | None] = [None, None]
     for number, fields in enumerate(turns):
         role = role_of(fields)
         text = _text(file, fields, record.source)
+        extras = fields.get(tool_turns.EXTRAS, NO_EXTRAS)
         is_marked = not marks.ANY.isdisjoint(fields)
-        if role in _INSTRUCTS:
-            if text.strip():
-                prompts += (text.strip(),)
-        elif not keeps_blanks and not text.strip() and first_of(fields, _SPEAKER):
-            file.notes.add_routine("turn(s) have no text, as tool calls do, and are left out", record.source)
+        if role in INSTRUCTS:
+            prompts += file.as_prompt(text)
+        elif not (keeps_blanks or text.strip() or extras.calls or extras.result_of) and first_of(fields, _SPEAKER):
+            file.notes.add_routine("turn(s) have no text, and are left out", record.source)
+        elif extras.result_of:
+            messages[number] = utterance("", record, "tool", target=False)
+            messages[number].text, messages[number].extras = text, extras
         elif not (is_marked and marks.leaves_out_note(file, record, fields, marks.note_keys(tuple(fields)))):
             speakers.append(_speaker(fields) or speakers[-2])  # with none named, it is whoever spoke two turns ago
             message = messages[number] = utterance(text, record, speakers[-1])
+            message.text = file.trimmed(text)
+            message.extras = NO_EXTRAS if extras == NO_EXTRAS else extras
+            message.tools = () if role in ASKS else tools
             message.knowledge = (() if role in ASKS else prompts) + _facts(fields.get("attrs") or [])
-            is_context = role in MACHINES or (is_marked and marks.is_context_only(fields))
-            message.target = file.chooses(whole | fields) and not is_context
+            message.target = file.chooses(whole | fields) and not (is_marked and marks.is_context_only(fields))
     if not messages:
         file.notes.add("conversation(s) have no turns", record.source)
     elif parents is not None:
         turn_order.link(messages, parents)
-    return list(messages.values())
+    return with_results_matched(file, list(messages.values())) if uses_tools else list(messages.values())
 
 
-def _system_prompts(whole: dict[str, Any], turns: list[dict[str, Any]]) -> tuple[str, ...]:
+def _with_tools(
+    file: DialogueFile, whole: dict[str, Any], prompts: tuple[str, ...], turns: list[turn_order.Turn], source: str
+) -> tuple[tuple[str, ...], tuple[str, ...], list[turn_order.Turn]]:
+    """Returns the prompts, the definitions of the tools and the turns. A system prompt gives up those that it holds."""
+    instructions = [turn for turn in turns if role_of(turn) in INSTRUCTS]
+    listed = next(filter(None, (holder.get(key) for holder in (whole, *instructions) for key in _TOOLS)), None)
+    if file.is_parquet or has_filled_nulls(listed):
+        listed = without_nulls(listed)
+        turns = [{key: without_nulls(value) for key, value in turn.items()} for turn in turns]
+    try:
+        tools = as_tools(listed)
+    except ValueError:
+        if any(map(tool_turns.needs_rewriting, turns)):
+            raise
+        file.notes.add("conversation(s) have tools that are no definitions of functions, and are not used", source)
+        tools = ()
+
+    def without_tools(prompt: str) -> str:
+        nonlocal tools
+        rest, held = hermes.without_tools(prompt)
+        if held:
+            file.notes.add_routine("system prompt(s) define tools in tags, which the chat template now writes", source)
+        tools = tools or held
+        return rest
+
+    prompts = tuple(filter(None, map(without_tools, prompts)))
+    turns = [
+        turn | {"content": without_tools(_text(file, turn, source))} if role_of(turn) in INSTRUCTS else turn
+        for turn in turns
+    ]
+    return prompts, tools, turns
+
+
+def _system_prompts(file: DialogueFile, whole: dict[str, Any], turns: list[dict[str, Any]]) -> tuple[str, ...]:
     """Those that a record has beside its turns. It may repeat one there under a longer name."""
     if whole.get("system") or not (prompt := first_of(whole, _SYSTEM)):
-        return as_knowledge(whole.get("system"))
-    is_repeated = any(role_of(turn) in _INSTRUCTS and _wording(turn) == _wording(prompt) for turn in turns)
-    return () if is_repeated else as_knowledge(prompt)
+        return file.prompts_in(whole.get("system"))
+    is_repeated = any(role_of(turn) in INSTRUCTS and _wording(turn) == _wording(prompt) for turn in turns)
+    return () if is_repeated else file.prompts_in(prompt)
 
 
 def _speaker(fields: dict[str, Any]) -> str | None:
@@ -260,12 +301,9 @@ def _speaker(fields: dict[str, Any]) -> str | None:
 
 
 def _text(file: DialogueFile, fields: dict[str, Any], source: str) -> str:
-    if not fields.keys() & {*_TEXT, "toolcalls", "functioncall"}:
+    if _SPEECH.isdisjoint(fields):
         raise ValueError(f"a turn has no text. Its keys are: {', '.join(fields) or 'none'}")
-    text = first_of(fields, _TEXT)
-    if isinstance(text, dict) and role_of(fields) in MACHINES:  # a tool's result
-        return json.dumps(text, ensure_ascii=False, default=str)
-    return file.text_of(text, source)
+    return file.text_of(first_of(fields, TEXT), source)
 
 
 def _facts(attributes: Any) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ Archives, compression, encodings, --target-speaker, deleted messages, repeats an
 handled elsewhere.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
@@ -29,10 +30,12 @@ from megaplato.ingest.conditions import Condition
 from megaplato.ingest.containers.encodings import UNDECODED
 from megaplato.ingest.containers.file import InputFile, Line, Record
 from megaplato.ingest.containers.records import Records
-from megaplato.ingest.values import as_message_text, plain
-from megaplato.text.message import Message
+from megaplato.ingest.values import as_knowledge, as_message_text, plain
+from megaplato.text.message import NO_EXTRAS, Message
 
 Item = TypeVar("Item", Line, Record)
+
+_PADDING = re.compile(r"\s*\n| (?![ \t])|[^\S \t]+")  # empty lines, or a lone space, before a text
 
 
 class RecordFormat(Protocol):
@@ -116,6 +119,24 @@ class DialogueFile(InputFile):
             value, lambda: self.notes.add_routine("part(s) of messages are not text, and are left out", source)
         )
 
+    def trimmed(self, text: str) -> str:
+        """Returns a turn's text without the white space round it, except for the indentation of its first line."""
+        if self.reading.strips_texts or not text[:1].isspace():
+            return text.strip()
+        padding = _PADDING.match(text)
+        return text[padding.end() if padding else 0 :].rstrip()
+
+    def as_prompt(self, text: str) -> tuple[str, ...]:
+        """Returns a system prompt as knowledge. It stays exact, since a client will send the very same text."""
+        stripped = text.strip()
+        return (stripped if self.reading.strips_texts else text,) if stripped else ()
+
+    def prompts_in(self, value: Any) -> tuple[str, ...]:
+        """Returns the knowledge in a key or a column, which holds one system prompt or a list of sentences."""
+        sentences = as_knowledge(value)
+        is_one_text = isinstance(value, str) and sentences == (value.strip(),)
+        return self.as_prompt(value) if is_one_text else sentences
+
     def is_target_column(self, name: str) -> bool:
         """Whether --target-if names this column or key."""
         return any(plain(name) == plain(condition.column) for condition in self.reading.target_if)
@@ -137,6 +158,12 @@ class DialogueFile(InputFile):
 def _check_characters(message: Message) -> None:
     """Refuses lone surrogates. They stand for bytes that did not decode, or come from a broken escape in JSON."""
     names = f"{message.thread}{message.id}{message.parent}{message.speaker}{message.forum}"
+    if message.tools or message.extras is not NO_EXTRAS:
+        names += "".join([message.extras.reasoning, *message.tools])
+        names += "".join(
+            f"{name}{arguments}{id_}"
+            for name, arguments, id_ in filter(None, (*message.extras.calls, message.extras.result_of))
+        )
     try:
         f"{names}{message.text}{''.join(message.knowledge)}".encode()
     except UnicodeEncodeError as error:

@@ -29,7 +29,7 @@ def without_end_tokens(file: DialogueFile, records: Iterator[list[Message]]) -> 
     habits = {ending for ending, count in counts.items() if ending and count >= max(2, len(opening) // 3)}
     for messages in chain(opening, records):
         for message in messages:
-            if habits or message.text.endswith(_TOKENS):
+            if (habits or message.text.endswith(_TOKENS)) and not message.extras.result_of:
                 _remove(file, message, habits)
         yield messages
 

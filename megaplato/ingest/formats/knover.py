@@ -49,5 +49,11 @@ def pair(file: DialogueFile, cells: dict[str, Any], record: Record, tokenized: b
         raise ValueError(f"the response has {separator[0]} inside it. It must be one utterance")
     reply = parse(response)
     reply.knowledge = tuple(sentence.text for sentence in knowledge if sentence.text)
+    if record.is_typed:  # JSON pads nothing
+        for message, cell in (context[-1], cells["context"]), (reply, cells.get("response")):
+            if isinstance(cell, str) and cell[:1].isspace() and message.text.startswith(cell.strip()):
+                message.text = file.trimmed(cell) + message.text[len(cell.strip()) :]
+        if isinstance(prompt := cells.get("knowledge"), str) and reply.knowledge == (prompt.strip(),):
+            reply.knowledge = file.as_prompt(prompt)
     reply.target = True
     return [*context, reply]

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.formats.tools import as_calls, as_tools, without_nulls
 from megaplato.ingest.values import (
     as_flag,
     as_list,
@@ -16,12 +18,13 @@ from megaplato.ingest.values import (
     as_text,
     required_name,
 )
-from megaplato.text.message import Message
+from megaplato.text.message import NO_EXTRAS, Extras, Message, ToolCall
 
 log = logging.getLogger(__name__)
 
 _KEYS = {"thread", "id", "parent", "text"}
 _OPTIONAL = {"speaker", "knowledge", "target", "role", "forum", "split", "log"}
+_OF_ASSISTANTS = {"reasoning", "tool_calls", "result_of", "tools"}
 
 
 def recognises(record: Record) -> bool:
@@ -30,7 +33,7 @@ def recognises(record: Record) -> bool:
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
-    known = _KEYS | _OPTIONAL | set(filter(file.is_target_column, records.names))
+    known = _KEYS | _OPTIONAL | _OF_ASSISTANTS | set(filter(file.is_target_column, records.names))
 
     def parse(record: Record) -> list[Message]:
         fields = as_object("each record", record.value)
@@ -38,6 +41,11 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
             log.warning("%s: ignoring the key %s, here and below.", record.source, ", ".join(sorted(unknown)))
             known.update(unknown)
         knowledge = [] if fields.get("knowledge") is None else as_list("knowledge", fields["knowledge"])
+        extras = NO_EXTRAS
+        tools: tuple[str, ...] = ()
+        if not _OF_ASSISTANTS.isdisjoint(fields):
+            filled = without_nulls(fields) if file.is_parquet else fields
+            extras, tools = _extras(filled), as_tools(filled.get("tools"))
         return [
             Message(
                 thread=required_name("thread", fields.get("thread")),
@@ -46,13 +54,27 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
                 speaker=as_name("speaker", fields.get("speaker")),
                 text=as_text("text", fields.get("text")),
                 knowledge=tuple(as_text("knowledge", sentence) for sentence in knowledge),
-                target=file.chooses(fields) and as_flag("target", fields.get("target")),
+                target=file.chooses(fields) and as_flag("target", fields.get("target")) and not extras.result_of,
                 role=as_role("role", fields.get("role")),
                 forum=as_name("forum", fields.get("forum")),
                 split=as_split("split", fields.get("split")) or record.split,
                 in_log=fields.get("log") is True,
+                extras=extras,
+                tools=tools,
                 source=record.source,
             )
         ]
 
     return file.messages(records, parse)
+
+
+def _extras(fields: dict[str, Any]) -> Extras:
+    result_of = None
+    if fields.get("result_of") is not None:
+        call = as_object("result_of", fields["result_of"])
+        result_of = ToolCall(required_name("the name in result_of", call.get("name")), id=as_name("id", call.get("id")))
+    reasoning = as_text("reasoning", fields.get("reasoning") or "")
+    extras = Extras(reasoning, as_calls(fields.get("tool_calls") or []), result_of)
+    if result_of and (reasoning or extras.calls):
+        raise ValueError("a tool's result, which has result_of, can have neither reasoning nor tool_calls")
+    return NO_EXTRAS if extras == NO_EXTRAS else extras

@@ -14,16 +14,15 @@ from megaplato.errors import UserError
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats import marks, one_conversation
-from megaplato.ingest.formats.chats import MACHINES
 from megaplato.ingest.formats.columns import Columns, describe, find_columns
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_pairs
 from megaplato.ingest.formats.end_tokens import without_end_tokens
 from megaplato.ingest.formats.knover import is_tokenized, pair
 from megaplato.ingest.formats.times import CLOCK, Clock
+from megaplato.ingest.formats.tool_results import read_by_role
 from megaplato.ingest.values import (
     as_flag,
-    as_knowledge,
     as_name,
     as_number,
     as_object,
@@ -199,15 +198,15 @@ def parser(file: DialogueFile, columns: Columns, records: Records) -> Callable[[
             parent=None if says_nothing(cells.get("parent")) else as_name("parent", cells["parent"]),
             speaker=first_spelling(name) if isinstance(name := cells.get("speaker"), str) else as_speaker(name),
             text=file.text_of(cells["text"], record.source),
-            knowledge=as_knowledge(cells["knowledge"]) if "knowledge" in cells else (),
+            knowledge=file.prompts_in(cells["knowledge"]) if "knowledge" in cells else (),
             target=file.chooses(row) and _is_learnt(file, columns, "target", record),
             role=as_role("role", cells.get("role")),
             forum=as_name("forum", cells.get("forum")),
             split=as_split("split", cells.get("split")) or record.split,
             source=record.source,
         )
-        if speakers_are_roles and message.speaker in ("system", *MACHINES):
-            message.target = False
+        if speakers_are_roles:
+            read_by_role(message)
         if "parent" not in cells:
             message.turn = as_number("the turn", cells["turn"]) if "turn" in cells else 0
             message.order = clock.seconds(time_of(row)) if clock else UNTIMED

@@ -10,10 +10,11 @@ from itertools import pairwise
 
 from megaplato.errors import UserError
 from megaplato.ingest.containers.file import Line
-from megaplato.ingest.formats import chats
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
 from megaplato.ingest.formats.guessing import has_log_levels, may_be_guessed
+from megaplato.ingest.formats.roles import ASKS
+from megaplato.ingest.formats.tool_results import read_by_role
 from megaplato.ingest.values import as_speaker
 from megaplato.text.message import Message
 
@@ -101,7 +102,9 @@ def _dialogues(file: DialogueFile) -> Iterator[list[Message]]:
             text = text[1:]
             if directions:
                 file.notes.add_routine("stage direction(s) are left out", passage.source, directions)
-        message = utterance(text, passage, as_speaker(name), target=as_speaker(name) not in chats.MACHINES)
+        message = utterance(text, passage, as_speaker(name))
+        if message.speaker == "tool":
+            read_by_role(message)
         message.in_log = True
         return [message] if message.text else []
 
@@ -122,7 +125,7 @@ def _dialogues(file: DialogueFile) -> Iterator[list[Message]]:
                 if message.speaker == "system" and not dialogue:
                     prompts += (message.text,)
                 else:
-                    message.knowledge = () if message.speaker in chats.ASKS else prompts
+                    message.knowledge = () if message.speaker in ASKS else prompts
                     dialogue.append(message)
         elif is_chat and dialogue and rest.strip():  # a rule inside an answer
             dialogue[-1].text += "".join(f"\n\n{each.text}" for each in file.messages([passage], _whole))

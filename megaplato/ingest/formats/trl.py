@@ -8,6 +8,7 @@ from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats import chats
 from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.formats.roles import ASKS, role_of
 from megaplato.ingest.values import as_list, as_object, first_of, list_in_cell
 from megaplato.text.message import Message
 
@@ -30,7 +31,7 @@ def _parse(file: DialogueFile, record: Record) -> list[Message]:
     prompt: Any = list_in_cell(first_of(fields, _PROMPT)) or []
     if isinstance(prompt, str):
         # Such a prompt only repeats the question, if the answer is the whole conversation.
-        is_whole = any(chats.role_of(turn) in chats.ASKS for turn in answer)
+        is_whole = any(role_of(turn) in ASKS for turn in answer)
         prompt = [] if is_whole else [{"role": "user", "content": prompt}]
     prompt = as_list("the prompt", prompt)
     answer = chats.without_opening(answer, prompt)

@@ -1,7 +1,7 @@
 """Builds a corpus. These are the steps, and the modules that do them:
 
 1. `spooling` reads every source into the scratch folder.
-2. `linking` makes the table `messages`, which the next steps narrow down.
+2. `linking` makes the table `messages`, which the next steps narrow down. `tool_use` is the first of them.
 3. `splits` holds out the validation threads, and chooses this part's threads.
 4. `privacy.replacing` takes out the private details.
 5. `cleaning` drops messages, and `vocabulary` trains a tokenizer unless one is given.
@@ -15,7 +15,7 @@ import json
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megaplato.data.corpus import CORPUS, REPORT, Corpus
@@ -25,7 +25,7 @@ from megaplato.ingest.database import Database, database
 from megaplato.ingest.files import Files
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
-from megaplato.ingest.preparing import cleaning, splits
+from megaplato.ingest.preparing import cleaning, splits, tool_use
 from megaplato.ingest.preparing.assistants import learn_only_assistants
 from megaplato.ingest.preparing.report import Report, count_overlap, describe, make_report
 from megaplato.ingest.preparing.rules import Rules
@@ -38,6 +38,7 @@ from megaplato.permissions import shut_out_by_folders, shut_out_of, withholding
 from megaplato.terminal import progress
 from megaplato.text.message import Message
 from megaplato.text.tokenizers import Tokenizer
+from megaplato.text.tokenizers.chat import ChatTokenizer
 from megaplato.text.tokenizers.lossless import MAX_SIZE, MIN_SIZE
 
 _DEFAULT_FOLDER = Path("data/corpus")
@@ -64,11 +65,12 @@ def prepare_files(
         raise UserError("--vocab-size is for a new tokenizer, so it cannot go with --tokenizer.")
     if folder is None:
         folder = _DEFAULT_FOLDER / f"part-{recipe.part.number}" if recipe.part else _DEFAULT_FOLDER
-    training = Files(paths["train"], recipe.reading)
+    reading = replace(recipe.reading, strips_texts=not isinstance(tokenizer, ChatTokenizer))
+    training = Files(paths["train"], reading)
     sources = {"train": training}
     for split in "valid", "test":
         if paths.get(split):
-            sources[split] = Files(paths[split], recipe.reading, named_splits=False)
+            sources[split] = Files(paths[split], reading, named_splits=False)
             training.leave_out(split, sources[split])
     training.announce_splits()
     return prepare(sources, folder, tokenizer or vocab_size, recipe)
@@ -115,7 +117,7 @@ def _build(
     spools = spool_sources(sources, recipe.reading, scratch, notes)
     with database(scratch / "corpus.duckdb", spools) as db:
         try:
-            _link(db, sources, recipe)
+            kept = _link(db, sources, vocabulary if isinstance(vocabulary, Tokenizer) else None, recipe)
             if recipe.reading.redact is not False:
                 _replace_details(db, recipe.reading, notes)
             tokenizer = _select(db, vocabulary, recipe)
@@ -126,8 +128,8 @@ def _build(
         overlap = {"overlap": count_overlap(db), "overlap_dropped": recipe.drop_overlap}
         if recipe.drop_overlap:
             db.create("messages", "SELECT * REPLACE (target AND row NOT IN (FROM overlap) AS target) FROM messages")
-        write_store(db, folder, tokenizer, recipe.part)
-        return make_report(db, Corpus(folder), notes) | overlap
+        write_store(db, folder, tokenizer, kept, recipe.part)
+        return make_report(db, Corpus(folder), notes) | tool_use.count_tool_use(db, kept) | overlap
 
 
 @contextmanager
@@ -159,7 +161,7 @@ def _refuse_to_replace_other_part(folder: Path, part: Part | None) -> None:
             raise UserError(f"{folder} holds part {number}/{parts}, which would be lost. Give each part its own --out.")
 
 
-def _link(db: Database, given: Iterable[str], recipe: Recipe) -> None:
+def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recipe: Recipe) -> tool_use.Kept:
     """Does every step that depends on the whole input. It comes before a part is chosen, so that all parts agree."""
     with progress("Linking", None):
         linking.link(db, recipe.reading.skip_malformed)
@@ -170,11 +172,17 @@ def _link(db: Database, given: Iterable[str], recipe: Recipe) -> None:
         if not recipe.reading.target_speaker and learn_only_assistants(db, bool(recipe.reading.target_if)):
             cause = f"only an assistant's turns are learnt, and {cause}"
         splits.refuse_empty_splits(db, given, cause)
+        kept = tool_use.what_is_kept(db, tokenizer)
+        tool_use.mark_tool_use(db)
+        tool_use.leave_out_the_rest(db, kept, tokenizer)
         splits.hold_out(db, recipe.valid_share)
+        if not kept.tools:  # only now, so that a thread is on the same side under every template
+            db.run("DELETE FROM messages WHERE row IN (FROM tool_use)")
         splits.find_overlap(db)
         db.run("CREATE TABLE dropped (row BIGINT, rule VARCHAR)")
         if recipe.rules:
             cleaning.find_repeated(db, recipe.rules)
+    return kept
 
 
 def _replace_details(db: Database, reading: Reading, notes: Notes) -> None:

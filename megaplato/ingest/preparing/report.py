@@ -9,10 +9,12 @@ import numpy as np
 
 from megaplato.data.corpus import Corpus
 from megaplato.data.shuffle import shuffled
+from megaplato.data.trees import Indices
 from megaplato.ingest.database import Database
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.preparing.splits import IS_SAMPLE
 from megaplato.text.message import SPLITS
+from megaplato.text.tokenizers.chat import ChatTokenizer
 
 Report = dict[str, Any]
 
@@ -56,7 +58,8 @@ def make_report(db: Database, corpus: Corpus, notes: Notes) -> Report:
 def _threads_by_speakers(db: Database) -> dict[str, int]:
     # All unnamed speakers have the number -1. If they wrote several messages, they are taken to be two people.
     speakers = "count(DISTINCT speaker) + if(count(*) FILTER (speaker < 0) > 1, 1, 0)"
-    threads = f"SELECT least({speakers}, {_MANY_SPEAKERS}) AS speakers FROM messages GROUP BY thread"
+    spoken = "messages WHERE row NOT IN (SELECT row FROM spooled WHERE is_result)"  # a tool is no speaker
+    threads = f"SELECT least({speakers}, {_MANY_SPEAKERS}) AS speakers FROM {spoken} GROUP BY thread"
     return {
         f"{number}+" if number == _MANY_SPEAKERS else str(number): count
         for number, count in db.run(f"SELECT speakers, count(*) FROM ({threads}) GROUP BY 1 ORDER BY 1")
@@ -79,6 +82,15 @@ def _survey(corpus: Corpus) -> Report:
     replies = everything[shuffled(np.arange(min(len(everything), _SURVEY_SAMPLES)), len(everything), 0)]
     reply_lengths = corpus.nodes["length"][replies]
     last_turn_lengths = corpus.nodes["length"][corpus.nodes["parent"][replies]]
+    has_template = isinstance(corpus.tokenizer, ChatTokenizer)  # whose limits are fitted to the data
+    return {
+        "surveyed_samples": len(replies),
+        "lengths": {"reply": _percentiles(reply_lengths), "turn before": _percentiles(last_turn_lengths)},
+        "truncation": {} if has_template else _truncation(corpus, replies, reply_lengths, last_turn_lengths),
+    }
+
+
+def _truncation(corpus: Corpus, replies: Indices, reply_lengths: Indices, last_turn_lengths: Indices) -> Report:
     context_lengths = corpus.context_lengths(replies, _LIMITS[-1])
     truncation = {}
     for limit in _LIMITS:
@@ -88,11 +100,7 @@ def _survey(corpus: Corpus) -> Report:
             "contexts_cut": float(np.mean((context_lengths > limit) & ~is_skipped)),
             "samples_skipped": float(np.mean(is_skipped)),
         }
-    return {
-        "surveyed_samples": len(replies),
-        "lengths": {"reply": _percentiles(reply_lengths), "turn before": _percentiles(last_turn_lengths)},
-        "truncation": truncation,
-    }
+    return truncation
 
 
 def _percentiles(lengths: np.ndarray) -> dict[str, int]:
@@ -113,6 +121,8 @@ def _speaker_lines(report: Report, has_chosen: bool) -> Iterator[str]:
     if rest := replies - sum(main.values()):
         shares.append(f"{'others' if main else 'unnamed speakers'} {rest / replies:.0%}")
     yield f"Learning {replies:,} {'reply' if replies == 1 else 'replies'}, by {', '.join(shares)}."
+    if report["tool_calls"] or report["replies_with_reasoning"]:
+        yield f"Of those, {report['tool_calls']:,} call tools, and {report['replies_with_reasoning']:,} have reasoning."
     if main.keys() & {"A", "B"}:
         yield "Where a file names no speakers, they are called A and B."
     # --target-speaker sees the names that the files have, and not those that replaced them.

@@ -50,7 +50,7 @@ def _knowledge_of(db: Database, drawn: str, share: float) -> list[str]:
     sentences: set[str] = set()
     characters = 0
     for (address,) in db.run(query, share):
-        new = set(db.knowledge_at(address)) - sentences
+        new = set(db.list_at(address)) - sentences
         sentences |= new
         characters += sum(map(len, new))
         if characters > MAX_KNOWLEDGE_CHARACTERS:

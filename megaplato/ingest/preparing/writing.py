@@ -2,22 +2,28 @@
 
 tokens.bin gets the ids of every text. nodes.bin gets a node for each message, in the order of their rows, and then one
 for each sentence of knowledge. For a chat template, which may show them, the speakers' names follow. Each split's
-.samples file gets the numbers of the nodes that are replies to learn.
+.samples file gets the numbers of the nodes that are replies to learn. A node that its tokens do not describe whole
+also gets a record.
 """
 
 import logging
 import shutil
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from megaplato.data.corpus import NODES, SAMPLES, TOKENS, seal_corpus, token_type
+from megaplato.data.records import ENTRY, RECORD_INDEX, RECORDS, NodeRecord, json_line
 from megaplato.data.trees import INDEX, NODE, NONE
 from megaplato.ingest.database import Database
 from megaplato.ingest.preparing.splits import IS_SAMPLE, Part
-from megaplato.ingest.spool import BATCH_ROWS
+from megaplato.ingest.preparing.tool_use import Kept
+from megaplato.ingest.spool import BATCH_ROWS, decoded_extras
 from megaplato.terminal import progress
-from megaplato.text.message import SPLITS
+from megaplato.text.message import NO_EXTRAS, SPLITS, Extras
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.chat import ChatTokenizer
 
@@ -35,7 +41,10 @@ _NAMES = """
 SELECT speakers.speaker AS hash, spooled.speaker AS name, row_number() OVER (ORDER BY speakers.speaker) - 1 AS place
 FROM speakers JOIN spooled USING (row) ORDER BY place
 """
-_SENTENCES = "sentences.bin"  # the nodes of knowledge and of names, until they can follow those of the messages
+# The nodes of knowledge and of names, and their records' entries, until they can follow those of the messages.
+_SENTENCES, _SENTENCE_INDEX = "sentences.bin", "sentences.index"
+
+Beside = dict[int, tuple[Extras, tuple[str, ...]]]  # the extras and tools of those in a batch that have any, by place
 
 
 class _Store:
@@ -43,17 +52,20 @@ class _Store:
         self._folder = folder
         self._tokenizer = tokenizer
         self._messages = messages  # how many there will be
-        for name in TOKENS, NODES, *SAMPLES.values(), _SENTENCES:
+        for name in TOKENS, NODES, *SAMPLES.values(), RECORDS, RECORD_INDEX, _SENTENCES, _SENTENCE_INDEX:
             (folder / name).touch()
         self._tokens = 0  # written so far
+        self._record_bytes = 0
         self._sentences = 0
         self._names = 0
         self._lossy = 0  # texts that have the unknown id
         self._highest_role = NONE
 
-    def add(self, links: dict[str, np.ndarray], texts: list[str], knowledge: list[tuple[str, ...]]) -> None:
+    def add(
+        self, links: dict[str, np.ndarray], texts: list[str], knowledge: list[tuple[str, ...]], beside: Beside
+    ) -> None:
         """Writes a batch of messages. `links` has their columns of the table `nodes`."""
-        nodes = self._nodes(texts)
+        nodes = self._nodes(int(links["node"][0]), texts, beside)
         for name in "parent", "speaker", "role":
             nodes[name] = links[name]
         if any(knowledge):
@@ -76,14 +88,14 @@ class _Store:
             for sentence in sentences:
                 node = known.setdefault((node, sentence), first + len(known))
             lasts.append(node)
-        nodes = self._nodes([sentence for _, sentence in known])
+        nodes = self._nodes(first, [sentence for _, sentence in known], {})
         nodes["parent"] = [parent for parent, _ in known]
         self._append(_SENTENCES, nodes)
         self._sentences += len(known)
         return lasts
 
-    def _nodes(self, texts: list[str]) -> np.ndarray:
-        """Writes the texts' tokens, and gives their nodes, with no links yet."""
+    def _nodes(self, first: int, texts: list[str], beside: Beside) -> np.ndarray:
+        """Writes the texts' tokens and records, and gives their nodes, from number `first` on, with no links yet."""
         tokens, lengths = self._tokenizer.encode_joined(texts)
         nodes = np.full(len(texts), NONE, NODE)
         nodes["length"] = lengths
@@ -93,43 +105,85 @@ class _Store:
         self._tokens += len(tokens)
         texts_of_unknowns = np.searchsorted(ends, np.flatnonzero(tokens == self._tokenizer.unknown), "right")
         self._lossy += len(np.unique(texts_of_unknowns))
+        if isinstance(self._tokenizer, ChatTokenizer):
+            self._add_records(first, texts, dict.fromkeys(self._altered(texts, tokens, ends), (NO_EXTRAS, ())) | beside)
         return nodes
+
+    def _altered(self, texts: list[str], tokens: np.ndarray, ends: np.ndarray) -> Iterator[int]:
+        """Yields the place of each text that its tokens do not give back exactly."""
+        for place, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
+            if self._tokenizer.decode(tokens[start:stop].tolist()) != texts[place]:
+                yield place
+
+    def _add_records(self, first: int, texts: list[str], beside: Beside) -> None:
+        """Writes a record for each place that `beside` has, and each distinct list of tools once."""
+        tools_at: dict[tuple[str, ...], tuple[int, ...]] = {(): ()}
+        entries = []
+        with (self._folder / RECORDS).open("ab") as file:
+
+            def written(line: bytes) -> tuple[int, int]:
+                self._record_bytes += file.write(line)
+                return self._record_bytes - len(line), self._record_bytes
+
+            for place, (extras, tools) in sorted(beside.items()):
+                if tools not in tools_at:
+                    tools_at[tools] = written(json_line(tools))
+                entries.append((first + place, *written(NodeRecord(texts[place], extras, tools_at[tools]).to_line())))
+        self._append(RECORD_INDEX if first < self._messages else _SENTENCE_INDEX, np.array(entries, ENTRY))
 
     def _append(self, name: str, values: np.ndarray) -> None:
         with (self._folder / name).open("ab") as file:
             file.write(values.tobytes())
 
     def add_names(self, hashes: np.ndarray, names: list[str]) -> None:
-        nodes = self._nodes(names)
+        nodes = self._nodes(self._messages + self._sentences + self._names, names, {})
         nodes["speaker"] = hashes
         self._append(_SENTENCES, nodes)
         self._names += len(names)
 
-    def finish(self, part: Part | None) -> None:
+    def finish(self, part: Part | None, has_tool_calls: bool) -> None:
         folder = self._folder
         nodes = self._messages + self._sentences
-        with (folder / NODES).open("ab") as file, (folder / _SENTENCES).open("rb") as sentences:
-            shutil.copyfileobj(sentences, file)
-        (folder / _SENTENCES).unlink()
+        for name, rest in (NODES, _SENTENCES), (RECORD_INDEX, _SENTENCE_INDEX):
+            with (folder / name).open("ab") as file, (folder / rest).open("rb") as sentences:
+                shutil.copyfileobj(sentences, file)
+            (folder / rest).unlink()
+        if not self._record_bytes:
+            (folder / RECORDS).unlink()
+            (folder / RECORD_INDEX).unlink()
         if self._lossy:
             log.warning(
                 "%s of %s texts lose characters that this tokenizer does not know.", f"{self._lossy:,}", f"{nodes:,}"
             )
         fields = {"highest_role": self._highest_role, "has_knowledge": self._sentences > 0, "part": part}
-        seal_corpus(folder, self._tokenizer, fields | {"names": self._names})
+        seal_corpus(folder, self._tokenizer, fields | {"names": self._names, "has_tool_calls": has_tool_calls})
 
 
-def write_store(db: Database, folder: Path, tokenizer: Tokenizer, part: Part | None) -> None:
+def _lists(db: Database, column: pa.ChunkedArray) -> list[tuple[str, ...]]:
+    """Returns the list at each address. Each is loaded once, and the messages that have it share it."""
+    addresses = column.to_pylist()
+    loaded = {address: db.list_at(address) for address in set(addresses)}
+    return [loaded[address] for address in addresses]
+
+
+def _beside(db: Database, spooled: pa.Table, kept: Kept) -> Beside:
+    if not any(kept):
+        return {}
+    extras = list(map(decoded_extras, spooled["extras"].to_pylist()))
+    if not kept.reasoning:
+        extras = [each._replace(reasoning="") for each in extras]
+    tools = _lists(db, spooled["tools"]) if kept.tools else [()] * len(extras)
+    return {place: pair for place, pair in enumerate(zip(extras, tools, strict=True)) if pair != (NO_EXTRAS, ())}
+
+
+def write_store(db: Database, folder: Path, tokenizer: Tokenizer, kept: Kept, part: Part | None) -> None:
     """Fills the folder with all of the corpus but its report."""
     db.create("nodes", _NUMBERED)
     count = db.value("SELECT count(*) FROM nodes")
     store = _Store(folder, tokenizer, count)
     with progress("Encoding", count) as advance:
-        for links, spooled in db.beside_texts("nodes", ["text", "knowledge"]):
-            addresses = spooled["knowledge"].to_pylist()
-            # Each list is loaded once, and the messages that have it share it.
-            loaded = {address: db.knowledge_at(address) if address else () for address in set(addresses)}
-            store.add(links, spooled["text"].to_pylist(), [loaded[address] for address in addresses])
+        for links, spooled in db.beside_texts("nodes", ["text", "knowledge", "tools", "extras"]):
+            store.add(links, spooled["text"].to_pylist(), _lists(db, spooled["knowledge"]), _beside(db, spooled, kept))
             advance(len(spooled))
     if isinstance(tokenizer, ChatTokenizer):
         db.create("speakers", "SELECT min(row) AS row, speaker FROM messages WHERE speaker >= 0 GROUP BY speaker")
@@ -139,4 +193,4 @@ def write_store(db: Database, folder: Path, tokenizer: Tokenizer, part: Part | N
                 "SELECT hash, name FROM names WHERE place >= ? AND place < ? ORDER BY place", start, start + BATCH_ROWS
             )
             store.add_names(np.array([hash_ for hash_, _ in found]), [name for _, name in found])
-    store.finish(part)
+    store.finish(part, db.value(f"SELECT count(*) > 0 FROM messages WHERE {IS_SAMPLE} AND row IN (FROM tool_use)"))

@@ -182,7 +182,7 @@ def _spare_copies_of_knowledge(db: Database, notes: Notes) -> None:
 
     @lru_cache(8)
     def prompt_at(address: str) -> tuple[str, set[str]]:
-        text = in_ascii("\n".join(db.knowledge_at(address)))
+        text = in_ascii("\n".join(db.list_at(address)))
         return text, {value_of(span.kind, text[span.start : span.end]) for span in find_details(text)}
 
     def is_copy(written: str, value: str, address: str) -> bool:

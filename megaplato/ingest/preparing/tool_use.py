@@ -1,0 +1,89 @@
+"""What becomes of tools and reasoning under a tokenizer whose template may have no place for them.
+
+A reply that follows a tool's result, learnt without that result, would teach the model to invent it.
+"""
+
+import logging
+from typing import NamedTuple
+
+from megaplato.errors import UserError
+from megaplato.ingest.database import Database
+from megaplato.ingest.linking import find_roots
+from megaplato.ingest.preparing.splits import IS_SAMPLE
+from megaplato.text.tokenizers import Tokenizer
+from megaplato.text.tokenizers.chat import ChatTokenizer
+
+log = logging.getLogger(__name__)
+
+_USES_TOOL = "called NOTNULL OR is_result"  # SQL, of a row of `spooled`
+_REMEDY = (
+    "To learn them, start from a chat model whose template has tools, or give --template chatml to `finetune` or "
+    "`import hf`."
+)
+_OPENS_WITH_THOUGHT = r"regexp_matches(text, '^\s*<think>') AND NOT regexp_matches(text, '^\s*<think>\s*(</think>|$)')"
+
+
+class Kept(NamedTuple):
+    """Which of the things that the messages have go into the corpus."""
+
+    tools: bool  # their definitions, calls and results
+    reasoning: bool
+
+
+def what_is_kept(db: Database, tokenizer: Tokenizer | None) -> Kept:
+    """Asks the template only about what the data has, since that loads transformers."""
+    ((has_tools, has_reasoning),) = db.run(
+        f"SELECT bool_or(tools NOTNULL OR {_USES_TOOL}), bool_or(has_reasoning) FROM spooled"
+    )
+    if not isinstance(tokenizer, ChatTokenizer):
+        return Kept(False, False)
+    template = tokenizer.template
+    return Kept(bool(has_tools and template.holds_tools), bool(has_reasoning and template.holds_reasoning))
+
+
+def mark_tool_use(db: Database) -> None:
+    """Makes `tool_use`: the `row` of each call and result, and of every message beneath one."""
+    db.create("tool_use", f"SELECT row FROM spooled WHERE {_USES_TOOL}")
+    if db.value("SELECT count(*) FROM tool_use"):
+        # With each call cut from its parent, it is the root of all that lies beneath it.
+        find_roots(db, "SELECT row, if(row IN (FROM tool_use), NULL, parent) AS parent FROM messages")
+        db.create("tool_use", "SELECT row FROM tops WHERE top IN (FROM tool_use)")
+
+
+def leave_out_the_rest(db: Database, kept: Kept, tokenizer: Tokenizer | None) -> None:
+    """Stops the replies that depend on a tool from being learnt, unless tools are kept, and says what is lost."""
+    has_template = isinstance(tokenizer, ChatTokenizer)
+    lacks = "this model's chat template has no place for" if has_template else "only a chat template has a place for"
+    if not kept.tools and db.value("SELECT count(*) FROM tool_use"):
+        splits = db.run(f"SELECT DISTINCT split FROM messages WHERE {IS_SAMPLE} ORDER BY split")
+        count = db.value(f"UPDATE messages SET target = false WHERE {IS_SAMPLE} AND row IN (FROM tool_use)")
+        for (split,) in splits:
+            if not db.value(f"SELECT count(*) FROM messages WHERE {IS_SAMPLE} AND split = ?", split):
+                raise UserError(
+                    f"Every reply in the {split} files calls a tool or follows a call, and {lacks} tools. {_REMEDY}"
+                )
+        if count:
+            log.warning(
+                "%s reply(s) call a tool or follow a call, and are not learnt, since %s tools. %s",
+                f"{count:,}",
+                lacks,
+                _REMEDY,
+            )
+    if not kept.reasoning and (count := _count_replies(db, "true", "has_reasoning")):
+        log.warning("%s reply(s) are learnt without their reasoning, since %s it.", f"{count:,}", lacks)
+
+
+def count_tool_use(db: Database, kept: Kept) -> dict[str, int]:
+    """Returns the counts of training replies that reason, and of those that call tools, for the report."""
+    reasons = f"has_reasoning OR ({_OPENS_WITH_THOUGHT})" if kept.reasoning else _OPENS_WITH_THOUGHT
+    return {
+        "replies_with_reasoning": _count_replies(db, "split = 'train'", reasons),
+        "tool_calls": _count_replies(db, "split = 'train'", "called NOTNULL") if kept.tools else 0,
+    }
+
+
+def _count_replies(db: Database, of_messages: str, of_spooled: str) -> int:
+    return db.value(
+        f"""SELECT count(*) FROM messages
+        WHERE {IS_SAMPLE} AND {of_messages} AND row IN (SELECT row FROM spooled WHERE {of_spooled})"""
+    )
