@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from megaplato.cli.data import Preparing, preparing_options
 from megaplato.cli.groups import print_line, with_options
+from megaplato.cli.importing import Template
 from megaplato.cli.reading import reading_options
 from megaplato.cli.train import stop_request
 from megaplato.engine.signals import STOPPED
@@ -26,6 +27,7 @@ def finetune(
     reading: Reading,
     preparing: Preparing,
     out: Annotated[Path, Option(metavar="DIR", help="The run folder.")] = Path("runs/finetune"),
+    template: Template = None,
     local_rank: Annotated[int | None, Option("--local_rank", hidden=True)] = None,
 ) -> None:
     """Import a model, prepare files, train, and report. Running the same command again resumes."""
@@ -39,7 +41,9 @@ def finetune(
     from megaplato.storage.run_folder import RunFolder
     from megaplato.training.finetuning.flow import Finetuning
 
-    finetuning = Finetuning(preparing.paths(files), preparing.recipe(reading), source, RunFolder(out), overrides)
+    finetuning = Finetuning(
+        preparing.paths(files), preparing.recipe(reading), source, RunFolder(out), overrides, template
+    )
     report = finetuning.run(stop)
     if report is None:
         sys.exit(STOPPED)

@@ -15,6 +15,10 @@ app = typer.Typer(
 )
 
 Out = Annotated[Path, Option(metavar="MODEL", help="The model folder to write.")]
+Template = Annotated[
+    str | None,
+    Option(metavar="NAME|FILE", help="A chat template in place of the model's own: chatml, plain or a .jinja file."),
+]
 
 
 @app.command()
@@ -42,12 +46,13 @@ def hf(
     style: Annotated[
         str | None, Option(help="thread, in a chat template, or plato2. Default: plato2 for BERT and GPT-2.")
     ] = None,
+    template: Template = None,
 ) -> None:
     """Import Llama, SmolLM2, Qwen2, Qwen3, GPT-2 or BERT, to start training from."""
     from megaplato.folders import expand_home
     from megaplato.interop.hugging_face import open_hugging_face
 
-    _write(open_hugging_face(expand_home(name), evaluator, [style] if style else []), out)
+    _write(open_hugging_face(expand_home(name), evaluator, [style] if style else [], template), out)
 
 
 def _write(model: "StoredModel", out: Path) -> None:
@@ -59,8 +64,9 @@ def _write(model: "StoredModel", out: Path) -> None:
     write_model(model, out)
     spec, layout = model.spec, model.spec.sample_layout
     parameters = objective_of(spec).parameter_count()
-    form = "its chat template" if layout.is_templated else f"{layout.position_style} positions"
+    form = f"{layout.position_style} positions and {layout.max_context} + {layout.max_response} tokens"
+    if layout.is_templated:
+        form = f"a chat template and a context of {layout.longest:,} tokens"
     console.print(
-        f"Wrote {printable(str(out))}: a {spec.objective.name} model of {parameters:,} parameters, with "
-        f"{form} and {layout.max_context} + {layout.max_response} tokens."
+        f"Wrote {printable(str(out))}: a {spec.objective.name} model of {parameters:,} parameters, with {form}."
     )

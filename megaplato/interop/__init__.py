@@ -1,15 +1,14 @@
-"""Reads and writes other projects' models, without transformers or Paddle.
+"""Reads and writes other projects' models, without Paddle or transformers' networks.
 
 Each importer returns a `StoredModel`: a spec, a tokenizer, and a function that reads one parameter by megaplato's
 name for it. The importers write nothing.
 
-    knover.py         PLATO-2 and PLATO-XL, with knover_options.py and paddle.py
-    hugging_face.py   the registry of Hugging Face families: bert.py, gpt2.py and llama.py
-    family.py         what a family must provide. Read it to add one
-    added_tokens.py   finds the tokens that a model declares outside its vocabulary's file
-    chat_template.py  takes a Jinja chat template apart
-    jinja_writing.py  writes one
-    hub.py            finds a Hugging Face model's files in a folder, on the hub or in its cache
-    json_config.py    reads another project's JSON config, and checks its values
-    exporting/        writes a model for megaplato, for transformers, or as GGUF for llama.cpp and Ollama
+    knover.py           PLATO-2 and PLATO-XL, with knover_options.py and paddle.py
+    hugging_face.py     the registry of Hugging Face families: bert.py, gpt2.py and llama.py
+    family.py           what a family must provide. Read it to add one
+    tokenizer_files.py  has transformers load a tokenizer
+    chat_template.py    chooses a model's chat template; own_templates.py has megaplato's
+    hub.py              finds a Hugging Face model's files in a folder, on the hub or in its cache
+    json_config.py      reads another project's JSON config, and checks its values
+    exporting/          writes a model for megaplato, for transformers, or as GGUF for llama.cpp and Ollama
 """

@@ -2,22 +2,20 @@
 
 from dataclasses import replace
 
-import tokenizers
 from torch import Tensor
 
 from megaplato.config import ModelConfig, ObjectiveConfig
 from megaplato.errors import UserError
-from megaplato.interop.added_tokens import with_added_tokens
 from megaplato.interop.family import (
     LEAST_POSITIONS,
     Family,
     RenamedTensors,
     embedding_rows,
-    reading_tokenizer,
     starting_spec,
 )
 from megaplato.interop.hub import Source, TensorReaders
 from megaplato.interop.json_config import JsonConfig
+from megaplato.interop.tokenizer_files import reading_tokenizer
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
 from megaplato.text.tokenizers.hugging_face import BertTokenizer
@@ -87,18 +85,8 @@ def _tensors(source: Source) -> TensorReaders:
 
 
 def _tokenizer(source: Source, config: JsonConfig) -> BertTokenizer:
-    path = source.path("tokenizer.json", "vocab.txt")
-    with reading_tokenizer(path):
-        if path.name == "tokenizer.json":
-            description = path.read_text("utf-8")
-        else:
-            description = tokenizers.BertWordPieceTokenizer(str(path), lowercase=_is_uncased(source)).to_str()
-        return BertTokenizer.from_json(with_added_tokens(description.encode(), source, config).decode())
-
-
-def _is_uncased(source: Source) -> bool:
-    settings = source.find("tokenizer_config.json")
-    return JsonConfig(settings).flag("do_lower_case", default=True) if settings else True
+    with reading_tokenizer(source, config, "vocab.txt") as loaded:
+        return BertTokenizer.from_json(loaded.description.decode())
 
 
 BERT = Family(

@@ -1,65 +1,133 @@
-"""From a Hugging Face model's tokenizer files to a ChatTokenizer."""
+"""Chooses an imported model's chat template, and makes its ChatTokenizer and its sample layout."""
 
+import json
 import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from megaplato.config import SampleLayout
 from megaplato.errors import UserError
+from megaplato.folders import expand_home
+from megaplato.interop import own_templates
 from megaplato.interop.hub import Source
 from megaplato.interop.json_config import JsonConfig
-from megaplato.text.templates.template import TemplateRefusalError
-from megaplato.text.templates.writing import from_parts
+from megaplato.interop.tokenizer_files import LoadedTokenizer
+from megaplato.text.templates.template import ASSISTANT, TemplateRefusalError
+from megaplato.text.templates.writing import literal, with_defaults
 from megaplato.text.tokenizers.chat import CONFIG_FILE, SPECIALS_FILE, TEMPLATE_FILE, ChatTokenizer
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
 
 log = logging.getLogger(__name__)
-_PARTS = "start", "before_system", "after_system", "before_label", "after_label", "before_reply", "end", "separator"
+
+_REMEDY = "Choose another with --template, which takes a .jinja file, chatml or plain."
+_TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
+_RESERVED = 128  # tokens for each of data.max_response and data.max_knowledge. Only the sum of the limits counts
+# How an export says whom a group's model speaks as: today, and in release 232cdf5.
+_SPEAKER = re.compile(r'\{%- set default_speaker = default_speaker \| default\(("(?:\\.|[^"\\])*")\) -%\}')
+_OLD_SPEAKER = re.compile(r'^\{%- set bot = speaker \| default\(("(?:\\.|[^"\\])*"), true\) %\}')
+_REASONS = re.compile(r"\{%- set (enable_thinking|thinking) = \1 \| default\(true\) -%\}")
 
 
-def chat_tokenizer(source: Source, config: JsonConfig, description: bytes) -> ChatTokenizer:
-    """`description` is that of a `tokenizers.Tokenizer`. A model that has no chat template is given one."""
-    settings = {name: JsonConfig(path) for name in (SPECIALS_FILE, CONFIG_FILE) if (path := source.find(name))}
-    whole = tokenizers.Tokenizer.from_buffer(description)
-    special = [token.content for token in whole.get_added_tokens_decoder().values() if token.special]
-    keys = "bos_token", "eos_token", "pad_token", "unk_token"
-    named = {key: text_of(each.get(key)) for each in settings.values() for key in keys if each.get(key)}
-    eos = named.get("eos_token") or _eos(config, whole)
-    jinja = _own_template(source, settings.get(CONFIG_FILE)) or _given_template(source, special, eos)
-    files = {name: each.path.read_bytes() for name, each in settings.items()}
-    files |= {DESCRIPTION_FILE: description, TEMPLATE_FILE: jinja.encode()}
+def open_chat(
+    source: Source, config: JsonConfig, loaded: LoadedTokenizer, positions: int
+) -> tuple[ChatTokenizer, SampleLayout]:
+    """The layout takes all of the model's positions. An export of megaplato's keeps its speaker and its reasoning."""
+    inner = tokenizers.Tokenizer.from_buffer(loaded.description)
+    stops = _stops(source, config, loaded, inner)
+    named = ({"eos_token": stops[0]} if stops else {}) | loaded.named
+    settings = dict(loaded.settings.get(CONFIG_FILE, {}))
+    listed = settings.pop("chat_template", None)
+    jinja = None if source.template else _models_own(source, listed)
+    if not jinja:
+        jinja = given_template(source.template or _fitting_name(source, inner), named)
+        settings.pop("response_template", None)  # it describes the replies of the model's own template
+    jinja, speaker = _without_speaker(jinja)
+
+    files = {DESCRIPTION_FILE: loaded.description, TEMPLATE_FILE: jinja.encode()}
+    for name, values in (CONFIG_FILE, settings), (SPECIALS_FILE, loaded.settings.get(SPECIALS_FILE)):
+        if values:
+            files[name] = json.dumps(values, indent=2).encode()
     try:
-        return ChatTokenizer.of(files, named, [eos])
+        tokenizer = ChatTokenizer.of(files, named, stops)
     except TemplateRefusalError as error:
-        raise UserError(f"{source.name} cannot be trained in its chat template: {error}.") from None
+        which = f"the template {source.template}" if source.template else "its chat template"
+        lacks = source.template == "chatml" and not _has_chatml(inner)
+        reason = f"its vocabulary lacks {' and '.join(own_templates.CHATML_TOKENS)}" if lacks else error
+        raise UserError(f"{source.name} cannot be trained in {which}: {reason}. {_REMEDY}") from None
+
+    reserved = min(_RESERVED, positions // 4)
+    return tokenizer, SampleLayout(
+        max_context=positions - 2 * reserved,
+        max_response=reserved,
+        max_knowledge=reserved,
+        style="thread",
+        labels="names" if tokenizer.template.shows_names else "roles",
+        speaker=None if speaker == ASSISTANT else speaker,
+        reasoning=bool(_REASONS.search(jinja)),
+    )
 
 
-def text_of(token: Any) -> str:
-    """Of a token as tokenizer_config.json gives it: as a text, as an object, or as null."""
-    return str((token.get("content") if isinstance(token, dict) else token) or "")
+def given_template(option: str, named: Mapping[str, str]) -> str:
+    """Returns the Jinja that --template means, for a tokenizer with these named tokens."""
+    if option == "chatml":
+        return own_templates.chatml()
+    if option == "plain":
+        return own_templates.plain(named.get("eos_token", ""))
+    try:
+        return _without_speaker(Path(expand_home(option)).read_text("utf-8-sig"))[0]
+    except (OSError, UnicodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "It is not UTF-8"
+        raise UserError(f"The template {option} cannot be read: {reason}. {_REMEDY}") from None
 
 
-def _eos(config: JsonConfig, whole: tokenizers.Tokenizer) -> str:
-    ids = config.get("eos_token_id")
-    id_ = ids[0] if ids and isinstance(ids, list) else ids
-    return (isinstance(id_, int) and id_ >= 0 and whole.id_to_token(id_)) or ""
+def _stops(source: Source, config: JsonConfig, loaded: LoadedTokenizer, inner: tokenizers.Tokenizer) -> list[str]:
+    """Returns the tokens at which the model's makers have it stop."""
+    path = source.find_if_known("generation_config.json")
+    given = [each.get("eos_token_id") for each in ([JsonConfig(path), config] if path else [config])]
+    ids = [id_ for each in given for id_ in (each if isinstance(each, list) else [each])]
+    tokens = [inner.id_to_token(id_) for id_ in ids if isinstance(id_, int) and 0 <= id_ < inner.get_vocab_size()]
+    return [*dict.fromkeys(filter(None, [*tokens, loaded.named.get("eos_token")]))]
 
 
-def _own_template(source: Source, settings: JsonConfig | None) -> str | None:
-    if path := source.find(TEMPLATE_FILE):
-        return path.read_text("utf-8-sig", errors="replace")
-    found = settings.get("chat_template") if settings else None
-    if isinstance(found, list):  # of several, each with a name
-        found = next((each.get("template") for each in found if each.get("name") == "default"), None)
-    return found if isinstance(found, str) else None
+def _models_own(source: Source, listed: Any) -> str | None:
+    """Of several named templates, transformers takes `tool_use` if there are tools, and otherwise `default`."""
+    paths = {"default": source.find(TEMPLATE_FILE), "tool_use": source.find_if_known(_TOOL_USE_FILE)}
+    by_name = {name: path.read_text("utf-8-sig", errors="replace") for name, path in paths.items() if path}
+    if not by_name:  # files take the place of all that tokenizer_config.json lists
+        if not listed:
+            return None
+        if isinstance(listed, list):
+            listed = {each.get("name"): each.get("template") for each in listed}
+        by_name = listed if isinstance(listed, dict) else {"default": listed}
+    if not isinstance(by_name.get("default"), str):
+        raise UserError(f"None of the chat templates of {source.name} is named default. {_REMEDY}")
+    if "tool_use" not in by_name:
+        return by_name["default"]
+    # An empty text at either end keeps Jinja from trimming the white space there.
+    tool_use, default = ("{{ '' }}" + by_name[name].removesuffix("\n") + "{{ '' }}" for name in ("tool_use", "default"))
+    return f"{{% if tools %}}{tool_use}{{% else %}}{default}{{% endif %}}"
 
 
-def _given_template(source: Source, special: list[str], eos: str) -> str:
-    """ChatML if the vocabulary has its tokens. Otherwise a label and a colon, and the end-of-text token."""
-    if {"<|im_start|>", "<|im_end|>"} <= {*special}:
-        log.info("%s has no chat template, so it gets ChatML.", source.name)
-        parts = "", "<|im_start|>system\n", "<|im_end|>\n", "<|im_start|>", "\n", "", "<|im_end|>", "\n"
-    else:
-        log.info("%s has no chat template, so it gets a plain one, whose turns end in %s.", source.name, eos)
-        parts = "", "system:\n", eos, "", ":\n", "", eos, ""
-    return from_parts(dict(zip(_PARTS, parts, strict=True)))
+def _has_chatml(inner: tokenizers.Tokenizer) -> bool:
+    special = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
+    return special.issuperset(own_templates.CHATML_TOKENS)
+
+
+def _fitting_name(source: Source, inner: tokenizers.Tokenizer) -> str:
+    name = "chatml" if _has_chatml(inner) else "plain"
+    log.info("%s has no chat template, so it gets megaplato's %s template.", source.name, name)
+    return name
+
+
+def _without_speaker(jinja: str) -> tuple[str, str | None]:
+    """Returns an exported group's template without its speaker's name, which may be private, and that name."""
+    if found := _OLD_SPEAKER.search(jinja):
+        variable = f"default_speaker | default({literal(ASSISTANT)})"
+        return jinja[: found.start(1)] + variable + jinja[found.end(1) :], json.loads(found[1])
+    if found := _SPEAKER.search(jinja):
+        return with_defaults(jinja, {"default_speaker": ASSISTANT}), json.loads(found[1], strict=False)
+    return jinja, None

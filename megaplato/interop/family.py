@@ -10,10 +10,8 @@ To add a family:
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +30,6 @@ log = logging.getLogger(__name__)
 LEAST_POSITIONS = 6  # half for the context, which takes at least 3 tokens, and half for the response
 LEAST_CHAT_POSITIONS = 64
 _MOST_TOKENS = 128  # of a context, and of a response, as in PLATO-2
-_CHAT_TOKENS = 2048  # of a system prompt, a context and a reply together
 
 Opener = Callable[[Source, JsonConfig], StoredModel]
 
@@ -49,15 +46,15 @@ class Family:
     An opener receives the model's files and its config.json, in which `assumed` has been checked already. It returns
     `model_from(spec, tokenizer, weights)`, with these parts:
 
-    - `spec`: the sizes and the architecture. `starting_spec` or `chat_spec` makes it.
-    - `tokenizer`: it has the tokens of `with_added_tokens`. The spec's vocabulary size is `embedding_rows`, which may
-      be more than the tokenizer's size.
+    - `spec`: the sizes and the architecture. `starting_spec` makes it, or `open_chat` its sample layout.
+    - `tokenizer`: it is made of what `reading_tokenizer` loads. The spec's vocabulary size is `embedding_rows`, which
+      may be more than the tokenizer's size.
     - `weights`: a function from one of megaplato's parameter names to the whole tensor, on the CPU, in any
       floating-point type. It must answer for every parameter that the spec calls for, in any order and more than once.
       A linear layer's weight is [outputs, inputs], and a table is [rows, hidden]. No two results may share memory.
       It makes up any parameter that the family lacks. The caller checks the shapes.
 
-    An opener writes nothing, does not import transformers, and leaves the tensors unread until `weights` is called.
+    An opener stores nothing, and leaves the tensors unread until `weights` is called.
     Whatever is wrong with the files must be a UserError that names the file or the tensor. `Source`, `JsonConfig`,
     `RenamedTensors` and `reading_tokenizer` see to that.
     """
@@ -135,22 +132,3 @@ def starting_spec(size: ModelConfig, vocab_size: int) -> ModelSpec:
     """The spec of a generator of this size. The context and the response each get at most half of its positions."""
     limit = min(_MOST_TOKENS, (size.positions or 0) // 2)
     return ModelSpec.of(size, SampleLayout(max_context=limit, max_response=limit), vocab_size, ObjectiveConfig())
-
-
-def chat_spec(size: ModelConfig, vocab_size: int) -> ModelSpec:
-    """The same for threads in a chat template. A system prompt and a reply each get a quarter of the positions."""
-    quarter = min(_CHAT_TOKENS, size.positions or 0) // 4
-    layout = SampleLayout(2 * quarter, quarter, quarter, style="thread", labels="roles")
-    return ModelSpec.of(size, layout, vocab_size, ObjectiveConfig())
-
-
-@contextmanager
-def reading_tokenizer(*files: Path) -> Iterator[None]:
-    """Turns a failure to build a tokenizer from `files` into a UserError that names them."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        names = " and ".join(map(str, files))
-        raise UserError(f"No tokenizer can be read from {names} ({error}). Download the model again.") from None

@@ -7,33 +7,30 @@ query, the key and the value side by side. And it has no table of token types.
 from collections import defaultdict
 from functools import partial
 
-import tokenizers
 import torch
 from torch import Tensor
 
-from megaplato.config import ModelConfig
+from megaplato.config import ModelConfig, ObjectiveConfig
 from megaplato.data.sample import RESPONSE
-from megaplato.interop.added_tokens import with_added_tokens
-from megaplato.interop.chat_template import chat_tokenizer
+from megaplato.interop.chat_template import open_chat
 from megaplato.interop.family import (
     LEAST_CHAT_POSITIONS,
     LEAST_POSITIONS,
     Exported,
     Family,
     RenamedTensors,
-    chat_spec,
     embedding_rows,
-    reading_tokenizer,
     starting_spec,
     their_name,
 )
 from megaplato.interop.hub import Source, TensorReaders
 from megaplato.interop.json_config import JsonConfig
+from megaplato.interop.tokenizer_files import reading_tokenizer
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
 from megaplato.text.tokenizers import Tokenizer
-from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, Gpt2Tokenizer
+from megaplato.text.tokenizers.hugging_face import Gpt2Tokenizer
 
 _MODULES = {
     "tokens": "wte",
@@ -49,22 +46,21 @@ _MODULES = {
     "final_norm": "ln_f",
 }
 _THIRDS_OF_C_ATTN = ("query", "key", "value")
+_VOCABULARY = "vocab.json", "merges.txt"
 
 
 def _open(source: Source, config: JsonConfig) -> StoredModel:
-    tensors, size, tokenizer = _tensors(source), _size(config, LEAST_POSITIONS), _tokenizer(source, config)
+    tensors, size = _tensors(source), _size(config, LEAST_POSITIONS)
+    with reading_tokenizer(source, config, *_VOCABULARY) as loaded:
+        tokenizer = Gpt2Tokenizer.from_json(loaded.description.decode())
     return _model(tensors, starting_spec(size, embedding_rows(config, tokenizer)), tokenizer)
 
 
 def _open_for_threads(source: Source, config: JsonConfig) -> StoredModel:
-    tensors, size, plain = _tensors(source), _size(config, LEAST_CHAT_POSITIONS), _tokenizer(source, config)
-    description = plain.files[DESCRIPTION_FILE]
-    whole = tokenizers.Tokenizer.from_buffer(description)
-    if plain.closing not in whole.get_added_tokens_decoder():  # vocab.json cannot say which tokens are special
-        whole.add_special_tokens([plain.token(plain.closing)])
-        description = whole.to_str().encode()
-    tokenizer = chat_tokenizer(source, config, description)
-    return _model(tensors, chat_spec(size, embedding_rows(config, tokenizer)), tokenizer)
+    tensors, size = _tensors(source), _size(config, LEAST_CHAT_POSITIONS)
+    with reading_tokenizer(source, config, *_VOCABULARY) as loaded:
+        tokenizer, layout = open_chat(source, config, loaded, size.positions or 0)
+    return _model(tensors, ModelSpec.of(size, layout, embedding_rows(config, tokenizer), ObjectiveConfig()), tokenizer)
 
 
 def _tensors(source: Source) -> TensorReaders:
@@ -98,17 +94,6 @@ def _model(tensors: TensorReaders, spec: ModelSpec, tokenizer: Tokenizer) -> Sto
         return tensor
 
     return model_from(spec, tokenizer, read)
-
-
-def _tokenizer(source: Source, config: JsonConfig) -> Gpt2Tokenizer:
-    path = source.path("tokenizer.json", "vocab.json")
-    files = [path] if path.name == "tokenizer.json" else [path, source.path("merges.txt")]
-    with reading_tokenizer(*files):
-        if path.name == "tokenizer.json":
-            description = path.read_text("utf-8")
-        else:
-            description = tokenizers.ByteLevelBPETokenizer(*map(str, files)).to_str()
-        return Gpt2Tokenizer.from_json(with_added_tokens(description.encode(), source, config).decode())
 
 
 def _export(model: StoredModel) -> Exported:

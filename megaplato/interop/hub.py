@@ -26,10 +26,14 @@ class _UnavailableError(UserError):
 
 
 class Source:
-    """A model's files. `name` is a folder if there is one of that name, and otherwise a model on the hub."""
+    """A model's files. `name` is a folder if there is one of that name, and otherwise a model on the hub.
 
-    def __init__(self, name: str) -> None:
+    `template` is the value of --template, which takes the place of the model's own chat template.
+    """
+
+    def __init__(self, name: str, template: str | None = None) -> None:
         self.name = name
+        self.template = template
         self._hub_failure: str | None = None  # why the hub failed and what to do about it, once it has
 
     def find(self, *files: str) -> Path | None:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from megaplato.errors import UserError
 from megaplato.interop.bert import BERT
+from megaplato.interop.chat_template import given_template
 from megaplato.interop.family import Exported, Family, Opener
 from megaplato.interop.gpt2 import GPT2
 from megaplato.interop.hub import Source
@@ -19,12 +21,17 @@ FAMILIES = [BERT, GPT2, LLAMA, QWEN2, QWEN3]
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
-def open_hugging_face(name: str, as_evaluator: bool = False, styles: Sequence[str] = ()) -> StoredModel:
+def open_hugging_face(
+    name: str, as_evaluator: bool = False, styles: Sequence[str] = (), template: str | None = None
+) -> StoredModel:
     """Opens a model in a folder or on the hub, as a generator or as an evaluator that ranks replies.
 
-    A generator gets the first of `styles` that it can have or, if none is given, its family's default.
+    A generator gets the first of `styles` that it can have or, if none is given, its family's default. `template` is
+    the value of --template.
     """
-    source = Source(name)
+    if template:
+        given_template(template, {})  # a mistyped one is told before any download
+    source = Source(name, template)
     path = source.find("config.json")
     _refuse_adapter(source, has_base=path is not None)
     if path is None:
@@ -36,9 +43,14 @@ def open_hugging_face(name: str, as_evaluator: bool = False, styles: Sequence[st
     for key, assumed in family.assumed.items():
         if config.get(key, assumed) != assumed:
             raise UserError(f"{name} has {key}={config.get(key)}, and only {assumed} can be imported.")
+    if template:
+        if "thread" not in family.openers or (styles and "thread" not in styles):
+            raise UserError(f"--template needs a model that is imported with --style thread, and {name} is not.")
+        styles = ["thread"]
     model = _opener(name, family, as_evaluator, styles)(source, config)
     # The history goes wherever the model does, and a folder's path is its owner's private matter.
-    return replace(model, history=({"source": None if Path(name).is_dir() else name},))
+    entry: dict[str, Any] = {"source": None if Path(name).is_dir() else name}
+    return replace(model, history=(entry | {"template_given": True} if template else entry,))
 
 
 def _refuse_adapter(source: Source, has_base: bool) -> None:

@@ -4,23 +4,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from megaplato.config import ModelConfig, RopeConfig
+from megaplato.config import ModelConfig, ObjectiveConfig, RopeConfig
 from megaplato.config_checks import value_problems
 from megaplato.errors import UserError
-from megaplato.interop.added_tokens import with_added_tokens
-from megaplato.interop.chat_template import chat_tokenizer
+from megaplato.interop.chat_template import open_chat
 from megaplato.interop.family import (
     LEAST_CHAT_POSITIONS,
     Exported,
     Family,
     RenamedTensors,
-    chat_spec,
     embedding_rows,
-    reading_tokenizer,
     their_name,
 )
 from megaplato.interop.hub import Source, TensorReaders
 from megaplato.interop.json_config import JsonConfig
+from megaplato.interop.tokenizer_files import reading_tokenizer
 from megaplato.model.spec import ModelSpec, architecture_conflicts
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
@@ -52,10 +50,9 @@ _LLAMA3_KEYS = {  # by the fields of RopeConfig
 
 def _open(source: Source, config: JsonConfig) -> StoredModel:
     size = _size(config)
-    path = source.path("tokenizer.json")
-    with reading_tokenizer(path):
-        tokenizer = chat_tokenizer(source, config, with_added_tokens(path.read_bytes(), source, config))
-    spec = chat_spec(size, embedding_rows(config, tokenizer))
+    with reading_tokenizer(source, config, "tokenizer.model") as loaded:
+        tokenizer, layout = open_chat(source, config, loaded, size.positions or 0)
+    spec = ModelSpec.of(size, layout, embedding_rows(config, tokenizer), ObjectiveConfig())
     # A model that was saved without its head has no prefix on its names.
     tensors = {
         name if name.startswith(("model.", "lm_head.")) else f"model.{name}": reader

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from small_models import FILES_OF
 
-from chat_models import MESSAGES, our_sample, their_ids, their_reply
+from chat_models import MESSAGES, SPECIAL, our_sample, their_ids, their_reply
 from fixtures import logits_of
 from megaplato import Chatbot
 from megaplato.errors import UserError
@@ -66,6 +66,7 @@ def test_a_row_without_a_token_is_never_generated(chat_model, tmp_path, strategy
 
 
 DECLARED = {"502": {"content": "<tool>", "special": False}, "501": {"content": "<|pad|>", "special": True}}
+DECLARED |= {str(id_): {"content": token, "special": True} for id_, token in enumerate(SPECIAL)}
 
 
 @pytest.mark.parametrize(
@@ -78,12 +79,12 @@ DECLARED = {"502": {"content": "<tool>", "special": False}, "501": {"content": "
     ],
 )
 def test_tokens_that_are_declared_outside_the_vocabulary_are_kept(source, command, tmp_path, file, keys, count):
-    from transformers import PreTrainedTokenizerFast
+    from transformers import AutoTokenizer
 
     update(source / file, **keys)
     assert command("import", "hf", source, "--out", tmp_path / "model")[0] == 0
     model, ids = read_model(tmp_path / "model"), range(TOKENS, TOKENS + count)
-    theirs = PreTrainedTokenizerFast.from_pretrained(source)
+    theirs = AutoTokenizer.from_pretrained(source)
     assert model.tokenizer.size == len(theirs) == TOKENS + count
     assert [*map(model.tokenizer.token, ids)] == theirs.convert_ids_to_tokens(list(ids))
     messages = [{"role": "user", "content": "Use a <tool> now."}]
@@ -114,9 +115,13 @@ def test_bert_and_gpt2_keep_their_added_tokens(tmp_path, family):
     ("file", "keys", "complaint"),
     [
         ("config.json", {"vocab_size": 500}, "the tokenizer has 501 ids"),
-        ("tokenizer_config.json", {"added_tokens_decoder": {"x": {}}}, "tokenizer_config.json does not list"),
-        ("tokenizer_config.json", {"pad_token": 3}, "tokenizer_config.json does not list"),
-        ("added_tokens.json", {"<tool>": None}, "added_tokens.json does not list"),
+        (
+            "tokenizer_config.json",
+            {"added_tokens_decoder": {"x": {}}},
+            "No tokenizer can be read .* tokenizer_config.json",
+        ),
+        ("tokenizer_config.json", {"pad_token": 3}, "No tokenizer can be read .* tokenizer_config.json"),
+        ("added_tokens.json", {"<tool>": None}, "No tokenizer can be read .* added_tokens.json"),
         ("adapter_config.json", {"peft_type": "LORA"}, "holds an adapter.*merge_and_unload.*without the adapter"),
     ],
 )

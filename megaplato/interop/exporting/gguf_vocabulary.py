@@ -9,8 +9,6 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from megaplato.interop.chat_template import text_of
-from megaplato.text.tokenizers.chat import CONFIG_FILE
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -45,7 +43,7 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: HuggingFaceTokenizer, rows: in
     merges = description["model"]["merges"]
     writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in merges])
 
-    bos = text_of(json.loads(tokenizer.files.get(CONFIG_FILE, b"{}")).get("bos_token"))
+    bos = getattr(tokenizer, "named", {}).get("bos_token")
     writer.add_bos_token_id(tokens.index(bos) if bos in tokens else tokenizer.opening)
     writer.add_eos_token_id(tokenizer.closing)
     writer.add_eot_token_id(tokenizer.closing)

@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from megaplato.errors import UserError
-from megaplato.interop.chat_template import text_of
-from megaplato.interop.exporting.chat import chat_settings
-from megaplato.interop.exporting.folder import INDEX_FILE, TOKENIZER_FILES, WEIGHTS_FILE, writing_export
+from megaplato.interop.exporting.chat import ChatSettings, chat_settings
+from megaplato.interop.exporting.folder import INDEX_FILE, WEIGHTS_FILE, writing_export
 from megaplato.interop.exporting.model_card import model_card
 from megaplato.interop.hub import TensorReaders
 from megaplato.interop.hugging_face import in_transformers_terms
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import check_tensors
 from megaplato.storage.model_folder import save_tensors
-from megaplato.text.tokenizers.chat import CONFIG_FILE, SPECIALS_FILE, TEMPLATE_FILE
-from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
+from megaplato.text.tokenizers.chat import CONFIG_FILE, TEMPLATE_FILE
+from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer
 
 FILE_BYTES = 2 * 2**30  # one file's tensors are in memory together
 _USAGE = """\
@@ -57,7 +56,7 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
         config = {"model_type": spec.architecture, "vocab_size": spec.vocab_size, **exported.config, **ids}
         _write_json(new / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
         _write_json(new / "generation_config.json", ids | generation)
-        _write_tokenizer(tokenizer, chat.jinja, tokenizer.token(tokenizer.closing), new)
+        _write_tokenizer(tokenizer, chat, new)
         (new / "README.md").write_bytes(model_card(model, "transformers", _USAGE, _NAMES).encode())
 
 
@@ -65,20 +64,15 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def _write_tokenizer(tokenizer: HuggingFaceTokenizer, jinja: str, end: str, folder: Path) -> None:
-    """The source's files stay as they are, unless they name another template or another token to stop at."""
-    for name in tokenizer.files.keys() & TOKENIZER_FILES:
-        (folder / name).write_bytes(tokenizer.files[name])
-    (folder / TEMPLATE_FILE).write_bytes(jinja.encode())
-    for name in CONFIG_FILE, SPECIALS_FILE:
-        old = json.loads(tokenizer.files.get(name, b"{}"))
-        new = dict(old)
-        if name == CONFIG_FILE and "chat_template" in old:
-            new["chat_template"] = jinja
-        if (old or name == CONFIG_FILE) and text_of(old.get("eos_token")) != end:
-            new["eos_token"] = end
-        if new != old:
-            _write_json(folder / name, new)
+def _write_tokenizer(tokenizer: HuggingFaceTokenizer, chat: ChatSettings, folder: Path) -> None:
+    """The generic class takes tokenizer.json as it is, where a family's own would build a tokenizer anew."""
+    (folder / DESCRIPTION_FILE).write_bytes(tokenizer.files[DESCRIPTION_FILE])
+    (folder / TEMPLATE_FILE).write_bytes(chat.jinja.encode())
+    source = json.loads(tokenizer.files.get(CONFIG_FILE, b"{}"))
+    settings = {key: value for key, value in source.items() if key not in ("chat_template", "auto_map")}
+    # transformers stops at the ids in generation_config.json, and some other programs only at eos_token.
+    named = chat.named | ({} if "eos_token" in chat.jinja else {"eos_token": tokenizer.token(tokenizer.closing)})
+    _write_json(folder / CONFIG_FILE, settings | named | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
 
 def _files_of(tensors: TensorReaders) -> Iterator[dict[str, Tensor]]:

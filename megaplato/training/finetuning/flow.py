@@ -22,7 +22,7 @@ from megaplato.training.compose import Runs, check_single_values, compose_runs
 from megaplato.training.data import open_corpus
 from megaplato.training.finetuning.corpus import provide_corpus
 from megaplato.training.finetuning.fitting import fit_to_corpus
-from megaplato.training.finetuning.importing import imported_model
+from megaplato.training.finetuning.importing import starting_model
 from megaplato.training.finetuning.inputs import Inputs
 from megaplato.training.finetuning.report import describe_result, describe_targets
 from megaplato.training.overrides import Overrides, parse_command_line, quoted
@@ -54,6 +54,7 @@ class Finetuning:
     source: str  # a model of megaplato's, or a Hugging Face model's folder or name
     folder: RunFolder
     overrides: Sequence[str]
+    template: str | None = None  # the value of --template
 
     def run(self, stop: StopRequest) -> str | None:
         """Returns the report, which is empty on all ranks but the first, or None if it was stopped before its end."""
@@ -74,7 +75,7 @@ class Finetuning:
                     on_cpu = job.device.type == "cpu"
                     runs = self._composed(start, saved, on_cpu=on_cpu)
                     config = runs.whole
-                    corpus = open_corpus(config, job.ranks)
+                    corpus = open_corpus(config, job)
                     for line in describe_targets(config):
                         log.info("%s", line)
                     fit_to_corpus(config, corpus, set(given), saved, on_cpu=on_cpu)
@@ -122,7 +123,7 @@ class Finetuning:
         state = self.folder.checkpoints().newest_state()
         if state is None:
             self.folder.refuse_to_start_over()
-        start = source if stored_spec(source) else imported_model(self.source, self.folder, state)
+        start = starting_model(self.source, self.template, self.folder, state)
         reading = replace(self.recipe.reading, tokenizer=open_tokenizer(start))
         recipe = replace(self.recipe, reading=reading, valid_share=_VALID_SHARE)
         provide_corpus(replace(inputs, recipe=recipe), self.folder, state)

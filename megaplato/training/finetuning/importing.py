@@ -2,56 +2,98 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
 
 from megaplato.errors import UserError
 from megaplato.folders import expand_home
+from megaplato.interop.chat_template import given_template
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.weights import StoredModel
 from megaplato.storage.checkpoint import State
+from megaplato.storage.locate import stored_spec
 from megaplato.storage.model_folder import MODEL, read_model, write_model
 from megaplato.storage.run_folder import RunFolder
 from megaplato.storage.tokenizers import open_tokenizer
-from megaplato.text.tokenizers.chat import ChatTokenizer
+from megaplato.text.tokenizers import Tokenizer
+from megaplato.text.tokenizers.chat import TEMPLATE_FILE, ChatTokenizer
 from megaplato.training.starting import origin_like
 
 log = logging.getLogger(__name__)
 
+_STYLES = "thread", "plato2"
+_TRIAL = [{"role": role, "content": "Hi."} for role in ("system", "user", "assistant", "user")]
 
-def imported_model(source: str, run: RunFolder, state: State | None) -> Path:
-    """Returns the model folder inside `run`. If the run has begun, `source` must be what it started from."""
+
+def starting_model(source: str, template: str | None, run: RunFolder, state: State | None) -> Path:
+    """Returns `source` if it is a model of megaplato's, and otherwise its import inside `run`.
+
+    If the run has begun, `source` must be what it started from. It keeps its template, and refuses any other.
+    """
     name = expand_home(source)
-    folder = run.imported_model
-    opened = partial(open_hugging_face, name, styles=["thread", "plato2"])
-    if state:
-        # A folder is known by its content, since it may have been moved or changed. The hub need not be asked.
-        if not Path(name).is_dir():
-            is_same = tuple(state.progress.history) == ({"source": name},)
-        elif MODEL.holds(folder):
-            is_same = _is_import_of(read_model(folder), opened())
-        else:
-            is_same = origin_like(state.progress.origin, opened()) == state.progress.origin
-        if not is_same:
+    if stored_spec(Path(name)):
+        if template and not _has_template(open_tokenizer(Path(name)), template):
             raise UserError(
-                f"The run in {run} did not start from the model that is now at {name}. If its model has moved, give "
-                "the new place as --from. For a new run, choose another --out."
+                f"{name} is a model of megaplato's, which keeps its chat template. Leave out --template, or write the "
+                "model with `megaplato export --format hf`, and start from that."
             )
-    if not (state and MODEL.holds(folder)):
+        return Path(name)
+
+    folder = run.imported_model
+    if state is None:
         log.info("Importing %s.", name)
-        # A run that has begun keeps the tokenizer that its corpus was prepared with.
-        write_model(replace(opened(), tokenizer=open_tokenizer(run.path)) if state else opened(), folder)
+        write_model(open_hugging_face(name, styles=_STYLES, template=template), folder)
+        return folder
+
+    tokenizer = open_tokenizer(run.path)  # the one that its corpus was prepared with
+    if template and not _has_template(tokenizer, template):
+        raise UserError(
+            f"The run in {run} began with another chat template than {template}. Leave out --template to go on with "
+            "it. For a new run, choose another --out."
+        )
+    history = tuple(state.progress.history)
+    was_given = any(entry.get("template_given") for entry in history)
+
+    def opened() -> StoredModel:
+        # The run's tokenizer takes the place of this one, so any template will do that cannot be refused.
+        return open_hugging_face(name, styles=_STYLES, template="plain" if was_given else None)
+
+    # A folder is known by its content, since it may have been moved or changed. The hub need not be asked.
+    if not Path(name).is_dir():
+        is_same = [entry.get("source") for entry in history] == [name]
+    elif MODEL.holds(folder):
+        is_same = _is_import_of(read_model(folder), opened(), compares_templates=not was_given)
+    else:
+        is_same = origin_like(state.progress.origin, opened()) == state.progress.origin
+    if not is_same:
+        raise UserError(
+            f"The run in {run} did not start from the model that is now at {name}. If its model has moved, give "
+            "the new place as --from. For a new run, choose another --out."
+        )
+    if not MODEL.holds(folder):
+        log.info("Importing %s.", name)
+        write_model(replace(opened(), tokenizer=tokenizer), folder)
     return folder
 
 
-def _is_import_of(kept: StoredModel, source: StoredModel) -> bool:
-    """Compares their networks, chat templates and weights. Release 232cdf5 kept no spare rows of an embedding."""
+def _has_template(tokenizer: Tokenizer, option: str) -> bool:
+    return isinstance(tokenizer, ChatTokenizer) and tokenizer.files[TEMPLATE_FILE].decode() == given_template(
+        option, tokenizer.named
+    )
+
+
+def _is_import_of(kept: StoredModel, source: StoredModel, compares_templates: bool) -> bool:
+    """Compares their networks, their weights, and what their chat templates make of a dialogue.
+
+    Release 232cdf5 kept no spare rows of an embedding, and spelt its own templates otherwise.
+    """
 
     def settings(model: StoredModel) -> tuple[object, ...]:
-        template = model.tokenizer.template if isinstance(model.tokenizer, ChatTokenizer) else None
-        return template, {key: value for key, value in model.spec.as_keys().items() if key.startswith("model.")}
+        prompts = None
+        if compares_templates and isinstance(model.tokenizer, ChatTokenizer):
+            prompts = [model.tokenizer.template.text_of(messages) for messages in (_TRIAL, _TRIAL[1:])]
+        return prompts, {key: value for key, value in model.spec.as_keys().items() if key.startswith("model.")}
 
     return settings(kept) == settings(source) and all(
         torch.equal(kept.read(name).float(), source.read(name)[:rows].float())
