@@ -27,6 +27,7 @@ from megaplato.text.message import Message
 
 _MEGABYTES_A_CORE = 384
 _ROWS_AT_ONCE = 4096  # that pass between DuckDB and Python
+_CHANGEABLE = ("text", "extras", "tools")  # by an overlay
 _RECENT_LISTS = 8  # that stay in memory; the speakers of a thread take turns with a few
 # In a path, DuckDB takes these for a query string, a separator or a glob, and it refuses bytes that are not UTF-8.
 _MISREAD_IN_PATHS = re.compile(r"[?\\*\[\ud800-\udfff]")
@@ -57,7 +58,7 @@ class Database:
         paths = [str(folder / spool.name) for spool in spools]
         connection.read_parquet(paths, hive_partitioning=False).create_view("as_read")
         connection.execute("CREATE VIEW spooled AS FROM as_read")
-        self._new_texts: str | None = None  # the table of the texts that replace those of the spools
+        self._changes: str | None = None  # the table of the values that replace those of the spools
 
     def run(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
         return self._connection.execute(sql, parameters).fetchall()
@@ -83,16 +84,17 @@ class Database:
         while batch := list(islice(rows, _ROWS_AT_ONCE)):
             self._connection.from_arrow(pa.table(list(zip(*batch, strict=True)), schema=schema)).insert_into(table)
 
-    def overlay(self, texts: str, names: str) -> None:
+    def overlay(self, changes: str, names: str) -> None:
         """From now on, these tables' values replace those of the spools.
 
-        `texts` has a new `text` for a `row`, and `names` a new `name` for a `speaker`.
+        `changes` has a new `text`, `extras` or `tools` for a `row`, and `names` a new `name` for a `speaker`.
         """
-        self._new_texts = texts
+        self._changes = changes
+        changed = ", ".join(f"coalesce({changes}.{name}, as_read.{name}) AS {name}" for name in _CHANGEABLE)
         self.run(
             f"""CREATE OR REPLACE VIEW spooled AS SELECT as_read.* REPLACE (
-                coalesce({texts}.text, as_read.text) AS text, coalesce(name, as_read.speaker) AS speaker
-            ) FROM as_read LEFT JOIN {texts} USING (row) LEFT JOIN {names} USING (speaker)"""
+                {changed}, coalesce(name, as_read.speaker) AS speaker
+            ) FROM as_read LEFT JOIN {changes} USING (row) LEFT JOIN {names} USING (speaker)"""
         )
 
     def source_of(self, row: int) -> str:
@@ -125,12 +127,14 @@ class Database:
                         yield found, self._overlaid(spooled.take(np.searchsorted(rows, found["row"])))
 
     def _overlaid(self, spooled: pa.Table) -> pa.Table:
-        if self._new_texts is None:
+        if self._changes is None:
             return spooled
-        query = f"FROM {self._new_texts} WHERE row BETWEEN {spooled['row'][0]} AND {spooled['row'][-1]}"
+        query = f"FROM {self._changes} WHERE row BETWEEN {spooled['row'][0]} AND {spooled['row'][-1]}"
         new = self._connection.sql(query).to_arrow_table()
-        texts = compute.coalesce(new["text"].take(compute.index_in(spooled["row"], new["row"])), spooled["text"])
-        return spooled.drop_columns("text").append_column("text", texts)
+        new = new.take(compute.index_in(spooled["row"], new["row"]))
+        for name in set(_CHANGEABLE).intersection(spooled.column_names):
+            spooled = spooled.drop_columns(name).append_column(name, compute.coalesce(new[name], spooled[name]))
+        return spooled
 
 
 @contextmanager

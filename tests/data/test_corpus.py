@@ -1,17 +1,19 @@
+import json
 import random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fixtures import TOKENIZER, chain
+from fixtures import ROOT, TOKENIZER, chain
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
 from megaplato.data.layouts import lay_out
-from megaplato.data.sample import Turn
+from megaplato.data.sample import TextTurn, Turn
 from megaplato.errors import UserError
 from megaplato.ingest.preparing.prepare import prepare
-from megaplato.text.message import Message
+from megaplato.text.message import Extras, Message, ToolCall
+from megaplato.text.tokenizers import load_tokenizer
 
 layouts = st.builds(
     SampleLayout,
@@ -71,3 +73,34 @@ def test_a_corpus_that_was_copied_in_part_is_refused(tmp_path):
     (tmp_path / "corpus/tokens.bin").write_bytes(b"")
     with pytest.raises(UserError, match=r"tokens\.bin is missing or has the wrong size"):
         Corpus(tmp_path / "corpus")
+
+
+@pytest.mark.parametrize("bytes_to_check", [0, 2**20])
+def test_the_stored_corpus_with_tools_opens_whole(bytes_to_check):
+    corpus = Corpus(ROOT / "tests/stored/3/tool-corpus", bytes_to_check)
+    call = ToolCall("tide", '{"port": "Cádiz"}', "call_1")
+    assert [corpus.text_turn(node) for node in range(6)] == [
+        TextTurn("Can we sail from Cádiz?", "user"),
+        TextTurn("", "assistant", extras=Extras("It depends on the tide.", (call,))),
+        TextTurn('{"high": "noon"}', "tool", extras=Extras(result_of=call._replace(arguments="{}"))),
+        TextTurn("Yes, at noon.", "assistant"),
+        TextTurn("Finish it.", "user"),
+        TextTurn("    return fare", "assistant"),
+    ]
+    assert corpus.replies["train"].tolist() == [1, 3] and corpus.has_tool_calls
+    assert [corpus.knowledge_texts(node) for node in (3, 5)] == [("You sell tickets.\n\nBe brief.\n",), ()]
+    assert [[json.loads(tool)["function"]["name"] for tool in corpus.tools(node)] for node in (3, 5)] == [["tide"], []]
+
+
+@pytest.mark.parametrize("name", ["records.bin", "records.index"])
+def test_a_damaged_record_is_found_when_it_is_read(tmp_path, monkeypatch, name):
+    tokenizer = load_tokenizer(ROOT / "tests/stored/3/tool-corpus")
+    prepare({"train": chain("t", *(f"  line {number}" for number in range(500)))}, tmp_path / "corpus", tokenizer)
+    content = bytearray((tmp_path / "corpus" / name).read_bytes())
+    content[5000] ^= 1
+    (tmp_path / "corpus" / name).write_bytes(content)
+    monkeypatch.setattr("megaplato.data.corpus._SPOT_CHECKS", 1)
+    corpus = Corpus(tmp_path / "corpus", bytes_to_check=0)
+    with pytest.raises(UserError, match=f"{name} is damaged"):
+        for node in range(500):
+            assert corpus.text_turn(node).text == f"  line {node}"

@@ -273,7 +273,8 @@ def test_chatgpt_with_tools_pictures_and_citations(folder, capfd):
     }
     feedback = [{"id": "1", "conversation_id": "c", "user_id": "u", "content": "{}"}]
     files = {"conversations.json": [{"mapping": mapping}], "user.json": {"id": "u"}, "message_feedback.json": feedback}
-    assert threads(folder(files)) == [["The weather?", "Mild."]] and "warning" not in capfd.readouterr().err
+    assert threads(folder(files)) == [["The weather?", "", "A page", "Mild."]]
+    assert "warning" not in capfd.readouterr().err
 
 
 def test_irc_as_irssi_writes_it(read):

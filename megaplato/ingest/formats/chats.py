@@ -262,7 +262,7 @@ def _with_tools(
     try:
         tools = as_tools(listed)
     except ValueError:
-        if any(map(tool_turns.needs_rewriting, turns)):
+        if "{" in str(listed):  # and so is no mere list of names
             raise
         file.notes.add("conversation(s) have tools that are no definitions of functions, and are not used", source)
         tools = ()

@@ -13,6 +13,7 @@ from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats import chats
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_dialogues
+from megaplato.ingest.formats.tools import offer_called_tools
 from megaplato.ingest.formats.turn_order import Turn, seconds
 from megaplato.ingest.values import as_list, as_object, shown
 from megaplato.text.message import Message
@@ -39,10 +40,12 @@ def _parse(file: DialogueFile, record: Record) -> list[Message]:
     turns: list[Turn] = []
     for said in _by_time(listed):
         # Where there are blocks, the flat text also has the model's thinking and placeholders.
-        text = file.text_of(said.get("content") or said.get("text"), record.source)
+        text = said.get("content") or said.get("text")
         turn = {key: value for key, value in said.items() if key not in ("content", "created_at", "updated_at")}
-        turns.append(turn | {"text": text, _PARENT: said.get(_PARENT) or _parent(said, turns)})
-    return chats.parse(file, record._replace(value=conversation | {"chat_messages": turns}))
+        turns.append(
+            turn | {"role": said.get("sender"), "text": text, _PARENT: said.get(_PARENT) or _parent(said, turns)}
+        )
+    return offer_called_tools(chats.parse(file, record._replace(value=conversation | {"chat_messages": turns})))
 
 
 def _by_time(messages: list[Turn]) -> list[Turn]:

@@ -57,7 +57,7 @@ def with_results_matched(file: DialogueFile, messages: list[Message]) -> list[Me
 
 
 def _fault(message: Message, caller: str | None, calls: tuple[ToolCall, ...]) -> str | None:
-    if message.extras == MALFORMED_CALL:
+    if message.extras.calls == MALFORMED_CALL.calls:
         return "call(s) name no tool, or have arguments that are no JSON object"
     if message.extras == LOST_RESULT:
         return "result(s) of tools are not text, or are not in the file"

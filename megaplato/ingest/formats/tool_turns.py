@@ -100,7 +100,8 @@ def _parts(turn: Turn, assistant: Turn, reads_tags: bool) -> Iterator[Turn]:
         yield from _of_blocks(turn | assistant, [turn | {"call_id": turn.get("callid")}])
     elif role in RESULTS:
         content = turn.get("output") if content is None else content
-        for name, said in hermes.results_in(content) or [(turn.get("name"), content)]:
+        named: list[tuple[Any, Any]] = hermes.results_in(content) or [(turn.get("name"), content)]
+        for name, said in named:
             yield _result(turn, said, name, first_of(turn, _ID_KEYS))
     elif role in CALLS:
         yield _call_turn(turn | assistant, content)

@@ -7,9 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 from megaplato.ingest.values import as_list, as_name, as_object, first_of, says_nothing, shown
-from megaplato.text.message import ToolCall
+from megaplato.text.message import Message, ToolCall
 
 _ARGUMENTS = ("arguments", "input", "parameters", "args")
+_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _SCHEMA_NAMES = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's and MCP's
 
 
@@ -81,6 +82,27 @@ def _definition(tool: dict[str, Any]) -> str:
     if "parameters" in function:
         function["parameters"] = parsed(function["parameters"])
     return json_text({"type": "function", "function": function})
+
+
+def offer_called_tools(messages: list[Message]) -> list[Message]:
+    """Gives the assistant's messages a definition of each tool that is called, with the arguments that it is given.
+
+    An export has no definitions. Without any, a model would learn to call tools when it is offered none.
+    """
+    properties: dict[str, dict[str, Any]] = {}
+    for call in (call for message in messages for call in message.extras.calls):
+        typed = {
+            key: {"type": _TYPES.get(type(value), "string"), "description": ""}
+            for key, value in json.loads(call.arguments).items()
+        }
+        properties.setdefault(call.name, {}).update(typed)
+    tools = tuple(
+        _definition({"name": name, "description": "", "parameters": {"type": "object", "properties": own}})
+        for name, own in properties.items()
+    )
+    for message in messages:
+        message.tools = tools if message.speaker == "assistant" else ()
+    return messages
 
 
 def as_calls(value: Any) -> tuple[ToolCall, ...]:

@@ -4,6 +4,7 @@ Each step adds to the table `dropped`, which has a `row` and the `rule` that it 
 removes them from `messages`.
 
 Chinese has no spaces and packs a word into a character or two, so a character counts as a word wherever words count.
+The rules on a text's form are for prose, so they pass over a tool's result and a call that has no text.
 """
 
 import re
@@ -20,6 +21,9 @@ BENEATH = "beneath a dropped message"
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\x{3000}-\x{303f}\x{30fc}\x{ff00}-\x{ffef}"
 _LETTERS_IN_A_CHARACTER = 4  # about as many as in the English word for it
 _URL = r"(?i)https?://|ftp://|\bwww\.|\b[a-z0-9-]+\.(com|org|net|edu|gov|io|cn|co|ly)/"
+_IS_PROSE = "is_result IS NULL AND (called IS NULL OR NOT is_blank(text))"
+# All that a message says. In the JSON of its extras, an escaped line feed must not join two words.
+_SAID = r"concat(text, ' ', regexp_replace(extras, '\\+[nrt]', ' ', 'g'))"
 _WORD_EDGE = rf"[^\pL\pN]|[{_UNSPACED}]"
 
 
@@ -39,12 +43,12 @@ _LONGEST_WORD = (
 )
 # The hashes of each message's pairs of adjacent words. An empty word stands at each end, so that a short answer that
 # borrows the question's words does not count as a copy of it.
-_WORD_PAIRS = r"""
+_WORD_PAIRS = rf"""
 SELECT row, parent,
     list_distinct(list_transform(list_zip([''] || words, words || ['']), lambda pair: hash(pair))) AS pairs
 FROM (
-    SELECT row, messages.parent, regexp_extract_all(lower(text), '\p{Han}|[^\PL\p{Han}]+|\pN+') AS words
-    FROM spooled JOIN messages USING (row) ANTI JOIN dropped USING (row)
+    SELECT row, messages.parent, regexp_extract_all(lower(text), '\p{{Han}}|[^\PL\p{{Han}}]+|\pN+') AS words
+    FROM spooled JOIN messages USING (row) ANTI JOIN dropped USING (row) WHERE {_IS_PROSE}
 ) WHERE len(words) > 0
 """
 
@@ -61,8 +65,10 @@ def apply_text_rules(db: Database, rules: Rules) -> None:
     cases = " ".join(f"WHEN {test} THEN '{name}'" for name, test, _ in tests)
     db.run(
         f"""INSERT INTO dropped FROM (
-            SELECT row, CASE {cases} WHEN text_digest IN (FROM repeated) THEN 'max_repeats' END AS rule
-            FROM spooled JOIN (SELECT row, text_digest FROM messages) USING (row)
+            SELECT row, CASE {cases}
+                WHEN is_prose AND text_digest IN (FROM repeated) THEN 'max_repeats' END AS rule
+            FROM (SELECT *, {_IS_PROSE} AS is_prose FROM spooled)
+            JOIN (SELECT row, text_digest FROM messages) USING (row)
         ) WHERE rule IS NOT NULL""",
         *(value for _, _, value in tests),
     )
@@ -82,12 +88,12 @@ def _tests(rules: Rules) -> Iterator[tuple[str, str, object]]:
     bots = [bot.removeprefix("u/") for bot in rules.bots or ()]
     yield "forums", "lower(forum) IN (SELECT unnest(?))", forums or None
     yield "bots", "lower(speaker) IN (SELECT unnest(?))", bots or None
-    yield "max_characters", "length(text) > ?", rules.max_characters
-    yield "urls", "regexp_matches(text, ?)", _URL if rules.urls else None
-    yield "max_word", f"{_LONGEST_WORD} > ?", rules.max_word
-    yield "min_letters", f"{_LETTER_SHARE} < ?", rules.min_letters
-    yield "strings", "regexp_matches(lower(text), ?)", _any_of(rules.strings or ())
-    yield "words", "regexp_matches(lower(text), ?)", _any_of(rules.words or (), whole=True)
+    yield "max_characters", "is_prose AND length(text) > ?", rules.max_characters
+    yield "urls", "is_prose AND regexp_matches(text, ?)", _URL if rules.urls else None
+    yield "max_word", f"is_prose AND {_LONGEST_WORD} > ?", rules.max_word
+    yield "min_letters", f"is_prose AND {_LETTER_SHARE} < ?", rules.min_letters
+    yield "strings", "is_prose AND regexp_matches(lower(text), ?)", _any_of(rules.strings or ())
+    yield "words", f"regexp_matches(lower({_SAID}), ?)", _any_of(rules.words or (), whole=True)
 
 
 def _any_of(strings: Iterable[str], whole: bool = False) -> str | None:
@@ -115,7 +121,8 @@ def apply_piece_rules(db: Database, rules: Rules, tokenizer: Tokenizer) -> None:
     """Applies the limits on a message's number of tokens."""
     if rules.min_pieces is None and rules.max_pieces is None:
         return
-    db.create("remaining", "SELECT row FROM messages ANTI JOIN dropped USING (row) ORDER BY row")
+    others = f"SELECT row FROM dropped UNION ALL SELECT row FROM spooled WHERE NOT ({_IS_PROSE})"
+    db.create("remaining", f"SELECT row FROM messages ANTI JOIN ({others}) USING (row) ORDER BY row")
     with progress("Counting pieces", db.value("SELECT count(*) FROM remaining")) as advance:
         for found, spooled in db.beside_texts("remaining", ["text"]):
             texts = spooled["text"].to_pylist()

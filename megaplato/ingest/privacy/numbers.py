@@ -98,8 +98,8 @@ def find_numbers(text: str, question: str) -> Iterator[Span]:
     yield from _ibans(text)
     yield from _ids(text, question)
     for found in _MOBILE.finditer(text):
-        if _cue_before(text, found.start(), question) not in ("other", "id"):
-            yield Span("phone", *found.span())
+        if (cue := _cue_before(text, found.start(), question)) not in ("other", "id"):
+            yield Span("phone", *found.span(), is_cued=cue == "phone")
     for found in _RUN.finditer(text):
         if found["run"]:
             yield from _in_run(text, *found.span(), _cue_before(text, found.start(), question))
@@ -166,7 +166,9 @@ def _in_run(text: str, start: int, end: int, cue: str | None) -> Iterator[Span]:
     while groups:
         first = groups[0][0]
         ends = [last for _, last in reversed(groups)]
-        by_form = (Span(kind, first, last) for last in ends if (kind := _kind_by_form(text[first:last], cue)))
+        by_form = (
+            Span(kind, first, last, kind == cue) for last in ends if (kind := _kind_by_form(text[first:last], cue))
+        )
         by_cue = (Span(kind, first, last, True) for last in ends if (kind := _kind_by_cue(text[first:last], cue)))
         span = next(by_form, None) or (next(by_cue, None) if first == start else None)
         if span:

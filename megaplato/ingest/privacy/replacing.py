@@ -2,14 +2,17 @@
 
 1. DuckDB picks the texts that may hold a detail, and Python finds them. They go into the table `details`.
 2. What was found is looked for in the other messages too, where it may stand with no cue, or in another form.
-3. Those that the user keeps, or that the thread's system prompt holds, are spared.
+3. Those that the user keeps, or that the thread's system prompt holds, are spared. So are the numbers of things.
 4. A value that several messages of a thread have gets a stand-in, and any other a mask.
+
+A message with reasoning, calls or a result is searched as the passages that `passages.py` makes of it. The definitions
+of a thread's tools count as one more of its messages.
 """
 
 import logging
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, groupby, islice
 from operator import itemgetter
@@ -35,9 +38,19 @@ from megaplato.ingest.privacy.details import (
     without_overlaps,
 )
 from megaplato.ingest.privacy.numbers import long_numbers
+from megaplato.ingest.privacy.passages import (
+    Passage,
+    changed_json,
+    joined,
+    passages_of,
+    replaced,
+    with_offsets,
+    with_replacements,
+)
 from megaplato.ingest.privacy.passwords import is_odd
 from megaplato.ingest.privacy.span import Span
 from megaplato.ingest.privacy.stand_ins import stand_in
+from megaplato.ingest.spool import ListFile, decoded_extras, encoded_extras
 from megaplato.text.message import Message
 
 log = logging.getLogger(__name__)
@@ -56,13 +69,18 @@ _DETAILS = pa.schema(
     }
 )
 _NUMBER = "number"  # the kind of any long number in `details`, until it is known whether it repeats a detail
+_THING = "thing"  # the kind of a number that a call or a result gives as an item's, an order's or the like
+_IN_TOOLS = -1  # the start of a detail that is in the definitions of its row's tools
 _TEXTS = pa.schema({"row": pa.int64(), "text": pa.string()})
+_CHANGES = pa.schema({"row": pa.int64(), "text": pa.string(), "extras": pa.string()})
+_TOOLS = pa.schema({"thread": pa.uint64(), "tools_hash": pa.uint64(), "tools": pa.string()})
 _NAMES = pa.schema({"speaker": pa.string(), "name": pa.string()})
 
 # A long message asks its question at its end. The cue alone is much the quicker to look for.
 _ASKING = f"""
 SELECT row AS asked, {_THREAD} AS thread, thread AS thread_name, id, right(text, 200) AS question FROM spooled
-WHERE CASE WHEN regexp_matches(text, ?) THEN regexp_matches(question, ?) OR regexp_matches(question, ?) END
+WHERE is_result IS NULL
+AND CASE WHEN regexp_matches(text, ?) THEN regexp_matches(question, ?) OR regexp_matches(question, ?) END
 """
 # The replies to each question, and the next few messages, since in a group others may speak first.
 _ANSWERS = f"""
@@ -82,6 +100,24 @@ DELETE FROM details WHERE kind = 'password' AND regexp_matches(written, '\\d') A
     SELECT speaker FROM spooled WHERE speaker IN (SELECT written FROM details WHERE kind = 'password')
 )
 """
+# Many an item's number could be a phone's. It counts as one only in a thread that says so, or that spaces it as one.
+_SURE_PHONES = r"SELECT thread, value FROM details WHERE kind = 'phone' AND (is_cued OR regexp_matches(written, '\D'))"
+_SPARING_THINGS = """
+DELETE FROM details WHERE kind = 'phone' AND written IN (FROM things)
+    AND NOT EXISTS (FROM sure_phones AS sure WHERE (sure.thread, sure.value) = (details.thread, details.value))
+"""
+# A stand-in's seed is the place where its thread first has the value.
+_SEEDED = f"""
+SELECT details.*, if(
+    count(DISTINCT if(start = {_IN_TOOLS}, '', '.' || id)) OVER same > 1, min([row, start]) OVER same::VARCHAR, NULL
+) AS seed FROM details JOIN (SELECT row, id FROM spooled) USING (row) WINDOW same AS (PARTITION BY thread, value)
+"""
+_CHANGED = f"""
+SELECT * FROM new_texts FULL JOIN (
+    SELECT row, new_tools.tools FROM (SELECT row, {_THREAD} AS thread, tools_hash FROM spooled WHERE tools NOTNULL)
+    JOIN new_tools USING (thread, tools_hash)
+) USING (row) ORDER BY row
+"""
 _SOUGHT_AT_ONCE = 1000  # DuckDB limits the size of a regular expression
 _LONGEST_SOUGHT = 100  # characters
 # A value that recurs so often may be the user's own, such as a help desk's number.
@@ -94,20 +130,28 @@ _SHOWN_KINDS = ("email", "phone", "iban")  # which firms publish. No other is ev
 
 
 def replace_details(db: Database, reading: Reading, notes: Notes) -> None:
-    """Changes the texts and speakers of `spooled`, and counts the changes in `notes`. System prompts stay."""
+    """Changes all that `spooled` holds but its system prompts, and counts the changes in `notes`."""
     with_public = bool(reading.redact)
     clue = f"(?i){PRIVATE_CLUE}|{PUBLIC_CLUE}" if with_public else f"(?i){PRIVATE_CLUE}"
     kept = {value_of(kind, text) for text in reading.keep for kind in KINDS}
-    db.create_from("details", _DETAILS, _found(db, clue, with_public))
+    _join_passages(db)
+    db.create_from("details", _DETAILS, chain(_found(db, clue, with_public), _found_in_tools(db, with_public)))
     db.run(_NAMES_TAKEN_FOR_PASSWORDS)
+    db.create("things", f"SELECT DISTINCT written FROM details WHERE kind = '{_THING}'")
+    db.create("sure_phones", _SURE_PHONES)
+    db.run(_SPARING_THINGS)
     db.create_from("recurrences", _DETAILS, chain(_recurring_numbers(db), _recurring_words(db)))
-    db.create("details", f"FROM details WHERE kind <> '{_NUMBER}' UNION ALL FROM recurrences")
+    db.create("details", f"FROM details WHERE kind NOT IN ('{_NUMBER}', '{_THING}') UNION ALL FROM recurrences")
+    db.run(_SPARING_THINGS)
     _spare_kept(db, reading.keep)
     _spare_copies_of_knowledge(db, notes)
     _suggest_keeping(db)
-    db.create_from("new_texts", _TEXTS, _new_texts(db, notes))
+    db.create("details", _SEEDED)
+    db.create_from("new_texts", _CHANGES, _new_texts(db, notes))
+    db.create_from("new_tools", _TOOLS, _new_tools(db, with_public, notes))
+    db.create("changes", _CHANGED)
     db.create_from("new_names", _NAMES, _new_names(db, clue, with_public, kept, notes))
-    db.overlay("new_texts", "new_names")
+    db.overlay("changes", "new_names")
 
 
 def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
@@ -119,22 +163,79 @@ def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iter
     notes.tell()
 
 
-def _record(row: int, thread: int, text: str, span: Span) -> tuple[Any, ...]:
-    """A row of `details`."""
+def _record(row: int, thread: int, text: str, span: Span, offset: int = 0) -> tuple[Any, ...]:
+    """Returns a row of `details`. `offset` is the place of the text among its message's passages."""
     written = text[span.start : span.end]
-    return row, thread, span.kind, span.start, span.end, span.is_cued, written, value_of(span.kind, written)
+    value = value_of(span.kind, written)
+    return row, thread, span.kind, offset + span.start, offset + span.end, span.is_cued, written, value
+
+
+def _join_passages(db: Database) -> None:
+    """Makes the view `searched`. It is `spooled` with `whole`, which is the text or else all passages joined."""
+    found = db.rows("SELECT row, text, extras FROM spooled WHERE extras NOTNULL")
+    wholes = ((row, joined(passages_of(text, decoded_extras(extras)))) for row, text, extras in found)
+    db.create_from("wholes", _TEXTS, wholes)
+    db.run(
+        """CREATE VIEW searched AS
+        SELECT spooled.*, coalesce(wholes.text, spooled.text) AS whole FROM spooled LEFT JOIN wholes USING (row)"""
+    )
 
 
 def _found(db: Database, clue: str, with_public: bool) -> Iterator[tuple[Any, ...]]:
     db.create("questions", _ASKING, *(f"(?i){pattern}" for pattern in (ANY_CUE, *QUESTIONS)))
     db.create("answers", _ANSWERS)
-    suspects = f"""SELECT row, {_THREAD}, text, question FROM spooled
-        LEFT JOIN answers USING (row) WHERE question NOTNULL OR regexp_matches(text, ?)"""
-    for row, thread, text, question in db.rows(suspects, clue):
-        for span in find_details(text, question or "", with_public=with_public):
-            yield _record(row, thread, text, span)
-        for start, end in long_numbers(in_ascii(text)):
-            yield row, thread, _NUMBER, start, end, False, text[start:end], ""
+    suspects = f"""SELECT row, {_THREAD}, text, extras, question FROM spooled
+        LEFT JOIN answers USING (row) WHERE question NOTNULL OR extras NOTNULL OR regexp_matches(text, ?)"""
+    for row, thread, text, encoded, question in db.rows(suspects, clue):
+        extras = decoded_extras(encoded)
+        for offset, passage in with_offsets(passages_of(text, extras) if encoded else [Passage(text)]):
+            asked = "" if offset or extras.result_of else question or ""
+            find = _spans_in_short if encoded and len(passage.text) < _LONGEST_SOUGHT else _spans_in
+            for span in find(passage, asked, with_public):
+                yield _record(row, thread, passage.text, span, offset)
+
+
+def _spans_in(passage: Passage, question: str, with_public: bool) -> list[Span]:
+    """Returns its details, and the numbers that may repeat a detail or be taken for one."""
+    spans = passage.details(question, with_public)
+    spans += [Span(_NUMBER, start, end) for start, end in long_numbers(in_ascii(passage.text))]
+    return [*spans, Span(_THING, 0, len(passage.text))] if spans and passage.is_number_of_thing else spans
+
+
+_spans_in_short = lru_cache(2**14)(_spans_in)  # the keys of JSON, and many of its values, recur
+
+
+def _found_in_tools(db: Database, with_public: bool) -> Iterator[tuple[Any, ...]]:
+    """Each detail in a list of tools, for the first message of each thread that is offered that list."""
+    offers = f"""SELECT tools_hash, min(tools), min(row), {_THREAD} FROM spooled WHERE tools NOTNULL
+        GROUP BY tools_hash, split, thread ORDER BY tools_hash"""
+    for _, group in groupby(db.rows(offers), itemgetter(0)):
+        first = next(group)
+        details: set[tuple[str, bool, str]] = set()
+
+        def note(span: Span, written: str, details: set[tuple[str, bool, str]] = details) -> str:
+            details.add((span.kind, span.is_cued, written))
+            return written
+
+        _changed_tools(db.list_at(first[1]), note, with_public)
+        for *_, row, thread in chain([first], group):
+            for kind, is_cued, written in details:
+                yield row, thread, kind, _IN_TOOLS, _IN_TOOLS, is_cued, written, value_of(kind, written)
+
+
+def _changed_tools(tools: tuple[str, ...], new: Callable[[Span, str], str], with_public: bool) -> tuple[str, ...]:
+    """Returns the definitions with what `new` gives for each detail and its text."""
+
+    def change(passage: Passage) -> str:
+        replacements = []
+        for span in _spans_in_short(passage, "", with_public):
+            written = passage.text[span.start : span.end]
+            is_example_of_id = span.kind == "phone" and written.isdecimal() and not span.is_cued
+            if span.kind in KINDS and not is_example_of_id:
+                replacements.append((span.start, span.end, new(span, written)))
+        return replaced(passage.text, replacements)
+
+    return tuple(changed_json(tool, change) for tool in tools)
 
 
 def _recurring_numbers(db: Database) -> Iterator[tuple[Any, ...]]:
@@ -161,7 +262,7 @@ def _recurring_words(db: Database) -> Iterator[tuple[Any, ...]]:
         words = "|".join(map(re.escape, sorted(sought, key=len, reverse=True)))
         whole = re.compile(rf"(?<![a-z0-9])(?:{words})(?![a-z0-9])", re.IGNORECASE | re.ASCII)
         anywhere = "|".join("".join(rf"\x{{{ord(each):x}}}" for each in word) for word in sought)
-        query = f"SELECT row, {_THREAD}, text FROM spooled WHERE regexp_matches(text, ?, 'i')"
+        query = f"SELECT row, {_THREAD}, whole FROM searched WHERE regexp_matches(whole, ?, 'i')"
         for row, thread, text in db.rows(query, anywhere):
             for found in whole.finditer(text):
                 kind, written, threads = sought.get(found[0].lower(), ("", "", ()))
@@ -214,23 +315,50 @@ def _suggest_keeping(db: Database) -> None:
         )
 
 
-def _new_texts(db: Database, notes: Notes) -> Iterator[tuple[int, str]]:
-    # A stand-in's seed is the place where its thread first has the value.
-    query = """SELECT row, text, source, kind, start, stop, if(
-            count(DISTINCT id) OVER same > 1, min([row, start]) OVER same::VARCHAR, NULL
-        ) FROM details JOIN (SELECT row, id, text, source FROM spooled) USING (row)
-        WINDOW same AS (PARTITION BY thread, value) ORDER BY row, start, stop DESC, is_cued, kind"""
-    for (row, text, source), found in groupby(db.rows(query), itemgetter(0, 1, 2)):
-        seeds = {Span(kind, start, stop): seed for *_, kind, start, stop, seed in found}
-        pieces: list[str] = []
-        done = 0
+def _replacement(kind: str, written: str, seed: str | None) -> str:
+    return stand_in(kind, written, seed) if seed and kind not in PUBLIC_KINDS else f"[{kind}]"
+
+
+def _new_texts(db: Database, notes: Notes) -> Iterator[tuple[int, str, str | None]]:
+    query = f"""SELECT row, text, extras, source,
+            list((kind, start, stop, seed) ORDER BY start, stop DESC, is_cued, kind)
+        FROM details JOIN (SELECT row, text, extras, source FROM spooled) USING (row)
+        WHERE start <> {_IN_TOOLS} GROUP BY ALL ORDER BY row"""
+    for row, text, encoded, source, found in db.rows(query):
+        extras = decoded_extras(encoded)
+        whole = joined(passages_of(text, extras)) if encoded else text
+        seeds = {Span(kind, start, stop): seed for kind, start, stop, seed in found}
+        replacements = []
         for span in without_overlaps(seeds):
-            seed = None if span.kind in PUBLIC_KINDS else seeds.get(span)
-            new = stand_in(span.kind, text[span.start : span.end], seed) if seed else f"[{span.kind}]"
-            pieces += text[done : span.start], new
-            done = span.end
+            new = _replacement(span.kind, whole[span.start : span.end], seeds.get(span))
+            replacements.append((span.start, span.end, new))
             notes.add_routine(f"{KINDS[span.kind]} are replaced", source)
-        yield row, "".join((*pieces, text[done:]))
+        text, extras = with_replacements(text, extras, replacements)
+        yield row, text, encoded_extras(extras)
+
+
+def _new_tools(db: Database, with_public: bool, notes: Notes) -> Iterator[tuple[int, int, str | None]]:
+    """Yields the address of each thread's changed list of tools. Those that get only masks share one list."""
+    lists = ListFile(db.folder / "changed.lists")
+    query = f"""SELECT details.thread, tools_hash, min(tools), arg_min(source, row), list((value, seed) ORDER BY value)
+        FROM details JOIN spooled USING (row) WHERE start = {_IN_TOOLS} GROUP BY ALL ORDER BY tools_hash, min(row)"""
+
+    @lru_cache(8)
+    def changed(tools: tuple[str, ...], seeded: tuple[tuple[str, str | None], ...]) -> tuple[str, ...]:
+        seeds = dict(seeded)  # a value that is not among them has been spared
+
+        def new(span: Span, written: str) -> str:
+            value = value_of(span.kind, written)
+            return _replacement(span.kind, written, seeds[value]) if value in seeds else written
+
+        return _changed_tools(tools, new, with_public)
+
+    for thread, tools_hash, address, source, seeded in db.rows(query):
+        notes.add_routine("conversation(s) have private details in their tools' definitions replaced", source)
+        yield thread, tools_hash, lists.add(changed(db.list_at(address), tuple(seeded)))[0]
+        if lists.is_full:
+            lists.flush()
+    lists.flush()
 
 
 def _new_names(db: Database, clue: str, with_public: bool, kept: set[str], notes: Notes) -> Iterator[tuple[str, str]]:

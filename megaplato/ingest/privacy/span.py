@@ -7,4 +7,4 @@ class Span(NamedTuple):
     kind: str  # a key of `details.KINDS`
     start: int
     end: int
-    is_cued: bool = False  # whether only the words around it gave it away, so that it is not known by itself elsewhere
+    is_cued: bool = False  # whether the words around it gave it away, so that it may not be known by itself elsewhere
