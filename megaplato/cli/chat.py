@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -17,6 +18,7 @@ from megaplato.inference.settings import Inference
 from megaplato.terminal import console, printable
 
 if TYPE_CHECKING:
+    from megaplato.inference.parsing import Reply
     from megaplato.inference.responder import Candidate, Responder
 
 _COMMANDS = """\
@@ -40,15 +42,27 @@ def _one_line(text: str) -> str:
     return " ".join(text.split())
 
 
-def _print_as_written(label: str, parts: Iterable[str]) -> None:
-    print_line(label, end="")
+def _print_as_written(label: str, parts: Iterable["Reply"]) -> None:
+    """Prints the reply on one line, after any reasoning, which goes to standard error."""
     text = ""
+    for is_reasoning, run in groupby(parts, key=lambda part: not part.text):
+        if is_reasoning:
+            _print_reasoning(part.reasoning for part in run)
+            continue
+        for part in run:
+            if part.reasoning:
+                _print_reasoning([part.reasoning])
+            shown = len(_one_line(text))
+            print_line(("" if text else label) + _one_line(text + part.text)[shown:], end="")
+            text += part.text
+            sys.stdout.flush()
+    print_line("" if text else label)
+
+
+def _print_reasoning(parts: Iterable[str]) -> None:
     for part in parts:
-        shown = len(_one_line(text))
-        text += part
-        print_line(_one_line(text)[shown:], end="")
-        sys.stdout.flush()
-    print_line("")
+        console.print(printable(part), style="dim", end="")
+    console.print()
 
 
 def _show(candidates: list["Candidate"]) -> None:
@@ -71,13 +85,13 @@ class _Chat:
     speaker: str = _YOU
     turns: list[_Turn] = field(default_factory=list)
     candidates: list["Candidate"] = field(default_factory=list)
+    dropped_turns: int = 0  # that the last reply's prompt left out
 
     def take(self, line: str) -> None:
         """Answers a turn, or carries out a command."""
         command, _, rest = line.partition(" ")
         if not re.fullmatch("/[a-z]+", command):
-            self.turns.append(_Turn(self.speaker, line[1:] if line.startswith("//") else line))
-            self._reply()
+            self._reply_to(_Turn(self.speaker, line[1:] if line.startswith("//") else line))
         elif command == "/add" and rest.strip():
             self.turns.append(_Turn(self.speaker, rest.strip()))
         elif command == "/as" and rest.strip():
@@ -106,15 +120,28 @@ class _Chat:
         self.candidates = []
         console.print(f"The dialogue has {len(self.turns)} turn(s).")
 
-    def _reply(self) -> None:
+    def _reply_to(self, turn: _Turn) -> None:
+        from megaplato.data.utterances import ContextTooLongError
         from megaplato.inference.drafts import Draft
         from megaplato.inference.requests import request_for
-        from megaplato.text.tokenizers.chat import USER
+        from megaplato.text.templates.writing import STRANGER
 
         usual = self.responder.usual_speaker
-        turns = [(USER if usual and speaker == _YOU else speaker, text) for speaker, text, _ in self.turns]
-        draft = Draft(self.responder, request_for(turns, self.bot, self.persona, self.knowledge, usual))
-        parts: Iterable[str] = draft.stream()
+        turns = [(STRANGER if usual and speaker == _YOU else speaker, text) for speaker, text, _ in [*self.turns, turn]]
+        try:
+            draft = Draft(self.responder, request_for(turns, self.bot, self.persona, self.knowledge, usual))
+        except ContextTooLongError as error:
+            if not sys.stdin.isatty():
+                raise
+            console.print(str(error))  # and the chat goes on without that turn
+            return
+        self.turns.append(turn)
+        if draft.dropped_turns and draft.dropped_turns != self.dropped_turns:
+            console.print(
+                f"The model's context is full, so it no longer reads the first {draft.dropped_turns} turn(s)."
+            )
+        self.dropped_turns = draft.dropped_turns or 0
+        parts: Iterable[Reply] = draft.stream()
         if self.shows_candidates:
             parts = list(parts)
             _show(draft.candidates)
@@ -151,7 +178,8 @@ def chat(
     session = _Chat(responder, persona or [], knowledge or [], show_candidates, responder.usual_speaker or "")
     if speaker:
         session.speak_as(speaker)
-    if (persona or knowledge) and not session.responder.generator.spec.sample_layout.max_knowledge:
+    layout = responder.generator.layout
+    if (persona or knowledge) and not (layout.max_knowledge or layout.is_templated):
         console.print(
             "This model has no place for knowledge, so the sentences open its context, and get up to half of it."
         )

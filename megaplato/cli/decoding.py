@@ -27,7 +27,7 @@ def inference_options(
     temperature: Annotated[float | None, Option(help="Default: 1; 0.7 in a chat template.")] = None,
     min_tokens: Annotated[int | None, Option(help="The shortest reply. Default: 1.")] = None,
     max_tokens: Annotated[
-        int | None, Option(help="The longest, within the model's limit. Default: 64; that limit in a chat template.")
+        int | None, Option(help="The longest. Default: 64; in a chat template, all that the context holds.")
     ] = None,
     length_penalty: Annotated[
         float | None, Option(help="Score by the sum over ((5 + length) / 6) to this power. Default: by the mean.")
@@ -38,6 +38,9 @@ def inference_options(
     ] = None,
     seed: Annotated[int | None, Option(help="Makes the replies repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this. Repeatable.")] = None,
+    think: Annotated[
+        bool | None, Option(help="Ask for reasoning before each reply. Default: as the model was trained.")
+    ] = None,
     ranker: Annotated[Path | None, Option(metavar="MODEL", help="An evaluator to rank the candidates.")] = None,
     device: Device = None,
     dtype: Dtype = None,

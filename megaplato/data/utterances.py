@@ -1,5 +1,7 @@
 """Dialogue as text, for a model to read with no corpus in between."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,14 +9,16 @@ from itertools import chain, islice, takewhile
 
 from megaplato.config import PLATO_TURNS, SampleLayout
 from megaplato.data.layouts import lay_out, thread
-from megaplato.data.layouts.chat import Chat, sample_of
+from megaplato.data.layouts.chat import Chat, Exchange, sample_of
 from megaplato.data.sample import Sample, TextTurn, Turn
 from megaplato.errors import UserError
 from megaplato.text.message import NO_EXTRAS, Extras
-from megaplato.text.templates.template import TemplateRefusalError
+from megaplato.text.templates.template import TemplateRefusalError, split_thought
 from megaplato.text.tokenizers import Tokenizer
 
 _RECENT_TURNS = 1000  # more than any context holds
+_FRAMING = 2  # the tokens that a chat template adds to a turn, at least
+_STEPS = 8  # a chat that outgrows its context loses turns in steps of about one part in so many of their room
 
 
 class ContextTooLongError(UserError):
@@ -34,6 +38,10 @@ class Utterance:
     preamble: tuple[str, ...] = ()
     extras: Extras = NO_EXTRAS
     tools: tuple[str, ...] = ()  # as a Message has them
+    must_call: tuple[str, ...] = ()  # if any, a reply that is yet to be written calls a tool with one of these names
+    has_parallel_calls: bool = True  # whether such a reply may call several
+    # About how many tokens the dialogue has up to this turn's end, and how many turns, by tokenizer.
+    _totals: dict[Tokenizer, tuple[int, int]] = field(default_factory=dict, init=False)
     # In the thread style, the context of a reply to this turn, by what it was worked out for.
     _contexts: dict[Hashable, thread.Context[list[int]]] = field(default_factory=dict, init=False)
 
@@ -60,7 +68,9 @@ class Utterance:
         Given `pieces`, they stand in for the utterance's own text. In a chat template this is always a `prompt`.
         """
         if layout.is_templated:
-            return self.prompt(layout, tokenizer)[0].with_reply(pieces or [])
+            pieces = pieces or []
+            sample, _ = self.prompt(layout, tokenizer, len(pieces) + 1, in_steps=False)
+            return sample.with_reply(pieces[: layout.longest - sample.prefix - 2])
         if self.before is None and self.preamble:  # a system prompt alone is taken as a turn
             opened = replace(self, before=Utterance(" ".join(self.preamble)), knowledge=(), preamble=())
             return opened.fitted(layout, tokenizer, pieces)
@@ -86,33 +96,82 @@ class Utterance:
         return sample
 
     def chat(self, layout: SampleLayout, tokenizer: Tokenizer) -> Chat:
-        """Returns it as a chat template takes it. No context has more turns than tokens."""
-        newest_first = [self, *islice(self.history(), layout.longest)]
-        reply, *turns = (TextTurn(each.text, each.speaker, each.role, each.extras) for each in newest_first)
+        """Returns it as a chat template takes it, without the turns that are far too old for the context to hold."""
+        recent = self._recent(layout, tokenizer)
+        if len(recent) > 1 and recent[0].before:  # the oldest may be no turn to begin with, and `Chat` knows which are
+            layout = replace(layout, max_turns=min(layout.max_turns or len(recent), len(recent) - 1))
+        *turns, reply = (TextTurn(each.text, each.speaker, each.role, each.extras) for each in [*recent, self])
         knowledge = self.knowledge if layout.max_knowledge or self.preamble else ()
-        return Chat(turns[::-1], reply, knowledge, self.tools, layout, tokenizer)
+        return Chat(turns, reply, knowledge, self.tools, layout, tokenizer)
 
     def prompt(
-        self, layout: SampleLayout, tokenizer: Tokenizer, room: int = 1, thinks: bool | None = None
+        self,
+        layout: SampleLayout,
+        tokenizer: Tokenizer,
+        room: int = 1,
+        thinks: bool | None = None,
+        *,
+        in_steps: bool = True,
     ) -> tuple[Sample, int]:
         """In a chat template, returns the sample of a reply that is yet to be written, and how many turns it drops.
 
-        It drops the oldest until the reply has `room` tokens or, if that cannot be, until it has any. `thinks` asks for
-        reasoning, and is by default as the model was trained.
+        It drops the oldest until the reply has `room` tokens or, if that cannot be, until it has any. `in_steps` drops
+        a few more, so that the next prompts of the chat begin alike and their keys and values can be kept. `thinks`
+        asks for reasoning, and is by default as the model was trained.
         """
+        thinks = layout.reasoning if thinks is None else thinks
+
+        def fitted(chat: Chat) -> Exchange:
+            try:
+                return chat.fitted(partial(chat.prompt, thinks=thinks), layout.longest - room)
+            except TemplateRefusalError as error:
+                raise TemplateRefusalError(f"The model's chat template refuses this dialogue: {error}.") from None
+
         chat = self.chat(layout, tokenizer)
-        lay_out = partial(chat.prompt, thinks=layout.reasoning if thinks is None else thinks)
-        try:
-            found = chat.fitted(lay_out, layout.longest - room)
-        except TemplateRefusalError as error:
-            raise TemplateRefusalError(f"The model's chat template refuses this dialogue: {error}.") from None
+        found = fitted(chat)
         if found.length >= layout.longest:
             raise ContextTooLongError(
                 f"The last message takes {found.length:,} tokens, with any system prompt and tools, and the model "
                 f"can read {layout.longest - 1:,}. Shorten it."
             )
-        dropped = sum(1 for _ in self.history()) - len(chat.turns) + found.dropped
-        return sample_of(found.prompt.tolist(), [tokenizer.closing]), dropped
+        if in_steps and found.dropped and len(chat.turns) - found.dropped < (layout.max_turns or math.inf):
+            kept = self._kept_in_steps(len(chat.turns) - found.dropped, layout.longest - room, tokenizer)
+            found = fitted(replace(chat, layout=replace(layout, max_turns=kept)))
+        _, turns = self._totals_before(tokenizer)
+        return sample_of(found.prompt.tolist(), [tokenizer.closing]), turns - len(chat.turns) + found.dropped
+
+    def _kept_in_steps(self, most: int, limit: int, tokenizer: Tokenizer) -> int:
+        """Returns how many of the `most` newest turns come after the first of some marks, if that leaves any.
+
+        The marks lie at equal steps of tokens from the dialogue's beginning, so they stay as it grows.
+        """
+        fixed = sum(map(len, tokenizer.encode([*self.knowledge, *self.tools])))
+        step = max(1, (limit - fixed) // _STEPS)
+        oldest_first = [*islice(self.history(), most + 1)][::-1]
+        before, *starts = (each._totals_before(tokenizer)[0] for each in oldest_first)
+        mark = (before // step + 1) * step
+        first = bisect_left(starts, mark)
+        return most - first if first < most and starts[first] - starts[0] <= 2 * step else most
+
+    def _recent(self, layout: SampleLayout, tokenizer: Tokenizer) -> list["Utterance"]:
+        """Returns the turns before, oldest first, as far back as twice the context. That bounds what is rendered."""
+        tokens, _ = self._totals_before(tokenizer)
+        recent = []
+        for each in self.history():
+            recent.append(each)
+            if tokens - each._totals[tokenizer][0] > 2 * layout.longest:
+                break
+        return recent[::-1]
+
+    def _totals_before(self, tokenizer: Tokenizer) -> tuple[int, int]:
+        """Returns the `_totals` of the turn before. Each turn remembers its own, so it is tokenized once."""
+        unread = list(takewhile(lambda each: tokenizer not in each._totals, self.history()))[::-1]
+        known = unread[0].before if unread else self.before
+        tokens, turns = known._totals[tokenizer] if known else (0, 0)
+        texts = [split_thought(each.text)[1] + "".join(call.arguments for call in each.extras.calls) for each in unread]
+        for each, pieces in zip(unread, tokenizer.encode(texts) if texts else (), strict=True):
+            tokens, turns = each._totals[tokenizer] = tokens + len(pieces) + _FRAMING, turns + 1
+        return tokens, turns
 
     def _turn(self, tokenizer: Tokenizer) -> Turn:
         return Turn(tokenizer.encode([self.text])[0], self.speaker, self.role)

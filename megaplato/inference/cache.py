@@ -94,6 +94,8 @@ class KVCache:
         prefixes = torch.cat([torch.tensor(sample.ids)[:, : sample.prefix] for sample in samples], 1)
         is_causal = samples[0].is_causal
         if memory and is_causal and len(samples) == 1:
+            for _ in cls.read_ahead(model, samples[0], memory):  # or the mask would have the square of its length
+                pass
             known = memory.recall(prefixes)
             filled._forward(prefixes[:, known.ids.size(1) :], partial(filled._attend_after, known), slots, read_rows=0)
             memory.keep(Prefix(prefixes, dict(filled._prefixes)))

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from megaplato.data.utterances import Utterance
 from megaplato.inference.drafts import Draft
 from megaplato.inference.requests import Turns, request_for
 from megaplato.inference.responder import Candidate, Responder, best
 from megaplato.inference.settings import Inference
+from megaplato.inference.tools import offering
 from megaplato.storage.locate import open_model
 
 
@@ -43,20 +45,43 @@ class Chatbot:
         """
         return self.candidates(turns, speaker=speaker, persona=persona, knowledge=knowledge)[0].text
 
+    def message(
+        self,
+        turns: Turns,
+        *,
+        tools: Sequence[dict[str, Any]] = (),
+        tool_choice: str | dict[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        speaker: str | None = None,
+        persona: Sequence[str] = (),
+        knowledge: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """Returns the next turn as OpenAI's message, with any `tool_calls` and `reasoning_content`.
+
+        The arguments about tools are OpenAI's too. `reply` takes none, since a text has no place for a call.
+        """
+        request = self._request(turns, speaker, persona, knowledge, tools, tool_choice, parallel_tool_calls)
+        return best(next(self._responder.candidates([request]))).to_message()
+
     def candidates(
-        self, turns: Turns, *, speaker: str | None = None, persona: Sequence[str] = (), knowledge: Sequence[str] = ()
+        self,
+        turns: Turns,
+        *,
+        tools: Sequence[dict[str, Any]] = (),
+        speaker: str | None = None,
+        persona: Sequence[str] = (),
+        knowledge: Sequence[str] = (),
     ) -> list[Candidate]:
-        """Every reply that `reply` would choose from, best first."""
-        request = request_for(turns, speaker, persona, knowledge, self._responder.usual_speaker)
-        (found,) = self._responder.candidates([request])
+        """Every reply that `reply` or `message` would choose from, best first."""
+        (found,) = self._responder.candidates([self._request(turns, speaker, persona, knowledge, tools)])
         return sorted(found, key=lambda candidate: -candidate.score)
 
     def stream(
         self, turns: Turns, *, speaker: str | None = None, persona: Sequence[str] = (), knowledge: Sequence[str] = ()
     ) -> Iterator[str]:
         """The text of `reply`, in parts as it is written. Where candidates are ranked, the best comes as one part."""
-        request = request_for(turns, speaker, persona, knowledge, self._responder.usual_speaker)
-        return Draft(self._responder, request).stream()
+        draft = Draft(self._responder, self._request(turns, speaker, persona, knowledge))
+        return (part.text for part in draft.stream() if part.text)
 
     def replies(
         self,
@@ -70,6 +95,13 @@ class Chatbot:
         dialogues = list(dialogues)
         if any(isinstance(turns, str | dict) for turns in dialogues):
             raise TypeError('`replies` takes a list of dialogues, as in [["Hi!"], ["Bye"]]. For one, use `reply`.')
-        usual = self._responder.usual_speaker
-        requests = [request_for(turns, speaker, persona, knowledge, usual) for turns in dialogues]
+        requests = [self._request(turns, speaker, persona, knowledge) for turns in dialogues]
         return [best(found).text for found in self._responder.candidates(requests)]
+
+    def _request(
+        self, turns: Turns, speaker: str | None, persona: Sequence[str], knowledge: Sequence[str], *offer: Any
+    ) -> Utterance:
+        """`offer` has the arguments about tools."""
+        request = offering(request_for(turns, speaker, persona, knowledge, self._responder.usual_speaker), *offer)
+        self._responder.check_tools(request)
+        return request

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from megaplato.data.utterances import Utterance
 from megaplato.inference.cache import KVCache, step_together
+from megaplato.inference.parsing import Reply
 from megaplato.inference.responder import Candidate, Responder, Written
 from megaplato.inference.search import Search
-from megaplato.inference.stopping import settled
 
 
 class Draft:
@@ -28,13 +28,22 @@ class Draft:
         self._responder = responder
         self._batches = deque(responder.batches([request]))  # one, unless its candidates need too much memory
         self._written: list[Written] = []
-        self._told = 0  # characters that `new_text` has given
-        self.fullness = max(batch.fullness for batch in self._batches)
-        self.prompt = self._batches[0].prompts[0].sample
+        self._told = Reply()  # all that `new_part` has given
+        self._planned = max(batch.fullness for batch in self._batches)
+        self._cache_tokens = responder.cache_tokens
+        self._grown = 0.0
+        first = self._batches[0].prompts[0]
+        self.prompt, self.dropped_turns = first.sample, first.dropped
+        self._parser = responder.parser(request, first)
         self.candidates: list[Candidate] = []  # best first, once it is finished
         self._parts: Iterator[int] = iter(())
         if self.prompt.is_causal and len(self._batches[0].prompts) == 1:
             self._parts = KVCache.read_ahead(responder.generator.model, self.prompt, responder.memory)
+
+    @property
+    def fullness(self) -> float:
+        """The share of a batch that it is expected to take or, if its replies have grown beyond that, takes."""
+        return max(self._planned, self._grown)
 
     def read_part(self) -> bool:
         """Feeds a part of a long prompt ahead of `start`. Returns False, having fed none, once it is time to start."""
@@ -47,7 +56,8 @@ class Draft:
     @torch.inference_mode()
     def advance(self, logits: Tensor) -> None:
         self.search.advance(logits)
-        if self.search.live:
+        if live := self.search.live:
+            self._grown = (self.prompt.prefix + len(live) * len(live[0].pieces)) / self._cache_tokens
             return
         self._written += self._responder.written(self._batches.popleft(), self.search.found)
         del self.cache  # before the next is filled
@@ -57,30 +67,28 @@ class Draft:
             ranked = self._responder.ranked(self._written)
             self.candidates = sorted(ranked, key=lambda candidate: -candidate.score)
 
-    def new_text(self) -> str:
-        """What has become certain of the best reply since the last call.
+    def new_part(self) -> Reply:
+        """Returns the text and the reasoning of the best reply that have become certain since the last call.
 
         If there are several candidates, nothing is certain until all have been written and ranked.
         """
+        told = self._told
         if self.candidates:
-            text = self.candidates[0].text
+            self._told = Reply(self.candidates[0].text, self.candidates[0].reasoning)
         elif self._responder.writes_one_candidate:
             (only,) = self.search.live
-            text = settled(self._responder.generator.tokenizer.decode(only.pieces), self._responder.decoding.stop)
-        else:
-            text = ""
-        new = text[self._told :]
-        self._told += len(new)
-        return new
+            certain = self._parser.so_far(only.pieces)
+            self._told = Reply(max(told.text, certain.text, key=len), certain.reasoning)
+        return Reply(self._told.text[len(told.text) :], self._told.reasoning[len(told.reasoning) :])
 
-    def stream(self) -> Iterator[str]:
-        """Writes it alone, and gives its text as it comes."""
+    def stream(self) -> Iterator[Reply]:
+        """Writes it alone, and yields its parts as they come."""
         self.start()
         while not self.candidates:
             (logits,) = next_logits([self])
             self.advance(logits)
-            if text := self.new_text():
-                yield text
+            if any(part := self.new_part()):
+                yield part
 
 
 @torch.inference_mode()

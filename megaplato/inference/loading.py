@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megaplato.config import GB
+from megaplato.config import GB, SampleLayout
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.transformer import Transformer
@@ -33,6 +33,11 @@ class Loaded(NamedTuple):
     @property
     def spec(self) -> ModelSpec:
         return self.model.spec
+
+    @property
+    def layout(self) -> SampleLayout:
+        """The layout in which it reads. In a chat template that has all of the model's context."""
+        return self.spec.reading_layout
 
     @property
     def objective(self) -> Objective:

@@ -44,6 +44,7 @@ class Decoding:
     repetition_penalty: bool = True  # whether repetition.py's penalty applies
     seed: int | None = None  # None is a new one for each reply
     stop: tuple[str, ...] = ()  # texts that end a reply, and are left out of it
+    think: bool | None = None  # whether a chat template asks for reasoning first. None is as the model was trained
     # penalties.py defines these four.
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -84,6 +85,8 @@ class Decoding:
             raise UserError(f"min_tokens is {self.min_tokens}, which is above max_tokens, {self.max_tokens}.")
         if not isinstance(self.repetition_penalty, bool):
             raise UserError(f"repetition_penalty is {self.repetition_penalty}, and must be True or False.")
+        if not isinstance(self.think, bool | None):
+            raise UserError(f"think is {self.think}, and must be True or False.")
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p is {self.top_p}, and must be above 0 and at most 1.")
         if not LEAST_TEMPERATURE <= self.temperature < math.inf:

@@ -15,20 +15,23 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from megaplato.data.layouts.chat import template_of
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.inference.cache import KVCache
 from megaplato.inference.loading import Loaded, load
 from megaplato.inference.memory import Memory
 from megaplato.inference.options import Decoding
+from megaplato.inference.parsing import ReplyFormat, ReplyParser
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
+from megaplato.inference.response_templates import opening_of_call
 from megaplato.inference.scoring import coherences
 from megaplato.inference.search import Hypothesis, Prompt, Search
-from megaplato.inference.stopping import final_text
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.seeds import derive_seed
+from megaplato.text.message import NO_EXTRAS, ToolCall
 from megaplato.text.templates.template import ASSISTANT
 
 log = logging.getLogger(__name__)
@@ -36,19 +39,37 @@ log = logging.getLogger(__name__)
 _ROWS_AT_ONCE = 256  # live hypotheses that fill a batch
 _CACHE_VALUES = 2**27  # numbers in the KV cache that fill a batch, at least
 _WEIGHTS_FOR_A_CACHE_VALUE = 8  # a large model's cache gets most of the room that loading.py leaves beside it
+_USUAL_REPLY = 256  # the tokens that a batch allows for a reply that may be longer. The cache grows as it is written
+_SHARE_FOR_A_REPLY = 8  # old turns give way until a reply has one part in so many of the context,
+_AMPLE_REPLY = 4096  # or this many tokens
 _REMEMBERED_TURNS = 64  # for the repetition penalty and the seed
 _REMEMBERED_CHARACTERS = 2**16  # of those turns, for the repetition penalty
 
 
 @dataclass(frozen=True)
 class Candidate:
-    text: str
+    text: str  # without its reasoning and its calls
     score: float  # what ranks it: `coherence` if there is a ranker, else `decode_score`; less any penalty
     decode_score: float  # its log-probability, adjusted for its length
     coherence: float | None  # the ranker's probability that it is a true reply
     z: int | None
     tokens: int  # how many were written for it
-    has_ended: bool  # false if it was cut off at `max_tokens`
+    has_ended: bool  # false if it was cut off at `max_tokens`, or at the end of the context
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    dropped_turns: int | None = None  # how many of the oldest the model did not read. Only a chat template counts them
+
+    def to_message(self) -> dict[str, Any]:
+        """Returns it as OpenAI's message."""
+        message: dict[str, Any] = {"role": ASSISTANT, "content": self.text or (None if self.tool_calls else "")}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+                for name, arguments, id_ in self.tool_calls
+            ]
+        return message
 
 
 @dataclass
@@ -62,7 +83,7 @@ class Batch:
 
 class Written(NamedTuple):
     request: Utterance
-    z: int | None
+    prompt: Prompt
     hypothesis: Hypothesis
 
 
@@ -73,7 +94,7 @@ def best(candidates: list[Candidate]) -> Candidate:
 def default_decoding(spec: ModelSpec) -> Mapping[str, Any]:
     """A model in a chat template replies as other programs would have it: with one sample, of any length."""
     if spec.sample_layout.is_templated:
-        return {"top_k": 40, "temperature": 0.7, "max_tokens": spec.sample_layout.max_response - 1}
+        return {"top_k": 40, "temperature": 0.7, "max_tokens": spec.reading_layout.longest}
     return objective_of(spec).decoding
 
 
@@ -92,6 +113,7 @@ class Responder:
     generator: Loaded
     ranker: Loaded | None
     decoding: Decoding
+    reply_format: ReplyFormat  # the generator's
     memory: Memory = field(default_factory=Memory)
 
     def __post_init__(self) -> None:
@@ -115,6 +137,9 @@ class Responder:
             advice = " It is an evaluator: give it to a generator as --ranker." if objective.ranks_replies else ""
             raise UserError(f"{stored.name} writes no replies.{advice}")
         decoding = Decoding.of(default_decoding(stored.spec), **options)
+        reply_format = ReplyFormat(stored.spec.sample_layout, stored.tokenizer)
+        if decoding.think and not reply_format.has_reasoning:
+            raise UserError(f"{stored.name} has no chat template with a place for reasoning. Leave out think.")
         ranker = ranker or stored.evaluator
         judge = load_ranker(ranker, device, dtype) if ranker else None
         generator = load(stored, device, dtype)
@@ -125,12 +150,12 @@ class Responder:
                 "This latent model has no evaluator, so its replies are ranked by likelihood. That is not comparable "
                 "between values of z, and favours bland replies. Train stage 2.2, or give any evaluator as --ranker."
             )
-        return cls(generator, judge, decoding)
+        return cls(generator, judge, decoding, reply_format)
 
     @property
     def usual_speaker(self) -> str | None:
         """Whom the model speaks as unless it is told, if it shows names."""
-        layout = self.generator.spec.sample_layout
+        layout = self.generator.layout
         return (layout.speaker or ASSISTANT) if layout.shows_names else None
 
     @property
@@ -141,48 +166,79 @@ class Responder:
         """How many candidates are written side by side for a request, with these options."""
         return max(1, self.generator.objective.latents) * decoding.width
 
+    def check_tools(self, request: Utterance) -> None:
+        """Raises UserError if the request has tools, calls or results, and the model cannot take them."""
+        if not (request.tools or any(turn.extras.calls for turn in request.history())):
+            return
+        layout, advice = self.generator.layout, "Leave out the tools, their calls and their results."
+        if not (layout.is_templated and template_of(layout, self.generator.tokenizer).holds_tools):
+            raise UserError(f"This model takes no tools: it has no chat template with a place for them. {advice}")
+        if request.tools and not self.reply_format.has_calls:
+            raise UserError(
+                "This model's calls cannot be parsed: its template writes them in a form that is not known, and its "
+                f"tokenizer_config.json has no response_template that reads them. {advice}"
+            )
+
     def candidates(self, requests: Iterable[Utterance]) -> Iterator[list[Candidate]]:
         """Each request's candidates, in the order of z and then as they were found. Its own text is never read."""
         written = (each for batch in self.batches(requests) for each in self._search(batch))
         for _, own in groupby(written, key=lambda each: each.request):
             yield self.ranked(list(own))
 
-    def batches(self, requests: Iterable[Utterance]) -> Iterator[Batch]:
-        """None is over full, unless it is a single prompt that is."""
+    @property
+    def cache_tokens(self) -> int:
+        """How many tokens in the KV cache fill a batch."""
         spec = self.generator.spec
         weights = sum(parameter.numel() for parameter in self.generator.model.parameters())
-        most_tokens = max(_CACHE_VALUES, weights // _WEIGHTS_FOR_A_CACHE_VALUE) // (2 * spec.layers * spec.key_width)
-        reply_tokens = min(self.decoding.max_tokens, spec.sample_layout.max_response)
-        batch = Batch()
+        return max(_CACHE_VALUES, weights // _WEIGHTS_FOR_A_CACHE_VALUE) // (2 * spec.layers * spec.key_width)
+
+    def batches(self, requests: Iterable[Utterance]) -> Iterator[Batch]:
+        """Yields the requests' prompts in batches. None is over full, except one that holds a single prompt."""
+        layout, most_tokens = self.generator.layout, self.cache_tokens
+        reply_tokens = min(self.decoding.max_tokens, _USUAL_REPLY if layout.is_templated else layout.max_response)
+        batch, rows, longest = Batch(), 0, 0
+
+        def fullness(prompts: int, rows: int, longest: int) -> float:
+            """The cache pads all prompts to the longest."""
+            return max(rows / _ROWS_AT_ONCE, (prompts * longest + rows * reply_tokens) / most_tokens)
+
         for given in requests:
-            request = replace(given, text="")  # also a new object, so that equal requests in a row stay apart
+            request = replace(given, text="", extras=NO_EXTRAS)  # also a new object, so that equal requests stay apart
             for prompt in self._prompts(request, most_tokens, reply_tokens):
-                rows = self.decoding.beams if self.decoding.strategy == "beam" else len(prompt.draws or ())
-                share = max(rows / _ROWS_AT_ONCE, (prompt.sample.prefix + rows * reply_tokens) / most_tokens)
-                if batch.prompts and batch.fullness + share > 1:
+                own = self.decoding.beams if self.decoding.strategy == "beam" else len(prompt.draws or ())
+                rows, longest = rows + own, max(longest, prompt.sample.prefix)
+                if batch.prompts and fullness(len(batch.prompts) + 1, rows, longest) > 1:
                     yield batch
-                    batch = Batch()
+                    batch, rows, longest = Batch(), own, prompt.sample.prefix
                 batch.requests.append(request)
                 batch.prompts.append(prompt)
-                batch.fullness += share
+                batch.fullness = fullness(len(batch.prompts), rows, longest)
         if batch.prompts:
             yield batch
 
+    def _laid_out(self, request: Utterance) -> Prompt:
+        layout, tokenizer = self.generator.layout, self.generator.tokenizer
+        if not layout.is_templated:
+            known = sum(map(len, tokenizer.encode(request.knowledge))) + len(request.knowledge) - 1
+            if 0 < layout.max_knowledge < known:
+                _warn_once(f"The knowledge is cut to data.max_knowledge={layout.max_knowledge} tokens.")
+            return Prompt(request.fitted(layout, tokenizer))
+        room = max(1, min(self.decoding.max_tokens, layout.longest // _SHARE_FOR_A_REPLY, _AMPLE_REPLY))
+        sample, dropped = request.prompt(layout, tokenizer, room, False if request.must_call else self.decoding.think)
+        forced = opening_of_call(template_of(layout, tokenizer), request.must_call) if request.must_call else ()
+        return Prompt(sample, forced=forced, dropped=dropped)
+
     def _prompts(self, request: Utterance, most_tokens: int, reply_tokens: int) -> list[Prompt]:
         """Each has as many of the samples as fit in a cache of `most_tokens`, if each comes to `reply_tokens`."""
-        layout, tokenizer = self.generator.spec.sample_layout, self.generator.tokenizer
-        sample = request.fitted(layout, tokenizer)
-        known = sum(map(len, tokenizer.encode(request.knowledge))) + len(request.knowledge) - 1
-        if 0 < layout.max_knowledge < known:
-            _warn_once(f"The system prompt or knowledge is cut to data.max_knowledge={layout.max_knowledge} tokens.")
+        prompt = self._laid_out(request)
         seed = secrets.randbits(63) if self.decoding.seed is None else self.decoding.seed
         seed = derive_seed(seed, *_recent(request))
         latents = self.generator.objective.latents
         seeds: dict[int | None, int] = {z: derive_seed(seed, z) for z in range(latents)} if latents else {None: seed}
         draws = range(self.decoding.samples)
-        at_once = max(1, min(_ROWS_AT_ONCE, (most_tokens - sample.prefix) // reply_tokens))
+        at_once = max(1, min(_ROWS_AT_ONCE, (most_tokens - prompt.sample.prefix) // reply_tokens))
         return [
-            Prompt(sample, z, own_seed, draws[first : first + at_once])
+            prompt._replace(z=z, seed=own_seed, draws=draws[first : first + at_once])
             for z, own_seed in seeds.items()
             for first in draws[::at_once]
         ]
@@ -191,7 +247,7 @@ class Responder:
     def start(self, batch: Batch) -> tuple[Search, KVCache]:
         """Feeds a batch's prompts."""
         generator = self.generator
-        search = Search(batch.prompts, self.decoding, generator.spec.sample_layout, generator.tokenizer)
+        search = Search(batch.prompts, self.decoding, generator.layout, generator.tokenizer)
         return search, KVCache.prefill(generator, batch.prompts, self.memory)
 
     @torch.inference_mode()
@@ -205,37 +261,44 @@ class Responder:
         for request, prompt, hypotheses in zip(batch.requests, batch.prompts, found, strict=True):
             if self.generator.objective.keeps_best_beam_only and self.decoding.strategy == "beam":
                 hypotheses = [max(hypotheses, key=lambda each: (each.has_ended, each.score))]
-            written += [Written(request, prompt.z, each) for each in hypotheses]
+            written += [Written(request, prompt, each) for each in hypotheses]
         return written
+
+    def parser(self, request: Utterance, prompt: Prompt) -> ReplyParser:
+        """Returns a parser for one reply to the prompt."""
+        tokens = prompt.sample.tokens[: prompt.sample.prefix + 1]
+        return ReplyParser(self.reply_format, tokens, request.tools, self.decoding.stop)
 
     def ranked(self, written: list[Written]) -> list[Candidate]:
         """Scores all that was written for one request."""
-        request, decode = written[0].request, self.generator.tokenizer.decode
-        texts = {each.pieces: final_text(decode(each.pieces), self.decoding.stop) for _, _, each in written}
+        request = written[0].request
+        replies = [self.parser(request, prompt).whole(each.pieces, each.has_ended) for _, prompt, each in written]
+        texts = {each.hypothesis.pieces: reply.text for each, reply in zip(written, replies, strict=True)}
         judged = self._coherences(request, texts)
         context = trigrams_of(_newest_text(_recent(request)))
         candidates = []
-        for _, z, each in written:
-            text = texts[each.pieces]
+        for (_, prompt, each), (text, reasoning, calls) in zip(written, replies, strict=True):
             coherence = judged.get(each.pieces)
             score = each.score if coherence is None else coherence
             if self.decoding.repetition_penalty and (not each.has_ended or repeats(text, each.pieces, context)):
                 score -= PENALTY
-            candidates.append(Candidate(text, score, each.score, coherence, z, len(each.pieces), each.has_ended))
+            scores = score, each.score, coherence
+            parts = reasoning, calls if request.has_parallel_calls else calls[:1], prompt.dropped
+            candidates.append(Candidate(text, *scores, prompt.z, len(each.pieces), each.has_ended, *parts))
         return candidates
 
     def _coherences(self, request: Utterance, texts: dict[tuple[int, ...], str]) -> dict[tuple[int, ...], float]:
         """The ranker's verdict on each different reply.
 
-        It reads the very ids if it has the generator's tokenizer, and they can hold no stop text.
+        It reads the very ids if it has the generator's tokenizer, and they can hold no stop text and no markup.
         """
         if self.ranker is None:
             return {}
         tokenizer = self.ranker.tokenizer
-        takes_ids = tokenizer.files == self.generator.tokenizer.files and not self.decoding.stop
+        is_plain = not (self.decoding.stop or self.generator.layout.is_templated)
+        takes_ids = is_plain and tokenizer.files == self.generator.tokenizer.files
         replies = map(list, texts) if takes_ids else tokenizer.encode(list(texts.values()))
-        layout = self.ranker.spec.sample_layout
-        samples = (request.fitted(layout, tokenizer, pieces) for pieces in replies)
+        samples = (request.fitted(self.ranker.layout, tokenizer, pieces) for pieces in replies)
         return dict(zip(texts, coherences(self.ranker, samples), strict=True))
 
 

@@ -24,6 +24,7 @@ from megaplato.errors import DivergedError
 from megaplato.inference.options import Decoding
 from megaplato.inference.penalties import Penalties
 from megaplato.text.tokenizers import Tokenizer
+from megaplato.text.tokenizers.chat import ChatTokenizer
 
 _USUAL_NUCLEUS = 512  # tokens
 
@@ -33,6 +34,13 @@ class Prompt(NamedTuple):
     z: int | None = None
     seed: int = 0  # its own, so that its draws do not depend on the batch
     draws: range | None = None  # which of `Decoding.samples` this search makes. None is all
+    forced: tuple[int, ...] = ()  # the ids with which its reply must begin
+    dropped: int | None = None  # how many of the oldest turns it leaves out. Only a chat template counts them
+
+
+def _reply_room(sample: Sample, layout: SampleLayout) -> int:
+    """Returns the most tokens that a reply to this prompt can have, with the one that ends it."""
+    return layout.longest - sample.prefix - 1 if layout.is_templated else layout.max_response - 1
 
 
 class Hypothesis(NamedTuple):
@@ -58,31 +66,33 @@ class Search:
     ) -> None:
         self._decoding = decoding
         self._tokenizer = tokenizer
-        self._steps = min(decoding.max_tokens, layout.max_response - 1)
+        self._steps = [min(decoding.max_tokens, _reply_room(each.sample, layout)) for each in prompts]
+        self._forced = [each.forced for each in prompts]
         self._banned = [tokenizer.unknown, tokenizer.mask]
         self._opening, self._closing = delimiters(layout, tokenizer)
-        self._uniform = [self._random_numbers(prompt) for prompt in prompts]
+        self._ends, self._decode = [self._closing], tokenizer.decode
+        if layout.is_templated and isinstance(tokenizer, ChatTokenizer):
+            self._ends, self._decode = tokenizer.ends, tokenizer.decode_reply
+        draws = [each.draws or range(decoding.samples) for each in prompts]
+        self._uniform = [
+            self._random_numbers(each.seed, own, decoding.samples) for each, own in zip(prompts, draws, strict=True)
+        ]
         self._context_endings = [self._endings(each.sample) for each in prompts] if decoding.block_ngrams else []
         self._penalties = Penalties(decoding, [each.sample.tokens[: each.sample.prefix + 1] for each in prompts])
         self._step = 0
         # Each prompt's candidates: samples in the order drawn, or beams best first.
-        self.found = [
-            [Hypothesis(prompt, draw) for draw in range(uniform.shape[1])]
-            for prompt, uniform in enumerate(self._uniform)
-        ]
+        self.found = [[Hypothesis(prompt, draw) for draw in range(len(own))] for prompt, own in enumerate(draws)]
         self.live = [each for candidates in self.found for each in candidates]  # empty once the search is over
 
-    def _random_numbers(self, prompt: Prompt) -> np.ndarray:
-        """[steps, draws]: the prompt's columns of one table for all its samples, however those are batched."""
-        draws = prompt.draws or range(self._decoding.samples)
-        stream = np.random.PCG64(prompt.seed)
+    @staticmethod
+    def _random_numbers(seed: int, draws: range, samples: int) -> Iterator[np.ndarray]:
+        """Yields a number for each draw at each step: columns of one table for all samples, however batched."""
+        stream = np.random.PCG64(seed)
         generator = np.random.Generator(stream)
         stream.advance(draws.start)
-        rows = []
-        for _ in range(self._steps):
-            rows.append(generator.random(len(draws)))
-            stream.advance(self._decoding.samples - len(draws))
-        return np.array(rows)
+        while True:
+            yield generator.random(len(draws))
+            stream.advance(samples - len(draws))
 
     def run(self, logits_of: Logits) -> list[list[Hypothesis]]:
         """Takes every step, and returns `found`."""
@@ -93,9 +103,9 @@ class Search:
     def advance(self, logits: Tensor) -> None:
         """Takes one step, given the next token's logits for each of `live`."""
         log_probabilities = self._log_probabilities(logits, self.live, self._step)
-        ids = self._choose(log_probabilities, self.live, self._step)
+        ids = self._choose(log_probabilities, self.live)
         choices = zip(self.live, ids.tolist(), log_probabilities.gather(1, ids).tolist(), strict=True)
-        self.found = [[each for each in candidates if each.has_ended] for candidates in self.found]
+        self.found = [[each for each in candidates if self._is_over(each)] for candidates in self.found]
         for row, (hypothesis, tokens, gains) in enumerate(choices):
             self.found[hypothesis.prompt] += self._continued(hypothesis, row, tokens, gains)
         is_beam = self._decoding.strategy == "beam"
@@ -103,15 +113,17 @@ class Search:
             candidates.sort(key=lambda each: -each.score if is_beam else each.draw)
             del candidates[self._decoding.width :]
         self._step += 1
-        unended = [each for candidates in self.found for each in candidates if not each.has_ended]
-        self.live = unended if self._step < self._steps else []
+        self.live = [each for candidates in self.found for each in candidates if not self._is_over(each)]
+
+    def _is_over(self, hypothesis: Hypothesis) -> bool:
+        return hypothesis.has_ended or self._step >= self._steps[hypothesis.prompt]
 
     def _continued(self, old: Hypothesis, row: int, tokens: list[int], gains: list[float]) -> Iterator[Hypothesis]:
         """A new hypothesis for each of `tokens` that is not banned. `gains` are their log-probabilities."""
         for token, gain in zip(tokens, gains, strict=True):
             if gain > -np.inf:
-                pieces = old.pieces if token == self._closing else (*old.pieces, token)
-                has_ended = token == self._closing or self._has_stop(pieces)
+                pieces = old.pieces if token in self._ends else (*old.pieces, token)
+                has_ended = token in self._ends or self._has_stop(pieces)
                 total = old.log_probability + gain
                 score = self._decoding.score(total, len(old.pieces) + 1)
                 yield Hypothesis(old.prompt, old.draw, pieces, has_ended, total, score, row)
@@ -119,7 +131,7 @@ class Search:
     def _has_stop(self, pieces: tuple[int, ...]) -> bool:
         if not self._decoding.stop:
             return False
-        text = self._tokenizer.decode(pieces)
+        text = self._decode(pieces)
         return any(stop in text for stop in self._decoding.stop)
 
     def _log_probabilities(self, logits: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:
@@ -131,15 +143,19 @@ class Search:
         logits[:, self._banned] = -torch.inf
         logits[:, self._tokenizer.size :] = -torch.inf  # spare rows of the embedding, which have no token
         if step < self._decoding.min_tokens:
-            logits[:, self._closing] = -torch.inf
+            logits[:, self._ends] = -torch.inf
         if self._decoding.block_ngrams:
             blocked = [(row, id_) for row, each in enumerate(live) for id_ in self._blocked(each)]
             if blocked:
                 rows, ids = zip(*blocked, strict=True)
                 logits[list(rows), list(ids)] = -torch.inf
+        for row, each in enumerate(live):
+            if step < len(forced := self._forced[each.prompt]):
+                logits[row] = -torch.inf
+                logits[row, forced[step]] = 0
         return logits.log_softmax(1)
 
-    def _choose(self, log_probabilities: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:
+    def _choose(self, log_probabilities: Tensor, live: Sequence[Hypothesis]) -> Tensor:
         """The ids to go on with: [live, beams] in a beam search, and otherwise [live, 1]."""
         decoding = self._decoding
         vocabulary = log_probabilities.size(1)
@@ -148,7 +164,7 @@ class Search:
         if decoding.strategy == "greedy":
             return log_probabilities.argmax(1, keepdim=True)
         if decoding.strategy == "topp" and decoding.top_p == 1:  # every token may be drawn, so none needs sorting
-            return self._drawn(log_probabilities.exp(), live, step)
+            return self._drawn(log_probabilities.exp(), live)
         if decoding.strategy == "topp":
             values, ids = _sorted_beginning(log_probabilities, decoding.top_p)
         else:
@@ -158,12 +174,13 @@ class Search:
             weights /= weights.sum(1, keepdim=True)
         if decoding.strategy != "topk":
             weights.masked_fill_(weights.cumsum(1) - weights >= decoding.top_p, 0)
-        return ids.gather(1, self._drawn(weights, live, step))
+        return ids.gather(1, self._drawn(weights, live))
 
-    def _drawn(self, weights: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:
+    def _drawn(self, weights: Tensor, live: Sequence[Hypothesis]) -> Tensor:
         """Draws a column of each row, [live, 1], by inverse transform sampling with that hypothesis's random number."""
         totals = weights.cumsum(1)
-        uniform = totals.new_tensor([[self._uniform[each.prompt][step, each.draw]] for each in live])
+        numbers = {prompt: next(self._uniform[prompt]) for prompt in {each.prompt for each in live}}
+        uniform = totals.new_tensor([[numbers[each.prompt][each.draw]] for each in live])
         return torch.searchsorted(totals, uniform * totals[:, -1:])
 
     def _endings(self, sample: Sample) -> dict[tuple[int, ...], set[int]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from megaplato.inference.parsing import Reply
 from megaplato.inference.responder import Candidate
 from megaplato.serving.asking import Asked
 from megaplato.serving.scheduler import Finished
@@ -25,9 +26,9 @@ _ERROR_CODES = {
 }
 
 
-def error_of(status: int, message: str) -> Json:
+def error_of(status: int, message: str, code: str | None = None) -> Json:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": _ERROR_CODES.get(status, kind)}}
+    return {"error": {"message": message, "type": kind, "param": None, "code": code or _ERROR_CODES.get(status, kind)}}
 
 
 def event_of(data: Json) -> str:
@@ -36,31 +37,38 @@ def event_of(data: Json) -> str:
 
 
 class Answer:
-    """To one request. Call `whole`, or else `text_event` for each text of the best reply and then `last_events`."""
+    """To one request. Call `whole`, or else `part_event` for each part of the best reply and then `last_events`."""
 
-    def __init__(self, asked: Asked, model: str, truncated: list[str]) -> None:
+    def __init__(self, asked: Asked, model: str, notes: Json) -> None:
+        """`notes` say what the model did not get of the request."""
         self._asked = asked
-        self._truncated = truncated
+        self._notes = {key: value for key, value in notes.items() if value}
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._begun: set[int] = set()  # the choices whose role has been sent
 
     def whole(self, finished: Finished) -> Json:
         choices = [
-            {"index": index, "message": {"role": "assistant", "content": each.text}, **_ending(each)}
+            {"index": index, "message": each.to_message(), **_ending(each)}
             for index, each in enumerate(self._chosen(finished))
         ]
         completion = {**self._head, "object": "chat.completion", "choices": choices, "usage": self._usage(finished)}
         return completion | self._extras(finished)
 
-    def text_event(self, text: str, index: int = 0) -> str:
-        delta = {"content": text} if index in self._begun else {"role": "assistant", "content": text}
+    def part_event(self, part: Reply, index: int = 0) -> str:
+        delta = {"reasoning_content": part.reasoning} if part.reasoning else {}
+        return self._delta_event(delta | ({"content": part.text} if part.text or not delta else {}), index)
+
+    def _delta_event(self, delta: Json, index: int) -> str:
+        role = {} if index in self._begun else {"role": "assistant"}
         self._begun.add(index)
-        return self._chunk([{"index": index, "delta": delta, "finish_reason": None}])
+        return self._chunk([{"index": index, "delta": role | delta, "finish_reason": None}])
 
     def last_events(self, finished: Finished) -> Iterator[str]:
         for index, each in enumerate(self._chosen(finished)):
-            if index not in self._begun:
-                yield self.text_event(each.text, index)
+            if index not in self._begun and (each.text or each.reasoning or not each.tool_calls):
+                yield self.part_event(Reply(each.text, each.reasoning), index)
+            for number, call in enumerate(each.to_message().get("tool_calls", ())):
+                yield self._delta_event({"tool_calls": [{"index": number, **call}]}, index)
             extras = self._extras(finished) if index == 0 else {}
             yield self._chunk([{"index": index, "delta": {}, **_ending(each)}], **extras)
         if self._asked.stream_options and self._asked.stream_options.include_usage:
@@ -75,13 +83,12 @@ class Answer:
 
     def _extras(self, finished: Finished) -> Json:
         """The fields that OpenAI's completion lacks."""
-        extras: Json = {}
-        if ignored := self._asked.ignored_fields:
-            extras["ignored_fields"] = ignored
-        if self._truncated:
-            extras["truncated"] = self._truncated
+        extras = dict(self._notes)
         if self._asked.show_candidates:
-            extras["candidates"] = [asdict(each) for each in finished.candidates]
+            extras["candidates"] = [
+                asdict(each) | {"tool_calls": [call._asdict() for call in each.tool_calls]}
+                for each in finished.candidates
+            ]
         return extras
 
     def _usage(self, finished: Finished) -> Json:
@@ -91,4 +98,5 @@ class Answer:
 
 def _ending(candidate: Candidate) -> Json:
     scores = {name: getattr(candidate, name) for name in ("score", "decode_score", "coherence", "z")}
-    return {"finish_reason": "stop" if candidate.has_ended else "length", "logprobs": None, **scores}
+    reason = "tool_calls" if candidate.tool_calls else "stop" if candidate.has_ended else "length"
+    return {"finish_reason": reason, "logprobs": None, **scores}

@@ -20,8 +20,10 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from megaplato.data.utterances import ContextTooLongError
 from megaplato.errors import UserError
 from megaplato.inference.drafts import Draft
+from megaplato.inference.parsing import Reply
 from megaplato.inference.responder import Responder
 from megaplato.serving.answering import Answer, Json, error_of, event_of
 from megaplato.serving.asking import Asked
@@ -33,7 +35,8 @@ from megaplato.terminal import excerpt, printable
 log = logging.getLogger(__name__)
 
 MOST_REQUESTS = 128  # that are being read, waiting or being answered
-MOST_BYTES = 2**20  # of a request's body
+_LEAST_BYTES = 2**20  # that a request's body may have,
+_BYTES_A_TOKEN = 16  # or so many for each token of the context, which is enough for Chinese in JSON's escapes
 _SECONDS_FOR_A_BODY = 30
 
 _PAGE_FILES = {
@@ -93,6 +96,7 @@ class Service:
             "owned_by": "megaplato",
             "speaker": self.responder.usual_speaker,
             "has_roles": self.responder.generator.spec.roles > 0,
+            "context_length": self.responder.generator.layout.longest,
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -100,20 +104,20 @@ class Service:
         request = Request(scope, receive)
         self.guard.check(request)
         with self._place(), suppress(ClientDisconnect):
-            asked = Asked.parse(await _body_of(request))
-            for name in asked.ignored_fields:
-                _warn_of_ignored(name)
-            draft, truncated = await asyncio.to_thread(self._draft, asked)
+            most_bytes = max(_LEAST_BYTES, _BYTES_A_TOKEN * self.responder.generator.layout.longest)
+            asked = Asked.parse(await _body_of(request, most_bytes))
+            draft, notes = await asyncio.to_thread(self._draft, asked)
+            headers = {"X-Dropped-Turns": str(draft.dropped_turns)} if draft.dropped_turns else {}
             with self._job(draft, bool(asked.stream)) as events:
                 first = await _first_event(events, receive)  # before the status is sent, since it may be a failure
-                answer = Answer(asked, self.name, truncated)
+                answer = Answer(asked, self.name, notes)
                 if isinstance(first, FailedError):
                     raise HTTPException(500, str(first))
                 if isinstance(first, Finished) and not asked.stream:
-                    response = _json(answer.whole(first))
+                    response = _json(answer.whole(first), 200, headers)
                 else:
                     response = StreamingResponse(
-                        _stream(answer, first, events), 200, _STREAM_HEADERS, "text/event-stream"
+                        _stream(answer, first, events), 200, _STREAM_HEADERS | headers, "text/event-stream"
                     )
                 await response(scope, receive, send)
 
@@ -130,13 +134,18 @@ class Service:
         finally:
             self._requests -= 1
 
-    def _draft(self, asked: Asked) -> tuple[Draft, list[str]]:
-        """Lays out a request's prompt. Also returns the parts of the request that are not whole in it."""
+    def _draft(self, asked: Asked) -> tuple[Draft, Json]:
+        """Lays out a request's prompt. Also returns notes on what the model does not get of the request."""
         responder = replace(self.responder, decoding=asked.decoding(self.responder))
-        request = asked.request(responder)
-        shorten(request, responder)
+        ignored = asked.ignored_fields(responder)
+        for name in ignored:
+            _warn_of_ignored(name)
+        request, is_cut = asked.request(responder), not responder.generator.layout.is_templated
+        if is_cut:
+            shorten(request, responder)
         draft = Draft(responder, request)
-        return draft, truncated_parts(request, draft.prompt, responder.generator.tokenizer)
+        truncated = truncated_parts(request, draft.prompt, responder.generator.tokenizer) if is_cut else []
+        return draft, {"ignored_fields": ignored, "truncated": truncated, "dropped_turns": draft.dropped_turns}
 
     @contextmanager
     def _job(self, draft: Draft, is_streamed: bool) -> Iterator[asyncio.Queue[Event]]:
@@ -162,17 +171,17 @@ def _warn_of_ignored(name: str) -> None:
     log.warning("A request has the field %s, which this server does not offer. It has no effect.", excerpt(name))
 
 
-async def _body_of(request: Request) -> bytes:
+async def _body_of(request: Request, most_bytes: int) -> bytes:
     """Starlette's own limit would answer in plain text, which OpenAI's clients cannot read as an error."""
-    too_large = HTTPException(413, f"A request may have {MOST_BYTES:,} bytes. Leave out the oldest messages.")
-    if int(request.headers.get("content-length", 0)) > MOST_BYTES:
+    too_large = HTTPException(413, f"A request may have {most_bytes:,} bytes. Leave out the oldest messages.")
+    if int(request.headers.get("content-length", 0)) > most_bytes:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(_SECONDS_FOR_A_BODY):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MOST_BYTES:
+                if len(body) > most_bytes:
                     raise too_large
     except TimeoutError:
         raise HTTPException(408, f"The request's body did not arrive in {_SECONDS_FOR_A_BODY} seconds.") from None
@@ -193,8 +202,8 @@ async def _first_event(events: asyncio.Queue[Event], receive: Receive) -> Event:
 
 
 async def _stream(answer: Answer, event: Event, later: asyncio.Queue[Event]) -> AsyncIterator[str]:
-    while isinstance(event, str):
-        yield answer.text_event(event)
+    while isinstance(event, Reply):
+        yield answer.part_event(event)
         event = await later.get()
     yield "".join(answer.last_events(event)) if isinstance(event, Finished) else event_of(error_of(500, str(event)))
 
@@ -205,7 +214,8 @@ async def _page_file(name: str, media_type: str, _: Request) -> Response:
 
 async def _refusal(_: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return _json(error_of(400, str(error)), 400)
+        code = "context_length_exceeded" if isinstance(error, ContextTooLongError) else None
+        return _json(error_of(400, str(error), code), 400)
     message = error.detail
     if error.status_code in (404, 405):
         message += ". The routes are POST /v1/chat/completions, GET /v1/models and GET /health."

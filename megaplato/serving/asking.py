@@ -13,13 +13,14 @@ from megaplato.errors import UserError
 from megaplato.inference.options import LEAST_TEMPERATURE, Decoding, Strategy
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Responder
+from megaplato.inference.tools import offering
 
 MOST_CANDIDATES = 128  # for one request, unless the model writes more by default
 _MOST_MESSAGES = 2048
 _MOST_IGNORED = 32  # names of fields that an answer lists
 # OpenAI's fields that could not change a reply: they are for its billing, logs and speed.
 _WITHOUT_EFFECT = frozenset(
-    {"model", "user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"}
+    {"model", "user", "safety_identifier", "metadata", "store", "service_tier", "prediction"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 )
 
@@ -32,12 +33,19 @@ class _Message(BaseModel):
     content: Any = None  # request_for checks it
     refusal: str | None = None
     name: _Name | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # as some servers name it
     tool_calls: Any = None
+    tool_call_id: str | None = None
     function_call: Any = None
 
 
 class _StreamOptions(BaseModel):
     include_usage: bool | None = None
+
+
+class _TemplateVariables(BaseModel, extra="allow"):
+    enable_thinking: bool | None = None
 
 
 class Asked(BaseModel, extra="allow"):
@@ -57,10 +65,16 @@ class Asked(BaseModel, extra="allow"):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[int, float] | None = Field(None, fail_fast=True)  # or each bad entry would get its own error
+    tools: Any = None  # `offering` checks these two
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    # vLLM's and llama.cpp's
+    chat_template_kwargs: _TemplateVariables | None = None
     # OpenAI's, which are read only to refuse what cannot be done
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tool_choice: Any = None
+    functions: Any = None
     function_call: Any = None
     response_format: dict[str, Any] | None = None
     modalities: Annotated[list[str], Field(max_length=16)] | None = None
@@ -100,9 +114,8 @@ class Asked(BaseModel, extra="allow"):
     def _refuse_the_impossible(self) -> None:
         if self.logprobs or self.top_logprobs:
             raise UserError("logprobs is not offered. Each choice has a decode_score, and `megaplato score` has more.")
-        for name in "tool_choice", "function_call":
-            if getattr(self, name) not in (None, "none", "auto"):
-                raise UserError(f"The model calls no tools, so {name} can only be auto or none.")
+        if self.function_call != "none" and (self.functions or self.function_call not in (None, "auto")):
+            raise UserError("functions and function_call are not offered. Send tools and tool_choice.")
         if self.modalities and self.modalities != ["text"]:
             raise UserError('The model writes only text, so modalities can only be ["text"].')
         if self.response_format and self.response_format.get("type") != "text":
@@ -113,9 +126,22 @@ class Asked(BaseModel, extra="allow"):
         return self.n or 1
 
     @property
-    def ignored_fields(self) -> list[str]:
-        """The fields that might have changed the reply, and that this server does not offer, such as `tools`."""
-        given = (name for name, value in (self.model_extra or {}).items() if value not in (None, [], {}))
+    def _thinks(self) -> bool | None:
+        """Whether it asks for reasoning, if it says. The model has one level of effort."""
+        if self.chat_template_kwargs and self.chat_template_kwargs.enable_thinking is not None:
+            return self.chat_template_kwargs.enable_thinking
+        return None if self.reasoning_effort is None else self.reasoning_effort != "none"
+
+    def ignored_fields(self, responder: Responder) -> list[str]:
+        """Returns the fields that might have changed the reply, and that this server or its model does not offer."""
+        fields = dict(self.model_extra or {})
+        variables = dict(self.chat_template_kwargs or ())
+        if self._thinks and not responder.reply_format.has_reasoning:
+            fields["reasoning_effort"] = self.reasoning_effort
+        else:
+            variables.pop("enable_thinking", None)
+        fields |= {f"chat_template_kwargs.{name}": value for name, value in variables.items()}
+        given = (name for name, value in fields.items() if value not in (None, [], {}))
         return [name[:64] for name in islice((name for name in given if name not in _WITHOUT_EFFECT), _MOST_IGNORED)]
 
     def request(self, responder: Responder) -> Utterance:
@@ -123,9 +149,12 @@ class Asked(BaseModel, extra="allow"):
             raise UserError("This model was not trained with the names of speakers, so it cannot speak as one.")
         turns = [message.model_dump(exclude_unset=True) for message in self.messages]
         try:
-            return request_for(turns, self.speaker, self.persona or (), (), responder.usual_speaker)
+            request = request_for(turns, self.speaker, self.persona or (), (), responder.usual_speaker)
         except TypeError:
             raise UserError("Each message's content must be a string, or a list of parts that have a text.") from None
+        request = offering(request, self.tools, self.tool_choice, self.parallel_tool_calls)
+        responder.check_tools(request)
+        return request
 
     def decoding(self, responder: Responder) -> Decoding:
         """Its options over the server's own, and wide enough for `n` choices."""
@@ -158,6 +187,7 @@ class Asked(BaseModel, extra="allow"):
         most_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         if most_tokens != -1:
             options["max_tokens"] = most_tokens
+        options["think"] = self._thinks
         if self.stop:
             options["stop"] = [text for text in self.stop if text]
         if isinstance(self.repetition_penalty, bool):

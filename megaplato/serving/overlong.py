@@ -1,4 +1,4 @@
-"""Requests that hold more text than the model reads."""
+"""Requests that hold more text than the model reads. A chat template cuts no text, and needs none of this."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate

@@ -15,6 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from megaplato.inference.drafts import Draft, next_logits
+from megaplato.inference.parsing import Reply
 from megaplato.inference.responder import Candidate
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,8 @@ class FailedError(Exception):
     """A reply could not be written. It holds only a message, so that it keeps no tensor alive."""
 
 
-# What a job is told: any new texts of the best reply, if it is streamed, and then one of the others.
-Event = str | Finished | FailedError
+# What a job is told: any new parts of the best reply, if it is streamed, and then one of the others.
+Event = Reply | Finished | FailedError
 
 
 @dataclass(eq=False)
@@ -79,7 +80,8 @@ class Scheduler:
         admitted = [*self._reading, *self._running]
         if not self._waiting or len(admitted) >= _MOST_RUNNING:
             return
-        if not admitted or sum(job.draft.fullness for job in [*admitted, self._waiting[0]]) <= 1:
+        *others, largest = sorted(job.draft.fullness for job in [*admitted, self._waiting[0]])
+        if sum(others) + (largest if largest <= 1 else 0) <= 1:  # one that is too large anyway holds up no others
             self._reading.append(self._waiting.popleft())
 
     def _read_next(self) -> None:
@@ -101,8 +103,8 @@ class Scheduler:
 
 def _report(job: Job) -> None:
     draft = job.draft
-    if job.is_streamed and (text := draft.new_text()):
-        job.tell(text)
+    if job.is_streamed and any(part := draft.new_part()):
+        job.tell(part)
     if draft.candidates:
         job.is_over = True
         job.tell(Finished(draft.candidates, draft.prompt.prefix + 1))

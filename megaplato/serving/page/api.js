@@ -1,6 +1,6 @@
 // The server's own API. Whatever goes wrong is an Error whose message is in the page's words, or an AbortError.
 
-const MOST_MESSAGES = 2048; // that the server takes. No model reads as many
+const MOST_MESSAGES = 2048; // that the server takes.
 
 export class KeyError extends Error {}
 
@@ -31,6 +31,7 @@ export async function fetchModel(key, signal) {
 // Yields the chunks of a streamed completion.
 export async function* completion(request, key, signal) {
   const messages = request.messages.slice(-MOST_MESSAGES);
+  const unsent = request.messages.length - messages.length;
   const body = JSON.stringify({ ...request, messages, stream: true, show_candidates: true });
   const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -45,7 +46,7 @@ export async function* completion(request, key, signal) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
+      yield { ...chunk, dropped_turns: unsent + (chunk.dropped_turns ?? 0) };
     }
   }
 }

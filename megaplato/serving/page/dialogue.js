@@ -1,7 +1,7 @@
 // Shows the turns of a chat. Text enters the page only through textContent.
 //
 // A turn is {role, name, content}. It may have `cuts`, which are keys of CUTS. A reply has the `model` that wrote it
-// and, once it is complete, its `candidates`.
+// and any `reasoning`. Once it is complete it has its `candidates`, and how many turns were `dropped` from its prompt.
 
 const dialogue = document.getElementById("dialogue");
 const fromTemplate = (id) => document.getElementById(id).content.firstElementChild.cloneNode(true);
@@ -73,8 +73,10 @@ export function showTurn(index, turn, isBeingWritten = false) {
   view.ariaBusy = String(isBeingWritten);
   view.querySelector("h2").textContent = turn.name ?? turn.model ?? "you";
   view.querySelector("p").textContent = turn.content;
-  const cuts = isBeingWritten ? [] : (turn.cuts ?? []);
-  view.querySelector(".cuts").replaceChildren(...cuts.map((cut) => textElement("small", CUTS[cut])));
+  Object.assign(view.querySelector("blockquote"), { textContent: turn.reasoning ?? "", hidden: !turn.reasoning });
+  const notes = isBeingWritten ? [] : (turn.cuts ?? []).map((cut) => CUTS[cut]);
+  if (turn.dropped) notes.push(`The chat is too long: the model did not read its first ${turn.dropped} message(s).`);
+  view.querySelector(".cuts").replaceChildren(...notes.map((note) => textElement("small", note)));
   if (turn.candidates && !view.querySelector("details")) view.append(candidatesView(turn.candidates));
   follow();
 }

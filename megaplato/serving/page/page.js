@@ -115,12 +115,14 @@ async function writeReply(message, reply, signal) {
     samples: numberIn("samples"),
     seed: numberIn("seed"),
   };
-  for await (const { choices, candidates, truncated = [] } of completion(request, element("key").value, signal)) {
+  for await (const chunk of completion(request, element("key").value, signal)) {
+    const { choices, candidates, truncated = [], dropped_turns: dropped } = chunk;
     const [{ delta, finish_reason: ending }] = choices;
     reply.content += delta.content ?? "";
+    if (delta.reasoning_content) reply.reasoning = (reply.reasoning ?? "") + delta.reasoning_content;
     if (ending) {
       message.cuts = truncated;
-      Object.assign(reply, { candidates, cuts: ending === "length" ? ["length"] : [] });
+      Object.assign(reply, { candidates, dropped, cuts: ending === "length" ? ["length"] : [] });
       showTurn(index - 1, message);
     }
     showTurn(index, reply, !ending);

@@ -1,0 +1,182 @@
+"""From the tokens that a model writes to its reply: the text, the reasoning and the calls of tools.
+
+A reply is parsed a token at a time whether it is streamed or not, so the two agree. Its calls count only once it has
+ended and all of them are well formed. Otherwise all that it wrote from the first call on is text.
+"""
+
+import json
+import re
+import secrets
+import string
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
+from itertools import filterfalse
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from megaplato.config import SampleLayout
+from megaplato.data.layouts.chat import template_of
+from megaplato.inference.response_templates import CALLS, REASONING, ResponseTemplate, response_template, trials_of
+from megaplato.inference.stopping import final_text, settled
+from megaplato.text.message import ToolCall
+from megaplato.text.templates.template import ChatTemplate
+from megaplato.text.tokenizers import Tokenizer
+from megaplato.text.tokenizers.chat import ChatTokenizer
+from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
+
+_PROMPT_END = 256  # the tokens of a prompt that the parser is shown, since the prompt may open a thought
+_CALLS_AS_TEXT = "calls_as_text"  # a field that runs from the first call to the end
+_ID_CHARACTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other id
+
+
+class Reply(NamedTuple):
+    """A whole reply, or a part of one."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+
+
+class ReplyFormat:
+    """How one model writes its replies."""
+
+    def __init__(self, layout: SampleLayout, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._chat = tokenizer if layout.is_templated and isinstance(tokenizer, ChatTokenizer) else None
+        self._response_template: ResponseTemplate | None = None
+        if self._chat:
+            self._template = template_of(layout, tokenizer)
+            self._response_template = response_template(self._template, self._chat)
+            self._is_framing = _framing_test(self._template, self._chat, self._response_template is not None)
+        fields = self._response_template["fields"] if self._response_template else {}
+        self.has_calls = CALLS in fields
+        self.has_reasoning = not fields.keys().isdisjoint(REASONING)
+
+    @cached_property
+    def _for_parser(self) -> Any:
+        """The tokenizer as transformers has it. With it, the parser leaves markup that is only spelt out as text."""
+        from transformers import PreTrainedTokenizerFast  # a slow import
+
+        inner = tokenizers.Tokenizer.from_buffer(self._tokenizer.files[DESCRIPTION_FILE])
+        return PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=self._template.jinja)
+
+    def without_framing(self, pieces: Sequence[int]) -> list[int]:
+        return list(filterfalse(self._is_framing, pieces))
+
+    def decode(self, pieces: Sequence[int]) -> str:
+        """Returns all that was written, with any markup of reasoning and calls."""
+        return self._chat.decode_reply(self.without_framing(pieces)) if self._chat else self._tokenizer.decode(pieces)
+
+    def parser(self, prompt: Sequence[int], tools: Sequence[str]) -> Any:
+        """Returns transformers' parser, or None if replies are only text. With no `tools`, a call is text too."""
+        if self._response_template is None or not (tools or self.has_reasoning):
+            return None
+        from transformers.utils.chat_parsing import ResponseParser
+
+        return ResponseParser(
+            self._response_template if tools else _with_calls_as_text(self._response_template),
+            list(prompt[-_PROMPT_END:]),
+            tools=[json.loads(tool) for tool in tools],
+            tokenizer=self._for_parser,
+        )
+
+
+def _framing_test(template: ChatTemplate, tokenizer: ChatTokenizer, is_parsed: bool) -> Callable[[int], bool]:
+    """Returns a test for the template's special tokens, except those that the parser needs. They are never shown."""
+    trials = trials_of(template)
+    known = "".join([template.jinja, *tokenizer.named.values(), tokenizer.decode_reply(trials[0].prompt)])
+    parsed = {id_ for trial in trials for id_ in trial.written} if is_parsed else set()
+
+    @cache
+    def is_framing(id_: int) -> bool:
+        spelling = tokenizer.decode_reply([id_])
+        is_special = bool(spelling) and not tokenizer.decode([id_])
+        return is_special and id_ not in parsed and spelling in known
+
+    return is_framing
+
+
+def _with_calls_as_text(template: ResponseTemplate) -> ResponseTemplate:
+    fields = dict(template["fields"])
+    if calls := fields.pop(CALLS, None):
+        literals = [calls["open"]] if isinstance(calls.get("open"), str) else calls.get("open", ())
+        opening = calls.get("open_pattern") or "|".join(map(re.escape, literals))
+        fields[_CALLS_AS_TEXT] = {"open_pattern": f"(?={opening})", "transform": "{content}"}
+    return template | {"fields": fields}
+
+
+class ReplyParser:
+    """Parses one reply. Each call takes all the tokens that have been written."""
+
+    def __init__(self, form: ReplyFormat, prompt: Sequence[int], tools: Sequence[str], stops: Sequence[str]) -> None:
+        self._form, self._prompt, self._tools, self._stops = form, prompt, tools, stops
+        self._parser = form.parser(prompt, tools)
+        self._fed = 0  # tokens
+        self._text = self._reasoning = ""
+        self._calls: list[Any] | None = None  # as the parser gives them. It is a list once one has begun
+        self._certain = Reply()
+        self._is_malformed = False
+
+    def so_far(self, pieces: Sequence[int]) -> Reply:
+        """Returns what later tokens cannot change. Nothing is certain from the beginning of a call on."""
+        if self._parser is None:
+            return Reply(settled(self._form.decode(pieces), self._stops))
+        self._feed(pieces)
+        return self._certain
+
+    def whole(self, pieces: Sequence[int], has_ended: bool) -> Reply:
+        """Returns the reply, which has ended or was cut off."""
+        written = self._form.decode(pieces)
+        if self._parser is None:
+            return Reply(final_text(written, self._stops))
+        self._feed(pieces)
+        with self._noting_failure():
+            self._take(self._parser.finalize()[1])
+            calls = tuple(map(_call_of, self._calls or ()))
+        is_cut = not has_ended or any(stop in written for stop in self._stops)
+        if self._tools and (self._is_malformed or (self._calls is not None and (is_cut or not calls))):
+            return ReplyParser(self._form, self._prompt, (), self._stops).whole(pieces, has_ended)
+        if self._is_malformed:
+            return Reply(final_text(written, self._stops))
+        text, reasoning = (final_text(each, self._stops) for each in self._parts())
+        return Reply(text.rstrip() if calls else text, reasoning.rstrip(), calls)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:  # a model can write anything, and the parser and the decoder raise errors of many kinds
+            self._is_malformed = True
+
+    def _feed(self, pieces: Sequence[int]) -> None:
+        if not self._is_malformed:
+            with self._noting_failure():
+                for piece in self._form.without_framing(pieces[self._fed :]):
+                    self._take(self._parser.feed([piece]))
+        self._fed = len(pieces)
+
+    def _take(self, events: list[dict[str, Any]]) -> None:
+        for event in events:
+            if event["field"] == CALLS:
+                value = event.get("value", [])
+                self._calls = [*(self._calls or ()), *(value if isinstance(value, list) else [value])]
+            elif event["field"] in REASONING:
+                self._reasoning += event.get("text", "")
+            else:
+                self._text += event.get("text", "")
+            if self._calls is None and not self._is_malformed:
+                self._certain = Reply(*(settled(each, self._stops).rstrip() for each in self._parts()))
+
+    def _parts(self) -> tuple[str, str]:
+        """Returns the text and the reasoning, without the line feeds that set them off from the markup before."""
+        return self._text.lstrip("\n"), self._reasoning.lstrip("\n")
+
+
+def _call_of(parsed: Any) -> ToolCall:
+    name, arguments = parsed["function"]["name"], parsed["function"]["arguments"]
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        raise TypeError("a call has a name and an object of arguments")
+    id_ = "".join(secrets.choice(_ID_CHARACTERS) for _ in range(_ID_LENGTH))
+    return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False), id_)
