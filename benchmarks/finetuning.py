@@ -26,9 +26,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, logging
 
+from megaplato.data.chats.mixture import samples_for
 from megaplato.data.corpus import Corpus
 from megaplato.data.mixture import Mixture
-from megaplato.data.threads.mixture import samples_for
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.ingest.files import Files
 from megaplato.ingest.preparing.prepare import prepare

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from megaplato.config import Config
+from megaplato.data.chats.mixture import samples_for
 from megaplato.data.loader import Step, built_ahead
 from megaplato.data.mixture import Mixture
-from megaplato.data.threads.mixture import samples_for
 from megaplato.engine.engine import Engine
 from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype
 from megaplato.engine.job import Job

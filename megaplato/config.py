@@ -6,7 +6,7 @@ needs as an argument. docs/configuration.md is the users' list of the keys.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 PLATO_TURNS = 16  # rows of the first PLATO's turn table, which also numbers the sentences of knowledge
 GB = 2**30  # bytes, wherever megaplato takes or reports a size
@@ -171,7 +171,8 @@ class TrainConfig:
     steps: int | None = _number(None, least=1)
     # The length of the run in passes over the corpus. It may be a fraction.
     epochs: float = _number(1.0, least=1e-9)
-    # The most tokens in a step, over all ranks. An excerpt of a thread that has more is a step by itself.
+    # The most tokens in a step, over all ranks. In a chat template only those that are learnt count. An excerpt of a
+    # thread that has more is a step by itself.
     batch_tokens: int = _number(8192, least=1, most=2**31)
     # The most rows in a micro-batch. It changes memory and speed, but not the step's samples. None leaves it to the
     # planner.
@@ -287,6 +288,14 @@ class RunConfig:
     dir: str = "runs/default"
 
 
+class StepShape(NamedTuple):
+    """What a corpus's samples in a chat template are measured to be like."""
+
+    longest: int  # the most tokens of one
+    shared: int  # the tokens that those of a step begin with alike, on average
+    fed_per_learnt: float  # their other tokens, for each one that is learnt
+
+
 @dataclass
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -306,10 +315,28 @@ class Config:
     # Phases to train in turn, as PLATO-2 has three: the experiment of each, by the name of its folder.
     stages: dict[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.step_shape: StepShape | None = None  # which is no key: planner/measuring.py sets it from the corpus
+
+    @property
+    def longest_sample(self) -> int:
+        """The most tokens that a sample has or, until that has been measured, may have."""
+        return self.step_shape.longest if self.step_shape else self.data.longest
+
+    @property
+    def fed_tokens(self) -> int:
+        """About how many tokens a step feeds."""
+        shape, tokens = self.step_shape, self.train.batch_tokens
+        return round(shape.shared + shape.fed_per_learnt * tokens) if shape else tokens
+
     @property
     def has_soft_micro_tokens(self) -> bool:
-        """Whether an excerpt of a thread may exceed train.micro_tokens, alone. A pipeline's buffers are too small."""
-        return self.data.is_threaded and self.parallel.pp == 1
+        """Whether an excerpt of a thread may exceed train.micro_tokens.
+
+        It is then a micro-batch by itself. A pipeline's buffers are too small for that, unless they are sized by a
+        `step_shape`.
+        """
+        return self.data.is_templated or (self.data.is_threaded and self.parallel.pp == 1)
 
 
 def dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

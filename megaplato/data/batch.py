@@ -36,7 +36,7 @@ class Pass:
     read_rows: Tensor  # the rows whose final state a head reads. The last layer computes no others
     read_packing: Packing  # the last layer's, which has queries for those rows only
     summaries: Tensor  # indices into the final states: for each sample, the one that stands for all of it, if any
-    predictors: Tensor  # indices into the final states: the others, each of which predicts one target token
+    predictors: Tensor  # indices into the final states: for each target token, the one that predicts it
 
     @classmethod
     def of(cls, samples: Sequence[Sample], reads: Sequence[Sequence[int]], *, full: bool, summarised: bool) -> Self:
@@ -71,7 +71,7 @@ class Pass:
 
     @classmethod
     def of_excerpts(cls, excerpts: Sequence[Excerpt]) -> Self:
-        """Packs excerpts of threads, under the tree mask. Each read row is a predictor."""
+        """Packs excerpts of threads, under the tree mask. A row is read once, though it may predict several targets."""
         ids, ends, reads = [np.empty((5, 0), np.int64)], [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         first_row = 0
         for excerpt in excerpts:
@@ -79,14 +79,15 @@ class Pass:
             ends.append(first_row + excerpt.ends)
             reads.append(first_row + excerpt.read_rows)
             first_row += len(excerpt.ends)
-        packing, read_rows = Packing.of_trees(np.concatenate(ends)), np.concatenate(reads)
+        packing = Packing.of_trees(np.concatenate(ends))
+        read_rows, predictors = np.unique(np.concatenate(reads), return_inverse=True)
         return cls(
             ids=torch.from_numpy(np.concatenate(ids, 1)),
             packing=packing,
             read_rows=long_tensor(read_rows),
             read_packing=packing.for_rows(read_rows),
             summaries=long_tensor([]),
-            predictors=torch.arange(len(read_rows)),
+            predictors=long_tensor(predictors),
         )
 
     @property

@@ -7,7 +7,8 @@ A run's place in the data is one number, its position: how many samples it has g
 3. splits them into evenly filled micro-batches, which the replicas take in turn;
 4. has the objective build only its own.
 
-The first three give the same answer on every rank, so the ranks never talk about data.
+The first three give the same answer on every rank, so the ranks never talk about data. In a chat template, a step
+counts only the tokens that it learns, and the third also reads how its samples begin.
 """
 
 import logging
@@ -22,7 +23,6 @@ import numpy as np
 from megaplato.config import SampleLayout
 from megaplato.data.batch import Batch
 from megaplato.data.curriculum import Curriculum
-from megaplato.data.micro_batches import split_into_micro_batches
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
@@ -62,7 +62,7 @@ class Step:
 @dataclass(frozen=True)
 class Epoch:
     samples: int
-    tokens: int  # an estimate, as are the steps
+    tokens: int  # as train.batch_tokens counts them. It is an estimate, as are the steps
     steps: int
 
     def __str__(self) -> str:
@@ -106,7 +106,7 @@ class Loader:
         while end is None or position < end:
             stop = position + window if end is None else min(position + window, end)
             keys, lengths = self.at(np.arange(position, stop))
-            totals = lengths.cumsum()
+            totals = self.corpus.step_shares(keys, lengths, self.sample_layout).cumsum()
             first = totals[totals > 0][:1].sum()  # an excerpt of a thread may be longer than a step, and is then one
             count = int(np.searchsorted(totals, max(self.batch_tokens, first), side="right"))
             if count == len(keys) and stop != end:
@@ -124,14 +124,16 @@ class Loader:
                     lengths[used],
                 )
                 reply_tokens = int(self.corpus.target_counts(chosen.keys, self.sample_layout).sum())
-                yield Step(self._own_batches(chosen), int(chosen.lengths.sum()), reply_tokens, position + count)
+                batches, shared = self._own_batches(chosen)
+                yield Step(batches, int(chosen.lengths.sum()) - shared, reply_tokens, position + count)
             position += count
 
-    def _own_batches(self, chosen: SampleSet) -> dict[int, Batch]:
-        rows = self.objective.rows(chosen).tolist()
-        groups = split_into_micro_batches(rows, self.micro_tokens, self.share.replicas * self.share.multiple)
+    def _own_batches(self, chosen: SampleSet) -> tuple[dict[int, Batch], int]:
+        """Also returns the rows that the whole step saves by sharing."""
+        rows, multiple = self.objective.rows(chosen).tolist(), self.share.replicas * self.share.multiple
+        groups, shared = self.corpus.micro_batches(chosen.keys, rows, self.micro_tokens, multiple)
         mine = range(self.share.replica, len(groups), self.share.replicas)
-        return {number: self.objective.batch(chosen.subset(groups[number])) for number in mine}
+        return {number: self.objective.batch(chosen.subset(groups[number])) for number in mine}, shared
 
     def check(self, *, warns: bool = True) -> None:
         """Refuses a split whose samples are all skipped, and warns if some are. It judges by the first of an epoch."""
@@ -148,8 +150,9 @@ class Loader:
         return Epoch(size, round(size * lengths.mean()), math.ceil(self._steps_for(size, lengths)))
 
     def _survey(self, start: int, end: int) -> Indices:
-        """The lengths of samples that are spread evenly from one position to another."""
-        return self.at(np.linspace(start, end - 1, min(end - start, _SURVEY_SAMPLES)).round().astype(np.int64))[1]
+        """Returns what samples that are spread evenly from one position to another each take of a step."""
+        positions = np.linspace(start, end - 1, min(end - start, _SURVEY_SAMPLES)).round().astype(np.int64)
+        return self.corpus.step_shares(*self.at(positions), self.sample_layout)
 
     def steps_between(self, start: int, end: int) -> float:
         """Estimates the steps from one position to another."""

@@ -2,7 +2,9 @@
 
 import heapq
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise
 
 
 def split_into_micro_batches(lengths: Sequence[int], budget: int, multiple: int) -> list[list[int]]:
@@ -20,6 +22,24 @@ def split_into_micro_batches(lengths: Sequence[int], budget: int, multiple: int)
         if _trade_down(lengths, groups, loads, budget):
             return groups
         count += 1 + count // 32
+
+
+def split_in_order(lengths: Sequence[int], shared: Sequence[int], budget: int, multiple: int) -> list[range]:
+    """Returns the same for samples that each share some rows with the one before, and so stay in order."""
+
+    def starts(room: int) -> list[int]:
+        found, load = [], math.inf
+        for at, (length, common) in enumerate(zip(lengths, shared, strict=True)):
+            load += length - common
+            if load > room:
+                found.append(at)
+                load = length
+        return found
+
+    count = math.ceil(len(starts(budget)) / multiple) * multiple
+    least_room = bisect_left(range(budget), True, key=lambda room: len(starts(room)) <= count)
+    found = starts(least_room)
+    return [range(*edges) for edges in pairwise([*found, *[len(lengths)] * (count + 1 - len(found))])]
 
 
 def _deal(lengths: Sequence[int], order: list[int], count: int) -> tuple[list[list[int]], list[int]]:

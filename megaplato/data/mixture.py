@@ -20,6 +20,7 @@ import numpy as np
 
 from megaplato.config import CorpusPaths, SampleLayout
 from megaplato.data.corpus import BYTES_CHECKED_AT_ONCE, CORPUS, Corpus
+from megaplato.data.micro_batches import split_into_micro_batches
 from megaplato.data.sample import Sample
 from megaplato.data.shuffle import shuffled
 from megaplato.data.trees import Indices
@@ -179,6 +180,20 @@ class Mixture:
 
     def target_counts(self, keys: Indices, layout: SampleLayout) -> Indices:
         return self._ask_each_corpus(keys, lambda number, nodes: self.corpora[number].target_counts(nodes, layout))
+
+    def step_shares(self, keys: Indices, lengths: Indices, layout: SampleLayout) -> Indices:
+        """Returns how much of train.batch_tokens each sample takes."""
+        return lengths
+
+    def micro_batches(
+        self, keys: Indices, rows: Sequence[int], budget: int, multiple: int
+    ) -> tuple[list[list[int]], int]:
+        """Returns a step's micro-batches, as indices into `keys`, and the rows that their samples save by sharing."""
+        return split_into_micro_batches(rows, budget, multiple), 0
+
+    def samples_in(self, key: int, layout: SampleLayout) -> list[Sample]:
+        """Returns each reply of a sample alone, in its context."""
+        return [sample for reply in self.replies_in(key) if (sample := self.sample(reply, layout))]
 
     def replies_in(self, key: int) -> list[int]:
         """The replies that a sample learns, each as its corpus's number and its node, like a key."""

@@ -15,7 +15,7 @@ from megaplato.data.mixture import Mixture
 from megaplato.data.sample import Sample
 from megaplato.data.shuffle import random_bits
 from megaplato.data.threads.excerpts import Excerpt
-from megaplato.data.threads.mixture import ThreadMixture
+from megaplato.data.threads.mixture import ExcerptMixture
 from megaplato.data.trees import Indices
 from megaplato.errors import UserError
 from megaplato.seeds import derive_seed
@@ -44,13 +44,12 @@ class SampleSet:
 
     def samples(self) -> list[Sample]:
         """Each reply alone in its context."""
-        replies = (reply for key in self.keys.tolist() for reply in self.corpus.replies_in(key))
-        return [sample for reply in replies if (sample := self.corpus.sample(reply, self.sample_layout))]
+        return [sample for key in self.keys.tolist() for sample in self.corpus.samples_in(key, self.sample_layout)]
 
     def excerpts(self) -> list[Excerpt]:
         """In the thread style, the same replies with the rows that they share merged."""
-        assert isinstance(self.corpus, ThreadMixture)
-        return [self.corpus.excerpt(key) for key in self.keys.tolist()]
+        assert isinstance(self.corpus, ExcerptMixture)
+        return self.corpus.excerpts(self.keys)
 
     def random_generators(self) -> list[np.random.Generator]:
         """One for each sample, for noise or masks. Every call starts them afresh."""

@@ -14,13 +14,13 @@ _MAX_PER_STAGE = 8
 
 def step_rows(config: Config) -> int:
     """About how many rows a step's widest pass has."""
-    return config.train.batch_tokens * objective_class(config.objective.name).pairs_per_sample
+    return config.fed_tokens * objective_class(config.objective.name).pairs_per_sample
 
 
 def longest_rows(config: Config) -> int:
     """The most rows that one sample can take in that pass."""
     objective = objective_class(config.objective.name)
-    return (config.data.longest + objective.slots_per_pair) * objective.pairs_per_sample
+    return (config.longest_sample + objective.slots_per_pair) * objective.pairs_per_sample
 
 
 def round_size(config: Config, layout: ParallelLayout) -> int:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from megaplato.config import GB, ParallelConfig
+from megaplato.config import GB, Config, ParallelConfig
 from megaplato.engine.host import host_memory
 from megaplato.engine.rounds import longest_rows, step_rows
 from megaplato.engine.settings import most_live_parameters
@@ -31,6 +31,7 @@ _DOUBT = 1.25  # a run is refused only if its least estimate is this far over al
 _AS_FAST = 1.01  # a larger micro-batch must gain more than this to be worth its memory
 _MICRO_TOKENS = {"cuda": [2**power for power in range(9, 17)], "cpu": [1024, 4096]}  # the sizes that are tried
 _MOST_NODES = 512
+_SHARED_BEGINNINGS = 16  # a micro-batch holds so many times the beginning that its samples share, if it can
 
 
 class Candidate(NamedTuple):
@@ -102,6 +103,9 @@ class Planner:
     def _ways(self, grid: ParallelLayout) -> list[ParallelLayout]:
         """The micro-batch sizes to try, each with the least recomputation. A pipeline holds its weights if it can."""
         sized = [replace(grid, micro_tokens=size) for size in self._micro_batch_sizes(grid)]
+        if self.work.config.train.micro_tokens is None and needs_large_micro_batches(self.work.config):
+            least = self._largest_for_sharing(grid)
+            sized = [least, *(each for each in sized if each.micro_tokens > least.micro_tokens)]
         if grid.pp > 1 and not grid.held and self._may_hold(grid):
             held = [self._recomputing_least(replace(layout, held=True)) for layout in sized]
             if any(map(self._fits, held)):
@@ -116,6 +120,16 @@ class Planner:
         share = step_rows(config) / grid.dp / grid.pp  # a pipeline takes a multiple of pp micro-batches
         sizes = (share / math.ceil(share / size) * (1 + 1 / 32) for size in _MICRO_TOKENS[self.work.device])
         return sorted({64 * math.ceil(max(size, longest_rows(config)) / 64) for size in sizes})
+
+    def _largest_for_sharing(self, grid: ParallelLayout) -> ParallelLayout:
+        """Each micro-batch feeds the shared beginning again, which costs more than recomputing does."""
+        config = self.work.config
+        assert config.step_shape
+        wanted = min(_SHARED_BEGINNINGS * config.step_shape.shared, 2 * step_rows(config) // grid.dp // grid.pp)
+        least = 64 * math.ceil(longest_rows(config) / 64)
+        sized = [replace(grid, micro_tokens=size) for size in range(least, max(least, wanted) + 1, 64)]
+        fitting = bisect_left(sized, True, lo=1, key=lambda each: not self._fits(self._recomputing_least(each)))
+        return sized[fitting - 1]
 
     def _recomputing_least(self, layout: ParallelLayout) -> ParallelLayout:
         layers = max(part.layers for part in self.work.parts(layout))
@@ -176,11 +190,20 @@ def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 
 
-def choose_layout(work: Workload, job: "Job") -> ParallelLayout:
-    """The layout of a run. It warns if that may not fit, and refuses if it cannot."""
+def needs_large_micro_batches(config: Config) -> bool:
+    """Returns whether a step's samples share so long a beginning that micro-batches should be sized for it."""
+    return config.step_shape is not None and _SHARED_BEGINNINGS * config.step_shape.shared > _MICRO_TOKENS["cpu"][0]
+
+
+def job_planner(work: Workload, job: "Job") -> Planner:
     name = torch.cuda.get_device_name(job.device) if job.device.type == "cuda" else ""
     cluster = Cluster((known_gpu(name) or GPUS["H100"]).computing_in(work.dtype), job.per_node)
-    planner = Planner(work, cluster, job.ranks.size, _memory_per_rank(job.device, job.on_host))
+    return Planner(work, cluster, job.ranks.size, _memory_per_rank(job.device, job.on_host))
+
+
+def choose_layout(work: Workload, job: "Job") -> ParallelLayout:
+    """The layout of a run. It warns if that may not fit, and refuses if it cannot."""
+    planner = job_planner(work, job)
     best = planner.configured()
     if best.fits:
         return best.layout

@@ -11,6 +11,7 @@ from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.workload import Part, Workload
 from megaplato_kernels.attention.batched import MOST_SCORES
+from megaplato_kernels.attention.cpu import MOST_KEPT_WEIGHTS
 from megaplato_kernels.likelihood import chunk_rows
 
 # The process before it holds a tensor. The CPU's is measured; the GPU's is an allowance for CUDA and NCCL.
@@ -80,6 +81,8 @@ def _pipeline_bytes(work: Workload, layout: ParallelLayout) -> float:
 
 def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
     spec = work.spec
+    spread = 2 if work.config.step_shape else 1  # steps that are sized by what they learn differ in what they feed
+    rows = max(work.config.longest_sample, min(layout.micro_tokens, spread * work.rows(layout)))
     # The numbers that a layer keeps of a token. Two norms' inputs and outputs are whole. q, k, v, attention's output
     # and both sides of the activation are split.
     layer = 4 * spec.hidden + (2 * spec.query_width + 2 * spec.key_width + spec.inner_width + spec.ffn) / layout.tp
@@ -87,9 +90,9 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
         layer += (spec.query_width + spec.key_width) / layout.tp
     if work.device == "cpu" and spec.kv_heads < spec.heads:  # which keeps q and the output in a second order
         layer += 2 * spec.query_width / layout.tp
-    if work.device == "cpu":  # which also keeps the attention weights in float32, before dropout and after
-        weights = (2 if work.config.model.dropout else 1) * spec.heads / layout.tp * work.sample_rows
-        layer += weights * 4 / work.dtype.itemsize
+    if work.device == "cpu":  # which also keeps some attention weights in float32, before dropout and after
+        weights = min(spec.heads / layout.tp * work.sample_rows, MOST_KEPT_WEIGHTS / rows)
+        layer += (2 if work.config.model.dropout else 1) * weights * 4 / work.dtype.itemsize
     recomputed = min(layout.recomputed, part.layers)
     kept = work.passes * (recomputed * spec.hidden + (part.layers - recomputed) * layer)
 
@@ -104,18 +107,20 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
         in_flight = (2 * (layout.pp - 1 - part.rank) + (stages - 1) * layout.pp + 1) / stages
     in_flight = min(in_flight, round_size(work.config, layout))
 
-    rows = max(spec.sample_layout.longest, min(layout.micro_tokens, work.rows(layout)))
     numbers = rows * (in_flight * kept + backward)
     logits = 0.0
     if part.rank == layout.pp - 1:  # three copies of one chunk's logits, and the output table's gradient
         ids = math.ceil(spec.vocab_size / layout.tp)
         logits = 3 * min(response_share(spec) * rows, chunk_rows(ids, work.device)) * ids
         numbers += spec.hidden * ids
-    return numbers * work.dtype.itemsize + max(logits * work.dtype.itemsize, _fall_back_bytes(work, layout, rows))
+    masks = 4 * rows * work.sample_rows if work.device == "cpu" else 0  # which all layers share
+    return (
+        numbers * work.dtype.itemsize + masks + max(logits * work.dtype.itemsize, _fall_back_bytes(work, layout, rows))
+    )
 
 
 def _fall_back_bytes(work: Workload, layout: ParallelLayout, rows: int) -> float:
     """One block of the fall-back attention. Any GPU may need it, since the kernels are checked after the plan."""
     if work.device == "cpu":
         return 0
-    return _BYTES_A_SCORE * min(MOST_SCORES, rows * work.spec.heads / layout.tp * work.spec.sample_layout.longest)
+    return _BYTES_A_SCORE * min(MOST_SCORES, rows * work.spec.heads / layout.tp * work.config.longest_sample)

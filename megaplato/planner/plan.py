@@ -11,13 +11,13 @@ import torch
 from megaplato.config import GB, Config, ParallelConfig
 from megaplato.data.loader import Epoch, Loader, Share
 from megaplato.data.mixture import Mixture, stored_folders
-from megaplato.data.threads.mixture import samples_for
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import DTYPES
 from megaplato.objectives import objective_class
 from megaplato.planner.gpus import Gpu
 from megaplato.planner.layouts import Candidate, Planner
+from megaplato.planner.measuring import measured_samples
 from megaplato.planner.speed import Cluster
 from megaplato.planner.step_size import step_size_warnings
 from megaplato.planner.workload import Workload
@@ -57,8 +57,8 @@ def make_plan(planner: Planner, per_node: int) -> Plan:
         ParallelConfig(tp=None, pp=None, chunks=config.parallel.chunks, zero=zero)
         for zero in sorted((3, 1), key=lambda zero: zero != config.parallel.zero)
     )
+    epoch = _epoch(work)  # first, since it measures the steps
     found = planner.ranked([*planner.candidates(own), *planner.candidates(other)])
-    epoch = _epoch(work)
     rows = [_row(each, planner, epoch) for each in found]
     plan: Plan = {
         "parameters": work.objective.parameter_count(),
@@ -92,7 +92,7 @@ def _epoch(work: Workload) -> Epoch | None:
     if not stored_folders(config.data.path):
         return None
     sizes = config.train.batch_tokens, config.train.batch_tokens
-    corpus = samples_for(Mixture.open(config.data.path), config.data.sample_layout)
+    corpus = measured_samples(config, Mixture.open(config.data.path))
     loader = Loader(corpus, "train", config.data.sample_layout, config.seed, work.objective, *sizes, Share())
     return loader.epoch() if loader.epoch_size else None
 

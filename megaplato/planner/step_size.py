@@ -14,19 +14,21 @@ _STEPS_AN_EPOCH = 100  # no advice leaves fewer
 def step_size_warnings(config: Config, epoch: Epoch | None, gpus: int | None) -> Iterator[str]:
     """`epoch` is None if there is no corpus yet, and `gpus` on CPUs."""
     tokens = config.train.batch_tokens
-    most = max(config.data.longest, epoch.tokens // _STEPS_AN_EPOCH) if epoch else math.inf
+    fed_per_token = config.fed_tokens / tokens
+    least = round(config.longest_sample / fed_per_token)
+    most = max(least, epoch.tokens // _STEPS_AN_EPOCH) if epoch else math.inf
     if epoch and tokens > max(epoch.tokens, most):
         yield (
             f"A step of train.batch_tokens={tokens} is more than the whole corpus, about {epoch.tokens:,} tokens, so "
             f"an epoch is one update. Set train.batch_tokens={most}."
         )
-    elif gpus and tokens < _LEAST_A_GPU * gpus:
+    elif gpus and config.fed_tokens < _LEAST_A_GPU * gpus:
         remedies = ["use fewer GPUs"] if gpus > 1 else []
-        larger = min(_AMPLE_A_GPU * gpus, most)
-        if larger >= _LEAST_A_GPU * gpus:
+        larger = min(round(_AMPLE_A_GPU * gpus / fed_per_token), most)
+        if larger * fed_per_token >= _LEAST_A_GPU * gpus:
             remedies.append(f"set train.batch_tokens={larger}, for which train.lr and train.warmup may need changing")
         if remedies:
             yield (
-                f"A GPU gets only {tokens // gpus:,} tokens a step, and will mostly wait: train.batch_tokens is the "
-                f"whole job's. For speed, {', or '.join(remedies)}."
+                f"A GPU gets only {config.fed_tokens // gpus:,} tokens a step, and will mostly wait: "
+                f"train.batch_tokens is the whole job's. For speed, {', or '.join(remedies)}."
             )

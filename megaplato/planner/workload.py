@@ -40,8 +40,9 @@ class Workload:
 
     @property
     def sample_rows(self) -> float:
-        """A sample is taken to be half the longest."""
-        return self.spec.sample_layout.longest / 2
+        """A sample is taken to be half the longest, beyond any beginning that all share."""
+        shape = self.config.step_shape
+        return (self.config.longest_sample + (min(shape.shared, shape.longest) if shape else 0)) / 2
 
     @property
     def passes(self) -> float:

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 _STATE = "state.json"
 _INDEX_V1 = ".metadata"
 _CONTENTS = (SHARD_FILES, "__*.distcp", INDEX, _INDEX_V1, _STATE, *TOKENIZER_FILES)
-CHECKPOINT = FolderFormat("checkpoint", 2, "checkpoint.json", _CONTENTS, telling=2)
+CHECKPOINT = FolderFormat("checkpoint", 3, "checkpoint.json", _CONTENTS, telling=2)
 _NOT_SHARED = "run.dir must be on a file system that all nodes share"
 
 
@@ -65,6 +65,8 @@ class Progress:
     # This run's entry in its models' history: its count of "replies" and, once there are any, the validation's metrics
     # "before" the first step and "after" the "validated_step". `as_best` adds "chose_step".
     facts: dict[str, Any] = field(default_factory=dict)
+
+    epoch_size: int | None = None  # the samples of an epoch, as `position` counts them. Version 2 lacks it
 
     def model_history(self) -> tuple[dict[str, Any], ...]:
         """A run that release b8d82fb began has no entry."""

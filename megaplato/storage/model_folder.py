@@ -34,7 +34,7 @@ from megaplato.text.tokenizers import Tokenizer, load_tokenizer
 
 _EVALUATOR = "evaluator"
 _WEIGHTS = "weights-[0-9][0-9][0-9][0-9][0-9].safetensors"
-MODEL = FolderFormat("model", 2, "config.json", (_WEIGHTS, *TOKENIZER_FILES), nested=(_EVALUATOR,))
+MODEL = FolderFormat("model", 3, "config.json", (_WEIGHTS, *TOKENIZER_FILES), nested=(_EVALUATOR,))
 FILE_BYTES = 256 * 2**20  # one file's tensors are in memory together
 # The keys that give the weights their meaning. The others limit a sample's length, and a user may edit those.
 _FIXED_KEYS = ("model.", "objective.", "data.style", "data.position_style", "data.labels")

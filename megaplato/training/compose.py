@@ -29,7 +29,7 @@ from megaplato.model.spec import ARCHITECTURES, SIZE_KEYS, ModelSpec, architectu
 from megaplato.objectives import OBJECTIVES, check_style
 from megaplato.storage.locate import stored_spec
 from megaplato.storage.run_folder import RESERVED_NAMES, RunFolder
-from megaplato.training.defaults import adapt_defaults
+from megaplato.training.defaults import adapt_defaults, widen_context
 from megaplato.training.experiments import ConfigFiles
 from megaplato.training.overrides import (
     PATH_KEYS,
@@ -142,8 +142,10 @@ def _run_config(
         inherited = {key: literal(value) for key, value in start.as_keys().items() if key.startswith(tuple(wanted))}
         at = max((number for number, each in enumerate(given) if "init.inherit" in each), default=0)
         config = _merged([*size, *given[:at], inherited, *given[at:]])
+    keys = {key for each in given for key in each}
+    widen_context(config, keys)
     _check_values(config)
-    adapt_defaults(config, {key for each in given for key in each}, inherited)
+    adapt_defaults(config, keys, inherited)
     _check_conflicts(config)
     return config
 

@@ -11,16 +11,18 @@ from megaplato.data.corpus import CORPUS
 from megaplato.data.curriculum import Curriculum
 from megaplato.data.loader import Loader
 from megaplato.data.mixture import Mixture
-from megaplato.data.threads.mixture import samples_for
+from megaplato.engine.job import Job
 from megaplato.engine.rounds import training_loader
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid
 from megaplato.parallel.ranks import Ranks
+from megaplato.planner.measuring import measured_samples
 from megaplato.planner.step_size import step_size_warnings
 from megaplato.storage.checkpoint import Progress
 from megaplato.training.difficulty import difficulty_of
+from megaplato.training.limits import check_left_out, fit_to_memory
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +38,15 @@ def prepare_builtin(config: Config) -> None:
         log.info("%s", prepare_chitchat(folder))
 
 
-def open_corpus(config: Config, ranks: Ranks) -> Mixture:
+def open_corpus(config: Config, job: Job) -> Mixture:
     """Each rank opens it. Nodes may have copies on their own disks, and those must be the same."""
+    ranks = job.ranks
     corpus = ranks.own(lambda: Mixture.open(config.data.path))
     fingerprints = ranks.each(lambda: corpus.fingerprint)
     if others := [rank for rank, found in enumerate(fingerprints) if found != fingerprints[0]]:
         raise UserError(f"Ranks 0 and {others[0]} see different corpora at data.path. Copy the same one to each node.")
-    return ranks.own(lambda: samples_for(corpus, config.data.sample_layout, ranks.rank / ranks.size))
+    samples = ranks.own(lambda: measured_samples(config, corpus, ranks.rank / ranks.size))
+    return fit_to_memory(config, samples, job)
 
 
 def _positions(key: str, epochs: float, loader: Loader) -> int:
@@ -72,11 +76,15 @@ class RunData:
         layout = config.data.sample_layout
         train = training_loader(config, corpus, objective_of(spec), grid)
         valid = replace(train, split="valid", seed=VALID_SEED)
+        check_left_out(config, corpus)
         if not train.epoch_size:
             raise UserError(f"{corpus.name} has no training samples.")
         train.check()
         epoch = train.epoch()
-        log.info("An epoch has %s.%s", epoch, " A sample is a thread, or a part of one." if layout.is_threaded else "")
+        units = " A sample is a thread, or a part of one." if layout.is_threaded else ""
+        if layout.is_templated:
+            units += f" Those are the tokens that are learnt, and a step feeds about {config.fed_tokens:,}."
+        log.info("An epoch has %s.%s", epoch, units)
         gpus = ranks.size if grid.device.type == "cuda" else None
         for warning in step_size_warnings(config, epoch, gpus):
             log.warning("%s", warning)

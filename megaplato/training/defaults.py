@@ -3,6 +3,7 @@
 import logging
 import os
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from megaplato.config import Config, SampleLayout
@@ -11,6 +12,7 @@ from megaplato.data.mixture import has_knowledge, stored_folders
 from megaplato.data.threads.knowledge import cheaper_knowledge_position
 from megaplato.model.spec import ARCHITECTURES
 from megaplato.objectives import objective_class
+from megaplato.storage.run_folder import RunFolder
 from megaplato.text.tokenizers import has_chat_template
 
 log = logging.getLogger(__name__)
@@ -42,19 +44,39 @@ def adapt_defaults(config: Config, given: set[str], inherited: dict[str, Any]) -
     if "data.max_knowledge" not in given:
         _make_room_for_knowledge(config, given)
     if config.data.is_threaded:
-        _suit_threads(config, given | _learnt_in_threads(inherited))
+        is_widened = widen_context(config, given)
+        _suit_threads(config, given | _learnt_in_threads(inherited) | ({"data.max_context"} if is_widened else set()))
+
+
+def widen_context(config: Config, given: set[str]) -> bool:
+    """In a chat template, lets a context take all the positions that the other limits leave. Returns whether it did.
+
+    A run that has begun keeps the limit that it had.
+    """
+    data, positions = config.data, config.model.positions
+    if not (data.is_templated and positions) or "data.max_context" in given:
+        return False
+    state = RunFolder(Path(config.run.dir)).checkpoints().newest_state()
+    room = max(3, positions - data.max_knowledge - data.max_response)
+    data.max_context = state.spec.sample_layout.max_context if state else room
+    return True
 
 
 def _suit_template(
     data: SampleLayout, given: set[str], inherited: dict[str, Any], reports: list[dict[str, Any]]
 ) -> None:
-    """A tokenizer's chat template is used, with names if the corpora are of groups."""
+    """A tokenizer's chat template is used, with names for groups, and with reasoning if most replies have it."""
     was_without = bool(inherited.get("data.style")) and not inherited["data.labels"]
     if "data.style" not in given and "data.style" not in inherited:
         data.style = "thread"
     if not data.is_threaded or was_without:
         return
-    if "data.labels" not in given and data.labels != "names":
+    if "data.reasoning" not in given:
+        in_all = sum(report.get("splits", {}).get("train", {}).get("samples", 0) for report in reports)
+        data.reasoning = 2 * sum(report.get("replies_with_reasoning", 0) for report in reports) > in_all
+    if "data.labels" not in given and any(report.get("tool_calls") for report in reports):
+        data.labels = "roles"  # a group's template has no place for tools
+    elif "data.labels" not in given and data.labels != "names":
         threads = sum((Counter(report.get("threads_by_speakers", {})) for report in reports), Counter())
         groups = threads.total() - threads["1"] - threads["2"]
         data.labels = "names" if groups > _GROUP_SHARE * (groups + threads["2"]) else "roles"

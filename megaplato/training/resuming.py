@@ -2,13 +2,18 @@
 
 import json
 import logging
-from dataclasses import asdict
+import math
+from dataclasses import asdict, replace
+from fractions import Fraction
 
 from megaplato.config import Config, changes, dotted
 from megaplato.data.mixture import Mixture
+from megaplato.data.threads.index import stored_size
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
-from megaplato.storage.checkpoint import State
+from megaplato.storage.checkpoint import Progress, State
+from megaplato.storage.metrics_file import MetricsFile
+from megaplato.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +53,37 @@ def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixtu
             config.init.path,
             config.run.dir,
         )
+
+
+def in_this_epoch(saved: State, config: Config, corpus: Mixture, folder: RunFolder) -> Progress:
+    """Returns the run's progress. If its threads were cut into other samples then, it keeps its share of the epoch."""
+    progress, size = saved.progress, corpus.size("train")
+    if progress.epoch_size == size or (progress.epoch_size is None and not config.data.is_templated):
+        return replace(progress, epoch_size=size)
+    if progress.epoch_size:
+        epochs = Fraction(progress.position, progress.epoch_size)
+    else:
+        epochs = _epochs_of_version_2(progress, config, corpus, folder)
+    progress = replace(progress, position=math.ceil(epochs * size), epoch_size=size)
+    has_stalled = progress.best_step and progress.step - progress.best_step >= (
+        (config.valid.patience or math.inf) * config.valid.every
+    )
+    if not has_stalled and (progress.step < config.train.steps if config.train.steps else epochs < config.train.epochs):
+        log.info("This release cuts the threads otherwise. The run goes on %.2f epoch(s) in, in a new order.", epochs)
+        progress.best_step = progress.best_loss = None  # other replies are validated, so the losses do not compare
+    return progress
+
+
+def _epochs_of_version_2(progress: Progress, config: Config, corpus: Mixture, folder: RunFolder) -> Fraction:
+    """Such a checkpoint lacks the size of its epoch. Its index has that or, if it is gone, its metrics do."""
+    sizes = [stored_size(each, config.data.sample_layout) for each in corpus.corpora]
+    if None not in sizes:
+        return Fraction(progress.position, sum(filter(None, sizes)))
+    records = MetricsFile(folder.metrics).records() if folder.metrics.exists() else ()
+    logged = [each for each in records if "train/epoch" in each and each.get("train/tokens")]
+    if nearest := min(logged, key=lambda each: abs(each["step"] - progress.step), default=None):
+        return Fraction(nearest["train/epoch"] * (progress.tokens / nearest["train/tokens"]))
+    return Fraction(progress.position, corpus.size("train"))  # most threads are one sample, in either release
 
 
 def _changes(saved: State, config: Config) -> list[str]:

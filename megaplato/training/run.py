@@ -38,7 +38,7 @@ from megaplato.tracking.tracker import Tracker
 from megaplato.training.compose import Runs
 from megaplato.training.data import RunData, open_corpus, prepare_builtin
 from megaplato.training.finishing import write_final_model
-from megaplato.training.resuming import check_resumable, unmet_settings
+from megaplato.training.resuming import check_resumable, in_this_epoch, unmet_settings
 from megaplato.training.schedules import keep_warmup, shorten_warmup
 from megaplato.training.starting import current_origin, open_starting_model, origin_of, starting_weights, vocab_size_of
 from megaplato.training.trainer import DivergedRunError, Trainer
@@ -223,7 +223,7 @@ class _Session:
     def _open_corpus(self, config: Config, dtype: torch.dtype) -> Mixture:
         """With no corpus, a machine that is too small is told too, so that nobody prepares one for nothing."""
         try:
-            return open_corpus(config, self.job.ranks)
+            return open_corpus(config, self.job)
         except UserError as error:
             problems = [str(error)]
         if not self.job.ranks.first(lambda: stored_folders(config.data.path)):
@@ -247,12 +247,13 @@ class _Session:
             model = open_starting_model(config, ranks)
             facts = {"replies": sum(len(each.replies["train"]) for each in corpus.corpora)}
             progress = Progress(origin_of(model, ranks), history=model.history if model else (), facts=facts)
+            progress.epoch_size = corpus.size("train")
             return starting_weights(config, spec, corpus, model, self.job.device), progress
         state = read_state(checkpoints.path(newest))
         keep_warmup(config.train, state.config["train"])
         check_resumable(state, config, spec, corpus, current_origin(config, ranks, state.progress.origin))
         ranks.first(lambda: checkpoints.set_aside_after(newest))
-        return state, state.progress
+        return state, ranks.first(lambda: in_this_epoch(state, config, corpus, folder))
 
 
 def _made_from(config: Config, corpus: Mixture) -> Iterator[Path]:

@@ -19,13 +19,14 @@ from hypothesis import strategies as st
 
 from fixtures import ROOT, TOKENIZER, chain, compose_config, loss_and_metrics, objective_for, random_model, tensors_of
 from megaplato.config import SampleLayout
+from megaplato.data.chats.mixture import samples_for
 from megaplato.data.corpus import NODES, SAMPLES, TOKENS, Corpus, seal_corpus
 from megaplato.data.layouts import lay_out
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample import KNOWLEDGE, RESPONSE, Turn
 from megaplato.data.sample_set import SampleSet
-from megaplato.data.threads import cutting, index
+from megaplato.data.threads import cutting, index, walking
 from megaplato.data.threads.index import ThreadIndex
 from megaplato.data.threads.mixture import ThreadMixture
 from megaplato.data.trees import INDEX, NODE, NONE
@@ -81,7 +82,7 @@ def forest(folder, seed, count):
 
 
 def excerpts_of(corpus, layout, split="train", count=None):
-    mixture = ThreadMixture(Mixture([[corpus]]), layout)
+    mixture = samples_for(Mixture([[corpus]]), layout)
     keys = mixture.keys(split, np.arange(mixture.size(split))[:count])
     return SampleSet(mixture, split, layout, 0, keys, np.arange(len(keys)), mixture.lengths(keys, layout))
 
@@ -133,7 +134,7 @@ def test_the_same_on_real_trees(tmp_path, name):
 @given(layout=layouts, seed=st.integers(0, 10**6), count=st.integers(1, 80))
 def test_every_target_is_learnt_once_in_excerpts_that_fit(layout, seed, count):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutting, "_NODES_AT_ONCE", 16)
+        patch.setattr(walking, "_NODES_AT_ONCE", 16)
         corpus = forest(Path(folder), seed, count)
         for split in SPLITS:
             chosen = excerpts_of(corpus, layout, split)
@@ -239,8 +240,8 @@ def test_threads_are_cut_as_in_every_release(tmp_path):
 
 
 def test_the_index_is_built_once_by_one_of_several(tmp_path, monkeypatch):
-    corpus, built, build = forest(tmp_path, 0, 50), [], index._build
-    monkeypatch.setattr(index, "_build", lambda *arguments: built.append(build(*arguments)))
+    corpus, built, build = forest(tmp_path, 0, 50), [], ThreadIndex._build
+    monkeypatch.setattr(ThreadIndex, "_build", lambda *arguments: built.append(build(*arguments)))
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda _: ThreadIndex(corpus, LAYOUT).folder, range(4)))) == 1
     ThreadIndex(corpus, replace(LAYOUT, knowledge_order="reversed"))

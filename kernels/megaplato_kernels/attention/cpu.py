@@ -1,7 +1,8 @@
 """Attention on a CPU, a block at a time: a sample's queries, or some of a long one's, with the keys that they see.
 
 Nothing is padded, and a block's scores stay in the CPU's cache. Its scores and weights are [heads, queries, keys]. The
-weights are kept for the backward pass. It computes in float32, since half precision cannot hold large scores.
+weights are kept for the backward pass, unless they are too many and it computes them again. It computes in
+float32, since half precision cannot hold large scores.
 """
 
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from .gradients import empty_gradients
 from .packing import Packing
 
 _MOST_QUERIES = 128  # in a block. Smaller ones skip more keys, but each costs its own calls
+MOST_KEPT_WEIGHTS = 2**24  # of one call
 
 
 class _Block(NamedTuple):
@@ -53,29 +55,36 @@ def _add(x: Tensor, rows: slice | Tensor, by_head: Tensor, factor: float) -> Non
         x.index_add_(0, rows, by_head.transpose(0, 1), alpha=factor)
 
 
+def _weights(q: Tensor, k: Tensor, blocks: list[_Block], rate: float, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields each block's weights, before dropout and after."""
+    masks = cpu_keep_masks([(q.size(1), *block.bias.shape) for block in blocks], rate, seed, q.dtype)
+    for queries, keys, bias in blocks:
+        scores = torch.baddbmm(bias, _by_head(q, queries), _by_head(k, keys).mT, alpha=q.size(2) ** -0.5)
+        weights = torch.softmax(scores, -1, out=scores)
+        yield weights, next(masks).mul_(weights) if rate else weights
+
+
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block], rate: float, seed: int) -> Tensor:
         ctx.blocks = blocks
         ctx.scale = q.size(2) ** -0.5
         ctx.gain = 1 / (1 - rate)  # makes up for the weights that dropout removes
-        masks = cpu_keep_masks([(q.size(1), *block.bias.shape) for block in blocks], rate, seed, q.dtype)
+        ctx.dropout = rate, seed
+        are_few = q.size(1) * sum(block.bias.numel() for block in blocks) <= MOST_KEPT_WEIGHTS
 
         out = q.new_empty(q.shape)
-        weights = []  # each block's, before dropout
-        kept = []  # and after
-        for queries, keys, bias in blocks:
-            scores = torch.baddbmm(bias, _by_head(q, queries), _by_head(k, keys).mT, alpha=ctx.scale)
-            weights.append(torch.softmax(scores, -1, out=scores))
-            kept.append(next(masks).mul_(scores) if rate else scores)
-            torch.mul(torch.bmm(kept[-1], _by_head(v, keys)), ctx.gain, out=_by_head(out, queries))
-        ctx.save_for_backward(q, k, v, out, *weights, *kept)
+        saved = []
+        for (queries, keys, _), (weights, kept) in zip(blocks, _weights(q, k, blocks, rate, seed), strict=True):
+            torch.mul(torch.bmm(kept, _by_head(v, keys)), ctx.gain, out=_by_head(out, queries))
+            saved += [weights, kept] if are_few else []
+        ctx.save_for_backward(q, k, v, out, *saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, *saved = ctx.saved_tensors
-        count = len(ctx.blocks)
+        pairs = zip(saved[::2], saved[1::2], strict=True) if saved else _weights(q, k, ctx.blocks, *ctx.dropout)
         dq, dk, dv = empty_gradients(q, k)
         dk.zero_()
         dv.zero_()
@@ -83,7 +92,7 @@ class _CpuAttention(torch.autograd.Function):
         # Here it lacks dropout's gain, which is applied last.
         deltas = (out * grad).sum(2, keepdim=True).div_(ctx.gain)
         # The weights after dropout make the mask itself needless.
-        for (queries, keys, _), weights, kept in zip(ctx.blocks, saved[:count], saved[count:], strict=True):
+        for (queries, keys, _), (weights, kept) in zip(ctx.blocks, pairs, strict=True):
             d_out = _by_head(grad, queries)
             _add(dv, keys, torch.bmm(kept.mT, d_out), ctx.gain)
             d_scores = torch.bmm(d_out, _by_head(v, keys).mT).mul_(kept)

@@ -8,7 +8,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import accumulate, count
 from typing import Any, NamedTuple
 
 from megaplato.config import SampleLayout
@@ -45,23 +45,26 @@ def shown_name(speaker: Hashable) -> str | None:
     return " ".join(speaker.split())[:_LONGEST_NAME].rstrip() or None if isinstance(speaker, str) else None
 
 
-def speakers_of(turns: Sequence[TextTurn]) -> list[Hashable]:
-    """Tells the turns' speakers apart. One who is not given is the last but one, or the caller after a tool's result."""
-    speakers: list[Hashable] = []
-    last = other = None
-    is_after_result = False
-    for turn in turns:
+class Speakers(NamedTuple):
+    """Tells the speakers of a dialogue apart, a turn at a time."""
+
+    last: Hashable = None
+    other: Hashable = None  # who spoke before them
+    is_after_result: bool = False
+
+    def after(self, turn: TextTurn) -> "Speakers":
+        """A speaker who is not given is the last but one. A tool's result, and the turn after it, are its caller's."""
         speaker = ("role", turn.role) if turn.speaker is None and turn.role is not None else turn.speaker
         is_result = turn.extras.result_of is not None
-        if is_result or (speaker is None and is_after_result):
-            speaker = last
+        if is_result or (speaker is None and self.is_after_result):
+            speaker = self.last
         elif speaker is None:
-            speaker = ("unnamed", len(speakers)) if other is None else other
-        if speaker != last:
-            last, other = speaker, last
-        speakers.append(speaker)
-        is_after_result = is_result
-    return speakers
+            speaker = ("unnamed", self.last is None) if self.other is None else self.other
+        return Speakers(speaker, self.other if speaker == self.last else self.last, is_result)
+
+
+def speakers_of(turns: Sequence[TextTurn]) -> list[Hashable]:
+    return [each.last for each in accumulate(turns, Speakers.after, initial=Speakers())][1:]
 
 
 class Exchange(NamedTuple):

@@ -13,25 +13,20 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import DTypeLike
-
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
 from megaplato.data.layouts.knowledge import knowledge_block
 from megaplato.data.layouts.thread import FRAME, Context, Said
 from megaplato.data.sample import KNOWLEDGE, RESPONSE
-from megaplato.data.trees import INDEX, NONE
-from megaplato.text.message import SPLITS
-
-_NODES_AT_ONCE = 2**14
+from megaplato.data.threads.walking import Forest
+from megaplato.data.trees import NONE
 
 
 class Cut(NamedTuple):
     """An excerpt as it is stored."""
 
     split: str
-    segments: list[tuple[int, ...]]  # with the fields of excerpts.SEGMENT
+    segments: list[tuple[int, ...]]  # with the fields of its index's records
     rows: int
     targets: int
     replies: int
@@ -98,46 +93,21 @@ class _Trie:
         return Cut(split, segments, self._rows, self._targets, self._replies)
 
 
-def _scratch_array(path: Path, dtype: DTypeLike, count: int) -> np.ndarray:
-    """On disk, and full of NONE."""
-    values = np.asarray(np.memmap(path, dtype, mode="w+", shape=count))
-    values[:] = NONE
-    return values
-
-
 class Cutter:
     def __init__(self, corpus: Corpus, layout: SampleLayout, scratch: Path) -> None:
-        """A corpus stores only parents, so the ways down are first written to the folder `scratch`."""
         self._corpus = corpus
         self._layout = layout
+        self._forest = Forest(corpus, scratch)
         self._knowledge_rows = lru_cache(256)(self._count_knowledge_rows)
-        count = len(corpus.nodes) + 1  # the last place, which NONE indexes, stands for the parent of all roots
-        self._first_child = _scratch_array(scratch / "children", INDEX, count)
-        self._next_sibling = _scratch_array(scratch / "siblings", INDEX, count)
-        self._split = _scratch_array(scratch / "splits", np.int8, count)  # the place in SPLITS, for a reply to learn
-        for start in reversed(range(0, len(corpus.nodes), _NODES_AT_ONCE)):
-            self._link(start, corpus.nodes["parent"][start : start + _NODES_AT_ONCE])
-        for number, split in enumerate(SPLITS):
-            for start in range(0, len(corpus.replies[split]), _NODES_AT_ONCE):
-                self._split[corpus.replies[split][start : start + _NODES_AT_ONCE]] = number
-
-    def _link(self, start: int, parents: np.ndarray) -> None:
-        """Puts the nodes from `start` on at the head of their parents' lists of children."""
-        order = parents.argsort(kind="stable")
-        nodes, parents = start + order, parents[order]
-        is_last = np.append(parents[1:] != parents[:-1], True)
-        is_first = np.roll(is_last, 1)
-        self._next_sibling[nodes] = np.where(is_last, self._first_child[parents], np.roll(nodes, -1))
-        self._first_child[parents[is_first]] = nodes[is_first]
 
     def excerpts(self) -> Iterator[Cut]:
-        root = int(self._first_child[NONE])
+        root = self._forest.first_child(NONE)
         while root != NONE:
             context, _ = self._heard(root, Context())
-            waiting = deque([(int(self._first_child[root]), context)])
+            waiting = deque([(self._forest.first_child(root), context)])
             while waiting:
                 yield from self._below(*waiting.popleft(), waiting)
-            root = int(self._next_sibling[root])
+            root = self._forest.next_sibling(root)
 
     def _heard(self, node: int, context: Context[int]) -> tuple[Context[int], Said[int]]:
         """The context of the replies to a message, and the message as a reply in its own `context`."""
@@ -157,13 +127,12 @@ class Cutter:
             node, context = stack.pop()
             if node == NONE:
                 continue
-            stack.append((int(self._next_sibling[node]), context))
+            stack.append((self._forest.next_sibling(node), context))
             after, said = self._heard(node, context)
-            if (child := int(self._first_child[node])) != NONE:
+            if (child := self._forest.first_child(node)) != NONE:
                 (waiting if after.is_cut else stack).append((child, after))
-            if self._split[node] == NONE:
+            if (split := self._forest.split_of(node)) is None:
                 continue
-            split = SPLITS[self._split[node]]
             targets = min(said.kept + 1, self._layout.max_response - 1)
             path = self._path(context, said, targets)
             if split in tries and not tries[split].add(path, targets, self._layout.longest):

@@ -1,20 +1,27 @@
-"""A mixture of corpora whose samples are excerpts of threads, and not single replies."""
+"""Mixtures of corpora whose samples are excerpts of threads, and not single replies."""
+
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
 
 from megaplato.config import SampleLayout
 from megaplato.data.mixture import Mixture, key_of, place_of
 from megaplato.data.threads.excerpts import Excerpt
-from megaplato.data.threads.index import ThreadIndex
+from megaplato.data.threads.index import Index, ThreadIndex
 from megaplato.data.trees import Indices
 
+AnyIndex = TypeVar("AnyIndex", bound=Index)
 
-class ThreadMixture(Mixture):
+
+class ExcerptMixture(Mixture, ABC, Generic[AnyIndex]):
     """A key has an excerpt's number in place of a node."""
+
+    index_class: type[AnyIndex]
 
     def __init__(self, mixture: Mixture, layout: SampleLayout, start: float = 0.0) -> None:
         """It opens the corpora's indexes from the share `start` of the list on, so that ranks build different ones."""
         count = len(mixture.corpora)
         numbers = [(int(start * count) + step) % count for step in range(count)]
-        self._indexes = {number: ThreadIndex(mixture.corpora[number], layout) for number in numbers}
+        self._indexes = {number: self.index_class(mixture.corpora[number], layout) for number in numbers}
         super().__init__(mixture.groups, mixture.weights)
 
     def _size_of(self, number: int, split: str) -> int:
@@ -33,11 +40,13 @@ class ThreadMixture(Mixture):
         number, excerpt = place_of(key)
         return key_of(number, self._indexes[number].replies_in(excerpt)).tolist()
 
-    def excerpt(self, key: int) -> Excerpt:
-        number, excerpt = place_of(key)
-        return self._indexes[number].excerpt(excerpt)
+    @abstractmethod
+    def excerpts(self, keys: Indices) -> list[Excerpt]:
+        """Returns the rows of a micro-batch's samples."""
 
 
-def samples_for(mixture: Mixture, layout: SampleLayout, start: float = 0.0) -> Mixture:
-    """The mixture whose samples this layout trains on."""
-    return ThreadMixture(mixture, layout, start) if layout.is_threaded else mixture
+class ThreadMixture(ExcerptMixture[ThreadIndex]):
+    index_class = ThreadIndex
+
+    def excerpts(self, keys: Indices) -> list[Excerpt]:
+        return [self._indexes[number].excerpt(excerpt) for number, excerpt in map(place_of, keys.tolist())]

@@ -9,25 +9,18 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from itertools import count
 from os.path import commonprefix
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from megaplato.errors import UserError
+from megaplato.text.templates.demands import ASSISTANT, SYSTEM, TOOL, USER, ChatMessage, Demands
 from megaplato.text.templates.encoding import Encoder, Ids
 from megaplato.text.templates.writing import with_fixed_date, with_names_as_roles, with_names_as_turns
 
-SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
-
-# In OpenAI's form, except that a call's arguments are an object. Only a first message is the system's.
-ChatMessage = dict[str, Any]
-Result = TypeVar("Result")
-
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _OPEN_THOUGHT = re.compile(r"<think>(\s*)$")
-_FILLER: ChatMessage = {"role": USER, "content": "..."}  # where a template insists on a user's turn, and there is none
 
 # The texts of the trials, which no template has.
 _ASKED, _ANSWERED, _TOLD, _THOUGHT_OF, _RESULT, _NAME = "Zq1", "Zq2", "Zq3", "Zq4", "Zq5", "Zq6"
@@ -39,10 +32,10 @@ _TOOLS = (
 )
 
 
-def _calling(*keys: str) -> list[ChatMessage]:
+def _calling(*keys: str, id_length: int = 9) -> list[ChatMessage]:
     """Returns a trial's message with a call for each key, and then the results."""
     calls = [
-        {"id": f"{number:09}", "type": "function", "function": {"name": "zq", "arguments": {"key": key}}}
+        {"id": f"{number:0{id_length}}", "type": "function", "function": {"name": "zq", "arguments": {"key": key}}}
         for number, key in enumerate(keys)
     ]
     results = [{"role": TOOL, "name": "zq", "tool_call_id": call["id"], "content": _RESULT} for call in calls]
@@ -89,7 +82,12 @@ class ChatTemplate:
 
     def prompt(self, messages: Sequence[ChatMessage], tools: tuple[str, ...] = (), **variables: Any) -> Ids:
         """Returns the ids that ask for a reply to the messages. `tools` are JSON texts."""
-        return self._encoder.encode(self._marked_prompt(messages, tools, variables))
+        turns, variables = self._prepared(messages, tools), self._encoder.marked(variables)
+        return self._encoder.encode(self._render(turns, tools, True, variables))
+
+    def text_of(self, messages: Sequence[ChatMessage], tools: tuple[str, ...] = (), **variables: Any) -> str:
+        """Returns the text that `prompt` encodes."""
+        return self._encoder.unmarked(self._render(self._prepared(messages, tools), tools, True, variables))
 
     def exchange(
         self, messages: Sequence[ChatMessage], tools: tuple[str, ...] = (), **variables: Any
@@ -98,48 +96,25 @@ class ChatTemplate:
 
         The model is asked to think exactly if it then writes reasoning.
         """
+        (*history, last), variables = self._prepared(messages, tools), self._encoder.marked(variables)
+        prompt, reply = self._texts([*history, last], tools, variables)
+        if last.get("reasoning_content", "").strip() not in reply:  # Gemma 4 writes it only before a call
+            prompt, reply = self._texts([*history, last | {"reasoning_content": ""}], tools, variables)
+        prompt_ids = self._encoder.encode(prompt)
+        reply_ids = self._encoder.encode_after(prompt, prompt_ids, reply)
+        end = self._encoder.id_of(self.call_end if last.get("tool_calls") else self.end)
+        # The end token may close a part of the reply too, or be left to the next turn.
+        ends = np.flatnonzero(reply_ids == end)
+        return prompt_ids, reply_ids[: ends[-1] + 1] if len(ends) else np.append(reply_ids, np.int32(end))
 
-        def ids(turns: list[ChatMessage], shown: dict[str, Any]) -> tuple[Ids, Ids]:
-            prompt, reply = self._texts(turns, tools, shown)
-            if turns[-1].get("reasoning_content", "").strip() not in reply:  # Gemma 4 writes it only before a call
-                prompt, reply = self._texts([*turns[:-1], turns[-1] | {"reasoning_content": ""}], tools, shown)
-            prompt_ids = self._encoder.encode(prompt)
-            reply_ids = self._encoder.encode_after(prompt, prompt_ids, reply)
-            end = self._encoder.id_of(self.call_end if turns[-1].get("tool_calls") else self.end)
-            # A template that has no end token ends a reply with the next turn's first, and a call's may come twice.
-            ends = np.flatnonzero(reply_ids == end)
-            return prompt_ids, reply_ids[: ends[-1] + 1] if len(ends) else np.append(reply_ids, np.int32(end))
-
-        return self._trying(ids, messages, tools, variables)
-
-    def text_of(self, messages: Sequence[ChatMessage], tools: tuple[str, ...] = (), **variables: Any) -> str:
-        """Returns the text that `prompt` encodes."""
-        return self._encoder.unmarked(self._marked_prompt(messages, tools, variables))
-
-    def _marked_prompt(self, messages: Sequence[ChatMessage], tools: tuple[str, ...], variables: dict[str, Any]) -> str:
-        return self._trying(lambda turns, shown: self._render(turns, tools, True, shown), messages, tools, variables)
-
-    def _trying(
-        self,
-        work: Callable[[list[ChatMessage], dict[str, Any]], Result],
-        messages: Sequence[ChatMessage],
-        tools: tuple[str, ...],
-        variables: dict[str, Any],
-    ) -> Result:
-        """Does the work on the dialogue as it is or, if the template refuses that, in the strictest form."""
-        calls = max(len(message.get("tool_calls", ())) for message in messages) if messages else 0
+    def _prepared(self, messages: Sequence[ChatMessage], tools: tuple[str, ...]) -> list[ChatMessage]:
+        """Returns the messages as the template takes them, with their control tokens marked."""
+        calls = max((len(message.get("tool_calls", ())) for message in messages), default=0)
         if (calls or tools or any(message["role"] == TOOL for message in messages)) and not self.holds_tools:
             raise TemplateRefusalError("it has no place for tools")
         if calls > 1 and not self._holds_parallel_calls:
             raise TemplateRefusalError("it has no place for several calls in one turn")
-        turns = [self._marked(message) for message in messages]
-        if turns and turns[0]["role"] == SYSTEM and not self.holds_system:
-            turns = _with_system_as_user(turns)
-        shown = self._encoder.marked(variables)
-        try:
-            return work(turns, shown)
-        except TemplateRefusalError:
-            return work(_strict(turns), shown)
+        return self._demands.met_by([self._marked(message) for message in messages])
 
     def _marked(self, message: ChatMessage) -> ChatMessage:
         is_reply = message["role"] == ASSISTANT and "name" not in message
@@ -183,7 +158,7 @@ class ChatTemplate:
         plain = self._render([*history, _ANSWER], tools, False, variables)
         if thought:
             whole = self._render([*history, reply | {"reasoning_content": ""}], tools, False, variables)
-        written = whole[len(commonprefix([plain[: plain.rfind(_ANSWERED)], whole])) :]
+        written = whole[len(commonprefix([plain[: plain.rfind(_ANSWERED)], whole])) :]  # noqa: RUF071
         if reply["content"].strip() not in written and not reply.get("tool_calls"):
             raise TemplateRefusalError("it does not write this reply as it is")
         return prompt, f"{reasoning}{thought[1]}</think>{thought[1] * 2}{written}" if thought else written
@@ -228,6 +203,22 @@ class ChatTemplate:
             written = write()
             return all(text in written for text in texts)
         return False
+
+    @cached_property
+    def _demands(self) -> Demands:
+        def refuses(*messages: ChatMessage, tools: tuple[str, ...] = ()) -> bool:
+            texts = [message["content"] for message in messages]
+            return not self._writes(texts, lambda: self._render(messages, tools, asks=True))
+
+        asked_again, answered_again = _QUESTION | {"content": _TOLD}, _ANSWER | {"content": _TOLD}
+        return Demands(
+            no_system=not self.holds_system,
+            a_user=refuses(_ANSWER),
+            user_first=refuses(_ANSWER, _QUESTION),
+            single_user_turns=refuses(_QUESTION, asked_again),
+            single_assistant_turns=refuses(_QUESTION, _ANSWER, answered_again, _QUESTION),
+            short_ids=self.holds_tools and refuses(_QUESTION, *_calling(_ANSWERED, id_length=12), tools=_TOOLS),
+        )
 
     @cached_property
     def holds_system(self) -> bool:
@@ -277,32 +268,3 @@ class ChatTemplate:
             if is_verbatim and has_same_tokens and self.holds_system and asking.startswith(asked) and role:
                 return before, after
         return None
-
-
-def _with_system_as_user(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """For a template that has no system role: the prompt opens the user's first turn, as Gemma's own does it."""
-    system, *turns = messages
-    if turns and turns[0]["role"] == USER:
-        return [turns[0] | {"content": f"{system['content']}\n\n{turns[0]['content']}"}, *turns[1:]]
-    return [system | {"role": USER}, *turns]
-
-
-def _strict(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Returns the dialogue as Gemma and Mistral demand it: turns alternate from the user's, and ids have nine digits."""
-    strict: list[ChatMessage] = []
-    ids: dict[str, str] = {}
-    numbers = count(1)
-    for message in messages:
-        last = strict[-1]["role"] if strict else SYSTEM
-        if message["role"] == USER == last:
-            strict[-1] = strict[-1] | {"content": f"{strict[-1]['content']}\n\n{message['content']}"}
-            continue
-        if message["role"] == ASSISTANT and last in (SYSTEM, ASSISTANT):
-            strict.append(_FILLER)
-        if calls := message.get("tool_calls"):
-            ids = {call["id"]: f"{next(numbers):09}" for call in calls}
-            message = message | {"tool_calls": [call | {"id": ids[call["id"]]} for call in calls]}
-        if message.get("tool_call_id") in ids:
-            message = message | {"tool_call_id": ids[message["tool_call_id"]]}
-        strict.append(message)
-    return strict if strict and strict[-1]["role"] != SYSTEM else [*strict, _FILLER]

@@ -1,4 +1,4 @@
-"""The tokenizer of a model that chats in a template, as Llama and Qwen do. It keeps Hugging Face's files, for `export`."""
+"""The tokenizer of a model that chats in a template, as Llama and Qwen do. It keeps Hugging Face's files."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -1,24 +1,30 @@
 """Chooses a fine-tune's batch size, rate and length from its corpus and its model.
 
-Only the size of a micro-batch depends on the machine, so a run can be resumed on any other.
+Of these, only the size of a micro-batch depends on the machine, so a run can be resumed on any other.
 """
 
 import logging
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from megaplato.config import Config
+from megaplato.config import Config, StepShape
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
+from megaplato.planner.layouts import needs_large_micro_batches
+from megaplato.storage.run_folder import RunFolder
+from megaplato.training.limits import check_left_out
 from megaplato.training.starting import vocab_size_of
 
 log = logging.getLogger(__name__)
 
 _STEPS_AN_EPOCH = 64  # about, as far as these limits on a step allow
 _LEAST_BATCH, _MOST_BATCH = 512, 2**17
+# A step feeds so many times the beginning that its samples share, if that leaves an epoch so many steps.
+_SHARED_BEGINNINGS, _LEAST_STEPS_AN_EPOCH = 8, 8
 _CPU_MICRO_TOKENS = 640  # more would take more memory, and gain a CPU hardly any speed
 _LARGE_CORPUS = 10_000_000  # tokens. It gets one epoch, and a smaller one two
 _LEAST_STEPS, _MOST_EPOCHS = 24, 6  # a tiny corpus gets further epochs, up to either
@@ -54,25 +60,34 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     train, layout = config.train, config.data.sample_layout
     objective = objective_of(ModelSpec.of(config.model, layout, vocab_size_of(config, corpus), config.objective))
     loader = Loader(corpus, "train", layout, config.seed, objective, _MOST_BATCH, _MOST_BATCH, Share())
-    loader.check(warns=False)  # the run itself will
+    check_left_out(config, corpus, warns=False)  # the run itself will
+    loader.check(warns=False)
     epoch = loader.epoch()
 
-    even = 2 ** round(math.log2(epoch.tokens / _STEPS_AN_EPOCH))
-    choose("train.batch_tokens", max(min(even, _MOST_BATCH), _LEAST_BATCH, 0 if layout.is_threaded else layout.longest))
+    # In a chat template, the key and the epoch count only the tokens that are learnt.
+    shape = config.step_shape or StepShape(layout.longest, 0, 1)
+    fed_tokens = epoch.tokens * shape.fed_per_learnt
+    even = 2 ** round(math.log2(fed_tokens / _STEPS_AN_EPOCH))
+    for_sharing = min(_SHARED_BEGINNINGS * shape.shared, fed_tokens / _LEAST_STEPS_AN_EPOCH)
+    a_step = max(min(even, _MOST_BATCH), _LEAST_BATCH, for_sharing, 0 if layout.is_threaded else layout.longest)
+    is_of_version_2 = saved and "data.reasoning" not in saved
+    if is_of_version_2 and not RunFolder(Path(config.run.dir)).model.exists():  # which counted the tokens that are fed
+        saved = saved | {"train.batch_tokens": math.ceil(saved["train.batch_tokens"] / shape.fed_per_learnt)}
+    choose("train.batch_tokens", math.ceil(a_step / shape.fed_per_learnt))
     epoch = replace(loader, batch_tokens=train.batch_tokens).epoch()
     if saved.get("train.steps"):
         choose("train.steps", saved["train.steps"])
     if train.steps is None:
-        usual = 1 if epoch.tokens > _LARGE_CORPUS else 2
+        usual = 1 if fed_tokens > _LARGE_CORPUS else 2
         choose("train.epochs", max(usual, min(math.ceil(_LEAST_STEPS / epoch.steps), _MOST_EPOCHS)))
     steps = train.steps or math.ceil(train.epochs * epoch.steps)
-    if on_cpu and config.has_soft_micro_tokens:
+    if on_cpu and layout.is_threaded and config.parallel.pp == 1 and not needs_large_micro_batches(config):
         choose("train.micro_tokens", _CPU_MICRO_TOKENS, may_change=True)
-    choose("train.lr", usual_rate(config.model.hidden, train.batch_tokens))
+    choose("train.lr", usual_rate(config.model.hidden, config.fed_tokens))
     choose("train.warmup", math.ceil(_WARMUP_SHARE * steps))
     choose("valid.every", math.ceil(steps / _VALIDATIONS))
-    valid_tokens = max(_LEAST_VALID_TOKENS, _VALID_SHARE * epoch.tokens)
-    choose("valid.samples", math.ceil(valid_tokens / epoch.tokens * epoch.samples))
+    valid_tokens = max(_LEAST_VALID_TOKENS, _VALID_SHARE * fed_tokens)
+    choose("valid.samples", math.ceil(valid_tokens / fed_tokens * epoch.samples))
     choose("checkpoint.every", config.valid.every)
     if chosen:
         heading = "The run goes on with" if saved else "Chosen for this corpus and model"

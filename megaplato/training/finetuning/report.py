@@ -43,6 +43,8 @@ def describe_targets(config: Config) -> list[str]:
     lines = []
     if config.data.shows_names:
         lines.append("These are groups, so each turn shows its speaker's name. data.labels=roles hides the names.")
+    if config.data.is_templated:  # which cuts no text. The run says what it leaves out
+        return lines
     if cut := int((corpus.nodes["length"][replies] + 2 > config.data.max_response).sum()):
         limit = f"data.max_response={config.data.max_response}"
         lines.append(f"Of {_replies_counted(cut)} only the beginning is learnt, up to {limit} tokens.")

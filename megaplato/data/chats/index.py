@@ -1,0 +1,51 @@
+"""A corpus's excerpts in a chat template. Beside the files of threads/index.py it has their tokens, in tokens.bin.
+
+So a template is rendered only while this is built, and never while a model waits for its next step.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import ClassVar
+
+from megaplato.data.chats.cutting import ChatCutter, Findings
+from megaplato.data.chats.trie import SEQUENCE, Trie
+from megaplato.data.checked_files import CHECKSUMS
+from megaplato.data.corpus import TOKENS
+from megaplato.data.threads.cutting import Cut
+from megaplato.data.threads.index import DATA_FILES, MANIFEST, Index
+from megaplato.data.trees import Indices
+from megaplato.folders import FolderFormat
+
+CHAT_INDEX = FolderFormat("chat index", 1, MANIFEST, (*DATA_FILES, TOKENS, CHECKSUMS))
+
+
+class ChatIndex(Index):
+    format = CHAT_INDEX
+    segment = SEQUENCE
+    own_files: ClassVar[dict[str, str]] = {TOKENS: "<i4"}
+
+    def _settings(self) -> dict[str, object]:
+        layout = self._layout
+        shown = {name: getattr(layout, name) for name in ("labels", "max_turns", "knowledge_order")}
+        return shown | {"has_knowledge": layout.max_knowledge > 0, "limit": layout.longest}
+
+    def _cuts(self, folder: Path, scratch: Path) -> Iterator[Cut]:
+        with (folder / TOKENS).open("wb") as tokens:
+            cutter = ChatCutter(self._corpus, self._layout, scratch, tokens)
+            yield from cutter.excerpts()
+        self.facts = vars(cutter.findings)
+
+    @property
+    def findings(self) -> Findings:
+        return Findings(**self.facts | {"refused": Counter(self.facts["refused"])})
+
+    def trie(self, number: int) -> Trie:
+        sequences, tokens = self._segments_of(number), self._own[TOKENS]
+        start = int(sequences["start"][0])
+        stop = start + int((sequences["length"] - sequences["shared"]).sum())
+        tokens.check_values(start, stop)
+        return Trie(sequences, tokens.values[start:stop])
+
+    def replies_in(self, number: int) -> Indices:
+        return self._segments_of(number)["node"]

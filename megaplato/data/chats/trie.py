@@ -1,0 +1,87 @@
+"""A trie of tokens, kept as a list of sequences, each without the beginning that it shares with the one before.
+
+A sequence is a prompt and its reply, whose last token is only a label. Here | ends the prompt:
+
+    sequence              shared   stored         rows
+    S a | b END           0        S a b END      0 1 2
+    S a b END c | d END   3        END c d END    3 4 5
+    S a | e END           2        e END          6
+
+The rows lie depth first, as the tree mask needs them.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megaplato.data.sample import RESPONSE
+from megaplato.data.threads.excerpts import Excerpt
+from megaplato.data.trees import INDEX
+from megaplato.text.templates.encoding import Ids
+
+SEQUENCE = np.dtype(
+    [
+        ("node", INDEX),  # the reply
+        ("start", INDEX),  # of its stored tokens, among all of an index's
+        ("shared", "<i4"),
+        ("prompt", "<i4"),
+        ("length", "<i4"),
+    ]
+)
+
+
+def common_length(one: Ids, other: Ids) -> int:
+    """Returns how many tokens both begin with."""
+    length = min(len(one), len(other))
+    differs = one[:length] != other[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+@dataclass(frozen=True)
+class Trie:
+    sequences: np.ndarray  # of SEQUENCE
+    tokens: Ids  # those that the sequences store, end to end
+
+    @property
+    def trunk(self) -> Ids:
+        """The rows that all its sequences begin with."""
+        return self.tokens[: self.sequences["shared"][1:].min(initial=self.sequences["length"][0] - 1)]
+
+    def __iter__(self) -> Iterator[tuple[Ids, int, int]]:
+        """Yields each sequence, with its `shared` and `prompt`. The next one overwrites it."""
+        tokens = np.empty(self.sequences["length"].max(), np.int32)
+        start = 0
+        for _, _, shared, prompt, length in self.sequences.tolist():
+            tokens[shared:length] = self.tokens[start : start + length - shared]
+            start += length - shared
+            yield tokens[:length], shared, prompt
+
+
+def shared_rows(tries: Sequence[Trie]) -> list[int]:
+    """Returns the rows that each trie shares with the one before it."""
+    trunks = [trie.trunk for trie in tries]
+    return [common_length(trunk, trunks[at - 1]) if at else 0 for at, trunk in enumerate(trunks)]
+
+
+def merged(tries: Sequence[Trie]) -> Excerpt:
+    """Returns the rows of the tries, each of which branches off the trunk of the one before."""
+    shared_trunks = shared_rows(tries)
+    count = sum(len(trie.tokens) - len(trie.sequences) for trie in tries) - sum(shared_trunks)
+    ids, ends = np.zeros((5, count), np.int64), np.full(count, count)
+    tokens, types, positions, _, _ = ids
+    types[:] = RESPONSE
+    path = np.empty(max(trie.sequences["length"].max() for trie in tries), np.int64)  # the last sequence's rows
+    depth = row = 0
+    read_rows, targets = [], []
+    for trie, shared_trunk in zip(tries, shared_trunks, strict=True):
+        for sequence, shared, prompt in trie:
+            shared = max(shared, shared_trunk)
+            ends[path[shared:depth]] = row
+            depth = len(sequence) - 1
+            path[shared:depth] = rows = np.arange(row, row + depth - shared)
+            tokens[rows], positions[rows] = sequence[shared:depth], np.arange(shared, depth)
+            row += len(rows)
+            read_rows.append(path[prompt - 1 : depth].copy())
+            targets += sequence[prompt:].tolist()
+    return Excerpt(ids, ends, np.concatenate(read_rows), targets)

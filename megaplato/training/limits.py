@@ -1,0 +1,88 @@
+"""The limit on a prompt and its reply in a chat template: all that the model can read, as far as memory allows."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Iterator
+from copy import deepcopy
+from pathlib import Path
+
+from megaplato.config import Config
+from megaplato.data.chats.mixture import ChatMixture
+from megaplato.data.mixture import Mixture
+from megaplato.engine.hardware import choose_dtype
+from megaplato.engine.job import Job
+from megaplato.errors import UserError
+from megaplato.model.spec import ModelSpec
+from megaplato.planner.layouts import job_planner
+from megaplato.planner.measuring import measured_samples
+from megaplato.planner.workload import Workload
+from megaplato.storage.run_folder import RunFolder
+from megaplato.training.starting import vocab_size_of
+
+log = logging.getLogger(__name__)
+
+_GRAIN = 512  # tokens. A limit that memory sets is a multiple of it
+
+
+def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
+    """Lowers data.max_context if the longest sample would not fit, and returns the samples for the limit that holds.
+
+    A limit that the user has lowered stays, and so does that of a run that has begun.
+    """
+    data, shape = config.data, config.step_shape
+    if shape is None or data.longest != config.model.positions:
+        return samples
+
+    def fits(longest: int) -> bool:
+        trial = deepcopy(config)
+        trial.step_shape = shape._replace(longest=longest)
+        spec = ModelSpec.of(trial.model, data.sample_layout, vocab_size_of(config, samples), trial.objective)
+        dtype = choose_dtype(config.train.precision, job.device)
+        return job_planner(Workload(trial, spec, dtype, job.device.type), job).configured().fits
+
+    def lower_limit() -> int | None:
+        """Returns None too if no limit would help. The planner then says what would."""
+        if RunFolder(Path(config.run.dir)).checkpoints().steps() or fits(shape.longest):
+            return None
+        limits = [
+            limit for limit in range(_GRAIN, shape.longest, _GRAIN) if limit > data.longest - data.max_context + 2
+        ]
+        fitting = bisect_left(limits, True, key=lambda limit: not fits(limit))
+        return limits[fitting - 1] if fitting else None
+
+    if (limit := job.ranks.first(lower_limit)) is None:
+        return samples
+    data.max_context -= data.longest - limit
+    log.warning(
+        "The longest conversation has %s tokens, and memory holds %s, so data.max_context is %d.",
+        *(f"{shape.longest:,}", f"{limit:,}", data.max_context),
+    )
+    return job.ranks.own(lambda: measured_samples(config, samples, job.ranks.rank / job.ranks.size))
+
+
+def check_left_out(config: Config, samples: Mixture, *, warns: bool = True) -> None:
+    """Warns of the training replies that are not learnt as they are, and refuses a corpus that has no others."""
+    problems = list(_left_out(config, samples)) if isinstance(samples, ChatMixture) else []
+    if problems and not samples.size("train"):
+        raise UserError(f"No reply of {samples.name} can be learnt. {' '.join(problems)}")
+    for problem in problems if warns else ():
+        log.warning("%s", problem)
+
+
+def _left_out(config: Config, samples: ChatMixture) -> Iterator[str]:
+    found, data = samples.findings, config.data
+    total = sum(len(corpus.replies["train"]) for corpus in samples.corpora)
+    cause = "all that the model can read"
+    if data.longest != config.model.positions:
+        cause = "the sum of data.max_context, max_response and max_knowledge"
+    limit = f"The limit is {data.longest:,} tokens, {cause}."
+    if found.too_long:
+        yield (
+            f"{found.too_long:,} of {total:,} replies are left out, since none is learnt without its end. With the "
+            f"system prompt and the message before, they take up to {found.longest_left_out:,} tokens. {limit}"
+        )
+    if found.shortened:
+        turns = f" A context also has at most data.max_turns={data.max_turns}." if data.max_turns else ""
+        yield f"{found.shortened:,} of {total:,} replies are learnt without their oldest turns. {limit}{turns}"
+    for reason, count in found.refused.items():
+        yield f"{count:,} of {total:,} replies are left out, since the chat template refuses them: {reason}."
