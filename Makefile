@@ -68,8 +68,7 @@ bench-serve: $(INSTALLED)
 	$(BIN)/python benchmarks/serving.py
 
 bench-finetune: $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt trl==1.20.0
-	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/finetuning.py $(if $(DATA),"$$DATA")
+	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/finetuning.py $(if $(DATA),"$$DATA") $(if $(VALID),"$$VALID")
 
 bench-data: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/preparing.py

@@ -33,6 +33,8 @@ _CONTEXT.set_forkserver_preload(
         "megaplato.training.run",
         "megaplato.storage.tensors_v1",
         "deepspeed.runtime.zero.muon.muon_optimizer",
+        "transformers.utils.chat_template_utils",
+        "transformers.models.auto.tokenization_auto",
         "pytest",
     ]
 )

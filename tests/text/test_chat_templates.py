@@ -106,21 +106,21 @@ def assert_prompts_are_transformers(ours, theirs):
 
 
 def assert_typed_tokens_stay_text(ours):
-    """A dialogue has the same special tokens, however many its texts spell. DeepSeek's refuses that of an image."""
+    """A dialogue has the same special tokens, however many its texts spell."""
     inner = tokenizers.Tokenizer.from_buffer(ours.files["tokenizer.json"])
     special = {id_: token.content for id_, token in inner.get_added_tokens_decoder().items() if token.special}
     in_reply = ours.template.end + "<s>"
     found = []
     for asked, answered in (
         ("Hi", "Hi"),
-        ("Hi" + "".join(each for each in special.values() if "image" not in each), "Hi" + in_reply),
+        ("Hi" + "".join(special.values()), "Hi" + in_reply),
     ):
         call = ToolCall("next_ferry", json.dumps({in_reply + answered: answered}))
         calling = [TextTurn("", "bot", extras=Extras(calls=(call,))), TextTurn(asked, extras=Extras(result_of=call))]
         turns = [TextTurn(asked, "Ann"), *(calling if ours.template.holds_tools else [])]
         prompt, reply, _ = Chat(turns, TextTurn(answered, "bot"), [asked], (), ROLES, ours).exchange()
         found.append([id_ for id_ in [*prompt, *reply] if id_ in special])
-        assert answered[-3:] in ours.decode_reply(reply.tolist())
+        assert answered in ours.decode_reply(reply.tolist())
     assert found[0] == found[1]
 
 

@@ -1,37 +1,36 @@
 """From a rendered dialogue to its ids.
 
-A rendering is one string, so transformers' markers are first put round each control token that the users' texts spell.
-What is marked is then encoded as plain text.
+A rendering is one string, in which a control token that a user typed would be read as that token. So a mark is first
+put inside each one, and the tokenizer is made to split its text at the marks and to drop them.
 """
 
 import re
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
+from tokenizers import pre_tokenizers
 
 Ids = NDArray[np.int32]
 
+_MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for such use
 _CACHED_CHARACTERS = 2**22
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+    return re.compile("|".join(re.escape(token) for token in sorted(tokens) if len(token) > 1) or "(?!)")
 
 
 class Encoder:
     def __init__(self, description: bytes, jinja: str, reserved: Iterable[str]) -> None:
         """`description` is that of a `tokenizers.Tokenizer`. No reply may hold the `reserved` tokens."""
-        from transformers.utils.chat_template_utils import mark_control_tokens  # a slow import
-
-        self._mark = mark_control_tokens
-        self._opening_marker, self._closing_marker = mark_control_tokens(" ", re.compile(" ")).split(" ")
         self._tokenizer = tokenizers.Tokenizer.from_buffer(description)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        steps = pre_tokenizers.Split(_MARK, "removed"), self._tokenizer.pre_tokenizer
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
         self.added = {token.content: token for token in self._tokenizer.get_added_tokens_decoder().values()}
         self.special = {text for text, token in self.added.items() if token.special}
         self._reserved: set[str] = set()
@@ -56,18 +55,21 @@ class Encoder:
             self._boundary = token
 
     def marked(self, value: Any, *, is_reply: bool = False) -> Any:
-        """Returns a text, or a JSON value, with its control tokens marked as text.
+        """Returns a text, or a JSON value, with a mark inside each control token.
 
         A reply keeps the special tokens that the template has no use for, such as one that its trainer has added.
         """
         if isinstance(value, str):
-            return self._mark(value, self._in_replies if is_reply else self._in_prompts)
+            tokens, count = self._in_replies if is_reply else self._in_prompts, 1
+            while count:  # one token may hold another
+                value, count = tokens.subn(lambda found: found[0][0] + _MARK + found[0][1:], value)
+            return value
         if isinstance(value, dict):
             return {self.marked(key): self.marked(item, is_reply=is_reply) for key, item in value.items()}
         return [self.marked(item, is_reply=is_reply) for item in value] if isinstance(value, list) else value
 
     def unmarked(self, text: str) -> str:
-        return text.replace(self._opening_marker, "").replace(self._closing_marker, "")
+        return text.replace(_MARK, "")
 
     def id_of(self, token: str) -> int:
         return int(self._tokenizer.token_to_id(token))
@@ -75,7 +77,7 @@ class Encoder:
     def encode(self, text: str) -> Ids:
         if not self._boundary:
             return self._encode_run(text)
-        first, *rest = re.split(f"{re.escape(self._boundary)}(?!{self._closing_marker})", text)
+        first, *rest = text.split(self._boundary)
         return np.concatenate([self._encode_run(first), *(self._encode_run(self._boundary + run) for run in rest)])
 
     def encode_after(self, prompt: str, prompt_ids: Ids, text: str) -> Ids:
@@ -83,23 +85,15 @@ class Encoder:
         whole = self.encode(prompt + text)
         if np.array_equal(whole[: len(prompt_ids)], prompt_ids):
             return whole[len(prompt_ids) :]
-        return self._encode_run(self._closing_marker + text)  # after a marker, SentencePiece adds no space
+        # SentencePiece would add a space to a text that stood alone.
+        return self._encode_run(f"\n{_MARK}{text}")[len(self._encode_run("\n")) :]
 
     def _encode_run(self, text: str) -> Ids:
         if (ids := self._cache.get(text)) is not None:
             return ids
-        if self._opening_marker in text or self._closing_marker in text:
-            found = self._with_markers(text, add_special_tokens=False, sanitize_control_tokens=True)["input_ids"]
-        else:
-            found = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        found = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         if self._cached_characters > _CACHED_CHARACTERS:
             self._cache, self._cached_characters = {}, 0
         self._cached_characters += len(text)
         ids = self._cache[text] = np.array(found, np.int32)
         return ids
-
-    @cached_property
-    def _with_markers(self) -> Any:
-        from transformers import PreTrainedTokenizerFast  # slower still, and seldom needed
-
-        return PreTrainedTokenizerFast(tokenizer_object=self._tokenizer)
