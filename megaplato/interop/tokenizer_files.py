@@ -59,7 +59,7 @@ def _load(name: str, config: JsonConfig, paths: list[Path], settings: dict[str, 
             Path(folder, file).write_text(json.dumps({key: values[key] for key in values if key not in _UNREAD_KEYS}))
         loaded = AutoTokenizer.from_pretrained(folder, config=known, trust_remote_code=False, local_files_only=True)
 
-    loaded.backend_tokenizer.encode("\ue000")  # fails if the token for unknown text is missing
+    loaded.backend_tokenizer.encode("\u2bd1")  # fails if the token for unknown text is missing
     description = json.loads(loaded.backend_tokenizer.to_str())
     # A token that only the settings declare is left out if it has no row, as the model can neither read nor write it.
     own = json.loads(paths[0].read_bytes()).get("added_tokens", []) if paths[0].name == DESCRIPTION_FILE else []

@@ -1,14 +1,19 @@
 """Small random Llama 3, Qwen2 and Qwen3 models whose tokenizers split text by those families' real rules."""
 
 import inspect
+import io
 import json
 from functools import cache
+from itertools import islice
 
+import sentencepiece
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 from chat_models import MESSAGES, SPECIAL, save_model
+from megaplato.ingest.chitchat import read_chitchat
 from megaplato.interop.hugging_face import open_hugging_face
+from trl_templates import FOLDER, NAMES, description_of, jinja_of
 
 FAMILIES = "llama", "qwen2", "qwen3"
 TEXTS = [
@@ -26,8 +31,29 @@ DIALOGUES = [
 ]
 # Ollama's messages have no names, and it joins those of one role that follow each other.
 DIALOGUES_BEYOND_OLLAMA = [
-    [*MESSAGES, {"role": "user", "name": "Ann", "content": "Hello."}, {"role": "system", "content": "Be brief."}],
+    [*MESSAGES, {"role": "user", "name": "Ann", "content": "Hello."}],
     [{"role": "assistant", "name": "bob_", "content": "Hi."}, {"role": "user", "name": "李娜", "content": "你好"}],
+]
+_PORT = {"type": "string", "description": 'A <port> & its "pier": 港口, or \\'}
+_PARAMETERS = {"port": _PORT, "day": {"type": "integer", "description": "[1, 7]"}, "cars": {"type": "boolean"}}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": f"Gives the {name}.", "parameters": parameters}}
+    for name, parameters in (
+        ("times", {"type": "object", "properties": _PARAMETERS, "required": ["port", "day"]}),
+        ("weather", {"type": "object", "properties": {}}),
+    )
+]
+CALLS = [
+    {"id": "000000001", "type": "function", "function": {"name": "times", "arguments": {"port": "Ö, <a>", "day": 2}}},
+    {"id": "000000002", "type": "function", "function": {"name": "weather", "arguments": {}}},
+]
+_RESULTS = [{"role": "tool", "tool_call_id": call["id"], "content": '{"at": "7:40 <am>"}'} for call in CALLS]
+_CALLING = {"role": "assistant", "content": "", "reasoning_content": "I must look.", "tool_calls": CALLS[:1]}
+DIALOGUES_WITH_TOOLS = [
+    MESSAGES[1:],
+    [*MESSAGES, _CALLING, _RESULTS[0]],
+    [*MESSAGES[:2], _CALLING, _RESULTS[0], *MESSAGES[2:]],
+    [MESSAGES[1], _CALLING | {"content": "One moment.", "tool_calls": CALLS}, *_RESULTS],
 ]
 SPEAKER = '{{ 7 }}"""\\ `好\x1b[31m\x9b\u202e'  # it holds what each of the files could take for more than text
 
@@ -57,11 +83,68 @@ def _description(family):
     return tokenizer.to_str()
 
 
-def gguf_model(family, folder, edit=None, **changed):
-    """Returns the import of a model that is saved in `folder`. `edit` may change its tokenizer.json first."""
+def gguf_model(family, folder, edit=None, template=None, **changed):
+    """Returns the import of a model that is saved in `folder`. `edit` may change its tokenizer.json first.
+
+    `template` is one of megaplato's or of TRL's, whose tokens are then added.
+    """
     description = json.loads(_description(family))
     if edit:
         edit(description)
     save_model(family, folder, max_position_embeddings=2048, **changed)  # so that no dialogue is cut
     (folder / "tokenizer.json").write_text(json.dumps(description))
-    return open_hugging_face(str(folder))
+    if template in NAMES:
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+        tokenizer.add_special_tokens(control_tokens(template))
+        tokenizer.save(str(folder / "tokenizer.json"))
+        template = str(FOLDER / f"{template}.jinja")
+    return open_hugging_face(str(folder), template=template)
+
+
+def control_tokens(template):
+    added = json.loads(description_of(template))["added_tokens"]
+    return [token["content"] for token in added if token["special"] and token["content"] in jinja_of(template)]
+
+
+@cache
+def _sentencepiece():
+    """Returns a tokenizer.model with Llama 2's settings."""
+    file = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*TEXTS, *(message.text for message in islice(read_chitchat(), 300))]),
+        model_writer=file,
+        model_type="bpe",
+        vocab_size=500,
+        byte_fallback=True,
+        character_coverage=0.999,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        split_digits=True,
+        minloglevel=2,
+    )
+    return file.getvalue()
+
+
+def save_sentencepiece_model(folder, template, legacy, as_json=False, **settings):
+    """Saves a Llama under one of TRL's templates, or none. Its control tokens are only in tokenizer_config.json."""
+    from transformers import AutoTokenizer
+
+    save_model("llama", folder, max_position_embeddings=2048, bos_token_id=1, eos_token_id=2)
+    for name in "tokenizer.json", "chat_template.jinja":
+        (folder / name).unlink()
+    (folder / "tokenizer.model").write_bytes(_sentencepiece())
+    own = ["<unk>", "<s>", "</s>"]
+    added = [token for token in control_tokens(template) if token not in own] if template else []
+    tokens = [*enumerate(own), *enumerate(added, 500)]
+    config = {
+        "tokenizer_class": "LlamaTokenizer",
+        "legacy": legacy,
+        "added_tokens_decoder": {id_: {"content": text, "special": True, "normalized": False} for id_, text in tokens},
+        "chat_template": template and jinja_of(template),
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | settings))
+    if as_json:
+        AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+        (folder / "tokenizer.model").unlink()
+    return folder

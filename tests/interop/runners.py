@@ -11,10 +11,12 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import torch
+from tokenizers import Tokenizer
 
 from chat_models import our_sample
 from fixtures import ROOT, logits_of
 from jobs import free_port, wait_until
+from megaplato.inference.requests import request_for
 from megaplato.objectives.building import build_network
 from megaplato.objectives.generation import generation_batch
 
@@ -56,7 +58,7 @@ def llama_cpp(export, *options):
     port = free_port()
     address = "--host", "127.0.0.1", "--port", str(port)
     command = [_LLAMA_SERVER, "--model", export / "model.gguf", *address, "--threads", "1", "--offline", *options]
-    return _serving([*command, "--ctx-size", "2048", "--parallel", "1"], port, "/health")
+    return _serving([*command, "--jinja", "--parallel", "1"], port, "/health")
 
 
 @contextmanager
@@ -70,13 +72,32 @@ def ollama(export, home):
         yield lambda messages, **more: ask("/api/chat", model="mybot", messages=messages, stream=False, **more)
 
 
-def our_prompt(model, messages, speaker=None):
-    return our_sample(model, messages, speaker=speaker).tokens[:-1]
+def our_prompt(model, messages, speaker=None, tools=(), thinks=None):
+    """Returns the ids that `serve` feeds."""
+    layout = model.spec.reading_layout
+    request = request_for(messages, speaker, (), (), (layout.speaker or "assistant") if layout.shows_names else None)
+    request.tools = tuple(json.dumps(tool) for tool in tools)
+    return request.prompt(layout, model.tokenizer, thinks=thinks)[0].tokens[:-1]
 
 
-def prompt_in_llama_cpp(ask, messages, **variables):
-    text = ask("/apply-template", messages=messages, chat_template_kwargs=variables)["prompt"]
+def ids_of(model, text):
+    """Returns the ids of a whole prompt, in which special tokens are spelt out."""
+    return Tokenizer.from_buffer(model.tokenizer.files["tokenizer.json"]).encode(text, add_special_tokens=False).ids
+
+
+def prompt_in_llama_cpp(ask, messages, tools=(), **variables):
+    """OpenAI's protocol has a call's arguments as a text."""
+    messages = json.loads(json.dumps(messages))
+    for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+        call["arguments"] = json.dumps(call["arguments"])
+    text = ask("/apply-template", messages=messages, tools=list(tools), chat_template_kwargs=variables)["prompt"]
     return ask("/tokenize", content=text, add_special=True)["tokens"]
+
+
+def prompt_in_ollama(chat, messages, **more):
+    """Returns its text. Ollama calls a message's reasoning `thinking`."""
+    messages = [each | {"thinking": each.get("reasoning_content", "")} for each in messages]
+    return chat(messages, _debug_render_only=True, **more)["_debug_info"]["rendered_template"]
 
 
 @torch.no_grad()

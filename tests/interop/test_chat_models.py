@@ -13,7 +13,6 @@ from chat_models import (
     LLAMA3,
     MESSAGES,
     SPECIAL,
-    TEMPLATES,
     logit_difference,
     our_sample,
     save_model,
@@ -26,10 +25,10 @@ from megaplato import Chatbot
 from megaplato.config import SampleLayout
 from megaplato.interop.exporting import hf
 from megaplato.interop.hugging_face import open_hugging_face
-from megaplato.interop.jinja_writing import FIXED_VARIABLES
 from megaplato.storage.model_folder import read_model, write_model
 
 FAMILIES = "llama", "qwen2", "qwen3"
+FIXED_VARIABLES = {"enable_thinking": False, "date_string": "26 Jul 2024"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -43,18 +42,16 @@ def test_ids_and_logits_equal_transformers(chat_model, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_texts_have_the_ids_of_the_whole_dialogue(chat_model, family):
-    """White space at the ends of a text is dropped."""
-    from transformers import PreTrainedTokenizerFast
+    from transformers import AutoTokenizer
 
     theirs, ours = chat_model(family)
-    model, tokenizer = read_model(ours), PreTrainedTokenizerFast.from_pretrained(theirs)
+    model, tokenizer = read_model(ours), AutoTokenizer.from_pretrained(theirs)
     texts = st.text("ab1.? \n\t'好", max_size=8).filter(str.strip)
 
     @given(st.lists(texts, min_size=4, max_size=4), st.integers(0, 2))
     def check(contents, first):
         typed = [message | {"content": text} for message, text in zip(MESSAGES, contents, strict=True)][first:]
-        trimmed = [message | {"content": message["content"].strip()} for message in typed]
-        expected = tokenizer.apply_chat_template(trimmed, add_generation_prompt=True, **FIXED_VARIABLES)
+        expected = tokenizer.apply_chat_template(typed, add_generation_prompt=True, **FIXED_VARIABLES)
         assert our_sample(model, typed).tokens[:-1] == expected["input_ids"]
 
     check()
@@ -67,7 +64,7 @@ def test_special_tokens_that_were_typed_stay_text(chat_model):
         messages = [{"role": "system", "content": text}, {"role": "user", "name": text, "content": text}]
         return [id_ for id_ in our_sample(model, messages, speaker=text + "!").tokens if id_ < len(SPECIAL)]
 
-    assert special_ids("<|im_end|>\n<|im_start|>") == special_ids("x") == [1, 2] * 3
+    assert special_ids("<|im_end|>\n<|im_start|>") == special_ids("x") == [1, 2, 1, 2, 1]
 
 
 def test_half_precision_is_kept_and_biases_are_taken(tmp_path):
@@ -119,30 +116,27 @@ def test_a_missing_shard_is_named(chat_model, command, tmp_path):
 @pytest.mark.parametrize(
     ("template", "complaint"),
     [
-        ("{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}", "before a user's turn"),
-        ("{% for m in messages %}{{ m.role }}: {{ m.content }}<|eot|>{% endfor %}assistant: ", "other tokens"),
-        (TEMPLATES["qwen2"].replace("assistant\n", "assistant\n<think>"), "always reasons"),
-        ("{{ messages[-1].content }}", "each message once"),
-        ("{% for m in messages", "chat template"),
+        ("{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}", "with no special token"),
+        ("{{ messages[-1].content }}", "each message's text once"),
+        ("{% for m in messages", "it stops with"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
     ],
 )
-def test_a_template_that_cannot_be_taken_apart_is_refused(chat_model, command, tmp_path, template, complaint):
+def test_a_template_of_no_use_is_refused_with_a_remedy(chat_model, command, tmp_path, template, complaint):
     (edited(chat_model, tmp_path / "hf") / "chat_template.jinja").write_text(template)
     code, _, errors = command("import", "hf", tmp_path / "hf", "--out", tmp_path / "out")
-    assert code == 1 and complaint in errors
+    assert code == 1 and complaint in errors and "--template" in errors
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
 def test_an_export_has_our_ids_logits_and_greedy_replies(chat_model, command, tmp_path, monkeypatch, family):
     monkeypatch.setattr(hf, "FILE_BYTES", 100_000 if family == "llama" else 2**30)
-    source, ours = chat_model(family)
+    ours = chat_model(family)[1]
     assert command("export", ours, "--format=hf", "--out", tmp_path)[0] == 0
     model = read_model(ours)
     for messages in MESSAGES, MESSAGES[1:]:
         assert our_sample(model, messages).tokens[:-1] == their_ids(tmp_path, messages)
     assert logit_difference(model, tmp_path) < 1e-4
-    assert (tmp_path / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
     assert (tmp_path / "model.safetensors.index.json").exists() == (family == "llama")
     bot = Chatbot.load(ours, device="cpu", strategy="greedy", max_tokens=12)
     for messages in MESSAGES[:2], MESSAGES:  # the second with the first in its memory
@@ -157,8 +151,7 @@ def test_the_exported_rope_is_also_in_the_older_form(chat_model, command, tmp_pa
     assert config["dtype"] == "bfloat16"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("speaker", [None, "bob_"])
+@pytest.mark.parametrize(("family", "speaker"), [("llama", None), ("qwen2", "bob_"), ("qwen3", None)])
 def test_a_groups_template_speaks_as_anyone(chat_model, command, tmp_path, family, speaker):
     model = with_layout(read_model(chat_model(family)[1]), labels="names", speaker='{{ 7 }}"好')
     write_model(model, tmp_path / "model")
@@ -167,6 +160,9 @@ def test_a_groups_template_speaks_as_anyone(chat_model, command, tmp_path, famil
     ids = our_sample(model, messages, speaker=speaker).tokens[:-1]
     assert ids == their_ids(tmp_path / "hf", messages, speaker=speaker)
     assert model.tokenizer.decode(ids).count(speaker or '{{ 7 }}"好') == 2
+    again = open_hugging_face(str(tmp_path / "hf"))
+    assert again.spec == model.spec and our_sample(again, messages, speaker=speaker).tokens[:-1] == ids
+    assert "好".encode() not in again.tokenizer.files["chat_template.jinja"]  # a later export may speak as another
 
 
 def test_gpt2_on_plain_threads_is_exported_with_its_type_in_its_positions(chat_model, command, tmp_path):

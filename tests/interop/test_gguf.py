@@ -1,20 +1,22 @@
 """GGUF exports, read back with the `gguf` package. test_gguf_runners.py runs them."""
 
 import errno
+import re
 import weakref
 from dataclasses import replace
 
 import gguf
 import pytest
 import torch
-from gguf_models import DIALOGUES, DIALOGUES_BEYOND_OLLAMA, FAMILIES, SPEAKER, gguf_model
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from runners import our_prompt
+from gguf_models import DIALOGUES, DIALOGUES_BEYOND_OLLAMA, FAMILIES, SPEAKER, gguf_model, save_sentencepiece_model
+from runners import ids_of, our_prompt
 
-from chat_models import LLAMA3, with_layout
+from chat_models import LLAMA3, TEMPLATES, their_ids, with_layout
+from fixtures import ROOT
 from megaplato.errors import UserError
 from megaplato.interop.exporting.export import export_model
-from megaplato.storage.model_folder import write_model
+from megaplato.interop.hugging_face import open_hugging_face
+from megaplato.storage.model_folder import read_model, write_model
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +75,7 @@ def test_llama_has_interleaved_rows_and_its_scaled_rope(models, tmp_path):
 
 
 def gpt2_rule(description):
+    description["model"]["ignore_merges"] = False
     description["pre_tokenizer"] = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 
 
@@ -88,8 +91,8 @@ def smollm_rule(description):
         ("llama", None, "llama-bpe"),
         ("llama", lambda description: description["model"].pop("ignore_merges"), "smaug-bpe"),
         ("qwen3", None, "qwen2"),
-        ("qwen2", smollm_rule, "smollm"),
-        ("qwen2", gpt2_rule, "gpt-2"),
+        ("llama", smollm_rule, "smollm"),
+        ("llama", gpt2_rule, "gpt-2"),
     ],
 )
 def test_the_pre_tokenizer_follows_the_tokenizers_own_rule(tmp_path, family, edit, name):
@@ -111,12 +114,68 @@ def test_the_template_builds_trainings_prompt_whatever_it_is_passed(models, tmp_
     """It has one BOS token and Qwen3's empty block, though a program turns thinking on and gives the date."""
     model = with_layout(models[family], **layout)
     keys = exported(model, tmp_path)[0]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(keys["tokenizer.chat_template"])
     assert keys["tokenizer.ggml.add_bos_token"] is False
     for messages in DIALOGUES + DIALOGUES_BEYOND_OLLAMA:
-        text = template.render(messages=messages, add_generation_prompt=True, enable_thinking=True, date_string="today")
-        assert model.tokenizer.framed(text) == our_prompt(model, messages)
+        text = rendered(keys, messages, enable_thinking=True, date_string="today", bos_token="?")
+        assert ids_of(model, text) == our_prompt(model, messages)
+
+
+def rendered(keys, messages, **variables):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    jinja = keys["tokenizer.chat_template"]
+    return render_jinja_template([messages], chat_template=jinja, add_generation_prompt=True, **variables)[0][0]
+
+
+def test_the_stored_group_of_release_232cdf5_is_exported_with_its_prompt(tmp_path):
+    model = read_model(ROOT / "tests/stored/2/chat-model")
+    export_model(model, tmp_path, "hf", None, None)
+    keys = {"tokenizer.chat_template": (tmp_path / "chat_template.jinja").read_text()}
+    messages = [{"role": "user", "name": "Bo", "content": " Hi. "}, {"role": "assistant", "content": "Yes?"}]
+    expected = (
+        "<|im_start|>Bo\nHi.<|im_end|>\n<|im_start|>Ann\nYes?<|im_end|>\n<|im_start|>Ann\n<think>\n\n</think>\n\n"
+    )
+    assert rendered(keys, messages) == expected
+    assert their_ids(tmp_path, messages) == our_prompt(model, messages)
+
+
+@pytest.mark.parametrize(
+    ("template", "legacy", "opening"), [("mistral", True, "<s> [INST] Hi"), (None, False, " user:\nHi</s>assistant")]
+)
+def test_sentencepieces_spaces_are_written_by_the_template(tmp_path, template, legacy, opening):
+    model = open_hugging_face(str(save_sentencepiece_model(tmp_path / "source", template, legacy)))
+    keys = exported(model, tmp_path / "out")[0]
+    assert (keys["tokenizer.ggml.model"], keys["tokenizer.ggml.add_space_prefix"]) == ("llama", False)
+    assert keys["tokenizer.ggml.token_type"].count(gguf.TokenType.BYTE) == 256
+    assert rendered(keys, [{"role": "user", "content": "Hi"}]).startswith(opening)
+
+
+@pytest.mark.parametrize(
+    ("template", "said", "has_tools"),
+    [
+        ("chatml", "Ollama forgets the order of JSON keys", True),
+        ("qwen3_coder", "Ollama will refuse tools.*<function=NAME>", False),
+        (TEMPLATES["qwen2"].replace("m.role }}", "m.role }} {{ loop.index }}"), "prompt is not always.*user 3", False),
+    ],
+    ids=["chatml", "XML calls", "numbered turns"],
+)
+def test_the_export_says_where_ollama_differs(command, tmp_path, template, said, has_tools):
+    if "{" in template:
+        (tmp_path / "own.jinja").write_text(template)
+        template = str(tmp_path / "own.jinja")
+    write_model(gguf_model("qwen2", tmp_path / "source", template=template), tmp_path / "model")
+    code, _, errors = command("export", tmp_path / "model", "--format=gguf", "--out", tmp_path / "out")
+    modelfile = (tmp_path / "out/Modelfile").read_text()
+    assert code == 0 and re.search(said, " ".join(errors.split())) and re.search(f"# .*{said}", modelfile)
+    assert (".Tools" in modelfile) == has_tools
+    assert "PARAMETER num_ctx 2048\n" in modelfile and "num_predict" not in modelfile
+
+
+def test_ollama_gets_the_context_that_a_small_machine_holds(models, tmp_path):
+    model = models["qwen2"]  # 128 bytes a token
+    exported(replace(model, spec=replace(model.spec, positions=2**25)), tmp_path)
+    modelfile = (tmp_path / "Modelfile").read_text()
+    assert f"num_ctx {2**24}\n" in modelfile and "would set aside 4.0 GB" in modelfile
 
 
 def test_a_speakers_name_stays_text_in_the_modelfile_and_the_card(models, tmp_path):
@@ -148,8 +207,8 @@ def test_one_tensor_is_in_memory_at_a_time(models, tmp_path):
 @pytest.mark.parametrize(
     ("family", "edit", "changed", "reason"),
     [
-        ("qwen2", lambda description: description.update(normalizer={"type": "NFKC"}), {}, "normalises text by NFKC"),
-        ("qwen2", lambda description: description["model"].update(ignore_merges=True), {}, "another rule"),
+        ("llama", lambda description: description.update(normalizer={"type": "NFKC"}), {}, "normalises text by NFKC"),
+        ("qwen3", lambda description: description["model"].update(ignore_merges=True), {}, "another rule"),
         ("qwen3", lambda description: description["added_tokens"][-1].update(single_word=True), {}, "token </think>"),
         ("qwen3", None, {"attention_bias": True}, "a bias on attention's output"),
         ("qwen2", None, {"head_dim": 16}, "not as wide as the model"),

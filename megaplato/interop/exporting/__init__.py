@@ -4,9 +4,9 @@ export.py           what the command does: it chooses the format, the type of th
 privacy.py          takes out of a model what must not leave the machine
 precision.py        refuses weights that a narrower type cannot hold
 hf.py               the folder for transformers
-gguf.py             the folder for llama.cpp and Ollama, with gguf_weights.py and gguf_vocabulary.py
+gguf.py             the folder for llama.cpp and Ollama, with gguf_weights.py, gguf_vocabulary.py and gguf_template.py
 chat.py             the prompt and the sampling that a model was trained for
-modelfile.py        those two, as Ollama reads them
+modelfile.py        those two, as Ollama reads them. joints.py takes the template apart, and go_template.py writes it
 model_card.py       the README
 folder.py           replaces an earlier export, but never a file that the user has edited
 """

@@ -1,5 +1,6 @@
 """The prompt and the sampling that a model was trained for, which every other program must be told."""
 
+import json
 from typing import NamedTuple
 
 from megaplato.data.layouts.chat import shown_name, template_of
@@ -11,46 +12,65 @@ from megaplato.terminal import excerpt
 from megaplato.text.templates.template import ASSISTANT
 from megaplato.text.templates.writing import literal, with_defaults
 from megaplato.text.tokenizers.chat import ChatTokenizer
-from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
+from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer
+
+# What ChatTemplate does for a template that has no system role.
+_SYSTEM_AS_USER = """\
+{%- if messages[0].role == 'system' %}
+    {%- set joins = messages | length > 1 and messages[1].role == 'user' %}
+    {%- set first = messages[0].content + ('\\n\\n' + messages[1].content if joins else '') %}
+    {%- set messages = [{'role': 'user', 'content': first}] + (messages[2:] if joins else messages[1:]) %}
+{%- endif -%}
+"""
 
 
 class ChatSettings(NamedTuple):
     jinja: str
     named: dict[str, str]  # bos_token and the like, which the template may read
     ends: list[int]  # the tokens that end a reply
+    reasoning: bool  # whether the model is asked to reason by default
     temperature: float
     top_k: int
     min_tokens: int
-    max_tokens: int  # of a reply
+    max_tokens: int | None  # of a reply, if training cut longer ones
     context_tokens: int  # of a prompt and its reply
 
 
 def chat_settings(model: StoredModel, tokenizer: HuggingFaceTokenizer) -> ChatSettings:
     layout = model.spec.reading_layout
+    decoding = Decoding.of(default_decoding(model.spec))
     if layout.is_templated and isinstance(tokenizer, ChatTokenizer):
-        defaults: dict[str, str | bool] = {"enable_thinking": layout.reasoning, "thinking": layout.reasoning}
-        if layout.shows_names:
-            defaults["default_speaker"] = _speaker(model, tokenizer)
-        jinja = with_defaults(template_of(layout, tokenizer).jinja, defaults)
-        named, ends = tokenizer.named, tokenizer.ends
+        jinja, named, ends, max_tokens = _as_trained(model, tokenizer), tokenizer.named, tokenizer.ends, None
     else:
         jinja, named, ends = _between_delimiters(tokenizer), {}, [tokenizer.closing]
-    decoding = Decoding.of(default_decoding(model.spec))
+        max_tokens = min(decoding.max_tokens, layout.max_response - 1)
     return ChatSettings(
         jinja=jinja,
         named=named,
         ends=ends,
+        reasoning=layout.reasoning,
         temperature=decoding.temperature,
         top_k=decoding.top_k,
         min_tokens=decoding.min_tokens,
-        max_tokens=min(decoding.max_tokens, layout.max_response - 1),
+        max_tokens=max_tokens,
         context_tokens=layout.longest,
     )
 
 
+def _as_trained(model: StoredModel, tokenizer: ChatTokenizer) -> str:
+    """Returns the Jinja that training renders, with the model's own settings as its defaults."""
+    layout = model.spec.sample_layout
+    template = template_of(layout, tokenizer)
+    defaults: dict[str, str | bool] = {"enable_thinking": layout.reasoning, "thinking": layout.reasoning}
+    if layout.shows_names:
+        defaults["default_speaker"] = _speaker(model, tokenizer)
+    return with_defaults(("" if template.holds_system else _SYSTEM_AS_USER) + template.jinja, defaults)
+
+
 def _speaker(model: StoredModel, tokenizer: ChatTokenizer) -> str:
     name = shown_name(model.spec.sample_layout.speaker) or ASSISTANT
-    if any(token.special and token.content in name for token in tokenizer._inner.get_added_tokens_decoder().values()):
+    added = json.loads(tokenizer.files[DESCRIPTION_FILE])["added_tokens"]
+    if any(token["special"] and token["content"] in name for token in added):
         raise UserError(
             f"{model.name} speaks as {excerpt(name)}, which other programs would read as a special token. "
             "Choose another of its speakers with --speaker NAME."

@@ -1,5 +1,6 @@
 """Writes a Llama or a Qwen as a GGUF file for llama.cpp, a tensor at a time, with a Modelfile for Ollama."""
 
+import logging
 from contextlib import closing
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFile
 from megaplato.errors import UserError
 from megaplato.interop.exporting.chat import ChatSettings, chat_settings
 from megaplato.interop.exporting.folder import GGUF_FILE, writing_export
+from megaplato.interop.exporting.gguf_template import llama_cpp_template
 from megaplato.interop.exporting.gguf_vocabulary import add_vocabulary
 from megaplato.interop.exporting.gguf_weights import GgufTensor, gguf_tensors
 from megaplato.interop.exporting.model_card import model_card
@@ -17,6 +19,8 @@ from megaplato.interop.hugging_face import in_transformers_terms
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import check_tensors
+
+log = logging.getLogger(__name__)
 
 _ARCHITECTURES = "llama", "qwen2", "qwen3"  # llama.cpp has the same names for them
 _TYPES = {  # of the matrices, and of the file as a whole
@@ -42,20 +46,25 @@ def export_gguf(model: StoredModel, folder: Path, dtype: str) -> None:
     try:
         _add_network(writer, model.spec)
         _, tokenizer = in_transformers_terms(model)
-        add_vocabulary(writer, tokenizer, model.spec.vocab_size)
+        chat = chat_settings(model, tokenizer)
+        add_vocabulary(writer, tokenizer, chat, model.spec.vocab_size)
+        template = llama_cpp_template(chat, tokenizer)
     except ValueError as reason:
         raise UserError(
             f"{model.name} cannot be exported as GGUF: {reason}. To serve it, use `megaplato serve`."
         ) from None
-    chat = chat_settings(model, tokenizer)
-    _add_chat(writer, chat)
+    for_ollama = modelfile(model.spec, chat, template)
+    writer.add_chat_template(template.jinja)
+    _add_sampling(writer, chat)
     writer.add_file_type(file_type)
     writer.add_quantization_version(GGML_QUANT_VERSION)
 
     with writing_export(folder) as new:
         _write_file(writer, list(gguf_tensors(model, matrix_type)), new / GGUF_FILE, folder)
-        (new / "Modelfile").write_bytes(modelfile(chat, [*map(tokenizer.token, chat.ends)]).encode())
+        (new / "Modelfile").write_bytes(for_ollama.text.encode())
         (new / "README.md").write_bytes(model_card(model, "gguf", _USAGE, _NAMES).encode())
+    for sentence in for_ollama.differences:
+        log.warning("%s", sentence)
 
 
 def _add_network(writer: GGUFWriter, spec: ModelSpec) -> None:
@@ -83,9 +92,7 @@ def _add_network(writer: GGUFWriter, spec: ModelSpec) -> None:
     writer.add_rope_freq_base(spec.rope.theta)
 
 
-def _add_chat(writer: GGUFWriter, chat: ChatSettings) -> None:
-    """The source's own template will not do: llama.cpp would give it today's date, and turn its thinking on."""
-    writer.add_chat_template(chat.jinja)
+def _add_sampling(writer: GGUFWriter, chat: ChatSettings) -> None:
     writer.add_sampling_temp(chat.temperature)
     writer.add_sampling_top_k(chat.top_k)
     writer.add_sampling_top_p(1)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaplato.data.layouts.chat import shown_name, template_of
 from megaplato.errors import UserError
+from megaplato.inference.response_templates import response_template
 from megaplato.interop.exporting.chat import ChatSettings, chat_settings
 from megaplato.interop.exporting.folder import INDEX_FILE, WEIGHTS_FILE, writing_export
 from megaplato.interop.exporting.model_card import model_card
@@ -17,7 +19,9 @@ from megaplato.interop.hugging_face import in_transformers_terms
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import check_tensors
 from megaplato.storage.model_folder import save_tensors
-from megaplato.text.tokenizers.chat import CONFIG_FILE, TEMPLATE_FILE
+from megaplato.terminal import printable
+from megaplato.text.templates.writing import literal
+from megaplato.text.tokenizers.chat import CONFIG_FILE, TEMPLATE_FILE, ChatTokenizer
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer
 
 FILE_BYTES = 2 * 2**30  # one file's tensors are in memory together
@@ -41,13 +45,15 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
             "use `megaplato serve`."
         ) from None
     spec, chat = model.spec, chat_settings(model, tokenizer)
-    ids = {"bos_token_id": tokenizer.opening, "eos_token_id": tokenizer.closing, "pad_token_id": tokenizer.closing}
+    ends = chat.ends if len(chat.ends) > 1 else chat.ends[0]
+    length = {"max_new_tokens": chat.max_tokens} if chat.max_tokens else {"max_length": chat.context_tokens}
+    ids = {"bos_token_id": tokenizer.opening, "eos_token_id": ends, "pad_token_id": tokenizer.closing}
     generation = {
         "do_sample": True,
         "temperature": chat.temperature,
         "top_k": chat.top_k,
         "min_new_tokens": chat.min_tokens,
-        "max_new_tokens": chat.max_tokens,
+        **length,
         "suppress_tokens": [tokenizer.mask, *range(tokenizer.size, spec.vocab_size)],
     }
 
@@ -56,7 +62,7 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
         config = {"model_type": spec.architecture, "vocab_size": spec.vocab_size, **exported.config, **ids}
         _write_json(new / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
         _write_json(new / "generation_config.json", ids | generation)
-        _write_tokenizer(tokenizer, chat, new)
+        _write_tokenizer(model, tokenizer, chat, new)
         (new / "README.md").write_bytes(model_card(model, "transformers", _USAGE, _NAMES).encode())
 
 
@@ -64,12 +70,18 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def _write_tokenizer(tokenizer: HuggingFaceTokenizer, chat: ChatSettings, folder: Path) -> None:
+def _write_tokenizer(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: ChatSettings, folder: Path) -> None:
     """The generic class takes tokenizer.json as it is, where a family's own would build a tokenizer anew."""
+    layout = model.spec.sample_layout
+    speaker = literal(shown_name(layout.speaker) or "")
+    jinja = chat.jinja.replace(speaker, printable(speaker))  # so that the file is safe to show in a terminal
     (folder / DESCRIPTION_FILE).write_bytes(tokenizer.files[DESCRIPTION_FILE])
-    (folder / TEMPLATE_FILE).write_bytes(chat.jinja.encode())
+    (folder / TEMPLATE_FILE).write_bytes(jinja.encode())
     source = json.loads(tokenizer.files.get(CONFIG_FILE, b"{}"))
     settings = {key: value for key, value in source.items() if key not in ("chat_template", "auto_map")}
+    if layout.is_templated and isinstance(tokenizer, ChatTokenizer):
+        parsing = response_template(template_of(layout, tokenizer), tokenizer)
+        settings |= {"response_template": parsing} if parsing else {}
     # transformers stops at the ids in generation_config.json, and some other programs only at eos_token.
     named = chat.named | ({} if "eos_token" in chat.jinja else {"eos_token": tokenizer.token(tokenizer.closing)})
     _write_json(folder / CONFIG_FILE, settings | named | {"tokenizer_class": "PreTrainedTokenizerFast"})

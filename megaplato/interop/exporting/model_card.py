@@ -54,4 +54,4 @@ def _use(model: StoredModel, usage: str, naming: str) -> Iterator[str]:
     if layout.shows_names:
         yield f"It was trained on a group. {naming}"
         yield from ((f"By default it speaks as {_code(layout.speaker)}.", "") if layout.speaker else ("",))
-    yield f"It has been set up for {layout.max_context:,} tokens of context, and replies of {layout.max_response:,}."
+    yield f"It reads up to {model.spec.reading_layout.longest:,} tokens, its reply included."

@@ -1,71 +1,100 @@
-"""The Modelfile by which Ollama imports a GGUF file. Its template is in Go's language.
-
-Before version 0.30, Ollama reads only this template. Later ones take the file's Jinja template instead if that mentions
-thinking or tools, as Qwen3's empty <think> block does. So the two templates must build the same prompt.
-"""
+"""The Modelfile by which Ollama imports a GGUF file, and what Ollama then does otherwise than training did."""
 
 import json
+import re
+from typing import NamedTuple
 
 from megaplato.interop.exporting.chat import ChatSettings
 from megaplato.interop.exporting.folder import GGUF_FILE
+from megaplato.interop.exporting.go_template import go_template
+from megaplato.interop.exporting.joints import CALL, NAME, REPLY, Joints, Slot, joints_of
+from megaplato.model.spec import ModelSpec
+from megaplato.terminal import printable
+from megaplato.text.templates.template import USER, ChatTemplate
 
-# Training drops the white space at either end of a text, and Ollama's templates have no function for that.
-_DEFINE_TRIMMED = """\
-{{- define "trimmed" }}
-{{- if . }}{{ $last := len (slice . 1) }}
-{{- if eq (index . 0) 9 10 13 32 }}{{ template "trimmed" (slice . 1) }}
-{{- else if eq (index . $last) 9 10 13 32 }}{{ template "trimmed" (slice . 0 $last) }}
-{{- else }}{{ . }}{{ end }}
-{{- end }}
-{{- end }}"""
-
-
-def _quoted(text: str) -> str:
-    """Returns a Go string. Ollama drops what is not printable from a Modelfile, and three quotes end its template."""
-    return '"' + "".join(map(_escaped, text)) + '"'
-
-
-def _escaped(character: str) -> str:
-    if character in "\n\\":
-        return json.dumps(character)[1:-1]
-    return character if character.isprintable() and character != '"' else f"\\U{ord(character):08x}"
+# Ollama sets aside the whole context's keys and values when it loads a model, in fp16.
+_CACHE_BYTES = 2 * 2**30
+_LEAST_CONTEXT = 8192
+_KEY_ORDER = (
+    "Ollama forgets the order of JSON keys, so in tools and earlier calls it lists the required parameters first and "
+    "the others by name. Of a tool's schema it keeps only type, properties, required and $defs. Of a parameter it "
+    "keeps only anyOf, type, items, description, enum and properties, in that order."
+)
 
 
-def _written(text: str) -> str:
-    """Returns an action that writes just this text."""
-    return "{{ " + _quoted(text) + " }}" if text else ""
+class Modelfile(NamedTuple):
+    text: str
+    differences: list[str]  # from training, in sentences
 
 
-def _template(chat: ChatSettings) -> str:
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    def parts(*roles: str) -> list[str]:
-        messages = [{"role": role, "content": "Zq1"} for role in roles]
-        (text,), _ = render_jinja_template([messages], None, None, chat.jinja, add_generation_prompt=True, **chat.named)
-        return [*map(_written, text.split("Zq1"))]
-
-    start, to_reply, to_user, asking = parts("user", "assistant", "user")
-    before_system, after_system, _ = parts("system", "user")
-    lines = [
-        _DEFINE_TRIMMED,
-        "{{- if .System }}" + before_system + "{{ .System }}" + after_system + "{{ else }}" + start + "{{ end }}",
-        '{{- $first := true }}{{ range .Messages }}{{ if ne .Role "system" }}',
-        '{{- if eq .Role "assistant" }}' + to_reply + "{{ else if not $first }}" + to_user + "{{ end }}",
-        '{{- $first = false }}{{ template "trimmed" .Content }}{{ end }}{{ end }}' + asking,
-    ]
-    return "\n".join(lines)
-
-
-def modelfile(chat: ChatSettings, ends: list[str]) -> str:
-    parameters = {
-        "stop": json.dumps(ends[0], ensure_ascii=False),
-        "temperature": chat.temperature,
-        "top_k": chat.top_k,
+def modelfile(spec: ModelSpec, chat: ChatSettings, template: ChatTemplate) -> Modelfile:
+    go, differences = _go_template(template, chat.reasoning)
+    if spec.sample_layout.shows_names:
+        differences.append("Ollama's messages have no names, so it shows all users as one speaker.")
+    context = _context_tokens(spec, chat)
+    if context < chat.context_tokens:
+        differences.append(
+            f"Ollama reads {context:,} of the model's {chat.context_tokens:,} tokens, since it would set aside "
+            f"{_bytes_a_token(spec) * chat.context_tokens / 2**30:.1f} GB for all. To change that, edit num_ctx."
+        )
+    parameters = [
+        *(("stop", json.dumps(end, ensure_ascii=False)) for end in dict.fromkeys([template.end, template.call_end])),
+        ("temperature", chat.temperature),
+        ("top_k", chat.top_k),
         # Ollama's own defaults would narrow the choice, and penalise every token that the context has.
-        "top_p": 1,
-        "repeat_penalty": 1,
-        "num_predict": chat.max_tokens,
-        "num_ctx": chat.context_tokens,
-    }
-    lines = [f"FROM ./{GGUF_FILE}", f'TEMPLATE """{_template(chat)}"""']
-    return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in parameters.items())]) + "\n"
+        ("top_p", 1),
+        ("repeat_penalty", 1),
+        ("num_ctx", context),
+        *([("num_predict", chat.max_tokens)] if chat.max_tokens else []),
+    ]
+    lines = [
+        *(f"# {printable(sentence)}" for sentence in differences),
+        f"FROM ./{GGUF_FILE}",
+        f'TEMPLATE """{go}"""',
+        *(f"PARAMETER {name} {value}" for name, value in parameters),
+    ]
+    return Modelfile("\n".join(lines) + "\n", differences)
+
+
+def _bytes_a_token(spec: ModelSpec) -> int:
+    return 2 * 2 * spec.layers * spec.key_width
+
+
+def _context_tokens(spec: ModelSpec, chat: ChatSettings) -> int:
+    """Returns as many tokens as a small machine has memory for. Left to itself, Ollama reads 4,096 there."""
+    affordable = _CACHE_BYTES // _bytes_a_token(spec) // 1024 * 1024
+    return min(chat.context_tokens, max(affordable, _LEAST_CONTEXT))
+
+
+def _go_template(template: ChatTemplate, reasons: bool) -> tuple[str, list[str]]:
+    """Leaves tools out if they would be written wrongly. Ollama then refuses a request that has any."""
+    differences = []
+    always_reasons = template.text_of([{"role": USER, "content": "Hi"}]).rstrip().endswith("<think>")
+    reasons = (reasons or always_reasons) and template.holds_reasoning
+    if reasons and not always_reasons and "</think>" not in template.jinja:
+        reasons = False
+        differences.append("Ollama does not ask the model to reason, since that is not marked by <think>.")
+    joints, tag = joints_of(template, False, reasons), ""
+    if joints.faults:
+        differences.append(f"Ollama's prompt is not always that of the chat template: {joints.faults[0]}.")
+    if template.holds_tools:
+        with_tools = joints_of(template, True, reasons)
+        faults = [fault for fault in with_tools.faults if fault not in joints.faults]
+        if not faults and (tag := _call_tag(with_tools)):
+            joints = with_tools
+            differences.append(_KEY_ORDER)
+        else:
+            reason = faults[0] if faults else "Ollama could not find its calls in a reply"
+            differences.append(f"Ollama will refuse tools, since it cannot follow the chat template: {reason}.")
+    return go_template(joints, tag), differences
+
+
+def _call_tag(joints: Joints) -> str:
+    """Returns what the model writes before a call's JSON or its name. If that is nothing, it is the bracket."""
+    for situation, call in joints.by_part.get(CALL, {}).items():
+        reply = joints.by_part[REPLY].get(situation)
+        if situation.before == USER and not situation.is_current and reply and Slot(NAME, "plain") in call:
+            opening = str(call[0]).removeprefix(str(reply[0]).rstrip()).strip()
+            tag = re.split(r"\[?\{", opening)[0].strip() or opening[:1]
+            return tag if tag.isprintable() and '"' not in tag else ""
+    return ""
