@@ -1,1 +1,7 @@
-"""Replies from a trained model. Nothing here imports DeepSpeed."""
+"""Replies from a trained model. Nothing here imports DeepSpeed.
+
+requests.py, tools.py               from a caller's dialogue and tools to the reply that is to be written
+responder.py, drafts.py             lay prompts out, and write and rank candidates, whole or a token at a time
+search.py, cache.py                 choose each token, and keep the keys and values
+parsing.py, response_templates.py   from the tokens that were written to a text, reasoning and calls
+"""

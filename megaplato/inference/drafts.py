@@ -77,8 +77,8 @@ class Draft:
             self._told = Reply(self.candidates[0].text, self.candidates[0].reasoning)
         elif self._responder.writes_one_candidate:
             (only,) = self.search.live
-            certain = self._parser.so_far(only.pieces)
-            self._told = Reply(max(told.text, certain.text, key=len), certain.reasoning)
+            certain = self._parser.so_far(only.pieces)  # which shrinks while a run of bytes is no whole character
+            self._told = Reply(max(told.text, certain.text, key=len), max(told.reasoning, certain.reasoning, key=len))
         return Reply(self._told.text[len(told.text) :], self._told.reasoning[len(told.reasoning) :])
 
     def stream(self) -> Iterator[Reply]:

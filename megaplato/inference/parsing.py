@@ -10,7 +10,7 @@ import secrets
 import string
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
@@ -42,14 +42,14 @@ class Reply(NamedTuple):
 class ReplyFormat:
     """How one model writes its replies."""
 
-    def __init__(self, layout: SampleLayout, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
         self._tokenizer = tokenizer
-        self._chat = tokenizer if layout.is_templated and isinstance(tokenizer, ChatTokenizer) else None
+        self._chat: ChatTokenizer | None = None
         self._response_template: ResponseTemplate | None = None
-        if self._chat:
-            self._template = template_of(layout, tokenizer)
-            self._response_template = response_template(self._template, self._chat)
-            self._is_framing = _framing_test(self._template, self._chat, self._response_template is not None)
+        if template and isinstance(tokenizer, ChatTokenizer):
+            self._chat, self._jinja = tokenizer, template.jinja
+            self._response_template = response_template(template, tokenizer)
+            self._is_framing = _framing_test(template, tokenizer, self._response_template is not None)
         fields = self._response_template["fields"] if self._response_template else {}
         self.has_calls = CALLS in fields
         self.has_reasoning = not fields.keys().isdisjoint(REASONING)
@@ -60,7 +60,7 @@ class ReplyFormat:
         from transformers import PreTrainedTokenizerFast  # a slow import
 
         inner = tokenizers.Tokenizer.from_buffer(self._tokenizer.files[DESCRIPTION_FILE])
-        return PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=self._template.jinja)
+        return PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=self._jinja)
 
     def without_framing(self, pieces: Sequence[int]) -> list[int]:
         return list(filterfalse(self._is_framing, pieces))
@@ -81,6 +81,13 @@ class ReplyFormat:
             tools=[json.loads(tool) for tool in tools],
             tokenizer=self._for_parser,
         )
+
+
+_remembered = lru_cache(4)(ReplyFormat)  # finding one takes some trials
+
+
+def reply_format_of(layout: SampleLayout, tokenizer: Tokenizer) -> ReplyFormat:
+    return _remembered(tokenizer, template_of(layout, tokenizer) if layout.is_templated else None)
 
 
 def _framing_test(template: ChatTemplate, tokenizer: ChatTokenizer, is_parsed: bool) -> Callable[[int], bool]:
@@ -167,7 +174,8 @@ class ReplyParser:
             else:
                 self._text += event.get("text", "")
             if self._calls is None and not self._is_malformed:
-                self._certain = Reply(*(settled(each, self._stops).rstrip() for each in self._parts()))
+                text, reasoning = (settled(each, self._stops).rstrip() for each in self._parts())
+                self._certain = Reply(text, reasoning)
 
     def _parts(self) -> tuple[str, str]:
         """Returns the text and the reasoning, without the line feeds that set them off from the markup before."""

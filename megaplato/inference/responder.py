@@ -22,7 +22,7 @@ from megaplato.inference.cache import KVCache
 from megaplato.inference.loading import Loaded, load
 from megaplato.inference.memory import Memory
 from megaplato.inference.options import Decoding
-from megaplato.inference.parsing import ReplyFormat, ReplyParser
+from megaplato.inference.parsing import ReplyFormat, ReplyParser, reply_format_of
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.response_templates import opening_of_call
 from megaplato.inference.scoring import coherences
@@ -113,7 +113,6 @@ class Responder:
     generator: Loaded
     ranker: Loaded | None
     decoding: Decoding
-    reply_format: ReplyFormat  # the generator's
     memory: Memory = field(default_factory=Memory)
 
     def __post_init__(self) -> None:
@@ -137,8 +136,8 @@ class Responder:
             advice = " It is an evaluator: give it to a generator as --ranker." if objective.ranks_replies else ""
             raise UserError(f"{stored.name} writes no replies.{advice}")
         decoding = Decoding.of(default_decoding(stored.spec), **options)
-        reply_format = ReplyFormat(stored.spec.sample_layout, stored.tokenizer)
-        if decoding.think and not reply_format.has_reasoning:
+        can_think = reply_format_of(stored.spec.sample_layout, stored.tokenizer).has_reasoning
+        if decoding.think and not can_think:
             raise UserError(f"{stored.name} has no chat template with a place for reasoning. Leave out think.")
         ranker = ranker or stored.evaluator
         judge = load_ranker(ranker, device, dtype) if ranker else None
@@ -150,7 +149,11 @@ class Responder:
                 "This latent model has no evaluator, so its replies are ranked by likelihood. That is not comparable "
                 "between values of z, and favours bland replies. Train stage 2.2, or give any evaluator as --ranker."
             )
-        return cls(generator, judge, decoding, reply_format)
+        return cls(generator, judge, decoding)
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        return reply_format_of(self.generator.layout, self.generator.tokenizer)
 
     @property
     def usual_speaker(self) -> str | None:

@@ -11,7 +11,7 @@ def self_chats(responder: Responder, openings: Sequence[str], rounds: int) -> li
     """A dialogue between A and B for each opening, with two more turns for each round."""
     dialogues = [[opening] for opening in openings]
     for _ in range(2 * rounds):
-        requests = [request_for(turns, None, (), ()) for turns in dialogues]
+        requests = [request_for(turns, None, (), (), responder.usual_speaker) for turns in dialogues]
         for turns, found in zip(dialogues, responder.candidates(requests), strict=True):
             turns.append(best(found).text)
     return [_as_thread(str(number), turns) for number, turns in enumerate(dialogues, 1)]

@@ -8,6 +8,8 @@ from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.text.message import ToolCall
 
+_MOST_LEVELS = 64  # of a JSON value. Rendering one is recursive
+
 
 def as_dict(value: Any) -> Any:
     """Returns an object of OpenAI's SDK as a dict, and anything else as it is."""
@@ -80,4 +82,12 @@ def _id_of(value: Any) -> str | None:
 
 
 def _json_text(value: Any) -> str:
+    level = [value]
+    for _ in range(_MOST_LEVELS):
+        containers = (
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+        )
+        level = [item for items in containers for item in items]
+    if level:
+        raise UserError(f"A tool or a call is nested over {_MOST_LEVELS} levels deep.")
     return encodable(json.dumps(value, ensure_ascii=False))

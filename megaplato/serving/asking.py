@@ -158,7 +158,8 @@ class Asked(BaseModel, extra="allow"):
 
     def decoding(self, responder: Responder) -> Decoding:
         """Its options over the server's own, and wide enough for `n` choices."""
-        decoding = Decoding.of(asdict(responder.decoding), **self._options(responder.decoding))
+        think = self._thinks if responder.reply_format.has_reasoning else None
+        decoding = Decoding.of(asdict(responder.decoding), think=think, **self._options(responder.decoding))
         objective = responder.generator.objective
         prompts = max(1, objective.latents)
         needed = math.ceil(self.choices / prompts)  # from each prompt
@@ -187,7 +188,6 @@ class Asked(BaseModel, extra="allow"):
         most_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         if most_tokens != -1:
             options["max_tokens"] = most_tokens
-        options["think"] = self._thinks
         if self.stop:
             options["stop"] = [text for text in self.stop if text]
         if isinstance(self.repetition_penalty, bool):

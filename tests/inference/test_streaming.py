@@ -77,9 +77,14 @@ def test_a_stop_text_ends_a_reply_where_it_begins(corpus):
         bot_of(model, stop="")
 
 
+@pytest.fixture(scope="module")
+def tokenizers(corpus, chat_model):
+    return corpus.tokenizer, knover_tokenizer(), read_model(chat_model("qwen2")[1]).tokenizer
+
+
 @given(st.text("ab ,你好🙂é\n", max_size=12), st.lists(st.text("ab你 ", min_size=1, max_size=3), max_size=2))
-def test_what_is_streamed_is_never_taken_back(corpus, chat_model, text, stops):
-    for tokenizer in corpus.tokenizer, knover_tokenizer(), read_model(chat_model("qwen2")[1]).tokenizer:
+def test_what_is_streamed_is_never_taken_back(tokenizers, text, stops):
+    for tokenizer in tokenizers:
         (ids,) = tokenizer.encode([text])
         texts = [tokenizer.decode(ids[:count]) for count in range(len(ids) + 1)]
         end = next((at for at, each in enumerate(texts) if any(stop in each for stop in stops)), len(ids))
@@ -90,7 +95,7 @@ def test_what_is_streamed_is_never_taken_back(corpus, chat_model, text, stops):
 def test_a_reply_that_is_cut_off_ends_in_a_whole_character(corpus, chat_model, monkeypatch, family):
     model = read_model(chat_model(family)[1]) if family else model_of("stage 1", corpus.tokenizer)
     (ids,) = model.tokenizer.encode(["a 鑫鑫"])  # the second is three tokens, one for each byte
-    monkeypatch.setattr(search.Search, "_choose", lambda _, __, ___, step: torch.tensor([[ids[step]]]))
+    monkeypatch.setattr(search.Search, "_choose", lambda _, __, live: torch.tensor([[ids[len(live[0].pieces)]]]))
     for missing, expected in enumerate(["a 鑫鑫", "a 鑫", "a 鑫"]):
         bot = bot_of(model, strategy="greedy", max_tokens=len(ids) - missing)
         assert bot.reply("hi") == "".join(bot.stream("hi")) == expected
@@ -116,7 +121,7 @@ def test_messages_as_clients_send_them(corpus):
     messages = [
         {"role": "developer", "content": parts("a")},
         {"role": "user", "content": parts("b", "c")},
-        {"role": "assistant", "content": None, "tool_calls": [{}]},
+        {"role": "assistant", "content": None, "tool_calls": []},
         {"role": "assistant", "content": "d", "name": "Bot"},
         {"role": "user", "content": "e"},
     ]

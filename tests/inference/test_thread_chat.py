@@ -91,16 +91,16 @@ def test_the_commands_agree_and_skip_no_reply(corpus, tmp_path, command):
 
 
 def test_a_groups_model_speaks_as_whom_it_is_told(chat_model, tmp_path, command, monkeypatch):
-    model = read_model(chat_model("qwen3")[1])
-    layout = replace(model.spec.sample_layout, labels="names", speaker="Ann", max_response=3)
+    model = read_model(chat_model("qwen2")[1])
+    layout = replace(model.spec.sample_layout, labels="names", speaker="Ann")
     write_model(replace(model, spec=replace(model.spec, sample_layout=layout)), tmp_path)
     prompts, prefill = [], KVCache.prefill
     monkeypatch.setattr(KVCache, "prefill", lambda *given: prompts.extend(given[1]) or prefill(*given))
 
     def labels(*options):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n/as Cy\n/bot Di\nHello\n")))
-        assert command("chat", tmp_path, *options)[0] == 0
+        assert command("chat", tmp_path, "--max-tokens=2", *options)[0] == 0
         return re.findall(r"<\|im_start\|>([A-Za-z]+)", "".join(map(model.tokenizer.token, prompts[-1].sample.tokens)))
 
-    assert labels("--seed=1") == ["user", "Ann", "Cy", "Di"]
-    assert labels("--seed=1", "--speaker=Bob") == ["user", "Bob", "Cy", "Di"]
+    assert labels("--seed=1") == ["system", "someone", "Ann", "Cy", "Di"]
+    assert labels("--seed=1", "--speaker=Bob") == ["system", "someone", "Bob", "Cy", "Di"]

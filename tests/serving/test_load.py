@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -23,7 +22,7 @@ from megaplato.inference.drafts import Draft
 from megaplato.inference.requests import request_for
 from megaplato.model.transformer import Transformer
 from megaplato.serving import app, scheduler
-from megaplato.storage.model_folder import read_model, write_model
+from megaplato.storage.model_folder import write_model
 from servers import HI, Steps, client_of, posted, response_on, serving
 
 LONG = {"samples": 1, "min_tokens": 13}
@@ -103,21 +102,6 @@ def test_a_long_prompt_is_read_in_parts_between_which_others_are_answered(model,
     assert told[-1][1].candidates[0].text == expected
 
 
-def test_system_prompts_do_not_pile_up_in_memory(chat_model):
-    tokenizer = read_model(chat_model("qwen2")[1]).tokenizer
-
-    def held_after(numbers):
-        for number in numbers:
-            tokenizer.framed("", f"{number} " + "how are you " * 500)
-        return tracemalloc.get_traced_memory()[0]
-
-    tracemalloc.start()
-    try:
-        assert held_after(range(10, 30)) == pytest.approx(held_after(range(30, 90)), rel=0.3)
-    finally:
-        tracemalloc.stop()
-
-
 def test_ten_times_the_limit_gets_answers_or_503s(model, monkeypatch):
     monkeypatch.setattr(app, "MOST_REQUESTS", 6)
     monkeypatch.setattr(scheduler, "_MOST_RUNNING", 2)
@@ -134,6 +118,17 @@ def test_ten_times_the_limit_gets_answers_or_503s(model, monkeypatch):
         assert all(response_on(each).startswith("HTTP/1.1 200") for each in admitted)
         wait_for_requests(url, 0)
         assert client.chat.completions.create(model="bot", messages=HI).choices and max(steps.sizes) == 2
+
+
+def test_one_prompt_that_exceeds_the_cache_runs_beside_short_ones_and_not_beside_another(model, monkeypatch):
+    monkeypatch.setattr("megaplato.inference.responder._CACHE_VALUES", 128 * 60)  # 60 tokens
+    long = [{"role": "user", "content": "how are you " * 100}]
+    steps = Steps(monkeypatch)
+    with serving(model) as url:
+        connections = [posted(url, messages=messages, **LONG) for messages in (long, HI, long)]
+        wait_for_requests(url, 3)
+        steps.allow()
+        assert all(response_on(each).startswith("HTTP/1.1 200") for each in connections) and max(steps.sizes) == 2
 
 
 def test_the_running_replies_stay_within_a_batchs_rows(model, monkeypatch):

@@ -12,8 +12,9 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from bots import LAYOUT, bot_of, model_of, with_layout
+from bots import LAYOUT, Script, bot_of, model_in, model_of, with_layout
 from fixtures import random_model
+from megaplato.inference.parsing import Reply
 from megaplato.serving import app
 from servers import Steps, serving
 
@@ -93,6 +94,17 @@ def test_a_chat_by_keyboard_with_a_persona_and_every_candidate(visit, corpus):
     expect(page.locator("article")).to_have_count(2)
     page.get_by_role("button", name="New chat").press("Space")
     expect(page.locator("article")).to_have_count(0)
+
+
+def test_reasoning_stands_apart_and_dropped_turns_are_noted(visit, monkeypatch):
+    model = model_in("qwen3", 600)
+    Script(monkeypatch, model.tokenizer).write(f"<think>\n{MARKUP}\n</think>\n\nYes.")
+    page = visit(model, think=True)
+    assert say(page, "so " * 100) == "Yes." and not page.get_by_text("did not read").count()
+    assert say(page, "no " * 100) == "Yes."
+    page.reload()
+    expect(page.get_by_label("Reasoning").last).to_have_text(MARKUP)
+    expect(page.get_by_text("did not read its first 2 message")).to_be_visible()
 
 
 def test_text_stays_text_on_a_phone(visit, corpus, monkeypatch):
@@ -251,7 +263,7 @@ def test_what_was_cut_off_is_marked(visit, corpus):
 
 def test_a_connection_that_breaks_is_explained_and_the_reply_so_far_stays(visit, corpus, monkeypatch):
     async def breaking(answer, *_):
-        yield answer.text_event("So far")
+        yield answer.part_event(Reply("So far"))
         await asyncio.to_thread(may_break.wait, 60)
         raise ConnectionResetError
 

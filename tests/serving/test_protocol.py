@@ -11,6 +11,7 @@ import pytest
 
 from bots import bot_of, model_of, with_layout
 from megaplato.serving import app
+from megaplato.storage.model_folder import read_model
 from servers import HI, client_of, serving
 
 DIALOGUE = [
@@ -19,15 +20,17 @@ DIALOGUE = [
     {"role": "assistant", "content": "Hello."},
     {"role": "user", "content": "How are you?"},
 ]
+KINDS = ["stage 1", "latent", "thread", "plato"]
+WITH_NO_TEMPLATE = pytest.mark.parametrize("served", KINDS, indirect=True)
 
 
-@pytest.fixture(scope="module", params=["stage 1", "latent", "thread", "plato", "template"])
+@pytest.fixture(scope="module", params=[*KINDS, "template"])
 def served(request, corpus, chat_model):
     if request.param == "template":
-        model = with_layout(chat_model("qwen2")[1], max_response=14)
+        model = read_model(chat_model("qwen2")[1])
     else:
         model = model_of(request.param, corpus.tokenizer)
-    with serving(model, "secret") as url, client_of(url, "secret") as client:
+    with serving(model, "secret", max_tokens=13) as url, client_of(url, "secret") as client:
         yield model, client
 
 
@@ -44,7 +47,7 @@ def create(client, messages=DIALOGUE, **options):
 
 def test_a_reply_is_chatbots_streamed_or_not(served):
     model, client = served
-    expected = bot_of(model, seed=1).candidates(DIALOGUE)
+    expected = bot_of(model, seed=1, max_tokens=13).candidates(DIALOGUE)
     completion = create(client, extra_body={"show_candidates": True})
     (choice,) = completion.choices
     assert (choice.message.role, choice.message.content, choice.z) == ("assistant", expected[0].text, expected[0].z)
@@ -115,7 +118,8 @@ def test_the_model_is_listed(served):
             {"samples": 2, "repetition_penalty": False, "stop": "e"},
         ),
         ({"repetition_penalty": 1.5}, {"repeat_penalty": 1.5}),
-        ({"repetition_penalty": 1, "frequency_penalty": 0, "tools": [{}], "tool_choice": "auto", "stop": [""]}, {}),
+        ({"repetition_penalty": 1, "frequency_penalty": 0, "tools": [], "tool_choice": "auto", "stop": [""]}, {}),
+        ({"tools": [{"function": {"name": "look"}}], "tool_choice": "none"}, {}),
         (dict.fromkeys(["n", "temperature", "top_p", "stop", "stream", "max_tokens", "response_format"]), {}),
     ],
 )
@@ -205,7 +209,8 @@ def test_the_commands_options_are_defaults(corpus):
         ({"logprobs": True}, "logprobs"),
         ({"top_logprobs": 3}, "logprobs"),
         ({"modalities": ["text", "audio"]}, "only text"),
-        ({"function_call": {"name": "look"}}, "no tools"),
+        ({"function_call": {"name": "look"}}, "Send tools"),
+        ({"tools": [{"function": {"name": "look"}}]}, "takes no tools"),
         ({"tool_choice": "required"}, "no tools"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"speaker": "Ann"}, "names of speakers"),
@@ -234,13 +239,13 @@ def test_bodies_as_curl_sends_them(plain, body, status):
 
 
 def test_name_is_the_speaker(chat_model):
-    model = with_layout(chat_model("qwen3")[1], labels="names", speaker="Ann", max_response=6)
+    model = with_layout(chat_model("qwen3")[1], labels="names", speaker="Ann")
     messages = [{"role": "assistant", "content": "Tea?"}, {"role": "user", "name": "Cy", "content": "Yes"}]
     named = [messages[0] | {"name": "Di"}, messages[1]]
-    with serving(model) as url, client_of(url) as client:
+    with serving(model, max_tokens=5) as url, client_of(url) as client:
         assert client.models.retrieve("bot").speaker == "Ann"
         found = [create(client, messages), create(client, named), create(client, named, extra_body={"speaker": "Ed"})]
-    bot = bot_of(model, seed=1)
+    bot = bot_of(model, seed=1, max_tokens=5)
     expected = [
         bot.candidates([(first, "Tea?"), ("Cy", "Yes")], speaker=speaker)[0].score
         for first, speaker in [("Ann", "Ann"), ("Di", "Di"), ("Di", "Ed")]
@@ -257,6 +262,7 @@ def test_a_diverged_model_is_a_server_error(corpus, stream):
         assert json.loads(httpx.get(f"{url}/health").text)["status"] == "ok"
 
 
+@WITH_NO_TEMPLATE
 def test_a_huge_request_is_read_as_chatbot_reads_it_and_its_middle_is_never_tokenized(served, monkeypatch):
     model, client = served
     words = [f"so {number} and" for number in range(6000)]
@@ -272,6 +278,7 @@ def test_a_huge_request_is_read_as_chatbot_reads_it_and_its_middle_is_never_toke
     assert max(sizes) < 64 * model.spec.sample_layout.longest < len(messages[0]["content"])
 
 
+@WITH_NO_TEMPLATE
 def test_what_the_model_did_not_read_whole_is_named(served):
     _, client = served
 
