@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from megaplato.cli.decoding import Device, Dtype, Model, inference_options
 from megaplato.cli.groups import print_json, print_line, with_options
+from megaplato.cli.importing import Template
 from megaplato.cli.reading import Paths, reading_options
 from megaplato.inference.settings import Inference
 from megaplato.ingest.options import Reading
@@ -18,24 +19,30 @@ from megaplato.terminal import console, printable
 
 @with_options(reading=reading_options)
 def inspect(
-    model: Model,
+    model: Annotated[str, Argument(metavar="MODEL", help="Whatever finetune takes as --from.")],
     files: Paths,
     reading: Reading,
     limit: Annotated[int, Option(min=1, metavar="N", help="Show the first N replies.")] = 3,
-    as_json: Annotated[bool, Option("--json", help="Print a JSON line for each.")] = False,
+    template: Template = None,
+    whole: Annotated[bool, Option("--whole", help="In a chat template, fold no part of a long context.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON line for each, with every token.")] = False,
 ) -> None:
-    """Show what a model is fed for the replies in dialogue files, what is cut, and what is learnt."""
+    """Show what finetune would feed a model for the replies in dialogue files, what is cut, and what is learnt."""
+    from megaplato.data.mixture import stored_folders
     from megaplato.evaluation.dialogues import read_entries
-    from megaplato.evaluation.inspecting import describe, inspected, remarks
-    from megaplato.storage.locate import open_model
+    from megaplato.evaluation.inspecting import Feed, describe, records
+    from megaplato.training.finetuning.preview import open_start, preview
 
-    stored = open_model(model)
-    records = list(inspected(stored, read_entries(files, reading, stored), limit))
+    start = open_start(model, template)
+    if stored_folders([*map(str, files)]):
+        feed = Feed.of(start, read_entries(files, reading, start), limit)
+    else:
+        feed = preview(start, files, reading, limit)
     if as_json:
-        for record in records:
+        for record in records(feed):
             print_json(record)
     else:
-        print_line("\n\n".join([" ".join(remarks(stored)), *map(describe, records)]))
+        print_line(describe(feed, is_whole=whole))
 
 
 @with_options(reading=reading_options)
@@ -46,7 +53,7 @@ def score(model: Model, files: Paths, reading: Reading, device: Device = None, d
     from megaplato.storage.locate import open_model
 
     stored = open_model(model)
-    for record in scored(stored, read_entries(files, reading, stored), device, dtype):
+    for record in scored(stored, read_entries(files, reading, stored, with_users=True), device, dtype):
         print_json(record)
 
 
@@ -65,7 +72,7 @@ def generate(
 
     stored = open_model(model)
     entries = read_entries(files, replace(reading, needs_replies=False), stored)
-    for record in generated(inference.responder(stored), entries, answers_last):
+    for record in generated(stored, inference.responder(stored), entries, answers_last):
         print_json(record)
 
 

@@ -1,19 +1,25 @@
 """What `score`, `generate` and `evaluate` run a model over: users' files, or a corpus's held-out split."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, takewhile
 from pathlib import Path
 
 from megaplato.data.corpus import Corpus
+from megaplato.data.layouts.chat import template_of
 from megaplato.data.mixture import stored_folders
 from megaplato.data.trees import NONE
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
+from megaplato.ingest.database import database_of
 from megaplato.ingest.files import Files
+from megaplato.ingest.linking import link
 from megaplato.ingest.options import Reading
+from megaplato.ingest.preparing.assistants import learn_only_assistants
 from megaplato.model.weights import StoredModel
-from megaplato.text.message import SPLITS
+from megaplato.text.message import SPLITS, Message
+from megaplato.text.tokenizers.chat import ChatTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -30,71 +36,158 @@ class Entry:
     id: str
     utterance: Utterance
     is_target: bool
-    is_answered: bool  # by a message that has text
+    is_answered: bool  # by a message that is not blank
+
+    @property
+    def is_reply(self) -> bool:
+        """Whether a model could have written it, which is never so of a tool's result."""
+        return self.utterance.before is not None and not self.utterance.extras.result_of
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it says nothing. A call needs no text, and a tool may return none."""
+        return not (self.utterance.text.strip() or _uses_tool(self.utterance))
+
+    @property
+    def is_learnt(self) -> bool:
+        return self.is_target and self.is_reply and not self.is_blank
 
 
-def read_entries(paths: Sequence[Path], reading: Reading, model: StoredModel) -> list[Entry]:
+def read_entries(
+    paths: Sequence[Path], reading: Reading, model: StoredModel, *, with_users: bool = False
+) -> list[Entry]:
+    """Returns the messages as `prepare` would keep them for this model.
+
+    There an assistant's users are only context. `with_users` leaves their turns as targets.
+    """
     folders = [stored_folders(str(path)) for path in paths]
     if not any(folders):
-        entries = entries_in(Files(paths, replace(reading, tokenizer=model.tokenizer)))
+        strips_texts = not isinstance(model.tokenizer, ChatTokenizer)
+        files = Files(paths, replace(reading, tokenizer=model.tokenizer, strips_texts=strips_texts))
+        entries = entries_in(files, with_users=with_users)
     elif all(folders):
         entries = _held_out_entries([Corpus(folder) for group in folders for folder in group])
     else:
         raise UserError("Name either corpora or dialogue files, not both.")
     if not model.spec.sample_layout.max_knowledge and any(entry.utterance.knowledge for entry in entries):
         log.warning("The model was trained with no place for knowledge, so it does not see that of these dialogues.")
+    return _as_far_as_held(entries, model)
+
+
+def _as_far_as_held(entries: list[Entry], model: StoredModel) -> list[Entry]:
+    """Takes out the tools and the reasoning if the model has no place for them."""
+    layout = model.spec.sample_layout
+    template = template_of(layout, model.tokenizer) if layout.is_templated else None
+    lacks = "this model's chat template has no place for" if template else "only a chat template has a place for"
+    has_tools = any(entry.utterance.tools or _uses_tool(entry.utterance) for entry in entries)
+    # An evaluator reads a turn's text alone, and would take a tool's result for a user's words.
+    if has_tools and not (template and template.holds_tools and model.evaluator is None):
+        kept = without_tool_use(entries)
+        if count := sum(entry.is_learnt for entry in entries) - sum(entry.is_learnt for entry in kept):
+            if not any(entry.is_learnt for entry in kept):
+                raise UserError(
+                    f"Every reply here calls a tool or follows a call, and {lacks} tools. Name a model whose template "
+                    "has them, as `megaplato import hf NAME --template chatml` makes."
+                )
+            log.warning(
+                "%s reply(s) call a tool or follow a call, and are left out, since %s tools.", f"{count:,}", lacks
+            )
+        entries = kept
+        for entry in entries:
+            entry.utterance.tools = ()
+    reasoned = [entry.utterance for entry in entries if entry.utterance.extras.reasoning]
+    if reasoned and not (template and template.holds_reasoning):
+        log.warning("%s reply(s) are taken without their reasoning, since %s it.", f"{len(reasoned):,}", lacks)
+        for utterance in reasoned:
+            utterance.extras = utterance.extras._replace(reasoning="")
     return entries
 
 
-def entries_in(files: Files) -> list[Entry]:
-    """Every message, in the trees that `prepare` would make of them."""
-    messages = {(each.split, each.thread, each.id): each for each in files.linked()}
-    splits = [split for split in SPLITS if any(each.split == split for each in messages.values())]
+def _uses_tool(utterance: Utterance) -> bool:
+    return bool(utterance.extras.calls or utterance.extras.result_of)
+
+
+def without_tool_use(entries: list[Entry]) -> list[Entry]:
+    """Returns the entries that are no call or result, and lie beneath none."""
+    depends: dict[Utterance | None, bool] = {None: False}
+    for entry in entries:
+        path = chain([entry.utterance], entry.utterance.history())  # a parent may come later, or be no entry
+        for each in reversed([*takewhile(lambda each: each not in depends, path)]):
+            depends[each] = depends[each.before] or _uses_tool(each)
+    return [entry for entry in entries if not depends[entry.utterance]]
+
+
+def entries_in(files: Files, *, with_users: bool = False) -> list[Entry]:
+    """Returns every message, in the trees that `prepare` would make of them."""
+    messages = files.linked()
+    splits = [split for split in SPLITS if any(each.split == split for each in messages)]
     if len(splits) > 1:
         log.warning(
             "These files hold several splits (%s), and all are read. To read one, name its files alone.",
             ", ".join(splits),
         )
-    said = {key: Utterance(each.text, None, each.speaker, each.role, each.knowledge) for key, each in messages.items()}
+    if any(each.speaker for each in messages) and not (with_users or files.reading.target_speaker):
+        _make_users_context(messages, files.reading)
+    return linked_entries(messages)
+
+
+def _make_users_context(messages: list[Message], reading: Reading) -> None:
+    """Applies `prepare`'s own rule, by which only an assistant's turns are targets where there is one."""
+    with database_of(messages) as db:
+        link(db, reading.skip_malformed)
+        if learn_only_assistants(db, bool(reading.target_if)):
+            for (row,) in db.run("SELECT row FROM messages WHERE NOT target"):
+                messages[row].target = False
+
+
+def linked_entries(linked: Iterable[Message]) -> list[Entry]:
+    """Returns an entry for each message. Their parents must be among them."""
+    messages = {(each.split, each.thread, each.id): each for each in linked}
+    said = {
+        key: Utterance(each.text, None, each.speaker, each.role, each.knowledge, extras=each.extras, tools=each.tools)
+        for key, each in messages.items()
+    }
     for key, message in messages.items():
         if message.parent is not None:
             said[key].before = said[message.split, message.thread, message.parent]
-    answered = {utterance.before for utterance in said.values() if utterance.text.strip()}
+    answered = {said[key].before for key, message in messages.items() if not message.is_blank}
     return [
         Entry(each.thread, each.id, said[key], each.target, said[key] in answered) for key, each in messages.items()
     ]
 
 
 def _held_out_entries(corpora: list[Corpus]) -> list[Entry]:
-    """Of the test split or, if that is empty, of the validation split."""
+    """Returns those of the test split or, if that is empty, of the validation split."""
     for split in "test", "valid":
         if any(len(corpus.replies[split]) for corpus in corpora):
             log.info("Reading the %s split of the corpus.", split)
-            return [entry for corpus in corpora for entry in entries_of(corpus, split)]
+            return [entry for corpus in corpora for entry in entries_of(corpus, corpus.replies[split].tolist())]
     raise UserError(
         f"The corpus {corpora[0].folder} has no test or validation samples. Name dialogue files instead, or prepare it "
         "with --test FILE."
     )
 
 
-def entries_of(corpus: Corpus, split: str) -> list[Entry]:
-    """A corpus keeps no ids. So an id is a node's number, and a thread is the corpus's folder with its root's."""
+def entries_of(corpus: Corpus, replies: Sequence[int]) -> list[Entry]:
+    """Returns an entry for each of these nodes.
+
+    A corpus keeps no ids. So an id is a node's number, and a thread is the corpus's folder with its root's.
+    """
     said: dict[int, Utterance] = {}
     roots: dict[int, int] = {}
-    replies = corpus.replies[split].tolist()
     for reply in replies:
-        undecoded = []  # from the reply up to the first ancestor that an earlier reply shares
+        unread = []  # from the reply up to the first ancestor that an earlier reply shares
         node = reply
-        for turn in corpus.path_to_root(reply):
+        for _ in corpus.path_to_root(reply):  # which checks the links
             if node in said:
                 break
-            undecoded.append((node, turn))
+            unread.append(node)
             node = int(corpus.nodes["parent"][node])
         parent = node
-        for node, turn in reversed(undecoded):
-            knowledge = tuple(map(corpus.tokenizer.decode, corpus.knowledge(node)))
-            text = corpus.tokenizer.decode(turn.pieces)
-            said[node] = Utterance(text, said.get(parent), turn.speaker, turn.role, knowledge)
+        for node in reversed(unread):
+            text, speaker, role, extras = corpus.text_turn(node)
+            knowledge, tools = corpus.knowledge_texts(node), corpus.tools(node)
+            said[node] = Utterance(text, said.get(parent), speaker, role, knowledge, extras=extras, tools=tools)
             roots[node] = node if parent == NONE else roots[parent]
             parent = node
     answered = {utterance.before for utterance in said.values()}

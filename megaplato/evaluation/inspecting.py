@@ -1,38 +1,73 @@
 """What `megaplato inspect` shows: a reply as training lays it out, row by row, and what had to be cut for that."""
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import count, islice
+from typing import NamedTuple, Self
 
 from megaplato.data.layouts import lay_out
 from megaplato.data.sample import KNOWLEDGE, Sample, Turn
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.evaluation.dialogues import NO_REPLIES, Entry
-from megaplato.evaluation.records import SKIPPED, Record, heading
+from megaplato.evaluation.records import Record, heading
+from megaplato.evaluation.skipping import why_no_sample
+from megaplato.evaluation.tools import spelt_out
+from megaplato.evaluation.transcript import transcript
+from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.terminal import excerpt, table
+from megaplato.text.tokenizers import Tokenizer
+from megaplato.text.tokenizers.chat import ChatTokenizer
 
 _SHOWN_CUTS = 5
+_HELD_OUT = {"valid": "for validation", "test": "for testing"}
 
 
-def inspected(model: StoredModel, entries: list[Entry], limit: int) -> Iterator[Record]:
-    """Of the first `limit` replies that training would take."""
-    replies = [each for each in entries if each.is_target and each.utterance.before and each.utterance.text.strip()]
-    if not replies:
-        raise UserError(NO_REPLIES)
-    for entry in replies[:limit]:
-        if sample := entry.utterance.sample(model.spec.sample_layout, model.tokenizer):
-            yield heading(entry) | {"rows": _rows(model, sample), "cut": _cuts(model, entry.utterance, sample)}
+class Shown(NamedTuple):
+    entry: Entry
+    sample: Sample | None  # None if training skips it
+    split: str | None = None
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Some replies, as a model is fed them."""
+
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    shown: list[Shown]
+    replies: dict[str, int] = field(default_factory=dict)  # how many each split has in all
+    surveyed: int = 0  # how many of the first replies were laid out
+    left_out: Counter[str] = field(default_factory=Counter)  # those of them that training skips, by the reason
+
+    @classmethod
+    def of(cls, model: StoredModel, entries: list[Entry], limit: int) -> Self:
+        """Returns the first `limit` replies, each laid out alone in the model's own layout."""
+        if not (replies := [entry for entry in entries if entry.is_learnt][:limit]):
+            raise UserError(NO_REPLIES)
+        shown = [Shown(entry, entry.utterance.sample(model.spec.sample_layout, model.tokenizer)) for entry in replies]
+        return cls(model.spec, model.tokenizer, shown)
+
+
+def records(feed: Feed) -> Iterator[Record]:
+    layout = feed.spec.sample_layout
+    for entry, sample, split in feed.shown:
+        record = heading(entry) | ({"split": split} if split else {})
+        if sample:
+            cuts = _dropped_turns if layout.is_templated else _cuts
+            yield record | {"rows": _rows(feed, sample), "cut": cuts(feed, entry.utterance, sample)}
         else:
-            yield heading(entry) | {"skipped": SKIPPED}
+            yield record | {"skipped": why_no_sample(entry.utterance, layout, feed.tokenizer)}
 
 
-def _rows(model: StoredModel, sample: Sample) -> list[Record]:
-    spec, objective = model.spec, objective_of(model.spec)
+def _rows(feed: Feed, sample: Sample) -> list[Record]:
+    spec, objective = feed.spec, objective_of(feed.spec)
     rows = []
     for place, (id_, token_type, position, role, turn) in enumerate(zip(*sample.ids, strict=True)):
-        row = {"token": model.tokenizer.spelling(id_), "id": id_, "type": token_type}
+        row = {"token": feed.tokenizer.spelling(id_), "id": id_, "type": token_type}
         row |= {"role": min(role, spec.roles - 1) if spec.roles else role, "position": position}
         if spec.sample_layout.style == "plato":
             row["turn"] = turn
@@ -42,9 +77,20 @@ def _rows(model: StoredModel, sample: Sample) -> list[Record]:
     return rows
 
 
-def _cuts(model: StoredModel, reply: Utterance, sample: Sample) -> list[Record]:
-    """Each text that is not there whole: the reply, the turns before it from the newest back, and knowledge."""
-    layout, tokenizer = model.spec.sample_layout, model.tokenizer
+def _dropped_turns(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]:
+    """Returns the turns that a sample in a chat template lacks, from the newest back. It cuts no text."""
+    chat = reply.chat(feed.spec.sample_layout, feed.tokenizer)
+    kept = len(chat.turns) - chat.fitted(chat.exchange, len(sample.tokens)).dropped
+    texts = [spelt_out(turn.text, turn.extras.calls) for turn in islice(reply.history(), kept, None)]
+    return [
+        {"part": f"turn -{distance}", "tokens": len(pieces), "of": len(pieces), "text": text}
+        for distance, text, pieces in zip(count(kept + 1), texts, feed.tokenizer.encode(texts) if texts else ())
+    ]
+
+
+def _cuts(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]:
+    """Returns each text that is not there whole: the reply, the turns before it from the newest back, and knowledge."""
+    layout, tokenizer = feed.spec.sample_layout, feed.tokenizer
     said = [reply, *reply.history()]
     encoded = tokenizer.encode([each.text for each in said])
     # A layout goes by lengths alone. So with a number of its own in place of each piece, it shows which it keeps.
@@ -62,17 +108,45 @@ def _cuts(model: StoredModel, reply: Utterance, sample: Sample) -> list[Record]:
         if lost := [piece for number, piece in zip(turn.pieces, pieces, strict=True) if number not in kept]:
             part = f"turn -{distance}" if distance else "reply"
             cuts.append({"part": part, "tokens": len(lost), "of": len(pieces), "text": tokenizer.decode(lost)})
-    # A chat template encodes knowledge anew, so its sentences are looked for as text.
     fed = tokenizer.decode([id_ for id_, kind in zip(sample.tokens, sample.types, strict=True) if kind == KNOWLEDGE])
     sentences = map(tokenizer.decode, knowledge)
     return cuts + [{"part": "knowledge", "text": text} for text in sentences if text.strip() not in fed]
 
 
-def remarks(model: StoredModel) -> list[str]:
-    """What holds for all of this model's samples."""
-    spec, objective = model.spec, objective_of(model.spec)
+def describe(feed: Feed, *, is_whole: bool) -> str:
+    """Returns all of it for people to read. Unless it `is_whole`, a long context in a chat template is folded."""
+    parts = [" ".join(_remarks(feed.spec))]
+    above: list[int] = []
+    for (entry, sample, split), record in zip(feed.shown, records(feed), strict=True):
+        reply = entry.utterance
+        lines = [f"Thread {entry.thread}, reply {entry.id}: {excerpt(spelt_out(reply.text, reply.extras.calls))}"]
+        if sample is None:
+            lines.append(f"Training skips it: {record['skipped'].removesuffix('.')}.")
+        elif feed.spec.sample_layout.is_templated and isinstance(feed.tokenizer, ChatTokenizer):
+            prompt = sample.tokens[: sample.prefix + 1]
+            lines += [transcript(prompt, sample.targets, above, feed.tokenizer, is_whole=is_whole), *_counts(record)]
+            above = sample.tokens
+        else:
+            rows = record["rows"]
+            lines += [table([[*rows[0]], *([*map(_cell, row.values())] for row in rows)]), *_counts(record)]
+        if split in _HELD_OUT:
+            lines.append(f"Its thread is held out {_HELD_OUT[split]}, so it is only measured.")
+        parts.append("\n".join(lines))
+    return "\n\n".join([*parts, "\n".join(_totals(feed))]).rstrip()
+
+
+def _remarks(spec: ModelSpec) -> list[str]:
+    """Returns what holds for all of this model's samples."""
+    layout, objective = spec.sample_layout, objective_of(spec)
+    if layout.is_templated:
+        found = [f"In this chat template, a prompt and its reply may take {layout.longest:,} tokens."]
+        if layout.shows_names:
+            found.append("Each turn shows its speaker's name, as in a group.")
+        if layout.shows_names and layout.speaker:
+            found.append(f"The model will speak as {layout.speaker} by default.")
+        return found
     found = ["Each row sees those before it."]
-    if not spec.sample_layout.is_threaded:
+    if not layout.is_threaded:
         found = ["The context's rows all see each other, and each of the reply's sees those before it."]
     if not objective.writes_replies:
         found = [
@@ -85,18 +159,25 @@ def remarks(model: StoredModel) -> list[str]:
     return found
 
 
-def describe(record: Record) -> str:
-    head = f"Thread {record['thread']}, reply {record['id']}: {excerpt(record['text'])}"
-    if "skipped" in record:
-        return f"{head}\nTraining skips it: {record['skipped']}."
-    rows = record["rows"]
-    lines = [head, table([list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)])]
+def _counts(record: Record) -> Iterator[str]:
+    """Yields the lines under a sample: its size, and what was cut."""
+    rows, cuts = record["rows"], record["cut"]
     learnt = sum(row["learnt"] for row in rows)
-    lines.append(f"{len(rows)} tokens, of which {learnt} are learnt." if learnt else f"{len(rows)} tokens.")
-    lines += [_describe_cut(cut) for cut in record["cut"][:_SHOWN_CUTS]] or ["Nothing was cut."]
-    if len(record["cut"]) > _SHOWN_CUTS:
-        lines.append(f"And {len(record['cut']) - _SHOWN_CUTS} more, which --json lists.")
-    return "\n".join(lines)
+    yield f"{len(rows):,} tokens, of which {learnt:,} are learnt." if learnt else f"{len(rows):,} tokens."
+    yield from [_describe_cut(cut) for cut in cuts[:_SHOWN_CUTS]] or ["Nothing was cut."]
+    if len(cuts) > _SHOWN_CUTS:
+        yield f"And {len(cuts) - _SHOWN_CUTS:,} more, which --json lists."
+
+
+def _totals(feed: Feed) -> Iterator[str]:
+    if not (total := sum(feed.replies.values())):
+        return
+    yield f"The files have {total:,} reply(s), of which {total - feed.replies['train']:,} are held out."
+    some = f"the first {feed.surveyed:,}" if feed.surveyed < total else "them"
+    for reason, number in feed.left_out.most_common():
+        yield f"Training skips {number:,} of {some}. For each, {reason.removesuffix('.')}."
+    if not feed.left_out:
+        yield f"Training skips none of {some}."
 
 
 def _describe_cut(cut: Record) -> str:

@@ -1,11 +1,13 @@
 """What `megaplato evaluate` reports, for each kind of model."""
 
+import logging
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,28 +17,40 @@ from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.evaluation import latents, text
 from megaplato.evaluation.dialogues import NO_REPLIES, Entry
+from megaplato.evaluation.skipping import warn_of_skipped, why_no_sample
 from megaplato.evaluation.stop_words import STOP_WORDS
+from megaplato.evaluation.tools import tool_measures
 from megaplato.inference.loading import Loaded
-from megaplato.inference.responder import load_ranker
+from megaplato.inference.responder import Responder, load_ranker
 from megaplato.inference.scoring import coherences, likelihood, scores
 from megaplato.inference.settings import Inference
 from megaplato.ingest.containers.encodings import listed_in
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.terminal import progress
+from megaplato.text.templates.template import split_thought
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Measures = dict[str, Any]  # numbers, and under "latents" the entries of latents.py
 
 _FALSE_REPLIES = 9
+# In a chat template a reply may be twice as long as the longest true one, or else this many tokens.
+_LEAST_REPLY, _LEAST_REASONED_REPLY = 256, 2048
 
 _LABELS = {
     "samples": "samples",
+    "skipped": "more samples, which the model cannot take",
     "tokens": "reply tokens, end tokens included",
     "perplexity": "perplexity",
     "bits_per_byte": "bits per byte of the replies, which compares models with different tokenizers",
     "posterior_perplexity": "perplexity with the posterior's z, which has read the reply (optimistic)",
     "latents_in_use": "values of z in use",
+    "tool_accuracy": "right tool(s), where the true reply calls one",
+    "argument_accuracy": "right tool(s) and arguments",
+    "false_call_rate": "calls a tool, where the true reply does not",
+    "text_samples": "samples whose true reply is text, on which words are compared",
     **{f"bleu_{order}": f"BLEU-{order} (standard, 0 to 100)" for order in (1, 2, 4)},
     **{
         f"plato_bleu_{order}": f"BLEU-{order} as in PLATO's tables (inflated: a copy scores over 1)" for order in (1, 2)
@@ -51,6 +65,14 @@ _LABELS = {
     "accuracy": "accuracy on true against false pairs",
     "recall_at_1": "recall@1 of 10",
 }
+# The count that each share is of. `describe` prints the two on one line.
+_SHARE_OF = {"tool_accuracy": "call_samples", "argument_accuracy": "call_samples", "false_call_rate": "no_call_samples"}
+
+
+class _Scored(NamedTuple):
+    measures: Measures
+    replies: list[Utterance]  # those that the model can take
+    longest: int  # the most tokens of one
 
 
 def _counted(work: str, items: Iterable[T], total: int) -> Iterator[T]:
@@ -63,48 +85,99 @@ def _counted(work: str, items: Iterable[T], total: int) -> Iterator[T]:
 def measure(
     model: StoredModel, entries: list[Entry], inference: Inference, limit: int | None, stop_words: Path | None
 ) -> Measures:
-    """All measures that apply to this kind of model, on the entries' replies or on a fixed random `limit` of them."""
+    """Returns all measures that apply to this kind of model, on the replies or on a fixed random `limit` of them."""
     ignored = {word.lower() for word in listed_in(stop_words)} if stop_words else STOP_WORDS
-    targets = (entry.utterance for entry in entries if entry.is_target)
-    pool = [reply for reply in targets if reply.before and reply.text.strip()]
+    pool = [entry.utterance for entry in entries if entry.is_learnt]
     if not pool:
         raise UserError(NO_REPLIES)
     count = min(limit or len(pool), len(pool))
     replies = [pool[at] for at in sorted(shuffled(np.arange(count), len(pool), 0))]
     seed = inference.decoding["seed"] or 0  # a measurement should repeat
-    found: Measures = {"samples": len(replies)}
 
     if not objective_of(model.spec).writes_replies:
         if inference.ranker or any(value is not None for name, value in inference.decoding.items() if name != "seed"):
             raise UserError(f"{model.name} writes no replies, so decoding options do not apply.")
-        return found | selection(load_ranker(model, inference.device, inference.dtype), replies, pool, seed)
+        ranker = load_ranker(model, inference.device, inference.dtype)
+        return {"samples": len(replies)} | selection(ranker, replies, pool, seed)
 
     responder = replace(inference, decoding=inference.decoding | {"seed": seed}).responder(model)
-    found |= likelihood(responder.generator, _samples("Scoring", model, replies))
-    found["bits_per_byte"] = found["tokens"] * math.log2(found["perplexity"]) / _scored_bytes(model, replies)
+    generator = responder.generator
+    found, replies, longest = _likelihood(generator, replies)
+    is_bounded = generator.layout.is_templated and inference.decoding["max_tokens"] is None
+    if is_bounded:
+        responder = _with_room_for(longest, responder)
     written = [latents.Written.of(each) for each in _counted("Replying", responder.candidates(replies), len(replies))]
-    found |= _written_replies([each.chosen.text for each in written], replies, ignored)
+    chosen = [each.chosen for each in written]
+    if is_bounded and (cut := sum(not each.has_ended for each in chosen)):
+        most = responder.decoding.max_tokens
+        log.warning("%s of the model's replies were cut off. --max-tokens raises the limit of %d.", f"{cut:,}", most)
+
+    if responder.reply_format.has_calls:
+        found |= tool_measures([each.tool_calls for each in chosen], replies)
+    elif any(reply.tools for reply in replies):
+        log.warning("This model's template writes calls in a form that is not known, so they are not measured.")
+    in_words = [at for at, reply in enumerate(replies) if not reply.extras.calls]
+    if len(in_words) < len(replies):
+        found["text_samples"] = len(in_words)
+    if in_words:
+        found |= _written_replies([chosen[at].text for at in in_words], [replies[at] for at in in_words], ignored)
     if responder.ranker and not inference.ranker:  # only the model's own ranker is part of its measure
         found |= selection(responder.ranker, replies, pool, seed)
-    if responder.generator.objective.latents:
-        recognised = scores(responder.generator, _samples("Recognising", model, replies))
+    if generator.objective.latents:
+        shown = _counted("Recognising", replies, len(replies))
+        recognised = scores(generator, (reply.fitted(generator.layout, generator.tokenizer) for reply in shown))
         posteriors = (each["posterior"] for each in recognised)
         found["latents"] = latents.report([reply.text for reply in replies], posteriors, written)
     return found
 
 
-def _samples(work: str, model: StoredModel, replies: Sequence[Utterance]) -> Iterator[Sample]:
-    return (each.fitted(model.spec.sample_layout, model.tokenizer) for each in _counted(work, replies, len(replies)))
+def _likelihood(generator: Loaded, replies: Sequence[Utterance]) -> _Scored:
+    """Scores the replies. Only a chat template skips any, since it cuts none."""
+    layout, tokenizer = generator.layout, generator.tokenizer
+    lengths: dict[Utterance, int] = {}
+    skipped: Counter[str] = Counter()
+
+    def samples() -> Iterator[Sample]:
+        for reply in _counted("Scoring", replies, len(replies)):
+            if sample := (reply.sample if layout.is_templated else reply.fitted)(layout, tokenizer):
+                lengths[reply] = len(sample.targets)
+                yield sample
+            else:
+                skipped[why_no_sample(reply, layout, tokenizer)] += 1
+        if not lengths:
+            raise UserError(f"The model can take none of these replies. For the first, {next(iter(skipped))}.")
+
+    found = likelihood(generator, samples())
+    warn_of_skipped(skipped, len(replies))
+    counts = {"samples": len(lengths)} | ({"skipped": skipped.total()} if skipped else {})
+    found["bits_per_byte"] = found["tokens"] * math.log2(found["perplexity"]) / _scored_bytes(generator, [*lengths])
+    return _Scored(counts | found, [*lengths], max(lengths.values()))
 
 
-def _scored_bytes(model: StoredModel, replies: Sequence[Utterance]) -> int:
-    """In UTF-8. A reply's end counts as one, and of a reply that is cut only the part that was scored counts."""
-    most = model.spec.sample_layout.max_response - 1
+def _scored_bytes(generator: Loaded, replies: Sequence[Utterance]) -> int:
+    """Returns the bytes in UTF-8, with one for each reply's end. Of a cut reply only the part that was scored counts.
+
+    Reasoning and calls count without their markup, which differs between templates.
+    """
+    layout, tokenizer = generator.layout, generator.tokenizer
     texts = [reply.text for reply in replies]
+    if layout.is_templated:
+        texts += [reply.extras.reasoning for reply in replies]
+        texts += [call.name + call.arguments for reply in replies for call in reply.extras.calls]
+        return sum(len(text.encode()) for text in texts) + len(replies)
+    most = layout.max_response - 1
     return sum(
-        len(text.encode()) + 1 if len(pieces) < most else len(model.tokenizer.decode(pieces[:most]).encode())
-        for text, pieces in zip(texts, model.tokenizer.encode(texts), strict=True)
+        len(text.encode()) + 1 if len(pieces) < most else len(tokenizer.decode(pieces[:most]).encode())
+        for text, pieces in zip(texts, tokenizer.encode(texts), strict=True)
     )
+
+
+def _with_room_for(longest: int, responder: Responder) -> Responder:
+    """Returns it with a limit on its replies, since a model that never stops would fill its context each time."""
+    decoding = responder.decoding
+    thinks = responder.generator.layout.reasoning if decoding.think is None else decoding.think
+    most = max(2 * longest, _LEAST_REASONED_REPLY if thinks else _LEAST_REPLY, decoding.min_tokens)
+    return replace(responder, decoding=replace(decoding, max_tokens=min(most, decoding.max_tokens)))
 
 
 def describe(measures: Measures) -> str:
@@ -112,15 +185,19 @@ def describe(measures: Measures) -> str:
     for key, value in measures.items():
         if key == "latents":
             lines += ["", latents.describe(value)]
-        else:
+        elif key not in _SHARE_OF.values():
             number = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
             lines.append(f"{number:>10}  {_LABELS.get(key, key)}")
+            if key in _SHARE_OF:
+                total = measures[_SHARE_OF[key]]
+                lines[-1] += f": {round(value * total):,} of {total:,}"
     return "\n".join(lines)
 
 
-def _written_replies(written: Sequence[str], replies: Sequence[Utterance], stop_words: Collection[str]) -> Measures:
-    """Compares the model's own replies with the true ones, and with their knowledge."""
-    references = [reply.text for reply in replies]
+def _written_replies(texts: Sequence[str], replies: Sequence[Utterance], stop_words: Collection[str]) -> Measures:
+    """Compares the model's own replies with the true ones, and with their knowledge. Reasoning does not count."""
+    written = [split_thought(each)[1] for each in texts]
+    references = [split_thought(reply.text)[1] for reply in replies]
     written_words = [text.words_of(each) for each in written]
     reference_words = [text.words_of(each) for each in references]
 

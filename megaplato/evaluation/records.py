@@ -1,64 +1,75 @@
 """The JSON lines that `score` and `generate` print."""
 
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from itertools import tee
 from typing import Any
 
-from megaplato.data.sample import Sample
-from megaplato.data.utterances import next_turn
+from megaplato.data.utterances import Utterance, next_turn
 from megaplato.errors import UserError
 from megaplato.evaluation.dialogues import NO_REPLIES, Entry
-from megaplato.inference.loading import load
-from megaplato.inference.responder import Responder, best
+from megaplato.evaluation.skipping import warn_of_skipped, why_no_prompt, why_no_sample
+from megaplato.inference.loading import Loaded, load
+from megaplato.inference.responder import Candidate, Responder, best
 from megaplato.inference.scoring import scores
 from megaplato.model.weights import StoredModel
-from megaplato.text.tokenizers import Tokenizer
+from megaplato.text.message import ToolCall
 
 log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
-SKIPPED = "the turn before it is longer than the model's context"
-
 
 def heading(entry: Entry) -> Record:
-    return {"thread": entry.thread, "id": entry.id, "text": entry.utterance.text}
+    reply = entry.utterance
+    named = {"thread": entry.thread, "id": entry.id, "text": reply.text}
+    return named | _beside_text(reply.extras.reasoning, reply.extras.calls)
+
+
+def _beside_text(reasoning: str, calls: Sequence[ToolCall], prefix: str = "") -> Record:
+    """Returns those that there are, in OpenAI's form."""
+    listed = [
+        {"id": id_, "type": "function", "function": {"name": name, "arguments": args}} for name, args, id_ in calls
+    ]
+    return {prefix + key: value for key, value in (("reasoning_content", reasoning), ("tool_calls", listed)) if value}
 
 
 def scored(model: StoredModel, entries: list[Entry], device: str | None, dtype: str | None) -> Iterator[Record]:
-    """For each reply, what the model and its evaluator make of it."""
+    """Yields what the model and its evaluator make of each reply."""
     # A last message that is no target is a false pair, which is worth a score too.
-    replies = [entry for entry in entries if entry.utterance.before and (entry.is_target or not entry.is_answered)]
+    replies = [entry for entry in entries if entry.is_reply and (entry.is_target or not entry.is_answered)]
     if not replies:
         raise UserError(NO_REPLIES)
-    columns = []
-    for stored in filter(None, [model, model.evaluator]):
-        samples = [entry.utterance.sample(stored.spec.sample_layout, stored.tokenizer) for entry in replies]
-        columns.append(_with_tokens(scores(load(stored, device, dtype), samples), samples, stored.tokenizer))
+    columns = [_scores(load(stored, device, dtype), replies) for stored in filter(None, [model, model.evaluator])]
+    skipped: Counter[str] = Counter()
     for entry, *found in zip(replies, *columns, strict=True):
         merged = {key: value for part in found for key, value in part.items()}
-        yield heading(entry) | (merged or {"skipped": SKIPPED})
+        if not merged:
+            merged["skipped"] = why_no_sample(entry.utterance, model.spec.reading_layout, model.tokenizer)
+            skipped[merged["skipped"]] += 1
+        yield heading(entry) | merged
+    warn_of_skipped(skipped, len(replies))
 
 
-def _with_tokens(found: Iterator[Record], samples: list[Sample | None], tokenizer: Tokenizer) -> Iterator[Record]:
-    for record, sample in zip(found, samples, strict=True):
+def _scores(loaded: Loaded, replies: list[Entry]) -> Iterator[Record]:
+    fed, samples = tee(entry.utterance.sample(loaded.layout, loaded.tokenizer) for entry in replies)
+    for record, sample in zip(scores(loaded, fed), samples, strict=True):
         if sample and "token_logprobs" in record:
-            yield {"tokens": [tokenizer.spelling(id_) for id_ in sample.targets], **record}
+            yield {"tokens": [loaded.tokenizer.spelling(id_) for id_ in sample.targets], **record}
         else:
             yield record
 
 
-def generated(responder: Responder, entries: list[Entry], answers_last: bool) -> Iterator[Record]:
-    """The model's reply in place of each of the entries'.
+def generated(model: StoredModel, responder: Responder, entries: list[Entry], answers_last: bool) -> Iterator[Record]:
+    """Yields the model's reply in place of each of the entries'.
 
     With `answers_last`, or if there are no replies, it answers each dialogue's last message instead.
     """
-    replies = [entry for entry in entries if entry.utterance.before and entry.is_target]
+    replies = [entry for entry in entries if entry.is_reply and entry.is_target]
     if answers_last or not replies:
-        id_key = "after"
-        last = (entry for entry in entries if entry.utterance.text.strip() and not entry.is_answered)
-        replies = [replace(entry, utterance=next_turn(entry.utterance)) for entry in last]
+        id_key, replies = "after", _next_turns(entries)
     else:
         id_key = "id"
         if silent := {entry.thread for entry in entries} - {entry.thread for entry in replies}:
@@ -67,12 +78,44 @@ def generated(responder: Responder, entries: list[Entry], answers_last: bool) ->
             )
     if not replies:
         raise UserError("There is no message to answer. `megaplato convert FILE` shows how a file is read.")
-    for entry, found in zip(replies, responder.candidates(entry.utterance for entry in replies), strict=True):
-        yield {
-            "thread": entry.thread,
-            id_key: entry.id,
-            "last_turn": next(entry.utterance.history()).text,
-            "reference": entry.utterance.text or None,
-            "response": best(found).text,
-            "candidates": [{key: value for key, value in asdict(each).items() if value is not None} for each in found],
-        }
+    if any(entry.utterance.tools for entry in replies) and not responder.reply_format.has_calls:
+        log.warning("This model's template writes calls in a form that is not known, so they are left in the text.")
+
+    ahead, checked = tee((entry, why_no_prompt(entry.utterance, model)) for entry in replies)
+    written = responder.candidates(entry.utterance for entry, reason in ahead if not reason)
+    skipped: Counter[str] = Counter()
+    for entry, reason in checked:
+        true = entry.utterance
+        record: Record = {"thread": entry.thread, id_key: entry.id, "last_turn": next(true.history()).text}
+        record["reference"] = true.text or None
+        record |= _beside_text(true.extras.reasoning, true.extras.calls, "reference_")
+        if reason:
+            skipped[reason] += 1
+            yield record | {"skipped": reason}
+        else:
+            found = next(written)
+            chosen = best(found)
+            record |= {"response": chosen.text} | _beside_text(chosen.reasoning, chosen.tool_calls)
+            yield record | {"candidates": [*map(_candidate_record, found)]}
+    warn_of_skipped(skipped, len(replies))
+
+
+def _next_turns(entries: list[Entry]) -> list[Entry]:
+    """Returns a reply that is yet to be written to each last message, unless only a tool can answer that."""
+    last = [entry for entry in entries if not (entry.is_blank or entry.is_answered)]
+    if waiting := sum(bool(entry.utterance.extras.calls) for entry in last):
+        log.warning("%d dialogue(s) end in a call that has no result, and get no line.", waiting)
+    return [replace(entry, utterance=_answer_to(entry.utterance)) for entry in last if not entry.utterance.extras.calls]
+
+
+def _answer_to(last: Utterance) -> Utterance:
+    """It is offered the tools that its speaker had before."""
+    reply = next_turn(last)
+    own = next((each for each in last.history() if each.speaker == reply.speaker), last)
+    return replace(reply, tools=own.tools)
+
+
+def _candidate_record(candidate: Candidate) -> Record:
+    fields = asdict(candidate) | {"reasoning": None, "tool_calls": None}
+    given = {key: value for key, value in fields.items() if value is not None}
+    return given | _beside_text(candidate.reasoning, candidate.tool_calls)

@@ -1,22 +1,32 @@
 import json
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from bots import Script, model_in, responder_of
 from fixtures import REFERENCE, ROOT, knover_model, reference_json
+from megaplato.data.corpus import Corpus
 from megaplato.data.utterances import Utterance
-from megaplato.evaluation import measures, text
+from megaplato.evaluation import measures, text, tools
 from megaplato.evaluation.dialogues import entries_in
 from megaplato.evaluation.stop_words import STOP_WORDS
 from megaplato.inference.loading import load
+from megaplato.inference.scoring import scores
 from megaplato.ingest.files import Files
+from megaplato.ingest.options import Reading
+from megaplato.ingest.preparing.prepare import Recipe, prepare_files
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network
 from megaplato.objectives.latent import latent_batch
 from megaplato.objectives.prediction import target_log_probabilities
 from megaplato.storage.model_folder import write_model
+from megaplato.storage.run_folder import RunFolder
+from megaplato.text.message import ToolCall
+from megaplato.training.finetuning import report
+from tool_chats import chat_of, write_lines
 
 EXPECTED = reference_json("metrics.json")
 
@@ -144,3 +154,127 @@ def test_measuring_several_splits_together_is_warned_of(command, tmp_path):
     model = ROOT / "tests/stored/1/run"
     assert "several splits (train, test)" in command("evaluate", model, tmp_path)[2]
     assert "splits" not in command("evaluate", model, tmp_path / "dialogues_test.txt")[2]
+
+
+PLAIN = json.dumps({"messages": [{"role": role, "content": "Hello there"} for role in ("user", "assistant") * 2]})
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+
+
+@pytest.fixture(scope="module")
+def stored_bot(tmp_path_factory):
+    """A model with tools and reasoning, and some chats as a file and as a corpus."""
+    model, folder = model_in("qwen3"), tmp_path_factory.mktemp("bot")
+    write_model(model, folder / "bot")
+    chats = chat_of(0), chat_of(1, "Rome", thought="Say so."), chat_of(2, "Rome"), chat_of(3, tool="time"), PLAIN
+    file = write_lines(folder / "chats.jsonl", chats)
+    prepare_files({"train": [file], "valid": [file]}, folder / "c", None, Recipe(Reading(tokenizer=model.tokenizer)))
+    return {"model": model, "folder": folder / "bot", "file": file, "corpus": Corpus(folder / "c")}
+
+
+@pytest.fixture
+def bot(stored_bot, monkeypatch, command):
+    """The same, with a script for what the model writes."""
+    script = Script(monkeypatch, stored_bot["model"].tokenizer)
+
+    def run(verb, *arguments):
+        code, output, errors = command(verb, stored_bot["folder"], *arguments)
+        assert code == 0, errors
+        return json.loads(output) if verb == "evaluate" else [*map(json.loads, output.splitlines())]
+
+    return SimpleNamespace(**stored_bot, write=script.write, script=script, run=run)
+
+
+def test_score_takes_calls_and_reasoning_as_training_does_and_no_result(bot):
+    corpus, layout = bot.corpus, bot.model.spec.reading_layout
+    samples = [corpus.sample(node, layout) for node in corpus.replies["valid"].tolist()]
+    assert max(len(each.tokens) for each in samples) > bot.model.spec.sample_layout.longest
+    expected = [each["token_logprobs"] for each in scores(load(bot.model, "cpu", "fp32"), samples)]
+    from_file = bot.run("score", bot.file)
+    assert from_file.pop(-2)["text"] == "Hello there"  # a user's turn
+    for found in from_file, bot.run("score", corpus.folder):
+        assert [each["token_logprobs"] for each in found] == [pytest.approx(each, abs=1e-4) for each in expected]
+        assert found[0]["tool_calls"][0]["function"] == {"name": "weather", "arguments": '{"city": "Oslo"}'}
+        assert found[3]["reasoning_content"] == "Say so." and "</think>" in found[3]["tokens"]
+
+
+def test_evaluate_counts_right_tools_right_arguments_and_needless_calls(bot):
+    bot.write(CALL)
+    found = bot.run("evaluate", bot.file, "--json")
+    expected = {"samples": 10, "call_samples": 4, "tool_accuracy": 0.75, "argument_accuracy": 0.25, "word_f1": 0}
+    assert found.items() >= (expected | {"no_call_samples": 4, "false_call_rate": 1, "text_samples": 6}).items()
+    assert "0.75  right tool(s), where the true reply calls one: 3 of 4" in measures.describe(found)
+    bot.write("<think>\nHello there\n</think>\n\nIt is cold.")
+    other = bot.run("evaluate", bot.corpus.folder, "--json", "--think")
+    assert (other["tool_accuracy"], other["false_call_rate"], other["word_f1"]) == (0, 0, pytest.approx(100 * 4 / 6))
+
+
+def test_evaluate_bounds_a_reply_at_twice_the_longest_true_one(bot, command, monkeypatch):
+    monkeypatch.setattr(measures, "_LEAST_REPLY", 4)
+    bot.write("so " * 999)
+    samples = (bot.corpus.sample(node, bot.model.spec.reading_layout) for node in bot.corpus.replies["valid"].tolist())
+    limit = 2 * max(len(each.targets) for each in samples)
+    _, _, errors = command("evaluate", bot.folder, bot.corpus.folder)
+    assert f"10 of the model's replies were cut off. --max-tokens raises the limit of {limit}." in errors
+
+
+@pytest.mark.parametrize(
+    ("written", "is_right"),
+    [
+        (['{"b": [1.0, 2]}', '{"y": "é", "x": 1}'], True),
+        (['{"x": true, "y": "é"}', '{"b": [1, 2]}'], False),
+        (['{"x": "1", "y": "é"}', '{"b": [1, 2]}'], False),
+        (['{"x": 1, "y": "é"}', '{"b": [2, 1]}'], False),
+        (['{"x": 1, "y": "é"}', '{"b": [1, 2]}', '{"b": [1, 2]}'], False),
+    ],
+)
+def test_arguments_are_compared_as_json_values(written, is_right):
+    true = [ToolCall("f", '{"x":1,"y":"\\u00e9"}', "1"), ToolCall("f", '{"b": [1, 2]}', "2")]
+    calls = [ToolCall("f", each) for each in written]
+    assert (tools.has_right_arguments(calls, true), tools.has_right_tools(calls, true)) == (is_right, len(calls) == 2)
+
+
+def test_generate_gives_calls_and_reasoning_and_goes_on_after_a_result(bot, tmp_path):
+    bot.write("<think>\nLook.\n</think>\n\n" + CALL)
+    call, answer = bot.run("generate", write_lines(tmp_path / "a.jsonl", [chat_of(0)]), "--think")
+    assert (call["response"], call["reasoning_content"], answer["last_turn"]) == ("", "Look.", "Cold")
+    assert call["tool_calls"] == call["candidates"][0]["tool_calls"]
+    assert call["tool_calls"][0]["function"] == call["reference_tool_calls"][0]["function"]
+    chat = json.loads(chat_of(0))
+    file = write_lines(
+        tmp_path / "a.jsonl", [json.dumps(chat | {"messages": chat["messages"][:count]}) for count in (3, 2)]
+    )
+    assert len(bot.run("generate", file, "--next", "--think")) == 1
+    assert bot.script.prompts[-1] == bot.script.prompts[1]
+
+
+@pytest.mark.parametrize("verb", ["score", "generate", "evaluate"])
+def test_what_a_model_cannot_take_is_left_out_and_counted(chat_model, command, tmp_path, verb):
+    long = json.dumps({"messages": [{"role": "user", "content": "so " * 600}, {"role": "assistant", "content": "No"}]})
+    file = write_lines(tmp_path / "chats.jsonl", [chat_of(0), long, PLAIN])
+    options = "--target-speaker=assistant", *(["--max-tokens=1"] if verb != "score" else [])
+    code, output, errors = command(verb, chat_model("qwen2")[1], file, *options)
+    assert code == 0 and "2 reply(s) call a tool or follow a call, and are left out" in errors
+    assert "1 of 3 replies are skipped" in errors and "limit of 512 tokens" in errors
+    if verb == "evaluate":
+        assert output.split()[:3] == ["2", "samples", "1"]
+    else:
+        assert ["skipped" in json.loads(line) for line in output.splitlines()] == [True, False, False]
+
+
+def test_platos_layouts_never_take_a_result_for_a_users_turn(command, tmp_path):
+    errors = command("score", ROOT / "tests/stored/1/run", write_lines(tmp_path / "a.jsonl", [chat_of(0)]))[2]
+    assert "Every reply here calls a tool or follows a call" in errors
+
+
+def test_finetunes_report_shows_and_counts_calls(bot, tmp_path, monkeypatch):
+    corpus, responder = bot.corpus, responder_of(bot.model, strategy="greedy")
+    bot.write(CALL)
+    shown = report._shown(corpus, bot.model)
+    written = [report._reply(responder, each) for each in shown]
+    _, _, true, _, after, *_ = report._before_and_after(corpus, shown, written, written)
+    assert '({"city": "' in true and after == '  after:   weather({"city": "Oslo"})'
+    given = corpus, bot.model, responder, RunFolder(tmp_path)
+    monkeypatch.setattr(report, "_SECONDS_FOR_CALLS", math.inf)
+    assert report._calls_line(*given).endswith("right tool in 3 (75%), and the right arguments too in 1 (25%).")
+    monkeypatch.setattr(report, "_SECONDS_FOR_CALLS", -1)
+    assert report._calls_line(*given).startswith("To see how often it calls the right tool: megaplato evaluate")

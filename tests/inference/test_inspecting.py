@@ -1,19 +1,28 @@
 """`inspect`, and what `score` and `evaluate` show of tokens and of z."""
 
 import json
+import os
 from collections import Counter
+from contextlib import nullcontext
 from itertools import combinations
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fixtures import REFERENCE, chain, knover_model, random_model, samples_of
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
-from megaplato.evaluation import text
+from megaplato.evaluation import inspecting, text
+from megaplato.parallel.ranks import ALONE
 from megaplato.storage.model_folder import read_model, write_model
+from megaplato.text.message import SPLITS, Message
+from megaplato.training.finetuning import flow, preview
+from tool_chats import chat_of, write_lines
 
 TEXTS = [
     "Hi there, how are you today?",
@@ -63,6 +72,99 @@ def test_what_people_read(stored_as, command, tmp_path):
     assert code == 0 and "\x1b" not in output and "[z]" in output and "Training skips it" in output
     assert 'left out: "I swim' in output and 'left out: "I ski' not in output and "Cut from reply" in output
     assert " yes" not in command("inspect", stored_as("coherence"), file, "--limit=1")[1] and " yes" in output
+
+
+@pytest.fixture
+def finetune_feeds(command, monkeypatch, tmp_path):
+    """Runs `finetune` up to its first step, and gives the split, the ids and the targets of each of its samples."""
+    fed = []
+
+    def note(job, runs, *_):
+        samples, layout = flow.open_corpus(runs.whole, job), runs.whole.data.sample_layout
+        for split in SPLITS:
+            for key in samples.keys(split, np.arange(samples.size(split))).tolist():
+                fed.extend((split, each.tokens, each.targets) for each in samples.samples_in(key, layout))
+
+    def run(source, file, *options):
+        job = SimpleNamespace(ranks=ALONE, device=torch.device("cpu"))
+        monkeypatch.setattr(flow, "joined_job", lambda _: nullcontext(job))
+        monkeypatch.setattr(flow, "train_in", note)
+        monkeypatch.setattr("megaplato.training.data.fit_to_memory", lambda _, samples, __: samples)
+        monkeypatch.setattr("megaplato.cli.finetune.stop_request", lambda **_: SimpleNamespace(immediate=nullcontext))
+        _, _, errors = command("finetune", file, "--from", source, "--out", tmp_path / "run", *options)
+        assert fed, errors
+        return sorted(fed)
+
+    return run
+
+
+def group():
+    """Its first thread outgrows the model's 512 positions."""
+    for thread, turns in enumerate([40, *[4] * 5]):
+        for at in range(turns):
+            said = f"{TEXTS[at % 4]} {thread} {at}"
+            yield Message(f"t{thread}", f"m{at}", f"m{at - 1}" if at else None, "ABAC"[at % 4] + "nn", said).to_json()
+
+
+def with_addresses():
+    for number in range(6):
+        texts = [f"I am jo{number}@mail.org, not help@shop.org", f"Hi, jo{number}@mail.org", "Bye", "    Bye"]
+        yield json.dumps(
+            {"messages": [{"role": ("user", "assistant")[at % 2], "content": each} for at, each in enumerate(texts)]}
+        )
+
+
+@pytest.mark.parametrize(
+    ("records", "options", "seen", "unseen"),
+    [
+        (group, [], ["<|im_start|>Cnn↵", "speak as Ann", "Cut from turn -", "turn(s)]"], ["assistant"]),
+        (
+            lambda: (chat_of(number) for number in range(6)),
+            ["--template=chatml"],
+            ["learnt  > <tool_call>↵", "| <tool_response>↵", "more tokens]", "tokens, as above]", "skips none"],
+            ["> <tool_response>"],
+        ),
+        (with_addresses, ["--keep=help@shop.org"], ["help@shop.org", "learnt  >     Bye", "held out"], ["mail.org"]),
+    ],
+)
+def test_it_shows_what_finetune_feeds(
+    finetune_feeds, chat_model, command, tmp_path, monkeypatch, records, options, seen, unseen
+):
+    source, file = chat_model("qwen2")[0], write_lines(tmp_path / "talk.jsonl", records())
+    monkeypatch.setattr(inspecting, "describe", Mock(wraps=inspecting.describe))
+    _, output, _ = command("inspect", source, file, "--limit=99", *options)
+    assert [each for each in seen if each not in output] == [] == [each for each in unseen if each in output]
+    (feed,) = inspecting.describe.call_args.args
+    shown = [*inspecting.records(feed)]
+    ids = (
+        (each["split"], [row["id"] for row in each["rows"]], [row["id"] for row in each["rows"] if row["learnt"]])
+        for each in shown
+    )
+    assert sorted(ids) == finetune_feeds(source, file, *options)
+    if records is group:
+        cut = [each["text"] for each in shown[38]["cut"]]
+        assert cut == [f"{TEXTS[at % 4]} 0 {at}" for at in reversed(range(len(cut)))]
+        fed = feed.tokenizer.decode([row["id"] for row in shown[38]["rows"]])
+        assert cut[0] + "\n" not in fed and f"{TEXTS[len(cut) % 4]} 0 {len(cut)}\n" in fed
+        assert "| [" not in inspecting.describe(feed, is_whole=True)
+
+
+def test_it_names_the_replies_that_are_left_and_says_which_are_skipped(chat_model, command, tmp_path, monkeypatch):
+    long = chain("long", "Hi", "so " * 600, "Bye")
+    file = write_lines(tmp_path / "talk.jsonl", [each.to_json() for each in [*long, *chain("z", *TEXTS)]])
+    given = chat_model("qwen2")[1], write_lines(tmp_path / "tools.jsonl", [chat_of(0)]), file
+    shown = lines(command, "inspect", *given, "--json", "--limit=9")
+    names = [(each.thread, each.id, each.text) for each in [*long[1:], *chain("z", *TEXTS)[1:]]]
+    assert [(each["thread"], each["id"], each["text"]) for each in shown] == names
+    assert ["skipped" in each for each in shown] == [True, True, False, False, False]
+
+    monkeypatch.setattr(preview, "_SURVEYED", 4)
+    pipe, end = os.pipe()
+    os.write(end, file.read_bytes())
+    os.close(end)
+    _, output, _ = command("inspect", given[0], f"/dev/fd/{pipe}", "--whole")
+    os.close(pipe)
+    assert "skips 2 of the first 4. For each, with the message before" in output and "Thread 3, reply 4" in output
 
 
 def test_score_spells_the_tokens_that_it_scores(stored_as, chat_model, command, file):

@@ -2,10 +2,13 @@
 
 import gc
 import shlex
+import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +17,12 @@ from megaplato.config import Config, SampleLayout
 from megaplato.data.corpus import Corpus, read_report
 from megaplato.data.mixture import Mixture
 from megaplato.data.shuffle import shuffled
-from megaplato.data.trees import NONE, climb
+from megaplato.data.trees import NONE, Indices, climb
 from megaplato.data.utterances import Utterance
 from megaplato.evaluation.dialogues import entries_of
-from megaplato.inference.responder import Responder, best
+from megaplato.evaluation.skipping import why_no_prompt
+from megaplato.evaluation.tools import has_right_arguments, has_right_tools, spelt_out
+from megaplato.inference.responder import Candidate, Responder, best
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.storage.locate import open_model
@@ -25,11 +30,20 @@ from megaplato.storage.run_folder import RunFolder
 from megaplato.training.data import VALID_SEED
 
 _SHOWN_REPLIES = 3
-_REPLY_TOKENS = 48
+_DRAWN_REPLIES = 32  # among which those are chosen
+_SHORT_PROMPT = 512  # tokens. Of longer ones the shortest are shown, since a CPU takes seconds to read each
+_REPLY_TOKENS, _MOST_REPLY_TOKENS = 48, 256  # the second is for a reply that reasons or calls
+_MOST_CALLS, _LEAST_CALLS, _SECONDS_FOR_CALLS = 50, 5, 15
 _SHOWN_CHARACTERS = 200
 _ENOUGH_HELD_OUT = 50  # replies, to tell a change in perplexity from chance
 _ENOUGH_TO_LEARN = 500
 _MUCH_OVERLAP = 0.1
+
+
+class _Example(NamedTuple):
+    reply: Utterance
+    prompt_tokens: int
+    reply_tokens: int
 
 
 def _replies_counted(count: int) -> str:
@@ -64,10 +78,17 @@ def _lines(config: Config, samples: Mixture, start: Path) -> Iterator[str]:
     folder = RunFolder(Path(config.run.dir))
     model, corpus = open_model(folder.model), Corpus(folder.corpus)
     writes_replies = objective_of(model.spec).writes_replies
+    calls_line = None
     if writes_replies:
-        yield from _before_and_after(corpus, open_model(start), model)
-    facts = model.history[-1]
-    yield from _verdict(facts, _validated_replies(config, samples))
+        before = _reading_as(model.spec.sample_layout, open_model(start))
+        shown = [each for each in _shown(corpus, model) if not why_no_prompt(each.reply, before)]
+        old = [*map(partial(_reply, _responder(before)), shown)]  # that model is gone before the next is loaded
+        responder = _responder(model)
+        yield from _before_and_after(corpus, shown, old, [_reply(responder, each) for each in shown])
+        calls_line = _calls_line(corpus, model, responder, folder)
+    yield from _verdict(model.history[-1], _validated_replies(config, samples))
+    if calls_line:
+        yield calls_line
     yield from _overlap(corpus)
     if model.is_worse_for_training:
         yield f"So {start} is the better model. Try a lower train.lr, with another --out."
@@ -93,35 +114,85 @@ def _validated_replies(config: Config, samples: Mixture) -> int:
     return sum(len(samples.replies_in(key)) for key in samples.keys("valid", indices).tolist())
 
 
-def _before_and_after(corpus: Corpus, before: StoredModel, after: StoredModel) -> Iterator[str]:
+def _examples(corpus: Corpus, model: StoredModel, nodes: Indices) -> Iterator[_Example]:
+    """Yields these replies in a fixed random order, except those that the model's chat template cannot take."""
+    layout = model.spec.reading_layout
+    for node in nodes[shuffled(np.arange(len(nodes)), len(nodes), 0)].tolist():
+        reply = entries_of(corpus, [node])[0].utterance
+        if sample := (reply.sample if layout.is_templated else reply.fitted)(layout, model.tokenizer):
+            yield _Example(reply, sample.prefix, len(sample.targets))
+
+
+def _shown(corpus: Corpus, model: StoredModel) -> list[_Example]:
+    """Returns a few replies with short prompts, and among them a call if there is one."""
+    nodes = corpus.replies["valid" if len(corpus.replies["valid"]) else "train"]
+    drawn = islice(_examples(corpus, model, nodes), _DRAWN_REPLIES)
+    ordered = sorted(drawn, key=lambda each: max(each.prompt_tokens, _SHORT_PROMPT))
+    call = next((each for each in ordered if each.reply.extras.calls), None)
+    return sorted(ordered, key=lambda each: each is not call)[:_SHOWN_REPLIES]
+
+
+def _before_and_after(
+    corpus: Corpus, shown: list[_Example], before: list[Candidate], after: list[Candidate]
+) -> Iterator[str]:
     is_held_out = len(corpus.replies["valid"]) > 0
-    replies = [entry.utterance for entry in entries_of(corpus, "valid" if is_held_out else "train")]
-    shown = [replies[at] for at in shuffled(np.arange(min(_SHOWN_REPLIES, len(replies))), len(replies), 0)]
-    before = _with_limits_of(after.spec.sample_layout, before)
     yield f"Greedy replies to {'validation messages' if is_held_out else 'messages that it was trained on'}:"
-    for reply, old, new in zip(shown, _replies(before, shown), _replies(after, shown), strict=True):
-        texts = {"message": next(reply.history()).text, "true": reply.text, "before": old, "after": new}
+    for (reply, _, _), old, new in zip(shown, before, after, strict=True):
+        texts = {"message": next(reply.history()).text, "true": spelt_out(reply.text, reply.extras.calls)}
+        for label, each in ("before", old), ("after", new):
+            thought = each.reasoning and f"(reasoning) {each.reasoning}"
+            texts[label] = spelt_out(each.text, each.tool_calls) or thought
         yield from (f"  {label + ':':9}{_shortened(text)}" for label, text in texts.items())
         yield ""
 
 
-def _with_limits_of(trained: SampleLayout, model: StoredModel) -> StoredModel:
-    """Lets the starting model read as much as the trained one, if it has the positions for that."""
+def _reading_as(trained: SampleLayout, model: StoredModel) -> StoredModel:
+    """Lets the starting model read what the trained one does, as far as it has the positions and tables for that."""
     own = model.spec.sample_layout
-    limits = {name: getattr(trained, name) for name in ("max_context", "max_response", "max_turns")}
-    if own.max_knowledge:  # or else it has not learnt to read any
-        limits["max_knowledge"] = trained.max_knowledge
-    layout = replace(own, **limits)
-    fits = layout.style == trained.style and layout.positions <= model.spec.positions
-    return replace(model, spec=replace(model.spec, sample_layout=layout)) if fits else model
+    layout = trained  # a chat template needs no table, and fits its limits to the model's positions
+    if not (own.is_templated and trained.is_templated):
+        limits = {name: getattr(trained, name) for name in ("max_context", "max_response", "max_turns")}
+        if own.max_knowledge:  # or else it has not learnt to read any
+            limits["max_knowledge"] = trained.max_knowledge
+        layout = replace(own, **limits)
+        if layout.style != trained.style or layout.positions > model.spec.positions:
+            return model
+    return replace(model, spec=replace(model.spec, sample_layout=layout))
 
 
-def _replies(model: StoredModel, requests: list[Utterance]) -> list[str]:
+def _responder(model: StoredModel) -> Responder:
     # Loading asks the GPU for its free memory, and what torch has cached from earlier models counts as taken.
     gc.collect()  # the engine's hooks hold it in cycles
     torch.cuda.empty_cache()
-    responder = Responder.load(model, None, None, None, strategy="greedy", max_tokens=_REPLY_TOKENS)
-    return [best(found).text for found in responder.candidates(requests)]
+    return Responder.load(model, None, None, None, strategy="greedy")
+
+
+def _reply(responder: Responder, example: _Example) -> Candidate:
+    """Returns the model's own reply. Taken one at a time, prompts that begin alike have that beginning fed once."""
+    is_plain = not (example.reply.extras.calls or responder.generator.layout.reasoning)
+    decoding = replace(responder.decoding, max_tokens=_REPLY_TOKENS if is_plain else _MOST_REPLY_TOKENS)
+    return best(next(replace(responder, decoding=decoding).candidates([example.reply])))
+
+
+def _calls_line(corpus: Corpus, model: StoredModel, responder: Responder, run: RunFolder) -> str | None:
+    """Returns how many of the validation calls it makes rightly, of as many as some seconds allow."""
+    valid = corpus.replies["valid"].tolist() if corpus.has_tool_calls else []
+    nodes = np.array([node for node in valid if corpus.text_turn(node).extras.calls and corpus.tools(node)])
+    if not (len(nodes) and responder.reply_format.has_calls):
+        return None
+    pairs, deadline = [], time.monotonic() + _SECONDS_FOR_CALLS
+    for example in islice(_examples(corpus, model, nodes), _MOST_CALLS):
+        if example.reply_tokens > _MOST_REPLY_TOKENS or time.monotonic() > deadline:
+            break
+        pairs.append((_reply(responder, example).tool_calls, example.reply.extras.calls))
+    command = f"megaplato evaluate {shlex.quote(str(run))} {shlex.quote(str(run.corpus))} --strategy greedy"
+    if len(pairs) < min(_LEAST_CALLS, len(nodes)):
+        return f"To see how often it calls the right tool: {command}"
+    tools, arguments = (sum(is_right(*pair) for pair in pairs) for is_right in (has_right_tools, has_right_arguments))
+    return (
+        f"Of {len(pairs)} validation call(s), it has the right tool in {tools} ({tools / len(pairs):.0%}), and the "
+        f"right arguments too in {arguments} ({arguments / len(pairs):.0%})."
+    ) + (f" To measure more: {command}" if len(pairs) < len(nodes) else "")
 
 
 def _shortened(text: str) -> str:

@@ -1,0 +1,141 @@
+"""What `finetune` would feed a model, for `inspect`. It takes the same steps in a temporary folder, and trains nothing.
+
+It reads no weights, and does not import the engine, which is slow to load.
+"""
+
+import logging
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from megaplato.config import SampleLayout
+from megaplato.data.chats.mixture import samples_for
+from megaplato.data.corpus import Corpus
+from megaplato.data.mixture import Mixture
+from megaplato.data.sample import Sample
+from megaplato.errors import UserError
+from megaplato.evaluation.dialogues import Entry, entries_of, linked_entries, without_tool_use
+from megaplato.evaluation.inspecting import Feed, Shown
+from megaplato.evaluation.skipping import why_no_sample
+from megaplato.folders import expand_home, stored_kind
+from megaplato.ingest.files import Files
+from megaplato.ingest.linking import linked_in_memory
+from megaplato.ingest.notes import silenced
+from megaplato.ingest.options import Reading
+from megaplato.ingest.preparing.prepare import Recipe, prepare_files
+from megaplato.interop.chat_template import given_template
+from megaplato.interop.hugging_face import open_hugging_face
+from megaplato.model.spec import ModelSpec
+from megaplato.model.weights import StoredModel
+from megaplato.storage.locate import open_model, stored_spec
+from megaplato.storage.model_folder import write_model
+from megaplato.storage.run_folder import RunFolder
+from megaplato.text.message import SPLITS
+from megaplato.text.tokenizers.chat import TEMPLATE_FILE, ChatTokenizer
+from megaplato.training.compose import compose_runs
+from megaplato.training.overrides import quoted
+
+# As in importing.py and flow.py.
+_STYLES = "thread", "plato2"
+_VALID_SHARE = 0.1
+_INHERITED = "init.inherit=[architecture,data,objective]"
+
+_SURVEYED = 200  # replies that are laid out at least, to count those that are left out
+_SPARE_MESSAGES = 10_000  # that are read again, for those that `prepare` drops
+
+
+def open_start(source: str, template: str | None) -> StoredModel:
+    """Returns the model that `finetune --from` would start from."""
+    name = expand_home(source)
+    if not (stored_spec(Path(name)) or stored_kind(Path(name))):
+        return open_hugging_face(name, styles=_STYLES, template=template)
+    model = open_model(Path(name))
+    tokenizer = model.tokenizer
+    if template and not (
+        isinstance(tokenizer, ChatTokenizer)
+        and tokenizer.files[TEMPLATE_FILE].decode() == given_template(template, tokenizer.named)
+    ):
+        raise UserError(f"{name} is a model of megaplato's, which keeps its chat template. Leave out --template.")
+    return model
+
+
+def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: int) -> Feed:
+    """Returns the first `limit` replies of the files. All are prepared, since the defaults depend on all."""
+    reading = replace(reading, tokenizer=start.tokenizer)
+    with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch, _without_advice():
+        run = RunFolder(Path(scratch))
+        write_model(replace(start, shapes={}, evaluator=None), run.imported_model)
+        prepare_files({"train": paths}, run.corpus, None, Recipe(reading, valid_share=_VALID_SHARE))
+        places = {"init.path": run.imported_model, "data.path": run.corpus, "run.dir": run.path}
+        config = compose_runs([_INHERITED, *(f"{key}={quoted(str(path))}" for key, path in places.items())]).whole
+        layout, corpus = config.data.sample_layout, Corpus(run.corpus)
+
+        counts = {split: len(nodes) for split, nodes in corpus.replies.items()}
+        nodes = np.sort(np.concatenate([*corpus.replies.values()]))[: max(limit, _SURVEYED)].tolist()
+        fed = dict(_fed(corpus, nodes, layout))
+        entries = entries_of(corpus, nodes)
+        left_out = Counter(
+            why_no_sample(entry.utterance, layout, corpus.tokenizer)
+            for node, entry in zip(nodes, entries, strict=True)
+            if node not in fed
+        )
+        split_of = {node: split for split in SPLITS for node in corpus.replies[split].tolist()}
+        named = _with_names(entries[:limit], paths, reading, corpus)
+        shown = [Shown(entry, fed.get(node), split_of[node]) for node, entry in zip(nodes, named, strict=False)]
+    spec = ModelSpec.of(config.model, layout, start.spec.vocab_size, config.objective)
+    return Feed(spec, start.tokenizer, shown, counts, len(nodes), left_out)
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """Hides the log lines that name the temporary folder, or options that `inspect` does not have."""
+    loggers = [logging.getLogger(f"megaplato.{name}") for name in ("data.threads.index", "ingest.preparing.splits")]
+    for logger in loggers:
+        logger.disabled = True
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.disabled = False
+
+
+def _fed(corpus: Corpus, nodes: list[int], layout: SampleLayout) -> Iterator[tuple[int, Sample]]:
+    """Narrows the corpus to these replies, and yields each that is learnt with its sample."""
+    needed = set(nodes)  # and their ancestors, since where a context is cut depends on the replies above
+    for node in nodes:
+        for ancestor in corpus.ancestors(node):
+            if ancestor in needed:
+                break
+            needed.add(ancestor)
+    corpus.replies = {split: own[np.isin(own, list(needed))] for split, own in corpus.replies.items()}
+    samples = samples_for(Mixture([[corpus]]), layout)
+    for split in SPLITS:
+        for key in samples.keys(split, np.arange(samples.size(split))).tolist():
+            yield from zip(samples.replies_in(key), samples.samples_in(key, layout), strict=False)  # or skipped
+
+
+def _with_names(entries: list[Entry], paths: Sequence[Path], reading: Reading, corpus: Corpus) -> list[Entry]:
+    """Returns the corpus's entries with the threads and ids of the files, whose beginning is read again for that.
+
+    The corpus has a node for each message that it keeps, in order. Those of a pipe keep their numbers.
+    """
+    last = int(entries[-1].id)
+    reading = replace(reading, redact=None, strips_texts=not isinstance(corpus.tokenizer, ChatTokenizer))
+    kept: list[Entry] = []
+    with silenced():
+        files = Files(paths, reading)
+        if all(file.size is not None for file in files.found):
+            messages = linked_in_memory([*islice(files, 100 * last + _SPARE_MESSAGES)], reading)
+            kept = [entry for entry in linked_entries(messages) if not entry.is_blank]
+    keeps_tools = isinstance(corpus.tokenizer, ChatTokenizer) and corpus.tokenizer.template.holds_tools
+    if not keeps_tools:
+        kept = without_tool_use(kept)
+    if last >= len(kept):
+        return [replace(entry, thread=entry.thread.rpartition(":")[2]) for entry in entries]
+    return [replace(entry, thread=kept[int(entry.id)].thread, id=kept[int(entry.id)].id) for entry in entries]
