@@ -16,9 +16,10 @@ from megaplato.interop import own_templates
 from megaplato.interop.hub import Source
 from megaplato.interop.json_config import JsonConfig
 from megaplato.interop.tokenizer_files import LoadedTokenizer
-from megaplato.text.templates.template import ASSISTANT, TemplateRefusalError
+from megaplato.text.templates.demands import ASSISTANT
+from megaplato.text.templates.template import TemplateRefusalError
 from megaplato.text.templates.writing import literal, with_defaults
-from megaplato.text.tokenizers.chat import CONFIG_FILE, SPECIALS_FILE, TEMPLATE_FILE, ChatTokenizer
+from megaplato.text.tokenizers.chat import CONFIG_FILE, TEMPLATE_FILE, ChatTokenizer
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def open_chat(
     inner = tokenizers.Tokenizer.from_buffer(loaded.description)
     stops = _stops(source, config, loaded, inner)
     named = ({"eos_token": stops[0]} if stops else {}) | loaded.named
-    settings = dict(loaded.settings.get(CONFIG_FILE, {}))
+    settings = dict(loaded.settings)
     listed = settings.pop("chat_template", None)
     jinja = None if source.template else _models_own(source, listed)
     if not jinja:
@@ -48,9 +49,7 @@ def open_chat(
     jinja, speaker = _without_speaker(jinja)
 
     files = {DESCRIPTION_FILE: loaded.description, TEMPLATE_FILE: jinja.encode()}
-    for name, values in (CONFIG_FILE, settings), (SPECIALS_FILE, loaded.settings.get(SPECIALS_FILE)):
-        if values:
-            files[name] = json.dumps(values, indent=2).encode()
+    files[CONFIG_FILE] = json.dumps(settings, indent=2).encode()
     try:
         tokenizer = ChatTokenizer.of(files, named, stops)
     except TemplateRefusalError as error:

@@ -24,7 +24,7 @@ _UNREAD_KEYS = "auto_map", "chat_template"
 class LoadedTokenizer(NamedTuple):
     description: bytes  # of a `tokenizers.Tokenizer`
     named: dict[str, str]  # bos_token and the like
-    settings: dict[str, dict[str, Any]]  # the content of tokenizer_config.json and its like, by the file's name
+    settings: dict[str, Any]  # the content of tokenizer_config.json
 
 
 @contextmanager
@@ -69,4 +69,4 @@ def _load(name: str, config: JsonConfig, paths: list[Path], settings: dict[str, 
     if max(ids.values()) >= len(ids):
         raise ValueError("its ids have gaps")
     named = {key: token for key, token in loaded.special_tokens_map.items() if ids.get(token, limit) < limit}
-    return LoadedTokenizer(json.dumps(description, ensure_ascii=False).encode(), named, settings)
+    return LoadedTokenizer(json.dumps(description, ensure_ascii=False).encode(), named, settings.get(CONFIG_FILE, {}))

@@ -132,10 +132,8 @@ def test_the_stored_group_of_release_232cdf5_is_exported_with_its_prompt(tmp_pat
     export_model(model, tmp_path, "hf", None, None)
     keys = {"tokenizer.chat_template": (tmp_path / "chat_template.jinja").read_text()}
     messages = [{"role": "user", "name": "Bo", "content": " Hi. "}, {"role": "assistant", "content": "Yes?"}]
-    expected = (
-        "<|im_start|>Bo\nHi.<|im_end|>\n<|im_start|>Ann\nYes?<|im_end|>\n<|im_start|>Ann\n<think>\n\n</think>\n\n"
-    )
-    assert rendered(keys, messages) == expected
+    turns = "<|im_start|>Bo\nHi.<|im_end|>\n<|im_start|>Ann\nYes?<|im_end|>\n"
+    assert rendered(keys, messages) == turns + "<|im_start|>Ann\n<think>\n\n</think>\n\n"
     assert their_ids(tmp_path, messages) == our_prompt(model, messages)
 
 
@@ -155,7 +153,7 @@ def test_sentencepieces_spaces_are_written_by_the_template(tmp_path, template, l
     [
         ("chatml", "Ollama forgets the order of JSON keys", True),
         ("qwen3_coder", "Ollama will refuse tools.*<function=NAME>", False),
-        (TEMPLATES["qwen2"].replace("m.role }}", "m.role }} {{ loop.index }}"), "prompt is not always.*user 3", False),
+        (TEMPLATES["qwen2"].replace("m.role }}", "m.role }} {{ loop.index }}"), "prompt is not always.* [0-9]", False),
     ],
     ids=["chatml", "XML calls", "numbered turns"],
 )

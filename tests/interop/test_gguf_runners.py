@@ -34,6 +34,7 @@ from megaplato.interop.hugging_face import open_hugging_face
 
 pytestmark = pytest.mark.hub
 
+SHORT = {"num_predict": 4, "temperature": 0}
 GROUP = {"labels": "names", "speaker": SPEAKER}
 CHATS = pytest.mark.parametrize(
     ("family", "template", "layout"),
@@ -125,7 +126,7 @@ def test_ollama_builds_the_prompt_of_training(tmp_path, family, template, layout
         for messages in DIALOGUES:
             ours = our_prompt(model, messages)
             assert ids_of(model, prompt_in_ollama(chat, messages)) == ours
-            assert chat(messages, options={"num_predict": 4, "temperature": 0})["prompt_eval_count"] == len(ours)
+            assert chat(messages, options=SHORT)["prompt_eval_count"] == len(ours)
         for messages in with_tools(template):
             ours = model.tokenizer.decode_reply(our_prompt(model, messages, tools=TOOLS))
             assert prompt_in_ollama(chat, messages, tools=TOOLS) == ours

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from gguf_models import CALLS, DIALOGUES_WITH_TOOLS, TEXTS, TOOLS, save_sentencepiece_model
@@ -13,16 +14,19 @@ from fixtures import ROOT
 from megaplato.errors import UserError
 from megaplato.interop.exporting.export import export_model
 from megaplato.interop.hugging_face import open_hugging_face
-from megaplato.storage.model_folder import read_model
+from megaplato.storage.model_folder import read_model, write_model
+from megaplato.storage.run_folder import RunFolder
 from megaplato.text.templates.writing import from_parts
 from megaplato.text.tokenizers.chat import ChatTokenizer
-from megaplato.training.finetuning.importing import _is_import_of
+from megaplato.training.finetuning.importing import _is_import_of, starting_model
 from trl_templates import jinja_of
 
 
 @pytest.fixture
 def source(chat_model, tmp_path):
-    return shutil.copytree(chat_model("qwen2")[0], tmp_path / "source")
+    folder = shutil.copytree(chat_model("qwen2")[0], tmp_path / "source")
+    update(folder / "config.json", max_position_embeddings=2048)
+    return folder
 
 
 def update(path, **keys):
@@ -92,10 +96,9 @@ def test_our_templates_take_tools_and_transformers_parses_their_calls(source, co
 
     update(source / "tokenizer_config.json", response_template={"fields": {"stale": {}}})
     code, _, errors = command("import", "hf", source, "--template", template, "--out", tmp_path / "model")
-    assert code == 0 and "a context of 512 tokens" in " ".join(errors.split())
+    assert code == 0 and "a context of 2,048 tokens" in " ".join(errors.split())
     model = read_model(tmp_path / "model")
     assert b"stale" not in model.tokenizer.files["tokenizer_config.json"]
-    model = replace(model, spec=replace(model.spec, positions=2048))
     export_model(model, tmp_path / "hf", "hf", None, None)
     ours = [our_prompt(model, each, tools=TOOLS) for each in DIALOGUES_WITH_TOOLS]
     assert ours == their_prompts(tmp_path / "hf", DIALOGUES_WITH_TOOLS, TOOLS)
@@ -119,6 +122,21 @@ def test_a_model_with_no_template_gets_the_chatml_of_release_232cdf5(source):
     old = replace(model, tokenizer=ChatTokenizer(stored | {"chat_template.jinja": from_parts(parts).encode()}))
     assert model.tokenizer.template.holds_tools
     assert _is_import_of(old, model, compares_templates=True) and not _is_import_of(old, own, compares_templates=True)
+
+
+def test_a_run_keeps_its_template_and_refuses_another(source, tmp_path):
+    run = RunFolder(tmp_path / "run")
+    start = starting_model(str(source), "chatml", run, None)
+    write_model(model := read_model(start), run.model)
+    state = SimpleNamespace(progress=SimpleNamespace(history=model.history))
+    assert starting_model(str(source), "chatml", run, state) == starting_model(str(source), None, run, state) == start
+    with pytest.raises(UserError, match="began with another chat template"):
+        starting_model(str(source), "plain", run, state)
+
+    later = RunFolder(tmp_path / "later")
+    assert starting_model(str(run.model), "chatml", later, None) == run.model
+    with pytest.raises(UserError, match=r"keeps its chat template.*export --format hf"):
+        starting_model(str(run.model), "plain", later, None)
 
 
 def test_a_groups_export_of_release_232cdf5_is_imported_with_its_speaker(source, tmp_path):

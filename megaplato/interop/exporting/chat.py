@@ -9,7 +9,7 @@ from megaplato.inference.options import Decoding
 from megaplato.inference.responder import default_decoding
 from megaplato.model.weights import StoredModel
 from megaplato.terminal import excerpt
-from megaplato.text.templates.template import ASSISTANT
+from megaplato.text.templates.demands import ASSISTANT
 from megaplato.text.templates.writing import literal, with_defaults
 from megaplato.text.tokenizers.chat import ChatTokenizer
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer

@@ -18,7 +18,7 @@ from megaplato.interop.exporting.joints import (
     Situation,
     Slot,
 )
-from megaplato.text.templates.template import SYSTEM, USER
+from megaplato.text.templates.demands import SYSTEM, USER
 
 _CONDITIONS = {"is_current": "$current", "has_system": "$.System", "has_tools": "$.Tools", "thinks": "$.Think"}
 _VALUES = {SYSTEM: "$.System", THOUGHT: ".Thinking", NAME: ".Function.Name"}

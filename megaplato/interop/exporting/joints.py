@@ -16,15 +16,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, NamedTuple
 
-from megaplato.text.templates.template import (
-    ASSISTANT,
-    SYSTEM,
-    TOOL,
-    USER,
-    ChatMessage,
-    ChatTemplate,
-    TemplateRefusalError,
-)
+from megaplato.text.templates.demands import ASSISTANT, SYSTEM, TOOL, USER, ChatMessage
+from megaplato.text.templates.template import ChatTemplate, TemplateRefusalError
 
 # The parts, beside USER. A preface is the text of a message that also calls tools, and ASKING ends every prompt.
 START, ASKING = "start", "asking"

@@ -10,7 +10,8 @@ from megaplato.interop.exporting.go_template import go_template
 from megaplato.interop.exporting.joints import CALL, NAME, REPLY, Joints, Slot, joints_of
 from megaplato.model.spec import ModelSpec
 from megaplato.terminal import printable
-from megaplato.text.templates.template import USER, ChatTemplate
+from megaplato.text.templates.demands import USER
+from megaplato.text.templates.template import ChatTemplate
 
 # Ollama sets aside the whole context's keys and values when it loads a model, in fp16.
 _CACHE_BYTES = 2 * 2**30
