@@ -36,7 +36,7 @@ _ENCODED = {
     "tools": pa.string(),  # the same
     "tools_hash": pa.uint64(),
     "extras": pa.string(),  # as JSON. The next three repeat what queries ask of them
-    "called": pa.string(),  # the calls' names and arguments, without their ids
+    "called": pa.string(),  # for each call, a line feed, its name and its arguments
     "is_result": pa.bool_(),
     "has_reasoning": pa.bool_(),
 }

@@ -59,6 +59,7 @@ def test_openai(read, capfd):
         {"role": "user", "content": [{"type": "text", "text": "Look"}, {"type": "image_url", "image_url": {}}]},
         {"role": "assistant", "content": None, "tool_calls": [{"name": "count"}]},
         {"role": "tool", "content": "42"},
+        {"role": "assistant", "content": ""},
         {"role": "assistant", "content": "Nice", "weight": 0},
         {"role": "assistant", "content": [{"type": "text", "value": "Bye"}]},
     ]
@@ -72,7 +73,7 @@ def test_openai(read, capfd):
     errors = capfd.readouterr().err
     assert "1 part(s) of messages are not text" in errors and "1 turn(s) have no text" in errors
     assert not read(lines({"messages": turns, "label": False}))[-1].target
-    assert tree(read(lines({"messages": [turns[1], turns[5], turns[5]]}), merge_turns=True))["Bye Bye"] == "Look"
+    assert tree(read(lines({"messages": [turns[1], turns[-1], turns[-1]]}), merge_turns=True))["Bye Bye"] == "Look"
 
 
 def test_sharegpt_in_an_array_or_inside_an_object(read):

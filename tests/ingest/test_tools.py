@@ -330,7 +330,7 @@ def test_the_report_counts_calls_and_reasoning_and_overlap_compares_calls_withou
     paths = {"train": [tmp_path / "a"], "valid": [tmp_path / "b"]}
     prepare_files(paths, tmp_path / "corpus", None, Recipe(Reading(tokenizer=with_tools)))
     report = read_report(tmp_path / "corpus")
-    assert (report["tool_calls"], report["replies_with_reasoning"]) == (2, 2)
+    assert (report["tool_calls"], report["replies_with_reasoning"]) == (3, 2)
     assert report["overlap"] == {"valid": {"samples": 2, "also_in_training": 1}}
 
 

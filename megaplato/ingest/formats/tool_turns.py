@@ -87,7 +87,7 @@ def _kind(block: Any) -> str | None:
     type_ = str(block.get("type"))
     if type_ in _CALL_TYPES or block.get("toolUse"):
         return "call"
-    if type_.endswith(_RESULT_TYPES) or block.get("toolResult"):
+    if type_.endswith(_RESULT_TYPES) or isinstance(block.get("toolResult"), dict):
         return "result"
     return "thought" if type_ in _REASONING_TYPES else None
 
@@ -138,7 +138,7 @@ def _of_blocks(turn: Turn, blocks: list[Any]) -> Iterator[Turn]:
         if run:
             yield _of_run(turn, run)
             run = []
-        block = block.get("toolResult") or block
+        block = block["toolResult"] if isinstance(block.get("toolResult"), dict) else block
         id_ = first_of(block, ("tool_use_id", "call_id", "toolUseId"))
         yield _result(turn, first_of(block, ("content", "output")), block.get("name"), id_)
     if run:

@@ -104,6 +104,7 @@ def _truncation(corpus: Corpus, replies: Indices, reply_lengths: Indices, last_t
 
 
 def _percentiles(lengths: np.ndarray) -> dict[str, int]:
+    lengths = lengths[lengths > 0] if lengths.any() else lengths  # a call may have no text
     return {name: int(np.percentile(lengths, percent, method="higher")) for name, percent in _PERCENTILES.items()}
 
 
@@ -121,8 +122,9 @@ def _speaker_lines(report: Report, has_chosen: bool) -> Iterator[str]:
     if rest := replies - sum(main.values()):
         shares.append(f"{'others' if main else 'unnamed speakers'} {rest / replies:.0%}")
     yield f"Learning {replies:,} {'reply' if replies == 1 else 'replies'}, by {', '.join(shares)}."
-    if report["tool_calls"] or report["replies_with_reasoning"]:
-        yield f"Of those, {report['tool_calls']:,} call tools, and {report['replies_with_reasoning']:,} have reasoning."
+    calls, reasoned = report["tool_calls"], report["replies_with_reasoning"]
+    if calls or reasoned:
+        yield f"Those replies make {calls:,} tool call(s), and {reasoned:,} have reasoning."
     if main.keys() & {"A", "B"}:
         yield "Where a file names no speakers, they are called A and B."
     # --target-speaker sees the names that the files have, and not those that replaced them.

@@ -74,11 +74,13 @@ def leave_out_the_rest(db: Database, kept: Kept, tokenizer: Tokenizer | None) ->
 
 
 def count_tool_use(db: Database, kept: Kept) -> dict[str, int]:
-    """Returns the counts of training replies that reason, and of those that call tools, for the report."""
+    """Returns, for the report, how many training replies have reasoning, and how many calls they all make."""
+    calls = f"""SELECT coalesce(sum(len(string_split(called, chr(10))) - 1), 0) FROM spooled
+        WHERE called NOTNULL AND row IN (SELECT row FROM messages WHERE {IS_SAMPLE} AND split = 'train')"""
     reasons = f"has_reasoning OR ({_OPENS_WITH_THOUGHT})" if kept.reasoning else _OPENS_WITH_THOUGHT
     return {
         "replies_with_reasoning": _count_replies(db, "split = 'train'", reasons),
-        "tool_calls": _count_replies(db, "split = 'train'", "called NOTNULL") if kept.tools else 0,
+        "tool_calls": db.value(calls) if kept.tools else 0,
     }
 
 

@@ -136,6 +136,16 @@ def replace_details(db: Database, reading: Reading, notes: Notes) -> None:
     kept = {value_of(kind, text) for text in reading.keep for kind in KINDS}
     _join_passages(db)
     db.create_from("details", _DETAILS, chain(_found(db, clue, with_public), _found_in_tools(db, with_public)))
+    if reading.keep or db.value("SELECT count(*) FROM details"):
+        _make_changes(db, reading, notes)
+    else:
+        db.run("CREATE TABLE changes (row BIGINT, text VARCHAR, extras VARCHAR, tools VARCHAR)")
+    db.create_from("new_names", _NAMES, _new_names(db, clue, with_public, kept, notes))
+    db.overlay("changes", "new_names")
+
+
+def _make_changes(db: Database, reading: Reading, notes: Notes) -> None:
+    """Makes the table `changes` from the details that were found: steps 2 to 4."""
     db.run(_NAMES_TAKEN_FOR_PASSWORDS)
     db.create("things", f"SELECT DISTINCT written FROM details WHERE kind = '{_THING}'")
     db.create("sure_phones", _SURE_PHONES)
@@ -148,10 +158,8 @@ def replace_details(db: Database, reading: Reading, notes: Notes) -> None:
     _suggest_keeping(db)
     db.create("details", _SEEDED)
     db.create_from("new_texts", _CHANGES, _new_texts(db, notes))
-    db.create_from("new_tools", _TOOLS, _new_tools(db, with_public, notes))
+    db.create_from("new_tools", _TOOLS, _new_tools(db, bool(reading.redact), notes))
     db.create("changes", _CHANGED)
-    db.create_from("new_names", _NAMES, _new_names(db, clue, with_public, kept, notes))
-    db.overlay("changes", "new_names")
 
 
 def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
@@ -184,8 +192,8 @@ def _join_passages(db: Database) -> None:
 def _found(db: Database, clue: str, with_public: bool) -> Iterator[tuple[Any, ...]]:
     db.create("questions", _ASKING, *(f"(?i){pattern}" for pattern in (ANY_CUE, *QUESTIONS)))
     db.create("answers", _ANSWERS)
-    suspects = f"""SELECT row, {_THREAD}, text, extras, question FROM spooled
-        LEFT JOIN answers USING (row) WHERE question NOTNULL OR extras NOTNULL OR regexp_matches(text, ?)"""
+    suspects = f"""SELECT row, {_THREAD}, text, extras, question FROM searched LEFT JOIN answers USING (row)
+        WHERE question NOTNULL OR called NOTNULL OR is_result OR regexp_matches(whole, ?)"""
     for row, thread, text, encoded, question in db.rows(suspects, clue):
         extras = decoded_extras(encoded)
         for offset, passage in with_offsets(passages_of(text, extras) if encoded else [Passage(text)]):
@@ -320,14 +328,13 @@ def _replacement(kind: str, written: str, seed: str | None) -> str:
 
 
 def _new_texts(db: Database, notes: Notes) -> Iterator[tuple[int, str, str | None]]:
-    query = f"""SELECT row, text, extras, source,
-            list((kind, start, stop, seed) ORDER BY start, stop DESC, is_cued, kind)
+    query = f"""SELECT row, text, extras, source, kind, start, stop, seed
         FROM details JOIN (SELECT row, text, extras, source FROM spooled) USING (row)
-        WHERE start <> {_IN_TOOLS} GROUP BY ALL ORDER BY row"""
-    for row, text, encoded, source, found in db.rows(query):
+        WHERE start <> {_IN_TOOLS} ORDER BY row, start, stop DESC, is_cued, kind"""
+    for (row, text, encoded, source), found in groupby(db.rows(query), itemgetter(0, 1, 2, 3)):
         extras = decoded_extras(encoded)
         whole = joined(passages_of(text, extras)) if encoded else text
-        seeds = {Span(kind, start, stop): seed for kind, start, stop, seed in found}
+        seeds = {Span(kind, start, stop): seed for *_, kind, start, stop, seed in found}
         replacements = []
         for span in without_overlaps(seeds):
             new = _replacement(span.kind, whole[span.start : span.end], seeds.get(span))
@@ -340,8 +347,8 @@ def _new_texts(db: Database, notes: Notes) -> Iterator[tuple[int, str, str | Non
 def _new_tools(db: Database, with_public: bool, notes: Notes) -> Iterator[tuple[int, int, str | None]]:
     """Yields the address of each thread's changed list of tools. Those that get only masks share one list."""
     lists = ListFile(db.folder / "changed.lists")
-    query = f"""SELECT details.thread, tools_hash, min(tools), arg_min(source, row), list((value, seed) ORDER BY value)
-        FROM details JOIN spooled USING (row) WHERE start = {_IN_TOOLS} GROUP BY ALL ORDER BY tools_hash, min(row)"""
+    query = f"""SELECT details.thread, tools_hash, tools, source, value, seed FROM details JOIN spooled USING (row)
+        WHERE start = {_IN_TOOLS} ORDER BY tools_hash, row, value"""
 
     @lru_cache(8)
     def changed(tools: tuple[str, ...], seeded: tuple[tuple[str, str | None], ...]) -> tuple[str, ...]:
@@ -353,9 +360,10 @@ def _new_tools(db: Database, with_public: bool, notes: Notes) -> Iterator[tuple[
 
         return _changed_tools(tools, new, with_public)
 
-    for thread, tools_hash, address, source, seeded in db.rows(query):
+    for (thread, tools_hash, address, source), found in groupby(db.rows(query), itemgetter(0, 1, 2, 3)):
+        seeded = tuple((value, seed) for *_, value, seed in found)
         notes.add_routine("conversation(s) have private details in their tools' definitions replaced", source)
-        yield thread, tools_hash, lists.add(changed(db.list_at(address), tuple(seeded)))[0]
+        yield thread, tools_hash, lists.add(changed(db.list_at(address), seeded))[0]
         if lists.is_full:
             lists.flush()
     lists.flush()
