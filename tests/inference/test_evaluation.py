@@ -276,5 +276,7 @@ def test_finetunes_report_shows_and_counts_calls(bot, tmp_path, monkeypatch):
     given = corpus, bot.model, responder, RunFolder(tmp_path)
     monkeypatch.setattr(report, "_SECONDS_FOR_CALLS", math.inf)
     assert report._calls_line(*given).endswith("right tool in 3 (75%), and the right arguments too in 1 (25%).")
-    monkeypatch.setattr(report, "_SECONDS_FOR_CALLS", -1)
-    assert report._calls_line(*given).startswith("To see how often it calls the right tool: megaplato evaluate")
+    for limit in "_SECONDS_FOR_CALLS", "_LONGEST_ON_CPU":
+        with monkeypatch.context() as patch:
+            patch.setattr(report, limit, -1)
+            assert report._calls_line(*given).startswith("To see how often it calls the right tool: megaplato evaluate")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from collections import Counter
 from contextlib import nullcontext
 from itertools import combinations
@@ -18,6 +19,7 @@ from fixtures import REFERENCE, chain, knover_model, random_model, samples_of
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
 from megaplato.evaluation import inspecting, text
+from megaplato.ingest.preparing.prepare import prepare_files
 from megaplato.parallel.ranks import ALONE
 from megaplato.storage.model_folder import read_model, write_model
 from megaplato.text.message import SPLITS, Message
@@ -132,6 +134,8 @@ def test_it_shows_what_finetune_feeds(
 ):
     source, file = chat_model("qwen2")[0], write_lines(tmp_path / "talk.jsonl", records())
     monkeypatch.setattr(inspecting, "describe", Mock(wraps=inspecting.describe))
+    # The processes that read large files get their options as a pickle.
+    monkeypatch.setattr(preview, "prepare_files", lambda *given: prepare_files(*pickle.loads(pickle.dumps(given))))
     _, output, _ = command("inspect", source, file, "--limit=99", *options)
     assert [each for each in seen if each not in output] == [] == [each for each in unseen if each in output]
     (feed,) = inspecting.describe.call_args.args

@@ -36,6 +36,7 @@ from megaplato.model.weights import StoredModel
 from megaplato.storage.locate import open_model, stored_spec
 from megaplato.storage.model_folder import write_model
 from megaplato.storage.run_folder import RunFolder
+from megaplato.storage.tokenizers import open_tokenizer
 from megaplato.text.message import SPLITS
 from megaplato.text.tokenizers.chat import TEMPLATE_FILE, ChatTokenizer
 from megaplato.training.compose import compose_runs
@@ -67,10 +68,11 @@ def open_start(source: str, template: str | None) -> StoredModel:
 
 def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: int) -> Feed:
     """Returns the first `limit` replies of the files. All are prepared, since the defaults depend on all."""
-    reading = replace(reading, tokenizer=start.tokenizer)
     with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch, _without_advice():
         run = RunFolder(Path(scratch))
         write_model(replace(start, shapes={}, evaluator=None), run.imported_model)
+        # A tokenizer whose template has been used cannot be sent to the processes that read large files.
+        reading = replace(reading, tokenizer=open_tokenizer(run.imported_model))
         prepare_files({"train": paths}, run.corpus, None, Recipe(reading, valid_share=_VALID_SHARE))
         places = {"init.path": run.imported_model, "data.path": run.corpus, "run.dir": run.path}
         config = compose_runs([_INHERITED, *(f"{key}={quoted(str(path))}" for key, path in places.items())]).whole

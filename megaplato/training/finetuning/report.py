@@ -1,12 +1,13 @@
 """What `finetune` tells its user: whose replies it learns, and at the end what has changed."""
 
 import gc
+import math
 import shlex
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,8 +33,9 @@ from megaplato.training.data import VALID_SEED
 _SHOWN_REPLIES = 3
 _DRAWN_REPLIES = 32  # among which those are chosen
 _SHORT_PROMPT = 512  # tokens. Of longer ones the shortest are shown, since a CPU takes seconds to read each
-_REPLY_TOKENS, _MOST_REPLY_TOKENS = 48, 256  # the second is for a reply that reasons or calls
+_REPLY_TOKENS, _MOST_REPLY_TOKENS = 48, 256  # a call, or a reply that reasons, may be twice the true one
 _MOST_CALLS, _LEAST_CALLS, _SECONDS_FOR_CALLS = 50, 5, 15
+_LONGEST_ON_CPU = 1024  # tokens of a prompt whose call is checked
 _SHOWN_CHARACTERS = 200
 _ENOUGH_HELD_OUT = 50  # replies, to tell a change in perplexity from chance
 _ENOUGH_TO_LEARN = 500
@@ -170,7 +172,8 @@ def _responder(model: StoredModel) -> Responder:
 def _reply(responder: Responder, example: _Example) -> Candidate:
     """Returns the model's own reply. Taken one at a time, prompts that begin alike have that beginning fed once."""
     is_plain = not (example.reply.extras.calls or responder.generator.layout.reasoning)
-    decoding = replace(responder.decoding, max_tokens=_REPLY_TOKENS if is_plain else _MOST_REPLY_TOKENS)
+    needed = 0 if is_plain else min(2 * example.reply_tokens, _MOST_REPLY_TOKENS)
+    decoding = replace(responder.decoding, max_tokens=max(_REPLY_TOKENS, needed))
     return best(next(replace(responder, decoding=decoding).candidates([example.reply])))
 
 
@@ -180,19 +183,22 @@ def _calls_line(corpus: Corpus, model: StoredModel, responder: Responder, run: R
     nodes = np.array([node for node in valid if corpus.text_turn(node).extras.calls and corpus.tools(node)])
     if not (len(nodes) and responder.reply_format.has_calls):
         return None
-    pairs, deadline = [], time.monotonic() + _SECONDS_FOR_CALLS
-    for example in islice(_examples(corpus, model, nodes), _MOST_CALLS):
-        if example.reply_tokens > _MOST_REPLY_TOKENS or time.monotonic() > deadline:
-            break
-        pairs.append((_reply(responder, example).tool_calls, example.reply.extras.calls))
+    examples = [*islice(_examples(corpus, model, nodes), _MOST_CALLS)]
+    longest = _LONGEST_ON_CPU if responder.generator.model.device.type == "cpu" else math.inf
+    pairs = []
+    if all(each.prompt_tokens <= longest and each.reply_tokens <= _MOST_REPLY_TOKENS for each in examples):
+        deadline = time.monotonic() + _SECONDS_FOR_CALLS
+        in_time = takewhile(lambda _: time.monotonic() < deadline, examples)
+        pairs = [(_reply(responder, each).tool_calls, each.reply.extras.calls) for each in in_time]
     command = f"megaplato evaluate {shlex.quote(str(run))} {shlex.quote(str(run.corpus))} --strategy greedy"
     if len(pairs) < min(_LEAST_CALLS, len(nodes)):
         return f"To see how often it calls the right tool: {command}"
     tools, arguments = (sum(is_right(*pair) for pair in pairs) for is_right in (has_right_tools, has_right_arguments))
-    return (
+    line = (
         f"Of {len(pairs)} validation call(s), it has the right tool in {tools} ({tools / len(pairs):.0%}), and the "
         f"right arguments too in {arguments} ({arguments / len(pairs):.0%})."
-    ) + (f" To measure more: {command}" if len(pairs) < len(nodes) else "")
+    )
+    return f"{line} To measure more: {command}" if len(pairs) < len(nodes) else line
 
 
 def _shortened(text: str) -> str:
