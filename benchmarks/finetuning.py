@@ -1,6 +1,6 @@
 """`megaplato finetune` beside TRL's SFTTrainer: one epoch from SmolLM2-135M, over the same replies.
 
-    python benchmarks/finetuning.py [FILE]
+    python benchmarks/finetuning.py [FILE [VALIDATION_FILE]]
 
 docs/performance.md has the method.
 """
@@ -19,6 +19,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,10 @@ Sequences = list[dict[str, list[int]]]  # as TRL takes them: input_ids, and a co
 
 
 def trees_of(messages: Iterable[Message]) -> list[list[Message]]:
-    """Each conversation, parents first. If none has over two speakers, only every second turn is a reply to learn."""
+    """Each conversation, parents first. If none has over two speakers, only every second turn is a reply to learn.
+
+    In chats that offer tools, the assistant's turns are.
+    """
     children = defaultdict(list)
     for message in messages:
         children[message.thread, message.parent].append(message)
@@ -65,9 +69,14 @@ def trees_of(messages: Iterable[Message]) -> list[list[Message]]:
         for message, depth in tree:
             tree += [(child, depth + 1) for child in children.get((message.thread, message.id), ())]
         trees.append(tree)
+    has_tools = any(message.tools for tree in trees for message, _ in tree)
     are_groups = any(len({message.speaker for message, _ in tree}) > 2 for tree in trees)
+
+    def is_learnt(message: Message, depth: int) -> bool:
+        return message.speaker == "assistant" if has_tools else are_groups or depth % 2 == 1
+
     return [
-        [replace(each, thread=str(number), split=None, target=are_groups or depth % 2 == 1) for each, depth in tree]
+        [replace(each, thread=str(number), split=None, target=is_learnt(each, depth)) for each, depth in tree]
         for number, tree in enumerate(trees)
         if len(tree) > 1
     ]
@@ -182,8 +191,15 @@ def best_settings(folder: Path, sequences: Sequences, a_step: int) -> dict[str, 
     return min(found, key=lambda each: each[0])[1]
 
 
-def compare(messages: Iterable[Message], folder: Path) -> None:
-    parts = random_parts(trees_of(messages))
+def parts_of(files: Sequence[str]) -> dict[str, list[Message]]:
+    """Returns two files whole, and otherwise a random part of one file or of the quick start's chats."""
+    read = [trees_of(Files([Path(file)]).linked()) for file in files]
+    if len(read) < 2:
+        return random_parts(read[0] if read else trees_of(read_chitchat()))
+    return {split: list(chain(*trees)) for split, trees in zip(REPLY_CHARACTERS, read, strict=True)}
+
+
+def compare(parts: dict[str, list[Message]], folder: Path) -> None:
     for split, part in parts.items():
         (folder / f"{split}.jsonl").write_text("\n".join(message.to_json() for message in part))
     write_model(start := open_hugging_face(MODEL), folder / "start")
@@ -194,13 +210,13 @@ def compare(messages: Iterable[Message], folder: Path) -> None:
     corpus = Corpus(folder / "corpus")
     train, valid = (sequences_of(corpus, split, layout) for split in ("train", "valid"))
     threads = samples_for(Mixture([[corpus]]), layout)
-    lengths = threads.lengths(threads.keys("train", np.arange(threads.size("train"))), layout)
+    learnt = threads.target_counts(threads.keys("train", np.arange(threads.size("train"))), layout)
 
     a_step = 8 * max(1, round(len(train) / STEPS / 8))
     steps = math.ceil(len(train) / a_step)
     settings = json.loads(os.environ.get("TRL", "null")) or best_settings(folder, train, a_step)
     # A step ends short of its budget by about half an excerpt.
-    batch_tokens = round(lengths.sum() / steps + (lengths**2).sum() / lengths.sum() / 2)
+    batch_tokens = round(learnt.sum() / steps + (learnt**2).sum() / learnt.sum() / 2)
     keys = [f"train.batch_tokens={batch_tokens}", f"train.lr={RATE}", f"train.warmup={WARMUP}", "train.epochs=1"]
     keys += [f"seed={SEED}", "valid.every=1000", "valid.samples=1", "wandb.mode=disabled"]
     keys += [f"checkpoint.every={steps * 2 // 3}"]  # one save in mid-run, so that its memory counts
@@ -214,7 +230,7 @@ def compare(messages: Iterable[Message], folder: Path) -> None:
     print(f"{'rows':>18}{'steps':>7}{'steps s':>9}{'whole s':>9}{'peak GB':>9}{'valid loss':>12}")
     print(f"{'before':52}{validation_loss(folder / 'base', valid):12.4f}")
     for name, side, rows, taken, model in (
-        ("megaplato", ours, lengths.sum(), result.history[-1]["steps"], "ours"),
+        ("megaplato", ours, result.history[-1]["tokens"], result.history[-1]["steps"], "ours"),
         ("TRL", theirs, sum(len(each["input_ids"]) for each in train), steps, "trl"),
     ):
         cost = f"{side.step_seconds:9.1f}{side.seconds:9.1f}{side.peak_gb:9.2f}"
@@ -225,4 +241,4 @@ def compare(messages: Iterable[Message], folder: Path) -> None:
 if __name__ == "__main__":
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        compare(Files([Path(sys.argv[1])]).linked() if sys.argv[1:] else read_chitchat(), Path(scratch))
+        compare(parts_of(sys.argv[1:]), Path(scratch))

@@ -19,7 +19,7 @@ import json
 import os
 import shlex
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -31,8 +31,8 @@ import numpy as np
 from megaplato.config import SampleLayout
 from megaplato.data.checked_files import CHECKSUMS, REMEDY, CheckedFile, attach_checksums, write_checksums
 from megaplato.data.layouts import lay_out, prefix_lengths
-from megaplato.data.records import ENTRY, RECORD_INDEX, RECORDS, NodeRecord, NodeRecords
 from megaplato.data.layouts.chat import Chat
+from megaplato.data.records import ENTRY, RECORD_INDEX, RECORDS, NodeRecord, NodeRecords
 from megaplato.data.sample import Sample, TextTurn, Turn
 from megaplato.data.trees import INDEX, NODE, NONE, Indices, climb
 from megaplato.data.unfinished_runs import unfinished_run_on
@@ -49,7 +49,7 @@ INDEX_FILES = "index.json", "segments.bin", "excerpts.bin"
 _INDEX_FOLDER = "threads-" + "[0-9a-f]" * 16
 _INDEXES = (
     _INDEX_FOLDER,
-    *(f"{_INDEX_FOLDER}/{name}" for name in (*INDEX_FILES, *SAMPLES.values(), CHECKSUMS)),
+    *(f"{_INDEX_FOLDER}/{name}" for name in (*INDEX_FILES, TOKENS, *SAMPLES.values(), CHECKSUMS)),
     *(f".{_INDEX_FOLDER}{ending}" for ending in (".lock", WORK)),  # what building one leaves, if it is killed
 )
 _CONTENTS = (*_DATA_FILES, *_RECORD_FILES, CHECKSUMS, REPORT, *TOKENIZER_FILES, *_INDEXES)
@@ -287,7 +287,7 @@ class Corpus:
         while (node := int(self.nodes["parent"][node])) != NONE:
             yield node
 
-    def chat(self, reply: int, turns: list[TextTurn], layout: SampleLayout) -> Chat:
+    def chat(self, reply: int, turns: Sequence[TextTurn], layout: SampleLayout) -> Chat:
         """Returns a reply after these turns, as a chat template takes it."""
         knowledge = self.knowledge_texts(reply) if layout.max_knowledge else ()
         return Chat(turns, self.text_turn(reply), knowledge, self.tools(reply), layout, self.tokenizer)

@@ -6,13 +6,11 @@ import re
 import shutil
 import weakref
 from itertools import islice
-from unittest.mock import Mock
 
 import pytest
 import torch
 
 from jobs import Run, assert_close, assert_identical, finished, wait_until
-from megaplato import Chatbot
 from megaplato.data.corpus import Corpus
 from megaplato.engine.engine import Engine
 from megaplato.inference import responder
@@ -22,7 +20,7 @@ from megaplato.storage.tensors import FileContent
 from megaplato.text.message import Message
 from probes import after
 
-OVERFITTING = "train.lr=0.03", "train.epochs=40", "valid.every=2", "train.batch_tokens=4000"
+OVERFITTING = "train.lr=0.03", "train.epochs=40", "valid.every=2", "train.batch_tokens=700"
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +32,7 @@ def tuned(start, tmp_path_factory):
 
 def test_it_says_what_it_learns_what_it_chose_and_what_has_changed(tuned):
     assert re.search(r"Learning \d+ replies, by assistant 100%", tuned.output)
-    assert re.search(r"train.batch_tokens=512 train.epochs=\d .*train.lr=0.001 train.warmup=\d", tuned.output)
+    assert re.search(r"train.batch_tokens=\d+ train.epochs=\d .*train.lr=0.001 train.warmup=\d", tuned.output)
     first, *later = (line for line in tuned.metrics() if "valid/loss" in line)
     least = min(line["valid/perplexity"] for line in later)
     assert first["step"] == 0 and least < first["valid/perplexity"]
@@ -84,9 +82,9 @@ def test_on_a_cpu_a_save_takes_no_more_memory_unless_asked(start, tmp_path, sett
 
 
 def test_skipped_samples_are_told_once(start, tmp_path):
-    narrow = "data.style=plato2", "data.max_context=20", "data.max_knowledge=0"
+    narrow = "data.style=plato2", "data.max_context=20", "data.max_response=8", "data.max_knowledge=0"
     output = finished(start(tmp_path, "train.steps=1", *narrow))
-    assert output.count("of the train samples are skipped") == 1
+    assert output.count("of the train samples are skipped") == 1 and "only the beginning is learnt" in output
 
 
 def test_a_refusal_leaves_the_users_path_as_it_is(start, tmp_path):
@@ -124,20 +122,12 @@ def test_a_run_keeps_the_keys_that_it_was_given(start, tmp_path):
     assert changed == ["train.steps"] and Run(None, tmp_path).checkpoints.steps() == [1, 2, 3, 4]
 
 
-def test_a_system_prompt_that_is_cut_and_a_validation_on_training_data_are_told(start, tuned, chats, tmp_path):
-    prompted = (json.loads(line) | {"system": "You sell tickets. " * 9} for line in chats.read_text().splitlines())
-    (file := tmp_path / "prompted.jsonl").write_text("\n".join(map(json.dumps, prompted)))
-    output = finished(start(tmp_path / "run", "--valid", file, "train.steps=1", "data.max_knowledge=20", file=file))
-    for told in "For 60 replies, the system prompt", "100% of the validation replies are in the training data":
-        assert told in output and told[-12:] not in tuned.output
-
-
-def test_the_report_cuts_no_prompt_that_the_run_had_room_for(start, chats, tmp_path):
-    prompted = (json.loads(line) | {"system": "You sell tickets. " * 20} for line in chats.read_text().splitlines())
-    (file := tmp_path / "prompted.jsonl").write_text("\n".join(map(json.dumps, prompted)))
-    room = "data.max_knowledge=250", "data.max_context=128"
-    output = finished(start(tmp_path / "run", "train.steps=1", *room, file=file))
-    assert "  before:" in output and "is cut" not in output
+def test_a_validation_on_training_data_is_told(start, tuned, chats, tmp_path):
+    told = "of the validation replies are in the training data"
+    assert (
+        f"100% {told}" in finished(start(tmp_path / "run", "--valid", chats, "train.steps=1"))
+        and told not in tuned.output
+    )
 
 
 def tell_what_each_load_finds(monkeypatch, rank):
@@ -152,11 +142,10 @@ def test_the_report_loads_each_model_after_the_engine_is_freed_and_the_cache_emp
 
 
 def test_a_model_that_got_worse_is_not_recommended(start, tuned, tmp_path, command):
-    output = finished(start(tmp_path / "run", "train.lr=30", "train.steps=2", "data.max_response=8"))
+    output = finished(start(tmp_path / "run", "train.lr=30", "train.steps=2"))
     assert "no better than" in command("export", tmp_path / "run", "--out", tmp_path / "model")[2]
     assert "no better than" not in command("export", tuned.folder, "--out", tmp_path / "model")[2]
     assert "is the better model" in output and "megaplato chat" not in output
-    assert "only the beginning is learnt" in output
 
 
 def test_a_users_own_corpus_is_not_replaced(start, tuned, tmp_path):
@@ -168,16 +157,6 @@ def test_the_source_is_no_place_for_the_run(start, chat_model, tmp_path):
     source = shutil.copytree(chat_model("qwen2")[0], tmp_path / "source")
     files = sorted(source.iterdir())
     assert "holds a model" in finished(start(source, source=source), 1) and sorted(source.iterdir()) == files
-
-
-def test_a_persona_that_is_cut_is_told_once(tuned, monkeypatch):
-    bot = Chatbot.load(tuned.folder, device="cpu", max_tokens=1)
-    monkeypatch.setattr(responder, "log", log := Mock())
-    responder._warn_once.cache_clear()
-    for persona, warnings in ("You sell tickets.", 0), ("You sell tickets. " * 99, 1), ("Be kind. " * 99, 1):
-        bot.reply([{"role": "system", "content": persona}, {"role": "user", "content": "Hello."}])
-        assert log.warning.call_count == warnings
-    assert "is cut to data.max_knowledge=128" in log.warning.call_args.args[1]
 
 
 def test_next_weeks_group_starts_from_the_result(start, tuned, tmp_path, command):

@@ -5,6 +5,7 @@ So a template is rendered only while this is built, and never while a model wait
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -38,7 +39,7 @@ class ChatIndex(Index):
 
     @property
     def findings(self) -> Findings:
-        return Findings(**self.facts | {"refused": Counter(self.facts["refused"])})
+        return replace(Findings(**self.facts), refused=Counter(self.facts["refused"]))
 
     def trie(self, number: int) -> Trie:
         sequences, tokens = self._segments_of(number), self._own[TOKENS]

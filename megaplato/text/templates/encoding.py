@@ -31,7 +31,9 @@ class Encoder:
         self._tokenizer.no_truncation()
         steps = pre_tokenizers.Split(_MARK, "removed"), self._tokenizer.pre_tokenizer
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
-        self.added = {token.content: token for token in self._tokenizer.get_added_tokens_decoder().values()}
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.added = {token.content: token for token in added.values()}
+        self.ids = {token.content: id_ for id_, token in added.items()}
         self.special = {text for text, token in self.added.items() if token.special}
         self._reserved: set[str] = set()
         self.reserve({*reserved, *(text for text in self.added if text in jinja and not text.isspace())})
@@ -70,9 +72,6 @@ class Encoder:
 
     def unmarked(self, text: str) -> str:
         return text.replace(_MARK, "")
-
-    def id_of(self, token: str) -> int:
-        return int(self._tokenizer.token_to_id(token))
 
     def encode(self, text: str) -> Ids:
         if not self._boundary:

@@ -102,7 +102,7 @@ class ChatTemplate:
             prompt, reply = self._texts([*history, last | {"reasoning_content": ""}], tools, variables)
         prompt_ids = self._encoder.encode(prompt)
         reply_ids = self._encoder.encode_after(prompt, prompt_ids, reply)
-        end = self._encoder.id_of(self.call_end if last.get("tool_calls") else self.end)
+        end = self._encoder.ids[self.call_end if last.get("tool_calls") else self.end]
         # The end token may close a part of the reply too, or be left to the next turn.
         ends = np.flatnonzero(reply_ids == end)
         return prompt_ids, reply_ids[: ends[-1] + 1] if len(ends) else np.append(reply_ids, np.int32(end))

@@ -31,7 +31,7 @@ class ChatTokenizer(HuggingFaceTokenizer):
         inner = tokenizers.Tokenizer.from_buffer(files[DESCRIPTION_FILE])
         special = [token.content for _, token in sorted(inner.get_added_tokens_decoder().items()) if token.special]
         turn = template.text_of([{"role": USER, "content": ""}])
-        unused = [token for token in special if token not in jinja + turn + template.end]
+        unused = [token for token in special if token not in jinja + turn + template.end + "".join(stops)]
         # Tokens that a trainer has added come last, and replies may hold them.
         spare = [token for token in (*_NO_TEXT, *unused) if inner.token_to_id(token) is not None]
         if not spare:
@@ -39,7 +39,7 @@ class ChatTokenizer(HuggingFaceTokenizer):
         settings = {
             "named": dict(named),
             "opening": next((token for token in special if token in turn.rpartition(template.end)[2]), template.end),
-            "ends": list(dict.fromkeys([template.end, template.call_end])),
+            "ends": list(dict.fromkeys([template.end, *(token for token in stops if token in special), template.call_end])),
             "spare": spare[0],
         }
         return cls(files | cls.settings_file(**settings))
@@ -57,7 +57,7 @@ class ChatTokenizer(HuggingFaceTokenizer):
         super().__init__(files)
 
     def _find_special_ids(self) -> None:
-        self.ends = [self._id(token) for token in self._ends]  # of a reply, and then of a call if that is another
+        self.ends = [self._id(token) for token in self._ends]  # first a reply's, then its makers' stops and a call's
         self.closing = self.ends[0]
         self.unknown = self.mask = self._id(self._spare)
         added = self._inner.get_added_tokens_decoder().items()
