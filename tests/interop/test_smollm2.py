@@ -66,7 +66,7 @@ def tuned(tmp_path_factory):
         lines = (json.dumps({"messages": chat_about(port), "tools": TOOLS}) + "\n" for port in ports)
         (folder / f"{name}.jsonl").write_text("".join(lines))
     files = folder / "train.jsonl", "--valid", folder / "valid.jsonl"
-    settings = "train.steps=8", "train.lr=3e-4", "train.batch_tokens=1024", "valid.every=8", "wandb.mode=disabled"
+    settings = "train.steps=8", "train.lr=3e-4", "train.batch_tokens=100", "valid.every=8", "wandb.mode=disabled"
     job = Job(["finetune", *files, "--from", NAME, "--template", "chatml", "--out", folder / "run", *settings])
     assert job.wait(500) == [0], job.output
     for format_ in "hf", "gguf":
