@@ -379,3 +379,16 @@ def test_private_details_get_the_same_stand_ins_everywhere_and_json_stays_valid(
     assert json.loads(answer.text) == {"item_id": item, "owner": {"[email]": "[phone]"}, "raw": raw}
     description = json.loads(corpus.tools(1)[0])["function"]["description"]
     assert "@" in new_desk and description == f"Writes to {new_desk}, not to [email], about an item such as 6086499569."
+
+
+def test_a_table_of_messages_keeps_its_calls(read):
+    rows = [user(), calling(CALLS[0], tools=TOOLS), result("High", "t"), assistant(reasoning_content=THOUGHT)]
+    _, call, answered, reply = read(lines(*({"conversation_id": 1} | row for row in rows)))
+    assert [each.name for each in call.extras.calls] == ["tide"] and [*map(json.loads, call.tools)] == TOOLS
+    assert (answered.parent, answered.extras.result_of.id, reply.extras.reasoning) == (call.id, "t", THOUGHT)
+
+
+def test_a_question_that_awaits_its_reply_keeps_its_system_prompt_and_its_tools(read):
+    chat = {"messages": [{"role": "system", "content": "Be brief."}, user()], "tools": TOOLS}
+    (asked,) = read(lines(chat), needs_replies=False)
+    assert asked.knowledge == ("Be brief.",) and len(asked.tools) == 2

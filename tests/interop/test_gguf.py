@@ -104,6 +104,8 @@ def test_every_row_has_a_token_and_a_turns_end_stops_the_reply(models, tmp_path)
     tokens = keys["tokenizer.ggml.tokens"]
     types = dict(zip(tokens, (gguf.TokenType(each).name for each in keys["tokenizer.ggml.token_type"]), strict=True))
     assert len(types) == 512 and tokens[keys["tokenizer.ggml.eos_token_id"]] == "<|im_end|>"
+    assert tokens[keys["tokenizer.ggml.eot_token_id"]] == "<|endoftext|>"
+    assert re.findall('stop "(.*)"', (tmp_path / "Modelfile").read_text()) == ["<|im_end|>", "<|endoftext|>"]
     expected = {"a": "NORMAL", "<|im_start|>": "CONTROL", "<think>": "USER_DEFINED", tokens[-1]: "UNUSED"}
     assert {token: types[token] for token in expected} == expected
 

@@ -55,7 +55,7 @@ def test_a_sentencepiece_model_has_transformers_ids_and_logits(tmp_path, templat
     model = open_hugging_face(str(folder))
     dialogues = [MESSAGES[1:], *([{"role": "user", "content": text}] for text in [*TEXTS, " Hi "])]
     assert [our_prompt(model, each) for each in dialogues] == their_prompts(folder, dialogues)
-    assert [*map(model.tokenizer.token, model.tokenizer.ends)] == [end]
+    assert [*map(model.tokenizer.token, model.tokenizer.ends)] == [*dict.fromkeys([end, "</s>"])]
     assert logit_difference(model, folder) < 1e-4
     export_model(model, tmp_path / "hf", "hf", None, None)
     dialogues.append(MESSAGES)
@@ -65,7 +65,7 @@ def test_a_sentencepiece_model_has_transformers_ids_and_logits(tmp_path, templat
 def test_a_reply_ends_at_the_token_that_the_makers_stop_at(source):
     (source / "chat_template.jinja").write_text(TEMPLATES["qwen2"].replace("<|im_end|>", "<|eot|><|im_end|>"))
     update(source / "generation_config.json", eos_token_id=[0, 6])
-    assert open_hugging_face(str(source)).tokenizer.ends == [6]
+    assert open_hugging_face(str(source)).tokenizer.ends == [6, 0]
 
 
 def test_a_models_own_code_is_not_run(source):
@@ -110,6 +110,7 @@ def test_our_templates_take_tools_and_transformers_parses_their_calls(source, co
     assert [call["function"] for call in parsed["tool_calls"]] == [call["function"] for call in CALLS]
     generation = json.loads((tmp_path / "hf/generation_config.json").read_text())
     assert generation["max_length"] == 2048 and "max_new_tokens" not in generation
+    assert generation["eos_token_id"] == {"chatml": [2, 0], "plain": 0}[template]
 
 
 def test_a_model_with_no_template_gets_the_chatml_of_release_232cdf5(source):

@@ -1,6 +1,7 @@
 """Every real template in TRL's package: what megaplato feeds against transformers' `apply_chat_template`."""
 
 import json
+import pickle
 from datetime import datetime
 from functools import cache
 from itertools import product
@@ -207,3 +208,8 @@ def test_a_token_that_the_trainer_added_is_learnt_whole_and_only_in_a_reply():
     prompt, reply, _ = Chat([TextTurn("<mood>")], TextTurn("<mood>"), (), (), ROLES, ours).exchange()
     added = inner.token_to_id("<mood>")
     assert reply.tolist() == [added, ours.closing] and added not in [*prompt, ours.unknown]
+
+
+def test_a_tokenizer_that_has_rendered_can_go_to_another_process():
+    ours = tokenizer_of("qwen2")
+    assert ours.template and pickle.loads(pickle.dumps(ours)).fingerprint == ours.fingerprint

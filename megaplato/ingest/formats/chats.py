@@ -240,8 +240,10 @@ def parse(file: DialogueFile, record: Record) -> list[Message]:
             message = messages[number] = utterance(text, record, speakers[-1])
             message.text = file.trimmed(text)
             message.extras = NO_EXTRAS if extras == NO_EXTRAS else extras
-            message.tools = () if role in ASKS else tools
-            message.knowledge = (() if role in ASKS else prompts) + _facts(fields.get("attrs") or [])
+            # A last question has them too, if its reply is yet to be written.
+            is_only_context = role in ASKS and (file.reading.needs_replies or number < len(turns) - 1)
+            message.tools = () if is_only_context else tools
+            message.knowledge = (() if is_only_context else prompts) + _facts(fields.get("attrs") or [])
             message.target = file.chooses(whole | fields) and not (is_marked and marks.is_context_only(fields))
     if not messages:
         file.notes.add("conversation(s) have no turns", record.source)

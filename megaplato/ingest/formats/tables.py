@@ -20,7 +20,7 @@ from megaplato.ingest.formats.dialogues import threads_of_pairs
 from megaplato.ingest.formats.end_tokens import without_end_tokens
 from megaplato.ingest.formats.knover import is_tokenized, pair
 from megaplato.ingest.formats.times import CLOCK, Clock
-from megaplato.ingest.formats.tool_results import read_by_role
+from megaplato.ingest.formats.tool_results import TOOL_COLUMNS, read_by_role, read_tool_columns
 from megaplato.ingest.values import (
     as_flag,
     as_name,
@@ -58,6 +58,8 @@ def read(file: DialogueFile, records: Records, fields: tuple[str, ...], settled:
         return _pairs(file, columns, records)
     _choose_order(file, columns, records.rows)
     _choose_speaker(file, columns, records.rows)
+    if plain(columns.get("speaker", "")) == "role":
+        names = [name for name in names if name not in TOOL_COLUMNS]
     describe(columns, names, file.name)
     if "parent" in columns:
         _warn_of_few_parents(columns, records.rows, file.name)
@@ -207,6 +209,8 @@ def parser(file: DialogueFile, columns: Columns, records: Records) -> Callable[[
         )
         if speakers_are_roles:
             read_by_role(message)
+            if not row.keys().isdisjoint(TOOL_COLUMNS):
+                read_tool_columns(message, row)
         if "parent" not in cells:
             message.turn = as_number("the turn", cells["turn"]) if "turn" in cells else 0
             message.order = clock.seconds(time_of(row)) if clock else UNTIMED

@@ -3,10 +3,12 @@
 An answer that rests on a result which the model is not shown would teach it to invent such results.
 """
 
+from typing import Any
+
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.roles import CALLS, RESULTS
-from megaplato.ingest.formats.tools import as_calls
-from megaplato.ingest.values import plain
+from megaplato.ingest.formats.tools import as_calls, as_tools
+from megaplato.ingest.values import plain, says_nothing
 from megaplato.text.message import Extras, Message, ToolCall
 
 # A reader gives these extras to a turn that it cannot represent.
@@ -14,6 +16,7 @@ MALFORMED_CALL = Extras(calls=(ToolCall(""),))
 LOST_RESULT = Extras(result_of=ToolCall("", ""))
 _UNKNOWN_TOOL = ToolCall("tool")  # what a result answers, if it follows no call and names none
 
+TOOL_COLUMNS = "tool_calls", "tool_call_id", "reasoning_content", "tools"
 _ENDS_THERE = "They are left out, with all that follows them"
 
 
@@ -26,6 +29,16 @@ def read_by_role(message: Message) -> None:
         message.speaker, message.target, message.extras = "tool", False, Extras(result_of=_UNKNOWN_TOOL)
     elif role == "system":
         message.target = False
+
+
+def read_tool_columns(message: Message, row: dict[str, Any]) -> None:
+    """Adds what a table of OpenAI's messages has in its TOOL_COLUMNS."""
+    calls, id_, reasoning, tools = (None if says_nothing(row.get(name)) else row[name] for name in TOOL_COLUMNS)
+    if result_of := message.extras.result_of:
+        message.extras = Extras(result_of=result_of._replace(id=id_ and str(id_)))
+    elif calls or reasoning:
+        message.extras = Extras(str(reasoning or ""), as_calls(calls) if calls else message.extras.calls)
+    message.tools = as_tools(tools)
 
 
 def with_results_matched(file: DialogueFile, messages: list[Message]) -> list[Message]:

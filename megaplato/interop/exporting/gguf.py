@@ -53,7 +53,7 @@ def export_gguf(model: StoredModel, folder: Path, dtype: str) -> None:
         raise UserError(
             f"{model.name} cannot be exported as GGUF: {reason}. To serve it, use `megaplato serve`."
         ) from None
-    for_ollama = modelfile(model.spec, chat, template)
+    for_ollama = modelfile(model.spec, chat, template, [*map(tokenizer.token, chat.ends)])
     writer.add_chat_template(template.jinja)
     _add_sampling(writer, chat)
     writer.add_file_type(file_type)

@@ -59,8 +59,9 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: HuggingFaceTokenizer, chat: Ch
 
     bos = chat.named.get("bos_token", "")
     writer.add_bos_token_id(tokens.index(bos) if bos in tokens else tokenizer.opening)
+    # llama.cpp stops at these three, and at the usual end tokens, which it knows by their spelling.
     writer.add_eos_token_id(chat.ends[0])
-    writer.add_eot_token_id(chat.ends[0])
+    writer.add_eot_token_id(chat.ends[:2][-1])
     writer.add_eom_token_id(chat.ends[-1])
     # The chat template writes any BOS token itself, and not every program would notice that before adding another.
     writer.add_add_bos_token(False)

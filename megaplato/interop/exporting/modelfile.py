@@ -28,7 +28,7 @@ class Modelfile(NamedTuple):
     differences: list[str]  # from training, in sentences
 
 
-def modelfile(spec: ModelSpec, chat: ChatSettings, template: ChatTemplate) -> Modelfile:
+def modelfile(spec: ModelSpec, chat: ChatSettings, template: ChatTemplate, ends: list[str]) -> Modelfile:
     go, differences = _go_template(template, chat.reasoning)
     if spec.sample_layout.shows_names:
         differences.append("Ollama's messages have no names, so it shows all users as one speaker.")
@@ -39,7 +39,7 @@ def modelfile(spec: ModelSpec, chat: ChatSettings, template: ChatTemplate) -> Mo
             f"{_bytes_a_token(spec) * chat.context_tokens / 2**30:.1f} GB for all. To change that, edit num_ctx."
         )
     parameters = [
-        *(("stop", json.dumps(end, ensure_ascii=False)) for end in dict.fromkeys([template.end, template.call_end])),
+        *(("stop", json.dumps(end, ensure_ascii=False)) for end in ends),
         ("temperature", chat.temperature),
         ("top_k", chat.top_k),
         # Ollama's own defaults would narrow the choice, and penalise every token that the context has.

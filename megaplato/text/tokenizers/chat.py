@@ -39,7 +39,9 @@ class ChatTokenizer(HuggingFaceTokenizer):
         settings = {
             "named": dict(named),
             "opening": next((token for token in special if token in turn.rpartition(template.end)[2]), template.end),
-            "ends": list(dict.fromkeys([template.end, *(token for token in stops if token in special), template.call_end])),
+            "ends": list(
+                dict.fromkeys([template.end, *(token for token in stops if token in special), template.call_end])
+            ),
             "spare": spare[0],
         }
         return cls(files | cls.settings_file(**settings))
@@ -55,6 +57,10 @@ class ChatTokenizer(HuggingFaceTokenizer):
             self.named: dict[str, str] = settings["named"]  # bos_token and the like
             self._opening, self._ends, self._spare = settings["opening"], settings["ends"], settings["spare"]
         super().__init__(files)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[dict[str, bytes]]]:
+        """Another process gets the files alone, since a template's caches cannot be pickled."""
+        return type(self), (self.files,)
 
     def _find_special_ids(self) -> None:
         self.ends = [self._id(token) for token in self._ends]  # first a reply's, then its makers' stops and a call's

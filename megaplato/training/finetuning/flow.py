@@ -23,14 +23,13 @@ from megaplato.training.data import open_corpus
 from megaplato.training.finetuning.corpus import provide_corpus
 from megaplato.training.finetuning.fitting import fit_to_corpus
 from megaplato.training.finetuning.importing import starting_model
-from megaplato.training.finetuning.inputs import Inputs
+from megaplato.training.finetuning.inputs import VALID_SHARE, Inputs
 from megaplato.training.finetuning.report import describe_result, describe_targets
 from megaplato.training.overrides import Overrides, parse_command_line, quoted
 from megaplato.training.run import train_in
 
 log = logging.getLogger(__name__)
 
-_VALID_SHARE = 0.1  # more than `prepare` holds out, since corpora to fine-tune on tend to be small
 # A run that has begun keeps its own values of these keys, as of those that fitting.py chooses.
 _SETTINGS = {
     "init.inherit": ["architecture", "data", "objective"],
@@ -125,7 +124,7 @@ class Finetuning:
             self.folder.refuse_to_start_over()
         start = starting_model(self.source, self.template, self.folder, state)
         reading = replace(self.recipe.reading, tokenizer=open_tokenizer(start))
-        recipe = replace(self.recipe, reading=reading, valid_share=_VALID_SHARE)
+        recipe = replace(self.recipe, reading=reading, valid_share=VALID_SHARE)
         provide_corpus(replace(inputs, recipe=recipe), self.folder, state)
         return run_id, start, dict(dotted(state.config)) if state else {}
 

@@ -22,7 +22,7 @@ from megaplato.training.starting import origin_like
 
 log = logging.getLogger(__name__)
 
-_STYLES = "thread", "plato2"
+STYLES = "thread", "plato2"
 _TRIAL = [{"role": role, "content": "Hi."} for role in ("system", "user", "assistant", "user")]
 
 
@@ -33,17 +33,13 @@ def starting_model(source: str, template: str | None, run: RunFolder, state: Sta
     """
     name = expand_home(source)
     if stored_spec(Path(name)):
-        if template and not _has_template(open_tokenizer(Path(name)), template):
-            raise UserError(
-                f"{name} is a model of megaplato's, which keeps its chat template. Leave out --template, or write the "
-                "model with `megaplato export --format hf`, and start from that."
-            )
+        check_own_template(name, template)
         return Path(name)
 
     folder = run.imported_model
     if state is None:
         log.info("Importing %s.", name)
-        write_model(open_hugging_face(name, styles=_STYLES, template=template), folder)
+        write_model(open_hugging_face(name, styles=STYLES, template=template), folder)
         return folder
 
     tokenizer = open_tokenizer(run.path)  # the one that its corpus was prepared with
@@ -57,7 +53,7 @@ def starting_model(source: str, template: str | None, run: RunFolder, state: Sta
 
     def opened() -> StoredModel:
         # The run's tokenizer takes the place of this one, so any template will do that cannot be refused.
-        return open_hugging_face(name, styles=_STYLES, template="plain" if was_given else None)
+        return open_hugging_face(name, styles=STYLES, template="plain" if was_given else None)
 
     # A folder is known by its content, since it may have been moved or changed. The hub need not be asked.
     if not Path(name).is_dir():
@@ -75,6 +71,15 @@ def starting_model(source: str, template: str | None, run: RunFolder, state: Sta
         log.info("Importing %s.", name)
         write_model(replace(opened(), tokenizer=tokenizer), folder)
     return folder
+
+
+def check_own_template(model: str, template: str | None) -> None:
+    """Refuses --template for a model of megaplato's that has another."""
+    if template and not _has_template(open_tokenizer(Path(model)), template):
+        raise UserError(
+            f"{model} is a model of megaplato's, which keeps its chat template. Leave out --template, or write the "
+            "model with `megaplato export --format hf`, and start from that."
+        )
 
 
 def _has_template(tokenizer: Tokenizer, option: str) -> bool:

@@ -10,6 +10,8 @@ from megaplato.ingest.files import Files
 from megaplato.ingest.paths import Found
 from megaplato.ingest.preparing.prepare import Recipe
 
+VALID_SHARE = 0.1  # more than `prepare` holds out, since corpora to fine-tune on tend to be small
+
 
 @dataclass(frozen=True)
 class Inputs:

@@ -19,7 +19,6 @@ from megaplato.data.chats.mixture import samples_for
 from megaplato.data.corpus import Corpus
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample import Sample
-from megaplato.errors import UserError
 from megaplato.evaluation.dialogues import Entry, entries_of, linked_entries, without_tool_use
 from megaplato.evaluation.inspecting import Feed, Shown
 from megaplato.evaluation.skipping import why_no_sample
@@ -29,23 +28,18 @@ from megaplato.ingest.linking import linked_in_memory
 from megaplato.ingest.notes import silenced
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing.prepare import Recipe, prepare_files
-from megaplato.interop.chat_template import given_template
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.storage.locate import open_model, stored_spec
 from megaplato.storage.model_folder import write_model
 from megaplato.storage.run_folder import RunFolder
-from megaplato.storage.tokenizers import open_tokenizer
 from megaplato.text.message import SPLITS
-from megaplato.text.tokenizers.chat import TEMPLATE_FILE, ChatTokenizer
+from megaplato.text.tokenizers.chat import ChatTokenizer
 from megaplato.training.compose import compose_runs
+from megaplato.training.finetuning.importing import STYLES, check_own_template
+from megaplato.training.finetuning.inputs import VALID_SHARE
 from megaplato.training.overrides import quoted
-
-# As in importing.py and flow.py.
-_STYLES = "thread", "plato2"
-_VALID_SHARE = 0.1
-_INHERITED = "init.inherit=[architecture,data,objective]"
 
 _SURVEYED = 200  # replies that are laid out at least, to count those that are left out
 _SPARE_MESSAGES = 10_000  # that are read again, for those that `prepare` drops
@@ -55,15 +49,9 @@ def open_start(source: str, template: str | None) -> StoredModel:
     """Returns the model that `finetune --from` would start from."""
     name = expand_home(source)
     if not (stored_spec(Path(name)) or stored_kind(Path(name))):
-        return open_hugging_face(name, styles=_STYLES, template=template)
-    model = open_model(Path(name))
-    tokenizer = model.tokenizer
-    if template and not (
-        isinstance(tokenizer, ChatTokenizer)
-        and tokenizer.files[TEMPLATE_FILE].decode() == given_template(template, tokenizer.named)
-    ):
-        raise UserError(f"{name} is a model of megaplato's, which keeps its chat template. Leave out --template.")
-    return model
+        return open_hugging_face(name, styles=STYLES, template=template)
+    check_own_template(name, template)
+    return open_model(Path(name))
 
 
 def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: int) -> Feed:
@@ -71,11 +59,12 @@ def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: 
     with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch, _without_advice():
         run = RunFolder(Path(scratch))
         write_model(replace(start, shapes={}, evaluator=None), run.imported_model)
-        # A tokenizer whose template has been used cannot be sent to the processes that read large files.
-        reading = replace(reading, tokenizer=open_tokenizer(run.imported_model))
-        prepare_files({"train": paths}, run.corpus, None, Recipe(reading, valid_share=_VALID_SHARE))
+        reading = replace(reading, tokenizer=start.tokenizer)
+        prepare_files({"train": paths}, run.corpus, None, Recipe(reading, valid_share=VALID_SHARE))
         places = {"init.path": run.imported_model, "data.path": run.corpus, "run.dir": run.path}
-        config = compose_runs([_INHERITED, *(f"{key}={quoted(str(path))}" for key, path in places.items())]).whole
+        config = compose_runs(
+            ["+experiment=finetune", *(f"{key}={quoted(str(path))}" for key, path in places.items())]
+        ).whole
         layout, corpus = config.data.sample_layout, Corpus(run.corpus)
 
         counts = {split: len(nodes) for split, nodes in corpus.replies.items()}
