@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fixtures import logits_of, samples_of
-from jobs import Job, Run
+from jobs import Job, Run, finished
 from megaplato.data.corpus import Corpus
 from megaplato.errors import UserError
 from megaplato.objectives.building import build_network
@@ -17,7 +17,7 @@ from megaplato.storage.locate import open_checkpoint, open_model
 from megaplato.storage.series import CheckpointSeries
 
 STORED = Path(__file__).parents[1] / "stored/1"
-STORED_2 = STORED.with_name("2")
+STORED_2, STORED_3 = STORED.with_name("2"), STORED.with_name("3")
 
 
 def test_corpus():
@@ -64,6 +64,21 @@ def test_a_chat_model_in_half_precision_scores_its_corpus_of_names_as_it_did(com
     assert code == 0, errors
     found = [value for line in output.splitlines() for value in json.loads(line)["token_logprobs"]]
     assert found == pytest.approx(json.loads((STORED_2 / "chat-score.json").read_text()), abs=1e-4)
+
+
+def test_a_model_and_a_run_of_version_3(tmp_path, command):
+    corpus = shutil.copytree(STORED_3 / "tool-corpus", tmp_path / "corpus")
+    run = Run(corpus, shutil.copytree(STORED_3 / "run", tmp_path / "run"))
+    (line,) = command("score", run.folder / "model", corpus)[1].splitlines()
+    found = json.loads(line)["token_logprobs"]
+    assert -sum(found) / len(found) == pytest.approx(run.metrics()[-1]["valid/loss"], rel=1e-5)
+    overrides = [*(STORED_3 / "overrides.txt").read_text().split(), "train.steps=4"]
+    assert "Resuming after step 2" in finished(
+        Job(["train", *overrides, f"data.path={corpus}", f"run.dir={run.folder}"])
+    )
+    assert run.metrics()[-1]["valid/loss"] == pytest.approx(
+        float((STORED_3 / "loss-at-step-4.txt").read_text()), rel=1e-5
+    )
 
 
 LATENT = ["model.layers=2", "objective.name=latent", "objective.latents=3", "valid.replies=0"]
