@@ -87,6 +87,17 @@ def _conflicts(config: Config) -> Iterator[str]:
     elif re.search("[\ud800-\udfff]", "".join(config.valid.prompts)):  # how Python holds bytes that are not UTF-8
         yield "valid.prompts has bytes that are not UTF-8. Set your terminal, or save your script, as UTF-8."
     yield from _parallel_conflicts(config.parallel, model)
+    if (config.curriculum.by == "loss") != (config.curriculum.model is not None):
+        yield "curriculum.by=loss and curriculum.model, the model whose loss it is, must be given together."
+    if unknown := set(config.init.inherit) - {"architecture", "data", "objective"}:
+        yield f"init.inherit can list architecture, data and objective, not {min(unknown)}."
+    if "objective" in config.init.inherit and config.init.path is None:
+        yield "Fine-tuning needs a model to start from: set init.path."
+
+
+def budget_conflicts(config: Config) -> Iterator[str]:
+    """Yields why a step or a micro-batch is too small. That depends on the style, which the corpus may yet change."""
+    data, train = config.data, config.train
     for key, budget in ("batch_tokens", train.batch_tokens), ("micro_tokens", train.micro_tokens):
         may_overflow = data.is_threaded if key == "batch_tokens" else config.has_soft_micro_tokens
         if budget is not None and budget < data.longest and not may_overflow:
@@ -94,12 +105,6 @@ def _conflicts(config: Config) -> Iterator[str]:
                 f"train.{key} ({budget}) must hold the longest sample, {data.longest} tokens "
                 "(data.max_context + max_knowledge + max_response)."
             )
-    if (config.curriculum.by == "loss") != (config.curriculum.model is not None):
-        yield "curriculum.by=loss and curriculum.model, the model whose loss it is, must be given together."
-    if unknown := set(config.init.inherit) - {"architecture", "data", "objective"}:
-        yield f"init.inherit can list architecture, data and objective, not {min(unknown)}."
-    if "objective" in config.init.inherit and config.init.path is None:
-        yield "Fine-tuning needs a model to start from: set init.path."
 
 
 def _parallel_conflicts(parallel: ParallelConfig, model: ModelConfig) -> Iterator[str]:

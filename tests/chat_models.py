@@ -95,9 +95,9 @@ def with_layout(model, **changed):
 
 
 def their_ids(folder, messages, **variables):
-    from transformers import PreTrainedTokenizerFast
+    from transformers import AutoTokenizer
 
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **variables)["input_ids"]
 
 

@@ -32,7 +32,7 @@ from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.seeds import derive_seed
 from megaplato.text.message import NO_EXTRAS, ToolCall
-from megaplato.text.templates.template import ASSISTANT
+from megaplato.text.templates.demands import ASSISTANT
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from megaplato.text.templates.template import ASSISTANT, USER, ChatMessage, ChatTemplate, TemplateRefusalError
+from megaplato.text.templates.demands import ASSISTANT, USER, ChatMessage
+from megaplato.text.templates.template import ChatTemplate, TemplateRefusalError
 from megaplato.text.tokenizers.chat import CONFIG_FILE, ChatTokenizer
 
 ResponseTemplate = dict[str, Any]

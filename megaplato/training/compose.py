@@ -20,7 +20,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from megaplato.config import Config, RunConfig, changes
-from megaplato.config_checks import check, choice_problems, value_problems
+from megaplato.config_checks import budget_conflicts, check, choice_problems, value_problems
 from megaplato.data.layouts import STYLES
 from megaplato.engine.rounds import longest_rows
 from megaplato.errors import UserError
@@ -194,6 +194,8 @@ def _check_values(config: Config) -> None:
 def _check_conflicts(config: Config) -> None:
     """Of the final config, whose limits may have grown."""
     check(config)
+    if problems := list(budget_conflicts(config)):
+        raise UserError("\n".join(problems))
     check_style(config.objective.name, config.data)
     rows = longest_rows(config)
     if config.train.micro_tokens is not None and config.train.micro_tokens < rows and not config.has_soft_micro_tokens:

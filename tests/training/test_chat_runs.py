@@ -77,7 +77,7 @@ def test_validation_is_what_score_finds_a_reply_at_a_time(alone, shop, command):
 
 
 @pytest.mark.parallel
-@pytest.mark.parametrize("micro_tokens", [300, "null"])
+@pytest.mark.parametrize("micro_tokens", [200, "null"])
 def test_tp2_pp2_dp2_follows_one_process(shop_run, alone, micro_tokens):
     assert_close(
         shop_run().train("parallel.tp=2", "parallel.pp=2", f"train.micro_tokens={micro_tokens}", ranks=8), alone

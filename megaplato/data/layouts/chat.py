@@ -15,16 +15,9 @@ from megaplato.config import SampleLayout
 from megaplato.data.sample import RESPONSE, Sample, TextTurn
 from megaplato.errors import UserError
 from megaplato.text.message import ToolCall
+from megaplato.text.templates.demands import ASSISTANT, SYSTEM, TOOL, USER, ChatMessage
 from megaplato.text.templates.encoding import Ids
-from megaplato.text.templates.template import (
-    ASSISTANT,
-    SYSTEM,
-    TOOL,
-    USER,
-    ChatMessage,
-    ChatTemplate,
-    TemplateRefusalError,
-)
+from megaplato.text.templates.template import ChatTemplate, TemplateRefusalError
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.chat import ChatTokenizer
 
