@@ -70,7 +70,7 @@ def _are_corpus_paths(paths: Any) -> bool:
 
 
 def _conflicts(config: Config) -> Iterator[str]:
-    model, data, train = config.model, config.data, config.train
+    model, data = config.model, config.data
     yield from network_conflicts(model, data)
     if not _are_corpus_paths(data.path):
         yield "data.path must be a folder, a list like [a,b], or folders with weights above 0 like '{a:3,b:1}'."

@@ -111,7 +111,7 @@ def starting_weights(
 
 
 def _check_fit(model: StoredModel, spec: ModelSpec, corpus: Mixture) -> None:
-    if model.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
+    if not model.tokenizer.gives_ids_of(corpus.tokenizer):
         raise UserError(
             f"{model.name} has another tokenizer than {corpus.name}. Build the corpus with `megaplato prepare "
             "--tokenizer` and that model."

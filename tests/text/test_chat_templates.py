@@ -213,3 +213,11 @@ def test_a_token_that_the_trainer_added_is_learnt_whole_and_only_in_a_reply():
 def test_a_tokenizer_that_has_rendered_can_go_to_another_process():
     ours = tokenizer_of("qwen2")
     assert ours.template and pickle.loads(pickle.dumps(ours)).fingerprint == ours.fingerprint
+
+
+def test_a_corpus_suits_a_model_whose_files_are_only_spelt_otherwise():
+    ours = tokenizer_of("qwen2")
+    respelt = ours.files | {"tokenizer.json": json.dumps(json.loads(ours.files["tokenizer.json"]), indent=1).encode()}
+    assert ChatTokenizer(respelt).gives_ids_of(ours) and ChatTokenizer(respelt).fingerprint != ours.fingerprint
+    assert not tokenizer_of("qwen2", jinja_of("smollm2")).gives_ids_of(ours)
+    assert not tokenizer_of("phi4", jinja_of("qwen2")).gives_ids_of(ours)

@@ -86,6 +86,10 @@ class Tokenizer(ABC):
     def fingerprint(self) -> str:
         return hashlib.blake2b(repr(sorted(self.files.items())).encode(), digest_size=8).hexdigest()
 
+    def gives_ids_of(self, other: "Tokenizer") -> bool:
+        """Returns whether a model with this tokenizer can train on a corpus that has the other."""
+        return self.fingerprint == other.fingerprint
+
     def save(self, owner: Path) -> None:
         """Writes the files into tokenizer/ inside `owner`, which is a corpus, a model or a checkpoint."""
         (owner / FOLDER).mkdir()

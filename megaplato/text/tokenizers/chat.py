@@ -71,6 +71,9 @@ class ChatTokenizer(HuggingFaceTokenizer):
         opening = (id_ for id_, token in added if token.special and self._opening.startswith(token.content))
         self.opening = next(opening, self.closing)  # for PLATO's layouts
 
+    def _rules(self) -> list[object]:
+        return [*super()._rules(), self._jinja]
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """For PLATO's layouts and for counting. White space at either end is dropped."""
         return super().encode([text.strip() for text in texts])

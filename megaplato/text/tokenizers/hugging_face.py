@@ -1,5 +1,6 @@
 """The tokenizers of BERT and GPT-2, for models that start from their weights."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Self
@@ -32,6 +33,15 @@ class HuggingFaceTokenizer(Tokenizer):
     @abstractmethod
     def _find_special_ids(self) -> None:
         """Sets `unknown`, `opening`, `closing` and `mask`."""
+
+    def gives_ids_of(self, other: Tokenizer) -> bool:
+        """Their files may be spelt otherwise, as when two releases have imported one model."""
+        return super().gives_ids_of(other) or (isinstance(other, type(self)) and self._rules() == other._rules())
+
+    def _rules(self) -> list[object]:
+        """Returns all that decides a text's ids."""
+        description = json.loads(self._inner.to_str())
+        return [description[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
 
     def _id(self, piece: str) -> int:
         if (id_ := self._inner.token_to_id(piece)) is None:
