@@ -35,6 +35,9 @@ _CONTEXT.set_forkserver_preload(
         "deepspeed.runtime.zero.muon.muon_optimizer",
         "transformers.utils.chat_template_utils",
         "transformers.models.auto.tokenization_auto",
+        "transformers.tokenization_utils_tokenizers",
+        "megaplato.ingest.privacy.details",
+        "pandas",  # which DuckDB loads if it is there
         "pytest",
     ]
 )

@@ -10,7 +10,7 @@ _SURVEYED_STEPS, _SAMPLES_A_STEP = 16, 16
 _SAMPLE_REPLY = 32  # tokens that a run's sample replies may add to the longest prompt
 
 
-def measured_samples(config: Config, corpus: Mixture, start: float = 0.0) -> Mixture:
+def measure_samples(config: Config, corpus: Mixture, start: float = 0.0) -> Mixture:
     """Returns `samples_for` the config's layout and, in a chat template, sets `config.step_shape` from them."""
     layout = config.data.sample_layout
     samples = samples_for(corpus, layout, start)

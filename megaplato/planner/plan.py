@@ -17,7 +17,7 @@ from megaplato.model.weights import DTYPES
 from megaplato.objectives import objective_class
 from megaplato.planner.gpus import Gpu
 from megaplato.planner.layouts import Candidate, Planner
-from megaplato.planner.measuring import measured_samples
+from megaplato.planner.measuring import measure_samples
 from megaplato.planner.speed import Cluster
 from megaplato.planner.step_size import step_size_warnings
 from megaplato.planner.workload import Workload
@@ -92,7 +92,7 @@ def _epoch(work: Workload) -> Epoch | None:
     if not stored_folders(config.data.path):
         return None
     sizes = config.train.batch_tokens, config.train.batch_tokens
-    corpus = measured_samples(config, Mixture.open(config.data.path))
+    corpus = measure_samples(config, Mixture.open(config.data.path))
     loader = Loader(corpus, "train", config.data.sample_layout, config.seed, work.objective, *sizes, Share())
     return loader.epoch() if loader.epoch_size else None
 

@@ -14,7 +14,7 @@ from megaplato.config import GB, Config
 from megaplato.data.mixture import Mixture, stored_folders
 from megaplato.engine.rehearsal.events import Collective, Event, HostWork, Kernel, Recording, Sync
 from megaplato.parallel.grid import ParallelLayout
-from megaplato.planner.measuring import measured_samples
+from megaplato.planner.measuring import measure_samples
 from megaplato.planner.replay import kind_of, replay
 from megaplato.planner.speed import Cluster, bubble
 from megaplato.planner.workload import Workload
@@ -45,7 +45,7 @@ def rehearse(work: Workload, layout: ParallelLayout, cluster: Cluster) -> dict[s
     from megaplato.engine.rehearsal.step import record_step
 
     with _corpus(work.config) as corpus:
-        samples = measured_samples(work.config, corpus)
+        samples = measure_samples(work.config, corpus)
         recording = record_step(work.config, work.spec, layout, work.dtype, samples, cluster.per_node)
 
     seconds = replay(recording.events, cluster.gpu)

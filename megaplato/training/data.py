@@ -18,7 +18,7 @@ from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid
 from megaplato.parallel.ranks import Ranks
-from megaplato.planner.measuring import measured_samples
+from megaplato.planner.measuring import measure_samples
 from megaplato.planner.step_size import step_size_warnings
 from megaplato.storage.checkpoint import Progress
 from megaplato.training.difficulty import difficulty_of
@@ -45,7 +45,7 @@ def open_corpus(config: Config, job: Job) -> Mixture:
     fingerprints = ranks.each(lambda: corpus.fingerprint)
     if others := [rank for rank, found in enumerate(fingerprints) if found != fingerprints[0]]:
         raise UserError(f"Ranks 0 and {others[0]} see different corpora at data.path. Copy the same one to each node.")
-    samples = ranks.own(lambda: measured_samples(config, corpus, ranks.rank / ranks.size))
+    samples = ranks.own(lambda: measure_samples(config, corpus, ranks.rank / ranks.size))
     return fit_to_memory(config, samples, job)
 
 

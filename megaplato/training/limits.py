@@ -14,7 +14,7 @@ from megaplato.engine.job import Job
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.planner.layouts import job_planner
-from megaplato.planner.measuring import measured_samples
+from megaplato.planner.measuring import measure_samples
 from megaplato.planner.workload import Workload
 from megaplato.storage.run_folder import RunFolder
 from megaplato.training.starting import vocab_size_of
@@ -57,7 +57,7 @@ def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
         "The longest conversation has %s tokens, and memory holds %s, so data.max_context is %d.",
         *(f"{shape.longest:,}", f"{limit:,}", data.max_context),
     )
-    return job.ranks.own(lambda: measured_samples(config, samples, job.ranks.rank / job.ranks.size))
+    return job.ranks.own(lambda: measure_samples(config, samples, job.ranks.rank / job.ranks.size))
 
 
 def check_left_out(config: Config, samples: Mixture, *, warns: bool = True) -> None:

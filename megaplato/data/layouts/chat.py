@@ -8,7 +8,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, count
+from itertools import accumulate, count, groupby
 from typing import Any, NamedTuple
 
 from megaplato.config import SampleLayout
@@ -33,9 +33,18 @@ def template_of(layout: SampleLayout, tokenizer: Tokenizer) -> ChatTemplate:
     return tokenizer.group_template if layout.shows_names else tokenizer.template
 
 
-def shown_name(speaker: Hashable) -> str | None:
-    """Returns a speaker's name on one line, or None if they have none."""
-    return " ".join(speaker.split())[:_LONGEST_NAME].rstrip() or None if isinstance(speaker, str) else None
+def shown_name(speaker: Hashable, tokenizer: Tokenizer) -> str | None:
+    """Returns a speaker's name on one line, or None if they have none.
+
+    A reader puts a message's role before its name. A request has the name alone, so the role is dropped.
+    """
+    if not isinstance(speaker, str):
+        return None
+    words = speaker.split()
+    was_trained_with_roles = isinstance(tokenizer, ChatTokenizer) and tokenizer.is_of_format_2
+    if len(words) > 1 and words[0] in (USER, ASSISTANT) and not was_trained_with_roles:
+        del words[0]
+    return " ".join(words)[:_LONGEST_NAME].rstrip() or None
 
 
 class Speakers(NamedTuple):
@@ -99,6 +108,8 @@ class Chat:
     def exchange(self, dropped: int = 0) -> Exchange:
         """Returns the prompt and the reply, without so many of the oldest turns."""
         messages, variables = self._messages(dropped)
+        if self.layout.reasoning:  # it is always asked to think, so it must learn when to think nothing
+            variables["enable_thinking"] = True
         return Exchange(*template_of(self.layout, self.tokenizer).exchange(messages, self.tools, **variables), dropped)
 
     def prompt(self, dropped: int = 0, *, thinks: bool) -> Exchange:
@@ -124,20 +135,25 @@ class Chat:
         return lay_out(starts[found])
 
     def _starts(self) -> list[int]:
-        """Returns the turns with which a context can begin. A tool's call and result stay with the question before."""
-        turns = self.turns
-        *speakers, responder = speakers_of([*turns, self.reply])
-        following = [*turns[1:], self.reply]
-        starts = [
-            number
-            for number, turn in enumerate(turns)
-            if not (turn.extras.calls or turn.extras.result_of or turns[max(0, number - 1)].extras.result_of)
-            and (speakers[number] != responder or not following[number].extras.calls)
-        ]
-        if not self.layout.shows_names:  # a chat opens with the user's turn, unless one side holds a long monologue
-            is_asked = [speaker != responder for speaker in speakers]
-            starts = [at for at in starts if is_asked[at] or not any(is_asked[max(0, at - 2) : at + 2])]
-        first = max(0, len(turns) - (self.layout.max_turns or len(turns)))
+        """Returns the turns with which a context can begin. Here they are marked, if the assistant is to reply:
+
+            user  assistant  user  call  result  assistant  user
+            ^                ^                              ^
+
+        So a call, its result and the answer stay with their question.
+        """
+        *speakers, responder = speakers_of([*self.turns, self.reply])
+        turns, is_asked = [*self.turns, self.reply], [speaker != responder for speaker in speakers]
+
+        def can_start(at: int) -> bool:
+            extras, before, after = turns[at].extras, turns[max(0, at - 1)].extras, turns[at + 1].extras
+            if extras.calls or extras.result_of or before.result_of or (after.calls and not is_asked[at]):
+                return False
+            is_in_monologue = not any(is_asked[max(0, at - 2) : at + 2])
+            return self.layout.shows_names or is_asked[at] or is_in_monologue
+
+        starts = list(filter(can_start, range(len(self.turns))))
+        first = max(0, len(self.turns) - (self.layout.max_turns or len(self.turns)))
         if first:
             return [at for at in starts if at >= first] or starts[-1:] or [0]
         return [0, *(at for at in starts if at)]
@@ -167,14 +183,27 @@ class Chat:
             if reasoning and is_own:
                 message["reasoning_content"] = reasoning
             if self.layout.shows_names:
-                message["name"] = shown_name(turn.speaker) or message["role"]
+                message["name"] = shown_name(turn.speaker, self.tokenizer) or message["role"]
             messages.append(message)
+        messages = _with_results_in_order(messages)
         return messages, {"speaker": messages[-1]["name"]} if self.layout.shows_names else {}
 
 
+def _with_results_in_order(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Most templates write no ids, so only its place says which call a result answers."""
+    ordered: list[ChatMessage] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == TOOL):
+        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda result: places.get(result["tool_call_id"], len(places))) if places else run
+    return ordered
+
+
 def _calling(call: ToolCall, number: int) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": json.loads(call.arguments)}
-    return {"id": call.id or f"{number:09}", "type": "function", "function": function}
+    """A template takes the arguments as an object."""
+    made = call._replace(id=call.id or f"{number:09}").to_openai()
+    made["function"]["arguments"] = json.loads(call.arguments)
+    return made
 
 
 def _answering(result_of: ToolCall, unanswered: list[dict[str, Any]]) -> ChatMessage:
