@@ -290,7 +290,8 @@ class Corpus:
     def chat(self, reply: int, turns: Sequence[TextTurn], layout: SampleLayout) -> Chat:
         """Returns a reply after these turns, as a chat template takes it."""
         knowledge = self.knowledge_texts(reply) if layout.max_knowledge else ()
-        return Chat(turns, self.text_turn(reply), knowledge, self.tools(reply), layout, self.tokenizer)
+        tools = () if layout.shows_names else self.tools(reply)  # a group calls none
+        return Chat(turns, self.text_turn(reply), knowledge, tools, layout, self.tokenizer)
 
     def sample(self, reply: int, layout: SampleLayout, pieces: list[int] | None = None) -> Sample | None:
         """The reply in its context, or None if it is skipped. Given `pieces`, its speaker says those instead."""

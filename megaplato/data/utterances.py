@@ -131,8 +131,8 @@ class Utterance:
         found = fitted(chat)
         if found.length >= layout.longest:
             raise ContextTooLongError(
-                f"The last message takes {found.length:,} tokens, with any system prompt and tools, and the model "
-                f"can read {layout.longest - 1:,}. Shorten it."
+                f"The last message takes {found.length:,} tokens, with the system prompt, tools and calls, and the "
+                f"model can read {layout.longest - 1:,}. Shorten it."
             )
         if in_steps and found.dropped and len(chat.turns) - found.dropped < (layout.max_turns or math.inf):
             kept = self._kept_in_steps(len(chat.turns) - found.dropped, layout.longest - room, tokenizer)

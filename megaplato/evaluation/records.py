@@ -30,9 +30,7 @@ def heading(entry: Entry) -> Record:
 
 def _beside_text(reasoning: str, calls: Sequence[ToolCall], prefix: str = "") -> Record:
     """Returns those that there are, in OpenAI's form."""
-    listed = [
-        {"id": id_, "type": "function", "function": {"name": name, "arguments": args}} for name, args, id_ in calls
-    ]
+    listed = [call.to_openai() for call in calls]
     return {prefix + key: value for key, value in (("reasoning_content", reasoning), ("tool_calls", listed)) if value}
 
 

@@ -65,10 +65,7 @@ class Candidate:
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:
-            message["tool_calls"] = [
-                {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
-                for name, arguments, id_ in self.tool_calls
-            ]
+            message["tool_calls"] = [call.to_openai() for call in self.tool_calls]
         return message
 
 

@@ -20,6 +20,9 @@ class ToolCall(NamedTuple):
     arguments: str = "{}"  # a JSON object, as text
     id: str | None = None  # which the call's result refers to
 
+    def to_openai(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
 
 class Extras(NamedTuple):
     """What a turn of a chat with an assistant can have beside its text."""

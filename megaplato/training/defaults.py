@@ -65,21 +65,23 @@ def widen_context(config: Config, given: set[str]) -> bool:
 def _suit_template(
     data: SampleLayout, given: set[str], inherited: dict[str, Any], reports: list[dict[str, Any]]
 ) -> None:
-    """A tokenizer's chat template is used, with names for groups, and with reasoning if most replies have it."""
+    """A tokenizer's chat template is used, with names for groups, and with reasoning if any reply has it."""
     was_without = bool(inherited.get("data.style")) and not inherited["data.labels"]
     if "data.style" not in given and "data.style" not in inherited:
         data.style = "thread"
     if not data.is_threaded or was_without:
         return
-    if "data.reasoning" not in given:
-        in_all = sum(report.get("splits", {}).get("train", {}).get("samples", 0) for report in reports)
-        data.reasoning = 2 * sum(report.get("replies_with_reasoning", 0) for report in reports) > in_all
     if "data.labels" not in given and any(report.get("tool_calls") for report in reports):
         data.labels = "roles"  # a group's template has no place for tools
     elif "data.labels" not in given and data.labels != "names":
         threads = sum((Counter(report.get("threads_by_speakers", {})) for report in reports), Counter())
         groups = threads.total() - threads["1"] - threads["2"]
         data.labels = "names" if groups > _GROUP_SHARE * (groups + threads["2"]) else "roles"
+    reasoned = sum(report.get("replies_with_reasoning", 0) for report in reports)
+    if "data.reasoning" not in given:
+        data.reasoning = reasoned > 0 and data.labels == "roles"
+    if reasoned and data.labels == "names":
+        log.warning("A group's template has no place for reasoning, so none is learnt. data.labels=roles learns it.")
     if data.labels == "names" and "data.speaker" not in given:
         replies = sum((Counter(report.get("replies_by_speaker", {})) for report in reports), Counter())
         if data.speaker not in replies:  # an inherited one stays while they are among the main speakers

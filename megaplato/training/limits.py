@@ -12,6 +12,7 @@ from megaplato.data.mixture import Mixture
 from megaplato.engine.hardware import choose_dtype
 from megaplato.engine.job import Job
 from megaplato.errors import UserError
+from megaplato.inference.parsing import reply_format_of
 from megaplato.model.spec import ModelSpec
 from megaplato.planner.layouts import job_planner
 from megaplato.planner.measuring import measure_samples
@@ -62,14 +63,14 @@ def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
 
 def check_left_out(config: Config, samples: Mixture, *, warns: bool = True) -> None:
     """Warns of the training replies that are not learnt as they are, and refuses a corpus that has no others."""
-    problems = list(_left_out(config, samples)) if isinstance(samples, ChatMixture) else []
+    problems = list(_problems(config, samples)) if isinstance(samples, ChatMixture) else []
     if problems and not samples.size("train"):
         raise UserError(f"No reply of {samples.name} can be learnt. {' '.join(problems)}")
     for problem in problems if warns else ():
         log.warning("%s", problem)
 
 
-def _left_out(config: Config, samples: ChatMixture) -> Iterator[str]:
+def _problems(config: Config, samples: ChatMixture) -> Iterator[str]:
     found, data = samples.findings, config.data
     total = sum(len(corpus.replies["train"]) for corpus in samples.corpora)
     cause = "all that the model can read"
@@ -84,5 +85,11 @@ def _left_out(config: Config, samples: ChatMixture) -> Iterator[str]:
     if found.shortened:
         turns = f" A context also has at most data.max_turns={data.max_turns}." if data.max_turns else ""
         yield f"{found.shortened:,} of {total:,} replies are learnt without their oldest turns. {limit}{turns}"
+    calls_tools = any(corpus.has_tool_calls for corpus in samples.corpora)
+    if calls_tools and not reply_format_of(data.sample_layout, samples.tokenizer).has_calls:
+        yield (
+            "megaplato cannot read the form in which this chat template writes calls. They are learnt, but serve and "
+            "evaluate will refuse tools. To use those, train with --template chatml."
+        )
     for reason, count in found.refused.items():
         yield f"{count:,} of {total:,} replies are left out, since the chat template refuses them: {reason}."

@@ -16,7 +16,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from test_threads import CORPORA, assert_sharing_changes_nothing, excerpts_of
 
-from fixtures import TOKENIZER, chain, objective_for
+from fixtures import TOKENIZER, chain, compose_config, objective_for
 from megaplato.config import SampleLayout
 from megaplato.data.chats.mixture import samples_for
 from megaplato.data.corpus import Corpus
@@ -233,6 +233,16 @@ def test_a_deep_chain_takes_linear_work_and_flat_memory(tokenizer_of, tmp_path):
         tracemalloc.stop()
     (calls, peak), (more_calls, later_peak) = found[1:]
     assert more_calls < 4.4 * calls and later_peak < 1.5 * peak
+
+
+def test_the_corpus_decides_on_reasoning_and_a_group_does_without_it_and_without_tools(tokenizer_of, tmp_path):
+    for speakers, labels in ("ABAB", "roles"), ("ABCD", "names"):
+        messages = [replace(each, speaker=name) for each, name in zip(chain("t", *"abcd"), speakers, strict=True)]
+        messages[1] = replace(messages[1], extras=Extras("Hm."), tools=support_chat("t", "?")[1].tools)
+        corpus = corpus_of(messages, tokenizer_of("qwen3_v2"), tmp_path / labels)
+        layout = compose_config([f"data.path={corpus.folder}"]).data.sample_layout
+        assert (layout.labels, layout.reasoning) == (labels, labels == "roles")
+        assert len(excerpts_of(corpus, replace(layout, max_context=2000)).samples()) == 3
 
 
 def test_a_layout_that_the_corpus_cannot_serve_is_refused(tokenizer_of, tmp_path):

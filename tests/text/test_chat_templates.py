@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from itertools import product
@@ -178,6 +179,29 @@ def test_a_thought_in_the_text_is_reasoning_only_where_the_template_knows_it():
         prompt, text = written("qwen3", reply, [TextTurn("Late?"), earlier, TextTurn("Sure?")])
         assert "Hm." not in prompt and text == "<think>\nHm.\n</think>\n\nNo.<|im_end|>"
     assert written("smollm2", inline)[1] == inline.text + "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "empty"),
+    [("qwen3", "<think>\n\n</think>\n\nNo.<|im_end|>"), ("glm4_7", "</think>No.<|user|>")],
+)
+def test_a_model_that_reasons_learns_a_plain_reply_after_the_prompt_that_it_is_served_with(name, empty):
+    chat = Chat(TURNS[:1], TextTurn("No."), (), (), replace(ROLES, reasoning=True), ours := tokenizer_of(name))
+    prompt, reply, _ = chat.exchange()
+    assert prompt.tolist() == chat.prompt(thinks=True).prompt.tolist() and ours.decode_reply(reply.tolist()) == empty
+
+
+def test_results_follow_the_order_of_their_calls():
+    calls = CALL, CALL._replace(id="other")
+    results = [TextTurn(f"Of {call.id}", extras=Extras(result_of=call)) for call in reversed(calls)]
+    prompt, _ = written("qwen2_5", TextTurn("So."), [TURNS[0], TextTurn("", extras=Extras(calls=calls)), *results])
+    assert prompt.index(f"Of {CALL.id}") < prompt.index("Of other")
+
+
+def test_a_name_is_shown_without_the_role_that_a_reader_puts_before_it():
+    ours = tokenizer_of("qwen2")
+    prompt = Chat([TextTurn("Hi", "user Ann")], TextTurn("Yo", "assistant Bot"), (), (), GROUP, ours).exchange().prompt
+    assert ours.decode_reply(prompt.tolist()).endswith("<|im_start|>Ann\nHi<|im_end|>\n<|im_start|>Bot\n")
 
 
 def test_code_keeps_its_indentation_and_no_token_spans_the_end_of_the_prompt():

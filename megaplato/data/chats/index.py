@@ -28,7 +28,7 @@ class ChatIndex(Index):
 
     def _settings(self) -> dict[str, object]:
         layout = self._layout
-        shown = {name: getattr(layout, name) for name in ("labels", "max_turns", "knowledge_order")}
+        shown = {name: getattr(layout, name) for name in ("labels", "reasoning", "max_turns", "knowledge_order")}
         return shown | {"has_knowledge": layout.max_knowledge > 0, "limit": layout.longest}
 
     def _cuts(self, folder: Path, scratch: Path) -> Iterator[Cut]:

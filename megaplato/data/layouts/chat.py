@@ -195,7 +195,7 @@ def _with_results_in_order(messages: list[ChatMessage]) -> list[ChatMessage]:
     for are_results, run in groupby(messages, lambda message: message["role"] == TOOL):
         calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
         places = {call["id"]: place for place, call in enumerate(calls)}
-        ordered += sorted(run, key=lambda result: places.get(result["tool_call_id"], len(places))) if places else run
+        ordered += sorted(run, key=lambda message: places.get(message.get("tool_call_id"), len(places)))
     return ordered
 
 

@@ -68,7 +68,7 @@ def _as_trained(model: StoredModel, tokenizer: ChatTokenizer) -> str:
 
 
 def _speaker(model: StoredModel, tokenizer: ChatTokenizer) -> str:
-    name = shown_name(model.spec.sample_layout.speaker) or ASSISTANT
+    name = shown_name(model.spec.sample_layout.speaker, tokenizer) or ASSISTANT
     added = json.loads(tokenizer.files[DESCRIPTION_FILE])["added_tokens"]
     if any(token["special"] and token["content"] in name for token in added):
         raise UserError(

@@ -73,7 +73,7 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
 def _write_tokenizer(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: ChatSettings, folder: Path) -> None:
     """The generic class takes tokenizer.json as it is, where a family's own would build a tokenizer anew."""
     layout = model.spec.sample_layout
-    speaker = literal(shown_name(layout.speaker) or "")
+    speaker = literal(shown_name(layout.speaker, tokenizer) or "")
     jinja = chat.jinja.replace(speaker, printable(speaker))  # so that the file is safe to show in a terminal
     (folder / DESCRIPTION_FILE).write_bytes(tokenizer.files[DESCRIPTION_FILE])
     (folder / TEMPLATE_FILE).write_bytes(jinja.encode())

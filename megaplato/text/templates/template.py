@@ -94,7 +94,7 @@ class ChatTemplate:
     ) -> tuple[Ids, Ids]:
         """Returns the ids of the last message's prompt, and those that the model writes for it, up to its end token.
 
-        The model is asked to think exactly if it then writes reasoning.
+        Unless the variables say, the model is asked to think exactly if it then writes reasoning.
         """
         (*history, last), variables = self._prepared(messages, tools), self._encoder.marked(variables)
         prompt, reply = self._texts([*history, last], tools, variables)

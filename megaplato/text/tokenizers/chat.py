@@ -53,6 +53,7 @@ class ChatTokenizer(HuggingFaceTokenizer):
         with parsing(files, SETTINGS_FILE) as content:
             settings = json.loads(content)
             self._parts = settings.get("template")
+            self.is_of_format_2 = bool(self._parts)
             if self._parts:
                 settings |= _settings_of_format_2(self._parts, files)
             self.named: dict[str, str] = settings["named"]  # bos_token and the like
