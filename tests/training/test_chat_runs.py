@@ -99,6 +99,7 @@ def memory_for_1500_tokens(monkeypatch, rank):
     monkeypatch.setattr(Planner, "_fits", lambda self, _: self.work.config.longest_sample <= 1500)
 
 
+@pytest.mark.parallel
 def test_finetune_fits_its_limit_to_memory_and_says_what_it_leaves_out(shop, start, tmp_path):
     chats = [*map(support_chat, range(6)), support_chat(6, "On and on. " * 300)]
     (file := tmp_path / "chats.jsonl").write_text("\n".join(chats))
@@ -113,6 +114,7 @@ def test_finetune_fits_its_limit_to_memory_and_says_what_it_leaves_out(shop, sta
     assert (spec.sample_layout.longest, spec.reading_layout.longest) == (1024, 4096)
 
 
+@pytest.mark.parallel
 @pytest.mark.parametrize("has_index", [True, False])
 def test_a_run_of_232cdf5_goes_on_from_its_weights_its_optimiser_and_its_share_of_the_epoch(tmp_path, has_index):
     """It stopped after 12 of its 24 excerpts, of which there are now 16."""

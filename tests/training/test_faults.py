@@ -62,7 +62,7 @@ def test_with_every_checkpoint_damaged_the_run_does_not_start_over(finished, sin
 
 def test_a_checkpoint_from_a_later_version_is_not_taken_for_damage(finished):
     manifest = finished.checkpoints.path(6) / "checkpoint.json"
-    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 99'))
+    manifest.write_text(manifest.read_text().replace('"version": 3', '"version": 99'))
     assert "Upgrade megaplato" in finished.refusal() and finished.checkpoints.steps() == [3, 6]
 
 

@@ -42,6 +42,7 @@ def test_it_says_what_it_learns_what_it_chose_and_what_has_changed(tuned):
     assert tuned.output.endswith("--format gguf --out FOLDER\n")
 
 
+@pytest.mark.parallel
 def test_a_killed_run_resumes_bit_for_bit(start, tuned, tmp_path):
     run = Run(None, tmp_path)
     job = start(tmp_path)
@@ -52,6 +53,7 @@ def test_a_killed_run_resumes_bit_for_bit(start, tuned, tmp_path):
     assert_identical(run, tuned)
 
 
+@pytest.mark.parallel
 @pytest.mark.parametrize("file", ["state.json", "*.bin"])
 def test_a_damaged_checkpoint_is_passed_over_once(start, tuned, tmp_path, file):
     run = Run(None, shutil.copytree(tuned.folder, tmp_path / "run"))
@@ -62,6 +64,7 @@ def test_a_damaged_checkpoint_is_passed_over_once(start, tuned, tmp_path, file):
     assert_identical(run, tuned)
 
 
+@pytest.mark.parallel
 def test_a_run_whose_checkpoints_are_all_damaged_keeps_its_corpus(start, tuned, chats, tmp_path):
     run = Run(None, shutil.copytree(tuned.folder, tmp_path / "run"))
     for step in run.checkpoints.steps():

@@ -18,6 +18,7 @@ from megaplato.training.finetuning import flow
 from megaplato.training.trainer import Trainer
 from probes import after, signal_last_rank
 
+pytestmark = pytest.mark.parallel
 STEPS = "train.steps=2"
 stop_after_step_1 = partial(signal_last_rank, signal.SIGTERM, 1)
 
