@@ -48,7 +48,7 @@ SORTED, FLATTENED = {"train_sampling_strategy": "group_by_length"}, {"padding_fr
 TRIALS: list[tuple[int, dict[str, Any]]] = [(1, {}), (2, SORTED), (4, SORTED), (8, SORTED), (4, FLATTENED)]
 # bf16 is TRL's default. It is many times slower on a CPU for which oneDNN has no bf16 products.
 if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-    TRIALS += [(size, {**SORTED, "bf16": True}) for size in (2, 4, 8)]
+    TRIALS += [(size, {**way, "bf16": True}) for size, way in TRIALS]
 SLICE_SECONDS = 5
 SEED = int(os.environ.get("SEED", "0"))  # of the order in which each side takes the same replies
 
