@@ -79,7 +79,7 @@ def splices_exactly(layout: SampleLayout, tokenizer: Tokenizer) -> bool:
     chats = [Chat(turns[:at], turns[at], ["Rules."], (), layout, tokenizer) for at in (11, 13, 16)]  # all by B
     try:
         splice = Splice.of(chats[0], chats[0].exchange())
-        spliced = [(splice.exchange(chat), chat.exchange()) for chat in chats[1:]] if splice else []
+        spliced = [(splice and splice.exchange(chat), chat.exchange()) for chat in chats[1:]]
     except TemplateRefusalError:
         return False
-    return all(ours is None or np.array_equal(ours.prompt, whole.prompt) for ours, whole in spliced)
+    return all(ours and np.array_equal(ours.prompt, whole.prompt) for ours, whole in spliced)
