@@ -273,19 +273,15 @@ class Corpus:
 
     def _find_texts(self, last: int) -> tuple[str, ...]:
         """Returns the sentences of the knowledge that ends in this one."""
-        texts = []
-        while last != NONE:
-            texts.append(self._find_record(last).text)
-            _, parent, _, _, _, _ = self._node(last)
-            if parent == last:
-                raise self.damaged_nodes()
-            last = parent
-        return tuple(reversed(texts))
+        nodes = [] if last == NONE else [last, *self.ancestors(last)]
+        return tuple(self._find_record(node).text for node in reversed(nodes))
 
     def ancestors(self, node: int) -> Iterator[int]:
         """Yields the node's parent, then that one's, and so on."""
-        while (node := int(self.nodes["parent"][node])) != NONE:
-            yield node
+        while (parent := self._node(node)[1]) != NONE:
+            if parent == node:  # zeros, in a corpus that has no checksums
+                raise self.damaged_nodes()
+            yield (node := parent)
 
     def chat(self, reply: int, turns: Sequence[TextTurn], layout: SampleLayout) -> Chat:
         """Returns a reply after these turns, as a chat template takes it."""

@@ -176,20 +176,14 @@ def entries_of(corpus: Corpus, replies: Sequence[int]) -> list[Entry]:
     said: dict[int, Utterance] = {}
     roots: dict[int, int] = {}
     for reply in replies:
-        unread = []  # from the reply up to the first ancestor that an earlier reply shares
-        node = reply
-        for _ in corpus.path_to_root(reply):  # which checks the links
-            if node in said:
-                break
-            unread.append(node)
-            node = int(corpus.nodes["parent"][node])
-        parent = node
+        # From the reply up to the first ancestor that an earlier reply shares.
+        unread = list(takewhile(lambda node: node not in said, chain([reply], corpus.ancestors(reply))))
         for node in reversed(unread):
+            parent = next(corpus.ancestors(node), NONE)
             text, speaker, role, extras = corpus.text_turn(node)
             knowledge, tools = corpus.knowledge_texts(node), corpus.tools(node)
             said[node] = Utterance(text, said.get(parent), speaker, role, knowledge, extras=extras, tools=tools)
-            roots[node] = node if parent == NONE else roots[parent]
-            parent = node
+            roots[node] = roots.get(parent, node)
     answered = {utterance.before for utterance in said.values()}
     return [
         Entry(f"{corpus.folder}:{roots[reply]}", str(reply), said[reply], True, said[reply] in answered)
