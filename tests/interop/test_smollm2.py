@@ -25,6 +25,7 @@ from megaplato.interop.exporting.export import export_model
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.storage.locate import open_model
 from megaplato.storage.model_folder import write_model
+from servers import client_of, serving
 
 pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("smollm2"), pytest.mark.timeout(600)]
 
@@ -109,11 +110,13 @@ def test_greedy_replies_agree_after_a_policy_of_3000_tokens(untuned):
     messages = [{"role": "system", "content": policy}, {"role": "user", "content": "Where is the office?"}]
     prompt = our_prompt(open_model(untuned / "model"), messages)
     assert len(prompt) > 3000
-    ours = Chatbot.load(untuned / "model", device="cpu", dtype="fp32", strategy="greedy", max_tokens=24).reply(messages)
+    with serving(untuned / "model") as url, client_of(url, timeout=300) as client:
+        served = client.chat.completions.create(model="bot", messages=messages, temperature=0, max_tokens=24)
+    ours = served.choices[0].message.content
     with llama_cpp(untuned / "gguf", *IN_FP32) as ask:
         answer = ask("/v1/chat/completions", messages=messages, temperature=0, max_tokens=24)
     print(len(prompt), ours)
-    assert answer["usage"]["prompt_tokens"] == len(prompt) and len(ours) > 10
+    assert answer["usage"]["prompt_tokens"] == served.usage.prompt_tokens == len(prompt) and len(ours) > 10
     assert ours == their_reply(untuned / "hf", messages, 24) == answer["choices"][0]["message"]["content"]
 
 

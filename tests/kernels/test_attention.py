@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_devices import CPU, DEVICE, DTYPES, needs_triton
 
-from megaplato_kernels.attention import attention, batched, check
+from megaplato_kernels.attention import attention, batched, check, cpu
 from megaplato_kernels.attention.check import dropout_kept, fused_fault, largest_error
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.reference import dense_mask, reference_attention
@@ -152,6 +152,13 @@ def test_the_fall_back_matches_the_reference_when_it_cuts_samples_into_blocks(mo
     assert (
         largest_error("batched", PACKINGS[rows].to(DEVICE), 4, 32, torch.float32, rate, 2) < TOLERANCES[torch.float32]
     )
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+@pytest.mark.parametrize("rows", ["last rows", "trees"])
+def test_the_cpu_path_matches_the_reference_when_it_computes_its_weights_again(monkeypatch, rows, rate):
+    monkeypatch.setattr(cpu, "MOST_KEPT_WEIGHTS", 0)
+    assert largest_error("cpu", PACKINGS[rows].to(CPU), 4, 32, torch.float32, rate, 2) < TOLERANCES[torch.float32]
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
