@@ -110,7 +110,7 @@ def test_greedy_replies_agree_after_a_policy_of_3000_tokens(untuned):
     messages = [{"role": "system", "content": policy}, {"role": "user", "content": "Where is the office?"}]
     prompt = our_prompt(open_model(untuned / "model"), messages)
     assert len(prompt) > 3000
-    with serving(untuned / "model") as url, client_of(url, timeout=300) as client:
+    with serving(open_model(untuned / "model")) as url, client_of(url, timeout=300) as client:
         served = client.chat.completions.create(model="bot", messages=messages, temperature=0, max_tokens=24)
     ours = served.choices[0].message.content
     with llama_cpp(untuned / "gguf", *IN_FP32) as ask:
