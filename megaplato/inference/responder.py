@@ -167,7 +167,7 @@ class Responder:
         return max(1, self.generator.objective.latents) * decoding.width
 
     def check_tools(self, request: Utterance) -> None:
-        """Raises UserError if the request has tools, calls or results, and the model cannot take them."""
+        """Raises UserError if the request has tools, calls or results, and the model cannot answer them."""
         if not (request.tools or any(turn.extras.calls for turn in request.history())):
             return
         layout, advice = self.generator.layout, "Leave out the tools, their calls and their results."
@@ -178,6 +178,8 @@ class Responder:
                 "This model's calls cannot be parsed: its template writes them in a form that is not known, and its "
                 f"tokenizer_config.json has no response_template that reads them. {advice}"
             )
+        if request.before and request.before.extras.calls:
+            raise UserError("The last message calls a tool, so a tool's message with the result must follow it.")
 
     def candidates(self, requests: Iterable[Utterance]) -> Iterator[list[Candidate]]:
         """Each request's candidates, in the order of z and then as they were found. Its own text is never read."""

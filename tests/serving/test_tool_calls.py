@@ -154,6 +154,7 @@ def calling(arguments):
         ({"tools": TOOLS, "tool_choice": "any"}, "must be auto, none"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "sea"}}}, "not among the tools"),
         ({"messages": [*HI, {"role": "tool", "content": "sun"}]}, "must follow"),
+        ({"messages": [*HI, calling("{}")]}, "with the result must follow"),
         ({"messages": [*HI, calling("{")]}, "must be a JSON object"),
         ({"messages": [*HI, calling('{"a":' * 600 + "1" + "}" * 600)]}, "nested"),
     ],
