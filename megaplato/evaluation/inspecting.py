@@ -42,6 +42,7 @@ class Feed:
     replies: dict[str, int] = field(default_factory=dict)  # how many each split has in all
     surveyed: int = 0  # how many of the first replies were laid out
     left_out: Counter[str] = field(default_factory=Counter)  # those of them that training skips, by the reason
+    lacking_tools: int = 0  # further replies, which depend on a tool that the model has no place for
 
     @classmethod
     def of(cls, model: StoredModel, entries: list[Entry], limit: int) -> Self:
@@ -172,7 +173,10 @@ def _counts(record: Record) -> Iterator[str]:
 def _totals(feed: Feed) -> Iterator[str]:
     if not (total := sum(feed.replies.values())):
         return
-    yield f"The files have {total:,} reply(s), of which {total - feed.replies['train']:,} are held out."
+    has = "The files have"
+    if feed.lacking_tools:
+        has = f"Beside {feed.lacking_tools:,} that are not learnt, as they call a tool or follow a call, the files have"
+    yield f"{has} {total:,} reply(s), of which {total - feed.replies['train']:,} are held out."
     some = f"the first {feed.surveyed:,}" if feed.surveyed < total else "them"
     for reason, number in feed.left_out.most_common():
         yield f"Training skips {number:,} of {some}. For each, {reason.removesuffix('.')}."

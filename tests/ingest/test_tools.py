@@ -345,8 +345,14 @@ def test_without_a_place_for_tools_nothing_that_depends_on_one_is_learnt(prepare
     errors = capfd.readouterr().err
     assert "2 reply(s) call a tool or follow a call" in errors and "--template chatml" in errors
     assert "1 reply(s) are learnt without their reasoning" in errors
+    assert read_report(corpus.folder)["replies_lacking_tools"] == 2
     with pytest.raises(UserError, match="Every reply in the train files calls a tool"):
         prepare([openai()], tokenizer)
+
+
+def test_calls_in_chats_that_define_no_tools_are_counted(prepare, with_tools, capfd):
+    prepare([openai(), {"messages": [user("Now?"), calling(CALLS[0])]}], with_tools)
+    assert "1 reply(s) call a tool, and their chats define none" in capfd.readouterr().err
 
 
 def test_private_details_get_the_same_stand_ins_everywhere_and_json_stays_valid(prepare, with_tools):

@@ -108,10 +108,23 @@ def test_finetune_fits_its_limit_to_memory_and_says_what_it_leaves_out(shop, sta
         start(*arguments, "train.steps=1", file=file, source=shop / "start", patch=memory_for_1500_tokens)
     )
     assert "memory holds 1,024" in output and output.count("1 of 14 replies are left out") == 1
+    assert "megaplato serve" in output and "megaplato chat" not in output
     # It keeps that limit on a machine with more memory, and its model reads all of its positions.
     assert "Resuming after step 1" in finished(start(*arguments, "train.steps=2", file=file, source=shop / "start"))
     spec = open_model(tmp_path / "run").spec
     assert (spec.sample_layout.longest, spec.reading_layout.longest) == (1024, 4096)
+
+
+@pytest.mark.parallel
+def test_the_report_counts_replies_that_lack_tools_and_the_few_left_get_several_steps(start, command, tmp_path):
+    plain = (json.dumps({"messages": [f"Is pier {number} open?", "It is."]}) for number in range(4))
+    (file := tmp_path / "chats.jsonl").write_text("\n".join([*map(support_chat, range(3)), *plain]))
+    source = STORED / "chat-model"
+    output = finished(start(tmp_path / "run", file=file, source=source))
+    assert "it has not learnt the 6 replies with a call or after one" in output
+    assert "more than the whole corpus" not in output
+    assert read_state(max((tmp_path / "run/checkpoints").glob("step*"))).progress.step > 1
+    assert "Beside 6 that are not learnt" in command("inspect", source, file)[1]
 
 
 @pytest.mark.parallel

@@ -54,33 +54,47 @@ def leave_out_the_rest(db: Database, kept: Kept, tokenizer: Tokenizer | None) ->
     """Stops the replies that depend on a tool from being learnt, unless tools are kept, and says what is lost."""
     has_template = isinstance(tokenizer, ChatTokenizer)
     lacks = "this model's chat template has no place for" if has_template else "only a chat template has a place for"
-    if not kept.tools and db.value("SELECT count(*) FROM tool_use"):
+    db.create("unlearnt", f"SELECT row FROM messages WHERE {not kept.tools} AND {IS_SAMPLE} AND row IN (FROM tool_use)")
+    if count := db.value("SELECT count(*) FROM unlearnt"):
         splits = db.run(f"SELECT DISTINCT split FROM messages WHERE {IS_SAMPLE} ORDER BY split")
-        count = db.value(f"UPDATE messages SET target = false WHERE {IS_SAMPLE} AND row IN (FROM tool_use)")
+        db.run("UPDATE messages SET target = false WHERE row IN (FROM unlearnt)")
         for (split,) in splits:
             if not db.value(f"SELECT count(*) FROM messages WHERE {IS_SAMPLE} AND split = ?", split):
                 raise UserError(
                     f"Every reply in the {split} files calls a tool or follows a call, and {lacks} tools. {_REMEDY}"
                 )
-        if count:
-            log.warning(
-                "%s reply(s) call a tool or follow a call, and are not learnt, since %s tools. %s",
-                f"{count:,}",
-                lacks,
-                _REMEDY,
-            )
+        log.warning(
+            "%s reply(s) call a tool or follow a call, and are not learnt, since %s tools. %s",
+            f"{count:,}",
+            lacks,
+            _REMEDY,
+        )
+    if kept.tools and (count := _count_replies(db, "true", "called NOTNULL AND tools ISNULL")):
+        log.warning(
+            "%s reply(s) call a tool, and their chats define none. A request offers its tools in the prompt, so the "
+            'model should learn with them there too: give each chat its "tools".',
+            f"{count:,}",
+        )
     if not kept.reasoning and (count := _count_replies(db, "true", "has_reasoning")):
-        log.warning("%s reply(s) are learnt without their reasoning, since %s it.", f"{count:,}", lacks)
+        log.warning(
+            "%s reply(s) are learnt without their reasoning, since %s it. Qwen3's template has one.",
+            f"{count:,}",
+            lacks,
+        )
 
 
 def count_tool_use(db: Database, kept: Kept) -> dict[str, int]:
-    """Returns, for the report, how many training replies have reasoning, and how many calls they all make."""
+    """Returns, for the report, how many training replies have reasoning, and how many calls they all make.
+
+    It also has how many replies of any split are left out, since they depend on a tool.
+    """
     calls = f"""SELECT coalesce(sum(len(string_split(called, chr(10))) - 1), 0) FROM spooled
         WHERE called NOTNULL AND row IN (SELECT row FROM messages WHERE {IS_SAMPLE} AND split = 'train')"""
     reasons = f"has_reasoning OR ({_OPENS_WITH_THOUGHT})" if kept.reasoning else _OPENS_WITH_THOUGHT
     return {
         "replies_with_reasoning": _count_replies(db, "split = 'train'", reasons),
         "tool_calls": db.value(calls) if kept.tools else 0,
+        "replies_lacking_tools": db.value("SELECT count(*) FROM unlearnt"),
     }
 
 

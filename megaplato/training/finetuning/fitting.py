@@ -73,7 +73,9 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     is_of_version_2 = saved and "data.reasoning" not in saved
     if is_of_version_2 and not RunFolder(Path(config.run.dir)).model.exists():  # which counted the tokens that are fed
         saved = saved | {"train.batch_tokens": math.ceil(saved["train.batch_tokens"] / shape.fed_per_learnt)}
-    choose("train.batch_tokens", math.ceil(a_step / shape.fed_per_learnt))
+    batch_tokens = math.ceil(a_step / shape.fed_per_learnt)
+    # A larger step would take a tiny corpus several times over, and leave fewer updates than epochs.
+    choose("train.batch_tokens", min(batch_tokens, epoch.tokens) if layout.is_templated else batch_tokens)
     epoch = replace(loader, batch_tokens=train.batch_tokens).epoch()
     if saved.get("train.steps"):
         choose("train.steps", saved["train.steps"])

@@ -16,7 +16,7 @@ import numpy as np
 
 from megaplato.config import SampleLayout
 from megaplato.data.chats.mixture import samples_for
-from megaplato.data.corpus import Corpus
+from megaplato.data.corpus import Corpus, read_report
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample import Sample
 from megaplato.evaluation.dialogues import Entry, entries_of, linked_entries, without_tool_use
@@ -79,8 +79,9 @@ def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: 
         split_of = {node: split for split in SPLITS for node in corpus.replies[split].tolist()}
         named = _with_names(entries[:limit], paths, reading, corpus)
         shown = [Shown(entry, fed.get(node), split_of[node]) for node, entry in zip(nodes, named, strict=False)]
+        lacking_tools = read_report(run.corpus)["replies_lacking_tools"]
     spec = ModelSpec.of(config.model, layout, start.spec.vocab_size, config.objective)
-    return Feed(spec, start.tokenizer, shown, counts, len(nodes), left_out)
+    return Feed(spec, start.tokenizer, shown, counts, len(nodes), left_out, lacking_tools)
 
 
 @contextmanager

@@ -92,6 +92,11 @@ def _lines(config: Config, samples: Mixture, start: Path) -> Iterator[str]:
     if calls_line:
         yield calls_line
     yield from _overlap(corpus)
+    if count := read_report(corpus.folder).get("replies_lacking_tools"):
+        yield (
+            f"The model has no place for tools, so it has not learnt the {_replies_counted(count)} with a call or "
+            "after one. To learn those, start from a Hugging Face model with --template chatml and another --out."
+        )
     if model.is_worse_for_training:
         yield f"So {start} is the better model. Try a lower train.lr, with another --out."
         return
@@ -101,7 +106,9 @@ def _lines(config: Config, samples: Mixture, start: Path) -> Iterator[str]:
         yield f"It speaks as {config.data.speaker}. For someone else, give chat or export --speaker NAME."
     if len(corpus.replies["test"]):
         yield f"To measure it on the test replies: megaplato evaluate {path} {shlex.quote(str(folder.corpus))}"
-    if writes_replies:
+    if corpus.has_tool_calls:  # `chat` offers no tools, and without them the model would invent their results
+        yield f"To use it, send the tools and any system prompt of these chats to: megaplato serve {path}"
+    elif writes_replies:
         yield f"To talk to it: megaplato chat {path}"
     if config.data.is_templated:
         yield f"For Ollama and llama.cpp: megaplato export {path} --format gguf --out FOLDER"
