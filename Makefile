@@ -56,9 +56,11 @@ test-slurm: $(INSTALLED)
 test-install: $(INSTALLED)
 	$(PYTEST) -m install tests/release
 
+# Most of its time is Triton's compiler, so many tests share the GPU.
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU here.")'
-	$(BIN)/pytest -q tests/kernels tests/training/test_gpu.py tests/inference/test_decoding.py tests/inference/test_streaming.py
+	$(PYTEST) --numprocesses logical --maxprocesses 14 --dist worksteal tests/training/test_gpu.py tests/kernels \
+		tests/inference/test_decoding.py tests/inference/test_streaming.py
 
 bench: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/training.py $(if $(DATA),"$$DATA")
