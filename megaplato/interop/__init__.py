@@ -8,7 +8,5 @@ name for it. The importers write nothing.
     family.py           what a family must provide. Read it to add one
     tokenizer_files.py  has transformers load a tokenizer
     chat_template.py    chooses a model's chat template; own_templates.py has megaplato's
-    hub.py              finds a Hugging Face model's files in a folder, on the hub or in its cache
-    json_config.py      reads another project's JSON config, and checks its values
     exporting/          writes a model for megaplato, for transformers, or as GGUF for llama.cpp and Ollama
 """

@@ -13,11 +13,11 @@ from megaplato.interop.family import (
     embedding_rows,
     starting_spec,
 )
-from megaplato.interop.hub import Source, TensorReaders
-from megaplato.interop.json_config import JsonConfig
 from megaplato.interop.tokenizer_files import reading_tokenizer
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
+from megaplato.storage.hub import Source, TensorReaders
+from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers.hugging_face import BertTokenizer
 
 _MODULES = {

@@ -13,9 +13,9 @@ from megaplato.config import SampleLayout
 from megaplato.errors import UserError
 from megaplato.folders import expand_home
 from megaplato.interop import own_templates
-from megaplato.interop.hub import Source
-from megaplato.interop.json_config import JsonConfig
 from megaplato.interop.tokenizer_files import LoadedTokenizer
+from megaplato.storage.hub import Source
+from megaplato.storage.json_config import JsonConfig
 from megaplato.text.templates.demands import ASSISTANT
 from megaplato.text.templates.template import TemplateRefusalError
 from megaplato.text.templates.writing import literal, with_defaults

@@ -19,10 +19,10 @@ from torch import Tensor
 
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.errors import UserError
-from megaplato.interop.hub import Source, TensorReaders
-from megaplato.interop.json_config import JsonConfig
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
+from megaplato.storage.hub import Source, TensorReaders
+from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -23,12 +23,12 @@ from megaplato.interop.family import (
     starting_spec,
     their_name,
 )
-from megaplato.interop.hub import Source, TensorReaders
-from megaplato.interop.json_config import JsonConfig
 from megaplato.interop.tokenizer_files import reading_tokenizer
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
+from megaplato.storage.hub import Source, TensorReaders
+from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.hugging_face import Gpt2Tokenizer
 

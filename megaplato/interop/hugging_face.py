@@ -10,10 +10,10 @@ from megaplato.interop.bert import BERT
 from megaplato.interop.chat_template import given_template
 from megaplato.interop.family import Exported, Family, Opener
 from megaplato.interop.gpt2 import GPT2
-from megaplato.interop.hub import Source
-from megaplato.interop.json_config import JsonConfig
 from megaplato.interop.llama import LLAMA, QWEN2, QWEN3
 from megaplato.model.weights import StoredModel
+from megaplato.storage.hub import Source
+from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
 
 # The registry. family.py says how to add to it.

@@ -15,13 +15,13 @@ import torch
 from megaplato.config import ModelConfig, ObjectiveConfig
 from megaplato.errors import UserError
 from megaplato.interop.family import check_finite
-from megaplato.interop.json_config import JsonConfig
 from megaplato.interop.knover_options import RunOptions, choose_options
 from megaplato.interop.paddle import read_tensor
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import model_from
+from megaplato.storage.json_config import JsonConfig
 
 # megaplato's names and Knover's: of single parameters, then of the modules that have a weight and a bias.
 _WHOLE_NAMES = {

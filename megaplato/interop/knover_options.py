@@ -11,7 +11,7 @@ from pathlib import Path
 
 from megaplato.config import ModelConfig, SampleLayout
 from megaplato.errors import UserError
-from megaplato.interop.json_config import JsonConfig
+from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers.knover import KnoverTokenizer
 
 log = logging.getLogger(__name__)

@@ -16,12 +16,12 @@ from megaplato.interop.family import (
     embedding_rows,
     their_name,
 )
-from megaplato.interop.hub import Source, TensorReaders
-from megaplato.interop.json_config import JsonConfig
 from megaplato.interop.tokenizer_files import reading_tokenizer
 from megaplato.model.spec import ModelSpec, architecture_conflicts
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
+from megaplato.storage.hub import Source, TensorReaders
+from megaplato.storage.json_config import JsonConfig
 
 _MODULES = {
     "tokens": "model.embed_tokens",

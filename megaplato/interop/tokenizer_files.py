@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from megaplato.errors import UserError
-from megaplato.interop.hub import Source
-from megaplato.interop.json_config import JsonConfig
+from megaplato.storage.hub import Source
+from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers.chat import CONFIG_FILE, SPECIALS_FILE
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
 

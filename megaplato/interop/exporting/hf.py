@@ -14,10 +14,10 @@ from megaplato.inference.response_templates import response_template
 from megaplato.interop.exporting.chat import ChatSettings, chat_settings
 from megaplato.interop.exporting.folder import INDEX_FILE, WEIGHTS_FILE, writing_export
 from megaplato.interop.exporting.model_card import model_card
-from megaplato.interop.hub import TensorReaders
 from megaplato.interop.hugging_face import in_transformers_terms
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import check_tensors
+from megaplato.storage.hub import TensorReaders
 from megaplato.storage.model_folder import save_tensors
 from megaplato.terminal import printable
 from megaplato.text.templates.writing import literal

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megaplato.errors import UserError
-from megaplato.interop.json_config import JsonConfig
+from megaplato.storage.json_config import JsonConfig
 
 # For each tensor's name, a function that reads the tensor.
 TensorReaders = dict[str, Callable[[], Tensor]]
