@@ -25,6 +25,8 @@ In both, the queries that see a key are consecutive, so every backend takes the 
 true when only some tokens have queries, as in the model's last layer.
 
     packing.py    where the samples lie, and the mask
+    scoring.py    a model's own scale, window, soft cap and sinks
+    window.py     the mask under a sliding window
     tiles.py      which tiles of the mask are not empty
     cpu.py        the backend "cpu": a block of queries at a time
     batched.py    the backend "batched": padded batches in plain PyTorch, for any device
@@ -39,29 +41,38 @@ from torch import Tensor
 from ..backends import Backend, fastest_backend
 from .batched import batched_attention
 from .cpu import cpu_attention
-from .fused import fused_attention
+from .fused import fused_attention, head_sizes
 from .packing import Packing
+from .scoring import PLAIN, Scoring, for_backends
+from .window import windowed
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float = 0.0, seed: int = 0, backend: Backend | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    packing: Packing,
+    rate: float = 0.0,
+    seed: int = 0,
+    backend: Backend | None = None,
+    scoring: Scoring = PLAIN,
 ) -> Tensor:
-    """softmax(q k^T / sqrt(size)) v, for each sample and head, under the packing's mask.
+    """softmax(q k^T / sqrt(size)) v, for each sample and head, under the packing's mask, or as `scoring` varies that.
 
     `q` is [queries, heads, size], `k` and `v` are [keys, kv heads, size], and the result has the shape of `q`.
     Dropout removes a share `rate` of the attention weights. The same seed removes the same weights on the same backend,
-    which by default is the device's fastest.
+    which by default is the device's fastest. Heads that the "fused" backend cannot take go to "batched".
     """
     if q.size(0) == 0:
-        # The empty result must still depend on k and v: ZeRO needs every replica to produce every gradient.
-        return q + (k.sum() + v.sum())
+        # The empty result must still depend on every input: ZeRO needs every replica to produce every gradient.
+        return q + sum(each.sum() for each in (k, v, scoring.sinks) if each is not None)
     backend = backend or fastest_backend(q)
     group = q.size(1) // k.size(1)
-    packing = packing.grouped(group)
-    if backend == "fused":  # whose kernels find a group's queries where they lie
-        return fused_attention(q, k, v, packing, rate, seed)
+    settings = windowed(packing.grouped(group), scoring.window), rate, seed, for_backends(scoring, q, group)
+    if backend == "fused" and q.size(2) in head_sizes(q.dtype):  # Its kernels find a group's queries where they lie.
+        return fused_attention(q, k, v, *settings)
     attend = cpu_attention if backend == "cpu" else batched_attention
     if group == 1:
-        return attend(q, k, v, packing, rate, seed)
-    out = attend(q.unflatten(1, (-1, group)).transpose(1, 2).flatten(0, 1), k, v, packing, rate, seed)
+        return attend(q, k, v, *settings)
+    out = attend(q.unflatten(1, (-1, group)).transpose(1, 2).flatten(0, 1), k, v, *settings)
     return out.unflatten(0, (-1, group)).transpose(1, 2).flatten(1, 2)

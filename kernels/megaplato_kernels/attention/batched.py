@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..dropout import keep_mask
 from .packing import Packing
+from .scoring import BackendScoring
 
 MOST_SCORES = 2**25  # in a block, over all its heads
 
@@ -44,46 +45,66 @@ def _blocks(packing: Packing, heads: int) -> Iterator[_Block]:
 
 
 def _padded(x: Tensor, rows: Tensor) -> Tensor:
-    """Gathers `rows`, [samples, longest], of `x` into a batch of [samples, heads, longest, size].
+    """Gathers `rows`, [samples, longest], of `x`, and puts those two axes first.
 
     A shorter sample is padded with whatever rows follow it, which the caller masks or discards.
     """
-    return x[rows.clamp(max=x.size(0) - 1)].transpose(1, 2)
+    return x[rows.clamp(max=x.size(0) - 1)]
 
 
-def _attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, sees: Tensor, rate: float, seed: int) -> Tensor:
-    """Attention on a padded batch, written out because torch's own takes no seed for its dropout."""
-    scores = q.float() * q.size(3) ** -0.5 @ k.float().mT
-    weights = scores.masked_fill_(~sees, -torch.inf).softmax(-1).to(v.dtype)
-    return (weights * keep_mask(weights.shape, rate, seed, weights)) @ v / (1 - rate)
+def _attend_by_hand(
+    q: Tensor, k: Tensor, v: Tensor, sees: Tensor, rate: float, seed: int, scoring: BackendScoring
+) -> Tensor:
+    """Attention on a padded batch, written out because torch's own has no cap, no sinks and no seed for its dropout.
+
+    The sinks are padded too, to [samples, heads, rows, 1].
+    """
+    scale, cap, sinks = scoring
+    scores = q.float() * scale @ k.float().mT
+    if cap is not None:
+        scores = cap * torch.tanh(scores / cap)
+    scores = scores.masked_fill_(~sees, -torch.inf)
+    weights = scores.softmax(-1) if sinks is None else torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+    weights = weights.to(v.dtype)
+    return (weights * keep_mask(weights.shape, rate, seed, weights)) @ v / (1 - rate) if rate else weights @ v
 
 
 def _attend(
-    block: _Block, packing: Packing, rate: float, seed: int, q: Tensor, k: Tensor, v: Tensor
+    block: _Block, packing: Packing, rate: float, seed: int, scoring: BackendScoring, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Returns a block's output, [samples x rows, heads, size], and the row of q for each. Padding's is `len(q)`."""
     # The fields of the block's spans, on the device, each [samples, 1].
     query_start, queries, key_start, keys = packing.table[block.samples].long().T[..., None]
     rows = torch.arange(block.rows.start, block.rows.stop, device=q.device)
     columns = torch.arange(block.keys, device=q.device)
-    viewer = (query_start + rows)[:, :, None]
+    query_rows, key_rows = query_start + rows, key_start + columns
+    viewer = query_rows[:, :, None]
     first, end = packing.viewers[key_start + columns.minimum(keys - 1)][:, None].unbind(3)
     sees = (first <= viewer) & (viewer < end) & (columns < keys)[:, None]  # [samples, rows, columns]
+    if packing.window:
+        sees &= _padded(packing.window.depths, viewer) < _padded(packing.window.limits, key_rows)[:, None]
     sees |= (rows >= queries)[:, :, None]  # a softmax needs some key, also in a row of padding
 
-    padded = _padded(q, query_start + rows), _padded(k, key_start + columns), _padded(v, key_start + columns)
-    if rate:
-        out = _attend_with_dropout(*padded, sees[:, None], rate, seed)
+    # These are [samples, heads, rows or columns, size].
+    padded_q = _padded(q, query_rows).transpose(1, 2)
+    padded_k, padded_v = (_padded(each, key_rows).transpose(1, 2) for each in (k, v))
+    if scoring.sinks is not None:
+        scoring = scoring._replace(sinks=_padded(scoring.sinks, query_rows).mT[..., None])
+    if rate or scoring.cap is not None or scoring.sinks is not None:
+        out = _attend_by_hand(padded_q, padded_k, padded_v, sees[:, None], rate, seed, scoring)
     else:
-        out = scaled_dot_product_attention(*padded, sees[:, None])
-    return out.transpose(1, 2).flatten(0, 1), torch.where(rows < queries, query_start + rows, len(q)).flatten()
+        out = scaled_dot_product_attention(padded_q, padded_k, padded_v, sees[:, None], scale=scoring.scale)
+    return out.transpose(1, 2).flatten(0, 1), torch.where(rows < queries, query_rows, len(q)).flatten()
 
 
-def batched_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
+def batched_attention(
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int, scoring: BackendScoring
+) -> Tensor:
     """`attention`, a padded block at a time."""
     results = []
     for number, block in enumerate(_blocks(packing, q.size(1))):
-        attend = partial(_attend, block, packing, rate, seed + (number << 32))  # each has a dropout mask of its own
+        # Each block has a dropout mask of its own.
+        attend = partial(_attend, block, packing, rate, seed + (number << 32), scoring)
         if torch.is_grad_enabled():
             attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
         results.append(attend(q, k, v))

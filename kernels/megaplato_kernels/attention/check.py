@@ -9,11 +9,15 @@ from torch.nn.functional import one_hot
 
 from ..backends import Backend, fault, worst_difference
 from . import attention
+from .fused import head_sizes
 from .packing import Packing
 from .reference import dense_mask, reference_attention
+from .scoring import PLAIN, Scoring
 
 
-def dropout_kept(q: Tensor, packing: Packing, rate: float, seed: int, backend: Backend, group: int = 1) -> Tensor:
+def dropout_kept(
+    q: Tensor, packing: Packing, rate: float, seed: int, backend: Backend, group: int = 1, window: int | None = None
+) -> Tensor:
     """Which attention weights a backend's dropout keeps: booleans, [heads, queries, keys].
 
     No backend returns its mask, so it is read off the outputs. With queries of zero, a row weighs all the keys that it
@@ -29,14 +33,21 @@ def dropout_kept(q: Tensor, packing: Packing, rate: float, seed: int, backend: B
     for first in range(0, max(span.keys for span in packing.spans), size):
         v = one_hot(index % size, size) * (index // size == first // size)[:, None]
         v = v[:, None].repeat(1, heads // group, 1).to(q.dtype)
-        found.append(attention(torch.zeros_like(q), v, v, packing, rate, seed, backend) > 0)
+        found.append(attention(torch.zeros_like(q), v, v, packing, rate, seed, backend, Scoring(window=window)) > 0)
     return torch.cat(found, -1)[..., index].transpose(0, 1)
 
 
 def largest_error(
-    backend: Backend, packing: Packing, heads: int, size: int, dtype: torch.dtype, rate: float, group: int = 1
+    backend: Backend,
+    packing: Packing,
+    heads: int,
+    size: int,
+    dtype: torch.dtype,
+    rate: float,
+    group: int = 1,
+    scoring: Scoring = PLAIN,
 ) -> float:
-    """The worst error of the output and the three gradients on random input, relative to their size.
+    """The worst error of the output and all gradients on random input, relative to their size.
 
     Each `group` of the heads shares one head of k and v.
     """
@@ -50,30 +61,58 @@ def largest_error(
     )
     factors: Tensor | float = 1.0
     if rate:
-        kept = dropout_kept(q, packing, rate, seed, backend, group)
+        kept = dropout_kept(q, packing, rate, seed, backend, group, scoring.window)
         # The reference borrows the backend's mask, and so would agree with a wrong one. The share that the mask keeps
         # is therefore checked here, to six standard deviations.
-        visible = kept[:, dense_mask(packing).to(kept.device)].double()
+        visible = kept[:, dense_mask(packing, scoring.window).to(kept.device)].double()
         if abs(visible.mean().item() - (1 - rate)) > 3 / visible.numel() ** 0.5:
             return torch.inf
         factors = kept.double() / (1 - rate)
-    exact = [x.double().requires_grad_() for x in (q, k, v)]
-    expected = reference_attention(exact[0], exact[1], exact[2], packing, factors)
-    out = attention(q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), packing, rate, seed, backend)
+    inputs = [x.detach().requires_grad_() for x in (q, k, v, scoring.sinks) if x is not None]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    own, exact_own = (scoring if scoring.sinks is None else scoring._replace(sinks=x[3]) for x in (inputs, exact))
+    expected = reference_attention(exact[0], exact[1], exact[2], packing, factors, exact_own)
+    out = attention(inputs[0], inputs[1], inputs[2], packing, rate, seed, backend, own)
 
     wanted = [expected, *torch.autograd.grad(expected, exact, d_out.double())]
-    got = [out, *torch.autograd.grad(out, (q, k, v), d_out)]
+    got = [out, *torch.autograd.grad(out, inputs, d_out)]
     return worst_difference(got, wanted)
 
 
+def _trial_scoring(scoring: Scoring, heads: int, device: torch.device) -> Scoring:
+    """A scoring that takes the same kernels, with numbers that make a difference on short paths of random input."""
+    sinks = torch.randn(heads, generator=torch.Generator().manual_seed(0)) + 2
+    return Scoring(
+        window=None if scoring.window is None else 24,
+        cap=None if scoring.cap is None else 2.0,
+        sinks=None if scoring.sinks is None else sinks.to(device),
+    )
+
+
 def fused_fault(
-    device: torch.device, heads: int, size: int, dtype: torch.dtype, rate: float, group: int = 1
+    device: torch.device,
+    heads: int,
+    size: int,
+    dtype: torch.dtype,
+    rate: float,
+    group: int = 1,
+    scoring: Scoring = PLAIN,
 ) -> str | None:
     """Tries the Triton kernels with a run's settings. Returns None if they work, and otherwise why not."""
-    # The last layer has fewer queries, and validation has no dropout. Each makes another kernel.
-    prefixed = Packing.of([1, 70, 33, 64], [0, 40, 33, 0])
-    forked = Packing.of_trees(np.repeat([150, 130, 150], [10, 120, 20])).for_rows(np.arange(2, 150))
-    packings = [prefixed.to(device), forked.to(device)]
+    if size not in (sizes := head_sizes(dtype)):
+        name = str(dtype).removeprefix("torch.")
+        return (
+            f"they take heads of size {', '.join(map(str, sizes))} in {name}, not {size}"
+            if sizes
+            else f"they do not take {name}"
+        )
+    # The last layer has fewer queries, validation has no dropout, and a window leaves gaps only after a fork. Each
+    # makes another kernel.
+    forked = Packing.of_trees(np.repeat([150, 130, 150], [10, 120, 20]))
+    packings = [Packing.of([1, 70, 33, 64], [0, 40, 33, 0]), forked.for_rows(np.arange(2, 150))]
+    if scoring.window is not None:
+        packings.append(forked)
+    trial = _trial_scoring(scoring, heads, device)
     cases = product(packings, {0.0, rate})
-    errors = (largest_error("fused", one, heads, size, dtype, each, group) for one, each in cases)
+    errors = (largest_error("fused", one.to(device), heads, size, dtype, each, group, trial) for one, each in cases)
     return fault(lambda: max(errors), dtype)

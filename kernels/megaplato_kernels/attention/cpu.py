@@ -17,6 +17,7 @@ from ..dropout import cpu_keep_masks
 from ..launching import tiles
 from .gradients import empty_gradients
 from .packing import Packing
+from .scoring import BackendScoring
 
 _MOST_QUERIES = 128  # in a block. Smaller ones skip more keys, but each costs its own calls
 MOST_KEPT_WEIGHTS = 2**24  # of one call
@@ -28,6 +29,15 @@ class _Block(NamedTuple):
     bias: Tensor  # [queries, keys]: 0 where the query sees the key, else -inf
 
 
+class _Weights(NamedTuple):
+    """What the backward pass needs of a block."""
+
+    whole: Tensor  # the weights before dropout
+    kept: Tensor  # and after it
+    slopes: Tensor | None  # of the soft cap, at each score
+    sunk: Tensor | None  # [heads, queries, 1]: the sinks' weights
+
+
 def _blocks(packing: Packing) -> Iterator[_Block]:
     for span in packing.spans:
         own = slice(span.key_start, span.key_start + span.keys)
@@ -37,9 +47,13 @@ def _blocks(packing: Packing) -> Iterator[_Block]:
         for start, stop in pairwise(edges):
             seen = np.flatnonzero(np.maximum(first, start) < np.minimum(end, stop))
             rows = np.arange(start, stop)[:, None]
-            bias = np.where((first[seen] <= rows) & (rows < end[seen]), np.float32(0), np.float32(-np.inf))
-            is_run = seen[-1] == len(seen) - 1
-            keys = slice(own.start, own.start + len(seen)) if is_run else torch.from_numpy(own.start + seen)
+            sees = (first[seen] <= rows) & (rows < end[seen])
+            seen += own.start
+            if packing.window:
+                sees &= packing.window.depths.numpy()[rows] < packing.window.limits.numpy()[seen]
+            bias = np.where(sees, np.float32(0), np.float32(-np.inf))
+            is_run = seen[-1] - seen[0] == len(seen) - 1
+            keys = slice(int(seen[0]), int(seen[-1]) + 1) if is_run else torch.from_numpy(seen)
             yield _Block(slice(start, stop), keys, torch.from_numpy(bias))
 
 
@@ -55,36 +69,60 @@ def _add(x: Tensor, rows: slice | Tensor, by_head: Tensor, factor: float) -> Non
         x.index_add_(0, rows, by_head.transpose(0, 1), alpha=factor)
 
 
-def _weights(q: Tensor, k: Tensor, blocks: list[_Block], rate: float, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields each block's weights, before dropout and after."""
+def _weights(
+    q: Tensor, k: Tensor, blocks: list[_Block], rate: float, seed: int, scoring: BackendScoring
+) -> Iterator[_Weights]:
+    scale, cap, sinks = scoring
     masks = cpu_keep_masks([(q.size(1), *block.bias.shape) for block in blocks], rate, seed, q.dtype)
     for queries, keys, bias in blocks:
-        scores = torch.baddbmm(bias, _by_head(q, queries), _by_head(k, keys).mT, alpha=q.size(2) ** -0.5)
-        weights = torch.softmax(scores, -1, out=scores)
-        yield weights, next(masks).mul_(weights) if rate else weights
+        slopes = sunk = None
+        if cap is None:
+            scores = torch.baddbmm(bias, _by_head(q, queries), _by_head(k, keys).mT, alpha=scale)
+        else:
+            tanh = torch.bmm(_by_head(q, queries), _by_head(k, keys).mT).mul_(scale / cap).tanh_()
+            scores, slopes = torch.add(bias, tanh, alpha=cap), 1 - tanh.square()
+        if sinks is None:
+            weights = torch.softmax(scores, -1, out=scores)
+        else:
+            weights, sunk = torch.cat([scores, sinks[queries].T[..., None]], -1).softmax(-1).tensor_split([-1], -1)
+        yield _Weights(weights, next(masks).mul_(weights) if rate else weights, slopes, sunk)
 
 
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block], rate: float, seed: int) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        blocks: list[_Block],
+        rate: float,
+        seed: int,
+        scale: float,
+        cap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
         ctx.blocks = blocks
-        ctx.scale = q.size(2) ** -0.5
+        ctx.scale = scale
         ctx.gain = 1 / (1 - rate)  # makes up for the weights that dropout removes
-        ctx.dropout = rate, seed
+        ctx.settings = blocks, rate, seed, BackendScoring(scale, cap, sinks)
         are_few = q.size(1) * sum(block.bias.numel() for block in blocks) <= MOST_KEPT_WEIGHTS
 
         out = q.new_empty(q.shape)
-        saved = []
-        for (queries, keys, _), (weights, kept) in zip(blocks, _weights(q, k, blocks, rate, seed), strict=True):
-            torch.mul(torch.bmm(kept, _by_head(v, keys)), ctx.gain, out=_by_head(out, queries))
-            saved += [weights, kept] if are_few else []
+        saved: list[Tensor | None] = []
+        for (queries, keys, _), weights in zip(blocks, _weights(q, k, *ctx.settings), strict=True):
+            torch.mul(torch.bmm(weights.kept, _by_head(v, keys)), ctx.gain, out=_by_head(out, queries))
+            saved += weights if are_few else []
         ctx.save_for_backward(q, k, v, out, *saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, *saved = ctx.saved_tensors
-        pairs = zip(saved[::2], saved[1::2], strict=True) if saved else _weights(q, k, ctx.blocks, *ctx.dropout)
+        count = len(_Weights._fields)
+        stored = (_Weights(*saved[start : start + count]) for start in range(0, len(saved), count))
+        all_weights = stored if saved else _weights(q, k, *ctx.settings)
+        d_sinks = q.new_empty(q.shape[:2]) if ctx.needs_input_grad[-1] else None
         dq, dk, dv = empty_gradients(q, k)
         dk.zero_()
         dv.zero_()
@@ -92,18 +130,25 @@ class _CpuAttention(torch.autograd.Function):
         # Here it lacks dropout's gain, which is applied last.
         deltas = (out * grad).sum(2, keepdim=True).div_(ctx.gain)
         # The weights after dropout make the mask itself needless.
-        for (queries, keys, _), (weights, kept) in zip(ctx.blocks, pairs, strict=True):
+        for (queries, keys, _), (weights, kept, slopes, sunk) in zip(ctx.blocks, all_weights, strict=True):
             d_out = _by_head(grad, queries)
             _add(dv, keys, torch.bmm(kept.mT, d_out), ctx.gain)
             d_scores = torch.bmm(d_out, _by_head(v, keys).mT).mul_(kept)
             d_scores.addcmul_(weights, _by_head(deltas, queries), value=-1)
+            if slopes is not None:
+                d_scores.mul_(slopes)
+            if d_sinks is not None and sunk is not None:  # A sink is a key whose value is zero.
+                d_sinks[queries] = -ctx.gain * sunk[..., 0].T * deltas[queries, :, 0]
             torch.mul(torch.bmm(d_scores, _by_head(k, keys)), ctx.gain * ctx.scale, out=_by_head(dq, queries))
             _add(dk, keys, torch.bmm(d_scores.mT, _by_head(q, queries)), ctx.gain * ctx.scale)
-        return dq, dk, dv, None, None, None
+        return dq, dk, dv, None, None, None, None, None, d_sinks
 
 
-def cpu_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
+def cpu_attention(
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int, scoring: BackendScoring
+) -> Tensor:
     """`attention`, for tensors on the CPU."""
     if "blocks" not in packing.plans:
         packing.plans["blocks"] = list(_blocks(packing))
-    return _CpuAttention.apply(q.float(), k.float(), v.float(), packing.plans["blocks"], rate, seed).to(q.dtype)
+    blocks = packing.plans["blocks"]
+    return _CpuAttention.apply(q.float(), k.float(), v.float(), blocks, rate, seed, *scoring).to(q.dtype)

@@ -1,9 +1,10 @@
 """Attention on a GPU: an autograd function that launches the Triton kernels.
 
-The forward kernel keeps no attention weights, only `log_sums`, [queries, heads], from which the two backward kernels
-compute them again. The first of those writes dq, and the second dk and dv.
+The forward kernel keeps no attention weights, only `log_sums`, one for each softmax, from which the two backward
+kernels compute them again. The first of those writes dq, and the second dk and dv.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -14,15 +15,30 @@ from .. import launching
 from ..columns import side_by_side
 from .gradients import empty_gradients
 from .packing import Packing
+from .scoring import BackendScoring
 from .tiles import visits
 
 # The sizes of head that the kernels take, each as the sum of a wide and a narrow part. Triton needs powers of two.
-HEAD_PARTS = {32: (32, 0), 64: (64, 0), 96: (64, 32), 128: (128, 0)}
-
+HEAD_PARTS = {
+    32: (32, 0),
+    64: (64, 0),
+    80: (64, 16),
+    96: (64, 32),
+    128: (128, 0),
+    192: (128, 64),
+    256: (256, 0),
+    512: (512, 0),
+}
 
 # By size of head, the registers within which an H100 holds one more program of the forward kernel. In half precision
 # its compiler meets them with no spills. For other GPUs it does not.
 HOPPER_REGISTERS = {64: 128, 96: 168}
+
+
+def head_sizes(dtype: torch.dtype) -> list[int]:
+    """The sizes of head that the kernels take in `dtype`. Float32 gets no tensor cores, and so no wide heads."""
+    largest = {torch.float16: 512, torch.bfloat16: 512, torch.float32: 128}.get(dtype, 0)
+    return [size for size in HEAD_PARTS if size <= largest]
 
 
 def launch_options(
@@ -34,8 +50,6 @@ def launch_options(
     queries, and the other two do the reverse. Tiles have at most 64 rows, since dialogue is short and larger ones would
     be mostly empty. They have fewer where 64 would not fit in registers.
     """
-    if size not in HEAD_PARTS:
-        raise ValueError(f"the kernels take heads of size {', '.join(map(str, HEAD_PARTS))}, not {size}")
     owned = 32 if dtype == torch.float32 else 64
     looped = owned
     if kernel != "forward" and size > 64:
@@ -72,13 +86,15 @@ def _visits(packing: Packing, query_tile: int, key_tile: int) -> list[Tensor]:
     return packing.plans[plan]
 
 
-def _launch(kernel: str, tensors: list[Tensor], packing: Packing, rate: float, seed: int) -> None:
+def _launch(
+    kernel: str, tensors: list[Tensor], packing: Packing, rate: float, seed: int, scoring: BackendScoring
+) -> None:
     """Runs a kernel with a program for each tile of each head of k of each sample. `tensors` starts with q and k."""
     q, k = tensors[:2]
     _, heads, size = k.shape
     options = launch_options(kernel, heads, q.size(1) // heads, size, q.dtype, rate > 0, _is_hopper(q.device))
     options |= {"Q_STRIDE": q.stride(0), "KV_STRIDE": k.stride(0)}
-    mask = [packing.table, packing.viewers]
+    mask = [packing.table, packing.viewers, *(packing.window or (None, None))]
     if kernel == "backward_keys":
         tiles = launching.tiles(max(span.keys for span in packing.spans), options["KEY_TILE"])
     else:
@@ -86,36 +102,52 @@ def _launch(kernel: str, tensors: list[Tensor], packing: Packing, rate: float, s
         tiles = launching.tiles(max(span.queries for span in packing.spans), options["QUERY_TILE"])
     grid = (len(packing.spans), tiles, heads)
     # A seed beyond 31 bits would compile a second kernel, for 64-bit integers.
-    scalars = seed % 2**31, size**-0.5, float(rate)
-    launching.launch(f"attention.{kernel}", grid, *tensors, *mask, *scalars, **options)
+    scalars = seed % 2**31, scoring.scale, scoring.cap, float(rate)
+    sinks = [scoring.sinks] if kernel == "forward" else []  # The others find them in `log_sums`.
+    launching.launch(f"attention.{kernel}", grid, *tensors, *sinks, *mask, *scalars, **options)
 
 
 class _FusedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        packing: Packing,
+        rate: float,
+        seed: int,
+        scale: float,
+        cap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
         if len(q) == len(k):
             q, k, v = side_by_side([q, k, v]).split([q.size(1), k.size(1), v.size(1)], 1)
         else:
             q = side_by_side([q])
             k, v = side_by_side([k, v]).chunk(2, 1)
         out = q.new_empty(q.shape)
-        log_sums = q.new_empty(q.shape[:2], dtype=torch.float32)
-        ctx.settings = packing, rate, seed
+        log_sums = q.new_empty(len(q) * q.size(1) // k.size(1), k.size(1), dtype=torch.float32)
+        ctx.settings = packing, rate, seed, BackendScoring(scale, cap, sinks)
         _launch("forward", [q, k, v, out, log_sums], *ctx.settings)
-        ctx.save_for_backward(q, k, v, out, log_sums)
+        ctx.save_for_backward(q, k, v, out, log_sums, sinks)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, log_sums = ctx.saved_tensors
+        q, k, v, out, log_sums, sinks = ctx.saved_tensors
         d_out = d_out.contiguous()
         dq, dk, dv = empty_gradients(q, k)
         deltas = torch.empty_like(log_sums)  # the first kernel writes them for the second
         _launch("backward_queries", [q, k, v, out, d_out, dq, log_sums, deltas], *ctx.settings)
         _launch("backward_keys", [q, k, v, d_out, dk, dv, log_sums, deltas], *ctx.settings)
-        return dq, dk, dv, None, None, None
+        # A sink is a key whose value is zero. The kernels' logarithms are to base 2.
+        d_sinks = -torch.exp(sinks - log_sums * math.log(2)) * deltas if ctx.needs_input_grad[-1] else None
+        return dq, dk, dv, None, None, None, None, None, d_sinks
 
 
-def fused_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int) -> Tensor:
-    """`attention`, by Triton, under the grouped packing. A size of head that is not in HEAD_PARTS is a ValueError."""
-    return _FusedAttention.apply(q, k, v, packing, rate, seed)
+def fused_attention(
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int, scoring: BackendScoring
+) -> Tensor:
+    """`attention`, by Triton, under the grouped packing. The heads' size must be one of `head_sizes`."""
+    return _FusedAttention.apply(q, k, v, packing, rate, seed, *scoring)

@@ -18,6 +18,13 @@ class Span(NamedTuple):
     keys: int  # how many rows it has there: one for each of its tokens
 
 
+class Window(NamedTuple):
+    """A further condition on the mask: query i sees key j only if depths[i] < limits[j]. See window.py."""
+
+    depths: Tensor  # [queries] in int32, on the device
+    limits: Tensor  # [keys] in int32, on the device
+
+
 @dataclass(frozen=True, eq=False)
 class Packing:
     """The spans of a micro-batch's samples, and its mask: query i sees key j when first[j] <= i < end[j].
@@ -31,6 +38,7 @@ class Packing:
     table: Tensor  # [samples, 4] in int32: the spans, on the device
     viewers: Tensor  # [keys, 2] in int32: `first` and `end`, on the device
     plans: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once, for all layers
+    window: Window | None = None  # set only by `windowed`, on the way to a backend
 
     @classmethod
     def of(cls, lengths: Sequence[int], prefixes: Sequence[int]) -> Self:

@@ -5,17 +5,25 @@ import torch
 from torch import Tensor
 
 from .packing import Packing
+from .scoring import PLAIN, Scoring
 
 
-def dense_mask(packing: Packing) -> Tensor:
-    """[queries, keys], true where the query sees the key."""
+def dense_mask(packing: Packing, window: int | None = None) -> Tensor:
+    """[queries, keys], true where the query sees the key. A `window` leaves each query the last so many of its keys."""
     rows = np.arange(sum(span.queries for span in packing.spans))[:, None]
-    return torch.from_numpy((packing.first <= rows) & (rows < packing.end))
+    mask = torch.from_numpy((packing.first <= rows) & (rows < packing.end))
+    return mask if window is None else mask & (mask.sum(1, keepdim=True) - mask.cumsum(1) < window)
 
 
-def reference_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing, factors: Tensor | float = 1.0) -> Tensor:
+def reference_attention(
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing, factors: Tensor | float = 1.0, scoring: Scoring = PLAIN
+) -> Tensor:
     """`attention`, with `factors`, [heads, queries, keys], multiplying the weights in place of dropout."""
     k, v = (each.repeat_interleave(q.size(1) // each.size(1), 1) for each in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k) * q.size(-1) ** -0.5
-    weights = scores.masked_fill(~dense_mask(packing).to(q.device), -torch.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights * factors, v)
+    scores = torch.einsum("qhd,khd->hqk", q, k) * (q.size(-1) ** -0.5 if scoring.scale is None else scoring.scale)
+    if scoring.cap is not None:
+        scores = scoring.cap * torch.tanh(scores / scoring.cap)
+    scores = scores.masked_fill(~dense_mask(packing, scoring.window).to(q.device), -torch.inf)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks.to(scores.dtype)[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)] * factors, v)

@@ -4,12 +4,15 @@ q, k, v, out and their gradients are [rows, heads, size]. The rows of q and dq l
 of k, v, dk and dv KV_STRIDE. `log_sums` and `deltas` are [queries, heads], in float32. `table` and `viewers` are the
 packing's, and `visit_offsets` and `first_keys` are tiles.py's list of the tiles that are not empty.
 
+`depths` and `limits` are the packing's Window, and `sinks` lie as `log_sums` do. They and `cap` may be None, which
+Triton knows when it compiles, so a kernel holds no code for what a model lacks.
+
 The grid is (samples, tiles, HEADS): a program works on one tile of one head of k of one sample. It owns what it writes,
 so there are no atomics and results repeat exactly. q has GROUP heads for each of those, and a row of q counts as GROUP
 queries: query i is head i % GROUP of the group, in row i // GROUP.
 
-`tl.arange` takes powers of two only, so a head is handled as WIDE + NARROW columns: 96 is 64 + 32, and for the other
-sizes NARROW is 0. Scores are multiplied by log2(e), so that the softmax can use the faster `exp2`.
+`tl.arange` takes powers of two only, so a head is handled as WIDE + NARROW columns: 96 is 64 + 32, and for a power of
+two NARROW is 0. Scores are multiplied by log2(e), so that the softmax can use the faster `exp2`.
 """
 
 import triton
@@ -105,6 +108,32 @@ def _sees(rows, first, count):
     return (rows - first).to(tl.uint32) < count.to(tl.uint32)
 
 
+# The depths or the limits of a sample's `rows`, if it starts at `start` and has `count` of them.
+@triton.jit
+def _along(numbers, start, rows, count):
+    return tl.load(numbers + start + rows, mask=rows < count, other=0)
+
+
+# Triton's own tanh does not run in its interpreter. From 10 on, tanh is 1 in float32.
+@triton.jit
+def _tanh(x):
+    power = tl.exp2(tl.minimum(x, 10.0) * (2.0 * LOG2_E))
+    return (power - 1.0) / (power + 1.0)
+
+
+# The scores, times log2(e), from the products of q and k. Also returns the cap's slope at each.
+@triton.jit
+def _scores(products, scale, cap):
+    if cap is None:
+        scores = products * (scale * LOG2_E)
+        slopes = products  # never read
+    else:
+        tanh = _tanh(products * (scale / cap))
+        scores = tanh * (cap * LOG2_E)
+        slopes = 1.0 - tanh * tanh
+    return scores, slopes
+
+
 # Where the visits of this program's tile of queries start and end.
 @triton.jit
 def _visits(visit_offsets):
@@ -120,7 +149,7 @@ def _kept(seed, rows, columns, rate):
 
 @triton.jit(do_not_specialize=["seed"])
 def forward(
-    q, k, v, out, log_sums, table, viewers, visit_offsets, first_keys, seed, scale, rate,
+    q, k, v, out, log_sums, sinks, table, viewers, depths, limits, visit_offsets, first_keys, seed, scale, cap, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
     GROUP: tl.constexpr, QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
@@ -143,13 +172,20 @@ def forward(
     # row may see no key of a tile, and -inf less -inf is no number.
     peak = tl.full([QUERY_TILE], -1e30, tl.float32)
     total = tl.zeros([QUERY_TILE], tl.float32)
+    if sinks is not None:  # A sink is a first key, whose value is zero.
+        peak = tl.maximum(peak, tl.load(sinks + origin + rows * HEADS, mask=rows < queries, other=0.0) * LOG2_E)
+        total += 1.0
+    if depths is not None:
+        depth = _along(depths, query_start, rows, queries)
     first_visit, end_visit = _visits(visit_offsets)
     for visit in range(first_visit, end_visit):
         columns = tl.load(first_keys + visit) + tl.arange(0, KEY_TILE)
         first, count = _viewers(viewers, query_start, key_start, columns, keys)
         visible = _sees(rows[:, None], first[None, :], count[None, :])
+        if depths is not None:
+            visible &= depth[:, None] < _along(limits, key_start, columns, keys)[None, :]
         k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
-        scores = _products(q_wide, q_narrow, k_wide, k_narrow, NARROW) * (scale * LOG2_E)
+        scores, _ = _scores(_products(q_wide, q_narrow, k_wide, k_narrow, NARROW), scale, cap)
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
@@ -171,7 +207,8 @@ def forward(
 
 @triton.jit(do_not_specialize=["seed"])
 def backward_queries(
-    q, k, v, out, d_out, dq, log_sums, deltas, table, viewers, visit_offsets, first_keys, seed, scale, rate,
+    q, k, v, out, d_out, dq, log_sums, deltas, table, viewers, depths, limits, visit_offsets, first_keys,
+    seed, scale, cap, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
     GROUP: tl.constexpr, QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
@@ -199,20 +236,26 @@ def backward_queries(
 
     gain = 1.0 / (1.0 - rate)
     dq_wide, dq_narrow = _zeros(QUERY_TILE, WIDE, NARROW)
+    if depths is not None:
+        depth = _along(depths, query_start, rows, queries)
     first_visit, end_visit = _visits(visit_offsets)
     for visit in range(first_visit, end_visit):
         columns = tl.load(first_keys + visit) + tl.arange(0, KEY_TILE)
         first, count = _viewers(viewers, query_start, key_start, columns, keys)
         visible = _sees(rows[:, None], first[None, :], count[None, :])
+        if depths is not None:
+            visible &= depth[:, None] < _along(limits, key_start, columns, keys)[None, :]
         k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
         v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
-        scores = _products(q_wide, q_narrow, k_wide, k_narrow, NARROW) * (scale * LOG2_E)
+        scores, slopes = _scores(_products(q_wide, q_narrow, k_wide, k_narrow, NARROW), scale, cap)
         weights = tl.exp2(tl.where(visible, scores - log_sum[:, None], float("-inf")))
         d_weights = _products(do_wide, do_narrow, v_wide, v_narrow, NARROW)
         if DROPOUT:
             is_kept = _kept(seed, query_start + rows[:, None], columns[None, :], rate)
             d_weights = tl.where(is_kept, d_weights * gain, 0.0)
         d_scores = weights * (d_weights - delta[:, None])
+        if cap is not None:
+            d_scores *= slopes
         dq_wide, dq_narrow = _accumulate(dq_wide, dq_narrow, d_scores, k_wide, k_narrow, NARROW)
 
     _store(dq + query_at, rows, queries, dq_wide * scale, dq_narrow * scale, Q_STRIDE, GROUP, WIDE, NARROW)
@@ -220,7 +263,7 @@ def backward_queries(
 
 @triton.jit(do_not_specialize=["seed"])
 def backward_keys(
-    q, k, v, d_out, dk, dv, log_sums, deltas, table, viewers, seed, scale, rate,
+    q, k, v, d_out, dk, dv, log_sums, deltas, table, viewers, depths, limits, seed, scale, cap, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
     GROUP: tl.constexpr, QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
@@ -242,7 +285,9 @@ def backward_keys(
     dk_wide, dk_narrow = _zeros(KEY_TILE, WIDE, NARROW)
     dv_wide, dv_narrow = _zeros(KEY_TILE, WIDE, NARROW)
     first, count = _viewers(viewers, query_start, key_start, columns, keys)
-    # The queries that see any key of this tile are consecutive.
+    if depths is not None:
+        limit = _along(limits, key_start, columns, keys)
+    # The queries that see any key of this tile lie in one range.
     first_viewer = tl.min(tl.where(count > 0, first, queries))
     for first_row in range(first_viewer, tl.max(first + count), QUERY_TILE):
         rows = first_row + tl.arange(0, QUERY_TILE)
@@ -252,7 +297,9 @@ def backward_keys(
         log_sum = tl.load(log_sums + origin + rows * HEADS, mask=rows < queries, other=0.0)
         delta = tl.load(deltas + origin + rows * HEADS, mask=rows < queries, other=0.0)
         visible = _sees(rows[None, :], first[:, None], count[:, None])
-        scores = _products(k_wide, k_narrow, q_wide, q_narrow, NARROW) * (scale * LOG2_E)
+        if depths is not None:
+            visible &= _along(depths, query_start, rows, queries)[None, :] < limit[:, None]
+        scores, slopes = _scores(_products(k_wide, k_narrow, q_wide, q_narrow, NARROW), scale, cap)
         weights = tl.exp2(tl.where(visible, scores - log_sum[None, :], float("-inf")))
         d_weights = _products(v_wide, v_narrow, do_wide, do_narrow, NARROW)
         kept_weights = weights
@@ -262,6 +309,8 @@ def backward_keys(
             d_weights = tl.where(is_kept, d_weights * gain, 0.0)
         dv_wide, dv_narrow = _accumulate(dv_wide, dv_narrow, kept_weights, do_wide, do_narrow, NARROW)
         d_scores = weights * (d_weights - delta[None, :])
+        if cap is not None:
+            d_scores *= slopes
         dk_wide, dk_narrow = _accumulate(dk_wide, dk_narrow, d_scores, q_wide, q_narrow, NARROW)
 
     _store(dk + key_at, columns, keys, dk_wide * scale, dk_narrow * scale, KV_STRIDE, 1, WIDE, NARROW)
