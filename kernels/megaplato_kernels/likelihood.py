@@ -5,6 +5,9 @@ exist at once. Nor are they computed twice: the loss is a plain sum, so each chu
 as soon as its logits are. The forward pass adds them up, and the backward pass applies the factor.
 
 A row's target is a bag of one id, so the work on the logits is that of the bag-of-words kernels.
+
+A frozen table, as under LoRA, gets no gradient. It may be stored in a narrower type than `x`, and is then widened a
+slice at a time, since a whole copy could take gigabytes.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,6 +23,7 @@ from .linear import add_weight_gradient, input_gradient
 from .scores import table_scores
 
 _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**28}
+_WIDENED_AT_ONCE = {"cpu": 2**22, "cuda": 2**25}  # elements of the table
 _HEADROOM = 64  # the table's gradient is summed this much too small, or in fp16 it could overflow at any loss scale
 
 
@@ -36,8 +40,38 @@ def chunk_rows(table_rows: int, device: str) -> int:
     return max(1, _LOGITS_AT_ONCE["cpu" if device == "cpu" else "cuda"] // table_rows)
 
 
+def _widened(table: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """Yields slices of the table's rows, and those rows in `dtype`. Each overwrites the one before."""
+    size = max(1, _WIDENED_AT_ONCE["cpu" if table.is_cpu else "cuda"] // table.size(1))
+    buffer = torch.empty_like(table[:size], dtype=dtype)
+    for start in range(0, len(table), size):
+        part = table[start : start + size]
+        yield slice(start, start + size), buffer[: len(part)].copy_(part)
+
+
+def _logits(x: Tensor, table: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
+    """x @ table.T + bias in the type of `x`, or under a cap in float32."""
+    bias = None if bias is None else bias.to(x.dtype)
+    if table.dtype == x.dtype:
+        logits = table_scores(x, table, bias)
+    else:
+        logits = x.new_empty(len(x), len(table))
+        for ids, part in _widened(table, x.dtype):
+            logits[:, ids] = table_scores(x, part, None if bias is None else bias[ids])
+    return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)
+
+
+def _x_gradient(d_logits: Tensor, table: Tensor) -> Tensor:
+    if table.dtype == d_logits.dtype:
+        return input_gradient(d_logits, table)
+    dx = d_logits.new_zeros(len(d_logits), table.size(1))
+    for ids, part in _widened(table, d_logits.dtype):
+        dx += input_gradient(d_logits[:, ids].contiguous(), part)
+    return dx
+
+
 def _chunks(
-    x: Tensor, table: Tensor, bias: Tensor | None, targets: Tensor, ids: range
+    x: Tensor, table: Tensor, bias: Tensor | None, targets: Tensor, ids: range, cap: float | None
 ) -> Iterator[tuple[slice, Tensor, Bags]]:
     """Each chunk's rows, its logits and its targets. The padded table sets the size, so that all parts cut alike."""
     size = chunk_rows(len(table), x.device.type)
@@ -45,16 +79,25 @@ def _chunks(
     for start in range(0, len(x), size):
         rows, count = slice(start, start + size), min(size, len(x) - start)
         bags = Bags(targets[rows], numbers[:count], numbers[: count + 1])
-        yield rows, table_scores(x[rows], table[: len(ids)], None if bias is None else bias[: len(ids)]), bags
+        yield rows, _logits(x[rows], table[: len(ids)], None if bias is None else bias[: len(ids)], cap), bags
 
 
 @torch.no_grad()
 def target_log_probabilities(
-    x: Tensor, table: Tensor, bias: Tensor | None, targets: Tensor, part: Vocabulary, backend: Backend | None
+    x: Tensor,
+    table: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    part: Vocabulary,
+    backend: Backend | None,
+    cap: float | None = None,
 ) -> Tensor:
-    """Of each row's target under softmax(x @ table.T + bias), as [rows] in float32. It has no gradient."""
+    """Of each row's target under softmax(x @ table.T + bias), as [rows] in float32. It has no gradient.
+
+    A soft `cap` turns each logit into cap x tanh(logit / cap).
+    """
     found = x.new_empty(len(x), dtype=torch.float32)
-    for rows, logits, bags in _chunks(x, table, bias, targets, part.ids):
+    for rows, logits, bags in _chunks(x, table, bias, targets, part.ids, cap):
         log_sums, target_logits = part.combine(*bag_terms(logits, bags, part.ids.start, backend))
         found[rows] = target_logits - log_sums
     return found
@@ -70,20 +113,26 @@ class _LogLikelihood(torch.autograd.Function):
         targets: Tensor,
         part: Vocabulary,
         backend: Backend | None,
+        cap: float | None,
     ) -> Tensor:
         count = len(part.ids)
         total = x.new_zeros((), dtype=torch.float32)
-        dx, d_table = torch.empty_like(x), torch.zeros_like(table)
-        d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-        for rows, logits, bags in _chunks(x, table, bias, targets, part.ids):
+        _, trains_table, trains_bias, *_ = ctx.needs_input_grad
+        dx = torch.empty_like(x)
+        d_table = torch.zeros_like(table, dtype=x.dtype) if trains_table else None
+        d_bias = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and trains_bias else None
+        for rows, logits, bags in _chunks(x, table, bias, targets, part.ids, cap):
             with torch.enable_grad():
                 own_log_sums, own_logits = bag_terms(logits.requires_grad_(), bags, part.ids.start, backend)
             log_sums, target_logits = part.combine(own_log_sums, own_logits)
             total += (target_logits - log_sums).sum()
             share = (own_log_sums - log_sums).exp()  # of each row's probability, that is in this part
             (d_logits,) = torch.autograd.grad([own_log_sums, own_logits], logits, [-share, torch.ones_like(share)])
-            dx[rows] = input_gradient(d_logits, table[:count])
-            add_weight_gradient(d_logits, x[rows] / _HEADROOM, d_table[:count])
+            if cap is not None:  # Its slope is 1 - tanh^2. The logits are not needed again.
+                d_logits = d_logits.addcmul_(d_logits, logits.detach().square_(), value=-(cap**-2)).to(x.dtype)
+            dx[rows] = _x_gradient(d_logits, table[:count])
+            if d_table is not None:
+                add_weight_gradient(d_logits, x[rows] / _HEADROOM, d_table[:count])
             if d_bias is not None:
                 d_bias[:count] += d_logits.sum(0, dtype=torch.float32)
         ctx.gradients = dx, d_table, d_bias
@@ -93,14 +142,21 @@ class _LogLikelihood(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dx, d_table, d_bias = ctx.gradients
         del ctx.gradients  # or autograd would copy them
-        d_bias = None if d_bias is None else d_bias.mul_(grad).to(d_table.dtype)
-        return dx.mul_(grad), d_table.mul_(grad).mul_(_HEADROOM), d_bias, None, None, None
+        d_table = None if d_table is None else d_table.mul_(grad).mul_(_HEADROOM)
+        d_bias = None if d_bias is None else d_bias.mul_(grad).to(dx.dtype)
+        return dx.mul_(grad), d_table, d_bias, None, None, None, None
 
 
 def log_likelihood(
-    x: Tensor, table: Tensor, bias: Tensor | None, targets: Tensor, part: Vocabulary, backend: Backend | None
+    x: Tensor,
+    table: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    part: Vocabulary,
+    backend: Backend | None,
+    cap: float | None = None,
 ) -> Tensor:
     """The sum of `target_log_probabilities`, with a gradient. That of `x` is only this part's term."""
     if torch.is_grad_enabled():
-        return _LogLikelihood.apply(x, table, bias, targets, part, backend)
-    return target_log_probabilities(x, table, bias, targets, part, backend).sum()
+        return _LogLikelihood.apply(x, table, bias, targets, part, backend, cap)
+    return target_log_probabilities(x, table, bias, targets, part, backend, cap).sum()
