@@ -4,6 +4,7 @@ attention/         attention over samples that lie end to end, under the prefix 
 bow/               the bag-of-words loss, from one row of logits for each sample
 pointwise/         what lies between a block's matrix products: norms, activations, RoPE, dropout and the residual sum
 backends.py        which implementation of those three a device gets, and how one is judged
+recurrence/        the causal convolution and the gated delta rule, over trees
 launching.py       the launch of a Triton kernel
 columns.py         q, k and v side by side, without copies
 linear.py          a linear layer, by the CPU's faster library

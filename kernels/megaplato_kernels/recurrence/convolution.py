@@ -1,0 +1,33 @@
+"""A causal convolution of each channel, along each row's path."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..attention.packing import Packing
+from .ancestry import parents_of
+
+
+def tree_convolution(x: Tensor, weight: Tensor, packing: Packing) -> Tensor:
+    """`x` and the result are [rows, channels], and `weight` is [channels, taps]. The sum is taken in float32.
+
+    The last tap is a row's own, the one before it is its parent's, and so on. Zeros stand above a root.
+    """
+    own, *earlier = weight.float().flip(1).T.contiguous()
+    if (plan := ("ancestors", len(earlier), x.device)) not in packing.plans:
+        packing.plans[plan] = _ancestors(packing, len(earlier)).to(x.device, non_blocking=True)
+    padded = pad(x.float(), (0, 0, 1, 0))
+    out = padded[1:] * own
+    for tap, rows in zip(earlier, packing.plans[plan], strict=True):
+        out = out.addcmul(padded.index_select(0, rows), tap)
+    return out.to(x.dtype)
+
+
+def _ancestors(packing: Packing, count: int) -> Tensor:
+    """Returns each row's nearest ancestors, [count, rows]. Rows count from 1 here, and 0 stands for none."""
+    parents = np.r_[0, parents_of(packing) + 1]
+    generations = [np.arange(1, len(parents))]
+    for _ in range(count):
+        generations.append(parents[generations[-1]])
+    return torch.from_numpy(np.stack(generations)[1:])

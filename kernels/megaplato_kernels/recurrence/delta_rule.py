@@ -1,0 +1,95 @@
+"""The gated delta rule of Gated DeltaNet, along each row's path.
+
+Each head has a state S, [key size, value size], which is zero above a root. A row does this to its parent's:
+
+    S = exp(log_decay) S        u = beta (v - S^T k)        S = S + k u^T        out = S^T q
+
+Take a piece that starts from the state S0. Let d(i) be the decay from there to its row i. Let D(i, j) be the decay from
+row j to row i if j is i or an ancestor of it, and 0 otherwise. Then the state after row i is
+
+    S(i) = d(i) S0 + sum over j of D(i, j) k(j) u(j)^T
+
+and the piece's u solve one triangular system, whose matrix does not depend on S0:
+
+    u(i) + beta(i) sum over j < i of D(i, j) (k(i) . k(j)) u(j) = beta(i) (v(i) - d(i) S0^T k(i))
+
+So all pieces are solved at once, and only the passing of states is a loop, with a turn for each level of pieces.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ..attention.packing import Packing
+from .pieces import SIZE, Pieces
+
+MOST_SLOTS = 2**17  # that are computed at once, over all their heads. It bounds the memory of the backward pass
+_LEAST_LOG_DECAY = -200.0  # Its exponential is already 0, and an infinite one would make NaN of the masks' zeros.
+
+
+def tree_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing) -> Tensor:
+    """`q` and `k` are [rows, heads, key size], already normalised and scaled, and the last two are [rows, heads].
+
+    `v` and the result are [rows, heads, value size], in one dtype. All is computed in float32, and again in the
+    backward pass, for which only the inputs are kept.
+    """
+    inputs = q, k, v, log_decay, beta
+    if not len(v):  # The empty result must still depend on the inputs: ZeRO needs every gradient from every replica.
+        return v + sum(each.sum() for each in inputs)
+    if (plan := ("pieces", v.device)) not in packing.plans:
+        packing.plans[plan] = Pieces.of(packing, v.device)
+    pieces = packing.plans[plan]
+    run = partial(_delta_rule, pieces)
+    if torch.is_grad_enabled():
+        run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+    heads = max(1, MOST_SLOTS // len(pieces.rows))
+    return torch.cat([run(*some) for some in zip(*(each.split(heads, 1) for each in inputs), strict=True)], 1)
+
+
+def _delta_rule(pieces: Pieces, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+    dtype = v.dtype
+    q, k, v = (_in_slots(pieces, each) for each in (q, k, v))
+    log_decay, beta = (_in_slots(pieces, each[..., None]) for each in (log_decay, beta))
+    from_entry, between = _decays(pieces.sees[:, None], log_decay)
+
+    # The solver reads only what lies below the diagonal. A piece's u are then `fresh - recalled @ S0`.
+    overlaps = beta * between * (k @ k.mT)
+    identity = torch.eye(SIZE, device=v.device).expand_as(overlaps)
+    inverse = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * beta.mT
+    fresh, recalled = inverse @ v, (inverse * from_entry.mT) @ k
+
+    # Its S0 is `kept * S0 + written @ u`, where those S0 and u are of the piece that has its entry.
+    kept = _in_rows(from_entry, pieces.entries)[..., None]
+    written = k.index_select(0, pieces.entries // SIZE).mT * _in_rows(between, pieces.entries)[:, :, None]
+
+    roots, *later = pieces.levels
+    states, updates = [v.new_zeros(roots, v.size(1), k.size(3), v.size(3))], [fresh[:roots]]
+    by_level = (each.split(later) for each in (pieces.sources, kept, written, fresh[roots:], recalled[roots:]))
+    for sources, own_kept, own_written, own_fresh, own_recalled in zip(*by_level, strict=True):
+        state, update = states[-1].index_select(0, sources), updates[-1].index_select(0, sources)
+        states.append((own_written @ update).addcmul(own_kept, state))
+        updates.append(own_fresh - own_recalled @ states[-1])
+
+    out = from_entry * (q @ torch.cat(states)) + (between * (q @ k.mT)) @ torch.cat(updates)
+    return _in_rows(out.to(dtype), pieces.slots)
+
+
+def _decays(sees: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns d, [pieces, heads, SIZE, 1], and D, [pieces, heads, SIZE, SIZE].
+
+    Each exponent is the sum of its own terms. A difference of two long sums would lose the digits of a weak decay.
+    """
+    on_path = sees * log_decay.clamp(min=_LEAST_LOG_DECAY).mT
+    return on_path.sum(3, keepdim=True).exp(), (on_path @ sees.tril(-1).float()).exp() * sees
+
+
+def _in_slots(pieces: Pieces, x: Tensor) -> Tensor:
+    """From [rows, heads, size] to [pieces, heads, SIZE, size], in float32."""
+    return x.index_select(0, pieces.rows).unflatten(0, (-1, SIZE)).transpose(1, 2).float().contiguous()
+
+
+def _in_rows(x: Tensor, slots: Tensor) -> Tensor:
+    """From [pieces, heads, SIZE, size] to these [slots, heads, size]."""
+    return x.transpose(1, 2).flatten(0, 1).index_select(0, slots)

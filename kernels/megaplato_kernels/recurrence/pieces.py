@@ -1,0 +1,90 @@
+"""Cuts trees into pieces, within which the delta rule needs no loop.
+
+A piece holds at most `SIZE` rows, and all of its topmost rows have one parent, which is its *entry*. So it starts from
+a single state. Sibling branches share a piece, and so do small trees. Every piece but one is at least half full.
+
+With a size of 3, this tree has three pieces in two levels:
+
+    0 - 1 - 2 - 3 - 4        level 0:  [0 1]
+         \\- 5                level 1:  [2 3 4] and [5 6], whose entry is row 1
+         \\- 6
+
+A piece has `SIZE` *slots*, whatever its rows. The spare ones see no other slot, and no other slot sees them.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..attention.packing import Packing
+from .ancestry import parents_of
+
+SIZE = 64
+
+
+class Pieces(NamedTuple):
+    """The pieces lie level by level. One's entry is in a piece of the level before."""
+
+    levels: list[int]  # how many pieces each has
+    rows: Tensor  # [pieces x SIZE]: the row in each slot
+    slots: Tensor  # [rows]: the slot of each row
+    sees: Tensor  # [pieces, SIZE, SIZE]: whether the second slot is the first, or an ancestor of it
+    entries: Tensor  # [pieces after level 0]: the slot of each one's entry
+    sources: Tensor  # [pieces after level 0]: the piece that has that slot, counted from the first of its level
+
+    @classmethod
+    def of(cls, packing: Packing, device: torch.device) -> Self:
+        parents = parents_of(packing)
+        levels = _by_level(_cut(parents.tolist()), parents)
+        pieces = [piece for level in levels for piece in level]
+        counts = [len(level) for level in levels]
+        rows = np.array([piece + piece[:1] * (SIZE - len(piece)) for piece in pieces])
+        is_used = np.arange(SIZE) < np.array([len(piece) for piece in pieces])[:, None]
+        slots = np.empty_like(parents)
+        slots[rows[is_used]] = np.flatnonzero(is_used)
+        sees = (rows[:, None] <= rows[:, :, None]) & (rows[:, :, None] < packing.end[rows][:, None])
+        sees = sees & is_used[:, None] & is_used[:, :, None] | np.eye(SIZE, dtype=bool)
+        entries = slots[parents[rows[counts[0] :, 0]]]
+        firsts = np.repeat(np.cumsum(counts) - counts, counts)  # of each piece's level
+        sources = entries // SIZE - firsts[entries // SIZE]
+        arrays = rows.flatten(), slots, sees, entries, sources
+        return cls(counts, *(torch.from_numpy(each).to(device, non_blocking=True) for each in arrays))
+
+
+def _cut(parents: list[int]) -> list[list[int]]:
+    """Returns the rows of each piece, in rising order. Pieces grow from the leaves up, until they are full."""
+    pieces = []
+    branches: dict[int, list[list[int]]] = defaultdict(list)  # by row, those below it that are in no piece yet
+    for row in reversed(range(len(parents))):
+        *full, smallest = _packed(branches.pop(row, [[]]))
+        if len(smallest) == SIZE:
+            full, smallest = [*full, smallest], []
+        pieces += full
+        smallest.append(row)
+        branches[parents[row]].append(smallest)
+    return [sorted(piece) for piece in pieces + _packed(branches[-1])]
+
+
+def _packed(branches: list[list[int]]) -> list[list[int]]:
+    """Joins sibling branches into groups of at most `SIZE` rows, by first fit. The smallest group comes last."""
+    if len(branches) == 1:
+        return branches
+    groups: list[list[int]] = []
+    for branch in sorted(branches, key=len, reverse=True):
+        if group := next((each for each in groups if len(each) + len(branch) <= SIZE), None):
+            group += branch
+        else:
+            groups.append(branch)
+    return sorted(groups, key=len, reverse=True)
+
+
+def _by_level(pieces: list[list[int]], parents: np.ndarray) -> list[list[list[int]]]:
+    levels = defaultdict(list)
+    level_of = np.full(len(parents) + 1, -1)  # by row. The last is for the parent of the roots
+    for piece in sorted(pieces):
+        level = level_of[piece] = level_of[parents[piece[0]]] + 1
+        levels[level].append(piece)
+    return list(levels.values())
