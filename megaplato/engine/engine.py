@@ -34,14 +34,14 @@ from megaplato.engine.pipeline import Pipeline
 from megaplato.engine.rounds import round_size
 from megaplato.engine.settings import deepspeed_settings
 from megaplato.errors import UserError
+from megaplato.model.backbone import Backbone
 from megaplato.model.dropout import NO_DROPOUT, Dropout
 from megaplato.model.stages import layers_of_rank
-from megaplato.model.transformer import Transformer
 from megaplato.model.weights import Weights
 from megaplato.objectives.objective import MicroBatch, Objective, Outcome
 from megaplato.objectives.tally import Sums, Tally
 from megaplato.parallel.grid import Grid, sum_over
-from megaplato.parallel.layers import Norm, contents
+from megaplato.parallel.layers import Norm
 from megaplato.parallel.shards import Shard, shards_of_run
 
 
@@ -61,7 +61,7 @@ class Update(NamedTuple):
 class _Part(nn.Module):
     """What DeepSpeed wraps. Its hooks need each piece of work to be one call of one module."""
 
-    def __init__(self, model: Transformer, objective: Objective) -> None:
+    def __init__(self, model: Backbone, objective: Objective) -> None:
         super().__init__()
         self.model = model
         self.objective = objective
@@ -93,8 +93,7 @@ class Engine:
         # zero.Init shards each layer as it is made, so the whole stage never exists on one rank.
         with deepspeed.zero.Init(data_parallel_group=grid.shard, mpu=grid, config_dict_or_path=settings, dtype=dtype):
             self.model = objective.network(layers, grid.tp)
-        for index in layers[: layout.recomputed]:
-            self.model.block(index).recompute = True
+        self.model.recompute(layers[: layout.recomputed])
         for layer in self.model.modules():
             if apex and isinstance(layer, Norm):
                 layer.kernel = apex.layer_norm
@@ -172,7 +171,7 @@ class Engine:
         found = torch.zeros(sum(sizes), self.model.spec.vocab_size, device=device)
 
         def observe(rows: Tensor, ends: Tensor, logits: Tensor) -> None:
-            ids = self.model.output_table.ids
+            ids = self.grid.tp.part(self.model.spec.vocab_size)
             rows[:, ids.start : ids.stop] = logits[ends - 1]
 
         one = torch.ones((), device=device)
@@ -217,7 +216,7 @@ class Engine:
         giving_copy = (grid.shard.rank() * grid.layout.tp + grid.tp.rank) % grid.layout.copies
         if not copies and grid.copies.rank() != giving_copy:
             return {}
-        tensors = contents(self.model)
+        tensors = self.model.contents()
         shards = {}
         for kind, parameters in self._groups.items():
             for parameter in parameters if copies or self._is_original(kind) else []:

@@ -7,8 +7,7 @@ from torch import nn
 
 from megaplato.config import TrainConfig
 from megaplato.engine.apex import Apex
-from megaplato.model.transformer import Transformer
-from megaplato.parallel.layers import contents
+from megaplato.model.backbone import Backbone
 
 
 class Kind(NamedTuple):
@@ -22,18 +21,18 @@ class Kind(NamedTuple):
     tied: bool  # both ends of a pipeline hold it
 
 
-def parameter_groups(model: Transformer) -> dict[Kind, list[str]]:
+def parameter_groups(model: Backbone) -> dict[Kind, list[str]]:
     """The names of the parameters of each kind. Matrices and tables decay, and biases and gains do not."""
     has_pipeline = not (model.has_inputs and model.has_heads)
     groups: dict[Kind, list[str]] = {}
-    for name, tensors in contents(model).items():
+    for name, tensors in model.contents().items():
         placement = next(iter(tensors.values()))  # the tensors of a flat parameter are of one kind
-        decays = len(placement.whole) > 1 or name in model.decayed_biases
+        decays = model.decays.get(name, len(placement.whole) > 1)
         groups.setdefault(Kind(decays, placement.split, has_pipeline and name in model.tied), []).append(name)
     return groups
 
 
-def build_optimizer(model: Transformer, train: TrainConfig, apex: Apex | None) -> torch.optim.Optimizer:
+def build_optimizer(model: Backbone, train: TrainConfig, apex: Apex | None) -> torch.optim.Optimizer:
     parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
     groups = [
         {"params": [parameters[name] for name in names], "weight_decay": train.weight_decay if kind.decays else 0.0}

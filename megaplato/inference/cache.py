@@ -15,6 +15,7 @@ The model's own rows are packed, as [rows, heads, head size], so attention pads 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Self
 
 import torch
@@ -25,9 +26,9 @@ from megaplato.data.sample import Sample
 from megaplato.inference.loading import Loaded
 from megaplato.inference.memory import KeysAndValues, Memory, Prefix
 from megaplato.inference.search import Hypothesis, Prompt
+from megaplato.model.backbone import Backbone, Slots
 from megaplato.model.block import Attend
 from megaplato.model.dropout import NO_DROPOUT
-from megaplato.model.transformer import Slots, Transformer
 
 _SPARE_ROWS = 64  # by which a growing prefix is lengthened at a time
 _ROWS_A_PART = {"cpu": 128, "cuda": 2048}  # of a long prefix: about the fewest that keep each device busy
@@ -69,7 +70,7 @@ def _padding_by_device(counts: list[int]) -> Callable[[torch.device], _Padding]:
 
 
 class KVCache:
-    def __init__(self, model: Transformer, prefix_lengths: list[int], openings: Tensor) -> None:
+    def __init__(self, model: Backbone, prefix_lengths: list[int], openings: Tensor) -> None:
         """An empty cache: use `prefill`. `openings` are the ids of each reply's first token, [5, prompts]."""
         self._model = model
         self._prefix_lengths = prefix_lengths
@@ -105,7 +106,7 @@ class KVCache:
 
     @classmethod
     @torch.inference_mode()
-    def read_ahead(cls, model: Transformer, sample: Sample, memory: Memory) -> Iterator[int]:
+    def read_ahead(cls, model: Backbone, sample: Sample, memory: Memory) -> Iterator[int]:
         """Feeds a long causal prefix in parts, and yields its rows so far after each, so that a server can go on.
 
         It ends with all but the last part in `memory`, where `prefill` finds them.
@@ -147,7 +148,7 @@ class KVCache:
         _, _, positions, _, _ = ids
         x = model.embed(ids, NO_DROPOUT, slots)
         rows = torch.arange(read_rows, device=model.device)
-        return model.transform(x, positions, range(model.spec.layers), attend, rows, NO_DROPOUT)
+        return model.transform(x, positions, range(model.spec.layers), SimpleNamespace(attend=attend), rows, NO_DROPOUT)
 
     def _keep_only(self, live: Sequence[Hypothesis]) -> None:
         """Lets go of finished prompts and candidates, and copies the entries of a beam that has branched."""

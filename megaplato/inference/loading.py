@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from megaplato.config import GB, SampleLayout
 from megaplato.errors import UserError
+from megaplato.model.backbone import Backbone
 from megaplato.model.spec import ModelSpec
-from megaplato.model.transformer import Transformer
 from megaplato.model.weights import Shapes, StoredModel, dtype_named
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network
@@ -27,7 +27,7 @@ _SHARE_FOR_WEIGHTS = 0.85  # of a GPU's free memory. The rest is for the cache a
 class Loaded(NamedTuple):
     """A model that is ready to run."""
 
-    model: Transformer
+    model: Backbone
     tokenizer: Tokenizer
 
     @property
@@ -108,7 +108,7 @@ def cards_of_layers(spec: ModelSpec, itemsize: int, free: Sequence[float]) -> li
 
 def build_across(
     stored: StoredModel, home: torch.device, layers: Sequence[torch.device], dtype: torch.dtype
-) -> Transformer:
+) -> Backbone:
     """Puts each block on its device of `layers`, in `dtype`, with hooks that move its inputs there.
 
     The tables and heads stay on `home` in float32: GPT-2's logits are near -60, where bf16 moves in steps of 0.25.

@@ -19,8 +19,7 @@ from megaplato.parallel.tensor import TensorGroup
 from megaplato_kernels.backends import Backend
 from megaplato_kernels.pointwise import functions_of
 
-# Attention, over a packed batch or against a cache. It takes the layer's index, q as [queries, heads, head size], and k
-# and v as [rows, kv heads, head size], and returns the shape of q.
+# `Mixer.attend`, which is all of a mixer that a block needs.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 _COLUMN_PARALLEL, _ROW_PARALLEL = 0, 1  # the axis of a matrix, [outputs, inputs], that the tensor group splits

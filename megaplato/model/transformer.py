@@ -1,40 +1,28 @@
-"""The network of every model, in training and in inference. It is whole, or one rank's part.
+"""Our own backbone: the PLATO family, BERT, GPT-2, Llama and Qwen. It splits over tensor groups and pipelines.
 
-Samples lie end to end, so a row is a token and there is no batch axis:
-
-    embed       ids [5, rows]            ->  states [rows, hidden]
-    transform   states [rows, hidden]    ->  states [rows, hidden], or [read rows, hidden] after the last layer
-    logits      states [n, hidden]       ->  [n, this rank's part of the vocabulary]
-
-The caller supplies attention, so the same blocks run over a packed batch or against a KV cache. An objective adds its
-own tables and heads as attributes: see `Objective.add_layers`.
+An objective adds its own tables and heads as attributes: see `Objective.add_layers`.
 """
 
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from collections.abc import Collection, Iterable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from megaplato.config import PLATO_TURNS
-from megaplato.model.block import Attend, Block
+from megaplato.model.backbone import Backbone, Slots
+from megaplato.model.block import Block
 from megaplato.model.dropout import Dropout
 from megaplato.model.language_head import LanguageHead
+from megaplato.model.mixer import Mixer
 from megaplato.model.rotary import angles_of
 from megaplato.model.spec import ModelSpec
-from megaplato.parallel.layers import Norm, RmsNorm, Table, Targets, VocabTable
+from megaplato.parallel.layers import Contents, Norm, RmsNorm, Table, Targets, VocabTable, contents
 from megaplato.parallel.tensor import UNSPLIT, TensorGroup
 from megaplato_kernels.backends import Backend
 
 
-class Slots(NamedTuple):
-    """Rows whose embedding comes from the objective, such as z's, and not from the tables."""
-
-    rows: Tensor  # [slots]
-    vectors: Tensor  # [slots, hidden]
-
-
-class Transformer(nn.Module):
+class Transformer(Backbone):
     def __init__(
         self,
         spec: ModelSpec,
@@ -46,15 +34,8 @@ class Transformer(nn.Module):
 
         `backend` is that of the blocks' pointwise functions.
         """
-        super().__init__()
-        self.spec = spec
-        self.tp = tp
         layers = range(spec.layers) if layers is None else layers
-        self.has_inputs = 0 in layers  # the embedding tables
-        self.has_heads = spec.layers - 1 in layers
-        self.tied: list[str] = []  # the parameters that both ends of a pipeline hold, and must keep equal
-        self.decayed_biases: list[str] = []  # exceptions to the rule that only matrices get weight decay
-
+        super().__init__(spec, tp, has_inputs=0 in layers, has_heads=spec.layers - 1 in layers)
         if self.has_inputs or (self.has_heads and spec.tied_head):
             self.tokens = VocabTable(spec.vocab_size, spec.hidden, tp)
             if spec.tied_head:
@@ -69,11 +50,6 @@ class Transformer(nn.Module):
         if self.has_heads and spec.traits.head_transform:
             self.head = LanguageHead(spec, tp)
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            """The layers that an objective has added."""
-
     def _add_tables(self, spec: ModelSpec) -> None:
         if spec.types:
             self.types = Table(spec.types, spec.hidden)
@@ -86,8 +62,15 @@ class Transformer(nn.Module):
         if not spec.traits.pre_norm:
             self.input_norm = Norm(spec.hidden, spec.traits.eps)
 
+    def contents(self) -> Contents:
+        return contents(self)
+
     def block(self, index: int) -> Block:
         return cast(Block, self.blocks[str(index)])
+
+    def recompute(self, layers: Iterable[int]) -> None:
+        for index in layers:
+            self.block(index).recompute = True
 
     @property
     def output_table(self) -> VocabTable:
@@ -96,7 +79,6 @@ class Transformer(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        """Where the tables and heads are."""
         return self.output_table.weight.device
 
     def embed(self, ids: Tensor, dropout: Dropout, slots: Slots | None = None) -> Tensor:
@@ -118,13 +100,13 @@ class Transformer(nn.Module):
         return x if self.spec.traits.inner_dropout else dropout.at("input")(x)
 
     def transform(
-        self, x: Tensor, positions: Tensor, layers: range, attend: Attend, read_rows: Tensor, dropout: Dropout
+        self, x: Tensor, positions: Tensor, layers: range, mixer: Mixer, read_rows: Tensor, dropout: Dropout
     ) -> Tensor:
         """Runs the blocks `layers`. The model's last block returns only `read_rows`, which saves most of its work."""
         angles = angles_of(positions.to(x.device), self.spec) if self.spec.traits.rotary else None
         for index in layers:
             rows = read_rows if index == self.spec.layers - 1 else None
-            x = self.block(index)(x, attend=attend, dropout=dropout, rows=rows, angles=angles)
+            x = self.block(index)(x, attend=mixer.attend, dropout=dropout, rows=rows, angles=angles)
         if layers.stop == self.spec.layers and self.spec.traits.pre_norm:
             x = self.final_norm(x)
         return x
@@ -133,7 +115,6 @@ class Transformer(nn.Module):
         return self._score(states, None)
 
     def log_probabilities(self, states: Tensor, targets: Targets) -> Tensor:
-        """Of each state's target, or their sum, in float32."""
         return self._score(states, targets)
 
     def _score(self, states: Tensor, targets: Targets | None) -> Tensor:

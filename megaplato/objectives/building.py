@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from megaplato.errors import UserError
+from megaplato.model.backbone import Backbone
 from megaplato.model.spec import ModelSpec
-from megaplato.model.transformer import Transformer
 from megaplato.model.weights import StoredModel, Weights
 from megaplato.objectives import objective_of
-from megaplato.parallel.layers import contents
 from megaplato.text.tokenizers import Tokenizer
 
 
@@ -36,13 +35,13 @@ def check_tensors(stored: StoredModel) -> None:
 
 def build_network(
     stored: StoredModel, place: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor.float()
-) -> Transformer:
+) -> Backbone:
     """The whole network with its weights: on the CPU in float32, or wherever `place` puts each named tensor."""
     check_tensors(stored)
     with torch.device("meta"):
         model = objective_of(stored.spec).network()
     parameters = {}
-    for parameter, names in contents(model).items():
+    for parameter, names in model.contents().items():
         tensors = [place(name, stored.read(name)) for name in names]
         parameters[parameter] = tensors[0] if parameter in names else torch.cat([each.flatten() for each in tensors])
     model.load_state_dict(parameters, assign=True)

@@ -14,7 +14,7 @@ from megaplato.data.layouts import delimiters
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
-from megaplato.model.transformer import Transformer
+from megaplato.model.backbone import Backbone
 from megaplato.objectives.objective import MicroBatch, Objective, Outcome, Scores
 from megaplato.objectives.prediction import tallied_nll
 from megaplato.objectives.tally import Sums
@@ -52,7 +52,7 @@ class Coherence(Objective):
     needs_starting_model = True
     ranks_replies = True
 
-    def add_layers(self, model: Transformer) -> None:
+    def add_layers(self, model: Backbone) -> None:
         if model.has_heads:
             model.coherence = CoherenceHead(self.spec.hidden)
 
@@ -78,10 +78,10 @@ class Coherence(Objective):
         shown = np.where(fate < 0.8, tokenizer.mask, np.where(fate < 0.9, any_token, tokens[places]))
         return dict(zip(places.tolist(), shown.tolist(), strict=True))
 
-    def class_logits(self, model: Transformer, batch: Batch, states: Tensor) -> Tensor:
+    def class_logits(self, model: Backbone, batch: Batch, states: Tensor) -> Tensor:
         return model.coherence(states.index_select(0, batch.passes[0].summaries)).float()
 
-    def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
         logits = self.class_logits(model, micro.batch, states)
         labels = micro.batch.extras["labels"]
         coherence = cross_entropy(logits, labels, reduction="sum")
@@ -101,7 +101,7 @@ class Coherence(Objective):
         accuracy = sums["correct"] / sums["pairs"]
         return {"loss": coherence + mlm, "coherence_loss": coherence, "mlm_loss": mlm, "coherence_accuracy": accuracy}
 
-    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[Scores]:
+    def score(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[Scores]:
         batch = coherence_batch(samples, [1] * len(samples), [{}] * len(samples)).to(model.device)
         logits = self.class_logits(model, batch, self.states(model, batch))
         return [{"coherence": value} for value in logits.softmax(1)[:, 1].tolist()]

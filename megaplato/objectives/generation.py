@@ -8,7 +8,7 @@ from torch import Tensor
 from megaplato.data.batch import Batch, Pass
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
-from megaplato.model.transformer import Transformer
+from megaplato.model.backbone import Backbone
 from megaplato.objectives.objective import MicroBatch, Objective, Outcome, Scores, perplexity
 from megaplato.objectives.prediction import (
     by_sample,
@@ -36,7 +36,7 @@ class Generation(Objective):
         excerpts = chosen.excerpts()
         return Batch((Pass.of_excerpts(excerpts),), Bags.of([excerpt.targets for excerpt in excerpts]))
 
-    def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
         return Outcome(loss=tallied_nll(model, micro, states, self.backends.bow) * micro.per_target)
 
     @property
@@ -47,7 +47,7 @@ class Generation(Objective):
         nll = sums["nll"] / sums["targets"]
         return {"loss": nll, "perplexity": perplexity(nll)}
 
-    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[Scores]:
+    def score(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[Scores]:
         batch = generation_batch(samples).to(model.device)
         found = target_log_probabilities(model, batch, self.states(model, batch))
         return [{"token_logprobs": values} for values in by_sample(batch, found)]

@@ -21,8 +21,8 @@ from torch import Tensor
 from megaplato.data.batch import Batch, Pass, long_tensor
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
+from megaplato.model.backbone import Backbone, Slots
 from megaplato.model.language_head import LanguageHead
-from megaplato.model.transformer import Slots, Transformer
 from megaplato.objectives.objective import MicroBatch, Objective, Outcome, Scores, perplexity
 from megaplato.objectives.prediction import (
     by_sample,
@@ -83,22 +83,22 @@ class Latent(Objective):
     def latents(self) -> int:
         return self.spec.objective.latents
 
-    def add_layers(self, model: Transformer) -> None:
+    def add_layers(self, model: Backbone) -> None:
         if model.has_inputs or model.has_heads:
             model.latents = Codebook(self.latents, self.spec.hidden)
             model.tied.append("latents.weight")
         if model.has_heads:
             model.posterior = PosteriorHead(self.spec.hidden, self.latents)
             model.bow = LanguageHead(self.spec, model.tp)
-            model.decayed_biases.append("posterior.bias")  # Knover tells a bias by its name, and misses this one
+            model.decays["posterior.bias"] = True  # Knover tells a bias by its name, and misses this one
 
-    def mask_vectors(self, model: Transformer, mask_ids: Tensor) -> Tensor:
+    def mask_vectors(self, model: Backbone, mask_ids: Tensor) -> Tensor:
         return model.tokens(mask_ids)
 
-    def posterior_logits(self, model: Transformer, states: Tensor) -> Tensor:
+    def posterior_logits(self, model: Backbone, states: Tensor) -> Tensor:
         return model.posterior(states, model.latents).float()
 
-    def bow_logits(self, model: Transformer, states: Tensor) -> Tensor:
+    def bow_logits(self, model: Backbone, states: Tensor) -> Tensor:
         return model.bow(states, model.output_table)
 
     def batch(self, chosen: SampleSet) -> Batch:
@@ -110,18 +110,18 @@ class Latent(Objective):
         rows = [generator.random(self.latents, np.float32) for generator in chosen.random_generators()]
         return np.array(rows, np.float32).reshape(len(chosen), self.latents)
 
-    def slots(self, model: Transformer, inputs: Pass, number: int, carried: Tensor | None) -> Slots:
+    def slots(self, model: Backbone, inputs: Pass, number: int, carried: Tensor | None) -> Slots:
         rows = inputs.read_rows[inputs.summaries]
         if number == RECOGNITION:
             return Slots(rows, self.mask_vectors(model, inputs.ids[0, rows]))
         return Slots(rows, model.latents(carried))
 
-    def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
         if number == RECOGNITION:
             return Outcome(carried=self.recognise(model, micro, states))
         return Outcome(loss=self.generation_losses(model, micro, states) * micro.per_target)
 
-    def recognise(self, model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
+    def recognise(self, model: Backbone, micro: MicroBatch, states: Tensor) -> Tensor:
         """The weights over z of each true sample, [samples, K]."""
         extras = micro.batch.extras
         logits = self.posterior_logits(model, states[: len(micro.batch.targets)])
@@ -131,7 +131,7 @@ class Latent(Objective):
         z = extras["z"] if "z" in extras else choose_z(logits, extras.get("uniform"))
         return z.to(states.dtype)
 
-    def generation_losses(self, model: Transformer, micro: MicroBatch, states: Tensor) -> Tensor:
+    def generation_losses(self, model: Backbone, micro: MicroBatch, states: Tensor) -> Tensor:
         """NLL + BOW, summed over the batch."""
         logits = self.bow_logits(model, states.index_select(0, micro.batch.passes[GENERATION].summaries))
         bow = -model.output_table.bag_log_probabilities(logits, micro.batch.targets, self.backends.bow).sum()
@@ -181,17 +181,17 @@ class Latent(Objective):
     def head_rows(self, batch: Batch) -> int:
         return len(batch.targets.ids) + len(batch.targets)  # and a bag-of-words row for each sample
 
-    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[Scores]:
+    def score(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[Scores]:
         batch = latent_batch(samples, [sample.without_last() for sample in samples], None, mask).to(model.device)
         return self.scores_under_likeliest_z(model, batch, self.states(model, batch))
 
-    def scores_under_likeliest_z(self, model: Transformer, batch: Batch, recognised: Tensor) -> list[Scores]:
+    def scores_under_likeliest_z(self, model: Backbone, batch: Batch, recognised: Tensor) -> list[Scores]:
         logits = self.posterior_logits(model, recognised)
         found = target_log_probabilities(model, batch, self.states(model, batch, GENERATION, choose_z(logits, None)))
         rows = zip(by_sample(batch, found), logits.softmax(1).tolist(), strict=True)
         return [{"token_logprobs": values, "posterior": posterior} for values, posterior in rows]
 
-    def likelihood_sums(self, model: Transformer, samples: Sequence[Sample], mask: int) -> Sums:
+    def likelihood_sums(self, model: Backbone, samples: Sequence[Sample], mask: int) -> Sums:
         scored = self.score(model, samples, mask)
         found = [value for scores in scored for value in scores["token_logprobs"]]
         likeliest = Counter(int(np.argmax(scores["posterior"])) for scores in scored)
@@ -202,7 +202,7 @@ class Latent(Objective):
             **{f"z{z}": likeliest[z] for z in range(self.latents)},
         }
 
-    def _marginal_log_probabilities(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
+    def _marginal_log_probabilities(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[float]:
         """Of each whole reply, when every z is as likely as the others."""
         batch = latent_batch(samples, [], None, mask).to(model.device)
         given_each_z = []
@@ -222,5 +222,5 @@ class Latent(Objective):
         batch = latent_batch(samples, [sample.without_last() for sample in samples], None, mask)
         return replace(batch, extras={**batch.extras, "z": torch.eye(self.latents)[long_tensor(z)]})
 
-    def latent_vectors(self, model: Transformer, z: Sequence[int | None]) -> Tensor:
+    def latent_vectors(self, model: Backbone, z: Sequence[int | None]) -> Tensor:
         return model.latents.weight[long_tensor(z).to(model.device)]

@@ -32,15 +32,15 @@ from megaplato.data.batch import Batch, Pass
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
+from megaplato.model.backbone import Backbone, Slots
 from megaplato.model.cost import TRAINING_FLOPS_PER_MULTIPLY_ADD, head_cost, pass_cost
 from megaplato.model.dropout import NO_DROPOUT, Dropout
+from megaplato.model.mixer import PackedMixer
 from megaplato.model.spec import ModelSpec
-from megaplato.model.transformer import Slots, Transformer
+from megaplato.model.transformer import Transformer
 from megaplato.model.weights import Shapes
 from megaplato.objectives.tally import Sums, Tally
-from megaplato.parallel.layers import contents
 from megaplato.parallel.tensor import UNSPLIT, TensorGroup
-from megaplato_kernels.attention import attention
 from megaplato_kernels.backends import Backend
 
 Scores = dict[str, Any]  # what `megaplato score` prints for one reply
@@ -99,7 +99,7 @@ class Objective(ABC):
 
     # The network
 
-    def add_layers(self, model: Transformer) -> None:  # noqa: B027  (most objectives add some, but not all)
+    def add_layers(self, model: Backbone) -> None:  # noqa: B027  (most objectives add some, but not all)
         """Sets its own layers as attributes of `model`, whose names they are stored under.
 
         `model` may be one stage of a pipeline. Add tables only if `model.has_inputs`, and heads only if
@@ -121,12 +121,12 @@ class Objective(ABC):
         """How many rows each sample will take in the widest pass of `batch`. It must not read their tokens."""
         return chosen.lengths + self.slots_per_pair
 
-    def slots(self, model: Transformer, inputs: Pass, number: int, carried: Tensor | None) -> Slots | None:
+    def slots(self, model: Backbone, inputs: Pass, number: int, carried: Tensor | None) -> Slots | None:
         """The rows of pass `number` that it embeds itself, if any. `carried` comes from the pass before, if any."""
         return None
 
     @abstractmethod
-    def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
         """Applies the heads to the final `states` of pass `number`, [read rows, hidden], and adds to `micro.tally`.
 
         The last pass returns a loss, and carries nothing. An earlier one carries something to the next pass's `slots`,
@@ -153,14 +153,14 @@ class Objective(ABC):
     # Inference, on a whole model with no gradients. `mask` is the id of the tokenizer's [MASK].
 
     @abstractmethod
-    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[Scores]:
+    def score(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[Scores]:
         """What the model makes of each sample's reply, as numbers or lists of numbers."""
 
-    def coherences(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
+    def coherences(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[float]:
         """If it `ranks_replies`: the probability that each sample's reply is the true one."""
         return [scores["coherence"] for scores in self.score(model, samples, mask)]
 
-    def likelihood_sums(self, model: Transformer, samples: Sequence[Sample], mask: int) -> Sums:
+    def likelihood_sums(self, model: Backbone, samples: Sequence[Sample], mask: int) -> Sums:
         """If it `writes_replies`: what `evaluate` adds up over all samples for `likelihood_metrics`."""
         found = [value for scores in self.score(model, samples, mask) for value in scores["token_logprobs"]]
         return {"targets": len(found), "nll": -sum(found)}
@@ -172,23 +172,23 @@ class Objective(ABC):
         """If it `writes_replies`: a batch that predicts each reply from its `z`, for a run's sample replies."""
         raise NotImplementedError
 
-    def latent_vectors(self, model: Transformer, z: Sequence[int | None]) -> Tensor:
+    def latent_vectors(self, model: Backbone, z: Sequence[int | None]) -> Tensor:
         """If it has `latents`: the embedding of each value of z, [len(z), hidden]."""
         raise NotImplementedError
 
     # What megaplato does with the above. No objective needs to override these.
 
-    def network(self, layers: Collection[int] | None = None, tp: TensorGroup = UNSPLIT) -> Transformer:
-        """The Transformer with this objective's layers, whole or one rank's part. Its weights are undefined."""
+    def network(self, layers: Collection[int] | None = None, tp: TensorGroup = UNSPLIT) -> Backbone:
+        """The backbone with this objective's layers, whole or one rank's part. Its weights are undefined."""
         model = Transformer(self.spec, layers, tp, self.backends.pointwise)
         self.add_layers(model)
-        if foreign := dict(model.named_parameters()).keys() - contents(model).keys():
+        if foreign := dict(model.named_parameters()).keys() - model.contents().keys():
             raise TypeError(f"{min(foreign)} must come from a layer of parallel/layers.py, which can be sharded.")
         return model
 
     def parameter_shapes(self) -> Shapes:
         with torch.device("meta"):
-            parameters = contents(self.network()).values()
+            parameters = self.network().contents().values()
         return {name: placement.whole for tensors in parameters for name, placement in tensors.items()}
 
     def parameter_count(self) -> int:
@@ -199,7 +199,7 @@ class Objective(ABC):
         layers = sum(pass_cost(self.spec, inputs) for inputs in batch.passes)
         return TRAINING_FLOPS_PER_MULTIPLY_ADD * (layers + head_cost(self.spec, self.head_rows(batch)))
 
-    def run_stage(self, model: Transformer, micro: MicroBatch, number: int, layers: range, x: Tensor | None) -> Outcome:
+    def run_stage(self, model: Backbone, micro: MicroBatch, number: int, layers: range, x: Tensor | None) -> Outcome:
         """One pipeline stage's part of pass `number`. `x` is what the stage or the pass before it carried."""
         states = self._forward(model, micro.batch.passes[number], number, layers, x, micro.dropout.at(number))
         if layers.stop < self.spec.layers:
@@ -209,22 +209,15 @@ class Objective(ABC):
             return Outcome(loss=states.new_zeros((), dtype=torch.float32))
         return self.finish(model, micro, number, states)
 
-    def states(self, model: Transformer, batch: Batch, number: int = 0, carried: Tensor | None = None) -> Tensor:
+    def states(self, model: Backbone, batch: Batch, number: int = 0, carried: Tensor | None = None) -> Tensor:
         """A whole model's final states in pass `number`, with no dropout. The batch must be on the model's device."""
         return self._forward(model, batch.passes[number], number, range(self.spec.layers), carried, NO_DROPOUT)
 
-    def _forward(
-        self, model: Transformer, inputs: Pass, number: int, layers: range, x: Any, dropout: Dropout
-    ) -> Tensor:
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            packing = inputs.read_packing if layer == self.spec.layers - 1 else inputs.packing
-            # Tensor-parallel ranks hold different heads, so their masks differ here.
-            seed = dropout.at(layer, "weights", model.tp.rank).seed
-            return attention(q, k, v, packing.to(q.device), dropout.rate, seed, self.backends.attention)
-
+    def _forward(self, model: Backbone, inputs: Pass, number: int, layers: range, x: Any, dropout: Dropout) -> Tensor:
+        mixer = PackedMixer(inputs.packing, inputs.read_packing, self.backends.attention, dropout, model.tp.rank)
         if layers.start == 0:
             x = model.embed(inputs.ids, dropout, self.slots(model, inputs, number, x))
-        return model.transform(x, inputs.positions, layers, attend, inputs.read_rows, dropout)
+        return model.transform(x, inputs.positions, layers, mixer, inputs.read_rows, dropout)
 
 
 def perplexity(nll: float) -> float:

@@ -15,7 +15,7 @@ from megaplato.data.batch import Batch
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
-from megaplato.model.transformer import Transformer
+from megaplato.model.backbone import Backbone
 from megaplato.objectives.latent import GENERATION, Latent, latent_batch
 from megaplato.objectives.objective import MicroBatch, Outcome, Scores
 from megaplato.objectives.tally import Sums
@@ -35,7 +35,7 @@ class Plato(Latent):
     }
     keeps_best_beam_only = True
 
-    def add_layers(self, model: Transformer) -> None:
+    def add_layers(self, model: Backbone) -> None:
         hidden = self.spec.hidden
         if model.has_inputs:
             model.latents = Codebook(self.latents, hidden)
@@ -45,16 +45,16 @@ class Plato(Latent):
             model.bow_table = VocabTable(self.spec.vocab_size, hidden, model.tp)
             model.selection = Linear(hidden, 1)
 
-    def mask_vectors(self, model: Transformer, mask_ids: Tensor) -> Tensor:
+    def mask_vectors(self, model: Backbone, mask_ids: Tensor) -> Tensor:
         return model.mask(torch.zeros_like(mask_ids))
 
-    def posterior_logits(self, model: Transformer, states: Tensor) -> Tensor:
+    def posterior_logits(self, model: Backbone, states: Tensor) -> Tensor:
         return model.acts(states, score=True).float()
 
-    def bow_logits(self, model: Transformer, states: Tensor) -> Tensor:
+    def bow_logits(self, model: Backbone, states: Tensor) -> Tensor:
         return model.bow_table(states)
 
-    def selection_logits(self, model: Transformer, states: Tensor) -> Tensor:
+    def selection_logits(self, model: Backbone, states: Tensor) -> Tensor:
         return model.selection(states)[:, 0].float()
 
     def rows(self, chosen: SampleSet) -> Indices:
@@ -65,7 +65,7 @@ class Plato(Latent):
         uniform = self.noise(chosen) if chosen.split == "train" else None  # validation takes the likeliest z
         return latent_batch(samples, samples + chosen.false_pairs(), uniform, chosen.corpus.tokenizer.mask)
 
-    def finish(self, model: Transformer, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
         if number == GENERATION:
             return Outcome(loss=self.generation_losses(model, micro, states) * micro.per_sample)
         logits = self.selection_logits(model, states)
@@ -87,14 +87,14 @@ class Plato(Latent):
             "selection_accuracy": sums["correct"] / (2 * samples),
         }
 
-    def score(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[Scores]:
+    def score(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[Scores]:
         batch = latent_batch(samples, samples, None, mask).to(model.device)
         recognised = self.states(model, batch)
         scored = self.scores_under_likeliest_z(model, batch, recognised)
         coherences = self.selection_logits(model, recognised).sigmoid().tolist()
         return [scores | {"coherence": coherence} for scores, coherence in zip(scored, coherences, strict=True)]
 
-    def coherences(self, model: Transformer, samples: Sequence[Sample], mask: int) -> list[float]:
+    def coherences(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[float]:
         """Recognition alone is enough."""
         batch = latent_batch([], samples, None, mask).to(model.device)
         return self.selection_logits(model, self.states(model, batch)).sigmoid().tolist()

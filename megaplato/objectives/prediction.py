@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megaplato.data.batch import Batch, Pass
 from megaplato.data.sample import Sample
-from megaplato.model.transformer import Transformer
+from megaplato.model.backbone import Backbone
 from megaplato.objectives.objective import MicroBatch
 from megaplato.parallel.layers import Targets
 from megaplato_kernels.backends import Backend
@@ -27,7 +27,7 @@ def response_targets(samples: Sequence[Sample]) -> Bags:
     return Bags.of([sample.targets for sample in samples])
 
 
-def target_log_probabilities(model: Transformer, batch: Batch, states: Tensor) -> Tensor:
+def target_log_probabilities(model: Backbone, batch: Batch, states: Tensor) -> Tensor:
     """From the last pass's final states, the log-probability of each of `batch.targets.ids`, in float32.
 
     They have no gradient. No fused kernel runs, since those run only where training has checked them.
@@ -39,7 +39,7 @@ def _predictors(batch: Batch, states: Tensor) -> Tensor:
     return states.index_select(0, batch.passes[-1].predictors)
 
 
-def tallied_nll(model: Transformer, micro: MicroBatch, states: Tensor, backend: Backend | None) -> Tensor:
+def tallied_nll(model: Backbone, micro: MicroBatch, states: Tensor, backend: Backend | None) -> Tensor:
     """The summed negative log-likelihood of the targets. It adds "nll" and "targets" to the tally."""
     targets = Targets(micro.batch.targets.ids, backend, summed=True)
     nll = -model.log_probabilities(_predictors(micro.batch, states), targets)

@@ -22,7 +22,6 @@ from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
 from megaplato.objectives.objective import Backends, MicroBatch
 from megaplato.parallel.grid import Grid, ParallelLayout
-from megaplato.parallel.layers import contents
 from megaplato_kernels.attention.fused import HEAD_PARTS
 
 
@@ -65,7 +64,7 @@ def record_step(
         recorder.restart()
         engine.train(step, config.train.lr, dropout)
 
-    boxes = [placement.size for tensors in contents(engine.model).values() for placement in tensors.values()]
+    boxes = [placement.size for tensors in engine.model.contents().values() for placement in tensors.values()]
     return Recording(
         events=recorder.events,
         micro_batches=engine.micro_batches,
