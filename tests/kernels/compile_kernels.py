@@ -1,4 +1,10 @@
-"""Compiles the kernels for one CUDA architecture, which needs no GPU, and prints a JSON line for each."""
+"""Compiles the kernels for one CUDA architecture, which needs no GPU, and prints a JSON line for each.
+
+    compile_kernels.py ARCHITECTURE DTYPE dropout|plain [wide|scored]
+
+"wide" compiles only attention, at its other sizes of head. "scored" compiles it at all sizes, with a window, a cap and
+sinks.
+"""
 
 import itertools
 import json
@@ -12,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from megaplato_kernels.attention.fused import HEAD_PARTS, launch_options
+from megaplato_kernels.attention.fused import head_sizes, launch_options
 from megaplato_kernels.bow import fused as bow
 from megaplato_kernels.dropout import Mask
 from megaplato_kernels.launching import kernel_named
@@ -21,10 +27,12 @@ from megaplato_kernels.pointwise.fused import TILE, elementwise_options, norm_op
 TYPES = {
     **dict.fromkeys(("log_sums", "deltas", "sums", "d_log_sums", "d_sums", "means", "inverses", "cos", "sin"), "*fp32"),
     **dict.fromkeys(("seed", "stride", "width", "first_id", "count"), "i32"),
-    **dict.fromkeys(("table", "viewers", "visit_offsets", "first_keys"), "*i32"),
+    **dict.fromkeys(("table", "viewers", "depths", "limits", "visit_offsets", "first_keys"), "*i32"),
+    **{"sinks": "*fp32", "cap": "fp32"},
     **{"ids": "*i64", "offsets": "*i64", "scale": "fp32", "rate": "fp32", "eps": "fp32", "sign": "fp32"},
 }
 POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
+COMMON_SIZES = 32, 64, 96, 128
 
 
 def compile_kernel(kernel, architecture, dtype, constants):
@@ -53,16 +61,28 @@ def resources(compiled):
     }
 
 
+def attention_kernels(architecture, dtype, mask, heads, is_scored=False):
+    """`heads` has pairs of a size and a group."""
+    for name, (size, group) in itertools.product(("forward", "backward_queries", "backward_keys"), heads):
+        constants = launch_options(name, 32, group, size, dtype, mask.rate > 0, architecture == 90 and not is_scored)
+        constants |= dict.fromkeys(("Q_STRIDE", "KV_STRIDE"), 3 * 32 * size)
+        if not is_scored:
+            constants |= dict.fromkeys(["depths", "limits", "cap", *(["sinks"] if name == "forward" else [])])
+        yield f"attention.{name}", size, constants
+
+
+def wide_kernels(architecture, dtype, mask):
+    heads = [(size, 2) for size in head_sizes(dtype) if size not in COMMON_SIZES]
+    return attention_kernels(architecture, dtype, mask, heads)
+
+
+def scored_kernels(architecture, dtype, mask):
+    return attention_kernels(architecture, dtype, mask, [(size, 2) for size in head_sizes(dtype)], is_scored=True)
+
+
 def kernels(architecture, dtype, mask):
     """Each kernel's name, the size that it is compiled for, and its constants."""
-    heads = [*((size, 1) for size in HEAD_PARTS), (64, 3), (128, 4)]  # sizes, and groups
-    for name, (size, group) in itertools.product(("forward", "backward_queries", "backward_keys"), heads):
-        strides = dict.fromkeys(("Q_STRIDE", "KV_STRIDE"), 3 * 32 * size)
-        yield (
-            f"attention.{name}",
-            size,
-            launch_options(name, 32, group, size, dtype, mask.rate > 0, architecture == 90) | strides,
-        )
+    yield from attention_kernels(architecture, dtype, mask, [*((size, 1) for size in COMMON_SIZES), (64, 3), (128, 4)])
     yield "bow.forward", None, {"TILE": bow.TILE, "BAG_TILE": bow.BAG_TILE}
     yield "bow.backward", None, {"TILE": bow.TILE}
     yield "pointwise.forward", None, elementwise_options(None, mask)
@@ -81,6 +101,7 @@ def kernels(architecture, dtype, mask):
 
 if __name__ == "__main__":
     architecture, dtype = int(sys.argv[1]), getattr(torch, sys.argv[2])
-    for name, size, constants in kernels(architecture, dtype, Mask(0.1 if sys.argv[3] == "dropout" else 0)):
+    chosen = {"wide": wide_kernels, "scored": scored_kernels}[sys.argv[4]] if sys.argv[4:] else kernels
+    for name, size, constants in chosen(architecture, dtype, Mask(0.1 if sys.argv[3] == "dropout" else 0)):
         found = resources(compile_kernel(kernel_named(name), architecture, dtype, constants))
         print(json.dumps({"kernel": name, "size": size} | found), flush=True)

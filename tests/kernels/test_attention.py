@@ -7,11 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_devices import CPU, DEVICE, DTYPES, needs_triton
 
+from megaplato_kernels import launching
 from megaplato_kernels.attention import attention, batched, check, cpu
 from megaplato_kernels.attention.check import dropout_kept, fused_fault, largest_error
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.reference import dense_mask, reference_attention
+from megaplato_kernels.attention.scoring import Scoring
 from megaplato_kernels.attention.tiles import visits
+from megaplato_kernels.attention.window import windowed
 from megaplato_kernels.backends import TOLERANCES, worst_difference
 
 # (length, prefix): one token, both sides of the tile edges, causal, full, and prefixes on and off an edge.
@@ -39,10 +42,15 @@ PACKINGS = {
 }
 
 BACKENDS = [pytest.param("fused", marks=needs_triton), "batched", "cpu"]
+HALF = DTYPES[-1]  # bf16 on a GPU that has it
 
 
 def device_of(backend):
     return CPU if backend == "cpu" else DEVICE
+
+
+def every_scoring(heads, device):
+    return Scoring(scale=0.1, window=20, cap=2.0, sinks=torch.linspace(-1, 4, heads, device=device))
 
 
 def test_the_mask():
@@ -204,6 +212,111 @@ def test_dropout_has_its_rate_and_is_independent_everywhere(backend):
         assert torch.corrcoef(torch.stack([first.flatten(), neighbour.flatten()]))[0, 1].abs() < 0.03
 
 
+def test_a_window_counts_along_the_path():
+    assert dense_mask(Packing.of_trees(np.array([6, 4, 4, 4, 6, 6])), window=2).int().tolist() == [
+        [1, 0, 0, 0, 0, 0],
+        [1, 1, 0, 0, 0, 0],
+        [0, 1, 1, 0, 0, 0],
+        [0, 0, 1, 1, 0, 0],
+        [1, 0, 0, 0, 1, 0],
+        [0, 0, 0, 0, 1, 1],
+    ]
+
+
+@given(packing=packings(), window=st.integers(1, 100), group=st.sampled_from([1, 3]))
+def test_a_window_leaves_the_tightest_ranges_and_compares_depths_only_if_they_have_gaps(packing, window, group):
+    expected = dense_mask(packing, window).repeat_interleave(group, 0)
+    found = windowed(packing.grouped(group), window)
+    ranges = dense_mask(found)
+    assert torch.equal(ranges, dense_mask(packing.grouped(group)) & (expected.flip(0).cumsum(0).flip(0) > 0))
+    assert (found.window is None) == torch.equal(ranges, expected)
+    if found.window:
+        assert torch.equal(ranges & (found.window.depths[:, None] < found.window.limits), expected)
+
+
+def test_a_window_that_no_path_exceeds_changes_nothing():
+    longest = int(dense_mask(TREES).sum(1).max())
+    assert windowed(TREES, longest) is TREES and windowed(TREES, longest - 1) is not TREES
+    with pytest.raises(ValueError, match="cannot be 0"):
+        windowed(TREES, 0)
+
+
+@pytest.mark.parametrize("backend", ["batched", "cpu"])
+@given(packing=packings(), rate=st.sampled_from([0.0, 0.3]), uses=st.lists(st.booleans(), min_size=4, max_size=4))
+def test_pytorch_paths_match_the_reference_with_any_scoring(backend, packing, rate, uses):
+    device = device_of(backend)
+    scoring = Scoring(*(each if used else None for each, used in zip(every_scoring(4, device), uses, strict=True)))
+    assert largest_error(backend, packing.to(device), 4, 8, torch.float32, rate, 2, scoring) < TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize("backend", ["batched", "cpu"])
+def test_pytorch_paths_keep_their_scoring_when_they_save_memory(monkeypatch, backend):
+    monkeypatch.setattr(batched, "MOST_SCORES", 9000)
+    monkeypatch.setattr(cpu, "MOST_KEPT_WEIGHTS", 0)
+    device = device_of(backend)
+    error = largest_error(backend, TREES.to(device), 4, 32, torch.float32, 0.3, 2, every_scoring(4, device))
+    assert error < TOLERANCES[torch.float32]
+
+
+@needs_triton
+@pytest.mark.parallel
+@pytest.mark.parametrize(
+    ("rows", "size", "dtype", "rate", "fields"),
+    [
+        ("some rows of trees", 32, torch.float32, 0.3, "scale window cap sinks"),
+        ("all rows", 64, HALF, 0.0, "window"),
+        ("trees", 64, HALF, 0.0, "window sinks"),  # as gpt-oss
+        ("trees", 80, HALF, 0.0, ""),
+        ("trees", 96, HALF, 0.0, "window"),  # as Phi-3
+        ("trees", 128, HALF, 0.0, "window cap"),
+        ("last rows", 192, HALF, 0.0, "scale"),
+        ("all rows", 256, HALF, 0.0, ""),  # as Qwen3.5
+        ("trees", 256, HALF, 0.0, "scale window cap"),  # as Gemma 2
+        ("trees", 512, HALF, 0.0, "scale"),  # as Gemma 4
+    ],
+    ids=str,
+)
+def test_kernels_match_the_reference_with_a_models_own_scoring(rows, size, dtype, rate, fields):
+    scoring = Scoring(**{field: getattr(every_scoring(4, DEVICE), field) for field in fields.split()})
+    assert largest_error("fused", PACKINGS[rows].to(DEVICE), 4, size, dtype, rate, 2, scoring) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("first_query", [0, 5])
+def test_transposed_views_with_scores_far_beyond_the_cap_and_extreme_sinks(backend, first_query):
+    """transformers holds q, k and v as [heads, rows, size]."""
+    device, generator = device_of(backend), torch.Generator().manual_seed(0)
+    packing = Packing.of_trees(subtree_ends([0, 1, 1], [6, 30, 9])).for_rows(np.arange(first_query, 45)).to(device)
+    q, k, v, d_out = (torch.randn(heads, 45, 32, generator=generator).to(device) for heads in (4, 2, 2, 4))
+    q[:, ::7] *= 1000
+    q, d_out = q[:, first_query:], d_out[:, first_query:]
+    sinks = torch.tensor([-torch.inf, 0, 2, 200], device=device)
+    inputs = [x.requires_grad_() for x in (q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), sinks)]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    scoring = every_scoring(4, device)
+    out = attention(*inputs[:3], packing, backend=backend, scoring=scoring._replace(sinks=inputs[3]))
+    expected = reference_attention(*exact[:3], packing, scoring=scoring._replace(sinks=exact[3]))
+    got = [out, *torch.autograd.grad(out, inputs, d_out.transpose(0, 1))]
+    wanted = [expected, *torch.autograd.grad(expected, exact, d_out.transpose(0, 1).double())]
+    # Float32 holds the products of the large queries only to about 1e-4.
+    assert worst_difference(got, wanted) < 1e-3
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(24, torch.float16), (256, torch.float32), (32, torch.float64)], ids=str)
+def test_heads_that_the_kernels_cannot_take_go_to_the_fall_back(monkeypatch, size, dtype):
+    monkeypatch.delattr(launching, "launch")
+    error = largest_error("fused", TREES.to(DEVICE), 2, size, dtype, 0.0, 2, Scoring(window=20))
+    assert error < TOLERANCES.get(dtype, 1e-12)
+
+
+def test_sinks_get_a_zero_gradient_when_there_are_no_queries():
+    q, k = (torch.ones(rows, 2, 32, device=DEVICE, requires_grad=True) for rows in (0, 3))
+    sinks = torch.ones(2, device=DEVICE, requires_grad=True)
+    packing = Packing.of([3], [0]).for_rows(np.arange(0)).to(DEVICE)
+    attention(q, k, k, packing, scoring=Scoring(window=2, sinks=sinks)).sum().backward()
+    assert sinks.grad.tolist() == [0, 0]
+
+
 def test_an_empty_batch_still_gives_every_gradient():
     q, k, v = (torch.zeros(0, 2, 32, dtype=torch.float32, device=DEVICE, requires_grad=True) for _ in range(3))
     attention(q, k, v, Packing.of([], []).to(DEVICE)).sum().backward()
@@ -222,8 +335,27 @@ def test_the_start_up_check_names_an_unsupported_head_size():
 
 @pytest.mark.parametrize("factor", [1.05, torch.nan])
 def test_the_start_up_check_catches_wrong_results(monkeypatch, factor):
-    monkeypatch.setattr(check, "attention", lambda *args: attention(*args[:-1], "batched") * factor)
+    monkeypatch.setattr(check, "attention", lambda *args: attention(*args[:6], "batched") * factor)
     assert "differ from the reference" in fused_fault(DEVICE, 2, 32, torch.float16, 0.0)
+
+
+@needs_triton
+@pytest.mark.parallel
+def test_the_start_up_check_passes_working_kernels_with_every_scoring():
+    assert fused_fault(DEVICE, 4, 32, torch.float32, 0.0, 2, every_scoring(4, DEVICE)) is None
+
+
+@pytest.mark.parametrize("ignored", [None, "window", "cap", "sinks"])
+def test_the_start_up_check_catches_kernels_that_ignore_part_of_the_scoring(monkeypatch, ignored):
+    def forgetful(q, k, v, packing, rate, seed, _backend, scoring):
+        if ignored:
+            scoring = scoring._replace(**{ignored: scoring.sinks - 100 if ignored == "sinks" else None})
+        return attention(q, k, v, packing, rate, seed, "batched", scoring)
+
+    monkeypatch.setattr(check, "attention", forgetful)
+    # A real model's window and cap are too large to show on the trial's paths.
+    fault = fused_fault(DEVICE, 2, 32, HALF, 0.0, 1, Scoring(window=4096, cap=50.0, sinks=torch.zeros(2)))
+    assert "differ from the reference" in fault if ignored else fault is None
 
 
 def test_the_start_up_check_catches_dropout_that_drops_nothing(monkeypatch):

@@ -30,8 +30,8 @@ HEAD_PARTS = {
     512: (512, 0),
 }
 
-# By size of head, the registers within which an H100 holds one more program of the forward kernel. In half precision
-# its compiler meets them with no spills. For other GPUs it does not.
+# By size of head, the registers within which an H100 holds one more program of the plain forward kernel. In half
+# precision its compiler meets them with no spills. For other GPUs it does not.
 HOPPER_REGISTERS = {64: 128, 96: 168}
 
 
@@ -41,24 +41,34 @@ def head_sizes(dtype: torch.dtype) -> list[int]:
     return [size for size in HEAD_PARTS if size <= largest]
 
 
+def _tiling(kernel: str, size: int, dtype: torch.dtype) -> tuple[int, int, int]:
+    """The rows of the tile that a program owns, the rows of those that it loops over, and its warps.
+
+    `backward_keys` owns keys and loops over queries, and the other two do the reverse. Tiles have at most 64 rows,
+    since dialogue is short and larger ones would be mostly empty. They have fewer where 64 would not fit in registers,
+    or in the 99 KB of shared memory that a consumer's GPU has.
+    """
+    if size == 512:
+        return (32, 16, 8) if kernel == "forward" else (16, 16, 8)
+    if size > 128:
+        return {"forward": (64, 32, 4), "backward_queries": (64, 16, 4), "backward_keys": (32, 32, 8)}[kernel]
+    owned = 32 if dtype == torch.float32 else 64
+    if kernel == "forward" or size <= 64:
+        return owned, owned, 4
+    return owned, 16 if kernel == "backward_keys" and size == 128 else 32, 4
+
+
 def launch_options(
-    kernel: str, heads: int, group: int, size: int, dtype: torch.dtype, dropout: bool, is_hopper: bool
+    kernel: str, heads: int, group: int, size: int, dtype: torch.dtype, dropout: bool, is_plain_hopper: bool
 ) -> dict[str, int]:
     """The compile-time arguments of one of the three kernels, for `heads` heads of k, each with `group` heads of q.
 
-    A program owns one tile of rows, and loops over tiles of the other kind: `backward_keys` owns keys and loops over
-    queries, and the other two do the reverse. Tiles have at most 64 rows, since dialogue is short and larger ones would
-    be mostly empty. They have fewer where 64 would not fit in registers.
+    `is_plain_hopper` says that the GPU is of the H100's kind, and that the kernel has no window, cap or sinks.
     """
-    owned = 32 if dtype == torch.float32 else 64
-    looped = owned
-    if kernel != "forward" and size > 64:
-        looped = 32
+    owned, looped, warps = _tiling(kernel, size, dtype)
     owns_keys = kernel == "backward_keys"
-    if owns_keys and size == 128:
-        looped = 16
     wide, narrow = HEAD_PARTS[size]
-    is_limited = is_hopper and kernel == "forward" and dtype != torch.float32 and size in HOPPER_REGISTERS
+    is_limited = is_plain_hopper and kernel == "forward" and dtype != torch.float32 and size in HOPPER_REGISTERS
     return {
         "HEADS": heads,
         "GROUP": group,
@@ -67,7 +77,7 @@ def launch_options(
         "QUERY_TILE": looped if owns_keys else owned,
         "KEY_TILE": owned if owns_keys else looped,
         "DROPOUT": dropout,
-        "num_warps": 4,
+        "num_warps": warps,
         "num_stages": 2,
         **({"maxnreg": HOPPER_REGISTERS[size]} if is_limited else {}),
     }
@@ -92,7 +102,9 @@ def _launch(
     """Runs a kernel with a program for each tile of each head of k of each sample. `tensors` starts with q and k."""
     q, k = tensors[:2]
     _, heads, size = k.shape
-    options = launch_options(kernel, heads, q.size(1) // heads, size, q.dtype, rate > 0, _is_hopper(q.device))
+    is_plain = packing.window is None and scoring.cap is None and scoring.sinks is None
+    is_plain_hopper = is_plain and _is_hopper(q.device)
+    options = launch_options(kernel, heads, q.size(1) // heads, size, q.dtype, rate > 0, is_plain_hopper)
     options |= {"Q_STRIDE": q.stride(0), "KV_STRIDE": k.stride(0)}
     mask = [packing.table, packing.viewers, *(packing.window or (None, None))]
     if kernel == "backward_keys":
