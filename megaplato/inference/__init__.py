@@ -2,6 +2,9 @@
 
 requests.py, tools.py               from a caller's dialogue and tools to the reply that is to be written
 responder.py, drafts.py             lay prompts out, and write and rank candidates, whole or a token at a time
-search.py, cache.py                 choose each token, and keep the keys and values
+search.py, cache.py                 choose each token, and feed it to the model
+attention_cache.py, attention.py    keep the keys and values, and attend to them
+recurrent_cache.py                  keeps the states of convolutions and delta rules
+memory.py                           keeps both of those from one request to the next
 parsing.py, response_templates.py   from the tokens that were written to a text, reasoning and calls
 """

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megaplato.data.utterances import Utterance
-from megaplato.inference.cache import KVCache, step_together
+from megaplato.inference.cache import KVCache
 from megaplato.inference.parsing import Reply
 from megaplato.inference.responder import Candidate, Responder, Written
 from megaplato.inference.search import Search
@@ -94,4 +94,4 @@ class Draft:
 @torch.inference_mode()
 def next_logits(drafts: Sequence[Draft]) -> Sequence[Tensor]:
     """For each draft, the logits of its live candidates' next tokens, from one pass. The drafts are of one model."""
-    return step_together([draft.cache for draft in drafts], [draft.search.live for draft in drafts])
+    return KVCache.step_together([draft.cache for draft in drafts], [draft.search.live for draft in drafts])

@@ -6,13 +6,14 @@ A backbone is given a mixer with its rows, so the same layers run over packed tr
 from dataclasses import dataclass
 from typing import Protocol
 
-from megaplato_kernels.attention.scoring import PLAIN, Scoring
 from torch import Tensor
 
 from megaplato.model.dropout import NO_DROPOUT, Dropout
 from megaplato_kernels.attention import attention
 from megaplato_kernels.attention.packing import Packing
+from megaplato_kernels.attention.scoring import PLAIN, Scoring
 from megaplato_kernels.backends import Backend
+from megaplato_kernels.recurrence import tree_convolution, tree_delta_rule
 
 
 class Mixer(Protocol):
@@ -47,11 +48,7 @@ class PackedMixer:
         return attention(q, k, v, packing.to(q.device), self.dropout.rate, seed, self.backend, scoring)
 
     def convolve(self, site: int, x: Tensor, weight: Tensor) -> Tensor:
-        from megaplato_kernels.recurrence import tree_convolution
-
         return tree_convolution(x, weight, self.packing)
 
     def recur(self, site: int, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        from megaplato_kernels.recurrence import tree_delta_rule
-
         return tree_delta_rule(q, k, v, log_decay, beta, self.packing)

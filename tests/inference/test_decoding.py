@@ -148,13 +148,13 @@ def test_several_candidates_large_scores_are_not_rounded_to_half_precision(corpu
     q, k, v = (x.to(DEVICE, dtype) for x in (q, k, v))
     found = []
 
-    def one_attention(_cache, ids, attend, _slots, read_rows):
+    def one_attention(_model, ids, mixer, _slots, read_rows):
         """It stands in for the model: the prefix's rows come first, and then a row for each of three candidates."""
         own = slice(rows, None) if read_rows else slice(rows)
-        found.append(attend(0, q[own], k[own], v[own]))
+        found.append(mixer.attend(0, q[own], k[own], v[own]))
         return torch.zeros(read_rows, generator.spec.hidden, device=DEVICE)
 
-    monkeypatch.setattr(KVCache, "_forward", one_attention)
+    monkeypatch.setattr("megaplato.inference.cache._forward", one_attention)
     KVCache.prefill(generator, [Prompt(sample)]).step([Hypothesis(0, draw) for draw in range(3)])
     branches = Packing.of_trees(np.array([rows + 3] * rows + [rows + 1, rows + 2, rows + 3]))
     expected = reference_attention(q.double(), k.double(), v.double(), branches)[rows:]

@@ -7,7 +7,7 @@ from kernel_devices import CPU, DEVICE
 from torch.nn.functional import normalize
 
 from megaplato_kernels.attention.packing import Packing
-from megaplato_kernels.recurrence import delta_rule, tree_convolution, tree_delta_rule
+from megaplato_kernels.recurrence import continue_delta_rule, delta_rule, tree_convolution, tree_delta_rule
 from megaplato_kernels.recurrence.ancestry import parents_of
 from megaplato_kernels.recurrence.pieces import SIZE, Pieces
 
@@ -144,3 +144,15 @@ def test_causal_samples_are_paths_and_other_masks_are_refused():
     for packing in Packing.of([3], [2]), Packing.of([3], [0]).for_rows(np.array([2])):
         with pytest.raises(ValueError, match="causal"):
             parents_of(packing)
+
+
+def test_paths_go_on_from_their_states():
+    """In parts of a row, of less than a piece and of several pieces."""
+    parents = [*range(-1, 139), -1, *range(140, 279)]
+    inputs, state, outputs = delta_inputs(280), None, []
+    paths = [each.to(DEVICE).view(2, 140, 3, -1).transpose(1, 2) for each in inputs]
+    for part in zip(*(each.split([1, 7, 1, 129, 2], 2) for each in paths), strict=True):
+        out, state = continue_delta_rule(state, *part)
+        outputs.append(out.cpu())
+    found = torch.cat(outputs, 2).transpose(1, 2).flatten(0, 1)
+    torch.testing.assert_close(found, reference_delta_rule(*inputs, parents), atol=2e-5, rtol=2e-5)

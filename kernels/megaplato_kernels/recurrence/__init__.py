@@ -6,10 +6,10 @@ a query for every row. All plans are made from its host arrays, so the host neve
     ancestry.py     each row's parent
     convolution.py  a short causal convolution, whose earlier taps are a row's nearest ancestors
     pieces.py       the cutting of trees into pieces of at most 64 rows
-    delta_rule.py   the gated delta rule, solved within each piece and passed on between them
+    delta_rule.py   the gated delta rule, solved within each piece and passed on between them; and for decoding
 """
 
 from .convolution import tree_convolution
-from .delta_rule import tree_delta_rule
+from .delta_rule import continue_delta_rule, tree_delta_rule
 
-__all__ = ["tree_convolution", "tree_delta_rule"]
+__all__ = ["continue_delta_rule", "tree_convolution", "tree_delta_rule"]

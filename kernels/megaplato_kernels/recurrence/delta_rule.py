@@ -41,23 +41,52 @@ def tree_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Te
     if (plan := ("pieces", v.device)) not in packing.plans:
         packing.plans[plan] = Pieces.of(packing, v.device)
     pieces = packing.plans[plan]
-    run = partial(_delta_rule, pieces)
+    run = partial(_all_pieces, pieces)
     if torch.is_grad_enabled():
         run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
     heads = max(1, MOST_SLOTS // len(pieces.rows))
     return torch.cat([run(*some) for some in zip(*(each.split(heads, 1) for each in inputs), strict=True)], 1)
 
 
-def _delta_rule(pieces: Pieces, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+def continue_delta_rule(
+    state: Tensor | None, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same for decoding: a batch of paths goes on from zero or from its `state`, [paths, heads, ., .].
+
+    The rest are [paths, heads, rows, size], where the last two have a size of 1. Returns the output and the last state.
+    """
+    if state is None:
+        state = v.new_zeros(*k.shape[:2], k.size(3), v.size(3), dtype=torch.float32)
+    outputs = []
+    for piece in zip(*(each.split(SIZE, 2) for each in (q, k, v, log_decay, beta)), strict=True):
+        out, state = (_one_row if piece[0].size(2) == 1 else _one_piece)(state, *(each.float() for each in piece))
+        outputs.append(out.to(v.dtype))
+    return torch.cat(outputs, 2), state
+
+
+def _one_row(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    state = state * log_decay.exp()
+    state.addcmul_(k.mT, beta * (v - k @ state))
+    return q @ state, state
+
+
+def _one_piece(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    from_entry, between = _decays(q.new_ones(q.size(2), q.size(2), dtype=torch.bool).tril_(), log_decay)
+    updates = _inverse(k, beta, between) @ (v - from_entry * (k @ state))
+    out = from_entry * (q @ state) + (between * (q @ k.mT)) @ updates
+    return out, ((k.mT * between[:, :, -1:]) @ updates).addcmul_(from_entry[:, :, -1:], state)
+
+
+def _all_pieces(pieces: Pieces, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
     dtype = v.dtype
     q, k, v = (_in_slots(pieces, each) for each in (q, k, v))
     log_decay, beta = (_in_slots(pieces, each[..., None]) for each in (log_decay, beta))
     from_entry, between = _decays(pieces.sees[:, None], log_decay)
 
-    # The solver reads only what lies below the diagonal. A piece's u are then `fresh - recalled @ S0`.
-    overlaps = beta * between * (k @ k.mT)
-    identity = torch.eye(SIZE, device=v.device).expand_as(overlaps)
-    inverse = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * beta.mT
+    # A piece's u are `fresh - recalled @ S0`.
+    inverse = _inverse(k, beta, between)
     fresh, recalled = inverse @ v, (inverse * from_entry.mT) @ k
 
     # Its S0 is `kept * S0 + written @ u`, where those S0 and u are of the piece that has its entry.
@@ -83,6 +112,13 @@ def _decays(sees: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
     """
     on_path = sees * log_decay.clamp(min=_LEAST_LOG_DECAY).mT
     return on_path.sum(3, keepdim=True).exp(), (on_path @ sees.tril(-1).float()).exp() * sees
+
+
+def _inverse(k: Tensor, beta: Tensor, between: Tensor) -> Tensor:
+    """Returns the matrix that takes each v(i) - d(i) S0^T k(i) of a piece to its u."""
+    overlaps = beta * between * (k @ k.mT)  # of which the solver reads only what lies below the diagonal
+    identity = torch.eye(k.size(2), device=k.device).expand_as(overlaps)
+    return torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * beta.mT
 
 
 def _in_slots(pieces: Pieces, x: Tensor) -> Tensor:

@@ -1,0 +1,77 @@
+"""The states of a cache's convolutions and delta rules. Unlike keys and values, they do not grow with the tokens.
+
+    a convolution   [paths, channels, taps - 1]             its last inputs
+    a delta rule    [paths, heads, key size, value size]    in float32
+
+The paths are the prompts until the first step, and then the live candidates. No state is changed in place.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from megaplato.inference.memory import States
+from megaplato.inference.padding import padding_by_device
+from megaplato.inference.search import Hypothesis
+from megaplato_kernels.recurrence import continue_delta_rule
+
+
+class RecurrentCache:
+    def __init__(self, counts: list[int], known: States, snapshot_rows: int = 0) -> None:
+        """The first pass feeds `counts` rows of each prompt. A single prompt may go on from `known` states.
+
+        Its states after the first `snapshot_rows` of those rows are left in `snapshot`.
+        """
+        self.states = dict(known)
+        self.snapshot = dict(known)
+        self._snapshot_rows = snapshot_rows
+        self._counts = counts
+        self._padding = padding_by_device(counts)
+
+    def prepare_step(self, live: Sequence[Hypothesis]) -> None:
+        """Gives each candidate the states of the one that it continues or, at first, those of its prompt."""
+        sources = [each.parent if each.pieces else each.prompt for each in live]
+        if sources != list(range(len(self._counts))):
+            for key, state in self.states.items():
+                self.states[key] = state[sources]
+        self._counts, self.snapshot, self._snapshot_rows = [1] * len(live), {}, 0
+
+    def convolve(self, site: int, x: Tensor, weight: Tensor) -> Tensor:
+        return self._run(("convolve", site), partial(self._convolve, weight), x[:, :, None])[:, :, 0]
+
+    def recur(self, site: int, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        """The padding's zeros neither decay a state nor write to it."""
+        inputs = q, k, v, log_decay[:, :, None], beta[:, :, None]
+        return self._run(("recur", site), continue_delta_rule, *inputs)
+
+    def _run(self, key: tuple[str, int], go_on: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> Tensor:
+        """`go_on` takes any state, and the inputs as [paths, heads, rows, size]. It returns outputs and a state."""
+        if max(self._counts) == 1 == min(self._counts):
+            out, self.states[key] = go_on(self.states.get(key), *(each[:, :, None] for each in inputs))
+            return out[:, :, 0]
+        padding = self._padding(inputs[0].device)
+        padded, outputs = [padding.padded(each) for each in inputs], []
+        if rows := self._snapshot_rows:
+            out, self.states[key] = go_on(self.states.get(key), *(each[:, :, :rows] for each in padded))
+            self.snapshot[key] = self.states[key]
+            outputs.append(out)
+        out, self.states[key] = go_on(self.states.get(key), *(each[:, :, rows:] for each in padded))
+        return padding.packed(torch.cat([*outputs, out], 2))
+
+    def _convolve(self, weight: Tensor, tails: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`x` and the output are [paths, channels, rows, 1]. As in training, the sum is taken in float32."""
+        paths, channels, rows, _ = x.shape
+        kept = weight.size(1) - 1
+        inputs = torch.cat([x.new_zeros(paths, channels, kept) if tails is None else tails, x[..., 0]], 2)
+        out = x.new_zeros(paths, channels, rows, dtype=torch.float32)
+        for start, tap in enumerate(weight.float().T):
+            out.addcmul_(inputs[:, :, start : start + rows], tap[:, None])
+        longest = max(self._counts)
+        spare = [longest - count for count in self._counts]  # the rows of padding at each path's end
+        if any(spare):
+            tails = torch.stack([own.narrow(1, rows - gap, kept) for own, gap in zip(inputs, spare, strict=True)])
+        else:
+            tails = inputs[:, :, rows:].clone()  # so that it keeps no more alive
+        return out.to(x.dtype)[..., None], tails
