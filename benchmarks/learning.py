@@ -21,8 +21,8 @@ from filelock import FileLock
 from stepping import Setup
 
 from megaplato.cli.failures import reporting_failures
-from megaplato.engine.host import collecting_only_new_objects
 from megaplato.engine.job import joined_job
+from megaplato.host import collecting_only_new_objects
 from megaplato.training.compose import compose_runs
 
 LAYOUTS = {"plato": ["model.roles=2"], "threads": ["model.roles=2", "data.style=thread", "data.max_context=384"]}

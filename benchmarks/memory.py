@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from megaplato.config import GB
-from megaplato.engine.host import host_memory
+from megaplato.host import host_memory
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.model.spec import ModelSpec

@@ -27,8 +27,8 @@ from megaplato.data.corpus import CORPUS, Corpus
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample import Sample
-from megaplato.engine.host import collecting_only_new_objects
 from megaplato.engine.job import Job, joined_job
+from megaplato.host import collecting_only_new_objects
 from megaplato.ingest.files import Files
 from megaplato.ingest.preparing.prepare import prepare, prepare_chitchat
 from megaplato.model.spec import ModelSpec

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from megaplato.config import GB, Config, ParallelConfig
-from megaplato.engine.host import host_memory
 from megaplato.engine.rounds import longest_rows, step_rows
 from megaplato.engine.settings import most_live_parameters
 from megaplato.errors import UserError
+from megaplato.host import host_memory
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.gpus import GPUS, known_gpu
 from megaplato.planner.memory import Memory, estimate_memory

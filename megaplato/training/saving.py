@@ -24,10 +24,10 @@ from pathlib import Path
 import torch
 
 from megaplato.engine.hardware import peak_memory
-from megaplato.engine.host import host_memory
 from megaplato.engine.job import Job
 from megaplato.engine.slurm import report_save
 from megaplato.errors import UserError
+from megaplato.host import host_memory
 from megaplato.parallel.ranks import Ranks
 from megaplato.storage.checkpoint import State, write_checkpoint
 from megaplato.storage.metrics_file import MetricsFile

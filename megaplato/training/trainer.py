@@ -19,10 +19,10 @@ import torch.distributed as dist
 from megaplato.config import Config
 from megaplato.data.loader import Step, built_ahead
 from megaplato.engine.engine import Engine
-from megaplato.engine.host import collecting_only_new_objects
 from megaplato.engine.job import Job
 from megaplato.engine.signals import StopRequest
 from megaplato.errors import UserError
+from megaplato.host import collecting_only_new_objects
 from megaplato.model.dropout import Dropout
 from megaplato.objectives.tally import Sums, added
 from megaplato.storage.checkpoint import Progress, State

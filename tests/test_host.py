@@ -1,6 +1,6 @@
 import pytest
 
-from megaplato.engine import host
+from megaplato import host
 
 
 @pytest.mark.parametrize(
