@@ -19,6 +19,7 @@ from torch import Tensor
 
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.errors import UserError
+from megaplato.model.llama_terms import their_name
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.storage.hub import Source, TensorReaders
@@ -71,15 +72,6 @@ class Family:
     # The way back, for a thread model whose architecture is named as `model_type`. It raises ValueError, with the
     # reason, for one that the family cannot express.
     export: Callable[[StoredModel], Exported] | None = None
-
-
-def their_name(name: str, modules: Mapping[str, str]) -> str:
-    """The family's name for one of megaplato's parameters, by a table as `RenamedTensors` takes it."""
-    module, _, kind = name.rpartition(".")
-    layer = ""
-    if module.startswith("blocks."):
-        _, layer, module = module.split(".")
-    return f"{modules[module].format(layer)}.{kind}"
 
 
 class RenamedTensors:

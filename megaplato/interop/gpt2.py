@@ -21,9 +21,9 @@ from megaplato.interop.family import (
     RenamedTensors,
     embedding_rows,
     starting_spec,
-    their_name,
 )
 from megaplato.interop.tokenizer_files import reading_tokenizer
+from megaplato.model.llama_terms import their_name
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from

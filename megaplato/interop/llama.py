@@ -14,38 +14,14 @@ from megaplato.interop.family import (
     Family,
     RenamedTensors,
     embedding_rows,
-    their_name,
 )
 from megaplato.interop.tokenizer_files import reading_tokenizer
+from megaplato.model.llama_terms import CLASSES, LLAMA3_KEYS, MODULES, config_of, their_name
 from megaplato.model.spec import ModelSpec, architecture_conflicts
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
 from megaplato.storage.hub import Source, TensorReaders
 from megaplato.storage.json_config import JsonConfig
-
-_MODULES = {
-    "tokens": "model.embed_tokens",
-    "attention_norm": "model.layers.{}.input_layernorm",
-    "query": "model.layers.{}.self_attn.q_proj",
-    "key": "model.layers.{}.self_attn.k_proj",
-    "value": "model.layers.{}.self_attn.v_proj",
-    "query_norm": "model.layers.{}.self_attn.q_norm",
-    "key_norm": "model.layers.{}.self_attn.k_norm",
-    "output": "model.layers.{}.self_attn.o_proj",
-    "ffn_norm": "model.layers.{}.post_attention_layernorm",
-    "gate": "model.layers.{}.mlp.gate_proj",
-    "up": "model.layers.{}.mlp.up_proj",
-    "down": "model.layers.{}.mlp.down_proj",
-    "final_norm": "model.norm",
-    "unembedding": "lm_head",
-}
-_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-_LLAMA3_KEYS = {  # by the fields of RopeConfig
-    "factor": "factor",
-    "original_positions": "original_max_position_embeddings",
-    "low_frequency": "low_freq_factor",
-    "high_frequency": "high_freq_factor",
-}
 
 
 def _open(source: Source, config: JsonConfig) -> StoredModel:
@@ -58,7 +34,7 @@ def _open(source: Source, config: JsonConfig) -> StoredModel:
         name if name.startswith(("model.", "lm_head.")) else f"model.{name}": reader
         for name, reader in source.tensors().items()
     }
-    return model_from(spec, tokenizer, RenamedTensors(tensors, _MODULES, spec).read)
+    return model_from(spec, tokenizer, RenamedTensors(tensors, MODULES, spec).read)
 
 
 def _size(config: JsonConfig) -> ModelConfig:
@@ -99,7 +75,7 @@ def _rope(config: JsonConfig) -> RopeConfig:
     rope = RopeConfig(theta=given.number("rope_theta", default=config.number("rope_theta", default=10_000.0)))
     if kind == "default":
         return rope
-    scaling: dict[str, Any] = {ours: given.number(theirs) for ours, theirs in _LLAMA3_KEYS.items()}
+    scaling: dict[str, Any] = {ours: given.number(theirs) for ours, theirs in LLAMA3_KEYS.items()}
     return replace(rope, **scaling | {"original_positions": int(scaling["original_positions"])})
 
 
@@ -108,32 +84,8 @@ def _export(model: StoredModel) -> Exported:
     if spec.types or (spec.attention_bias and spec.architecture == "qwen2"):
         extra = "a table of token types" if spec.types else "a bias on attention's output"
         raise ValueError(f"it has {extra}, and transformers' {spec.architecture} has none")
-    tensors: TensorReaders = {their_name(name, _MODULES): partial(model.read, name) for name in model.shapes}
-    return Exported(_config_of(spec), tensors)
-
-
-def _config_of(spec: ModelSpec) -> dict[str, Any]:
-    scaling = None
-    if spec.rope.factor != 1:
-        scaling = {"rope_type": "llama3", **{theirs: getattr(spec.rope, ours) for ours, theirs in _LLAMA3_KEYS.items()}}
-    return {
-        "architectures": [_CLASSES[spec.architecture]],
-        "num_hidden_layers": spec.layers,
-        "hidden_size": spec.hidden,
-        "num_attention_heads": spec.heads,
-        "num_key_value_heads": spec.kv_heads,
-        "head_dim": spec.head_size,
-        "intermediate_size": spec.ffn,
-        "max_position_embeddings": spec.positions,
-        "hidden_act": "silu",
-        "rms_norm_eps": spec.traits.eps,
-        "attention_bias": spec.attention_bias,
-        "tie_word_embeddings": spec.tied_head,
-        # Both forms, since transformers 4 would pass over the new one, and take a theta of 10,000.
-        "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope.theta, **(scaling or {})},
-        "rope_theta": spec.rope.theta,
-        "rope_scaling": scaling,
-    }
+    tensors: TensorReaders = {their_name(name, MODULES): partial(model.read, name) for name in model.shapes}
+    return Exported(config_of(spec), tensors)
 
 
 LLAMA, QWEN2, QWEN3 = (
@@ -143,5 +95,5 @@ LLAMA, QWEN2, QWEN3 = (
         openers={"thread": _open},
         export=_export,
     )
-    for name in _CLASSES
+    for name in CLASSES
 )

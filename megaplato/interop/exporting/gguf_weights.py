@@ -11,7 +11,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quantize
 from torch import Tensor
 
 from megaplato.interop.exporting.precision import check_range
-from megaplato.interop.family import their_name
+from megaplato.model.llama_terms import their_name
 from megaplato.model.rotary import angles_of
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
