@@ -140,7 +140,7 @@ def test_shards_that_straddle_two_nodes_are_not_taken_for_inside_one(plan):
 def test_float32_and_odd_heads_are_not_promised_the_fast_kernels(plan):
     half, full = (plan("model=plato2_1_6b", f"train.precision={name}")["recommended"] for name in ("bf16", "fp32"))
     assert full["step_seconds"] > 5 * half["step_seconds"]
-    assert "these have 80" in plan("model.hidden=400", "model.heads=5")["warnings"][-1]
+    assert "these have 48" in plan("model.hidden=240", "model.heads=5")["warnings"][-1]
 
 
 def test_fp16_has_room_for_deepspeeds_overflow_check(plan):
