@@ -79,6 +79,19 @@ class ModelConfig:
 
 
 @dataclass
+class LoraConfig:
+    """Adapters beside the linear layers of a frozen base. What is None is taken from the starting model's, if any."""
+
+    # The rank of each adapter. 0 trains all weights. None leaves it to `finetune`; in `train` it is 0, or 16 if
+    # another of these keys is given.
+    rank: int | None = _number(None, least=0, most=4096)
+    # An adapter's product is multiplied by alpha / rank. None is 32.
+    alpha: float | None = _number(None, least=1e-6)
+    # How the base's matrices are kept: unquantised, in 8 bits or in 4. None leaves it to `finetune`, or is bf16.
+    base: str | None = _one_of(None, "bf16", "int8", "nf4")
+
+
+@dataclass
 class ObjectiveConfig:
     # What the model is trained to do: a name in objectives/__init__.py.
     name: str = "generation"
@@ -191,7 +204,8 @@ class TrainConfig:
     adam_eps: float = _number(1e-8, least=1e-30)
     # The largest gradient norm. 0 is no clipping.
     clip: float = _number(0.1, least=0)
-    # Of the forward and backward passes. `auto` is fp32 on a CPU, and half precision on a GPU.
+    # Of the forward and backward passes. `auto` is half precision on a GPU, and fp32 on a CPU. Under LoRA it is bf16 on
+    # a CPU that has instructions for that.
     precision: str = _one_of("auto", "fp32", "bf16", "fp16")
     # Whether to keep only each block's input, and compute the rest again in the backward pass. None does so in
     # as few blocks as memory requires.
@@ -299,6 +313,7 @@ class StepShape(NamedTuple):
 @dataclass
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)

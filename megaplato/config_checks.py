@@ -78,6 +78,8 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "data.builtin needs one folder as data.path. Set data.builtin=null."
     if model.dropout == 1:
         yield f"model.dropout is {model.dropout}, and must be below 1."
+    if config.lora.rank == 0 and config.lora.base not in (None, "bf16"):
+        yield f"lora.base={config.lora.base} is for a frozen base, and lora.rank=0 trains all weights. Leave one out."
     if model.roles == 1:
         yield "model.roles must be 0, for no role table, or at least 2."
     if data.max_knowledge in (1, 2):

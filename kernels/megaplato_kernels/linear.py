@@ -27,6 +27,13 @@ def has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+@cache
+def multiplies_bf16() -> bool:
+    """Whether the CPU has instructions for products in bf16. Any other is far slower in it than in float32."""
+    processors = Path("/proc/cpuinfo")
+    return processors.exists() and "avx512_bf16" in processors.read_text()
+
+
 def takes_onednn(x: Tensor, weight: Tensor) -> bool:
     """Whether `linear` gives this product to oneDNN. `x` is [rows, inputs], and `weight` is [outputs, inputs]."""
     if not (x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()):

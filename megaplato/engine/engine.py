@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import deepspeed
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from megaplato.config import Config
@@ -75,10 +76,29 @@ class _Part(nn.Module):
         return Outcome(x, total)
 
 
-class Engine:
-    """Its weights are undefined until `set_weights`, or a load into `shards` followed by `restore`."""
+class _Sharded(nn.Module):
+    """zero.Init takes over the parameters of each module that is made under it."""
 
-    def __init__(self, config: Config, objective: Objective, grid: Grid, dtype: torch.dtype, apex: Apex | None) -> None:
+    def __init__(self, shape: torch.Size) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape))
+
+
+class Engine:
+    """The weights that it trains are undefined until `set_weights`, or a load into `shards` followed by `restore`.
+
+    Under LoRA those are the adapters, which are small and so always held. The layout then says whether the `base` is.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        objective: Objective,
+        grid: Grid,
+        dtype: torch.dtype,
+        apex: Apex | None,
+        base: Weights | None = None,
+    ) -> None:
         self.grid = grid
         self.objective = objective
         self.dtype = dtype
@@ -90,9 +110,15 @@ class Engine:
             raise UserError(f"DeepSpeed refuses parallel.deepspeed: {error}") from None
 
         layers = layers_of_rank(spec, layout.pp, layout.chunks, grid.stage)
-        # zero.Init shards each layer as it is made, so the whole stage never exists on one rank.
-        with deepspeed.zero.Init(data_parallel_group=grid.shard, mpu=grid, config_dict_or_path=settings, dtype=dtype):
+        with torch.device("meta"):
             self.model = objective.network(layers, grid.tp)
+        # zero.Init shards each parameter as it is made, so the whole stage never exists on one rank.
+        with deepspeed.zero.Init(data_parallel_group=grid.shard, mpu=grid, config_dict_or_path=settings, dtype=dtype):
+            self.model.allocate(lambda _, empty: _Sharded(empty.shape).weight)
+        if base:
+            self.model.load_base(base, dtype, None if layout.held else grid.shard)
+        for index in layers:  # a layer of many modules is gathered as one
+            set_z3_leaf_module(self.model.block(index), any(self.model.block(index).children()))
         self.model.recompute(layers[: layout.recomputed])
         for layer in self.model.modules():
             if apex and isinstance(layer, Norm):
@@ -117,7 +143,7 @@ class Engine:
 
         self._gradients = Gradients(self._deepspeed, grid)
         self._gathering: Gathering
-        if layout.held:
+        if layout.held or base:
             self._gathering = Held(self._deepspeed, grid, self._gradients)
         else:
             self._gathering = Streamed(self._deepspeed, grid, self._gradients, objective.passes)

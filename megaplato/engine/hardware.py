@@ -3,6 +3,7 @@
 import logging
 import resource
 import sys
+from collections.abc import Sequence
 
 import torch
 
@@ -12,10 +13,14 @@ from megaplato.engine.job import Job
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import DTYPES
+from megaplato.model.wrapped.trial import AttentionKind
 from megaplato.objectives.objective import Backends
 from megaplato_kernels.attention.check import fused_fault as attention_fault
+from megaplato_kernels.attention.fused import head_sizes
+from megaplato_kernels.attention.scoring import PLAIN
 from megaplato_kernels.backends import Backend
 from megaplato_kernels.bow.check import fused_fault as bow_fault
+from megaplato_kernels.linear import multiplies_bf16
 from megaplato_kernels.pointwise.check import fused_fault as pointwise_fault
 
 log = logging.getLogger(__name__)
@@ -23,19 +28,25 @@ log = logging.getLogger(__name__)
 APEX_DEVICE = "cuda"
 
 
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+def choose_dtype(precision: str, device: torch.device, has_base: bool = False) -> torch.dtype:
+    """A frozen base is in bf16 anyway, so a CPU that multiplies in that type does so."""
     if device.type == "cpu":
         if precision == "fp16":
             raise UserError("train.precision=fp16 needs a GPU. On a CPU, use fp32.")
-        return DTYPES.get(precision, torch.float32)
+        return DTYPES.get(precision, torch.bfloat16 if has_base and multiplies_bf16() else torch.float32)
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bf16" and not has_bf16:
         raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use train.precision=fp16.")
     return DTYPES.get(precision, torch.bfloat16 if has_bf16 else torch.float16)
 
 
-def choose_backends(config: Config, spec: ModelSpec, tp: int, job: Job, dtype: torch.dtype) -> Backends:
-    """On a GPU, each kernel that the run needs is first compared with its reference."""
+def choose_backends(
+    config: Config, spec: ModelSpec, tp: int, job: Job, dtype: torch.dtype, attentions: Sequence[AttentionKind] = ()
+) -> Backends:
+    """On a GPU, each kernel that the run needs is first compared with its reference.
+
+    `attentions` are those that a wrapped model's trial has seen.
+    """
     device = job.device
     if device.type == "cpu":
         return Backends("cpu", "cpu")
@@ -43,14 +54,19 @@ def choose_backends(config: Config, spec: ModelSpec, tp: int, job: Job, dtype: t
     def check_attention() -> str | None:
         if torch.cuda.get_device_capability(device) < (8, 0):
             return "they use tensor cores only from compute capability 8.0"
-        group = spec.heads // spec.kv_heads
-        return attention_fault(device, spec.heads // tp, spec.head_size, dtype, config.model.dropout, group)
+        own = AttentionKind(spec.heads // tp, spec.kv_heads // tp, spec.head_size, PLAIN)
+        faults = (
+            attention_fault(device, heads, size, dtype, config.model.dropout, heads // kv_heads, scoring)
+            for heads, kv_heads, size, scoring in (attentions if spec.wrapped else [own])
+            if size in head_sizes(dtype) or not spec.wrapped  # a layer with other heads falls back by itself
+        )
+        return next(filter(None, faults), None)
 
     def check_pointwise() -> str | None:
         return pointwise_fault(device, spec.hidden, spec.traits.activation, dtype, config.model.dropout, spec.head_size)
 
     attention = _backend("attention", job.ranks.each(check_attention))
-    pointwise = _backend("pointwise", job.ranks.each(check_pointwise))
+    pointwise: Backend = "batched" if spec.wrapped else _backend("pointwise", job.ranks.each(check_pointwise))
     bow = _backend("loss and BOW", job.ranks.each(lambda: bow_fault(device, spec.vocab_size, dtype, tp)))
     return Backends(attention, bow, pointwise)
 

@@ -76,7 +76,7 @@ def deepspeed_settings(config: Config, spec: ModelSpec, layout: ParallelLayout, 
         "timers": {"throughput": {"enabled": False}},  # it would make the host wait for the GPU at every forward
     }
     merged: Any = OmegaConf.to_container(OmegaConf.merge(ours, config.parallel.deepspeed))
-    if layout.held:  # DeepSpeed then gathers and reduces nothing
+    if layout.held or spec.lora.rank:  # DeepSpeed then gathers and reduces nothing
         merged["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "reduce_scatter": False}
     return merged
 

@@ -15,7 +15,7 @@ from megaplato.model.backbone import Backbone
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Shapes, StoredModel, dtype_named
 from megaplato.objectives import objective_of
-from megaplato.objectives.building import build_network
+from megaplato.objectives.building import build_network, build_wrapped
 from megaplato.objectives.objective import Backends, Objective
 from megaplato.text.tokenizers import Tokenizer
 
@@ -54,6 +54,8 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
     devices = _devices(device or default_device())
     is_cpu = devices[0].type == "cpu"
     dtype = dtype or ("fp32" if is_cpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16")
+    if stored.spec.wrapped:
+        return Loaded(build_wrapped(stored, devices[0], dtype_named(dtype)).requires_grad_(False), stored.tokenizer)
     itemsize = dtype_named(dtype).itemsize
     # Asking a GPU for its free memory takes some of it, so the others are left alone if the first will do.
     free: list[float] = [math.inf if is_cpu else torch.cuda.mem_get_info(devices[0])[0]]

@@ -67,6 +67,8 @@ class Family:
     assumed: Mapping[str, Any]
     # For each value of --style, the default first, what opens the model as a generator.
     openers: Mapping[str, Opener]
+    # Whether our layers compute what a config describes. If they do not, the model is wrapped.
+    suits: Callable[[JsonConfig], bool] | None = None
     # Opens the model as an evaluator, for --evaluator. None if the family has no head that can judge a reply.
     open_evaluator: Opener | None = None
     # The way back, for a thread model whose architecture is named as `model_type`. It raises ValueError, with the
@@ -94,10 +96,14 @@ class RenamedTensors:
         if theirs not in self._tensors:
             raise UserError(f"The model has no tensor {theirs}. Does its config.json belong to its weights?")
         tensor = self._tensors[theirs]()
-        if not tensor.is_floating_point() or tensor.itemsize == 1:
-            raise UserError(f"The tensor {theirs} is quantised, to {tensor.dtype}. Import the model that it came from.")
-        check_finite(tensor, theirs)
+        check_stored_tensor(tensor, theirs)
         return tensor
+
+
+def check_stored_tensor(tensor: Tensor, name: str) -> None:
+    if not tensor.is_floating_point() or tensor.itemsize == 1:
+        raise UserError(f"The tensor {name} is quantised, to {tensor.dtype}. Import the model that it came from.")
+    check_finite(tensor, name)
 
 
 def check_finite(tensor: Tensor, name: str) -> None:
@@ -109,9 +115,9 @@ def check_finite(tensor: Tensor, name: str) -> None:
         )
 
 
-def embedding_rows(config: JsonConfig, tokenizer: Tokenizer) -> int:
+def embedding_rows(config: JsonConfig, tokenizer: Tokenizer, rows: int | None = None) -> int:
     """Many models have more rows than tokens. The spare ones take part in the softmax, so they are kept."""
-    rows = config.optional_size("vocab_size") or tokenizer.size
+    rows = rows or config.optional_size("vocab_size") or tokenizer.size
     if rows < tokenizer.size:
         raise UserError(
             f"{config.path} has a vocab_size of {rows:,}, and the tokenizer has {tokenizer.size:,} ids. Put the "

@@ -5,41 +5,45 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from megaplato.config import LoraConfig
 from megaplato.errors import UserError
 from megaplato.interop.bert import BERT
 from megaplato.interop.chat_template import given_template
 from megaplato.interop.family import Exported, Family, Opener
 from megaplato.interop.gpt2 import GPT2
 from megaplato.interop.llama import LLAMA, QWEN2, QWEN3
+from megaplato.interop.wrapping import open_wrapped
+from megaplato.model.spec import WRAPPED
 from megaplato.model.weights import StoredModel
+from megaplato.storage.bases import with_adapter
 from megaplato.storage.hub import Source
 from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
 
 # The registry. family.py says how to add to it.
 FAMILIES = [BERT, GPT2, LLAMA, QWEN2, QWEN3]
+WRAPPING = Family(model_type=WRAPPED, assumed={}, openers={"thread": open_wrapped})  # for all other models
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
 def open_hugging_face(
-    name: str, as_evaluator: bool = False, styles: Sequence[str] = (), template: str | None = None
+    name: str,
+    as_evaluator: bool = False,
+    styles: Sequence[str] = (),
+    template: str | None = None,
+    lora: LoraConfig | None = None,
+    seed: int = 0,
 ) -> StoredModel:
     """Opens a model in a folder or on the hub, as a generator or as an evaluator that ranks replies.
 
     A generator gets the first of `styles` that it can have or, if none is given, its family's default. `template` is
-    the value of --template.
+    the value of --template. With a `lora` that has a rank, the result is a fresh adapter on it, drawn from `seed`.
     """
     if template:
         given_template(template, {})  # a mistyped one is told before any download
     source = Source(name, template)
-    path = source.find("config.json")
-    _refuse_adapter(source, has_base=path is not None)
-    if path is None:
-        raise UserError(f"{name} has no config.json. Name a model that transformers' save_pretrained wrote.")
-    config = JsonConfig(path)
-    family = _family_of(config)
-    if config.get("quantization_config"):
-        raise UserError(f"{name} is quantised, and cannot be trained. Import the model that it was made from.")
+    config = config_of_model(source)
+    family = WRAPPING if lora and lora.rank else family_of(config)
     for key, assumed in family.assumed.items():
         if config.get(key, assumed) != assumed:
             raise UserError(f"{name} has {key}={config.get(key)}, and only {assumed} can be imported.")
@@ -48,9 +52,26 @@ def open_hugging_face(
             raise UserError(f"--template needs a model that is imported with --style thread, and {name} is not.")
         styles = ["thread"]
     model = _opener(name, family, as_evaluator, styles)(source, config)
+    if lora and lora.rank:
+        model = with_adapter(model, lora, seed)
     # The history goes wherever the model does, and a folder's path is its owner's private matter.
     entry: dict[str, Any] = {"source": None if Path(name).is_dir() else name}
     return replace(model, history=(entry | {"template_given": True} if template else entry,))
+
+
+def config_of_model(source: Source) -> JsonConfig:
+    """It downloads nothing else, and refuses a model that cannot be trained."""
+    path = source.find("config.json")
+    _refuse_adapter(source, has_base=path is not None)
+    if path is None:
+        raise UserError(f"{source.name} has no config.json. Name a model that transformers' save_pretrained wrote.")
+    config = JsonConfig(path)
+    if config.get("quantization_config"):
+        raise UserError(
+            f"{source.name} is quantised, and cannot be trained. Name the model that it was made from. With "
+            "lora.base=nf4, finetune quantises that as it loads."
+        )
+    return config
 
 
 def _refuse_adapter(source: Source, has_base: bool) -> None:
@@ -75,13 +96,10 @@ def _opener(name: str, family: Family, as_evaluator: bool, styles: Sequence[str]
     return family.open_evaluator
 
 
-def _family_of(config: JsonConfig) -> Family:
-    model_type = config.required("model_type")
-    for family in FAMILIES:
-        if family.model_type == model_type:
-            return family
-    known = ", ".join(family.model_type for family in FAMILIES)
-    raise UserError(f"{config.path} has the model_type {model_type}. The types that can be imported are: {known}.")
+def family_of(config: JsonConfig) -> Family:
+    """Our own layers take the models that they can compute, since only they split over tensor groups and pipelines."""
+    own = next((each for each in FAMILIES if each.model_type == config.required("model_type")), WRAPPING)
+    return WRAPPING if own.suits and not own.suits(config) else own
 
 
 def in_transformers_terms(model: StoredModel) -> tuple[Exported, HuggingFaceTokenizer]:

@@ -23,6 +23,8 @@ from megaplato.objectives.building import model_from
 from megaplato.storage.hub import Source, TensorReaders
 from megaplato.storage.json_config import JsonConfig
 
+_ASSUMED = {"hidden_act": "silu", "mlp_bias": False, "use_sliding_window": False, "partial_rotary_factor": 1}
+
 
 def _open(source: Source, config: JsonConfig) -> StoredModel:
     size = _size(config)
@@ -39,8 +41,6 @@ def _open(source: Source, config: JsonConfig) -> StoredModel:
 
 def _size(config: JsonConfig) -> ModelConfig:
     architecture = config.required("model_type")
-    if other := [kind for kind in config.get("layer_types") or () if kind != "full_attention"]:
-        raise UserError(f"{config.path} has layers of the type {other[0]}, and only full_attention can be imported.")
     head_size = config.optional_size("head_dim") or (128 if architecture == "qwen3" else None)
     heads = config.size("num_attention_heads") if head_size else config.heads("num_attention_heads", "hidden_size")
     size = ModelConfig(
@@ -64,14 +64,24 @@ def _size(config: JsonConfig) -> ModelConfig:
     return size
 
 
-def _rope(config: JsonConfig) -> RopeConfig:
-    """transformers 5 writes rope_parameters. Earlier versions write rope_theta and rope_scaling."""
+def _rope_settings(config: JsonConfig) -> tuple[JsonConfig, str]:
+    """Returns them, and their kind. transformers 5 writes rope_parameters, and earlier versions rope_scaling."""
     given = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    kind = given.get("rope_type") or given.get("type") or "default"
-    if kind not in ("default", "llama3"):
-        raise UserError(f"{config.path} scales RoPE by the method {kind}, and only llama3's can be imported.")
-    if given.get("partial_rotary_factor", 1) != 1:
-        raise UserError(f"{config.path} has a partial_rotary_factor, and only whole heads can be turned.")
+    return given, given.get("rope_type") or given.get("type") or "default"
+
+
+def _suits(config: JsonConfig) -> bool:
+    rope, kind = _rope_settings(config)
+    return (
+        all(config.get(key, assumed) == assumed for key, assumed in _ASSUMED.items())
+        and all(each == "full_attention" for each in config.get("layer_types") or ())
+        and kind in ("default", "llama3")
+        and rope.get("partial_rotary_factor", 1) == 1
+    )
+
+
+def _rope(config: JsonConfig) -> RopeConfig:
+    given, kind = _rope_settings(config)
     rope = RopeConfig(theta=given.number("rope_theta", default=config.number("rope_theta", default=10_000.0)))
     if kind == "default":
         return rope
@@ -91,7 +101,8 @@ def _export(model: StoredModel) -> Exported:
 LLAMA, QWEN2, QWEN3 = (
     Family(
         model_type=name,
-        assumed={"hidden_act": "silu", "mlp_bias": False, "use_sliding_window": False, "partial_rotary_factor": 1},
+        assumed={},
+        suits=_suits,
         openers={"thread": _open},
         export=_export,
     )

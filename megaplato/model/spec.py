@@ -1,13 +1,16 @@
 """What a model is, apart from the values of its weights."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from megaplato.config import ModelConfig, ObjectiveConfig, RopeConfig, SampleLayout, dotted
+from megaplato.config import Config, LoraConfig, ModelConfig, ObjectiveConfig, RopeConfig, SampleLayout, dotted
 from megaplato.config_checks import choice_problems, network_conflicts, value_problems
 from megaplato.data.layouts import STYLES
+from megaplato.errors import UserError
+from megaplato.model import llama_terms
 
 SIZE_KEYS = ("model.layers", "model.hidden", "model.heads", "model.ffn", "model.kv_heads", "model.head_size")
 
@@ -49,7 +52,23 @@ ARCHITECTURES = {
     "llama": _LLAMA,
     "qwen2": _LLAMA._replace(biases=("query", "key", "value")),
     "qwen3": _LLAMA._replace(head_norm=True),
+    "transformers": _LLAMA,  # any model of wrapped/, which builds it from its own config, and not from traits
 }
+WRAPPED = "transformers"
+USUAL_LORA = LoraConfig(rank=16, alpha=32.0, base="bf16")
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """A model that transformers builds. The last two fields are the verdict of wrapped/trial.py, once there is one."""
+
+    config: str  # the content of its config.json or, of a multimodal model, that of its text part
+    takes_trees: bool | None = field(default=None, compare=False)
+    tried_with: str | None = field(default=None, compare=False)  # the release of transformers
+
+    @classmethod
+    def of(cls, config: dict[str, Any], **verdict: Any) -> Self:
+        return cls(json.dumps(config, sort_keys=True), **verdict)
 
 
 @dataclass(frozen=True)
@@ -76,6 +95,8 @@ class ModelSpec:
     attention_bias: bool = False
     norm_eps: float | None = None  # left open, so that it follows a change of architecture
     rope: RopeConfig = field(default_factory=RopeConfig)
+    wrapped: Wrapped | None = None  # if so, the sizes above only describe it
+    lora: LoraConfig = field(default_factory=lambda: LoraConfig(rank=0))
 
     @classmethod
     def of(cls, model: ModelConfig, layout: SampleLayout, vocab_size: int, objective: ObjectiveConfig) -> Self:
@@ -103,12 +124,62 @@ class ModelSpec:
         )
 
     @classmethod
+    def of_run(cls, config: Config, start: "ModelSpec | None", vocab_size: int) -> "ModelSpec":
+        """`start` is the run's own if it has begun, or else its starting model's. It gives what no key does.
+
+        That includes the embedding's rows, of which an imported model may have more than its tokenizer's `vocab_size`.
+        """
+        rows = start.vocab_size if start else vocab_size
+        spec = cls.of(config.model, config.data.sample_layout, rows, config.objective)
+        if start and start.wrapped:
+            spec = replace(spec.describing(start.wrapped), lora=start.lora)
+        elif spec.architecture == WRAPPED:
+            raise UserError("model.architecture=transformers needs an imported model of that kind as init.path.")
+        if start is None and (config.lora.rank or config.lora.alpha or config.lora.base):
+            raise UserError("LoRA adapts a model that is already trained: set init.path.")
+        spec = spec.with_lora(config.lora)
+        if spec.wrapped and not spec.sample_layout.is_templated:
+            raise UserError(
+                "A model that transformers builds, as under LoRA, learns only in its chat template. So it needs "
+                "objective.name=generation and data.style=thread, and data.labels cannot be null."
+            )
+        if spec.wrapped and (config.model.dropout or spec.roles or spec.types):
+            raise UserError("A model that transformers builds, as under LoRA, has no model.dropout, roles or types.")
+        return spec
+
+    def with_lora(self, asked: LoraConfig) -> "ModelSpec":
+        """What is not `asked` stays as it is or, for a new adapter, takes its usual value."""
+        if asked.rank == 0 or not (self.lora.rank or asked.rank or asked.alpha or asked.base):
+            return replace(self, lora=LoraConfig(rank=0))
+        values = {key: value or vars(self.lora)[key] or vars(USUAL_LORA)[key] for key, value in vars(asked).items()}
+        return replace(self.as_wrapped(), lora=LoraConfig(**values))
+
+    def as_wrapped(self) -> "ModelSpec":
+        """The same model in the other backbone, which is the one that has LoRA."""
+        if self.wrapped:
+            return self
+        if self.architecture not in llama_terms.CLASSES or self.types or self.roles:
+            raise UserError(
+                f"LoRA needs a model that transformers has, and this {self.architecture} model is megaplato's own. "
+                "Set lora.rank=0, or give finetune a Hugging Face model as --from."
+            )
+        config = {"model_type": self.architecture, "vocab_size": self.vocab_size, **llama_terms.config_of(self)}
+        return self.describing(Wrapped.of(config))
+
+    def describing(self, wrapped: Wrapped) -> "ModelSpec":
+        """Without the values that only our own layers read."""
+        unread: dict[str, Any] = {"attention_bias": False, "norm_eps": None, "rope": RopeConfig()}
+        return replace(self, architecture=WRAPPED, wrapped=wrapped, **unread)
+
+    @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """Raises KeyError, TypeError or ValueError if `stored` describes no network."""
         values = dict(stored)
         values["sample_layout"] = SampleLayout(**values.pop("layout"))
         values["objective"] = ObjectiveConfig(**values.get("objective", {}))
         values["rope"] = RopeConfig(**values.get("rope", {}))
+        values["lora"] = LoraConfig(**values.get("lora", {"rank": 0}))
+        values["wrapped"] = Wrapped.of(**values["wrapped"]) if "wrapped" in values else None
         if "head_size" not in values:  # as release b8d82fb stored it
             if not values["heads"] or values["hidden"] % values["heads"]:
                 raise ValueError(f"model.heads ({values['heads']}) must divide model.hidden ({values['hidden']})")
@@ -121,6 +192,10 @@ class ModelSpec:
     def to_json(self) -> dict[str, Any]:
         stored = asdict(self)
         stored["layout"] = stored.pop("sample_layout")
+        if self.wrapped:
+            stored["wrapped"]["config"] = json.loads(self.wrapped.config)
+        else:
+            del stored["wrapped"], stored["lora"]
         return stored
 
     def _problems(self) -> Iterator[str]:
@@ -132,6 +207,9 @@ class ModelSpec:
         yield from value_problems(model, "model.")
         yield from value_problems(self.sample_layout, "data.")
         yield from value_problems(self.objective, "objective.")
+        yield from value_problems(self.lora, "lora.")
+        if self.lora.rank and not (self.wrapped and self.lora.alpha and self.lora.base):
+            yield "an adapter needs lora.alpha, lora.base and transformers' config"
         yield from choice_problems("model.architecture", self.architecture, ARCHITECTURES)
         yield from choice_problems("data.style", self.sample_layout.style, STYLES)
         yield from network_conflicts(model, self.sample_layout)
@@ -165,10 +243,11 @@ class ModelSpec:
         return 2 * self.ffn if self.traits.activation == "swiglu" else self.ffn
 
     def as_keys(self) -> dict[str, Any]:
-        """The config keys that give this spec. No key holds the vocabulary size."""
+        """The config keys that give this spec. No key holds the vocabulary size, or transformers' config."""
         model = asdict(self)
-        del model["vocab_size"]
-        return dict(dotted({"data": model.pop("sample_layout"), "objective": model.pop("objective"), "model": model}))
+        del model["vocab_size"], model["wrapped"]
+        sections = {"data": model.pop("sample_layout"), "objective": model.pop("objective"), "lora": model.pop("lora")}
+        return dict(dotted(sections | {"model": model}))
 
 
 def architecture_conflicts(model: ModelConfig) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -43,6 +43,15 @@ def fresh_weights(shapes: Shapes, std: float, seed: int, device: torch.device) -
 
 
 @dataclass(frozen=True)
+class Base:
+    """Where the weights under an adapter are, and how to know them. storage/bases.py reads them."""
+
+    place: str  # a name on the hub, or the absolute path of a folder in Hugging Face's format or in ours
+    revision: str | None = None  # the commit on the hub
+    crc32: dict[str, int] = field(default_factory=dict)  # of each tensor
+
+
+@dataclass(frozen=True)
 class StoredModel:
     """A model whose weights are still on disk: in a model folder, a checkpoint or another project's files."""
 
@@ -55,6 +64,8 @@ class StoredModel:
     # Where its weights have been, oldest first: {"source": NAME} for an import from the hub, {"source": None} for one
     # from a folder, and an entry for each run, which storage/checkpoint.py's Progress describes.
     history: tuple[dict[str, Any], ...] = ()
+    base: Base | None = None  # under LoRA, where `weights` has the adapter alone
+    home: Base | None = None  # where `weights` will stay, so that they can be a base. A checkpoint has none
 
     @property
     def is_worse_for_training(self) -> bool:

@@ -1,15 +1,18 @@
 """From a stored model to a network. Only the objective knows which tensors a spec calls for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megaplato.errors import UserError
 from megaplato.model.backbone import Backbone
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel, Weights
+from megaplato.model.wrapped.trial import is_tried, run_trial
 from megaplato.objectives import objective_of
+from megaplato.storage.bases import frozen_weights
 from megaplato.text.tokenizers import Tokenizer
 
 
@@ -36,13 +39,34 @@ def check_tensors(stored: StoredModel) -> None:
 def build_network(
     stored: StoredModel, place: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor.float()
 ) -> Backbone:
-    """The whole network with its weights: on the CPU in float32, or wherever `place` puts each named tensor."""
+    """The whole network with its weights: on the CPU in float32, or wherever `place` puts each of our own tensors."""
+    if stored.spec.wrapped:
+        return build_wrapped(stored, torch.device("cpu"), torch.float32)
+    return _built(stored, place)
+
+
+def build_wrapped(stored: StoredModel, device: torch.device, dtype: torch.dtype, *, expands: bool = False) -> Backbone:
+    """A wrapped model, all on one device. `expands` is that of `load_base`."""
+    frozen = frozen_weights(stored)
+    if not is_tried(stored.spec):
+        check_tensors(stored)
+        stored = replace(stored, spec=run_trial(stored.spec, frozen, device).spec)
+    model = _built(stored, lambda _, tensor: tensor.to(device, dtype))
+    if stored.base:
+        model.load_base(frozen, dtype, expands=expands)
+    return model
+
+
+def _built(stored: StoredModel, place: Callable[[str, Tensor], Tensor]) -> Backbone:
     check_tensors(stored)
     with torch.device("meta"):
         model = objective_of(stored.spec).network()
-    parameters = {}
-    for parameter, names in model.contents().items():
-        tensors = [place(name, stored.read(name)) for name in names]
-        parameters[parameter] = tensors[0] if parameter in names else torch.cat([each.flatten() for each in tensors])
-    model.load_state_dict(parameters, assign=True)
+    contents = model.contents()
+
+    def parameter(name: str, empty: nn.Parameter) -> nn.Parameter:
+        tensors = [place(each, stored.read(each)) for each in contents[name]]
+        joined = tensors[0] if len(tensors) == 1 else torch.cat([each.flatten() for each in tensors])
+        return nn.Parameter(joined.reshape(empty.shape))
+
+    model.allocate(parameter)
     return model

@@ -39,6 +39,7 @@ from megaplato.model.mixer import PackedMixer
 from megaplato.model.spec import ModelSpec
 from megaplato.model.transformer import Transformer
 from megaplato.model.weights import Shapes
+from megaplato.model.wrapped.network import WrappedTransformer
 from megaplato.objectives.tally import Sums, Tally
 from megaplato.parallel.tensor import UNSPLIT, TensorGroup
 from megaplato_kernels.backends import Backend
@@ -180,9 +181,11 @@ class Objective(ABC):
 
     def network(self, layers: Collection[int] | None = None, tp: TensorGroup = UNSPLIT) -> Backbone:
         """The backbone with this objective's layers, whole or one rank's part. Its weights are undefined."""
-        model = Transformer(self.spec, layers, tp, self.backends.pointwise)
+        spec = self.spec
+        model = WrappedTransformer(spec) if spec.wrapped else Transformer(spec, layers, tp, self.backends.pointwise)
+        own = {name for name, _ in model.named_parameters()}
         self.add_layers(model)
-        if foreign := dict(model.named_parameters()).keys() - model.contents().keys():
+        if foreign := dict(model.named_parameters()).keys() - own - model.contents().keys():
             raise TypeError(f"{min(foreign)} must come from a layer of parallel/layers.py, which can be sharded.")
         return model
 

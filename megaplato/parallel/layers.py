@@ -14,6 +14,7 @@ With one rank they are the plain layers. Parameters start uninitialised. Their v
 from whole tensors, so that they do not depend on the layout of the ranks.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -37,6 +38,12 @@ class Placement(NamedTuple):
     corner: tuple[int, ...]  # the index of the box's first element in the whole
     size: tuple[int, ...]  # the box's shape, without padding. Padding can only be rows at the end
     split: bool  # whether the tensor group divides the tensor. If not, each of its ranks has a copy
+
+    @classmethod
+    def of_whole(cls, shape: tuple[int, ...]) -> "Placement":
+        """A tensor of any shape, not split. A box has at most two axes, so any before the last count as one."""
+        size = (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape),)
+        return cls(shape, (0,) * len(size), size, split=False)
 
 
 Contents = dict[str, dict[str, Placement]]  # by parameter, and then by tensor

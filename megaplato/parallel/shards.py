@@ -10,7 +10,7 @@ half:
     . . . . | b b b b
     . . . . | c - - -      c: the start of a row    corner (3, 4), shape [1, 1]
 
-Every parameter has one or two dimensions. A vector counts as a matrix of one row.
+Every box has one or two dimensions. A vector counts as a matrix of one row.
 """
 
 import math
@@ -73,8 +73,7 @@ class Shard:
     @classmethod
     def of_whole(cls, tensor: Tensor) -> Self:
         """The shard that is all of a contiguous `tensor`, and shares its memory."""
-        shape = tuple(tensor.shape)
-        return cls(Placement(shape, (0,) * len(shape), shape, split=False), 0, tensor.view(-1))
+        return cls(Placement.of_whole(tuple(tensor.shape)), 0, tensor.view(-1))
 
     @property
     def length(self) -> int:
@@ -90,7 +89,7 @@ class Shard:
     def copy_from(self, whole: Tensor) -> None:
         """Fills `values` with this shard's elements of the `whole` tensor, and its padding with zeros."""
         self.values.zero_()
-        matrix = whole if whole.ndim == 2 else whole[None]
+        matrix = whole.flatten(0, -2) if whole.ndim > 1 else whole.reshape(1, -1)
         for (rows, columns), view in self.boxes():
             view.copy_(matrix[rows.start : rows.stop, columns.start : columns.stop])
 

@@ -73,6 +73,8 @@ class Workload:
 
     def _count_sizes(self, tp: int, is_first: bool, is_last: bool) -> tuple[list[int], list[int]]:
         """The sizes of a block's parameters, and of all that are in no block. One block of the real model will do."""
+        if self.spec.wrapped:
+            return [0], [math.prod(shape) for shape in self.objective.parameter_shapes().values()]
         last = self.spec.layers - 1
         layers = {layer for layer, is_held in ((0, is_first), (last, is_last)) if is_held} or {1}
         with torch.device("meta"):

@@ -26,7 +26,7 @@ import torch
 from megaplato.errors import UserError
 from megaplato.folders import TOKENIZER_FILES, FolderFormat, NewerFormatError, required, sync
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import StoredModel
+from megaplato.model.weights import Base, StoredModel
 from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.parallel.shards import Shard
 from megaplato.storage.tensors import (
@@ -67,6 +67,7 @@ class Progress:
     facts: dict[str, Any] = field(default_factory=dict)
 
     epoch_size: int | None = None  # the samples of an epoch, as `position` counts them. Version 2 lacks it
+    base: dict[str, Any] | None = None  # under LoRA, the fields of its Base
 
     def model_history(self) -> tuple[dict[str, Any], ...]:
         """A run that release b8d82fb began has no entry."""
@@ -194,9 +195,8 @@ def checkpoint_model(folder: Path, *, may_be_pruned: bool = True) -> StoredModel
         return tensor
 
     state = read_state(folder)
-    return StoredModel(
-        state.spec, load_tokenizer(folder), shapes, read, str(folder), history=state.progress.model_history()
-    )
+    history, base = state.progress.model_history(), Base(**state.progress.base) if state.progress.base else None
+    return StoredModel(state.spec, load_tokenizer(folder), shapes, read, str(folder), history=history, base=base)
 
 
 def as_best(model: StoredModel) -> StoredModel:

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megaplato.errors import UserError
+from megaplato.model.weights import Base
 from megaplato.storage.json_config import JsonConfig
 
 # For each tensor's name, a function that reads the tensor.
@@ -31,8 +32,9 @@ class Source:
     `template` is the value of --template, which takes the place of the model's own chat template.
     """
 
-    def __init__(self, name: str, template: str | None = None) -> None:
+    def __init__(self, name: str, template: str | None = None, revision: str | None = None) -> None:
         self.name = name
+        self.revision = revision
         self.template = template
         self._hub_failure: str | None = None  # why the hub failed and what to do about it, once it has
 
@@ -67,6 +69,12 @@ class Source:
         lack = f"no {files[0]}" if len(files) == 1 else f"neither {' nor '.join(files)}"
         raise UserError(f"{self.name} has {lack}.")
 
+    def home(self) -> Base:
+        """Where the same files can be found again."""
+        if Path(self.name).is_dir():
+            return Base(str(Path(self.name).resolve()))
+        return Base(self.name, revision=self.path("config.json").parent.name)  # the cache's folder for that commit
+
     def tensors(self) -> TensorReaders:
         """The model's tensors, under the names that its weights file gives them."""
         path = self.path("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
@@ -84,7 +92,7 @@ class Source:
             return path if path.is_file() else None
         if self._hub_failure is None:
             try:
-                return Path(huggingface_hub.hf_hub_download(self.name, file))
+                return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
             except hub_errors.RemoteEntryNotFoundError:
                 return None
             except hub_errors.HFValidationError:
@@ -102,7 +110,7 @@ class Source:
 
     def _find_in_cache(self, file: str) -> Path | None:
         # The answer is a path, or None if the cache knows nothing, or a marker if the hub once said "no such file".
-        cached = huggingface_hub.try_to_load_from_cache(self.name, file)
+        cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
         if file == "config.json":  # the first that is asked for, so the name may be a mistyped one

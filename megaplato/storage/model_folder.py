@@ -1,6 +1,6 @@
 """The portable model folder. It says everything about its model, and loading it never unpickles.
 
-    config.json                 the spec, the history, and each tensor's file and CRC-32
+    config.json                 the spec, the history, each tensor's file and CRC-32, and an adapter's base
     weights-00001.safetensors   whole tensors in float32 or half precision, in as many files as they need
     tokenizer/
     evaluator/                  optionally, a second model folder, whose model ranks this one's replies
@@ -15,7 +15,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from megaplato.config import changes
 from megaplato.errors import UserError
 from megaplato.folders import TOKENIZER_FILES, FolderFormat, required, sync
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import DTYPES, Shapes, StoredModel
+from megaplato.model.weights import DTYPES, Base, Shapes, StoredModel
 from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.text.tokenizers import Tokenizer, load_tokenizer
 
@@ -37,7 +37,7 @@ _WEIGHTS = "weights-[0-9][0-9][0-9][0-9][0-9].safetensors"
 MODEL = FolderFormat("model", 3, "config.json", (_WEIGHTS, *TOKENIZER_FILES), nested=(_EVALUATOR,))
 FILE_BYTES = 256 * 2**20  # one file's tensors are in memory together
 # The keys that give the weights their meaning. The others limit a sample's length, and a user may edit those.
-_FIXED_KEYS = ("model.", "objective.", "data.style", "data.position_style", "data.labels")
+_FIXED_KEYS = ("model.", "lora.rank", "objective.", "data.style", "data.position_style", "data.labels")
 
 
 def write_model(model: StoredModel, folder: Path, ranks: Ranks = ALONE) -> None:
@@ -62,7 +62,7 @@ def _fill(folder: Path, model: StoredModel, ranks: Ranks, destination: Path) -> 
     def write_file(file: str) -> dict[str, int]:
         tensors = {name: _as_stored(model.read(name)) for name in files[file]}
         save_tensors(tensors, folder / file, {"spec": json.dumps(spec)}, destination)
-        return {name: _checksum(tensor) for name, tensor in tensors.items()}
+        return {name: checksum_of(tensor) for name, tensor in tensors.items()}
 
     parts = ranks.each(lambda: {file: write_file(file) for file in ranks.share(list(files))})
     checksums = {file: found for part in parts for file, found in part.items()}
@@ -72,13 +72,16 @@ def _fill(folder: Path, model: StoredModel, ranks: Ranks, destination: Path) -> 
         weights = {name: file for file, names in files.items() for name in names}
         crc32 = {name: checksums[file][name] for name, file in weights.items()}
         manifest = {"spec": spec, "tokenizer": model.tokenizer.fingerprint, "weights": weights, "crc32": crc32}
-        MODEL.write_manifest(folder, manifest | {"history": model.history})
+        base = {"base": asdict(model.base)} if model.base else {}
+        MODEL.write_manifest(folder, manifest | {"history": model.history} | base)
 
     ranks.first(write_the_rest)
 
 
 def _as_stored(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.dtype in DTYPES.values() else tensor.float()).contiguous()
+    return (
+        tensor.float() if tensor.is_floating_point() and tensor.dtype not in DTYPES.values() else tensor
+    ).contiguous()
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str], destination: Path) -> None:
@@ -104,8 +107,8 @@ def names_by_file(shapes: Shapes) -> list[list[str]]:
     return files
 
 
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().view(torch.uint8).numpy().data)
+def checksum_of(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -148,6 +151,7 @@ def read_model(folder: Path) -> StoredModel:
         files = {name: folder / Path(file).name for name, file in required(manifest, "weights", dict).items()}
         checksums = {name: manifest["crc32"][name] for name in files} if "crc32" in manifest else {}
         history = tuple(map(dict, manifest.get("history", ())))
+        base = Base(**manifest["base"]) if spec.lora.rank else None
     tokenizer = load_tokenizer(folder)
     _check_tokenizer(folder, tokenizer, manifest, spec)
 
@@ -161,16 +165,17 @@ def read_model(folder: Path) -> StoredModel:
     def read(name: str) -> Tensor:
         with _opened(files[name]) as file:
             tensor = file.get_tensor(name)
-        if checksums and _checksum(tensor) != checksums[name]:
+        if checksums and checksum_of(tensor) != checksums[name]:
             raise UserError(
                 f"{files[name]} is damaged: the tensor {name} does not match its checksum. Copy or export the model "
                 f'again. If you changed the weights on purpose, delete "crc32" from {MODEL.manifest}.'
             )
-        if not checksums and _is_wiped(name, tensor):
+        if not (checksums or spec.wrapped) and _is_wiped(name, tensor):
             raise UserError(f"{files[name]} is damaged: the tensor {name} is all zeros. Copy or export it again.")
         return tensor
 
-    model = StoredModel(spec, tokenizer, shapes, read, name=str(folder), history=history)
+    home = Base(str(folder.resolve()))
+    model = StoredModel(spec, tokenizer, shapes, read, name=str(folder), history=history, base=base, home=home)
     evaluator = folder / _EVALUATOR
     if MODEL.resembles(evaluator):
         return replace(model, evaluator=read_model(evaluator))

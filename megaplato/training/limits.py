@@ -13,12 +13,11 @@ from megaplato.engine.hardware import choose_dtype
 from megaplato.engine.job import Job
 from megaplato.errors import UserError
 from megaplato.inference.parsing import reply_format_of
-from megaplato.model.spec import ModelSpec
 from megaplato.planner.layouts import job_planner
 from megaplato.planner.measuring import measure_samples
 from megaplato.planner.workload import Workload
 from megaplato.storage.run_folder import RunFolder
-from megaplato.training.starting import vocab_size_of
+from megaplato.training.starting import spec_of
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +36,8 @@ def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
     def fits(longest: int) -> bool:
         trial = deepcopy(config)
         trial.step_shape = shape._replace(longest=longest)
-        spec = ModelSpec.of(trial.model, data.sample_layout, vocab_size_of(config, samples), trial.objective)
-        dtype = choose_dtype(config.train.precision, job.device)
+        spec = spec_of(trial, samples)
+        dtype = choose_dtype(config.train.precision, job.device, bool(spec.lora.rank))
         return job_planner(Workload(trial, spec, dtype, job.device.type), job).configured().fits
 
     def lower_limit() -> int | None:

@@ -9,7 +9,7 @@ import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -25,13 +25,15 @@ from megaplato.engine.job import Job, joined_job
 from megaplato.engine.signals import StopRequest
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import Weights
+from megaplato.model.weights import Base, Weights
+from megaplato.model.wrapped.trial import Trial, run_trial
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid, ParallelLayout
 from megaplato.permissions import shut_out_of, withholding
 from megaplato.planner.layouts import choose_layout
 from megaplato.planner.workload import Workload
-from megaplato.storage.checkpoint import Progress, State, load_shards, read_state
+from megaplato.storage.bases import base_weights
+from megaplato.storage.checkpoint import Progress, State, checkpoint_model, load_shards, read_state
 from megaplato.storage.run_folder import RunFolder
 from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
 from megaplato.tracking.tracker import Tracker
@@ -40,7 +42,15 @@ from megaplato.training.data import RunData, open_corpus, prepare_builtin
 from megaplato.training.finishing import write_final_model
 from megaplato.training.resuming import check_resumable, in_this_epoch, unmet_settings
 from megaplato.training.schedules import keep_warmup, shorten_warmup
-from megaplato.training.starting import current_origin, open_starting_model, origin_of, starting_weights, vocab_size_of
+from megaplato.training.starting import (
+    as_trained,
+    base_of_resumed,
+    current_origin,
+    open_starting_model,
+    origin_of,
+    spec_of,
+    starting_weights,
+)
 from megaplato.training.trainer import DivergedRunError, Trainer
 
 log = logging.getLogger(__name__)
@@ -154,16 +164,19 @@ class _Session:
         """If it reaches the end, the newest checkpoint is the last step's."""
         job, ranks = self.job, self.job.ranks
         folder = RunFolder(Path(config.run.dir))
-        dtype = choose_dtype(config.train.precision, job.device)
         with self.stop.immediate():  # preparing, indexing and scoring a corpus can each take long
             ranks.first(lambda: prepare_builtin(config))
-            corpus = self._open_corpus(config, dtype)
+            corpus = self._open_corpus(config, choose_dtype(config.train.precision, job.device))
             self.claims.enter_context(withholding(shut_out_of(_made_from(config, corpus))))
-            vocab_size = ranks.first(lambda: vocab_size_of(config, corpus))
-            spec = ModelSpec.of(config.model, config.data.sample_layout, vocab_size, config.objective)
+            spec = ranks.first(lambda: spec_of(config, corpus))
+            dtype = choose_dtype(config.train.precision, job.device, bool(spec.lora.rank))
             layout = self._layout(config, spec, dtype)
             run_id = self._claim(folder)
             start, progress = self._starting_point(config, spec, corpus, folder)
+            base, attentions = None, ()
+            if spec.wrapped:
+                base, (spec, attentions) = self._try_wrapped(spec, start, progress, folder)
+                layout = self._layout(config, spec, dtype)  # by the verdict
             grid = Grid(layout, job.device, job.timeout)
             data = RunData.of(config, spec, corpus, grid, ranks, progress)
 
@@ -180,12 +193,15 @@ class _Session:
             return True
         self.has_trained = True
 
-        objective = objective_of(spec, choose_backends(config, spec, layout.tp, job, dtype))
+        objective = objective_of(spec, choose_backends(config, spec, layout.tp, job, dtype, attentions))
         precision = str(dtype).removeprefix("torch.")
-        log.info("%s parameters on %s: %s, %s.", f"{objective.parameter_count():,}", job.device.type, layout, precision)
+        trained = f"{objective.parameter_count():,} parameters"
+        if spec.lora.rank:
+            trained += f", in adapters of rank {spec.lora.rank} on a frozen {spec.lora.base} base,"
+        log.info("%s on %s: %s, %s.", trained, job.device.type, layout, precision)
         recomputing = f", and a rank recomputes {layout.recomputed} layer(s)" if layout.recomputed else ""
         log.info("A micro-batch has up to %s tokens%s.", f"{layout.micro_tokens:,}", recomputing)
-        engine = Engine(config, objective, grid, dtype, choose_apex(job, dtype))
+        engine = Engine(config, objective, grid, dtype, choose_apex(job, dtype), base)
         if isinstance(start, State):
             ranks.each(lambda: load_shards(folder.checkpoints().path(progress.step), engine.shards(copies=True)))
             engine.restore(start.engine)
@@ -214,6 +230,18 @@ class _Session:
             saved = f", and saved step {progress.step}" if progress.step else ""
             log.info("Stopped%s. Run the same command to go on.", saved)
         return data.is_done(progress)
+
+    def _try_wrapped(
+        self, spec: ModelSpec, start: State | Weights, progress: Progress, folder: RunFolder
+    ) -> tuple[Weights | None, Trial]:
+        """Returns the weights of the base, if there is one, and the trial. No run trusts an earlier one's verdict."""
+        ranks, device = self.job.ranks, self.job.device
+        if progress.base:
+            base = ranks.own(lambda: base_weights(spec, Base(**progress.base or {}), str(folder)))
+            return base, ranks.first(lambda: run_trial(spec, base, device))
+        saved = folder.checkpoints().path(progress.step)
+        own = (lambda: checkpoint_model(saved).read) if isinstance(start, State) else (lambda: start)
+        return None, ranks.first(lambda: run_trial(spec, own(), device))
 
     def _layout(self, config: Config, spec: ModelSpec, dtype: torch.dtype) -> ParallelLayout:
         return self.job.ranks.first(
@@ -248,11 +276,15 @@ class _Session:
             facts = {"replies": sum(len(each.replies["train"]) for each in corpus.corpora)}
             progress = Progress(origin_of(model, ranks), history=model.history if model else (), facts=facts)
             progress.epoch_size = corpus.size("train")
+            model = model and as_trained(model, spec, config.seed, ranks)
+            progress.base = asdict(model.base) if model and model.base else None
             return starting_weights(config, spec, corpus, model, self.job.device), progress
         state = read_state(checkpoints.path(newest))
         keep_warmup(config.train, state.config["train"])
         check_resumable(state, config, spec, corpus, current_origin(config, ranks, state.progress.origin))
         ranks.first(lambda: checkpoints.set_aside_after(newest))
+        if state.progress.base:
+            state.progress.base = asdict(base_of_resumed(config, Base(**state.progress.base), ranks))
         return state, ranks.first(lambda: in_this_epoch(state, config, corpus, folder))
 
 

@@ -5,6 +5,7 @@ import logging
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -14,10 +15,11 @@ from megaplato.config import Config, changes
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
 from megaplato.model.spec import SIZE_KEYS, ModelSpec, Traits
-from megaplato.model.weights import StoredModel, Weights, fresh_weights
+from megaplato.model.weights import Base, StoredModel, Weights, fresh_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import check_tensors
 from megaplato.parallel.ranks import ALONE, Ranks
+from megaplato.storage.bases import merged, with_adapter
 from megaplato.storage.locate import open_model, stored_spec
 from megaplato.storage.run_folder import RunFolder
 
@@ -35,14 +37,35 @@ def open_starting_model(config: Config, ranks: Ranks) -> StoredModel | None:
     return model
 
 
-def vocab_size_of(config: Config, corpus: Mixture) -> int:
-    """Returns the rows of a run's embedding, of which an imported model may have more than its tokenizer has ids.
-
-    A run that has begun keeps its own, and a new one takes its starting model's.
-    """
+def spec_of(config: Config, corpus: Mixture) -> ModelSpec:
+    """Returns the spec of a run. What no key gives stays as it began, or else comes from the starting model."""
     state = RunFolder(Path(config.run.dir)).checkpoints().newest_state()
-    spec = state.spec if state else stored_spec(Path(config.init.path)) if config.init.path else None
-    return spec.vocab_size if spec else corpus.tokenizer.size
+    start = state.spec if state else stored_spec(Path(config.init.path)) if config.init.path else None
+    return ModelSpec.of_run(config, start, corpus.tokenizer.size)
+
+
+def as_trained(model: StoredModel, spec: ModelSpec, seed: int, ranks: Ranks) -> StoredModel:
+    """Returns the starting model with the tensors that `spec` trains: it may gain an adapter, or have one merged."""
+    if not spec.lora.rank:
+        return merged(model) if spec.wrapped else model
+    if not model.base:
+        return with_adapter(model, spec.lora, seed, ranks)
+    if problems := changes(model.spec.as_keys(), spec.as_keys(), ["lora.rank", "lora.alpha"]):
+        raise UserError(
+            f"{model.name} is an adapter, which keeps its shape: {'; '.join(problems)}. Leave that key out. Or merge "
+            "the adapter with `megaplato export`, and start from the result."
+        )
+    return model
+
+
+def base_of_resumed(config: Config, saved: Base, ranks: Ranks) -> Base:
+    """Returns where the run's base is today. If it has moved, the starting model may say where."""
+    with suppress(UserError):
+        if model := open_starting_model(config, ranks):
+            base = model.base or model.home
+            if base and (base.crc32 == saved.crc32 if model.base else not Path(saved.place).exists()):
+                return replace(base, crc32=saved.crc32)
+    return saved
 
 
 def origin_of(model: StoredModel | None, ranks: Ranks = ALONE) -> str | None:
@@ -54,6 +77,7 @@ def origin_of(model: StoredModel | None, ranks: Ranks = ALONE) -> str | None:
         return zlib.crc32(model.read(name).float().contiguous().numpy().data)
 
     parts = ranks.each(lambda: [(name, checksum(name)) for name in ranks.share(list(model.shapes))])
+    parts.append(list(model.base.crc32.items()) if model.base else [])
     return hashlib.blake2b(repr(sorted(chain(*parts))).encode(), digest_size=16).hexdigest()
 
 
@@ -89,6 +113,8 @@ def starting_weights(
 
     _check_fit(model, spec, corpus)
     stored = model.shapes
+    if spec.wrapped and stored == needed:
+        return model.read
     log.info("Loaded from %s: %s.", config.init.path, _parts(needed.keys() & stored.keys()))
     log.info("Fresh: %s.", _parts(needed.keys() - stored.keys()))
     if unused := stored.keys() - needed.keys():

@@ -10,11 +10,11 @@ from jobs import Job
 from megaplato.data.batch import Pass
 from megaplato.data.sample import Sample
 from megaplato.model.dropout import NO_DROPOUT
+from megaplato.model.mixer import PackedMixer
 from megaplato.objectives.building import build_network
 from megaplato.storage.model_folder import read_model, write_model
 from megaplato.text.tokenizers.hugging_face import BertTokenizer
 from megaplato.text.tokenizers.knover import KnoverTokenizer
-from megaplato_kernels.attention import attention
 
 
 @pytest.fixture
@@ -160,11 +160,8 @@ def test_hugging_face_models_equal_transformers_and_fine_tune(command, tmp_path,
     part = Pass.of([Sample(ids, zeros, [*rows], zeros, zeros, 0)], [rows], full=is_bert, summarised=False)
     with torch.no_grad():
         x, layers = model.embed(part.ids, NO_DROPOUT), range(model.spec.layers)
-        ours = model.logits(
-            model.transform(
-                x, part.positions, layers, lambda _, *qkv: attention(*qkv, part.packing), part.read_rows, NO_DROPOUT
-            )
-        )
+        mixer = PackedMixer(part.packing, part.read_packing, None)
+        ours = model.logits(model.transform(x, part.positions, layers, mixer, part.read_rows, NO_DROPOUT))
         theirs = (
             (AutoModelForMaskedLM if is_bert else AutoModelForCausalLM)
             .from_pretrained(name)(torch.tensor([ids]))

@@ -12,12 +12,11 @@ from typing import Any
 from megaplato.config import Config, StepShape
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
-from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
 from megaplato.planner.layouts import needs_large_micro_batches
 from megaplato.storage.run_folder import RunFolder
 from megaplato.training.limits import check_left_out
-from megaplato.training.starting import vocab_size_of
+from megaplato.training.starting import spec_of
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +57,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
             chosen.append(f"{key}=null" if value is None else f"{key}={value:g}")
 
     train, layout = config.train, config.data.sample_layout
-    objective = objective_of(ModelSpec.of(config.model, layout, vocab_size_of(config, corpus), config.objective))
+    objective = objective_of(spec_of(config, corpus))
     loader = Loader(corpus, "train", layout, config.seed, objective, _MOST_BATCH, _MOST_BATCH, Share())
     check_left_out(config, corpus, warns=False)  # the run itself will
     loader.check(warns=False)

@@ -80,7 +80,7 @@ def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: 
         named = _with_names(entries[:limit], paths, reading, corpus)
         shown = [Shown(entry, fed.get(node), split_of[node]) for node, entry in zip(nodes, named, strict=False)]
         lacking_tools = read_report(run.corpus)["replies_lacking_tools"]
-    spec = ModelSpec.of(config.model, layout, start.spec.vocab_size, config.objective)
+    spec = ModelSpec.of_run(config, start.spec, start.tokenizer.size)
     return Feed(spec, start.tokenizer, shown, counts, len(nodes), left_out, lacking_tools)
 
 

@@ -1,0 +1,120 @@
+"""Opens any causal model that transformers has, for the backbone that wraps it. Of a multimodal one, the text part."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
+from megaplato.errors import UserError
+from megaplato.interop.chat_template import open_chat
+from megaplato.interop.family import LEAST_CHAT_POSITIONS, check_stored_tensor, embedding_rows
+from megaplato.interop.tokenizer_files import reading_tokenizer
+from megaplato.model.spec import ModelSpec, Wrapped
+from megaplato.model.weights import StoredModel
+from megaplato.model.wrapped.anatomy import anatomy_of
+from megaplato.model.wrapped.conversion import module_tensors
+from megaplato.model.wrapped.skeleton import config_of
+from megaplato.storage.hub import Source
+from megaplato.storage.json_config import JsonConfig
+
+_UNLIMITED_POSITIONS = 2**17  # for a recurrent model, which states no limit
+
+
+def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
+    spec = wrapped_spec(config)
+    assert spec.wrapped
+    with reading_tokenizer(source, config, "tokenizer.model") as loaded:
+        tokenizer, layout = open_chat(source, config, loaded, spec.positions)
+    embedding_rows(config, tokenizer, spec.vocab_size)
+    anatomy, readers = anatomy_of(spec.wrapped.config), module_tensors(spec.wrapped.config, source.tensors())
+
+    # Whatever its config says, transformers does not tie a head that is stored with other values than the table's.
+    table, *others = (readers[name] for name in anatomy.names[anatomy.head] if name in readers)
+    if any(other is not table and not torch.equal(table(), other()) for other in others):
+        untied = Wrapped.of(json.loads(spec.wrapped.config) | {"tie_word_embeddings": False})
+        spec, anatomy = replace(spec, wrapped=untied, tied_head=False), anatomy_of(untied.config)
+
+    def read(name: str) -> Tensor:
+        tensor = readers[name]()
+        if name not in anatomy.fixed:
+            check_stored_tensor(tensor, name)
+        return tensor
+
+    return StoredModel(replace(spec, sample_layout=layout), tokenizer, anatomy.shapes, read, home=source.home())
+
+
+def wrapped_spec(config: JsonConfig) -> ModelSpec:
+    """From config.json alone, and so with no sample layout of its own."""
+    wrapped = Wrapped.of(_text_part(config))
+    anatomy, text = anatomy_of(wrapped.config), config_of(wrapped.config)
+    settings = {key: vars(text).get(stored) for key, stored in text.attribute_map.items()} | vars(text)
+
+    def size(*keys: str, default: int) -> int:
+        return next((value for value in map(settings.get, keys) if type(value) is int and value > 0), default)
+
+    vocab_size, hidden = anatomy.shapes[anatomy.head]
+    heads = size("num_attention_heads", default=1)
+    kv_heads = size("num_key_value_heads", default=heads)
+    sizes = ModelConfig(
+        layers=anatomy.layer_count,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=heads if heads % kv_heads else kv_heads,
+        head_size=size("head_dim", default=max(1, hidden // heads)),
+        ffn=size("intermediate_size", "moe_intermediate_size", default=4 * hidden),
+        positions=_positions(text, config),
+        types=0,
+        tied_head=len(anatomy.names[anatomy.head]) > 1,
+    )
+    return ModelSpec.of(sizes, SampleLayout(), vocab_size, ObjectiveConfig()).describing(wrapped)
+
+
+def _text_part(config: JsonConfig) -> dict[str, Any]:
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
+
+    kind = config.required("model_type")
+    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+        own_code = " Its own code is never run." if config.get("auto_map") else ""
+        raise UserError(
+            f"{config.path} has the model_type {kind}, which transformers {__version__} does not have.{own_code} "
+            "Upgrade transformers, or choose another model."
+        )
+    values = _without_code(dict(config.items()))
+    try:
+        whole = config_of(json.dumps(values))
+    except Exception as error:  # each model checks its config in its own way
+        raise UserError(f"transformers refuses {config.path}: {' '.join(str(error).split())[:300]}") from None
+    text = getattr(whole, "text_config", None) or whole
+    if whole.is_encoder_decoder or type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(
+            f"{config.path} has the model_type {kind}, for which transformers has no causal language model. Choose a "
+            "model that writes text from left to right, with no encoder."
+        )
+    if text is whole:
+        return values
+    part = _without_code(json.loads(text.to_json_string(use_diff=False)))
+    outer = {key: values[key] for key in ("tie_word_embeddings", "dtype", "torch_dtype") if key in values}
+    return part | outer | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING[type(text)].__name__]}
+
+
+def _without_code(values: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that name code to fetch, or the folder that the model was saved from."""
+    return {
+        key: _without_code(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if key == "__float__" or not (key.startswith("_") or key.endswith("_implementation") or key == "auto_map")
+    }
+
+
+def _positions(text: Any, config: JsonConfig) -> int:
+    """LongRoPE changes every row's angles once one row of a pass is far enough, so it gets only its original length."""
+    positions = getattr(text, "max_position_embeddings", None) or _UNLIMITED_POSITIONS
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        positions = rope["original_max_position_embeddings"]
+    if positions < LEAST_CHAT_POSITIONS:
+        raise UserError(f"{config.path} allows {positions} positions, and a chat needs {LEAST_CHAT_POSITIONS}.")
+    return positions

@@ -1,0 +1,95 @@
+"""What a wrapped model is made of. It follows from the config alone, so it is known before any download."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from megaplato.errors import UserError
+from megaplato.model.wrapped.skeleton import place_of, skeleton
+
+_ROUTERS = "gate", "router"  # a small change to one sends a token to other experts
+_ACTIVE_EXPERTS = "num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk"
+
+
+class LinearShape(NamedTuple):
+    outputs: int
+    inputs: int
+    is_transposed: bool  # whether its weight is [inputs, outputs], as GPT-2's are
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """All names are those of transformers' modules, which are not always those in its files."""
+
+    shapes: dict[str, tuple[int, ...]]  # of the tensors that are stored. Tied ones count once
+    names: dict[str, list[str]]  # all the names of each of those
+    fixed: frozenset[str]  # those that the model never trains, such as a router's balancing bias
+    layers: str  # the module that lists the layers
+    layer_count: int
+    linears: dict[str, LinearShape]  # the layers' linear modules, but for routers
+    adapted: tuple[str, ...]  # those of them that LoRA adapts
+    experts: frozenset[str]  # the tensors that stack a matrix for each expert
+    head: str  # the output layer's weight
+    row_cost: float  # the multiply-adds of one row with the layers' matrices
+
+    @property
+    def matrices(self) -> frozenset[str]:
+        """The tensors that a base quantises."""
+        return self.experts | {f"{name}.weight" for name in self.linears}
+
+
+@cache
+def anatomy_of(config: str) -> Anatomy:
+    """`config` is the content of a config.json."""
+    network = skeleton(config)
+    tensors = network.state_dict(keep_vars=True)
+    by_identity = defaultdict(list)
+    for name, tensor in tensors.items():
+        by_identity[id(tensor)].append(name)
+    names = {aliases[0]: aliases for aliases in by_identity.values()}
+    shapes = {name: tuple(tensors[name].shape) for name in names}
+
+    lists = {name: each for name, each in network.named_modules() if isinstance(each, nn.ModuleList)}
+    head = network.get_output_embeddings()
+    if not (lists and isinstance(head, nn.Linear)):
+        raise UserError(f"A {network.config.model_type} model is no stack of layers with one output layer for text.")
+    layers = max(lists, key=lambda name: sum(each.numel() for each in lists[name].parameters()))
+    modules = lists[layers].named_modules(prefix=layers)
+    linears = {name: shape for name, module in modules if (shape := _linear_shape(name, module))}
+    inside = [name for name in shapes if name.startswith(f"{layers}.")]
+    experts = frozenset(name for name in inside if "expert" in name and len(shapes[name]) == 3)
+
+    active = next(filter(None, (getattr(network.config, key, None) for key in _ACTIVE_EXPERTS)), 1)
+    expert_cost = sum(active * math.prod(shapes[name][1:]) for name in experts)
+    return Anatomy(
+        shapes=shapes,
+        names=names,
+        fixed=frozenset(name for name in names if not tensors[name].requires_grad),
+        layers=layers,
+        layer_count=len(lists[layers]),
+        linears=linears,
+        adapted=tuple(name for name in linears if not _is_read_by_parent(network, name)),
+        experts=experts,
+        head=by_identity[id(head.weight)][0],
+        row_cost=expert_cost + sum(each.outputs * each.inputs for each in linears.values()),
+    )
+
+
+def _linear_shape(name: str, module: nn.Module) -> LinearShape | None:
+    from transformers.pytorch_utils import Conv1D
+
+    if name.rpartition(".")[2] in _ROUTERS:
+        return None
+    if isinstance(module, nn.Linear):
+        return LinearShape(module.out_features, module.in_features, is_transposed=False)
+    return LinearShape(module.nf, module.nx, is_transposed=True) if isinstance(module, Conv1D) else None
+
+
+def _is_read_by_parent(network: Any, name: str) -> bool:
+    """Mamba's fused kernels take this layer's weight, and would pass over an adapter. So PEFT refuses to load one."""
+    parent, attribute = place_of(network, name)
+    return attribute == "out_proj" and hasattr(parent, "A_log") and hasattr(parent, "D")

@@ -1,0 +1,77 @@
+"""A base's tensors, which have no gradient and so need no optimiser.
+
+A matrix may be kept quantised, or narrower than the arithmetic, or sharded over the ranks that ZeRO shards over. It is
+then made whole for the forward pass, dropped, and made whole again for the backward pass.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megaplato.model.wrapped.quantising import expanded, quantised
+from megaplato_kernels.linear import input_gradient, linear
+
+Whole = Callable[[], Tensor]  # gives a tensor whole, in any floating-point type
+
+
+def kept_whole(tensor: Tensor) -> Whole:
+    return lambda: tensor
+
+
+def kept(tensor: Tensor, device: torch.device, group: dist.ProcessGroup | None) -> Whole:
+    """With a `group`, only this rank's part is kept, and all its ranks must ask for the whole together."""
+    if group is None or group.size() == 1:
+        return kept_whole(tensor.to(device, copy=True))  # or it might stay a view of its file
+    shape, size, ranks = tensor.shape, tensor.numel(), group.size()
+    shard = torch.zeros(-(-size // ranks), dtype=tensor.dtype, device=device)
+    own = tensor.reshape(-1)[group.rank() * len(shard) :][: len(shard)]
+    shard[: len(own)] = own
+
+    def gathered() -> Tensor:
+        whole = shard.new_empty(ranks * len(shard))
+        dist.all_gather_into_tensor(whole, shard, group=group)
+        return whole[:size].view(shape)
+
+    return gathered
+
+
+def kept_quantised(tensor: Tensor, kind: str, device: torch.device, group: dist.ProcessGroup | None) -> Whole:
+    """It is sharded after it is quantised, so the codes do not depend on the ranks."""
+    codes, scales = (kept(part, device, group) for part in quantised(tensor, kind, device))
+    shape = tuple(tensor.shape)
+    return lambda: expanded(codes(), scales(), kind, shape)
+
+
+def freeze(module: nn.Module, attribute: str, whole: Whole, dtype: torch.dtype) -> None:
+    """Puts a property in the place of a module's tensor. It gives the tensor whole, and in `dtype`."""
+
+    def value(_module: nn.Module) -> Tensor:
+        tensor = whole()
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    delattr(module, attribute)
+    module.__class__ = type(type(module).__name__, (type(module),), {attribute: property(value)})
+
+
+def use_frozen_product(module: nn.Module, whole: Whole, *, is_transposed: bool) -> None:
+    """Has a linear layer keep nothing for the backward pass."""
+    module.forward = partial(_frozen_linear, module, (lambda: whole().T) if is_transposed else whole)
+
+
+def _frozen_linear(module: Any, whole: Whole, x: Tensor) -> Tensor:
+    return _FrozenProduct.apply(x.reshape(-1, x.size(-1)), whole, module.bias).view(*x.shape[:-1], -1)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, whole: Whole, bias: Tensor | None) -> Tensor:
+        ctx.whole = whole
+        return linear(x, whole().to(x.dtype), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return input_gradient(grad.contiguous(), ctx.whole().to(grad.dtype)), None, None

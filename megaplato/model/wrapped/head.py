@@ -1,0 +1,51 @@
+"""A wrapped model's output layer with our loss, which never holds all the logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megaplato.model.wrapped.frozen import Whole
+from megaplato.parallel.layers import Targets
+from megaplato_kernels.likelihood import Vocabulary, log_likelihood, target_log_probabilities
+from megaplato_kernels.scores import table_scores
+
+_CAST_AT_ONCE = 4096  # rows of a table that is narrower than the states
+
+
+class Head(nn.Module):
+    """It shares the tensors of the model's own output layer.
+
+    Some models scale or cap the logits after that layer. The trial finds any that does so under another key.
+    """
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self._own = (network.get_output_embeddings(),)  # in a tuple, so that it is not a child of two modules
+        self._frozen: Whole | None = None
+        self.weight, self.bias = self._own[0].weight, self._own[0].bias
+
+        def setting(key: str) -> Any:
+            return getattr(network.config, key, None)
+
+        self._factor = (setting("logit_scale") or 1) / (setting("logits_scaling") or 1)
+        self._cap = setting("final_logit_softcapping")
+
+    def freeze(self, whole: Whole) -> None:
+        self._frozen = whole
+        self.weight = self.bias = None
+
+    def forward(self, states: Tensor, targets: Targets | None = None) -> Tensor:
+        """Returns the logits or, with `targets`, their log-probabilities."""
+        table, bias = (self._frozen(), self._own[0].bias) if self._frozen else (self.weight, self.bias)
+        if self._factor != 1:
+            states = states * self._factor
+        if targets:
+            score = log_likelihood if targets.summed else target_log_probabilities
+            whole = Vocabulary(range(len(table)), lambda log_sums, logits: (log_sums, logits))
+            return score(states, table, bias, targets.ids, whole, targets.backend, self._cap)
+        parts = [table] if table.dtype == states.dtype else table.split(_CAST_AT_ONCE)
+        logits = torch.cat([table_scores(states, part.to(states.dtype), None) for part in parts], 1).float()
+        if bias is not None:
+            logits = logits + bias
+        return (logits / self._cap).tanh() * self._cap if self._cap else logits

@@ -1,0 +1,197 @@
+"""The backbone that wraps transformers' own causal model. It has no tensor or pipeline parallelism.
+
+Its parameters are all the model's weights or, under LoRA, the adapters alone. The base is then frozen (frozen.py).
+A model that takes trees gets our mixer and our chunked loss. Any other stays untouched, head included, and so its
+"states" are its logits.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from megaplato.errors import UserError
+from megaplato.model.backbone import Backbone, Slots
+from megaplato.model.dropout import Dropout
+from megaplato.model.mixer import Mixer, PackedMixer
+from megaplato.model.spec import ModelSpec
+from megaplato.model.weights import Weights
+from megaplato.model.wrapped.adapters import adapter_shapes, add_adapters
+from megaplato.model.wrapped.anatomy import anatomy_of
+from megaplato.model.wrapped.frozen import Whole, freeze, kept, kept_quantised, kept_whole, use_frozen_product
+from megaplato.model.wrapped.head import Head
+from megaplato.model.wrapped.paths import logits_by_path
+from megaplato.model.wrapped.quantising import BYTES
+from megaplato.model.wrapped.redirecting import current_mixer, mixing, redirect
+from megaplato.model.wrapped.skeleton import compute_buffers, place_of, skeleton
+from megaplato.parallel.layers import Contents, Placement, Targets, contents, product
+from megaplato.parallel.tensor import UNSPLIT
+from megaplato_kernels.attention.packing import Packing
+
+
+class WrappedTransformer(Backbone):
+    def __init__(self, spec: ModelSpec) -> None:
+        """Its weights are on the meta device, until `allocate` and, under LoRA, `load_base`."""
+        super().__init__(spec, UNSPLIT, has_inputs=True, has_heads=True)
+        assert spec.wrapped
+        self.takes_trees = bool(spec.wrapped.takes_trees)
+        self.anatomy = anatomy = anatomy_of(spec.wrapped.config)
+        self.network = skeleton(spec.wrapped.config)
+        self._device = torch.device("meta")
+        self._recomputed: set[int] = set()
+        compute_buffers(self.network)
+        if self.takes_trees:
+            redirect(self.network)
+            self.head = Head(self.network)
+        # Found before PEFT wraps the linear layers, and so renames them.
+        self._places = {name: [place_of(self.network, each) for each in own] for name, own in anatomy.names.items()}
+        self._shapes = adapter_shapes(anatomy, spec.lora.rank) if spec.lora.rank else anatomy.shapes
+        if spec.lora.rank:
+            self._stored_names = add_adapters(self.network, anatomy, spec.lora)
+        else:
+            self._stored_names = {name: name for name in anatomy.shapes}
+            self._prepare_all_weights()
+
+    def _prepare_all_weights(self) -> None:
+        for name in self.anatomy.fixed:  # they become parameters, so that checkpoints hold them
+            tensor = getattr(*self._places[name][0])
+            parameter = nn.Parameter(torch.empty(tensor.shape, device="meta"))
+            for module, attribute in self._places[name]:
+                setattr(module, attribute, parameter)
+            self.decays[f"network.{name}"] = False
+            if not tensor.is_floating_point():
+                raise UserError(f"This model stores whole numbers, in {name}, so it can be trained only with LoRA.")
+        for name in self.anatomy.linears:
+            if type(module := self.network.get_submodule(name)) is nn.Linear:
+                module.forward = partial(_linear, module)  # type: ignore[method-assign]
+
+    # The weights
+
+    def contents(self) -> Contents:
+        found = contents(self)  # an objective's layers
+        for parameter, name in self._stored_names.items():
+            found[f"network.{parameter}"] = {name: Placement.of_whole(self._shapes[name])}
+        return found
+
+    def allocate(self, parameter_for: Callable[[str, nn.Parameter], nn.Parameter]) -> None:
+        trained = self.contents()
+        super().allocate(lambda name, old: parameter_for(name, old) if name in trained else old)
+        for name in self.anatomy.fixed & self._stored_names.keys():
+            self.network.get_parameter(name).register_hook(torch.zeros_like)
+        self._move_buffers(self.get_parameter(next(iter(trained))).device)
+
+    def _move_buffers(self, device: torch.device) -> None:
+        self._device = device
+        for name, buffer in list(self.network.named_buffers(remove_duplicate=False)):
+            if not buffer.is_meta:
+                setattr(*place_of(self.network, name), buffer.to(device))
+
+    def load_base(
+        self, base: Weights, dtype: torch.dtype, group: dist.ProcessGroup | None = None, *, expands: bool = False
+    ) -> None:
+        """Reads a tensor at a time, after `allocate`. With a `group`, this rank keeps only its share of the matrices.
+
+        `expands` keeps them in `dtype`, with the rounding of lora.base: that takes more memory, and less time.
+        """
+        anatomy, device, kind = self.anatomy, self.device, self.spec.lora.base or ""
+        matrices = anatomy.matrices
+        # A product casts these as it goes. A table would be cast whole for each look-up.
+        may_be_narrow = matrices | ({anatomy.head} if len(anatomy.names[anatomy.head]) == 1 else set())
+
+        def hold(name: str) -> Whole:
+            tensor = base(name)
+            if name in matrices and kind in BYTES:
+                whole = kept_quantised(tensor, kind, device, group)
+                return kept_whole(whole().to(dtype)) if expands else whole
+            stays_narrow = name in may_be_narrow and tensor.itemsize < dtype.itemsize and not expands
+            if tensor.is_floating_point() and not stays_narrow:
+                tensor = tensor.to(dtype)
+            return kept(tensor, device, group if tensor.ndim > 1 else None)
+
+        self.freeze(hold, dtype, device)
+
+    def freeze(self, hold: Callable[[str], Whole], dtype: torch.dtype, device: torch.device) -> None:
+        """Puts what `hold` gives in the place of each of the model's own tensors."""
+        from transformers.pytorch_utils import Conv1D
+
+        self._move_buffers(device)
+        for name, places in self._places.items():
+            whole = hold(name)
+            for module, attribute in places:
+                if attribute == "weight" and type(module).forward in (nn.Linear.forward, Conv1D.forward):
+                    use_frozen_product(module, whole, is_transposed=isinstance(module, Conv1D))
+                freeze(module, attribute, whole, dtype)
+            if name == self.anatomy.head and self.takes_trees:
+                self.head.freeze(whole)
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def block(self, index: int) -> nn.Module:
+        return self.network.get_submodule(self.anatomy.layers)[index]
+
+    def recompute(self, layers: Iterable[int]) -> None:
+        for index in set(layers) - self._recomputed:
+            block = self.block(index)
+            block.forward = partial(_recomputing, block.forward)
+            self._recomputed.add(index)
+
+    # The passes
+
+    def embed(self, ids: Tensor, dropout: Dropout, slots: Slots | None = None) -> Tensor:
+        """Returns the tokens as they are. The model looks them up itself, and Gemma 4 does so again in every layer."""
+        return ids[0]
+
+    def transform(
+        self, x: Tensor, positions: Tensor, layers: range, mixer: Mixer, read_rows: Tensor, dropout: Dropout
+    ) -> Tensor:
+        if not len(x):  # transformers needs a row, and ZeRO needs every replica to go through the layers
+            x = positions = x.new_zeros(1)
+            one = Packing.of([1], [0])
+            mixer = PackedMixer(one, one, "batched")
+        if not self.takes_trees:
+            assert isinstance(mixer, PackedMixer)  # inference takes `continue_path` instead
+            return logits_by_path(self.network, x, mixer.packing, read_rows)
+        with mixing(mixer):
+            outputs = self.network.get_decoder()(input_ids=x[None], position_ids=positions[None], use_cache=False)
+        return outputs.last_hidden_state.squeeze(0).index_select(0, read_rows)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return (self.head(states) if self.takes_trees else states).float()
+
+    def log_probabilities(self, states: Tensor, targets: Targets) -> Tensor:
+        if self.takes_trees:
+            return self.head(states, targets)
+        found = states.float().log_softmax(1).gather(1, targets.ids[:, None]).squeeze(1)
+        return found.sum() if targets.summed else found
+
+    def continue_path(self, tokens: Tensor, past: Any) -> tuple[Tensor, Any]:
+        """For a model that takes no trees: feeds `tokens` after transformers' own cache `past`, which is None at first.
+
+        Returns the next token's logits, and the cache.
+        """
+        outputs = self.network(input_ids=tokens[None], use_cache=True, **(past or {}))
+        past = {key: outputs[key] for key in ("past_key_values", "cache_params", "state") if key in outputs}
+        return outputs.logits[0, -1].float(), past
+
+
+def _linear(module: nn.Linear, x: Tensor) -> Tensor:
+    """torch's own would keep a view of the weight for the backward pass, and with it what ZeRO-3 has let go."""
+    return product(x.reshape(-1, x.size(-1)), module.weight, module.bias).view(*x.shape[:-1], -1)
+
+
+def _recomputing(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    mixer = current_mixer()
+
+    def run() -> Any:
+        with mixing(mixer):  # the backward pass is outside the caller's
+            return forward(*arguments, **keywords)
+
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+    return checkpoint(run, use_reentrant=False, preserve_rng_state=False)

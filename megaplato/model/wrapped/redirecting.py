@@ -1,0 +1,101 @@
+"""Sends a model's attention, convolutions and delta rule to the mixer of the current pass.
+
+transformers has a register for attention. The other two are functions in each model's source file, which are replaced
+for the whole process. Outside `mixing` they do what they did.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from megaplato.model.mixer import Mixer
+from megaplato_kernels.attention.scoring import Scoring
+
+_ATTENTION = "megaplato"
+
+
+class _Pass(NamedTuple):
+    mixer: Mixer
+    sites: Iterator[int]
+
+
+_CURRENT: ContextVar[_Pass | None] = ContextVar("pass", default=None)
+
+
+@contextmanager
+def mixing(mixer: Mixer | None) -> Iterator[None]:
+    token = _CURRENT.set(mixer and _Pass(mixer, count()))
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
+def current_mixer() -> Mixer | None:
+    current = _CURRENT.get()
+    return current.mixer if current else None
+
+
+def redirect(network: Any) -> None:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_ATTENTION, _attention)
+    network.set_attn_implementation(_ATTENTION)
+    source = sys.modules[type(network).__module__]
+    for name, ours in ("causal_conv1d_fn", _convolution), ("torch_chunk_gated_delta_rule", _delta_rule):
+        theirs = getattr(source, name, None)
+        if theirs and getattr(theirs, "func", None) is not _ours_or_theirs:
+            setattr(source, name, partial(_ours_or_theirs, ours, theirs))
+
+
+def _ours_or_theirs(ours: Callable[..., Any], theirs: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    current = _CURRENT.get()
+    return ours(current, *arguments, **keywords) if current else theirs(*arguments, **keywords)
+
+
+def _attention(
+    _module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **settings: Any
+) -> tuple[Tensor, None]:
+    """q, k and v are [1, heads, rows, size], and the result is [1, rows, heads, size]."""
+    current = _CURRENT.get()
+    if current is None or attention_mask is not None:
+        raise NotImplementedError("the model makes a mask of its own")
+    q, k, v = (each.squeeze(0).transpose(0, 1) for each in (q, k, v))
+    scoring = Scoring(*map(settings.get, ("scaling", "sliding_window", "softcap", "s_aux")))
+    size = v.size(2)
+    if size < k.size(2):  # as in latent attention
+        v = F.pad(v, (0, k.size(2) - size))
+    out = current.mixer.attend(next(current.sites), q.to(v.dtype), k.to(v.dtype), v, scoring)
+    return (out[..., :size] if size < k.size(2) else out).unsqueeze(0), None
+
+
+def _convolution(
+    current: _Pass, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **_: Any
+) -> Tensor:
+    """x is [1, channels, rows]."""
+    from transformers.activations import ACT2FN
+
+    out = current.mixer.convolve(next(current.sites), x.squeeze(0).T, weight)
+    if bias is not None:
+        out = out + bias
+    return (ACT2FN[activation](out) if activation else out).T.unsqueeze(0)
+
+
+def _delta_rule(
+    current: _Pass, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **settings: Any
+) -> tuple[Tensor, None]:
+    """q, k and v are [1, rows, heads, size]. One head of q and k may serve several of v."""
+    q, k, v, g, beta = (each.squeeze(0) for each in (q, k, v, g, beta))
+    q, k = q.float(), k.float()
+    if settings.get("use_qk_l2norm_in_kernel"):
+        q, k = (each * torch.rsqrt(each.square().sum(2, keepdim=True) + 1e-6) for each in (q, k))
+    q, k = (each.repeat_interleave(v.size(1) // each.size(1), 1) for each in (q * q.size(2) ** -0.5, k))
+    return current.mixer.recur(next(current.sites), q, k, v, g, beta).unsqueeze(0), None

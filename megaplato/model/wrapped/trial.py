@@ -1,0 +1,162 @@
+"""Finds out whether a model takes trees, by comparing a small forest with its paths run alone.
+
+Both sides have the model's real weights, read a tensor at a time, and compute in float32. One is the untouched model,
+head included. Windows and the like are shrunk, since a model may apply them by a mask, which trees would lose, and
+short paths would not show that.
+"""
+
+import json
+import logging
+import re
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megaplato.config import LoraConfig
+from megaplato.errors import UserError
+from megaplato.model.dropout import NO_DROPOUT
+from megaplato.model.mixer import PackedMixer
+from megaplato.model.spec import ModelSpec, Wrapped
+from megaplato.model.weights import Weights
+from megaplato.model.wrapped.anatomy import anatomy_of
+from megaplato.model.wrapped.frozen import Whole
+from megaplato.model.wrapped.network import WrappedTransformer
+from megaplato.model.wrapped.paths import paths_of
+from megaplato.model.wrapped.skeleton import config_of
+from megaplato_kernels.attention.packing import Packing
+from megaplato_kernels.attention.scoring import PLAIN, Scoring
+
+log = logging.getLogger(__name__)
+
+# For each run of rows, depth first: its length, and the row after its subtree. Every path has 12 rows.
+_RUNS = (12, 12), (5, 35), (7, 24), (3, 35), (4, 31), (4, 35)
+_REACHES = re.compile(r"sliding_window|window_size|attention_chunk_size|floor_scale|index\w*(top_?k|budget)")
+_REACH = 4
+_TOKENS = 512  # the rows that are read of each table, so that the trial needs little memory
+_TOLERANCE = 2e-4  # of a logit, relative to the largest
+
+
+class AttentionKind(NamedTuple):
+    heads: int
+    kv_heads: int
+    size: int
+    scoring: Scoring  # its sinks, if it has any, are a stand-in
+
+
+class Trial(NamedTuple):
+    spec: ModelSpec  # with the verdict
+    attentions: tuple[AttentionKind, ...]  # those that the model asks of our kernels
+
+
+@dataclass(frozen=True)
+class _NotingMixer(PackedMixer):
+    kinds: dict[str, AttentionKind] = field(default_factory=dict)
+
+    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+        sinks = None if scoring.sinks is None else torch.zeros(1)
+        kind = AttentionKind(q.size(1), k.size(1), q.size(2), scoring._replace(sinks=sinks))
+        self.kinds[repr(kind)] = kind
+        return super().attend(site, q, k, v, scoring)
+
+
+def is_tried(spec: ModelSpec) -> bool:
+    """Whether it needs no trial. A verdict holds only for the release of transformers that it was reached with."""
+    if spec.wrapped is None:
+        return True
+    from transformers import __version__
+
+    return spec.wrapped.tried_with == __version__
+
+
+def run_trial(spec: ModelSpec, weights: Weights, device: torch.device) -> Trial:
+    """`weights` are the model's own, or its base's. It warns if the model takes no trees."""
+    from transformers import __version__
+    from transformers import logging as their_logging
+
+    assert spec.wrapped
+    packing = Packing.of_trees(np.repeat([end for _, end in _RUNS], [length for length, _ in _RUNS]))
+    mixer = _NotingMixer(packing, packing, "cpu" if device.type == "cpu" else "batched")
+    verbosity = their_logging.get_verbosity()
+    their_logging.set_verbosity_error()  # it would advise kernels for the functions that we replace
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            fault = _fault(spec, weights, device, mixer)
+    finally:
+        their_logging.set_verbosity(verbosity)
+    if fault:
+        log.warning(
+            "This model cannot share the rows of a tree, since %s. So each path runs alone, through transformers' "
+            "untouched model. That is as exact, and slower.",
+            fault,
+        )
+    verdict = Wrapped(spec.wrapped.config, takes_trees=not fault, tried_with=__version__)
+    return Trial(replace(spec, wrapped=verdict), () if fault else tuple(mixer.kinds.values()))
+
+
+def _fault(spec: ModelSpec, weights: Weights, device: torch.device, mixer: PackedMixer) -> str | None:
+    paths = torch.from_numpy(np.stack([*paths_of(mixer.packing)])).to(device)
+    rows = len(mixer.packing.end)
+    tokens = torch.randint(min(_TOKENS, spec.vocab_size), (rows,), generator=torch.Generator().manual_seed(0))
+    tokens = tokens.to(device)
+    with torch.no_grad():
+        expected = _model(spec, weights, device, takes_trees=False).network(input_ids=tokens[paths], use_cache=False)
+    _check_causal(expected.logits, paths)
+
+    positions = torch.zeros_like(tokens).index_put_((paths,), torch.arange(paths.size(1), device=device))
+    try:
+        model = _model(spec, weights, device, takes_trees=True)
+        embeddings: list[Tensor] = []
+        table = model.network.get_input_embeddings()
+        table.register_forward_hook(lambda _table, _ids, out: embeddings.append(out.requires_grad_()) or out.clone())
+        states = model.transform(tokens, positions, range(0), mixer, torch.arange(rows, device=device), NO_DROPOUT)
+        logits = model.logits(states)
+        # A state that leaks between branches may be too faint to show in the logits. A gradient shows any.
+        (influence,) = torch.autograd.grad(logits[-1].square().sum(), embeddings[0])
+    except UserError:
+        raise
+    except Exception as error:  # whatever the model makes of a mixer that it was not written for
+        return f"it fails on one ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+    if influence.squeeze(0).index_fill(0, paths[-1], 0).any():
+        return "its rows see those of other branches"
+    difference = float((logits.detach()[paths] - expected.logits).abs().max() / expected.logits.abs().max())
+    return None if difference < _TOLERANCE else f"its logits on one differ from its paths' by {difference:.1e}"
+
+
+def _check_causal(logits: Tensor, paths: Tensor) -> None:
+    """The last two paths begin alike, so they must get the same logits there."""
+    if not logits.isfinite().all():
+        raise UserError("This model's logits are not finite, even in float32. Are its weights damaged?")
+    shared = paths[-1] == paths[-2]
+    if (logits[-1, shared] - logits[-2, shared]).abs().max() > 10 * _TOLERANCE * logits.abs().max():
+        raise UserError("This model's tokens see those after them, so it cannot learn to write. Choose a causal one.")
+
+
+def _model(spec: ModelSpec, weights: Weights, device: torch.device, *, takes_trees: bool) -> WrappedTransformer:
+    assert spec.wrapped
+    reaches = {
+        key: min(value, _REACH)
+        for key, value in vars(config_of(spec.wrapped.config)).items()
+        if _REACHES.fullmatch(key) and type(value) is int
+    }
+    config = json.dumps(json.loads(spec.wrapped.config) | reaches)
+    if anatomy_of(config).shapes != anatomy_of(spec.wrapped.config).shapes:
+        config = spec.wrapped.config
+    model = WrappedTransformer(replace(spec, wrapped=Wrapped(config, takes_trees), lora=LoraConfig(rank=0)))
+
+    def from_disk(name: str) -> Whole:
+        is_table = model.anatomy.shapes[name][:1] == (spec.vocab_size,) and not name.startswith(model.anatomy.layers)
+        if is_table:
+            first_rows = weights(name)[:_TOKENS].to(device, copy=True)
+            return lambda: first_rows
+        return lambda: weights(name).to(device)
+
+    model.freeze(from_disk, torch.float32, device)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None  # it may lie past those rows
+    if model.anatomy.experts:  # which autograd would keep, in float32
+        model.recompute(range(spec.layers))
+    return model

@@ -1,0 +1,116 @@
+"""The base under an adapter. It is never copied: an adapter says where its base is, and knows it by its weights."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from torch import Tensor
+
+from megaplato.config import LoraConfig
+from megaplato.errors import UserError
+from megaplato.model.llama_terms import MODULES, their_name
+from megaplato.model.spec import ModelSpec
+from megaplato.model.weights import Base, StoredModel, Weights
+from megaplato.model.wrapped.adapters import adapter_shapes, fresh_adapter, with_update
+from megaplato.model.wrapped.anatomy import anatomy_of
+from megaplato.model.wrapped.conversion import module_tensors
+from megaplato.model.wrapped.quantising import BYTES, expanded, quantised
+from megaplato.parallel.ranks import ALONE, Ranks
+from megaplato.storage.hub import Source
+from megaplato.storage.model_folder import MODEL, checksum_of, read_model
+
+_REMEDY = (
+    f'Put it back, or give its new folder as "place" in the model\'s {MODEL.manifest}. An unfinished run takes that '
+    "folder as init.path."
+)
+
+
+def as_wrapped(model: StoredModel) -> StoredModel:
+    """The same weights, under the names of the other backbone."""
+    if model.spec.wrapped:
+        return model
+    spec = model.spec.as_wrapped()
+    ours = {their_name(name, MODULES): name for name in model.shapes}
+    shapes = {theirs: model.shapes[name] for theirs, name in ours.items()}
+    return replace(model, spec=spec, shapes=shapes, weights=lambda name: model.weights(ours[name]))
+
+
+def with_adapter(model: StoredModel, lora: LoraConfig, seed: int, ranks: Ranks = ALONE) -> StoredModel:
+    """Returns a fresh adapter whose base is `model`. The `ranks` share the reading of its weights."""
+    if (home := model.home) is None:
+        raise UserError(
+            f"An adapter needs its base for good, and {model.name} is a checkpoint, which its run may delete. Start "
+            f"from the folder that this writes: megaplato export {shlex.quote(model.name)} --out MODEL"
+        )
+    spec, model = model.spec.with_lora(lora), as_wrapped(model)
+    assert spec.wrapped and spec.lora.rank
+    parts = ranks.each(lambda: {name: checksum_of(model.read(name)) for name in ranks.share(list(model.shapes))})
+    base = replace(home, crc32={name: checksum for part in parts for name, checksum in part.items()})
+    shapes = adapter_shapes(anatomy_of(spec.wrapped.config), spec.lora.rank)
+    return replace(model, spec=spec, shapes=shapes, weights=fresh_adapter(shapes, seed), base=base, home=None)
+
+
+def base_weights(spec: ModelSpec, base: Base, owner: str) -> Weights:
+    """`owner` is the adapter's folder. A tensor is checked when it is first read."""
+    assert spec.wrapped
+    place = base.place if base.revision else next((str(each) for each in _places(base, owner) if each.is_dir()), None)
+    if place is None:
+        raise UserError(f"{owner} is an adapter, and its base is no longer at {base.place}. {_REMEDY}")
+    if MODEL.holds(Path(place)):
+        stored = as_wrapped(read_model(Path(place)))
+        if stored.shapes.keys() != base.crc32.keys():
+            raise UserError(f"{owner} is an adapter, and {place} is no longer its base. {_REMEDY}")
+        weights = stored.weights
+    else:
+        readers = module_tensors(spec.wrapped.config, Source(place, revision=base.revision).tensors())
+        weights = lambda name: readers[name]()  # noqa: E731
+
+    @cache
+    def check(name: str) -> None:
+        if checksum_of(weights(name)) != base.crc32.get(name):
+            raise UserError(f"{owner} is an adapter, and {place} is no longer its base: {name} has changed. {_REMEDY}")
+
+    def read(name: str) -> Tensor:
+        check(name)
+        return weights(name)
+
+    return read
+
+
+def _places(base: Base, owner: str) -> Iterator[Path]:
+    """Yields its own, and then where it would be if a folder that holds both it and the adapter had been moved."""
+    place = Path(base.place).expanduser()
+    yield place
+    for count in range(len(place.parts) - 1, 0, -1):
+        for parent in Path(owner).resolve().parents:
+            if (moved := parent.joinpath(*place.parts[-count:])).joinpath(MODEL.manifest).is_file():
+                yield moved
+
+
+def frozen_weights(model: StoredModel) -> Weights:
+    """The weights that transformers' model has with no adapter: the base's, or else the model's own."""
+    return base_weights(model.spec, model.base, model.name) if model.base else model.read
+
+
+def merged(model: StoredModel) -> StoredModel:
+    """Returns the model with all weights. The matrices that an adapter changes are in float32, and the rest as stored.
+
+    A quantised base is merged with its rounding, since that is what the adapter fits, and what was validated.
+    """
+    spec = model.spec
+    if not (spec.wrapped and model.base):
+        return model
+    anatomy, base, kind = anatomy_of(spec.wrapped.config), frozen_weights(model), spec.lora.base or ""
+    matrices = anatomy.matrices
+
+    def read(name: str) -> Tensor:
+        tensor, module = base(name), name.removesuffix(".weight")
+        if name in matrices and kind in BYTES:
+            codes, scales = quantised(tensor, kind, tensor.device)
+            tensor = expanded(codes, scales, kind, tuple(tensor.shape))
+        return with_update(tensor, module, model.read, anatomy, spec.lora) if module in anatomy.adapted else tensor
+
+    whole = spec.with_lora(LoraConfig(rank=0))
+    return replace(model, spec=whole, shapes=anatomy.shapes, weights=read, base=None, home=None)
