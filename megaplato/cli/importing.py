@@ -40,7 +40,7 @@ def knover(
 
 @app.command()
 def hf(
-    name: Annotated[str, Argument(metavar="NAME", help="A model on Hugging Face's hub, or its folder.")],
+    name: Annotated[str, Argument(metavar="NAME", help="A model or PEFT's adapter: a hub name, or a folder.")],
     out: Out,
     evaluator: Annotated[bool, Option("--evaluator", help="Keep BERT's next-sentence head, to rank replies.")] = False,
     style: Annotated[
@@ -48,7 +48,7 @@ def hf(
     ] = None,
     template: Template = None,
 ) -> None:
-    """Import Llama, SmolLM2, Qwen2, Qwen3, GPT-2 or BERT, to start training from."""
+    """Import any causal model that transformers has, a LoRA adapter on one, or BERT, to start training from."""
     from megaplato.folders import expand_home
     from megaplato.interop.hugging_face import open_hugging_face
 
@@ -67,6 +67,9 @@ def _write(model: "StoredModel", out: Path) -> None:
     form = f"{layout.position_style} positions and {layout.max_context} + {layout.max_response} tokens"
     if layout.is_templated:
         form = f"a chat template and a context of {layout.longest:,} tokens"
-    console.print(
-        f"Wrote {printable(str(out))}: a {spec.objective.name} model of {parameters:,} parameters, with {form}."
-    )
+    kind = f"a {spec.objective.name} model of {parameters:,} parameters"
+    if model.base:
+        kind = f"an adapter of rank {spec.lora.rank} on {model.base.place}, which it needs and does not hold"
+    console.print(printable(f"Wrote {out}: {kind}, with {form}."))
+    if spec.wrapped:
+        console.print("It runs in transformers' own layers, which take no parallel.tp or parallel.pp.")

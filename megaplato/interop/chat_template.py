@@ -25,7 +25,7 @@ from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
 log = logging.getLogger(__name__)
 
 _REMEDY = "Choose another with --template, which takes a .jinja file, chatml or plain."
-_TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
+TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
 _RESERVED = 128  # tokens for each of data.max_response and data.max_knowledge. Only the sum of the limits counts
 # How an export says whom a group's model speaks as: today, and in release 232cdf5.
 _SPEAKER = re.compile(r'\{%- set default_speaker = default_speaker \| default\(("(?:\\.|[^"\\])*")\) -%\}')
@@ -94,7 +94,7 @@ def _stops(source: Source, config: JsonConfig, loaded: LoadedTokenizer, inner: t
 
 def _models_own(source: Source, listed: Any) -> str | None:
     """Of several named templates, transformers takes `tool_use` if there are tools, and otherwise `default`."""
-    paths = {"default": source.find(TEMPLATE_FILE), "tool_use": source.find_if_known(_TOOL_USE_FILE)}
+    paths = {"default": source.find(TEMPLATE_FILE), "tool_use": source.find_if_known(TOOL_USE_FILE)}
     by_name = {name: path.read_text("utf-8-sig", errors="replace") for name, path in paths.items() if path}
     if not by_name:  # files take the place of all that tokenizer_config.json lists
         if not listed:

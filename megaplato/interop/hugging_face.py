@@ -12,6 +12,7 @@ from megaplato.interop.chat_template import given_template
 from megaplato.interop.family import Exported, Family, Opener
 from megaplato.interop.gpt2 import GPT2
 from megaplato.interop.llama import LLAMA, QWEN2, QWEN3
+from megaplato.interop.peft_adapter import adapted, adapter_at, base_source
 from megaplato.interop.wrapping import open_wrapped
 from megaplato.model.spec import WRAPPED
 from megaplato.model.weights import StoredModel
@@ -23,7 +24,6 @@ from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
 # The registry. family.py says how to add to it.
 FAMILIES = [BERT, GPT2, LLAMA, QWEN2, QWEN3]
 WRAPPING = Family(model_type=WRAPPED, assumed={}, openers={"thread": open_wrapped})  # for all other models
-_ADAPTER_CONFIG = "adapter_config.json"
 
 
 def open_hugging_face(
@@ -38,12 +38,15 @@ def open_hugging_face(
 
     A generator gets the first of `styles` that it can have or, if none is given, its family's default. `template` is
     the value of --template. With a `lora` that has a rank, the result is a fresh adapter on it, drawn from `seed`.
+    PEFT's folder gives that adapter on its base or, with a `lora` of rank 0, the two merged.
     """
     if template:
         given_template(template, {})  # a mistyped one is told before any download
     source = Source(name, template)
-    config = config_of_model(source)
-    family = WRAPPING if lora and lora.rank else family_of(config)
+    adapter, asked = adapter_at(source), lora or LoraConfig()
+    whole = base_source(source, adapter[0]) if adapter else source
+    config = config_of_model(whole)
+    family = WRAPPING if adapter or asked.rank else family_of(config)
     for key, assumed in family.assumed.items():
         if config.get(key, assumed) != assumed:
             raise UserError(f"{name} has {key}={config.get(key)}, and only {assumed} can be imported.")
@@ -51,18 +54,19 @@ def open_hugging_face(
         if "thread" not in family.openers or (styles and "thread" not in styles):
             raise UserError(f"--template needs a model that is imported with --style thread, and {name} is not.")
         styles = ["thread"]
-    model = _opener(name, family, as_evaluator, styles)(source, config)
-    if lora and lora.rank:
-        model = with_adapter(model, lora, seed)
+    model = _opener(name, family, as_evaluator, styles)(whole, config)
+    if adapter:
+        model = adapted(model, source, adapter[1], asked, seed)
+    elif asked.rank:
+        model = with_adapter(model, asked, seed)
     # The history goes wherever the model does, and a folder's path is its owner's private matter.
     entry: dict[str, Any] = {"source": None if Path(name).is_dir() else name}
     return replace(model, history=(entry | {"template_given": True} if template else entry,))
 
 
 def config_of_model(source: Source) -> JsonConfig:
-    """It downloads nothing else, and refuses a model that cannot be trained."""
+    """It downloads nothing else, and refuses a model that cannot be trained. Of an adapter, give it the base."""
     path = source.find("config.json")
-    _refuse_adapter(source, has_base=path is not None)
     if path is None:
         raise UserError(f"{source.name} has no config.json. Name a model that transformers' save_pretrained wrote.")
     config = JsonConfig(path)
@@ -72,17 +76,6 @@ def config_of_model(source: Source) -> JsonConfig:
             "lora.base=nf4, finetune quantises that as it loads."
         )
     return config
-
-
-def _refuse_adapter(source: Source, has_base: bool) -> None:
-    """transformers would apply it, so the weights beside it are not the model that the user means."""
-    if source.find_if_known(_ADAPTER_CONFIG):
-        base = "name a copy of the folder without the adapter_* files" if has_base else "name that model"
-        raise UserError(
-            f"{source.name} holds an adapter ({_ADAPTER_CONFIG}), which cannot be imported. Merge it with PEFT's "
-            "merge_and_unload(), save the result and its tokenizer in a new folder, and name that. To take only the "
-            f"model that it adapts, {base}."
-        )
 
 
 def _opener(name: str, family: Family, as_evaluator: bool, styles: Sequence[str]) -> Opener:

@@ -16,7 +16,7 @@ from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers.chat import CONFIG_FILE, SPECIALS_FILE
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
 
-_OLD_ADDED_FILE = "added_tokens.json"
+OLD_ADDED_FILE = "added_tokens.json"
 # They name the model's own code, or hold templates, which chat_template.py reads.
 _UNREAD_KEYS = "auto_map", "chat_template"
 
@@ -32,7 +32,7 @@ def reading_tokenizer(source: Source, config: JsonConfig, *vocabulary: str) -> I
     """`vocabulary` names the files that may stand in for tokenizer.json. A failure in the block names the files."""
     first = source.path(DESCRIPTION_FILE, vocabulary[0])
     paths = [first] if first.name == DESCRIPTION_FILE else [*map(source.path, vocabulary)]
-    found = source.find(CONFIG_FILE), *map(source.find_if_known, (SPECIALS_FILE, _OLD_ADDED_FILE))
+    found = source.find(CONFIG_FILE), *map(source.find_if_known, (SPECIALS_FILE, OLD_ADDED_FILE))
     settings = [JsonConfig(path) for path in found if path]
     try:
         yield _load(source.name, config, paths, {each.path.name: dict(each.items()) for each in settings})

@@ -79,7 +79,7 @@ class Source:
         """The model's tensors, under the names that its weights file gives them."""
         path = self.path("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
         if path.suffix != ".json":
-            return _safetensors(path) if path.suffix == ".safetensors" else _pickled_tensors(path)
+            return tensors_in(path)
         files = JsonConfig(path).required("weight_map")
         if not (isinstance(files, dict) and all(isinstance(file, str) for file in files.values())):
             raise UserError(f"In {path}, weight_map must give each tensor's file. Download it again.")
@@ -151,6 +151,10 @@ def _explain(error: BaseException, name: str, file: str) -> str:
     if status in (401, 403):
         return f"Access was refused ({answer}). With a token that may read the model, {log_in}."
     return f"The download failed ({answer}). Try again later, or name a folder that holds the model."
+
+
+def tensors_in(path: Path) -> TensorReaders:
+    return _safetensors(path) if path.suffix == ".safetensors" else _pickled_tensors(path)
 
 
 def _safetensors(path: Path) -> TensorReaders:

@@ -193,9 +193,9 @@ def test_a_mistyped_name_is_called_one_when_the_hub_gives_no_reason(hub, import_
     assert str(status) not in errors
 
 
-def test_a_model_on_the_hub_keeps_its_name_and_one_with_an_adapter_is_refused(hub, import_hf, tmp_path):
+def test_a_model_on_the_hub_keeps_its_name_and_an_adapter_beside_it_is_not_passed_over(hub, import_hf, tmp_path):
     hub.files = FILES_OF["gpt2"]()
     assert import_hf()[0] == 0 and read_model(tmp_path / "model").history == ({"source": NAME},)
-    hub.files["adapter_config.json"] = b"{}"
+    hub.files["adapter_config.json"] = b'{"peft_type": "IA3"}'
     code, errors = import_hf("someone/adapted")
-    assert code == 1 and "holds an adapter" in errors
+    assert code == 1 and "peft_type=IA3" in errors

@@ -122,19 +122,13 @@ def test_bert_and_gpt2_keep_their_added_tokens(tmp_path, family):
         ),
         ("tokenizer_config.json", {"pad_token": 3}, "No tokenizer can be read .* tokenizer_config.json"),
         ("added_tokens.json", {"<tool>": None}, "No tokenizer can be read .* added_tokens.json"),
-        ("adapter_config.json", {"peft_type": "LORA"}, "holds an adapter.*merge_and_unload.*without the adapter"),
+        ("adapter_config.json", {"peft_type": "IA3"}, "peft_type=IA3.*merge_and_unload.*without the adapter"),
     ],
 )
 def test_a_source_that_would_be_misread_is_refused(source, file, keys, complaint):
     update(source / file, **keys)
     with pytest.raises(UserError, match=complaint):
         open_hugging_face(str(source))
-
-
-def test_an_adapter_alone_is_called_one(tmp_path):
-    update(tmp_path / "adapter_config.json", peft_type="LORA")
-    with pytest.raises(UserError, match=r"holds an adapter.*name that model"):
-        open_hugging_face(str(tmp_path))
 
 
 @pytest.mark.parametrize(
