@@ -6,5 +6,7 @@ search.py, cache.py                 choose each token, and feed it to the model
 attention_cache.py, attention.py    keep the keys and values, and attend to them
 recurrent_cache.py                  keeps the states of convolutions and delta rules
 memory.py                           keeps both of those from one request to the next
+path_cache.py                       takes the cache's place for a model that accepts no mixer
+footprint.py                        measures what a cache takes
 parsing.py, response_templates.py   from the tokens that were written to a text, reasoning and calls
 """

@@ -6,14 +6,14 @@ is most of a step's cost.
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megaplato.data.utterances import Utterance
-from megaplato.inference.cache import KVCache
 from megaplato.inference.parsing import Reply
-from megaplato.inference.responder import Candidate, Responder, Written
+from megaplato.inference.responder import Cache, Candidate, Responder, Written
 from megaplato.inference.search import Search
 
 
@@ -22,7 +22,7 @@ class Draft:
 
     # Of the batch that is being written.
     search: Search
-    cache: KVCache
+    cache: Cache
 
     def __init__(self, responder: Responder, request: Utterance) -> None:
         self._responder = responder
@@ -38,7 +38,7 @@ class Draft:
         self.candidates: list[Candidate] = []  # best first, once it is finished
         self._parts: Iterator[int] = iter(())
         if self.prompt.is_causal and len(self._batches[0].prompts) == 1:
-            self._parts = KVCache.read_ahead(responder.generator.model, self.prompt, responder.memory)
+            self._parts = responder.cache_type.read_ahead(responder.generator.model, self.prompt, responder.memory)
 
     @property
     def fullness(self) -> float:
@@ -57,7 +57,8 @@ class Draft:
     def advance(self, logits: Tensor) -> None:
         self.search.advance(logits)
         if live := self.search.live:
-            self._grown = (self.prompt.prefix + len(live) * len(live[0].pieces)) / self._cache_tokens
+            own = self._responder.footprint.tokens_of_candidate(self.prompt.prefix, len(live[0].pieces))
+            self._grown = (self.prompt.prefix + len(live) * own) / self._cache_tokens
             return
         self._written += self._responder.written(self._batches.popleft(), self.search.found)
         del self.cache  # before the next is filled
@@ -94,4 +95,5 @@ class Draft:
 @torch.inference_mode()
 def next_logits(drafts: Sequence[Draft]) -> Sequence[Tensor]:
     """For each draft, the logits of its live candidates' next tokens, from one pass. The drafts are of one model."""
-    return KVCache.step_together([draft.cache for draft in drafts], [draft.search.live for draft in drafts])
+    caches: list[Any] = [draft.cache for draft in drafts]  # which are all of one class
+    return caches[0].step_together(caches, [draft.search.live for draft in drafts])

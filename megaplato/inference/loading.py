@@ -1,4 +1,4 @@
-"""Puts a model on the CPU, on a GPU or, by layer, on several."""
+"""Puts a model on the CPU, on a GPU or, by layer, on several. A wrapped model takes one device."""
 
 import logging
 import math
@@ -6,22 +6,28 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch import Tensor, nn
 
 from megaplato.config import GB, SampleLayout
 from megaplato.errors import UserError
+from megaplato.host import host_memory
 from megaplato.model.backbone import Backbone
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Shapes, StoredModel, dtype_named
+from megaplato.model.wrapped.anatomy import anatomy_of
+from megaplato.model.wrapped.quantising import BYTES
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network, build_wrapped
 from megaplato.objectives.objective import Backends, Objective
+from megaplato.storage.bases import frozen_weights
 from megaplato.text.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_SHARE_FOR_WEIGHTS = 0.85  # of a GPU's free memory. The rest is for the cache and activations
+_SHARE_FOR_WEIGHTS = 0.85  # of a device's free memory. The rest is for the cache and activations
+_SHARE_TO_EXPAND = 0.6  # a base is kept in the dtype of the arithmetic, which is faster, if it then takes no more
 
 
 class Loaded(NamedTuple):
@@ -55,7 +61,7 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
     is_cpu = devices[0].type == "cpu"
     dtype = dtype or ("fp32" if is_cpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16")
     if stored.spec.wrapped:
-        return Loaded(build_wrapped(stored, devices[0], dtype_named(dtype)).requires_grad_(False), stored.tokenizer)
+        return Loaded(_load_wrapped(stored, devices, dtype_named(dtype)), stored.tokenizer)
     itemsize = dtype_named(dtype).itemsize
     # Asking a GPU for its free memory takes some of it, so the others are left alone if the first will do.
     free: list[float] = [math.inf if is_cpu else torch.cuda.mem_get_info(devices[0])[0]]
@@ -66,6 +72,61 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
         log.info("The model is spread over %d GPUs.", len(set(cards)))
     home = devices[free.index(max(free))]
     return Loaded(build_across(stored, home, [devices[card] for card in cards], dtype_named(dtype)), stored.tokenizer)
+
+
+def _load_wrapped(stored: StoredModel, devices: list[torch.device], dtype: torch.dtype) -> Backbone:
+    """It goes to the first device if it fits there at its fastest, and otherwise to the emptiest."""
+    expanded, compact = _wrapped_sizes(stored, dtype.itemsize)
+    free = {devices[0]: _free_bytes(devices[0])}
+    if expanded > _SHARE_TO_EXPAND * free[devices[0]]:
+        free = {each: _free_bytes(each) for each in devices}
+    device = max(free, key=free.__getitem__)
+    if compact > _SHARE_FOR_WEIGHTS * free[device]:
+        raise UserError(_too_large(stored, compact, device, free[device]))
+    expands = expanded <= _SHARE_TO_EXPAND * free[device]
+    if stored.spec.lora.base in BYTES and not expands:
+        log.info(
+            "The base stays in %s, which is slower, since it would take %.1f GB.", stored.spec.lora.base, expanded / GB
+        )
+    return build_wrapped(stored, device, dtype, expands=expands).requires_grad_(False).eval()
+
+
+def _wrapped_sizes(stored: StoredModel, itemsize: int) -> tuple[float, float]:
+    """Returns a wrapped model's bytes with any base expanded to `itemsize` a number, and with it kept as it trained."""
+    spec = stored.spec
+    assert spec.wrapped
+    own = itemsize * sum(map(math.prod, stored.shapes.values()))
+    if not stored.base:
+        return own, own
+    anatomy = anatomy_of(spec.wrapped.config)
+    counts = {name: math.prod(shape) for name, shape in anatomy.shapes.items()}
+    matrices = [counts[name] for name in anatomy.matrices]
+    narrow = min(itemsize, frozen_weights(stored)(min(anatomy.matrices, key=counts.__getitem__)).itemsize)
+    untied_head = counts[anatomy.head] if len(anatomy.names[anatomy.head]) == 1 else 0
+    saved = (itemsize - BYTES.get(spec.lora.base or "", narrow)) * sum(matrices) + (itemsize - narrow) * untied_head
+    expanded = own + itemsize * sum(counts.values())
+    # One matrix at a time is made whole: in bf16, and then in the dtype of the arithmetic.
+    return expanded, min(expanded, expanded - saved + (2 + itemsize) * max(matrices))
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return min(psutil.virtual_memory().available, host_memory() - psutil.Process().memory_info().rss)
+
+
+def _too_large(stored: StoredModel, size: float, device: torch.device, free: int) -> str:
+    """It names only the remedies that make the model fit."""
+    remedies, (_, halved) = [], _wrapped_sizes(stored, 2)
+    if halved <= _SHARE_FOR_WEIGHTS * free:
+        remedies.append("--dtype bf16")
+    elif device.type == "cuda" and halved <= _SHARE_FOR_WEIGHTS * _free_bytes(torch.device("cpu")):
+        remedies.append("--device cpu --dtype bf16")
+    remedies.append(f"a device with {size / _SHARE_FOR_WEIGHTS / GB:.1f} GB free")
+    return (
+        f"The model's {size / GB:.1f} GB of weights, with room to work, do not fit in the {free / GB:.1f} GB free on "
+        f"{device}, and a model that transformers builds is never spread over several. Use {', or '.join(remedies)}."
+    )
 
 
 def _sizes(shapes: Shapes, itemsize: int) -> dict[str, int]:

@@ -19,10 +19,12 @@ from megaplato.data.layouts.chat import template_of
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.inference.cache import KVCache
+from megaplato.inference.footprint import Footprint, footprint_of
 from megaplato.inference.loading import Loaded, load
 from megaplato.inference.memory import Memory
 from megaplato.inference.options import Decoding
 from megaplato.inference.parsing import ReplyFormat, ReplyParser, reply_format_of
+from megaplato.inference.path_cache import PathCache
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.response_templates import opening_of_call
 from megaplato.inference.scoring import coherences
@@ -44,6 +46,8 @@ _SHARE_FOR_A_REPLY = 8  # old turns give way until a reply has one part in so ma
 _AMPLE_REPLY = 4096  # or this many tokens
 _REMEMBERED_TURNS = 64  # for the repetition penalty and the seed
 _REMEMBERED_CHARACTERS = 2**16  # of those turns, for the repetition penalty
+
+Cache = KVCache | PathCache
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,7 @@ class Responder:
     memory: Memory = field(default_factory=Memory)
 
     def __post_init__(self) -> None:
+        footprint_of(self.generator.model)  # now, since only one of a server's threads may run the model
         tokenizer = self.generator.tokenizer
         for token, bias in self.decoding.logit_bias.items():
             if not 0 <= token < tokenizer.size:
@@ -188,11 +193,18 @@ class Responder:
             yield self.ranked(list(own))
 
     @property
+    def cache_type(self) -> type[Cache]:
+        wrapped = self.generator.spec.wrapped
+        return PathCache if wrapped and not wrapped.takes_trees else KVCache
+
+    @property
+    def footprint(self) -> Footprint:
+        return footprint_of(self.generator.model)
+
+    @property
     def cache_tokens(self) -> int:
         """How many tokens in the KV cache fill a batch."""
-        spec = self.generator.spec
-        weights = sum(parameter.numel() for parameter in self.generator.model.parameters())
-        return max(_CACHE_VALUES, weights // _WEIGHTS_FOR_A_CACHE_VALUE) // (2 * spec.layers * spec.key_width)
+        return max(_CACHE_VALUES, self.footprint.weights // _WEIGHTS_FOR_A_CACHE_VALUE) // self.footprint.token
 
     def batches(self, requests: Iterable[Utterance]) -> Iterator[Batch]:
         """Yields the requests' prompts in batches. None is over full, except one that holds a single prompt."""
@@ -202,7 +214,8 @@ class Responder:
 
         def fullness(prompts: int, rows: int, longest: int) -> float:
             """The cache pads all prompts to the longest."""
-            return max(rows / _ROWS_AT_ONCE, (prompts * longest + rows * reply_tokens) / most_tokens)
+            tokens = prompts * longest + rows * self.footprint.tokens_of_candidate(longest, reply_tokens)
+            return max(rows / _ROWS_AT_ONCE, tokens / most_tokens)
 
         for given in requests:
             request = replace(given, text="", extras=NO_EXTRAS)  # also a new object, so that equal requests stay apart
@@ -238,7 +251,8 @@ class Responder:
         latents = self.generator.objective.latents
         seeds: dict[int | None, int] = {z: derive_seed(seed, z) for z in range(latents)} if latents else {None: seed}
         draws = range(self.decoding.samples)
-        at_once = max(1, min(_ROWS_AT_ONCE, (most_tokens - prompt.sample.prefix) // reply_tokens))
+        each = self.footprint.tokens_of_candidate(prompt.sample.prefix, reply_tokens)
+        at_once = max(1, min(_ROWS_AT_ONCE, (most_tokens - prompt.sample.prefix) // each))
         return [
             prompt._replace(z=z, seed=own_seed, draws=draws[first : first + at_once])
             for z, own_seed in seeds.items()
@@ -246,11 +260,11 @@ class Responder:
         ]
 
     @torch.inference_mode()
-    def start(self, batch: Batch) -> tuple[Search, KVCache]:
+    def start(self, batch: Batch) -> tuple[Search, Cache]:
         """Feeds a batch's prompts."""
         generator = self.generator
         search = Search(batch.prompts, self.decoding, generator.layout, generator.tokenizer)
-        return search, KVCache.prefill(generator, batch.prompts, self.memory)
+        return search, self.cache_type.prefill(generator, batch.prompts, self.memory)
 
     @torch.inference_mode()
     def _search(self, batch: Batch) -> list[Written]:

@@ -24,7 +24,7 @@ from megaplato.model.wrapped.adapters import adapter_shapes, add_adapters
 from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.frozen import Whole, freeze, kept, kept_quantised, kept_whole, use_frozen_product
 from megaplato.model.wrapped.head import Head
-from megaplato.model.wrapped.paths import logits_by_path
+from megaplato.model.wrapped.paths import Past, continue_path, logits_by_path
 from megaplato.model.wrapped.quantising import BYTES
 from megaplato.model.wrapped.redirecting import current_mixer, mixing, redirect
 from megaplato.model.wrapped.skeleton import compute_buffers, place_of, skeleton
@@ -170,14 +170,12 @@ class WrappedTransformer(Backbone):
         found = states.float().log_softmax(1).gather(1, targets.ids[:, None]).squeeze(1)
         return found.sum() if targets.summed else found
 
-    def continue_path(self, tokens: Tensor, past: Any) -> tuple[Tensor, Any]:
-        """For a model that takes no trees: feeds `tokens` after transformers' own cache `past`, which is None at first.
+    def continue_path(self, tokens: Tensor, past: Past | None) -> tuple[Tensor, Past]:
+        """For a model that takes no trees: feeds `tokens` after `past`, which is None at first.
 
-        Returns the next token's logits, and the cache.
+        Returns the next token's logits, and the new past. The old one is used up.
         """
-        outputs = self.network(input_ids=tokens[None], use_cache=True, **(past or {}))
-        past = {key: outputs[key] for key in ("past_key_values", "cache_params", "state") if key in outputs}
-        return outputs.logits[0, -1].float(), past
+        return continue_path(self.network, tokens, past)
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """The fall-back for a model that does not take trees: each path runs alone, through the untouched model."""
 
+import inspect
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megaplato_kernels.attention.packing import Packing
+
+_CACHE_NAMES = "past_key_values", "cache", "cache_params", "state"  # among a model's arguments and its outputs
+
+
+class Past(NamedTuple):
+    """What has been fed of a path that is being decoded."""
+
+    tokens: tuple[int, ...]
+    cache: Any  # transformers' own, or None if the model returns none
 
 
 def paths_of(packing: Packing) -> Iterator[np.ndarray]:
@@ -35,3 +45,22 @@ def logits_by_path(network: Any, tokens: Tensor, packing: Packing, read_rows: Te
         found.append(run(*(torch.from_numpy(each).to(tokens.device) for each in (path, places))))
         start = path[-1] + 1
     return torch.cat(found)
+
+
+def continue_path(network: Any, tokens: Tensor, past: Past | None) -> tuple[Tensor, Past]:
+    """A model that returns no cache, such as one that keeps its state in its layers, is fed the whole path again."""
+    earlier, cache = past or ((), None)
+    path = (*earlier, *tokens.tolist())
+    start = 0 if cache is None else len(earlier)
+    accepted = inspect.signature(network.forward).parameters
+    cache_names = [name for name in _CACHE_NAMES if name in accepted]
+    offered = {
+        "position_ids": torch.arange(start, len(path), device=tokens.device)[None],  # Bamba would start again at 0
+        "logits_to_keep": 1,
+        **dict.fromkeys(cache_names[:1], cache),
+    }
+    arguments = {name: value for name, value in offered.items() if name in accepted}
+    uses_cache = past is None or cache is not None
+    outputs = network(input_ids=tokens.new_tensor([path[start:]]), use_cache=uses_cache, **arguments)
+    cache = next((outputs[name] for name in _CACHE_NAMES if name in outputs), None) if cache_names else None
+    return outputs.logits[0, -1].float(), Past(path, cache)

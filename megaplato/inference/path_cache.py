@@ -1,0 +1,62 @@
+"""Decodes a model that takes no mixer, through transformers' own cache. It has the interface of `KVCache`.
+
+Every candidate has its own copy of that cache, prompt and all, and takes its own pass through the model. A prompt is
+fed whole, and nothing is remembered of it: not every such model can go on by more than a token at a time.
+"""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from megaplato.data.sample import Sample
+from megaplato.inference.loading import Loaded
+from megaplato.inference.memory import Memory
+from megaplato.inference.search import Hypothesis, Prompt
+from megaplato.model.backbone import Backbone
+from megaplato.model.wrapped.paths import Past
+
+
+class PathCache:
+    def __init__(self, model: Backbone, samples: Sequence[Sample]) -> None:
+        """Feeds each sample's prefix, and the token that opens its reply."""
+        self._model = model
+        fed = [self._feed(sample.tokens[: sample.prefix + 1], None) for sample in samples]
+        self._first_logits = torch.stack([logits for logits, _ in fed])
+        self._pasts = [past for _, past in fed]  # of each prompt at first, and then of the last step's candidates
+
+    @classmethod
+    def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], memory: Memory | None = None) -> Self:
+        return cls(generator.model, [prompt.sample for prompt in prompts])
+
+    @staticmethod
+    def read_ahead(model: Backbone, sample: Sample, memory: Memory) -> Iterator[int]:
+        return iter(())
+
+    def step(self, live: Sequence[Hypothesis]) -> Tensor:
+        """Feeds each candidate's newest token, and returns the next one's logits, [len(live), vocabulary]."""
+        if not live[0].pieces:
+            prompts = [each.prompt for each in live]
+            self._pasts = self._own_pasts(prompts)
+            return self._first_logits[prompts]
+        self._pasts = self._own_pasts([each.parent for each in live])
+        fed = [self._feed(each.pieces[-1:], past) for each, past in zip(live, self._pasts, strict=True)]
+        self._pasts = [past for _, past in fed]
+        return torch.stack([logits for logits, _ in fed])
+
+    @classmethod
+    def step_together(cls, caches: Sequence[Self], live: Sequence[Sequence[Hypothesis]]) -> Sequence[Tensor]:
+        return [each.step(own) for each, own in zip(caches, live, strict=True)]
+
+    def _own_pasts(self, sources: list[int]) -> list[Past]:
+        """The model changes a past in place. So of the candidates that continue one, all but the last get a copy."""
+        last = {source: place for place, source in enumerate(sources)}
+        return [
+            self._pasts[source] if last[source] == place else deepcopy(self._pasts[source])
+            for place, source in enumerate(sources)
+        ]
+
+    def _feed(self, tokens: Sequence[int], past: Past | None) -> tuple[Tensor, Past]:
+        return self._model.continue_path(torch.tensor(tokens, device=self._model.device), past)
