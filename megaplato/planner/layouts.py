@@ -15,6 +15,7 @@ from megaplato.engine.rounds import longest_rows, step_rows
 from megaplato.engine.settings import most_live_parameters
 from megaplato.errors import UserError
 from megaplato.host import host_memory
+from megaplato.model.spec import ModelSpec
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.gpus import GPUS, known_gpu
 from megaplato.planner.memory import Memory, estimate_memory
@@ -81,6 +82,8 @@ class Planner:
         for tp, pp in product(_divisors(self.cluster.per_node), _divisors(self.ranks)):
             if wanted.tp not in (None, tp) or wanted.pp not in (None, pp):
                 continue
+            if spec.wrapped and tp * pp > 1:
+                continue
             chunks = wanted.chunks if pp > 1 else 1
             if spec.kv_heads % tp or spec.ffn % tp or pp * chunks > spec.layers or self.ranks % (tp * pp):
                 continue
@@ -88,7 +91,8 @@ class Planner:
             for shard in _divisors(dp):
                 if wanted.shard not in (None, shard):
                     continue
-                held = wanted.zero == 1 or shard == 1
+                # Ranks that run paths one by one make different numbers of passes, so they cannot gather together.
+                held = wanted.zero == 1 or shard == 1 or not self.work.takes_trees
                 grid = ParallelLayout(
                     tp=tp, pp=pp, dp=dp, shard=shard, zero=wanted.zero, chunks=chunks,
                     held=held, micro_tokens=0, recomputed=0,
@@ -133,7 +137,7 @@ class Planner:
 
     def _recomputing_least(self, layout: ParallelLayout) -> ParallelLayout:
         layers = max(part.layers for part in self.work.parts(layout))
-        asked = self.work.config.train.recompute
+        asked = self.work.must_recompute(layout) or self.work.config.train.recompute
         if asked is not None:
             return replace(layout, recomputed=layers if asked else 0)
         if self._fits(layout):
@@ -152,6 +156,7 @@ class Planner:
         """The layout that the config gives, with the best values for whatever it leaves to the planner."""
         wanted = self.work.config.parallel
         tp, pp, per_node = wanted.tp or 1, wanted.pp or 1, self.cluster.per_node
+        check_unsplit(self.work.spec, wanted)
         if self.ranks % (tp * pp):
             raise UserError(
                 f"parallel.tp={tp} x parallel.pp={pp} needs a multiple of {tp * pp} ranks, and this job has "
@@ -184,6 +189,15 @@ class Planner:
             return []
         open_keys = [key for key in ("recompute", "micro_tokens") if getattr(train, key) is not None]
         return [f"train.{key}=null" for key in open_keys if getattr(train, key) is not True]
+
+
+def check_unsplit(spec: ModelSpec, wanted: ParallelConfig) -> None:
+    keys = [f"parallel.{key}={size}" for key, size in (("tp", wanted.tp), ("pp", wanted.pp)) if (size or 1) > 1]
+    if spec.wrapped and keys:
+        raise UserError(
+            "A model that transformers builds, as under LoRA, has neither tensor nor pipeline parallelism. Leave out "
+            f"{' and '.join(keys)}: ZeRO-3 shards it over any number of ranks."
+        )
 
 
 def _divisors(number: int) -> list[int]:

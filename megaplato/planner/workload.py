@@ -1,8 +1,9 @@
 """What the planner knows of a run, apart from how its ranks divide the work."""
 
+import json
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from megaplato.config import Config
 from megaplato.engine.rounds import round_size, step_rows
 from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import layers_of_rank
+from megaplato.model.wrapped.anatomy import Anatomy, anatomy_of
+from megaplato.model.wrapped.quantising import BYTES
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.parallel.tensor import TensorGroup
@@ -63,6 +66,8 @@ class Workload:
         return self._parts(layout.tp, layout.pp, layout.chunks)
 
     def _count_parts(self, tp: int, pp: int, chunks: int) -> list[Part]:
+        if self.spec.wrapped:
+            return [self._wrapped_part()]
         layers = [len(layers_of_rank(self.spec, pp, chunks, rank)) for rank in range(pp)]
         parts = []
         for rank in sorted({0, layers.index(max(layers)), pp - 1}):
@@ -71,10 +76,46 @@ class Workload:
             parts.append(Part(rank, layers[rank], total, sum(block), max(block + others)))
         return parts
 
+    def _wrapped_part(self) -> Part:
+        """Its layers may differ, so the largest stands for a block. ZeRO-3 gathers each as one."""
+        sizes = {name: math.prod(shape) for name, shape in self.objective.parameter_shapes().items()}
+        block = max(self.by_layer(sizes))
+        return Part(0, self.spec.layers, sum(sizes.values()), block, max(block, *sizes.values()))
+
+    @property
+    def anatomy(self) -> Anatomy:
+        assert self.spec.wrapped
+        return anatomy_of(self.spec.wrapped.config)
+
+    def by_layer(self, sizes: dict[str, int]) -> list[int]:
+        """Returns the sum of the sizes of each layer's tensors, in a wrapped model."""
+        sums, prefix = [0] * self.spec.layers, f"{self.anatomy.layers}."
+        for name, size in sizes.items():
+            if name.startswith(prefix):
+                sums[int(name.removeprefix(prefix).partition(".")[0])] += size
+        return sums
+
+    @property
+    def takes_trees(self) -> bool:
+        """Until its trial, a wrapped model is expected to."""
+        return not self.spec.wrapped or self.spec.wrapped.takes_trees is not False
+
+    @cached_property
+    def base_width(self) -> float:
+        """The bytes of a number in a base's matrices. Unquantised, they stay as narrow as config.json says they are."""
+        assert self.spec.wrapped
+        config = json.loads(self.spec.wrapped.config)
+        stored = 2 if config.get("dtype", config.get("torch_dtype")) in ("bfloat16", "float16") else 4
+        return BYTES.get(self.spec.lora.base or "", min(stored, self.dtype.itemsize))
+
+    def must_recompute(self, layout: ParallelLayout) -> bool:
+        """Returns whether a layer's experts are made whole for its pass, so that autograd would keep them all."""
+        if not (self.spec.wrapped and self.anatomy.experts):
+            return False
+        return not layout.held or bool(self.spec.lora.rank and self.base_width < self.dtype.itemsize)
+
     def _count_sizes(self, tp: int, is_first: bool, is_last: bool) -> tuple[list[int], list[int]]:
         """The sizes of a block's parameters, and of all that are in no block. One block of the real model will do."""
-        if self.spec.wrapped:
-            return [0], [math.prod(shape) for shape in self.objective.parameter_shapes().values()]
         last = self.spec.layers - 1
         layers = {layer for layer, is_held in ((0, is_first), (last, is_last)) if is_held} or {1}
         with torch.device("meta"):

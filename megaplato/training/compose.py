@@ -86,10 +86,12 @@ def compose_runs(arguments: Sequence[str], config_dir: Path | None = None, subfo
     return Runs(whole, phases)
 
 
-def check_single_values(given: Overrides) -> None:
-    """What can be told of overrides before their run's model and corpus exist."""
-    if problems := list(value_problems(_merged([_without(given, "model")]))):
+def check_single_values(given: Overrides) -> Config:
+    """Checks what can be told of overrides before their run's model and corpus exist. Returns them on the defaults."""
+    config = _merged([_without(given, "model")])
+    if problems := list(value_problems(config)):
         raise UserError("\n".join(problems))
+    return config
 
 
 def _phase_overrides(

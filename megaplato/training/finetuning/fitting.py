@@ -32,12 +32,13 @@ _VALIDATIONS = 8
 _VALID_SHARE, _LEAST_VALID_TOKENS = 1 / 16, 16_384  # one validation's tokens, as a share of an epoch's
 
 
-def usual_rate(hidden: int, batch_tokens: int) -> float:
+def usual_rate(hidden: int, batch_tokens: int, *, has_adapter: bool = False) -> float:
     """A rule of thumb, through the rates in common use: 2e-4 at SmolLM2-135M's width, and 1e-5 at an 8B model's.
 
-    A very small batch has a noisier gradient, and gets less.
+    A very small batch has a noisier gradient, and gets less. An adapter gets ten times as much, at any rank, as
+    "LoRA Without Regret" (Schulman et al., 2025) finds best.
     """
-    rate = 2e-4 * (576 / hidden) ** 1.5 * min(1, batch_tokens / 2048) ** 0.5
+    rate = 2e-4 * (576 / hidden) ** 1.5 * min(1, batch_tokens / 2048) ** 0.5 * (10 if has_adapter else 1)
     return float(f"{min(1e-3, rate):.1g}")
 
 
@@ -57,7 +58,8 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
             chosen.append(f"{key}=null" if value is None else f"{key}={value:g}")
 
     train, layout = config.train, config.data.sample_layout
-    objective = objective_of(spec_of(config, corpus))
+    spec = spec_of(config, corpus)
+    objective = objective_of(spec)
     loader = Loader(corpus, "train", layout, config.seed, objective, _MOST_BATCH, _MOST_BATCH, Share())
     check_left_out(config, corpus, warns=False)  # the run itself will
     loader.check(warns=False)
@@ -84,7 +86,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     steps = train.steps or math.ceil(train.epochs * epoch.steps)
     if on_cpu and layout.is_threaded and config.parallel.pp == 1 and not needs_large_micro_batches(config):
         choose("train.micro_tokens", _CPU_MICRO_TOKENS, may_change=True)
-    choose("train.lr", usual_rate(config.model.hidden, config.fed_tokens))
+    choose("train.lr", usual_rate(config.model.hidden, config.fed_tokens, has_adapter=bool(spec.lora.rank)))
     choose("train.warmup", math.ceil(_WARMUP_SHARE * steps))
     choose("valid.every", math.ceil(steps / _VALIDATIONS))
     valid_tokens = max(_LEAST_VALID_TOKENS, _VALID_SHARE * fed_tokens)

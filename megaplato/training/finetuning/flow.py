@@ -15,14 +15,16 @@ from megaplato.engine.signals import StopRequest
 from megaplato.errors import UserError
 from megaplato.folders import expand_home
 from megaplato.ingest.preparing.prepare import Recipe
+from megaplato.model.spec import USUAL_LORA
 from megaplato.storage.locate import stored_spec
+from megaplato.storage.model_folder import read_model
 from megaplato.storage.run_folder import RUN, RunFolder
 from megaplato.storage.tokenizers import open_tokenizer
 from megaplato.training.compose import Runs, check_single_values, compose_runs
 from megaplato.training.data import open_corpus
 from megaplato.training.finetuning.corpus import provide_corpus
 from megaplato.training.finetuning.fitting import fit_to_corpus
-from megaplato.training.finetuning.importing import starting_model
+from megaplato.training.finetuning.importing import follow_base, starting_model
 from megaplato.training.finetuning.inputs import VALID_SHARE, Inputs
 from megaplato.training.finetuning.report import describe_result, describe_targets
 from megaplato.training.overrides import Overrides, parse_command_line, quoted
@@ -70,7 +72,7 @@ class Finetuning:
         with ExitStack() as claim:  # rank 0's lock, which keeps other jobs out from the import to the report
             with joined_job(timeout if isinstance(timeout, int | float) else ParallelConfig.timeout) as job:
                 with stop.immediate():
-                    run_id, start, saved = job.ranks.first(lambda: self._set_up(claim))
+                    run_id, start, saved = job.ranks.first(lambda: self._set_up(claim, check_single_values(given)))
                     on_cpu = job.device.type == "cpu"
                     runs = self._composed(start, saved, on_cpu=on_cpu)
                     config = runs.whole
@@ -80,8 +82,12 @@ class Finetuning:
                     fit_to_corpus(config, corpus, set(given), saved, on_cpu=on_cpu)
                 if not train_in(job, runs, stop, run_id):
                     return None
+            if not job.ranks.is_first:
+                return ""
+            if start == self.folder.imported_model:  # the best checkpoint may be from before the base was moved
+                follow_base(self.folder.model, read_model(start).base)
             with stop.immediate():
-                return describe_result(config, corpus, start) if job.ranks.is_first else ""
+                return describe_result(config, corpus, start)
 
     def _composed(self, start: Path, saved: dict[str, Any], *, on_cpu: bool) -> Runs:
         places = {"init.path": start, "data.path": self.folder.corpus, "run.dir": self.folder.path}
@@ -105,7 +111,7 @@ class Finetuning:
                 raise UserError(f"{path} is a key, so write {path}=VALUE, with no spaces.")
         return given
 
-    def _set_up(self, claim: ExitStack) -> tuple[str, Path, dict[str, Any]]:
+    def _set_up(self, claim: ExitStack, asked: Config) -> tuple[str, Path, dict[str, Any]]:
         """Claims the folder, imports the model and prepares the corpus.
 
         Returns the run's id, its starting model, and its keys if it has begun.
@@ -122,7 +128,10 @@ class Finetuning:
         state = self.folder.checkpoints().newest_state()
         if state is None:
             self.folder.refuse_to_start_over()
-        start = starting_model(self.source, self.template, self.folder, state)
+        lora = asked.lora
+        if lora.rank is None and (lora.alpha or lora.base):
+            lora = replace(lora, rank=USUAL_LORA.rank)
+        start = starting_model(self.source, self.template, self.folder, state, lora, asked.seed)
         reading = replace(self.recipe.reading, tokenizer=open_tokenizer(start))
         recipe = replace(self.recipe, reading=reading, valid_share=VALID_SHARE)
         provide_corpus(replace(inputs, recipe=recipe), self.folder, state)

@@ -2,15 +2,17 @@
 
 import logging
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
 
+from megaplato.config import LoraConfig
 from megaplato.errors import UserError
 from megaplato.folders import expand_home
 from megaplato.interop.chat_template import given_template
 from megaplato.interop.hugging_face import open_hugging_face
-from megaplato.model.weights import StoredModel
+from megaplato.model.weights import Base, StoredModel
 from megaplato.storage.checkpoint import State
 from megaplato.storage.locate import stored_spec
 from megaplato.storage.model_folder import MODEL, read_model, write_model
@@ -26,9 +28,17 @@ STYLES = "thread", "plato2"
 _TRIAL = [{"role": role, "content": "Hi."} for role in ("system", "user", "assistant", "user")]
 
 
-def starting_model(source: str, template: str | None, run: RunFolder, state: State | None) -> Path:
+def starting_model(
+    source: str,
+    template: str | None,
+    run: RunFolder,
+    state: State | None,
+    lora: LoraConfig | None = None,
+    seed: int = 0,
+) -> Path:
     """Returns `source` if it is a model of megaplato's, and otherwise its import inside `run`.
 
+    With a `lora`, a new run's import is an adapter, drawn from `seed`, which only refers to its base.
     If the run has begun, `source` must be what it started from. It keeps its template, and refuses any other.
     """
     name = expand_home(source)
@@ -39,7 +49,7 @@ def starting_model(source: str, template: str | None, run: RunFolder, state: Sta
     folder = run.imported_model
     if state is None:
         log.info("Importing %s.", name)
-        write_model(open_hugging_face(name, styles=STYLES, template=template), folder)
+        write_model(open_hugging_face(name, styles=STYLES, template=template, lora=lora, seed=seed), folder)
         return folder
 
     tokenizer = open_tokenizer(run.path)  # the one that its corpus was prepared with
@@ -48,16 +58,21 @@ def starting_model(source: str, template: str | None, run: RunFolder, state: Sta
             f"The run in {run} began with another chat template than {template}. Leave out --template to go on with "
             "it. For a new run, choose another --out."
         )
-    history = tuple(state.progress.history)
+    history, lora, seed = tuple(state.progress.history), state.spec.lora, state.config["seed"]
     was_given = any(entry.get("template_given") for entry in history)
 
+    @cache
     def opened() -> StoredModel:
         # The run's tokenizer takes the place of this one, so any template will do that cannot be refused.
-        return open_hugging_face(name, styles=STYLES, template="plain" if was_given else None)
+        return open_hugging_face(name, styles=STYLES, template="plain" if was_given else None, lora=lora, seed=seed)
 
     # A folder is known by its content, since it may have been moved or changed. The hub need not be asked.
     if not Path(name).is_dir():
         is_same = [entry.get("source") for entry in history] == [name]
+    elif state.progress.base:
+        base = opened().base
+        is_same = base is not None and base.crc32 == state.progress.base["crc32"]
+        follow_base(folder, base)  # which tells the run where its base now is
     elif MODEL.holds(folder):
         is_same = _is_import_of(read_model(folder), opened(), compares_templates=not was_given)
     else:
@@ -71,6 +86,14 @@ def starting_model(source: str, template: str | None, run: RunFolder, state: Sta
         log.info("Importing %s.", name)
         write_model(replace(opened(), tokenizer=tokenizer), folder)
     return folder
+
+
+def follow_base(folder: Path, base: Base | None) -> None:
+    """If the folder has an adapter on these weights, it is made to refer to their present place."""
+    if base and MODEL.holds(folder):
+        model = read_model(folder)
+        if model.base and model.base != base and model.base.crc32 == base.crc32:
+            write_model(replace(model, base=base), folder)
 
 
 def check_own_template(model: str, template: str | None) -> None:
