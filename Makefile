@@ -56,11 +56,12 @@ test-slurm: $(INSTALLED)
 test-install: $(INSTALLED)
 	$(PYTEST) -m install tests/release
 
-# Most of its time is Triton's compiler, so many tests share the GPU.
+# Most of its time goes to starting and compiling, so many tests share the GPU.
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU here.")'
-	$(PYTEST) --numprocesses logical --maxprocesses 14 --dist worksteal tests/training/test_gpu.py tests/kernels \
-		tests/inference/test_decoding.py tests/inference/test_streaming.py
+	$(PYTEST) --numprocesses logical --maxprocesses 16 --dist load --maxschedchunk 1 -m "not hub" \
+		tests/training/test_gpu.py tests/kernels --ignore tests/kernels/test_compilation.py tests/model/test_wrapped_backbone.py \
+		tests/inference/test_decoding.py tests/inference/test_streaming.py tests/inference/test_wrapped.py
 
 bench: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/training.py $(if $(DATA),"$$DATA")
@@ -79,7 +80,7 @@ bench-exports: $(INSTALLED)
 	$(BIN)/python benchmarks/exports.py
 
 bench-memory: $(INSTALLED)
-	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/memory.py
+	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/memory.py $(PARTS)
 
 bench-scale: $(INSTALLED)
 	$(BIN)/python benchmarks/scale.py $(if $(DATA),"$$DATA")

@@ -1,6 +1,8 @@
-"""The kernels beside their rivals, and a whole step's MFU at PLATO-XL's width. docs/performance.md has the method.
+"""The kernels beside their rivals, a whole step's MFU at PLATO-XL's width, and a LoRA step of an 8B model.
 
-python benchmarks/gpu.py
+    python benchmarks/gpu.py
+
+docs/performance.md has the method.
 """
 
 import statistics
@@ -14,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from gpu_lora import lora_steps
 from scale import planned
 from stepping import Setup
 from torch import Tensor
@@ -176,6 +179,7 @@ def main() -> None:
             title = f"BOW loss: replies of about 17 tokens, 8,192 in all, over {vocabulary:,} ids"
             compare(title, bow_sides(lengths_filling(8192, 17, 128), like, vocabulary), job.device)
         whole_step(job, ["model.layers=4", "train.batch_tokens=65536", "train.micro_tokens=8192"])
+        lora_steps(job, like.dtype)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ _CONTEXT.set_forkserver_preload(
         "transformers.models.auto.tokenization_auto",
         "transformers.tokenization_utils_tokenizers",
         "megaplato.ingest.privacy.details",
+        "transformers.modeling_utils",
         "pandas",  # which DuckDB loads if it is there
         "pytest",
     ]

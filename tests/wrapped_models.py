@@ -1,9 +1,18 @@
 """Small random models of the families that are wrapped, as transformers saves them. Their windows are 6 tokens."""
 
+import tempfile
+from itertools import islice
+from pathlib import Path
+
 import tokenizers
 import torch
 
 from chat_models import SPECIAL, TEMPLATES, _description
+from jobs import Run
+from megaplato.ingest.chitchat import read_chitchat
+from megaplato.ingest.preparing.prepare import prepare
+from megaplato.interop.hugging_face import open_hugging_face
+from megaplato.storage.model_folder import write_model
 
 _SIZES = {
     **{"vocab_size": 512, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2},
@@ -72,3 +81,15 @@ def their_model(folder, dtype=torch.float32):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+
+
+def wrapped_run(source, folder):
+    """Imports `source` and prepares chats in `folder`, once. Returns a new small run from those."""
+    if not (folder / "corpus").exists():
+        write_model(model := open_hugging_face(str(source)), folder / "start")
+        prepare({"train": islice(read_chitchat(), 1500)}, folder / "corpus", model.tokenizer)
+    run = Run(folder / "corpus", Path(tempfile.mkdtemp(dir=folder)))
+    run.arguments = [each for each in run.arguments if not each.startswith(("model.", "data.max"))]
+    run.arguments += [f"init.path={folder / 'start'}", "init.inherit=[architecture,data]", "data.max_context=32"]
+    run.arguments += ["train.precision=fp32", "train.batch_tokens=300", "valid.samples=6"]
+    return run

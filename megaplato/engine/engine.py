@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 import deepspeed
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from megaplato.config import Config
@@ -117,8 +116,8 @@ class Engine:
             self.model.allocate(lambda _, empty: _Sharded(empty.shape).weight)
         if base:
             self.model.load_base(base, dtype, None if layout.held else grid.shard)
-        for index in layers:  # a layer of many modules is gathered as one
-            set_z3_leaf_module(self.model.block(index), any(self.model.block(index).children()))
+        for index in layers:
+            internals.gather_as_one(self.model.block(index))
         self.model.recompute(layers[: layout.recomputed])
         for layer in self.model.modules():
             if apex and isinstance(layer, Norm):

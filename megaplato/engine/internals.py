@@ -13,7 +13,12 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced
 from deepspeed.runtime.zero import partitioned_param_coordinator, stage3
-from deepspeed.utils import safe_get_local_fp32_param, safe_get_local_grad, safe_get_local_optimizer_state
+from deepspeed.utils import (
+    safe_get_local_fp32_param,
+    safe_get_local_grad,
+    safe_get_local_optimizer_state,
+    set_z3_leaf_module,
+)
 from torch import Tensor, nn
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -37,6 +42,17 @@ def allow_stages_to_differ() -> None:
     In a later phase it fails even with no pipeline, since the stages have by then numbered their modules differently.
     """
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda ints: None
+
+
+def gather_as_one(block: nn.Module) -> None:
+    """Has ZeRO-3 gather all of a layer's modules together, since transformers' layers read their children's weights.
+
+    It would then reduce their gradients from one hook on the layer, which fires too early if the layer's input is a
+    keyword, and which `remove_hooks` would miss. So each parameter keeps a hook of its own.
+    """
+    if any(block.children()):
+        set_z3_leaf_module(block, True)
+        stage3.z3_leaf_parameter = lambda _: False
 
 
 def release_after_every_backward(engine: Any) -> None:

@@ -1,0 +1,90 @@
+"""Whole runs of the wrapped backbone: on several ranks against one, and resumed against uninterrupted."""
+
+import shutil
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from chat_models import save_model
+from jobs import assert_close, assert_follows, assert_identical
+from megaplato.errors import UserError
+from megaplato.objectives.building import build_network
+from megaplato.storage.locate import open_model
+from megaplato.storage.model_folder import read_model, write_model
+from wrapped_models import save_wrapped, wrapped_run
+
+LORA = "lora.rank=4"
+
+
+@pytest.fixture(scope="module")
+def run_of(tmp_path_factory):
+    source = cache(lambda family: save_wrapped(family, tmp_path_factory.mktemp("wrapped") / "hf"))
+    return lambda family: wrapped_run(source(family), source(family).parent)
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize(
+    ("family", "settings", "layout"),
+    [
+        ("gemma3", LORA, "parallel.shard=4"),
+        ("qwen3.5", f"{LORA} lora.base=nf4", "parallel.shard=2 train.recompute=true"),
+        ("qwen3-moe", f"{LORA} lora.base=int8", "parallel.shard=4 train.recompute=true"),
+        ("gemma4", "", "parallel.shard=4"),
+        ("gpt-oss", "", "parallel.shard=2 train.recompute=true"),
+        ("lfm2", "", "parallel.zero=1"),
+        ("mamba2", LORA, ""),
+    ],
+)
+def test_four_ranks_follow_one(run_of, family, settings, layout):
+    expected = run_of(family).train(*settings.split())
+    run = run_of(family).train(*settings.split(), *layout.split(), ranks=4)
+    assert ("ZeRO-3" in run.output) == ("zero=1" not in layout)
+    assert ("each path runs alone" in run.output) == (family == "mamba2")
+    assert_close(run, expected)
+
+
+@pytest.mark.parallel
+def test_a_killed_lora_run_resumes_bit_for_bit(run_of):
+    settings = LORA, "lora.base=nf4", "parallel.shard=4", "train.steps=9"
+    expected, run = run_of("gemma3").train(*settings, ranks=4), run_of("gemma3")
+    job = run.start(*settings, ranks=4)
+    job.freeze_when(lambda: run.checkpoints.steps() and run.logged_steps() > 3)
+    job.kill()
+    assert "Resuming after step" in run.train(*settings, ranks=4).output
+    assert_identical(run, expected)
+
+
+@pytest.mark.parallel
+def test_all_weights_resume_bit_for_bit_and_fixed_ones_stay(run_of):
+    expected, run = run_of("gemma4").train(), run_of("gemma4").train("train.steps=3")
+    assert_identical(run.train(), expected)
+    start, trained = read_model(run.folder.with_name("start")), open_model(run.folder)
+    same = {name for name in start.shapes if torch.equal(start.read(name), trained.read(name))}
+    assert same == {f"model.layers.{layer}.layer_scalar" for layer in range(4)}
+
+
+@pytest.mark.parallel
+def test_bf16_follows_fp32(run_of):
+    assert_follows(run_of("gemma3").train(LORA, "train.precision=bf16"), run_of("gemma3").train(LORA), "bf16")
+
+
+def test_an_adapter_on_our_own_llama_is_stored_alone_and_knows_its_base(tmp_path):
+    place = tmp_path / "here"
+    run = wrapped_run(save_model("llama", place / "hf"), place).train(LORA, "train.steps=2")
+    stored = open_model(run.folder)
+    assert {name.split(".")[-2] for name in stored.shapes} == {"lora_A", "lora_B"} and len(stored.shapes) == 2 * 7 * 2
+    assert run.tensors().keys() == {(name, "weight") for name in stored.shapes}
+
+    moved = place.rename(tmp_path / "there")  # the run and its base, together
+    stored = open_model(moved / run.folder.name)
+    assert build_network(stored).takes_trees
+    base = read_model(moved / "start")
+    other = {name: base.read(name) * (1.01 if name == "final_norm.weight" else 1) for name in base.shapes}
+    write_model(replace(base, weights=other.get), moved / "start")
+    with pytest.raises(UserError, match=r"no longer its base: model\.norm\.weight has changed"):
+        build_network(stored)
+    shutil.rmtree(moved / "start")
+    with pytest.raises(UserError, match="its base is no longer at"):
+        build_network(stored)
