@@ -101,11 +101,12 @@ def export(
     out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
     best: Annotated[bool, Option("--best", help="Of a run, the checkpoint with the least validation loss.")] = False,
     format_: Annotated[
-        Literal["megaplato", "hf", "gguf"],
-        Option("--format", help="gguf is for Ollama and llama.cpp, and hf for transformers."),
+        Literal["megaplato", "hf", "gguf", "peft"],
+        Option("--format", help="gguf is for Ollama and llama.cpp, hf for transformers, and peft an adapter alone."),
     ] = "megaplato",
     dtype: Annotated[
-        str | None, Option(help="fp32, bf16 or fp16; for gguf, also q8_0. Default: q8_0 for gguf, or else as stored.")
+        str | None,
+        Option(help="fp32, bf16 or fp16; for gguf, also q8_0, its default. Otherwise as stored, or fp32 if merged."),
     ] = None,
     speaker: Annotated[str | None, Option(metavar="NAME", help="Whom a group's model speaks as by default.")] = None,
 ) -> None:

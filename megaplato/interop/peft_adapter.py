@@ -17,6 +17,7 @@ from megaplato.interop.family import check_stored_tensor
 from megaplato.interop.tokenizer_files import OLD_ADDED_FILE
 from megaplato.model.weights import Shapes, StoredModel
 from megaplato.model.wrapped.adapters import A, B
+from megaplato.model.wrapped.conversion import TEXT_PART
 from megaplato.storage.bases import merged, with_adapter
 from megaplato.storage.hub import Source, TensorReaders, tensors_in
 from megaplato.storage.json_config import JsonConfig
@@ -46,7 +47,6 @@ _FREE_KEYS = {
     *("megatron_core", "qalora_group_size", "ensure_weight_tying"),
 }
 _QUANTISED_NAME = re.compile(r"-bnb-[48]bit$")
-_TEXT_PART = re.compile(r"(language|text)_model\.")
 _OTHER_PART = re.compile(r"(model\.)?(\w*(vision|visual|audio)\w*|multi_modal_projector)\.")
 _TEMPLATE_FILES = TEMPLATE_FILE, TOOL_USE_FILE
 # If an adapter has one file of a group, it takes none of that group from its base.
@@ -161,7 +161,7 @@ def _trained_base(path: Path) -> str | None:
 def _by_our_names(adapter: Source, stored: TensorReaders, shapes: Shapes) -> TensorReaders:
     tensors: TensorReaders = {}
     for key, read in stored.items():
-        name = _TEXT_PART.sub("", key.removeprefix(KEY_PREFIX), count=1)
+        name = TEXT_PART.sub("", key.removeprefix(KEY_PREFIX), count=1)
         if name in shapes:
             tensors[name] = read
         elif not _OTHER_PART.match(key.removeprefix(KEY_PREFIX)):

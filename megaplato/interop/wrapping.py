@@ -82,7 +82,7 @@ def _text_part(config: JsonConfig) -> dict[str, Any]:
             f"{config.path} has the model_type {kind}, which transformers {__version__} does not have.{own_code} "
             "Upgrade transformers, or choose another model."
         )
-    values = _without_code(dict(config.items()))
+    values = without_code(dict(config.items()))
     try:
         whole = config_of(json.dumps(values))
     except Exception as error:  # each model checks its config in its own way
@@ -95,15 +95,15 @@ def _text_part(config: JsonConfig) -> dict[str, Any]:
         )
     if text is whole:
         return values
-    part = _without_code(json.loads(text.to_json_string(use_diff=False)))
+    part = without_code(json.loads(text.to_json_string(use_diff=False)))
     outer = {key: values[key] for key in ("tie_word_embeddings", "dtype", "torch_dtype") if key in values}
     return part | outer | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING[type(text)].__name__]}
 
 
-def _without_code(values: dict[str, Any]) -> dict[str, Any]:
+def without_code(values: dict[str, Any]) -> dict[str, Any]:
     """Without the keys that name code to fetch, or the folder that the model was saved from."""
     return {
-        key: _without_code(value) if isinstance(value, dict) else value
+        key: without_code(value) if isinstance(value, dict) else value
         for key, value in values.items()
         if key == "__float__" or not (key.startswith("_") or key.endswith("_implementation") or key == "auto_map")
     }

@@ -20,6 +20,7 @@ from megaplato.storage.json_config import JsonConfig
 
 # For each tensor's name, a function that reads the tensor.
 TensorReaders = dict[str, Callable[[], Tensor]]
+_FIRST_FILES = "adapter_config.json", "config.json"  # that are asked for, so their failure may be the name's
 
 
 class _UnavailableError(UserError):
@@ -145,7 +146,7 @@ def _explain(error: BaseException, name: str, file: str) -> str:
     if isinstance(error, hub_errors.GatedRepoError):
         return f"The model is gated ({answer}). On https://huggingface.co/{name}, ask for access. Then {log_in}."
     # For a model that does not exist, a mirror or a proxy gives any of these, and does not say why.
-    if isinstance(error, hub_errors.RepositoryNotFoundError) or (file == "config.json" and status in (401, 403, 404)):
+    if isinstance(error, hub_errors.RepositoryNotFoundError) or (file in _FIRST_FILES and status in (401, 403, 404)):
         said = f' The hub said: "{error.server_message}"' if error.server_message else ""
         return f"Check the name: the hub has no such model that you may read. If it is private, {log_in}.{said}"
     if status in (401, 403):

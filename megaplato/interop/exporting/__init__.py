@@ -3,7 +3,8 @@
 export.py           what the command does: it chooses the format, the type of the weights and the speaker
 privacy.py          takes out of a model what must not leave the machine
 precision.py        refuses weights that a narrower type cannot hold
-hf.py               the folder for transformers
+hf.py               the folder for transformers. saved_layout.py has a wrapped model's tensors for it
+peft_folder.py      the folder for PEFT, with an adapter alone
 gguf.py             the folder for llama.cpp and Ollama, with gguf_weights.py, gguf_vocabulary.py and gguf_template.py
 chat.py             the prompt and the sampling that a model was trained for
 modelfile.py        those two, as Ollama reads them. joints.py takes the template apart, and go_template.py writes it

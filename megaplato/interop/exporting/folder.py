@@ -1,12 +1,15 @@
 """The folder of an export for other programs. Its manifest has each file's checksum, by which an edit is noticed."""
 
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from megaplato.errors import UserError
 from megaplato.folders import FolderFormat, required
+from megaplato.interop.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from megaplato.text.tokenizers.chat import CONFIG_FILE, SPECIALS_FILE, TEMPLATE_FILE
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
 
@@ -14,14 +17,14 @@ WEIGHTS_FILE, INDEX_FILE, GGUF_FILE = "model.safetensors", "model.safetensors.in
 TOKENIZER_FILES = DESCRIPTION_FILE, CONFIG_FILE, SPECIALS_FILE, TEMPLATE_FILE
 _CONTENTS = (
     *(WEIGHTS_FILE, INDEX_FILE, "model-?????-of-?????.safetensors", GGUF_FILE, *TOKENIZER_FILES),
-    *("config.json", "generation_config.json", "README.md", "Modelfile"),
+    *("config.json", "generation_config.json", "README.md", "Modelfile", ADAPTER_CONFIG, ADAPTER_WEIGHTS),
 )
 _EXPORT = FolderFormat("export", 2, "export.json", _CONTENTS, telling=0)  # version 1 has no checksums
 
 
 @contextmanager
 def writing_export(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, whose content then replaces an earlier export of either format."""
+    """Yields an empty folder, whose content then replaces an earlier export of any of these formats."""
     with _EXPORT.writing(folder) as new:
         times = _modification_times(folder)
         _check_unedited(folder)
@@ -29,6 +32,10 @@ def writing_export(folder: Path) -> Iterator[Path]:
         _EXPORT.write_manifest(new, {"crc32": {path.name: _checksum(path) for path in _files(new)}})
         if _modification_times(folder) != times:  # a large model takes minutes
             _check_unedited(folder)
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
 
 
 def _files(folder: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,11 @@ from megaplato.data.layouts.chat import shown_name, template_of
 from megaplato.errors import UserError
 from megaplato.inference.response_templates import response_template
 from megaplato.interop.exporting.chat import ChatSettings, chat_settings
-from megaplato.interop.exporting.folder import INDEX_FILE, WEIGHTS_FILE, writing_export
+from megaplato.interop.exporting.folder import INDEX_FILE, WEIGHTS_FILE, write_json, writing_export
 from megaplato.interop.exporting.model_card import model_card
+from megaplato.interop.exporting.saved_layout import saved_tensors
 from megaplato.interop.hugging_face import in_transformers_terms
 from megaplato.model.weights import StoredModel
-from megaplato.objectives.building import check_tensors
-from megaplato.storage.hub import TensorReaders
 from megaplato.storage.model_folder import save_tensors
 from megaplato.terminal import printable
 from megaplato.text.templates.writing import literal
@@ -32,42 +32,60 @@ from transformers import pipeline
 chat = pipeline("text-generation", model=".")
 print(chat([{"role": "user", "content": "Hi!"}])[0]["generated_text"][-1]["content"])
 ```"""
-_NAMES = "A message may have a `name`, and `apply_chat_template` takes `speaker=NAME`."
+NAMING = "A message may have a `name`, and `apply_chat_template` takes `speaker=NAME`."
 
 
 def export_hugging_face(model: StoredModel, folder: Path) -> None:
-    check_tensors(model)
+    """`model` has all its weights, and no adapter."""
+    spec, tokenizer = model.spec, model.tokenizer
+    if spec.wrapped:
+        config, tensors = json.loads(spec.wrapped.config), saved_tensors(model)
+    else:
+        config, tensors = _own_layers(model)
+    assert isinstance(tokenizer, HuggingFaceTokenizer)
+    chat = chat_settings(model, tokenizer)
+    ids = _token_ids(tokenizer, chat)
+    if spec.wrapped:
+        del ids["pad_token_id"]  # its row of the embedding would stop learning
+
+    with writing_export(folder) as new:
+        dtype = str(_write_weights(tensors, new, folder)).removeprefix("torch.")
+        write_json(new / "config.json", ids | config | {"dtype": dtype, "torch_dtype": dtype})
+        write_chat_files(model, tokenizer, chat, new)
+        (new / "README.md").write_bytes(model_card(model, "transformers", _USAGE, NAMING).encode())
+
+
+def _own_layers(model: StoredModel) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
+    """Returns the config and the tensors of a model that is not wrapped."""
     try:
-        exported, tokenizer = in_transformers_terms(model)
+        exported, _ = in_transformers_terms(model)
     except ValueError as reason:
         raise UserError(
             f"transformers cannot express {model.name}: {reason}. It would load there, and reply wrongly. To serve it, "
             "use `megaplato serve`."
         ) from None
-    spec, chat = model.spec, chat_settings(model, tokenizer)
+    config = {"model_type": model.spec.architecture, "vocab_size": model.spec.vocab_size, **exported.config}
+    return config, ((name, read()) for name, read in exported.tensors.items())
+
+
+def _token_ids(tokenizer: HuggingFaceTokenizer, chat: ChatSettings) -> dict[str, Any]:
     ends = chat.ends if len(chat.ends) > 1 else chat.ends[0]
+    return {"bos_token_id": tokenizer.opening, "eos_token_id": ends, "pad_token_id": tokenizer.closing}
+
+
+def write_chat_files(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: ChatSettings, folder: Path) -> None:
+    """Writes the tokenizer, the chat template and the sampling."""
     length = {"max_new_tokens": chat.max_tokens} if chat.max_tokens else {"max_length": chat.context_tokens}
-    ids = {"bos_token_id": tokenizer.opening, "eos_token_id": ends, "pad_token_id": tokenizer.closing}
     generation = {
         "do_sample": True,
         "temperature": chat.temperature,
         "top_k": chat.top_k,
         "min_new_tokens": chat.min_tokens,
         **length,
-        "suppress_tokens": [tokenizer.mask, *range(tokenizer.size, spec.vocab_size)],
+        "suppress_tokens": [tokenizer.mask, *range(tokenizer.size, model.spec.vocab_size)],
     }
-
-    with writing_export(folder) as new:
-        dtype = str(_write_weights(exported.tensors, new, folder)).removeprefix("torch.")
-        config = {"model_type": spec.architecture, "vocab_size": spec.vocab_size, **exported.config, **ids}
-        _write_json(new / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
-        _write_json(new / "generation_config.json", ids | generation)
-        _write_tokenizer(model, tokenizer, chat, new)
-        (new / "README.md").write_bytes(model_card(model, "transformers", _USAGE, _NAMES).encode())
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
+    write_json(folder / "generation_config.json", _token_ids(tokenizer, chat) | generation)
+    _write_tokenizer(model, tokenizer, chat, folder)
 
 
 def _write_tokenizer(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: ChatSettings, folder: Path) -> None:
@@ -84,33 +102,33 @@ def _write_tokenizer(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: 
         settings |= {"response_template": parsing} if parsing else {}
     # transformers stops at the ids in generation_config.json, and some other programs only at eos_token.
     named = chat.named | ({} if "eos_token" in chat.jinja else {"eos_token": tokenizer.token(tokenizer.closing)})
-    _write_json(folder / CONFIG_FILE, settings | named | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    write_json(folder / CONFIG_FILE, settings | named | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
 
-def _files_of(tensors: TensorReaders) -> Iterator[dict[str, Tensor]]:
+def _files_of(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     """The same dictionary each time, so that the last file's tensors are let go."""
     file: dict[str, Tensor] = {}
-    for name, read in tensors.items():
+    for name, tensor in tensors:
         if sum(each.nbytes for each in file.values()) >= FILE_BYTES:
             yield file
             file.clear()
-        file[name] = read().contiguous()
+        file[name] = tensor.contiguous()
     yield file
 
 
-def _write_weights(tensors: TensorReaders, folder: Path, destination: Path) -> torch.dtype:
-    """In one file, or in shards with an index. Returns their type."""
+def _write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path, destination: Path) -> torch.dtype:
+    """In one file, or in shards with an index. Returns the widest type of a matrix, which loading must not narrow."""
     names: list[list[str]] = []
-    size = 0
+    size, dtypes = 0, set()
     for file in _files_of(tensors):
         save_tensors(file, folder / str(len(names)), {"format": "pt"}, destination)
         names.append(list(file))
         size += sum(each.nbytes for each in file.values())
-        dtype = next(iter(file.values())).dtype
+        dtypes |= {each.dtype for each in file.values() if each.is_floating_point() and each.ndim > 1}
     shards = [f"model-{number:05}-of-{len(names):05}.safetensors" for number in range(1, len(names) + 1)]
     for number, shard in enumerate(shards):
         (folder / str(number)).rename(folder / (shard if len(shards) > 1 else WEIGHTS_FILE))
     if len(shards) > 1:
         weight_map = {name: shard for shard, own in zip(shards, names, strict=True) for name in own}
-        _write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})
-    return dtype
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})
+    return reduce(torch.promote_types, dtypes)

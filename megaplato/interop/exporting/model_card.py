@@ -5,13 +5,22 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.terminal import printable
+
+_BITS = {"int8": "8 bits", "nf4": "4 bits (NF4)"}
 
 
 def model_card(model: StoredModel, library: str, usage: str, naming: str) -> str:
     """`usage` shows how to run the model with `library`. `naming` says how to name a group's speakers there."""
-    return "\n".join([*_origin(model, library), *_training(model), *_use(model, usage, naming)]) + "\n"
+    return (
+        "\n".join([*_origin(model, library), *_adapter(model), *_training(model), *_use(model, usage, naming)]) + "\n"
+    )
+
+
+def family_name(spec: ModelSpec) -> str:
+    return json.loads(spec.wrapped.config)["model_type"] if spec.wrapped else spec.architecture
 
 
 def _code(text: str) -> str:
@@ -24,11 +33,28 @@ def _origin(model: StoredModel, library: str) -> Iterator[str]:
     imports = [entry for entry in model.history if "source" in entry]
     source = imports[0]["source"] if imports else None  # a name on the hub; a folder has none
     yield from ("---", f"library_name: {library}", "pipeline_tag: text-generation", "tags: [megaplato, conversational]")
-    if source:
-        yield f"base_model: {json.dumps(source)}"
-    yield from ("---", "", f"# A {model.spec.architecture} chat model", "")
+    base = source
+    if model.base:  # the source may have been an adapter itself
+        base = model.base.place if model.base.revision else None
+    if base:
+        yield f"base_model: {json.dumps(base)}"
+    yield from ("---", "", f"# A {family_name(model.spec)} chat model", "")
     if imports:
         yield from (f"It comes from {_code(source) if source else 'another model'}, whose licence applies.", "")
+
+
+def _adapter(model: StoredModel) -> Iterator[str]:
+    lora = model.history[-1].get("lora") if model.history else None
+    if not lora:
+        return
+    yield f"It is a LoRA adapter of rank {lora['rank']}{'' if model.base else ', merged into its base'}."
+    if bits := _BITS.get(lora["base"]):
+        yield f"It was trained on a base that was quantised to {bits}."
+        if model.base:
+            yield "On the base as it was published, or as another program quantises it, it scores somewhat otherwise."
+        else:
+            yield "These weights have that rounding, since it is what the adapter fits."
+    yield ""
 
 
 def _training(model: StoredModel) -> Iterator[str]:

@@ -11,6 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 from megaplato.ingest.privacy.details import is_private_name
+from megaplato.model.spec import ModelSpec, Wrapped
 from megaplato.model.weights import StoredModel
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.chat import CONFIG_FILE
@@ -39,6 +40,7 @@ def without_private_details(model: StoredModel) -> StoredModel:
         model = with_speaker(model, None)
     return replace(
         model,
+        spec=_without_config_paths(model.spec),
         history=tuple(map(_public_entry, model.history)),
         tokenizer=_without_paths(model.tokenizer),
         evaluator=model.evaluator and without_private_details(model.evaluator),
@@ -55,6 +57,15 @@ def _public_entry(entry: dict[str, Any]) -> dict[str, Any]:
     if PurePath(entry.get("source") or "").is_absolute():
         public["source"] = None
     return public
+
+
+def _without_config_paths(spec: ModelSpec) -> ModelSpec:
+    """Some trainers note their paths in config.json, which a wrapped model keeps."""
+    if spec.wrapped is None:
+        return spec
+    config = json.loads(spec.wrapped.config)
+    public = {key: value for key, value in config.items() if not (isinstance(value, str) and _PATH_KEY.fullmatch(key))}
+    return replace(spec, wrapped=replace(spec.wrapped, config=Wrapped.of(public).config))
 
 
 def _without_paths(tokenizer: Tokenizer) -> Tokenizer:

@@ -22,7 +22,7 @@ from megaplato.model.wrapped.skeleton import skeleton
 log = logging.getLogger(__name__)
 
 Readers = Mapping[str, Callable[[], Tensor]]
-_TEXT_PART = re.compile(r"(language|text)_model\.")  # in the names of a multimodal model
+TEXT_PART = re.compile(r"(language|text)_model\.")  # in the names of a multimodal model
 
 
 def module_tensors(config: str, files: Readers) -> dict[str, Callable[[], Tensor]]:
@@ -39,7 +39,7 @@ def module_tensors(config: str, files: Readers) -> dict[str, Callable[[], Tensor
 
     readers, groups, unused = {}, defaultdict(list), []
     for key in sorted(files, key=dot_natural_key):
-        text_key = _TEXT_PART.sub("", key, count=1)
+        text_key = TEXT_PART.sub("", key, count=1)
         name, pattern = rename_source_key(text_key, renamings, converters, network.base_model_prefix, state)
         if name not in state and text_key in state:
             name, pattern = text_key, None

@@ -1,0 +1,27 @@
+"""Gives a wrapped model's tensors the names and layouts that save_pretrained writes, and so other programs read.
+
+For example, a module stacks its experts, and a file has a tensor for each. save_pretrained converts only a whole model
+in memory, so this calls its private function for one layer at a time. The tests compare the files of the two.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from megaplato.model.weights import StoredModel
+from megaplato.model.wrapped.anatomy import anatomy_of
+from megaplato.model.wrapped.skeleton import skeleton
+
+
+def saved_tensors(model: StoredModel) -> Iterator[tuple[str, Tensor]]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    assert model.spec.wrapped
+    config = model.spec.wrapped.config
+    network, prefix = skeleton(config), anatomy_of(config).layers + "."
+    groups = defaultdict(list)  # each is a layer's tensors, or one tensor from outside the layers
+    for name in model.shapes:
+        groups[name.removeprefix(prefix).partition(".")[0] if name.startswith(prefix) else name].append(name)
+    for names in groups.values():
+        yield from revert_weight_conversion(network, {name: model.read(name) for name in names}).items()
