@@ -62,5 +62,5 @@ def continue_path(network: Any, tokens: Tensor, past: Past | None) -> tuple[Tens
     arguments = {name: value for name, value in offered.items() if name in accepted}
     uses_cache = past is None or cache is not None
     outputs = network(input_ids=tokens.new_tensor([path[start:]]), use_cache=uses_cache, **arguments)
-    cache = next((outputs[name] for name in _CACHE_NAMES if name in outputs), None) if cache_names else None
+    cache = next((each for name, each in outputs.items() if name in _CACHE_NAMES), None) if cache_names else None
     return outputs.logits[0, -1].float(), Past(path, cache)
