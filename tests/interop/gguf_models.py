@@ -1,19 +1,22 @@
-"""Small random Llama 3, Qwen2 and Qwen3 models whose tokenizers split text by those families' real rules."""
+"""Small random models of the families that GGUF takes, whose tokenizers split text by real families' rules."""
 
 import inspect
 import io
 import json
+import shutil
 from functools import cache
 from itertools import islice
 
 import sentencepiece
 import tokenizers
+from peft_models import random_adapter, update
 from tokenizers import normalizers, pre_tokenizers
 
 from chat_models import MESSAGES, SPECIAL, save_model
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.interop.hugging_face import open_hugging_face
 from trl_templates import FOLDER, NAMES, description_of, jinja_of
+from wrapped_models import save_wrapped
 
 FAMILIES = "llama", "qwen2", "qwen3"
 TEXTS = [
@@ -62,7 +65,8 @@ SPEAKER = '{{ 7 }}"""\\ `好\x1b[31m\x9b\u202e'  # it holds what each of the fil
 def _description(family):
     """The merges are learnt from whole texts, so any other rule gives other ids. The rules are transformers'."""
     from transformers.convert_slow_tokenizer import TikTokenConverter
-    from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+    from transformers.models.qwen2 import tokenization_qwen2
+    from transformers.models.qwen3_5 import tokenization_qwen3_5
 
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=family == "llama"))
     tokenizer.pre_tokenizer = bytes_ = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -74,7 +78,8 @@ def _description(family):
     spaces = [" " * length for length in range(2, 7)] * 3
     tokenizer.train_from_iterator([*TEXTS, *" ".join(TEXTS).split(), *spaces, "user\n\n", "assistant\n\n"], trainer)
     llama3 = inspect.signature(TikTokenConverter).parameters["pattern"].default
-    words = tokenizers.Regex(llama3 if family == "llama" else PRETOKENIZE_REGEX)
+    qwen = (tokenization_qwen3_5 if family == "qwen3.5" else tokenization_qwen2).PRETOKENIZE_REGEX
+    words = tokenizers.Regex(llama3 if family == "llama" else qwen)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(words, "isolated"), bytes_])
     if family != "llama":
         tokenizer.normalizer = normalizers.NFC()
@@ -99,6 +104,52 @@ def gguf_model(family, folder, edit=None, template=None, **changed):
         tokenizer.save(str(folder / "tokenizer.json"))
         template = str(FOLDER / f"{template}.jinja")
     return open_hugging_face(str(folder), template=template)
+
+
+def _layers(count, period, other):
+    kinds = [other if number % period else "full_attention" for number in range(1, count + 1)]
+    return {"num_hidden_layers": count, "layer_types": kinds}
+
+
+_GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+_LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 64}
+_GRANITE4 = {"embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.3, "logits_scaling": 2}
+# By a name for tests: a family of wrapped_models.py, and what it takes to be like the released models.
+WRAPPED = {
+    "llama": ("llama", {"rope_parameters": _LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}),
+    "qwen2": ("qwen2", {"head_dim": 8}),
+    "qwen3": ("qwen3", {}),
+    "mistral": ("mistral", {"sliding_window": 1024}),
+    "gemma3": ("gemma3", _layers(7, 6, "sliding_attention") | {"rope_parameters": _GEMMA_ROPE}),
+    "gemma3 27B": ("gemma3", _layers(62, 6, "sliding_attention") | {"rope_parameters": _GEMMA_ROPE}),
+    "granite": ("granite", {"residual_multiplier": 0.3}),
+    "granite4": (
+        "granitemoehybrid",
+        _GRANITE4
+        | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 64}
+        | {"position_embedding_type": "rope", "mamba_n_heads": 4},
+    ),
+    "phi3": ("phi3", {"sliding_window": None, "partial_rotary_factor": 0.5}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 4, "num_hidden_layers": 5}),
+    "qwen3.5": ("qwen3.5", _layers(5, 4, "linear_attention")),
+}
+
+
+def wrapped_gguf_model(name, folder, **changed):
+    """Returns a random adapter on one of WRAPPED. Gemma has a SentencePiece vocabulary, in Gemma's own class."""
+    family, settings = WRAPPED[name]
+    save_wrapped(family, folder, **settings | {"max_position_embeddings": 2048} | changed)
+    if family != "gemma3":
+        (folder / "tokenizer.json").write_text(_description(family if family.startswith("qwen") else "llama"))
+        return random_adapter(folder)
+    save_sentencepiece_model(other := folder / "other", "gemma", legacy=True, as_json=True)
+    for file in "tokenizer.json", "tokenizer_config.json", "chat_template.jinja":
+        shutil.copy(other / file, folder)
+    update(folder / "tokenizer_config.json", tokenizer_class="GemmaTokenizer", pad_token="<unk>", mask_token=None)
+    return random_adapter(folder)
 
 
 def control_tokens(template):

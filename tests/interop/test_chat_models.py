@@ -90,13 +90,9 @@ def test_the_older_form_of_rope_settings_means_the_same(chat_model, tmp_path):
 @pytest.mark.parametrize(
     ("edits", "complaint"),
     [
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "the method yarn"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "has no factor"),
         ({"rope_scaling": "linear"}, "must be an object"),
-        ({"use_sliding_window": True}, "use_sliding_window=True"),
-        ({"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
-        ({"mlp_bias": True}, "mlp_bias=True"),
-        ({"hidden_act": "gelu"}, "hidden_act=gelu"),
+        ({"mlp_bias": True}, "has no tensor model.layers.0.mlp.gate_proj.bias"),
         ({"quantization_config": {"bits": 4}}, "is quantised"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"num_key_value_heads": 4}, "blocks.0.key.weight has the shape"),
@@ -106,6 +102,21 @@ def test_the_older_form_of_rope_settings_means_the_same(chat_model, tmp_path):
 def test_what_cannot_be_imported_is_named(chat_model, command, tmp_path, edits, complaint):
     code, _, errors = command("import", "hf", edited(chat_model, tmp_path / "hf", **edits), "--out", tmp_path / "out")
     assert code == 1 and complaint in errors and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"rope_scaling": {"type": "yarn", "factor": 4}},
+        {"use_sliding_window": True},
+        {"layer_types": ["sliding_attention"] * 2, "sliding_window": 512},
+        {"hidden_act": "gelu"},
+    ],
+)
+def test_what_our_own_layers_lack_is_wrapped(chat_model, command, tmp_path, edits):
+    code, _, errors = command("import", "hf", edited(chat_model, tmp_path / "hf", **edits), "--out", tmp_path / "out")
+    assert code == 0 and "transformers' own layers" in errors
+    assert logit_difference(read_model(tmp_path / "out"), tmp_path / "hf") < 1e-4
 
 
 def test_a_missing_shard_is_named(chat_model, command, tmp_path):

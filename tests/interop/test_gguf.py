@@ -8,15 +8,25 @@ from dataclasses import replace
 import gguf
 import pytest
 import torch
-from gguf_models import DIALOGUES, DIALOGUES_BEYOND_OLLAMA, FAMILIES, SPEAKER, gguf_model, save_sentencepiece_model
+from gguf_models import (
+    DIALOGUES,
+    DIALOGUES_BEYOND_OLLAMA,
+    FAMILIES,
+    SPEAKER,
+    gguf_model,
+    save_sentencepiece_model,
+    wrapped_gguf_model,
+)
 from runners import ids_of, our_prompt
 
 from chat_models import LLAMA3, TEMPLATES, their_ids, with_layout
 from fixtures import ROOT
+from megaplato.config import LoraConfig
 from megaplato.errors import UserError
 from megaplato.interop.exporting.export import export_model
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.storage.model_folder import read_model, write_model
+from wrapped_models import save_wrapped
 
 
 @pytest.fixture(scope="module")
@@ -210,7 +220,7 @@ def test_one_tensor_is_in_memory_at_a_time(models, tmp_path):
         ("llama", lambda description: description.update(normalizer={"type": "NFKC"}), {}, "normalises text by NFKC"),
         ("qwen3", lambda description: description["model"].update(ignore_merges=True), {}, "another rule"),
         ("qwen3", lambda description: description["added_tokens"][-1].update(single_word=True), {}, "token </think>"),
-        ("qwen3", None, {"attention_bias": True}, "a bias on attention's output"),
+        ("qwen3", None, {"attention_bias": True}, "q_proj.bias, which is not written for llama.cpp's qwen3"),
         ("qwen2", None, {"head_dim": 16}, "not as wide as the model"),
         ("qwen2", None, {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}}, "scales RoPE"),
     ],
@@ -218,6 +228,40 @@ def test_one_tensor_is_in_memory_at_a_time(models, tmp_path):
 def test_what_llama_cpp_would_run_wrongly_is_refused(tmp_path, family, edit, changed, reason):
     with pytest.raises(UserError, match=f"cannot be exported as GGUF: .*{reason}"):
         export_model(gguf_model(family, tmp_path / "source", edit, **changed), tmp_path / "out", "gguf", None, None)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_under_a_fresh_adapter_a_model_is_written_as_it_is_in_our_own_layers(tmp_path, family):
+    own = exported(gguf_model(family, tmp_path / "source"), tmp_path / "own", "q8_0")
+    wrapped = open_hugging_face(str(tmp_path / "source"), lora=LoraConfig(rank=2))
+    keys, tensors = exported(wrapped, tmp_path / "wrapped", "q8_0")
+    assert keys == own[0] and tensors.keys() == own[1].keys()
+    assert all(kind == own[1][name][0] and torch.equal(each, own[1][name][1]) for name, (kind, each) in tensors.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "changed", "reason"),
+    [
+        ("qwen3", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "RoPE by linear"),
+        ("mistral", {"hidden_act": "gelu"}, "hidden_act=gelu"),
+        ("llama", {"mlp_bias": True}, "gate_proj.bias"),
+        ("gemma3", {"layer_types": ["full_attention"] + ["sliding_attention"] * 6}, "layer_types"),
+        ("gemma3", {"final_logit_softcapping": 3.0}, "final_logit_softcapping=3"),
+        ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layers"),
+        ("granite4", {"position_embedding_type": None}, "no RoPE"),
+        ("qwen3.5", {"linear_value_head_dim": 16}, "linear_value_head_dim=16"),
+    ],
+)
+def test_a_wrapped_model_that_llama_cpp_would_run_wrongly_is_refused(tmp_path, name, changed, reason):
+    with pytest.raises(UserError, match=f"cannot be exported as GGUF: .*{reason}"):
+        export_model(wrapped_gguf_model(name, tmp_path / "source", **changed), tmp_path / "out", "gguf", None, None)
+
+
+def test_another_family_is_sent_to_the_converter_before_its_base_is_opened(tmp_path):
+    model = open_hugging_face(str(save_wrapped("lfm2", tmp_path / "source")), lora=LoraConfig(rank=2))
+    (tmp_path / "source").rename(tmp_path / "gone")
+    with pytest.raises(UserError, match=r"is lfm2.*--format hf.*convert_hf_to_gguf\.py"):
+        export_model(model, tmp_path / "out", "gguf", None, None)
 
 
 @pytest.mark.parametrize(

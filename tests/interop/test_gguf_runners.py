@@ -1,8 +1,9 @@
-"""Random Llama 3, Qwen2 and Qwen3 models in real llama.cpp and Ollama. test_smollm2.py has a pretrained one."""
+"""Random models in real llama.cpp and Ollama. test_smollm2.py has a pretrained one."""
 
 from itertools import islice
 
 import pytest
+import torch
 from gguf_models import (
     DIALOGUES,
     DIALOGUES_BEYOND_OLLAMA,
@@ -11,8 +12,10 @@ from gguf_models import (
     SPEAKER,
     TEXTS,
     TOOLS,
+    WRAPPED,
     gguf_model,
     save_sentencepiece_model,
+    wrapped_gguf_model,
 )
 from runners import (
     IN_FP32,
@@ -27,10 +30,13 @@ from runners import (
     prompt_in_ollama,
 )
 
-from chat_models import MESSAGES, with_layout
+from chat_models import MESSAGES, our_sample, with_layout
+from fixtures import logits_of
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.interop.exporting.export import export_model
 from megaplato.interop.hugging_face import open_hugging_face
+from megaplato.objectives.building import build_network
+from megaplato.objectives.generation import generation_batch
 
 pytestmark = pytest.mark.hub
 
@@ -66,6 +72,20 @@ def test_ids_and_log_probabilities_equal_llama_cpps(tmp_path, family, changed):
         assert [ask("/tokenize", content=text)["tokens"] for text in TEXTS] == model.tokenizer.encode(TEXTS)
         print("gap:", gap := log_probability_gap(ask, model, DIALOGUES))
     assert gap < 1e-3
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", WRAPPED)
+def test_a_merged_adapter_has_our_ids_and_log_probabilities_in_llama_cpp(tmp_path, name):
+    """llama.cpp looks Gemma's GELU up in a table of fp16."""
+    model = wrapped_gguf_model(name, tmp_path / "source")
+    export_model(model, tmp_path / "export", "gguf", "fp32", None)
+    with llama_cpp(tmp_path / "export", *IN_FP32) as ask:
+        assert [ask("/tokenize", content=text)["tokens"] for text in TEXTS] == model.tokenizer.encode(TEXTS)
+        assert prompt_in_llama_cpp(ask, MESSAGES) == our_prompt(model, MESSAGES)
+        assert ask("/props")["default_generation_settings"]["n_ctx"] == (1024 if name == "mistral" else 2048)
+        print("gap:", gap := log_probability_gap(ask, model, DIALOGUES[1:3]))
+    assert gap < (1e-2 if "gemma" in name else 1e-3)
 
 
 @needs_llama_cpp
@@ -138,3 +158,18 @@ def test_ollama_builds_the_prompt_of_training(tmp_path, family, template, layout
                 chat(MESSAGES, tools=TOOLS)
             with pytest.raises(OSError, match="no place for a call"):
                 chat(DIALOGUES_WITH_TOOLS[1])
+
+
+@needs_ollama
+@pytest.mark.parametrize("name", WRAPPED)
+def test_a_merged_adapter_has_our_log_probabilities_in_ollama(tmp_path, name):
+    """It runs some families with code of its own, keeps keys and values in fp16, and has windows a token too wide."""
+    model = wrapped_gguf_model(name, tmp_path / "source", **{"sliding_window": 1024} if "gemma" in name else {})
+    export_model(model, tmp_path / "export", "gguf", "fp32", None)
+    with ollama(tmp_path / "export", tmp_path) as chat:
+        answer = chat(MESSAGES, options={"num_predict": 9, "seed": 1, "temperature": 9}, logprobs=True, top_logprobs=20)
+    assert answer["prompt_eval_count"] == len(our_prompt(model, MESSAGES))
+    ours = logits_of(build_network(model), generation_batch([our_sample(model, MESSAGES)]))[0].log_softmax(0)
+    theirs = torch.tensor([each["logprob"] for each in answer["logprobs"][0]["top_logprobs"]])
+    print("gap:", gap := float((ours.detach().topk(20).values - theirs).abs().max()))
+    assert gap < 2e-2

@@ -11,19 +11,25 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import huggingface_hub
 import pytest
 import torch
+from peft_models import assert_scores_alike, our_logits, random_adapter
 from small_models import FILES_OF
 
+from megaplato.interop.exporting.export import export_model
+from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.objectives.building import build_network
 from megaplato.storage.model_folder import read_model
+from wrapped_models import save_wrapped
 
-NAME = "someone/model"
+NAME, ADAPTER = "someone/model", "someone/adapter"
 COMMIT = "0" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub = self.server
-        self.content = hub.files.get(self.path.rpartition("/")[2])
+        self.content = (hub.adapter if self.path.startswith(f"/{ADAPTER}/") else hub.files).get(
+            self.path.rpartition("/")[2]
+        )
         if hub.hangs_up:
             return
         if hub.refusal:
@@ -49,9 +55,9 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """Serves `files`, unless it is given a `refusal` (a status and headers) or `hangs_up`."""
+    """Serves `files`, and `adapter` as ADAPTER, unless it is given a `refusal` (a status and headers) or `hangs_up`."""
     server = HTTPServer(("127.0.0.1", 0), Handler)
-    server.files = {}
+    server.files, server.adapter = {}, {}
     server.refusal = None
     server.hangs_up = False
     endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -199,3 +205,19 @@ def test_a_model_on_the_hub_keeps_its_name_and_an_adapter_beside_it_is_not_passe
     hub.files["adapter_config.json"] = b'{"peft_type": "IA3"}'
     code, errors = import_hf("someone/adapted")
     assert code == 1 and "peft_type=IA3" in errors
+
+
+def test_an_adapter_names_its_base_on_the_hub_at_its_commit(hub, tmp_path):
+    import peft
+
+    hub.files = {path.name: path.read_bytes() for path in save_wrapped("mistral", tmp_path / "base").iterdir()}
+    export_model(model := random_adapter(NAME), folder := tmp_path / "adapter", "peft", None, None)
+    config = json.loads((folder / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == (NAME, COMMIT)
+    assert f'base_model: "{NAME}"' in (folder / "README.md").read_text()
+    assert_scores_alike(model, peft.AutoPeftModelForCausalLM.from_pretrained(folder))
+
+    hub.adapter = {path.name: path.read_bytes() for path in folder.iterdir()}
+    back = open_hugging_face(ADAPTER)
+    assert back.history == ({"source": ADAPTER},) and back.base == model.base
+    assert torch.equal(our_logits(back), our_logits(model))

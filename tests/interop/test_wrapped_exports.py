@@ -101,6 +101,19 @@ def test_peft_gives_our_logits_and_the_adapter_comes_back(saved, tmp_path, famil
     assert our_sample(back, MESSAGES) == our_sample(model, MESSAGES)
 
 
+def test_a_base_that_only_a_multimodal_class_loads_is_named_with_that_class(saved, tmp_path):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = json.loads((saved("mistral") / "config.json").read_text())
+    vision = {"model_type": "clip_vision_model", "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    base = shutil.copytree(saved("mistral"), tmp_path / "base")
+    config = AutoConfig.for_model("llava", text_config=text, vision_config=vision, tie_word_embeddings=False)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(base)
+    folder = export(model := random_adapter(base), tmp_path / "export", "peft")
+    assert "AutoModelForImageTextToText.from_pretrained" in (folder / "README.md").read_text()
+    assert_scores_alike(model, in_peft(AutoModelForImageTextToText.from_pretrained(base), folder))
+
+
 def test_a_model_with_no_adapter_is_written_as_it_came_and_is_no_adapter(saved, tmp_path, monkeypatch):
     monkeypatch.setattr(hf, "FILE_BYTES", 5000)  # so that a layer's experts are cut across files
     model = open_hugging_face(str(source := saved("qwen3-moe", dtype=torch.bfloat16)))

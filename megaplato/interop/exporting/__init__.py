@@ -6,6 +6,7 @@ precision.py        refuses weights that a narrower type cannot hold
 hf.py               the folder for transformers. saved_layout.py has a wrapped model's tensors for it
 peft_folder.py      the folder for PEFT, with an adapter alone
 gguf.py             the folder for llama.cpp and Ollama, with gguf_weights.py, gguf_vocabulary.py and gguf_template.py
+gguf_networks.py    each family as one of llama.cpp's architectures
 chat.py             the prompt and the sampling that a model was trained for
 modelfile.py        those two, as Ollama reads them. joints.py takes the template apart, and go_template.py writes it
 model_card.py       the README

@@ -1,8 +1,10 @@
-"""Writes a Llama or a Qwen as a GGUF file for llama.cpp, a tensor at a time, with a Modelfile for Ollama."""
+"""Writes a model as a GGUF file for llama.cpp, a tensor at a time, with a Modelfile for Ollama."""
 
 import logging
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
@@ -10,19 +12,19 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFile
 from megaplato.errors import UserError
 from megaplato.interop.exporting.chat import ChatSettings, chat_settings
 from megaplato.interop.exporting.folder import GGUF_FILE, writing_export
+from megaplato.interop.exporting.gguf_networks import Network, network_of
 from megaplato.interop.exporting.gguf_template import llama_cpp_template
 from megaplato.interop.exporting.gguf_vocabulary import add_vocabulary
 from megaplato.interop.exporting.gguf_weights import GgufTensor, gguf_tensors
 from megaplato.interop.exporting.model_card import model_card
 from megaplato.interop.exporting.modelfile import modelfile
 from megaplato.interop.hugging_face import in_transformers_terms
-from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
-from megaplato.objectives.building import check_tensors
+from megaplato.storage.bases import as_wrapped, merged
+from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
 
 log = logging.getLogger(__name__)
 
-_ARCHITECTURES = "llama", "qwen2", "qwen3"  # llama.cpp has the same names for them
 _TYPES = {  # of the matrices, and of the file as a whole
     "q8_0": (GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0),
     "bf16": (GGMLQuantizationType.BF16, LlamaFileType.MOSTLY_BF16),
@@ -41,18 +43,26 @@ def export_gguf(model: StoredModel, folder: Path, dtype: str) -> None:
     if dtype not in _TYPES:
         raise UserError(f"There is no dtype {dtype} for GGUF. They are: {', '.join(_TYPES)}.")
     matrix_type, file_type = _TYPES[dtype]
-    check_tensors(model)
-    writer = GGUFWriter(None, model.spec.architecture)
+    tokenizer = model.tokenizer
     try:
-        _add_network(writer, model.spec)
-        _, tokenizer = in_transformers_terms(model)
+        network = network_of(model.spec)
+        if not model.spec.wrapped:
+            in_transformers_terms(model)  # which refuses what no causal model expresses
+        assert isinstance(tokenizer, HuggingFaceTokenizer)
+        writer = GGUFWriter(None, network.architecture)
         chat = chat_settings(model, tokenizer)
         add_vocabulary(writer, tokenizer, chat, model.spec.vocab_size)
         template = llama_cpp_template(chat, tokenizer)
+        tensors = list(gguf_tensors(as_wrapped(merged(model)), network, matrix_type))  # all still unread
     except ValueError as reason:
-        raise UserError(
-            f"{model.name} cannot be exported as GGUF: {reason}. To serve it, use `megaplato serve`."
-        ) from None
+        raise UserError(f"{model.name} cannot be exported as GGUF: {reason}. {_remedy(model)}") from None
+    if network.context < chat.context_tokens:
+        log.warning(
+            "llama.cpp has no sliding window for this family, so the export's context is one window: %s tokens.",
+            f"{network.context:,}",
+        )
+        chat = chat._replace(context_tokens=network.context)
+    _add_network(writer, network)
     for_ollama = modelfile(model.spec, chat, template, [*map(tokenizer.token, chat.ends)])
     writer.add_chat_template(template.jinja)
     _add_sampling(writer, chat)
@@ -60,36 +70,32 @@ def export_gguf(model: StoredModel, folder: Path, dtype: str) -> None:
     writer.add_quantization_version(GGML_QUANT_VERSION)
 
     with writing_export(folder) as new:
-        _write_file(writer, list(gguf_tensors(model, matrix_type)), new / GGUF_FILE, folder)
+        _write_file(writer, tensors, new / GGUF_FILE, folder)
         (new / "Modelfile").write_bytes(for_ollama.text.encode())
         (new / "README.md").write_bytes(model_card(model, "gguf", _USAGE, _NAMES).encode())
     for sentence in for_ollama.differences:
         log.warning("%s", sentence)
 
 
-def _add_network(writer: GGUFWriter, spec: ModelSpec) -> None:
-    """Raises ValueError, with the reason, if llama.cpp would not compute what the model does."""
-    name = spec.architecture
-    if name not in _ARCHITECTURES:
-        raise ValueError(f"its architecture is {name}, and only {', '.join(_ARCHITECTURES)} are written")
-    if name != "llama" and spec.rope.factor != 1:
-        raise ValueError(f"it scales RoPE as Llama 3 does, and llama.cpp's {name} cannot")
-    if name != "llama" and spec.attention_bias:
-        raise ValueError(f"it has a bias on attention's output, and llama.cpp's {name} has none")
-    if name == "qwen2" and spec.query_width != spec.hidden:
-        raise ValueError("its heads together are not as wide as the model, which llama.cpp's qwen2 takes them to be")
-    writer.add_block_count(spec.layers)
-    writer.add_context_length(spec.positions)
-    writer.add_vocab_size(spec.vocab_size)
-    writer.add_embedding_length(spec.hidden)
-    writer.add_feed_forward_length(spec.ffn)
-    writer.add_head_count(spec.heads)
-    writer.add_head_count_kv(spec.kv_heads)
-    writer.add_key_length(spec.head_size)
-    writer.add_value_length(spec.head_size)
-    writer.add_layer_norm_rms_eps(spec.traits.eps)
-    writer.add_rope_dimension_count(spec.head_size)
-    writer.add_rope_freq_base(spec.rope.theta)
+def _remedy(model: StoredModel) -> str:
+    if not model.spec.wrapped:
+        return "To serve it, use `megaplato serve`."
+    return (
+        "llama.cpp's own converter takes more models. Run `megaplato export MODEL --format hf --out FOLDER`, and then "
+        "llama.cpp's `python convert_hf_to_gguf.py FOLDER`. If the original model has a tokenizer.model, copy that "
+        "into FOLDER first."
+    )
+
+
+def _add_network(writer: GGUFWriter, network: Network) -> None:
+    adders: dict[type, Callable[[str, Any], None]] = {
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+        list: writer.add_array,
+    }
+    for key, value in network.keys.items():
+        adders[type(value)](f"{network.architecture}.{key}", value)
 
 
 def _add_sampling(writer: GGUFWriter, chat: ChatSettings) -> None:

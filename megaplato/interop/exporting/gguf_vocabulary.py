@@ -17,6 +17,7 @@ _QWEN2 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _DIGIT = r"\p{N}"
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -26,8 +27,9 @@ _PRE_TOKENIZERS = {
     ((_GPT2,), False): "gpt-2",
     ((_DIGIT, _GPT2), False): "smollm",
     ((_QWEN2,), False): "qwen2",
+    ((_QWEN35,), False): "qwen35",
     ((_LLAMA3,), True): "llama-bpe",
-    ((_LLAMA3,), False): "smaug-bpe",  # Llama 3's, as older versions of the tokenizers library saved it
+    ((_LLAMA3,), False): "smaug-bpe",  # Granite 4's, and Llama 3's as older versions of tokenizers saved it
 }
 
 
@@ -140,6 +142,8 @@ def _patterns(step: dict[str, Any]) -> list[str]:
     match step:
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
             return [pattern]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
+            return [pattern] if pattern == _LLAMA3 else ["Split"]  # which matches all text, so that none is removed
         case {"type": "Digits", "individual_digits": True}:
             return [_DIGIT]
         case {"type": "ByteLevel", "add_prefix_space": False}:
