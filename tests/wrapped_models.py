@@ -92,4 +92,5 @@ def wrapped_run(source, folder):
     run.arguments = [each for each in run.arguments if not each.startswith(("model.", "data.max"))]
     run.arguments += [f"init.path={folder / 'start'}", "init.inherit=[architecture,data]", "data.max_context=32"]
     run.arguments += ["train.precision=fp32", "train.batch_tokens=300", "valid.samples=6"]
+    run.arguments.append("train.adam_eps=1e-3")  # with less, Adam blows up the rounding noise of small gradients
     return run

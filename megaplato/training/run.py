@@ -7,7 +7,7 @@ hands its result or its error to all.
 import gc
 import logging
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -26,7 +26,7 @@ from megaplato.engine.signals import StopRequest
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Base, Weights
-from megaplato.model.wrapped.trial import Trial, run_trial
+from megaplato.model.wrapped.trial import AttentionKind, Trial, run_trial
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid, ParallelLayout
 from megaplato.permissions import shut_out_of, withholding
@@ -173,7 +173,8 @@ class _Session:
             layout = self._layout(config, spec, dtype)
             run_id = self._claim(folder)
             start, progress = self._starting_point(config, spec, corpus, folder)
-            base, attentions = None, ()
+            base = None
+            attentions: Sequence[AttentionKind] = ()
             if spec.wrapped:
                 base, (spec, attentions) = self._try_wrapped(spec, start, progress, folder)
                 layout = self._layout(config, spec, dtype)  # by the verdict

@@ -134,6 +134,11 @@ def test_a_model_with_positions_of_its_own_takes_the_fall_back(saved):
     assert_trees_equal_paths(saved("bloom"), takes_trees=False)
 
 
+@pytest.mark.parametrize("noise", [{"attention_dropout": 0.5}, {"router_jitter_noise": 0.5, "num_local_experts": 4}])
+def test_nothing_is_drawn_from_the_global_generator(saved, noise):
+    assert_trees_equal_paths(saved("phimoe", **noise))
+
+
 def test_a_model_that_sees_ahead_is_refused(saved):
     stored = open_hugging_face(str(saved("gemma3", use_bidirectional_attention=True)))
     with pytest.raises(UserError, match="see those after them"):
@@ -178,7 +183,7 @@ def test_an_adapter_on_trees_equals_peft_on_paths(saved, family):
 
 
 @pytest.mark.parametrize("base", ["bf16", *(pytest.param(each, marks=needs_bitsandbytes) for each in ("int8", "nf4"))])
-@pytest.mark.parametrize("family", ["qwen3-moe", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen3-moe", "gpt2", "mamba"])
 def test_a_merged_model_is_the_one_that_was_trained(saved, family, base):
     stored = with_random_adapter(saved(family), base)
     losses = [loss_on_trees(build_wrapped(each, DEVICE, torch.float32)).item() for each in (stored, merged(stored))]

@@ -27,6 +27,7 @@ def adapter_shapes(anatomy: Anatomy, rank: int) -> Shapes:
 
 def add_adapters(network: Any, anatomy: Anatomy, lora: LoraConfig) -> dict[str, str]:
     """Returns the stored name of each new parameter of `network`. They are on the meta device."""
+    assert lora.rank
     if has_bitsandbytes():
         bitsandbytes()  # before PEFT imports it in its own way
     import peft

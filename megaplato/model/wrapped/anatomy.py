@@ -90,6 +90,6 @@ def _linear_shape(name: str, module: nn.Module) -> LinearShape | None:
 
 
 def _is_read_by_parent(network: Any, name: str) -> bool:
-    """Mamba's fused kernels take this layer's weight, and would pass over an adapter. So PEFT refuses to load one."""
+    """Mamba's scan and fused kernels take these layers' weights, and would pass over an adapter."""
     parent, attribute = place_of(network, name)
-    return attribute == "out_proj" and hasattr(parent, "A_log") and hasattr(parent, "D")
+    return attribute in ("dt_proj", "out_proj") and hasattr(parent, "A_log") and hasattr(parent, "D")

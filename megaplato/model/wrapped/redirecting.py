@@ -32,7 +32,7 @@ _CURRENT: ContextVar[_Pass | None] = ContextVar("pass", default=None)
 
 @contextmanager
 def mixing(mixer: Mixer | None) -> Iterator[None]:
-    token = _CURRENT.set(mixer and _Pass(mixer, count()))
+    token = _CURRENT.set(_Pass(mixer, count()) if mixer else None)
     try:
         yield
     finally:

@@ -1,7 +1,6 @@
 """Builds transformers' causal model with no weights. Only classes that come with transformers are ever run."""
 
 import json
-import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,9 +9,6 @@ import torch
 from torch import nn
 
 from megaplato.errors import UserError
-
-# These draw from torch's global generator, which would make a run depend on its ranks and on where it was resumed.
-_RANDOM = re.compile("dropout|pdrop|layerdrop|jitter")
 
 
 def config_of(text: str) -> Any:
@@ -25,18 +21,21 @@ def config_of(text: str) -> Any:
 
 
 def skeleton(text: str) -> Any:
-    """Returns the model of a config.json, with its own plain attention, in float32 and on the meta device."""
+    """Returns the model of a config.json, with its own plain attention, in float32 and on the meta device.
+
+    It stays in evaluation mode, also in training. Its dropout and its routers' noise would draw from torch's global
+    generator, and so make a run depend on its ranks and on where it was resumed.
+    """
     from transformers import AutoModelForCausalLM
 
     try:
         config = config_of(text)
-        for key, value in list(vars(config).items()):
-            if (_RANDOM.search(key) and isinstance(value, float)) or key == "output_router_logits":
-                setattr(config, key, type(value)())
+        if getattr(config, "output_router_logits", False):  # for a balancing loss, which shared rows would change
+            config.output_router_logits = False
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(
                 config, attn_implementation="eager", dtype=torch.float32, trust_remote_code=False
-            )
+            ).eval()
     except Exception as error:  # each model checks its config in its own way
         raise UserError(
             f"transformers cannot build this {json.loads(text).get('model_type')} model "

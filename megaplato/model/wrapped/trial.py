@@ -9,6 +9,7 @@ import json
 import logging
 import re
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -101,16 +102,19 @@ def _fault(spec: ModelSpec, weights: Weights, device: torch.device, mixer: Packe
     rows = len(mixer.packing.end)
     tokens = torch.randint(min(_TOKENS, spec.vocab_size), (rows,), generator=torch.Generator().manual_seed(0))
     tokens = tokens.to(device)
-    with torch.no_grad():
-        expected = _model(spec, weights, device, takes_trees=False).network(input_ids=tokens[paths], use_cache=False)
-    _check_causal(expected.logits, paths)
+    untouched = _model(spec, weights, device, takes_trees=False).network
+    try:
+        with torch.no_grad():
+            expected = untouched(input_ids=tokens[paths], use_cache=False).logits
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(f"transformers cannot run this model on tokens alone ({_told(error)}).") from None
+    _check_causal(expected, paths)
 
     positions = torch.zeros_like(tokens).index_put_((paths,), torch.arange(paths.size(1), device=device))
     try:
         model = _model(spec, weights, device, takes_trees=True)
         embeddings: list[Tensor] = []
-        table = model.network.get_input_embeddings()
-        table.register_forward_hook(lambda _table, _ids, out: embeddings.append(out.requires_grad_()) or out.clone())
+        model.network.get_input_embeddings().register_forward_hook(partial(_note_output, embeddings))
         states = model.transform(tokens, positions, range(0), mixer, torch.arange(rows, device=device), NO_DROPOUT)
         logits = model.logits(states)
         # A state that leaks between branches may be too faint to show in the logits. A gradient shows any.
@@ -118,11 +122,20 @@ def _fault(spec: ModelSpec, weights: Weights, device: torch.device, mixer: Packe
     except UserError:
         raise
     except Exception as error:  # whatever the model makes of a mixer that it was not written for
-        return f"it fails on one ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+        return f"it fails on one ({_told(error)})"
     if influence.squeeze(0).index_fill(0, paths[-1], 0).any():
         return "its rows see those of other branches"
-    difference = float((logits.detach()[paths] - expected.logits).abs().max() / expected.logits.abs().max())
+    difference = float((logits.detach()[paths] - expected).abs().max() / expected.abs().max())
     return None if difference < _TOLERANCE else f"its logits on one differ from its paths' by {difference:.1e}"
+
+
+def _told(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def _note_output(outputs: list[Tensor], _module: object, _inputs: object, output: Tensor) -> Tensor:
+    outputs.append(output.requires_grad_())
+    return output.clone()  # which the model may change in place
 
 
 def _check_causal(logits: Tensor, paths: Tensor) -> None:
