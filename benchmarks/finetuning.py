@@ -2,6 +2,7 @@
 
     python benchmarks/finetuning.py [FILE [VALIDATION_FILE]]
 
+It compares training all weights, and then LoRA. The variable METHODS can name just one: all or lora.
 docs/performance.md has the method.
 """
 
@@ -35,6 +36,7 @@ from megaplato.ingest.files import Files
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.interop.exporting.hf import export_hugging_face
 from megaplato.interop.hugging_face import open_hugging_face
+from megaplato.storage.bases import merged
 from megaplato.storage.locate import open_model
 from megaplato.storage.model_folder import write_model
 from megaplato.text.message import Message
@@ -42,7 +44,8 @@ from megaplato.training.compose import compose_runs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 REPLY_CHARACTERS = {"train": 50_000, "valid": 15_000}
-STEPS, RATE, WARMUP = 20, 2e-4, 2
+STEPS, WARMUP = 20, 2
+METHODS = {"all": {"learning_rate": 2e-4, "rank": 0}, "lora": {"learning_rate": 2e-3, "rank": 16}}
 TRIAL_SEQUENCES = 16
 SORTED, FLATTENED = {"train_sampling_strategy": "group_by_length"}, {"padding_free": True}
 TRIALS: list[tuple[int, dict[str, Any]]] = [(1, {}), (2, SORTED), (4, SORTED), (8, SORTED), (4, FLATTENED)]
@@ -174,18 +177,18 @@ def in_turns(sides: Sequence[Side]) -> None:
 def peer(folder: Path, sequences: Sequences, settings: dict[str, Any]) -> Side:
     file = Path(tempfile.mkdtemp(dir=folder), "sequences.jsonl")
     file.write_text("\n".join(map(json.dumps, sequences)))
-    schedule = {"learning_rate": RATE, "warmup_steps": WARMUP, "lr_scheduler_type": "linear", "seed": SEED}
+    schedule = {"warmup_steps": WARMUP, "lr_scheduler_type": "linear", "seed": SEED}
     script = Path(__file__).with_name("trl_peer.py")
     return Side([sys.executable, script, folder / "base", file, folder / "trl", json.dumps(schedule | settings)])
 
 
-def best_settings(folder: Path, sequences: Sequences, a_step: int) -> dict[str, Any]:
+def best_settings(folder: Path, sequences: Sequences, a_step: int, method: dict[str, Any]) -> dict[str, Any]:
     """The fastest on a few sequences of middling length, which need as little padding as a sorted epoch does."""
     trial = sorted(sequences, key=lambda each: len(each["input_ids"]))[len(sequences) // 2 :][:TRIAL_SEQUENCES]
     found = []
     for size, way in TRIALS:
         settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": a_step // size, **way}
-        in_turns([side := peer(folder, trial, settings)])
+        in_turns([side := peer(folder, trial, settings | method)])
         print(f"  {side.step_seconds:6.1f} s, {side.peak_gb:.2f} GB: {settings}", flush=True)
         found.append((side.step_seconds, settings))
     return min(found, key=lambda each: each[0])[1]
@@ -199,7 +202,7 @@ def parts_of(files: Sequence[str]) -> dict[str, list[Message]]:
     return {split: list(chain(*trees)) for split, trees in zip(REPLY_CHARACTERS, read, strict=True)}
 
 
-def compare(parts: dict[str, list[Message]], folder: Path) -> None:
+def compare(parts: dict[str, list[Message]], folder: Path, method: dict[str, Any]) -> None:
     for split, part in parts.items():
         (folder / f"{split}.jsonl").write_text("\n".join(message.to_json() for message in part))
     write_model(start := open_hugging_face(MODEL), folder / "start")
@@ -214,17 +217,18 @@ def compare(parts: dict[str, list[Message]], folder: Path) -> None:
 
     a_step = 8 * max(1, round(len(train) / STEPS / 8))
     steps = math.ceil(len(train) / a_step)
-    settings = json.loads(os.environ.get("TRL", "null")) or best_settings(folder, train, a_step)
+    settings = json.loads(os.environ.get("TRL", "null")) or best_settings(folder, train, a_step, method)
     # A step ends short of its budget by about half an excerpt.
     batch_tokens = round(learnt.sum() / steps + (learnt**2).sum() / learnt.sum() / 2)
-    keys = [f"train.batch_tokens={batch_tokens}", f"train.lr={RATE}", f"train.warmup={WARMUP}", "train.epochs=1"]
+    keys = [f"train.batch_tokens={batch_tokens}", f"train.warmup={WARMUP}", "train.epochs=1"]
+    keys += [f"train.lr={method['learning_rate']}", f"lora.rank={method['rank']}"]
     keys += [f"seed={SEED}", "valid.every=1000", "valid.samples=1", "wandb.mode=disabled"]
     keys += [f"checkpoint.every={steps * 2 // 3}"]  # one save in mid-run, so that its memory counts
     files = folder / "train.jsonl", "--valid", folder / "valid.jsonl", "--from", folder / "start"
     ours = Side([sys.executable, "-m", "megaplato", "finetune", *files, "--out", folder / "run", *keys])
-    in_turns([ours, theirs := peer(folder, train, settings)])
+    in_turns([ours, theirs := peer(folder, train, settings | method)])
 
-    export_hugging_face(result := open_model(folder / "run"), folder / "ours")
+    export_hugging_face(result := merged(open_model(folder / "run")).in_precision(torch.float32), folder / "ours")
     targets = sum(sum(each["completion_mask"]) for each in train)
     print(f"{len(corpus.replies['train']):,} replies with {targets:,} tokens. TRL's settings: {settings}")
     print(f"{'rows':>18}{'steps':>7}{'steps s':>9}{'whole s':>9}{'peak GB':>9}{'valid loss':>12}")
@@ -240,5 +244,7 @@ def compare(parts: dict[str, list[Message]], folder: Path) -> None:
 
 if __name__ == "__main__":
     logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as scratch:
-        compare(parts_of(sys.argv[1:]), Path(scratch))
+    for name in os.environ.get("METHODS", " ".join(METHODS)).split():
+        print("\nWith LoRA" if METHODS[name]["rank"] else "\nWith all weights", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(parts_of(sys.argv[1:]), Path(scratch), METHODS[name])

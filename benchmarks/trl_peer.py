@@ -1,5 +1,6 @@
 """TRL's side of finetuning.py: `trl_peer.py MODEL SEQUENCES OUT SETTINGS`, where SETTINGS is JSON for SFTConfig.
 
+Its key `rank` is that of PEFT's LoRA on all linear layers, or 0 for all weights. In bf16, a frozen base is loaded so.
 It prints a line when the first step begins, and another when the last has ended.
 """
 
@@ -7,6 +8,7 @@ import json
 import sys
 
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
@@ -20,10 +22,12 @@ class Marks(TrainerCallback):
 
 
 if __name__ == "__main__":
-    model, sequences, out, settings = sys.argv[1:]
+    model, sequences, out, given = sys.argv[1:]
+    settings = {"bf16": False, **json.loads(given)}
+    rank = settings.pop("rank")
     config = SFTConfig(
         out,
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": "bfloat16" if rank and settings["bf16"] else "float32"},
         use_cpu=True,
         gradient_checkpointing=False,
         completion_only_loss=True,
@@ -32,8 +36,10 @@ if __name__ == "__main__":
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **{"bf16": False, **json.loads(settings)},
+        **settings,
     )
-    trainer = SFTTrainer(model, config, train_dataset=Dataset.from_json(sequences, cache_dir=out), callbacks=[Marks()])
+    lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=32, target_modules="all-linear") if rank else None
+    dataset = Dataset.from_json(sequences, cache_dir=out)
+    trainer = SFTTrainer(model, config, train_dataset=dataset, callbacks=[Marks()], peft_config=lora)
     trainer.train()
     trainer.save_model()
