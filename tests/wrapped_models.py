@@ -55,7 +55,7 @@ MULTIMODAL = {
 }
 
 
-def save_wrapped(family, folder, dtype=torch.float32, multimodal=False, **changed):
+def save_wrapped(family, folder, dtype=torch.float32, multimodal=False, noise=0.15, **changed):
     """`family` is one of FAMILIES, or any other model type."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -68,7 +68,7 @@ def save_wrapped(family, folder, dtype=torch.float32, multimodal=False, **change
     model = (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM).from_config(config)
     for tensor in {id(each): each for each in model.state_dict(keep_vars=True).values()}.values():
         if tensor.is_floating_point():
-            tensor.data += 0.15 * torch.randn_like(tensor)  # gains and biases too, which would otherwise be 1 and 0
+            tensor.data += noise * torch.randn_like(tensor)  # gains and biases too, which would otherwise be 1 and 0
     model.to(dtype).save_pretrained(folder)
     inner = tokenizers.Tokenizer.from_str(_description(tuple(SPECIAL)))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=TEMPLATES["qwen2"], eos_token=SPECIAL[0])
@@ -92,5 +92,5 @@ def wrapped_run(source, folder):
     run.arguments = [each for each in run.arguments if not each.startswith(("model.", "data.max"))]
     run.arguments += [f"init.path={folder / 'start'}", "init.inherit=[architecture,data]", "data.max_context=32"]
     run.arguments += ["train.precision=fp32", "train.batch_tokens=300", "valid.samples=6"]
-    run.arguments.append("train.adam_eps=1e-3")  # with less, Adam blows up the rounding noise of small gradients
+    run.arguments.append("train.lr=3e-4")  # at more, one process parts from itself with other micro-batches
     return run

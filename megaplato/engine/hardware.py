@@ -40,6 +40,16 @@ def choose_dtype(precision: str, device: torch.device, has_base: bool = False) -
     return DTYPES.get(precision, torch.bfloat16 if has_bf16 else torch.float16)
 
 
+def wide_enough(dtype: torch.dtype, spec: ModelSpec, precision: str) -> torch.dtype:
+    """A model whose trial has shown that it overflows fp16 gets fp32, on a GPU that has no bf16."""
+    if dtype != torch.float16 or not spec.wrapped or spec.wrapped.fits_fp16:
+        return dtype
+    if precision == "fp16":
+        raise UserError("This model's states overflow fp16. Leave out train.precision.")
+    log.warning("This model's states overflow fp16, and this GPU has no bf16, so it computes in fp32.")
+    return torch.float32
+
+
 def choose_backends(
     config: Config, spec: ModelSpec, tp: int, job: Job, dtype: torch.dtype, attentions: Sequence[AttentionKind] = ()
 ) -> Backends:

@@ -19,7 +19,7 @@ from megaplato.model.weights import Shapes, StoredModel, dtype_named
 from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.quantising import BYTES
 from megaplato.objectives import objective_of
-from megaplato.objectives.building import build_network, build_wrapped
+from megaplato.objectives.building import build_network, build_wrapped, tried
 from megaplato.objectives.objective import Backends, Objective
 from megaplato.storage.bases import frozen_weights
 from megaplato.text.tokenizers import Tokenizer
@@ -59,7 +59,10 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
     """By default on a GPU in half precision, or else on the CPU in float32."""
     devices = _devices(device or default_device())
     is_cpu = devices[0].type == "cpu"
-    dtype = dtype or ("fp32" if is_cpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16")
+    if dtype is None and not (is_cpu or torch.cuda.is_bf16_supported(False)):
+        stored = tried(stored, devices[0])
+        dtype = "fp32" if stored.spec.wrapped and not stored.spec.wrapped.fits_fp16 else "fp16"
+    dtype = dtype or ("fp32" if is_cpu else "bf16")
     if stored.spec.wrapped:
         return Loaded(_load_wrapped(stored, devices, dtype_named(dtype)), stored.tokenizer)
     itemsize = dtype_named(dtype).itemsize

@@ -60,10 +60,11 @@ USUAL_LORA = LoraConfig(rank=16, alpha=32.0, base="bf16")
 
 @dataclass(frozen=True)
 class Wrapped:
-    """A model that transformers builds. The last two fields are the verdict of wrapped/trial.py, once there is one."""
+    """A model that transformers builds. All but its config is the verdict of wrapped/trial.py, once there is one."""
 
     config: str  # the content of its config.json or, of a multimodal model, that of its text part
     takes_trees: bool | None = field(default=None, compare=False)
+    fits_fp16: bool = field(default=True, compare=False)  # whether its states stay well within that type's range
     tried_with: str | None = field(default=None, compare=False)  # the release of transformers
 
     @classmethod

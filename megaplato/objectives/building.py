@@ -47,14 +47,19 @@ def build_network(
 
 def build_wrapped(stored: StoredModel, device: torch.device, dtype: torch.dtype, *, expands: bool = False) -> Backbone:
     """A wrapped model, all on one device. `expands` is that of `load_base`."""
-    frozen = frozen_weights(stored)
-    if not is_tried(stored.spec):
-        check_tensors(stored)
-        stored = replace(stored, spec=run_trial(stored.spec, frozen, device).spec)
+    stored = tried(stored, device)
     model = _built(stored, lambda _, tensor: tensor.to(device, dtype))
     if stored.base:
-        model.load_base(frozen, dtype, expands=expands)
+        model.load_base(frozen_weights(stored), dtype, expands=expands)
     return model
+
+
+def tried(stored: StoredModel, device: torch.device) -> StoredModel:
+    """Returns it with the verdict of a trial, which a model that has been trained has already."""
+    if is_tried(stored.spec):
+        return stored
+    check_tensors(stored)
+    return replace(stored, spec=run_trial(stored.spec, frozen_weights(stored), device).spec)
 
 
 def _built(stored: StoredModel, place: Callable[[str, Tensor], Tensor]) -> Backbone:

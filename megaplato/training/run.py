@@ -20,7 +20,7 @@ from megaplato.data.corpus import TOKENS
 from megaplato.data.mixture import Mixture, stored_folders
 from megaplato.data.unfinished_runs import forget_need, note_need
 from megaplato.engine.engine import Engine
-from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype, forget_peak_memory
+from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype, forget_peak_memory, wide_enough
 from megaplato.engine.job import Job, joined_job
 from megaplato.engine.signals import StopRequest
 from megaplato.errors import UserError
@@ -177,6 +177,7 @@ class _Session:
             attentions: Sequence[AttentionKind] = ()
             if spec.wrapped:
                 base, (spec, attentions) = self._try_wrapped(spec, start, progress, folder)
+                dtype = wide_enough(dtype, spec, config.train.precision)
                 layout = self._layout(config, spec, dtype)  # by the verdict
             grid = Grid(layout, job.device, job.timeout)
             data = RunData.of(config, spec, corpus, grid, ranks, progress)

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from fixtures import ROOT
-from jobs import Run, assert_identical, free_port, wait_until
+from jobs import Run, assert_close, assert_identical, free_port, wait_until
+from wrapped_models import save_wrapped, wrapped_run
 
 pytestmark = pytest.mark.slurm
 
@@ -108,6 +109,14 @@ def test_a_signalled_job_requeues_and_ends_as_if_uninterrupted(slurm, corpus_pat
     assert_identical(run, uninterrupted)
     ids = [path.name.rpartition("-")[2] for path in run.folder.glob("wandb/offline-run-*")]
     assert ids == [json.loads((run.folder / "run.json").read_text())["id"]] * 2 and not (slurm.folder / "x").exists()
+
+
+def test_lora_on_a_sharded_base_follows_one_process(slurm, tmp_path):
+    source, settings = save_wrapped("gemma3", tmp_path / "hf", noise=0.03), ("lora.rank=4", "lora.base=nf4")
+    expected, run = wrapped_run(source, tmp_path).train(*settings), wrapped_run(source, tmp_path)
+    job = slurm.submit(*run.arguments, *settings, "parallel.shard=2")
+    assert slurm.end_of(job) == ("COMPLETED", 0) and "dp4, ZeRO-3, shard 2" in slurm.log(job), slurm.log(job)
+    assert_close(run, expected)
 
 
 def test_two_deepspeed_launchers_with_a_hostfile(new_run, uninterrupted, tmp_path):

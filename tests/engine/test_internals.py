@@ -5,10 +5,12 @@ import shutil
 from functools import partial
 
 import pytest
+from deepspeed.utils import set_z3_leaf_module
 
 from jobs import differences, rehearsal
 from megaplato.engine import internals
 from probes import all_of, allow_fp16, gathered_shares, report_gathered_share
+from wrapped_models import save_wrapped, wrapped_run
 
 
 def replace(name, replacement, monkeypatch, rank):
@@ -123,3 +125,14 @@ def test_the_norm_would_halve_when_the_scale_doubles(new_run, single):
     doubling = "parallel.deepspeed.fp16.loss_scale_window=2", "parallel.deepspeed.fp16.initial_scale_power=8"
     run = new_run().train(*doubling, patch=without("gradient_norm", allow_fp16, replacement=reported_norm))
     assert differences(run, single)["train/grad_norm"] == pytest.approx(0.5, abs=0.01)
+
+
+def with_one_hook_a_layer(block):
+    set_z3_leaf_module(block, True)
+
+
+@pytest.mark.parallel
+def test_a_wrapped_layers_own_hook_would_stay_in_a_held_run(tmp_path):
+    run = wrapped_run(save_wrapped("mistral", tmp_path / "hf"), tmp_path)
+    job = run.start("lora.rank=4", patch=without("gather_as_one", replacement=with_one_hook_a_layer))
+    assert job.wait() == [1] and "reduce_leaf_module_grads" in job.output

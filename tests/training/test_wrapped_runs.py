@@ -13,6 +13,7 @@ from megaplato.errors import UserError
 from megaplato.objectives.building import build_network
 from megaplato.storage.locate import open_model
 from megaplato.storage.model_folder import read_model, write_model
+from probes import allow_fp16
 from wrapped_models import save_wrapped, wrapped_run
 
 LORA = "lora.rank=4"
@@ -20,7 +21,7 @@ LORA = "lora.rank=4"
 
 @pytest.fixture(scope="module")
 def run_of(tmp_path_factory):
-    source = cache(lambda family: save_wrapped(family, tmp_path_factory.mktemp("wrapped") / "hf"))
+    source = cache(lambda family: save_wrapped(family, tmp_path_factory.mktemp("wrapped") / "hf", noise=0.03))
     return lambda family: wrapped_run(source(family), source(family).parent)
 
 
@@ -88,3 +89,23 @@ def test_an_adapter_on_our_own_llama_is_stored_alone_and_knows_its_base(tmp_path
     shutil.rmtree(moved / "start")
     with pytest.raises(UserError, match="its base is no longer at"):
         build_network(stored)
+
+
+@pytest.mark.parallel
+def test_a_model_that_overflows_fp16_is_trained_in_fp32(run_of, tmp_path):
+    source = save_wrapped("granite", tmp_path / "hf", embedding_multiplier=1e6)
+    settings = LORA, "train.precision=auto", "train.steps=1"
+    assert "ZeRO-3, float32" in wrapped_run(source, tmp_path).train(*settings, patch=allow_fp16).output
+    assert "ZeRO-3, float16" in run_of("granite").train(*settings, patch=allow_fp16).output
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize("family", ["qwen3.5", "mamba2"])
+def test_an_adapter_is_trained_further_or_merged_and_writes_sample_replies(run_of, family):
+    first = run_of(family).train(LORA, "valid.replies=1", "train.steps=2")
+    start = f"init.path={first.folder}", "valid.at_start=true", "train.steps=1"
+    for rank in "null", 0:
+        second = run_of(family).train(*start, f"lora.rank={rank}")
+        assert second.metrics()[0]["valid/loss"] == pytest.approx(first.metrics()[-1]["valid/loss"], rel=1e-5)
+        assert bool(open_model(second.folder).base) == bool(rank)
+    assert "keeps its shape: lora.rank was 4 and is now 8" in run_of(family).refusal(*start, "lora.rank=8")

@@ -38,6 +38,13 @@ _REACHES = re.compile(r"sliding_window|window_size|attention_chunk_size|floor_sc
 _REACH = 4
 _TOKENS = 512  # the rows that are read of each table, so that the trial needs little memory
 _TOLERANCE = 2e-4  # of a logit, relative to the largest
+_FP16_SHARE = 0.5  # of fp16's range, which other tokens may use more of. Gemma 3's states go far beyond all of it
+
+
+class _Forest(NamedTuple):
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    paths: Tensor  # [leaves, length]: the rows of each
 
 
 class AttentionKind(NamedTuple):
@@ -84,7 +91,9 @@ def run_trial(spec: ModelSpec, weights: Weights, device: torch.device) -> Trial:
     their_logging.set_verbosity_error()  # it would advise kernels for the functions that we replace
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            fault = _fault(spec, weights, device, mixer)
+            forest = _forest(packing, spec.vocab_size, device)
+            expected, largest_state = _paths_alone(spec, weights, forest)
+            fault = _fault(spec, weights, forest, mixer, expected)
     finally:
         their_logging.set_verbosity(verbosity)
     if fault:
@@ -93,24 +102,34 @@ def run_trial(spec: ModelSpec, weights: Weights, device: torch.device) -> Trial:
             "untouched model. That is as exact, and slower.",
             fault,
         )
-    verdict = Wrapped(spec.wrapped.config, takes_trees=not fault, tried_with=__version__)
+    fits_fp16 = largest_state < _FP16_SHARE * torch.finfo(torch.float16).max
+    verdict = Wrapped(spec.wrapped.config, takes_trees=not fault, fits_fp16=fits_fp16, tried_with=__version__)
     return Trial(replace(spec, wrapped=verdict), () if fault else tuple(mixer.kinds.values()))
 
 
-def _fault(spec: ModelSpec, weights: Weights, device: torch.device, mixer: PackedMixer) -> str | None:
-    paths = torch.from_numpy(np.stack([*paths_of(mixer.packing)])).to(device)
-    rows = len(mixer.packing.end)
-    tokens = torch.randint(min(_TOKENS, spec.vocab_size), (rows,), generator=torch.Generator().manual_seed(0))
-    tokens = tokens.to(device)
-    untouched = _model(spec, weights, device, takes_trees=False).network
+def _forest(packing: Packing, vocab_size: int, device: torch.device) -> _Forest:
+    paths = torch.from_numpy(np.stack([*paths_of(packing)]))
+    tokens = torch.randint(min(_TOKENS, vocab_size), packing.end.shape, generator=torch.Generator().manual_seed(0))
+    positions = torch.zeros_like(tokens).index_put_((paths,), torch.arange(paths.size(1)))
+    return _Forest(tokens.to(device), positions.to(device), paths.to(device))
+
+
+def _paths_alone(spec: ModelSpec, weights: Weights, forest: _Forest) -> tuple[Tensor, float]:
+    """Returns the untouched model's logits, [leaves, length, tokens], and the largest magnitude among its states."""
+    untouched = _model(spec, weights, forest.tokens.device, takes_trees=False).network
     try:
         with torch.no_grad():
-            expected = untouched(input_ids=tokens[paths], use_cache=False).logits
+            outputs = untouched(input_ids=forest.tokens[forest.paths], use_cache=False, output_hidden_states=True)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(f"transformers cannot run this model on tokens alone ({_told(error)}).") from None
-    _check_causal(expected, paths)
+    _check_causal(outputs.logits, forest.paths)
+    return outputs.logits, max((float(each.abs().max()) for each in outputs.hidden_states or ()), default=0.0)
 
-    positions = torch.zeros_like(tokens).index_put_((paths,), torch.arange(paths.size(1), device=device))
+
+def _fault(spec: ModelSpec, weights: Weights, forest: _Forest, mixer: PackedMixer, expected: Tensor) -> str | None:
+    """Returns why the forest in one pass does not give the `expected` logits, if it does not."""
+    tokens, positions, paths = forest
+    device, rows = tokens.device, len(tokens)
     try:
         model = _model(spec, weights, device, takes_trees=True)
         embeddings: list[Tensor] = []
