@@ -225,6 +225,7 @@ class Engine:
 
     def close(self) -> None:
         """Frees the memory, for another phase in the same process."""
+        self._gathering.close()
         self._deepspeed.destroy()
 
     def _is_original(self, kind: Kind) -> bool:

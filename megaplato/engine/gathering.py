@@ -49,6 +49,9 @@ class Streamed:
     def gather(self) -> None:
         """Every forward does so itself."""
 
+    def close(self) -> None:
+        """DeepSpeed removes its own hooks."""
+
 
 class Held:
     """DeepSpeed keeps the shards and updates them, and has no part in the forward and backward passes."""
@@ -61,6 +64,7 @@ class Held:
         self._weights: dict[nn.Parameter, Tensor] = {}  # flat, and padded as ZeRO pads them
         self._sums: dict[nn.Parameter, Tensor] = {}  # this rank's gradients of those, over the step so far
         self._unreduced: set[nn.Parameter] = set()
+        self._hooks = []
         internals.remove_hooks(engine)
         for parameter, gradient in gradients.shards.items():
             weight = internals.working_shard(parameter)
@@ -68,7 +72,7 @@ class Held:
                 weight = weight.new_empty(self._group.size() * len(weight))
                 gradient = gradient.new_zeros(len(weight))
             internals.point_at(parameter, weight)
-            parameter.register_post_accumulate_grad_hook(self._accumulate)
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(self._accumulate))
             self._weights[parameter] = weight
             self._sums[parameter] = gradient
 
@@ -109,6 +113,11 @@ class Held:
         if self._group.size() > 1:
             for parameter, weight in self._weights.items():
                 dist.all_gather_into_tensor(weight, internals.working_shard(parameter), group=self._group)
+
+    def close(self) -> None:
+        """Python's collector cannot see through these hooks, so they would keep the whole model alive."""
+        for hook in self._hooks:
+            hook.remove()
 
 
 Gathering = Streamed | Held
