@@ -41,7 +41,9 @@ def kept(tensor: Tensor, device: torch.device, group: dist.ProcessGroup | None) 
 
 def kept_quantised(tensor: Tensor, kind: str, device: torch.device, group: dist.ProcessGroup | None) -> Whole:
     """It is sharded after it is quantised, so the codes do not depend on the ranks."""
-    codes, scales = (kept(part, device, group) for part in quantised(tensor, kind, device))
+    is_whole = group is None or group.size() == 1  # then a copy would only leave a hole in a CPU's heap
+    parts = quantised(tensor, kind, device)
+    codes, scales = (kept_whole(part) if is_whole else kept(part, device, group) for part in parts)
     shape = tuple(tensor.shape)
     return lambda: expanded(codes(), scales(), kind, shape)
 

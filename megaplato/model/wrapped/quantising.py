@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from megaplato.errors import UserError
 
 _BLOCK = 64
-_AT_ONCE = 2**22  # numbers. A CPU makes several float32 copies of what it quantises
+_AT_ONCE = 2**20  # numbers. A CPU makes several float32 copies of what it quantises, which leave holes in its heap
 BYTES = {"int8": 1 + 4 / _BLOCK, "nf4": 1 / 2 + 4 / _BLOCK}  # of a number, by lora.base
 
 
