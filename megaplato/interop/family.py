@@ -69,6 +69,8 @@ class Family:
     openers: Mapping[str, Opener]
     # Whether our layers compute what a config describes. If they do not, the model is wrapped.
     suits: Callable[[JsonConfig], bool] | None = None
+    # A causal model's sizes, from its config alone, so that it can be planned for before it is downloaded.
+    size: Callable[[JsonConfig], ModelConfig] | None = None
     # Opens the model as an evaluator, for --evaluator. None if the family has no head that can judge a reply.
     open_evaluator: Opener | None = None
     # The way back, for a thread model whose architecture is named as `model_type`. It raises ValueError, with the

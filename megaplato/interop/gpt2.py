@@ -135,5 +135,6 @@ GPT2 = Family(
         "tie_word_embeddings": True,
     },
     openers={"plato2": _open, "thread": _open_for_threads},
+    size=partial(_size, least_positions=LEAST_CHAT_POSITIONS),
     export=_export,
 )

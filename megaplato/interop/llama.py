@@ -103,6 +103,7 @@ LLAMA, QWEN2, QWEN3 = (
         model_type=name,
         assumed={},
         suits=_suits,
+        size=_size,
         openers={"thread": _open},
         export=_export,
     )

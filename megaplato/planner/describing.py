@@ -52,7 +52,7 @@ def _distinct(rows: list[Row]) -> list[Row]:
     return list(found.values())
 
 
-def _aligned(lines: list[list[str]]) -> Iterator[str]:
+def aligned(lines: list[list[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for cells in lines:
         yield "".join(cell.rjust(width + 2) for cell, width in zip(cells, widths, strict=True)).rstrip()
@@ -62,7 +62,7 @@ def _table(rows: list[Row]) -> Iterator[str]:
     cells = [
         [*(format(row[key], form) for key, form in _COLUMNS.values()), "fits" if row["fits"] else ""] for row in rows
     ]
-    return _aligned([[*_COLUMNS, ""], *cells])
+    return aligned([[*_COLUMNS, ""], *cells])
 
 
 def _overrides(row: Row) -> str:
@@ -95,7 +95,7 @@ def _figure(value: float) -> str:
 def _shortage(plan: Plan) -> Iterator[str]:
     yield "No layout fits."
     if ways := plan["ways_to_save_memory"]:
-        yield f"To let the planner make the activations smaller, set {' '.join(ways)}."
+        yield f"To make it fit, set {' '.join(ways)}."
     if plan["enough_gpus"]:
         yield f"As it is, it would fit on {plan['enough_gpus']:,} of these GPUs."
     else:
@@ -129,6 +129,6 @@ def _rehearsal(found: dict[str, Any], layout: Row) -> Iterator[str]:
             ]
             for each in found["collectives"]
         ]
-        yield from ["", *_aligned([["group", "collective", "ranks", "in the node", "count", "GB"], *rows]), ""]
+        yield from ["", *aligned([["group", "collective", "ranks", "in the node", "count", "GB"], *rows]), ""]
     yield f"Estimated from those: {found['step_seconds']:.3g} s a step, at {found['mfu']:.1%} MFU."
     yield f"  seconds, which overlap: {listed(found['seconds'], '.3g')}"

@@ -5,12 +5,15 @@ published H100 runs. Another card is taken to reach the same share of each figur
 """
 
 import math
+import re
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Self
 
 import torch
 
 from megaplato.errors import UserError
+from megaplato.model.weights import DTYPES
 
 _PRODUCT_SHARE = 620 / 989  # of the peak, for a large matrix product
 _ATTENTION_SHARE = 250 / 989
@@ -38,12 +41,19 @@ HOST_VIEW = 7.1e-6 / 3
 class Gpu:
     name: str
     memory_gb: float
-    peak: float  # dense half-precision FLOP/s
+    peak: float  # dense half-precision FLOP/s, with sums in float32, which halves a GeForce card's
     float32_peak: float  # without tensor cores, as torch multiplies float32 by default
     bandwidth: float  # of its memory, in bytes a second
     multiprocessors: int
     bus: float  # bytes a second that a collective reaches inside a node
     network: float  # and between nodes, for each GPU
+    has_bf16: bool = True  # a card without it has no fused attention either
+
+    def dtype_for(self, precision: str) -> torch.dtype:
+        """Returns the type that a run with this train.precision computes in."""
+        if precision == "bf16" and not self.has_bf16:
+            raise UserError(f"A {self.name} has no bf16. Use train.precision=fp16.")
+        return DTYPES.get(precision, torch.bfloat16 if self.has_bf16 else torch.float16)
 
     def computing_in(self, dtype: torch.dtype) -> Self:
         return replace(self, peak=self.float32_peak) if dtype == torch.float32 else self
@@ -92,21 +102,40 @@ class Gpu:
 
 # The bus is four fifths of NVLink's rate in one direction, or of PCIe's. The network is nine tenths of the card that
 # NVIDIA's own servers of that generation have for each GPU.
+# From the L4 on, the memory is what torch reports, and the network is taken to be 10 Gbit/s.
 GPUS = {
-    gpu.name: gpu
+    gpu.name.upper().replace(" ", ""): gpu
     for gpu in (
         Gpu("H100", 80, 989e12, 67e12, 3.35e12, 132, bus=360e9, network=45e9),
         Gpu("H200", 140, 989e12, 67e12, 4.8e12, 132, bus=360e9, network=45e9),
         Gpu("B200", 178, 2250e12, 75e12, 7.7e12, 148, bus=720e9, network=45e9),
         Gpu("A100", 80, 312e12, 19.5e12, 2.04e12, 108, bus=240e9, network=22.5e9),
         Gpu("L40S", 45, 362e12, 91.6e12, 0.864e12, 142, bus=25e9, network=22.5e9),
+        Gpu("L4", 22, 121e12, 30.3e12, 0.3e12, 58, bus=25e9, network=1.1e9),
+        Gpu("A10", 22, 125e12, 31.2e12, 0.6e12, 72, bus=25e9, network=1.1e9),
+        Gpu("A10G", 22, 70e12, 35e12, 0.6e12, 80, bus=25e9, network=1.1e9),
+        Gpu("T4", 14.6, 65e12, 8.1e12, 0.32e12, 40, bus=12.5e9, network=1.1e9, has_bf16=False),
+        Gpu("3060", 11.6, 25.5e12, 12.7e12, 0.36e12, 28, bus=25e9, network=1.1e9),
+        Gpu("3090", 23.6, 71e12, 35.6e12, 0.936e12, 82, bus=25e9, network=1.1e9),
+        Gpu("4060", 7.6, 30.2e12, 15.1e12, 0.272e12, 24, bus=12.5e9, network=1.1e9),
+        Gpu("4060 Ti", 15.6, 44.1e12, 22.1e12, 0.288e12, 34, bus=12.5e9, network=1.1e9),
+        Gpu("4070", 11.6, 58.3e12, 29.1e12, 0.504e12, 46, bus=25e9, network=1.1e9),
+        Gpu("4080", 15.6, 97.5e12, 48.7e12, 0.717e12, 76, bus=25e9, network=1.1e9),
+        Gpu("4090", 23.5, 165.2e12, 82.6e12, 1.008e12, 128, bus=25e9, network=1.1e9),
+        Gpu("5080", 15.5, 112.6e12, 56.3e12, 0.96e12, 84, bus=50e9, network=1.1e9),
+        Gpu("5090", 31.3, 209.5e12, 104.8e12, 1.792e12, 170, bus=50e9, network=1.1e9),
     )
 }
 
 
 def known_gpu(name: str) -> Gpu | None:
-    """It takes a name as the driver gives it, such as `NVIDIA A100-SXM4-80GB`."""
-    return next((GPUS[word] for word in name.upper().replace("-", " ").split() if word in GPUS), None)
+    """It takes a name as the driver gives it, such as `NVIDIA A100-SXM4-80GB` or `NVIDIA GeForce RTX 4060 Ti`.
+
+    A variant that has no row of its own, such as a 4070 Ti, counts as the plain card.
+    """
+    words = re.sub(r"RTX|[-_]", " ", name.upper()).split()
+    pairs = (first + second for first, second in pairwise(words))
+    return next((GPUS[word] for word in (*pairs, *words) if word in GPUS), None)
 
 
 def gpu_named(name: str) -> Gpu:

@@ -4,8 +4,9 @@ import logging
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from megaplato.model.spec import ModelSpec
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.gpus import GPUS, known_gpu
 from megaplato.planner.memory import Memory, estimate_memory
+from megaplato.planner.methods import keys_of, lighter_specs
 from megaplato.planner.speed import Cluster, Speed, estimate_speed
 from megaplato.planner.workload import Workload
 
@@ -32,6 +34,7 @@ _DOUBT = 1.25  # a run is refused only if its least estimate is this far over al
 _AS_FAST = 1.01  # a larger micro-batch must gain more than this to be worth its memory
 _MICRO_TOKENS = {"cuda": [2**power for power in range(9, 17)], "cpu": [1024, 4096]}  # the sizes that are tried
 _MOST_NODES = 512
+_LEAST_CONVERSATION = 512  # tokens. No shorter limit is advised
 _SHARED_BEGINNINGS = 16  # a micro-batch holds so many times the beginning that its samples share, if it can
 
 
@@ -156,7 +159,7 @@ class Planner:
         """The layout that the config gives, with the best values for whatever it leaves to the planner."""
         wanted = self.work.config.parallel
         tp, pp, per_node = wanted.tp or 1, wanted.pp or 1, self.cluster.per_node
-        check_unsplit(self.work.spec, wanted)
+        _check_unsplit(self.work.spec, wanted)
         if self.ranks % (tp * pp):
             raise UserError(
                 f"parallel.tp={tp} x parallel.pp={pp} needs a multiple of {tp * pp} ranks, and this job has "
@@ -168,6 +171,12 @@ class Planner:
             )
         if found := self.candidates(wanted):
             return found[0]
+        spec = self.work.spec
+        if spec.kv_heads % tp or spec.ffn % tp or (pp > 1 and pp * wanted.chunks > spec.layers):
+            raise UserError(
+                f"parallel.tp must divide the model's {spec.kv_heads} key heads and its feed-forward width of "
+                f"{spec.ffn}, and parallel.pp x parallel.chunks cannot exceed its {spec.layers} layers. Lower them."
+            )
         raise UserError(
             f"parallel.shard={wanted.shard} must divide the job's {self.ranks // (tp * pp)} replica(s). Set it to a "
             "number that does, or to null."
@@ -182,16 +191,42 @@ class Planner:
                 return ranks
         return None
 
-    def ways_to_save_memory(self, smallest: Candidate) -> list[str]:
-        """The overrides that make the activations smaller, unless the model's state alone is too large."""
-        train = self.work.config.train
-        if smallest.memory.total - smallest.memory.activations > USABLE * self.memory:
-            return []
-        open_keys = [key for key in ("recompute", "micro_tokens") if getattr(train, key) is not None]
-        return [f"train.{key}=null" for key in open_keys if getattr(train, key) is not True]
+    def may_fit(self, candidate: Candidate) -> bool:
+        return candidate.memory.total <= _DOUBT * self.memory
+
+    def ways_to_save_memory(self, wanted: ParallelConfig) -> list[str]:
+        """Returns overrides with which it fits, if there are any: for smaller activations, and then for LoRA too."""
+        config = copy(self.work.config)
+        keys = [f"train.{key}=null" for key in ("recompute", "micro_tokens") if getattr(config.train, key) is not None]
+        config.train = replace(config.train, recompute=None, micro_tokens=None)
+        for spec in chain([self.work.spec], lighter_specs(self.work.spec) if config.init.path else ()):
+            work = Workload(config, spec, self.work.dtype, self.work.device)
+            if any(each.fits for each in replace(self, work=work).candidates(wanted)):
+                return keys if spec is self.work.spec else [keys_of(spec.lora), *keys]
+        return []
+
+    def remedies(self) -> list[str]:
+        """Returns phrases for what would make a run fit."""
+        wanted, found = self.work.config.parallel, []
+        if keys := " ".join(self.ways_to_save_memory(wanted)):
+            found.append(f"{keys}, in a run that has not begun" if "lora." in keys else keys)
+        if context := self._fitting_context():
+            found.append(f"data.max_context={context}, in a run that has not begun")
+        if (ranks := self.enough_ranks(wanted, per_node=8)) and ranks > self.ranks:
+            found.append(f"{ranks} ranks that each have as much memory")
+        return found
+
+    def _fitting_context(self) -> int | None:
+        """In a chat template, halves the longest conversation until it fits."""
+        config, data = copy(self.work.config), self.work.config.data
+        while (shape := config.step_shape) and shape.longest // 2 >= _LEAST_CONVERSATION:
+            config.step_shape = shape._replace(longest=shape.longest // 2)
+            if replace(self, work=replace(self.work, config=config)).configured().fits:
+                return max(3, shape.longest // 2 - data.max_response - data.max_knowledge)
+        return None
 
 
-def check_unsplit(spec: ModelSpec, wanted: ParallelConfig) -> None:
+def _check_unsplit(spec: ModelSpec, wanted: ParallelConfig) -> None:
     keys = [f"parallel.{key}={size}" for key, size in (("tp", wanted.tp), ("pp", wanted.pp)) if (size or 1) > 1]
     if spec.wrapped and keys:
         raise UserError(
@@ -212,7 +247,7 @@ def needs_large_micro_batches(config: Config) -> bool:
 def job_planner(work: Workload, job: "Job") -> Planner:
     name = torch.cuda.get_device_name(job.device) if job.device.type == "cuda" else ""
     cluster = Cluster((known_gpu(name) or GPUS["H100"]).computing_in(work.dtype), job.per_node)
-    return Planner(work, cluster, job.ranks.size, _memory_per_rank(job.device, job.on_host))
+    return Planner(work, cluster, job.ranks.size, device_memory(job.device, job.on_host))
 
 
 def choose_layout(work: Workload, job: "Job") -> ParallelLayout:
@@ -225,17 +260,19 @@ def choose_layout(work: Workload, job: "Job") -> ParallelLayout:
         f"{work.objective.parameter_count():,} parameters at {best.layout} need an estimated "
         f"{best.memory.total / GB:,.1f} GB on each rank, and a rank here has {planner.memory / GB:,.1f} GB."
     )
-    if best.memory.total <= _DOUBT * planner.memory:
+    if planner.may_fit(best):
         log.warning("%s The run may not fit.", shortage)
         return best.layout
     on_gpus = Planner(Workload(work.config, work.spec, torch.bfloat16, "cuda"), Cluster(GPUS["H100"], 1), 1, 80 * GB)
     gpus = on_gpus.enough_ranks(ParallelConfig(), per_node=8)
     would_fit = f"It would fit on {gpus} GPU(s) of 80 GB. " if gpus else ""
-    remedies = ", or ".join(["more ranks", "a smaller model (such as model=tiny)", *planner.ways_to_save_memory(best)])
+    smaller = "a smaller model" if work.config.init.path else "a smaller model (such as model=tiny)"
+    remedies = ", or ".join([*planner.remedies(), smaller])
     raise UserError(f"{shortage} {would_fit}Use {remedies}. `megaplato plan` compares layouts.")
 
 
-def _memory_per_rank(device: torch.device, on_host: int) -> float:
+def device_memory(device: torch.device, on_host: int = 1) -> float:
+    """Returns the bytes that a rank can have. Of a GPU, a desktop or another program may hold a part."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return host_memory() / on_host

@@ -1,7 +1,7 @@
 """Estimates the peak memory of a layout's fullest rank. docs/planning.md compares it with measurements."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,6 +9,7 @@ from megaplato.config import GB
 from megaplato.engine.rounds import round_size
 from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
+from megaplato.planner import wrapped_memory
 from megaplato.planner.workload import Part, Workload
 from megaplato_kernels.attention.batched import MOST_SCORES
 from megaplato_kernels.attention.cpu import MOST_KEPT_WEIGHTS
@@ -16,6 +17,7 @@ from megaplato_kernels.likelihood import chunk_rows
 
 # The process before it holds a tensor. The CPU's is measured; the GPU's is an allowance for CUDA and NCCL.
 RUNTIME = {"cpu": 0.5 * GB, "cuda": 2.0 * GB}
+_TRANSFORMERS = 0.3 * GB  # what transformers, PEFT and the trial add to the CPU's, as measured
 _BYTES_A_SCORE = 16  # in the fall-back attention's backward pass: scores, weights and their gradients, in float32
 
 
@@ -34,6 +36,8 @@ class Memory:
 
 
 def estimate_memory(work: Workload, layout: ParallelLayout) -> Memory:
+    if work.spec.wrapped:
+        return _wrapped_memory(work, layout)
     estimates = []
     for part in work.parts(layout):
         buffers = _passing_bytes(work, layout, part) + _pipeline_bytes(work, layout)
@@ -42,6 +46,27 @@ def estimate_memory(work: Workload, layout: ParallelLayout) -> Memory:
         buffers = max(buffers, _overflow_check_bytes(work, layout, part) - activations)
         estimates.append(Memory(_state_bytes(work, layout, part), activations, buffers, RUNTIME[work.device]))
     return max(estimates, key=lambda memory: memory.total)
+
+
+def runtime_bytes(work: Workload) -> float:
+    return RUNTIME[work.device] + (_TRANSFORMERS if work.spec.wrapped and work.device == "cpu" else 0)
+
+
+def _wrapped_memory(work: Workload, layout: ParallelLayout) -> Memory:
+    (part,), rows = work.parts(layout), _most_rows(work, layout)
+    trained = replace(layout, held=True) if work.spec.lora.rank else layout  # adapters are always held
+    state, buffers = _state_bytes(work, trained, part), _passing_bytes(work, trained, part)
+    activations = wrapped_memory.activation_bytes(work, layout, rows)
+    if work.takes_trees:
+        activations += _mask_bytes(work, rows) + max(_logit_bytes(work, 1, rows), _fall_back_bytes(work, layout, rows))
+    if work.spec.lora.rank:
+        state += wrapped_memory.base_bytes(work, 1 if layout.held else layout.shard)
+        buffers += wrapped_memory.expanded_bytes(work, layout)
+    else:
+        activations += work.spec.hidden * work.spec.vocab_size * work.dtype.itemsize  # the output layer's gradient
+    # Each of these has the room of the activations and the other buffers.
+    others = _overflow_check_bytes(work, layout, part), wrapped_memory.starting_bytes(work, layout, state)
+    return Memory(state, activations, max(buffers, max(others) - activations), runtime_bytes(work))
 
 
 def _state_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
@@ -79,10 +104,13 @@ def _pipeline_bytes(work: Workload, layout: ParallelLayout) -> float:
     return buffers * layout.micro_tokens * work.spec.hidden * work.dtype.itemsize
 
 
-def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
-    spec = work.spec
+def _most_rows(work: Workload, layout: ParallelLayout) -> int:
     spread = 2 if work.config.step_shape else 1  # steps that are sized by what they learn differ in what they feed
-    rows = max(work.config.longest_sample, min(layout.micro_tokens, spread * work.rows(layout)))
+    return max(work.config.longest_sample, min(layout.micro_tokens, spread * work.rows(layout)))
+
+
+def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
+    spec, rows = work.spec, _most_rows(work, layout)
     # The numbers that a layer keeps of a token. Two norms' inputs and outputs are whole. q, k, v, attention's output
     # and both sides of the activation are split.
     layer = 4 * spec.hidden + (2 * spec.query_width + 2 * spec.key_width + spec.inner_width + spec.ffn) / layout.tp
@@ -109,14 +137,21 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
 
     numbers = rows * (in_flight * kept + backward)
     logits = 0.0
-    if part.rank == layout.pp - 1:  # three copies of one chunk's logits, and the output table's gradient
-        ids = math.ceil(spec.vocab_size / layout.tp)
-        logits = 3 * min(response_share(spec) * rows, chunk_rows(ids, work.device)) * ids
-        numbers += spec.hidden * ids
-    masks = 4 * rows * work.sample_rows if work.device == "cpu" else 0  # which all layers share
-    return (
-        numbers * work.dtype.itemsize + masks + max(logits * work.dtype.itemsize, _fall_back_bytes(work, layout, rows))
-    )
+    if part.rank == layout.pp - 1:
+        logits = _logit_bytes(work, layout.tp, rows)
+        numbers += spec.hidden * math.ceil(spec.vocab_size / layout.tp)  # the output table's gradient
+    return numbers * work.dtype.itemsize + _mask_bytes(work, rows) + max(logits, _fall_back_bytes(work, layout, rows))
+
+
+def _logit_bytes(work: Workload, tp: int, rows: int) -> float:
+    """Three copies of one chunk's logits. A CPU's loss is always in float32."""
+    ids, width = math.ceil(work.spec.vocab_size / tp), 4 if work.device == "cpu" else work.dtype.itemsize
+    return 3 * min(response_share(work.spec) * rows, chunk_rows(ids, work.device)) * ids * width
+
+
+def _mask_bytes(work: Workload, rows: int) -> float:
+    """A CPU's attention has masks, which all layers share."""
+    return 4 * rows * work.sample_rows if work.device == "cpu" else 0
 
 
 def _fall_back_bytes(work: Workload, layout: ParallelLayout, rows: int) -> float:

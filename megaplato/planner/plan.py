@@ -6,14 +6,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megaplato.config import GB, Config, ParallelConfig
 from megaplato.data.loader import Epoch, Loader, Share
 from megaplato.data.mixture import Mixture, stored_folders
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import DTYPES
 from megaplato.objectives import objective_class
 from megaplato.planner.gpus import Gpu
 from megaplato.planner.layouts import Candidate, Planner
@@ -24,7 +21,7 @@ from megaplato.planner.workload import Workload
 from megaplato.storage.locate import stored_spec
 from megaplato.text.tokenizers import load_tokenizer
 from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
-from megaplato_kernels.attention.fused import HEAD_PARTS
+from megaplato_kernels.attention.fused import head_sizes
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +36,16 @@ def largest_phase(phases: dict[str, Config]) -> Config:
 
 def planner_for(config: Config, vocab_size: int | None, gpus: int, gpu: Gpu, per_node: int) -> Planner:
     """With no `vocab_size`, the starting model's counts if there is one, or else the corpus's."""
+    start = stored_spec(Path(config.init.path)) if config.init.path else None
     if vocab_size is None:
         corpora = stored_folders(config.data.path)
-        start = stored_spec(Path(config.init.path)) if config.init.path else None
         vocab_size = start.vocab_size if start else load_tokenizer(corpora[0]).size if corpora else DEFAULT_SIZE
-    spec = ModelSpec.of(config.model, config.data.sample_layout, vocab_size, config.objective)
-    work = Workload(config, spec, DTYPES.get(config.train.precision, torch.bfloat16), "cuda")
+    spec = ModelSpec.of_run(config, start and replace(start, vocab_size=vocab_size), vocab_size)
+    return planner_on(config, spec, gpus, gpu, per_node)
+
+
+def planner_on(config: Config, spec: ModelSpec, gpus: int, gpu: Gpu, per_node: int) -> Planner:
+    work = Workload(config, spec, gpu.dtype_for(config.train.precision), "cuda")
     # As a job counts them, if its last node is only partly used.
     consecutive = gpus if gpus <= per_node else math.gcd(gpus, per_node)
     return Planner(work, Cluster(gpu.computing_in(work.dtype), consecutive), gpus, gpu.memory_gb * GB)
@@ -72,10 +73,13 @@ def make_plan(planner: Planner, per_node: int) -> Plan:
         "configured": None,
         "layouts": rows,
     }
-    if work.spec.head_size not in HEAD_PARTS:
+    if not planner.cluster.gpu.has_bf16:
+        plan["warnings"].append("This card has no fused attention. So a run needs more time than the table says.")
+    elif work.spec.head_size not in (sizes := head_sizes(work.dtype)):
+        rehearsing = "" if work.spec.wrapped else " --rehearse estimates how much."
         plan["warnings"].append(
-            f"The fused attention takes heads of size {', '.join(map(str, HEAD_PARTS))}, and these have "
-            f"{work.spec.head_size}. So a run needs more time than the table says. --rehearse estimates how much."
+            f"The fused attention takes heads of size {', '.join(map(str, sizes))}, and these have "
+            f"{work.spec.head_size}. So a run needs more time than the table says.{rehearsing}"
         )
     try:
         plan["configured"] = _row(planner.configured(), planner, epoch)
@@ -83,7 +87,7 @@ def make_plan(planner: Planner, per_node: int) -> Plan:
         plan["warnings"].append(f"As it stands, this config cannot run there: {error}")
     if not found[0].fits:
         plan["enough_gpus"] = planner.enough_ranks(replace(own, zero=3), per_node)
-        plan["ways_to_save_memory"] = planner.ways_to_save_memory(found[0])
+        plan["ways_to_save_memory"] = planner.ways_to_save_memory(replace(own, zero=3))
     return plan
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from megaplato.config import GB, Config
 from megaplato.data.mixture import Mixture, stored_folders
 from megaplato.engine.rehearsal.events import Collective, Event, HostWork, Kernel, Recording, Sync
+from megaplato.errors import UserError
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.measuring import measure_samples
 from megaplato.planner.replay import kind_of, replay
@@ -41,6 +42,8 @@ def _corpus(config: Config) -> Iterator[Mixture]:
 
 def rehearse(work: Workload, layout: ParallelLayout, cluster: Cluster) -> dict[str, Any]:
     """What `plan --rehearse --json` prints under "rehearsal". It needs a process that has not used DeepSpeed."""
+    if work.spec.wrapped:
+        raise UserError("A model that transformers builds, as under LoRA, cannot be rehearsed. Leave out --rehearse.")
     os.environ["DS_ACCELERATOR"] = "cpu"  # it leaves any GPU alone
     from megaplato.engine.rehearsal.step import record_step
 

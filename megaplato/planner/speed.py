@@ -11,11 +11,13 @@ from functools import cache
 from typing import NamedTuple
 
 from megaplato.engine.rounds import round_size, step_rows
-from megaplato.model.cost import TRAINING_FLOPS_PER_MULTIPLY_ADD, head_cost, layer_cost
+from megaplato.model.cost import TRAINING_FLOPS_PER_MULTIPLY_ADD, head_cost, layer_cost, layer_weights
 from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.gpus import COLLECTIVE_SHARE, HOST_COLLECTIVE, HOST_FETCH, HOST_KERNEL, Gpu
 from megaplato.planner.workload import Part, Workload
+from megaplato.planner.wrapped_memory import base_bytes
+from megaplato.planner.wrapped_speed import layer_launches, matrix_seconds
 
 # Counted in a rehearsal: a layer's launches, and all that a micro-batch and an update add to those.
 _FORWARD_KERNELS, _BACKWARD_KERNELS, _ZERO_KERNELS = 9, 16, 6
@@ -60,6 +62,9 @@ def bubble(work: Workload, layout: ParallelLayout) -> float:
 
 
 def _cost_of_a_row(work: Workload) -> float:
+    if work.spec.wrapped:  # a frozen matrix has two of training's three products
+        share = 2 / 3 if work.spec.lora.rank else 1
+        return share * layer_weights(work.spec) + 2 * work.spec.query_width * work.sample_rows
     return layer_cost(work.spec, rows=1, queries=1, visible_pairs=round(work.sample_rows))
 
 
@@ -68,6 +73,8 @@ def _layers_worth(work: Workload, layers: int, *, has_head: bool) -> float:
     if not has_head:
         return layers
     share = response_share(work.spec)
+    if work.spec.wrapped:  # whose last layer is like the others
+        return layers + head_cost(work.spec, share) / _cost_of_a_row(work)
     last = layer_cost(work.spec, rows=1, queries=share) + head_cost(work.spec, share)
     return layers - 1 + last / _cost_of_a_row(work)
 
@@ -78,7 +85,7 @@ def _step_seconds(work: Workload, layout: ParallelLayout, part: Part, cluster: C
 
     shard = part.parameters / layout.shard
     sums = cluster.collective_seconds("all_reduce", 4 * shard, layout.copies, layout.tp * layout.shard)
-    if layout.held:
+    if layout.held or work.spec.lora.rank:
         sums = max(sums, cluster.collective_seconds("reduce_scatter", 4 * part.parameters, layout.shard, layout.tp))
         whole = work.dtype.itemsize * part.parameters
         seconds += cluster.collective_seconds("all_gather", whole, layout.shard, layout.tp)
@@ -99,13 +106,19 @@ def _micro_batch_seconds(work: Workload, layout: ParallelLayout, part: Part, clu
     device = layers * (forward + backward) + recomputed * forward
 
     visits = work.objective.passes * part.layers
-    launches = visits * (_FORWARD_KERNELS + _BACKWARD_KERNELS) + recomputed * _FORWARD_KERNELS + _OTHER_KERNELS
+    kernels = layer_launches(work) if work.spec.wrapped else (_FORWARD_KERNELS, _BACKWARD_KERNELS)
+    launches = visits * sum(kernels) + recomputed * kernels[0] + _OTHER_KERNELS
     host = launches * HOST_KERNEL + (4 * visits * HOST_COLLECTIVE if layout.tp > 1 else 0)
     if layout.pp > 1:
         states = layout.micro_tokens * work.spec.hidden * width
         send = cluster.collective_seconds("send", states, layout.pp, layout.tp * layout.dp)
         device += 2 * layout.chunks * work.objective.passes * send
-    if layout.held:  # each gradient is added to its float32 sum
+    if work.spec.lora.rank and not layout.held:  # each pass gathers each matrix of the base, and waits for it
+        count = len(work.matrix_sizes)
+        gathers = count * (2 + recomputed / part.layers)
+        device += gathers * cluster.collective_seconds("all_gather", base_bytes(work) / count, layout.shard, 1)
+        host += gathers * HOST_COLLECTIVE
+    if layout.held or work.spec.lora.rank:  # each gradient is added to its float32 sum
         return max(host + 2 * part.layers * HOST_KERNEL, device + gpu.pass_seconds((8 + width) * part.parameters))
 
     # Each pass gathers a layer twice, and the backward reduces it once. Each of the three moves the same bytes.
@@ -126,16 +139,20 @@ def _layer_seconds(work: Workload, gpu: Gpu, rows: int, tp: int) -> tuple[float,
     """The kernels of one layer's forward pass, and those of its backward."""
     spec, width, hidden = work.spec, work.dtype.itemsize, work.spec.hidden
     own, keys, inner, ffn = (each // tp for each in (spec.query_width, spec.key_width, spec.inner_width, spec.ffn))
-    forward = backward = 0.0
+
+    # Attention has two products in the forward pass and seven in the backward, of which three are made twice.
+    product = 2 * rows * own * (work.sample_rows + _TILE / 2)
+    forward = gpu.attention_seconds(2 * product, 2 * rows * (own + keys) * width)
+    backward = gpu.attention_seconds(7 * product, 6 * rows * (own + keys) * width)
+
+    if spec.wrapped:
+        own_forward, own_backward = matrix_seconds(work, gpu, rows)
+        return forward + own_forward, backward + own_backward
+
     for inputs, outputs in (hidden, own + 2 * keys), (own, hidden), (hidden, inner), (ffn, hidden):
         size = (rows * (inputs + outputs) + inputs * outputs) * width
         forward += gpu.product_seconds(rows, outputs, inputs, size)
         backward += gpu.product_seconds(rows, inputs, outputs, size) + gpu.product_seconds(outputs, inputs, rows, size)
-
-    # Attention has two products in the forward pass and seven in the backward, of which three are made twice.
-    product = 2 * rows * own * (work.sample_rows + _TILE / 2)
-    forward += gpu.attention_seconds(2 * product, 2 * rows * (own + keys) * width)
-    backward += gpu.attention_seconds(7 * product, 6 * rows * (own + keys) * width)
 
     # What the pointwise kernels read and write of a row.
     turned = 2 * (own + keys) * (spec.traits.rotary + 3 * spec.traits.head_norm)  # a norm copies out and back

@@ -12,11 +12,13 @@ from megaplato.config import Config
 from megaplato.engine.rounds import round_size, step_rows
 from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import layers_of_rank
+from megaplato.model.wrapped.adapters import adapter_shapes
 from megaplato.model.wrapped.anatomy import Anatomy, anatomy_of
 from megaplato.model.wrapped.quantising import BYTES
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.parallel.tensor import TensorGroup
+from megaplato.planner.activations import Kept, kept_by_layers
 
 
 class Part(NamedTuple):
@@ -78,7 +80,9 @@ class Workload:
 
     def _wrapped_part(self) -> Part:
         """Its layers may differ, so the largest stands for a block. ZeRO-3 gathers each as one."""
-        sizes = {name: math.prod(shape) for name, shape in self.objective.parameter_shapes().items()}
+        rank = self.spec.lora.rank  # the anatomy gives the shapes, since building the network would take seconds
+        shapes = adapter_shapes(self.anatomy, rank) if rank else self.anatomy.shapes
+        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         block = max(self.by_layer(sizes))
         return Part(0, self.spec.layers, sum(sizes.values()), block, max(block, *sizes.values()))
 
@@ -101,12 +105,36 @@ class Workload:
         return not self.spec.wrapped or self.spec.wrapped.takes_trees is not False
 
     @cached_property
-    def base_width(self) -> float:
-        """The bytes of a number in a base's matrices. Unquantised, they stay as narrow as config.json says they are."""
+    def stored_width(self) -> int:
+        """The bytes of a number in a wrapped model's files, as its config gives them."""
         assert self.spec.wrapped
         config = json.loads(self.spec.wrapped.config)
-        stored = 2 if config.get("dtype", config.get("torch_dtype")) in ("bfloat16", "float16") else 4
-        return BYTES.get(self.spec.lora.base or "", min(stored, self.dtype.itemsize))
+        return 2 if config.get("dtype", config.get("torch_dtype")) in ("bfloat16", "float16") else 4
+
+    @property
+    def base_width(self) -> float:
+        """The bytes of a number in a base's matrices. Unquantised, they are never widened."""
+        return BYTES.get(self.spec.lora.base or "", min(self.stored_width, self.dtype.itemsize))
+
+    @cached_property
+    def tensor_sizes(self) -> dict[str, int]:
+        """The numbers in each of a wrapped model's own tensors, which under LoRA are its base."""
+        return {name: math.prod(shape) for name, shape in self.anatomy.shapes.items()}
+
+    @cached_property
+    def layer_experts(self) -> int:
+        """The most numbers that one layer has in experts."""
+        return max(self.by_layer({name: self.tensor_sizes[name] for name in self.anatomy.experts}))
+
+    @cached_property
+    def matrix_sizes(self) -> list[int]:
+        """Of the tensors that a base quantises."""
+        return [self.tensor_sizes[name] for name in self.anatomy.matrices]
+
+    @property
+    def kept(self) -> list[Kept]:
+        """What each of a wrapped model's layers keeps of a row, and then what the rest does."""
+        return kept_by_layers(self.spec, self.dtype, self.takes_trees, self.config.longest_sample)
 
     def must_recompute(self, layout: ParallelLayout) -> bool:
         """Returns whether a layer's experts are made whole for its pass, so that autograd would keep them all."""

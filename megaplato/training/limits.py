@@ -21,7 +21,7 @@ from megaplato.training.starting import spec_of
 
 log = logging.getLogger(__name__)
 
-_GRAIN = 512  # tokens. A limit that memory sets is a multiple of it
+GRAIN = 512  # tokens. A limit that memory sets is a multiple of it
 
 
 def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
@@ -44,9 +44,7 @@ def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
         """Returns None too if no limit would help. The planner then says what would."""
         if RunFolder(Path(config.run.dir)).checkpoints().steps() or fits(shape.longest):
             return None
-        limits = [
-            limit for limit in range(_GRAIN, shape.longest, _GRAIN) if limit > data.longest - data.max_context + 2
-        ]
+        limits = [limit for limit in range(GRAIN, shape.longest, GRAIN) if limit > data.longest - data.max_context + 2]
         fitting = bisect_left(limits, True, key=lambda limit: not fits(limit))
         return limits[fitting - 1] if fitting else None
 

@@ -210,7 +210,7 @@ def test_plato_xl_says_what_it_needs_before_allocating(corpus_path, tmp_path):
 
 
 def with_16_gb(monkeypatch, rank):
-    monkeypatch.setattr(layouts, "_memory_per_rank", lambda *_: 16 * GB)
+    monkeypatch.setattr(layouts, "device_memory", lambda *_: 16 * GB)
 
 
 @given(size=st.lists(st.integers(1, 7), min_size=1, max_size=2), start=st.integers(0, 50), length=st.integers(1, 50))

@@ -22,7 +22,7 @@ from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
 from megaplato.objectives.objective import Backends, MicroBatch
 from megaplato.parallel.grid import Grid, ParallelLayout
-from megaplato_kernels.attention.fused import HEAD_PARTS
+from megaplato_kernels.attention.fused import head_sizes
 
 
 class _WatchedEngine(Engine):
@@ -46,7 +46,8 @@ def record_step(
     join_imaginary_job(recorder, layout.tp * layout.pp * layout.dp, per_node, lambda group: axes.get(group, "world"))
     grid = Grid(layout, torch.device("meta"), timedelta(seconds=config.parallel.timeout))
     axes |= grid.axes()
-    objective = objective_of(spec, Backends("fused" if spec.head_size in HEAD_PARTS else "batched", "fused", "fused"))
+    is_fused = spec.head_size in head_sizes(dtype)
+    objective = objective_of(spec, Backends("fused" if is_fused else "batched", "fused", "fused"))
     loader = training_loader(config, corpus, objective, grid)
     step = next(loader.steps(0, None))
     short = replace(step, batches=dict(islice(step.batches.items(), loader.share.multiple)))

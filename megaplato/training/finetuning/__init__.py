@@ -1,6 +1,7 @@
 """`megaplato finetune`: from dialogue files and a model to a trained run, with no settings needed.
 
 flow.py        the steps: import, prepare, train and report
+method.py      all weights or LoRA, by what fits; comparing.py says the same for `plan --from`
 importing.py   the starting model, if it is Hugging Face's
 inputs.py      the files and options that the corpus is made from
 corpus.py      prepares that corpus, or checks that the run's own is still the one that is meant

@@ -9,13 +9,18 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megaplato.config import Config, ParallelConfig, dotted
-from megaplato.engine.job import joined_job
+from megaplato.config import Config, LoraConfig, ParallelConfig, dotted
+from megaplato.engine.hardware import choose_dtype
+from megaplato.engine.job import Job, joined_job
 from megaplato.engine.signals import StopRequest
 from megaplato.errors import UserError
 from megaplato.folders import expand_home
 from megaplato.ingest.preparing.prepare import Recipe
-from megaplato.model.spec import USUAL_LORA
+from megaplato.interop.chat_template import given_template
+from megaplato.model.spec import ModelSpec
+from megaplato.model.wrapped.quantising import BYTES, bitsandbytes
+from megaplato.planner.layouts import Planner, job_planner
+from megaplato.planner.workload import Workload
 from megaplato.storage.locate import stored_spec
 from megaplato.storage.model_folder import read_model
 from megaplato.storage.run_folder import RUN, RunFolder
@@ -26,6 +31,7 @@ from megaplato.training.finetuning.corpus import provide_corpus
 from megaplato.training.finetuning.fitting import fit_to_corpus
 from megaplato.training.finetuning.importing import follow_base, starting_model
 from megaplato.training.finetuning.inputs import VALID_SHARE, Inputs
+from megaplato.training.finetuning.method import Methods, describe_choice, describe_shortage
 from megaplato.training.finetuning.report import describe_result, describe_targets
 from megaplato.training.overrides import Overrides, parse_command_line, quoted
 from megaplato.training.run import train_in
@@ -72,9 +78,9 @@ class Finetuning:
         with ExitStack() as claim:  # rank 0's lock, which keeps other jobs out from the import to the report
             with joined_job(timeout if isinstance(timeout, int | float) else ParallelConfig.timeout) as job:
                 with stop.immediate():
-                    run_id, start, saved = job.ranks.first(lambda: self._set_up(claim, check_single_values(given)))
+                    run_id, start, lora, saved = job.ranks.first(lambda: self._set_up(claim, given, job))
                     on_cpu = job.device.type == "cpu"
-                    runs = self._composed(start, saved, on_cpu=on_cpu)
+                    runs = self._composed(start, lora, saved, on_cpu=on_cpu)
                     config = runs.whole
                     corpus = open_corpus(config, job)
                     for line in describe_targets(config):
@@ -87,12 +93,13 @@ class Finetuning:
             if start == self.folder.imported_model:  # the best checkpoint may be from before the base was moved
                 follow_base(self.folder.model, read_model(start).base)
             with stop.immediate():
-                return describe_result(config, corpus, start)
+                return describe_result(config, corpus, start, job.device)
 
-    def _composed(self, start: Path, saved: dict[str, Any], *, on_cpu: bool) -> Runs:
+    def _composed(self, start: Path, lora: LoraConfig, saved: dict[str, Any], *, on_cpu: bool) -> Runs:
         places = {"init.path": start, "data.path": self.folder.corpus, "run.dir": self.folder.path}
         placed = [f"{key}={quoted(str(path))}" for key, path in places.items()]
         settings = [f"{key}={json.dumps(saved.get(key, value))}" for key, value in _SETTINGS.items()]
+        settings += [f"lora.{key}={json.dumps(saved.get(f'lora.{key}', value))}" for key, value in vars(lora).items()]
         for_this_machine = "train.micro_tokens=null", "train.recompute=null", f"checkpoint.background={not on_cpu}"
         return compose_runs([*settings, *for_this_machine, *placed, *self.overrides])
 
@@ -111,10 +118,10 @@ class Finetuning:
                 raise UserError(f"{path} is a key, so write {path}=VALUE, with no spaces.")
         return given
 
-    def _set_up(self, claim: ExitStack, asked: Config) -> tuple[str, Path, dict[str, Any]]:
+    def _set_up(self, claim: ExitStack, given: Overrides, job: Job) -> tuple[str, Path, LoraConfig, dict[str, Any]]:
         """Claims the folder, imports the model and prepares the corpus.
 
-        Returns the run's id, its starting model, and its keys if it has begun.
+        Returns the run's id, its starting model, its method, and its keys if it has begun.
         """
         inputs = Inputs.find(self.paths, self.recipe)  # a missing file is told before any download
         source = Path(expand_home(self.source))
@@ -128,14 +135,30 @@ class Finetuning:
         state = self.folder.checkpoints().newest_state()
         if state is None:
             self.folder.refuse_to_start_over()
-        lora = asked.lora
-        if lora.rank is None and (lora.alpha or lora.base):
-            lora = replace(lora, rank=USUAL_LORA.rank)
-        start = starting_model(self.source, self.template, self.folder, state, lora, asked.seed)
+        lora = state.spec.lora if state else self._choose_method(given, job)
+        start = starting_model(self.source, self.template, self.folder, state, lora, check_single_values(given).seed)
         reading = replace(self.recipe.reading, tokenizer=open_tokenizer(start))
         recipe = replace(self.recipe, reading=reading, valid_share=VALID_SHARE)
         provide_corpus(replace(inputs, recipe=recipe), self.folder, state)
-        return run_id, start, dict(dotted(state.config)) if state else {}
+        return run_id, start, lora, dict(dotted(state.config)) if state else {}
+
+    def _choose_method(self, given: Overrides, job: Job) -> LoraConfig:
+        """It reads only the model's config, so what cannot work is told before the download."""
+
+        def planner_for(config: Config, spec: ModelSpec) -> Planner:
+            dtype = choose_dtype(config.train.precision, job.device, bool(spec.lora.rank))
+            return job_planner(Workload(config, spec, dtype, job.device.type), job)
+
+        if self.template:
+            given_template(self.template, {})  # a mistyped one is told first
+        methods = Methods(self.source, given, planner_for)
+        if choice := methods.choose():
+            if choice.is_hopeless:
+                raise UserError(describe_shortage(choice))
+            if choice.method.spec.lora.base in BYTES:
+                bitsandbytes()  # which may be missing
+            log.info("%s", describe_choice(choice))
+        return methods.keys_for(choice)
 
     def _refuse_users_folder(self, inputs: Inputs) -> None:
         """For a folder that is no run's yet, and whose content would be lost or hidden if it became one."""

@@ -12,8 +12,10 @@ from megaplato.errors import UserError
 from megaplato.folders import expand_home
 from megaplato.interop.chat_template import given_template
 from megaplato.interop.hugging_face import open_hugging_face
+from megaplato.interop.peft_adapter import adapter_at
 from megaplato.model.weights import Base, StoredModel
 from megaplato.storage.checkpoint import State
+from megaplato.storage.hub import Source
 from megaplato.storage.locate import stored_spec
 from megaplato.storage.model_folder import MODEL, read_model, write_model
 from megaplato.storage.run_folder import RunFolder
@@ -72,6 +74,8 @@ def starting_model(
     elif state.progress.base:
         base = opened().base
         is_same = base is not None and base.crc32 == state.progress.base["crc32"]
+        if adapter_at(Source(name)):  # which must be the same too
+            is_same = origin_like(state.progress.origin, opened()) == state.progress.origin
         follow_base(folder, base)  # which tells the run where its base now is
     elif MODEL.holds(folder):
         is_same = _is_import_of(read_model(folder), opened(), compares_templates=not was_given)

@@ -13,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from megaplato.config import SampleLayout
 from megaplato.data.chats.mixture import samples_for
@@ -28,7 +29,11 @@ from megaplato.ingest.linking import linked_in_memory
 from megaplato.ingest.notes import silenced
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing.prepare import Recipe, prepare_files
+from megaplato.interop.chat_template import given_template, open_chat
+from megaplato.interop.family import embedding_rows
 from megaplato.interop.hugging_face import open_hugging_face
+from megaplato.interop.outline import outline_of
+from megaplato.interop.tokenizer_files import reading_tokenizer
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.storage.locate import open_model, stored_spec
@@ -49,9 +54,24 @@ def open_start(source: str, template: str | None) -> StoredModel:
     """Returns the model that `finetune --from` would start from."""
     name = expand_home(source)
     if not (stored_spec(Path(name)) or stored_kind(Path(name))):
-        return open_hugging_face(name, styles=STYLES, template=template)
+        return _without_weights(name, template)
     check_own_template(name, template)
     return open_model(Path(name))
+
+
+def _without_weights(name: str, template: str | None) -> StoredModel:
+    """Of a causal model, it fetches only the config and the tokenizer."""
+    if template:
+        given_template(template, {})  # a mistyped one is told before any download
+    outline = outline_of(name, template)
+    spec = outline.spec(wrapped=False) if outline.is_causal else None
+    if spec is None or not spec.traits.rotary:  # BERT and GPT-2, which are small, have tokenizers of their own kinds
+        return open_hugging_face(name, styles=STYLES, template=template)
+    with reading_tokenizer(outline.files, outline.config, "tokenizer.model") as loaded:
+        tokenizer, layout = open_chat(outline.files, outline.config, loaded, spec.positions)
+    rows = embedding_rows(outline.config, tokenizer, spec.vocab_size if spec.wrapped else None)
+    weights: dict[str, Tensor] = {}
+    return StoredModel(replace(spec, sample_layout=layout, vocab_size=rows), tokenizer, {}, weights.__getitem__)
 
 
 def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: int) -> Feed:

@@ -20,12 +20,21 @@ from megaplato.data.mixture import Mixture
 from megaplato.data.shuffle import shuffled
 from megaplato.data.trees import NONE, Indices, climb
 from megaplato.data.utterances import Utterance
+from megaplato.engine.hardware import choose_dtype
 from megaplato.evaluation.dialogues import entries_of
 from megaplato.evaluation.skipping import why_no_prompt
 from megaplato.evaluation.tools import has_right_arguments, has_right_tools, spelt_out
-from megaplato.inference.responder import Candidate, Responder, best
+from megaplato.inference.loading import Loaded
+from megaplato.inference.options import Decoding
+from megaplato.inference.responder import Candidate, Responder, best, default_decoding
 from megaplato.model.weights import StoredModel
+from megaplato.model.wrapped.adapters import fresh_adapter
 from megaplato.objectives import objective_of
+from megaplato.objectives.building import build_wrapped
+from megaplato.planner.layouts import USABLE, device_memory
+from megaplato.planner.memory import runtime_bytes
+from megaplato.planner.workload import Workload
+from megaplato.planner.wrapped_memory import base_bytes
 from megaplato.storage.locate import open_model
 from megaplato.storage.run_folder import RunFolder
 from megaplato.training.data import VALID_SEED
@@ -36,6 +45,7 @@ _SHORT_PROMPT = 512  # tokens. Of longer ones the shortest are shown, since a CP
 _REPLY_TOKENS, _MOST_REPLY_TOKENS = 48, 256  # a call, or a reply that reasons, may be twice the true one
 _MOST_CALLS, _LEAST_CALLS, _SECONDS_FOR_CALLS = 50, 5, 15
 _LONGEST_ON_CPU = 1024  # tokens of a prompt whose call is checked
+_MOST_WEIGHTS_ON_CPU = 5e8  # of a base's layers, that a token meets
 _SHOWN_CHARACTERS = 200
 _ENOUGH_HELD_OUT = 50  # replies, to tell a change in perplexity from chance
 _ENOUGH_TO_LEARN = 500
@@ -72,20 +82,24 @@ def describe_targets(config: Config) -> list[str]:
     return lines
 
 
-def describe_result(config: Config, samples: Mixture, start: Path) -> str:
-    return "\n".join(_lines(config, samples, start))
+def describe_result(config: Config, samples: Mixture, start: Path, device: torch.device) -> str:
+    return "\n".join(_lines(config, samples, start, device))
 
 
-def _lines(config: Config, samples: Mixture, start: Path) -> Iterator[str]:
+def _lines(config: Config, samples: Mixture, start: Path, device: torch.device) -> Iterator[str]:
     folder = RunFolder(Path(config.run.dir))
     model, corpus = open_model(folder.model), Corpus(folder.corpus)
     writes_replies = objective_of(model.spec).writes_replies
     calls_line = None
-    if writes_replies:
-        before = _reading_as(model.spec.sample_layout, open_model(start))
+    work = Workload(config, model.spec, choose_dtype(config.train.precision, device, bool(model.base)), device.type)
+    if model.base and (reason := _why_no_replies(work, device)):
+        yield f"No replies are shown, since {reason}."
+    elif writes_replies:
+        before = _before(model, open_model(start))
+        load = partial(_responder, device=device, dtype=work.dtype)
         shown = [each for each in _shown(corpus, model) if not why_no_prompt(each.reply, before)]
-        old = [*map(partial(_reply, _responder(before)), shown)]  # that model is gone before the next is loaded
-        responder = _responder(model)
+        old = [*map(partial(_reply, load(before)), shown)]  # that model is gone before the next is loaded
+        responder = load(model)
         yield from _before_and_after(corpus, shown, old, [_reply(responder, each) for each in shown])
         calls_line = _calls_line(corpus, model, responder, folder)
     yield from _verdict(model.history[-1], _validated_replies(config, samples))
@@ -110,8 +124,27 @@ def _lines(config: Config, samples: Mixture, start: Path) -> Iterator[str]:
         yield f"To use it, send the tools and any system prompt of these chats to: megaplato serve {path}"
     elif writes_replies:
         yield f"To talk to it: megaplato chat {path}"
+    if model.base:
+        yield f"It is an adapter, and needs its base, {model.base.place}. An export to hf or gguf merges the two."
+        yield f"For PEFT and vLLM, the adapter alone: megaplato export {path} --format peft --out FOLDER"
+        yield f"For transformers: megaplato export {path} --format hf --out FOLDER"
     if config.data.is_templated:
         yield f"For Ollama and llama.cpp: megaplato export {path} --format gguf --out FOLDER"
+
+
+def _why_no_replies(work: Workload, device: torch.device) -> str | None:
+    if device.type == "cpu" and work.anatomy.row_cost > _MOST_WEIGHTS_ON_CPU:
+        return "a CPU would take minutes to write them"
+    if base_bytes(work) > USABLE * device_memory(device) - runtime_bytes(work):
+        return "the base does not fit on one device"
+    return None
+
+
+def _before(trained: StoredModel, start: StoredModel) -> StoredModel:
+    """Under LoRA it has the same base as the trained model, so that it takes no more memory."""
+    if not trained.base:
+        return _reading_as(trained.spec.sample_layout, start)
+    return replace(trained, weights=start.weights if start.base else fresh_adapter(trained.shapes, seed=0))
 
 
 def _validated_replies(config: Config, samples: Mixture) -> int:
@@ -169,11 +202,15 @@ def _reading_as(trained: SampleLayout, model: StoredModel) -> StoredModel:
     return replace(model, spec=replace(model.spec, sample_layout=layout))
 
 
-def _responder(model: StoredModel) -> Responder:
+def _responder(model: StoredModel, device: torch.device, dtype: torch.dtype) -> Responder:
+    """A base is kept as it was in training, in its `dtype`. `chat` would expand it if it found room."""
     # Loading asks the GPU for its free memory, and what torch has cached from earlier models counts as taken.
     gc.collect()  # the engine's hooks hold it in cycles
     torch.cuda.empty_cache()
-    return Responder.load(model, None, None, None, strategy="greedy")
+    if not model.base:
+        return Responder.load(model, None, None, None, strategy="greedy")
+    loaded = Loaded(build_wrapped(model, device, dtype).requires_grad_(False).eval(), model.tokenizer)
+    return Responder(loaded, None, Decoding.of(default_decoding(model.spec), strategy="greedy"))
 
 
 def _reply(responder: Responder, example: _Example) -> Candidate:

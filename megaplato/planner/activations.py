@@ -1,0 +1,138 @@
+"""Counts what a wrapped model keeps of each row for the backward pass.
+
+Families differ widely in that, and so do releases of transformers. So the real model is run once on the meta device,
+where tensors have shapes and no values, and what autograd saves is added up.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megaplato.errors import UserError
+from megaplato.model.dropout import NO_DROPOUT
+from megaplato.model.mixer import PackedMixer
+from megaplato.model.spec import ModelSpec, Wrapped
+from megaplato.model.wrapped.anatomy import anatomy_of
+from megaplato.model.wrapped.frozen import kept_whole
+from megaplato.model.wrapped.network import WrappedTransformer
+from megaplato_kernels.attention.packing import Packing
+from megaplato_kernels.attention.scoring import PLAIN, Scoring
+
+_ROWS = 256
+_META = torch.device("meta")
+
+
+class Kept(NamedTuple):
+    """What a layer keeps of one row. Our attention's part depends on its backend, so only its sizes are given."""
+
+    bytes: float
+    attended: int = 0  # the numbers of q, k, v and the output
+    heads: int = 0
+
+
+# By all that a count depends on. A plan asks for each thousands of times.
+_COUNTS: dict[tuple[object, ...], list[Kept]] = {}
+
+
+def kept_by_layers(spec: ModelSpec, dtype: torch.dtype, takes_trees: bool, length: int) -> list[Kept]:
+    """Returns what each layer keeps of a row in a path of `length`, and then what the rest of the model does."""
+    assert spec.wrapped
+    config = spec.wrapped.config
+
+    def counted(rows: int) -> list[Kept]:
+        if (key := (config, spec.lora.rank, takes_trees, dtype, rows)) not in _COUNTS:
+            _COUNTS[key] = _counted(replace(spec, wrapped=Wrapped(config, takes_trees)), dtype, rows)
+        return _COUNTS[key]
+
+    if takes_trees:
+        return counted(_ROWS)
+    # transformers' plain attention keeps its weights, which grow with the path.
+    pairs = zip(counted(_ROWS), counted(2 * _ROWS), strict=True)
+    return [Kept(short.bytes + max(0, long.bytes - short.bytes) * (length / _ROWS - 1)) for short, long in pairs]
+
+
+def _counted(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
+    from transformers import logging as their_logging
+
+    assert spec.wrapped
+    # On the meta device, experts are multiplied only in bf16.
+    traced = torch.bfloat16 if anatomy_of(spec.wrapped.config).experts else dtype
+    verbosity = their_logging.get_verbosity()
+    their_logging.set_verbosity_error()  # it would advise kernels
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            found = _traced(spec, traced, rows)
+        return [each._replace(bytes=each.bytes * dtype.itemsize / traced.itemsize) for each in found]
+    except UserError:
+        raise
+    except Exception:  # the model reads a tensor's values, or fails on a tree
+        return _from_anatomy(spec, dtype, rows)
+    finally:
+        their_logging.set_verbosity(verbosity)
+
+
+class _Tally:
+    """Adds each saved tensor's memory to the layer that is running, once, unless it is a weight's."""
+
+    def __init__(self, layers: int, weights: Iterable[Tensor], rows: int) -> None:
+        self.kept, self.layer, self._rows = [Kept(0)] * (layers + 1), -1, rows
+        self._seen = {id(storage): storage for storage in map(Tensor.untyped_storage, weights)}
+
+    def enter(self, layer: int, *_: Any) -> None:
+        self.layer = layer
+
+    def add(self, more: Kept) -> None:
+        self.kept[self.layer] = Kept(*map(sum, zip(self.kept[self.layer], more, strict=True)))
+
+    def save(self, tensor: Tensor) -> None:
+        if id(storage := tensor.untyped_storage()) not in self._seen:
+            self._seen[id(storage)] = storage
+            self.add(Kept(storage.nbytes() / self._rows))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CountingMixer(PackedMixer):
+    tally: _Tally
+
+    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+        self.tally.add(Kept(0, 2 * (q[0].numel() + k[0].numel()), q.size(1)))
+        return q.contiguous() + k.sum() + v.sum()  # which depends on all three, and saves none
+
+
+def _traced(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
+    with _META:
+        model = WrappedTransformer(spec)
+    model.allocate(lambda _, empty: nn.Parameter(torch.empty(empty.shape, dtype=dtype, device=_META)))
+    base = {name: torch.empty(shape, dtype=dtype, device=_META) for name, shape in model.anatomy.shapes.items()}
+    if spec.lora.rank:
+        model.freeze(lambda name: kept_whole(base[name]), dtype, _META)
+    tally = _Tally(spec.layers, [*model.parameters(), *base.values()], rows)
+    for index in range(spec.layers):
+        model.block(index).register_forward_pre_hook(partial(tally.enter, index))
+        model.block(index).register_forward_hook(partial(tally.enter, -1))
+
+    tokens, packing = torch.zeros(rows, dtype=torch.long, device=_META), Packing.of([rows], [0])
+    with torch.autograd.graph.saved_tensors_hooks(tally.save, lambda _: tokens):
+        if model.takes_trees:
+            mixer = _CountingMixer(packing, packing, "batched", tally=tally)
+            model.transform(tokens, tokens, range(spec.layers), mixer, tokens, NO_DROPOUT)
+        else:  # With no cache, transformers would read the positions to look for packed samples.
+            model.network(input_ids=tokens[None], use_cache=True)
+    return tally.kept
+
+
+def _from_anatomy(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
+    """For a model that cannot run without values: both sides of every product, in float32, and attention's weights."""
+    assert spec.wrapped
+    anatomy = anatomy_of(spec.wrapped.config)
+    sides = sum(each.inputs + each.outputs for each in anatomy.linears.values())
+    linear_cost = sum(each.inputs * each.outputs for each in anatomy.linears.values())
+    sides += 2 * int(anatomy.row_cost - linear_cost) // spec.hidden  # of the experts that a row meets
+    layer = Kept(4 * sides / spec.layers, 2 * (spec.query_width + spec.key_width), spec.heads)
+    if not spec.wrapped.takes_trees:
+        layer = Kept(layer.bytes + (4 + dtype.itemsize) * spec.heads * rows)
+    return [*[layer] * spec.layers, Kept(4 * spec.hidden)]

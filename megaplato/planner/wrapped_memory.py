@@ -1,0 +1,69 @@
+"""The parts of a memory estimate that only a wrapped model has, in bytes. memory.py adds them up."""
+
+import torch
+
+from megaplato.model.wrapped.quantising import BYTES
+from megaplato.parallel.grid import ParallelLayout
+from megaplato.planner.activations import Kept
+from megaplato.planner.workload import Workload
+from megaplato_kernels.attention.cpu import MOST_KEPT_WEIGHTS
+
+_SIDE_COPIES = 4  # of a linear layer's output, as PEFT adds an adapter's to it, or of its gradient
+_LOGIT_COPIES = 3  # in float32, without trees: the log-probabilities, their gradient and that of the logits
+
+
+def base_bytes(work: Workload, shard: int = 1) -> float:
+    """Returns what a rank holds of a base, as `load_base` keeps it. Its tables are never quantised."""
+    anatomy, width = work.anatomy, work.dtype.itemsize
+    matrices = sum(work.matrix_sizes)
+    head = work.tensor_sizes[anatomy.head] if len(anatomy.names[anatomy.head]) == 1 else 0
+    others = sum(work.tensor_sizes.values()) - matrices - head
+    return (work.base_width * matrices + min(work.stored_width, width) * head + width * others) / shard
+
+
+def expanded_bytes(work: Workload, layout: ParallelLayout) -> float:
+    """Returns the bytes of the base that are made whole for a while: a matrix, or all the experts of a layer."""
+    width = work.dtype.itemsize
+    is_quantised = work.spec.lora.base in BYTES
+    copies = 0.0 if layout.held else work.base_width  # as it is gathered
+    if is_quantised:  # in bf16, and then in the type of the arithmetic
+        copies += 2 + (0 if work.dtype == torch.bfloat16 else width)
+    elif work.base_width < width:
+        copies += width
+    experts = work.layer_experts * width if copies else 0
+    table = 0 if layout.held else max(work.tensor_sizes.values()) * width
+    return max(copies * max(work.matrix_sizes) + experts, table)
+
+
+def starting_bytes(work: Workload, layout: ParallelLayout, state: float) -> float:
+    """Returns the most that the trial, or the loading of a base, takes beyond the `state` of training."""
+    stored = work.stored_width
+    # The trial runs before there is any state. It widens a matrix at a time, but keeps a layer's experts.
+    trial = (stored + 4) * max(work.matrix_sizes) + 2 * 4 * work.layer_experts - state
+    if not (work.spec.lora.rank and work.device == "cpu"):
+        return trial
+    # A tensor's file is mapped while it is copied. The adapters have no gradients or moments yet.
+    largest = max(work.tensor_sizes.values())
+    copies = stored + (work.dtype.itemsize if stored != work.dtype.itemsize else 0)
+    return max(trial, base_bytes(work, 1 if layout.held else layout.shard) + copies * largest - state)
+
+
+def activation_bytes(work: Workload, layout: ParallelLayout, rows: int) -> float:
+    """Of a micro-batch. For a model that takes trees, it leaves out the chunk of logits."""
+    spec, width = work.spec, work.dtype.itemsize
+    *layers, outside = (_row_bytes(work, each, rows) for each in work.kept)
+    again, others = layers[: layout.recomputed], layers[layout.recomputed :]
+    kept = outside + len(again) * spec.hidden * width + sum(others)
+    widest = max(max(each.inputs, each.outputs) for each in work.anatomy.linears.values())
+    backward = max(again, default=0) + _SIDE_COPIES * widest * width
+    if work.takes_trees:
+        return rows * (kept + backward)
+    # Paths repeat their shared rows, and are recomputed only if that more than doubles them. All logits exist at once.
+    return rows * (2 * kept + max(backward, (_LOGIT_COPIES * 4 + width) * spec.vocab_size))
+
+
+def _row_bytes(work: Workload, kept: Kept, rows: int) -> float:
+    if work.device != "cpu":
+        return kept.bytes + kept.attended * work.dtype.itemsize
+    # A CPU's attention is in float32, and keeps its weights if they are few.
+    return kept.bytes + 4 * (kept.attended + min(kept.heads * work.sample_rows, MOST_KEPT_WEIGHTS / rows))

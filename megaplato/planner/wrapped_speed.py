@@ -1,0 +1,48 @@
+"""The time of a wrapped model's micro-batch on the model of a GPU. It has been compared with no measurement."""
+
+import math
+from functools import cache
+
+from megaplato.model.wrapped.quantising import BYTES
+from megaplato.planner.gpus import Gpu
+from megaplato.planner.workload import Workload
+
+# The operators of one of Llama's layers in transformers, and those that PEFT adds for each linear layer.
+_LAYER_KERNELS, _ADAPTER_KERNELS = (40, 70), (4, 7)  # in the forward pass, and in the backward
+_POINTWISE_PASSES = 3  # over what a layer keeps: each is written, and read by about two kernels
+_ADAPTER_PASSES = 6  # over a linear layer's output: the adapter's is written, scaled and added
+
+
+def layer_launches(work: Workload) -> tuple[float, float]:
+    """Returns the kernels of an average layer's forward pass, and those of its backward."""
+    adapters = len(work.anatomy.adapted) / work.spec.layers if work.spec.lora.rank else 0
+    forward, backward = (own + adapters * more for own, more in zip(_LAYER_KERNELS, _ADAPTER_KERNELS, strict=True))
+    return forward, backward
+
+
+@cache
+def matrix_seconds(work: Workload, gpu: Gpu, rows: int) -> tuple[float, float]:
+    """Returns an average layer's forward and backward pass, without attention. A frozen matrix has no gradient."""
+    anatomy, width, has_base = work.anatomy, work.dtype.itemsize, bool(work.spec.lora.rank)
+    products = [(rows, each.outputs, each.inputs, 1) for each in anatomy.linears.values()]
+    if anatomy.experts:  # each of which gets an even share of the rows
+        dense = sum(outputs * inputs for _, outputs, inputs, _ in products)
+        share = (anatomy.row_cost - dense) / sum(work.tensor_sizes[name] for name in anatomy.experts)
+        stacks = (anatomy.shapes[name] for name in anatomy.experts)
+        products += [(math.ceil(share * rows * count), outputs, inputs, count) for count, outputs, inputs in stacks]
+
+    forward = backward = 0.0
+    for own_rows, outputs, inputs, count in products:
+        size = (own_rows * (inputs + outputs) + count * inputs * outputs) * width
+        forward += gpu.product_seconds(own_rows, outputs, inputs, size)
+        backward += gpu.product_seconds(own_rows, inputs, outputs, size)
+        if not has_base:
+            backward += gpu.product_seconds(count * outputs, inputs, own_rows // count, size)
+
+    passing = _POINTWISE_PASSES * rows * sum(each.bytes for each in work.kept)  # in each direction
+    if has_base:
+        passing += rows * width * sum(each.inputs + _ADAPTER_PASSES * each.outputs for each in anatomy.linears.values())
+        if work.spec.lora.base in BYTES:  # each matrix is expanded
+            passing += (work.base_width + 2) * sum(work.matrix_sizes)
+    both = gpu.pass_seconds(passing)
+    return (forward + both) / work.spec.layers, (backward + both) / work.spec.layers
