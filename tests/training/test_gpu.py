@@ -88,7 +88,7 @@ def test_a_wrapped_model_on_gpus_equals_one_on_a_cpu(
         pytest.skip(f"needs {ranks} GPUs")
     if "lora.base" in settings and not has_bitsandbytes():
         pytest.skip("needs bitsandbytes")
-    source = save_wrapped(family, tmp_path / "hf", head_dim=head_size)
+    source = save_wrapped(family, tmp_path / "hf", noise=0.03, head_dim=head_size)
     expected = wrapped_run(source, tmp_path).train(*(each for each in settings.split() if "parallel." not in each))
     run = wrapped_run(source, tmp_path)
     train_on_gpus(run, ranks, f"train.precision={precision}", *settings.split())
