@@ -9,6 +9,7 @@ from megaplato.config import LoraConfig
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.mixer import PackedMixer
+from megaplato.model.wrapped.quantising import bitsandbytes, has_bitsandbytes
 from megaplato.objectives.building import build_network
 from megaplato_kernels.attention.packing import Packing
 
@@ -19,10 +20,18 @@ def update(path, **keys):
     path.write_text(json.dumps(json.loads(path.read_text()) | keys))
 
 
-def save_adapter(base, folder, **settings):
-    """Returns PEFT's model."""
+def import_peft():
+    """Left to PEFT, bitsandbytes would ask the hub for a kernel."""
+    if has_bitsandbytes():
+        bitsandbytes()
     import peft
 
+    return peft
+
+
+def save_adapter(base, folder, **settings):
+    """Returns PEFT's model."""
+    peft = import_peft()
     settings = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"} | settings
     torch.manual_seed(1)
     model = peft.get_peft_model(base, peft.LoraConfig(**settings))

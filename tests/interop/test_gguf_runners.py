@@ -167,7 +167,10 @@ def test_a_merged_adapter_has_our_log_probabilities_in_ollama(tmp_path, name):
     model = wrapped_gguf_model(name, tmp_path / "source", **{"sliding_window": 1024} if "gemma" in name else {})
     export_model(model, tmp_path / "export", "gguf", "fp32", None)
     with ollama(tmp_path / "export", tmp_path) as chat:
-        answer = chat(MESSAGES, options={"num_predict": 9, "seed": 1, "temperature": 9}, logprobs=True, top_logprobs=20)
+        # It reports no probabilities with half a character, so it draws until the first token is a whole one.
+        draws = ({"num_predict": 1, "seed": seed, "temperature": 9} for seed in range(20))
+        answers = (chat(MESSAGES, options=each, logprobs=True, top_logprobs=20) for each in draws)
+        answer = next(each for each in answers if "logprobs" in each)
     assert answer["prompt_eval_count"] == len(our_prompt(model, MESSAGES))
     ours = logits_of(build_network(model), generation_batch([our_sample(model, MESSAGES)]))[0].log_softmax(0)
     theirs = torch.tensor([each["logprob"] for each in answer["logprobs"][0]["top_logprobs"]])

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from gguf_models import DIALOGUES, TEXTS
-from peft_models import assert_scores_alike, random_adapter
+from peft_models import assert_scores_alike, import_peft, random_adapter
 from runners import IN_FP32, llama_cpp, log_probability_gap, needs_llama_cpp, our_prompt, prompt_in_llama_cpp
 
 from chat_models import MESSAGES, logit_difference, their_reply
@@ -39,8 +39,7 @@ def test_its_merged_export_scores_and_replies_as_we_do(model, out, tmp_path):
 
 
 def test_peft_finds_its_base_and_scores_as_we_do(model, out):
-    import peft
-
+    peft = import_peft()
     export_model(model, out, "peft", None, None)
     assert_scores_alike(model, peft.AutoPeftModelForCausalLM.from_pretrained(out, dtype=torch.float32))
 

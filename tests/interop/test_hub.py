@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import huggingface_hub
 import pytest
 import torch
-from peft_models import assert_scores_alike, our_logits, random_adapter
+from peft_models import assert_scores_alike, import_peft, our_logits, random_adapter
 from small_models import FILES_OF
 
 from megaplato.interop.exporting.export import export_model
@@ -208,8 +208,7 @@ def test_a_model_on_the_hub_keeps_its_name_and_an_adapter_beside_it_is_not_passe
 
 
 def test_an_adapter_names_its_base_on_the_hub_at_its_commit(hub, tmp_path):
-    import peft
-
+    peft = import_peft()
     hub.files = {path.name: path.read_bytes() for path in save_wrapped("mistral", tmp_path / "base").iterdir()}
     export_model(model := random_adapter(NAME), folder := tmp_path / "adapter", "peft", None, None)
     config = json.loads((folder / "adapter_config.json").read_text())

@@ -129,7 +129,9 @@ def test_a_run_keeps_its_template_and_refuses_another(source, tmp_path):
     run = RunFolder(tmp_path / "run")
     start = starting_model(str(source), "chatml", run, None)
     write_model(model := read_model(start), run.model)
-    state = SimpleNamespace(progress=SimpleNamespace(history=model.history))
+    state = SimpleNamespace(
+        progress=SimpleNamespace(history=model.history, base=None), spec=model.spec, config={"seed": 0}
+    )
     assert starting_model(str(source), "chatml", run, state) == starting_model(str(source), None, run, state) == start
     with pytest.raises(UserError, match="began with another chat template"):
         starting_model(str(source), "plain", run, state)

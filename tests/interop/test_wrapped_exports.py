@@ -8,7 +8,7 @@ from functools import cache
 
 import pytest
 import torch
-from peft_models import assert_scores_alike, random_adapter, update
+from peft_models import assert_scores_alike, import_peft, random_adapter, update
 from safetensors.torch import load_file
 
 from chat_models import MESSAGES, our_sample
@@ -21,7 +21,7 @@ from megaplato.storage.bases import merged, with_adapter
 from megaplato.storage.model_folder import read_model, write_model
 from wrapped_models import FAMILIES, MULTIMODAL, save_wrapped, their_model
 
-_QUICK = "qwen3-moe", "gpt2", "mamba2"
+_QUICK = "qwen3-moe", "gpt2"
 SOURCES = pytest.mark.parametrize(
     ("family", "changed"),
     [
@@ -62,8 +62,7 @@ def tensors_of(folder):
 
 def in_peft(base, folder):
     """It must have just the tensors that the folder has."""
-    import peft
-
+    peft = import_peft()
     with warnings.catch_warnings(action="error", category=UserWarning):
         model = peft.PeftModel.from_pretrained(base, folder)
     assert peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys() == tensors_of(folder).keys()
