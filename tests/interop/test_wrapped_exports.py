@@ -8,7 +8,6 @@ from functools import cache
 
 import pytest
 import torch
-from peft_models import assert_scores_alike, import_peft, random_adapter, update
 from safetensors.torch import load_file
 
 from chat_models import MESSAGES, our_sample
@@ -19,6 +18,7 @@ from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.wrapped.quantising import has_bitsandbytes
 from megaplato.storage.bases import merged, with_adapter
 from megaplato.storage.model_folder import read_model, write_model
+from peft_models import assert_scores_alike, import_peft, random_adapter, update
 from wrapped_models import FAMILIES, MULTIMODAL, save_wrapped, their_model
 
 _QUICK = "qwen3-moe", "gpt2"

@@ -1,14 +1,12 @@
 """The backbone that wraps transformers' models, against those models untouched."""
 
 import json
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
-from megaplato.config import LoraConfig
 from megaplato.errors import UserError
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.dropout import NO_DROPOUT
@@ -19,6 +17,7 @@ from megaplato.objectives.building import build_wrapped
 from megaplato.parallel.layers import Targets
 from megaplato.storage.bases import merged
 from megaplato_kernels.attention.packing import Packing
+from peft_models import import_peft, random_adapter
 from wrapped_models import FAMILIES, save_wrapped, their_model
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -156,17 +155,10 @@ def test_no_code_that_a_config_names_is_kept(saved, tmp_path):
         open_hugging_face(str(folder))
 
 
-def with_random_adapter(folder, base="bf16"):
-    fresh = open_hugging_face(str(folder), lora=LoraConfig(rank=4, alpha=6.0, base=base))
-    torch.manual_seed(1)
-    return replace(fresh, weights={name: 0.1 * torch.randn(shape) for name, shape in fresh.shapes.items()}.get)
-
-
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma4", "phi3", "gpt2", "mamba2"])
 def test_an_adapter_on_trees_equals_peft_on_paths(saved, family):
-    import peft
-
-    stored = with_random_adapter(saved(family))
+    peft = import_peft()
+    stored = random_adapter(saved(family))
     ours = build_wrapped(stored, DEVICE, torch.float32)
     config = peft.LoraConfig(
         r=4, lora_alpha=6, target_modules=list(ours.anatomy.adapted), fan_in_fan_out=family == "gpt2"
@@ -185,7 +177,7 @@ def test_an_adapter_on_trees_equals_peft_on_paths(saved, family):
 @pytest.mark.parametrize("base", ["bf16", *(pytest.param(each, marks=needs_bitsandbytes) for each in ("int8", "nf4"))])
 @pytest.mark.parametrize("family", ["qwen3-moe", "gpt2", "mamba"])
 def test_a_merged_model_is_the_one_that_was_trained(saved, family, base):
-    stored = with_random_adapter(saved(family), base)
+    stored = random_adapter(saved(family), base=base)
     losses = [loss_on_trees(build_wrapped(each, DEVICE, torch.float32)).item() for each in (stored, merged(stored))]
     assert abs(losses[0] - losses[1]) < 1e-4
 

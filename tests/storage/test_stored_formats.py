@@ -15,6 +15,7 @@ from megaplato.objectives.building import build_network
 from megaplato.objectives.generation import generation_batch
 from megaplato.storage.locate import open_checkpoint, open_model
 from megaplato.storage.series import CheckpointSeries
+from wrapped_models import their_model
 
 STORED = Path(__file__).parents[1] / "stored/1"
 STORED_2, STORED_3 = STORED.with_name("2"), STORED.with_name("3")
@@ -79,6 +80,28 @@ def test_a_model_and_a_run_of_version_3(tmp_path, command):
     assert run.metrics()[-1]["valid/loss"] == pytest.approx(
         float((STORED_3 / "loss-at-step-4.txt").read_text()), rel=1e-5
     )
+
+
+def test_a_wrapped_model_of_version_3_has_the_weights_that_it_was_imported_with():
+    ours, theirs = (
+        build_network(open_model(STORED_3 / "wrapped-model")).network.state_dict(),
+        their_model(STORED_3 / "lora-base").state_dict(),
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_an_adapter_and_its_run_of_version_3(tmp_path, command):
+    stored = shutil.copytree(STORED_3, tmp_path / "stored")
+    run = Run(corpus := stored / "lora-corpus", stored / "lora-run")
+    (line,) = command("score", run.folder / "model", corpus)[1].splitlines()
+    found = json.loads(line)["token_logprobs"]
+    assert -sum(found) / len(found) == pytest.approx(run.metrics()[-1]["valid/loss"], rel=1e-5)
+    overrides = [*(stored / "lora-overrides.txt").read_text().split(), "train.steps=4", "init.path=/srv/chats/start"]
+    assert "Resuming after step 2" in finished(
+        Job(["train", *overrides, f"data.path={corpus}", f"run.dir={run.folder}"])
+    )
+    expected = float((stored / "lora-loss-at-step-4.txt").read_text())
+    assert run.metrics()[-1]["valid/loss"] == pytest.approx(expected, rel=1e-5)
 
 
 LATENT = ["model.layers=2", "objective.name=latent", "objective.latents=3", "valid.replies=0"]
