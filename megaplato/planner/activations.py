@@ -86,7 +86,8 @@ class _Tally:
         self.layer = layer
 
     def add(self, more: Kept) -> None:
-        self.kept[self.layer] = Kept(*map(sum, zip(self.kept[self.layer], more, strict=True)))
+        old = self.kept[self.layer]
+        self.kept[self.layer] = Kept(old.bytes + more.bytes, old.attended + more.attended, old.heads + more.heads)
 
     def save(self, tensor: Tensor) -> None:
         if id(storage := tensor.untyped_storage()) not in self._seen:
