@@ -142,9 +142,11 @@ def _why_no_replies(work: Workload, device: torch.device) -> str | None:
 
 def _before(trained: StoredModel, start: StoredModel) -> StoredModel:
     """Under LoRA it has the same base as the trained model, so that it takes no more memory."""
-    if not trained.base:
-        return _reading_as(trained.spec.sample_layout, start)
-    return replace(trained, weights=start.weights if start.base else fresh_adapter(trained.shapes, seed=0))
+    if trained.base:
+        return replace(trained, weights=start.weights if start.base else fresh_adapter(trained.shapes, seed=0))
+    if start.spec.wrapped:  # the run's trial was of these weights, and need not be repeated
+        start = replace(start, spec=replace(start.spec, wrapped=trained.spec.wrapped))
+    return _reading_as(trained.spec.sample_layout, start)
 
 
 def _validated_replies(config: Config, samples: Mixture) -> int:
