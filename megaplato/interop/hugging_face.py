@@ -9,6 +9,7 @@ from megaplato.config import LoraConfig
 from megaplato.errors import UserError
 from megaplato.interop.bert import BERT
 from megaplato.interop.chat_template import given_template
+from megaplato.interop.endings import with_trained_ending
 from megaplato.interop.family import Exported, Family, Opener
 from megaplato.interop.gpt2 import GPT2
 from megaplato.interop.llama import LLAMA, QWEN2, QWEN3
@@ -59,6 +60,7 @@ def open_hugging_face(
         model = adapted(model, source, adapter[1], asked, seed)
     elif asked.rank:
         model = with_adapter(model, asked, seed)
+        model = model if template else with_trained_ending(model)
     # The history goes wherever the model does, and a folder's path is its owner's private matter.
     entry: dict[str, Any] = {"source": None if Path(name).is_dir() else name}
     return replace(model, history=(entry | {"template_given": True} if template else entry,))

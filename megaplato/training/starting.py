@@ -14,6 +14,7 @@ import torch
 from megaplato.config import Config, changes
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
+from megaplato.interop.endings import untrained_ending
 from megaplato.model.spec import SIZE_KEYS, ModelSpec, Traits
 from megaplato.model.weights import Base, StoredModel, Weights, fresh_weights
 from megaplato.objectives import objective_of
@@ -112,6 +113,12 @@ def starting_weights(
         return fresh
 
     _check_fit(model, spec, corpus)
+    if ending := untrained_ending(model):
+        log.warning(
+            "The base has not learnt %s, and LoRA cannot teach it, so replies may not end. Give finetune the Hugging "
+            "Face model itself and no --template, or import it with --template plain, or set lora.rank=0.",
+            ending,
+        )
     stored = model.shapes
     if spec.wrapped and stored == needed:
         return model.read

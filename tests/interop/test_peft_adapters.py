@@ -6,7 +6,6 @@ from functools import cache
 
 import pytest
 import torch
-from peft_models import assert_scores_alike, save_adapter, update
 from safetensors.torch import load_file, save_file
 
 from chat_models import TEMPLATES
@@ -16,6 +15,7 @@ from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.interop.peft_adapter import adapter_at
 from megaplato.storage.hub import Source
 from megaplato.storage.model_folder import read_model
+from peft_models import assert_scores_alike, save_adapter, update
 from wrapped_models import save_wrapped, their_model
 
 
@@ -147,3 +147,17 @@ def test_its_weights_may_be_pickled_but_not_halved(adapter):
     save_file(dict([*tensors.items()][1:]), path)
     with pytest.raises(UserError, match="only half"):
         open_hugging_face(str(adapter[0]))
+
+
+def test_a_base_that_has_not_learnt_the_end_of_a_turn_ends_with_its_end_of_text(tmp_path):
+    def ending(**options):
+        tokenizer = open_hugging_face(str(tmp_path), **options).tokenizer
+        return tokenizer.token(tokenizer.closing)
+
+    weights = save_wrapped("mistral", tmp_path) / "model.safetensors"
+    assert ending(lora=LoraConfig(rank=2)) == "<|im_end|>"
+    tensors = load_file(weights)
+    tensors["lm_head.weight"][2] = 1.01 * tensors["lm_head.weight"][7]  # as unused tokens' rows are alike
+    save_file({name: each.clone() for name, each in tensors.items()}, weights)
+    assert ending(lora=LoraConfig(rank=2)) == "<|endoftext|>"
+    assert ending() == ending(lora=LoraConfig(rank=2), template="chatml") == "<|im_end|>"
