@@ -29,6 +29,7 @@ from megaplato.engine import internals
 from megaplato.engine.apex import Apex
 from megaplato.engine.gathering import Gathering, Held, Streamed
 from megaplato.engine.gradients import Gradients, norm_over_ranks
+from megaplato.engine.job import return_freed_activations
 from megaplato.engine.optimizer import Kind, build_optimizer, count_of_updates, parameter_groups, set_count_of_updates
 from megaplato.engine.pipeline import Pipeline
 from megaplato.engine.rounds import round_size
@@ -116,6 +117,8 @@ class Engine:
             self.model.allocate(lambda _, empty: _Sharded(empty.shape).weight)
         if base:
             self.model.load_base(base, dtype, None if layout.held else grid.shard)
+            if layout.recomputed:
+                return_freed_activations(grid.device)
         for index in layers:
             internals.gather_as_one(self.model.block(index))
         self.model.recompute(layers[: layout.recomputed])

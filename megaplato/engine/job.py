@@ -84,6 +84,15 @@ def _tune_host(job: Job) -> None:
         mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
+def return_freed_activations(device: torch.device) -> None:
+    """Has a CPU give large blocks back at once, for a run that is short of memory.
+
+    In the heap, what each recomputed layer keeps would lie between holes several times its size.
+    """
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**21)
+
+
 @contextmanager
 def _private_triton_cache() -> Iterator[None]:
     """Has Triton compile into a folder that only this rank uses, unless the user has chosen one.
