@@ -5,6 +5,7 @@ A command opens its model once and passes the result on, since a live run's newe
 
 import shlex
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -63,6 +64,15 @@ def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:
 
 def open_for_export(path: Path, best: bool) -> StoredModel:
     """Of a run, its newest checkpoint. It is the best one if that is asked for, or if the run itself ends with it."""
+    model, finished = _chosen_for_export(path, best), RunFolder(path).model
+    if model.base and MODEL.holds(finished):
+        with suppress(UserError):  # a checkpoint cannot be told that its base has moved, and the run's model can
+            base = read_model(finished).base
+            return replace(model, base=base) if base and base.crc32 == model.base.crc32 else model
+    return model
+
+
+def _chosen_for_export(path: Path, best: bool) -> StoredModel:
     series = RunFolder(path).checkpoints()
     if not series.steps():
         if best:

@@ -11,7 +11,7 @@ from chat_models import save_model
 from jobs import assert_close, assert_follows, assert_identical
 from megaplato.errors import UserError
 from megaplato.objectives.building import build_network
-from megaplato.storage.locate import open_model
+from megaplato.storage.locate import open_for_export, open_model
 from megaplato.storage.model_folder import read_model, write_model
 from probes import allow_fp16
 from wrapped_models import save_wrapped, wrapped_run
@@ -81,7 +81,11 @@ def test_an_adapter_on_our_own_llama_is_stored_alone_and_knows_its_base(tmp_path
     moved = place.rename(tmp_path / "there")  # the run and its base, together
     stored = open_model(moved / run.folder.name)
     assert build_network(stored).takes_trees
-    base = read_model(moved / "start")
+    alone = (moved / "start").rename(tmp_path / "alone")
+    manifest = moved / run.folder.name / "model/config.json"
+    manifest.write_text(manifest.read_text().replace(str(place / "start"), str(alone)))
+    assert build_network(open_for_export(moved / run.folder.name, best=False)).takes_trees
+    base = read_model(alone.rename(moved / "start"))
     other = {name: base.read(name) * (1.01 if name == "final_norm.weight" else 1) for name in base.shapes}
     write_model(replace(base, weights=other.get), moved / "start")
     with pytest.raises(UserError, match=r"no longer its base: model\.norm\.weight has changed"):
