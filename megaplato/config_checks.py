@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from megaplato.config import LARGEST_COUNT, PLATO_TURNS, Config, ModelConfig, ParallelConfig, SampleLayout
+from megaplato.config import LARGEST_COUNT, PLATO_TURNS, Config, LoraConfig, ModelConfig, ParallelConfig, SampleLayout
 from megaplato.errors import UserError
 
 
@@ -78,8 +78,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield "data.builtin needs one folder as data.path. Set data.builtin=null."
     if model.dropout == 1:
         yield f"model.dropout is {model.dropout}, and must be below 1."
-    if config.lora.rank == 0 and config.lora.base not in (None, "bf16"):
-        yield f"lora.base={config.lora.base} is for a frozen base, and lora.rank=0 trains all weights. Leave one out."
+    yield from lora_conflicts(config.lora)
     if model.roles == 1:
         yield "model.roles must be 0, for no role table, or at least 2."
     if data.max_knowledge in (1, 2):
@@ -95,6 +94,11 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield f"init.inherit can list architecture, data and objective, not {min(unknown)}."
     if "objective" in config.init.inherit and config.init.path is None:
         yield "Fine-tuning needs a model to start from: set init.path."
+
+
+def lora_conflicts(lora: LoraConfig) -> Iterator[str]:
+    if lora.rank == 0 and lora.base not in (None, "bf16"):
+        yield f"lora.base={lora.base} is for a frozen base, and lora.rank=0 trains all weights. Leave one out."
 
 
 def budget_conflicts(config: Config) -> Iterator[str]:

@@ -87,7 +87,8 @@ class _Sharded(nn.Module):
 class Engine:
     """The weights that it trains are undefined until `set_weights`, or a load into `shards` followed by `restore`.
 
-    Under LoRA those are the adapters, which are small and so always held. The layout then says whether the `base` is.
+    Under LoRA those are the adapters, which are small and so always held. The layout then says whether the base is.
+    `frozen` gives the tensors that a wrapped model does not train.
     """
 
     def __init__(
@@ -97,7 +98,7 @@ class Engine:
         grid: Grid,
         dtype: torch.dtype,
         apex: Apex | None,
-        base: Weights | None = None,
+        frozen: Weights | None = None,
     ) -> None:
         self.grid = grid
         self.objective = objective
@@ -115,10 +116,10 @@ class Engine:
         # zero.Init shards each parameter as it is made, so the whole stage never exists on one rank.
         with deepspeed.zero.Init(data_parallel_group=grid.shard, mpu=grid, config_dict_or_path=settings, dtype=dtype):
             self.model.allocate(lambda _, empty: _Sharded(empty.shape).weight)
-        if base:
-            self.model.load_base(base, dtype, None if layout.held else grid.shard)
-            if layout.recomputed:
-                return_freed_activations(grid.device)
+        if frozen:
+            self.model.load_frozen(frozen, dtype, None if layout.held else grid.shard)
+        if spec.lora.rank and layout.recomputed:
+            return_freed_activations(grid.device)
         for index in layers:
             internals.gather_as_one(self.model.block(index))
         self.model.recompute(layers[: layout.recomputed])
@@ -145,7 +146,7 @@ class Engine:
 
         self._gradients = Gradients(self._deepspeed, grid)
         self._gathering: Gathering
-        if layout.held or base:
+        if layout.held or spec.lora.rank:
             self._gathering = Held(self._deepspeed, grid, self._gradients)
         else:
             self._gathering = Streamed(self._deepspeed, grid, self._gradients, objective.passes)

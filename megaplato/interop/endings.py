@@ -4,6 +4,7 @@ Such a model's end of a turn has the same output row as hundreds of other unused
 the model could never single it out, and its replies would not end.
 """
 
+import json
 import logging
 from dataclasses import replace
 
@@ -25,26 +26,33 @@ _ROWS_AT_ONCE = 4096
 def untrained_ending(model: StoredModel) -> str | None:
     """Returns the token that ends an adapter's replies, if its base cannot tell that from others."""
     tokenizer = model.tokenizer
-    if not (model.spec.wrapped and model.base and isinstance(tokenizer, ChatTokenizer)):
+    if not (model.base and isinstance(tokenizer, ChatTokenizer)) or tokenizer.closing in _makers_ends(model):
         return None
-    ending = tokenizer.token(tokenizer.closing)
-    if tokenizer.named.get("eos_token", ending) == ending:
-        return None
+    assert model.spec.wrapped
     head = frozen_weights(model)(anatomy_of(model.spec.wrapped.config).head)
     parts, own = head.split(_ROWS_AT_ONCE), head[tokenizer.closing].float()
     distances = torch.cat([(part.float() - own).norm(dim=1) for part in parts])
     lengths = torch.cat([part.float().norm(dim=1) for part in parts])
-    return ending if distances.kthvalue(2).values < _LEAST_DISTANCE * lengths.median() else None
+    is_untrained = distances.kthvalue(2).values < _LEAST_DISTANCE * lengths.median()
+    return tokenizer.token(tokenizer.closing) if is_untrained else None
+
+
+def _makers_ends(model: StoredModel) -> list[int]:
+    """Those that config.json names are taken as learnt. A tokenizer's own may have been changed to suit a template."""
+    assert model.spec.wrapped
+    ends = json.loads(model.spec.wrapped.config).get("eos_token_id")
+    return [each for each in (ends if isinstance(ends, list) else [ends]) if each in range(model.tokenizer.size)]
 
 
 def with_trained_ending(model: StoredModel) -> StoredModel:
     """Puts the model's end of text in the place of such a token, throughout its template."""
-    if (ending := untrained_ending(model)) is None:
+    tokenizer, ends = model.tokenizer, _makers_ends(model)
+    if not (ends and (ending := untrained_ending(model))):
         return model
-    tokenizer = model.tokenizer
     assert isinstance(tokenizer, ChatTokenizer)
-    end_of_text = tokenizer.named["eos_token"]
+    end_of_text = tokenizer.token(ends[0])
     files = {name: content for name, content in tokenizer.files.items() if name != SETTINGS_FILE}
     files[TEMPLATE_FILE] = files[TEMPLATE_FILE].replace(ending.encode(), end_of_text.encode())
     log.info("This model has not learnt %s, and LoRA cannot teach it. So a turn ends with %s.", ending, end_of_text)
-    return replace(model, tokenizer=ChatTokenizer.of(files, tokenizer.named, [end_of_text]))
+    named = tokenizer.named | {"eos_token": end_of_text}
+    return replace(model, tokenizer=ChatTokenizer.of(files, named, [end_of_text]))

@@ -72,6 +72,11 @@ def config_of_model(source: Source) -> JsonConfig:
     if path is None:
         raise UserError(f"{source.name} has no config.json. Name a model that transformers' save_pretrained wrote.")
     config = JsonConfig(path)
+    if config.section("quantization_config").get("quant_method") == "mxfp4":  # gpt-oss is released in no other form
+        raise UserError(
+            f"{source.name} is quantised, in MXFP4. Load it in transformers with quantization_config="
+            "Mxfp4Config(dequantize=True), save it and its tokenizer with save_pretrained, and name that folder."
+        )
     if config.get("quantization_config"):
         raise UserError(
             f"{source.name} is quantised, and cannot be trained. Name the model that it was made from. With "

@@ -21,6 +21,7 @@ from megaplato.storage.hub import Source
 from megaplato.storage.json_config import JsonConfig
 
 _UNLIMITED_POSITIONS = 2**17  # for a recurrent model, which states no limit
+_BEYOND_FP16 = "gemma3_text", "gemma3n_text"  # known to overflow, so plans allow for that before any trial
 
 
 def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
@@ -48,7 +49,8 @@ def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
 
 def wrapped_spec(config: JsonConfig) -> ModelSpec:
     """From config.json alone, and so with no sample layout of its own."""
-    wrapped = Wrapped.of(_text_part(config))
+    values = _text_part(config)
+    wrapped = Wrapped.of(values, fits_fp16=values["model_type"] not in _BEYOND_FP16)
     anatomy, text = anatomy_of(wrapped.config), config_of(wrapped.config)
     settings = {key: vars(text).get(stored) for key, stored in text.attribute_map.items()} | vars(text)
 

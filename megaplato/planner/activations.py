@@ -109,8 +109,7 @@ def _traced(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
         model = WrappedTransformer(spec)
     model.allocate(lambda _, empty: nn.Parameter(torch.empty(empty.shape, dtype=dtype, device=_META)))
     base = {name: torch.empty(shape, dtype=dtype, device=_META) for name, shape in model.anatomy.shapes.items()}
-    if spec.lora.rank:
-        model.freeze(lambda name: kept_whole(base[name]), dtype, _META)
+    model.freeze(model.frozen, lambda name: kept_whole(base[name]), dtype, _META)
     tally = _Tally(spec.layers, [*model.parameters(), *base.values()], rows)
     for index in range(spec.layers):
         model.block(index).register_forward_pre_hook(partial(tally.enter, index))

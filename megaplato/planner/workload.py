@@ -39,6 +39,8 @@ class Workload:
     device: str  # "cpu" or "cuda"
 
     def __post_init__(self) -> None:
+        if self.dtype == torch.float16 and self.spec.wrapped and not self.spec.wrapped.fits_fp16:
+            self.dtype = torch.float32  # as the run will be
         self.objective = objective_of(self.spec)
         self._parts = cache(self._count_parts)  # a plan asks for each thousands of times
         self._sizes = cache(self._count_sizes)

@@ -13,7 +13,7 @@ _LOGIT_COPIES = 3  # in float32, without trees: the log-probabilities, their gra
 
 
 def base_bytes(work: Workload, shard: int = 1) -> float:
-    """Returns what a rank holds of a base, as `load_base` keeps it. Its tables are never quantised."""
+    """Returns what a rank holds of a base, as `load_frozen` keeps it. Its tables are never quantised."""
     anatomy, width = work.anatomy, work.dtype.itemsize
     matrices = sum(work.matrix_sizes)
     head = work.tensor_sizes[anatomy.head] if len(anatomy.names[anatomy.head]) == 1 else 0

@@ -20,7 +20,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from megaplato.config import Config, RunConfig, changes
-from megaplato.config_checks import budget_conflicts, check, choice_problems, value_problems
+from megaplato.config_checks import budget_conflicts, check, choice_problems, lora_conflicts, value_problems
 from megaplato.data.layouts import STYLES
 from megaplato.engine.rounds import longest_rows
 from megaplato.errors import UserError
@@ -89,7 +89,7 @@ def compose_runs(arguments: Sequence[str], config_dir: Path | None = None, subfo
 def check_single_values(given: Overrides) -> Config:
     """Checks what can be told of overrides before their run's model and corpus exist. Returns them on the defaults."""
     config = _merged([_without(given, "model")])
-    if problems := list(value_problems(config)):
+    if problems := [*value_problems(config), *lora_conflicts(config.lora)]:
         raise UserError("\n".join(problems))
     return config
 

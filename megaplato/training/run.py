@@ -173,10 +173,10 @@ class _Session:
             layout = self._layout(config, spec, dtype)
             run_id = self._claim(folder)
             start, progress = self._starting_point(config, spec, corpus, folder)
-            base = None
+            frozen = None
             attentions: Sequence[AttentionKind] = ()
             if spec.wrapped:
-                base, (spec, attentions) = self._try_wrapped(spec, start, progress, folder)
+                frozen, (spec, attentions) = self._try_wrapped(spec, start, progress, folder)
                 dtype = wide_enough(dtype, spec, config.train.precision)
                 layout = self._layout(config, spec, dtype)  # by the verdict
             grid = Grid(layout, job.device, job.timeout)
@@ -203,14 +203,14 @@ class _Session:
         log.info("%s on %s: %s, %s.", trained, job.device.type, layout, precision)
         recomputing = f", and a rank recomputes {layout.recomputed} layer(s)" if layout.recomputed else ""
         log.info("A micro-batch has up to %s tokens%s.", f"{layout.micro_tokens:,}", recomputing)
-        engine = Engine(config, objective, grid, dtype, choose_apex(job, dtype), base)
+        engine = Engine(config, objective, grid, dtype, choose_apex(job, dtype), frozen)
         if isinstance(start, State):
             ranks.each(lambda: load_shards(folder.checkpoints().path(progress.step), engine.shards(copies=True)))
             engine.restore(start.engine)
             log.info("Resuming after step %d.", progress.step)
         else:
             engine.set_weights(start)
-        del start  # which may hold a checkpoint's files open
+        del start, frozen  # which may hold a checkpoint's files open
 
         with ExitStack() as resources:
             tracker = None
@@ -235,15 +235,17 @@ class _Session:
 
     def _try_wrapped(
         self, spec: ModelSpec, start: State | Weights, progress: Progress, folder: RunFolder
-    ) -> tuple[Weights | None, Trial]:
-        """Returns the weights of the base, if there is one, and the trial. No run trusts an earlier one's verdict."""
-        ranks, device = self.job.ranks, self.job.device
-        if progress.base:
-            base = ranks.own(lambda: base_weights(spec, Base(**progress.base or {}), str(folder)))
-            return base, ranks.first(lambda: run_trial(spec, base, device))
-        saved = folder.checkpoints().path(progress.step)
-        own = (lambda: checkpoint_model(saved).read) if isinstance(start, State) else (lambda: start)
-        return None, ranks.first(lambda: run_trial(spec, own(), device))
+    ) -> tuple[Weights, Trial]:
+        """Returns the weights of the base or else the model's own, and the trial. No run trusts an earlier verdict."""
+        ranks = self.job.ranks
+        if base := progress.base:
+            weights = ranks.own(lambda: base_weights(spec, Base(**base), str(folder)))
+        elif isinstance(start, State):
+            saved = folder.checkpoints().path(progress.step)
+            weights = ranks.own(lambda: checkpoint_model(saved, may_be_pruned=False)).read
+        else:
+            weights = start
+        return weights, ranks.first(lambda: run_trial(spec, weights, self.job.device))
 
     def _layout(self, config: Config, spec: ModelSpec, dtype: torch.dtype) -> ParallelLayout:
         return self.job.ranks.first(

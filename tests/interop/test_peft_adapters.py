@@ -161,3 +161,7 @@ def test_a_base_that_has_not_learnt_the_end_of_a_turn_ends_with_its_end_of_text(
     save_file({name: each.clone() for name, each in tensors.items()}, weights)
     assert ending(lora=LoraConfig(rank=2)) == "<|endoftext|>"
     assert ending() == ending(lora=LoraConfig(rank=2), template="chatml") == "<|im_end|>"
+    update(tmp_path / "tokenizer_config.json", eos_token="<|im_end|>")
+    assert ending(lora=LoraConfig(rank=2)) == "<|endoftext|>"
+    update(tmp_path / "config.json", eos_token_id=[0, 2])  # as a chat model's makers say
+    assert ending(lora=LoraConfig(rank=2)) == "<|im_end|>"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from megaplato.config import LoraConfig
 from megaplato.errors import UserError
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.dropout import NO_DROPOUT
@@ -57,7 +58,8 @@ def loss_on_paths(model):
 
 def gradients(model):
     """By the names that are stored."""
-    return {next(iter(tensors)): model.get_parameter(name).grad for name, tensors in model.contents().items()}
+    found = {next(iter(tensors)): model.get_parameter(name).grad for name, tensors in model.contents().items()}
+    return {name: gradient for name, gradient in found.items() if gradient is not None}
 
 
 def assert_same_gradients(ours, theirs):
@@ -136,6 +138,16 @@ def test_a_model_with_positions_of_its_own_takes_the_fall_back(saved):
 @pytest.mark.parametrize("noise", [{"attention_dropout": 0.5}, {"router_jitter_noise": 0.5, "num_local_experts": 4}])
 def test_nothing_is_drawn_from_the_global_generator(saved, noise):
     assert_trees_equal_paths(saved("phimoe", **noise))
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_routers_bias_stays_in_float32(saved, rank):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    stored = open_hugging_face(str(folder := saved("glm4_moe", **experts)), lora=LoraConfig(rank))
+    ours = build_wrapped(stored, DEVICE, torch.bfloat16)
+    routers = (each.model.layers[1].mlp.gate for each in (ours.network, their_model(folder, torch.bfloat16).to(DEVICE)))
+    torch.testing.assert_close(*(each.e_score_correction_bias for each in routers), rtol=0, atol=0)
+    assert loss_on_trees(ours).isfinite()
 
 
 def test_a_model_that_sees_ahead_is_refused(saved):

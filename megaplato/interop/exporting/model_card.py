@@ -38,7 +38,7 @@ def _origin(model: StoredModel, library: str) -> Iterator[str]:
         base = model.base.place if model.base.revision else None
     if base:
         yield f"base_model: {json.dumps(base)}"
-    yield from ("---", "", f"# A {family_name(model.spec)} chat model", "")
+    yield from ("---", "", f"# A {family_name(model.spec).removesuffix('_text')} chat model", "")
     if imports:
         yield from (f"It comes from {_code(source) if source else 'another model'}, whose licence applies.", "")
 

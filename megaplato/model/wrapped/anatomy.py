@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Anatomy:
     shapes: dict[str, tuple[int, ...]]  # of the tensors that are stored. Tied ones count once
     names: dict[str, list[str]]  # all the names of each of those
     fixed: frozenset[str]  # those that the model never trains, such as a router's balancing bias
+    precise: frozenset[str]  # those that it needs in float32: in bf16 that bias would choose other experts
     layers: str  # the module that lists the layers
     layer_count: int
     linears: dict[str, LinearShape]  # the layers' linear modules, but for routers
@@ -63,12 +65,14 @@ def anatomy_of(config: str) -> Anatomy:
     inside = [name for name in shapes if name.startswith(f"{layers}.")]
     experts = frozenset(name for name in inside if "expert" in name and len(shapes[name]) == 3)
 
+    in_float32 = network._keep_in_fp32_modules_strict or ()  # private, and what from_pretrained goes by
     active = next(filter(None, (getattr(network.config, key, None) for key in _ACTIVE_EXPERTS)), 1)
     expert_cost = sum(active * math.prod(shapes[name][1:]) for name in experts)
     return Anatomy(
         shapes=shapes,
         names=names,
         fixed=frozenset(name for name in names if not tensors[name].requires_grad),
+        precise=frozenset(name for name in names if any(fnmatch(name, f"*{each}*") for each in in_float32)),
         layers=layers,
         layer_count=len(lists[layers]),
         linears=linears,

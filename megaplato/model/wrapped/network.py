@@ -35,7 +35,10 @@ from megaplato_kernels.attention.packing import Packing
 
 class WrappedTransformer(Backbone):
     def __init__(self, spec: ModelSpec) -> None:
-        """Its weights are on the meta device, until `allocate` and, under LoRA, `load_base`."""
+        """Its weights are on the meta device, until `allocate` and then `load_frozen`.
+
+        `frozen` names the tensors that it does not train: the base, or else the few that the model keeps fixed.
+        """
         super().__init__(spec, UNSPLIT, has_inputs=True, has_heads=True)
         assert spec.wrapped
         self.takes_trees = bool(spec.wrapped.takes_trees)
@@ -51,20 +54,23 @@ class WrappedTransformer(Backbone):
         self._places = {name: [place_of(self.network, each) for each in own] for name, own in anatomy.names.items()}
         self._shapes = adapter_shapes(anatomy, spec.lora.rank) if spec.lora.rank else anatomy.shapes
         if spec.lora.rank:
-            self._stored_names = add_adapters(self.network, anatomy, spec.lora)
+            self.frozen = list(anatomy.shapes)
+            self._stored_names = {
+                f"network.{key}": name for key, name in add_adapters(self.network, anatomy, spec.lora).items()
+            }
         else:
-            self._stored_names = {name: name for name in anatomy.shapes}
+            self.frozen = sorted(anatomy.fixed)
+            self._stored_names = {f"network.{name}": name for name in anatomy.shapes if name not in anatomy.fixed}
             self._prepare_all_weights()
 
     def _prepare_all_weights(self) -> None:
-        for name in self.anatomy.fixed:  # they become parameters, so that checkpoints hold them
-            tensor = getattr(*self._places[name][0])
-            parameter = nn.Parameter(torch.empty(tensor.shape, device="meta"))
-            for module, attribute in self._places[name]:
-                setattr(module, attribute, parameter)
-            self.decays[f"network.{name}"] = False
-            if not tensor.is_floating_point():
+        # Checkpoints hold only parameters. So each fixed tensor has one too, which nothing reads and nothing changes.
+        self.fixed = nn.ParameterList(torch.empty(self._shapes[name], device="meta") for name in self.frozen)
+        for number, name in enumerate(self.frozen):
+            if not getattr(*self._places[name][0]).is_floating_point():
                 raise UserError(f"This model stores whole numbers, in {name}, so it can be trained only with LoRA.")
+            self._stored_names[f"fixed.{number}"] = name
+            self.decays[f"fixed.{number}"] = False
         for name in self.anatomy.linears:
             if type(module := self.network.get_submodule(name)) is nn.Linear:
                 module.forward = partial(_linear, module)  # type: ignore[method-assign]
@@ -74,14 +80,12 @@ class WrappedTransformer(Backbone):
     def contents(self) -> Contents:
         found = contents(self)  # an objective's layers
         for parameter, name in self._stored_names.items():
-            found[f"network.{parameter}"] = {name: Placement.of_whole(self._shapes[name])}
+            found[parameter] = {name: Placement.of_whole(self._shapes[name])}
         return found
 
     def allocate(self, parameter_for: Callable[[str, nn.Parameter], nn.Parameter]) -> None:
         trained = self.contents()
         super().allocate(lambda name, old: parameter_for(name, old) if name in trained else old)
-        for name in self.anatomy.fixed & self._stored_names.keys():
-            self.network.get_parameter(name).register_hook(torch.zeros_like)
         self._move_buffers(self.get_parameter(next(iter(trained))).device)
 
     def _move_buffers(self, device: torch.device) -> None:
@@ -90,8 +94,8 @@ class WrappedTransformer(Backbone):
             if not buffer.is_meta:
                 setattr(*place_of(self.network, name), buffer.to(device))
 
-    def load_base(
-        self, base: Weights, dtype: torch.dtype, group: dist.ProcessGroup | None = None, *, expands: bool = False
+    def load_frozen(
+        self, weights: Weights, dtype: torch.dtype, group: dist.ProcessGroup | None = None, *, expands: bool = False
     ) -> None:
         """Reads a tensor at a time, after `allocate`. With a `group`, this rank keeps only its share of the matrices.
 
@@ -103,28 +107,30 @@ class WrappedTransformer(Backbone):
         may_be_narrow = matrices | ({anatomy.head} if len(anatomy.names[anatomy.head]) == 1 else set())
 
         def hold(name: str) -> Whole:
-            tensor = base(name)
+            tensor = weights(name)
             if name in matrices and kind in BYTES:
                 whole = kept_quantised(tensor, kind, device, group)
                 return kept_whole(whole().to(dtype)) if expands else whole
             stays_narrow = name in may_be_narrow and tensor.itemsize < dtype.itemsize and not expands
-            if tensor.is_floating_point() and not stays_narrow:
+            if tensor.is_floating_point() and not stays_narrow and name not in anatomy.precise:
                 tensor = tensor.to(dtype)
-            return kept(tensor, device, group if tensor.ndim > 1 else None)
+            return kept(tensor, device, group if tensor.ndim > 1 and name not in anatomy.fixed else None)
 
-        self.freeze(hold, dtype, device)
+        self.freeze(self.frozen, hold, dtype, device)
 
-    def freeze(self, hold: Callable[[str], Whole], dtype: torch.dtype, device: torch.device) -> None:
-        """Puts what `hold` gives in the place of each of the model's own tensors."""
+    def freeze(
+        self, names: Iterable[str], hold: Callable[[str], Whole], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """Puts what `hold` gives in the place of each of these tensors."""
         from transformers.pytorch_utils import Conv1D
 
         self._move_buffers(device)
-        for name, places in self._places.items():
+        for name in names:
             whole = hold(name)
-            for module, attribute in places:
+            for module, attribute in self._places[name]:
                 if attribute == "weight" and type(module).forward in (nn.Linear.forward, Conv1D.forward):
                     use_frozen_product(module, whole, is_transposed=isinstance(module, Conv1D))
-                freeze(module, attribute, whole, dtype)
+                freeze(module, attribute, whole, torch.float32 if name in self.anatomy.precise else dtype)
             if name == self.anatomy.head and self.takes_trees:
                 self.head.freeze(whole)
 

@@ -4,11 +4,12 @@ transformers has a register for attention. The other two are functions in each m
 for the whole process. Outside `mixing` they do what they did.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, update_wrapper
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from megaplato.model.mixer import Mixer
 from megaplato_kernels.attention.scoring import Scoring
 
 _ATTENTION = "megaplato"
+_FUNCTIONS = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
 
 
 class _Pass(NamedTuple):
@@ -50,10 +52,22 @@ def redirect(network: Any) -> None:
     AttentionInterface.register(_ATTENTION, _attention)
     network.set_attn_implementation(_ATTENTION)
     source = sys.modules[type(network).__module__]
-    for name, ours in ("causal_conv1d_fn", _convolution), ("torch_chunk_gated_delta_rule", _delta_rule):
+    for name, ours in zip(_FUNCTIONS, (_convolution, _delta_rule), strict=True):
         theirs = getattr(source, name, None)
         if theirs and getattr(theirs, "func", None) is not _ours_or_theirs:
-            setattr(source, name, partial(_ours_or_theirs, ours, theirs))
+            setattr(source, name, update_wrapper(partial(_ours_or_theirs, ours, theirs), theirs))
+
+
+@contextmanager
+def plain_functions(network: Any) -> Iterator[None]:
+    """Has the model use its own PyTorch code, and no kernels that are installed: those are not exact in float32."""
+    source = vars(sys.modules[type(network).__module__])
+    before = {name: source[name] for name in _FUNCTIONS if name in source}
+    source.update({name: inspect.unwrap(function) for name, function in before.items()})
+    try:
+        yield
+    finally:
+        source.update(before)
 
 
 def _ours_or_theirs(ours: Callable[..., Any], theirs: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

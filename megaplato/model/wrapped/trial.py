@@ -26,6 +26,7 @@ from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.frozen import Whole
 from megaplato.model.wrapped.network import WrappedTransformer
 from megaplato.model.wrapped.paths import paths_of
+from megaplato.model.wrapped.redirecting import plain_functions
 from megaplato.model.wrapped.skeleton import config_of
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.scoring import PLAIN, Scoring
@@ -118,9 +119,9 @@ def _paths_alone(spec: ModelSpec, weights: Weights, forest: _Forest) -> tuple[Te
     """Returns the untouched model's logits, [leaves, length, tokens], and the largest magnitude among its states."""
     untouched = _model(spec, weights, forest.tokens.device, takes_trees=False).network
     try:
-        with torch.no_grad():
+        with torch.no_grad(), plain_functions(untouched):
             outputs = untouched(input_ids=forest.tokens[forest.paths], use_cache=False, output_hidden_states=True)
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+    except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(f"transformers cannot run this model on tokens alone ({_told(error)}).") from None
     _check_causal(outputs.logits, forest.paths)
     return outputs.logits, max((float(each.abs().max()) for each in outputs.hidden_states or ()), default=0.0)
@@ -185,7 +186,7 @@ def _model(spec: ModelSpec, weights: Weights, device: torch.device, *, takes_tre
             return lambda: first_rows
         return lambda: weights(name).to(device)
 
-    model.freeze(from_disk, torch.float32, device)
+    model.freeze(model.anatomy.shapes, from_disk, torch.float32, device)
     for module in model.modules():
         if isinstance(module, torch.nn.Embedding):
             module.padding_idx = None  # it may lie past those rows

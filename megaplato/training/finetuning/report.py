@@ -126,7 +126,7 @@ def _lines(config: Config, samples: Mixture, start: Path, device: torch.device) 
         yield f"To talk to it: megaplato chat {path}"
     if model.base:
         yield f"It is an adapter, and needs its base, {model.base.place}. An export to hf or gguf merges the two."
-        yield f"For PEFT and vLLM, the adapter alone: megaplato export {path} --format peft --out FOLDER"
+        yield f"For PEFT, the adapter alone: megaplato export {path} --format peft --out FOLDER"
         yield f"For transformers: megaplato export {path} --format hf --out FOLDER"
     if config.data.is_templated:
         yield f"For Ollama and llama.cpp: megaplato export {path} --format gguf --out FOLDER"
