@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 from jobs import HOLDING, assert_close, assert_follows, assert_identical
+from megaplato.model import mixer
 from megaplato.model.dropout import Dropout
-from megaplato.objectives import objective
 from megaplato.parallel.flat import Views
 from probes import (
     all_of,
@@ -122,8 +122,8 @@ def test_with_dropout_copies_stay_equal_and_recomputation_changes_nothing(new_ru
 
 
 def report_dropout_seeds(monkeypatch, rank):
-    attention, mask = objective.attention, Dropout.mask.fget
-    monkeypatch.setattr(objective, "attention", lambda *args: print(f"heads {args[5]}.") or attention(*args))
+    attention, mask = mixer.attention, Dropout.mask.fget
+    monkeypatch.setattr(mixer, "attention", lambda *args: print(f"heads {args[5]}.") or attention(*args))
     monkeypatch.setattr(Dropout, "mask", property(lambda self: print(f"stream {self.seed}.") or mask(self)))
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from bots import Script, bot_of, model_in, tokenizer_in
 from megaplato.data.layouts.chat import Chat, template_of
-from megaplato.inference import cache
+from megaplato.inference import attention
 from megaplato.inference.requests import request_for
 from megaplato.storage.model_folder import write_model
 from servers import client_of, serving
@@ -68,8 +68,13 @@ def test_the_client_is_told(tmp_path, command, monkeypatch):
 
 
 def test_the_work_follows_what_is_used_of_a_context(monkeypatch):
-    masks, rendered, attention, prompt = [], [], cache._attention, Chat.prompt
-    monkeypatch.setattr(cache, "_attention", lambda *given: masks.append(given[3].shape) or attention(*given))
+    masks, rendered, attend, prompt = [], [], attention.scaled_dot_product_attention, Chat.prompt
+
+    def noting_sizes(q, keys, *others, **options):
+        masks.append((q.size(2), keys.size(2)))
+        return attend(q, keys, *others, **options)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", noting_sizes)
     monkeypatch.setattr(Chat, "prompt", lambda *given, **by: rendered.append(given[0].turns) or prompt(*given, **by))
     model = model_in(NAME, 2**30, layers=2)
     Script(monkeypatch, model.tokenizer)

@@ -24,7 +24,7 @@ from jobs import Run
 from megaplato import Chatbot
 from megaplato.config import Config, SampleLayout
 from megaplato.engine.slurm import rank_variables
-from megaplato.objectives import objective, objective_of
+from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network
 from megaplato.tracking import dashboard, wandb_log
 from megaplato.tracking import tracker as tracking
@@ -221,7 +221,7 @@ def test_flops_equal_torchs_count(corpus, monkeypatch, name):
         attended.append(12 * stored.spec.hidden * int(dense_mask(packing).sum()))
         return q + k.sum() + v.sum()
 
-    monkeypatch.setattr(objective, "attention", count_visible_pairs)
+    monkeypatch.setattr("megaplato.model.mixer.attention", count_visible_pairs)
     model = build_network(stored).double()  # so that the head is one plain product
     with FlopCounterMode(display=False) as counter:
         loss_and_metrics(model, batch)[0].backward()

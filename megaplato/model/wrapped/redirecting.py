@@ -52,7 +52,8 @@ def redirect(network: Any) -> None:
     AttentionInterface.register(_ATTENTION, _attention)
     network.set_attn_implementation(_ATTENTION)
     source = sys.modules[type(network).__module__]
-    for name, ours in zip(_FUNCTIONS, (_convolution, _delta_rule), strict=True):
+    replacements: list[Callable[..., Any]] = [_convolution, _delta_rule]
+    for name, ours in zip(_FUNCTIONS, replacements, strict=True):
         theirs = getattr(source, name, None)
         if theirs and getattr(theirs, "func", None) is not _ours_or_theirs:
             setattr(source, name, update_wrapper(partial(_ours_or_theirs, ours, theirs), theirs))

@@ -16,6 +16,7 @@ from megaplato.config import GB, Config, LoraConfig, SampleLayout, StepShape
 from megaplato.folders import expand_home
 from megaplato.interop.outline import outline_of
 from megaplato.model.spec import ModelSpec
+from megaplato.objectives import OBJECTIVES, objective_class
 from megaplato.planner.layouts import USABLE, Candidate, Planner
 from megaplato.planner.methods import BASES, keys_of, lighter_specs, name_of
 from megaplato.storage.locate import stored_spec
@@ -80,7 +81,7 @@ class Choice(NamedTuple):
 class Methods:
     """The methods that a model and the user's keys leave open, the most exact first.
 
-    There are none for a model that takes no chat template, such as BERT or PLATO, or under another objective.
+    There are none for a model that takes no chat template, such as BERT or PLATO, or under an objective that takes no threads.
     """
 
     def __init__(self, source: str, given: Overrides, planner_for: PlannerFor) -> None:
@@ -108,7 +109,8 @@ class Methods:
         return self._stored if self._stored and self._stored.sample_layout.is_templated else None
 
     def _specs(self) -> Iterator[ModelSpec]:
-        if self._config.objective.name != "generation":
+        name = self._config.objective.name
+        if not (name in OBJECTIVES and objective_class(name).takes_threads):
             return
         asked, adapter = self._config.lora, self._adapter
         wants_lora = asked.rank != 0 and bool(adapter or asked.rank or asked.alpha or asked.base)
