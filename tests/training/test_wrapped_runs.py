@@ -1,5 +1,8 @@
 """Whole runs of the wrapped backbone: on several ranks against one, and resumed against uninterrupted."""
 
+import gc
+import os
+import re
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -10,6 +13,7 @@ import torch
 from chat_models import save_model
 from jobs import assert_close, assert_follows, assert_identical
 from megaplato.errors import UserError
+from megaplato.model.wrapped.network import WrappedTransformer
 from megaplato.objectives.building import build_network
 from megaplato.storage.locate import open_for_export, open_model
 from megaplato.storage.model_folder import read_model, write_model
@@ -44,6 +48,28 @@ def test_four_ranks_follow_one(run_of, family, settings, layout):
     assert ("ZeRO-3" in run.output) == ("zero=1" not in layout)
     assert ("each path runs alone" in run.output) == (family == "mamba2")
     assert_close(run, expected)
+
+
+def report_codes(monkeypatch, rank):
+    """Prints the bytes of all quantised codes that are alive once the base is loaded."""
+    load = WrappedTransformer.load_frozen
+
+    def load_and_report(*arguments):
+        load(*arguments)
+        codes = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.dtype == torch.uint8]
+        sizes = {each.data_ptr(): each.untyped_storage().nbytes() for each in codes}  # a view counts once
+        os.write(1, f"codes: {sum(sizes.values())}\n".encode())
+
+    monkeypatch.setattr(WrappedTransformer, "load_frozen", load_and_report)
+
+
+@pytest.mark.parallel
+def test_a_rank_keeps_only_its_share_of_the_base(run_of):
+    runs = (
+        run_of("mistral").train("lora.base=nf4", "train.steps=1", ranks=each, patch=report_codes) for each in (1, 4)
+    )
+    (whole,), shares = ([*map(int, re.findall(r"codes: (\d+)", run.output))] for run in runs)
+    assert whole and shares == [whole / 4] * 4
 
 
 @pytest.mark.parallel

@@ -81,7 +81,8 @@ class Choice(NamedTuple):
 class Methods:
     """The methods that a model and the user's keys leave open, the most exact first.
 
-    There are none for a model that takes no chat template, such as BERT or PLATO, or under an objective that takes no threads.
+    There are none for a model that takes no chat template, such as BERT or PLATO, or for an objective that
+    takes no threads.
     """
 
     def __init__(self, source: str, given: Overrides, planner_for: PlannerFor) -> None:
