@@ -105,7 +105,7 @@ def _wrapped_sizes(stored: StoredModel, itemsize: int) -> tuple[float, float]:
     counts = {name: math.prod(shape) for name, shape in anatomy.shapes.items()}
     matrices = [counts[name] for name in anatomy.matrices]
     narrow = min(itemsize, frozen_weights(stored)(min(anatomy.matrices, key=counts.__getitem__)).itemsize)
-    untied_head = counts[anatomy.head] if len(anatomy.names[anatomy.head]) == 1 else 0
+    untied_head = 0 if anatomy.has_tied_head else counts[anatomy.head]
     saved = (itemsize - BYTES.get(spec.lora.base or "", narrow)) * sum(matrices) + (itemsize - narrow) * untied_head
     expanded = own + itemsize * sum(counts.values())
     # One matrix at a time is made whole: in bf16, and then in the dtype of the arithmetic.

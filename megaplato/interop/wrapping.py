@@ -69,7 +69,7 @@ def wrapped_spec(config: JsonConfig) -> ModelSpec:
         ffn=size("intermediate_size", "moe_intermediate_size", default=4 * hidden),
         positions=_positions(text, config),
         types=0,
-        tied_head=len(anatomy.names[anatomy.head]) > 1,
+        tied_head=anatomy.has_tied_head,
     )
     return ModelSpec.of(sizes, SampleLayout(), vocab_size, ObjectiveConfig()).describing(wrapped)
 

@@ -19,6 +19,7 @@ from megaplato.model.spec import ModelSpec, Wrapped
 from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.frozen import kept_whole
 from megaplato.model.wrapped.network import WrappedTransformer
+from megaplato.model.wrapped.trial import probing
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.scoring import PLAIN, Scoring
 
@@ -56,23 +57,17 @@ def kept_by_layers(spec: ModelSpec, dtype: torch.dtype, takes_trees: bool, lengt
 
 
 def _counted(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
-    from transformers import logging as their_logging
-
     assert spec.wrapped
     # On the meta device, experts are multiplied only in bf16.
     traced = torch.bfloat16 if anatomy_of(spec.wrapped.config).experts else dtype
-    verbosity = their_logging.get_verbosity()
-    their_logging.set_verbosity_error()  # it would advise kernels
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with probing():
             found = _traced(spec, traced, rows)
         return [each._replace(bytes=each.bytes * dtype.itemsize / traced.itemsize) for each in found]
     except UserError:
         raise
     except Exception:  # the model reads a tensor's values, or fails on a tree
         return _from_anatomy(spec, dtype, rows)
-    finally:
-        their_logging.set_verbosity(verbosity)
 
 
 class _Tally:

@@ -16,7 +16,7 @@ def base_bytes(work: Workload, shard: int = 1) -> float:
     """Returns what a rank holds of a base, as `load_frozen` keeps it. Its tables are never quantised."""
     anatomy, width = work.anatomy, work.dtype.itemsize
     matrices = sum(work.matrix_sizes)
-    head = work.tensor_sizes[anatomy.head] if len(anatomy.names[anatomy.head]) == 1 else 0
+    head = 0 if anatomy.has_tied_head else work.tensor_sizes[anatomy.head]
     others = sum(work.tensor_sizes.values()) - matrices - head
     return (work.base_width * matrices + min(work.stored_width, width) * head + width * others) / shard
 

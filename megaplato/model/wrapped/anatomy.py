@@ -39,6 +39,10 @@ class Anatomy:
     row_cost: float  # the multiply-adds of one row with the layers' matrices
 
     @property
+    def has_tied_head(self) -> bool:
+        return len(self.names[self.head]) > 1
+
+    @property
     def matrices(self) -> frozenset[str]:
         """The tensors that a base quantises."""
         return self.experts | {f"{name}.weight" for name in self.linears}

@@ -45,7 +45,6 @@ class WrappedTransformer(Backbone):
         self.anatomy = anatomy = anatomy_of(spec.wrapped.config)
         self.network = skeleton(spec.wrapped.config)
         self._device = torch.device("meta")
-        self._recomputed: set[int] = set()
         compute_buffers(self.network)
         if self.takes_trees:
             redirect(self.network)
@@ -104,7 +103,7 @@ class WrappedTransformer(Backbone):
         anatomy, device, kind = self.anatomy, self.device, self.spec.lora.base or ""
         matrices = anatomy.matrices
         # A product casts these as it goes. A table would be cast whole for each look-up.
-        may_be_narrow = matrices | ({anatomy.head} if len(anatomy.names[anatomy.head]) == 1 else set())
+        may_be_narrow = matrices if anatomy.has_tied_head else matrices | {anatomy.head}
 
         def hold(name: str) -> Whole:
             tensor = weights(name)
@@ -142,10 +141,9 @@ class WrappedTransformer(Backbone):
         return self.network.get_submodule(self.anatomy.layers)[index]
 
     def recompute(self, layers: Iterable[int]) -> None:
-        for index in set(layers) - self._recomputed:
+        for index in layers:
             block = self.block(index)
             block.forward = partial(_recomputing, block.forward)
-            self._recomputed.add(index)
 
     # The passes
 

@@ -8,6 +8,8 @@ short paths would not show that.
 import json
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -80,23 +82,31 @@ def is_tried(spec: ModelSpec) -> bool:
     return spec.wrapped.tried_with == __version__
 
 
+@contextmanager
+def probing() -> Iterator[None]:
+    """For a pass that examines a model: gradients are on, and transformers advises no kernels for what we replace."""
+    from transformers import logging as their_logging
+
+    verbosity = their_logging.get_verbosity()
+    their_logging.set_verbosity_error()
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        their_logging.set_verbosity(verbosity)
+
+
 def run_trial(spec: ModelSpec, weights: Weights, device: torch.device) -> Trial:
     """`weights` are the model's own, or its base's. It warns if the model takes no trees."""
     from transformers import __version__
-    from transformers import logging as their_logging
 
     assert spec.wrapped
     packing = Packing.of_trees(np.repeat([end for _, end in _RUNS], [length for length, _ in _RUNS]))
     mixer = _NotingMixer(packing, packing, "cpu" if device.type == "cpu" else "batched")
-    verbosity = their_logging.get_verbosity()
-    their_logging.set_verbosity_error()  # it would advise kernels for the functions that we replace
-    try:
-        with torch.inference_mode(False), torch.enable_grad():
-            forest = _forest(packing, spec.vocab_size, device)
-            expected, largest_state = _paths_alone(spec, weights, forest)
-            fault = _fault(spec, weights, forest, mixer, expected)
-    finally:
-        their_logging.set_verbosity(verbosity)
+    with probing():
+        forest = _forest(packing, spec.vocab_size, device)
+        expected, largest_state = _paths_alone(spec, weights, forest)
+        fault = _fault(spec, weights, forest, mixer, expected)
     if fault:
         log.warning(
             "This model cannot share the rows of a tree, since %s. So each path runs alone, through transformers' "
