@@ -25,8 +25,9 @@ quickstart: $(INSTALLED)
 	done
 	@printf '\nTo chat: $(BIN)/megaplato chat runs/quickstart\n'
 
+# The order of imports depends on where other files lie, which ruff's cache does not notice.
 lint: $(INSTALLED)
-	$(BIN)/ruff check .
+	$(BIN)/ruff check --no-cache .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/hadolint Dockerfile

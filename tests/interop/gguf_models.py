@@ -9,12 +9,12 @@ from itertools import islice
 
 import sentencepiece
 import tokenizers
-from peft_models import random_adapter, update
 from tokenizers import normalizers, pre_tokenizers
 
 from chat_models import MESSAGES, SPECIAL, save_model
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.interop.hugging_face import open_hugging_face
+from peft_models import random_adapter, update
 from trl_templates import FOLDER, NAMES, description_of, jinja_of
 from wrapped_models import save_wrapped
 

@@ -5,13 +5,13 @@ import shutil
 import pytest
 import torch
 from gguf_models import DIALOGUES, TEXTS
-from peft_models import assert_scores_alike, import_peft, random_adapter
 from runners import IN_FP32, llama_cpp, log_probability_gap, needs_llama_cpp, our_prompt, prompt_in_llama_cpp
 
 from chat_models import MESSAGES, logit_difference, their_reply
 from megaplato import Chatbot
 from megaplato.interop.exporting.export import export_model
 from megaplato.storage.model_folder import write_model
+from peft_models import assert_scores_alike, import_peft, random_adapter
 
 pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("granite"), pytest.mark.timeout(600)]
 

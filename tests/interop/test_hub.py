@@ -11,13 +11,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import huggingface_hub
 import pytest
 import torch
-from peft_models import assert_scores_alike, import_peft, our_logits, random_adapter
 from small_models import FILES_OF
 
 from megaplato.interop.exporting.export import export_model
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.objectives.building import build_network
 from megaplato.storage.model_folder import read_model
+from peft_models import assert_scores_alike, import_peft, our_logits, random_adapter
 from wrapped_models import save_wrapped
 
 NAME, ADAPTER = "someone/model", "someone/adapter"
