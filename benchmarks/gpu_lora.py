@@ -23,7 +23,6 @@ from megaplato.engine.job import Job
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.spec import ModelSpec
 from megaplato.model.wrapped.adapters import fresh_adapter
-from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.quantising import has_bitsandbytes
 from megaplato.model.wrapped.skeleton import config_of
 from megaplato.model.wrapped.trial import run_trial
@@ -41,8 +40,7 @@ TakeStep = Callable[[Tensor], object]  # from the tokens, [sequences, LENGTH + 1
 
 
 def our_step(spec: ModelSpec, job: Job, dtype: torch.dtype) -> TakeStep:
-    assert spec.wrapped
-    shapes = anatomy_of(spec.wrapped.config).shapes
+    shapes = spec.anatomy.shapes
 
     def base(name: str) -> Tensor:
         tensor = torch.ones(shapes[name], dtype=dtype, device=job.device)

@@ -16,10 +16,14 @@ _LEAST_WORK = 2**22  # multiplications. For fewer, setting a product up costs mo
 _FEW_ROWS = 32
 
 
+def _in_cpuinfo(word: str) -> bool:
+    processors = Path("/proc/cpuinfo")
+    return processors.exists() and word in processors.read_text()
+
+
 @cache
 def is_amd() -> bool:
-    processors = Path("/proc/cpuinfo")
-    return processors.exists() and "AuthenticAMD" in processors.read_text()
+    return _in_cpuinfo("AuthenticAMD")
 
 
 @cache
@@ -30,8 +34,7 @@ def has_avx512() -> bool:
 @cache
 def multiplies_bf16() -> bool:
     """Whether the CPU has instructions for products in bf16. Any other is far slower in it than in float32."""
-    processors = Path("/proc/cpuinfo")
-    return processors.exists() and "avx512_bf16" in processors.read_text()
+    return _in_cpuinfo("avx512_bf16")
 
 
 def takes_onednn(x: Tensor, weight: Tensor) -> bool:

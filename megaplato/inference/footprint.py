@@ -43,7 +43,7 @@ def _measured(model: Backbone) -> Footprint:
     if not spec.wrapped:
         return Footprint(sum(each.numel() for each in model.parameters()), 2 * spec.layers * spec.key_width)
     share = BYTES.get(spec.lora.base or "", 2) / 2
-    weights = int(share * sum(torch.Size(shape).numel() for shape in model.anatomy.shapes.values()))
+    weights = int(share * sum(spec.anatomy.sizes.values()))
     token = torch.zeros(1, dtype=torch.long, device=model.device)
     if spec.wrapped.takes_trees:
         mixer = _CountingMixer()

@@ -16,7 +16,6 @@ from megaplato.host import host_memory
 from megaplato.model.backbone import Backbone
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Shapes, StoredModel, dtype_named
-from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.quantising import BYTES
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network, build_wrapped, tried
@@ -96,20 +95,15 @@ def _load_wrapped(stored: StoredModel, devices: list[torch.device], dtype: torch
 
 def _wrapped_sizes(stored: StoredModel, itemsize: int) -> tuple[float, float]:
     """Returns a wrapped model's bytes with any base expanded to `itemsize` a number, and with it kept as it trained."""
-    spec = stored.spec
-    assert spec.wrapped
     own = itemsize * sum(map(math.prod, stored.shapes.values()))
     if not stored.base:
         return own, own
-    anatomy = anatomy_of(spec.wrapped.config)
-    counts = {name: math.prod(shape) for name, shape in anatomy.shapes.items()}
-    matrices = [counts[name] for name in anatomy.matrices]
-    narrow = min(itemsize, frozen_weights(stored)(min(anatomy.matrices, key=counts.__getitem__)).itemsize)
-    untied_head = 0 if anatomy.has_tied_head else counts[anatomy.head]
-    saved = (itemsize - BYTES.get(spec.lora.base or "", narrow)) * sum(matrices) + (itemsize - narrow) * untied_head
-    expanded = own + itemsize * sum(counts.values())
+    anatomy = stored.spec.anatomy
+    stored_width = frozen_weights(stored)(min(anatomy.matrices, key=anatomy.sizes.__getitem__)).itemsize
+    expanded = own + itemsize * sum(anatomy.sizes.values())
     # One matrix at a time is made whole: in bf16, and then in the dtype of the arithmetic.
-    return expanded, min(expanded, expanded - saved + (2 + itemsize) * max(matrices))
+    passing = (2 + itemsize) * max(anatomy.sizes[name] for name in anatomy.matrices)
+    return expanded, min(expanded, own + anatomy.base_bytes(stored.spec.lora.base, stored_width, itemsize) + passing)
 
 
 def _free_bytes(device: torch.device) -> int:

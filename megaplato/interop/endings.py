@@ -11,7 +11,6 @@ from dataclasses import replace
 import torch
 
 from megaplato.model.weights import StoredModel
-from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.storage.bases import frozen_weights
 from megaplato.text.tokenizers.base import SETTINGS_FILE
 from megaplato.text.tokenizers.chat import TEMPLATE_FILE, ChatTokenizer
@@ -28,8 +27,7 @@ def untrained_ending(model: StoredModel) -> str | None:
     tokenizer = model.tokenizer
     if not (model.base and isinstance(tokenizer, ChatTokenizer)) or tokenizer.closing in _makers_ends(model):
         return None
-    assert model.spec.wrapped
-    head = frozen_weights(model)(anatomy_of(model.spec.wrapped.config).head)
+    head = frozen_weights(model)(model.spec.anatomy.head)
     parts, own = head.split(_ROWS_AT_ONCE), head[tokenizer.closing].float()
     distances = torch.cat([(part.float() - own).norm(dim=1) for part in parts])
     lengths = torch.cat([part.float().norm(dim=1) for part in parts])

@@ -30,7 +30,7 @@ def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
     with reading_tokenizer(source, config, "tokenizer.model") as loaded:
         tokenizer, layout = open_chat(source, config, loaded, spec.positions)
     embedding_rows(config, tokenizer, spec.vocab_size)
-    anatomy, readers = anatomy_of(spec.wrapped.config), module_tensors(spec.wrapped.config, source.tensors())
+    anatomy, readers = spec.anatomy, module_tensors(spec.wrapped.config, source.tensors())
 
     # Whatever its config says, transformers does not tie a head that is stored with other values than the table's.
     table, *others = (readers[name] for name in anatomy.names[anatomy.head] if name in readers)

@@ -4,7 +4,6 @@ sizes all come from these formulas.
 
 from megaplato.data.batch import Pass
 from megaplato.model.spec import ModelSpec
-from megaplato.model.wrapped.anatomy import anatomy_of
 
 # A multiply-add is two operations, and the backward pass has two products for each one of the forward pass.
 TRAINING_FLOPS_PER_MULTIPLY_ADD = 2 * 3
@@ -25,17 +24,17 @@ def layer_cost(spec: ModelSpec, rows: float, queries: float, visible_pairs: int 
 def layer_weights(spec: ModelSpec) -> int:
     """The entries of a block's matrices that a token meets."""
     if spec.wrapped:
-        return int(anatomy_of(spec.wrapped.config).row_cost / spec.layers)
+        return int(spec.anatomy.row_cost / spec.layers)
     return int(layer_cost(spec, rows=1, queries=1))
 
 
 def head_cost(spec: ModelSpec, rows: float) -> float:
     """Of logits over the vocabulary."""
     transform = spec.hidden**2 if spec.traits.head_transform else 0
-    return _trained_share(spec) * (transform + spec.hidden * spec.vocab_size) * rows
+    return trained_share(spec) * (transform + spec.hidden * spec.vocab_size) * rows
 
 
-def _trained_share(spec: ModelSpec) -> float:
+def trained_share(spec: ModelSpec) -> float:
     """A frozen matrix has no gradient of its own, and so two of training's three products. Adapters are not counted."""
     return 2 / 3 if spec.lora.rank else 1
 
@@ -44,7 +43,7 @@ def pass_cost(spec: ModelSpec, inputs: Pass) -> float:
     """Of all layers. The last one has queries for the read rows only."""
     if spec.wrapped:  # whose last layer is like the others. Each is counted as attention with no window
         attention = spec.layers * 2 * spec.query_width * inputs.packing.visible_pairs
-        return _trained_share(spec) * anatomy_of(spec.wrapped.config).row_cost * inputs.rows + attention
+        return trained_share(spec) * spec.anatomy.row_cost * inputs.rows + attention
     whole = layer_cost(spec, inputs.rows, inputs.rows, inputs.packing.visible_pairs)
     last = layer_cost(spec, inputs.rows, len(inputs.read_rows), inputs.read_packing.visible_pairs)
     return (spec.layers - 1) * whole + last

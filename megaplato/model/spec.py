@@ -11,6 +11,7 @@ from megaplato.config_checks import choice_problems, network_conflicts, value_pr
 from megaplato.data.layouts import STYLES
 from megaplato.errors import UserError
 from megaplato.model import llama_terms
+from megaplato.model.wrapped.anatomy import Anatomy, anatomy_of
 
 SIZE_KEYS = ("model.layers", "model.hidden", "model.heads", "model.ffn", "model.kv_heads", "model.head_size")
 
@@ -242,6 +243,12 @@ class ModelSpec:
     def inner_width(self) -> int:
         """The outputs of the feed-forward's first product, gates included."""
         return 2 * self.ffn if self.traits.activation == "swiglu" else self.ffn
+
+    @property
+    def anatomy(self) -> Anatomy:
+        """What a wrapped model is made of."""
+        assert self.wrapped
+        return anatomy_of(self.wrapped.config)
 
     def as_keys(self) -> dict[str, Any]:
         """The config keys that give this spec. No key holds the vocabulary size, or transformers' config."""

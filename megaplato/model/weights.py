@@ -50,6 +50,10 @@ class Base:
     revision: str | None = None  # the commit on the hub
     crc32: dict[str, int] = field(default_factory=dict)  # of each tensor
 
+    @property
+    def hub_name(self) -> str | None:
+        return self.place if self.revision else None
+
 
 @dataclass(frozen=True)
 class StoredModel:

@@ -10,7 +10,6 @@ from megaplato.errors import UserError
 from megaplato.model.backbone import Backbone
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel, Weights
-from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.trial import is_tried, run_trial
 from megaplato.objectives import objective_of
 from megaplato.storage.bases import frozen_weights
@@ -49,8 +48,7 @@ def build_network(
 def build_wrapped(stored: StoredModel, device: torch.device, dtype: torch.dtype, *, expands: bool = False) -> Backbone:
     """A wrapped model, all on one device. `expands` is that of `load_frozen`."""
     stored = tried(stored, device)
-    assert stored.spec.wrapped
-    precise = anatomy_of(stored.spec.wrapped.config).precise
+    precise = stored.spec.anatomy.precise
     model = _built(stored, lambda name, tensor: tensor.to(device, torch.float32 if name in precise else dtype))
     model.load_frozen(frozen_weights(stored), dtype, expands=expands)
     return model

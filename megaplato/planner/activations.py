@@ -16,7 +16,6 @@ from megaplato.errors import UserError
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.mixer import PackedMixer
 from megaplato.model.spec import ModelSpec, Wrapped
-from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.frozen import kept_whole
 from megaplato.model.wrapped.network import WrappedTransformer
 from megaplato.model.wrapped.trial import probing
@@ -57,9 +56,8 @@ def kept_by_layers(spec: ModelSpec, dtype: torch.dtype, takes_trees: bool, lengt
 
 
 def _counted(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
-    assert spec.wrapped
     # On the meta device, experts are multiplied only in bf16.
-    traced = torch.bfloat16 if anatomy_of(spec.wrapped.config).experts else dtype
+    traced = torch.bfloat16 if spec.anatomy.experts else dtype
     try:
         with probing():
             found = _traced(spec, traced, rows)
@@ -123,10 +121,9 @@ def _traced(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
 def _from_anatomy(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
     """For a model that cannot run without values: both sides of every product, in float32, and attention's weights."""
     assert spec.wrapped
-    anatomy = anatomy_of(spec.wrapped.config)
+    anatomy = spec.anatomy
     sides = sum(each.inputs + each.outputs for each in anatomy.linears.values())
-    linear_cost = sum(each.inputs * each.outputs for each in anatomy.linears.values())
-    sides += 2 * int(anatomy.row_cost - linear_cost) // spec.hidden  # of the experts that a row meets
+    sides += 2 * anatomy.expert_cost // spec.hidden  # of the experts that a row meets
     layer = Kept(4 * sides / spec.layers, 2 * (spec.query_width + spec.key_width), spec.heads)
     if not spec.wrapped.takes_trees:
         layer = Kept(layer.bytes + (4 + dtype.itemsize) * spec.heads * rows)

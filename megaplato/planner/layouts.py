@@ -88,7 +88,7 @@ class Planner:
             if spec.wrapped and tp * pp > 1:
                 continue
             chunks = wanted.chunks if pp > 1 else 1
-            if spec.kv_heads % tp or spec.ffn % tp or pp * chunks > spec.layers or self.ranks % (tp * pp):
+            if not _can_split(spec, tp, pp, wanted.chunks) or self.ranks % (tp * pp):
                 continue
             dp = self.ranks // (tp * pp)
             for shard in _divisors(dp):
@@ -172,7 +172,7 @@ class Planner:
         if found := self.candidates(wanted):
             return found[0]
         spec = self.work.spec
-        if spec.kv_heads % tp or spec.ffn % tp or (pp > 1 and pp * wanted.chunks > spec.layers):
+        if not _can_split(spec, tp, pp, wanted.chunks):
             raise UserError(
                 f"parallel.tp must divide the model's {spec.kv_heads} key heads and its feed-forward width of "
                 f"{spec.ffn}, and parallel.pp x parallel.chunks cannot exceed its {spec.layers} layers. Lower them."
@@ -224,6 +224,10 @@ class Planner:
             if replace(self, work=replace(self.work, config=config)).configured().fits:
                 return max(3, shape.longest // 2 - data.max_response - data.max_knowledge)
         return None
+
+
+def _can_split(spec: ModelSpec, tp: int, pp: int, chunks: int) -> bool:
+    return spec.kv_heads % tp == spec.ffn % tp == 0 and (pp == 1 or pp * chunks <= spec.layers)
 
 
 def _check_unsplit(spec: ModelSpec, wanted: ParallelConfig) -> None:

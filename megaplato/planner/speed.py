@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from megaplato.engine.rounds import round_size, step_rows
-from megaplato.model.cost import TRAINING_FLOPS_PER_MULTIPLY_ADD, head_cost, layer_cost, layer_weights
+from megaplato.model.cost import TRAINING_FLOPS_PER_MULTIPLY_ADD, head_cost, layer_cost, layer_weights, trained_share
 from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.gpus import COLLECTIVE_SHARE, HOST_COLLECTIVE, HOST_FETCH, HOST_KERNEL, Gpu
@@ -62,9 +62,8 @@ def bubble(work: Workload, layout: ParallelLayout) -> float:
 
 
 def _cost_of_a_row(work: Workload) -> float:
-    if work.spec.wrapped:  # a frozen matrix has two of training's three products
-        share = 2 / 3 if work.spec.lora.rank else 1
-        return share * layer_weights(work.spec) + 2 * work.spec.query_width * work.sample_rows
+    if work.spec.wrapped:
+        return trained_share(work.spec) * layer_weights(work.spec) + 2 * work.spec.query_width * work.sample_rows
     return layer_cost(work.spec, rows=1, queries=1, visible_pairs=round(work.sample_rows))
 
 

@@ -13,7 +13,6 @@ from megaplato.engine.rounds import round_size, step_rows
 from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import layers_of_rank
 from megaplato.model.wrapped.adapters import adapter_shapes
-from megaplato.model.wrapped.anatomy import Anatomy, anatomy_of
 from megaplato.model.wrapped.quantising import BYTES
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import ParallelLayout
@@ -83,22 +82,17 @@ class Workload:
     def _wrapped_part(self) -> Part:
         """Its layers may differ, so the largest stands for a block. ZeRO-3 gathers each as one."""
         rank = self.spec.lora.rank  # the anatomy gives the shapes, since building the network would take seconds
-        shapes = adapter_shapes(self.anatomy, rank) if rank else self.anatomy.shapes
+        shapes = adapter_shapes(self.spec.anatomy, rank) if rank else self.spec.anatomy.shapes
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         block = max(self.by_layer(sizes))
         return Part(0, self.spec.layers, sum(sizes.values()), block, max(block, *sizes.values()))
 
-    @property
-    def anatomy(self) -> Anatomy:
-        assert self.spec.wrapped
-        return anatomy_of(self.spec.wrapped.config)
-
     def by_layer(self, sizes: dict[str, int]) -> list[int]:
         """Returns the sum of the sizes of each layer's tensors, in a wrapped model."""
-        sums, prefix = [0] * self.spec.layers, f"{self.anatomy.layers}."
+        sums = [0] * self.spec.layers
         for name, size in sizes.items():
-            if name.startswith(prefix):
-                sums[int(name.removeprefix(prefix).partition(".")[0])] += size
+            if (layer := self.spec.anatomy.layer_of(name)) is not None:
+                sums[layer] += size
         return sums
 
     @property
@@ -119,19 +113,14 @@ class Workload:
         return BYTES.get(self.spec.lora.base or "", min(self.stored_width, self.dtype.itemsize))
 
     @cached_property
-    def tensor_sizes(self) -> dict[str, int]:
-        """The numbers in each of a wrapped model's own tensors, which under LoRA are its base."""
-        return {name: math.prod(shape) for name, shape in self.anatomy.shapes.items()}
-
-    @cached_property
     def layer_experts(self) -> int:
         """The most numbers that one layer has in experts."""
-        return max(self.by_layer({name: self.tensor_sizes[name] for name in self.anatomy.experts}))
+        return max(self.by_layer({name: self.spec.anatomy.sizes[name] for name in self.spec.anatomy.experts}))
 
     @cached_property
     def matrix_sizes(self) -> list[int]:
         """Of the tensors that a base quantises."""
-        return [self.tensor_sizes[name] for name in self.anatomy.matrices]
+        return [self.spec.anatomy.sizes[name] for name in self.spec.anatomy.matrices]
 
     @property
     def kept(self) -> list[Kept]:
@@ -140,7 +129,7 @@ class Workload:
 
     def must_recompute(self, layout: ParallelLayout) -> bool:
         """Returns whether a layer's experts are made whole for its pass, so that autograd would keep them all."""
-        if not (self.spec.wrapped and self.anatomy.experts):
+        if not (self.spec.wrapped and self.spec.anatomy.experts):
             return False
         return not layout.held or bool(self.spec.lora.rank and self.base_width < self.dtype.itemsize)
 

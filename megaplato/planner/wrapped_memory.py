@@ -13,12 +13,8 @@ _LOGIT_COPIES = 3  # in float32, without trees: the log-probabilities, their gra
 
 
 def base_bytes(work: Workload, shard: int = 1) -> float:
-    """Returns what a rank holds of a base, as `load_frozen` keeps it. Its tables are never quantised."""
-    anatomy, width = work.anatomy, work.dtype.itemsize
-    matrices = sum(work.matrix_sizes)
-    head = 0 if anatomy.has_tied_head else work.tensor_sizes[anatomy.head]
-    others = sum(work.tensor_sizes.values()) - matrices - head
-    return (work.base_width * matrices + min(work.stored_width, width) * head + width * others) / shard
+    """Returns what a rank holds of a base."""
+    return work.spec.anatomy.base_bytes(work.spec.lora.base, work.stored_width, work.dtype.itemsize) / shard
 
 
 def expanded_bytes(work: Workload, layout: ParallelLayout) -> float:
@@ -31,7 +27,7 @@ def expanded_bytes(work: Workload, layout: ParallelLayout) -> float:
     elif work.base_width < width:
         copies += width
     experts = work.layer_experts * width if copies else 0
-    table = 0 if layout.held else max(work.tensor_sizes.values()) * width
+    table = 0 if layout.held else max(work.spec.anatomy.sizes.values()) * width
     return max(copies * max(work.matrix_sizes) + experts, table)
 
 
@@ -43,7 +39,7 @@ def starting_bytes(work: Workload, layout: ParallelLayout, state: float) -> floa
     if not (work.spec.lora.rank and work.device == "cpu"):
         return trial
     # A tensor's file is mapped while it is copied. The adapters have no gradients or moments yet.
-    largest = max(work.tensor_sizes.values())
+    largest = max(work.spec.anatomy.sizes.values())
     copies = stored + (work.dtype.itemsize if stored != work.dtype.itemsize else 0)
     return max(trial, base_bytes(work, 1 if layout.held else layout.shard) + copies * largest - state)
 
@@ -54,7 +50,7 @@ def activation_bytes(work: Workload, layout: ParallelLayout, rows: int) -> float
     *layers, outside = (_row_bytes(work, each, rows) for each in work.kept)
     again, others = layers[: layout.recomputed], layers[layout.recomputed :]
     kept = outside + len(again) * spec.hidden * width + sum(others)
-    widest = max(max(each.inputs, each.outputs) for each in work.anatomy.linears.values())
+    widest = max(max(each.inputs, each.outputs) for each in work.spec.anatomy.linears.values())
     backward = max(again, default=0) + _SIDE_COPIES * widest * width
     if work.takes_trees:
         return rows * (kept + backward)

@@ -15,7 +15,7 @@ _ADAPTER_PASSES = 6  # over a linear layer's output: the adapter's is written, s
 
 def layer_launches(work: Workload) -> tuple[float, float]:
     """Returns the kernels of an average layer's forward pass, and those of its backward."""
-    adapters = len(work.anatomy.adapted) / work.spec.layers if work.spec.lora.rank else 0
+    adapters = len(work.spec.anatomy.adapted) / work.spec.layers if work.spec.lora.rank else 0
     forward, backward = (own + adapters * more for own, more in zip(_LAYER_KERNELS, _ADAPTER_KERNELS, strict=True))
     return forward, backward
 
@@ -23,11 +23,10 @@ def layer_launches(work: Workload) -> tuple[float, float]:
 @cache
 def matrix_seconds(work: Workload, gpu: Gpu, rows: int) -> tuple[float, float]:
     """Returns an average layer's forward and backward pass, without attention. A frozen matrix has no gradient."""
-    anatomy, width, has_base = work.anatomy, work.dtype.itemsize, bool(work.spec.lora.rank)
+    anatomy, width, has_base = work.spec.anatomy, work.dtype.itemsize, bool(work.spec.lora.rank)
     products = [(rows, each.outputs, each.inputs, 1) for each in anatomy.linears.values()]
     if anatomy.experts:  # each of which gets an even share of the rows
-        dense = sum(outputs * inputs for _, outputs, inputs, _ in products)
-        share = (anatomy.row_cost - dense) / sum(work.tensor_sizes[name] for name in anatomy.experts)
+        share = anatomy.expert_cost / sum(anatomy.sizes[name] for name in anatomy.experts)
         stacks = (anatomy.shapes[name] for name in anatomy.experts)
         products += [(math.ceil(share * rows * count), outputs, inputs, count) for count, outputs, inputs in stacks]
 

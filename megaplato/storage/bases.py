@@ -14,9 +14,9 @@ from megaplato.model.llama_terms import MODULES, their_name
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Base, StoredModel, Weights
 from megaplato.model.wrapped.adapters import adapter_shapes, fresh_adapter, with_update
-from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.conversion import module_tensors
-from megaplato.model.wrapped.quantising import BYTES, expanded, quantised
+from megaplato.model.wrapped.frozen import kept_quantised
+from megaplato.model.wrapped.quantising import BYTES
 from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.storage.hub import Source
 from megaplato.storage.model_folder import MODEL, checksum_of, read_model
@@ -45,10 +45,10 @@ def with_adapter(model: StoredModel, lora: LoraConfig, seed: int, ranks: Ranks =
             f"from the folder that this writes: megaplato export {shlex.quote(model.name)} --out MODEL"
         )
     spec, model = model.spec.with_lora(lora), as_wrapped(model)
-    assert spec.wrapped and spec.lora.rank
+    assert spec.lora.rank
     parts = ranks.each(lambda: {name: checksum_of(model.read(name)) for name in ranks.share(list(model.shapes))})
     base = replace(home, crc32={name: checksum for part in parts for name, checksum in part.items()})
-    shapes = adapter_shapes(anatomy_of(spec.wrapped.config), spec.lora.rank)
+    shapes = adapter_shapes(spec.anatomy, spec.lora.rank)
     return replace(model, spec=spec, shapes=shapes, weights=fresh_adapter(shapes, seed), base=base, home=None)
 
 
@@ -100,16 +100,14 @@ def merged(model: StoredModel) -> StoredModel:
     A quantised base is merged with its rounding, since that is what the adapter fits, and what was validated.
     """
     spec = model.spec
-    if not (spec.wrapped and model.base):
+    if not model.base:
         return model
-    anatomy, base, kind = anatomy_of(spec.wrapped.config), frozen_weights(model), spec.lora.base or ""
-    matrices = anatomy.matrices
+    anatomy, base, kind = spec.anatomy, frozen_weights(model), spec.lora.base or ""
 
     def read(name: str) -> Tensor:
         tensor, module = base(name), name.removesuffix(".weight")
-        if name in matrices and kind in BYTES:
-            codes, scales = quantised(tensor, kind, tensor.device)
-            tensor = expanded(codes, scales, kind, tuple(tensor.shape))
+        if name in anatomy.matrices and kind in BYTES:
+            tensor = kept_quantised(tensor, kind, tensor.device, None)()
         return with_update(tensor, module, model.read, anatomy, spec.lora) if module in anatomy.adapted else tensor
 
     whole = spec.with_lora(LoraConfig(rank=0))

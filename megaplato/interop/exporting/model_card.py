@@ -33,9 +33,7 @@ def _origin(model: StoredModel, library: str) -> Iterator[str]:
     imports = [entry for entry in model.history if "source" in entry]
     source = imports[0]["source"] if imports else None  # a name on the hub; a folder has none
     yield from ("---", f"library_name: {library}", "pipeline_tag: text-generation", "tags: [megaplato, conversational]")
-    base = source
-    if model.base:  # the source may have been an adapter itself
-        base = model.base.place if model.base.revision else None
+    base = model.base.hub_name if model.base else source  # which may have been an adapter itself
     if base:
         yield f"base_model: {json.dumps(base)}"
     yield from ("---", "", f"# A {family_name(model.spec).removesuffix('_text')} chat model", "")

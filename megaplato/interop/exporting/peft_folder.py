@@ -14,7 +14,6 @@ from megaplato.interop.exporting.model_card import model_card
 from megaplato.interop.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_KIND, BASE_NAME, KEY_PREFIX
 from megaplato.interop.wrapping import without_code
 from megaplato.model.weights import StoredModel
-from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.conversion import TEXT_PART
 from megaplato.model.wrapped.skeleton import config_of
 from megaplato.storage.bases import frozen_weights
@@ -46,10 +45,10 @@ _UNNAMED = (
 
 def export_peft(model: StoredModel, folder: Path) -> None:
     spec, tokenizer = model.spec, model.tokenizer
-    assert spec.wrapped and spec.lora.base and model.base and isinstance(tokenizer, HuggingFaceTokenizer)
-    anatomy, chat = anatomy_of(spec.wrapped.config), chat_settings(model, tokenizer)
+    assert spec.lora.base and model.base and isinstance(tokenizer, HuggingFaceTokenizer)
+    anatomy, chat = spec.anatomy, chat_settings(model, tokenizer)
     loader, layers = _in_whole_base(model, anatomy.layers)
-    hub_name = model.base.place if model.base.revision else None
+    hub_name = model.base.hub_name
 
     def in_base(name: str) -> str:
         return layers + name.removeprefix(anatomy.layers)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from megaplato.model.weights import StoredModel
-from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.skeleton import skeleton
 
 
@@ -18,10 +17,10 @@ def saved_tensors(model: StoredModel) -> Iterator[tuple[str, Tensor]]:
     from transformers.core_model_loading import revert_weight_conversion
 
     assert model.spec.wrapped
-    config = model.spec.wrapped.config
-    network, prefix = skeleton(config), anatomy_of(config).layers + "."
+    network = skeleton(model.spec.wrapped.config)
     groups = defaultdict(list)  # each is a layer's tensors, or one tensor from outside the layers
     for name in model.shapes:
-        groups[name.removeprefix(prefix).partition(".")[0] if name.startswith(prefix) else name].append(name)
+        layer = model.spec.anatomy.layer_of(name)
+        groups[name if layer is None else layer].append(name)
     for names in groups.values():
         yield from revert_weight_conversion(network, {name: model.read(name) for name in names}).items()

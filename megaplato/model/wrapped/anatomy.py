@@ -4,12 +4,13 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from megaplato.errors import UserError
+from megaplato.model.wrapped.quantising import BYTES
 from megaplato.model.wrapped.skeleton import place_of, skeleton
 
 _ROUTERS = "gate", "router"  # a small change to one sends a token to other experts
@@ -36,16 +37,43 @@ class Anatomy:
     adapted: tuple[str, ...]  # those of them that LoRA adapts
     experts: frozenset[str]  # the tensors that stack a matrix for each expert
     head: str  # the output layer's weight
-    row_cost: float  # the multiply-adds of one row with the layers' matrices
+    expert_cost: int  # the multiply-adds of one row with the experts that it meets
+
+    @cached_property
+    def row_cost(self) -> int:
+        """The multiply-adds of one row with the layers' matrices."""
+        return self.expert_cost + sum(each.outputs * each.inputs for each in self.linears.values())
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The numbers in each tensor."""
+        return {name: math.prod(shape) for name, shape in self.shapes.items()}
 
     @property
     def has_tied_head(self) -> bool:
         return len(self.names[self.head]) > 1
 
-    @property
+    @cached_property
     def matrices(self) -> frozenset[str]:
         """The tensors that a base quantises."""
         return self.experts | {f"{name}.weight" for name in self.linears}
+
+    @cached_property
+    def may_be_narrow(self) -> frozenset[str]:
+        """The tensors that a product casts as it goes. A table would be cast whole for each look-up."""
+        return self.matrices if self.has_tied_head else self.matrices | {self.head}
+
+    def layer_of(self, name: str) -> int | None:
+        """Returns the number of the layer that has this tensor or module, if one does."""
+        prefix = f"{self.layers}."
+        return int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
+
+    def base_bytes(self, kind: str | None, stored_width: int, width: int) -> float:
+        """Of a base of this lora.base, as `load_frozen` keeps it. The widths are its files' and the arithmetic's."""
+        narrow_width = min(stored_width, width)
+        quantised, narrow = (sum(map(self.sizes.__getitem__, names)) for names in (self.matrices, self.may_be_narrow))
+        others = sum(self.sizes.values()) - narrow
+        return BYTES.get(kind or "", narrow_width) * quantised + narrow_width * (narrow - quantised) + width * others
 
 
 @cache
@@ -71,7 +99,6 @@ def anatomy_of(config: str) -> Anatomy:
 
     in_float32 = network._keep_in_fp32_modules_strict or ()  # private, and what from_pretrained goes by
     active = next(filter(None, (getattr(network.config, key, None) for key in _ACTIVE_EXPERTS)), 1)
-    expert_cost = sum(active * math.prod(shapes[name][1:]) for name in experts)
     return Anatomy(
         shapes=shapes,
         names=names,
@@ -83,7 +110,7 @@ def anatomy_of(config: str) -> Anatomy:
         adapted=tuple(name for name in linears if not _is_read_by_parent(network, name)),
         experts=experts,
         head=by_identity[id(head.weight)][0],
-        row_cost=expert_cost + sum(each.outputs * each.inputs for each in linears.values()),
+        expert_cost=sum(active * math.prod(shapes[name][1:]) for name in experts),
     )
 
 

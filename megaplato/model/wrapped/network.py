@@ -21,7 +21,6 @@ from megaplato.model.mixer import Mixer, PackedMixer
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Weights
 from megaplato.model.wrapped.adapters import adapter_shapes, add_adapters
-from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.frozen import Whole, freeze, kept, kept_quantised, kept_whole, use_frozen_product
 from megaplato.model.wrapped.head import Head
 from megaplato.model.wrapped.paths import Past, continue_path, logits_by_path
@@ -42,7 +41,7 @@ class WrappedTransformer(Backbone):
         super().__init__(spec, UNSPLIT, has_inputs=True, has_heads=True)
         assert spec.wrapped
         self.takes_trees = bool(spec.wrapped.takes_trees)
-        self.anatomy = anatomy = anatomy_of(spec.wrapped.config)
+        self.anatomy = anatomy = spec.anatomy
         self.network = skeleton(spec.wrapped.config)
         self._device = torch.device("meta")
         compute_buffers(self.network)
@@ -101,16 +100,13 @@ class WrappedTransformer(Backbone):
         `expands` keeps them in `dtype`, with the rounding of lora.base: that takes more memory, and less time.
         """
         anatomy, device, kind = self.anatomy, self.device, self.spec.lora.base or ""
-        matrices = anatomy.matrices
-        # A product casts these as it goes. A table would be cast whole for each look-up.
-        may_be_narrow = matrices if anatomy.has_tied_head else matrices | {anatomy.head}
 
         def hold(name: str) -> Whole:
             tensor = weights(name)
-            if name in matrices and kind in BYTES:
+            if name in anatomy.matrices and kind in BYTES:
                 whole = kept_quantised(tensor, kind, device, group)
                 return kept_whole(whole().to(dtype)) if expands else whole
-            stays_narrow = name in may_be_narrow and tensor.itemsize < dtype.itemsize and not expands
+            stays_narrow = name in anatomy.may_be_narrow and tensor.itemsize < dtype.itemsize and not expands
             if tensor.is_floating_point() and not stays_narrow and name not in anatomy.precise:
                 tensor = tensor.to(dtype)
             return kept(tensor, device, group if tensor.ndim > 1 and name not in anatomy.fixed else None)

@@ -185,7 +185,7 @@ def _model(spec: ModelSpec, weights: Weights, device: torch.device, *, takes_tre
         if _REACHES.fullmatch(key) and type(value) is int
     }
     config = json.dumps(json.loads(spec.wrapped.config) | reaches)
-    if anatomy_of(config).shapes != anatomy_of(spec.wrapped.config).shapes:
+    if anatomy_of(config).shapes != spec.anatomy.shapes:
         config = spec.wrapped.config
     model = WrappedTransformer(replace(spec, wrapped=Wrapped(config, takes_trees), lora=LoraConfig(rank=0)))
 

@@ -133,7 +133,7 @@ def _lines(config: Config, samples: Mixture, start: Path, device: torch.device) 
 
 
 def _why_no_replies(work: Workload, device: torch.device) -> str | None:
-    if device.type == "cpu" and work.anatomy.row_cost > _MOST_WEIGHTS_ON_CPU:
+    if device.type == "cpu" and work.spec.anatomy.row_cost > _MOST_WEIGHTS_ON_CPU:
         return "a CPU would take minutes to write them"
     if base_bytes(work) > USABLE * device_memory(device) - runtime_bytes(work):
         return "the base does not fit on one device"
