@@ -8,6 +8,8 @@ A row's target is a bag of one id, so the work on the logits is that of the bag-
 
 A frozen table, as under LoRA, gets no gradient. It may be stored in a narrower type than `x`, and is then widened a
 slice at a time, since a whole copy could take gigabytes.
+
+On a GPU, a vocabulary whose size is not a multiple of 8 takes the matmuls of aligned.py.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from . import aligned
 from .backends import Backend
 from .bow import bag_terms
 from .bow.bags import Bags
@@ -43,31 +46,41 @@ def chunk_rows(table_rows: int, device: str) -> int:
 def _widened(table: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """Yields slices of the table's rows, and those rows in `dtype`. Each overwrites the one before."""
     size = max(1, _WIDENED_AT_ONCE["cpu" if table.is_cpu else "cuda"] // table.size(1))
+    size += -size % aligned.MULTIPLE
     buffer = torch.empty_like(table[:size], dtype=dtype)
     for start in range(0, len(table), size):
         part = table[start : start + size]
         yield slice(start, start + size), buffer[: len(part)].copy_(part)
 
 
+def _scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
+    return aligned.scores(x, table, bias) if aligned.is_needed(table) else table_scores(x, table, bias)
+
+
 def _logits(x: Tensor, table: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
     """x @ table.T + bias in the type of `x`, or under a cap in float32."""
     bias = None if bias is None else bias.to(x.dtype)
     if table.dtype == x.dtype:
-        logits = table_scores(x, table, bias)
+        logits = _scores(x, table, bias)
     else:
-        logits = x.new_empty(len(x), len(table))
+        logits = aligned.empty_logits(x, len(table)) if aligned.is_needed(table) else x.new_empty(len(x), len(table))
         for ids, part in _widened(table, x.dtype):
-            logits[:, ids] = table_scores(x, part, None if bias is None else bias[ids])
+            logits[:, ids] = _scores(x, part, None if bias is None else bias[ids])
     return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)
 
 
 def _x_gradient(d_logits: Tensor, table: Tensor) -> Tensor:
     if table.dtype == d_logits.dtype:
-        return input_gradient(d_logits, table)
+        return aligned.input_gradient(d_logits, table) if aligned.is_needed(table) else input_gradient(d_logits, table)
     dx = d_logits.new_zeros(len(d_logits), table.size(1))
     for ids, part in _widened(table, d_logits.dtype):
-        dx += input_gradient(d_logits[:, ids].contiguous(), part)
+        dx += _x_gradient(d_logits[:, ids].contiguous() if table.is_cpu else d_logits[:, ids], part)
     return dx
+
+
+def _add_table_gradient(d_logits: Tensor, x: Tensor, d_table: Tensor) -> None:
+    for ids in aligned.parts(len(d_table)) if aligned.is_needed(d_table) else [slice(None)]:
+        add_weight_gradient(d_logits[:, ids], x, d_table[ids])
 
 
 def _chunks(
@@ -129,10 +142,11 @@ class _LogLikelihood(torch.autograd.Function):
             share = (own_log_sums - log_sums).exp()  # of each row's probability, that is in this part
             (d_logits,) = torch.autograd.grad([own_log_sums, own_logits], logits, [-share, torch.ones_like(share)])
             if cap is not None:  # Its slope is 1 - tanh^2. The logits are not needed again.
-                d_logits = d_logits.addcmul_(d_logits, logits.detach().square_(), value=-(cap**-2)).to(x.dtype)
+                d_logits.addcmul_(d_logits, logits.detach().square_(), value=-(cap**-2))
+            d_logits = aligned.like_logits(d_logits, x) if aligned.is_needed(table[:count]) else d_logits.to(x.dtype)
             dx[rows] = _x_gradient(d_logits, table[:count])
             if d_table is not None:
-                add_weight_gradient(d_logits, x[rows] / _HEADROOM, d_table[:count])
+                _add_table_gradient(d_logits, x[rows] / _HEADROOM, d_table[:count])
             if d_bias is not None:
                 d_bias[:count] += d_logits.sum(0, dtype=torch.float32)
         ctx.gradients = dx, d_table, d_bias

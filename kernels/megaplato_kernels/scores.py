@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import aligned
 from .linear import is_amd, linear, takes_onednn
 
 _SLABS = 8
@@ -48,4 +49,6 @@ def table_scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
     """x @ table.T + bias: [rows, width] and [entries, width] give [rows, entries]. It runs on any device."""
     if x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_ROWS and is_amd() and not takes_onednn(x, table):
         return SlabLinear.apply(x, table, bias)
+    if torch.is_grad_enabled() and aligned.is_needed(table):
+        return aligned.AlignedLinear.apply(x, table, bias)
     return linear(x, table, bias)

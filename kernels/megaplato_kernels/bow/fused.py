@@ -28,7 +28,7 @@ class _FusedBagTerms(torch.autograd.Function):
     def backward(ctx: Any, d_log_sums: Tensor, d_sums: Tensor) -> tuple[Tensor, None, None]:
         logits, log_sums = ctx.saved_tensors
         bags = ctx.bags
-        d_logits = logits.new_empty(logits.shape)
+        d_logits = logits.new_empty_strided(logits.shape, logits.stride())
         tensors = logits, bags.ids, bags.offsets, log_sums, d_log_sums.contiguous(), d_sums.contiguous(), d_logits
         grid = (len(bags), launching.tiles(logits.size(1), TILE))
         launching.launch("bow.backward", grid, *tensors, *ctx.scalars, TILE)

@@ -1,7 +1,7 @@
 """The bag-of-words terms and their gradient. Each program owns what it writes, so there are no atomics.
 
 `logits` is [samples, width], with its rows `stride` elements apart, and its column c is the id `first_id` + c.
-`d_logits` has the same shape, and is contiguous. `ids` and `offsets` are those of `Bags`. `log_sums`, `sums` and their
+`d_logits` has the same shape and stride. `ids` and `offsets` are those of `Bags`. `log_sums`, `sums` and their
 gradients are [samples], in float32.
 """
 
@@ -47,4 +47,4 @@ def backward(logits, ids, offsets, log_sums, d_log_sums, d_sums, d_logits, strid
     tile = tl.load(logits + row * stride + columns, mask=columns < width, other=float("-inf")).to(tl.float32)
     softmax = tl.exp(tile - tl.load(log_sums + row))
     gradient = tl.load(d_log_sums + row) * softmax + tl.load(d_sums + row) * counts
-    tl.store(d_logits + row * width + columns, gradient.to(d_logits.dtype.element_ty), mask=columns < width)
+    tl.store(d_logits + row * stride + columns, gradient.to(d_logits.dtype.element_ty), mask=columns < width)
