@@ -278,7 +278,7 @@ def test_a_tensor_group_never_spans_nodes(new_run):
 def test_the_gpu_benchmarks_rivals_compute_the_same(monkeypatch, mask):
     """On a CPU, and without compiling FlexAttention, which has no backward pass there."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    import gpu
+    import gpu_kernels as gpu
 
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(gpu, "with_gradients", lambda function, *inputs: function(*inputs))
