@@ -32,6 +32,16 @@ def has_avx512() -> bool:
 
 
 @cache
+def has_avx2() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+@cache
+def has_amx() -> bool:
+    return _in_cpuinfo("amx_bf16")
+
+
+@cache
 def multiplies_bf16() -> bool:
     """Whether the CPU has instructions for products in bf16. Any other is far slower in it than in float32."""
     return _in_cpuinfo("avx512_bf16")

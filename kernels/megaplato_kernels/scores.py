@@ -1,5 +1,6 @@
 """A linear layer for a few rows against a long table, as in decoding and in the bag-of-words head.
 
+Inference on a CPU takes streaming.py's kernel if it can. Otherwise, and in training, the product is torch's.
 MKL is slow at that shape on AMD's processors. There the table is cut into equal blocks of rows, called slabs, and one
 batched product over them takes a third less time than the plain forward product. On Intel's processors slabs take up
 to twice as long, and are not used.
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from . import aligned
-from .linear import is_amd, linear, takes_onednn
+from .linear import has_amx, is_amd, linear, takes_onednn
+from .streaming import FEW_ROWS, can_stream, streamed
 
 _SLABS = 8
 _FEW_ROWS = 256
@@ -45,8 +47,33 @@ class SlabLinear(torch.autograd.Function):
         return dx, d_table, d_bias
 
 
+def _streams(x: Tensor, table: Tensor) -> bool:
+    """In bf16 the kernel takes any number of rows, so that a row's result does not depend on that number."""
+    if not (x.is_cpu and torch.is_inference_mode_enabled() and table.is_contiguous()):
+        return False
+    return (table.dtype == torch.bfloat16 or x.size(0) <= FEW_ROWS) and can_stream(table.dtype, table.size(1))
+
+
+def layer_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`table_scores` for a layer in inference. If the weight is bf16, the result may have only that type's digits."""
+    is_narrow = weight.dtype == torch.bfloat16
+    if _streams(x, weight) and not (is_narrow and has_amx() and x.size(0) > FEW_ROWS):  # the kernel leaves AMX unused
+        return streamed(x, weight, bias)
+    if not is_narrow:
+        return table_scores(x, weight, bias)
+    if x.dtype == weight.dtype:
+        return linear(x, weight, bias)
+    out = linear(x.to(weight.dtype), weight).to(x.dtype)
+    return out if bias is None else out.add_(bias)
+
+
 def table_scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-    """x @ table.T + bias: [rows, width] and [entries, width] give [rows, entries]. It runs on any device."""
+    """x @ table.T + bias: [rows, width] and [entries, width] give [rows, entries]. It runs on any device.
+
+    In inference, `x` and the result may be float32 beside a bf16 table, if that can be streamed.
+    """
+    if _streams(x, table):
+        return streamed(x, table, bias)
     if x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_ROWS and is_amd() and not takes_onednn(x, table):
         return SlabLinear.apply(x, table, bias)
     if torch.is_grad_enabled() and aligned.is_needed(table):

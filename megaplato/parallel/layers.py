@@ -28,7 +28,7 @@ from megaplato_kernels.bow import bag_terms
 from megaplato_kernels.bow.bags import Bags
 from megaplato_kernels.likelihood import Vocabulary, log_likelihood, target_log_probabilities
 from megaplato_kernels.linear import linear
-from megaplato_kernels.scores import table_scores
+from megaplato_kernels.scores import layer_product, table_scores
 
 
 class Placement(NamedTuple):
@@ -144,8 +144,8 @@ class Norm(Layer):
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x @ weight.T + bias. Decoding has few rows against a large matrix, the shape that `table_scores` is for."""
-    return table_scores(x, weight, bias) if torch.is_inference_mode_enabled() else linear(x, weight, bias)
+    """x @ weight.T + bias. Decoding has few rows against a large matrix, the shape that `layer_product` is for."""
+    return layer_product(x, weight, bias) if torch.is_inference_mode_enabled() else linear(x, weight, bias)
 
 
 class Linear(Layer):
