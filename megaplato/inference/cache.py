@@ -1,29 +1,35 @@
-"""The cache against which a model is decoded. It is the model's mixer.
+"""The cache against which a model is decoded.
 
 `prefill` runs the prompts' prefixes through the model once. Each `step` then feeds one token for every live candidate,
-and returns the logits of its next token. attention_cache.py holds the keys and values, and recurrent_cache.py the
-states of any convolutions and delta rules.
+and returns the logits of its next token. The keys and values are in the model's pool (pool.py), and a cache has only
+their slots, so all candidates of a prompt share one copy of its prefix. A prefix keeps even the keys that have left a
+window, so that a later prompt can share any beginning of it. recurrent_cache.py holds the states of any convolutions
+and delta rules.
 
 In the thread style a prefix is causal, so what it has in common with a recent one is not fed again: see memory.py.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megaplato.data.sample import Sample
-from megaplato.inference.attention_cache import AttentionCache
+from megaplato.inference.cudnn import without_cudnn_attention
+from megaplato.inference.footprint import footprint_of
 from megaplato.inference.loading import Loaded
 from megaplato.inference.memory import Memory, Prefix
+from megaplato.inference.pool import NO_SLOTS, Pool, pool_of
 from megaplato.inference.recurrent_cache import RecurrentCache
 from megaplato.inference.search import Hypothesis, Prompt
 from megaplato.model.backbone import Backbone, Slots
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.mixer import Mixer
 from megaplato_kernels.attention.scoring import PLAIN, Scoring
+from megaplato_kernels.cached_attention import CachedAttention, PromptRows
 
 _ROWS_A_PART = {"cpu": 128, "cuda": 2048}  # of a long prefix: about the fewest that keep each device busy
 # Recurrent states are remembered as they were so many rows before a prefix's end. A template may open a reply with
@@ -31,66 +37,65 @@ _ROWS_A_PART = {"cpu": 128, "cuda": 2048}  # of a long prefix: about the fewest 
 _UNSETTLED_ROWS = 16
 
 
-class _Share(NamedTuple):
-    """One cache's rows in a pass."""
+class _PassMixer:
+    """The mixer of one pass. Attention takes all its rows at once, and each cache's recurrent states take their own."""
 
-    rows: int
-    attend: Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
-    recurrent: RecurrentCache
-
-
-class _SharedMixer:
-    """Gives each cache its own rows of a pass, and joins their results."""
-
-    def __init__(self, *shares: _Share) -> None:
-        self._shares = shares
+    def __init__(self, pool: Pool, prompts: Sequence[PromptRows], recurrent: Sequence[RecurrentCache]) -> None:
+        self._pool = pool
+        self._attention = CachedAttention(prompts)
+        self._recurrent = recurrent
 
     def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        return self._joined(lambda share, *own: share.attend(site, *own, scoring), q, k, v)
+        return self._attention(self._pool.layer(site, k), q, k, v, scoring)
 
     def convolve(self, site: int, x: Tensor, weight: Tensor) -> Tensor:
-        return self._joined(lambda share, own: share.recurrent.convolve(site, own, weight), x)
+        return self._joined(lambda cache, own: cache.convolve(site, own, weight), x)
 
     def recur(self, site: int, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        return self._joined(lambda share, *own: share.recurrent.recur(site, *own), q, k, v, log_decay, beta)
+        return self._joined(lambda cache, *own: cache.recur(site, *own), q, k, v, log_decay, beta)
 
     def _joined(self, mix: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        if len(self._shares) == 1:
-            return mix(*self._shares, *inputs)
-        counts = [share.rows for share in self._shares]
-        return torch.cat([mix(*own) for own in zip(self._shares, *(x.split(counts) for x in inputs), strict=True)])
+        if len(self._recurrent) == 1:
+            return mix(*self._recurrent, *inputs)
+        counts = [cache.rows for cache in self._recurrent]
+        return torch.cat([mix(*own) for own in zip(self._recurrent, *(x.split(counts) for x in inputs), strict=True)])
 
 
 class KVCache:
-    def __init__(self, model: Backbone, openings: Tensor, attention: AttentionCache, recurrent: RecurrentCache) -> None:
+    def __init__(
+        self, model: Backbone, openings: np.ndarray, prefixes: Sequence[np.ndarray], recurrent: RecurrentCache
+    ) -> None:
         """Use `prefill`. `openings` are the ids of each reply's first token, [5, prompts]."""
         self._model = model
         self._openings = openings
-        self._attention = attention
+        self._prefixes = dict(enumerate(prefixes))  # the slots of each prompt that is not yet finished
+        self._replies = np.empty((1, 0), np.int64)  # those of the last step's candidates, [candidates, steps]
         self._recurrent = recurrent
 
     @classmethod
     def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], memory: Memory | None = None) -> Self:
         model, objective = generator.model, generator.objective
         samples = [prompt.sample for prompt in prompts]
-        slots = None
+        latents = None
         if objective.latents:  # the context sees z, which is why each z is a prompt of its own
             samples = [sample.with_slot(generator.tokenizer.mask) for sample in samples]
             last_rows = torch.tensor([sample.prefix for sample in samples]).cumsum(0) - 1
-            slots = Slots(last_rows.to(model.device), objective.latent_vectors(model, [each.z for each in prompts]))
-        openings = torch.tensor([[ids[sample.prefix] for ids in sample.ids] for sample in samples]).T
-        ids = torch.cat([torch.tensor(sample.ids)[:, : sample.prefix] for sample in samples], 1)
+            latents = Slots(last_rows.to(model.device), objective.latent_vectors(model, [each.z for each in prompts]))
+        openings = np.array([[ids[sample.prefix] for ids in sample.ids] for sample in samples]).T
+        ids = np.concatenate([_prefix_ids(sample) for sample in samples], 1)
         lengths, is_causal = [sample.prefix for sample in samples], samples[0].is_causal
         if memory and is_causal and len(samples) == 1:
-            for _ in cls.read_ahead(model, samples[0], memory):  # or the mask would have the square of its length
+            for _ in cls.read_ahead(model, samples[0], memory):  # so that a pass has a bounded size
                 pass
-            whole, settled = _extended(model, memory.recall(ids), ids, slots)
-            memory.keep(settled if whole.states else whole)
-            return cls(model, openings, AttentionCache(lengths, whole.layers), RecurrentCache(lengths, whole.states))
-        attention, recurrent = AttentionCache(lengths, {}), RecurrentCache(lengths, {})
-        share = _Share(sum(lengths), partial(attention.attend_in_prefixes, is_causal), recurrent)
-        _forward(model, ids, _SharedMixer(share), slots, read_rows=0)
-        return cls(model, openings, attention, recurrent)
+            whole, settled = _extended(model, memory.recall(ids), ids, latents)
+            memory.keep(settled if whole.states else whole, footprint_of(model).token)
+            return cls(model, openings, [whole.slots], RecurrentCache(lengths, whole.states))
+        pool, recurrent = pool_of(model), RecurrentCache(lengths, {})
+        with pool.held():
+            pool.collect(sum(lengths))
+            rows = [_prefix_rows(pool.extended(NO_SLOTS, length), 0, is_causal) for length in lengths]
+            _forward(model, ids, _PassMixer(pool, rows, [recurrent]), latents, read_rows=0)
+        return cls(model, openings, [each.prefix for each in rows], recurrent)
 
     @staticmethod
     @torch.inference_mode()
@@ -99,14 +104,14 @@ class KVCache:
 
         It ends with all but the last part in `memory`, where `prefill` finds them.
         """
-        ids, part = torch.tensor(sample.ids)[:, : sample.prefix], _ROWS_A_PART[model.device.type]
+        ids, part = _prefix_ids(sample), _ROWS_A_PART[model.device.type]
         known = recalled = memory.recall(ids)
         last = sample.prefix - min(part, _UNSETTLED_ROWS)  # the last part has all unsettled rows
         while sample.prefix - known.rows > part:
             known, _ = _extended(model, known, ids[:, : min(known.rows + part, last)])
             yield known.rows
         if known is not recalled:
-            memory.keep(known)
+            memory.keep(known, footprint_of(model).token)
 
     def step(self, live: Sequence[Hypothesis]) -> Tensor:
         """Feeds each candidate's newest token, and returns the next one's logits, [len(live), vocabulary]."""
@@ -116,38 +121,65 @@ class KVCache:
     @classmethod
     def step_together(cls, caches: Sequence[Self], live: Sequence[Sequence[Hypothesis]]) -> Sequence[Tensor]:
         """A `step` of each cache, with its own `live` candidates, in one pass through their model."""
-        ids, shares = zip(*(each._prepare_step(own) for each, own in zip(caches, live, strict=True)), strict=True)
         model, counts = caches[0]._model, [len(own) for own in live]
-        states = _forward(model, torch.cat(ids, 1), _SharedMixer(*shares), None, read_rows=sum(counts))
+        pool = pool_of(model)
+        with pool.held():
+            rows = [each for cache, own in zip(caches, live, strict=True) for each in cache._next_rows(pool, own)]
+            ids = np.concatenate([cache._next_ids(own) for cache, own in zip(caches, live, strict=True)], 1)
+            mixer = _PassMixer(pool, rows, [cache._recurrent for cache in caches])
+            states = _forward(model, ids, mixer, None, read_rows=sum(counts))
         return model.logits(states).split(counts)
 
-    def _prepare_step(self, live: Sequence[Hypothesis]) -> tuple[Tensor, _Share]:
-        """Returns the ids to feed, [5, len(live)], and this cache's share of the pass."""
-        self._attention.prepare_step(live)
+    def _next_rows(self, pool: Pool, live: Sequence[Hypothesis]) -> Iterator[PromptRows]:
+        """Gives each candidate what its parent had, and a new slot. Finished prompts and candidates are let go."""
         self._recurrent.prepare_step(live)
+        self._replies = pool.extended(self._replies[[each.parent for each in live]], 1)
+        counts, stop = Counter(each.prompt for each in live), 0
+        self._prefixes = {prompt: self._prefixes[prompt] for prompt in counts}
+        for prefix, count in zip(self._prefixes.values(), counts.values(), strict=True):
+            replies, stop = self._replies[stop : stop + count], stop + count
+            yield PromptRows(replies[:, -1], prefix, np.full(count, len(prefix)), replies)
+
+    def _next_ids(self, live: Sequence[Hypothesis]) -> np.ndarray:
+        """Returns the ids to feed, [5, len(live)]."""
         ids = self._openings[:, [each.prompt for each in live]]
         if written := len(live[0].pieces):
             tokens, _, positions, _, _ = ids
-            tokens.copy_(torch.tensor([each.pieces[-1] for each in live]))
+            tokens[:] = [each.pieces[-1] for each in live]
             positions += written  # in every sample layout, a response's positions count up
-        return ids, _Share(len(live), self._attention.attend_in_step, self._recurrent)
+        return ids
 
 
-def _extended(model: Backbone, known: Prefix, ids: Tensor, slots: Slots | None = None) -> tuple[Prefix, Prefix]:
+def _prefix_ids(sample: Sample) -> np.ndarray:
+    return np.array(sample.ids)[:, : sample.prefix]
+
+
+def _prefix_rows(slots: np.ndarray, known: int, is_causal: bool) -> PromptRows:
+    """The rows of a prefix that follow its `known` ones."""
+    fed = len(slots) - known
+    reach = known + 1 + np.arange(fed) if is_causal else np.full(fed, len(slots))
+    return PromptRows(slots[known:], slots, reach, np.empty((fed, 0), np.int64))
+
+
+def _extended(model: Backbone, known: Prefix, ids: np.ndarray, latents: Slots | None = None) -> tuple[Prefix, Prefix]:
     """Feeds the rows of one causal prefix that follow its `known` ones. Returns it whole, and its settled part."""
-    fed = ids.size(1) - known.rows
+    fed = ids.shape[1] - known.rows
     settled = max(0, fed - _UNSETTLED_ROWS)
-    attention, recurrent = AttentionCache([ids.size(1)], known.layers), RecurrentCache([fed], known.states, settled)
-    mixer = _SharedMixer(_Share(fed, attention.attend_after_known, recurrent))
-    _forward(model, ids[:, known.rows :], mixer, slots, read_rows=0)
-    whole = Prefix(ids, attention.prefixes, recurrent.states)
+    pool, recurrent = pool_of(model), RecurrentCache([fed], known.states, settled)
+    with pool.held():
+        pool.collect(fed)
+        slots = pool.extended(known.slots, fed)
+        mixer = _PassMixer(pool, [_prefix_rows(slots, known.rows, is_causal=True)], [recurrent])
+        _forward(model, ids[:, known.rows :], mixer, latents, read_rows=0)
+    whole = Prefix(ids, slots, recurrent.states)
     return whole, whole.beginning(known.rows + settled, recurrent.snapshot)
 
 
-def _forward(model: Backbone, ids: Tensor, mixer: Mixer, slots: Slots | None, read_rows: int) -> Tensor:
+def _forward(model: Backbone, ids: np.ndarray, mixer: Mixer, latents: Slots | None, read_rows: int) -> Tensor:
     """Returns the final states of the first `read_rows` rows."""
-    ids = ids.to(model.device)
-    _, _, positions, _, _ = ids
-    x = model.embed(ids, NO_DROPOUT, slots)
+    fed = torch.from_numpy(np.ascontiguousarray(ids)).to(model.device)
+    _, _, positions, _, _ = fed
     rows = torch.arange(read_rows, device=model.device)
-    return model.transform(x, positions, range(model.spec.layers), mixer, rows, NO_DROPOUT)
+    with without_cudnn_attention(model.device):
+        x = model.embed(fed, NO_DROPOUT, latents)
+        return model.transform(x, positions, range(model.spec.layers), mixer, rows, NO_DROPOUT)

@@ -6,7 +6,10 @@ serves only a prompt that begins with all of it.
 
 from typing import NamedTuple, Self
 
+import numpy as np
 from torch import Tensor
+
+from megaplato.inference.pool import NO_SLOTS
 
 _MOST_PREFIXES = 32
 _MOST_VALUES = 2**26  # numbers in all prefixes but the newest, which is kept whatever its size
@@ -14,57 +17,51 @@ _MOST_VALUES = 2**26  # numbers in all prefixes but the newest, which is kept wh
 States = dict[tuple[str, int], Tensor]  # by the mixer's method and its site
 
 
-class KeysAndValues(NamedTuple):
-    keys: Tensor
-    values: Tensor
-
-
 class Prefix(NamedTuple):
-    ids: Tensor  # [5, rows]
-    layers: dict[int, KeysAndValues]  # each [1, heads, rows, head size]
+    ids: np.ndarray  # [5, rows]
+    slots: np.ndarray  # [rows]: where its keys and values are in the model's pool
     states: States  # after its last row
 
     @property
     def rows(self) -> int:
-        return self.ids.size(1)
+        return len(self.slots)
 
-    @property
-    def size(self) -> int:
-        """How many numbers it holds."""
-        entries = (each for layer in self.layers.values() for each in layer)
-        return sum(each.numel() for each in (*entries, *self.states.values()))
-
-    def shared_rows(self, ids: Tensor) -> int:
+    def shared_rows(self, ids: np.ndarray) -> int:
         """How many of its rows `ids` begin with."""
-        count = min(self.rows, ids.size(1))
-        return int((self.ids[:, :count] == ids[:, :count]).all(0).cumprod(0).sum())
+        count = min(self.rows, ids.shape[1])
+        differing = np.flatnonzero((self.ids[:, :count] != ids[:, :count]).any(0))
+        return int(differing[0]) if len(differing) else count
 
     def beginning(self, rows: int, states: States) -> Self:
         """Returns its first `rows`, given the states after them."""
-        layers = {site: KeysAndValues(k[:, :, :rows], v[:, :, :rows]) for site, (k, v) in self.layers.items()}
-        return type(self)(self.ids[:, :rows], layers, states)
+        return type(self)(self.ids[:, :rows], self.slots[:rows], states)
 
 
 class Memory:
+    """It serves one model."""
+
     def __init__(self) -> None:
         self._prefixes: tuple[Prefix, ...] = ()  # newest first. It is replaced whole, so that threads may share it
 
-    def recall(self, ids: Tensor) -> Prefix:
+    def recall(self, ids: np.ndarray) -> Prefix:
         """The longest known beginning of `ids`. Their last row is left out, so that there is something to feed."""
-        known, most = Prefix(ids[:, :0], {}, {}), 0
+        known, most = Prefix(ids[:, :0], NO_SLOTS, {}), 0
         for prefix in self._prefixes:
             count = prefix.shared_rows(ids[:, :-1])
             if count > most and (count == prefix.rows or not prefix.states):
                 known, most = prefix, count
         return known.beginning(most, known.states)
 
-    def keep(self, prefix: Prefix) -> None:
-        """It takes the place of those that it continues, and of the oldest if there is no room."""
+    def keep(self, prefix: Prefix, row_values: int) -> None:
+        """It takes the place of those that it continues, and of the oldest if there is no room.
+
+        `row_values` counts the numbers in a row's keys and values.
+        """
         others = [each for each in self._prefixes if each.shared_rows(prefix.ids) < each.rows]
         kept = [prefix]
         values = 0
         for other in others[: _MOST_PREFIXES - 1]:
-            values += other.size
+            values += other.rows * row_values + sum(state.numel() for state in other.states.values())
             if values > _MOST_VALUES:
                 break
             kept.append(other)

@@ -1,4 +1,4 @@
-"""The model's rows are packed, as [rows, heads, size]. The cache pads them by prompt, and packs its results again."""
+"""The model's rows are packed, as [rows, heads, size]. Recurrent layers take them padded by prompt."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,12 +13,12 @@ class Padding:
     def __init__(self, counts: list[int], device: torch.device) -> None:
         """`counts` are the rows of each prompt."""
         is_used = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
-        self.is_used = is_used[:, None, None].to(device)  # [prompts, 1, 1, places], as an attention mask
+        self._prompts, self._places = is_used.shape
         self._indices = tuple(is_used.nonzero().T.to(device))
 
     def padded(self, rows: Tensor) -> Tensor:
         """From [rows, heads, size] to [prompts, heads, places, size]. The spare places hold zeros."""
-        padded = rows.new_zeros(len(self.is_used), rows.size(1), self.is_used.size(3), rows.size(2))
+        padded = rows.new_zeros(self._prompts, rows.size(1), self._places, rows.size(2))
         padded.transpose(1, 2)[self._indices] = rows
         return padded
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megaplato.data.sample import Sample
+from megaplato.inference.cudnn import without_cudnn_attention
 from megaplato.inference.loading import Loaded
 from megaplato.inference.memory import Memory
 from megaplato.inference.search import Hypothesis, Prompt
@@ -59,4 +60,5 @@ class PathCache:
         ]
 
     def _feed(self, tokens: Sequence[int], past: Past | None) -> tuple[Tensor, Past]:
-        return self._model.continue_path(torch.tensor(tokens, device=self._model.device), past)
+        with without_cudnn_attention(self._model.device):
+            return self._model.continue_path(torch.tensor(tokens, device=self._model.device), past)

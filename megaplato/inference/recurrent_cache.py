@@ -30,6 +30,11 @@ class RecurrentCache:
         self._counts = counts
         self._padding = padding_by_device(counts)
 
+    @property
+    def rows(self) -> int:
+        """How many rows it has in the next pass."""
+        return sum(self._counts)
+
     def prepare_step(self, live: Sequence[Hypothesis]) -> None:
         """Gives each candidate the states of the one that it continues or, at first, those of its prompt."""
         sources = [each.parent if each.pieces else each.prompt for each in live]

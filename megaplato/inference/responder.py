@@ -213,7 +213,7 @@ class Responder:
         batch, rows, longest = Batch(), 0, 0
 
         def fullness(prompts: int, rows: int, longest: int) -> float:
-            """The cache pads all prompts to the longest."""
+            """Recurrent layers pad all prompts to the longest."""
             tokens = prompts * longest + rows * self.footprint.tokens_of_candidate(longest, reply_tokens)
             return max(rows / _ROWS_AT_ONCE, tokens / most_tokens)
 

@@ -41,8 +41,8 @@ def test_a_stream_and_a_batch_are_the_reply(corpus, kind):
 
 @pytest.mark.parametrize("kind", ["stage 1", "latent", "thread"])
 def test_drafts_that_join_at_any_step_are_as_if_alone(corpus, kind, monkeypatch):
-    """Some are longer than a cache's spare room, and some need several batches."""
-    monkeypatch.setattr("megaplato.inference.attention_cache._SPARE_ROWS", 3)
+    """The pool grows and reuses its slots meanwhile, and some need several batches."""
+    monkeypatch.setattr("megaplato.inference.pool._SPARE_SLOTS", 3)
     monkeypatch.setattr(responder, "_ROWS_AT_ONCE", 4)
     usual = Responder.load(model_of(kind, corpus.tokenizer), None, DEVICE, "fp32", seed=0)
     options = [{"samples": 1}, {"samples": 6}, {"strategy": "beam", "beams": 2}, {"samples": 1, "stop": ("e",)}]

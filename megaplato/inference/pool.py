@@ -1,0 +1,82 @@
+"""The keys and values of all of a model's requests, in one pool, so that one call of attention serves them all.
+
+A slot holds one token's keys and values, for every layer. Whoever needs some tokens keeps an array of their slots: a
+prompt's prefix, the candidates' replies, or a prefix in the memory. Any number of arrays may have the same slot. It is
+free again once Python has dropped them all, so a request that fails or is cancelled has nothing to give back.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Lock
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megaplato.model.backbone import Backbone
+
+NO_SLOTS = np.empty(0, np.int64)
+_SPARE_SHARE, _SPARE_SLOTS = 8, 256  # the pool grows to an eighth more than it needs, and then so many slots
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._layers: dict[int, Tensor] = {}  # by site, each [2, kv heads, slots, head size]
+        self._capacity = 0  # in slots. A layer follows it when it is next used
+        self._free = NO_SLOTS  # some of those that are free
+        self._arrays: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # all that `extended` has given
+        self._lock = Lock()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """For one pass, from taking its slots to its end. If it fails, later passes do not try to grow as it did."""
+        with self._lock:
+            capacity = self._capacity
+            try:
+                yield
+            except BaseException:
+                self._capacity, self._free = min(capacity, self._capacity), NO_SLOTS
+                raise
+
+    def extended(self, slots: np.ndarray, count: int) -> np.ndarray:
+        """Returns `slots` with `count` free ones added along the last axis. They are all kept while that array is."""
+        wanted = count * (len(slots) if slots.ndim > 1 else 1)
+        if len(self._free) < wanted:
+            self.collect(wanted)
+        taken, self._free = self._free[:wanted], self._free[wanted:]
+        longer = np.concatenate([slots, taken.reshape(*slots.shape[:-1], count)], -1)
+        self._arrays[id(longer)] = longer
+        return longer
+
+    def collect(self, wanted: int) -> None:
+        """Finds the slots that no array has. It grows unless `wanted` fit with room to spare, and shrinks if it can."""
+        is_used = np.zeros(self._capacity, bool)
+        for array in self._arrays.values():
+            is_used[array[array < self._capacity]] = True
+        used = np.flatnonzero(is_used)
+        needed = len(used) + wanted
+        ample = max(needed + needed // _SPARE_SHARE + _SPARE_SLOTS, int(used.max(initial=-1)) + 1)
+        if not needed + needed // (2 * _SPARE_SHARE) <= self._capacity <= 2 * ample:
+            self._capacity = ample
+        self._free = np.delete(np.arange(self._capacity), used)
+
+    def layer(self, site: int, k: Tensor) -> Tensor:
+        """Returns a site's keys and values. `k` is some of its keys, [rows, kv heads, head size]."""
+        old = self._layers.get(site)
+        if old is not None and old.size(2) == self._capacity:
+            return old
+        with torch.inference_mode(False):  # or only that mode could write to it
+            new = torch.empty(2, k.size(1), self._capacity, k.size(2), dtype=k.dtype, device=k.device)
+        if old is not None:
+            kept = min(old.size(2), self._capacity)
+            new[:, :, :kept] = old[:, :, :kept]
+        self._layers[site] = new
+        return new
+
+
+_POOLS: WeakKeyDictionary[Backbone, Pool] = WeakKeyDictionary()
+
+
+def pool_of(model: Backbone) -> Pool:
+    return _POOLS.setdefault(model, Pool())
