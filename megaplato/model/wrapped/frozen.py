@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megaplato.model.wrapped.quantising import expanded, quantised
-from megaplato_kernels.linear import input_gradient, linear
+from megaplato.parallel.layers import product
+from megaplato_kernels.linear import input_gradient
 
 Whole = Callable[[], Tensor]  # gives a tensor whole, in any floating-point type
 
@@ -72,7 +73,7 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, whole: Whole, bias: Tensor | None) -> Tensor:
         ctx.whole = whole
-        return linear(x, whole().to(x.dtype), bias)
+        return product(x, whole().to(x.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
