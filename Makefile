@@ -87,4 +87,4 @@ bench-scale: $(INSTALLED)
 	$(BIN)/python benchmarks/scale.py $(if $(DATA),"$$DATA")
 
 bench-gpu: $(INSTALLED)
-	$(BIN)/python benchmarks/gpu_kernels.py
+	$(BIN)/python benchmarks/gpu.py $(PARTS)

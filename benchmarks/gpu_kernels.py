@@ -1,43 +1,27 @@
-"""The kernels beside their rivals, a whole step's MFU at PLATO-XL's width, and a LoRA step of an 8B model.
-
-    python benchmarks/gpu.py
-
-docs/performance.md has the method.
-"""
+"""Our attention and BOW kernels beside their rivals. gpu.py runs it."""
 
 import statistics
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import islice, pairwise
-from pathlib import Path
+from itertools import pairwise
 
 import numpy as np
 import torch
-from gpu_lora import lora_steps
-from scale import planned
-from stepping import Setup
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from megaplato.cli.failures import reporting_failures
 from megaplato.engine.hardware import choose_dtype
-from megaplato.engine.job import Job, joined_job
-from megaplato.ingest.chitchat import read_chitchat
-from megaplato.ingest.preparing.prepare import prepare
-from megaplato.planner.gpus import GPUS, known_gpu
-from megaplato.tracking.speed import peak_flops
-from megaplato.training.compose import compose_runs
 from megaplato_kernels.attention import attention
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.bow import bag_terms
 from megaplato_kernels.bow.bags import Bags
 
 ROUNDS = 20
+# The heads, their size, and the mean and the greatest length of a sample.
+ATTENTIONS = [(16, 64, 85, 256), (32, 96, 85, 256), (32, 96, 500, 1024)]
 Work = Callable[[], object]
 
 
@@ -144,44 +128,16 @@ def lengths_filling(tokens: int, mean: int, longest: int) -> list[int]:
     return [*lengths, tokens - sum(lengths)]
 
 
-def whole_step(job: Job, overrides: list[str]) -> None:
-    """Measured here, beside what a rehearsal of the same step estimates."""
-    with tempfile.TemporaryDirectory() as scratch:
-        prepare({"train": islice(read_chitchat(), 30_000)}, corpus := Path(scratch, "corpus"), None)
-        overrides = ["+experiment=plato_xl", "train.recompute=false", f"data.path={corpus}", *overrides]
-        setup = Setup(compose_runs(overrides).whole, job)
-        steps = setup.engine_steps()
-        list(islice(steps, 2))
-        started = time.perf_counter()
-        tokens, flops = np.sum(list(islice(steps, 5)), axis=0)  # a step ends by reading its loss, and so waits
-        seconds = time.perf_counter() - started
-        mfu = flops / seconds / peak_flops(job.device, setup.dtype)
-        print(f"\nA whole step of {setup.config.model.layers} layers of width {setup.config.model.hidden}")
-        print(f"  measured:  {seconds / 5:.3f} s, MFU {mfu:.1%}, {tokens / seconds:,.0f} tokens/s", flush=True)
-
-        gpu = known_gpu(torch.cuda.get_device_name() if job.device.type == "cuda" else "") or GPUS["H100"]
-        found = planned(*overrides, "--gpus=1", f"--gpu={gpu.name}")["rehearsal"]
-        print(f"  estimated: {found['step_seconds']:.3f} s, MFU {found['mfu']:.1%}, on the model of the {gpu.name}")
-
-
-def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("torch sees no GPU here.")
-    with joined_job(600) as job:
-        like = torch.empty(0, device=job.device, dtype=choose_dtype("auto", job.device))
-        print(f"{torch.cuda.get_device_name()}, {like.dtype}, torch {torch.__version__}. Forward and backward.")
-        for heads, size, mean, longest in (16, 64, 85, 256), (32, 96, 85, 256), (32, 96, 500, 1024):
-            for kind, packing_of in ("samples", prefixed), ("trees", trees):
-                title = f"Attention: {heads} heads of {size}, 8,192 tokens in {kind} of about {mean}"
-                packing = packing_of(lengths_filling(8192, mean, longest))
-                compare(title, attention_sides(packing, like, heads, size), job.device)
-        for vocabulary in 8001, 30_000:
-            title = f"BOW loss: replies of about 17 tokens, 8,192 in all, over {vocabulary:,} ids"
-            compare(title, bow_sides(lengths_filling(8192, 17, 128), like, vocabulary), job.device)
-        whole_step(job, ["model.layers=4", "train.batch_tokens=65536", "train.micro_tokens=8192"])
-        lora_steps(job, like.dtype)
-
-
-if __name__ == "__main__":
-    with reporting_failures():
-        main()
+def compare_kernels(is_tiny: bool) -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    like = torch.empty(0, device=device, dtype=choose_dtype("auto", device))
+    tokens, shapes = (128, [(2, 32, 30, 64)]) if is_tiny else (8192, ATTENTIONS)
+    print(f"Forward and backward, in {like.dtype}.")
+    for heads, size, mean, longest in shapes:
+        for kind, packing_of in ("samples", prefixed), ("trees", trees):
+            title = f"Attention: {heads} heads of {size}, {tokens:,} tokens in {kind} of about {mean}"
+            packing = packing_of(lengths_filling(tokens, mean, longest))
+            compare(title, attention_sides(packing, like, heads, size), device)
+    for vocabulary in 8001, 30_000:
+        title = f"BOW loss: replies of about 17 tokens, {tokens:,} in all, over {vocabulary:,} ids"
+        compare(title, bow_sides(lengths_filling(tokens, 17, 128), like, vocabulary), device)

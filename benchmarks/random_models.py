@@ -20,6 +20,11 @@ CONFIGS = {
     "Llama 3.2 3B": _LLAMA | dict(zip(_SIZES, (3072, 8192, 28, 24, True), strict=True)),
     "Llama 3.1 8B": _LLAMA | dict(zip(_SIZES, (4096, 14336, 32, 32, False), strict=True)),
 }
+QWEN3_0_6B = {
+    **dict(zip(_SIZES, (1024, 3072, 28, 16, True), strict=True)),
+    **{"model_type": "qwen3", "vocab_size": 151936, "num_key_value_heads": 8, "max_position_embeddings": 40960},
+    **{"head_dim": 128, "rope_theta": 1000000.0, "dtype": "bfloat16", "bos_token_id": 0, "eos_token_id": 0},
+}
 _END = "<|im_end|>"
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -38,7 +43,7 @@ def write_random_model(config: dict[str, object], folder: Path) -> None:
         tensor = block.repeat(math.ceil(size / len(block)))[:size].view(shape)
         files[name] = f"model-{number:05}.safetensors"
         save_file({name: tensor if len(shape) > 1 else tensor + 1}, folder / files[name])
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
     bytes_ = tokenizers.pre_tokenizers.ByteLevel
     pieces = [_END, "<|im_start|>", *sorted(bytes_.alphabet())]
