@@ -9,7 +9,12 @@ from megaplato.inference.settings import Inference
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="A model folder, a run folder or a checkpoint.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the visible GPUs, if any.")]
-Dtype = Annotated[str | None, Option(help="fp32, bf16 or fp16. Default: fp32 on a CPU, half precision on a GPU.")]
+Dtype = Annotated[
+    str | None,
+    Option(
+        help="fp32, bf16 or fp16. Default: half precision on a GPU; on a CPU fp32, with bf16 products if it has them."
+    ),
+]
 
 
 def inference_options(

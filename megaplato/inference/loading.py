@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,11 +23,16 @@ from megaplato.objectives.building import build_network, build_wrapped, tried
 from megaplato.objectives.objective import Backends, Objective
 from megaplato.storage.bases import frozen_weights
 from megaplato.text.tokenizers import Tokenizer
+from megaplato_kernels.linear import multiplies_bf16
+from megaplato_kernels.rounding import dithered_bf16
+from megaplato_kernels.streaming import can_stream
 
 log = logging.getLogger(__name__)
 
 _SHARE_FOR_WEIGHTS = 0.85  # of a device's free memory. The rest is for the cache and activations
 _SHARE_TO_EXPAND = 0.6  # a base is kept in the dtype of the arithmetic, which is faster, if it then takes no more
+_LEAST_WIDTH_FOR_BF16 = 256
+_CACHE_LINE = 64  # bytes
 
 
 class Loaded(NamedTuple):
@@ -55,15 +61,21 @@ def default_device() -> str:
 
 
 def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
-    """By default on a GPU in half precision, or else on the CPU in float32."""
+    """By default on a GPU in half precision, or else on the CPU in float32, with its products in bf16 if that pays.
+
+    A CPU gains from bf16 only in the products. The states' rounding would raise the loss, and gain it nothing.
+    """
     devices = _devices(device or default_device())
     is_cpu = devices[0].type == "cpu"
     if dtype is None and not (is_cpu or torch.cuda.is_bf16_supported(False)):
         stored = tried(stored, devices[0])
         dtype = "fp32" if stored.spec.wrapped and not stored.spec.wrapped.fits_fp16 else "fp16"
+    narrows = is_cpu and dtype is None and _gains_from_bf16(stored.spec)
     dtype = dtype or ("fp32" if is_cpu else "bf16")
     if stored.spec.wrapped:
-        return Loaded(_load_wrapped(stored, devices, dtype_named(dtype)), stored.tokenizer)
+        return Loaded(_load_wrapped(stored, devices, dtype_named(dtype), narrows), stored.tokenizer)
+    if narrows:
+        return Loaded(_with_bf16_matrices(stored), stored.tokenizer)
     itemsize = dtype_named(dtype).itemsize
     # Asking a GPU for its free memory takes some of it, so the others are left alone if the first will do.
     free: list[float] = [math.inf if is_cpu else torch.cuda.mem_get_info(devices[0])[0]]
@@ -76,7 +88,36 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
     return Loaded(build_across(stored, home, [devices[card] for card in cards], dtype_named(dtype)), stored.tokenizer)
 
 
-def _load_wrapped(stored: StoredModel, devices: list[torch.device], dtype: torch.dtype) -> Backbone:
+def _gains_from_bf16(spec: ModelSpec) -> bool:
+    """Whether this CPU runs the model faster in bf16. A tiny model's time goes to other things than its products."""
+    return multiplies_bf16() and spec.hidden >= _LEAST_WIDTH_FOR_BF16
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounding to the nearest bf16 would undo a part of a short fine-tune.
+
+    A view of a file is copied if its rows would straddle the CPU's cache lines, which slows the products.
+    """
+    if dtype == torch.bfloat16 and tensor.dtype != dtype:
+        return dithered_bf16(tensor)
+    return tensor.to(dtype, copy=tensor.data_ptr() % _CACHE_LINE != 0)
+
+
+def _with_bf16_matrices(stored: StoredModel) -> Backbone:
+    """The blocks' matrices are in bf16. So is the output table, if its product then still gives float32 logits."""
+    spec = stored.spec
+    table = "tokens.weight" if spec.tied_head else "unembedding.weight"
+
+    def place(name: str, tensor: Tensor) -> Tensor:
+        is_narrow = can_stream(torch.bfloat16, spec.hidden) if name == table else name.startswith("blocks.")
+        return _cast(tensor, torch.bfloat16 if is_narrow and tensor.ndim == 2 else torch.float32)
+
+    model = build_network(stored, place).requires_grad_(False)
+    model.tokens.register_forward_hook(lambda _table, _inputs, output: output.float())
+    return model
+
+
+def _load_wrapped(stored: StoredModel, devices: list[torch.device], dtype: torch.dtype, narrows: bool) -> Backbone:
     """It goes to the first device if it fits there at its fastest, and otherwise to the emptiest."""
     expanded, compact = _wrapped_sizes(stored, dtype.itemsize)
     free = {devices[0]: _free_bytes(devices[0])}
@@ -90,7 +131,15 @@ def _load_wrapped(stored: StoredModel, devices: list[torch.device], dtype: torch
         log.info(
             "The base stays in %s, which is slower, since it would take %.1f GB.", stored.spec.lora.base, expanded / GB
         )
-    return build_wrapped(stored, device, dtype, expands=expands).requires_grad_(False).eval()
+    stored, precise = tried(stored, device), stored.spec.anatomy.precise
+
+    def weights(name: str) -> Tensor:
+        tensor = stored.weights(name)
+        return _cast(tensor, dtype) if tensor.dtype == torch.float32 and name not in precise else tensor
+
+    narrows &= expands or not stored.base  # a base that must stay as it trained has no room for that
+    model = build_wrapped(replace(stored, weights=weights), device, dtype, expands=expands, narrows=narrows)
+    return model.requires_grad_(False).eval()
 
 
 def _wrapped_sizes(stored: StoredModel, itemsize: int) -> tuple[float, float]:
@@ -176,8 +225,8 @@ def build_across(
 
     def place(name: str, tensor: Tensor) -> Tensor:
         if name.startswith("blocks."):
-            return tensor.to(layers[int(name.split(".")[1])], dtype)
-        return tensor.to(home, torch.float32)
+            return _cast(tensor.to(layers[int(name.split(".")[1])]), dtype)
+        return _cast(tensor.to(home), torch.float32)
 
     model = build_network(stored, place).requires_grad_(False)
     for block, device in zip(model.blocks.values(), layers, strict=True):

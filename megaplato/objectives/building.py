@@ -45,12 +45,14 @@ def build_network(
     return _built(stored, place)
 
 
-def build_wrapped(stored: StoredModel, device: torch.device, dtype: torch.dtype, *, expands: bool = False) -> Backbone:
-    """A wrapped model, all on one device. `expands` is that of `load_frozen`."""
+def build_wrapped(
+    stored: StoredModel, device: torch.device, dtype: torch.dtype, *, expands: bool = False, narrows: bool = False
+) -> Backbone:
+    """A wrapped model, all on one device. `expands` and `narrows` are those of `load_frozen`."""
     stored = tried(stored, device)
     precise = stored.spec.anatomy.precise
     model = _built(stored, lambda name, tensor: tensor.to(device, torch.float32 if name in precise else dtype))
-    model.load_frozen(frozen_weights(stored), dtype, expands=expands)
+    model.load_frozen(frozen_weights(stored), dtype, expands=expands, narrows=narrows)
     return model
 
 

@@ -8,8 +8,8 @@ import torch
 from fixtures import DEVICE
 from megaplato.config import LoraConfig
 from megaplato.errors import UserError
-from megaplato.inference import loading
 from megaplato.inference import cache as caching
+from megaplato.inference import loading
 from megaplato.inference import responder as responding
 from megaplato.inference.drafts import Draft, next_logits
 from megaplato.inference.loading import load

@@ -30,6 +30,7 @@ from megaplato.model.wrapped.skeleton import compute_buffers, place_of, skeleton
 from megaplato.parallel.layers import Contents, Placement, Targets, contents, product
 from megaplato.parallel.tensor import UNSPLIT
 from megaplato_kernels.attention.packing import Packing
+from megaplato_kernels.rounding import dithered_bf16
 
 
 class WrappedTransformer(Backbone):
@@ -93,17 +94,30 @@ class WrappedTransformer(Backbone):
                 setattr(*place_of(self.network, name), buffer.to(device))
 
     def load_frozen(
-        self, weights: Weights, dtype: torch.dtype, group: dist.ProcessGroup | None = None, *, expands: bool = False
+        self,
+        weights: Weights,
+        dtype: torch.dtype,
+        group: dist.ProcessGroup | None = None,
+        *,
+        expands: bool = False,
+        narrows: bool = False,
     ) -> None:
         """Reads a tensor at a time, after `allocate`. With a `group`, this rank keeps only its share of the matrices.
 
         `expands` keeps them in `dtype`, with the rounding of lora.base: that takes more memory, and less time.
+        `narrows`, which is for inference, has the linear layers multiply in bf16 while all else is in `dtype`.
         """
         anatomy, device, kind = self.anatomy, self.device, self.spec.lora.base or ""
+        narrow: dict[str, Tensor] = {}
+        linears = self._plain_linears() if narrows else {}
 
         def hold(name: str) -> Whole:
             tensor = weights(name)
-            if name in anatomy.matrices and kind in BYTES:
+            is_quantised = name in anatomy.matrices and kind in BYTES
+            if name in linears:
+                narrow[name] = dithered_bf16(kept_quantised(tensor, kind, device, None)() if is_quantised else tensor)
+                return kept_whole(narrow[name])
+            if is_quantised:
                 whole = kept_quantised(tensor, kind, device, group)
                 return kept_whole(whole().to(dtype)) if expands else whole
             stays_narrow = name in anatomy.may_be_narrow and tensor.itemsize < dtype.itemsize and not expands
@@ -111,7 +125,15 @@ class WrappedTransformer(Backbone):
                 tensor = tensor.to(dtype)
             return kept(tensor, device, group if tensor.ndim > 1 and name not in anatomy.fixed else None)
 
-        self.freeze(self.frozen, hold, dtype, device)
+        self.freeze(dict.fromkeys([*self.frozen, *linears]), hold, dtype, device)
+        for name, module in linears.items():
+            module.forward = partial(_linear, module, weight=narrow[name])  # type: ignore[method-assign]
+
+    def _plain_linears(self) -> dict[str, nn.Module]:
+        """By their weights' names, the linear layers that are only called, do no more than torch's, and may be bf16."""
+        names = {f"{name}.weight" for name in self.anatomy.adapted} - self.anatomy.precise
+        modules = {name: places[0][0] for name, places in self._places.items() if name in names}
+        return {name: module for name, module in modules.items() if type(module) is nn.Linear}
 
     def freeze(
         self, names: Iterable[str], hold: Callable[[str], Whole], dtype: torch.dtype, device: torch.device
@@ -178,9 +200,10 @@ class WrappedTransformer(Backbone):
         return continue_path(self.network, tokens, past)
 
 
-def _linear(module: nn.Linear, x: Tensor) -> Tensor:
+def _linear(module: Any, x: Tensor, weight: Tensor | None = None) -> Tensor:
     """torch's own would keep a view of the weight for the backward pass, and with it what ZeRO-3 has let go."""
-    return product(x.reshape(-1, x.size(-1)), module.weight, module.bias).view(*x.shape[:-1], -1)
+    weight = module.weight if weight is None else weight
+    return product(x.reshape(-1, x.size(-1)), weight, module.bias).view(*x.shape[:-1], -1)
 
 
 def _recomputing(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
