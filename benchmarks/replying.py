@@ -17,6 +17,7 @@ from megaplato.model.weights import fresh_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import model_from
 from megaplato.text.tokenizers import Tokenizer
+from megaplato_kernels.linear import multiplies_bf16
 
 CONTEXT, CANDIDATES, TOKENS, ROUNDS = 100, 20, 20, 5
 LAYERS, HIDDEN, HEADS, VOCABULARY = 6, 768, 12, 50_257  # distilgpt2's
@@ -43,15 +44,16 @@ def ours(context: list[int]) -> Callable[[], list[int]]:
     generator = load(
         model_from(spec, tokenizer, fresh_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))),
         "cpu",
-        "fp32",
+        None,
     )
     responder = Responder(generator, None, Decoding(samples=CANDIDATES, min_tokens=TOKENS, max_tokens=TOKENS))
     request = Utterance("", Utterance(tokenizer.decode(context[3:])))  # the layout adds three marks
     return lambda: [len(candidate.text.split()) for candidate in next(responder.candidates([request]))]
 
 
-def theirs(context: list[int]) -> Callable[[], list[int]]:
+def theirs(context: list[int], dtype: torch.dtype) -> Callable[[], list[int]]:
     model = GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, n_layer=LAYERS, n_embd=HIDDEN, n_head=HEADS)).eval()
+    model.to(dtype)
     ids, lengths = torch.tensor([context]), {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
     options = {"do_sample": True, "top_k": 10, "num_return_sequences": CANDIDATES, "pad_token_id": 0, **lengths}
     return lambda: [len(row) - CONTEXT for row in model.generate(ids, attention_mask=torch.ones_like(ids), **options)]
@@ -60,7 +62,9 @@ def theirs(context: list[int]) -> Callable[[], list[int]]:
 def compare_replying() -> None:
     torch.set_num_threads(2)
     context = np.random.default_rng(0).integers(4, VOCABULARY - 1, CONTEXT).tolist()
-    sides = {"megaplato": ours(context), "transformers' generate": theirs(context)}
+    sides = {"megaplato": ours(context), "transformers' generate, fp32": theirs(context, torch.float32)}
+    if multiplies_bf16():
+        sides["transformers' generate, bf16"] = theirs(context, torch.bfloat16)
     seconds = np.zeros((len(sides), 1 + ROUNDS))
     for round_ in range(1 + ROUNDS):
         for side, reply in enumerate(sides.values()):
@@ -72,7 +76,7 @@ def compare_replying() -> None:
     print(f"\n{CANDIDATES} sampled candidates of {TOKENS} tokens after {CONTEXT}, at distilgpt2's size")
     for name, median, rounds in zip(sides, medians, seconds[:, 1:], strict=True):
         print(f"{name:40}{median:18.2f} s   {rounds.min():.2f} to {rounds.max():.2f}")
-    print(f"{medians[1] / medians[0]:.2f} times as fast")
+    print(f"{medians[1:].min() / medians[0]:.2f} times as fast as transformers at its best")
 
 
 if __name__ == "__main__":

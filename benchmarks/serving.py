@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -24,12 +24,15 @@ from openai import AsyncOpenAI
 from megaplato.config import GB
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.serving.app import MOST_REQUESTS
+from megaplato_kernels.linear import multiplies_bf16
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, ROUNDS, WAVES = 32, 3, 4
-REQUESTS = {1: 8, 16: 48}  # in a round, by the number of clients
+REQUESTS = {1: 6, 16: 48}  # in a round, by the number of clients
+TRIAL_REQUESTS = {1: 3, 16: 16}
 # By default its cache takes most of the machine's memory, and it is slower.
 PEERS_CACHE = "--cb-num-blocks=64", "--cb-max-batch-tokens=1024"
+BATCHING = "--continuous-batching"
 BIN = Path(sys.executable).parent
 
 
@@ -56,6 +59,7 @@ def started(command: list[str], model: Path, log: Path) -> Iterator[Server]:
             if process.poll() is not None:
                 sys.exit(log.read_text())
             time.sleep(0.5)
+        server.send_signal(signal.SIGSTOP)
         yield server
     finally:
         with suppress(ProcessLookupError):
@@ -89,40 +93,52 @@ async def replies(server: Server, prompts: list[str], clients: int) -> tuple[lis
     return list(texts.values()), tokens
 
 
-def compare(servers: dict[str, Server], prompts: Iterator[str]) -> None:
-    """The servers take turns on the same prompts, while the others are paused. The first one is megaplato."""
-    rates: dict[tuple[str, int], list[float]] = {(name, clients): [] for name in servers for clients in REQUESTS}
-    written: dict[str, list[str]] = {name: [] for name in servers}
-    tokens: Counter[str] = Counter()
-    warm_up = list(islice(prompts, 4))
-    for server in servers.values():
-        asyncio.run(replies(server, warm_up, len(warm_up)))
-        server.send_signal(signal.SIGSTOP)
-    for _ in range(ROUNDS):
-        for clients, count in REQUESTS.items():
-            chosen = list(islice(prompts, count))
-            for name, server in servers.items():
-                server.send_signal(signal.SIGCONT)
-                start = time.perf_counter()
-                texts, count_of_tokens = asyncio.run(replies(server, chosen, clients))
-                rates[name, clients].append(count / (time.perf_counter() - start))
-                server.send_signal(signal.SIGSTOP)
-                written[name] += texts
-                tokens[name] += count_of_tokens
+class Round(NamedTuple):
+    rate: float  # replies a second
+    texts: list[str]
+    tokens: int
 
-    ours = next(iter(servers))
-    print(f"Replies a second, as the median of {ROUNDS} rounds, with the least and the most")
-    for name in servers:
-        rounds = {clients: rates[name, clients] for clients in REQUESTS}
-        cells = (f"{n:2} client(s): {median(r):.2f} ({min(r):.2f} to {max(r):.2f})" for n, r in rounds.items())
-        same = sum(one == other for one, other in zip(written[name], written[ours], strict=True))
-        total = len(written[name])
-        print(f"{name:42}{'   '.join(cells)}   {tokens[name] / total:.1f} tokens, {same}/{total} as megaplato's")
-    many = median(rates[ours, 16])
-    best_peer = max(median(rates[name, 16]) for name in servers if name != ours)
-    print(f"16 clients get {many / median(rates[ours, 1]):.2f} times what one does,", end=" ")
-    print(f"and {many / best_peer:.2f} times what the fastest peer gives them.")
-    servers[ours].send_signal(signal.SIGCONT)
+
+def timed(server: Server, prompts: list[str], clients: int) -> Round:
+    """A server is paused except in its own turns."""
+    server.send_signal(signal.SIGCONT)
+    start = time.perf_counter()
+    texts, tokens = asyncio.run(replies(server, prompts, clients))
+    seconds = time.perf_counter() - start
+    server.send_signal(signal.SIGSTOP)
+    return Round(len(prompts) / seconds, texts, tokens)
+
+
+def fastest(peers: dict[str, Server], clients: int, prompts: list[str]) -> str:
+    """Each is tried on half of the prompts, after the other half has warmed it up."""
+    rates = {}
+    for name, server in peers.items():
+        timed(server, prompts[::2], clients)
+        rates[name] = timed(server, prompts[1::2], clients).rate
+        print(f"  trial: {name:60}{rates[name]:6.2f}", flush=True)
+    return max(rates, key=rates.__getitem__)
+
+
+def compare(ours: Server, peers: dict[str, Server], clients: int, prompts: Iterator[str]) -> None:
+    """megaplato and the fastest of the peers take turns on the same prompts."""
+    print(f"\nReplies a second for {clients} client(s): the median of {ROUNDS} rounds, and the least and the most")
+    trial = list(islice(prompts, 2 * TRIAL_REQUESTS[clients]))
+    timed(ours, trial[::2], clients)
+    peer = fastest(peers, clients, trial)
+    servers = {"megaplato serve": ours, peer: peers[peer]}
+    rounds: dict[str, list[Round]] = {name: [] for name in servers}
+    for _ in range(ROUNDS):
+        chosen = list(islice(prompts, REQUESTS[clients]))
+        for name, server in servers.items():
+            rounds[name].append(timed(server, chosen, clients))
+    total = ROUNDS * REQUESTS[clients]
+    for name, own in rounds.items():
+        rates, tokens = [each.rate for each in own], sum(each.tokens for each in own) / total
+        print(f"{name:69}{median(rates):6.2f} ({min(rates):.2f} to {max(rates):.2f})   {tokens:.1f} tokens a reply")
+    our_rate, their_rate = (median(each.rate for each in own) for own in rounds.values())
+    our_texts, their_texts = ([text for each in own for text in each.texts] for own in rounds.values())
+    same = sum(one == other for one, other in zip(our_texts, their_texts, strict=True))
+    print(f"{our_rate / their_rate:.2f} times as many. {same} of the {total} replies are the same.", flush=True)
 
 
 async def status_of(port: int, prompt: str) -> tuple[int, float]:
@@ -150,6 +166,7 @@ async def wave(server: Server, prompts: list[str]) -> None:
 
 
 def overload(server: Server, prompts: Iterator[str]) -> None:
+    server.send_signal(signal.SIGCONT)
     probe = list(islice(prompts, 4))
     before = asyncio.run(replies(server, probe, 1))
     count = 10 * MOST_REQUESTS
@@ -171,18 +188,19 @@ def main() -> None:
         megaplato = str(BIN / "megaplato")
         subprocess.run([megaplato, "import", "hf", MODEL, "--out", model], check=True)
         subprocess.run([megaplato, "export", model, "--format=hf", "--out", exported], check=True)
-        peer = [str(BIN / "transformers"), "serve", str(exported), "--device=cpu", "--dtype=float32"]
-        commands = {
-            "megaplato serve": [megaplato, "serve", str(model), "--device=cpu"],
-            "transformers serve": peer,
-            "transformers serve --continuous-batching": [*peer, "--continuous-batching", *PEERS_CACHE],
-        }
-        servers = {
-            name: running.enter_context(started(command, exported, Path(scratch, f"{number}.log")))
-            for number, (name, command) in enumerate(commands.items())
-        }
-        compare(servers, prompts)
-        overload(servers["megaplato serve"], prompts)
+        command = [megaplato, "serve", str(model), "--device=cpu"]
+        ours = running.enter_context(started(command, exported, Path(scratch, "ours.log")))
+        peers = {}
+        # Without instructions for it, bf16 is many times slower.
+        for dtype, batches in product(["float32", "bfloat16"] if multiplies_bf16() else ["float32"], [False, True]):
+            options = [f"--dtype={dtype}", *([BATCHING] if batches else [])]
+            command = [str(BIN / "transformers"), "serve", str(exported), "--device=cpu", *options]
+            peer = started([*command, *(PEERS_CACHE if batches else [])], exported, Path(scratch, f"{len(peers)}.log"))
+            peers[" ".join(["transformers serve", *options])] = running.enter_context(peer)
+        compare(ours, peers, 1, prompts)
+        # Without continuous batching it answers one request at a time, however many wait.
+        compare(ours, {name: peer for name, peer in peers.items() if BATCHING in name}, 16, prompts)
+        overload(ours, prompts)
 
 
 if __name__ == "__main__":
