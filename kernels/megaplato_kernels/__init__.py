@@ -9,6 +9,8 @@ launching.py       the launch of a Triton kernel
 columns.py         q, k and v side by side, without copies
 linear.py          a linear layer, by the CPU's faster library
 scores.py          a linear layer for a few rows against a long table
+streaming.py       the same in inference on a CPU, at the memory's rate
+cached_attention.py  attention for decoding, against a KV cache
 aligned.py         the output layer's matmuls on a GPU, for a vocabulary of any size
 likelihood.py      the output layer with its loss, a chunk of rows at a time
 dropout.py         dropout masks that depend on a seed alone

@@ -8,6 +8,7 @@ Every step takes the live hypotheses of all prompts together:
 4. keeps each prompt's best `Decoding.width`, among them those that have ended.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -68,7 +69,7 @@ class Search:
         self._tokenizer = tokenizer
         self._steps = [min(decoding.max_tokens, _reply_room(each.sample, layout)) for each in prompts]
         self._forced = [each.forced for each in prompts]
-        self._banned = [tokenizer.unknown, tokenizer.mask]
+        self._banned = torch.tensor([tokenizer.unknown, tokenizer.mask])
         self._opening, self._closing = delimiters(layout, tokenizer)
         self._ends, self._decode = [self._closing], tokenizer.decode
         if layout.is_templated and isinstance(tokenizer, ChatTokenizer):
@@ -137,11 +138,13 @@ class Search:
     def _log_probabilities(self, logits: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:
         logits = logits.float()
         self._penalties.apply(logits, [each.prompt for each in live], [each.pieces for each in live])
-        logits.div_(self._decoding.temperature)
-        if not logits.sum().isfinite():
+        if self._decoding.temperature != 1:
+            logits.div_(self._decoding.temperature)
+        if not math.isfinite(logits.sum()):
             raise DivergedError
-        logits[:, self._banned] = -torch.inf
-        logits[:, self._tokenizer.size :] = -torch.inf  # spare rows of the embedding, which have no token
+        logits.index_fill_(1, self._banned.to(logits.device), -torch.inf)
+        if logits.size(1) > self._tokenizer.size:  # spare rows of the embedding, which have no token
+            logits[:, self._tokenizer.size :] = -torch.inf
         if step < self._decoding.min_tokens:
             logits[:, self._ends] = -torch.inf
         if self._decoding.block_ngrams:
