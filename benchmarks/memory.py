@@ -110,7 +110,7 @@ def measure_finetune(name: str, scratch: Path) -> None:
     config, spec = compose_runs(["+experiment=finetune", *places, *FINETUNE]).whole, stored_spec(run)
     assert spec
     measure_samples(config, Mixture.open(config.data.path))
-    work = Workload(config, spec, choose_dtype("auto", torch.device("cpu"), has_base=True), "cpu")
+    work = Workload(config, spec, choose_dtype("auto", torch.device("cpu")), "cpu")
     memory = Planner(work, Cluster(GPUS["H100"], 1), 1, host_memory()).configured().memory
     compare(f"{name}, nf4, {work.dtype}", measured, memory.total / GB)
 

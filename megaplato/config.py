@@ -204,8 +204,8 @@ class TrainConfig:
     adam_eps: float = _number(1e-8, least=1e-30)
     # The largest gradient norm. 0 is no clipping.
     clip: float = _number(0.1, least=0)
-    # Of the forward and backward passes. `auto` is half precision on a GPU, and fp32 on a CPU. Under LoRA it is bf16 on
-    # a CPU that has instructions for that.
+    # Of the forward and backward passes. `auto` is bf16 on a GPU or a CPU that has instructions for it. Any other GPU
+    # gets fp16, and any other CPU fp32.
     precision: str = _one_of("auto", "fp32", "bf16", "fp16")
     # Whether to keep only each block's input, and compute the rest again in the backward pass. None does so in
     # as few blocks as memory requires.

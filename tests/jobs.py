@@ -57,6 +57,7 @@ RELEASING = [
 # This takes that limit back, so that a pipeline gathers its weights once a step, as it does by default.
 HOLDING = "parallel.deepspeed.zero_optimization.stage3_max_live_parameters=1000000000"
 SMALL_RUN = [
+    "train.precision=fp32",
     *("model.layers=4", "model.hidden=32", "model.heads=4", "model.roles=4", "model.dropout=0", "model.init_std=0.1"),
     *("data.max_context=64", "data.max_response=24", "train.batch_tokens=700", "train.micro_tokens=200"),
     # The key bias has a true gradient of 0, and with a smaller epsilon Adam would blow its rounding noise up.

@@ -22,12 +22,12 @@ from . import aligned
 from .backends import Backend
 from .bow import bag_terms
 from .bow.bags import Bags
-from .linear import add_weight_gradient, input_gradient
+from .linear import add_weight_gradient, input_gradient, write_weight_gradient
 from .scores import table_scores
 
-_LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**28}
+_LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
 _WIDENED_AT_ONCE = {"cpu": 2**22, "cuda": 2**25}  # elements of the table
-_HEADROOM = 64  # the table's gradient is summed this much too small, or in fp16 it could overflow at any loss scale
+_HEADROOM = 64  # in fp16 the table's gradient is summed this much too small, or it could overflow at any loss scale
 
 
 class Vocabulary(NamedTuple):
@@ -78,9 +78,10 @@ def _x_gradient(d_logits: Tensor, table: Tensor) -> Tensor:
     return dx
 
 
-def _add_table_gradient(d_logits: Tensor, x: Tensor, d_table: Tensor) -> None:
+def _table_gradient(d_logits: Tensor, x: Tensor, d_table: Tensor, *, adds: bool) -> None:
+    x = x / _HEADROOM if x.dtype == torch.float16 else x
     for ids in aligned.parts(len(d_table)) if aligned.is_needed(d_table) else [slice(None)]:
-        add_weight_gradient(d_logits[:, ids], x, d_table[ids])
+        (add_weight_gradient if adds else write_weight_gradient)(d_logits[:, ids], x, d_table[ids])
 
 
 def _chunks(
@@ -132,7 +133,9 @@ class _LogLikelihood(torch.autograd.Function):
         total = x.new_zeros((), dtype=torch.float32)
         _, trains_table, trains_bias, *_ = ctx.needs_input_grad
         dx = torch.empty_like(x)
-        d_table = torch.zeros_like(table, dtype=x.dtype) if trains_table else None
+        d_table = torch.empty_like(table, dtype=x.dtype) if trains_table else None
+        if d_table is not None:
+            d_table[count if len(x) else 0 :].zero_()  # the first chunk writes the rest
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and trains_bias else None
         for rows, logits, bags in _chunks(x, table, bias, targets, part.ids, cap):
             with torch.enable_grad():
@@ -146,7 +149,7 @@ class _LogLikelihood(torch.autograd.Function):
             d_logits = aligned.like_logits(d_logits, x) if aligned.is_needed(table[:count]) else d_logits.to(x.dtype)
             dx[rows] = _x_gradient(d_logits, table[:count])
             if d_table is not None:
-                _add_table_gradient(d_logits, x[rows] / _HEADROOM, d_table[:count])
+                _table_gradient(d_logits, x[rows], d_table[:count], adds=rows.start > 0)
             if d_bias is not None:
                 d_bias[:count] += d_logits.sum(0, dtype=torch.float32)
         ctx.gradients = dx, d_table, d_bias
@@ -156,7 +159,10 @@ class _LogLikelihood(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dx, d_table, d_bias = ctx.gradients
         del ctx.gradients  # or autograd would copy them
-        d_table = None if d_table is None else d_table.mul_(grad).mul_(_HEADROOM)
+        if d_table is not None:
+            d_table.mul_(grad)
+            if d_table.dtype == torch.float16:
+                d_table.mul_(_HEADROOM)
         d_bias = None if d_bias is None else d_bias.mul_(grad).to(dx.dtype)
         return dx.mul_(grad), d_table, d_bias, None, None, None, None
 

@@ -44,7 +44,7 @@ def has_amx() -> bool:
 @cache
 def multiplies_bf16() -> bool:
     """Whether the CPU has instructions for products in bf16. Any other is far slower in it than in float32."""
-    return _in_cpuinfo("avx512_bf16")
+    return has_avx512() and _in_cpuinfo("avx512_bf16")
 
 
 def takes_onednn(x: Tensor, weight: Tensor) -> bool:

@@ -26,11 +26,19 @@ from megaplato.config import Config
 from megaplato.data.batch import Batch
 from megaplato.data.loader import Step
 from megaplato.engine import internals
+from megaplato.engine.allocator import keep_freed_memory, return_large_blocks
 from megaplato.engine.apex import Apex
 from megaplato.engine.gathering import Gathering, Held, Streamed
 from megaplato.engine.gradients import Gradients, norm_over_ranks
-from megaplato.engine.job import return_freed_activations
-from megaplato.engine.optimizer import Kind, build_optimizer, count_of_updates, parameter_groups, set_count_of_updates
+from megaplato.engine.optimizer import (
+    Kind,
+    build_optimizer,
+    copy_weights,
+    count_of_updates,
+    parameter_groups,
+    set_count_of_updates,
+    update_on_cpu,
+)
 from megaplato.engine.pipeline import Pipeline
 from megaplato.engine.rounds import round_size
 from megaplato.engine.settings import deepspeed_settings
@@ -118,8 +126,6 @@ class Engine:
             self.model.allocate(lambda _, empty: _Sharded(empty.shape).weight)
         if frozen:
             self.model.load_frozen(frozen, dtype, None if layout.held else grid.shard)
-        if spec.lora.rank and layout.recomputed:
-            return_freed_activations(grid.device)
         for index in layers:
             internals.gather_as_one(self.model.block(index))
         self.model.recompute(layers[: layout.recomputed])
@@ -141,6 +147,8 @@ class Engine:
         internals.wait_on_the_device_only(self._deepspeed)
         originals = [self._is_original(kind) for kind in self._groups]
         internals.step_in_place(self._deepspeed, lambda runs: norm_over_ranks(list(compress(runs, originals)), grid))
+        if grid.device.type == "cpu" and not apex:
+            internals.update_with(self._deepspeed, partial(update_on_cpu, self._adam))
         if dtype == torch.float16:
             internals.keep_going_at_least_scale(self._deepspeed)
 
@@ -154,6 +162,8 @@ class Engine:
         if layout.pp > 1:
             internals.allow_stages_to_differ()
             self._pipeline = Pipeline(self._gathering, grid, objective, round_size(config, layout), dtype)
+        if grid.device.type == "cpu":  # only now, so that what setting up has freed is gone
+            (return_large_blocks if spec.lora.rank and layout.recomputed else keep_freed_memory)()
 
     def train(self, step: Step, lr: float, dropout: Dropout) -> Update:
         """Takes one optimiser step. A non-finite gradient on any rank leaves the weights as they were on all."""
@@ -263,7 +273,7 @@ class Engine:
         self._refresh()
 
     def _refresh(self) -> None:
-        internals.refresh_working_weights(self._deepspeed)
+        internals.refresh_working_weights(self._deepspeed, copy_weights)
         self._gathering.gather()
 
     def counters(self) -> dict[str, Any]:

@@ -28,12 +28,13 @@ log = logging.getLogger(__name__)
 APEX_DEVICE = "cuda"
 
 
-def choose_dtype(precision: str, device: torch.device, has_base: bool = False) -> torch.dtype:
-    """A frozen base is in bf16 anyway, so a CPU that multiplies in that type does so."""
+def choose_dtype(precision: str, device: torch.device, job: Job | None = None) -> torch.dtype:
+    """`auto` is the fastest that the device has. In a `job`, the CPUs of all ranks must have it."""
     if device.type == "cpu":
         if precision == "fp16":
-            raise UserError("train.precision=fp16 needs a GPU. On a CPU, use fp32.")
-        return DTYPES.get(precision, torch.bfloat16 if has_base and multiplies_bf16() else torch.float32)
+            raise UserError("train.precision=fp16 needs a GPU. On a CPU, leave it out.")
+        has_bf16 = job.cpus_have_bf16 if job else multiplies_bf16()
+        return DTYPES.get(precision, torch.bfloat16 if has_bf16 else torch.float32)
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bf16" and not has_bf16:
         raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use train.precision=fp16.")
@@ -59,7 +60,7 @@ def choose_backends(
     """
     device = job.device
     if device.type == "cpu":
-        return Backends("cpu", "cpu")
+        return Backends("cpu", "cpu", "cpu")
 
     def check_attention() -> str | None:
         if torch.cuda.get_device_capability(device) < (8, 0):

@@ -159,6 +159,21 @@ def step_in_place(engine: Any, norm: Callable[[Sequence[Tensor]], Tensor]) -> No
     zero._fill_missing_grad_partitions = lambda: None  # Gradients.finish has done that
 
 
+def update_with(engine: Any, update: Callable[[int, Tensor, float, Tensor], None]) -> None:
+    """Has `update` clip a group's gradient, take Adam's step and write the working weights, all in one pass.
+
+    It is given the group's number, its float32 weights, a factor for their gradient, and the working weights.
+    """
+    zero = engine.optimizer
+
+    def clip_and_update(group: int, norm: Tensor) -> None:
+        master, working = zero.fp32_partitioned_groups_flat[group], zero.fp16_partitioned_groups_flat[group]
+        update(group, master, 1 / float(zero._combined_grad_scale(norm)), working)
+
+    zero.unscale_and_clip_grads = clip_and_update
+    zero._optimizer_step = zero._reassign_or_swap_out_partitioned_parameters = lambda _: None
+
+
 def create_adam_state(engine: Any) -> None:
     """Adam makes its state at its first step, which is too late to load a checkpoint into."""
     for master in engine.optimizer.fp32_partitioned_groups_flat:
@@ -174,10 +189,10 @@ def master_state(parameter: nn.Parameter) -> dict[str, Tensor]:
     return {"weight": safe_get_local_fp32_param(parameter).detach(), **moments}
 
 
-def refresh_working_weights(engine: Any) -> None:
+def refresh_working_weights(engine: Any, copy: Callable[[Tensor, Tensor], object]) -> None:
     """Forward reads a copy of the float32 weights, which DeepSpeed refreshes only after a step."""
     for parameter in engine.module.parameters():
-        working_shard(parameter).copy_(safe_get_local_fp32_param(parameter).detach())
+        copy(working_shard(parameter), safe_get_local_fp32_param(parameter).detach())
     engine.empty_partition_cache()
 
 

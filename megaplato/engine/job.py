@@ -1,9 +1,7 @@
 """Joins this process to the job that a launcher started, or makes it a job of one."""
 
-import ctypes
 import math
 import os
-import platform
 import re
 import socket
 import sys
@@ -23,8 +21,8 @@ import torch.distributed as dist
 from megaplato.engine import internals
 from megaplato.errors import UserError
 from megaplato.parallel.ranks import Ranks
+from megaplato_kernels.linear import multiplies_bf16
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 # What gloo and NCCL say of a peer that is gone or silent. Neither has an exception class for that alone.
 _LOST_PEER = re.compile(
     "Timed out waiting|Connection (closed|reset) by (remote )?peer|remote process exited|collective operation timeout"
@@ -40,6 +38,7 @@ class Job:
     timeout: timedelta
     on_host: int  # the ranks that share this machine's memory and cores
     per_node: int  # each run of this many consecutive ranks is inside one node
+    cpus_have_bf16: bool  # whether those of all ranks have instructions for it
 
 
 def _count_neighbours(ranks: Ranks) -> tuple[int, int]:
@@ -74,23 +73,9 @@ def local_device() -> torch.device:
     return torch.device("cuda", index)
 
 
-def _tune_host(job: Job) -> None:
+def _share_cores(job: Job) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // job.on_host))
-    if job.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Keep freed activations for the next step, which would otherwise fault every page in again.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, -1)  # never
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-
-
-def return_freed_activations(device: torch.device) -> None:
-    """Has a CPU give large blocks back at once, for a run that is short of memory.
-
-    In the heap, what each recomputed layer keeps would lie between holes several times its size.
-    """
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**21)
 
 
 @contextmanager
@@ -169,7 +154,7 @@ def joined_job(timeout_seconds: float) -> Iterator[Job]:
         with _explained_failures(rank, timeout_seconds):
             _meet(rank, size, timeout, scratch)
             ranks = Ranks.connect(timeout)
-            job = Job(ranks, device, timeout, *_count_neighbours(ranks))
-            _tune_host(job)
+            job = Job(ranks, device, timeout, *_count_neighbours(ranks), all(ranks.each(multiplies_bf16)))
+            _share_cores(job)
             yield job
         dist.destroy_process_group()  # not after an error, when it could wait for ranks that are gone

@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from megaplato.config import TrainConfig
 from megaplato.engine.apex import Apex
 from megaplato.model.backbone import Backbone
+from megaplato_kernels.rounding import dithered_bf16
+from megaplato_kernels.vector import kernels
 
 
 class Kind(NamedTuple):
@@ -41,6 +44,34 @@ def build_optimizer(model: Backbone, train: TrainConfig, apex: Apex | None) -> t
     if apex:
         return apex.adam(groups, lr=train.lr, eps=train.adam_eps)
     return torch.optim.AdamW(groups, lr=train.lr, eps=train.adam_eps, fused=True)
+
+
+@torch.no_grad()
+def update_on_cpu(adam: torch.optim.Optimizer, group: int, weights: Tensor, factor: float, working: Tensor) -> None:
+    """Steps the flat `weights` of a group of `adam` by `factor` times their gradient, and copies them to `working`."""
+    settings, state = adam.param_groups[group], adam.state[weights]
+    (beta1, beta2), lr, decay, eps = (settings[key] for key in ("betas", "lr", "weight_decay", "eps"))
+    assert weights.grad is not None
+    tensors = weights, weights.grad, state["exp_avg"], state["exp_avg_sq"]
+    if kernel := kernels("adam", working.dtype):
+        step = int(state["step"].add_(1))
+        rate, correction = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
+        scalars = factor, 1 - lr * decay, rate, 1 - beta1, 1 - beta2, correction, eps
+        is_copy = working.data_ptr() != weights.data_ptr()
+        kernel.update(*tensors, working if is_copy else None, len(weights), *map(float, scalars))
+        return
+    weights.grad.mul_(factor)
+    options = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": decay, "eps": eps}
+    adamw(*([each] for each in tensors), [], [state["step"]], fused=True, amsgrad=False, maximize=False, **options)
+    copy_weights(working, weights)
+
+
+def copy_weights(working: Tensor, weights: Tensor) -> None:
+    """From float32 to the precision of the forward pass, rounded as an update on their device rounds them."""
+    if working.is_cpu and working.dtype == torch.bfloat16:
+        dithered_bf16(weights, working)
+    else:
+        working.copy_(weights)
 
 
 def count_of_updates(adam: torch.optim.Optimizer) -> int:

@@ -1,43 +1,41 @@
 """One Transformer block: attention and a feed-forward layer, on states of [rows, hidden].
 
-Its tensors lie in flat parameters (parallel/flat.py), and sublayers.py has the steps that use them. Under tensor
-parallelism a rank holds some of the heads and some of the feed-forward's width.
+This file lays its tensors out, in flat parameters (parallel/flat.py). Under tensor parallelism a rank holds some of the
+heads and some of the feed-forward's width. plain_block.py defines what a block computes, and sublayers.py computes the
+same with kernels.
 """
-
-from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megaplato.model.dropout import NO_DROPOUT, Dropout
+from megaplato.model.dropout import Dropout
+from megaplato.model.plain_block import Attend, PlainBlock
 from megaplato.model.spec import ModelSpec
-from megaplato.model.sublayers import Affine, Heads, Sublayers
-from megaplato.parallel.flat import FlatLayer, Views
+from megaplato.model.sublayers import FusedBlock
+from megaplato.parallel.flat import Affine, FlatLayer, Views
 from megaplato.parallel.tensor import TensorGroup
 from megaplato_kernels.backends import Backend
-from megaplato_kernels.pointwise import functions_of
-
-# `Mixer.attend`, which is all of a mixer that a block needs.
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+from megaplato_kernels.pointwise import functions_of, parts
 
 _COLUMN_PARALLEL, _ROW_PARALLEL = 0, 1  # the axis of a matrix, [outputs, inputs], that the tensor group splits
 
 
 class Block(FlatLayer):
-    def __init__(self, spec: ModelSpec, index: int, tp: TensorGroup, backend: Backend) -> None:
+    def __init__(self, spec: ModelSpec, index: int, tp: TensorGroup, backend: Backend | None) -> None:
         super().__init__(tp)
         self.index = index
         self.traits = spec.traits
         self.head_size = spec.head_size
         self.heads, self.kv_heads = spec.heads // tp.size, spec.kv_heads // tp.size  # this rank's
         self.recompute = False  # whether to keep only the input, and run the forward again in the backward pass
-        self.backend = backend  # of the pointwise functions
+        self.backend = backend  # of the pointwise kernels. None takes a CPU's, but not a GPU's, which training checks
 
         self.attention_norm = self._norm("attention_norm", spec.hidden)
         widths = {"query": spec.query_width, "key": spec.key_width, "value": spec.key_width}
         self.qkv = self._linear(widths, spec.hidden, _COLUMN_PARALLEL)
+        queries, outputs = self.heads * self.head_size, self.qkv.weight.shape[0]
+        self.query, self.key_and_value = self.qkv.outputs(0, queries), self.qkv.outputs(queries, outputs)
         self.query_norm = self._norm("query_norm", spec.head_size) if self.traits.head_norm else None
         self.key_norm = self._norm("key_norm", spec.head_size) if self.traits.head_norm else None
         self.output = self._linear({"output": spec.hidden}, spec.query_width, _ROW_PARALLEL)
@@ -66,46 +64,13 @@ class Block(FlatLayer):
 
         `angles` are rotary.py's, for all rows, if the architecture has them.
         """
-        is_empty = len(x if rows is None else rows) == 0  # which is no grid that CUDA can launch
-        pointwise = functions_of("batched" if is_empty else self.backend)
-        views = Views(self, pointwise.parts(len(x)))
-        step = Sublayers(views, self.tp, self.traits, pointwise)
-        run = partial(self._run, step, attend, dropout.at(self.index), rows, angles)
+        is_empty = (x if rows is None else rows).size(0) == 0  # which is no grid that CUDA can launch
+        backend = self.backend or ("cpu" if x.is_cpu else "batched")
+        pointwise = None if is_empty else functions_of(backend, x.dtype)
+        views = Views(self, parts(x.size(0)) if pointwise else 1)
+        settings = self, views, attend, dropout.at(self.index), rows, angles
+        run = FusedBlock(*settings, pointwise).run if pointwise else PlainBlock(*settings).run
         x = views.enter(x.contiguous())
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(run, x, use_reentrant=False, preserve_rng_state=False)
         return run(x)
-
-    def _run(
-        self, step: Sublayers, attend: Attend, dropout: Dropout, rows: Tensor | None, angles: Tensor | None, x: Tensor
-    ) -> Tensor:
-        after_attention = dropout.at("attention").mask
-        after_gelu = (dropout.at("inner", self.tp.rank) if self.traits.inner_dropout else NO_DROPOUT).mask
-        after_ffn = dropout.at("ffn").mask
-        if self.traits.pre_norm:
-            x, normed = step.norm(x, self.attention_norm)
-            attended = self._attention(step, normed, attend, rows, angles)
-            x, normed = step.add_and_norm(_select(x, rows), attended, self.output, after_attention, self.ffn_norm)
-            return step.add(x, step.activate(normed, self.up, after_gelu), self.down, after_ffn)
-        attended = self._attention(step, x, attend, rows, angles)
-        _, x = step.add_and_norm(_select(x, rows), attended, self.output, after_attention, self.attention_norm)
-        _, x = step.add_and_norm(x, step.activate(x, self.up, after_gelu), self.down, after_ffn, self.ffn_norm)
-        return x
-
-    def _attention(
-        self, step: Sublayers, x: Tensor, attend: Attend, rows: Tensor | None, angles: Tensor | None
-    ) -> Tensor:
-        read_angles = angles if angles is None or rows is None else angles.index_select(1, rows)
-        queries = Heads(self.heads, self.query_norm, read_angles)
-        keys, values = Heads(self.kv_heads, self.key_norm, angles), Heads(self.kv_heads)
-        if rows is None:
-            q, k, v = step.project(x, self.qkv, [queries, keys, values])
-        else:
-            width = self.heads * self.head_size
-            (q,) = step.project(_select(x, rows), self.qkv.outputs(0, width), [queries])
-            k, v = step.project(x, self.qkv.outputs(width, self.qkv.weight.shape[0]), [keys, values])
-        return attend(self.index, q, k, v).flatten(1)
-
-
-def _select(x: Tensor, rows: Tensor | None) -> Tensor:
-    return x if rows is None else x.index_select(0, rows)

@@ -1,35 +1,24 @@
-"""The four steps that a block is made of, each with its backward pass written out.
+"""plain_block.py's block in steps that each call a kernel, and have their backward pass written out.
 
-That lets a step do its pointwise work in one pass over memory, and write its weights' gradients where ZeRO wants them
-(see parallel/flat.py). Under tensor parallelism, as in Megatron-LM, `project` and `activate` are column-parallel: a
-rank makes its own columns, and the ranks sum the input's gradient. `add` is row-parallel: the ranks sum the output.
+A step does its pointwise work in one pass over memory, and keeps less for the backward pass than autograd would.
+Under tensor parallelism, `_Project` and `_Activate` are column-parallel: the ranks sum the input's gradient, while they
+compute the weight's. The steps that add are row-parallel: the ranks sum the output. Tensors are [rows, features].
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megaplato.model.spec import Traits
-from megaplato.parallel.flat import Span, Views
+from megaplato.model.plain_block import BlockPass
+from megaplato.parallel.flat import Affine
 from megaplato.parallel.layers import product
-from megaplato.parallel.tensor import TensorGroup
 from megaplato_kernels.columns import side_by_side
 from megaplato_kernels.dropout import Mask
 from megaplato_kernels.linear import input_gradient, write_weight_gradient
-
-
-class Affine(NamedTuple):
-    """A linear layer's matrix and bias, or a norm's gain and shift."""
-
-    weight: Span
-    bias: Span | None
-
-    def outputs(self, start: int, stop: int) -> "Affine":
-        return Affine(self.weight.rows(start, stop), self.bias.rows(start, stop) if self.bias else None)
+from megaplato_kernels.pointwise import Pointwise
 
 
 class Heads(NamedTuple):
@@ -40,188 +29,211 @@ class Heads(NamedTuple):
     angles: Tensor | None = None  # as rotary.py gives them
 
 
-@dataclass(frozen=True)
-class Sublayers:
-    """The steps of one forward pass through one block. Tensors are [rows, features]."""
+@dataclass
+class FusedBlock(BlockPass):
+    pointwise: Pointwise
 
-    views: Views
-    tp: TensorGroup
-    traits: Traits
-    pointwise: ModuleType  # a backend of megaplato_kernels.pointwise
+    def run(self, x: Tensor) -> Tensor:
+        block, traits = self.block, self.block.traits
+        after_attention, after_gelu, after_ffn = (each.mask for each in self.dropouts())
+        if traits.pre_norm:
+            x, normed = self._take(_Norm, x, block.attention_norm)
+            attended = self._attention(normed)
+            x, normed = self._take(_AddAndNorm, self.read(x), attended, block.output, after_attention, block.ffn_norm)
+            return self._take(_Add, x, self._take(_Activate, normed, block.up, after_gelu), block.down, after_ffn)
+        attended = self._attention(x)
+        _, x = self._take(_AddAndNorm, self.read(x), attended, block.output, after_attention, block.attention_norm)
+        inner = self._take(_Activate, x, block.up, after_gelu)
+        return self._take(_AddAndNorm, x, inner, block.down, after_ffn, block.ffn_norm)[1]
 
-    def norm(self, x: Tensor, norm: Affine) -> tuple[Tensor, Tensor]:
-        """x and norm(x). Use this x for the residual: its gradient is then added within the norm's backward."""
-        return _Norm.apply(x, self, norm)
+    def _attention(self, x: Tensor) -> Tensor:
+        block = self.block
+        queries = Heads(block.heads, block.query_norm, self.read_angles())
+        keys, values = Heads(block.kv_heads, block.key_norm, self.angles), Heads(block.kv_heads)
+        if self.rows is None:
+            q, k, v = self._take(_Project, x, block.qkv, [queries, keys, values])
+        else:
+            (q,) = self._take(_Project, self.read(x), block.query, [queries])
+            k, v = self._take(_Project, x, block.key_and_value, [keys, values])
+        return self.attend(block.index, q, k, v).flatten(1)
 
-    def project(self, x: Tensor, linear: Affine, parts: Sequence[Heads]) -> tuple[Tensor, ...]:
-        """linear(x), cut into `parts` of [rows, heads, head size]."""
-        return _Project.apply(x, self, linear, parts)
-
-    def activate(self, x: Tensor, linear: Affine, mask: Mask) -> Tensor:
-        """dropout(gelu(linear(x))), or swiglu(linear(x))."""
-        return _Activate.apply(x, self, linear, mask)
-
-    def add(self, residual: Tensor, x: Tensor, linear: Affine, mask: Mask) -> Tensor:
-        """residual + dropout(linear(x))."""
-        return _Add.apply(residual, x, self, linear, mask)
-
-    def add_and_norm(self, residual: Tensor, x: Tensor, linear: Affine, mask: Mask, norm: Affine) -> tuple[Tensor, ...]:
-        """The result of `add`, and its norm."""
-        return _AddAndNorm.apply(residual, x, self, linear, mask, norm)
-
-
-def _bias(step: Sublayers, layer: Affine) -> Tensor | None:
-    return step.views.value(layer.bias) if layer.bias else None
-
-
-def _d_bias(step: Sublayers, layer: Affine) -> Tensor | None:
-    return step.views.gradient(layer.bias) if layer.bias else None
+    def _take(self, step: Any, *arguments: Any) -> Any:
+        """In decoding, autograd's own work on a step would take longer than the step."""
+        return step.apply(self, *arguments) if torch.is_grad_enabled() else step.forward(_Unsaved(), self, *arguments)
 
 
-def _columns(x: Tensor, step: Sublayers, linear: Affine) -> Tensor:
-    return product(x, step.views.value(linear.weight), _bias(step, linear))
+class _Unsaved:
+    """A step's context, where no backward pass will follow."""
+
+    def save_for_backward(self, *_: Tensor | None) -> None: ...
+
+    def set_materialize_grads(self, _: bool) -> None: ...
 
 
-def _columns_backward(grad: Tensor, x: Tensor, step: Sublayers, linear: Affine) -> Tensor:
-    dx = input_gradient(grad, step.views.value(linear.weight))
-    with step.tp.summing(dx):
-        write_weight_gradient(grad, x, step.views.gradient(linear.weight))
+def _bias(run: FusedBlock, layer: Affine) -> Tensor | None:
+    return run.views.value(layer.bias) if layer.bias else None
+
+
+def _d_bias(run: FusedBlock, layer: Affine) -> Tensor | None:
+    return run.views.gradient(layer.bias) if layer.bias else None
+
+
+def _columns(x: Tensor, run: FusedBlock, linear: Affine) -> Tensor:
+    return product(x, run.views.value(linear.weight), _bias(run, linear))
+
+
+def _columns_backward(grad: Tensor, x: Tensor, run: FusedBlock, linear: Affine) -> Tensor:
+    dx = input_gradient(grad, run.views.value(linear.weight))
+    with run.block.tp.summing(dx):
+        write_weight_gradient(grad, x, run.views.gradient(linear.weight))
     return dx
 
 
-def _rows(x: Tensor, step: Sublayers, linear: Affine) -> Tensor:
-    bias = _bias(step, linear) if step.tp.rank == 0 else None  # so that the sum has it once
-    out = product(x, step.views.value(linear.weight), bias)
-    with step.tp.summing(out):
+def _rows(x: Tensor, run: FusedBlock, linear: Affine) -> Tensor:
+    bias = _bias(run, linear) if run.block.tp.rank == 0 else None  # so that the sum has it once
+    out = product(x, run.views.value(linear.weight), bias)
+    with run.block.tp.summing(out):
         return out
 
 
-def _rows_backward(grad: Tensor, x: Tensor, step: Sublayers, linear: Affine) -> Tensor:
-    write_weight_gradient(grad, x, step.views.gradient(linear.weight))
-    return input_gradient(grad, step.views.value(linear.weight))
+def _rows_backward(grad: Tensor, x: Tensor, run: FusedBlock, linear: Affine) -> Tensor:
+    write_weight_gradient(grad, x, run.views.gradient(linear.weight))
+    return input_gradient(grad, run.views.value(linear.weight))
 
 
-def _norm(x: Tensor, branch: Tensor | None, mask: Mask, step: Sublayers, norm: Affine) -> tuple[Tensor, ...]:
-    return step.pointwise.norm(x, branch, mask, step.views.value(norm.weight), _bias(step, norm), step.traits.eps)
+def _norm(x: Tensor, branch: Tensor | None, mask: Mask, run: FusedBlock, norm: Affine) -> tuple[Tensor, ...]:
+    return run.pointwise.norm(x, branch, mask, run.views.value(norm.weight), _bias(run, norm), run.block.traits.eps)
 
 
-def _head_norm_backward(grad: Tensor, saved: Sequence[Tensor], step: Sublayers, norm: Affine) -> None:
+def _head_norm_backward(grad: Tensor, saved: Sequence[Tensor], run: FusedBlock, norm: Affine) -> None:
     """In place. The ranks have different heads under one gain, so they sum its gradient."""
-    d_gain, gain = step.views.gradient(norm.weight), step.views.value(norm.weight)
+    d_gain, gain = run.views.gradient(norm.weight), run.views.value(norm.weight)
     own = d_gain.new_empty(d_gain.shape)
     by_head = grad.contiguous().flatten(0, 1)
-    dx, _ = step.pointwise.norm_backward(by_head, None, saved, gain, Mask(), (own, None, None))
-    with step.tp.summing(own):
+    dx, _ = run.pointwise.norm_backward(by_head, None, saved, gain, Mask(), (own, None, None))
+    with run.block.tp.summing(own):
         grad.copy_(dx.view(grad.shape))
     d_gain.copy_(own)
 
 
 class _Norm(torch.autograd.Function):
+    """x and norm(x). With this x as the residual, its gradient is added within the norm's backward."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, step: Sublayers, norm: Affine) -> tuple[Tensor, Tensor]:
-        _, normed, *statistics = _norm(x, None, Mask(), step, norm)
+    def forward(ctx: Any, run: FusedBlock, x: Tensor, norm: Affine) -> tuple[Tensor, Tensor]:
+        _, normed, *statistics = _norm(x, None, Mask(), run, norm)
         ctx.save_for_backward(x, *statistics)
-        ctx.settings = step, norm
+        ctx.settings = run, norm
         return x, normed
 
     @staticmethod
     def backward(ctx: Any, d_same: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
-        step, norm = ctx.settings
-        gain = step.views.value(norm.weight)
-        d_vectors = step.views.gradient(norm.weight), _d_bias(step, norm), None
-        dx, _ = step.pointwise.norm_backward(d_normed, d_same.contiguous(), ctx.saved_tensors, gain, Mask(), d_vectors)
-        return dx, None, None
+        run, norm = ctx.settings
+        gain = run.views.value(norm.weight)
+        d_vectors = run.views.gradient(norm.weight), _d_bias(run, norm), None
+        grads = d_normed.contiguous(), d_same.contiguous()
+        dx, _ = run.pointwise.norm_backward(*grads, ctx.saved_tensors, gain, Mask(), d_vectors)
+        return None, dx, None
 
 
 class _Project(torch.autograd.Function):
+    """linear(x), cut into `parts` of [rows, heads, head size]."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, step: Sublayers, linear: Affine, parts: Sequence[Heads]) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, run: FusedBlock, x: Tensor, linear: Affine, parts: Sequence[Heads]) -> tuple[Tensor, ...]:
         """Norms and turns work in place, so that q, k and v stay side by side."""
         counts = [part.number for part in parts]
-        outputs = _columns(x, step, linear).unflatten(1, (sum(counts), -1)).split(counts, 1)
+        outputs = _columns(x, run, linear).view(x.size(0), sum(counts), -1).split_with_sizes(counts, 1)
         saved = []  # three tensors for each norm
         for part, heads in zip(parts, outputs, strict=True):
             if part.norm:
                 copy = heads.clone(memory_format=torch.contiguous_format).flatten(0, 1)
-                _, normed, *statistics = _norm(copy, None, Mask(), step, part.norm)
+                _, normed, *statistics = _norm(copy, None, Mask(), run, part.norm)
                 heads.copy_(normed.view(heads.shape))
                 saved += [copy, *statistics]
             if part.angles is not None:
-                step.pointwise.rotate(heads, *part.angles)
+                run.pointwise.rotate(heads, *part.angles)
         ctx.save_for_backward(x, *saved)
-        ctx.settings = step, linear, parts
+        ctx.settings = run, linear, parts
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
-        step, linear, parts = ctx.settings
+        run, linear, parts = ctx.settings
         grad = side_by_side(grads)  # which only attention has made, so it may be overwritten
         for part, heads in zip(parts, grad.split([part.number for part in parts], 1), strict=True):
             if part.angles is not None:
-                step.pointwise.rotate_backward(heads, *part.angles)
+                run.pointwise.rotate_backward(heads, *part.angles)
             if part.norm:
-                _head_norm_backward(heads, saved[:3], step, part.norm)
+                _head_norm_backward(heads, saved[:3], run, part.norm)
                 del saved[:3]
-        grad = step.pointwise.add_backward(grad.flatten(1), Mask(), _d_bias(step, linear))
-        return _columns_backward(grad, x, step, linear), None, None, None
+        grad = run.pointwise.add_backward(grad.flatten(1), Mask(), _d_bias(run, linear))
+        return None, _columns_backward(grad, x, run, linear), None, None
 
 
 class _Activate(torch.autograd.Function):
-    """Its backward overwrites the gradient that it is given, which only `add` or `add_and_norm` may have made."""
+    """dropout(gelu(linear(x))), or swiglu(linear(x)).
+
+    Its backward overwrites the gradient that it is given, which only a step that adds may have made.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, step: Sublayers, linear: Affine, mask: Mask) -> Tensor:
-        inner = _columns(x, step, linear)
+    def forward(ctx: Any, run: FusedBlock, x: Tensor, linear: Affine, mask: Mask) -> Tensor:
+        inner = _columns(x, run, linear)
         ctx.save_for_backward(x, inner)
-        ctx.settings = step, linear, mask
-        if step.traits.activation == "swiglu":
-            return step.pointwise.swiglu(inner)
-        return step.pointwise.gelu(inner, step.traits.activation, mask)
+        ctx.settings = run, linear, mask
+        if run.block.traits.activation == "swiglu":
+            return run.pointwise.swiglu(inner)
+        return run.pointwise.gelu(inner, run.block.traits.activation, mask)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, inner = ctx.saved_tensors
-        step, linear, mask = ctx.settings
-        if step.traits.activation == "swiglu":
-            grad = step.pointwise.swiglu_backward(grad, inner)
+        run, linear, mask = ctx.settings
+        if run.block.traits.activation == "swiglu":
+            grad = run.pointwise.swiglu_backward(grad, inner)
         else:
-            grad = step.pointwise.gelu_backward(grad, inner, step.traits.activation, mask, _d_bias(step, linear))
-        return _columns_backward(grad, x, step, linear), None, None, None
+            grad = run.pointwise.gelu_backward(grad, inner, run.block.traits.activation, mask, _d_bias(run, linear))
+        return None, _columns_backward(grad, x, run, linear), None, None
 
 
 class _Add(torch.autograd.Function):
+    """residual + dropout(linear(x))."""
+
     @staticmethod
-    def forward(ctx: Any, residual: Tensor, x: Tensor, step: Sublayers, linear: Affine, mask: Mask) -> Tensor:
+    def forward(ctx: Any, run: FusedBlock, residual: Tensor, x: Tensor, linear: Affine, mask: Mask) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.settings = step, linear, mask
-        return step.pointwise.add(residual, _rows(x, step, linear), mask)
+        ctx.settings = run, linear, mask
+        return run.pointwise.add(residual, _rows(x, run, linear), mask)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        step, linear, mask = ctx.settings
-        d_branch = step.pointwise.add_backward(grad.contiguous(), mask, _d_bias(step, linear))
-        return grad, _rows_backward(d_branch, x, step, linear), None, None, None
+        run, linear, mask = ctx.settings
+        d_branch = run.pointwise.add_backward(grad.contiguous(), mask, _d_bias(run, linear))
+        return None, grad, _rows_backward(d_branch, x, run, linear), None, None
 
 
 class _AddAndNorm(torch.autograd.Function):
+    """The result of `_Add`, and its norm."""
+
     @staticmethod
     def forward(
-        ctx: Any, residual: Tensor, x: Tensor, step: Sublayers, linear: Affine, mask: Mask, norm: Affine
+        ctx: Any, run: FusedBlock, residual: Tensor, x: Tensor, linear: Affine, mask: Mask, norm: Affine
     ) -> tuple[Tensor, Tensor]:
-        total, normed, *statistics = _norm(residual, _rows(x, step, linear), mask, step, norm)
+        total, normed, *statistics = _norm(residual, _rows(x, run, linear), mask, run, norm)
         ctx.save_for_backward(x, total, *statistics)
         ctx.set_materialize_grads(False)  # a post-norm block does not use the sum
-        ctx.settings = step, linear, mask, norm
+        ctx.settings = run, linear, mask, norm
         return total, normed
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor | None, d_normed: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
-        step, linear, mask, norm = ctx.settings
-        gain = step.views.value(norm.weight)
-        d_vectors = step.views.gradient(norm.weight), _d_bias(step, norm), _d_bias(step, linear)
+        run, linear, mask, norm = ctx.settings
+        gain = run.views.value(norm.weight)
+        d_vectors = run.views.gradient(norm.weight), _d_bias(run, norm), _d_bias(run, linear)
         d_total = None if d_total is None else d_total.contiguous()
-        d_sum, d_branch = step.pointwise.norm_backward(d_normed.contiguous(), d_total, saved, gain, mask, d_vectors)
-        return d_sum, _rows_backward(d_branch, x, step, linear), None, None, None, None
+        d_sum, d_branch = run.pointwise.norm_backward(d_normed.contiguous(), d_total, saved, gain, mask, d_vectors)
+        return None, d_sum, _rows_backward(d_branch, x, run, linear), None, None, None

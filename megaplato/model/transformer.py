@@ -28,7 +28,7 @@ class Transformer(Backbone):
         spec: ModelSpec,
         layers: Collection[int] | None = None,
         tp: TensorGroup = UNSPLIT,
-        backend: Backend = "batched",
+        backend: Backend | None = None,
     ) -> None:
         """Holds the blocks `layers`, by default all, each split over `tp`. Its weights start undefined.
 

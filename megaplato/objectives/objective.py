@@ -65,11 +65,11 @@ class Outcome(NamedTuple):
 
 
 class Backends(NamedTuple):
-    """Which kernels run. None is the device's fastest."""
+    """Which kernels run. None is the device's fastest, but for a GPU's pointwise kernels, which must be asked for."""
 
     attention: Backend | None = None
     bow: Backend | None = None
-    pointwise: Backend = "batched"
+    pointwise: Backend | None = None
 
 
 @dataclass(frozen=True)

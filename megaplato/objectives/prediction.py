@@ -30,9 +30,10 @@ def response_targets(samples: Sequence[Sample]) -> Bags:
 def target_log_probabilities(model: Backbone, batch: Batch, states: Tensor) -> Tensor:
     """From the last pass's final states, the log-probability of each of `batch.targets.ids`, in float32.
 
-    They have no gradient. No fused kernel runs, since those run only where training has checked them.
+    They have no gradient. A GPU's kernels do not run, since those run only where training has checked them.
     """
-    return model.log_probabilities(_predictors(batch, states), Targets(batch.targets.ids, "batched", summed=False))
+    targets = Targets(batch.targets.ids, "cpu" if states.is_cpu else "batched", summed=False)
+    return model.log_probabilities(_predictors(batch, states), targets)
 
 
 def _predictors(batch: Batch, states: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megaplato.parallel.layers import Layer
+from megaplato.parallel.layers import Layer, product
+from megaplato_kernels.linear import input_gradient, write_weight_gradient
 
 MATRICES = "matrices"
 
@@ -39,6 +40,16 @@ class Span(NamedTuple):
     def rows(self, start: int, stop: int) -> "Span":
         width = math.prod(self.shape[1:])
         return Span(self.parameter, self.start + start * width, (stop - start, *self.shape[1:]))
+
+
+class Affine(NamedTuple):
+    """A linear layer's matrix and bias, or a norm's gain and shift."""
+
+    weight: Span
+    bias: Span | None
+
+    def outputs(self, start: int, stop: int) -> "Affine":
+        return Affine(self.weight.rows(start, stop), self.bias.rows(start, stop) if self.bias else None)
 
 
 class FlatLayer(Layer):
@@ -64,7 +75,11 @@ class FlatLayer(Layer):
 
 
 class Views:
-    """A flat layer's tensors and their gradients, for one forward pass and its backward."""
+    """A flat layer's tensors and their gradients, for one forward pass and its backward.
+
+    Plain PyTorch uses each tensor once, through `product` or `vector`. A backward pass that is written out uses `value`
+    and `gradient`.
+    """
 
     def __init__(self, layer: FlatLayer, parts: int) -> None:
         """The gradient of a vector is written as `parts` rows, which are added up at the end."""
@@ -76,12 +91,22 @@ class Views:
     def enter(self, x: Tensor) -> Tensor:
         """Marks the layer's input. When its gradient is complete, so are those of all the tensors."""
         # One node for each, so that every rank's gradients come in one order: the large one first.
-        for name in reversed(self._parameters):
+        for name in reversed(self._parameters) if torch.is_grad_enabled() else ():
             x = _Enter.apply(x, self._parameters[name], self, name)
         return x
 
+    def product(self, x: Tensor, matrix: Span) -> Tensor:
+        """x @ matrix.T."""
+        return _Product.apply(x, self, matrix) if torch.is_grad_enabled() else product(x, self.value(matrix), None)
+
+    def vector(self, span: Span, before: Tensor) -> Tensor:
+        """Its gradient is written ahead of that of `before`, which is any tensor that comes from the layer's input."""
+        return _Vector.apply(before, self, span) if torch.is_grad_enabled() else self.value(span)
+
     def value(self, span: Span) -> Tensor:
-        return self._parameters[span.parameter][span.elements].view(span.shape)
+        flat = self._parameters[span.parameter]
+        strides = (*span.shape[1:], 1)  # it has one axis or two. This is one operator, where a slice's view is two
+        return flat.as_strided(span.shape, strides, flat.storage_offset() + span.start)
 
     def gradient(self, span: Span) -> Tensor:
         """Where to write it. The backward pass must write every tensor's, and only once."""
@@ -96,6 +121,36 @@ class Views:
         """It keeps no reference to it, or autograd would copy it."""
         flat = self._gradients.pop(name)
         return flat if name == MATRICES else flat.sum(0)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, views: Views, matrix: Span) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.settings = views, matrix
+        return product(x, views.value(matrix), None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        views, matrix = ctx.settings
+        grad = grad.contiguous()
+        write_weight_gradient(grad, *ctx.saved_tensors, views.gradient(matrix))
+        return input_gradient(grad, views.value(matrix)), None, None
+
+
+class _Vector(torch.autograd.Function):
+    """A copy, which autograd may keep."""
+
+    @staticmethod
+    def forward(ctx: Any, _before: Tensor, views: Views, span: Span) -> Tensor:
+        ctx.settings = views, span
+        return views.value(span).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        views, span = ctx.settings
+        views.gradient(span).copy_(grad)
+        return None, None, None
 
 
 class _Enter(torch.autograd.Function):

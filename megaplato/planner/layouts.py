@@ -32,10 +32,12 @@ log = logging.getLogger(__name__)
 USABLE = 0.9  # of a rank's memory. The rest is headroom, for fragmentation and for the estimate's error
 _DOUBT = 1.25  # a run is refused only if its least estimate is this far over all the memory
 _AS_FAST = 1.01  # a larger micro-batch must gain more than this to be worth its memory
-_MICRO_TOKENS = {"cuda": [2**power for power in range(9, 17)], "cpu": [1024, 4096]}  # the sizes that are tried
+# The sizes that are tried. On a CPU, a micro-batch's passes over the weights take as long as about 70 of its rows.
+_MICRO_TOKENS = {"cuda": [2**power for power in range(9, 17)], "cpu": [512, 1024, 2048]}
 _MOST_NODES = 512
 _LEAST_CONVERSATION = 512  # tokens. No shorter limit is advised
 _SHARED_BEGINNINGS = 16  # a micro-batch holds so many times the beginning that its samples share, if it can
+_LONG_BEGINNING = 64  # tokens. The usual sizes hold a shorter one that often
 
 
 class Candidate(NamedTuple):
@@ -110,7 +112,7 @@ class Planner:
     def _ways(self, grid: ParallelLayout) -> list[ParallelLayout]:
         """The micro-batch sizes to try, each with the least recomputation. A pipeline holds its weights if it can."""
         sized = [replace(grid, micro_tokens=size) for size in self._micro_batch_sizes(grid)]
-        if self.work.config.train.micro_tokens is None and needs_large_micro_batches(self.work.config):
+        if self.work.config.train.micro_tokens is None and _needs_large_micro_batches(self.work.config):
             least = self._largest_for_sharing(grid)
             sized = [least, *(each for each in sized if each.micro_tokens > least.micro_tokens)]
         if grid.pp > 1 and not grid.held and self._may_hold(grid):
@@ -125,7 +127,10 @@ class Planner:
         if config.train.micro_tokens is not None:
             return [max(config.train.micro_tokens, longest_rows(config) if grid.pp > 1 else 0)]
         share = step_rows(config) / grid.dp / grid.pp  # a pipeline takes a multiple of pp micro-batches
-        sizes = (share / math.ceil(share / size) * (1 + 1 / 32) for size in _MICRO_TOKENS[self.work.device])
+        sizes: Sequence[float] = _MICRO_TOKENS[self.work.device]
+        # Steps in a chat template differ in what they feed. Only a pipeline pays for room that it does not use.
+        if not (config.step_shape and self.work.device == "cpu" and grid.pp == 1):
+            sizes = [share / math.ceil(share / size) * (1 + 1 / 32) for size in sizes]
         return sorted({64 * math.ceil(max(size, longest_rows(config)) / 64) for size in sizes})
 
     def _largest_for_sharing(self, grid: ParallelLayout) -> ParallelLayout:
@@ -243,9 +248,9 @@ def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 
 
-def needs_large_micro_batches(config: Config) -> bool:
+def _needs_large_micro_batches(config: Config) -> bool:
     """Returns whether a step's samples share so long a beginning that micro-batches should be sized for it."""
-    return config.step_shape is not None and _SHARED_BEGINNINGS * config.step_shape.shared > _MICRO_TOKENS["cpu"][0]
+    return config.step_shape is not None and config.step_shape.shared > _LONG_BEGINNING
 
 
 def job_planner(work: Workload, job: "Job") -> Planner:

@@ -116,11 +116,8 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
     layer = 4 * spec.hidden + (2 * spec.query_width + 2 * spec.key_width + spec.inner_width + spec.ffn) / layout.tp
     if spec.traits.head_norm:
         layer += (spec.query_width + spec.key_width) / layout.tp
-    if work.device == "cpu" and spec.kv_heads < spec.heads:  # which keeps q and the output in a second order
-        layer += 2 * spec.query_width / layout.tp
-    if work.device == "cpu":  # which also keeps some attention weights in float32, before dropout and after
-        weights = min(spec.heads / layout.tp * work.sample_rows, MOST_KEPT_WEIGHTS / rows)
-        layer += (2 if work.config.model.dropout else 1) * weights * 4 / work.dtype.itemsize
+    if not work.has_kernels:
+        layer += _kept_without_kernels(work, layout.tp, rows)
     recomputed = min(layout.recomputed, part.layers)
     kept = work.passes * (recomputed * spec.hidden + (part.layers - recomputed) * layer)
 
@@ -143,15 +140,28 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
     return numbers * work.dtype.itemsize + _mask_bytes(work, rows) + max(logits, _fall_back_bytes(work, layout, rows))
 
 
+def _kept_without_kernels(work: Workload, tp: int, rows: int) -> float:
+    """The further numbers that a plain block keeps of a token."""
+    spec, dropout, in_float32 = work.spec, work.config.model.dropout, 4 / work.dtype.itemsize
+    numbers = 2 * spec.hidden + spec.traits.inner_dropout * spec.ffn / tp if dropout else 0  # the masks
+    if spec.traits.rms_norm:  # The gate's activation, and each norm's input before and after it is divided.
+        normed = 2 * spec.hidden + spec.traits.head_norm * (spec.query_width + spec.key_width) / tp
+        numbers += spec.ffn / tp + normed * (2 * in_float32 - 1)
+    if work.attends_by_blocks:  # q and the output in a second order, and the weights before dropout and after
+        weights = min(spec.heads / tp * work.sample_rows, MOST_KEPT_WEIGHTS / rows)
+        numbers += (2 * spec.query_width / tp + (2 if dropout else 1) * weights) * in_float32
+    return numbers
+
+
 def _logit_bytes(work: Workload, tp: int, rows: int) -> float:
-    """Three copies of one chunk's logits. A CPU's loss is always in float32."""
-    ids, width = math.ceil(work.spec.vocab_size / tp), 4 if work.device == "cpu" else work.dtype.itemsize
+    """Three copies of one chunk's logits, which are float32 if there are no kernels."""
+    ids, width = math.ceil(work.spec.vocab_size / tp), work.dtype.itemsize if work.has_kernels else 4
     return 3 * min(response_share(work.spec) * rows, chunk_rows(ids, work.device)) * ids * width
 
 
 def _mask_bytes(work: Workload, rows: int) -> float:
-    """A CPU's attention has masks, which all layers share."""
-    return 4 * rows * work.sample_rows if work.device == "cpu" else 0
+    """All layers share them."""
+    return 4 * rows * work.sample_rows if work.attends_by_blocks else 0
 
 
 def _fall_back_bytes(work: Workload, layout: ParallelLayout, rows: int) -> float:

@@ -18,6 +18,7 @@ from megaplato.objectives import objective_of
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.parallel.tensor import TensorGroup
 from megaplato.planner.activations import Kept, kept_by_layers
+from megaplato_kernels.vector import kernels
 
 
 class Part(NamedTuple):
@@ -36,10 +37,13 @@ class Workload:
     spec: ModelSpec
     dtype: torch.dtype
     device: str  # "cpu" or "cuda"
+    has_kernels: bool = True  # whether the blocks' pointwise kernels work. Without them a block keeps more
 
     def __post_init__(self) -> None:
         if self.dtype == torch.float16 and self.spec.wrapped and not self.spec.wrapped.fits_fp16:
             self.dtype = torch.float32  # as the run will be
+        if self.device == "cpu":  # A GPU's are checked later, by the run. On a CPU, attention's come with them.
+            self.has_kernels = bool(kernels("pointwise", self.dtype))
         self.objective = objective_of(self.spec)
         self._parts = cache(self._count_parts)  # a plan asks for each thousands of times
         self._sizes = cache(self._count_sizes)
@@ -49,6 +53,11 @@ class Workload:
         """A sample is taken to be half the longest, beyond any beginning that all share."""
         shape = self.config.step_shape
         return (self.config.longest_sample + (min(shape.shared, shape.longest) if shape else 0)) / 2
+
+    @property
+    def attends_by_blocks(self) -> bool:
+        """As a CPU without kernels does. It keeps masks, and its inputs and some weights in float32."""
+        return self.device == "cpu" and not self.has_kernels
 
     @property
     def passes(self) -> float:

@@ -59,7 +59,6 @@ def activation_bytes(work: Workload, layout: ParallelLayout, rows: int) -> float
 
 
 def _row_bytes(work: Workload, kept: Kept, rows: int) -> float:
-    if work.device != "cpu":
+    if not work.attends_by_blocks:
         return kept.bytes + kept.attended * work.dtype.itemsize
-    # A CPU's attention is in float32, and keeps its weights if they are few.
     return kept.bytes + 4 * (kept.attended + min(kept.heads * work.sample_rows, MOST_KEPT_WEIGHTS / rows))

@@ -62,8 +62,9 @@ class Progress:
     best_step: int | None = None  # of the least validation loss
     best_loss: float | None = None
     history: tuple[dict[str, Any], ...] = ()  # the starting model's
-    # This run's entry in its models' history: its count of "replies" and, once there are any, the validation's metrics
-    # "before" the first step and "after" the "validated_step". `as_best` adds "chose_step".
+    # This run's entry in its models' history: its count of "replies", the "precisions" that it has computed in and,
+    # once there are any, the validation's metrics "before" the first step and "after" the "validated_step". `as_best`
+    # adds "chose_step".
     facts: dict[str, Any] = field(default_factory=dict)
 
     epoch_size: int | None = None  # the samples of an epoch, as `position` counts them. Version 2 lacks it

@@ -37,7 +37,7 @@ def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
         trial = deepcopy(config)
         trial.step_shape = shape._replace(longest=longest)
         spec = spec_of(trial, samples)
-        dtype = choose_dtype(config.train.precision, job.device, bool(spec.lora.rank))
+        dtype = choose_dtype(config.train.precision, job.device, job)
         return job_planner(Workload(trial, spec, dtype, job.device.type), job).configured().fits
 
     def lower_limit() -> int | None:

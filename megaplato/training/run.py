@@ -166,10 +166,10 @@ class _Session:
         folder = RunFolder(Path(config.run.dir))
         with self.stop.immediate():  # preparing, indexing and scoring a corpus can each take long
             ranks.first(lambda: prepare_builtin(config))
-            corpus = self._open_corpus(config, choose_dtype(config.train.precision, job.device))
+            dtype = choose_dtype(config.train.precision, job.device, job)
+            corpus = self._open_corpus(config, dtype)
             self.claims.enter_context(withholding(shut_out_of(_made_from(config, corpus))))
             spec = ranks.first(lambda: spec_of(config, corpus))
-            dtype = choose_dtype(config.train.precision, job.device, bool(spec.lora.rank))
             layout = self._layout(config, spec, dtype)
             run_id = self._claim(folder)
             start, progress = self._starting_point(config, spec, corpus, folder)
@@ -179,6 +179,9 @@ class _Session:
                 frozen, (spec, attentions) = self._try_wrapped(spec, start, progress, folder)
                 dtype = wide_enough(dtype, spec, config.train.precision)
                 layout = self._layout(config, spec, dtype)  # by the verdict
+            backends = choose_backends(config, spec, layout.tp, job, dtype, attentions)
+            if backends.pointwise == "batched" and not spec.wrapped:
+                layout = self._layout(config, spec, dtype, has_kernels=False)
             grid = Grid(layout, job.device, job.timeout)
             data = RunData.of(config, spec, corpus, grid, ranks, progress)
 
@@ -195,8 +198,9 @@ class _Session:
             return True
         self.has_trained = True
 
-        objective = objective_of(spec, choose_backends(config, spec, layout.tp, job, dtype, attentions))
+        objective = objective_of(spec, backends)
         precision = str(dtype).removeprefix("torch.")
+        _note_precision(progress, precision)
         trained = f"{objective.parameter_count():,} parameters"
         if spec.lora.rank:
             trained += f", in adapters of rank {spec.lora.rank} on a frozen {spec.lora.base} base,"
@@ -247,9 +251,9 @@ class _Session:
             weights = start
         return weights, ranks.first(lambda: run_trial(spec, weights, self.job.device))
 
-    def _layout(self, config: Config, spec: ModelSpec, dtype: torch.dtype) -> ParallelLayout:
+    def _layout(self, config: Config, spec: ModelSpec, dtype: torch.dtype, has_kernels: bool = True) -> ParallelLayout:
         return self.job.ranks.first(
-            lambda: choose_layout(Workload(config, spec, dtype, self.job.device.type), self.job)
+            lambda: choose_layout(Workload(config, spec, dtype, self.job.device.type, has_kernels), self.job)
         )
 
     def _open_corpus(self, config: Config, dtype: torch.dtype) -> Mixture:
@@ -290,6 +294,15 @@ class _Session:
         if state.progress.base:
             state.progress.base = asdict(base_of_resumed(config, Base(**state.progress.base), ranks))
         return state, ranks.first(lambda: in_this_epoch(state, config, corpus, folder))
+
+
+def _note_precision(progress: Progress, precision: str) -> None:
+    """A checkpoint is float32 whatever a run computes in, so a run can go on in another precision."""
+    used = progress.facts.setdefault("precisions", [])
+    if used and used[-1] != precision:
+        log.info("The run has computed in %s so far, and goes on in %s.", used[-1], precision)
+    if used[-1:] != [precision]:
+        used.append(precision)
 
 
 def _made_from(config: Config, corpus: Mixture) -> Iterator[Path]:

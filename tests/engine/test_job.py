@@ -74,7 +74,7 @@ def report_tritons_cache(monkeypatch, rank):
 
     for name in "TRITON_CACHE_DIR", "TRITON_HOME":
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(job, "_tune_host", report)
+    monkeypatch.setattr(job, "_share_cores", report)
 
 
 @on_linux

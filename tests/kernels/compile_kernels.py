@@ -22,6 +22,7 @@ from megaplato_kernels.attention.fused import head_sizes, launch_options
 from megaplato_kernels.bow import fused as bow
 from megaplato_kernels.dropout import Mask
 from megaplato_kernels.launching import kernel_named
+from megaplato_kernels.pointwise import GELUS
 from megaplato_kernels.pointwise.fused import TILE, elementwise_options, norm_options, rotate_options
 
 TYPES = {
@@ -85,15 +86,15 @@ def kernels(architecture, dtype, mask):
     yield from attention_kernels(architecture, dtype, mask, [*((size, 1) for size in COMMON_SIZES), (64, 3), (128, 4)])
     yield "bow.forward", None, {"TILE": bow.TILE, "BAG_TILE": bow.BAG_TILE}
     yield "bow.backward", None, {"TILE": bow.TILE}
-    yield "pointwise.forward", None, elementwise_options(None, mask)
-    yield "pointwise.forward", None, elementwise_options("none", mask) | {"residual": None}
-    yield "pointwise.backward", None, elementwise_options(None, mask) | {"x": None, "dx": None}
-    yield "pointwise.backward", None, elementwise_options("tanh", mask)
+    yield "pointwise.forward", None, elementwise_options(GELUS[None], mask.rate)
+    yield "pointwise.forward", None, elementwise_options(GELUS["none"], mask.rate) | {"residual": None}
+    yield "pointwise.backward", None, elementwise_options(GELUS[None], mask.rate) | {"x": None, "dx": None}
+    yield "pointwise.backward", None, elementwise_options(GELUS["tanh"], mask.rate)
     for width in 768, 3072:
-        yield "pointwise.norm_forward", width, norm_options(width, mask)
-        yield "pointwise.norm_backward", width, norm_options(width, mask)
-    yield "pointwise.norm_forward", 4096, norm_options(4096, mask) | dict.fromkeys(("shift", "means"))
-    yield "pointwise.norm_backward", 4096, norm_options(4096, mask) | dict.fromkeys(("means", "d_shift", "d_bias"))
+        yield "pointwise.norm_forward", width, norm_options(width, mask.rate)
+        yield "pointwise.norm_backward", width, norm_options(width, mask.rate)
+    yield "pointwise.norm_forward", 4096, norm_options(4096, mask.rate) | dict.fromkeys(("shift", "means"))
+    yield "pointwise.norm_backward", 4096, norm_options(4096, mask.rate) | dict.fromkeys(("means", "d_shift", "d_bias"))
     yield "pointwise.swiglu_forward", None, dict(TILE)
     yield "pointwise.swiglu_backward", None, dict(TILE)
     yield "pointwise.rotate", 128, rotate_options(128)

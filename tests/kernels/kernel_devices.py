@@ -5,6 +5,7 @@ Triton's interpreter, which runs the kernels on the CPU. The other backends are 
 """
 
 import importlib.util
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -18,3 +19,13 @@ if DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=Fa
     DTYPES.append(torch.bfloat16)
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+
+
+@contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

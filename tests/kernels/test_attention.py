@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from kernel_devices import CPU, DEVICE, DTYPES, needs_triton
+from kernel_devices import CPU, DEVICE, DTYPES, needs_triton, using_threads
 
 from megaplato_kernels import launching
 from megaplato_kernels.attention import attention, batched, check, cpu
@@ -41,8 +41,16 @@ PACKINGS = {
     "some rows of trees": TREES.for_rows(np.r_[4:30, 35:60, 100:140, 290:329:2]),
 }
 
-BACKENDS = [pytest.param("fused", marks=needs_triton), "batched", "cpu"]
+WITHOUT_TRITON = ["batched", "cpu", "cpu without a compiler"]
+BACKENDS = [pytest.param("fused", marks=needs_triton), *WITHOUT_TRITON]
 HALF = DTYPES[-1]  # bf16 on a GPU that has it
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    if request.param.endswith("without a compiler"):
+        monkeypatch.setattr("megaplato_kernels.attention.kernels", lambda *_: None)
+    return request.param.split()[0]
 
 
 def device_of(backend):
@@ -96,13 +104,14 @@ def test_kernels_match_the_reference_in_the_other_pairings(rows, rate):
     assert largest_error("fused", PACKINGS[rows].to(DEVICE), 3, 96, torch.float16, rate) < TOLERANCES[torch.float16]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 @pytest.mark.parametrize(
     ("rows", "size", "group", "rate"), [("all rows", 96, 2, 0.3), ("some rows of trees", 32, 3, 0.0)]
 )
 def test_groups_of_heads_share_their_keys_and_values(backend, rows, size, group, rate):
-    error = largest_error(backend, PACKINGS[rows].to(device_of(backend)), 2 * group, size, torch.float16, rate, group)
-    assert error < TOLERANCES[torch.float16]
+    dtype = torch.float32 if backend == "cpu" else torch.float16
+    error = largest_error(backend, PACKINGS[rows].to(device_of(backend)), 2 * group, size, dtype, rate, group)
+    assert error < TOLERANCES[dtype]
 
 
 @st.composite
@@ -139,16 +148,17 @@ def test_kernels_match_the_reference_on_generated_masks(packing):
     assert largest_error("fused", packing.to(DEVICE), 1, 32, torch.float32, 0.0) < TOLERANCES[torch.float32]
 
 
-@pytest.mark.parametrize("backend", ["batched", "cpu"])
+@pytest.mark.parametrize("backend", WITHOUT_TRITON, indirect=True)
 @pytest.mark.parametrize("rows", PACKINGS)
-def test_pytorch_paths_match_the_reference_on_long_samples(backend, rows):
+def test_other_paths_match_the_reference_on_long_samples(backend, rows):
     error = largest_error(backend, PACKINGS[rows].to(device_of(backend)), 2, 32, torch.float32, 0.3)
     assert error < TOLERANCES[torch.float32]
 
 
-@pytest.mark.parametrize("backend", ["batched", "cpu"])
+@pytest.mark.parametrize("backend", WITHOUT_TRITON, indirect=True)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(packing=packings(), rate=st.sampled_from([0.0, 0.3]))
-def test_pytorch_paths_match_the_reference(backend, packing, rate):
+def test_other_paths_match_the_reference(backend, packing, rate):
     error = largest_error(backend, packing.to(device_of(backend)), 3, 8, torch.float32, rate)
     assert error < TOLERANCES[torch.float32]
 
@@ -166,6 +176,7 @@ def test_the_fall_back_matches_the_reference_when_it_cuts_samples_into_blocks(mo
 @pytest.mark.parametrize("rows", ["last rows", "trees"])
 def test_the_cpu_path_matches_the_reference_when_it_computes_its_weights_again(monkeypatch, rows, rate):
     monkeypatch.setattr(cpu, "MOST_KEPT_WEIGHTS", 0)
+    monkeypatch.setattr("megaplato_kernels.attention.kernels", lambda *_: None)
     assert largest_error("cpu", PACKINGS[rows].to(CPU), 4, 32, torch.float32, rate, 2) < TOLERANCES[torch.float32]
 
 
@@ -178,7 +189,7 @@ def test_the_fall_back_keeps_only_its_inputs_for_the_backward_pass(rate):
     assert {x.data_ptr() for x in saved if x.is_floating_point() and x.numel()} == {x.data_ptr() for x in (q, k, v)}
 
 
-@pytest.mark.parametrize("backend", ["batched", "cpu"])
+@pytest.mark.parametrize("backend", WITHOUT_TRITON, indirect=True)
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_large_scores_are_not_rounded_to_half_precision(backend, rate, dtype):
@@ -199,10 +210,10 @@ def test_large_scores_are_not_rounded_to_half_precision(backend, rate, dtype):
     assert out.dtype == dtype and worst_difference(got, wanted) < TOLERANCES[dtype]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 def test_dropout_has_its_rate_and_is_independent_everywhere(backend):
     packing = Packing.of([128, 128], [128, 128]).to(device_of(backend))
-    q = torch.zeros(256, 2, 128, dtype=torch.float16, device=device_of(backend))
+    q = torch.zeros(256, 2, 128, dtype=torch.bfloat16 if backend == "cpu" else torch.float16, device=device_of(backend))
     kept, again, other = (dropout_kept(q, packing, 0.25, seed, backend).float() for seed in (7, 7, 8))
     assert torch.equal(kept, again)
     first, second = kept[:, :128, :128], kept[:, 128:, 128:]
@@ -210,6 +221,27 @@ def test_dropout_has_its_rate_and_is_independent_everywhere(backend):
     neighbours = [second, other[:, :128, :128], *(first.roll(1, dim) for dim in range(3))]
     for neighbour in neighbours:
         assert torch.corrcoef(torch.stack([first.flatten(), neighbour.flatten()]))[0, 1].abs() < 0.03
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize(
+    ("rows", "size", "group", "dtype"),
+    [("trees", 80, 3, torch.bfloat16), ("last rows", 512, 1, torch.float32), ("all rows", 6, 7, torch.float32)],
+)
+def test_the_cpus_kernels_take_any_heads_and_threads(rows, size, group, dtype, threads):
+    with using_threads(threads):
+        error = largest_error("cpu", PACKINGS[rows], 2 * group, size, dtype, 0.0, group, every_scoring(2 * group, CPU))
+    assert error < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (2, 1, 0)])
+def test_the_cpus_kernels_take_any_strides(order):
+    tensors = torch.randn(4, sum(LENGTHS), 2, 16, generator=torch.Generator().manual_seed(0))
+    results = []
+    for *inputs, grad in tensors, [each.permute(order).contiguous().permute(order) for each in tensors]:
+        out = attention(*(each.requires_grad_() for each in inputs), PREFIXED, backend="cpu")
+        results.append([out, *torch.autograd.grad(out, inputs, grad)])
+    assert all(map(torch.equal, *results))
 
 
 def test_a_window_counts_along_the_path():
@@ -241,16 +273,17 @@ def test_a_window_that_no_path_exceeds_changes_nothing():
         windowed(TREES, 0)
 
 
-@pytest.mark.parametrize("backend", ["batched", "cpu"])
+@pytest.mark.parametrize("backend", WITHOUT_TRITON, indirect=True)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(packing=packings(), rate=st.sampled_from([0.0, 0.3]), uses=st.lists(st.booleans(), min_size=4, max_size=4))
-def test_pytorch_paths_match_the_reference_with_any_scoring(backend, packing, rate, uses):
+def test_other_paths_match_the_reference_with_any_scoring(backend, packing, rate, uses):
     device = device_of(backend)
     scoring = Scoring(*(each if used else None for each, used in zip(every_scoring(4, device), uses, strict=True)))
     assert largest_error(backend, packing.to(device), 4, 8, torch.float32, rate, 2, scoring) < TOLERANCES[torch.float32]
 
 
-@pytest.mark.parametrize("backend", ["batched", "cpu"])
-def test_pytorch_paths_keep_their_scoring_when_they_save_memory(monkeypatch, backend):
+@pytest.mark.parametrize("backend", WITHOUT_TRITON, indirect=True)
+def test_other_paths_keep_their_scoring_when_they_save_memory(monkeypatch, backend):
     monkeypatch.setattr(batched, "MOST_SCORES", 9000)
     monkeypatch.setattr(cpu, "MOST_KEPT_WEIGHTS", 0)
     device = device_of(backend)
@@ -281,7 +314,7 @@ def test_kernels_match_the_reference_with_a_models_own_scoring(rows, size, dtype
     assert largest_error("fused", PACKINGS[rows].to(DEVICE), 4, size, dtype, rate, 2, scoring) < TOLERANCES[dtype]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 @pytest.mark.parametrize("first_query", [0, 5])
 def test_transposed_views_with_scores_far_beyond_the_cap_and_extreme_sinks(backend, first_query):
     """transformers holds q, k and v as [heads, rows, size]."""

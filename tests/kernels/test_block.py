@@ -1,8 +1,8 @@
-"""The block, whose backward pass is written out, against the same formula under autograd."""
+"""The plain block, and the one whose backward pass is written out, against their formula in float64."""
 
 import pytest
 import torch
-from kernel_devices import DEVICE, needs_triton
+from kernel_devices import CPU, DEVICE, needs_triton
 from torch import nn
 from torch.nn import functional as F
 
@@ -21,7 +21,7 @@ from megaplato_kernels.pointwise import functions_of
 LENGTHS, PREFIXES = [7, 12], [3, 9]
 
 
-def plain_block(x, tensors, traits, packing, rows, drop, angles):
+def formula(x, tensors, traits, packing, rows, drop, angles):
     def linear(name, x):
         return F.linear(x, tensors[f"0.{name}.weight"], tensors.get(f"0.{name}.bias"))
 
@@ -56,23 +56,24 @@ def plain_block(x, tensors, traits, packing, rows, drop, angles):
     return norm("ffn_norm", x + feed_forward(x))
 
 
-@pytest.mark.parametrize("backend", [pytest.param("fused", marks=needs_triton), "batched"])
+@pytest.mark.parametrize("backend", [pytest.param("fused", marks=needs_triton), "cpu", "batched"])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize(("is_last", "rate"), [(False, 0.2), (True, 0.0)])
 def test_the_output_and_every_gradient_equal_autograds(backend, architecture, is_last, rate):
     torch.manual_seed(0)
+    device = CPU if backend == "cpu" else DEVICE
     is_rotary = ARCHITECTURES[architecture].rotary
     size = ModelConfig(1, 64, 4 if is_rotary else 2, 48, architecture=architecture, kv_heads=2, head_size=32)
     spec = ModelSpec.of(size, SampleLayout(), 0, ObjectiveConfig())
-    angles = angles_of(torch.arange(19, device=DEVICE), spec) if is_rotary else None
-    model = nn.Sequential(block := Block(spec, 0, UNSPLIT, backend)).to(DEVICE)
+    angles = angles_of(torch.arange(19, device=device), spec) if is_rotary else None
+    model = nn.Sequential(block := Block(spec, 0, UNSPLIT, backend)).to(device)
     block.recompute = is_last
     for parameter in model.parameters():
         nn.init.normal_(parameter, std=0.3)
-    rows = torch.tensor([5, 6, 16, 17, 18] if is_last else range(19), device=DEVICE)
-    packing = Packing.of(LENGTHS, PREFIXES).for_rows(rows.cpu().numpy()).to(DEVICE)
-    x = torch.randn(19, 64, device=DEVICE, requires_grad=True)
-    grad = torch.randn(len(rows), 64, device=DEVICE)
+    rows = torch.tensor([5, 6, 16, 17, 18] if is_last else range(19), device=device)
+    packing = Packing.of(LENGTHS, PREFIXES).for_rows(rows.cpu().numpy()).to(device)
+    x = torch.randn(19, 64, device=device, requires_grad=True)
+    grad = torch.randn(len(rows), 64, device=device)
     dropout = Dropout(rate, seed=5)
 
     out = block(
@@ -81,11 +82,12 @@ def test_the_output_and_every_gradient_equal_autograds(backend, architecture, is
     out.backward(grad)
 
     def drop(x, *place):
-        ones = torch.ones_like(x, dtype=torch.float32)
-        return x * functions_of(backend).add(0 * ones, ones, dropout.at(0).at(*place).mask)
+        ones, own = torch.ones_like(x, dtype=torch.float32), dropout.at(0).at(*place)
+        kernels = functions_of(backend, ones.dtype)
+        return x * (kernels.add(0 * ones, ones, own.mask) if kernels else own(ones))
 
     exact = {name: tensor.double().requires_grad_() for name, tensor in (tensors_of(model) | {"x": x.detach()}).items()}
-    expected = plain_block(exact["x"], exact, spec.traits, packing, rows, drop, angles)
+    expected = formula(exact["x"], exact, spec.traits, packing, rows, drop, angles)
     expected.backward(grad.double())
     found = tensors_of(model, lambda parameter: parameter.grad) | {"x": x.grad, "out": out}
     wanted = {name: tensor.grad for name, tensor in exact.items()} | {"out": expected}

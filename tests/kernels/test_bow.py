@@ -21,9 +21,18 @@ def test_kernels_match_the_reference(vocab_size, parts, dtype):
     assert largest_error("fused", bags.to(DEVICE), vocab_size, dtype, parts) < TOLERANCES[dtype]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("vocab_size", "parts"), [(151_669, 1), (8001, 3)])
+def test_the_cpus_kernels_match_the_reference(dtype, vocab_size, parts):
+    last = vocab_size - 1
+    bags = Bags.of([[0], [], [last, 3, last, last], [last // 2] * 32])
+    assert largest_error("cpu", bags, vocab_size, dtype, parts) < TOLERANCES[dtype]
+
+
 @given(bags=st.lists(st.lists(st.integers(0, 40), max_size=9), min_size=1, max_size=6), parts=st.integers(1, 4))
-def test_the_pytorch_path_matches_the_reference(bags, parts):
+def test_the_other_paths_match_the_reference(bags, parts):
     assert largest_error("batched", Bags.of(bags).to(DEVICE), 41, torch.float32, parts) < TOLERANCES[torch.float32]
+    assert largest_error("cpu", Bags.of(bags), 41, torch.float32, parts) < TOLERANCES[torch.float32]
 
 
 def test_no_rows_still_give_a_gradient():

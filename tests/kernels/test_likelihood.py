@@ -27,14 +27,15 @@ def largest_allocation(x, table):
     return max(event.nbytes() for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]")
 
 
-@pytest.mark.parametrize("backend", [pytest.param("fused", marks=needs_triton), "batched"])
+@pytest.mark.parametrize("backend", [pytest.param("fused", marks=needs_triton), "cpu", "batched"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("cap", [None, 1.5])
 def test_the_values_and_the_gradients_equal_cross_entropys(dtype, backend, cap):
     """The table has three rows of padding."""
     torch.manual_seed(0)
-    inputs = [(0.5 * torch.randn(shape)).to(DEVICE, dtype).requires_grad_() for shape in ((9, 16), (304, 16), (304,))]
-    targets = torch.randint(301, [9], device=DEVICE)
+    device = "cpu" if backend == "cpu" else DEVICE
+    inputs = [(0.5 * torch.randn(shape)).to(device, dtype).requires_grad_() for shape in ((9, 16), (304, 16), (304,))]
+    targets = torch.randint(301, [9], device=device)
     exact = [each.detach().double().requires_grad_() for each in inputs]
     expected = plainly(*exact, targets, cap)
     rows, total = (each(*inputs, targets, WHOLE, backend, cap) for each in (target_log_probabilities, log_likelihood))

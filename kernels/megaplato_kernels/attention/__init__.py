@@ -39,11 +39,13 @@ true when only some tokens have queries, as in the model's last layer.
 from torch import Tensor
 
 from ..backends import Backend, fastest_backend
+from ..vector import kernels
 from .batched import batched_attention
 from .cpu import cpu_attention
 from .fused import fused_attention, head_sizes
 from .packing import Packing
 from .scoring import PLAIN, Scoring, for_backends
+from .vector import vector_attention
 from .window import windowed
 
 
@@ -71,6 +73,8 @@ def attention(
     settings = windowed(packing.grouped(group), scoring.window), rate, seed, for_backends(scoring, q, group)
     if backend == "fused" and q.size(2) in head_sizes(q.dtype):  # Its kernels find a group's queries where they lie.
         return fused_attention(q, k, v, *settings)
+    if backend == "cpu" and kernels("attention", q.dtype):  # and so do these
+        return vector_attention(q, k, v, *settings)
     attend = cpu_attention if backend == "cpu" else batched_attention
     if group == 1:
         return attend(q, k, v, *settings)

@@ -10,13 +10,14 @@ so `bag_terms` returns the log-sum-exp and that sum, each [samples], and the cal
 
     bags.py            the bags, end to end
     pytorch.py         the terms in PyTorch, for any device
-    fused.py           the terms on a GPU, by triton_kernels.py
+    fused.py           the terms by kernels: triton_kernels.py on a GPU, and vector/bow.c on a CPU
     check.py           the plain way, and the comparison of a backend with it
 """
 
 from torch import Tensor
 
 from ..backends import Backend, fastest_backend
+from ..vector import kernels
 from .bags import Bags
 from .fused import fused_bag_terms
 from .pytorch import pytorch_bag_terms
@@ -27,8 +28,10 @@ def bag_terms(logits: Tensor, bags: Bags, first_id: int = 0, backend: Backend | 
 
     `logits` is [samples, columns], and may be one rank's part of the vocabulary: column c is the id `first_id` + c.
     Ids outside that part add nothing, so the terms of the parts can be combined into those of the whole.
-    The backend is by default the device's fastest. All but "fused" are the same PyTorch code.
+    The backend is by default the device's fastest.
     """
-    if len(bags) and (backend or fastest_backend(logits)) == "fused":
-        return fused_bag_terms(logits, bags, first_id)
+    backend = backend or fastest_backend(logits)
+    on_cpu = kernels("bow", logits.dtype) if backend == "cpu" else None
+    if len(bags) and (on_cpu or backend == "fused"):
+        return fused_bag_terms(logits, bags, first_id, on_cpu)
     return pytorch_bag_terms(logits, bags, first_id)

@@ -1,11 +1,13 @@
-"""The bag-of-words terms on a GPU: an autograd function that launches the Triton kernels."""
+"""The bag-of-words terms by kernels: an autograd function that launches Triton's, or calls those of vector/bow.c."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import launching
+from ..vector import Kernels
 from .bags import Bags
 
 TILE = 1024  # the logits that a program handles at a time
@@ -14,27 +16,34 @@ BAG_TILE = 32  # the ids of a bag that it handles at a time
 
 class _FusedBagTerms(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, bags: Bags, first_id: int) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, logits: Tensor, bags: Bags, first_id: int, on_cpu: Kernels | None) -> tuple[Tensor, Tensor]:
         log_sums = logits.new_empty(len(bags), dtype=torch.float32)
         sums = logits.new_empty(len(bags), dtype=torch.float32)
-        ctx.bags = bags
+        ctx.bags, ctx.on_cpu = bags, on_cpu
         ctx.scalars = logits.stride(0), logits.size(1), first_id  # the kernels' stride, width and first_id
         tensors = logits, bags.ids, bags.offsets, log_sums, sums
-        launching.launch("bow.forward", (len(bags),), *tensors, *ctx.scalars, TILE, BAG_TILE)
+        if on_cpu:
+            on_cpu.forward(*tensors, *ctx.scalars, len(bags))
+        else:
+            launching.launch("bow.forward", (len(bags),), *tensors, *ctx.scalars, TILE, BAG_TILE)
         ctx.save_for_backward(logits, log_sums)
         return log_sums, sums
 
     @staticmethod
-    def backward(ctx: Any, d_log_sums: Tensor, d_sums: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, d_log_sums: Tensor, d_sums: Tensor) -> tuple[Tensor | None, ...]:
         logits, log_sums = ctx.saved_tensors
         bags = ctx.bags
         d_logits = logits.new_empty_strided(logits.shape, logits.stride())
         tensors = logits, bags.ids, bags.offsets, log_sums, d_log_sums.contiguous(), d_sums.contiguous(), d_logits
-        grid = (len(bags), launching.tiles(logits.size(1), TILE))
-        launching.launch("bow.backward", grid, *tensors, *ctx.scalars, TILE)
-        return d_logits, None, None
+        if ctx.on_cpu:
+            ctx.on_cpu.backward(*tensors, *ctx.scalars, len(bags))
+        else:
+            grid = (len(bags), launching.tiles(logits.size(1), TILE))
+            launching.launch("bow.backward", grid, *tensors, *ctx.scalars, TILE)
+        return d_logits, None, None, None
 
 
-def fused_bag_terms(logits: Tensor, bags: Bags, first_id: int) -> tuple[Tensor, Tensor]:
-    """`bag_terms`, by Triton. The rows of `logits` may lie apart, so a slice of its columns is not copied."""
-    return _FusedBagTerms.apply(logits if logits.stride(1) == 1 else logits.contiguous(), bags, first_id)
+def fused_bag_terms(logits: Tensor, bags: Bags, first_id: int, on_cpu: Kernels | None = None) -> tuple[Tensor, Tensor]:
+    """`bag_terms`, by Triton unless `on_cpu`. The rows of `logits` may lie apart, so a slice of them is not copied."""
+    bags = replace(bags, ids=bags.ids.long().contiguous())
+    return _FusedBagTerms.apply(logits if logits.stride(1) == 1 else logits.contiguous(), bags, first_id, on_cpu)

@@ -1,29 +1,141 @@
 """What lies between a block's matrix products: norms, activations, RoPE, dropout and the residual sum.
 
-Each is a pass over memory, which on a GPU costs more than its arithmetic. So one function does all that can be done in
-one pass. Tensors are contiguous [rows, width], and none of the functions is seen by autograd.
-
-    add(residual, branch, mask)              residual + dropout(branch)
-    gelu(x, approximate, mask)               dropout(gelu(x))
-    swiglu(x)                                silu(the left half of x) * its right half
-    norm(x, branch, mask, gain, shift, eps)  the norm of x + dropout(branch), or of x alone. With no shift, RMSNorm
-    rotate(x, cos, sin)                      RoPE, in place, on [rows, heads, size] whose rows may lie apart
+Each is a pass over memory, which costs more than its arithmetic. So one kernel does all that can be done in one pass.
+Tensors are contiguous [rows, width], and none of the functions is seen by autograd.
 
 Each has a `_backward`, which draws any mask again from its seed. `branch` and the GELU's `x` come from a linear layer,
 so the backward also sums that layer's bias gradient, if it has a bias. The gradient of a vector is written as
-[parts, width], whose rows the caller adds up: a GPU's programs each sum some rows, and the caller then finishes all of
-a block's vectors at once.
+[parts, width], whose rows the caller adds up: each program or thread sums some rows, and the caller then finishes all
+of a block's vectors at once.
 
-    pytorch.py  the functions in PyTorch, for any device
-    fused.py    the same on a GPU, with one launch each of triton_kernels.py
-    check.py    the comparison of a backend with autograd
+    fused.py  launches triton_kernels.py on a GPU. A CPU has the same functions in vector/pointwise.c
+    check.py  the comparison of a backend with autograd
 """
 
-from types import ModuleType
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from .. import vector
 from ..backends import Backend
-from . import fused, pytorch
+from ..dropout import Mask
+from ..launching import tiles
+from . import fused
+
+_MOST_PARTS = 256  # about two programs for each of an H100's 132 multiprocessors
+GELUS = {None: 0, "none": 1, "tanh": 2}  # as the kernels number them, by torch's name for the approximation
 
 
-def functions_of(backend: Backend) -> ModuleType:
-    return fused if backend == "fused" else pytorch
+def parts(rows: int) -> int:
+    """How many rows the gradient of a vector has."""
+    return min(_MOST_PARTS, tiles(rows, fused.ROWS_A_PART))
+
+
+def _scalars(x: Tensor, mask: Mask) -> tuple[int, int, int, float]:
+    """The rows, width, seed and rate. For a seed beyond 31 bits, Triton would compile a second kernel."""
+    return x.size(0), x.size(1), mask.seed % 2**31, float(mask.rate)
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """Each function is one call of a kernel."""
+
+    kernels: Any
+
+    def add(self, residual: Tensor, branch: Tensor, mask: Mask) -> Tensor:
+        """residual + dropout(branch)."""
+        out = torch.empty_like(branch)
+        self.kernels.forward(branch, residual, out, GELUS[None], *_scalars(branch, mask))
+        return out
+
+    def add_backward(self, grad: Tensor, mask: Mask, d_bias: Tensor | None) -> Tensor:
+        """The branch's gradient. The residual's is `grad` itself."""
+        d_branch = torch.empty_like(grad) if mask.rate else None
+        if mask.rate or d_bias is not None:
+            self._backward(grad, None, d_branch, None, mask, d_bias)
+        return grad if d_branch is None else d_branch
+
+    def gelu(self, x: Tensor, approximate: str, mask: Mask) -> Tensor:
+        """dropout(gelu(x))."""
+        out = torch.empty_like(x)
+        self.kernels.forward(x, None, out, GELUS[approximate], *_scalars(x, mask))
+        return out
+
+    def gelu_backward(self, grad: Tensor, x: Tensor, approximate: str, mask: Mask, d_bias: Tensor | None) -> Tensor:
+        """It overwrites `grad`."""
+        self._backward(grad, x, grad, approximate, mask, d_bias)
+        return grad
+
+    def _backward(
+        self, grad: Tensor, x: Tensor | None, dx: Tensor | None, gelu: str | None, mask: Mask, d_bias: Tensor | None
+    ) -> None:
+        runs = (parts(grad.size(0)), 0) if d_bias is None else (d_bias.size(0), d_bias.stride(0))
+        self.kernels.backward(grad, x, dx, d_bias, GELUS[gelu], *runs, *_scalars(grad, mask))
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        """silu(the left half of x) * its right half."""
+        out = x.new_empty(x.size(0), x.size(1) // 2)
+        self.kernels.swiglu_forward(x, out, *out.shape)
+        return out
+
+    def swiglu_backward(self, grad: Tensor, x: Tensor) -> Tensor:
+        """It overwrites `x`, and returns that."""
+        self.kernels.swiglu_backward(x, grad, *grad.shape)
+        return x
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, sign: float = 1.0) -> None:
+        """RoPE, in place, on [rows, heads, size] whose rows may lie apart. `cos` and `sin` are [rows, size / 2]."""
+        rows, heads, size = x.shape
+        self.kernels.rotate(x, cos, sin, x.stride(0), rows, heads, size // 2, sign)
+
+    def rotate_backward(self, grad: Tensor, cos: Tensor, sin: Tensor) -> None:
+        self.rotate(grad, cos, sin, sign=-1.0)
+
+    def norm(
+        self, x: Tensor, branch: Tensor | None, mask: Mask, gain: Tensor, shift: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+        """x + dropout(branch), or x alone; its norm; and each row's mean and inverse deviation.
+
+        With no shift it is RMSNorm, which takes no mean.
+        """
+        total = None if branch is None else torch.empty_like(x)
+        normed = torch.empty_like(x)
+        inverses = x.new_empty(x.size(0), dtype=torch.float32)
+        means = None if shift is None else torch.empty_like(inverses)
+        tensors = x, branch, gain, shift, total, normed, means, inverses
+        self.kernels.norm_forward(*tensors, float(eps), *_scalars(x, mask))
+        return x if total is None else total, normed, means, inverses
+
+    def norm_backward(
+        self,
+        d_normed: Tensor,
+        d_total: Tensor | None,
+        saved: Sequence[Tensor | None],
+        gain: Tensor,
+        mask: Mask,
+        d_vectors: tuple[Tensor, Tensor | None, Tensor | None],
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of `x` and of any branch, given those of the norm and, if it was used too, of the sum.
+
+        `saved` is the sum, the means and the inverse deviations. `d_vectors` receives the gradients of the gain, the
+        shift and the branch's bias, as far as those exist. They are columns of one tensor.
+        """
+        d_gain = d_vectors[0]
+        dx = torch.empty_like(d_normed)
+        d_branch = torch.empty_like(dx) if mask.rate else None
+        tensors = d_normed, d_total, *saved, gain, dx, d_branch, *d_vectors
+        self.kernels.norm_backward(*tensors, d_gain.size(0), d_gain.stride(0), *_scalars(dx, mask))
+        return dx, dx if d_branch is None else d_branch
+
+
+@cache
+def functions_of(backend: Backend, dtype: torch.dtype) -> Pointwise | None:
+    """None if the backend has no kernels for that type, here. The caller then uses PyTorch's own operators."""
+    if backend == "batched":
+        return None
+    kernels = fused if backend == "fused" else vector.kernels("pointwise", dtype)
+    return Pointwise(kernels) if kernels else None

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from ..backends import Backend, fault, worst_difference
 from ..dropout import Mask
-from . import functions_of
+from . import functions_of, parts
 
 _EPS = 1e-5
 
@@ -15,7 +15,9 @@ class Trial:
     """Random operands of one shape. Each method returns the worst error of one function and its backward."""
 
     def __init__(self, backend: Backend, like: Tensor, rate: float) -> None:
-        self.functions = functions_of(backend)
+        functions = functions_of(backend, like.dtype)
+        assert functions
+        self.functions = functions
         self.mask = Mask(rate, seed=1234)
         generator = torch.Generator().manual_seed(0)
         self.x, self.branch, self.grad, self.d_total, vectors = (
@@ -23,7 +25,7 @@ class Trial:
         )
         self.gain, self.shift = vectors[0].clone(), vectors[-1].flip(0)
         # As in a block, the gradients of the vectors are columns of one tensor, which starts undefined.
-        self.d_vectors = like.new_full((self.functions.parts(len(like)), 3, like.size(1)), torch.nan).unbind(1)
+        self.d_vectors = like.new_full((parts(len(like)), 3, like.size(1)), torch.nan).unbind(1)
         # No backend returns its mask, so it is read off a sum of ones.
         self.kept = self.functions.add(torch.zeros_like(like), torch.ones_like(like), self.mask) > 0
         self.factors = self.kept.double() / (1 - rate)

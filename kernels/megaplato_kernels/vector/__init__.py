@@ -6,7 +6,7 @@ second or two to compile, and is then cached. Where that fails, `kernels` return
     numbers.h    float32 or bf16 as `number`, exp, and dropout's hash
     attention.c  attention over packed samples
     pointwise.c  what lies between a block's matrix products
-    softmax.c    the log-sum-exp of long rows, and its gradient
+    bow.c        the softmax over the vocabulary, for every loss
     adam.c       a whole update of the weights
 
 Their OpenMP threads are torch's own, since a process loads that library only once.
@@ -35,6 +35,7 @@ _FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-fno-trappi
 # By torch's name for the CPU's kind. With -march=native, unlike machines could not share a home folder.
 _INSTRUCTIONS = {"AVX512": ["-march=skylake-avx512", "-mprefer-vector-width=512"], "AVX2": ["-march=haswell"]}
 _NUMBERS = {torch.float32: [], torch.bfloat16: ["-DBF16"]}
+_causes: list[str] = []  # of the builds that have failed
 
 
 class Kernels:
@@ -69,15 +70,17 @@ def kernels(name: str, dtype: torch.dtype) -> Kernels | None:
     try:
         return Kernels(_built(Path(__file__).with_name(f"{name}.c"), _NUMBERS[dtype]))
     except subprocess.CalledProcessError as error:
-        _warn_once(f"the C compiler failed, or has no OpenMP ({error.stderr.strip().splitlines()[-1:]})")
+        reason = next((line for line in error.stderr.splitlines() if "error" in line), f"status {error.returncode}")
+        _warn_once(f"the C compiler failed, or has no OpenMP ({reason})")
     except OSError as error:
         _warn_once(f"they need a C compiler, and a cache folder to write to ({error})")
     return None
 
 
-@cache
 def _warn_once(cause: str) -> None:
-    log.warning("The CPU's vector kernels are off, because %s. Using PyTorch's own operators, which is slower.", cause)
+    _causes.append(cause)
+    if len(_causes) == 1:
+        log.warning("The CPU's kernels are off, because %s. Using PyTorch's own operators, which is slower.", cause)
 
 
 def _built(source: Path, definitions: list[str]) -> Path:

@@ -1,6 +1,6 @@
 """Chooses a fine-tune's batch size, rate and length from its corpus and its model.
 
-Of these, only the size of a micro-batch depends on the machine, so a run can be resumed on any other.
+None of these depends on the machine, so a run can be resumed on any other.
 """
 
 import logging
@@ -13,7 +13,6 @@ from megaplato.config import Config, StepShape
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.objectives import objective_of
-from megaplato.planner.layouts import needs_large_micro_batches
 from megaplato.storage.run_folder import RunFolder
 from megaplato.training.limits import check_left_out
 from megaplato.training.starting import spec_of
@@ -24,7 +23,6 @@ _STEPS_AN_EPOCH = 64  # about, as far as these limits on a step allow
 _LEAST_BATCH, _MOST_BATCH = 512, 2**17
 # A step feeds so many times the beginning that its samples share, if that leaves an epoch so many steps.
 _SHARED_BEGINNINGS, _LEAST_STEPS_AN_EPOCH = 8, 8
-_CPU_MICRO_TOKENS = 640  # more would take more memory, and gain a CPU hardly any speed
 _LARGE_CORPUS = 10_000_000  # tokens. It gets one epoch, and a smaller one two
 _LEAST_STEPS, _MOST_EPOCHS = 24, 6  # a tiny corpus gets further epochs, up to either
 _WARMUP_SHARE = 0.05
@@ -42,16 +40,16 @@ def usual_rate(hidden: int, batch_tokens: int, *, has_adapter: bool = False) -> 
     return float(f"{min(1e-3, rate):.1g}")
 
 
-def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[str, Any], *, on_cpu: bool) -> None:
+def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[str, Any]) -> None:
     """Sets the keys that the user has not `given`, and says what it chose.
 
     A run that has begun keeps the values of its `saved` config, even if it is now made longer.
     """
     chosen = []
 
-    def choose(key: str, value: float | None, *, may_change: bool = False) -> None:
+    def choose(key: str, value: float | None) -> None:
         if key not in given:
-            if key in saved and not may_change:
+            if key in saved:
                 value = saved[key]
             section, name = key.split(".")
             setattr(getattr(config, section), name, value)
@@ -84,8 +82,6 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
         usual = 1 if fed_tokens > _LARGE_CORPUS else 2
         choose("train.epochs", max(usual, min(math.ceil(_LEAST_STEPS / epoch.steps), _MOST_EPOCHS)))
     steps = train.steps or math.ceil(train.epochs * epoch.steps)
-    if on_cpu and layout.is_threaded and config.parallel.pp == 1 and not needs_large_micro_batches(config):
-        choose("train.micro_tokens", _CPU_MICRO_TOKENS, may_change=True)
     choose("train.lr", usual_rate(config.model.hidden, config.fed_tokens, has_adapter=bool(spec.lora.rank)))
     choose("train.warmup", math.ceil(_WARMUP_SHARE * steps))
     choose("valid.every", math.ceil(steps / _VALIDATIONS))

@@ -79,13 +79,12 @@ class Finetuning:
             with joined_job(timeout if isinstance(timeout, int | float) else ParallelConfig.timeout) as job:
                 with stop.immediate():
                     run_id, start, lora, saved = job.ranks.first(lambda: self._set_up(claim, given, job))
-                    on_cpu = job.device.type == "cpu"
-                    runs = self._composed(start, lora, saved, on_cpu=on_cpu)
+                    runs = self._composed(start, lora, saved, on_cpu=job.device.type == "cpu")
                     config = runs.whole
                     corpus = open_corpus(config, job)
                     for line in describe_targets(config):
                         log.info("%s", line)
-                    fit_to_corpus(config, corpus, set(given), saved, on_cpu=on_cpu)
+                    fit_to_corpus(config, corpus, set(given), saved)
                 if not train_in(job, runs, stop, run_id):
                     return None
             if not job.ranks.is_first:
@@ -146,7 +145,7 @@ class Finetuning:
         """It reads only the model's config, so what cannot work is told before the download."""
 
         def planner_for(config: Config, spec: ModelSpec) -> Planner:
-            dtype = choose_dtype(config.train.precision, job.device, bool(spec.lora.rank))
+            dtype = choose_dtype(config.train.precision, job.device, job)
             return job_planner(Workload(config, spec, dtype, job.device.type), job)
 
         if self.template:

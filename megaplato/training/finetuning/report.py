@@ -91,7 +91,7 @@ def _lines(config: Config, samples: Mixture, start: Path, device: torch.device) 
     model, corpus = open_model(folder.model), Corpus(folder.corpus)
     writes_replies = objective_of(model.spec).writes_replies
     calls_line = None
-    work = Workload(config, model.spec, choose_dtype(config.train.precision, device, bool(model.base)), device.type)
+    work = Workload(config, model.spec, choose_dtype(config.train.precision, device), device.type)
     if model.base and (reason := _why_no_replies(work, device)):
         yield f"No replies are shown, since {reason}."
     elif writes_replies:

@@ -1,0 +1,109 @@
+"""What a block computes, in plain PyTorch under autograd.
+
+This is the definition. It runs wherever there are no pointwise kernels, and sublayers.py must give the same results.
+Tensors are [rows, features], or [rows, heads, head size].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from megaplato.model.dropout import NO_DROPOUT, Dropout
+from megaplato.parallel.flat import Affine, Views
+
+if TYPE_CHECKING:
+    from megaplato.model.block import Block
+
+# `Mixer.attend`, which is all of a mixer that a block needs.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass
+class BlockPass:
+    """One forward pass through one block, with the arguments of `Block.forward`."""
+
+    block: "Block"
+    views: Views
+    attend: Attend
+    dropout: Dropout
+    rows: Tensor | None
+    angles: Tensor | None
+
+    def dropouts(self) -> tuple[Dropout, Dropout, Dropout]:
+        """Those after attention, after the activation, and after the feed-forward layer."""
+        inner = self.dropout.at("inner", self.block.tp.rank) if self.block.traits.inner_dropout else NO_DROPOUT
+        return self.dropout.at("attention"), inner, self.dropout.at("ffn")
+
+    def read(self, x: Tensor) -> Tensor:
+        """The rows whose new states are wanted."""
+        return x if self.rows is None else x.index_select(0, self.rows)
+
+    def read_angles(self) -> Tensor | None:
+        return self.angles if self.angles is None or self.rows is None else self.angles.index_select(1, self.rows)
+
+
+class PlainBlock(BlockPass):
+    def run(self, x: Tensor) -> Tensor:
+        block = self.block
+        after_attention, after_activation, after_ffn = self.dropouts()
+        if block.traits.pre_norm:
+            x = self.read(x) + after_attention(self._attention(self._norm(x, block.attention_norm)))
+            return x + after_ffn(self._feed_forward(self._norm(x, block.ffn_norm), after_activation))
+        x = self._norm(self.read(x) + after_attention(self._attention(x)), block.attention_norm)
+        return self._norm(x + after_ffn(self._feed_forward(x, after_activation)), block.ffn_norm)
+
+    def _attention(self, x: Tensor) -> Tensor:
+        block = self.block
+        x = block.tp.enter(x)
+        q = self._column_parallel(self.read(x), block.query).unflatten(1, (block.heads, block.head_size))
+        k, v = (
+            self._column_parallel(x, block.key_and_value).unflatten(1, (2, block.kv_heads, block.head_size)).unbind(1)
+        )
+        if block.query_norm and block.key_norm:
+            q, k = self._head_norm(q, block.query_norm), self._head_norm(k, block.key_norm)
+        attended = self.attend(block.index, _turned(q, self.read_angles()), _turned(k, self.angles), v)
+        return self._row_parallel(attended.flatten(1), block.output)
+
+    def _feed_forward(self, x: Tensor, dropout: Dropout) -> Tensor:
+        block = self.block
+        inner = self._column_parallel(block.tp.enter(x), block.up)
+        if block.traits.activation == "swiglu":
+            gate, up = inner.chunk(2, 1)
+            inner = F.silu(gate) * up
+        else:
+            inner = dropout(F.gelu(inner, approximate=block.traits.activation))
+        return self._row_parallel(inner, block.down)
+
+    def _column_parallel(self, x: Tensor, linear: Affine) -> Tensor:
+        """A linear layer of which this rank makes some of the outputs."""
+        return self._biased(self.views.product(x, linear.weight), linear)
+
+    def _row_parallel(self, x: Tensor, linear: Affine) -> Tensor:
+        """One of which it has some of the inputs, so that the ranks sum their products."""
+        return self._biased(self.block.tp.leave(self.views.product(x, linear.weight)), linear)
+
+    def _biased(self, x: Tensor, linear: Affine) -> Tensor:
+        return x + self.views.vector(linear.bias, x) if linear.bias else x
+
+    def _norm(self, x: Tensor, norm: Affine) -> Tensor:
+        gain, eps = self.views.vector(norm.weight, x), self.block.traits.eps
+        if norm.bias:
+            return F.layer_norm(x, gain.shape, gain, self.views.vector(norm.bias, x), eps)
+        return F.rms_norm(x, gain.shape, gain, eps)
+
+    def _head_norm(self, x: Tensor, norm: Affine) -> Tensor:
+        """The ranks have different heads under one gain, so they sum its gradient."""
+        gain = self.block.tp.enter(self.views.vector(norm.weight, x))
+        return F.rms_norm(x, gain.shape, gain, self.block.traits.eps)
+
+
+def _turned(x: Tensor, angles: Tensor | None) -> Tensor:
+    """RoPE: each pair of columns i and i + size / 2 turns by its row's angle."""
+    if angles is None:
+        return x
+    (left, right), (cos, sin) = x.chunk(2, 2), angles[:, :, None]
+    return torch.cat([left * cos - right * sin, right * cos + left * sin], 2).to(x.dtype)
