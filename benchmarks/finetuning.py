@@ -10,15 +10,10 @@ import json
 import math
 import os
 import random
-import signal
-import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -27,6 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, logging
+from turns import Side, in_turns
 
 from megaplato.data.chats.mixture import samples_for
 from megaplato.data.corpus import Corpus
@@ -52,7 +48,6 @@ TRIALS: list[tuple[int, dict[str, Any]]] = [(1, {}), (2, SORTED), (4, SORTED), (
 # bf16 is TRL's default. It is many times slower on a CPU for which oneDNN has no bf16 products.
 if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     TRIALS += [(size, {**way, "bf16": True}) for size, way in TRIALS]
-SLICE_SECONDS = 5
 SEED = int(os.environ.get("SEED", "0"))  # of the order in which each side takes the same replies
 
 Sequences = list[dict[str, list[int]]]  # as TRL takes them: input_ids, and a completion_mask
@@ -119,59 +114,6 @@ def validation_loss(folder: Path, sequences: Sequences) -> float:
         ids, is_learnt = torch.tensor([each["input_ids"]]), torch.tensor([each["completion_mask"]]) == 1
         total += model(ids, labels=ids.where(is_learnt, -100)).loss.item() * sum(each["completion_mask"])
     return total / sum(sum(each["completion_mask"]) for each in sequences)
-
-
-class Side:
-    """A command that runs only in the slices of time that it is given. Its lines on validation mark its steps' ends."""
-
-    def __init__(self, command: Sequence[object]) -> None:
-        self._process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        self._process.send_signal(signal.SIGSTOP)
-        self.seconds = 0.0
-        self.peak_gb: float | None = None  # once it has ended
-        self._origin = 0.0  # when it would have started, had it never been stopped
-        self._marks: list[float] = []
-        self._output: list[str] = []
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
-
-    def _read(self) -> None:
-        for line in self._process.stdout or ():
-            self._output.append(line.decode(errors="replace"))
-            if b", validation" in line:
-                self._marks.append(time.perf_counter() - self._origin)
-
-    def run(self, seconds: float | None) -> None:
-        self._origin = time.perf_counter() - self.seconds
-        os.kill(self._process.pid, signal.SIGCONT)
-        self._reader.join(seconds)
-        if self._reader.is_alive():
-            os.kill(self._process.pid, signal.SIGSTOP)
-        else:
-            _, status, usage = os.wait4(self._process.pid, 0)
-            if status:
-                sys.exit(f"{''.join(self._output)}\nThat side ended with status {os.waitstatus_to_exitcode(status)}.")
-            self.peak_gb = usage.ru_maxrss / 2**20
-        self.seconds = time.perf_counter() - self._origin
-
-    def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            self._process.kill()
-
-    @property
-    def step_seconds(self) -> float:
-        return self._marks[-1] - self._marks[0]
-
-
-def in_turns(sides: Sequence[Side]) -> None:
-    """So that all meet the same noise."""
-    try:
-        while running := [side for side in sides if side.peak_gb is None]:
-            for side in running:
-                side.run(SLICE_SECONDS)
-    finally:
-        for side in sides:
-            side.kill()
 
 
 def peer(folder: Path, sequences: Sequences, settings: dict[str, Any]) -> Side:

@@ -1,0 +1,64 @@
+"""Runs commands in turns of a few seconds, so that all meet the same noise on a shared machine."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+SLICE_SECONDS = 5
+
+
+class Side:
+    """A command that runs only in the slices of time that it is given. Its lines on validation mark its steps' ends."""
+
+    def __init__(self, command: Sequence[object]) -> None:
+        self._process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        self._process.send_signal(signal.SIGSTOP)
+        self.seconds = 0.0
+        self.peak_gb: float | None = None  # once it has ended
+        self._origin = 0.0  # when it would have started, had it never been stopped
+        self._marks: list[float] = []
+        self._output: list[str] = []
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        for line in self._process.stdout or ():
+            self._output.append(line.decode(errors="replace"))
+            if b", validation" in line:
+                self._marks.append(time.perf_counter() - self._origin)
+
+    def run(self, seconds: float | None) -> None:
+        self._origin = time.perf_counter() - self.seconds
+        os.kill(self._process.pid, signal.SIGCONT)
+        self._reader.join(seconds)
+        if self._reader.is_alive():
+            os.kill(self._process.pid, signal.SIGSTOP)
+        else:
+            _, status, usage = os.wait4(self._process.pid, 0)
+            if status:
+                sys.exit(f"{''.join(self._output)}\nThat side ended with status {os.waitstatus_to_exitcode(status)}.")
+            self.peak_gb = usage.ru_maxrss / 2**20
+        self.seconds = time.perf_counter() - self._origin
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            self._process.kill()
+
+    @property
+    def step_seconds(self) -> float:
+        return self._marks[-1] - self._marks[0]
+
+
+def in_turns(sides: Sequence[Side]) -> None:
+    try:
+        while running := [side for side in sides if side.peak_gb is None]:
+            for side in running:
+                side.run(SLICE_SECONDS)
+    finally:
+        for side in sides:
+            side.kill()
