@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The commit that `make bench` runs beside this one: version 0.2.0.
+AGAINST ?= 232cdf5
 INSTALLED := .venv/installed
 # Two tests at a time, on a thread each: they are too small to keep two cores busy.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
@@ -66,6 +68,7 @@ test-gpu: $(INSTALLED)
 
 bench: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/training.py $(if $(DATA),"$$DATA")
+	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/release.py $(AGAINST)
 
 bench-serve: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt 'transformers[serving]'

@@ -27,6 +27,7 @@ from turns import Side, in_turns
 from megaplato.data.chats.mixture import samples_for
 from megaplato.data.corpus import Corpus
 from megaplato.data.mixture import Mixture
+from megaplato.engine.hardware import choose_dtype
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.ingest.files import Files
 from megaplato.ingest.preparing.prepare import prepare
@@ -36,7 +37,9 @@ from megaplato.storage.bases import merged
 from megaplato.storage.locate import open_model
 from megaplato.storage.model_folder import write_model
 from megaplato.text.message import Message
+from megaplato.tracking.speed import matmul_flops
 from megaplato.training.compose import compose_runs
+from megaplato_kernels.linear import linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 REPLY_CHARACTERS = {"train": 50_000, "valid": 15_000}
@@ -164,11 +167,15 @@ def compare(parts: dict[str, list[Message]], folder: Path, method: dict[str, Any
     batch_tokens = round(learnt.sum() / steps + (learnt**2).sum() / learnt.sum() / 2)
     keys = [f"train.batch_tokens={batch_tokens}", f"train.warmup={WARMUP}", "train.epochs=1"]
     keys += [f"train.lr={method['learning_rate']}", f"lora.rank={method['rank']}"]
-    keys += [f"seed={SEED}", "valid.every=1000", "valid.samples=1", "wandb.mode=disabled"]
+    keys += [f"seed={SEED}", "valid.every=1000", "valid.samples=1", "log.every=1000", "wandb.mode=disabled"]
     keys += [f"checkpoint.every={steps * 2 // 3}"]  # one save in mid-run, so that its memory counts
     files = folder / "train.jsonl", "--valid", folder / "valid.jsonl", "--from", folder / "start"
     ours = Side([sys.executable, "-m", "megaplato", "finetune", *files, "--out", folder / "run", *keys])
-    in_turns([ours, theirs := peer(folder, train, settings | method)])
+    square = torch.randn(2048, 2048).to(choose_dtype("auto", torch.device("cpu")))
+    rates: list[float] = []
+    in_turns(
+        [ours, theirs := peer(folder, train, settings | method)], lambda: rates.append(matmul_flops(square, linear))
+    )
 
     export_hugging_face(result := merged(open_model(folder / "run")).in_precision(torch.float32), folder / "ours")
     targets = sum(sum(each["completion_mask"]) for each in train)
@@ -182,6 +189,11 @@ def compare(parts: dict[str, list[Message]], folder: Path, method: dict[str, Any
         cost = f"{side.step_seconds:9.1f}{side.seconds:9.1f}{side.peak_gb:9.2f}"
         print(f"{name:10}{rows:8,}{taken:7}{cost}{validation_loss(folder / model, valid):12.4f}")
     print(f"megaplato's steps are {theirs.step_seconds / ours.step_seconds:.2f} times as fast.")
+    # The run's own clock went on while it was stopped, but that cancels here.
+    speed = json.loads((folder / "run" / "metrics.jsonl").read_text().splitlines()[-1])
+    flops = result.history[-1]["tokens"] * speed["perf/tflops_per_rank"] * 1e12 / speed["perf/tokens_per_s"]
+    reached, rate = flops / ours.step_seconds, np.median(rates)
+    print(f"They reach {reached / 1e9:.0f} GFLOP/s: {reached / rate:.0%} of a matmul's {rate / 1e9:.0f}.")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ SIZES = {
 def compare_with_a_plain_loop(corpus: Path, job: Job) -> None:
     print()
     for name, (overrides, rounds) in SIZES.items():
-        setup = Setup(compose_runs([*overrides, f"data.path={corpus}"]).whole, job)
+        setup = Setup(compose_runs([*overrides, f"data.path={corpus}", "train.precision=fp32"]).whole, job)
         sides = setup.engine_steps(), setup.plain_steps()
         seconds = np.zeros((2, 2 + rounds))
         for round_ in range(2 + rounds):

@@ -28,7 +28,7 @@ Steps = Iterator[tuple[int, float]]  # takes a step for each item, which is the 
 
 
 class Setup:
-    def __init__(self, config: Config, job: Job) -> None:
+    def __init__(self, config: Config, job: Job, *, has_plain_blocks: bool = False) -> None:
         self.config = config
         self.job = job
         self.corpus = samples_for(Mixture.open(config.data.path), config.data.sample_layout)
@@ -36,7 +36,8 @@ class Setup:
         spec = ModelSpec.of(config.model, config.data.sample_layout, self.corpus.tokenizer.size, config.objective)
         layout = choose_layout(Workload(config, spec, self.dtype, job.device.type), job)
         self.grid = Grid(layout, job.device, job.timeout)
-        self.objective = objective_of(spec, choose_backends(config, spec, layout.tp, job, self.dtype))
+        backends = choose_backends(config, spec, layout.tp, job, self.dtype)
+        self.objective = objective_of(spec, backends._replace(pointwise="batched") if has_plain_blocks else backends)
         self.loader = training_loader(config, self.corpus, self.objective, self.grid)
 
     def _weights(self) -> Weights:

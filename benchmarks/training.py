@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import gpt2
 import numpy as np
@@ -27,6 +26,7 @@ from megaplato.data.corpus import CORPUS, Corpus
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample import Sample
+from megaplato.engine.hardware import choose_dtype
 from megaplato.engine.job import Job, joined_job
 from megaplato.host import collecting_only_new_objects
 from megaplato.ingest.files import Files
@@ -35,13 +35,13 @@ from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
 from megaplato.tracking.speed import matmul_flops
 from megaplato.training.compose import compose_runs
-from megaplato_kernels.linear import linear, takes_onednn
+from megaplato_kernels.linear import linear
 
 ROUNDS = 5
 OURS, LATENT, RANDOM = "megaplato", "megaplato, stage 2.1", "GPT-2, random batches of 32"
 GROUPED = {f"GPT-2, length-grouped batches of {rows}": rows for rows in (8, 16, 32)}
-SQUARE = torch.randn(2048, 2048)
-PRODUCTS: dict[str, Any] = {"torch.matmul": torch.matmul} | ({"oneDNN": linear} if takes_onednn(SQUARE, SQUARE) else {})
+PLAIN = "megaplato, plain blocks"
+SQUARE = torch.randn(2048, 2048).to(choose_dtype("auto", torch.device("cpu")))
 POOL = 50  # batches that are sorted together, as in transformers' LengthGroupedSampler
 
 
@@ -71,13 +71,14 @@ def gpt2_steps(config: Config, rows: int, grouped: bool) -> Steps:
 def compare(config: Config, job: Job) -> None:
     sides = {OURS: Setup(config, job).engine_steps(), RANDOM: gpt2_steps(config, 32, grouped=False)}
     sides[LATENT] = Setup(replace(config, objective=ObjectiveConfig("latent")), job).engine_steps()
+    sides[PLAIN] = Setup(config, job, has_plain_blocks=True).engine_steps()
     sides |= {name: gpt2_steps(config, rows, grouped=True) for name, rows in GROUPED.items()}
     for steps in sides.values():
         next(steps)  # warms the allocator
     tokens, flops, seconds = np.zeros((3, len(sides), ROUNDS))
     matmuls = []
     for round_ in range(ROUNDS):
-        matmuls.append([matmul_flops(SQUARE, product) for product in PRODUCTS.values()])
+        matmuls.append(matmul_flops(SQUARE, linear))
         for side, steps in enumerate(sides.values()):
             started = time.perf_counter()
             tokens[side, round_], flops[side, round_] = next(steps)
@@ -90,10 +91,9 @@ def compare(config: Config, job: Job) -> None:
     print(f"{speeds[OURS] / max(speeds[name] for name in GROUPED):.2f} times the best length-grouped GPT-2")
     print(f"{speeds[OURS] / speeds[RANDOM]:.2f} times GPT-2 on random batches")
     print(f"A stage 2.1 step costs {speeds[OURS] / speeds[LATENT]:.2f} stage 1 steps on the same samples")
-    reached = flops[0].sum() / seconds[0].sum()
-    print(f"A whole step reaches {reached / 1e9:.0f} GFLOP/s. Of a matmul's rate on this host, that is")
-    for name, rate in zip(PRODUCTS, np.median(matmuls, axis=0), strict=True):
-        print(f"  {reached / rate:6.1%} of {rate / 1e9:.0f} GFLOP/s by {name}")
+    print(f"{speeds[OURS] / speeds[PLAIN]:.2f} times the same with plain blocks")
+    reached, rate = flops[0].sum() / seconds[0].sum(), np.median(matmuls)
+    print(f"A step reaches {reached / 1e9:.0f} GFLOP/s: {reached / rate:.0%} of a matmul's {rate / 1e9:.0f}")
 
 
 def main(data: str | None = None) -> None:

@@ -6,8 +6,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 SLICE_SECONDS = 5
 
@@ -15,13 +16,15 @@ SLICE_SECONDS = 5
 class Side:
     """A command that runs only in the slices of time that it is given. Its lines on validation mark its steps' ends."""
 
-    def __init__(self, command: Sequence[object]) -> None:
-        self._process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    def __init__(self, command: Sequence[object], **options: Any) -> None:
+        """`options` are Popen's."""
+        arguments = list(map(str, command))
+        self._process = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
         self._process.send_signal(signal.SIGSTOP)
         self.seconds = 0.0
         self.peak_gb: float | None = None  # once it has ended
         self._origin = 0.0  # when it would have started, had it never been stopped
-        self._marks: list[float] = []
+        self.validations: list[tuple[float, str]] = []  # each line, and the seconds that it had run by then
         self._output: list[str] = []
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -30,7 +33,7 @@ class Side:
         for line in self._process.stdout or ():
             self._output.append(line.decode(errors="replace"))
             if b", validation" in line:
-                self._marks.append(time.perf_counter() - self._origin)
+                self.validations.append((time.perf_counter() - self._origin, self._output[-1]))
 
     def run(self, seconds: float | None) -> None:
         self._origin = time.perf_counter() - self.seconds
@@ -51,14 +54,16 @@ class Side:
 
     @property
     def step_seconds(self) -> float:
-        return self._marks[-1] - self._marks[0]
+        return self.validations[-1][0] - self.validations[0][0]
 
 
-def in_turns(sides: Sequence[Side]) -> None:
+def in_turns(sides: Sequence[Side], between: Callable[[], object] = lambda: None) -> None:
+    """Calls `between` after each round, while all sides are stopped."""
     try:
         while running := [side for side in sides if side.peak_gb is None]:
             for side in running:
                 side.run(SLICE_SECONDS)
+            between()
     finally:
         for side in sides:
             side.kill()
