@@ -40,6 +40,7 @@ from megaplato.tracking.tracker import Tracker
 from megaplato.training.compose import Runs
 from megaplato.training.data import RunData, open_corpus, prepare_builtin
 from megaplato.training.finishing import write_final_model
+from megaplato.training.precision import as_begun, note_precision
 from megaplato.training.resuming import check_resumable, in_this_epoch, unmet_settings
 from megaplato.training.schedules import keep_warmup, shorten_warmup
 from megaplato.training.starting import (
@@ -166,7 +167,7 @@ class _Session:
         folder = RunFolder(Path(config.run.dir))
         with self.stop.immediate():  # preparing, indexing and scoring a corpus can each take long
             ranks.first(lambda: prepare_builtin(config))
-            dtype = choose_dtype(config.train.precision, job.device, job)
+            dtype = fastest = choose_dtype(config.train.precision, job.device, job)
             corpus = self._open_corpus(config, dtype)
             self.claims.enter_context(withholding(shut_out_of(_made_from(config, corpus))))
             spec = ranks.first(lambda: spec_of(config, corpus))
@@ -178,7 +179,10 @@ class _Session:
             if spec.wrapped:
                 frozen, (spec, attentions) = self._try_wrapped(spec, start, progress, folder)
                 dtype = wide_enough(dtype, spec, config.train.precision)
-                layout = self._layout(config, spec, dtype)  # by the verdict
+            if isinstance(start, State):
+                dtype = as_begun(dtype, start, config, job.device)
+            if spec.wrapped or dtype != fastest:
+                layout = self._layout(config, spec, dtype)  # by the trial's verdict, and the precision
             backends = choose_backends(config, spec, layout.tp, job, dtype, attentions)
             if backends.pointwise == "batched" and not spec.wrapped:
                 layout = self._layout(config, spec, dtype, has_kernels=False)
@@ -200,7 +204,7 @@ class _Session:
 
         objective = objective_of(spec, backends)
         precision = str(dtype).removeprefix("torch.")
-        _note_precision(progress, precision)
+        note_precision(progress, precision)
         trained = f"{objective.parameter_count():,} parameters"
         if spec.lora.rank:
             trained += f", in adapters of rank {spec.lora.rank} on a frozen {spec.lora.base} base,"
@@ -294,15 +298,6 @@ class _Session:
         if state.progress.base:
             state.progress.base = asdict(base_of_resumed(config, Base(**state.progress.base), ranks))
         return state, ranks.first(lambda: in_this_epoch(state, config, corpus, folder))
-
-
-def _note_precision(progress: Progress, precision: str) -> None:
-    """A checkpoint is float32 whatever a run computes in, so a run can go on in another precision."""
-    used = progress.facts.setdefault("precisions", [])
-    if used and used[-1] != precision:
-        log.info("The run has computed in %s so far, and goes on in %s.", used[-1], precision)
-    if used[-1:] != [precision]:
-        used.append(precision)
 
 
 def _made_from(config: Config, corpus: Mixture) -> Iterator[Path]:

@@ -88,7 +88,7 @@ def finetune_feeds(command, monkeypatch, tmp_path):
                 fed.extend((split, each.tokens, each.targets) for each in samples.samples_in(key, layout))
 
     def run(source, file, *options):
-        job = SimpleNamespace(ranks=ALONE, device=torch.device("cpu"), per_node=1, on_host=1)
+        job = SimpleNamespace(ranks=ALONE, device=torch.device("cpu"), per_node=1, on_host=1, cpus_have_bf16=False)
         monkeypatch.setattr(flow, "joined_job", lambda _: nullcontext(job))
         monkeypatch.setattr(flow, "train_in", note)
         monkeypatch.setattr("megaplato.training.data.fit_to_memory", lambda _, samples, __: samples)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fixtures import knover_corpus, tensors_of
-from jobs import assert_close, assert_identical, wait_until
+from jobs import assert_close, assert_follows, assert_identical, wait_until
 from megaplato.engine.signals import STOPPED
 from megaplato.objectives.building import build_network
 from megaplato.storage.locate import open_model
@@ -70,6 +70,24 @@ def test_bit_for_bit_on_the_same_layout(new_run, precision, zero):
     assert run.start(*settings, ranks=4, patch=partial(all_of, [*patches, stop_after_step_4])).wait() == [STOPPED] * 4
     assert_identical(run.train(*settings, ranks=4, patch=partial(all_of, patches)), expected)
     assert (len({line["train/loss_scale"] for line in run.metrics()}) > 1) == (precision == "fp16")
+
+
+def on_cpus(with_bf16, monkeypatch, rank):
+    monkeypatch.setattr("megaplato.engine.job.multiplies_bf16", lambda: with_bf16[rank])
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "precisions"),
+    [([True], [False], ["bfloat16", "float32"]), ([True, False], [True], ["float32"]), ([True], [True], ["bfloat16"])],
+)
+def test_a_run_records_its_precision_and_goes_on_on_any_cpu(new_run, single, first, then, precisions):
+    run, auto = new_run(), "train.precision=auto"
+    job = run.start(auto, ranks=len(first), patch=partial(all_of, [partial(on_cpus, first), stop_after_step_4]))
+    assert set(job.wait()) == {STOPPED}
+    run.train(auto, patch=partial(on_cpus, then))
+    assert open_model(run.folder).history[-1]["precisions"] == precisions
+    assert ("and goes on in float32" in run.output) == (len(precisions) == 2)
+    assert_close(run, single) if precisions == ["float32"] else assert_follows(run, single, "bf16")
 
 
 @pytest.mark.timeout(900)

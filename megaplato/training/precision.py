@@ -1,0 +1,30 @@
+"""A run's record of the precision that it computes in."""
+
+import logging
+
+import torch
+
+from megaplato.config import Config
+from megaplato.storage.checkpoint import Progress, State
+
+log = logging.getLogger(__name__)
+
+
+def as_begun(fastest: torch.dtype, saved: State, config: Config, device: torch.device) -> torch.dtype:
+    """By default, a run that began in fp32 goes on so on any CPU, since resuming must not change its result."""
+    began_in = saved.progress.facts.get("precisions", ["float32"])[0]  # version 0.2.0 recorded none
+    is_kept = device.type == "cpu" and config.train.precision == "auto" and began_in == "float32"
+    if is_kept and fastest != torch.float32:
+        log.info(
+            "The run goes on in fp32, so that resuming changes nothing. On this CPU, train.precision=bf16 is faster."
+        )
+    return torch.float32 if is_kept else fastest
+
+
+def note_precision(progress: Progress, precision: str) -> None:
+    """A checkpoint is float32 whatever a run computes in, so a run can go on in another precision."""
+    used = progress.facts.setdefault("precisions", [])
+    if used and used[-1] != precision:
+        log.info("The run has computed in %s so far, and goes on in %s.", used[-1], precision)
+    if used[-1:] != [precision]:
+        used.append(precision)
