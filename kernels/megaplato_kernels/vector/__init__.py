@@ -9,6 +9,8 @@ second or two to compile, and is then cached. Where that fails, `kernels` return
     bow.c        the softmax over the vocabulary, for every loss
     adam.c       a whole update of the weights
 
+Inference has product.c, which streams a layer's weights, and cached_attention.c. Both multiply by the tiles of dots.h.
+
 Their OpenMP threads are torch's own, since a process loads that library only once.
 """
 
@@ -85,7 +87,8 @@ def _warn_once(cause: str) -> None:
 
 def _built(source: Path, definitions: list[str]) -> Path:
     flags = [*_FLAGS, *_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), []), *definitions]
-    recipe = source.read_text(), source.with_name("numbers.h").read_text(), flags, platform.machine(), platform.system()
+    texts = [file.read_text() for file in (source, *sorted(source.parent.glob("*.h")))]
+    recipe = texts, flags, platform.machine(), platform.system()
     folder = user_cache_path("megaplato") / "kernels"
     library = folder / f"{source.stem}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
     if not library.exists():
