@@ -190,7 +190,7 @@ def main() -> None:
         subprocess.run([megaplato, "export", model, "--format=hf", "--out", exported], check=True)
         command = [megaplato, "serve", str(model), "--device=cpu"]
         ours = running.enter_context(started(command, exported, Path(scratch, "ours.log")))
-        peers = {}
+        peers: dict[str, Server] = {}
         # Without instructions for it, bf16 is many times slower.
         for dtype, batches in product(["float32", "bfloat16"] if multiplies_bf16() else ["float32"], [False, True]):
             options = [f"--dtype={dtype}", *([BATCHING] if batches else [])]

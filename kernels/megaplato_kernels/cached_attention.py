@@ -187,7 +187,7 @@ def _is_plain_softmax(scoring: Scoring) -> bool:
 def _attend(block: _Block, cache: Tensor, q: Tensor, scoring: Scoring) -> Tensor:
     """Returns [pieces x rows, heads, size]. The heads that share a head of keys are taken as its several queries."""
     (pieces, rows), (_, kv_heads, _, size) = block.rows.shape, cache.shape
-    keys, values = cache.index_select(2, block.slots).unflatten(2, (pieces, -1))  # [kv heads, pieces, keys, size]
+    keys, values = cache.flatten(0, 1).index_select(1, block.slots).view(2, kv_heads, pieces, -1, size)
     q = q.unflatten(1, (kv_heads, -1)).transpose(0, 1)[:, block.rows]  # [kv heads, pieces, rows, group, size]
     if _is_plain_softmax(scoring):
         sees = block.sees.expand(-1, -1, -1, q.size(3), -1).flatten(2, 3)

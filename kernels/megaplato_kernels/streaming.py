@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .linear import has_avx512, multiplies_bf16
+from .linear import has_avx2, has_avx512, multiplies_bf16
 from .vector import Kernels, kernels
 
 FEW_ROWS = 32  # beyond these, the arithmetic takes longer than reading the weights
@@ -20,7 +20,7 @@ _TILE_ROWS = 4
 
 @cache
 def _kernel(dtype: torch.dtype) -> Kernels | None:
-    is_suited = has_avx512() and (dtype != torch.bfloat16 or multiplies_bf16())
+    is_suited = has_avx512() and multiplies_bf16() if dtype == torch.bfloat16 else has_avx2()
     return kernels("product", dtype) if is_suited else None
 
 

@@ -89,7 +89,7 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
 
 
 def _gains_from_bf16(spec: ModelSpec) -> bool:
-    """Whether this CPU runs the model faster in bf16. A tiny model's time goes to other things than its products."""
+    """Whether bf16 pays on this CPU. A tiny model gains little, and may lose without the kernels."""
     return multiplies_bf16() and spec.hidden >= _LEAST_WIDTH_FOR_BF16
 
 
@@ -104,12 +104,12 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _with_bf16_matrices(stored: StoredModel) -> Backbone:
-    """The blocks' matrices are in bf16. So is the output table, if its product then still gives float32 logits."""
+    """The layers' matrices are in bf16. So is the output table, if its product then still gives float32 logits."""
     spec = stored.spec
     table = "tokens.weight" if spec.tied_head else "unembedding.weight"
 
     def place(name: str, tensor: Tensor) -> Tensor:
-        is_narrow = can_stream(torch.bfloat16, spec.hidden) if name == table else name.startswith("blocks.")
+        is_narrow = can_stream(torch.bfloat16, spec.hidden) if name == table else name.startswith(("blocks.", "head."))
         return _cast(tensor, torch.bfloat16 if is_narrow and tensor.ndim == 2 else torch.float32)
 
     model = build_network(stored, place).requires_grad_(False)

@@ -8,9 +8,9 @@ import pytest
 
 from bots import Script, bot_of, model_in, tokenizer_in
 from megaplato.data.layouts.chat import Chat, template_of
-from megaplato.inference import attention
 from megaplato.inference.requests import request_for
 from megaplato.storage.model_folder import write_model
+from megaplato_kernels import cached_attention
 from servers import client_of, serving
 
 NAME, CONTEXT = "qwen2_5", 1024
@@ -68,13 +68,13 @@ def test_the_client_is_told(tmp_path, command, monkeypatch):
 
 
 def test_the_work_follows_what_is_used_of_a_context(monkeypatch):
-    masks, rendered, attend, prompt = [], [], attention.scaled_dot_product_attention, Chat.prompt
+    masks, rendered, attend, prompt = [], [], cached_attention.scaled_dot_product_attention, Chat.prompt
 
     def noting_sizes(q, keys, *others, **options):
         masks.append((q.size(2), keys.size(2)))
         return attend(q, keys, *others, **options)
 
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", noting_sizes)
+    monkeypatch.setattr(cached_attention, "scaled_dot_product_attention", noting_sizes)
     monkeypatch.setattr(Chat, "prompt", lambda *given, **by: rendered.append(given[0].turns) or prompt(*given, **by))
     model = model_in(NAME, 2**30, layers=2)
     Script(monkeypatch, model.tokenizer)

@@ -28,10 +28,11 @@ INLINE void score(float *scores, count stride, const float *q, count queries, co
         for (count first = 0; first < queries; first += ROWS) {
             vector sums[LANES] = {0};
             for (count at = 0; at < size; at += LANES)
-                for (int row = 0; row < ROWS; row++)
+                for (int row = 0; row < ROWS; row++) {
+                    vector part = *(const vector *)(q + least(first + row, queries - 1) * size + at);
                     for (int column = 0; column < COLUMNS; column++)
-                        sums[row * COLUMNS + column] +=
-                            *(const vector *)(q + least(first + row, queries - 1) * size + at) * loaded(columns[column] + at);
+                        sums[row * COLUMNS + column] += part * loaded(columns[column] + at);
+                }
             vector found = totals(sums);
             for (count row = 0; row < least(ROWS, queries - first); row++)
                 memcpy(scores + (first + row) * stride + key, (float *)&found + row * COLUMNS, COLUMNS * sizeof(float));
@@ -46,9 +47,10 @@ INLINE void mix_tile(float *out, const float *weights, count stride, count rows,
     for (int row = 0; row < ROWS; row++)
         for (int i = 0; i < vectors; i++) sums[row][i] = ((vector *)(out + least(row, rows - 1) * size))[i];
     for (count key = 0; key < length; key++)
-        for (int row = 0; row < ROWS; row++)
-            for (int i = 0; i < vectors; i++)
-                sums[row][i] += weights[least(row, rows - 1) * stride + key] * loaded(values + slots[key] * size + i * LANES);
+        for (int row = 0; row < ROWS; row++) {
+            float weight = weights[least(row, rows - 1) * stride + key];
+            for (int i = 0; i < vectors; i++) sums[row][i] += weight * loaded(values + slots[key] * size + i * LANES);
+        }
     for (int row = 0; row < ROWS; row++)
         for (int i = 0; i < vectors; i++) ((vector *)(out + least(row, rows - 1) * size))[i] = sums[row][i];
 }
@@ -151,7 +153,8 @@ void attend(number *out, const number *q, const number *k, const number *v, numb
             count own = task / run_count, run = task % run_count, at = own * capacity * size;
             head h = {q + own * group * size, cache + at, values + at, sinks ? sinks + own * group : NULL,
                       out + own * group * size, heads, group, size, scale, cap};
-            attend_rows(h, sees, slots, runs[run], runs[run + 1] - runs[run], scratch + omp_get_thread_num() * room, stride);
+            float *own_scratch = scratch + omp_get_thread_num() * room;
+            attend_rows(h, sees, slots, runs[run], runs[run + 1] - runs[run], own_scratch, stride);
         }
     }
 }

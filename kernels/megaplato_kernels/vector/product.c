@@ -28,7 +28,8 @@ INLINE void pack(number *packed, const void *x, count row, count inputs, count i
 }
 
 /* The products of `rows` rows of a packed tile. Each turn of the loop prefetches `pace` bytes more from `ahead`. */
-TARGET INLINE vector tile(const vector *x, int rows, const vector *weights[], count turns, const char *ahead, count pace) {
+TARGET INLINE vector tile(const vector *x, int rows, const vector *weights[], count turns, const char *ahead,
+                          count pace) {
     vector sums[LANES] = {0};
     for (count turn = 0; turn < turns; turn++, x += ROWS, ahead += pace) {
         for (int column = 0; column < COLUMNS; column++) {

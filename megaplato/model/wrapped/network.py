@@ -127,7 +127,7 @@ class WrappedTransformer(Backbone):
 
         self.freeze(dict.fromkeys([*self.frozen, *linears]), hold, dtype, device)
         for name, module in linears.items():
-            module.forward = partial(_linear, module, weight=narrow[name])  # type: ignore[method-assign]
+            module.forward = partial(_linear, module, weight=narrow[name])
 
     def _plain_linears(self) -> dict[str, nn.Module]:
         """By their weights' names, the linear layers that are only called, do no more than torch's, and may be bf16."""
