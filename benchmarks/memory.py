@@ -48,7 +48,7 @@ LAYOUTS = [
 RUN = [
     *("+experiment=plato_xl", "model.layers=2", "train.steps=2", "train.batch_tokens=1024", "train.micro_tokens=1024"),
     *("valid.samples=2", "valid.replies=0", "checkpoint.keep=1"),
-    *("train.recompute=true", "parallel.tp=1", "parallel.pp=1", "wandb.mode=disabled"),
+    *("train.precision=fp32", "train.recompute=true", "parallel.tp=1", "parallel.pp=1", "wandb.mode=disabled"),
 ]
 # A step is one conversation, which feeds 1,024 tokens: its two messages, and 20 of the template's.
 PROMPT, REPLY = 24, 980

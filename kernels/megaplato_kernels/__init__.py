@@ -1,10 +1,12 @@
-"""megaplato's kernels. They need only torch, NumPy and, on a GPU, Triton. They import nothing from megaplato.
+"""megaplato's kernels. They are in Triton for a GPU, and in C for a CPU. They import nothing from megaplato.
 
 attention/         attention over samples that lie end to end, under the prefix mask
 bow/               the bag-of-words loss, from one row of logits for each sample
 pointwise/         what lies between a block's matrix products: norms, activations, RoPE, dropout and the residual sum
 backends.py        which implementation of those three a device gets, and how one is judged
 recurrence/        the causal convolution and the gated delta rule, over trees
+vector/            the C files, and their compiling
+rounding.py        float32 weights in bf16, without the loss of small updates
 launching.py       the launch of a Triton kernel
 columns.py         q, k and v side by side, without copies
 linear.py          a linear layer, by the CPU's faster library

@@ -6,7 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-# "fused" is Triton, for a GPU. "cpu" is tuned for a CPU. "batched" is plain PyTorch, and runs on any device.
+# "fused" is Triton, for a GPU. "cpu" is the C of vector/ or, where that cannot be built, PyTorch.
+# "batched" is plain PyTorch, and runs on any device.
 Backend = Literal["fused", "cpu", "batched"]
 
 # The largest `worst_difference` from a float64 reference that a backend may show, by the type of its inputs.

@@ -1,6 +1,6 @@
 """AdamW, with its parameters in the groups that ZeRO needs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +62,8 @@ def update_on_cpu(adam: torch.optim.Optimizer, group: int, weights: Tensor, fact
         return
     weights.grad.mul_(factor)
     options = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": decay, "eps": eps}
-    adamw(*([each] for each in tensors), [], [state["step"]], fused=True, amsgrad=False, maximize=False, **options)
+    lists: Any = [[each] for each in tensors] + [[], [state["step"]]]  # The empty one is AMSGrad's.
+    adamw(*lists, fused=True, amsgrad=False, maximize=False, **options)
     copy_weights(working, weights)
 
 

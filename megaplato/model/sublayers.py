@@ -131,8 +131,8 @@ class _Norm(torch.autograd.Function):
         run, norm = ctx.settings
         gain = run.views.value(norm.weight)
         d_vectors = run.views.gradient(norm.weight), _d_bias(run, norm), None
-        grads = d_normed.contiguous(), d_same.contiguous()
-        dx, _ = run.pointwise.norm_backward(*grads, ctx.saved_tensors, gain, Mask(), d_vectors)
+        d_normed, d_same = d_normed.contiguous(), d_same.contiguous()
+        dx, _ = run.pointwise.norm_backward(d_normed, d_same, ctx.saved_tensors, gain, Mask(), d_vectors)
         return None, dx, None
 
 

@@ -133,8 +133,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         views, matrix = ctx.settings
-        grad = grad.contiguous()
-        write_weight_gradient(grad, *ctx.saved_tensors, views.gradient(matrix))
+        (x,), grad = ctx.saved_tensors, grad.contiguous()
+        write_weight_gradient(grad, x, views.gradient(matrix))
         return input_gradient(grad, views.value(matrix)), None, None
 
 

@@ -215,7 +215,7 @@ def test_any_run_tells_of_a_better_checkpoint_and_export_takes_it(new_run, comma
 def test_several_ranks_follow_one(start, tmp_path):
     runs = [Run(None, tmp_path / str(ranks)) for ranks in (2, 1)]
     for run, ranks in zip(runs, (2, 1), strict=True):
-        settings = "train.steps=4", "train.adam_eps=1e-5"
+        settings = "train.steps=4", "train.adam_eps=1e-5", "train.precision=fp32"
         assert finished(start(run.folder, *settings, ranks=ranks)).count("Validation perplexity") == 1
     assert_close(*runs)
 

@@ -28,7 +28,8 @@ true when only some tokens have queries, as in the model's last layer.
     scoring.py    a model's own scale, window, soft cap and sinks
     window.py     the mask under a sliding window
     tiles.py      which tiles of the mask are not empty
-    cpu.py        the backend "cpu": a block of queries at a time
+    vector.py     the backend "cpu": flash attention, by vector/attention.c
+    cpu.py        the same backend where there is no compiler: PyTorch, a block of queries at a time
     batched.py    the backend "batched": padded batches in plain PyTorch, for any device
     fused.py      the backend "fused": flash attention on a GPU, by triton_kernels.py
     gradients.py  where the gradients of q, k and v are written

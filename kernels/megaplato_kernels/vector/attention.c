@@ -27,7 +27,7 @@ typedef struct { /* a tensor of [rows, heads, size] */
 
 typedef struct {
     Heads q, k, v;
-    const int32_t (*tiles)[4];   /* each one's first query and the end of its queries, and the same of its sample's keys */
+    const int32_t (*tiles)[4];   /* the start and the end of each one's queries, and of its sample's keys */
     const int32_t (*viewers)[2]; /* for each key, the first query that sees it, and the end of those */
     const int32_t *depths, *limits; /* of a window that has gaps, or NULL */
     count tile_count, heads, group, size, seed; /* `heads` are those of k, and each has `group` heads of q */
@@ -51,6 +51,11 @@ INLINE number *query_in(Heads x, const Problem *p, const Tile *tile, count query
     return key_in(x, index / group, tile->head * group + index % group);
 }
 
+/* Where a tile's query is in a tensor of [queries, heads of k]. */
+INLINE count place_of(const Problem *p, const Tile *tile, count query) {
+    return (tile->start + query) * p->heads + tile->head;
+}
+
 INLINE void load(float *restrict row, const number *restrict x, count size, float factor) {
     for (count i = 0; i < size; i++) row[i] = widened(x[i]) * factor;
 }
@@ -58,6 +63,8 @@ INLINE void load(float *restrict row, const number *restrict x, count size, floa
 INLINE void store(number *restrict x, const float *restrict row, count size, float factor) {
     for (count i = 0; i < size; i++) x[i] = rounded(row[i] * factor);
 }
+
+enum { WRITES, ADDS };
 
 /* out = a b, or out += a b. `out` is [rows][columns] and `b` [depth][columns]. `a` has any strides, so it may be
  * transposed. Rows are rounded up to a multiple of ROWS, for which `out` and `a` must have room.
@@ -97,8 +104,8 @@ static Tile tile_of(const Problem *p, count index, count head) {
 static void load_tile(const Problem *p, const Tile *tile, Heads x, float factor, float *restrict rows,
                       float *restrict columns) {
     count width = width_of(p), queries = tile->stop - tile->start;
+    memset(rows, 0, QUERIES * width * sizeof(float));
     for (count i = 0; i < queries; i++) load(rows + i * width, query_in(x, p, tile, i), p->size, factor);
-    memset(rows + queries * width, 0, (QUERIES - queries) * width * sizeof(float));
     for (count d = 0; d < p->size; d++)
         for (int i = 0; i < QUERIES; i++) columns[d * QUERIES + i] = rows[i * width + d];
 }
@@ -136,56 +143,64 @@ INLINE void finish_scores(const Problem *p, const Tile *tile, int32_t key, float
         scores[i] = (first <= i) & (i < end) & (tile->depths[i] < limit) ? scores[i] : -INFINITY;
 }
 
+/* One block's step of the online softmax. For each query, `peaks` has its largest score so far, and `totals` the sum of
+ * exp(score - peak). The scores become weights on that scale, and `fading` what earlier weights must be multiplied by.
+ */
+INLINE void weigh(const Problem *p, const Tile *tile, const int32_t *found, count keys, float (*scores)[QUERIES],
+                  float *restrict peaks, float *restrict totals, float *restrict fading) {
+    memcpy(fading, peaks, QUERIES * sizeof(float));
+    for (count j = 0; j < keys; j++) {
+        finish_scores(p, tile, found[j], scores[j]);
+#pragma omp simd
+        for (int i = 0; i < QUERIES; i++) peaks[i] = scores[j][i] > peaks[i] ? scores[j][i] : peaks[i];
+    }
+    for (int i = 0; i < QUERIES; i++) totals[i] *= fading[i] = exponential(fading[i] - peaks[i]);
+    for (count j = 0; j < keys; j++) {
+#pragma omp simd
+        for (int i = 0; i < QUERIES; i++) totals[i] += scores[j][i] = exponential(scores[j][i] - peaks[i]);
+        if (p->rate)
+            for (int i = 0; i < QUERIES; i++) scores[j][i] *= dropout(tile->dropout_keys[i], found[j], p->rate);
+    }
+}
+
+/* `k` and `v` are room for a block. */
+static void forward_tile(const Problem *p, Tile tile, Heads out, const float *sinks, float *log_sums, float *k,
+                         float *v) {
+    count width = width_of(p), size = p->size, queries = tile.stop - tile.start;
+    ALIGNED float q[QUERIES * width], q_columns[size * QUERIES], sums[QUERIES * width], scores[KEYS][QUERIES];
+    float peaks[QUERIES], totals[QUERIES], fading[QUERIES];
+    int32_t found[KEYS];
+    load_tile(p, &tile, p->q, p->scale, q, q_columns);
+    memset(sums, 0, sizeof sums);
+    for (int i = 0; i < QUERIES; i++) {
+        int has_sink = sinks && i < queries;
+        peaks[i] = has_sink ? fmaxf(sinks[place_of(p, &tile, i)], LOWEST) : LOWEST;
+        totals[i] = has_sink;
+    }
+    for (count keys; (keys = next_keys(p, &tile, found, k, v));) {
+        multiply(*scores, WRITES, k, width, 1, q_columns, keys, QUERIES, size);
+        weigh(p, &tile, found, keys, scores, peaks, totals, fading);
+        for (count i = 0; i < queries; i++)
+            if (fading[i] != 1)
+                for (count d = 0; d < width; d++) sums[i * width + d] *= fading[i];
+        multiply(sums, ADDS, *scores, 1, QUERIES, v, queries, width, keys);
+    }
+    for (count i = 0; i < queries; i++) {
+        store(query_in(out, p, &tile, i), sums + i * width, size, 1 / totals[i]);
+        log_sums[place_of(p, &tile, i)] = peaks[i] + logf(totals[i]);
+    }
+}
+
 /* `sinks`, which may be NULL, and `log_sums` are [queries, heads of k]. */
 void forward(const Problem *p, Heads out, const float *sinks, float *log_sums) {
-    count width = width_of(p), size = p->size;
 #pragma omp parallel
     {
-        ALIGNED float q[QUERIES * width], q_columns[size * QUERIES], k[KEYS * width], v[KEYS * width];
-        ALIGNED float sums[QUERIES * width], scores[KEYS][QUERIES];
-        int32_t found[KEYS];
-        memset(k, 0, sizeof k);
-        memset(v, 0, sizeof v);
+        ALIGNED float block[2][KEYS * width_of(p)];
+        memset(block, 0, sizeof block);
 #pragma omp for schedule(dynamic) collapse(2)
         for (count head = 0; head < p->heads; head++)
-            for (count index = 0; index < p->tile_count; index++) {
-                Tile tile = tile_of(p, index, head);
-                count queries = tile.stop - tile.start;
-                load_tile(p, &tile, p->q, p->scale, q, q_columns);
-                memset(sums, 0, sizeof sums);
-                /* For each query: its largest score so far, and the sum of exp(score - peak). */
-                float peaks[QUERIES], totals[QUERIES];
-                for (int i = 0; i < QUERIES; i++) {
-                    int has_sink = sinks && i < queries;
-                    peaks[i] = has_sink ? fmaxf(sinks[(tile.start + i) * p->heads + head], LOWEST) : LOWEST;
-                    totals[i] = has_sink;
-                }
-                for (count keys; (keys = next_keys(p, &tile, found, k, v));) {
-                    multiply(*scores, 0, k, width, 1, q_columns, keys, QUERIES, size);
-                    float fading[QUERIES];
-                    memcpy(fading, peaks, sizeof peaks);
-                    for (count j = 0; j < keys; j++) {
-                        finish_scores(p, &tile, found[j], scores[j]);
-#pragma omp simd
-                        for (int i = 0; i < QUERIES; i++) peaks[i] = scores[j][i] > peaks[i] ? scores[j][i] : peaks[i];
-                    }
-                    for (int i = 0; i < QUERIES; i++) totals[i] *= fading[i] = exponential(fading[i] - peaks[i]);
-                    for (count i = 0; i < queries; i++)
-                        if (fading[i] != 1)
-                            for (count d = 0; d < width; d++) sums[i * width + d] *= fading[i];
-                    for (count j = 0; j < keys; j++) {
-#pragma omp simd
-                        for (int i = 0; i < QUERIES; i++) totals[i] += scores[j][i] = exponential(scores[j][i] - peaks[i]);
-                        if (p->rate)
-                            for (int i = 0; i < QUERIES; i++) scores[j][i] *= dropout(tile.dropout_keys[i], found[j], p->rate);
-                    }
-                    multiply(sums, 1, *scores, 1, QUERIES, v, queries, width, keys);
-                }
-                for (count i = 0; i < queries; i++) {
-                    store(query_in(out, p, &tile, i), sums + i * width, size, 1 / totals[i]);
-                    log_sums[(tile.start + i) * p->heads + head] = peaks[i] + logf(totals[i]);
-                }
-            }
+            for (count index = 0; index < p->tile_count; index++)
+                forward_tile(p, tile_of(p, index, head), out, sinks, log_sums, block[0], block[1]);
     }
 }
 
@@ -208,59 +223,60 @@ INLINE void through_softmax(const Problem *p, const Tile *tile, int32_t key, con
     }
 }
 
+/* It writes the tile's part of `dq`, and adds to the gradients of the keys and values in `sums`, [rows][2][size]. */
+static void backward_tile(const Problem *p, Tile tile, Heads out, Heads d_out, Heads dq, const float *log_sums,
+                          float *deltas, float *sums, float *k, float *v) {
+    count width = width_of(p), size = p->size, queries = tile.stop - tile.start;
+    ALIGNED float q[QUERIES * width], q_columns[size * QUERIES], grad[QUERIES * width], grad_columns[size * QUERIES];
+    ALIGNED float dq_sums[QUERIES * width], weights[KEYS][QUERIES], d_scores[KEYS][QUERIES];
+    float own_log_sums[QUERIES] = {0}, own_deltas[QUERIES] = {0};
+    int32_t found[KEYS];
+    load_tile(p, &tile, p->q, p->scale, q, q_columns);
+    load_tile(p, &tile, d_out, 1, grad, grad_columns);
+    memset(dq_sums, 0, sizeof dq_sums);
+    for (count i = 0; i < queries; i++) {
+        const number *result = query_in(out, p, &tile, i);
+        float delta = 0;
+#pragma omp simd reduction(+ : delta)
+        for (count d = 0; d < size; d++) delta += widened(result[d]) * grad[i * width + d];
+        own_deltas[i] = deltas[place_of(p, &tile, i)] = delta;
+        own_log_sums[i] = log_sums[place_of(p, &tile, i)];
+    }
+    for (count keys; (keys = next_keys(p, &tile, found, k, v));) {
+        multiply(*weights, WRITES, k, width, 1, q_columns, keys, QUERIES, size);
+        multiply(*d_scores, WRITES, v, width, 1, grad_columns, keys, QUERIES, size);
+        for (count j = 0; j < keys; j++)
+            through_softmax(p, &tile, found[j], own_log_sums, own_deltas, weights[j], d_scores[j]);
+        multiply(dq_sums, ADDS, *d_scores, 1, QUERIES, k, queries, width, keys);
+        /* The block's keys and values are used up, so their gradients take their place. */
+        multiply(k, WRITES, *d_scores, QUERIES, 1, q, keys, width, queries);
+        multiply(v, WRITES, *weights, QUERIES, 1, grad, keys, width, queries);
+        for (count j = 0; j < keys; j++) {
+            float *pair = sums + found[j] * 2 * size;
+            for (count d = 0; d < size; d++) pair[d] += k[j * width + d];
+            for (count d = 0; d < size; d++) pair[size + d] += v[j * width + d];
+        }
+    }
+    for (count i = 0; i < queries; i++) store(query_in(dq, p, &tile, i), dq_sums + i * width, size, p->scale);
+}
+
 /* The gradients of a key and its value are sums over tiles. So that no two threads write to one place, and the order
  * of the sums is fixed, each head's tiles are dealt out to `parts`, which have their own [rows][2][size] in `sums`.
  * `deltas` receives each query's out . d_out, and has the shape of `log_sums`.
  */
 void backward(const Problem *p, Heads out, Heads d_out, Heads dq, Heads dk, Heads dv, const float *log_sums,
               float *deltas, float *sums, count parts, count rows) {
-    count width = width_of(p), size = p->size;
+    count size = p->size;
 #pragma omp parallel
     {
-        ALIGNED float q[QUERIES * width], q_columns[size * QUERIES], grad[QUERIES * width], grad_columns[size * QUERIES];
-        ALIGNED float k[KEYS * width], v[KEYS * width], dq_sums[QUERIES * width];
-        ALIGNED float weights[KEYS][QUERIES], d_scores[KEYS][QUERIES];
-        int32_t found[KEYS];
-        memset(q, 0, sizeof q);
-        memset(grad, 0, sizeof grad);
-        memset(k, 0, sizeof k);
-        memset(v, 0, sizeof v);
+        ALIGNED float block[2][KEYS * width_of(p)];
+        memset(block, 0, sizeof block);
 #pragma omp for schedule(dynamic)
         for (count task = 0; task < p->heads * parts; task++) {
-            count head = task / parts;
-            float *own_sums = memset(sums + task * rows * 2 * size, 0, rows * 2 * size * sizeof(float));
-            for (count index = task % parts; index < p->tile_count; index += parts) {
-                Tile tile = tile_of(p, index, head);
-                count queries = tile.stop - tile.start;
-                load_tile(p, &tile, p->q, p->scale, q, q_columns);
-                load_tile(p, &tile, d_out, 1, grad, grad_columns);
-                memset(dq_sums, 0, sizeof dq_sums);
-                float own_log_sums[QUERIES] = {0}, own_deltas[QUERIES] = {0};
-                for (count i = 0; i < queries; i++) {
-                    const number *result = query_in(out, p, &tile, i);
-                    float delta = 0;
-#pragma omp simd reduction(+ : delta)
-                    for (count d = 0; d < size; d++) delta += widened(result[d]) * grad[i * width + d];
-                    own_deltas[i] = deltas[(tile.start + i) * p->heads + head] = delta;
-                    own_log_sums[i] = log_sums[(tile.start + i) * p->heads + head];
-                }
-                for (count keys; (keys = next_keys(p, &tile, found, k, v));) {
-                    multiply(*weights, 0, k, width, 1, q_columns, keys, QUERIES, size);
-                    multiply(*d_scores, 0, v, width, 1, grad_columns, keys, QUERIES, size);
-                    for (count j = 0; j < keys; j++)
-                        through_softmax(p, &tile, found[j], own_log_sums, own_deltas, weights[j], d_scores[j]);
-                    multiply(dq_sums, 1, *d_scores, 1, QUERIES, k, queries, width, keys);
-                    /* The block's keys and values are used up, so their gradients take their place. */
-                    multiply(k, 0, *d_scores, QUERIES, 1, q, keys, width, queries);
-                    multiply(v, 0, *weights, QUERIES, 1, grad, keys, width, queries);
-                    for (count j = 0; j < keys; j++) {
-                        float *pair = own_sums + found[j] * 2 * size;
-                        for (count d = 0; d < size; d++) pair[d] += k[j * width + d];
-                        for (count d = 0; d < size; d++) pair[size + d] += v[j * width + d];
-                    }
-                }
-                for (count i = 0; i < queries; i++) store(query_in(dq, p, &tile, i), dq_sums + i * width, size, p->scale);
-            }
+            float *own = memset(sums + task * rows * 2 * size, 0, rows * 2 * size * sizeof(float));
+            for (count index = task % parts; index < p->tile_count; index += parts)
+                backward_tile(p, tile_of(p, index, task / parts), out, d_out, dq, log_sums, deltas, own, block[0],
+                              block[1]);
         }
 #pragma omp for
         for (count key = 0; key < rows; key++)
