@@ -61,9 +61,9 @@ def update_on_cpu(adam: torch.optim.Optimizer, group: int, weights: Tensor, fact
         kernel.update(*tensors, working if is_copy else None, len(weights), *map(float, scalars))
         return
     weights.grad.mul_(factor)
-    options = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": decay, "eps": eps}
+    options = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": decay, "eps": eps, "fused": True}
     lists: Any = [[each] for each in tensors] + [[], [state["step"]]]  # The empty one is AMSGrad's.
-    adamw(*lists, fused=True, amsgrad=False, maximize=False, **options)
+    adamw(*lists, amsgrad=False, maximize=False, **options)
     copy_weights(working, weights)
 
 

@@ -101,7 +101,7 @@ def _rows_backward(grad: Tensor, x: Tensor, run: FusedBlock, linear: Affine) -> 
     return input_gradient(grad, run.views.value(linear.weight))
 
 
-def _norm(x: Tensor, branch: Tensor | None, mask: Mask, run: FusedBlock, norm: Affine) -> tuple[Tensor, ...]:
+def _norm(x: Tensor, branch: Tensor | None, mask: Mask, run: FusedBlock, norm: Affine) -> tuple[Any, ...]:
     return run.pointwise.norm(x, branch, mask, run.views.value(norm.weight), _bias(run, norm), run.block.traits.eps)
 
 
