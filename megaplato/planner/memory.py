@@ -12,7 +12,7 @@ from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner import wrapped_memory
 from megaplato.planner.workload import Part, Workload
 from megaplato_kernels.attention.batched import MOST_SCORES
-from megaplato_kernels.attention.cpu import MOST_KEPT_WEIGHTS
+from megaplato_kernels.attention.blocks import MOST_KEPT_WEIGHTS
 from megaplato_kernels.likelihood import chunk_rows
 
 # The process before it holds a tensor. The CPU's is measured; the GPU's is an allowance for CUDA and NCCL.

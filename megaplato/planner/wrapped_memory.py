@@ -6,7 +6,7 @@ from megaplato.model.wrapped.quantising import BYTES
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.activations import Kept
 from megaplato.planner.workload import Workload
-from megaplato_kernels.attention.cpu import MOST_KEPT_WEIGHTS
+from megaplato_kernels.attention.blocks import MOST_KEPT_WEIGHTS
 
 _SIDE_COPIES = 4  # of a linear layer's output, as PEFT adds an adapter's to it, or of its gradient
 _LOGIT_COPIES = 3  # in float32, without trees: the log-probabilities, their gradient and that of the logits

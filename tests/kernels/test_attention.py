@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kernel_devices import CPU, DEVICE, DTYPES, needs_triton, using_threads
 
 from megaplato_kernels import launching
-from megaplato_kernels.attention import attention, batched, check, cpu
+from megaplato_kernels.attention import attention, batched, blocks, check
 from megaplato_kernels.attention.check import dropout_kept, fused_fault, largest_error
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.reference import dense_mask, reference_attention
@@ -175,7 +175,7 @@ def test_the_fall_back_matches_the_reference_when_it_cuts_samples_into_blocks(mo
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 @pytest.mark.parametrize("rows", ["last rows", "trees"])
 def test_the_cpu_path_matches_the_reference_when_it_computes_its_weights_again(monkeypatch, rows, rate):
-    monkeypatch.setattr(cpu, "MOST_KEPT_WEIGHTS", 0)
+    monkeypatch.setattr(blocks, "MOST_KEPT_WEIGHTS", 0)
     monkeypatch.setattr("megaplato_kernels.attention.kernels", lambda *_: None)
     assert largest_error("cpu", PACKINGS[rows].to(CPU), 4, 32, torch.float32, rate, 2) < TOLERANCES[torch.float32]
 
@@ -285,7 +285,7 @@ def test_other_paths_match_the_reference_with_any_scoring(backend, packing, rate
 @pytest.mark.parametrize("backend", WITHOUT_TRITON, indirect=True)
 def test_other_paths_keep_their_scoring_when_they_save_memory(monkeypatch, backend):
     monkeypatch.setattr(batched, "MOST_SCORES", 9000)
-    monkeypatch.setattr(cpu, "MOST_KEPT_WEIGHTS", 0)
+    monkeypatch.setattr(blocks, "MOST_KEPT_WEIGHTS", 0)
     device = device_of(backend)
     error = largest_error(backend, TREES.to(device), 4, 32, torch.float32, 0.3, 2, every_scoring(4, device))
     assert error < TOLERANCES[torch.float32]

@@ -29,7 +29,7 @@ true when only some tokens have queries, as in the model's last layer.
     window.py     the mask under a sliding window
     tiles.py      which tiles of the mask are not empty
     vector.py     the backend "cpu": flash attention, by vector/attention.c
-    cpu.py        the same backend where there is no compiler: PyTorch, a block of queries at a time
+    blocks.py     the same backend where there is no compiler: PyTorch, a block of queries at a time
     batched.py    the backend "batched": padded batches in plain PyTorch, for any device
     fused.py      the backend "fused": flash attention on a GPU, by triton_kernels.py
     gradients.py  where the gradients of q, k and v are written
@@ -42,7 +42,7 @@ from torch import Tensor
 from ..backends import Backend, fastest_backend
 from ..vector import kernels
 from .batched import batched_attention
-from .cpu import cpu_attention
+from .blocks import cpu_attention
 from .fused import fused_attention, head_sizes
 from .packing import Packing
 from .scoring import PLAIN, Scoring, for_backends
