@@ -163,6 +163,7 @@ def compare(parts: dict[str, list[Message]], folder: Path, method: dict[str, Any
     a_step = 8 * max(1, round(len(train) / STEPS / 8))
     steps = math.ceil(len(train) / a_step)
     settings = json.loads(os.environ.get("TRL", "null")) or best_settings(folder, train, a_step, method)
+    settings.setdefault("gradient_accumulation_steps", a_step // settings["per_device_train_batch_size"])
     # A step ends short of its budget by about half an excerpt.
     batch_tokens = round(learnt.sum() / steps + (learnt**2).sum() / learnt.sum() / 2)
     keys = [f"train.batch_tokens={batch_tokens}", f"train.warmup={WARMUP}", "train.epochs=1"]

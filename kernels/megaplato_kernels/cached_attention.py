@@ -103,13 +103,14 @@ class CachedAttention:
         queries, heads, _ = q.shape
         assert k.shape == v.shape == (len(self._written), kv_heads, size) and queries in (0, len(self._written))
         assert q.dtype == k.dtype == v.dtype == cache.dtype
-        if (kind := (scoring.window, heads // kv_heads, size)) not in self._plans:
-            self._plans[kind] = self._runs(*kind)
+        if (kind := (scoring.window, heads // kv_heads, size, capacity)) not in self._plans:
+            assert max(self._slots.max(initial=0), self._written.max()) < capacity
+            self._plans[kind] = self._runs(*kind[:3])
         tensors, scratch, stride = self._plans[kind]
         out = torch.empty_like(q)
         sinks = None if scoring.sinks is None else scoring.sinks.float().contiguous()
         sizes = *scratch.shape, stride, tensors[-1].numel() - 1, heads, kv_heads, capacity, size
-        factors = float(size**-0.5 if scoring.scale is None else scoring.scale), float(scoring.cap or 0)
+        factors = size**-0.5 if scoring.scale is None else scoring.scale, scoring.cap or 0
         c.attend(out, q if queries else None, k, v, cache, *tensors, sinks, scratch, *sizes, *factors)
         return out
 

@@ -84,10 +84,9 @@ def choose_backends(
 
 def choose_apex(job: Job, dtype: torch.dtype) -> Apex | None:
     """apex, if it works on every rank."""
-    faults: list[str | None] = ["it needs a GPU"]
-    if job.device.type == APEX_DEVICE:
-        faults = job.ranks.each(lambda: apex_fault(job.device, dtype))
-    if fault := next(filter(None, faults), None):
+    if job.device.type != APEX_DEVICE:
+        return None
+    if fault := next(filter(None, job.ranks.each(lambda: apex_fault(job.device, dtype))), None):
         log.info("Using torch's fused AdamW and LayerNorm, and not apex's, because %s.", fault)
         return None
     log.info("Using apex's FusedAdam and, outside the blocks, its FusedLayerNorm.")

@@ -58,7 +58,7 @@ def update_on_cpu(adam: torch.optim.Optimizer, group: int, weights: Tensor, fact
         rate, correction = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
         scalars = factor, 1 - lr * decay, rate, 1 - beta1, 1 - beta2, correction, eps
         is_copy = working.data_ptr() != weights.data_ptr()
-        kernel.update(*tensors, working if is_copy else None, len(weights), *map(float, scalars))
+        kernel.update(*tensors, working if is_copy else None, len(weights), *scalars)
         return
     weights.grad.mul_(factor)
     options = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": decay, "eps": eps, "fused": True}

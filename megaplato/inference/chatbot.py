@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from megaplato.data.utterances import Utterance
 from megaplato.inference.drafts import Draft
 from megaplato.inference.requests import Turns, request_for
@@ -12,6 +14,20 @@ from megaplato.inference.responder import Candidate, Responder, best
 from megaplato.inference.settings import Inference
 from megaplato.inference.tools import offering
 from megaplato.storage.locate import open_model
+
+
+def _own_precision() -> torch.autocast:
+    """A caller's autocast would change the type of the products, which the CPU's kernels refuse."""
+    return torch.autocast("cpu", enabled=False)
+
+
+def _in_own_precision(texts: Iterator[str]) -> Iterator[str]:
+    while True:
+        with _own_precision():
+            text = next(texts, None)
+        if text is None:
+            return
+        yield text
 
 
 class Chatbot:
@@ -61,7 +77,7 @@ class Chatbot:
         The arguments about tools are OpenAI's too. `reply` takes none, since a text has no place for a call.
         """
         request = self._request(turns, speaker, persona, knowledge, tools, tool_choice, parallel_tool_calls)
-        return best(next(self._responder.candidates([request]))).to_message()
+        return best(self._candidates([request])[0]).to_message()
 
     def candidates(
         self,
@@ -73,7 +89,7 @@ class Chatbot:
         knowledge: Sequence[str] = (),
     ) -> list[Candidate]:
         """Every reply that `reply` or `message` would choose from, best first."""
-        (found,) = self._responder.candidates([self._request(turns, speaker, persona, knowledge, tools)])
+        (found,) = self._candidates([self._request(turns, speaker, persona, knowledge, tools)])
         return sorted(found, key=lambda candidate: -candidate.score)
 
     def stream(
@@ -81,7 +97,7 @@ class Chatbot:
     ) -> Iterator[str]:
         """The text of `reply`, in parts as it is written. Where candidates are ranked, the best comes as one part."""
         draft = Draft(self._responder, self._request(turns, speaker, persona, knowledge))
-        return (part.text for part in draft.stream() if part.text)
+        return _in_own_precision(part.text for part in draft.stream() if part.text)
 
     def replies(
         self,
@@ -96,7 +112,11 @@ class Chatbot:
         if any(isinstance(turns, str | dict) for turns in dialogues):
             raise TypeError('`replies` takes a list of dialogues, as in [["Hi!"], ["Bye"]]. For one, use `reply`.')
         requests = [self._request(turns, speaker, persona, knowledge) for turns in dialogues]
-        return [best(found).text for found in self._responder.candidates(requests)]
+        return [best(found).text for found in self._candidates(requests)]
+
+    def _candidates(self, requests: list[Utterance]) -> list[list[Candidate]]:
+        with _own_precision():
+            return list(self._responder.candidates(requests))
 
     def _request(
         self, turns: Turns, speaker: str | None, persona: Sequence[str], knowledge: Sequence[str], *offer: Any

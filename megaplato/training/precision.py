@@ -16,7 +16,7 @@ def as_begun(fastest: torch.dtype, saved: State, config: Config, device: torch.d
     is_kept = device.type == "cpu" and config.train.precision == "auto" and began_in == "float32"
     if is_kept and fastest != torch.float32:
         log.info(
-            "The run goes on in fp32, so that resuming changes nothing. On this CPU, train.precision=bf16 is faster."
+            "The run keeps to fp32. On this CPU, train.precision=bf16 is faster."
         )
     return torch.float32 if is_kept else fastest
 

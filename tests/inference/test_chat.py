@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
 from fixtures import REFERENCE, random_model
 from megaplato import Chatbot
@@ -181,3 +182,10 @@ def test_a_damaged_model_is_named(stored_as, command):
     (path := stored_as()).joinpath("weights-00001.safetensors").write_bytes(b"short")
     code, _, errors = command("chat", path)
     assert code == 1 and "is damaged" in errors
+
+
+def test_a_callers_autocast_changes_no_reply(stored_as):
+    bot, turns = Chatbot.load(stored_as(), device="cpu", strategy="greedy", min_tokens=4), ["how are you today? " * 8]
+    expected = bot.candidates(turns)
+    with torch.autocast("cpu"):
+        assert bot.candidates(turns) == expected and "".join(bot.stream(turns)) == expected[0].text

@@ -9,6 +9,8 @@ from kernel_devices import using_threads
 from jobs import assert_close
 from megaplato.engine import optimizer
 from megaplato_kernels import vector
+from megaplato_kernels.dropout import Mask
+from megaplato_kernels.pointwise import functions_of
 from megaplato_kernels.rounding import dithered_bf16
 
 build = vector.kernels.__wrapped__  # without the process's own cache
@@ -21,9 +23,7 @@ def test_every_file_builds(dtype):
     assert len(names) >= 4 and all(vector.kernels(name, dtype) for name in names)
 
 
-@pytest.mark.parametrize(
-    ("compiler", "cause"), [("no-such-compiler", "need a C compiler"), ("cc -fno-such", "-fno-such")]
-)
+@pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "need gcc"), ("gcc -fno-such", "-fno-such")])
 def test_a_failed_build_is_told_once_and_leaves_nothing(monkeypatch, tmp_path, compiler, cause):
     warnings = []
     monkeypatch.setattr(vector, "user_cache_path", lambda _: tmp_path)
@@ -36,6 +36,22 @@ def test_a_failed_build_is_told_once_and_leaves_nothing(monkeypatch, tmp_path, c
     assert build("adam", torch.float32)
     monkeypatch.setenv("CC", compiler)
     assert build("adam", torch.float32)  # from the cache
+
+
+@pytest.mark.parametrize("kept", [0, 5000])
+def test_a_damaged_library_is_built_again(monkeypatch, tmp_path, kept):
+    monkeypatch.setattr(vector, "user_cache_path", lambda _: tmp_path)
+    source = Path(vector.__file__).with_name("adam.c")
+    library = vector._built(source, [])
+    whole = library.read_bytes()
+    library.write_bytes(whole[:kept])
+    assert vector._built(source, []).read_bytes() == whole
+
+
+def test_a_tensor_of_another_type_is_refused():
+    x = torch.ones(2, 8)
+    with pytest.raises(TypeError, match=r"takes torch\.float32 as `const number \*x`, not torch\.bfloat16"):
+        functions_of("cpu", torch.float32).add(x, x.bfloat16(), Mask())
 
 
 def without_kernels(monkeypatch, rank):

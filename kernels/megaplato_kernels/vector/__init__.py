@@ -1,4 +1,4 @@
-"""The CPU's kernels: short C files, which the machine's compiler builds for its vector instructions at first use.
+"""The CPU's kernels: short C files, which gcc builds for the machine's vector instructions at first use.
 
 As with Triton on a GPU, a kernel does in one pass over memory what takes torch's operators several. Each file takes a
 second or two to compile, and is then cached. Where that fails, `kernels` returns None, and callers use PyTorch.
@@ -11,7 +11,7 @@ second or two to compile, and is then cached. Where that fails, `kernels` return
 
 Inference has product.c, which streams a layer's weights, and cached_attention.c. Both multiply by the tiles of dots.h.
 
-Their OpenMP threads are torch's own, since a process loads that library only once.
+Their threads are torch's own, since both use GNU's OpenMP library. clang would bring a second one, and is refused.
 """
 
 import ctypes
@@ -19,6 +19,7 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import shlex
 import subprocess
 import tempfile
@@ -37,31 +38,46 @@ _FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-fno-trappi
 # By torch's name for the CPU's kind. With -march=native, unlike machines could not share a home folder.
 _INSTRUCTIONS = {"AVX512": ["-march=skylake-avx512", "-mprefer-vector-width=512"], "AVX2": ["-march=haswell"]}
 _NUMBERS = {torch.float32: [], torch.bfloat16: ["-DBF16"]}
+_SCALARS: dict[str, Callable[[Any], Any]] = {"count": ctypes.c_int64, "float": ctypes.c_float}
 _causes: list[str] = []  # of the builds that have failed
 
 
 class Kernels:
-    """Each attribute calls the C function of that name.
+    """Each attribute calls the C function of that name, whose declaration says how its arguments are passed.
 
-    A tensor is passed as the address of its first element, None as NULL, an int as int64_t and a float as float.
-    Nothing checks the tensors' types or strides, so the caller must.
+    A tensor is passed as the address of its first element, and None as NULL. Its type is checked, but not its strides.
     """
 
-    def __init__(self, library: Path) -> None:
-        self._library = ctypes.CDLL(str(library))
+    def __init__(self, source: Path, dtype: torch.dtype) -> None:
+        self._source = source.read_text()
+        self._library = ctypes.CDLL(str(_built(source, _NUMBERS[dtype])))
+        self._elements = {"number": dtype, "float": torch.float32, "count": torch.int64, "int64_t": torch.int64}
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         function = getattr(self._library, name)
-        setattr(self, name, lambda *arguments: function(*map(_for_c, arguments)))
-        return getattr(self, name)
+        (declaration,) = re.findall(rf"void {name}\((.*?)\)", self._source, re.DOTALL)
+        passers = [self._passer(name, parameter.strip()) for parameter in declaration.split(",")]
 
+        def call(*arguments: Any) -> None:
+            function(*[passer(each) for passer, each in zip(passers, arguments, strict=True)])
 
-def _for_c(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
-    if isinstance(value, int):
-        return ctypes.c_int64(value)
-    return ctypes.c_float(value) if isinstance(value, float) else value
+        setattr(self, name, call)
+        return call
+
+    def _passer(self, function: str, parameter: str) -> Callable[[Any], Any]:
+        kind = parameter.removeprefix("const ").split()[0]
+        if "*" not in parameter:
+            return _SCALARS.get(kind, lambda structure: structure)
+        dtype = self._elements.get(kind)
+
+        def address(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if dtype and value.dtype != dtype:
+                raise TypeError(f"the kernel {function} takes {dtype} as `{parameter}`, not {value.dtype}")
+            return ctypes.c_void_p(value.data_ptr())
+
+        return address
 
 
 @cache
@@ -70,32 +86,37 @@ def kernels(name: str, dtype: torch.dtype) -> Kernels | None:
     if dtype not in _NUMBERS:
         return None
     try:
-        return Kernels(_built(Path(__file__).with_name(f"{name}.c"), _NUMBERS[dtype]))
+        return Kernels(Path(__file__).with_name(f"{name}.c"), dtype)
     except subprocess.CalledProcessError as error:
         reason = next((line for line in error.stderr.splitlines() if "error" in line), f"status {error.returncode}")
-        _warn_once(f"the C compiler failed, or has no OpenMP ({reason})")
+        _warn_once(f"the compiler failed ({reason})")
     except OSError as error:
-        _warn_once(f"they need a C compiler, and a cache folder to write to ({error})")
+        _warn_once(f"they need gcc, and a cache folder to write to ({error})")
     return None
 
 
 def _warn_once(cause: str) -> None:
     _causes.append(cause)
     if len(_causes) == 1:
-        log.warning("The CPU's kernels are off, because %s. Using PyTorch's own operators, which is slower.", cause)
+        log.warning("Some CPU kernels are off, because %s. Using PyTorch's own operators, which is slower.", cause)
 
 
 def _built(source: Path, definitions: list[str]) -> Path:
+    """A library's name has a hash of its recipe and one of its content, since loading a damaged one would crash."""
     flags = [*_FLAGS, *_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), []), *definitions]
     texts = [file.read_text() for file in (source, *sorted(source.parent.glob("*.h")))]
-    recipe = texts, flags, platform.machine(), platform.system()
+    name = f"{source.stem}-{_hash(repr((texts, flags, platform.machine(), platform.system())).encode())}"
     folder = user_cache_path("megaplato") / "kernels"
-    library = folder / f"{source.stem}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
-    if not library.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # several ranks may be building it at once
-            built = Path(scratch, library.name)
-            command = [*shlex.split(os.environ.get("CC") or "cc"), *flags, str(source), "-o", str(built), "-lm"]
-            subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-            built.replace(library)
-    return library
+    for library in folder.glob(f"{name}-*.so"):
+        if library.stem == f"{name}-{_hash(library.read_bytes())}":
+            return library
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # several ranks may be building it at once
+        built = Path(scratch, "library.so")
+        command = [*shlex.split(os.environ.get("CC") or "gcc"), *flags, str(source), "-o", str(built), "-lm"]
+        subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+        return built.replace(folder / f"{name}-{_hash(built.read_bytes())}.so")
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -126,12 +126,6 @@ static count next_keys(const Problem *p, Tile *tile, int32_t *found, float *k, f
     return keys;
 }
 
-/* Near 0 it takes its series, since the other form would lose digits there, which a cap of 50 magnifies. */
-INLINE float tanh_of(float x) {
-    float y = x * x, series = x + x * y * (-1 / 3.0f + y * (2 / 15.0f + y * (-17 / 315.0f + y * (62 / 2835.0f))));
-    return y < 0.09f ? series : 2 * sigmoid(2 * x) - 1;
-}
-
 /* Applies the cap and the mask to one key's scores. */
 INLINE void finish_scores(const Problem *p, const Tile *tile, int32_t key, float *restrict scores) {
     if (p->cap)

@@ -73,7 +73,7 @@ INLINE void mix_values(float *out, const float *weights, count stride, count que
 INLINE void softmax(float *x, count length, float cap, float sink) {
     count padded = (length + LANES - 1) / LANES * LANES;
     if (cap)
-        for (count i = 0; i < padded; i++) x[i] = cap * (2 * sigmoid(2 * x[i] / cap) - 1); /* cap tanh(x / cap) */
+        for (count i = 0; i < padded; i++) x[i] = cap * tanh_of(x[i] / cap);
     for (count i = length; i < padded; i++) x[i] = -INFINITY;
     float peak = sink, sums[LANES] = {0};
 #pragma omp simd reduction(max : peak)

@@ -19,11 +19,7 @@
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-#ifdef __clang__
-#define SHUFFLED(a, b, places) __builtin_shufflevector(a, b, places)
-#else
 #define SHUFFLED(a, b, places) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(4 * LANES)))){places})
-#endif
 
 /* Lane i of the result is the total of sums[i], which it overwrites. */
 INLINE vector totals(vector sums[LANES]) {

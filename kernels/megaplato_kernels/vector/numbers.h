@@ -1,6 +1,10 @@
 /* What all kernels share. They are plain loops that the compiler turns into vector code, so these functions have no
  * branch and call no library. Tensors hold `number`s, and all arithmetic is in float32.
  */
+#ifdef __clang__
+#error "they need gcc, and this is clang"
+#endif
+
 #include <math.h>
 #include <omp.h>
 #include <stdint.h>
@@ -50,6 +54,12 @@ INLINE float exponential(float x) {
 }
 
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+
+/* Near 0 it takes its series, since the other form would lose digits there, which a cap of 50 magnifies. */
+INLINE float tanh_of(float x) {
+    float y = x * x, series = x + x * y * (-1 / 3.0f + y * (2 / 15.0f + y * (-17 / 315.0f + y * (62 / 2835.0f))));
+    return y < 0.09f ? series : 2 * sigmoid(2 * x) - 1;
+}
 
 /* Dropout's mask is a hash of the seed and the element's place, so the backward pass computes it again. */
 
