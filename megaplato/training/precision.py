@@ -15,9 +15,7 @@ def as_begun(fastest: torch.dtype, saved: State, config: Config, device: torch.d
     began_in = saved.progress.facts.get("precisions", ["float32"])[0]  # version 0.2.0 recorded none
     is_kept = device.type == "cpu" and config.train.precision == "auto" and began_in == "float32"
     if is_kept and fastest != torch.float32:
-        log.info(
-            "The run keeps to fp32. On this CPU, train.precision=bf16 is faster."
-        )
+        log.info("The run keeps to fp32. On this CPU, train.precision=bf16 is faster.")
     return torch.float32 if is_kept else fastest
 
 
