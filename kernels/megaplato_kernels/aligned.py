@@ -1,10 +1,10 @@
-"""The output layer's three matmuls on a GPU, for a vocabulary whose size is not a multiple of 8.
+"""The output layer's three matmuls. On a CPU, or if the vocabulary's size is a multiple of 8, they are linear.py's.
 
 cuBLAS's fast kernels need the length of each matrix's rows, and the distance between them, to be multiples of 16
-bytes. A row of logits over Qwen's 151,669 ids has neither. So the rows are set slightly apart, and each matmul is cut
+bytes. A row of logits over GPT-2's 50,257 ids has neither. So the rows are set slightly apart, and each matmul is cut
 in two along the vocabulary. The table is not copied or padded.
 
-    a row of logits:  | main part: 151,664 ids | remainder: 5 ids | gap: 3 elements, never read or written |
+    a row of logits:  | main part: 50,256 ids | remainder: 1 id | gap: 7 elements, never read or written |
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linear import write_weight_gradient
+from . import linear
 
 MULTIPLE = 8  # elements, which are 16 bytes in bf16 and fp16
 
@@ -21,28 +21,32 @@ def is_needed(table: Tensor) -> bool:
     return not table.is_cpu and len(table) % MULTIPLE != 0
 
 
-def parts(ids: int) -> tuple[slice, slice]:
+def _parts(ids: int) -> tuple[slice, slice]:
     """Returns the main part of a vocabulary, and the remainder."""
     main = ids - ids % MULTIPLE
     return slice(0, main), slice(main, ids)
 
 
-def empty_logits(x: Tensor, ids: int) -> Tensor:
-    """Returns [rows of `x`, ids] in the type of `x`, with a gap after each row."""
-    return x.new_empty_strided((len(x), ids), (ids + -ids % MULTIPLE, 1))
+def empty_logits(x: Tensor, table: Tensor) -> Tensor:
+    """Returns [rows of `x`, ids] in the type of `x`, with a gap after each row if one is needed."""
+    ids = len(table)
+    gap = -ids % MULTIPLE if is_needed(table) else 0
+    return x.new_empty_strided((len(x), ids), (ids + gap, 1))
 
 
-def like_logits(grad: Tensor, x: Tensor) -> Tensor:
-    """Returns the logits' gradient laid out as by `empty_logits`. The Triton kernel's needs no copy."""
+def like_logits(grad: Tensor, x: Tensor, table: Tensor) -> Tensor:
+    """Returns the logits' gradient in the type of `x`, and aligned. The Triton kernel's needs no copy."""
+    if not is_needed(table):
+        return grad.to(x.dtype)
     if grad.dtype == x.dtype and grad.stride(0) % MULTIPLE == 0 and grad.stride(1) == 1:
         return grad
-    return empty_logits(x, grad.size(1)).copy_(grad)
+    return empty_logits(x, table).copy_(grad)
 
 
 def scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
     """Returns x @ table.T + bias, with no gradient."""
-    logits = empty_logits(x, len(table))
-    for ids in parts(len(table)):
+    logits = empty_logits(x, table)
+    for ids in _parts(len(table)):
         if bias is None:
             torch.mm(x, table[ids].T, out=logits[:, ids])
         else:
@@ -52,13 +56,22 @@ def scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
 
 def input_gradient(grad: Tensor, table: Tensor) -> Tensor:
     """Returns grad @ table. The remainder goes first, so that the main part's sum is rounded only once."""
-    main, remainder = parts(len(table))
+    if not is_needed(table):
+        return linear.input_gradient(grad, table)
+    main, remainder = _parts(len(table))
     dx = grad[:, remainder] @ table[remainder]
     return torch.addmm(dx, grad[:, main], table[main], out=dx)
 
 
+def table_gradient(grad: Tensor, x: Tensor, d_table: Tensor, *, adds: bool) -> None:
+    """Writes grad.T @ x to `d_table`, or adds it."""
+    product = linear.add_weight_gradient if adds else linear.write_weight_gradient
+    for ids in _parts(len(d_table)) if is_needed(d_table) else [slice(None)]:
+        product(grad[:, ids], x, d_table[ids])
+
+
 class AlignedLinear(torch.autograd.Function):
-    """`scores` with its gradients, for the bag-of-words head."""
+    """`scores` with its gradients."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
@@ -68,8 +81,7 @@ class AlignedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         x, table = ctx.saved_tensors
-        grad = like_logits(grad, x)
+        grad = like_logits(grad, x, table)
         d_table = table.new_empty(table.shape)
-        for ids in parts(len(table)):
-            write_weight_gradient(grad[:, ids], x, d_table[ids])
+        table_gradient(grad, x, d_table, adds=False)
         return input_gradient(grad, table), d_table, grad.sum(0) if ctx.needs_input_grad[2] else None

@@ -8,8 +8,6 @@ A row's target is a bag of one id, so the work on the logits is that of the bag-
 
 A frozen table, as under LoRA, gets no gradient. It may be stored in a narrower type than `x`, and is then widened a
 slice at a time, since a whole copy could take gigabytes.
-
-On a GPU, a vocabulary whose size is not a multiple of 8 takes the matmuls of aligned.py.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,7 +20,6 @@ from . import aligned
 from .backends import Backend
 from .bow import bag_terms
 from .bow.bags import Bags
-from .linear import add_weight_gradient, input_gradient, write_weight_gradient
 from .scores import table_scores
 
 _LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
@@ -63,7 +60,7 @@ def _logits(x: Tensor, table: Tensor, bias: Tensor | None, cap: float | None) ->
     if table.dtype == x.dtype:
         logits = _scores(x, table, bias)
     else:
-        logits = aligned.empty_logits(x, len(table)) if aligned.is_needed(table) else x.new_empty(len(x), len(table))
+        logits = aligned.empty_logits(x, table)
         for ids, part in _widened(table, x.dtype):
             logits[:, ids] = _scores(x, part, None if bias is None else bias[ids])
     return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)
@@ -71,17 +68,11 @@ def _logits(x: Tensor, table: Tensor, bias: Tensor | None, cap: float | None) ->
 
 def _x_gradient(d_logits: Tensor, table: Tensor) -> Tensor:
     if table.dtype == d_logits.dtype:
-        return aligned.input_gradient(d_logits, table) if aligned.is_needed(table) else input_gradient(d_logits, table)
+        return aligned.input_gradient(d_logits, table)
     dx = d_logits.new_zeros(len(d_logits), table.size(1))
     for ids, part in _widened(table, d_logits.dtype):
         dx += _x_gradient(d_logits[:, ids].contiguous() if table.is_cpu else d_logits[:, ids], part)
     return dx
-
-
-def _table_gradient(d_logits: Tensor, x: Tensor, d_table: Tensor, *, adds: bool) -> None:
-    x = x / _HEADROOM if x.dtype == torch.float16 else x
-    for ids in aligned.parts(len(d_table)) if aligned.is_needed(d_table) else [slice(None)]:
-        (add_weight_gradient if adds else write_weight_gradient)(d_logits[:, ids], x, d_table[ids])
 
 
 def _chunks(
@@ -146,10 +137,11 @@ class _LogLikelihood(torch.autograd.Function):
             (d_logits,) = torch.autograd.grad([own_log_sums, own_logits], logits, [-share, torch.ones_like(share)])
             if cap is not None:  # Its slope is 1 - tanh^2. The logits are not needed again.
                 d_logits.addcmul_(d_logits, logits.detach().square_(), value=-(cap**-2))
-            d_logits = aligned.like_logits(d_logits, x) if aligned.is_needed(table[:count]) else d_logits.to(x.dtype)
+            d_logits = aligned.like_logits(d_logits, x, table[:count])
             dx[rows] = _x_gradient(d_logits, table[:count])
             if d_table is not None:
-                _table_gradient(d_logits, x[rows], d_table[:count], adds=rows.start > 0)
+                states = x[rows] / _HEADROOM if x.dtype == torch.float16 else x[rows]
+                aligned.table_gradient(d_logits, states, d_table[:count], adds=rows.start > 0)
             if d_bias is not None:
                 d_bias[:count] += d_logits.sum(0, dtype=torch.float32)
         ctx.gradients = dx, d_table, d_bias

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 _LEAST_WORK = 2**22  # multiplications. For fewer, setting a product up costs more than it saves
-_FEW_ROWS = 32
+FEW_ROWS = 32  # beyond these, the arithmetic takes longer than reading the weights
 
 
 def _in_cpuinfo(word: str) -> bool:
@@ -55,7 +55,7 @@ def takes_onednn(x: Tensor, weight: Tensor) -> bool:
         return False
     if is_amd():
         return has_avx512() or torch.is_inference_mode_enabled()
-    return has_avx512() and len(x) <= _FEW_ROWS
+    return has_avx512() and len(x) <= FEW_ROWS
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from . import aligned
-from .linear import has_amx, is_amd, linear, takes_onednn
-from .streaming import FEW_ROWS, can_stream, streamed
+from .linear import FEW_ROWS, has_amx, is_amd, linear, takes_onednn
+from .streaming import can_stream, streamed
 
 _SLABS = 8
-_FEW_ROWS = 256
+_MOST_ROWS_FOR_SLABS = 256
 
 
 def _cut(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -74,7 +74,8 @@ def table_scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
     """
     if _streams(x, table):
         return streamed(x, table, bias)
-    if x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_ROWS and is_amd() and not takes_onednn(x, table):
+    suits_slabs = x.is_cpu and x.dtype == torch.float32 and len(x) <= _MOST_ROWS_FOR_SLABS and is_amd()
+    if suits_slabs and not takes_onednn(x, table):
         return SlabLinear.apply(x, table, bias)
     if torch.is_grad_enabled() and aligned.is_needed(table):
         return aligned.AlignedLinear.apply(x, table, bias)

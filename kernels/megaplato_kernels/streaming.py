@@ -13,7 +13,6 @@ from torch import Tensor
 from .linear import has_avx2, has_avx512, multiplies_bf16
 from .vector import Kernels, kernels
 
-FEW_ROWS = 32  # beyond these, the arithmetic takes longer than reading the weights
 _VECTOR_BYTES = 64
 _TILE_ROWS = 4
 

@@ -205,7 +205,7 @@ class Planner:
         keys = [f"train.{key}=null" for key in ("recompute", "micro_tokens") if getattr(config.train, key) is not None]
         config.train = replace(config.train, recompute=None, micro_tokens=None)
         for spec in chain([self.work.spec], lighter_specs(self.work.spec) if config.init.path else ()):
-            work = Workload(config, spec, self.work.dtype, self.work.device)
+            work = replace(self.work, config=config, spec=spec)
             if any(each.fits for each in replace(self, work=work).candidates(wanted)):
                 return keys if spec is self.work.spec else [keys_of(spec.lora), *keys]
         return []

@@ -37,13 +37,11 @@ class Workload:
     spec: ModelSpec
     dtype: torch.dtype
     device: str  # "cpu" or "cuda"
-    has_kernels: bool = True  # whether the blocks' pointwise kernels work. Without them a block keeps more
+    kernels_failed: bool = False  # in a run's start-up check
 
     def __post_init__(self) -> None:
         if self.dtype == torch.float16 and self.spec.wrapped and not self.spec.wrapped.fits_fp16:
             self.dtype = torch.float32  # as the run will be
-        if self.device == "cpu":  # A GPU's are checked later, by the run. On a CPU, attention's come with them.
-            self.has_kernels = bool(kernels("pointwise", self.dtype))
         self.objective = objective_of(self.spec)
         self._parts = cache(self._count_parts)  # a plan asks for each thousands of times
         self._sizes = cache(self._count_sizes)
@@ -53,6 +51,11 @@ class Workload:
         """A sample is taken to be half the longest, beyond any beginning that all share."""
         shape = self.config.step_shape
         return (self.config.longest_sample + (min(shape.shared, shape.longest) if shape else 0)) / 2
+
+    @property
+    def has_kernels(self) -> bool:
+        """Without its pointwise kernels a block keeps more. A CPU has them, and attention's, if they can be built."""
+        return not self.kernels_failed and (self.device != "cpu" or kernels("pointwise", self.dtype) is not None)
 
     @property
     def attends_by_blocks(self) -> bool:

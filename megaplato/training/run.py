@@ -185,7 +185,7 @@ class _Session:
                 layout = self._layout(config, spec, dtype)  # by the trial's verdict, and the precision
             backends = choose_backends(config, spec, layout.tp, job, dtype, attentions)
             if backends.pointwise == "batched" and not spec.wrapped:
-                layout = self._layout(config, spec, dtype, has_kernels=False)
+                layout = self._layout(config, spec, dtype, kernels_failed=True)
             grid = Grid(layout, job.device, job.timeout)
             data = RunData.of(config, spec, corpus, grid, ranks, progress)
 
@@ -255,9 +255,11 @@ class _Session:
             weights = start
         return weights, ranks.first(lambda: run_trial(spec, weights, self.job.device))
 
-    def _layout(self, config: Config, spec: ModelSpec, dtype: torch.dtype, has_kernels: bool = True) -> ParallelLayout:
+    def _layout(
+        self, config: Config, spec: ModelSpec, dtype: torch.dtype, kernels_failed: bool = False
+    ) -> ParallelLayout:
         return self.job.ranks.first(
-            lambda: choose_layout(Workload(config, spec, dtype, self.job.device.type, has_kernels), self.job)
+            lambda: choose_layout(Workload(config, spec, dtype, self.job.device.type, kernels_failed), self.job)
         )
 
     def _open_corpus(self, config: Config, dtype: torch.dtype) -> Mixture:
