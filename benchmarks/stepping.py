@@ -23,6 +23,7 @@ from megaplato.objectives.tally import Tally
 from megaplato.parallel.grid import Grid
 from megaplato.planner.layouts import choose_layout
 from megaplato.planner.workload import Workload
+from megaplato.training.allocator import tune_allocator
 
 Steps = Iterator[tuple[int, float]]  # takes a step for each item, which is the step's count of tokens and of FLOPs
 
@@ -34,7 +35,8 @@ class Setup:
         self.corpus = samples_for(Mixture.open(config.data.path), config.data.sample_layout)
         self.dtype = choose_dtype(config.train.precision, job.device)
         spec = ModelSpec.of(config.model, config.data.sample_layout, self.corpus.tokenizer.size, config.objective)
-        layout = choose_layout(Workload(config, spec, self.dtype, job.device.type), job)
+        self.work = Workload(config, spec, self.dtype, job.device.type)
+        layout = choose_layout(self.work, job)
         self.grid = Grid(layout, job.device, job.timeout)
         backends = choose_backends(config, spec, layout.tp, job, self.dtype)
         self.objective = objective_of(spec, backends._replace(pointwise="batched") if has_plain_blocks else backends)
@@ -53,6 +55,7 @@ class Setup:
         """From the first position to each of `ends` in turn. None is for ever."""
         engine = Engine(self.config, self.objective, self.grid, self.dtype, choose_apex(self.job, self.dtype))
         engine.set_weights(self._weights())
+        tune_allocator(self.work, self.grid.layout, self.job)
         for step, dropout in self._steps(ends):
             engine.train(step, self.config.train.lr, dropout)
             yield step.tokens, engine.flops(step)

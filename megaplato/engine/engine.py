@@ -26,7 +26,6 @@ from megaplato.config import Config
 from megaplato.data.batch import Batch
 from megaplato.data.loader import Step
 from megaplato.engine import internals
-from megaplato.engine.allocator import keep_freed_memory, return_large_blocks
 from megaplato.engine.apex import Apex
 from megaplato.engine.gathering import Gathering, Held, Streamed
 from megaplato.engine.gradients import Gradients, norm_over_ranks
@@ -162,8 +161,6 @@ class Engine:
         if layout.pp > 1:
             internals.allow_stages_to_differ()
             self._pipeline = Pipeline(self._gathering, grid, objective, round_size(config, layout), dtype)
-        if grid.device.type == "cpu":  # only now, so that what setting up has freed is gone
-            (return_large_blocks if spec.lora.rank and layout.recomputed else keep_freed_memory)()
 
     def train(self, step: Step, lr: float, dropout: Dropout) -> Update:
         """Takes one optimiser step. A non-finite gradient on any rank leaves the weights as they were on all."""

@@ -37,6 +37,7 @@ from megaplato.storage.checkpoint import Progress, State, checkpoint_model, load
 from megaplato.storage.run_folder import RunFolder
 from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
 from megaplato.tracking.tracker import Tracker
+from megaplato.training.allocator import tune_allocator
 from megaplato.training.compose import Runs
 from megaplato.training.data import RunData, open_corpus, prepare_builtin
 from megaplato.training.finishing import write_final_model
@@ -219,6 +220,7 @@ class _Session:
         else:
             engine.set_weights(start)
         del start, frozen  # which may hold a checkpoint's files open
+        tune_allocator(Workload(config, spec, dtype, job.device.type), layout, job)
 
         with ExitStack() as resources:
             tracker = None
