@@ -39,7 +39,7 @@ from megaplato_kernels.linear import linear
 
 ROUNDS = 5
 OURS, LATENT, RANDOM = "megaplato", "megaplato, stage 2.1", "GPT-2, random batches of 32"
-GROUPED = {f"GPT-2, length-grouped batches of {rows}": rows for rows in (8, 16, 32)}
+GROUPED = {f"GPT-2, length-grouped batches of {rows}": rows for rows in (16, 32, 64, 128)}
 PLAIN = "megaplato, plain blocks"
 SQUARE = torch.randn(2048, 2048).to(choose_dtype("auto", torch.device("cpu")))
 POOL = 50  # batches that are sorted together, as in transformers' LengthGroupedSampler
