@@ -22,6 +22,7 @@ from megaplato_kernels.backends import Backend
 from megaplato_kernels.bow.check import fused_fault as bow_fault
 from megaplato_kernels.linear import multiplies_bf16
 from megaplato_kernels.pointwise.check import fused_fault as pointwise_fault
+from megaplato_kernels.vector import kernels
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,9 @@ def choose_backends(
     """
     device = job.device
     if device.type == "cpu":
-        return Backends("cpu", "cpu", "cpu")
+        # A plain block has other collectives and masks of dropout than a fused one, so all ranks must take the same.
+        all_have_kernels = all(job.ranks.each(lambda: kernels("pointwise", dtype) is not None))
+        return Backends("cpu", "cpu", "cpu" if all_have_kernels else "batched")
 
     def check_attention() -> str | None:
         if torch.cuda.get_device_capability(device) < (8, 0):
@@ -93,11 +96,11 @@ def choose_apex(job: Job, dtype: torch.dtype) -> Apex | None:
     return import_apex()
 
 
-def _backend(kernels: str, faults: list[str | None]) -> Backend:
+def _backend(name: str, faults: list[str | None]) -> Backend:
     if fault := next(filter(None, faults), None):
-        log.warning("The fused %s kernels are off, because %s. Using PyTorch's own operators.", kernels, fault)
+        log.warning("The fused %s kernels are off, because %s. Using PyTorch's own operators.", name, fault)
         return "batched"
-    log.info("The fused %s kernels match their reference, and are on.", kernels)
+    log.info("The fused %s kernels match their reference, and are on.", name)
     return "fused"
 
 

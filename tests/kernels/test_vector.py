@@ -68,6 +68,16 @@ def test_the_plain_block_takes_any_layout(new_run, single, layout):
     assert_close(new_run().train(layout, ranks=4, patch=without_kernels), single)
 
 
+def without_kernels_on_rank_1(monkeypatch, rank):
+    if rank == 1:
+        without_kernels(monkeypatch, rank)
+
+
+@pytest.mark.parallel
+def test_a_tensor_group_works_though_one_rank_has_no_compiler(new_run, single):
+    assert_close(new_run().train("parallel.tp=2", ranks=2, patch=without_kernels_on_rank_1), single)
+
+
 @pytest.mark.parametrize("has_kernel", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_update_equals_adamw(monkeypatch, dtype, has_kernel):
