@@ -172,6 +172,8 @@ class DataConfig(SampleLayout):
     path: Any = "data/corpus"
     # Chats that come with the install, to prepare at `path` if no corpus is there.
     builtin: str | None = _one_of(None, "chitchat")
+    # In `finetune`, the starting model's own answers that are learnt too, as a share of the corpus's tokens.
+    replay: float = _number(0.0, least=0, most=10)
 
     @property
     def sample_layout(self) -> SampleLayout:

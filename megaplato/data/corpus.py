@@ -140,12 +140,16 @@ def _no_corpus(folder: Path) -> UserError:
 
 
 class Corpus:
-    def __init__(self, folder: Path, bytes_to_check: int = BYTES_CHECKED_AT_ONCE) -> None:
-        """If its files take no more than `bytes_to_check`, they are checked whole now."""
+    def __init__(self, folder: Path, bytes_to_check: int = BYTES_CHECKED_AT_ONCE, *, is_replay: bool = False) -> None:
+        """If its files take no more than `bytes_to_check`, they are checked whole now.
+
+        A fine-tune's replay has only the beginnings of a model's own answers, so their ends are not learnt.
+        """
         forget_cached_misses(folder)
         if not folder.is_dir():
             raise _no_corpus(folder)
         self.folder = folder
+        self.is_replay = is_replay
         with CORPUS.parsing(folder) as manifest:
             self.fingerprint = required(manifest, "fingerprint", str)
             self.highest_role = required(manifest, "highest_role", int)

@@ -78,6 +78,7 @@ class Mixture:
         self.groups = groups
         self.weights = weights
         self.corpora = [corpus for group in groups for corpus in group]
+        self.users_corpora = [corpus for corpus in self.corpora if not corpus.is_replay]
         self.tokenizer = self.corpora[0].tokenizer
         self.highest_role = max(corpus.highest_role for corpus in self.corpora)
         self.has_knowledge = any(corpus.has_knowledge for corpus in self.corpora)
@@ -116,16 +117,20 @@ class Mixture:
                 log.warning("data.path lacks %d part(s) of a corpus, such as %s.", len(missing), missing[0])
         return cls(groups, list(paths.values()) if isinstance(paths, dict) else None)
 
+    def with_replay(self, folder: Path) -> Self:
+        return type(self)([*self.groups, [Corpus(folder, is_replay=True)]])
+
     @property
     def name(self) -> str:
-        names = [str(corpus.folder) for corpus in self.corpora]
+        names = [str(corpus.folder) for corpus in self.users_corpora]
         return ", ".join(names if len(names) <= 3 else [*names[:3], "..."])
 
     @property
     def fingerprint(self) -> str:
-        if len(self.corpora) == 1:
-            return self.corpora[0].fingerprint
-        joined = "".join(corpus.fingerprint for corpus in self.corpora)
+        """Replay is no part of it, since a run can make that again."""
+        if len(self.users_corpora) == 1:
+            return self.users_corpora[0].fingerprint
+        joined = "".join(corpus.fingerprint for corpus in self.users_corpora)
         return hashlib.blake2b(joined.encode(), digest_size=8).hexdigest()
 
     def size(self, split: str) -> int:

@@ -53,6 +53,11 @@ class RunFolder:
         return self.path / "corpus"
 
     @property
+    def replay(self) -> Path:
+        """Where `finetune` keeps the starting model's own answers, as a corpus."""
+        return self.path / "replay"
+
+    @property
     def imported_model(self) -> Path:
         """Where `finetune` keeps the model that it starts from, if that is another project's."""
         return self.path / "start"

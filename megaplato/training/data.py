@@ -21,6 +21,7 @@ from megaplato.parallel.ranks import Ranks
 from megaplato.planner.measuring import measure_samples
 from megaplato.planner.step_size import step_size_warnings
 from megaplato.storage.checkpoint import Progress
+from megaplato.storage.run_folder import RunFolder
 from megaplato.training.difficulty import difficulty_of
 from megaplato.training.limits import check_left_out, fit_to_memory
 
@@ -41,12 +42,21 @@ def prepare_builtin(config: Config) -> None:
 def open_corpus(config: Config, job: Job) -> Mixture:
     """Each rank opens it. Nodes may have copies on their own disks, and those must be the same."""
     ranks = job.ranks
-    corpus = ranks.own(lambda: Mixture.open(config.data.path))
+    corpus = ranks.own(lambda: _with_any_replay(Mixture.open(config.data.path), config))
     fingerprints = ranks.each(lambda: corpus.fingerprint)
     if others := [rank for rank, found in enumerate(fingerprints) if found != fingerprints[0]]:
         raise UserError(f"Ranks 0 and {others[0]} see different corpora at data.path. Copy the same one to each node.")
     samples = ranks.own(lambda: measure_samples(config, corpus, ranks.rank / ranks.size))
     return fit_to_memory(config, samples, job)
+
+
+def _with_any_replay(corpus: Mixture, config: Config) -> Mixture:
+    if not config.data.replay:
+        return corpus
+    folder = RunFolder(Path(config.run.dir))
+    if config.data.path != str(folder.corpus):
+        raise UserError("data.replay is for `megaplato finetune`, which writes the replay. Leave it out.")
+    return corpus.with_replay(folder.replay)
 
 
 def _positions(key: str, epochs: float, loader: Loader) -> int:

@@ -69,7 +69,7 @@ def check_left_out(config: Config, samples: Mixture, *, warns: bool = True) -> N
 
 def _problems(config: Config, samples: ChatMixture) -> Iterator[str]:
     found, data = samples.findings, config.data
-    total = sum(len(corpus.replies["train"]) for corpus in samples.corpora)
+    total = sum(len(corpus.replies["train"]) for corpus in samples.users_corpora)
     cause = "all that the model can read"
     if data.longest != config.model.positions:
         cause = "the sum of data.max_context, max_response and max_knowledge"

@@ -289,7 +289,7 @@ class _Session:
         if newest is None:
             ranks.first(folder.refuse_to_start_over)
             model = open_starting_model(config, ranks)
-            facts = {"replies": sum(len(each.replies["train"]) for each in corpus.corpora)}
+            facts = {"replies": sum(len(each.replies["train"]) for each in corpus.users_corpora)}
             progress = Progress(origin_of(model, ranks), history=model.history if model else (), facts=facts)
             progress.epoch_size = corpus.size("train")
             model = model and as_trained(model, spec, config.seed, ranks)
@@ -314,11 +314,11 @@ def _made_from(config: Config, corpus: Mixture) -> Iterator[Path]:
 @contextmanager
 def _needing(corpus: Mixture, folder: RunFolder) -> Iterator[None]:
     """Keeps `prepare` from replacing the corpus, during the block and for as long as there is a run to resume."""
-    for each in corpus.corpora:
+    for each in corpus.users_corpora:
         note_need(each.folder, each.fingerprint, folder.path)
     try:
         yield
     finally:
         if folder.model.exists() or not (folder.checkpoints().steps() or folder.phases()):
-            for each in corpus.corpora:
+            for each in corpus.users_corpora:
                 forget_need(each.folder, folder.path)

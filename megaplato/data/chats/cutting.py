@@ -131,7 +131,7 @@ class ChatCutter:
         context = context.without(found.dropped)
         findings.shortened += is_training and context.dropped > 0
 
-        sequence = np.concatenate([found.prompt, found.reply])
+        sequence = np.concatenate([found.prompt, found.reply[:-1] if self._corpus.is_replay else found.reply])
         trie = self._tries.pop(key(context), None) or _GrowingTrie(split)
         if trie.rows_with(sequence) > min(max(_USUAL_ROWS, 2 * len(sequence)), limit):
             yield self._cut(trie)

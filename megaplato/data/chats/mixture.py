@@ -24,10 +24,10 @@ class ChatMixture(ExcerptMixture[ChatIndex]):
 
     @property
     def findings(self) -> Findings:
-        """Those of all its corpora together."""
-        found = [index.findings for index in self._indexes.values()]
+        """Those of all its corpora together. The counts leave out any replay."""
+        found = [index.findings for number, index in self._indexes.items() if not self.corpora[number].is_replay]
         return Findings(
-            longest=max(each.longest for each in found),
+            longest=max(index.findings.longest for index in self._indexes.values()),
             shortened=sum(each.shortened for each in found),
             too_long=sum(each.too_long for each in found),
             longest_left_out=max(each.longest_left_out for each in found),

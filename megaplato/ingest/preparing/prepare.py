@@ -175,7 +175,8 @@ def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recip
         kept = tool_use.what_is_kept(db, tokenizer)
         tool_use.mark_tool_use(db)
         tool_use.leave_out_the_rest(db, kept, tokenizer)
-        splits.hold_out(db, recipe.valid_share)
+        if recipe.valid_share:
+            splits.hold_out(db, recipe.valid_share)
         if not kept.tools:  # only now, so that a thread is on the same side under every template
             db.run("DELETE FROM messages WHERE row IN (FROM tool_use)")
         splits.find_overlap(db)

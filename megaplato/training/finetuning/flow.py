@@ -32,6 +32,7 @@ from megaplato.training.finetuning.fitting import fit_to_corpus
 from megaplato.training.finetuning.importing import follow_base, starting_model
 from megaplato.training.finetuning.inputs import VALID_SHARE, Inputs
 from megaplato.training.finetuning.method import Methods, describe_choice, describe_shortage
+from megaplato.training.finetuning.replay import provide_replay
 from megaplato.training.finetuning.report import describe_result, describe_targets
 from megaplato.training.overrides import Overrides, parse_command_line, quoted
 from megaplato.training.run import train_in
@@ -81,6 +82,9 @@ class Finetuning:
                     run_id, start, lora, saved = job.ranks.first(lambda: self._set_up(claim, given, job))
                     runs = self._composed(start, lora, saved, on_cpu=job.device.type == "cpu")
                     config = runs.whole
+                    config.data.replay = job.ranks.first(
+                        lambda: provide_replay(config, "data.replay" in given, saved, job.device)
+                    )
                     corpus = open_corpus(config, job)
                     for line in describe_targets(config):
                         log.info("%s", line)
@@ -161,7 +165,7 @@ class Finetuning:
 
     def _refuse_users_folder(self, inputs: Inputs) -> None:
         """For a folder that is no run's yet, and whose content would be lost or hidden if it became one."""
-        for own in self.folder.corpus, self.folder.imported_model:
+        for own in self.folder.corpus, self.folder.imported_model, self.folder.replay:
             if own.exists():
                 raise UserError(
                     f"{self.folder} is not a run folder, and its {own.name} would be lost. Choose another --out."
@@ -182,5 +186,5 @@ class Finetuning:
     def _clear_away_unless_begun(self) -> None:
         """The same command would import and prepare afresh, so a run that never trained need leave nothing."""
         if not self.folder.has_begun:
-            for own in self.folder.corpus, self.folder.imported_model:
+            for own in self.folder.corpus, self.folder.imported_model, self.folder.replay:
                 shutil.rmtree(own, ignore_errors=True)
