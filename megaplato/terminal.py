@@ -5,9 +5,9 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -15,6 +15,8 @@ from rich.console import Console
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SECONDS_BETWEEN_LINES = 30
 _EXCERPT = 100  # characters
+
+T = TypeVar("T")
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -55,6 +57,14 @@ def progress(work: str, total: int | None) -> Iterator[Callable[[int], None]]:
 
     with bar if console.is_terminal else nullcontext():
         yield advance
+
+
+def counted(work: str, items: Iterable[T], total: int) -> Iterator[T]:
+    """Yields the items, and shows their progress."""
+    with progress(work, total) as advance:
+        for item in items:
+            yield item
+            advance(1)
 
 
 class _Unfailing:

@@ -95,6 +95,10 @@ class Utterance:
         assert sample is not None
         return sample
 
+    def scorable(self, layout: SampleLayout, tokenizer: Tokenizer) -> Sample | None:
+        """Returns the sample on which the reply is measured. Only a chat template skips any, since it cuts none."""
+        return self.sample(layout, tokenizer) if layout.is_templated else self.fitted(layout, tokenizer)
+
     def chat(self, layout: SampleLayout, tokenizer: Tokenizer) -> Chat:
         """Returns it as a chat template takes it, without the turns that are far too old for the context to hold."""
         recent = self._recent(layout, tokenizer)

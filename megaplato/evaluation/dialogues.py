@@ -71,10 +71,10 @@ def read_entries(
         raise UserError("Name either corpora or dialogue files, not both.")
     if not model.spec.sample_layout.max_knowledge and any(entry.utterance.knowledge for entry in entries):
         log.warning("The model was trained with no place for knowledge, so it does not see that of these dialogues.")
-    return _as_far_as_held(entries, model)
+    return as_far_as_held(entries, model)
 
 
-def _as_far_as_held(entries: list[Entry], model: StoredModel) -> list[Entry]:
+def as_far_as_held(entries: list[Entry], model: StoredModel) -> list[Entry]:
     """Takes out the tools and the reasoning if the model has no place for them."""
     layout = model.spec.sample_layout
     template = template_of(layout, model.tokenizer) if layout.is_templated else None

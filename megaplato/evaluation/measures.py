@@ -3,11 +3,11 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,12 +27,11 @@ from megaplato.inference.settings import Inference
 from megaplato.ingest.containers.encodings import listed_in
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
-from megaplato.terminal import progress
+from megaplato.terminal import counted
 from megaplato.text.templates.template import split_thought
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Measures = dict[str, Any]  # numbers, and under "latents" the entries of latents.py
 
 _FALSE_REPLIES = 9
@@ -75,13 +74,6 @@ class _Scored(NamedTuple):
     longest: int  # the most tokens of one
 
 
-def _counted(work: str, items: Iterable[T], total: int) -> Iterator[T]:
-    with progress(work, total) as advance:
-        for item in items:
-            yield item
-            advance(1)
-
-
 def measure(
     model: StoredModel, entries: list[Entry], inference: Inference, limit: int | None, stop_words: Path | None
 ) -> Measures:
@@ -106,7 +98,7 @@ def measure(
     is_bounded = generator.layout.is_templated and inference.decoding["max_tokens"] is None
     if is_bounded:
         responder = _with_room_for(longest, responder)
-    written = [latents.Written.of(each) for each in _counted("Replying", responder.candidates(replies), len(replies))]
+    written = [latents.Written.of(each) for each in counted("Replying", responder.candidates(replies), len(replies))]
     chosen = [each.chosen for each in written]
     if is_bounded and (cut := sum(not each.has_ended for each in chosen)):
         most = responder.decoding.max_tokens
@@ -124,7 +116,7 @@ def measure(
     if responder.ranker and not inference.ranker:  # only the model's own ranker is part of its measure
         found |= selection(responder.ranker, replies, pool, seed)
     if generator.objective.latents:
-        shown = _counted("Recognising", replies, len(replies))
+        shown = counted("Recognising", replies, len(replies))
         recognised = scores(generator, (reply.fitted(generator.layout, generator.tokenizer) for reply in shown))
         posteriors = (each["posterior"] for each in recognised)
         found["latents"] = latents.report([reply.text for reply in replies], posteriors, written)
@@ -138,8 +130,8 @@ def _likelihood(generator: Loaded, replies: Sequence[Utterance]) -> _Scored:
     skipped: Counter[str] = Counter()
 
     def samples() -> Iterator[Sample]:
-        for reply in _counted("Scoring", replies, len(replies)):
-            if sample := (reply.sample if layout.is_templated else reply.fitted)(layout, tokenizer):
+        for reply in counted("Scoring", replies, len(replies)):
+            if sample := reply.scorable(layout, tokenizer):
                 lengths[reply] = len(sample.targets)
                 yield sample
             else:
@@ -154,17 +146,18 @@ def _likelihood(generator: Loaded, replies: Sequence[Utterance]) -> _Scored:
     return _Scored(counts | found, [*lengths], max(lengths.values()))
 
 
-def _scored_bytes(generator: Loaded, replies: Sequence[Utterance]) -> int:
-    """Returns the bytes in UTF-8, with one for each reply's end. Of a cut reply only the part that was scored counts.
+def reply_bytes(reply: Utterance) -> int:
+    """Returns its bytes in UTF-8, and one for its end. Reasoning and calls count without a template's markup."""
+    texts = reply.text, reply.extras.reasoning, *(call.name + call.arguments for call in reply.extras.calls)
+    return sum(len(text.encode()) for text in texts) + 1
 
-    Reasoning and calls count without their markup, which differs between templates.
-    """
+
+def _scored_bytes(generator: Loaded, replies: Sequence[Utterance]) -> int:
+    """Of a cut reply only the part that was scored counts."""
     layout, tokenizer = generator.layout, generator.tokenizer
-    texts = [reply.text for reply in replies]
     if layout.is_templated:
-        texts += [reply.extras.reasoning for reply in replies]
-        texts += [call.name + call.arguments for reply in replies for call in reply.extras.calls]
-        return sum(len(text.encode()) for text in texts) + len(replies)
+        return sum(map(reply_bytes, replies))
+    texts = [reply.text for reply in replies]
     most = layout.max_response - 1
     return sum(
         len(text.encode()) + 1 if len(pieces) < most else len(tokenizer.decode(pieces[:most]).encode())
@@ -238,7 +231,7 @@ def selection(ranker: Loaded, replies: Sequence[Utterance], pool: Sequence[Utter
                 drawn.append(other)
         return drawn
 
-    shown = _counted("Ranking", replies, len(replies))
+    shown = counted("Ranking", replies, len(replies))
     samples = (reply.fitted(layout, tokenizer, list(pieces)) for reply in shown for pieces in choices(reply))
     found = np.fromiter(coherences(ranker, samples), float).reshape(len(replies), -1)
     true, false = found[:, 0], found[:, 1:]

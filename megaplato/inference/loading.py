@@ -40,10 +40,12 @@ class Loaded(NamedTuple):
 
     model: Backbone
     tokenizer: Tokenizer
+    borrowed_layout: SampleLayout | None = None  # another model's, in which it reads so that the two can be compared
 
     @property
     def spec(self) -> ModelSpec:
-        return self.model.spec
+        own = self.model.spec
+        return replace(own, sample_layout=self.borrowed_layout) if self.borrowed_layout else own
 
     @property
     def layout(self) -> SampleLayout:

@@ -7,7 +7,7 @@ one, and penalised for repetition.
 
 import logging
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import groupby, islice
@@ -48,6 +48,7 @@ _REMEMBERED_TURNS = 64  # for the repetition penalty and the seed
 _REMEMBERED_CHARACTERS = 2**16  # of those turns, for the repetition penalty
 
 Cache = KVCache | PathCache
+IsEnough = Callable[[Utterance, str], bool]  # whether the reply to a request may end, given its text so far
 
 
 @dataclass(frozen=True)
@@ -186,9 +187,9 @@ class Responder:
         if request.before and request.before.extras.calls:
             raise UserError("The last message calls a tool, so a tool's message with the result must follow it.")
 
-    def candidates(self, requests: Iterable[Utterance]) -> Iterator[list[Candidate]]:
+    def candidates(self, requests: Iterable[Utterance], is_enough: IsEnough | None = None) -> Iterator[list[Candidate]]:
         """Each request's candidates, in the order of z and then as they were found. Its own text is never read."""
-        written = (each for batch in self.batches(requests) for each in self._search(batch))
+        written = (each for batch in self.batches(requests) for each in self._search(batch, is_enough))
         for _, own in groupby(written, key=lambda each: each.request):
             yield self.ranked(list(own))
 
@@ -260,15 +261,16 @@ class Responder:
         ]
 
     @torch.inference_mode()
-    def start(self, batch: Batch) -> tuple[Search, Cache]:
+    def start(self, batch: Batch, is_enough: IsEnough | None = None) -> tuple[Search, Cache]:
         """Feeds a batch's prompts."""
         generator = self.generator
-        search = Search(batch.prompts, self.decoding, generator.layout, generator.tokenizer)
+        by_prompt = (lambda prompt, text: is_enough(batch.requests[prompt], text)) if is_enough else None
+        search = Search(batch.prompts, self.decoding, generator.layout, generator.tokenizer, by_prompt)
         return search, self.cache_type.prefill(generator, batch.prompts, self.memory)
 
     @torch.inference_mode()
-    def _search(self, batch: Batch) -> list[Written]:
-        search, kv_cache = self.start(batch)
+    def _search(self, batch: Batch, is_enough: IsEnough | None) -> list[Written]:
+        search, kv_cache = self.start(batch, is_enough)
         return self.written(batch, search.run(kv_cache.step))
 
     def written(self, batch: Batch, found: list[list[Hypothesis]]) -> list[Written]:

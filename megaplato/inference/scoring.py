@@ -1,15 +1,20 @@
 """Runs a model over given replies, a few thousand tokens at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from megaplato.data.batch import Batch, Pass
+from megaplato.data.chats.trie import Trie, merged, shared_rows
 from megaplato.data.sample import Sample
 from megaplato.errors import DivergedError
 from megaplato.inference.loading import Loaded
+from megaplato.model.spec import ModelSpec
+from megaplato.objectives import objective_of
 from megaplato.objectives.objective import Scores
+from megaplato.objectives.prediction import by_sample, response_targets, target_log_probabilities
 from megaplato.objectives.tally import Sums, added
 
 _TOKENS_AT_ONCE = 2048
@@ -58,6 +63,48 @@ def likelihood(generator: Loaded, samples: Iterable[Sample]) -> dict[str, float]
             sums = added(sums, generator.objective.likelihood_sums(generator.model, chunk, generator.tokenizer.mask))
     _check_finite(sums.values())
     return generator.objective.likelihood_metrics(sums)
+
+
+def shares_contexts(spec: ModelSpec) -> bool:
+    """Returns whether `reply_log_probabilities` feeds only once what several samples begin with."""
+    return spec.sample_layout.is_templated and objective_of(spec).takes_threads
+
+
+def reply_log_probabilities(generator: Loaded, samples: Sequence[Sample]) -> Iterator[tuple[int, float]]:
+    """Yields each sample's index with the log-probability of its whole reply, in the order that takes least work."""
+    model, objective, is_shared = generator.model, generator.objective, shares_contexts(generator.spec)
+    order = sorted(range(len(samples)), key=lambda at: samples[at].tokens)
+    indices = iter(order)
+    for chunk in (_trees if is_shared else _chunks)([samples[at] for at in order]):
+        with torch.inference_mode():
+            if is_shared:
+                tree = merged([*map(_trie_of, chunk)])
+                batch = Batch((Pass.of_excerpts([tree]),), response_targets(chunk)).to(model.device)
+                by_token = target_log_probabilities(model, batch, objective.states(model, batch))
+                found = [*map(sum, by_sample(batch, by_token))]
+            else:
+                found = objective.reply_log_probabilities(model, chunk, generator.tokenizer.mask)
+        _check_finite(found)
+        yield from ((next(indices), value) for value in found)
+
+
+def _trie_of(sample: Sample) -> Trie:
+    return Trie.of_one(sample.tokens, sample.prefix + 1)
+
+
+def _trees(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
+    """Like `_chunks`, but it counts only the tokens that a sample adds to the one before it."""
+    chunk: list[Sample] = []
+    added_tokens = 0
+    for sample in samples:
+        if chunk:
+            added_tokens += len(sample.tokens) - shared_rows([_trie_of(chunk[-1]), _trie_of(sample)])[1]
+        if added_tokens > _TOKENS_AT_ONCE:
+            yield chunk
+            chunk, added_tokens = [], 0
+        chunk.append(sample)
+    if chunk:
+        yield chunk
 
 
 def _check_finite(values: Iterable[Any]) -> None:

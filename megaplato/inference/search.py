@@ -63,9 +63,16 @@ Logits = Callable[[Sequence[Hypothesis]], Tensor]
 
 class Search:
     def __init__(
-        self, prompts: Sequence[Prompt], decoding: Decoding, layout: SampleLayout, tokenizer: Tokenizer
+        self,
+        prompts: Sequence[Prompt],
+        decoding: Decoding,
+        layout: SampleLayout,
+        tokenizer: Tokenizer,
+        is_enough: Callable[[int, str], bool] | None = None,
     ) -> None:
+        """`is_enough` is given a prompt's index and the text of its reply so far, and can end that reply."""
         self._decoding = decoding
+        self._is_enough = is_enough
         self._tokenizer = tokenizer
         self._steps = [min(decoding.max_tokens, _reply_room(each.sample, layout)) for each in prompts]
         self._forced = [each.forced for each in prompts]
@@ -124,15 +131,17 @@ class Search:
         for token, gain in zip(tokens, gains, strict=True):
             if gain > -np.inf:
                 pieces = old.pieces if token in self._ends else (*old.pieces, token)
-                has_ended = token in self._ends or self._has_stop(pieces)
+                has_ended = token in self._ends or self._stops(old.prompt, pieces)
                 total = old.log_probability + gain
                 score = self._decoding.score(total, len(old.pieces) + 1)
                 yield Hypothesis(old.prompt, old.draw, pieces, has_ended, total, score, row)
 
-    def _has_stop(self, pieces: tuple[int, ...]) -> bool:
-        if not self._decoding.stop:
+    def _stops(self, prompt: int, pieces: tuple[int, ...]) -> bool:
+        if not (self._decoding.stop or self._is_enough):
             return False
         text = self._decode(pieces)
+        if self._is_enough and self._is_enough(prompt, text):
+            return True
         return any(stop in text for stop in self._decoding.stop)
 
     def _log_probabilities(self, logits: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:

@@ -197,12 +197,12 @@ class Latent(Objective):
         likeliest = Counter(int(np.argmax(scores["posterior"])) for scores in scored)
         return {
             "targets": len(found),
-            "nll": -sum(self._marginal_log_probabilities(model, samples, mask)),
+            "nll": -sum(self.reply_log_probabilities(model, samples, mask)),
             "posterior_nll": -sum(found),
             **{f"z{z}": likeliest[z] for z in range(self.latents)},
         }
 
-    def _marginal_log_probabilities(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[float]:
+    def reply_log_probabilities(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[float]:
         """Of each whole reply, when every z is as likely as the others."""
         batch = latent_batch(samples, [], None, mask).to(model.device)
         given_each_z = []

@@ -161,6 +161,10 @@ class Objective(ABC):
         """If it `ranks_replies`: the probability that each sample's reply is the true one."""
         return [scores["coherence"] for scores in self.score(model, samples, mask)]
 
+    def reply_log_probabilities(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[float]:
+        """If it `writes_replies`: the log-probability of each sample's whole reply."""
+        return [math.fsum(scores["token_logprobs"]) for scores in self.score(model, samples, mask)]
+
     def likelihood_sums(self, model: Backbone, samples: Sequence[Sample], mask: int) -> Sums:
         """If it `writes_replies`: what `evaluate` adds up over all samples for `likelihood_metrics`."""
         found = [value for scores in self.score(model, samples, mask) for value in scores["token_logprobs"]]

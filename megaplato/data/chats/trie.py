@@ -12,6 +12,7 @@ The rows lie depth first, as the tree mask needs them.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -42,6 +43,11 @@ def common_length(one: Ids, other: Ids) -> int:
 class Trie:
     sequences: np.ndarray  # of SEQUENCE
     tokens: Ids  # those that the sequences store, end to end
+
+    @classmethod
+    def of_one(cls, tokens: Sequence[int], prompt: int) -> Self:
+        """Returns the trie of one sequence, whose first `prompt` tokens are its prompt."""
+        return cls(np.array([(0, 0, 0, prompt, len(tokens))], SEQUENCE), np.array(tokens, np.int32))
 
     @property
     def trunk(self) -> Ids:

@@ -1,0 +1,61 @@
+"""Runs one loaded model on its tasks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from megaplato.data.utterances import Utterance
+from megaplato.evaluation.comparison.questions import Question
+from megaplato.evaluation.comparison.tasks import Tasks
+from megaplato.inference.options import Decoding
+from megaplato.inference.requests import request_for
+from megaplato.inference.responder import Candidate, Responder, best, default_decoding
+from megaplato.inference.scoring import reply_log_probabilities
+from megaplato.terminal import counted
+
+_ANSWER_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Results:
+    tasks: Tasks
+    bits: list[float]  # that it needs for each of `tasks.scored`
+    written: list[Candidate]  # in place of each of `tasks.rewritten`
+    answers: list[str]  # to each of `tasks.questions`. A right one may end just after its answer
+
+    @property
+    def is_right(self) -> list[bool]:
+        return [*map(Question.is_answered_by, self.tasks.questions, self.answers)]
+
+
+def run_tasks(responder: Responder, tasks: Tasks, **options: object) -> Results:
+    """The responder's own decoding is not used. It writes as `chat` would with these `options` of Decoding's.
+
+    It answers the questions greedily, and in its own layout, even if it reads the conversations in another model's.
+    """
+    generator = responder.generator._replace(borrowed_layout=tasks.layout)
+    samples = [each.utterance.scorable(generator.layout, generator.tokenizer) for each in tasks.scored]
+    found = reply_log_probabilities(generator, [*filter(None, samples)])
+    bits = [-value / math.log(2) for _, value in sorted(counted("Scoring", found, len(samples)))]
+
+    # Reasoning would use up a reply's tokens before its text began.
+    defaults = {**default_decoding(generator.spec), "seed": 0, "max_tokens": tasks.max_tokens, "think": False}
+    writer = replace(responder, generator=generator, decoding=Decoding.of(defaults, **options))
+    candidates = writer.candidates(each.utterance for each in tasks.rewritten)
+    written = [*map(best, counted("Replying", candidates, len(tasks.rewritten)))]
+    return Results(tasks, bits, written, _answers(responder, tasks.questions))
+
+
+def _answers(responder: Responder, questions: Sequence[Question]) -> list[str]:
+    defaults = default_decoding(responder.generator.spec)
+    decoding = Decoding.of(defaults, strategy="greedy", max_tokens=_ANSWER_TOKENS, think=False)
+    responder = replace(responder, decoding=decoding)
+    requests = [request_for([each.text], None, (), (), responder.usual_speaker) for each in questions]
+    asked = {request.before: question for request, question in zip(requests, questions, strict=True)}
+
+    def is_answered(request: Utterance, text: str) -> bool:
+        """A right reply need not be written to its end."""
+        return asked[request.before].is_settled_by(text)
+
+    candidates = responder.candidates(requests, is_answered if responder.writes_one_candidate else None)
+    return [best(each).text for each in counted("Answering", candidates, len(requests))]

@@ -1,0 +1,192 @@
+"""Chooses what models are compared on, from their tokenizers and layouts alone. All get the same replies."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from megaplato.config import SampleLayout
+from megaplato.data.sample import Sample
+from megaplato.data.shuffle import shuffled
+from megaplato.data.utterances import Utterance
+from megaplato.evaluation.comparison.questions import Question, questions_in
+from megaplato.evaluation.dialogues import Entry, as_far_as_held
+from megaplato.inference.scoring import shares_contexts
+from megaplato.model.weights import StoredModel
+from megaplato.text.chinese import han_count
+
+T = TypeVar("T")
+
+CPU_BUDGET = 4096  # tokens. Two fp32 cores then compare two models of SmolLM2-135M's size in under a minute
+
+_CONVERSATIONS = 24  # among which a budget is shared out, if there are that many
+_MOST_MISFITS = 64  # replies that are tried in vain before a budget counts as spent
+_WRITING_SHARE = 2  # the replies that a model writes may take one part in so many of the budget again
+_SHORTEST_LIMIT, _LONGEST_LIMIT = 40, 256  # on the tokens of a reply that a model writes
+_CHINESE_SHARE = 0.1  # of the replies' characters, above which the data counts as Chinese
+_TOKENS_FOR_A_CHARACTER = 1.5  # a tokenizer that needs more for Chinese was made for a model that read hardly any
+
+
+class Reply(NamedTuple):
+    """A held-out reply."""
+
+    conversation: str
+    utterance: Utterance
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """What one model is given. Only `layout` differs between the models of a comparison."""
+
+    layout: SampleLayout  # in which it reads the held-out conversations
+    held_out: Sequence[Reply]
+    scored: Sequence[Reply]  # those that it predicts
+    rewritten: Sequence[Reply]  # those in whose place it writes its own
+    max_tokens: int  # of each of its own
+    questions: Sequence[Question]
+
+
+def choose_tasks(
+    entries: list[Entry], models: Sequence[StoredModel], *, budget: int | None = None, limit: int | None = None
+) -> list[Tasks]:
+    """Returns each model's tasks. A reply is left out unless all of the models can take it whole.
+
+    A `budget` bounds the tokens that a model is fed to score the replies, and in proportion those that it writes.
+    `limit` takes a fixed random part of the replies, as `evaluate` does.
+    """
+    readers = [_as_reader(model, models) for model in models]
+    for reader in readers:
+        entries = as_far_as_held(entries, reader)
+    held_out = [Reply(entry.thread, entry.utterance) for entry in entries if entry.is_learnt]
+    drawn = _drawn(held_out, limit)
+    scored = _within(budget, drawn, readers) if budget else [each for each in drawn if _samples(each, readers)]
+
+    texts = [each for each in scored if not each.utterance.extras.calls]
+    max_tokens = _limit_on_replies(texts, models)
+    rewritten = _drawn(texts, max(1, budget // (_WRITING_SHARE * max_tokens)) if budget else None)
+    questions = questions_in("English")
+    if is_chinese(held_out) and (not budget or all(map(_spells_chinese, models))):
+        questions += questions_in("Chinese")
+    return [Tasks(each.spec.sample_layout, held_out, scored, rewritten, max_tokens, questions) for each in readers]
+
+
+def is_chinese(replies: Sequence[Reply]) -> bool:
+    text = "".join(each.utterance.text for each in replies)
+    return han_count(text) > _CHINESE_SHARE * len(text)
+
+
+def _spells_chinese(model: StoredModel) -> bool:
+    text = "".join(question.text for question in questions_in("Chinese"))
+    return len(model.tokenizer.encode([text])[0]) <= _TOKENS_FOR_A_CHARACTER * len(text)
+
+
+def _as_reader(model: StoredModel, models: Sequence[StoredModel]) -> StoredModel:
+    """A starting model reads what the trained one does, such as a group's names. Others read as they were trained."""
+    steps = len(model.history)
+    for other in models:
+        has_led_to_other = len(other.history) > steps and other.history[:steps] == model.history
+        if _is_trained(other) and (has_led_to_other or not _is_trained(model)):
+            return reading_as(other.spec.sample_layout, model)
+    return model
+
+
+def _is_trained(model: StoredModel) -> bool:
+    """Returns whether megaplato has trained it, and not only imported it."""
+    return any("steps" in entry for entry in model.history)
+
+
+def reading_as(trained: SampleLayout, model: StoredModel) -> StoredModel:
+    """Lets the starting model read what the trained one does, as far as it has the positions and tables for that."""
+    own = model.spec.sample_layout
+    layout = trained  # a chat template needs no table, and fits its limits to the model's positions
+    if not (own.is_templated and trained.is_templated):
+        limits = {name: getattr(trained, name) for name in ("max_context", "max_response", "max_turns")}
+        if own.max_knowledge:  # or else it has not learnt to read any
+            limits["max_knowledge"] = trained.max_knowledge
+        layout = replace(own, **limits)
+        if layout.style != trained.style or layout.positions > model.spec.positions:
+            return model
+    return replace(model, spec=replace(model.spec, sample_layout=layout))
+
+
+def _shuffled(items: Sequence[T]) -> list[T]:
+    return [items[at] for at in shuffled(np.arange(len(items)), len(items), 0)] if items else []
+
+
+def _drawn(items: Sequence[T], most: int | None) -> list[T]:
+    """Returns a fixed random part, in the order that the items had."""
+    return [items[at] for at in sorted(_shuffled(range(len(items)))[:most])]
+
+
+def _samples(reply: Reply, readers: Sequence[StoredModel]) -> list[Sample]:
+    """Returns each model's sample of the reply, or none if one of them would skip it or cut it."""
+    samples = []
+    for reader in readers:
+        layout, tokenizer = reader.spec.reading_layout, reader.tokenizer
+        sample = reply.utterance.scorable(layout, tokenizer)
+        if not sample:
+            return []
+        if not layout.is_templated and len(sample.targets) <= len(tokenizer.encode([reply.utterance.text])[0]):
+            return []
+        samples.append(sample)
+    return samples
+
+
+class _FedTokens:
+    """The tokens that one model is fed for the replies that are chosen so far."""
+
+    def __init__(self, reader: StoredModel) -> None:
+        self._shares = shares_contexts(reader.spec)
+        self._trie: dict[int, Any] = {}
+
+    def cost(self, sample: Sample) -> int:
+        node = self._trie
+        for known, token in enumerate(sample.tokens):
+            if token not in node:
+                return len(sample.tokens) - known
+            node = node[token]
+        return 1
+
+    def add(self, sample: Sample) -> None:
+        node = self._trie
+        for token in sample.tokens if self._shares else ():
+            node = node.setdefault(token, {})
+
+
+def _within(budget: int, replies: Sequence[Reply], readers: Sequence[StoredModel]) -> list[Reply]:
+    """Returns the first replies of random conversations, whose contexts are then whole and are fed once.
+
+    The conversations take turns, and in each turn one gets a share of the budget. So a long one cannot take it all.
+    """
+    conversations: dict[str, deque[Reply]] = {}
+    for reply in replies:
+        conversations.setdefault(reply.conversation, deque()).append(reply)
+    waiting = deque(_shuffled([*conversations.values()]))
+    fed = [_FedTokens(reader) for reader in readers]
+    chosen: set[Reply] = set()
+    left, misfits = budget, 0
+    while waiting and misfits < _MOST_MISFITS:
+        own, left_at_end = waiting.popleft(), left - budget / _CONVERSATIONS
+        while own and left > left_at_end and misfits < _MOST_MISFITS:
+            reply = own.popleft()
+            pairs = [*zip(fed, _samples(reply, readers), strict=False)]
+            cost = max((tokens.cost(sample) for tokens, sample in pairs), default=None)
+            if cost is None or cost > left:
+                misfits += 1
+                break
+            for tokens, sample in pairs:
+                tokens.add(sample)
+            chosen.add(reply)
+            left -= cost
+        if own:
+            waiting.append(own)
+    return [reply for reply in replies if reply in chosen]
+
+
+def _limit_on_replies(replies: Sequence[Reply], models: Sequence[StoredModel]) -> int:
+    """Returns twice the tokens within which nine in ten true replies end, since a model may never stop."""
+    texts = [each.utterance.text for each in replies] or [""]
+    usual = max(np.quantile([*map(len, model.tokenizer.encode(texts))], 0.9) for model in models)
+    return int(np.clip(2 * usual, _SHORTEST_LIMIT, _LONGEST_LIMIT))
