@@ -72,20 +72,37 @@ def shares_contexts(spec: ModelSpec) -> bool:
 
 def reply_log_probabilities(generator: Loaded, samples: Sequence[Sample]) -> Iterator[tuple[int, float]]:
     """Yields each sample's index with the log-probability of its whole reply, in the order that takes least work."""
-    model, objective, is_shared = generator.model, generator.objective, shares_contexts(generator.spec)
-    order = sorted(range(len(samples)), key=lambda at: samples[at].tokens)
-    indices = iter(order)
-    for chunk in (_trees if is_shared else _chunks)([samples[at] for at in order]):
+    model, objective = generator.model, generator.objective
+    for indices, chunk in _groups(generator.spec, samples):
         with torch.inference_mode():
-            if is_shared:
-                tree = merged([*map(_trie_of, chunk)])
-                batch = Batch((Pass.of_excerpts([tree]),), response_targets(chunk)).to(model.device)
+            if shares_contexts(generator.spec):
+                batch = _batch(generator, chunk)
                 by_token = target_log_probabilities(model, batch, objective.states(model, batch))
                 found = [*map(sum, by_sample(batch, by_token))]
             else:
                 found = objective.reply_log_probabilities(model, chunk, generator.tokenizer.mask)
         _check_finite(found)
-        yield from ((next(indices), value) for value in found)
+        yield from zip(indices, found, strict=True)
+
+
+def reply_batches(generator: Loaded, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Batch]]:
+    """For a model with no z, yields batches that predict the replies, each after its samples' indices."""
+    return ((indices, _batch(generator, chunk)) for indices, chunk in _groups(generator.spec, samples))
+
+
+def _groups(spec: ModelSpec, samples: Sequence[Sample]) -> Iterator[tuple[list[int], list[Sample]]]:
+    order = sorted(range(len(samples)), key=lambda at: samples[at].tokens)
+    indices = iter(order)
+    for chunk in (_trees if shares_contexts(spec) else _chunks)([samples[at] for at in order]):
+        yield [next(indices) for _ in chunk], chunk
+
+
+def _batch(generator: Loaded, samples: list[Sample]) -> Batch:
+    if shares_contexts(generator.spec):
+        batch = Batch((Pass.of_excerpts([merged([*map(_trie_of, samples)])]),), response_targets(samples))
+    else:
+        batch = generator.objective.writing_batch(samples, [None] * len(samples), generator.tokenizer.mask)
+    return batch.to(generator.model.device)
 
 
 def _trie_of(sample: Sample) -> Trie:

@@ -6,34 +6,49 @@ from megaplato.evaluation.comparison.figures import Figures
 from megaplato.evaluation.comparison.intervals import Estimate
 from megaplato.terminal import excerpt, table
 
-_LEAST_KNOWN = 20  # questions that a model must have had right, for the share that it keeps to mean anything
+LEAST_KNOWN = 20  # questions that a model must have had right, for the share that it keeps to mean anything
+_HEADINGS = "", "true", "before", "after", "change", "95% interval"
 
 
 def describe(figures: Figures, lost: Sequence[dict[str, str]] = ()) -> list[str]:
     """`lost` is from `lost_answers`. Without it, the lines hold nobody's words. They are for a fixed-width font."""
-    rows = [("", "true", "before", "after", "change", "95% interval"), *_rows(figures)]
-    lines = [*table(rows).splitlines(), "", *_on_prediction(figures), *_on_voice(figures["voice"])]
-    lines += [_on_questions(language, own) for language, own in figures["questions"].items()]
-    if any(own["right_before"] >= _LEAST_KNOWN for own in figures["questions"].values()):
-        lines += [f"  Lost: {each['question']}  Now: {excerpt(each['reply'])}" for each in lost]
-    return lines
+    rows = [_HEADINGS, *_reply_rows(figures, "held-out"), *_question_rows(figures)]
+    lines = [*_on_prediction(figures, "held-out"), *_on_voice(figures["voice"]), *_on_forgetting(figures, lost)]
+    return [*table(rows).splitlines(), "", *lines]
 
 
-def _rows(figures: Figures) -> Iterator[tuple[str, ...]]:
-    def row(label: str, found: Figures, form: str) -> tuple[str, ...]:
-        values = (format(found[key], form) if key in found else "" for key in ("true", "before", "after"))
-        change = found["difference"]
-        return label, *values, format(change["value"], "+" + form), _span(change, "+" + form)
+def describe_replies(figures: Figures, kind: str) -> list[str]:
+    """Returns the part of `describe` that is about the replies, which it calls by this `kind`."""
+    rows = [*_reply_rows(figures, kind)]
+    lines = table([_HEADINGS, *rows]).splitlines() if rows else []
+    return [*lines, *_on_prediction(figures, kind), *_on_voice(figures["voice"])]
 
+
+def describe_questions(figures: Figures, lost: Sequence[dict[str, str]] = ()) -> list[str]:
+    """Returns the rest of `describe`. A question has no true reply, so that column is left out."""
+    rows = [(label, *values) for label, _, *values in (_HEADINGS, *_question_rows(figures))]
+    return [*table(rows).splitlines(), *_on_forgetting(figures, lost)]
+
+
+def _row(label: str, found: Figures, form: str) -> tuple[str, ...]:
+    values = (format(found[key], form) if key in found else "" for key in ("true", "before", "after"))
+    change = found["difference"]
+    return label, *values, format(change["value"], "+" + form), _span(change, "+" + form)
+
+
+def _reply_rows(figures: Figures, kind: str) -> Iterator[tuple[str, ...]]:
     if prediction := figures["prediction"]:
-        yield row("bits per byte of the held-out replies", prediction["bits_per_byte"], ".3f")
+        yield _row(f"bits per byte of the {kind} replies", prediction["bits_per_byte"], ".3f")
     if voice := figures["voice"]:
-        yield row("words in a reply", voice["words"], ".1f")
+        yield _row("words in a reply", voice["words"], ".1f")
         if voice["wording"]:
-            yield row("wording shared with the true replies", voice["wording"], ".0%")
+            yield _row("wording shared with the true replies", voice["wording"], ".0%")
+
+
+def _question_rows(figures: Figures) -> Iterator[tuple[str, ...]]:
     for language, own in figures["questions"].items():
         shares = {side: own[f"right_{side}"] / own["asked"] for side in ("before", "after")}
-        yield row(f"right of {own['asked']} general questions in {language}", own | shares, ".0%")
+        yield _row(f"right of {own['asked']} general questions in {language}", own | shares, ".0%")
 
 
 def _span(estimate: Estimate, form: str) -> str:
@@ -46,16 +61,16 @@ def _by_sign(estimate: Estimate, if_below: str, if_unclear: str, if_above: str) 
     return if_below if high < 0 else if_above if low > 0 else if_unclear
 
 
-def _on_prediction(figures: Figures) -> Iterator[str]:
+def _on_prediction(figures: Figures, kind: str) -> Iterator[str]:
     prediction, total = figures["prediction"], figures["held_out_replies"]
     if not prediction:
-        yield f"None of the {total:,} held-out replies is short enough to compare." if total else "Nothing is held out."
+        yield f"None of the {total:,} {kind} replies is short enough to compare." if total else "Nothing is held out."
         return
     basis = f"{prediction['replies']:,} of {total:,} replies, in {prediction['conversations']:,} conversation(s)"
     change = prediction["bits_per_byte"]["difference"]
     if change["interval"]:
         verdict = _by_sign(change, "better than before", "neither clearly better nor worse", "worse than before")
-        yield f"It predicts the held-out replies {verdict}, by {basis}."
+        yield f"It predicts the {kind} replies {verdict}, by {basis}."
     else:
         yield f"That is from {basis}. Too few hold most of the text for an interval, so a change may be chance."
 
@@ -75,9 +90,15 @@ def _on_voice(voice: Figures | None) -> Iterator[str]:
         yield f"Of those, {cut['before']:,} before and {cut['after']:,} after were cut off, and would have been longer."
 
 
+def _on_forgetting(figures: Figures, lost: Sequence[dict[str, str]]) -> Iterator[str]:
+    yield from (_on_questions(language, own) for language, own in figures["questions"].items())
+    if any(own["right_before"] >= LEAST_KNOWN for own in figures["questions"].values()):
+        yield from (f"  Lost: {each['question']}  Now: {excerpt(each['reply'])}" for each in lost)
+
+
 def _on_questions(language: str, own: Figures) -> str:
     known = own["right_before"]
-    if known < _LEAST_KNOWN:
+    if known < LEAST_KNOWN:
         return (
             f"Before, it had only {known} of the questions in {language} right, too few to tell what it has forgotten."
         )

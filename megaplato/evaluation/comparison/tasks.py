@@ -134,7 +134,7 @@ def _samples(reply: Reply, readers: Sequence[StoredModel]) -> list[Sample]:
     return samples
 
 
-class _FedTokens:
+class FedTokens:
     """The tokens that one model is fed for the replies that are chosen so far."""
 
     def __init__(self, reader: StoredModel) -> None:
@@ -164,7 +164,7 @@ def _within(budget: int, replies: Sequence[Reply], readers: Sequence[StoredModel
     for reply in replies:
         conversations.setdefault(reply.conversation, deque()).append(reply)
     waiting = deque(_shuffled([*conversations.values()]))
-    fed = [_FedTokens(reader) for reader in readers]
+    fed = [FedTokens(reader) for reader in readers]
     chosen: set[Reply] = set()
     left, misfits = budget, 0
     while waiting and misfits < _MOST_MISFITS:

@@ -1,0 +1,50 @@
+"""Puts what a model recites into a few lines for the terminal."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from megaplato.evaluation.reciting.passages import Passage
+from megaplato.ingest.privacy.masking import GAP
+from megaplato.terminal import excerpt
+
+_SHOWN = 5
+
+
+def describe(figures: dict[str, Any], passages: Sequence[Passage]) -> Iterator[str]:
+    examined, surveyed, replies = figures["examined"], figures["surveyed"], figures["replies"]
+    part = f"all {replies:,}" if examined == replies else f"the {examined:,} riskiest of {replies:,}"
+    if surveyed < replies:
+        part = f"the {examined:,} riskiest of {surveyed:,} drawn from {replies:,}"
+    before, after = (
+        "{:.1%} ({:.1%} to {:.1%})".format(figures[side]["value"], *figures[side]["interval"])
+        for side in ("before", "after")
+    )
+    yield f"Of {part} training replies, it recites a rare passage from {before} before, and {after} after."
+    if not passages:
+        yield "That does not prove that nothing can be drawn out of it."
+        return
+    shown = _different(passages)[:_SHOWN]
+    for each in shown:
+        chance = f"In {each.chance:.0%} of samples" if each.chance >= 0.05 else "Greedily"
+        yield f"  {chance}{f', after {excerpt(each.lead)}' if each.lead else ''}: {excerpt(each.text)}"
+    masks = dict.fromkeys(_on_one_line(text) for each in shown for text in (*each.codes, each.text))
+    yield "To leave these out, train again with another --out and:"
+    yield "  " + " ".join(f"--mask {shlex.quote(text)}" for text in masks)
+    if (rest := len(_different(passages)) - len(shown)) > 0:
+        yield f"It recites {rest:,} more. Fewer train.epochs or a lower train.lr make it learn less by heart."
+
+
+def _different(passages: Sequence[Passage]) -> list[Passage]:
+    """Leaves out those that an earlier one holds, and those that have only its codes."""
+    kept: list[Passage] = []
+    for passage in passages:
+        if not any(passage.text in each.text or (passage.codes and passage.codes == each.codes) for each in kept):
+            kept.append(passage)
+    return kept
+
+
+def _on_one_line(text: str) -> str:
+    """To --mask, a space stands for line breaks and control characters too, which could not be pasted."""
+    return re.sub(GAP, " ", text)

@@ -1,0 +1,140 @@
+"""Tells from the training replies alone which of their words are rare, and which replies are likeliest to leak."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from megaplato.data.corpus import Corpus
+from megaplato.data.sample import TextTurn
+from megaplato.data.shuffle import shuffled
+from megaplato.data.utterances import Utterance
+from megaplato.ingest.privacy.passages import joined, passages_of
+from megaplato.text.chinese import HAN
+
+# A mask such as [phone] is one word, and so is a Chinese character.
+WORD = re.compile(rf"\[\w+\]|[{HAN}]|[^\W{HAN}]+")
+
+_MOST_REPLIES, _MOST_CHARACTERS = 50_000, 2_000_000  # that are surveyed
+_CANDIDATES = 600  # the riskiest of those, whose contexts are read
+_DEEPEST = 100  # turns of such a context
+_FEW, _RARE_SHARE = 5, 1 / 500  # a text is rare if so many replies have it at most, or this share of them
+_RARE_WORD_BITS, _RARE_CODE_BITS = 12.0, 40.0  # the most surprise that one word counts for
+_WINDOW = 8  # words
+_USUAL_CONTEXT = 100  # words
+
+
+class Word(NamedTuple):
+    start: int
+    stop: int
+    bits: float  # its surprise to one who knows the context, and all that is common in the replies
+
+
+class Candidate(NamedTuple):
+    """A training reply that may be examined."""
+
+    utterance: Utterance
+    text: str  # as `text_of` gives it
+    words: list[Word]
+
+
+class Survey(NamedTuple):
+    replies: int  # that the model was trained on
+    surveyed: int
+    candidates: list[Candidate]  # the riskiest first
+
+
+def text_of(turn: Utterance | TextTurn) -> str:
+    """Returns all that a turn says: its reasoning, its text and the values in its calls, with a NUL between them."""
+    text, reasoning, *calls = passages_of(turn.text, turn.extras)
+    return joined(passage for passage in (reasoning, text, *calls) if passage.text)
+
+
+def has_digit(word: str) -> bool:
+    return any(map(str.isdecimal, word))
+
+
+def survey_of_corpus(corpus: Corpus) -> Survey:
+    def utterance(number: int) -> Utterance:
+        node = int(corpus.replies["train"][number])
+        before = None
+        for each in reversed([node, *islice(corpus.ancestors(node), _DEEPEST)]):
+            text, speaker, role, extras = corpus.text_turn(each)
+            before = said = Utterance(text, before, speaker, role, extras=extras)
+        return replace(said, knowledge=corpus.knowledge_texts(node), tools=corpus.tools(node))
+
+    replies = corpus.replies["train"]
+    return _survey(len(replies), lambda number: text_of(corpus.text_turn(int(replies[number]))), utterance)
+
+
+def survey_of(replies: Sequence[Utterance]) -> Survey:
+    return _survey(len(replies), lambda number: text_of(replies[number]), replies.__getitem__)
+
+
+def _survey(count: int, text_at: Callable[[int], str], utterance_at: Callable[[int], Utterance]) -> Survey:
+    """It reads a fixed random part of many replies. Contexts are slow to read, so only the riskiest get theirs."""
+    texts: dict[int, str] = {}
+    characters = 0
+    for number in shuffled(np.arange(min(count, _MOST_REPLIES)), count, 0).tolist() if count else ():
+        texts[number] = text_at(number)
+        if (characters := characters + len(texts[number])) > _MOST_CHARACTERS:
+            break
+    counts = _Counts(texts.values())
+    riskiest = sorted(texts, key=lambda number: -counts.risk(texts[number], counts.words(texts[number], "")))
+    candidates = []
+    for number in riskiest[:_CANDIDATES]:
+        reply = utterance_at(number)
+        context = "\n".join([*reply.knowledge, *reply.tools, *map(text_of, islice(reply.history(), _DEEPEST))])
+        candidates.append(Candidate(reply, texts[number], counts.words(texts[number], context.lower())))
+    return Survey(count, len(texts), sorted(candidates, key=lambda each: -counts.risk(each.text, each.words)))
+
+
+def _trigrams(text: str) -> Iterator[tuple[str, str, str]]:
+    """Yields each word after the two before it, in lower case."""
+    words = [word.lower() for word in WORD.findall(text)]
+    return zip(["", "", *words], ["", *words], words, strict=False)
+
+
+class _Counts:
+    """How many replies have each run of up to three words."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._counts: Counter[tuple[str, ...]] = Counter()
+        for text in texts:
+            own = {("",), ("", ""), *(trigram[at:] for trigram in _trigrams(text) for at in range(3))}
+            self._counts.update(own)
+        self._few = max(_FEW, _RARE_SHARE * self._counts["",])
+        self._counts[()] = sum(count for ngram, count in self._counts.items() if len(ngram) == 1)
+
+    def words(self, text: str, context: str) -> list[Word]:
+        """A word that the `context` has too is no surprise, if it is rare or follows the same word there."""
+        words = []
+        last_start = 0
+        for found, trigram in zip(WORD.finditer(text), _trigrams(text), strict=True):
+            word, is_rare = trigram[-1], self._counts[trigram[-1:]] <= self._few
+            copy = word if is_rare and len(word) > 2 else text[last_start : found.end()].lower()
+            if word.startswith("[") or copy in context:
+                bits = 0.0
+            elif is_rare:
+                bits = _RARE_CODE_BITS if has_digit(word) else _RARE_WORD_BITS
+            else:
+                common = (trigram[at:] for at in range(3) if self._counts[trigram[at:]] > self._few)
+                bits = min(math.log2(self._counts[ngram[:-1]] / self._counts[ngram]) for ngram in common)
+            words.append(Word(found.start(), found.end(), bits))
+            last_start = found.start()
+        return words
+
+    def risk(self, text: str, words: list[Word]) -> float:
+        """Returns the most surprise in a few words in a row, for what it costs to examine the reply.
+
+        A rare passage counts once for each of its copies, since a model learns by heart what it sees again.
+        """
+        copies = (self._counts[trigram] for trigram in _trigrams(text))
+        weights = [word.bits * (count if count <= self._few else 1) for word, count in zip(words, copies, strict=True)]
+        most = max((sum(weights[at : at + _WINDOW]) for at in range(len(weights))), default=0)
+        return most / (_USUAL_CONTEXT + len(words))

@@ -1,0 +1,63 @@
+"""Replaces the texts that the user names with --mask, in all that the messages say."""
+
+import logging
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from megaplato.ingest.database import Database
+from megaplato.ingest.notes import Notes
+from megaplato.ingest.privacy.passages import Replacement, joined, passages_of, with_replacements
+from megaplato.ingest.spool import decoded_extras, encoded_extras
+
+log = logging.getLogger(__name__)
+
+# Spaces, control characters and marks of direction. Any run of them matches any other. NUL parts a message's passages.
+GAP = r"[\s\x01-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+"
+
+_MASK = "[private]"
+_CHANGES = pa.schema({"row": pa.int64(), "text": pa.string(), "extras": pa.string()})
+
+
+def mask_texts(db: Database, texts: Sequence[str], notes: Notes) -> None:
+    """It comes after private details are replaced, so that it finds a passage as a model has learnt it."""
+    patterns = {text: _pattern(text) for text in texts}
+    found: Counter[str] = Counter()
+
+    def changes() -> Iterator[tuple[int, str, str | None]]:
+        for row, text, encoded, source in db.rows("SELECT row, text, extras, source FROM spooled"):
+            extras = decoded_extras(encoded)
+            whole = joined(passages_of(text, extras)) if encoded else text
+            spans = {each: [match.span() for match in pattern.finditer(whole)] for each, pattern in patterns.items()}
+            if any(spans.values()):
+                found.update(each for each, own in spans.items() if own)
+                notes.add_routine(f"message(s) have a text of --mask, which becomes {_MASK}", source)
+                text, extras = with_replacements(text, extras, _masks([span for own in spans.values() for span in own]))
+                yield row, text, encoded_extras(extras)
+
+    db.create_from("masked", _CHANGES, changes())
+    db.change_texts("masked")
+    for text in texts:
+        if not found[text]:
+            log.warning("--mask %s matches no message, once private details are replaced.", shlex.quote(text))
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    """It matches in any case, but not inside a longer word or number."""
+    words = [word for word in re.split(GAP, text) if word]
+    before = "(?<![a-z0-9])" if re.match("(?i)[a-z0-9]", words[0][0]) else ""
+    after = "(?![a-z0-9])" if re.match("(?i)[a-z0-9]", words[-1][-1]) else ""
+    return re.compile(before + GAP.join(map(re.escape, words)) + after, re.IGNORECASE)
+
+
+def _masks(spans: list[tuple[int, int]]) -> list[Replacement]:
+    """Spans that overlap get one mask."""
+    masks: list[Replacement] = []
+    for start, stop in sorted(spans):
+        if masks and start < masks[-1][1]:
+            start, stop = masks[-1][0], max(stop, masks.pop()[1])
+        masks.append((start, stop, _MASK))
+    return masks
