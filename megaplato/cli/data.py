@@ -24,6 +24,7 @@ def convert(
     """Print what is understood of dialogue files, in the native format."""
     from megaplato.ingest.files import Files
 
+    reading = replace(reading, merge_turns=bool(reading.merge_turns))  # it shows a file as it is
     for message in Files(files, _with_tokenizer(reading, tokenizer)):
         print_line(message.to_json())
 

@@ -38,7 +38,15 @@ def reading_options(
     keep: Annotated[
         list[str] | None, Option(metavar="TEXT", help="A detail to leave as it is, such as your own phone number.")
     ] = None,
-    merge_turns: Annotated[bool, Option("--merge-turns", help="Join consecutive messages of one speaker.")] = False,
+    merge_turns: Annotated[
+        bool | None,
+        Option(
+            "--merge-turns/--no-merge-turns",
+            help="Join one speaker's consecutive messages into a turn, with a line for each. By default, commands "
+            "other than convert do so in messengers' exports and other logs.",
+            show_default=False,
+        ),
+    ] = None,
     target_speaker: Annotated[
         str | None, Option(metavar="REGEX", help="Learn only the replies of speakers whose name contains this.")
     ] = None,

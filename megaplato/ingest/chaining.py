@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from megaplato.ingest.notes import Notes
-from megaplato.text.message import NO_EXTRAS, UNTIMED, Message
+from megaplato.text.message import UNTIMED, Message
 
 _MESSENGERS_GAP = 360  # minutes; a night's sleep is longer, and an afternoon's work is not
 
@@ -60,46 +60,4 @@ def chained(
                 latest = own
                 latest_time = time
         message.thread, message.parent = link
-        # It is loose no longer.
-        message.order = None
-        message.turn = 0
-        message.is_from_messenger = False
-        message.is_aside = False
         yield message
-
-
-def merged(messages: Iterable[Message], notes: Notes) -> Iterator[Message]:
-    """Joins each run of chained messages from one named speaker, if all of them are targets or none is."""
-    run: list[Message] = []
-    joined_to: dict[str | None, str] = {}  # for the id of a message that was joined to another, that other's id
-    for message in messages:
-        parent = joined_to.get(message.parent, message.parent)
-        answers_run = bool(run) and parent == run[0].id
-        message.parent = parent
-        if message.is_blank:  # it is given at once, and so comes before the run
-            message.parent = run[0].parent if answers_run else parent
-            yield message
-        elif answers_run and _may_join(run[0], message):
-            joined_to[message.id] = run[0].id
-            run.append(message)
-        else:
-            if run:
-                yield _joined(run, notes)
-            run = [message]
-    if run:
-        yield _joined(run, notes)
-
-
-def _may_join(first: Message, later: Message) -> bool:
-    """A call, a result or a reply with reasoning stays a turn of its own."""
-    is_same_speaker = bool(later.speaker) and (later.speaker, later.target) == (first.speaker, first.target)
-    return is_same_speaker and first.extras == later.extras == NO_EXTRAS
-
-
-def _joined(run: list[Message], notes: Notes) -> Message:
-    first, *rest = run
-    if rest:
-        notes.add_routine("message(s) are merged into the one before, from the same speaker", rest[0].source, len(rest))
-        first.text = " ".join(message.text for message in run)
-        first.knowledge = tuple(dict.fromkeys(sentence for message in run for sentence in message.knowledge))
-    return first

@@ -47,7 +47,8 @@ class Reading:
     session_gap: float | None = None  # the minutes of silence that end a thread, or 0 for never
     redact: bool | None = None  # True masks details, links and handles. None replaces details, but only in a corpus
     keep: tuple[str, ...] = ()  # details that are never replaced
-    merge_turns: bool = False  # whether to join consecutive messages of one speaker
+    merge_turns: bool | None = None  # whether to join consecutive messages of one speaker. None does so in logs
+    merges_with_spaces: bool = False  # whether to join them as release 232cdf5 did, for a run that it began
     target_speaker: str | None = None  # a regular expression for the speakers whose replies are learnt
     target_if: tuple[Condition, ...] = ()  # what must all hold of the replies that are learnt
     skip_malformed: bool = False  # whether a malformed record is skipped and counted, or stops the command

@@ -1,7 +1,7 @@
 """Completes loose messages, which lack a parent or a thread.
 
 A messenger's log, or a table with times or turn numbers, gives each message an `order`. Its threads are sorted, and
-`chaining.py` gives each message its parent.
+`chaining.py` gives each message its parent. `bursts.py` then joins what one speaker sends in a row.
 
 A table with parents but no thread column leaves `thread` empty. There, each tree becomes a thread.
 """
@@ -11,7 +11,8 @@ from itertools import groupby
 from pathlib import Path
 
 from megaplato.ingest import copies
-from megaplato.ingest.chaining import chained, merged
+from megaplato.ingest.bursts import merged
+from megaplato.ingest.chaining import chained
 from megaplato.ingest.database import Database, database
 from megaplato.ingest.formats.roles import ASKS
 from megaplato.ingest.linking import find_roots, link
@@ -52,9 +53,16 @@ def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Note
         for _, thread in groupby(db.messages(query), key=lambda found: _conversation(*found)):
             messages = _with_system_prompt(_without_repeats(thread, notes), reading)
             messages = chained(messages, quoted, reading.session_gap, notes)
-            yield from merged(messages, notes) if reading.merge_turns else messages
+            yield from map(_settled, messages if reading.merge_turns is False else merged(messages, reading, notes))
         if db.value('SELECT bool_or("order" IS NULL) FROM spooled'):
             yield from _in_threads(db, reading)
+
+
+def _settled(message: Message) -> Message:
+    """Returns a chained message without the fields that only a loose one has."""
+    message.order, message.turn = None, 0
+    message.is_from_messenger = message.is_aside = False
+    return message
 
 
 def _conversation(row: int, message: Message) -> tuple[object, ...]:

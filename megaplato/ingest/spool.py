@@ -25,7 +25,7 @@ _BATCH_CHARACTERS = 2**23  # of text, or of lists
 
 _TYPES = {  # the other fields are strings
     "role": pa.int16(),
-    **dict.fromkeys(("target", "in_log", "is_from_messenger", "is_aside"), pa.bool_()),
+    **dict.fromkeys(("target", "in_log", "is_burst", "is_from_messenger", "is_aside"), pa.bool_()),
     **dict.fromkeys(("order", "turn"), pa.float64()),
 }
 _ENCODED_FIELDS = ("knowledge", "tools", "extras")
@@ -41,6 +41,12 @@ _ENCODED = {
     "has_reasoning": pa.bool_(),
 }
 DERIVED_COLUMNS = [name for name in _ENCODED if name not in _ENCODED_FIELDS]
+
+# SQL for the bursts of `spooled`, with a row for each line. The line is its `text`, and `place` counts from 1.
+BURST_LINES = """(
+    SELECT * EXCLUDE (text, lines), unnest(lines) AS text, generate_subscripts(lines, 1) AS place
+    FROM (SELECT *, string_split(text, chr(10)) AS lines FROM spooled WHERE is_burst)
+)"""
 
 
 class ListFile:

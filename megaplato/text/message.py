@@ -70,6 +70,7 @@ class Message:
     forum: str | None = None  # its subreddit, for cleaning
     split: str | None = None  # one of SPLITS, if its record or its file's name says so
     in_log: bool = False  # whether it is part of a running chat, where later messages do not stand or fall with it
+    is_burst: bool = False  # whether its lines were messages of their own, which one speaker sent in a row
     order: float | None = None  # a time in seconds, or UNTIMED
     turn: float = 0  # among messages of the same order, the lower turn comes first
     is_from_messenger: bool = False  # then its id is its own in every export, and silences cut its chat by default
@@ -99,5 +100,7 @@ class Message:
         record |= {key: getattr(self, key) for key in ("role", "forum", "split") if getattr(self, key) is not None}
         if self.in_log:
             record["log"] = True
+        if self.is_burst:
+            record["burst"] = True
         line = json.dumps(record, ensure_ascii=False)
         return f'{line[:-1]}, "tools": [{", ".join(self.tools)}]}}' if self.tools else line  # they are JSON already

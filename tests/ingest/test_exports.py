@@ -8,6 +8,7 @@ from trees import pairs
 
 from fixtures import ROOT
 from megaplato.ingest.files import Files
+from megaplato.ingest.options import Reading
 from megaplato.terminal import start_logging
 
 EXPORTS = ROOT / "tests/exports"
@@ -20,7 +21,7 @@ LEARNT_ONLY = ("context_columns.csv", "loss_flags.jsonl", "parlai.txt", "tool_re
 @pytest.mark.parametrize("name", EXPECTED)
 def test_each_case_reads_rightly_with_no_option_and_no_warning(name, capfd):
     start_logging()
-    messages = list(Files([EXPORTS / name]))
+    messages = list(Files([EXPORTS / name], Reading(merge_turns=False)))
     expected = EXPECTED[name]
     found = pairs(messages)
     if name in LEARNT_ONLY:

@@ -73,7 +73,7 @@ def test_openai(read, capfd):
     errors = capfd.readouterr().err
     assert "1 part(s) of messages are not text" in errors and "1 turn(s) have no text" in errors
     assert not read(lines({"messages": turns, "label": False}))[-1].target
-    assert tree(read(lines({"messages": [turns[1], turns[-1], turns[-1]]}), merge_turns=True))["Bye Bye"] == "Look"
+    assert tree(read(lines({"messages": [turns[1], turns[-1], turns[-1]]}), merge_turns=True))["Bye\nBye"] == "Look"
 
 
 def test_sharegpt_in_an_array_or_inside_an_object(read):
@@ -183,7 +183,7 @@ def test_merging_and_choosing_targets(read):
         "ticket,who,kind,said\n1,Ann,customer,a\n1,Ann,customer,\n1,Ann,customer,b\n1,Bot 7,agent,c\n1,Ann,customer,d\n"
     )
     options = {"columns": {"text": "SAID"}, "merge_turns": True}
-    assert tree(read(content, **options)) == {"": None, "a b": None, "c": "a b", "d": "c"}
+    assert tree(read(content, **options)) == {"": "a\nb", "a\nb": None, "c": "a\nb", "d": "c"}
     for choice in {"target_speaker": r"^Bot \d"}, {"target_if": (Condition.parse("Kind=Agent"),)}:
         assert [message.text for message in read(content, **options, **choice) if message.target] == ["c"]
     with pytest.raises(UserError, match="no column or key type"):

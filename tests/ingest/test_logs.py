@@ -47,13 +47,14 @@ def test_a_gap_that_cannot_be_applied_is_not_ignored_in_silence(read, capfd):
 
 
 def test_merging_stops_at_a_silence_and_keeps_quotes(read):
-    assert threads(read(whatsapp((1, "Al", "a"), (1, "Al", "b"), (2, "Al", "c")), merge_turns=True)) == [["a b"], ["c"]]
+    log = whatsapp((1, "Al", "a"), (1, "Al", "b"), (2, "Al", "c"))
+    assert threads(read(log, merge_turns=True)) == [["a\nb"], ["c"]]
     said = [("Al", "a", None), ("Al", "b", None), ("Bo", "c", None), ("Bo", "d", 2)]
     messages = [
         {"id": n, "type": "message", "date_unixtime": "1", "from": who, "text": text, "reply_to_message_id": to}
         for n, (who, text, to) in enumerate(said, 1)
     ]
-    assert pairs(read(json.dumps({"messages": messages}), merge_turns=True)) == [("a b", "c"), ("a b", "d")]
+    assert pairs(read(json.dumps({"messages": messages}), merge_turns=True)) == [("a\nb", "c"), ("a\nb", "d")]
 
 
 def test_a_long_chat_has_a_validation_split(command, tmp_path):
@@ -113,7 +114,7 @@ def test_an_edit_or_a_deletion_does_not_part_two_exports(folder):
 def test_the_report_offers_an_option_that_learns_one_speaker(command, tmp_path, name):
     speakers = ["Bo", name, f"{name}x", name, name]
     (tmp_path / "chat").write_text(whatsapp(*((1, speaker, f"text {n}") for n, speaker in enumerate(speakers))))
-    arguments = "prepare", tmp_path / "chat", "--out", tmp_path / "corpus"
+    arguments = "prepare", tmp_path / "chat", "--no-merge-turns", "--out", tmp_path / "corpus"
     _, output, _ = command(*arguments)
     assert f"Learning 4 replies, by {name} 75%, {name}x 25%." in output
     _, output, _ = command(*arguments, *shlex.split(re.search(r"give (--target-speaker .*)\.$", output)[1]))

@@ -202,7 +202,7 @@ def test_results_are_matched_by_id_and_merging_swallows_none(read):
         ("", CALLS, None, True),
         ("", [], "wind", False),
         ("low", [], "tide", False),
-        (f"{ANSWER} {ANSWER}", [], None, True),
+        (f"{ANSWER}\n{ANSWER}", [], None, True),
     ]
 
 

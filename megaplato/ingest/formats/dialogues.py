@@ -15,7 +15,7 @@ def utterance(
     return Message("", "", None, speaker, text.strip(), target=target, role=role, split=split, source=origin.source)
 
 
-def threads_of_dialogues(dialogues: Iterable[list[Message]], merge_turns: bool = False) -> Iterator[Message]:
+def threads_of_dialogues(dialogues: Iterable[list[Message]], merge_turns: bool | None = False) -> Iterator[Message]:
     """Makes a thread of each dialogue. A message with no id answers the one before; one with an id keeps its parent."""
     for number, dialogue in enumerate(dialogues, 1):
         may_merge = merge_turns and not dialogue[0].id

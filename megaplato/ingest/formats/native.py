@@ -23,7 +23,7 @@ from megaplato.text.message import NO_EXTRAS, Extras, Message, ToolCall
 log = logging.getLogger(__name__)
 
 _KEYS = {"thread", "id", "parent", "text"}
-_OPTIONAL = {"speaker", "knowledge", "target", "role", "forum", "split", "log"}
+_OPTIONAL = {"speaker", "knowledge", "target", "role", "forum", "split", "log", "burst"}
 _OF_ASSISTANTS = {"reasoning", "tool_calls", "result_of", "tools"}
 
 
@@ -59,6 +59,7 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
                 forum=as_name("forum", fields.get("forum")),
                 split=as_split("split", fields.get("split")) or record.split,
                 in_log=fields.get("log") is True,
+                is_burst=fields.get("burst") is True,
                 extras=extras,
                 tools=tools,
                 source=record.source,

@@ -50,7 +50,7 @@ def recognises(file: DialogueFile) -> bool:
 
 
 def read(file: DialogueFile) -> Iterator[Message]:
-    return threads_of_dialogues(_dialogues(file), file.reading.merge_turns)
+    return threads_of_dialogues(_dialogues(file), merge_turns=file.reading.merge_turns is not False)
 
 
 def _speaker(text: str) -> str | None:

@@ -3,21 +3,32 @@
 Each step adds to the table `dropped`, which has a `row` and the `rule` that it broke. `drop_subtrees` comes last, and
 removes them from `messages`.
 
+A burst is not lost for one of its messages. The rules on length and on what a text may not hold judge each of its
+lines, and take out those that break them. The other rules judge it as a whole.
+
 Chinese has no spaces and packs a word into a character or two, so a character counts as a word wherever words count.
 The rules on a text's form are for prose, so they pass over a tool's result and a call that has no text.
 """
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
 
 from megaplato.ingest.database import Database
 from megaplato.ingest.linking import find_roots
 from megaplato.ingest.preparing.rules import Rules
+from megaplato.ingest.spool import BURST_LINES
 from megaplato.terminal import progress
 from megaplato.text.chinese import han_count
 from megaplato.text.tokenizers import Tokenizer
 
+log = logging.getLogger(__name__)
+
 BENEATH = "beneath a dropped message"
+_BY_LINE = ("max_characters", "urls", "max_word", "strings", "words")  # in a burst, and so is max_pieces
+_BAD_LINES = pa.schema({"row": pa.int64(), "place": pa.int64(), "rule": pa.string()})
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\x{3000}-\x{303f}\x{30fc}\x{ff00}-\x{ffef}"
 _LETTERS_IN_A_CHARACTER = 4  # about as many as in the English word for it
 _URL = r"(?i)https?://|ftp://|\bwww\.|\b[a-z0-9-]+\.(com|org|net|edu|gov|io|cn|co|ly)/"
@@ -62,13 +73,18 @@ def find_repeated(db: Database, rules: Rules) -> None:
 def apply_text_rules(db: Database, rules: Rules) -> None:
     """Applies the rules that need no tokenizer. A message that breaks several is counted under the first."""
     tests = [(name, test, value) for name, test, value in _tests(rules) if value is not None]
-    cases = " ".join(f"WHEN {test} THEN '{name}'" for name, test, _ in tests)
+    if by_line := [each for each in tests if each[0] in _BY_LINE]:
+        cases = " ".join(f"WHEN {test} THEN '{name}'" for name, test, _ in by_line)
+        judged = f"SELECT row, place, CASE {cases} END AS rule FROM (SELECT *, true AS is_prose FROM {BURST_LINES})"
+        db.create("bad_lines", f"FROM ({judged}) WHERE rule NOTNULL", *(value for _, _, value in by_line))
+        _drop_lines(db)
+    cases = " ".join(f"WHEN NOT (is_burst AND {name in _BY_LINE}) AND {test} THEN '{name}'" for name, test, _ in tests)
     db.run(
         f"""INSERT INTO dropped FROM (
             SELECT row, CASE {cases}
                 WHEN is_prose AND text_digest IN (FROM repeated) THEN 'max_repeats' END AS rule
             FROM (SELECT *, {_IS_PROSE} AS is_prose FROM spooled)
-            JOIN (SELECT row, text_digest FROM messages) USING (row)
+            JOIN (SELECT row, text_digest FROM messages) USING (row) ANTI JOIN dropped USING (row)
         ) WHERE rule IS NOT NULL""",
         *(value for _, _, value in tests),
     )
@@ -80,6 +96,23 @@ def apply_text_rules(db: Database, rules: Rules) -> None:
             WHERE len(list_intersect(reply.pairs, before.pairs)) > ? * len(reply.pairs)""",
             rules.max_overlap,
         )
+
+
+def _drop_lines(db: Database) -> None:
+    """Takes the `bad_lines` out of their bursts, and drops each burst that has no other."""
+    db.create("bad_lines", "FROM bad_lines SEMI JOIN messages USING (row) ANTI JOIN dropped USING (row)")
+    db.create(
+        "shortened",
+        f"""SELECT row, trim(string_agg(text, chr(10) ORDER BY place), chr(10)) AS text
+        FROM {BURST_LINES} SEMI JOIN bad_lines USING (row) ANTI JOIN bad_lines USING (row, place)
+        GROUP BY row HAVING NOT bool_and(is_blank(text))""",
+    )
+    emptied = "SELECT row, arg_min(rule, place) FROM bad_lines ANTI JOIN shortened USING (row) GROUP BY row"
+    db.run(f"INSERT INTO dropped {emptied}")
+    if counts := db.run("SELECT rule, count(*) FROM bad_lines SEMI JOIN shortened USING (row) GROUP BY 1 ORDER BY 1"):
+        log.info("Cleaning took lines out of bursts: %s.", ", ".join(f"{rule} {count:,}" for rule, count in counts))
+        db.change_texts("shortened")
+    db.run("DROP TABLE bad_lines")
 
 
 def _tests(rules: Rules) -> Iterator[tuple[str, str, object]]:
@@ -121,20 +154,31 @@ def apply_piece_rules(db: Database, rules: Rules, tokenizer: Tokenizer) -> None:
     """Applies the limits on a message's number of tokens."""
     if rules.min_pieces is None and rules.max_pieces is None:
         return
+    if rules.max_pieces is not None:
+        db.create_from("bad_lines", _BAD_LINES, _long_lines(db, rules.max_pieces, tokenizer))
+        _drop_lines(db)
     others = f"SELECT row FROM dropped UNION ALL SELECT row FROM spooled WHERE NOT ({_IS_PROSE})"
     db.create("remaining", f"SELECT row FROM messages ANTI JOIN ({others}) USING (row) ORDER BY row")
     with progress("Counting pieces", db.value("SELECT count(*) FROM remaining")) as advance:
-        for found, spooled in db.beside_texts("remaining", ["text"]):
-            texts = spooled["text"].to_pylist()
+        for found, spooled in db.beside_texts("remaining", ["text", "is_burst"]):
+            texts, are_bursts = spooled["text"].to_pylist(), spooled["is_burst"].to_pylist()
             breaches: dict[str, list[int]] = {"min_pieces": [], "max_pieces": []}
-            for row, text, pieces in zip(found["row"].tolist(), texts, tokenizer.encode(texts), strict=True):
+            encoded = zip(found["row"].tolist(), texts, are_bursts, tokenizer.encode(texts), strict=True)
+            for row, text, is_burst, pieces in encoded:
                 if rules.min_pieces is not None and max(len(pieces), han_count(text)) < rules.min_pieces:
                     breaches["min_pieces"].append(row)
-                elif rules.max_pieces is not None and len(pieces) > rules.max_pieces:
+                elif rules.max_pieces is not None and len(pieces) > rules.max_pieces and not is_burst:
                     breaches["max_pieces"].append(row)
             for rule, rows in breaches.items():
                 db.run("INSERT INTO dropped SELECT unnest(?::BIGINT[]), ?", rows, rule)
             advance(len(texts))
+
+
+def _long_lines(db: Database, most: float, tokenizer: Tokenizer) -> Iterator[tuple[int, int, str]]:
+    """Yields the rows of `bad_lines` for max_pieces."""
+    for row, place, text in db.rows(f"SELECT row, place, text FROM {BURST_LINES} SEMI JOIN messages USING (row)"):
+        if len(tokenizer.encode([text])[0]) > most:
+            yield row, place, "max_pieces"
 
 
 def drop_subtrees(db: Database) -> None:

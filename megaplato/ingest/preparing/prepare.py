@@ -169,6 +169,8 @@ def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recip
         if recipe.reading.target_speaker or recipe.reading.target_if:
             seen = db.run("SELECT speaker FROM spooled WHERE speaker NOTNULL GROUP BY 1 ORDER BY count(*) DESC LIMIT 8")
             cause = f"--target-speaker or --target-if chose none. Some speakers: {', '.join(name for (name,) in seen)}."
+        elif db.value("SELECT bool_or(is_burst) FROM spooled"):
+            cause += " One speaker's messages in a row are one turn, unless you give --no-merge-turns."
         if not recipe.reading.target_speaker and learn_only_assistants(db, bool(recipe.reading.target_if)):
             cause = f"only an assistant's turns are learnt, and {cause}"
         splits.refuse_empty_splits(db, given, cause)

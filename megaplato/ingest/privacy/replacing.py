@@ -6,13 +6,13 @@
 4. A value that several messages of a thread have gets a stand-in, and any other a mask.
 
 A message with reasoning, calls or a result is searched as the passages that `passages.py` makes of it. The definitions
-of a thread's tools count as one more of its messages.
+of a thread's tools count as one more of its messages. A burst is searched whole, and also as the messages that it was.
 """
 
 import logging
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, groupby, islice
 from operator import itemgetter
@@ -50,7 +50,7 @@ from megaplato.ingest.privacy.passages import (
 from megaplato.ingest.privacy.passwords import is_odd
 from megaplato.ingest.privacy.span import Span
 from megaplato.ingest.privacy.stand_ins import stand_in
-from megaplato.ingest.spool import ListFile, decoded_extras, encoded_extras
+from megaplato.ingest.spool import BURST_LINES, ListFile, decoded_extras, encoded_extras
 from megaplato.text.message import Message
 
 log = logging.getLogger(__name__)
@@ -78,19 +78,23 @@ _NAMES = pa.schema({"speaker": pa.string(), "name": pa.string()})
 
 # A long message asks its question at its end. The cue alone is much the quicker to look for.
 _ASKING = f"""
-SELECT row AS asked, {_THREAD} AS thread, thread AS thread_name, id, right(text, 200) AS question FROM spooled
+SELECT row AS asked, place, {_THREAD} AS thread, thread AS thread_name, id, right(text, 200) AS question
+FROM (SELECT *, 0 AS place FROM spooled UNION ALL BY NAME FROM {BURST_LINES})
 WHERE is_result IS NULL
 AND CASE WHEN regexp_matches(text, ?) THEN regexp_matches(question, ?) OR regexp_matches(question, ?) END
 """
+_REACH = 3  # messages after a question that may answer it
 # The replies to each question, and the next few messages, since in a group others may speak first.
 _ANSWERS = f"""
 WITH places AS (
     SELECT row, {_THREAD} AS thread, parent FROM spooled WHERE thread IN (SELECT thread_name FROM questions)
 )
-SELECT row, arg_max(question, asked) AS question FROM (
-    SELECT places.row, question, asked FROM places JOIN questions ON places.thread = questions.thread AND parent = id
+SELECT row, arg_max(question, [asked, place]) AS question FROM (
+    SELECT places.row, question, asked, place
+    FROM places JOIN questions ON places.thread = questions.thread AND parent = id
     UNION ALL
-    SELECT places.row, question, asked FROM places JOIN (FROM questions, range(1, 4) AS later(steps)) AS near
+    SELECT places.row, question, asked, place
+    FROM places JOIN (FROM questions, range(1, {_REACH + 1}) AS later(steps)) AS near
     ON places.thread = near.thread AND places.row = asked + steps
 ) GROUP BY row
 """
@@ -192,15 +196,33 @@ def _join_passages(db: Database) -> None:
 def _found(db: Database, clue: str, with_public: bool) -> Iterator[tuple[Any, ...]]:
     db.create("questions", _ASKING, *(f"(?i){pattern}" for pattern in (ANY_CUE, *QUESTIONS)))
     db.create("answers", _ANSWERS)
-    suspects = f"""SELECT row, {_THREAD}, text, extras, question FROM searched LEFT JOIN answers USING (row)
-        WHERE question NOTNULL OR called NOTNULL OR is_result OR regexp_matches(whole, ?)"""
-    for row, thread, text, encoded, question in db.rows(suspects, clue):
+    suspects = f"""SELECT row, {_THREAD}, text, extras, question, is_burst, asking
+        FROM searched LEFT JOIN answers USING (row)
+        LEFT JOIN (SELECT asked AS row, list(place) AS asking FROM questions WHERE place > 0 GROUP BY 1) USING (row)
+        WHERE question NOTNULL OR asking NOTNULL OR called NOTNULL OR is_result OR regexp_matches(whole, ?)"""
+    for row, thread, text, encoded, question, is_burst, asking in db.rows(suspects, f"(?m){clue}"):
+        for offset, line, asked in _lines_of(text, question or "", asking or ()) if is_burst else ():
+            for span in _spans_in(Passage(line), asked, with_public):
+                yield _record(row, thread, line, span, offset)
         extras = decoded_extras(encoded)
         for offset, passage in with_offsets(passages_of(text, extras) if encoded else [Passage(text)]):
             asked = "" if offset or extras.result_of else question or ""
             find = _spans_in_short if encoded and len(passage.text) < _LONGEST_SOUGHT else _spans_in
             for span in find(passage, asked, with_public):
                 yield _record(row, thread, passage.text, span, offset)
+
+
+def _lines_of(burst: str, question: str, asking: Container[int]) -> Iterator[tuple[int, str, str]]:
+    """Yields each line after its offset, with the question that it may answer.
+
+    That is the `question` before the burst, or one of its own lines, whose places are `asking`.
+    """
+    offset = asked_at = 0
+    for place, line in enumerate(burst.split("\n"), 1):
+        yield offset, line, question if place - asked_at <= _REACH else ""
+        if place in asking:
+            question, asked_at = line[-200:], place
+        offset += len(line) + 1
 
 
 def _spans_in(passage: Passage, question: str, with_public: bool) -> list[Span]:

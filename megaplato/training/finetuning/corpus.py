@@ -50,10 +50,11 @@ def provide_corpus(inputs: Inputs, folder: RunFolder, state: State | None) -> No
 
 
 def _resume_unrecorded(inputs: Inputs, folder: RunFolder, state: State, own: Corpus | None) -> None:
-    """For a run of release 232cdf5, which recorded no digest, and replaced no details unless it was told to."""
+    """For a run of release 232cdf5, which recorded no digest, and redacted or merged only if it was told to."""
     reading = inputs.recipe.reading
-    as_then = replace(inputs, recipe=replace(inputs.recipe, reading=replace(reading, redact=bool(reading.redact))))
-    with _rebuilt(as_then, folder) as new:
+    merges = bool(reading.merge_turns)
+    as_then = replace(reading, redact=bool(reading.redact), merge_turns=merges, merges_with_spaces=merges)
+    with _rebuilt(replace(inputs, recipe=replace(inputs.recipe, reading=as_then)), folder) as new:
         if new.fingerprint == state.corpus:
             if not own:
                 folder.replace_corpus(new.folder)
