@@ -135,6 +135,8 @@ class SampleLayout:
     labels: str | None = _one_of(None, "roles", "names")
     # With names, whom the model speaks as unless it is told. None is "assistant".
     speaker: str | None = None
+    # In a chat template, the system prompt of each conversation that has none. None leaves that to the template.
+    system: str | None = None
     # In a chat template, whether the model is asked to reason before it replies, unless a request says otherwise.
     reasoning: bool = False
 

@@ -139,17 +139,17 @@ class Utterance:
                 f"model can read {layout.longest - 1:,}. Shorten it."
             )
         if in_steps and found.dropped and len(chat.turns) - found.dropped < (layout.max_turns or math.inf):
-            kept = self._kept_in_steps(len(chat.turns) - found.dropped, layout.longest - room, tokenizer)
+            kept = self._kept_in_steps(len(chat.turns) - found.dropped, layout.longest - room, layout.system, tokenizer)
             found = fitted(replace(chat, layout=replace(layout, max_turns=kept)))
         _, turns = self._totals_before(tokenizer)
         return sample_of(found.prompt.tolist(), [tokenizer.closing]), turns - len(chat.turns) + found.dropped
 
-    def _kept_in_steps(self, most: int, limit: int, tokenizer: Tokenizer) -> int:
+    def _kept_in_steps(self, most: int, limit: int, system: str | None, tokenizer: Tokenizer) -> int:
         """Returns how many of the `most` newest turns come after the first of some marks, if that leaves any.
 
         The marks lie at equal steps of tokens from the dialogue's beginning, so they stay as it grows.
         """
-        fixed = sum(map(len, tokenizer.encode([*self.knowledge, *self.tools])))
+        fixed = sum(map(len, tokenizer.encode([*(self.knowledge or [system or ""]), *self.tools])))
         step = max(1, (limit - fixed) // _STEPS)
         oldest_first = [*islice(self.history(), most + 1)][::-1]
         before, *starts = (each._totals_before(tokenizer)[0] for each in oldest_first)

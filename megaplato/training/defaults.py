@@ -6,13 +6,17 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from megaplato.config import Config, SampleLayout
+from megaplato.config import Config, DataConfig, SampleLayout
 from megaplato.data.corpus import Corpus, read_report
+from megaplato.data.layouts.chat import template_of
 from megaplato.data.mixture import has_knowledge, stored_folders
 from megaplato.data.threads.knowledge import cheaper_knowledge_position
+from megaplato.errors import UserError
 from megaplato.model.spec import ARCHITECTURES
 from megaplato.objectives import objective_class
 from megaplato.storage.run_folder import RunFolder
+from megaplato.storage.tokenizers import open_tokenizer
+from megaplato.terminal import excerpt
 from megaplato.text.tokenizers import has_chat_template
 
 log = logging.getLogger(__name__)
@@ -41,6 +45,8 @@ def adapt_defaults(config: Config, given: set[str], inherited: dict[str, Any]) -
     folders = stored_folders(config.data.path)
     if folders and has_chat_template(folders[0]) and objective_class(config.objective.name).takes_threads:
         _suit_template(config.data, given, inherited, [read_report(folder) for folder in folders])
+    if folders:
+        settle_system(config.data, "data.system" in given)
     if "data.max_knowledge" not in given:
         _make_room_for_knowledge(config, given)
     if config.data.is_threaded:
@@ -60,6 +66,26 @@ def widen_context(config: Config, given: set[str]) -> bool:
     room = max(3, positions - data.max_knowledge - data.max_response)
     data.max_context = state.spec.sample_layout.max_context if state else room
     return True
+
+
+def settle_system(data: DataConfig, is_given: bool) -> None:
+    """Trims data.system, as many templates do, and refuses one that the model would not see alike everywhere."""
+    data.system = (data.system or "").strip() or None
+    if not data.system:
+        return
+    if not data.is_templated:
+        if is_given:
+            raise UserError(
+                "A system prompt needs a chat template, and this model is trained in none. Leave out --system and "
+                "data.system. Such a model takes a persona as its dialogues' knowledge, or from `chat --persona`."
+            )
+        log.warning("This run has no chat template, so it leaves out the starting model's system prompt.")
+        data.system = None
+    elif not template_of(data, open_tokenizer(stored_folders(data.path)[0])).is_plain_text(data.system):
+        raise UserError(
+            f"The system prompt {excerpt(data.system)} holds one of the model's special tokens, or something that is "
+            "not text, which transformers and Ollama would read otherwise than training. Give one without it."
+        )
 
 
 def _suit_template(

@@ -22,7 +22,7 @@ from megaplato.errors import UserError
 Overrides = dict[str, Any]
 
 PATH_KEYS = ("data.path", "init.path", "curriculum.model", "run.dir")
-TEXT_KEYS = (*PATH_KEYS, "wandb.project", "data.speaker")
+TEXT_KEYS = (*PATH_KEYS, "wandb.project", "data.speaker", "data.system")
 _KEYS = [key for key, _ in dotted(asdict(Config()))]
 _OPEN_SECTIONS = ("parallel.deepspeed.", "stages.")  # whose keys are the user's own
 _ESCAPED_MISSING = f"{MISSING}\0"  # OmegaConf has no escape of its own for the text ???

@@ -29,6 +29,8 @@ class ChatIndex(Index):
     def _settings(self) -> dict[str, object]:
         layout = self._layout
         shown = {name: getattr(layout, name) for name in ("labels", "reasoning", "max_turns", "knowledge_order")}
+        if layout.system:  # an index with none keeps the name that it had before there was such a key
+            shown["system"] = layout.system
         return shown | {"has_knowledge": layout.max_knowledge > 0, "limit": layout.longest}
 
     def _cuts(self, folder: Path, scratch: Path) -> Iterator[Cut]:

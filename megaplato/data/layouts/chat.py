@@ -1,7 +1,8 @@
 """The layout in a chat template, for data.labels. The ids are those that the model's own template gives.
 
-Whoever replies is the assistant and everyone else the user, unless names are shown. Knowledge is the system prompt.
-Only whole turns are ever left out, from the oldest on. data/chats/ merges what the samples have in common.
+Whoever replies is the assistant and everyone else the user, unless names are shown. The system prompt is the
+knowledge, or else data.system. Only whole turns are ever left out, from the oldest on. data/chats/ merges what the
+samples have in common.
 """
 
 import json
@@ -166,6 +167,8 @@ class Chat:
         if self.knowledge:
             ordered = reversed(self.knowledge) if self.layout.knowledge_order == "reversed" else self.knowledge
             messages.append({"role": SYSTEM, "content": "\n".join(ordered)})
+        elif self.layout.system:
+            messages.append({"role": SYSTEM, "content": self.layout.system})
         numbers = count(1)
         unanswered: list[dict[str, Any]] = []
         for turn, speaker in zip(turns[dropped:], speakers[dropped:], strict=True):

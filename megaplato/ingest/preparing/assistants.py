@@ -1,6 +1,7 @@
 """Where people talk with an assistant, only the assistant's replies are learnt. Its users' turns are context."""
 
 import logging
+import re
 
 from megaplato.ingest.database import Database
 from megaplato.ingest.preparing.splits import IS_SAMPLE
@@ -32,6 +33,11 @@ SELECT row FROM messages LEFT JOIN (SELECT row, role AS part FROM roles) USING (
     part = 'user' OR (part IS NULL AND thread IN (FROM assisted))
 )
 """
+
+
+def is_role(speaker: str) -> bool:
+    """Returns whether a speaker is called by their part in a chat with an assistant."""
+    return any(re.fullmatch(role, speaker) for role in (_ASSISTANT, _LIKELY_ASSISTANT, _USER))
 
 
 def learn_only_assistants(db: Database, has_chosen: bool) -> bool:

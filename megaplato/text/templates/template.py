@@ -21,6 +21,7 @@ from megaplato.text.templates.writing import with_fixed_date, with_names_as_role
 
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _OPEN_THOUGHT = re.compile(r"<think>(\s*)$")
+_UNWRITABLE = re.compile("[\0\ud800-\udfff]")  # a surrogate stands for a byte that was not UTF-8
 
 # The texts of the trials, which no template has.
 _ASKED, _ANSWERED, _TOLD, _THOUGHT_OF, _RESULT, _NAME = "Zq1", "Zq2", "Zq3", "Zq4", "Zq5", "Zq6"
@@ -88,6 +89,10 @@ class ChatTemplate:
     def text_of(self, messages: Sequence[ChatMessage], tools: tuple[str, ...] = (), **variables: Any) -> str:
         """Returns the text that `prompt` encodes."""
         return self._encoder.unmarked(self._render(self._prepared(messages, tools), tools, True, variables))
+
+    def is_plain_text(self, text: str) -> bool:
+        """Returns whether other programs give this text the same ids. They would obey a control token in it."""
+        return self._encoder.marked(text) == self._encoder.unmarked(text) and not _UNWRITABLE.search(text)
 
     def exchange(
         self, messages: Sequence[ChatMessage], tools: tuple[str, ...] = (), **variables: Any
