@@ -7,16 +7,19 @@ window, so that a later prompt can share any beginning of it. recurrent_cache.py
 and delta rules.
 
 In the thread style a prefix is causal, so what it has in common with a recent one is not fed again: see memory.py.
+Neither is what it has in common with the one before it in its batch, such as a system prompt.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from megaplato.data.chats.trie import common_length
 from megaplato.data.sample import Sample
 from megaplato.inference.cudnn import without_cudnn_attention
 from megaplato.inference.footprint import footprint_of
@@ -82,7 +85,8 @@ class KVCache:
             last_rows = torch.tensor([sample.prefix for sample in samples]).cumsum(0) - 1
             latents = Slots(last_rows.to(model.device), objective.latent_vectors(model, [each.z for each in prompts]))
         openings = np.array([[ids[sample.prefix] for ids in sample.ids] for sample in samples]).T
-        ids = np.concatenate([_prefix_ids(sample) for sample in samples], 1)
+        shared = [0, *(cls.shared_rows(model, *pair) for pair in pairwise(samples))]
+        ids = np.concatenate([_prefix_ids(sample)[:, known:] for sample, known in zip(samples, shared, strict=True)], 1)
         lengths, is_causal = [sample.prefix for sample in samples], samples[0].is_causal
         if memory and is_causal and len(samples) == 1:
             for _ in cls.read_ahead(model, samples[0], memory):  # so that a pass has a bounded size
@@ -92,10 +96,21 @@ class KVCache:
             return cls(model, openings, [whole.slots], RecurrentCache(lengths, whole.states))
         pool, recurrent = pool_of(model), RecurrentCache(lengths, {})
         with pool.held():
-            pool.collect(sum(lengths))
-            rows = [_prefix_rows(pool.extended(NO_SLOTS, length), 0, is_causal) for length in lengths]
+            pool.collect(ids.shape[1])
+            rows, slots = [], NO_SLOTS
+            for length, known in zip(lengths, shared, strict=True):  # a layer writes all its keys before it reads any
+                slots = pool.extended(slots[:known], length - known)
+                rows.append(_prefix_rows(slots, known, is_causal))
             _forward(model, ids, _PassMixer(pool, rows, [recurrent]), latents, read_rows=0)
         return cls(model, openings, [each.prefix for each in rows], recurrent)
+
+    @staticmethod
+    def shared_rows(model: Backbone, before: Sample, sample: Sample) -> int:
+        """Returns how many rows a prefix takes from the one before it in a batch. It always feeds its last."""
+        if not sample.is_causal or footprint_of(model).states:
+            return 0
+        pairs = zip(_prefix_ids(before), _prefix_ids(sample)[:, :-1], strict=True)
+        return min(common_length(*pair) for pair in pairs)
 
     @staticmethod
     @torch.inference_mode()

@@ -33,6 +33,10 @@ class PathCache:
         return cls(generator.model, [prompt.sample for prompt in prompts])
 
     @staticmethod
+    def shared_rows(model: Backbone, before: Sample, sample: Sample) -> int:
+        return 0
+
+    @staticmethod
     def read_ahead(model: Backbone, sample: Sample, memory: Memory) -> Iterator[int]:
         return iter(())
 

@@ -211,24 +211,28 @@ class Responder:
         """Yields the requests' prompts in batches. None is over full, except one that holds a single prompt."""
         layout, most_tokens = self.generator.layout, self.cache_tokens
         reply_tokens = min(self.decoding.max_tokens, _USUAL_REPLY if layout.is_templated else layout.max_response)
-        batch, rows, longest = Batch(), 0, 0
+        batch, rows, longest, fed = Batch(), 0, 0, 0
 
-        def fullness(prompts: int, rows: int, longest: int) -> float:
+        def fullness(prompts: int) -> float:
             """Recurrent layers pad all prompts to the longest."""
-            tokens = prompts * longest + rows * self.footprint.tokens_of_candidate(longest, reply_tokens)
+            prefixes = prompts * longest if self.footprint.states else fed
+            tokens = prefixes + rows * self.footprint.tokens_of_candidate(longest, reply_tokens)
             return max(rows / _ROWS_AT_ONCE, tokens / most_tokens)
 
         for given in requests:
             request = replace(given, text="", extras=NO_EXTRAS)  # also a new object, so that equal requests stay apart
             for prompt in self._prompts(request, most_tokens, reply_tokens):
                 own = self.decoding.beams if self.decoding.strategy == "beam" else len(prompt.draws or ())
-                rows, longest = rows + own, max(longest, prompt.sample.prefix)
-                if batch.prompts and fullness(len(batch.prompts) + 1, rows, longest) > 1:
+                length = prompt.sample.prefix
+                rows, longest, fed = rows + own, max(longest, length), fed + length
+                if batch.prompts:
+                    fed -= self.cache_type.shared_rows(self.generator.model, batch.prompts[-1].sample, prompt.sample)
+                if batch.prompts and fullness(len(batch.prompts) + 1) > 1:
                     yield batch
-                    batch, rows, longest = Batch(), own, prompt.sample.prefix
+                    batch, rows, longest, fed = Batch(), own, length, length
                 batch.requests.append(request)
                 batch.prompts.append(prompt)
-                batch.fullness = fullness(len(batch.prompts), rows, longest)
+                batch.fullness = fullness(len(batch.prompts))
         if batch.prompts:
             yield batch
 

@@ -110,7 +110,7 @@ def generator(request, corpus):
 
 @pytest.mark.parametrize("decoding", STRATEGIES, ids=lambda decoding: decoding.strategy)
 def test_cached_equals_uncached_and_batched_equals_single(generator, decoding):
-    (model, tokenizer), spec = generator, generator.spec
+    model, tokenizer, spec = generator.model, generator.tokenizer, generator.spec
     samples = [request(texts, ("i ski",)).fitted(spec.sample_layout, tokenizer) for texts in DIALOGUES]
     prompts = [Prompt(sample, n if generator.objective.latents else None, n) for n, sample in enumerate(samples)]
 
