@@ -28,7 +28,8 @@ class Question(NamedTuple):
 
     def is_settled_by(self, beginning: str) -> bool:
         """Returns whether a reply that begins so has the answer, even if its last word or number goes on."""
-        return self.is_answered_by(beginning.rstrip(_NUMERALS + "\ufffd") + "0")
+        beginning = beginning.rstrip(_NUMERALS + "\ufffd")
+        return self.is_answered_by(beginning) and self.is_answered_by(beginning + "0")
 
 
 def questions_in(language: str) -> list[Question]:
