@@ -41,8 +41,8 @@ def _reply_rows(figures: Figures, kind: str) -> Iterator[tuple[str, ...]]:
         yield _row(f"bits per byte of the {kind} replies", prediction["bits_per_byte"], ".3f")
     if voice := figures["voice"]:
         yield _row("words in a reply", voice["words"], ".1f")
-        if voice["wording"]:
-            yield _row("wording shared with the true replies", voice["wording"], ".0%")
+        if voice["spotted"]:
+            yield _row("spotted as a model's by their wording", voice["spotted"], ".0%")
 
 
 def _question_rows(figures: Figures) -> Iterator[tuple[str, ...]]:
@@ -78,14 +78,13 @@ def _on_prediction(figures: Figures, kind: str) -> Iterator[str]:
 def _on_voice(voice: Figures | None) -> Iterator[str]:
     if not voice:
         return
-    findings = []
-    if (gap := voice["words"]["after_less_true"])["interval"]:
-        findings.append(_by_sign(gap, "shorter than", "not clearly longer or shorter than", "longer than"))
-        findings[-1] = f"they are now {findings[-1]} the true ones"
-    if voice["wording"] and (change := voice["wording"]["difference"])["interval"]:
-        likeness = _by_sign(change, "less", "not clearly more or less", "more")
-        findings.append(f"worded {likeness} like them than before")
-    yield f"It wrote {voice['replies']:,} replies of its own{': ' if findings else ''}{', and '.join(findings)}."
+    chance = " A classifier tries to tell each from the true one, and 50% is chance." if voice["spotted"] else ""
+    yield f"It wrote {voice['replies']:,} replies of its own.{chance}"
+    length, spotting = voice["words"]["after_less_true"], voice["spotted"] and voice["spotted"]["difference"]
+    if length["interval"]:
+        size = _by_sign(length, "shorter", "not clearly longer or shorter", "longer")
+        ease = _by_sign(spotting, "harder", "not clearly harder or easier", "easier")
+        yield f"They are now {size} than the true ones, and {ease} to tell from them than before."
     if any((cut := voice["cut_off"]).values()):
         yield f"Of those, {cut['before']:,} before and {cut['after']:,} after were cut off, and would have been longer."
 

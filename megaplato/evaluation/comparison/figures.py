@@ -1,19 +1,28 @@
 """Turns two models' results into figures. They are plain JSON, and hold nobody's words. docs/evaluation.md has them."""
 
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from megaplato.evaluation.comparison.intervals import change_in_share, ratio, share
+from megaplato.evaluation.comparison.intervals import (
+    Estimate,
+    change_in_share,
+    cross_validated_mean,
+    mean,
+    ratio,
+    share,
+)
 from megaplato.evaluation.comparison.results import Results
+from megaplato.evaluation.comparison.spotting import spotted
 from megaplato.evaluation.comparison.tasks import Reply
-from megaplato.evaluation.comparison.wording import Wording
 from megaplato.evaluation.measures import reply_bytes
 from megaplato.evaluation.text import without_punctuation, words_of
 from megaplato.text.templates.template import split_thought
 
 Figures = dict[str, Any]
+Estimator = Callable[[np.ndarray, Sequence[str]], Estimate]  # from a value for each reply, and its conversation
 
 _LOST_EXAMPLES = 3
 
@@ -42,39 +51,41 @@ def _counts(replies: Sequence[Reply]) -> Figures:
     return {"replies": len(replies), "conversations": len({each.conversation for each in replies})}
 
 
-def _paired(old: Sequence[float], new: Sequence[float], weights: Sequence[int], replies: Sequence[Reply]) -> Figures:
-    return {
-        "before": sum(old) / sum(weights),
-        "after": sum(new) / sum(weights),
-        "difference": ratio(np.subtract(new, old), weights, [each.conversation for each in replies]),
-    }
-
-
 def _prediction(before: Results, after: Results) -> Figures:
     replies = after.tasks.scored
     sizes = [reply_bytes(each.utterance) for each in replies]
-    return _counts(replies) | {"bits_per_byte": _paired(before.bits, after.bits, sizes, replies)}
+    bits_per_byte = {
+        "before": sum(before.bits) / sum(sizes),
+        "after": sum(after.bits) / sum(sizes),
+        "difference": ratio(np.subtract(after.bits, before.bits), sizes, [each.conversation for each in replies]),
+    }
+    return _counts(replies) | {"bits_per_byte": bits_per_byte}
 
 
 def _voice(before: Results, after: Results) -> Figures:
-    tasks, replies = after.tasks, after.tasks.rewritten
+    replies = after.tasks.rewritten
+    conversations = [each.conversation for each in replies]
+    true = [split_thought(each.utterance.text)[1] for each in replies]
+    old, new = ([split_thought(each.text)[1] for each in results.written] for results in (before, after))
 
-    def means(measure: Callable[[str, str], float]) -> Figures:
-        def of(texts: Sequence[str]) -> list[float]:
-            pairs = zip(texts, replies, strict=True)
-            return [measure(split_thought(text)[1], reply.conversation) for text, reply in pairs]
+    def means(estimate: Estimator, true: list[float], old: list[float], new: list[float]) -> Figures:
+        return {
+            "true": fmean(true),
+            "before": fmean(old),
+            "after": fmean(new),
+            "difference": estimate(np.subtract(new, old), conversations),
+            "after_less_true": estimate(np.subtract(new, true), conversations),
+        }
 
-        old, new = (of([each.text for each in results.written]) for results in (before, after))
-        true, ones = of([each.utterance.text for each in replies]), [1] * len(replies)
-        gap = _paired(true, new, ones, replies)
-        return {"true": gap["before"]} | _paired(old, new, ones, replies) | {"after_less_true": gap["difference"]}
-
-    has_others = _counts(tasks.held_out)["conversations"] > 1
-    cut_off = [sum(not each.has_ended for each in results.written) for results in (before, after)]
+    words = ([float(len(without_punctuation(words_of(text)))) for text in texts] for texts in (true, old, new))
+    verdicts = (spotted(texts, true, conversations) for texts in (true, old, new))
     return _counts(replies) | {
-        "words": means(lambda text, _: len(without_punctuation(words_of(text)))),
-        "wording": means(Wording(tasks.held_out).likeness) if has_others else None,
-        "cut_off": dict(zip(("before", "after"), cut_off, strict=True)),
+        "words": means(mean, *words),
+        "spotted": means(cross_validated_mean, *verdicts) if len(set(conversations)) > 1 else None,
+        "cut_off": {
+            "before": sum(not each.has_ended for each in before.written),
+            "after": sum(not each.has_ended for each in after.written),
+        },
     }
 
 

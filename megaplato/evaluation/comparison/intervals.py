@@ -39,6 +39,23 @@ def ratio(numerators: ArrayLike, denominators: ArrayLike, conversations: Sequenc
     return Estimate(value=value, interval=[value - margin, value + margin])
 
 
+def mean(values: ArrayLike, conversations: Sequence[Hashable]) -> Estimate:
+    return ratio(values, np.ones(len(conversations)), conversations)
+
+
+def cross_validated_mean(values: ArrayLike, conversations: Sequence[Hashable]) -> Estimate:
+    """For a change in the accuracy of a classifier that each reply both teaches and tests, which doubles the variance.
+
+    If the verdicts happen to be all alike, the rule of three keeps the interval from closing.
+    """
+    found = mean(values, conversations)
+    if found["interval"]:
+        value = found["value"]
+        margin = max(math.sqrt(2) * (found["interval"][1] - value), 3 / len(conversations))
+        found["interval"] = [max(-1, value - margin), min(1, value + margin)]
+    return found
+
+
 def share(count: int, total: int) -> Estimate:
     """The interval is Wilson's, which is sound near 0 and 1 too."""
     middle = (count + _Z**2 / 2) / (total + _Z**2)

@@ -67,12 +67,12 @@ def choose_tasks(
     max_tokens = _limit_on_replies(texts, models)
     rewritten = _drawn(texts, max(1, budget // (_WRITING_SHARE * max_tokens)) if budget else None)
     questions = questions_in("English")
-    if is_chinese(held_out) and (not budget or all(map(_spells_chinese, models))):
+    if _is_chinese(held_out) and (not budget or all(map(_spells_chinese, models))):
         questions += questions_in("Chinese")
     return [Tasks(each.spec.sample_layout, held_out, scored, rewritten, max_tokens, questions) for each in readers]
 
 
-def is_chinese(replies: Sequence[Reply]) -> bool:
+def _is_chinese(replies: Sequence[Reply]) -> bool:
     text = "".join(each.utterance.text for each in replies)
     return han_count(text) > _CHINESE_SHARE * len(text)
 
