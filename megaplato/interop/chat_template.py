@@ -18,7 +18,7 @@ from megaplato.storage.hub import Source
 from megaplato.storage.json_config import JsonConfig
 from megaplato.text.templates.demands import ASSISTANT
 from megaplato.text.templates.template import TemplateRefusalError
-from megaplato.text.templates.writing import literal, with_defaults
+from megaplato.text.templates.writing import literal, with_defaults, without_system
 from megaplato.text.tokenizers.chat import CONFIG_FILE, TEMPLATE_FILE, ChatTokenizer
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
 
@@ -36,7 +36,7 @@ _REASONS = re.compile(r"\{%- set (enable_thinking|thinking) = \1 \| default\(tru
 def open_chat(
     source: Source, config: JsonConfig, loaded: LoadedTokenizer, positions: int
 ) -> tuple[ChatTokenizer, SampleLayout]:
-    """The layout takes all of the model's positions. An export of megaplato's keeps its speaker and its reasoning."""
+    """The layout takes all the model's positions. Our own export keeps its speaker, system prompt and reasoning."""
     inner = tokenizers.Tokenizer.from_buffer(loaded.description)
     stops = _stops(source, config, loaded, inner)
     named = ({"eos_token": stops[0]} if stops else {}) | loaded.named
@@ -46,6 +46,7 @@ def open_chat(
     if not jinja:
         jinja = given_template(source.template or _fitting_name(source, inner), named)
         settings.pop("response_template", None)  # it describes the replies of the model's own template
+    jinja, system = without_system(jinja)
     jinja, speaker = _without_speaker(jinja)
 
     files = {DESCRIPTION_FILE: loaded.description, TEMPLATE_FILE: jinja.encode()}
@@ -66,6 +67,7 @@ def open_chat(
         style="thread",
         labels="names" if tokenizer.template.shows_names else "roles",
         speaker=None if speaker == ASSISTANT else speaker,
+        system=system,
         reasoning=bool(_REASONS.search(jinja)),
     )
 

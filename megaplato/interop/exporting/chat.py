@@ -10,7 +10,7 @@ from megaplato.inference.responder import default_decoding
 from megaplato.model.weights import StoredModel
 from megaplato.terminal import excerpt
 from megaplato.text.templates.demands import ASSISTANT
-from megaplato.text.templates.writing import literal, with_defaults
+from megaplato.text.templates.writing import literal, with_defaults, with_system
 from megaplato.text.tokenizers.chat import ChatTokenizer
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer
 
@@ -64,7 +64,8 @@ def _as_trained(model: StoredModel, tokenizer: ChatTokenizer) -> str:
     defaults: dict[str, str | bool] = {"enable_thinking": layout.reasoning, "thinking": layout.reasoning}
     if layout.shows_names:
         defaults["default_speaker"] = _speaker(model, tokenizer)
-    return with_defaults(("" if template.holds_system else _SYSTEM_AS_USER) + template.jinja, defaults)
+    jinja = with_defaults(("" if template.holds_system else _SYSTEM_AS_USER) + template.jinja, defaults)
+    return with_system(jinja, layout.system)
 
 
 def _speaker(model: StoredModel, tokenizer: ChatTokenizer) -> str:

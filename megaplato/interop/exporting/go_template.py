@@ -21,7 +21,7 @@ from megaplato.interop.exporting.joints import (
 from megaplato.text.templates.demands import SYSTEM, USER
 
 _CONDITIONS = {"is_current": "$current", "has_system": "$.System", "has_tools": "$.Tools", "thinks": "$.Think"}
-_VALUES = {SYSTEM: "$.System", THOUGHT: ".Thinking", NAME: ".Function.Name"}
+_VALUES = {SYSTEM: "$system", THOUGHT: ".Thinking", NAME: ".Function.Name"}
 # Ollama has no function that trims a text, and its JSON has no spaces and escapes <, > and &.
 _DEFINE_TRIMMED = """\
 {{- define "trimmed" }}
@@ -73,8 +73,11 @@ _DEFINE_TOOL = r"""{{- define "toolINDENT" }}{{ $schema := .Function.Parameters 
 {{- end }}""".replace("ORDERED", _ORDERED)
 
 
-def go_template(joints: Joints, call_tag: str) -> str:
-    """`call_tag` is the text with which the model opens a call."""
+def go_template(joints: Joints, call_tag: str, system: str | None) -> str:
+    """`call_tag` is the text with which the model opens a call, and `system` the prompt of a request that has none.
+
+    The prompt is written into the template, since a Modelfile's SYSTEM cannot hold every text.
+    """
     parts = joints.by_part
     slots = {each for by in parts.values() for joint in by.values() for each in joint if isinstance(each, Slot)}
     lines = [_DEFINE_TRIMMED] if any(slot.form == "trimmed" for slot in slots) else []
@@ -98,6 +101,7 @@ def go_template(joints: Joints, call_tag: str) -> str:
         return [f"{{{{- if {condition} }}}}{part(kind)}{{{{ end }}}}"] if shown else []
 
     lines += [
+        "{{- $system := " + (f"or $.System {_quoted(system)}" if system else "$.System") + " }}",
         '{{- $question := 0 }}{{ $before := "' + START + '" }}{{ $current := true }}',
         '{{- range $number, $_ := .Messages }}{{ if eq .Role "user" }}{{ $question = $number }}{{ end }}{{ end }}',
         "{{- range $number, $_ := .Messages }}{{ $current = ge $number $question }}",
@@ -154,7 +158,11 @@ def _filled(slot: Slot) -> str:
 
 def _written(text: str) -> str:
     """Returns an action that writes just this text."""
-    return '{{ "' + "".join(map(_escaped, text)) + '" }}' if text else ""
+    return f"{{{{ {_quoted(text)} }}}}" if text else ""
+
+
+def _quoted(text: str) -> str:
+    return '"' + "".join(map(_escaped, text)) + '"'
 
 
 def _escaped(character: str) -> str:

@@ -91,8 +91,9 @@ def write_chat_files(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: 
 def _write_tokenizer(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: ChatSettings, folder: Path) -> None:
     """The generic class takes tokenizer.json as it is, where a family's own would build a tokenizer anew."""
     layout = model.spec.sample_layout
-    speaker = literal(shown_name(layout.speaker, tokenizer) or "")
-    jinja = chat.jinja.replace(speaker, printable(speaker))  # so that the file is safe to show in a terminal
+    jinja = chat.jinja
+    for text in literal(layout.system or ""), literal(shown_name(layout.speaker, tokenizer) or ""):
+        jinja = jinja.replace(text, printable(text))  # so that the file is safe to show in a terminal
     (folder / DESCRIPTION_FILE).write_bytes(tokenizer.files[DESCRIPTION_FILE])
     (folder / TEMPLATE_FILE).write_bytes(jinja.encode())
     source = json.loads(tokenizer.files.get(CONFIG_FILE, b"{}"))

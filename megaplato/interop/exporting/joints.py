@@ -85,12 +85,13 @@ class Joints:
     faults: list[str] = field(default_factory=list)  # where they do not give the template's prompt
 
 
-def joints_of(template: ChatTemplate, with_tools: bool, may_think: bool) -> Joints:
+def joints_of(template: ChatTemplate, with_tools: bool, may_think: bool, always_has_system: bool = False) -> Joints:
     """`may_think` is whether a request can ask for reasoning."""
     joints = Joints()
     chats = _CHATS + _CHATS_WITH_TOOLS * with_tools
+    systems = [True] if always_has_system else _up_to(True)
     for has_tools, chat, has_system, thinks, has_thoughts in product(
-        _up_to(with_tools), chats, _up_to(True), _up_to(may_think), _up_to(template.holds_reasoning)
+        _up_to(with_tools), chats, systems, _up_to(may_think), _up_to(template.holds_reasoning)
     ):
         parts = _parts(chat, has_thoughts)
         messages = [{"role": SYSTEM, "content": _mark(SYSTEM)}] * has_system + _messages(chat, has_thoughts)

@@ -29,7 +29,7 @@ class Modelfile(NamedTuple):
 
 
 def modelfile(spec: ModelSpec, chat: ChatSettings, template: ChatTemplate, ends: list[str]) -> Modelfile:
-    go, differences = _go_template(template, chat.reasoning)
+    go, differences = _go_template(template, chat.reasoning, spec.sample_layout.system)
     if spec.sample_layout.shows_names:
         differences.append("Ollama's messages have no names, so it shows all users as one speaker.")
     context = _context_tokens(spec, chat)
@@ -67,7 +67,7 @@ def _context_tokens(spec: ModelSpec, chat: ChatSettings) -> int:
     return min(chat.context_tokens, max(affordable, _LEAST_CONTEXT))
 
 
-def _go_template(template: ChatTemplate, reasons: bool) -> tuple[str, list[str]]:
+def _go_template(template: ChatTemplate, reasons: bool, system: str | None) -> tuple[str, list[str]]:
     """Leaves tools out if they would be written wrongly. Ollama then refuses a request that has any."""
     differences = []
     always_reasons = template.text_of([{"role": USER, "content": "Hi"}]).rstrip().endswith("<think>")
@@ -75,11 +75,11 @@ def _go_template(template: ChatTemplate, reasons: bool) -> tuple[str, list[str]]
     if reasons and not always_reasons and "</think>" not in template.jinja:
         reasons = False
         differences.append("Ollama does not ask the model to reason, since that is not marked by <think>.")
-    joints, tag = joints_of(template, False, reasons), ""
+    joints, tag = joints_of(template, False, reasons, bool(system)), ""
     if joints.faults:
         differences.append(f"Ollama's prompt is not always that of the chat template: {joints.faults[0]}.")
     if template.holds_tools:
-        with_tools = joints_of(template, True, reasons)
+        with_tools = joints_of(template, True, reasons, bool(system))
         faults = [fault for fault in with_tools.faults if fault not in joints.faults]
         if not faults and (tag := _call_tag(with_tools)):
             joints = with_tools
@@ -87,7 +87,7 @@ def _go_template(template: ChatTemplate, reasons: bool) -> tuple[str, list[str]]
         else:
             reason = faults[0] if faults else "Ollama could not find its calls in a reply"
             differences.append(f"Ollama will refuse tools, since it cannot follow the chat template: {reason}.")
-    return go_template(joints, tag), differences
+    return go_template(joints, tag, system), differences
 
 
 def _call_tag(joints: Joints) -> str:

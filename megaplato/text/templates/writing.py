@@ -1,11 +1,16 @@
 """The Jinja that megaplato puts round a model's own template. Training, `serve` and the exports all render it."""
 
+import json
 import re
 from collections.abc import Mapping
 from datetime import datetime
 
 _DATE = datetime(2024, 7, 26)  # which Llama 3.1's template has by default
 _RESERVED_ROLES = ["system", "developer", "tool", "ipython", "function", "observation"]
+_BEFORE_SYSTEM = """\
+{%- if not messages or messages[0].role != 'system' %}
+    {%- set messages = [{'role': 'system', 'content': """
+_AFTER_SYSTEM = "}] + messages %}\n{%- endif -%}\n"
 STRANGER = "someone"  # heads a turn of a group that has no name. After `user`, an instructed model expects `assistant`
 
 
@@ -31,6 +36,17 @@ def with_defaults(jinja: str, variables: Mapping[str, str | bool]) -> str:
         if re.search(rf"(?<![\w.'\"]){name}\b", jinja):
             lines.append(f"{opening}{literal(value) if isinstance(value, str) else str(value).lower()}) -%}}")
     return "".join(lines) + jinja
+
+
+def with_system(jinja: str, system: str | None) -> str:
+    """Gives each dialogue that has no system prompt this one."""
+    return f"{_BEFORE_SYSTEM}{literal(system)}{_AFTER_SYSTEM}{jinja}" if system else jinja
+
+
+def without_system(jinja: str) -> tuple[str, str | None]:
+    """Undoes `with_system`, and returns the prompt too."""
+    found = re.search(re.escape(_BEFORE_SYSTEM) + r'("(?:\\.|[^"\\])*")' + re.escape(_AFTER_SYSTEM), jinja)
+    return (jinja.replace(found[0], "", 1), json.loads(found[1], strict=False)) if found else (jinja, None)
 
 
 def _naming(turn: str, system_turn: str) -> str:

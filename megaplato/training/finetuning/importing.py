@@ -20,6 +20,7 @@ from megaplato.storage.locate import stored_spec
 from megaplato.storage.model_folder import MODEL, read_model, write_model
 from megaplato.storage.run_folder import RunFolder
 from megaplato.storage.tokenizers import open_tokenizer
+from megaplato.text.templates.writing import without_system
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.chat import TEMPLATE_FILE, ChatTokenizer
 from megaplato.training.starting import origin_like
@@ -110,9 +111,10 @@ def check_own_template(model: str, template: str | None) -> None:
 
 
 def _has_template(tokenizer: Tokenizer, option: str) -> bool:
-    return isinstance(tokenizer, ChatTokenizer) and tokenizer.files[TEMPLATE_FILE].decode() == given_template(
-        option, tokenizer.named
-    )
+    if not isinstance(tokenizer, ChatTokenizer):
+        return False
+    jinja, _ = without_system(given_template(option, tokenizer.named))  # which an import moves to data.system
+    return tokenizer.files[TEMPLATE_FILE].decode() == jinja
 
 
 def _is_import_of(kept: StoredModel, source: StoredModel, compares_templates: bool) -> bool:
