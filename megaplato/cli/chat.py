@@ -9,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
+from rich.cells import cell_len
 from typer import Argument, Option
 
 from megaplato.cli.decoding import Model, inference_options
@@ -39,12 +40,19 @@ class _Turn(NamedTuple):
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text.split())
+    """Returns a reply with ⏎ in place of each line break, so that a burst's messages stay apart."""
+    return " ⏎ ".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
+
+
+def _under(label: str, text: str) -> str:
+    """Returns a reply after its label, with its later lines under the first."""
+    return label + text.strip().replace("\r", "").replace("\n", "\n" + " " * cell_len(label))
 
 
 def _print_as_written(label: str, parts: Iterable["Reply"]) -> None:
-    """Prints the reply on one line, after any reasoning, which goes to standard error."""
-    text = ""
+    """Prints the reply after any reasoning, which goes to standard error. Between two pipes, it takes one line."""
+    is_piped = not (sys.stdin.isatty() or sys.stdout.isatty())
+    text = shown = ""
     for is_reasoning, run in groupby(parts, key=lambda part: not part.text):
         if is_reasoning:
             _print_reasoning(part.reasoning for part in run)
@@ -52,9 +60,10 @@ def _print_as_written(label: str, parts: Iterable["Reply"]) -> None:
         for part in run:
             if part.reasoning:
                 _print_reasoning([part.reasoning])
-            shown = len(_one_line(text))
-            print_line(("" if text else label) + _one_line(text + part.text)[shown:], end="")
             text += part.text
+            whole = _one_line(text) if is_piped else _under(label, text)
+            print_line(whole[len(shown) :], end="")
+            shown = whole
             sys.stdout.flush()
     print_line("" if text else label)
 
@@ -171,7 +180,7 @@ def chat(
     speaker: Annotated[str | None, Option(metavar="NAME", help="Whom a group's model is to speak as.")] = None,
     show_candidates: Annotated[bool, Option("--show-candidates", help="Print them before each reply.")] = False,
 ) -> None:
-    """Talk to a model. Each line of input gets one line in reply."""
+    """Talk to a model. Each line of input gets a reply."""
     from megaplato.storage.locate import open_model
 
     responder = inference.responder(open_model(model))
@@ -211,5 +220,5 @@ def self_chat(
     if as_json:
         print_line("\n".join(message.to_json() for dialogue in dialogues for message in dialogue))
     else:
-        transcripts = ("\n".join(f"{each.speaker}: {_one_line(each.text)}" for each in turns) for turns in dialogues)
+        transcripts = ("\n".join(_under(f"{each.speaker}: ", each.text) for each in turns) for turns in dialogues)
         print_line("\n\n".join(transcripts))

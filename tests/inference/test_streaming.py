@@ -4,6 +4,7 @@ import io
 import random
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from bots import LAYOUT, bot_of, model_of
 from chat_models import our_sample, their_ids
 from fixtures import DEVICE, knover_tokenizer, random_model
 from megaplato import Chatbot
+from megaplato.cli.chat import _print_as_written
 from megaplato.errors import UserError
 from megaplato.inference import memory, responder, search
 from megaplato.inference.drafts import Draft, next_logits
@@ -108,6 +110,17 @@ def test_chat_prints_a_reply_as_it_is_written(stored_as, command, monkeypatch):
     assert command("chat", stored_as(), "--samples=1", "--seed=1", "--min-tokens=9")[0] == 0
     reply = Chatbot.load(stored_as(), device="cpu", samples=1, seed=1, min_tokens=9).reply("hi")
     assert "".join(printed) == " ".join(reply.split()) + "\n" and sum(map(bool, printed)) > 4
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "expected"), [(True, "bot> omg yes\n     at six?\n"), (False, "omg yes ⏎ at six?\n")]
+)
+def test_chat_keeps_a_bursts_messages_apart(monkeypatch, capfd, is_terminal, expected):
+    monkeypatch.setattr(sys, "stdin", mock.Mock(isatty=lambda: is_terminal))
+    for parts in ["omg yes\nat six?\n"], " omg yes\nat six?\n":  # whole, and a character at a time
+        _print_as_written("bot> ", [mock.Mock(text=part, reasoning="") for part in parts])
+        sys.stdout.flush()
+        assert capfd.readouterr().out == expected
 
 
 def test_messages_as_clients_send_them(corpus):
