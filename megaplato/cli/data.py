@@ -45,6 +45,7 @@ class Preparing(NamedTuple):
     clean: str | None
     rules: list[tuple[str, str]]
     drop_overlap: bool
+    masks: tuple[str, ...]
     scratch: Path | None
 
     def paths(self, files: list[Path]) -> dict[str, list[Path]]:
@@ -54,7 +55,8 @@ class Preparing(NamedTuple):
         from megaplato.ingest.preparing.prepare import Recipe
         from megaplato.ingest.preparing.rules import Rules
 
-        return Recipe(reading, Rules.from_options(self.clean, self.rules), self.drop_overlap, scratch=self.scratch)
+        rules = Rules.from_options(self.clean, self.rules)
+        return Recipe(reading, rules, self.drop_overlap, self.masks, scratch=self.scratch)
 
 
 def preparing_options(
@@ -65,11 +67,15 @@ def preparing_options(
     clean: Annotated[str | None, Option(metavar="reddit", help="Drop messages by PLATO-2's rules for Reddit.")] = None,
     rule: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Adjust a rule of --clean.")] = None,
     drop_overlap: Annotated[bool, Option("--drop-overlap", help="Drop held-out samples that training has.")] = False,
+    mask: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="A text to replace with [private] in every message.")
+    ] = None,
     scratch: Annotated[
         Path | None, Option(exists=True, file_okay=False, help="A folder for working files. Default: where --out is.")
     ] = None,
 ) -> Preparing:
-    return Preparing(valid or [], test or [], clean, named_values("--rule", rule), drop_overlap, scratch)
+    rules = named_values("--rule", rule)
+    return Preparing(valid or [], test or [], clean, rules, drop_overlap, tuple(mask or ()), scratch)
 
 
 @with_options(preparing=preparing_options, reading=reading_options)

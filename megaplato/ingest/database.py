@@ -97,13 +97,14 @@ class Database:
             ) FROM as_read LEFT JOIN {changes} USING (row) LEFT JOIN {names} USING (speaker)"""
         )
 
-    def change_texts(self, table: str) -> None:
-        """From now on, the `text` of each `row` in this table replaces that of the spools, and of the overlay."""
+    def change_texts(self, table: str, columns: Sequence[str] = ("text",)) -> None:
+        """From now on, these columns of each `row` in this table replace those of the spools, and of the overlay."""
         if self._changes is None:
             self.run("CREATE TABLE changes (row BIGINT, text VARCHAR, extras VARCHAR, tools VARCHAR)")
             self.overlay("changes", "(SELECT '' AS speaker, '' AS name LIMIT 0)")
         self.run(f"INSERT INTO {self._changes} (row) SELECT row FROM {table} ANTI JOIN {self._changes} USING (row)")
-        self.run(f"UPDATE {self._changes} AS old SET text = new.text FROM {table} AS new WHERE old.row = new.row")
+        changed = ", ".join(f"{name} = new.{name}" for name in columns)
+        self.run(f"UPDATE {self._changes} AS old SET {changed} FROM {table} AS new WHERE old.row = new.row")
 
     def source_of(self, row: int) -> str:
         return self.value("SELECT source FROM as_read WHERE row = ?", row)

@@ -7,7 +7,7 @@ from fixtures import TOKENIZER, chain
 from megaplato.data.corpus import Corpus
 from megaplato.errors import UserError
 from megaplato.ingest.preparing import splits
-from megaplato.ingest.preparing.prepare import prepare, prepare_chitchat
+from megaplato.ingest.preparing.prepare import Recipe, prepare, prepare_chitchat
 from megaplato.terminal import start_logging
 
 
@@ -72,6 +72,31 @@ def test_neither_side_is_left_empty(tmp_path, capfd):
         assert [len(side) for side in held_out(tmp_path / "corpus", numbers * 2)] == sizes
         assert "other files" in capfd.readouterr().err
     assert held_out(tmp_path / "corpus", [1, 1]) == [[1, 1], []] and "none is held out" in capfd.readouterr().err
+
+
+def three_splits(folder, numbers, **given):
+    """As `held_out`, with a test split. `given` has the numbers of the splits that are given."""
+    sources = {
+        split: [message for i, n in enumerate(own) for message in chain(str(i), "hi", f"dialogue {n}")]
+        for split, own in ({"train": numbers} | given).items()
+    }
+    prepare(sources, folder, 300, Recipe(test_share=0.05))
+    corpus = Corpus(folder)
+    return [
+        sorted(int(corpus.tokenizer.decode(corpus.pieces(reply)).split()[1]) for reply in corpus.replies[split])
+        for split in ("train", "valid", "test")
+    ]
+
+
+def test_a_test_split_takes_other_threads_than_validation_and_none_that_are_given(tmp_path):
+    train, valid, test = three_splits(tmp_path, range(600))
+    assert valid == held_out(tmp_path, range(600))[1] and 20 < len(test) < 40
+    assert sorted(train + valid + test) == [*range(600)]
+    assert three_splits(tmp_path, range(600), test=[1000]) == [sorted(train + test), valid, [1000]]
+    assert three_splits(tmp_path, range(600), valid=[1000]) == [[*range(600)], [1000], []]
+    # With few threads, validation comes first, and training is never left empty.
+    for numbers, sizes in (train[:9], [7, 1, 1]), (train[:8], [7, 1, 0]), (test[:2], [1, 1, 0]), (test[:3], [1, 1, 1]):
+        assert [*map(len, three_splits(tmp_path, numbers))] == sizes
 
 
 def test_nothing_is_dropped_in_silence(tmp_path, command):

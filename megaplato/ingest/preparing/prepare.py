@@ -2,8 +2,8 @@
 
 1. `spooling` reads every source into the scratch folder.
 2. `linking` makes the table `messages`, which the next steps narrow down. `tool_use` is the first of them.
-3. `splits` holds out the validation threads, and chooses this part's threads.
-4. `privacy.replacing` takes out the private details.
+3. `splits` holds out some threads, and chooses this part's threads.
+4. `privacy.replacing` takes out the private details, and `privacy.masking` the texts that the user names.
 5. `cleaning` drops messages, and `vocabulary` trains a tokenizer unless one is given.
 6. `writing` encodes what is left, and `report` describes it.
 
@@ -33,6 +33,7 @@ from megaplato.ingest.preparing.splits import Part
 from megaplato.ingest.preparing.spooling import spool_sources
 from megaplato.ingest.preparing.vocabulary import trained_tokenizer
 from megaplato.ingest.preparing.writing import write_store
+from megaplato.ingest.privacy.masking import mask_texts
 from megaplato.ingest.privacy.replacing import replace_details
 from megaplato.permissions import shut_out_by_folders, shut_out_of, withholding
 from megaplato.terminal import progress
@@ -51,9 +52,11 @@ class Recipe:
     reading: Reading = Reading()  # noqa: RUF009  (frozen)
     rules: Rules | None = None  # for cleaning; None for no cleaning
     drop_overlap: bool = False  # whether to drop the held-out samples that training has too
+    masks: tuple[str, ...] = ()  # texts that are replaced wherever a message has them
     part: Part | None = None  # the share of the threads to build; None for all
     scratch: Path | None = None  # where the working files go; by default, in the corpus's own work folder
     valid_share: float = splits.VALID_SHARE  # of the hashes' range, if no validation data is given
+    test_share: float = 0  # likewise, if neither validation nor test data is given
 
 
 def prepare_files(
@@ -120,6 +123,8 @@ def _build(
             kept = _link(db, sources, vocabulary if isinstance(vocabulary, Tokenizer) else None, recipe)
             if recipe.reading.redact is not False:
                 _replace_details(db, recipe.reading, notes)
+            if recipe.masks:
+                mask_texts(db, recipe.masks, notes)
             tokenizer = _select(db, vocabulary, recipe)
         finally:  # the notes may explain an error, so they are shown even then
             if db.run("FROM duckdb_tables WHERE table_name = 'remarks'"):
@@ -178,7 +183,7 @@ def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recip
         tool_use.mark_tool_use(db)
         tool_use.leave_out_the_rest(db, kept, tokenizer)
         if recipe.valid_share:
-            splits.hold_out(db, recipe.valid_share)
+            splits.hold_out(db, recipe.valid_share, recipe.test_share)
         if not kept.tools:  # only now, so that a thread is on the same side under every template
             db.run("DELETE FROM messages WHERE row IN (FROM tool_use)")
         splits.find_overlap(db)

@@ -1,8 +1,8 @@
-"""Which threads validate, which belong to a part, and which held-out samples training has seen.
+"""Which threads are held out, which belong to a part, and which held-out samples training has seen.
 
 Each thread has a hash of its longest message, and validates if that hash is in the lowest 5% of all possible ones. Its
 side thus depends on its own content alone, not on the other files, and copies of a dialogue are on the same side.
-Threads with the same hash are a group, which is never parted.
+Threads with the same hash are a group, which is never parted. `finetune` takes the next 5% as its test split.
 """
 
 import logging
@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 IS_SAMPLE = "(target AND parent IS NOT NULL)"  # SQL, of a row of `messages`
 VALID_SHARE = 0.05
-_MAX_VALID_THREADS = 5000
+_MAX_VALID_THREADS = 5000  # and as many for the test split
+_LEAST_TO_SPARE_ONE = 8  # groups left to train on. With fewer, the test split gets none that does not fall in it
 _MAY_MOVE_BACK = "Its copies go with it. With other files added, it may change sides."
 
 # The longest message is the greatest pair of a size and a digest, packed into one number.
@@ -49,17 +50,25 @@ def keep_part(db: Database, part: Part | None) -> None:
             db.create(table, f"FROM {table} WHERE thread % ? = ?", part.parts, part.number - 1)
 
 
+def _splits_with_samples(db: Database) -> set[str]:
+    return {split for (split,) in db.run(f"SELECT DISTINCT split FROM messages WHERE {IS_SAMPLE}")}
+
+
 def refuse_empty_splits(db: Database, splits: Iterable[str], cause: str) -> None:
     """Stops if one of these splits has no sample."""
-    found = {split for (split,) in db.run(f"SELECT DISTINCT split FROM messages WHERE {IS_SAMPLE}")}
+    found = _splits_with_samples(db)
     for split in splits:
         if split not in found:
             raise UserError(f"The {split} files hold no reply: {cause}")
 
 
-def hold_out(db: Database, share: float) -> None:
-    """Moves about a `share` of the training threads to the validation split, unless that has samples already."""
-    if db.value(f"SELECT bool_or(split = 'valid' AND {IS_SAMPLE}) FROM messages"):
+def hold_out(db: Database, valid_share: float, test_share: float) -> None:
+    """Moves about these shares of the training threads to the validation and test splits.
+
+    A split that has samples already gets none, and with validation data given, all of the training data trains.
+    """
+    given = _splits_with_samples(db)
+    if "valid" in given:
         return
     db.create("threads", _THREADS)
     db.create("hash_groups", "SELECT hash, count(*) AS threads FROM threads GROUP BY hash")
@@ -70,23 +79,35 @@ def hold_out(db: Database, share: float) -> None:
             "--valid FILE to validate or, for a log with times, a --session-gap that cuts it."
         )
         return
-    held = _groups_below_threshold(db, int(share * 2**64))
-    if not held:
-        # The lowest group that fits under the cap, or else the lowest.
-        held = [db.value("SELECT hash FROM hash_groups ORDER BY threads > ?, hash LIMIT 1", _MAX_VALID_THREADS)]
-        log.info("No thread falls in the validation split by its content, so one is moved there. %s", _MAY_MOVE_BACK)
-    elif len(held) == groups:
-        held.pop()
-        log.info("Every thread falls in the validation split by its content, so one trains. %s", _MAY_MOVE_BACK)
-    db.create("threads", "SELECT thread FROM threads WHERE hash IN (SELECT unnest(?::UBIGINT[]))", held)
-    db.create("messages", "SELECT * REPLACE (if(thread IN (FROM threads), 'valid', split) AS split) FROM messages")
+    valid = _groups_between(db, 0, valid_share) or _lowest_group(db, "validation", [])
+    test = []
+    if test_share and "test" not in given:
+        test = [each for each in _groups_between(db, valid_share, valid_share + test_share) if each not in valid]
+        if not test and groups - len(valid) >= _LEAST_TO_SPARE_ONE:
+            test = _lowest_group(db, "test", valid)
+    if len(valid) + len(test) == groups:
+        (test or valid).pop()
+        log.info("Every thread falls in a held-out split by its content, so one trains. %s", _MAY_MOVE_BACK)
+    for split, hashes in ("valid", valid), ("test", test):
+        if hashes:
+            db.create("held", "SELECT thread FROM threads WHERE hash IN (SELECT unnest(?::UBIGINT[]))", hashes)
+            moved = "SELECT * REPLACE (if(thread IN (FROM held), ?, split) AS split) FROM messages"
+            db.create("messages", moved, split)
 
 
-def _groups_below_threshold(db: Database, threshold: int) -> list[int]:
-    """Their hashes, from the lowest up. A group that would take the split past its cap is left in training."""
+def _lowest_group(db: Database, split: str, taken: list[int]) -> list[int]:
+    """For a split that would be empty, returns the lowest group that fits under the cap, or else the lowest."""
+    log.info("No thread falls in the %s split by its content, so one is moved there. %s", split, _MAY_MOVE_BACK)
+    free = "SELECT hash FROM hash_groups WHERE hash NOT IN (SELECT unnest(?::UBIGINT[]))"
+    return [db.value(f"{free} ORDER BY threads > ?, hash LIMIT 1", taken, _MAX_VALID_THREADS)]
+
+
+def _groups_between(db: Database, low: float, high: float) -> list[int]:
+    """Returns the hashes in this part of their range, in order, except a group that would take a split past its cap."""
     candidates = db.run(
-        "SELECT hash, threads FROM hash_groups WHERE hash < ? AND threads <= ? ORDER BY hash LIMIT ?",
-        threshold,
+        "SELECT hash, threads FROM hash_groups WHERE hash >= ? AND hash < ? AND threads <= ? ORDER BY hash LIMIT ?",
+        int(low * 2**64),
+        int(high * 2**64),
         _MAX_VALID_THREADS,
         _MAX_VALID_THREADS,
     )

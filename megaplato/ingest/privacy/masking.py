@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from megaplato.errors import UserError
 from megaplato.ingest.database import Database
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.privacy.passages import Replacement, joined, passages_of, with_replacements
@@ -39,7 +40,7 @@ def mask_texts(db: Database, texts: Sequence[str], notes: Notes) -> None:
                 yield row, text, encoded_extras(extras)
 
     db.create_from("masked", _CHANGES, changes())
-    db.change_texts("masked")
+    db.change_texts("masked", ["text", "extras"])
     for text in texts:
         if not found[text]:
             log.warning("--mask %s matches no message, once private details are replaced.", shlex.quote(text))
@@ -48,6 +49,8 @@ def mask_texts(db: Database, texts: Sequence[str], notes: Notes) -> None:
 def _pattern(text: str) -> re.Pattern[str]:
     """It matches in any case, but not inside a longer word or number."""
     words = [word for word in re.split(GAP, text) if word]
+    if not words:
+        raise UserError("--mask takes a text that is not blank.")
     before = "(?<![a-z0-9])" if re.match("(?i)[a-z0-9]", words[0][0]) else ""
     after = "(?![a-z0-9])" if re.match("(?i)[a-z0-9]", words[-1][-1]) else ""
     return re.compile(before + GAP.join(map(re.escape, words)) + after, re.IGNORECASE)
