@@ -66,7 +66,8 @@ class StoredModel:
     name: str = "the model"  # for messages
     evaluator: "StoredModel | None" = None  # a second model that is kept with this one, to rank its replies
     # Where its weights have been, oldest first: {"source": NAME} for an import from the hub, {"source": None} for one
-    # from a folder, and an entry for each run, which storage/checkpoint.py's Progress describes.
+    # from a folder, and an entry for each run, which storage/checkpoint.py's Progress describes. `finetune` adds its
+    # "report" to that, with the "figures" of the run's final weights and the "lines" that describe them.
     history: tuple[dict[str, Any], ...] = ()
     base: Base | None = None  # under LoRA, where `weights` has the adapter alone
     home: Base | None = None  # where `weights` will stay, so that they can be a base. A checkpoint has none

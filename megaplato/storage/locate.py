@@ -65,10 +65,22 @@ def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:
 def open_for_export(path: Path, best: bool) -> StoredModel:
     """Of a run, its newest checkpoint. It is the best one if that is asked for, or if the run itself ends with it."""
     model, finished = _chosen_for_export(path, best), RunFolder(path).model
-    if model.base and MODEL.holds(finished):
-        with suppress(UserError):  # a checkpoint cannot be told that its base has moved, and the run's model can
-            base = read_model(finished).base
-            return replace(model, base=base) if base and base.crc32 == model.base.crc32 else model
+    if MODEL.holds(finished):
+        with suppress(UserError):
+            model = _with_later_news(model, read_model(finished))
+    return model
+
+
+def _with_later_news(model: StoredModel, finished: StoredModel) -> StoredModel:
+    """A checkpoint is never told that its base has moved, or what its weights were found to do. The run's model is."""
+    if (model.base and model.base.crc32) != (finished.base and finished.base.crc32):
+        return model
+    model = replace(model, base=finished.base)
+    report = finished.history and finished.history[-1].get("report")
+    if not (report and model.history and model.shapes == finished.shapes):
+        return model
+    if all(model.read(name).equal(finished.read(name)) for name in model.shapes):
+        return replace(model, history=(*model.history[:-1], model.history[-1] | {"report": report}))
     return model
 
 

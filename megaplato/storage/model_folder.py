@@ -78,6 +78,13 @@ def _fill(folder: Path, model: StoredModel, ranks: Ranks, destination: Path) -> 
     ranks.first(write_the_rest)
 
 
+def add_report(folder: Path, report: dict[str, Any]) -> None:
+    """Stores what `finetune` has measured of the folder's weights, in the last entry of their history."""
+    with MODEL.parsing(folder) as manifest:
+        manifest["history"][-1]["report"] = report
+    MODEL.write_manifest(folder, manifest)
+
+
 def _as_stored(tensor: Tensor) -> Tensor:
     return (
         tensor.float() if tensor.is_floating_point() and tensor.dtype not in DTYPES.values() else tensor
@@ -151,6 +158,8 @@ def read_model(folder: Path) -> StoredModel:
         files = {name: folder / Path(file).name for name, file in required(manifest, "weights", dict).items()}
         checksums = {name: manifest["crc32"][name] for name in files} if "crc32" in manifest else {}
         history = tuple(map(dict, manifest.get("history", ())))
+        if history and not checksums:  # the user may have changed the weights, and the report is not of those
+            history[-1].pop("report", None)
         base = Base(**manifest["base"]) if spec.lora.rank else None
     tokenizer = load_tokenizer(folder)
     _check_tokenizer(folder, tokenizer, manifest, spec)

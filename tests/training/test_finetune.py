@@ -36,9 +36,9 @@ def test_it_says_what_it_learns_what_it_chose_and_what_has_changed(tuned):
     first, *later = (line for line in tuned.metrics() if "valid/loss" in line)
     least = min(line["valid/perplexity"] for line in later)
     assert first["step"] == 0 and least < first["valid/perplexity"]
-    assert f"replies: {first['valid/perplexity']:.4g} before, and {least:.4g} after" in tuned.output
-    assert tuned.output.count("  after:") == 3 and "too little data to tell" in tuned.output
-    assert "Held-out" not in tuned.output and "Those replies also chose that step" in tuned.output
+    questions = "Does it predict and sound like the held-out replies?", "What has it forgotten?", "What can it recite?"
+    assert tuple(line for line in tuned.output.splitlines() if re.fullmatch(r"\S.*\?", line)) == questions
+    assert tuned.output.count("  after:") == 3 and "chose the step" not in tuned.output
     assert tuned.output.endswith("--format gguf --out FOLDER\n")
 
 
@@ -99,10 +99,11 @@ def test_a_refusal_leaves_the_users_path_as_it_is(start, tmp_path):
 def test_a_finished_run_takes_no_other_settings_data_or_model(start, tuned, chats, chat_model, tmp_path):
     run = Run(None, shutil.copytree(tuned.folder, tmp_path / "run"))
     moved = shutil.copytree(chat_model("qwen2")[0], tmp_path / "moved")
-    assert "Validation perplexity" in finished(start(run.folder, source=moved))
+    output = finished(start(run.folder, source=moved))
+    assert "Measuring" not in output and re.search("bits per byte.*", tuned.output)[0] in output
     assert "With finetune, run.dir is --out." in finished(start(run.folder, "data.max_context=100"), 1)
     output = finished(start(run.folder, "train.lr=0.1"), 1)
-    assert "Nothing was trained" in output and "train.lr was 0.001" in output and "Validation" not in output
+    assert "Nothing was trained" in output and "train.lr was 0.001" in output and "recite" not in output
     (tmp_path / "more.jsonl").write_text(chats.read_text().partition("\n")[2])
     assert "begun with other data" in finished(start(run.folder, file=tmp_path / "more.jsonl"), 1)
     assert "did not start from" in finished(start(run.folder, source=chat_model("qwen3")[0]), 1)
@@ -126,11 +127,9 @@ def test_a_run_keeps_the_keys_that_it_was_given(start, tmp_path):
 
 
 def test_a_validation_on_training_data_is_told(start, tuned, chats, tmp_path):
-    told = "of the validation replies are in the training data"
-    assert (
-        f"100% {told}" in finished(start(tmp_path / "run", "--valid", chats, "train.steps=1"))
-        and told not in tuned.output
-    )
+    told, output = "replies are in the training data", finished(start(tmp_path, "--valid", chats, "train.steps=1"))
+    assert f"100% of the validation {told}" in output and told not in tuned.output
+    assert "chose the step" in output and not re.search("held.out", output[output.index("Does it predict") :])
 
 
 def tell_what_each_load_finds(monkeypatch, rank):
@@ -141,7 +140,8 @@ def tell_what_each_load_finds(monkeypatch, rank):
 
 
 def test_the_report_loads_each_model_after_the_engine_is_freed_and_the_cache_emptied(start, tmp_path):
-    assert finished(start(tmp_path, "train.steps=1", patch=tell_what_each_load_finds)).count("emptied: True") == 2
+    job = start(tmp_path, "train.steps=1", "data.replay=0", patch=tell_what_each_load_finds)
+    assert finished(job).count("emptied: True") == 2
 
 
 def test_a_model_that_got_worse_is_not_recommended(start, tuned, tmp_path, command):
@@ -216,7 +216,7 @@ def test_several_ranks_follow_one(start, tmp_path):
     runs = [Run(None, tmp_path / str(ranks)) for ranks in (2, 1)]
     for run, ranks in zip(runs, (2, 1), strict=True):
         settings = "train.steps=4", "train.adam_eps=1e-5", "train.precision=fp32"
-        assert finished(start(run.folder, *settings, ranks=ranks)).count("Validation perplexity") == 1
+        assert finished(start(run.folder, *settings, ranks=ranks)).count("What can it recite?") == 1
     assert_close(*runs)
 
 

@@ -100,7 +100,7 @@ def stopped(start, private, tmp_path_factory):
 def as_a_later_release(monkeypatch, rank):
     """It holds out other threads, and so makes another corpus of the same files."""
     hold_out = prepare.splits.hold_out
-    monkeypatch.setattr(prepare.splits, "hold_out", lambda db, _: hold_out(db, 0.5))
+    monkeypatch.setattr(prepare.splits, "hold_out", lambda db, *_: hold_out(db, 0.5, 0))
 
 
 def test_a_run_resumes_on_its_own_corpus_while_its_inputs_are_the_same(start, stopped, private, tmp_path):
@@ -119,9 +119,23 @@ def test_a_corpus_that_was_replaced_is_made_again(start, stopped, private, corpu
     assert Corpus(run / "earlier-corpus-1").fingerprint == Corpus(corpus_path).fingerprint
 
 
+def with_no_test_split(monkeypatch, rank):
+    stop_after_step_1(monkeypatch, rank)
+    provide = flow.provide_corpus
+    monkeypatch.setattr(flow, "provide_corpus", lambda inputs, *rest: provide(inputs.without_test_split(), *rest))
+
+
+def test_a_run_from_before_the_test_split_resumes_with_its_own_corpus_or_without(start, tmp_path):
+    finished(start(tmp_path, STEPS, patch=with_no_test_split), STOPPED)
+    assert "Resuming after step 1" in (output := finished(start(tmp_path, STEPS))) and "Reading the files" not in output
+    shutil.rmtree(tmp_path / "corpus")
+    assert "Resuming after step 2" in finished(start(tmp_path, "train.steps=3"))
+    assert not len(Corpus(tmp_path / "corpus").replies["test"])
+
+
 def as_release_232cdf5(monkeypatch, rank):
     """It recorded the files' names, and no digest."""
-    stop_after_step_1(monkeypatch, rank)
+    with_no_test_split(monkeypatch, rank)
     monkeypatch.setattr(RunFolder, "record_inputs", lambda *_: None)
 
     def naming_files(*arguments):
@@ -146,7 +160,7 @@ def test_a_run_of_232cdf5_resumes_and_is_told_of_its_details(start, unrecorded, 
     assert run.checkpoints.steps()[-1] == 2 and output.count("private details") == 1 and "are replaced" not in output
 
 
-@pytest.mark.parametrize("change", ["edited", "--target-speaker=.", "--redact", "added"])
+@pytest.mark.parametrize("change", ["edited", "--target-speaker=.", "--redact", "--mask=Write", "added"])
 def test_a_run_of_232cdf5_still_notices_other_inputs(start, unrecorded, private, chats, tmp_path, change):
     run, file = shutil.copytree(unrecorded, tmp_path / "run"), private
     if change == "edited":

@@ -27,7 +27,7 @@ from megaplato.planner.speed import Cluster
 from megaplato.planner.workload import Workload
 from megaplato.planner.wrapped_memory import _row_bytes
 from megaplato.storage.locate import open_model
-from megaplato.training.finetuning import report
+from megaplato.training.finetuning import measuring
 from megaplato.training.finetuning.preview import open_start
 from megaplato_kernels.attention.packing import Packing
 from probes import after
@@ -164,7 +164,7 @@ def count_networks(monkeypatch, rank):
         gc.collect()
         os.write(1, f"networks: {sum(type(each) is WrappedTransformer for each in gc.get_objects())}\n".encode())
 
-    after(monkeypatch, report, "build_wrapped", tell)
+    after(monkeypatch, measuring, "build_wrapped", tell)
 
 
 @pytest.mark.parallel

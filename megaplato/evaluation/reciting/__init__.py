@@ -5,7 +5,6 @@
     old = recall(load(before), probes)              recall.py     one forward pass; one model is in memory at a time
     new = recall(load(after), probes)
     figures, passages = findings(probes, old, new)  passages.py
-    lines = describe(figures, passages)             describing.py
 
-Passages hold people's words, and are only ever printed. Figures hold none.
+describing.py puts those into lines. Passages hold people's words, and are only ever printed. Figures hold none.
 """

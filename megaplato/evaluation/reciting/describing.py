@@ -12,7 +12,8 @@ from megaplato.terminal import excerpt
 _SHOWN = 5
 
 
-def describe(figures: dict[str, Any], passages: Sequence[Passage]) -> Iterator[str]:
+def describe_shares(figures: dict[str, Any]) -> Iterator[str]:
+    """These lines hold nobody's words."""
     examined, surveyed, replies = figures["examined"], figures["surveyed"], figures["replies"]
     part = f"all {replies:,}" if examined == replies else f"the {examined:,} riskiest of {replies:,}"
     if surveyed < replies:
@@ -21,9 +22,14 @@ def describe(figures: dict[str, Any], passages: Sequence[Passage]) -> Iterator[s
         "{:.1%} ({:.1%} to {:.1%})".format(figures[side]["value"], *figures[side]["interval"])
         for side in ("before", "after")
     )
-    yield f"Of {part} training replies, it recites a rare passage from {before} before, and {after} after."
+    yield f"It was given the contexts of {part} training replies."
+    yield f"Those with a rare passage that it repeats word for word: {before} before, and {after} after."
+    if not figures["after"]["value"]:
+        yield "That does not prove that no other prompt would draw one out."
+
+
+def describe_passages(passages: Sequence[Passage]) -> Iterator[str]:
     if not passages:
-        yield "That does not prove that nothing can be drawn out of it."
         return
     shown = _different(passages)[:_SHOWN]
     for each in shown:

@@ -1,4 +1,4 @@
-"""The README of an exported model: where it came from, how much it was trained, and how to run it."""
+"""The README of an exported model: where it came from, how it was trained, what that did, and how to run it."""
 
 import json
 import re
@@ -10,13 +10,16 @@ from megaplato.model.weights import StoredModel
 from megaplato.terminal import printable
 
 _BITS = {"int8": "8 bits", "nf4": "4 bits (NF4)"}
+_ABOUT_REPORT = (
+    "These figures compare the model before and after its last fine-tune. They were measured before an export rounded "
+    "or quantised any weights. Each range is a 95% confidence interval."
+)
 
 
 def model_card(model: StoredModel, library: str, usage: str, naming: str) -> str:
     """`usage` shows how to run the model with `library`. `naming` says how to name a group's speakers there."""
-    return (
-        "\n".join([*_origin(model, library), *_adapter(model), *_training(model), *_use(model, usage, naming)]) + "\n"
-    )
+    parts = _origin(model, library), _adapter(model), _training(model), _report(model), _use(model, usage, naming)
+    return "".join(f"{line}\n" for part in parts for line in part)
 
 
 def family_name(spec: ModelSpec) -> str:
@@ -25,8 +28,12 @@ def family_name(spec: ModelSpec) -> str:
 
 def _code(text: str) -> str:
     """Returns the text as a code span, in which nothing is markup or a terminal's code."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {printable(' '.join(text.split()))} {fence}"
+    return f"{_fence(text, 1)} {printable(' '.join(text.split()))} {_fence(text, 1)}"
+
+
+def _fence(text: str, least: int) -> str:
+    """Returns more backticks than the text has in a row."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _origin(model: StoredModel, library: str) -> Iterator[str]:
@@ -70,6 +77,13 @@ def _run(entry: dict[str, Any]) -> str:
     if entry.get("chose_step"):
         line += " That split chose this step, so expect a higher perplexity on new conversations."
     return line
+
+
+def _report(model: StoredModel) -> Iterator[str]:
+    """Only the last run's report is of these weights."""
+    if report := model.history and model.history[-1].get("report"):
+        text = printable("\n".join(report["lines"]))
+        yield from ("## Evaluation", "", _ABOUT_REPORT, "", _fence(text, 3), text, _fence(text, 3), "")
 
 
 def _use(model: StoredModel, usage: str, naming: str) -> Iterator[str]:

@@ -7,5 +7,7 @@ inputs.py      the files and options that the corpus is made from
 corpus.py      prepares that corpus, or checks that the run's own is still the one that is meant
 unrecorded.py  that check for a run that has no record of its inputs
 fitting.py     the batch size, learning rate and length that suit the corpus
-report.py      whose replies are learnt, and what has changed
+targets.py     what it says of the replies before it trains
+report.py      the report at the end, with its advice; answers.py words its three questions
+measuring.py   runs the starting model and the trained one for that; examples.py has the replies that are shown
 """

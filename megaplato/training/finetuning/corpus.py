@@ -42,11 +42,21 @@ def provide_corpus(inputs: Inputs, folder: RunFolder, state: State | None) -> No
     if recorded is None:
         _resume_unrecorded(inputs, folder, state, own)
     elif not (own and digest and digest == recorded):
-        with _rebuilt(inputs, folder) as new:
-            if new.fingerprint != state.corpus:
-                raise _lost(folder) if digest and digest == recorded else _other_data(folder)
-            if not own:
-                folder.replace_corpus(new.folder)
+        for each in _ways_to_split(inputs, own, is_pipe=not digest):
+            with _rebuilt(each, folder) as new:
+                if new.fingerprint == state.corpus:
+                    if not own:
+                        folder.replace_corpus(new.folder)
+                    return
+        raise _lost(folder) if digest and digest == recorded else _other_data(folder)
+
+
+def _ways_to_split(inputs: Inputs, own: Corpus | None, *, is_pipe: bool) -> list[Inputs]:
+    """The run may be from before there was a test split. A pipe can be read only once, so it gets the likelier way."""
+    ways = [inputs, inputs.without_test_split()]
+    if own and not len(own.replies["test"]):
+        ways.reverse()
+    return ways[:1] if is_pipe else ways
 
 
 def _resume_unrecorded(inputs: Inputs, folder: RunFolder, state: State, own: Corpus | None) -> None:
@@ -54,7 +64,7 @@ def _resume_unrecorded(inputs: Inputs, folder: RunFolder, state: State, own: Cor
     reading = inputs.recipe.reading
     merges = bool(reading.merge_turns)
     as_then = replace(reading, redact=bool(reading.redact), merge_turns=merges, merges_with_spaces=merges)
-    with _rebuilt(replace(inputs, recipe=replace(inputs.recipe, reading=as_then)), folder) as new:
+    with _rebuilt(replace(inputs, recipe=replace(inputs.recipe, reading=as_then)).without_test_split(), folder) as new:
         if new.fingerprint == state.corpus:
             if not own:
                 folder.replace_corpus(new.folder)

@@ -30,10 +30,12 @@ from megaplato.training.data import open_corpus
 from megaplato.training.finetuning.corpus import provide_corpus
 from megaplato.training.finetuning.fitting import fit_to_corpus
 from megaplato.training.finetuning.importing import follow_base, starting_model
-from megaplato.training.finetuning.inputs import VALID_SHARE, Inputs
+from megaplato.training.finetuning.inputs import TEST_SHARE, Inputs
 from megaplato.training.finetuning.method import Methods, describe_choice, describe_shortage
 from megaplato.training.finetuning.replay import provide_replay
-from megaplato.training.finetuning.report import describe_result, describe_targets
+from megaplato.training.finetuning.report import describe_result
+from megaplato.training.finetuning.system_prompt import choose_system
+from megaplato.training.finetuning.targets import describe_targets
 from megaplato.training.overrides import Overrides, parse_command_line, quoted
 from megaplato.training.run import train_in
 
@@ -63,6 +65,7 @@ class Finetuning:
     folder: RunFolder
     overrides: Sequence[str]
     template: str | None = None  # the value of --template
+    system: str | None = None  # the value of --system
 
     def run(self, stop: StopRequest) -> str | None:
         """Returns the report, which is empty on all ranks but the first, or None if it was stopped before its end."""
@@ -82,6 +85,7 @@ class Finetuning:
                     run_id, start, lora, saved = job.ranks.first(lambda: self._set_up(claim, given, job))
                     runs = self._composed(start, lora, saved, on_cpu=job.device.type == "cpu")
                     config = runs.whole
+                    choose_system(config.data, self.system, "data.system" in given, saved)
                     config.data.replay = job.ranks.first(
                         lambda: provide_replay(config, "data.replay" in given, saved, job.device)
                     )
@@ -96,7 +100,7 @@ class Finetuning:
             if start == self.folder.imported_model:  # the best checkpoint may be from before the base was moved
                 follow_base(self.folder.model, read_model(start).base)
             with stop.immediate():
-                return describe_result(config, corpus, start, job.device)
+                return describe_result(config, start, job.device)
 
     def _composed(self, start: Path, lora: LoraConfig, saved: dict[str, Any], *, on_cpu: bool) -> Runs:
         places = {"init.path": start, "data.path": self.folder.corpus, "run.dir": self.folder.path}
@@ -141,7 +145,7 @@ class Finetuning:
         lora = state.spec.lora if state else self._choose_method(given, job)
         start = starting_model(self.source, self.template, self.folder, state, lora, check_single_values(given).seed)
         reading = replace(self.recipe.reading, tokenizer=open_tokenizer(start))
-        recipe = replace(self.recipe, reading=reading, valid_share=VALID_SHARE)
+        recipe = replace(self.recipe, reading=reading, test_share=TEST_SHARE)
         provide_corpus(replace(inputs, recipe=recipe), self.folder, state)
         return run_id, start, lora, dict(dotted(state.config)) if state else {}
 

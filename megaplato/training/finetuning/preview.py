@@ -43,7 +43,8 @@ from megaplato.text.message import SPLITS
 from megaplato.text.tokenizers.chat import ChatTokenizer
 from megaplato.training.compose import compose_runs
 from megaplato.training.finetuning.importing import STYLES, check_own_template
-from megaplato.training.finetuning.inputs import VALID_SHARE
+from megaplato.training.finetuning.inputs import TEST_SHARE
+from megaplato.training.finetuning.system_prompt import choose_system
 from megaplato.training.overrides import quoted
 
 _SURVEYED = 200  # replies that are laid out at least, to count those that are left out
@@ -74,17 +75,18 @@ def _without_weights(name: str, template: str | None) -> StoredModel:
     return StoredModel(replace(spec, sample_layout=layout, vocab_size=rows), tokenizer, {}, weights.__getitem__)
 
 
-def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: int) -> Feed:
+def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: int, system: str | None = None) -> Feed:
     """Returns the first `limit` replies of the files. All are prepared, since the defaults depend on all."""
     with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch, _without_advice():
         run = RunFolder(Path(scratch))
         write_model(replace(start, shapes={}, evaluator=None), run.imported_model)
         reading = replace(reading, tokenizer=start.tokenizer)
-        prepare_files({"train": paths}, run.corpus, None, Recipe(reading, valid_share=VALID_SHARE))
+        prepare_files({"train": paths}, run.corpus, None, Recipe(reading, test_share=TEST_SHARE))
         places = {"init.path": run.imported_model, "data.path": run.corpus, "run.dir": run.path}
         config = compose_runs(
             ["+experiment=finetune", *(f"{key}={quoted(str(path))}" for key, path in places.items())]
         ).whole
+        choose_system(config.data, system, is_key_given=False, saved={})
         layout, corpus = config.data.sample_layout, Corpus(run.corpus)
 
         counts = {split: len(nodes) for split, nodes in corpus.replies.items()}

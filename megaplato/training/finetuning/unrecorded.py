@@ -22,7 +22,8 @@ _LEAST_SHARED = 0.5  # of the exchanges. A reader that has been fixed still give
 def is_made_from(old: Corpus, state: State, inputs: Inputs, new: Corpus) -> bool:
     """Returns whether these inputs, which give the `new` corpus today, are those that gave the `old` one."""
     return (
-        _has_same_names(state.progress.facts.get("files", []), inputs)
+        not inputs.recipe.masks  # which that release lacked
+        and _has_same_names(state.progress.facts.get("files", []), inputs)
         and _are_untouched_since(old, inputs)
         and _has_same_filters(old, new, bool(inputs.recipe.reading.redact))
         and _has_same_replies(old, new, inputs)

@@ -1,0 +1,63 @@
+"""The three questions that `finetune`'s report answers, as lines of text.
+
+Given figures alone, the lines hold nobody's words and no path, so a model card can have them.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from megaplato.evaluation.comparison.describing import describe_questions, describe_replies
+from megaplato.evaluation.comparison.intervals import share
+from megaplato.evaluation.reciting.describing import describe_passages, describe_shares
+from megaplato.training.finetuning.examples import describe_example
+from megaplato.training.finetuning.measuring import Measured
+
+_KINDS = {"test": "held-out", "valid": "validation", None: "training"}  # what each split's replies are called
+
+MUCH_OVERLAP = 0.1
+
+
+def answers(measured: Measured, facts: dict[str, Any], overlap: float) -> Iterator[str]:
+    """`facts` is the run's entry in the model's history. `overlap` is the share of the replies that training has."""
+    figures = measured.figures
+    kind = _KINDS[figures["split"]]
+    if figures["split"]:
+        yield f"Does it predict and sound like the {kind} replies?"
+        yield from _indented(*describe_replies(figures, kind), *_on_calls(figures["calls"], kind))
+        if figures["split"] == "valid" and facts.get("chose_step"):
+            yield "  Those replies also chose the step whose weights these are, so expect it to do worse on new ones."
+        if overlap >= MUCH_OVERLAP:
+            yield f"  But {overlap:.0%} of the {kind} replies are in the training data too, which flatters the model."
+    else:
+        yield "Does it predict and sound like new replies?"
+        yield "  Nothing could be held out, so there is no telling."
+    if measured.examples:
+        yield f"  Greedy replies, in place of {kind} ones:"
+    for number, example in enumerate(measured.examples):
+        yield from [""] * bool(number)
+        yield from _indented(*describe_example(*example))
+
+    yield from ("", "What has it forgotten?")
+    if figures["questions"]:
+        yield from _indented(*describe_questions(figures, measured.lost))
+    else:
+        yield "  That is measured on general questions, which only a starting model in a chat template is asked."
+
+    yield from ("", "What can it recite?")
+    if figures["recitation"]:
+        yield from _indented(*describe_shares(figures["recitation"]), *describe_passages(measured.passages))
+    else:
+        yield "  That is not measured for a latent model, or where even the shortest reply would take too long."
+
+
+def _indented(*lines: str) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
+
+
+def _on_calls(calls: dict[str, int] | None, kind: str) -> Iterator[str]:
+    if calls and (checked := calls["checked"]):
+        tools, arguments = (
+            "{} ({:.0%} to {:.0%})".format(calls[key], *share(calls[key], checked)["interval"] or ())
+            for key in ("right_tools", "right_arguments")
+        )
+        yield f"Of {checked} {kind} call(s), it has the right tool in {tools}, and the arguments too in {arguments}."

@@ -1,0 +1,151 @@
+"""Runs the starting model and then the trained one for `finetune`'s report. Only one is in memory at a time.
+
+The work is bounded by budgets of tokens, and never by the clock, so the same run always gives the same report.
+"""
+
+import gc
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from megaplato.data.corpus import Corpus
+from megaplato.evaluation.comparison.figures import compare, lost_answers
+from megaplato.evaluation.comparison.results import Results, run_tasks
+from megaplato.evaluation.comparison.tasks import CPU_BUDGET, Tasks, choose_tasks
+from megaplato.evaluation.dialogues import entries_of
+from megaplato.evaluation.reciting.passages import Passage, findings
+from megaplato.evaluation.reciting.probes import Probes, can_be_probed, choose_probes
+from megaplato.evaluation.reciting.recall import Recall, recall
+from megaplato.evaluation.reciting.survey import survey_of_corpus
+from megaplato.evaluation.skipping import why_no_prompt
+from megaplato.inference.loading import Loaded
+from megaplato.inference.options import Decoding
+from megaplato.inference.responder import Candidate, Responder, default_decoding
+from megaplato.model.cost import layer_weights
+from megaplato.model.spec import ModelSpec
+from megaplato.model.weights import StoredModel
+from megaplato.model.wrapped.adapters import fresh_adapter
+from megaplato.objectives import objective_of
+from megaplato.objectives.building import build_wrapped
+from megaplato.planner.layouts import USABLE, device_memory
+from megaplato.planner.memory import runtime_bytes
+from megaplato.planner.workload import Workload
+from megaplato.planner.wrapped_memory import base_bytes
+from megaplato.training.finetuning.examples import (
+    Example,
+    call_examples,
+    count_right_calls,
+    greedy_reply,
+    shown_examples,
+)
+
+# The tokens that each model is fed on a CPU, if its layers have up to `_USUAL_WEIGHTS`. A larger one gets fewer.
+_RECITING_BUDGET, _EXAMPLES_BUDGET, _CALLS_BUDGET = 8192, 2048, 6144
+_USUAL_WEIGHTS = 1.1e8  # SmolLM2-135M has about that many
+_MOST_WEIGHTS_ON_CPU = 5e8
+_TIMES_ON_GPU = 8
+_MOST_HELD_OUT = 20_000  # replies that are read
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Only `figures` may be stored. The rest holds people's words."""
+
+    figures: dict[str, Any]
+    examples: list[tuple[Example, Candidate, Candidate]] = field(default_factory=list)  # with the old and new reply
+    lost: list[dict[str, str]] = field(default_factory=list)
+    passages: list[Passage] = field(default_factory=list)
+
+
+class _Outputs(NamedTuple):
+    """What one model made of its work."""
+
+    results: Results
+    replies: list[Candidate]
+    recall: list[Recall]
+    calls: dict[str, int] | None
+
+
+def measured_split(corpus: Corpus) -> str | None:
+    """Returns the split that the report is on. Only the test split has had no say in the weights."""
+    return next((split for split in ("test", "valid") if len(corpus.replies[split])), None)
+
+
+def why_not_measured(work: Workload, device: torch.device) -> str | None:
+    if device.type == "cpu" and _weights(work.spec) > _MOST_WEIGHTS_ON_CPU:
+        return "a CPU would take many minutes"
+    if work.spec.lora.rank and base_bytes(work) > USABLE * device_memory(device) - runtime_bytes(work):
+        return "the base does not fit on one device"
+    return None
+
+
+def measure(
+    model: StoredModel, start: StoredModel, corpus: Corpus, device: torch.device, dtype: torch.dtype
+) -> Measured:
+    """The model must write replies. `dtype` is the one that it trained in."""
+    before, split = _before(model, start), measured_split(corpus)
+    scale = min(1, _USUAL_WEIGHTS / _weights(model.spec)) if device.type == "cpu" else _TIMES_ON_GPU
+    scale /= max(1, objective_of(model.spec).latents)  # each value of z takes a pass
+
+    entries = entries_of(corpus, corpus.replies[split][:_MOST_HELD_OUT].tolist()) if split else []
+    tasks = choose_tasks(entries, [before, model], budget=max(1, int(scale * CPU_BUDGET)))
+    if not before.spec.sample_layout.is_templated:  # PLATO and BERT were never taught to answer questions
+        tasks = [replace(each, questions=()) for each in tasks]
+    reader = replace(before, spec=replace(before.spec, sample_layout=tasks[0].layout))
+    shown = shown_examples(corpus, split or "train", model, _EXAMPLES_BUDGET * max(1, int(scale)))
+    shown = [each for each in shown if not why_no_prompt(each.reply, reader)]
+    calls, all_calls = call_examples(corpus, split, model, int(scale * _CALLS_BUDGET)) if split else ([], 0)
+    probes = None
+    if can_be_probed(before.spec) and can_be_probed(model.spec):
+        probes = choose_probes(survey_of_corpus(corpus), model, int(scale * _RECITING_BUDGET))
+
+    old = _run(_responder(before, device, dtype), tasks[0], shown, probes, [])
+    new = _run(_responder(model, device, dtype), tasks[1], shown, probes, calls)
+    recited, passages = findings(probes, old.recall, new.recall) if probes and probes.chosen else (None, [])
+    figures = {"split": split, **compare(old.results, new.results), "recitation": recited}
+    return Measured(
+        figures | {"calls": new.calls | {"calls": all_calls} if new.calls and all_calls else None},
+        [*zip(shown, old.replies, new.replies, strict=True)],
+        lost_answers(old.results, new.results),
+        passages,
+    )
+
+
+def _weights(spec: ModelSpec) -> int:
+    """Returns how many of the layers' weights a token meets."""
+    return spec.layers * layer_weights(spec)
+
+
+def _run(
+    responder: Responder, tasks: Tasks, shown: list[Example], probes: Probes | None, calls: list[Example]
+) -> _Outputs:
+    results = run_tasks(responder, tasks, samples=1)
+    reader = replace(responder, generator=responder.generator._replace(borrowed_layout=tasks.layout))
+    return _Outputs(
+        results,
+        [greedy_reply(reader, each) for each in shown],
+        recall(reader.generator, probes) if probes else [],
+        count_right_calls(reader, calls) if reader.reply_format.has_calls else None,
+    )
+
+
+def _before(trained: StoredModel, start: StoredModel) -> StoredModel:
+    """Under LoRA it has the same base as the trained model, so that it takes no more memory."""
+    if trained.base:
+        weights = start.weights if start.base else fresh_adapter(trained.shapes, seed=0)
+        start = replace(trained, weights=weights, spec=replace(trained.spec, sample_layout=start.spec.sample_layout))
+    elif start.spec.wrapped:  # the run's trial was of these weights, and need not be repeated
+        start = replace(start, spec=replace(start.spec, wrapped=trained.spec.wrapped))
+    return replace(start, history=trained.history[:-1])  # by which a comparison knows that it is the start
+
+
+def _responder(model: StoredModel, device: torch.device, dtype: torch.dtype) -> Responder:
+    """A base is kept as it was in training, in its `dtype`. `chat` would expand it if it found room."""
+    # Loading asks the GPU for its free memory, and what torch has cached from earlier models counts as taken.
+    gc.collect()  # the engine's hooks hold it in cycles
+    torch.cuda.empty_cache()
+    if not model.base:
+        return Responder.load(model, None, None, None, strategy="greedy")
+    loaded = Loaded(build_wrapped(model, device, dtype).requires_grad_(False).eval(), model.tokenizer)
+    return Responder(loaded, None, Decoding.of(default_decoding(model.spec), strategy="greedy"))
