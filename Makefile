@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The commit that `make bench` runs beside this one: version 0.2.0.
+# The commit that `make bench` and `make bench-quality` run beside this one: version 0.2.0.
 AGAINST ?= 232cdf5
 INSTALLED := .venv/installed
 # Two tests at a time, on a thread each: they are too small to keep two cores busy.
@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
 SIDE_BY_SIDE := --numprocesses 2
 
 .PHONY: install quickstart lint test test-parallel test-browser test-hub test-slurm test-install test-gpu
-.PHONY: bench bench-serve bench-finetune bench-data bench-exports bench-memory bench-scale bench-gpu
+.PHONY: bench bench-serve bench-finetune bench-quality bench-data bench-exports bench-memory bench-scale bench-gpu
 
 install: $(INSTALLED)
 
@@ -76,6 +76,10 @@ bench-serve: $(INSTALLED)
 
 bench-finetune: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/finetuning.py $(if $(DATA),"$$DATA") $(if $(VALID),"$$VALID")
+
+bench-quality: $(INSTALLED)
+	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/quality.py $(AGAINST) benchmarks/data/friends.txt \
+		benchmarks/data/friends_unseen.txt --target-speaker Mira
 
 bench-data: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/preparing.py

@@ -25,8 +25,9 @@ from megaplato.training.compose import compose_runs
 def chosen_sizes(file: str, keys: list[str], run: Path) -> tuple[int, int]:
     """Returns the tokens of a step and of a micro-batch."""
     command = [sys.executable, "-m", "megaplato", "finetune", file, "--from", MODEL, "--out", str(run)]
+    command += ["data.replay=0", "wandb.mode=disabled"]
     said = ""
-    with subprocess.Popen([*command, *keys, "wandb.mode=disabled"], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*command, *keys], stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr or ():
             said += line
             if found := re.search(r"train.batch_tokens=(\d+).*micro-batch has up to ([\d,]+)", said, re.DOTALL):

@@ -167,7 +167,7 @@ def compare(parts: dict[str, list[Message]], folder: Path, method: dict[str, Any
     # A step ends short of its budget by about half an excerpt.
     batch_tokens = round(learnt.sum() / steps + (learnt**2).sum() / learnt.sum() / 2)
     keys = [f"train.batch_tokens={batch_tokens}", f"train.warmup={WARMUP}", "train.epochs=1"]
-    keys += [f"train.lr={method['learning_rate']}", f"lora.rank={method['rank']}"]
+    keys += [f"train.lr={method['learning_rate']}", f"lora.rank={method['rank']}", "data.replay=0"]
     keys += [f"seed={SEED}", "valid.every=1000", "valid.samples=1", "log.every=1000", "wandb.mode=disabled"]
     keys += [f"checkpoint.every={steps * 2 // 3}"]  # one save in mid-run, so that its memory counts
     files = folder / "train.jsonl", "--valid", folder / "valid.jsonl", "--from", folder / "start"

@@ -27,7 +27,7 @@ TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vo
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 TINY_CHATS = 8
 # The peer neither validates nor saves, so `finetune` does so only before the first step and after the last.
-KEYS = ["train.epochs=1", "valid.every=100000", "valid.samples=1", "wandb.mode=disabled"]
+KEYS = ["data.replay=0", "train.epochs=1", "valid.every=100000", "valid.samples=1", "wandb.mode=disabled"]
 MEAN_TOKENS = {"user": 35, "assistant": 115}  # of a message
 
 Chat = list[dict[str, str]]

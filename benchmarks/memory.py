@@ -55,6 +55,7 @@ PROMPT, REPLY = 24, 980
 FINETUNE = [
     *("lora.rank=16", "lora.base=nf4", "train.steps=2", f"train.batch_tokens={REPLY + 1}", "train.micro_tokens=1024"),
     *("train.recompute=true", "valid.at_start=false", "valid.every=2", "valid.samples=1", "wandb.mode=disabled"),
+    "data.replay=0",
 ]
 MEGAPLATO = [sys.executable, "-m", "megaplato"]
 

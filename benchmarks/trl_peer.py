@@ -1,45 +1,93 @@
-"""TRL's side of finetuning.py: `trl_peer.py MODEL SEQUENCES OUT SETTINGS`, where SETTINGS is JSON for SFTConfig.
+"""TRL's side of a benchmark: `trl_peer.py MODEL SEQUENCES OUT SETTINGS`, where SETTINGS is JSON for SFTConfig.
 
-Its key `rank` is that of PEFT's LoRA on all linear layers, or 0 for all weights. In bf16, a frozen base is loaded so.
+It has three keys of its own:
+
+    rank      of PEFT's LoRA on all linear layers, or 0 for all weights. In bf16, a frozen base is loaded so
+    seconds   a limit on the steps' time, over which the rate then falls
+    kl        the weight of a KL divergence from the starting model, on the tokens that are learnt
+
 It prints a line when the first step begins, and another when the last has ended.
 """
 
 import json
 import sys
+import time
+from copy import deepcopy
+from typing import Any
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
+from torch.nn import functional
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
+
+DEFAULTS = {"bf16": False, "gradient_checkpointing": False, "max_length": None, "num_train_epochs": 1}
 
 
 class Marks(TrainerCallback):
     def on_train_begin(self, *_: object, **__: object) -> None:
         print("step 0, validation is left out", flush=True)
 
-    def on_train_end(self, *_: object, **__: object) -> None:
-        print("last step, validation is left out", flush=True)
+    def on_train_end(self, _args: Any, state: Any, *_: object, **__: object) -> None:
+        print(f"step {state.global_step}, validation is left out", flush=True)
+
+
+class Deadline(TrainerCallback):
+    """The rate falls linearly to the end of the time or of the epochs, whichever is nearer. A step may overrun."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self._began = time.perf_counter()
+
+    def _share_spent(self) -> float:
+        return (time.perf_counter() - self._began) / self._seconds
+
+    def on_step_begin(self, args: Any, state: Any, _control: Any, optimizer: Any, **_: object) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = args.learning_rate * max(0, 1 - max(self._share_spent(), state.global_step / state.max_steps))
+
+    def on_step_end(self, _args: Any, _state: Any, control: Any, **_: object) -> None:
+        control.should_training_stop |= self._share_spent() >= 1
+
+
+class TrainerWithKL(SFTTrainer):
+    def __init__(self, *args: Any, weight: float, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._weight, self._start = weight, deepcopy(self.model).eval()
+
+    def compute_loss(self, model: Any, inputs: Any, **_: object) -> torch.Tensor:
+        labels = inputs.pop("labels")[:, 1:]
+        is_learnt = labels != -100
+        with torch.no_grad(), self.accelerator.autocast():
+            old = self._start(**inputs).logits[:, :-1][is_learnt].float().log_softmax(-1)
+        new = model(**inputs).logits[:, :-1][is_learnt].float().log_softmax(-1)
+        divergence = functional.kl_div(new, old, reduction="batchmean", log_target=True)
+        return functional.nll_loss(new, labels[is_learnt]) + self._weight * divergence
 
 
 if __name__ == "__main__":
     model, sequences, out, given = sys.argv[1:]
-    settings = {"bf16": False, **json.loads(given)}
-    rank = settings.pop("rank")
+    settings = DEFAULTS | json.loads(given)
+    rank, seconds, kl = settings.pop("rank"), settings.pop("seconds", None), settings.pop("kl", None)
     config = SFTConfig(
         out,
         model_init_kwargs={"dtype": "bfloat16" if rank and settings["bf16"] else "float32"},
         use_cpu=True,
-        gradient_checkpointing=False,
         completion_only_loss=True,
-        max_length=None,
-        num_train_epochs=1,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
         **settings,
     )
     lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=32, target_modules="all-linear") if rank else None
-    dataset = Dataset.from_json(sequences, cache_dir=out)
-    trainer = SFTTrainer(model, config, train_dataset=dataset, callbacks=[Marks()], peft_config=lora)
+    options = {
+        "train_dataset": Dataset.from_json(sequences, cache_dir=out),
+        "callbacks": [Marks(), Deadline(seconds)] if seconds else [Marks()],
+        "peft_config": lora,
+    }
+    trainer = TrainerWithKL(model, config, weight=kl, **options) if kl else SFTTrainer(model, config, **options)
     trainer.train()
     trainer.save_model()

@@ -24,16 +24,21 @@ class Side:
         self.seconds = 0.0
         self.peak_gb: float | None = None  # once it has ended
         self._origin = 0.0  # when it would have started, had it never been stopped
-        self.validations: list[tuple[float, str]] = []  # each line, and the seconds that it had run by then
-        self._output: list[str] = []
+        self._lines: list[tuple[float, str]] = []
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     def _read(self) -> None:
         for line in self._process.stdout or ():
-            self._output.append(line.decode(errors="replace"))
-            if b", validation" in line:
-                self.validations.append((time.perf_counter() - self._origin, self._output[-1]))
+            self._lines.append((time.perf_counter() - self._origin, line.decode(errors="replace")))
+
+    def said(self, text: str) -> list[tuple[float, str]]:
+        """Returns each line with this text, after the seconds that it had run by then."""
+        return [(seconds, line) for seconds, line in self._lines if text in line]
+
+    @property
+    def validations(self) -> list[tuple[float, str]]:
+        return self.said(", validation")
 
     def run(self, seconds: float | None) -> None:
         self._origin = time.perf_counter() - self.seconds
@@ -44,7 +49,8 @@ class Side:
         else:
             _, status, usage = os.wait4(self._process.pid, 0)
             if status:
-                sys.exit(f"{''.join(self._output)}\nThat side ended with status {os.waitstatus_to_exitcode(status)}.")
+                output = "".join(line for _, line in self._lines)
+                sys.exit(f"{output}\nThat side ended with status {os.waitstatus_to_exitcode(status)}.")
             self.peak_gb = usage.ru_maxrss / 2**20
         self.seconds = time.perf_counter() - self._origin
 

@@ -1,0 +1,197 @@
+"""What a fine-tune of SmolLM2-135M-Instruct learns and forgets, beside other settings, an earlier commit and TRL.
+
+    python benchmarks/quality.py COMMIT FILE UNSEEN_FILE [--target-speaker REGEX] [--sides NAME...]
+
+It takes many minutes, so each side's results are kept in runs/quality/, and are not measured again.
+docs/results.md has the method.
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from argparse import ArgumentParser
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from finetuning import sequences_of, validation_loss
+from transformers import logging
+from turns import Side
+
+from megaplato.data.corpus import Corpus
+from megaplato.evaluation.comparison.figures import compare
+from megaplato.evaluation.comparison.results import Results, run_tasks
+from megaplato.evaluation.comparison.tasks import choose_tasks
+from megaplato.evaluation.dialogues import read_entries
+from megaplato.inference.responder import Responder
+from megaplato.ingest.options import Reading
+from megaplato.interop.hugging_face import open_hugging_face
+from megaplato.model.weights import StoredModel
+from megaplato.storage.locate import open_model
+from megaplato.terminal import table
+from release import MEGAPLATO, checked_out
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRL_DEFAULTS = {"bf16": True, "gradient_checkpointing": True, "max_length": 1024, "num_train_epochs": 3, "rank": 0}
+# Without recomputation and with little padding, it takes more steps in its time, and small batches give it more still.
+TRL_TUNED = TRL_DEFAULTS | {"gradient_checkpointing": False, "max_length": None, "per_device_train_batch_size": 2}
+TRL_TUNED |= {"train_sampling_strategy": "group_by_length"}
+RATES = 5e-5, 1e-4, 2e-4, 4e-4, 8e-4
+KL_WEIGHT = 0.3
+SHOWN_REPLIES = 3
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Benchmark:
+    commit: str
+    file: Path
+    unseen: Path
+    target_speaker: str | None
+    scratch: Path
+
+    @property
+    def kept(self) -> Path:
+        return Path("runs/quality", self.file.name.partition(".")[0])
+
+    @cached_property
+    def start(self) -> StoredModel:
+        return open_hugging_face(MODEL)
+
+    def row(self, name: str) -> Row:
+        path = self.kept / f"{name}.json"
+        if not path.exists():
+            print(f"Measuring {name}.", flush=True)
+            self.kept.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(SIDES[name](self), indent=1))
+        return dict(json.loads(path.read_text()))
+
+    def finetuned(self, *keys: str, is_earlier: bool = False) -> Row:
+        """Its seconds run from the index to the last validation, so they count the replay, the set-up and the saves."""
+        run = self.scratch / "run"
+        options = [f"--target-speaker={self.target_speaker}"] if self.target_speaker else []
+        command = *MEGAPLATO, "finetune", self.file.resolve(), *options, f"--from={MODEL}", f"--out={run}"
+        environment = checked_out(self.commit, self.scratch / "release") if is_earlier else None
+        side = Side([*command, *keys, "wandb.mode=disabled"], env=environment, cwd=self.scratch)
+        side.run(None)
+        ended = side.validations[-1][0]
+        row = {"seconds": ended - side.said("Indexing")[0][0], "seconds_after": side.seconds - ended}
+        model = open_model(run)
+        row |= {"steps": model.history[-1]["steps"], "output": [line for _, line in side.said("")]}
+        row |= self.measured(model, merges_turns=False if is_earlier else None)
+        if not (keys or is_earlier):  # TRL is given the same tokens
+            layout, corpus = model.spec.sample_layout, Corpus(run / "corpus")
+            row |= {split: sequences_of(corpus, split, layout) for split in ("train", "valid")}
+            row |= {"layout": vars(layout)}
+        shutil.rmtree(run)
+        return row
+
+    def trl(self, settings: dict[str, Any]) -> Row:
+        """Leaves its model in the scratch folder, and measures only the loss on megaplato's validation split."""
+        file, out = self.scratch / "sequences.jsonl", Path(tempfile.mkdtemp(dir=self.scratch))
+        ours = self.row("default")
+        file.write_text("\n".join(map(json.dumps, ours["train"])))
+        side = Side([sys.executable, Path(__file__).with_name("trl_peer.py"), MODEL, file, out, json.dumps(settings)])
+        side.run(None)
+        loss, steps = validation_loss(out, ours["valid"]), int(side.validations[-1][1].split()[1].rstrip(","))
+        print(f"  {steps} steps in {side.step_seconds:.0f} s, validation loss {loss:.4f}: {settings}", flush=True)
+        return {"seconds": side.step_seconds, "steps": steps, "loss": loss, "settings": settings, "out": str(out)}
+
+    def trl_measured(self, row: Row) -> Row:
+        model = open_hugging_face(row["out"])
+        layout = replace(model.spec.sample_layout, **self.row("default")["layout"])
+        model = replace(model, spec=replace(model.spec, sample_layout=layout), history=({"steps": row["steps"]},))
+        return row | self.measured(model)
+
+    def trl_in_our_time(self, settings: dict[str, Any]) -> Row:
+        return self.trl(settings | {"seconds": self.row("default")["seconds"]})
+
+    def trl_tuned(self) -> Row:
+        """It goes on from the middle rate in each direction, for as long as the validation loss falls."""
+        middle = len(RATES) // 2
+        best = self.trl_in_our_time(TRL_TUNED | {"learning_rate": RATES[middle]})
+        for rates in RATES[:middle][::-1], RATES[middle + 1 :]:
+            if best["settings"]["learning_rate"] != RATES[middle]:
+                break
+            for rate in rates:
+                if (row := self.trl_in_our_time(TRL_TUNED | {"learning_rate": rate}))["loss"] >= best["loss"]:
+                    break
+                best = row
+        return self.trl_measured(best)
+
+    def with_kl(self) -> Row:
+        """megaplato has no such term, so TRL trains it, for two epochs at megaplato's rate for this model."""
+        settings = TRL_TUNED | {"learning_rate": 1e-4, "num_train_epochs": 2, "kl": KL_WEIGHT}
+        return self.trl_measured(self.trl(settings))
+
+    def measured(self, model: StoredModel, merges_turns: bool | None = None) -> Row:
+        """As `evaluate --against` measures it. Each model reads a burst in the way that it was trained to."""
+        reading = Reading(target_speaker=self.target_speaker, merge_turns=merges_turns)
+        tasks = choose_tasks(read_entries([self.unseen], reading, model), [self.start, model])
+        before, after = map(results_of, (self.start, model), tasks)
+        replies = [
+            {"message": each.utterance.before.text, "true": each.utterance.text, "reply": written.text}
+            for each, written in zip(after.tasks.rewritten, after.written, strict=True)
+        ]
+        answers = dict(zip((each.text for each in after.tasks.questions), after.answers, strict=True))
+        return {"figures": compare(before, after), "replies": replies, "answers": answers}
+
+
+def results_of(model: StoredModel, tasks: Any) -> Results:
+    return run_tasks(Responder.load(model, None, None, None), tasks)
+
+
+def with_keys(*keys: str) -> Callable[[Benchmark], Row]:
+    return lambda benchmark: benchmark.finetuned(*keys)
+
+
+SIDES: dict[str, Callable[[Benchmark], Row]] = {
+    "default": with_keys(),
+    "no-replay": with_keys("data.replay=0"),
+    "earlier": partial(Benchmark.finetuned, is_earlier=True),
+    "trl": lambda benchmark: benchmark.trl_measured(benchmark.trl_in_our_time(TRL_DEFAULTS)),
+    "trl-tuned": Benchmark.trl_tuned,
+    # The other ways to keep what the model knows, each in place of replay.
+    "low-rate": with_keys("data.replay=0", "train.lr=2e-5"),
+    "lora": with_keys("data.replay=0", "lora.rank=16"),
+    "kl": Benchmark.with_kl,
+}
+
+
+def cells(name: str, row: Row) -> tuple[str, ...]:
+    figures = row["figures"]
+    bits, questions = figures["prediction"]["bits_per_byte"], figures["questions"]["English"]
+    low, high = bits["difference"]["interval"]
+    return (
+        *(name, f"{row['seconds']:.0f}", str(row["steps"]), f"{bits['before']:.3f}", f"{bits['after']:.3f}"),
+        f"{-bits['difference']['value']:.3f} ± {(high - low) / 2:.3f}",
+        f"{questions['kept']} of {questions['right_before']} ({questions['kept_share']['value']:.0%})",
+    )
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("commit")
+    parser.add_argument("file", type=Path)
+    parser.add_argument("unseen", type=Path)
+    parser.add_argument("--target-speaker")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES)[:5])
+    given = parser.parse_args()
+    logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmark = Benchmark(given.commit, given.file, given.unseen, given.target_speaker, Path(scratch))
+        rows = {name: benchmark.row(name) for name in given.sides}
+    headings = "", "seconds", "steps", "bits per byte before", "after", "gain", "questions kept"
+    print(table([headings, *(cells(name, row) for name, row in rows.items())]))
+    for name, row in rows.items():
+        print(f"\nThe first replies of {name}:")
+        for reply in row["replies"][:SHOWN_REPLIES]:
+            print(json.dumps(reply, ensure_ascii=False))
+
+
+if __name__ == "__main__":
+    main()
