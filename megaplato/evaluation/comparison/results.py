@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from megaplato.data.utterances import Utterance
 from megaplato.evaluation.comparison.questions import Question
@@ -14,6 +15,7 @@ from megaplato.inference.scoring import reply_log_probabilities
 from megaplato.terminal import counted
 
 _ANSWER_TOKENS = 32
+_REASONED_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -28,22 +30,25 @@ class Results:
         return [*map(Question.is_answered_by, self.tasks.questions, self.answers)]
 
 
-def run_tasks(responder: Responder, tasks: Tasks, **options: object) -> Results:
+def run_tasks(responder: Responder, tasks: Tasks, **options: Any) -> Results:
     """The responder's own decoding is not used. It writes as `chat` would with these `options` of Decoding's.
 
     It answers the questions greedily, and in its own layout, even if it reads the conversations in another model's.
     """
     generator = responder.generator._replace(borrowed_layout=tasks.layout)
-    samples = [each.utterance.scorable(generator.layout, generator.tokenizer) for each in tasks.scored]
-    found = reply_log_probabilities(generator, [*filter(None, samples)])
+    laid_out = (each.utterance.scorable(generator.layout, generator.tokenizer) for each in tasks.scored)
+    samples = dict(zip(tasks.scored, filter(None, laid_out), strict=True))
+    found = reply_log_probabilities(generator, [*samples.values()])
     bits = [-value / math.log(2) for _, value in sorted(counted("Scoring", found, len(samples)))]
 
-    # Reasoning would use up a reply's tokens before its text began.
-    defaults = {**default_decoding(generator.spec), "seed": 0, "max_tokens": tasks.max_tokens, "think": False}
+    # It reasons only if it is asked to, since that takes many times the tokens of a reply.
+    most = max(_REASONED_TOKENS if options.get("think") else tasks.max_tokens, options.get("min_tokens") or 0)
+    defaults = {**default_decoding(generator.spec), "seed": 0, "max_tokens": most, "think": False}
     writer = replace(responder, generator=generator, decoding=Decoding.of(defaults, **options))
-    candidates = writer.candidates(each.utterance for each in tasks.rewritten)
-    written = [*map(best, counted("Replying", candidates, len(tasks.rewritten)))]
-    return Results(tasks, bits, written, _answers(responder, tasks.questions))
+    order = sorted(tasks.rewritten, key=lambda each: samples[each].tokens)  # in which prompts share the most
+    candidates = counted("Replying", writer.candidates(each.utterance for each in order), len(order))
+    written = dict(zip(order, map(best, candidates), strict=True))
+    return Results(tasks, bits, [written[each] for each in tasks.rewritten], _answers(responder, tasks.questions))
 
 
 def _answers(responder: Responder, questions: Sequence[Question]) -> list[str]:

@@ -23,7 +23,6 @@ CPU_BUDGET = 4096  # tokens. Two fp32 cores then compare two models of SmolLM2-1
 
 _CONVERSATIONS = 24  # among which a budget is shared out, if there are that many
 _MOST_MISFITS = 64  # replies that are tried in vain before a budget counts as spent
-_WRITING_SHARE = 2  # the replies that a model writes may take one part in so many of the budget again
 _SHORTEST_LIMIT, _LONGEST_LIMIT = 40, 256  # on the tokens of a reply that a model writes
 _CHINESE_SHARE = 0.1  # of the replies' characters, above which the data counts as Chinese
 _TOKENS_FOR_A_CHARACTER = 1.5  # a tokenizer that needs more for Chinese was made for a model that read hardly any
@@ -53,7 +52,7 @@ def choose_tasks(
 ) -> list[Tasks]:
     """Returns each model's tasks. A reply is left out unless all of the models can take it whole.
 
-    A `budget` bounds the tokens that a model is fed to score the replies, and in proportion those that it writes.
+    A `budget` bounds the tokens that a model is fed to score the replies, and also those that it writes.
     `limit` takes a fixed random part of the replies, as `evaluate` does.
     """
     readers = [_as_reader(model, models) for model in models]
@@ -65,7 +64,7 @@ def choose_tasks(
 
     texts = [each for each in scored if not each.utterance.extras.calls]
     max_tokens = _limit_on_replies(texts, models)
-    rewritten = _drawn(texts, max(1, budget // (_WRITING_SHARE * max_tokens)) if budget else None)
+    rewritten = _drawn(texts, max(1, budget // max_tokens) if budget else None)
     questions = questions_in("English")
     if _is_chinese(held_out) and (not budget or all(map(_spells_chinese, models))):
         questions += questions_in("Chinese")
@@ -88,16 +87,17 @@ def _as_reader(model: StoredModel, models: Sequence[StoredModel]) -> StoredModel
     for other in models:
         has_led_to_other = len(other.history) > steps and other.history[:steps] == model.history
         if _is_trained(other) and (has_led_to_other or not _is_trained(model)):
-            return reading_as(other.spec.sample_layout, model)
+            return _reading_as(other.spec.sample_layout, model)
     return model
 
 
 def _is_trained(model: StoredModel) -> bool:
-    """Returns whether megaplato has trained it, and not only imported it."""
-    return any("steps" in entry for entry in model.history)
+    """Returns whether megaplato has trained it. An export has no history, but may show names or have a prompt."""
+    layout = model.spec.sample_layout
+    return any("steps" in entry for entry in model.history) or layout.shows_names or bool(layout.system)
 
 
-def reading_as(trained: SampleLayout, model: StoredModel) -> StoredModel:
+def _reading_as(trained: SampleLayout, model: StoredModel) -> StoredModel:
     """Lets the starting model read what the trained one does, as far as it has the positions and tables for that."""
     own = model.spec.sample_layout
     layout = trained  # a chat template needs no table, and fits its limits to the model's positions

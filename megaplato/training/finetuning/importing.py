@@ -9,14 +9,14 @@ import torch
 
 from megaplato.config import LoraConfig
 from megaplato.errors import UserError
-from megaplato.folders import expand_home
+from megaplato.folders import expand_home, stored_kind
 from megaplato.interop.chat_template import given_template
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.interop.peft_adapter import adapter_at
 from megaplato.model.weights import Base, StoredModel
 from megaplato.storage.checkpoint import State
 from megaplato.storage.hub import Source
-from megaplato.storage.locate import stored_spec
+from megaplato.storage.locate import open_model, stored_spec
 from megaplato.storage.model_folder import MODEL, read_model, write_model
 from megaplato.storage.run_folder import RunFolder
 from megaplato.storage.tokenizers import open_tokenizer
@@ -28,6 +28,7 @@ from megaplato.training.starting import origin_like
 log = logging.getLogger(__name__)
 
 STYLES = "thread", "plato2"
+_FOREIGN_CONFIGS = "config.json", "adapter_config.json"
 _TRIAL = [{"role": role, "content": "Hi."} for role in ("system", "user", "assistant", "user")]
 
 
@@ -91,6 +92,17 @@ def starting_model(
         log.info("Importing %s.", name)
         write_model(replace(opened(), tokenizer=tokenizer), folder)
     return folder
+
+
+def open_any(path: Path) -> StoredModel:
+    """Opens whatever --from may be, without writing an import. Only a name that could be no path goes to the hub."""
+    if path.exists():
+        is_foreign = not stored_kind(path) and any((path / name).exists() for name in _FOREIGN_CONFIGS)
+    else:
+        is_foreign = not path.is_absolute() and not Path(path.parts[0]).exists()
+    if not is_foreign or stored_spec(path):
+        return open_model(path)
+    return replace(open_hugging_face(str(path), styles=STYLES), name=str(path))
 
 
 def follow_base(folder: Path, base: Base | None) -> None:

@@ -1,0 +1,87 @@
+"""What `megaplato evaluate --against` does: it runs two models in turn, and reports how they differ."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from megaplato.data.corpus import Corpus
+from megaplato.data.mixture import stored_folders
+from megaplato.errors import UserError
+from megaplato.evaluation.comparison.describing import describe
+from megaplato.evaluation.comparison.figures import Figures, compare, lost_answers
+from megaplato.evaluation.comparison.results import Results, run_tasks
+from megaplato.evaluation.comparison.tasks import Tasks, choose_tasks
+from megaplato.evaluation.dialogues import NO_REPLIES, read_entries
+from megaplato.evaluation.reciting.describing import describe_passages, describe_shares
+from megaplato.evaluation.reciting.passages import findings
+from megaplato.evaluation.reciting.probes import Probes, can_be_probed, choose_probes
+from megaplato.evaluation.reciting.recall import Recall, recall
+from megaplato.evaluation.reciting.survey import survey_of_corpus
+from megaplato.inference.settings import Inference
+from megaplato.ingest.options import Reading
+from megaplato.model.weights import StoredModel
+from megaplato.objectives import objective_of
+
+_RECITING_BUDGET = 32_768  # tokens that each model is fed of the training split
+
+
+class Comparison(NamedTuple):
+    record: Figures  # what --json prints
+    text: str
+
+
+def compare_models(
+    before: StoredModel,
+    after: StoredModel,
+    paths: Sequence[Path],
+    reading: Reading,
+    inference: Inference,
+    limit: int | None,
+) -> Comparison:
+    for model in before, after:
+        if not objective_of(model.spec).writes_replies:
+            raise UserError(
+                f"{model.name} writes no replies, and --against compares two models that do. To compare evaluators, "
+                "run evaluate on each without --against."
+            )
+    tasks = choose_tasks(read_entries(paths, reading, after), [before, after], limit=limit)
+    if not tasks[0].held_out:
+        raise UserError(NO_REPLIES)
+    if not tasks[0].scored:
+        raise UserError(
+            "The two models can take none of these replies whole. Run evaluate on each without --against, which "
+            "scores the beginning of a long reply, or says why it cannot."
+        )
+    probes = _probes(paths, before, after)
+    old, old_recall = _run(before, inference, tasks[0], probes)
+    new, new_recall = _run(after, inference, tasks[1], probes)
+
+    figures, lost = compare(old, new), lost_answers(old, new)
+    recited, passages = findings(probes, old_recall, new_recall) if probes else (None, [])
+    lines = [f"before: {before.name}", f"after:  {after.name}", "", *describe(figures, lost)]
+    if recited:
+        lines += ["", *describe_shares(recited), *describe_passages(passages)]
+    texts = {"lost": lost, "passages": [each.text for each in passages]}
+    record = {"before": before.name, "after": after.name, **figures, "recitation": recited, **texts}
+    return Comparison(record, "\n".join(lines))
+
+
+def _probes(paths: Sequence[Path], before: StoredModel, after: StoredModel) -> Probes | None:
+    """Returns the training replies to examine, if the data is one corpus that has any."""
+    folders = [folder for path in paths for folder in stored_folders(str(path))]
+    if len(folders) != 1 or not (can_be_probed(before.spec) and can_be_probed(after.spec)):
+        return None
+    probes = choose_probes(survey_of_corpus(Corpus(folders[0])), after, _RECITING_BUDGET)
+    return probes if probes.chosen else None
+
+
+def _run(model: StoredModel, inference: Inference, tasks: Tasks, probes: Probes | None) -> tuple[Results, list[Recall]]:
+    # Loading asks a GPU for its free memory, which the model before must have given back.
+    gc.collect()
+    torch.cuda.empty_cache()
+    responder = inference.responder(model)
+    results = run_tasks(responder, tasks, **inference.decoding)
+    return results, recall(responder.generator._replace(borrowed_layout=tasks.layout), probes) if probes else []
