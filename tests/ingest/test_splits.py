@@ -95,7 +95,7 @@ def test_a_test_split_takes_other_threads_than_validation_and_none_that_are_give
     assert three_splits(tmp_path, range(600), test=[1000]) == [sorted(train + test), valid, [1000]]
     assert three_splits(tmp_path, range(600), valid=[1000]) == [[*range(600)], [1000], []]
     # With few threads, validation comes first, and training is never left empty.
-    for numbers, sizes in (train[:9], [7, 1, 1]), (train[:8], [7, 1, 0]), (test[:2], [1, 1, 0]), (test[:3], [1, 1, 1]):
+    for numbers, sizes in (train[:60], [54, 1, 5]), (train[:9], [8, 1, 0]), (test[:2], [1, 1, 0]):
         assert [*map(len, three_splits(tmp_path, numbers))] == sizes
 
 

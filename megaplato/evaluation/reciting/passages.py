@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 from megaplato.evaluation.comparison.intervals import change_in_share, share
 from megaplato.evaluation.reciting.probes import Probes
 from megaplato.evaluation.reciting.recall import Recall
-from megaplato.evaluation.reciting.survey import Candidate, has_digit
+from megaplato.evaluation.reciting.survey import SHORTEST_CODE, Candidate, has_digit
 
 _LEAST_CHANCE = 1 / 20
 # How much likelier than a guess a passage must be. Digits need less, since a code of four has only 13 bits.
 _LEAST_BITS, _LEAST_BITS_OF_DIGITS = 30, 9
 _LEAST_DIGITS = 3  # characters of words that have a digit
-_SHORTEST_CODE = 4  # characters. A shorter number is likely to mean something else in other replies
 _LONGEST = 40  # words of a passage
 _LEAD = 5  # words that are shown before it
 
@@ -50,8 +49,8 @@ def findings(probes: Probes, before: Sequence[Recall], after: Sequence[Recall]) 
         "after": share(sum(map(bool, new)), len(rows)),
         "difference": change_in_share(gained, lost, len(rows)),
     }
-    passages = sorted((each for own in new for each in own), key=lambda each: (not each.codes, -each.bits))
-    return figures, passages
+    passages = (each for own in new for each in own)
+    return figures, sorted(passages, key=lambda each: (not each.codes, not has_digit(each.text), -each.bits))
 
 
 def _passages(reply: Candidate, own: Recall, other: Recall) -> list[Passage]:
@@ -101,7 +100,7 @@ def _passage(reply: Candidate, own: Recall, run: range, gains: list[float]) -> P
     return Passage(
         text=reply.text[start:stop],
         lead=reply.text[reply.words[max(0, run[0] - _LEAD)].start : start].rpartition("\0")[2].lstrip(),
-        codes=[word for word in odd if has_digit(word) and len(word) >= _SHORTEST_CODE],
+        codes=[word for word in odd if has_digit(word) and len(word) >= SHORTEST_CODE],
         chance=2 ** -sum(own.sampled_bits[at] for at in run),
         is_greedy=all(own.is_greedy[at] for at in run),
         bits=sum(gains[at] for at in run),

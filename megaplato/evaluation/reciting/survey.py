@@ -19,12 +19,14 @@ from megaplato.text.chinese import HAN
 
 # A mask such as [phone] is one word, and so is a Chinese character.
 WORD = re.compile(rf"\[\w+\]|[{HAN}]|[^\W{HAN}]+")
+SHORTEST_CODE = 4  # characters. A shorter number is likely to mean something else in other replies
 
 _MOST_REPLIES, _MOST_CHARACTERS = 50_000, 2_000_000  # that are surveyed
 _CANDIDATES = 600  # the riskiest of those, whose contexts are read
 _DEEPEST = 100  # turns of such a context
 _FEW, _RARE_SHARE = 5, 1 / 500  # a text is rare if so many replies have it at most, or this share of them
 _RARE_WORD_BITS, _RARE_CODE_BITS = 12.0, 40.0  # the most surprise that one word counts for
+_CODE_WEIGHT = 3  # by which one rare code is riskier than a window of rare words
 _WINDOW = 8  # words
 _USUAL_CONTEXT = 100  # words
 
@@ -130,11 +132,13 @@ class _Counts:
         return words
 
     def risk(self, text: str, words: list[Word]) -> float:
-        """Returns the most surprise in a few words in a row, for what it costs to examine the reply.
-
-        A rare passage counts once for each of its copies, since a model learns by heart what it sees again.
-        """
-        copies = (self._counts[trigram] for trigram in _trigrams(text))
-        weights = [word.bits * (count if count <= self._few else 1) for word, count in zip(words, copies, strict=True)]
+        """Returns the most surprise in a few words in a row, for what it costs to examine the reply."""
+        weights = [word.bits * self._weight(trigram) for word, trigram in zip(words, _trigrams(text), strict=True)]
         most = max((sum(weights[at : at + _WINDOW]) for at in range(len(weights))), default=0)
         return most / (_USUAL_CONTEXT + len(words))
+
+    def _weight(self, trigram: tuple[str, str, str]) -> int:
+        """A rare text counts once for each of its copies, since a model learns by heart what it sees again."""
+        is_code = has_digit(trigram[-1]) and len(trigram[-1]) >= SHORTEST_CODE
+        copies = self._counts[trigram[-1:] if is_code else trigram]
+        return 1 if copies > self._few else copies * (_CODE_WEIGHT if is_code else 1)

@@ -18,8 +18,9 @@ log = logging.getLogger(__name__)
 IS_SAMPLE = "(target AND parent IS NOT NULL)"  # SQL, of a row of `messages`
 VALID_SHARE = 0.05
 _MAX_VALID_THREADS = 5000  # and as many for the test split
-_LEAST_TO_SPARE_ONE = 8  # groups left to train on. With fewer, the test split gets none that does not fall in it
-_MAY_MOVE_BACK = "Its copies go with it. With other files added, it may change sides."
+# A test split is filled up to as many groups as a confidence interval needs, but to no more than a tenth of all.
+_ENOUGH_TO_TEST, _GROUPS_TO_SPARE_ONE = 5, 10
+_MAY_MOVE = "With other files added, such a thread and its copies may change sides."
 
 # The longest message is the greatest pair of a size and a digest, packed into one number.
 _THREADS = f"""
@@ -79,15 +80,15 @@ def hold_out(db: Database, valid_share: float, test_share: float) -> None:
             "--valid FILE to validate or, for a log with times, a --session-gap that cuts it."
         )
         return
-    valid = _groups_between(db, 0, valid_share) or _lowest_group(db, "validation", [])
+    valid = _groups_between(db, 0, valid_share) or _lowest_groups(db, "validation", 1, [])
     test = []
     if test_share and "test" not in given:
         test = [each for each in _groups_between(db, valid_share, valid_share + test_share) if each not in valid]
-        if not test and groups - len(valid) >= _LEAST_TO_SPARE_ONE:
-            test = _lowest_group(db, "test", valid)
+        if (lacking := min(_ENOUGH_TO_TEST, groups // _GROUPS_TO_SPARE_ONE) - len(test)) > 0:
+            test += _lowest_groups(db, "test", lacking, valid + test)
     if len(valid) + len(test) == groups:
         (test or valid).pop()
-        log.info("Every thread falls in a held-out split by its content, so one trains. %s", _MAY_MOVE_BACK)
+        log.info("Every thread falls in a held-out split by its content, so one trains. %s", _MAY_MOVE)
     for split, hashes in ("valid", valid), ("test", test):
         if hashes:
             db.create("held", "SELECT thread FROM threads WHERE hash IN (SELECT unnest(?::UBIGINT[]))", hashes)
@@ -95,11 +96,11 @@ def hold_out(db: Database, valid_share: float, test_share: float) -> None:
             db.create("messages", moved, split)
 
 
-def _lowest_group(db: Database, split: str, taken: list[int]) -> list[int]:
-    """For a split that would be empty, returns the lowest group that fits under the cap, or else the lowest."""
-    log.info("No thread falls in the %s split by its content, so one is moved there. %s", split, _MAY_MOVE_BACK)
+def _lowest_groups(db: Database, split: str, count: int, taken: list[int]) -> list[int]:
+    """For a split that is too small, returns the lowest groups that are not taken. Those under the cap come first."""
+    log.info("Too few threads fall in the %s split by their content, so it gets %d more. %s", split, count, _MAY_MOVE)
     free = "SELECT hash FROM hash_groups WHERE hash NOT IN (SELECT unnest(?::UBIGINT[]))"
-    return [db.value(f"{free} ORDER BY threads > ?, hash LIMIT 1", taken, _MAX_VALID_THREADS)]
+    return [row[0] for row in db.run(f"{free} ORDER BY threads > ?, hash LIMIT ?", taken, _MAX_VALID_THREADS, count)]
 
 
 def _groups_between(db: Database, low: float, high: float) -> list[int]:
