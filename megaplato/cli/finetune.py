@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from megaplato.cli.data import Preparing, preparing_options
 from megaplato.cli.groups import print_line, with_options
-from megaplato.cli.importing import Template
+from megaplato.cli.importing import System, Template
 from megaplato.cli.reading import reading_options
 from megaplato.cli.train import stop_request
 from megaplato.engine.signals import STOPPED
@@ -28,6 +28,7 @@ def finetune(
     preparing: Preparing,
     out: Annotated[Path, Option(metavar="DIR", help="The run folder.")] = Path("runs/finetune"),
     template: Template = None,
+    system: System = None,
     local_rank: Annotated[int | None, Option("--local_rank", hidden=True)] = None,
 ) -> None:
     """Import a model, prepare files, train, and report. Running the same command again resumes."""
@@ -42,7 +43,7 @@ def finetune(
     from megaplato.training.finetuning.flow import Finetuning
 
     finetuning = Finetuning(
-        preparing.paths(files), preparing.recipe(reading), source, RunFolder(out), overrides, template
+        preparing.paths(files), preparing.recipe(reading), source, RunFolder(out), overrides, template, system
     )
     report = finetuning.run(stop)
     if report is None:

@@ -19,6 +19,14 @@ Template = Annotated[
     str | None,
     Option(metavar="NAME|FILE", help="A chat template in place of the model's own: chatml, plain or a .jinja file."),
 ]
+System = Annotated[
+    str | None,
+    Option(
+        metavar="TEXT",
+        help="The system prompt of conversations that have none, which the model keeps. '' leaves it to the chat "
+        "template. Default: the starting model's, or 'You are NAME.' if all replies are one person's.",
+    ),
+]
 
 
 @app.command()
