@@ -1,6 +1,7 @@
 """Chinese, which has no spaces between its words."""
 
 import re
+from collections.abc import Iterable
 
 # Ranges of characters, for use between the brackets of a regular expression.
 HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
@@ -13,6 +14,12 @@ _SPACE_BESIDE_CHINESE = re.compile(f"(?<=[{CHINESE}]) | (?=[{CHINESE}])")
 def han_count(text: str) -> int:
     """How many Chinese characters there are, not counting punctuation."""
     return 0 if text.isascii() else len(_HAN.findall(text))
+
+
+def is_partly_chinese(texts: Iterable[str]) -> bool:
+    """Returns whether over a tenth of their characters are Chinese."""
+    text = "".join(texts)
+    return 10 * han_count(text) > len(text)
 
 
 def without_spaces_in_chinese(text: str) -> str:

@@ -15,7 +15,7 @@ from megaplato.evaluation.comparison.questions import Question, questions_in
 from megaplato.evaluation.dialogues import Entry, as_far_as_held
 from megaplato.inference.scoring import shares_contexts
 from megaplato.model.weights import StoredModel
-from megaplato.text.chinese import han_count
+from megaplato.text.chinese import is_partly_chinese
 
 T = TypeVar("T")
 
@@ -24,7 +24,6 @@ CPU_BUDGET = 4096  # tokens. Two fp32 cores then compare two models of SmolLM2-1
 _CONVERSATIONS = 24  # among which a budget is shared out, if there are that many
 _MOST_MISFITS = 64  # replies that are tried in vain before a budget counts as spent
 _SHORTEST_LIMIT, _LONGEST_LIMIT = 40, 256  # on the tokens of a reply that a model writes
-_CHINESE_SHARE = 0.1  # of the replies' characters, above which the data counts as Chinese
 _TOKENS_FOR_A_CHARACTER = 1.5  # a tokenizer that needs more for Chinese was made for a model that read hardly any
 
 
@@ -66,14 +65,11 @@ def choose_tasks(
     max_tokens = _limit_on_replies(texts, models)
     rewritten = _drawn(texts, max(1, budget // max_tokens) if budget else None)
     questions = questions_in("English")
-    if _is_chinese(held_out) and (not budget or all(map(_spells_chinese, models))):
+    if is_partly_chinese(each.utterance.text for each in held_out) and (
+        not budget or all(map(_spells_chinese, models))
+    ):
         questions += questions_in("Chinese")
     return [Tasks(each.spec.sample_layout, held_out, scored, rewritten, max_tokens, questions) for each in readers]
-
-
-def _is_chinese(replies: Sequence[Reply]) -> bool:
-    text = "".join(each.utterance.text for each in replies)
-    return han_count(text) > _CHINESE_SHARE * len(text)
 
 
 def _spells_chinese(model: StoredModel) -> bool:

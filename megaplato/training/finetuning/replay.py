@@ -6,127 +6,125 @@ it nothing that it did not say already. They are a second corpus in the run fold
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from dataclasses import replace
 from importlib.resources import files
 from itertools import chain, cycle, islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from megaplato.config import Config
+from megaplato.config import Config, SampleLayout
 from megaplato.data.corpus import CORPUS, TOKENS, Corpus
 from megaplato.data.mixture import Mixture
-from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
-from megaplato.inference.responder import Responder, best
+from megaplato.inference.requests import request_for
+from megaplato.inference.responder import Candidate, Responder, best
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing.prepare import Recipe, prepare
 from megaplato.permissions import shut_out_of, withholding
 from megaplato.planner.measuring import measure_samples
 from megaplato.storage.locate import open_model
 from megaplato.storage.run_folder import RunFolder
-from megaplato.text.chinese import han_count
+from megaplato.terminal import counted
+from megaplato.text.chinese import is_partly_chinese
 from megaplato.text.message import Message
 from megaplato.text.templates.demands import ASSISTANT, USER
+from megaplato.text.templates.writing import STRANGER
 
 log = logging.getLogger(__name__)
 
-USUAL_SHARE = 0.12
+_USUAL_SHARE = 0.12
 _ANSWER_TOKENS = 24  # the beginning of an answer decides whether it is one, so the rest is not worth its time
 _FRAMING = 8  # about how many tokens a template adds to an exchange
-_LEAST_PROMPTS = 32
-_MOST_REPEATS = 8  # of one answer in an epoch
-_LEAST_ENDED = 0.05  # the share of its answers that a chat model ends within those tokens, at least
+_LEAST_EXCHANGES = 16  # however small the corpus is
+_TRIAL_PROMPTS = 32  # a chat model ends its answer to at least one of the first so many, and a base model runs on
+_MOST_REPEATS = 8  # of one exchange in an epoch
 _SURVEYED = 1024  # samples or replies, by which a corpus is judged
-_CHINESE_SHARE = 0.1  # of the replies, above which Chinese prompts are replayed too
 
 
-class _Exchange(NamedTuple):
-    prompt: str
-    answer: str
-    has_ended: bool
+class _NoReplayError(UserError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"Nothing can be replayed, since {reason}. Only data.replay=0 is possible.")
 
 
 def provide_replay(config: Config, is_given: bool, saved: dict[str, Any], device: torch.device) -> float:
     """Leaves the replay in the run's folder, and returns the run's data.replay.
 
-    `saved` has the keys of a run that has begun. Unless the user has given the key, a run that cannot have replay goes
-    without.
+    `saved` has the keys of a run that has begun. A run that cannot have replay goes without, unless the key `is_given`.
     """
     folder = RunFolder(Path(config.run.dir))
-    share = config.data.replay if is_given else USUAL_SHARE
     if saved:
-        began_with = saved.get("data.replay", 0.0)
-        if is_given and share != began_with:
+        share = saved.get("data.replay", 0.0)
+        if is_given and config.data.replay != share:
             raise UserError(
-                f"The run in {folder} began with data.replay={began_with:g}, and stays as it is. Leave out that key to "
-                "go on with it. For a new run, choose another --out."
+                f"The run in {folder} began with data.replay={share:g}, and stays as it is. Leave out that key to go "
+                "on with it. For a new run, choose another --out."
             )
-        if began_with and not CORPUS.holds(folder.replay):
-            _write_replay(config, began_with, device, is_required=True)
-        return began_with
-    if not share or not (is_given or config.data.is_templated):
+        if share and not CORPUS.holds(folder.replay):
+            _write_replay(config, share, device, tries_model=False)
+        return share
+    if is_given:
+        if config.data.replay:
+            _write_replay(config, config.data.replay, device, tries_model=False)
+        return config.data.replay
+    if not config.data.is_templated:  # such as PLATO or BERT, which have no answers to lose
         return 0.0
     try:
-        _write_replay(config, share, device, is_required=is_given)
+        _write_replay(config, _USUAL_SHARE, device, tries_model=True)
     except _NoReplayError as error:
-        if is_given:
-            raise
         log.info("%s", error)
         return 0.0
-    return share
+    return _USUAL_SHARE
 
 
-class _NoReplayError(UserError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"Nothing can be replayed, since {reason}. That is data.replay=0.")
-
-
-def _write_replay(config: Config, share: float, device: torch.device, *, is_required: bool) -> None:
+def _write_replay(config: Config, share: float, device: torch.device, *, tries_model: bool) -> None:
+    """If it `tries_model`, it refuses one that is no chat model."""
     if not config.data.is_templated:
         raise _NoReplayError("the model has no chat template")
     if config.data.reasoning:
-        raise _NoReplayError("answers without reasoning would contradict these replies")
-    folder, own = RunFolder(Path(config.run.dir)), Mixture.open(config.data.path)
-    prompts = general_prompts(with_chinese=_is_chinese(own.corpora[0]))
-    mean_tokens = np.mean([*map(len, own.tokenizer.encode(prompts))]) + _FRAMING + _ANSWER_TOKENS
-    count = max(_LEAST_PROMPTS, round(share * _fed_tokens(config, own) / mean_tokens))
+        raise _NoReplayError("answers with no reasoning would contradict these replies")
+    folder, corpus = RunFolder(Path(config.run.dir)), Mixture.open(config.data.path)
+    prompts = general_prompts(with_chinese=_is_chinese(corpus.corpora[0]))
+    exchange_tokens = np.mean([*map(len, corpus.tokenizer.encode(prompts))]) + _FRAMING + _ANSWER_TOKENS
+    wanted = max(_LEAST_EXCHANGES, round(share * _fed_tokens(config, corpus) / exchange_tokens))
 
-    log.info("The starting model answers %d general prompts.", min(count, len(prompts)))
-    exchanges = [each for each in _answered(prompts[:count], config, device) if each.answer.strip()]
+    prompts = prompts[: max(wanted, _TRIAL_PROMPTS)]
+    answers = _answers(prompts, config, device)
     gc.collect()  # the model is gone before the planner asks for free memory
     torch.cuda.empty_cache()
-    ended = sum(each.has_ended for each in exchanges)
-    if not exchanges or (not is_required and ended < _LEAST_ENDED * len(exchanges)):
+    exchanges = [(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True) if answer.text.strip()]
+    if not exchanges or (tries_model and not any(answer.has_ended for _, answer in exchanges[:_TRIAL_PROMPTS])):
         raise _NoReplayError("the starting model does not answer as a chat model does")
 
-    repeated = islice(
-        cycle(exchanges), min(count, _MOST_REPEATS * len(prompts)) if count > len(prompts) else len(exchanges)
-    )
-    recipe = Recipe(Reading(redact=False), valid_share=0)
+    count = min(wanted, _MOST_REPEATS * len(exchanges))
+    messages = _messages(islice(cycle(exchanges), count), config.data)
     with withholding(shut_out_of([folder.corpus / TOKENS, *Path(config.init.path or "").rglob("*.json")])):
-        prepare({"train": _messages(repeated, config.data.speaker)}, folder.replay, own.tokenizer, recipe)
-    log.info("Its answers are learnt too, so that it keeps what it knows. data.replay=0 leaves them out.")
+        prepare({"train": messages}, folder.replay, corpus.tokenizer, Recipe(Reading(redact=False), valid_share=0))
+    log.info(
+        "So that it keeps what it knows, an epoch also replays %s of the starting model's own answers to general "
+        "prompts. That is data.replay=%g, and 0 turns it off.",
+        *(f"{count:,}", share),
+    )
 
 
 def general_prompts(*, with_chinese: bool) -> list[str]:
-    """A model wrote them for megaplato. Any beginning of the list is varied, and has both languages alike."""
+    """A model wrote them for megaplato. Any beginning of the list is varied, and has the languages in turn."""
     names = ["english.txt", "chinese.txt"] if with_chinese else ["english.txt"]
-    lists = [files(__package__).joinpath("prompts", name).read_text("utf-8").splitlines() for name in names]
+    lists = [(files(__package__) / "prompts" / name).read_text("utf-8").splitlines() for name in names]
     return [*filter(None, chain(*zip_longest(*lists)))]
 
 
 def _is_chinese(corpus: Corpus) -> bool:
     replies = corpus.replies["train"]
-    surveyed = replies[:: 1 + len(replies) // _SURVEYED].tolist()
-    return sum(han_count(corpus.text_turn(node).text) > 0 for node in surveyed) > _CHINESE_SHARE * len(surveyed)
+    return is_partly_chinese(corpus.text_turn(node).text for node in replies[:: 1 + len(replies) // _SURVEYED].tolist())
 
 
 def _fed_tokens(config: Config, corpus: Mixture) -> float:
-    """Estimates the tokens that an epoch feeds, with a shared system prompt left out."""
+    """Estimates the tokens that an epoch feeds, but for a beginning that its samples share."""
     config = deepcopy(config)
     samples = measure_samples(config, corpus)
     if config.step_shape is None:
@@ -136,29 +134,23 @@ def _fed_tokens(config: Config, corpus: Mixture) -> float:
     return size * samples.target_counts(keys, config.data.sample_layout).mean() * config.step_shape.fed_per_learnt
 
 
-def _answered(prompts: list[str], config: Config, device: torch.device) -> Iterator[_Exchange]:
-    """The model answers greedily, in its own template, under the run's system prompt."""
+def _answers(prompts: list[str], config: Config, device: torch.device) -> list[Candidate]:
+    """The model answers greedily, in the layout that it was trained in, but under the run's system prompt."""
     start = open_model(Path(config.init.path or ""))
+    layout = replace(start.spec.sample_layout, system=config.data.system)
+    start = replace(start, spec=replace(start.spec, sample_layout=layout))
+    place = "cpu" if device.type == "cpu" else None  # which may be several GPUs
     try:
-        responder = Responder.load(
-            start,
-            None,
-            "cpu" if device.type == "cpu" else None,
-            None,
-            strategy="greedy",
-            max_tokens=_ANSWER_TOKENS,
-            think=False,
-        )
+        responder = Responder.load(start, None, place, None, strategy="greedy", max_tokens=_ANSWER_TOKENS, think=False)
+        requests = (request_for([prompt], None, (), (), responder.usual_speaker) for prompt in prompts)
+        return [*map(best, counted("Answering general prompts", responder.candidates(requests), len(prompts)))]
     except UserError as error:
-        raise _NoReplayError(f"the starting model cannot be run by itself. {str(error).removesuffix('.')}") from None
-    requests = (Utterance("", Utterance(prompt, speaker=USER), responder.usual_speaker) for prompt in prompts)
-    for prompt, candidates in zip(prompts, responder.candidates(requests), strict=True):
-        answer = best(candidates)
-        yield _Exchange(prompt, answer.text, answer.has_ended)
+        raise _NoReplayError(f"the starting model cannot answer here. {str(error).removesuffix('.')}") from None
 
 
-def _messages(exchanges: Iterator[_Exchange], speaker: str | None) -> Iterator[Message]:
-    """In a group, the answers are those of whom the model speaks as."""
-    for number, (prompt, answer, _) in enumerate(exchanges):
-        yield Message(str(number), "prompt", None, USER, prompt)
-        yield Message(str(number), "answer", "prompt", speaker or ASSISTANT, answer)
+def _messages(exchanges: Iterable[tuple[str, Candidate]], layout: SampleLayout) -> Iterator[Message]:
+    """In a group, the speakers are those that `chat` would show."""
+    asker, answerer = (STRANGER, layout.speaker or ASSISTANT) if layout.shows_names else (USER, ASSISTANT)
+    for number, (prompt, answer) in enumerate(exchanges):
+        yield Message(str(number), "prompt", None, asker, prompt)
+        yield Message(str(number), "answer", "prompt", answerer, answer.text)
