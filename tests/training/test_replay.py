@@ -68,10 +68,12 @@ def test_it_replays_the_beginnings_of_what_transformers_would_answer(tuned, chat
     assert f"also replays {len(exchanges)} of" in tuned.output
     for number, (prompt, answer) in enumerate(exchanges.items()):
         messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}]
-        expected.add((*their_ids(folder, messages), *tokenizer.encode([answer])[0]))
+        expected.add((tuple(their_ids(folder, messages)), answer))
         if number < 3:
             assert answer == their_reply(folder, messages, 24)
-    assert {tuple(sample.tokens) for sample in replayed_samples(tuned.folder)} == expected
+    samples = replayed_samples(tuned.folder)
+    assert {(tuple(each.tokens[: each.prefix + 1]), tokenizer.decode(each.targets)) for each in samples} == expected
+    assert all(tokenizer.decode(each.targets[-1:]) for each in samples)  # none is taught to end where it was cut
 
 
 def test_replay_is_trained_on_but_neither_validated_nor_counted_as_replies(tune, tuned, tmp_path):
