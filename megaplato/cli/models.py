@@ -9,8 +9,9 @@ from typer import Argument, Option
 
 from megaplato.cli.decoding import Device, Dtype, Model, inference_options
 from megaplato.cli.groups import print_json, print_line, with_options
-from megaplato.cli.importing import Template
+from megaplato.cli.importing import System, Template
 from megaplato.cli.reading import Paths, reading_options
+from megaplato.errors import UserError
 from megaplato.inference.settings import Inference
 from megaplato.ingest.options import Reading
 from megaplato.permissions import shut_out_of, withholding
@@ -24,6 +25,7 @@ def inspect(
     reading: Reading,
     limit: Annotated[int, Option(min=1, metavar="N", help="Show the first N replies.")] = 3,
     template: Template = None,
+    system: System = None,
     whole: Annotated[bool, Option("--whole", help="In a chat template, fold no part of a long context.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print a JSON line for each, with every token.")] = False,
 ) -> None:
@@ -35,9 +37,11 @@ def inspect(
 
     start = open_start(model, template)
     if stored_folders([*map(str, files)]):
+        if system is not None:
+            raise UserError("--system goes with dialogue files, as in finetune, and not with a corpus.")
         feed = Feed.of(start, read_entries(files, reading, start), limit)
     else:
-        feed = preview(start, files, reading, limit)
+        feed = preview(start, files, reading, limit, system)
     if as_json:
         for record in records(feed):
             print_json(record)
@@ -78,22 +82,32 @@ def generate(
 
 @with_options(inference=inference_options, reading=reading_options)
 def evaluate(
-    model: Model,
+    model: Annotated[Path, Argument(metavar="MODEL", help="Whatever finetune takes as --from.")],
     files: Paths,
     inference: Inference,
     reading: Reading,
+    against: Annotated[
+        Path | None, Option(metavar="MODEL", help="Compare with this model, such as the one that it started from.")
+    ] = None,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Measure a fixed random N of the samples.")] = None,
     stop_words: Annotated[Path | None, Option(metavar="FILE", help="For knowledge F1, a word on each line.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Measure a model on dialogue files, or on a corpus's test split."""
+    """Measure a model, or compare two, on dialogue files or on a corpus's test split."""
+    from megaplato.evaluation.against import compare_models
     from megaplato.evaluation.dialogues import read_entries
     from megaplato.evaluation.measures import describe, measure
-    from megaplato.storage.locate import open_model
+    from megaplato.training.finetuning.importing import open_any
 
-    stored = open_model(model)
-    found = measure(stored, read_entries(files, reading, stored), inference, limit, stop_words)
-    print_line(json.dumps(found, indent=1, ensure_ascii=False) if as_json else describe(found))
+    if against and stop_words:
+        raise UserError("--stop-words is for knowledge F1, which --against does not measure. Leave one of them out.")
+    stored = open_any(model)
+    if against:
+        found, text = compare_models(open_any(against), stored, files, reading, inference, limit)
+    else:
+        found = measure(stored, read_entries(files, reading, stored), inference, limit, stop_words)
+        text = describe(found)
+    print_line(json.dumps(found, indent=1, ensure_ascii=False) if as_json else text)
 
 
 def export(

@@ -42,7 +42,10 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
         found = RunFolder(path).begun_runs()
         if not found and not path.is_file():  # a pattern such as runs/* may match a picture too
             problem = "holds no run that has begun to train" if path.exists() else "does not exist"
-            raise UserError(f"{path} {problem}. Name run folders, or the folder of a sweep.")
+            raise UserError(
+                f"{path} {problem}. Name run folders, or the folder of a sweep. To compare two models, such as a "
+                "fine-tune and its start, run `megaplato evaluate MODEL DATA --against MODEL`."
+            )
         folders |= {folder.path.resolve(): folder for folder in found}
     if not folders:
         raise UserError(f"{paths[0]} is a file. Name run folders, or the folder of a sweep.")
