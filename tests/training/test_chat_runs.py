@@ -109,6 +109,7 @@ def test_finetune_fits_its_limit_to_memory_and_says_what_it_leaves_out(shop, sta
     )
     assert "memory holds 1,024" in output and output.count("1 of 14 replies are left out") == 1
     assert "megaplato serve" in output and "megaplato chat" not in output
+    assert "validation call(s), it has the right tool in 0 (0% to" in output
     # It keeps that limit on a machine with more memory, and its model reads all of its positions.
     assert "Resuming after step 1" in finished(start(*arguments, "train.steps=2", file=file, source=shop / "start"))
     spec = open_model(tmp_path / "run").spec

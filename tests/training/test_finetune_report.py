@@ -6,7 +6,9 @@ import shlex
 import shutil
 
 import pytest
+import torch
 
+from bots import model_of
 from jobs import Run, finished
 from megaplato.data.corpus import Corpus
 from megaplato.evaluation.reciting.passages import findings
@@ -16,7 +18,8 @@ from megaplato.evaluation.reciting.survey import survey_of_corpus
 from megaplato.inference.loading import load
 from megaplato.inference.responder import Responder
 from megaplato.storage.locate import open_model
-from megaplato.training.finetuning import report
+from megaplato.training.finetuning import measuring, report
+from megaplato.training.finetuning.answers import answers
 
 BY_HEART = "train.lr=0.02", "train.steps=120", "train.batch_tokens=2000", "valid.every=1000", "checkpoint.every=60"
 BY_HEART += "checkpoint.keep=2", "checkpoint.final=last", "data.replay=0", "log.every=1000"
@@ -93,6 +96,13 @@ def test_the_chance_of_a_word_is_that_of_sampling(run):
         pytest.fail("The reply was not examined.")
 
 
+def test_a_chat_model_is_asked_general_questions(run, monkeypatch):
+    monkeypatch.setattr(measuring, "_LEAST_WEIGHTS_TO_ASK", 0)
+    models = open_model(run.folder), open_model(run.folder / "start")
+    measured = measuring.measure(*models, Corpus(run.folder / "corpus"), torch.device("cpu"), torch.float32)
+    assert re.search(r"forgotten\?\n.*95% interval\n.*questions in English", "\n".join(answers(measured, {}, 0)))
+
+
 def card_of(command, model, folder):
     assert command("export", model, "--format=hf", "--out", folder)[0] == 0
     return (folder / "README.md").read_text()
@@ -129,3 +139,14 @@ def test_a_failed_report_loses_nothing_and_a_later_run_has_no_earlier_figures(st
     assert "recite" not in card_of(command, tmp_path / "run", tmp_path / "hf")
     assert "What can it recite?" in finished(start(*arguments, source=run.folder))
     assert "recite" in card_of(command, tmp_path / "run", tmp_path / "hf")
+
+
+@pytest.mark.parametrize("kind", ["generation", "thread", "latent", "plato"])
+def test_platos_models_get_what_applies(corpus, kind, monkeypatch):
+    monkeypatch.setattr(measuring, "CPU_BUDGET", 512)
+    monkeypatch.setattr(measuring, "_RECITING_BUDGET", 512)
+    model = model_of(kind, corpus.tokenizer)
+    measured = measuring.measure(model, model, corpus, torch.device("cpu"), torch.float32)
+    assert measured.figures["prediction"]["bits_per_byte"]["difference"]["value"] == 0 and not measured.passages
+    assert not measured.figures["questions"] and "  after:" in "\n".join(answers(measured, {}, 0))
+    assert bool(measured.figures["recitation"]) == (kind in ("generation", "thread"))

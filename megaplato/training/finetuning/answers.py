@@ -41,7 +41,7 @@ def answers(measured: Measured, facts: dict[str, Any], overlap: float) -> Iterat
     if figures["questions"]:
         yield from _indented(*describe_questions(figures, measured.lost))
     else:
-        yield "  That is measured on general questions, which only a starting model in a chat template is asked."
+        yield "  That is not measured, since the starting model is too small for general questions, or no chat model."
 
     yield from ("", "What can it recite?")
     if figures["recitation"]:

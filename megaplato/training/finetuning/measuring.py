@@ -43,7 +43,7 @@ from megaplato.training.finetuning.examples import (
 # The tokens that each model is fed on a CPU, if its layers have up to `_USUAL_WEIGHTS`. A larger one gets fewer.
 _RECITING_BUDGET, _EXAMPLES_BUDGET, _CALLS_BUDGET = 8192, 2048, 6144
 _USUAL_WEIGHTS = 1.1e8  # SmolLM2-135M has about that many
-_MOST_WEIGHTS_ON_CPU = 5e8
+_LEAST_WEIGHTS_TO_ASK, _MOST_WEIGHTS_ON_CPU = 1e6, 5e8
 _TIMES_ON_GPU = 8
 _MOST_HELD_OUT = 20_000  # replies that are read
 
@@ -90,7 +90,8 @@ def measure(
 
     entries = entries_of(corpus, corpus.replies[split][:_MOST_HELD_OUT].tolist()) if split else []
     tasks = choose_tasks(entries, [before, model], budget=max(1, int(scale * CPU_BUDGET)))
-    if not before.spec.sample_layout.is_templated:  # PLATO and BERT were never taught to answer questions
+    # PLATO and BERT were never taught to answer questions, and a toy model knows none.
+    if not before.spec.sample_layout.is_templated or _weights(before.spec) < _LEAST_WEIGHTS_TO_ASK:
         tasks = [replace(each, questions=()) for each in tasks]
     reader = replace(before, spec=replace(before.spec, sample_layout=tasks[0].layout))
     shown = shown_examples(corpus, split or "train", model, _EXAMPLES_BUDGET * max(1, int(scale)))
@@ -146,6 +147,6 @@ def _responder(model: StoredModel, device: torch.device, dtype: torch.dtype) -> 
     gc.collect()  # the engine's hooks hold it in cycles
     torch.cuda.empty_cache()
     if not model.base:
-        return Responder.load(model, None, None, None, strategy="greedy")
+        return Responder.load(model, None, device.type, None, strategy="greedy")
     loaded = Loaded(build_wrapped(model, device, dtype).requires_grad_(False).eval(), model.tokenizer)
     return Responder(loaded, None, Decoding.of(default_decoding(model.spec), strategy="greedy"))
