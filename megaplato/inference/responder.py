@@ -273,7 +273,7 @@ class Responder:
         return search, self.cache_type.prefill(generator, batch.prompts, self.memory)
 
     @torch.inference_mode()
-    def _search(self, batch: Batch, is_enough: IsEnough | None) -> list[Written]:
+    def _search(self, batch: Batch, is_enough: IsEnough | None = None) -> list[Written]:
         search, kv_cache = self.start(batch, is_enough)
         return self.written(batch, search.run(kv_cache.step))
 
