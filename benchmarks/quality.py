@@ -24,7 +24,7 @@ from turns import Side
 from megaplato.data.corpus import Corpus
 from megaplato.evaluation.comparison.figures import compare
 from megaplato.evaluation.comparison.results import Results, run_tasks
-from megaplato.evaluation.comparison.tasks import choose_tasks
+from megaplato.evaluation.comparison.tasks import Tasks, choose_tasks
 from megaplato.evaluation.dialogues import read_entries
 from megaplato.inference.responder import Responder
 from megaplato.ingest.options import Reading
@@ -35,15 +35,15 @@ from megaplato.terminal import table
 from release import MEGAPLATO, checked_out
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRL_DEFAULTS = {"bf16": True, "gradient_checkpointing": True, "max_length": 1024, "num_train_epochs": 3, "rank": 0}
+Row = dict[str, Any]
+
+TRL_DEFAULTS: Row = {"bf16": True, "gradient_checkpointing": True, "max_length": 1024, "num_train_epochs": 3, "rank": 0}
 # Without recomputation and with little padding, it takes more steps in its time, and small batches give it more still.
 TRL_TUNED = TRL_DEFAULTS | {"gradient_checkpointing": False, "max_length": None, "per_device_train_batch_size": 2}
 TRL_TUNED |= {"train_sampling_strategy": "group_by_length"}
 RATES = 5e-5, 1e-4, 2e-4, 4e-4, 8e-4
 KL_WEIGHT = 0.3
 SHOWN_REPLIES = 3
-
-Row = dict[str, Any]
 
 
 @dataclass
@@ -79,9 +79,9 @@ class Benchmark:
         side = Side([*command, *keys, "wandb.mode=disabled"], env=environment, cwd=self.scratch)
         side.run(None)
         ended = side.validations[-1][0]
-        row = {"seconds": ended - side.said("Indexing")[0][0], "seconds_after": side.seconds - ended}
+        row: Row = {"seconds": ended - side.said("Indexing")[0][0], "seconds_after": side.seconds - ended}
         model = open_model(run)
-        row |= {"steps": model.history[-1]["steps"], "output": [line for _, line in side.said("")]}
+        row |= {"steps": steps_of(side), "output": [line for _, line in side.said("")]}
         row |= self.measured(model, merges_turns=False if is_earlier else None)
         if not (keys or is_earlier):  # TRL is given the same tokens
             layout, corpus = model.spec.sample_layout, Corpus(run / "corpus")
@@ -97,7 +97,7 @@ class Benchmark:
         file.write_text("\n".join(map(json.dumps, ours["train"])))
         side = Side([sys.executable, Path(__file__).with_name("trl_peer.py"), MODEL, file, out, json.dumps(settings)])
         side.run(None)
-        loss, steps = validation_loss(out, ours["valid"]), int(side.validations[-1][1].split()[1].rstrip(","))
+        loss, steps = validation_loss(out, ours["valid"]), steps_of(side)
         print(f"  {steps} steps in {side.step_seconds:.0f} s, validation loss {loss:.4f}: {settings}", flush=True)
         return {"seconds": side.step_seconds, "steps": steps, "loss": loss, "settings": settings, "out": str(out)}
 
@@ -134,14 +134,19 @@ class Benchmark:
         tasks = choose_tasks(read_entries([self.unseen], reading, model), [self.start, model])
         before, after = map(results_of, (self.start, model), tasks)
         replies = [
-            {"message": each.utterance.before.text, "true": each.utterance.text, "reply": written.text}
+            {"message": next(each.utterance.history()).text, "true": each.utterance.text, "reply": written.text}
             for each, written in zip(after.tasks.rewritten, after.written, strict=True)
         ]
         answers = dict(zip((each.text for each in after.tasks.questions), after.answers, strict=True))
         return {"figures": compare(before, after), "replies": replies, "answers": answers}
 
 
-def results_of(model: StoredModel, tasks: Any) -> Results:
+def steps_of(side: Side) -> int:
+    """Its last line on validation begins with "step N,"."""
+    return int(side.validations[-1][1].split()[1].rstrip(","))
+
+
+def results_of(model: StoredModel, tasks: Tasks) -> Results:
     return run_tasks(Responder.load(model, None, None, None), tasks)
 
 
