@@ -44,7 +44,7 @@ def like_logits(grad: Tensor, x: Tensor, table: Tensor) -> Tensor:
 
 
 def scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-    """Returns x @ table.T + bias, with no gradient."""
+    """Returns x @ table.T + bias, with no gradient, for a table that `is_needed` holds of."""
     logits = empty_logits(x, table)
     for ids in _parts(len(table)):
         if bias is None:

@@ -185,7 +185,7 @@ class _Session:
             if spec.wrapped or dtype != fastest:
                 layout = self._layout(config, spec, dtype)  # by the trial's verdict, and the precision
             backends = choose_backends(config, spec, layout.tp, job, dtype, attentions)
-            if backends.pointwise == "batched" and not spec.wrapped:
+            if kernels_failed := backends.pointwise == "batched" and not spec.wrapped:
                 layout = self._layout(config, spec, dtype, kernels_failed=True)
             grid = Grid(layout, job.device, job.timeout)
             data = RunData.of(config, spec, corpus, grid, ranks, progress)
@@ -220,7 +220,7 @@ class _Session:
         else:
             engine.set_weights(start)
         del start, frozen  # which may hold a checkpoint's files open
-        tune_allocator(Workload(config, spec, dtype, job.device.type), layout, job)
+        tune_allocator(Workload(config, spec, dtype, job.device.type, kernels_failed), layout, job)
 
         with ExitStack() as resources:
             tracker = None
