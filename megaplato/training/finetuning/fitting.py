@@ -23,7 +23,7 @@ _STEPS_AN_EPOCH = 64  # about, as far as these limits on a step allow
 _LEAST_BATCH, _MOST_BATCH = 512, 2**17
 # A step feeds so many times the beginning that its samples share, if that leaves an epoch so many steps.
 _SHARED_BEGINNINGS, _LEAST_STEPS_AN_EPOCH = 8, 8
-_LARGE_CORPUS = 10_000_000  # tokens. It gets one epoch, and a smaller one two
+_STEPS_FOR_ONE_EPOCH = 40  # with so many, a second epoch mostly teaches the replies by heart
 _LEAST_STEPS, _MOST_EPOCHS = 24, 6  # a tiny corpus gets further epochs, up to either
 _WARMUP_SHARE = 0.05
 _VALIDATIONS = 8
@@ -79,7 +79,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     if saved.get("train.steps"):
         choose("train.steps", saved["train.steps"])
     if train.steps is None:
-        usual = 1 if fed_tokens > _LARGE_CORPUS else 2
+        usual = 1 if epoch.steps >= _STEPS_FOR_ONE_EPOCH else 2
         choose("train.epochs", max(usual, min(math.ceil(_LEAST_STEPS / epoch.steps), _MOST_EPOCHS)))
     steps = train.steps or math.ceil(train.epochs * epoch.steps)
     choose("train.lr", usual_rate(config.model.hidden, config.fed_tokens, has_adapter=bool(spec.lora.rank)))
