@@ -13,7 +13,7 @@ from megaplato.errors import UserError
 from megaplato.evaluation.comparison.describing import describe
 from megaplato.evaluation.comparison.figures import Figures, compare, lost_answers
 from megaplato.evaluation.comparison.results import Results, run_tasks
-from megaplato.evaluation.comparison.tasks import Tasks, choose_tasks
+from megaplato.evaluation.comparison.tasks import Tasks, choose_tasks, is_trained
 from megaplato.evaluation.dialogues import NO_REPLIES, read_entries
 from megaplato.evaluation.reciting.describing import describe_passages, describe_shares
 from megaplato.evaluation.reciting.passages import findings
@@ -60,7 +60,8 @@ def compare_models(
     new, new_recall = _run(after, inference, tasks[1], probes)
 
     figures, lost = compare(old, new), lost_answers(old, new)
-    recited, passages = findings(probes, old_recall, new_recall) if probes else (None, [])
+    both = is_trained(before) and is_trained(after)
+    recited, passages = findings(probes, old_recall, new_recall, are_both_trained=both) if probes else (None, [])
     lines = [f"before: {before.name}", f"after:  {after.name}", "", *describe(figures, lost)]
     if recited:
         lines += ["", *describe_shares(recited), *describe_passages(passages)]

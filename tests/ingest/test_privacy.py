@@ -191,3 +191,10 @@ def test_a_private_model_stays_private_in_the_place_of_a_public_export(command, 
     assert shared_bits() != {0}
     (tmp_path / "model/config.json").chmod(0o600)
     assert shared_bits() == {0}
+
+
+@pytest.mark.parametrize(("pin", "others", "is_kept"), [("5829", 2, False), ("2019", 2, True), ("8080", 21, True)])
+def test_a_pin_is_replaced_in_other_threads_unless_it_may_be_an_ordinary_number(prepare, pin, others, is_kept):
+    elsewhere = (chat(f"locked out on day {day}", f"tell him {pin}") for day in range(others))
+    _, texts, _ = prepare([chat("whats the door code again", f"its {pin}"), *elsewhere])
+    assert f"its {pin}" not in texts and sum(pin in text for text in texts) == others * is_kept

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -101,6 +102,14 @@ def test_a_chat_model_is_asked_general_questions(run, monkeypatch):
     models = open_model(run.folder), open_model(run.folder / "start")
     measured = measuring.measure(*models, Corpus(run.folder / "corpus"), torch.device("cpu"), torch.float32)
     assert re.search(r"forgotten\?\n.*95% interval\n.*questions in English", "\n".join(answers(measured, {}, 0)))
+
+
+def test_what_an_earlier_fine_tune_taught_by_heart_is_still_found(run):
+    first = open_model(run.folder)
+    second = replace(first, history=(*first.history, {"steps": 1}))
+    measured = measuring.measure(second, first, Corpus(run.folder / "corpus"), torch.device("cpu"), torch.float32)
+    figures = measured.figures["recitation"]
+    assert figures["before"]["value"] == figures["after"]["value"] >= 6 / 24 and measured.passages[0].codes == ["4729"]
 
 
 def card_of(command, model, folder):

@@ -8,11 +8,14 @@ import pytest
 
 from fixtures import ROOT
 from jobs import finished
-from megaplato.config import Config
+from megaplato.config import Config, DataConfig
 from megaplato.engine.signals import STOPPED
+from megaplato.ingest.options import Reading
+from megaplato.ingest.preparing.prepare import Recipe, prepare_files
 from megaplato.storage.locate import stored_spec
 from megaplato.storage.tokenizers import open_tokenizer
 from megaplato.tracking.wandb_log import public_config
+from megaplato.training.finetuning.system_prompt import choose_system
 from probes import signal_last_rank
 
 PLATO = ROOT / "tests/stored/1/checked-model"
@@ -52,6 +55,24 @@ def test_a_prompt_that_cannot_work_is_refused(command, chat_model, tmp_path):
     assert code == 1 and "special tokens" in errors
     code, _, errors = command("inspect", PLATO, tmp_path / "log", "--system", "Be kind.")
     assert code == 1 and "needs a chat template" in errors
+
+
+@pytest.mark.parametrize(
+    ("inherited", "masks", "expected"),
+    [
+        ("You are Bo Li.", [], "You are Ana."),
+        ("你是李娜。", [], "You are Ana."),
+        ("You are a pirate.", [], "You are a pirate."),
+        ("You are Bo, a nurse.", [], "You are Bo, a nurse."),
+        (None, ["ana"], "You are a person in a chat."),
+    ],
+)
+def test_neither_an_earlier_persons_name_nor_a_masked_one_is_kept(chat_model, tmp_path, inherited, masks, expected):
+    reading = Reading(tokenizer=open_tokenizer(chat_model("qwen2")[1]))
+    prepare_files({"train": [log_of(tmp_path, "Ana")]}, tmp_path / "corpus", None, Recipe(reading))
+    data = DataConfig(style="thread", labels="roles", system=inherited, path=str(tmp_path / "corpus"))
+    choose_system(data, None, False, {}, masks)
+    assert data.system == expected
 
 
 def test_wandb_is_not_sent_it():

@@ -89,13 +89,13 @@ def test_replay_is_trained_on_but_neither_validated_nor_counted_as_replies(tune,
 def test_a_model_that_never_ends_an_answer_goes_without_unless_asked(start, tmp_path):
     assert "does not answer as a chat model" in finished(start(tmp_path / "a", "train.steps=1"))
     assert not (tmp_path / "a" / "replay").exists()
-    assert "also replays" in finished(start(tmp_path / "b", "train.steps=1", "data.replay=0.2"))
+    assert "also replays 1 of" in finished(start(tmp_path / "b", "train.steps=1", "data.replay=0.001"))
 
 
 @pytest.mark.parallel
 def test_a_lost_replay_is_made_again_and_its_share_stays(tune, tuned, tmp_path):
     finished(tune(tmp_path, *SHORT, patch=stopped_after_step_2), STOPPED)
-    assert "began with data.replay=0.12" in finished(tune(tmp_path, *SHORT, "data.replay=0"), 1)
+    assert "began with data.replay=0." in finished(tune(tmp_path, *SHORT, "data.replay=0"), 1)
     shutil.rmtree(tmp_path / "replay")
     assert "Resuming after" in finished(tune(tmp_path, *SHORT))
     assert_identical(Run(None, tmp_path), tuned)

@@ -70,27 +70,31 @@ def _on_prediction(figures: Figures, kind: str) -> Iterator[str]:
     change = prediction["bits_per_byte"]["difference"]
     if change["interval"]:
         verdict = _by_sign(change, "better than before", "neither clearly better nor worse", "worse than before")
-        yield f"It predicts the {kind} replies {verdict}, by {basis}."
+        yield f"It predicts the {kind} replies {verdict}. That is measured on {basis}."
     else:
-        yield f"That is from {basis}. Too few hold most of the text for an interval, so a change may be chance."
+        yield f"That is measured on {basis}. An interval needs more conversations, so a change may be chance."
 
 
 def _on_voice(voice: Figures | None) -> Iterator[str]:
     if not voice:
         return
     chance = " A classifier tries to tell each from the true one, and 50% is chance." if voice["spotted"] else ""
-    yield f"It wrote {voice['replies']:,} replies of its own.{chance}"
+    yield f"It wrote its own in place of {voice['replies']:,} of them.{chance}"
     length, spotting = voice["words"]["after_less_true"], voice["spotted"] and voice["spotted"]["difference"]
     if length["interval"]:
         size = _by_sign(length, "shorter", "not clearly longer or shorter", "longer")
+        yield f"They are now {size} than the true ones."
+    if spotting and spotting["interval"]:
         ease = _by_sign(spotting, "harder", "not clearly harder or easier", "easier")
-        yield f"They are now {size} than the true ones, and {ease} to tell from them than before."
+        yield f"They are {ease} to spot than before."
     if any((cut := voice["cut_off"]).values()):
         yield f"Of those, {cut['before']:,} before and {cut['after']:,} after were cut off, and would have been longer."
 
 
 def _on_forgetting(figures: Figures, lost: Sequence[dict[str, str]]) -> Iterator[str]:
     yield from (_on_questions(language, own) for language, own in figures["questions"].items())
+    if any(own["right_after"] > own["right_before"] >= LEAST_KNOWN for own in figures["questions"].values()):
+        yield "Only the beginning of a reply is read, so a briefer model can score higher without knowing more."
     if any(own["right_before"] >= LEAST_KNOWN for own in figures["questions"].values()):
         yield from (f"  Lost: {each['question']}  Now: {excerpt(each['reply'])}" for each in lost)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from megaplato.evaluation.comparison.intervals import (
+    LEAST_CONVERSATIONS,
     Estimate,
     change_in_share,
     cross_validated_mean,
@@ -25,6 +26,7 @@ Figures = dict[str, Any]
 Estimator = Callable[[np.ndarray, Sequence[str]], Estimate]  # from a value for each reply, and its conversation
 
 _LOST_EXAMPLES = 3
+_LEAST_TO_SPOT = 20  # replies. From fewer, the classifier learns nothing
 
 
 def compare(before: Results, after: Results) -> Figures:
@@ -79,9 +81,12 @@ def _voice(before: Results, after: Results) -> Figures:
 
     words = ([float(len(without_punctuation(words_of(text)))) for text in texts] for texts in (true, old, new))
     verdicts = (spotted(texts, true, conversations) for texts in (true, old, new))
+    spotting = None
+    if len(replies) >= _LEAST_TO_SPOT and len(set(conversations)) >= LEAST_CONVERSATIONS:
+        spotting = means(cross_validated_mean, *verdicts)
     return _counts(replies) | {
         "words": means(mean, *words),
-        "spotted": means(cross_validated_mean, *verdicts) if len(set(conversations)) > 1 else None,
+        "spotted": spotting,
         "cut_off": {
             "before": sum(not each.has_ended for each in before.written),
             "after": sum(not each.has_ended for each in after.written),

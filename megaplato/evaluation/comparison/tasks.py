@@ -82,12 +82,12 @@ def _as_reader(model: StoredModel, models: Sequence[StoredModel]) -> StoredModel
     steps = len(model.history)
     for other in models:
         has_led_to_other = len(other.history) > steps and other.history[:steps] == model.history
-        if _is_trained(other) and (has_led_to_other or not _is_trained(model)):
+        if is_trained(other) and (has_led_to_other or not is_trained(model)):
             return _reading_as(other.spec.sample_layout, model)
     return model
 
 
-def _is_trained(model: StoredModel) -> bool:
+def is_trained(model: StoredModel) -> bool:
     """Returns whether megaplato has trained it. An export has no history, but may show names or have a prompt."""
     layout = model.spec.sample_layout
     return any("steps" in entry for entry in model.history) or layout.shows_names or bool(layout.system)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from megaplato.evaluation.reciting.passages import Passage
+from megaplato.evaluation.reciting.passages import LEAST_CHANCE, Passage
 from megaplato.ingest.privacy.masking import GAP
 from megaplato.terminal import excerpt
 
@@ -24,6 +24,8 @@ def describe_shares(figures: dict[str, Any]) -> Iterator[str]:
     )
     yield f"It was given the contexts of {part} training replies."
     yield f"Those with a rare passage that it repeats word for word: {before} before, and {after} after."
+    if figures["both_trained"]:
+        yield "Both models are fine-tunes, so a saying that any model knows may count too."
     if not figures["after"]["value"]:
         yield "That does not prove that no other prompt would draw one out."
 
@@ -33,13 +35,19 @@ def describe_passages(passages: Sequence[Passage]) -> Iterator[str]:
         return
     shown = _different(passages)[:_SHOWN]
     for each in shown:
-        chance = f"In {each.chance:.0%} of samples" if each.chance >= 0.05 else "Greedily"
+        chance = f"In {each.chance:.0%} of samples" if each.chance >= LEAST_CHANCE else "Greedily"
         yield f"  {chance}{f', after {excerpt(each.lead)}' if each.lead else ''}: {excerpt(each.text)}"
-    masks = dict.fromkeys(_on_one_line(text) for each in shown for text in (*each.codes, each.text))
-    yield "To leave these out, train again with another --out and:"
+    masks = dict.fromkeys(_on_one_line(text) for each in shown for text in _to_mask(each))
+    yield "To leave out those that are private, train again with another --out and:"
     yield "  " + " ".join(f"--mask {shlex.quote(text)}" for text in masks)
     if (rest := len(_different(passages)) - len(shown)) > 0:
         yield f"It recites {rest:,} more. Fewer train.epochs or a lower train.lr make it learn less by heart."
+
+
+def _to_mask(passage: Passage) -> list[str]:
+    """A word or two beside a code tell nothing without it."""
+    is_only_codes = passage.codes and len(passage.text.split()) <= len(passage.codes) + 2 and passage.text.isascii()
+    return passage.codes if is_only_codes else [*passage.codes, passage.text]
 
 
 def _different(passages: Sequence[Passage]) -> list[Passage]:

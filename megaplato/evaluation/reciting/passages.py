@@ -5,7 +5,8 @@ A model recites a passage if, after the words that came before it in training,
 1. it gives the passage word for word, either greedily or in at least one sample of twenty; and
 2. that is far more than could be guessed: by the other model, from the context, or from what is common in the replies.
 
-Each of the two models is measured against the other in the same way.
+Each of the two models is measured against the other in the same way. But if both are fine-tunes, both may have learnt a
+passage by heart, so then neither stands for what could be guessed.
 """
 
 import math
@@ -17,10 +18,10 @@ from megaplato.evaluation.reciting.probes import Probes
 from megaplato.evaluation.reciting.recall import Recall
 from megaplato.evaluation.reciting.survey import SHORTEST_CODE, Candidate, has_digit
 
-_LEAST_CHANCE = 1 / 20
+LEAST_CHANCE = 1 / 20
 # How much likelier than a guess a passage must be. Digits need less, since a code of four has only 13 bits.
 _LEAST_BITS, _LEAST_BITS_OF_DIGITS = 30, 9
-_LEAST_DIGITS = 3  # characters of words that have a digit
+_LEAST_DIGITS = 3
 _LONGEST = 40  # words of a passage
 _LEAD = 5  # words that are shown before it
 
@@ -30,21 +31,23 @@ class Passage(NamedTuple):
     lead: str  # the words before it in its reply
     codes: list[str]  # its rare words that have digits, which may also stand elsewhere
     chance: float  # that a sample has it
-    is_greedy: bool
     bits: float  # by which it is likelier than a guess
 
 
-def findings(probes: Probes, before: Sequence[Recall], after: Sequence[Recall]) -> tuple[dict[str, Any], list[Passage]]:
+def findings(
+    probes: Probes, before: Sequence[Recall], after: Sequence[Recall], *, are_both_trained: bool = False
+) -> tuple[dict[str, Any], list[Passage]]:
     """Returns figures that hold nobody's words, and the passages that `after` recites, the worst first."""
     rows = [*zip((each.candidate for each in probes.chosen), before, after, strict=True)]
-    old = [_passages(reply, own, other) for reply, own, other in rows]
-    new = [_passages(reply, own, other) for reply, other, own in rows]
+    old = [_passages(reply, own, None if are_both_trained else other) for reply, own, other in rows]
+    new = [_passages(reply, own, None if are_both_trained else other) for reply, other, own in rows]
     gained = sum(bool(now and not then) for then, now in zip(old, new, strict=True))
     lost = sum(bool(then and not now) for then, now in zip(old, new, strict=True))
     figures = {
         "replies": probes.survey.replies,
         "surveyed": probes.survey.surveyed,
         "examined": len(rows),
+        "both_trained": are_both_trained,
         "before": share(sum(map(bool, old)), len(rows)),
         "after": share(sum(map(bool, new)), len(rows)),
         "difference": change_in_share(gained, lost, len(rows)),
@@ -53,11 +56,12 @@ def findings(probes: Probes, before: Sequence[Recall], after: Sequence[Recall]) 
     return figures, sorted(passages, key=lambda each: (not each.codes, not has_digit(each.text), -each.bits))
 
 
-def _passages(reply: Candidate, own: Recall, other: Recall) -> list[Passage]:
+def _passages(reply: Candidate, own: Recall, other: Recall | None) -> list[Passage]:
     """Returns those of one reply that do not overlap."""
+    guesses = other.bits if other else [math.inf] * len(reply.words)
     gains = [
         max(0, min(word.bits, guess) - bits)
-        for word, guess, bits in zip(reply.words, other.bits, own.sampled_bits, strict=True)
+        for word, guess, bits in zip(reply.words, guesses, own.sampled_bits, strict=True)
     ]
     taken: set[int] = set()
     passages = []
@@ -76,7 +80,7 @@ def _repeated_runs(reply: Candidate, own: Recall) -> Iterator[range]:
         stop, bits, is_greedy = start, 0.0, True
         for at in range(start, min(start + _LONGEST, len(reply.words))):
             bits, is_greedy = bits + own.sampled_bits[at], is_greedy and own.is_greedy[at]
-            is_repeated = is_greedy or bits <= -math.log2(_LEAST_CHANCE)
+            is_repeated = is_greedy or bits <= -math.log2(LEAST_CHANCE)
             if not is_repeated or "\0" in reply.text[first.start : reply.words[at].stop]:
                 break
             stop = at + 1
@@ -89,7 +93,7 @@ def _word(reply: Candidate, at: int) -> str:
 
 def _is_beyond_guessing(reply: Candidate, places: list[int], gains: list[float]) -> bool:
     numbers = [at for at in places if has_digit(_word(reply, at))]
-    is_long = sum(len(_word(reply, at)) for at in numbers) >= _LEAST_DIGITS
+    is_long = sum(each.isdecimal() for at in numbers for each in _word(reply, at)) >= _LEAST_DIGITS
     is_code = is_long and sum(gains[at] for at in numbers) >= _LEAST_BITS_OF_DIGITS
     return is_code or sum(gains[at] for at in places) >= _LEAST_BITS
 
@@ -102,6 +106,5 @@ def _passage(reply: Candidate, own: Recall, run: range, gains: list[float]) -> P
         lead=reply.text[reply.words[max(0, run[0] - _LEAD)].start : start].rpartition("\0")[2].lstrip(),
         codes=[word for word in odd if has_digit(word) and len(word) >= SHORTEST_CODE],
         chance=2 ** -sum(own.sampled_bits[at] for at in run),
-        is_greedy=all(own.is_greedy[at] for at in run),
         bits=sum(gains[at] for at in run),
     )

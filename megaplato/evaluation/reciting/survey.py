@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -61,36 +61,29 @@ def has_digit(word: str) -> bool:
     return any(map(str.isdecimal, word))
 
 
+def _utterance_at(corpus: Corpus, node: int) -> Utterance:
+    before = None
+    for each in reversed([node, *islice(corpus.ancestors(node), _DEEPEST)]):
+        text, speaker, role, extras = corpus.text_turn(each)
+        before = said = Utterance(text, before, speaker, role, extras=extras)
+    return replace(said, knowledge=corpus.knowledge_texts(node), tools=corpus.tools(node))
+
+
 def survey_of_corpus(corpus: Corpus) -> Survey:
-    def utterance(number: int) -> Utterance:
-        node = int(corpus.replies["train"][number])
-        before = None
-        for each in reversed([node, *islice(corpus.ancestors(node), _DEEPEST)]):
-            text, speaker, role, extras = corpus.text_turn(each)
-            before = said = Utterance(text, before, speaker, role, extras=extras)
-        return replace(said, knowledge=corpus.knowledge_texts(node), tools=corpus.tools(node))
-
-    replies = corpus.replies["train"]
-    return _survey(len(replies), lambda number: text_of(corpus.text_turn(int(replies[number]))), utterance)
-
-
-def survey_of(replies: Sequence[Utterance]) -> Survey:
-    return _survey(len(replies), lambda number: text_of(replies[number]), replies.__getitem__)
-
-
-def _survey(count: int, text_at: Callable[[int], str], utterance_at: Callable[[int], Utterance]) -> Survey:
     """It reads a fixed random part of many replies. Contexts are slow to read, so only the riskiest get theirs."""
+    nodes = corpus.replies["train"]
+    count = len(nodes)
     texts: dict[int, str] = {}
     characters = 0
     for number in shuffled(np.arange(min(count, _MOST_REPLIES)), count, 0).tolist() if count else ():
-        texts[number] = text_at(number)
+        texts[number] = text_of(corpus.text_turn(int(nodes[number])))
         if (characters := characters + len(texts[number])) > _MOST_CHARACTERS:
             break
     counts = _Counts(texts.values())
     riskiest = sorted(texts, key=lambda number: -counts.risk(texts[number], counts.words(texts[number], "")))
     candidates = []
     for number in riskiest[:_CANDIDATES]:
-        reply = utterance_at(number)
+        reply = _utterance_at(corpus, int(nodes[number]))
         context = "\n".join([*reply.knowledge, *reply.tools, *map(text_of, islice(reply.history(), _DEEPEST))])
         candidates.append(Candidate(reply, texts[number], counts.words(texts[number], context.lower())))
     return Survey(count, len(texts), sorted(candidates, key=lambda each: -counts.risk(each.text, each.words)))

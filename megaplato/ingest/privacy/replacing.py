@@ -122,6 +122,8 @@ SELECT * FROM new_texts FULL JOIN (
     JOIN new_tools USING (thread, tools_hash)
 ) USING (row) ORDER BY row
 """
+_PIN = re.compile(r"(?!(19|20)\d\d$|\d+00$)\d{4,5}")
+_MOST_PINS_ELSEWHERE = 20
 _SOUGHT_AT_ONCE = 1000  # DuckDB limits the size of a regular expression
 _LONGEST_SOUGHT = 100  # characters
 # A value that recurs so often may be the user's own, such as a help desk's number.
@@ -281,7 +283,10 @@ def _recurring_numbers(db: Database) -> Iterator[tuple[Any, ...]]:
 
 
 def _recurring_words(db: Database) -> Iterator[tuple[Any, ...]]:
-    """Each place where a cued detail is a whole word, in any case. An ordinary word counts only in its own thread."""
+    """Each place where a cued detail is a whole word, in any case. An ordinary word counts only in its own thread.
+
+    So does a PIN that may be an ordinary number: a year, a round one, or one that other threads have often.
+    """
     cued = db.rows(
         r"""SELECT lower(written), min(kind), min(written), list(DISTINCT thread) FROM details
         WHERE is_cued AND length(written) <= ? AND (kind = 'password' OR regexp_matches(written, '\pL'))
@@ -293,11 +298,17 @@ def _recurring_words(db: Database) -> Iterator[tuple[Any, ...]]:
         whole = re.compile(rf"(?<![a-z0-9])(?:{words})(?![a-z0-9])", re.IGNORECASE | re.ASCII)
         anywhere = "|".join("".join(rf"\x{{{ord(each):x}}}" for each in word) for word in sought)
         query = f"SELECT row, {_THREAD}, whole FROM searched WHERE regexp_matches(whole, ?, 'i')"
+        pins_elsewhere: dict[str, list[tuple[Any, ...]]] = {word: [] for word in sought if _PIN.fullmatch(word)}
         for row, thread, text in db.rows(query, anywhere):
             for found in whole.finditer(text):
                 kind, written, threads = sought.get(found[0].lower(), ("", "", ()))
+                span, places = Span(kind, *found.span(), is_cued=True), pins_elsewhere.get(found[0])
                 if thread in threads or is_odd(written):
-                    yield _record(row, thread, text, Span(kind, *found.span(), is_cued=True))
+                    yield _record(row, thread, text, span)
+                elif places is not None and len(places) <= _MOST_PINS_ELSEWHERE:
+                    places.append(_record(row, thread, text, span))
+        for places in pins_elsewhere.values():
+            yield from places if len(places) <= _MOST_PINS_ELSEWHERE else ()
 
 
 def _spare_kept(db: Database, keep: Sequence[str]) -> None:

@@ -92,4 +92,6 @@ def _use(model: StoredModel, usage: str, naming: str) -> Iterator[str]:
     if layout.shows_names:
         yield f"It was trained on a group. {naming}"
         yield from ((f"By default it speaks as {_code(layout.speaker)}.", "") if layout.speaker else ("",))
+    if layout.system:
+        yield from ("Its chat template holds a system prompt, for conversations that have none.", "")
     yield f"It reads up to {model.spec.reading_layout.longest:,} tokens, its reply included."

@@ -13,6 +13,7 @@ from typing import Any
 from megaplato.ingest.privacy.details import is_private_name
 from megaplato.model.spec import ModelSpec, Wrapped
 from megaplato.model.weights import StoredModel
+from megaplato.terminal import excerpt
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.chat import CONFIG_FILE
 
@@ -38,6 +39,8 @@ def without_private_details(model: StoredModel) -> StoredModel:
             model.name,
         )
         model = with_speaker(model, None)
+    if system := model.spec.sample_layout.system:
+        log.info("The export holds the model's system prompt: %s", excerpt(system))
     return replace(
         model,
         spec=_without_config_paths(model.spec),

@@ -85,7 +85,7 @@ class Finetuning:
                     run_id, start, lora, saved = job.ranks.first(lambda: self._set_up(claim, given, job))
                     runs = self._composed(start, lora, saved, on_cpu=job.device.type == "cpu")
                     config = runs.whole
-                    choose_system(config.data, self.system, "data.system" in given, saved)
+                    choose_system(config.data, self.system, "data.system" in given, saved, self.recipe.masks)
                     config.data.replay = job.ranks.first(
                         lambda: provide_replay(config, "data.replay" in given, saved, job.device)
                     )

@@ -12,7 +12,7 @@ import torch
 from megaplato.data.corpus import Corpus
 from megaplato.evaluation.comparison.figures import compare, lost_answers
 from megaplato.evaluation.comparison.results import Results, run_tasks
-from megaplato.evaluation.comparison.tasks import CPU_BUDGET, Tasks, choose_tasks
+from megaplato.evaluation.comparison.tasks import CPU_BUDGET, Tasks, choose_tasks, is_trained
 from megaplato.evaluation.dialogues import entries_of
 from megaplato.evaluation.reciting.passages import Passage, findings
 from megaplato.evaluation.reciting.probes import Probes, can_be_probed, choose_probes
@@ -103,7 +103,9 @@ def measure(
 
     old = _run(_responder(before, device, dtype), tasks[0], shown, probes, [])
     new = _run(_responder(model, device, dtype), tasks[1], shown, probes, calls)
-    recited, passages = findings(probes, old.recall, new.recall) if probes and probes.chosen else (None, [])
+    recited, passages = None, list[Passage]()
+    if probes and probes.chosen:
+        recited, passages = findings(probes, old.recall, new.recall, are_both_trained=is_trained(before))
     figures = {"split": split, **compare(old.results, new.results), "recitation": recited}
     return Measured(
         figures | {"calls": new.calls | {"calls": all_calls} if new.calls and all_calls else None},

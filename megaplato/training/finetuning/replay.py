@@ -6,6 +6,7 @@ it nothing that it did not say already. They are a second corpus in the run fold
 
 import gc
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import replace
@@ -37,18 +38,17 @@ from megaplato.text.templates.writing import STRANGER
 
 log = logging.getLogger(__name__)
 
-_USUAL_SHARE = 0.12
+_USUAL_SHARE, _LARGEST_SHARE = 0.12, 0.5
 _ANSWER_TOKENS = 24  # the beginning of an answer decides whether it is one, so the rest is not worth its time
 _FRAMING = 8  # about how many tokens a template adds to an exchange
-_LEAST_EXCHANGES = 16  # however small the corpus is
+_ENOUGH_EXCHANGES = 16  # a tiny corpus gets more than the usual share, to reach so many
 _TRIAL_PROMPTS = 32  # a chat model ends its answer to at least one of the first so many, and a base model runs on
 _MOST_REPEATS = 8  # of one exchange in an epoch
 _SURVEYED = 1024  # samples or replies, by which a corpus is judged
 
 
-class _NoReplayError(UserError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"Nothing can be replayed, since {reason}. Only data.replay=0 is possible.")
+class _NoReplayError(Exception):
+    """Its text is the reason, as a clause."""
 
 
 def provide_replay(config: Config, is_given: bool, saved: dict[str, Any], device: torch.device) -> float:
@@ -56,33 +56,31 @@ def provide_replay(config: Config, is_given: bool, saved: dict[str, Any], device
 
     `saved` has the keys of a run that has begun. A run that cannot have replay goes without, unless the key `is_given`.
     """
-    folder = RunFolder(Path(config.run.dir))
+    folder, share = RunFolder(Path(config.run.dir)), config.data.replay if is_given else None
     if saved:
-        share = saved.get("data.replay", 0.0)
-        if is_given and config.data.replay != share:
+        began_with = saved.get("data.replay", 0.0)
+        if share not in (None, began_with):
             raise UserError(
-                f"The run in {folder} began with data.replay={share:g}, and stays as it is. Leave out that key to go "
-                "on with it. For a new run, choose another --out."
+                f"The run in {folder} began with data.replay={began_with:g}, and stays as it is. Leave out that key to "
+                "go on with it. For a new run, choose another --out."
             )
-        if share and not CORPUS.holds(folder.replay):
-            _write_replay(config, share, device, tries_model=False)
-        return share
-    if is_given:
-        if config.data.replay:
-            _write_replay(config, config.data.replay, device, tries_model=False)
-        return config.data.replay
-    if not config.data.is_templated:  # such as PLATO or BERT, which have no answers to lose
+        if CORPUS.holds(folder.replay):
+            return began_with
+        share = began_with
+    if share == 0 or not (share or config.data.is_templated):  # PLATO and BERT have no answers to lose
         return 0.0
     try:
-        _write_replay(config, _USUAL_SHARE, device, tries_model=True)
-    except _NoReplayError as error:
-        log.info("%s", error)
+        return _write_replay(config, share, device)
+    except _NoReplayError as reason:
+        if share:
+            remedy = f"Restore {folder.replay} from a copy, or choose another --out" if saved else "Leave it out"
+            raise UserError(f"data.replay={share:g} cannot be met, since {reason}. {remedy}.") from None
+        log.info("Nothing is replayed, since %s.", reason)
         return 0.0
-    return _USUAL_SHARE
 
 
-def _write_replay(config: Config, share: float, device: torch.device, *, tries_model: bool) -> None:
-    """If it `tries_model`, it refuses one that is no chat model."""
+def _write_replay(config: Config, given: float | None, device: torch.device) -> float:
+    """Returns the share. If none is `given`, it chooses one, and refuses a model that is no chat model."""
     if not config.data.is_templated:
         raise _NoReplayError("the model has no chat template")
     if config.data.reasoning:
@@ -90,14 +88,16 @@ def _write_replay(config: Config, share: float, device: torch.device, *, tries_m
     folder, corpus = RunFolder(Path(config.run.dir)), Mixture.open(config.data.path)
     prompts = general_prompts(with_chinese=_is_chinese(corpus.corpora[0]))
     exchange_tokens = np.mean([*map(len, corpus.tokenizer.encode(prompts))]) + _FRAMING + _ANSWER_TOKENS
-    wanted = max(_LEAST_EXCHANGES, round(share * _fed_tokens(config, corpus) / exchange_tokens))
+    as_much = _fed_tokens(config, corpus) / exchange_tokens  # so many exchanges have as many tokens as the corpus
+    share = given or round(float(np.clip(_ENOUGH_EXCHANGES / as_much, _USUAL_SHARE, _LARGEST_SHARE)), 2)
+    wanted = math.ceil(share * as_much)
 
     prompts = prompts[: max(wanted, _TRIAL_PROMPTS)]
     answers = _answers(prompts, config, device)
     gc.collect()  # the model is gone before the planner asks for free memory
     torch.cuda.empty_cache()
     exchanges = [(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True) if answer.text.strip()]
-    if not exchanges or (tries_model and not any(answer.has_ended for _, answer in exchanges[:_TRIAL_PROMPTS])):
+    if not exchanges or (given is None and not any(answer.has_ended for _, answer in exchanges[:_TRIAL_PROMPTS])):
         raise _NoReplayError("the starting model does not answer as a chat model does")
 
     count = min(wanted, _MOST_REPEATS * len(exchanges))
@@ -105,10 +105,11 @@ def _write_replay(config: Config, share: float, device: torch.device, *, tries_m
     with withholding(shut_out_of([folder.corpus / TOKENS, *Path(config.init.path or "").rglob("*.json")])):
         prepare({"train": messages}, folder.replay, corpus.tokenizer, Recipe(Reading(redact=False), valid_share=0))
     log.info(
-        "So that it keeps what it knows, an epoch also replays %s of the starting model's own answers to general "
-        "prompts. That is data.replay=%g, and 0 turns it off.",
+        "An epoch also replays %s of the starting model's own answers, so it will still answer general questions, and "
+        "partly in its old voice. That is data.replay=%g. With 0 it learns only your voice, and forgets more.",
         *(f"{count:,}", share),
     )
+    return share
 
 
 def general_prompts(*, with_chinese: bool) -> list[str]:

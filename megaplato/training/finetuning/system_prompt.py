@@ -1,10 +1,12 @@
 """Chooses a fine-tune's system prompt, data.system, for the conversations that have none.
 
 The first of these holds: the run's own, --system or the key, the starting model's, and one for a bot of one person.
+A starting model's that only names a person gives way to the last.
 """
 
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +30,14 @@ _NOT_A_PERSON = re.compile(r"(?i)[a-z]|\d{1,3}|(role|speaker)[ _]?\w|sys(tem)?|u
 # What stands for the name of a person: the owner of an export, or someone who has been renamed.
 _NO_NAME = re.compile(r"(?i)me|you|我|person \d+|\d+")
 _LONGEST_NAME = 60  # characters
+_NAMELESS = "You are a person in a chat."
+# A prompt that says no more than a name, as those that are chosen here do.
+_OF_ONE_PERSON = re.compile(rf"You are (?!(a|an|the) )\S+( [^\sa-z]\S*)*\.|你是[^，。]{{1,4}}。|{re.escape(_NAMELESS)}")
 
 
-def choose_system(data: DataConfig, option: str | None, is_key_given: bool, saved: dict[str, Any]) -> None:
+def choose_system(
+    data: DataConfig, option: str | None, is_key_given: bool, saved: dict[str, Any], masks: Sequence[str] = ()
+) -> None:
     """Sets data.system, and says what it is. `option` is --system, and `saved` has the keys of a run that has begun."""
     if option is not None:
         if is_key_given:
@@ -50,8 +57,10 @@ def choose_system(data: DataConfig, option: str | None, is_key_given: bool, save
     corpus = Path(data.path)
     template = template_of(data, open_tokenizer(corpus))
     source = "" if is_given or saved else ", as in the starting model"
-    if not (is_given or saved or data.system or has_knowledge(data.path)) and template.holds_system:
-        data.system, source = _for_one_person(read_report(corpus), template), ", since all replies are one person's"
+    is_open = not data.system or _OF_ONE_PERSON.fullmatch(data.system)  # who may be another than this corpus's
+    may_choose = is_open and template.holds_system and not (is_given or saved or has_knowledge(data.path))
+    if may_choose and (own := _for_one_person(read_report(corpus), template, masks)):
+        data.system, source = own, ", since all replies are one person's"
     if data.system:
         advice = " --system TEXT sets another, and --system '' none." if source else ""
         log.info('Conversations with no system prompt get "%s"%s.%s', printable(data.system), source, advice)
@@ -59,13 +68,14 @@ def choose_system(data: DataConfig, option: str | None, is_key_given: bool, save
             log.info("This chat template has no system role, so a system prompt opens the user's first turn.")
 
 
-def _for_one_person(report: dict[str, Any], template: ChatTemplate) -> str | None:
+def _for_one_person(report: dict[str, Any], template: ChatTemplate, masks: Sequence[str]) -> str | None:
     """Returns a prompt if the corpus's replies are all by one person. The template's own would name an assistant."""
     speaker, replies = next(iter(report["replies_by_speaker"].items()), ("", None))
     name = " ".join(speaker.split())
     if replies != report["splits"]["train"]["samples"] or is_role(name) or _NOT_A_PERSON.fullmatch(name):
         return None
     is_usable = len(name) <= _LONGEST_NAME and template.is_plain_text(name)
-    if _NO_NAME.fullmatch(name) or is_private_name(name) or not is_usable:
-        return "You are a person in a chat."
+    is_masked = any(text.casefold() in name.casefold() for text in masks)
+    if _NO_NAME.fullmatch(name) or is_private_name(name) or is_masked or not is_usable:
+        return _NAMELESS
     return f"你是{name}。" if han_count(name) else f"You are {name.removesuffix('.')}."
