@@ -38,9 +38,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Row = dict[str, Any]
 
 TRL_DEFAULTS: Row = {"bf16": True, "gradient_checkpointing": True, "max_length": 1024, "num_train_epochs": 3, "rank": 0}
-# Without recomputation and with little padding, it takes more steps in its time, and small batches give it more still.
-TRL_TUNED = TRL_DEFAULTS | {"gradient_checkpointing": False, "max_length": None, "per_device_train_batch_size": 2}
-TRL_TUNED |= {"train_sampling_strategy": "group_by_length"}
+# With no recomputation and no padding it feeds more in its time, and two sequences a step give it more steps.
+TRL_TUNED = TRL_DEFAULTS | {"gradient_checkpointing": False, "max_length": None, "per_device_train_batch_size": 1}
+TRL_TUNED |= {"gradient_accumulation_steps": 2}
 RATES = 5e-5, 1e-4, 2e-4, 4e-4, 8e-4
 KL_WEIGHT = 0.3
 SHOWN_REPLIES = 3

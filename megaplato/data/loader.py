@@ -161,10 +161,13 @@ class Loader:
         return self._steps_for(end - start, self._survey(start, end))
 
     def _steps_for(self, count: int, lengths: Indices) -> float:
-        """Of `count` samples whose lengths are like these."""
-        # A step ends short of its budget by half of the sample that did not fit, which tends to be a long one.
-        filled = self.batch_tokens - (lengths**2).sum() // max(1, 2 * lengths.sum())
-        return float(count * lengths.mean() / max(filled, lengths.mean(), 1))
+        """Of `count` samples whose lengths are like these, which are cut into steps as `steps` would cut them."""
+        totals = lengths[lengths > 0].cumsum()
+        steps, taken, spent = 0, 0, 0
+        while taken < len(totals) and totals[-1] - spent > self.batch_tokens:
+            taken = max(taken + 1, int(totals.searchsorted(spent + self.batch_tokens, "right")))
+            steps, spent = steps + 1, totals[taken - 1]
+        return float((steps + (lengths.sum() - spent) / self.batch_tokens) * count / len(lengths))
 
 
 def built_ahead(items: Iterator[T]) -> Generator[T, None, None]:

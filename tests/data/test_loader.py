@@ -1,4 +1,5 @@
 import threading
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -55,6 +56,12 @@ def test_a_step_that_just_fills_its_micro_batches_needs_no_more(mean, seed):
     lengths = drawn[drawn.cumsum() <= 512 * 4096].tolist()
     groups = split_into_micro_batches(lengths, 4096, 256)
     assert len(groups) == 512 and max(sum(lengths[index] for index in group) for group in groups) <= 4096
+
+
+def test_the_estimate_holds_where_some_samples_are_longer_than_a_step(corpus):
+    size = len(corpus.replies["train"])
+    narrow = replace(loader(corpus), batch_tokens=int(np.quantile(loader(corpus).at(np.arange(size))[1], 0.9)))
+    assert narrow.epoch().steps == len(list(narrow.steps(0, size)))
 
 
 def test_an_epoch_has_every_sample_once_and_the_estimated_length(corpus):

@@ -88,12 +88,12 @@ def _on_voice(voice: Figures | None) -> Iterator[str]:
         ease = _by_sign(spotting, "harder", "not clearly harder or easier", "easier")
         yield f"They are {ease} to spot than before."
     if any((cut := voice["cut_off"]).values()):
-        yield f"Of those, {cut['before']:,} before and {cut['after']:,} after were cut off, and would have been longer."
+        yield f"A limit on their length cut off {cut['before']:,} of them before, and {cut['after']:,} after."
 
 
 def _on_forgetting(figures: Figures, lost: Sequence[dict[str, str]]) -> Iterator[str]:
     yield from (_on_questions(language, own) for language, own in figures["questions"].items())
-    if any(own["right_after"] > own["right_before"] >= LEAST_KNOWN for own in figures["questions"].values()):
+    if any(own["difference"]["interval"][0] > 0 for own in figures["questions"].values()):
         yield "Only the beginning of a reply is read, so a briefer model can score higher without knowing more."
     if any(own["right_before"] >= LEAST_KNOWN for own in figures["questions"].values()):
         yield from (f"  Lost: {each['question']}  Now: {excerpt(each['reply'])}" for each in lost)
