@@ -11,15 +11,15 @@ import shutil
 import sys
 import tempfile
 from argparse import ArgumentParser
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from finetuning import sequences_of, validation_loss
 from transformers import logging
-from turns import Side
+from turns import Side, in_turns
 
 from megaplato.data.corpus import Corpus
 from megaplato.evaluation.comparison.figures import compare
@@ -66,29 +66,46 @@ class Benchmark:
         path = self.kept / f"{name}.json"
         if not path.exists():
             print(f"Measuring {name}.", flush=True)
-            self.kept.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(SIDES[name](self), indent=1))
+            self._keep(name, SIDES[name](self))
         return dict(json.loads(path.read_text()))
 
-    def finetuned(self, *keys: str, is_earlier: bool = False) -> Row:
-        """Its seconds run from the index to the last validation, so they count the replay, the set-up and the saves."""
-        run = self.scratch / "run"
+    def _keep(self, name: str, row: Row) -> None:
+        self.kept.mkdir(parents=True, exist_ok=True)
+        (self.kept / f"{name}.json").write_text(json.dumps(row, indent=1))
+
+    def _started(self, keys: Sequence[str], environment: dict[str, str] | None = None) -> tuple[Side, Path]:
+        run = Path(tempfile.mkdtemp(dir=self.scratch), "run")
         options = [f"--target-speaker={self.target_speaker}"] if self.target_speaker else []
         command = *MEGAPLATO, "finetune", self.file.resolve(), *options, f"--from={MODEL}", f"--out={run}"
-        environment = checked_out(self.commit, self.scratch / "release") if is_earlier else None
-        side = Side([*command, *keys, "wandb.mode=disabled"], env=environment, cwd=self.scratch)
-        side.run(None)
-        ended = side.validations[-1][0]
-        row: Row = {"seconds": ended - side.said("Indexing")[0][0], "seconds_after": side.seconds - ended}
-        model = open_model(run)
+        return Side([*command, *keys, "wandb.mode=disabled"], env=environment, cwd=self.scratch), run
+
+    def _row_of(self, side: Side, run: Path, merges_turns: bool | None = None) -> Row:
+        """Its seconds are those of writing the replay, and of the steps with their validations and saves."""
+        replaying = sum(at - side.said("Indexing")[0][0] for at, _ in side.said("also replays"))
+        row: Row = {"seconds": replaying + side.step_seconds, "seconds_after": side.seconds - side.validations[-1][0]}
         row |= {"steps": steps_of(side), "output": [line for _, line in side.said("")]}
-        row |= self.measured(model, merges_turns=False if is_earlier else None)
-        if not (keys or is_earlier):  # TRL is given the same tokens
-            layout, corpus = model.spec.sample_layout, Corpus(run / "corpus")
-            row |= {split: sequences_of(corpus, split, layout) for split in ("train", "valid")}
-            row |= {"layout": vars(layout)}
+        row |= self.measured(open_model(run), merges_turns)
         shutil.rmtree(run)
         return row
+
+    def finetuned(self, *keys: str) -> Row:
+        side, run = self._started(keys)
+        side.run(None)
+        return self._row_of(side, run)
+
+    def by_default(self) -> Row:
+        """It runs in turns with a run that has no replay, so that their times compare. TRL gets the same tokens."""
+        (ours, run), without = self._started([]), self._started(["data.replay=0"])
+        in_turns([ours, without[0]])
+        self._keep("no-replay", self._row_of(*without))
+        layout, corpus = open_model(run).spec.sample_layout, Corpus(run / "corpus")
+        sequences = {split: sequences_of(corpus, split, layout) for split in ("train", "valid")}
+        return self._row_of(ours, run) | sequences | {"layout": vars(layout)}
+
+    def earlier(self) -> Row:
+        side, run = self._started([], checked_out(self.commit, self.scratch / "release"))
+        side.run(None)
+        return self._row_of(side, run, merges_turns=False)
 
     def trl(self, settings: dict[str, Any]) -> Row:
         """Leaves its model in the scratch folder, and measures only the loss on megaplato's validation split."""
@@ -155,9 +172,9 @@ def with_keys(*keys: str) -> Callable[[Benchmark], Row]:
 
 
 SIDES: dict[str, Callable[[Benchmark], Row]] = {
-    "default": with_keys(),
+    "default": Benchmark.by_default,
     "no-replay": with_keys("data.replay=0"),
-    "earlier": partial(Benchmark.finetuned, is_earlier=True),
+    "earlier": Benchmark.earlier,
     "trl": lambda benchmark: benchmark.trl_measured(benchmark.trl_in_our_time(TRL_DEFAULTS)),
     "trl-tuned": Benchmark.trl_tuned,
     # The other ways to keep what the model knows, each in place of replay.

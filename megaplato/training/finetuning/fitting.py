@@ -27,6 +27,7 @@ _STEPS_FOR_ONE_EPOCH = 40  # with so many, a second epoch mostly teaches the rep
 _LEAST_STEPS, _MOST_EPOCHS = 24, 6  # a tiny corpus gets further epochs, up to either
 _WARMUP_SHARE = 0.05
 _VALIDATIONS = 8
+_STEPS_FOR_A_SAVE = 12  # each validation saves, which takes as long as a few small steps
 _VALID_SHARE, _LEAST_VALID_TOKENS = 1 / 16, 16_384  # one validation's tokens, as a share of an epoch's
 
 
@@ -84,7 +85,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     steps = train.steps or math.ceil(train.epochs * epoch.steps)
     choose("train.lr", usual_rate(config.model.hidden, config.fed_tokens, has_adapter=bool(spec.lora.rank)))
     choose("train.warmup", math.ceil(_WARMUP_SHARE * steps))
-    choose("valid.every", math.ceil(steps / _VALIDATIONS))
+    choose("valid.every", max(math.ceil(steps / _VALIDATIONS), min(_STEPS_FOR_A_SAVE, min(steps, epoch.steps) // 2)))
     valid_tokens = max(_LEAST_VALID_TOKENS, _VALID_SHARE * fed_tokens)
     choose("valid.samples", math.ceil(valid_tokens / fed_tokens * epoch.samples))
     choose("checkpoint.every", config.valid.every)
