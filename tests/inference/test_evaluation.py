@@ -23,9 +23,8 @@ from megaplato.objectives.building import build_network
 from megaplato.objectives.latent import latent_batch
 from megaplato.objectives.prediction import target_log_probabilities
 from megaplato.storage.model_folder import write_model
-from megaplato.storage.run_folder import RunFolder
 from megaplato.text.message import ToolCall
-from megaplato.training.finetuning import report
+from megaplato.training.finetuning import examples, measuring
 from tool_chats import chat_of, write_lines
 
 EXPECTED = reference_json("metrics.json")
@@ -266,17 +265,14 @@ def test_platos_layouts_never_take_a_result_for_a_users_turn(command, tmp_path):
     assert "Every reply here calls a tool or follows a call" in errors
 
 
-def test_finetunes_report_shows_and_counts_calls(bot, tmp_path, monkeypatch):
+def test_finetunes_report_shows_and_counts_calls(bot):
     corpus, responder = bot.corpus, responder_of(bot.model, strategy="greedy")
+    split = measuring.measured_split(corpus)
     bot.write(CALL)
-    shown = report._shown(corpus, bot.model)
-    written = [report._reply(responder, each) for each in shown]
-    _, _, true, _, after, *_ = report._before_and_after(corpus, shown, written, written)
+    first, *_ = examples.shown_examples(corpus, split, bot.model, 10_000)
+    written = examples.greedy_reply(responder, first)
+    _, true, _, after = examples.describe_example(first, written, written)
     assert '({"city": "' in true and after == '  after:   weather({"city": "Oslo"})'
-    given = corpus, bot.model, responder, RunFolder(tmp_path)
-    monkeypatch.setattr(report, "_SECONDS_FOR_CALLS", math.inf)
-    assert report._calls_line(*given).endswith("right tool in 3 (75%), and the right arguments too in 1 (25%).")
-    for limit in "_SECONDS_FOR_CALLS", "_LONGEST_ON_CPU":
-        with monkeypatch.context() as patch:
-            patch.setattr(report, limit, -1)
-            assert report._calls_line(*given).startswith("To see how often it calls the right tool: megaplato evaluate")
+    calls, count = examples.call_examples(corpus, split, bot.model, 100_000)
+    assert examples.count_right_calls(responder, calls) == {"checked": 4, "right_tools": 3, "right_arguments": 1}
+    assert count == 4 and examples.call_examples(corpus, split, bot.model, 1) == ([], 4)
