@@ -1,11 +1,8 @@
 """What `megaplato evaluate --against` does: it runs two models in turn, and reports how they differ."""
 
-import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
-
-import torch
 
 from megaplato.data.corpus import Corpus
 from megaplato.data.mixture import stored_folders
@@ -20,6 +17,7 @@ from megaplato.evaluation.reciting.passages import findings
 from megaplato.evaluation.reciting.probes import Probes, can_be_probed, choose_probes
 from megaplato.evaluation.reciting.recall import Recall, recall
 from megaplato.evaluation.reciting.survey import survey_of_corpus
+from megaplato.inference.loading import release_memory
 from megaplato.inference.settings import Inference
 from megaplato.ingest.options import Reading
 from megaplato.model.weights import StoredModel
@@ -80,9 +78,7 @@ def _probes(paths: Sequence[Path], before: StoredModel, after: StoredModel) -> P
 
 
 def _run(model: StoredModel, inference: Inference, tasks: Tasks, probes: Probes | None) -> tuple[Results, list[Recall]]:
-    # Loading asks a GPU for its free memory, which the model before must have given back.
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory()
     responder = inference.responder(model)
     results = run_tasks(responder, tasks, **inference.decoding)
     return results, recall(responder.generator._replace(borrowed_layout=tasks.layout), probes) if probes else []

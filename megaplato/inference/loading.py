@@ -1,5 +1,6 @@
 """Puts a model on the CPU, on a GPU or, by layer, on several. A wrapped model takes one device."""
 
+import gc
 import logging
 import math
 from collections.abc import Sequence
@@ -60,6 +61,12 @@ class Loaded(NamedTuple):
 
 def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def release_memory() -> None:
+    """Gives back what earlier models held. A GPU counts it as taken while cycles or torch's cache keep it."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:

@@ -3,7 +3,6 @@
 The work is bounded by budgets of tokens, and never by the clock, so the same run always gives the same report.
 """
 
-import gc
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from megaplato.evaluation.reciting.probes import Probes, can_be_probed, choose_p
 from megaplato.evaluation.reciting.recall import Recall, recall
 from megaplato.evaluation.reciting.survey import survey_of_corpus
 from megaplato.evaluation.skipping import why_no_prompt
-from megaplato.inference.loading import Loaded
+from megaplato.inference.loading import Loaded, release_memory
 from megaplato.inference.options import Decoding
 from megaplato.inference.responder import Candidate, Responder, default_decoding
 from megaplato.model.cost import layer_weights
@@ -145,9 +144,7 @@ def _before(trained: StoredModel, start: StoredModel) -> StoredModel:
 
 def _responder(model: StoredModel, device: torch.device, dtype: torch.dtype) -> Responder:
     """A base is kept as it was in training, in its `dtype`. `chat` would expand it if it found room."""
-    # Loading asks the GPU for its free memory, and what torch has cached from earlier models counts as taken.
-    gc.collect()  # the engine's hooks hold it in cycles
-    torch.cuda.empty_cache()
+    release_memory()
     if not model.base:
         return Responder.load(model, None, device.type, None, strategy="greedy")
     loaded = Loaded(build_wrapped(model, device, dtype).requires_grad_(False).eval(), model.tokenizer)

@@ -4,7 +4,6 @@ Chats alone teach a model to meet any question with a short, idle remark. Its ow
 it nothing that it did not say already. They are a second corpus in the run folder, which is made again if it is lost.
 """
 
-import gc
 import logging
 import math
 from collections.abc import Iterable, Iterator
@@ -22,6 +21,7 @@ from megaplato.config import Config, SampleLayout
 from megaplato.data.corpus import CORPUS, TOKENS, Corpus
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
+from megaplato.inference.loading import release_memory
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Candidate, Responder, best
 from megaplato.ingest.options import Reading
@@ -94,8 +94,7 @@ def _write_replay(config: Config, given: float | None, device: torch.device) -> 
 
     prompts = prompts[: max(wanted, _TRIAL_PROMPTS)]
     answers = _answers(prompts, config, device)
-    gc.collect()  # the model is gone before the planner asks for free memory
-    torch.cuda.empty_cache()
+    release_memory()  # before the planner asks how much is free
     exchanges = [(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True) if answer.text.strip()]
     if not exchanges or (given is None and not any(answer.has_ended for _, answer in exchanges[:_TRIAL_PROMPTS])):
         raise _NoReplayError("the starting model does not answer as a chat model does")
