@@ -1,22 +1,17 @@
 """Replaces the private details in spooled messages, so that every later step sees only what took their place.
 
-1. DuckDB picks the texts that may hold a detail, and Python finds them. They go into the table `details`.
-2. What was found is looked for in the other messages too, where it may stand with no cue, or in another form.
-3. Those that the user keeps, or that the thread's system prompt holds, are spared. So are the numbers of things.
-4. A value that several messages of a thread have gets a stand-in, and any other a mask.
-
-A message with reasoning, calls or a result is searched as the passages that `passages.py` makes of it. The definitions
-of a thread's tools count as one more of its messages. A burst is searched whole, and also as the messages that it was.
+1. `searching.py` makes a table of the details.
+2. Those that the user keeps, or that the thread's system prompt holds, are spared.
+3. A value that several messages of a thread have gets a stand-in, and any other a mask.
 """
 
 import logging
 import re
 import shlex
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain, groupby, islice
+from itertools import groupby
 from operator import itemgetter
-from typing import Any
 
 import pyarrow as pa
 
@@ -24,108 +19,41 @@ from megaplato.ingest.database import Database, database_of
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.privacy.details import (
-    ANY_CUE,
     KINDS,
-    NUMBER_KINDS,
     PRIVATE_CLUE,
     PUBLIC_CLUE,
     PUBLIC_KINDS,
-    QUESTIONS,
     details_in_name,
     find_details,
     in_ascii,
     value_of,
     without_overlaps,
 )
-from megaplato.ingest.privacy.numbers import long_numbers
-from megaplato.ingest.privacy.passages import (
-    Passage,
-    changed_json,
-    joined,
-    passages_of,
-    replaced,
-    with_offsets,
-    with_replacements,
-)
-from megaplato.ingest.privacy.passwords import is_odd
+from megaplato.ingest.privacy.passages import joined, passages_of, with_replacements
+from megaplato.ingest.privacy.searching import IN_TOOLS, THREAD, changed_tools, search, search_again
 from megaplato.ingest.privacy.span import Span
 from megaplato.ingest.privacy.stand_ins import stand_in
-from megaplato.ingest.spool import BURST_LINES, ListFile, decoded_extras, encoded_extras
+from megaplato.ingest.spool import ListFile, decoded_extras, encoded_extras
 from megaplato.text.message import Message
 
 log = logging.getLogger(__name__)
 
-_THREAD = "digest(concat(split, chr(0), thread))"  # SQL, of a row of `spooled`
-_DETAILS = pa.schema(
-    {
-        "row": pa.int64(),
-        "thread": pa.uint64(),
-        "kind": pa.string(),
-        "start": pa.int64(),
-        "stop": pa.int64(),
-        "is_cued": pa.bool_(),
-        "written": pa.string(),
-        "value": pa.string(),
-    }
-)
-_NUMBER = "number"  # the kind of any long number in `details`, until it is known whether it repeats a detail
-_THING = "thing"  # the kind of a number that a call or a result gives as an item's, an order's or the like
-_IN_TOOLS = -1  # the start of a detail that is in the definitions of its row's tools
-_TEXTS = pa.schema({"row": pa.int64(), "text": pa.string()})
 _CHANGES = pa.schema({"row": pa.int64(), "text": pa.string(), "extras": pa.string()})
 _TOOLS = pa.schema({"thread": pa.uint64(), "tools_hash": pa.uint64(), "tools": pa.string()})
 _NAMES = pa.schema({"speaker": pa.string(), "name": pa.string()})
 
-# A long message asks its question at its end. The cue alone is much the quicker to look for.
-_ASKING = f"""
-SELECT row AS asked, place, {_THREAD} AS thread, thread AS thread_name, id, right(text, 200) AS question
-FROM (SELECT *, 0 AS place FROM spooled UNION ALL BY NAME FROM {BURST_LINES})
-WHERE is_result IS NULL
-AND CASE WHEN regexp_matches(text, ?) THEN regexp_matches(question, ?) OR regexp_matches(question, ?) END
-"""
-_REACH = 3  # messages after a question that may answer it
-# The replies to each question, and the next few messages, since in a group others may speak first.
-_ANSWERS = f"""
-WITH places AS (
-    SELECT row, {_THREAD} AS thread, parent FROM spooled WHERE thread IN (SELECT thread_name FROM questions)
-)
-SELECT row, arg_max(question, [asked, place]) AS question FROM (
-    SELECT places.row, question, asked, place
-    FROM places JOIN questions ON places.thread = questions.thread AND parent = id
-    UNION ALL
-    SELECT places.row, question, asked, place
-    FROM places JOIN (FROM questions, range(1, {_REACH + 1}) AS later(steps)) AS near
-    ON places.thread = near.thread AND places.row = asked + steps
-) GROUP BY row
-"""
-# A speaker such as ann1234 looks like a password when someone addresses them.
-_NAMES_TAKEN_FOR_PASSWORDS = """
-DELETE FROM details WHERE kind = 'password' AND regexp_matches(written, '\\d') AND written IN (
-    SELECT speaker FROM spooled WHERE speaker IN (SELECT written FROM details WHERE kind = 'password')
-)
-"""
-# Many an item's number could be a phone's. It counts as one only in a thread that says so, or that spaces it as one.
-_SURE_PHONES = r"SELECT thread, value FROM details WHERE kind = 'phone' AND (is_cued OR regexp_matches(written, '\D'))"
-_SPARING_THINGS = """
-DELETE FROM details WHERE kind = 'phone' AND written IN (FROM things)
-    AND NOT EXISTS (FROM sure_phones AS sure WHERE (sure.thread, sure.value) = (details.thread, details.value))
-"""
 # A stand-in's seed is the place where its thread first has the value.
 _SEEDED = f"""
 SELECT details.*, if(
-    count(DISTINCT if(start = {_IN_TOOLS}, '', '.' || id)) OVER same > 1, min([row, start]) OVER same::VARCHAR, NULL
+    count(DISTINCT if(start = {IN_TOOLS}, '', '.' || id)) OVER same > 1, min([row, start]) OVER same::VARCHAR, NULL
 ) AS seed FROM details JOIN (SELECT row, id FROM spooled) USING (row) WINDOW same AS (PARTITION BY thread, value)
 """
 _CHANGED = f"""
 SELECT * FROM new_texts FULL JOIN (
-    SELECT row, new_tools.tools FROM (SELECT row, {_THREAD} AS thread, tools_hash FROM spooled WHERE tools NOTNULL)
+    SELECT row, new_tools.tools FROM (SELECT row, {THREAD} AS thread, tools_hash FROM spooled WHERE tools NOTNULL)
     JOIN new_tools USING (thread, tools_hash)
 ) USING (row) ORDER BY row
 """
-_PIN = re.compile(r"(?!(19|20)\d\d$|\d+00$)\d{4,5}")
-_MOST_PINS_ELSEWHERE = 20
-_SOUGHT_AT_ONCE = 1000  # DuckDB limits the size of a regular expression
-_LONGEST_SOUGHT = 100  # characters
 # A value that recurs so often may be the user's own, such as a help desk's number.
 _RECURRING = """
 SELECT kind, arg_min(written, row), count(DISTINCT row) AS messages, min(row) FROM details
@@ -140,8 +68,7 @@ def replace_details(db: Database, reading: Reading, notes: Notes) -> None:
     with_public = bool(reading.redact)
     clue = f"(?i){PRIVATE_CLUE}|{PUBLIC_CLUE}" if with_public else f"(?i){PRIVATE_CLUE}"
     kept = {value_of(kind, text) for text in reading.keep for kind in KINDS}
-    _join_passages(db)
-    db.create_from("details", _DETAILS, chain(_found(db, clue, with_public), _found_in_tools(db, with_public)))
+    search(db, clue, with_public)
     if reading.keep or db.value("SELECT count(*) FROM details"):
         _make_changes(db, reading, notes)
     else:
@@ -151,14 +78,8 @@ def replace_details(db: Database, reading: Reading, notes: Notes) -> None:
 
 
 def _make_changes(db: Database, reading: Reading, notes: Notes) -> None:
-    """Makes the table `changes` from the details that were found: steps 2 to 4."""
-    db.run(_NAMES_TAKEN_FOR_PASSWORDS)
-    db.create("things", f"SELECT DISTINCT written FROM details WHERE kind = '{_THING}'")
-    db.create("sure_phones", _SURE_PHONES)
-    db.run(_SPARING_THINGS)
-    db.create_from("recurrences", _DETAILS, chain(_recurring_numbers(db), _recurring_words(db)))
-    db.create("details", f"FROM details WHERE kind NOT IN ('{_NUMBER}', '{_THING}') UNION ALL FROM recurrences")
-    db.run(_SPARING_THINGS)
+    """Makes the table `changes` from the details that the first search found."""
+    search_again(db)
     _spare_kept(db, reading.keep)
     _spare_copies_of_knowledge(db, notes)
     _suggest_keeping(db)
@@ -175,140 +96,6 @@ def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iter
         replace_details(db, reading, notes)
         yield from (message for _, message in db.messages("FROM spooled ORDER BY row"))
     notes.tell()
-
-
-def _record(row: int, thread: int, text: str, span: Span, offset: int = 0) -> tuple[Any, ...]:
-    """Returns a row of `details`. `offset` is the place of the text among its message's passages."""
-    written = text[span.start : span.end]
-    value = value_of(span.kind, written)
-    return row, thread, span.kind, offset + span.start, offset + span.end, span.is_cued, written, value
-
-
-def _join_passages(db: Database) -> None:
-    """Makes the view `searched`. It is `spooled` with `whole`, which is the text or else all passages joined."""
-    found = db.rows("SELECT row, text, extras FROM spooled WHERE extras NOTNULL")
-    wholes = ((row, joined(passages_of(text, decoded_extras(extras)))) for row, text, extras in found)
-    db.create_from("wholes", _TEXTS, wholes)
-    db.run(
-        """CREATE VIEW searched AS
-        SELECT spooled.*, coalesce(wholes.text, spooled.text) AS whole FROM spooled LEFT JOIN wholes USING (row)"""
-    )
-
-
-def _found(db: Database, clue: str, with_public: bool) -> Iterator[tuple[Any, ...]]:
-    db.create("questions", _ASKING, *(f"(?i){pattern}" for pattern in (ANY_CUE, *QUESTIONS)))
-    db.create("answers", _ANSWERS)
-    suspects = f"""SELECT row, {_THREAD}, text, extras, question, is_burst, asking
-        FROM searched LEFT JOIN answers USING (row)
-        LEFT JOIN (SELECT asked AS row, list(place) AS asking FROM questions WHERE place > 0 GROUP BY 1) USING (row)
-        WHERE question NOTNULL OR asking NOTNULL OR called NOTNULL OR is_result OR regexp_matches(whole, ?)"""
-    for row, thread, text, encoded, question, is_burst, asking in db.rows(suspects, f"(?m){clue}"):
-        for offset, line, asked in _lines_of(text, question or "", asking or ()) if is_burst else ():
-            for span in _spans_in(Passage(line), asked, with_public):
-                yield _record(row, thread, line, span, offset)
-        extras = decoded_extras(encoded)
-        for offset, passage in with_offsets(passages_of(text, extras) if encoded else [Passage(text)]):
-            asked = "" if offset or extras.result_of else question or ""
-            find = _spans_in_short if encoded and len(passage.text) < _LONGEST_SOUGHT else _spans_in
-            for span in find(passage, asked, with_public):
-                yield _record(row, thread, passage.text, span, offset)
-
-
-def _lines_of(burst: str, question: str, asking: Container[int]) -> Iterator[tuple[int, str, str]]:
-    """Yields each line after its offset, with the question that it may answer.
-
-    That is the `question` before the burst, or one of its own lines, whose places are `asking`.
-    """
-    offset = asked_at = 0
-    for place, line in enumerate(burst.split("\n"), 1):
-        yield offset, line, question if place - asked_at <= _REACH else ""
-        if place in asking:
-            question, asked_at = line[-200:], place
-        offset += len(line) + 1
-
-
-def _spans_in(passage: Passage, question: str, with_public: bool) -> list[Span]:
-    """Returns its details, and the numbers that may repeat a detail or be taken for one."""
-    spans = passage.details(question, with_public)
-    spans += [Span(_NUMBER, start, end) for start, end in long_numbers(in_ascii(passage.text))]
-    return [*spans, Span(_THING, 0, len(passage.text))] if spans and passage.is_number_of_thing else spans
-
-
-_spans_in_short = lru_cache(2**14)(_spans_in)  # the keys of JSON, and many of its values, recur
-
-
-def _found_in_tools(db: Database, with_public: bool) -> Iterator[tuple[Any, ...]]:
-    """Each detail in a list of tools, for the first message of each thread that is offered that list."""
-    offers = f"""SELECT tools_hash, min(tools), min(row), {_THREAD} FROM spooled WHERE tools NOTNULL
-        GROUP BY tools_hash, split, thread ORDER BY tools_hash"""
-    for _, group in groupby(db.rows(offers), itemgetter(0)):
-        first = next(group)
-        details: set[tuple[str, bool, str]] = set()
-
-        def note(span: Span, written: str, details: set[tuple[str, bool, str]] = details) -> str:
-            details.add((span.kind, span.is_cued, written))
-            return written
-
-        _changed_tools(db.list_at(first[1]), note, with_public)
-        for *_, row, thread in chain([first], group):
-            for kind, is_cued, written in details:
-                yield row, thread, kind, _IN_TOOLS, _IN_TOOLS, is_cued, written, value_of(kind, written)
-
-
-def _changed_tools(tools: tuple[str, ...], new: Callable[[Span, str], str], with_public: bool) -> tuple[str, ...]:
-    """Returns the definitions with what `new` gives for each detail and its text."""
-
-    def change(passage: Passage) -> str:
-        replacements = []
-        for span in _spans_in_short(passage, "", with_public):
-            written = passage.text[span.start : span.end]
-            is_example_of_id = span.kind == "phone" and written.isdecimal() and not span.is_cued
-            if span.kind in KINDS and not is_example_of_id:
-                replacements.append((span.start, span.end, new(span, written)))
-        return replaced(passage.text, replacements)
-
-    return tuple(changed_json(tool, change) for tool in tools)
-
-
-def _recurring_numbers(db: Database) -> Iterator[tuple[Any, ...]]:
-    """Each number that has a detail's digits. A phone's may differ in its country code."""
-    query = rf"""WITH numbers AS (SELECT *, regexp_replace(written, '\PN', '', 'g') AS digits FROM details),
-    known AS (SELECT DISTINCT kind, digits FROM numbers WHERE kind IN (SELECT unnest(?)))
-    SELECT row, thread, known.kind, start, stop, written
-    FROM numbers JOIN known ON right(numbers.digits, 9) = right(known.digits, 9) WHERE numbers.kind = '{_NUMBER}' AND (
-        numbers.digits = known.digits OR (known.kind = 'phone' AND length(numbers.digits) <= 13)
-    )"""
-    for row, thread, kind, start, stop, written in db.rows(query, NUMBER_KINDS):
-        yield row, thread, kind, start, stop, True, written, value_of(kind, written)
-
-
-def _recurring_words(db: Database) -> Iterator[tuple[Any, ...]]:
-    """Each place where a cued detail is a whole word, in any case. An ordinary word counts only in its own thread.
-
-    So does a PIN that may be an ordinary number: a year, a round one, or one that other threads have often.
-    """
-    cued = db.rows(
-        r"""SELECT lower(written), min(kind), min(written), list(DISTINCT thread) FROM details
-        WHERE is_cued AND length(written) <= ? AND (kind = 'password' OR regexp_matches(written, '\pL'))
-        GROUP BY 1 ORDER BY 1""",
-        _LONGEST_SOUGHT,
-    )
-    while sought := {word: rest for word, *rest in islice(cued, _SOUGHT_AT_ONCE)}:
-        words = "|".join(map(re.escape, sorted(sought, key=len, reverse=True)))
-        whole = re.compile(rf"(?<![a-z0-9])(?:{words})(?![a-z0-9])", re.IGNORECASE | re.ASCII)
-        anywhere = "|".join("".join(rf"\x{{{ord(each):x}}}" for each in word) for word in sought)
-        query = f"SELECT row, {_THREAD}, whole FROM searched WHERE regexp_matches(whole, ?, 'i')"
-        pins_elsewhere: dict[str, list[tuple[Any, ...]]] = {word: [] for word in sought if _PIN.fullmatch(word)}
-        for row, thread, text in db.rows(query, anywhere):
-            for found in whole.finditer(text):
-                kind, written, threads = sought.get(found[0].lower(), ("", "", ()))
-                span, places = Span(kind, *found.span(), is_cued=True), pins_elsewhere.get(found[0])
-                if thread in threads or is_odd(written):
-                    yield _record(row, thread, text, span)
-                elif places is not None and len(places) <= _MOST_PINS_ELSEWHERE:
-                    places.append(_record(row, thread, text, span))
-        for places in pins_elsewhere.values():
-            yield from places if len(places) <= _MOST_PINS_ELSEWHERE else ()
 
 
 def _spare_kept(db: Database, keep: Sequence[str]) -> None:
@@ -332,7 +119,7 @@ def _spare_copies_of_knowledge(db: Database, notes: Notes) -> None:
         return value in values or bool(re.search(rf"(?<![\w.]){re.escape(in_ascii(written))}(?!\w)", text, re.ASCII))
 
     beside_prompts = f"""SELECT DISTINCT thread, written, value, address FROM details JOIN (
-        SELECT DISTINCT {_THREAD} AS thread, knowledge AS address FROM spooled WHERE knowledge NOTNULL
+        SELECT DISTINCT {THREAD} AS thread, knowledge AS address FROM spooled WHERE knowledge NOTNULL
     ) USING (thread) ORDER BY address"""
     copies = ((thread, value) for thread, text, value, at in db.rows(beside_prompts) if is_copy(text, value, at))
     db.create_from("in_prompts", pa.schema({"thread": pa.uint64(), "value": pa.string()}), copies)
@@ -363,7 +150,7 @@ def _replacement(kind: str, written: str, seed: str | None) -> str:
 def _new_texts(db: Database, notes: Notes) -> Iterator[tuple[int, str, str | None]]:
     query = f"""SELECT row, text, extras, source, kind, start, stop, seed
         FROM details JOIN (SELECT row, text, extras, source FROM spooled) USING (row)
-        WHERE start <> {_IN_TOOLS} ORDER BY row, start, stop DESC, is_cued, kind"""
+        WHERE start <> {IN_TOOLS} ORDER BY row, start, stop DESC, is_cued, kind"""
     for (row, text, encoded, source), found in groupby(db.rows(query), itemgetter(0, 1, 2, 3)):
         extras = decoded_extras(encoded)
         whole = joined(passages_of(text, extras)) if encoded else text
@@ -381,7 +168,7 @@ def _new_tools(db: Database, with_public: bool, notes: Notes) -> Iterator[tuple[
     """Yields the address of each thread's changed list of tools. Those that get only masks share one list."""
     lists = ListFile(db.folder / "changed.lists")
     query = f"""SELECT details.thread, tools_hash, tools, source, value, seed FROM details JOIN spooled USING (row)
-        WHERE start = {_IN_TOOLS} ORDER BY tools_hash, row, value"""
+        WHERE start = {IN_TOOLS} ORDER BY tools_hash, row, value"""
 
     @lru_cache(8)
     def changed(tools: tuple[str, ...], seeded: tuple[tuple[str, str | None], ...]) -> tuple[str, ...]:
@@ -391,7 +178,7 @@ def _new_tools(db: Database, with_public: bool, notes: Notes) -> Iterator[tuple[
             value = value_of(span.kind, written)
             return _replacement(span.kind, written, seeds[value]) if value in seeds else written
 
-        return _changed_tools(tools, new, with_public)
+        return changed_tools(tools, new, with_public)
 
     for (thread, tools_hash, address, source), found in groupby(db.rows(query), itemgetter(0, 1, 2, 3)):
         seeded = tuple((value, seed) for *_, value, seed in found)

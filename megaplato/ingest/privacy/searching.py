@@ -1,0 +1,244 @@
+"""Searches spooled messages for private details, and makes a table of them, `details`.
+
+A message with reasoning, calls or a result is searched as the passages that `passages.py` makes of it. The definitions
+of a thread's tools count as one more of its messages. A burst is searched whole, and also as the messages that it was.
+"""
+
+import re
+from collections.abc import Callable, Container, Iterator
+from functools import lru_cache
+from itertools import chain, groupby, islice
+from operator import itemgetter
+from typing import Any
+
+import pyarrow as pa
+
+from megaplato.ingest.database import Database
+from megaplato.ingest.privacy.details import (
+    ANY_CUE,
+    KINDS,
+    NUMBER_KINDS,
+    QUESTIONS,
+    in_ascii,
+    value_of,
+)
+from megaplato.ingest.privacy.numbers import long_numbers
+from megaplato.ingest.privacy.passages import (
+    Passage,
+    changed_json,
+    joined,
+    passages_of,
+    replaced,
+    with_offsets,
+)
+from megaplato.ingest.privacy.passwords import is_odd
+from megaplato.ingest.privacy.span import Span
+from megaplato.ingest.spool import BURST_LINES, decoded_extras
+
+THREAD = "digest(concat(split, chr(0), thread))"  # SQL, of a row of `spooled`
+_DETAILS = pa.schema(
+    {
+        "row": pa.int64(),
+        "thread": pa.uint64(),
+        "kind": pa.string(),
+        "start": pa.int64(),
+        "stop": pa.int64(),
+        "is_cued": pa.bool_(),
+        "written": pa.string(),
+        "value": pa.string(),
+    }
+)
+_NUMBER = "number"  # the kind of any long number in `details`, until it is known whether it repeats a detail
+_THING = "thing"  # the kind of a number that a call or a result gives as an item's, an order's or the like
+IN_TOOLS = -1  # the start of a detail that is in the definitions of its row's tools
+_TEXTS = pa.schema({"row": pa.int64(), "text": pa.string()})
+
+# A long message asks its question at its end. The cue alone is much the quicker to look for.
+_ASKING = f"""
+SELECT row AS asked, place, {THREAD} AS thread, thread AS thread_name, id, right(text, 200) AS question
+FROM (SELECT *, 0 AS place FROM spooled UNION ALL BY NAME FROM {BURST_LINES})
+WHERE is_result IS NULL
+AND CASE WHEN regexp_matches(text, ?) THEN regexp_matches(question, ?) OR regexp_matches(question, ?) END
+"""
+_REACH = 3  # messages after a question that may answer it
+# The replies to each question, and the next few messages, since in a group others may speak first.
+_ANSWERS = f"""
+WITH places AS (
+    SELECT row, {THREAD} AS thread, parent FROM spooled WHERE thread IN (SELECT thread_name FROM questions)
+)
+SELECT row, arg_max(question, [asked, place]) AS question FROM (
+    SELECT places.row, question, asked, place
+    FROM places JOIN questions ON places.thread = questions.thread AND parent = id
+    UNION ALL
+    SELECT places.row, question, asked, place
+    FROM places JOIN (FROM questions, range(1, {_REACH + 1}) AS later(steps)) AS near
+    ON places.thread = near.thread AND places.row = asked + steps
+) GROUP BY row
+"""
+# A speaker such as ann1234 looks like a password when someone addresses them.
+_NAMES_TAKEN_FOR_PASSWORDS = """
+DELETE FROM details WHERE kind = 'password' AND regexp_matches(written, '\\d') AND written IN (
+    SELECT speaker FROM spooled WHERE speaker IN (SELECT written FROM details WHERE kind = 'password')
+)
+"""
+# Many an item's number could be a phone's. It counts as one only in a thread that says so, or that spaces it as one.
+_SURE_PHONES = r"SELECT thread, value FROM details WHERE kind = 'phone' AND (is_cued OR regexp_matches(written, '\D'))"
+_SPARING_THINGS = """
+DELETE FROM details WHERE kind = 'phone' AND written IN (FROM things)
+    AND NOT EXISTS (FROM sure_phones AS sure WHERE (sure.thread, sure.value) = (details.thread, details.value))
+"""
+_PIN = re.compile(r"(?!(19|20)\d\d$|\d+00$)\d{4,5}")
+_MOST_PINS_ELSEWHERE = 20
+_SOUGHT_AT_ONCE = 1000  # DuckDB limits the size of a regular expression
+_LONGEST_SOUGHT = 100  # characters
+
+
+def search(db: Database, clue: str, with_public: bool) -> None:
+    """DuckDB picks the texts that match the `clue` or answer a question, and Python finds the details in them."""
+    _join_passages(db)
+    db.create_from("details", _DETAILS, chain(_found(db, clue, with_public), _found_in_tools(db, with_public)))
+
+
+def search_again(db: Database) -> None:
+    """Adds each place where a detail stands with no cue, or in another form. The numbers of things are left out."""
+    db.run(_NAMES_TAKEN_FOR_PASSWORDS)
+    db.create("things", f"SELECT DISTINCT written FROM details WHERE kind = '{_THING}'")
+    db.create("sure_phones", _SURE_PHONES)
+    db.run(_SPARING_THINGS)
+    db.create_from("recurrences", _DETAILS, chain(_recurring_numbers(db), _recurring_words(db)))
+    db.create("details", f"FROM details WHERE kind NOT IN ('{_NUMBER}', '{_THING}') UNION ALL FROM recurrences")
+    db.run(_SPARING_THINGS)
+
+
+def _record(row: int, thread: int, text: str, span: Span, offset: int = 0) -> tuple[Any, ...]:
+    """Returns a row of `details`. `offset` is the place of the text among its message's passages."""
+    written = text[span.start : span.end]
+    value = value_of(span.kind, written)
+    return row, thread, span.kind, offset + span.start, offset + span.end, span.is_cued, written, value
+
+
+def _join_passages(db: Database) -> None:
+    """Makes the view `searched`. It is `spooled` with `whole`, which is the text or else all passages joined."""
+    found = db.rows("SELECT row, text, extras FROM spooled WHERE extras NOTNULL")
+    wholes = ((row, joined(passages_of(text, decoded_extras(extras)))) for row, text, extras in found)
+    db.create_from("wholes", _TEXTS, wholes)
+    db.run(
+        """CREATE VIEW searched AS
+        SELECT spooled.*, coalesce(wholes.text, spooled.text) AS whole FROM spooled LEFT JOIN wholes USING (row)"""
+    )
+
+
+def _found(db: Database, clue: str, with_public: bool) -> Iterator[tuple[Any, ...]]:
+    db.create("questions", _ASKING, *(f"(?i){pattern}" for pattern in (ANY_CUE, *QUESTIONS)))
+    db.create("answers", _ANSWERS)
+    suspects = f"""SELECT row, {THREAD}, text, extras, question, is_burst, asking
+        FROM searched LEFT JOIN answers USING (row)
+        LEFT JOIN (SELECT asked AS row, list(place) AS asking FROM questions WHERE place > 0 GROUP BY 1) USING (row)
+        WHERE question NOTNULL OR asking NOTNULL OR called NOTNULL OR is_result OR regexp_matches(whole, ?)"""
+    for row, thread, text, encoded, question, is_burst, asking in db.rows(suspects, f"(?m){clue}"):
+        for offset, line, asked in _lines_of(text, question or "", asking or ()) if is_burst else ():
+            for span in _spans_in(Passage(line), asked, with_public):
+                yield _record(row, thread, line, span, offset)
+        extras = decoded_extras(encoded)
+        for offset, passage in with_offsets(passages_of(text, extras) if encoded else [Passage(text)]):
+            asked = "" if offset or extras.result_of else question or ""
+            find = _spans_in_short if encoded and len(passage.text) < _LONGEST_SOUGHT else _spans_in
+            for span in find(passage, asked, with_public):
+                yield _record(row, thread, passage.text, span, offset)
+
+
+def _lines_of(burst: str, question: str, asking: Container[int]) -> Iterator[tuple[int, str, str]]:
+    """Yields each line after its offset, with the question that it may answer.
+
+    That is the `question` before the burst, or one of its own lines, whose places are `asking`.
+    """
+    offset = asked_at = 0
+    for place, line in enumerate(burst.split("\n"), 1):
+        yield offset, line, question if place - asked_at <= _REACH else ""
+        if place in asking:
+            question, asked_at = line[-200:], place
+        offset += len(line) + 1
+
+
+def _spans_in(passage: Passage, question: str, with_public: bool) -> list[Span]:
+    """Returns its details, and the numbers that may repeat a detail or be taken for one."""
+    spans = passage.details(question, with_public)
+    spans += [Span(_NUMBER, start, end) for start, end in long_numbers(in_ascii(passage.text))]
+    return [*spans, Span(_THING, 0, len(passage.text))] if spans and passage.is_number_of_thing else spans
+
+
+_spans_in_short = lru_cache(2**14)(_spans_in)  # the keys of JSON, and many of its values, recur
+
+
+def _found_in_tools(db: Database, with_public: bool) -> Iterator[tuple[Any, ...]]:
+    """Each detail in a list of tools, for the first message of each thread that is offered that list."""
+    offers = f"""SELECT tools_hash, min(tools), min(row), {THREAD} FROM spooled WHERE tools NOTNULL
+        GROUP BY tools_hash, split, thread ORDER BY tools_hash"""
+    for _, group in groupby(db.rows(offers), itemgetter(0)):
+        first = next(group)
+        details: set[tuple[str, bool, str]] = set()
+
+        def note(span: Span, written: str, details: set[tuple[str, bool, str]] = details) -> str:
+            details.add((span.kind, span.is_cued, written))
+            return written
+
+        changed_tools(db.list_at(first[1]), note, with_public)
+        for *_, row, thread in chain([first], group):
+            for kind, is_cued, written in details:
+                yield row, thread, kind, IN_TOOLS, IN_TOOLS, is_cued, written, value_of(kind, written)
+
+
+def changed_tools(tools: tuple[str, ...], new: Callable[[Span, str], str], with_public: bool) -> tuple[str, ...]:
+    """Returns the definitions with what `new` gives for each detail and its text."""
+
+    def change(passage: Passage) -> str:
+        replacements = []
+        for span in _spans_in_short(passage, "", with_public):
+            written = passage.text[span.start : span.end]
+            is_example_of_id = span.kind == "phone" and written.isdecimal() and not span.is_cued
+            if span.kind in KINDS and not is_example_of_id:
+                replacements.append((span.start, span.end, new(span, written)))
+        return replaced(passage.text, replacements)
+
+    return tuple(changed_json(tool, change) for tool in tools)
+
+
+def _recurring_numbers(db: Database) -> Iterator[tuple[Any, ...]]:
+    """Each number that has a detail's digits. A phone's may differ in its country code."""
+    query = rf"""WITH numbers AS (SELECT *, regexp_replace(written, '\PN', '', 'g') AS digits FROM details),
+    known AS (SELECT DISTINCT kind, digits FROM numbers WHERE kind IN (SELECT unnest(?)))
+    SELECT row, thread, known.kind, start, stop, written
+    FROM numbers JOIN known ON right(numbers.digits, 9) = right(known.digits, 9) WHERE numbers.kind = '{_NUMBER}' AND (
+        numbers.digits = known.digits OR (known.kind = 'phone' AND length(numbers.digits) <= 13)
+    )"""
+    for row, thread, kind, start, stop, written in db.rows(query, NUMBER_KINDS):
+        yield row, thread, kind, start, stop, True, written, value_of(kind, written)
+
+
+def _recurring_words(db: Database) -> Iterator[tuple[Any, ...]]:
+    """Each place where a cued detail is a whole word, in any case. An ordinary word counts only in its own thread.
+
+    So does a PIN that may be an ordinary number: a year, a round one, or one that other threads have often.
+    """
+    cued = db.rows(
+        r"""SELECT lower(written), min(kind), min(written), list(DISTINCT thread) FROM details
+        WHERE is_cued AND length(written) <= ? AND (kind = 'password' OR regexp_matches(written, '\pL'))
+        GROUP BY 1 ORDER BY 1""",
+        _LONGEST_SOUGHT,
+    )
+    while sought := {word: rest for word, *rest in islice(cued, _SOUGHT_AT_ONCE)}:
+        words = "|".join(map(re.escape, sorted(sought, key=len, reverse=True)))
+        whole = re.compile(rf"(?<![a-z0-9])(?:{words})(?![a-z0-9])", re.IGNORECASE | re.ASCII)
+        anywhere = "|".join("".join(rf"\x{{{ord(each):x}}}" for each in word) for word in sought)
+        query = f"SELECT row, {THREAD}, whole FROM searched WHERE regexp_matches(whole, ?, 'i')"
+        pins_elsewhere: dict[str, list[tuple[Any, ...]]] = {word: [] for word in sought if _PIN.fullmatch(word)}
+        for row, thread, text in db.rows(query, anywhere):
+            for found in whole.finditer(text):
+                kind, written, threads = sought.get(found[0].lower(), ("", "", ()))
+                span, places = Span(kind, *found.span(), is_cued=True), pins_elsewhere.get(found[0])
+                if thread in threads or is_odd(written):
+                    yield _record(row, thread, text, span)
+                elif places is not None and len(places) <= _MOST_PINS_ELSEWHERE:
+                    places.append(_record(row, thread, text, span))
+        for places in pins_elsewhere.values():
+            yield from places if len(places) <= _MOST_PINS_ELSEWHERE else ()
