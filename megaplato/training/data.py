@@ -2,12 +2,13 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from megaplato.config import Config
-from megaplato.data.corpus import CORPUS
+from megaplato.data.corpus import CORPUS, TOKENS
 from megaplato.data.curriculum import Curriculum
 from megaplato.data.loader import Loader
 from megaplato.data.mixture import Mixture
@@ -57,6 +58,13 @@ def _with_any_replay(corpus: Mixture, config: Config) -> Mixture:
     if config.data.path != str(folder.corpus):
         raise UserError("data.replay is for `megaplato finetune`, which writes the replay. Leave it out.")
     return corpus.with_replay(folder.replay)
+
+
+def made_from(config: Config, corpus: Mixture) -> Iterator[Path]:
+    """Yields files of the corpora and of the starting model, which the run must be as private as."""
+    yield from (each.folder / TOKENS for each in corpus.corpora)
+    if config.init.path:
+        yield from Path(config.init.path).rglob("*.json")
 
 
 def _positions(key: str, epochs: float, loader: Loader) -> int:

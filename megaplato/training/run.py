@@ -16,7 +16,6 @@ from pathlib import Path
 import torch
 
 from megaplato.config import Config
-from megaplato.data.corpus import TOKENS
 from megaplato.data.mixture import Mixture, stored_folders
 from megaplato.data.unfinished_runs import forget_need, note_need
 from megaplato.engine.engine import Engine
@@ -39,7 +38,7 @@ from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.allocator import tune_allocator
 from megaplato.training.compose import Runs
-from megaplato.training.data import RunData, open_corpus, prepare_builtin
+from megaplato.training.data import RunData, made_from, open_corpus, prepare_builtin
 from megaplato.training.finishing import write_final_model
 from megaplato.training.precision import as_begun, note_precision
 from megaplato.training.resuming import check_resumable, in_this_epoch, unmet_settings
@@ -170,7 +169,7 @@ class _Session:
             ranks.first(lambda: prepare_builtin(config))
             dtype = fastest = choose_dtype(config.train.precision, job.device, job)
             corpus = self._open_corpus(config, dtype)
-            self.claims.enter_context(withholding(shut_out_of(_made_from(config, corpus))))
+            self.claims.enter_context(withholding(shut_out_of(made_from(config, corpus))))
             spec = ranks.first(lambda: spec_of(config, corpus))
             layout = self._layout(config, spec, dtype)
             run_id = self._claim(folder)
@@ -302,13 +301,6 @@ class _Session:
         if state.progress.base:
             state.progress.base = asdict(base_of_resumed(config, Base(**state.progress.base), ranks))
         return state, ranks.first(lambda: in_this_epoch(state, config, corpus, folder))
-
-
-def _made_from(config: Config, corpus: Mixture) -> Iterator[Path]:
-    """Files of the corpora and of the starting model, which the run must be as private as."""
-    yield from (each.folder / TOKENS for each in corpus.corpora)
-    if config.init.path:
-        yield from Path(config.init.path).rglob("*.json")
 
 
 @contextmanager

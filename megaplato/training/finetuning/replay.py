@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from megaplato.config import Config, SampleLayout
-from megaplato.data.corpus import CORPUS, TOKENS, Corpus
+from megaplato.data.corpus import CORPUS, Corpus
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
 from megaplato.inference.loading import release_memory
@@ -35,6 +35,7 @@ from megaplato.text.chinese import is_partly_chinese
 from megaplato.text.message import Message
 from megaplato.text.templates.demands import ASSISTANT, USER
 from megaplato.text.templates.writing import STRANGER
+from megaplato.training.data import made_from
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ def _write_replay(config: Config, given: float | None, device: torch.device) -> 
 
     count = min(wanted, _MOST_REPEATS * len(exchanges))
     messages = _messages(islice(cycle(exchanges), count), config.data)
-    with withholding(shut_out_of([folder.corpus / TOKENS, *Path(config.init.path or "").rglob("*.json")])):
+    with withholding(shut_out_of(made_from(config, corpus))):
         prepare({"train": messages}, folder.replay, corpus.tokenizer, Recipe(Reading(redact=False), valid_share=0))
     log.info(
         "An epoch also replays %s of the starting model's own answers, so it will still answer general questions, and "
