@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -119,23 +120,15 @@ def test_a_corpus_that_was_replaced_is_made_again(start, stopped, private, corpu
     assert Corpus(run / "earlier-corpus-1").fingerprint == Corpus(corpus_path).fingerprint
 
 
-def with_no_test_split(monkeypatch, rank):
+def as_release_232cdf5(monkeypatch, rank):
+    """It had no test split, and recorded the files' names, but no digest."""
     stop_after_step_1(monkeypatch, rank)
     provide = flow.provide_corpus
-    monkeypatch.setattr(flow, "provide_corpus", lambda inputs, *rest: provide(inputs.without_test_split(), *rest))
 
+    def with_no_test_split(inputs, *rest):
+        provide(replace(inputs, recipe=replace(inputs.recipe, valid_share=0.1, test_share=0)), *rest)
 
-def test_a_run_from_before_the_test_split_resumes_with_its_own_corpus_or_without(start, tmp_path):
-    finished(start(tmp_path, STEPS, patch=with_no_test_split), STOPPED)
-    assert "Resuming after step 1" in (output := finished(start(tmp_path, STEPS))) and "Reading the files" not in output
-    shutil.rmtree(tmp_path / "corpus")
-    assert "Resuming after step 2" in finished(start(tmp_path, "train.steps=3"))
-    assert not len(Corpus(tmp_path / "corpus").replies["test"])
-
-
-def as_release_232cdf5(monkeypatch, rank):
-    """It recorded the files' names, and no digest."""
-    with_no_test_split(monkeypatch, rank)
+    monkeypatch.setattr(flow, "provide_corpus", with_no_test_split)
     monkeypatch.setattr(RunFolder, "record_inputs", lambda *_: None)
 
     def naming_files(*arguments):

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _SCRATCH = ".corpus-rebuilt_"
 _SCRATCH_PATTERN = ".corpus-" + "[a-z0-9_]" * 8  # release 232cdf5 chose such a name at random
+_UNRECORDED_VALID_SHARE = 0.1  # that release had no test split
 
 
 def provide_corpus(inputs: Inputs, folder: RunFolder, state: State | None) -> None:
@@ -42,21 +43,11 @@ def provide_corpus(inputs: Inputs, folder: RunFolder, state: State | None) -> No
     if recorded is None:
         _resume_unrecorded(inputs, folder, state, own)
     elif not (own and digest and digest == recorded):
-        for each in _ways_to_split(inputs, own, is_pipe=not digest):
-            with _rebuilt(each, folder) as new:
-                if new.fingerprint == state.corpus:
-                    if not own:
-                        folder.replace_corpus(new.folder)
-                    return
-        raise _lost(folder) if digest and digest == recorded else _other_data(folder)
-
-
-def _ways_to_split(inputs: Inputs, own: Corpus | None, *, is_pipe: bool) -> list[Inputs]:
-    """The run may be from before there was a test split. A pipe can be read only once, so it gets the likelier way."""
-    ways = [inputs, inputs.without_test_split()]
-    if own and not len(own.replies["test"]):
-        ways.reverse()
-    return ways[:1] if is_pipe else ways
+        with _rebuilt(inputs, folder) as new:
+            if new.fingerprint != state.corpus:
+                raise _lost(folder) if digest and digest == recorded else _other_data(folder)
+            if not own:
+                folder.replace_corpus(new.folder)
 
 
 def _resume_unrecorded(inputs: Inputs, folder: RunFolder, state: State, own: Corpus | None) -> None:
@@ -64,7 +55,8 @@ def _resume_unrecorded(inputs: Inputs, folder: RunFolder, state: State, own: Cor
     reading = inputs.recipe.reading
     merges = bool(reading.merge_turns)
     as_then = replace(reading, redact=bool(reading.redact), merge_turns=merges, merges_with_spaces=merges)
-    with _rebuilt(replace(inputs, recipe=replace(inputs.recipe, reading=as_then)).without_test_split(), folder) as new:
+    recipe = replace(inputs.recipe, reading=as_then, valid_share=_UNRECORDED_VALID_SHARE, test_share=0)
+    with _rebuilt(replace(inputs, recipe=recipe), folder) as new:
         if new.fingerprint == state.corpus:
             if not own:
                 folder.replace_corpus(new.folder)

@@ -11,7 +11,6 @@ from megaplato.ingest.paths import Found
 from megaplato.ingest.preparing.prepare import Recipe
 
 TEST_SHARE = 0.05  # of the threads, which only the report sees. As many more validate, and so choose the best step
-_EARLIER_VALID_SHARE = 0.1  # before there was a test split
 
 
 @dataclass(frozen=True)
@@ -36,10 +35,6 @@ class Inputs:
     def all_files(self) -> list[Found]:
         return [file for files in self.files.values() for file in files]
 
-    def without_test_split(self) -> Self:
-        """Returns the inputs as earlier releases split them, which a run that they began needs."""
-        return replace(self, recipe=replace(self.recipe, valid_share=_EARLIER_VALID_SHARE, test_share=0))
-
     def paths_on_disk(self) -> list[Path]:
         """Returns each file once. A zip or a workbook stands for its members."""
         holders = (next(filter(Path.exists, (file.path, *file.path.parents))) for file in self.all_files)
@@ -50,8 +45,8 @@ class Inputs:
         if any(file.size is None for file in self.all_files):
             return ""
         reading = self.recipe.reading
-        recipe = self.without_test_split().recipe  # the shares are no options, and runs have recorded those
-        options = replace(recipe, scratch=None, reading=replace(reading, tokenizer=None))
+        # The test split's share is no option, so a later release may change it.
+        options = replace(self.recipe, scratch=None, test_share=0, reading=replace(reading, tokenizer=None))
         names = {split: [file.path.name for file in files] for split, files in self.files.items()}
         settings = sorted(_chosen(options)), names, reading.tokenizer and reading.tokenizer.fingerprint
         digest = hashlib.sha256(ascii(settings).encode())
