@@ -7,6 +7,7 @@ docs/results.md has the method.
 """
 
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -94,8 +95,14 @@ class Benchmark:
         return self._row_of(side, run)
 
     def by_default(self) -> Row:
-        """It runs in turns with a run that has no replay, so that their times compare. TRL gets the same tokens."""
-        (ours, run), without = self._started([]), self._started(["data.replay=0"])
+        """It runs in turns with a run of as many epochs and no replay, so that their times compare.
+
+        Its tokens are kept, for TRL to train on.
+        """
+        ours, run = self._started([])
+        epochs = re.findall(r"train\.epochs=\d+", ours.run_until("train.epochs="))
+        without = self._started(["data.replay=0", *epochs])
+        without[0].run_until("Chosen for")
         in_turns([ours, without[0]])
         self._keep("no-replay", self._row_of(*without))
         layout, corpus = open_model(run).spec.sample_layout, Corpus(run / "corpus")

@@ -54,6 +54,12 @@ class Side:
             self.peak_gb = usage.ru_maxrss / 2**20
         self.seconds = time.perf_counter() - self._origin
 
+    def run_until(self, text: str) -> str:
+        """Returns its first line with this text."""
+        while not (lines := self.said(text)):
+            self.run(1)
+        return lines[0][1]
+
     def kill(self) -> None:
         with suppress(ProcessLookupError):
             self._process.kill()
