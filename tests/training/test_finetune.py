@@ -18,6 +18,7 @@ from megaplato.ingest.chitchat import read_chitchat
 from megaplato.storage.locate import open_checkpoint, open_model
 from megaplato.storage.tensors import FileContent
 from megaplato.text.message import Message
+from megaplato.training.finetuning.fitting import validation_interval
 from probes import after
 
 OVERFITTING = "train.lr=0.03", "train.epochs=40", "valid.every=2", "train.batch_tokens=700"
@@ -28,6 +29,14 @@ def tuned(start, tmp_path_factory):
     run = Run(None, tmp_path_factory.mktemp("tuned") / "a run's ${folder}")
     run.output = finished(start(run.folder))
     return run
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_validations_are_spread_over_the_run_and_none_comes_just_before_the_last(epochs):
+    for steps in range(24 * epochs, 2000):
+        every = validation_interval(steps, steps / epochs)
+        *earlier, last_but_one = range(0, steps, every)
+        assert 1 <= len(earlier) < 8 and every >= 10 and steps - last_but_one > every / 3
 
 
 def test_it_says_what_it_learns_what_it_chose_and_what_has_changed(tuned):

@@ -41,6 +41,12 @@ def usual_rate(hidden: int, batch_tokens: int, *, has_adapter: bool = False) -> 
     return float(f"{min(1e-3, rate):.1g}")
 
 
+def validation_interval(steps: int, epoch_steps: float) -> int:
+    """It divides the run evenly, since a validation just before the last step would cost a save and tell nothing."""
+    wanted = max(1, min(_STEPS_FOR_A_SAVE, min(steps, epoch_steps) // 2))
+    return math.ceil(steps / min(_VALIDATIONS, round(steps / wanted)))
+
+
 def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[str, Any]) -> None:
     """Sets the keys that the user has not `given`, and says what it chose.
 
@@ -85,7 +91,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     steps = train.steps or math.ceil(train.epochs * epoch.steps)
     choose("train.lr", usual_rate(config.model.hidden, config.fed_tokens, has_adapter=bool(spec.lora.rank)))
     choose("train.warmup", math.ceil(_WARMUP_SHARE * steps))
-    choose("valid.every", max(math.ceil(steps / _VALIDATIONS), min(_STEPS_FOR_A_SAVE, min(steps, epoch.steps) // 2)))
+    choose("valid.every", validation_interval(steps, epoch.steps))
     valid_tokens = max(_LEAST_VALID_TOKENS, _VALID_SHARE * fed_tokens)
     choose("valid.samples", math.ceil(valid_tokens / fed_tokens * epoch.samples))
     choose("checkpoint.every", config.valid.every)
