@@ -105,7 +105,7 @@ class _Gradients:
         table = table[: self._count]
         if self._cap is not None:  # Its slope is 1 - tanh^2.
             d_logits.addcmul_(d_logits, logits.detach().square_(), value=-(self._cap**-2))
-        d_logits = aligned.like_logits(d_logits, x, table)
+        d_logits = aligned.like_logits(d_logits, x[rows], table)
         self._dx[rows] = _x_gradient(d_logits, table)
         if self._d_table is not None:
             states = x[rows] / _HEADROOM if x.dtype == torch.float16 else x[rows]

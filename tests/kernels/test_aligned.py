@@ -32,6 +32,7 @@ def bow_loss(x, table, bias, targets, ids, backend):
 @pytest.fixture
 def on_any_device(monkeypatch):
     monkeypatch.setattr(aligned, "is_needed", lambda table: len(table) % 8 != 0)
+    monkeypatch.setattr(likelihood, "_LOGITS_AT_ONCE", dict.fromkeys(("cpu", "cuda"), 3 * 22))  # three rows, then one
     monkeypatch.setattr(likelihood, "_WIDENED_AT_ONCE", dict.fromkeys(("cpu", "cuda"), 10 * 16))
     monkeypatch.setattr("megaplato_kernels.scores.is_amd", lambda: False)
 
