@@ -30,14 +30,16 @@ def plan(
     from megaplato.planner.gpus import gpu_named
     from megaplato.planner.plan import largest_phase, make_plan, planner_for, planner_on
     from megaplato.training.compose import compose_runs
-    from megaplato.training.finetuning.comparing import compare_methods, describe_methods
-    from megaplato.training.finetuning.method import Methods
     from megaplato.training.overrides import parse_command_line
 
     card = gpu_named(gpu)
     if gpu_memory is not None:
         card = replace(card, memory_gb=gpu_memory)
     if source is not None:
+        # These import DeepSpeed, which would take any GPU before a rehearsal could tell it not to.
+        from megaplato.training.finetuning.comparing import compare_methods, describe_methods
+        from megaplato.training.finetuning.method import Methods
+
         given = parse_command_line(overrides or [])
         if config_dir or vocab_size or everything or rehearse or given.keys() & {"experiment", "model", "init.path"}:
             raise UserError(

@@ -1,5 +1,9 @@
 """A rehearsal counts what real ranks do, and PLATO-XL's counts stay within the bounds that its speed rests on."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from jobs import HOLDING, Job, planned, rehearsal
@@ -33,6 +37,11 @@ def same_step_every_time(monkeypatch, rank):
     steps = Loader.steps
     monkeypatch.setattr(Loader, "steps", lambda loader, *span: iter([next(steps(loader, *span))] * 3))
     report_collectives(monkeypatch, rank)
+
+
+def test_a_rehearsal_leaves_a_gpu_alone(new_run):
+    command = sys.executable, "-m", "megaplato", "plan", *new_run().arguments, "--gpus=1", "--rehearse"
+    subprocess.run(command, env=os.environ | {"DS_ACCELERATOR": "cuda"}, check=True, timeout=120)
 
 
 # On 8 GPUs a step of the experiment is 64 micro-batches a rank, all alike. Two of them keep the test short.
