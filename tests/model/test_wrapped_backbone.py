@@ -202,3 +202,17 @@ def test_a_quantised_matrix_errs_as_its_bits_allow(kind, least, most, shape):
     found = expanded(*quantised(matrix, kind, DEVICE), kind, shape).cpu()
     assert least < (found - matrix).norm() / matrix.norm() < most
     assert not expanded(*quantised(0 * matrix, kind, DEVICE), kind, shape).any()
+
+
+@needs_bitsandbytes
+@pytest.mark.parametrize("kind", ["int8", "nf4"])
+def test_each_number_gets_the_nearest_level_on_any_device(kind):
+    matrix = torch.randn(8192, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    here, on_cpu = (
+        expanded(*quantised(matrix, kind, device), kind, matrix.shape).cpu() for device in (DEVICE, torch.device("cpu"))
+    )
+    assert torch.equal(here, on_cpu)
+    if kind == "int8":
+        codes, scales = quantised(matrix, kind, DEVICE)
+        exact = 128 + 127 * matrix.double() / scales.cpu()[:, None]
+        assert (codes.cpu().view(exact.shape) - exact).abs().max() < 0.5001

@@ -1,4 +1,8 @@
-"""A matrix in 8 or 4 bits, by bitsandbytes: a code for each number, and a float32 scale for each block of them."""
+"""A matrix in 8 or 4 bits: a code for each number, and a float32 scale for each block of them.
+
+A base is quantised anew wherever it is loaded, so every device must find the same codes. Otherwise an export would
+merge an adapter into another base than the one that it was trained on. bitsandbytes expands the codes.
+"""
 
 import logging
 import math
@@ -14,6 +18,7 @@ from torch.nn import functional as F
 from megaplato.errors import UserError
 
 _BLOCK = 64
+_ZERO, _STEPS = 128, 127  # in 8 bits: the code of zero, and how many lie on each side of it
 _AT_ONCE = 2**20  # numbers. A CPU makes several float32 copies of what it quantises, which leave holes in its heap
 BYTES = {"int8": 1 + 4 / _BLOCK, "nf4": 1 / 2 + 4 / _BLOCK}  # of a number, by lora.base
 
@@ -44,7 +49,18 @@ def _levels(kind: str, device: torch.device) -> Tensor:
     """The value of each code. Even steps err less at 8 bits than the library's usual ones, which are for optimisers."""
     if kind == "nf4":
         return bitsandbytes().get_4bit_type("nf4", device=device)
-    return bitsandbytes().create_linear_map(signed=True, total_bits=8).to(device)
+    return ((torch.arange(256) - _ZERO) / _STEPS).to(device)
+
+
+def _in_8_bits(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the nearest codes, and the scales. bitsandbytes misses the nearest for 1 number in 500 on a CPU."""
+    scales = blocks.abs().amax(1, keepdim=True)
+    return (blocks / scales).nan_to_num_().mul_(_STEPS).round_().add_(_ZERO), scales.squeeze(1)
+
+
+def _in_4_bits(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    codes, state = bitsandbytes().quantize_4bit(blocks, blocksize=_BLOCK, quant_type="nf4")
+    return codes, state.absmax
 
 
 def quantised(tensor: Tensor, kind: str, device: torch.device) -> list[Tensor]:
@@ -55,12 +71,9 @@ def quantised(tensor: Tensor, kind: str, device: torch.device) -> list[Tensor]:
     places = codes.split(_AT_ONCE // _BLOCK), scales.split(_AT_ONCE // _BLOCK)
     for run, own_codes, own_scales in zip(tensor.reshape(-1).split(_AT_ONCE), *places, strict=True):
         run = F.pad(run.to(device).float(), (0, -len(run) % _BLOCK)).view(-1, _BLOCK)
-        if kind == "nf4":
-            found, state = bitsandbytes().quantize_4bit(run, blocksize=_BLOCK, quant_type="nf4")
-        else:
-            found, state = bitsandbytes().quantize_blockwise(run, _levels(kind, device), blocksize=_BLOCK)
-        own_codes.copy_(found.view_as(own_codes))
-        own_scales.copy_(state.absmax)
+        found_codes, found_scales = _in_4_bits(run) if kind == "nf4" else _in_8_bits(run)
+        own_codes.copy_(found_codes.view_as(own_codes))
+        own_scales.copy_(found_scales)
     return [codes.view(-1), scales]
 
 
