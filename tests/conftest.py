@@ -2,7 +2,7 @@ import os
 import signal
 import sys
 from functools import cache
-from itertools import count, islice
+from itertools import chain, count, islice, zip_longest
 
 import pytest
 import torch
@@ -27,6 +27,13 @@ pytest.register_assert_rewrite("jobs")
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=3, help="how often the SIGKILL test kills its run")
+
+
+def pytest_collection_modifyitems(items):
+    """A worker is dealt two tests at a time, and a whole run on a GPU takes minutes. So a short test follows each."""
+    long, short = ([each for each in items if bool(each.get_closest_marker("gpu")) == is_so] for is_so in (True, False))
+    long.sort(key=lambda each: each.callspec.params["ranks"] if hasattr(each, "callspec") else 1)  # most skip the last
+    items[:] = filter(None, chain.from_iterable(zip_longest(long, short)))
 
 
 @pytest.fixture(scope="session")

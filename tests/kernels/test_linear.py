@@ -1,5 +1,7 @@
 """The oneDNN path against torch's own. It is for the CPU and float32 alone, so these tests are, even beside a GPU."""
 
+from functools import cache, partial
+
 import pytest
 import torch
 from kernel_devices import CPU
@@ -53,6 +55,8 @@ def with_onednn_for_every_product(monkeypatch, rank):
     monkeypatch.setattr(linear, "is_amd", lambda: True)
     monkeypatch.setattr(linear, "has_avx512", lambda: True)
     monkeypatch.setattr(linear, "_LEAST_WORK", 1)
+    product, say_once = linear._product, cache(partial(print, "through oneDNN", flush=True))
+    monkeypatch.setattr(linear, "_product", lambda *operands: say_once() or product(*operands))
 
 
 @pytest.mark.parametrize(("ranks", "tp"), [(1, 1), (4, 2)])
@@ -61,7 +65,7 @@ def test_a_run_through_onednn_equals_one_through_torch(new_run, single, ranks, t
     """Both runs are on the CPU: conftest.py sets DS_ACCELERATOR=cpu."""
     run = new_run().train(f"parallel.tp={tp}", "train.precision=fp32", ranks=ranks, patch=with_onednn_for_every_product)
     assert_close(run, single)
-    assert run.metrics() != single.metrics(), "its rounding must show that it was used"
+    assert run.output.count("through oneDNN") == ranks
 
 
 def with_onednn_on_rank_0(monkeypatch, rank):
