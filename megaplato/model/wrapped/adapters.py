@@ -4,16 +4,18 @@ A and B of the module NAME are stored as NAME.lora_A.weight and NAME.lora_B.weig
 """
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megaplato.config import LoraConfig
 from megaplato.model.weights import Shapes, Weights
 from megaplato.model.wrapped.anatomy import Anatomy
 from megaplato.model.wrapped.quantising import bitsandbytes, has_bitsandbytes
 from megaplato.seeds import derive_seed
+from megaplato_kernels.linear import input_gradient
 
 A, B = ".lora_A.weight", ".lora_B.weight"
 
@@ -31,13 +33,45 @@ def add_adapters(network: Any, anatomy: Anatomy, lora: LoraConfig) -> dict[str, 
     if has_bitsandbytes():
         bitsandbytes()  # before PEFT imports it in its own way
     import peft
+    from transformers.pytorch_utils import Conv1D
 
     # Given the layers alone, PEFT takes these names as they are. Given a model with experts, it would rewrite them.
     targets = [name.removeprefix(f"{anatomy.layers}.") for name in anatomy.adapted]
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, init_lora_weights=False)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # it warns that GPT-2's are transposed
         peft.inject_adapter_in_model(config, network.get_submodule(anatomy.layers))
+    for name in anatomy.adapted:
+        layer = network.get_submodule(name)
+        if type(layer.base_layer).forward in (nn.Linear.forward, Conv1D.forward):
+            layer.forward = partial(_adapted_linear, layer)
     return {name.removesuffix("weight") + "default.weight": name for name in adapter_shapes(anatomy, lora.rank)}
+
+
+def _adapted_linear(layer: Any, x: Tensor) -> Tensor:
+    a, b = (each["default"].weight.to(x.dtype) for each in (layer.lora_A, layer.lora_B))
+    return _AdaptedProduct.apply(x.reshape(-1, x.size(-1)), a, b, layer).view(*x.shape[:-1], -1)
+
+
+class _AdaptedProduct(torch.autograd.Function):
+    """What PEFT's layer computes. That writes the adapter's output, scales it and adds it, which is three passes over
+    memory in each direction. Here the adapter's products add to the base's results in place."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, layer: Any) -> Tensor:
+        thin = (x @ a.T).mul_(layer.scaling["default"])
+        ctx.save_for_backward(x, thin, a, b)
+        ctx.layer = layer
+        return layer.base_layer(x).addmm_(thin, b.T).detach()  # a model could not change a view in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, thin, a, b), layer = ctx.saved_tensors, ctx.layer
+        grad, dx = grad.contiguous(), None
+        d_thin = (grad @ b).mul_(layer.scaling["default"])
+        if ctx.needs_input_grad[0]:
+            weight = layer.base_layer.weight.to(grad.dtype)
+            dx = input_gradient(grad, weight.T if layer.fan_in_fan_out else weight).addmm_(d_thin, a)
+        return dx, d_thin.T @ x, grad.T @ thin, None
 
 
 def fresh_adapter(shapes: Shapes, seed: int) -> Weights:

@@ -23,6 +23,7 @@ from megaplato.model.weights import Weights
 from megaplato.model.wrapped.adapters import adapter_shapes, add_adapters
 from megaplato.model.wrapped.frozen import Whole, freeze, kept, kept_quantised, kept_whole, use_frozen_product
 from megaplato.model.wrapped.head import Head
+from megaplato.model.wrapped.norms import fuse_norms
 from megaplato.model.wrapped.paths import Past, continue_path, logits_by_path
 from megaplato.model.wrapped.quantising import BYTES
 from megaplato.model.wrapped.redirecting import current_mixer, mixing, redirect
@@ -48,6 +49,7 @@ class WrappedTransformer(Backbone):
         compute_buffers(self.network)
         if self.takes_trees:
             redirect(self.network)
+            fuse_norms(self.network)
             self.head = Head(self.network)
         # Found before PEFT wraps the linear layers, and so renames them.
         self._places = {name: [place_of(self.network, each) for each in own] for name, own in anatomy.names.items()}

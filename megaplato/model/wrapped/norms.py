@@ -1,0 +1,40 @@
+"""Gives a model's RMSNorms to torch's fused kernel, on a GPU.
+
+transformers writes each out as six operators in float32, which move about ten times the bytes. Models differ in what
+they call RMSNorm, as Gemma adds 1 to its gain. So only a layer that is seen to compute the plain one is replaced.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn import functional as F
+
+
+def fuse_norms(network: nn.Module) -> None:
+    """Call it while the gains are still parameters."""
+    for module in network.modules():
+        eps = getattr(module, "variance_epsilon", None)
+        if isinstance(eps, float) and _is_plain_rms_norm(module, eps):
+            module.forward = partial(_rms_norm, module, module.forward)
+
+
+def _is_plain_rms_norm(module: Any, eps: float) -> bool:
+    is_bare = module.state_dict().keys() == {"weight"} and module.weight.ndim == 1
+    if not (is_bare and type(module).__name__.endswith("RMSNorm") and len(signature(module.forward).parameters) == 1):
+        return False
+    draws = torch.randn(3, len(module.weight), generator=torch.Generator().manual_seed(0), device="cpu")
+    gain, x = draws[0], draws[None, 1:] * eps**0.5  # so small that the place of eps shows
+    found = functional_call(module, {"weight": gain}, (x,))
+    return torch.allclose(found, F.rms_norm(x, gain.shape, gain, eps), atol=1e-5)
+
+
+def _rms_norm(module: Any, own: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    gain = module.weight
+    if x.is_cuda and x.dtype == gain.dtype:
+        return F.rms_norm(x, gain.shape, gain, module.variance_epsilon)
+    return own(x)
