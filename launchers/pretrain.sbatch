@@ -45,10 +45,16 @@ if [[ -z ${MASTER_ADDR:-} ]]; then # a node's name need not be a host name
 fi
 export MASTER_ADDR
 
-# Rank 0 writes to this file whenever it has saved a checkpoint. A container sees the working directory, but not /tmp.
-saved=$(mktemp ".megaplato-saved-$SLURM_JOB_ID-XXXX" 2>/dev/null || mktemp)
-export MEGAPLATO_SAVED_FILE=$saved
-trap 'rm -f "$saved"' EXIT
+# The run writes to these files. A container sees the working directory, but not /tmp.
+saved=$(mktemp ".megaplato-saved-$SLURM_JOB_ID-XXXX" 2>/dev/null || mktemp)   # a line for each checkpoint
+faults=$(mktemp ".megaplato-faults-$SLURM_JOB_ID-XXXX" 2>/dev/null || mktemp) # "retry", "avoid NODE" or "diverged"
+export MEGAPLATO_SAVED_FILE=$saved MEGAPLATO_FAULT_FILE=$faults
+
+# How many attempts in a row have ended in a fault before they saved. The count waits in a file for the next attempt.
+count_file=.megaplato-fruitless-$SLURM_JOB_ID
+fruitless=$(cat "$count_file" 2>/dev/null || echo 0)
+rm -f "$count_file"
+trap 'rm -f "$saved" "$faults"' EXIT
 
 # Passes the log on, with one copy of an error that every rank prints.
 relay() {
@@ -64,12 +70,37 @@ job_has() {
     [[ $(scontrol --oneliner show job "$SLURM_JOB_ID") =~ \ $1 ]]
 }
 
+job_field() {
+    scontrol show job "$SLURM_JOB_ID" | sed -n "s/^ *\(.* \)\?$1=\([^ ]*\).*/\2/p" | head -n 1
+}
+
+# Returns the job's excluded nodes, with each one that the run has named and that its partition can spare.
+nodes_to_avoid() {
+    local node avoided usable
+    avoided=$(scontrol show hostnames "$(job_field ExcNodeList)" | grep -vxF '(null)')
+    usable=$(sinfo --noheader --Node --format=%N --partition="$SLURM_JOB_PARTITION" --states=idle,allocated,mixed | sort -u)
+    while read -r node; do
+        if (($(grep -cvxF -e "$avoided" -e "$node" <<<"$usable") >= SLURM_JOB_NUM_NODES)); then
+            echo "The job will avoid $node." >&2
+            avoided+=$'\n'$node
+        else
+            echo "The job cannot avoid $node, since its partition has no node to spare." >&2
+        fi
+    done < <(sed -n 's/^avoid //p' "$faults" | awk '!seen[$0]++')
+    grep . <<<"$avoided" | paste -sd ,
+}
+
 requeue() {
+    local avoided
     if ((${SLURM_RESTART_COUNT:-0} >= ${MEGAPLATO_MAX_REQUEUES:-100})); then
         echo "The job has reached MEGAPLATO_MAX_REQUEUES. Submit it again to go on." >&2
     else
         echo "Requeuing job $SLURM_JOB_ID." >&2
+        trap '' TERM # which the requeuing itself sends
+        grep -q '^avoid ' "$faults" && avoided=$(nodes_to_avoid)
         scontrol requeue "$SLURM_JOB_ID"
+        # Slurm takes this only from a job that is waiting, and gives this shell a few seconds before it kills it.
+        [[ -z ${avoided:-} ]] || scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="$avoided"
     fi
 }
 
@@ -90,8 +121,17 @@ if ((status == 0)) || ! job_has '(JobState=RUNNING|Reason=TimeLimit)'; then
     exit "$status"
 fi
 # Each attempt must get further than the last, so that nothing fails for ever.
-if [[ -s $saved ]] || job_has 'PreemptTime=[0-9]'; then
+if grep -qx diverged "$faults"; then
+    echo "The run has diverged, and a restart would not help." >&2
+elif [[ -s $saved ]] || job_has 'PreemptTime=[0-9]'; then
     requeue
+elif grep -qx retry "$faults"; then
+    if ((fruitless < 3)); then
+        echo $((fruitless + 1)) >"$count_file"
+        requeue
+    else
+        echo "Four attempts in a row have ended in a fault before they saved anything, so the job ends." >&2
+    fi
 elif [[ $status =~ ^(75|138|143)$ ]]; then # stopped, or signalled before it could catch that
     if ((${SLURM_RESTART_COUNT:-0} < 2)); then
         requeue

@@ -289,6 +289,17 @@ class CheckpointConfig:
 
 
 @dataclass
+class SpikesConfig:
+    # Whether to skip a step whose loss or gradient norm is far above the recent ones, and to go back if the loss stays
+    # high.
+    skip: bool = False
+    # How many more steps with a high loss than without make the run go back.
+    patience: int = _number(10, least=1)
+    # How often the run goes back to about the same step before it stops.
+    tries: int = _number(3, least=0)
+
+
+@dataclass
 class LogConfig:
     # The steps between lines of metrics.
     every: int = _number(10, least=1)
@@ -332,6 +343,7 @@ class Config:
     curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
     valid: ValidConfig = field(default_factory=ValidConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    spikes: SpikesConfig = field(default_factory=SpikesConfig)
     log: LogConfig = field(default_factory=LogConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     run: RunConfig = field(default_factory=RunConfig)

@@ -21,5 +21,7 @@ train:
   weight_decay: 0.0
   clip: 0.0
   batch_tokens: 4096 # about the paper's 64 samples
+spikes:
+  skip: true
 run:
   dir: runs/plato

@@ -7,5 +7,7 @@ train:
   lr: 5e-4
   warmup: 3125
   batch_tokens: 8192
+spikes:
+  skip: true
 run:
   dir: runs/plato2_1_6b_stage1

@@ -11,5 +11,7 @@ train:
   lr: 5e-5
   warmup: 3125
   batch_tokens: 4096 # true pairs only; Knover's 8,192 counts the false ones too
+spikes:
+  skip: true
 run:
   dir: runs/plato2_1_6b_stage2_evaluation

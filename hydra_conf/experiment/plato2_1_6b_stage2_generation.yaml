@@ -11,5 +11,7 @@ train:
   lr: 1e-5
   warmup: 3125
   batch_tokens: 1024
+spikes:
+  skip: true
 run:
   dir: runs/plato2_1_6b_stage2_generation

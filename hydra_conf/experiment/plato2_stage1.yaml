@@ -7,5 +7,7 @@ train:
   lr: 1e-3
   warmup: 4000
   batch_tokens: 8192
+spikes:
+  skip: true
 run:
   dir: runs/plato2_stage1

@@ -11,5 +11,7 @@ train:
   lr: 1e-4
   warmup: 4000
   batch_tokens: 4096 # true pairs only; Knover's 8,192 counts the false ones too
+spikes:
+  skip: true
 run:
   dir: runs/plato2_stage2_evaluation

@@ -11,5 +11,7 @@ train:
   lr: 4e-5
   warmup: 4000
   batch_tokens: 4096
+spikes:
+  skip: true
 run:
   dir: runs/plato2_stage2_generation

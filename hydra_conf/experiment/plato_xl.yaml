@@ -22,5 +22,7 @@ parallel:
   tp: null
   pp: null
   shard: null
+spikes:
+  skip: true
 run:
   dir: runs/plato_xl

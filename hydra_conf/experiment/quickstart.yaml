@@ -21,5 +21,7 @@ train:
   clip: 1.0
 valid:
   every: 500
+spikes:
+  skip: true
 run:
   dir: runs/quickstart

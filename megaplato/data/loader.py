@@ -62,6 +62,7 @@ class Step:
     reply_tokens: int  # that are learnt
     position: int  # where the next step starts
     previews: dict[int, Batch]  # this rank's batches of the objective's `preview`, if it has one
+    samples: SampleSet  # of the whole step
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class Loader:
             )
         reply_tokens = int(self.corpus.target_counts(keys, self.sample_layout).sum())
         batches = self._own_batches(self.objective, chosen, groups)
-        return Step(batches, int(lengths.sum()) - shared, reply_tokens, end, previews)
+        return Step(batches, int(lengths.sum()) - shared, reply_tokens, end, previews, chosen)
 
     def _own_batches(self, batcher: Batcher, chosen: SampleSet, groups: list[list[int]]) -> dict[int, Batch]:
         mine = range(self.share.replica, len(groups), self.share.replicas)

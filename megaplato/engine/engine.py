@@ -6,7 +6,7 @@ in them; and ZeRO shards that box's float32 weights and Adam's moments over some
 1. count the whole step's targets and samples, over all replicas;
 2. run forward and backward for each micro-batch, with its loss divided by those counts (gathering.py);
 3. add up the gradients of the ranks that hold the same shard (gradients.py);
-4. let DeepSpeed clip the gradient and update the weights.
+4. unless the caller refuses the step, let DeepSpeed clip the gradient and update the weights.
 
 Of the objective it uses the network, its passes, the width of z, `counts`, `run_stage`, the tally and the FLOPs.
 """
@@ -36,8 +36,10 @@ from megaplato.engine.optimizer import (
     count_of_updates,
     parameter_groups,
     set_count_of_updates,
+    shared_adam_kernel,
     update_on_cpu,
 )
+from megaplato.engine.pace import Pace
 from megaplato.engine.pipeline import Pipeline
 from megaplato.engine.rounds import round_size
 from megaplato.engine.settings import deepspeed_settings
@@ -55,16 +57,28 @@ from megaplato.parallel.shards import Shard, shards_of_run
 
 
 class Update(NamedTuple):
-    """What a training step reports. It is the same on all ranks."""
+    """What a training step reports. All but its pace is the same on all ranks."""
 
     sums: Sums  # the objective's tally, over the whole step
     grad_norm: float  # before clipping
     loss_scale: float
     scale_can_fall: bool  # whether fp16 can still answer an overflow with a lower scale
+    skipped: bool  # because the gradient is not finite, or the step was refused
+    pace: float  # as pace.py measures it. In a job of one rank it is 0
 
-    @property
-    def skipped(self) -> bool:
-        return not math.isfinite(self.grad_norm)
+
+# Is given a step's sums and its finite gradient norm, and says whether to skip the update.
+Refusal = Callable[[Sums, float], bool]
+
+
+class Holding(NamedTuple):
+    """A part of the float32 state. All ranks that hold the same part must have the same values in it."""
+
+    kind: Kind
+    state: str  # "weight", or one of Adam's moments
+    stage: int | None  # None if both ends of the pipeline hold it
+    tensor_rank: int | None  # None if all of a tensor group do
+    shard_rank: int
 
 
 class _Part(nn.Module):
@@ -145,10 +159,11 @@ class Engine:
         internals.create_adam_state(self._deepspeed)
         set_count_of_updates(self._adam, 0)
         internals.wait_on_the_device_only(self._deepspeed)
-        originals = [self._is_original(kind) for kind in self._groups]
-        internals.step_in_place(self._deepspeed, lambda runs: norm_over_ranks(list(compress(runs, originals)), grid))
+        self._refuses: Callable[[float], bool] | None = None  # the current step's Refusal, given its sums
+        self._refused_norm: float | None = None
+        internals.step_in_place(self._deepspeed, self._norm_unless_refused)
         if grid.device.type == "cpu" and not apex:
-            internals.update_with(self._deepspeed, partial(update_on_cpu, self._adam))
+            internals.update_with(self._deepspeed, partial(update_on_cpu, self._adam, shared_adam_kernel(dtype)))
         if dtype == torch.float16:
             internals.keep_going_at_least_scale(self._deepspeed)
 
@@ -158,23 +173,49 @@ class Engine:
             self._gathering = Held(self._deepspeed, grid, self._gradients)
         else:
             self._gathering = Streamed(self._deepspeed, grid, self._gradients, objective.passes)
+        self._first_counters = self.counters()
+        timed = [index for index in layers if spec.wrapped or index < spec.layers - 1]
+        self._pace = Pace(map(self.model.block, timed if layout.tp * layout.pp * layout.dp > 1 else []), grid.stopwatch)
         self._pipeline = None
         if layout.pp > 1:
             internals.allow_stages_to_differ()
             self._pipeline = Pipeline(self._gathering, grid, objective, round_size(config, layout), dtype)
 
-    def train(self, step: Step, lr: float, dropout: Dropout) -> Update:
+    def train(self, step: Step, lr: float, dropout: Dropout, refuses: Refusal | None = None) -> Update:
         """Takes one optimiser step. A non-finite gradient on any rank leaves the weights as they were on all."""
+        self._pace.begin_step()
         tally = self._run(step, dropout)
         self._gathering.reduce()
         self._gradients.finish([self.model.get_parameter(name) for name in self.model.tied if self._pipeline])
+        # Each rank of a tensor group has computed these for itself, and on GPUs their rounding may differ.
+        for kind, run in zip(self._groups, internals.gradient_runs(self._deepspeed), strict=True):
+            if not kind.split:
+                self.grid.tp.take_first_ranks(run)
+        sums = self._total(tally)
+
         for group in self._adam.param_groups:
             group["lr"] = lr
         scale = self._deepspeed.optimizer.loss_scale if self._deepspeed.fp16_enabled() else 1.0
-        can_fall = internals.scale_can_fall(self._deepspeed)
+        can_fall, scaler = internals.scale_can_fall(self._deepspeed), internals.scaler_state(self._deepspeed)
+        self._refuses, self._refused_norm = refuses and partial(refuses, sums), None
         self._deepspeed.step()
         self._gathering.gather()
-        return Update(self._total(tally), internals.gradient_norm(self._deepspeed, scale), scale, can_fall)
+        norm = internals.gradient_norm(self._deepspeed, scale)
+        is_skipped = not math.isfinite(norm)
+        if self._refused_norm is not None:  # DeepSpeed has taken it for an overflow
+            internals.restore_scaler(self._deepspeed, scaler)
+            norm = self._refused_norm
+        return Update(sums, norm, scale, can_fall, is_skipped, self._pace.end_step())
+
+    def _norm_unless_refused(self, runs: Sequence[Tensor]) -> Tensor:
+        """DeepSpeed asks for the norm just before it updates, and skips the update if that is not finite."""
+        scaled = norm_over_ranks(list(compress(runs, map(self._is_original, self._groups))), self.grid)
+        if self._refuses:
+            norm = float(scaled) / self._deepspeed.optimizer.loss_scale
+            if math.isfinite(norm) and self._refuses(norm):
+                self._refused_norm = norm
+                return scaled.fill_(math.inf)
+        return scaled
 
     def flops(self, step: Step) -> float:
         """This rank's even share of the arithmetic in its replica's micro-batches."""
@@ -252,6 +293,7 @@ class Engine:
     def close(self) -> None:
         """Frees the memory, for another phase in the same process."""
         self._gathering.close()
+        self._pace.close()
         self._deepspeed.destroy()
 
     def _is_original(self, kind: Kind) -> bool:
@@ -277,16 +319,27 @@ class Engine:
                         shards[name, state] = shard
         return shards
 
+    def checksums(self) -> dict[Holding, int]:
+        """Returns the sum of the bits of each part that another rank holds too. Any one flipped bit changes it."""
+        grid = self.grid
+        sums: dict[Holding, Tensor] = {}
+        for kind, names in self._groups.items():
+            if grid.layout.copies > 1 or kind.tied or (grid.tp.size > 1 and not kind.split):
+                place = None if kind.tied else grid.stage, grid.tp.rank if kind.split else None, grid.shard.rank()
+                for name in names:
+                    for state, run in internals.master_state(self.model.get_parameter(name)).items():
+                        holding = Holding(kind, state, *place)
+                        sums[holding] = run.view(torch.int32).sum(dtype=torch.int32) + sums.get(holding, 0)
+        return {holding: int(total) for holding, total in sums.items()}
+
     def set_weights(self, weights: Weights) -> None:
-        """Copies this rank's part out of each whole tensor in turn."""
+        """Starts afresh from these weights. It copies this rank's part out of each whole tensor in turn."""
         for (name, kind), shard in self.shards(copies=True).items():
             if kind == "weight":
                 shard.copy_from(weights(name))
-        self._refresh()
-
-    def _refresh(self) -> None:
-        internals.refresh_working_weights(self._deepspeed, copy_weights)
-        self._gathering.gather()
+            else:
+                shard.values.zero_()
+        self.restore(self._first_counters)
 
     def counters(self) -> dict[str, Any]:
         """The state that is not in `shards`. It is the same on all ranks."""
@@ -296,4 +349,5 @@ class Engine:
         """Completes a resume, once `shards` have been loaded."""
         set_count_of_updates(self._adam, counters["updates"])
         internals.restore_scaler(self._deepspeed, counters["loss_scaler"])
-        self._refresh()
+        internals.refresh_working_weights(self._deepspeed, copy_weights)
+        self._gathering.gather()

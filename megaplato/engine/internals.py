@@ -140,6 +140,11 @@ def gradient_shards(engine: Any) -> dict[nn.Parameter, Tensor]:
     return {parameter: safe_get_local_grad(parameter) for parameter in engine.module.parameters()}
 
 
+def gradient_runs(engine: Any) -> Sequence[Tensor]:
+    """Each parameter group's run of that buffer."""
+    return gradient_buffer(engine).split([len(master) for master in engine.optimizer.fp32_partitioned_groups_flat])
+
+
 def step_in_place(engine: Any, norm: Callable[[Sequence[Tensor]], Tensor]) -> None:
     """Has the step use the gradient's buffer as it is, and take its norm from `norm`, given each group's run of it.
 
@@ -149,7 +154,7 @@ def step_in_place(engine: Any, norm: Callable[[Sequence[Tensor]], Tensor]) -> No
     """
     zero = engine.optimizer
     masters = zero.fp32_partitioned_groups_flat
-    runs = gradient_buffer(engine).split([len(master) for master in masters])
+    runs = gradient_runs(engine)
 
     def attach_gradient(group: int) -> None:
         masters[group].grad = runs[group]

@@ -19,13 +19,16 @@ import torch
 import torch.distributed as dist
 
 from megaplato.engine import internals
+from megaplato.engine.watchdog.watchdog import Watchdog
 from megaplato.errors import UserError
+from megaplato.parallel.hosts import Host
 from megaplato.parallel.ranks import Ranks
 from megaplato_kernels.linear import multiplies_bf16
 
 # What gloo and NCCL say of a peer that is gone or silent. Neither has an exception class for that alone.
 _LOST_PEER = re.compile(
     "Timed out waiting|Connection (closed|reset) by (remote )?peer|remote process exited|collective operation timeout"
+    "|gloo.*(Read error|writev|Broken pipe|No route to host|Connection timed out|Application timeout)"
 )
 
 
@@ -39,6 +42,24 @@ class Job:
     on_host: int  # the ranks that share this machine's memory and cores
     per_node: int  # each run of this many consecutive ranks is inside one node
     cpus_have_bf16: bool  # whether those of all ranks have instructions for it
+    hosts: list[Host]  # by rank
+    watchdog: Watchdog
+
+    @contextmanager
+    def naming_lost_ranks(self) -> Iterator[None]:
+        """If a collective in the block loses a peer, the watchdog finds out which, and ends the process."""
+        try:
+            yield
+        except RuntimeError as error:
+            if has_lost_peer(error) and self.ranks.size > 1:
+                self.watchdog.give_up()
+            raise
+
+
+def has_lost_peer(error: BaseException) -> bool:
+    causes = error, error.__cause__  # a pipeline stage wraps its errors
+    lost = dist.DistNetworkError | dist.DistStoreError
+    return any(isinstance(each, lost) or _LOST_PEER.search(str(each)) for each in causes)
 
 
 def _count_neighbours(ranks: Ranks) -> tuple[int, int]:
@@ -99,22 +120,20 @@ def _private_triton_cache() -> Iterator[None]:
 
 @contextmanager
 def _explained_failures(rank: int, timeout_seconds: float) -> Iterator[None]:
-    """Turns a lost rank, or a GPU out of memory, into a message with a remedy. Other errors pass as they are."""
+    """Gives a remedy for a GPU out of memory, and for a rank that is lost before the watchdog runs."""
     try:
         yield
     except RuntimeError as error:
-        for each in error, error.__cause__:  # a pipeline stage wraps its errors
-            if isinstance(each, torch.OutOfMemoryError):
-                raise UserError(
-                    f"Rank {rank} ran out of GPU memory. Lower train.micro_tokens, set train.recompute=true, or find "
-                    "another layout with `megaplato plan`."
-                ) from error
-            if isinstance(each, dist.DistNetworkError | dist.DistStoreError) or _LOST_PEER.search(str(each)):
-                raise UserError(
-                    f"Rank {rank} lost touch with another: that one has died, cannot be reached, or has been silent "
-                    f"for parallel.timeout={timeout_seconds:g} seconds. Run the same command to go on from the newest "
-                    f"checkpoint.\n{each}"
-                ) from error
+        if any(isinstance(each, torch.OutOfMemoryError) for each in (error, error.__cause__)):
+            raise UserError(
+                f"Rank {rank} ran out of GPU memory. Lower train.micro_tokens, set train.recompute=true, or find "
+                "another layout with `megaplato plan`."
+            ) from error
+        if has_lost_peer(error):
+            raise UserError(
+                f"Rank {rank} lost touch with another as the job started: that one has died, cannot be reached, or has "
+                f"been silent for parallel.timeout={timeout_seconds:g} seconds. Run the same command again.\n{error}"
+            ) from error
         raise
 
 
@@ -154,7 +173,10 @@ def joined_job(timeout_seconds: float) -> Iterator[Job]:
         with _explained_failures(rank, timeout_seconds):
             _meet(rank, size, timeout, scratch)
             ranks = Ranks.connect(timeout)
-            job = Job(ranks, device, timeout, *_count_neighbours(ranks), all(ranks.each(multiplies_bf16)))
+            hosts, have_bf16 = ranks.each(Host.here), all(ranks.each(multiplies_bf16))
+            watchdog = Watchdog(ranks, hosts, timeout_seconds)
+            job = Job(ranks, device, timeout, *_count_neighbours(ranks), have_bf16, hosts, watchdog)
             _share_cores(job)
-            yield job
+            with watchdog.watching(), job.naming_lost_ranks():
+                yield job
         dist.destroy_process_group()  # not after an error, when it could wait for ranks that are gone

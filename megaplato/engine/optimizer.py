@@ -9,8 +9,9 @@ from torch.optim.adamw import adamw
 from megaplato.config import TrainConfig
 from megaplato.engine.apex import Apex
 from megaplato.model.backbone import Backbone
+from megaplato.parallel.grid import sum_over
 from megaplato_kernels.rounding import dithered_bf16
-from megaplato_kernels.vector import kernels
+from megaplato_kernels.vector import Kernels, kernels
 
 
 class Kind(NamedTuple):
@@ -46,14 +47,22 @@ def build_optimizer(model: Backbone, train: TrainConfig, apex: Apex | None) -> t
     return torch.optim.AdamW(groups, lr=train.lr, eps=train.adam_eps, fused=True)
 
 
+def shared_adam_kernel(dtype: torch.dtype) -> Kernels | None:
+    """Returns the CPU's kernel if all ranks have it. It rounds otherwise than torch, and replicas must stay equal."""
+    kernel = kernels("adam", dtype)
+    return None if sum_over(None, torch.tensor(int(kernel is None))) else kernel
+
+
 @torch.no_grad()
-def update_on_cpu(adam: torch.optim.Optimizer, group: int, weights: Tensor, factor: float, working: Tensor) -> None:
+def update_on_cpu(
+    adam: torch.optim.Optimizer, kernel: Kernels | None, group: int, weights: Tensor, factor: float, working: Tensor
+) -> None:
     """Steps the flat `weights` of a group of `adam` by `factor` times their gradient, and copies them to `working`."""
     settings, state = adam.param_groups[group], adam.state[weights]
     (beta1, beta2), lr, decay, eps = (settings[key] for key in ("betas", "lr", "weight_decay", "eps"))
     assert weights.grad is not None
     tensors = weights, weights.grad, state["exp_avg"], state["exp_avg_sq"]
-    if kernel := kernels("adam", working.dtype):
+    if kernel:
         step = int(state["step"].add_(1))
         rate, correction = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
         scalars = factor, 1 - lr * decay, rate, 1 - beta1, 1 - beta2, correction, eps

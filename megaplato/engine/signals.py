@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +16,7 @@ STOPPED = 75  # the exit status of a run that stopped early and can go on: EX_TE
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 # What a closed terminal, `kill`, and the schedulers' warnings and limits send.
 _FROM_ELSEWHERE = (signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+_LAUNCHERS_PATIENCE = 30  # seconds from its SIGTERM to its SIGKILL, in DeepSpeed's launcher
 
 
 class StopRequest:
@@ -30,6 +33,21 @@ class StopRequest:
             is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not is_under_nohup:
                 signal.signal(number, self._note)
+        if self._launchers and "deepspeed.launcher.launch" in _command_of(self._launchers[0]):
+            threading.Thread(target=self._outlast_launcher, name="launcher", daemon=True).start()
+
+    def _outlast_launcher(self) -> None:
+        """After Ctrl-C, DeepSpeed's launcher kills ranks that are still saving. So a rank ends the launcher first.
+
+        The `deepspeed` command has ended by then, and nobody waits for the launcher's status. While that command lives,
+        the request has come from elsewhere, and the launcher is left alone.
+        """
+        launcher, *command = self._launchers
+        while not self or any(map(_is_alive, command)):
+            time.sleep(1)
+        time.sleep(_LAUNCHERS_PATIENCE / 2)
+        with suppress(psutil.Error):
+            launcher.kill()
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -85,11 +103,15 @@ def _tell(text: str) -> None:
 def _launchers() -> list[psutil.Process]:
     """The parent and, above it, the `deepspeed` command, which passes no SIGTERM on when it is killed."""
     parent, *above = psutil.Process().parents()
-    try:
-        is_deepspeed = above and "deepspeed" in [Path(word).name for word in above[0].cmdline()[:2]]
-    except psutil.Error:
-        is_deepspeed = False
+    is_deepspeed = above and "deepspeed" in [Path(word).name for word in _command_of(above[0])[:2]]
     return [parent, above[0]] if is_deepspeed else [parent]
+
+
+def _command_of(process: psutil.Process) -> list[str]:
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -1,10 +1,11 @@
-"""Makes a task of `srun` look like a rank of any other launcher, and tells the batch script of progress."""
+"""Makes a task of `srun` look like a rank of any other launcher, and tells the batch script of progress and faults."""
 
 import logging
 import os
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+
+from megaplato.parallel.hosts import Host
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +35,31 @@ def rank_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def report_save(step: int) -> None:
-    """launchers/pretrain.sbatch requeues only a job that has got further. It names a file to learn of that by."""
-    if name := os.environ.get("MEGAPLATO_SAVED_FILE"):
+    """launchers/pretrain.sbatch requeues a job that has got further."""
+    _tell_script("MEGAPLATO_SAVED_FILE", [str(step)])
+
+
+def report_fault(hosts: Iterable[Host]) -> None:
+    """It also requeues a job that a restart may help, and then avoids these hosts."""
+    _tell_script("MEGAPLATO_FAULT_FILE", ["retry"])
+    report_suspects(hosts)
+
+
+def report_suspects(hosts: Iterable[Host]) -> None:
+    _tell_script("MEGAPLATO_FAULT_FILE", dict.fromkeys(f"avoid {host.node}" for host in hosts if host.node))
+
+
+def report_divergence() -> None:
+    """No restart helps then, however far the job has got."""
+    _tell_script("MEGAPLATO_FAULT_FILE", ["diverged"])
+
+
+def _tell_script(variable: str, lines: Iterable[str]) -> None:
+    """Appends to a file that the script has named."""
+    if name := os.environ.get(variable):
         try:
-            with Path(name).open("r+") as file:  # never a new one, which the script would not see
-                file.write(f"{step}\n")
+            # It is never made anew, since the script would not see that one.
+            with os.fdopen(os.open(name, os.O_WRONLY | os.O_APPEND), "w") as file:
+                file.writelines(f"{line}\n" for line in lines)
         except OSError as error:
-            log.warning("The batch script cannot be told of this save, and may not requeue the job: %s", error)
+            log.warning("The batch script cannot be told of this, and may not requeue the job: %s", error)

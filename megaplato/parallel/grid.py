@@ -27,6 +27,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megaplato.parallel.stopwatch import Stopwatch
 from megaplato.parallel.tensor import TensorGroup
 
 
@@ -100,6 +101,7 @@ class Grid:
 
         self.layout = layout
         self.device = device
+        self.stopwatch = Stopwatch(device)
         self.stage = dist.get_rank() // (layout.dp * layout.tp)
 
         ranks = torch.arange(dist.get_world_size()).view(layout.pp, layout.dp, layout.tp)
@@ -111,7 +113,7 @@ class Grid:
         self.tp = TensorGroup()
         if layout.tp > 1:
             group = group_along_last_axis(ranks)
-            self.tp = TensorGroup(group.rank(), layout.tp, group)
+            self.tp = TensorGroup(group.rank(), layout.tp, group, self.stopwatch)
         if layout.pp > 1:
             pipelines = ranks.permute(1, 2, 0)  # [dp, tp, pp]
             self.pp = group_along_last_axis(pipelines)

@@ -13,13 +13,15 @@ its own columns. For a feed-forward layer on `tp` ranks:
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from megaplato.parallel.stopwatch import Stopwatch
 
 
 def _all_reduced(x: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
@@ -65,6 +67,10 @@ class TensorGroup:
     rank: int = 0  # within the group
     size: int = 1
     group: dist.ProcessGroup | None = None
+    stopwatch: Stopwatch | None = None  # which a forward pass's sums pause
+
+    def _waiting(self) -> AbstractContextManager[None]:
+        return self.stopwatch.paused() if self.stopwatch else nullcontext()
 
     def enter(self, x: Tensor) -> Tensor:
         """Marks a replicated tensor as the input of split layers: its gradient is summed over the group."""
@@ -72,15 +78,22 @@ class TensorGroup:
 
     def leave(self, x: Tensor) -> Tensor:
         """Sums the ranks' partial results into a replicated one."""
-        return x if self.group is None else _Leave.apply(x, self.group)
+        with self._waiting():
+            return x if self.group is None else _Leave.apply(x, self.group)
 
     @contextmanager
     def summing(self, x: Tensor) -> Iterator[None]:
         """Sums `x` over the group in place, while the body runs. It is for backward passes that are written out."""
-        work = None if self.group is None else dist.all_reduce(x, group=self.group, async_op=True)
-        yield
-        if work:
-            work.wait()
+        with self._waiting():
+            work = None if self.group is None else dist.all_reduce(x, group=self.group, async_op=True)
+            yield
+            if work:
+                work.wait()
+
+    def take_first_ranks(self, x: Tensor) -> None:
+        """Overwrites `x` with that of the group's first rank."""
+        if self.group is not None:
+            dist.broadcast(x, dist.get_global_rank(self.group, 0), group=self.group)
 
     def maximum(self, x: Tensor) -> Tensor:
         """The element-wise maximum over the group. No gradient flows through it."""

@@ -52,6 +52,17 @@ _NOT_SHARED = "run.dir must be on a file system that all nodes share"
 
 
 @dataclass
+class SpikeState:
+    """What training/spikes.py remembers. A place is a step, with the position after it."""
+
+    healthy: list[int] = field(default_factory=lambda: [0, 0])  # the last place that the run may go back to
+    kept: list[list[int]] = field(default_factory=list)  # the places of the last steps that were not skipped
+    losses: list[float] = field(default_factory=list)  # recent ones, oldest first
+    norms: list[float] = field(default_factory=list)
+    strikes: int = 0
+
+
+@dataclass
 class Progress:
     """Where a run is. Everything random, and the learning rate, follows from this and the config."""
 
@@ -69,6 +80,9 @@ class Progress:
 
     epoch_size: int | None = None  # the samples of an epoch, as `position` counts them. Version 2 lacks it
     base: dict[str, Any] | None = None  # under LoRA, the fields of its Base
+    skipped_steps: int = 0
+    kept_seconds: float = field(default=0, compare=False)  # that went into the other steps
+    spikes: SpikeState = field(default_factory=SpikeState)
 
     def model_history(self) -> tuple[dict[str, Any], ...]:
         """A run that release b8d82fb began has no entry."""
@@ -167,7 +181,9 @@ def _sha256(path: Path) -> str:
 
 def read_state(folder: Path) -> State:
     stored = json.loads((folder / _STATE).read_bytes())
-    return State(**stored | {"spec": ModelSpec.from_json(stored["spec"]), "progress": Progress(**stored["progress"])})
+    spikes = SpikeState(**stored["progress"].get("spikes", {}))
+    progress = Progress(**stored["progress"] | {"spikes": spikes})
+    return State(**stored | {"spec": ModelSpec.from_json(stored["spec"]), "progress": progress})
 
 
 def _reader(folder: Path) -> "TensorReader | TensorReaderV1":

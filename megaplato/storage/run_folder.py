@@ -30,9 +30,10 @@ from megaplato.storage.series import CheckpointSeries
 log = logging.getLogger(__name__)
 
 _CONFIG, _METRICS, _CURVES, _LOCK = "config.yaml", "metrics.jsonl", "curves.png", ".lock"
-_OVERWRITTEN = (_CONFIG, _METRICS, RUN_MODEL, _CURVES, "profile/rank-*.json.gz")
+_HEALTH, _INCIDENTS, _SKIPPED = "health.json", "incidents.jsonl", "skipped"
+_OVERWRITTEN = (_CONFIG, _METRICS, RUN_MODEL, _CURVES, _HEALTH, _INCIDENTS, "profile/rank-*.json.gz")
 RUN = FolderFormat("run", 1, "run.json", (f"{RUN_CHECKPOINTS}/step-*", *_OVERWRITTEN))
-RESERVED_NAMES = (RUN_CHECKPOINTS, RUN_MODEL, "profile", "wandb")  # of folders, which a phase cannot have as its own
+RESERVED_NAMES = (RUN_CHECKPOINTS, RUN_MODEL, _SKIPPED, "profile", "wandb")  # of folders, which no phase can have
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,22 @@ class RunFolder:
     @property
     def curves(self) -> Path:
         return self.path / _CURVES
+
+    @property
+    def health(self) -> Path:
+        return self.path / _HEALTH
+
+    @property
+    def incidents(self) -> Path:
+        return self.path / _INCIDENTS
+
+    @property
+    def skipped(self) -> Path:
+        return self.path / _SKIPPED
+
+    def skipped_samples(self, step: int, position: int) -> Path:
+        """Those of a step that began at `position`. After a rollback, the same step has other samples."""
+        return self.skipped / f"step-{step:08}-at-{position}.jsonl"
 
     @property
     def offline_wandb_runs(self) -> str:

@@ -1,6 +1,7 @@
 """A run's checkpoints: adding one whole or not at all, finding the newest sound one, and dropping old ones."""
 
 import logging
+import math
 import re
 import shutil
 import time
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CheckpointSeries:
-    """With several `ranks`, all of them must call `newest` and `add`."""
+    """With several `ranks`, all of them must call `newest`, `newest_sound` and `add`."""
 
     folder: Path
     ranks: Ranks = ALONE
@@ -33,18 +34,21 @@ class CheckpointSeries:
 
     def newest(self) -> int | None:
         """The step of the newest checkpoint that is not damaged. None if there are no checkpoints at all."""
-        steps = self.ranks.first(self.steps)
-        for step in reversed(steps):
+        step = self.newest_sound()
+        if step is None and self.ranks.first(self.steps):
+            raise UserError(
+                f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or train in another run.dir."
+            )
+        return step
+
+    def newest_sound(self, up_to: float = math.inf) -> int | None:
+        for step in reversed([each for each in self.ranks.first(self.steps) if each <= up_to]):
             problem = damage(self.path(step), self.ranks)
             if problem is None:
                 return step
             if step not in self.ranks.first(self.steps):  # a live run has pruned it meanwhile, and has a newer one
-                return self.newest()
+                return self.newest_sound(up_to)
             log.warning("The checkpoint %s is damaged, and is passed over: %s.", self.path(step), problem)
-        if steps:
-            raise UserError(
-                f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or train in another run.dir."
-            )
         return None
 
     def newest_state(self) -> State | None:
@@ -53,11 +57,11 @@ class CheckpointSeries:
         step = sound[-1] if sound else self.newest()  # which says what is wrong with each, if there are any
         return None if step is None else read_state(self.path(step))
 
-    def set_aside_after(self, step: int) -> None:
-        """Renames the damaged checkpoints that `newest` passed over, since the run will reach their steps again."""
+    def set_aside_after(self, step: int, label: str) -> None:
+        """Renames the later checkpoints, since the run will reach their steps again. `label` says what is wrong."""
         for later in self.steps():
             if later > step:
-                self.path(later).rename(self.folder / f"damaged-{later:08}-{time.time_ns()}")
+                self.path(later).rename(self.folder / f"{label}-{later:08}-{time.time_ns()}")
 
     def add(self, step: int, write: Callable[[Path], None]) -> None:
         """All ranks `write` into a folder beside the others, which then takes its name."""
@@ -82,10 +86,17 @@ class CheckpointSeries:
                 "Put that right, and run the same command to go on from the newest."
             ) from None
 
-    def prune(self, keep: int, best: int | None) -> None:
-        """Deletes all but the newest `keep` and the step `best`. One that holds a file of the user's stays."""
-        for step in self.steps()[:-keep]:
-            if step != best:
+    def prune(self, keep: int, best: int | None, healthy: int | None = None) -> None:
+        """Deletes all but the newest `keep` and the step `best`. One that holds a file of the user's stays.
+
+        So do the newest up to the step `healthy`, which the run may go back to, and the one that was best at that time.
+        """
+        steps, spared = self.steps(), {best}
+        if healthy is not None and (fallback := max((each for each in steps if each <= healthy), default=None)):
+            path = self.path(fallback)
+            spared |= {fallback, read_state(path).progress.best_step if has_sound_state(path) else None}
+        for step in steps[:-keep]:
+            if step not in spared:
                 try:
                     if not self.path(step).is_symlink():  # of a link, only the link goes
                         CHECKPOINT.check_replaceable(self.path(step))

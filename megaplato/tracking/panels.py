@@ -37,6 +37,16 @@ PANELS: dict[str, dict[str, tuple[str, ...]]] = {
         "Learning rate": ("train/lr",),
         "Loss scale": ("train/loss_scale",),
     },
+    "Health": {
+        "Share of time in steps that were kept": ("perf/goodput",),
+        "Skipped steps": ("train/skipped_steps",),
+        "Rollbacks": ("train/rollbacks",),
+        "Slowdown of the slowest rank": ("perf/slowdown",),
+        "Slowest rank": ("perf/slowest_rank",),
+        "Jobs that lost a rank": ("perf/lost_ranks",),
+        "Jobs whose replicas differed": ("perf/mismatches",),
+        "Jobs that failed in validation or logging": ("perf/failures",),
+    },
     "Speed": {
         "Tokens a second": ("perf/tokens_per_s",),
         "Reply tokens a second": ("perf/reply_tokens_per_s",),
@@ -45,3 +55,6 @@ PANELS: dict[str, dict[str, tuple[str, ...]]] = {
         "Share of time waiting for data": ("perf/data_wait",),
     },
 }
+# What a healthy run logs for these, from start to end. A picture leaves their charts out until that changes.
+UNEVENTFUL = dict.fromkeys(("train/skipped_steps", "train/rollbacks", "perf/slowest_rank"), 0) | {"perf/slowdown": 1}
+UNEVENTFUL |= dict.fromkeys(("perf/lost_ranks", "perf/mismatches", "perf/failures"), 0)

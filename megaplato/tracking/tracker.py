@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Self
@@ -14,6 +15,7 @@ from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
 from megaplato.terminal import console
 from megaplato.tracking.curves import draw_curves
+from megaplato.tracking.incidents import Incidents
 from megaplato.tracking.wandb_log import WandbLog
 
 log = logging.getLogger(__name__)
@@ -24,29 +26,42 @@ _SHOWN_CHARACTERS = 80
 
 
 class Tracker:
-    def __init__(self, config: Config, run_id: str, step: int, steps: int) -> None:
-        """For rank 0 of a job that starts after `step`, in a run of about `steps`."""
+    def __init__(self, config: Config, run_id: str, step: int, steps: int, began: float) -> None:
+        """For rank 0 of a job that starts after `step`, in a run of about `steps`.
+
+        `began` is when the job began to set the run up, by `time.monotonic`.
+        """
         self._folder = RunFolder(Path(config.run.dir))
         self._metrics = MetricsFile(self._folder.metrics)
-        self._metrics.rewind(step)
+        self.rewind(step)
         self._wandb = WandbLog(config, run_id)
-        self._first_step = step
+        self.incidents = Incidents(self._folder, self._wandb, began)
         self._steps = steps
-        self._started = self._last_line = self._last_picture = time.monotonic()
+        self._last_line = self._last_picture = time.monotonic()
         self._status = ""
         columns = progress.BarColumn(None), progress.TextColumn("{task.description}", markup=False)
         self._bar = progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
         self._task = self._bar.add_task("", total=steps, completed=step)
+
+    def rewind(self, step: int) -> None:
+        """The run goes on after `step`."""
+        self._metrics.rewind(step)
+        self._first_step, self._started = step, time.monotonic()
 
     def __enter__(self) -> Self:
         self._bar.start()
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
+        self._draw()
+        self.close(failed=kind is not None)
+
+    def close(self, *, failed: bool) -> None:
         if console.is_terminal:
             self._bar.stop()
-        self._draw()
-        self._wandb.close(failed=kind is not None)
+        with suppress(OSError):  # which must not hide the error that ended the run
+            self.incidents.write()
+        self._wandb.close(failed)
 
     def _draw(self) -> None:
         try:

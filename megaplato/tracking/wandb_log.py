@@ -104,6 +104,14 @@ class WandbLog:
             log.warning("W&B failed, and is off for the rest of this job: %s", error)
             self._run = None
 
+    def alert(self, title: str, text: str, *, is_error: bool) -> None:
+        """W&B passes on one alert of a title every five minutes."""
+        try:
+            if self._run:
+                self._run.alert(title, text, level="ERROR" if is_error else "WARN", wait_duration=300)
+        except Exception as error:
+            log.warning("W&B did not take an alert: %s", error)
+
     def close(self, failed: bool) -> None:
         self._run = None
         try:

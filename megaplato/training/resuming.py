@@ -11,7 +11,7 @@ from megaplato.data.mixture import Mixture
 from megaplato.data.threads.index import stored_size
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
-from megaplato.storage.checkpoint import Progress, State
+from megaplato.storage.checkpoint import Progress, SpikeState, State
 from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
 
@@ -84,6 +84,15 @@ def _epochs_of_version_2(progress: Progress, config: Config, corpus: Mixture, fo
     if nearest := min(logged, key=lambda each: abs(each["step"] - progress.step), default=None):
         return Fraction(nearest["train/epoch"] * (progress.tokens / nearest["train/tokens"]))
     return Fraction(progress.position, corpus.size("train"))  # most threads are one sample, in either release
+
+
+def spikes_to_resume(saved: State, config: Config, progress: Progress) -> SpikeState:
+    """A run that has not looked for spikes counts as healthy. Under new settings, its recent steps do not compare."""
+    if not (config.spikes.skip and saved.config.get("spikes", {}).get("skip")):
+        return SpikeState(healthy=[progress.step, progress.position])
+    if any(change.startswith(_DECISIVE_KEYS) for change in _changes(saved, config)):
+        return replace(progress.spikes, losses=[], norms=[])
+    return progress.spikes
 
 
 def _changes(saved: State, config: Config) -> list[str]:

@@ -7,6 +7,7 @@ hands its result or its error to all.
 import gc
 import logging
 import shlex
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
@@ -24,6 +25,7 @@ from megaplato.engine.engine import Engine
 from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype, forget_peak_memory, wide_enough
 from megaplato.engine.job import Job, joined_job
 from megaplato.engine.signals import StopRequest
+from megaplato.engine.slurm import report_divergence
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Base, Weights
@@ -35,6 +37,7 @@ from megaplato.planner.layouts import choose_layout
 from megaplato.planner.workload import Workload
 from megaplato.storage.bases import base_weights
 from megaplato.storage.checkpoint import Progress, State, checkpoint_model, load_shards, read_state
+from megaplato.storage.health import Health
 from megaplato.storage.run_folder import RunFolder
 from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
 from megaplato.tracking.tracker import Tracker
@@ -44,7 +47,8 @@ from megaplato.training.data import RunData, made_from, open_corpus, prepare_bui
 from megaplato.training.finishing import write_final_model
 from megaplato.training.precision import as_begun, note_precision
 from megaplato.training.reference import provide_reference
-from megaplato.training.resuming import check_resumable, in_this_epoch, unmet_settings
+from megaplato.training.resuming import check_resumable, in_this_epoch, spikes_to_resume, unmet_settings
+from megaplato.training.rollbacks import DivergedRunError, Rollbacks
 from megaplato.training.schedules import keep_warmup, shorten_warmup
 from megaplato.training.starting import (
     as_trained,
@@ -55,7 +59,7 @@ from megaplato.training.starting import (
     spec_of,
     starting_weights,
 )
-from megaplato.training.trainer import DivergedRunError, Trainer
+from megaplato.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -166,8 +170,9 @@ class _Session:
 
     def train(self, config: Config) -> bool:
         """If it reaches the end, the newest checkpoint is the last step's."""
-        job, ranks = self.job, self.job.ranks
+        job, ranks, began = self.job, self.job.ranks, time.monotonic()
         folder = RunFolder(Path(config.run.dir))
+        job.watchdog.note("setting the run up")
         with self.stop.immediate():  # preparing, indexing and scoring a corpus can each take long
             ranks.first(lambda: prepare_builtin(config))
             dtype = fastest = choose_dtype(config.train.precision, job.device, job)
@@ -218,27 +223,26 @@ class _Session:
         if objective.needs_reference:
             with self.stop.immediate():
                 provide_reference(config, engine, data.train, folder, start, progress, ranks)
-        if isinstance(start, State):
-            ranks.each(lambda: load_shards(folder.checkpoints().path(progress.step), engine.shards(copies=True)))
-            engine.restore(start.engine)
-            log.info("Resuming after step %d.", progress.step)
-        else:
-            engine.set_weights(start)
+        self._load(engine, start, folder)
         del start, frozen  # which may hold a checkpoint's files open
         tune_allocator(Workload(config, spec, dtype, job.device.type, kernels_failed), layout, job)
 
-        with ExitStack() as resources:
-            tracker = None
-            if ranks.is_first:
-                folder.write_config(config)
-                tracker = resources.enter_context(Tracker(config, run_id, progress.step, data.steps))
-                folder.set_model_aside()
-                self.whole.set_model_aside()  # the model that was put together from the phases, if this is one
+        rollbacks = Rollbacks(config, data, ranks.first(lambda: Health.read(folder.health).rollbacks))
+        with self._tracking(config, run_id, progress.step, data.steps, began) as tracker:
             try:
-                Trainer(config, job, engine, data, folder, progress, self.stop, tracker).run()
+                while Trainer(config, job, engine, data, folder, progress, self.stop, tracker, rollbacks).run():
+                    job.watchdog.note("going back to a healthy checkpoint")
+                    start, progress = self._starting_point(config, spec, corpus, folder)
+                    note_precision(progress, precision)
+                    self._load(engine, start, folder)
+                    del start
+                    if tracker:
+                        tracker.rewind(progress.step)
             except DivergedRunError:
+                ranks.first(report_divergence)
                 engine.close()
                 raise
+        job.watchdog.note("finishing the run")
         ranks.each(lambda: None)  # all leave together, since Slurm ends the others soon after the first has left
         engine.close()  # not after an error, when it could wait for ranks that are gone
         if data.has_stalled(progress):
@@ -247,6 +251,28 @@ class _Session:
             saved = f", and saved step {progress.step}" if progress.step else ""
             log.info("Stopped%s. Run the same command to go on.", saved)
         return data.is_done(progress)
+
+    def _load(self, engine: Engine, start: State | Weights, folder: RunFolder) -> None:
+        if isinstance(start, State):
+            path = folder.checkpoints().path(start.progress.step)
+            self.job.ranks.each(lambda: load_shards(path, engine.shards(copies=True)))
+            engine.restore(start.engine)
+            log.info("Resuming after step %d.", start.progress.step)
+        else:
+            engine.set_weights(start)
+
+    @contextmanager
+    def _tracking(self, config: Config, run_id: str, step: int, steps: int, began: float) -> Iterator[Tracker | None]:
+        """Rank 0 readies the run's folder for training, and has the tracker."""
+        if not self.job.ranks.is_first:
+            yield None
+            return
+        folder = RunFolder(Path(config.run.dir))
+        folder.write_config(config)
+        with Tracker(config, run_id, step, steps, began) as tracker:
+            folder.set_model_aside()
+            self.whole.set_model_aside()  # the model that was put together from the phases, if this is one
+            yield tracker
 
     def _try_wrapped(
         self, spec: ModelSpec, start: State | Weights, progress: Progress, folder: RunFolder
@@ -309,10 +335,12 @@ class _Session:
         state = read_state(checkpoints.path(newest))
         keep_warmup(config.train, state.config["train"])
         check_resumable(state, config, spec, corpus, current_origin(config, ranks, state.progress.origin))
-        ranks.first(lambda: checkpoints.set_aside_after(newest))
+        ranks.first(lambda: checkpoints.set_aside_after(newest, "damaged"))
         if state.progress.base:
             state.progress.base = asdict(base_of_resumed(config, Base(**state.progress.base), ranks))
-        return state, ranks.first(lambda: in_this_epoch(state, config, corpus, folder))
+        progress = ranks.first(lambda: in_this_epoch(state, config, corpus, folder))
+        progress.spikes = spikes_to_resume(state, config, progress)
+        return state, progress
 
 
 @contextmanager

@@ -10,6 +10,8 @@ collectives come in no fixed order with the training's. There is one copy, so a 
 With checkpoint.background=false, or if its host has no room for the copy, a rank writes the shards themselves and waits
 until that is done. Nor does the last step need a copy, since nothing changes its shards.
 
+Before that copy, the ranks compare what several of them hold (replicas.py).
+
 A full disk on one rank fails the threads of all. The loop learns of it from `has_failed`, and `wait` raises the error.
 """
 
@@ -18,11 +20,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from datetime import timedelta
 from pathlib import Path
 
 import torch
 
+from megaplato.engine.engine import Engine
 from megaplato.engine.hardware import peak_memory
 from megaplato.engine.job import Job
 from megaplato.engine.slurm import report_save
@@ -32,8 +34,9 @@ from megaplato.parallel.ranks import Ranks
 from megaplato.storage.checkpoint import State, write_checkpoint
 from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
-from megaplato.storage.tensors import FileContent, Shards
+from megaplato.storage.tensors import FileContent
 from megaplato.text.tokenizers import Tokenizer
+from megaplato.training.replicas import compare_replicas
 
 log = logging.getLogger(__name__)
 
@@ -41,19 +44,19 @@ _USABLE = 0.75  # of a host's memory
 
 
 class Saver:
-    """All ranks must `start` the same saves. Nothing else may use `ranks`."""
+    """All ranks must `prepare` and `start` the same saves. Nothing else may use `ranks`."""
 
-    def __init__(
-        self, folder: RunFolder, tokenizer: Tokenizer, ranks: Ranks, timeout: timedelta, memory: float
-    ) -> None:
+    def __init__(self, folder: RunFolder, tokenizer: Tokenizer, ranks: Ranks, job: Job, memory: float) -> None:
         """`memory` is this rank's share of its host's, in bytes. With 0, no copy is ever made."""
         self._folder = folder
         self._tokenizer = tokenizer
         self._ranks = ranks
-        self._timeout = timeout
+        self._timeout, self._hosts = job.timeout, job.hosts
         self._memory = memory
         self._has_room: bool | None = None  # for the copy. The first save finds out
         self._content = FileContent()
+        self._prepared_step: int | None = None  # whose shards `_content` has
+        self._is_copy = False
         self._thread: threading.Thread | None = None  # of the save that has not been waited for
         self._error: Exception | None = None  # that thread's
 
@@ -62,19 +65,29 @@ class Saver:
         """The ranks do not learn it at the same moment."""
         return self._error is not None
 
-    def start(self, state: State, shards: Shards, keep: int | None, *, is_last: bool = False) -> None:
-        """Returns once `state` and `shards` may change. Older checkpoints are pruned to `keep`, if that is given."""
+    def prepare(self, step: int, engine: Engine, *, is_last: bool = False) -> None:
+        """Does all of a save that needs the device, unless it has been done for this step."""
+        if step == self._prepared_step:
+            return
         self.wait()
-        self._content.take(shards)
+        compare_replicas(self._ranks.each(engine.checksums), self._hosts, step)
+        self._content.take(engine.shards(copies=False))
         if self._has_room is None:
             self._has_room = peak_memory(torch.device("cpu")) + self._content.size <= _USABLE * self._memory
-        copies = self._has_room and not is_last
-        if copies:
+        self._is_copy = self._has_room and not is_last
+        if self._is_copy:
             self._content.copy_to_host()
+        self._prepared_step = step
+
+    def start(self, state: State, keep: int | None) -> None:
+        """Writes what has been prepared, and returns once `state` and the shards may change.
+
+        Older checkpoints are pruned to `keep`, if that is given.
+        """
         # A daemon, or a write that hangs would keep the process from ending.
         self._thread = threading.Thread(target=self._run, args=(deepcopy(state), keep), name="save", daemon=True)
         self._thread.start()
-        if not (copies or is_last):
+        if not self._is_copy:
             self._thread.join()
 
     def wait(self) -> None:
@@ -112,7 +125,8 @@ class Saver:
         if ranks.is_first:
             report_save(progress.step)
         if keep is not None:
-            ranks.first(lambda: checkpoints.prune(keep, progress.best_step))
+            healthy = progress.spikes.healthy[0] if state.config["spikes"]["skip"] else None
+            ranks.first(lambda: checkpoints.prune(keep, progress.best_step, healthy))
         log.info("Saved step %d.", progress.step)
 
 
@@ -120,7 +134,7 @@ class Saver:
 def saving(folder: RunFolder, tokenizer: Tokenizer, job: Job, *, in_background: bool) -> Iterator[Saver]:
     """All ranks enter it together. However the block ends, the save in flight is waited for."""
     ranks = Ranks.connect(job.timeout)
-    saver = Saver(folder, tokenizer, ranks, job.timeout, host_memory() / job.on_host if in_background else 0)
+    saver = Saver(folder, tokenizer, ranks, job, host_memory() / job.on_host if in_background else 0)
     try:
         yield saver
     except BaseException:

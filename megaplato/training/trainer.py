@@ -3,14 +3,18 @@
 Each turn takes a step, and then validates, logs and saves, as far as those are due. All ranks must make the same
 choices, or some would wait in a collective for ever. So whatever only one rank may know (a signal, its clock, damage in
 its own samples, a save that has failed in the background) is first shared with all.
+
+monitor.py judges each step, and rollbacks.py takes the run back if its loss stays high.
 """
 
 import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,8 +23,9 @@ import torch.distributed as dist
 from megaplato.config import Config
 from megaplato.data.loader import Step, built_ahead
 from megaplato.engine.engine import Engine
-from megaplato.engine.job import Job
+from megaplato.engine.job import Job, has_lost_peer
 from megaplato.engine.signals import StopRequest
+from megaplato.engine.slurm import report_fault
 from megaplato.errors import UserError
 from megaplato.host import collecting_only_new_objects
 from megaplato.model.dropout import Dropout
@@ -31,6 +36,9 @@ from megaplato.tracking.profiling import profiled
 from megaplato.tracking.speed import Speed, peak_flops
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.data import RunData
+from megaplato.training.monitor import Monitor, describe_failure
+from megaplato.training.replicas import MismatchError
+from megaplato.training.rollbacks import DivergedRunError, Rollbacks
 from megaplato.training.sample_replies import SampleReplies
 from megaplato.training.saving import Saver, saving
 from megaplato.training.schedules import learning_rate
@@ -40,10 +48,6 @@ log = logging.getLogger(__name__)
 MAX_FAILURES = 5
 
 Metrics = dict[str, float]
-
-
-class DivergedRunError(UserError):
-    """Every rank raises it at the same step, so the job can go on to another run."""
 
 
 class _UnreadableDataError(UserError):
@@ -60,36 +64,59 @@ class Trainer:
     progress: Progress  # updated in place
     stop: StopRequest
     tracker: Tracker | None  # rank 0's
-    _failures: int = 0  # steps in a row with a non-finite gradient
+    rollbacks: Rollbacks
+    _monitor: Monitor = field(init=False)
+    _was_skipped: bool = False  # the last step
     _is_save_owed: bool = False
     _saver: Saver = field(init=False)  # while it runs
     _saved_step: int = 0  # of the last save that was started
     _saved_at: float = field(default_factory=time.monotonic)
 
-    def run(self) -> None:
-        """Trains to the end, or until asked to stop. Either way the last step is saved."""
+    def run(self) -> bool:
+        """Trains to the end, or until asked to stop. Either way the last step is saved.
+
+        Returns True if instead the loss has stayed high, and the run must resume from an earlier checkpoint.
+        """
         self._saved_step = self.progress.step
-        saves = saving(
-            self.folder, self.data.corpus.tokenizer, self.job, in_background=self.config.checkpoint.background
-        )
-        with self.stop.deferred(), saves as saver:
-            self._saver = saver
+        self._monitor = monitor = Monitor(self.config, self.job, self.folder, self.progress, self.tracker)
+        with self.stop.deferred(), self.job.watchdog.recording(monitor.record_verdict), self.job.naming_lost_ranks():
+            try:
+                self._train_and_save()
+            except MismatchError as error:
+                monitor.record("mismatch", str(error), error.ranks)
+                self.job.ranks.first(partial(report_fault, [self.job.hosts[rank] for rank in error.ranks]))
+                raise
+            except DivergedRunError as error:
+                monitor.record("diverged", str(error))
+                raise
+            if must_go_back := self._must_go_back():
+                self.rollbacks.go_back(self.progress, self.folder, self.job.ranks, monitor)
+            else:
+                monitor.raise_logging_error()
+        return must_go_back
+
+    def _train_and_save(self) -> None:
+        in_background = self.config.checkpoint.background
+        with saving(self.folder, self.data.corpus.tokenizer, self.job, in_background=in_background) as self._saver:
             try:
                 self._loop()
             except _UnreadableDataError:
                 self._save()
                 raise
-            self._save()
+            if not self._must_go_back():
+                self._save()
 
     def _loop(self) -> None:
         speed = Speed(self.job.device, peak_flops(self.job.device, self.engine.dtype))
         replies = SampleReplies(self.config.valid, self.data.valid, self.engine)
-        steps = built_ahead(self.data.train.steps(self.progress.position, self.data.end))
+        self.rollbacks.pass_over(self.progress)
+        steps = built_ahead(self.rollbacks.steps(self.progress.position))
         with collecting_only_new_objects(), closing(steps), profiled(self._trace_path()) as end_of_step:
             if self.config.valid.at_start and not self.progress.step:
                 self._validate_at_start()
-            while not (self.data.is_done(self.progress) or self._must_stop()):
+            while not (self._must_go_back() or self.data.is_done(self.progress) or self._must_stop()):
                 started = time.perf_counter()
+                self.job.watchdog.note(f"reading the samples of step {self.progress.step + 1}")
                 step, waited = self._next(steps)
                 if step is None:  # the last epoch ended in samples that are skipped
                     self.progress.position = self.data.end or 0
@@ -100,6 +127,7 @@ class Trainer:
                 self._after_step(metrics, speed, replies)
 
     def _validate_at_start(self) -> None:
+        self.job.watchdog.note("validating before the first step")
         metrics = self._validation_metrics()
         self.progress.facts["before"] = metrics
         if self.tracker and metrics:
@@ -107,40 +135,70 @@ class Trainer:
 
     def _must_stop(self) -> bool:
         """If the reason is a save that has failed, the next wait for it raises its error."""
-        return self._on_any_rank(bool(self.stop) or self._saver.has_failed)
+        return self._on_any_rank(bool(self.stop or self._saver.has_failed or self._monitor.logging_error))
+
+    def _must_go_back(self) -> bool:
+        """A run does not end while its loss is high, since its model might be ruined."""
+        return self.progress.spikes.strikes >= (1 if self.data.is_done(self.progress) else self.config.spikes.patience)
 
     def _after_step(self, metrics: Metrics, speed: Speed, sample_replies: SampleReplies) -> None:
-        try:
-            metrics = self._validate_and_log(metrics, speed, sample_replies)
-        except Exception:
-            # The weights are sound. But a save needs every rank, and any others are waiting in some other collective.
-            if self.job.ranks.size == 1 and not self._failures:
-                self._save()
-            raise
+        replies: list[tuple[str, str]] = []
+        if self._is_due(self.config.valid.every) and not self._must_go_back():
+            with self._saving_if_it_fails():
+                validation, replies = self._validate(), sample_replies.write()
+            if warning := self.engine.objective.warning(validation or _without_prefix(metrics)):
+                log.warning("%s", warning)
+            metrics |= {f"valid/{name}": value for name, value in validation.items()}
+        self._log(metrics, speed, replies)
+        if self._must_go_back():
+            return
         self._stop_if_diverged(metrics)
 
         if self._is_due(self.config.checkpoint.every) or self._is_long_unsaved():
             self._is_save_owed = True
-        # While steps fail, the weights may be ruined, and saving them would push out the good checkpoints.
-        if (self._is_save_owed and not self._failures) or self.progress.best_step == self.progress.step:
+        # Saving weights that may be ruined would push out the good checkpoints.
+        if (self._is_save_owed and not self._monitor.is_in_doubt) or self.progress.best_step == self.progress.step:
             self._save()
 
-    def _validate_and_log(self, metrics: Metrics, speed: Speed, sample_replies: SampleReplies) -> Metrics:
-        """Does what is due. Returns the step's metrics, with those of any validation."""
-        config, progress = self.config, self.progress
-        replies = []
-        if self._is_due(config.valid.every):
-            validation = self._validate()
-            replies = sample_replies.write()
-            if warning := self.engine.objective.warning(validation or _without_prefix(metrics)):
-                log.warning("%s", warning)
-            metrics |= {f"valid/{name}": value for name, value in validation.items()}
+    @contextmanager
+    def _saving_if_it_fails(self) -> Iterator[None]:
+        """For validation, which leaves the weights as they are.
 
-        is_logged = self._is_due(config.log.every) or "valid/loss" in metrics or progress.step == 1
+        When it fails on one rank of several, the others are waiting in a collective. So their watchdogs' threads save.
+        A GPU may be blocked by then, so the part of a save that needs it comes first.
+        """
+        job, step, state = self.job, self.progress.step, deepcopy(self._state())
+        is_alone, is_sound = job.ranks.size == 1, not self._monitor.failures
+
+        def save() -> None:
+            self._saver.prepare(step, self.engine, is_last=True)
+            self._saver.start(state, keep=None)
+            self._saver.wait()
+
+        job.watchdog.note(f"validating step {step}")
+        if not is_alone:
+            self._saver.prepare(step, self.engine)
+        with job.watchdog.rescuing(save):
+            try:
+                yield
+            except Exception as error:
+                if isinstance(error, _UnreadableDataError) or has_lost_peer(error) or not is_sound:
+                    raise
+                if not is_alone:
+                    job.watchdog.fail(describe_failure(error))
+                save()
+                self._monitor.record("failure", f"Validating step {step} failed: {describe_failure(error)}")
+                raise
+            self._on_any_rank(False)  # so that no rank goes on while another may yet fail
+
+    def _log(self, metrics: Metrics, speed: Speed, replies: list[tuple[str, str]]) -> None:
+        step = self.progress.step
+        self.job.watchdog.note(f"logging step {step}")
+        is_logged = self._is_due(self.config.log.every) or "valid/loss" in metrics or step == 1 or self._was_skipped
         logged = metrics | speed.read() if is_logged else {}
         if self.tracker:
-            self.tracker.advance(progress.step, logged, replies)
-        return metrics
+            with self._monitor.putting_off_errors():
+                self.tracker.advance(step, logged and logged | self._monitor.metrics(), replies)
 
     def _next(self, steps: Iterator[Step]) -> tuple[Step | None, float]:
         """The next step, if there is one, and the seconds that this rank waited for it."""
@@ -174,33 +232,42 @@ class Trainer:
         return bool(found)
 
     def _train(self, step: Step) -> Metrics:
-        config, progress = self.config, self.progress
+        config, progress, objective = self.config, self.progress, self.engine.objective
+        started, rollbacks = time.perf_counter(), self.rollbacks.count_before(progress.position)
         progress.step += 1
         progress.position = step.position
         progress.tokens += step.tokens
+        self.job.watchdog.note(f"training step {progress.step}")
         # Counted in epochs, the schedule follows the position, so that it survives a change of batch size.
         steps = progress.step * self.data.end / step.position if self.data.end else self.data.steps
         lr = learning_rate(config.train, progress.step, steps)
-        update = self.engine.train(step, lr, Dropout(config.model.dropout, config.seed).at(progress.step))
-        metrics = self.engine.objective.metrics(update.sums)
-        # While fp16's loss scale can still fall, an overflow in the gradient alone is part of finding it.
-        failed = update.skipped and not (update.scale_can_fall and math.isfinite(metrics["loss"]))
-        self._failures = self._failures + 1 if failed else 0
-        if failed:
-            log.warning("Step %d is skipped: its gradient is not finite.", progress.step)
+        limits = self._monitor.limits(is_remainder=step.position == self.data.end)
+
+        def is_spike(sums: Sums, norm: float) -> bool:
+            return bool(limits and limits.describe_excess(objective.metrics(sums)["loss"], norm))
+
+        dropout = Dropout(config.model.dropout, config.seed).at(progress.step)
+        update = self.engine.train(step, lr, dropout, is_spike if limits else None)
+        metrics = objective.metrics(update.sums)
+        self._was_skipped = self._monitor.note_step(
+            step, update, metrics["loss"], limits, time.perf_counter() - started
+        )
+        self.rollbacks.pass_over(progress)
         return {
             **{f"train/{name}": value for name, value in metrics.items()},
             "train/grad_norm": update.grad_norm,
             "train/lr": lr,
             "train/loss_scale": update.loss_scale,
             "train/tokens": progress.tokens,
-            "train/epoch": progress.position / self.data.train.epoch_size,
+            "train/epoch": step.position / self.data.train.epoch_size,
+            "train/skipped_steps": progress.skipped_steps,
+            "train/rollbacks": rollbacks,
         }
 
     def _stop_if_diverged(self, metrics: Metrics) -> None:
         is_finite = math.isfinite(metrics["train/loss"]) and math.isfinite(metrics.get("valid/loss", 0))
-        if self._failures >= MAX_FAILURES:
-            symptom = f"The gradient was not finite in {self._failures} steps in a row, up to step {self.progress.step}"
+        if (failures := self._monitor.failures) >= MAX_FAILURES and not self.config.spikes.skip:
+            symptom = f"The gradient was not finite in {failures} steps in a row, up to step {self.progress.step}"
         elif self.data.is_done(self.progress) and not is_finite:
             symptom = "The loss is not finite at the last step"
         else:
@@ -229,14 +296,18 @@ class Trainer:
             progress.best_loss = metrics["loss"]
         return metrics
 
+    def _state(self) -> State:
+        fingerprint = self.data.corpus.fingerprint
+        return State(self.engine.model.spec, fingerprint, asdict(self.config), self.progress, self.engine.counters())
+
     def _save(self) -> None:
         """Starts to save the current step, unless that has been done."""
-        progress, corpus = self.progress, self.data.corpus
+        progress = self.progress
         if progress.step == self._saved_step:
             return
-        state = State(self.engine.model.spec, corpus.fingerprint, asdict(self.config), progress, self.engine.counters())
-        keep = None if self._failures else self.config.checkpoint.keep
-        self._saver.start(state, self.engine.shards(copies=False), keep, is_last=self.data.is_done(progress))
+        self.job.watchdog.note(f"saving step {progress.step}")
+        self._saver.prepare(progress.step, self.engine, is_last=self.data.is_done(progress))
+        self._saver.start(self._state(), None if self._monitor.failures else self.config.checkpoint.keep)
         self._saved_step = progress.step
         self._saved_at = time.monotonic()
         self._is_save_owed = False

@@ -80,9 +80,8 @@ def test_a_tensor_group_works_though_one_rank_has_no_compiler(new_run, single):
 
 @pytest.mark.parametrize("has_kernel", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_update_equals_adamw(monkeypatch, dtype, has_kernel):
-    if not has_kernel:
-        monkeypatch.setattr(optimizer, "kernels", lambda *_: None)
+def test_the_update_equals_adamw(dtype, has_kernel):
+    kernel = optimizer.kernels("adam", dtype) if has_kernel else None
     torch.manual_seed(0)
     start = torch.randn(40_001)
     ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
@@ -93,7 +92,7 @@ def test_the_update_equals_adamw(monkeypatch, dtype, has_kernel):
         ours.grad = torch.randn_like(start)
         theirs.grad = factor * ours.grad
         with using_threads(3):
-            optimizer.update_on_cpu(adam, 0, ours, factor, working)
+            optimizer.update_on_cpu(adam, kernel, 0, ours, factor, working)
         reference.step()
     torch.testing.assert_close([ours, adam.state[ours]], [theirs, reference.state[theirs]], rtol=1e-6, atol=1e-6)
     assert torch.equal(working, dithered_bf16(ours) if dtype == torch.bfloat16 else ours)

@@ -10,6 +10,7 @@ import threading
 import time
 from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ import torch
 from jobs import wait_until
 from megaplato.engine.signals import STOPPED
 from megaplato.errors import UserError
-from megaplato.parallel.ranks import Ranks
+from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.storage.checkpoint import read_state
 from megaplato.storage.run_folder import RunFolder
 from megaplato.storage.tensors import KINDS, FileContent
@@ -119,8 +120,11 @@ def test_training_goes_on_during_a_save_and_its_end_waits_for_it(new_run, single
 def test_a_save_that_hangs_is_given_up(tmp_path, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(Saver, "_save", lambda *_: released.wait(60))
-    saver = Saver(RunFolder(tmp_path), None, Ranks(0, 2), timedelta(seconds=0.01), memory=math.inf)
-    saver.start(None, {}, keep=1)
+    job = mock.Mock(timeout=timedelta(seconds=0.01))
+    saver = Saver(RunFolder(tmp_path), None, ALONE, job, memory=math.inf)
+    saver.prepare(1, mock.Mock(checksums=dict, shards=lambda copies: {}))
+    saver._ranks = Ranks(0, 2)
+    saver.start(None, keep=1)
     with pytest.raises(UserError, match=r"has not ended after parallel\.timeout=0\.01 seconds"):
         saver.wait()
     released.set()
@@ -197,7 +201,7 @@ def test_ctrl_c_while_starting_gives_no_traceback(module, wraps, arguments, tmp_
 def test_a_save_is_reported_to_the_batch_script(new_run, tmp_path):
     (tmp_path / "saved").touch()
     new_run().train(patch=partial(name_saved_file, tmp_path / "saved"))
-    assert (tmp_path / "saved").read_text() == "6\n"
+    assert (tmp_path / "saved").read_text() == "3\n6\n"
     assert "cannot be told" in new_run().train(patch=partial(name_saved_file, tmp_path / "unseen")).output
 
 

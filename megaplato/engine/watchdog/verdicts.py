@@ -1,0 +1,60 @@
+"""From the ranks' last reports to those who are at fault."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megaplato.engine.watchdog.reports import Report
+from megaplato.parallel.hosts import Host, named
+
+
+@dataclass(frozen=True)
+class Verdict:
+    text: str
+    ranks: Sequence[int] = ()  # that are at fault, if that is known
+    blames_host: bool = False  # whether another host might do better
+    can_save: bool = False  # whether all ranks are alive, and between two steps
+
+
+def judge(reports: Sequence[Report], dead: list[int], silent: list[int], hosts: Sequence[Host], keeper: int) -> Verdict:
+    """`reports` and `hosts` are by rank. A dead rank's connection to the keeper has closed, and a silent one's has not.
+
+    The causes are tried from the surest to the least sure, since one fault makes all the other ranks wait or fail too.
+    """
+    if dead:
+        return Verdict(f"{named(dead, hosts)} died while {reports[dead[0]].activity}.", dead, blames_host=True)
+    if silent:
+        return _silence(reports, silent, hosts, keeper)
+    if failed := [each.rank for each in reports if each.state == "failed"]:
+        first = reports[failed[0]]
+        return Verdict(f"{named(failed, hosts)} failed while {first.doing}: {first.failure}", failed, can_save=True)
+    if left := [each.rank for each in reports if each.state == "left"]:
+        return Verdict(f"{named(left, hosts)} left the job while {reports[left[0]].activity}.", left)
+    return _standstill(reports, hosts)
+
+
+def _silence(reports: Sequence[Report], silent: list[int], hosts: Sequence[Host], keeper: int) -> Verdict:
+    here = [rank for rank, host in enumerate(hosts) if host == hosts[keeper]]
+    reached = {host for rank, host in enumerate(hosts) if rank not in silent}
+    if reached == {hosts[keeper]} and len(set(hosts)) > 2:
+        text = f"{named(here, hosts)} lost touch with every other host while {reports[keeper].activity}."
+        return Verdict(text, here, blames_host=True)
+    cause = "The process is frozen."
+    if hosts[silent[0]] not in reached:
+        cause = f"That host is frozen or down, or the network between it and {hosts[keeper].name} is cut."
+    text = f"{named(silent, hosts)} fell silent while {reports[silent[0]].activity}. {cause}"
+    return Verdict(text, silent, blames_host=True)
+
+
+def _standstill(reports: Sequence[Report], hosts: Sequence[Host]) -> Verdict:
+    """All ranks answer. Those at fault do not wait for another, and are furthest behind.
+
+    A rank that waits for its GPU looks busy too. So if most ranks look alike, none is named.
+    """
+    busy = [each for each in reports if each.busy_in]
+    behind = [each.rank for each in busy if each.turn == min(each.turn for each in busy)]
+    if not 0 < len(behind) <= len(reports) / 2:
+        activity = min(reports, key=lambda each: each.turn).activity
+        return Verdict(f"All ranks are alive, but lost touch while {activity}. A GPU or the network may have hung.")
+    first = reports[behind[0]]
+    text = f"{named(behind, hosts)} got stuck while {first.activity}, in {first.busy_in}."
+    return Verdict(text, behind, blames_host=True)

@@ -1,0 +1,201 @@
+"""A rank's watchdog: a thread that reports to the keepers, and ends the process once there is a verdict.
+
+The thread ends the process itself, because the main thread may be inside a collective that never returns. That is as
+safe as a kill: whatever a run stores is whole or absent.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from typing import NoReturn
+
+from megaplato.engine.slurm import report_fault
+from megaplato.engine.watchdog.keeper import BEATS_TO_SETTLE, Keeper, line_of
+from megaplato.engine.watchdog.links import Links
+from megaplato.engine.watchdog.reports import Report, busy_in, is_saving, main_thread_place
+from megaplato.engine.watchdog.verdicts import Verdict
+from megaplato.parallel.hosts import Host, named
+from megaplato.parallel.ranks import Ranks
+from megaplato.terminal import console, printable
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = 0.9  # of parallel.timeout, so that the verdict comes before the collectives' own time-outs
+_REPORTS_A_SECOND = 100  # that a keeper reads, at most
+_SHORTEST_BEAT = 0.2
+_SECONDS_FOR_A_VERDICT = 5  # beyond the keeper's own wait
+_LONGEST_GAP = 2  # seconds. A longer pause between two beats is one of the whole job, as when Slurm suspends it
+_SECONDS_TO_FLUSH = 0.5  # in which the verdict reaches the other ranks
+_SECONDS_TO_RECORD = 30  # which takes W&B and the file system, and either may hang
+
+
+class Watchdog:
+    """In a job of one rank it has no thread, and does nothing."""
+
+    def __init__(self, ranks: Ranks, hosts: Sequence[Host], timeout: float) -> None:
+        self._ranks, self._hosts, self._timeout = ranks, hosts, timeout
+        self._beat = min(max(_SHORTEST_BEAT, ranks.size / _REPORTS_A_SECOND), timeout / 40)
+        self._keepers = 0, next((rank for rank, host in enumerate(hosts) if host != hosts[0]), 1)
+        self._report = Report(ranks.rank)
+        self._writers: list[asyncio.StreamWriter] = []  # to the keepers
+        self._record: Callable[[Verdict], None] | None = None
+        self._save: Callable[[], None] | None = None
+
+    # What the main thread calls
+
+    def note(self, doing: str) -> None:
+        """All ranks must note the same activities. `doing` completes the sentence "It died while ..."."""
+        self._report = replace(self._report, doing=doing, turn=self._report.turn + 1)
+
+    @contextmanager
+    def recording(self, record: Callable[[Verdict], None]) -> Iterator[None]:
+        """During the block, `record` is given any verdict: on rank 0 or, if that is lost, on the other keeper."""
+        self._record = record
+        try:
+            yield
+        finally:
+            self._record = None
+
+    @contextmanager
+    def rescuing(self, save: Callable[[], None]) -> Iterator[None]:
+        """If a rank calls `fail` in the block, all ranks call `save`. The block must end with a collective."""
+        self._save = save
+        try:
+            yield
+        finally:
+            self._save = None
+
+    def fail(self, failure: str) -> NoReturn:
+        self._await_the_end(replace(self._report, state="failed", failure=failure))
+
+    def give_up(self) -> NoReturn:
+        """For a rank whose collective has failed."""
+        self._await_the_end(replace(self._report, state="stalled"))
+
+    def _await_the_end(self, report: Report) -> NoReturn:
+        self._report = report
+        while True:
+            threading.Event().wait()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """All ranks enter it together."""
+        if self._ranks.size == 1:
+            yield
+            return
+        links = Links.connect(self._ranks, self._keepers)
+        has_left = asyncio.Event()
+        with closing(asyncio.new_event_loop()) as loop:
+            work = self._watch(links, has_left)
+            thread = threading.Thread(target=loop.run_until_complete, args=[work], name="watchdog", daemon=True)
+            thread.start()
+            try:
+                yield
+            finally:
+                self._report = replace(self._report, state="left")
+                loop.call_soon_threadsafe(has_left.set)
+                thread.join()
+
+    # The watchdog's own thread
+
+    async def _watch(self, links: Links, has_left: asyncio.Event) -> None:
+        streams = [await asyncio.open_connection(sock=each) for each in links.connections]
+        verdicts: asyncio.Queue[Verdict] = asyncio.Queue()
+        self._writers = [writer for _, writer in streams]
+        hearing = [asyncio.create_task(_hear(reader, verdicts)) for reader, _ in streams]
+        running = [asyncio.create_task(self._keep_reporting(verdicts))]
+        if links.listener:
+            keeper = Keeper(self._ranks.rank, self._hosts, links.password, self._beat, self._timeout / 2)
+            running.append(asyncio.create_task(keeper.serve(links.listener)))
+        verdict, leaving = asyncio.create_task(verdicts.get()), asyncio.create_task(has_left.wait())
+        await asyncio.wait([verdict, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if verdict.done():
+            await self._end(verdict.result(), hearing[:1])
+
+        self._send()
+        for writer in self._writers:
+            writer.close()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+    def _send(self) -> None:
+        report = replace(self._report, is_saving=is_saving(), busy_in=busy_in())
+        for writer in self._writers:
+            if not writer.is_closing():
+                writer.write(line_of(report))
+
+    async def _keep_reporting(self, verdicts: asyncio.Queue[Verdict]) -> None:
+        """Reports at every beat. If no keeper answers a call for help, it gives a verdict of its own."""
+        place, still, unanswered = main_thread_place(), 0.0, 0.0
+        while True:
+            self._send()
+            started = time.monotonic()
+            await asyncio.sleep(self._beat)
+            seconds = min(time.monotonic() - started, _LONGEST_GAP + self._beat)
+            before, place = place, main_thread_place()
+            still = still + seconds if place == before else 0
+            if still >= _PATIENCE * self._timeout and self._report.state == "well":
+                self._report = replace(self._report, state="stalled")
+            if self._report.state != "well":
+                unanswered += seconds
+            if unanswered > _SECONDS_FOR_A_VERDICT + BEATS_TO_SETTLE * self._beat:
+                own, keepers = named([self._ranks.rank], self._hosts), named(self._keepers, self._hosts, capital=False)
+                text = f"{own} lost touch with the others while {self._report.doing}, and with {keepers} too."
+                verdicts.put_nowait(Verdict(f"{text} {self._report.failure}".strip()))
+
+    async def _end(self, verdict: Verdict, hearing_rank_0: list[asyncio.Task[None]]) -> NoReturn:
+        remedy = "Run the same command to go on from the newest checkpoint."
+        if verdict.can_save:
+            remedy = await self._rescue() or remedy
+        rank = self._ranks.rank
+        speakers = [each for each in range(self._ranks.size) if verdict.can_save or each not in verdict.ranks]
+        # Each host's launcher may have a log of its own.
+        if rank == next((each for each in speakers if self._hosts[each] == self._hosts[rank]), rank):
+            console.print(f"error: {printable(verdict.text)} {remedy}")
+        if rank == next((each for each in self._keepers if each in speakers), None):
+            await _within(_SECONDS_TO_RECORD, lambda: self._record_verdict(verdict))
+        elif hearing_rank_0 and 0 in speakers:  # a launcher would end rank 0 as soon as this rank has ended
+            await asyncio.wait(hearing_rank_0, timeout=_SECONDS_TO_RECORD)
+        await asyncio.sleep(_SECONDS_TO_FLUSH)
+        os._exit(1)
+
+    def _record_verdict(self, verdict: Verdict) -> None:
+        report_fault([self._hosts[each] for each in verdict.ranks] if verdict.blames_host else [])
+        if record := self._record:
+            record(verdict)
+
+    async def _rescue(self) -> str | None:
+        """Returns a remedy, if it has saved."""
+
+        def save() -> None:
+            while not (found := self._save):  # this rank may not have reached the block yet
+                time.sleep(self._beat)
+            found()
+
+        is_saved = await _within(self._timeout, save)
+        return "That step is saved, so no work is lost. Run the same command to go on." if is_saved else None
+
+
+async def _hear(reader: asyncio.StreamReader, verdicts: asyncio.Queue[Verdict]) -> None:
+    """Listens to a keeper until its connection closes."""
+    with suppress(OSError, ValueError):
+        async for line in reader:
+            verdicts.put_nowait(Verdict(**json.loads(line)))
+
+
+async def _within(seconds: float, work: Callable[[], None]) -> bool:
+    """Returns whether the work has succeeded in time. Nothing that it does may keep the process from ending."""
+    try:
+        await asyncio.wait_for(asyncio.to_thread(work), seconds)
+    except Exception as error:
+        log.warning("This failed too, as the job ended: %r", error)
+        return False
+    return True

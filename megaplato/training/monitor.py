@@ -1,0 +1,137 @@
+"""Judges each step of a run, and reports whatever goes wrong: to the log, the run folder, W&B and the batch script."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from megaplato.config import Config
+from megaplato.data.loader import Step
+from megaplato.engine.engine import Update
+from megaplato.engine.job import Job
+from megaplato.engine.slurm import report_suspects
+from megaplato.engine.watchdog.verdicts import Verdict
+from megaplato.errors import UserError
+from megaplato.parallel.hosts import named
+from megaplato.storage.checkpoint import Progress
+from megaplato.storage.health import Incident, IncidentKind
+from megaplato.storage.run_folder import RunFolder
+from megaplato.tracking.stragglers import Stragglers
+from megaplato.tracking.tracker import Tracker
+from megaplato.training.skipped_samples import write_samples
+from megaplato.training.spikes import Limits, SpikeGuard
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Monitor:
+    config: Config
+    job: Job
+    folder: RunFolder
+    progress: Progress  # updated in place
+    tracker: Tracker | None  # rank 0's
+    failures: int = 0  # steps in a row with a non-finite gradient
+    logging_error: Exception | None = None  # on rank 0. The loop saves before it raises that
+    _guard: SpikeGuard = field(init=False)
+    _stragglers: Stragglers = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._guard = SpikeGuard(self.progress.spikes)
+        self._stragglers = Stragglers(self.job.ranks, self.job.device)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the weights may be ruined."""
+        return bool(self.failures or self.progress.spikes.strikes)
+
+    def limits(self, *, is_remainder: bool) -> Limits | None:
+        """The remainder of the last epoch may be a single sample, whose loss does not compare with a whole step's."""
+        if not self.config.spikes.skip:
+            return None
+        return Limits() if is_remainder else self._guard.limits()
+
+    def note_step(self, step: Step, update: Update, loss: float, limits: Limits | None, seconds: float) -> bool:
+        """All ranks call it after each step. Returns whether the step was skipped, other than to find fp16's scale."""
+        progress, norm = self.progress, update.grad_norm
+        # While fp16's loss scale can still fall, an overflow in the gradient alone is part of finding it.
+        has_failed = not math.isfinite(norm) and not (update.scale_can_fall and math.isfinite(loss))
+        self.failures = self.failures + 1 if has_failed else 0
+        cause = "its gradient is not finite" if has_failed else limits and limits.describe_excess(loss, norm)
+        if limits and (has_failed or not loss < limits.loss):
+            self._guard.note_strike()
+        elif limits and cause:
+            self._guard.note_norm(norm)
+        elif limits and not update.skipped:
+            self._guard.note_kept(progress.step, step.position, loss, norm)
+
+        if cause:
+            progress.skipped_steps += 1
+            self._report_skipped(step, cause)
+        elif not update.skipped:
+            progress.kept_seconds += seconds
+        for rank, slowdown in self._stragglers.add(update.pace).items():
+            self._report_slow(rank, slowdown)
+        return bool(cause)
+
+    def _report_skipped(self, step: Step, cause: str) -> None:
+        if self.tracker:
+            start = int(step.samples.positions[0])
+            path = self.folder.skipped_samples(self.progress.step, start)
+            with self.putting_off_errors():
+                self.warn("skipped", f"Step {self.progress.step} is skipped: {cause}. Its samples are in {path}.")
+                write_samples(step.samples, path)
+
+    def _report_slow(self, rank: int, slowdown: float) -> None:
+        if self.tracker:
+            report_suspects([self.job.hosts[rank]])
+            slow = f"{named([rank], self.job.hosts)} is steadily slower than the others"
+            with self.putting_off_errors():
+                self.warn("slow", f"{slow}, and holds them up: its layers take {slowdown:.2f} times as long.", [rank])
+
+    def metrics(self) -> dict[str, float]:
+        """Only rank 0's are complete."""
+        own = self.tracker.incidents.metrics(self.progress.kept_seconds) if self.tracker else {}
+        return own | self._stragglers.metrics()
+
+    @contextmanager
+    def putting_off_errors(self) -> Iterator[None]:
+        """For logging, in which only rank 0 can fail. The other ranks would not know that they should save."""
+        try:
+            yield
+        except Exception as error:
+            self.logging_error = self.logging_error or error
+
+    def raise_logging_error(self) -> None:
+        """All ranks call it, once the run has saved."""
+        if failure := self.job.ranks.first(lambda: self.logging_error and describe_failure(self.logging_error)):
+            text = f"Logging failed at step {self.progress.step}: {failure}"
+            self.record("failure", text, [0])
+            raise UserError(f"{text} That step is saved, so no work is lost. Run the same command to go on.")
+
+    def warn(self, kind: IncidentKind, text: str, ranks: Sequence[int] = ()) -> None:
+        log.warning("%s", text)
+        if self.tracker:
+            self.tracker.incidents.add(Incident(kind, self.progress.step, text, [*ranks]))
+
+    def record(self, kind: IncidentKind, text: str, ranks: Sequence[int] = ()) -> None:
+        """For an incident that ends the job, and so is told by an error. No failure here may hide that error."""
+        if self.tracker:
+            with self.putting_off_errors():
+                self.tracker.incidents.add(Incident(kind, self.progress.step, text, [*ranks]))
+
+    def record_verdict(self, verdict: Verdict) -> None:
+        """The watchdog calls it just before it ends the process."""
+        kind: IncidentKind = "failure" if verdict.can_save else "lost"
+        if self.tracker:
+            self.record(kind, verdict.text, verdict.ranks)
+            self.tracker.close(failed=True)
+        else:  # rank 0 is lost, and the next job will tell W&B
+            Incident(kind, self.progress.step, verdict.text, [*verdict.ranks]).append_to(self.folder.incidents)
+
+
+def describe_failure(error: Exception) -> str:
+    """Returns a sentence."""
+    text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    return text.strip().removesuffix(":").removesuffix(".") + "."

@@ -1,0 +1,43 @@
+"""Compares the copies that ranks hold of the same weights and moments. They must agree bit for bit."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from megaplato.engine.engine import Holding
+from megaplato.errors import UserError
+from megaplato.parallel.hosts import Host, named
+
+
+class MismatchError(UserError):
+    """Every rank raises it together."""
+
+    def __init__(self, text: str, ranks: list[int]) -> None:
+        super().__init__(text)
+        self.ranks = ranks  # of which at least one is at fault
+
+
+def compare_replicas(checksums: Sequence[Mapping[Holding, int]], hosts: Sequence[Host], step: int) -> None:
+    """Raises a MismatchError if any differ. Both sequences are by rank."""
+    holders: dict[Holding, dict[int, int]] = defaultdict(dict)
+    for rank, own in enumerate(checksums):
+        for holding, checksum in own.items():
+            holders[holding][rank] = checksum
+    differing = {holding: found for holding, found in holders.items() if len({*found.values()}) > 1}
+    if not differing:
+        return
+    # What most ranks hold tells best which of them is the odd one.
+    holding, found = max(differing.items(), key=lambda item: len(item[1]))
+    usual, count = Counter(found.values()).most_common(1)[0]
+    what = "tied " * holding.kind.tied + ("weights" if holding.state == "weight" else "optimiser state")
+    if count > len(found) / 2:
+        ranks = [rank for rank, checksum in found.items() if checksum != usual]
+        others = named(found.keys() - ranks, hosts, capital=False)
+        difference = f"{named(ranks, hosts)} had other {what} than {others}"
+    else:
+        ranks = [*found]
+        difference = f"{named(ranks, hosts)} did not agree on their {what}"
+    raise MismatchError(
+        f"{difference} at step {step}, so that step is not saved. A GPU or its memory may be faulty. Run the same "
+        "command to go on from the newest checkpoint.",
+        ranks,
+    )

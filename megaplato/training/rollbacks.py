@@ -1,0 +1,116 @@
+"""Takes a run back to its last healthy step, and past the data that came after it.
+
+The run resumes from the newest checkpoint up to that step, and repeats the steps between. So the result does not
+depend on which checkpoints there happen to be: it is that of a run which never met the data that is passed over.
+
+    data   |-------------- repeated --------------|--- passed over ---|------------ ...
+           ^ checkpoint                           ^ healthy step      ^ where the run had got to
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NoReturn
+
+from megaplato.config import Config
+from megaplato.data.loader import Step
+from megaplato.errors import UserError
+from megaplato.parallel.ranks import Ranks
+from megaplato.storage.checkpoint import Progress
+from megaplato.storage.health import Rollback
+from megaplato.storage.run_folder import RunFolder
+from megaplato.training.data import RunData
+from megaplato.training.monitor import Monitor
+
+_RECOVERY_STEPS = 100  # healthy steps after a rollback, from which on the attempts are counted afresh
+
+
+class DivergedRunError(UserError):
+    """Every rank raises it at the same step, so the job can go on to another run."""
+
+
+@dataclass
+class Rollbacks:
+    """Those of one run. All ranks have the same."""
+
+    config: Config
+    data: RunData
+    made: list[Rollback]
+
+    def __post_init__(self) -> None:
+        self.made = [each for each in self.made if each.order == self._order]
+
+    @property
+    def _order(self) -> str:
+        return f"{self.data.corpus.fingerprint}, seed {self.config.seed}"
+
+    def _in_order(self) -> list[Rollback]:
+        return sorted(self.made, key=lambda each: each.start)
+
+    def steps(self, position: int) -> Iterator[Step]:
+        """The training steps from a position on, without the data that is passed over."""
+        end = self.data.end
+        for each in self._in_order():
+            yield from self.data.train.steps(position, min(each.start, end or each.start))
+            position = max(position, each.stop)
+        yield from self.data.train.steps(position, end)
+
+    def pass_over(self, progress: Progress) -> None:
+        """Moves the run on, if it has reached such data. No later rollback goes back beyond this point."""
+        for each in self._in_order():
+            if each.start <= progress.position < each.stop:
+                progress.spikes.healthy = [progress.step, each.start]
+                progress.position = each.stop
+
+    def count_before(self, position: int) -> int:
+        return sum(each.stop <= position for each in self.made)
+
+    def go_back(self, progress: Progress, folder: RunFolder, ranks: Ranks, monitor: Monitor) -> None:
+        """Leaves the folder ready to resume from a healthy checkpoint, or to start over if it is too young for one.
+
+        A kill at any point here is safe: without the record, the run meets the same data and comes here again.
+        """
+        rollback, checkpoints = self._plan(progress), folder.checkpoints(ranks)
+        symptom = f"The loss has stayed high up to step {progress.step}"
+        resumed = checkpoints.newest_sound(up_to=rollback.step)
+        if resumed is None and rollback.step >= self.config.checkpoint.every:
+            _give_up(
+                f"{symptom}, and {checkpoints.folder} has no sound checkpoint up to step {rollback.step}, the last "
+                "healthy one. Restore one from a copy, or go on with spikes.skip=false.",
+                monitor,
+            )
+        ranks.first(lambda: checkpoints.set_aside_after(resumed or 0, "spiked"))
+        ranks.first(lambda: monitor.tracker.incidents.add_rollback(rollback) if monitor.tracker else None)
+        self.made.append(rollback)
+        origin = f"the checkpoint of step {resumed}" if resumed else "its start"
+        if self._is_hopeless(rollback):
+            _give_up(
+                f"{symptom}, after {rollback.attempt - 1} rollback(s), so the run has stopped without saving. Lower "
+                f"train.lr, or look for bad data in {folder.skipped}. The same command then goes on from {origin}.",
+                monitor,
+            )
+        with monitor.putting_off_errors():
+            monitor.warn(
+                "rollback",
+                f"{symptom}, so the run goes back to {origin} (try {rollback.attempt} of {self.config.spikes.tries}). "
+                f"After step {rollback.step}, the last healthy one, it will pass over the samples at positions "
+                f"{rollback.start} to {rollback.stop - 1}.",
+            )
+
+    def _plan(self, progress: Progress) -> Rollback:
+        """Each further attempt passes over twice as much."""
+        step, start = progress.spikes.healthy
+        last = self.made[-1] if self.made else None
+        if last is None or step >= last.step + _RECOVERY_STEPS or self._is_hopeless(last):
+            return Rollback(step, start, progress.position, 1, self._order)
+        return Rollback(step, start, start + 2 * (progress.position - start), last.attempt + 1, self._order)
+
+    def _is_hopeless(self, rollback: Rollback) -> bool:
+        """One spike near its end may make a run a little shorter. Several must not cut it short."""
+        reaches_the_end = self.data.end is not None and rollback.stop >= self.data.end
+        is_cut_short = reaches_the_end and (rollback.attempt > 1 or rollback.step == 0)
+        return is_cut_short or rollback.attempt > self.config.spikes.tries
+
+
+def _give_up(text: str, monitor: Monitor) -> NoReturn:
+    monitor.record("diverged", text)
+    raise DivergedRunError(text)
