@@ -70,21 +70,27 @@ job_has() {
     [[ $(scontrol --oneliner show job "$SLURM_JOB_ID") =~ \ $1 ]]
 }
 
-job_field() {
-    scontrol show job "$SLURM_JOB_ID" | sed -n "s/^ *\(.* \)\?$1=\([^ ]*\).*/\2/p" | head -n 1
+# Prints the nodes of one of the job's lists, a line each.
+nodes_in() {
+    local list
+    list=$(scontrol show job "$SLURM_JOB_ID" | sed -n "s/.* $1=\([^ (]*\).*/\1/p" | head -n 1)
+    [[ -z $list ]] || scontrol show hostnames "$list"
 }
 
-# Returns the job's excluded nodes, with each one that the run has named and that its partition can spare.
+# Prints the job's excluded nodes, with each one that the run has named and that the job can do without.
 nodes_to_avoid() {
     local node avoided usable
-    avoided=$(scontrol show hostnames "$(job_field ExcNodeList)" | grep -vxF '(null)')
-    usable=$(sinfo --noheader --Node --format=%N --partition="$SLURM_JOB_PARTITION" --states=idle,allocated,mixed | sort -u)
+    avoided=$(nodes_in ExcNodeList)
+    usable=$(sinfo --noheader --Node --format='%N %t' --partition="$SLURM_JOB_PARTITION" |
+        awk '$2 ~ /^(idle|alloc|mix|comp|plnd)[^*]*$/ {print $1}' | sort -u)
     while read -r node; do
-        if (($(grep -cvxF -e "$avoided" -e "$node" <<<"$usable") >= SLURM_JOB_NUM_NODES)); then
+        if (($(grep -cvxF -e "$avoided" -e "$node" <<<"$usable") < SLURM_JOB_NUM_NODES)); then
+            echo "The job cannot avoid $node, since its partition has no node to spare." >&2
+        elif nodes_in ReqNodeList | grep -qxF "$node"; then
+            echo "The job cannot avoid $node, since its --nodelist asks for it." >&2
+        else
             echo "The job will avoid $node." >&2
             avoided+=$'\n'$node
-        else
-            echo "The job cannot avoid $node, since its partition has no node to spare." >&2
         fi
     done < <(sed -n 's/^avoid //p' "$faults" | awk '!seen[$0]++')
     grep . <<<"$avoided" | paste -sd ,

@@ -23,6 +23,7 @@ import torch
 from megaplato.objectives import objective_of
 from megaplato.parallel.shards import Shard
 from megaplato.storage.checkpoint import load_shards, read_state
+from megaplato.storage.health import read_incidents
 from megaplato.storage.series import CheckpointSeries
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -124,22 +125,25 @@ class Job:
         assert None not in codes, f"the job hung:\n{self.output}"
         return codes
 
+    def is_running(self):
+        return any(process.is_alive() for process in self.processes)
+
     def freeze_when(self, condition):
         """Stops the ranks at a moment when `condition` holds, however briefly it does."""
 
         def caught():
             if not condition():
                 return False
-            self._signal(signal.SIGSTOP)
+            self.signal(signal.SIGSTOP)
             ranks = [psutil.Process(process.pid) for process in self.processes]
             wait_until(lambda: all(rank.status() == psutil.STATUS_STOPPED for rank in ranks))
             if not (holds := condition()):
-                self._signal(signal.SIGCONT)
+                self.signal(signal.SIGCONT)
             return holds
 
         wait_until(caught)
 
-    def _signal(self, number):
+    def signal(self, number):
         for process in self.processes:
             os.kill(process.pid, number)
 
@@ -148,6 +152,13 @@ class Job:
             process.kill()
         for process in self.processes:
             process.join()
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def finished(job, code=0):
@@ -201,6 +212,9 @@ class Run:
 
     def timings(self):
         return [*map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())]
+
+    def incidents(self):
+        return read_incidents(self.folder / "incidents.jsonl")
 
     def logged_steps(self):
         path = self.folder / "metrics.jsonl"

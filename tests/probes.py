@@ -4,13 +4,16 @@ import json
 import os
 import re
 import signal
+import time
 import weakref
+from functools import cache
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megaplato.data.sample_set import SampleSet
 from megaplato.engine.engine import Engine
 from megaplato.training.trainer import Trainer
 
@@ -113,23 +116,26 @@ def check_copies_agree(monkeypatch, rank):
     after(monkeypatch, Engine, "train", check)
 
 
+def watch_first_layer(monkeypatch, hook):
+    """Calls `hook(step, output)` after each forward pass of the rank's first layer."""
+    run = Trainer.run
+
+    def watched(trainer):
+        layer = next(iter(trainer.engine.model.blocks.values()))
+        with layer.register_forward_hook(lambda _layer, _inputs, output: hook(trainer.progress.step, output)):
+            return run(trainer)
+
+    monkeypatch.setattr(Trainer, "run", watched)
+
+
 def poison_gradient(steps, monkeypatch, rank):
     """On the last rank alone, one gradient is NaN in the given steps."""
 
-    def plant(trainer):
-        def poison(gradient):
-            return gradient * torch.nan if trainer.progress.step in steps else gradient
+    def poison(step, output):
+        if step in steps and output.requires_grad and rank == dist.get_world_size() - 1:
+            output.register_hook(lambda gradient: gradient * torch.nan)
 
-        def watch(_module, _inputs, output):
-            if output.requires_grad:
-                output.register_hook(poison)
-
-        if rank == dist.get_world_size() - 1:
-            next(iter(trainer.engine.model.blocks.values())).register_forward_hook(watch)
-        return run(trainer)
-
-    run = Trainer.run
-    monkeypatch.setattr(Trainer, "run", plant)
+    watch_first_layer(monkeypatch, poison)
 
 
 def signal_last_rank(number, step, monkeypatch, rank):
@@ -150,3 +156,56 @@ def allow_fp16(monkeypatch, rank):
 
     monkeypatch.setattr(deepspeed.get_accelerator(), "is_fp16_supported", lambda: True)
     monkeypatch.setattr("megaplato.training.run.choose_dtype", lambda *_: torch.float16)
+
+
+def poison_samples(positions, monkeypatch, rank):
+    """In the training samples at these positions, the vocabulary's last token takes the place of all others."""
+    samples = SampleSet.samples
+
+    def poisoned(chosen):
+        rare = chosen.corpus.tokenizer.size - 1
+        return [
+            sample._replace(tokens=[rare] * len(sample.tokens))
+            if chosen.split == "train" and at in positions
+            else sample
+            for sample, at in zip(samples(chosen), chosen.positions.tolist(), strict=True)
+        ]
+
+    monkeypatch.setattr(SampleSet, "samples", poisoned)
+
+
+def corrupt_update(position, monkeypatch, rank):
+    """The update of the step that has this position multiplies all weights by 4."""
+
+    def corrupt(engine, step, *_):
+        if step.samples.positions[0] <= position < step.position:
+            for (_, kind), shard in engine.shards(copies=True).items():
+                shard.values.mul_(4 if kind == "weight" else 1)
+            engine.restore(engine.counters())
+
+    after(monkeypatch, Engine, "train", corrupt)
+
+
+def flip_a_bit(culprit, step, name, monkeypatch, rank):
+    """After a step, one rank's last bit of the first number that it has of a weight changes."""
+
+    def flip(trainer, _):
+        if rank == culprit and trainer.progress.step == step:
+            trainer.engine.shards(copies=True)[name, "weight"].values[:1].view(torch.int32).bitwise_xor_(1)
+
+    after(monkeypatch, Trainer, "_train", flip)
+
+
+def in_mid_step(culprit, step, action, monkeypatch, rank):
+    """One rank calls `action` inside a step's forward pass, once it has had time to report that step."""
+
+    @cache
+    def act_once():
+        time.sleep(1)
+        action()
+
+    watch_first_layer(monkeypatch, lambda now, _: act_once() if (now, rank) == (step, culprit) else None)
+
+
+def signal_self(number):
+    os.kill(os.getpid(), number)

@@ -161,6 +161,7 @@ class Engine:
         internals.wait_on_the_device_only(self._deepspeed)
         self._refuses: Callable[[float], bool] | None = None  # the current step's Refusal, given its sums
         self._refused_norm: float | None = None
+        internals.skip_steps_quietly()
         internals.step_in_place(self._deepspeed, self._norm_unless_refused)
         if grid.device.type == "cpu" and not apex:
             internals.update_with(self._deepspeed, partial(update_on_cpu, self._adam, shared_adam_kernel(dtype)))

@@ -36,6 +36,12 @@ def count_cpus_once() -> None:
     accelerator.device_count = cache(accelerator.device_count)
 
 
+@cache
+def skip_steps_quietly() -> None:
+    """DeepSpeed would say that the gradient of a refused step is not finite. The training loop gives the true cause."""
+    deepspeed.utils.logger.addFilter(lambda record: "Gradients are non-finite" not in record.getMessage())
+
+
 def allow_stages_to_differ() -> None:
     """From inside forward, ZeRO-3 compares the order of modules over the whole job. Under a pipeline that deadlocks.
 

@@ -46,11 +46,10 @@ class Monitor:
         """Whether the weights may be ruined."""
         return bool(self.failures or self.progress.spikes.strikes)
 
-    def limits(self, *, is_remainder: bool) -> Limits | None:
-        """The remainder of the last epoch may be a single sample, whose loss does not compare with a whole step's."""
-        if not self.config.spikes.skip:
-            return None
-        return Limits() if is_remainder else self._guard.limits()
+    def limits(self, step: Step) -> Limits | None:
+        """Call it once the progress counts this step."""
+        usual_tokens = self.progress.tokens / self.progress.step
+        return self._guard.limits(step.tokens / usual_tokens) if self.config.spikes.skip else None
 
     def note_step(self, step: Step, update: Update, loss: float, limits: Limits | None, seconds: float) -> bool:
         """All ranks call it after each step. Returns whether the step was skipped, other than to find fp16's scale."""
@@ -131,7 +130,9 @@ class Monitor:
             Incident(kind, self.progress.step, verdict.text, [*verdict.ranks]).append_to(self.folder.incidents)
 
 
-def describe_failure(error: Exception) -> str:
-    """Returns a sentence."""
+def describe_failure(error: BaseException) -> str:
+    """Returns a sentence on one line."""
+    while error.__cause__ and not isinstance(error, UserError):  # a pipeline stage wraps its errors
+        error = error.__cause__
     text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-    return text.strip().removesuffix(":").removesuffix(".") + "."
+    return " ".join(text.split()).rstrip(":.") + "."

@@ -54,6 +54,12 @@ class Rollbacks:
             position = max(position, each.stop)
         yield from self.data.train.steps(position, end)
 
+    def resume(self, progress: Progress) -> None:
+        """A checkpoint that the run has gone back to is healthy, though it did not know that when it was saved."""
+        if any(progress.position <= each.start for each in self.made):
+            progress.spikes.healthy = [progress.step, progress.position]
+        self.pass_over(progress)
+
     def pass_over(self, progress: Progress) -> None:
         """Moves the run on, if it has reached such data. No later rollback goes back beyond this point."""
         for each in self._in_order():

@@ -10,6 +10,7 @@ any layout and after a resume.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,6 +25,7 @@ _NOISE_STEPS = 64
 _DEVIATIONS = 6  # Healthy runs' losses have reached 4
 # The least factors over the usual value. A gradient's norm has a long tail: healthy runs have reached 12 times theirs.
 _LOSS_FACTOR, _NORM_FACTOR = 1.1, 20
+_LARGEST_LOGARITHM = math.log(sys.float_info.max)
 
 
 class Limits(NamedTuple):
@@ -40,21 +42,23 @@ class Limits(NamedTuple):
         return None
 
 
-def _limit(recent: Sequence[float], least_factor: float) -> float:
+def _limit(recent: Sequence[float], least_factor: float, share: float) -> float:
     """The noise is taken from the differences between steps, since a falling loss would inflate a plain deviation."""
     if len(recent) < _LEVEL_STEPS:
         return math.inf
     logarithms = np.log(np.maximum(recent, 1e-30))
     noise = math.sqrt(np.mean(np.diff(logarithms) ** 2) / 2)
-    return math.exp(np.median(logarithms[-_LEVEL_STEPS:]) + max(math.log(least_factor), _DEVIATIONS * noise))
+    allowance = max(math.log(least_factor), _DEVIATIONS * noise) / math.sqrt(min(1, share))
+    return math.exp(min(np.median(logarithms[-_LEVEL_STEPS:]) + allowance, _LARGEST_LOGARITHM))
 
 
 @dataclass(frozen=True)
 class SpikeGuard:
     state: SpikeState  # updated in place
 
-    def limits(self) -> Limits:
-        return Limits(_limit(self.state.losses, _LOSS_FACTOR), _limit(self.state.norms, _NORM_FACTOR))
+    def limits(self, share: float) -> Limits:
+        """For a step with that `share` of the usual tokens. A run's last may have one sample, and be far noisier."""
+        return Limits(_limit(self.state.losses, _LOSS_FACTOR, share), _limit(self.state.norms, _NORM_FACTOR, share))
 
     def note_strike(self) -> None:
         """For a step whose loss was too high, or whose gradient was not finite."""

@@ -109,7 +109,7 @@ class Trainer:
     def _loop(self) -> None:
         speed = Speed(self.job.device, peak_flops(self.job.device, self.engine.dtype))
         replies = SampleReplies(self.config.valid, self.data.valid, self.engine)
-        self.rollbacks.pass_over(self.progress)
+        self.rollbacks.resume(self.progress)
         steps = built_ahead(self.rollbacks.steps(self.progress.position))
         with collecting_only_new_objects(), closing(steps), profiled(self._trace_path()) as end_of_step:
             if self.config.valid.at_start and not self.progress.step:
@@ -241,7 +241,7 @@ class Trainer:
         # Counted in epochs, the schedule follows the position, so that it survives a change of batch size.
         steps = progress.step * self.data.end / step.position if self.data.end else self.data.steps
         lr = learning_rate(config.train, progress.step, steps)
-        limits = self._monitor.limits(is_remainder=step.position == self.data.end)
+        limits = self._monitor.limits(step)
 
         def is_spike(sums: Sums, norm: float) -> bool:
             return bool(limits and limits.describe_excess(objective.metrics(sums)["loss"], norm))

@@ -1,4 +1,4 @@
-"""The shipped script on real Slurm: two nodes on loopback. tests/cluster/run sets the scene."""
+"""The shipped script on real Slurm: three nodes, each a host of its own."""
 
 import json
 import os
@@ -9,9 +9,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from network import BRIDGE, HOSTS
 
 from fixtures import ROOT
-from jobs import Run, assert_close, assert_identical, free_port, wait_until
+from jobs import Run, assert_close, assert_identical, wait_until
 from wrapped_models import save_wrapped, wrapped_run
 
 pytestmark = pytest.mark.slurm
@@ -22,10 +23,10 @@ XL = "+experiment=plato_xl", "parallel.tp=1", "parallel.pp=2", "model.ffn=64", "
 XL += f"train.steps={STEPS}", f"valid.every={STEPS}", f"checkpoint.every={STEPS}"
 CONFIG = """
 ClusterName=local
-SlurmctldHost=localhost(127.0.0.1)
+SlurmctldHost=localhost({1})
 SlurmUser=root
 AuthInfo=socket={0}/munge.socket,cred_expire=10
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+KillWait=5
 StateSaveLocation={0}/state
 SlurmdSpoolDir={0}/spool-%n
 SlurmctldPidFile={0}/controller.pid
@@ -42,18 +43,17 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 GresTypes=gpu
 NodeName=DEFAULT CPUs=4 RealMemory=8000 Gres=gpu:2
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=16821
-NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=16822
-PartitionName=low Nodes=n1,n2 Default=YES State=UP
+NodeName=n[1-3] NodeAddr={2}
+PartitionName=low Nodes=n[1-3] Default=YES State=UP
 """
 # Slurm wants a device for each GPU. Nothing opens these.
 GPUS = "Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n"
 
 
 class Slurm:
-    def __init__(self, folder):
+    def __init__(self, folder, environment):
         self.folder = folder
-        self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf"), "OMP_NUM_THREADS": "1"}
+        self.environment = environment | {"SLURM_CONF": str(folder / "slurm.conf"), "OMP_NUM_THREADS": "1"}
         self.environment["PATH"] = f"{BIN}:{os.environ['PATH']}"
 
     def __call__(self, *command, **variables):
@@ -77,19 +77,19 @@ class Slurm:
 
 
 @pytest.fixture(scope="module")
-def slurm(tmp_path_factory):
-    slurm = Slurm(folder := tmp_path_factory.mktemp("slurm"))
-    (folder / "slurm.conf").write_text(CONFIG.format(folder))
+def slurm(tmp_path_factory, network):
+    slurm = Slurm(folder := tmp_path_factory.mktemp("slurm"), network.environment)
+    (folder / "slurm.conf").write_text(CONFIG.format(folder, BRIDGE, ",".join(HOSTS.values())))
     (folder / "gres.conf").write_text(GPUS)
     slurm("mungekey", "--create", "--keyfile", folder / "munge.key")
     files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
     munge = ["munged", "--foreground", "--force", *(f"--{name}={folder}/munge.{end}" for name, end in files.items())]
     with ExitStack() as daemons:
-        for command in munge, ["slurmctld", "-D", "-c"], ["slurmd", "-D", "-N", "n1"], ["slurmd", "-D", "-N", "n2"]:
+        for command in munge, ["slurmctld", "-D", "-c"], *([*network.on(name), "slurmd", "-D"] for name in HOSTS):
             daemon = daemons.enter_context(subprocess.Popen(command, env=slurm.environment, stderr=subprocess.DEVNULL))
             daemons.callback(daemon.terminate)
             wait_until((folder / "munge.socket").exists)
-        wait_until(lambda: slurm("sinfo", "--noheader", "--format=%D %t") == "2 idle", 60, 0.5)
+        wait_until(lambda: slurm("sinfo", "--noheader", "--format=%D %t") == "3 idle", 60, 0.5)
         yield slurm
         slurm("scancel", "--user=root", "--signal=KILL", "--full")
 
@@ -119,18 +119,17 @@ def test_lora_on_a_sharded_base_follows_one_process(slurm, tmp_path):
     assert_close(run, expected)
 
 
-def test_two_deepspeed_launchers_with_a_hostfile(new_run, uninterrupted, tmp_path):
-    (tmp_path / "hosts").write_text("n1 slots=2\nn2 slots=2\n")
-    run, meeting = new_run(), ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
-    with ExitStack() as stack:
-        launchers = []
-        for node in 0, 1:
-            command = [BIN / "deepspeed", "--hostfile", tmp_path / "hosts", "--no_ssh", f"--node_rank={node}", *meeting]
-            command += [ROOT / "launchers/pretrain.py", *run.arguments, *XL]
-            launchers.append(stack.enter_context(subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"})))
-            stack.callback(launchers[-1].terminate)
-        assert [launcher.wait(240) for launcher in launchers] == [0, 0]
-    assert_identical(run, uninterrupted)
+@pytest.mark.timeout(600)
+def test_a_node_with_a_frozen_rank_is_named_and_avoided(slurm, new_run):
+    """The rank freezes before any save, and would freeze again on that node."""
+    settings = "parallel.pp=2", "checkpoint.every=99", "valid.every=99", "parallel.timeout=30"
+    expected, run = new_run().train(*settings, ranks=2), new_run()
+    faulty = f"{sys.executable} {Path(__file__).with_name('faulty.py')}"
+    variables = {"MEGAPLATO_CONTAINER": faulty, "MEGAPLATO_SRUN_OPTIONS": "--wait=5", "FAULT": "rank 1 freezes on n2"}
+    job = slurm.submit(*run.arguments, *settings, options=["--nodes=2"], **variables)
+    assert slurm.end_of(job) == ("COMPLETED", 1) and slurm.field(job, "NodeList") == "n[1,3]", slurm.log(job)
+    assert "Rank 1 on n2 fell silent while training step 3" in slurm.log(job) and "will avoid n2" in slurm.log(job)
+    assert_identical(run, expected)
 
 
 @pytest.fixture
@@ -200,3 +199,17 @@ def test_pre_emption_requeues_but_not_for_ever(slurm, stand_in):
     wait_until(lambda: "started" in slurm.log(job))
     slurm("scancel", "--signal=TERM", job)
     assert slurm.end_of(job) == ("FAILED", 1) and "reached MEGAPLATO_MAX_REQUEUES" in slurm.log(job)
+
+
+def test_a_fault_is_retried_a_few_times_and_only_nodes_that_can_be_spared_are_avoided(slurm, stand_in):
+    job = stand_in(
+        'printf "retry\\navoid $SLURMD_NODENAME\\n" >>$MEGAPLATO_FAULT_FILE; exit 1', "--nodes=1", "--exclude=n1"
+    )
+    assert slurm.end_of(job) == ("FAILED", 3) and slurm.field(job, "ExcNodeList") == "n1,n2", slurm.log(job)
+    assert "cannot avoid n3" in slurm.log(job) and "Four attempts in a row" in slurm.log(job)
+    assert not [*slurm.folder.glob(f".megaplato-*-{job}*")]
+
+
+def test_a_run_that_has_diverged_is_not_requeued_though_it_has_saved(slurm, stand_in):
+    job = stand_in("echo 5 >$MEGAPLATO_SAVED_FILE; echo diverged >$MEGAPLATO_FAULT_FILE; exit 1")
+    assert slurm.end_of(job) == ("FAILED", 0) and "has diverged" in slurm.log(job)

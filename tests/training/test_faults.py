@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from fixtures import ROOT
-from jobs import assert_identical, free_port, wait_until
+from jobs import assert_identical, free_port, is_alive, wait_until
 from megaplato.engine.signals import STOPPED
 from megaplato.errors import UserError
 from megaplato.storage.checkpoint import load_shards
@@ -140,16 +140,6 @@ def test_a_signal_to_one_rank_saves_and_exits_on_all(new_run, number):
     assert job.wait() == [STOPPED] * 2 and "saved step 2" in job.output and run.checkpoints.steps() == [2]
 
 
-def test_a_rank_that_hangs_ends_the_others_within_the_time_out(new_run):
-    patch = partial(signal_last_rank, signal.SIGSTOP, 2)
-    job = new_run().start("parallel.pp=2", "parallel.timeout=10", ranks=4, patch=patch)
-    try:
-        wait_until(lambda: all(process.exitcode for process in job.processes[:3]))
-    finally:
-        job.kill()
-    assert "parallel.timeout" in job.output
-
-
 def test_a_second_job_on_a_live_run_is_refused(new_run):
     run = new_run()
     first = run.start("train.steps=100000")
@@ -185,10 +175,3 @@ def test_under_the_launcher_no_process_is_left(new_run, fault):
             process.kill()
     job.wait()
     assert run.checkpoints.steps() == ([] if fault == "a rank dies" else [run.logged_steps()])
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -11,7 +11,7 @@ from typing import Literal
 
 _WATCHED_THREADS = "MainThread", "save", "loader"
 # A thread that stands in one of these files, or at such a line, waits for another rank or another thread.
-_WAITING_FILE = re.compile(r"torch/distributed/|/threading\.py$|/concurrent/futures/")
+_WAITING_FILE = re.compile(r"/torch/distributed/|/deepspeed/|/threading\.py$|/concurrent/futures/")
 _WAITING_LINE = re.compile(r"\.wait\(")
 
 
