@@ -16,6 +16,7 @@ from gpu_peer import Epoch, Peer, Sequences
 from random_models import CONFIGS, QWEN3_0_6B, write_random_model
 from transformers import AutoTokenizer
 
+from megaplato.engine.signals import STOPPED
 from megaplato.storage.locate import open_model
 
 # A model's name, its config, its chats and its keys. Each corpus gets about 64 steps, of 16,000 and of 4,000 tokens.
@@ -61,7 +62,7 @@ def sequences_of(chats: list[Chat], model: Path) -> Sequences:
 
 
 def finetune(folder: Path, chats: list[Chat], keys: list[str]) -> Epoch:
-    """Runs the whole command. Its two lines on validation mark the start and the end of its steps."""
+    """Runs the command, up to its report. Its two lines on validation mark the start and the end of its steps."""
     for name, part in ("train", chats), ("valid", random_chats(4, seed=1)):
         (folder / f"{name}.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in part))
     command = [sys.executable, "-m", "megaplato", "finetune", "train.jsonl", "--valid=valid.jsonl", "--from=model"]
@@ -72,9 +73,11 @@ def finetune(folder: Path, chats: list[Chat], keys: list[str]) -> Epoch:
             lines.append(line)
             if ", validation:" in line:
                 marks.append(time.perf_counter())
+                if len(marks) == 2:
+                    process.terminate()  # It saves first.
             if any(words in line for words in ("Chosen for", " parameters", "A micro-batch", "Triton")):
                 print(f"  {line.strip()}")
-    if process.returncode:
+    if process.returncode != STOPPED:
         sys.exit(f"{''.join(lines)}\nfinetune ended with status {process.returncode}.")
     first, last = marks
     facts = open_model(folder / "run").history[-1]

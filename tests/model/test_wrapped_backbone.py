@@ -150,6 +150,13 @@ def test_a_routers_bias_stays_in_float32(saved, rank):
     assert loss_on_trees(ours).isfinite()
 
 
+@pytest.mark.parametrize(("family", "is_plain"), [("mistral", True), ("gpt-oss", True), ("gemma3", False)])
+def test_only_a_plain_rms_norm_is_replaced(saved, family, is_plain):
+    """Gemma's adds 1 to its weight."""
+    model = build_wrapped(open_hugging_face(str(saved(family))), DEVICE, torch.float32)
+    assert ("forward" in vars(model.block(0).input_layernorm)) == is_plain
+
+
 def test_a_model_that_sees_ahead_is_refused(saved):
     stored = open_hugging_face(str(saved("gemma3", use_bidirectional_attention=True)))
     with pytest.raises(UserError, match="see those after them"):

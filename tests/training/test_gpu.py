@@ -11,6 +11,7 @@ import torch
 from fixtures import ROOT
 from jobs import differences, free_port
 from megaplato.model.wrapped.quantising import has_bitsandbytes
+from megaplato.parallel.stopwatch import Stopwatch
 from wrapped_models import save_wrapped, wrapped_run
 
 pytestmark = [
@@ -34,7 +35,14 @@ def on_gpus(*command, **options):
 def train_on_gpus(run, ranks, *overrides):
     launcher = [Path(sys.executable).with_name("deepspeed"), f"--num_gpus={ranks}", f"--master_port={free_port()}"]
     for steps in 3, 6:  # the second job resumes
-        on_gpus(*launcher, ROOT / "launchers/pretrain.py", *run.arguments, *overrides, f"train.steps={steps}")
+        on_gpus(
+            *launcher,
+            ROOT / "launchers/pretrain.py",
+            *run.arguments,
+            *overrides,
+            f"train.steps={steps}",
+            "spikes.skip=true",
+        )
 
 
 @pytest.mark.parametrize(
@@ -100,3 +108,17 @@ def test_finetune_and_chat_need_no_option_on_a_gpu(tmp_path, chats):
     output = on_gpus(sys.executable, "-m", "megaplato", "finetune", chats, "--from", source, "--out", run).stderr
     assert "on cuda" in output and "attention kernels match" in output
     assert on_gpus(sys.executable, "-m", "megaplato", "chat", run, input="Hi!\n").stdout.strip()
+
+
+def test_a_stopwatch_counts_the_gpus_work_outside_its_pauses():
+    """The host is far ahead of the GPU, and its own clock would count next to nothing."""
+    stopwatch, whole = (Stopwatch(torch.device("cuda")) for _ in range(2))
+    for each in whole, stopwatch:
+        each.press()
+    torch.cuda._sleep(10**8)
+    with stopwatch.paused():
+        torch.cuda._sleep(10**8)
+    for each in stopwatch, whole:
+        each.press()
+    torch.cuda.synchronize()
+    assert 0.01 < stopwatch.read() < whole.read() - 0.01
