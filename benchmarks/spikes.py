@@ -46,7 +46,7 @@ def poison_samples() -> None:
 
     def poisoned(chosen: SampleSet) -> list[Sample]:
         tokenizer = chosen.corpus.tokenizer
-        marks, rare = (tokenizer.bos, tokenizer.eos), tokenizer.size // 2
+        marks, rare = (tokenizer.opening, tokenizer.closing), tokenizer.size // 2
         return [
             sample._replace(tokens=[token if token in marks else rare for token in sample.tokens])
             if chosen.split == "train" and position in BURST

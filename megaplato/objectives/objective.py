@@ -164,6 +164,10 @@ class Objective(ABC):
     def metrics(self, sums: Sums) -> dict[str, float]:
         """The numbers to log, from a whole step's or validation's tally. The best checkpoint has the least "loss"."""
 
+    def watched_loss(self, sums: Sums) -> float:
+        """Returns the loss in which a spike is looked for. The less it varies between steps, the sooner one shows."""
+        return self.metrics(sums)["loss"]
+
     def warning(self, metrics: Mapping[str, float]) -> str | None:
         """What the user should be told about a validation's `metrics`, if anything."""
         return None

@@ -87,6 +87,10 @@ class Plato(Latent):
             "selection_accuracy": sums["correct"] / (2 * samples),
         }
 
+    def watched_loss(self, sums: Sums) -> float:
+        """It is taken by the token, since a sample's loss varies with the length of its reply."""
+        return (sums["nll"] + sums["bow"] + sums["selection"]) / sums["targets"]
+
     def score(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[Scores]:
         batch = latent_batch(samples, samples, None, mask).to(model.device)
         recognised = self.states(model, batch)

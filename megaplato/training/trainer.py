@@ -244,17 +244,15 @@ class Trainer:
         limits = self._monitor.limits(step)
 
         def is_spike(sums: Sums, norm: float) -> bool:
-            return bool(limits and limits.describe_excess(objective.metrics(sums)["loss"], norm))
+            return bool(limits and limits.describe_excess(objective.watched_loss(sums), norm))
 
         dropout = Dropout(config.model.dropout, config.seed).at(progress.step)
         update = self.engine.train(step, lr, dropout, is_spike if limits else None)
-        metrics = objective.metrics(update.sums)
-        self._was_skipped = self._monitor.note_step(
-            step, update, metrics["loss"], limits, time.perf_counter() - started
-        )
+        loss, seconds = objective.watched_loss(update.sums), time.perf_counter() - started
+        self._was_skipped = self._monitor.note_step(step, update, loss, limits, seconds)
         self.rollbacks.pass_over(progress)
         return {
-            **{f"train/{name}": value for name, value in metrics.items()},
+            **{f"train/{name}": value for name, value in objective.metrics(update.sums).items()},
             "train/grad_norm": update.grad_norm,
             "train/lr": lr,
             "train/loss_scale": update.loss_scale,
