@@ -59,7 +59,7 @@ def replay(events: Sequence[Event], gpu: Gpu) -> dict[str, float]:
                 if event.stream:
                     owed += COLLECTIVE_SHARE * seconds
             case HostWork():
-                host = on_host(HOST_FETCH if event.kind == "fetch" else HOST_VIEW)
+                host = on_host({"fetch": HOST_FETCH, "view": HOST_VIEW, "timing": HOST_KERNEL}[event.kind])
             case Mark():
                 marks[event.mark] = max(clocks[event.stream], host)
             case Wait(stream=None):

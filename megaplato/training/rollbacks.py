@@ -56,7 +56,7 @@ class Rollbacks:
 
     def resume(self, progress: Progress) -> None:
         """A checkpoint that the run has gone back to is healthy, though it did not know that when it was saved."""
-        if any(progress.position <= each.start for each in self.made):
+        if any(progress.position <= each.start for each in self.made) and not progress.spikes.strikes:
             progress.spikes.healthy = [progress.step, progress.position]
         self.pass_over(progress)
 

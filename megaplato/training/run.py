@@ -67,7 +67,11 @@ log = logging.getLogger(__name__)
 def train(runs: Runs, stop: StopRequest) -> bool:
     """Trains one run, or each phase in turn. Returns False if it was stopped before its end."""
     with joined_job(runs.whole.parallel.timeout) as job:
-        spec = train_in(job, runs, stop)
+        try:
+            spec = train_in(job, runs, stop)
+        except DivergedRunError:
+            job.ranks.first(report_divergence)
+            raise
         if spec:
             command = "chat {}" if objective_of(spec).writes_replies else "score {} FILE"
             log.info("Finished. To use the model: megaplato %s", command.format(shlex.quote(runs.whole.run.dir)))
@@ -93,6 +97,7 @@ def train_sweep(sweep: list[Runs], stop: StopRequest) -> bool:
     places = dict.fromkeys(str(Path(runs.whole.run.dir).parent) for runs in sweep)
     log.info("The sweep has ended. To see its results: megaplato compare %s", shlex.join(places))
     if diverged:
+        report_divergence()
         raise UserError(f"These runs diverged, and have no model: {', '.join(diverged)}.")
     return True
 
@@ -202,7 +207,7 @@ class _Session:
             log.warning("The run's %d step(s) end inside train.warmup, so the rate never reaches train.lr.", data.steps)
         if ranks.is_first:
             self.claims.enter_context(_needing(corpus, self.whole))
-        if data.is_done(progress):
+        if data.is_done(progress) and not progress.spikes.strikes:
             log.info("%s has already reached its end, at step %d.", folder, progress.step)
             if isinstance(start, State) and (unmet := unmet_settings(start, config, data.has_stalled(progress))):
                 log.warning("So it was not trained with the new settings.")
@@ -239,7 +244,6 @@ class _Session:
                     if tracker:
                         tracker.rewind(progress.step)
             except DivergedRunError:
-                ranks.first(report_divergence)
                 engine.close()
                 raise
         job.watchdog.note("finishing the run")

@@ -79,7 +79,7 @@ class Trainer:
         """
         self._saved_step = self.progress.step
         self._monitor = monitor = Monitor(self.config, self.job, self.folder, self.progress, self.tracker)
-        with self.stop.deferred(), self.job.watchdog.recording(monitor.record_verdict), self.job.naming_lost_ranks():
+        with self.stop.deferred(), self.job.watchdog.training(monitor.record_verdict), self.job.naming_lost_ranks():
             try:
                 self._train_and_save()
             except MismatchError as error:

@@ -53,9 +53,9 @@ class Sync(NamedTuple):
 
 
 class HostWork(NamedTuple):
-    """ZeRO-3's fetch of a module's parameters, or a view that it makes on one of its own streams."""
+    """ZeRO-3's fetch of a module's parameters, a view that it makes on one of its own streams, or a timing event."""
 
-    kind: Literal["fetch", "view"]
+    kind: Literal["fetch", "view", "timing"]
 
 
 Event = Kernel | Collective | Mark | Wait | Sync | HostWork

@@ -22,6 +22,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from megaplato.engine import internals
 from megaplato.engine.rehearsal.events import Collective, HostWork, Mark, Sync, Wait
 from megaplato.engine.rehearsal.recorder import Recorder, tensors_in
+from megaplato.parallel.stopwatch import Stopwatch
 from megaplato_kernels import launching
 from megaplato_kernels.attention import fused
 from megaplato_kernels.attention.packing import Packing
@@ -96,6 +97,14 @@ def _replace_streams(recorder: Recorder, per_node: int) -> None:
         memory_stats=dict,
     )
     _replace(Tensor, record_stream=lambda *_: recorder.events.append(HostWork("view")))
+
+    press = Stopwatch.press
+
+    def note_and_press(stopwatch: Stopwatch) -> None:
+        recorder.events.append(HostWork("timing"))
+        press(stopwatch)
+
+    _replace(Stopwatch, press=note_and_press)
 
     fetch = PartitionedParameterCoordinator.fetch_sub_module
 

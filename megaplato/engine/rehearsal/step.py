@@ -51,19 +51,20 @@ def record_step(
     loader = training_loader(config, corpus, objective, grid)
     step = next(loader.steps(0, None))
     short = replace(step, batches=dict(islice(step.batches.items(), loader.share.multiple)))
-    dropout = Dropout(config.model.dropout)
+    refuses = (lambda *_: False) if config.spikes.skip else None
+    settings = config.train.lr, Dropout(config.model.dropout), refuses
 
     with recorder:
         engine = _WatchedEngine(config, objective, grid, dtype, apex=None)
         engine.recorder = recorder
-        engine.train(short, config.train.lr, dropout)  # from which DeepSpeed learns what to prefetch
+        engine.train(short, *settings)  # from which DeepSpeed learns what to prefetch
         recorder.restart()
         with recorder.counting_calls():
-            engine.train(short, config.train.lr, dropout)
+            engine.train(short, *settings)
         counted_calls = recorder.events
         gc.collect()
         recorder.restart()
-        engine.train(step, config.train.lr, dropout)
+        engine.train(step, *settings)
 
     boxes = [placement.size for tensors in engine.model.contents().values() for placement in tensors.values()]
     return Recording(

@@ -20,6 +20,7 @@ class Report:
     rank: int
     doing: str = "starting"  # completes "it was ..."
     turn: int = 0  # how often `doing` has changed, which all ranks count alike
+    is_still: bool = False  # whether its main thread has not moved for most of parallel.timeout
     is_saving: bool = False  # in the background
     busy_in: str | None = None  # the code that it is in, unless all its threads wait
     # "stalled": it has given up waiting. "failed": its validation has. "left": it has left the job, by any exit.

@@ -43,6 +43,7 @@ class Watchdog:
         self._beat = min(max(_SHORTEST_BEAT, ranks.size / _REPORTS_A_SECOND), timeout / 40)
         self._keepers = 0, next((rank for rank, host in enumerate(hosts) if host != hosts[0]), 1)
         self._report = Report(ranks.rank)
+        self._is_still = False
         self._writers: list[asyncio.StreamWriter] = []  # to the keepers
         self._record: Callable[[Verdict], None] | None = None
         self._save: Callable[[], None] | None = None
@@ -54,8 +55,11 @@ class Watchdog:
         self._report = replace(self._report, doing=doing, turn=self._report.turn + 1)
 
     @contextmanager
-    def recording(self, record: Callable[[Verdict], None]) -> Iterator[None]:
-        """During the block, `record` is given any verdict: on rank 0 or, if that is lost, on the other keeper."""
+    def training(self, record: Callable[[Verdict], None]) -> Iterator[None]:
+        """For the loop, in which no rank may stand still. Elsewhere one may, as while another indexes the corpus.
+
+        `record` is given any verdict: on rank 0 or, if that is lost, on the other keeper.
+        """
         self._record = record
         try:
             yield
@@ -127,7 +131,7 @@ class Watchdog:
         await asyncio.gather(*others, return_exceptions=True)
 
     def _send(self) -> None:
-        report = replace(self._report, is_saving=is_saving(), busy_in=busy_in())
+        report = replace(self._report, is_still=self._is_still, is_saving=is_saving(), busy_in=busy_in())
         for writer in self._writers:
             if not writer.is_closing():
                 writer.write(line_of(report))
@@ -142,7 +146,8 @@ class Watchdog:
             seconds = min(time.monotonic() - started, _LONGEST_GAP + self._beat)
             before, place = place, main_thread_place()
             still = still + seconds if place == before else 0
-            if still >= _PATIENCE * self._timeout and self._report.state == "well":
+            self._is_still = still >= _PATIENCE * self._timeout
+            if self._is_still and self._record and self._report.state == "well":
                 self._report = replace(self._report, state="stalled")
             if self._report.state != "well":
                 unanswered += seconds
