@@ -18,7 +18,7 @@ SLOW = 1.25  # times the ranks' median
 def slowdowns(paces: Sequence[float]) -> np.ndarray:
     """Returns each rank's pace over the median, which of two ranks is the faster. One that was not timed gets 0."""
     timed = [each for each in paces if each]
-    return np.divide(paces, statistics.median_low(timed) if timed else 1.0)
+    return np.array(paces) / (statistics.median_low(timed) if timed else 1.0)
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Stragglers:
             del self._paces[WINDOW:]
             return {}
         paces = torch.zeros(self.ranks.size, dtype=torch.float64)
-        paces[self.ranks.rank] = sum(self._paces) / max(1, np.count_nonzero(self._paces))
+        paces[self.ranks.rank] = sum(self._paces) / max(1, sum(map(bool, self._paces)))
         self._paces.clear()
         self._windows = [*self._windows, slowdowns(sum_over(None, paces.to(self.device)).tolist())][-STEADY:]
         slow = set(np.flatnonzero(self._steady() >= SLOW).tolist()) - self._named

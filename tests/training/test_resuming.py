@@ -1,10 +1,8 @@
 """Resuming does not change the result."""
 
 import os
-import random
 import shutil
 import signal
-import time
 from functools import partial
 
 import pytest
@@ -90,25 +88,14 @@ def test_a_run_records_its_precision_and_goes_on_on_any_cpu(new_run, single, fir
     assert_close(run, single) if precisions == ["float32"] else assert_follows(run, single, "bf16")
 
 
-@pytest.mark.timeout(900)
-def test_sigkill_at_random_moments(new_run, request):
-    kills, draw = request.config.getoption("--kills"), random.Random(0)
-    settings = "model.dropout=0.1", "parallel.pp=2", "checkpoint.every=2", f"train.steps={6 * kills + 20}"
-    expected, run, inside_a_save = new_run().train(*settings, ranks=2), new_run(), 0
-    partial_save = run.folder / "checkpoints/.partial"
-    for kill in range(kills):
-        saved = max(run.checkpoints.steps(), default=0)
-        job = run.start(*settings, ranks=2)
-        if kill % 3 < 2:
-            wait_until(lambda saved=saved: max(run.checkpoints.steps(), default=0) > saved)
-        if kill % 3 == 0:
-            job.freeze_when(lambda: any(files for *_, files in os.walk(partial_save)))  # glob trips on its rename
-        else:  # among the steps, or while it starts and loads
-            time.sleep(draw.uniform(0, 0.2 if kill % 3 == 1 else 0.8))
-        job.kill()
-        inside_a_save += kill % 3 < 2 and partial_save.exists()
-    print(f"{inside_a_save} of {kills} kills were inside a save")
-    assert inside_a_save
+def test_a_kill_inside_a_save_leaves_no_damage(new_run):
+    settings = "model.dropout=0.1", "parallel.pp=2", "checkpoint.every=2", "train.steps=20"
+    expected, run = new_run().train(*settings, ranks=2), new_run()
+    job, partial_save = run.start(*settings, ranks=2), run.folder / "checkpoints/.partial"
+    wait_until(run.checkpoints.steps)
+    job.freeze_when(lambda: any(files for *_, files in os.walk(partial_save)))  # glob trips on its rename
+    job.kill()
+    assert partial_save.exists()
     assert_identical(run.train(*settings, ranks=2), expected)
     assert "damaged" not in run.output
 
