@@ -13,7 +13,10 @@ from megaplato.engine.watchdog.reports import Report
 from megaplato.engine.watchdog.verdicts import judge
 from megaplato.parallel.hosts import Host
 
-BEATS_TO_SETTLE = 3  # after the first sign of trouble, so that every living rank has reported since
+
+def settling_time(beat: float) -> float:
+    """Returns how long a keeper waits after the first sign of trouble, so that every living rank has reported since."""
+    return 1 + 2 * beat
 
 
 def line_of(message: Any) -> bytes:
@@ -36,7 +39,7 @@ class Keeper:
         server = await asyncio.start_server(self._listen, sock=listener, backlog=len(self._hosts))
         try:
             await self._trouble.wait()
-            await asyncio.sleep(BEATS_TO_SETTLE * self._beat)
+            await asyncio.sleep(settling_time(self._beat))
             verdict = judge(self._reports, sorted(self._dead), self._silent(), self._hosts, self._rank)
             for writer in self._writers:
                 writer.write(line_of(verdict))

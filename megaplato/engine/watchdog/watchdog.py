@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from megaplato.engine.slurm import report_fault
-from megaplato.engine.watchdog.keeper import BEATS_TO_SETTLE, Keeper, line_of
+from megaplato.engine.watchdog.keeper import Keeper, line_of, settling_time
 from megaplato.engine.watchdog.links import Links
 from megaplato.engine.watchdog.reports import Report, busy_in, is_saving, main_thread_place
 from megaplato.engine.watchdog.verdicts import Verdict
@@ -27,7 +27,7 @@ from megaplato.terminal import console, printable
 log = logging.getLogger(__name__)
 
 _PATIENCE = 0.9  # of parallel.timeout, so that the verdict comes before the collectives' own time-outs
-_REPORTS_A_SECOND = 100  # that a keeper reads, at most
+_REPORTS_A_SECOND = 40  # that a keeper reads, at most
 _SHORTEST_BEAT = 0.2
 _SECONDS_FOR_A_VERDICT = 5  # beyond the keeper's own wait
 _LONGEST_GAP = 2  # seconds. A longer pause between two beats is one of the whole job, as when Slurm suspends it
@@ -151,7 +151,7 @@ class Watchdog:
                 self._report = replace(self._report, state="stalled")
             if self._report.state != "well":
                 unanswered += seconds
-            if unanswered > _SECONDS_FOR_A_VERDICT + BEATS_TO_SETTLE * self._beat:
+            if unanswered > _SECONDS_FOR_A_VERDICT + settling_time(self._beat):
                 own, keepers = named([self._ranks.rank], self._hosts), named(self._keepers, self._hosts, capital=False)
                 text = f"{own} lost touch with the others while {self._report.doing}, and with {keepers} too."
                 verdicts.put_nowait(Verdict(f"{text} {self._report.failure}".strip()))
