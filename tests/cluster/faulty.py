@@ -40,7 +40,7 @@ def in_mid_save(culprit, monkeypatch, rank):
 FAULTS = {
     "none": lambda *_: None,
     "a cue in step 3": partial(in_mid_step, 5, 3, wait_for_the_test),
-    "a cue in a save": partial(in_mid_save, 5),
+    "a cue in a save": partial(in_mid_save, 4),
     "rank 6 freezes in step 5": partial(in_mid_step, 6, 5, partial(signal_self, signal.SIGSTOP)),
     "rank 5 flips a bit": partial(flip_a_bit, 5, 8, "blocks.2.ffn_norm.weight"),
     "a cue in step 7": partial(in_mid_step, 5, 7, wait_for_the_test),

@@ -44,7 +44,7 @@ class Launchers:
         return [log.read_text() for log in self._logs]
 
     def await_cue(self):
-        wait_until(lambda: self.cue.exists() or "rror" in "".join(self.logs()), 300, 0.1)
+        wait_until(lambda: self.cue.exists() or not all(map(is_alive, self._processes)), 300, 0.1)
         assert self.cue.exists(), self.logs()
 
     def errors(self):

@@ -126,7 +126,7 @@ def test_a_node_with_a_frozen_rank_is_named_and_avoided(slurm, new_run):
     expected, run = new_run().train(*settings, ranks=2), new_run()
     faulty = f"{sys.executable} {Path(__file__).with_name('faulty.py')}"
     variables = {"MEGAPLATO_CONTAINER": faulty, "MEGAPLATO_SRUN_OPTIONS": "--wait=5", "FAULT": "rank 1 freezes on n2"}
-    job = slurm.submit(*run.arguments, *settings, options=["--nodes=2"], **variables)
+    job = slurm.submit(*run.arguments, *settings, options=["--nodes=2", "--ntasks-per-node=1"], **variables)
     assert slurm.end_of(job) == ("COMPLETED", 1) and slurm.field(job, "NodeList") == "n[1,3]", slurm.log(job)
     assert "Rank 1 on n2 fell silent while training step 3" in slurm.log(job) and "will avoid n2" in slurm.log(job)
     assert_identical(run, expected)
