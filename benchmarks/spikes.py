@@ -7,8 +7,10 @@ FOLDER gets the runs, and a picture of their curves. The same command goes on wh
 
 import multiprocessing
 import os
+import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -27,32 +29,32 @@ from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.history import History
 
-STEPS = 600
-KEYS = ["+experiment=quickstart", f"train.steps={STEPS}", "train.lr=1e-3", "checkpoint.every=100", "log.every=1"]
-KEYS += ["valid.every=20", "valid.samples=1000", "valid.replies=0", "wandb.mode=disabled"]
+SHARED_STEPS, STEPS = 450, 600  # An objective's runs go on from copies of one that has taken the first steps.
+KEYS = ["+experiment=quickstart", "train.lr=1e-3", "train.schedule=noam", "checkpoint.every=100", "log.every=1"]
+KEYS += ["valid.every=25", "valid.samples=1000", "valid.replies=0", "wandb.mode=disabled"]
 OBJECTIVES = {
     "generation": [],
     "latent": ["objective.name=latent"],
     "coherence": ["objective.name=coherence"],
     "plato": ["objective.name=plato", "model.architecture=plato", "data.style=plato", "train.batch_tokens=2048"],
 }
-BURST = range(39_000, 41_000)  # positions. They are about 25 steps, from about step 500
+BURST = range(42_000, 44_000)  # positions. They are about 25 steps, from about step 535
 FAULTS = "poisoned samples", "corrupted update"
 
 
 def poison_samples() -> None:
-    """In the burst, one rare token takes the place of every word."""
+    """In the burst, each reply is random tokens, as if it had been read in a wrong encoding."""
     samples = SampleSet.samples
 
+    def garbled(sample: Sample, position: int, ids: int) -> Sample:
+        tokens, words = [*sample.tokens], slice(sample.prefix + 1, -1)
+        tokens[words] = np.random.default_rng(position).integers(ids, size=len(tokens[words])).tolist()
+        return sample._replace(tokens=tokens)
+
     def poisoned(chosen: SampleSet) -> list[Sample]:
-        tokenizer = chosen.corpus.tokenizer
-        marks, rare = (tokenizer.opening, tokenizer.closing), tokenizer.size // 2
-        return [
-            sample._replace(tokens=[token if token in marks else rare for token in sample.tokens])
-            if chosen.split == "train" and position in BURST
-            else sample
-            for sample, position in zip(samples(chosen), chosen.positions.tolist(), strict=True)
-        ]
+        ids, is_training = chosen.corpus.tokenizer.size, chosen.split == "train"
+        pairs = zip(samples(chosen), chosen.positions.tolist(), strict=True)
+        return [garbled(sample, at, ids) if is_training and at in BURST else sample for sample, at in pairs]
 
     SampleSet.samples = poisoned  # type: ignore[method-assign, assignment]
 
@@ -74,12 +76,15 @@ def corrupt_update() -> None:
     Engine.train = corrupted  # type: ignore[method-assign, assignment]
 
 
-def train(folder: Path, objective: str, fault: str, skips: bool) -> History:
+def train(folder: Path, objective: str, fault: str, skips: bool, steps: int = STEPS) -> History:
     """It needs a process of its own."""
-    run = RunFolder(folder / f"{objective}-{fault.split()[0]}-{skips}".lower())
+    shared = folder / objective
+    run = RunFolder(folder / f"{objective}-{fault.split()[0]}-{skips}".lower() if steps > SHARED_STEPS else shared)
+    if shared.exists() and not run.path.exists():
+        shutil.copytree(shared, run.path)
     if fault != "clean":
         dict(zip(FAULTS, (poison_samples, corrupt_update), strict=True))[fault]()
-    own = f"data.path={folder / 'corpus'}", f"run.dir={run}", f"spikes.skip={skips}"
+    own = f"data.path={folder / 'corpus'}", f"run.dir={run}", f"spikes.skip={skips}", f"train.steps={steps}"
     sys.argv = ["megaplato", "train", *KEYS, *OBJECTIVES[objective], *own]
     try:
         main()
@@ -96,7 +101,7 @@ def draw(runs: dict[tuple[str, str, bool], History], picture: Path) -> None:
         lines = {"clean": ("clean", True, "k:"), "spikes.skip=false": (fault, False, "C3")}
         for label, (own_fault, skips, style) in (lines | {"spikes.skip=true": (fault, True, "C0")}).items():
             losses = runs[objective, own_fault, skips].series["valid/loss"]
-            steps = [step for step in losses if step >= STEPS / 3]
+            steps = [step for step in losses if step >= SHARED_STEPS]
             chart.plot(steps, [losses[step] for step in steps], style, label=label)
         chart.set(title=f"{objective}: {fault}", xlabel="step", ylabel="validation loss")
     figure.axes[0].legend()
@@ -109,6 +114,7 @@ def compare(folder: Path) -> None:
     os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
     cases = [(objective, "clean", True) for objective in OBJECTIVES] + [*product(OBJECTIVES, FAULTS, (False, True))]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        list(pool.map(partial(train, folder, fault="clean", skips=True, steps=SHARED_STEPS), OBJECTIVES))
         futures = {case: pool.submit(train, folder, *case) for case in cases}
         runs = {case: future.result() for case, future in futures.items()}
 

@@ -5,3 +5,11 @@ class UserError(Exception):
 class DivergedError(UserError):
     def __str__(self) -> str:
         return "The model's output is not finite: its training has diverged, or it overflows in fp16."
+
+
+def describe_failure(error: BaseException) -> str:
+    """Returns a sentence on one line."""
+    while error.__cause__ and not isinstance(error, UserError):  # a pipeline stage wraps its errors
+        error = error.__cause__
+    text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    return " ".join(text.split()).rstrip(":.") + "."

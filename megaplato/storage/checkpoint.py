@@ -60,6 +60,7 @@ class SpikeState:
     losses: list[float] = field(default_factory=list)  # recent ones, oldest first
     norms: list[float] = field(default_factory=list)
     strikes: int = 0
+    first_saved: int | None = None  # the step of the run's first checkpoint
 
 
 @dataclass

@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 import time
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,12 +90,15 @@ class CheckpointSeries:
     def prune(self, keep: int, best: int | None, healthy: int | None = None) -> None:
         """Deletes all but the newest `keep` and the step `best`. One that holds a file of the user's stays.
 
-        So do the newest up to the step `healthy`, which the run may go back to, and the one that was best at that time.
+        So do those that the run may go back to: the newest up to the step `healthy`, and the oldest after it, which is
+        the next to count as healthy. Each needs the one that was best in its time.
         """
         steps, spared = self.steps(), {best}
-        if healthy is not None and (fallback := max((each for each in steps if each <= healthy), default=None)):
-            path = self.path(fallback)
-            spared |= {fallback, read_state(path).progress.best_step if has_sound_state(path) else None}
+        if healthy is not None:
+            later = bisect_right(steps, healthy)
+            for step in steps[max(0, later - 1) : later + 1]:
+                path = self.path(step)
+                spared |= {step, read_state(path).progress.best_step if has_sound_state(path) else None}
         for step in steps[:-keep]:
             if step not in spared:
                 try:

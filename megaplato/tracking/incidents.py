@@ -53,8 +53,8 @@ class Incidents:
         text = f"{_TITLES[incident.kind]} at step {incident.step}.{ranks} The run's incidents.jsonl says more."
         self._wandb.alert(title, text, is_error=incident.kind in (*_COUNTS, "diverged"))
 
-    def add_rollback(self, rollback: Rollback) -> None:
-        self._health.rollbacks.append(rollback)
+    def keep_rollbacks(self, rollbacks: list[Rollback]) -> None:
+        self._health.rollbacks = [*rollbacks]
         self.write()
 
     def _count_metrics(self) -> dict[str, float]:

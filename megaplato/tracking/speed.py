@@ -92,13 +92,14 @@ class Speed:
         worst = torch.tensor([self.waited / self.seconds, peak_memory(self.device) / GB], device=self.device)
         dist.all_reduce(totals)
         dist.all_reduce(worst, dist.ReduceOp.MAX)
+        (flops, peak), (wait, memory) = totals.tolist(), worst.tolist()
         metrics = {
             "perf/tokens_per_s": self.tokens / self.seconds,
             "perf/reply_tokens_per_s": self.reply_tokens / self.seconds,
-            "perf/tflops_per_rank": float(totals[0]) / self.seconds / dist.get_world_size() / 1e12,
-            "perf/mfu": float(totals[0] / totals[1]) / self.seconds,
-            "perf/data_wait": float(worst[0]),
-            "perf/peak_memory_gb": float(worst[1]),
+            "perf/tflops_per_rank": flops / self.seconds / dist.get_world_size() / 1e12,
+            "perf/mfu": flops / peak / self.seconds,
+            "perf/data_wait": wait,
+            "perf/peak_memory_gb": memory,
         }
         self.tokens = self.reply_tokens = 0
         self.flops = self.seconds = self.waited = 0

@@ -12,7 +12,7 @@ from megaplato.engine.engine import Update
 from megaplato.engine.job import Job
 from megaplato.engine.slurm import report_suspects
 from megaplato.engine.watchdog.verdicts import Verdict
-from megaplato.errors import UserError
+from megaplato.errors import UserError, describe_failure
 from megaplato.parallel.hosts import named
 from megaplato.storage.checkpoint import Progress
 from megaplato.storage.health import Incident, IncidentKind
@@ -122,17 +122,17 @@ class Monitor:
 
     def record_verdict(self, verdict: Verdict) -> None:
         """The watchdog calls it just before it ends the process."""
-        kind: IncidentKind = "failure" if verdict.can_save else "lost"
         if self.tracker:
-            self.record(kind, verdict.text, verdict.ranks)
+            self.record(_kind_of(verdict), verdict.text, verdict.ranks)
             self.tracker.close(failed=True)
-        else:  # rank 0 is lost, and the next job will tell W&B
-            Incident(kind, self.progress.step, verdict.text, [*verdict.ranks]).append_to(self.folder.incidents)
+        else:
+            note_verdict(self.folder, self.progress.step, verdict)
 
 
-def describe_failure(error: BaseException) -> str:
-    """Returns a sentence on one line."""
-    while error.__cause__ and not isinstance(error, UserError):  # a pipeline stage wraps its errors
-        error = error.__cause__
-    text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-    return " ".join(text.split()).rstrip(":.") + "."
+def note_verdict(folder: RunFolder, step: int, verdict: Verdict) -> None:
+    """For a rank that has no tracker. The next job tells W&B."""
+    Incident(_kind_of(verdict), step, verdict.text, [*verdict.ranks]).append_to(folder.incidents)
+
+
+def _kind_of(verdict: Verdict) -> IncidentKind:
+    return "failure" if verdict.can_save else "lost"

@@ -87,12 +87,12 @@ def _epochs_of_version_2(progress: Progress, config: Config, corpus: Mixture, fo
 
 
 def spikes_to_resume(saved: State, config: Config, progress: Progress) -> SpikeState:
-    """A run that has not looked for spikes counts as healthy. Under new settings, its recent steps do not compare."""
+    """A run that has not looked for spikes counts as healthy. A sound one forgets losses that no longer compare."""
     if not (config.spikes.skip and saved.config.get("spikes", {}).get("skip")):
-        return SpikeState(healthy=[progress.step, progress.position])
-    if any(change.startswith(_DECISIVE_KEYS) for change in _changes(saved, config)):
-        return replace(progress.spikes, losses=[], norms=[])
-    return progress.spikes
+        return SpikeState(healthy=[progress.step, progress.position], first_saved=progress.step)
+    spikes = replace(progress.spikes, first_saved=progress.spikes.first_saved or progress.step)
+    has_other_loss = any(change.startswith(("model.dropout", "curriculum.")) for change in _changes(saved, config))
+    return replace(spikes, losses=[], norms=[]) if has_other_loss and not spikes.strikes else spikes
 
 
 def _changes(saved: State, config: Config) -> list[str]:

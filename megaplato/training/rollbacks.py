@@ -7,6 +7,7 @@ depend on which checkpoints there happen to be: it is that of a run which never 
            ^ checkpoint                           ^ healthy step      ^ where the run had got to
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn
@@ -78,20 +79,25 @@ class Rollbacks:
         rollback, checkpoints = self._plan(progress), folder.checkpoints(ranks)
         symptom = f"The loss has stayed high up to step {progress.step}"
         resumed = checkpoints.newest_sound(up_to=rollback.step)
-        if resumed is None and rollback.step >= self.config.checkpoint.every:
+        if resumed is None and rollback.step >= (progress.spikes.first_saved or math.inf):
             _give_up(
                 f"{symptom}, and {checkpoints.folder} has no sound checkpoint up to step {rollback.step}, the last "
                 "healthy one. Restore one from a copy, or go on with spikes.skip=false.",
                 monitor,
             )
         ranks.first(lambda: checkpoints.set_aside_after(resumed or 0, "spiked"))
-        ranks.first(lambda: monitor.tracker.incidents.add_rollback(rollback) if monitor.tracker else None)
-        self.made.append(rollback)
+        is_hopeless = self._is_hopeless(rollback)
+        if is_hopeless:  # passing over that data has not helped, so it is not given up
+            self.made = [each for each in self.made if each.start < rollback.start]
+        else:
+            self.made.append(rollback)
+        ranks.first(lambda: monitor.tracker.incidents.keep_rollbacks(self.made) if monitor.tracker else None)
         origin = f"the checkpoint of step {resumed}" if resumed else "its start"
-        if self._is_hopeless(rollback):
+        if is_hopeless:
             _give_up(
                 f"{symptom}, after {rollback.attempt - 1} rollback(s), so the run has stopped without saving. Lower "
-                f"train.lr, or look for bad data in {folder.skipped}. The same command then goes on from {origin}.",
+                f"train.lr or, if {folder.skipped} shows a long stretch of bad data, raise spikes.tries. The same "
+                f"command then goes on from {origin}.",
                 monitor,
             )
         with monitor.putting_off_errors():
@@ -106,7 +112,7 @@ class Rollbacks:
         """Each further attempt passes over twice as much."""
         step, start = progress.spikes.healthy
         last = self.made[-1] if self.made else None
-        if last is None or step >= last.step + _RECOVERY_STEPS or self._is_hopeless(last):
+        if last is None or step >= last.step + _RECOVERY_STEPS:
             return Rollback(step, start, progress.position, 1, self._order)
         return Rollback(step, start, start + 2 * (progress.position - start), last.attempt + 1, self._order)
 

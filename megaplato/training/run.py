@@ -45,6 +45,7 @@ from megaplato.training.allocator import tune_allocator
 from megaplato.training.compose import Runs
 from megaplato.training.data import RunData, made_from, open_corpus, prepare_builtin
 from megaplato.training.finishing import write_final_model
+from megaplato.training.monitor import note_verdict
 from megaplato.training.precision import as_begun, note_precision
 from megaplato.training.reference import provide_reference
 from megaplato.training.resuming import check_resumable, in_this_epoch, spikes_to_resume, unmet_settings
@@ -89,8 +90,8 @@ def train_sweep(sweep: list[Runs], stop: StopRequest) -> bool:
             try:
                 if not train_in(job, runs, stop):
                     return False
-            except DivergedRunError:
-                log.warning("%s has diverged, and stopped without saving.", runs.whole.run.dir)
+            except DivergedRunError as error:
+                log.warning("%s has diverged. %s", runs.whole.run.dir, error)
                 diverged.append(runs.whole.run.dir)
             gc.collect()  # the engine's hooks hold it in cycles
             forget_peak_memory(job.device)
@@ -187,6 +188,7 @@ class _Session:
             layout = self._layout(config, spec, dtype)
             run_id = self._claim(folder)
             start, progress = self._starting_point(config, spec, corpus, folder)
+            self.claims.enter_context(job.watchdog.recording(partial(note_verdict, folder, progress.step)))
             frozen = None
             attentions: Sequence[AttentionKind] = ()
             if spec.wrapped:

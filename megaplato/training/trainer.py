@@ -26,7 +26,7 @@ from megaplato.engine.engine import Engine
 from megaplato.engine.job import Job, has_lost_peer
 from megaplato.engine.signals import StopRequest
 from megaplato.engine.slurm import report_fault
-from megaplato.errors import UserError
+from megaplato.errors import UserError, describe_failure
 from megaplato.host import collecting_only_new_objects
 from megaplato.model.dropout import Dropout
 from megaplato.objectives.tally import Sums, added
@@ -36,7 +36,7 @@ from megaplato.tracking.profiling import profiled
 from megaplato.tracking.speed import Speed, peak_flops
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.data import RunData
-from megaplato.training.monitor import Monitor, describe_failure
+from megaplato.training.monitor import Monitor
 from megaplato.training.replicas import MismatchError
 from megaplato.training.rollbacks import DivergedRunError, Rollbacks
 from megaplato.training.sample_replies import SampleReplies
@@ -79,7 +79,13 @@ class Trainer:
         """
         self._saved_step = self.progress.step
         self._monitor = monitor = Monitor(self.config, self.job, self.folder, self.progress, self.tracker)
-        with self.stop.deferred(), self.job.watchdog.training(monitor.record_verdict), self.job.naming_lost_ranks():
+        watchdog = self.job.watchdog
+        with (
+            self.stop.deferred(),
+            watchdog.recording(monitor.record_verdict),
+            watchdog.expecting_progress(),
+            self.job.naming_lost_ranks(),
+        ):
             try:
                 self._train_and_save()
             except MismatchError as error:
@@ -127,7 +133,7 @@ class Trainer:
                 self._after_step(metrics, speed, replies)
 
     def _validate_at_start(self) -> None:
-        self.job.watchdog.note("validating before the first step")
+        self.job.watchdog.note("validating before the first step", on_gpu=self.job.device.type == "cuda")
         metrics = self._validation_metrics()
         self.progress.facts["before"] = metrics
         if self.tracker and metrics:
@@ -175,7 +181,7 @@ class Trainer:
             self._saver.start(state, keep=None)
             self._saver.wait()
 
-        job.watchdog.note(f"validating step {step}")
+        job.watchdog.note(f"validating step {step}", on_gpu=job.device.type == "cuda")
         if not is_alone:
             self._saver.prepare(step, self.engine)
         with job.watchdog.rescuing(save):
@@ -229,7 +235,7 @@ class Trainer:
     def _on_any_rank(self, is_so: bool) -> bool:
         found = torch.tensor(int(is_so), device=self.job.device)
         dist.all_reduce(found)
-        return bool(found)
+        return bool(found.item())
 
     def _train(self, step: Step) -> Metrics:
         config, progress, objective = self.config, self.progress, self.engine.objective
@@ -237,7 +243,7 @@ class Trainer:
         progress.step += 1
         progress.position = step.position
         progress.tokens += step.tokens
-        self.job.watchdog.note(f"training step {progress.step}")
+        self.job.watchdog.note(f"training step {progress.step}", on_gpu=self.job.device.type == "cuda")
         # Counted in epochs, the schedule follows the position, so that it survives a change of batch size.
         steps = progress.step * self.data.end / step.position if self.data.end else self.data.steps
         lr = learning_rate(config.train, progress.step, steps)
@@ -303,6 +309,7 @@ class Trainer:
         progress = self.progress
         if progress.step == self._saved_step:
             return
+        progress.spikes.first_saved = progress.spikes.first_saved or progress.step
         self.job.watchdog.note(f"saving step {progress.step}")
         self._saver.prepare(progress.step, self.engine, is_last=self.data.is_done(progress))
         self._saver.start(self._state(), None if self._monitor.failures else self.config.checkpoint.keep)

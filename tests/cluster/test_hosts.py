@@ -67,7 +67,7 @@ def test_a_run_goes_through_every_fault_and_ends_as_if_uninterrupted(network, ne
             yield Launchers(network, run, tmp_path, stack, fault, timeout)
         print(f"{fault}: the job took {time.monotonic() - started:.0f} s")
 
-    for fault, activity in ("a cue in step 3", "training step 3"), ("a cue in a save", "writing a checkpoint"):
+    for fault, activity in ("a cue in step 3", "training step 3"), ("a cue in a save", "with a save in flight"):
         with launched(fault) as job:
             job.await_cue()
             with network.losing("n2", 100):

@@ -15,6 +15,7 @@ from test_tracking import history, wandb_records
 
 from fixtures import ROOT
 from jobs import assert_identical, free_port, is_alive, wait_until
+from megaplato.engine.engine import Engine
 from megaplato.engine.watchdog.reports import Report
 from megaplato.engine.watchdog.verdicts import judge
 from megaplato.parallel.hosts import Host, named
@@ -23,7 +24,7 @@ from megaplato.storage.tensors import KINDS, FileContent
 from megaplato.tracking import stragglers
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.trainer import Trainer
-from probes import after, flip_a_bit, in_mid_step, signal_self, watch_first_layer
+from probes import after, all_of, flip_a_bit, in_mid_step, signal_self, watch_first_layer
 
 HOSTS = [Host(name) for name in "aabbcc"]
 PIPELINE = "parallel.pp=2", "parallel.timeout=10"
@@ -39,13 +40,13 @@ def test_ranks_are_named_with_their_hosts():
     ("dead", "silent", "changes", "ranks", "words"),
     [
         ([3], [], {2: {"state": "left"}}, [3], "Rank 3 on b died while training step 7."),
-        ([], [3], {3: {"is_saving": True}}, [3], "silent while training step 7 and writing a checkpoint. The process"),
+        ([], [3], {3: {"is_saving": True}}, [3], "silent while training step 7 with a save in flight. The process"),
         ([], [4, 5], {}, [4, 5], "the network between it and a is cut"),
         ([], [2, 3, 4, 5], {}, [0, 1], "Ranks 0-1 on a lost touch with every other host"),
         ([], [], {4: {"state": "left"}}, [4], "Rank 4 on c left the job"),
         ([], [], {4: {"busy_in": "read"}}, [4], "Rank 4 on c got stuck while training step 7, in read."),
-        # On GPUs, all look busy.
-        ([], [], {rank: {"busy_in": "item", "turn": 9 - (rank == 1)} for rank in range(6)}, [1], "Rank 1 on a got"),
+        ([], [], {4: {"busy_in": "read", "turn": 10}}, [], "All ranks are alive"),
+        ([], [], {3: {"state": "left"}, 4: {"state": "left", "failure": "CUDA error."}}, [4], "7. CUDA error."),
         ([], [], {rank: {"busy_in": "item"} for rank in range(6)}, [], "All ranks are alive"),
         ([], [], {}, [], "All ranks are alive"),
     ],
@@ -111,6 +112,38 @@ def test_a_lost_rank_is_named_and_the_run_goes_on(new_run, uninterrupted, culpri
     assert history(run)[0][-1]["perf/lost_ranks"] == 1
 
 
+def raise_error(text):
+    raise RuntimeError(text)
+
+
+def with_a_batch_script(folder, monkeypatch, rank):
+    os.environ.update(SLURMD_NODENAME=f"n{rank}", MEGAPLATO_FAULT_FILE=str(folder / "faults"))
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize(
+    ("text", "told"), [("CUDA error: uncorrectable ECC error", "retry\navoid n1\n"), ("a bug", "")]
+)
+def test_only_a_fault_of_the_device_counts_against_a_node(new_run, tmp_path, text, told):
+    (tmp_path / "faults").touch()
+    patches = partial(with_a_batch_script, tmp_path), partial(in_mid_step, 1, 2, partial(raise_error, text))
+    run = new_run()
+    assert run.start(ranks=2, patch=partial(all_of, patches)).wait() == [1, 1]
+    assert (tmp_path / "faults").read_text() == told and text in run.incidents()[0].text
+
+
+def die_while_loading(monkeypatch, rank):
+    if rank == 1:
+        after(monkeypatch, Engine, "set_weights", lambda *_: signal_self(signal.SIGKILL))
+
+
+@pytest.mark.parallel
+def test_a_rank_that_is_lost_before_the_first_step_is_recorded(new_run):
+    run = new_run()
+    assert "Rank 1 on" in the_others_end(run.start(ranks=2, patch=die_while_loading), culprit=1)
+    assert [(each.kind, each.ranks) for each in run.incidents()] == [("lost", [1])]
+
+
 def hang_in_a_write(monkeypatch, rank):
     if rank == 2:
         monkeypatch.setattr(FileContent, "write", lambda *_: time.sleep(100))
@@ -119,7 +152,7 @@ def hang_in_a_write(monkeypatch, rank):
 @pytest.mark.parallel
 def test_a_rank_whose_disk_hangs_is_named(new_run):
     job = new_run().start(*PIPELINE, ranks=4, patch=hang_in_a_write)
-    assert job.wait() == [1] * 4 and "Rank 2 on" in job.output and "and writing a checkpoint, in" in job.output
+    assert job.wait() == [1] * 4 and "Rank 2 on" in job.output and "with a save in flight, in" in job.output
 
 
 @pytest.mark.parallel

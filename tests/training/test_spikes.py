@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import shutil
 import signal
 import time
@@ -16,6 +17,7 @@ from jobs import assert_close, assert_identical, wait_until
 from megaplato.engine.signals import STOPPED
 from megaplato.storage.checkpoint import SpikeState, read_state
 from megaplato.storage.health import Health
+from megaplato.storage.series import CheckpointSeries
 from megaplato.storage.tensors import KINDS
 from megaplato.training.compose import compose_runs
 from megaplato.training.spikes import LEAD, SpikeGuard
@@ -158,10 +160,27 @@ def test_it_stops_after_its_tries_and_can_be_run_again(new_run, healthy):
     run, settings = new_run(), (*GUARDED, "spikes.tries=2")
     output = run.refusal(*settings, patch=partial(poison_gradient, range(27, 99)))
     assert "try 2 of 2" in output and "after 2 rollback(s)" in output and not (run.folder / "model").exists()
-    first, second, third = Health.read(run.folder / "health.json").rollbacks
-    assert first.start == second.start == third.start and first.stop < second.stop < third.stop
+    first, second = (int(each) for each in re.findall(r"positions 219 to (\d+)", output))
+    assert first < second and not Health.read(run.folder / "health.json").rollbacks
     assert run.checkpoints.steps() == [10] and run.incidents()[-1].kind == "diverged"
-    assert run.train(*settings).metrics()[-1]["valid/loss"] < 1.02 * healthy.metrics()[-1]["valid/loss"]
+    assert_identical(run.train(*settings), healthy)
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize("change", ["train.lr=1e-3", "model.dropout=0.01"])
+def test_a_run_that_is_stopped_in_a_spike_and_changed_still_goes_back(new_run, change):
+    run, stopping = new_run(), partial(signal_last_rank, signal.SIGTERM, 38)
+    assert run.start(*GUARDED, patch=partial(all_of, [CORRUPTED, stopping])).wait() == [STOPPED]
+    assert "goes back" in run.train(*GUARDED, change).output and run.metrics()[-1]["valid/loss"] < 5.5
+
+
+@pytest.mark.parametrize("every", [1, 4, 25])
+def test_pruning_always_leaves_a_checkpoint_to_go_back_to(tmp_path, every):
+    series = CheckpointSeries(tmp_path)
+    for step in range(every, 100, every):
+        series.path(step).mkdir()
+        series.prune(keep=1, best=None, healthy=step - LEAD)
+        assert len(series.steps()) <= 3 and (series.steps()[0] <= step - LEAD or step - LEAD < every)
 
 
 @pytest.mark.parallel

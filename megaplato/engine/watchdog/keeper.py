@@ -59,7 +59,7 @@ class Keeper:
                 async for line in reader:
                     report = Report(**json.loads(line))
                     self._reports[report.rank], self._heard[report.rank] = report, time.monotonic()
-                    if report.state in ("stalled", "failed") or (report.is_still and self._silent()):
+                    if report.state == "stalled" or report.failure or (report.is_still and self._silent()):
                         self._trouble.set()
         writer.close()
         if report and report.state != "left":

@@ -28,7 +28,10 @@ def judge(reports: Sequence[Report], dead: list[int], silent: list[int], hosts: 
         first = reports[failed[0]]
         return Verdict(f"{named(failed, hosts)} failed while {first.doing}: {first.failure}", failed, can_save=True)
     if left := [each.rank for each in reports if each.state == "left"]:
-        return Verdict(f"{named(left, hosts)} left the job while {reports[left[0]].activity}.", left)
+        left = [rank for rank in left if reports[rank].failure] or left
+        first = reports[left[0]]
+        text = f"{named(left, hosts)} left the job while {first.activity}. {first.failure}".strip()
+        return Verdict(text, left, blames_host="CUDA error" in first.failure)
     return _standstill(reports, hosts)
 
 
@@ -46,15 +49,13 @@ def _silence(reports: Sequence[Report], silent: list[int], hosts: Sequence[Host]
 
 
 def _standstill(reports: Sequence[Report], hosts: Sequence[Host]) -> Verdict:
-    """All ranks answer. Those at fault do not wait for another, and are furthest behind.
-
-    A rank that waits for its GPU looks busy too. So if most ranks look alike, none is named.
-    """
-    busy = [each for each in reports if each.busy_in]
-    behind = [each.rank for each in busy if each.turn == min(each.turn for each in busy)]
+    """All ranks answer. Those at fault wait for no other, and are furthest behind. Most ranks cannot be at fault."""
+    last = min(reports, key=lambda each: each.turn)
+    behind = [each.rank for each in reports if each.busy_in and each.turn == last.turn]
     if not 0 < len(behind) <= len(reports) / 2:
-        activity = min(reports, key=lambda each: each.turn).activity
-        return Verdict(f"All ranks are alive, but lost touch while {activity}. A GPU or the network may have hung.")
+        return Verdict(
+            f"All ranks are alive, but lost touch while {last.activity}. A GPU or the network may have hung."
+        )
     first = reports[behind[0]]
     text = f"{named(behind, hosts)} got stuck while {first.activity}, in {first.busy_in}."
     return Verdict(text, behind, blames_host=True)

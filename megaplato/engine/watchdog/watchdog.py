@@ -20,6 +20,7 @@ from megaplato.engine.watchdog.keeper import Keeper, line_of, settling_time
 from megaplato.engine.watchdog.links import Links
 from megaplato.engine.watchdog.reports import Report, busy_in, is_saving, main_thread_place
 from megaplato.engine.watchdog.verdicts import Verdict
+from megaplato.errors import UserError, describe_failure
 from megaplato.parallel.hosts import Host, named
 from megaplato.parallel.ranks import Ranks
 from megaplato.terminal import console, printable
@@ -43,28 +44,38 @@ class Watchdog:
         self._beat = min(max(_SHORTEST_BEAT, ranks.size / _REPORTS_A_SECOND), timeout / 40)
         self._keepers = 0, next((rank for rank, host in enumerate(hosts) if host != hosts[0]), 1)
         self._report = Report(ranks.rank)
-        self._is_still = False
+        self._is_still = self._is_on_gpu = self._expects_progress = False
         self._writers: list[asyncio.StreamWriter] = []  # to the keepers
         self._record: Callable[[Verdict], None] | None = None
         self._save: Callable[[], None] | None = None
 
     # What the main thread calls
 
-    def note(self, doing: str) -> None:
-        """All ranks must note the same activities. `doing` completes the sentence "It died while ..."."""
+    def note(self, doing: str, *, on_gpu: bool = False) -> None:
+        """All ranks must note the same activities. `doing` completes the sentence "It died while ...".
+
+        In work on a GPU, the main thread may wait for other ranks at any line, so its place tells nothing.
+        """
         self._report = replace(self._report, doing=doing, turn=self._report.turn + 1)
+        self._is_on_gpu = on_gpu
 
     @contextmanager
-    def training(self, record: Callable[[Verdict], None]) -> Iterator[None]:
-        """For the loop, in which no rank may stand still. Elsewhere one may, as while another indexes the corpus.
-
-        `record` is given any verdict: on rank 0 or, if that is lost, on the other keeper.
-        """
-        self._record = record
+    def recording(self, record: Callable[[Verdict], None]) -> Iterator[None]:
+        """During the block, `record` is given any verdict: on rank 0 or, if that is lost, on the other keeper."""
+        before, self._record = self._record, record
         try:
             yield
         finally:
-            self._record = None
+            self._record = before
+
+    @contextmanager
+    def expecting_progress(self) -> Iterator[None]:
+        """In the block, no rank may stand still. Elsewhere one may, as while another indexes the corpus."""
+        self._expects_progress = True
+        try:
+            yield
+        finally:
+            self._expects_progress = False
 
     @contextmanager
     def rescuing(self, save: Callable[[], None]) -> Iterator[None]:
@@ -101,6 +112,10 @@ class Watchdog:
             thread.start()
             try:
                 yield
+            except Exception as error:
+                if not isinstance(error, UserError | OSError):  # which all ranks raise together, as a rule
+                    self._report = replace(self._report, failure=describe_failure(error))
+                raise
             finally:
                 self._report = replace(self._report, state="left")
                 loop.call_soon_threadsafe(has_left.set)
@@ -131,7 +146,12 @@ class Watchdog:
         await asyncio.gather(*others, return_exceptions=True)
 
     def _send(self) -> None:
-        report = replace(self._report, is_still=self._is_still, is_saving=is_saving(), busy_in=busy_in())
+        report = replace(
+            self._report,
+            is_still=self._is_still,
+            is_saving=is_saving(),
+            busy_in=busy_in(asks_main_thread=not self._is_on_gpu),
+        )
         for writer in self._writers:
             if not writer.is_closing():
                 writer.write(line_of(report))
@@ -147,7 +167,7 @@ class Watchdog:
             before, place = place, main_thread_place()
             still = still + seconds if place == before else 0
             self._is_still = still >= _PATIENCE * self._timeout
-            if self._is_still and self._record and self._report.state == "well":
+            if self._is_still and self._expects_progress and self._report.state == "well":
                 self._report = replace(self._report, state="stalled")
             if self._report.state != "well":
                 unanswered += seconds
@@ -173,7 +193,8 @@ class Watchdog:
         os._exit(1)
 
     def _record_verdict(self, verdict: Verdict) -> None:
-        report_fault([self._hosts[each] for each in verdict.ranks] if verdict.blames_host else [])
+        if verdict.blames_host or not verdict.ranks:  # or else the same error would only come again
+            report_fault([self._hosts[each] for each in verdict.ranks])
         if record := self._record:
             record(verdict)
 
