@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from jobs import wait_until
 from megaplato.data.sample_set import SampleSet
 from megaplato.engine.engine import Engine
+from megaplato.engine.watchdog.reports import is_saving
 from megaplato.training.trainer import Trainer
 
 
@@ -197,11 +199,12 @@ def flip_a_bit(culprit, step, name, monkeypatch, rank):
 
 
 def in_mid_step(culprit, step, action, monkeypatch, rank):
-    """One rank calls `action` inside a step's forward pass, once it has had time to report that step."""
+    """One rank calls `action` inside a step's forward pass, once any save has ended and it has reported that."""
 
     @cache
     def act_once():
-        time.sleep(1)
+        wait_until(lambda: not is_saving())
+        time.sleep(2)
         action()
 
     watch_first_layer(monkeypatch, lambda now, _: act_once() if (now, rank) == (step, culprit) else None)

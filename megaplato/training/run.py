@@ -116,7 +116,7 @@ def train_in(job: Job, runs: Runs, stop: StopRequest, run_id: str | None = None)
     A caller that has claimed the run's folder itself gives the `run_id` of that claim.
     """
     folder = RunFolder(Path(runs.whole.run.dir))
-    with ExitStack() as claims:
+    with ExitStack() as claims, job.naming_lost_ranks():  # while the run's folder can still be told
         session = _Session(job, stop, folder, claims, run_id)
         if not (session.train_phases(runs.phases) if runs.phases else session.train(runs.whole)):
             return None

@@ -92,6 +92,15 @@ def test_a_model_and_a_run_of_version_3(tmp_path, command):
     )
 
 
+def test_a_run_that_has_gone_back_passes_over_its_data(tmp_path):
+    corpus = shutil.copytree(STORED_3 / "tool-corpus", tmp_path / "corpus")
+    run = Run(corpus, shutil.copytree(STORED_3 / "spiked-run", tmp_path / "run"))
+    overrides = [*(STORED_3 / "overrides.txt").read_text().split(), "train.steps=3", "spikes.skip=true"]
+    finished(Job(["train", *overrides, f"data.path={corpus}", f"run.dir={run.folder}"]))
+    (line,) = run.metrics()  # An epoch has one sample, and the positions 2 to 13 are passed over.
+    assert (line["step"], line["train/epoch"], line["train/rollbacks"]) == (3, 15, 1) and len(run.incidents()) == 3
+
+
 def test_a_wrapped_model_of_version_3_has_the_weights_that_it_was_imported_with():
     ours, theirs = (
         build_network(open_model(STORED_3 / "wrapped-model")).network.state_dict(),

@@ -88,7 +88,7 @@ def test_a_healthy_run_is_as_it_was_and_keeps_a_checkpoint_to_go_back_to(new_run
     unguarded = new_run().train(*GUARDED, "spikes.skip=false")
     assert_identical(healthy, unguarded)
     assert not healthy.incidents() and healthy.metrics()[-1]["train/skipped_steps"] == 0
-    assert (unguarded.checkpoints.steps(), healthy.checkpoints.steps()) == ([46], [23, 30, 46])  # 23 was best at 30
+    assert (unguarded.checkpoints.steps(), healthy.checkpoints.steps()) == ([46], [23, 30, 40, 46])  # 23 was best at 30
     assert 0 < healthy.timings()[-1]["perf/goodput"] < 1
 
 
