@@ -39,7 +39,6 @@ OBJECTIVES = {
     "plato": ["objective.name=plato", "model.architecture=plato", "data.style=plato", "train.batch_tokens=2048"],
 }
 BURST = range(42_000, 44_000)  # positions. They are about 25 steps, from about step 535
-FAULTS = "poisoned samples", "corrupted update"
 
 
 def poison_samples() -> None:
@@ -76,14 +75,18 @@ def corrupt_update() -> None:
     Engine.train = corrupted  # type: ignore[method-assign, assignment]
 
 
+FAULTS = {"poisoned samples": [poison_samples], "corrupted update": [corrupt_update]}
+FAULTS["both"] = [poison_samples, corrupt_update]
+
+
 def train(folder: Path, objective: str, fault: str, skips: bool, steps: int = STEPS) -> History:
     """It needs a process of its own."""
     shared = folder / objective
     run = RunFolder(folder / f"{objective}-{fault.split()[0]}-{skips}".lower() if steps > SHARED_STEPS else shared)
     if shared.exists() and not run.path.exists():
         shutil.copytree(shared, run.path)
-    if fault != "clean":
-        dict(zip(FAULTS, (poison_samples, corrupt_update), strict=True))[fault]()
+    for plant in FAULTS.get(fault, ()):
+        plant()
     own = f"data.path={folder / 'corpus'}", f"run.dir={run}", f"spikes.skip={skips}", f"train.steps={steps}"
     sys.argv = ["megaplato", "train", *KEYS, *OBJECTIVES[objective], *own]
     try:
@@ -95,7 +98,7 @@ def train(folder: Path, objective: str, fault: str, skips: bool, steps: int = ST
 
 
 def draw(runs: dict[tuple[str, str, bool], History], picture: Path) -> None:
-    figure = Figure(figsize=(12, 5.5), layout="constrained")
+    figure = Figure(figsize=(12, 7.5), layout="constrained")
     charts = figure.subplots(len(FAULTS), len(OBJECTIVES), sharex=True)
     for chart, (fault, objective) in zip(np.ravel(charts), product(FAULTS, OBJECTIVES), strict=True):
         lines = {"clean": ("clean", True, "k:"), "spikes.skip=false": (fault, False, "C3")}

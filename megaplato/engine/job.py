@@ -132,7 +132,8 @@ def _explained_failures(rank: int, timeout_seconds: float) -> Iterator[None]:
         if has_lost_peer(error):
             raise UserError(
                 f"Rank {rank} lost touch with another as the job started: that one has died, cannot be reached, or has "
-                f"been silent for parallel.timeout={timeout_seconds:g} seconds. Run the same command again.\n{error}"
+                f"been silent for parallel.timeout={timeout_seconds:g} seconds. Run the same command again.\n"
+                f"{error.__cause__ or error}"
             ) from error
         raise
 

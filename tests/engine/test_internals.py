@@ -107,7 +107,7 @@ def test_gradients_would_be_copied_and_the_host_would_wait():
 
 def test_there_would_be_no_moments_to_load_into(new_run):
     job = new_run().start(patch=without("create_adam_state"))
-    assert job.wait() == [1] and "exp_avg" in job.output
+    assert job.wait() == [1] and "adam.state" in job.output
 
 
 def test_a_resumed_step_would_use_stale_weights(new_run, single):
