@@ -17,7 +17,7 @@ A full disk on one rank fails the threads of all. The loop learns of it from `ha
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -28,8 +28,8 @@ from megaplato.engine.engine import Engine
 from megaplato.engine.hardware import peak_memory
 from megaplato.engine.job import Job
 from megaplato.engine.slurm import report_save
-from megaplato.errors import UserError
 from megaplato.host import host_memory
+from megaplato.parallel.hosts import Host
 from megaplato.parallel.ranks import Ranks
 from megaplato.storage.checkpoint import State, write_checkpoint
 from megaplato.storage.metrics_file import MetricsFile
@@ -46,12 +46,14 @@ _USABLE = 0.75  # of a host's memory
 class Saver:
     """All ranks must `prepare` and `start` the same saves. Nothing else may use `ranks`."""
 
-    def __init__(self, folder: RunFolder, tokenizer: Tokenizer, ranks: Ranks, job: Job, memory: float) -> None:
+    def __init__(
+        self, folder: RunFolder, tokenizer: Tokenizer, ranks: Ranks, hosts: Sequence[Host], memory: float
+    ) -> None:
         """`memory` is this rank's share of its host's, in bytes. With 0, no copy is ever made."""
         self._folder = folder
         self._tokenizer = tokenizer
         self._ranks = ranks
-        self._timeout, self._hosts = job.timeout, job.hosts
+        self._hosts = hosts
         self._memory = memory
         self._has_room: bool | None = None  # for the copy. The first save finds out
         self._content = FileContent()
@@ -96,14 +98,7 @@ class Saver:
         if thread is None:
             return
         self._thread = None
-        # Other ranks would give up on this one. Alone, it can take as long as its disk needs.
-        thread.join(self._timeout.total_seconds() if self._ranks.size > 1 else None)
-        if thread.is_alive():
-            raise UserError(
-                f"A save in {self._folder} has not ended after parallel.timeout={self._timeout.total_seconds():g} "
-                "seconds. Earlier checkpoints are intact. Check the file system or raise that limit, and run the same "
-                "command to go on from the newest."
-            )
+        thread.join()  # If that hangs in a job of several ranks, the watchdog ends it.
         if self._error:
             raise self._error
 
@@ -134,7 +129,7 @@ class Saver:
 def saving(folder: RunFolder, tokenizer: Tokenizer, job: Job, *, in_background: bool) -> Iterator[Saver]:
     """All ranks enter it together. However the block ends, the save in flight is waited for."""
     ranks = Ranks.connect(job.timeout)
-    saver = Saver(folder, tokenizer, ranks, job, host_memory() / job.on_host if in_background else 0)
+    saver = Saver(folder, tokenizer, ranks, job.hosts, host_memory() / job.on_host if in_background else 0)
     try:
         yield saver
     except BaseException:

@@ -133,7 +133,6 @@ class Trainer:
                 self._after_step(metrics, speed, replies)
 
     def _validate_at_start(self) -> None:
-        self.job.watchdog.note("validating before the first step", on_gpu=self.job.device.type == "cuda")
         metrics = self._validation_metrics()
         self.progress.facts["before"] = metrics
         if self.tracker and metrics:
@@ -181,7 +180,7 @@ class Trainer:
             self._saver.start(state, keep=None)
             self._saver.wait()
 
-        job.watchdog.note(f"validating step {step}", on_gpu=job.device.type == "cuda")
+        job.watchdog.note(f"validating step {step}")
         if not is_alone:
             self._saver.prepare(step, self.engine)
         with job.watchdog.rescuing(save):
@@ -287,6 +286,7 @@ class Trainer:
         sums: Sums = {}
         with closing(built_ahead(self.data.valid.steps(0, self.data.valid_samples))) as steps:
             while step := self._next(steps)[0]:
+                self.job.watchdog.note(f"validating step {self.progress.step}", on_gpu=self.job.device.type == "cuda")
                 sums = added(sums, self.engine.evaluate(step))
         return self.engine.objective.metrics(sums) if sums else {}
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+import weakref
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from test_tracking import history, wandb_records
 from fixtures import ROOT
 from jobs import assert_identical, free_port, is_alive, wait_until
 from megaplato.engine.engine import Engine
-from megaplato.engine.watchdog.reports import Report
+from megaplato.engine.watchdog.reports import Report, main_thread_place
 from megaplato.engine.watchdog.verdicts import judge
 from megaplato.parallel.hosts import Host, named
 from megaplato.parallel.ranks import ALONE
@@ -55,6 +56,15 @@ def test_the_verdict_names_the_cause_and_not_those_who_wait_for_it(dead, silent,
     reports = [replace(Report(rank, "training step 7", 9), **changes.get(rank, {})) for rank in range(6)]
     verdict = judge(reports, dead, silent, HOSTS, keeper=0)
     assert [*verdict.ranks] == ranks and words in verdict.text
+
+
+def test_looking_at_a_thread_keeps_none_of_its_tensors():
+    def work():
+        tensor = torch.zeros(1)
+        return weakref.ref(tensor), main_thread_place()
+
+    tensor, place = work()
+    assert tensor() is None and place
 
 
 @pytest.mark.parametrize(("factor", "windows", "slow"), [(1, 9, []), (1.5, 4, []), (1.5, 5, [2]), (1.5, 9, [2])])

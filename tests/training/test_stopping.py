@@ -1,6 +1,5 @@
 """No signal and no closed pipe costs a finished step."""
 
-import math
 import os
 import pty
 import signal
@@ -8,9 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from datetime import timedelta
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -18,9 +15,7 @@ import torch
 from jobs import wait_until
 from megaplato.engine.signals import STOPPED
 from megaplato.errors import UserError
-from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.storage.checkpoint import read_state
-from megaplato.storage.run_folder import RunFolder
 from megaplato.storage.tensors import KINDS, FileContent
 from megaplato.training.saving import Saver
 from megaplato.training.trainer import Trainer
@@ -115,19 +110,6 @@ def test_training_goes_on_during_a_save_and_its_end_waits_for_it(new_run, single
     torch.testing.assert_close(run.tensors(KINDS, step=3), single.tensors(KINDS, step=3), rtol=0, atol=0)
     ours, theirs = (read_state(each.checkpoints.path(3)) for each in (run, single))
     assert (ours.progress, ours.engine) == (theirs.progress, theirs.engine)
-
-
-def test_a_save_that_hangs_is_given_up(tmp_path, monkeypatch):
-    released = threading.Event()
-    monkeypatch.setattr(Saver, "_save", lambda *_: released.wait(60))
-    job = mock.Mock(timeout=timedelta(seconds=0.01))
-    saver = Saver(RunFolder(tmp_path), None, ALONE, job, memory=math.inf)
-    saver.prepare(1, mock.Mock(checksums=dict, shards=lambda copies: {}))
-    saver._ranks = Ranks(0, 2)
-    saver.start(None, keep=1)
-    with pytest.raises(UserError, match=r"has not ended after parallel\.timeout=0\.01 seconds"):
-        saver.wait()
-    released.set()
 
 
 def with_no_room_on_the_host(monkeypatch, rank):

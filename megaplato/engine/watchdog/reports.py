@@ -1,13 +1,12 @@
 """What a rank says of itself."""
 
+import linecache
 import re
 import sys
 import threading
-import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
-from typing import Literal
+from typing import Literal, NamedTuple
 
 _HELPER_THREADS = "save", "loader"
 # A thread that stands in one of these files, or at such a line, waits for another rank, its GPU or another thread.
@@ -32,10 +31,25 @@ class Report:
         return self.doing + " with a save in flight" * self.is_saving
 
 
-def main_thread_place() -> tuple[FrameType, int]:
-    """Returns a value that stays equal for as long as the main thread runs no Python code."""
-    frame = sys._current_frames()[threading.main_thread().ident or 0]
-    return frame, frame.f_lasti
+class Place(NamedTuple):
+    """Where a thread is. It does not hold the frame, which would keep that function's tensors alive."""
+
+    file: str
+    line: int
+    function: str
+    frame_id: int
+
+
+def _places() -> dict[int | None, Place]:
+    """Returns that of each thread, by its identifier."""
+    return {
+        thread: Place(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name, id(frame))
+        for thread, frame in sys._current_frames().items()
+    }
+
+
+def main_thread_place() -> Place:
+    return _places()[threading.main_thread().ident]
 
 
 def is_saving() -> bool:
@@ -44,11 +58,11 @@ def is_saving() -> bool:
 
 def busy_in(*, asks_main_thread: bool) -> str | None:
     """Returns where one of the rank's threads is, unless they all wait."""
-    frames = sys._current_frames()
+    places = _places()
     for thread in threading.enumerate():
         is_asked = asks_main_thread if thread is threading.main_thread() else thread.name.startswith(_HELPER_THREADS)
-        if is_asked and thread.ident in frames:
-            (top,) = traceback.extract_stack(frames[thread.ident], limit=1)
-            if not (_WAITING_FILE.search(top.filename) or _WAITING_LINE.search(top.line or "")):
-                return f"{top.name}, at line {top.lineno} of {Path(top.filename).name}"
+        if is_asked and (place := places.get(thread.ident)):
+            file, line, function, _ = place
+            if not (_WAITING_FILE.search(file) or _WAITING_LINE.search(linecache.getline(file, line))):
+                return f"{function}, at line {line} of {Path(file).name}"
     return None

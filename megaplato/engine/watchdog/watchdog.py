@@ -158,13 +158,13 @@ class Watchdog:
 
     async def _keep_reporting(self, verdicts: asyncio.Queue[Verdict]) -> None:
         """Reports at every beat. If no keeper answers a call for help, it gives a verdict of its own."""
-        place, still, unanswered = main_thread_place(), 0.0, 0.0
+        place, still, unanswered = None, 0.0, 0.0
         while True:
             self._send()
             started = time.monotonic()
             await asyncio.sleep(self._beat)
             seconds = min(time.monotonic() - started, _LONGEST_GAP + self._beat)
-            before, place = place, main_thread_place()
+            before, place = place, (self._report.turn, main_thread_place())
             still = still + seconds if place == before else 0
             self._is_still = still >= _PATIENCE * self._timeout
             if self._is_still and self._expects_progress and self._report.state == "well":
