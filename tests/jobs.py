@@ -134,16 +134,16 @@ class Job:
         def caught():
             if not condition():
                 return False
-            self.signal(signal.SIGSTOP)
+            self._signal(signal.SIGSTOP)
             ranks = [psutil.Process(process.pid) for process in self.processes]
             wait_until(lambda: all(rank.status() == psutil.STATUS_STOPPED for rank in ranks))
             if not (holds := condition()):
-                self.signal(signal.SIGCONT)
+                self._signal(signal.SIGCONT)
             return holds
 
         wait_until(caught)
 
-    def signal(self, number):
+    def _signal(self, number):
         for process in self.processes:
             os.kill(process.pid, number)
 

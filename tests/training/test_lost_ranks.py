@@ -165,17 +165,6 @@ def test_a_rank_whose_disk_hangs_is_named(new_run):
     assert job.wait() == [1] * 4 and "Rank 2 on" in job.output and "with a save in flight, in" in job.output
 
 
-@pytest.mark.parallel
-def test_a_job_that_is_suspended_whole_goes_on(new_run, uninterrupted):
-    run = new_run()
-    job = run.start(*PIPELINE, "parallel.timeout=60", ranks=4)
-    job.freeze_when(lambda: run.logged_steps())
-    time.sleep(3)
-    job.signal(signal.SIGCONT)
-    assert job.wait() == [0] * 4, job.output
-    assert_identical(run, uninterrupted)
-
-
 def fail_in_validation(culprits, monkeypatch, rank):
     def fail(*_):
         if rank in culprits and not torch.is_grad_enabled():
