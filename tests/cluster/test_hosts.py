@@ -83,7 +83,7 @@ def test_a_run_goes_through_every_fault_and_ends_as_if_uninterrupted(network, ne
 
     with launched("rank 5 flips a bit") as job:
         assert all("Rank 5 on n2 had other weights than ranks 4, 6-7 on n2" in error for error in job.errors())
-    assert run.checkpoints.steps() == [4, 6]
+    assert run.checkpoints.steps() == [2, 4, 6]
 
     # TCP doubles its wait at each loss of the same packet, so a short time-out would sometimes be reached.
     with launched("a cue in step 7", timeout=300) as job:
