@@ -31,9 +31,10 @@ class Stragglers:
 
     def add(self, pace: float) -> dict[int, float]:
         """All ranks call it after each step. Returns the slowdown of each rank that has just turned out to be slow."""
+        if self.ranks.size == 1:
+            return {}
         self._paces.append(pace)
-        if len(self._paces) < WINDOW or self.ranks.size == 1:
-            del self._paces[WINDOW:]
+        if len(self._paces) < WINDOW:
             return {}
         paces = torch.zeros(self.ranks.size, dtype=torch.float64)
         paces[self.ranks.rank] = sum(self._paces) / max(1, sum(map(bool, self._paces)))

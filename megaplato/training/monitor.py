@@ -78,16 +78,15 @@ class Monitor:
         if self.tracker:
             start = int(step.samples.positions[0])
             path = self.folder.skipped_samples(self.progress.step, start)
+            self.warn("skipped", f"Step {self.progress.step} is skipped: {cause}. Its samples are in {path}.")
             with self.putting_off_errors():
-                self.warn("skipped", f"Step {self.progress.step} is skipped: {cause}. Its samples are in {path}.")
                 write_samples(step.samples, path)
 
     def _report_slow(self, rank: int, slowdown: float) -> None:
         if self.tracker:
             report_suspects([self.job.hosts[rank]])
             slow = f"{named([rank], self.job.hosts)} is steadily slower than the others"
-            with self.putting_off_errors():
-                self.warn("slow", f"{slow}, and holds them up: its layers take {slowdown:.2f} times as long.", [rank])
+            self.warn("slow", f"{slow}, and holds them up: its layers take {slowdown:.2f} times as long.", [rank])
 
     def metrics(self) -> dict[str, float]:
         """Only rank 0's are complete."""
@@ -111,11 +110,10 @@ class Monitor:
 
     def warn(self, kind: IncidentKind, text: str, ranks: Sequence[int] = ()) -> None:
         log.warning("%s", text)
-        if self.tracker:
-            self.tracker.incidents.add(Incident(kind, self.progress.step, text, [*ranks]))
+        self.record(kind, text, ranks)
 
     def record(self, kind: IncidentKind, text: str, ranks: Sequence[int] = ()) -> None:
-        """For an incident that ends the job, and so is told by an error. No failure here may hide that error."""
+        """Leaves the log to the caller, as for an incident that is told by an error. No failure here may hide that."""
         if self.tracker:
             with self.putting_off_errors():
                 self.tracker.incidents.add(Incident(kind, self.progress.step, text, [*ranks]))

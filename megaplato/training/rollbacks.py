@@ -10,7 +10,6 @@ depend on which checkpoints there happen to be: it is that of a run which never 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NoReturn
 
 from megaplato.config import Config
 from megaplato.data.loader import Step
@@ -80,10 +79,9 @@ class Rollbacks:
         symptom = f"The loss has stayed high up to step {progress.step}"
         resumed = checkpoints.newest_sound(up_to=rollback.step)
         if resumed is None and rollback.step >= (progress.spikes.first_saved or math.inf):
-            _give_up(
+            raise DivergedRunError(
                 f"{symptom}, and {checkpoints.folder} has no sound checkpoint up to step {rollback.step}, the last "
-                "healthy one. Restore one from a copy, or go on with spikes.skip=false.",
-                monitor,
+                "healthy one. Restore one from a copy, or go on with spikes.skip=false."
             )
         ranks.first(lambda: checkpoints.set_aside_after(resumed or 0, "spiked"))
         is_hopeless = self._is_hopeless(rollback)
@@ -94,19 +92,17 @@ class Rollbacks:
         ranks.first(lambda: monitor.tracker.incidents.keep_rollbacks(self.made) if monitor.tracker else None)
         origin = f"the checkpoint of step {resumed}" if resumed else "its start"
         if is_hopeless:
-            _give_up(
+            raise DivergedRunError(
                 f"{symptom}, after {rollback.attempt - 1} rollback(s), so the run has stopped without saving. Lower "
                 f"train.lr or, if {folder.skipped} shows a long stretch of bad data, raise spikes.tries. The same "
-                f"command then goes on from {origin}.",
-                monitor,
+                f"command then goes on from {origin}."
             )
-        with monitor.putting_off_errors():
-            monitor.warn(
-                "rollback",
-                f"{symptom}, so the run goes back to {origin} (try {rollback.attempt} of {self.config.spikes.tries}). "
-                f"After step {rollback.step}, the last healthy one, it will pass over the samples at positions "
-                f"{rollback.start} to {rollback.stop - 1}.",
-            )
+        monitor.warn(
+            "rollback",
+            f"{symptom}, so the run goes back to {origin} (try {rollback.attempt} of {self.config.spikes.tries}). "
+            f"After step {rollback.step}, the last healthy one, it will pass over the samples at positions "
+            f"{rollback.start} to {rollback.stop - 1}.",
+        )
 
     def _plan(self, progress: Progress) -> Rollback:
         """Each further attempt passes over twice as much."""
@@ -121,8 +117,3 @@ class Rollbacks:
         reaches_the_end = self.data.end is not None and rollback.stop >= self.data.end
         is_cut_short = reaches_the_end and (rollback.attempt > 1 or rollback.step == 0)
         return is_cut_short or rollback.attempt > self.config.spikes.tries
-
-
-def _give_up(text: str, monitor: Monitor) -> NoReturn:
-    monitor.record("diverged", text)
-    raise DivergedRunError(text)

@@ -88,6 +88,10 @@ class Trainer:
         ):
             try:
                 self._train_and_save()
+                if must_go_back := self._must_go_back():
+                    self.rollbacks.go_back(self.progress, self.folder, self.job.ranks, monitor)
+                else:
+                    monitor.raise_logging_error()
             except MismatchError as error:
                 monitor.record("mismatch", str(error), error.ranks)
                 self.job.ranks.first(partial(report_fault, [self.job.hosts[rank] for rank in error.ranks]))
@@ -95,10 +99,6 @@ class Trainer:
             except DivergedRunError as error:
                 monitor.record("diverged", str(error))
                 raise
-            if must_go_back := self._must_go_back():
-                self.rollbacks.go_back(self.progress, self.folder, self.job.ranks, monitor)
-            else:
-                monitor.raise_logging_error()
         return must_go_back
 
     def _train_and_save(self) -> None:
