@@ -1,20 +1,20 @@
-"""megaplato's kernels. They are in Triton for a GPU, and in C for a CPU. They import nothing from megaplato.
+"""megaplato's kernels, in Triton for a GPU and in C for a CPU. They import nothing from megaplato.
 
-attention/         attention over samples that lie end to end, under the prefix mask
-bow/               the bag-of-words loss, from one row of logits for each sample
-pointwise/         what lies between a block's matrix products: norms, activations, RoPE, dropout and the residual sum
-backends.py        which implementation of those three a device gets, and how one is judged
-recurrence/        the causal convolution and the gated delta rule, over trees
-vector/            the C files, and their compiling
-rounding.py        float32 weights in bf16, without the loss of small updates
-launching.py       the launch of a Triton kernel
-columns.py         q, k and v side by side, without copies
-linear.py          a linear layer, by the CPU's faster library
-scores.py          a linear layer for a few rows against a long table
-streaming.py       the same in inference on a CPU, at the memory's rate
+attention/           attention over packed samples, under the prefix mask or the tree mask
+bow/                 the bag-of-words loss, from one row of logits for each sample
+pointwise/           the operations between a block's matmuls: norms, activations, RoPE, dropout and the residual sum
+backends.py          chooses a device's implementation of those three, and checks it against a reference
+recurrence/          the causal convolution and the gated delta rule, over trees
+vector/              the C sources, and the code that compiles and calls them
+rounding.py          rounds float32 weights to bf16 without losing small updates
+launching.py         launches a Triton kernel
+columns.py           concatenates q, k and v, or their gradients, without a copy
+linear.py            a linear layer that uses the CPU's faster matmul library
+skinny.py            a linear layer for a few tokens and a large weight matrix
+streaming.py         the same for inference on a CPU, at the speed of memory bandwidth
 cached_attention.py  attention for decoding, against a KV cache
-aligned.py         the output layer's matmuls on a GPU, for a vocabulary of any size
-likelihood.py      the output layer with its loss, a chunk of rows at a time
-dropout.py         dropout masks that depend on a seed alone
-triton_kernels.py  the same masks inside a GPU's kernel
+aligned.py           the output layer's matmuls on a GPU, for a vocabulary of any size
+likelihood.py        the output layer fused with its cross-entropy, a chunk of tokens at a time
+dropout.py           dropout masks that depend only on a seed
+triton_kernels.py    dropout masks inside a Triton kernel
 """

@@ -1,8 +1,9 @@
-"""The output layer's three matmuls. On a CPU, or if the vocabulary's size is a multiple of 8, they are linear.py's.
+"""The output layer's three matmuls, for a vocabulary whose size is not a multiple of 8.
 
-cuBLAS's fast kernels need the length of each matrix's rows, and the distance between them, to be multiples of 16
-bytes. A row of logits over GPT-2's 50,257 ids has neither. So the rows are set slightly apart, and each matmul is cut
-in two along the vocabulary. The table is not copied or padded.
+cuBLAS's fast kernels need the length of each matrix's rows, and the distance between them, to be multiples of 16 bytes.
+A row of logits over GPT-2's 50,257 ids has neither. So the logits get a slightly larger row stride, and each matmul is
+split in two along the vocabulary. The weight is not copied or padded. A CPU, and any other vocabulary, uses linear.py's
+matmuls.
 
     a row of logits:  | main part: 50,256 ids | remainder: 1 id | gap: 7 elements, never read or written |
 """
@@ -22,20 +23,20 @@ def is_needed(table: Tensor) -> bool:
 
 
 def _parts(ids: int) -> tuple[slice, slice]:
-    """Returns the main part of a vocabulary, and the remainder."""
+    """Splits a vocabulary of `ids` tokens into its aligned main part and the remainder."""
     main = ids - ids % MULTIPLE
     return slice(0, main), slice(main, ids)
 
 
 def empty_logits(x: Tensor, table: Tensor) -> Tensor:
-    """Returns [rows of `x`, ids] in the type of `x`, with a gap after each row if one is needed."""
+    """Allocates logits of [tokens, vocabulary] in the dtype of `x`, with a gap after each row if one is needed."""
     ids = len(table)
     gap = -ids % MULTIPLE if is_needed(table) else 0
     return x.new_empty_strided((len(x), ids), (ids + gap, 1))
 
 
 def like_logits(grad: Tensor, x: Tensor, table: Tensor) -> Tensor:
-    """Returns the logits' gradient in the type of `x`, and aligned. The Triton kernel's needs no copy."""
+    """Returns the logits' gradient, aligned and in the dtype of `x`. One from the Triton kernel needs no copy."""
     if not is_needed(table):
         return grad.to(x.dtype)
     if grad.dtype == x.dtype and grad.stride(0) % MULTIPLE == 0 and grad.stride(1) == 1:
@@ -44,7 +45,7 @@ def like_logits(grad: Tensor, x: Tensor, table: Tensor) -> Tensor:
 
 
 def scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-    """Returns x @ table.T + bias, with no gradient, for a table that `is_needed` holds of."""
+    """Returns x @ weight.T + bias, outside autograd. Call it only if `is_needed(weight)`."""
     logits = empty_logits(x, table)
     for ids in _parts(len(table)):
         if bias is None:
@@ -55,7 +56,7 @@ def scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def input_gradient(grad: Tensor, table: Tensor) -> Tensor:
-    """Returns grad @ table. The remainder goes first, so that the main part's sum is rounded only once."""
+    """Returns grad @ weight. The remainder goes first, so that the main part's sum is rounded only once."""
     if not is_needed(table):
         return linear.input_gradient(grad, table)
     main, remainder = _parts(len(table))
@@ -64,14 +65,14 @@ def input_gradient(grad: Tensor, table: Tensor) -> Tensor:
 
 
 def table_gradient(grad: Tensor, x: Tensor, d_table: Tensor, *, adds: bool) -> None:
-    """Writes grad.T @ x to `d_table`, or adds it."""
+    """Writes grad.T @ x to `d_weight`, or accumulates it there if `adds`."""
     product = linear.add_weight_gradient if adds else linear.write_weight_gradient
     for ids in _parts(len(d_table)) if is_needed(d_table) else [slice(None)]:
         product(grad[:, ids], x, d_table[ids])
 
 
 class AlignedLinear(torch.autograd.Function):
-    """`scores` with its gradients."""
+    """Wraps `linear_forward` and its gradients for autograd."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:

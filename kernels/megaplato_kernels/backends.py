@@ -1,4 +1,4 @@
-"""What the kernels have in common: how a backend is chosen, and how one is judged against its reference."""
+"""Chooses a kernel backend for a device, and checks a backend against its reference."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -10,19 +10,19 @@ from torch import Tensor
 # "batched" is plain PyTorch, and runs on any device.
 Backend = Literal["fused", "cpu", "batched"]
 
-# The largest `worst_difference` from a float64 reference that a backend may show, by the type of its inputs.
+# The largest `max_relative_error` against a float64 reference that a backend may show, by the dtype of its inputs.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def fastest_backend(x: Tensor) -> Backend:
-    """The backend for the device that `x` is on."""
+    """Returns the fastest backend for the device that `x` is on."""
     if x.is_cuda:
         return "fused"
     return "cpu" if x.is_cpu else "batched"
 
 
 def worst_difference(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
-    """The largest difference between corresponding elements of `got` and `wanted`. NaN counts as infinite.
+    """Returns the largest difference between corresponding elements of `got` and `wanted`. NaN counts as infinite.
 
     Each difference is divided by the largest magnitude in its wanted tensor, if that is above 1.
     """
@@ -31,9 +31,9 @@ def worst_difference(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
 
 
 def fault(measure_error: Callable[[], float], dtype: torch.dtype) -> str | None:
-    """Judges some kernels. Returns None if they work, and otherwise why not, as a clause that starts with "they".
+    """Tests some kernels. Returns None if they work, and otherwise the reason, as a clause that starts with "they".
 
-    `measure_error` runs the kernels on inputs of type `dtype`, and returns their `worst_difference`.
+    `measure_error` runs the kernels on inputs of type `dtype`, and returns their `max_relative_error`.
     """
     try:
         error = measure_error()

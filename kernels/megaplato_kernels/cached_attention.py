@@ -1,16 +1,17 @@
-"""Attention for decoding: the rows of a pass, of any number of prompts, against one KV cache.
+"""Attention for decoding: the new tokens of any number of prompts attend to one shared KV cache.
 
 A layer's cache is [2, kv heads, slots, size]: a slot has one token's key and value. A prompt's tokens may lie in any
 slots, so prompts and candidates share tokens by naming the same slots, and nothing is copied when a beam branches.
 
-A pass lists the slots that it reads. Each row sees two ranges of that list: one in its prompt's prefix, and one in its
-own reply. Here are a step of two candidates with a prefix of 3, and the last two rows of a causal prefix of 4:
+A pass lists the slots that it reads. Each new token is a row of q, and sees two ranges of that list: one in its
+prompt's prefix, and one in its own reply. Here are a step of two candidates with a prefix of 3, and the last two rows
+of a causal prefix of 4:
 
     list of slots    5 6 7  2 9  3 8      0 1 4 10
     rows             x x x  x x  . .      x x x  .
                      x x x  . .  x x      x x x  x
 
-A CPU reads the slots where they lie, in vector/cached_attention.c. Anywhere else they are gathered and padded for
+A CPU reads the slots in place, in vector/cached_attention.c. Anywhere else they are gathered and padded for
 PyTorch's own attention, in one block unless their lengths differ widely or their size calls for several.
 """
 
@@ -27,23 +28,23 @@ from .linear import has_avx2
 from .vector import Kernels, kernels
 
 _LANES = 16  # the C kernel takes heads whose size is a multiple of this
-_ROWS_A_RUN = 8  # which the C kernel takes over their prefix together
-_CANDIDATES_A_PIECE = 32  # in PyTorch each is scored against the replies of all, and then masked
-_MOST_NUMBERS = 2**25  # in a block's gathered keys and values, and its scores or its mask
-_FEW_KEYS = 256  # padding to so many costs less than a further block
+_ROWS_A_RUN = 8  # the queries of one prompt that the C kernel scores against their prefix together
+_CANDIDATES_A_PIECE = 32  # in PyTorch each candidate of a chunk is scored against the replies of all, and then masked
+_MOST_NUMBERS = 2**25  # elements in a block's gathered keys and values, and its scores or its mask
+_FEW_KEYS = 256  # padding up to this many keys costs less than another block
 
 
 class PromptRows(NamedTuple):
-    """One prompt's rows in a pass: the next rows of its prefix, or a row for each of its candidates."""
+    """Describes one prompt's new tokens in a pass: the next part of its prefix, or one token for each candidate."""
 
     written: np.ndarray  # [rows]: the slots that take their keys and values
     prefix: np.ndarray  # the slots of the prompt's prefix
-    reach: np.ndarray  # [rows]: how many of those each row sees. It never falls from one row to the next
+    reach: np.ndarray  # [rows]: how many of those each row sees. It never decreases from one row to the next
     replies: np.ndarray  # [rows, steps]: the further slots that each sees. In a prefix there are none
 
 
 class _Runs(NamedTuple):
-    """The C kernel's plan."""
+    """Holds the index tensors and the scratch space that the C kernel needs."""
 
     tensors: tuple[Tensor, ...]  # the written slots, the list, each row's ranges, and each run's first row
     scratch: Tensor  # [threads, room]
@@ -51,22 +52,22 @@ class _Runs(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """Pieces of prompts' rows, padded to one size."""
+    """Holds chunks of the prompts' queries with the keys that they see, padded to one size."""
 
-    rows: Tensor  # [pieces, rows]
-    slots: Tensor  # [pieces x keys]
-    sees: Tensor  # [1, pieces, rows, 1, keys]
+    rows: Tensor  # [chunks, rows]
+    slots: Tensor  # [chunks x keys]
+    sees: Tensor  # [1, chunks, rows, 1, keys]
 
 
 class CachedAttention:
-    """It is made once for a pass, and called for each layer."""
+    """Computes attention against the KV cache. Create one for each forward pass, and call it for each layer."""
 
     def __init__(self, prompts: Sequence[PromptRows]) -> None:
         self._written = np.concatenate([each.written for each in prompts])
         self._slots = np.concatenate([part for each in prompts for part in (each.prefix, each.replies.ravel())])
         # For each row: the start and stop of its range in a prefix, and those of its range in a reply.
         self._ranges = np.empty((len(self._written), 4), np.int64)
-        self._rows: list[range] = []  # of each prompt
+        self._rows: list[range] = []  # each prompt's rows of q
         row = start = 0
         for _, prefix, reach, replies in prompts:
             own = self._ranges[row : row + len(reach)]
@@ -76,10 +77,10 @@ class CachedAttention:
             own[:, 3] = own[:, 2] + replies.shape[1]
             self._rows.append(range(row, row + len(reach)))
             row, start = row + len(reach), start + len(prefix) + replies.size
-        self._plans: dict[Any, Any] = {}  # what is worked out once for all layers of a kind
+        self._plans: dict[Any, Any] = {}  # caches what is computed once for all layers of a kind
 
     def __call__(self, cache: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        """Writes `k` and `v`, [rows, kv heads, size], to the cache, and returns what `q` finds there.
+        """Writes `k` and `v`, [rows, kv heads, size], to the cache, and returns the attention output for `q`.
 
         `q` and the result are [rows, heads, size]. They may have no rows, if only the keys and values are wanted.
         """
@@ -91,7 +92,7 @@ class CachedAttention:
         return self._in_blocks(cache, q, scoring) if len(q) else q
 
     def _within(self, window: int | None) -> np.ndarray:
-        """Returns the ranges under a window. A prefix gets what the reply leaves of it."""
+        """Returns each row's two ranges under a sliding window. The reply counts towards the window first."""
         ranges = self._ranges.copy()
         if window:
             ranges[:, 2] = np.maximum(ranges[:, 2], ranges[:, 3] - window)
@@ -133,7 +134,10 @@ class CachedAttention:
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, places)
 
     def _blocks(self, window: int | None, pair: int, entry: int, device: torch.device) -> tuple[list[_Block], Tensor]:
-        """Returns the blocks, and where each row is among theirs. `entry` counts the numbers in a slot."""
+        """Returns the padded blocks, and the index of each row among their concatenated outputs.
+
+        A pair of a query and a key takes `pair` elements of memory, and a slot takes `entry`.
+        """
         ranges = self._within(window)
         pieces = sorted(self._pieces(ranges, pair), key=lambda piece: -len(piece[1]))
         groups: list[list[tuple[range, np.ndarray]]] = [[]]
@@ -150,7 +154,7 @@ class CachedAttention:
         return [block for _, block in padded], torch.from_numpy(places).to(device)
 
     def _pieces(self, ranges: np.ndarray, pair: int) -> Iterator[tuple[range, np.ndarray]]:
-        """Cuts each prompt's rows into pieces. Yields each with the places in the list that any of its rows sees."""
+        """Splits each prompt's rows into chunks. Yields each with the indices into the slot list that its rows see."""
         for rows in self._rows:
             start, stop, reply_start, reply_stop = ranges[rows[-1]].tolist()
             most, steps = (
@@ -165,7 +169,7 @@ class CachedAttention:
     def _padded(
         self, pieces: list[tuple[range, np.ndarray]], ranges: np.ndarray, device: torch.device
     ) -> tuple[np.ndarray, _Block]:
-        """The padding repeats a piece's own rows and slots, since an unused slot could hold NaN."""
+        """Pads chunks into a block by repeating their own rows and slots, since an unused slot could hold NaN."""
         numbers = np.arange(max(len(own) for own, _ in pieces))
         rows = np.stack([np.minimum(own.start + numbers, own[-1]) for own, _ in pieces])
         columns = np.full((len(pieces), len(pieces[0][1])), -1)
@@ -181,12 +185,12 @@ class CachedAttention:
 
 
 def _is_plain_softmax(scoring: Scoring) -> bool:
-    """Returns whether torch's own attention can compute it."""
+    """Returns whether `scaled_dot_product_attention` supports these options."""
     return scoring.cap is None and scoring.sinks is None
 
 
 def _attend(block: _Block, cache: Tensor, q: Tensor, scoring: Scoring) -> Tensor:
-    """Returns [pieces x rows, heads, size]. The heads that share a head of keys are taken as its several queries."""
+    """Returns [chunks x rows, heads, size]. The heads of q that share a kv head are treated as queries of that head."""
     (pieces, rows), (_, kv_heads, _, size) = block.rows.shape, cache.shape
     keys, values = cache.flatten(0, 1).index_select(1, block.slots).view(2, kv_heads, pieces, -1, size)
     q = q.unflatten(1, (kv_heads, -1)).transpose(0, 1)[:, block.rows]  # [kv heads, pieces, rows, group, size]

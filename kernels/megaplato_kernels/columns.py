@@ -1,4 +1,4 @@
-"""Joins tensors column by column, with no copy where they already lie that way."""
+"""Concatenates tensors along their columns, without a copy if they are already adjacent in memory."""
 
 import math
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from torch import Tensor
 
 
 def side_by_side(parts: Sequence[Tensor]) -> Tensor:
-    """`torch.cat(parts, 1)`, contiguous. The parts of one such tensor give that tensor back, and nothing is copied.
+    """Returns a contiguous `torch.cat(parts, 1)`. If the parts are the slices of one such tensor, it returns a view.
 
-    q, k and v come out of one matrix product, and their gradients go into one, so both are kept side by side.
+    That is the usual case: q, k and v come out of one matmul, and their gradients go into one.
     """
     first = parts[0]
     shape = (len(first), sum(part.size(1) for part in parts), *first.shape[2:])

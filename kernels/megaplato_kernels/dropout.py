@@ -10,14 +10,14 @@ from torch import Tensor
 
 
 class Mask(NamedTuple):
-    """One use of dropout. The default drops nothing."""
+    """Identifies one dropout mask by its rate and its seed. The default drops nothing."""
 
     rate: float = 0.0
     seed: int = 0
 
 
 def cpu_keep_masks(shapes: Iterable[Sequence[int]], rate: float, seed: int, dtype: torch.dtype) -> Iterator[Tensor]:
-    """`keep_mask` for each shape in turn. Each is made when it is asked for, and so is still in the CPU's cache."""
+    """Yields a `keep_mask` for each shape. Each is made on demand, so it is still in the CPU's cache when used."""
     generator = np.random.SFC64(seed)
     for shape in shapes:
         # Sixteen random bits an element are plenty, and several times cheaper than bernoulli_.
@@ -28,7 +28,7 @@ def cpu_keep_masks(shapes: Iterable[Sequence[int]], rate: float, seed: int, dtyp
 
 
 def keep_mask(shape: Sequence[int], rate: float, seed: int, like: Tensor) -> Tensor:
-    """Ones and zeros, with a share `rate` of zeros, in the type and on the device of `like`."""
+    """Returns a mask that is 0 with probability `rate` and otherwise 1, with the dtype and device of `like`."""
     if like.is_cpu:
         return next(cpu_keep_masks([shape], rate, seed, like.dtype))
     generator = None if like.is_meta else torch.Generator(like.device).manual_seed(seed)

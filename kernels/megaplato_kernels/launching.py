@@ -11,7 +11,7 @@ from typing import Any
 
 @cache
 def kernel_named(name: str) -> Any:
-    """`bow.forward` is the function `forward` in bow/triton_kernels.py."""
+    """Imports a kernel by name. For example, "bow.forward" is the function `forward` in bow/triton_kernels.py."""
     package, function = name.split(".")
     return getattr(import_module(f".{package}.triton_kernels", __package__), function)
 
@@ -21,5 +21,5 @@ def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) 
 
 
 def tiles(count: int, tile: int) -> int:
-    """How many tiles cover `count` elements."""
+    """Returns how many tiles of size `tile` cover `count` elements."""
     return -(-count // tile)

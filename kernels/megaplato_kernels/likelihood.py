@@ -1,13 +1,13 @@
-"""The output layer and its cross-entropy together, a chunk of rows at a time.
+"""The output layer fused with its cross-entropy, computed a chunk of tokens at a time.
 
-A micro-batch's logits, [rows, vocabulary], can take more memory than all its other activations. Here only one chunk's
+A micro-batch's logits, [tokens, vocabulary], can take more memory than all its other activations. Here only one chunk's
 exist at once. Nor are they computed twice: the loss is a plain sum, so each chunk's gradients are known up to a factor
 as soon as its logits are. The forward pass adds them up, and the backward pass applies the factor. Only a loss that
-weighs its rows by their results, as DPO's does, needs the logits again in the backward pass.
+weights its tokens by their log-probabilities, as DPO's does, needs the logits again in the backward pass.
 
-A row's target is a bag of one id, so the work on the logits is that of the bag-of-words kernels.
+A token's target is a bag of one id, so the bag-of-words kernels do the work on the logits.
 
-A frozen table, as under LoRA, gets no gradient. It may be stored in a narrower type than `x`, and is then widened a
+A frozen weight, as under LoRA, gets no gradient. It may be stored in a lower precision than `x`, and is then upcast a
 slice at a time, since a whole copy could take gigabytes.
 """
 
@@ -24,25 +24,25 @@ from .bow.bags import Bags
 from .scores import table_scores
 
 _LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
-_WIDENED_AT_ONCE = {"cpu": 2**22, "cuda": 2**25}  # elements of the table
-_HEADROOM = 64  # in fp16 the table's gradient is summed this much too small, or it could overflow at any loss scale
+_WIDENED_AT_ONCE = {"cpu": 2**22, "cuda": 2**25}  # elements of the weight that are upcast together
+_HEADROOM = 64  # in fp16 the weight's gradient is summed divided by this, or it could overflow at any loss scale
 
 
 class Vocabulary(NamedTuple):
-    """The part of the vocabulary that a table has, and how its results join those of the other parts."""
+    """Describes one rank's shard of the vocabulary, and how its results combine with those of the other shards."""
 
-    ids: range  # of the table's first rows. Any further rows are padding
-    # From this part's log-sum-exps and targets' logits to those of the whole vocabulary. All are [rows].
+    ids: range  # the token ids of the weight's first rows. Any further rows are padding
+    # Maps this shard's log-sum-exps and target logits to those of the whole vocabulary. All are [tokens].
     combine: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def chunk_rows(table_rows: int, device: str) -> int:
-    """How many rows' logits exist at once."""
+    """Returns the number of tokens whose logits exist at once."""
     return max(1, _LOGITS_AT_ONCE["cpu" if device == "cpu" else "cuda"] // table_rows)
 
 
 def _widened(table: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """Yields slices of the table's rows, and those rows in `dtype`. Each overwrites the one before."""
+    """Yields slices of the weight's rows, each with those rows upcast to `dtype`. All share one buffer."""
     size = max(1, _WIDENED_AT_ONCE["cpu" if table.is_cpu else "cuda"] // table.size(1))
     size += -size % aligned.MULTIPLE
     buffer = torch.empty_like(table[:size], dtype=dtype)
@@ -56,7 +56,7 @@ def _scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _logits(x: Tensor, table: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
-    """x @ table.T + bias in the type of `x`, or under a cap in float32."""
+    """Returns x @ weight.T + bias, in the dtype of `x` or, with a soft cap, in float32."""
     bias = None if bias is None else bias.to(x.dtype)
     if table.dtype == x.dtype:
         logits = _scores(x, table, bias)
@@ -79,7 +79,10 @@ def _x_gradient(d_logits: Tensor, table: Tensor) -> Tensor:
 def _chunks(
     x: Tensor, table: Tensor, bias: Tensor | None, targets: Tensor, ids: range, cap: float | None
 ) -> Iterator[tuple[slice, Tensor, Bags]]:
-    """Each chunk's rows, its logits and its targets. The padded table sets the size, so that all parts cut alike."""
+    """Yields each chunk's slice of the tokens, its logits and its targets.
+
+    The chunk size follows from the padded weight, so that all tensor-parallel ranks make the same chunks.
+    """
     size = chunk_rows(len(table), x.device.type)
     numbers = torch.arange(min(size, len(x)) + 1, device=x.device)
     for start in range(0, len(x), size):
@@ -89,7 +92,7 @@ def _chunks(
 
 
 class _Gradients:
-    """Those of x, the table and the bias, which are added up a chunk at a time."""
+    """Accumulates the gradients of x, the weight and the bias, a chunk at a time."""
 
     def __init__(self, ctx: Any, x: Tensor, table: Tensor, bias: Tensor | None, ids: range, cap: float | None) -> None:
         _, trains_table, trains_bias, *_ = ctx.needs_input_grad
@@ -101,9 +104,9 @@ class _Gradients:
         self._d_bias = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and trains_bias else None
 
     def add(self, x: Tensor, table: Tensor, rows: slice, logits: Tensor, d_logits: Tensor) -> None:
-        """It overwrites the chunk's `logits`."""
+        """Adds one chunk's gradients. It may overwrite `logits` and `d_logits`."""
         table = table[: self._count]
-        if self._cap is not None:  # Its slope is 1 - tanh^2.
+        if self._cap is not None:  # The soft cap's derivative is 1 - tanh^2.
             d_logits.addcmul_(d_logits, logits.detach().square_(), value=-(self._cap**-2))
         d_logits = aligned.like_logits(d_logits, x[rows], table)
         self._dx[rows] = _x_gradient(d_logits, table)
@@ -114,7 +117,7 @@ class _Gradients:
             self._d_bias[: self._count] += d_logits.sum(0, dtype=torch.float32)
 
     def times(self, factor: Tensor | None) -> tuple[Tensor | None, ...]:
-        """Returns what a backward pass does. It can be called only once."""
+        """Scales the gradients in place by `factor`, and returns them as `backward` must. Call it only once."""
         dx, d_table, d_bias = self._dx, self._d_table, self._d_bias
         for each in dx, d_table, d_bias:
             if each is not None and factor is not None:
@@ -151,7 +154,7 @@ class _LogProbabilities(torch.autograd.Function):
         for rows, logits, bags in _chunks(x, table, bias, targets, ids, cap):
             with torch.enable_grad():
                 own_log_sums, own_logits = bag_terms(logits.requires_grad_(), bags, ids.start, backend)
-            share = (own_log_sums - log_sums[rows]).exp()  # of each row's probability, that is in this part
+            share = (own_log_sums - log_sums[rows]).exp()  # each token's probability mass in this shard
             (d_logits,) = torch.autograd.grad([own_log_sums, own_logits], logits, [-share * grad[rows], grad[rows]])
             gradients.add(x, table, rows, logits, d_logits)
         return gradients.times(None)
@@ -166,9 +169,9 @@ def target_log_probabilities(
     backend: Backend | None,
     cap: float | None = None,
 ) -> Tensor:
-    """Returns that of each row's target under softmax(x @ table.T + bias), as [rows] in float32.
+    """Returns the log-probability of each token's target under softmax(x @ weight.T + bias): [tokens], in float32.
 
-    A soft `cap` turns each logit into cap x tanh(logit / cap). The gradient of `x` is only this part's term.
+    A soft `cap` turns each logit into cap x tanh(logit / cap). The gradient of `x` is only this shard's contribution.
     """
     return _LogProbabilities.apply(x, table, bias, targets, part, backend, cap)
 
@@ -213,7 +216,7 @@ def log_likelihood(
     backend: Backend | None,
     cap: float | None = None,
 ) -> Tensor:
-    """Returns the sum of `target_log_probabilities`, whose gradient takes one product less."""
+    """Returns the sum of `target_log_probabilities`. Its gradient takes one matmul fewer than summing those would."""
     if torch.is_grad_enabled():
         return _LogLikelihood.apply(x, table, bias, targets, part, backend, cap)
     return target_log_probabilities(x, table, bias, targets, part, backend, cap).sum()

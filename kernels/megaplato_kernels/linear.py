@@ -1,6 +1,6 @@
-"""A linear layer, by the CPU's faster library.
+"""A linear layer that uses the faster of the CPU's two matmul libraries.
 
-torch's float32 products go to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it, and is twice as
+torch's float32 matmuls go to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it, and is twice as
 fast there. On AMD's without AVX-512 it leads only in inference, and on Intel's only with a few rows, as in decoding.
 The choice follows from the hardware and the shapes, never from a timing, so that runs repeat bit for bit.
 """
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LEAST_WORK = 2**22  # multiplications. For fewer, setting a product up costs more than it saves
+_LEAST_WORK = 2**22  # multiply-adds. In a smaller matmul, oneDNN's set-up costs more than it saves
 FEW_ROWS = 32  # beyond these, the arithmetic takes longer than reading the weights
 
 
@@ -43,12 +43,12 @@ def has_amx() -> bool:
 
 @cache
 def multiplies_bf16() -> bool:
-    """Whether the CPU has instructions for products in bf16. Any other is far slower in it than in float32."""
+    """Returns whether the CPU has bf16 matmul instructions. Without them, bf16 is far slower than float32."""
     return has_avx512() and _in_cpuinfo("avx512_bf16")
 
 
 def takes_onednn(x: Tensor, weight: Tensor) -> bool:
-    """Whether `linear` gives this product to oneDNN. `x` is [rows, inputs], and `weight` is [outputs, inputs]."""
+    """Returns whether `linear` uses oneDNN for `x`, [rows, inputs], and `weight`, [outputs, inputs]."""
     if not (x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
         return False
     if len(x) * weight.numel() < _LEAST_WORK:
@@ -59,15 +59,15 @@ def takes_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias, by oneDNN, with no gradient."""
+    """Returns x @ weight.T + bias, computed by oneDNN outside autograd."""
     # The operator that torch.compile uses. The public way in, to_mkldnn, copies every operand.
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """grad.T @ x, by oneDNN.
+    """Returns grad.T @ x, computed by oneDNN.
 
-    It copies a first operand that is transposed, so choose the order that copies less: x and then the result, or grad.
+    oneDNN copies a transposed first operand. So this chooses the order that copies less: x and the result, or grad.
     """
     if x.numel() + grad.size(1) * x.size(1) < grad.numel():
         return _product(x.T, grad.T).T
@@ -81,12 +81,12 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
-    """The gradient of `linear`'s input."""
+    """Returns the gradient of `linear`'s input."""
     return _product(grad, weight.T) if takes_onednn(grad, weight) else grad @ weight
 
 
 def write_weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor) -> None:
-    """The gradient of its weight. A GPU's product writes straight into `d_weight`."""
+    """Writes the gradient of `linear`'s weight to `d_weight`. On a GPU that needs no temporary tensor."""
     if takes_onednn(x, d_weight):
         d_weight.copy_(_weight_gradient(grad, x))
     else:
@@ -94,7 +94,7 @@ def write_weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor) -> None:
 
 
 def add_weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor) -> None:
-    """The same, added to what `d_weight` holds."""
+    """Adds the gradient of `linear`'s weight to `d_weight`."""
     if takes_onednn(x, d_weight):
         d_weight.add_(_weight_gradient(grad, x))
     else:
@@ -102,9 +102,9 @@ def add_weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor) -> None:
 
 
 class _Linear(torch.autograd.Function):
-    """One node of the graph, whichever library the shapes call for.
+    """Makes a linear layer one node of the autograd graph, whichever library its shapes call for.
 
-    Replicas have different numbers of rows. Were their graphs to differ too, their gradients would come in different
+    Replicas have different numbers of tokens. If their graphs differed too, their gradients would come in different
     orders, and ZeRO's collectives would not match.
     """
 
@@ -123,5 +123,5 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias: [rows, inputs] and [outputs, inputs] give [rows, outputs]. It runs on any device."""
+    """Returns x @ weight.T + bias, on any device: [rows, inputs] and [outputs, inputs] give [rows, outputs]."""
     return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else _forward(x, weight, bias)

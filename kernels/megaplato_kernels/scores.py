@@ -1,9 +1,9 @@
-"""A linear layer for a few rows against a long table, as in decoding and in the bag-of-words head.
+"""A linear layer for skinny matmuls: a few tokens and a large weight, as in decoding and in the bag-of-words head.
 
-Inference on a CPU takes streaming.py's kernel if it can. Otherwise, and in training, the product is torch's.
-MKL is slow at that shape on AMD's processors. There the table is cut into equal blocks of rows, called slabs, and one
-batched product over them takes a third less time than the plain forward product. On Intel's processors slabs take up
-to twice as long, and are not used.
+Inference on a CPU uses streaming.py's kernel if it can. Otherwise, and in training, the matmul is torch's. MKL is slow
+at this shape on AMD's processors. There the weight is split into equal blocks of rows, called slabs, and one batched
+matmul over them takes a third less time than the plain forward matmul. On Intel's processors slabs take up to twice as
+long, and are not used.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ def _cut(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 
 class SlabLinear(torch.autograd.Function):
-    """`F.linear`, as a batched product over slabs of the table."""
+    """Computes `F.linear` as a batched matmul over slabs of the weight."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
@@ -48,14 +48,17 @@ class SlabLinear(torch.autograd.Function):
 
 
 def _streams(x: Tensor, table: Tensor) -> bool:
-    """In bf16 the kernel takes any number of rows, so that a row's result does not depend on that number."""
+    """Returns whether the streaming kernel takes this matmul.
+
+    In bf16 it takes any number of rows, so that a row's result does not depend on that number.
+    """
     if not (x.is_cpu and torch.is_inference_mode_enabled() and table.is_contiguous()):
         return False
     return (table.dtype == torch.bfloat16 or x.size(0) <= FEW_ROWS) and can_stream(table.dtype, table.size(1))
 
 
 def layer_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`table_scores` for a layer in inference. If the weight is bf16, the result may have only that type's digits."""
+    """Returns x @ weight.T + bias for a layer in inference. With a bf16 weight, it may have only bf16's precision."""
     is_narrow = weight.dtype == torch.bfloat16
     if _streams(x, weight) and not (is_narrow and has_amx() and x.size(0) > FEW_ROWS):  # the kernel leaves AMX unused
         return streamed(x, weight, bias)
@@ -68,9 +71,9 @@ def layer_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def table_scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-    """x @ table.T + bias: [rows, width] and [entries, width] give [rows, entries]. It runs on any device.
+    """Returns x @ weight.T + bias, on any device: [rows, inputs] and [outputs, inputs] give [rows, outputs].
 
-    In inference, `x` and the result may be float32 beside a bf16 table, if that can be streamed.
+    In inference, `x` and the result may be float32 with a bf16 weight, if that weight can be streamed.
     """
     if _streams(x, table):
         return streamed(x, table, bias)

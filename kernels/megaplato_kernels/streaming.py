@@ -1,8 +1,9 @@
-"""Inference's products on a CPU, by vector/product.c.
+"""Matmuls for inference on a CPU, by vector/matmul.c.
 
-With few rows, a product's time is that of reading its weights, and this kernel reads them at the memory's rate. Its
-sums are in float32, so float32 rows against bf16 weights give a float32 result. And a row's result is the same bit for
-bit whichever rows are beside it, so in bf16, whose rounding would magnify any difference, a batch changes no reply.
+With few rows, a matmul's time is that of reading its weights, and this kernel streams them at the memory's bandwidth.
+It accumulates in float32, so a float32 input with bf16 weights gives a float32 result. It is also batch-invariant: a
+row's result is the same bit for bit whichever rows are beside it. So batching changes no reply even in bf16, whose
+rounding would magnify any difference.
 """
 
 from functools import cache
@@ -24,12 +25,12 @@ def _kernel(dtype: torch.dtype) -> Kernels | None:
 
 
 def can_stream(dtype: torch.dtype, inputs: int) -> bool:
-    """Whether this CPU can stream weights of this type, with so many columns."""
+    """Returns whether this CPU can stream weights of this dtype that have `inputs` columns."""
     return inputs * dtype.itemsize % _VECTOR_BYTES == 0 and _kernel(dtype) is not None
 
 
 def streamed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x @ weight.T + bias, with no gradient. `x` is of the weight's type or float32, and so is the result.
+    """Returns x @ weight.T + bias, outside autograd. `x` and the result have the weight's dtype, or are float32.
 
     The weight must be contiguous. If it is bf16, `x` is rounded to that.
     """

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def mix(x):
-    """MurmurHash3's 32-bit finaliser."""
+    """Hashes `x` with MurmurHash3's 32-bit finaliser."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
@@ -14,6 +14,6 @@ def mix(x):
 
 @triton.jit
 def kept(key, rows, columns, rate):
-    """Whether dropout keeps each element. It depends on the unsigned `key` and the element's place, not on any tile."""
+    """Returns whether dropout keeps each element. That depends on the unsigned `key` and its index, not the tiling."""
     bits = mix(mix(mix(key) ^ rows.to(tl.uint32)) + columns.to(tl.uint32) * 0x9E3779B9)
     return (bits >> 8).to(tl.int32) >= tl.cast(rate * 16777216.0, tl.int32)

@@ -1,4 +1,4 @@
-"""Runs a model under DeepSpeed. No other package imports it."""
+"""Runs a model under DeepSpeed. No other package imports DeepSpeed."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""NVIDIA's apex, where its CUDA build is installed."""
+"""Loads and tests NVIDIA apex's FusedAdam and FusedLayerNorm, where its CUDA build is installed."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -22,9 +22,10 @@ class Apex(NamedTuple):
         return self.fused_layer_norm(x, weight, bias, shape, eps)
 
     def adam(self, groups: list[dict[str, Any]], **settings: float) -> torch.optim.Optimizer:
-        """A FusedAdam that sees no empty group.
+        """Returns a FusedAdam from which empty parameter groups are hidden during a step.
 
-        ZeRO-3 steps once for each group, with the others emptied. Versions of apex count those steps, or crash.
+        ZeRO-3 steps once for each group, with the others emptied. Depending on its version, apex would count those
+        steps, or crash.
         """
         optimizer = self.fused_adam(groups, adam_w_mode=True, **settings)
         everything = []  # the whole list of groups, during a step
@@ -39,7 +40,10 @@ class Apex(NamedTuple):
 
 
 def import_apex() -> Apex:
-    """PyPI's `apex` is an unrelated package, and NVIDIA's also installs without its extensions."""
+    """Imports apex, and raises unless its CUDA extensions are there.
+
+    PyPI's `apex` is an unrelated package, and NVIDIA's can be installed without its extensions.
+    """
     for extension in "amp_C", "fused_layer_norm_cuda":
         import_module(extension)
     layer_norm = import_module("apex.normalization.fused_layer_norm").fused_layer_norm_affine
@@ -47,7 +51,10 @@ def import_apex() -> Apex:
 
 
 def apex_fault(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why apex cannot be used, or None. A build for other GPUs imports well, and fails only when it runs."""
+    """Returns why apex cannot be used, or None if it can.
+
+    It runs the kernels, since a build for other GPUs imports without an error, and fails only then.
+    """
     try:
         apex = import_apex()
     except (ImportError, AttributeError, OSError) as error:

@@ -1,14 +1,15 @@
 """One rank's part of a model, with its optimiser, inside a DeepSpeed engine.
 
-Three things cut a model up. The pipeline gives this rank some layers; tensor parallelism gives it a box of each matrix
-in them; and ZeRO shards that box's float32 weights and Adam's moments over some or all of the replicas. A step is:
+A model is split in three ways. The pipeline gives this rank some layers; tensor parallelism gives it a slice of each
+matrix in them; and ZeRO shards that slice's float32 weights and Adam's moments over some or all of the replicas. A step
+is:
 
 1. count the whole step's targets and samples, over all replicas;
 2. run forward and backward for each micro-batch, with its loss divided by those counts (gathering.py);
 3. add up the gradients of the ranks that hold the same shard (gradients.py);
-4. unless the caller refuses the step, let DeepSpeed clip the gradient and update the weights.
+4. unless the caller asks to skip the step, let DeepSpeed clip the gradient and update the weights.
 
-Of the objective it uses the network, its passes, the width of z, `counts`, `run_stage`, the tally and the FLOPs.
+From the objective it uses the network, its passes, the width of z, `counts`, `run_stage`, the metric sums and FLOPs.
 """
 
 import math
@@ -57,22 +58,22 @@ from megaplato.parallel.shards import Shard, shards_of_run
 
 
 class Update(NamedTuple):
-    """What a training step reports. All but its pace is the same on all ranks."""
+    """Holds the results of a training step. All except `forward_time` are the same on all ranks."""
 
-    sums: Sums  # the objective's tally, over the whole step
+    sums: Sums  # the objective's metric sums, over the whole step
     grad_norm: float  # before clipping
     loss_scale: float
     scale_can_fall: bool  # whether fp16 can still answer an overflow with a lower scale
-    skipped: bool  # because the gradient is not finite, or the step was refused
-    pace: float  # as pace.py measures it. In a job of one rank it is 0
+    skipped: bool  # because the gradient is not finite, or the caller's SkipCondition held
+    pace: float  # seconds for each output element, as timing.py measures them. In a job of one rank it is 0
 
 
-# Is given a step's sums and its finite gradient norm, and says whether to skip the update.
+# Takes a step's metric sums and its finite gradient norm, and returns whether to skip the update.
 Refusal = Callable[[Sums, float], bool]
 
 
 class Holding(NamedTuple):
-    """A part of the float32 state. All ranks that hold the same part must have the same values in it."""
+    """Identifies a shard of the float32 state. All ranks that have the same key must hold the same values."""
 
     kind: Kind
     state: str  # "weight", or one of Adam's moments
@@ -82,7 +83,7 @@ class Holding(NamedTuple):
 
 
 class _Part(nn.Module):
-    """What DeepSpeed wraps. Its hooks need each piece of work to be one call of one module."""
+    """Gives DeepSpeed one module to wrap, since its hooks need each piece of work to be one call of one module."""
 
     def __init__(self, model: Backbone, objective: Objective) -> None:
         super().__init__()
@@ -99,7 +100,7 @@ class _Part(nn.Module):
 
 
 class _Sharded(nn.Module):
-    """zero.Init takes over the parameters of each module that is made under it."""
+    """Holds one new parameter, since zero.Init shards only the parameters of modules that are built under it."""
 
     def __init__(self, shape: torch.Size) -> None:
         super().__init__()
@@ -107,10 +108,11 @@ class _Sharded(nn.Module):
 
 
 class Engine:
-    """The weights that it trains are undefined until `set_weights`, or a load into `shards` followed by `restore`.
+    """Trains and evaluates this rank's part of a model.
 
-    Under LoRA those are the adapters, which are small and so always held. The layout then says whether the base is.
-    `frozen` gives the tensors that a wrapped model does not train.
+    The trained weights are undefined until `set_weights`, or a load into `shards` followed by `restore`. Under LoRA
+    they are the adapters, which are small and so always stay gathered, and `layout.held` applies to the base. `frozen`
+    provides the tensors that a wrapped model does not train.
     """
 
     def __init__(
@@ -159,7 +161,7 @@ class Engine:
         internals.create_adam_state(self._deepspeed)
         set_count_of_updates(self._adam, 0)
         internals.wait_on_the_device_only(self._deepspeed)
-        self._refuses: Callable[[float], bool] | None = None  # the current step's Refusal, given its sums
+        self._refuses: Callable[[float], bool] | None = None  # this step's SkipCondition, given its sums
         self._refused_norm: float | None = None
         internals.skip_steps_quietly()
         internals.step_in_place(self._deepspeed, self._norm_unless_refused)
@@ -209,7 +211,10 @@ class Engine:
         return Update(sums, norm, scale, can_fall, is_skipped, self._pace.end_step())
 
     def _norm_unless_refused(self, runs: Sequence[Tensor]) -> Tensor:
-        """DeepSpeed asks for the norm just before it updates, and skips the update if that is not finite."""
+        """Returns the scaled gradient norm, or infinity if the step's SkipCondition holds.
+
+        DeepSpeed asks for the norm just before it updates, and skips the update if that is not finite.
+        """
         scaled = norm_over_ranks(list(compress(runs, map(self._is_original, self._groups))), self.grid)
         if self._refuses:
             norm = float(scaled) / self._deepspeed.optimizer.loss_scale
@@ -219,13 +224,13 @@ class Engine:
         return scaled
 
     def flops(self, step: Step) -> float:
-        """This rank's even share of the arithmetic in its replica's micro-batches."""
+        """Returns this rank's even share of the FLOPs of its replica's micro-batches."""
         whole = sum(self.objective.training_flops(batch) for batch in step.batches.values())
         return whole / (self.grid.layout.tp * self.grid.layout.pp)
 
     @torch.no_grad()
     def evaluate(self, step: Step) -> Sums:
-        """The tally of a step with no dropout and no update."""
+        """Returns the metric sums of a step, with no dropout and no update."""
         return self._total(self._run(step, NO_DROPOUT))
 
     def _run(self, step: Step, dropout: Dropout) -> Tally:
@@ -243,7 +248,7 @@ class Engine:
 
     @torch.no_grad()
     def _look_at(self, batches: Iterable[Batch], observers: Iterable[Callable[[Batch, Tensor], None] | None]) -> Tally:
-        """Runs the forward pass of batches that have no loss."""
+        """Runs only the forward pass of batches that have no loss. Each observer gets its batch's hidden states."""
         device = self.grid.device
         one, tally = torch.ones((), device=device), Tally(self.objective.sums, device)
         micros = [
@@ -254,7 +259,10 @@ class Engine:
         return tally
 
     def reply_log_probabilities(self, batches: dict[int, Batch]) -> dict[int, Tensor]:
-        """Returns those of the samples of each of this rank's batches. Only a pipeline's last stage has any."""
+        """Returns the log-probability of each reply in this rank's batches, by batch number.
+
+        Under a pipeline, only the last stage returns any.
+        """
         found = {}
 
         def observe(number: int, batch: Batch, states: Tensor) -> None:
@@ -264,7 +272,7 @@ class Engine:
         return {number: scores.cpu() for number, scores in found.items()}
 
     def last_logits(self, batches: Sequence[Batch]) -> Tensor:
-        """The logits of each sample's last target, [samples, vocabulary]. All ranks give the same batches."""
+        """Returns the logits of each sample's last target, [samples, vocabulary]. All ranks pass the same batches."""
         sizes = [len(batch.targets) for batch in batches]
         found = torch.zeros(sum(sizes), self.model.spec.vocab_size, device=self.grid.device)
 
@@ -274,7 +282,7 @@ class Engine:
             rows[:, ids.start : ids.stop] = self.model.logits(states.index_select(0, last))
 
         self._look_at(batches, (partial(observe, rows) for rows in found.split(sizes)))
-        # Over the replicas too, so that no rounding can part their ways.
+        # The mean is over the replicas too, so that differences in rounding cannot make them decode different tokens.
         return sum_over(None, found) / self.grid.layout.dp
 
     def _run_micro_batches(self, micros: Sequence[MicroBatch]) -> None:
@@ -287,7 +295,7 @@ class Engine:
                 self._gathering.backward(loss, is_last=micro is micros[-1])
 
     def _total(self, tally: Tally) -> Sums:
-        """Sums over all ranks. The ranks of a tensor group have each counted the same."""
+        """Adds up the metric sums of all ranks. A tensor group counts once, since its ranks have the same values."""
         sum_over(None, tally.values)
         return dict(zip(tally.names, (tally.values / self.grid.layout.tp).tolist(), strict=True))
 
@@ -298,14 +306,14 @@ class Engine:
         self._deepspeed.destroy()
 
     def _is_original(self, kind: Kind) -> bool:
-        """False for a copy of what another rank of this replica holds too."""
+        """Returns whether this rank is the first of its replica to hold such parameters, so that they count once."""
         return (kind.split or self.grid.tp.rank == 0) and not (kind.tied and self.grid.stage > 0)
 
     def shards(self, *, copies: bool) -> dict[tuple[str, str], Shard]:
-        """Views of this rank's float32 weights and Adam moments, by tensor and kind.
+        """Returns views of this rank's float32 weights and Adam moments, by tensor name and kind of state.
 
-        Without `copies`, the ranks' shards cover every tensor exactly once. Of the ranks that hold the same shard one
-        then gives it, and those ranks are spread over the nodes, which share the work of saving.
+        Without `with_replicas`, the ranks' shards cover every tensor exactly once. Only one of the ranks that hold the
+        same shard then returns it. Those ranks are spread over the nodes, which so share the work of saving.
         """
         grid = self.grid
         giving_copy = (grid.shard.rank() * grid.layout.tp + grid.tp.rank) % grid.layout.copies
@@ -321,7 +329,7 @@ class Engine:
         return shards
 
     def checksums(self) -> dict[Holding, int]:
-        """Returns the sum of the bits of each part that another rank holds too. Any one flipped bit changes it."""
+        """Returns a checksum of each shard that another rank holds too. Any one flipped bit changes it."""
         grid = self.grid
         sums: dict[Holding, Tensor] = {}
         for kind, names in self._groups.items():
@@ -334,7 +342,7 @@ class Engine:
         return {holding: int(total) for holding, total in sums.items()}
 
     def set_weights(self, weights: Weights) -> None:
-        """Starts afresh from these weights. It copies this rank's part out of each whole tensor in turn."""
+        """Loads these weights, one whole tensor at a time, into this rank's shards, and resets the optimiser."""
         for (name, kind), shard in self.shards(copies=True).items():
             if kind == "weight":
                 shard.copy_from(weights(name))
@@ -343,7 +351,7 @@ class Engine:
         self.restore(self._first_counters)
 
     def counters(self) -> dict[str, Any]:
-        """The state that is not in `shards`. It is the same on all ranks."""
+        """Returns the state that is not in `shards`: Adam's step count and the loss scaler. All ranks have the same."""
         return {"updates": count_of_updates(self._adam), "loss_scaler": internals.scaler_state(self._deepspeed)}
 
     def restore(self, counters: dict[str, Any]) -> None:

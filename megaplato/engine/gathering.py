@@ -1,11 +1,12 @@
 """The two ways in which a rank runs layers whose weights ZeRO has sharded.
 
-                weights                                 gradients                             memory
-    Streamed    gathered for each layer, and released   reduced after each layer's backward   the shards, and two layers
-    Held        gathered once, after each update        summed in float32, and reduced once   the shards, and the stage
+    gathering   weights                             gradients                             memory
+    per layer   gathered, used and released         reduced after each layer's backward   the shards, and two layers
+    per step    gathered once, after each update    summed in float32, and reduced once   the shards, and the stage
 
-Streaming talks for every micro-batch. That hides behind the arithmetic inside a node, but not under a pipeline, whose
-order of passes upsets DeepSpeed's prefetching. The planner chooses.
+Gathering per layer communicates for every micro-batch. That overlaps with the computation inside a node, but not under
+a pipeline, whose order of passes upsets DeepSpeed's prefetching. The planner chooses, and sets `layout.held` for
+gathering per step.
 """
 
 from collections.abc import Callable
@@ -21,12 +22,12 @@ from megaplato.engine.gradients import Gradients
 from megaplato.objectives.objective import MicroBatch, Outcome
 from megaplato.parallel.grid import Grid
 
-# Runs some passes of a micro-batch through a range of layers, from what the stage or the pass before carried.
+# Runs some passes of a micro-batch through a range of layers, given the output of the stage or pass before.
 Forward = Callable[[MicroBatch, range, range, Tensor | None], Outcome]
 
 
 class Streamed:
-    """ZeRO-3 as DeepSpeed runs it: its hooks gather, prefetch, release and reduce."""
+    """Runs ZeRO-3 as DeepSpeed does: its hooks gather, prefetch, release and reduce."""
 
     def __init__(self, engine: Any, grid: Grid, gradients: Gradients, passes: int) -> None:
         self.forward: Forward = engine
@@ -39,22 +40,25 @@ class Streamed:
             internals.release_after_every_backward(engine)
 
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
-        """`is_last` says that no later backward of this step reaches the same parameters."""
+        """Runs a backward pass. `is_last` says that no later one of this step reaches the same parameters."""
         self._gradients.is_last_backward = is_last
         self._engine.backward(loss * self._shard)  # DeepSpeed takes a mean, and the losses are already parts of one
 
     def reduce(self) -> None:
-        """Every backward has done so already."""
+        """Does nothing, since every backward pass has reduced its gradients."""
 
     def gather(self) -> None:
-        """Every forward does so itself."""
+        """Does nothing, since every forward pass gathers its weights."""
 
     def close(self) -> None:
-        """DeepSpeed removes its own hooks."""
+        """Does nothing, since DeepSpeed removes its own hooks."""
 
 
 class Held:
-    """DeepSpeed keeps the shards and updates them, and has no part in the forward and backward passes."""
+    """Keeps this rank's layers gathered, and reduces their gradients once a step.
+
+    DeepSpeed stores and updates the shards, and has no part in the forward and backward passes.
+    """
 
     def __init__(self, engine: Any, grid: Grid, gradients: Gradients) -> None:
         self.forward: Forward = engine.module.forward
@@ -77,7 +81,7 @@ class Held:
             self._sums[parameter] = gradient
 
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
-        """`is_last` says that no later backward of this step reaches the same parameters."""
+        """Runs a backward pass. `is_last` says that no later one of this step reaches the same parameters."""
         self._gradients.is_last_backward = is_last
         (loss * self._engine.optimizer.loss_scale).backward()
 
@@ -109,13 +113,13 @@ class Held:
 
     @torch.no_grad()
     def gather(self) -> None:
-        """Call it whenever the shards have changed."""
+        """All-gathers the weights. Call it whenever the shards have changed."""
         if self._group.size() > 1:
             for parameter, weight in self._weights.items():
                 dist.all_gather_into_tensor(weight, internals.working_shard(parameter), group=self._group)
 
     def close(self) -> None:
-        """Python's collector cannot see through these hooks, so they would keep the whole model alive."""
+        """Removes the hooks. The garbage collector cannot see through them, so they would keep the model alive."""
         for hook in self._hooks:
             hook.remove()
 

@@ -1,4 +1,4 @@
-"""A rank's float32 shards of a step's gradient, from their last backward pass to the optimiser.
+"""Takes a rank's float32 gradient shards from a step's last backward pass to the optimiser.
 
 ZeRO adds up the gradients within a shard group. Where there are several such groups, the ranks that hold the same shard
 then add theirs up too. That sum crosses the slow network, so it is made once a step, and that of each block's
@@ -22,6 +22,8 @@ _NORM_RUN = 1024  # elements that are summed in float32. A CPU's sum of millions
 
 
 class Gradients:
+    """All-reduces each gradient shard over the ranks that hold a replica of it."""
+
     def __init__(self, engine: Any, grid: Grid) -> None:
         self._grid = grid
         self.stream = internals.reducing_stream(engine)  # where the shards are written, or None on a CPU
@@ -30,15 +32,15 @@ class Gradients:
         self._buffer = internals.gradient_buffer(engine)  # in which the shards lie end to end
         self._matrices = {each for name, each in engine.module.named_parameters() if name.endswith(f".{MATRICES}")}
         self._written: set[nn.Parameter] = set()
-        self._summed: list[Tensor] = []  # the shards whose sums over the copies have started
+        self._summed: list[Tensor] = []  # the shards whose all-reduce over their replicas has started
         self._sums: list[Any] = []
 
     def may_start_early(self, parameter: nn.Parameter) -> bool:
-        """Whether collectives on the gradient that has just arrived can start before the backward pass ends."""
+        """Returns whether collectives on this parameter's new gradient can start before the backward pass ends."""
         return self.is_last_backward and parameter in self._matrices
 
     def note_written(self, parameter: nn.Parameter) -> None:
-        """Call it on the stream that wrote to the parameter's shard."""
+        """Notes that the parameter's gradient shard is written. Call it on the stream that wrote it."""
         self._written.add(parameter)
         if self.may_start_early(parameter):
             self._summed.append(self.shards[parameter])
@@ -49,7 +51,7 @@ class Gradients:
             self._sums.append(dist.all_reduce(run, group=self._grid.copies, async_op=True))
 
     def finish(self, tied: Sequence[nn.Parameter]) -> None:
-        """Makes the shards those of the whole step's gradient. `tied` are held by both ends of a pipeline."""
+        """Completes the step's gradient in the shards. `tied` are the parameters that both ends of a pipeline hold."""
         if self.stream:
             get_accelerator().current_stream().wait_stream(self.stream)
         for parameter, shard in self.shards.items():
@@ -73,7 +75,10 @@ class Gradients:
 
 
 def norm_over_ranks(runs: Sequence[Tensor], grid: Grid) -> Tensor:
-    """The norm of a gradient, of which the ranks of one copy give each element once, in flat `runs`."""
+    """Returns the global norm of a gradient, from this rank's flat `runs` of it.
+
+    The ranks of the shard and model groups together must pass each element exactly once.
+    """
     norms = [torch.zeros(1, device=grid.device)]
     for run in runs:
         even = len(run) - len(run) % _NORM_RUN

@@ -30,7 +30,7 @@ APEX_DEVICE = "cuda"
 
 
 def choose_dtype(precision: str, device: torch.device, job: Job | None = None) -> torch.dtype:
-    """`auto` is the fastest that the device has. In a `job`, the CPUs of all ranks must have it."""
+    """Returns the dtype for train.precision. `auto` is the fastest that the device has, or all CPUs of a `job`."""
     if device.type == "cpu":
         if precision == "fp16":
             raise UserError("train.precision=fp16 needs a GPU. On a CPU, leave it out.")
@@ -43,7 +43,7 @@ def choose_dtype(precision: str, device: torch.device, job: Job | None = None) -
 
 
 def wide_enough(dtype: torch.dtype, spec: ModelSpec, precision: str) -> torch.dtype:
-    """A model whose trial has shown that it overflows fp16 gets fp32, on a GPU that has no bf16."""
+    """Returns `dtype`, or float32 in place of fp16 if the model's equivalence check has shown that it overflows."""
     if dtype != torch.float16 or not spec.wrapped or spec.wrapped.fits_fp16:
         return dtype
     if precision == "fp16":
@@ -55,13 +55,13 @@ def wide_enough(dtype: torch.dtype, spec: ModelSpec, precision: str) -> torch.dt
 def choose_backends(
     config: Config, spec: ModelSpec, tp: int, job: Job, dtype: torch.dtype, attentions: Sequence[AttentionKind] = ()
 ) -> Backends:
-    """On a GPU, each kernel that the run needs is first compared with its reference.
+    """Returns the backend of each kind of kernel. On a GPU, each is first compared with its reference.
 
-    `attentions` are those that a wrapped model's trial has seen.
+    `attentions` are the kinds of attention that a wrapped model used in its equivalence check.
     """
     device = job.device
     if device.type == "cpu":
-        # A plain block has other collectives and masks of dropout than a fused one, so all ranks must take the same.
+        # A plain and a fused block differ in their collectives and dropout masks, so all ranks must choose alike.
         all_have_kernels = all(job.ranks.each(lambda: kernels("pointwise", dtype) is not None))
         return Backends("cpu", "cpu", "cpu" if all_have_kernels else "batched")
 
@@ -86,7 +86,7 @@ def choose_backends(
 
 
 def choose_apex(job: Job, dtype: torch.dtype) -> Apex | None:
-    """apex, if it works on every rank."""
+    """Returns apex if it works on every rank, and otherwise None."""
     if job.device.type != APEX_DEVICE:
         return None
     if fault := next(filter(None, job.ranks.each(lambda: apex_fault(job.device, dtype))), None):
@@ -105,14 +105,14 @@ def _backend(name: str, faults: list[str | None]) -> Backend:
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes, since the process began or `forget_peak_memory`."""
+    """Returns the peak memory in bytes, since the process began or since `reset_peak_memory`."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def forget_peak_memory(device: torch.device) -> None:
-    """For another run in the same process. A CPU's peak is the process's, and stays."""
+    """Resets a GPU's peak, for another run in the same process. A CPU's peak is the process's, and stays."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)

@@ -1,4 +1,4 @@
-"""Every use of DeepSpeed's private names, with its reason. tests/engine/test_internals.py takes away each in turn.
+"""Every use of DeepSpeed's private names, with its reason. tests/engine/test_internals.py disables each in turn.
 
 A function that takes an engine changes only that one. The others change DeepSpeed for the rest of the process, and so
 for the later phases of a run too.
@@ -26,26 +26,30 @@ _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
 
 def skip_compiled_extensions() -> None:
-    """On a CPU, DeepSpeed would otherwise spend a minute compiling a C++ all-reduce, and fail without a compiler."""
+    """Stops DeepSpeed from compiling its C++ all-reduce on a CPU, which takes a minute and needs a compiler."""
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}  # merely reading it would start a compiler
 
 
 def count_cpus_once() -> None:
-    """On a CPU, DeepSpeed would otherwise start `numactl` again for every bucket of gradients."""
+    """Caches the device count. On a CPU, DeepSpeed would start `numactl` again for every bucket of gradients."""
     accelerator = deepspeed.get_accelerator()
     accelerator.device_count = cache(accelerator.device_count)
 
 
 @cache
 def skip_steps_quietly() -> None:
-    """DeepSpeed would say that the gradient of a refused step is not finite. The training loop gives the true cause."""
+    """Silences DeepSpeed's warning that a skipped step's gradient is not finite.
+
+    That is untrue of a step that was skipped on request. The training loop logs the true cause.
+    """
     deepspeed.utils.logger.addFilter(lambda record: "Gradients are non-finite" not in record.getMessage())
 
 
 def allow_stages_to_differ() -> None:
-    """From inside forward, ZeRO-3 compares the order of modules over the whole job. Under a pipeline that deadlocks.
+    """Disables ZeRO-3's check that all ranks of the job run their modules in the same order.
 
-    In a later phase it fails even with no pipeline, since the stages have by then numbered their modules differently.
+    The check runs inside forward, and under a pipeline it deadlocks. In a later phase it fails even with no pipeline,
+    since the stages have by then numbered their modules differently.
     """
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda ints: None
 
@@ -62,10 +66,10 @@ def gather_as_one(block: nn.Module) -> None:
 
 
 def release_after_every_backward(engine: Any) -> None:
-    """ZeRO-3 frees a module when a counter set by its latest forward reaches 0.
+    """Has ZeRO-3 release a module's weights after each of several backward passes in a row.
 
-    A pipeline runs backwards in a row, and all but the first would keep the whole stage gathered. So the counter is
-    reset each time it fires.
+    It releases them when a counter set by the module's latest forward reaches 0. A pipeline runs backwards in a row,
+    and all except the first would keep the whole stage gathered. So the counter is reset each time it fires.
     """
     hooks = engine.optimizer.parameter_offload
     counts = {}
@@ -84,7 +88,10 @@ def release_after_every_backward(engine: Any) -> None:
 
 
 def scatter_without_copies() -> None:
-    """DeepSpeed would divide a whole gradient before it reduces it. Dividing this rank's part is far less work."""
+    """Replaces DeepSpeed's reduce-scatter with one that divides only this rank's part of the result.
+
+    DeepSpeed's divides the whole gradient before it reduces it, which is far more work.
+    """
 
     def mean_parts(gradients: list[Tensor], group: dist.ProcessGroup) -> list[Tensor]:
         whole = gradients[0].view(-1)
@@ -98,18 +105,21 @@ def scatter_without_copies() -> None:
 
 
 def reducing_stream(engine: Any) -> Any:
-    """The stream on which ZeRO reduces gradients, or None on a CPU."""
+    """Returns the stream on which ZeRO reduces gradients, or None on a CPU."""
     return engine.optimizer.reduce_and_partition_stream
 
 
 def wait_on_the_device_only(engine: Any) -> None:
-    """After each backward, the host would wait for the reducing stream, and the GPU would run out of work."""
+    """Has the current stream wait for the reducing stream after each backward, in place of the host.
+
+    While the host waited, the GPU would run out of work.
+    """
     if stream := reducing_stream(engine):
         stream.synchronize = lambda: deepspeed.get_accelerator().current_stream().wait_stream(stream)
 
 
 def report_written_gradients(engine: Any, report: Callable[[nn.Parameter], None]) -> None:
-    """DeepSpeed has no hook for the moment when a reduced gradient has been added to its shard."""
+    """Calls `report` whenever a reduced gradient has been added to its shard. DeepSpeed has no hook for that."""
     write = engine.optimizer.partition_grads
 
     def write_and_report(parameters: list[nn.Parameter], parts: list[Tensor]) -> None:
@@ -128,31 +138,32 @@ def remove_hooks(engine: Any) -> None:
 
 
 def working_shard(parameter: Any) -> Tensor:
-    """This rank's shard of a parameter, in the precision of the forward pass."""
+    """Returns this rank's shard of a parameter, in the precision of the forward pass."""
     return parameter.ds_tensor.data
 
 
 def point_at(parameter: Any, gathered: Tensor) -> None:
+    """Makes a parameter a view of the flat buffer that its weights are gathered into."""
     parameter.data = gathered[: parameter.ds_numel].view(parameter.ds_shape)
 
 
 def gradient_buffer(engine: Any) -> Tensor:
-    """This rank's shards of the gradient, in float32, from which the step takes it."""
+    """Returns the flat float32 buffer of this rank's gradient shards, which the optimiser step reads."""
     return engine.optimizer.grad_partitions_flat_buffer
 
 
 def gradient_shards(engine: Any) -> dict[nn.Parameter, Tensor]:
-    """Each parameter's view of that buffer."""
+    """Returns each parameter's view of the gradient buffer."""
     return {parameter: safe_get_local_grad(parameter) for parameter in engine.module.parameters()}
 
 
 def gradient_runs(engine: Any) -> Sequence[Tensor]:
-    """Each parameter group's run of that buffer."""
+    """Returns each parameter group's slice of the gradient buffer."""
     return gradient_buffer(engine).split([len(master) for master in engine.optimizer.fp32_partitioned_groups_flat])
 
 
 def step_in_place(engine: Any, norm: Callable[[Sequence[Tensor]], Tensor]) -> None:
-    """Has the step use the gradient's buffer as it is, and take its norm from `norm`, given each group's run of it.
+    """Has the step use the gradient buffer in place, and get its norm by calling `norm` on the groups' slices.
 
     DeepSpeed would copy each group's run, and then copy it in float64 for the norm. In that norm it would count some
     parameters on the first pipeline stage only, and a tied one twice. And it would make two collectives for each group,
@@ -186,13 +197,13 @@ def update_with(engine: Any, update: Callable[[int, Tensor, float, Tensor], None
 
 
 def create_adam_state(engine: Any) -> None:
-    """Adam makes its state at its first step, which is too late to load a checkpoint into."""
+    """Creates Adam's moments. Adam would do so at its first step, which is too late to load a checkpoint into."""
     for master in engine.optimizer.fp32_partitioned_groups_flat:
         engine.basic_optimizer.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
 
 
 def master_state(parameter: nn.Parameter) -> dict[str, Tensor]:
-    """Views of this rank's shard of the float32 weight and of Adam's moments.
+    """Returns views of this rank's shard of the float32 weight and of Adam's moments.
 
     They are written in place, since DeepSpeed's setters fail on a size that the replicas do not divide.
     """
@@ -201,7 +212,7 @@ def master_state(parameter: nn.Parameter) -> dict[str, Tensor]:
 
 
 def refresh_working_weights(engine: Any, copy: Callable[[Tensor, Tensor], object]) -> None:
-    """Forward reads a copy of the float32 weights, which DeepSpeed refreshes only after a step."""
+    """Copies the float32 weights to those that forward reads. DeepSpeed does so only after a step."""
     for parameter in engine.module.parameters():
         copy(working_shard(parameter), safe_get_local_fp32_param(parameter).detach())
     engine.empty_partition_cache()
@@ -212,12 +223,15 @@ def loss_scaler(engine: Any) -> Any:
 
 
 def keep_going_at_least_scale(engine: Any) -> None:
-    """DeepSpeed would raise a bare Exception. The training loop gives up in the same way for every precision."""
+    """Stops DeepSpeed from raising a bare Exception on an overflow at the minimum loss scale.
+
+    The training loop decides when to give up, in the same way for every precision.
+    """
     loss_scaler(engine).raise_error_at_min_scale = False
 
 
 def scaler_state(engine: Any) -> dict[str, float]:
-    """Empty unless the loss is scaled dynamically."""
+    """Returns the state of the dynamic loss scaler, or an empty dict if there is none."""
     if not (engine.fp16_enabled() and loss_scaler(engine).dynamic):
         return {}
     return {name: getattr(loss_scaler(engine), name) for name in _SCALER_STATE}
@@ -233,7 +247,10 @@ def restore_scaler(engine: Any, state: dict[str, float]) -> None:
 
 
 def gradient_norm(engine: Any, scale_before_step: float) -> float:
-    """In fp16, ZeRO-3 divides the norm by the new loss scale, and so halves it on a step that doubles the scale."""
+    """Returns the last step's gradient norm, without the loss scale.
+
+    In fp16, ZeRO-3 divides the norm by the new loss scale, and so would halve it on a step that doubles the scale.
+    """
     norm = float(engine.get_global_grad_norm())
     if engine.fp16_enabled():
         return norm * engine.optimizer.loss_scale / scale_before_step

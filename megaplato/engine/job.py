@@ -34,20 +34,20 @@ _LOST_PEER = re.compile(
 
 @dataclass(frozen=True)
 class Job:
-    """All the processes that train together, as one of them sees it."""
+    """Describes all the processes that train together, as one of them sees them."""
 
     ranks: Ranks
     device: torch.device
     timeout: timedelta
     on_host: int  # the ranks that share this machine's memory and cores
     per_node: int  # each run of this many consecutive ranks is inside one node
-    cpus_have_bf16: bool  # whether those of all ranks have instructions for it
+    cpus_have_bf16: bool  # whether the CPUs of all ranks have bf16 instructions
     hosts: list[Host]  # by rank
     watchdog: Watchdog
 
     @contextmanager
     def naming_lost_ranks(self) -> Iterator[None]:
-        """If a collective in the block loses a peer, the watchdog finds out which, and ends the process."""
+        """Has the watchdog name the lost rank and end the process, if a collective in the block loses a peer."""
         try:
             yield
         except RuntimeError as error:
@@ -63,7 +63,7 @@ def has_lost_peer(error: BaseException) -> bool:
 
 
 def _count_neighbours(ranks: Ranks) -> tuple[int, int]:
-    """A Job's `on_host` and `per_node`. Launchers number the nodes too, and two of those may be one host."""
+    """Returns a Job's `on_host` and `per_node`. It heeds the launcher's node numbers, of which a host may have two."""
     numbers = (os.environ.get(name) for name in ("SLURM_NODEID", "CROSS_RANK", "GROUP_RANK"))
     nodes = ranks.each(lambda: (socket.gethostname(), *numbers))
     on_host = sum(node[0] == socket.gethostname() for node in nodes)
@@ -139,7 +139,7 @@ def _explained_failures(rank: int, timeout_seconds: float) -> Iterator[None]:
 
 
 def _meet(rank: int, size: int, timeout: timedelta, scratch: str) -> None:
-    """Waits for all ranks. A job of one meets in a file, so it needs no port and any number can run side by side."""
+    """Initialises the process group. A job of one rank uses a file, so it needs no port and many can run at once."""
     try:
         deepspeed.init_distributed(
             auto_mpi_discovery=False,
@@ -157,7 +157,10 @@ def _meet(rank: int, size: int, timeout: timedelta, scratch: str) -> None:
 
 @contextmanager
 def joined_job(timeout_seconds: float) -> Iterator[Job]:
-    """Also turns a lost rank, or a GPU out of memory, into a message with a remedy."""
+    """Joins the job for the duration of the block.
+
+    It also turns a lost rank, or a GPU out of memory, into a message with a remedy.
+    """
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # in DeepSpeed
     device = local_device()
     timeout = timedelta(seconds=timeout_seconds)

@@ -15,7 +15,7 @@ from megaplato_kernels.vector import Kernels, kernels
 
 
 class Kind(NamedTuple):
-    """What the parameters of a group have in common. ZeRO keeps a group's shards in one flat run.
+    """Says what the parameters of an optimiser group have in common. ZeRO keeps a group's shards in one flat tensor.
 
     Where two ranks hold the same parameter, its group then has the same shape on both, so it is rounded alike.
     """
@@ -26,7 +26,7 @@ class Kind(NamedTuple):
 
 
 def parameter_groups(model: Backbone) -> dict[Kind, list[str]]:
-    """The names of the parameters of each kind. Matrices and tables decay, and biases and gains do not."""
+    """Returns the parameter names of each kind. Matrices and embeddings get weight decay, and vectors do not."""
     has_pipeline = not (model.has_inputs and model.has_heads)
     groups: dict[Kind, list[str]] = {}
     for name, tensors in model.contents().items():
@@ -48,7 +48,10 @@ def build_optimizer(model: Backbone, train: TrainConfig, apex: Apex | None) -> t
 
 
 def shared_adam_kernel(dtype: torch.dtype) -> Kernels | None:
-    """Returns the CPU's kernel if all ranks have it. It rounds otherwise than torch, and replicas must stay equal."""
+    """Returns the CPU's AdamW kernel if all ranks have it, and otherwise None.
+
+    It rounds differently from torch, and replicas must stay equal.
+    """
     kernel = kernels("adam", dtype)
     return None if sum_over(None, torch.tensor(int(kernel is None))) else kernel
 
@@ -77,7 +80,7 @@ def update_on_cpu(
 
 
 def copy_weights(working: Tensor, weights: Tensor) -> None:
-    """From float32 to the precision of the forward pass, rounded as an update on their device rounds them."""
+    """Copies float32 `weights` to `working`, with the same rounding as an update on their device."""
     if working.is_cpu and working.dtype == torch.bfloat16:
         dithered_bf16(weights, working)
     else:
@@ -85,7 +88,7 @@ def copy_weights(working: Tensor, weights: Tensor) -> None:
 
 
 def count_of_updates(adam: torch.optim.Optimizer) -> int:
-    """Adam's step count. torch keeps it with each tensor's state, and apex with each group."""
+    """Returns Adam's step count. torch keeps it with each tensor's state, and apex with each group."""
     if isinstance(adam, torch.optim.AdamW):
         return int(next(iter(adam.state.values()))["step"])
     return int(adam.param_groups[0]["step"])

@@ -1,4 +1,4 @@
-"""How fast this rank computes, as a figure that compares with those of the other ranks.
+"""Measures how fast this rank computes, so that slow ranks can be found by comparison.
 
 Every rank's step takes the same time, since each waits for the slowest. So only the forward pass of the layers is
 timed, in a step's first micro-batch. ZeRO's gathers and a pipeline's sends lie outside the layers, and the stopwatch is
@@ -14,8 +14,10 @@ from megaplato.parallel.stopwatch import Stopwatch
 
 
 class Pace:
+    """Times the forward pass of some layers, by hooks."""
+
     def __init__(self, layers: Iterable[nn.Module], stopwatch: Stopwatch) -> None:
-        """Make it after DeepSpeed's engine, so that its hooks lie inside those that gather and release."""
+        """Registers the hooks. Call it after DeepSpeed's set-up, so that they run inside its gather and release."""
         self._stopwatch = stopwatch
         self._layers_left = self._outputs = 0
         self._layers = list(layers)
@@ -36,7 +38,7 @@ class Pace:
             self._outputs += (output[0] if isinstance(output, tuple) else output).numel()
 
     def end_step(self) -> float:
-        """Returns the seconds for each number that the timed layers put out, or 0 if they put out none."""
+        """Returns the timed layers' seconds for each element of their output, or 0 if they had no output."""
         self._layers_left, seconds = 0, self._stopwatch.read()
         return seconds / self._outputs if self._outputs else 0
 

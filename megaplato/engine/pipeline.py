@@ -5,11 +5,12 @@ layers, and torch moves the activations between ranks. To torch, each pass throu
 a latent model of four layers on two ranks:
 
     rank 0:   stage 0: pass 0, layers 0-1              stage 2: pass 1, layers 0-1
-                     | states              ^ z               | states
+                     | hidden states       ^ z               | hidden states
     rank 1:   stage 1: pass 0, layers 2-3 -+           stage 3: pass 1, layers 2-3  ->  loss
 
-Every rank builds the micro-batches itself, so only states and z travel. They are padded to one number of rows, since
-torch receives them into buffers of a fixed shape. The schedule is 1F1B, interleaved if a rank has several stages.
+Every rank builds the micro-batches itself, so only hidden states and z are sent. They are padded to a fixed number of
+tokens, since torch receives them into buffers of a fixed shape. The schedule is 1F1B, interleaved if a rank has several
+stages.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ from megaplato.parallel.grid import Grid
 
 
 class _StartFrom(torch.autograd.Function):
-    """A scalar whose backward starts `output` at exactly `grad`, whatever it is later multiplied by.
+    """Makes a scalar whose backward pass gives `output` exactly `grad`, whatever the scalar is multiplied by.
 
     A stage before the last has a gradient to start from, and no loss. But only DeepSpeed's own `backward`, which takes
     a scalar, reduces the gradients of two backwards in a row.
@@ -45,7 +46,7 @@ class _StartFrom(torch.autograd.Function):
 
 
 class _Stage(PipelineStage):
-    """One pass through one range of layers. All stages of a rank share its `Gathering`.
+    """Runs one pass through one range of layers. All stages of a rank share its `Gathering`.
 
     It overrides four of torch's internal methods. Every pipeline test fails if one of them is no longer called.
     """
@@ -55,9 +56,9 @@ class _Stage(PipelineStage):
         self._pass_number = pass_number
         self._layers = layers
         self._padded_rows = padded_rows
-        self.micros: Sequence[MicroBatch] = ()  # of the current round
+        self.micros: Sequence[MicroBatch] = ()  # the current round's micro-batches
         self.is_last_round = False
-        self._early_losses: dict[int, Tensor] = {}  # of a pass that is not the last, until its backward
+        self._early_losses: dict[int, Tensor] = {}  # the losses of a pass before the last, until its backward
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         """Notes which micro-batch is meant, since torch does not tell the method that does the work."""
@@ -65,14 +66,14 @@ class _Stage(PipelineStage):
         return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
-        """The same for the backward."""
+        """Notes which micro-batch is meant, as `forward_one_chunk` does."""
         self._current = bwd_chunk_id
         super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 
     def forward_maybe_with_nosync(self, x: Tensor) -> Tensor | None:
-        """The forward itself: strips the padding, runs the layers, and pads what goes on."""
+        """Runs the forward pass: strips the padding, runs the layers, and pads the output for the next stage."""
         micro = self.micros[self._current]
-        receives_states = self._layers.start > 0  # or else what the pass before carried, a row for each sample
+        receives_states = self._layers.start > 0  # or else the previous pass's output, a row for each sample
         rows = micro.batch.passes[self._pass_number].rows if receives_states else len(micro.batch.targets)
         passes = range(self._pass_number, self._pass_number + 1)
         carried, loss = self._gathering.forward(micro, passes, self._layers, None if self.is_first else x[:rows])
@@ -83,7 +84,7 @@ class _Stage(PipelineStage):
         return F.pad(carried, (0, 0, 0, self._padded_rows - len(carried)))
 
     def backward_maybe_with_nosync(self, backward_type: str, bwd_kwargs: dict, last_backward: bool = False) -> Any:
-        """The backward itself. It returns the gradient for the stage before."""
+        """Runs the backward pass, and returns the gradient for the stage before."""
         if self.is_last:
             loss = bwd_kwargs["stage_output"]
         else:
@@ -99,10 +100,12 @@ class _Stage(PipelineStage):
 
 
 class Pipeline:
+    """Runs a step's micro-batches through this rank's stages, in rounds of exactly `round_size`."""
+
     def __init__(
         self, gathering: Gathering, grid: Grid, objective: Objective, round_size: int, dtype: torch.dtype
     ) -> None:
-        """It takes micro-batches in rounds of exactly `round_size`."""
+        """Builds this rank's stages and their schedule."""
         spec, layout = objective.spec, grid.layout
         max_rows = layout.micro_tokens
         self._round_size = round_size

@@ -1,4 +1,4 @@
-"""How a step is cut up for a layout: its rows, and the micro-batches that a pipeline schedule takes at once."""
+"""Sizes a step for a layout: its tokens, and its rounds, which are the micro-batches that a pipeline takes at once."""
 
 import math
 
@@ -13,18 +13,18 @@ _MAX_PER_STAGE = 8
 
 
 def step_rows(config: Config) -> int:
-    """About how many rows a step's widest pass has."""
+    """Returns roughly how many tokens a step's largest pass processes."""
     return config.fed_tokens * objective_class(config.objective.name).pairs_per_sample
 
 
 def longest_rows(config: Config) -> int:
-    """The most rows that one sample can take in that pass."""
+    """Returns the most tokens that one sample can take in a step's largest pass."""
     objective = objective_class(config.objective.name)
     return (config.longest_sample + objective.slots_per_pair) * objective.pairs_per_sample
 
 
 def round_size(config: Config, layout: ParallelLayout) -> int:
-    """The micro-batches in a round. Interleaving needs a multiple of pp; this one fills a step's rounds evenly."""
+    """Returns the micro-batches in a round: a multiple of pp, as interleaving needs, that fills the rounds evenly."""
     if layout.pp == 1:
         return 1
     # Whole samples leave a little of each micro-batch unused.
@@ -34,7 +34,7 @@ def round_size(config: Config, layout: ParallelLayout) -> int:
 
 
 def training_loader(config: Config, corpus: Mixture, objective: Batcher, grid: Grid) -> Loader:
-    """The loader of this rank's micro-batches."""
+    """Returns the loader of this rank's training micro-batches."""
     layout = grid.layout
     share = Share(grid.dp.rank(), layout.dp, round_size(config, layout))
     sizes = config.train.batch_tokens, layout.micro_tokens

@@ -1,4 +1,7 @@
-"""The DeepSpeed config. It needs no DeepSpeed, so a bad setting is refused at once and the planner can read it."""
+"""Builds the DeepSpeed config.
+
+This file does not import DeepSpeed, so a bad setting is refused at once, and the planner can use it.
+"""
 
 import math
 import re
@@ -56,7 +59,7 @@ def deepspeed_settings(config: Config, spec: ModelSpec, layout: ParallelLayout, 
     live = 2 * max(layer_weights(spec) // layout.tp, 4 * _SMALL)
     # A block is one large parameter, which is best gathered and reduced alone: joining it to others would copy it.
     zero = {
-        "stage": 3,  # ZeRO-1 is ZeRO-3 with the weights held: see gathering.py
+        "stage": 3,  # ZeRO-1 is ZeRO-3 with the weights kept gathered: see gathering.py
         "sub_group_size": 10**12,  # one sub-group for each parameter group
         "contiguous_gradients": False,
         "memory_efficient_linear": False,  # it would replace F.linear, which no layer uses, for the whole process
@@ -82,6 +85,6 @@ def deepspeed_settings(config: Config, spec: ModelSpec, layout: ParallelLayout, 
 
 
 def most_live_parameters(config: Config) -> float:
-    """How many parameters the user lets ZeRO-3 keep gathered."""
+    """Returns how many parameters the user lets ZeRO-3 keep gathered, or infinity if there is no limit."""
     limit = dict(dotted(config.parallel.deepspeed)).get("zero_optimization.stage3_max_live_parameters")
     return limit if isinstance(limit, int | float) else math.inf

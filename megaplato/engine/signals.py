@@ -20,10 +20,10 @@ _LAUNCHERS_PATIENCE = 30  # seconds from its SIGTERM to its SIGKILL, in DeepSpee
 
 
 class StopRequest:
-    """True once the run should stop. Make it before the slow imports: until then, these signals kill the process."""
+    """Becomes true once the run should stop. Create it before the slow imports: until then, signals are fatal."""
 
     def __init__(self, launched: bool) -> None:
-        """If a launcher started this process, the launcher's death is a request to stop too."""
+        """Installs the signal handlers. If `launched`, the launcher's death is a request to stop too."""
         self._signalled = False
         self._is_deferred = False
         self._is_immediate = False
@@ -37,7 +37,7 @@ class StopRequest:
             threading.Thread(target=self._outlast_launcher, name="launcher", daemon=True).start()
 
     def _outlast_launcher(self) -> None:
-        """After Ctrl-C, DeepSpeed's launcher kills ranks that are still saving. So a rank ends the launcher first.
+        """Kills DeepSpeed's launcher after Ctrl-C, before it can kill the ranks that are still saving.
 
         The `deepspeed` command has ended by then, and nobody waits for the launcher's status. While that command lives,
         the request has come from elsewhere, and the launcher is left alone.
@@ -51,7 +51,7 @@ class StopRequest:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Inside this there may be unsaved steps, so Ctrl-C waits like any other signal. Outside, it acts at once."""
+        """Makes Ctrl-C wait like any other signal, in a block with unsaved steps. Elsewhere it exits at once."""
         self._is_deferred = True
         try:
             yield
@@ -60,7 +60,7 @@ class StopRequest:
 
     @contextmanager
     def immediate(self) -> Iterator[None]:
-        """For long work that has no steps to save, such as preparing. Any signal, even an earlier one, exits."""
+        """Exits on any signal, even an earlier one, in long work that has no steps to save, such as preparing."""
         self._is_immediate = True
         try:
             if self._signalled:
@@ -94,14 +94,14 @@ class StopRequest:
 
 
 def _tell(text: str) -> None:
-    """Logging is not safe in a signal's handler."""
+    """Writes to rank 0's standard error directly, since logging is not safe in a signal handler."""
     if os.environ.get("RANK", "0") == "0":
         with suppress(OSError):  # the same signal may have ended whoever read the log
             os.write(2, f"\n{text}\n".encode())
 
 
 def _launchers() -> list[psutil.Process]:
-    """The parent and, above it, the `deepspeed` command, which passes no SIGTERM on when it is killed."""
+    """Returns the parent process and any `deepspeed` command above it, which passes no SIGTERM on when it is killed."""
     parent, *above = psutil.Process().parents()
     is_deepspeed = above and "deepspeed" in [Path(word).name for word in _command_of(above[0])[:2]]
     return [parent, above[0]] if is_deepspeed else [parent]

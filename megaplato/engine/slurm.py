@@ -14,7 +14,7 @@ _PORT_WEIGHTS = {"JOB_ID": 1, "STEP_ID": 101, "RESTART_COUNT": 1009}
 
 
 def rank_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that torch.distributed reads, from Slurm's.
+    """Returns the environment variables that torch.distributed reads, derived from Slurm's.
 
     There are none outside a job step of several tasks, in an interactive shell, or under a launcher that srun started.
     """
@@ -35,12 +35,12 @@ def rank_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def report_save(step: int) -> None:
-    """launchers/pretrain.sbatch requeues a job that has got further."""
+    """Tells launchers/pretrain.sbatch that a step is saved. It requeues a job that has made progress."""
     _tell_script("MEGAPLATO_SAVED_FILE", [str(step)])
 
 
 def report_fault(hosts: Iterable[Host]) -> None:
-    """It also requeues a job that a restart may help, and then avoids these hosts."""
+    """Tells the batch script that a restart may help. It then requeues the job, and avoids these hosts."""
     _tell_script("MEGAPLATO_FAULT_FILE", ["retry"])
     report_suspects(hosts)
 
@@ -50,7 +50,7 @@ def report_suspects(hosts: Iterable[Host]) -> None:
 
 
 def report_divergence() -> None:
-    """No restart helps then, however far the job has got."""
+    """Tells the batch script that the run has diverged, so that no restart helps, however far the job has got."""
     _tell_script("MEGAPLATO_FAULT_FILE", ["diverged"])
 
 

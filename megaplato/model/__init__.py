@@ -1,1 +1,1 @@
-"""The network alone: one Transformer for every model, and what it costs to run."""
+"""The networks: our own Transformer, a wrapper for those of transformers, and the formulas for their cost."""

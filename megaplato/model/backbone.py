@@ -1,13 +1,14 @@
-"""The contract of a network, which transformer.py keeps with our own layers, and wrapped/ with those of transformers.
+"""The interface of a network. transformer.py implements it with our own layers, and wrapped/ with transformers'.
 
-Samples lie end to end, so a row is a token and there is no batch axis:
+Samples are packed, so tensors have a token axis and no batch axis. The *output tokens* are those whose final hidden
+state a head needs.
 
-    embed               ids [5, rows]          ->  the input of the first layer
-    transform           that, or a stage's     ->  states [rows, hidden], or the read rows' after the last layer
-    logits              the states of n rows   ->  [n, this rank's part of the vocabulary]
-    log_probabilities   the same, and targets  ->  [n], or their sum
+    embed               ids [5, tokens]              ->  the input of the first layer
+    transform           that, or a stage's output    ->  [tokens, hidden], or [output tokens, hidden] at the end
+    logits              n hidden states              ->  [n, this rank's part of the vocabulary]
+    log_probabilities   the same, and their targets  ->  [n], or their sum
 
-cost.py says what those cost.
+cost.py counts their multiply-adds.
 """
 
 from abc import ABC, abstractmethod
@@ -25,20 +26,20 @@ from megaplato.parallel.tensor import TensorGroup
 
 
 class Slots(NamedTuple):
-    """Rows whose embedding comes from the objective, such as z's, and not from the tables."""
+    """Holds input embeddings that the objective supplies, such as z's, and the indices of the tokens that get them."""
 
-    rows: Tensor  # [slots]
-    vectors: Tensor  # [slots, hidden]
+    rows: Tensor  # [count]
+    vectors: Tensor  # [count, hidden]
 
 
 class Backbone(nn.Module, ABC):
-    """It is whole, or one rank's part. Its parameters are the weights that are trained."""
+    """Represents a whole network, or one rank's part of it. Its parameters are the weights that are trained."""
 
     def __init__(self, spec: ModelSpec, tp: TensorGroup, *, has_inputs: bool, has_heads: bool) -> None:
         super().__init__()
         self.spec = spec
         self.tp = tp
-        self.has_inputs = has_inputs  # the embedding tables
+        self.has_inputs = has_inputs  # whether this part has the input embeddings
         self.has_heads = has_heads
         self.tied: list[str] = []  # the parameters that both ends of a pipeline hold, and must keep equal
         # By parameter, exceptions to the rule that matrices get weight decay and vectors none.
@@ -47,7 +48,7 @@ class Backbone(nn.Module, ABC):
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """The layers that an objective has added."""
+            """Tells type checkers of the layers that an objective has added."""
 
     @abstractmethod
     def embed(self, ids: Tensor, dropout: Dropout, slots: Slots | None = None) -> Tensor: ...
@@ -62,24 +63,24 @@ class Backbone(nn.Module, ABC):
 
     @abstractmethod
     def log_probabilities(self, states: Tensor, targets: Targets) -> Tensor:
-        """Of each state's target, or their sum, in float32."""
+        """Returns the log-probability of each token's target, or their sum, in float32."""
 
     @abstractmethod
     def contents(self) -> Contents:
-        """The tensors in each parameter, under the names by which they are stored."""
+        """Returns the placement of each tensor in each parameter, by the name under which the tensor is stored."""
 
     @abstractmethod
     def block(self, index: int) -> nn.Module:
-        """One layer, whose weights ZeRO gathers together."""
+        """Returns one layer, whose weights ZeRO gathers together."""
 
     @abstractmethod
     def recompute(self, layers: Iterable[int]) -> None:
-        """Has these layers keep only their input, and run again in the backward pass."""
+        """Applies activation checkpointing to these layers: they save only their input, and rerun in backward."""
 
     @property
     @abstractmethod
     def device(self) -> torch.device:
-        """Where the tables and heads are."""
+        """Returns the device of the embeddings and heads."""
 
     def allocate(self, parameter_for: Callable[[str, nn.Parameter], nn.Parameter]) -> None:
         """Replaces each parameter of a network that was built on the meta device. Tied ones stay tied."""

@@ -1,4 +1,4 @@
-"""One Transformer block: attention and a feed-forward layer, on states of [rows, hidden].
+"""One Transformer block: attention and a feed-forward layer, on hidden states of [tokens, hidden].
 
 This file lays its tensors out, in flat parameters (parallel/flat.py). Under tensor parallelism a rank holds some of the
 heads and some of the feed-forward's width. plain_block.py defines what a block computes, and sublayers.py computes the
@@ -28,8 +28,9 @@ class Block(FlatLayer):
         self.traits = spec.traits
         self.head_size = spec.head_size
         self.heads, self.kv_heads = spec.heads // tp.size, spec.kv_heads // tp.size  # this rank's
-        self.recompute = False  # whether to keep only the input, and run the forward again in the backward pass
-        self.backend = backend  # of the pointwise kernels. None takes a CPU's, but not a GPU's, which training checks
+        self.recompute = False  # whether to use activation checkpointing
+        # The backend of the pointwise kernels. None uses a CPU's, but not a GPU's, which must be checked first.
+        self.backend = backend
 
         self.attention_norm = self._norm("attention_norm", spec.hidden)
         widths = {"query": spec.query_width, "key": spec.key_width, "value": spec.key_width}
@@ -50,7 +51,7 @@ class Block(FlatLayer):
         return Affine(gain, None if self.traits.rms_norm else self.reserve({f"{name}.bias": (width,)}))
 
     def _linear(self, outputs: dict[str, int], inputs: int, split_dim: int) -> Affine:
-        """Layers that read the same input, as one product. `outputs` has each one's name and width."""
+        """Reserves linear layers that share an input, and so one matmul. `outputs` has each one's name and width."""
         weight = self.reserve({f"{name}.weight": (width, inputs) for name, width in outputs.items()}, split_dim)
         if outputs.keys().isdisjoint(self.traits.biases):
             return Affine(weight, None)
@@ -60,11 +61,12 @@ class Block(FlatLayer):
     def forward(
         self, x: Tensor, attend: Attend, dropout: Dropout, rows: Tensor | None, angles: Tensor | None
     ) -> Tensor:
-        """Returns the new states of `rows`, or of all if that is None. The others serve only as keys and values.
+        """Returns the new hidden states of the tokens at `output_indices`, or of all tokens if that is None.
 
-        `angles` are rotary.py's, for all rows, if the architecture has them.
+        The other tokens serve only as keys and values. `cos_sin` is from rotary.py and covers all tokens, if the
+        architecture uses RoPE.
         """
-        is_empty = (x if rows is None else rows).size(0) == 0  # which is no grid that CUDA can launch
+        is_empty = (x if rows is None else rows).size(0) == 0  # CUDA cannot launch an empty grid
         backend = self.backend or ("cpu" if x.is_cpu else "batched")
         pointwise = None if is_empty else functions_of(backend, x.dtype)
         views = Views(self, parts(x.size(0)) if pointwise else 1)

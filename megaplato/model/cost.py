@@ -1,17 +1,19 @@
-"""What the network costs, in the multiply-adds of its matrix products. MFU, the pipeline's split and ZeRO's buffer
-sizes all come from these formulas.
+"""Counts the multiply-adds of the network's matmuls.
+
+MFU, the pipeline's split and ZeRO's buffer sizes all come from these formulas.
 """
 
 from megaplato.data.batch import Pass
 from megaplato.model.spec import ModelSpec
 
-# A multiply-add is two operations, and the backward pass has two products for each one of the forward pass.
+# A multiply-add is two operations, and the backward pass has two matmuls for each one of the forward pass.
 TRAINING_FLOPS_PER_MULTIPLY_ADD = 2 * 3
 
 
 def layer_cost(spec: ModelSpec, rows: float, queries: float, visible_pairs: int = 0) -> float:
-    """One block makes keys and values for all `rows`, and does the rest of its work for `queries` of them.
+    """Returns the multiply-adds of one forward pass through one block.
 
+    The block makes keys and values for all `tokens`, and does the rest of its work for `queries` of them.
     `visible_pairs` counts the pairs of a query and a key that the mask allows.
     """
     keys_and_values = 2 * spec.hidden * spec.key_width * rows
@@ -22,25 +24,31 @@ def layer_cost(spec: ModelSpec, rows: float, queries: float, visible_pairs: int 
 
 
 def layer_weights(spec: ModelSpec) -> int:
-    """The entries of a block's matrices that a token meets."""
+    """Returns the number of a block's matrix weights that are active for each token."""
     if spec.wrapped:
         return int(spec.anatomy.row_cost / spec.layers)
     return int(layer_cost(spec, rows=1, queries=1))
 
 
 def head_cost(spec: ModelSpec, rows: float) -> float:
-    """Of logits over the vocabulary."""
+    """Returns the multiply-adds of the logits of `tokens` tokens, scaled by `trained_share`."""
     transform = spec.hidden**2 if spec.traits.head_transform else 0
     return trained_share(spec) * (transform + spec.hidden * spec.vocab_size) * rows
 
 
 def trained_share(spec: ModelSpec) -> float:
-    """A frozen matrix has no gradient of its own, and so two of training's three products. Adapters are not counted."""
+    """Returns the fraction of training's matmuls that this model needs.
+
+    A frozen matrix has no gradient of its own, and so needs two of the three. Adapters are not counted.
+    """
     return 2 / 3 if spec.lora.rank else 1
 
 
 def pass_cost(spec: ModelSpec, inputs: Pass) -> float:
-    """Of all layers. The last one has queries for the read rows only."""
+    """Returns the multiply-adds of one forward pass through all layers.
+
+    The last layer has queries only for the output tokens. Frozen matrices are scaled by `trained_share`.
+    """
     if spec.wrapped:  # whose last layer is like the others. Each is counted as attention with no window
         attention = spec.layers * 2 * spec.query_width * inputs.packing.visible_pairs
         return trained_share(spec) * spec.anatomy.row_cost * inputs.rows + attention

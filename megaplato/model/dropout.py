@@ -9,9 +9,9 @@ from megaplato_kernels.dropout import Mask, keep_mask
 
 @dataclass(frozen=True)
 class Dropout:
-    """Dropout whose mask follows from a seed and from where it is used, so there is no random state to save.
+    """Applies dropout whose mask depends only on a seed and on where it is used, so there is no random state to save.
 
-    Each caller narrows the place with `at`: the step, then the micro-batch, the pass, the layer and the sublayer.
+    Each caller derives a new seed with `at`: for the step, then the micro-batch, the pass, the layer and the sublayer.
     """
 
     rate: float = 0.0

@@ -7,7 +7,7 @@ from megaplato.parallel.tensor import TensorGroup
 
 
 class LanguageHead(Layer):
-    """From states, [rows, hidden], to logits over this rank's part of the token table, as in BERT and PLATO-2."""
+    """Maps hidden states to logits over this rank's part of the vocabulary, as BERT's and PLATO-2's heads do."""
 
     def __init__(self, spec: ModelSpec, tp: TensorGroup) -> None:
         super().__init__(tp)

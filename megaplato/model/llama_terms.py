@@ -32,7 +32,7 @@ LLAMA3_KEYS = {  # by the fields of RopeConfig
 
 
 def their_name(name: str, modules: Mapping[str, str]) -> str:
-    """The family's name for one of megaplato's parameters, by a table such as MODULES."""
+    """Returns transformers' name for one of megaplato's tensors, by a mapping such as MODULES."""
     module, _, kind = name.rpartition(".")
     layer = ""
     if module.startswith("blocks."):

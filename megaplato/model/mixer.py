@@ -1,6 +1,7 @@
-"""How a network's rows see one another. All else in it works on each row alone.
+"""Token mixers: the only operations through which one token sees another.
 
-A backbone is given a mixer with its rows, so the same layers run over packed trees or against a cache.
+Everything else in a network works on each token alone. A backbone is given a mixer with its inputs, so the same layers
+run over packed trees or against a KV cache.
 """
 
 from dataclasses import dataclass
@@ -17,27 +18,33 @@ from megaplato_kernels.recurrence import tree_convolution, tree_delta_rule
 
 
 class Mixer(Protocol):
-    """`site` tells the calls of one pass apart, and is the same in every pass. In our backbone it is the layer."""
+    """Provides attention, the causal convolution and the gated delta rule.
+
+    `site` numbers the calls within a forward pass, in the same way in every pass. In our backbone it is the layer.
+    """
 
     def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        """`q` and the result are [queries, heads, size], and `k` and `v` [rows, kv heads, size].
+        """Computes attention. `q` and the result are [queries, heads, size], `k` and `v` [tokens, kv heads, size].
 
-        Every row has a query or, in the last layer of our backbone, only the read rows do.
+        Every token has a query, except in the last layer of our backbone, where only the output tokens do.
         """
 
     def convolve(self, site: int, x: Tensor, weight: Tensor) -> Tensor:
-        """A causal convolution of each channel of `x`, [rows, channels]. The last of [channels, taps] is its own."""
+        """Convolves `x`, [tokens, channels], causally with `weight`, [channels, taps].
+
+        The last tap applies to the token itself.
+        """
 
     def recur(self, site: int, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        """The gated delta rule. The first three are [rows, heads, size], and the last two [rows, heads]."""
+        """Applies the gated delta rule. q, k and v are [tokens, heads, size], and the last two [tokens, heads]."""
 
 
 @dataclass(frozen=True)
 class PackedMixer:
-    """For samples or trees that lie end to end."""
+    """Mixes the tokens of packed samples or trees, with no cache."""
 
     packing: Packing
-    read_packing: Packing  # with queries for the read rows only
+    read_packing: Packing  # with queries for the output tokens only
     backend: Backend | None
     dropout: Dropout = NO_DROPOUT
     tp_rank: int = 0  # tensor-parallel ranks hold different heads, so their dropout masks differ

@@ -1,7 +1,7 @@
 """What a block computes, in plain PyTorch under autograd.
 
 This is the definition. It runs wherever there are no pointwise kernels, and sublayers.py must give the same results.
-Tensors are [rows, features], or [rows, heads, head size].
+Tensors are [tokens, features], or [tokens, heads, head size].
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 @dataclass
 class BlockPass:
-    """One forward pass through one block, with the arguments of `Block.forward`."""
+    """Holds the arguments of `Block.forward`, for one forward pass through one block."""
 
     block: "Block"
     views: Views
@@ -34,12 +34,12 @@ class BlockPass:
     angles: Tensor | None
 
     def dropouts(self) -> tuple[Dropout, Dropout, Dropout]:
-        """Those after attention, after the activation, and after the feed-forward layer."""
+        """Returns the dropouts after attention, after the activation, and after the feed-forward layer."""
         inner = self.dropout.at("inner", self.block.tp.rank) if self.block.traits.inner_dropout else NO_DROPOUT
         return self.dropout.at("attention"), inner, self.dropout.at("ffn")
 
     def read(self, x: Tensor) -> Tensor:
-        """The rows whose new states are wanted."""
+        """Selects the tokens whose new hidden states are wanted."""
         return x if self.rows is None else x.index_select(0, self.rows)
 
     def read_angles(self) -> Tensor | None:
@@ -79,11 +79,11 @@ class PlainBlock(BlockPass):
         return self._row_parallel(inner, block.down)
 
     def _column_parallel(self, x: Tensor, linear: Affine) -> Tensor:
-        """A linear layer of which this rank makes some of the outputs."""
+        """Applies a linear layer of which this rank computes some of the output features."""
         return self._biased(self.views.product(x, linear.weight), linear)
 
     def _row_parallel(self, x: Tensor, linear: Affine) -> Tensor:
-        """One of which it has some of the inputs, so that the ranks sum their products."""
+        """Applies a linear layer of which this rank has some of the input features. The ranks sum their results."""
         return self._biased(self.block.tp.leave(self.views.product(x, linear.weight)), linear)
 
     def _biased(self, x: Tensor, linear: Affine) -> Tensor:
@@ -96,13 +96,13 @@ class PlainBlock(BlockPass):
         return F.rms_norm(x, gain.shape, gain, eps)
 
     def _head_norm(self, x: Tensor, norm: Affine) -> Tensor:
-        """The ranks have different heads under one gain, so they sum its gradient."""
+        """Applies RMSNorm to each head. The ranks' different heads share one weight, so they sum its gradient."""
         gain = self.block.tp.enter(self.views.vector(norm.weight, x))
         return F.rms_norm(x, gain.shape, gain, self.block.traits.eps)
 
 
 def _turned(x: Tensor, angles: Tensor | None) -> Tensor:
-    """RoPE: each pair of columns i and i + size / 2 turns by its row's angle."""
+    """Applies RoPE: it rotates each pair of features i and i + size / 2 by its token's angle for that pair."""
     if angles is None:
         return x
     (left, right), (cos, sin) = x.chunk(2, 2), angles[:, :, None]

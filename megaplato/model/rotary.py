@@ -1,4 +1,4 @@
-"""Rotary positions (RoPE): each pair of a head's columns turns by its own frequency times the row's position."""
+"""Rotary position embeddings (RoPE): each pair of a head's features rotates by its frequency times the position."""
 
 import math
 
@@ -9,7 +9,7 @@ from megaplato.model.spec import ModelSpec
 
 
 def angles_of(positions: Tensor, spec: ModelSpec) -> Tensor:
-    """The cosines and sines for all layers: [2, rows, head size / 2], in float32."""
+    """Returns the cosines and sines that all layers use: [2, tokens, head size / 2], in float32."""
     rope, size = spec.rope, spec.head_size
     frequencies = 1 / rope.theta ** (torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size)
     if rope.factor != 1:

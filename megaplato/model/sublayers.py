@@ -1,8 +1,9 @@
-"""plain_block.py's block in steps that each call a kernel, and have their backward pass written out.
+"""The block of plain_block.py, as autograd functions that call fused kernels and have explicit backward passes.
 
-A step does its pointwise work in one pass over memory, and keeps less for the backward pass than autograd would.
-Under tensor parallelism, `_Project` and `_Activate` are column-parallel: the ranks sum the input's gradient, while they
-compute the weight's. The steps that add are row-parallel: the ranks sum the output. Tensors are [rows, features].
+Each function does its pointwise work in one pass over memory, and saves less for the backward pass than autograd would.
+Under tensor parallelism, `_Project` and `_Activate` are column-parallel: the ranks all-reduce the input's gradient
+while they compute the weight's. `_Add` and `_AddAndNorm` are row-parallel: the ranks all-reduce the output. Tensors are
+[tokens, features].
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from megaplato_kernels.pointwise import Pointwise
 
 
 class Heads(NamedTuple):
-    """The queries, the keys or the values among a projection's outputs, and what is then done to each head."""
+    """Describes the queries, the keys or the values in a projection's output: their heads, and any norm and RoPE."""
 
     number: int
     norm: Affine | None = None
@@ -58,12 +59,12 @@ class FusedBlock(BlockPass):
         return self.attend(block.index, q, k, v).flatten(1)
 
     def _take(self, step: Any, *arguments: Any) -> Any:
-        """In decoding, autograd's own work on a step would take longer than the step."""
+        """Applies an autograd function. Without gradients it bypasses autograd, whose overhead dominates decoding."""
         return step.apply(self, *arguments) if torch.is_grad_enabled() else step.forward(_Unsaved(), self, *arguments)
 
 
 class _Unsaved:
-    """A step's context, where no backward pass will follow."""
+    """Replaces an autograd context where no backward pass will follow."""
 
     def save_for_backward(self, *_: Tensor | None) -> None: ...
 
@@ -106,7 +107,7 @@ def _norm(x: Tensor, branch: Tensor | None, mask: Mask, run: FusedBlock, norm: A
 
 
 def _head_norm_backward(grad: Tensor, saved: Sequence[Tensor], run: FusedBlock, norm: Affine) -> None:
-    """In place. The ranks have different heads under one gain, so they sum its gradient."""
+    """Backpropagates through a per-head norm, in place. The ranks' heads share a weight, so they sum its gradient."""
     d_gain, gain = run.views.gradient(norm.weight), run.views.value(norm.weight)
     own = d_gain.new_empty(d_gain.shape)
     by_head = grad.contiguous().flatten(0, 1)
@@ -117,7 +118,7 @@ def _head_norm_backward(grad: Tensor, saved: Sequence[Tensor], run: FusedBlock, 
 
 
 class _Norm(torch.autograd.Function):
-    """x and norm(x). With this x as the residual, its gradient is added within the norm's backward."""
+    """Returns x and norm(x). If the returned x is the residual, its gradient is added inside the norm's backward."""
 
     @staticmethod
     def forward(ctx: Any, run: FusedBlock, x: Tensor, norm: Affine) -> tuple[Tensor, Tensor]:
@@ -137,11 +138,11 @@ class _Norm(torch.autograd.Function):
 
 
 class _Project(torch.autograd.Function):
-    """linear(x), cut into `parts` of [rows, heads, head size]."""
+    """Computes linear(x), split into `parts` of [tokens, heads, head size]."""
 
     @staticmethod
     def forward(ctx: Any, run: FusedBlock, x: Tensor, linear: Affine, parts: Sequence[Heads]) -> tuple[Tensor, ...]:
-        """Norms and turns work in place, so that q, k and v stay side by side."""
+        """Applies the norms and RoPE in place, so that q, k and v stay slices of one tensor."""
         counts = [part.number for part in parts]
         outputs = _columns(x, run, linear).view(x.size(0), sum(counts), -1).split_with_sizes(counts, 1)
         saved = []  # three tensors for each norm
@@ -173,9 +174,9 @@ class _Project(torch.autograd.Function):
 
 
 class _Activate(torch.autograd.Function):
-    """dropout(gelu(linear(x))), or swiglu(linear(x)).
+    """Computes dropout(gelu(linear(x))), or swiglu(linear(x)).
 
-    Its backward overwrites the gradient that it is given, which only a step that adds may have made.
+    Its backward overwrites the gradient that it is given, so its output must go only to `_Add` or `_AddAndNorm`.
     """
 
     @staticmethod
@@ -199,7 +200,7 @@ class _Activate(torch.autograd.Function):
 
 
 class _Add(torch.autograd.Function):
-    """residual + dropout(linear(x))."""
+    """Computes residual + dropout(linear(x))."""
 
     @staticmethod
     def forward(ctx: Any, run: FusedBlock, residual: Tensor, x: Tensor, linear: Affine, mask: Mask) -> Tensor:
@@ -216,7 +217,7 @@ class _Add(torch.autograd.Function):
 
 
 class _AddAndNorm(torch.autograd.Function):
-    """The result of `_Add`, and its norm."""
+    """Computes residual + dropout(linear(x)), and returns that sum and its norm."""
 
     @staticmethod
     def forward(

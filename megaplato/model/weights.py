@@ -1,4 +1,4 @@
-"""Where weights come from. A source gives one whole tensor at a time, so nobody has to hold the whole model."""
+"""Sources of weights. A source gives one whole tensor at a time, so nobody has to hold the whole model."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from megaplato.seeds import derive_seed
 from megaplato.text.tokenizers import Tokenizer
 
 Weights = Callable[[str], Tensor]  # from a parameter's name to its whole value
-Shapes = dict[str, tuple[int, ...]]  # of whole tensors, by name
+Shapes = dict[str, tuple[int, ...]]  # the shapes of whole tensors, by name
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -25,9 +25,10 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def fresh_weights(shapes: Shapes, std: float, seed: int, device: torch.device) -> Weights:
-    """Matrices and tables are normal, cut at two deviations; biases are 0 and gains 1.
+    """Returns the weights of an untrained model.
 
-    A tensor depends on the seed and its name alone, so every parallel layout starts from the same model.
+    Matrices and embeddings are normal, truncated at two standard deviations. Biases are 0, and the norms' weights 1. A
+    tensor depends on the seed and its name alone, so every parallel layout starts from the same model.
     """
 
     def draw(name: str) -> Tensor:
@@ -44,11 +45,11 @@ def fresh_weights(shapes: Shapes, std: float, seed: int, device: torch.device) -
 
 @dataclass(frozen=True)
 class Base:
-    """Where the weights under an adapter are, and how to know them. storage/bases.py reads them."""
+    """Says where an adapter's base model is, with checksums to recognise it by. storage/bases.py reads it."""
 
     place: str  # a name on the hub, or the absolute path of a folder in Hugging Face's format or in ours
     revision: str | None = None  # the commit on the hub
-    crc32: dict[str, int] = field(default_factory=dict)  # of each tensor
+    crc32: dict[str, int] = field(default_factory=dict)  # each tensor's checksum, by name
 
     @property
     def hub_name(self) -> str | None:
@@ -57,11 +58,11 @@ class Base:
 
 @dataclass(frozen=True)
 class StoredModel:
-    """A model whose weights are still on disk: in a model folder, a checkpoint or another project's files."""
+    """Describes a model whose weights are still on disk: in a model folder, a checkpoint or another project's files."""
 
     spec: ModelSpec
     tokenizer: Tokenizer
-    shapes: Shapes  # of the tensors that `weights` has
+    shapes: Shapes  # for the tensors that `weights` has
     weights: Weights
     name: str = "the model"  # for messages
     evaluator: "StoredModel | None" = None  # a second model that is kept with this one, to rank its replies
@@ -74,7 +75,7 @@ class StoredModel:
 
     @property
     def is_worse_for_training(self) -> bool:
-        """Whether its last run validated before the first step, and these weights did no better."""
+        """Returns whether its last run validated before the first step, and these weights have no lower loss."""
         facts = self.history[-1] if self.history else {}
         before, after = facts.get("before"), facts.get("after")
         return bool(before and after and not after["loss"] < before["loss"])

@@ -1,7 +1,7 @@
 """A layer whose many tensors lie end to end in two or three flat parameters.
 
-ZeRO-3's work on the host, and its collectives, go by the parameter. A block has up to 16 tensors, and would keep a GPU
-waiting. So it has one parameter for all its matrices, and one for its vectors:
+ZeRO-3's host overhead and its number of collectives grow with the number of parameters. A block has up to 16 tensors,
+and would keep a GPU waiting. So it has one parameter for all its matrices, and one for its vectors:
 
     matrices   | query.weight | key.weight | value.weight | output.weight | up.weight | down.weight |
     vectors    | attention_norm.weight | attention_norm.bias | query.bias | key.bias | value.bias | ...
@@ -10,8 +10,9 @@ Under tensor parallelism the vectors that are split get a third, since the gradi
 Checkpoints and model folders know nothing of this: they name the tensors.
 
 Autograd never sees a view of such a parameter. It would keep the view for the backward pass, and with it the gathered
-weights that ZeRO-3 has let go. Instead a function keeps a `Span`, and cuts the view when it needs it. Its backward
-writes the tensor's gradient into a flat buffer, which autograd gets whole, with no copy, once all of it is written.
+weights that ZeRO-3 has released. Instead a function saves a `FlatSlice`, and makes the view when it needs it. Its
+backward writes the tensor's gradient into a flat buffer, which autograd gets whole, with no copy, once all of it is
+written.
 """
 
 import math
@@ -27,7 +28,7 @@ MATRICES = "matrices"
 
 
 class Span(NamedTuple):
-    """Where a tensor lies in a flat parameter."""
+    """Locates a tensor in a flat parameter."""
 
     parameter: str
     start: int
@@ -43,7 +44,7 @@ class Span(NamedTuple):
 
 
 class Affine(NamedTuple):
-    """A linear layer's matrix and bias, or a norm's gain and shift."""
+    """Locates the weight and any bias of a linear layer or a norm."""
 
     weight: Span
     bias: Span | None
@@ -53,10 +54,10 @@ class Affine(NamedTuple):
 
 
 class FlatLayer(Layer):
-    """A subclass reserves its tensors, and then calls `allocate`. Its `forward` uses them through `Views`."""
+    """Stores its tensors in flat parameters. A subclass calls `reserve`, then `allocate`, and uses `FlatViews`."""
 
     def reserve(self, shapes: dict[str, tuple[int, ...]], split_dim: int | None = None) -> Span:
-        """Makes room for tensors of one width, which the tensor group must divide. The span stacks their rows."""
+        """Makes room for tensors of one width, which the tensor group must divide. The result stacks their rows."""
         placements = {name: self.placement(whole, split_dim) for name, whole in shapes.items()}
         first = next(iter(placements.values()))
         vectors = "split_vectors" if first.split else "vectors"
@@ -75,14 +76,14 @@ class FlatLayer(Layer):
 
 
 class Views:
-    """A flat layer's tensors and their gradients, for one forward pass and its backward.
+    """Provides a flat layer's tensors and their gradients, for one forward pass and its backward.
 
-    Plain PyTorch uses each tensor once, through `product` or `vector`. A backward pass that is written out uses `value`
-    and `gradient`.
+    Code under autograd uses each tensor once, through `matmul` or `vector`. An explicit backward pass uses `value` and
+    `gradient`.
     """
 
     def __init__(self, layer: FlatLayer, parts: int) -> None:
-        """The gradient of a vector is written as `parts` rows, which are added up at the end."""
+        """Starts a pass. A vector's gradient is written as `parts` partial sums, which are added up at the end."""
         self._sizes = layer.sizes
         self._parameters: dict[str, Tensor] = {name: getattr(layer, name) for name in layer.sizes}
         self._parts = parts
@@ -96,11 +97,14 @@ class Views:
         return x
 
     def product(self, x: Tensor, matrix: Span) -> Tensor:
-        """x @ matrix.T."""
+        """Returns x @ matrix.T, under autograd."""
         return _Product.apply(x, self, matrix) if torch.is_grad_enabled() else product(x, self.value(matrix), None)
 
     def vector(self, span: Span, before: Tensor) -> Tensor:
-        """Its gradient is written ahead of that of `before`, which is any tensor that comes from the layer's input."""
+        """Returns a bias or a norm's weight, under autograd.
+
+        `before` is any tensor computed from the layer's input. The vector's gradient is written ahead of that tensor's.
+        """
         return _Vector.apply(before, self, span) if torch.is_grad_enabled() else self.value(span)
 
     def value(self, span: Span) -> Tensor:
@@ -109,7 +113,7 @@ class Views:
         return flat.as_strided(span.shape, strides, flat.storage_offset() + span.start)
 
     def gradient(self, span: Span) -> Tensor:
-        """Where to write it. The backward pass must write every tensor's, and only once."""
+        """Returns the buffer for a tensor's gradient. The backward pass must write every tensor's exactly once."""
         name = span.parameter
         if name not in self._gradients:
             shape = [self._sizes[name]] if name == MATRICES else [self._parts, self._sizes[name]]
@@ -118,7 +122,7 @@ class Views:
         return written.view(span.shape) if name == MATRICES else written
 
     def take_gradient(self, name: str) -> Tensor:
-        """It keeps no reference to it, or autograd would copy it."""
+        """Returns a flat parameter's gradient, and drops its own reference, since autograd would otherwise copy it."""
         flat = self._gradients.pop(name)
         return flat if name == MATRICES else flat.sum(0)
 
@@ -139,7 +143,7 @@ class _Product(torch.autograd.Function):
 
 
 class _Vector(torch.autograd.Function):
-    """A copy, which autograd may keep."""
+    """Returns a copy of a vector, which autograd may safely save."""
 
     @staticmethod
     def forward(ctx: Any, _before: Tensor, views: Views, span: Span) -> Tensor:

@@ -11,12 +11,14 @@ The ranks form an array of shape [pp, dp, tp]. With 2 along each axis:
     pipeline groups   {0 4} {1 5} {2 6} {3 7}    pass activations forward and gradients back
     model groups      {0 1 4 5} {2 3 6 7}        together make one replica of the whole model
 
-A data group is an array again, of shape [copies, shard]. With 8 replicas and a shard of 4:
+A data group is an array again, of shape [replicate, shard], as in hybrid sharding (HSDP). With 8 replicas and a shard
+of 4:
 
-    shard groups      {0 1 2 3} {4 5 6 7}        ZeRO cuts the weights among these, so they talk for every layer
-    copy groups       {0 4} {1 5} {2 6} {3 7}    hold the same cut, and add up its gradient once a step
+    shard groups      {0 1 2 3} {4 5 6 7}        ZeRO shards the weights over these, so they communicate for every layer
+    replicate groups  {0 4} {1 5} {2 6} {3 7}    hold replicas of one shard, and all-reduce its gradient once a step
 
-Tensor groups and then shard groups talk most. Their ranks are consecutive, which keeps them inside a node if they fit.
+Tensor groups and then shard groups communicate most. Their ranks are consecutive, which keeps them inside a node if
+they fit.
 """
 
 from dataclasses import dataclass
@@ -33,7 +35,7 @@ from megaplato.parallel.tensor import TensorGroup
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelLayout:
-    """How a job's tp x pp x dp ranks divide the work. planner/layouts.py makes them."""
+    """Says how a job's tp x pp x dp ranks divide the work. planner/layouts.py creates these."""
 
     tp: int  # tensor parallelism: the ranks that split each layer
     pp: int  # pipeline parallelism: the ranks that the layers are dealt to
@@ -42,11 +44,12 @@ class ParallelLayout:
     zero: int  # as parallel.zero
     chunks: int  # pipeline stages on each pipeline rank. With more than one, the schedule is interleaved
     held: bool  # whether a rank keeps its layers gathered, and reduces their gradients once a step
-    micro_tokens: int  # the most rows in a micro-batch
-    recomputed: int  # how many of a rank's layers, from its first, are recomputed
+    micro_tokens: int  # the most tokens in a micro-batch
+    recomputed: int  # how many of a rank's layers, from its first, use activation checkpointing
 
     @property
     def copies(self) -> int:
+        """Returns how many ranks hold a replica of each shard."""
         return self.dp // self.shard
 
     def __str__(self) -> str:
@@ -75,23 +78,23 @@ def _own_group(world: dist.ProcessGroup, groups: tuple[tuple[int, ...], ...], ti
 
 
 def sum_over(group: dist.ProcessGroup | None, x: Tensor) -> Tensor:
-    """In place, over the group or, given None, the whole job."""
+    """Sums `x` in place over the group, or over the whole job if that is None, and returns it."""
     if dist.get_world_size(group) > 1:
         dist.all_reduce(x, group=group)
     return x
 
 
 class Grid:
-    """This rank's process groups. Every rank must build it at the same point, since making a group is collective.
+    """Holds this rank's process groups. Every rank must build it at the same point, since making a group is collective.
 
     Its methods are the `mpu` (model parallel unit) interface that DeepSpeed calls. To DeepSpeed, the shard group is all
     the replicas that there are. Its attributes are:
 
-    - `tp`, `dp`, `shard`, `copies` and `model`: this rank's groups of those kinds.
+    - `tp`, `dp`, `shard`, `replicate` and `model`: this rank's groups of those kinds.
     - `stage`: this rank's position in the pipeline, which is also the first pipeline stage that it runs.
     - `pp`: its pipeline group. Only a layout with a pipeline has it.
-    - `ends`: the first and last ranks of that group, which both hold the token table. The ranks between have a group
-      that they never use. Only a layout with a pipeline has it.
+    - `ends`: the first and last ranks of that group, which both hold the token embedding. The ranks between have a
+      group that they never use. Only a layout with a pipeline has it.
     """
 
     def __init__(self, layout: ParallelLayout, device: torch.device, timeout: timedelta) -> None:
@@ -122,7 +125,7 @@ class Grid:
             dist.all_reduce(torch.zeros(1, device=device), group=self.pp)
 
     def axes(self) -> dict[dist.ProcessGroup | None, str]:
-        """A name for each group. One that serves several axes gets that of the axis that talks most."""
+        """Returns a name for each group. One that serves several axes is named for the one that communicates most."""
         groups = {name: getattr(self, name, None) for name in ("model", "dp", "ends", "pp", "copies", "shard")}
         return {group: name for name, group in (groups | {"tp": self.tp.group}).items() if group is not None}
 

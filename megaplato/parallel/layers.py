@@ -1,14 +1,14 @@
 """The layers that hold the model's parameters. Some are split over a tensor group of `tp` ranks (see tensor.py).
 
-Activations have no batch axis: they are [rows, features], with a row for each token of the micro-batch.
+Activations have no batch axis: they are [tokens, features], for all tokens of the micro-batch.
 
-    layer                  a rank's weight           input                   output
-    Table                  [entries, width]          ids [rows]              [rows, width]
-    Codebook               [entries, width]          [rows, entries]         [rows, width], or the reverse
-    Norm, RmsNorm          [width]                   [rows, width]           [rows, width]
-    Linear                 [outputs, inputs]         [rows, inputs]          [rows, outputs]
-    VocabTable             [vocab / tp, width]       ids [rows]              [rows, width]
-                                                     or [rows, width]        logits [rows, vocab / tp]
+    layer                    a rank's weight        input                  output
+    Embedding                [entries, width]       ids [tokens]           [tokens, width]
+    Codebook                 [entries, width]       [tokens, entries]      [tokens, width], or the reverse
+    LayerNorm, RMSNorm       [width]                [tokens, width]        [tokens, width]
+    Linear                   [outputs, inputs]      [tokens, inputs]       [tokens, outputs]
+    VocabParallelEmbedding   [vocab / tp, width]    ids [tokens]           [tokens, width]
+                                                    or [tokens, width]     logits [tokens, vocab / tp]
 
 With one rank they are the plain layers. Parameters start uninitialised. Their values are filled in later, by name and
 from whole tensors, so that they do not depend on the layout of the ranks.
@@ -32,7 +32,10 @@ from megaplato_kernels.scores import layer_product, table_scores
 
 
 class Placement(NamedTuple):
-    """The box that this rank holds of a whole tensor. The second half of a [4, 8] by columns is [4, 4] at (0, 4)."""
+    """Locates the box (a rectangular slice) of a whole tensor that tensor parallelism gives this rank.
+
+    For example, the right half of a [4, 8] matrix has the size (4, 4) and the corner (0, 4).
+    """
 
     whole: tuple[int, ...]  # the whole tensor's shape
     corner: tuple[int, ...]  # the index of the box's first element in the whole
@@ -41,7 +44,7 @@ class Placement(NamedTuple):
 
     @classmethod
     def of_whole(cls, shape: tuple[int, ...]) -> "Placement":
-        """A tensor of any shape, not split. A box has at most two axes, so any before the last count as one."""
+        """Returns the placement of an unsplit tensor. A box has at most two axes, so all before the last are merged."""
         size = (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape),)
         return cls(shape, (0,) * len(size), size, split=False)
 
@@ -50,10 +53,10 @@ Contents = dict[str, dict[str, Placement]]  # by parameter, and then by tensor
 
 
 class Layer(nn.Module):
-    """A module that records the placement of each of its tensors.
+    """Extends `nn.Module` to record the placement of each of its tensors.
 
     Use a layer's parameters only inside its `forward`: ZeRO-3 gathers them just before, and releases them after. That
-    is why a table with two uses has one `forward` that does both.
+    is why an embedding with two uses has one `forward` that does both.
     """
 
     def __init__(self, tp: TensorGroup = UNSPLIT) -> None:
@@ -63,7 +66,7 @@ class Layer(nn.Module):
         self.contents: Contents = {}
 
     def placement(self, whole: tuple[int, ...], split_dim: int | None) -> Placement:
-        """This rank's box of a tensor of shape `whole`, split along `split_dim` if given."""
+        """Returns this rank's box of a tensor of shape `full_shape`, split along `split_dim` if that is given."""
         corner = [0] * len(whole)
         size = list(whole)
         if split_dim is not None:
@@ -73,7 +76,7 @@ class Layer(nn.Module):
         return Placement(whole, tuple(corner), tuple(size), split=split_dim is not None and self.tp.size > 1)
 
     def parameter(self, name: str, whole: tuple[int, ...], *, split: bool = False) -> nn.Parameter:
-        """Makes this rank's uninitialised box of a parameter of shape `whole`, which may be `split` by rows."""
+        """Creates this rank's uninitialised box of a parameter of shape `full_shape`, which may be `split` by rows."""
         self.contents[name] = {name: self.placement(whole, 0 if split else None)}
         # Every rank of the group allocates the same shape. ZeRO's flat buffers are then laid out alike on all of them,
         # so they round alike, and their copies of the replicated weights stay equal.
@@ -82,7 +85,7 @@ class Layer(nn.Module):
 
 
 def contents(model: nn.Module) -> Contents:
-    """The tensors in each of the model's parameters, all by their full names."""
+    """Returns the placement of each tensor in each of the model's parameters, all by their full names."""
     found: Contents = {}
     for path, layer in model.named_modules():
         if isinstance(layer, Layer):
@@ -92,7 +95,7 @@ def contents(model: nn.Module) -> Contents:
 
 
 class Table(Layer):
-    """An embedding table that every rank holds whole, such as that of the positions."""
+    """Looks ids up in an embedding that every rank holds whole, such as that of the positions."""
 
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
@@ -103,22 +106,23 @@ class Table(Layer):
 
 
 class Codebook(Layer):
-    """A few vectors, such as the latent's, that every rank holds whole."""
+    """Holds a few vectors, such as the latent's. Every rank has them all."""
 
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
         self.weight = self.parameter("weight", (rows, width))
 
     def forward(self, x: Tensor, bias: Tensor | None = None, *, score: bool = False) -> Tensor:
-        """Mixes the vectors by the weights `x`: [rows, entries] to [rows, width].
+        """Mixes the vectors by the weights `x`: [tokens, entries] to [tokens, width].
 
-        With `score`, scores the states `x` against the vectors and adds `bias`: [rows, width] to [rows, entries].
+        With `score`, it scores the hidden states `x` against the vectors and adds `bias`: [tokens, width] to [tokens,
+        entries].
         """
         return linear(x, self.weight, bias) if score else x @ self.weight
 
 
 class RmsNorm(Layer):
-    """Divides by the root mean square, and applies a gain."""
+    """Divides by the root mean square, and multiplies by a weight."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -130,7 +134,7 @@ class RmsNorm(Layer):
 
 
 class Norm(Layer):
-    """Layer normalisation, with a gain and a bias."""
+    """Applies layer normalisation, with a weight and a bias."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -144,12 +148,12 @@ class Norm(Layer):
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x @ weight.T + bias. Decoding has few rows against a large matrix, the shape that `layer_product` is for."""
+    """Returns x @ weight.T + bias. In inference mode it uses the kernels for a few tokens and a large matrix."""
     return layer_product(x, weight, bias) if torch.is_inference_mode_enabled() else linear(x, weight, bias)
 
 
 class Linear(Layer):
-    """A linear layer that every rank holds whole."""
+    """Applies a linear layer that every rank holds whole."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -161,15 +165,15 @@ class Linear(Layer):
 
 
 class Targets(NamedTuple):
-    """The tokens whose log-probabilities are wanted in place of the logits, which are then never held whole."""
+    """Asks the output layer for these tokens' log-probabilities in place of logits, which are then never held whole."""
 
-    ids: Tensor  # [rows]
-    backend: Backend | None  # of the bag-of-words kernels
+    ids: Tensor  # [tokens]
+    backend: Backend | None  # for the bag-of-words kernels, which compute the softmax
     summed: bool  # whether only their sum is wanted, whose gradient is cheaper
 
 
 class VocabTable(Layer):
-    """The token table, or the output layer, or both. Each rank holds the rows of one range of ids, `ids`."""
+    """Serves as the token embedding, the output layer, or both. Each rank holds the rows of one range of ids."""
 
     def __init__(self, vocab_size: int, width: int, tp: TensorGroup) -> None:
         super().__init__(tp)
@@ -177,13 +181,13 @@ class VocabTable(Layer):
         self.weight = self.parameter("weight", (vocab_size, width), split=True)
 
     def forward(self, x: Tensor, bias: Tensor | None = None, targets: Targets | None = None) -> Tensor:
-        """Embeds or scores, by the type of `x`.
+        """Embeds ids or scores hidden states, according to the dtype of `x`.
 
-        Integer ids, [rows], give their embeddings, [rows, width], on every rank. Floating-point states, [rows, width],
-        give the logits of this rank's ids, [rows, len(ids)], with this rank's part of `bias` added.
+        Integer ids, [tokens], give their embeddings, [tokens, width], on every rank. Hidden states, [tokens, width],
+        give the logits of this rank's ids, [tokens, len(ids)], with this rank's part of `bias` added.
 
-        With `targets`, states give each target's log-probability under a softmax over the whole vocabulary, in float32
-        and on every rank. The ranks exchange a few numbers for each row, and never the logits.
+        With `targets`, hidden states give each target's log-probability under a softmax over the whole vocabulary, in
+        float32 and on every rank. The ranks exchange a few numbers for each token, and never the logits.
         """
         if targets:
             score = log_likelihood if targets.summed else target_log_probabilities
@@ -198,7 +202,7 @@ class VocabTable(Layer):
         return self.tp.leave(F.embedding((x - self.ids.start) * is_mine, self.weight) * is_mine[:, None])
 
     def bag_log_probabilities(self, logits: Tensor, bags: Bags, backend: Backend | None) -> Tensor:
-        """From this rank's logits, the sum of the log-probabilities of each row's bag of targets."""
+        """Returns the summed log-probabilities of each row's bag of targets, given this rank's part of the logits."""
         log_sums, target_logits = self._over_whole_vocabulary(*bag_terms(logits, bags, self.ids.start, backend))
         bag_sizes = bags.offsets.diff()
         return target_logits - bag_sizes * log_sums

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """All the ranks of a job, as one of them sees them.
+    """Runs functions across all the ranks of a job, and shares their results or errors.
 
     `each`, `first` and `own` are collective: every rank must call them, in the same order. The results of the first two
     must be picklable.
@@ -26,7 +26,7 @@ class Ranks:
 
     @classmethod
     def connect(cls, timeout: timedelta) -> Self:
-        """All ranks of the job, on connections of their own. Every rank must call it at the same point.
+        """Connects all ranks of the job in a process group of their own. Every rank must call it at the same point.
 
         They talk over gloo. Objects sent over NCCL would leave buffers to every peer on the GPU.
         """
@@ -61,18 +61,21 @@ class Ranks:
         return outcomes
 
     def first(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work, and every rank gets its result or its error."""
+        """Runs `work` on rank 0, and gives every rank its result or its error."""
         result: Any = self.each(lambda: work() if self.is_first else None)[0]
         return result
 
     def own(self, work: Callable[[], T]) -> T:
-        """As `each`, but a rank gets only its own result, which is sent nowhere."""
+        """Runs `work` on every rank and shares any error, as `each` does, but returns only this rank's result."""
         results = []
         self.each(lambda: results.append(work()))
         return results[0]
 
     def share(self, items: Sequence[T]) -> list[T]:
-        """This rank's share of items that all ranks have. A few items go to ranks far apart, and so to many nodes."""
+        """Returns this rank's share of `items`, which all ranks have.
+
+        If the items are few, they go to ranks that are far apart, and so to many nodes.
+        """
         stride = max(1, self.size // max(1, len(items)))
         return [item for index, item in enumerate(items) if index * stride % self.size == self.rank]
 

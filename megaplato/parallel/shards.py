@@ -1,9 +1,9 @@
-"""A rank's piece of a whole tensor, after both tensor parallelism and ZeRO have cut it.
+"""A rank's shard of a whole tensor, after both tensor parallelism and ZeRO have split it.
 
 Tensor parallelism gives a rank a box of the tensor: its placement. ZeRO flattens that box, and gives each replica one
-run of its elements. To find what two layouts' runs have in common, `boxes_of_run` turns each back into boxes of the
-whole tensor. Here the whole is [4, 8], the placement is its right half, and the run is the elements 2 to 12 of that
-half:
+run (a contiguous range) of its elements. To find what two layouts' runs have in common, `boxes_of_run` turns each back
+into boxes of the whole tensor. Here the whole is [4, 8], the placement is its right half, and the run is the elements 2
+to 12 of that half:
 
     . . . . | - - a a      a: the end of a row      corner (0, 6), shape [1, 2]
     . . . . | b b b b      b: whole rows            corner (1, 4), shape [2, 4]
@@ -24,17 +24,17 @@ from megaplato.parallel.layers import Placement
 
 
 class Box(NamedTuple):
-    """A rectangle of a whole tensor."""
+    """Locates a rectangle of a whole tensor."""
 
     rows: range
     columns: range
 
     def overlap(self, other: "Box") -> "Box":
-        """It has no rows, or no columns, if they do not meet."""
+        """Returns the intersection of two boxes. It has no rows, or no columns, if they do not meet."""
         return Box(_overlap(self.rows, other.rows), _overlap(self.columns, other.columns))
 
     def inside(self, outer: "Box") -> tuple[slice, slice]:
-        """The index of this box in a matrix that holds `outer`."""
+        """Returns the index of this box in a matrix that holds `outer`."""
         return _inside(self.rows, outer.rows), _inside(self.columns, outer.columns)
 
 
@@ -47,7 +47,7 @@ def _inside(inner: range, outer: range) -> slice:
 
 
 def boxes_of_run(corner: tuple[int, ...], size: tuple[int, ...], start: int, length: int) -> Iterator[tuple[int, Box]]:
-    """A run of the flattened box of `size` at `corner`, as up to three boxes. Each comes with its offset in the run."""
+    """Splits a run of the flattened box of `size` at `corner` into up to three boxes. Yields each with its offset."""
     top = corner[0] if len(corner) == 2 else 0
     left = corner[-1]
     width = size[-1]
@@ -64,7 +64,7 @@ def boxes_of_run(corner: tuple[int, ...], size: tuple[int, ...], start: int, len
 
 @dataclass(frozen=True)
 class Shard:
-    """A run of the elements of a rank's box of a parameter, or of one of Adam's moments for that parameter."""
+    """Holds a run of the elements of a rank's box of a parameter, or of one of Adam's moments for that parameter."""
 
     placement: Placement
     start: int  # where the run begins in the flattened box
@@ -72,16 +72,16 @@ class Shard:
 
     @classmethod
     def of_whole(cls, tensor: Tensor) -> Self:
-        """The shard that is all of a contiguous `tensor`, and shares its memory."""
+        """Returns the shard that is all of a contiguous `tensor`, and shares its memory."""
         return cls(Placement.of_whole(tuple(tensor.shape)), 0, tensor.view(-1))
 
     @property
     def length(self) -> int:
-        """Of `values` without its padding."""
+        """Returns the length of `values` without its padding."""
         return max(0, min(len(self.values), math.prod(self.placement.size) - self.start))
 
     def boxes(self) -> Iterator[tuple[Box, Tensor]]:
-        """The run as up to three boxes, without padding, each with its view of `values` as [rows, columns]."""
+        """Yields the run as up to three boxes, without padding, each with its view of `values` as [rows, columns]."""
         for offset, box in boxes_of_run(self.placement.corner, self.placement.size, self.start, self.length):
             rows, columns = len(box.rows), len(box.columns)
             yield box, self.values[offset : offset + rows * columns].view(rows, columns)

@@ -18,7 +18,7 @@ class Stopwatch:
         return len(self._marks) % 2 == 1
 
     def press(self) -> None:
-        """Starts it, or stops it if it is running."""
+        """Starts the stopwatch, or stops it if it is running."""
         if self._is_on_gpu:
             self._marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
         else:

@@ -3,11 +3,11 @@
 Outside a split region, every rank of the group has the same activations: they are replicated. Inside, each rank has
 its own columns. For a feed-forward layer on `tp` ranks:
 
-    x                        [rows, hidden]      replicated
-    tp.enter(x)              [rows, hidden]      forward: nothing.     backward: all-reduce
-    column-parallel linear   [rows, ffn / tp]    this rank's columns
-    row-parallel linear      [rows, hidden]      this rank's term of a sum
-    tp.leave(...)            [rows, hidden]      forward: all-reduce.  backward: nothing
+    x                        [tokens, hidden]      replicated
+    tp.enter(x)              [tokens, hidden]      forward: nothing.     backward: all-reduce
+    column-parallel linear   [tokens, ffn / tp]    this rank's columns
+    row-parallel linear      [tokens, hidden]      this rank's term of a sum
+    tp.leave(...)            [tokens, hidden]      forward: all-reduce.  backward: nothing
 
 `enter` and `leave` are the operators that Megatron-LM's paper calls f and g. Attention is split likewise, by heads.
 """
@@ -25,14 +25,14 @@ from megaplato.parallel.stopwatch import Stopwatch
 
 
 def _all_reduced(x: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
-    """The sum of `x` over the group, or another reduction, in a new tensor. `x` is left as it is."""
+    """Returns the sum of `x` over the group, or another reduction, in a new tensor."""
     x = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(x, op, group)
     return x
 
 
 class _Enter(torch.autograd.Function):
-    """The identity, whose gradient is summed over the group."""
+    """Passes its input through unchanged, and sums its gradient over the group."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -45,7 +45,7 @@ class _Enter(torch.autograd.Function):
 
 
 class _Leave(torch.autograd.Function):
-    """A sum over the group, whose gradient passes through unchanged."""
+    """Sums its input over the group, and passes its gradient through unchanged."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -58,7 +58,7 @@ class _Leave(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class TensorGroup:
-    """The ranks that split each layer between them, as one of them sees it.
+    """Describes the ranks that split each layer between them, as one of them sees them.
 
     With no process group the operators do nothing. That is right for one rank, and is also enough to build any rank's
     part of a model in order to count its parameters.
@@ -67,7 +67,7 @@ class TensorGroup:
     rank: int = 0  # within the group
     size: int = 1
     group: dist.ProcessGroup | None = None
-    stopwatch: Stopwatch | None = None  # which a forward pass's sums pause
+    stopwatch: Stopwatch | None = None  # it is paused during the forward pass's all-reduces
 
     def _waiting(self) -> AbstractContextManager[None]:
         return self.stopwatch.paused() if self.stopwatch else nullcontext()
@@ -83,7 +83,7 @@ class TensorGroup:
 
     @contextmanager
     def summing(self, x: Tensor) -> Iterator[None]:
-        """Sums `x` over the group in place, while the body runs. It is for backward passes that are written out."""
+        """All-reduces `x` in place, overlapped with the block's body. It is for use outside autograd."""
         with self._waiting():
             work = None if self.group is None else dist.all_reduce(x, group=self.group, async_op=True)
             yield
@@ -96,15 +96,15 @@ class TensorGroup:
             dist.broadcast(x, dist.get_global_rank(self.group, 0), group=self.group)
 
     def maximum(self, x: Tensor) -> Tensor:
-        """The element-wise maximum over the group. No gradient flows through it."""
+        """Returns the element-wise maximum over the group. No gradient flows through it."""
         return x.detach() if self.group is None else _all_reduced(x.detach(), self.group, dist.ReduceOp.MAX)
 
     def width(self, count: int) -> int:
-        """How many of `count` rows each rank allocates: `count` / `size`, rounded up."""
+        """Returns how many of `count` rows each rank allocates: `count` / `size`, rounded up."""
         return -(-count // self.size)
 
     def part(self, count: int) -> range:
-        """Which of `count` rows are this rank's. The last ranks may have fewer than `width(count)`."""
+        """Returns which of `count` rows are this rank's. The last ranks may have fewer than `width(count)`."""
         width = self.width(count)
         return range(count)[self.rank * width : (self.rank + 1) * width]
 

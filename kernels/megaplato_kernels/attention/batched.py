@@ -1,8 +1,8 @@
 """Attention in plain PyTorch, for any device. A GPU falls back on it when the Triton kernels cannot be used.
 
 Neighbouring samples of similar length are padded into one block. Its shape comes from the host's copy of the packing,
-so the host never waits for the device. A block has a bounded number of scores, and is computed again in the backward
-pass. So this backend keeps no more between the passes than the fused one does.
+so the host never waits for the device. A block has a bounded number of scores, and is recomputed in the backward pass.
+So this backend saves no more activations than the fused one does.
 
 Scores are never rounded to half precision: Qwen2.5's reach the thousands, where bf16 moves in steps of 8 or more.
 """
@@ -26,12 +26,12 @@ MOST_SCORES = 2**25  # in a block, over all its heads
 
 class _Block(NamedTuple):
     samples: slice
-    rows: range  # the queries that it takes of each sample, counted from that sample's first
-    keys: int  # of its longest sample
+    rows: range  # the queries that it covers in each sample, counted from that sample's first
+    keys: int  # the number of keys in its longest sample
 
 
 def _blocks(packing: Packing, heads: int) -> Iterator[_Block]:
-    """Cuts up each run of samples whose lengths lie between the same powers of 2: by sample, and then by query."""
+    """Groups neighbouring samples whose lengths round to one power of 2, and splits each group by sample and query."""
     stop = 0
     for _, group in groupby(packing.spans, key=lambda span: span.keys.bit_length()):
         spans = list(group)
@@ -45,7 +45,7 @@ def _blocks(packing: Packing, heads: int) -> Iterator[_Block]:
 
 
 def _padded(x: Tensor, rows: Tensor) -> Tensor:
-    """Gathers `rows`, [samples, longest], of `x`, and puts those two axes first.
+    """Returns `x[rows]`, where `rows` is [samples, longest].
 
     A shorter sample is padded with whatever rows follow it, which the caller masks or discards.
     """
@@ -55,7 +55,7 @@ def _padded(x: Tensor, rows: Tensor) -> Tensor:
 def _attend_by_hand(
     q: Tensor, k: Tensor, v: Tensor, sees: Tensor, rate: float, seed: int, scoring: BackendScoring
 ) -> Tensor:
-    """Attention on a padded batch, written out because torch's own has no cap, no sinks and no seed for its dropout.
+    """Computes attention on a padded batch, since torch's own has no soft cap, no sinks and no dropout seed.
 
     The sinks are padded too, to [samples, heads, rows, 1].
     """
@@ -72,7 +72,10 @@ def _attend_by_hand(
 def _attend(
     block: _Block, packing: Packing, rate: float, seed: int, scoring: BackendScoring, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns a block's output, [samples x rows, heads, size], and the row of q for each. Padding's is `len(q)`."""
+    """Returns a block's output, [samples x rows, heads, size], and the row of q that each output belongs to.
+
+    An output that is padding gets the row `len(q)`.
+    """
     # The fields of the block's spans, on the device, each [samples, 1].
     query_start, queries, key_start, keys = packing.table[block.samples].long().T[..., None]
     rows = torch.arange(block.rows.start, block.rows.stop, device=q.device)
@@ -100,7 +103,7 @@ def _attend(
 def batched_attention(
     q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int, scoring: BackendScoring
 ) -> Tensor:
-    """`attention`, a padded block at a time."""
+    """Implements `attention`, one padded block at a time."""
     results = []
     for number, block in enumerate(_blocks(packing, q.size(1))):
         # Each block has a dropout mask of its own.

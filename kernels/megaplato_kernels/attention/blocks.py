@@ -1,9 +1,9 @@
-"""Attention on a CPU that has no kernels. It takes half the time of batched.py there.
+"""Attention in PyTorch, for a CPU on which the C kernels cannot be built. It takes half the time of batched.py there.
 
-A block is a sample's queries, or some of a long one's, with the keys that they see.
-Nothing is padded, and a block's scores stay in the CPU's cache. Its scores and weights are [heads, queries, keys]. The
-weights are kept for the backward pass, unless they are too many and it computes them again. It computes in
-float32, since half precision cannot hold large scores.
+A block is a sample's queries, or some of a long one's, with the keys that they see. Nothing is padded, and a block's
+scores stay in the CPU's cache. Its scores and weights are [heads, queries, keys]. The weights are saved for the
+backward pass, or recomputed there if they are too many. All arithmetic is in float32, since half precision cannot hold
+large scores.
 """
 
 from collections.abc import Iterator
@@ -20,8 +20,8 @@ from .gradients import empty_gradients
 from .packing import Packing
 from .scoring import BackendScoring
 
-_MOST_QUERIES = 128  # in a block. Smaller ones skip more keys, but each costs its own calls
-MOST_KEPT_WEIGHTS = 2**24  # of one call
+_MOST_QUERIES = 128  # in a block. Smaller blocks skip more keys, but need more operator calls
+MOST_KEPT_WEIGHTS = 2**24  # the attention weights that one call may save for its backward pass
 
 
 class _Block(NamedTuple):
@@ -31,11 +31,11 @@ class _Block(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    """What the backward pass needs of a block."""
+    """Holds a block's attention weights, and whatever else its backward pass needs."""
 
     whole: Tensor  # the weights before dropout
-    kept: Tensor  # and after it
-    slopes: Tensor | None  # of the soft cap, at each score
+    kept: Tensor  # the weights after dropout, not yet rescaled
+    slopes: Tensor | None  # the soft cap's derivative at each score
     sunk: Tensor | None  # [heads, queries, 1]: the sinks' weights
 
 
@@ -59,7 +59,7 @@ def _blocks(packing: Packing) -> Iterator[_Block]:
 
 
 def _by_head(x: Tensor, rows: slice | Tensor) -> Tensor:
-    """Some rows of [rows, heads, size], as [heads, rows, size]."""
+    """Selects rows of `x`, [rows, heads, size], and returns them as [heads, rows, size]."""
     return (x[rows] if isinstance(rows, slice) else x.index_select(0, rows)).transpose(0, 1)
 
 
@@ -128,9 +128,9 @@ class _CpuAttention(torch.autograd.Function):
         dk.zero_()
         dv.zero_()
         # The softmax's gradient is weights x (d_weights - delta), where delta = sum(weights x d_weights) = out . d_out.
-        # Here it lacks dropout's gain, which is applied last.
+        # Dropout's scale is left out here, and applied last.
         deltas = (out * grad).sum(2, keepdim=True).div_(ctx.gain)
-        # The weights after dropout make the mask itself needless.
+        # The weights after dropout already include the mask, so it is not drawn again.
         for (queries, keys, _), (weights, kept, slopes, sunk) in zip(ctx.blocks, all_weights, strict=True):
             d_out = _by_head(grad, queries)
             _add(dv, keys, torch.bmm(kept.mT, d_out), ctx.gain)
@@ -148,7 +148,7 @@ class _CpuAttention(torch.autograd.Function):
 def cpu_attention(
     q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int, scoring: BackendScoring
 ) -> Tensor:
-    """`attention`, for tensors on the CPU."""
+    """Implements `attention` for tensors on the CPU."""
     if "blocks" not in packing.plans:
         packing.plans["blocks"] = list(_blocks(packing))
     blocks = packing.plans["blocks"]

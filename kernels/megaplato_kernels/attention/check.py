@@ -18,13 +18,13 @@ from .scoring import PLAIN, Scoring
 def dropout_kept(
     q: Tensor, packing: Packing, rate: float, seed: int, backend: Backend, group: int = 1, window: int | None = None
 ) -> Tensor:
-    """Which attention weights a backend's dropout keeps: booleans, [heads, queries, keys].
+    """Returns which attention weights a backend's dropout keeps, as booleans of [heads, queries, keys].
 
-    No backend returns its mask, so it is read off the outputs. With queries of zero, a row weighs all the keys that it
-    sees alike. If key j's value is 1 in column j and 0 elsewhere, the output's column j is positive just where that key
-    was kept. A head has only `size` columns, so this takes a call for every `size` keys.
+    No backend returns its mask, so it is inferred from the outputs. With queries of zero, all the keys that a query
+    sees get equal weight. If key j's value is 1 in column j and 0 elsewhere, the output's column j is positive exactly
+    where that key was kept. A head has only `size` columns, so this takes one call for every `size` keys.
 
-    The result has a meaning only where the query can see the key.
+    The result is meaningful only where the query can see the key.
     """
     _, heads, size = q.shape
     # Each key's index within its own sample.
@@ -47,9 +47,9 @@ def largest_error(
     group: int = 1,
     scoring: Scoring = PLAIN,
 ) -> float:
-    """The worst error of the output and all gradients on random input, relative to their size.
+    """Returns the largest relative error of the output and all gradients, on random inputs.
 
-    Each `group` of the heads shares one head of k and v.
+    `group` heads of q share each head of k and v.
     """
     generator = torch.Generator().manual_seed(0)
     seed = 1234
@@ -80,7 +80,7 @@ def largest_error(
 
 
 def _trial_scoring(scoring: Scoring, heads: int, device: torch.device) -> Scoring:
-    """A scoring that takes the same kernels, with numbers that make a difference on short paths of random input."""
+    """Returns options that select the same kernels as `scoring`, with values that matter on short random inputs."""
     sinks = torch.randn(heads, generator=torch.Generator().manual_seed(0)) + 2
     return Scoring(
         window=None if scoring.window is None else 24,
@@ -98,7 +98,7 @@ def fused_fault(
     group: int = 1,
     scoring: Scoring = PLAIN,
 ) -> str | None:
-    """Tries the Triton kernels with a run's settings. Returns None if they work, and otherwise why not."""
+    """Tests the Triton kernels with a run's settings. Returns None if they work, and otherwise the reason."""
     if size not in (sizes := head_sizes(dtype)):
         name = str(dtype).removeprefix("torch.")
         return (
@@ -107,7 +107,7 @@ def fused_fault(
             else f"they do not take {name}"
         )
     # The last layer has fewer queries, validation has no dropout, and a window leaves gaps only after a fork. Each
-    # makes another kernel.
+    # of these compiles to a different kernel.
     forked = Packing.of_trees(np.repeat([150, 130, 150], [10, 120, 20]))
     packings = [Packing.of([1, 70, 33, 64], [0, 40, 33, 0]), forked.for_rows(np.arange(2, 150))]
     if scoring.window is not None:

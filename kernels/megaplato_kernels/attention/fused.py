@@ -1,7 +1,7 @@
 """Attention on a GPU: an autograd function that launches the Triton kernels.
 
-The forward kernel keeps no attention weights, only `log_sums`, one for each softmax, from which the two backward
-kernels compute them again. The first of those writes dq, and the second dk and dv.
+The forward kernel saves no attention weights, only `lse`, the log-sum-exp of each softmax, from which the two backward
+kernels recompute them. The first of those writes dq, and the second dk and dv.
 """
 
 import math
@@ -18,7 +18,7 @@ from .packing import Packing
 from .scoring import BackendScoring
 from .tiles import visits
 
-# The sizes of head that the kernels take, each as the sum of a wide and a narrow part. Triton needs powers of two.
+# The supported head sizes. Triton needs powers of two, so each is the sum of a wide and a narrow part.
 HEAD_PARTS = {
     32: (32, 0),
     64: (64, 0),
@@ -30,23 +30,23 @@ HEAD_PARTS = {
     512: (512, 0),
 }
 
-# By size of head, the registers within which an H100 holds one more program of the plain forward kernel. In half
-# precision its compiler meets them with no spills. For other GPUs it does not.
+# By head size, the register limit at which an H100 fits one more program of the plain forward kernel. In half
+# precision the compiler meets that limit with no spills. For other GPUs it does not.
 HOPPER_REGISTERS = {64: 128, 96: 168}
 
 
 def head_sizes(dtype: torch.dtype) -> list[int]:
-    """The sizes of head that the kernels take in `dtype`. Float32 gets no tensor cores, and so no wide heads."""
+    """Returns the head sizes that the kernels support in `dtype`. Float32 gets no tensor cores, so no large heads."""
     largest = {torch.float16: 512, torch.bfloat16: 512, torch.float32: 128}.get(dtype, 0)
     return [size for size in HEAD_PARTS if size <= largest]
 
 
 def _tiling(kernel: str, size: int, dtype: torch.dtype) -> tuple[int, int, int]:
-    """The rows of the tile that a program owns, the rows of those that it loops over, and its warps.
+    """Returns the rows of the tile that a program owns, the rows of the tiles that it loops over, and its warps.
 
     `backward_keys` owns keys and loops over queries, and the other two do the reverse. Tiles have at most 64 rows,
     since dialogue is short and larger ones would be mostly empty. They have fewer where 64 would not fit in registers,
-    or in the 99 KB of shared memory that a consumer's GPU has.
+    or in the 99 KB of shared memory of a consumer GPU.
     """
     if size == 512:
         return (32, 16, 8) if kernel == "forward" else (16, 16, 8)
@@ -61,9 +61,9 @@ def _tiling(kernel: str, size: int, dtype: torch.dtype) -> tuple[int, int, int]:
 def launch_options(
     kernel: str, heads: int, group: int, size: int, dtype: torch.dtype, dropout: bool, is_plain_hopper: bool
 ) -> dict[str, int]:
-    """The compile-time arguments of one of the three kernels, for `heads` heads of k, each with `group` heads of q.
+    """Returns one kernel's compile-time arguments, for `heads` heads of k that each serve `group` heads of q.
 
-    `is_plain_hopper` says that the GPU is of the H100's kind, and that the kernel has no window, cap or sinks.
+    `is_plain_hopper` says that the GPU is a Hopper, such as the H100, and that the kernel has no window, cap or sinks.
     """
     owned, looped, warps = _tiling(kernel, size, dtype)
     owns_keys = kernel == "backward_keys"
@@ -89,7 +89,7 @@ def _is_hopper(device: torch.device) -> bool:
 
 
 def _visits(packing: Packing, query_tile: int, key_tile: int) -> list[Tensor]:
-    """The fields of `visits`, on the device."""
+    """Returns the fields of `visits` as tensors on the device. They are cached in the packing."""
     if (plan := (query_tile, key_tile)) not in packing.plans:
         fields = (torch.from_numpy(each).int() for each in visits(packing, query_tile, key_tile))
         packing.plans[plan] = [each.to(packing.table.device, non_blocking=True) for each in fields]
@@ -115,7 +115,7 @@ def _launch(
     grid = (len(packing.spans), tiles, heads)
     # A seed beyond 31 bits would compile a second kernel, for 64-bit integers.
     scalars = seed % 2**31, scoring.scale, scoring.cap, float(rate)
-    sinks = [scoring.sinks] if kernel == "forward" else []  # The others find them in `log_sums`.
+    sinks = [scoring.sinks] if kernel == "forward" else []  # For the backward kernels they are part of `lse`.
     launching.launch(f"attention.{kernel}", grid, *tensors, *sinks, *mask, *scalars, **options)
 
 
@@ -161,5 +161,5 @@ class _FusedAttention(torch.autograd.Function):
 def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int, scoring: BackendScoring
 ) -> Tensor:
-    """`attention`, by Triton, under the grouped packing. The heads' size must be one of `head_sizes`."""
+    """Implements `attention` in Triton, given the grouped packing. The head size must be one of `head_sizes`."""
     return _FusedAttention.apply(q, k, v, packing, rate, seed, *scoring)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Span(NamedTuple):
-    """One sample's rows."""
+    """Locates one sample's rows in q, and in k and v."""
 
     query_start: int  # its first row in q
     queries: int  # how many rows it has there
@@ -19,7 +19,7 @@ class Span(NamedTuple):
 
 
 class Window(NamedTuple):
-    """A further condition on the mask: query i sees key j only if depths[i] < limits[j]. See window.py."""
+    """Adds a sliding window to the mask: query i sees key j only if depths[i] < limits[j]. See window.py."""
 
     depths: Tensor  # [queries] in int32, on the device
     limits: Tensor  # [keys] in int32, on the device
@@ -27,9 +27,9 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """The spans of a micro-batch's samples, and its mask: query i sees key j when first[j] <= i < end[j].
+    """Holds the spans of a micro-batch's samples, and its mask: query i sees key j when first[j] <= i < end[j].
 
-    Both are held twice. The host plans launches from its own copies, with no wait for the device.
+    Both are kept on the host and on the device, so that planning a launch never synchronises with the device.
     """
 
     spans: tuple[Span, ...]
@@ -37,12 +37,12 @@ class Packing:
     end: np.ndarray  # [keys]: the row after the last one that does
     table: Tensor  # [samples, 4] in int32: the spans, on the device
     viewers: Tensor  # [keys, 2] in int32: `first` and `end`, on the device
-    plans: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once, for all layers
+    plans: dict[Any, Any] = field(default_factory=dict)  # caches what a backend computes once for all layers
     window: Window | None = None  # set only by `windowed`, on the way to a backend
 
     @classmethod
     def of(cls, lengths: Sequence[int], prefixes: Sequence[int]) -> Self:
-        """Under the prefix mask: a sample's first `prefix` tokens are seen by all of it, and the rest are causal."""
+        """Builds a prefix mask: all of a sample sees its first `prefix` tokens, and the rest are causal."""
         stops = np.cumsum(lengths, dtype=np.int64)
         starts = np.repeat(stops - lengths, lengths).astype(np.int64)
         rows = np.arange(len(starts))
@@ -51,9 +51,10 @@ class Packing:
 
     @classmethod
     def of_trees(cls, ends: np.ndarray, firsts: np.ndarray | None = None) -> Self:
-        """Under the tree mask: the rows lie depth first, and `ends` has the row after each one's subtree.
+        """Builds a tree mask. Tokens are in depth-first order, and `ends` has the index after each one's subtree.
 
-        Each tree is a sample. With `firsts`, the first row that sees each, a tree's trunk may be a prefix.
+        Each tree is a sample. `firsts` gives the first token that sees each, which lets a tree's shared prefix be
+        bidirectional.
         """
         rows = np.arange(len(ends))
         stops = rows[np.maximum.accumulate(ends) == rows + 1] + 1
@@ -66,21 +67,21 @@ class Packing:
 
     @classmethod
     def _of_bounds(cls, queries: np.ndarray, keys: np.ndarray, first: np.ndarray, end: np.ndarray) -> Self:
-        """`queries` and `keys` have each sample's first row, and then the end of the last."""
+        """Builds a packing from boundaries: `queries` and `keys` have each sample's start, and then the last's end."""
         table = np.stack([queries[:-1], np.diff(queries), keys[:-1], np.diff(keys)], 1).astype(np.int32)
         viewers = np.stack([first, end], 1).astype(np.int32)
         spans = tuple(Span(*row) for row in table.tolist())
         return cls(spans, first, end, torch.from_numpy(table), torch.from_numpy(viewers))
 
     def for_rows(self, rows: np.ndarray) -> Self:
-        """The same mask when only these `rows`, in rising order, have queries, as in the model's last layer."""
+        """Returns this mask with queries only for `rows`, which must be sorted. The model's last layer uses it."""
         keys = np.cumsum([0, *(span.keys for span in self.spans)])
         return self._of_bounds(
             rows.searchsorted(keys), keys, rows.searchsorted(self.first), rows.searchsorted(self.end)
         )
 
     def grouped(self, group: int) -> Self:
-        """The same mask when each row of q stands for `group` queries in a row: the heads that share a key's head."""
+        """Returns this mask for grouped-query attention, where each row of q counts as `group` consecutive queries."""
         if group == 1:
             return self
         if (plan := ("grouped", group)) not in self.plans:

@@ -9,7 +9,7 @@ from .scoring import PLAIN, Scoring
 
 
 def dense_mask(packing: Packing, window: int | None = None) -> Tensor:
-    """[queries, keys], true where the query sees the key. A `window` leaves each query the last so many of its keys."""
+    """Returns [queries, keys], true where the query sees the key. With a `window`, it sees only its last so many."""
     rows = np.arange(sum(span.queries for span in packing.spans))[:, None]
     mask = torch.from_numpy((packing.first <= rows) & (rows < packing.end))
     return mask if window is None else mask & (mask.sum(1, keepdim=True) - mask.cumsum(1) < window)
@@ -18,7 +18,7 @@ def dense_mask(packing: Packing, window: int | None = None) -> Tensor:
 def reference_attention(
     q: Tensor, k: Tensor, v: Tensor, packing: Packing, factors: Tensor | float = 1.0, scoring: Scoring = PLAIN
 ) -> Tensor:
-    """`attention`, with `factors`, [heads, queries, keys], multiplying the weights in place of dropout."""
+    """Implements `attention`. In place of dropout, it multiplies the weights by `factors`, [heads, queries, keys]."""
     k, v = (each.repeat_interleave(q.size(1) // each.size(1), 1) for each in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * (q.size(-1) ** -0.5 if scoring.scale is None else scoring.scale)
     if scoring.cap is not None:

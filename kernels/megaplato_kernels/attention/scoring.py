@@ -1,4 +1,4 @@
-"""How a model's attention departs from the plain softmax(q k^T / sqrt(size)). The meanings are transformers' own."""
+"""Options by which a model's attention differs from softmax(q k^T / sqrt(size)). They mean the same in transformers."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ PLAIN = Scoring()
 
 
 class BackendScoring(NamedTuple):
-    """A Scoring as the backends take it. Its window has become part of the packing."""
+    """Holds ScoringOptions in the form that the backends take. The window has become part of the packing."""
 
     scale: float
     cap: float | None

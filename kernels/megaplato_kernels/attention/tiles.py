@@ -1,4 +1,4 @@
-"""Which tiles of the mask hold anything, so that the kernels visit no others.
+"""Lists the tiles of the mask that are not empty, so that the kernels can skip the others.
 
 A sample's queries and keys are each cut into tiles from its first row. The queries that see a tile of keys are
 consecutive. The keys that a tile of queries sees are not, in a tree: they are its own rows and their ancestors.
@@ -13,14 +13,17 @@ from .packing import Packing
 
 
 class Visits(NamedTuple):
-    """For each tile of queries, the tiles of keys that it sees. Every sample is given as many tiles as the longest."""
+    """Lists the key tiles that each query tile sees, like a sparse matrix in CSR format.
+
+    Every sample is given as many query tiles as the longest has.
+    """
 
     offsets: np.ndarray  # [samples x tiles + 1]: where each tile's visits start, and where the last one's end
     first_keys: np.ndarray  # [visits]: where the visited tile starts, among its sample's keys
 
 
 def _counting_up(counts: np.ndarray) -> np.ndarray:
-    """The counts [2, 3] give [0, 1, 0, 1, 2]."""
+    """Concatenates `arange(count)` for each count, so [2, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 

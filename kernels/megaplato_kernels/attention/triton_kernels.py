@@ -1,15 +1,16 @@
 """Flash attention for packed samples, under the mask of a Packing.
 
-q, k, v, out and their gradients are [rows, heads, size]. The rows of q and dq lie Q_STRIDE elements apart, and those
-of k, v, dk and dv KV_STRIDE. `log_sums` and `deltas` are [queries, heads], in float32. `table` and `viewers` are the
-packing's, and `visit_offsets` and `first_keys` are tiles.py's list of the tiles that are not empty.
+q, k, v, out and their gradients are [rows, heads, size]. The rows of q and dq lie Q_STRIDE elements apart, and those of
+k, v, dk and dv KV_STRIDE. `lse` (each softmax's log-sum-exp) and `deltas` are [queries, heads], in float32. `spans` and
+`query_ranges` are the packing's tensors, and `visit_offsets` and `first_keys` are tiles.py's list of the tiles that are
+not empty.
 
-`depths` and `limits` are the packing's Window, and `sinks` lie as `log_sums` do. They and `cap` may be None, which
+`depths` and `limits` are the packing's Window, and `sinks` has the shape of `lse`. They and `cap` may be None, which
 Triton knows when it compiles, so a kernel holds no code for what a model lacks.
 
 The grid is (samples, tiles, HEADS): a program works on one tile of one head of k of one sample. It owns what it writes,
-so there are no atomics and results repeat exactly. q has GROUP heads for each of those, and a row of q counts as GROUP
-queries: query i is head i % GROUP of the group, in row i // GROUP.
+so there are no atomics and results are deterministic. q has GROUP heads for each of those, and a row of q counts as
+GROUP queries: query i is head i % GROUP of the group, in row i // GROUP.
 
 `tl.arange` takes powers of two only, so a head is handled as WIDE + NARROW columns: 96 is 64 + 32, and for a power of
 two NARROW is 0. Scores are multiplied by log2(e), so that the softmax can use the faster `exp2`.
@@ -23,7 +24,7 @@ from ..triton_kernels import kept, mix
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-# The four fields of the Span of this program's sample.
+# Returns the four fields of the SampleSpan of this program's sample.
 @triton.jit
 def _span(table):
     entry = table + tl.program_id(0) * 4
@@ -32,20 +33,20 @@ def _span(table):
 
 @triton.jit
 def _origin(start, STRIDE: tl.constexpr, SIZE: tl.constexpr):
-    """Where this program's head starts in the row `start`, if a head has SIZE elements."""
+    """Returns the offset of this program's head in the row `start`, if a head has SIZE elements."""
     return start.to(tl.int64) * STRIDE + tl.program_id(2) * SIZE
 
 
 @triton.jit
 def _offsets(rows, STRIDE: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr):
-    """Where each of a sample's queries starts, from its origin. Keys take a GROUP of 1."""
+    """Returns the offset of each of a sample's queries from its origin. For keys, pass a GROUP of 1."""
     offsets = rows * STRIDE
     if GROUP > 1:
         offsets = rows // GROUP * STRIDE + rows % GROUP * SIZE
     return offsets
 
 
-# The wide and narrow parts of one head of `rows`. Rows from `count` on lie outside the sample, and load as zeros.
+# Loads the wide and narrow parts of one head of `rows`. Rows from `count` on are outside the sample, and load as zeros.
 @triton.jit
 def _load(base, rows, count, STRIDE: tl.constexpr, GROUP: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
     at = base + _offsets(rows, STRIDE, GROUP, WIDE + NARROW)[:, None]
@@ -57,7 +58,7 @@ def _load(base, rows, count, STRIDE: tl.constexpr, GROUP: tl.constexpr, WIDE: tl
     return wide, narrow
 
 
-# The inverse of `_load`. Rows from `count` on are not written.
+# Stores what `_load` loads. Rows from `count` on are not written.
 @triton.jit
 def _store(
     base, rows, count, wide, narrow, STRIDE: tl.constexpr, GROUP: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr
@@ -69,7 +70,7 @@ def _store(
         tl.store(at + WIDE + tl.arange(0, NARROW)[None, :], narrow.to(base.dtype.element_ty), mask=real)
 
 
-# Accumulators for the wide and narrow parts of a tile.
+# Returns zeroed accumulators for the wide and narrow parts of a tile.
 @triton.jit
 def _zeros(ROWS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
     return tl.zeros([ROWS, WIDE], tl.float32), tl.zeros([ROWS, NARROW if NARROW > 0 else 1], tl.float32)
@@ -77,7 +78,7 @@ def _zeros(ROWS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
 
 @triton.jit
 def _products(a_wide, a_narrow, b_wide, b_narrow, NARROW: tl.constexpr):
-    """Each row of a times each row of b. "ieee" concerns float32 alone, which would otherwise be rounded to tf32."""
+    """Returns a @ b.T. "ieee" affects only float32, which would otherwise be rounded to tf32."""
     result = tl.dot(a_wide, tl.trans(b_wide), input_precision="ieee")
     if NARROW > 0:
         result = tl.dot(a_narrow, tl.trans(b_narrow), result, input_precision="ieee")
@@ -94,7 +95,7 @@ def _accumulate(sum_wide, sum_narrow, weights, wide, narrow, NARROW: tl.constexp
     return sum_wide, sum_narrow
 
 
-# For each of the sample's keys `columns`, the first of the sample's queries that sees it, and how many do.
+# Returns, for each key in `columns`, the first of the sample's queries that sees it, and how many do.
 @triton.jit
 def _viewers(viewers, query_start, key_start, columns, keys):
     entries = viewers + (key_start + columns) * 2
@@ -102,13 +103,13 @@ def _viewers(viewers, query_start, key_start, columns, keys):
     return first - query_start, tl.load(entries + 1, mask=columns < keys, other=0) - first
 
 
-# The mask, in one comparison: without a sign, a row before `first` is a huge number.
+# Computes the mask in one comparison: as an unsigned number, the distance of a row before `first` is huge.
 @triton.jit
 def _sees(rows, first, count):
     return (rows - first).to(tl.uint32) < count.to(tl.uint32)
 
 
-# The depths or the limits of a sample's `rows`, if it starts at `start` and has `count` of them.
+# Loads the depths or the limits of `rows`, in a sample that starts at `start` and has `count` rows.
 @triton.jit
 def _along(numbers, start, rows, count):
     return tl.load(numbers + start + rows, mask=rows < count, other=0)
@@ -121,7 +122,7 @@ def _tanh(x):
     return (power - 1.0) / (power + 1.0)
 
 
-# The scores, times log2(e), from the products of q and k. Also returns the cap's slope at each.
+# Turns the dot products of q and k into scores, times log2(e). Also returns the soft cap's derivative at each.
 @triton.jit
 def _scores(products, scale, cap):
     if cap is None:
@@ -134,7 +135,7 @@ def _scores(products, scale, cap):
     return scores, slopes
 
 
-# Where the visits of this program's tile of queries start and end.
+# Returns the range of `first_keys` that this program's tile of queries visits.
 @triton.jit
 def _visits(visit_offsets):
     entry = visit_offsets + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
@@ -143,7 +144,7 @@ def _visits(visit_offsets):
 
 @triton.jit
 def _kept(seed, rows, columns, rate):
-    """Dropout's mask for this program's head."""
+    """Returns the dropout mask of this program's head."""
     return kept(mix(seed.to(tl.uint32)) + tl.program_id(2).to(tl.uint32), rows, columns, rate)
 
 
@@ -167,9 +168,9 @@ def forward(
 
     q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, GROUP, WIDE, NARROW)
     out_wide, out_narrow = _zeros(QUERY_TILE, WIDE, NARROW)
-    # The online softmax: `peak` is each row's largest score so far, and `total` its sum of exp2(score - peak). When a
-    # tile of keys raises the peak, `shrink` rescales all that has been summed before. The peak starts finite, since a
-    # row may see no key of a tile, and -inf less -inf is no number.
+    # The online softmax: `row_max` is each row's largest score so far, and `row_sum` its sum of exp2(score - row_max).
+    # When a tile of keys raises the maximum, the earlier sums are multiplied by `rescale`. The maximum starts finite,
+    # since a row may see no key of a tile, and -inf minus -inf is NaN.
     peak = tl.full([QUERY_TILE], -1e30, tl.float32)
     total = tl.zeros([QUERY_TILE], tl.float32)
     if sinks is not None:  # A sink is a first key, whose value is zero.

@@ -17,7 +17,7 @@ _QUERIES = 32  # in a tile, as the C file has it
 
 
 class _Heads(ctypes.Structure):
-    """This and the next are the C file's structures."""
+    """Mirrors the struct of this name in the C file, as `_Problem` does too."""
 
     _fields_ = [("data", ctypes.c_void_p), ("row_stride", ctypes.c_int64), ("head_stride", ctypes.c_int64)]
 
@@ -36,7 +36,7 @@ def _heads(x: Tensor) -> _Heads:
 
 
 def _readable(x: Tensor) -> Tensor:
-    """The kernels take any strides of rows and heads."""
+    """Makes the last axis contiguous. The kernels accept any strides for rows and heads."""
     return x if x.stride(2) == 1 else x.contiguous()
 
 
@@ -99,7 +99,7 @@ class _VectorAttention(torch.autograd.Function):
 
 
 def sharing_parts(heads: int) -> int:
-    """Into how many parts the backward pass cuts each head's work, so that the threads have about as much to do."""
+    """Returns into how many parts the backward pass splits each head's work, to balance the threads' load."""
     threads = torch.get_num_threads()
     return min(threads // math.gcd(threads, heads), math.ceil(4 * threads / heads))
 
@@ -107,5 +107,5 @@ def sharing_parts(heads: int) -> int:
 def vector_attention(
     q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, seed: int, scoring: BackendScoring
 ) -> Tensor:
-    """`attention`, under the grouped packing. The kernels must have been built for the type of `q`."""
+    """Implements `attention` in C, given the grouped packing. The kernels must be built for the dtype of `q`."""
     return _VectorAttention.apply(q, k.to(q.dtype), v.to(q.dtype), packing, rate, seed, *scoring)

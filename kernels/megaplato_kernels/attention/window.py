@@ -1,4 +1,4 @@
-"""Sliding windows, which count tokens along a path and not rows.
+"""Sliding-window attention on trees, where distance is counted along a path and not between rows.
 
 A token's depth is the number of its ancestors. A query sees a key only if its depth is below that key's limit, which is
 the key's own depth plus the window. On the left is a tree, and on the right the same under a window of 2.
@@ -12,8 +12,9 @@ the key's own depth plus the window. On the left is a tree, and on the right the
              x . . . x x        . . . . x x
     end      6 4 4 4 6 6        5 3 4 4 6 6
 
-Each key's `end` is first drawn in to the last query that still sees it, so the backends skip what lies beyond. Without
-a fork that is the whole mask. After one, the range can have gaps, as the first key's has, and depths must be compared.
+Each key's `end` is first moved back to just after the last query that still sees it, so the backends skip what lies
+beyond. Without a fork that is the whole mask. After one, the range can have gaps, as the first key's has, and depths
+must be compared.
 """
 
 from dataclasses import replace
@@ -25,7 +26,7 @@ from .packing import Packing, Window
 
 
 def _depths(packing: Packing) -> tuple[np.ndarray, np.ndarray]:
-    """The depths of the queries and of the keys. They follow from the mask, whichever rows have queries."""
+    """Returns the depths of the queries and of the keys. They follow from the mask, whichever rows have queries."""
     queries = sum(span.queries for span in packing.spans)
     is_seen = packing.first < packing.end  # The other keys are no query's ancestors, and their depths do not matter.
     # For each query, how many keys' ranges have opened by then, and how many have closed.
@@ -37,7 +38,7 @@ def _depths(packing: Packing) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _drawn_in(packing: Packing, depths: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """For each key, the row after the last query of its range that is below its limit. It is a binary search."""
+    """Returns, for each key, the row after the last query in its range that is below its limit, by binary search."""
     # least[n][i] is the least depth of the 2**n queries from i on.
     least = [depths]
     while 2 * (step := 2 ** (len(least) - 1)) <= len(depths):
@@ -50,7 +51,7 @@ def _drawn_in(packing: Packing, depths: np.ndarray, limits: np.ndarray) -> np.nd
 
 
 def _windowed(packing: Packing, window: int) -> Packing | None:
-    """Returns None if the window hides nothing."""
+    """Returns the packing with the window applied, or None if the window hides nothing."""
     depths, key_depths = _depths(packing)
     if depths.max() < window:
         return None
@@ -65,7 +66,10 @@ def _windowed(packing: Packing, window: int) -> Packing | None:
 
 
 def windowed(packing: Packing, window: int | None) -> Packing:
-    """The packing under a window. The result is only for a backend, and cannot be grouped, cut down or moved."""
+    """Returns the packing with a sliding window applied.
+
+    The result is only for a backend: do not call `grouped`, `for_queries` or `to` on it.
+    """
     if window is None:
         return packing
     if window < 1:

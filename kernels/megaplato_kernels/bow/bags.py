@@ -11,7 +11,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Bags:
-    """A bag of token ids for each row of logits, end to end. An id may repeat, and a bag may be empty.
+    """Holds a bag of token ids for each row of logits, concatenated. An id may repeat, and a bag may be empty.
 
     The bags [7, 7], [] and [4] have the ids [7, 7, 4], the rows [0, 0, 2] and the offsets [0, 2, 2, 3].
     """
@@ -22,7 +22,7 @@ class Bags:
 
     @classmethod
     def of(cls, bags: Sequence[Sequence[int]]) -> Self:
-        """From a sequence of ids for each row. The tensors are int64, on the CPU."""
+        """Builds the bags from a sequence of ids for each row. The tensors are int64, on the CPU."""
         sizes = [len(bag) for bag in bags]
         ids = [id_ for bag in bags for id_ in bag]
         rows = np.repeat(range(len(bags)), sizes)

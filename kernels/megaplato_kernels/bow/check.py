@@ -10,13 +10,13 @@ from .bags import Bags
 
 
 def reference_losses(logits: Tensor, bags: Bags) -> Tensor:
-    """Each row's loss the plain way, from a copy of the row for every token of its bag."""
+    """Returns each row's loss, computed naively from a copy of the row for every token of its bag."""
     losses = cross_entropy(logits[bags.rows], bags.ids, reduction="none")
     return losses.new_zeros(len(bags)).index_add(0, bags.rows, losses)
 
 
 def largest_error(backend: Backend, bags: Bags, vocab_size: int, dtype: torch.dtype, parts: int) -> float:
-    """The worst error of the losses and their gradient on random logits, with the vocabulary split in `parts`."""
+    """Returns the largest error of the losses and their gradient, with the vocabulary split into `parts`."""
     generator = torch.Generator().manual_seed(0)
     device = bags.ids.device
     logits = (4 * torch.randn(len(bags), vocab_size, generator=generator)).to(device, dtype).requires_grad_()
@@ -37,6 +37,6 @@ def largest_error(backend: Backend, bags: Bags, vocab_size: int, dtype: torch.dt
 
 
 def fused_fault(device: torch.device, vocab_size: int, dtype: torch.dtype, parts: int) -> str | None:
-    """Tries the Triton kernels with a run's settings. Returns None if they work, and otherwise why not."""
+    """Tests the Triton kernels with a run's settings. Returns None if they work, and otherwise the reason."""
     bags = Bags.of([[0], [5, 5, vocab_size - 1], [], [7 * i % vocab_size for i in range(70)]]).to(device)
     return fault(lambda: largest_error("fused", bags, vocab_size, dtype, parts), dtype)

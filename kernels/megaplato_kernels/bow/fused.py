@@ -1,4 +1,4 @@
-"""The bag-of-words terms by kernels: an autograd function that launches Triton's, or calls those of vector/bow.c."""
+"""An autograd function for the bag-of-words terms, which launches the Triton kernels or calls those of vector/bow.c."""
 
 from dataclasses import replace
 from typing import Any
@@ -44,6 +44,9 @@ class _FusedBagTerms(torch.autograd.Function):
 
 
 def fused_bag_terms(logits: Tensor, bags: Bags, first_id: int, in_c: Kernels | None = None) -> tuple[Tensor, Tensor]:
-    """`bag_terms`, by Triton or `in_c`. The rows of `logits` may lie apart, so a slice of them is not copied."""
+    """Implements `bag_terms` with `c_kernels` if given, and otherwise with Triton.
+
+    `logits` may have any row stride, so a slice of its columns is not copied.
+    """
     bags = replace(bags, ids=bags.ids.long().contiguous())
     return _FusedBagTerms.apply(logits if logits.stride(1) == 1 else logits.contiguous(), bags, first_id, in_c)

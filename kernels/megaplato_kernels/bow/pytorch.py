@@ -35,5 +35,5 @@ class _BagTerms(torch.autograd.Function):
 
 
 def pytorch_bag_terms(logits: Tensor, bags: Bags, first_id: int) -> tuple[Tensor, Tensor]:
-    """`bag_terms`, computed in float32."""
+    """Implements `bag_terms`, in float32."""
     return _BagTerms.apply(logits.float(), bags, first_id)

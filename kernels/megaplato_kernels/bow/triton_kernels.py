@@ -11,10 +11,10 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize=["first_id"])
 def forward(logits, ids, offsets, log_sums, sums, stride, width, first_id, TILE: tl.constexpr, BAG_TILE: tl.constexpr):
-    """A program for each row, which it reads once."""
+    """Writes both terms. Each program handles one row, which it reads once."""
     row = tl.program_id(0)
     at = logits + row.to(tl.int64) * stride
-    # The log-sum-exp, online: `total` sums exp(logit - peak), and is rescaled whenever the running maximum rises.
+    # The log-sum-exp, online: `row_sum` sums exp(logit - row_max), and is rescaled whenever that maximum rises.
     peak = tl.load(at).to(tl.float32)
     total = tl.zeros([TILE], tl.float32)
     for first in range(0, width, TILE):
@@ -37,7 +37,7 @@ def forward(logits, ids, offsets, log_sums, sums, stride, width, first_id, TILE:
 
 @triton.jit(do_not_specialize=["first_id"])
 def backward(logits, ids, offsets, log_sums, d_log_sums, d_sums, d_logits, stride, width, first_id, TILE: tl.constexpr):
-    """A program for each tile of each row: d_log_sum x softmax + d_sum x how often each id is in the bag."""
+    """Writes d_lse x softmax + d_sum x how often each id is in the bag. Each program handles one tile of one row."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     # How often each of this tile's ids is in the bag.

@@ -1,11 +1,11 @@
-"""What lies between a block's matrix products: norms, activations, RoPE, dropout and the residual sum.
+"""The operations between a block's matmuls: norms, activations, RoPE, dropout and the residual sum.
 
-Each is a pass over memory, which costs more than its arithmetic. So one kernel does all that can be done in one pass.
-Tensors are contiguous [rows, width], and none of the functions is seen by autograd.
+They are limited by memory bandwidth, so each kernel fuses all that can be done in one pass. Tensors are contiguous
+[rows, width], with a row for each token. Autograd does not track these functions.
 
 Each has a `_backward`, which draws any mask again from its seed. `branch` and the GELU's `x` come from a linear layer,
-so the backward also sums that layer's bias gradient, if it has a bias. The gradient of a vector is written as
-[parts, width], whose rows the caller adds up: each program or thread sums some rows, and the caller then finishes all
+so the backward also sums that layer's bias gradient, if it has a bias. The gradient of a vector (a bias, or a norm's
+weight) is written as partial sums, [parts, width], one for each program or thread. The caller then reduces those of all
 of a block's vectors at once.
 
     fused.py  launches triton_kernels.py on a GPU. A CPU has the same functions in vector/pointwise.c
@@ -31,42 +31,42 @@ GELUS = {None: 0, "none": 1, "tanh": 2}  # as the kernels number them, by torch'
 
 
 def parts(rows: int) -> int:
-    """How many rows the gradient of a vector has."""
+    """Returns how many partial sums the gradient of a vector has, for an input of `rows` rows."""
     return min(_MOST_PARTS, tiles(rows, fused.ROWS_A_PART))
 
 
 def _scalars(x: Tensor, mask: Mask) -> tuple[int, int, int, float]:
-    """The rows, width, seed and rate. For a seed beyond 31 bits, Triton would compile a second kernel."""
+    """Returns the rows, width, seed and dropout rate. A seed beyond 31 bits would compile a second Triton kernel."""
     return x.size(0), x.size(1), mask.seed % 2**31, float(mask.rate)
 
 
 @dataclass(frozen=True)
 class Pointwise:
-    """Each function is one call of a kernel."""
+    """Wraps one backend's pointwise kernels. Each method makes at most one kernel call."""
 
     kernels: Any
 
     def add(self, residual: Tensor, branch: Tensor, mask: Mask) -> Tensor:
-        """residual + dropout(branch)."""
+        """Returns residual + dropout(branch)."""
         out = torch.empty_like(branch)
         self.kernels.forward(branch, residual, out, GELUS[None], *_scalars(branch, mask))
         return out
 
     def add_backward(self, grad: Tensor, mask: Mask, d_bias: Tensor | None) -> Tensor:
-        """The branch's gradient. The residual's is `grad` itself."""
+        """Returns the branch's gradient, and writes any `d_bias`. The residual's gradient is `grad` itself."""
         d_branch = torch.empty_like(grad) if mask.rate else None
         if mask.rate or d_bias is not None:
             self._backward(grad, None, d_branch, None, mask, d_bias)
         return grad if d_branch is None else d_branch
 
     def gelu(self, x: Tensor, approximate: str, mask: Mask) -> Tensor:
-        """dropout(gelu(x))."""
+        """Returns dropout(gelu(x))."""
         out = torch.empty_like(x)
         self.kernels.forward(x, None, out, GELUS[approximate], *_scalars(x, mask))
         return out
 
     def gelu_backward(self, grad: Tensor, x: Tensor, approximate: str, mask: Mask, d_bias: Tensor | None) -> Tensor:
-        """It overwrites `grad`."""
+        """Overwrites `grad` with the gradient of `x` and returns it. Also writes any `d_bias`."""
         self._backward(grad, x, grad, approximate, mask, d_bias)
         return grad
 
@@ -77,18 +77,18 @@ class Pointwise:
         self.kernels.backward(grad, x, dx, d_bias, GELUS[gelu], *runs, *_scalars(grad, mask))
 
     def swiglu(self, x: Tensor) -> Tensor:
-        """silu(the left half of x) * its right half."""
+        """Returns silu(gate) * up, where gate and up are the left and right halves of `x`."""
         out = x.new_empty(x.size(0), x.size(1) // 2)
         self.kernels.swiglu_forward(x, out, *out.shape)
         return out
 
     def swiglu_backward(self, grad: Tensor, x: Tensor) -> Tensor:
-        """It overwrites `x`, and returns that."""
+        """Overwrites `x` with its gradient, and returns it."""
         self.kernels.swiglu_backward(x, grad, *grad.shape)
         return x
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, sign: float = 1.0) -> None:
-        """RoPE, in place, on [rows, heads, size] whose rows may lie apart. `cos` and `sin` are [rows, size / 2]."""
+        """Applies RoPE in place to [rows, heads, size], with any row stride. `cos` and `sin` are [rows, size / 2]."""
         rows, heads, size = x.shape
         self.kernels.rotate(x, cos, sin, x.stride(0), rows, heads, size // 2, sign)
 
@@ -98,9 +98,9 @@ class Pointwise:
     def norm(
         self, x: Tensor, branch: Tensor | None, mask: Mask, gain: Tensor, shift: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-        """x + dropout(branch), or x alone; its norm; and each row's mean and inverse deviation.
+        """Returns the sum x + dropout(branch), its norm, and each row's mean and reciprocal standard deviation.
 
-        With no shift it is RMSNorm, which takes no mean.
+        With no branch, the sum is `x`. With no bias it is RMSNorm, which has no mean.
         """
         total = None if branch is None else torch.empty_like(x)
         normed = torch.empty_like(x)
@@ -119,10 +119,10 @@ class Pointwise:
         mask: Mask,
         d_vectors: tuple[Tensor, Tensor | None, Tensor | None],
     ) -> tuple[Tensor, Tensor]:
-        """The gradients of `x` and of any branch, given those of the norm and, if it was used too, of the sum.
+        """Returns the gradients of `x` and of the branch, given those of the norm and, if it was used too, the sum.
 
-        `saved` is the sum, the means and the inverse deviations. `d_vectors` receives the gradients of the gain, the
-        shift and the branch's bias, as far as those exist. They are columns of one tensor.
+        `saved` holds the sum, the means and the reciprocal standard deviations. `d_vectors` receives the gradients of
+        the norm's weight, the norm's bias and the branch's bias, where those exist. They must be columns of one tensor.
         """
         d_gain = d_vectors[0]
         dx = torch.empty_like(d_normed)
@@ -134,7 +134,7 @@ class Pointwise:
 
 @cache
 def functions_of(backend: Backend, dtype: torch.dtype) -> Pointwise | None:
-    """None if the backend has no kernels for that type, here. The caller then uses PyTorch's own operators."""
+    """Returns the backend's kernels for `dtype`, or None if it has none here and the caller must use PyTorch."""
     if backend == "batched":
         return None
     kernels = fused if backend == "fused" else vector.kernels("pointwise", dtype)

@@ -12,7 +12,7 @@ _EPS = 1e-5
 
 
 class Trial:
-    """Random operands of one shape. Each method returns the worst error of one function and its backward."""
+    """Holds random operands of one shape. Each method returns the largest error of one kernel and its backward."""
 
     def __init__(self, backend: Backend, like: Tensor, rate: float) -> None:
         functions = functions_of(backend, like.dtype)
@@ -31,7 +31,10 @@ class Trial:
         self.factors = self.kept.double() / (1 - rate)
 
     def drops_its_share(self) -> bool:
-        """The reference borrows the backend's mask, and would agree with a wrong one. This allows six deviations."""
+        """Returns whether the mask drops the right fraction of elements, to six standard deviations.
+
+        The reference borrows the backend's mask, and so would agree with a wrong one.
+        """
         return abs(self.kept.double().mean().item() - (1 - self.mask.rate)) <= 3 / self.kept.numel() ** 0.5
 
     def add(self) -> float:
@@ -60,7 +63,7 @@ class Trial:
         return worst_difference(got, [expected, *torch.autograd.grad(expected, exact, self.grad.double())])
 
     def rotate(self, size: int) -> float:
-        """Of two heads of three, as a product of complex numbers."""
+        """Checks RoPE on two heads out of three, against a multiplication of complex numbers."""
         generator = torch.Generator().manual_seed(0)
         heads = torch.randn(len(self.x), 3, size, generator=generator).to(self.x)
         angles = 9 * torch.rand(len(self.x), size // 2, generator=generator).to(self.x.device)
@@ -73,7 +76,7 @@ class Trial:
         return worst_difference(got, wanted)
 
     def norm(self, has_branch: bool, uses_total: bool, is_rms: bool = False) -> float:
-        """An RMSNorm's branch has no bias."""
+        """Checks LayerNorm or RMSNorm. An RMSNorm's branch has no bias."""
         d_gain, d_shift, d_bias = self.d_vectors
         total, normed, *statistics = self.functions.norm(
             self.x, self.branch if has_branch else None, self.mask, self.gain, None if is_rms else self.shift, _EPS
@@ -106,7 +109,7 @@ class Trial:
 
 
 def largest_error(backend: Backend, like: Tensor, activation: str, rate: float, head_size: int = 64) -> float:
-    """Of the functions that a block needs, on tensors with the shape, type and device of `like`.
+    """Returns the largest error of the kernels that a block needs, on tensors shaped and typed as `like`.
 
     `activation` is a GELU's approximation, or "swiglu", which comes with RMSNorm and RoPE.
     """
@@ -122,7 +125,7 @@ def largest_error(backend: Backend, like: Tensor, activation: str, rate: float, 
 def fused_fault(
     device: torch.device, width: int, activation: str, dtype: torch.dtype, rate: float, head_size: int = 64
 ) -> str | None:
-    """Tries the Triton kernels with a run's settings. Returns None if they work, and otherwise why not."""
+    """Tests the Triton kernels with a run's settings. Returns None if they work, and otherwise the reason."""
     like = torch.empty(37, width, dtype=dtype, device=device)
     errors = (largest_error("fused", like, activation, each, head_size) for each in {0.0, rate})
-    return fault(lambda: max(errors), dtype)  # no dropout makes other kernels
+    return fault(lambda: max(errors), dtype)  # a rate of 0 compiles different kernels

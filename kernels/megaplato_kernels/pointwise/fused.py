@@ -7,9 +7,9 @@ from torch import Tensor
 from .. import launching
 from ..launching import tiles
 
-ROWS_A_PART = 16  # at least, so that the partial sums stay small beside what is summed
+ROWS_A_PART = 16  # the fewest rows in a partial sum, so that those sums stay small beside their input
 _WIDEST_NORM = 8192
-TILE = {"ROWS": 4, "COLUMNS": 512, "num_warps": 4}  # of the kernels that treat each element alone
+TILE = {"ROWS": 4, "COLUMNS": 512, "num_warps": 4}  # the tile of the element-wise kernels
 
 
 def elementwise_options(gelu: int, rate: float) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def elementwise_options(gelu: int, rate: float) -> dict[str, Any]:
 
 
 def norm_options(width: int, rate: float) -> dict[str, Any]:
-    """A tile is whole rows, as many as make 4,096 elements. That is 16 for each thread."""
+    """Returns the norm kernels' launch options. A tile has whole rows, and 4,096 elements: 16 for each thread."""
     if width > _WIDEST_NORM:
         raise ValueError(f"the kernels take states of up to {_WIDEST_NORM} numbers, not {width}")
     columns = 1 << (width - 1).bit_length()
@@ -26,7 +26,7 @@ def norm_options(width: int, rate: float) -> dict[str, Any]:
 
 
 def rotate_options(size: int) -> dict[str, Any]:
-    """A tile is some rows of one head."""
+    """Returns the RoPE kernel's launch options. A tile is some rows of one head."""
     return {"HALF": size // 2, "ROWS": 32, "COLUMNS": 1 << (size // 2 - 1).bit_length(), "num_warps": 4}
 
 

@@ -2,7 +2,8 @@
 
 Activations are contiguous [count, width], and a program works on tiles of ROWS x COLUMNS. A tensor that is None is left
 out when the kernel is compiled. In the backward kernels, program i takes every n-th tile of rows, and writes its column
-sums to row i of a vector's gradient, whose rows lie `stride` apart. So there are no atomics, and results repeat.
+sums to row i of a vector's gradient, whose rows lie `stride` apart. So there are no atomics, and results are
+deterministic.
 """
 
 import triton
@@ -16,7 +17,7 @@ TANH_GELU = tl.constexpr(2)
 
 @triton.jit
 def _tile(first_row, columns, count, width, ROWS: tl.constexpr):
-    """A tile's rows, [ROWS, 1], the offsets of its elements, and which of those exist. `columns` is [1, COLUMNS]."""
+    """Returns a tile's rows, [ROWS, 1], its elements' offsets, and which are in bounds. `columns` is [1, COLUMNS]."""
     rows = first_row + tl.arange(0, ROWS)[:, None]
     return rows, rows.to(tl.int64) * width + columns, (rows < count) & (columns < width)
 
@@ -46,7 +47,7 @@ def _dropped(x, seed, rows, columns, rate, DROPOUT: tl.constexpr):
 
 @triton.jit
 def _gate(x, GELU: tl.constexpr):
-    """gelu(x) is x times a gate. Returns the gate and its derivative."""
+    """Returns the gate g(x) for which gelu(x) = x g(x), and the gate's derivative."""
     if GELU == EXACT_GELU:
         gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
@@ -61,7 +62,7 @@ def forward(
     x, residual, out, count, width, seed, rate,
     GELU: tl.constexpr, DROPOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """out = residual + dropout(gelu(x))."""
+    """Writes out = residual + dropout(gelu(x))."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     rows, at, real = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
     values = _load(x + at, real)
@@ -79,7 +80,7 @@ def backward(
     grad, x, dx, d_bias, stride, count, width, seed, rate,
     GELU: tl.constexpr, DROPOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The gradient of `forward`'s x, and its column sums."""
+    """Writes the gradient of `forward`'s x to `dx`, and its column sums to `d_bias`."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first_row in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
@@ -98,7 +99,7 @@ def backward(
 
 @triton.jit(do_not_specialize=["count"])
 def swiglu_forward(x, out, count, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """out = silu(gate) * up, where a row of x is `width` gates and then as many of `up`."""
+    """Writes out = silu(gate) * up, where a row of x has `width` gates and then `width` values of `up`."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     rows, at, real = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
     gates = x + at + rows.to(tl.int64) * width
@@ -121,7 +122,7 @@ def swiglu_backward(x, grad, count, width, ROWS: tl.constexpr, COLUMNS: tl.const
 
 @triton.jit(do_not_specialize=["count"])
 def rotate(x, cos, sin, stride, count, sign, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """RoPE, in place. The rows of x lie `stride` apart, and `cos` and `sin` are [count, HALF]."""
+    """Applies RoPE in place. The rows of x are `stride` apart, and `cos` and `sin` are [count, HALF]."""
     columns = tl.arange(0, COLUMNS)[None, :]
     rows, angles, real = _tile(tl.program_id(0) * ROWS, columns, count, HALF, ROWS)
     lefts = x + rows.to(tl.int64) * stride + tl.program_id(1) * 2 * HALF + columns
@@ -136,7 +137,7 @@ def norm_forward(
     x, branch, gain, shift, total, normed, means, inverses, eps, count, width, seed, rate,
     DROPOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """total = x + dropout(branch), and its norm. `means` and `inverses`, of the deviations, are for the backward."""
+    """Writes total = x + dropout(branch), and its norm. `means` and `rstd` are saved for the backward pass."""
     columns = tl.arange(0, COLUMNS)[None, :]
     rows, at, real = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
     values = _load(x + at, real)
@@ -144,7 +145,7 @@ def norm_forward(
         values += _dropped(_load(branch + at, real), seed, rows, columns, rate, DROPOUT)
         values = values.to(total.dtype.element_ty).to(tl.float32)  # as the backward will read it
         _store(total + at, values, real)
-    if means is not None:  # RMSNorm has neither means nor a shift
+    if means is not None:  # RMSNorm has neither means nor a bias
         mean = tl.sum(values, 1)[:, None] / width
         values = tl.where(real, values - mean, 0.0)
         _store(means + rows, mean, rows < count)
@@ -161,7 +162,7 @@ def norm_backward(
     d_normed, d_total, total, means, inverses, gain, dx, d_branch, d_gain, d_shift, d_bias,
     stride, count, width, seed, rate, DROPOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The gradients of `norm_forward`'s x and branch, and those of the gain, the shift and the branch's bias."""
+    """Writes the gradients of `norm_forward`'s x and branch, of its weight and bias, and of the branch's bias."""
     columns = tl.arange(0, COLUMNS)[None, :]
     gain_sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     shift_sums = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -177,7 +178,7 @@ def norm_backward(
         gain_sums += grad * standard
         shift_sums += grad
 
-        # The output does not change along itself or, if centred, along the ones, so those parts leave the gradient.
+        # A norm ignores its input's scale and, if centred, its mean, so those components leave the gradient.
         grad *= _load(gain + columns, columns < width)
         along_itself = tl.sum(grad * standard, 1)[:, None] / width
         if means is not None:

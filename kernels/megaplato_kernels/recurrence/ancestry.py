@@ -6,14 +6,14 @@ from ..attention.packing import Packing
 
 
 def parents_of(packing: Packing) -> np.ndarray:
-    """Returns each row's parent, which is -1 for a root."""
+    """Returns the index of each token's parent, which is -1 for a root."""
     count = len(packing.end)
     rows = np.arange(count)
     if not np.array_equal(packing.first, rows):
         raise ValueError("A recurrence needs trees or causal samples, with a query for every row.")
-    # A row's ancestors are the earlier rows whose subtrees have not ended.
+    # A token's ancestors are the earlier tokens whose subtrees have not ended.
     depths = rows - np.sort(packing.end).searchsorted(rows, side="right")
-    # The rows lie depth first, so a row's parent is the last one before it that is one level higher.
+    # The order is depth first, so a token's parent is the last one before it that is one level higher.
     places = depths * count + rows
     order = places.argsort()
     return np.where(depths > 0, order[places[order].searchsorted(places - count) - 1], -1)

@@ -1,4 +1,4 @@
-"""A causal convolution of each channel, along each row's path."""
+"""A depthwise causal convolution along each token's path from its root."""
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ from .ancestry import parents_of
 
 
 def tree_convolution(x: Tensor, weight: Tensor, packing: Packing) -> Tensor:
-    """`x` and the result are [rows, channels], and `weight` is [channels, taps]. The sum is taken in float32.
+    """Convolves each channel of `x`, [tokens, channels], with `weight`, [channels, taps], summing in float32.
 
-    The last tap is a row's own, the one before it is its parent's, and so on. Zeros stand above a root.
+    The last tap applies to the token itself, the one before it to its parent, and so on. Above a root the input is
+    zero.
     """
     own, *earlier = weight.float().flip(1).T.contiguous()
     if (plan := ("ancestors", len(earlier), x.device)) not in packing.plans:
@@ -25,7 +26,7 @@ def tree_convolution(x: Tensor, weight: Tensor, packing: Packing) -> Tensor:
 
 
 def _ancestors(packing: Packing, count: int) -> Tensor:
-    """Returns each row's nearest ancestors, [count, rows]. Rows count from 1 here, and 0 stands for none."""
+    """Returns each token's `count` nearest ancestors, [count, tokens]. Indices start at 1, and 0 stands for none."""
     parents = np.r_[0, parents_of(packing) + 1]
     generations = [np.arange(1, len(parents))]
     for _ in range(count):

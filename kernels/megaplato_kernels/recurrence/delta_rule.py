@@ -1,19 +1,19 @@
-"""The gated delta rule of Gated DeltaNet, along each row's path.
+"""The gated delta rule of Gated DeltaNet, along each token's path from its root.
 
-Each head has a state S, [key size, value size], which is zero above a root. A row does this to its parent's:
+Each head has a state S, [key size, value size], which is zero above a root. Each token updates its parent's state:
 
     S = exp(log_decay) S        u = beta (v - S^T k)        S = S + k u^T        out = S^T q
 
-Take a piece that starts from the state S0. Let d(i) be the decay from there to its row i. Let D(i, j) be the decay from
-row j to row i if j is i or an ancestor of it, and 0 otherwise. Then the state after row i is
+Take a chunk that starts from the state S0. Let d(i) be the decay from there to its token i. Let D(i, j) be the decay
+from token j to token i if j is i or an ancestor of it, and 0 otherwise. Then the state after token i is
 
     S(i) = d(i) S0 + sum over j of D(i, j) k(j) u(j)^T
 
-and the piece's u solve one triangular system, whose matrix does not depend on S0:
+and the chunk's u solve one triangular system, whose matrix does not depend on S0:
 
     u(i) + beta(i) sum over j < i of D(i, j) (k(i) . k(j)) u(j) = beta(i) (v(i) - d(i) S0^T k(i))
 
-So all pieces are solved at once, and only the passing of states is a loop, with a turn for each level of pieces.
+So all chunks are solved at once. Only passing the states on is a loop, with one iteration for each level of chunks.
 """
 
 from functools import partial
@@ -25,15 +25,16 @@ from torch.utils.checkpoint import checkpoint
 from ..attention.packing import Packing
 from .pieces import SIZE, Pieces
 
-MOST_SLOTS = 2**17  # that are computed at once, over all their heads. It bounds the memory of the backward pass
+MOST_SLOTS = 2**17  # slots x heads that are computed at once. It bounds the memory of the backward pass
 _LEAST_LOG_DECAY = -200.0  # Its exponential is already 0, and an infinite one would make NaN of the masks' zeros.
 
 
 def tree_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing) -> Tensor:
-    """`q` and `k` are [rows, heads, key size], already normalised and scaled, and the last two are [rows, heads].
+    """Applies the gated delta rule to packed trees.
 
-    `v` and the result are [rows, heads, value size], in one dtype. All is computed in float32, and again in the
-    backward pass, for which only the inputs are kept.
+    `q` and `k` are [tokens, heads, key size], already normalised and scaled. `log_decay` and `beta` are [tokens,
+    heads]. `v` and the result are [tokens, heads, value size], in one dtype. The arithmetic is in float32. Only the
+    inputs are saved for the backward pass, which recomputes the rest.
     """
     inputs = q, k, v, log_decay, beta
     if not len(v):  # The empty result must still depend on the inputs: ZeRO needs every gradient from every replica.
@@ -51,9 +52,10 @@ def tree_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Te
 def continue_delta_rule(
     state: Tensor | None, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The same for decoding: a batch of paths goes on from zero or from its `state`, [paths, heads, ., .].
+    """Applies the gated delta rule to a batch of paths in decoding. Returns the output and the last state.
 
-    The rest are [paths, heads, rows, size], where the last two have a size of 1. Returns the output and the last state.
+    `state` is [paths, heads, key size, value size], or None to start from zero. The other tensors are [paths, heads,
+    tokens, size], where `log_decay` and `beta` have a size of 1.
     """
     if state is None:
         state = v.new_zeros(*k.shape[:2], k.size(3), v.size(3), dtype=torch.float32)
@@ -85,11 +87,11 @@ def _all_pieces(pieces: Pieces, q: Tensor, k: Tensor, v: Tensor, log_decay: Tens
     log_decay, beta = (_in_slots(pieces, each[..., None]) for each in (log_decay, beta))
     from_entry, between = _decays(pieces.sees[:, None], log_decay)
 
-    # A piece's u are `fresh - recalled @ S0`.
+    # A chunk's u are `fresh - recalled @ S0`.
     inverse = _inverse(k, beta, between)
     fresh, recalled = inverse @ v, (inverse * from_entry.mT) @ k
 
-    # Its S0 is `kept * S0 + written @ u`, where those S0 and u are of the piece that has its entry.
+    # Its S0 is `kept * S0 + written @ u`, where those S0 and u are of the chunk that has its entry.
     kept = _in_rows(from_entry, pieces.entries)[..., None]
     written = k.index_select(0, pieces.entries // SIZE).mT * _in_rows(between, pieces.entries)[:, :, None]
 
@@ -106,7 +108,7 @@ def _all_pieces(pieces: Pieces, q: Tensor, k: Tensor, v: Tensor, log_decay: Tens
 
 
 def _decays(sees: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns d, [pieces, heads, SIZE, 1], and D, [pieces, heads, SIZE, SIZE].
+    """Returns the decays d, [chunks, heads, SIZE, 1], and D, [chunks, heads, SIZE, SIZE].
 
     Each exponent is the sum of its own terms. A difference of two long sums would lose the digits of a weak decay.
     """
@@ -115,17 +117,17 @@ def _decays(sees: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _inverse(k: Tensor, beta: Tensor, between: Tensor) -> Tensor:
-    """Returns the matrix that takes each v(i) - d(i) S0^T k(i) of a piece to its u."""
+    """Returns the matrix that takes each v(i) - d(i) S0^T k(i) of a chunk to its u."""
     overlaps = beta * between * (k @ k.mT)  # of which the solver reads only what lies below the diagonal
     identity = torch.eye(k.size(2), device=k.device).expand_as(overlaps)
     return torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * beta.mT
 
 
 def _in_slots(pieces: Pieces, x: Tensor) -> Tensor:
-    """From [rows, heads, size] to [pieces, heads, SIZE, size], in float32."""
+    """Gathers [tokens, heads, size] into [chunks, heads, SIZE, size], in float32."""
     return x.index_select(0, pieces.rows).unflatten(0, (-1, SIZE)).transpose(1, 2).float().contiguous()
 
 
 def _in_rows(x: Tensor, slots: Tensor) -> Tensor:
-    """From [pieces, heads, SIZE, size] to these [slots, heads, size]."""
+    """Selects `slots` from [chunks, heads, SIZE, size], as [slots, heads, size]."""
     return x.transpose(1, 2).flatten(0, 1).index_select(0, slots)

@@ -1,15 +1,17 @@
-"""Cuts trees into pieces, within which the delta rule needs no loop.
+"""Splits trees into chunks, within which the delta rule needs no loop.
 
-A piece holds at most `SIZE` rows, and all of its topmost rows have one parent, which is its *entry*. So it starts from
-a single state. Sibling branches share a piece, and so do small trees. Every piece but one is at least half full.
+A chunk holds at most `SIZE` tokens, and all of its topmost tokens have one parent, which is its *entry*. So it starts
+from a single state. Sibling branches share a chunk, and so do small trees. Every chunk except one is at least half
+full.
 
-With a size of 3, this tree has three pieces in two levels:
+With a size of 3, this tree has three chunks in two levels:
 
     0 - 1 - 2 - 3 - 4        level 0:  [0 1]
-         \\- 5                level 1:  [2 3 4] and [5 6], whose entry is row 1
+         \\- 5                level 1:  [2 3 4] and [5 6], whose entry is token 1
          \\- 6
 
-A piece has `SIZE` *slots*, whatever its rows. The spare ones see no other slot, and no other slot sees them.
+A chunk has `SIZE` *slots*, however many tokens it holds. The padding slots see no other slot, and no other slot sees
+them.
 """
 
 from collections import defaultdict
@@ -26,14 +28,14 @@ SIZE = 64
 
 
 class Pieces(NamedTuple):
-    """The pieces lie level by level. One's entry is in a piece of the level before."""
+    """Holds the chunks of a packing, ordered by level. A chunk's entry is in a chunk of the level before."""
 
-    levels: list[int]  # how many pieces each has
-    rows: Tensor  # [pieces x SIZE]: the row in each slot
-    slots: Tensor  # [rows]: the slot of each row
-    sees: Tensor  # [pieces, SIZE, SIZE]: whether the second slot is the first, or an ancestor of it
-    entries: Tensor  # [pieces after level 0]: the slot of each one's entry
-    sources: Tensor  # [pieces after level 0]: the piece that has that slot, counted from the first of its level
+    levels: list[int]  # how many chunks each level has
+    rows: Tensor  # [chunks x SIZE]: the index of the token in each slot
+    slots: Tensor  # [tokens]: the slot of each token
+    sees: Tensor  # [chunks, SIZE, SIZE]: whether the second slot is the first, or an ancestor of it
+    entries: Tensor  # [chunks after level 0]: the slot of each one's entry
+    sources: Tensor  # [chunks after level 0]: the chunk that has that slot, counted from the first of its level
 
     @classmethod
     def of(cls, packing: Packing, device: torch.device) -> Self:
@@ -48,16 +50,16 @@ class Pieces(NamedTuple):
         sees = (rows[:, None] <= rows[:, :, None]) & (rows[:, :, None] < packing.end[rows][:, None])
         sees = sees & is_used[:, None] & is_used[:, :, None] | np.eye(SIZE, dtype=bool)
         entries = slots[parents[rows[counts[0] :, 0]]]
-        firsts = np.repeat(np.cumsum(counts) - counts, counts)  # of each piece's level
+        firsts = np.repeat(np.cumsum(counts) - counts, counts)  # the first chunk of each chunk's level
         sources = entries // SIZE - firsts[entries // SIZE]
         arrays = rows.flatten(), slots, sees, entries, sources
         return cls(counts, *(torch.from_numpy(each).to(device, non_blocking=True) for each in arrays))
 
 
 def _cut(parents: list[int]) -> list[list[int]]:
-    """Returns the rows of each piece, in rising order. Pieces grow from the leaves up, until they are full."""
+    """Returns each chunk's token indices, sorted. Chunks grow from the leaves up, until they are full."""
     pieces = []
-    branches: dict[int, list[list[int]]] = defaultdict(list)  # by row, those below it that are in no piece yet
+    branches: dict[int, list[list[int]]] = defaultdict(list)  # by token, those below it that are in no chunk yet
     for row in reversed(range(len(parents))):
         *full, smallest = _packed(branches.pop(row, [[]]))
         if len(smallest) == SIZE:
@@ -69,7 +71,7 @@ def _cut(parents: list[int]) -> list[list[int]]:
 
 
 def _packed(branches: list[list[int]]) -> list[list[int]]:
-    """Joins sibling branches into groups of at most `SIZE` rows, by first fit. The smallest group comes last."""
+    """Joins sibling branches into groups of at most `SIZE` tokens, by first fit. The smallest group comes last."""
     if len(branches) == 1:
         return branches
     groups: list[list[int]] = []
@@ -83,7 +85,7 @@ def _packed(branches: list[list[int]]) -> list[list[int]]:
 
 def _by_level(pieces: list[list[int]], parents: np.ndarray) -> list[list[list[int]]]:
     levels = defaultdict(list)
-    level_of = np.full(len(parents) + 1, -1)  # by row. The last is for the parent of the roots
+    level_of = np.full(len(parents) + 1, -1)  # by token. The last is for the parent of the roots
     for piece in sorted(pieces):
         level = level_of[piece] = level_of[parents[piece[0]]] + 1
         levels[level].append(piece)

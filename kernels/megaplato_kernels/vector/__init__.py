@@ -5,11 +5,11 @@ second or two to compile, and is then cached. Where that fails, `kernels` return
 
     numbers.h    float32 or bf16 as `number`, exp, and dropout's hash
     attention.c  attention over packed samples
-    pointwise.c  what lies between a block's matrix products
+    pointwise.c  the operations between a block's matmuls
     bow.c        the softmax over the vocabulary, for every loss
-    adam.c       a whole update of the weights
+    adam.c       a fused AdamW step
 
-Inference has product.c, which streams a layer's weights, and cached_attention.c. Both multiply by the tiles of dots.h.
+Inference has matmul.c, which streams a layer's weights, and cached_attention.c. Both use the tiles of dots.h.
 
 Their threads are torch's own, since both use GNU's OpenMP library. clang would bring a second one, and is refused.
 """
@@ -35,15 +35,15 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 _FLAGS = ["-O3", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
-# By torch's name for the CPU's kind. With -march=native, unlike machines could not share a home folder.
+# The flags for each of torch's CPU capabilities. With -march=native, different machines could not share a home folder.
 _INSTRUCTIONS = {"AVX512": ["-march=skylake-avx512", "-mprefer-vector-width=512"], "AVX2": ["-march=haswell"]}
 _NUMBERS = {torch.float32: [], torch.bfloat16: ["-DBF16"]}
 _SCALARS: dict[str, Callable[[Any], Any]] = {"count": ctypes.c_int64, "float": ctypes.c_float}
-_causes: list[str] = []  # of the builds that have failed
+_causes: list[str] = []  # why each failed build has failed
 
 
 class Kernels:
-    """Each attribute calls the C function of that name, whose declaration says how its arguments are passed.
+    """Exposes the functions of one C file as attributes. Their declarations decide how arguments are passed.
 
     A tensor is passed as the address of its first element, and None as NULL. Its type is checked, but not its strides.
     """
@@ -82,7 +82,7 @@ class Kernels:
 
 @cache
 def kernels(name: str, dtype: torch.dtype) -> Kernels | None:
-    """The functions of NAME.c, for tensors of `dtype`. None if that type has none, or they cannot be built here."""
+    """Returns the functions of NAME.c for `dtype`, or None if that dtype has none or they cannot be built here."""
     if dtype not in _NUMBERS:
         return None
     try:
@@ -102,7 +102,10 @@ def _warn_once(cause: str) -> None:
 
 
 def _built(source: Path, definitions: list[str]) -> Path:
-    """A library's name has a hash of its recipe and one of its content, since loading a damaged one would crash."""
+    """Returns the path of the compiled library, and builds it if it is not cached.
+
+    Its name has a hash of its sources and flags, and one of its content, since loading a damaged library would crash.
+    """
     flags = [*_FLAGS, *_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), []), *definitions]
     texts = [file.read_text() for file in (source, *sorted(source.parent.glob("*.h")))]
     name = f"{source.stem}-{_hash(repr((texts, flags, platform.machine(), platform.system())).encode())}"

@@ -1,7 +1,7 @@
 /* AdamW, with the gradient's clipping before it and the copy of the weights after it, in one pass over memory. */
 #include "numbers.h"
 
-/* rounding.py's `dithered_bf16`. */
+/* Rounds as `dithered_bf16` in rounding.py does. */
 INLINE number dithered(float x) {
 #ifdef BF16
     return (bits_of(x) + ((bits_of(x) >> 16) * 40503 & 0xFFFF)) >> 16;
@@ -10,8 +10,9 @@ INLINE number dithered(float x) {
 #endif
 }
 
-/* `keep` is what weight decay leaves. `rate` and `correction` include the corrections of the two moments' bias, and
- * `share1` and `share2` are 1 - beta. `working` may be NULL.
+/* Takes one step. `factor` scales the gradient, and `keep` is 1 - lr x weight decay. `step_size` and `correction`
+ * include the two moments' bias corrections, and `share1` and `share2` are 1 - beta. `working` receives the weights in
+ * the precision of the forward pass, and may be NULL.
  */
 void update(float *restrict weights, const float *restrict gradients, float *restrict means, float *restrict squares,
             number *restrict working, count length, float factor, float keep, float rate, float share1, float share2,

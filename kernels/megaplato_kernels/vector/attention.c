@@ -27,9 +27,9 @@ typedef struct { /* a tensor of [rows, heads, size] */
 
 typedef struct {
     Heads q, k, v;
-    const int32_t (*tiles)[4];   /* the start and the end of each one's queries, and of its sample's keys */
+    const int32_t (*tiles)[4];   /* for each tile, the start and end of its queries, and of its sample's keys */
     const int32_t (*viewers)[2]; /* for each key, the first query that sees it, and the end of those */
-    const int32_t *depths, *limits; /* of a window that has gaps, or NULL */
+    const int32_t *depths, *limits; /* the sliding window's, if it leaves gaps, or else NULL */
     count tile_count, heads, group, size, seed; /* `heads` are those of k, and each has `group` heads of q */
     float scale, cap, rate;                     /* a cap of 0 is none */
 } Problem;
@@ -41,7 +41,7 @@ typedef struct {
     uint32_t dropout_keys[QUERIES];
 } Tile;
 
-/* A head's size, padded to whole pairs of vectors. */
+/* Returns a head's size, padded to whole pairs of vectors. */
 INLINE count width_of(const Problem *p) { return (p->size + 2 * LANES - 1) / (2 * LANES) * (2 * LANES); }
 
 INLINE number *key_in(Heads x, count key, count head) { return x.data + key * x.row_stride + head * x.head_stride; }
@@ -51,7 +51,7 @@ INLINE number *query_in(Heads x, const Problem *p, const Tile *tile, count query
     return key_in(x, index / group, tile->head * group + index % group);
 }
 
-/* Where a tile's query is in a tensor of [queries, heads of k]. */
+/* Returns the index of a tile's query in a tensor of [queries, heads of k]. */
 INLINE count place_of(const Problem *p, const Tile *tile, count query) {
     return (tile->start + query) * p->heads + tile->head;
 }
@@ -66,8 +66,8 @@ INLINE void store(number *restrict x, const float *restrict row, count size, flo
 
 enum { WRITES, ADDS };
 
-/* out = a b, or out += a b. `out` is [rows][columns] and `b` [depth][columns]. `a` has any strides, so it may be
- * transposed. Rows are rounded up to a multiple of ROWS, for which `out` and `a` must have room.
+/* Computes out = a b, or out += a b. `out` is [rows][columns] and `b` [depth][columns]. `a` has any strides, so it
+ * may be transposed. Rows are rounded up to a multiple of ROWS, for which `out` and `a` must have room.
  */
 INLINE void multiply(float *out, int adds, const float *a, count row_stride, count depth_stride, const float *b,
                      count rows, count columns, count depth) {
@@ -100,7 +100,7 @@ static Tile tile_of(const Problem *p, count index, count head) {
     return tile;
 }
 
-/* A tile's part of `x` times `factor`, as `rows`, [QUERIES][width], and as `columns`, [size][QUERIES]. */
+/* Loads a tile's part of `x` times `factor`, as `rows`, [QUERIES][width], and as `columns`, [size][QUERIES]. */
 static void load_tile(const Problem *p, const Tile *tile, Heads x, float factor, float *restrict rows,
                       float *restrict columns) {
     count width = width_of(p), queries = tile->stop - tile->start;
@@ -137,8 +137,8 @@ INLINE void finish_scores(const Problem *p, const Tile *tile, int32_t key, float
         scores[i] = (first <= i) & (i < end) & (tile->depths[i] < limit) ? scores[i] : -INFINITY;
 }
 
-/* One block's step of the online softmax. For each query, `peaks` has its largest score so far, and `totals` the sum of
- * exp(score - peak). The scores become weights on that scale, and `fading` what earlier weights must be multiplied by.
+/* Adds one block to the online softmax. For each query, `row_max` has its largest score so far, and `row_sum` the sum
+ * of exp(score - row_max). The scores become weights on that scale, and `rescale` gets the factor for earlier weights.
  */
 INLINE void weigh(const Problem *p, const Tile *tile, const int32_t *found, count keys, float (*scores)[QUERIES],
                   float *restrict peaks, float *restrict totals, float *restrict fading) {
@@ -157,7 +157,7 @@ INLINE void weigh(const Problem *p, const Tile *tile, const int32_t *found, coun
     }
 }
 
-/* `k` and `v` are room for a block. */
+/* Computes one tile's output. `k` and `v` are scratch space for a block. */
 static void forward_tile(const Problem *p, Tile tile, Heads out, const float *sinks, float *log_sums, float *k,
                          float *v) {
     count width = width_of(p), size = p->size, queries = tile.stop - tile.start;
@@ -185,7 +185,7 @@ static void forward_tile(const Problem *p, Tile tile, Heads out, const float *si
     }
 }
 
-/* `sinks`, which may be NULL, and `log_sums` are [queries, heads of k]. */
+/* Writes the output and each softmax's log-sum-exp. `sinks`, which may be NULL, and `lse` are [queries, heads of k]. */
 void forward(const Problem *p, Heads out, const float *sinks, float *log_sums) {
 #pragma omp parallel
     {
@@ -217,7 +217,7 @@ INLINE void through_softmax(const Problem *p, const Tile *tile, int32_t key, con
     }
 }
 
-/* It writes the tile's part of `dq`, and adds to the gradients of the keys and values in `sums`, [rows][2][size]. */
+/* Writes the tile's part of `dq`, and adds to the gradients of the keys and values in `sums`, [rows][2][size]. */
 static void backward_tile(const Problem *p, Tile tile, Heads out, Heads d_out, Heads dq, const float *log_sums,
                           float *deltas, float *sums, float *k, float *v) {
     count width = width_of(p), size = p->size, queries = tile.stop - tile.start;

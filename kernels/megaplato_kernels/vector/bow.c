@@ -26,7 +26,7 @@ void forward(const number *logits, const int64_t *ids, const int64_t *offsets, f
     }
 }
 
-/* d_log_sum x softmax + d_sum x how often each id is in the bag. */
+/* Writes d_lse x softmax + d_sum x how often each id is in the bag. */
 void backward(const number *logits, const int64_t *ids, const int64_t *offsets, const float *log_sums,
               const float *d_log_sums, const float *d_sums, number *restrict d_logits, count stride, count width,
               count first_id, count rows) {

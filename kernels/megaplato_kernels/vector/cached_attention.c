@@ -1,4 +1,4 @@
-/* Attention against a KV cache whose entries lie anywhere. cached_attention.py has the layout.
+/* Attention against a KV cache whose entries may be in any slots. cached_attention.py has the layout.
  *
  * A query's sums run over its keys in their order, whichever queries are beside it. So its result does not depend on
  * the batch, nor on where a prompt was cut into parts.
@@ -18,7 +18,7 @@ INLINE vector loaded(const number *x) { return (vector)(__builtin_convertvector(
 INLINE vector loaded(const number *x) { return *(const vector *)x; }
 #endif
 
-/* scores[query][key] = q[query] . keys[slots[key]]. It may write up to a tile's columns beyond each row's end. */
+/* Writes scores[query][key] = q[query] . keys[slots[key]], and may overrun each row by up to a tile's columns. */
 INLINE void score(float *scores, count stride, const float *q, count queries, const number *keys, const count *slots,
                   count length, count size) {
     for (count key = 0; key < length; key += COLUMNS) {
@@ -55,7 +55,7 @@ INLINE void mix_tile(float *out, const float *weights, count stride, count rows,
         for (int i = 0; i < vectors; i++) ((vector *)(out + least(row, rows - 1) * size))[i] = sums[row][i];
 }
 
-/* out[query] += weights[query][key] x values[slots[key]], for each key in turn. */
+/* Computes out[query] += weights[query][key] x values[slots[key]], for each key in turn. */
 INLINE void mix_values(float *out, const float *weights, count stride, count queries, const number *values,
                        const count *slots, count length, count size) {
     for (count key = 0; key < length; key += KEYS)
@@ -69,7 +69,7 @@ INLINE void mix_values(float *out, const float *weights, count stride, count que
         }
 }
 
-/* In place. There must be room to round `length` up to whole vectors. A sink of -inf takes no share. */
+/* Takes the softmax in place. `x` needs room to round `length` up to whole vectors. A sink of -inf has no effect. */
 INLINE void softmax(float *x, count length, float cap, float sink) {
     count padded = (length + LANES - 1) / LANES * LANES;
     if (cap)
@@ -95,7 +95,7 @@ typedef struct {
     float scale, cap;
 } head;
 
-/* For `rows` rows from `first`, whose shared ranges overlap and never move back. */
+/* Computes attention for `rows` rows from `first`, whose shared ranges overlap and never move back. */
 static void attend_rows(head h, const seen *sees, const count *slots, count first, count rows, float *scratch,
                         count stride) {
     count size = h.size, group = h.group, queries = rows * group;

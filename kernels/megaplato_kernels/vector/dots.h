@@ -1,7 +1,7 @@
 /* A tile of dot products, which is how decoding multiplies: both operands stay in rows, so neither is transposed.
  *
- * Each product is summed in a vector of its own, and the tile's vectors are then reduced to one. The order of the sums
- * is the same at every place in the tile, so a row's result never depends on the rows beside it.
+ * Each dot product is summed in a vector of its own, and the tile's vectors are then reduced to one. The order of the
+ * sums is the same at every place in the tile, so a row's result never depends on the rows beside it.
  */
 #include "numbers.h"
 
@@ -21,7 +21,7 @@ typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 
 #define SHUFFLED(a, b, places) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(4 * LANES)))){places})
 
-/* Lane i of the result is the total of sums[i], which it overwrites. */
+/* Returns a vector whose lane i is the total of sums[i]. It overwrites `sums`. */
 INLINE vector totals(vector sums[LANES]) {
 #pragma GCC unroll 4
     for (int left = LANES / 2; left; left /= 2)

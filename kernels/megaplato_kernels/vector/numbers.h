@@ -40,8 +40,8 @@ INLINE float widened(number x) { return x; }
 INLINE number rounded(float x) { return x; }
 #endif
 
-/* exp(x) to float32's precision, as 2^n exp(r) with |r| <= ln(2) / 2. It is 0 below -80, so that later products meet
- * few denormal numbers, which are slow. It stops growing at 88, and NaN stays NaN.
+/* Returns exp(x) to float32's precision, as 2^n exp(r) with |r| <= ln(2) / 2. It is 0 below -80, so that later
+ * arithmetic meets few denormal numbers, which are slow. It stops growing at 88, and NaN stays NaN.
  */
 INLINE float exponential(float x) {
     float bounded = x > 88.0f ? 88.0f : x < -80.0f ? -80.0f : x;
@@ -55,7 +55,7 @@ INLINE float exponential(float x) {
 
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
-/* Near 0 it takes its series, since the other form would lose digits there, which a cap of 50 magnifies. */
+/* Returns tanh(x). Near 0 it uses the series: the other form loses digits there, which a soft cap of 50 magnifies. */
 INLINE float tanh_of(float x) {
     float y = x * x, series = x + x * y * (-1 / 3.0f + y * (2 / 15.0f + y * (-17 / 315.0f + y * (62 / 2835.0f))));
     return y < 0.09f ? series : 2 * sigmoid(2 * x) - 1;
@@ -71,7 +71,7 @@ INLINE uint32_t mix(uint32_t x) { /* MurmurHash3's 32-bit finaliser */
 
 INLINE uint32_t row_key(uint32_t seed, uint32_t row) { return mix(mix(seed) ^ row); }
 
-/* What dropout multiplies an element by: 0, or 1 / (1 - rate). */
+/* Returns what dropout multiplies an element by: 0, or 1 / (1 - rate). */
 INLINE float dropout(uint32_t row_key, uint32_t column, float rate) {
     int32_t drawn = mix(row_key + column * 0x9E3779B9u) >> 8;
     return drawn >= (int32_t)(rate * 16777216.0f) ? 1 / (1 - rate) : 0;

@@ -1,6 +1,6 @@
 /* The functions of pointwise/, which describes them. Tensors are [rows, width], and any that is optional may be NULL.
  *
- * The gradient of a vector is a sum over rows. Each of `parts` runs of rows has its own, `stride` after the one before.
+ * The gradient of a vector is a sum over rows. It is written as `parts` partial sums, `stride` elements apart.
  */
 #include "numbers.h"
 
@@ -25,7 +25,7 @@ INLINE Curve tanh_gelu(float x) {
     return (Curve){x * gate, gate + x * gate * (1 - gate) * (1.595769122f + 0.214064449f * x * x)};
 }
 
-/* A row is worked on in float32, in an array that stays in the CPU's first cache. */
+/* A row is worked on in float32, in an array that stays in the CPU's L1 cache. */
 
 INLINE void load(float *restrict row, const number *restrict x, count width) {
     for (count i = 0; i < width; i++) row[i] = widened(x[i]);
@@ -49,7 +49,7 @@ INLINE void drop(float *row, count width, count seed, count row_number, float ra
         for (int32_t i = 0; i < (int32_t)width; i++) row[i] *= dropout(key, i, rate);
 }
 
-/* out = residual + dropout(gelu(x)). */
+/* Writes out = residual + dropout(gelu(x)). */
 void forward(const number *x, const number *residual, number *out, count gelu, count rows, count width, count seed,
              float rate) {
 #pragma omp parallel for if (rows * width > PARALLEL_ELEMENTS)
@@ -66,7 +66,7 @@ void forward(const number *x, const number *residual, number *out, count gelu, c
     }
 }
 
-/* `dx` may be `grad`. */
+/* Writes the gradient of `forward`'s x to `dx`, which may be `grad`, and its column sums to `d_bias`. */
 void backward(const number *grad, const number *x, number *dx, number *d_bias, count gelu, count parts, count stride,
               count rows, count width, count seed, float rate) {
 #pragma omp parallel for if (rows * width > PARALLEL_ELEMENTS)
@@ -87,7 +87,7 @@ void backward(const number *grad, const number *x, number *dx, number *d_bias, c
     }
 }
 
-/* `x` has twice the width: the gates, and then what they multiply. */
+/* Writes out = silu(gate) * up, where a row of x has `width` gates and then `width` values of `up`. */
 void swiglu_forward(const number *restrict x, number *restrict out, count rows, count width) {
 #pragma omp parallel for if (rows * width > PARALLEL_ELEMENTS)
     for (count r = 0; r < rows; r++)
@@ -97,7 +97,7 @@ void swiglu_forward(const number *restrict x, number *restrict out, count rows, 
         }
 }
 
-/* It overwrites `x` with its gradient. */
+/* Overwrites `x` with its gradient. */
 void swiglu_backward(number *x, const number *grad, count rows, count width) {
 #pragma omp parallel for if (rows * width > PARALLEL_ELEMENTS)
     for (count r = 0; r < rows; r++) {
@@ -111,7 +111,7 @@ void swiglu_backward(number *x, const number *grad, count rows, count width) {
     }
 }
 
-/* In place. A row has `heads` of 2 x `half` columns, and starts `stride` after the one before. */
+/* Applies RoPE in place. A row has `heads` of 2 x `half` columns, and starts `stride` after the one before. */
 void rotate(number *x, const float *cosines, const float *sines, count stride, count rows, count heads, count half,
             float sign) {
 #pragma omp parallel for if (rows * heads * half > PARALLEL_ELEMENTS)
@@ -128,7 +128,7 @@ void rotate(number *x, const float *cosines, const float *sines, count stride, c
         }
 }
 
-/* With no `shift`, and then no `means`, it is RMSNorm. */
+/* Writes total = x + dropout(branch), and its LayerNorm. With no `bias` and no `means`, it is RMSNorm. */
 void norm_forward(const number *x, const number *branch, const number *gain, const number *shift, number *total,
                   number *normed, float *means, float *inverses, float eps, count rows, count width, count seed,
                   float rate) {
@@ -177,7 +177,7 @@ void norm_backward(const number *d_normed, const number *d_total, const number *
                 along_ones += row[i];
                 along_itself += row[i] * standard[i];
             }
-            /* The norm's output changes neither along itself nor, if it is centred, along a row of ones. */
+            /* A norm ignores its input's scale and, if centred, its mean, so those components leave the gradient. */
             along_ones = means ? along_ones / width : 0;
             along_itself /= width;
             for (count i = 0; i < width; i++) row[i] = (row[i] - along_ones - standard[i] * along_itself) * inverse;

@@ -1,10 +1,10 @@
-/* x @ weight.T + bias, for decoding. It reads the weights once, in the order in which they lie, and sums in float32.
+/* Computes x @ weight.T + bias, for decoding. It reads the weights once, in memory order, and sums in float32.
  *
  * The weights are `number`s. In bf16 it needs AVX-512's instruction for that type, and rounds x to it.
  */
 #include "dots.h"
 
-#define BLOCK_BYTES (1 << 19) /* of the rows of x that pass over the weights together, and stay in the L2 cache */
+#define BLOCK_BYTES (1 << 19) /* the rows of x that pass over the weights together, and stay in the L2 cache */
 #define AHEAD_BYTES 4096      /* how far beyond the next tile's weights to prefetch */
 #define WIDTH (count)(sizeof(vector) / sizeof(number))
 
@@ -17,7 +17,7 @@ TARGET INLINE vector added(vector sum, vector a, vector b) { return _mm512_dpbf1
 INLINE vector added(vector sum, vector a, vector b) { return sum + a * b; }
 #endif
 
-/* Copies a row of x to its tile, in which the rows take turns by the vector. */
+/* Copies a row of x to its tile, in which the rows are interleaved, a vector at a time. */
 INLINE void pack(number *packed, const void *x, count row, count inputs, count is_float) {
     number *to = packed + row / ROWS * ROWS * inputs + row % ROWS * WIDTH;
     for (count at = row * inputs; at < (row + 1) * inputs; at += WIDTH, to += ROWS * WIDTH)
@@ -27,7 +27,7 @@ INLINE void pack(number *packed, const void *x, count row, count inputs, count i
             memcpy(to, (const number *)x + at, sizeof(vector));
 }
 
-/* The products of `rows` rows of a packed tile. Each turn of the loop prefetches `pace` bytes more from `ahead`. */
+/* Returns the dot products of `rows` rows of a packed tile. Each step prefetches `advance` more bytes from `ahead`. */
 TARGET INLINE vector tile(const vector *x, int rows, const vector *weights[], count turns, const char *ahead,
                           count pace) {
     vector sums[LANES] = {0};

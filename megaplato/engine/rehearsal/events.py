@@ -1,11 +1,11 @@
-"""What a rank asks of its GPU in a step, in the order in which its host asks. Stream 0 runs the model."""
+"""The events of a recorded step: what a rank's host asks of its GPU, in order. Stream 0 runs the model."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 
 class Product(NamedTuple):
-    """[rows, depth] times [depth, columns]."""
+    """Holds the shape of a matmul: [rows, depth] times [depth, columns]."""
 
     rows: int
     columns: int
@@ -19,7 +19,7 @@ class Kernel(NamedTuple):
     size: int  # the bytes that it reads and writes
     product: Product | None = None
     attention_flops: int = 0
-    calls: int = 0  # Python's, since they began to be counted
+    calls: int = 0  # the Python calls made so far, while they were being counted
 
 
 class Collective(NamedTuple):
@@ -29,31 +29,31 @@ class Collective(NamedTuple):
     in_node: int  # how many of them are in this rank's node
     size: int  # the bytes of the whole tensor
     stream: int  # the one that it waits for
-    mark: int  # names its end
+    mark: int  # the number of the mark at its end
 
 
 class Mark(NamedTuple):
-    """Names the moment at which a stream has done all that it has been given so far."""
+    """Marks the moment at which a stream has done all that it has been given so far, as a CUDA event does."""
 
     stream: int
     mark: int
 
 
 class Wait(NamedTuple):
-    """A stream or, if that is None, the host waits for a mark."""
+    """Records that a stream waits for a mark. If `stream` is None, the host waits."""
 
     stream: int | None
     mark: int
 
 
 class Sync(NamedTuple):
-    """The host waits until a stream or, if that is None, the whole GPU has run out of work."""
+    """Records that the host waits until a stream is idle. If `stream` is None, it waits for the whole GPU."""
 
     stream: int | None
 
 
 class HostWork(NamedTuple):
-    """ZeRO-3's fetch of a module's parameters, a view that it makes on one of its own streams, or a timing event."""
+    """Records host work: ZeRO-3's fetch of a module's weights, a view on one of its streams, or a timing event."""
 
     kind: Literal["fetch", "view", "timing"]
 
@@ -66,8 +66,8 @@ class Recording:
     events: list[Event]
     micro_batches: slice  # the events between the first forward's start and the last backward's end
     micro_batch_count: int
-    tokens: int  # of all ranks
-    flops: float  # of this rank, as MFU counts them
-    parameters: int  # of this rank, before ZeRO shards them
+    tokens: int  # in the step, over all ranks
+    flops: float  # this rank's, as MFU counts them
+    parameters: int  # this rank's, before ZeRO shards them
     peak_bytes: int  # in tensors
-    counted_calls: list[Event]  # of another, shorter step, whose kernels note Python's calls
+    counted_calls: list[Event]  # the events of another, shorter step, in which Python's calls were counted

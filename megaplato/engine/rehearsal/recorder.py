@@ -20,7 +20,7 @@ _LAUNCH_NOTHING = {"empty", "empty_like", "empty_strided", "new_empty", "new_emp
 _DO_NOT_READ_THEIR_TARGET = {"copy_", "fill_", "zero_", "bernoulli_"}
 # These read no more of their inputs than they write.
 _READ_LITTLE = {"embedding", "index_select", "gather", "nll_loss_forward", "zeros_like", "ones_like", "new_zeros"}
-# The calls that these files make are the recording's own: this one, the stand-ins, and torch's search for a rule.
+# The calls that these files make are the recording's own: this one, the mocks, and torch's search for a rule.
 _RECORDING_FILES = {__file__, str(Path(__file__).with_name("stand_ins.py")), simple_registry.__file__}
 
 
@@ -46,7 +46,7 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Otherwise torch wraps `__torch_dispatch__` in calls of its own, which would be counted."""
+        """Stops torch from wrapping `__torch_dispatch__` in calls of its own, which would be counted."""
         return False
 
     def restart(self) -> None:

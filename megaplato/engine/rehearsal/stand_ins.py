@@ -1,4 +1,4 @@
-"""What takes the place of CUDA's streams, of NCCL and of Triton in a rehearsal. Each tells the recorder what is asked.
+"""A rehearsal's mocks of CUDA's streams, of NCCL and of Triton. Each tells the recorder what was asked of it.
 
 They replace names in torch and DeepSpeed, some of them private, for the rest of the process. So a rehearsal needs a
 process of its own. Its test compares the counts with those of real ranks.
@@ -28,7 +28,7 @@ from megaplato_kernels.attention import fused
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.tiles import visits
 
-_PRODUCTS = {"forward": 2, "backward_queries": 3, "backward_keys": 4}  # of each attention kernel
+_PRODUCTS = {"forward": 2, "backward_queries": 3, "backward_keys": 4}  # the matmuls in each attention kernel
 _TILE = 64
 
 
@@ -195,7 +195,7 @@ def _allow_meta_tensors(recorder: Recorder) -> None:
         return [1.0] * tensor.numel()
 
     def use_declared_shapes(_schedule: object, stages: list[Any], *_: Any, **__: Any) -> None:
-        """The stages would vote on whether to."""
+        """Has the stages use the shapes that they were given. They would otherwise vote on that."""
         for stage in stages:
             stage._inference_mode = schedules.InferenceMode.STATIC
 

@@ -26,7 +26,7 @@ from megaplato_kernels.attention.fused import head_sizes
 
 
 class _WatchedEngine(Engine):
-    """It notes where a step's micro-batches lie among the recorder's events."""
+    """Extends the engine to note which of the recorder's events belong to a step's micro-batches."""
 
     recorder: Recorder
     micro_batches: slice
@@ -40,7 +40,7 @@ class _WatchedEngine(Engine):
 def record_step(
     config: Config, spec: ModelSpec, layout: ParallelLayout, dtype: torch.dtype, corpus: Mixture, per_node: int
 ) -> Recording:
-    """It leaves the process unfit for anything else that uses DeepSpeed."""
+    """Records one training step. The process is then unfit for anything else that uses DeepSpeed."""
     recorder = Recorder()
     axes: dict[Any, str] = {None: "world"}
     join_imaginary_job(recorder, layout.tp * layout.pp * layout.dp, per_node, lambda group: axes.get(group, "world"))

@@ -15,7 +15,7 @@ from megaplato.parallel.hosts import Host
 
 
 def settling_time(beat: float) -> float:
-    """Returns how long a keeper waits after the first sign of trouble, so that every living rank has reported since."""
+    """Returns how long a coordinator waits after the first sign of trouble, so that every live rank reports again."""
     return 1 + 2 * beat
 
 
@@ -25,7 +25,7 @@ def line_of(message: Any) -> bytes:
 
 class Keeper:
     def __init__(self, rank: int, hosts: Sequence[Host], password: bytes, beat: float, silence: float) -> None:
-        """A rank is silent once it has not reported for `silence` seconds."""
+        """Expects reports every `heartbeat` seconds. A rank is silent once it has sent none for `silence` seconds."""
         self._rank, self._hosts, self._password = rank, hosts, password
         self._beat, self._silence = beat, silence
         self._reports = [Report(rank) for rank in range(len(hosts))]

@@ -1,4 +1,4 @@
-"""Opens the connections between each rank and the keepers. They are TCP, as the ranks' own are."""
+"""Opens the connections between each rank and the coordinators. They are TCP, as the ranks' own are."""
 
 import logging
 import os
@@ -15,13 +15,16 @@ _SECONDS_TO_CONNECT = 60
 
 
 class Links(NamedTuple):
-    listener: socket.socket | None  # a keeper's
-    connections: list[socket.socket]  # to each keeper in turn, on which the password has been sent
-    password: bytes  # a line, without which a keeper listens to nobody
+    listener: socket.socket | None  # the listening socket, if this rank is a coordinator
+    connections: list[socket.socket]  # one to each coordinator, on which the password has been sent
+    password: bytes  # the line that a coordinator requires first on every connection
 
     @classmethod
     def connect(cls, ranks: Ranks, keepers: Sequence[int]) -> Self:
-        """All ranks call it together. The first keeper is rank 0. If any rank cannot connect, none has connections."""
+        """Connects this rank to the coordinators, of which rank 0 is the first. All ranks must call it together.
+
+        If any rank cannot connect, no rank gets connections.
+        """
         password = ranks.first(lambda: secrets.token_hex().encode() + b"\n")
         try:
             return cls(*_connected(ranks, keepers, password), password)

@@ -1,4 +1,4 @@
-"""What a rank says of itself."""
+"""The status that a rank reports to the watchdog's coordinators, and the inspection of its threads."""
 
 import linecache
 import re
@@ -32,7 +32,7 @@ class Report:
 
 
 class Place(NamedTuple):
-    """Where a thread is. It does not hold the frame, which would keep that function's tensors alive."""
+    """Locates a thread in the code. It does not hold the frame, which would keep that function's tensors alive."""
 
     file: str
     line: int
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 def _places() -> dict[int | None, Place]:
-    """Returns that of each thread, by its identifier."""
+    """Returns the location of each thread, by its identifier."""
     return {
         thread: Place(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name, id(frame))
         for thread, frame in sys._current_frames().items()
@@ -57,7 +57,7 @@ def is_saving() -> bool:
 
 
 def busy_in(*, asks_main_thread: bool) -> str | None:
-    """Returns where one of the rank's threads is, unless they all wait."""
+    """Describes the code that one of the rank's threads is running. Returns None if they are all waiting."""
     places = _places()
     for thread in threading.enumerate():
         is_asked = asks_main_thread if thread is threading.main_thread() else thread.name.startswith(_HELPER_THREADS)

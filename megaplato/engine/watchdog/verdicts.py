@@ -1,4 +1,4 @@
-"""From the ranks' last reports to those who are at fault."""
+"""Decides from the ranks' last reports which of them are at fault."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,15 +10,17 @@ from megaplato.parallel.hosts import Host, named
 @dataclass(frozen=True)
 class Verdict:
     text: str
-    ranks: Sequence[int] = ()  # that are at fault, if that is known
+    ranks: Sequence[int] = ()  # the ranks at fault, if they are known
     blames_host: bool = False  # whether another host might do better
     can_save: bool = False  # whether all ranks are alive, and between two steps
 
 
 def judge(reports: Sequence[Report], dead: list[int], silent: list[int], hosts: Sequence[Host], keeper: int) -> Verdict:
-    """`reports` and `hosts` are by rank. A dead rank's connection to the keeper has closed, and a silent one's has not.
+    """Returns the verdict on a job that has stopped making progress.
 
-    The causes are tried from the surest to the least sure, since one fault makes all the other ranks wait or fail too.
+    `reports` and `hosts` are by rank. A dead rank's connection to the coordinator has closed, and a silent one's has
+    not. The causes are tried from the surest to the least sure, since one fault makes all the other ranks wait or fail
+    too.
     """
     if dead:
         return Verdict(f"{named(dead, hosts)} died while {reports[dead[0]].activity}.", dead, blames_host=True)
@@ -49,7 +51,10 @@ def _silence(reports: Sequence[Report], silent: list[int], hosts: Sequence[Host]
 
 
 def _standstill(reports: Sequence[Report], hosts: Sequence[Host]) -> Verdict:
-    """All ranks answer. Those at fault wait for no other, and are furthest behind. Most ranks cannot be at fault."""
+    """Returns the verdict on a job in which all ranks still report.
+
+    The ranks at fault are those that are furthest behind and wait for no other. If they are a majority, none is blamed.
+    """
     last = min(reports, key=lambda each: each.turn)
     behind = [each.rank for each in reports if each.busy_in and each.turn == last.turn]
     if not 0 < len(behind) <= len(reports) / 2:

@@ -1,4 +1,4 @@
-"""A rank's watchdog: a thread that reports to the keepers, and ends the process once there is a verdict.
+"""A rank's watchdog: a thread that reports to the coordinators, and ends the process once there is a verdict.
 
 The thread ends the process itself, because the main thread may be inside a collective that never returns. That is as
 safe as a kill: whatever a run stores is whole or absent.
@@ -27,17 +27,17 @@ from megaplato.terminal import console, printable
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 0.9  # of parallel.timeout, so that the verdict comes before the collectives' own time-outs
-_REPORTS_A_SECOND = 40  # that a keeper reads, at most
+_PATIENCE = 0.9  # times parallel.timeout, so that the verdict comes before the collectives' own time-outs
+_REPORTS_A_SECOND = 40  # the most that a coordinator has to read
 _SHORTEST_BEAT = 0.2
-_SECONDS_FOR_A_VERDICT = 5  # beyond the keeper's own wait
-_LONGEST_GAP = 2  # seconds. A longer pause between two beats is one of the whole job, as when Slurm suspends it
+_SECONDS_FOR_A_VERDICT = 5  # beyond the coordinator's own wait
+_LONGEST_GAP = 2  # seconds. A longer pause between heartbeats means that the whole job was suspended, as by Slurm
 _SECONDS_TO_FLUSH = 0.5  # in which the verdict reaches the other ranks
-_SECONDS_TO_RECORD = 30  # which takes W&B and the file system, and either may hang
+_SECONDS_TO_RECORD = 30  # recording a verdict uses W&B and the file system, and either may hang
 
 
 class Watchdog:
-    """In a job of one rank it has no thread, and does nothing."""
+    """Reports this rank's status, and ends the process on a verdict. In a job of one rank it does nothing."""
 
     def __init__(self, ranks: Ranks, hosts: Sequence[Host], timeout: float) -> None:
         self._ranks, self._hosts, self._timeout = ranks, hosts, timeout
@@ -45,23 +45,24 @@ class Watchdog:
         self._keepers = 0, next((rank for rank, host in enumerate(hosts) if host != hosts[0]), 1)
         self._report = Report(ranks.rank)
         self._is_still = self._is_on_gpu = self._expects_progress = False
-        self._writers: list[asyncio.StreamWriter] = []  # to the keepers
+        self._writers: list[asyncio.StreamWriter] = []  # to the coordinators
         self._record: Callable[[Verdict], None] | None = None
         self._save: Callable[[], None] | None = None
 
     # What the main thread calls
 
     def note(self, doing: str, *, on_gpu: bool = False) -> None:
-        """All ranks must note the same activities. `doing` completes the sentence "It died while ...".
+        """Notes what this rank is doing, as the end of the sentence "It died while ...".
 
-        In work on a GPU, the main thread may wait for other ranks at any line, so its place tells nothing.
+        All ranks must note the same activities. In work `on_gpu`, the main thread may wait for other ranks at any line,
+        so its location tells nothing.
         """
         self._report = replace(self._report, doing=doing, turn=self._report.turn + 1)
         self._is_on_gpu = on_gpu
 
     @contextmanager
     def recording(self, record: Callable[[Verdict], None]) -> Iterator[None]:
-        """During the block, `record` is given any verdict: on rank 0 or, if that is lost, on the other keeper."""
+        """Passes any verdict in the block to `record`: on rank 0 or, if that is lost, on the other coordinator."""
         before, self._record = self._record, record
         try:
             yield
@@ -70,7 +71,7 @@ class Watchdog:
 
     @contextmanager
     def expecting_progress(self) -> Iterator[None]:
-        """In the block, no rank may stand still. Elsewhere one may, as while another indexes the corpus."""
+        """Treats a stuck rank as a fault in the block. Elsewhere a rank may wait, as while another indexes a corpus."""
         self._expects_progress = True
         try:
             yield
@@ -79,7 +80,7 @@ class Watchdog:
 
     @contextmanager
     def rescuing(self, save: Callable[[], None]) -> Iterator[None]:
-        """If a rank calls `fail` in the block, all ranks call `save`. The block must end with a collective."""
+        """Has all ranks call `save` if one calls `fail` in the block. The block must end with a collective."""
         self._save = save
         try:
             yield
@@ -90,7 +91,7 @@ class Watchdog:
         self._await_the_end(replace(self._report, state="failed", failure=failure))
 
     def give_up(self) -> NoReturn:
-        """For a rank whose collective has failed."""
+        """Reports that a collective has failed on this rank, and waits for the verdict to end the process."""
         self._await_the_end(replace(self._report, state="stalled"))
 
     def _await_the_end(self, report: Report) -> NoReturn:
@@ -100,7 +101,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """All ranks enter it together."""
+        """Runs the watchdog's thread during the block. All ranks must enter it together."""
         if self._ranks.size == 1:
             yield
             return
@@ -157,7 +158,7 @@ class Watchdog:
                 writer.write(line_of(report))
 
     async def _keep_reporting(self, verdicts: asyncio.Queue[Verdict]) -> None:
-        """Reports at every beat. If no keeper answers a call for help, it gives a verdict of its own."""
+        """Reports at every heartbeat. If no coordinator answers a report of trouble, it gives a verdict itself."""
         place, still, unanswered = None, 0.0, 0.0
         while True:
             self._send()
@@ -199,7 +200,7 @@ class Watchdog:
             record(verdict)
 
     async def _rescue(self) -> str | None:
-        """Returns a remedy, if it has saved."""
+        """Saves a checkpoint. Returns the advice for the user if that succeeds, and otherwise None."""
 
         def save() -> None:
             while not (found := self._save):  # this rank may not have reached the block yet
@@ -211,14 +212,14 @@ class Watchdog:
 
 
 async def _hear(reader: asyncio.StreamReader, verdicts: asyncio.Queue[Verdict]) -> None:
-    """Listens to a keeper until its connection closes."""
+    """Queues a coordinator's verdicts until its connection closes."""
     with suppress(OSError, ValueError):
         async for line in reader:
             verdicts.put_nowait(Verdict(**json.loads(line)))
 
 
 async def _within(seconds: float, work: Callable[[], None]) -> bool:
-    """Returns whether the work has succeeded in time. Nothing that it does may keep the process from ending."""
+    """Runs `work` in a thread, and returns whether it succeeded in time. It cannot keep the process from ending."""
     try:
         await asyncio.wait_for(asyncio.to_thread(work), seconds)
     except Exception as error:

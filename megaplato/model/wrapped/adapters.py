@@ -1,4 +1,4 @@
-"""LoRA, in PEFT's layers. A frozen W gains alpha / rank x B A, where A is [rank, inputs] and B is [outputs, rank].
+"""LoRA, in PEFT's layers. A frozen W becomes W + alpha / rank x B A, with A [rank, inputs] and B [outputs, rank].
 
 A and B of the module NAME are stored as NAME.lora_A.weight and NAME.lora_B.weight.
 """
@@ -28,7 +28,7 @@ def adapter_shapes(anatomy: Anatomy, rank: int) -> Shapes:
 
 
 def add_adapters(network: Any, anatomy: Anatomy, lora: LoraConfig) -> dict[str, str]:
-    """Returns the stored name of each new parameter of `network`. They are on the meta device."""
+    """Adds LoRA's layers to `network`, on the meta device. Returns the stored name of each new parameter."""
     assert lora.rank
     if has_bitsandbytes():
         bitsandbytes()  # before PEFT imports it in its own way
@@ -53,8 +53,11 @@ def _adapted_linear(layer: Any, x: Tensor) -> Tensor:
 
 
 class _AdaptedProduct(torch.autograd.Function):
-    """What PEFT's layer computes. That writes the adapter's output, scales it and adds it, which is three passes over
-    memory in each direction. Here the adapter's products add to the base's results in place."""
+    """Computes what PEFT's linear layer does, with fewer passes over memory.
+
+    PEFT writes the adapter's output, scales it and adds it, which is three passes in each direction. Here the adapter's
+    matmuls accumulate into the base's results in place.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, layer: Any) -> Tensor:
@@ -75,7 +78,7 @@ class _AdaptedProduct(torch.autograd.Function):
 
 
 def fresh_adapter(shapes: Shapes, seed: int) -> Weights:
-    """As PEFT starts one: B is zero, so the model equals its base, and A is uniform within 1 / sqrt(inputs)."""
+    """Initialises as PEFT does: B is zero, so the model equals its base, and A is uniform within 1 / sqrt(inputs)."""
 
     def draw(name: str) -> Tensor:
         tensor = torch.zeros(shapes[name])

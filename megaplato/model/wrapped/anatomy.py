@@ -1,4 +1,4 @@
-"""What a wrapped model is made of. It follows from the config alone, so it is known before any download."""
+"""The structure of a wrapped model. It follows from the config alone, so it is known before any weights are fetched."""
 
 import math
 from collections import defaultdict
@@ -25,28 +25,31 @@ class LinearShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Anatomy:
-    """All names are those of transformers' modules, which are not always those in its files."""
+    """Lists a wrapped model's tensors, layers and linear modules.
 
-    shapes: dict[str, tuple[int, ...]]  # of the tensors that are stored. Tied ones count once
-    names: dict[str, list[str]]  # all the names of each of those
-    fixed: frozenset[str]  # those that the model never trains, such as a router's balancing bias
-    precise: frozenset[str]  # those that it needs in float32: in bf16 that bias would choose other experts
+    All names are those of transformers' modules, which are not always those in its files.
+    """
+
+    shapes: dict[str, tuple[int, ...]]  # by name, for each stored tensor. Tied ones count once
+    names: dict[str, list[str]]  # each stored tensor's names, of which a tied one has several
+    fixed: frozenset[str]  # the tensors that the model never trains, such as a router's balancing bias
+    precise: frozenset[str]  # the tensors that it needs in float32: in bf16 that bias would choose other experts
     layers: str  # the module that lists the layers
     layer_count: int
-    linears: dict[str, LinearShape]  # the layers' linear modules, but for routers
+    linears: dict[str, LinearShape]  # the layers' linear modules, except routers
     adapted: tuple[str, ...]  # those of them that LoRA adapts
     experts: frozenset[str]  # the tensors that stack a matrix for each expert
     head: str  # the output layer's weight
-    expert_cost: int  # the multiply-adds of one row with the experts that it meets
+    expert_cost: int  # the multiply-adds of one token in its active experts
 
     @cached_property
     def row_cost(self) -> int:
-        """The multiply-adds of one row with the layers' matrices."""
+        """Returns the multiply-adds of one token with the matrices of all layers."""
         return self.expert_cost + sum(each.outputs * each.inputs for each in self.linears.values())
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        """The numbers in each tensor."""
+        """Returns the number of elements in each tensor."""
         return {name: math.prod(shape) for name, shape in self.shapes.items()}
 
     @property
@@ -55,12 +58,15 @@ class Anatomy:
 
     @cached_property
     def matrices(self) -> frozenset[str]:
-        """The tensors that a base quantises."""
+        """Returns the names of the tensors that a base quantises."""
         return self.experts | {f"{name}.weight" for name in self.linears}
 
     @cached_property
     def may_be_narrow(self) -> frozenset[str]:
-        """The tensors that a product casts as it goes. A table would be cast whole for each look-up."""
+        """Returns the tensors that may stay in a lower precision, since their matmul casts them as it goes.
+
+        An embedding may not: it would be cast whole for each look-up.
+        """
         return self.matrices if self.has_tied_head else self.matrices | {self.head}
 
     def layer_of(self, name: str) -> int | None:
@@ -69,7 +75,10 @@ class Anatomy:
         return int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
 
     def base_bytes(self, kind: str | None, stored_width: int, width: int) -> float:
-        """Of a base of this lora.base, as `load_frozen` keeps it. The widths are its files' and the arithmetic's."""
+        """Returns the memory that `load_frozen` takes for a base whose lora.base is `kind`.
+
+        `stored_width` and `width` are the bytes of an element in the base's files, and in the compute dtype.
+        """
         narrow_width = min(stored_width, width)
         quantised, narrow = (sum(map(self.sizes.__getitem__, names)) for names in (self.matrices, self.may_be_narrow))
         others = sum(self.sizes.values()) - narrow
@@ -78,7 +87,7 @@ class Anatomy:
 
 @cache
 def anatomy_of(config: str) -> Anatomy:
-    """`config` is the content of a config.json."""
+    """Returns the structure of the model that `config`, the content of a config.json, describes."""
     network = skeleton(config)
     tensors = network.state_dict(keep_vars=True)
     by_identity = defaultdict(list)
@@ -125,6 +134,9 @@ def _linear_shape(name: str, module: nn.Module) -> LinearShape | None:
 
 
 def _is_read_by_parent(network: Any, name: str) -> bool:
-    """Mamba's scan and fused kernels take these layers' weights, and would pass over an adapter."""
+    """Returns whether a linear layer's parent reads its weight directly, and so would bypass an adapter.
+
+    Mamba's scan and fused kernels do that.
+    """
     parent, attribute = place_of(network, name)
     return attribute in ("dt_proj", "out_proj") and hasattr(parent, "A_log") and hasattr(parent, "D")

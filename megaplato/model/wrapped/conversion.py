@@ -1,8 +1,8 @@
 """Reads a model's tensors from Hugging Face's files, one at a time.
 
 The files may have older names than the modules, or a tensor for each expert where a module stacks them.
-`from_pretrained` converts those only while it loads the whole model. So this uses its private tables, in the order in
-which it does. The tests compare the result with `from_pretrained` for every family.
+`from_pretrained` converts those only while it loads the whole model. So this uses its private conversion rules, in the
+order in which it does. The tests compare the result with `from_pretrained` for every family.
 """
 
 import logging
@@ -26,7 +26,7 @@ TEXT_PART = re.compile(r"(language|text)_model\.")  # in the names of a multimod
 
 
 def module_tensors(config: str, files: Readers) -> dict[str, Callable[[], Tensor]]:
-    """Returns a reader for each name in the model's state that `files` provide, which includes all that it needs."""
+    """Returns a reader for each tensor of the model's state dict that `files` provide. Raises if one is missing."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 

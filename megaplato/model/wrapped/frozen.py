@@ -1,7 +1,7 @@
-"""A base's tensors, which have no gradient and so need no optimiser.
+"""Stores a base's tensors, which have no gradient and so need no optimiser.
 
-A matrix may be kept quantised, or narrower than the arithmetic, or sharded over the ranks that ZeRO shards over. It is
-then made whole for the forward pass, dropped, and made whole again for the backward pass.
+A matrix may be stored quantised, or in a lower precision than the compute dtype, or sharded over ZeRO's shard group. It
+is then rebuilt in full for the forward pass, dropped, and rebuilt for the backward pass.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from megaplato.model.wrapped.quantising import expanded, quantised
 from megaplato.parallel.layers import product
 from megaplato_kernels.linear import input_gradient
 
-Whole = Callable[[], Tensor]  # gives a tensor whole, in any floating-point type
+Whole = Callable[[], Tensor]  # returns a full tensor, in any floating-point dtype
 
 
 def kept_whole(tensor: Tensor) -> Whole:
@@ -24,7 +24,10 @@ def kept_whole(tensor: Tensor) -> Whole:
 
 
 def kept(tensor: Tensor, device: torch.device, group: dist.ProcessGroup | None) -> Whole:
-    """With a `group`, only this rank's part is kept, and all its ranks must ask for the whole together."""
+    """Stores a tensor on `device`, and returns its getter.
+
+    With a `group`, only this rank's shard is stored, and all the group's ranks must call the getter together.
+    """
     if group is None or group.size() == 1:
         return kept_whole(tensor.to(device, copy=True))  # or it might stay a view of its file
     shape, size, ranks = tensor.shape, tensor.numel(), group.size()
@@ -41,7 +44,7 @@ def kept(tensor: Tensor, device: torch.device, group: dist.ProcessGroup | None) 
 
 
 def kept_quantised(tensor: Tensor, kind: str, device: torch.device, group: dist.ProcessGroup | None) -> Whole:
-    """It is sharded after it is quantised, so the codes do not depend on the ranks."""
+    """Quantises and stores a tensor, and returns its getter. Sharding comes last, so the codes do not depend on it."""
     is_whole = group is None or group.size() == 1  # then a copy would only leave a hole in a CPU's heap
     parts = quantised(tensor, kind, device)
     codes, scales = (kept_whole(part) if is_whole else kept(part, device, group) for part in parts)
@@ -50,7 +53,7 @@ def kept_quantised(tensor: Tensor, kind: str, device: torch.device, group: dist.
 
 
 def freeze(module: nn.Module, attribute: str, whole: Whole, dtype: torch.dtype) -> None:
-    """Puts a property in the place of a module's tensor. It gives the tensor whole, and in `dtype`."""
+    """Replaces a module's tensor with a property that returns the full tensor in `dtype`."""
 
     def value(_module: nn.Module) -> Tensor:
         tensor = whole()
@@ -61,7 +64,7 @@ def freeze(module: nn.Module, attribute: str, whole: Whole, dtype: torch.dtype) 
 
 
 def use_frozen_product(module: nn.Module, whole: Whole, *, is_transposed: bool) -> None:
-    """Has a linear layer keep nothing for the backward pass."""
+    """Has a frozen linear layer save nothing for the backward pass, which calls the getter again."""
     module.forward = partial(_frozen_linear, module, (lambda: whole().T) if is_transposed else whole)
 
 

@@ -10,13 +10,14 @@ from megaplato.parallel.layers import Targets
 from megaplato_kernels.likelihood import Vocabulary, log_likelihood, target_log_probabilities
 from megaplato_kernels.scores import table_scores
 
-_CAST_AT_ONCE = 4096  # rows of a table that is narrower than the states
+_CAST_AT_ONCE = 4096  # rows of a weight that has a lower precision than the hidden states
 
 
 class Head(nn.Module):
-    """It shares the tensors of the model's own output layer.
+    """Computes logits or log-probabilities, with the tensors of the model's own output layer.
 
-    Some models scale or cap the logits after that layer. The trial finds any that does so under another key.
+    Some models scale or cap the logits after that layer. The equivalence check finds any model that does so under a
+    config key that is not read here.
     """
 
     def __init__(self, network: Any) -> None:

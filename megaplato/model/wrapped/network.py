@@ -2,7 +2,7 @@
 
 Its parameters are all the model's weights or, under LoRA, the adapters alone. The base is then frozen (frozen.py).
 A model that takes trees gets our mixer and our chunked loss. Any other stays untouched, head included, and so its
-"states" are its logits.
+"hidden states" are its logits.
 """
 
 from collections.abc import Callable, Iterable
@@ -36,7 +36,7 @@ from megaplato_kernels.rounding import dithered_bf16
 
 class WrappedTransformer(Backbone):
     def __init__(self, spec: ModelSpec) -> None:
-        """Its weights are on the meta device, until `allocate` and then `load_frozen`.
+        """Builds the model on the meta device. Call `allocate` and then `load_frozen` to give it weights.
 
         `frozen` names the tensors that it does not train: the base, or else the few that the model keeps fixed.
         """
@@ -104,7 +104,7 @@ class WrappedTransformer(Backbone):
         expands: bool = False,
         narrows: bool = False,
     ) -> None:
-        """Reads a tensor at a time, after `allocate`. With a `group`, this rank keeps only its share of the matrices.
+        """Loads the frozen tensors one at a time, after `allocate`. With a `group`, the matrices are sharded over it.
 
         `expands` keeps them in `dtype`, with the rounding of lora.base: that takes more memory, and less time.
         `narrows`, which is for inference, has the linear layers multiply in bf16 while all else is in `dtype`.
@@ -132,7 +132,7 @@ class WrappedTransformer(Backbone):
             module.forward = partial(_linear, module, weight=narrow[name])
 
     def _plain_linears(self) -> dict[str, nn.Module]:
-        """By their weights' names, the linear layers that are only called, do no more than torch's, and may be bf16."""
+        """Returns, by weight name, the plain `nn.Linear` layers that may be bf16 and that no parent reads directly."""
         names = {f"{name}.weight" for name in self.anatomy.adapted} - self.anatomy.precise
         modules = {name: places[0][0] for name, places in self._places.items() if name in names}
         return {name: module for name, module in modules.items() if type(module) is nn.Linear}
@@ -140,7 +140,7 @@ class WrappedTransformer(Backbone):
     def freeze(
         self, names: Iterable[str], hold: Callable[[str], Whole], dtype: torch.dtype, device: torch.device
     ) -> None:
-        """Puts what `hold` gives in the place of each of these tensors."""
+        """Replaces each of the tensors `names` with the getter that `hold` returns for it."""
         from transformers.pytorch_utils import Conv1D
 
         self._move_buffers(device)
@@ -168,13 +168,13 @@ class WrappedTransformer(Backbone):
     # The passes
 
     def embed(self, ids: Tensor, dropout: Dropout, slots: Slots | None = None) -> Tensor:
-        """Returns the tokens as they are. The model looks them up itself, and Gemma 4 does so again in every layer."""
+        """Returns the token ids unchanged. The model embeds them itself, and Gemma 4 does so again in every layer."""
         return ids[0]
 
     def transform(
         self, x: Tensor, positions: Tensor, layers: range, mixer: Mixer, read_rows: Tensor, dropout: Dropout
     ) -> Tensor:
-        if not len(x):  # transformers needs a row, and ZeRO needs every replica to go through the layers
+        if not len(x):  # transformers needs a token, and ZeRO needs every replica to go through the layers
             x = positions = x.new_zeros(1)
             one = Packing.of([1], [0])
             mixer = PackedMixer(one, one, "batched")
@@ -195,15 +195,18 @@ class WrappedTransformer(Backbone):
         return found.sum() if targets.summed else found
 
     def continue_path(self, tokens: Tensor, past: Past | None) -> tuple[Tensor, Past]:
-        """For a model that takes no trees: feeds `tokens` after `past`, which is None at first.
+        """Decodes with a model that takes no trees: runs `tokens` after `past`, which is None at first.
 
-        Returns the next token's logits, and the new past. The old one is used up.
+        Returns the next token's logits, and the new past. The old one must not be used again.
         """
         return continue_path(self.network, tokens, past)
 
 
 def _linear(module: Any, x: Tensor, weight: Tensor | None = None) -> Tensor:
-    """torch's own would keep a view of the weight for the backward pass, and with it what ZeRO-3 has let go."""
+    """Replaces `nn.Linear.forward`, which would save a view of the weight for the backward pass.
+
+    That view would keep alive the gathered weights that ZeRO-3 has released.
+    """
     weight = module.weight if weight is None else weight
     return product(x.reshape(-1, x.size(-1)), weight, module.bias).view(*x.shape[:-1], -1)
 

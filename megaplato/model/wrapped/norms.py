@@ -1,7 +1,7 @@
-"""Gives a model's RMSNorms to torch's fused kernel, on a GPU.
+"""Replaces a model's RMSNorms with torch's fused kernel, on a GPU.
 
 transformers writes each out as six operators in float32, which move about ten times the bytes. Models differ in what
-they call RMSNorm, as Gemma adds 1 to its gain. So only a layer that is seen to compute the plain one is replaced.
+they call RMSNorm, as Gemma adds 1 to its weight. So only a layer that is seen to compute the plain one is replaced.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 
 def fuse_norms(network: nn.Module) -> None:
-    """Call it while the gains are still parameters."""
+    """Patches every plain RMSNorm of `network`. Call it before freezing, while their weights are still parameters."""
     for module in network.modules():
         eps = getattr(module, "variance_epsilon", None)
         if isinstance(eps, float) and _is_plain_rms_norm(module, eps):
@@ -28,7 +28,7 @@ def _is_plain_rms_norm(module: Any, eps: float) -> bool:
     if not (is_bare and type(module).__name__.endswith("RMSNorm") and len(signature(module.forward).parameters) == 1):
         return False
     draws = torch.randn(3, len(module.weight), generator=torch.Generator().manual_seed(0), device="cpu")
-    gain, x = draws[0], draws[None, 1:] * eps**0.5  # so small that the place of eps shows
+    gain, x = draws[0], draws[None, 1:] * eps**0.5  # so small that it matters where eps is added
     found = functional_call(module, {"weight": gain}, (x,))
     return torch.allclose(found, F.rms_norm(x, gain.shape, gain, eps), atol=1e-5)
 

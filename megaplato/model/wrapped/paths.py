@@ -16,21 +16,21 @@ _CACHE_NAMES = "past_key_values", "cache", "cache_params", "state"  # among a mo
 
 
 class Past(NamedTuple):
-    """What has been fed of a path that is being decoded."""
+    """Holds the tokens and the cache of a path that is being decoded."""
 
     tokens: tuple[int, ...]
     cache: Any  # transformers' own, or None if the model returns none
 
 
 def paths_of(packing: Packing) -> Iterator[np.ndarray]:
-    """Yields the rows from a root to each leaf, in the order of the rows."""
+    """Yields the token indices of the path from a root to each leaf, in the order of the leaves."""
     rows = np.arange(len(packing.end))
     for leaf in rows[packing.end == rows + 1]:
         yield rows[(rows <= leaf) & (leaf < packing.end)]
 
 
 def logits_by_path(network: Any, tokens: Tensor, packing: Packing, read_rows: Tensor) -> Tensor:
-    """Returns [read rows, vocabulary]. A row is read from the first path that has it."""
+    """Returns the logits of the output tokens, [outputs, vocabulary]. Each comes from the first path that has it."""
 
     def logits(path: Tensor, places: Tensor) -> Tensor:
         return network(input_ids=tokens[path][None], use_cache=False).logits[0, places]
@@ -48,7 +48,10 @@ def logits_by_path(network: Any, tokens: Tensor, packing: Packing, read_rows: Te
 
 
 def continue_path(network: Any, tokens: Tensor, past: Past | None) -> tuple[Tensor, Past]:
-    """A model that returns no cache, such as one that keeps its state in its layers, is fed the whole path again."""
+    """Runs `tokens` after `past`, and returns the next token's logits and the new past.
+
+    A model that returns no cache, such as one that keeps its state in its layers, processes the whole path again.
+    """
     earlier, cache = past or ((), None)
     path = (*earlier, *tokens.tolist())
     start = 0 if cache is None else len(earlier)

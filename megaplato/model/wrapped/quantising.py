@@ -1,7 +1,7 @@
-"""A matrix in 8 or 4 bits: a code for each number, and a float32 scale for each block of them.
+"""Quantises a matrix to 8 or 4 bits: a code for each element, and a float32 scale for each block of them.
 
 A base is quantised anew wherever it is loaded, so every device must find the same codes. Otherwise an export would
-merge an adapter into another base than the one that it was trained on. bitsandbytes expands the codes.
+merge an adapter into another base than the one that it was trained on. bitsandbytes dequantises the codes.
 """
 
 import logging
@@ -19,8 +19,8 @@ from megaplato.errors import UserError
 
 _BLOCK = 64
 _ZERO, _STEPS = 128, 127  # in 8 bits: the code of zero, and how many lie on each side of it
-_AT_ONCE = 2**20  # numbers. A CPU makes several float32 copies of what it quantises, which leave holes in its heap
-BYTES = {"int8": 1 + 4 / _BLOCK, "nf4": 1 / 2 + 4 / _BLOCK}  # of a number, by lora.base
+_AT_ONCE = 2**20  # elements. A CPU makes several float32 copies of what it quantises, which leave holes in its heap
+BYTES = {"int8": 1 + 4 / _BLOCK, "nf4": 1 / 2 + 4 / _BLOCK}  # by lora.base, scales included
 
 
 def has_bitsandbytes() -> bool:
@@ -29,7 +29,10 @@ def has_bitsandbytes() -> bool:
 
 @cache
 def bitsandbytes() -> Any:
-    """Returns its functions. On some CPUs its import would fetch code from the hub, through the package `kernels`."""
+    """Imports and returns `bitsandbytes.functional`.
+
+    The package `kernels` is hidden meanwhile, since on some CPUs the import would use it to fetch code from the hub.
+    """
     if not has_bitsandbytes():
         raise UserError("A base in 8 or 4 bits needs bitsandbytes: `pip install bitsandbytes`, or set lora.base=bf16.")
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it would warn that the fetch has failed
@@ -46,7 +49,7 @@ def bitsandbytes() -> Any:
 
 @cache
 def _levels(kind: str, device: torch.device) -> Tensor:
-    """The value of each code. Even steps err less at 8 bits than the library's usual ones, which are for optimisers."""
+    """Returns each code's value. At 8 bits, even steps err less than the library's defaults, which suit optimisers."""
     if kind == "nf4":
         return bitsandbytes().get_4bit_type("nf4", device=device)
     return ((torch.arange(256) - _ZERO) / _STEPS).to(device)
@@ -78,7 +81,7 @@ def quantised(tensor: Tensor, kind: str, device: torch.device) -> list[Tensor]:
 
 
 def expanded(codes: Tensor, scales: Tensor, kind: str, shape: tuple[int, ...]) -> Tensor:
-    """Always in bf16, so that a base is the same in every precision of training, and in an export."""
+    """Dequantises a matrix, always to bf16, so that a base is the same in every training precision and in an export."""
     library, blocks = bitsandbytes(), torch.Size([len(scales), _BLOCK])
     state = library.QuantState(scales, blocks, _levels(kind, codes.device), _BLOCK, kind, torch.bfloat16)
     if kind == "nf4":

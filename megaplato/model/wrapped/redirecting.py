@@ -1,7 +1,7 @@
 """Sends a model's attention, convolutions and delta rule to the mixer of the current pass.
 
-transformers has a register for attention. The other two are functions in each model's source file, which are replaced
-for the whole process. Outside `mixing` they do what they did.
+transformers has a registry for attention. The other two are functions in each model's source file, which are replaced
+for the whole process. Outside `use_mixer` they behave as before.
 """
 
 import inspect
@@ -79,7 +79,7 @@ def _ours_or_theirs(ours: Callable[..., Any], theirs: Callable[..., Any], /, *ar
 def _attention(
     _module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **settings: Any
 ) -> tuple[Tensor, None]:
-    """q, k and v are [1, heads, rows, size], and the result is [1, rows, heads, size]."""
+    """Calls the mixer's attention. q, k and v are [1, heads, tokens, size], and the result [1, tokens, heads, size]."""
     current = _CURRENT.get()
     if current is None or attention_mask is not None:
         raise NotImplementedError("the model makes a mask of its own")
@@ -95,7 +95,7 @@ def _attention(
 def _convolution(
     current: _Pass, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **_: Any
 ) -> Tensor:
-    """x is [1, channels, rows]."""
+    """Calls the mixer's convolution. x is [1, channels, tokens]."""
     from transformers.activations import ACT2FN
 
     out = current.mixer.convolve(next(current.sites), x.squeeze(0).T, weight)
@@ -107,7 +107,10 @@ def _convolution(
 def _delta_rule(
     current: _Pass, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **settings: Any
 ) -> tuple[Tensor, None]:
-    """q, k and v are [1, rows, heads, size]. One head of q and k may serve several of v."""
+    """Calls the mixer's delta rule.
+
+    q, k and v are [1, tokens, heads, size]. One head of q and k may serve several of v.
+    """
     q, k, v, g, beta = (each.squeeze(0) for each in (q, k, v, g, beta))
     q, k = q.float(), k.float()
     if settings.get("use_qk_l2norm_in_kernel"):

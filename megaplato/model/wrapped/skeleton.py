@@ -30,7 +30,7 @@ def skeleton(text: str) -> Any:
 
     try:
         config = config_of(text)
-        if getattr(config, "output_router_logits", False):  # for a balancing loss, which shared rows would change
+        if getattr(config, "output_router_logits", False):  # for a balancing loss, which shared tokens would change
             config.output_router_logits = False
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(

@@ -1,4 +1,4 @@
-"""Finds out whether a model takes trees, by comparing a small forest with its paths run alone.
+"""The equivalence check: a model takes trees if a small forest gives the same logits as its paths run alone.
 
 Both sides have the model's real weights, read a tensor at a time, and compute in float32. One is the untouched model,
 head included. Windows and the like are shrunk, since a model may apply them by a mask, which trees would lose, and
@@ -35,31 +35,33 @@ from megaplato_kernels.attention.scoring import PLAIN, Scoring
 
 log = logging.getLogger(__name__)
 
-# For each run of rows, depth first: its length, and the row after its subtree. Every path has 12 rows.
+# For each run of tokens, depth first: its length, and the index after its subtree. Every path has 12 tokens.
 _RUNS = (12, 12), (5, 35), (7, 24), (3, 35), (4, 31), (4, 35)
 _REACHES = re.compile(r"sliding_window|window_size|attention_chunk_size|floor_scale|index\w*(top_?k|budget)")
 _REACH = 4
-_TOKENS = 512  # the rows that are read of each table, so that the trial needs little memory
-_TOLERANCE = 2e-4  # of a logit, relative to the largest
-_FP16_SHARE = 0.5  # of fp16's range, which other tokens may use more of. Gemma 3's states go far beyond all of it
+_TOKENS = 512  # only this many rows of each embedding are read, so that the check needs little memory
+_TOLERANCE = 2e-4  # the error allowed in a logit, relative to the largest
+# The fraction of fp16's range that the hidden states may use here, since other tokens may use more. Gemma 3's go far
+# beyond all of it.
+_FP16_SHARE = 0.5
 
 
 class _Forest(NamedTuple):
-    tokens: Tensor  # [rows]
-    positions: Tensor  # [rows]
-    paths: Tensor  # [leaves, length]: the rows of each
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    paths: Tensor  # [leaves, length]: the token indices of each
 
 
 class AttentionKind(NamedTuple):
     heads: int
     kv_heads: int
     size: int
-    scoring: Scoring  # its sinks, if it has any, are a stand-in
+    scoring: Scoring  # its sinks, if it has any, are a placeholder
 
 
 class Trial(NamedTuple):
     spec: ModelSpec  # with the verdict
-    attentions: tuple[AttentionKind, ...]  # those that the model asks of our kernels
+    attentions: tuple[AttentionKind, ...]  # the kinds that the model asks of our kernels
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class _NotingMixer(PackedMixer):
 
 
 def is_tried(spec: ModelSpec) -> bool:
-    """Whether it needs no trial. A verdict holds only for the release of transformers that it was reached with."""
+    """Returns whether the model needs no check. A verdict holds only for the transformers release that it came from."""
     if spec.wrapped is None:
         return True
     from transformers import __version__
@@ -84,7 +86,7 @@ def is_tried(spec: ModelSpec) -> bool:
 
 @contextmanager
 def probing() -> Iterator[None]:
-    """For a pass that examines a model: gradients are on, and transformers advises no kernels for what we replace."""
+    """Sets up a pass that examines a model: gradients are on, and transformers' advice on kernels is silenced."""
     from transformers import logging as their_logging
 
     verbosity = their_logging.get_verbosity()
@@ -97,7 +99,10 @@ def probing() -> Iterator[None]:
 
 
 def run_trial(spec: ModelSpec, weights: Weights, device: torch.device) -> Trial:
-    """`weights` are the model's own, or its base's. It warns if the model takes no trees."""
+    """Runs the equivalence check, and warns if the model takes no trees.
+
+    `weights` are the model's own, or its base's.
+    """
     from transformers import __version__
 
     assert spec.wrapped
@@ -126,7 +131,7 @@ def _forest(packing: Packing, vocab_size: int, device: torch.device) -> _Forest:
 
 
 def _paths_alone(spec: ModelSpec, weights: Weights, forest: _Forest) -> tuple[Tensor, float]:
-    """Returns the untouched model's logits, [leaves, length, tokens], and the largest magnitude among its states."""
+    """Returns the untouched model's logits, [leaves, length, tokens], and the largest magnitude of a hidden state."""
     untouched = _model(spec, weights, forest.tokens.device, takes_trees=False).network
     try:
         with torch.no_grad(), plain_functions(untouched):
@@ -169,7 +174,7 @@ def _note_output(outputs: list[Tensor], _module: object, _inputs: object, output
 
 
 def _check_causal(logits: Tensor, paths: Tensor) -> None:
-    """The last two paths begin alike, so they must get the same logits there."""
+    """Raises unless the logits are finite and causal: the last two paths must agree on their shared prefix."""
     if not logits.isfinite().all():
         raise UserError("This model's logits are not finite, even in float32. Are its weights damaged?")
     shared = paths[-1] == paths[-2]
