@@ -15,7 +15,7 @@ PACKAGE = ROOT / "megaplato"
 ORDER = [
     *("cli", "serving", "training", "planner", "tracking", "evaluation", "interop", "engine", "inference"),
     *("objectives", "storage", "model", "ingest", "data", "text", "parallel"),
-    *("config_checks", "config", "folders", "permissions", "host", "terminal", "seeds", "errors"),
+    *("config_checks", "config", "folders", "permissions", "host", "terminal", "seeds", "validation", "errors"),
 ]
 TREES = {
     path.relative_to(PACKAGE): ast.parse(path.read_text())

@@ -1,55 +1,44 @@
 """How replies are searched for."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, Self, get_args
+from dataclasses import field, fields, replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, FiniteFloat, StrictBool, ValidationError
+from pydantic.dataclasses import dataclass
 
 from megaplato.errors import UserError
+from megaplato.validation import describe_invalid
 
 Strategy = Literal["greedy", "topk", "topp", "topk_topp", "beam"]
-STRATEGIES = get_args(Strategy)
 LEAST_TEMPERATURE = 1e-6
-# The least and the most of each option that is a whole number. Every candidate is kept to be ranked, and each step of a
-# beam search weighs the square of its width.
-_RANGES = {
-    "top_k": (1, math.inf),
-    "beams": (1, 1000),
-    "samples": (1, 100_000),
-    "min_tokens": (0, math.inf),
-    "max_tokens": (1, math.inf),
-    "block_ngrams": (2, math.inf),
-}
-# The same for the options of penalties.py.
-_PENALTY_RANGES = {"presence_penalty": (-2, 2), "frequency_penalty": (-2, 2), "repeat_penalty": (0.01, 100)}
-_MOST_BIAS = 100
-# The strategies that use each option. The first is the one that it implies.
+# The strategies that use each option. Giving the option implies the first of them.
 _STRATEGIES_OF = {"top_k": ("topk", "topk_topp"), "top_p": ("topp", "topk_topp"), "beams": ("beam",)}
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """The defaults are Knover's. An objective may have its own."""
+    """The options of sampling and beam search. The defaults are Knover's, and an objective may override them."""
 
-    strategy: str = "topk"
-    top_k: int = 10  # how many of the likeliest tokens are drawn from
-    top_p: float = 0.9  # how much of the probability is drawn from
-    beams: int = 10
-    samples: int = 1  # candidates to draw, for each z
-    temperature: float = 1.0
-    min_tokens: int = 1
-    max_tokens: int = 64  # the closing token included
-    length_penalty: float | None = None  # the power in `score`. None scores by the mean over tokens
-    block_ngrams: int | None = None  # no run of this many tokens may repeat the context or the reply
-    repetition_penalty: bool = True  # whether repetition.py's penalty applies
-    seed: int | None = None  # None is a new one for each reply
-    stop: tuple[str, ...] = ()  # texts that end a reply, and are left out of it
-    think: bool | None = None  # whether a chat template asks for reasoning first. None is as the model was trained
+    strategy: Strategy = "topk"
+    top_k: Annotated[int, Field(ge=1)] = 10
+    top_p: Annotated[float, Field(gt=0, le=1)] = 0.9
+    beams: Annotated[int, Field(ge=1, le=1000)] = 10  # each step compares the square of this many continuations
+    samples: Annotated[int, Field(ge=1, le=100_000)] = 1  # candidates for each latent z. All are kept for ranking
+    temperature: FiniteFloat = 1.0
+    min_tokens: Annotated[int, Field(ge=0)] = 1
+    max_tokens: Annotated[int, Field(ge=1)] = 64  # including the end-of-reply token
+    length_penalty: Annotated[float | None, Field(ge=0, le=100)] = None  # the exponent in `score`
+    block_ngrams: Annotated[int | None, Field(ge=2)] = None  # no n-gram of the context or the reply may recur
+    repetition_penalty: StrictBool = True  # whether repetition.py's penalty applies
+    seed: int | None = None  # None draws a new seed for each reply
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()  # texts that end a reply, and are left out of it
+    think: StrictBool | None = None  # whether a chat template asks for reasoning first. None is as in training
     # penalties.py defines these four.
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repeat_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)  # by token id
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    logit_bias: Mapping[int, Annotated[float, Field(ge=-100, le=100)]] = field(default_factory=dict)  # by token id
 
     @classmethod
     def of(cls, defaults: Mapping[str, Any], **options: Any) -> Self:
@@ -64,51 +53,25 @@ class Decoding:
             implied = _STRATEGIES_OF[name][0]
             if given.setdefault("strategy", implied) not in _STRATEGIES_OF[name]:
                 raise UserError(f"{name} belongs to the strategy {implied}, not to {given['strategy']}.")
-        if "stop" in given:
-            given["stop"] = (given["stop"],) if isinstance(given["stop"], str) else tuple(given["stop"])
-        decoding = cls(**{**defaults, **given})
+        if isinstance(given.get("stop"), str):
+            given["stop"] = (given["stop"],)
+        try:
+            decoding = cls(**{**defaults, **given})
+        except ValidationError as error:
+            raise UserError(next(describe_invalid(error))) from None
         if decoding.draws_at_random:
             return decoding
-        if given.get("samples", 1) > 1:
+        if "samples" in given and decoding.samples > 1:
             raise UserError("samples needs a strategy that draws at random: topp, or topk with a top_k above 1.")
         return replace(decoding, samples=1)
 
     def __post_init__(self) -> None:
-        if self.strategy not in STRATEGIES:
-            raise UserError(f"There is no strategy {self.strategy}. The strategies are: {', '.join(STRATEGIES)}.")
-        for name, (least, most) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and least <= value <= most):
-                limit = "" if most == math.inf else f" and at most {most:,}"
-                raise UserError(f"{name} is {value}, and must be a whole number of at least {least}{limit}.")
         if self.min_tokens > self.max_tokens:
             raise UserError(f"min_tokens is {self.min_tokens}, which is above max_tokens, {self.max_tokens}.")
-        if not isinstance(self.repetition_penalty, bool):
-            raise UserError(f"repetition_penalty is {self.repetition_penalty}, and must be True or False.")
-        if not isinstance(self.think, bool | None):
-            raise UserError(f"think is {self.think}, and must be True or False.")
-        if not 0 < self.top_p <= 1:
-            raise UserError(f"top_p is {self.top_p}, and must be above 0 and at most 1.")
-        if not LEAST_TEMPERATURE <= self.temperature < math.inf:
+        if self.temperature < LEAST_TEMPERATURE:
             raise UserError(
                 f"temperature is {self.temperature}, and must be at least 1e-6. For 0, use the strategy greedy."
             )
-        if not 0 <= (self.length_penalty or 0) <= 100:
-            raise UserError(f"length_penalty is {self.length_penalty}, and must be from 0 to 100.")
-        if not all(isinstance(text, str) and text for text in self.stop):
-            raise UserError("stop must be a text or a list of texts, and none may be empty.")
-        self._check_penalties()
-
-    def _check_penalties(self) -> None:
-        for name, (least, most) in _PENALTY_RANGES.items():
-            if not least <= getattr(self, name) <= most:
-                raise UserError(f"{name} is {getattr(self, name)}, and must be from {least} to {most}.")
-        for token, bias in self.logit_bias.items():
-            if not (isinstance(token, int) and -_MOST_BIAS <= bias <= _MOST_BIAS):
-                raise UserError(
-                    f"logit_bias has {token!r}: {bias}. Its keys must be token ids, and its values from "
-                    f"-{_MOST_BIAS} to {_MOST_BIAS}."
-                )
 
     @property
     def draws_at_random(self) -> bool:

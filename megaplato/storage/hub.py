@@ -81,9 +81,7 @@ class Source:
         path = self.path("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
         if path.suffix != ".json":
             return tensors_in(path)
-        files = JsonConfig(path).required("weight_map")
-        if not (isinstance(files, dict) and all(isinstance(file, str) for file in files.values())):
-            raise UserError(f"In {path}, weight_map must give each tensor's file. Download it again.")
+        files = JsonConfig(path).checked("weight_map", dict[str, str])
         shards = (self.path(Path(file).name) for file in dict.fromkeys(files.values()))
         return {name: reader for shard in shards for name, reader in _safetensors(shard).items()}
 
@@ -119,7 +117,7 @@ class Source:
                 f"There is no folder {self.name}, and no such model could be fetched. {self._hub_failure}"
             )
         message = f"Could not fetch {file} of {self.name}. {self._hub_failure}"
-        config = huggingface_hub.try_to_load_from_cache(self.name, "config.json")
+        config = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=self.revision)
         if isinstance(config, str):
             message += f" If the cache holds all the model's files, import its folder there: {Path(config).parent}"
         raise _UnavailableError(message)

@@ -3,9 +3,12 @@
 import json
 from copy import copy
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from pydantic import Field, StrictBool, TypeAdapter, ValidationError
 
 from megaplato.errors import UserError
+from megaplato.validation import describe_invalid
 
 # Far beyond any real model. They stop a slip of the keyboard from overflowing a shape or filling the memory.
 _LARGEST_SIZE = 2**24
@@ -39,40 +42,29 @@ class JsonConfig:
             raise UserError(f"{self.path} has no {key}, which this model needs. Is it the model's own config?")
         return self._values[key]
 
+    def checked(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Returns the value at `key`, which pydantic validates as the type `kind`. Without a default it is required."""
+        value = self.required(key) if default is None else self.get(key, default)
+        try:
+            return TypeAdapter(dict[str, kind]).validate_python({key: value})[key]
+        except ValidationError as error:
+            raise UserError(f"In {self.path}, {next(describe_invalid(error))}") from None
+
     def flag(self, key: str, default: bool) -> bool:
-        value = self.get(key, default)
-        if not isinstance(value, bool):
-            raise UserError(f"In {self.path}, {key} is {json.dumps(value)}, and must be true or false.")
-        return value
+        return self.checked(key, StrictBool, default)
 
     def section(self, key: str) -> Self:
-        """The object at `key`, or an empty one."""
+        """Returns the nested object at `key`, which is empty if the key is absent or null."""
         section = copy(self)
-        section._values = self.get(key) or {}
-        if not isinstance(section._values, dict):
-            raise UserError(f"In {self.path}, {key} is {json.dumps(section._values)}, and must be an object.")
+        section._values = self.checked(key, dict) if self.get(key) else {}
         return section
 
     def number(self, key: str, default: float | None = None) -> float:
-        """With no `default`, the key must be there."""
-        value = self.required(key) if default is None else self.get(key, default)
-        if not isinstance(value, int | float):
-            raise UserError(f"In {self.path}, {key} is {json.dumps(value)}, and must be a number.")
-        return float(value)
+        return self.checked(key, float, default)
 
     def size(self, key: str, least: int = 1, most: int = _LARGEST_SIZE) -> int:
-        """A whole number from `least` to `most`. It may be written as 24, 24.0 or "24"."""
-        value = self.required(key)
-        try:
-            number = float(value)
-            is_valid = number.is_integer() and least <= number <= most
-        except (TypeError, ValueError, OverflowError):
-            is_valid = False
-        if not is_valid:
-            raise UserError(
-                f"In {self.path}, {key} is {json.dumps(value)}, and must be a whole number from {least} to {most:,}."
-            )
-        return int(number)
+        """Returns an integer from `least` to `most`. The file may write it as 24, 24.0 or "24"."""
+        return self.checked(key, Annotated[int, Field(ge=least, le=most)])
 
     def optional_size(self, key: str) -> int | None:
         """Like `size`, but None if the key is absent, null or 0."""

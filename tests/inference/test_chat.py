@@ -137,7 +137,7 @@ def test_generate_goes_on_from_the_last_message(stored_as, command, tmp_path):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ("--strategy best", "no strategy best"),
+        ("--strategy best", "strategy is 'best', and must be 'greedy'"),
         ("--strategy greedy --top-p 0.5", "belongs to the strategy topp"),
         ("--beams 2 --samples 3", "draws at random"),
         ("--temperature 0", "use the strategy greedy"),

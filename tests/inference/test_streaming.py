@@ -75,7 +75,7 @@ def test_a_stop_text_ends_a_reply_where_it_begins(corpus):
     (found,) = bot.candidates("hi")
     assert found.text == whole[: whole.index(stop)] == "".join(bot.stream("hi"))
     assert found.has_ended and found.tokens < 13
-    with pytest.raises(UserError, match="none may be empty"):
+    with pytest.raises(UserError, match=r"stop.* must have at least 1 character"):
         bot_of(model, stop="")
 
 

@@ -91,12 +91,12 @@ def test_the_older_form_of_rope_settings_means_the_same(chat_model, tmp_path):
     ("edits", "complaint"),
     [
         ({"rope_scaling": {"rope_type": "llama3"}}, "has no factor"),
-        ({"rope_scaling": "linear"}, "must be an object"),
+        ({"rope_scaling": "linear"}, "rope_scaling is 'linear', and must be a valid dictionary"),
         ({"mlp_bias": True}, "has no tensor model.layers.0.mlp.gate_proj.bias"),
         ({"quantization_config": {"bits": 4}}, "is quantised"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"num_key_value_heads": 4}, "blocks.0.key.weight has the shape"),
-        ({"rms_norm_eps": "small"}, "must be a number"),
+        ({"rms_norm_eps": "small"}, "rms_norm_eps is 'small', and must be a valid number"),
     ],
 )
 def test_what_cannot_be_imported_is_named(chat_model, command, tmp_path, edits, complaint):
