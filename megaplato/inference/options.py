@@ -1,4 +1,4 @@
-"""How replies are searched for."""
+"""The decoding options, and their limits."""
 
 from collections.abc import Mapping
 from dataclasses import field, fields, replace
@@ -42,7 +42,7 @@ class Decoding:
 
     @classmethod
     def of(cls, defaults: Mapping[str, Any], **options: Any) -> Self:
-        """The `options` that are not None, over a model's own `defaults`."""
+        """Returns a model's own `defaults`, overridden by those of a user's `options` that are not None."""
         given = {name: value for name, value in options.items() if value is not None}
         names = [each.name for each in fields(cls)]
         if unknown := given.keys() - names:
@@ -79,10 +79,11 @@ class Decoding:
 
     @property
     def width(self) -> int:
-        """Candidates for each prompt."""
+        """Returns the number of candidates for each prompt."""
         return self.beams if self.strategy == "beam" else self.samples
 
     def score(self, log_probability: float, tokens: int) -> float:
+        """Returns the length-normalised log-probability: the mean over tokens, unless there is a length penalty."""
         if self.length_penalty is None:
             return log_probability / tokens
         return log_probability / ((5 + tokens) / 6) ** self.length_penalty

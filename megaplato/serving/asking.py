@@ -1,4 +1,4 @@
-"""The body of a request for a chat completion. Whatever is wrong with one is a UserError."""
+"""Parses the body of a chat completion request. Anything wrong with it raises a UserError."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from megaplato.inference.tools import offering
 
 MOST_CANDIDATES = 128  # for one request, unless the model writes more by default
 _MOST_MESSAGES = 2048
-_MOST_IGNORED = 32  # names of fields that an answer lists
+_MOST_IGNORED = 32  # the most ignored fields that a response lists
 # OpenAI's fields that could not change a reply: they are for its billing, logs and speed.
 _WITHOUT_EFFECT = frozenset(
     {"model", "user", "safety_identifier", "metadata", "store", "service_tier", "prediction"}
@@ -49,7 +49,10 @@ class _TemplateVariables(BaseModel, extra="allow"):
 
 
 class Asked(BaseModel, extra="allow"):
-    """Null is as good as absent. Apps send other fields unasked, so those are not refused: see `ignored_fields`."""
+    """The fields of a chat completion request. A null field counts as absent.
+
+    Apps send fields that this server does not know, so those are reported by `ignored_fields` and not refused.
+    """
 
     # OpenAI's
     messages: list[_Message] = Field(max_length=_MOST_MESSAGES)
@@ -127,7 +130,7 @@ class Asked(BaseModel, extra="allow"):
 
     @property
     def _thinks(self) -> bool | None:
-        """Whether it asks for reasoning, if it says. The model has one level of effort."""
+        """Returns whether the request asks for reasoning, or None if it does not say. All efforts count alike."""
         if self.chat_template_kwargs and self.chat_template_kwargs.enable_thinking is not None:
             return self.chat_template_kwargs.enable_thinking
         return None if self.reasoning_effort is None else self.reasoning_effort != "none"
@@ -157,7 +160,7 @@ class Asked(BaseModel, extra="allow"):
         return request
 
     def decoding(self, responder: Responder) -> Decoding:
-        """Its options over the server's own, and wide enough for `n` choices."""
+        """Returns the server's decoding options, overridden by the request's, with enough candidates for `n`."""
         think = self._thinks if responder.reply_format.has_reasoning else None
         decoding = Decoding.of(asdict(responder.decoding), think=think, **self._options(responder.decoding))
         objective = responder.generator.objective
@@ -182,7 +185,7 @@ class Asked(BaseModel, extra="allow"):
         return decoding
 
     def _options(self, usual: Decoding) -> dict[str, Any]:
-        """The fields in Decoding's terms. A max_tokens of -1 asks for no limit."""
+        """Returns the request's fields as options of `Decoding`. A max_tokens of -1 asks for no limit."""
         names = "beams", "samples", "min_tokens", "seed", "length_penalty", "block_ngrams", "logit_bias"
         options = self.model_dump(include={*names, "presence_penalty", "frequency_penalty", "repeat_penalty"})
         most_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
@@ -197,7 +200,7 @@ class Asked(BaseModel, extra="allow"):
         return options | self._sampling(usual)
 
     def _sampling(self, usual: Decoding) -> dict[str, Any]:
-        """The strategy, temperature, top_k and top_p. A top_p of 1, and a top_k of 0 or -1, ask for no limit."""
+        """Returns the strategy, temperature, top_k and top_p. A top_p of 1 or a top_k of 0 or -1 means no limit."""
         strategy = self.strategy or ("beam" if self.beams else None)
         wants_samples = (self.samples or 1) > 1
         if self.top_p == 0 or (self.temperature is not None and self.temperature < LEAST_TEMPERATURE):

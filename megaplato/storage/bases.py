@@ -1,4 +1,4 @@
-"""The base under an adapter. It is never copied: an adapter says where its base is, and knows it by its weights."""
+"""The frozen base model of a LoRA adapter. It is never copied: an adapter stores its place and its checksums."""
 
 import shlex
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _REMEDY = (
 
 
 def as_wrapped(model: StoredModel) -> StoredModel:
-    """The same weights, under the names of the other backbone."""
+    """Returns the same weights under the parameter names of transformers' backbone."""
     if model.spec.wrapped:
         return model
     spec = model.spec.as_wrapped()
@@ -53,7 +53,7 @@ def with_adapter(model: StoredModel, lora: LoraConfig, seed: int, ranks: Ranks =
 
 
 def base_weights(spec: ModelSpec, base: Base, owner: str) -> Weights:
-    """`owner` is the adapter's folder. A tensor is checked when it is first read."""
+    """Returns the base's weights for the adapter in the folder `owner`. Each is verified when it is first read."""
     assert spec.wrapped
     place = base.place if base.revision else next((str(each) for each in _places(base, owner) if each.is_dir()), None)
     if place is None:
@@ -80,7 +80,7 @@ def base_weights(spec: ModelSpec, base: Base, owner: str) -> Weights:
 
 
 def _places(base: Base, owner: str) -> Iterator[Path]:
-    """Yields its own, and then where it would be if a folder that holds both it and the adapter had been moved."""
+    """Yields the base's recorded place, then where it would be if a folder with both base and adapter had moved."""
     place = Path(base.place).expanduser()
     yield place
     for count in range(len(place.parts) - 1, 0, -1):
@@ -90,14 +90,14 @@ def _places(base: Base, owner: str) -> Iterator[Path]:
 
 
 def frozen_weights(model: StoredModel) -> Weights:
-    """The weights that transformers' model has with no adapter: the base's, or else the model's own."""
+    """Returns the weights without any adapter: an adapter's base, or a full model's own weights."""
     return base_weights(model.spec, model.base, model.name) if model.base else model.read
 
 
 def merged(model: StoredModel) -> StoredModel:
-    """Returns the model with all weights. The matrices that an adapter changes are in float32, and the rest as stored.
+    """Returns the model with its adapter merged in. The adapted matrices are in float32, and the rest as stored.
 
-    A quantised base is merged with its rounding, since that is what the adapter fits, and what was validated.
+    A quantised base keeps its rounding errors, since the adapter was trained and validated with them.
     """
     spec = model.spec
     if not model.base:

@@ -1,7 +1,8 @@
 """The files of a Hugging Face model: in a folder, on the hub, or in the hub's cache on this machine.
 
-A file on the hub is downloaded when it is first asked for. Once the hub has failed, only the cache is consulted, so a
-model that was fetched before can be imported offline.
+huggingface_hub downloads and caches each file when it is first needed. This module adds three things. It tells a file
+that the model lacks from one that could not be fetched, so that nothing is guessed offline. After one failure it reads
+only the cache, since the client would retry for every uncached file. And it turns a failure into a cause and a remedy.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from megaplato.storage.json_config import JsonConfig
 
 # For each tensor's name, a function that reads the tensor.
 TensorReaders = dict[str, Callable[[], Tensor]]
-_FIRST_FILES = "adapter_config.json", "config.json"  # that are asked for, so their failure may be the name's
+_FIRST_FILES = "adapter_config.json", "config.json"  # these are fetched first, so a failure may mean a mistyped name
 
 
 class _UnavailableError(UserError):
@@ -28,9 +29,9 @@ class _UnavailableError(UserError):
 
 
 class Source:
-    """A model's files. `name` is a folder if there is one of that name, and otherwise a model on the hub.
+    """The files of one model. `name` is a folder if there is one of that name, and otherwise a model on the hub.
 
-    `template` is the value of --template, which takes the place of the model's own chat template.
+    `template` is the value of --template, which replaces the model's own chat template.
     """
 
     def __init__(self, name: str, template: str | None = None, revision: str | None = None) -> None:
@@ -40,10 +41,10 @@ class Source:
         self._hub_failure: str | None = None  # why the hub failed and what to do about it, once it has
 
     def find(self, *files: str) -> Path | None:
-        """The local path of the first of `files` that can be had, or None if the model has none of them.
+        """Returns the local path of the first of `files` that is available, or None if the model has none of them.
 
         Several files are alternatives, such as two formats of the same weights. None always means that the model
-        lacks them all: if one could not be fetched, and no other stands in for it, this raises a UserError.
+        lacks them all: if one could not be fetched and no alternative was found, this raises a UserError.
         """
         failures = []
         for file in files:
@@ -57,27 +58,27 @@ class Source:
         return None
 
     def find_if_known(self, file: str) -> Path | None:
-        """Like `find`, for a file that few models have. Without the hub, one that is not cached counts as absent."""
+        """Finds a file that few models have. If the hub cannot be reached, an uncached file counts as absent."""
         try:
             return self._find_one(file)
         except _UnavailableError:
             return None
 
     def path(self, *files: str) -> Path:
-        """Like `find`, but the model must have one of `files`."""
+        """Returns the local path of the first of `files` that the model has, and raises if it has none."""
         if path := self.find(*files):
             return path
         lack = f"no {files[0]}" if len(files) == 1 else f"neither {' nor '.join(files)}"
         raise UserError(f"{self.name} has {lack}.")
 
     def home(self) -> Base:
-        """Where the same files can be found again."""
+        """Returns where the same files can be found again: an absolute folder, or a hub name with its commit."""
         if Path(self.name).is_dir():
             return Base(str(Path(self.name).resolve()))
-        return Base(self.name, revision=self.path("config.json").parent.name)  # the cache's folder for that commit
+        return Base(self.name, revision=self.path("config.json").parent.name)  # the cache names it after the commit
 
     def tensors(self) -> TensorReaders:
-        """The model's tensors, under the names that its weights file gives them."""
+        """Returns a reader for each of the model's tensors, under the name that its weights file uses."""
         path = self.path("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
         if path.suffix != ".json":
             return tensors_in(path)
@@ -112,7 +113,7 @@ class Source:
         cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision)
         if cached is not None:
             return Path(cached) if isinstance(cached, str) else None
-        if file == "config.json":  # the first that is asked for, so the name may be a mistyped one
+        if file == "config.json":  # which every model has, so the name may be mistyped
             raise _UnavailableError(
                 f"There is no folder {self.name}, and no such model could be fetched. {self._hub_failure}"
             )
@@ -124,12 +125,12 @@ class Source:
 
 
 def _cause_of(error: BaseException) -> BaseException:
-    """The client reports most failures as "not in the cache"."""
+    """Returns the underlying failure, since the client wraps most failures in a "not in the cache" error."""
     return error.__cause__ or error if isinstance(error, hub_errors.LocalEntryNotFoundError) else error
 
 
 def _explain(error: BaseException, name: str, file: str) -> str:
-    """Why a download failed, and the remedy, in a few sentences."""
+    """Returns a few sentences that say why a download failed, and what to do about it."""
     if isinstance(error, hub_errors.OfflineModeIsEnabled):
         return "It is not in the cache, and offline mode is on: unset HF_HUB_OFFLINE to download it."
     reason = " ".join(str(error).split()) or type(error).__name__
@@ -157,7 +158,7 @@ def tensors_in(path: Path) -> TensorReaders:
 
 
 def _safetensors(path: Path) -> TensorReaders:
-    """Each read opens the file anew, so that what has been read does not stay in memory."""
+    """Returns readers that each reopen the file, so that tensors that have been read do not stay in memory."""
 
     def read(name: str) -> Tensor:
         with safe_open(path, "pt") as file:
@@ -171,7 +172,7 @@ def _safetensors(path: Path) -> TensorReaders:
 
 
 def _pickled_tensors(path: Path) -> TensorReaders:
-    """Unlike safetensors, this format is read into memory whole. `weights_only` stops it from running code."""
+    """Loads a `torch.save` file into memory whole. `weights_only` stops it from running code."""
     with path.open("rb") as file:
         try:
             stored = torch.load(file, map_location="cpu", weights_only=True)

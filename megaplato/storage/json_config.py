@@ -1,4 +1,4 @@
-"""Another project's JSON config. People edit these by hand, so every value is checked as it is read."""
+"""Reads another project's JSON config. People edit these by hand, so every value is checked as it is read."""
 
 import json
 from copy import copy
@@ -10,13 +10,13 @@ from pydantic import Field, StrictBool, TypeAdapter, ValidationError
 from megaplato.errors import UserError
 from megaplato.validation import describe_invalid
 
-# Far beyond any real model. They stop a slip of the keyboard from overflowing a shape or filling the memory.
+# Far beyond any real model. They stop a typo from overflowing a shape or filling the memory.
 _LARGEST_SIZE = 2**24
 _MOST_LAYERS = 4096
 
 
 class JsonConfig:
-    """A file that holds one JSON object. Each complaint is a UserError that names the file and the key."""
+    """A file that holds one JSON object. A missing or invalid value raises a UserError that names the file and the key."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -29,15 +29,15 @@ class JsonConfig:
         self._values: dict[str, Any] = values
 
     def get(self, key: str, default: Any = None) -> Any:
-        """The value as the file has it, unchecked."""
+        """Returns the value at `key`, unchecked."""
         return self._values.get(key, default)
 
     def items(self) -> list[tuple[str, Any]]:
-        """All keys and their values, unchecked."""
+        """Returns all keys and their values, unchecked."""
         return list(self._values.items())
 
     def required(self, key: str) -> Any:
-        """The value of a key that must be there, unchecked."""
+        """Returns the value at `key`, unchecked, and raises if the key is absent."""
         if key not in self._values:
             raise UserError(f"{self.path} has no {key}, which this model needs. Is it the model's own config?")
         return self._values[key]
@@ -67,15 +67,15 @@ class JsonConfig:
         return self.checked(key, Annotated[int, Field(ge=least, le=most)])
 
     def optional_size(self, key: str) -> int | None:
-        """Like `size`, but None if the key is absent, null or 0."""
+        """Returns a positive integer, or None if the key is absent, null or 0."""
         return self.size(key) if self.get(key) else None
 
     def layers(self, key: str) -> int:
-        """The number of Transformer layers."""
+        """Returns the number of Transformer layers."""
         return self.size(key, most=_MOST_LAYERS)
 
     def heads(self, key: str, hidden_key: str) -> int:
-        """The number of attention heads, which must divide the hidden size."""
+        """Returns the number of attention heads, which must divide the hidden size."""
         heads = self.size(key)
         if self.size(hidden_key) % heads:
             raise UserError(f"In {self.path}, {key} must divide {hidden_key}.")

@@ -20,14 +20,17 @@ from megaplato.storage.run_folder import RunFolder
 
 
 def open_model(path: Path, ranks: Ranks = ALONE) -> StoredModel:
-    """Of a run folder, its finished model or else its newest checkpoint. `ranks` share a checkpoint's hashing."""
+    """Opens a model folder, a checkpoint, or a run folder's finished model or else its newest checkpoint.
+
+    The `ranks` share the work of verifying a checkpoint's hashes.
+    """
     folder = _model_folder(path)
     return read_model(folder) if folder else open_checkpoint(path, ranks)
 
 
 def _model_folder(path: Path) -> Path | None:
     run = RunFolder(path)
-    # A run that was trained inside a model folder means its own, newer weights.
+    # If a run was trained inside a model folder, the path means the run's newer weights.
     has_newer_weights = stored_kind(path) == "run" and (run.checkpoints().steps() or MODEL.holds(run.model))
     if MODEL.resembles(path) and not has_newer_weights:
         return path
@@ -35,7 +38,7 @@ def _model_folder(path: Path) -> Path | None:
 
 
 def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:
-    """A checkpoint, or a run folder's newest."""
+    """Opens the checkpoint at `path` or, if that is a run folder, its newest checkpoint."""
     if CHECKPOINT.holds(path):
         return _open_named_checkpoint(path, ranks)
     run = RunFolder(path)
@@ -63,7 +66,7 @@ def open_checkpoint(path: Path, ranks: Ranks = ALONE) -> StoredModel:
 
 
 def open_for_export(path: Path, best: bool) -> StoredModel:
-    """Of a run, its newest checkpoint. It is the best one if that is asked for, or if the run itself ends with it."""
+    """Opens a model to export. For a run that is its newest checkpoint, or its best with `best` or `final: best`."""
     model, finished = _chosen_for_export(path, best), RunFolder(path).model
     if MODEL.holds(finished):
         with suppress(UserError):
@@ -72,7 +75,7 @@ def open_for_export(path: Path, best: bool) -> StoredModel:
 
 
 def _with_later_news(model: StoredModel, finished: StoredModel) -> StoredModel:
-    """A checkpoint is never told that its base has moved, or what its weights were found to do. The run's model is."""
+    """Adds to a checkpoint what only the run's `finished` model records: its base's new place, and its report."""
     if (model.base and model.base.crc32) != (finished.base and finished.base.crc32):
         return model
     model = replace(model, base=finished.base)
@@ -115,7 +118,7 @@ def _open_named_checkpoint(path: Path, ranks: Ranks) -> StoredModel:
 
 
 def stored_spec(path: Path) -> ModelSpec | None:
-    """The spec of what `open_model` would open, without reading or verifying any tensor. None if there is nothing."""
+    """Returns the spec of what `open_model` would open, or None, without reading or verifying any tensor."""
     if folder := _model_folder(path):
         return read_spec(folder)
     series = RunFolder(path).checkpoints()
