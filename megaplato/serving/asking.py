@@ -106,15 +106,15 @@ class Asked(BaseModel, extra="allow"):
                 'The body must be a JSON object, such as {"messages": [{"role": "user", "content": "Hi"}]}.'
             )
         try:
-            asked = cls.model_validate(fields)
+            parsed = cls.model_validate(fields)
         except ValidationError as error:
             first = error.errors()[0]
             problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
             raise UserError(f"{'.'.join(map(str, first['loc']))}: {problem}.") from None
-        asked._refuse_the_impossible()
-        return asked
+        parsed._refuse_unsupported()
+        return parsed
 
-    def _refuse_the_impossible(self) -> None:
+    def _refuse_unsupported(self) -> None:
         if self.logprobs or self.top_logprobs:
             raise UserError("logprobs is not offered. Each choice has a decode_score, and `megaplato score` has more.")
         if self.function_call != "none" and (self.functions or self.function_call not in (None, "auto")):

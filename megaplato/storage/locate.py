@@ -70,11 +70,11 @@ def open_for_export(path: Path, best: bool) -> StoredModel:
     model, finished = _chosen_for_export(path, best), RunFolder(path).model
     if MODEL.holds(finished):
         with suppress(UserError):
-            model = _with_later_news(model, read_model(finished))
+            model = _with_finished_metadata(model, read_model(finished))
     return model
 
 
-def _with_later_news(model: StoredModel, finished: StoredModel) -> StoredModel:
+def _with_finished_metadata(model: StoredModel, finished: StoredModel) -> StoredModel:
     """Adds to a checkpoint what only the run's `finished` model records: its base's new place, and its report."""
     if (model.base and model.base.crc32) != (finished.base and finished.base.crc32):
         return model
