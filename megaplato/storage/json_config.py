@@ -16,7 +16,7 @@ _MOST_LAYERS = 4096
 
 
 class JsonConfig:
-    """A file that holds one JSON object. A missing or invalid value raises a UserError that names the file and the key."""
+    """A file that holds one JSON object. A missing or bad value raises a UserError with the file and the key."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
