@@ -1,13 +1,14 @@
-"""The cache against which a model is decoded.
+"""Runs a model's prefill and decode steps against a KV cache.
 
-`prefill` runs the prompts' prefixes through the model once. Each `step` then feeds one token for every live candidate,
-and returns the logits of its next token. The keys and values are in the model's pool (pool.py), and a cache has only
-their slots, so all candidates of a prompt share one copy of its prefix. A prefix keeps even the keys that have left a
-window, so that a later prompt can share any beginning of it. recurrent_cache.py holds the states of any convolutions
-and delta rules.
+`prefill` runs the prompts' prefixes through the model once. Each `step` then processes one token for every live
+candidate, and returns the logits of its next token. The keys and values are stored in the model's pool (pool.py). A
+cache holds only their slot numbers, so all candidates of a prompt share one copy of its prefix. Keys that have left a
+sliding window are kept too, so that a later prompt can reuse any leading part of the prefix. recurrent_cache.py holds
+the states of any convolution and delta-rule layers.
 
-In the thread style a prefix is causal, so what it has in common with a recent one is not fed again: see memory.py.
-Neither is what it has in common with the one before it in its batch, such as a system prompt.
+In the thread style attention over the prefix is causal, which allows two kinds of reuse. Prefill skips the leading
+tokens that a prompt shares with a recent request (see prefix_cache.py), or with the previous prompt of its batch, such
+as a system prompt.
 """
 
 from collections import Counter
@@ -34,14 +35,14 @@ from megaplato.model.mixer import Mixer
 from megaplato_kernels.attention.scoring import PLAIN, Scoring
 from megaplato_kernels.cached_attention import CachedAttention, PromptRows
 
-_ROWS_A_PART = {"cpu": 128, "cuda": 2048}  # of a long prefix: about the fewest that keep each device busy
-# Recurrent states are remembered as they were so many rows before a prefix's end. A template may open a reply with
-# tokens that the next prompt lacks, such as Qwen's empty reasoning.
+_ROWS_A_PART = {"cpu": 128, "cuda": 2048}  # tokens: about the fewest that keep each device busy
+# The prefix cache stores recurrent states from this many tokens before a prefix's end. A template may open a reply with
+# tokens that the next prompt lacks, such as Qwen's empty reasoning, and a state cannot be rolled back past them.
 _UNSETTLED_ROWS = 16
 
 
 class _PassMixer:
-    """The mixer of one pass. Attention takes all its rows at once, and each cache's recurrent states take their own."""
+    """The mixer of one forward pass. Attention takes all tokens at once, and each recurrent cache takes its own."""
 
     def __init__(self, pool: Pool, prompts: Sequence[PromptRows], recurrent: Sequence[RecurrentCache]) -> None:
         self._pool = pool
@@ -65,22 +66,25 @@ class _PassMixer:
 
 
 class KVCache:
+    """The decoding state of one batch of prompts: its slots in the KV pool, and its recurrent states."""
+
     def __init__(
         self, model: Backbone, openings: np.ndarray, prefixes: Sequence[np.ndarray], recurrent: RecurrentCache
     ) -> None:
-        """Use `prefill`. `openings` are the ids of each reply's first token, [5, prompts]."""
+        """Call `prefill` instead. `openings` has the input ids of each reply's first token, [5, prompts]."""
         self._model = model
         self._openings = openings
         self._prefixes = dict(enumerate(prefixes))  # the slots of each prompt that is not yet finished
-        self._replies = np.empty((1, 0), np.int64)  # those of the last step's candidates, [candidates, steps]
+        self._replies = np.empty((1, 0), np.int64)  # the slots of the generated tokens, [candidates, steps]
         self._recurrent = recurrent
 
     @classmethod
     def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], memory: Memory | None = None) -> Self:
+        """Runs the prompts' prefixes through the model, and returns a cache that is ready for its first `step`."""
         model, objective = generator.model, generator.objective
         samples = [prompt.sample for prompt in prompts]
         latents = None
-        if objective.latents:  # the context sees z, which is why each z is a prompt of its own
+        if objective.latents:  # the context attends to z, so each value of z needs its own prompt
             samples = [sample.with_slot(generator.tokenizer.mask) for sample in samples]
             last_rows = torch.tensor([sample.prefix for sample in samples]).cumsum(0) - 1
             latents = Slots(last_rows.to(model.device), objective.latent_vectors(model, [each.z for each in prompts]))
@@ -89,7 +93,7 @@ class KVCache:
         ids = np.concatenate([_prefix_ids(sample)[:, known:] for sample, known in zip(samples, shared, strict=True)], 1)
         lengths, is_causal = [sample.prefix for sample in samples], samples[0].is_causal
         if memory and is_causal and len(samples) == 1:
-            for _ in cls.read_ahead(model, samples[0], memory):  # so that a pass has a bounded size
+            for _ in cls.read_ahead(model, samples[0], memory):  # chunks bound the size of a pass
                 pass
             whole, settled = _extended(model, memory.recall(ids), ids, latents)
             memory.keep(settled if whole.states else whole, footprint_of(model).token)
@@ -106,7 +110,10 @@ class KVCache:
 
     @staticmethod
     def shared_rows(model: Backbone, before: Sample, sample: Sample) -> int:
-        """Returns how many rows a prefix takes from the one before it in a batch. It always feeds its last."""
+        """Returns how many leading tokens `sample` reuses from the previous prompt of its batch, `before`.
+
+        The last token of a prefix is never reused, so that prefill has something to process.
+        """
         if not sample.is_causal or footprint_of(model).states:
             return 0
         pairs = zip(_prefix_ids(before), _prefix_ids(sample)[:, :-1], strict=True)
@@ -115,13 +122,14 @@ class KVCache:
     @staticmethod
     @torch.inference_mode()
     def read_ahead(model: Backbone, sample: Sample, memory: Memory) -> Iterator[int]:
-        """Feeds a long causal prefix in parts, and yields its rows so far after each, so that a server can go on.
+        """Prefills a long causal prefix in chunks, so that a server can decode other requests in between.
 
-        It ends with all but the last part in `memory`, where `prefill` finds them.
+        After each chunk it yields the number of tokens cached so far. It leaves all except the last chunk in the prefix
+        cache, where `prefill` finds them.
         """
         ids, part = _prefix_ids(sample), _ROWS_A_PART[model.device.type]
         known = recalled = memory.recall(ids)
-        last = sample.prefix - min(part, _UNSETTLED_ROWS)  # the last part has all unsettled rows
+        last = sample.prefix - min(part, _UNSETTLED_ROWS)  # the last chunk has all the unstable tokens
         while sample.prefix - known.rows > part:
             known, _ = _extended(model, known, ids[:, : min(known.rows + part, last)])
             yield known.rows
@@ -129,13 +137,13 @@ class KVCache:
             memory.keep(known, footprint_of(model).token)
 
     def step(self, live: Sequence[Hypothesis]) -> Tensor:
-        """Feeds each candidate's newest token, and returns the next one's logits, [len(live), vocabulary]."""
+        """Processes each candidate's newest token, and returns the next token's logits, [len(live), vocabulary]."""
         (logits,) = self.step_together([self], [live])
         return logits
 
     @classmethod
     def step_together(cls, caches: Sequence[Self], live: Sequence[Sequence[Hypothesis]]) -> Sequence[Tensor]:
-        """A `step` of each cache, with its own `live` candidates, in one pass through their model."""
+        """Takes a `step` of each cache, with its own `live` candidates, in one forward pass of their common model."""
         model, counts = caches[0]._model, [len(own) for own in live]
         pool = pool_of(model)
         with pool.held():
@@ -146,7 +154,7 @@ class KVCache:
         return model.logits(states).split(counts)
 
     def _next_rows(self, pool: Pool, live: Sequence[Hypothesis]) -> Iterator[PromptRows]:
-        """Gives each candidate what its parent had, and a new slot. Finished prompts and candidates are let go."""
+        """Gives each candidate its parent's slots and one new one. Finished prompts and candidates release theirs."""
         self._recurrent.prepare_step(live)
         self._replies = pool.extended(self._replies[[each.parent for each in live]], 1)
         counts, stop = Counter(each.prompt for each in live), 0
@@ -156,7 +164,7 @@ class KVCache:
             yield PromptRows(replies[:, -1], prefix, np.full(count, len(prefix)), replies)
 
     def _next_ids(self, live: Sequence[Hypothesis]) -> np.ndarray:
-        """Returns the ids to feed, [5, len(live)]."""
+        """Returns the input ids of the next step, [5, len(live)]."""
         ids = self._openings[:, [each.prompt for each in live]]
         if written := len(live[0].pieces):
             tokens, _, positions, _, _ = ids
@@ -170,14 +178,18 @@ def _prefix_ids(sample: Sample) -> np.ndarray:
 
 
 def _prefix_rows(slots: np.ndarray, known: int, is_causal: bool) -> PromptRows:
-    """The rows of a prefix that follow its `known` ones."""
+    """Returns the attention metadata of the tokens that follow a prefix's first `known`, which are cached already."""
     fed = len(slots) - known
     reach = known + 1 + np.arange(fed) if is_causal else np.full(fed, len(slots))
     return PromptRows(slots[known:], slots, reach, np.empty((fed, 0), np.int64))
 
 
 def _extended(model: Backbone, known: Prefix, ids: np.ndarray, latents: Slots | None = None) -> tuple[Prefix, Prefix]:
-    """Feeds the rows of one causal prefix that follow its `known` ones. Returns it whole, and its settled part."""
+    """Processes the tokens of one causal prefix that follow its `known` part.
+
+    Returns the whole prefix, and its stable part: the prefix without the last few tokens, with the recurrent states at
+    that point.
+    """
     fed = ids.shape[1] - known.rows
     settled = max(0, fed - _UNSETTLED_ROWS)
     pool, recurrent = pool_of(model), RecurrentCache([fed], known.states, settled)
@@ -191,7 +203,7 @@ def _extended(model: Backbone, known: Prefix, ids: np.ndarray, latents: Slots | 
 
 
 def _forward(model: Backbone, ids: np.ndarray, mixer: Mixer, latents: Slots | None, read_rows: int) -> Tensor:
-    """Returns the final states of the first `read_rows` rows."""
+    """Runs all layers, and returns the final hidden states of the first `output_tokens` tokens."""
     fed = torch.from_numpy(np.ascontiguousarray(ids)).to(model.device)
     _, _, positions, _, _ = fed
     rows = torch.arange(read_rows, device=model.device)

@@ -17,11 +17,12 @@ from megaplato.storage.locate import open_model
 
 
 def _own_precision() -> torch.autocast:
-    """A caller's autocast would change the type of the products, which the CPU's kernels refuse."""
+    """Disables any autocast of the caller's. It would change the matmuls' dtype, which the CPU kernels refuse."""
     return torch.autocast("cpu", enabled=False)
 
 
 def _in_own_precision(texts: Iterator[str]) -> Iterator[str]:
+    """Disables autocast while each item is computed, but not while the caller holds it."""
     while True:
         with _own_precision():
             text = next(texts, None)
@@ -34,7 +35,7 @@ class Chatbot:
     """A trained model to talk to. It keeps no history: each call takes the whole dialogue."""
 
     def __init__(self, responder: Responder) -> None:
-        """Internal. Use `load`."""
+        """The constructor is internal. Call `Chatbot.load`."""
         self._responder = responder
 
     @classmethod
@@ -47,7 +48,7 @@ class Chatbot:
         dtype: str | None = None,
         **decoding: Any,
     ) -> Self:
-        """From a model folder, a run folder or a checkpoint. docs/inference.md lists the `decoding` options."""
+        """Loads a model folder, a run folder or a checkpoint. docs/inference.md lists the `decoding` options."""
         ranker_path = None if ranker is None else Path(ranker).expanduser()
         inference = Inference(ranker_path, str(device) if device else None, dtype, decoding)
         return cls(inference.responder(open_model(Path(path).expanduser())))
@@ -55,7 +56,7 @@ class Chatbot:
     def reply(
         self, turns: Turns, *, speaker: str | None = None, persona: Sequence[str] = (), knowledge: Sequence[str] = ()
     ) -> str:
-        """The next turn, as said by `speaker`.
+        """Returns the text of the next turn, as said by `speaker`.
 
         `turns` are oldest first: texts, if two people alternate, or (speaker, text) tuples, or OpenAI's messages.
         """
@@ -72,9 +73,9 @@ class Chatbot:
         persona: Sequence[str] = (),
         knowledge: Sequence[str] = (),
     ) -> dict[str, Any]:
-        """Returns the next turn as OpenAI's message, with any `tool_calls` and `reasoning_content`.
+        """Returns the next turn as a message in OpenAI's format, with any `tool_calls` and `reasoning_content`.
 
-        The arguments about tools are OpenAI's too. `reply` takes none, since a text has no place for a call.
+        The tool arguments follow OpenAI's too. `reply` takes no tools, since a plain text cannot hold a call.
         """
         request = self._request(turns, speaker, persona, knowledge, tools, tool_choice, parallel_tool_calls)
         return best(self._candidates([request])[0]).to_message()
@@ -88,14 +89,14 @@ class Chatbot:
         persona: Sequence[str] = (),
         knowledge: Sequence[str] = (),
     ) -> list[Candidate]:
-        """Every reply that `reply` or `message` would choose from, best first."""
+        """Returns every candidate that `reply` or `message` would choose from, best first."""
         (found,) = self._candidates([self._request(turns, speaker, persona, knowledge, tools)])
         return sorted(found, key=lambda candidate: -candidate.score)
 
     def stream(
         self, turns: Turns, *, speaker: str | None = None, persona: Sequence[str] = (), knowledge: Sequence[str] = ()
     ) -> Iterator[str]:
-        """The text of `reply`, in parts as it is written. Where candidates are ranked, the best comes as one part."""
+        """Yields the text of `reply` in parts as it is generated. If candidates are ranked, the best comes whole."""
         draft = Draft(self._responder, self._request(turns, speaker, persona, knowledge))
         return _in_own_precision(part.text for part in draft.stream() if part.text)
 
@@ -107,7 +108,7 @@ class Chatbot:
         persona: Sequence[str] = (),
         knowledge: Sequence[str] = (),
     ) -> list[str]:
-        """The `reply` to each of `dialogues`. They are written together, which is faster than one by one."""
+        """Returns the `reply` to each of `dialogues`. They are generated in batches, which is faster."""
         dialogues = list(dialogues)
         if any(isinstance(turns, str | dict) for turns in dialogues):
             raise TypeError('`replies` takes a list of dialogues, as in [["Hi!"], ["Bye"]]. For one, use `reply`.')
@@ -121,7 +122,7 @@ class Chatbot:
     def _request(
         self, turns: Turns, speaker: str | None, persona: Sequence[str], knowledge: Sequence[str], *offer: Any
     ) -> Utterance:
-        """`offer` has the arguments about tools."""
+        """Builds and checks a request. `offer` holds any `tools`, `tool_choice` and `parallel_tool_calls`."""
         request = offering(request_for(turns, speaker, persona, knowledge, self._responder.usual_speaker), *offer)
         self._responder.check_tools(request)
         return request

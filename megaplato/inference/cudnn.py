@@ -1,6 +1,6 @@
-"""Keeps cuDNN's attention out of decoding.
+"""Disables cuDNN's attention backend while decoding.
 
-On sm_90 and sm_100 torch prefers it, and it makes a plan for each new shape. In decoding, every step has a new shape.
+On sm_90 and sm_100 torch prefers that backend. It builds a plan for each new shape, and every decode step has one.
 """
 
 from collections.abc import Iterator
@@ -11,9 +11,10 @@ import torch
 
 @contextmanager
 def without_cudnn_attention(device: torch.device) -> Iterator[None]:
-    """For one pass. torch has one switch for the process, so it is put back afterwards, and no other is touched.
+    """Disables cuDNN's attention for one forward pass, and leaves torch's other backends as they are.
 
-    Only a thread that found it on puts it back. `sdpa_kernel` could leave it off for good when two threads overlap.
+    The switch is global to the process, so only a thread that found it on turns it back on. `sdpa_kernel` could leave
+    it off for good when two threads overlap.
     """
     if device.type != "cuda" or not torch.backends.cuda.cudnn_sdp_enabled():
         yield

@@ -1,7 +1,7 @@
-"""Replies that are written a token at a time, so that they can be streamed, and can join or leave others at any step.
+"""Generates one request's reply a token at a time, so that it can be streamed, and can join a batch at any step.
 
-Each draft has its own options, search and cache. All that drafts share is the pass through the model's weights, which
-is most of a step's cost.
+Each sequence group has its own decoding options, search and cache. Groups share only the forward pass through the
+model's weights, which is most of a step's cost.
 """
 
 from collections import deque
@@ -18,9 +18,12 @@ from megaplato.inference.search import Search
 
 
 class Draft:
-    """The reply to one request. Call `start`, and then `advance` with its `next_logits` until it has `candidates`."""
+    """The candidate replies to one request, while they are being generated.
 
-    # Of the batch that is being written.
+    Call `start`. Then call `advance` with the group's `next_logits` until `candidates` is not empty.
+    """
+
+    # These belong to the batch that is being generated.
     search: Search
     cache: Cache
 
@@ -28,7 +31,7 @@ class Draft:
         self._responder = responder
         self._batches = deque(responder.batches([request]))  # one, unless its candidates need too much memory
         self._written: list[Written] = []
-        self._told = Reply()  # all that `new_part` has given
+        self._told = Reply()  # all that `next_delta` has returned so far
         self._planned = max(batch.fullness for batch in self._batches)
         self._cache_tokens = responder.cache_tokens
         self._grown = 0.0
@@ -42,26 +45,27 @@ class Draft:
 
     @property
     def fullness(self) -> float:
-        """The share of a batch that it is expected to take or, if its replies have grown beyond that, takes."""
+        """The share of a batch's capacity that it needs: as planned or, once its replies outgrow that, as measured."""
         return max(self._planned, self._grown)
 
     def read_part(self) -> bool:
-        """Feeds a part of a long prompt ahead of `start`. Returns False, having fed none, once it is time to start."""
+        """Prefills one chunk of a long prompt. Returns False, having done nothing, once it is time to call `start`."""
         return next(self._parts, None) is not None
 
     def start(self) -> None:
-        """Feeds the prompts of its next batch."""
+        """Prefills the prompts of its next batch."""
         self.search, self.cache = self._responder.start(self._batches[0])
 
     @torch.inference_mode()
     def advance(self, logits: Tensor) -> None:
+        """Chooses the next tokens. When a batch is finished, it starts the next one or ranks the candidates."""
         self.search.advance(logits)
         if live := self.search.live:
             own = self._responder.footprint.tokens_of_candidate(self.prompt.prefix, len(live[0].pieces))
             self._grown = (self.prompt.prefix + len(live) * own) / self._cache_tokens
             return
         self._written += self._responder.written(self._batches.popleft(), self.search.found)
-        del self.cache  # before the next is filled
+        del self.cache  # frees its slots before the next batch is prefilled
         if self._batches:
             self.start()
         else:
@@ -69,21 +73,21 @@ class Draft:
             self.candidates = sorted(ranked, key=lambda candidate: -candidate.score)
 
     def new_part(self) -> Reply:
-        """Returns the text and the reasoning of the best reply that have become certain since the last call.
+        """Returns the text and the reasoning of the best reply that have become final since the last call.
 
-        If there are several candidates, nothing is certain until all have been written and ranked.
+        If there are several candidates, nothing is final until all have been generated and ranked.
         """
         told = self._told
         if self.candidates:
             self._told = Reply(self.candidates[0].text, self.candidates[0].reasoning)
         elif self._responder.writes_one_candidate:
             (only,) = self.search.live
-            certain = self._parser.so_far(only.pieces)  # which shrinks while a run of bytes is no whole character
+            certain = self._parser.so_far(only.pieces)  # it shrinks while a character's bytes are incomplete
             self._told = Reply(max(told.text, certain.text, key=len), max(told.reasoning, certain.reasoning, key=len))
         return Reply(self._told.text[len(told.text) :], self._told.reasoning[len(told.reasoning) :])
 
     def stream(self) -> Iterator[Reply]:
-        """Writes it alone, and yields its parts as they come."""
+        """Generates the reply without a scheduler, and yields each delta as it comes."""
         self.start()
         while not self.candidates:
             (logits,) = next_logits([self])
@@ -94,6 +98,6 @@ class Draft:
 
 @torch.inference_mode()
 def next_logits(drafts: Sequence[Draft]) -> Sequence[Tensor]:
-    """For each draft, the logits of its live candidates' next tokens, from one pass. The drafts are of one model."""
-    caches: list[Any] = [draft.cache for draft in drafts]  # which are all of one class
+    """Returns each group's next-token logits for its live candidates, from one forward pass of their common model."""
+    caches: list[Any] = [draft.cache for draft in drafts]  # all of one class
     return caches[0].step_together(caches, [draft.search.live for draft in drafts])

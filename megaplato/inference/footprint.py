@@ -1,6 +1,6 @@
-"""How many numbers a model's cache takes. The batches of prompts are sized by these.
+"""Measures the size of a model's cache, in tensor elements. Batches of prompts are sized from this.
 
-No config says it in the same words for every family, so a wrapped model is fed a token to find out.
+Model families have no common config keys for it, so a wrapped model is run on one token to find out.
 """
 
 from copy import deepcopy
@@ -17,13 +17,15 @@ from megaplato_kernels.attention.scoring import PLAIN, Scoring
 
 
 class Footprint(NamedTuple):
-    weights: int  # the model's numbers. A quantised one counts as its share of a half-precision one
-    token: int  # the numbers that each token adds to the cache, and at least 1
-    states: int = 0  # those that each candidate has, however long it is
-    shares_prefix: bool = True  # whether a prompt's candidates have one copy of it
+    """The sizes of a model's weights and of its cache, in tensor elements."""
+
+    weights: int  # a quantised weight counts as its fraction of a half-precision one
+    token: int  # what each token adds to the cache. At least 1
+    states: int = 0  # the recurrent states of one candidate, whatever its length
+    shares_prefix: bool = True  # whether a prompt's candidates share one copy of its prefix
 
     def tokens_of_candidate(self, prefix: int, written: int) -> int:
-        """Returns the room, in tokens, that a candidate takes beside its prompt's prefix."""
+        """Returns the cache space, in tokens, that one candidate takes in addition to its prompt's prefix."""
         return written + self.states // self.token + (0 if self.shares_prefix else prefix)
 
 
@@ -31,7 +33,7 @@ _FOUND: WeakKeyDictionary[Backbone, Footprint] = WeakKeyDictionary()
 
 
 def footprint_of(model: Backbone) -> Footprint:
-    """Only the first call may run the model."""
+    """Returns the model's footprint. The first call may run the model, and the result is cached."""
     if model not in _FOUND:
         _FOUND[model] = _measured(model)
     return _FOUND[model]
@@ -56,7 +58,7 @@ def _measured(model: Backbone) -> Footprint:
 
 
 class _CountingMixer:
-    """It counts what a cache would keep of a single row, and mixes nothing."""
+    """A mixer that only counts the elements that a cache would store for a single token."""
 
     token = states = 0
 
@@ -69,12 +71,12 @@ class _CountingMixer:
         return x
 
     def recur(self, site: int, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        self.states += k.numel() * v.size(2) * 4 // v.itemsize  # it is float32 even beside half precision
+        self.states += k.numel() * v.size(2) * 4 // v.itemsize  # the state is float32 in any precision
         return v
 
 
 def _numbers_in(past: Any) -> int:
-    """Each model has its own kind of cache. A deep copy finds the tensors in any."""
+    """Counts the tensor elements in a transformers cache. Its class varies, but a deep copy visits every tensor."""
     copies: dict[int, Any] = {}
     deepcopy(past, copies)
     return sum(each.numel() for each in copies.values() if isinstance(each, Tensor))

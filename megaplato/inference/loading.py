@@ -1,4 +1,4 @@
-"""Puts a model on the CPU, on a GPU or, by layer, on several. A wrapped model takes one device."""
+"""Loads a model onto the CPU, onto a GPU or, split by layer, onto several. A wrapped model takes one device."""
 
 import gc
 import logging
@@ -31,17 +31,17 @@ from megaplato_kernels.streaming import can_stream
 log = logging.getLogger(__name__)
 
 _SHARE_FOR_WEIGHTS = 0.85  # of a device's free memory. The rest is for the cache and activations
-_SHARE_TO_EXPAND = 0.6  # a base is kept in the dtype of the arithmetic, which is faster, if it then takes no more
+_SHARE_TO_EXPAND = 0.6  # a LoRA base is expanded to the compute dtype, which is faster, if it fits in this share
 _LEAST_WIDTH_FOR_BF16 = 256
 _CACHE_LINE = 64  # bytes
 
 
 class Loaded(NamedTuple):
-    """A model that is ready to run."""
+    """A model that is on its devices and ready to run, with its tokenizer."""
 
     model: Backbone
     tokenizer: Tokenizer
-    borrowed_layout: SampleLayout | None = None  # another model's, in which it reads so that the two can be compared
+    borrowed_layout: SampleLayout | None = None  # another model's, used in order to compare the two
 
     @property
     def spec(self) -> ModelSpec:
@@ -50,7 +50,7 @@ class Loaded(NamedTuple):
 
     @property
     def layout(self) -> SampleLayout:
-        """The layout in which it reads. In a chat template that has all of the model's context."""
+        """The sample layout for inference. In a chat template, its limit is the model's whole context length."""
         return self.spec.reading_layout
 
     @property
@@ -64,15 +64,16 @@ def default_device() -> str:
 
 
 def release_memory() -> None:
-    """Gives back what earlier models held. A GPU counts it as taken while cycles or torch's cache keep it."""
+    """Frees the memory of earlier models. A GPU counts it as taken while reference cycles or torch's cache hold it."""
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
-    """By default on a GPU in half precision, or else on the CPU in float32, with its products in bf16 if that pays.
+    """Loads a model: by default onto a GPU in half precision, or else onto the CPU in float32.
 
-    A CPU gains from bf16 only in the products. The states' rounding would raise the loss, and gain it nothing.
+    On a CPU the matmuls run in bf16 where that is faster. The hidden states stay in float32, since rounding them would
+    raise the loss and gain no speed.
     """
     devices = _devices(device or default_device())
     is_cpu = devices[0].type == "cpu"
@@ -98,14 +99,14 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
 
 
 def _gains_from_bf16(spec: ModelSpec) -> bool:
-    """Whether bf16 pays on this CPU. A tiny model gains little, and may lose without the kernels."""
+    """Returns whether bf16 is faster on this CPU. A tiny model gains little, and may be slower without the kernels."""
     return multiplies_bf16() and spec.hidden >= _LEAST_WIDTH_FOR_BF16
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounding to the nearest bf16 would undo a part of a short fine-tune.
+    """Casts a weight. Rounding to bf16 is dithered, since rounding to nearest would undo part of a short fine-tune.
 
-    A view of a file is copied if its rows would straddle the CPU's cache lines, which slows the products.
+    A memory-mapped tensor is copied if it is not aligned to the CPU's cache lines, which would slow the matmuls.
     """
     if dtype == torch.bfloat16 and tensor.dtype != dtype:
         return dithered_bf16(tensor)
@@ -113,7 +114,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _with_bf16_matrices(stored: StoredModel) -> Backbone:
-    """The layers' matrices are in bf16. So is the output table, if its product then still gives float32 logits."""
+    """Builds a float32 model with bf16 matrices. The output embedding is bf16 only if its logits stay float32."""
     spec = stored.spec
     table = "tokens.weight" if spec.tied_head else "unembedding.weight"
 
@@ -127,7 +128,7 @@ def _with_bf16_matrices(stored: StoredModel) -> Backbone:
 
 
 def _load_wrapped(stored: StoredModel, devices: list[torch.device], dtype: torch.dtype, narrows: bool) -> Backbone:
-    """It goes to the first device if it fits there at its fastest, and otherwise to the emptiest."""
+    """Loads a wrapped model onto the first device if its fastest form fits there, and otherwise onto the emptiest."""
     expanded, compact = _wrapped_sizes(stored, dtype.itemsize)
     free = {devices[0]: _free_bytes(devices[0])}
     if expanded > _SHARE_TO_EXPAND * free[devices[0]]:
@@ -146,20 +147,20 @@ def _load_wrapped(stored: StoredModel, devices: list[torch.device], dtype: torch
         tensor = stored.weights(name)
         return _cast(tensor, dtype) if tensor.dtype == torch.float32 and name not in precise else tensor
 
-    narrows &= expands or not stored.base  # a base that must stay as it trained has no room for that
+    narrows &= expands or not stored.base  # a base that could not be expanded has no room for bf16 matrices
     model = build_wrapped(replace(stored, weights=weights), device, dtype, expands=expands, narrows=narrows)
     return model.requires_grad_(False).eval()
 
 
 def _wrapped_sizes(stored: StoredModel, itemsize: int) -> tuple[float, float]:
-    """Returns a wrapped model's bytes with any base expanded to `itemsize` a number, and with it kept as it trained."""
+    """Returns a wrapped model's bytes with any LoRA base expanded to `itemsize`, and with it stored as in training."""
     own = itemsize * sum(map(math.prod, stored.shapes.values()))
     if not stored.base:
         return own, own
     anatomy = stored.spec.anatomy
     stored_width = frozen_weights(stored)(min(anatomy.matrices, key=anatomy.sizes.__getitem__)).itemsize
     expanded = own + itemsize * sum(anatomy.sizes.values())
-    # One matrix at a time is made whole: in bf16, and then in the dtype of the arithmetic.
+    # One matrix at a time is dequantised: to bf16, and then to the compute dtype.
     passing = (2 + itemsize) * max(anatomy.sizes[name] for name in anatomy.matrices)
     return expanded, min(expanded, own + anatomy.base_bytes(stored.spec.lora.base, stored_width, itemsize) + passing)
 
@@ -171,7 +172,7 @@ def _free_bytes(device: torch.device) -> int:
 
 
 def _too_large(stored: StoredModel, size: float, device: torch.device, free: int) -> str:
-    """It names only the remedies that make the model fit."""
+    """Returns the message for a model that does not fit. It names only the remedies that would work."""
     remedies, (_, halved) = [], _wrapped_sizes(stored, 2)
     if halved <= _SHARE_FOR_WEIGHTS * free:
         remedies.append("--dtype bf16")
@@ -185,7 +186,7 @@ def _too_large(stored: StoredModel, size: float, device: torch.device, free: int
 
 
 def _sizes(shapes: Shapes, itemsize: int) -> dict[str, int]:
-    """The bytes of each tensor. Only the blocks take `itemsize` for a number; the rest are float32."""
+    """Returns the bytes of each tensor. The blocks take `itemsize` bytes an element, and the rest are float32."""
     return {name: math.prod(shape) * (itemsize if name.startswith("blocks.") else 4) for name, shape in shapes.items()}
 
 
@@ -199,9 +200,10 @@ def _devices(name: str) -> list[torch.device]:
 
 
 def cards_of_layers(spec: ModelSpec, itemsize: int, free: Sequence[float]) -> list[int]:
-    """The card of each block, given each card's `free` bytes.
+    """Returns the index of each block's GPU, given each GPU's `free` bytes.
 
-    The emptiest card takes the tables and heads, and all blocks if it can. Otherwise all cards share, by their room.
+    The emptiest GPU takes the embeddings and heads, and all blocks if they fit. Otherwise the blocks are spread over
+    the GPUs by their free memory.
     """
     sizes = _sizes(objective_of(spec).parameter_shapes(), itemsize)
     layer = sum(size for name, size in sizes.items() if name.startswith("blocks.0."))
@@ -229,7 +231,7 @@ def build_across(
 ) -> Backbone:
     """Puts each block on its device of `layers`, in `dtype`, with hooks that move its inputs there.
 
-    The tables and heads stay on `home` in float32: GPT-2's logits are near -60, where bf16 moves in steps of 0.25.
+    The embeddings and heads stay on `home` in float32: GPT-2's logits are near -60, where bf16 has steps of 0.25.
     """
 
     def place(name: str, tensor: Tensor) -> Tensor:

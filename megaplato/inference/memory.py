@@ -1,7 +1,7 @@
-"""What a cache held for recent causal prefixes. A chat's next prefix begins with its last, so only new turns are fed.
+"""Prefix caching: keeps the cache of recent causal prefixes, so that a chat's next request processes only new turns.
 
-Keys and values can be cut back to any beginning of their prefix. Recurrent states cannot, so a prefix that has them
-serves only a prompt that begins with all of it.
+Keys and values can be truncated to any leading part of their prefix. Recurrent states cannot, so a prefix that has them
+is reused only by a prompt that begins with all of it.
 """
 
 from typing import NamedTuple, Self
@@ -12,39 +12,41 @@ from torch import Tensor
 from megaplato.inference.pool import NO_SLOTS
 
 _MOST_PREFIXES = 32
-_MOST_VALUES = 2**26  # numbers in all prefixes but the newest, which is kept whatever its size
+_MOST_VALUES = 2**26  # tensor elements in all prefixes except the newest, which is kept whatever its size
 
-States = dict[tuple[str, int], Tensor]  # by the mixer's method and its site
+States = dict[tuple[str, int], Tensor]  # recurrent states, by the mixer's method and its call site
 
 
 class Prefix(NamedTuple):
-    ids: np.ndarray  # [5, rows]
-    slots: np.ndarray  # [rows]: where its keys and values are in the model's pool
-    states: States  # after its last row
+    """A prefix that has been processed, with its slots in the KV pool and its recurrent states."""
+
+    ids: np.ndarray  # [5, tokens]
+    slots: np.ndarray  # [tokens]: where its keys and values are in the model's pool
+    states: States  # after its last token
 
     @property
     def rows(self) -> int:
         return len(self.slots)
 
     def shared_rows(self, ids: np.ndarray) -> int:
-        """How many of its rows `ids` begin with."""
+        """Returns how many leading tokens it has in common with `ids`."""
         count = min(self.rows, ids.shape[1])
         differing = np.flatnonzero((self.ids[:, :count] != ids[:, :count]).any(0))
         return int(differing[0]) if len(differing) else count
 
     def beginning(self, rows: int, states: States) -> Self:
-        """Returns its first `rows`, given the states after them."""
+        """Returns its first `length` tokens, given the recurrent states after them."""
         return type(self)(self.ids[:, :rows], self.slots[:rows], states)
 
 
 class Memory:
-    """It serves one model."""
+    """The most recently processed prefixes of one model."""
 
     def __init__(self) -> None:
-        self._prefixes: tuple[Prefix, ...] = ()  # newest first. It is replaced whole, so that threads may share it
+        self._prefixes: tuple[Prefix, ...] = ()  # newest first. Replaced whole, for thread safety
 
     def recall(self, ids: np.ndarray) -> Prefix:
-        """The longest known beginning of `ids`. Their last row is left out, so that there is something to feed."""
+        """Returns the longest cached prefix of `ids`. It excludes their last token, so that one is left to process."""
         known, most = Prefix(ids[:, :0], NO_SLOTS, {}), 0
         for prefix in self._prefixes:
             count = prefix.shared_rows(ids[:, :-1])
@@ -53,9 +55,9 @@ class Memory:
         return known.beginning(most, known.states)
 
     def keep(self, prefix: Prefix, row_values: int) -> None:
-        """It takes the place of those that it continues, and of the oldest if there is no room.
+        """Adds a prefix. It evicts the prefixes that it extends, and the oldest ones if the cache is full.
 
-        `row_values` counts the numbers in a row's keys and values.
+        `per_token` is the number of elements in one token's keys and values.
         """
         others = [each for each in self._prefixes if each.shared_rows(prefix.ids) < each.rows]
         kept = [prefix]

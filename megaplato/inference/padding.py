@@ -1,4 +1,4 @@
-"""The model's rows are packed, as [rows, heads, size]. Recurrent layers take them padded by prompt."""
+"""Pads tensors for the recurrent layers, which take a batch of prompts. The model's own tensors are packed."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -8,16 +8,16 @@ from torch import Tensor
 
 
 class Padding:
-    """Converts between packed rows and a tensor that has equally many places for each prompt."""
+    """Converts between packed tokens and a batch in which every prompt is padded to the longest."""
 
     def __init__(self, counts: list[int], device: torch.device) -> None:
-        """`counts` are the rows of each prompt."""
+        """`counts` has the number of tokens of each prompt."""
         is_used = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
         self._prompts, self._places = is_used.shape
         self._indices = tuple(is_used.nonzero().T.to(device))
 
     def padded(self, rows: Tensor) -> Tensor:
-        """From [rows, heads, size] to [prompts, heads, places, size]. The spare places hold zeros."""
+        """Converts [tokens, heads, size] to [prompts, heads, longest, size], padded with zeros."""
         padded = rows.new_zeros(self._prompts, rows.size(1), self._places, rows.size(2))
         padded.transpose(1, 2)[self._indices] = rows
         return padded
@@ -27,5 +27,5 @@ class Padding:
 
 
 def padding_by_device(counts: list[int]) -> Callable[[torch.device], Padding]:
-    """A model's layers may be on several devices. Each gets its copy once."""
+    """Returns a function that builds one `Padding` for each device, since a model's layers may be on several."""
     return cache(partial(Padding, counts))

@@ -1,7 +1,8 @@
-"""From the tokens that a model writes to its reply: the text, the reasoning and the calls of tools.
+"""Parses the tokens that a model generates into text, reasoning and tool calls.
 
-A reply is parsed a token at a time whether it is streamed or not, so the two agree. Its calls count only once it has
-ended and all of them are well formed. Otherwise all that it wrote from the first call on is text.
+A reply is parsed a token at a time whether it is streamed or not, so both ways give the same result. Tool calls are
+accepted only if the reply has ended and all of them are well formed. Otherwise everything from the first call on is
+returned as text.
 """
 
 import json
@@ -26,13 +27,13 @@ from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.chat import ChatTokenizer
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
 
-_PROMPT_END = 256  # the tokens of a prompt that the parser is shown, since the prompt may open a thought
+_PROMPT_END = 256  # the parser sees this many of a prompt's last tokens, which may open a reasoning block
 _CALLS_AS_TEXT = "calls_as_text"  # a field that runs from the first call to the end
 _ID_CHARACTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other id
 
 
 class Reply(NamedTuple):
-    """A whole reply, or a part of one."""
+    """The text, reasoning and tool calls of a whole reply, or of a streamed delta."""
 
     text: str = ""
     reasoning: str = ""
@@ -40,7 +41,7 @@ class Reply(NamedTuple):
 
 
 class ReplyFormat:
-    """How one model writes its replies."""
+    """The markup with which one model sets off reasoning and tool calls in its replies."""
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
         self._tokenizer = tokenizer
@@ -56,7 +57,7 @@ class ReplyFormat:
 
     @cached_property
     def _for_parser(self) -> Any:
-        """The tokenizer as transformers has it. With it, the parser leaves markup that is only spelt out as text."""
+        """The tokenizer as a transformers object. It lets the parser tell special tokens from text that spells them."""
         from transformers import PreTrainedTokenizerFast  # a slow import
 
         inner = tokenizers.Tokenizer.from_buffer(self._tokenizer.files[DESCRIPTION_FILE])
@@ -66,11 +67,11 @@ class ReplyFormat:
         return list(filterfalse(self._is_framing, pieces))
 
     def decode(self, pieces: Sequence[int]) -> str:
-        """Returns all that was written, with any markup of reasoning and calls."""
+        """Returns the generated text, including any markup of reasoning and tool calls."""
         return self._chat.decode_reply(self.without_framing(pieces)) if self._chat else self._tokenizer.decode(pieces)
 
     def parser(self, prompt: Sequence[int], tools: Sequence[str]) -> Any:
-        """Returns transformers' parser, or None if replies are only text. With no `tools`, a call is text too."""
+        """Returns transformers' parser, or None if replies are plain text. With no `tools`, calls are left as text."""
         if self._response_template is None or not (tools or self.has_reasoning):
             return None
         from transformers.utils.chat_parsing import ResponseParser
@@ -83,7 +84,7 @@ class ReplyFormat:
         )
 
 
-_remembered = lru_cache(4)(ReplyFormat)  # finding one takes some trials
+_remembered = lru_cache(4)(ReplyFormat)  # building one renders and parses several examples
 
 
 def reply_format_of(layout: SampleLayout, tokenizer: Tokenizer) -> ReplyFormat:
@@ -91,7 +92,7 @@ def reply_format_of(layout: SampleLayout, tokenizer: Tokenizer) -> ReplyFormat:
 
 
 def _framing_test(template: ChatTemplate, tokenizer: ChatTokenizer, is_parsed: bool) -> Callable[[int], bool]:
-    """Returns a test for the template's special tokens, except those that the parser needs. They are never shown."""
+    """Returns a predicate for the template's special tokens that the parser does not need. These are never shown."""
     trials = trials_of(template)
     known = "".join([template.jinja, *tokenizer.named.values(), tokenizer.decode_reply(trials[0].prompt)])
     parsed = {id_ for trial in trials for id_ in trial.written} if is_parsed else set()
@@ -115,26 +116,26 @@ def _with_calls_as_text(template: ResponseTemplate) -> ResponseTemplate:
 
 
 class ReplyParser:
-    """Parses one reply. Each call takes all the tokens that have been written."""
+    """Parses one reply incrementally. Each call takes all the token ids generated so far."""
 
     def __init__(self, form: ReplyFormat, prompt: Sequence[int], tools: Sequence[str], stops: Sequence[str]) -> None:
         self._form, self._prompt, self._tools, self._stops = form, prompt, tools, stops
         self._parser = form.parser(prompt, tools)
-        self._fed = 0  # tokens
+        self._fed = 0  # how many tokens the parser has been given
         self._text = self._reasoning = ""
-        self._calls: list[Any] | None = None  # as the parser gives them. It is a list once one has begun
+        self._calls: list[Any] | None = None  # in the parser's format. None until a call has begun
         self._certain = Reply()
         self._is_malformed = False
 
     def so_far(self, pieces: Sequence[int]) -> Reply:
-        """Returns what later tokens cannot change. Nothing is certain from the beginning of a call on."""
+        """Returns the part of the reply that later tokens cannot change. It stops growing when a tool call begins."""
         if self._parser is None:
             return Reply(settled(self._form.decode(pieces), self._stops))
         self._feed(pieces)
         return self._certain
 
     def whole(self, pieces: Sequence[int], has_ended: bool) -> Reply:
-        """Returns the reply, which has ended or was cut off."""
+        """Returns the complete reply, once it has ended or has been cut off."""
         written = self._form.decode(pieces)
         if self._parser is None:
             return Reply(final_text(written, self._stops))
@@ -178,7 +179,7 @@ class ReplyParser:
                 self._certain = Reply(text, reasoning)
 
     def _parts(self) -> tuple[str, str]:
-        """Returns the text and the reasoning, without the line feeds that set them off from the markup before."""
+        """Returns the text and the reasoning, without the newlines that separate them from the preceding markup."""
         return self._text.lstrip("\n"), self._reasoning.lstrip("\n")
 
 

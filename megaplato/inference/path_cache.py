@@ -1,7 +1,7 @@
-"""Decodes a model that takes no mixer, through transformers' own cache. It has the interface of `KVCache`.
+"""Decodes a model that accepts no mixer, with transformers' own cache. `PathCache` has the interface of `KVCache`.
 
-Every candidate has its own copy of that cache, prompt and all, and takes its own pass through the model. A prompt is
-fed whole, and nothing is remembered of it: not every such model can go on by more than a token at a time.
+Every candidate has its own copy of that cache, including the prompt, and takes its own forward pass. There is no
+chunked prefill and no prefix caching, since not every such model can continue from a cache by more than one token.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,11 +22,11 @@ from megaplato.model.wrapped.paths import Past
 
 class PathCache:
     def __init__(self, model: Backbone, samples: Sequence[Sample]) -> None:
-        """Feeds each sample's prefix, and the token that opens its reply."""
+        """Prefills each sample's prefix, and the token that opens its reply."""
         self._model = model
         fed = [self._feed(sample.tokens[: sample.prefix + 1], None) for sample in samples]
         self._first_logits = torch.stack([logits for logits, _ in fed])
-        self._pasts = [past for _, past in fed]  # of each prompt at first, and then of the last step's candidates
+        self._pasts = [past for _, past in fed]  # one for each prompt at first, and then for each live candidate
 
     @classmethod
     def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], memory: Memory | None = None) -> Self:
@@ -41,7 +41,7 @@ class PathCache:
         return iter(())
 
     def step(self, live: Sequence[Hypothesis]) -> Tensor:
-        """Feeds each candidate's newest token, and returns the next one's logits, [len(live), vocabulary]."""
+        """Processes each candidate's newest token, and returns the next token's logits, [len(live), vocabulary]."""
         if not live[0].pieces:
             prompts = [each.prompt for each in live]
             self._pasts = self._own_pasts(prompts)
@@ -56,7 +56,7 @@ class PathCache:
         return [each.step(own) for each, own in zip(caches, live, strict=True)]
 
     def _own_pasts(self, sources: list[int]) -> list[Past]:
-        """The model changes a past in place. So of the candidates that continue one, all but the last get a copy."""
+        """Returns a cache for each candidate. The model updates caches in place, so a shared one is copied."""
         last = {source: place for place, source in enumerate(sources)}
         return [
             self._pasts[source] if last[source] == place else deepcopy(self._pasts[source])

@@ -1,4 +1,4 @@
-"""Changes to a step's logits that a request can ask for. They come before the temperature.
+"""Applies the logit bias and the penalties that a request asks for, before the temperature.
 
 `logit_bias`, `presence_penalty` and `frequency_penalty` are OpenAI's. The last two count the reply's tokens:
 
@@ -18,14 +18,18 @@ from megaplato.inference.options import Decoding
 
 class Penalties:
     def __init__(self, decoding: Decoding, prompts: Sequence[Sequence[int]]) -> None:
-        """`prompts` are the tokens that precede each prompt's reply."""
+        """`prompts` has the token ids that precede each prompt's reply."""
         self._decoding = decoding
         self._prompts = [torch.tensor(tokens) for tokens in prompts] if decoding.repeat_penalty != 1 else []
         self._biased = torch.tensor(list(decoding.logit_bias), dtype=torch.long)
         self._biases = torch.tensor(list(decoding.logit_bias.values()), dtype=torch.float32)
 
     def apply(self, logits: Tensor, prompts: Sequence[int], replies: Sequence[Sequence[int]]) -> None:
-        """Changes `logits` in place. Each row has the index of its prompt, and its reply. The replies are as long."""
+        """Changes `logits` in place.
+
+        For each row of `logits`, `prompts` has the index of its prompt, and `replies` its token ids so far. All replies
+        have the same length.
+        """
         decoding, device = self._decoding, logits.device
         if decoding.logit_bias:
             logits[:, self._biased.to(device)] += self._biases.to(device)

@@ -1,8 +1,9 @@
-"""The keys and values of all of a model's requests, in one pool, so that one call of attention serves them all.
+"""Stores the keys and values of all of a model's requests in one pool, so that one attention call serves them all.
 
-A slot holds one token's keys and values, for every layer. Whoever needs some tokens keeps an array of their slots: a
-prompt's prefix, the candidates' replies, or a prefix in the memory. Any number of arrays may have the same slot. It is
-free again once Python has dropped them all, so a request that fails or is cancelled has nothing to give back.
+A slot holds one token's keys and values, for every layer. Each user of the pool holds an array of slot numbers: for a
+prompt's prefix, for the candidates' replies, or for an entry of the prefix cache. Any number of arrays may refer to the
+same slot. The slot is free again once Python has dropped them all, so a request that fails or is cancelled needs no
+clean-up.
 """
 
 from collections.abc import Iterator
@@ -17,20 +18,23 @@ from torch import Tensor
 from megaplato.model.backbone import Backbone
 
 NO_SLOTS = np.empty(0, np.int64)
-_SPARE_SHARE, _SPARE_SLOTS = 8, 256  # the pool grows to an eighth more than it needs, and then so many slots
+_SPARE_SHARE, _SPARE_SLOTS = 8, 256  # the pool grows to an eighth more than it needs, plus this many slots
 
 
 class Pool:
     def __init__(self) -> None:
-        self._layers: dict[int, Tensor] = {}  # by site, each [2, kv heads, slots, head size]
-        self._capacity = 0  # in slots. A layer follows it when it is next used
-        self._free = NO_SLOTS  # some of those that are free
-        self._arrays: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # all that `extended` has given
+        self._layers: dict[int, Tensor] = {}  # by the mixer's call site, each [2, kv heads, slots, head size]
+        self._capacity = 0  # in slots. A layer is resized to it when it is next used
+        self._free = NO_SLOTS  # the slots that are known to be free. `collect` may find more
+        self._arrays: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # the live results of `extended`
         self._lock = Lock()
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """For one pass, from taking its slots to its end. If it fails, later passes do not try to grow as it did."""
+        """Locks the pool for one forward pass, including the allocation of its slots.
+
+        If the pass fails, any growth is undone, so that later passes do not attempt the same allocation.
+        """
         with self._lock:
             capacity = self._capacity
             try:
@@ -40,7 +44,7 @@ class Pool:
                 raise
 
     def extended(self, slots: np.ndarray, count: int) -> np.ndarray:
-        """Returns `slots` with `count` free ones added along the last axis. They are all kept while that array is."""
+        """Returns `slots` with `count` free slots appended on the last axis. All stay in use while that array lives."""
         wanted = count * (len(slots) if slots.ndim > 1 else 1)
         if len(self._free) < wanted:
             self.collect(wanted)
@@ -50,7 +54,7 @@ class Pool:
         return longer
 
     def collect(self, wanted: int) -> None:
-        """Finds the slots that no array has. It grows unless `wanted` fit with room to spare, and shrinks if it can."""
+        """Frees the slots that no array refers to, and resizes the pool to fit `wanted` more with room to spare."""
         is_used = np.zeros(self._capacity, bool)
         for array in self._arrays.values():
             is_used[array[array < self._capacity]] = True
@@ -62,11 +66,11 @@ class Pool:
         self._free = np.delete(np.arange(self._capacity), used)
 
     def layer(self, site: int, k: Tensor) -> Tensor:
-        """Returns a site's keys and values. `k` is some of its keys, [rows, kv heads, head size]."""
+        """Returns one layer's keys and values. `k`, [tokens, kv heads, head size], gives their shape and dtype."""
         old = self._layers.get(site)
         if old is not None and old.size(2) == self._capacity:
             return old
-        with torch.inference_mode(False):  # or only that mode could write to it
+        with torch.inference_mode(False):  # or the tensor could be written only in inference mode
             new = torch.empty(2, k.size(1), self._capacity, k.size(2), dtype=k.dtype, device=k.device)
         if old is not None:
             kept = min(old.size(2), self._capacity)

@@ -1,9 +1,9 @@
-"""The states of a cache's convolutions and delta rules. Unlike keys and values, they do not grow with the tokens.
+"""Caches the states of convolution and delta-rule layers. Unlike keys and values, these do not grow with the sequence.
 
     a convolution   [paths, channels, taps - 1]             its last inputs
     a delta rule    [paths, heads, key size, value size]    in float32
 
-The paths are the prompts until the first step, and then the live candidates. No state is changed in place.
+A path is a prompt during prefill, and a live candidate while decoding. No state is changed in place.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,9 +20,9 @@ from megaplato_kernels.recurrence import continue_delta_rule
 
 class RecurrentCache:
     def __init__(self, counts: list[int], known: States, snapshot_rows: int = 0) -> None:
-        """The first pass feeds `counts` rows of each prompt. A single prompt may go on from `known` states.
+        """Prepares a prefill of `counts` tokens of each prompt. A single prompt may continue from `known` states.
 
-        Its states after the first `snapshot_rows` of those rows are left in `snapshot`.
+        That prompt's states after the first `snapshot_tokens` of those tokens are saved in `snapshot`.
         """
         self.states = dict(known)
         self.snapshot = dict(known)
@@ -32,11 +32,11 @@ class RecurrentCache:
 
     @property
     def rows(self) -> int:
-        """How many rows it has in the next pass."""
+        """The number of its tokens in the next forward pass."""
         return sum(self._counts)
 
     def prepare_step(self, live: Sequence[Hypothesis]) -> None:
-        """Gives each candidate the states of the one that it continues or, at first, those of its prompt."""
+        """Gives each candidate the states of its parent or, in the first step, those of its prompt."""
         sources = [each.parent if each.pieces else each.prompt for each in live]
         if sources != list(range(len(self._counts))):
             for key, state in self.states.items():
@@ -47,12 +47,16 @@ class RecurrentCache:
         return self._run(("convolve", site), partial(self._convolve, weight), x[:, :, None])[:, :, 0]
 
     def recur(self, site: int, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        """The padding's zeros neither decay a state nor write to it."""
+        """Runs the gated delta rule. Padding is harmless, since zero inputs neither decay a state nor write to it."""
         inputs = q, k, v, log_decay[:, :, None], beta[:, :, None]
         return self._run(("recur", site), continue_delta_rule, *inputs)
 
     def _run(self, key: tuple[str, int], go_on: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> Tensor:
-        """`go_on` takes any state, and the inputs as [paths, heads, rows, size]. It returns outputs and a state."""
+        """Runs one layer on packed `inputs`, and updates its state.
+
+        `go_on` takes the state or None, and the inputs as [paths, heads, tokens, size]. It returns the outputs and the
+        new state.
+        """
         if max(self._counts) == 1 == min(self._counts):
             out, self.states[key] = go_on(self.states.get(key), *(each[:, :, None] for each in inputs))
             return out[:, :, 0]
@@ -66,7 +70,10 @@ class RecurrentCache:
         return padding.packed(torch.cat([*outputs, out], 2))
 
     def _convolve(self, weight: Tensor, tails: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
-        """`x` and the output are [paths, channels, rows, 1]. As in training, the sum is taken in float32."""
+        """Returns the output and the new state. `x` and the output are [paths, channels, tokens, 1].
+
+        As in training, the sum is taken in float32.
+        """
         paths, channels, rows, _ = x.shape
         kept = weight.size(1) - 1
         inputs = torch.cat([x.new_zeros(paths, channels, kept) if tails is None else tails, x[..., 0]], 2)
@@ -74,9 +81,9 @@ class RecurrentCache:
         for start, tap in enumerate(weight.float().T):
             out.addcmul_(inputs[:, :, start : start + rows], tap[:, None])
         longest = max(self._counts)
-        spare = [longest - count for count in self._counts]  # the rows of padding at each path's end
+        spare = [longest - count for count in self._counts]  # the padding at the end of each path
         if any(spare):
             tails = torch.stack([own.narrow(1, rows - gap, kept) for own, gap in zip(inputs, spare, strict=True)])
         else:
-            tails = inputs[:, :, rows:].clone()  # so that it keeps no more alive
+            tails = inputs[:, :, rows:].clone()  # a view would keep all of `inputs` alive
         return out.to(x.dtype)[..., None], tails

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from megaplato.text.chinese import HAN
 
 PENALTY = 1000.0
-_WORD = re.compile(f"[{HAN}]|[^\\s{HAN}]+")  # a Chinese character is one
+_WORD = re.compile(f"[{HAN}]|[^\\s{HAN}]+")  # each Chinese character counts as a word
 
 Trigram = tuple[Hashable, ...]
 
@@ -28,7 +28,7 @@ def trigrams_of(context: Iterable[str]) -> set[Trigram]:
 
 
 def repeats(text: str, pieces: Sequence[int], context: set[Trigram]) -> bool:
-    """Whether a reply shares a trigram of words with its context, or has a trigram of words or of ids twice."""
+    """Returns whether a reply shares a word trigram with its context, or repeats a trigram of words or of tokens."""
     words = _word_trigrams(text)
     if not context.isdisjoint(words):
         return True

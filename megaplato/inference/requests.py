@@ -1,4 +1,4 @@
-"""From a dialogue as people pass it, in Python or over HTTP, to the reply that is to be written."""
+"""Turns a dialogue, as callers pass it in Python or over HTTP, into a request for the next reply."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from megaplato.text.templates.writing import STRANGER
 
 Turns = Sequence[Any]  # each a text, a (speaker, text) tuple, or OpenAI's message as a dict or as its SDK's object
 
-_PERSONA = "your persona: "  # as PLATO-2 was taught to read it
+_PERSONA = "your persona: "  # the prefix that PLATO-2 was trained with
 _SYSTEM_ROLES = ("system", "developer")
 _RESULT_ROLES = ("tool", "function")
 
@@ -20,9 +20,10 @@ _RESULT_ROLES = ("tool", "function")
 def request_for(
     turns: Turns, speaker: str | None, persona: Sequence[str], knowledge: Sequence[str], usual: str | None = None
 ) -> Utterance:
-    """The arguments are those of `Chatbot.reply`.
+    """Returns the reply to generate, as an empty utterance that is linked to its context.
 
-    `usual` is whom a model that shows names speaks as, unless `speaker` or the assistant's last turn names another.
+    The arguments are those of `Chatbot.reply`. `usual` is the default speaker of a model whose samples show speakers'
+    names, and None for other models. `speaker`, or a name on the assistant's latest turn, overrides it.
     """
     turns = [as_dict(turn) for turn in _listed(as_dict(turns))]
     messages = [turn for turn in turns if isinstance(turn, dict)]
@@ -54,7 +55,7 @@ def request_for(
 
 
 def _is_spoken(message: dict[str, Any]) -> bool:
-    """Whether a message is a turn. An assistant's is not if its content is null and it has nothing else."""
+    """Returns whether a message is a turn. A system message is not, nor is an assistant's with only null content."""
     role = message.get("role")
     if role in _SYSTEM_ROLES:
         return False
@@ -78,7 +79,11 @@ def _utterance_of(message: dict[str, Any], before: Utterance | None, speaker: st
 
 
 def _speaker_of(message: dict[str, Any], responder: str | None, shows_names: bool) -> str | None:
-    """To a model that shows no names, the role says whether a turn is its own, and names only tell the others apart."""
+    """Returns a message's speaker.
+
+    For a model that shows no names, the role decides whether a turn is the model's own, and names only tell the other
+    speakers apart.
+    """
     role, name = message.get("role"), message.get("name")
     if shows_names:
         return name or (responder if role == ASSISTANT else STRANGER)
@@ -86,7 +91,7 @@ def _speaker_of(message: dict[str, Any], responder: str | None, shows_names: boo
 
 
 def _text_of(content: object) -> str:
-    """Of a message, whose content is a text or a list of parts."""
+    """Returns the text of a message's content, which is a string or a list of parts."""
     if not isinstance(content, list):
         return encodable(content)
     for part in content:
@@ -99,12 +104,12 @@ def _text_of(content: object) -> str:
 
 
 def _name_every_turn(request: Utterance) -> None:
-    """Of the turns that have no speaker, every other one is the responder's, and the rest are a stranger's."""
+    """Names the turns that have no speaker. Counting back, they alternate between a stranger and the responder."""
     for distance, turn in enumerate(request.history(), 1):
         unnamed = STRANGER if distance % 2 else request.speaker
         turn.speaker = unnamed if turn.speaker is None else encodable(str(turn.speaker))
 
 
 def _listed(items: Sequence[Any]) -> Sequence[Any]:
-    """One item may be given in place of a list, and None in place of an empty one."""
+    """Returns `items` as a sequence. Callers may pass a single item instead of a list, or None for an empty one."""
     return [items] if isinstance(items, str | dict) else items or ()

@@ -1,8 +1,8 @@
-"""Writes candidate replies and ranks them.
+"""Generates candidate replies and ranks them.
 
-A request becomes prompts: one for each value of z, and several if it asks for very many samples. The prompts of all
-requests are searched in batches of bounded size. Each request's candidates are then scored by the ranker, if there is
-one, and penalised for repetition.
+A request becomes one or more prompts: one for each value of z, and several if it asks for very many samples. The
+prompts of all requests are decoded in batches of bounded size. Each request's candidates are then scored by the ranker,
+if there is one, and penalised for repetition.
 """
 
 import logging
@@ -39,13 +39,13 @@ from megaplato.text.templates.demands import ASSISTANT
 log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 256  # live hypotheses that fill a batch
-_CACHE_VALUES = 2**27  # numbers in the KV cache that fill a batch, at least
-_WEIGHTS_FOR_A_CACHE_VALUE = 8  # a large model's cache gets most of the room that loading.py leaves beside it
-_USUAL_REPLY = 256  # the tokens that a batch allows for a reply that may be longer. The cache grows as it is written
-_SHARE_FOR_A_REPLY = 8  # old turns give way until a reply has one part in so many of the context,
+_CACHE_VALUES = 2**27  # a batch's KV cache may always have this many elements
+_WEIGHTS_FOR_A_CACHE_VALUE = 8  # gives a large model's cache most of the memory that loading.py leaves free
+_USUAL_REPLY = 256  # the tokens that a batch plans for each reply. The cache grows if a reply is longer
+_SHARE_FOR_A_REPLY = 8  # old turns are dropped until an eighth of the context is left for the reply,
 _AMPLE_REPLY = 4096  # or this many tokens
-_LONGEST_RANKED = 512  # tokens, by default. One candidate that runs on would hold up all the others
-_REMEMBERED_TURNS = 64  # for the repetition penalty and the seed
+_LONGEST_RANKED = 512  # the default max_tokens with a ranker, since one long candidate delays all the others
+_REMEMBERED_TURNS = 64  # the recent turns that the repetition penalty and the seed depend on
 _REMEMBERED_CHARACTERS = 2**16  # of those turns, for the repetition penalty
 
 Cache = KVCache | PathCache
@@ -54,19 +54,21 @@ IsEnough = Callable[[Utterance, str], bool]  # whether the reply to a request ma
 
 @dataclass(frozen=True)
 class Candidate:
-    text: str  # without its reasoning and its calls
-    score: float  # what ranks it: `coherence` if there is a ranker, else `decode_score`; less any penalty
+    """One generated reply, with its scores."""
+
+    text: str  # without its reasoning and its tool calls
+    score: float  # for ranking: `coherence` if there is a ranker, else `decode_score`; minus any penalty
     decode_score: float  # its log-probability, adjusted for its length
     coherence: float | None  # the ranker's probability that it is a true reply
     z: int | None
-    tokens: int  # how many were written for it
+    tokens: int  # how many were generated
     has_ended: bool  # false if it was cut off at `max_tokens`, or at the end of the context
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
-    dropped_turns: int | None = None  # how many of the oldest the model did not read. Only a chat template counts them
+    dropped_turns: int | None = None  # the oldest turns that did not fit in the prompt. None without a chat template
 
     def to_message(self) -> dict[str, Any]:
-        """Returns it as OpenAI's message."""
+        """Returns the reply as a message in OpenAI's format."""
         message: dict[str, Any] = {"role": ASSISTANT, "content": self.text or (None if self.tool_calls else "")}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
@@ -77,14 +79,16 @@ class Candidate:
 
 @dataclass
 class Batch:
-    """Prompts that are searched together."""
+    """Prompts that are decoded together."""
 
-    requests: list[Utterance] = field(default_factory=list)  # each prompt's
+    requests: list[Utterance] = field(default_factory=list)  # one for each prompt
     prompts: list[Prompt] = field(default_factory=list)
-    fullness: float = 0  # the share that they take of the rows or of the cache. It is full at 1
+    fullness: float = 0  # their share of the limit on hypotheses or on the cache, whichever is larger. 1 is full
 
 
 class Written(NamedTuple):
+    """A finished hypothesis that has not yet been parsed or ranked, with its prompt and request."""
+
     request: Utterance
     prompt: Prompt
     hypothesis: Hypothesis
@@ -95,9 +99,10 @@ def best(candidates: list[Candidate]) -> Candidate:
 
 
 def default_decoding(spec: ModelSpec) -> Mapping[str, Any]:
-    """A model in a chat template replies as other programs would have it: with one sample, of any length.
+    """Returns a model's default decoding options.
 
-    One that ranks its own replies needs several samples to choose from.
+    A model with a chat template draws one sample of any length, as it would in other programs. If it ranks its own
+    replies, it draws several to choose from.
     """
     objective = objective_of(spec)
     if not spec.sample_layout.is_templated:
@@ -120,13 +125,15 @@ def load_ranker(stored: StoredModel, device: str | None, dtype: str | None) -> L
 
 @dataclass(frozen=True)
 class Responder:
+    """A generator, an optional ranker and decoding options, which together turn requests into scored candidates."""
+
     generator: Loaded
     ranker: Loaded | None
     decoding: Decoding
     memory: Memory = field(default_factory=Memory)
 
     def __post_init__(self) -> None:
-        footprint_of(self.generator.model)  # now, since only one of a server's threads may run the model
+        footprint_of(self.generator.model)  # measured now, since only one of a server's threads may run the model
         tokenizer = self.generator.tokenizer
         for token, bias in self.decoding.logit_bias.items():
             if not 0 <= token < tokenizer.size:
@@ -141,7 +148,10 @@ class Responder:
     def load(
         cls, stored: StoredModel, ranker: StoredModel | None, device: str | None, dtype: str | None, **options: Any
     ) -> Self:
-        """With no `ranker`, the model's evaluator ranks, or else the model if it can. `options` are Decoding's."""
+        """Loads a generator and its ranker. `options` are fields of `Decoding`.
+
+        With no `ranker`, the model's evaluator ranks, or else the model itself if it can.
+        """
         objective = objective_of(stored.spec)
         if not objective.writes_replies:
             advice = " It is an evaluator: give it to a generator as --ranker." if objective.ranks_replies else ""
@@ -168,7 +178,7 @@ class Responder:
 
     @property
     def usual_speaker(self) -> str | None:
-        """Whom the model speaks as unless it is told, if it shows names."""
+        """The model's default speaker, or None if its samples show no names."""
         layout = self.generator.layout
         return (layout.speaker or ASSISTANT) if layout.shows_names else None
 
@@ -177,11 +187,11 @@ class Responder:
         return self.candidate_count(self.decoding) == 1
 
     def candidate_count(self, decoding: Decoding) -> int:
-        """How many candidates are written side by side for a request, with these options."""
+        """Returns how many candidates are generated for one request with these options."""
         return max(1, self.generator.objective.latents) * decoding.width
 
     def check_tools(self, request: Utterance) -> None:
-        """Raises UserError if the request has tools, calls or results, and the model cannot answer them."""
+        """Raises UserError if the request has tools, tool calls or tool results that the model cannot handle."""
         if not (request.tools or any(turn.extras.calls for turn in request.history())):
             return
         layout, advice = self.generator.layout, "Leave out the tools, their calls and their results."
@@ -196,7 +206,10 @@ class Responder:
             raise UserError("The last message calls a tool, so a tool's message with the result must follow it.")
 
     def candidates(self, requests: Iterable[Utterance], is_enough: IsEnough | None = None) -> Iterator[list[Candidate]]:
-        """Each request's candidates, in the order of z and then as they were found. Its own text is never read."""
+        """Yields each request's candidates, ordered by z and then as the search found them.
+
+        A request's own text is ignored, so a true reply can serve as the request for a generated one.
+        """
         written = (each for batch in self.batches(requests) for each in self._search(batch, is_enough))
         for _, own in groupby(written, key=lambda each: each.request):
             yield self.ranked(list(own))
@@ -212,17 +225,17 @@ class Responder:
 
     @property
     def cache_tokens(self) -> int:
-        """How many tokens in the KV cache fill a batch."""
+        """The number of tokens in the KV cache at which a batch is full."""
         return max(_CACHE_VALUES, self.footprint.weights // _WEIGHTS_FOR_A_CACHE_VALUE) // self.footprint.token
 
     def batches(self, requests: Iterable[Utterance]) -> Iterator[Batch]:
-        """Yields the requests' prompts in batches. None is over full, except one that holds a single prompt."""
+        """Yields the requests' prompts in batches. No batch is over capacity, unless it holds a single prompt."""
         layout, most_tokens = self.generator.layout, self.cache_tokens
         reply_tokens = min(self.decoding.max_tokens, _USUAL_REPLY if layout.is_templated else layout.max_response)
         batch, rows, longest, fed = Batch(), 0, 0, 0
 
         def fullness(prompts: int) -> float:
-            """Recurrent layers pad all prompts to the longest."""
+            """Returns the batch's share of its capacity. Recurrent layers pad all prompts to the longest."""
             prefixes = prompts * longest if self.footprint.states else fed
             tokens = prefixes + rows * self.footprint.tokens_of_candidate(longest, reply_tokens)
             return max(rows / _ROWS_AT_ONCE, tokens / most_tokens)
@@ -257,7 +270,10 @@ class Responder:
         return Prompt(sample, forced=forced, dropped=dropped)
 
     def _prompts(self, request: Utterance, most_tokens: int, reply_tokens: int) -> list[Prompt]:
-        """Each has as many of the samples as fit in a cache of `most_tokens`, if each comes to `reply_tokens`."""
+        """Returns a request's prompts.
+
+        Each draws as many samples as fit in a cache of `most_tokens`, assuming replies of `reply_tokens`.
+        """
         prompt = self._laid_out(request)
         seed = secrets.randbits(63) if self.decoding.seed is None else self.decoding.seed
         seed = derive_seed(seed, *_recent(request))
@@ -274,7 +290,7 @@ class Responder:
 
     @torch.inference_mode()
     def start(self, batch: Batch, is_enough: IsEnough | None = None) -> tuple[Search, Cache]:
-        """Feeds a batch's prompts."""
+        """Prefills a batch's prompts, and returns its search and its cache."""
         generator = self.generator
         by_prompt = (lambda prompt, text: is_enough(batch.requests[prompt], text)) if is_enough else None
         search = Search(batch.prompts, self.decoding, generator.layout, generator.tokenizer, by_prompt)
@@ -286,7 +302,7 @@ class Responder:
         return self.written(batch, search.run(kv_cache.step))
 
     def written(self, batch: Batch, found: list[list[Hypothesis]]) -> list[Written]:
-        """The hypotheses that become candidates, of those that a batch's search has found."""
+        """Returns those of a batch's hypotheses that become candidates: all, or only each prompt's best beam."""
         written = []
         for request, prompt, hypotheses in zip(batch.requests, batch.prompts, found, strict=True):
             if self.generator.objective.keeps_best_beam_only and self.decoding.strategy == "beam":
@@ -300,7 +316,7 @@ class Responder:
         return ReplyParser(self.reply_format, tokens, request.tools, self.decoding.stop)
 
     def ranked(self, written: list[Written]) -> list[Candidate]:
-        """Scores all that was written for one request."""
+        """Parses and scores all sequences of one request, and returns them as candidates in the same order."""
         request = written[0].request
         replies = [self.parser(request, prompt).whole(each.pieces, each.has_ended) for _, prompt, each in written]
         texts = {each.hypothesis.pieces: reply.text for each, reply in zip(written, replies, strict=True)}
@@ -318,9 +334,10 @@ class Responder:
         return candidates
 
     def _coherences(self, request: Utterance, texts: dict[tuple[int, ...], str]) -> dict[tuple[int, ...], float]:
-        """The ranker's verdict on each different reply.
+        """Returns the ranker's probability for each distinct reply, by its token ids.
 
-        It reads the very ids if it has the generator's tokenizer, and they can hold no stop text and no markup.
+        The ranker gets the generated ids themselves if it has the generator's tokenizer and they can hold no stop
+        string or markup. Otherwise the text is tokenized again.
         """
         if self.ranker is None:
             return {}
@@ -342,7 +359,7 @@ def _recent(request: Utterance) -> list[str]:
 
 
 def _newest_text(turns: list[str]) -> Iterator[str]:
-    """The turns, newest first, as far as they are remembered. A megabyte's trigrams would hold up a server."""
+    """Yields the turns, newest first, up to a limit on characters. A megabyte's trigrams would stall a server."""
     room = _REMEMBERED_CHARACTERS
     for text in turns:
         if room > 0:

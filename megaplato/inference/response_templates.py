@@ -1,7 +1,7 @@
-"""Response templates, which tell transformers' parser where a reply has its reasoning, its text and its calls.
+"""Finds a model's response template, which tells transformers' parser where a reply's reasoning, text and calls are.
 
-A chat template says only how a reply is written. So trial replies are written with it, and the first response template
-that parses them back is the model's: the tokenizer's own, or else one of those below.
+A chat template only says how to render a reply. So example replies are rendered with it, and the first response
+template that parses them back is chosen. The tokenizer's own is tried first, and then those below.
 """
 
 import json
@@ -26,13 +26,16 @@ def _thought(opening: str, closing: str) -> Field:
 
 
 def _calls(name: str, arguments: str, **field: Any) -> Field:
-    """`name` and `arguments` are paths in what the parser has captured."""
+    """Returns a template's field for tool calls. `name` and `arguments` are paths into what the parser captures."""
     call = {"type": "function", "function": {"name": f"{{{name}}}", "arguments": f"{{{arguments}}}"}}
     return {"content": "json", "repeats": "transform_each" not in field, "transform": call} | field
 
 
 def _tagged_calls(opening: str, closing: str, argument: str) -> Field:
-    """Stray text matches with no key, which is an error. Otherwise a broken argument would be passed over."""
+    """Returns the field for tool calls whose arguments are in XML-like tags.
+
+    Stray text matches the pattern without a key, which is an error. Otherwise a malformed argument would be skipped.
+    """
     content = {"content": "xml-inline", "content_args": {"tag_pattern": argument + r"|\S"}}
     return _calls("name", "content", open_pattern=opening, close_pattern=closing, **content)
 
@@ -80,7 +83,7 @@ _GPT_OSS = _calls(
     close="<|call|>",
 )
 _GPT_OSS_MARKUP = ["<|start|>assistant", "<|channel|>final<|message|>", "<|channel|>commentary<|message|>", "<|end|>"]
-# Each has its fields for reasoning and for calls, and any markup round the text.
+# Each format has a field for reasoning, a field for tool calls, and any markup that surrounds the text.
 _FORMATS: list[tuple[Field, Field, list[str]]] = [
     *((_THINK, calls, []) for calls in (_HERMES, _QWEN3_CODER, _GLM, _LLAMA3, _LFM2)),
     *((_MISTRAL_THINK, calls, []) for calls in (_MISTRAL, _MISTRAL_LIST)),
@@ -97,7 +100,7 @@ _TOOL = {"type": "function", "function": {"name": "zq", "description": "Zq4", "p
 
 
 class Trial(NamedTuple):
-    """A reply as a chat template writes it."""
+    """An example reply, and the token ids that a chat template renders for it."""
 
     message: ChatMessage
     prompt: list[int]
@@ -118,7 +121,7 @@ def _trial(template: ChatTemplate, content: str, reasoning: str, *calls: tuple[s
 
 
 def trials_of(template: ChatTemplate) -> list[Trial]:
-    """Returns those of some replies, with and without reasoning and calls, that the template can hold."""
+    """Renders example replies with and without reasoning and tool calls. It skips those that the template refuses."""
     call, bare_call = ("zq", _ARGUMENTS), ("zq", dict[str, Any]())
     trials = []
     for reply in (_TEXT, ""), (_TEXT, _REASONING), ("", _REASONING, call), ("", "", call), ("", "", call, bare_call):
@@ -128,17 +131,17 @@ def trials_of(template: ChatTemplate) -> list[Trial]:
 
 
 def opening_of_call(template: ChatTemplate, names: tuple[str, ...]) -> tuple[int, ...]:
-    """Returns the ids with which any call of one of these tools begins, when the model is not asked to reason."""
-    ends = {min(names), max(names)}  # what these two begin with, all do
+    """Returns the token ids with which any call of one of these tools begins, if the model does not reason first."""
+    ends = {min(names), max(names)}  # the common prefix of these two is that of all the names
     calls = [_trial(template, "", "", (name, arguments)).written for name in ends for arguments in ({}, _ARGUMENTS)]
     common = next((at for at, ids in enumerate(zip(*calls, strict=False)) if len(set(ids)) > 1), min(map(len, calls)))
     return tuple(calls[0][:common])
 
 
 def response_template(template: ChatTemplate, tokenizer: ChatTokenizer) -> ResponseTemplate | None:
-    """Returns the one that parses this chat template's replies, or None if they have no parts that can be told apart.
+    """Returns the response template that parses this chat template's replies, or None if they are only text.
 
-    It lacks the field `tool_calls` if the template holds no calls, or writes them in a form that is not known.
+    It lacks the field `tool_calls` if the chat template has no tool calls, or renders them in an unknown format.
     """
     trials = trials_of(template)
     without_calls = [trial for trial in trials if CALLS not in trial.message]
@@ -162,7 +165,7 @@ def _candidates(template: ChatTemplate, tokenizer: ChatTokenizer) -> Iterator[Re
         is_known = thought["open"] in template.jinja or (thought is _THINK and "</think>" in template.jinja)
         yield {
             "defaults": {"role": ASSISTANT},
-            # A reply begins where its prompt ends, or at a thought that the prompt has opened.
+            # A reply begins where its prompt ends, or at a reasoning block that the prompt has opened.
             "start_anchor_pattern": rf"\A.*?(?=(?:{re.escape(thought['open'])}\s*)?\Z)",
             "fields": ({REASONING[0]: thought} if is_known else {}) | {CALLS: calls, "content": text},
         }

@@ -1,4 +1,4 @@
-"""Runs a model over given replies, a few thousand tokens at a time."""
+"""Scores given replies with a model, a few thousand tokens at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -37,7 +37,7 @@ def _chunks(samples: Iterable[Item]) -> Iterator[list[Item]]:
 
 
 def scores(loaded: Loaded, samples: Iterable[Sample | None]) -> Iterator[Scores]:
-    """For each sample, what `megaplato score` prints. It is empty for a sample that was skipped."""
+    """Yields the scores that `megaplato score` prints for each sample. A skipped sample, None, gets an empty dict."""
     for chunk in _chunks(samples):
         with torch.inference_mode():
             scored = loaded.objective.score(loaded.model, [each for each in chunk if each], loaded.tokenizer.mask)
@@ -47,7 +47,7 @@ def scores(loaded: Loaded, samples: Iterable[Sample | None]) -> Iterator[Scores]
 
 
 def coherences(ranker: Loaded, samples: Iterable[Sample]) -> Iterator[float]:
-    """For each sample, the probability that its reply is the true one."""
+    """Yields, for each sample, the ranker's probability that its reply is the true one."""
     for chunk in _chunks(samples):
         with torch.inference_mode():
             found = ranker.objective.coherences(ranker.model, chunk, ranker.tokenizer.mask)
@@ -56,7 +56,7 @@ def coherences(ranker: Loaded, samples: Iterable[Sample]) -> Iterator[float]:
 
 
 def likelihood(generator: Loaded, samples: Iterable[Sample]) -> dict[str, float]:
-    """The perplexity of all the replies together, and whatever else the objective measures with it."""
+    """Returns the perplexity over all the replies, and any related metrics of the objective."""
     sums: Sums = {}
     for chunk in _chunks(samples):
         with torch.inference_mode():
@@ -66,12 +66,12 @@ def likelihood(generator: Loaded, samples: Iterable[Sample]) -> dict[str, float]
 
 
 def shares_contexts(spec: ModelSpec) -> bool:
-    """Returns whether `reply_log_probabilities` feeds only once what several samples begin with."""
+    """Returns whether `reply_log_probabilities` processes a prefix that several samples share only once."""
     return spec.sample_layout.is_templated and objective_of(spec).takes_threads
 
 
 def reply_log_probabilities(generator: Loaded, samples: Sequence[Sample]) -> Iterator[tuple[int, float]]:
-    """Yields each sample's index with the log-probability of its whole reply, in the order that takes least work."""
+    """Yields each sample's index and the log-probability of its whole reply, in the order that is cheapest to run."""
     model, objective = generator.model, generator.objective
     for indices, chunk in _groups(generator.spec, samples):
         with torch.inference_mode():
@@ -86,11 +86,12 @@ def reply_log_probabilities(generator: Loaded, samples: Sequence[Sample]) -> Ite
 
 
 def reply_batches(generator: Loaded, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Batch]]:
-    """For a model with no z, yields batches that predict the replies, each after its samples' indices."""
+    """Yields the samples in batches whose targets are the replies, as (indices, batch). The model must have no z."""
     return ((indices, _batch(generator, chunk)) for indices, chunk in _groups(generator.spec, samples))
 
 
 def _groups(spec: ModelSpec, samples: Sequence[Sample]) -> Iterator[tuple[list[int], list[Sample]]]:
+    """Yields (indices, samples) for each batch. Samples are sorted, so that those with a common prefix are adjacent."""
     order = sorted(range(len(samples)), key=lambda at: samples[at].tokens)
     indices = iter(order)
     for chunk in (_trees if shares_contexts(spec) else _chunks)([samples[at] for at in order]):
@@ -110,7 +111,7 @@ def _trie_of(sample: Sample) -> Trie:
 
 
 def _trees(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
-    """Like `_chunks`, but it counts only the tokens that a sample adds to the one before it."""
+    """Groups samples like `_chunks`, but counts only the tokens that each does not share with the previous one."""
     chunk: list[Sample] = []
     added_tokens = 0
     for sample in samples:

@@ -2,10 +2,10 @@
 
 Every step takes the live hypotheses of all prompts together:
 
-1. asks for their logits, [live, vocabulary];
-2. applies any penalties, and bans what may not come next;
+1. gets their logits, [live, vocabulary];
+2. applies any penalties, and masks the tokens that may not come next;
 3. chooses a token for each, or several in a beam search;
-4. keeps each prompt's best `Decoding.width`, among them those that have ended.
+4. keeps each prompt's best `Decoding.width` hypotheses, counting those that have ended.
 """
 
 import math
@@ -27,25 +27,27 @@ from megaplato.inference.penalties import Penalties
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.chat import ChatTokenizer
 
-_USUAL_NUCLEUS = 512  # tokens
+_USUAL_NUCLEUS = 512  # tokens, which are enough for most steps of top-p sampling
 
 
 class Prompt(NamedTuple):
+    """A context to generate replies for, with the settings that differ from one prompt to the next."""
+
     sample: Sample  # with an empty response
     z: int | None = None
-    seed: int = 0  # its own, so that its draws do not depend on the batch
+    seed: int = 0  # each prompt has its own, so that its samples do not depend on the batch
     draws: range | None = None  # which of `Decoding.samples` this search makes. None is all
     forced: tuple[int, ...] = ()  # the ids with which its reply must begin
-    dropped: int | None = None  # how many of the oldest turns it leaves out. Only a chat template counts them
+    dropped: int | None = None  # the oldest turns that did not fit. None without a chat template
 
 
 def _reply_room(sample: Sample, layout: SampleLayout) -> int:
-    """Returns the most tokens that a reply to this prompt can have, with the one that ends it."""
+    """Returns the most tokens that a reply to this prompt can have, including its end token."""
     return layout.longest - sample.prefix - 1 if layout.is_templated else layout.max_response - 1
 
 
 class Hypothesis(NamedTuple):
-    """A candidate reply, as far as it has been written."""
+    """A candidate reply, as far as it has been generated."""
 
     prompt: int  # an index into the search's prompts
     draw: int = 0  # an index into that prompt's draws
@@ -56,12 +58,14 @@ class Hypothesis(NamedTuple):
     parent: int = 0  # the index, among the last step's live hypotheses, of the one that it continues
 
 
-# Gives the next token's logits for each hypothesis, which the search may overwrite. The hypotheses come in the order of
-# their prompts, and all have one length.
+# Returns the next token's logits for each hypothesis, which the search may overwrite. The hypotheses come in the order
+# of their prompts, and all have one length.
 Logits = Callable[[Sequence[Hypothesis]], Tensor]
 
 
 class Search:
+    """The state of sampling or beam search for a batch of prompts."""
+
     def __init__(
         self,
         prompts: Sequence[Prompt],
@@ -70,7 +74,7 @@ class Search:
         tokenizer: Tokenizer,
         is_enough: Callable[[int, str], bool] | None = None,
     ) -> None:
-        """`is_enough` is given a prompt's index and the text of its reply so far, and can end that reply."""
+        """`is_enough` takes a prompt's index and the text of a reply so far, and returns True to end that reply."""
         self._decoding = decoding
         self._is_enough = is_enough
         self._tokenizer = tokenizer
@@ -94,7 +98,10 @@ class Search:
 
     @staticmethod
     def _random_numbers(seed: int, draws: range, samples: int) -> Iterator[np.ndarray]:
-        """Yields a number for each draw at each step: columns of one table for all samples, however batched."""
+        """Yields, for each step, a uniform number for each of `draws`.
+
+        They are columns of one [steps, samples] matrix, so a sample does not depend on how the draws are batched.
+        """
         stream = np.random.PCG64(seed)
         generator = np.random.Generator(stream)
         stream.advance(draws.start)
@@ -103,7 +110,7 @@ class Search:
             stream.advance(samples - len(draws))
 
     def run(self, logits_of: Logits) -> list[list[Hypothesis]]:
-        """Takes every step, and returns `found`."""
+        """Runs the search to its end, and returns `found`."""
         while self.live:
             self.advance(logits_of(self.live))
         return self.found
@@ -127,7 +134,7 @@ class Search:
         return hypothesis.has_ended or self._step >= self._steps[hypothesis.prompt]
 
     def _continued(self, old: Hypothesis, row: int, tokens: list[int], gains: list[float]) -> Iterator[Hypothesis]:
-        """A new hypothesis for each of `tokens` that is not banned. `gains` are their log-probabilities."""
+        """Yields a new hypothesis for each of `tokens` that is not masked. `gains` are their log-probabilities."""
         for token, gain in zip(tokens, gains, strict=True):
             if gain > -np.inf:
                 pieces = old.pieces if token in self._ends else (*old.pieces, token)
@@ -152,7 +159,7 @@ class Search:
         if not math.isfinite(logits.sum()):
             raise DivergedError
         logits.index_fill_(1, self._banned.to(logits.device), -torch.inf)
-        if logits.size(1) > self._tokenizer.size:  # spare rows of the embedding, which have no token
+        if logits.size(1) > self._tokenizer.size:  # the embedding is padded beyond the vocabulary
             logits[:, self._tokenizer.size :] = -torch.inf
         if step < self._decoding.min_tokens:
             logits[:, self._ends] = -torch.inf
@@ -168,7 +175,7 @@ class Search:
         return logits.log_softmax(1)
 
     def _choose(self, log_probabilities: Tensor, live: Sequence[Hypothesis]) -> Tensor:
-        """The ids to go on with: [live, beams] in a beam search, and otherwise [live, 1]."""
+        """Returns the next token ids: [live, beams] in a beam search, and otherwise [live, 1]."""
         decoding = self._decoding
         vocabulary = log_probabilities.size(1)
         if decoding.strategy == "beam":
@@ -189,14 +196,14 @@ class Search:
         return ids.gather(1, self._drawn(weights, live))
 
     def _drawn(self, weights: Tensor, live: Sequence[Hypothesis]) -> Tensor:
-        """Draws a column of each row, [live, 1], by inverse transform sampling with that hypothesis's random number."""
+        """Returns a column of each row, [live, 1], sampled by inverse transform with its hypothesis's number."""
         totals = weights.cumsum(1)
         numbers = {prompt: next(self._uniform[prompt]) for prompt in {each.prompt for each in live}}
         uniform = totals.new_tensor([[numbers[each.prompt][each.draw]] for each in live])
         return torch.searchsorted(totals, uniform * totals[:, -1:])
 
     def _endings(self, sample: Sample) -> dict[tuple[int, ...], set[int]]:
-        """The context's n-grams, as the last ids that follow each beginning. None crosses the end of an utterance."""
+        """Maps the first n - 1 ids of each n-gram in the context to its last ids. No n-gram spans two utterances."""
         prefix = zip(sample.tokens[: sample.prefix], sample.types, strict=False)
         context = [token for token, token_type in prefix if token_type != KNOWLEDGE]
         endings = defaultdict(set)
@@ -211,16 +218,16 @@ class Search:
         return (ids[at : at + size] for at in range(len(ids) - size + 1))
 
     def _blocked(self, hypothesis: Hypothesis) -> set[int]:
-        """The ids that would complete an n-gram of the context, or of the reply so far."""
+        """Returns the ids that would repeat an n-gram of the context, or of the reply so far."""
         beginning = hypothesis.pieces[1 - (self._decoding.block_ngrams or 0) :]
         own = {ngram[-1] for ngram in self._ngrams(hypothesis.pieces) if ngram[:-1] == beginning}
         return own | self._context_endings[hypothesis.prompt].get(beginning, set())
 
 
 def _sorted_beginning(log_probabilities: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """Each row's values and ids, likeliest first, as far as `share` of the probability at least.
+    """Returns each row's log-probabilities and ids, likeliest first, covering at least `share` of the probability.
 
-    Sorting a whole vocabulary takes milliseconds for each row, so the first few hundred are tried first.
+    Sorting a whole vocabulary takes milliseconds for each row, so the top few hundred are tried first.
     """
     values, ids = log_probabilities.topk(min(_USUAL_NUCLEUS, log_probabilities.size(1)))
     if (values.exp().sum(1) >= share).all():
@@ -229,7 +236,7 @@ def _sorted_beginning(log_probabilities: Tensor, share: float) -> tuple[Tensor, 
 
 
 def _top_with_ties(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each row's k largest values and their ids, and any that equal the k-th. Rows with fewer ties end in -inf."""
+    """Returns each row's k largest values and their ids, plus any ties with the k-th. Rows are padded with -inf."""
     top, ids = values.topk(min(k + 1, values.size(1)))
     least = top[:, k - 1 : k]
     if (top[:, k:] == least).any():

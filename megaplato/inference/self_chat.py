@@ -1,4 +1,4 @@
-"""A model talks to itself."""
+"""Lets a model talk to itself."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from megaplato.text.message import Message
 
 
 def self_chats(responder: Responder, openings: Sequence[str], rounds: int) -> list[list[Message]]:
-    """A dialogue between A and B for each opening, with two more turns for each round."""
+    """Returns a dialogue between speakers A and B for each opening. Each round adds two turns."""
     dialogues = [[opening] for opening in openings]
     for _ in range(2 * rounds):
         requests = [request_for(turns, None, (), (), responder.usual_speaker) for turns in dialogues]

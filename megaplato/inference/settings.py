@@ -1,4 +1,4 @@
-"""How a user asks for a model to be run, on the command line or through `Chatbot.load`."""
+"""The settings with which a user runs a model, from the command line or from `Chatbot.load`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ if TYPE_CHECKING:  # the command's --help imports this file, and must not wait f
 
 @dataclass(frozen=True)
 class Inference:
-    """Whatever is None takes its default."""
+    """A user's choice of ranker, device, dtype and decoding options. Whatever is None takes its default."""
 
     ranker: Path | None
     device: str | None

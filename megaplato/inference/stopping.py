@@ -1,20 +1,21 @@
-"""Where a reply's text ends: before the first stop text, and never in the middle of a character."""
+"""Decides where a reply's text ends: before the first stop string, and never in the middle of a character."""
 
 from collections.abc import Sequence
 
-_HALF_CHARACTER = "\ufffd"  # what some of a character's bytes decode to
+_HALF_CHARACTER = "\ufffd"  # what an incomplete UTF-8 sequence decodes to
 
 
 def final_text(text: str, stops: Sequence[str]) -> str:
-    """What is shown of a reply that has ended or was cut off."""
+    """Returns the text to show for a reply that has ended or was cut off."""
     text = text.rstrip(_HALF_CHARACTER)
     return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
 
 
 def settled(text: str, stops: Sequence[str]) -> str:
-    """The part of an unfinished reply that later tokens cannot change.
+    """Returns the part of an unfinished reply that later tokens cannot change.
 
-    Its end may be half a character, a space that Chinese would close up, or the beginning of a stop text.
+    It holds back an incomplete character, a space that a following Chinese character would remove, and anything that
+    may be the beginning of a stop string.
     """
     text = text.rstrip(_HALF_CHARACTER + " ")
     first = max(0, len(text) - max(map(len, stops), default=0))

@@ -1,4 +1,4 @@
-"""Tools, their calls and their results as OpenAI's requests have them. Whatever is wrong with one is a UserError."""
+"""Reads tools, tool calls and tool results in OpenAI's request format. Invalid input raises UserError."""
 
 import json
 from dataclasses import replace
@@ -8,7 +8,7 @@ from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.text.message import ToolCall
 
-_MOST_LEVELS = 64  # of a JSON value. Rendering one is recursive
+_MOST_LEVELS = 64  # of nesting in a JSON value, since rendering one is recursive
 
 
 def as_dict(value: Any) -> Any:
@@ -17,14 +17,14 @@ def as_dict(value: Any) -> Any:
 
 
 def encodable(text: object) -> str:
-    """Bytes that are not text arrive from a terminal as lone surrogates, which no tokenizer takes."""
+    """Replaces lone surrogates, which no tokenizer accepts. A terminal's undecodable bytes arrive as those."""
     if not isinstance(text, str):
         raise TypeError(f"A turn is a string or a (speaker, text) tuple, and a sentence is a string; not {text!r:.60}.")
     return text.encode(errors="replace").decode()
 
 
 def offering(request: Utterance, tools: Any = (), choice: Any = None, parallel: bool | None = None) -> Utterance:
-    """Returns the request with OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
+    """Returns the request with OpenAI's `tools`, `tool_choice` and `parallel_tool_calls` applied."""
     if choice == "none":
         return request
     if not isinstance(tools, list | tuple | None):
@@ -45,7 +45,7 @@ def offering(request: Utterance, tools: Any = (), choice: Any = None, parallel: 
 
 
 def calls_of(message: dict[str, Any]) -> tuple[ToolCall, ...]:
-    """Returns the calls of an assistant's message, with any in the older `function_call`."""
+    """Returns the tool calls of an assistant's message, from `tool_calls` or the older `function_call`."""
     older = as_dict(message.get("function_call"))
     calls = message.get("tool_calls") or ([{"function": older}] if older else [])
     if not isinstance(calls, list | tuple):
