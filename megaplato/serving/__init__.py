@@ -1,10 +1,10 @@
-"""The HTTP server, with OpenAI's chat completions and a page to chat on.
+"""The HTTP server, with OpenAI's chat completions API and a chat page.
 
-server.py      listens, and stops in good order
-app.py         the routes
-guard.py       who may use the model
-asking.py      a request's body, checked and turned into decoding options
-overlong.py    requests with more text than the model reads
-answering.py   a completion, whole or as events
-scheduler.py   writes all requests' replies together
+server.py          listens, and shuts down gracefully
+app.py             defines the routes
+guard.py           checks the API key and the origin
+chat_request.py    validates a request's body, and turns it into decoding options
+truncation.py      shortens requests that exceed the model's context
+chat_response.py   formats a completion, as one object or as server-sent events
+scheduler.py       generates the replies of all requests with continuous batching
 """

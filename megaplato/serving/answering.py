@@ -1,4 +1,4 @@
-"""A chat completion as OpenAI's protocol has it: one object, or a stream of server-sent events."""
+"""Formats a chat completion in OpenAI's protocol: as one object, or as a stream of server-sent events."""
 
 import json
 import secrets
@@ -32,15 +32,18 @@ def error_of(status: int, message: str, code: str | None = None) -> Json:
 
 
 def event_of(data: Json) -> str:
-    """In ASCII, since some clients end a line at any of Unicode's line breaks."""
+    """Returns a server-sent event. It is pure ASCII, since some clients end a line at any Unicode line break."""
     return f"data: {json.dumps(data)}\n\n"
 
 
 class Answer:
-    """To one request. Call `whole`, or else `part_event` for each part of the best reply and then `last_events`."""
+    """Formats the response to one request.
+
+    Call `whole` or, to stream, `part_event` for each delta of the best reply and then `last_events`.
+    """
 
     def __init__(self, asked: Asked, model: str, notes: Json) -> None:
-        """`notes` say what the model did not get of the request."""
+        """`notes` are extra response fields that say which parts of the request were ignored or truncated."""
         self._asked = asked
         self._notes = {key: value for key, value in notes.items() if value}
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
@@ -82,7 +85,7 @@ class Answer:
         return finished.candidates[: self._asked.choices]
 
     def _extras(self, finished: Finished) -> Json:
-        """The fields that OpenAI's completion lacks."""
+        """Returns the response fields that megaplato adds to OpenAI's."""
         extras = dict(self._notes)
         if self._asked.show_candidates:
             extras["candidates"] = [

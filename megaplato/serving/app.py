@@ -1,6 +1,6 @@
-"""The routes. They run on the event loop, and leave all work with the model to the scheduler's thread.
+"""Defines the routes. They run on the event loop, and leave all work with the model to the scheduler's thread.
 
-A request's text is tokenized in a thread of the loop's pool, so that a long one holds up neither of those.
+A request's text is tokenized in the loop's thread pool, so that a long one blocks neither the loop nor the scheduler.
 """
 
 import asyncio
@@ -34,9 +34,9 @@ from megaplato.terminal import excerpt, printable
 
 log = logging.getLogger(__name__)
 
-MOST_REQUESTS = 128  # that are being read, waiting or being answered
-_LEAST_BYTES = 2**20  # that a request's body may have,
-_BYTES_A_TOKEN = 16  # or so many for each token of the context, which is enough for Chinese in JSON's escapes
+MOST_REQUESTS = 128  # in progress at once: being received, queued or answered
+_LEAST_BYTES = 2**20  # a request's body may have this many bytes,
+_BYTES_A_TOKEN = 16  # or this many for each token of the context, which is enough for JSON-escaped Chinese
 _SECONDS_FOR_A_BODY = 30
 
 _PAGE_FILES = {
@@ -51,12 +51,12 @@ _PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx would hold the events back
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx would buffer the events
 
 
 @dataclass
 class Service:
-    """One model's routes."""
+    """The HTTP endpoints for one model."""
 
     responder: Responder
     name: str
@@ -84,7 +84,7 @@ class Service:
         return _json({"object": "list", "data": [self._description()]})
 
     async def _model(self, request: Request) -> Response:
-        """Whatever name is asked for, as in a completion."""
+        """Describes the served model whatever name is asked for, just as completions ignore the name."""
         self.guard.check(request)
         return _json(self._description())
 
@@ -100,7 +100,11 @@ class Service:
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A chat completion. It sends its own response, so that it holds its place and its job until that has ended."""
+        """Serves a chat completion.
+
+        It is a raw ASGI handler that sends its own response, so that the request stays counted and scheduled until the
+        response has ended.
+        """
         request = Request(scope, receive)
         self.guard.check(request)
         with self._place(), suppress(ClientDisconnect):
@@ -109,7 +113,7 @@ class Service:
             draft, notes = await asyncio.to_thread(self._draft, asked)
             headers = {"X-Dropped-Turns": str(draft.dropped_turns)} if draft.dropped_turns else {}
             with self._job(draft, bool(asked.stream)) as events:
-                first = await _first_event(events, receive)  # before the status is sent, since it may be a failure
+                first = await _first_event(events, receive)  # before sending the status, as it may be an error
                 answer = Answer(asked, self.name, notes)
                 if isinstance(first, FailedError):
                     raise HTTPException(500, str(first))
@@ -123,7 +127,7 @@ class Service:
 
     @contextmanager
     def _place(self) -> Iterator[None]:
-        """It is taken before the body is read, so that a flood of requests holds no memory."""
+        """Counts a request against the limit. This precedes reading the body, so that a flood takes no memory."""
         if self._requests >= MOST_REQUESTS:
             raise HTTPException(
                 503, f"The server has {MOST_REQUESTS} requests already. Try again.", {"Retry-After": "1"}
@@ -135,7 +139,7 @@ class Service:
             self._requests -= 1
 
     def _draft(self, asked: Asked) -> tuple[Draft, Json]:
-        """Lays out a request's prompt. Also returns notes on what the model does not get of the request."""
+        """Builds a request's sequence group. Also returns notes on which parts of it were ignored or truncated."""
         responder = replace(self.responder, decoding=asked.decoding(self.responder))
         ignored = asked.ignored_fields(responder)
         for name in ignored:
@@ -149,7 +153,7 @@ class Service:
 
     @contextmanager
     def _job(self, draft: Draft, is_streamed: bool) -> Iterator[asyncio.Queue[Event]]:
-        """Yields the job's events. Leaving the block cancels whatever is left of it."""
+        """Submits a sequence group, and yields the queue of its events. Leaving the block cancels the request."""
         events: asyncio.Queue[Event] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -172,7 +176,7 @@ def _warn_of_ignored(name: str) -> None:
 
 
 async def _body_of(request: Request, most_bytes: int) -> bytes:
-    """Starlette's own limit would answer in plain text, which OpenAI's clients cannot read as an error."""
+    """Reads a body, with limits on size and time. Starlette's own limit answers in plain text, not OpenAI's JSON."""
     too_large = HTTPException(413, f"A request may have {most_bytes:,} bytes. Leave out the oldest messages.")
     if int(request.headers.get("content-length", 0)) > most_bytes:
         raise too_large
@@ -189,7 +193,7 @@ async def _body_of(request: Request, most_bytes: int) -> bytes:
 
 
 async def _first_event(events: asyncio.Queue[Event], receive: Receive) -> Event:
-    """Once the body has been read, all that can be received is the client's leaving."""
+    """Waits for the first event, or raises ClientDisconnect. After the body, `receive` returns only a disconnect."""
     event, leaving = asyncio.ensure_future(events.get()), asyncio.ensure_future(receive())
     try:
         await asyncio.wait([event, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -227,6 +231,6 @@ async def _failure(_: Request, error: Exception) -> Response:
 
 
 def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Chinese stays readable, and curl can pass no terminal codes on."""
+    """Returns a JSON response in which Chinese stays readable, and which can pass no control codes to a terminal."""
     body = printable(json.dumps(content, ensure_ascii=False)).encode(errors="backslashreplace")
     return Response(body + b"\n", status, headers, "application/json")

@@ -1,4 +1,4 @@
-"""Who may use the model: whoever has the key, if there is one, and never another site's page in a browser."""
+"""Controls access to the model. A request needs the API key if there is one, and cross-site requests are refused."""
 
 import ipaddress
 import secrets
@@ -18,24 +18,24 @@ def is_loopback(host: str) -> bool:
 @dataclass(frozen=True)
 class Guard:
     api_key: str | None
-    is_local: bool  # whether the server listens on loopback alone
+    is_local: bool  # whether the server listens only on loopback
 
     def check(self, request: Request) -> None:
-        if self.api_key:  # a browser would ask before it sent one for another site's page, and we never agree
+        if self.api_key:  # sending a key across sites needs a CORS preflight, which this server never approves
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), self.api_key.encode()):
                 message = "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY."
                 raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
         elif _is_from_another_site(request):
             raise HTTPException(403, "Pages of other sites may not use this server. For a desktop app, use --api-key.")
-        # A site can point its own name at 127.0.0.1, and its page would then pass for ours.
+        # DNS rebinding: a site can point its own name at 127.0.0.1, and its requests then look same-origin.
         elif self.is_local and not is_loopback(request.url.hostname or ""):
             raise HTTPException(403, "With no key, this server answers only as localhost. For a proxy, use --api-key.")
 
 
 def _is_from_another_site(request: Request) -> bool:
-    """With no CORS headers such a page could not read an answer, but it could still set the model to work."""
-    if site := request.headers.get("sec-fetch-site"):  # which is right behind a proxy too
+    """Returns whether another site's page sent the request. It could not read the response, but could waste compute."""
+    if site := request.headers.get("sec-fetch-site"):  # unlike Host, this stays correct behind a proxy
         return site not in ("same-origin", "none")
     origin = request.headers.get("origin")
     return origin is not None and origin.partition("://")[2] != request.headers.get("host")

@@ -1,4 +1,4 @@
-"""Requests that hold more text than the model reads. A chat template cuts no text, and needs none of this."""
+"""Handles requests with more text than fits in the model's context. Chat templates drop whole turns instead."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
@@ -12,9 +12,9 @@ _CHARACTERS_A_TOKEN = 16  # several times what prose or code has
 
 
 def shorten(request: Utterance, responder: Responder) -> None:
-    """Drops the middle of each turn, and of the knowledge, if it is far too long, so that it is never tokenized.
+    """Drops the middle of any turn or knowledge that is far too long, so that it is never tokenized.
 
-    A model reads one end of such a text, and each end keeps more than its whole prompt can hold.
+    The sample layout keeps only one end of such a text, and each end that is left here is longer than a whole prompt.
     """
     layouts = [each.spec.sample_layout for each in (responder.generator, responder.ranker) if each]
     most = _CHARACTERS_A_TOKEN * max(layout.max_context + layout.max_knowledge for layout in layouts)
@@ -25,12 +25,12 @@ def shorten(request: Utterance, responder: Responder) -> None:
 
 
 def _ends_of_text(text: str, most: int) -> str:
-    """Its first and last `most` characters."""
+    """Returns the first and the last `most` characters of a text."""
     return text if len(text) <= 2 * most else text[:most] + text[-most:]
 
 
 def _ends_of_sentences(sentences: Sequence[str], most: int) -> tuple[str, ...]:
-    """The sentences that hold the first and last `most` characters."""
+    """Returns the sentences that hold the first and the last `most` characters."""
 
     def count_to_fill(ordered: Iterable[str]) -> int:
         return 1 + sum(end < most for end in accumulate(map(len, ordered)))
@@ -41,9 +41,9 @@ def _ends_of_sentences(sentences: Sequence[str], most: int) -> tuple[str, ...]:
 
 
 def truncated_parts(request: Utterance, prompt: Sample, tokenizer: Tokenizer) -> list[str]:
-    """Which of the last "message" and the "system" prompt or persona are not whole in the `prompt`.
+    """Returns which of "message" (the last one) and "system" (the system prompt or persona) the `prompt` truncates.
 
-    Texts are compared, without white space, since the same words can have other ids in another place.
+    It compares decoded texts without white space, since the same words can have other token ids in another position.
     """
 
     def plain(ids: Sequence[int]) -> str:

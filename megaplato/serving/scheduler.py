@@ -1,9 +1,9 @@
-"""Continuous batching: every step writes a token of each running reply, and between steps replies join and leave.
+"""Continuous batching: each step generates a token for every running request, and requests join or leave between steps.
 
-A job waits until there is room, has its prompt read, and then runs. Only one part of one prompt is read between two
-steps, so that neither a crowd nor a long prompt holds up the replies that are being written.
+A request waits until there is capacity, is prefilled, and then runs. Only one chunk of one prompt is prefilled between
+two steps, so that neither a burst of requests nor a long prompt stalls the replies that are being generated.
 
-One thread calls `run`, and no other touches the model. Any thread may `submit` a job or cancel one.
+One thread calls `run`, and no other touches the model. Any thread may `submit` a request or cancel one.
 """
 
 import logging
@@ -24,31 +24,35 @@ _MOST_RUNNING = 32  # each one slows the others, so the rest wait
 
 
 class Finished(NamedTuple):
+    """The result of a finished request."""
+
     candidates: list[Candidate]  # best first
     prompt_tokens: int
 
 
 class FailedError(Exception):
-    """A reply could not be written. It holds only a message, so that it keeps no tensor alive."""
+    """A reply could not be generated. It holds only a message, so that it keeps no tensor alive."""
 
 
-# What a job is told: any new parts of the best reply, if it is streamed, and then one of the others.
+# A streamed request first gets the deltas of its best reply. Every request ends with its output or an error.
 Event = Reply | Finished | FailedError
 
 
 @dataclass(eq=False)
 class Job:
+    """A request in the scheduler, with the callback that receives its events."""
+
     draft: Draft  # not yet started
     is_streamed: bool
     tell: Callable[[Event], None]  # called in the scheduler's thread
-    is_over: bool = False  # once it has finished or failed. Setting it cancels the job
+    is_over: bool = False  # true once it has succeeded or failed. Setting it cancels the request
 
 
 class Scheduler:
     def __init__(self) -> None:
         self._arrivals: SimpleQueue[Job | None] = SimpleQueue()  # None ends `run`
         self._waiting: deque[Job] = deque()
-        self._reading: deque[Job] = deque()  # they take turns
+        self._reading: deque[Job] = deque()  # prefilled a chunk at a time, round robin
         self._running: list[Job] = []
 
     def submit(self, job: Job) -> None:
@@ -67,7 +71,7 @@ class Scheduler:
             self._running = [job for job in self._running if not job.is_over]
 
     def _take_arrivals(self) -> bool:
-        """Waits for one if there is nothing else to do. Returns whether to go on."""
+        """Queues the new requests, and blocks for one if there is no other work. Returns False after `stop`."""
         with suppress(Empty):
             while job := self._arrivals.get(block=not (self._waiting or self._reading or self._running)):
                 self._waiting.append(job)
@@ -81,7 +85,7 @@ class Scheduler:
         if not self._waiting or len(admitted) >= _MOST_RUNNING:
             return
         *others, largest = sorted(job.draft.fullness for job in [*admitted, self._waiting[0]])
-        if sum(others) + (largest if largest <= 1 else 0) <= 1:  # one that is too large anyway holds up no others
+        if sum(others) + (largest if largest <= 1 else 0) <= 1:  # one that is oversized by itself blocks no others
             self._reading.append(self._waiting.popleft())
 
     def _read_next(self) -> None:
@@ -112,7 +116,7 @@ def _report(job: Job) -> None:
 
 @contextmanager
 def _failing(*jobs: Job) -> Iterator[None]:
-    """An error, such as a lack of memory, ends these jobs and no others."""
+    """Catches an error, such as running out of memory, and fails only these requests with it."""
     try:
         yield
     except Exception as error:

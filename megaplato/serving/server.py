@@ -1,7 +1,7 @@
-"""Listens, and stops in good order.
+"""Listens for requests, and shuts down gracefully.
 
-The model runs in the thread that calls `Server.run`, and HTTP in another. So the model has the thread that loaded it,
-and torch needs only one pool of workers: with two, each sleeps between operators, which slows decoding.
+The model runs in the thread that calls `Server.run`, and HTTP in another. So the model stays in the thread that loaded
+it, and torch needs only one pool of workers. With two pools, each sleeps between operators, which slows decoding.
 """
 
 import logging
@@ -49,7 +49,7 @@ class Server:
         self._http = uvicorn.Server(config)
 
     def run(self) -> None:
-        """Returns after `stop`, once every request that had arrived has been answered."""
+        """Serves until `stop` is called and every request that had arrived by then has been answered."""
         http = Thread(target=self._serve_http, daemon=True)
         http.start()
         self._scheduler.run()
@@ -65,7 +65,7 @@ class Server:
         self._http.should_exit = True
 
     def stop_at_signals(self) -> None:
-        """SIGTERM and Ctrl-C stop it in good order. A second one ends the process at once."""
+        """Makes SIGTERM and Ctrl-C stop the server gracefully. A second signal ends the process at once."""
 
         def handle(*_: object) -> None:
             for number in signal.SIGTERM, signal.SIGINT:

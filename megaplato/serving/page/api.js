@@ -1,17 +1,17 @@
-// The server's own API. Whatever goes wrong is an Error whose message is in the page's words, or an AbortError.
+// Calls the server's API. Every failure is an AbortError, or an Error with a message that the page can show.
 
-const MOST_MESSAGES = 2048; // that the server takes.
+const MOST_MESSAGES = 2048; // the server's limit for one request
 
 export class KeyError extends Error {}
 
-// Browsers word a network's failure each in their own way, and none helpfully.
+// Browsers' own messages for a network failure vary, and none is helpful.
 const explainedAs = (message) => (error) => {
   throw error.name === "AbortError" ? error : new Error(message);
 };
 const lost = explainedAs("The connection to the server was lost.");
 
 async function call(path, typedKey, options) {
-  const key = typedKey.trim().replace(/[^ -~]/g, "?"); // no key has these, and no header can
+  const key = typedKey.trim().replace(/[^ -~]/g, "?"); // no key has these, and a header cannot hold them
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { ...options, headers }).catch(
     explainedAs("The server cannot be reached. Check that it is running, and try again."),
@@ -19,7 +19,7 @@ async function call(path, typedKey, options) {
   if (response.ok) return response;
   if (response.status === 401) throw new KeyError(key ? "That API key is wrong." : "This server needs its API key.");
   if (response.status === 413) throw new Error("This is too long to send. Shorten it, or start a new chat.");
-  const refusal = await response.json().catch(() => null); // a proxy's is no JSON
+  const refusal = await response.json().catch(() => null); // a proxy's error page is not JSON
   throw new Error(refusal?.error?.message ?? `The server is not answering (status ${response.status}). Try again.`);
 }
 

@@ -22,7 +22,7 @@ const COLUMNS = [
   ["text", "reply", String],
 ];
 
-// The view keeps to the dialogue's end, whatever changes size, until the reader scrolls up or opens some candidates.
+// The view stays scrolled to the end, whatever changes size, until the reader scrolls up or opens some candidates.
 let isFollowing = true;
 let lastTop = 0;
 const isAtEnd = () => dialogue.scrollHeight - dialogue.scrollTop - dialogue.clientHeight < 8;
@@ -38,7 +38,7 @@ dialogue.addEventListener("scroll", () => {
 });
 new ResizeObserver(follow).observe(dialogue);
 
-// The server takes a large penalty off such a candidate's score. The page gives the reason in place of that number.
+// Returns why the server penalised a candidate's score, or null. The page shows this reason instead of the score.
 function whyRankedLower(candidate) {
   if (candidate.score >= (candidate.coherence ?? candidate.decode_score)) return null;
   return candidate.has_ended ? "Ranked lower: it repeats itself or the chat." : "Ranked lower: it was cut off.";

@@ -52,7 +52,7 @@ function listChats() {
   element("chats").hidden = chats.length === 1;
 }
 
-// Asked before every message, since the server may have been restarted with another model.
+// Called before every message, since the server may have been restarted with another model.
 async function loadModel(signal) {
   const found = await fetchModel(element("key").value, signal);
   if (model && found.speaker !== model.speaker) element("speaker").value = "";
@@ -89,7 +89,7 @@ function setMessage(text) {
   fitMessageBox();
 }
 
-// Takes the last turn of the user's, and any reply to it, back into the box.
+// Moves the user's last message back into the box, and removes any reply to it.
 function undo() {
   const last = turns.findLastIndex((turn) => turn.role === "user");
   if (last < 0) return;
@@ -182,11 +182,11 @@ element("composer").addEventListener("submit", (event) => {
   else send();
 });
 
-// The first click of two has turned Send into Stop.
+// Ignores the second click of a double click, since the first has turned Send into Stop.
 element("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
 
 document.addEventListener("keydown", (event) => {
-  // In an input method, Enter and Escape belong to the word that is being composed. Safari tells so only by the code.
+  // While an input method composes a word, Enter and Escape belong to it. Safari shows that only by key code 229.
   if (event.isComposing || event.keyCode === 229) return;
   if (event.key === "Escape") writing?.abort();
   if (event.key === "Enter" && !event.shiftKey && !touchScreen.matches && event.target === element("message")) {
