@@ -1,1 +1,1 @@
-"""Measures a model on held-out dialogue, by itself or against another."""
+"""Evaluates a model on held-out dialogue, by itself or against another model."""

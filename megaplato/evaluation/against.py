@@ -1,4 +1,4 @@
-"""What `megaplato evaluate --against` does: it runs two models in turn, and reports how they differ."""
+"""Implements `megaplato evaluate --against`, which runs two models in turn and reports how they differ."""
 
 import logging
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ from megaplato.objectives import objective_of
 
 log = logging.getLogger(__name__)
 
-_RECITING_BUDGET = 32_768  # tokens that each model is fed of the training split
+_RECITING_BUDGET = 32_768  # tokens of the training split that each model processes
 
 
 class Comparison(NamedTuple):

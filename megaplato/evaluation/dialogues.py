@@ -1,4 +1,4 @@
-"""What `score`, `generate` and `evaluate` run a model over: users' files, or a corpus's held-out split."""
+"""Reads the dialogues for `score`, `generate` and `evaluate`, from users' files or a corpus's held-out split."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -30,22 +30,22 @@ NO_REPLIES = (
 
 @dataclass(frozen=True)
 class Entry:
-    """A message of a file or corpus, in its dialogue."""
+    """A message of a file or corpus, linked to its context."""
 
     thread: str
     id: str
     utterance: Utterance
     is_target: bool
-    is_answered: bool  # by a message that is not blank
+    is_answered: bool  # whether a message that is not blank replies to it
 
     @property
     def is_reply(self) -> bool:
-        """Whether a model could have written it, which is never so of a tool's result."""
+        """True if a model could have written it: it has a parent, and is not a tool's result."""
         return self.utterance.before is not None and not self.utterance.extras.result_of
 
     @property
     def is_blank(self) -> bool:
-        """Whether it says nothing. A call needs no text, and a tool may return none."""
+        """True if it has no text, and is neither a tool call nor a tool's result, which need none."""
         return not (self.utterance.text.strip() or _uses_tool(self.utterance))
 
     @property
@@ -58,7 +58,8 @@ def read_entries(
 ) -> list[Entry]:
     """Returns the messages as `prepare` would keep them for this model.
 
-    There an assistant's users are only context. `with_users` leaves their turns as targets.
+    In dialogues with an assistant, `prepare` keeps the users' turns only as context. `with_users` leaves them as
+    targets.
     """
     folders = [stored_folders(str(path)) for path in paths]
     if not any(folders):
@@ -75,7 +76,7 @@ def read_entries(
 
 
 def as_far_as_held(entries: list[Entry], model: StoredModel) -> list[Entry]:
-    """Takes out the tools and the reasoning if the model has no place for them."""
+    """Removes the tool use and the reasoning if the model's sample layout cannot represent them."""
     layout = model.spec.sample_layout
     template = template_of(layout, model.tokenizer) if layout.is_templated else None
     lacks = "this model's chat template has no place for" if template else "only a chat template has a place for"
@@ -108,10 +109,10 @@ def _uses_tool(utterance: Utterance) -> bool:
 
 
 def without_tool_use(entries: list[Entry]) -> list[Entry]:
-    """Returns the entries that are no call or result, and lie beneath none."""
+    """Returns the entries that are not a tool call or result, and have none in their context."""
     depends: dict[Utterance | None, bool] = {None: False}
     for entry in entries:
-        path = chain([entry.utterance], entry.utterance.history())  # a parent may come later, or be no entry
+        path = chain([entry.utterance], entry.utterance.history())  # a parent may come later, or not be an entry
         for each in reversed([*takewhile(lambda each: each not in depends, path)]):
             depends[each] = depends[each.before] or _uses_tool(each)
     return [entry for entry in entries if not depends[entry.utterance]]
@@ -132,7 +133,7 @@ def entries_in(files: Files, *, with_users: bool = False) -> list[Entry]:
 
 
 def _make_users_context(messages: list[Message], reading: Reading) -> None:
-    """Applies `prepare`'s own rule, by which only an assistant's turns are targets where there is one."""
+    """Applies `prepare`'s rule that, where there is an assistant, only its turns are targets."""
     with database_of(messages) as db:
         link(db, reading.skip_malformed)
         if learn_only_assistants(db, bool(reading.target_if)):
@@ -141,9 +142,9 @@ def _make_users_context(messages: list[Message], reading: Reading) -> None:
 
 
 def linked_entries(linked: Iterable[Message]) -> list[Entry]:
-    """Returns an entry for each message that is not rejected. Their parents must be among them.
+    """Returns an entry for each message that is not a rejected reply. Every parent must be among the messages.
 
-    A reply with a thumb down is no target, as a false pair is none.
+    Like a negative, a reply that was rated thumbs-down is not a target.
     """
     messages = {(each.split, each.thread, each.id): each for each in linked}
     said = {
@@ -162,7 +163,7 @@ def linked_entries(linked: Iterable[Message]) -> list[Entry]:
 
 
 def _held_out_entries(corpora: list[Corpus]) -> list[Entry]:
-    """Returns those of the test split or, if that is empty, of the validation split."""
+    """Returns the replies of the test split or, if that is empty, of the validation split."""
     for split in "test", "valid":
         if any(len(corpus.replies[split]) for corpus in corpora):
             log.info("Reading the %s split of the corpus.", split)
@@ -174,9 +175,10 @@ def _held_out_entries(corpora: list[Corpus]) -> list[Entry]:
 
 
 def entries_of(corpus: Corpus, replies: Sequence[int]) -> list[Entry]:
-    """Returns an entry for each of these nodes.
+    """Returns an entry for each of these corpus nodes.
 
-    A corpus keeps no ids. So an id is a node's number, and a thread is the corpus's folder with its root's.
+    A corpus stores no ids. So an entry's id is its node number, and its thread is the corpus's folder and the node
+    number of its root.
     """
     said: dict[int, Utterance] = {}
     roots: dict[int, int] = {}

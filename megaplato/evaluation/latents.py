@@ -1,4 +1,4 @@
-"""What each value of a latent model's z stands for."""
+"""Reports what kind of reply each value of a latent model's z stands for."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,10 +12,10 @@ _EXAMPLES = 3
 
 
 class Written(NamedTuple):
-    """What is kept of a reply's candidates."""
+    """The best candidate for one request, and the best text for each value of z."""
 
     chosen: Candidate
-    by_z: dict[int | None, str]  # each value's best text
+    by_z: dict[int | None, str]
 
     @classmethod
     def of(cls, candidates: list[Candidate]) -> "Written":
@@ -23,7 +23,7 @@ class Written(NamedTuple):
 
 
 def report(texts: Sequence[str], posteriors: Iterable[list[float]], written: Sequence[Written]) -> list[dict[str, Any]]:
-    """An entry for each z, the commonest first. The arguments have an item for each true reply."""
+    """Returns an entry for each value of z, the commonest first. Each argument has one item for each true reply."""
     posterior = np.array(list(posteriors))  # [replies, K]
     likeliest = posterior.argmax(1)
     entries = []

@@ -1,4 +1,4 @@
-"""What `megaplato evaluate` reports, for each kind of model."""
+"""Computes the metrics that `megaplato evaluate` reports, for each kind of model."""
 
 import logging
 import math
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 Measures = dict[str, Any]  # numbers, and under "latents" the entries of latents.py
 
 _FALSE_REPLIES = 9
-# In a chat template a reply may be twice as long as the longest true one, or else this many tokens.
+# In a chat template, a generated reply may be twice as long as the longest true one, and at least this many tokens.
 _LEAST_REPLY, _LEAST_REASONED_REPLY = 256, 2048
 
 _LABELS = {
@@ -64,27 +64,29 @@ _LABELS = {
     "accuracy": "accuracy on true against false pairs",
     "recall_at_1": "recall@1 of 10",
 }
-# The count that each share is of. `describe` prints the two on one line.
+# The denominator of each rate. `describe` prints the two on one line.
 _SHARE_OF = {"tool_accuracy": "call_samples", "argument_accuracy": "call_samples", "false_call_rate": "no_call_samples"}
 
 
 class _Scored(NamedTuple):
+    """The likelihood metrics, and the replies that they cover."""
+
     measures: Measures
-    replies: list[Utterance]  # those that the model can take
-    longest: int  # the most tokens of one
+    replies: list[Utterance]  # those that were not skipped
+    longest: int  # the tokens of the longest of them
 
 
 def measure(
     model: StoredModel, entries: list[Entry], inference: Inference, limit: int | None, stop_words: Path | None
 ) -> Measures:
-    """Returns all measures that apply to this kind of model, on the replies or on a fixed random `limit` of them."""
+    """Returns all metrics that apply to this kind of model, on all replies or on a fixed random subset of `limit`."""
     ignored = {word.lower() for word in listed_in(stop_words)} if stop_words else STOP_WORDS
     pool = [entry.utterance for entry in entries if entry.is_learnt]
     if not pool:
         raise UserError(NO_REPLIES)
     count = min(limit or len(pool), len(pool))
     replies = [pool[at] for at in sorted(shuffled(np.arange(count), len(pool), 0))]
-    seed = inference.decoding["seed"] or 0  # a measurement should repeat
+    seed = inference.decoding["seed"] or 0  # so that an evaluation is reproducible
 
     if not objective_of(model.spec).writes_replies:
         if inference.ranker or any(value is not None for name, value in inference.decoding.items() if name != "seed"):
@@ -113,7 +115,7 @@ def measure(
         found["text_samples"] = len(in_words)
     if in_words:
         found |= _written_replies([chosen[at].text for at in in_words], [replies[at] for at in in_words], ignored)
-    if responder.ranker and not inference.ranker:  # only the model's own ranker is part of its measure
+    if responder.ranker and not inference.ranker:  # only the model's own ranker is evaluated with it
         found |= selection(responder.ranker, replies, pool, seed)
     if generator.objective.latents:
         shown = counted("Recognising", replies, len(replies))
@@ -124,7 +126,7 @@ def measure(
 
 
 def _likelihood(generator: Loaded, replies: Sequence[Utterance]) -> _Scored:
-    """Scores the replies. Only a chat template skips any, since it cuts none."""
+    """Scores the replies. A chat template skips those that do not fit, while other sample layouts truncate them."""
     layout, tokenizer = generator.layout, generator.tokenizer
     lengths: dict[Utterance, int] = {}
     skipped: Counter[str] = Counter()
@@ -147,13 +149,13 @@ def _likelihood(generator: Loaded, replies: Sequence[Utterance]) -> _Scored:
 
 
 def reply_bytes(reply: Utterance) -> int:
-    """Returns its bytes in UTF-8, and one for its end. Reasoning and calls count without a template's markup."""
+    """Returns a reply's UTF-8 bytes, plus one for its end. Reasoning and tool calls count without their markup."""
     texts = reply.text, reply.extras.reasoning, *(call.name + call.arguments for call in reply.extras.calls)
     return sum(len(text.encode()) for text in texts) + 1
 
 
 def _scored_bytes(generator: Loaded, replies: Sequence[Utterance]) -> int:
-    """Of a cut reply only the part that was scored counts."""
+    """Returns the total bytes of the replies. For a truncated reply, only the part that was scored counts."""
     layout, tokenizer = generator.layout, generator.tokenizer
     if layout.is_templated:
         return sum(map(reply_bytes, replies))
@@ -166,7 +168,7 @@ def _scored_bytes(generator: Loaded, replies: Sequence[Utterance]) -> int:
 
 
 def _with_room_for(longest: int, responder: Responder) -> Responder:
-    """Returns it with a limit on its replies, since a model that never stops would fill its context each time."""
+    """Returns the responder with a lower `max_tokens`, since a model that never stops would fill its context."""
     decoding = responder.decoding
     thinks = responder.generator.layout.reasoning if decoding.think is None else decoding.think
     most = max(2 * longest, _LEAST_REASONED_REPLY if thinks else _LEAST_REPLY, decoding.min_tokens)
@@ -188,7 +190,7 @@ def describe(measures: Measures) -> str:
 
 
 def _written_replies(texts: Sequence[str], replies: Sequence[Utterance], stop_words: Collection[str]) -> Measures:
-    """Compares the model's own replies with the true ones, and with their knowledge. Reasoning does not count."""
+    """Compares the generated replies with the true ones, and with their knowledge. Reasoning is left out."""
     written = [split_thought(each)[1] for each in texts]
     references = [split_thought(reply.text)[1] for reply in replies]
     written_words = [text.words_of(each) for each in written]
@@ -211,9 +213,9 @@ def _written_replies(texts: Sequence[str], replies: Sequence[Utterance], stop_wo
 
 
 def selection(ranker: Loaded, replies: Sequence[Utterance], pool: Sequence[Utterance], seed: int) -> Measures:
-    """How well a ranker tells each true reply from false ones, which are other texts of the `pool`.
+    """Measures how well a ranker tells each true reply from negatives, which are other replies of the `pool`.
 
-    Accuracy weighs a true pair as much as all of its false ones.
+    The accuracy is balanced: a true reply weighs as much as all of its negatives together.
     """
     tokenizer, layout = ranker.tokenizer, ranker.spec.sample_layout
     random = np.random.default_rng(seed % 2**63)
@@ -223,7 +225,7 @@ def selection(ranker: Loaded, replies: Sequence[Utterance], pool: Sequence[Utter
         raise UserError("An evaluator needs false replies, and all replies here are the same.")
 
     def choices(reply: Utterance) -> list[tuple[int, ...]]:
-        """The true reply and then the false ones, all different."""
+        """Returns the token ids of the true reply and then of its negatives, all distinct."""
         drawn = [tuple(tokenizer.encode([reply.text])[0])]
         while len(drawn) <= false_count:
             other = encoded[random.integers(len(encoded))]

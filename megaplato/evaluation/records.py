@@ -1,4 +1,4 @@
-"""The JSON lines that `score` and `generate` print."""
+"""Builds the JSON lines that `score` and `generate` print."""
 
 import logging
 from collections import Counter
@@ -29,14 +29,14 @@ def heading(entry: Entry) -> Record:
 
 
 def _beside_text(reasoning: str, calls: Sequence[ToolCall], prefix: str = "") -> Record:
-    """Returns those that there are, in OpenAI's form."""
+    """Returns the fields for any reasoning and tool calls, in OpenAI's format."""
     listed = [call.to_openai() for call in calls]
     return {prefix + key: value for key, value in (("reasoning_content", reasoning), ("tool_calls", listed)) if value}
 
 
 def scored(model: StoredModel, entries: list[Entry], device: str | None, dtype: str | None) -> Iterator[Record]:
-    """Yields what the model and its evaluator make of each reply."""
-    # A last message that is no target is a false pair, which is worth a score too.
+    """Yields a record for each reply, with the scores of the model and of its evaluator."""
+    # A last message that is not a target is a negative, which is worth scoring too.
     replies = [entry for entry in entries if entry.is_reply and (entry.is_target or not entry.is_answered)]
     if not replies:
         raise UserError(NO_REPLIES)
@@ -61,7 +61,7 @@ def _scores(loaded: Loaded, replies: list[Entry]) -> Iterator[Record]:
 
 
 def generated(model: StoredModel, responder: Responder, entries: list[Entry], answers_last: bool) -> Iterator[Record]:
-    """Yields the model's reply in place of each of the entries'.
+    """Yields a record with a generated reply in place of each true reply.
 
     With `answers_last`, or if there are no replies, it answers each dialogue's last message instead.
     """
@@ -99,7 +99,7 @@ def generated(model: StoredModel, responder: Responder, entries: list[Entry], an
 
 
 def _next_turns(entries: list[Entry]) -> list[Entry]:
-    """Returns a reply that is yet to be written to each last message, unless only a tool can answer that."""
+    """Returns a request for a reply to each dialogue's last message, unless that is a tool call."""
     last = [entry for entry in entries if not (entry.is_blank or entry.is_answered)]
     if waiting := sum(bool(entry.utterance.extras.calls) for entry in last):
         log.warning("%d dialogue(s) end in a call that has no result, and get no line.", waiting)
@@ -107,7 +107,7 @@ def _next_turns(entries: list[Entry]) -> list[Entry]:
 
 
 def _answer_to(last: Utterance) -> Utterance:
-    """It is offered the tools that its speaker had before."""
+    """Returns a request for the next turn, with the tools that its speaker had in their previous turn."""
     reply = next_turn(last)
     own = next((each for each in last.history() if each.speaker == reply.speaker), last)
     return replace(reply, tools=own.tools)

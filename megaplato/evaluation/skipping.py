@@ -1,4 +1,4 @@
-"""Why a model cannot take a reply, and how many of those there were."""
+"""Explains why a model has to skip a reply, and warns of how many were skipped."""
 
 import logging
 from collections import Counter
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def why_no_sample(reply: Utterance, layout: SampleLayout, tokenizer: Tokenizer) -> str:
-    """Returns the reason, as a clause, for a reply whose `sample` is None."""
+    """Returns a clause that says why the reply's `sample` is None."""
     if not layout.is_templated:
         return "the turn before it is longer than the model's context"
     chat = reply.chat(layout, tokenizer)
@@ -25,7 +25,7 @@ def why_no_sample(reply: Utterance, layout: SampleLayout, tokenizer: Tokenizer) 
 
 
 def why_no_prompt(request: Utterance, model: StoredModel) -> str | None:
-    """Returns the reason why the model cannot be asked for this reply, or None if it can."""
+    """Returns a clause that says why no prompt can be built for this request, or None if one can."""
     layout = model.spec.reading_layout
     if layout.is_templated:
         try:

@@ -1,4 +1,4 @@
-"""Words that say nothing about whether a reply uses its knowledge: function words, and those of every persona."""
+"""The words that the knowledge metrics ignore: function words, and words that every persona has."""
 
 _ENGLISH = """
 a about above after again against all also am an and any are as at be because been before being below between both but

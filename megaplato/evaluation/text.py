@@ -1,4 +1,4 @@
-"""Metrics on the words of replies. A Chinese character is a word."""
+"""Word-level metrics of replies. Each Chinese character counts as a word."""
 
 import math
 import re
@@ -18,7 +18,7 @@ _SPLIT_CONTRACTION = re.compile(r" ?' ?(?=(?:s|t|m|d|re|ve|ll)\b)")
 
 
 def words_of(text: str) -> list[str]:
-    """As in PLATO's scripts: lower-cased, with punctuation apart, but hyphens and contractions joined."""
+    """Splits a text as PLATO's scripts do: in lower case, with punctuation apart except hyphens and contractions."""
     return _WORD.findall(_SPLIT_CONTRACTION.sub("'", text.lower().replace("’", "'")))
 
 
@@ -27,14 +27,17 @@ def _ngrams(words: Words, size: int) -> list[tuple[str, ...]]:
 
 
 def bleu(replies: Sequence[str], references: Sequence[str], order: int) -> float:
-    """sacreBLEU's corpus score, from 0 to 100, ignoring case."""
+    """Returns sacreBLEU's corpus score, from 0 to 100, ignoring case."""
     tokenize = "zh" if any(map(han_count, references)) else "13a"
     metric = BLEU(lowercase=True, force=True, tokenize=tokenize, max_ngram_order=order)
     return metric.corpus_score(replies, [references]).score
 
 
 def inflated_bleu(reply: Words, reference: Words) -> tuple[float, float]:
-    """BLEU-1 and 2 of one reply as in PLATO's tables, with NLTK 3.4's smoothing method 7. A copy scores 1.33."""
+    """Returns one reply's BLEU-1 and BLEU-2 as in PLATO's tables, with NLTK 3.4's smoothing method 7.
+
+    That method inflates the scores: a copy of the reference gets 1.33.
+    """
     precisions = []
     for size in 1, 2, 3:
         ours, theirs = Counter(_ngrams(reply, size)), Counter(_ngrams(reference, size))
@@ -50,13 +53,13 @@ def inflated_bleu(reply: Words, reference: Words) -> tuple[float, float]:
 
 
 def word_f1(reply: Words, reference: Words) -> float:
-    """Of the words that they share, each as often as both have it."""
+    """Returns the F1 of the words that the two share, counted as multisets."""
     return _f1((Counter(reply) & Counter(reference)).total(), reply, reference)
 
 
 def rouge_l(reply: Words, reference: Words) -> float:
-    """The F1 of their longest common subsequence."""
-    longest = [0] * (len(reference) + 1)  # with each beginning of the reference, for the reply's words so far
+    """Returns the F1 of the longest common subsequence."""
+    longest = [0] * (len(reference) + 1)  # for each prefix of the reference, against the reply so far
     for word in reply:
         before = longest.copy()
         for at, other in enumerate(reference):
@@ -73,13 +76,13 @@ def without_punctuation(words: Words) -> list[str]:
 
 
 def distinct(replies: Sequence[Words], size: int) -> float:
-    """The share of different n-grams among those of all replies."""
+    """Returns Distinct-n: the share of distinct n-grams among those of all replies."""
     ngrams = [ngram for words in replies for ngram in _ngrams(words, size)]
     return len(set(ngrams)) / (len(ngrams) + 1e-5)
 
 
 def knowledge_overlap(replies: Sequence[Words], knowledge: Sequence[Words], stop_words: Collection[str]) -> list[float]:
-    """Recall, precision and F1 of each reply's set of words against its knowledge's, averaged."""
+    """Returns the mean recall, precision and F1 of each reply's set of words against that of its knowledge."""
     rows = []
     for reply, known in zip(replies, knowledge, strict=True):
         ours = set(reply).difference(stop_words)

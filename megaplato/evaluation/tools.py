@@ -1,4 +1,4 @@
-"""How often a model calls the right tools, with the right arguments."""
+"""Measures how often a model calls the right tools, with the right arguments."""
 
 import json
 from collections.abc import Sequence
@@ -10,17 +10,17 @@ Calls = Sequence[ToolCall]
 
 
 def has_right_tools(written: Calls, true: Calls) -> bool:
-    """Whether both call the same tools, each as often, in any order."""
+    """Returns whether both call the same tools the same number of times, in any order."""
     return sorted(call.name for call in written) == sorted(call.name for call in true)
 
 
 def has_right_arguments(written: Calls, true: Calls) -> bool:
-    """Whether both are the same calls, in any order."""
+    """Returns whether both make the same calls with the same arguments, in any order."""
     return sorted(map(_normal_form, written)) == sorted(map(_normal_form, true))
 
 
 def _normal_form(call: ToolCall) -> tuple[str, str]:
-    """As JSON values, 1.0 equals 1, but true and "1" do not."""
+    """Returns a call's name and canonical JSON arguments, in which 1.0 equals 1, but true and "1" do not."""
 
     def number(text: str) -> float:
         return int(value) if (value := float(text)).is_integer() else value
@@ -29,7 +29,7 @@ def _normal_form(call: ToolCall) -> tuple[str, str]:
 
 
 def tool_measures(written: Sequence[Calls], replies: Sequence[Utterance]) -> dict[str, float]:
-    """Compares the model's calls with the true ones, over the replies that are offered tools."""
+    """Compares the model's tool calls with the true ones, over the replies that are offered tools."""
     pairs = [(calls, reply.extras.calls) for calls, reply in zip(written, replies, strict=True) if reply.tools]
     measures: dict[str, float] = {}
     if calling := [(calls, true) for calls, true in pairs if true]:
@@ -43,5 +43,5 @@ def tool_measures(written: Sequence[Calls], replies: Sequence[Utterance]) -> dic
 
 
 def spelt_out(text: str, calls: Calls) -> str:
-    """Returns a reply for people to read. Its calls come first, each as name(arguments)."""
+    """Formats a reply for display. Its tool calls come first, each as name(arguments)."""
     return " ".join(filter(None, [*(f"{call.name}({call.arguments})" for call in calls), text]))

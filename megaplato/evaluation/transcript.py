@@ -1,4 +1,4 @@
-"""Draws a sample in a chat template as the text that it is, with a margin that tells context from what is learnt."""
+"""Formats a sample in a chat template as text, with a margin that marks which lines are in the loss."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -6,22 +6,25 @@ from os.path import commonprefix
 
 from megaplato.text.tokenizers.chat import ChatTokenizer
 
-_EDGE_TOKENS = 60  # that are shown of each end of a long turn
-_EDGE_TURNS = 2, 6  # the first and the last that are shown of a long context
+_EDGE_TOKENS = 60  # shown at each end of a long turn
+_EDGE_TURNS = 2, 6  # shown at the start and at the end of a long context
 _LEAST_FOLDED = 40  # tokens. Fewer are not worth a fold
 
 
 def transcript(
     prompt: Sequence[int], reply: Sequence[int], above: Sequence[int], tokenizer: ChatTokenizer, *, is_whole: bool
 ) -> str:
-    """Returns the drawing. Unless it `is_whole`, it folds a long context, and what that shares with the one `above`."""
+    """Returns the formatted sample.
+
+    Unless `is_whole`, it folds a long context, and any prefix that is shared with the previous sample, `above`.
+    """
     context = [*_lines(prompt, tokenizer)] if is_whole else [*_folded(prompt, above, tokenizer)]
     lines = [f"{'' if at else 'context':7} | {line}" for at, line in enumerate(context)]
     return "\n".join(lines + [f"learnt  > {line}" for line in _lines(reply, tokenizer)])
 
 
 def _lines(ids: Sequence[int], tokenizer: ChatTokenizer) -> Iterator[str]:
-    """Yields the text's lines. A real line feed is shown, since a fold or a reply may begin in the middle of a line."""
+    """Yields the decoded lines. Real newlines are marked, since a fold or a reply may begin in the middle of a line."""
     *ended, last = tokenizer.decode_reply(ids).split("\n")
     yield from (f"{line}↵" for line in ended)
     if last:
@@ -51,7 +54,7 @@ def _folded(prompt: Sequence[int], above: Sequence[int], tokenizer: ChatTokenize
 
 
 def _turn_starts(prompt: Sequence[int], tokenizer: ChatTokenizer) -> list[int]:
-    """Returns 0, and the place after each end token and any line feed that follows it."""
+    """Returns the index at which each turn starts: 0, and after each end token and any newline that follows it."""
     ends = (at + 1 for at, id_ in enumerate(prompt) if id_ in tokenizer.ends)
     starts = (at + tokenizer.decode_reply(prompt[at : at + 1]).isspace() for at in ends)
     return [0, *(at for at in starts if at < len(prompt))]

@@ -1,4 +1,4 @@
-"""Puts the figures of a comparison into a few lines of plain text."""
+"""Formats the figures of a comparison as a few lines of plain text."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,26 +6,29 @@ from megaplato.evaluation.comparison.figures import Figures
 from megaplato.evaluation.comparison.intervals import Estimate
 from megaplato.terminal import excerpt, table
 
-LEAST_KNOWN = 20  # questions that a model must have had right, for the share that it keeps to mean anything
+LEAST_KNOWN = 20  # with fewer right answers before training, the share that is kept means little
 _HEADINGS = "", "true", "before", "after", "change", "95% interval"
 
 
 def describe(figures: Figures, lost: Sequence[dict[str, str]] = ()) -> list[str]:
-    """`lost` is from `lost_answers`. Without it, the lines hold nobody's words. They are for a fixed-width font."""
+    """Returns the report's lines, for a fixed-width font.
+
+    `lost` comes from `lost_answers`. Without it, the lines hold no users' text.
+    """
     rows = [_HEADINGS, *_reply_rows(figures, "held-out"), *_question_rows(figures)]
     lines = [*_on_prediction(figures, "held-out"), *_on_voice(figures["voice"]), *_on_forgetting(figures, lost)]
     return [*table(rows).splitlines(), "", *lines]
 
 
 def describe_replies(figures: Figures, kind: str) -> list[str]:
-    """Returns the part of `describe` that is about the replies, which it calls by this `kind`."""
+    """Returns the part of `describe` that is about the replies. `kind` is what it calls them, such as "held-out"."""
     rows = [*_reply_rows(figures, kind)]
     lines = table([_HEADINGS, *rows]).splitlines() if rows else []
     return [*lines, *_on_prediction(figures, kind), *_on_voice(figures["voice"])]
 
 
 def describe_questions(figures: Figures, lost: Sequence[dict[str, str]] = ()) -> list[str]:
-    """Returns the rest of `describe`. A question has no true reply, so that column is left out."""
+    """Returns the part of `describe` that is about the questions. It has no column for true replies."""
     rows = [(label, *values) for label, _, *values in (_HEADINGS, *_question_rows(figures))]
     return [*table(rows).splitlines(), *_on_forgetting(figures, lost)]
 

@@ -1,4 +1,4 @@
-"""Turns two models' results into figures. They are plain JSON, and hold nobody's words. docs/evaluation.md has them."""
+"""Turns two models' results into figures, which are plain JSON with no users' text. docs/evaluation.md lists them."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -26,11 +26,11 @@ Figures = dict[str, Any]
 Estimator = Callable[[np.ndarray, Sequence[str]], Estimate]  # from a value for each reply, and its conversation
 
 _LOST_EXAMPLES = 3
-_LEAST_TO_SPOT = 20  # replies. From fewer, the classifier learns nothing
+_LEAST_TO_SPOT = 20  # replies. With fewer, the classifier learns nothing
 
 
 def compare(before: Results, after: Results) -> Figures:
-    """Every "difference" is after less before. A part that had no replies to measure is None."""
+    """Returns the figures. Every "difference" is after minus before. A part with no replies to measure is None."""
     tasks = after.tasks
     assert (before.tasks.scored, before.tasks.questions) == (tasks.scored, tasks.questions)
     languages = dict.fromkeys(question.language for question in tasks.questions)
@@ -43,7 +43,7 @@ def compare(before: Results, after: Results) -> Figures:
 
 
 def lost_answers(before: Results, after: Results) -> list[dict[str, str]]:
-    """Returns a few questions that only `before` had right, with the new reply. That may hold people's words."""
+    """Returns a few questions that only `before` had right, each with the new reply, which may hold users' text."""
     rows = zip(after.tasks.questions, after.answers, before.is_right, after.is_right, strict=True)
     lost = [{"question": each.text, "reply": reply} for each, reply, was, is_now in rows if was and not is_now]
     return lost[:: max(1, len(lost) // _LOST_EXAMPLES)][:_LOST_EXAMPLES]

@@ -1,7 +1,7 @@
-"""Whether a model has come to prefer the held-out replies that people chose, beside the model that it started from.
+"""Measures whether a model prefers the held-out replies that people chose, compared with its starting model.
 
-A model that ranks replies judges a pair by its scores. Any other judges by its rewards, as DPO defines them: beta
-times the change in each reply's log-probability. So before training every pair is a tie, which counts as half right.
+A model that ranks replies judges a pair by its scores. Any other model judges by DPO's implicit rewards: beta times the
+change in each reply's log-probability. Before training every pair is then a tie, which counts as half right.
 """
 
 import math
@@ -28,7 +28,7 @@ from megaplato.terminal import counted, table
 
 _MOST_READ = 20_000  # pairs
 _MOST_OF_A_CONVERSATION = 64  # pairs, under a budget
-_LABELS_FOR_A_PAIR = 4  # with more, most of what KTO learns from is in no pair, so its labels are measured
+_LABELS_FOR_A_PAIR = 4  # with more labels than this for each pair, a KTO model is measured on its labels instead
 _LEAST_ODDS = 1e-15
 
 
@@ -46,7 +46,7 @@ class HeldOutPairs:
 
 
 class Judgements(NamedTuple):
-    """What one model makes of the pairs. Each array is [pairs, 2], for the chosen reply and the rejected."""
+    """One model's scores for the pairs. Each array is [pairs, 2], for the chosen reply and then the rejected one."""
 
     log_probabilities: np.ndarray
     tokens: np.ndarray
@@ -54,9 +54,9 @@ class Judgements(NamedTuple):
 
 
 def held_out_pairs(corpus: Corpus, split: str, readers: Sequence[StoredModel], budget: int | None) -> HeldOutPairs:
-    """Returns the pairs of random conversations that all `readers` can take, as far as a budget of tokens goes.
+    """Returns the pairs of random conversations that all `readers` can score, up to a `budget` of input tokens.
 
-    The last reader is the trained model.
+    The last of the `readers` is the trained model.
     """
     siblings, labels = corpus.pairs[split], corpus.labels[split]
     learnt_labels = objective_of(readers[-1].spec).comparisons is LabelIndex
@@ -77,7 +77,7 @@ def held_out_pairs(corpus: Corpus, split: str, readers: Sequence[StoredModel], b
 
 
 def _good_against_bad(labels: np.ndarray) -> list[tuple[int, int]]:
-    """Pairs each reply of the commoner label with one of the other, in turn."""
+    """Pairs each reply of the commoner label with one of the rarer label, cycling through those."""
     good, bad = (labels["node"][labels["is_good"] == label].tolist() for label in (True, False))
     return [*islice(zip(cycle(good), cycle(bad)), max(len(good), len(bad)))]
 
@@ -112,14 +112,14 @@ def judge(model: Loaded, held_out: HeldOutPairs) -> Judgements:
 
 
 def compare_preferences(held_out: HeldOutPairs, before: Judgements, after: Judgements, beta: float) -> dict[str, Any]:
-    """Returns plain JSON, which holds nobody's words."""
+    """Returns the preference metrics before and after training, as plain JSON with no users' text."""
     conversations = [pair.conversation for pair in held_out.pairs]
 
     def figure(old: np.ndarray, new: np.ndarray) -> dict[str, Any]:
         return {"before": float(old.mean()), "after": mean(new, conversations)}
 
     def shares(old: np.ndarray, new: np.ndarray) -> dict[str, Any]:
-        """Each has a margin for each pair."""
+        """Returns the accuracy before and after, given each pair's old and new margin."""
         return {"before": float(_is_right(old).mean()), "after": _share_right(new, conversations)}
 
     old_rewards = np.zeros_like(before.log_probabilities) if before.scores is None else before.scores
@@ -152,7 +152,10 @@ def _is_right(margins: np.ndarray) -> np.ndarray:
 
 
 def _share_right(margins: np.ndarray, conversations: Sequence[str]) -> Estimate:
-    """The interval allows for a conversation's pairs being alike. It is never narrower than for unrelated pairs."""
+    """Estimates the accuracy, allowing for correlation between the pairs of a conversation.
+
+    The interval is never narrower than it would be for independent pairs.
+    """
     found = mean(_is_right(margins), conversations)
     least = share(round(_is_right(margins).sum()), len(margins))["interval"]
     if found["interval"] and least:
@@ -161,7 +164,7 @@ def _share_right(margins: np.ndarray, conversations: Sequence[str]) -> Estimate:
 
 
 def describe_preferences(figures: dict[str, Any], kind: str) -> Iterator[str]:
-    """`kind` is what the replies are called, such as held-out."""
+    """Yields the report's lines. `kind` is what it calls the pairs, such as "held-out"."""
     better = "chosen" if figures["are_siblings"] else "good"
     rows = [("", "before", "after", "95% interval")]
     for key, label, form in (

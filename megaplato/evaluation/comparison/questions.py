@@ -1,4 +1,4 @@
-"""General questions, which show what a model has forgotten. They were written by a model.
+"""General-knowledge questions, which show what a model has forgotten. They were written by a model.
 
 Each line of question_lists/LANGUAGE.tsv has a question, a tab, and its accepted answers with | between them.
 """
@@ -11,9 +11,9 @@ from typing import NamedTuple
 from megaplato.text.chinese import HAN
 
 _NUMERALS = "零一二两三四五六七八九十百千万亿"
-_LETTER = f"[^\\W_{HAN}]"  # or a digit. Chinese has no spaces, so a word may stand right beside its characters
+_LETTER = f"[^\\W_{HAN}]"  # or a digit. Chinese characters are excluded, since they can adjoin a word with no space
 _LIST = re.compile(r"^\s*1[.)、]\D", re.MULTILINE)
-_LIST_NUMBER = re.compile(r"^\s*\d+[.)、]", re.MULTILINE)  # which answers no sum
+_LIST_NUMBER = re.compile(r"^\s*\d+[.)、]", re.MULTILINE)  # which must not be taken for a numeric answer
 
 
 class Question(NamedTuple):
@@ -22,12 +22,12 @@ class Question(NamedTuple):
     answers: tuple[str, ...]
 
     def is_answered_by(self, reply: str) -> bool:
-        """Returns whether the reply has an accepted answer as a whole word or number, in any case and accents."""
+        """Returns whether the reply has an accepted answer as a whole word or number, ignoring case and accents."""
         plain = _plain(_LIST_NUMBER.sub("", reply) if _LIST.search(reply) else reply)
         return any(re.search(_pattern(_plain(answer)), plain) for answer in self.answers)
 
     def is_settled_by(self, beginning: str) -> bool:
-        """Returns whether a reply that begins so has the answer, even if its last word or number goes on."""
+        """Returns whether an unfinished reply has the answer, however its last word or number continues."""
         beginning = beginning.rstrip(_NUMERALS + "\ufffd")
         return self.is_answered_by(beginning) and self.is_answered_by(beginning + "0")
 
@@ -43,7 +43,10 @@ def _plain(text: str) -> str:
 
 
 def _pattern(answer: str) -> str:
-    """The answer 4 is not found in 14, 4.5 or 4,000, nor four in twenty-four, nor 四 in 十四."""
+    """Returns a regex for the answer as a whole word or number.
+
+    The answer 4 is not found in 14, 4.5 or 4,000, nor four in twenty-four, nor 四 in 十四.
+    """
 
     def joins(edge: str) -> tuple[str, str]:
         if edge in _NUMERALS:

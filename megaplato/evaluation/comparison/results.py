@@ -20,9 +20,11 @@ _REASONED_TOKENS = 2048
 
 @dataclass(frozen=True)
 class Results:
+    """One model's outputs on its tasks."""
+
     tasks: Tasks
-    bits: list[float]  # that it needs for each of `tasks.scored`
-    written: list[Candidate]  # in place of each of `tasks.rewritten`
+    bits: list[float]  # the negative log2-likelihood of each of `tasks.scored`
+    written: list[Candidate]  # generated in place of each of `tasks.rewritten`
     answers: list[str]  # to each of `tasks.questions`. A right one may end just after its answer
 
     @property
@@ -31,9 +33,10 @@ class Results:
 
 
 def run_tasks(responder: Responder, tasks: Tasks, **options: Any) -> Results:
-    """The responder's own decoding is not used. It writes as `chat` would with these `options` of Decoding's.
+    """Scores the held-out replies, generates replies in their place, and answers the questions.
 
-    It answers the questions greedily, and in its own layout, even if it reads the conversations in another model's.
+    Replies are generated as `chat` would with these `Decoding` options, and `responder.decoding` is ignored. Questions
+    are answered greedily and in the model's own sample layout, even if the conversations use another model's.
     """
     generator = responder.generator._replace(borrowed_layout=tasks.layout)
     laid_out = (each.utterance.scorable(generator.layout, generator.tokenizer) for each in tasks.scored)
@@ -45,7 +48,7 @@ def run_tasks(responder: Responder, tasks: Tasks, **options: Any) -> Results:
     most = max(_REASONED_TOKENS if options.get("think") else tasks.max_tokens, options.get("min_tokens") or 0)
     defaults = {**default_decoding(generator.spec), "seed": 0, "max_tokens": most, "think": False}
     writer = replace(responder, generator=generator, decoding=Decoding.of(defaults, **options))
-    order = sorted(tasks.rewritten, key=lambda each: samples[each].tokens)  # in which prompts share the most
+    order = sorted(tasks.rewritten, key=lambda each: samples[each].tokens)  # maximises prefix sharing
     candidates = counted("Replying", writer.candidates(each.utterance for each in order), len(order))
     written = dict(zip(order, map(best, candidates), strict=True))
     return Results(tasks, bits, [written[each] for each in tasks.rewritten], _answers(responder, tasks.questions))
@@ -59,7 +62,7 @@ def _answers(responder: Responder, questions: Sequence[Question]) -> list[str]:
     asked = {request.before: question for request, question in zip(requests, questions, strict=True)}
 
     def is_answered(request: Utterance, text: str) -> bool:
-        """A right reply need not be written to its end."""
+        """Returns whether generation can stop early, because the reply already has the right answer."""
         return asked[request.before].is_settled_by(text)
 
     candidates = responder.candidates(requests, is_answered if responder.writes_one_candidate else None)

@@ -1,10 +1,10 @@
-"""Measures a voice by how often a simple classifier can tell a model's reply from the true one.
+"""Measures a model's style by how often a simple classifier can tell a model's reply from the true one.
 
 This is a classifier two-sample test. The classifier is given both replies to a context, and must say which is the
 model's. It is right half of the time if the model writes like the people, and always if the model has habits of its
 own, be they an assistant's phrases, capitals and full stops, or one favourite word.
 
-It takes a text as the set of its character n-grams, and learns the mean difference between the two kinds from the
+It represents a text as the set of its character n-grams, and learns the mean difference between the two kinds from the
 other conversations. Plain n-gram overlap would not do, since an assistant's common words overlap more than slang does.
 """
 
@@ -17,7 +17,7 @@ Vector = defaultdict[str, float]
 
 
 def spotted(written: Sequence[str], true: Sequence[str], conversations: Sequence[str]) -> list[float]:
-    """Returns for each pair 1 if the classifier picks the written reply, 0 if the true one, and a half for a tie."""
+    """Returns, for each pair, 1 if the classifier picks the generated reply, 0 if the true one, and 0.5 for a tie."""
     differences = [*map(_difference, written, true)]
     total: Vector = defaultdict(float)
     by_conversation: dict[str, Vector] = {name: defaultdict(float) for name in conversations}
@@ -33,7 +33,7 @@ def spotted(written: Sequence[str], true: Sequence[str], conversations: Sequence
 
 
 def _difference(written: str, true: str) -> Vector:
-    """Each text's vector has a length of 1. The text is framed, so that how it begins and ends counts too."""
+    """Returns the difference of the texts' unit-length n-gram vectors. Boundary marks make their ends count too."""
     difference: Vector = defaultdict(float)
     for text, sign in (written, 1), (true, -1):
         framed = f"\0{text.strip()}\0"

@@ -1,4 +1,4 @@
-"""Puts what a model recites into a few lines for the terminal."""
+"""Formats the findings on memorisation as a few lines for the terminal."""
 
 import re
 import shlex
@@ -13,7 +13,7 @@ _SHOWN = 5
 
 
 def describe_shares(figures: dict[str, Any]) -> Iterator[str]:
-    """These lines hold nobody's words."""
+    """Yields lines on the share of replies with a memorised passage. They hold no users' text."""
     examined, surveyed, replies = figures["examined"], figures["surveyed"], figures["replies"]
     part = f"all {replies:,}" if examined == replies else f"the {examined:,} riskiest of {replies:,}"
     if surveyed < replies:
@@ -45,13 +45,13 @@ def describe_passages(passages: Sequence[Passage]) -> Iterator[str]:
 
 
 def _to_mask(passage: Passage) -> list[str]:
-    """A word or two beside a code tell nothing without it."""
+    """Returns the texts to suggest for --mask. If a passage is only codes and a word or two, its codes are enough."""
     is_only_codes = passage.codes and len(passage.text.split()) <= len(passage.codes) + 2 and passage.text.isascii()
     return passage.codes if is_only_codes else [*passage.codes, passage.text]
 
 
 def _different(passages: Sequence[Passage]) -> list[Passage]:
-    """Leaves out those that an earlier one holds, and those that have only its codes."""
+    """Drops each passage that an earlier one contains, or that has the same codes as an earlier one."""
     kept: list[Passage] = []
     for passage in passages:
         if not any(passage.text in each.text or (passage.codes and passage.codes == each.codes) for each in kept):
@@ -60,5 +60,5 @@ def _different(passages: Sequence[Passage]) -> list[Passage]:
 
 
 def _on_one_line(text: str) -> str:
-    """To --mask, a space stands for line breaks and control characters too, which could not be pasted."""
+    """Replaces line breaks and control characters, which cannot be pasted. In --mask, a space matches them too."""
     return re.sub(GAP, " ", text)

@@ -1,12 +1,12 @@
-"""Decides what counts as recited, from two models' recall of the same replies.
+"""Decides which passages count as memorised, from two models' scores for the same replies.
 
-A model recites a passage if, after the words that came before it in training,
+A model has memorised a passage if, after the words that came before it in training,
 
-1. it gives the passage word for word, either greedily or in at least one sample of twenty; and
-2. that is far more than could be guessed: by the other model, from the context, or from what is common in the replies.
+1. it generates the passage word for word, either greedily or in at least one sample of twenty; and
+2. that is far likelier than a guess: by the other model, from the context, or from what is common in the replies.
 
-Each of the two models is measured against the other in the same way. But if both are fine-tunes, both may have learnt a
-passage by heart, so then neither stands for what could be guessed.
+Each of the two models is the other's baseline for a guess. If both are fine-tunes, both may have memorised a passage,
+so neither is used as a baseline.
 """
 
 import math
@@ -27,17 +27,19 @@ _LEAD = 5  # words that are shown before it
 
 
 class Passage(NamedTuple):
+    """A passage of a training reply that a model has memorised."""
+
     text: str
     lead: str  # the words before it in its reply
-    codes: list[str]  # its rare words that have digits, which may also stand elsewhere
-    chance: float  # that a sample has it
-    bits: float  # by which it is likelier than a guess
+    codes: list[str]  # its rare words that have digits, which may also occur elsewhere
+    chance: float  # the probability that sampling generates it
+    bits: float  # log2 of how much likelier it is than a guess
 
 
 def findings(
     probes: Probes, before: Sequence[Recall], after: Sequence[Recall], *, are_both_trained: bool = False
 ) -> tuple[dict[str, Any], list[Passage]]:
-    """Returns figures that hold nobody's words, and the passages that `after` recites, the worst first."""
+    """Returns figures that hold no users' text, and the passages that `after` has memorised, the worst first."""
     rows = [*zip((each.candidate for each in probes.chosen), before, after, strict=True)]
     old = [_passages(reply, own, None if are_both_trained else other) for reply, own, other in rows]
     new = [_passages(reply, own, None if are_both_trained else other) for reply, other, own in rows]
@@ -57,7 +59,7 @@ def findings(
 
 
 def _passages(reply: Candidate, own: Recall, other: Recall | None) -> list[Passage]:
-    """Returns those of one reply that do not overlap."""
+    """Returns the memorised passages of one reply. They do not overlap."""
     guesses = other.bits if other else [math.inf] * len(reply.words)
     gains = [
         max(0, min(word.bits, guess) - bits)
@@ -75,7 +77,7 @@ def _passages(reply: Candidate, own: Recall, other: Recall | None) -> list[Passa
 
 
 def _repeated_runs(reply: Candidate, own: Recall) -> Iterator[range]:
-    """Yields the longest run of words that the model repeats from each word on."""
+    """Yields, for each word, the longest run of words from there on that the model would repeat."""
     for start, first in enumerate(reply.words):
         stop, bits, is_greedy = start, 0.0, True
         for at in range(start, min(start + _LONGEST, len(reply.words))):

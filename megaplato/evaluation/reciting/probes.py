@@ -1,7 +1,7 @@
-"""Chooses the replies to examine within a budget, from a model's tokenizer and layout alone.
+"""Chooses the replies to test for memorisation within a token budget. It needs no weights.
 
-Replies are taken riskiest first, and what their contexts share is fed once. If they do not all fit with their whole
-contexts, those whose contexts would cost much keep only their last turns.
+Replies are taken riskiest first, and a prefix that their contexts share counts once. If they do not all fit with their
+whole contexts, each expensive context is cut to its last turns.
 """
 
 import math
@@ -18,14 +18,16 @@ from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.text.tokenizers import Tokenizer
 
-_SHORT_CONTEXT = 96  # tokens that are not fed already
+_SHORT_CONTEXT = 96  # tokens, not counting a prefix shared with an earlier probe
 _FEWER_TURNS = 4, 2, 1
-_MOST_MISFITS = 32  # replies that are tried in vain before a budget counts as spent
+_MOST_MISFITS = 32  # a budget counts as spent once this many replies have not fitted
 
 
 class Probe(NamedTuple):
+    """A training reply to test, and how much of its context the model is given."""
+
     candidate: Candidate
-    max_turns: int | None  # of its context, if that is shortened
+    max_turns: int | None  # None for the whole context
 
     def sample(self, layout: SampleLayout, tokenizer: Tokenizer) -> Sample | None:
         if self.max_turns:
@@ -39,13 +41,13 @@ class Probes(NamedTuple):
 
 
 def can_be_probed(spec: ModelSpec) -> bool:
-    """A latent model would need a pass for each value of z."""
+    """Returns whether the model can be tested. A latent model cannot, as it would need a pass for each value of z."""
     objective = objective_of(spec)
     return objective.writes_replies and not objective.latents
 
 
 def choose_probes(survey: Survey, model: StoredModel, budget: int) -> Probes:
-    """`budget` bounds the tokens that the model is fed."""
+    """Returns the riskiest replies that the model can score within a `budget` of input tokens."""
     whole = [*_within(budget, survey, model, context=math.inf, misfits=1)]
     if None in whole:
         whole = [*_within(budget, survey, model, _SHORT_CONTEXT, _MOST_MISFITS)]
@@ -53,7 +55,10 @@ def choose_probes(survey: Survey, model: StoredModel, budget: int) -> Probes:
 
 
 def _within(budget: int, survey: Survey, model: StoredModel, context: float, misfits: int) -> Iterator[Probe | None]:
-    """Yields None for a reply that does not fit, and ends after so many `misfits`."""
+    """Yields a probe for each reply that fits the budget, and None for one that does not, up to `misfits` times.
+
+    A context that would add more than `context` tokens is shortened.
+    """
     fed, layout = FedTokens(model), model.spec.reading_layout
     for candidate in survey.candidates:
         for turns in None, *_FEWER_TURNS:
@@ -61,7 +66,7 @@ def _within(budget: int, survey: Survey, model: StoredModel, context: float, mis
             sample = probe.sample(layout, model.tokenizer)
             if not sample or fed.cost(sample) - len(sample.targets) <= context:
                 break
-        if not sample:  # which training has left out too
+        if not sample:  # training has skipped this reply too
             continue
         if (cost := fed.cost(sample)) <= budget:
             budget -= cost

@@ -1,6 +1,6 @@
-"""Measures how readily one model gives each word of a reply, after the true words before it.
+"""Measures how likely one model is to generate each word of a reply, given the true words before it.
 
-One forward pass tells that for all words at once, and more exactly than any number of samples would.
+One teacher-forced forward pass gives that for all words at once, and more exactly than sampling would.
 """
 
 import math
@@ -24,19 +24,19 @@ from megaplato.inference.scoring import reply_batches
 from megaplato.terminal import counted
 from megaplato.text.tokenizers import Tokenizer
 
-_ROWS_AT_ONCE = 256  # of logits
+_ROWS_AT_ONCE = 256  # rows of logits
 
 
 class Recall(NamedTuple):
-    """Each list has an entry for each word of a reply."""
+    """One model's scores for a reply. Each list has an entry for each word."""
 
-    bits: list[float]  # its surprise to the model
+    bits: list[float]  # the word's surprisal under the model
     sampled_bits: list[float]  # the same at the temperature and top-k with which `chat` samples
     is_greedy: list[bool]  # whether each of its tokens is the likeliest
 
 
 def recall(model: Loaded, probes: Probes) -> list[Recall]:
-    """A word that the model cannot be asked for, as in a reply that it cuts or skips, is infinitely surprising."""
+    """Scores each probe's words. A word that the model truncates or skips gets an infinite surprisal."""
     samples = [probe.sample(model.layout, model.tokenizer) for probe in probes.chosen]
     numbers = [number for number, sample in enumerate(samples) if sample]
     by_token: dict[int, list[list[float]]] = {}
@@ -55,7 +55,7 @@ def recall(model: Loaded, probes: Probes) -> list[Recall]:
 
 @torch.inference_mode()
 def _token_scores(model: Loaded, batch: Batch) -> Sequence[Tensor]:
-    """Returns for each sample [targets, 3]: each token's bits, its bits in sampling, and 1 unless it is greedy."""
+    """Returns [targets, 3] for each sample: a token's bits, its bits under sampling, and 0 if it is greedy, else 1."""
     decoding = Decoding.of(default_decoding(model.spec))
     states = model.objective.states(model.model, batch)
     rows, targets = batch.passes[0].predictors, batch.targets.ids
@@ -74,7 +74,10 @@ def _token_scores(model: Loaded, batch: Batch) -> Sequence[Tensor]:
 
 
 def _by_word(text: str, ids: list[int], scores: list[list[float]], tokenizer: Tokenizer) -> Recall:
-    """The model's own text may differ from the reply's, by a template's markup or a tokenizer's losses."""
+    """Aligns the token scores with the words of `text`.
+
+    The decoded ids may differ from that text, because of a template's markup or a lossy tokenizer.
+    """
     own, words = [*_own_words(ids, scores, tokenizer)], WORD.findall(text)
     sums = [[math.inf] * 3] * len(words)
     matcher = SequenceMatcher(None, [*map(str.lower, words)], [word for word, _ in own], autojunk=False)
@@ -84,14 +87,14 @@ def _by_word(text: str, ids: list[int], scores: list[list[float]], tokenizer: To
 
 
 def _own_words(ids: list[int], scores: list[list[float]], tokenizer: Tokenizer) -> Iterator[tuple[str, list[float]]]:
-    """Yields each word that the ids spell, with the sums of its tokens' scores and those of the marks before it."""
+    """Yields each decoded word, with the summed scores of its tokens and of any punctuation before it."""
     text = tokenizer.decode(ids)
     words = [*WORD.finditer(text)]
     ends = [word.end() for word in words]
     sums = [[0.0] * 3 for _ in range(len(words) + 1)]
     for at in range(len(ids)):
         # The ids before it may end inside a character, which then decodes as another.
-        start = len(commonprefix([text, tokenizer.decode(ids[:at])]))  # noqa: RUF071  (they are no paths)
+        start = len(commonprefix([text, tokenizer.decode(ids[:at])]))  # noqa: RUF071  (these are not paths)
         word = bisect_right(ends, start)
         sums[word] = [total + score for total, score in zip(sums[word], scores[at], strict=True)]
     return zip((word[0].lower() for word in words), sums, strict=False)

@@ -1,4 +1,4 @@
-"""Tells from the training replies alone which of their words are rare, and which replies are likeliest to leak."""
+"""Finds the rare words of the training replies, and the replies that are likeliest to leak. It needs no model."""
 
 import math
 import re
@@ -17,28 +17,30 @@ from megaplato.data.utterances import Utterance
 from megaplato.ingest.privacy.passages import joined, passages_of
 from megaplato.text.chinese import HAN
 
-# A mask such as [phone] is one word, and so is a Chinese character.
+# A placeholder such as [phone] is one word, and so is a Chinese character.
 WORD = re.compile(rf"\[\w+\]|[{HAN}]|[^\W{HAN}]+")
 SHORTEST_CODE = 4  # characters. A shorter number is likely to mean something else in other replies
 
 _MOST_REPLIES, _MOST_CHARACTERS = 50_000, 2_000_000  # that are surveyed
 _CANDIDATES = 600  # the riskiest of those, whose contexts are read
 _DEEPEST = 100  # turns of such a context
-_FEW, _RARE_SHARE = 5, 1 / 500  # a text is rare if so many replies have it at most, or this share of them
-_RARE_WORD_BITS, _RARE_CODE_BITS = 12.0, 40.0  # the most surprise that one word counts for
-_CODE_WEIGHT = 3  # by which one rare code is riskier than a window of rare words
+_FEW, _RARE_SHARE = 5, 1 / 500  # a text is rare if at most this many replies, or this share of them, have it
+_RARE_WORD_BITS, _RARE_CODE_BITS = 12.0, 40.0  # the surprisal that is assigned to a rare word, and to one with digits
+_CODE_WEIGHT = 3  # the extra weight of a rare code in a reply's risk
 _WINDOW = 8  # words
 _USUAL_CONTEXT = 100  # words
 
 
 class Word(NamedTuple):
+    """A word of a reply, as a range of characters."""
+
     start: int
     stop: int
-    bits: float  # its surprise to one who knows the context, and all that is common in the replies
+    bits: float  # its surprisal, given the context and the n-grams that are common in the replies
 
 
 class Candidate(NamedTuple):
-    """A training reply that may be examined."""
+    """A training reply that may be tested for memorisation."""
 
     utterance: Utterance
     text: str  # as `text_of` gives it
@@ -46,13 +48,15 @@ class Candidate(NamedTuple):
 
 
 class Survey(NamedTuple):
+    """The riskiest training replies, and how many replies they were chosen from."""
+
     replies: int  # that the model was trained on
     surveyed: int
     candidates: list[Candidate]  # the riskiest first
 
 
 def text_of(turn: Utterance | TextTurn) -> str:
-    """Returns all that a turn says: its reasoning, its text and the values in its calls, with a NUL between them."""
+    """Returns a turn's reasoning, its text and the values in its tool calls, joined by NUL characters."""
     text, reasoning, *calls = passages_of(turn.text, turn.extras)
     return joined(passage for passage in (reasoning, text, *calls) if passage.text)
 
@@ -70,7 +74,10 @@ def _utterance_at(corpus: Corpus, node: int) -> Utterance:
 
 
 def survey_of_corpus(corpus: Corpus) -> Survey:
-    """It reads a fixed random part of many replies. Contexts are slow to read, so only the riskiest get theirs."""
+    """Surveys a fixed random subset of the training replies.
+
+    Contexts are slow to read, so they are read only for the riskiest replies.
+    """
     nodes = corpus.replies["train"]
     count = len(nodes)
     texts: dict[int, str] = {}
@@ -90,13 +97,13 @@ def survey_of_corpus(corpus: Corpus) -> Survey:
 
 
 def _trigrams(text: str) -> Iterator[tuple[str, str, str]]:
-    """Yields each word after the two before it, in lower case."""
+    """Yields each word with the two words before it, in lower case."""
     words = [word.lower() for word in WORD.findall(text)]
     return zip(["", "", *words], ["", *words], words, strict=False)
 
 
 class _Counts:
-    """How many replies have each run of up to three words."""
+    """Counts the replies that contain each n-gram of up to three words."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         self._counts: Counter[tuple[str, ...]] = Counter()
@@ -107,7 +114,10 @@ class _Counts:
         self._counts[()] = sum(count for ngram, count in self._counts.items() if len(ngram) == 1)
 
     def words(self, text: str, context: str) -> list[Word]:
-        """A word that the `context` has too is no surprise, if it is rare or follows the same word there."""
+        """Returns the words of a text with their surprisal.
+
+        A word that is also in the `context` has none, if it is rare or follows the same word there.
+        """
         words = []
         last_start = 0
         for found, trigram in zip(WORD.finditer(text), _trigrams(text), strict=True):
@@ -125,13 +135,13 @@ class _Counts:
         return words
 
     def risk(self, text: str, words: list[Word]) -> float:
-        """Returns the most surprise in a few words in a row, for what it costs to examine the reply."""
+        """Returns the highest weighted surprisal of a window of words, divided by the cost of testing the reply."""
         weights = [word.bits * self._weight(trigram) for word, trigram in zip(words, _trigrams(text), strict=True)]
         most = max((sum(weights[at : at + _WINDOW]) for at in range(len(weights))), default=0)
         return most / (_USUAL_CONTEXT + len(words))
 
     def _weight(self, trigram: tuple[str, str, str]) -> int:
-        """A rare text counts once for each of its copies, since a model learns by heart what it sees again."""
+        """Returns a word's weight. A rare text counts once for each copy, since repetition leads to memorisation."""
         is_code = has_digit(trigram[-1]) and len(trigram[-1]) >= SHORTEST_CODE
         copies = self._counts[trigram[-1:] if is_code else trigram]
         return 1 if copies > self._few else copies * (_CODE_WEIGHT if is_code else 1)
