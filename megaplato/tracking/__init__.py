@@ -1,1 +1,1 @@
-"""Reports how a run is going: metrics, W&B, the dashboard, curves and profiles."""
+"""Reports a run's progress: metrics, W&B, the dashboard, curves and profiles."""

@@ -1,4 +1,4 @@
-"""A picture of one run's metrics, or of several runs' together, for those with no W&B account."""
+"""Plots the metrics of one run, or of several together, to a PNG file. This needs no W&B account."""
 
 import io
 import math
@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # matplotlib is slow to import, and only rank 0 needs it
 
 _COLUMNS = 3
 _WIDE_RANGE = 30  # values that span this factor get a logarithmic axis
-_SMOOTHING = 40  # a smoothed point is the mean of those within this fraction of the run, on either side
+_SMOOTHING = 40  # a smoothed point is the mean of those within 1/40 of the run on either side
 _UNSMOOTHED = ("valid/", "train/lr", "train/loss_scale", "perf/peak_memory_gb", "perf/goodput", *UNEVENTFUL)
 _CHINESE_FONTS = ("Noto Sans CJK", "Source Han Sans", "WenQuanYi", "PingFang", "Microsoft YaHei")
 _SOFTWARE = "megaplato"
@@ -29,8 +29,8 @@ _SOFTWARE = "megaplato"
 
 class Chart(NamedTuple):
     title: str
-    keys: Sequence[str]  # of its metrics
-    runs: Sequence[str]  # by their labels
+    keys: Sequence[str]  # the names of its metrics
+    runs: Sequence[str]  # the labels of its runs
 
 
 def draw_curves(metrics: MetricsFile, picture: Path) -> None:
@@ -42,7 +42,7 @@ def draw_curves(metrics: MetricsFile, picture: Path) -> None:
 
 
 def draw(title: str, runs: Mapping[str, History], picture: Path, objectives: Mapping[str, str]) -> bool:
-    """`runs` and their `objectives` are by label. It writes nothing, and returns False, if none has logged anything."""
+    """Writes the picture. `runs` and `objectives` are keyed by label. Returns False if there is nothing to plot."""
     import matplotlib
     from matplotlib.font_manager import get_font_names
 
@@ -61,11 +61,12 @@ def draw(title: str, runs: Mapping[str, History], picture: Path, objectives: Map
 
 
 def _has_news(history: History, chart: Chart) -> bool:
+    """Returns whether the run has logged anything for this chart, other than the constant of a healthy run."""
     return any(value != UNEVENTFUL.get(key) for key in chart.keys for value in history.series.get(key, {}).values())
 
 
 def _charts(objectives: Mapping[str, str]) -> Iterator[Chart]:
-    """Each objective's loss is a sum of other terms, so it gets a chart of its own."""
+    """Yields the charts. Different objectives' losses are not comparable, so each gets a loss chart of its own."""
     names = dict.fromkeys(objectives.values())
     for section in PANELS.values():
         for title, keys in section.items():
@@ -106,7 +107,7 @@ def _figure(title: str, runs: Mapping[str, History], charts: Sequence[Chart]) ->
 
 
 def _colours(count: int) -> list[str]:
-    """Matplotlib's usual ones repeat after ten."""
+    """Returns `count` distinct colours. Matplotlib's default ones repeat after ten."""
     from matplotlib import colormaps, colors
 
     if count <= 10:
@@ -115,7 +116,7 @@ def _colours(count: int) -> list[str]:
 
 
 def _chart(axes: "Axes", chart: Chart, runs: Mapping[str, History]) -> None:
-    """A colour stands for a run or, if there is only one, for a metric."""
+    """Draws one chart. A colour stands for a run or, if there is only one run, for a metric."""
     shown: list[float] = []
     for (label, history), colour in zip(runs.items(), _colours(len(runs)), strict=True):
         own = [key for key in chart.keys if key in history.series and label in chart.runs]
@@ -143,7 +144,7 @@ def _plot(axes: "Axes", history: History, key: str, colour: str) -> None:
 
 
 def smoothed(values: np.ndarray) -> np.ndarray:
-    """A moving mean that is centred, so that it does not lag. Its window narrows towards either end."""
+    """Returns a moving average that is centred, so that it does not lag. Its window narrows towards either end."""
     widest = math.ceil(len(values) / _SMOOTHING)
     reaches = (min(widest, at, len(values) - 1 - at) for at in range(len(values)))
     return np.array([values[at - reach : at + reach + 1].mean() for at, reach in enumerate(reaches)])

@@ -1,4 +1,4 @@
-"""The W&B workspace for a project's runs."""
+"""Builds and publishes the W&B workspace for a project's runs."""
 
 import os
 
@@ -20,7 +20,7 @@ def workspace(entity: str, project: str) -> Workspace:
 
 
 def publish(entity: str | None, project: str) -> str:
-    """Gives its address."""
+    """Saves the workspace to W&B, and returns its URL."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     if os.environ.get("WANDB_MODE", "online") != "online" or not wandb.login(prompt=False, verify=False):
         raise UserError("Publishing needs a W&B account: run `wandb login`, and unset WANDB_MODE.")

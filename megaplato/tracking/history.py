@@ -1,4 +1,4 @@
-"""What a run has logged so far."""
+"""Reads the metrics that a run has logged so far."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -24,11 +24,11 @@ class History:
 
     @property
     def best_step(self) -> int | None:
-        """The one with the least validation loss. Step 0 does not count, since it has no checkpoint."""
+        """The step with the lowest validation loss. Step 0 does not count, since it has no checkpoint."""
         losses = self.series.get("valid/loss", {})
         return min((step for step in losses if step), key=losses.__getitem__, default=None)
 
     def at_best_step(self) -> dict[str, float]:
-        """That validation's metrics."""
+        """Returns the validation metrics of the best step."""
         best = self.best_step
         return {key: values[best] for key, values in self.series.items() if key.startswith("valid/") and best in values}

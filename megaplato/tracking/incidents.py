@@ -1,4 +1,4 @@
-"""Rank 0's account of a run's health: its incidents, their alerts, and the share of its time that was of use."""
+"""Records a run's health on rank 0: its incidents, their W&B alerts, and its goodput."""
 
 import time
 from collections import Counter
@@ -48,7 +48,7 @@ class Incidents:
         incident.append_to(self._folder.incidents)
 
     def _alert(self, incident: Incident, title: str) -> None:
-        """An incident's own text may have the names of hosts and folders, which W&B is never sent."""
+        """Sends a W&B alert. It leaves out the incident's own text, which may name hosts and folders."""
         ranks = f" At fault: {named(incident.ranks, capital=False)}." if incident.ranks else ""
         text = f"{_TITLES[incident.kind]} at step {incident.step}.{ranks} The run's incidents.jsonl says more."
         self._wandb.alert(title, text, is_error=incident.kind in (*_COUNTS, "diverged"))
@@ -61,7 +61,7 @@ class Incidents:
         return {metric: self._counts[kind] for kind, metric in _COUNTS.items()}
 
     def metrics(self, kept_seconds: float) -> dict[str, float]:
-        """`kept_seconds` went into the steps that the weights have learnt from."""
+        """Returns the goodput and the incident counts. `kept_seconds` is the time of the steps that were kept."""
         seconds = time.monotonic() - self._origin
         if seconds - self._health.seconds > _SECONDS_BETWEEN_WRITES:
             self.write()

@@ -1,4 +1,4 @@
-"""What is worth a chart: the one list behind the W&B dashboard and a run folder's picture."""
+"""Lists the charts, for both the W&B dashboard and the picture in a run's folder."""
 
 REPLIES = "valid/replies"
 
@@ -55,6 +55,6 @@ PANELS: dict[str, dict[str, tuple[str, ...]]] = {
         "Share of time waiting for data": ("perf/data_wait",),
     },
 }
-# What a healthy run logs for these, from start to end. A picture leaves their charts out until that changes.
+# The constant values that a healthy run logs for these metrics. A picture leaves their charts out until one differs.
 UNEVENTFUL = dict.fromkeys(("train/skipped_steps", "train/rollbacks", "perf/slowest_rank"), 0) | {"perf/slowdown": 1}
 UNEVENTFUL |= dict.fromkeys(("perf/lost_ranks", "perf/mismatches", "perf/failures"), 0)

@@ -1,4 +1,4 @@
-"""A torch profiler trace of a few steps."""
+"""Records a torch profiler trace of a few steps."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def profiled(trace: Path | None) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each step. The job's third to fifth are recorded."""
+    """Yields a function to call after each step. The job's third to fifth steps are recorded."""
     if trace is None:
         yield lambda: None
         return

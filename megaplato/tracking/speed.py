@@ -1,4 +1,4 @@
-"""How fast a run goes, and how much of the hardware that uses."""
+"""Measures a run's throughput and its model FLOPs utilisation (MFU)."""
 
 import logging
 import time
@@ -16,7 +16,7 @@ from megaplato_kernels.linear import linear
 
 log = logging.getLogger(__name__)
 
-# Dense half-precision TFLOP/s with float32 accumulation, from NVIDIA's data sheets. The first name that fits counts.
+# Dense half-precision TFLOP/s with float32 accumulation, from NVIDIA's data sheets. The first matching name is used.
 _PEAK_TFLOPS = {
     "GB200": 2500,
     "B200": 2250,
@@ -43,19 +43,19 @@ def named_peak(gpu: str) -> float | None:
 
 
 def matmul_flops(x: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> float:
-    """FLOP/s of a square matrix's product with itself, at the best of four tries."""
+    """Returns the FLOP/s of multiplying the square matrix `x` by itself, as the best of four tries."""
     times = []
     for _ in range(4):
         started = time.perf_counter()
-        product(x, x)[0, 0].item()  # which waits for a GPU
+        product(x, x)[0, 0].item()  # `item` synchronises with a GPU
         times.append(time.perf_counter() - started)
     return 2 * len(x) ** 3 / min(times)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The FLOP/s that MFU is measured against: the named GPU's peak.
+    """Returns the FLOP/s that MFU is measured against: the peak on the GPU's data sheet.
 
-    For float32, an unknown GPU or a CPU, what a large product reaches now.
+    For float32, an unknown GPU, a MIG instance or a CPU, it measures a large matmul instead.
     """
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     named = named_peak(name) if dtype != torch.float32 and "MIG" not in name else None
@@ -69,7 +69,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 @dataclass
 class Speed:
-    """Totals over the steps since it was last read, leaving out validation and saving."""
+    """Accumulates tokens, FLOPs and time over the steps since the last `read`, excluding validation and saving."""
 
     device: torch.device
     peak: float  # FLOP/s of this rank
@@ -87,7 +87,10 @@ class Speed:
         self.waited += waited
 
     def read(self) -> dict[str, float]:
-        """Gives the metrics and starts afresh, on all ranks together. The wait and memory are the worst rank's."""
+        """Returns the metrics and resets the totals. All ranks must call it.
+
+        The data wait and the peak memory are those of the worst rank.
+        """
         totals = torch.tensor([self.flops, self.peak], device=self.device)
         worst = torch.tensor([self.waited / self.seconds, peak_memory(self.device) / GB], device=self.device)
         dist.all_reduce(totals)

@@ -1,4 +1,4 @@
-"""Finds ranks that are steadily slower than the others, by the pace that engine/pace.py measures."""
+"""Finds ranks that are consistently slower than the others, from each rank's forward time for an output element."""
 
 import statistics
 from collections.abc import Sequence
@@ -16,21 +16,23 @@ SLOW = 1.25  # times the ranks' median
 
 
 def slowdowns(paces: Sequence[float]) -> np.ndarray:
-    """Returns each rank's pace over the median, which of two ranks is the faster. One that was not timed gets 0."""
+    """Returns each rank's time divided by the median, which for two ranks is the lower. An untimed rank gets 0."""
     timed = [each for each in paces if each]
     return np.array(paces) / (statistics.median_low(timed) if timed else 1.0)
 
 
 @dataclass
 class Stragglers:
+    """Reports a rank once it has been slower than the median in several consecutive windows of steps."""
+
     ranks: Ranks
     device: torch.device
     _paces: list[float] = field(default_factory=list)  # of this rank, in the current window
-    _windows: list[np.ndarray] = field(default_factory=list)  # the slowdowns in the last few
+    _windows: list[np.ndarray] = field(default_factory=list)  # all ranks' slowdowns in the last few windows
     _named: set[int] = field(default_factory=set)
 
     def add(self, pace: float) -> dict[int, float]:
-        """All ranks call it after each step. Returns the slowdown of each rank that has just turned out to be slow."""
+        """Records a step on every rank, and returns the slowdown of each rank that has newly been found slow."""
         if self.ranks.size == 1:
             return {}
         self._paces.append(pace)
@@ -45,7 +47,7 @@ class Stragglers:
         return {rank: float(np.median(self._windows, 0)[rank]) for rank in sorted(slow)}
 
     def _steady(self) -> np.ndarray:
-        """Returns each rank's least slowdown in the last windows."""
+        """Returns each rank's lowest slowdown in the last `STEADY` windows."""
         return np.min(self._windows, 0) if len(self._windows) == STEADY else np.ones(1)
 
     def metrics(self) -> dict[str, float]:

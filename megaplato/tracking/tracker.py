@@ -1,4 +1,4 @@
-"""Tells how a run is going: metrics.jsonl, W&B, and a progress bar or, in a log file, a line now and then."""
+"""Reports a run's progress to metrics.jsonl, W&B and a progress bar. In a log file, periodic lines replace the bar."""
 
 import logging
 import time
@@ -27,7 +27,7 @@ _SHOWN_CHARACTERS = 80
 
 class Tracker:
     def __init__(self, config: Config, run_id: str, step: int, steps: int, began: float) -> None:
-        """For rank 0 of a job that starts after `step`, in a run of about `steps`.
+        """Starts tracking on rank 0, for a job that starts after `step` in a run of about `steps` steps.
 
         `began` is when the job began to set the run up, by `time.monotonic`.
         """
@@ -44,7 +44,7 @@ class Tracker:
         self._task = self._bar.add_task("", total=steps, completed=step)
 
     def rewind(self, step: int) -> None:
-        """The run goes on after `step`."""
+        """Discards the metrics logged after `step`, from which the run continues."""
         self._metrics.rewind(step)
         self._first_step, self._started = step, time.monotonic()
 
@@ -66,12 +66,12 @@ class Tracker:
     def _draw(self) -> None:
         try:
             draw_curves(self._metrics, self._folder.curves)
-        except Exception as error:  # no picture is worth a run
+        except Exception as error:  # a failed plot must not end the run
             log.warning("The curves could not be drawn: %s", error)
         self._last_picture = time.monotonic()
 
     def advance(self, step: int, metrics: Mapping[str, float], replies: Sequence[tuple[str, str]]) -> None:
-        """Call it after every step. `metrics` is empty unless the step is logged. `replies` come with their prompts."""
+        """Reports a step. `metrics` is empty unless the step is logged, and `replies` are (prompt, reply) pairs."""
         now = time.monotonic()
         steps = max(self._steps, step)  # a run that is counted in epochs has only an estimate
         seconds_left = (now - self._started) / (step - self._first_step) * (steps - step)
