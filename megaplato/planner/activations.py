@@ -1,6 +1,6 @@
-"""Counts what a wrapped model keeps of each row for the backward pass.
+"""Counts the activations that a wrapped model saves for the backward pass, for each token.
 
-Families differ widely in that, and so do releases of transformers. So the real model is run once on the meta device,
+These vary widely between families and releases of transformers. So the real model is run once on the meta device,
 where tensors have shapes and no values, and what autograd saves is added up.
 """
 
@@ -27,19 +27,22 @@ _META = torch.device("meta")
 
 
 class Kept(NamedTuple):
-    """What a layer keeps of one row. Our attention's part depends on its backend, so only its sizes are given."""
+    """The activations that a layer saves for one token.
+
+    `bytes` excludes our attention, whose share depends on its backend. The other fields give the sizes to compute that.
+    """
 
     bytes: float
-    attended: int = 0  # the numbers of q, k, v and the output
+    attended: int = 0  # the elements of q, k, v and attention's output
     heads: int = 0
 
 
-# By all that a count depends on. A plan asks for each thousands of times.
+# A cache, keyed by all that a count depends on. A plan asks for each count thousands of times.
 _COUNTS: dict[tuple[object, ...], list[Kept]] = {}
 
 
 def kept_by_layers(spec: ModelSpec, dtype: torch.dtype, takes_trees: bool, length: int) -> list[Kept]:
-    """Returns what each layer keeps of a row in a path of `length`, and then what the rest of the model does."""
+    """Returns the saved activations of each layer, and last of the rest of the model, in a sequence of `length`."""
     assert spec.wrapped
     config = spec.wrapped.config
 
@@ -50,7 +53,7 @@ def kept_by_layers(spec: ModelSpec, dtype: torch.dtype, takes_trees: bool, lengt
 
     if takes_trees:
         return counted(_ROWS)
-    # transformers' plain attention keeps its weights, which grow with the path.
+    # transformers' eager attention saves its attention weights, which grow with the sequence length.
     pairs = zip(counted(_ROWS), counted(2 * _ROWS), strict=True)
     return [Kept(short.bytes + max(0, long.bytes - short.bytes) * (length / _ROWS - 1)) for short, long in pairs]
 
@@ -69,7 +72,7 @@ def _counted(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
 
 
 class _Tally:
-    """Adds each saved tensor's memory to the layer that is running, once, unless it is a weight's."""
+    """Adds the bytes of each saved tensor to the layer that is running. A storage counts once, and weights do not."""
 
     def __init__(self, layers: int, weights: Iterable[Tensor], rows: int) -> None:
         self.kept, self.layer, self._rows = [Kept(0)] * (layers + 1), -1, rows
@@ -119,11 +122,14 @@ def _traced(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
 
 
 def _from_anatomy(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
-    """For a model that cannot run without values: both sides of every product, in float32, and attention's weights."""
+    """Estimates the activations of a model that cannot run on the meta device.
+
+    It counts the input and the output of every matmul, in float32, and the attention weights.
+    """
     assert spec.wrapped
     anatomy = spec.anatomy
     sides = sum(each.inputs + each.outputs for each in anatomy.linears.values())
-    sides += 2 * anatomy.expert_cost // spec.hidden  # of the experts that a row meets
+    sides += 2 * anatomy.expert_cost // spec.hidden  # for the experts that a token is routed to
     layer = Kept(4 * sides / spec.layers, 2 * (spec.query_width + spec.key_width), spec.heads)
     if not spec.wrapped.takes_trees:
         layer = Kept(layer.bytes + (4 + dtype.itemsize) * spec.heads * rows)

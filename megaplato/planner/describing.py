@@ -1,4 +1,4 @@
-"""Puts a plan into words."""
+"""Formats a plan as text."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -45,7 +45,7 @@ def describe(plan: Plan, config: Config, *, everything: bool) -> str:
 
 
 def _distinct(rows: list[Row]) -> list[Row]:
-    """Where ZeRO-3 holds the weights anyway, ZeRO-1 is the same layout."""
+    """Drops duplicate layouts. If ZeRO-3 keeps the weights gathered for the whole step, it equals ZeRO-1."""
     found: dict[tuple[int, ...], Row] = {}
     for row in rows:
         found.setdefault(tuple(row[key] for key in ("tp", "pp", "shard", "held")), row)

@@ -1,7 +1,7 @@
-"""A model of a GPU, its links and its host: how long one kernel or one collective takes.
+"""A performance model of a GPU, its links and its host, which estimates the time of one kernel or one collective.
 
-Every time that the planner gives comes from here, and is an estimate. docs/planning.md has the model's errors on
-published H100 runs. Another card is taken to reach the same share of each figure on its data sheet.
+All of the planner's times come from here. docs/planning.md has the model's errors on published H100 runs. Any other
+GPU is assumed to reach the same share of each figure on its data sheet.
 """
 
 import math
@@ -15,12 +15,12 @@ import torch
 from megaplato.errors import UserError
 from megaplato.model.weights import DTYPES
 
-_PRODUCT_SHARE = 620 / 989  # of the peak, for a large matrix product
+_PRODUCT_SHARE = 620 / 989  # of the peak FLOP/s, for a large matmul
 _ATTENTION_SHARE = 250 / 989
 _BANDWIDTH_SHARE = 0.85
-_KERNEL_SECONDS = 2e-6  # that any kernel takes, beside its work
-_UNALIGNED_SHARE = 0.3  # of a product's rate, if its rows are no multiple of 16 bytes
-# The tiles that a product may be cut into, with the share of the full rate that each reaches.
+_KERNEL_SECONDS = 2e-6  # the fixed overhead of any kernel
+_UNALIGNED_SHARE = 0.3  # of a matmul's FLOP/s, if its rows are not a multiple of 16 bytes
+# The tile sizes of a matmul, with the share of the full FLOP/s that each reaches.
 _TILES = {(128, 256): 1, (256, 128): 1, (128, 192): 0.98, (192, 128): 0.98, (128, 128): 0.93, (64, 128): 0.75}
 
 _COLLECTIVE_SECONDS = 8e-6
@@ -30,18 +30,20 @@ _HOP_BETWEEN_NODES = 6e-6
 _NETWORK_CARDS = 8  # in a node, at most one for each GPU
 COLLECTIVE_SHARE = 0.12  # of the GPU, that NCCL takes from other kernels while it runs
 
-# The host's seconds: a third of what was measured on a loaded 2 GHz Xeon.
+# The host's seconds for each operation: a third of what was measured on a loaded 2 GHz Xeon.
 HOST_KERNEL = 55e-6 / 3
 HOST_COLLECTIVE = 100e-6 / 3
-HOST_FETCH = 850e-6 / 3  # ZeRO-3's hooks round one module, in one direction
+HOST_FETCH = 850e-6 / 3  # ZeRO-3's hooks around one module's forward or backward pass
 HOST_VIEW = 7.1e-6 / 3
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU's specifications, and the time estimates that follow from them."""
+
     name: str
     memory_gb: float
-    peak: float  # dense half-precision FLOP/s, with sums in float32, which halves a GeForce card's
+    peak: float  # dense half-precision FLOP/s, with float32 accumulation, which halves it on GeForce cards
     float32_peak: float  # without tensor cores, as torch multiplies float32 by default
     bandwidth: float  # of its memory, in bytes a second
     multiprocessors: int
@@ -50,7 +52,7 @@ class Gpu:
     has_bf16: bool = True  # a card without it has no fused attention either
 
     def dtype_for(self, precision: str) -> torch.dtype:
-        """Returns the type that a run with this train.precision computes in."""
+        """Returns the compute dtype of a run with this train.precision."""
         if precision == "bf16" and not self.has_bf16:
             raise UserError(f"A {self.name} has no bf16. Use train.precision=fp16.")
         return DTYPES.get(precision, torch.bfloat16 if self.has_bf16 else torch.float16)
@@ -59,11 +61,11 @@ class Gpu:
         return replace(self, peak=self.float32_peak) if dtype == torch.float32 else self
 
     def pass_seconds(self, size: float) -> float:
-        """Of a kernel that only reads and writes `size` bytes."""
+        """Returns the time of a memory-bound kernel that reads and writes `size` bytes in all."""
         return size / (self.bandwidth * _BANDWIDTH_SHARE) + _KERNEL_SECONDS
 
     def product_seconds(self, rows: int, columns: int, depth: int, size: float, *, aligned: bool = True) -> float:
-        """Of a product of [rows, depth] and [depth, columns], whose operands and result have `size` bytes."""
+        """Returns the time of a [rows, depth] x [depth, columns] matmul that reads and writes `size` bytes."""
         if not rows * columns:
             return self.pass_seconds(size)
         rate = self.peak * _PRODUCT_SHARE * min(1, self._occupancy(rows, columns) / 0.97)
@@ -72,7 +74,10 @@ class Gpu:
         return max(2 * rows * columns * depth / rate + _KERNEL_SECONDS, self.pass_seconds(size))
 
     def _occupancy(self, rows: int, columns: int) -> float:
-        """Tiles run in waves of one for each multiprocessor, and the last is partly empty. The best tile counts."""
+        """Returns the share of the full FLOP/s that the best tile size reaches.
+
+        Tiles run in waves of one for each multiprocessor, and the last wave is partly empty.
+        """
         shares = []
         for (height, width), share in _TILES.items():
             waves = math.ceil(math.ceil(rows / height) * math.ceil(columns / width) / self.multiprocessors)
@@ -83,7 +88,7 @@ class Gpu:
         return max(flops / (self.peak * _ATTENTION_SHARE) + _KERNEL_SECONDS, self.pass_seconds(size))
 
     def collective_seconds(self, kind: str, size: float, ranks: int, in_node: int) -> float:
-        """Of a collective on a whole tensor of `size` bytes, among `ranks` of which each node has `in_node`."""
+        """Returns the time of a collective among `ranks`, with `in_node` on each node. `size` is the whole tensor's."""
         if ranks == 1:
             return 0
         nodes = ranks // in_node
@@ -91,8 +96,8 @@ class Gpu:
             return _SEND_SECONDS + size / (self.network if nodes > 1 else self.bus)
         rate = self.bus if nodes == 1 else min(self.bus, self.network * min(in_node, _NETWORK_CARDS))
         sent = size * (ranks - 1) / ranks
-        hops = (ranks - nodes) * _HOP_IN_A_NODE + (nodes - 1) * _HOP_BETWEEN_NODES  # round a ring
-        if kind == "all_reduce":  # which goes round twice, or up and down a tree
+        hops = (ranks - nodes) * _HOP_IN_A_NODE + (nodes - 1) * _HOP_BETWEEN_NODES  # once around a ring
+        if kind == "all_reduce":  # which goes around the ring twice, or up and down a tree
             sent *= 2
             hops = 2 * min(hops, in_node * _HOP_IN_A_NODE + 2 * math.log2(ranks / in_node) * _HOP_BETWEEN_NODES)
         elif size < 2**20:  # NCCL has a quicker protocol for small messages
@@ -100,7 +105,7 @@ class Gpu:
         return _COLLECTIVE_SECONDS + hops + sent / rate
 
 
-# The bus is four fifths of NVLink's rate in one direction, or of PCIe's. The network is nine tenths of the card that
+# The bus is four fifths of NVLink's rate in one direction, or of PCIe's. The network is nine tenths of the NIC that
 # NVIDIA's own servers of that generation have for each GPU.
 # From the L4 on, the memory is what torch reports, and the network is taken to be 10 Gbit/s.
 GPUS = {
@@ -129,9 +134,9 @@ GPUS = {
 
 
 def known_gpu(name: str) -> Gpu | None:
-    """It takes a name as the driver gives it, such as `NVIDIA A100-SXM4-80GB` or `NVIDIA GeForce RTX 4060 Ti`.
+    """Returns the GPU for a driver's name, such as `NVIDIA A100-SXM4-80GB` or `NVIDIA GeForce RTX 4060 Ti`, or None.
 
-    A variant that has no row of its own, such as a 4070 Ti, counts as the plain card.
+    A variant that has no entry of its own, such as a 4070 Ti, counts as the plain card.
     """
     words = re.sub(r"RTX|[-_]", " ", name.upper()).split()
     pairs = (first + second for first, second in pairwise(words))

@@ -1,4 +1,4 @@
-"""Which parallel layouts a job can have, and which it should."""
+"""Lists the parallel layouts that a job can have, and chooses the best."""
 
 import logging
 import math
@@ -30,17 +30,19 @@ if TYPE_CHECKING:  # `megaplato plan` does not import DeepSpeed
 log = logging.getLogger(__name__)
 
 USABLE = 0.9  # of a rank's memory. The rest is headroom, for fragmentation and for the estimate's error
-_DOUBT = 1.25  # a run is refused only if its least estimate is this far over all the memory
+_DOUBT = 1.25  # a run is refused only if its lowest estimate exceeds all the memory by this factor
 _AS_FAST = 1.01  # a larger micro-batch must gain more than this to be worth its memory
-# The sizes that are tried. On a CPU, a micro-batch's passes over the weights take as long as about 70 of its rows.
+# The micro-batch sizes to try. On a CPU, a micro-batch's passes over the weights take as long as about 70 tokens do.
 _MICRO_TOKENS = {"cuda": [2**power for power in range(9, 17)], "cpu": [512, 1024, 2048]}
 _MOST_NODES = 512
 _LEAST_CONVERSATION = 512  # tokens. No shorter limit is advised
-_SHARED_BEGINNINGS = 16  # a micro-batch holds so many times the beginning that its samples share, if it can
-_LONG_BEGINNING = 64  # tokens. The usual sizes hold a shorter one that often
+_SHARED_BEGINNINGS = 16  # if it fits, a micro-batch is this many times as long as its samples' shared prefix
+_LONG_BEGINNING = 64  # tokens. For a shorter shared prefix, the usual sizes are large enough
 
 
 class Candidate(NamedTuple):
+    """A parallel layout, with its estimated memory and speed."""
+
     layout: ParallelLayout
     memory: Memory
     speed: Speed
@@ -49,22 +51,28 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Planner:
+    """Searches the parallel layouts of one workload on a given number of ranks."""
+
     work: Workload
     cluster: Cluster
     ranks: int
     memory: float  # of a rank, in bytes
 
     def candidates(self, wanted: ParallelConfig) -> list[Candidate]:
-        """For each tp, pp and shard that `wanted` allows, the best way to run it. The best of all comes first."""
+        """Returns the best layout for each tp, pp and shard that `wanted` allows, best first."""
         return self.ranked([self._best_way(grid) for grid in self._grids(wanted)])
 
     def ranked(self, found: Sequence[Candidate]) -> list[Candidate]:
-        """Those that fit, fastest first; then the others, smallest first."""
+        """Sorts the layouts: first those that fit, by speed, and then the others, by memory."""
         cost = self._cost_on_cpus if self.work.device == "cpu" else lambda each: each.speed.step_seconds
         too_large = sorted((each for each in found if not each.fits), key=lambda each: each.memory.total)
         return sorted((each for each in found if each.fits), key=cost) + too_large
 
     def _best_way(self, grid: ParallelLayout) -> Candidate:
+        """Returns the best layout on this grid.
+
+        Among those that are about as fast as the fastest, it prefers fewer checkpointed layers, and then less memory.
+        """
         ways = self.ranked([*map(self._judge, self._ways(grid))])
         if self.work.device == "cpu" or not ways[0].fits:
             return ways[0]
@@ -74,7 +82,11 @@ class Planner:
         return min(as_fast, key=lambda each: (each.layout.recomputed, each.memory.total))
 
     def _cost_on_cpus(self, each: Candidate) -> tuple[float, ...]:
-        """There is no model of a CPU's speed. Split least, shard over one node, and recompute least."""
+        """Returns a layout's sort key on CPUs, for which there is no performance model.
+
+        It prefers the least tensor and pipeline parallelism, then sharding within one node, and then the least
+        activation checkpointing.
+        """
         layout = each.layout
         ranks = layout.shard * layout.tp
         nodes = ranks / self.cluster.per_node if self.cluster.spans_nodes(ranks) else 0
@@ -82,7 +94,7 @@ class Planner:
         return *splits, nodes, -layout.shard, layout.recomputed, not layout.held, -layout.micro_tokens
 
     def _grids(self, wanted: ParallelConfig) -> Iterator[ParallelLayout]:
-        """Each way to divide the ranks. `_ways` fills in the rest."""
+        """Yields each division of the ranks into tp, pp, dp and shard. `_ways` fills in the layout's other fields."""
         spec = self.work.spec
         for tp, pp in product(_divisors(self.cluster.per_node), _divisors(self.ranks)):
             if wanted.tp not in (None, tp) or wanted.pp not in (None, pp):
@@ -96,7 +108,7 @@ class Planner:
             for shard in _divisors(dp):
                 if wanted.shard not in (None, shard):
                     continue
-                # Ranks that run paths one by one make different numbers of passes, so they cannot gather together.
+                # Ranks that run a tree path by path make different numbers of passes, so cannot all-gather in step.
                 held = wanted.zero == 1 or shard == 1 or not self.work.takes_trees
                 grid = ParallelLayout(
                     tp=tp, pp=pp, dp=dp, shard=shard, zero=wanted.zero, chunks=chunks,
@@ -106,11 +118,15 @@ class Planner:
                     yield grid
 
     def _may_hold(self, layout: ParallelLayout) -> bool:
+        """Returns whether ZeRO's limit on live parameters lets the weights stay gathered for a whole step."""
         limit = most_live_parameters(self.work.config)
         return layout.zero == 1 or all(part.parameters <= limit for part in self.work.parts(layout))
 
     def _ways(self, grid: ParallelLayout) -> list[ParallelLayout]:
-        """The micro-batch sizes to try, each with the least recomputation. A pipeline holds its weights if it can."""
+        """Returns a layout for each micro-batch size to try, each with the fewest checkpointed layers that fit.
+
+        A pipeline keeps its weights gathered for the whole step if they fit.
+        """
         sized = [replace(grid, micro_tokens=size) for size in self._micro_batch_sizes(grid)]
         if self.work.config.train.micro_tokens is None and _needs_large_micro_batches(self.work.config):
             least = self._largest_for_sharing(grid)
@@ -122,19 +138,22 @@ class Planner:
         return [*map(self._recomputing_least, sized)]
 
     def _micro_batch_sizes(self, grid: ParallelLayout) -> list[int]:
-        """Each is an even part of a replica's step, with a little room, since samples cannot be cut to fit."""
+        """Returns the sizes to try. Each divides a replica's step evenly, with some slack, as samples cannot be cut."""
         config = self.work.config
         if config.train.micro_tokens is not None:
             return [max(config.train.micro_tokens, longest_rows(config) if grid.pp > 1 else 0)]
         share = step_rows(config) / grid.dp / grid.pp  # a pipeline takes a multiple of pp micro-batches
         sizes: Sequence[float] = _MICRO_TOKENS[self.work.device]
-        # Steps in a chat template differ in what they feed. Only a pipeline pays for room that it does not use.
+        # In a chat template, steps differ in their input tokens. Only a pipeline pays for unused capacity.
         if not (config.step_shape and self.work.device == "cpu" and grid.pp == 1):
             sizes = [share / math.ceil(share / size) * (1 + 1 / 32) for size in sizes]
         return sorted({64 * math.ceil(max(size, longest_rows(config)) / 64) for size in sizes})
 
     def _largest_for_sharing(self, grid: ParallelLayout) -> ParallelLayout:
-        """Each micro-batch feeds the shared beginning again, which costs more than recomputing does."""
+        """Returns the layout with the largest useful micro-batch that fits, for samples with a long shared prefix.
+
+        Each micro-batch processes that prefix again, which costs more than activation checkpointing does.
+        """
         config = self.work.config
         assert config.step_shape
         wanted = min(_SHARED_BEGINNINGS * config.step_shape.shared, 2 * step_rows(config) // grid.dp // grid.pp)
@@ -144,6 +163,7 @@ class Planner:
         return sized[fitting - 1]
 
     def _recomputing_least(self, layout: ParallelLayout) -> ParallelLayout:
+        """Returns the layout with the fewest checkpointed layers that fit, unless the config or model sets them."""
         layers = max(part.layers for part in self.work.parts(layout))
         asked = self.work.must_recompute(layout) or self.work.config.train.recompute
         if asked is not None:
@@ -161,7 +181,7 @@ class Planner:
         return Candidate(layout, estimate_memory(self.work, layout), speed, self._fits(layout))
 
     def configured(self) -> Candidate:
-        """The layout that the config gives, with the best values for whatever it leaves to the planner."""
+        """Returns the layout that the config gives, with the best values for whatever it leaves to the planner."""
         wanted = self.work.config.parallel
         tp, pp, per_node = wanted.tp or 1, wanted.pp or 1, self.cluster.per_node
         _check_unsplit(self.work.spec, wanted)
@@ -188,7 +208,7 @@ class Planner:
         )
 
     def enough_ranks(self, wanted: ParallelConfig, per_node: int) -> int | None:
-        """The fewest on which some layout fits, of a part of one node or 2, 4, 8... whole ones."""
+        """Returns the fewest ranks on which some layout fits, or None. It tries up to one node, and then 2, 4, 8..."""
         nodes = (2**power for power in range(1, _MOST_NODES.bit_length()))
         for ranks in *range(1, per_node + 1), *(count * per_node for count in nodes):
             cluster = replace(self.cluster, per_node=min(ranks, per_node))
@@ -200,7 +220,7 @@ class Planner:
         return candidate.memory.total <= _DOUBT * self.memory
 
     def ways_to_save_memory(self, wanted: ParallelConfig) -> list[str]:
-        """Returns overrides with which it fits, if there are any: for smaller activations, and then for LoRA too."""
+        """Returns the overrides that make the run fit, if any do. It tries smaller activations, and then LoRA too."""
         config = copy(self.work.config)
         keys = [f"train.{key}=null" for key in ("recompute", "micro_tokens") if getattr(config.train, key) is not None]
         config.train = replace(config.train, recompute=None, micro_tokens=None)
@@ -211,7 +231,7 @@ class Planner:
         return []
 
     def remedies(self) -> list[str]:
-        """Returns phrases for what would make a run fit."""
+        """Returns the changes that would make the run fit, as phrases for an error message."""
         wanted, found = self.work.config.parallel, []
         if keys := " ".join(self.ways_to_save_memory(wanted)):
             found.append(f"{keys}, in a run that has not begun" if "lora." in keys else keys)
@@ -222,7 +242,7 @@ class Planner:
         return found
 
     def _fitting_context(self) -> int | None:
-        """In a chat template, halves the longest conversation until it fits."""
+        """Returns a data.max_context that fits in a chat template, found by halving the longest sample, or None."""
         config, data = copy(self.work.config), self.work.config.data
         while (shape := config.step_shape) and shape.longest // 2 >= _LEAST_CONVERSATION:
             config.step_shape = shape._replace(longest=shape.longest // 2)
@@ -249,7 +269,7 @@ def _divisors(number: int) -> list[int]:
 
 
 def _needs_large_micro_batches(config: Config) -> bool:
-    """Returns whether a step's samples share so long a beginning that micro-batches should be sized for it."""
+    """Returns whether a step's samples share such a long prefix that micro-batches should be sized for it."""
     return config.step_shape is not None and config.step_shape.shared > _LONG_BEGINNING
 
 
@@ -260,7 +280,7 @@ def job_planner(work: Workload, job: "Job") -> Planner:
 
 
 def choose_layout(work: Workload, job: "Job") -> ParallelLayout:
-    """The layout of a run. It warns if that may not fit, and refuses if it cannot."""
+    """Returns the parallel layout of a run. It warns if that may not fit, and raises UserError if it cannot."""
     planner = job_planner(work, job)
     best = planner.configured()
     if best.fits:
@@ -281,7 +301,7 @@ def choose_layout(work: Workload, job: "Job") -> ParallelLayout:
 
 
 def device_memory(device: torch.device, on_host: int = 1) -> float:
-    """Returns the bytes that a rank can have. Of a GPU, a desktop or another program may hold a part."""
+    """Returns the bytes that a rank can use. On a GPU, this excludes what a desktop or another program holds."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return host_memory() / on_host

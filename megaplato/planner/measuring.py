@@ -1,4 +1,4 @@
-"""What the planner must know of a corpus in a chat template, or of comparisons: the limits say little about those."""
+"""Measures the samples of a corpus of chats or comparisons, since the config's limits say little about their size."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _SAMPLE_REPLY = 32  # tokens that a run's sample replies may add to the longest 
 
 
 def measure_samples(config: Config, corpus: Mixture, start: float = 0.0) -> Mixture:
-    """Returns the mixture whose samples the config trains on and, for those two kinds, sets `config.step_shape`."""
+    """Returns the mixture that the config trains on. For chats and comparisons, it also sets `config.step_shape`."""
     layout, index_class = config.data.sample_layout, objective_class(config.objective.name).comparisons
     if index_class:
         samples: Mixture = ComparisonMixture(corpus, layout, index_class, start)
@@ -30,6 +30,6 @@ def measure_samples(config: Config, corpus: Mixture, start: float = 0.0) -> Mixt
     own_rows = max(count, int(lengths.sum()) - count * shared)
     longest = min(samples.findings.longest + _SAMPLE_REPLY, layout.longest)
     if isinstance(samples, ComparisonMixture):  # whose excerpts may exceed the limit on one reply
-        longest = samples.longest + MOST_REPLIES  # Diamante feeds each reply's closing token too
+        longest = samples.longest + MOST_REPLIES  # in Diamante, each reply's end token is an input too
     config.step_shape = StepShape(longest, shared, own_rows / int(samples.step_shares(keys, lengths, layout).sum()))
     return samples

@@ -1,4 +1,4 @@
-"""What `megaplato plan` reports: a model's size, and the memory and speed of its layouts on a given cluster."""
+"""Builds the report of `megaplato plan`: a model's size, and the memory and speed of its layouts on a given cluster."""
 
 import logging
 import math
@@ -35,7 +35,7 @@ def largest_phase(phases: dict[str, Config]) -> Config:
 
 
 def planner_for(config: Config, vocab_size: int | None, gpus: int, gpu: Gpu, per_node: int) -> Planner:
-    """With no `vocab_size`, the starting model's counts if there is one, or else the corpus's."""
+    """Returns a planner for a config. With no `vocab_size`, it takes the starting model's, or else the corpus's."""
     start = stored_spec(Path(config.init.path)) if config.init.path else None
     if vocab_size is None:
         corpora = stored_folders(config.data.path)
@@ -46,19 +46,19 @@ def planner_for(config: Config, vocab_size: int | None, gpus: int, gpu: Gpu, per
 
 def planner_on(config: Config, spec: ModelSpec, gpus: int, gpu: Gpu, per_node: int) -> Planner:
     work = Workload(config, spec, gpu.dtype_for(config.train.precision), "cuda")
-    # As a job counts them, if its last node is only partly used.
+    # The consecutive ranks of a node, as a real job counts them if its last node is only partly used.
     consecutive = gpus if gpus <= per_node else math.gcd(gpus, per_node)
     return Planner(work, Cluster(gpu.computing_in(work.dtype), consecutive), gpus, gpu.memory_gb * GB)
 
 
 def make_plan(planner: Planner, per_node: int) -> Plan:
-    """It tries every tp, pp, shard and ZeRO stage, whatever the config says of those."""
+    """Returns the plan. It tries every tp, pp, shard and ZeRO stage, whatever the config sets for those."""
     work, config = planner.work, planner.work.config
     own, other = (
         ParallelConfig(tp=None, pp=None, chunks=config.parallel.chunks, zero=zero)
         for zero in sorted((3, 1), key=lambda zero: zero != config.parallel.zero)
     )
-    epoch = _epoch(work)  # first, since it measures the steps
+    epoch = _epoch(work)  # first, since it sets `config.step_shape`
     found = planner.ranked([*planner.candidates(own), *planner.candidates(other)])
     rows = [_row(each, planner, epoch) for each in found]
     plan: Plan = {

@@ -1,4 +1,4 @@
-"""`plan --rehearse`: what one rank of the real engine does in a step, counted, and that step's estimated time."""
+"""Implements `plan --rehearse`: it counts what one rank of the real engine does in a step, and estimates the time."""
 
 import os
 import statistics
@@ -27,7 +27,7 @@ _STAND_IN_VOCABULARY = 2000
 
 @contextmanager
 def _corpus(config: Config) -> Iterator[Mixture]:
-    """The run's own if it is there. Otherwise some of the built-in chats, since only the samples' lengths matter."""
+    """Yields the run's corpus if it exists, or else some of the built-in chats, since only sample lengths matter."""
     if stored_folders(config.data.path):
         yield Mixture.open(config.data.path)
         return
@@ -41,10 +41,10 @@ def _corpus(config: Config) -> Iterator[Mixture]:
 
 
 def rehearse(work: Workload, layout: ParallelLayout, cluster: Cluster) -> dict[str, Any]:
-    """What `plan --rehearse --json` prints under "rehearsal". It needs a process that has not used DeepSpeed."""
+    """Returns the "rehearsal" part of `plan --rehearse --json`. The process must not have used DeepSpeed yet."""
     if work.spec.wrapped:
         raise UserError("A model that transformers builds, as under LoRA, cannot be rehearsed. Leave out --rehearse.")
-    os.environ["DS_ACCELERATOR"] = "cpu"  # it leaves any GPU alone
+    os.environ["DS_ACCELERATOR"] = "cpu"  # so that the rehearsal uses no GPU
     from megaplato.engine.rehearsal.step import record_step
 
     with _corpus(work.config) as corpus:
@@ -111,13 +111,13 @@ def _python_calls(span: Sequence[Any]) -> int:
 
 
 def _a_layer(events: Sequence[Event], measure: Callable[[Sequence[Event]], int]) -> int | None:
-    """Measures a typical layer's forward and backward, or gives None for a rank that has too few to tell.
+    """Applies `measure` to a typical layer's forward and backward pass. Returns None if the rank has too few layers.
 
     Each layer launches attention once in each direction. So the events from one such launch to the next of its kind,
-    both included, are one layer's.
+    both included, amount to one layer.
     """
     total = 0
-    # A span with an embedding in it goes from one pass to another. One of the forward has no backward in it either.
+    # Spans that cross from one pass to another are dropped: any with an embedding, and forward ones with a backward.
     for name, foreign in (_FORWARD, ("embedding", _BACKWARD)), (_BACKWARD, ("embedding",)):
         launches = [at for at, event in enumerate(events) if _is_launch(event, [name])]
         spans = [events[start : stop + 1] for start, stop in pairwise(launches)]

@@ -1,7 +1,7 @@
-"""Plays a rehearsal's events on the model of a GPU, to estimate how long the step would take.
+"""Replays a rehearsal's events on the GPU's performance model, to estimate how long the step would take.
 
 The host, each stream and each process group have a clock. Work starts when the host has launched it and its stream is
-free. Kernels and collectives on side streams take from the same GPU, so the model's stream is charged for them too.
+free. Kernels and collectives on side streams compete for the same GPU, so the main stream is charged for them too.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from megaplato.planner.gpus import COLLECTIVE_SHARE, HOST_COLLECTIVE, HOST_FETCH
 
 
 def kind_of(kernel: Kernel) -> str:
-    """`copies` are ZeRO's kernels round its collectives, which it runs on streams of its own."""
+    """Returns a kernel's category. "copies" are the kernels that ZeRO runs around its collectives, on side streams."""
     if kernel.product:
         return "products"
     if kernel.attention_flops:
@@ -23,15 +23,15 @@ def kind_of(kernel: Kernel) -> str:
 def _kernel_seconds(kernel: Kernel, gpu: Gpu) -> float:
     if product := kernel.product:
         return gpu.product_seconds(product.rows, product.columns, product.depth, kernel.size, aligned=product.aligned)
-    return gpu.attention_seconds(kernel.attention_flops, kernel.size)  # with no FLOPs, that is a pass over memory
+    return gpu.attention_seconds(kernel.attention_flops, kernel.size)  # with no FLOPs, this is the memory-bound time
 
 
 def replay(events: Sequence[Event], gpu: Gpu) -> dict[str, float]:
-    """The seconds of the whole, under "step", and those that each kind of work takes. The kinds overlap."""
+    """Returns the step's seconds under "step", and the seconds of each kind of work. The kinds overlap in time."""
     host = 0.0
     clocks: dict[Hashable, float] = defaultdict(float)
     marks: dict[int, float] = defaultdict(float)
-    owed = 0.0  # by the model's stream
+    owed = 0.0  # side streams' time that has not yet been charged to the main stream
     spent: dict[str, float] = defaultdict(float)
 
     def on_host(seconds: float) -> float:

@@ -1,8 +1,8 @@
-"""Estimates a layout's step time by formula, quickly enough to compare thousands. A rehearsal is slower and closer.
+"""Estimates a layout's step time by formula, fast enough to compare thousands. A rehearsal is slower but more exact.
 
 A micro-batch takes the longest of three things that overlap: the GPU's kernels, ZeRO's collectives, and the host's work
-to launch both. A step adds the pipeline's bubble, what the last backward pass cannot hide of the gradients' sums, and
-the update.
+to launch both. A step adds the pipeline's bubble, the part of the gradient reduction that does not overlap with the
+last backward pass, and the optimizer's update.
 """
 
 import math
@@ -19,14 +19,14 @@ from megaplato.planner.workload import Part, Workload
 from megaplato.planner.wrapped_memory import base_bytes
 from megaplato.planner.wrapped_speed import layer_launches, matrix_seconds
 
-# Counted in a rehearsal: a layer's launches, and all that a micro-batch and an update add to those.
+# These were counted in a rehearsal: a layer's kernel launches, and the further ones of a micro-batch or an update.
 _FORWARD_KERNELS, _BACKWARD_KERNELS, _ZERO_KERNELS = 9, 16, 6
 _OTHER_KERNELS, _OTHER_FETCHES = 110, 20
 _UPDATE_BYTES = 46  # for each parameter: the norm 4, clipping 8, Adam 28, and the working copy 6
-# Streaming across nodes makes every layer wait for the slowest link of a network that no plan can see. This allowance
-# for that is a judgement, and the only one here that the replay of a rehearsal does not make.
+# Per-layer gathers across nodes make every layer wait for the network's slowest link, which the planner cannot know.
+# This factor is a judgement, and the only allowance here that the replay of a rehearsal does not also make.
 _ACROSS_NODES = 1.1
-_TILE = 64  # attention rounds a sample's keys up to this
+_TILE = 64  # attention rounds a sample's keys up to a multiple of this
 
 
 class Speed(NamedTuple):
@@ -36,15 +36,17 @@ class Speed(NamedTuple):
 
 @dataclass(frozen=True)
 class Cluster:
+    """The kind of GPU that a job runs on, and how its ranks are placed on nodes."""
+
     gpu: Gpu
-    per_node: int  # each run of this many consecutive ranks is inside one node
+    per_node: int  # each group of this many consecutive ranks is inside one node
 
     def spans_nodes(self, ranks: int) -> bool:
-        """Whether any run of so many consecutive ranks does."""
+        """Returns whether any group of this many consecutive ranks spans more than one node."""
         return self.per_node % ranks != 0
 
     def collective_seconds(self, kind: str, size: float, ranks: int, stride: int) -> float:
-        """Among `ranks` whose numbers lie `stride` apart."""
+        """Returns the time of a collective among `ranks` whose numbers are `stride` apart."""
         in_node = math.gcd(ranks * stride, self.per_node) // math.gcd(stride, self.per_node)
         return self.gpu.collective_seconds(kind, size, ranks, in_node)
 
@@ -57,18 +59,22 @@ def estimate_speed(work: Workload, layout: ParallelLayout, cluster: Cluster) -> 
 
 
 def bubble(work: Workload, layout: ParallelLayout) -> float:
-    """How long a pipeline's rank is idle while each round fills and drains, as a share of the time that it works."""
+    """Returns a pipeline rank's idle time while each round fills and drains, as a share of its working time."""
     return (layout.pp - 1) / (round_size(work.config, layout) * layout.chunks * work.objective.passes)
 
 
 def _cost_of_a_row(work: Workload) -> float:
+    """Returns the multiply-adds of one token in one layer."""
     if work.spec.wrapped:
         return trained_share(work.spec) * layer_weights(work.spec) + 2 * work.spec.query_width * work.sample_rows
     return layer_cost(work.spec, rows=1, queries=1, visible_pairs=round(work.sample_rows))
 
 
 def _layers_worth(work: Workload, layers: int, *, has_head: bool) -> float:
-    """In whole layers. The model's last layer is trimmed, and the head follows it."""
+    """Returns the cost of these layers and any head, in units of one layer.
+
+    The head follows the model's last layer, which computes only the output tokens.
+    """
     if not has_head:
         return layers
     share = response_share(work.spec)
@@ -88,7 +94,7 @@ def _step_seconds(work: Workload, layout: ParallelLayout, part: Part, cluster: C
         sums = max(sums, cluster.collective_seconds("reduce_scatter", 4 * part.parameters, layout.shard, layout.tp))
         whole = work.dtype.itemsize * part.parameters
         seconds += cluster.collective_seconds("all_gather", whole, layout.shard, layout.tp)
-    hidden = min(sums * (1 - 1 / part.layers), 2 / 3 * micro_batch / work.passes)  # behind the last backward
+    hidden = min(sums * (1 - 1 / part.layers), 2 / 3 * micro_batch / work.passes)  # overlaps the last backward pass
     seconds += sums - hidden + COLLECTIVE_SHARE * hidden
     return seconds + cluster.gpu.pass_seconds(_UPDATE_BYTES * shard) + _OTHER_KERNELS * HOST_KERNEL
 
@@ -98,7 +104,7 @@ def _micro_batch_seconds(work: Workload, layout: ParallelLayout, part: Part, clu
     layers = work.passes * _layers_worth(work, part.layers, has_head=part.rank == layout.pp - 1)
     recomputed = work.passes * min(layout.recomputed, part.layers)
     forward, backward = _layer_seconds(work, gpu, rows, layout.tp)
-    # A layer sums its states twice in each direction. The backward's sums overlap with a product.
+    # Tensor parallelism all-reduces twice for each layer and direction. In the backward pass, that overlaps a matmul.
     tensor_sum = cluster.collective_seconds("all_reduce", rows * work.spec.hidden * width, layout.tp, 1)
     forward += 2 * tensor_sum
     backward += max(0, 2 * tensor_sum - backward / 4)
@@ -117,7 +123,7 @@ def _micro_batch_seconds(work: Workload, layout: ParallelLayout, part: Part, clu
         gathers = count * (2 + recomputed / part.layers)
         device += gathers * cluster.collective_seconds("all_gather", base_bytes(work) / count, layout.shard, 1)
         host += gathers * HOST_COLLECTIVE
-    if layout.held or work.spec.lora.rank:  # each gradient is added to its float32 sum
+    if layout.held or work.spec.lora.rank:  # each gradient is accumulated in float32
         return max(host + 2 * part.layers * HOST_KERNEL, device + gpu.pass_seconds((8 + width) * part.parameters))
 
     # Each pass gathers a layer twice, and the backward reduces it once. Each of the three moves the same bytes.
@@ -135,11 +141,11 @@ def _micro_batch_seconds(work: Workload, layout: ParallelLayout, part: Part, clu
 
 @cache
 def _layer_seconds(work: Workload, gpu: Gpu, rows: int, tp: int) -> tuple[float, float]:
-    """The kernels of one layer's forward pass, and those of its backward."""
+    """Returns the kernel time of one layer's forward pass, and that of its backward pass."""
     spec, width, hidden = work.spec, work.dtype.itemsize, work.spec.hidden
     own, keys, inner, ffn = (each // tp for each in (spec.query_width, spec.key_width, spec.inner_width, spec.ffn))
 
-    # Attention has two products in the forward pass and seven in the backward, of which three are made twice.
+    # Attention has two matmuls in the forward pass and seven in the backward, of which three are computed twice.
     product = 2 * rows * own * (work.sample_rows + _TILE / 2)
     forward = gpu.attention_seconds(2 * product, 2 * rows * (own + keys) * width)
     backward = gpu.attention_seconds(7 * product, 6 * rows * (own + keys) * width)
@@ -153,7 +159,7 @@ def _layer_seconds(work: Workload, gpu: Gpu, rows: int, tp: int) -> tuple[float,
         forward += gpu.product_seconds(rows, outputs, inputs, size)
         backward += gpu.product_seconds(rows, inputs, outputs, size) + gpu.product_seconds(outputs, inputs, rows, size)
 
-    # What the pointwise kernels read and write of a row.
+    # The elements that the pointwise kernels read and write for each token.
     turned = 2 * (own + keys) * (spec.traits.rotary + 3 * spec.traits.head_norm)  # a norm copies out and back
     biased = own + 2 * keys if "query" in spec.traits.biases else 0
     forward += gpu.pass_seconds((9 * hidden + inner + ffn + turned) * rows * width)

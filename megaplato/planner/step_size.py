@@ -1,4 +1,4 @@
-"""Whether train.batch_tokens suits the GPUs and the corpus."""
+"""Warns if train.batch_tokens does not suit the GPUs or the corpus."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ from megaplato.data.loader import Epoch
 
 _LEAST_A_GPU = 4096  # tokens in a step. With fewer, a GPU mostly waits for its host and for the others
 _AMPLE_A_GPU = 16_384
-_STEPS_AN_EPOCH = 100  # no advice leaves fewer
+_STEPS_AN_EPOCH = 100  # no suggested size leaves an epoch fewer steps
 
 
 def step_size_warnings(config: Config, epoch: Epoch | None, gpus: int | None) -> Iterator[str]:
-    """`epoch` is None if there is no corpus yet, and `gpus` on CPUs."""
+    """Yields the warnings. `epoch` is None if there is no corpus yet, and `gpus` is None on CPUs."""
     tokens = config.train.batch_tokens
     fed_per_token = config.fed_tokens / tokens
     least = round(config.longest_sample / fed_per_token)

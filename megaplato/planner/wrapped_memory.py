@@ -1,4 +1,4 @@
-"""The parts of a memory estimate that only a wrapped model has, in bytes. memory.py adds them up."""
+"""The terms of a memory estimate that only a wrapped model has, in bytes. memory.py adds them up."""
 
 import torch
 
@@ -8,21 +8,21 @@ from megaplato.planner.activations import Kept
 from megaplato.planner.workload import Workload
 from megaplato_kernels.attention.blocks import MOST_KEPT_WEIGHTS
 
-_SIDE_COPIES = 4  # of a linear layer's output, as PEFT adds an adapter's to it, or of its gradient
+_SIDE_COPIES = 4  # of a linear layer's output or its gradient, while PEFT adds the adapter's output
 _LOGIT_COPIES = 3  # in float32, without trees: the log-probabilities, their gradient and that of the logits
 
 
 def base_bytes(work: Workload, shard: int = 1) -> float:
-    """Returns what a rank holds of a base."""
+    """Returns the bytes of the frozen LoRA base on one rank, if it is sharded over `shard` ranks."""
     return work.spec.anatomy.base_bytes(work.spec.lora.base, work.stored_width, work.dtype.itemsize) / shard
 
 
 def expanded_bytes(work: Workload, layout: ParallelLayout) -> float:
-    """Returns the bytes of the base that are made whole for a while: a matrix, or all the experts of a layer."""
+    """Returns the bytes of the base that are briefly gathered or dequantised: one matrix, or one layer's experts."""
     width = work.dtype.itemsize
     is_quantised = work.spec.lora.base in BYTES
     copies = 0.0 if layout.held else work.base_width  # as it is gathered
-    if is_quantised:  # in bf16, and then in the type of the arithmetic
+    if is_quantised:  # to bf16, and then to the compute dtype
         copies += 2 + (0 if work.dtype == torch.bfloat16 else width)
     elif work.base_width < width:
         copies += width
@@ -32,9 +32,9 @@ def expanded_bytes(work: Workload, layout: ParallelLayout) -> float:
 
 
 def starting_bytes(work: Workload, layout: ParallelLayout, state: float) -> float:
-    """Returns the most that the trial, or the loading of a base, takes beyond the `state` of training."""
+    """Returns how far the equivalence check, or loading the base, peaks above the bytes of the training `state`."""
     stored = work.stored_width
-    # The trial runs before there is any state. It widens a matrix at a time, but keeps a layer's experts.
+    # The equivalence check runs before any state exists. It upcasts one matrix at a time, but keeps a layer's experts.
     trial = (stored + 4) * max(work.matrix_sizes) + 2 * 4 * work.layer_experts - state
     if not (work.spec.lora.rank and work.device == "cpu"):
         return trial
@@ -45,7 +45,7 @@ def starting_bytes(work: Workload, layout: ParallelLayout, state: float) -> floa
 
 
 def activation_bytes(work: Workload, layout: ParallelLayout, rows: int) -> float:
-    """Of a micro-batch. For a model that takes trees, it leaves out the chunk of logits."""
+    """Returns the activation bytes of a micro-batch. For a model that takes trees, this excludes the logits."""
     spec, width = work.spec, work.dtype.itemsize
     *layers, outside = (_row_bytes(work, each, rows) for each in work.kept)
     again, others = layers[: layout.recomputed], layers[layout.recomputed :]
@@ -54,7 +54,7 @@ def activation_bytes(work: Workload, layout: ParallelLayout, rows: int) -> float
     backward = max(again, default=0) + _SIDE_COPIES * widest * width
     if work.takes_trees:
         return rows * (kept + backward)
-    # Paths repeat their shared rows, and are recomputed only if that more than doubles them. All logits exist at once.
+    # Paths repeat their shared tokens, and are checkpointed only if that more than doubles them. No logits are chunked.
     return rows * (2 * kept + max(backward, (_LOGIT_COPIES * 4 + width) * spec.vocab_size))
 
 

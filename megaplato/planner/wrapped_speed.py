@@ -1,4 +1,4 @@
-"""The time of a wrapped model's micro-batch on the model of a GPU. It has been compared with no measurement."""
+"""Estimates the time of a wrapped model's layer on a GPU. The estimate has not been compared with any measurement."""
 
 import math
 from functools import cache
@@ -9,12 +9,12 @@ from megaplato.planner.workload import Workload
 
 # The operators of one of Llama's layers in transformers, and those that PEFT adds for each linear layer.
 _LAYER_KERNELS, _ADAPTER_KERNELS = (40, 70), (4, 7)  # in the forward pass, and in the backward
-_POINTWISE_PASSES = 3  # over what a layer keeps: each is written, and read by about two kernels
+_POINTWISE_PASSES = 3  # over a layer's saved activations: each is written, and read by about two kernels
 _ADAPTER_PASSES = 6  # over a linear layer's output: the adapter's is written, scaled and added
 
 
 def layer_launches(work: Workload) -> tuple[float, float]:
-    """Returns the kernels of an average layer's forward pass, and those of its backward."""
+    """Returns the number of kernel launches in an average layer's forward pass, and in its backward pass."""
     adapters = len(work.spec.anatomy.adapted) / work.spec.layers if work.spec.lora.rank else 0
     forward, backward = (own + adapters * more for own, more in zip(_LAYER_KERNELS, _ADAPTER_KERNELS, strict=True))
     return forward, backward
@@ -22,10 +22,13 @@ def layer_launches(work: Workload) -> tuple[float, float]:
 
 @cache
 def matrix_seconds(work: Workload, gpu: Gpu, rows: int) -> tuple[float, float]:
-    """Returns an average layer's forward and backward pass, without attention. A frozen matrix has no gradient."""
+    """Returns the seconds of an average layer's forward and backward pass, without attention.
+
+    A frozen matrix needs no matmul for its own gradient.
+    """
     anatomy, width, has_base = work.spec.anatomy, work.dtype.itemsize, bool(work.spec.lora.rank)
     products = [(rows, each.outputs, each.inputs, 1) for each in anatomy.linears.values()]
-    if anatomy.experts:  # each of which gets an even share of the rows
+    if anatomy.experts:  # each of which gets an even share of the tokens
         share = anatomy.expert_cost / sum(anatomy.sizes[name] for name in anatomy.experts)
         stacks = (anatomy.shapes[name] for name in anatomy.experts)
         products += [(math.ceil(share * rows * count), outputs, inputs, count) for count, outputs, inputs in stacks]
@@ -41,7 +44,7 @@ def matrix_seconds(work: Workload, gpu: Gpu, rows: int) -> tuple[float, float]:
     passing = _POINTWISE_PASSES * rows * sum(each.bytes for each in work.kept)  # in each direction
     if has_base:
         passing += rows * width * sum(each.inputs + _ADAPTER_PASSES * each.outputs for each in anatomy.linears.values())
-        if work.spec.lora.base in BYTES:  # each matrix is expanded
+        if work.spec.lora.base in BYTES:  # each matrix is dequantised
             passing += (work.base_width + 2) * sum(work.matrix_sizes)
     both = gpu.pass_seconds(passing)
     return (forward + both) / work.spec.layers, (backward + both) / work.spec.layers
