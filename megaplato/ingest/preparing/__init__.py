@@ -1,1 +1,1 @@
-"""From messages in any order to a corpus. Joins and counts are DuckDB's, so they spill to disk at any size."""
+"""Builds a corpus from messages in any order. DuckDB does the joins and counts, so they can spill to disk."""

@@ -1,4 +1,4 @@
-"""Where people talk with an assistant, only the assistant's replies are learnt. Its users' turns are context."""
+"""In chats with an assistant, puts only the assistant's replies in the loss. The users' turns are context."""
 
 import logging
 import re
@@ -8,7 +8,7 @@ from megaplato.ingest.preparing.splits import IS_REPLY
 
 log = logging.getLogger(__name__)
 
-# A reader puts a name after the role where a chat has several of them.
+# Where a chat has several speakers in one role, its format's reader puts a name after the role.
 _ASSISTANT = r"(assistant|gpt)( .*)?|(?i:assistant)"
 # These may be people, or one member of a group, so they count only opposite a user.
 _LIKELY_ASSISTANT = r"(?i)model|bot|chatbot|ai|gpt|chatgpt|claude|gemini|助手|机器人"
@@ -36,14 +36,14 @@ SELECT row FROM messages LEFT JOIN (SELECT row, role AS part FROM roles) USING (
 
 
 def is_role(speaker: str) -> bool:
-    """Returns whether a speaker is called by their part in a chat with an assistant."""
+    """Returns whether a speaker's name is a chat role, such as "user" or "assistant"."""
     return any(re.fullmatch(role, speaker) for role in (_ASSISTANT, _LIKELY_ASSISTANT, _USER))
 
 
 def learn_only_assistants(db: Database, has_chosen: bool) -> bool:
-    """Makes the other turns context, and says whether there were any.
+    """Takes the turns that are not an assistant's out of the loss, and returns whether there were any.
 
-    If the user `has_chosen` the replies, and none of those is an assistant's, they stay.
+    If the user `has_chosen` the replies, and none of those is an assistant's, they stay in the loss.
     """
     db.create("roles", _ROLES, _ASSISTANT, _LIKELY_ASSISTANT, _USER)
     db.create("assisted", _ASSISTED)

@@ -1,13 +1,13 @@
-"""Drops each message that breaks a rule, and all replies beneath it. In a log, those become roots instead.
+"""Drops each message that breaks a rule, and all replies beneath it. In a log, those replies become roots instead.
 
 Each step adds to the table `dropped`, which has a `row` and the `rule` that it broke. `drop_subtrees` comes last, and
 removes them from `messages`.
 
-A burst is not lost for one of its messages. The rules on length and on what a text may not hold judge each of its
-lines, and take out those that break them. The other rules judge it as a whole.
+A burst (consecutive messages merged into one) is not dropped for one bad line. The rules on length and on forbidden
+content remove only the lines that break them. The other rules judge it as a whole.
 
 Chinese has no spaces and packs a word into a character or two, so a character counts as a word wherever words count.
-The rules on a text's form are for prose, so they pass over a tool's result and a call that has no text.
+The rules on a text's form are for prose, so they skip a tool's result and a call that has no text.
 """
 
 import logging
@@ -27,23 +27,23 @@ from megaplato.text.tokenizers import Tokenizer
 log = logging.getLogger(__name__)
 
 BENEATH = "beneath a dropped message"
-_BY_LINE = ("max_characters", "urls", "max_word", "strings", "words")  # in a burst, and so is max_pieces
+_BY_LINE = ("max_characters", "urls", "max_word", "strings", "words")  # and max_pieces, in a burst
 _BAD_LINES = pa.schema({"row": pa.int64(), "place": pa.int64(), "rule": pa.string()})
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\x{3000}-\x{303f}\x{30fc}\x{ff00}-\x{ffef}"
 _LETTERS_IN_A_CHARACTER = 4  # about as many as in the English word for it
 _URL = r"(?i)https?://|ftp://|\bwww\.|\b[a-z0-9-]+\.(com|org|net|edu|gov|io|cn|co|ly)/"
 _IS_PROSE = "is_result IS NULL AND (called IS NULL OR NOT is_blank(text))"
-# All that a message says. In the JSON of its extras, an escaped line feed must not join two words.
+# SQL for a message's text and extras together. An escaped line feed in the extras' JSON must not join two words.
 _SAID = r"concat(text, ' ', regexp_replace(extras, '\\+[nrt]', ' ', 'g'))"
 _WORD_EDGE = rf"[^\pL\pN]|[{_UNSPACED}]"
 
 
 def _count_without(characters: str) -> str:
-    """SQL for the length of the text once a class of characters is removed from it."""
+    """Returns SQL for the length of the text once a class of characters is removed from it."""
     return f"length(regexp_replace(text, '{characters}+', '', 'g'))"
 
 
-# Pieces of SQL, each a number for a row of `spooled`.
+# SQL expressions, each a number for a row of `spooled`.
 _LETTERS = _count_without(r"[^\pL\pM]")
 _NON_SPACES = _count_without(r"[\s\pZ]")
 _HAN = _count_without(r"\P{Han}")
@@ -116,7 +116,7 @@ def _drop_lines(db: Database) -> None:
 
 
 def _tests(rules: Rules) -> Iterator[tuple[str, str, object]]:
-    """Each rule's name, the SQL that is true if it is broken, and that SQL's parameter, which is None if it is off."""
+    """Yields each rule's name, the SQL that is true if it is broken, and that SQL's parameter (None if it is off)."""
     forums = [forum.removeprefix("r/") for forum in rules.forums or ()]
     bots = [bot.removeprefix("u/") for bot in rules.bots or ()]
     yield "forums", "lower(forum) IN (SELECT unnest(?))", forums or None
@@ -130,11 +130,11 @@ def _tests(rules: Rules) -> Iterator[tuple[str, str, object]]:
 
 
 def _any_of(strings: Iterable[str], whole: bool = False) -> str | None:
-    """A regular expression for any of the strings, or None if there are none.
+    """Returns a regular expression for any of the strings, or None if there are none.
 
     A match never begins inside a word, so that r/ is not found in either/or. If `whole`, it never ends inside one.
     """
-    groups: dict[tuple[str, str], list[str]] = {}  # by what must come before and after
+    groups: dict[tuple[str, str], list[str]] = {}  # keyed by what must come before and after
     for string in strings:
         before = f"(?:^|{_WORD_EDGE})" if _is_in_word(string[0]) else ""
         after = f"(?:$|{_WORD_EDGE})" if whole and _is_in_word(string[-1]) else ""
@@ -175,7 +175,7 @@ def apply_piece_rules(db: Database, rules: Rules, tokenizer: Tokenizer) -> None:
 
 
 def _long_lines(db: Database, most: float, tokenizer: Tokenizer) -> Iterator[tuple[int, int, str]]:
-    """Yields the rows of `bad_lines` for max_pieces."""
+    """Yields a row of `bad_lines` for each line of a burst that has too many tokens."""
     for row, place, text in db.rows(f"SELECT row, place, text FROM {BURST_LINES} SEMI JOIN messages USING (row)"):
         if len(tokenizer.encode([text])[0]) > most:
             yield row, place, "max_pieces"
@@ -183,8 +183,8 @@ def _long_lines(db: Database, most: float, tokenizer: Tokenizer) -> Iterator[tup
 
 def drop_subtrees(db: Database) -> None:
     """Removes the dropped messages, and all beneath them, from `messages`."""
-    db.create("dropped", "FROM dropped SEMI JOIN messages USING (row)")  # without those of other parts
-    # All the rest of a log lies beneath each of its messages, and hardly depends on it.
+    db.create("dropped", "FROM dropped SEMI JOIN messages USING (row)")  # removes those of other parts
+    # In a log, all later messages lie beneath a dropped one but hardly depend on it, so its replies become roots.
     is_cut_loose = "parent IN (SELECT row FROM dropped) AND row IN (SELECT row FROM spooled WHERE in_log)"
     db.create("messages", f"SELECT * REPLACE (if({is_cut_loose}, NULL, parent) AS parent) FROM messages")
     # With each dropped message cut from its parent, it is the root of all that lies beneath it.

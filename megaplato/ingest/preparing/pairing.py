@@ -2,13 +2,13 @@
 
     rated      each reply that has a rating, or a rejected sibling
     judged     the same once `messages` is final, with the `fault` that keeps a reply out of all pairs
-    dealt      the replies with no fault, each in a group of its family
+    grouped    the replies with no fault, each assigned to a group of its family
     couples    every two replies of a group, with the `fault` that keeps them from being a pair
     pairs      the `chosen` and the `rejected` row of each pair
     labels     whether a `row` `is_good`
 
-A family is the rated replies to one message. A large one is dealt into groups as cards are, best first. So each group
-spans the whole range of merit, and the pairs grow only linearly with the family.
+A family is the rated replies to one message. A large one is split into groups round-robin, best first. So each group
+spans the whole range of ratings, and the pairs grow only linearly with the family.
 """
 
 from collections import Counter
@@ -52,7 +52,7 @@ SELECT rated.*, split, CASE
 END AS fault FROM rated LEFT JOIN messages USING (row)
 """
 _BY_MERIT = "rejected, thumb DESC NULLS LAST, rank NULLS LAST, score DESC NULLS LAST, row"
-# Texts are compared as they will be stored, since replacing private details can make two the same.
+# Texts are compared as they will be stored, since redaction can make two the same.
 _DEALT = f"""
 SELECT judged.*, said, prompt, min(row) OVER (PARTITION BY thread) AS opening,
     (row_number() OVER (family ORDER BY {_BY_MERIT}) - 1) % ceil(count(*) OVER family / {GROUP_SIZE})::BIGINT AS hand
@@ -101,7 +101,7 @@ SELECT node, is_good FROM labels JOIN (SELECT row, node FROM nodes) USING (row) 
 
 
 def find_rated(db: Database) -> None:
-    """Makes `rated`. It comes straight after linking, so that the replies which later steps drop can be counted."""
+    """Makes the table `rated`. It runs straight after linking, so that replies dropped later can be counted."""
     has_ratings = db.value(f"SELECT bool_or({_HAS_RATING}) FROM as_read")
     db.create("rated", _RATED if has_ratings else f"{_RATED} LIMIT 0")
 
@@ -136,7 +136,7 @@ def _count_by_split(db: Database, rows: str) -> dict[str, int]:
 
 
 def _left_out(db: Database) -> Iterator[tuple[str, int]]:
-    """Yields how many couples of rated siblings each fault costs. Those outside the groups are counted, not listed."""
+    """Yields how many candidate pairs each fault excludes. Those across groups are counted without being listed."""
     faults: list[str] = []
     remaining = _count_couples(db, faults)
     for fault in _DROPPED, _OVERLAPS, _CONTEXT, _FEW_VOTES:

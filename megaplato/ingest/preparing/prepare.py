@@ -3,7 +3,7 @@
 1. `spooling` reads every source into the scratch folder.
 2. `linking` makes the table `messages`, which the next steps narrow down. `tool_use` is the first of them.
 3. `splits` holds out some threads, and chooses this part's threads.
-4. `privacy.replacing` takes out the private details, and `privacy.masking` the texts that the user names.
+4. `privacy.replacing` redacts personal data, and `privacy.masking` masks the texts that the user names.
 5. `cleaning` drops messages, and `vocabulary` trains a tokenizer unless one is given.
 6. `pairing` finds which of the rated replies are preferred to which.
 7. `writing` encodes what is left, and `report` describes it.
@@ -48,22 +48,22 @@ _DEFAULT_FOLDER = Path("data/corpus")
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to build a corpus, other than from what and with which tokenizer."""
+    """The options for building a corpus, apart from its sources and its tokenizer."""
 
     reading: Reading = Reading()  # noqa: RUF009  (frozen)
     rules: Rules | None = None  # for cleaning; None for no cleaning
     drop_overlap: bool = False  # whether to drop the held-out samples that training has too
     masks: tuple[str, ...] = ()  # texts that are replaced wherever a message has them
-    part: Part | None = None  # the share of the threads to build; None for all
+    part: Part | None = None  # the partition of the threads to build; None for all
     scratch: Path | None = None  # where the working files go; by default, in the corpus's own work folder
-    valid_share: float = splits.VALID_SHARE  # of the hashes' range, if no validation data is given
+    valid_share: float = splits.VALID_SHARE  # the fraction of threads to hold out, if no validation data is given
     test_share: float = 0  # likewise, if neither validation nor test data is given
 
 
 def prepare_files(
     paths: Mapping[str, Sequence[Path]], folder: Path | None, vocab_size: int | None, recipe: Recipe
 ) -> str:
-    """What the command does. `paths` has each split's files, and a given tokenizer is `recipe.reading`'s."""
+    """Runs `prepare` and returns its report. `paths` has each split's files, and `recipe` any given tokenizer."""
     tokenizer = recipe.reading.tokenizer
     if tokenizer and vocab_size is not None:
         raise UserError("--vocab-size is for a new tokenizer, so it cannot go with --tokenizer.")
@@ -92,7 +92,7 @@ def prepare(
     vocabulary: Tokenizer | int | None,
     recipe: Recipe = Recipe(),
 ) -> str:
-    """Writes a corpus to `folder`, and gives its report as text.
+    """Writes a corpus to `folder`, and returns its report as text.
 
     `sources` has each split's messages. `vocabulary` is a tokenizer, or the size of a new one, or None for the default.
     """
@@ -153,7 +153,7 @@ def _explaining_full_disk(folder: Path) -> Iterator[None]:
 
 
 def _scratch_folder(parent: Path) -> tempfile.TemporaryDirectory[str]:
-    """Hidden, so that it is never taken for input, even if it is left behind in a folder of dialogue."""
+    """Returns a temporary folder. It is hidden, so that it is never read as input, even if it is left behind."""
     return tempfile.TemporaryDirectory(prefix=".megaplato-", dir=parent)
 
 
@@ -169,7 +169,7 @@ def _refuse_to_replace_other_part(folder: Path, part: Part | None) -> None:
 
 
 def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recipe: Recipe) -> tool_use.Kept:
-    """Does every step that depends on the whole input. It comes before a part is chosen, so that all parts agree."""
+    """Runs every step that depends on the whole input. It comes before a part is chosen, so that all parts agree."""
     with progress("Linking", None):
         linking.link(db, recipe.reading.skip_malformed)
         pairing.find_rated(db)
@@ -187,7 +187,7 @@ def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recip
         tool_use.leave_out_the_rest(db, kept, tokenizer)
         if recipe.valid_share:
             splits.hold_out(db, recipe.valid_share, recipe.test_share)
-        if not kept.tools:  # only now, so that a thread is on the same side under every template
+        if not kept.tools:  # only now, so that a thread is in the same split under every chat template
             db.run("DELETE FROM messages WHERE row IN (FROM tool_use)")
         splits.find_overlap(db)
         db.run("CREATE TABLE dropped (row BIGINT, rule VARCHAR)")
@@ -197,19 +197,19 @@ def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recip
 
 
 def _replace_details(db: Database, reading: Reading, notes: Notes) -> None:
-    """Comes after the splits, which thus depend neither on stand-ins nor on what is kept."""
+    """Redacts PII. This comes after the splits, so that they depend neither on surrogates nor on --keep."""
     with progress("Replacing private details", None):
         replace_details(db, reading, notes)
-    db.run(  # the number of a speaker is a hash, from which a phone number could be found
+    db.run(  # a speaker's number is a hash of their name, from which a phone number could be recovered
         """UPDATE messages SET speaker = speaker_number(name) FROM as_read JOIN new_names USING (speaker)
         WHERE messages.row = as_read.row"""
     )
 
 
 def _select(db: Database, vocabulary: Tokenizer | int | None, recipe: Recipe) -> Tokenizer:
-    """Narrows `messages` to those of this part that cleaning keeps, and gives the tokenizer.
+    """Narrows `messages` to those of this part that cleaning keeps, and returns the tokenizer.
 
-    A new tokenizer must learn from all parts, so then the part is chosen only after the text rules and the training.
+    A new tokenizer must be trained on all parts, so then the part is chosen only after the text rules and the training.
     """
     if isinstance(vocabulary, Tokenizer):
         splits.keep_part(db, recipe.part)

@@ -1,4 +1,4 @@
-"""What a corpus holds and what was left out of it, as a dictionary for report.json and as text."""
+"""Reports what a corpus holds and what was left out of it, as a dictionary for report.json and as text."""
 
 import re
 import shlex
@@ -19,7 +19,7 @@ from megaplato.text.tokenizers.chat import ChatTokenizer
 Report = dict[str, Any]
 
 _SURVEY_SAMPLES = 65_536
-_LIMITS = (32, 64, 128, 256, 896)  # in tokens; the report says what each would cut
+_LIMITS = (32, 64, 128, 256, 896)  # in tokens; the report says how much each would truncate
 _DELIMITERS = 2  # the ids that open and close an utterance
 _PERCENTILES = {"median": 50, "90%": 90, "99%": 99, "longest": 100}
 _MANY_SPEAKERS = 5
@@ -28,7 +28,7 @@ _SHOWN_SPEAKERS = 5
 
 
 def count_overlap(db: Database) -> dict[str, dict[str, int]]:
-    """For each held-out split, its samples, and how many of them training has too."""
+    """Returns each held-out split's number of samples, and how many of them are in the training split too."""
     found = db.run(
         f"""SELECT split, count(*), count(*) FILTER (row IN (FROM overlap)) FROM messages
         WHERE split <> 'train' AND {IS_SAMPLE} GROUP BY split ORDER BY split DESC"""
@@ -67,7 +67,7 @@ def _threads_by_speakers(db: Database) -> dict[str, int]:
 
 
 def _replies_by_speaker(db: Database) -> dict[str, int]:
-    """The named speakers with the most training replies, and how many each has."""
+    """Returns the named speakers with the most training replies, and how many each has."""
     main = f"""SELECT min(row) AS row, count(*) AS replies FROM messages
         WHERE split = 'train' AND {IS_SAMPLE} AND speaker >= 0
         GROUP BY speaker ORDER BY replies DESC, row LIMIT {_MAIN_SPEAKERS}"""
@@ -75,14 +75,14 @@ def _replies_by_speaker(db: Database) -> dict[str, int]:
 
 
 def _survey(corpus: Corpus) -> Report:
-    """Lengths, and what each limit would cut, from a fixed random choice of the training samples."""
+    """Returns token lengths, and what each limit would truncate, over a fixed random subset of training samples."""
     everything = corpus.replies["train"]
     if not len(everything):  # a part may have none
         return {"surveyed_samples": 0, "lengths": {}, "truncation": {}}
     replies = everything[shuffled(np.arange(min(len(everything), _SURVEY_SAMPLES)), len(everything), 0)]
     reply_lengths = corpus.nodes["length"][replies]
     last_turn_lengths = corpus.nodes["length"][corpus.nodes["parent"][replies]]
-    has_template = isinstance(corpus.tokenizer, ChatTokenizer)  # whose limits are fitted to the data
+    has_template = isinstance(corpus.tokenizer, ChatTokenizer)  # a chat model's limits are fitted to the data
     return {
         "surveyed_samples": len(replies),
         "lengths": {"reply": _percentiles(reply_lengths), "turn before": _percentiles(last_turn_lengths)},
@@ -109,7 +109,7 @@ def _percentiles(lengths: np.ndarray) -> dict[str, int]:
 
 
 def describe(report: Report, name: str, has_chosen: bool) -> str:
-    """`has_chosen` says that the user has said whose replies are learnt."""
+    """Returns the report as text. `has_chosen` is whether the user chose which replies to train on."""
     return "\n".join([*_lines(report, name), *_speaker_lines(report, has_chosen), *_preference_lines(report)])
 
 

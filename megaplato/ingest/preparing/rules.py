@@ -1,4 +1,4 @@
-"""The limits of `--clean reddit`."""
+"""The cleaning rules of `--clean reddit`, and the parsing of `--rule`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -13,7 +13,7 @@ _LISTS = ("words", "bots", "forums")  # rules whose value names a file
 
 @dataclass(frozen=True)
 class Rules:
-    """The defaults are PLATO-2's. A rule that is None or empty is off."""
+    """The limits that each message must meet. The defaults are PLATO-2's. A rule that is None or empty is off."""
 
     min_pieces: float | None = 2  # tokens in a message
     max_pieces: float | None = 128
@@ -21,23 +21,23 @@ class Rules:
     max_characters: float | None = 1024
     min_letters: float | None = 0.7  # the share of letters among all characters but spaces
     urls: bool | None = True  # whether a link drops it
-    strings: tuple[str, ...] | None = ("r/", "u/", "&amp")  # what it may not hold
+    strings: tuple[str, ...] | None = ("r/", "u/", "&amp")  # substrings that it may not contain
     max_overlap: float | None = 0.8  # the share of its word pairs that its parent has too; the paper gives no figure
     max_repeats: float | None = 100  # how often its text may occur in the input
-    words: tuple[str, ...] | None = None  # words and phrases that it may not hold
+    words: tuple[str, ...] | None = None  # words and phrases that it may not contain
     bots: tuple[str, ...] | None = None  # speakers that it may not be by
     forums: tuple[str, ...] | None = None  # subreddits that it may not be in
 
     @classmethod
     def from_options(cls, clean: str | None, settings: Sequence[tuple[str, str]]) -> Self | None:
-        """The rules that --clean and --rule ask for, if any."""
+        """Returns the rules that --clean and --rule ask for, if any."""
         if clean not in (None, "reddit") or (settings and not clean):
             raise UserError("The one set of rules is --clean reddit, and --rule adjusts it.")
         return cls.of(settings) if clean else None
 
     @classmethod
     def of(cls, settings: Iterable[tuple[str, str]]) -> Self:
-        """The defaults, with each name and value of --rule applied."""
+        """Returns the defaults, with each name and value of --rule applied."""
         names = [each.name for each in fields(cls)]
         rules = cls()
         for given, value in settings:

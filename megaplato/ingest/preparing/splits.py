@@ -1,10 +1,10 @@
-"""Which threads are held out, which belong to a part, and which held-out samples training has seen.
+"""Decides which threads are held out, which belong to a part, and which held-out samples are in training too.
 
-Each thread has a hash of its longest message, and validates if that hash is in the lowest 5% of all possible ones. Its
-side thus depends on its own content alone, not on the other files, and copies of a dialogue are on the same side.
-Threads with the same hash are a group, which is never parted. `finetune` takes the next 5% as its test split.
+A thread is hashed by its longest message, and goes to validation if that hash is in the lowest 5% of the range. Its
+split thus depends on its own content alone, not on the other files, and copies of a dialogue share a split. Threads
+with the same hash are a group, which is never divided. `finetune` takes the next 5% as its test split.
 
-A thread with a rejected reply has the hash of its prompt instead, so that all pairs with one prompt are on one side.
+A thread with a rejected reply is hashed by its prompt instead, so that all pairs with one prompt share a split.
 """
 
 import logging
@@ -17,13 +17,13 @@ from megaplato.ingest.database import Database
 
 log = logging.getLogger(__name__)
 
-IS_REPLY = "(target AND parent IS NOT NULL)"  # SQL, of a row of `messages`. Some objective learns from it
-IS_SAMPLE = f"({IS_REPLY} AND NOT is_bad)"  # and plain training does
+IS_REPLY = "(target AND parent IS NOT NULL)"  # SQL, of a row of `messages`: some objective trains on it
+IS_SAMPLE = f"({IS_REPLY} AND NOT is_bad)"  # a reply that supervised training uses too
 VALID_SHARE = 0.05
 _MAX_VALID_THREADS = 5000  # and as many for the test split
 # A test split is filled up to as many groups as a confidence interval needs, but to no more than a tenth of all.
 _ENOUGH_TO_TEST, _GROUPS_TO_SPARE_ONE = 5, 10
-_BAD_GROUPS_TO_SHARE = 10  # with so many groups that have a bad reply, each held-out split gets one
+_BAD_GROUPS_TO_SHARE = 10  # with this many groups that have a bad reply, each held-out split gets one
 _HAS_SAMPLE_AMONG = "has_sample AND hash IN (SELECT unnest(?::UBIGINT[]))"  # SQL, of a row of `hash_groups`
 _MAY_MOVE = "With other files added, such a thread and its copies may change sides."
 
@@ -42,7 +42,7 @@ FROM messages LEFT JOIN contested USING (thread) WHERE split = 'train' GROUP BY 
 
 
 class Part(NamedTuple):
-    """One of several shares of the threads, each of which becomes a corpus of its own."""
+    """One of several partitions of the threads, each of which becomes a corpus of its own."""
 
     number: int  # from 1
     parts: int
@@ -68,7 +68,7 @@ def _splits_with_replies(db: Database) -> set[str]:
 
 
 def refuse_empty_splits(db: Database, splits: Iterable[str], cause: str) -> None:
-    """Stops if one of these splits has no reply, or if training has no good one."""
+    """Raises a UserError if one of these splits has no reply, or if training has no good one."""
     found = _splits_with_replies(db)
     for split in splits:
         if split not in found:
@@ -83,7 +83,7 @@ def refuse_empty_splits(db: Database, splits: Iterable[str], cause: str) -> None
 def hold_out(db: Database, valid_share: float, test_share: float) -> None:
     """Moves about these shares of the training threads to the validation and test splits.
 
-    A split that has replies already gets none, and with validation data given, all of the training data trains.
+    A split that has replies already gets none, and with validation data given, nothing is held out.
     """
     given = _splits_with_replies(db)
     if "valid" in given:
@@ -154,14 +154,14 @@ def _add_samples(db: Database, valid: list[int], test: list[int]) -> None:
 
 
 def _lowest_groups(db: Database, split: str, count: int, taken: list[int]) -> list[int]:
-    """For a split that is too small, returns the lowest groups that are not taken. Those under the cap come first."""
+    """Returns the free groups with the lowest hashes, for a split that is too small. Oversized groups come last."""
     log.info("Too few threads fall in the %s split by their content, so it gets %d more. %s", split, count, _MAY_MOVE)
     free = "SELECT hash FROM hash_groups WHERE hash NOT IN (SELECT unnest(?::UBIGINT[]))"
     return [row[0] for row in db.run(f"{free} ORDER BY threads > ?, hash LIMIT ?", taken, _MAX_VALID_THREADS, count)]
 
 
 def _groups_between(db: Database, low: float, high: float) -> list[int]:
-    """Returns the hashes in this part of their range, in order, except a group that would take a split past its cap."""
+    """Returns the hashes in this fraction of the range, in order, except groups that would overfill a split."""
     candidates = db.run(
         "SELECT hash, threads FROM hash_groups WHERE hash >= ? AND hash < ? AND threads <= ? ORDER BY hash LIMIT ?",
         int(low * 2**64),
@@ -179,7 +179,7 @@ def _groups_between(db: Database, low: float, high: float) -> list[int]:
 
 
 def find_overlap(db: Database) -> None:
-    """Makes `overlap`: the held-out samples whose reply and last turn have the same wording as a pair in training."""
+    """Makes `overlap`: the held-out samples whose reply and previous turn are worded like a training sample's."""
     db.create(
         "overlap",
         """WITH held AS (

@@ -1,4 +1,4 @@
-"""Reads all of `prepare`'s sources into spools.
+"""Reads all of `prepare`'s sources into spools, the Parquet files in which messages wait on disk.
 
 Reading a file is one task. Where there is much to read, tasks run side by side in worker processes. Messages that come
 with their thread and parent go straight to their final spool. Loose ones wait in spools of their own, and a last task
@@ -30,9 +30,9 @@ from megaplato.ingest.spool import FILE_SHIFT, Spool
 from megaplato.terminal import progress, start_logging
 from megaplato.text.message import Message
 
-BYTES_FOR_WORKERS = 2**23  # less is read sooner than they start
+BYTES_FOR_WORKERS = 2**23  # less than this is read in less time than workers take to start
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # by default, the garbage collector walks each batch of messages many times
-_BYTES_A_WORKER = 2.5 * 2**30  # a Pushshift dump's window is 2 GB
+_BYTES_A_WORKER = 2.5 * 2**30  # a Pushshift dump's zstd window is 2 GB
 
 
 class _Task(NamedTuple):
@@ -51,7 +51,7 @@ class _Spooled(NamedTuple):
 def spool_sources(
     sources: Mapping[str, Iterable[Message]], reading: Reading, scratch: Path, notes: Notes
 ) -> list[Path]:
-    """Gives the spools, in the order of their rows. Every message in them has its split, thread and parent."""
+    """Returns the spools, in the order of their rows. Every message in them has its split, thread and parent."""
     tasks: list[_Task] = []
     for split, source in sources.items():
         if isinstance(source, Files):
@@ -81,7 +81,7 @@ def spool_sources(
 
 
 def _given(messages: Iterable[Message], *_: object) -> Iterable[Message]:
-    """The `read` of a source that is no file."""
+    """Returns the messages unchanged. This is the `read` of a source that is not a file."""
     return messages
 
 
@@ -119,7 +119,7 @@ def _spool(tasks: Sequence[_Task], scratch: Path, advance: Advance) -> _Spooled:
 def _in_workers(groups: list[list[_Task]], scratch: Path, workers: int, advance: Advance) -> list[_Spooled]:
     context = multiprocessing.get_context("spawn")
     done = context.Value("q", 0)  # bytes that the workers have read
-    shown = 0  # of those, the ones that the progress bar has
+    shown = 0  # how many of those the progress bar shows
     # Each worker watches `lifeline`, and exits when `held` closes: on an error, on Ctrl-C, or if this process dies.
     lifeline, held = context.Pipe(duplex=False)
     level = logging.getLogger("megaplato").level

@@ -1,6 +1,6 @@
-"""What becomes of tools and reasoning under a tokenizer whose template may have no place for them.
+"""Decides what becomes of tool calls and reasoning, which a model's chat template may not support.
 
-A reply that follows a tool's result, learnt without that result, would teach the model to invent it.
+Training on a reply that follows a tool's result, without that result, would teach the model to invent it.
 """
 
 import logging
@@ -24,14 +24,14 @@ _OPENS_WITH_THOUGHT = r"regexp_matches(text, '^\s*<think>') AND NOT regexp_match
 
 
 class Kept(NamedTuple):
-    """Which of the things that the messages have go into the corpus."""
+    """Which optional parts of the messages go into the corpus."""
 
     tools: bool  # their definitions, calls and results
     reasoning: bool
 
 
 def what_is_kept(db: Database, tokenizer: Tokenizer | None) -> Kept:
-    """Asks the template only about what the data has, since that loads transformers."""
+    """Returns what the data has and the template supports. Asking the template loads transformers, so it is lazy."""
     ((has_tools, has_reasoning),) = db.run(
         f"SELECT bool_or(tools NOTNULL OR {_USES_TOOL}), bool_or(has_reasoning) FROM spooled"
     )
@@ -51,7 +51,7 @@ def mark_tool_use(db: Database) -> None:
 
 
 def leave_out_the_rest(db: Database, kept: Kept, tokenizer: Tokenizer | None) -> None:
-    """Stops the replies that depend on a tool from being learnt, unless tools are kept, and says what is lost."""
+    """Takes replies that depend on a tool out of the loss, unless tools are kept, and warns of what is lost."""
     has_template = isinstance(tokenizer, ChatTokenizer)
     lacks = "this model's chat template has no place for" if has_template else "only a chat template has a place for"
     db.create("unlearnt", f"SELECT row FROM messages WHERE {not kept.tools} AND {IS_SAMPLE} AND row IN (FROM tool_use)")

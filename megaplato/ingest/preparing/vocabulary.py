@@ -12,23 +12,23 @@ from megaplato.text.tokenizers.lossless import CHINESE_SIZE, DEFAULT_SIZE, Lossl
 log = logging.getLogger(__name__)
 
 LARGE_CHINESE = 5_000_000  # Chinese characters
-# The trainer holds all that it learns from in memory, many times over.
+# The tokenizer's trainer holds all its input in memory, many times over.
 _MAX_TEXTS = 1_000_000
 _MAX_BYTES = 40_000_000
 MAX_KNOWLEDGE_CHARACTERS = 10_000_000
-_LONG_NUMBER = re.compile(r"\d{5,}")  # with ids to spare, even one that occurs once would become a piece
+_LONG_NUMBER = re.compile(r"\d{5,}")  # with ids to spare, even one that occurs once would become a token
 _TRAINING = "messages ANTI JOIN dropped USING (row) WHERE split = 'train'"
 
 
 def trained_tokenizer(db: Database, size: int | None) -> LosslessTokenizer:
-    """Learns from the training messages that cleaning has left, or from a share of them chosen by their ids' hashes."""
+    """Trains a tokenizer on the training messages that cleaning kept, or on a subset chosen by their ids' hashes."""
     ((count, total),) = db.run(f"SELECT count(*), sum(size) FROM {_TRAINING}")
     if not count:
         raise UserError("Cleaning has dropped every message. Loosen its rules with --rule NAME=VALUE.")
     share = min(1, _MAX_TEXTS / count, _MAX_BYTES / total)
     drawn = f"spooled SEMI JOIN (SELECT row FROM {_TRAINING} AND key % 1000000 < ? * 1000000) USING (row)"
     texts = [text for (text,) in db.run(f"SELECT text FROM {drawn} ORDER BY row", share)]
-    # System prompts keep their private details, but a vocabulary is exported, and must not.
+    # System prompts are not redacted in the corpus, but a vocabulary is exported, so no PII may reach it.
     texts += map(masked, _knowledge_of(db, drawn, share)[: len(texts)])
     texts = [_LONG_NUMBER.sub(" ", text) for text in texts]
     if size is None:
@@ -44,7 +44,7 @@ def trained_tokenizer(db: Database, size: int | None) -> LosslessTokenizer:
 
 
 def _knowledge_of(db: Database, drawn: str, share: float) -> list[str]:
-    """The distinct sentences of the drawn messages' knowledge, sorted. If there are too many, their hashes choose."""
+    """Returns the distinct sentences of the sampled messages' knowledge, sorted. Past a limit, hashes choose."""
     query = f"""SELECT any_value(knowledge) FROM {drawn} WHERE knowledge IS NOT NULL
         GROUP BY knowledge_hash ORDER BY knowledge_hash"""
     sentences: set[str] = set()

@@ -2,7 +2,7 @@
 
 tokens.bin gets the ids of every text. nodes.bin gets a node for each message, in the order of their rows, and then one
 for each sentence of knowledge. For a chat template, which may show them, the speakers' names follow. Each split's
-.samples file gets the numbers of the nodes that are replies to learn. A node that its tokens do not describe whole
+.samples file gets the numbers of the nodes that are replies to train on. A node that its tokens do not fully describe
 also gets a record.
 """
 
@@ -30,7 +30,7 @@ from megaplato.text.tokenizers.chat import ChatTokenizer
 
 log = logging.getLogger(__name__)
 
-# Rows become node numbers. `sample_of` is the place in SPLITS of the split that has the message as a sample.
+# Rows become node numbers. `sample_of` is the index in SPLITS of the split that has the message as a sample.
 _NUMBERED = f"""
 WITH numbered AS (SELECT row, row_number() OVER (ORDER BY row) - 1 AS node FROM messages)
 SELECT messages.row, own.node, coalesce(above.node, {NONE}) AS parent, speaker, role,
@@ -42,10 +42,10 @@ _NAMES = """
 SELECT speakers.speaker AS hash, spooled.speaker AS name, row_number() OVER (ORDER BY speakers.speaker) - 1 AS place
 FROM speakers JOIN spooled USING (row) ORDER BY place
 """
-# The nodes of knowledge and of names, and their records' entries, until they can follow those of the messages.
+# Temporary files for the nodes of knowledge and names, and their records' entries, which go after the messages'.
 _SENTENCES, _SENTENCE_INDEX = "sentences.bin", "sentences.index"
 
-Beside = dict[int, tuple[Extras, tuple[str, ...]]]  # the extras and tools of those in a batch that have any, by place
+Beside = dict[int, tuple[Extras, tuple[str, ...]]]  # extras and tools, by index in a batch, where there are any
 
 
 class _Store:
@@ -77,7 +77,7 @@ class _Store:
         self._highest_role = max(self._highest_role, int(nodes["role"].max()))
 
     def _add_knowledge(self, knowledge: list[tuple[str, ...]]) -> list[int]:
-        """Writes the sentences, and gives the node of each message's last one.
+        """Writes the sentences, and returns the node of each message's last one.
 
         The lists of a batch form a trie: those that begin alike, such as one persona on every turn, share nodes.
         """
@@ -96,7 +96,7 @@ class _Store:
         return lasts
 
     def _nodes(self, first: int, texts: list[str], beside: Beside) -> np.ndarray:
-        """Writes the texts' tokens and records, and gives their nodes, from number `first` on, with no links yet."""
+        """Writes the texts' tokens and records, and returns their nodes, numbered from `first`, with no links yet."""
         tokens, lengths = self._tokenizer.encode_joined(texts)
         nodes = np.full(len(texts), NONE, NODE)
         nodes["length"] = lengths
@@ -111,13 +111,13 @@ class _Store:
         return nodes
 
     def _altered(self, texts: list[str], tokens: np.ndarray, ends: np.ndarray) -> Iterator[int]:
-        """Yields the place of each text that its tokens do not give back exactly."""
+        """Yields the index of each text that does not survive encoding and decoding exactly."""
         for place, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
             if self._tokenizer.decode(tokens[start:stop].tolist()) != texts[place]:
                 yield place
 
     def _add_records(self, first: int, texts: list[str], beside: Beside) -> None:
-        """Writes a record for each place that `beside` has, and each distinct list of tools once."""
+        """Writes a record for each index in `extras_at`, and each distinct list of tools once."""
         tools_at: dict[tuple[str, ...], tuple[int, ...]] = {(): ()}
         entries = []
         with (self._folder / RECORDS).open("ab") as file:

@@ -1,6 +1,6 @@
-"""Keeps private details out of what a model learns.
+"""Redacts personal data (PII) from the messages, so that a model is not trained on it.
 
-`details` finds them in one text, with the help of `numbers`, `passwords` and `keys`. `searching` finds them in all
-messages, and `replacing` decides what takes the place of each: a mask such as [phone], or one of `stand_ins`.
-`masking` then replaces the texts that the user names.
+`pii` finds it in one text, with the help of `numbers`, `passwords` and `keys`. `searching` finds it in all messages,
+and `replacing` decides what takes the place of each value: a mask such as [phone], or one of `surrogates`. `masking`
+then replaces the texts that the user names.
 """

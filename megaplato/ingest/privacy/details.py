@@ -1,4 +1,4 @@
-"""Finds the private details in one text. Names and street addresses have no form to be known by, and are not found."""
+"""Finds the personal data (PII) in one text. Names and street addresses have no fixed form, and are not found."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -21,29 +21,29 @@ KINDS = {
     "handle": "handle(s)",
 }
 NUMBER_KINDS = ("phone", "card", "iban", "id")
-PUBLIC_KINDS = ("link", "handle")  # which only --redact masks
+PUBLIC_KINDS = ("link", "handle")  # masked only when --redact is given
 
-# Each character that is typed for an ASCII one: full-width forms, dashes and spaces. Places in the text do not move.
+# Maps full-width forms, dashes and spaces to their ASCII equivalents, one for one, so offsets do not change.
 _TO_ASCII = (
     {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F) if chr(code) not in "，！？；"}
     | dict.fromkeys(map(ord, "‐‑‒–−"), ord("-"))
     | dict.fromkeys(map(ord, "\u00a0\u2007\u2009\u202f\u3000"), ord(" "))
 )
 
-# DuckDB passes over the texts that match none of these, which is far quicker than Python. They ignore case.
+# Prefilters, which ignore case. DuckDB skips the texts that match none, far faster than Python would.
 _SIX_DIGITS = r"(?:[0-9０-９][ ()./（）．－‐‑‒–−\x{a0}\x{2007}\x{2009}\x{202f}\x{3000}-]{0,3}){6}"
 _LONG_WORD = r"[a-z0-9_+/=-]{20}"
 _CUED_KEY = rf"(?:{KEY_CUE}|key).*[0-9]"  # A limit on the gap would make the whole search twice as slow.
 PRIVATE_CLUE = rf"[@＠]|%40|{_SIX_DIGITS}|{_LONG_WORD}|{PASSWORD_CUE}|{_CUED_KEY}|{CUES['id']}|private key"
 PUBLIC_CLUE = r"://|www\.|\.[a-z]{2,4}/"
 ANY_CUE = "|".join((PASSWORD_CUE, KEY_CUE, *CUES.values()))
-# A message that asks for a detail, or that breaks off before it. The two forms are quicker apart than joined.
+# These match a message that asks for PII, or breaks off just before it. Two patterns run faster than their union.
 QUESTIONS = (
     rf"(?:{ANY_CUE})(?:[^.!?。]{{0,20}}(?:[?？吗呢啥发]|多少|什么|\b(?:please|pls|below))| ?(?:is|是)?[ :：]*$)",
     rf"\b(?:wh?at|send|give|need|want).{{0,25}}(?:{ANY_CUE})",
 )
 
-_LETTER = rf"[^\W{CHINESE}]"  # or digit. Chinese text runs up to a detail with no space
+_LETTER = rf"[^\W{CHINESE}]"  # or digit. Chinese text may touch an address or handle with no space
 _DOMAIN = rf"(?:(?:{_LETTER}|-){{1,63}}\.){{1,8}}[A-Za-z]{{2,24}}(?<!\.png)(?<!\.jpg)(?![A-Za-z])"
 # At a well-known provider, an address counts even if it is mistyped or cut short.
 _PROVIDER = r"(?i:gmail|yahoo|hotmail|outlook|icloud|foxmail|qq|163|126)"
@@ -51,7 +51,7 @@ _EMAIL = re.compile(
     rf"(?<!{_LETTER})(?!git@){_LETTER}(?:{_LETTER}|[.+%'-]){{0,63}}"
     rf"(?:(?:@|%40){_DOMAIN}| ?@ ?{_PROVIDER}[.,。] ?com|@{_PROVIDER}(?![A-Za-z\d]))"
 )
-# A host with no scheme must be in small letters, which ASP.NET/C# is not.
+# A host with no scheme must end in lower case, so that ASP.NET/C# is no link.
 _BARE_HOST = r"(?<![A-Za-z0-9@.-])[A-Za-z0-9.-]{1,60}(?<!asp)\.(?:com|org|net|edu|gov|io|cn|co|ly|me|gg|be)(?=/)"
 _LINK = re.compile(
     rf"""(?:(?i:(?:https?|ftp)://|(?<![a-z0-9])www\.)|{_BARE_HOST})[^\s<>"{CHINESE}]+(?<![.,;:!?')\]])"""
@@ -69,7 +69,7 @@ def in_ascii(text: str) -> str:
 
 
 def find_details(text: str, question: str = "", *, with_public: bool = False) -> list[Span]:
-    """The details in order, none overlapping another. `question` is one that the text answers."""
+    """Returns the text's PII spans, sorted and disjoint. `question` is the message that the text answers, if any."""
     text, question = in_ascii(text), in_ascii(question)
     spans = [*_emails(text), *find_numbers(text, question), *find_keys(text, question), *find_passwords(text, question)]
     if with_public:
@@ -84,7 +84,7 @@ def _emails(text: str) -> Iterator[Span]:
 
 
 def without_overlaps(spans: Iterable[Span]) -> list[Span]:
-    """The spans in order. Where some overlap, the first and longest grows to cover the others."""
+    """Returns the spans sorted, with overlapping ones merged. The first and longest of them gives the kind."""
     apart: list[Span] = []
     for span in sorted(spans, key=lambda span: (span.start, -span.end)):
         if not apart or span.start >= apart[-1].end:
@@ -95,9 +95,9 @@ def without_overlaps(spans: Iterable[Span]) -> list[Span]:
 
 
 def value_of(kind: str, written: str) -> str:
-    """What is secret in a detail, which is the same however it is spaced or capitalised.
+    """Returns the secret part of a piece of PII, in a form that does not depend on spacing or case.
 
-    It leaves out a beginning that only tells the sort: a country code, or a card's first digit.
+    It leaves out a prefix that identifies nobody: a country code, or a card's first digit.
     """
     written = in_ascii(written)
     if kind not in NUMBER_KINDS:
@@ -107,17 +107,17 @@ def value_of(kind: str, written: str) -> str:
 
 
 def masked(text: str) -> str:
-    """The text with [email], [phone] and so on for its private details."""
+    """Returns the text with its PII replaced by masks such as [email] and [phone]."""
     for span in reversed(find_details(text)):
         text = f"{text[: span.start]}[{span.kind}]{text[span.end :]}"
     return text
 
 
 def details_in_name(name: str, *, with_public: bool = False) -> list[Span]:
-    """A long number in a speaker's name is taken for a phone's, whatever its form, unless the name is a UUID."""
+    """Returns the PII in a speaker's name. Any long number counts as a phone number, unless the name is a UUID."""
     return [] if _UUID.fullmatch(name) else find_details(name, question="Your phone?", with_public=with_public)
 
 
 def is_private_name(name: str) -> bool:
-    """Whether a speaker is named by a private detail, as WhatsApp names strangers."""
+    """Returns whether a speaker's name holds PII, as when WhatsApp names a stranger by their phone number."""
     return bool(details_in_name(name))

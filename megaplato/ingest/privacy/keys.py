@@ -1,4 +1,4 @@
-"""Finds keys and tokens: by their issuer's form, which detect-secrets keeps, by a cue, or by looking random."""
+"""Finds API keys and tokens: by detect-secrets' pattern for their issuer, by a cue word, or by looking random."""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from detect_secrets.plugins import (
 from megaplato.ingest.privacy.span import Span
 from megaplato.text.chinese import CHINESE
 
-# It is valid in DuckDB too.
+# The words that announce a key. DuckDB uses this pattern too, so it must be valid RE2.
 KEY_CUE = (
     r"(?:api|access|secret|private|licen[cs]e|product|account)[ _-]?key|token|secret|bearer|[密秘][钥鑰]|令牌|激活码"
 )
@@ -59,7 +59,7 @@ _PRIVATE_KEY = re.compile(
 )
 
 _FLAGS = re.IGNORECASE | re.ASCII
-# Twelve characters or more, with letters and two digits. It is no path, file's name or version.
+# A key has twelve characters or more, with letters and two digits, and is not a path, a file name or a version.
 _KEY = r"""(?<![a-z\d])(?=[a-z_+/.-]{0,99}\d[a-z_+/.-]{0,99}\d)(?=[\d_+/.-]{0,99}[a-z])
     (?P<key>\w(?:[\w+/=-]|\.(?=\w)){11,}+)(?<!\.\w\w\w)"""
 _CUED_KEY = re.compile(
@@ -71,14 +71,14 @@ _ANSWERED_KEY = re.compile(rf"(?<![\w/.:-]){_KEY}", _FLAGS | re.VERBOSE)
 
 
 def find_keys(text: str, question: str) -> Iterator[Span]:
-    """`question` is one that the text answers, and may hold the cue."""
+    """Yields the keys in the text. The cue word may also be in `question`, the message that the text answers."""
     if "PRIVATE KEY" in text:
         yield from (Span("key", *found.span(1)) for found in _PRIVATE_KEY.finditer(text))
     for word in _LONG_WORD.finditer(text):
         for form in _ISSUED:
             if (found := form.search(text, *word.span())) and (rest := _REST_OF_KEY.match(text, found.end())):
                 yield Span("key", found.start(), rest.end())
-    if "AKIA" in text:  # which begins the other half of a pair of AWS's keys
+    if "AKIA" in text:  # the prefix of an AWS key id, whose secret may be nearby
         yield from (Span("key", *found.span(), is_cued=True) for found in _AWS_SECRET.finditer(text))
     if not re.search(r"\d", text):  # All that follows needs a digit, and is slow.
         return
@@ -89,7 +89,7 @@ def find_keys(text: str, question: str) -> Iterator[Span]:
 
 
 def _looks_random(word: str) -> bool:
-    """It has capitals, small letters and digits, and changes between them more often than names and hashes do."""
+    """Returns whether it switches among upper case, lower case and digits more often than names and hashes do."""
     classes = ["A" if each.isupper() else "a" if each.islower() else "0" for each in word if each.isalnum()]
     changes = sum(before != after for before, after in pairwise(classes))
     return len(set(classes)) == 3 and changes >= 0.45 * len(word)

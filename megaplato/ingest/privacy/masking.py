@@ -1,4 +1,4 @@
-"""Replaces the texts that the user names with --mask, in all that the messages say."""
+"""Replaces the texts that the user names with --mask, in messages' texts, reasoning and tool calls."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ from megaplato.ingest.spool import decoded_extras, encoded_extras
 
 log = logging.getLogger(__name__)
 
-# Spaces, control characters and marks of direction. Any run of them matches any other. NUL parts a message's passages.
+# Spaces, control characters and direction marks. Any run of them matches any other. NUL separates passages.
 GAP = r"[\s\x01-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+"
 
 _MASK = "[private]"
@@ -24,7 +24,7 @@ _CHANGES = pa.schema({"row": pa.int64(), "text": pa.string(), "extras": pa.strin
 
 
 def mask_texts(db: Database, texts: Sequence[str], notes: Notes) -> None:
-    """It comes after private details are replaced, so that it finds a passage as a model has learnt it."""
+    """Masks each of `texts`. This runs after redaction, so it matches a passage as a model was trained on it."""
     patterns = {text: _pattern(text) for text in texts}
     found: Counter[str] = Counter()
 
@@ -47,7 +47,7 @@ def mask_texts(db: Database, texts: Sequence[str], notes: Notes) -> None:
 
 
 def _pattern(text: str) -> re.Pattern[str]:
-    """It matches in any case, but not inside a longer word or number."""
+    """Returns a pattern that matches the text in any case, but not inside a longer word or number."""
     words = [word for word in re.split(GAP, text) if word]
     if not words:
         raise UserError("--mask takes a text that is not blank.")

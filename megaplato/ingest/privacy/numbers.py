@@ -16,7 +16,7 @@ from stdnum.kr import rrn
 
 from megaplato.ingest.privacy.span import Span
 
-# The words that announce a number of each kind. They are valid in DuckDB too.
+# The words that announce a number of each kind. DuckDB uses these patterns too, so they must be valid RE2.
 CUES = {
     "id": r"\b(?:ssn|social security|passport|national (?:id|insurance)|(?:id|ni) (?:card|number)|identity card"
     r"|aadhaar|(?:my|your) (?:id|ni|social)|social (?:is|number))\b"
@@ -28,7 +28,7 @@ CUES = {
     r"|电话|電話|手机|手機|号码|號碼|座机|热线|拨打|致电|联系方式|微信",
 }
 _ANY_CUE = re.compile("|".join(f"(?P<{kind}>{cue})" for kind, cue in CUES.items()), re.IGNORECASE | re.ASCII)
-# What says that the very next number is an order's or the like.
+# The words that mark the very next number as harmless, such as an order number.
 _OTHER_CUE = re.compile(
     r"(?:\b(?:order|invoice|tracking|parcel|ticket|bug|ref(?:erence)?|serial|isbn|imei)"
     r"(?: (?:number|no\.?|id))?(?: is)?|单号是?|订单|编号是?)[ :#]*$",
@@ -37,7 +37,7 @@ _OTHER_CUE = re.compile(
 _CUE_REACH = 40  # characters
 _LINK_REACH = 200
 
-# What is passed over whole, so that a number which follows it is seen on its own.
+# Harmless numbers. Each is skipped whole, so that a number which follows it is judged on its own.
 _HARMLESS = r"""
     (?:19|20)\d\d[./-]\d\d?[./-]\d\d?(?![./-]?\d) | \d\d?[./-]\d\d?[./-](?:19|20)?\d\d(?![./-]?\d)  # dates
     | \d\d?:\d\d(?::\d\d)?(?!\d)  # times
@@ -50,7 +50,7 @@ _DIGITS = r"(?:\+\ ?|\((?=\+?\d{1,5}\))\+?|0\d{2,4}/)?\d(?:(?:\)[ -]?|\ ?\(|\ ?-
 _RUN = re.compile(rf"(?<!\d)(?:{_HARMLESS}|(?P<run>{_DIGITS}))", re.VERBOSE | re.ASCII)
 _FOUR_DIGITS = re.compile(r"\d(?:\D{0,4}\d){3}")
 _GROUP = re.compile(r"(?:\+ |\((?=[+\d]+\)))?\+?\d\S*")
-# A run with such a neighbour is a piece of a code, a link, a decimal or an amount.
+# A run with such a neighbour is part of a code, a link, a decimal or an amount.
 _JOINED_BEFORE = re.compile(r"(?:[A-Za-z]|[A-Za-z\d][-./_]|://[!-~]*(?<!=))$")
 _JOINED_AFTER = re.compile(r"(?!x ?\d|ext)_?[A-Za-z]| ?(?:[%$€£¥元块万]|bytes\b)")
 
@@ -58,9 +58,9 @@ _NORTH_AMERICAN = re.compile(
     r"(?:1[ .-]?)?(?:\(\d{3}\)[ -]?|\d{3}(?:[ .-]| - ))\d{3}(?:[ .-]| - )\d{4}|\([2-9]\d\d\) ?\d{7}"
     r"|(?!\d\d0-\d{3}0)[2-9]\d\d-(?!\d\d00)\d{4}"
 )
-# China's and Britain's mobile numbers, which are known whatever they are joined to, short of a hash.
+# China's and Britain's mobile numbers, which are recognised whatever they are joined to, except inside a hash.
 _MOBILE = re.compile(r"(?<!\d)(?<!\d[a-f])(?:1[3-9]|07)\d{9}(?!\d|[a-f]\d|元)", re.IGNORECASE | re.ASCII)
-_AMOUNT = re.compile(  # or a span, a date or a version
+_AMOUNT = re.compile(  # or a range, a date or a version
     r"\d+\.\d+|\d*0000|\d{2,4}0-\d{2,4}0|(?:19|20)\d\d-(?:19|20)\d\d|20\d\d[01]\d[0-3]\d|\d+(?:\.\d+)+-.*"
 )
 _WITH_TRUNK_PREFIX = re.compile(r"(?!\d\d(?: \d\d){5})\(?0[1-9]\d*\)?(?:[ /-]?\d{2,})+|0\d(?:\.\d\d){4}")
@@ -74,7 +74,7 @@ _LIKELY_CARD = re.compile(r"(?!20\d\d.20)[2-9]\d{3}(?:[ -]{1,2}\d{4}){3}|62\d\d(
 
 _IBAN = re.compile(r"(?:(?<![A-Z\d])|(?<=IBAN))[A-Z]{2}\d\d(?:[ -]?[A-Z\d]){11,30}", re.IGNORECASE | re.ASCII)
 _IBAN_FORM = re.compile(r"[A-Z]{2}\d\d(?: ?[A-Z]{4})?(?: ?\d){10,26}")
-# Each form, with its check. A form that nothing else has needs none, so a mistyped ID is found too.
+# Each ID's pattern, with its checksum test. A distinctive pattern needs no test, so a mistyped ID is found too.
 _IDS: dict[str, Callable[[str], bool] | None] = {
     r"[1-9](?: ?\d){5} ?(?:19|20) ?\d\d ?(?:0[1-9]|1[0-2]) ?[0-3]\d(?: ?\d){3} ?[\dXx]": None,  # China
     r"\d{3}-\d\d-\d{4}": None,  # United States
@@ -92,8 +92,8 @@ _WITH_LETTERS = re.compile(r"(?<![A-Za-z\d])(?=\d*[A-Za-z])(?=(?:[A-Za-z]{0,4}\d
 
 
 def find_numbers(text: str, question: str) -> Iterator[Span]:
-    """`question` is one that the text answers, and may hold the cue."""
-    if not _FOUR_DIGITS.search(text):  # which is much quicker than all that follows
+    """Yields the PII numbers in the text. The cue may also be in `question`, the message that the text answers."""
+    if not _FOUR_DIGITS.search(text):  # a fast check, since all that follows is slow
         return
     yield from _ibans(text)
     yield from _ids(text, question)
@@ -106,7 +106,7 @@ def find_numbers(text: str, question: str) -> Iterator[Span]:
 
 
 def long_numbers(text: str) -> Iterator[tuple[int, int]]:
-    """The places of runs of digits, their groups, and IDs in small letters, which may repeat a detail."""
+    """Yields the offsets of digit runs, their groups, and lower-case IDs, which may repeat PII found elsewhere."""
     if not _FOUR_DIGITS.search(text):
         return
     yield from (found.span() for found in _LIKE_AN_ID.finditer(text) if re.search("[a-z]", found[0]))
@@ -117,7 +117,7 @@ def long_numbers(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _ids(text: str, question: str) -> Iterator[Span]:
-    """An ID in small letters needs a cue, since "on 12 03 24 a" has the form of one."""
+    """Yields the national IDs. A lower-case one needs a cue, since "on 12 03 24 a" has the form of an ID."""
     candidates = list(_LIKE_AN_ID.finditer(text))
     for found in candidates:
         if _has_form_of_id(found[0], text[found.end() : found.end() + 6]):
@@ -128,7 +128,7 @@ def _ids(text: str, question: str) -> Iterator[Span]:
 
 
 def _has_form_of_id(written: str, after: str) -> bool:
-    """A check digit may be right by chance, as in the first three groups of a card."""
+    """Returns whether it is an ID. A checksum does not count if four more digits follow, as they do in a card."""
     checks = (check for form, check in _IDS.items() if re.fullmatch(form, written))
     return any(check is None or (check(written) and not re.match(r" \d{4}\b", after)) for check in checks)
 
@@ -145,19 +145,19 @@ def _ibans(text: str) -> Iterator[Span]:
 
 
 def _cue_before(text: str, start: int, question: str) -> str | None:
-    """The kind that the nearest cue announces, or "other" for an order number or the like."""
+    """Returns the kind of number that the nearest cue announces, or "other" for an order number or the like."""
     before = text[max(0, start - _CUE_REACH) : start]
     if _OTHER_CUE.search(before):
         return "other"
     if before.endswith("@"):  # as WhatsApp mentions someone
         return "phone"
-    if not before.endswith("/"):  # A piece of a link answers no question.
+    if not before.endswith("/"):  # A number in a link's path is not an answer to the question.
         before = f"{question} {before}"
     return next((cue.lastgroup for cue in reversed(list(_ANY_CUE.finditer(before)))), None)
 
 
 def _in_run(text: str, start: int, end: int, cue: str | None) -> Iterator[Span]:
-    """A run of digits may be several numbers with spaces between them. The longest detail at each place is taken."""
+    """Yields the PII in a run of digits, which may be several numbers. The longest match at each position wins."""
     groups = [group.span() for group in _GROUP.finditer(text, start, end)]
     if _JOINED_AFTER.match(text, end):
         groups.pop()
@@ -215,10 +215,10 @@ def _is_phone(number: str, digits: str) -> bool:
 
 
 def _is_possible(number: str, region: str) -> bool:
-    """Whether it has a length that its country uses."""
+    """Returns whether the number has a length that its country uses."""
     return phonenumbers.is_possible_number_string(number, region)
 
 
 def _is_valid(number: str, region: str) -> bool:
-    """Whether its country also gives out numbers that begin so."""
+    """Returns whether the number has a length and a prefix that its country uses."""
     return _is_possible(number, region) and phonenumbers.is_valid_number(phonenumbers.parse(number, region))

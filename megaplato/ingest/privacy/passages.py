@@ -1,6 +1,6 @@
-"""The passages of a message that has reasoning, calls or a tool's result, in each of which details are looked for.
+"""Splits a message with reasoning, tool calls or a tool result into passages, each searched for PII on its own.
 
-JSON is not searched as it is written, since an escape can hide a detail and a replacement can break the syntax. Each
+JSON is not searched as it is written, since an escape can hide PII and a replacement can break the syntax. Each
 string and number is a passage of its own, with its key as a cue:
 
     {"user": {"phone_number": 6125550134}}   ->   phone number: "6125550134"
@@ -22,7 +22,7 @@ _BETWEEN_WORDS = re.compile(r"[_-]|(?<=[a-z])(?=[A-Z])")
 _LONGEST_LABEL = 40  # characters
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BETWEEN_PASSAGES = "\n\0\n"
-# The keys of numbers that belong to things. A person's id may well be their phone number.
+# The keys of numbers that identify objects, such as orders. A person's id may well be their phone number.
 _OF_A_THING = re.compile(
     r"(?i)\b(?:(?:item|product|variant|order|invoice|tracking|shipment|parcel|transaction|booking|reservation|ticket"
     r"|serial|reference)s?(?: (?:id|number|no|code)s?)?|sku|isbn|amount|total|price|balance|timestamp)$"
@@ -31,10 +31,10 @@ _OF_A_THING = re.compile(
 
 class Passage(NamedTuple):
     text: str
-    label: str = ""  # the words of the key that it stands under
+    label: str = ""  # the words of the JSON key whose value it is
 
     def details(self, question: str, with_public: bool) -> list[Span]:
-        """Returns the details in its text. `question` is one that the text answers."""
+        """Returns the PII spans in its text. `question` is the message that the text answers."""
         if not self.label:
             return find_details(self.text, question, with_public=with_public)
         opening = f'{self.label}: "'
@@ -51,11 +51,11 @@ class Passage(NamedTuple):
 
 
 Change = Callable[[Passage], str]  # gives the text to put in a passage's place
-Replacement = tuple[int, int, str]  # a start, a stop, and what is to stand there
+Replacement = tuple[int, int, str]  # a start offset, a stop offset, and the new text
 
 
 def changed_json(text: str, change: Change, label: str = "") -> str:
-    """Returns the JSON with each passage changed, and all else as it was. Other text is one passage."""
+    """Returns the JSON with `change` applied to each passage. Text that is not JSON is a single passage."""
     if not _is_json(text):
         return change(Passage(text, label))
 
@@ -63,7 +63,7 @@ def changed_json(text: str, change: Change, label: str = "") -> str:
         nonlocal label
         if not token["string"]:
             new = change(Passage(token[0], label))
-            return new if _NUMBER.fullmatch(new) else json.dumps(new)  # a mask, or a stand-in that begins with 0
+            return new if _NUMBER.fullmatch(new) else json.dumps(new)  # a mask, or a surrogate that begins with 0
         old = _SURROGATE.sub("\ufffd", json.loads(token["string"], strict=False))
         if token["colon"]:
             new = change(Passage(old))
@@ -108,12 +108,12 @@ def passages_of(text: str, extras: Extras) -> list[Passage]:
 
 
 def joined(passages: Iterable[Passage]) -> str:
-    """Returns the one text in which the places of a message's details are counted."""
+    """Returns a message's passages as one text. The offsets of its PII spans refer to this text."""
     return _BETWEEN_PASSAGES.join(passage.text for passage in passages)
 
 
 def with_offsets(passages: Iterable[Passage]) -> Iterator[tuple[int, Passage]]:
-    """Yields each passage with its place in `joined`."""
+    """Yields each passage with its offset in `joined`."""
     offset = 0
     for passage in passages:
         yield offset, passage
@@ -131,7 +131,7 @@ def replaced(text: str, replacements: Iterable[Replacement]) -> str:
 
 
 def with_replacements(text: str, extras: Extras, replacements: Sequence[Replacement]) -> tuple[str, Extras]:
-    """Returns a message's text and extras after replacements whose places are those of `joined`."""
+    """Returns a message's text and extras after replacements whose offsets refer to `joined`."""
     left = list(reversed(replacements))
     offset = 0
 

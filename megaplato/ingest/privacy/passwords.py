@@ -1,7 +1,7 @@
 """Finds passwords and codes. They have no form, so they are known by a cue, such as "the wifi password is".
 
-How sure the cue must be depends on the word. An *odd* one, such as Tiger23, need only be near it. An ordinary word must
-be stated outright, and must not be a remark, as in "the password is wrong".
+How sure the cue must be depends on the word. One that looks like a password, such as Tiger23, need only be near it. An
+ordinary word must be stated outright, and must not be a remark, as in "the password is wrong".
 """
 
 import re
@@ -14,7 +14,7 @@ from megaplato.text.chinese import CHINESE, HAN
 
 Place = tuple[int, int]
 
-# These are valid in DuckDB too.
+# DuckDB uses these patterns too, so they must be valid RE2.
 _PASSWORD = (
     r"pass? ?(?:word|wrd|phrase|code)s?|passwd|\b(?:pwd?|p/w|mima)\b|(?:\b|_)pass ?[:=]|\bwi-?fi (?:code|key|pass)\b"
     r"|(?:seed|recovery) phrase|助记词|密码|密碼|口令|提取码"
@@ -24,7 +24,7 @@ _CODE = (  # whose value is digits
     rf"\b(?:pin|otp|cvv|cvc|key ?safe|lockbox|(?:{_LOCK}|entry|access|security|verification|2fa) code"
     rf"|(?:code|combination) (?:for|to) the (?:\w+ )?{_LOCK})\b|验证码|驗證碼|门禁|門禁|取件码|安全码|保险[柜箱]"
 )
-_HINT = r"\b(?:wi-?fi|log-?in|credentials)(?: is\b|[:：?？]|多少|$)|\bpass\b"  # whose value is an odd word
+_HINT = r"\b(?:wi-?fi|log-?in|credentials)(?: is\b|[:：?？]|多少|$)|\bpass\b"  # what follows must look like a password
 PASSWORD_CUE = f"{_PASSWORD}|{_CODE}|{_HINT}"
 
 _FLAGS = re.IGNORECASE | re.ASCII
@@ -82,7 +82,7 @@ _SMALL_WORD = re.compile(
     |has|have|had|can|will|would|should|how|why|who|because|ok|lol|btw|pls""",
     _FLAGS | re.VERBOSE,
 )
-# What stands for a password in a manual or a script, or says where it is kept.
+# Placeholders for a password in a manual or a script, and paths to where one is kept.
 _PLACEHOLDER = re.compile(
     r"""\W?passwords?|string|none|null|true|false|required|x+|\W+
     |[<{\\].*|[$%][{(].*|(?-i:\$[A-Z_]+)|\$pass|--.*|~?/.*""",
@@ -99,7 +99,7 @@ _TECHNICAL = re.compile(
 
 
 def find_passwords(text: str, question: str) -> Iterator[Span]:
-    """`question` is one that the text answers, and may hold the cue."""
+    """Returns the passwords in the text. The cue may also be in `question`, the message that the text answers."""
     places = [found.span(1) for found in _IN_ADDRESS.finditer(text)] if "://" in text else []
     for cue in _CUE.finditer(text):
         places += _at_cue(text, cue)
@@ -109,7 +109,7 @@ def find_passwords(text: str, question: str) -> Iterator[Span]:
 
 
 def is_odd(word: str) -> bool:
-    """Whether it mixes letters with digits or signs, or capitals with small letters, as no ordinary word does."""
+    """Returns whether it is a long number, or mixes letters, digits, symbols or case as no ordinary word does."""
     if len(word) < 6 or _TECHNICAL.fullmatch(word):
         return False
     has_letter = any(map(str.isalpha, word))
@@ -127,7 +127,7 @@ def _at_cue(text: str, cue: re.Match[str]) -> list[Place]:
 
 
 def _words(text: str, start: int, reach: int) -> Iterator[Place]:
-    """The words that begin within reach, without the quotes, brackets and stops around them."""
+    """Yields the offsets of the words that begin within `reach` characters, without the punctuation around them."""
     for found in _WORD.finditer(text, start, start + reach + 200):
         if found.start() >= start + reach:
             return
@@ -138,7 +138,7 @@ def _words(text: str, start: int, reach: int) -> Iterator[Place]:
 
 
 def _odd_words(text: str, start: int, reach: int) -> list[Place]:
-    """As in "I changed the password to hunter22", but not in "reset the password on Router66"."""
+    """Finds password-like words, as in "I set the password to hunter22", but not "the password on Router66"."""
     return [
         (first, last)
         for first, last in _words(text, start, reach)
@@ -152,7 +152,7 @@ def _first_digits(text: str, start: int, end: int) -> list[Place]:
 
 
 def _stated(text: str, cue: re.Match[str]) -> list[Place]:
-    """The password in "password: x" or "the password is x"."""
+    """Finds the password in "password: x" or "the password is x"."""
     stating = _STATING.match(text, cue.end())
     if not stating:
         return _first_digits(text, cue.end(), cue.end() + 2)
@@ -183,7 +183,7 @@ def _may_be_password(word: str) -> bool:
 
 
 def _is_passphrase(words: list[str], *, is_announced: bool = False) -> bool:
-    """Whether the words that end a clause are all one password, as "Lake View 2291" is and "working fine" is not."""
+    """Returns whether the words that end a clause are one password: "Lake View 2291" is, "working fine" is not."""
     small = sum(bool(_SMALL_WORD.fullmatch(word)) for word in words)
     remarks = sum(bool(_REMARK.fullmatch(word)) for word in words)
     if is_announced and len(words) >= 4:  # It may be a short sentence, or a wallet's long list of words.
@@ -192,7 +192,7 @@ def _is_passphrase(words: list[str], *, is_announced: bool = False) -> bool:
 
 
 def _named_after(text: str, end: int) -> list[Place]:
-    """As in "hunter22 is the wifi password"."""
+    """Finds a password that comes before its cue, as in "hunter22 is the wifi password"."""
     start = max(0, end - 2 * _REACH)
     before = text[start:end]
     naming = _NAMED_AFTER.search(before)
@@ -201,7 +201,7 @@ def _named_after(text: str, end: int) -> list[Place]:
 
 
 def _in_answer(text: str, question: str, asked_for: str | None) -> list[Place]:
-    """The password is near the answer's beginning, or just after words such as "it's"."""
+    """Finds the password in an answer to a request for one: near the start, or just after words such as "it's"."""
     after_leads = [lead.end() for lead in re.finditer(_LEAD, text, _FLAGS)]
     if asked_for == "code":
         later = [place for start in after_leads for place in _first_digits(text, start, start + 1)]
@@ -215,7 +215,7 @@ def _in_answer(text: str, question: str, asked_for: str | None) -> list[Place]:
 
 
 def _whole_answer(text: str, question: str) -> list[Place]:
-    """Ordinary words count only if they are all of the answer. Several must have a number among them."""
+    """Finds a password of ordinary words. They must be the whole answer and, if several, include a number."""
     leads = _OPENING_LEADS.match(text)
     start = leads.end() if leads else 0
     phrase = _PHRASE.fullmatch(text, start, len(text.rstrip(".! ")))

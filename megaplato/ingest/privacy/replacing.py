@@ -1,8 +1,8 @@
-"""Replaces the private details in spooled messages, so that every later step sees only what took their place.
+"""Redacts the PII in spooled messages, so that every later step sees only the replacements.
 
-1. `searching.py` makes a table of the details.
-2. Those that the user keeps, or that the thread's system prompt holds, are spared.
-3. A value that several messages of a thread have gets a stand-in, and any other a mask.
+1. `searching.py` makes a table of the PII.
+2. Values that the user gives to --keep, or that the thread's system prompt holds, are left as they are.
+3. A value that occurs in several messages of a thread gets a surrogate, and any other a mask.
 """
 
 import logging
@@ -42,7 +42,7 @@ _CHANGES = pa.schema({"row": pa.int64(), "text": pa.string(), "extras": pa.strin
 _TOOLS = pa.schema({"thread": pa.uint64(), "tools_hash": pa.uint64(), "tools": pa.string()})
 _NAMES = pa.schema({"speaker": pa.string(), "name": pa.string()})
 
-# A stand-in's seed is the place where its thread first has the value.
+# A surrogate's seed is the position at which its thread first has the value. A value in one message has none.
 _SEEDED = f"""
 SELECT details.*, if(
     count(DISTINCT if(start = {IN_TOOLS}, '', '.' || id)) OVER same > 1, min([row, start]) OVER same::VARCHAR, NULL
@@ -60,11 +60,11 @@ SELECT kind, arg_min(written, row), count(DISTINCT row) AS messages, min(row) FR
 WHERE kind NOT IN (SELECT unnest(?)) GROUP BY kind, value HAVING count(DISTINCT thread) >= 3 OR messages >= 5
 ORDER BY messages DESC, min(row), kind LIMIT 3
 """
-_SHOWN_KINDS = ("email", "phone", "iban")  # which firms publish. No other is ever printed
+_SHOWN_KINDS = ("email", "phone", "iban")  # kinds that firms publish. No other kind is ever printed
 
 
 def replace_details(db: Database, reading: Reading, notes: Notes) -> None:
-    """Changes all that `spooled` holds but its system prompts, and counts the changes in `notes`."""
+    """Redacts everything in `spooled` except its system prompts, and counts the changes in `notes`."""
     with_public = bool(reading.redact)
     clue = f"(?i){PRIVATE_CLUE}|{PUBLIC_CLUE}" if with_public else f"(?i){PRIVATE_CLUE}"
     kept = {value_of(kind, text) for text in reading.keep for kind in KINDS}
@@ -78,7 +78,7 @@ def replace_details(db: Database, reading: Reading, notes: Notes) -> None:
 
 
 def _make_changes(db: Database, reading: Reading, notes: Notes) -> None:
-    """Makes the table `changes` from the details that the first search found."""
+    """Makes the table `changes` from the PII that the first search found."""
     search_again(db)
     _spare_kept(db, reading.keep)
     _spare_copies_of_knowledge(db, notes)
@@ -90,7 +90,7 @@ def _make_changes(db: Database, reading: Reading, notes: Notes) -> None:
 
 
 def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
-    """Runs `replace_details` on a stream, all of which is read first."""
+    """Yields the messages with their PII redacted. The whole stream is read before the first is yielded."""
     notes = Notes()
     with database_of(messages) as db:
         replace_details(db, reading, notes)
@@ -107,7 +107,7 @@ def _spare_kept(db: Database, keep: Sequence[str]) -> None:
 
 
 def _spare_copies_of_knowledge(db: Database, notes: Notes) -> None:
-    """A system prompt stays as written, so a reply that copies from it must stay too."""
+    """Leaves PII that the thread's system prompt has too: the prompt is not redacted, so its copies must not be."""
 
     @lru_cache(8)
     def prompt_at(address: str) -> tuple[str, set[str]]:
@@ -165,14 +165,14 @@ def _new_texts(db: Database, notes: Notes) -> Iterator[tuple[int, str, str | Non
 
 
 def _new_tools(db: Database, with_public: bool, notes: Notes) -> Iterator[tuple[int, int, str | None]]:
-    """Yields the address of each thread's changed list of tools. Those that get only masks share one list."""
+    """Yields the address of each thread's redacted tool list. Threads that get only masks share one list."""
     lists = ListFile(db.folder / "changed.lists")
     query = f"""SELECT details.thread, tools_hash, tools, source, value, seed FROM details JOIN spooled USING (row)
         WHERE start = {IN_TOOLS} ORDER BY tools_hash, row, value"""
 
     @lru_cache(8)
     def changed(tools: tuple[str, ...], seeded: tuple[tuple[str, str | None], ...]) -> tuple[str, ...]:
-        seeds = dict(seeded)  # a value that is not among them has been spared
+        seeds = dict(seeded)  # a value that is not among them is kept
 
         def new(span: Span, written: str) -> str:
             value = value_of(span.kind, written)
@@ -190,7 +190,7 @@ def _new_tools(db: Database, with_public: bool, notes: Notes) -> Iterator[tuple[
 
 
 def _new_names(db: Database, clue: str, with_public: bool, kept: set[str], notes: Notes) -> Iterator[tuple[str, str]]:
-    """Numbers such speakers in the order in which they first speak. A hash of a phone number would give it back."""
+    """Yields "person N" for each speaker whose name is PII. A hash would not do: a phone's can be reversed."""
     taken = {name for (name,) in db.run("SELECT DISTINCT speaker FROM spooled WHERE speaker LIKE 'person %'")}
     suspects = """SELECT speaker, arg_min(source, row) FROM spooled WHERE regexp_matches(speaker, ?)
         GROUP BY speaker ORDER BY min(row)"""

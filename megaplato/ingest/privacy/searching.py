@@ -1,7 +1,7 @@
-"""Searches spooled messages for private details, and makes a table of them, `details`.
+"""Searches spooled messages for PII, and records each occurrence in the table `pii`.
 
-A message with reasoning, calls or a result is searched as the passages that `passages.py` makes of it. The definitions
-of a thread's tools count as one more of its messages. A burst is searched whole, and also as the messages that it was.
+A message with reasoning, calls or a result is searched as the passages that `passages.py` makes of it. A thread's tool
+definitions count as one more message. A burst (consecutive messages merged) is searched whole and line by line.
 """
 
 import re
@@ -48,12 +48,12 @@ _DETAILS = pa.schema(
         "value": pa.string(),
     }
 )
-_NUMBER = "number"  # the kind of any long number in `details`, until it is known whether it repeats a detail
-_THING = "thing"  # the kind of a number that a call or a result gives as an item's, an order's or the like
-IN_TOOLS = -1  # the start of a detail that is in the definitions of its row's tools
+_NUMBER = "number"  # the kind of any long number in `pii`, until it is known whether it repeats some PII
+_THING = "thing"  # the kind of a number that a tool call or result labels as an item's, an order's or so
+IN_TOOLS = -1  # the `start` of PII that is in its row's tool definitions
 _TEXTS = pa.schema({"row": pa.int64(), "text": pa.string()})
 
-# A long message asks its question at its end. The cue alone is much the quicker to look for.
+# The messages that ask for PII. A long one asks at its end. The cue alone is much faster, so it is tested first.
 _ASKING = f"""
 SELECT row AS asked, place, {THREAD} AS thread, thread AS thread_name, id, right(text, 200) AS question
 FROM (SELECT *, 0 AS place FROM spooled UNION ALL BY NAME FROM {BURST_LINES})
@@ -81,7 +81,7 @@ DELETE FROM details WHERE kind = 'password' AND regexp_matches(written, '\\d') A
     SELECT speaker FROM spooled WHERE speaker IN (SELECT written FROM details WHERE kind = 'password')
 )
 """
-# Many an item's number could be a phone's. It counts as one only in a thread that says so, or that spaces it as one.
+# Many item numbers could be phone numbers. One counts as such only if its thread has it with a cue or with spacing.
 _SURE_PHONES = r"SELECT thread, value FROM details WHERE kind = 'phone' AND (is_cued OR regexp_matches(written, '\D'))"
 _SPARING_THINGS = """
 DELETE FROM details WHERE kind = 'phone' AND written IN (FROM things)
@@ -94,13 +94,13 @@ _LONGEST_SOUGHT = 100  # characters
 
 
 def search(db: Database, clue: str, with_public: bool) -> None:
-    """DuckDB picks the texts that match the `clue` or answer a question, and Python finds the details in them."""
+    """Makes the table `pii`. DuckDB picks the texts that match `prefilter` or answer a question, for Python."""
     _join_passages(db)
     db.create_from("details", _DETAILS, chain(_found(db, clue, with_public), _found_in_tools(db, with_public)))
 
 
 def search_again(db: Database) -> None:
-    """Adds each place where a detail stands with no cue, or in another form. The numbers of things are left out."""
+    """Adds the occurrences of known PII that have no cue or another form, and removes item and order numbers."""
     db.run(_NAMES_TAKEN_FOR_PASSWORDS)
     db.create("things", f"SELECT DISTINCT written FROM details WHERE kind = '{_THING}'")
     db.create("sure_phones", _SURE_PHONES)
@@ -111,7 +111,7 @@ def search_again(db: Database) -> None:
 
 
 def _record(row: int, thread: int, text: str, span: Span, offset: int = 0) -> tuple[Any, ...]:
-    """Returns a row of `details`. `offset` is the place of the text among its message's passages."""
+    """Returns a row of the table `pii`. `offset` is where the text starts among its message's passages."""
     written = text[span.start : span.end]
     value = value_of(span.kind, written)
     return row, thread, span.kind, offset + span.start, offset + span.end, span.is_cued, written, value
@@ -148,9 +148,9 @@ def _found(db: Database, clue: str, with_public: bool) -> Iterator[tuple[Any, ..
 
 
 def _lines_of(burst: str, question: str, asking: Container[int]) -> Iterator[tuple[int, str, str]]:
-    """Yields each line after its offset, with the question that it may answer.
+    """Yields each line's offset, the line, and the question that it may answer.
 
-    That is the `question` before the burst, or one of its own lines, whose places are `asking`.
+    That is the `question` before the burst, or one of the burst's own lines, whose numbers are in `asking`.
     """
     offset = asked_at = 0
     for place, line in enumerate(burst.split("\n"), 1):
@@ -161,7 +161,7 @@ def _lines_of(burst: str, question: str, asking: Container[int]) -> Iterator[tup
 
 
 def _spans_in(passage: Passage, question: str, with_public: bool) -> list[Span]:
-    """Returns its details, and the numbers that may repeat a detail or be taken for one."""
+    """Returns the passage's PII, and the numbers that may repeat some PII or be mistaken for it."""
     spans = passage.details(question, with_public)
     spans += [Span(_NUMBER, start, end) for start, end in long_numbers(in_ascii(passage.text))]
     return [*spans, Span(_THING, 0, len(passage.text))] if spans and passage.is_number_of_thing else spans
@@ -171,7 +171,7 @@ _spans_in_short = lru_cache(2**14)(_spans_in)  # the keys of JSON, and many of i
 
 
 def _found_in_tools(db: Database, with_public: bool) -> Iterator[tuple[Any, ...]]:
-    """Each detail in a list of tools, for the first message of each thread that is offered that list."""
+    """Yields the PII in each tool list, attributed to the first message of each thread that has that list."""
     offers = f"""SELECT tools_hash, min(tools), min(row), {THREAD} FROM spooled WHERE tools NOTNULL
         GROUP BY tools_hash, split, thread ORDER BY tools_hash"""
     for _, group in groupby(db.rows(offers), itemgetter(0)):
@@ -189,7 +189,7 @@ def _found_in_tools(db: Database, with_public: bool) -> Iterator[tuple[Any, ...]
 
 
 def changed_tools(tools: tuple[str, ...], new: Callable[[Span, str], str], with_public: bool) -> tuple[str, ...]:
-    """Returns the definitions with what `new` gives for each detail and its text."""
+    """Returns the tool definitions with each PII span replaced by `new(span, its text)`."""
 
     def change(passage: Passage) -> str:
         replacements = []
@@ -204,7 +204,7 @@ def changed_tools(tools: tuple[str, ...], new: Callable[[Span, str], str], with_
 
 
 def _recurring_numbers(db: Database) -> Iterator[tuple[Any, ...]]:
-    """Each number that has a detail's digits. A phone's may differ in its country code."""
+    """Yields each number with the same digits as known PII. A phone number may differ in its country code."""
     query = rf"""WITH numbers AS (SELECT *, regexp_replace(written, '\PN', '', 'g') AS digits FROM details),
     known AS (SELECT DISTINCT kind, digits FROM numbers WHERE kind IN (SELECT unnest(?)))
     SELECT row, thread, known.kind, start, stop, written
@@ -216,9 +216,9 @@ def _recurring_numbers(db: Database) -> Iterator[tuple[Any, ...]]:
 
 
 def _recurring_words(db: Database) -> Iterator[tuple[Any, ...]]:
-    """Each place where a cued detail is a whole word, in any case. An ordinary word counts only in its own thread.
+    """Yields each whole-word repeat of PII that a cue revealed. An ordinary word counts only in its own thread.
 
-    So does a PIN that may be an ordinary number: a year, a round one, or one that other threads have often.
+    So does a PIN that may be an ordinary number: a year, a round number, or one that is frequent in other threads.
     """
     cued = db.rows(
         r"""SELECT lower(written), min(kind), min(written), list(DISTINCT thread) FROM details

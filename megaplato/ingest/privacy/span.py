@@ -1,10 +1,10 @@
-"""Where a detail stands in a text."""
+"""The position of a piece of PII in a text."""
 
 from typing import NamedTuple
 
 
 class Span(NamedTuple):
-    kind: str  # a key of `details.KINDS`
+    kind: str  # a key of `pii.KINDS`
     start: int
     end: int
-    is_cued: bool = False  # whether the words around it gave it away, so that it may not be known by itself elsewhere
+    is_cued: bool = False  # whether the words around it revealed it, so that it may go unrecognised elsewhere

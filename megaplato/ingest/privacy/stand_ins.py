@@ -1,4 +1,4 @@
-"""Made-up values for the details that a conversation repeats.
+"""Makes surrogates: random values that replace the PII that a conversation repeats.
 
 If both places held the same mask, a model would learn to answer a real address with "[email]". A random value of the
 same shape can be predicted only by copying it, so that is what the model learns.
@@ -15,10 +15,10 @@ _TOP_DOMAIN = re.compile(r"\.[A-Za-z]+$")
 
 
 def stand_in(kind: str, written: str, seed: str) -> str:
-    """Replaces each letter and digit of the detail's value by a random one. Spacing and capitals stay.
+    """Replaces each letter and digit of the PII's secret part by a random one. Spacing and case stay.
 
     One seed gives one value, however it is spaced. Nothing of the real value may go into the seed, or a guess at that
-    value could be checked against its stand-in.
+    value could be checked against its surrogate.
     """
     characters = list(in_ascii(written))
     places = [place for place, each in enumerate(characters) if each.isalnum()]
@@ -31,7 +31,7 @@ def stand_in(kind: str, written: str, seed: str) -> str:
     draw = random.Random(seed)
     for place in reversed(places):
         alphabet = _alphabet_of(characters[place])
-        characters[place] = alphabet[int(draw.random() * len(alphabet))]  # only `random` is the same in every Python
+        characters[place] = alphabet[int(draw.random() * len(alphabet))]  # only `random()` is stable across Pythons
     return "".join(characters)
 
 
