@@ -6,12 +6,13 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-import pyarrow as pa
-
 from megaplato.errors import UserError
 from megaplato.ingest.database import Database
 from megaplato.ingest.notes import Notes
-from megaplato.ingest.privacy.passages import Replacement, joined, passages_of, with_replacements
+from megaplato.ingest.privacy.details import without_overlaps
+from megaplato.ingest.privacy.passages import joined, passages_of, with_replacements
+from megaplato.ingest.privacy.replacing import CHANGES
+from megaplato.ingest.privacy.span import Span
 from megaplato.ingest.spool import decoded_extras, encoded_extras
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 GAP = r"[\s\x01-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+"
 
 _MASK = "[private]"
-_CHANGES = pa.schema({"row": pa.int64(), "text": pa.string(), "extras": pa.string()})
 
 
 def mask_texts(db: Database, texts: Sequence[str], notes: Notes) -> None:
@@ -36,10 +36,11 @@ def mask_texts(db: Database, texts: Sequence[str], notes: Notes) -> None:
             if any(spans.values()):
                 found.update(each for each, own in spans.items() if own)
                 notes.add_routine(f"message(s) have a text of --mask, which becomes {_MASK}", source)
-                text, extras = with_replacements(text, extras, _masks([span for own in spans.values() for span in own]))
+                merged = without_overlaps(Span("private", *span) for own in spans.values() for span in own)
+                text, extras = with_replacements(text, extras, [(span.start, span.end, _MASK) for span in merged])
                 yield row, text, encoded_extras(extras)
 
-    db.create_from("masked", _CHANGES, changes())
+    db.create_from("masked", CHANGES, changes())
     db.change_texts("masked", ["text", "extras"])
     for text in texts:
         if not found[text]:
@@ -54,13 +55,3 @@ def _pattern(text: str) -> re.Pattern[str]:
     before = "(?<![a-z0-9])" if re.match("(?i)[a-z0-9]", words[0][0]) else ""
     after = "(?![a-z0-9])" if re.match("(?i)[a-z0-9]", words[-1][-1]) else ""
     return re.compile(before + GAP.join(map(re.escape, words)) + after, re.IGNORECASE)
-
-
-def _masks(spans: list[tuple[int, int]]) -> list[Replacement]:
-    """Spans that overlap get one mask."""
-    masks: list[Replacement] = []
-    for start, stop in sorted(spans):
-        if masks and start < masks[-1][1]:
-            start, stop = masks[-1][0], max(stop, masks.pop()[1])
-        masks.append((start, stop, _MASK))
-    return masks

@@ -38,7 +38,7 @@ from megaplato.text.message import Message
 
 log = logging.getLogger(__name__)
 
-_CHANGES = pa.schema({"row": pa.int64(), "text": pa.string(), "extras": pa.string()})
+CHANGES = pa.schema({"row": pa.int64(), "text": pa.string(), "extras": pa.string()})
 _TOOLS = pa.schema({"thread": pa.uint64(), "tools_hash": pa.uint64(), "tools": pa.string()})
 _NAMES = pa.schema({"speaker": pa.string(), "name": pa.string()})
 
@@ -84,7 +84,7 @@ def _make_changes(db: Database, reading: Reading, notes: Notes) -> None:
     _spare_copies_of_knowledge(db, notes)
     _suggest_keeping(db)
     db.create("details", _SEEDED)
-    db.create_from("new_texts", _CHANGES, _new_texts(db, notes))
+    db.create_from("new_texts", CHANGES, _new_texts(db, notes))
     db.create_from("new_tools", _TOOLS, _new_tools(db, bool(reading.redact), notes))
     db.create("changes", _CHANGED)
 
