@@ -34,7 +34,7 @@ _LETTERS_IN_A_CHARACTER = 4  # about as many as in the English word for it
 _URL = r"(?i)https?://|ftp://|\bwww\.|\b[a-z0-9-]+\.(com|org|net|edu|gov|io|cn|co|ly)/"
 _IS_PROSE = "is_result IS NULL AND (called IS NULL OR NOT is_blank(text))"
 # SQL for a message's text and extras together. An escaped line feed in the extras' JSON must not join two words.
-_SAID = r"concat(text, ' ', regexp_replace(extras, '\\+[nrt]', ' ', 'g'))"
+_CONTENT = r"concat(text, ' ', regexp_replace(extras, '\\+[nrt]', ' ', 'g'))"
 _WORD_EDGE = rf"[^\pL\pN]|[{_UNSPACED}]"
 
 
@@ -126,7 +126,7 @@ def _tests(rules: Rules) -> Iterator[tuple[str, str, object]]:
     yield "max_word", f"is_prose AND {_LONGEST_WORD} > ?", rules.max_word
     yield "min_letters", f"is_prose AND {_LETTER_SHARE} < ?", rules.min_letters
     yield "strings", "is_prose AND regexp_matches(lower(text), ?)", _any_of(rules.strings or ())
-    yield "words", f"regexp_matches(lower({_SAID}), ?)", _any_of(rules.words or (), whole=True)
+    yield "words", f"regexp_matches(lower({_CONTENT}), ?)", _any_of(rules.words or (), whole=True)
 
 
 def _any_of(strings: Iterable[str], whole: bool = False) -> str | None:
@@ -150,7 +150,7 @@ def _is_in_word(character: str) -> bool:
     return character.isalnum() and not han_count(character)
 
 
-def apply_piece_rules(db: Database, rules: Rules, tokenizer: Tokenizer) -> None:
+def apply_token_rules(db: Database, rules: Rules, tokenizer: Tokenizer) -> None:
     """Applies the limits on a message's number of tokens."""
     if rules.min_pieces is None and rules.max_pieces is None:
         return
@@ -164,10 +164,10 @@ def apply_piece_rules(db: Database, rules: Rules, tokenizer: Tokenizer) -> None:
             texts, are_bursts = spooled["text"].to_pylist(), spooled["is_burst"].to_pylist()
             breaches: dict[str, list[int]] = {"min_pieces": [], "max_pieces": []}
             encoded = zip(found["row"].tolist(), texts, are_bursts, tokenizer.encode(texts), strict=True)
-            for row, text, is_burst, pieces in encoded:
-                if rules.min_pieces is not None and max(len(pieces), han_count(text)) < rules.min_pieces:
+            for row, text, is_burst, token_ids in encoded:
+                if rules.min_pieces is not None and max(len(token_ids), han_count(text)) < rules.min_pieces:
                     breaches["min_pieces"].append(row)
-                elif rules.max_pieces is not None and len(pieces) > rules.max_pieces and not is_burst:
+                elif rules.max_pieces is not None and len(token_ids) > rules.max_pieces and not is_burst:
                     breaches["max_pieces"].append(row)
             for rule, rows in breaches.items():
                 db.run("INSERT INTO dropped SELECT unnest(?::BIGINT[]), ?", rows, rule)

@@ -3,7 +3,7 @@
     rated      each reply that has a rating, or a rejected sibling
     judged     the same once `messages` is final, with the `fault` that keeps a reply out of all pairs
     grouped    the replies with no fault, each assigned to a group of its family
-    couples    every two replies of a group, with the `fault` that keeps them from being a pair
+    candidates every two replies of a group, with the `fault` that keeps them from being a pair
     pairs      the `chosen` and the `rejected` row of each pair
     labels     whether a `row` `is_good`
 
@@ -31,7 +31,7 @@ _DROPPED = "a reply is blank or dropped"
 _OVERLAPS = "a reply is also in training"
 _CONTEXT = "a reply is only context"
 _FEW_VOTES = f"a reply has fewer than {_MIN_VOTES} votes"
-_BEYOND = f"in different groups of {GROUP_SIZE}"
+_ACROSS_GROUPS = f"in different groups of {GROUP_SIZE}"
 
 _HAS_RATING = "rejected OR thumb NOTNULL OR rank NOTNULL OR score NOTNULL"  # SQL, of a row of `as_read`
 _RATED = f"""
@@ -51,28 +51,28 @@ SELECT rated.*, split, CASE
     WHEN time NOTNULL AND score < {_MIN_VOTES} AND thumb ISNULL AND rank ISNULL AND NOT is_contested THEN '{_FEW_VOTES}'
 END AS fault FROM rated LEFT JOIN messages USING (row)
 """
-_BY_MERIT = "rejected, thumb DESC NULLS LAST, rank NULLS LAST, score DESC NULLS LAST, row"
+_BY_RATING = "rejected, thumb DESC NULLS LAST, rank NULLS LAST, score DESC NULLS LAST, row"
 # Texts are compared as they will be stored, since redaction can make two the same.
-_DEALT = f"""
-SELECT judged.*, said, prompt, min(row) OVER (PARTITION BY thread) AS opening,
-    (row_number() OVER (family ORDER BY {_BY_MERIT}) - 1) % ceil(count(*) OVER family / {GROUP_SIZE})::BIGINT AS hand
+_GROUPED = f"""
+SELECT judged.*, reply_hash, prompt, min(row) OVER (PARTITION BY thread) AS opening,
+    (row_number() OVER (family ORDER BY {_BY_RATING}) - 1) % ceil(count(*) OVER family / {GROUP_SIZE})::BIGINT AS bucket
 FROM judged JOIN (
-    SELECT row, hash(text, called, if(?, extras ->> 'reasoning', NULL)) AS said,
+    SELECT row, hash(text, called, if(?, extras ->> 'reasoning', NULL)) AS reply_hash,
         hash(knowledge_hash, if(?, tools_hash, NULL)) AS prompt
     FROM spooled
 ) USING (row) WHERE fault ISNULL WINDOW family AS (PARTITION BY parent)
 """
 # `lead` is positive if `a` is the better. The first kind of rating that both have, and in which they differ, decides.
-_COUPLES = f"""
-SELECT split, opening, parent, hand, if(lead > 0, a, b) AS chosen, if(lead > 0, b, a) AS rejected, CASE
+_CANDIDATES = f"""
+SELECT split, opening, parent, bucket, if(lead > 0, a, b) AS chosen, if(lead > 0, b, a) AS rejected, CASE
     WHEN NOT has_one_prompt THEN 'different system prompts or tools'
     WHEN is_same THEN 'the same text'
     WHEN lead ISNULL THEN 'a tie'
     WHEN marked ISNULL AND has_few_votes THEN '{_FEW_VOTES}'
     WHEN marked ISNULL AND sign(lead) * later < 0 THEN 'the reply with more votes is the earlier'
 END AS fault FROM (
-    SELECT a.split, a.opening, parent, hand, a.row AS a, b.row AS b,
-        a.prompt = b.prompt AS has_one_prompt, a.said = b.said AS is_same,
+    SELECT a.split, a.opening, parent, bucket, a.row AS a, b.row AS b,
+        a.prompt = b.prompt AS has_one_prompt, a.reply_hash = b.reply_hash AS is_same,
         coalesce(
             nullif(b.rejected::INT - a.rejected::INT, 0), nullif(a.thumb::INT - b.thumb::INT, 0),
             nullif(b.rank - a.rank, 0)
@@ -80,16 +80,16 @@ END AS fault FROM (
         coalesce(marked, nullif(a.score - b.score, 0)) AS lead,
         a.time - b.time AS later,
         later NOTNULL AND least(a.score, b.score) < {_MIN_VOTES} AS has_few_votes
-    FROM dealt AS a JOIN dealt AS b USING (parent, hand) WHERE a.row < b.row
+    FROM grouped AS a JOIN grouped AS b USING (parent, bucket) WHERE a.row < b.row
 )
 """
 _LABELS = """
-SELECT split, opening, parent, hand, row, coalesce(thumb, balance > 0) AS is_good FROM dealt LEFT JOIN (
+SELECT split, opening, parent, bucket, row, coalesce(thumb, balance > 0) AS is_good FROM grouped LEFT JOIN (
     SELECT row, sum(gain) AS balance
     FROM (SELECT chosen AS row, 1 AS gain FROM pairs UNION ALL SELECT rejected, -1 FROM pairs) GROUP BY row
 ) USING (row) WHERE thumb NOTNULL OR balance <> 0
 """
-_ORDER = "ORDER BY opening, parent, hand"
+_ORDER = "ORDER BY opening, parent, bucket"
 _PAIRS_OF_NODES = f"""
 SELECT better.node, worse.node FROM pairs
 JOIN (SELECT row, node FROM nodes) AS better ON better.row = chosen
@@ -111,9 +111,9 @@ def find_preferences(db: Database, drops_overlap: bool, keeps_tools: bool, keeps
     if not db.value("SELECT count(*) FROM rated"):
         return {}
     db.create("judged", _JUDGED, drops_overlap)
-    db.create("dealt", _DEALT, keeps_reasoning, keeps_tools)
-    db.create("couples", _COUPLES)
-    db.create("pairs", "FROM couples WHERE fault ISNULL")
+    db.create("grouped", _GROUPED, keeps_reasoning, keeps_tools)
+    db.create("candidates", _CANDIDATES)
+    db.create("pairs", "FROM candidates WHERE fault ISNULL")
     db.create("labels", _LABELS)
     left_out: Counter[str] = Counter()
     for fault, count in _left_out(db):
@@ -138,17 +138,17 @@ def _count_by_split(db: Database, rows: str) -> dict[str, int]:
 def _left_out(db: Database) -> Iterator[tuple[str, int]]:
     """Yields how many candidate pairs each fault excludes. Those across groups are counted without being listed."""
     faults: list[str] = []
-    remaining = _count_couples(db, faults)
+    remaining = _count_candidates(db, faults)
     for fault in _DROPPED, _OVERLAPS, _CONTEXT, _FEW_VOTES:
         faults.append(fault)
-        before, remaining = remaining, _count_couples(db, faults)
+        before, remaining = remaining, _count_candidates(db, faults)
         yield fault, before - remaining
-    yield _BEYOND, remaining - db.value("SELECT count(*) FROM couples")
-    yield from db.run("SELECT fault, count(*) FROM couples WHERE fault NOTNULL GROUP BY fault ORDER BY fault")
+    yield _ACROSS_GROUPS, remaining - db.value("SELECT count(*) FROM candidates")
+    yield from db.run("SELECT fault, count(*) FROM candidates WHERE fault NOTNULL GROUP BY fault ORDER BY fault")
 
 
-def _count_couples(db: Database, faults: list[str]) -> int:
-    """Returns the number of couples of rated siblings in which neither has one of these faults."""
+def _count_candidates(db: Database, faults: list[str]) -> int:
+    """Returns the number of pairs of rated siblings in which neither has one of these faults."""
     sizes = "SELECT count(*) AS n FROM judged WHERE fault ISNULL OR NOT list_contains(?::TEXT[], fault) GROUP BY parent"
     return db.value(f"SELECT coalesce(sum(n * (n - 1) // 2), 0) FROM ({sizes})", faults)
 

@@ -28,14 +28,14 @@ from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing import cleaning, pairing, splits, tool_use
 from megaplato.ingest.preparing.assistants import learn_only_assistants
-from megaplato.ingest.preparing.report import Report, count_overlap, describe, make_report
+from megaplato.ingest.preparing.report import CorpusReport, count_overlap, describe, make_report
 from megaplato.ingest.preparing.rules import Rules
 from megaplato.ingest.preparing.splits import Part
 from megaplato.ingest.preparing.spooling import spool_sources
 from megaplato.ingest.preparing.vocabulary import trained_tokenizer
-from megaplato.ingest.preparing.writing import write_store
+from megaplato.ingest.preparing.writing import write_corpus
 from megaplato.ingest.privacy.masking import mask_texts
-from megaplato.ingest.privacy.replacing import replace_details
+from megaplato.ingest.privacy.replacing import redact_spooled
 from megaplato.permissions import shut_out_by_folders, shut_out_of, withholding
 from megaplato.terminal import progress
 from megaplato.text.message import Message
@@ -115,7 +115,7 @@ def _build(
     recipe: Recipe,
     scratch: Path,
     folder: Path,
-) -> Report:
+) -> CorpusReport:
     """Fills an empty folder with all of the corpus but its report."""
     notes = Notes()
     spools = spool_sources(sources, recipe.reading, scratch, notes)
@@ -123,7 +123,7 @@ def _build(
         try:
             kept = _link(db, sources, vocabulary if isinstance(vocabulary, Tokenizer) else None, recipe)
             if recipe.reading.redact is not False:
-                _replace_details(db, recipe.reading, notes)
+                _redact(db, recipe.reading, notes)
             if recipe.masks:
                 mask_texts(db, recipe.masks, notes)
             tokenizer = _select(db, vocabulary, recipe)
@@ -135,7 +135,7 @@ def _build(
         if recipe.drop_overlap:
             db.create("messages", "SELECT * REPLACE (target AND row NOT IN (FROM overlap) AS target) FROM messages")
         preferences = pairing.find_preferences(db, recipe.drop_overlap, kept.tools, kept.reasoning)
-        write_store(db, folder, tokenizer, kept, recipe.part)
+        write_corpus(db, folder, tokenizer, kept, recipe.part)
         return make_report(db, Corpus(folder), notes) | tool_use.count_tool_use(db, kept) | overlap | preferences
 
 
@@ -168,7 +168,7 @@ def _refuse_to_replace_other_part(folder: Path, part: Part | None) -> None:
             raise UserError(f"{folder} holds part {number}/{parts}, which would be lost. Give each part its own --out.")
 
 
-def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recipe: Recipe) -> tool_use.Kept:
+def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recipe: Recipe) -> tool_use.KeptExtras:
     """Runs every step that depends on the whole input. It comes before a part is chosen, so that all parts agree."""
     with progress("Linking", None):
         linking.link(db, recipe.reading.skip_malformed)
@@ -182,9 +182,9 @@ def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recip
         if not recipe.reading.target_speaker and learn_only_assistants(db, bool(recipe.reading.target_if)):
             cause = f"only an assistant's turns are learnt, and {cause}"
         splits.refuse_empty_splits(db, given, cause)
-        kept = tool_use.what_is_kept(db, tokenizer)
+        kept = tool_use.kept_extras(db, tokenizer)
         tool_use.mark_tool_use(db)
-        tool_use.leave_out_the_rest(db, kept, tokenizer)
+        tool_use.exclude_unsupported(db, kept, tokenizer)
         if recipe.valid_share:
             splits.hold_out(db, recipe.valid_share, recipe.test_share)
         if not kept.tools:  # only now, so that a thread is in the same split under every chat template
@@ -196,10 +196,10 @@ def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recip
     return kept
 
 
-def _replace_details(db: Database, reading: Reading, notes: Notes) -> None:
+def _redact(db: Database, reading: Reading, notes: Notes) -> None:
     """Redacts PII. This comes after the splits, so that they depend neither on surrogates nor on --keep."""
     with progress("Replacing private details", None):
-        replace_details(db, reading, notes)
+        redact_spooled(db, reading, notes)
     db.run(  # a speaker's number is a hash of their name, from which a phone number could be recovered
         """UPDATE messages SET speaker = speaker_number(name) FROM as_read JOIN new_names USING (speaker)
         WHERE messages.row = as_read.row"""
@@ -220,7 +220,7 @@ def _select(db: Database, vocabulary: Tokenizer | int | None, recipe: Recipe) ->
         vocabulary = trained_tokenizer(db, vocabulary)
         splits.keep_part(db, recipe.part)
     if recipe.rules:
-        cleaning.apply_piece_rules(db, recipe.rules, vocabulary)
+        cleaning.apply_token_rules(db, recipe.rules, vocabulary)
         cleaning.drop_subtrees(db)
         if not recipe.part:
             dropped = ", ".join(f"{rule} {n:,}" for rule, n in db.run("SELECT rule, count(*) FROM dropped GROUP BY 1"))

@@ -16,7 +16,7 @@ from megaplato.ingest.preparing.splits import IS_SAMPLE
 from megaplato.text.message import SPLITS
 from megaplato.text.tokenizers.chat import ChatTokenizer
 
-Report = dict[str, Any]
+CorpusReport = dict[str, Any]
 
 _SURVEY_SAMPLES = 65_536
 _LIMITS = (32, 64, 128, 256, 896)  # in tokens; the report says how much each would truncate
@@ -36,7 +36,7 @@ def count_overlap(db: Database) -> dict[str, dict[str, int]]:
     return {split: {"samples": samples, "also_in_training": seen} for split, samples, seen in found}
 
 
-def make_report(db: Database, corpus: Corpus, notes: Notes) -> Report:
+def make_report(db: Database, corpus: Corpus, notes: Notes) -> CorpusReport:
     counts = {
         split: {"threads": threads, "messages": messages, "samples": len(corpus.replies[split])}
         for split, threads, messages in db.run(
@@ -74,7 +74,7 @@ def _replies_by_speaker(db: Database) -> dict[str, int]:
     return dict(db.run(f"SELECT speaker, replies FROM ({main}) JOIN spooled USING (row) ORDER BY replies DESC, row"))
 
 
-def _survey(corpus: Corpus) -> Report:
+def _survey(corpus: Corpus) -> CorpusReport:
     """Returns token lengths, and what each limit would truncate, over a fixed random subset of training samples."""
     everything = corpus.replies["train"]
     if not len(everything):  # a part may have none
@@ -90,7 +90,7 @@ def _survey(corpus: Corpus) -> Report:
     }
 
 
-def _truncation(corpus: Corpus, replies: Indices, reply_lengths: Indices, last_turn_lengths: Indices) -> Report:
+def _truncation(corpus: Corpus, replies: Indices, reply_lengths: Indices, last_turn_lengths: Indices) -> CorpusReport:
     context_lengths = corpus.context_lengths(replies, _LIMITS[-1])
     truncation = {}
     for limit in _LIMITS:
@@ -108,12 +108,12 @@ def _percentiles(lengths: np.ndarray) -> dict[str, int]:
     return {name: int(np.percentile(lengths, percent, method="higher")) for name, percent in _PERCENTILES.items()}
 
 
-def describe(report: Report, name: str, has_chosen: bool) -> str:
+def describe(report: CorpusReport, name: str, has_chosen: bool) -> str:
     """Returns the report as text. `has_chosen` is whether the user chose which replies to train on."""
     return "\n".join([*_lines(report, name), *_speaker_lines(report, has_chosen), *_preference_lines(report)])
 
 
-def _preference_lines(report: Report) -> Iterator[str]:
+def _preference_lines(report: CorpusReport) -> Iterator[str]:
     if not (found := report.get("preferences")):
         return
     pairs, good, bad = (sum(found[key].values()) for key in ("pairs", "good", "bad"))
@@ -129,7 +129,7 @@ def _preference_lines(report: Report) -> Iterator[str]:
     yield " ".join([*uses, "Plain training learns each reply that is neither rejected nor given a thumb down."])
 
 
-def _speaker_lines(report: Report, has_chosen: bool) -> Iterator[str]:
+def _speaker_lines(report: CorpusReport, has_chosen: bool) -> Iterator[str]:
     replies = report["splits"].get("train", {}).get("samples")
     if not replies:  # a part may have none
         return
@@ -150,7 +150,7 @@ def _speaker_lines(report: Report, has_chosen: bool) -> Iterator[str]:
         yield f"To learn only one speaker's replies, give --target-speaker {shlex.quote(pattern)}."
 
 
-def _lines(report: Report, name: str) -> Iterator[str]:
+def _lines(report: CorpusReport, name: str) -> Iterator[str]:
     messages = sum(split["messages"] for split in report["splits"].values())
     yield f"{name}: {messages:,} messages, {report['tokens']:,} tokens, {report['vocab_size']:,} ids"
     for split, found in report["splits"].items():

@@ -108,9 +108,9 @@ def hold_out(db: Database, valid_share: float, test_share: float) -> None:
         if (lacking := min(_ENOUGH_TO_TEST, groups // _GROUPS_TO_SPARE_ONE) - len(test)) > 0:
             test += _lowest_groups(db, "test", lacking, valid + test)
     _share_bad_replies(db, valid, test)
-    learnt = db.run(f"SELECT hash FROM hash_groups WHERE {_HAS_SAMPLE_AMONG}", valid + test)
-    if learnt and len(learnt) == db.value("SELECT count(*) FROM hash_groups WHERE has_sample"):
-        spared = next(each for each in reversed(valid + test) if (each,) in learnt)
+    with_samples = db.run(f"SELECT hash FROM hash_groups WHERE {_HAS_SAMPLE_AMONG}", valid + test)
+    if with_samples and len(with_samples) == db.value("SELECT count(*) FROM hash_groups WHERE has_sample"):
+        spared = next(each for each in reversed(valid + test) if (each,) in with_samples)
         (test if spared in test else valid).remove(spared)
         log.info("Every thread falls in a held-out split by its content, so one trains. %s", _MAY_MOVE)
     _add_samples(db, valid, test)

@@ -32,17 +32,17 @@ from megaplato.text.message import Message
 
 BYTES_FOR_WORKERS = 2**23  # less than this is read in less time than workers take to start
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # by default, the garbage collector walks each batch of messages many times
-_BYTES_A_WORKER = 2.5 * 2**30  # a Pushshift dump's zstd window is 2 GB
+_BYTES_PER_WORKER = 2.5 * 2**30  # a Pushshift dump's zstd window is 2 GB
 
 
-class _Task(NamedTuple):
+class _ReadTask(NamedTuple):
     split: str  # for the messages that name none
     read: Reader
     number: int  # the high bits of its messages' rows
     size: int | None  # in bytes; None for a pipe or an iterator, which only this process can read
 
 
-class _Spooled(NamedTuple):
+class _SpoolFiles(NamedTuple):
     linked: list[Path]  # spools of messages that have their threads and parents
     loose: list[Path]
     notes: Notes
@@ -52,16 +52,16 @@ def spool_sources(
     sources: Mapping[str, Iterable[Message]], reading: Reading, scratch: Path, notes: Notes
 ) -> list[Path]:
     """Returns the spools, in the order of their rows. Every message in them has its split, thread and parent."""
-    tasks: list[_Task] = []
+    tasks: list[_ReadTask] = []
     for split, source in sources.items():
         if isinstance(source, Files):
             for file, read in zip(source.found, source.readers(), strict=True):
-                tasks.append(_Task(split, read, len(tasks), file.size))
+                tasks.append(_ReadTask(split, read, len(tasks), file.size))
         else:
-            tasks.append(_Task(split, partial(_given, source), len(tasks), None))
+            tasks.append(_ReadTask(split, partial(_given, source), len(tasks), None))
     sizes = [task.size for task in tasks if task.size is not None]
     total = sum(sizes) if len(sizes) == len(tasks) else None
-    workers = min(len(tasks), cores(), int(psutil.virtual_memory().available // _BYTES_A_WORKER))
+    workers = min(len(tasks), cores(), int(psutil.virtual_memory().available // _BYTES_PER_WORKER))
     with progress("Reading", total) as advance:
         if total and total > BYTES_FOR_WORKERS and workers > 1:
             results = _in_workers(_grouped(tasks), scratch, workers, advance)
@@ -73,7 +73,7 @@ def spool_sources(
         notes.tell()
         raise UserError("The files hold no messages.")
     if loose := [path for result in results for path in result.loose]:
-        last = _Task("train", lambda found, _: ordered(loose, scratch, reading, found), len(tasks), None)
+        last = _ReadTask("train", lambda found, _: ordered(loose, scratch, reading, found), len(tasks), None)
         with progress("Ordering", None) as advance:
             results.append(_spool([last], scratch, advance))
         notes.update(results[-1].notes)
@@ -85,9 +85,9 @@ def _given(messages: Iterable[Message], *_: object) -> Iterable[Message]:
     return messages
 
 
-def _grouped(tasks: list[_Task]) -> list[list[_Task]]:
+def _grouped(tasks: list[_ReadTask]) -> list[list[_ReadTask]]:
     """Puts small files together, so that they share one job of a worker and one spool."""
-    groups: list[list[_Task]] = []
+    groups: list[list[_ReadTask]] = []
     room = 0
     for task in tasks:
         if room <= 0:
@@ -98,7 +98,7 @@ def _grouped(tasks: list[_Task]) -> list[list[_Task]]:
     return groups
 
 
-def _spool(tasks: Sequence[_Task], scratch: Path, advance: Advance) -> _Spooled:
+def _spool(tasks: Sequence[_ReadTask], scratch: Path, advance: Advance) -> _SpoolFiles:
     linked = Spool(scratch / f"linked-{tasks[0].number}.parquet")
     loose = Spool(scratch / f"loose-{tasks[0].number}.parquet", is_loose=True)
     notes = Notes()
@@ -113,10 +113,10 @@ def _spool(tasks: Sequence[_Task], scratch: Path, advance: Advance) -> _Spooled:
             spool = loose if message.is_loose else linked
             spool.add(row, message)
             message.split = own_split  # the caller may give the same messages again, for another split
-    return _Spooled(linked.close(), loose.close(), notes)
+    return _SpoolFiles(linked.close(), loose.close(), notes)
 
 
-def _in_workers(groups: list[list[_Task]], scratch: Path, workers: int, advance: Advance) -> list[_Spooled]:
+def _in_workers(groups: list[list[_ReadTask]], scratch: Path, workers: int, advance: Advance) -> list[_SpoolFiles]:
     context = multiprocessing.get_context("spawn")
     done = context.Value("q", 0)  # bytes that the workers have read
     shown = 0  # how many of those the progress bar shows

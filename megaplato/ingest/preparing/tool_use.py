@@ -23,22 +23,22 @@ _REMEDY = (
 _OPENS_WITH_THOUGHT = r"regexp_matches(text, '^\s*<think>') AND NOT regexp_matches(text, '^\s*<think>\s*(</think>|$)')"
 
 
-class Kept(NamedTuple):
+class KeptExtras(NamedTuple):
     """Which optional parts of the messages go into the corpus."""
 
     tools: bool  # their definitions, calls and results
     reasoning: bool
 
 
-def what_is_kept(db: Database, tokenizer: Tokenizer | None) -> Kept:
+def kept_extras(db: Database, tokenizer: Tokenizer | None) -> KeptExtras:
     """Returns what the data has and the template supports. Asking the template loads transformers, so it is lazy."""
     ((has_tools, has_reasoning),) = db.run(
         f"SELECT bool_or(tools NOTNULL OR {_USES_TOOL}), bool_or(has_reasoning) FROM spooled"
     )
     if not isinstance(tokenizer, ChatTokenizer):
-        return Kept(False, False)
+        return KeptExtras(False, False)
     template = tokenizer.template
-    return Kept(bool(has_tools and template.holds_tools), bool(has_reasoning and template.holds_reasoning))
+    return KeptExtras(bool(has_tools and template.holds_tools), bool(has_reasoning and template.holds_reasoning))
 
 
 def mark_tool_use(db: Database) -> None:
@@ -50,14 +50,14 @@ def mark_tool_use(db: Database) -> None:
         db.create("tool_use", "SELECT row FROM tops WHERE top IN (FROM tool_use)")
 
 
-def leave_out_the_rest(db: Database, kept: Kept, tokenizer: Tokenizer | None) -> None:
+def exclude_unsupported(db: Database, kept: KeptExtras, tokenizer: Tokenizer | None) -> None:
     """Takes replies that depend on a tool out of the loss, unless tools are kept, and warns of what is lost."""
     has_template = isinstance(tokenizer, ChatTokenizer)
     lacks = "this model's chat template has no place for" if has_template else "only a chat template has a place for"
-    db.create("unlearnt", f"SELECT row FROM messages WHERE {not kept.tools} AND {IS_SAMPLE} AND row IN (FROM tool_use)")
-    if count := db.value("SELECT count(*) FROM unlearnt"):
+    db.create("excluded", f"SELECT row FROM messages WHERE {not kept.tools} AND {IS_SAMPLE} AND row IN (FROM tool_use)")
+    if count := db.value("SELECT count(*) FROM excluded"):
         splits = db.run(f"SELECT DISTINCT split FROM messages WHERE {IS_SAMPLE} ORDER BY split")
-        db.run("UPDATE messages SET target = false WHERE row IN (FROM unlearnt)")
+        db.run("UPDATE messages SET target = false WHERE row IN (FROM excluded)")
         for (split,) in splits:
             if not db.value(f"SELECT count(*) FROM messages WHERE {IS_SAMPLE} AND split = ?", split):
                 raise UserError(
@@ -83,7 +83,7 @@ def leave_out_the_rest(db: Database, kept: Kept, tokenizer: Tokenizer | None) ->
         )
 
 
-def count_tool_use(db: Database, kept: Kept) -> dict[str, int]:
+def count_tool_use(db: Database, kept: KeptExtras) -> dict[str, int]:
     """Returns, for the report, how many training replies have reasoning, and how many calls they all make.
 
     It also has how many replies of any split are left out, since they depend on a tool.
@@ -94,7 +94,7 @@ def count_tool_use(db: Database, kept: Kept) -> dict[str, int]:
     return {
         "replies_with_reasoning": _count_replies(db, "split = 'train'", reasons),
         "tool_calls": db.value(calls) if kept.tools else 0,
-        "replies_lacking_tools": db.value("SELECT count(*) FROM unlearnt"),
+        "replies_lacking_tools": db.value("SELECT count(*) FROM excluded"),
     }
 
 

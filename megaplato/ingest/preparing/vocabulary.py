@@ -26,10 +26,10 @@ def trained_tokenizer(db: Database, size: int | None) -> LosslessTokenizer:
     if not count:
         raise UserError("Cleaning has dropped every message. Loosen its rules with --rule NAME=VALUE.")
     share = min(1, _MAX_TEXTS / count, _MAX_BYTES / total)
-    drawn = f"spooled SEMI JOIN (SELECT row FROM {_TRAINING} AND key % 1000000 < ? * 1000000) USING (row)"
-    texts = [text for (text,) in db.run(f"SELECT text FROM {drawn} ORDER BY row", share)]
+    sampled = f"spooled SEMI JOIN (SELECT row FROM {_TRAINING} AND key % 1000000 < ? * 1000000) USING (row)"
+    texts = [text for (text,) in db.run(f"SELECT text FROM {sampled} ORDER BY row", share)]
     # System prompts are not redacted in the corpus, but a vocabulary is exported, so no PII may reach it.
-    texts += map(masked, _knowledge_of(db, drawn, share)[: len(texts)])
+    texts += map(masked, _knowledge_of(db, sampled, share)[: len(texts)])
     texts = [_LONG_NUMBER.sub(" ", text) for text in texts]
     if size is None:
         chinese = sum(map(han_count, texts))
@@ -43,9 +43,9 @@ def trained_tokenizer(db: Database, size: int | None) -> LosslessTokenizer:
     return tokenizer
 
 
-def _knowledge_of(db: Database, drawn: str, share: float) -> list[str]:
+def _knowledge_of(db: Database, sampled: str, share: float) -> list[str]:
     """Returns the distinct sentences of the sampled messages' knowledge, sorted. Past a limit, hashes choose."""
-    query = f"""SELECT any_value(knowledge) FROM {drawn} WHERE knowledge IS NOT NULL
+    query = f"""SELECT any_value(knowledge) FROM {sampled} WHERE knowledge IS NOT NULL
         GROUP BY knowledge_hash ORDER BY knowledge_hash"""
     sentences: set[str] = set()
     characters = 0

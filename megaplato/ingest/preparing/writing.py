@@ -21,7 +21,7 @@ from megaplato.data.trees import INDEX, NODE, NONE
 from megaplato.ingest.database import Database
 from megaplato.ingest.preparing.pairing import write_preferences
 from megaplato.ingest.preparing.splits import IS_REPLY, IS_SAMPLE, Part
-from megaplato.ingest.preparing.tool_use import Kept
+from megaplato.ingest.preparing.tool_use import KeptExtras
 from megaplato.ingest.spool import BATCH_ROWS, decoded_extras
 from megaplato.terminal import progress
 from megaplato.text.message import NO_EXTRAS, SPLITS, Extras
@@ -45,10 +45,10 @@ FROM speakers JOIN spooled USING (row) ORDER BY place
 # Temporary files for the nodes of knowledge and names, and their records' entries, which go after the messages'.
 _SENTENCES, _SENTENCE_INDEX = "sentences.bin", "sentences.index"
 
-Beside = dict[int, tuple[Extras, tuple[str, ...]]]  # extras and tools, by index in a batch, where there are any
+ExtrasByIndex = dict[int, tuple[Extras, tuple[str, ...]]]  # extras and tools, by index in a batch, where there are any
 
 
-class _Store:
+class _CorpusWriter:
     def __init__(self, folder: Path, tokenizer: Tokenizer, messages: int) -> None:
         self._folder = folder
         self._tokenizer = tokenizer
@@ -63,10 +63,10 @@ class _Store:
         self._highest_role = NONE
 
     def add(
-        self, links: dict[str, np.ndarray], texts: list[str], knowledge: list[tuple[str, ...]], beside: Beside
+        self, links: dict[str, np.ndarray], texts: list[str], knowledge: list[tuple[str, ...]], extras_at: ExtrasByIndex
     ) -> None:
         """Writes a batch of messages. `links` has their columns of the table `nodes`."""
-        nodes = self._nodes(int(links["node"][0]), texts, beside)
+        nodes = self._nodes(int(links["node"][0]), texts, extras_at)
         for name in "parent", "speaker", "role":
             nodes[name] = links[name]
         if any(knowledge):
@@ -95,7 +95,7 @@ class _Store:
         self._sentences += len(known)
         return lasts
 
-    def _nodes(self, first: int, texts: list[str], beside: Beside) -> np.ndarray:
+    def _nodes(self, first: int, texts: list[str], extras_at: ExtrasByIndex) -> np.ndarray:
         """Writes the texts' tokens and records, and returns their nodes, numbered from `first`, with no links yet."""
         tokens, lengths = self._tokenizer.encode_joined(texts)
         nodes = np.full(len(texts), NONE, NODE)
@@ -107,7 +107,9 @@ class _Store:
         texts_of_unknowns = np.searchsorted(ends, np.flatnonzero(tokens == self._tokenizer.unknown), "right")
         self._lossy += len(np.unique(texts_of_unknowns))
         if isinstance(self._tokenizer, ChatTokenizer):
-            self._add_records(first, texts, dict.fromkeys(self._altered(texts, tokens, ends), (NO_EXTRAS, ())) | beside)
+            self._add_records(
+                first, texts, dict.fromkeys(self._altered(texts, tokens, ends), (NO_EXTRAS, ())) | extras_at
+            )
         return nodes
 
     def _altered(self, texts: list[str], tokens: np.ndarray, ends: np.ndarray) -> Iterator[int]:
@@ -116,7 +118,7 @@ class _Store:
             if self._tokenizer.decode(tokens[start:stop].tolist()) != texts[place]:
                 yield place
 
-    def _add_records(self, first: int, texts: list[str], beside: Beside) -> None:
+    def _add_records(self, first: int, texts: list[str], extras_at: ExtrasByIndex) -> None:
         """Writes a record for each index in `extras_at`, and each distinct list of tools once."""
         tools_at: dict[tuple[str, ...], tuple[int, ...]] = {(): ()}
         entries = []
@@ -126,7 +128,7 @@ class _Store:
                 self._record_bytes += file.write(line)
                 return self._record_bytes - len(line), self._record_bytes
 
-            for place, (extras, tools) in sorted(beside.items()):
+            for place, (extras, tools) in sorted(extras_at.items()):
                 if tools not in tools_at:
                     tools_at[tools] = written(json_line(tools))
                 entries.append((first + place, *written(NodeRecord(texts[place], extras, tools_at[tools]).to_line())))
@@ -167,7 +169,7 @@ def _lists(db: Database, column: pa.ChunkedArray) -> list[tuple[str, ...]]:
     return [loaded[address] for address in addresses]
 
 
-def _beside(db: Database, spooled: pa.Table, kept: Kept) -> Beside:
+def _extras(db: Database, spooled: pa.Table, kept: KeptExtras) -> ExtrasByIndex:
     if not any(kept):
         return {}
     extras = list(map(decoded_extras, spooled["extras"].to_pylist()))
@@ -177,14 +179,14 @@ def _beside(db: Database, spooled: pa.Table, kept: Kept) -> Beside:
     return {place: pair for place, pair in enumerate(zip(extras, tools, strict=True)) if pair != (NO_EXTRAS, ())}
 
 
-def write_store(db: Database, folder: Path, tokenizer: Tokenizer, kept: Kept, part: Part | None) -> None:
+def write_corpus(db: Database, folder: Path, tokenizer: Tokenizer, kept: KeptExtras, part: Part | None) -> None:
     """Fills the folder with all of the corpus but its report."""
     db.create("nodes", _NUMBERED)
     count = db.value("SELECT count(*) FROM nodes")
-    store = _Store(folder, tokenizer, count)
+    writer = _CorpusWriter(folder, tokenizer, count)
     with progress("Encoding", count) as advance:
         for links, spooled in db.beside_texts("nodes", ["text", "knowledge", "tools", "extras"]):
-            store.add(links, spooled["text"].to_pylist(), _lists(db, spooled["knowledge"]), _beside(db, spooled, kept))
+            writer.add(links, spooled["text"].to_pylist(), _lists(db, spooled["knowledge"]), _extras(db, spooled, kept))
             advance(len(spooled))
     if isinstance(tokenizer, ChatTokenizer):
         db.create("speakers", "SELECT min(row) AS row, speaker FROM messages WHERE speaker >= 0 GROUP BY speaker")
@@ -193,6 +195,6 @@ def write_store(db: Database, folder: Path, tokenizer: Tokenizer, kept: Kept, pa
             found = db.run(
                 "SELECT hash, name FROM names WHERE place >= ? AND place < ? ORDER BY place", start, start + BATCH_ROWS
             )
-            store.add_names(np.array([hash_ for hash_, _ in found]), [name for _, name in found])
+            writer.add_names(np.array([hash_ for hash_, _ in found]), [name for _, name in found])
     write_preferences(db, folder)
-    store.finish(part, db.value(f"SELECT count(*) > 0 FROM messages WHERE {IS_REPLY} AND row IN (FROM tool_use)"))
+    writer.finish(part, db.value(f"SELECT count(*) > 0 FROM messages WHERE {IS_REPLY} AND row IN (FROM tool_use)"))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from megaplato.ingest.privacy.keys import KEY_CUE, find_keys
 from megaplato.ingest.privacy.numbers import CUES, find_numbers
 from megaplato.ingest.privacy.passwords import PASSWORD_CUE, find_passwords
-from megaplato.ingest.privacy.span import Span
+from megaplato.ingest.privacy.span import PiiSpan
 from megaplato.text.chinese import CHINESE
 
 KINDS = {
@@ -35,7 +35,7 @@ _SIX_DIGITS = r"(?:[0-9０-９][ ()./（）．－‐‑‒–−\x{a0}\x{2007}\x
 _LONG_WORD = r"[a-z0-9_+/=-]{20}"
 _CUED_KEY = rf"(?:{KEY_CUE}|key).*[0-9]"  # A limit on the gap would make the whole search twice as slow.
 PRIVATE_CLUE = rf"[@＠]|%40|{_SIX_DIGITS}|{_LONG_WORD}|{PASSWORD_CUE}|{_CUED_KEY}|{CUES['id']}|private key"
-PUBLIC_CLUE = r"://|www\.|\.[a-z]{2,4}/"
+PUBLIC_PREFILTER = r"://|www\.|\.[a-z]{2,4}/"
 ANY_CUE = "|".join((PASSWORD_CUE, KEY_CUE, *CUES.values()))
 # These match a message that asks for PII, or breaks off just before it. Two patterns run faster than their union.
 QUESTIONS = (
@@ -64,28 +64,28 @@ _UUID = re.compile(r"[\da-f]{8}(?:-?[\da-f]{4}){3}-?[\da-f]{12}", re.IGNORECASE)
 _PHONE_DIGITS = 9  # the last ones, which stay the same with or without a country code
 
 
-def in_ascii(text: str) -> str:
+def to_ascii(text: str) -> str:
     return text if text.isascii() else text.translate(_TO_ASCII)
 
 
-def find_details(text: str, question: str = "", *, with_public: bool = False) -> list[Span]:
+def find_details(text: str, question: str = "", *, with_public: bool = False) -> list[PiiSpan]:
     """Returns the text's PII spans, sorted and disjoint. `question` is the message that the text answers, if any."""
-    text, question = in_ascii(text), in_ascii(question)
+    text, question = to_ascii(text), to_ascii(question)
     spans = [*_emails(text), *find_numbers(text, question), *find_keys(text, question), *find_passwords(text, question)]
     if with_public:
-        spans += [Span("link", *found.span()) for found in _LINK.finditer(text)]
-        spans += [Span("handle", *found.span()) for found in _HANDLE.finditer(text)]
+        spans += [PiiSpan("link", *found.span()) for found in _LINK.finditer(text)]
+        spans += [PiiSpan("handle", *found.span()) for found in _HANDLE.finditer(text)]
     return without_overlaps(spans)
 
 
-def _emails(text: str) -> Iterator[Span]:
+def _emails(text: str) -> Iterator[PiiSpan]:
     if "@" in text or "%40" in text:
-        yield from (Span("email", *found.span()) for found in _EMAIL.finditer(text))
+        yield from (PiiSpan("email", *found.span()) for found in _EMAIL.finditer(text))
 
 
-def without_overlaps(spans: Iterable[Span]) -> list[Span]:
+def without_overlaps(spans: Iterable[PiiSpan]) -> list[PiiSpan]:
     """Returns the spans sorted, with overlapping ones merged. The first and longest of them gives the kind."""
-    apart: list[Span] = []
+    apart: list[PiiSpan] = []
     for span in sorted(spans, key=lambda span: (span.start, -span.end)):
         if not apart or span.start >= apart[-1].end:
             apart.append(span)
@@ -99,7 +99,7 @@ def value_of(kind: str, written: str) -> str:
 
     It leaves out a prefix that identifies nobody: a country code, or a card's first digit.
     """
-    written = in_ascii(written)
+    written = to_ascii(written)
     if kind not in NUMBER_KINDS:
         return written.lower()
     compact = "".join(filter(str.isalnum, written)).upper()
@@ -113,11 +113,11 @@ def masked(text: str) -> str:
     return text
 
 
-def details_in_name(name: str, *, with_public: bool = False) -> list[Span]:
+def pii_in_name(name: str, *, with_public: bool = False) -> list[PiiSpan]:
     """Returns the PII in a speaker's name. Any long number counts as a phone number, unless the name is a UUID."""
     return [] if _UUID.fullmatch(name) else find_details(name, question="Your phone?", with_public=with_public)
 
 
 def is_private_name(name: str) -> bool:
     """Returns whether a speaker's name holds PII, as when WhatsApp names a stranger by their phone number."""
-    return bool(details_in_name(name))
+    return bool(pii_in_name(name))

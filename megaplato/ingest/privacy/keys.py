@@ -21,7 +21,7 @@ from detect_secrets.plugins import (
     twilio,
 )
 
-from megaplato.ingest.privacy.span import Span
+from megaplato.ingest.privacy.span import PiiSpan
 from megaplato.text.chinese import CHINESE
 
 # The words that announce a key. DuckDB uses this pattern too, so it must be valid RE2.
@@ -70,22 +70,22 @@ _CUED_KEY = re.compile(
 _ANSWERED_KEY = re.compile(rf"(?<![\w/.:-]){_KEY}", _FLAGS | re.VERBOSE)
 
 
-def find_keys(text: str, question: str) -> Iterator[Span]:
+def find_keys(text: str, question: str) -> Iterator[PiiSpan]:
     """Yields the keys in the text. The cue word may also be in `question`, the message that the text answers."""
     if "PRIVATE KEY" in text:
-        yield from (Span("key", *found.span(1)) for found in _PRIVATE_KEY.finditer(text))
+        yield from (PiiSpan("key", *found.span(1)) for found in _PRIVATE_KEY.finditer(text))
     for word in _LONG_WORD.finditer(text):
         for form in _ISSUED:
             if (found := form.search(text, *word.span())) and (rest := _REST_OF_KEY.match(text, found.end())):
-                yield Span("key", found.start(), rest.end())
+                yield PiiSpan("key", found.start(), rest.end())
     if "AKIA" in text:  # the prefix of an AWS key id, whose secret may be nearby
-        yield from (Span("key", *found.span(), is_cued=True) for found in _AWS_SECRET.finditer(text))
+        yield from (PiiSpan("key", *found.span(), is_cued=True) for found in _AWS_SECRET.finditer(text))
     if not re.search(r"\d", text):  # All that follows needs a digit, and is slow.
         return
-    yield from (Span("key", *found.span()) for found in _RANDOM_WORD.finditer(text) if _looks_random(found[0]))
-    yield from (Span("key", *found.span("key"), is_cued=True) for found in _CUED_KEY.finditer(text))
+    yield from (PiiSpan("key", *found.span()) for found in _RANDOM_WORD.finditer(text) if _looks_random(found[0]))
+    yield from (PiiSpan("key", *found.span("key"), is_cued=True) for found in _CUED_KEY.finditer(text))
     if re.search(KEY_CUE, question, _FLAGS):
-        yield from (Span("key", *found.span("key"), is_cued=True) for found in _ANSWERED_KEY.finditer(text))
+        yield from (PiiSpan("key", *found.span("key"), is_cued=True) for found in _ANSWERED_KEY.finditer(text))
 
 
 def _looks_random(word: str) -> bool:

@@ -12,7 +12,7 @@ from megaplato.ingest.notes import Notes
 from megaplato.ingest.privacy.details import without_overlaps
 from megaplato.ingest.privacy.passages import joined, passages_of, with_replacements
 from megaplato.ingest.privacy.replacing import CHANGES
-from megaplato.ingest.privacy.span import Span
+from megaplato.ingest.privacy.span import PiiSpan
 from megaplato.ingest.spool import decoded_extras, encoded_extras
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def mask_texts(db: Database, texts: Sequence[str], notes: Notes) -> None:
             if any(spans.values()):
                 found.update(each for each, own in spans.items() if own)
                 notes.add_routine(f"message(s) have a text of --mask, which becomes {_MASK}", source)
-                merged = without_overlaps(Span("private", *span) for own in spans.values() for span in own)
+                merged = without_overlaps(PiiSpan("private", *span) for own in spans.values() for span in own)
                 text, extras = with_replacements(text, extras, [(span.start, span.end, _MASK) for span in merged])
                 yield row, text, encoded_extras(extras)
 

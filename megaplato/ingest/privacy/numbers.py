@@ -14,7 +14,7 @@ from stdnum.es import dni
 from stdnum.in_ import aadhaar
 from stdnum.kr import rrn
 
-from megaplato.ingest.privacy.span import Span
+from megaplato.ingest.privacy.span import PiiSpan
 
 # The words that announce a number of each kind. DuckDB uses these patterns too, so they must be valid RE2.
 CUES = {
@@ -34,8 +34,8 @@ _OTHER_CUE = re.compile(
     r"(?: (?:number|no\.?|id))?(?: is)?|单号是?|订单|编号是?)[ :#]*$",
     re.IGNORECASE | re.ASCII,
 )
-_CUE_REACH = 40  # characters
-_LINK_REACH = 200
+_CUE_WINDOW = 40  # characters
+_LINK_WINDOW = 200
 
 # Harmless numbers. Each is skipped whole, so that a number which follows it is judged on its own.
 _HARMLESS = r"""
@@ -91,7 +91,7 @@ _LIKE_AN_ID = re.compile(rf"(?<![a-z\d_])(?<!\d[ .-](?=\d{{4}} ))(?:{'|'.join(_I
 _WITH_LETTERS = re.compile(r"(?<![A-Za-z\d])(?=\d*[A-Za-z])(?=(?:[A-Za-z]{0,4}\d){4})[A-Za-z\d]{7,12}(?![A-Za-z\d])")
 
 
-def find_numbers(text: str, question: str) -> Iterator[Span]:
+def find_numbers(text: str, question: str) -> Iterator[PiiSpan]:
     """Yields the PII numbers in the text. The cue may also be in `question`, the message that the text answers."""
     if not _FOUR_DIGITS.search(text):  # a fast check, since all that follows is slow
         return
@@ -99,7 +99,7 @@ def find_numbers(text: str, question: str) -> Iterator[Span]:
     yield from _ids(text, question)
     for found in _MOBILE.finditer(text):
         if (cue := _cue_before(text, found.start(), question)) not in ("other", "id"):
-            yield Span("phone", *found.span(), is_cued=cue == "phone")
+            yield PiiSpan("phone", *found.span(), is_cued=cue == "phone")
     for found in _RUN.finditer(text):
         if found["run"]:
             yield from _in_run(text, *found.span(), _cue_before(text, found.start(), question))
@@ -116,15 +116,15 @@ def long_numbers(text: str) -> Iterator[tuple[int, int]]:
             yield from ((start, end) for start, end in sorted(places) if end - start >= 7)
 
 
-def _ids(text: str, question: str) -> Iterator[Span]:
+def _ids(text: str, question: str) -> Iterator[PiiSpan]:
     """Yields the national IDs. A lower-case one needs a cue, since "on 12 03 24 a" has the form of an ID."""
     candidates = list(_LIKE_AN_ID.finditer(text))
     for found in candidates:
         if _has_form_of_id(found[0], text[found.end() : found.end() + 6]):
-            yield Span("id", *found.span())
+            yield PiiSpan("id", *found.span())
     for found in *candidates, *_WITH_LETTERS.finditer(text):
         if re.search("[A-Za-z]", found[0]) and _cue_before(text, found.start(), question) == "id":
-            yield Span("id", *found.span(), is_cued=True)
+            yield PiiSpan("id", *found.span(), is_cued=True)
 
 
 def _has_form_of_id(written: str, after: str) -> bool:
@@ -133,20 +133,20 @@ def _has_form_of_id(written: str, after: str) -> bool:
     return any(check is None or (check(written) and not re.match(r" \d{4}\b", after)) for check in checks)
 
 
-def _ibans(text: str) -> Iterator[Span]:
+def _ibans(text: str) -> Iterator[PiiSpan]:
     for found in _IBAN.finditer(text):
         # The words after an IBAN look like more of it, so each place where a word ends is tried.
         ends = [word.end() for word in re.finditer(r"\w+", found[0])]
         end = next((end for end in reversed(ends) if iban.is_valid(found[0][:end], check_country=False)), None)
         if end:
-            yield Span("iban", found.start(), found.start() + end)
+            yield PiiSpan("iban", found.start(), found.start() + end)
         elif (mistyped := _IBAN_FORM.match(found[0])) and "iban" in text.lower():
-            yield Span("iban", found.start(), found.start() + mistyped.end(), is_cued=True)
+            yield PiiSpan("iban", found.start(), found.start() + mistyped.end(), is_cued=True)
 
 
 def _cue_before(text: str, start: int, question: str) -> str | None:
     """Returns the kind of number that the nearest cue announces, or "other" for an order number or the like."""
-    before = text[max(0, start - _CUE_REACH) : start]
+    before = text[max(0, start - _CUE_WINDOW) : start]
     if _OTHER_CUE.search(before):
         return "other"
     if before.endswith("@"):  # as WhatsApp mentions someone
@@ -156,20 +156,20 @@ def _cue_before(text: str, start: int, question: str) -> str | None:
     return next((cue.lastgroup for cue in reversed(list(_ANY_CUE.finditer(before)))), None)
 
 
-def _in_run(text: str, start: int, end: int, cue: str | None) -> Iterator[Span]:
+def _in_run(text: str, start: int, end: int, cue: str | None) -> Iterator[PiiSpan]:
     """Yields the PII in a run of digits, which may be several numbers. The longest match at each position wins."""
     groups = [group.span() for group in _GROUP.finditer(text, start, end)]
     if _JOINED_AFTER.match(text, end):
         groups.pop()
-    if cue not in CUES and text[start] != "+" and _JOINED_BEFORE.search(text, max(0, start - _LINK_REACH), start):
+    if cue not in CUES and text[start] != "+" and _JOINED_BEFORE.search(text, max(0, start - _LINK_WINDOW), start):
         groups = groups[1:]
     while groups:
         first = groups[0][0]
         ends = [last for _, last in reversed(groups)]
         by_form = (
-            Span(kind, first, last, kind == cue) for last in ends if (kind := _kind_by_form(text[first:last], cue))
+            PiiSpan(kind, first, last, kind == cue) for last in ends if (kind := _kind_by_form(text[first:last], cue))
         )
-        by_cue = (Span(kind, first, last, True) for last in ends if (kind := _kind_by_cue(text[first:last], cue)))
+        by_cue = (PiiSpan(kind, first, last, True) for last in ends if (kind := _kind_by_cue(text[first:last], cue)))
         span = next(by_form, None) or (next(by_cue, None) if first == start else None)
         if span:
             yield span

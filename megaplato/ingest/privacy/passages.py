@@ -13,17 +13,17 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megaplato.ingest.privacy.details import find_details
-from megaplato.ingest.privacy.span import Span
+from megaplato.ingest.privacy.span import PiiSpan
 from megaplato.text.message import Extras
 
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?", re.ASCII)
-_TOKEN = re.compile(rf'(?P<string>"(?:[^"\\]|\\.)*+")(?P<colon>\s*:)?|{_NUMBER.pattern}', re.ASCII)
+_JSON_TOKEN = re.compile(rf'(?P<string>"(?:[^"\\]|\\.)*+")(?P<colon>\s*:)?|{_NUMBER.pattern}', re.ASCII)
 _BETWEEN_WORDS = re.compile(r"[_-]|(?<=[a-z])(?=[A-Z])")
 _LONGEST_LABEL = 40  # characters
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BETWEEN_PASSAGES = "\n\0\n"
 # The keys of numbers that identify objects, such as orders. A person's id may well be their phone number.
-_OF_A_THING = re.compile(
+_ITEM_KEY = re.compile(
     r"(?i)\b(?:(?:item|product|variant|order|invoice|tracking|shipment|parcel|transaction|booking|reservation|ticket"
     r"|serial|reference)s?(?: (?:id|number|no|code)s?)?|sku|isbn|amount|total|price|balance|timestamp)$"
 )
@@ -33,7 +33,7 @@ class Passage(NamedTuple):
     text: str
     label: str = ""  # the words of the JSON key whose value it is
 
-    def details(self, question: str, with_public: bool) -> list[Span]:
+    def pii_spans(self, question: str, with_public: bool) -> list[PiiSpan]:
         """Returns the PII spans in its text. `question` is the message that the text answers."""
         if not self.label:
             return find_details(self.text, question, with_public=with_public)
@@ -46,8 +46,8 @@ class Passage(NamedTuple):
         return [span for span in clamped if span.start < span.end]
 
     @property
-    def is_number_of_thing(self) -> bool:
-        return self.text.isdecimal() and bool(_OF_A_THING.search(self.label))
+    def is_item_number(self) -> bool:
+        return self.text.isdecimal() and bool(_ITEM_KEY.search(self.label))
 
 
 Change = Callable[[Passage], str]  # gives the text to put in a passage's place
@@ -72,7 +72,7 @@ def changed_json(text: str, change: Change, label: str = "") -> str:
             new = changed_json(old, change, label) if old.startswith(("{", "[")) else change(Passage(old, label))
         return token[0] if new == old else json.dumps(new, ensure_ascii=token[0].isascii()) + (token["colon"] or "")
 
-    return _TOKEN.sub(changed_token, text)
+    return _JSON_TOKEN.sub(changed_token, text)
 
 
 def _is_json(text: str) -> bool:
@@ -122,12 +122,12 @@ def with_offsets(passages: Iterable[Passage]) -> Iterator[tuple[int, Passage]]:
 
 def replaced(text: str, replacements: Iterable[Replacement]) -> str:
     """Returns the text with these replacements, which are in order and do not overlap."""
-    pieces: list[str] = []
+    parts: list[str] = []
     done = 0
     for start, stop, new in replacements:
-        pieces += text[done:start], new
+        parts += text[done:start], new
         done = stop
-    return "".join((*pieces, text[done:]))
+    return "".join((*parts, text[done:]))
 
 
 def with_replacements(text: str, extras: Extras, replacements: Sequence[Replacement]) -> tuple[str, Extras]:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from detect_secrets.plugins.basic_auth import BasicAuthDetector
 
-from megaplato.ingest.privacy.span import Span
+from megaplato.ingest.privacy.span import PiiSpan
 from megaplato.text.chinese import CHINESE, HAN
 
-Place = tuple[int, int]
+Offsets = tuple[int, int]
 
 # DuckDB uses these patterns too, so they must be valid RE2.
 _PASSWORD = (
@@ -35,7 +35,7 @@ _CUE = re.compile(
 )
 _REACH = 50  # characters after a cue
 _NEXT_WORD = len(" is ") + 1
-_IN_ADDRESS = BasicAuthDetector.denylist[0]
+_IN_URL = BasicAuthDetector.denylist[0]
 
 # What stands between a cue and the password that it states outright.
 _STATING = re.compile(
@@ -98,17 +98,17 @@ _TECHNICAL = re.compile(
 )
 
 
-def find_passwords(text: str, question: str) -> Iterator[Span]:
+def find_passwords(text: str, question: str) -> Iterator[PiiSpan]:
     """Returns the passwords in the text. The cue may also be in `question`, the message that the text answers."""
-    places = [found.span(1) for found in _IN_ADDRESS.finditer(text)] if "://" in text else []
+    places = [found.span(1) for found in _IN_URL.finditer(text)] if "://" in text else []
     for cue in _CUE.finditer(text):
         places += _at_cue(text, cue)
     if asked := _CUE.search(question):
         places += _in_answer(text, question, asked.lastgroup)
-    return (Span("password", *place, is_cued=True) for place in places)
+    return (PiiSpan("password", *place, is_cued=True) for place in places)
 
 
-def is_odd(word: str) -> bool:
+def is_password_like(word: str) -> bool:
     """Returns whether it is a long number, or mixes letters, digits, symbols or case as no ordinary word does."""
     if len(word) < 6 or _TECHNICAL.fullmatch(word):
         return False
@@ -117,16 +117,16 @@ def is_odd(word: str) -> bool:
     return word.isdecimal() or (has_letter and is_mixed)
 
 
-def _at_cue(text: str, cue: re.Match[str]) -> list[Place]:
+def _at_cue(text: str, cue: re.Match[str]) -> list[Offsets]:
     if cue["code"]:
-        return _first_digits(text, cue.end(), cue.end() + _REACH // 2) or _odd_words(text, cue.end(), _NEXT_WORD)
+        return _first_digits(text, cue.end(), cue.end() + _REACH // 2) or _likely_words(text, cue.end(), _NEXT_WORD)
     if cue["password"]:
-        return _stated(text, cue) + _odd_words(text, cue.end(), _REACH) or _named_after(text, cue.start())
+        return _stated(text, cue) + _likely_words(text, cue.end(), _REACH) or _named_after(text, cue.start())
     # After the bare word "pass", which has other meanings, only the next word counts.
-    return _odd_words(text, cue.end(), _NEXT_WORD if cue[0].lower() == "pass" else _REACH)
+    return _likely_words(text, cue.end(), _NEXT_WORD if cue[0].lower() == "pass" else _REACH)
 
 
-def _words(text: str, start: int, reach: int) -> Iterator[Place]:
+def _words(text: str, start: int, reach: int) -> Iterator[Offsets]:
     """Yields the offsets of the words that begin within `reach` characters, without the punctuation around them."""
     for found in _WORD.finditer(text, start, start + reach + 200):
         if found.start() >= start + reach:
@@ -137,21 +137,21 @@ def _words(text: str, start: int, reach: int) -> Iterator[Place]:
             yield first, first + len(word)
 
 
-def _odd_words(text: str, start: int, reach: int) -> list[Place]:
+def _likely_words(text: str, start: int, reach: int) -> list[Offsets]:
     """Finds password-like words, as in "I set the password to hunter22", but not "the password on Router66"."""
     return [
         (first, last)
         for first, last in _words(text, start, reach)
-        if is_odd(text[first:last]) and not _BEFORE_A_THING.search(text, max(0, first - 10), first)
+        if is_password_like(text[first:last]) and not _BEFORE_A_THING.search(text, max(0, first - 10), first)
     ]
 
 
-def _first_digits(text: str, start: int, end: int) -> list[Place]:
+def _first_digits(text: str, start: int, end: int) -> list[Offsets]:
     found = _DIGITS.search(text, start, end + 20)
     return [found.span()] if found and found.start() < end else []
 
 
-def _stated(text: str, cue: re.Match[str]) -> list[Place]:
+def _stated(text: str, cue: re.Match[str]) -> list[Offsets]:
     """Finds the password in "password: x" or "the password is x"."""
     stating = _STATING.match(text, cue.end())
     if not stating:
@@ -167,7 +167,7 @@ def _stated(text: str, cue: re.Match[str]) -> list[Place]:
     for first, last in _words(text, start, 1):
         word = text[first:last]
         ends_clause = _END_OF_CLAUSE.match(text, last) or not text[last].isascii()
-        if is_odd(word):
+        if is_password_like(word):
             return [(first, last)]
         if not _may_be_password(word) or text.startswith(("的", "吗", "]"), last):
             return []
@@ -188,33 +188,35 @@ def _is_passphrase(words: list[str], *, is_announced: bool = False) -> bool:
     remarks = sum(bool(_REMARK.fullmatch(word)) for word in words)
     if is_announced and len(words) >= 4:  # It may be a short sentence, or a wallet's long list of words.
         return len(words) <= 8 or small <= len(words) / 4
-    return not is_odd(words[0]) and not small and remarks <= len(words) / 4
+    return not is_password_like(words[0]) and not small and remarks <= len(words) / 4
 
 
-def _named_after(text: str, end: int) -> list[Place]:
+def _named_after(text: str, end: int) -> list[Offsets]:
     """Finds a password that comes before its cue, as in "hunter22 is the wifi password"."""
     start = max(0, end - 2 * _REACH)
     before = text[start:end]
     naming = _NAMED_AFTER.search(before)
     words = list(_words(before[: naming.start()], 0, naming.start())) if naming else []
-    return [(start + first, start + last) for first, last in words[-1:] if is_odd(before[first:last])]
+    return [(start + first, start + last) for first, last in words[-1:] if is_password_like(before[first:last])]
 
 
-def _in_answer(text: str, question: str, asked_for: str | None) -> list[Place]:
+def _in_answer(text: str, question: str, asked_for: str | None) -> list[Offsets]:
     """Finds the password in an answer to a request for one: near the start, or just after words such as "it's"."""
     after_leads = [lead.end() for lead in re.finditer(_LEAD, text, _FLAGS)]
     if asked_for == "code":
         later = [place for start in after_leads for place in _first_digits(text, start, start + 1)]
         return _first_digits(text, 0, _REACH) + later
     # In "ann42: try again", the first word is a name.
-    odd = [
-        (first, last) for first, last in _odd_words(text, 0, _REACH) if first or not text.startswith((":", ","), last)
+    likely = [
+        (first, last)
+        for first, last in _likely_words(text, 0, _REACH)
+        if first or not text.startswith((":", ","), last)
     ]
-    odd += [place for start in after_leads for place in _odd_words(text, start, 1)]
-    return odd or (_whole_answer(text, question) if asked_for == "password" else [])
+    likely += [place for start in after_leads for place in _likely_words(text, start, 1)]
+    return likely or (_whole_answer(text, question) if asked_for == "password" else [])
 
 
-def _whole_answer(text: str, question: str) -> list[Place]:
+def _whole_answer(text: str, question: str) -> list[Offsets]:
     """Finds a password of ordinary words. They must be the whole answer and, if several, include a number."""
     leads = _OPENING_LEADS.match(text)
     start = leads.end() if leads else 0

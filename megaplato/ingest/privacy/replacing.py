@@ -21,17 +21,17 @@ from megaplato.ingest.options import Reading
 from megaplato.ingest.privacy.details import (
     KINDS,
     PRIVATE_CLUE,
-    PUBLIC_CLUE,
     PUBLIC_KINDS,
-    details_in_name,
+    PUBLIC_PREFILTER,
     find_details,
-    in_ascii,
+    pii_in_name,
+    to_ascii,
     value_of,
     without_overlaps,
 )
 from megaplato.ingest.privacy.passages import joined, passages_of, with_replacements
-from megaplato.ingest.privacy.searching import IN_TOOLS, THREAD, changed_tools, search, search_again
-from megaplato.ingest.privacy.span import Span
+from megaplato.ingest.privacy.searching import IN_TOOLS, THREAD, changed_tools, search, search_repeats
+from megaplato.ingest.privacy.span import PiiSpan
 from megaplato.ingest.privacy.stand_ins import stand_in
 from megaplato.ingest.spool import ListFile, decoded_extras, encoded_extras
 from megaplato.text.message import Message
@@ -44,9 +44,9 @@ _NAMES = pa.schema({"speaker": pa.string(), "name": pa.string()})
 
 # A surrogate's seed is the position at which its thread first has the value. A value in one message has none.
 _SEEDED = f"""
-SELECT details.*, if(
+SELECT pii.*, if(
     count(DISTINCT if(start = {IN_TOOLS}, '', '.' || id)) OVER same > 1, min([row, start]) OVER same::VARCHAR, NULL
-) AS seed FROM details JOIN (SELECT row, id FROM spooled) USING (row) WINDOW same AS (PARTITION BY thread, value)
+) AS seed FROM pii JOIN (SELECT row, id FROM spooled) USING (row) WINDOW same AS (PARTITION BY thread, value)
 """
 _CHANGED = f"""
 SELECT * FROM new_texts FULL JOIN (
@@ -56,34 +56,34 @@ SELECT * FROM new_texts FULL JOIN (
 """
 # A value that recurs so often may be the user's own, such as a help desk's number.
 _RECURRING = """
-SELECT kind, arg_min(written, row), count(DISTINCT row) AS messages, min(row) FROM details
+SELECT kind, arg_min(written, row), count(DISTINCT row) AS messages, min(row) FROM pii
 WHERE kind NOT IN (SELECT unnest(?)) GROUP BY kind, value HAVING count(DISTINCT thread) >= 3 OR messages >= 5
 ORDER BY messages DESC, min(row), kind LIMIT 3
 """
 _SHOWN_KINDS = ("email", "phone", "iban")  # kinds that firms publish. No other kind is ever printed
 
 
-def replace_details(db: Database, reading: Reading, notes: Notes) -> None:
+def redact_spooled(db: Database, reading: Reading, notes: Notes) -> None:
     """Redacts everything in `spooled` except its system prompts, and counts the changes in `notes`."""
     with_public = bool(reading.redact)
-    clue = f"(?i){PRIVATE_CLUE}|{PUBLIC_CLUE}" if with_public else f"(?i){PRIVATE_CLUE}"
+    prefilter = f"(?i){PRIVATE_CLUE}|{PUBLIC_PREFILTER}" if with_public else f"(?i){PRIVATE_CLUE}"
     kept = {value_of(kind, text) for text in reading.keep for kind in KINDS}
-    search(db, clue, with_public)
-    if reading.keep or db.value("SELECT count(*) FROM details"):
+    search(db, prefilter, with_public)
+    if reading.keep or db.value("SELECT count(*) FROM pii"):
         _make_changes(db, reading, notes)
     else:
         db.run("CREATE TABLE changes (row BIGINT, text VARCHAR, extras VARCHAR, tools VARCHAR)")
-    db.create_from("new_names", _NAMES, _new_names(db, clue, with_public, kept, notes))
+    db.create_from("new_names", _NAMES, _new_names(db, prefilter, with_public, kept, notes))
     db.overlay("changes", "new_names")
 
 
 def _make_changes(db: Database, reading: Reading, notes: Notes) -> None:
     """Makes the table `changes` from the PII that the first search found."""
-    search_again(db)
-    _spare_kept(db, reading.keep)
-    _spare_copies_of_knowledge(db, notes)
+    search_repeats(db)
+    _exempt_kept(db, reading.keep)
+    _exempt_system_prompt_pii(db, notes)
     _suggest_keeping(db)
-    db.create("details", _SEEDED)
+    db.create("pii", _SEEDED)
     db.create_from("new_texts", CHANGES, _new_texts(db, notes))
     db.create_from("new_tools", _TOOLS, _new_tools(db, bool(reading.redact), notes))
     db.create("changes", _CHANGED)
@@ -93,42 +93,40 @@ def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iter
     """Yields the messages with their PII redacted. The whole stream is read before the first is yielded."""
     notes = Notes()
     with database_of(messages) as db:
-        replace_details(db, reading, notes)
+        redact_spooled(db, reading, notes)
         yield from (message for _, message in db.messages("FROM spooled ORDER BY row"))
     notes.tell()
 
 
-def _spare_kept(db: Database, keep: Sequence[str]) -> None:
+def _exempt_kept(db: Database, keep: Sequence[str]) -> None:
     for text in keep:
         values = [value_of(kind, text) for kind in KINDS]
-        spared = "DELETE FROM details WHERE (kind, value) IN (SELECT (unnest(?), unnest(?)))"
-        if not db.value(spared, list(KINDS), values):
+        exempting = "DELETE FROM pii WHERE (kind, value) IN (SELECT (unnest(?), unnest(?)))"
+        if not db.value(exempting, list(KINDS), values):
             log.warning("--keep %s matches no detail that was found in the texts.", shlex.quote(text))
 
 
-def _spare_copies_of_knowledge(db: Database, notes: Notes) -> None:
+def _exempt_system_prompt_pii(db: Database, notes: Notes) -> None:
     """Leaves PII that the thread's system prompt has too: the prompt is not redacted, so its copies must not be."""
 
     @lru_cache(8)
     def prompt_at(address: str) -> tuple[str, set[str]]:
-        text = in_ascii("\n".join(db.list_at(address)))
+        text = to_ascii("\n".join(db.list_at(address)))
         return text, {value_of(span.kind, text[span.start : span.end]) for span in find_details(text)}
 
     def is_copy(written: str, value: str, address: str) -> bool:
         text, values = prompt_at(address)
-        return value in values or bool(re.search(rf"(?<![\w.]){re.escape(in_ascii(written))}(?!\w)", text, re.ASCII))
+        return value in values or bool(re.search(rf"(?<![\w.]){re.escape(to_ascii(written))}(?!\w)", text, re.ASCII))
 
-    beside_prompts = f"""SELECT DISTINCT thread, written, value, address FROM details JOIN (
+    beside_prompts = f"""SELECT DISTINCT thread, written, value, address FROM pii JOIN (
         SELECT DISTINCT {THREAD} AS thread, knowledge AS address FROM spooled WHERE knowledge NOTNULL
     ) USING (thread) ORDER BY address"""
     copies = ((thread, value) for thread, text, value, at in db.rows(beside_prompts) if is_copy(text, value, at))
     db.create_from("in_prompts", pa.schema({"thread": pa.uint64(), "value": pa.string()}), copies)
-    ((count, row),) = db.run(
-        "SELECT count(DISTINCT row), min(row) FROM details SEMI JOIN in_prompts USING (thread, value)"
-    )
+    ((count, row),) = db.run("SELECT count(DISTINCT row), min(row) FROM pii SEMI JOIN in_prompts USING (thread, value)")
     if count:
         notes.add("message(s) copy a private detail from their system prompt, and keep it", db.source_of(row), count)
-    db.create("details", "FROM details ANTI JOIN in_prompts USING (thread, value)")
+    db.create("pii", "FROM pii ANTI JOIN in_prompts USING (thread, value)")
 
 
 def _suggest_keeping(db: Database) -> None:
@@ -149,12 +147,12 @@ def _replacement(kind: str, written: str, seed: str | None) -> str:
 
 def _new_texts(db: Database, notes: Notes) -> Iterator[tuple[int, str, str | None]]:
     query = f"""SELECT row, text, extras, source, kind, start, stop, seed
-        FROM details JOIN (SELECT row, text, extras, source FROM spooled) USING (row)
+        FROM pii JOIN (SELECT row, text, extras, source FROM spooled) USING (row)
         WHERE start <> {IN_TOOLS} ORDER BY row, start, stop DESC, is_cued, kind"""
     for (row, text, encoded, source), found in groupby(db.rows(query), itemgetter(0, 1, 2, 3)):
         extras = decoded_extras(encoded)
         whole = joined(passages_of(text, extras)) if encoded else text
-        seeds = {Span(kind, start, stop): seed for *_, kind, start, stop, seed in found}
+        seeds = {PiiSpan(kind, start, stop): seed for *_, kind, start, stop, seed in found}
         replacements = []
         for span in without_overlaps(seeds):
             new = _replacement(span.kind, whole[span.start : span.end], seeds.get(span))
@@ -167,14 +165,14 @@ def _new_texts(db: Database, notes: Notes) -> Iterator[tuple[int, str, str | Non
 def _new_tools(db: Database, with_public: bool, notes: Notes) -> Iterator[tuple[int, int, str | None]]:
     """Yields the address of each thread's redacted tool list. Threads that get only masks share one list."""
     lists = ListFile(db.folder / "changed.lists")
-    query = f"""SELECT details.thread, tools_hash, tools, source, value, seed FROM details JOIN spooled USING (row)
+    query = f"""SELECT pii.thread, tools_hash, tools, source, value, seed FROM pii JOIN spooled USING (row)
         WHERE start = {IN_TOOLS} ORDER BY tools_hash, row, value"""
 
     @lru_cache(8)
     def changed(tools: tuple[str, ...], seeded: tuple[tuple[str, str | None], ...]) -> tuple[str, ...]:
         seeds = dict(seeded)  # a value that is not among them is kept
 
-        def new(span: Span, written: str) -> str:
+        def new(span: PiiSpan, written: str) -> str:
             value = value_of(span.kind, written)
             return _replacement(span.kind, written, seeds[value]) if value in seeds else written
 
@@ -189,14 +187,16 @@ def _new_tools(db: Database, with_public: bool, notes: Notes) -> Iterator[tuple[
     lists.flush()
 
 
-def _new_names(db: Database, clue: str, with_public: bool, kept: set[str], notes: Notes) -> Iterator[tuple[str, str]]:
+def _new_names(
+    db: Database, prefilter: str, with_public: bool, kept: set[str], notes: Notes
+) -> Iterator[tuple[str, str]]:
     """Yields "person N" for each speaker whose name is PII. A hash would not do: a phone's can be reversed."""
     taken = {name for (name,) in db.run("SELECT DISTINCT speaker FROM spooled WHERE speaker LIKE 'person %'")}
     suspects = """SELECT speaker, arg_min(source, row) FROM spooled WHERE regexp_matches(speaker, ?)
         GROUP BY speaker ORDER BY min(row)"""
     number = 0
-    for speaker, source in db.rows(suspects, clue):
-        spans = details_in_name(speaker, with_public=with_public)
+    for speaker, source in db.rows(suspects, prefilter):
+        spans = pii_in_name(speaker, with_public=with_public)
         if any(value_of(span.kind, speaker[span.start : span.end]) not in kept for span in spans):
             number += 1
             while f"person {number}" in taken:

@@ -19,7 +19,7 @@ from megaplato.ingest.privacy.details import (
     KINDS,
     NUMBER_KINDS,
     QUESTIONS,
-    in_ascii,
+    to_ascii,
     value_of,
 )
 from megaplato.ingest.privacy.numbers import long_numbers
@@ -31,12 +31,12 @@ from megaplato.ingest.privacy.passages import (
     replaced,
     with_offsets,
 )
-from megaplato.ingest.privacy.passwords import is_odd
-from megaplato.ingest.privacy.span import Span
+from megaplato.ingest.privacy.passwords import is_password_like
+from megaplato.ingest.privacy.span import PiiSpan
 from megaplato.ingest.spool import BURST_LINES, decoded_extras
 
 THREAD = "digest(concat(split, chr(0), thread))"  # SQL, of a row of `spooled`
-_DETAILS = pa.schema(
+_PII = pa.schema(
     {
         "row": pa.int64(),
         "thread": pa.uint64(),
@@ -49,7 +49,7 @@ _DETAILS = pa.schema(
     }
 )
 _NUMBER = "number"  # the kind of any long number in `pii`, until it is known whether it repeats some PII
-_THING = "thing"  # the kind of a number that a tool call or result labels as an item's, an order's or so
+_ITEM = "item"  # the kind of a number that a tool call or result labels as an item's, an order's or so
 IN_TOOLS = -1  # the `start` of PII that is in its row's tool definitions
 _TEXTS = pa.schema({"row": pa.int64(), "text": pa.string()})
 
@@ -77,15 +77,15 @@ SELECT row, arg_max(question, [asked, place]) AS question FROM (
 """
 # A speaker such as ann1234 looks like a password when someone addresses them.
 _NAMES_TAKEN_FOR_PASSWORDS = """
-DELETE FROM details WHERE kind = 'password' AND regexp_matches(written, '\\d') AND written IN (
-    SELECT speaker FROM spooled WHERE speaker IN (SELECT written FROM details WHERE kind = 'password')
+DELETE FROM pii WHERE kind = 'password' AND regexp_matches(written, '\\d') AND written IN (
+    SELECT speaker FROM spooled WHERE speaker IN (SELECT written FROM pii WHERE kind = 'password')
 )
 """
 # Many item numbers could be phone numbers. One counts as such only if its thread has it with a cue or with spacing.
-_SURE_PHONES = r"SELECT thread, value FROM details WHERE kind = 'phone' AND (is_cued OR regexp_matches(written, '\D'))"
-_SPARING_THINGS = """
-DELETE FROM details WHERE kind = 'phone' AND written IN (FROM things)
-    AND NOT EXISTS (FROM sure_phones AS sure WHERE (sure.thread, sure.value) = (details.thread, details.value))
+_SURE_PHONES = r"SELECT thread, value FROM pii WHERE kind = 'phone' AND (is_cued OR regexp_matches(written, '\D'))"
+_EXEMPT_ITEM_NUMBERS = """
+DELETE FROM pii WHERE kind = 'phone' AND written IN (FROM item_numbers)
+    AND NOT EXISTS (FROM sure_phones AS sure WHERE (sure.thread, sure.value) = (pii.thread, pii.value))
 """
 _PIN = re.compile(r"(?!(19|20)\d\d$|\d+00$)\d{4,5}")
 _MOST_PINS_ELSEWHERE = 20
@@ -93,24 +93,24 @@ _SOUGHT_AT_ONCE = 1000  # DuckDB limits the size of a regular expression
 _LONGEST_SOUGHT = 100  # characters
 
 
-def search(db: Database, clue: str, with_public: bool) -> None:
+def search(db: Database, prefilter: str, with_public: bool) -> None:
     """Makes the table `pii`. DuckDB picks the texts that match `prefilter` or answer a question, for Python."""
     _join_passages(db)
-    db.create_from("details", _DETAILS, chain(_found(db, clue, with_public), _found_in_tools(db, with_public)))
+    db.create_from("pii", _PII, chain(_in_messages(db, prefilter, with_public), _in_tools(db, with_public)))
 
 
-def search_again(db: Database) -> None:
+def search_repeats(db: Database) -> None:
     """Adds the occurrences of known PII that have no cue or another form, and removes item and order numbers."""
     db.run(_NAMES_TAKEN_FOR_PASSWORDS)
-    db.create("things", f"SELECT DISTINCT written FROM details WHERE kind = '{_THING}'")
+    db.create("item_numbers", f"SELECT DISTINCT written FROM pii WHERE kind = '{_ITEM}'")
     db.create("sure_phones", _SURE_PHONES)
-    db.run(_SPARING_THINGS)
-    db.create_from("recurrences", _DETAILS, chain(_recurring_numbers(db), _recurring_words(db)))
-    db.create("details", f"FROM details WHERE kind NOT IN ('{_NUMBER}', '{_THING}') UNION ALL FROM recurrences")
-    db.run(_SPARING_THINGS)
+    db.run(_EXEMPT_ITEM_NUMBERS)
+    db.create_from("recurrences", _PII, chain(_recurring_numbers(db), _recurring_words(db)))
+    db.create("pii", f"FROM pii WHERE kind NOT IN ('{_NUMBER}', '{_ITEM}') UNION ALL FROM recurrences")
+    db.run(_EXEMPT_ITEM_NUMBERS)
 
 
-def _record(row: int, thread: int, text: str, span: Span, offset: int = 0) -> tuple[Any, ...]:
+def _record(row: int, thread: int, text: str, span: PiiSpan, offset: int = 0) -> tuple[Any, ...]:
     """Returns a row of the table `pii`. `offset` is where the text starts among its message's passages."""
     written = text[span.start : span.end]
     value = value_of(span.kind, written)
@@ -128,14 +128,14 @@ def _join_passages(db: Database) -> None:
     )
 
 
-def _found(db: Database, clue: str, with_public: bool) -> Iterator[tuple[Any, ...]]:
+def _in_messages(db: Database, prefilter: str, with_public: bool) -> Iterator[tuple[Any, ...]]:
     db.create("questions", _ASKING, *(f"(?i){pattern}" for pattern in (ANY_CUE, *QUESTIONS)))
     db.create("answers", _ANSWERS)
     suspects = f"""SELECT row, {THREAD}, text, extras, question, is_burst, asking
         FROM searched LEFT JOIN answers USING (row)
         LEFT JOIN (SELECT asked AS row, list(place) AS asking FROM questions WHERE place > 0 GROUP BY 1) USING (row)
         WHERE question NOTNULL OR asking NOTNULL OR called NOTNULL OR is_result OR regexp_matches(whole, ?)"""
-    for row, thread, text, encoded, question, is_burst, asking in db.rows(suspects, f"(?m){clue}"):
+    for row, thread, text, encoded, question, is_burst, asking in db.rows(suspects, f"(?m){prefilter}"):
         for offset, line, asked in _lines_of(text, question or "", asking or ()) if is_burst else ():
             for span in _spans_in(Passage(line), asked, with_public):
                 yield _record(row, thread, line, span, offset)
@@ -160,35 +160,35 @@ def _lines_of(burst: str, question: str, asking: Container[int]) -> Iterator[tup
         offset += len(line) + 1
 
 
-def _spans_in(passage: Passage, question: str, with_public: bool) -> list[Span]:
+def _spans_in(passage: Passage, question: str, with_public: bool) -> list[PiiSpan]:
     """Returns the passage's PII, and the numbers that may repeat some PII or be mistaken for it."""
-    spans = passage.details(question, with_public)
-    spans += [Span(_NUMBER, start, end) for start, end in long_numbers(in_ascii(passage.text))]
-    return [*spans, Span(_THING, 0, len(passage.text))] if spans and passage.is_number_of_thing else spans
+    spans = passage.pii_spans(question, with_public)
+    spans += [PiiSpan(_NUMBER, start, end) for start, end in long_numbers(to_ascii(passage.text))]
+    return [*spans, PiiSpan(_ITEM, 0, len(passage.text))] if spans and passage.is_item_number else spans
 
 
 _spans_in_short = lru_cache(2**14)(_spans_in)  # the keys of JSON, and many of its values, recur
 
 
-def _found_in_tools(db: Database, with_public: bool) -> Iterator[tuple[Any, ...]]:
+def _in_tools(db: Database, with_public: bool) -> Iterator[tuple[Any, ...]]:
     """Yields the PII in each tool list, attributed to the first message of each thread that has that list."""
     offers = f"""SELECT tools_hash, min(tools), min(row), {THREAD} FROM spooled WHERE tools NOTNULL
         GROUP BY tools_hash, split, thread ORDER BY tools_hash"""
     for _, group in groupby(db.rows(offers), itemgetter(0)):
         first = next(group)
-        details: set[tuple[str, bool, str]] = set()
+        spans: set[tuple[str, bool, str]] = set()
 
-        def note(span: Span, written: str, details: set[tuple[str, bool, str]] = details) -> str:
-            details.add((span.kind, span.is_cued, written))
+        def note(span: PiiSpan, written: str, spans: set[tuple[str, bool, str]] = spans) -> str:
+            spans.add((span.kind, span.is_cued, written))
             return written
 
         changed_tools(db.list_at(first[1]), note, with_public)
         for *_, row, thread in chain([first], group):
-            for kind, is_cued, written in details:
+            for kind, is_cued, written in spans:
                 yield row, thread, kind, IN_TOOLS, IN_TOOLS, is_cued, written, value_of(kind, written)
 
 
-def changed_tools(tools: tuple[str, ...], new: Callable[[Span, str], str], with_public: bool) -> tuple[str, ...]:
+def changed_tools(tools: tuple[str, ...], new: Callable[[PiiSpan, str], str], with_public: bool) -> tuple[str, ...]:
     """Returns the tool definitions with each PII span replaced by `new(span, its text)`."""
 
     def change(passage: Passage) -> str:
@@ -205,7 +205,7 @@ def changed_tools(tools: tuple[str, ...], new: Callable[[Span, str], str], with_
 
 def _recurring_numbers(db: Database) -> Iterator[tuple[Any, ...]]:
     """Yields each number with the same digits as known PII. A phone number may differ in its country code."""
-    query = rf"""WITH numbers AS (SELECT *, regexp_replace(written, '\PN', '', 'g') AS digits FROM details),
+    query = rf"""WITH numbers AS (SELECT *, regexp_replace(written, '\PN', '', 'g') AS digits FROM pii),
     known AS (SELECT DISTINCT kind, digits FROM numbers WHERE kind IN (SELECT unnest(?)))
     SELECT row, thread, known.kind, start, stop, written
     FROM numbers JOIN known ON right(numbers.digits, 9) = right(known.digits, 9) WHERE numbers.kind = '{_NUMBER}' AND (
@@ -221,7 +221,7 @@ def _recurring_words(db: Database) -> Iterator[tuple[Any, ...]]:
     So does a PIN that may be an ordinary number: a year, a round number, or one that is frequent in other threads.
     """
     cued = db.rows(
-        r"""SELECT lower(written), min(kind), min(written), list(DISTINCT thread) FROM details
+        r"""SELECT lower(written), min(kind), min(written), list(DISTINCT thread) FROM pii
         WHERE is_cued AND length(written) <= ? AND (kind = 'password' OR regexp_matches(written, '\pL'))
         GROUP BY 1 ORDER BY 1""",
         _LONGEST_SOUGHT,
@@ -235,8 +235,8 @@ def _recurring_words(db: Database) -> Iterator[tuple[Any, ...]]:
         for row, thread, text in db.rows(query, anywhere):
             for found in whole.finditer(text):
                 kind, written, threads = sought.get(found[0].lower(), ("", "", ()))
-                span, places = Span(kind, *found.span(), is_cued=True), pins_elsewhere.get(found[0])
-                if thread in threads or is_odd(written):
+                span, places = PiiSpan(kind, *found.span(), is_cued=True), pins_elsewhere.get(found[0])
+                if thread in threads or is_password_like(written):
                     yield _record(row, thread, text, span)
                 elif places is not None and len(places) <= _MOST_PINS_ELSEWHERE:
                     places.append(_record(row, thread, text, span))

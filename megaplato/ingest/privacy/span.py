@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Span(NamedTuple):
+class PiiSpan(NamedTuple):
     kind: str  # a key of `pii.KINDS`
     start: int
     end: int

@@ -8,9 +8,9 @@ import random
 import re
 import string
 
-from megaplato.ingest.privacy.details import in_ascii, value_of
+from megaplato.ingest.privacy.details import to_ascii, value_of
 
-_SIGNS = "!#$%&*+?@^"
+_SYMBOLS = "!#$%&*+?@^"
 _TOP_DOMAIN = re.compile(r"\.[A-Za-z]+$")
 
 
@@ -20,18 +20,18 @@ def stand_in(kind: str, written: str, seed: str) -> str:
     One seed gives one value, however it is spaced. Nothing of the real value may go into the seed, or a guess at that
     value could be checked against its surrogate.
     """
-    characters = list(in_ascii(written))
-    places = [place for place, each in enumerate(characters) if each.isalnum()]
+    characters = list(to_ascii(written))
+    indices = [index for index, each in enumerate(characters) if each.isalnum()]
     if kind == "email":
-        places = [place for place in places if place < len(_TOP_DOMAIN.sub("", written))]
+        indices = [index for index in indices if index < len(_TOP_DOMAIN.sub("", written))]
     elif kind == "password":
-        places = sorted(places + [place for place, each in enumerate(characters) if each in _SIGNS])
+        indices = sorted(indices + [index for index, each in enumerate(characters) if each in _SYMBOLS])
     else:
-        places = places[-len(value_of(kind, written)) :]
-    draw = random.Random(seed)
-    for place in reversed(places):
-        alphabet = _alphabet_of(characters[place])
-        characters[place] = alphabet[int(draw.random() * len(alphabet))]  # only `random()` is stable across Pythons
+        indices = indices[-len(value_of(kind, written)) :]
+    rng = random.Random(seed)
+    for index in reversed(indices):
+        alphabet = _alphabet_of(characters[index])
+        characters[index] = alphabet[int(rng.random() * len(alphabet))]  # only `random()` is stable across Pythons
     return "".join(characters)
 
 
@@ -40,4 +40,4 @@ def _alphabet_of(character: str) -> str:
         return string.digits
     if character.isalpha():
         return string.ascii_uppercase if character.isupper() else string.ascii_lowercase
-    return _SIGNS
+    return _SYMBOLS
