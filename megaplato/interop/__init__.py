@@ -8,7 +8,7 @@ name for it. The importers write nothing.
     wrapping.py         any other causal model that transformers has
     peft_adapter.py     PEFT's folder
     family.py           what a family must provide. Read it to add one
-    tokenizer_files.py  has transformers load a tokenizer
+    tokenizer_files.py  loads a tokenizer through transformers
     chat_template.py    chooses a model's chat template; own_templates.py has megaplato's
     exporting/          writes a model for megaplato, for transformers, for PEFT, or as GGUF for llama.cpp and Ollama
 """

@@ -1,4 +1,4 @@
-"""BERT, from which the first PLATO starts. Its next-sentence head can also serve as an evaluator's coherence head."""
+"""Imports BERT, from which the first PLATO starts. Its next-sentence head can serve as a coherence head."""
 
 from dataclasses import replace
 
@@ -46,7 +46,7 @@ def _open(source: Source, config: JsonConfig) -> StoredModel:
 
 
 def _open_evaluator(source: Source, config: JsonConfig) -> StoredModel:
-    """BERT's next-sentence head is stage 2.2's coherence head, with its two classes the other way round."""
+    """Opens BERT as an evaluator. Its next-sentence head is the coherence head, with the two classes swapped."""
     tensors = _tensors(source)
     if "cls.seq_relationship.weight" not in tensors:
         raise UserError(
@@ -68,7 +68,7 @@ def _generator(source: Source, config: JsonConfig, tensors: TensorReaders) -> St
         ffn=config.size("intermediate_size"),
         positions=config.size("max_position_embeddings", least=LEAST_POSITIONS),
         types=config.size("type_vocab_size", least=2),  # one for the context, and one for the response
-        # Saved without its masked-language head, BERT is the first PLATO's network.
+        # A BERT that was saved without its masked-LM head has the first PLATO's architecture.
         architecture="bert" if "cls.predictions.bias" in tensors else "plato",
     )
     tokenizer = _tokenizer(source, config)
@@ -77,7 +77,7 @@ def _generator(source: Source, config: JsonConfig, tensors: TensorReaders) -> St
 
 
 def _tensors(source: Source) -> TensorReaders:
-    """A BERT saved with heads prefixes its names with `bert.`, and old files call a norm's parts gamma and beta."""
+    """Returns the tensors under uniform names: no `bert.` prefix, and weight and bias for old files' gamma and beta."""
     return {
         name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): reader
         for name, reader in source.tensors().items()

@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 _REMEDY = "Choose another with --template, which takes a .jinja file, chatml or plain."
 TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
-_RESERVED = 128  # tokens for each of data.max_response and data.max_knowledge. Only the sum of the limits counts
-# How an export says whom a group's model speaks as: today, and in release 232cdf5.
+_RESERVED = 128  # tokens for each of data.max_response and data.max_knowledge. Only the limits' sum matters
+# How an exported template names the speaker that a group chat's model plays: now, and in release 232cdf5.
 _SPEAKER = re.compile(r'\{%- set default_speaker = default_speaker \| default\(("(?:\\.|[^"\\])*")\) -%\}')
 _OLD_SPEAKER = re.compile(r'^\{%- set bot = speaker \| default\(("(?:\\.|[^"\\])*"), true\) %\}')
 _REASONS = re.compile(r"\{%- set (enable_thinking|thinking) = \1 \| default\(true\) -%\}")
@@ -36,7 +36,10 @@ _REASONS = re.compile(r"\{%- set (enable_thinking|thinking) = \1 \| default\(tru
 def open_chat(
     source: Source, config: JsonConfig, loaded: LoadedTokenizer, positions: int
 ) -> tuple[ChatTokenizer, SampleLayout]:
-    """The layout takes all the model's positions. Our own export keeps its speaker, system prompt and reasoning."""
+    """Returns a chat model's tokenizer, with its template, and a sample layout that uses all of its positions.
+
+    A model that megaplato exported gets back its speaker, system prompt and reasoning setting.
+    """
     inner = tokenizers.Tokenizer.from_buffer(loaded.description)
     stops = _stops(source, config, loaded, inner)
     named = ({"eos_token": stops[0]} if stops else {}) | loaded.named
@@ -86,7 +89,7 @@ def given_template(option: str, named: Mapping[str, str]) -> str:
 
 
 def _stops(source: Source, config: JsonConfig, loaded: LoadedTokenizer, inner: tokenizers.Tokenizer) -> list[str]:
-    """Returns the tokens at which the model's makers have it stop."""
+    """Returns the stop tokens that the model's generation config, config and tokenizer name."""
     path = source.find_if_known("generation_config.json")
     given = [each.get("eos_token_id") for each in ([JsonConfig(path), config] if path else [config])]
     ids = [id_ for each in given for id_ in (each if isinstance(each, list) else [each])]
@@ -95,10 +98,14 @@ def _stops(source: Source, config: JsonConfig, loaded: LoadedTokenizer, inner: t
 
 
 def _models_own(source: Source, listed: Any) -> str | None:
-    """Of several named templates, transformers takes `tool_use` if there are tools, and otherwise `default`."""
+    """Returns the model's own chat template, if it has one.
+
+    Several named templates are combined as transformers chooses among them: `tool_use` if there are tools, and
+    otherwise `default`.
+    """
     paths = {"default": source.find(TEMPLATE_FILE), "tool_use": source.find_if_known(TOOL_USE_FILE)}
     by_name = {name: path.read_text("utf-8-sig", errors="replace") for name, path in paths.items() if path}
-    if not by_name:  # files take the place of all that tokenizer_config.json lists
+    if not by_name:  # template files override all that tokenizer_config.json lists
         if not listed:
             return None
         if isinstance(listed, list):
@@ -108,7 +115,7 @@ def _models_own(source: Source, listed: Any) -> str | None:
         raise UserError(f"None of the chat templates of {source.name} is named default. {_REMEDY}")
     if "tool_use" not in by_name:
         return by_name["default"]
-    # An empty text at either end keeps Jinja from trimming the white space there.
+    # An empty string at either end keeps Jinja from trimming the white space there.
     tool_use, default = ("{{ '' }}" + by_name[name].removesuffix("\n") + "{{ '' }}" for name in ("tool_use", "default"))
     return f"{{% if tools %}}{tool_use}{{% else %}}{default}{{% endif %}}"
 
@@ -125,7 +132,7 @@ def _fitting_name(source: Source, inner: tokenizers.Tokenizer) -> str:
 
 
 def _without_speaker(jinja: str) -> tuple[str, str | None]:
-    """Returns an exported group's template without its speaker's name, which may be private, and that name."""
+    """Returns an exported group chat template without its speaker's name, which may be PII, and that name."""
     if found := _OLD_SPEAKER.search(jinja):
         variable = f"default_speaker | default({literal(ASSISTANT)})"
         return jinja[: found.start(1)] + variable + jinja[found.end(1) :], json.loads(found[1])

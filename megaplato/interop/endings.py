@@ -1,7 +1,7 @@
-"""Lets an adapter end its replies, on a base model that has never been trained on its chat template.
+"""Lets a LoRA adapter end its replies, on a base model that was never trained on its chat template.
 
-Such a model's end of a turn has the same output row as hundreds of other unused tokens. LoRA leaves that row frozen, so
-the model could never single it out, and its replies would not end.
+In such a model, the end-of-turn token has almost the same output embedding as hundreds of other unused tokens. LoRA
+leaves that embedding frozen, so the model could never single the token out, and its replies would not end.
 """
 
 import json
@@ -17,13 +17,14 @@ from megaplato.text.tokenizers.chat import TEMPLATE_FILE, ChatTokenizer
 
 log = logging.getLogger(__name__)
 
-# From the nearest other row, relative to a usual row's length. SmolLM2-135M has 0.015, and its chat model 0.14.
+# An output embedding is untrained if its distance from the nearest other one, over the median norm, is below this. The
+# end-of-turn token of SmolLM2-135M has 0.015, and that of its chat model 0.14.
 _LEAST_DISTANCE = 0.05
 _ROWS_AT_ONCE = 4096
 
 
 def untrained_ending(model: StoredModel) -> str | None:
-    """Returns the token that ends an adapter's replies, if its base cannot tell that from others."""
+    """Returns an adapter's end-of-turn token if the base model was not trained on it, and otherwise None."""
     tokenizer = model.tokenizer
     if not (model.base and isinstance(tokenizer, ChatTokenizer)) or tokenizer.closing in _makers_ends(model):
         return None
@@ -36,14 +37,17 @@ def untrained_ending(model: StoredModel) -> str | None:
 
 
 def _makers_ends(model: StoredModel) -> list[int]:
-    """Those that config.json names are taken as learnt. A tokenizer's own may have been changed to suit a template."""
+    """Returns the EOS ids in config.json, which are assumed to be trained.
+
+    The tokenizer's own EOS token is not trusted, as it may have been changed to suit a template.
+    """
     assert model.spec.wrapped
     ends = json.loads(model.spec.wrapped.config).get("eos_token_id")
     return [each for each in (ends if isinstance(ends, list) else [ends]) if each in range(model.tokenizer.size)]
 
 
 def with_trained_ending(model: StoredModel) -> StoredModel:
-    """Puts the model's end of text in the place of such a token, throughout its template."""
+    """Returns the model with its EOS token in place of an untrained end-of-turn token, throughout its template."""
     tokenizer, ends = model.tokenizer, _makers_ends(model)
     if not (ends and (ending := untrained_ending(model))):
         return model

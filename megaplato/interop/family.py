@@ -1,8 +1,9 @@
-"""What a family of Hugging Face models must provide to be imported and exported, and helpers that the families share.
+"""Defines what a family of Hugging Face models must provide to be imported and exported, and helpers that the families
+share.
 
 To add a family:
 
-1. Check that a row of `ARCHITECTURES`, in model/spec.py, computes what the family's layers do, and that a class in
+1. Check that an entry of `ARCHITECTURES`, in model/spec.py, computes what the family's layers do, and that a class in
    text/tokenizers/ reads its tokenizer. An importer renames and reshapes tensors, and adds no arithmetic.
 2. Write one file here that defines a `Family`. gpt2.py is the shortest example.
 3. Add it to `FAMILIES` in hugging_face.py.
@@ -30,19 +31,19 @@ log = logging.getLogger(__name__)
 
 LEAST_POSITIONS = 6  # half for the context, which takes at least 3 tokens, and half for the response
 LEAST_CHAT_POSITIONS = 64
-_MOST_TOKENS = 128  # of a context, and of a response, as in PLATO-2
+_MOST_TOKENS = 128  # the default limit on a context and on a response, as in PLATO-2
 
 Opener = Callable[[Source, JsonConfig], StoredModel]
 
 
 class Exported(NamedTuple):
     config: dict[str, Any]  # the family's own keys of config.json
-    tensors: TensorReaders  # by the family's names
+    tensors: TensorReaders  # keyed by the family's names
 
 
 @dataclass(frozen=True)
 class Family:
-    """How to import the models whose config.json has one `model_type`.
+    """Describes how to import and export the models whose config.json has one `model_type`.
 
     An opener receives the model's files and its config.json, in which `assumed` has been checked already. It returns
     `model_from(spec, tokenizer, weights)`, with these parts:
@@ -52,8 +53,8 @@ class Family:
       may be more than the tokenizer's size.
     - `weights`: a function from one of megaplato's parameter names to the whole tensor, on the CPU, in any
       floating-point type. It must answer for every parameter that the spec calls for, in any order and more than once.
-      A linear layer's weight is [outputs, inputs], and a table is [rows, hidden]. No two results may share memory.
-      It makes up any parameter that the family lacks. The caller checks the shapes.
+      A linear layer's weight is [outputs, inputs], and an embedding is [entries, hidden]. No two results may share
+      memory.   It creates any parameter that the family lacks. The caller checks the shapes.
 
     An opener stores nothing, and leaves the tensors unread until `weights` is called.
     Whatever is wrong with the files must be a UserError that names the file or the tensor. `Source`, `JsonConfig`,
@@ -65,16 +66,16 @@ class Family:
     # The config keys for which megaplato implements only one value, with that value. Any other is refused. A key
     # that a config leaves out passes, so each value must also be transformers' default.
     assumed: Mapping[str, Any]
-    # For each value of --style, the default first, what opens the model as a generator.
+    # For each value of --style, the default first, the function that opens the model as a generator.
     openers: Mapping[str, Opener]
     # Whether our layers compute what a config describes. If they do not, the model is wrapped.
     suits: Callable[[JsonConfig], bool] | None = None
-    # A causal model's sizes, from its config alone, so that it can be planned for before it is downloaded.
+    # Returns a causal model's sizes from its config alone, so that a run can be planned before the download.
     size: Callable[[JsonConfig], ModelConfig] | None = None
     # Opens the model as an evaluator, for --evaluator. None if the family has no head that can judge a reply.
     open_evaluator: Opener | None = None
-    # The way back, for a thread model whose architecture is named as `model_type`. It raises ValueError, with the
-    # reason, for one that the family cannot express.
+    # Exports a thread-style model whose architecture is named `model_type`. It raises ValueError, with the reason, for
+    # one that the family cannot express.
     export: Callable[[StoredModel], Exported] | None = None
 
 
@@ -93,7 +94,7 @@ class RenamedTensors:
             log.warning("The weights have more layers than config.json says. Importing the first %d.", spec.layers)
 
     def read(self, name: str) -> Tensor:
-        """The family's tensor for megaplato's parameter `name`, in the family's own orientation."""
+        """Returns the family's tensor for megaplato's parameter `name`, in the family's own orientation."""
         theirs = their_name(name, self._modules)
         if theirs not in self._tensors:
             raise UserError(f"The model has no tensor {theirs}. Does its config.json belong to its weights?")
@@ -109,7 +110,7 @@ def check_stored_tensor(tensor: Tensor, name: str) -> None:
 
 
 def check_finite(tensor: Tensor, name: str) -> None:
-    """The least and the greatest value tell, with no copy of the tensor, since either is NaN if any value is."""
+    """Refuses a tensor with NaN or infinite values. Its minimum and maximum show both, without a copy."""
     if tensor.numel() and not torch.stack(tensor.aminmax()).float().isfinite().all():
         raise UserError(
             f"The tensor {name} holds NaN or infinite values, as after a training that diverged or a conversion to "
@@ -118,7 +119,10 @@ def check_finite(tensor: Tensor, name: str) -> None:
 
 
 def embedding_rows(config: JsonConfig, tokenizer: Tokenizer, rows: int | None = None) -> int:
-    """Many models have more rows than tokens. The spare ones take part in the softmax, so they are kept."""
+    """Returns the number of rows in the token embedding, and refuses a tokenizer that has more ids.
+
+    Many models have more rows than tokens. The spare ones take part in the softmax, so they are kept.
+    """
     rows = rows or config.optional_size("vocab_size") or tokenizer.size
     if rows < tokenizer.size:
         raise UserError(
@@ -129,6 +133,9 @@ def embedding_rows(config: JsonConfig, tokenizer: Tokenizer, rows: int | None = 
 
 
 def starting_spec(size: ModelConfig, vocab_size: int) -> ModelSpec:
-    """The spec of a generator of this size. The context and the response each get at most half of its positions."""
+    """Returns the spec of a generator of this size.
+
+    The context and the response each get at most half of its positions.
+    """
     limit = min(_MOST_TOKENS, (size.positions or 0) // 2)
     return ModelSpec.of(size, SampleLayout(max_context=limit, max_response=limit), vocab_size, ObjectiveConfig())

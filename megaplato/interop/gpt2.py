@@ -1,7 +1,7 @@
-"""GPT-2, as a starting point for a generator.
+"""Imports and exports GPT-2, as a starting point for a generator.
 
 Its tensors differ from megaplato's in three ways. Its matrices are [inputs, outputs]. One layer, `c_attn`, makes the
-query, the key and the value side by side. And it has no table of token types.
+query, the key and the value side by side. And it has no token type embedding.
 """
 
 from collections import defaultdict
@@ -64,7 +64,7 @@ def _open_for_threads(source: Source, config: JsonConfig) -> StoredModel:
 
 
 def _tensors(source: Source) -> TensorReaders:
-    """A GPT-2 that was saved with its head has a prefix on its names."""
+    """Returns the tensors without the prefix that their names have if GPT-2 was saved with its head."""
     return {name.removeprefix("transformer."): reader for name, reader in source.tensors().items()}
 
 
@@ -100,7 +100,7 @@ def _export(model: StoredModel) -> Exported:
     spec = model.spec
     if not spec.tied_head or spec.query_width != spec.hidden or spec.key_width != spec.hidden:
         raise ValueError("its heads, or its output layer, are not shaped as GPT-2's")
-    ours = defaultdict(list)  # for each of GPT-2's tensors
+    ours = defaultdict(list)  # megaplato's parameter names, for each of GPT-2's tensors
     for name in model.shapes.keys() - {"types.weight"}:
         ours[f"transformer.{their_name(name, _MODULES)}"].append(name)
 

@@ -1,4 +1,4 @@
-"""Knover's PLATO-2 and PLATO-XL checkpoints.
+"""Imports knover's PLATO-2 and PLATO-XL checkpoints.
 
 A checkpoint is a folder with a file for each tensor, in fp32 or fp16. Under Knover's model parallelism a tensor is
 split over several files. A model is more than its checkpoint: a JSON config gives its sizes, spm.model and vocab.txt
@@ -23,7 +23,7 @@ from megaplato.objectives import objective_of
 from megaplato.objectives.building import model_from
 from megaplato.storage.json_config import JsonConfig
 
-# megaplato's names and Knover's: of single parameters, then of the modules that have a weight and a bias.
+# megaplato's names and Knover's: first for single parameters, then for the modules that have a weight and a bias.
 _WHOLE_NAMES = {
     "tokens.weight": "word_embedding",
     "types.weight": "sent_embedding",
@@ -51,9 +51,9 @@ _LINEARS = {
     "coherence.pooler": "pooled_fc",
     "coherence.classes": "next_sent_fc",
 }
-# The files that are no parameters: the optimiser's state, counters, Paddle's programs, and hidden files.
+# The files that are not parameters: the optimiser's state, counters, Paddle's programs, and hidden files.
 _LEFTOVER = re.compile(r"_moment|_pow_acc|^(learning_rate_\d|loss_scaling_\d|num_\w+_steps|__\w+__|@\w+@|\.)")
-# The config keys that shape the arithmetic: (the value in PLATO's networks, the value that Knover takes if absent).
+# The config keys that affect the computation: (the value in PLATO's networks, the value that Knover takes if absent).
 _NETWORK = {
     "pre_encoder_cmd": ("d", "nd"),
     "preprocess_cmd": ("n", ""),
@@ -66,7 +66,7 @@ _MOST_NAMES_SHOWN = 8
 
 
 def knover_name(name: str) -> str:
-    """Knover's name for one of megaplato's parameters: `blocks.3.up.bias` is `encoder_layer_3_ffn_fc_0.b_0`."""
+    """Returns Knover's name for a parameter: `blocks.3.up.bias` is `encoder_layer_3_ffn_fc_0.b_0`."""
     if name in _WHOLE_NAMES:
         return _WHOLE_NAMES[name]
     module, _, kind = name.rpartition(".")
@@ -123,7 +123,7 @@ def open_knover(
 
 
 def _files_of(name: str, present: set[str]) -> list[str]:
-    """The file that should hold Knover's tensor `name`, or its parts in order. Part r of X.w_0 is X_r.w_0."""
+    """Returns the file that should hold Knover's tensor `name`, or its shards. Shard r of X.w_0 is X_r.w_0."""
     if name in present:
         return [name]
     stem, dot, suffix = name.partition(".")
@@ -161,7 +161,7 @@ def _check_network(config: JsonConfig) -> None:
 
 
 def _spec(config: JsonConfig, present: set[str], options: RunOptions) -> ModelSpec:
-    """The sizes come from the config, the objective from the tensors, and the sample layout from the options."""
+    """Returns the spec: sizes from the config, the objective from the tensors, the sample layout from the options."""
     size = ModelConfig(
         layers=config.layers("num_hidden_layers"),
         hidden=config.size("hidden_size"),

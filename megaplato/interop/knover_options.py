@@ -1,4 +1,4 @@
-"""Knover's run options, which say how a dialogue becomes ids.
+"""Resolves Knover's run options, which say how a dialogue becomes token ids.
 
 They are part of a model, but neither its config nor its checkpoint records them: Knover takes them on its command line,
 from a .conf file. So each released model has a preset here, and the user can change any option. Values are strings,
@@ -21,7 +21,7 @@ _DEFAULTS = {
     "max_src_len": "128",
     "max_tgt_len": "128",
     "max_knowledge_len": "0",
-    "max_seq_len": "",  # accepted, but the position table is the limit
+    "max_seq_len": "",  # accepted but unused: the position embedding sets the limit
     "use_role": "false",
     "position_style": "continuous",
     "truncate_first_turn": "false",
@@ -41,7 +41,7 @@ PRESETS: dict[str, dict[str, str]] = {
     # are relative, so a context that fits in 128 gets the same ids under either limit.
     "plato-xl": {"use_role": "true", "position_style": "relative", "max_src_len": "896"},
 }
-# PLATO-2/32L.json. All six must match: DSTC9's models have the same layers, more ids, and keep their capitals.
+# PLATO-2/32L.json. All six must match: DSTC9's models have the same layers, more ids, and are cased.
 _SIZES_OF_32L = {
     "num_hidden_layers": 32,
     "hidden_size": 2048,
@@ -53,7 +53,7 @@ _SIZES_OF_32L = {
 
 
 class RunOptions:
-    """The options of `preset`, changed by `given`. Each value is checked when it is used."""
+    """Holds the options of `preset`, overridden by `given`. Each value is checked when it is used."""
 
     def __init__(self, given: Mapping[str, str], preset: str) -> None:
         if preset not in PRESETS:
@@ -80,7 +80,7 @@ class RunOptions:
         return self._one_of(name, "true", "false") == "true"
 
     def sample_layout(self, size: ModelConfig) -> SampleLayout:
-        """How a dialogue becomes ids, checked against the model's position and type tables."""
+        """Returns the sample layout, checked against the sizes of the model's position and type embeddings."""
         is_before = self._one_of("knowledge_position", "post_src", "pre_src") == "pre_src"
         layout = SampleLayout(
             max_context=self._number("max_src_len", 3),
@@ -111,7 +111,7 @@ class RunOptions:
         return tokenizer
 
     def _specials(self) -> list[str]:
-        """The strings that are single tokens: the first column of the file at `specials_path`."""
+        """Returns the strings that are single tokens: the first column of the file at `specials_path`."""
         if not self._values["specials_path"]:
             return []
         path = Path(self._values["specials_path"])
@@ -125,10 +125,10 @@ class RunOptions:
 
 
 def choose_options(config: JsonConfig, has_roles: bool, preset: str | None, given: Mapping[str, str]) -> RunOptions:
-    """The options to import a model with, and a line in the log that says which and why.
+    """Returns the options to import a model with, and logs which they are and why.
 
-    `preset` and `given` are the user's, and prevail. With no preset, the model gets that of the released model which
-    it resembles. `has_roles` says whether the checkpoint has a table of roles.
+    `preset` and `given` are the user's, and take precedence. With no preset, the model gets that of the released model
+    which it resembles. `has_roles` says whether the checkpoint has a role embedding.
     """
     is_32l = all(config.size(key) == value for key, value in _SIZES_OF_32L.items())
     if preset:

@@ -1,4 +1,4 @@
-"""Llama, with SmolLM2, and Qwen2 and Qwen3. They share their tensors' names and nearly all of their config."""
+"""Imports and exports Llama (with SmolLM2), Qwen2 and Qwen3, which share tensor names and most of their config."""
 
 from dataclasses import replace
 from functools import partial
@@ -65,7 +65,7 @@ def _size(config: JsonConfig) -> ModelConfig:
 
 
 def _rope_settings(config: JsonConfig) -> tuple[JsonConfig, str]:
-    """Returns them, and their kind. transformers 5 writes rope_parameters, and earlier versions rope_scaling."""
+    """Returns the RoPE settings and their type. transformers 5 writes rope_parameters, and older ones rope_scaling."""
     given = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     return given, given.get("rope_type") or given.get("type") or "default"
 

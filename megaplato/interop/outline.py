@@ -1,4 +1,4 @@
-"""What a Hugging Face model's small files say of it, so that it can be planned for before any weights are fetched."""
+"""Reads a Hugging Face model's config files alone, so that a run can be planned before weights are downloaded."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from megaplato.storage.json_config import JsonConfig
 
 
 class Outline(NamedTuple):
-    files: Source  # the model's or, of an adapter, its base's
+    files: Source  # the model's files or, for an adapter, its base's
     config: JsonConfig
     adapter: LoraConfig | None  # the rank and alpha, if it is PEFT's folder
 
@@ -22,7 +22,7 @@ class Outline(NamedTuple):
         return "thread" in family_of(self.config).openers
 
     def spec(self, *, wrapped: bool) -> ModelSpec:
-        """Returns a causal model's spec with all weights and no sample layout: in our own layers, unless `wrapped`."""
+        """Returns a causal model's spec, with no adapter or sample layout. It uses our own layers unless `wrapped`."""
         family = family_of(self.config)
         if wrapped or self.adapter or family.model_type == WRAPPED:
             return wrapped_spec(self.config)

@@ -1,4 +1,4 @@
-"""megaplato's own chat templates, for a model that has none or whose own cannot hold tools.
+"""Defines megaplato's own chat templates, for a model that has none or whose own does not support tools.
 
 Both write tools as Hermes and Qwen do, which llama.cpp and Ollama recognise.
 """

@@ -21,7 +21,7 @@ _TYPES = {4: "<f2", 5: "<f4"}  # Paddle's codes for float16 and float32
 
 
 def read_tensor(path: Path) -> torch.Tensor:
-    """The tensor in `path`, with its stored shape and type. A missing or damaged file is a UserError."""
+    """Returns the tensor in `path`, with its stored shape and type. A missing or damaged file is a UserError."""
     try:
         with path.open("rb") as file:
             *zeros, length = _HEADER.unpack(file.read(_HEADER.size))
@@ -38,7 +38,7 @@ def read_tensor(path: Path) -> torch.Tensor:
 
 
 def _varints(data: bytes) -> Iterator[int]:
-    """Protobuf's integers: seven bits a byte, lowest first, with the top bit set on all but a number's last byte."""
+    """Yields protobuf's varints: 7 bits a byte, lowest first, with the top bit set on all but the last byte."""
     value = 0
     shift = 0
     for byte in data:

@@ -1,4 +1,4 @@
-"""Reads PEFT's folder as an adapter of ours. What ours cannot express exactly is refused."""
+"""Imports a PEFT folder as a megaplato LoRA adapter. Anything that megaplato cannot express exactly is refused."""
 
 import logging
 import math
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_NAME = "base_model_name_or_path"
 KEY_PREFIX = "base_model.model."  # before a module's name
-BASE_KIND = "lora.base"  # in the metadata of an export's weights: how its base was kept in training
+BASE_KIND = "lora.base"  # a key in an export's safetensors metadata: the base's precision in training
 
 # Any key that is in neither of these must be null, false or empty, so a method that PEFT gains later is refused too.
 _ALLOWED_VALUES = {
@@ -40,7 +40,7 @@ _ALLOWED_VALUES = {
 }
 _FREE_KEYS = {
     *("r", "lora_alpha", "use_rslora", BASE_NAME, "revision"),
-    # The tensors show which modules are adapted, and how those lie.
+    # The tensors show which modules are adapted, and whether their weights are transposed.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
     # These do not change what a trained adapter computes.
     *("lora_dropout", "inference_mode", "auto_mapping", "peft_version", "eva_config", "runtime_config"),
@@ -59,7 +59,7 @@ _FILE_GROUPS = (
 
 
 def adapter_at(source: Source) -> tuple[str, LoraConfig] | None:
-    """Returns the name of the base, and the rank and alpha, if `source` is an adapter. It downloads only its config."""
+    """Returns the base's name and the LoRA config if `source` is an adapter. Only its config is downloaded."""
     path = source.find_if_known(ADAPTER_CONFIG)
     if path is None:
         return None
@@ -69,7 +69,7 @@ def adapter_at(source: Source) -> tuple[str, LoraConfig] | None:
         if not (value in _ALLOWED_VALUES[key] if key in _ALLOWED_VALUES else key in _FREE_KEYS or not value):
             raise _inexpressible(source, f"has {key}={str(value)[:80]}")
     rank, alpha = config.size("r"), config.number("lora_alpha")
-    # rsLoRA divides alpha by the root of the rank, where we divide it by the rank.
+    # rsLoRA divides alpha by the square root of the rank, where we divide it by the rank.
     lora = LoraConfig(rank=rank, alpha=alpha * math.sqrt(rank) if config.flag("use_rslora", default=False) else alpha)
     if problem := next(iter(value_problems(lora, "lora.")), None):
         raise UserError(f"{path} describes no adapter that can be built: {problem}")
@@ -83,13 +83,13 @@ def adapter_at(source: Source) -> tuple[str, LoraConfig] | None:
 
 
 def _holds_base(source: Source) -> bool:
-    """As in transformers, a whole model beside an adapter is its base if they are in a folder, and not on the hub."""
+    """Returns whether the base lies beside the adapter. As in transformers, that counts only in a local folder."""
     weights = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
     return Path(source.name).is_dir() and bool(source.find("config.json") and source.find(*weights))
 
 
 class _BaseSource(Source):
-    """A base's files, except for the tokenizer and the template, which are the adapter's if it has them."""
+    """A base model's files, except for the tokenizer and the template, which are the adapter's if it has them."""
 
     def __init__(self, name: str, revision: str | None, adapter: Source) -> None:
         super().__init__(name, adapter.template, revision)
@@ -103,7 +103,7 @@ class _BaseSource(Source):
 
 
 def base_source(adapter: Source, name: str) -> Source:
-    """`name` is that of the adapter's base."""
+    """Returns the files of the adapter's base, which is called `name`. A base that cannot be used is refused."""
     revision = JsonConfig(adapter.path(ADAPTER_CONFIG)).get("revision")
     base = _BaseSource(name, str(revision) if revision else None, adapter)
     try:

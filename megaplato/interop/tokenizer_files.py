@@ -1,6 +1,6 @@
-"""Has transformers load a model's tokenizer, so that a text gets the same ids here as there.
+"""Loads a model's tokenizer through transformers, so that a text gets the same token ids in both.
 
-transformers is given a folder with only the tokenizer's files, so it neither asks the hub nor finds any code.
+transformers is given a folder with only the tokenizer's files, so it neither contacts the hub nor finds any code.
 """
 
 import json
@@ -17,19 +17,22 @@ from megaplato.text.tokenizers.chat import CONFIG_FILE, SPECIALS_FILE
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
 
 OLD_ADDED_FILE = "added_tokens.json"
-# They name the model's own code, or hold templates, which chat_template.py reads.
+# These keys name the model's own code, or hold templates, which chat_template.py reads.
 _UNREAD_KEYS = "auto_map", "chat_template"
 
 
 class LoadedTokenizer(NamedTuple):
-    description: bytes  # of a `tokenizers.Tokenizer`
-    named: dict[str, str]  # bos_token and the like
+    description: bytes  # the JSON of a `tokenizers.Tokenizer`
+    named: dict[str, str]  # special tokens by role: bos_token and the like
     settings: dict[str, Any]  # the content of tokenizer_config.json
 
 
 @contextmanager
 def reading_tokenizer(source: Source, config: JsonConfig, *vocabulary: str) -> Iterator[LoadedTokenizer]:
-    """`vocabulary` names the files that may stand in for tokenizer.json. A failure in the block names the files."""
+    """Yields the model's tokenizer, and turns any failure in the block into a UserError that names its files.
+
+    `vocabulary` names the files to use if there is no tokenizer.json.
+    """
     first = source.path(DESCRIPTION_FILE, vocabulary[0])
     paths = [first] if first.name == DESCRIPTION_FILE else [*map(source.path, vocabulary)]
     found = source.find(CONFIG_FILE), *map(source.find_if_known, (SPECIALS_FILE, OLD_ADDED_FILE))
@@ -59,9 +62,9 @@ def _load(name: str, config: JsonConfig, paths: list[Path], settings: dict[str, 
             Path(folder, file).write_text(json.dumps({key: values[key] for key in values if key not in _UNREAD_KEYS}))
         loaded = AutoTokenizer.from_pretrained(folder, config=known, trust_remote_code=False, local_files_only=True)
 
-    loaded.backend_tokenizer.encode("\u2bd1")  # fails if the token for unknown text is missing
+    loaded.backend_tokenizer.encode("\u2bd1")  # fails if the unknown token is missing
     description = json.loads(loaded.backend_tokenizer.to_str())
-    # A token that only the settings declare is left out if it has no row, as the model can neither read nor write it.
+    # A token that only the settings declare is left out if it has no embedding, as the model cannot use it.
     own = json.loads(paths[0].read_bytes()).get("added_tokens", []) if paths[0].name == DESCRIPTION_FILE else []
     limit = max([config.optional_size("vocab_size") or len(loaded), *(token["id"] + 1 for token in own)])
     description["added_tokens"] = [token for token in description["added_tokens"] if token["id"] < limit]

@@ -1,4 +1,4 @@
-"""Opens any causal model that transformers has, for the backbone that wraps it. Of a multimodal one, the text part."""
+"""Opens any causal model that transformers has, for the wrapped backbone. A multimodal one gives its text model."""
 
 import json
 from dataclasses import replace
@@ -21,7 +21,7 @@ from megaplato.storage.hub import Source
 from megaplato.storage.json_config import JsonConfig
 
 _UNLIMITED_POSITIONS = 2**17  # for a recurrent model, which states no limit
-_BEYOND_FP16 = "gemma3_text", "gemma3n_text"  # known to overflow, so plans allow for that before any trial
+_BEYOND_FP16 = "gemma3_text", "gemma3n_text"  # known to overflow fp16, so plans allow for that from the start
 
 
 def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
@@ -32,7 +32,7 @@ def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
     embedding_rows(config, tokenizer, spec.vocab_size)
     anatomy, readers = spec.anatomy, module_tensors(spec.wrapped.config, source.tensors())
 
-    # Whatever its config says, transformers does not tie a head that is stored with other values than the table's.
+    # Whatever its config says, transformers does not tie a head that is stored with other values than the embedding's.
     table, *others = (readers[name] for name in anatomy.names[anatomy.head] if name in readers)
     if any(other is not table and not torch.equal(table(), other()) for other in others):
         untied = Wrapped.of(json.loads(spec.wrapped.config) | {"tie_word_embeddings": False})
@@ -48,7 +48,7 @@ def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
 
 
 def wrapped_spec(config: JsonConfig) -> ModelSpec:
-    """From config.json alone, and so with no sample layout of its own."""
+    """Returns a wrapped model's spec from config.json alone, and so with the default sample layout."""
     values = _text_part(config)
     wrapped = Wrapped.of(values, fits_fp16=values["model_type"] not in _BEYOND_FP16)
     anatomy, text = anatomy_of(wrapped.config), config_of(wrapped.config)
@@ -103,7 +103,7 @@ def _text_part(config: JsonConfig) -> dict[str, Any]:
 
 
 def without_code(values: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that name code to fetch, or the folder that the model was saved from."""
+    """Returns the config without the keys that name code to fetch, or the folder that the model was saved from."""
     return {
         key: without_code(value) if isinstance(value, dict) else value
         for key, value in values.items()
@@ -112,7 +112,11 @@ def without_code(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _positions(text: Any, config: JsonConfig) -> int:
-    """LongRoPE changes every row's angles once one row of a pass is far enough, so it gets only its original length."""
+    """Returns the longest sequence that the model may be given.
+
+    LongRoPE changes every token's angles once any token in a forward pass is past the original length, so it is limited
+    to that length.
+    """
     positions = getattr(text, "max_position_embeddings", None) or _UNLIMITED_POSITIONS
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":

@@ -1,4 +1,4 @@
-"""The prompt and the sampling that a model was trained for, which every other program must be told."""
+"""Collects the chat template and sampling settings that a model was trained for, which every export must carry."""
 
 import json
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from megaplato.text.templates.writing import literal, with_defaults, with_system
 from megaplato.text.tokenizers.chat import ChatTokenizer
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer
 
-# What ChatTemplate does for a template that has no system role.
+# Puts the system prompt in the first user message, as ChatTemplate does for a template that has no system role.
 _SYSTEM_AS_USER = """\
 {%- if messages[0].role == 'system' %}
     {%- set joins = messages | length > 1 and messages[1].role == 'user' %}
@@ -32,8 +32,8 @@ class ChatSettings(NamedTuple):
     temperature: float
     top_k: int
     min_tokens: int
-    max_tokens: int | None  # of a reply, if training cut longer ones
-    context_tokens: int  # of a prompt and its reply
+    max_tokens: int | None  # the limit on a reply, if training truncated longer ones
+    context_tokens: int  # the limit on a prompt and its reply together
 
 
 def chat_settings(model: StoredModel, tokenizer: HuggingFaceTokenizer) -> ChatSettings:
@@ -80,7 +80,7 @@ def _speaker(model: StoredModel, tokenizer: ChatTokenizer) -> str:
 
 
 def _between_delimiters(tokenizer: HuggingFaceTokenizer) -> str:
-    """Returns the template of a model that has none: two delimiters stand round each turn, which has no label."""
+    """Returns a template for a model that has none. It puts each turn between two delimiters, with no role label."""
     opening, closing = (literal(tokenizer.token(id_)) for id_ in (tokenizer.opening, tokenizer.closing))
     return (
         f"{{% for message in messages %}}{{{{ {opening} + message.content | trim + {closing} }}}}{{% endfor %}}"

@@ -1,4 +1,4 @@
-"""Does what `megaplato export` is asked to."""
+"""Implements `megaplato export`."""
 
 import logging
 from dataclasses import asdict, replace
@@ -25,10 +25,10 @@ log = logging.getLogger(__name__)
 
 
 def export_model(model: StoredModel, folder: Path, format_: str, dtype: str | None, speaker: str | None) -> None:
-    """`format_` is megaplato, hf, peft or gguf. All but peft merge an adapter.
+    """Writes the model to `folder`. `format_` is megaplato, hf, peft or gguf. All except peft merge an adapter.
 
-    With no `dtype`, gguf takes q8_0, and the others keep the stored type. A merged model is then all in fp32: its
-    base's weights are bf16's own values, so rounding to that again would drop every update below half a step.
+    With no `dtype`, gguf takes q8_0, and the others keep the stored dtype. A merged model is then all in fp32: its
+    base's weights are exact bf16 values, so rounding to bf16 again would drop every update below half a bf16 step.
     """
     if speaker:
         _check_speaker(model, speaker)
@@ -77,7 +77,7 @@ def _without_ranking(model: StoredModel) -> StoredModel:
 
 
 def _noting_adapter(model: StoredModel) -> StoredModel:
-    """A merged model's spec no longer says that it was an adapter, so its history does."""
+    """Records the LoRA config in the model's history, since its spec no longer has it once the adapter is merged."""
     if not (model.base and model.history):
         return model
     return replace(model, history=(*model.history[:-1], model.history[-1] | {"lora": asdict(model.spec.lora)}))

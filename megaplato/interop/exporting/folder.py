@@ -1,4 +1,4 @@
-"""The folder of an export for other programs. Its manifest has each file's checksum, by which an edit is noticed."""
+"""Writes the folder of an export for other programs. Its manifest has each file's checksum, to detect edits."""
 
 import json
 import zlib

@@ -25,7 +25,7 @@ from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
 
 log = logging.getLogger(__name__)
 
-_TYPES = {  # of the matrices, and of the file as a whole
+_TYPES = {  # the type of the matrices, and that of the file as a whole
     "q8_0": (GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0),
     "bf16": (GGMLQuantizationType.BF16, LlamaFileType.MOSTLY_BF16),
     "fp16": (GGMLQuantizationType.F16, LlamaFileType.MOSTLY_F16),
@@ -47,13 +47,13 @@ def export_gguf(model: StoredModel, folder: Path, dtype: str) -> None:
     try:
         network = network_of(model.spec)
         if not model.spec.wrapped:
-            in_transformers_terms(model)  # which refuses what no causal model expresses
+            in_transformers_terms(model)  # this refuses a model that is not a plain causal LM
         assert isinstance(tokenizer, HuggingFaceTokenizer)
         writer = GGUFWriter(None, network.architecture)
         chat = chat_settings(model, tokenizer)
         add_vocabulary(writer, tokenizer, chat, model.spec.vocab_size)
         template = llama_cpp_template(chat, tokenizer)
-        tensors = list(gguf_tensors(as_wrapped(merged(model)), network, matrix_type))  # all still unread
+        tensors = list(gguf_tensors(as_wrapped(merged(model)), network, matrix_type))  # no weights are read yet
     except ValueError as reason:
         raise UserError(f"{model.name} cannot be exported as GGUF: {reason}. {_remedy(model)}") from None
     if network.context < chat.context_tokens:

@@ -1,8 +1,8 @@
 """Describes a model as one of llama.cpp's architectures, from its config in transformers' terms.
 
-llama.cpp fixes much that a config may vary, and would load such a model and compute something else. So each function
-here raises ValueError, with the reason, for whatever it cannot pass on. tests/interop/test_gguf_runners.py compares
-every family with the real program.
+llama.cpp hard-codes much that a config may vary, and would load such a model and compute something else. So each
+function here raises ValueError, with the reason, for whatever it cannot pass on. tests/interop/test_gguf_runners.py
+compares every family with the real program.
 """
 
 import json
@@ -23,7 +23,7 @@ from megaplato.model.wrapped.skeleton import config_of
 
 Config = dict[str, Any]
 
-# GGUF's names by transformers', both without a layer's prefix. Several names share out a tensor's rows.
+# Maps transformers' names to GGUF's, both without a layer's prefix. Several names split a tensor's rows equally.
 _NAMES = {
     "model.embed_tokens.weight": "token_embd.weight",
     "model.norm.weight": "output_norm.weight",
@@ -47,9 +47,9 @@ _POST_NORM = {"post_attention_layernorm.weight": "post_attention_norm.weight"}
 @dataclass(frozen=True)
 class Network:
     architecture: str
-    keys: dict[str, Any]  # without the architecture's prefix
+    keys: dict[str, Any]  # GGUF metadata, without the architecture's prefix
     names: dict[str, str]  # as in _NAMES
-    # From a tensor's name without a layer's prefix, and its value, to what llama.cpp reads.
+    # Converts a tensor, given with its name without the layer's prefix, to what llama.cpp reads.
     change: Callable[[str, Tensor], Tensor] = lambda _name, tensor: tensor
     extras: dict[str, Tensor] = field(default_factory=dict)  # tensors that the model lacks, by GGUF's names
 
@@ -59,7 +59,7 @@ class Network:
 
 
 def network_of(spec: ModelSpec) -> Network:
-    """It reads no weights."""
+    """Returns the llama.cpp architecture that computes this model. It reads no weights."""
     family = family_name(spec)
     if family not in _FAMILIES:
         raise ValueError(f"its architecture is {family}, and only {', '.join(_FAMILIES)} are written")
@@ -73,7 +73,7 @@ def network_of(spec: ModelSpec) -> Network:
 
 
 def _require(config: Config, **values: Any) -> None:
-    """A key that is absent or null passes."""
+    """Raises ValueError unless each key has the given value. A key that is absent or null passes."""
     for key, value in values.items():
         if config.get(key) not in (None, value):
             raise ValueError(f"it has {key}={config[key]}, where this export needs {value}")
@@ -97,7 +97,7 @@ def _sizes(spec: ModelSpec, config: Config, rope: Config) -> dict[str, Any]:
 
 
 def _plain(architecture: str, spec: ModelSpec, config: Config, *, may_rotate_part: bool = False) -> Network:
-    """Returns a network with SwiGLU, unscaled RoPE and no window. For a model with one, the context ends there."""
+    """Returns a network with SwiGLU, unscaled RoPE and no sliding window. A model's window becomes its context."""
     rope = config["rope_parameters"]
     if rope["rope_type"] != "default":
         way = "as Llama 3 does" if rope["rope_type"] == "llama3" else f"by {rope['rope_type']}"
@@ -112,7 +112,10 @@ def _plain(architecture: str, spec: ModelSpec, config: Config, *, may_rotate_par
 
 
 def _pairing_neighbours(network: Network) -> Network:
-    """transformers' RoPE pairs each dimension of a head with the one half a head on. This network pairs neighbours."""
+    """Returns the network with its query and key weights permuted for interleaved RoPE.
+
+    transformers pairs each dimension of a head with the one half a head further on. These networks pair neighbours.
+    """
     half = network.keys["attention.key_length"] // 2
 
     def change(name: str, tensor: Tensor) -> Tensor:
@@ -168,7 +171,7 @@ def _granite(spec: ModelSpec, config: Config) -> Network:
 
 
 def _granite4(spec: ModelSpec, config: Config) -> Network:
-    """Its dense models have the hybrid's type, with neither Mamba's layers nor experts."""
+    """Describes a dense Granite 4, which has the hybrid's model_type but neither Mamba layers nor experts."""
     _require(config, num_local_experts=0)
     if config["position_embedding_type"] != "rope":
         raise ValueError("it has no RoPE, as the Granites with Mamba's layers have none")
@@ -186,7 +189,7 @@ def _phi3(spec: ModelSpec, config: Config) -> Network:
 
 
 def _layer_types(spec: ModelSpec, period: int, other: str) -> list[str]:
-    """In llama.cpp, the last layer of each period has full attention."""
+    """Returns the layer types that llama.cpp assumes: the last layer of each period has full attention."""
     return [other if number % period else "full_attention" for number in range(1, spec.layers + 1)]
 
 
@@ -200,7 +203,8 @@ def _gemma3(spec: ModelSpec, config: Config) -> Network:
     if rope["rope_type"] != "default":
         _require(rope, rope_type="linear")
         keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(rope["factor"])}
-    # llama.cpp knows the 27B by its 62 layers, and scales its attention otherwise. Any difference goes into q's norm.
+    # llama.cpp recognises the 27B by its 62 layers, and scales its attention differently. Any difference from the
+    # config's scale is folded into the query norm's weight.
     assumed = spec.hidden // spec.heads if spec.layers == 62 else spec.head_size
     correction = (assumed / config["query_pre_attn_scalar"]) ** 0.5
 
@@ -237,7 +241,7 @@ def _qwen35(spec: ModelSpec, config: Config) -> Network:
     pairs = network.keys["rope.dimension_count"] // 2
     keys = {
         "full_attention_interval": 4,
-        # RoPE's pairs go to time, height and width by turns. In a text, all three are the position.
+        # RoPE's pairs are assigned to time, height and width in rotation. For text, all three are the position.
         "rope.dimension_sections": [*(len(range(axis, pairs, 3)) for axis in range(3)), 0],
         "ssm.conv_kernel": config["linear_conv_kernel_dim"],
         "ssm.inner_size": value_heads * size,
@@ -247,7 +251,7 @@ def _qwen35(spec: ModelSpec, config: Config) -> Network:
     }
 
     def by_turns(rows: Tensor) -> Tensor:
-        """A head of keys serves neighbouring heads of values. In llama.cpp the heads of keys take turns."""
+        """Reorders the value heads. In transformers a key head serves adjacent ones; in llama.cpp, every nth."""
         return rows.unflatten(0, (key_heads, value_heads // key_heads, -1)).transpose(0, 1).flatten(0, 2)
 
     def change(name: str, tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A model's chat template for llama.cpp, which passes other variables than transformers and sets other spaces."""
+"""Adapts a chat template to llama.cpp, which differs from transformers in its variables and its added spaces."""
 
 import json
 import re
@@ -15,7 +15,10 @@ _GAP, _END = "⟦gap⟧", "⟦end⟧"
 
 
 def llama_cpp_template(chat: ChatSettings, tokenizer: HuggingFaceTokenizer) -> ChatTemplate:
-    """Returns a template whose text llama.cpp turns into training's ids. Raises ValueError if there is none."""
+    """Returns a template whose text llama.cpp turns into the token ids of training.
+
+    Raises ValueError if there is none.
+    """
 
     def template_of(jinja: str) -> ChatTemplate:
         return ChatTemplate(jinja, tokenizer.files[DESCRIPTION_FILE], chat.named, [*map(tokenizer.token, chat.ends)])
@@ -56,7 +59,10 @@ def _with_spaces(jinja: str, tokens: list[str]) -> str:
 
 
 def _fixed_variables(chat: ChatSettings) -> str:
-    """llama.cpp passes today's date, calls the end of a turn eos_token, and turns thinking on wherever it can."""
+    """Returns Jinja that overrides the variables which llama.cpp sets differently from training.
+
+    llama.cpp passes today's date, sets eos_token to the end-of-turn token, and enables thinking wherever it can.
+    """
     values = {name: literal(token) for name, token in chat.named.items()} | {"date_string": "left_undefined"}
     if not chat.reasoning:
         values["enable_thinking"] = "thinking | default(false)"

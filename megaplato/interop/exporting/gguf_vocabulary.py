@@ -1,7 +1,7 @@
-"""Describes a byte-level BPE tokenizer, or a SentencePiece one, as GGUF does.
+"""Describes a byte-level BPE tokenizer, or a SentencePiece one, in GGUF's metadata.
 
 A GGUF file cannot hold the rule by which text is split before BPE. It names one of the pre-tokenizers that are built
-into llama.cpp, and with the wrong one a model loads and is fed other tokens than it was trained on.
+into llama.cpp, and with the wrong one a model loads and gets other tokens than it was trained on.
 """
 
 import json
@@ -21,8 +21,8 @@ _QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^
 _DIGIT = r"\p{N}"
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
-# llama.cpp's names, by the patterns that split a text in turn and by BPE's ignore_merges, which takes a word that is in
-# the vocabulary whole.
+# llama.cpp's pre-tokenizer names, keyed by the patterns that split a text, in order, and by BPE's ignore_merges, which
+# keeps a word whole if it is in the vocabulary.
 _PRE_TOKENIZERS = {
     ((_GPT2,), False): "gpt-2",
     ((_DIGIT, _GPT2), False): "smollm",
@@ -34,7 +34,10 @@ _PRE_TOKENIZERS = {
 
 
 def add_vocabulary(writer: GGUFWriter, tokenizer: HuggingFaceTokenizer, chat: ChatSettings, rows: int) -> None:
-    """Raises ValueError, with the reason, if llama.cpp would give a text other ids. `rows` are the embedding's."""
+    """Adds the tokenizer to the file, padded to the embedding's `rows`.
+
+    Raises ValueError, with the reason, if llama.cpp would give a text other token ids.
+    """
     description = json.loads(tokenizer.files[DESCRIPTION_FILE])
     added = {token["id"]: token for token in description["added_tokens"]}
     tokens = [*map(tokenizer.token, range(tokenizer.size)), *(f"[PAD{id_}]" for id_ in range(tokenizer.size, rows))]
@@ -94,7 +97,10 @@ def space_prefix(description: dict[str, Any]) -> str | None:
 
 
 def _check_sentencepiece(description: dict[str, Any], merges: list[list[str]]) -> None:
-    """llama.cpp has no list of merges for these. It joins any two tokens that spell a third, as SentencePiece does."""
+    """Raises ValueError if llama.cpp would tokenize differently from this SentencePiece-style BPE.
+
+    llama.cpp has no list of merges for these. It joins any two tokens that spell a third, as SentencePiece does.
+    """
     vocabulary = description["model"]["vocab"]
     if not (description["model"].get("byte_fallback") and all(byte in vocabulary for byte in _BYTES)):
         raise ValueError("its SentencePiece tokenizer is no BPE with a token for each byte")
@@ -143,7 +149,7 @@ def _patterns(step: dict[str, Any]) -> list[str]:
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
             return [pattern]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
-            return [pattern] if pattern == _LLAMA3 else ["Split"]  # which matches all text, so that none is removed
+            return [pattern] if pattern == _LLAMA3 else ["Split"]  # it matches all text, so nothing is removed
         case {"type": "Digits", "individual_digits": True}:
             return [_DIGIT]
         case {"type": "ByteLevel", "add_prefix_space": False}:

@@ -1,4 +1,4 @@
-"""Gives a model's tensors the names, the order of rows and the types that llama.cpp reads."""
+"""Converts a model's tensors to the names, row order and types that llama.cpp reads."""
 
 import math
 import re
@@ -25,7 +25,7 @@ _LIMITS = {  # the largest magnitude that each type holds
 
 
 class GgufTensor(NamedTuple):
-    """A tensor that is still unread. The file's header lists all names, shapes and types before any data."""
+    """A tensor that is read lazily, since a GGUF header lists all names, shapes and types before any data."""
 
     name: str
     shape: tuple[int, ...]
@@ -44,7 +44,7 @@ class GgufTensor(NamedTuple):
 
 
 def gguf_tensors(model: StoredModel, network: Network, matrix_type: GGMLQuantizationType) -> Iterator[GgufTensor]:
-    """`model` has transformers' names. Raises ValueError for a tensor that llama.cpp's network has no place for."""
+    """Yields the GGUF tensors of a model with transformers' names. One that llama.cpp lacks raises ValueError."""
 
     def read(name: str, part: int, parts: int) -> Tensor:
         return network.change(_LAYER.sub("", name), model.read(name)).chunk(parts)[part]
@@ -63,7 +63,7 @@ def gguf_tensors(model: StoredModel, network: Network, matrix_type: GGMLQuantiza
 
 
 def _type_of(shape: tuple[int, ...], matrix_type: GGMLQuantizationType) -> GGMLQuantizationType:
-    """All but matrices stay in fp32. A matrix whose rows are no whole number of blocks cannot be quantised."""
+    """Returns a tensor's GGUF type. Only matrices leave fp32, and one whose rows are not whole blocks gets fp16."""
     if len(shape) != 2:
         return GGMLQuantizationType.F32
     block, _ = GGML_QUANT_SIZES[matrix_type]

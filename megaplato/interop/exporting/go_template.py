@@ -1,4 +1,4 @@
-"""Writes a chat template's joints in Go's template language, which Ollama reads."""
+"""Writes a chat template's segments (see segments.py) in Go's template language, which Ollama reads."""
 
 import json
 from collections.abc import Mapping
@@ -74,9 +74,10 @@ _DEFINE_TOOL = r"""{{- define "toolINDENT" }}{{ $schema := .Function.Parameters 
 
 
 def go_template(joints: Joints, call_tag: str, system: str | None) -> str:
-    """`call_tag` is the text with which the model opens a call, and `system` the prompt of a request that has none.
+    """Returns the Go template.
 
-    The prompt is written into the template, since a Modelfile's SYSTEM cannot hold every text.
+    `call_tag` is the text with which the model opens a tool call, and `system` is the default system prompt. That
+    prompt is written into the template, since a Modelfile's SYSTEM cannot hold every text.
     """
     parts = joints.by_part
     slots = {each for by in parts.values() for joint in by.values() for each in joint if isinstance(each, Slot)}
@@ -95,7 +96,7 @@ def go_template(joints: Joints, call_tag: str, system: str | None) -> str:
         return f'{_choice(parts[kind])}{{{{ $before = "{kind}" }}}}' if kind in parts else _refusal(f"a {kind}")
 
     def optional(kind: str, value: str) -> list[str]:
-        """For a part that a template may leave out, everywhere or of earlier exchanges."""
+        """Returns the lines for a part that a template may leave out, always or only in earlier exchanges."""
         shown = {situation.is_current for situation in parts.get(kind, {})}
         condition = value if len(shown) == 2 else f"and {value} (eq $current {json.dumps(any(shown))})"
         return [f"{{{{- if {condition} }}}}{part(kind)}{{{{ end }}}}"] if shown else []
@@ -124,8 +125,8 @@ def _refusal(what: str) -> str:
 
 
 def _choice(joints: Mapping[Situation, Joint]) -> str:
-    """Returns actions that write the joint which fits the situation."""
-    befores: dict[str, list[str]] = {}  # by what they write
+    """Returns actions that write the segment which fits the situation."""
+    befores: dict[str, list[str]] = {}  # the preceding parts, grouped by the actions that follow them
     for before in dict.fromkeys(situation.before for situation in joints):
         own = {situation: joint for situation, joint in joints.items() if situation.before == before}
         befores.setdefault(_branches(own, [*_CONDITIONS]), []).append(json.dumps(before))
@@ -166,7 +167,7 @@ def _quoted(text: str) -> str:
 
 
 def _escaped(character: str) -> str:
-    """Ollama drops what is not printable from a Modelfile, and three quotes end its template."""
+    """Escapes a character, as Ollama drops unprintable ones from a Modelfile, and three quotes end its template."""
     if character in '\n\\"':
         return json.dumps(character)[1:-1]
     return character if character.isprintable() else f"\\U{ord(character):08x}"

@@ -1,4 +1,4 @@
-"""Writes a thread model as a folder that transformers loads."""
+"""Writes a thread-style model as a folder that transformers loads."""
 
 import json
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ NAMING = "A message may have a `name`, and `apply_chat_template` takes `speaker=
 
 
 def export_hugging_face(model: StoredModel, folder: Path) -> None:
-    """`model` has all its weights, and no adapter."""
+    """Writes the folder. Any adapter must have been merged into `model` already."""
     spec, tokenizer = model.spec, model.tokenizer
     if spec.wrapped:
         config, tensors = json.loads(spec.wrapped.config), saved_tensors(model)
@@ -46,7 +46,7 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
     chat = chat_settings(model, tokenizer)
     ids = _token_ids(tokenizer, chat)
     if spec.wrapped:
-        del ids["pad_token_id"]  # its row of the embedding would stop learning
+        del ids["pad_token_id"]  # as padding_idx, it would stop that token's embedding from training
 
     with writing_export(folder) as new:
         dtype = str(_write_weights(tensors, new, folder)).removeprefix("torch.")
@@ -74,7 +74,7 @@ def _token_ids(tokenizer: HuggingFaceTokenizer, chat: ChatSettings) -> dict[str,
 
 
 def write_chat_files(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: ChatSettings, folder: Path) -> None:
-    """Writes the tokenizer, the chat template and the sampling."""
+    """Writes the tokenizer, the chat template and the generation config."""
     length = {"max_new_tokens": chat.max_tokens} if chat.max_tokens else {"max_length": chat.context_tokens}
     generation = {
         "do_sample": True,
@@ -89,7 +89,10 @@ def write_chat_files(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: 
 
 
 def _write_tokenizer(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: ChatSettings, folder: Path) -> None:
-    """The generic class takes tokenizer.json as it is, where a family's own would build a tokenizer anew."""
+    """Writes the tokenizer's files and the chat template.
+
+    They name the generic tokenizer class, which uses tokenizer.json as it is. A family's own class would rebuild it.
+    """
     layout = model.spec.sample_layout
     jinja = chat.jinja
     for text in literal(layout.system or ""), literal(shown_name(layout.speaker, tokenizer) or ""):
@@ -107,7 +110,7 @@ def _write_tokenizer(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: 
 
 
 def _files_of(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """The same dictionary each time, so that the last file's tensors are let go."""
+    """Yields the tensors of each shard. It reuses one dictionary, so that the previous shard's memory is freed."""
     file: dict[str, Tensor] = {}
     for name, tensor in tensors:
         if sum(each.nbytes for each in file.values()) >= FILE_BYTES:
@@ -118,7 +121,7 @@ def _files_of(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tenso
 
 
 def _write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path, destination: Path) -> torch.dtype:
-    """In one file, or in shards with an index. Returns the widest type of a matrix, which loading must not narrow."""
+    """Writes one file, or shards with an index. Returns the widest dtype of any matrix, for loading them all."""
     names: list[list[str]] = []
     size, dtypes = 0, set()
     for file in _files_of(tensors):

@@ -1,12 +1,12 @@
-"""Takes a chat template apart, for Ollama, which cannot run Jinja.
+"""Splits a chat template into segments, for Ollama, which cannot run Jinja.
 
-Trial dialogues are rendered with a mark in place of each text. A prompt is then a row of *parts*, such as a user's text
-or a call, and a *joint* is what the template writes from the end of one part to the end of the next:
+Probe dialogues are rendered with a marker in place of each text. A prompt is then a sequence of *parts*, such as a
+user's text or a tool call, and a *segment* is what the template writes from the end of one part to the end of the next:
 
     <|im_start|>user\\n USER  <|im_end|>\\n<|im_start|>assistant\\n REPLY  <|im_end|>\\n ...
     ---- start, user -------  -------------- user, reply ----------------
 
-If the trials disagree about a joint, the template depends on something that Ollama's will not know of.
+If two probes disagree about a segment, the template depends on something that Ollama's template cannot know.
 """
 
 import json
@@ -19,10 +19,11 @@ from typing import Any, NamedTuple
 from megaplato.text.templates.demands import ASSISTANT, SYSTEM, TOOL, USER, ChatMessage
 from megaplato.text.templates.template import ChatTemplate, TemplateRefusalError
 
-# The parts, beside USER. A preface is the text of a message that also calls tools, and ASKING ends every prompt.
+# The kinds of part, besides USER. A preface is the text of a message that also calls tools, and GENERATION_PROMPT ends
+# every prompt.
 START, ASKING = "start", "asking"
 REPLY, PREFACE, THOUGHT, CALL, RESULT = "reply", "preface", "thought", "call", "result"
-NAME, TOOLS = "name", "tools"  # with SYSTEM, these can stand inside a joint
+NAME, TOOLS = "name", "tools"  # like SYSTEM, these can occur inside a segment
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Zq"}}, "required": ["key"]}
 _TOOLS = [
@@ -49,7 +50,7 @@ _MARKS = re.compile(
     )
 )
 # A letter for each message: a User's, a Reply, a Call, two Parallel calls, a call with a preFace, and a Tool's result.
-# The usual ones come first, since the first joint that is found is the one that is kept.
+# The usual ones come first, since the first segment that is found is the one that is kept.
 _CHATS = "U", "URU", "URURU", "UR", "RU", "RURU", "R", "", "UU", "UURU"
 _CHATS_WITH_TOOLS = tuple(
     chat.format(call)
@@ -59,15 +60,15 @@ _CHATS_WITH_TOOLS = tuple(
 
 
 class Slot(NamedTuple):
-    """Where a template writes one of the request's texts."""
+    """A place where a template writes one of the request's texts."""
 
     kind: str  # a part, or NAME, SYSTEM or TOOLS
-    form: str  # verbatim, trimmed or json; for tools, what stands between two
+    form: str  # verbatim, trimmed or json; for tools, the separator between two
     indent: int = 0  # of the tools' JSON
 
 
 class Situation(NamedTuple):
-    """All that Ollama's template knows when it writes a joint."""
+    """Everything that Ollama's template knows when it writes a segment."""
 
     before: str  # the part that it follows
     is_current: bool  # whether it belongs to the user's last message or follows that
@@ -81,12 +82,12 @@ Joint = tuple[str | Slot, ...]
 
 @dataclass
 class Joints:
-    by_part: dict[str, dict[Situation, Joint]] = field(default_factory=dict)  # by the part that they end with
-    faults: list[str] = field(default_factory=list)  # where they do not give the template's prompt
+    by_part: dict[str, dict[Situation, Joint]] = field(default_factory=dict)  # keyed by the part that ends each
+    faults: list[str] = field(default_factory=list)  # the cases in which they do not reproduce the template's prompt
 
 
 def joints_of(template: ChatTemplate, with_tools: bool, may_think: bool, always_has_system: bool = False) -> Joints:
-    """`may_think` is whether a request can ask for reasoning."""
+    """Returns the template's segments in every situation. `may_think` is whether a request can ask for reasoning."""
     joints = Joints()
     chats = _CHATS + _CHATS_WITH_TOOLS * with_tools
     systems = [True] if always_has_system else _up_to(True)
@@ -109,7 +110,7 @@ def joints_of(template: ChatTemplate, with_tools: bool, may_think: bool, always_
                 break
             situation = Situation(before, is_current, has_system, has_tools, thinks)
             known = joints.by_part.setdefault(part, {}).setdefault(situation, joint)
-            if known != joint and "UU" not in chat:  # Ollama joins those, unless a system message parts them
+            if known != joint and "UU" not in chat:  # Ollama merges consecutive user messages
                 joints.faults.append(f"it may write {_described(joint)} where Ollama writes {_described(known)}")
             before = part
     return joints
@@ -120,7 +121,7 @@ def _up_to(flag: bool) -> list[bool]:
 
 
 def _mark(kind: str) -> str:
-    """The tabs show whether a template trims the text, and the quote whether it writes it as JSON."""
+    """Returns a marker. Its tabs show whether a template trims the text, and its quote whether it writes JSON."""
     return f'\tZq{kind}"\t'
 
 
@@ -154,7 +155,7 @@ def _parts(chat: str, has_thoughts: bool) -> list[tuple[str, bool]]:
 
 
 def _split(text: str) -> Iterator[tuple[Joint, str]]:
-    """Yields a prompt's joints, each with the part that ends it."""
+    """Yields a prompt's segments, each with the part that ends it."""
     joint: list[str | Slot] = []
     position = 0
     for found in _MARKS.finditer(text):

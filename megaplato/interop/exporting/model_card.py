@@ -1,4 +1,4 @@
-"""The README of an exported model: where it came from, how it was trained, what that did, and how to run it."""
+"""Writes an exported model's README: its origin, its training, its evaluation, and how to run it."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _ABOUT_REPORT = (
 
 
 def model_card(model: StoredModel, library: str, usage: str, naming: str) -> str:
-    """`usage` shows how to run the model with `library`. `naming` says how to name a group's speakers there."""
+    """Returns the README. `usage` shows how to run the model in `library`, and `naming` how to name speakers."""
     parts = _origin(model, library), _adapter(model), _training(model), _report(model), _use(model, usage, naming)
     return "".join(f"{line}\n" for part in parts for line in part)
 
@@ -27,7 +27,7 @@ def family_name(spec: ModelSpec) -> str:
 
 
 def _code(text: str) -> str:
-    """Returns the text as a code span, in which nothing is markup or a terminal's code."""
+    """Returns the text as a code span, in which nothing is markup or a terminal escape sequence."""
     return f"{_fence(text, 1)} {printable(' '.join(text.split()))} {_fence(text, 1)}"
 
 
@@ -82,7 +82,7 @@ def _run(entry: dict[str, Any]) -> str:
 
 
 def _report(model: StoredModel) -> Iterator[str]:
-    """Only the last run's report is of these weights."""
+    """Yields the last run's evaluation report. Earlier runs' reports describe other weights."""
     if report := model.history and model.history[-1].get("report"):
         text = printable("\n".join(report["lines"]))
         yield from ("## Evaluation", "", _ABOUT_REPORT, "", _fence(text, 3), text, _fence(text, 3), "")

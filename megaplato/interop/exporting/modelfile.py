@@ -1,4 +1,4 @@
-"""The Modelfile by which Ollama imports a GGUF file, and what Ollama then does otherwise than training did."""
+"""Writes the Modelfile with which Ollama imports a GGUF file, and lists how Ollama then differs from training."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from megaplato.terminal import printable
 from megaplato.text.templates.demands import USER
 from megaplato.text.templates.template import ChatTemplate
 
-# Ollama sets aside the whole context's keys and values when it loads a model, in fp16.
+# Ollama allocates the KV cache for the whole context when it loads a model, in fp16.
 _CACHE_BYTES = 2 * 2**30
 _LEAST_CONTEXT = 8192
 _KEY_ORDER = (
@@ -25,7 +25,7 @@ _KEY_ORDER = (
 
 class Modelfile(NamedTuple):
     text: str
-    differences: list[str]  # from training, in sentences
+    differences: list[str]  # sentences on how Ollama's prompts differ from those of training
 
 
 def modelfile(spec: ModelSpec, chat: ChatSettings, template: ChatTemplate, ends: list[str]) -> Modelfile:
@@ -42,7 +42,7 @@ def modelfile(spec: ModelSpec, chat: ChatSettings, template: ChatTemplate, ends:
         *(("stop", json.dumps(end, ensure_ascii=False)) for end in ends),
         ("temperature", chat.temperature),
         ("top_k", chat.top_k),
-        # Ollama's own defaults would narrow the choice, and penalise every token that the context has.
+        # Ollama's own defaults would narrow the sampling, and penalise every token that is in the context.
         ("top_p", 1),
         ("repeat_penalty", 1),
         ("num_ctx", context),
@@ -62,13 +62,16 @@ def _bytes_a_token(spec: ModelSpec) -> int:
 
 
 def _context_tokens(spec: ModelSpec, chat: ChatSettings) -> int:
-    """Returns as many tokens as a small machine has memory for. Left to itself, Ollama reads 4,096 there."""
+    """Returns the context length that a small machine has memory for. Ollama's default there is only 4,096."""
     affordable = _CACHE_BYTES // _bytes_a_token(spec) // 1024 * 1024
     return min(chat.context_tokens, max(affordable, _LEAST_CONTEXT))
 
 
 def _go_template(template: ChatTemplate, reasons: bool, system: str | None) -> tuple[str, list[str]]:
-    """Leaves tools out if they would be written wrongly. Ollama then refuses a request that has any."""
+    """Returns the Go template, and how it differs from the Jinja.
+
+    It leaves tools out if they would be written wrongly. Ollama then refuses a request that has any.
+    """
     differences = []
     always_reasons = template.text_of([{"role": USER, "content": "Hi"}]).rstrip().endswith("<think>")
     reasons = (reasons or always_reasons) and template.holds_reasoning

@@ -1,4 +1,4 @@
-"""Writes an adapter as PEFT's folder."""
+"""Writes a LoRA adapter as a PEFT folder."""
 
 import json
 import logging
@@ -60,7 +60,7 @@ def export_peft(model: StoredModel, folder: Path) -> None:
         "revision": model.base.revision,
         "r": spec.lora.rank,
         "lora_alpha": spec.lora.alpha,
-        # Whole names, since PEFT would take one such as up_proj to mean the experts, or a vision tower's layers too.
+        # Full module names, since PEFT would match a short one such as up_proj in the experts or a vision tower too.
         "target_modules": [*map(in_base, anatomy.adapted)],
         "fan_in_fan_out": any(anatomy.linears[name].is_transposed for name in anatomy.adapted),
         "inference_mode": True,
@@ -78,7 +78,7 @@ def export_peft(model: StoredModel, folder: Path) -> None:
 
 
 def _in_whole_base(model: StoredModel, layers: str) -> tuple[str, str]:
-    """Returns the class that loads the base, and its name for our `layers`, which differs in some multimodal models."""
+    """Returns the class that loads the base, and its name for our `layers`, which some multimodal models prefix."""
     import transformers
 
     config = _base_config(model)
@@ -95,7 +95,7 @@ def _base_config(model: StoredModel) -> Any:
     assert model.base
     place, revision = model.base.place, model.base.revision
     if not revision:
-        frozen_weights(model)  # which refuses a base that is gone, and finds one of ours that has moved
+        frozen_weights(model)  # this refuses a missing base, and finds one of ours that has moved
         if MODEL.holds(Path(place)) or not Path(place).is_dir():
             return None
     stored = JsonConfig(Source(place, revision=revision).path("config.json"))

@@ -1,4 +1,4 @@
-"""Keeps a conversion to a narrower type from writing infinite weights."""
+"""Keeps a conversion to a narrower dtype from writing infinite weights."""
 
 import torch
 from torch import Tensor

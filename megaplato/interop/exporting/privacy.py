@@ -1,4 +1,4 @@
-"""Takes out of a model what an export must not hold: paths, the names of files, and a speaker who is a private detail.
+"""Removes from a model what an export must not hold: paths, file names, and a speaker's name that is PII.
 
 Stored models may have all of these, so every export passes through here, whichever release trained the model.
 """
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # transformers records where it loaded a tokenizer from under such keys as name_or_path, vocab_file and cache_dir.
 _PATH_KEY = re.compile(r".*_(path|file|dir)")
-# Release 232cdf5 renamed a private speaker to an unsalted hash, which gives a phone number back in a second.
+# Release 232cdf5 renamed a private speaker to an unsalted hash, from which a phone number is recovered in a second.
 _HASHED_SPEAKER = re.compile("person [0-9a-f]{6}")
 
 
@@ -30,7 +30,7 @@ def is_private_speaker(name: str) -> bool:
 
 
 def without_private_details(model: StoredModel) -> StoredModel:
-    """Returns the model with the same weights. What they have learnt cannot be taken out."""
+    """Returns the model with its metadata cleaned. What its weights have memorised cannot be removed."""
     speaker = model.spec.sample_layout.speaker
     if speaker and is_private_speaker(speaker):
         log.warning(
@@ -55,7 +55,7 @@ def with_speaker(model: StoredModel, speaker: str | None) -> StoredModel:
 
 
 def _public_entry(entry: dict[str, Any]) -> dict[str, Any]:
-    """Release 232cdf5 recorded a run's files, and the absolute path of a source that was a folder."""
+    """Returns a history entry without what release 232cdf5 recorded: a run's files, and a source's absolute path."""
     public = {key: value for key, value in entry.items() if key != "files"}
     if PurePath(entry.get("source") or "").is_absolute():
         public["source"] = None
@@ -63,7 +63,7 @@ def _public_entry(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_config_paths(spec: ModelSpec) -> ModelSpec:
-    """Some trainers note their paths in config.json, which a wrapped model keeps."""
+    """Returns the spec without the paths that some trainers record in config.json, which a wrapped model keeps."""
     if spec.wrapped is None:
         return spec
     config = json.loads(spec.wrapped.config)
@@ -72,7 +72,7 @@ def _without_config_paths(spec: ModelSpec) -> ModelSpec:
 
 
 def _without_paths(tokenizer: Tokenizer) -> Tokenizer:
-    """Returns the same tokenizer if it has none, so that its fingerprint still matches its corpus's."""
+    """Returns the tokenizer without paths. If it has none it is unchanged, so its fingerprint matches its corpus's."""
     settings = json.loads(tokenizer.files.get(CONFIG_FILE, b"{}"))
     public = {key: value for key, value in settings.items() if not (value and _PATH_KEY.fullmatch(key))}
     if public == settings:

@@ -1,4 +1,4 @@
-"""Gives a wrapped model's tensors the names and layouts that save_pretrained writes, and so other programs read.
+"""Gives a wrapped model's tensors the names and layouts that save_pretrained writes, which other programs expect.
 
 For example, a module stacks its experts, and a file has a tensor for each. save_pretrained converts only a whole model
 in memory, so this calls its private function for one layer at a time. The tests compare the files of the two.
