@@ -10,7 +10,7 @@ __all__ = ["Chatbot"]
 
 
 def __getattr__(name: str) -> Any:
-    """Lazily, since the command's --help must not wait for torch."""
+    """Imports `Chatbot` lazily, since the command's --help must not wait for torch."""
     if name != "Chatbot":
         raise AttributeError(f"module 'megaplato' has no attribute {name!r}")
     if sys.platform == "win32":

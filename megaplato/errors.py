@@ -1,5 +1,5 @@
 class UserError(Exception):
-    """Something that the user can put right. The message names the cause and the remedy; no traceback is shown."""
+    """An error that the user can fix. The message names the cause and the remedy, and no traceback is shown."""
 
 
 class DivergedError(UserError):
@@ -8,7 +8,7 @@ class DivergedError(UserError):
 
 
 def describe_failure(error: BaseException) -> str:
-    """Returns a sentence on one line."""
+    """Returns the error as one sentence on one line."""
     while error.__cause__ and not isinstance(error, UserError):  # a pipeline stage wraps its errors
         error = error.__cause__
     text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"

@@ -1,11 +1,11 @@
-"""Writes files and folders so that they are whole or absent, and never at the cost of a user's own.
+"""Writes files and folders atomically, and never destroys a file of the user's.
 
 Every stored thing is a folder with a JSON manifest, which names its format and version. A new folder is filled under
 another name and then renamed. An existing one must stay the same directory, since it may be the working directory, a
 mount point or private. So it is filled in a hidden work folder inside it, and its entries are then swapped:
 
     .megaplato-writing/new/       being filled; a failure throws it away, and the old content is untouched
-    .megaplato-writing/ready/     whole and synced; whoever finds it, even after a crash, completes the swap
+    .megaplato-writing/ready/     complete and synced; whoever finds it, even after a crash, completes the swap
     .megaplato-writing/leaving/   the old content, while it is being moved out
     .megaplato-writing/old/       the same once all of it is out, until it is deleted
 """
@@ -43,15 +43,15 @@ TOKENIZER_FILES = (
     "tokenizer/chat_template.jinja",
 )
 _MANIFESTS = ("run.json", "corpus.json", "config.json", "checkpoint.json")
-RUN_CHECKPOINTS, RUN_MODEL = "checkpoints", "model"  # in a run folder. The second is there once the run has finished
+RUN_CHECKPOINTS, RUN_MODEL = "checkpoints", "model"  # folders in a run; the model appears when the run finishes
 WORK = ".megaplato-writing"
-_IGNORED = (".DS_Store", ".nfs*", ".*.lock", f"*{WORK}")  # names that say nothing about whose a folder is
+_IGNORED = (".DS_Store", ".nfs*", ".*.lock", f"*{WORK}")  # names that do not show who wrote a folder
 _LEASE_SECONDS = 60  # filelock refuses a lease of any other length, so every version of megaplato must keep this
-_WAIT_SECONDS = 75  # for a dead holder's lease to run out
+_WAIT_SECONDS = 75  # how long to wait for a dead holder's lease to expire
 
 
 class NewerFormatError(UserError):
-    """The folder is not damaged: a later megaplato can read it."""
+    """The folder is in a newer format. It is not damaged: a later megaplato can read it."""
 
 
 def expand_home(path: str) -> str:
@@ -60,7 +60,7 @@ def expand_home(path: str) -> str:
 
 
 def sync(path: Path) -> None:
-    """Returns once a file's content, or a folder's list of names, is on the disk."""
+    """Flushes a file's content, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -69,7 +69,7 @@ def sync(path: Path) -> None:
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """Replaces a file in one step, and keeps its mode."""
+    """Replaces a file atomically, and keeps its mode."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(content.encode() if isinstance(content, str) else content)
     if path.exists():
@@ -80,7 +80,9 @@ def write_whole(path: Path, content: str | bytes) -> None:
 
 
 def _acquired_lock(path: Path, *, wait: bool) -> AcquireReturnProxy:
-    """A lock that ends when this process dies. Raises Timeout if another process has it, unless told to `wait`.
+    """Acquires a lock that is released when this process dies.
+
+    Raises Timeout if another process has it, unless told to `wait`.
 
     Without flock, as on some Lustre mounts, it is a lease: a file that a thread keeps touching, and that others take
     over once that stops. filelock's own fallback is a file that no other node would ever take over.
@@ -98,7 +100,7 @@ def _acquired_lock(path: Path, *, wait: bool) -> AcquireReturnProxy:
 
 @contextmanager
 def exclusive(path: Path, refusal: str) -> Iterator[None]:
-    """Holds a lock that ends if this process dies. Raises `refusal` if another process has it."""
+    """Holds a lock that is released if this process dies. Raises `refusal` if another process has it."""
     try:
         lock = _acquired_lock(path, wait=False)
     except Timeout:
@@ -108,7 +110,7 @@ def exclusive(path: Path, refusal: str) -> Iterator[None]:
 
 
 def waited_for(path: Path) -> AcquireReturnProxy:
-    """The same lock, once no other process has it."""
+    """Waits until no other process has the lock, and acquires it."""
     return _acquired_lock(path, wait=True)
 
 
@@ -125,12 +127,12 @@ def check_usable_as_folder(folder: Path) -> None:
 
 
 def stored_kind(folder: Path) -> str | None:
-    """Whether megaplato stored a "run", "corpus", "model" or "checkpoint" here."""
+    """Returns what megaplato stored in the folder: "run", "corpus", "model", "checkpoint" or None."""
     return next(filter(None, (_declared_kind(folder / name) for name in _MANIFESTS)), None)
 
 
 def _declared_kind(manifest: Path) -> str | None:
-    """Reads only the opening, since a user's file of the same name may be huge."""
+    """Returns the kind that a manifest names. Only its start is read, as a user's file of that name may be huge."""
     with suppress(OSError):
         if manifest.is_file():
             with manifest.open("rb") as file:
@@ -140,7 +142,7 @@ def _declared_kind(manifest: Path) -> str | None:
 
 
 def required(manifest: dict[str, Any], key: str, kind: type[T]) -> T:
-    """A manifest's value, for use inside `FolderFormat.parsing`."""
+    """Returns a manifest's value, or raises ValueError. It is for use inside `FolderFormat.parsing`."""
     if not isinstance(manifest.get(key), kind):
         raise ValueError(f"its {key} is missing or is no {kind.__name__}")
     return manifest[key]
@@ -148,28 +150,28 @@ def required(manifest: dict[str, Any], key: str, kind: type[T]) -> T:
 
 @dataclass(frozen=True)
 class FolderFormat:
-    """A kind of stored folder."""
+    """Recognises, reads and atomically writes one kind of stored folder, such as a corpus or a model."""
 
     name: str
     version: int
     manifest: str  # the file's name
-    contents: tuple[str, ...]  # patterns for all else that megaplato writes there, the most telling first
-    nested: tuple[str, ...] = ()  # folders of this kind inside it, which stay unless the new content brings its own
-    telling: int = 1  # how many of `contents` are enough, each by itself, to tell a folder of this kind
-    # Is given a folder and its new content, just before the swap, and raises if the old content is still needed.
+    contents: tuple[str, ...]  # glob patterns for all else that megaplato writes there, the most distinctive first
+    nested: tuple[str, ...] = ()  # subfolders of this same kind, which stay unless the new content has its own
+    telling: int = 1  # how many of the first `contents` each suffice to recognise a folder of this kind
+    # Called with a folder and its new content just before the swap. It raises if the old content is still needed.
     guard: Callable[[Path, Path], None] | None = None
 
     def holds(self, folder: Path) -> bool:
-        """Whether the folder is one of this kind. One whose manifest is damaged is known by its other content.
+        """Returns whether the folder is of this kind. If its manifest is damaged, its other content decides.
 
-        It first completes any swap that was cut short, and raises if that would cost a file of the user's.
+        It first completes any interrupted swap, and raises if that would destroy a file of the user's.
         """
         self._recover(folder)
         manifest = folder / self.manifest
         return _declared_kind(manifest) == self.name or (manifest.is_file() and self._has_telling_content(folder))
 
     def resembles(self, folder: Path) -> bool:
-        """As `holds`, but one whose manifest is missing counts too, so that the loss can be named."""
+        """Returns what `holds` does, but accepts a folder with no manifest too, so that an error can name the loss."""
         return self.holds(folder) or self._has_telling_content(folder)
 
     def _has_telling_content(self, folder: Path) -> bool:
@@ -181,7 +183,7 @@ class FolderFormat:
 
     @contextmanager
     def parsing(self, folder: Path) -> Iterator[dict[str, Any]]:
-        """Yields the manifest. If the block trips over its content, the user is told that it is damaged."""
+        """Yields the manifest. If the block fails on its content, the user is told that the manifest is damaged."""
         path = folder / self.manifest
         if not (self.holds(folder) or path.exists()):
             raise UserError(f"{folder} is not a {self.name}: it has no {self.manifest}.")
@@ -220,7 +222,7 @@ class FolderFormat:
         work = target / WORK if exists else target.with_name(f".{target.name}{WORK}")
         work.mkdir(parents=True, exist_ok=True)
         with exclusive(work / "lock", f"Another process is writing {folder}. Wait for it, or choose another folder."):
-            for leftover in "new", "old":  # of a writer that was killed
+            for leftover in "new", "old":  # left by a writer that was killed
                 shutil.rmtree(work / leftover, ignore_errors=True)
             new = work / "new"
             try:
@@ -245,7 +247,7 @@ class FolderFormat:
                     shutil.rmtree(work, ignore_errors=True)
 
     def _check_still_replaceable(self, folder: Path, new: Path) -> None:
-        """Filling may take hours, and files may have appeared meanwhile."""
+        """Checks the folder again before the swap, since filling may take hours and files may have appeared."""
         for entry in self._replaced_entries(folder, new):
             if entry.name in self.nested:
                 self.check_replaceable(entry)
@@ -254,23 +256,23 @@ class FolderFormat:
             self.guard(folder, new)
 
     def _refuse_to_swap_out(self, folder: Path, new: Path, foreign: Iterator[str]) -> None:
-        """Of the `foreign` paths, only those matter that the swap with `new` would remove."""
+        """Refuses the swap with `new` if it would remove any of the `foreign` paths."""
         replaced = {entry.name for entry in self._replaced_entries(folder, new)}
         self._refuse_foreign(folder, (name for name in foreign if name.partition("/")[0] in replaced))
 
     def _foreign(self, folder: Path) -> Iterator[str]:
-        """The relative paths in the folder that megaplato did not write."""
+        """Returns the relative paths in the folder that megaplato did not write."""
         if self._has_our_manifest(folder):
             return self._unknown_names(folder)
         return _names_inside(folder, skipping=self.nested)
 
     def _unknown_names(self, folder: Path) -> Iterator[str]:
-        """The relative paths in the folder that this format has no pattern for."""
+        """Returns the relative paths in the folder that this format has no pattern for."""
         ours = (self.manifest, *self.contents)
         return (name for name in _names_inside(folder, skipping=self.nested) if not _matches(name, ours))
 
     def _has_our_manifest(self, folder: Path) -> bool:
-        """A damaged one counts if it still begins as ours do. One of a later version is an error."""
+        """Returns whether megaplato wrote the manifest, even if it is now damaged. A later version's raises."""
         if not self.holds(folder):
             return False
         try:
@@ -289,7 +291,7 @@ class FolderFormat:
             )
 
     def _replaced_entries(self, folder: Path, new: Path) -> list[Path]:
-        """The entries of `folder` that give way to the content of `new`, the manifest first."""
+        """Returns the entries of `folder` that the content of `new` replaces, the manifest first."""
         entries = sorted(folder.glob("*"), key=lambda entry: entry.name != self.manifest)
         return [entry for entry in entries if _matches(entry.name, self.contents) or (new / entry.name).exists()]
 
@@ -305,9 +307,9 @@ class FolderFormat:
             self._complete_swap(folder)
 
     def _complete_swap(self, folder: Path) -> None:
-        """Moves the old entries out and the ready ones in. It can be cut short anywhere, and run again.
+        """Moves the old entries out and the ready ones in. It can be interrupted anywhere, and run again.
 
-        The manifest leaves first and arrives last, so the folder is never taken for whole in between.
+        The manifest leaves first and arrives last, so the folder is never taken for complete in between.
         """
         work = folder / WORK
         ready, leaving, old = work / "ready", work / "leaving", work / "old"
@@ -338,7 +340,7 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _names_inside(folder: Path, skipping: tuple[str, ...] = ()) -> Iterator[str]:
-    """The relative path of every entry at any depth. Links are not followed."""
+    """Yields the relative path of every entry at any depth. Links are not followed."""
     for entry in sorted(folder.glob("*")):
         if entry.name not in skipping and not _matches(entry.name, _IGNORED):
             yield entry.name

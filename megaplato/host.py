@@ -1,4 +1,4 @@
-"""The memory of the machine that a rank runs on, and Python's collector of it."""
+"""Finds the host's memory limit, and keeps Python's garbage collector from stalling training."""
 
 import gc
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _ALL_GROUPS = Path("/sys/fs/cgroup")
 
 
 def host_memory() -> int:
-    """In bytes, within the limit of any control group that this process is in, such as a container or a Slurm job."""
+    """Returns the host's memory in bytes, capped by this process's cgroups, such as a container or a Slurm job."""
     limits = [psutil.virtual_memory().total]
     for path in _limit_files():
         with suppress(OSError, ValueError):  # a group with no limit has no such file, or one that says "max"
@@ -25,7 +25,7 @@ def _limit_files() -> Iterator[Path]:
         _, controllers, name = line.split(":", 2)
         own = Path(name.lstrip("/"))
         for group in own, *own.parents:
-            if not controllers:  # version 2
+            if not controllers:  # cgroup v2
                 yield _ALL_GROUPS / group / "memory.max"
             elif controllers == "memory":
                 yield _ALL_GROUPS / "memory" / group / "memory.limit_in_bytes"
@@ -33,7 +33,10 @@ def _limit_files() -> Iterator[Path]:
 
 @contextmanager
 def collecting_only_new_objects() -> Iterator[None]:
-    """A full collection walks all that torch has imported. Building batches sets many off, and each stalls a step."""
+    """Exempts all existing objects from garbage collection during the block.
+
+    A full collection walks everything that torch has imported. Building batches triggers many, and each stalls a step.
+    """
     gc.freeze()
     try:
         yield

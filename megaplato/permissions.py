@@ -1,4 +1,4 @@
-"""What is made from private files is as private as they are."""
+"""Sets file permissions, so that what is made from private files is as private as they are."""
 
 import os
 import stat
@@ -7,14 +7,15 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-_WITHHELD = ContextVar("withheld", default=0)  # apart from the user's own umask, which an old mode prevails over
+# The permission bits being withheld. They are kept apart from the user's umask, which a replaced file's mode overrides.
+_WITHHELD = ContextVar("withheld", default=0)
 
 
 def shut_out_of(paths: Iterable[Path]) -> int:
-    """The permission bits of the group, and of others, if they may not read one of these files."""
+    """Returns the permission bits to withhold: the group's and others', if they may not read one of these files."""
     bits = 0
     for path in paths:
-        with suppress(OSError):  # whoever reads the file explains that better
+        with suppress(OSError):  # the file's reader will give a better error
             # A member of an archive has a path below the archive's own.
             status = next(filter(Path.exists, (path, *path.parents)), path).stat()
             if stat.S_ISREG(status.st_mode) and not status.st_mode & stat.S_IROTH:
@@ -23,7 +24,7 @@ def shut_out_of(paths: Iterable[Path]) -> int:
 
 
 def shut_out_by_folders(paths: Iterable[Path], destination: Path) -> int:
-    """The same for the folders around these files, other than those that guard the destination too."""
+    """Returns the bits to withhold because of the folders above these files, except those above `destination` too."""
     folders = {folder for parent in {path.parent for path in paths} for folder in _folders_above(parent / "file")}
     bits = 0
     for folder in folders - _folders_above(destination):
@@ -38,7 +39,7 @@ def _folders_above(path: Path) -> set[Path]:
 
 @contextmanager
 def withholding(bits: int) -> Iterator[None]:
-    """Whatever this process makes meanwhile lacks these permission bits."""
+    """Withholds these permission bits from every file that this process creates during the block."""
     umask = os.umask(0o077)
     os.umask(umask | bits)
     token = _WITHHELD.set(_WITHHELD.get() | bits)
@@ -50,5 +51,5 @@ def withholding(bits: int) -> Iterator[None]:
 
 
 def copy_mode(old: Path, new: Path) -> None:
-    """Gives a file the mode of the one that it replaces, but for the bits that are being withheld."""
+    """Gives a file the mode of the one that it replaces, except for the bits that are being withheld."""
     new.chmod(stat.S_IMODE(old.stat().st_mode) & ~_WITHHELD.get())

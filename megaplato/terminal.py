@@ -1,4 +1,4 @@
-"""Logs and progress go to standard error, and nobody's text is ever taken for markup or terminal codes."""
+"""Writes logs and progress to standard error. No text from a file is ever taken for markup or escape sequences."""
 
 import json
 import logging
@@ -22,12 +22,12 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, but for tabs and line feeds. The spelling is valid in JSON too."""
+    """Returns `text` with control characters escaped, except tabs and line feeds. The escapes are valid JSON too."""
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """A line for each row, in columns that line up though a Chinese character is twice as wide."""
+    """Returns a line for each row, in columns that line up even where a Chinese character is twice as wide."""
     cells = [[printable(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     padded = ((cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)) for row in cells)
@@ -35,13 +35,13 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def excerpt(text: str) -> str:
-    """The beginning of a text, in quotes and on one line."""
+    """Returns the beginning of a text, in quotes and on one line."""
     return json.dumps(text if len(text) <= _EXCERPT else text[:_EXCERPT] + "…", ensure_ascii=False)
 
 
 @contextmanager
 def progress(work: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Yields a function to tell of each advance. A terminal shows a bar, and a log file gets a line now and then."""
+    """Yields a function that reports progress. A terminal shows a bar, and a log file gets an occasional line."""
     from rich.progress import Progress
 
     bar = Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
@@ -87,7 +87,7 @@ class _Unfailing:
 
 
 def keep_going_without_output() -> None:
-    """For work that matters more than its log: a closed pipe or terminal, or a full disk, no longer raises."""
+    """Makes standard output and error ignore a closed pipe or a full disk, for work that matters more than its log."""
     sys.stdout = _Unfailing(sys.stdout)
     sys.stderr = _Unfailing(sys.stderr)
 

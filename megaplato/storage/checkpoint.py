@@ -1,7 +1,7 @@
-"""One checkpoint: all that a run needs to go on, in a form that any parallel layout can load.
+"""Reads and writes one checkpoint: all that a run needs to resume, in a form that any parallel layout can load.
 
     shards-RANK.bin, shards.json   float32 weights and Adam's moments, as pieces of whole tensors (tensors.py)
-    state.json                     the spec, the config, the place in the data, and the engine's counters
+    state.json                     the spec, the config, the data position, and the engine's counters
     tokenizer/
     checkpoint.json                a SHA-256 for each of those files
 
@@ -53,10 +53,10 @@ _NOT_SHARED = "run.dir must be on a file system that all nodes share"
 
 @dataclass
 class SpikeState:
-    """What training/spikes.py remembers. A place is a step, with the position after it."""
+    """The state of the spike detector in training/spikes.py. A mark is a step, with the data position after it."""
 
-    healthy: list[int] = field(default_factory=lambda: [0, 0])  # the last place that the run may go back to
-    kept: list[list[int]] = field(default_factory=list)  # the places of the last steps that were not skipped
+    healthy: list[int] = field(default_factory=lambda: [0, 0])  # the last mark that the run may roll back to
+    kept: list[list[int]] = field(default_factory=list)  # the marks of the last steps that were not skipped
     losses: list[float] = field(default_factory=list)  # recent ones, oldest first
     norms: list[float] = field(default_factory=list)
     strikes: int = 0
@@ -65,13 +65,13 @@ class SpikeState:
 
 @dataclass
 class Progress:
-    """Where a run is. Everything random, and the learning rate, follows from this and the config."""
+    """How far a run has got. Everything random, and the learning rate, follows from this and the config."""
 
     origin: str | None = None  # identifies the starting model
     step: int = 0
     position: int = 0  # samples read
     tokens: int = 0
-    best_step: int | None = None  # of the least validation loss
+    best_step: int | None = None  # the step with the lowest validation loss
     best_loss: float | None = None
     history: tuple[dict[str, Any], ...] = ()  # the starting model's
     # This run's entry in its models' history: its count of "replies", the "precisions" that it has computed in and,
@@ -80,23 +80,23 @@ class Progress:
     facts: dict[str, Any] = field(default_factory=dict)
 
     epoch_size: int | None = None  # the samples of an epoch, as `position` counts them. Version 2 lacks it
-    base: dict[str, Any] | None = None  # under LoRA, the fields of its Base
+    base: dict[str, Any] | None = None  # under LoRA, the fields of its `Base`
     skipped_steps: int = 0
-    kept_seconds: float = field(default=0, compare=False)  # that went into the other steps
+    kept_seconds: float = field(default=0, compare=False)  # time spent on the steps that were not skipped
     spikes: SpikeState = field(default_factory=SpikeState)
 
     def model_history(self) -> tuple[dict[str, Any], ...]:
-        """A run that release b8d82fb began has no entry."""
+        """Returns the starting model's history with this run's entry. A run that release b8d82fb began has none."""
         own = self.facts | {"steps": self.step, "tokens": self.tokens}
         return (*self.history, own) if "replies" in own else ()
 
 
 @dataclass(frozen=True)
 class State:
-    """All of a checkpoint but its tensors and tokenizer."""
+    """Everything in a checkpoint except its tensors and tokenizer."""
 
     spec: ModelSpec
-    corpus: str  # its fingerprint
+    corpus: str  # the corpus's fingerprint
     config: dict[str, Any]
     progress: Progress
     engine: dict[str, Any]  # Adam's count of updates, and the loss scale
@@ -106,7 +106,7 @@ def write_checkpoint(folder: Path, state: State, content: FileContent, tokenizer
     """Fills an empty folder, which rank 0 has made. All ranks call it, and all raise OSError if one fails."""
 
     def write_own_file() -> tuple[FilePlan, dict[str, str]]:
-        if not folder.is_dir():  # a rank with no shards looks too, since it would have to load them
+        if not folder.is_dir():  # a rank with no shards checks too, since it must be able to load them
             raise OSError(f"rank {ranks.rank} cannot see {folder.name}: {_NOT_SHARED}")
         if not content.plan.length:
             return content.plan, {}
@@ -134,7 +134,7 @@ def write_checkpoint(folder: Path, state: State, content: FileContent, tokenizer
 
 
 def damage(folder: Path, ranks: Ranks) -> str | None:
-    """What is wrong with a checkpoint, if anything. The ranks share the reading."""
+    """Returns what is wrong with a checkpoint, or None. The ranks divide the files' checksums among them."""
     expected = ranks.first(lambda: _stored_checksums(folder))
     if _STATE not in expected:
         return f"{CHECKPOINT.manifest} is missing or unreadable"
@@ -147,7 +147,7 @@ def damage(folder: Path, ranks: Ranks) -> str | None:
 
 
 def has_sound_state(folder: Path) -> bool:
-    """Whether `read_state` can be trusted, even if the tensors are damaged."""
+    """Returns whether `read_state` can be trusted, even if the tensors are damaged."""
     expected = _stored_checksums(folder)
     return _STATE in expected and _checksums(folder, [_STATE], ALONE)[_STATE] == expected[_STATE]
 
@@ -163,7 +163,7 @@ def _stored_checksums(folder: Path) -> dict[str, str]:
 
 
 def _checksums(folder: Path, names: list[str], ranks: Ranks) -> dict[str, str | None]:
-    """None for a file that its rank cannot read."""
+    """Returns each file's SHA-256, or None for a file that its rank cannot read."""
 
     def checksum(name: str) -> str | None:
         try:
@@ -201,7 +201,7 @@ def load_shards(folder: Path, shards: Shards) -> None:
 
 
 def checkpoint_model(folder: Path, *, may_be_pruned: bool = True) -> StoredModel:
-    """The checkpoint's weights. If a live run may prune it meanwhile, all its files are opened now and held."""
+    """Returns the checkpoint's model. If a live run may prune it meanwhile, all its files are opened now."""
     reader = _reader(folder)
     if may_be_pruned:
         reader.hold_files()
@@ -218,7 +218,7 @@ def checkpoint_model(folder: Path, *, may_be_pruned: bool = True) -> StoredModel
 
 
 def as_best(model: StoredModel) -> StoredModel:
-    """Notes in the history of a checkpoint's model that its validation loss chose it, which flatters that loss."""
+    """Notes in a model's history that its validation loss selected it, which makes that loss optimistic."""
     if not model.history:
         return model
     return replace(model, history=(*model.history[:-1], model.history[-1] | {"chose_step": True}))

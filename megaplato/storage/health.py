@@ -1,6 +1,6 @@
-"""What has gone wrong in a run, over all its jobs. Unlike its checkpoints and metrics, these files never go back.
+"""Stores what has gone wrong in a run, over all its jobs. Unlike checkpoints and metrics, it is never rolled back.
 
-health.json       the data that is passed over after spikes, and the seconds that the run's jobs have taken
+health.json       the data that is skipped after spikes, and the seconds that the run's jobs have taken
 incidents.jsonl   a line for each incident, for people to read and for the next job to count
 """
 
@@ -21,10 +21,10 @@ IncidentKind = Literal["skipped", "rollback", "diverged", "slow", "lost", "misma
 
 @dataclass(frozen=True)
 class Rollback:
-    step: int  # the last healthy one
-    start: int  # the position after that step. The run passes over the samples from here
+    step: int  # the last healthy step
+    start: int  # the data position after that step. The run skips the samples from here
     stop: int  # up to here
-    attempt: int  # 1, or more if the run has hardly got further since the rollback before
+    attempt: int  # 1, or more if the run has made little progress since the previous rollback
     order: str  # the corpus and the seed, without which the positions mean nothing
 
 
@@ -32,7 +32,7 @@ class Rollback:
 class Health:
     rollbacks: list[Rollback] = field(default_factory=list)
     seconds: float = 0
-    announced: int = 0  # how many of the incidents W&B has been told of at the start of a job
+    announced: int = 0  # how many incidents have been sent to W&B at the start of a job
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -54,8 +54,8 @@ class Health:
 class Incident:
     kind: IncidentKind
     step: int
-    text: str  # which may name hosts and paths
-    ranks: list[int] = field(default_factory=list)  # that are at fault
+    text: str  # it may name hosts and paths
+    ranks: list[int] = field(default_factory=list)  # the ranks at fault
     time: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
     def append_to(self, path: Path) -> None:
@@ -64,7 +64,7 @@ class Incident:
 
 
 def read_incidents(path: Path) -> list[Incident]:
-    """Passes over any line that a crash has cut short, or that a user has added."""
+    """Returns the incidents. It skips any line that a crash has truncated, or that a user has added."""
     incidents = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""A run's metrics as JSON Lines. Users open this file, so it may hold lines that megaplato did not write."""
+"""Stores a run's metrics as JSON Lines. Users open this file, so it may hold lines that megaplato did not write."""
 
 import json
 import math
@@ -34,13 +34,13 @@ class MetricsFile:
             sync(self.path)
 
     def records(self) -> Iterator[dict[str, float]]:
-        """The numbers of each line that has a step."""
+        """Yields the numbers of each line that has a step."""
         for record in filter(None, map(_record, self.path.read_bytes().splitlines())):
             yield {key: value for key, value in record.items() if isinstance(value, int | float)}
 
 
 def _record(line: bytes) -> dict[str, Any]:
-    """Empty unless the line is an object with a step."""
+    """Returns the line's JSON object if it has a step, and otherwise an empty one."""
     try:
         record = json.loads(line)
     except ValueError:
@@ -49,5 +49,5 @@ def _record(line: bytes) -> dict[str, Any]:
 
 
 def _is_cut_short(line: bytes) -> bool:
-    """As a crash leaves the last one."""
+    """Returns whether the line is incomplete, as a crash may leave the last one."""
     return not line.endswith(b"\n") and line.startswith((b"{", b"\0")) and not line.rstrip().endswith(b"}")

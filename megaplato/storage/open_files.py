@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 
 class OpenFiles:
-    """The files are closed when this object is dropped."""
+    """Holds open the files of one folder, and closes them when it is garbage-collected."""
 
     def __init__(self, folder: Path) -> None:
         with suppress(ValueError):  # a checkpoint may have a file for each rank, and the usual soft limit is 1,024
@@ -20,7 +20,7 @@ class OpenFiles:
         weakref.finalize(self, self._closing.close)
 
     def open(self, name: str) -> BinaryIO:
-        """The same file object at every call."""
+        """Returns the open file. Every call with one name returns the same object."""
         if name not in self._files:
             self._files[name] = self._closing.enter_context((self._folder / name).open("rb"))
         return self._files[name]

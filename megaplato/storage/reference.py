@@ -1,8 +1,8 @@
-"""The starting model's log-probability of each reply, which a run of DPO or KTO keeps in its folder.
+"""Stores the reference model's log-probability of each reply, in the folder of a DPO or KTO run.
 
-    reference.json   what the scores are of
-    scores.bin       a float64 for each place of data/comparisons/mixture.py. One that is yet to be computed is 0
-    checksums.bin    a CRC-32 for each page of those. It is there once they are whole
+    reference.json   a key that identifies the model and the data
+    scores.bin       a float64 for each index of data/comparisons/mixture.py. One that is yet to be computed is 0
+    checksums.bin    a CRC-32 for each page of those. It is there once they are complete
 
 Deleting it loses nothing, as long as the starting model is there.
 """
@@ -26,15 +26,15 @@ REFERENCE = FolderFormat("reference", 1, "reference.json", (_SCORES, CHECKSUMS))
 
 
 class ReferenceScores:
-    """Only rank 0 may call any method but `read`."""
+    """Reads and writes the folder of reference log-probabilities. Only rank 0 may call any method except `read`."""
 
     def __init__(self, folder: Path, identity: str, count: int) -> None:
-        """`identity` is a text that changes with anything that the scores depend on."""
+        """Opens the folder for `count` scores. `identity` must change with anything that the scores depend on."""
         self._folder, self._count = folder, count
         self._key = hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
 
     def _manifest(self) -> dict[str, object]:
-        """It is empty unless the folder is for these scores."""
+        """Returns the manifest if the folder is for these scores, and otherwise an empty one."""
         with suppress(UserError, OSError), REFERENCE.parsing(self._folder) as manifest:
             if manifest.get("key") == self._key and (self._folder / _SCORES).stat().st_size == self._size:
                 return manifest
@@ -65,7 +65,7 @@ class ReferenceScores:
         return bool(np.memmap(self._folder / _SCORES, _SCORE, mode="r")[places].all())
 
     def write(self, parts: Sequence[tuple[Indices, np.ndarray]]) -> None:
-        """Each part is some places and their scores. They are written in order."""
+        """Writes each part, in order. A part is some indices and their scores."""
         with (self._folder / _SCORES).open("r+b", buffering=0) as file:
             for places, scores in parts:
                 for place, score in zip(places.tolist(), scores.astype(_SCORE), strict=True):

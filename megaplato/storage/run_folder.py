@@ -1,4 +1,4 @@
-"""The run folder: every path inside it, and the rules for writing there. Only rank 0 writes."""
+"""Defines every path inside a run folder, and the rules for writing there. Only rank 0 writes."""
 
 import logging
 import secrets
@@ -33,7 +33,7 @@ _CONFIG, _METRICS, _CURVES, _LOCK = "config.yaml", "metrics.jsonl", "curves.png"
 _HEALTH, _INCIDENTS, _SKIPPED = "health.json", "incidents.jsonl", "skipped"
 _OVERWRITTEN = (_CONFIG, _METRICS, RUN_MODEL, _CURVES, _HEALTH, _INCIDENTS, "profile/rank-*.json.gz")
 RUN = FolderFormat("run", 1, "run.json", (f"{RUN_CHECKPOINTS}/step-*", *_OVERWRITTEN))
-RESERVED_NAMES = (RUN_CHECKPOINTS, RUN_MODEL, _SKIPPED, "profile", "wandb")  # of folders, which no phase can have
+RESERVED_NAMES = (RUN_CHECKPOINTS, RUN_MODEL, _SKIPPED, "profile", "wandb")  # folder names that no phase may take
 
 
 @dataclass(frozen=True)
@@ -50,22 +50,22 @@ class RunFolder:
 
     @property
     def corpus(self) -> Path:
-        """Where `finetune` prepares its files."""
+        """The folder in which `finetune` prepares its corpus."""
         return self.path / "corpus"
 
     @property
     def replay(self) -> Path:
-        """Where `finetune` keeps the starting model's own answers, as a corpus."""
+        """The corpus in which `finetune` keeps the starting model's own answers."""
         return self.path / "replay"
 
     @property
     def reference(self) -> Path:
-        """Where a run that learns from preferences keeps its starting model's scores."""
+        """The folder in which a preference run keeps its reference model's log-probabilities."""
         return self.path / "reference"
 
     @property
     def imported_model(self) -> Path:
-        """Where `finetune` keeps the model that it starts from, if that is another project's."""
+        """The folder in which `finetune` keeps its starting model, if that was imported."""
         return self.path / "start"
 
     @property
@@ -89,12 +89,12 @@ class RunFolder:
         return self.path / _SKIPPED
 
     def skipped_samples(self, step: int, position: int) -> Path:
-        """Those of a step that began at `position`. After a rollback, the same step has other samples."""
+        """Returns the file for a skipped step's samples. `position` tells apart a step's attempts after rollbacks."""
         return self.skipped / f"step-{step:08}-at-{position}.jsonl"
 
     @property
     def offline_wandb_runs(self) -> str:
-        """A shell pattern, from the run folder. Each job of the run leaves one."""
+        """A shell pattern, relative to the run folder, for the offline W&B runs. Each job of the run leaves one."""
         return "wandb/offline-run-*"
 
     def checkpoints(self, ranks: Ranks = ALONE) -> CheckpointSeries:
@@ -104,19 +104,19 @@ class RunFolder:
         return self.path / "profile" / f"rank-{rank}.json.gz"
 
     def sample_losses(self, key: int) -> Path:
-        """A curriculum's loss for each training sample. `key` stands for the model and corpus that they are of."""
+        """Returns the file of a curriculum's loss for each training sample. `key` identifies the model and corpus."""
         return self.path / f"losses-{key:x}.bin"
 
     def phase(self, name: str) -> "RunFolder":
         return RunFolder(self.path / name)
 
     def phases(self) -> list["RunFolder"]:
-        """The runs directly inside this folder that have saved anything, or that have a model from their own phases."""
+        """Returns the runs directly inside this folder that have a checkpoint or a model."""
         found = [*self.path.glob(f"*/{RUN_CHECKPOINTS}"), *self.path.glob(f"*/{RUN_MODEL}")]
         return [RunFolder(folder) for folder in sorted({each.parent for each in found})]
 
     def begun_runs(self) -> list["RunFolder"]:
-        """This folder and those inside it, as deep as runs/SWEEP/VALUES/PHASE, that have begun to train."""
+        """Returns the runs that have begun to train, from this folder down to the depth of runs/SWEEP/VALUES/PHASE."""
         found = (file.parent for depth in range(4) for file in sorted(self.path.glob("*/" * depth + _METRICS)))
         return [RunFolder(folder) for folder in found if RUN.holds(folder)]
 
@@ -124,7 +124,7 @@ class RunFolder:
     def claimed(self) -> Iterator[str]:
         """Makes this a run folder, and keeps other jobs out. Yields the run's id, which a resume keeps.
 
-        If the block leaves nothing in a folder that was no run's before, that folder is left as it was found.
+        If the block leaves nothing in a folder that was not a run's before, that folder is left as it was found.
         """
         check_usable_as_folder(self.path)
         if not RUN.holds(self.path):
@@ -143,7 +143,7 @@ class RunFolder:
                     MODEL.check_replaceable(self.model)
                 yield run_id
             finally:
-                with suppress(OSError):  # which must not hide the error that ended the block
+                with suppress(OSError):  # an error here must not hide the one that ended the block
                     if {*self.path.iterdir()} - found == {self.path / RUN.manifest}:
                         self._give_up(existed)
 
@@ -155,11 +155,11 @@ class RunFolder:
 
     @property
     def has_begun(self) -> bool:
-        """Whether any job has got as far as to train here."""
+        """Whether any job has begun to train here."""
         return (self.path / _CONFIG).exists()
 
     def record_inputs(self, digest: str) -> None:
-        """Stores what `finetune` has made the corpus from."""
+        """Stores a digest of the inputs from which `finetune` made the corpus."""
         with RUN.parsing(self.path) as manifest:
             RUN.write_manifest(self.path, manifest | {"inputs": digest})
 
@@ -192,7 +192,7 @@ class RunFolder:
                 )
 
     def refuse_to_start_over(self) -> None:
-        """For a run that has no checkpoint."""
+        """Refuses to train where there is a finished model. It is called for a run that has no checkpoint."""
         if MODEL.resembles(self.model):
             raise UserError(
                 f"{self} has a finished model but no checkpoint, so training there would start over and replace it. "
@@ -200,7 +200,7 @@ class RunFolder:
             )
 
     def set_model_aside(self) -> None:
-        """Renames the model folder, if there is one. A run that goes on must not answer with its old weights."""
+        """Renames the model folder, if there is one. A resumed run must not serve its old weights."""
         if MODEL.resembles(self.model):
             log.info("The model that was in %s is now %s.", self.model, self._set_aside(self.model))
 
@@ -217,7 +217,7 @@ class RunFolder:
         write_whole(self.path / _CONFIG, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
 
     def read_config(self) -> dict[str, Any]:
-        """As its last job wrote it."""
+        """Returns the config as the run's last job wrote it."""
         path = self.path / _CONFIG
         try:
             config = yaml.safe_load(path.read_bytes())

@@ -1,4 +1,4 @@
-"""A float32 for each training sample, kept in the run folder for a curriculum."""
+"""Stores a float32 loss for each training sample in the run folder, for a curriculum."""
 
 import shutil
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _LOSS = np.dtype("<f4")
 
 
 def write_losses(path: Path, own_losses: Iterable[float], ranks: Ranks) -> None:
-    """Each rank gives the losses of its own run of samples, and rank 0 joins the runs in the order of the ranks."""
+    """Writes the losses. Each rank gives those of its own range of samples, and rank 0 joins them in rank order."""
     parts = [path.with_suffix(f".part{rank}") for rank in range(ranks.size)]
 
     def write_part() -> None:

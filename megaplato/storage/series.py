@@ -1,4 +1,4 @@
-"""A run's checkpoints: adding one whole or not at all, finding the newest sound one, and dropping old ones."""
+"""Manages a run's checkpoints: adds one atomically, finds the newest undamaged one, and deletes old ones."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CheckpointSeries:
-    """With several `ranks`, all of them must call `newest`, `newest_sound` and `add`."""
+    """The checkpoints in one folder. With several `ranks`, all must call `newest`, `newest_sound` and `add`."""
 
     folder: Path
     ranks: Ranks = ALONE
@@ -29,12 +29,12 @@ class CheckpointSeries:
         return self.folder / f"step-{step:08}"
 
     def steps(self) -> list[int]:
-        """Of all checkpoints, sound or not, oldest first."""
+        """Returns the steps of all checkpoints, damaged or not, oldest first."""
         matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
 
     def newest(self) -> int | None:
-        """The step of the newest checkpoint that is not damaged. None if there are no checkpoints at all."""
+        """Returns the step of the newest undamaged checkpoint, or None if there are no checkpoints at all."""
         step = self.newest_sound()
         if step is None and self.ranks.first(self.steps):
             raise UserError(
@@ -53,9 +53,9 @@ class CheckpointSeries:
         return None
 
     def newest_state(self) -> State | None:
-        """Of a run that is not live. It verifies no tensor, so one rank can do it quickly for a model of any size."""
+        """Returns the newest readable state of a stopped run. It verifies no tensor, so one rank does it quickly."""
         sound = [step for step in self.steps() if has_sound_state(self.path(step))]
-        step = sound[-1] if sound else self.newest()  # which says what is wrong with each, if there are any
+        step = sound[-1] if sound else self.newest()  # this reports each one's damage, if there are any
         return None if step is None else read_state(self.path(step))
 
     def set_aside_after(self, step: int, label: str) -> None:
@@ -65,7 +65,7 @@ class CheckpointSeries:
                 self.path(later).rename(self.folder / f"{label}-{later:08}-{time.time_ns()}")
 
     def add(self, step: int, write: Callable[[Path], None]) -> None:
-        """All ranks `write` into a folder beside the others, which then takes its name."""
+        """Adds a checkpoint atomically: all ranks `write` into a temporary folder, which is then renamed."""
         partial = self.folder / ".partial"
 
         def begin() -> None:
@@ -90,8 +90,8 @@ class CheckpointSeries:
     def prune(self, keep: int, best: int | None, healthy: int | None = None) -> None:
         """Deletes all but the newest `keep` and the step `best`. One that holds a file of the user's stays.
 
-        So do those that the run may go back to: the newest up to the step `healthy`, and the oldest after it, which is
-        the next to count as healthy. Each needs the one that was best in its time.
+        So do those that the run may roll back to: the newest up to the step `healthy`, and the oldest after it, which
+        is the next to count as healthy. Each needs the one that was best in its time.
         """
         steps, spared = self.steps(), {best}
         if healthy is not None:
@@ -102,7 +102,7 @@ class CheckpointSeries:
         for step in steps[:-keep]:
             if step not in spared:
                 try:
-                    if not self.path(step).is_symlink():  # of a link, only the link goes
+                    if not self.path(step).is_symlink():  # for a symlink, only the link is deleted
                         CHECKPOINT.check_replaceable(self.path(step))
                     # It is renamed first, so that no half-deleted one is ever seen.
                     self.path(step).rename(self.folder / f".doomed-{step}-{time.time_ns()}")

@@ -1,11 +1,11 @@
-"""A checkpoint's tensors: a raw file for each rank that has shards, and one index of whole tensors.
+"""Reads and writes a checkpoint's tensors: a raw file for each rank that has shards, and one index of whole tensors.
 
     shards-RANK.bin   little-endian float32. For each piece in turn: its weights, then `exp_avg`, then `exp_avg_sq`
     shards.json       {NAME: {"shape": SHAPE, "pieces": [[rank, offset, corner, size, start, length], ...]}, ...}
 
 A piece is a shard without its padding (see parallel/shards.py). Nothing is gathered to save it. To load, a rank turns
-both the stored pieces and its own shards into boxes of the whole tensor, and reads where they overlap. So any parallel
-layout can load what any other saved.
+both the stored pieces and its own shards into boxes (rectangular slices) of the whole tensor, and reads where they
+overlap. So any parallel layout can load what any other saved.
 """
 
 import hashlib
@@ -40,12 +40,12 @@ def shard_file(rank: int) -> str:
 
 
 class Piece(NamedTuple):
-    """A run of a flattened box of a whole tensor, and its place in a rank's file. All are counts of elements."""
+    """A contiguous range of a flattened box of a whole tensor, and its offset in a rank's file, all in elements."""
 
     offset: int  # where its weights begin in the file
-    corner: tuple[int, ...]  # of the box, in the whole
-    size: tuple[int, ...]  # of the box
-    start: int  # where the run begins in the box
+    corner: tuple[int, ...]  # the box's corner in the whole tensor
+    size: tuple[int, ...]  # the box's shape
+    start: int  # where the range begins in the flattened box
     length: int
 
     def offset_of(self, kind: str) -> int:
@@ -54,11 +54,11 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class FilePlan:
-    """What one rank's file holds."""
+    """The layout of one rank's file."""
 
-    shapes: Shapes  # of the whole tensors that it has a piece of
-    pieces: dict[str, Piece]  # by the same names
-    length: int  # of the file, in elements. A rank with none writes no file
+    shapes: Shapes  # the shapes of the whole tensors that it has a piece of
+    pieces: dict[str, Piece]  # keyed by the same names
+    length: int  # the file's length in elements. A rank with none writes no file
 
 
 def plan_file(shards: Shards) -> FilePlan:
@@ -74,7 +74,7 @@ def plan_file(shards: Shards) -> FilePlan:
 
 
 class FileContent:
-    """What a rank is to write: its shards as they are, or a copy in host memory that lets them change meanwhile."""
+    """The data that a rank is to write: its live shards, or a copy in host memory so that training can go on."""
 
     def __init__(self) -> None:
         self.plan = plan_file({})
@@ -91,14 +91,14 @@ class FileContent:
         return self.plan.length * _FLOAT.itemsize
 
     def copy_to_host(self) -> None:
-        """When it returns the shards may change, on a GPU too: these are blocking copies."""
+        """Copies the shards to host memory. The copies block, so the shards may change as soon as it returns."""
         self._copy.resize_(self.plan.length)
         for place, run in zip(self._copy.split([len(run) for run in self._runs]), self._runs, strict=True):
             place.copy_(run)
         self._runs = [self._copy]
 
     def write(self, path: Path) -> str:
-        """Returns the file's SHA-256, once it is on the disk. Both writing and hashing let other threads run."""
+        """Writes and syncs the file, and returns its SHA-256. Both writing and hashing release the GIL."""
         checksum = hashlib.sha256()
         with path.open("xb") as file:
             for run in self._runs:
@@ -111,7 +111,7 @@ class FileContent:
 
 
 def index_of(plans: Sequence[FilePlan]) -> bytes:
-    """The content of the index, from every rank's plan in the order of the ranks."""
+    """Returns the content of shards.json, from every rank's plan in rank order."""
     index: dict[str, dict[str, Any]] = {}
     missing: dict[str, int] = {}  # each tensor's elements that no piece has had so far
     for rank, plan in enumerate(plans):
@@ -121,7 +121,7 @@ def index_of(plans: Sequence[FilePlan]) -> bytes:
                 missing[name] = math.prod(plan.shapes[name])
             index[name]["pieces"].append((rank, *piece))
             missing[name] -= piece.length
-    # Such a checkpoint would pass its checksums, and push out the sound ones.
+    # A checkpoint with gaps would pass its checksums, and cause good ones to be pruned.
     if wrong := [name for name, count in missing.items() if count]:
         raise ValueError(f"The ranks' shards do not cover {wrong[0]} exactly once.")
     return json.dumps(index, separators=(",", ":"), sort_keys=True).encode()
@@ -157,7 +157,10 @@ class TensorReader:
                         self._copy_overlap(rank, piece.offset_of(kind) + skipped, stored, box, view)
 
     def _copy_overlap(self, rank: int, offset: int, stored: Box, wanted: Box, view: Tensor) -> None:
-        """The box `stored` begins at `offset` in the file of `rank`, and `view` is the memory of the box `wanted`."""
+        """Copies what the boxes `stored` and `wanted` have in common into `view`, the memory of `wanted`.
+
+        `stored` begins at `offset` in the file of `rank`.
+        """
         both = stored.overlap(wanted)
         if not (both.rows and both.columns):
             return

@@ -23,7 +23,7 @@ from megaplato.model.weights import Shapes
 from megaplato.storage.open_files import OpenFiles
 from megaplato.storage.tensors import Shards
 
-warnings.filterwarnings("ignore", "torch.distributed is disabled", UserWarning)  # it says so even when asked to
+warnings.filterwarnings("ignore", "torch.distributed is disabled", UserWarning)  # torch warns even with no_dist=True
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
@@ -50,7 +50,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """torch stores its index as a pickle. Only the index's own classes are let through, so it can run no code."""
+    """Unpickles torch's index. Only the index's own classes are allowed, so that it can run no code."""
 
     _ALLOWED = frozenset(
         [
@@ -66,7 +66,8 @@ class _IndexUnpickler(pickle.Unpickler):
     )  # fmt: skip
 
     def find_class(self, module: str, name: str) -> Any:
-        # The index notes where it was written. That class's module depends on the Python that wrote it.
+        # The index records the path that it was written to. That path's class has a module that depends on Python's
+        # version.
         if module.partition(".")[0] == "pathlib" and name == "PosixPath":
             return PurePosixPath
         if f"{module}.{name}" not in self._ALLOWED:
@@ -84,7 +85,7 @@ class _OpenFileSystem(FileSystem):
 
 
 class TensorReaderV1(dcp.FileSystemReader):
-    """It offers what tensors.py's TensorReader does."""
+    """Reads a version 1 checkpoint, with the same interface as `TensorReader`."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

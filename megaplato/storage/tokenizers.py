@@ -8,7 +8,7 @@ from megaplato.text.tokenizers import Tokenizer, load_tokenizer
 
 
 def open_tokenizer(path: Path) -> Tokenizer:
-    """Of a corpus or its parts, of a model, of a checkpoint, or of a run that has saved anything."""
+    """Returns the tokenizer of a corpus or its parts, a model, a checkpoint, or a run that has saved anything."""
     owners = corpus_folders(str(path))
     if not stored_kind(owners[0]) or stored_kind(path) == "run":
         from megaplato.storage.run_folder import RunFolder  # imports torch, which `prepare` otherwise does without
