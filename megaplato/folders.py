@@ -99,7 +99,7 @@ def _acquired_lock(path: Path, *, wait: bool) -> AcquireReturnProxy:
 
 
 @contextmanager
-def exclusive(path: Path, refusal: str) -> Iterator[None]:
+def exclusive_lock(path: Path, refusal: str) -> Iterator[None]:
     """Holds a lock that is released if this process dies. Raises `refusal` if another process has it."""
     try:
         lock = _acquired_lock(path, wait=False)
@@ -157,7 +157,7 @@ class FolderFormat:
     manifest: str  # the file's name
     contents: tuple[str, ...]  # glob patterns for all else that megaplato writes there, the most distinctive first
     nested: tuple[str, ...] = ()  # subfolders of this same kind, which stay unless the new content has its own
-    telling: int = 1  # how many of the first `contents` each suffice to recognise a folder of this kind
+    distinctive: int = 1  # how many of the first `contents` each suffice to recognise a folder of this kind
     # Called with a folder and its new content just before the swap. It raises if the old content is still needed.
     guard: Callable[[Path, Path], None] | None = None
 
@@ -168,14 +168,14 @@ class FolderFormat:
         """
         self._recover(folder)
         manifest = folder / self.manifest
-        return _declared_kind(manifest) == self.name or (manifest.is_file() and self._has_telling_content(folder))
+        return _declared_kind(manifest) == self.name or (manifest.is_file() and self._has_distinctive_content(folder))
 
     def resembles(self, folder: Path) -> bool:
         """Returns what `holds` does, but accepts a folder with no manifest too, so that an error can name the loss."""
-        return self.holds(folder) or self._has_telling_content(folder)
+        return self.holds(folder) or self._has_distinctive_content(folder)
 
-    def _has_telling_content(self, folder: Path) -> bool:
-        return any(any(folder.glob(pattern)) for pattern in self.contents[: self.telling])
+    def _has_distinctive_content(self, folder: Path) -> bool:
+        return any(any(folder.glob(pattern)) for pattern in self.contents[: self.distinctive])
 
     def write_manifest(self, folder: Path, fields: dict[str, Any]) -> None:
         manifest = {"format": f"megaplato {self.name}", "version": self.version, **fields}
@@ -206,7 +206,7 @@ class FolderFormat:
     def check_replaceable(self, folder: Path) -> None:
         """Refuses a folder that holds anything but an earlier one of this kind."""
         check_usable_as_folder(folder)
-        if not self._has_our_manifest(folder) and self._has_telling_content(folder):
+        if not self._has_our_manifest(folder) and self._has_distinctive_content(folder):
             raise UserError(
                 f"{folder} looks like a {self.name}, but its {self.manifest} is missing or is not megaplato's, so "
                 "nothing there is replaced. Move the folder away, or choose another."
@@ -221,7 +221,9 @@ class FolderFormat:
         exists = target.is_dir()
         work = target / WORK if exists else target.with_name(f".{target.name}{WORK}")
         work.mkdir(parents=True, exist_ok=True)
-        with exclusive(work / "lock", f"Another process is writing {folder}. Wait for it, or choose another folder."):
+        with exclusive_lock(
+            work / "lock", f"Another process is writing {folder}. Wait for it, or choose another folder."
+        ):
             for leftover in "new", "old":  # left by a writer that was killed
                 shutil.rmtree(work / leftover, ignore_errors=True)
             new = work / "new"

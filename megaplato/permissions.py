@@ -23,7 +23,7 @@ def shut_out_of(paths: Iterable[Path]) -> int:
     return bits
 
 
-def shut_out_by_folders(paths: Iterable[Path], destination: Path) -> int:
+def bits_denied_by_folders(paths: Iterable[Path], destination: Path) -> int:
     """Returns the bits to withhold because of the folders above these files, except those above `destination` too."""
     folders = {folder for parent in {path.parent for path in paths} for folder in _folders_above(parent / "file")}
     bits = 0

@@ -67,7 +67,7 @@ def counted(work: str, items: Iterable[T], total: int) -> Iterator[T]:
             advance(1)
 
 
-class _Unfailing:
+class _ErrorIgnoringStream:
     """A stream that drops whatever cannot be written."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -88,8 +88,8 @@ class _Unfailing:
 
 def keep_going_without_output() -> None:
     """Makes standard output and error ignore a closed pipe or a full disk, for work that matters more than its log."""
-    sys.stdout = _Unfailing(sys.stdout)
-    sys.stderr = _Unfailing(sys.stderr)
+    sys.stdout = _ErrorIgnoringStream(sys.stdout)
+    sys.stderr = _ErrorIgnoringStream(sys.stderr)
 
 
 class _Handler(logging.Handler):

@@ -7,7 +7,7 @@ from torch import Tensor
 from megaplato.config import ModelConfig, ObjectiveConfig
 from megaplato.errors import UserError
 from megaplato.interop.family import (
-    LEAST_POSITIONS,
+    MIN_POSITIONS,
     Family,
     RenamedTensors,
     embedding_rows,
@@ -66,7 +66,7 @@ def _generator(source: Source, config: JsonConfig, tensors: TensorReaders) -> St
         hidden=config.size("hidden_size"),
         heads=config.heads("num_attention_heads", "hidden_size"),
         ffn=config.size("intermediate_size"),
-        positions=config.size("max_position_embeddings", least=LEAST_POSITIONS),
+        positions=config.size("max_position_embeddings", least=MIN_POSITIONS),
         types=config.size("type_vocab_size", least=2),  # one for the context, and one for the response
         # A BERT that was saved without its masked-LM head has the first PLATO's architecture.
         architecture="bert" if "cls.predictions.bias" in tensors else "plato",

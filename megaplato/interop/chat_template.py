@@ -41,13 +41,13 @@ def open_chat(
     A model that megaplato exported gets back its speaker, system prompt and reasoning setting.
     """
     inner = tokenizers.Tokenizer.from_buffer(loaded.description)
-    stops = _stops(source, config, loaded, inner)
+    stops = _stop_tokens(source, config, loaded, inner)
     named = ({"eos_token": stops[0]} if stops else {}) | loaded.named
     settings = dict(loaded.settings)
     listed = settings.pop("chat_template", None)
-    jinja = None if source.template else _models_own(source, listed)
+    jinja = None if source.template else _own_template(source, listed)
     if not jinja:
-        jinja = given_template(source.template or _fitting_name(source, inner), named)
+        jinja = given_template(source.template or _fallback_template_name(source, inner), named)
         settings.pop("response_template", None)  # it describes the replies of the model's own template
     jinja, system = without_system(jinja)
     jinja, speaker = _without_speaker(jinja)
@@ -88,7 +88,7 @@ def given_template(option: str, named: Mapping[str, str]) -> str:
         raise UserError(f"The template {option} cannot be read: {reason}. {_REMEDY}") from None
 
 
-def _stops(source: Source, config: JsonConfig, loaded: LoadedTokenizer, inner: tokenizers.Tokenizer) -> list[str]:
+def _stop_tokens(source: Source, config: JsonConfig, loaded: LoadedTokenizer, inner: tokenizers.Tokenizer) -> list[str]:
     """Returns the stop tokens that the model's generation config, config and tokenizer name."""
     path = source.find_if_known("generation_config.json")
     given = [each.get("eos_token_id") for each in ([JsonConfig(path), config] if path else [config])]
@@ -97,7 +97,7 @@ def _stops(source: Source, config: JsonConfig, loaded: LoadedTokenizer, inner: t
     return [*dict.fromkeys(filter(None, [*tokens, loaded.named.get("eos_token")]))]
 
 
-def _models_own(source: Source, listed: Any) -> str | None:
+def _own_template(source: Source, listed: Any) -> str | None:
     """Returns the model's own chat template, if it has one.
 
     Several named templates are combined as transformers chooses among them: `tool_use` if there are tools, and
@@ -125,7 +125,7 @@ def _has_chatml(inner: tokenizers.Tokenizer) -> bool:
     return special.issuperset(own_templates.CHATML_TOKENS)
 
 
-def _fitting_name(source: Source, inner: tokenizers.Tokenizer) -> str:
+def _fallback_template_name(source: Source, inner: tokenizers.Tokenizer) -> str:
     name = "chatml" if _has_chatml(inner) else "plain"
     log.info("%s has no chat template, so it gets megaplato's %s template.", source.name, name)
     return name

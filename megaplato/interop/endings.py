@@ -19,24 +19,24 @@ log = logging.getLogger(__name__)
 
 # An output embedding is untrained if its distance from the nearest other one, over the median norm, is below this. The
 # end-of-turn token of SmolLM2-135M has 0.015, and that of its chat model 0.14.
-_LEAST_DISTANCE = 0.05
-_ROWS_AT_ONCE = 4096
+_MIN_DISTANCE = 0.05
+_CHUNK_ROWS = 4096
 
 
 def untrained_ending(model: StoredModel) -> str | None:
     """Returns an adapter's end-of-turn token if the base model was not trained on it, and otherwise None."""
     tokenizer = model.tokenizer
-    if not (model.base and isinstance(tokenizer, ChatTokenizer)) or tokenizer.closing in _makers_ends(model):
+    if not (model.base and isinstance(tokenizer, ChatTokenizer)) or tokenizer.closing in _config_eos_ids(model):
         return None
     head = frozen_weights(model)(model.spec.anatomy.head)
-    parts, own = head.split(_ROWS_AT_ONCE), head[tokenizer.closing].float()
+    parts, own = head.split(_CHUNK_ROWS), head[tokenizer.closing].float()
     distances = torch.cat([(part.float() - own).norm(dim=1) for part in parts])
     lengths = torch.cat([part.float().norm(dim=1) for part in parts])
-    is_untrained = distances.kthvalue(2).values < _LEAST_DISTANCE * lengths.median()
+    is_untrained = distances.kthvalue(2).values < _MIN_DISTANCE * lengths.median()
     return tokenizer.token(tokenizer.closing) if is_untrained else None
 
 
-def _makers_ends(model: StoredModel) -> list[int]:
+def _config_eos_ids(model: StoredModel) -> list[int]:
     """Returns the EOS ids in config.json, which are assumed to be trained.
 
     The tokenizer's own EOS token is not trusted, as it may have been changed to suit a template.
@@ -48,7 +48,7 @@ def _makers_ends(model: StoredModel) -> list[int]:
 
 def with_trained_ending(model: StoredModel) -> StoredModel:
     """Returns the model with its EOS token in place of an untrained end-of-turn token, throughout its template."""
-    tokenizer, ends = model.tokenizer, _makers_ends(model)
+    tokenizer, ends = model.tokenizer, _config_eos_ids(model)
     if not (ends and (ending := untrained_ending(model))):
         return model
     assert isinstance(tokenizer, ChatTokenizer)

@@ -29,9 +29,9 @@ from megaplato.text.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
-LEAST_POSITIONS = 6  # half for the context, which takes at least 3 tokens, and half for the response
-LEAST_CHAT_POSITIONS = 64
-_MOST_TOKENS = 128  # the default limit on a context and on a response, as in PLATO-2
+MIN_POSITIONS = 6  # half for the context, which takes at least 3 tokens, and half for the response
+MIN_CHAT_POSITIONS = 64
+_MAX_TOKENS = 128  # the default limit on a context and on a response, as in PLATO-2
 
 Opener = Callable[[Source, JsonConfig], StoredModel]
 
@@ -137,5 +137,5 @@ def starting_spec(size: ModelConfig, vocab_size: int) -> ModelSpec:
 
     The context and the response each get at most half of its positions.
     """
-    limit = min(_MOST_TOKENS, (size.positions or 0) // 2)
+    limit = min(_MAX_TOKENS, (size.positions or 0) // 2)
     return ModelSpec.of(size, SampleLayout(max_context=limit, max_response=limit), vocab_size, ObjectiveConfig())

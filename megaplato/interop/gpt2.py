@@ -14,8 +14,8 @@ from megaplato.config import ModelConfig, ObjectiveConfig
 from megaplato.data.sample import RESPONSE
 from megaplato.interop.chat_template import open_chat
 from megaplato.interop.family import (
-    LEAST_CHAT_POSITIONS,
-    LEAST_POSITIONS,
+    MIN_CHAT_POSITIONS,
+    MIN_POSITIONS,
     Exported,
     Family,
     RenamedTensors,
@@ -50,14 +50,14 @@ _VOCABULARY = "vocab.json", "merges.txt"
 
 
 def _open(source: Source, config: JsonConfig) -> StoredModel:
-    tensors, size = _tensors(source), _size(config, LEAST_POSITIONS)
+    tensors, size = _tensors(source), _size(config, MIN_POSITIONS)
     with reading_tokenizer(source, config, *_VOCABULARY) as loaded:
         tokenizer = Gpt2Tokenizer.from_json(loaded.description.decode())
     return _model(tensors, starting_spec(size, embedding_rows(config, tokenizer)), tokenizer)
 
 
 def _open_for_threads(source: Source, config: JsonConfig) -> StoredModel:
-    tensors, size = _tensors(source), _size(config, LEAST_CHAT_POSITIONS)
+    tensors, size = _tensors(source), _size(config, MIN_CHAT_POSITIONS)
     with reading_tokenizer(source, config, *_VOCABULARY) as loaded:
         tokenizer, layout = open_chat(source, config, loaded, size.positions or 0)
     return _model(tensors, ModelSpec.of(size, layout, embedding_rows(config, tokenizer), ObjectiveConfig()), tokenizer)
@@ -68,13 +68,13 @@ def _tensors(source: Source) -> TensorReaders:
     return {name.removeprefix("transformer."): reader for name, reader in source.tensors().items()}
 
 
-def _size(config: JsonConfig, least_positions: int) -> ModelConfig:
+def _size(config: JsonConfig, min_positions: int) -> ModelConfig:
     return ModelConfig(
         layers=config.layers("n_layer"),
         hidden=config.size("n_embd"),
         heads=config.heads("n_head", "n_embd"),
         ffn=config.optional_size("n_inner"),
-        positions=config.size("n_positions", least=least_positions),
+        positions=config.size("n_positions", least=min_positions),
         architecture="gpt2",
     )
 
@@ -135,6 +135,6 @@ GPT2 = Family(
         "tie_word_embeddings": True,
     },
     openers={"plato2": _open, "thread": _open_for_threads},
-    size=partial(_size, least_positions=LEAST_CHAT_POSITIONS),
+    size=partial(_size, min_positions=MIN_CHAT_POSITIONS),
     export=_export,
 )

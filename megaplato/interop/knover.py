@@ -52,7 +52,7 @@ _LINEARS = {
     "coherence.classes": "next_sent_fc",
 }
 # The files that are not parameters: the optimiser's state, counters, Paddle's programs, and hidden files.
-_LEFTOVER = re.compile(r"_moment|_pow_acc|^(learning_rate_\d|loss_scaling_\d|num_\w+_steps|__\w+__|@\w+@|\.)")
+_NOT_A_PARAMETER = re.compile(r"_moment|_pow_acc|^(learning_rate_\d|loss_scaling_\d|num_\w+_steps|__\w+__|@\w+@|\.)")
 # The config keys that affect the computation: (the value in PLATO's networks, the value that Knover takes if absent).
 _NETWORK = {
     "pre_encoder_cmd": ("d", "nd"),
@@ -62,7 +62,7 @@ _NETWORK = {
     "hidden_act": ("gelu", "gelu"),
     "epsilon": (1e-5, 1e-5),
 }
-_MOST_NAMES_SHOWN = 8
+_MAX_NAMES_SHOWN = 8
 
 
 def knover_name(name: str) -> str:
@@ -92,7 +92,7 @@ def open_knover(
             f"{folder} is not a Knover checkpoint: it has no file word_embedding. Name the folder that has a file for "
             "each tensor, such as 24L/Plato. A .pdparams file is another format, which cannot be imported."
         )
-    present = {path.name for path in folder.iterdir() if not _LEFTOVER.search(path.name)}
+    present = {path.name for path in folder.iterdir() if not _NOT_A_PARAMETER.search(path.name)}
     settings = JsonConfig(config)
     _check_network(settings)
     options = choose_options(settings, "role_embedding" in present, preset, given)
@@ -147,9 +147,9 @@ def _check_names(needed: set[str], present: set[str], folder: Path) -> None:
 
 
 def _listed(names: set[str]) -> str:
-    shown = ", ".join(sorted(names)[:_MOST_NAMES_SHOWN])
-    if len(names) > _MOST_NAMES_SHOWN:
-        return f"{shown} and {len(names) - _MOST_NAMES_SHOWN} more"
+    shown = ", ".join(sorted(names)[:_MAX_NAMES_SHOWN])
+    if len(names) > _MAX_NAMES_SHOWN:
+        return f"{shown} and {len(names) - _MAX_NAMES_SHOWN} more"
     return shown
 
 

@@ -71,9 +71,9 @@ class RunOptions:
             raise UserError(f"The option {name} is {value}, and must be one of: {', '.join(choices)}.")
         return value
 
-    def _number(self, name: str, least: int) -> int:
-        if not (self._values[name].isdecimal() and int(self._values[name]) >= least):
-            raise UserError(f"The option {name} is {self._values[name]}, and must be a number of at least {least}.")
+    def _number(self, name: str, minimum: int) -> int:
+        if not (self._values[name].isdecimal() and int(self._values[name]) >= minimum):
+            raise UserError(f"The option {name} is {self._values[name]}, and must be a number of at least {minimum}.")
         return int(self._values[name])
 
     def flag(self, name: str) -> bool:

@@ -9,7 +9,7 @@ from megaplato.config_checks import value_problems
 from megaplato.errors import UserError
 from megaplato.interop.chat_template import open_chat
 from megaplato.interop.family import (
-    LEAST_CHAT_POSITIONS,
+    MIN_CHAT_POSITIONS,
     Exported,
     Family,
     RenamedTensors,
@@ -48,7 +48,7 @@ def _size(config: JsonConfig) -> ModelConfig:
         hidden=config.size("hidden_size"),
         heads=heads,
         ffn=config.size("intermediate_size"),
-        positions=config.size("max_position_embeddings", least=LEAST_CHAT_POSITIONS),
+        positions=config.size("max_position_embeddings", least=MIN_CHAT_POSITIONS),
         architecture=architecture,
         kv_heads=config.optional_size("num_key_value_heads"),
         head_size=head_size,

@@ -12,7 +12,7 @@ from megaplato.storage.hub import Source
 from megaplato.storage.json_config import JsonConfig
 
 
-class Outline(NamedTuple):
+class ModelOutline(NamedTuple):
     files: Source  # the model's files or, for an adapter, its base's
     config: JsonConfig
     adapter: LoraConfig | None  # the rank and alpha, if it is PEFT's folder
@@ -31,8 +31,8 @@ class Outline(NamedTuple):
         return ModelSpec.of(replace(family.size(self.config), types=0), SampleLayout(), vocab_size, ObjectiveConfig())
 
 
-def outline_of(name: str, template: str | None = None) -> Outline:
+def outline_of(name: str, template: str | None = None) -> ModelOutline:
     source = Source(name, template)
     adapter = adapter_at(source)
     files = base_source(source, adapter[0]) if adapter else source
-    return Outline(files, config_of_model(files), adapter[1] if adapter else None)
+    return ModelOutline(files, config_of_model(files), adapter[1] if adapter else None)

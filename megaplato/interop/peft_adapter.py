@@ -67,7 +67,7 @@ def adapter_at(source: Source) -> tuple[str, LoraConfig] | None:
     config.required("peft_type")
     for key, value in sorted(config.items(), key=lambda item: item[0] not in _ALLOWED_VALUES):
         if not (value in _ALLOWED_VALUES[key] if key in _ALLOWED_VALUES else key in _FREE_KEYS or not value):
-            raise _inexpressible(source, f"has {key}={str(value)[:80]}")
+            raise _unsupported(source, f"has {key}={str(value)[:80]}")
     rank, alpha = config.size("r"), config.number("lora_alpha")
     # rsLoRA divides alpha by the square root of the rank, where we divide it by the rank.
     lora = LoraConfig(rank=rank, alpha=alpha * math.sqrt(rank) if config.flag("use_rslora", default=False) else alpha)
@@ -117,7 +117,7 @@ def base_source(adapter: Source, name: str) -> Source:
             adapter, f"adapts {name}, which is not in the format that `megaplato export --format hf` writes"
         )
     if name != adapter.name and base.find_if_known(ADAPTER_CONFIG):
-        raise _inexpressible(adapter, f"adapts {name}, which holds an adapter itself")
+        raise _unsupported(adapter, f"adapts {name}, which holds an adapter itself")
     return base
 
 
@@ -165,7 +165,7 @@ def _by_our_names(adapter: Source, stored: TensorReaders, shapes: Shapes) -> Ten
         if name in shapes:
             tensors[name] = read
         elif not _OTHER_PART.match(key.removeprefix(KEY_PREFIX)):
-            raise _inexpressible(adapter, f"has the tensor {name}")
+            raise _unsupported(adapter, f"has the tensor {name}")
     if not tensors:
         raise UserError(f"{adapter.name} adapts nothing in the text part of its base. Name that base in its place.")
     if len(tensors) < len(stored):
@@ -179,7 +179,7 @@ def _by_our_names(adapter: Source, stored: TensorReaders, shapes: Shapes) -> Ten
     return tensors
 
 
-def _inexpressible(adapter: Source, fault: str) -> UserError:
+def _unsupported(adapter: Source, fault: str) -> UserError:
     return UserError(
         f"The adapter {adapter.name} {fault}, and only plain LoRA, on the linear modules of a model's layers, can be "
         "taken. If PEFT can merge it, call merge_and_unload(), save the result and its tokenizer in a new folder, and "

@@ -10,7 +10,7 @@ from torch import Tensor
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.errors import UserError
 from megaplato.interop.chat_template import open_chat
-from megaplato.interop.family import LEAST_CHAT_POSITIONS, check_stored_tensor, embedding_rows
+from megaplato.interop.family import MIN_CHAT_POSITIONS, check_stored_tensor, embedding_rows
 from megaplato.interop.tokenizer_files import reading_tokenizer
 from megaplato.model.spec import ModelSpec, Wrapped
 from megaplato.model.weights import StoredModel
@@ -21,7 +21,7 @@ from megaplato.storage.hub import Source
 from megaplato.storage.json_config import JsonConfig
 
 _UNLIMITED_POSITIONS = 2**17  # for a recurrent model, which states no limit
-_BEYOND_FP16 = "gemma3_text", "gemma3n_text"  # known to overflow fp16, so plans allow for that from the start
+_OVERFLOWS_FP16 = "gemma3_text", "gemma3n_text"  # known to overflow fp16, so plans allow for that from the start
 
 
 def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
@@ -33,8 +33,8 @@ def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
     anatomy, readers = spec.anatomy, module_tensors(spec.wrapped.config, source.tensors())
 
     # Whatever its config says, transformers does not tie a head that is stored with other values than the embedding's.
-    table, *others = (readers[name] for name in anatomy.names[anatomy.head] if name in readers)
-    if any(other is not table and not torch.equal(table(), other()) for other in others):
+    embedding, *others = (readers[name] for name in anatomy.names[anatomy.head] if name in readers)
+    if any(other is not embedding and not torch.equal(embedding(), other()) for other in others):
         untied = Wrapped.of(json.loads(spec.wrapped.config) | {"tie_word_embeddings": False})
         spec, anatomy = replace(spec, wrapped=untied, tied_head=False), anatomy_of(untied.config)
 
@@ -50,7 +50,7 @@ def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
 def wrapped_spec(config: JsonConfig) -> ModelSpec:
     """Returns a wrapped model's spec from config.json alone, and so with the default sample layout."""
     values = _text_part(config)
-    wrapped = Wrapped.of(values, fits_fp16=values["model_type"] not in _BEYOND_FP16)
+    wrapped = Wrapped.of(values, fits_fp16=values["model_type"] not in _OVERFLOWS_FP16)
     anatomy, text = anatomy_of(wrapped.config), config_of(wrapped.config)
     settings = {key: vars(text).get(stored) for key, stored in text.attribute_map.items()} | vars(text)
 
@@ -121,6 +121,6 @@ def _positions(text: Any, config: JsonConfig) -> int:
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         positions = rope["original_max_position_embeddings"]
-    if positions < LEAST_CHAT_POSITIONS:
-        raise UserError(f"{config.path} allows {positions} positions, and a chat needs {LEAST_CHAT_POSITIONS}.")
+    if positions < MIN_CHAT_POSITIONS:
+        raise UserError(f"{config.path} allows {positions} positions, and a chat needs {MIN_CHAT_POSITIONS}.")
     return positions

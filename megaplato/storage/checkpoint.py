@@ -33,7 +33,7 @@ from megaplato.storage.tensors import (
     INDEX,
     SHARD_FILES,
     FileContent,
-    FilePlan,
+    ShardFilePlan,
     Shards,
     TensorReader,
     index_of,
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 _STATE = "state.json"
 _INDEX_V1 = ".metadata"
 _CONTENTS = (SHARD_FILES, "__*.distcp", INDEX, _INDEX_V1, _STATE, *TOKENIZER_FILES)
-CHECKPOINT = FolderFormat("checkpoint", 3, "checkpoint.json", _CONTENTS, telling=2)
+CHECKPOINT = FolderFormat("checkpoint", 3, "checkpoint.json", _CONTENTS, distinctive=2)
 _NOT_SHARED = "run.dir must be on a file system that all nodes share"
 
 
@@ -105,7 +105,7 @@ class State:
 def write_checkpoint(folder: Path, state: State, content: FileContent, tokenizer: Tokenizer, ranks: Ranks) -> None:
     """Fills an empty folder, which rank 0 has made. All ranks call it, and all raise OSError if one fails."""
 
-    def write_own_file() -> tuple[FilePlan, dict[str, str]]:
+    def write_own_file() -> tuple[ShardFilePlan, dict[str, str]]:
         if not folder.is_dir():  # a rank with no shards checks too, since it must be able to load them
             raise OSError(f"rank {ranks.rank} cannot see {folder.name}: {_NOT_SHARED}")
         if not content.plan.length:
@@ -146,7 +146,7 @@ def damage(folder: Path, ranks: Ranks) -> str | None:
     return None
 
 
-def has_sound_state(folder: Path) -> bool:
+def has_intact_state(folder: Path) -> bool:
     """Returns whether `read_state` can be trusted, even if the tensors are damaged."""
     expected = _stored_checksums(folder)
     return _STATE in expected and _checksums(folder, [_STATE], ALONE)[_STATE] == expected[_STATE]

@@ -17,7 +17,7 @@ class MetricsFile:
     def rewind(self, step: int) -> None:
         """Drops the steps after `step`, which a resumed run will log again. Every other line that has text stays."""
         lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
-        if lines and _is_cut_short(lines[-1]):
+        if lines and _is_truncated(lines[-1]):
             lines.pop()
         last = step or -1  # a run that starts over also logs its step 0 again
         kept = [line.rstrip() + b"\n" for line in lines if line.strip() and _record(line).get("step", -1) <= last]
@@ -48,6 +48,6 @@ def _record(line: bytes) -> dict[str, Any]:
     return record if isinstance(record, dict) and isinstance(record.get("step"), int | float) else {}
 
 
-def _is_cut_short(line: bytes) -> bool:
+def _is_truncated(line: bytes) -> bool:
     """Returns whether the line is incomplete, as a crash may leave the last one."""
     return not line.endswith(b"\n") and line.startswith((b"{", b"\0")) and not line.rstrip().endswith(b"}")

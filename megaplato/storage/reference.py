@@ -61,15 +61,15 @@ class ReferenceScores:
                 os.truncate(new / _SCORES, self._size)
                 REFERENCE.write_manifest(new, {"key": self._key, "is_sealed": False})
 
-    def has(self, places: Indices) -> bool:
-        return bool(np.memmap(self._folder / _SCORES, _SCORE, mode="r")[places].all())
+    def has(self, indices: Indices) -> bool:
+        return bool(np.memmap(self._folder / _SCORES, _SCORE, mode="r")[indices].all())
 
     def write(self, parts: Sequence[tuple[Indices, np.ndarray]]) -> None:
         """Writes each part, in order. A part is some indices and their scores."""
         with (self._folder / _SCORES).open("r+b", buffering=0) as file:
-            for places, scores in parts:
-                for place, score in zip(places.tolist(), scores.astype(_SCORE), strict=True):
-                    os.pwrite(file.fileno(), score.tobytes(), place * _SCORE.itemsize)
+            for indices, scores in parts:
+                for index, score in zip(indices.tolist(), scores.astype(_SCORE), strict=True):
+                    os.pwrite(file.fileno(), score.tobytes(), index * _SCORE.itemsize)
 
     def seal(self) -> None:
         write_checksums(self._folder, [_SCORES])

@@ -18,7 +18,7 @@ from megaplato.folders import (
     RUN_MODEL,
     FolderFormat,
     check_usable_as_folder,
-    exclusive,
+    exclusive_lock,
     required,
     stored_kind,
     write_whole,
@@ -132,7 +132,7 @@ class RunFolder:
         existed = self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         refusal = f"Another job is training in {self}. Stop it, or choose another run.dir."
-        with exclusive(self.path / _LOCK, refusal):
+        with exclusive_lock(self.path / _LOCK, refusal):
             found = {*self.path.iterdir()}
             if not (self.path / RUN.manifest).exists():
                 RUN.write_manifest(self.path, {"id": secrets.token_hex(6)})

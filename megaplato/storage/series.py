@@ -13,7 +13,7 @@ from pathlib import Path
 from megaplato.errors import UserError
 from megaplato.folders import sync
 from megaplato.parallel.ranks import ALONE, Ranks
-from megaplato.storage.checkpoint import CHECKPOINT, State, damage, has_sound_state, read_state
+from megaplato.storage.checkpoint import CHECKPOINT, State, damage, has_intact_state, read_state
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,8 @@ class CheckpointSeries:
 
     def newest_state(self) -> State | None:
         """Returns the newest readable state of a stopped run. It verifies no tensor, so one rank does it quickly."""
-        sound = [step for step in self.steps() if has_sound_state(self.path(step))]
-        step = sound[-1] if sound else self.newest()  # this reports each one's damage, if there are any
+        intact = [step for step in self.steps() if has_intact_state(self.path(step))]
+        step = intact[-1] if intact else self.newest()  # this reports each one's damage, if there are any
         return None if step is None else read_state(self.path(step))
 
     def set_aside_after(self, step: int, label: str) -> None:
@@ -93,14 +93,14 @@ class CheckpointSeries:
         So do those that the run may roll back to: the newest up to the step `healthy`, and the oldest after it, which
         is the next to count as healthy. Each needs the one that was best in its time.
         """
-        steps, spared = self.steps(), {best}
+        steps, retained = self.steps(), {best}
         if healthy is not None:
             later = bisect_right(steps, healthy)
             for step in steps[max(0, later - 1) : later + 1]:
                 path = self.path(step)
-                spared |= {step, read_state(path).progress.best_step if has_sound_state(path) else None}
+                retained |= {step, read_state(path).progress.best_step if has_intact_state(path) else None}
         for step in steps[:-keep]:
-            if step not in spared:
+            if step not in retained:
                 try:
                     if not self.path(step).is_symlink():  # for a symlink, only the link is deleted
                         CHECKPOINT.check_replaceable(self.path(step))

@@ -39,7 +39,7 @@ def shard_file(rank: int) -> str:
     return f"shards-{rank:05}.bin"
 
 
-class Piece(NamedTuple):
+class StoredPiece(NamedTuple):
     """A contiguous range of a flattened box of a whole tensor, and its offset in a rank's file, all in elements."""
 
     offset: int  # where its weights begin in the file
@@ -53,24 +53,24 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FilePlan:
+class ShardFilePlan:
     """The layout of one rank's file."""
 
     shapes: Shapes  # the shapes of the whole tensors that it has a piece of
-    pieces: dict[str, Piece]  # keyed by the same names
+    pieces: dict[str, StoredPiece]  # keyed by the same names
     length: int  # the file's length in elements. A rank with none writes no file
 
 
-def plan_file(shards: Shards) -> FilePlan:
+def plan_file(shards: Shards) -> ShardFilePlan:
     shapes: Shapes = {}
     pieces = {}
     offset = 0
     for (name, kind), shard in shards.items():
         if kind == "weight" and shard.length:
             shapes[name] = shard.placement.whole
-            pieces[name] = Piece(offset, shard.placement.corner, shard.placement.size, shard.start, shard.length)
+            pieces[name] = StoredPiece(offset, shard.placement.corner, shard.placement.size, shard.start, shard.length)
             offset += len(KINDS) * shard.length
-    return FilePlan(shapes, pieces, offset)
+    return ShardFilePlan(shapes, pieces, offset)
 
 
 class FileContent:
@@ -78,13 +78,13 @@ class FileContent:
 
     def __init__(self) -> None:
         self.plan = plan_file({})
-        self._runs: list[Tensor] = []  # in the order of the file
+        self._ranges: list[Tensor] = []  # in the order of the file
         self._copy = torch.empty(0, dtype=torch.float32)  # kept from one save to the next
 
     def take(self, shards: Shards) -> None:
         self.plan = plan_file(shards)
         pieces = self.plan.pieces.items()
-        self._runs = [shards[name, kind].values[: piece.length] for name, piece in pieces for kind in KINDS]
+        self._ranges = [shards[name, kind].values[: piece.length] for name, piece in pieces for kind in KINDS]
 
     @property
     def size(self) -> int:
@@ -93,15 +93,15 @@ class FileContent:
     def copy_to_host(self) -> None:
         """Copies the shards to host memory. The copies block, so the shards may change as soon as it returns."""
         self._copy.resize_(self.plan.length)
-        for place, run in zip(self._copy.split([len(run) for run in self._runs]), self._runs, strict=True):
+        for place, run in zip(self._copy.split([len(run) for run in self._ranges]), self._ranges, strict=True):
             place.copy_(run)
-        self._runs = [self._copy]
+        self._ranges = [self._copy]
 
     def write(self, path: Path) -> str:
         """Writes and syncs the file, and returns its SHA-256. Both writing and hashing release the GIL."""
         checksum = hashlib.sha256()
         with path.open("xb") as file:
-            for run in self._runs:
+            for run in self._ranges:
                 content = run.numpy(force=True).astype(_FLOAT, copy=False).data
                 file.write(content)
                 checksum.update(content)
@@ -110,7 +110,7 @@ class FileContent:
         return checksum.hexdigest()
 
 
-def index_of(plans: Sequence[FilePlan]) -> bytes:
+def index_of(plans: Sequence[ShardFilePlan]) -> bytes:
     """Returns the content of shards.json, from every rank's plan in rank order."""
     index: dict[str, dict[str, Any]] = {}
     missing: dict[str, int] = {}  # each tensor's elements that no piece has had so far
@@ -136,7 +136,8 @@ class TensorReader:
             index = json.loads((folder / INDEX).read_bytes())
             self.shapes: Shapes = {name: tuple(entry["shape"]) for name, entry in index.items()}
             self._pieces = {
-                name: [(rank, Piece(*fields)) for rank, *fields in entry["pieces"]] for name, entry in index.items()
+                name: [(rank, StoredPiece(*fields)) for rank, *fields in entry["pieces"]]
+                for name, entry in index.items()
             }
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{folder / INDEX} cannot be read: {error}.") from None

@@ -36,7 +36,7 @@ from megaplato.ingest.preparing.vocabulary import trained_tokenizer
 from megaplato.ingest.preparing.writing import write_corpus
 from megaplato.ingest.privacy.masking import mask_texts
 from megaplato.ingest.privacy.replacing import redact_spooled
-from megaplato.permissions import shut_out_by_folders, shut_out_of, withholding
+from megaplato.permissions import bits_denied_by_folders, shut_out_of, withholding
 from megaplato.terminal import progress
 from megaplato.text.message import Message
 from megaplato.text.tokenizers import Tokenizer
@@ -100,7 +100,7 @@ def prepare(
         raise UserError(f"A vocabulary has from {MIN_SIZE} to {MAX_SIZE:,} ids, not {vocabulary}. 260 are fixed.")
     _refuse_to_replace_other_part(folder, recipe.part)
     paths = [file.path for source in sources.values() if isinstance(source, Files) for file in source.found]
-    shut_out = shut_out_of(paths) | shut_out_by_folders(paths, folder)
+    shut_out = shut_out_of(paths) | bits_denied_by_folders(paths, folder)
     with withholding(shut_out), _explaining_full_disk(folder), CORPUS.writing(folder) as partial:
         with _scratch_folder(recipe.scratch or partial) as scratch:
             report = _build(sources, vocabulary, recipe, Path(scratch), partial)

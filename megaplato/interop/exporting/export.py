@@ -14,7 +14,7 @@ from megaplato.interop.exporting.hf import export_hugging_face
 from megaplato.interop.exporting.model_card import family_name
 from megaplato.interop.exporting.peft_folder import export_peft
 from megaplato.interop.exporting.precision import check_range
-from megaplato.interop.exporting.privacy import is_private_speaker, with_speaker, without_private_details
+from megaplato.interop.exporting.privacy import is_pii_speaker, with_speaker, without_private_metadata
 from megaplato.model.weights import StoredModel, dtype_named
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import check_tensors
@@ -33,7 +33,7 @@ def export_model(model: StoredModel, folder: Path, format_: str, dtype: str | No
     if speaker:
         _check_speaker(model, speaker)
         model = with_speaker(model, speaker)
-    model = _noting_adapter(without_private_details(model))
+    model = _noting_adapter(without_private_metadata(model))
     if format_ == "peft" and not model.base:
         raise UserError(
             f"{model.name} has all its weights and no adapter, so --format peft has nothing to write. Use --format hf, "
@@ -86,7 +86,7 @@ def _noting_adapter(model: StoredModel) -> StoredModel:
 def _check_speaker(model: StoredModel, speaker: str) -> None:
     if not model.spec.sample_layout.shows_names:
         raise UserError(f"{model.name} was not trained with the names of speakers, so --speaker does not apply.")
-    if is_private_speaker(speaker):
+    if is_pii_speaker(speaker):
         raise UserError("That --speaker is a private detail, such as a phone number, which no export may hold.")
 
 

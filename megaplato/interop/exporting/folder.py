@@ -19,7 +19,7 @@ _CONTENTS = (
     *(WEIGHTS_FILE, INDEX_FILE, "model-?????-of-?????.safetensors", GGUF_FILE, *TOKENIZER_FILES),
     *("config.json", "generation_config.json", "README.md", "Modelfile", ADAPTER_CONFIG, ADAPTER_WEIGHTS),
 )
-_EXPORT = FolderFormat("export", 2, "export.json", _CONTENTS, telling=0)  # version 1 has no checksums
+_EXPORT = FolderFormat("export", 2, "export.json", _CONTENTS, distinctive=0)  # version 1 has no checksums
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFile
 from megaplato.errors import UserError
 from megaplato.interop.exporting.chat import ChatSettings, chat_settings
 from megaplato.interop.exporting.folder import GGUF_FILE, writing_export
-from megaplato.interop.exporting.gguf_networks import Network, network_of
+from megaplato.interop.exporting.gguf_networks import GgufNetwork, network_of
 from megaplato.interop.exporting.gguf_template import llama_cpp_template
 from megaplato.interop.exporting.gguf_vocabulary import add_vocabulary
 from megaplato.interop.exporting.gguf_weights import GgufTensor, gguf_tensors
@@ -87,7 +87,7 @@ def _remedy(model: StoredModel) -> str:
     )
 
 
-def _add_network(writer: GGUFWriter, network: Network) -> None:
+def _add_network(writer: GGUFWriter, network: GgufNetwork) -> None:
     adders: dict[type, Callable[[str, Any], None]] = {
         int: writer.add_uint32,
         float: writer.add_float32,

@@ -21,7 +21,7 @@ from megaplato.model.rotary import angles_of
 from megaplato.model.spec import ModelSpec
 from megaplato.model.wrapped.skeleton import config_of
 
-Config = dict[str, Any]
+HfConfig = dict[str, Any]
 
 # Maps transformers' names to GGUF's, both without a layer's prefix. Several names split a tensor's rows equally.
 _NAMES = {
@@ -45,7 +45,7 @@ _POST_NORM = {"post_attention_layernorm.weight": "post_attention_norm.weight"}
 
 
 @dataclass(frozen=True)
-class Network:
+class GgufNetwork:
     architecture: str
     keys: dict[str, Any]  # GGUF metadata, without the architecture's prefix
     names: dict[str, str]  # as in _NAMES
@@ -58,7 +58,7 @@ class Network:
         return self.keys["context_length"]
 
 
-def network_of(spec: ModelSpec) -> Network:
+def network_of(spec: ModelSpec) -> GgufNetwork:
     """Returns the llama.cpp architecture that computes this model. It reads no weights."""
     family = family_name(spec)
     if family not in _FAMILIES:
@@ -72,14 +72,14 @@ def network_of(spec: ModelSpec) -> Network:
     return _FAMILIES[family](spec, json.loads(wrapped.config))
 
 
-def _require(config: Config, **values: Any) -> None:
+def _require(config: HfConfig, **values: Any) -> None:
     """Raises ValueError unless each key has the given value. A key that is absent or null passes."""
     for key, value in values.items():
         if config.get(key) not in (None, value):
             raise ValueError(f"it has {key}={config[key]}, where this export needs {value}")
 
 
-def _sizes(spec: ModelSpec, config: Config, rope: Config) -> dict[str, Any]:
+def _sizes(spec: ModelSpec, config: HfConfig, rope: HfConfig) -> dict[str, Any]:
     return {
         "block_count": spec.layers,
         "context_length": spec.positions,
@@ -96,7 +96,7 @@ def _sizes(spec: ModelSpec, config: Config, rope: Config) -> dict[str, Any]:
     }
 
 
-def _plain(architecture: str, spec: ModelSpec, config: Config, *, may_rotate_part: bool = False) -> Network:
+def _plain(architecture: str, spec: ModelSpec, config: HfConfig, *, may_rotate_part: bool = False) -> GgufNetwork:
     """Returns a network with SwiGLU, unscaled RoPE and no sliding window. A model's window becomes its context."""
     rope = config["rope_parameters"]
     if rope["rope_type"] != "default":
@@ -108,10 +108,10 @@ def _plain(architecture: str, spec: ModelSpec, config: Config, *, may_rotate_par
     keys = _sizes(spec, config, rope)
     if config.get("sliding_window") and "sliding_attention" in config.get("layer_types", ["sliding_attention"]):
         keys["context_length"] = min(spec.positions, config["sliding_window"])
-    return Network(architecture, keys, _NAMES)
+    return GgufNetwork(architecture, keys, _NAMES)
 
 
-def _pairing_neighbours(network: Network) -> Network:
+def _with_interleaved_rope(network: GgufNetwork) -> GgufNetwork:
     """Returns the network with its query and key weights permuted for interleaved RoPE.
 
     transformers pairs each dimension of a head with the one half a head further on. These networks pair neighbours.
@@ -133,34 +133,34 @@ def _require_square_attention(architecture: str, spec: ModelSpec) -> None:
         )
 
 
-def _llama(spec: ModelSpec, config: Config) -> Network:
+def _llama(spec: ModelSpec, config: HfConfig) -> GgufNetwork:
     rope, extras = config["rope_parameters"], {}
     if rope["rope_type"] == "llama3":
         extras = {"rope_freqs.weight": _rope_divisors(spec, rope)}
         config = config | {"rope_parameters": rope | {"rope_type": "default"}}
     names = _NAMES | _QKV_BIASES | {"self_attn.o_proj.bias": "attn_output.bias"}
-    return replace(_pairing_neighbours(_plain("llama", spec, config)), names=names, extras=extras)
+    return replace(_with_interleaved_rope(_plain("llama", spec, config)), names=names, extras=extras)
 
 
-def _rope_divisors(spec: ModelSpec, rope: Config) -> Tensor:
+def _rope_divisors(spec: ModelSpec, rope: HfConfig) -> Tensor:
     """Returns what Llama 3's scaling divides each of RoPE's frequencies by. A frequency is its angle at position 1."""
     scaled = RopeConfig(theta=rope["rope_theta"], **{ours: rope[theirs] for ours, theirs in LLAMA3_KEYS.items()})
     cosines, sines = angles_of(torch.ones(1), replace(spec, rope=scaled))[:, 0]
     return scaled.theta ** -(torch.arange(0, spec.head_size, 2) / spec.head_size) / sines.atan2(cosines)
 
 
-def _qwen2(spec: ModelSpec, config: Config) -> Network:
+def _qwen2(spec: ModelSpec, config: HfConfig) -> GgufNetwork:
     _require_square_attention("qwen2", spec)
     return replace(_plain("qwen2", spec, config), names=_NAMES | _QKV_BIASES)
 
 
-def _smollm3(spec: ModelSpec, config: Config) -> Network:
+def _smollm3(spec: ModelSpec, config: HfConfig) -> GgufNetwork:
     _require(config, no_rope_layers=[int(number % 4 != 0) for number in range(1, spec.layers + 1)])
-    return _pairing_neighbours(_plain("smollm3", spec, config))
+    return _with_interleaved_rope(_plain("smollm3", spec, config))
 
 
-def _granite(spec: ModelSpec, config: Config) -> Network:
-    network = _pairing_neighbours(_plain("granite", spec, config))
+def _granite(spec: ModelSpec, config: HfConfig) -> GgufNetwork:
+    network = _with_interleaved_rope(_plain("granite", spec, config))
     scales = {
         "embedding_scale": "embedding_multiplier",
         "residual_scale": "residual_multiplier",
@@ -170,7 +170,7 @@ def _granite(spec: ModelSpec, config: Config) -> Network:
     return replace(network, keys=network.keys | {ours: float(config[theirs]) for ours, theirs in scales.items()})
 
 
-def _granite4(spec: ModelSpec, config: Config) -> Network:
+def _granite4(spec: ModelSpec, config: HfConfig) -> GgufNetwork:
     """Describes a dense Granite 4, which has the hybrid's model_type but neither Mamba layers nor experts."""
     _require(config, num_local_experts=0)
     if config["position_embedding_type"] != "rope":
@@ -182,7 +182,7 @@ def _granite4(spec: ModelSpec, config: Config) -> Network:
     return replace(_granite(replace(spec, ffn=config["shared_intermediate_size"]), config), names=_NAMES | fused)
 
 
-def _phi3(spec: ModelSpec, config: Config) -> Network:
+def _phi3(spec: ModelSpec, config: HfConfig) -> GgufNetwork:
     _require_square_attention("phi3", spec)
     fused = {"self_attn.qkv_proj.weight": "attn_qkv.weight", "mlp.gate_up_proj.weight": "ffn_up.weight"}
     return replace(_plain("phi3", spec, config, may_rotate_part=True), names=_NAMES | fused)
@@ -193,7 +193,7 @@ def _layer_types(spec: ModelSpec, period: int, other: str) -> list[str]:
     return [other if number % period else "full_attention" for number in range(1, spec.layers + 1)]
 
 
-def _gemma3(spec: ModelSpec, config: Config) -> Network:
+def _gemma3(spec: ModelSpec, config: HfConfig) -> GgufNetwork:
     rope, local = (config["rope_parameters"][kind] for kind in ("full_attention", "sliding_attention"))
     _require(config, hidden_activation="gelu_pytorch_tanh", layer_types=_layer_types(spec, 6, "sliding_attention"))
     _require(config, attn_logit_softcapping=None, final_logit_softcapping=None, use_bidirectional_attention=False)
@@ -217,7 +217,7 @@ def _gemma3(spec: ModelSpec, config: Config) -> Network:
         "pre_feedforward_layernorm.weight": "ffn_norm.weight",
         "post_feedforward_layernorm.weight": "post_ffw_norm.weight",
     }
-    return Network("gemma3", keys, _NAMES | _POST_NORM | norms, change)
+    return GgufNetwork("gemma3", keys, _NAMES | _POST_NORM | norms, change)
 
 
 _DELTA_NET = {
@@ -233,7 +233,7 @@ _DELTA_NET = {
 }
 
 
-def _qwen35(spec: ModelSpec, config: Config) -> Network:
+def _qwen35(spec: ModelSpec, config: HfConfig) -> GgufNetwork:
     key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     size = config["linear_key_head_dim"]
     _require(config, layer_types=_layer_types(spec, 4, "linear_attention"), linear_value_head_dim=size)
@@ -250,7 +250,7 @@ def _qwen35(spec: ModelSpec, config: Config) -> Network:
         "ssm.group_count": key_heads,
     }
 
-    def by_turns(rows: Tensor) -> Tensor:
+    def interleaved(rows: Tensor) -> Tensor:
         """Reorders the value heads. In transformers a key head serves adjacent ones; in llama.cpp, every nth."""
         return rows.unflatten(0, (key_heads, value_heads // key_heads, -1)).transpose(0, 1).flatten(0, 2)
 
@@ -258,21 +258,21 @@ def _qwen35(spec: ModelSpec, config: Config) -> Network:
         match name.split(".")[:2]:
             case ["linear_attn", "in_proj_qkv" | "conv1d"]:
                 queries_and_keys, values = tensor.flatten(1).tensor_split([2 * key_heads * size])
-                return torch.cat([queries_and_keys, by_turns(values)])
+                return torch.cat([queries_and_keys, interleaved(values)])
             case ["linear_attn", "in_proj_z" | "in_proj_a" | "in_proj_b" | "dt_bias"]:
-                return by_turns(tensor)
+                return interleaved(tensor)
             case ["linear_attn", "A_log"]:
-                return -by_turns(tensor).float().exp()
+                return -interleaved(tensor).float().exp()
             case ["linear_attn", "out_proj"]:
-                return by_turns(tensor.T).T
+                return interleaved(tensor.T).T
             case ["linear_attn", "norm"]:
                 return tensor
         return tensor.float() + 1 if name.endswith("norm.weight") else tensor
 
-    return Network("qwen35", network.keys | keys, _NAMES | _POST_NORM | _DELTA_NET, change)
+    return GgufNetwork("qwen35", network.keys | keys, _NAMES | _POST_NORM | _DELTA_NET, change)
 
 
-_FAMILIES: dict[str, Callable[[ModelSpec, Config], Network]] = {  # by model_type
+_FAMILIES: dict[str, Callable[[ModelSpec, HfConfig], GgufNetwork]] = {  # by model_type
     "llama": _llama,
     "mistral": _llama,
     "qwen2": _qwen2,

@@ -10,7 +10,7 @@ from megaplato.text.templates.template import ChatTemplate
 from megaplato.text.templates.writing import literal
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer
 
-_TRIAL = [{"role": role, "content": "Hi"} for role in (USER, ASSISTANT, USER)]
+_PROBE = [{"role": role, "content": "Hi"} for role in (USER, ASSISTANT, USER)]
 _GAP, _END = "⟦gap⟧", "⟦end⟧"
 
 
@@ -24,10 +24,10 @@ def llama_cpp_template(chat: ChatSettings, tokenizer: HuggingFaceTokenizer) -> C
         return ChatTemplate(jinja, tokenizer.files[DESCRIPTION_FILE], chat.named, [*map(tokenizer.token, chat.ends)])
 
     template = template_of(_fixed_variables(chat) + chat.jinja)
-    description, trial = json.loads(tokenizer.files[DESCRIPTION_FILE]), template.text_of(_TRIAL)
+    description, probe = json.loads(tokenizer.files[DESCRIPTION_FILE]), template.text_of(_PROBE)
     for token in description["added_tokens"]:
         text = re.escape(token["content"])
-        if (token["lstrip"] and re.search(rf"\s{text}", trial)) or (token["rstrip"] and re.search(rf"{text}\s", trial)):
+        if (token["lstrip"] and re.search(rf"\s{text}", probe)) or (token["rstrip"] and re.search(rf"{text}\s", probe)):
             raise ValueError(f"its token {token['content']} swallows the white space beside it, which GGUF cannot say")
 
     # llama.cpp adds SentencePiece's space everywhere or nowhere, so the template adds it in the other cases.
@@ -39,7 +39,7 @@ def llama_cpp_template(chat: ChatSettings, tokenizer: HuggingFaceTokenizer) -> C
     ]
     if prefix == "where missing":
         return template_of(_with_spaces(template.jinja, added))
-    if prefix == "first" and not trial.startswith((" ", *added)):
+    if prefix == "first" and not probe.startswith((" ", *added)):
         return template_of("{{ ' ' }}" + template.jinja)
     return template
 

@@ -11,7 +11,7 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quantize
 from torch import Tensor
 
-from megaplato.interop.exporting.gguf_networks import Network
+from megaplato.interop.exporting.gguf_networks import GgufNetwork
 from megaplato.interop.exporting.precision import check_range
 from megaplato.model.weights import StoredModel
 
@@ -43,7 +43,7 @@ class GgufTensor(NamedTuple):
         return quantize(tensor.float().contiguous().numpy(), self.type)
 
 
-def gguf_tensors(model: StoredModel, network: Network, matrix_type: GGMLQuantizationType) -> Iterator[GgufTensor]:
+def gguf_tensors(model: StoredModel, network: GgufNetwork, matrix_type: GGMLQuantizationType) -> Iterator[GgufTensor]:
     """Yields the GGUF tensors of a model with transformers' names. One that llama.cpp lacks raises ValueError."""
 
     def read(name: str, part: int, parts: int) -> Tensor:

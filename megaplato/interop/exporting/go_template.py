@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 
-from megaplato.interop.exporting.joints import (
-    ASKING,
+from megaplato.interop.exporting.segments import (
     CALL,
+    GENERATION_PROMPT,
     NAME,
     PREFACE,
     REPLY,
@@ -13,10 +13,10 @@ from megaplato.interop.exporting.joints import (
     START,
     THOUGHT,
     TOOLS,
-    Joint,
-    Joints,
-    Situation,
-    Slot,
+    SegmentContext,
+    TemplateSegment,
+    TemplateSegments,
+    TextSlot,
 )
 from megaplato.text.templates.demands import SYSTEM, USER
 
@@ -73,14 +73,14 @@ _DEFINE_TOOL = r"""{{- define "toolINDENT" }}{{ $schema := .Function.Parameters 
 {{- end }}""".replace("ORDERED", _ORDERED)
 
 
-def go_template(joints: Joints, call_tag: str, system: str | None) -> str:
+def go_template(segments: TemplateSegments, call_tag: str, system: str | None) -> str:
     """Returns the Go template.
 
     `call_tag` is the text with which the model opens a tool call, and `system` is the default system prompt. That
     prompt is written into the template, since a Modelfile's SYSTEM cannot hold every text.
     """
-    parts = joints.by_part
-    slots = {each for by in parts.values() for joint in by.values() for each in joint if isinstance(each, Slot)}
+    parts = segments.by_part
+    slots = {each for by in parts.values() for segment in by.values() for each in segment if isinstance(each, TextSlot)}
     lines = [_DEFINE_TRIMMED] if any(slot.form == "trimmed" for slot in slots) else []
     for indent in sorted({slot.indent for slot in slots if slot.kind == TOOLS or slot.form == "json"}):
         definitions = [_DEFINE_JSON.replace("BRACKETS", _INDENTED if indent else _ON_ONE_LINE)]
@@ -89,7 +89,7 @@ def go_template(joints: Joints, call_tag: str, system: str | None) -> str:
     # Ollama looks for these two forms, to learn how the model marks its calls and its reasoning.
     if CALL in parts:
         lines.append("{{- if false }}{{ if .ToolCalls }}" + call_tag + " {{- end }}{{ end }}")
-    if any(situation.thinks for situation in parts[ASKING]):
+    if any(context.thinks for context in parts[GENERATION_PROMPT]):
         lines.append("{{- if false }}{{ range .Messages }}<think>{{ .Thinking }}</think>{{ end }}{{ end }}")
 
     def part(kind: str) -> str:
@@ -97,7 +97,7 @@ def go_template(joints: Joints, call_tag: str, system: str | None) -> str:
 
     def optional(kind: str, value: str) -> list[str]:
         """Returns the lines for a part that a template may leave out, always or only in earlier exchanges."""
-        shown = {situation.is_current for situation in parts.get(kind, {})}
+        shown = {context.is_current for context in parts.get(kind, {})}
         condition = value if len(shown) == 2 else f"and {value} (eq $current {json.dumps(any(shown))})"
         return [f"{{{{- if {condition} }}}}{part(kind)}{{{{ end }}}}"] if shown else []
 
@@ -114,7 +114,7 @@ def go_template(joints: Joints, call_tag: str, system: str | None) -> str:
         *optional(PREFACE, ".Content"),
         "{{- range .ToolCalls }}" + _ORDER_ARGUMENTS * (CALL in parts) + part(CALL) + "{{ end }}",
         "{{- end }}{{ end }}{{ end }}",
-        "{{- $current = true }}" + _choice(parts[ASKING]),
+        "{{- $current = true }}" + _choice(parts[GENERATION_PROMPT]),
     ]
     return "\n".join(lines)
 
@@ -124,28 +124,30 @@ def _refusal(what: str) -> str:
     return f'{{{{ template "this model has no place for {what} here" $ }}}}'
 
 
-def _choice(joints: Mapping[Situation, Joint]) -> str:
+def _choice(segments: Mapping[SegmentContext, TemplateSegment]) -> str:
     """Returns actions that write the segment which fits the situation."""
     befores: dict[str, list[str]] = {}  # the preceding parts, grouped by the actions that follow them
-    for before in dict.fromkeys(situation.before for situation in joints):
-        own = {situation: joint for situation, joint in joints.items() if situation.before == before}
+    for before in dict.fromkeys(context.before for context in segments):
+        own = {context: segment for context, segment in segments.items() if context.before == before}
         befores.setdefault(_branches(own, [*_CONDITIONS]), []).append(json.dumps(before))
     cases = [f"if eq $before {' '.join(names)} }}}}{actions}" for actions, names in befores.items()]
     return "\n{{- " + "\n{{- else ".join(cases) + "\n{{- else }}" + _refusal("this message") + "{{ end }}"
 
 
-def _branches(joints: Mapping[Situation, Joint], conditions: list[str]) -> str:
-    if len(distinct := set(joints.values())) == 1:
+def _branches(segments: Mapping[SegmentContext, TemplateSegment], conditions: list[str]) -> str:
+    if len(distinct := set(segments.values())) == 1:
         return "".join(_written(each) if isinstance(each, str) else _filled(each) for each in distinct.pop())
     name, *rest = conditions
-    sides = ({key: joint for key, joint in joints.items() if getattr(key, name) == side} for side in (True, False))
+    sides = (
+        {key: segment for key, segment in segments.items() if getattr(key, name) == side} for side in (True, False)
+    )
     actions = [*dict.fromkeys(_branches(side, rest) for side in sides if side)]
     if len(actions) == 1:
         return actions[0]
     return f"{{{{ if {_CONDITIONS[name]} }}}}{actions[0]}{{{{ else }}}}{actions[1]}{{{{ end }}}}"
 
 
-def _filled(slot: Slot) -> str:
+def _filled(slot: TextSlot) -> str:
     if slot.kind == TOOLS:
         between = "{{ if $place }}" + _written(slot.form) + "{{ end }}"
         return "{{ range $place, $_ := $.Tools }}" + between + f'{{{{ template "tool{slot.indent}" . }}}}{{{{ end }}}}'

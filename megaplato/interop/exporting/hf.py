@@ -109,7 +109,7 @@ def _write_tokenizer(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: 
     write_json(folder / CONFIG_FILE, settings | named | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
 
-def _files_of(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def _shards_of(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     """Yields the tensors of each shard. It reuses one dictionary, so that the previous shard's memory is freed."""
     file: dict[str, Tensor] = {}
     for name, tensor in tensors:
@@ -124,7 +124,7 @@ def _write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path, destinat
     """Writes one file, or shards with an index. Returns the widest dtype of any matrix, for loading them all."""
     names: list[list[str]] = []
     size, dtypes = 0, set()
-    for file in _files_of(tensors):
+    for file in _shards_of(tensors):
         save_tensors(file, folder / str(len(names)), {"format": "pt"}, destination)
         names.append(list(file))
         size += sum(each.nbytes for each in file.values())

@@ -31,9 +31,9 @@ def _code(text: str) -> str:
     return f"{_fence(text, 1)} {printable(' '.join(text.split()))} {_fence(text, 1)}"
 
 
-def _fence(text: str, least: int) -> str:
+def _fence(text: str, shortest: int) -> str:
     """Returns more backticks than the text has in a row."""
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _origin(model: StoredModel, library: str) -> Iterator[str]:

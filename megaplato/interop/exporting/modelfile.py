@@ -7,7 +7,7 @@ from typing import NamedTuple
 from megaplato.interop.exporting.chat import ChatSettings
 from megaplato.interop.exporting.folder import GGUF_FILE
 from megaplato.interop.exporting.go_template import go_template
-from megaplato.interop.exporting.joints import CALL, NAME, REPLY, Joints, Slot, joints_of
+from megaplato.interop.exporting.segments import CALL, NAME, REPLY, TemplateSegments, TextSlot, segments_of
 from megaplato.model.spec import ModelSpec
 from megaplato.terminal import printable
 from megaplato.text.templates.demands import USER
@@ -15,7 +15,7 @@ from megaplato.text.templates.template import ChatTemplate
 
 # Ollama allocates the KV cache for the whole context when it loads a model, in fp16.
 _CACHE_BYTES = 2 * 2**30
-_LEAST_CONTEXT = 8192
+_MIN_CONTEXT = 8192
 _KEY_ORDER = (
     "Ollama forgets the order of JSON keys, so in tools and earlier calls it lists the required parameters first and "
     "the others by name. Of a tool's schema it keeps only type, properties, required and $defs. Of a parameter it "
@@ -36,7 +36,7 @@ def modelfile(spec: ModelSpec, chat: ChatSettings, template: ChatTemplate, ends:
     if context < chat.context_tokens:
         differences.append(
             f"Ollama reads {context:,} of the model's {chat.context_tokens:,} tokens, since it would set aside "
-            f"{_bytes_a_token(spec) * chat.context_tokens / 2**30:.1f} GB for all. To change that, edit num_ctx."
+            f"{_kv_bytes_per_token(spec) * chat.context_tokens / 2**30:.1f} GB for all. To change that, edit num_ctx."
         )
     parameters = [
         *(("stop", json.dumps(end, ensure_ascii=False)) for end in ends),
@@ -57,14 +57,14 @@ def modelfile(spec: ModelSpec, chat: ChatSettings, template: ChatTemplate, ends:
     return Modelfile("\n".join(lines) + "\n", differences)
 
 
-def _bytes_a_token(spec: ModelSpec) -> int:
+def _kv_bytes_per_token(spec: ModelSpec) -> int:
     return 2 * 2 * spec.layers * spec.key_width
 
 
 def _context_tokens(spec: ModelSpec, chat: ChatSettings) -> int:
     """Returns the context length that a small machine has memory for. Ollama's default there is only 4,096."""
-    affordable = _CACHE_BYTES // _bytes_a_token(spec) // 1024 * 1024
-    return min(chat.context_tokens, max(affordable, _LEAST_CONTEXT))
+    affordable = _CACHE_BYTES // _kv_bytes_per_token(spec) // 1024 * 1024
+    return min(chat.context_tokens, max(affordable, _MIN_CONTEXT))
 
 
 def _go_template(template: ChatTemplate, reasons: bool, system: str | None) -> tuple[str, list[str]]:
@@ -78,26 +78,26 @@ def _go_template(template: ChatTemplate, reasons: bool, system: str | None) -> t
     if reasons and not always_reasons and "</think>" not in template.jinja:
         reasons = False
         differences.append("Ollama does not ask the model to reason, since that is not marked by <think>.")
-    joints, tag = joints_of(template, False, reasons, bool(system)), ""
-    if joints.faults:
-        differences.append(f"Ollama's prompt is not always that of the chat template: {joints.faults[0]}.")
+    segments, tag = segments_of(template, False, reasons, bool(system)), ""
+    if segments.faults:
+        differences.append(f"Ollama's prompt is not always that of the chat template: {segments.faults[0]}.")
     if template.holds_tools:
-        with_tools = joints_of(template, True, reasons, bool(system))
-        faults = [fault for fault in with_tools.faults if fault not in joints.faults]
+        with_tools = segments_of(template, True, reasons, bool(system))
+        faults = [fault for fault in with_tools.faults if fault not in segments.faults]
         if not faults and (tag := _call_tag(with_tools)):
-            joints = with_tools
+            segments = with_tools
             differences.append(_KEY_ORDER)
         else:
             reason = faults[0] if faults else "Ollama could not find its calls in a reply"
             differences.append(f"Ollama will refuse tools, since it cannot follow the chat template: {reason}.")
-    return go_template(joints, tag, system), differences
+    return go_template(segments, tag, system), differences
 
 
-def _call_tag(joints: Joints) -> str:
+def _call_tag(segments: TemplateSegments) -> str:
     """Returns what the model writes before a call's JSON or its name. If that is nothing, it is the bracket."""
-    for situation, call in joints.by_part.get(CALL, {}).items():
-        reply = joints.by_part[REPLY].get(situation)
-        if situation.before == USER and not situation.is_current and reply and Slot(NAME, "plain") in call:
+    for context, call in segments.by_part.get(CALL, {}).items():
+        reply = segments.by_part[REPLY].get(context)
+        if context.before == USER and not context.is_current and reply and TextSlot(NAME, "plain") in call:
             opening = str(call[0]).removeprefix(str(reply[0]).rstrip()).strip()
             tag = re.split(r"\[?\{", opening)[0].strip() or opening[:1]
             return tag if tag.isprintable() and '"' not in tag else ""

@@ -25,14 +25,14 @@ _PATH_KEY = re.compile(r".*_(path|file|dir)")
 _HASHED_SPEAKER = re.compile("person [0-9a-f]{6}")
 
 
-def is_private_speaker(name: str) -> bool:
+def is_pii_speaker(name: str) -> bool:
     return bool(_HASHED_SPEAKER.fullmatch(name)) or is_private_name(name)
 
 
-def without_private_details(model: StoredModel) -> StoredModel:
+def without_private_metadata(model: StoredModel) -> StoredModel:
     """Returns the model with its metadata cleaned. What its weights have memorised cannot be removed."""
     speaker = model.spec.sample_layout.speaker
-    if speaker and is_private_speaker(speaker):
+    if speaker and is_pii_speaker(speaker):
         log.warning(
             "The name that %s speaks as is a private detail, such as a phone number, so the export speaks as "
             '"assistant". To choose another of its speakers, give --speaker NAME.',
@@ -46,7 +46,7 @@ def without_private_details(model: StoredModel) -> StoredModel:
         spec=_without_config_paths(model.spec),
         history=tuple(map(_public_entry, model.history)),
         tokenizer=_without_paths(model.tokenizer),
-        evaluator=model.evaluator and without_private_details(model.evaluator),
+        evaluator=model.evaluator and without_private_metadata(model.evaluator),
     )
 
 

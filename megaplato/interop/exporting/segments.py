@@ -21,7 +21,7 @@ from megaplato.text.templates.template import ChatTemplate, TemplateRefusalError
 
 # The kinds of part, besides USER. A preface is the text of a message that also calls tools, and GENERATION_PROMPT ends
 # every prompt.
-START, ASKING = "start", "asking"
+START, GENERATION_PROMPT = "start", "asking"
 REPLY, PREFACE, THOUGHT, CALL, RESULT = "reply", "preface", "thought", "call", "result"
 NAME, TOOLS = "name", "tools"  # like SYSTEM, these can occur inside a segment
 
@@ -33,7 +33,7 @@ _TOOLS = [
 _ARGUMENTS = {"Zq": 1, "key": "Zq"}
 _INDENTS = None, 2, 4
 _TEXT = "|".join([SYSTEM, USER, REPLY, PREFACE, RESULT])
-_MARKS = re.compile(
+_MARKERS = re.compile(
     "|".join(
         [
             rf'"\\tZq(?P<json>{_TEXT})\\"\\t"',
@@ -59,7 +59,7 @@ _CHATS_WITH_TOOLS = tuple(
 )
 
 
-class Slot(NamedTuple):
+class TextSlot(NamedTuple):
     """A place where a template writes one of the request's texts."""
 
     kind: str  # a part, or NAME, SYSTEM or TOOLS
@@ -67,7 +67,7 @@ class Slot(NamedTuple):
     indent: int = 0  # of the tools' JSON
 
 
-class Situation(NamedTuple):
+class SegmentContext(NamedTuple):
     """Everything that Ollama's template knows when it writes a segment."""
 
     before: str  # the part that it follows
@@ -77,50 +77,54 @@ class Situation(NamedTuple):
     thinks: bool
 
 
-Joint = tuple[str | Slot, ...]
+TemplateSegment = tuple[str | TextSlot, ...]
 
 
 @dataclass
-class Joints:
-    by_part: dict[str, dict[Situation, Joint]] = field(default_factory=dict)  # keyed by the part that ends each
+class TemplateSegments:
+    by_part: dict[str, dict[SegmentContext, TemplateSegment]] = field(
+        default_factory=dict
+    )  # keyed by the part that ends each
     faults: list[str] = field(default_factory=list)  # the cases in which they do not reproduce the template's prompt
 
 
-def joints_of(template: ChatTemplate, with_tools: bool, may_think: bool, always_has_system: bool = False) -> Joints:
+def segments_of(
+    template: ChatTemplate, with_tools: bool, may_think: bool, always_has_system: bool = False
+) -> TemplateSegments:
     """Returns the template's segments in every situation. `may_think` is whether a request can ask for reasoning."""
-    joints = Joints()
+    segments = TemplateSegments()
     chats = _CHATS + _CHATS_WITH_TOOLS * with_tools
     systems = [True] if always_has_system else _up_to(True)
     for has_tools, chat, has_system, thinks, has_thoughts in product(
         _up_to(with_tools), chats, systems, _up_to(may_think), _up_to(template.holds_reasoning)
     ):
         parts = _parts(chat, has_thoughts)
-        messages = [{"role": SYSTEM, "content": _mark(SYSTEM)}] * has_system + _messages(chat, has_thoughts)
+        messages = [{"role": SYSTEM, "content": _marker(SYSTEM)}] * has_system + _messages(chat, has_thoughts)
         try:
             text = template.text_of(messages, tuple(map(json.dumps, _TOOLS)) * has_tools, enable_thinking=thinks)
         except TemplateRefusalError:
             continue
         before = START
-        for joint, part in _split(text):
+        for segment, part in _split(text):
             while parts[0][0] != part and parts[0][0] in (THOUGHT, PREFACE):  # a template may leave these out
                 parts.pop(0)
             expected, is_current = parts.pop(0)
-            if part != expected or any(isinstance(each, str) and "Zq" in each for each in joint):
-                joints.faults.append(f"it writes {_described(joint)}, which Ollama cannot fill in")
+            if part != expected or any(isinstance(each, str) and "Zq" in each for each in segment):
+                segments.faults.append(f"it writes {_described(segment)}, which Ollama cannot fill in")
                 break
-            situation = Situation(before, is_current, has_system, has_tools, thinks)
-            known = joints.by_part.setdefault(part, {}).setdefault(situation, joint)
-            if known != joint and "UU" not in chat:  # Ollama merges consecutive user messages
-                joints.faults.append(f"it may write {_described(joint)} where Ollama writes {_described(known)}")
+            context = SegmentContext(before, is_current, has_system, has_tools, thinks)
+            known = segments.by_part.setdefault(part, {}).setdefault(context, segment)
+            if known != segment and "UU" not in chat:  # Ollama merges consecutive user messages
+                segments.faults.append(f"it may write {_described(segment)} where Ollama writes {_described(known)}")
             before = part
-    return joints
+    return segments
 
 
 def _up_to(flag: bool) -> list[bool]:
     return sorted({False, flag})
 
 
-def _mark(kind: str) -> str:
+def _marker(kind: str) -> str:
     """Returns a marker. Its tabs show whether a template trims the text, and its quote whether it writes JSON."""
     return f'\tZq{kind}"\t'
 
@@ -129,18 +133,18 @@ def _messages(chat: str, has_thoughts: bool) -> list[ChatMessage]:
     messages: list[ChatMessage] = []
     ids: list[str] = []  # of the calls that have no result yet
     for number, letter in enumerate(chat):
-        message: dict[str, Any] = {"role": ASSISTANT, "content": _mark(REPLY)}
+        message: dict[str, Any] = {"role": ASSISTANT, "content": _marker(REPLY)}
         if letter == "U":
-            message = {"role": USER, "content": _mark(USER)}
+            message = {"role": USER, "content": _marker(USER)}
         elif letter == "T":
-            message = {"role": TOOL, "name": "Zq_one", "tool_call_id": ids.pop(0), "content": _mark(RESULT)}
+            message = {"role": TOOL, "name": "Zq_one", "tool_call_id": ids.pop(0), "content": _marker(RESULT)}
         elif letter != "R":
             ids = [f"Zq{number:06}{each}" for each in range(1 + (letter == "P"))]
             function = {"name": f"Zq{NAME}", "arguments": _ARGUMENTS}
             calls = [{"id": id_, "type": "function", "function": function} for id_ in ids]
-            message |= {"content": _mark(PREFACE) * (letter == "F"), "tool_calls": calls}
+            message |= {"content": _marker(PREFACE) * (letter == "F"), "tool_calls": calls}
         if has_thoughts and message["role"] == ASSISTANT:
-            message["reasoning_content"] = _mark(THOUGHT).strip()
+            message["reasoning_content"] = _marker(THOUGHT).strip()
         messages.append(message)
     return messages
 
@@ -151,27 +155,27 @@ def _parts(chat: str, has_thoughts: bool) -> list[tuple[str, bool]]:
     calls = {"R": [REPLY], "C": [CALL], "F": [PREFACE, CALL], "P": [CALL, CALL]}
     of_letter = {"U": [USER], "T": [RESULT]} | {letter: thought + parts for letter, parts in calls.items()}
     parts = [(part, number >= chat.rfind("U")) for number, letter in enumerate(chat) for part in of_letter[letter]]
-    return [*parts, (ASKING, True)]
+    return [*parts, (GENERATION_PROMPT, True)]
 
 
-def _split(text: str) -> Iterator[tuple[Joint, str]]:
+def _split(text: str) -> Iterator[tuple[TemplateSegment, str]]:
     """Yields a prompt's segments, each with the part that ends it."""
-    joint: list[str | Slot] = []
+    segment: list[str | TextSlot] = []
     position = 0
-    for found in _MARKS.finditer(text):
+    for found in _MARKERS.finditer(text):
         group = found.lastgroup or ""
         if group.startswith("indent"):
-            slot = Slot(TOOLS, found[group], int(group.removeprefix("indent")))
+            slot = TextSlot(TOOLS, found[group], int(group.removeprefix("indent")))
         else:
-            slot = Slot(CALL, "json") if group == CALL else Slot(found[group], group)
-        joint += text[position : found.start()], slot
+            slot = TextSlot(CALL, "json") if group == CALL else TextSlot(found[group], group)
+        segment += text[position : found.start()], slot
         position = found.end()
         if slot.kind not in (NAME, SYSTEM, TOOLS):
-            yield tuple(joint), slot.kind
-            joint = []
-    yield (*joint, text[position:]), ASKING
+            yield tuple(segment), slot.kind
+            segment = []
+    yield (*segment, text[position:]), GENERATION_PROMPT
 
 
-def _described(joint: Joint) -> str:
-    text = "".join(each if isinstance(each, str) else each.kind.upper() for each in joint)
+def _described(segment: TemplateSegment) -> str:
+    text = "".join(each if isinstance(each, str) else each.kind.upper() for each in segment)
     return json.dumps(text if len(text) < 120 else f"{text[:60]}…{text[-60:]}", ensure_ascii=False)
