@@ -1,4 +1,4 @@
-"""Stage 2.1's bag-of-words head, forward and backward, beside the form with a row of logits for every token."""
+"""Times stage 2.1's bag-of-words head, forward and backward, against a form that has logits for every token."""
 
 import time
 from collections.abc import Callable
@@ -42,20 +42,22 @@ def compare_bow_heads(config: Config) -> None:
     )
     steps = [step.batches[0].targets for step in islice(loader.steps(0, None), ROUNDS)]
 
-    def per_sample(states: Tensor, bags: Bags) -> Tensor:
-        return model.tokens.bag_log_probabilities(model.bow(states, model.tokens), bags, None)
+    def per_sample(hidden_states: Tensor, bags: Bags) -> Tensor:
+        return model.tokens.bag_log_probabilities(model.bow(hidden_states, model.tokens), bags, None)
 
-    def per_token(states: Tensor, bags: Bags) -> Tensor:
-        return model.bow(states[bags.rows], model.tokens, Targets(bags.ids, None, summed=True))
+    def per_token(hidden_states: Tensor, bags: Bags) -> Tensor:
+        return model.bow(hidden_states[bags.rows], model.tokens, Targets(bags.ids, None, summed=True))
 
     def run(form: Callable[[Tensor, Bags], Tensor], bags: Bags) -> float:
-        states = torch.randn(len(bags), spec.hidden, requires_grad=True)
+        hidden_states = torch.randn(len(bags), spec.hidden, requires_grad=True)
         started = time.perf_counter()
-        torch.autograd.grad(form(states, bags).sum(), [states, model.tokens.weight, *model.bow.parameters()])
+        torch.autograd.grad(
+            form(hidden_states, bags).sum(), [hidden_states, model.tokens.weight, *model.bow.parameters()]
+        )
         return time.perf_counter() - started
 
     forms, largest = (per_sample, per_token), max(steps, key=lambda bags: len(bags.ids))
-    peaks = [peak_megabytes(partial(run, form, largest)) for form in forms]  # which also warms both
+    peaks = [peak_megabytes(partial(run, form, largest)) for form in forms]  # this also warms both up
     seconds = np.mean([[run(form, bags) for form in forms] for bags in steps], axis=0)
     tokens = sum(len(bags.ids) for bags in steps) / sum(map(len, steps))
     print(f"\nThe BOW head on a step's replies, of {tokens:.1f} tokens on average:")

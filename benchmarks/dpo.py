@@ -1,9 +1,10 @@
-"""`megaplato finetune objective.name=dpo` beside TRL's DPOTrainer: one epoch from SmolLM2, over the same pairs.
+"""Compares `megaplato finetune objective.name=dpo` with TRL's DPOTrainer: an epoch of SmolLM2 on the same pairs.
 
     python benchmarks/dpo.py [FILE]
 
-With no file, it plants a preference in the quick start's chats: for replies that go on to ask a question.
-The variable TRL can give TRL's settings, in place of its trials. docs/performance.md has the method.
+With no file, it plants a preference in the quick start's chats: for replies that go on to ask a question. The
+environment variable TRL can give TRL's settings as JSON, to skip the search for the fastest. docs/performance.md has
+the method.
 """
 
 import json
@@ -21,9 +22,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from finetuning import SEED, SORTED, WARMUP, peer
+from finetuning import SEED, SORTED, WARMUP, trl_command
 from transformers import logging
-from turns import Side, in_turns
+from turns import TimedCommand, run_interleaved
 
 from megaplato.config import ObjectiveConfig
 from megaplato.data.comparisons.index import PairIndex
@@ -44,9 +45,9 @@ from megaplato.text.message import Message
 from megaplato.training.compose import compose_runs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHARACTERS = {"valid": 1, "train": 180_000, "test": 360_000}  # of all messages. Validation gets one conversation
+CHARACTERS = {"valid": 1, "train": 180_000, "test": 360_000}  # summed over messages. Validation gets one conversation
 PLANTED_PAIRS = 1000
-A_STEP, TRIAL_PAIRS, WRITTEN_REPLIES = 16, 8, 48
+PAIRS_PER_STEP, TRIAL_PAIRS, WRITTEN_REPLIES = 16, 8, 48
 LEARNING_RATE = 2e-5  # which `finetune` chooses for this model
 LOSS = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, ObjectiveConfig.nll_weight], "beta": ObjectiveConfig.beta}
 STORED = {"precompute_ref_log_probs": True}
@@ -58,7 +59,7 @@ Pairs = list[dict[str, Any]]  # as TRL takes them
 
 
 def planted() -> Iterator[Message]:
-    """Both replies of a pair are the true one, followed by a random sentence of someone else's."""
+    """Yields pairs in which the true reply is followed by a random question (chosen) or statement (rejected)."""
     chats, draw = [each for each in read_chitchat() if 20 < len(each.text) < 120], random.Random(0)
     asking, telling = ([each.text for each in chats if ("?" in each.text) == asks] for asks in (True, False))
     exchanges = [pair for pair in pairwise(chats) if pair[1].parent == pair[0].id and "?" not in pair[1].text]
@@ -70,7 +71,7 @@ def planted() -> Iterator[Message]:
 
 
 def random_parts(messages: Iterable[Message]) -> dict[str, list[Message]]:
-    """Takes whole conversations that have a rated reply. Training and the test get at most half of them each."""
+    """Splits whole conversations that have a rated reply. Training and test get at most half of the text each."""
     threads = defaultdict(list)
     for message in messages:
         threads[message.thread].append(replace(message, split=None))
@@ -102,15 +103,15 @@ def pairs_of(mixture: ComparisonMixture) -> Pairs:
 
 
 def best_settings(folder: Path, pairs: Pairs) -> dict[str, Any]:
-    """Returns the fastest on a few pairs of middling length, which need as little padding as a sorted epoch does."""
+    """Returns TRL's fastest settings, timed on a few pairs of median length so that padding is as in a sorted epoch."""
     trial = sorted(pairs, key=lambda each: each["length"])[len(pairs) // 2 :][:TRIAL_PAIRS]
     fastest, *others = [
-        {"per_device_train_batch_size": size, "gradient_accumulation_steps": A_STEP // size, **way}
+        {"per_device_train_batch_size": size, "gradient_accumulation_steps": PAIRS_PER_STEP // size, **way}
         for size, way in TRIALS
     ]
-    for at in range(0, len(others), 2):  # three at a time and in turns, since they differ by less than the noise
+    for at in range(0, len(others), 2):  # three at a time, interleaved, since they differ by less than the noise
         rivals = [fastest, *others[at : at + 2]]
-        in_turns(sides := [peer(folder, trial, settings | LOSS) for settings in rivals])
+        run_interleaved(sides := [trl_command(folder, trial, settings | LOSS) for settings in rivals])
         for side, settings in zip(sides, rivals, strict=True):
             print(f"  {side.step_seconds:6.1f} s, {side.peak_gb:.2f} GB: {settings}", flush=True)
         fastest = rivals[np.argmin([side.step_seconds for side in sides])]
@@ -118,36 +119,36 @@ def best_settings(folder: Path, pairs: Pairs) -> dict[str, Any]:
 
 
 def train_both(parts: dict[str, list[Message]], folder: Path) -> None:
-    places = f"init.path={folder / 'start'}", f"data.path={folder / 'corpus'}"
-    layout = compose_runs(["+experiment=finetune", *places]).whole.data.sample_layout
+    paths = f"init.path={folder / 'start'}", f"data.path={folder / 'corpus'}"
+    layout = compose_runs(["+experiment=finetune", *paths]).whole.data.sample_layout
     mixture = ComparisonMixture(Mixture.open(str(folder / "corpus")), layout, PairIndex, 0)
     pairs = pairs_of(mixture)
-    steps = math.ceil(len(pairs) / A_STEP)
+    steps = math.ceil(len(pairs) / PAIRS_PER_STEP)
     settings = json.loads(os.environ.get("TRL", "null")) or best_settings(folder, pairs)
-    settings["gradient_accumulation_steps"] = A_STEP // settings["per_device_train_batch_size"]
+    settings["gradient_accumulation_steps"] = PAIRS_PER_STEP // settings["per_device_train_batch_size"]
 
     # A step ends short of its budget by about half an excerpt.
-    learnt = mixture.target_counts(mixture.keys("train", np.arange(mixture.size("train"))), layout)
-    batch_tokens = round(learnt.sum() / steps + (learnt**2).sum() / learnt.sum() / 2)
+    target_counts = mixture.target_counts(mixture.keys("train", np.arange(mixture.size("train"))), layout)
+    batch_tokens = round(target_counts.sum() / steps + (target_counts**2).sum() / target_counts.sum() / 2)
     keys = ["objective.name=dpo", f"train.batch_tokens={batch_tokens}", f"train.warmup={WARMUP}", "train.epochs=1"]
     keys += [f"train.lr={LEARNING_RATE}", f"seed={SEED}", "valid.every=1000", "valid.at_start=false", "log.every=1000"]
     keys += ["wandb.mode=disabled", f"checkpoint.every={steps * 2 // 3}"]  # one save in mid-run, so its memory counts
     for split in "train", "valid":
         (folder / f"{split}.jsonl").write_text("\n".join(message.to_json() for message in parts[split]))
     files = folder / "train.jsonl", "--valid", folder / "valid.jsonl", "--from", folder / "start"
-    ours = Side([sys.executable, "-m", "megaplato", "finetune", *files, "--out", folder / "run", *keys])
-    in_turns([ours, theirs := peer(folder, pairs, settings | LOSS | {"learning_rate": LEARNING_RATE})])
+    ours = TimedCommand([sys.executable, "-m", "megaplato", "finetune", *files, "--out", folder / "run", *keys])
+    run_interleaved([ours, theirs := trl_command(folder, pairs, settings | LOSS | {"learning_rate": LEARNING_RATE})])
 
     facts = open_model(folder / "run").history[-1]
-    seconds = ours.validations[-1][0] - ours.said("Scoring the replies")[0][0]
-    their_rows = sum(2 * len(each["prompt_ids"]) + len(each["chosen_ids"] + each["rejected_ids"]) for each in pairs)
+    seconds = ours.validations[-1][0] - ours.lines_with("Scoring the replies")[0][0]
+    their_tokens = sum(2 * len(each["prompt_ids"]) + len(each["chosen_ids"] + each["rejected_ids"]) for each in pairs)
     print(f"{len(pairs):,} pairs. TRL's settings: {settings}")
     print(f"{'rows':>18}{'steps':>7}{'steps s':>9}{'whole s':>9}{'peak GB':>9}")
-    for name, side, rows, taken, own_seconds in (
+    for name, side, tokens, taken, own_seconds in (
         ("megaplato", ours, facts["tokens"], facts["steps"], seconds),
-        ("TRL", theirs, their_rows, steps, theirs.step_seconds),
+        ("TRL", theirs, their_tokens, steps, theirs.step_seconds),
     ):
-        print(f"{name:10}{rows:8,}{taken:7}{own_seconds:9.1f}{side.seconds:9.1f}{side.peak_gb:9.2f}")
+        print(f"{name:10}{tokens:8,}{taken:7}{own_seconds:9.1f}{side.seconds:9.1f}{side.peak_gb:9.2f}")
     print(f"megaplato's steps, with the reference's scores, are {theirs.step_seconds / seconds:.2f} times as fast.")
 
 

@@ -1,4 +1,4 @@
-"""`prepare`, with no options, on generated Telegram exports of two sizes. docs/performance.md has the method.
+"""Times `prepare`, with no options, on generated Telegram exports of two sizes. docs/performance.md has the method.
 
 python benchmarks/exports.py [SMALL LARGE]
 """
@@ -16,7 +16,7 @@ from megaplato.ingest.chitchat import read_chitchat
 
 
 def write_export(path: Path, sentences: list[str], count: int) -> None:
-    """One group chat as one indented object. A tenth of its messages are quotes, and one in 50 follows a silence."""
+    """Writes a group chat as one indented object. A tenth of its messages are quotes; one in 50 follows a silence."""
     draw = random.Random(0)
     seconds = 1_500_000_000
     with path.open("w", encoding="utf-8") as file:

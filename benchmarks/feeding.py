@@ -1,4 +1,4 @@
-"""The tokens that an epoch of `megaplato finetune` feeds on this machine, beside those that TRL feeds.
+"""Counts the tokens that an epoch of `megaplato finetune` processes on this machine, against those of TRL.
 
     python benchmarks/feeding.py FILE [KEY=VALUE]...
 
@@ -23,24 +23,24 @@ from megaplato.training.compose import compose_runs
 
 
 def chosen_sizes(file: str, keys: list[str], run: Path) -> tuple[int, int]:
-    """Returns the tokens of a step and of a micro-batch."""
+    """Returns the tokens of a step and of a micro-batch, as `finetune` chooses them."""
     command = [sys.executable, "-m", "megaplato", "finetune", file, "--from", MODEL, "--out", str(run)]
     command += ["data.replay=0", "wandb.mode=disabled"]
-    said = ""
+    output = ""
     with subprocess.Popen([*command, *keys], stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr or ():
-            said += line
-            if found := re.search(r"train.batch_tokens=(\d+).*micro-batch has up to ([\d,]+)", said, re.DOTALL):
-                process.send_signal(signal.SIGKILL)  # a gentler signal would have it clear its folder
-                print(said)
+            output += line
+            if found := re.search(r"train.batch_tokens=(\d+).*micro-batch has up to ([\d,]+)", output, re.DOTALL):
+                process.send_signal(signal.SIGKILL)  # a gentler signal would make it clear its folder
+                print(output)
                 return int(found[1]), int(found[2].replace(",", ""))
-    sys.exit(said)
+    sys.exit(output)
 
 
 def count(file: str, keys: list[str], run: Path) -> None:
     sizes = chosen_sizes(file, keys, run)
-    places = f"init.path={run / 'start'}", f"data.path={run / 'corpus'}"
-    layout = compose_runs(["+experiment=finetune", *places, *keys]).whole.data.sample_layout
+    paths = f"init.path={run / 'start'}", f"data.path={run / 'corpus'}"
+    layout = compose_runs(["+experiment=finetune", *paths, *keys]).whole.data.sample_layout
     spec = open_model(run / "start").spec
     samples = ChatMixture(Mixture.open(str(run / "corpus")), layout)
     loader = Loader(samples, "train", layout, 0, objective_of(spec), *sizes, Share())

@@ -1,4 +1,4 @@
-"""transformers' GPT-2 in the shape of a megaplato model, trained in a plain loop, as the peer to time."""
+"""Trains transformers' GPT-2, in the shape of a megaplato model, in a plain loop. It is the baseline to time."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,13 +13,13 @@ from megaplato.data.corpus import Corpus
 from megaplato_kernels.linear import multiplies_bf16
 
 
-class Sequence(NamedTuple):
+class TokenSequence(NamedTuple):
     tokens: list[int]
     first_target: int
 
 
-def steps(config: Config, corpus: Corpus, batches: Iterable[list[Sequence]]) -> Steps:
-    """A step has as many tokens as megaplato's, or the last batches. FLOPs are not counted."""
+def steps(config: Config, corpus: Corpus, batches: Iterable[list[TokenSequence]]) -> Steps:
+    """Yields after each step. All but the last have at least as many tokens as megaplato's. FLOPs are not counted."""
     size = config.model
     shape = GPT2Config(
         vocab_size=corpus.tokenizer.size,

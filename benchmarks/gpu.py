@@ -1,4 +1,4 @@
-"""All that is measured on one GPU: `python benchmarks/gpu.py [PART]... [--tiny]`. docs/performance.md has the method.
+"""Runs the one-GPU benchmarks: `python benchmarks/gpu.py [PART]... [--tiny]`. docs/performance.md has the method.
 
 Each part has a process of its own, so it finds the GPU empty, and its failure does not stop the others.
 `--tiny` runs the same code at a tiny shape, on a CPU too. It shows that the code works, and its figures mean nothing.
@@ -16,7 +16,7 @@ PARTS = "mfu", "0.6B", "8B", "kernels"
 
 
 def run_part(part: str, is_tiny: bool) -> None:
-    """Imports only what the part needs, so that a broken import fails no other."""
+    """Runs one part. It imports only what that part needs, so that a broken import fails no other."""
     if part == "mfu":
         from gpu_mfu import compare_mfu
 
@@ -38,7 +38,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"There is no part {min(unknown)}. Choose from {', '.join(PARTS)}.")
-    # With several GPUs in sight, transformers' Trainer would use them all.
+    # With several GPUs visible, transformers' Trainer would use them all.
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ.update(CUDA_VISIBLE_DEVICES=first, HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
     if not (arguments.tiny or torch.cuda.is_available()):

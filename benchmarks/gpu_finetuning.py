@@ -1,6 +1,6 @@
-"""An epoch of `megaplato finetune` beside its peer's, on random weights and random chats. gpu.py runs it.
+"""Times an epoch of `megaplato finetune` against TRL's, on random weights and random chats. gpu.py runs it.
 
-`finetune` goes first, and chooses the method and the size of a step. The peer then takes both from it.
+`finetune` goes first, and chooses the method and the size of a step. The baseline then takes both from it.
 """
 
 import json
@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpu_peer import Epoch, Peer, Sequences
+from gpu_peer import Baseline, EpochResult, Sequences
 from random_models import CONFIGS, QWEN3_0_6B, write_random_model
 from transformers import AutoTokenizer
 
@@ -27,15 +27,15 @@ MODELS = {
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 300}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 TINY_CHATS = 8
-# The peer neither validates nor saves, so `finetune` does so only before the first step and after the last.
+# The baseline neither validates nor saves, so `finetune` does so only before the first step and after the last.
 KEYS = ["data.replay=0", "train.epochs=1", "valid.every=100000", "valid.samples=1", "wandb.mode=disabled"]
-MEAN_TOKENS = {"user": 35, "assistant": 115}  # of a message
+MEAN_TOKENS = {"user": 35, "assistant": 115}  # per message
 
 Chat = list[dict[str, str]]
 
 
 def random_chats(count: int, seed: int) -> list[Chat]:
-    """Each has one to five exchanges, and about 500 tokens on average. A letter is a token."""
+    """Returns chats of one to five exchanges, and about 500 tokens on average. Each letter is a token."""
     draw = random.Random(seed)
 
     def message(role: str) -> dict[str, str]:
@@ -61,8 +61,8 @@ def sequences_of(chats: list[Chat], model: Path) -> Sequences:
     return sequences
 
 
-def finetune(folder: Path, chats: list[Chat], keys: list[str]) -> Epoch:
-    """Runs the command, up to its report. Its two lines on validation mark the start and the end of its steps."""
+def finetune(folder: Path, chats: list[Chat], keys: list[str]) -> EpochResult:
+    """Runs `finetune` and stops it before its report. Its two validation lines mark the start and end of its steps."""
     for name, part in ("train", chats), ("valid", random_chats(4, seed=1)):
         (folder / f"{name}.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in part))
     command = [sys.executable, "-m", "megaplato", "finetune", "train.jsonl", "--valid=valid.jsonl", "--from=model"]
@@ -82,10 +82,10 @@ def finetune(folder: Path, chats: list[Chat], keys: list[str]) -> Epoch:
     first, last = marks
     facts = open_model(folder / "run").history[-1]
     metrics = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[-1])
-    return Epoch(facts["tokens"], metrics["step"], last - first, metrics["perf/peak_memory_gb"])
+    return EpochResult(facts["tokens"], metrics["step"], last - first, metrics["perf/peak_memory_gb"])
 
 
-def print_row(name: str, epoch: Epoch) -> None:
+def print_row(name: str, epoch: EpochResult) -> None:
     print(f"{name:14}{epoch.tokens:11,} tokens{epoch.steps:5} steps{epoch.seconds:8.1f} s{epoch.peak_gb:7.1f} GB")
 
 
@@ -99,6 +99,6 @@ def compare_epochs(size: str, is_tiny: bool) -> None:
         folder = Path(scratch)
         write_random_model(config, folder / "model")
         print_row("megaplato", ours := finetune(folder, chats, keys))
-        peer = Peer(folder / "model", open_model(folder / "run").spec.lora, folder / "peer")
-        print_row(peer.name, theirs := peer.best_epoch(sequences_of(chats, folder / "model"), ours.steps))
+        baseline = Baseline(folder / "model", open_model(folder / "run").spec.lora, folder / "peer")
+        print_row(baseline.name, theirs := baseline.best_epoch(sequences_of(chats, folder / "model"), ours.steps))
     print(f"megaplato's steps are {theirs.seconds / ours.seconds:.2f} times as fast.")

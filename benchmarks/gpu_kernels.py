@@ -1,4 +1,4 @@
-"""Our attention and BOW kernels beside their rivals. gpu.py runs it."""
+"""Times our attention and bag-of-words kernels against PyTorch's alternatives. gpu.py runs it."""
 
 import statistics
 import time
@@ -20,13 +20,13 @@ from megaplato_kernels.bow import bag_terms
 from megaplato_kernels.bow.bags import Bags
 
 ROUNDS = 20
-# The heads, their size, and the mean and the greatest length of a sample.
+# For each attention benchmark: the number of heads, their size, and the mean and maximum length of a sample.
 ATTENTIONS = [(16, 64, 85, 256), (32, 96, 85, 256), (32, 96, 500, 1024)]
 Work = Callable[[], object]
 
 
 def milliseconds(work: Work, device: torch.device) -> float:
-    """The median, after three rounds that compile and warm up."""
+    """Returns the median time of `work`, after three rounds that compile and warm up."""
     times = []
     for _ in range(3 + ROUNDS):
         started = time.perf_counter()
@@ -38,7 +38,10 @@ def milliseconds(work: Work, device: torch.device) -> float:
 
 
 def compare(title: str, sides: dict[str, Callable[[], Work]], device: torch.device) -> dict[str, float]:
-    """A rival that cannot run on this GPU or at this size is reported, and the rest go on."""
+    """Times and prints each side.
+
+    An alternative that cannot run on this GPU or at this size is reported and skipped.
+    """
     print(f"\n{title}")
     found: dict[str, float] = {}
     for name, set_up in sides.items():
@@ -58,12 +61,12 @@ def with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> Work:
 
 
 def prefixed(lengths: list[int]) -> Packing:
-    """Each sample's last fifth is its response."""
+    """Returns a packing of prefix-LM samples, in which each sample's last fifth is its response."""
     return Packing.of(lengths, [length * 4 // 5 for length in lengths])
 
 
 def trees(lengths: list[int]) -> Packing:
-    """Of messages of 16 tokens. Three in four answer the one before, and the rest a random ancestor of it."""
+    """Returns a packing of trees of 16-token messages. Three in four answer the previous one, the rest an ancestor."""
     random, ends = np.random.default_rng(0), np.empty(sum(lengths), np.int64)
     for start, stop in pairwise(np.cumsum([0, *lengths]).tolist()):
         path: list[slice] = []

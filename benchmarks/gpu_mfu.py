@@ -1,4 +1,4 @@
-"""PLATO-XL's measured MFU on one GPU, beside a rehearsal's estimate of the same step. gpu.py runs it.
+"""Measures PLATO-XL's MFU on one GPU, against a rehearsal's estimate of the same step. gpu.py runs it.
 
 No card holds all 72 layers with their optimiser state, so both figures are for as many layers as this one holds.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from scale import planned
-from stepping import Setup
+from stepping import StepSetup
 
 from megaplato.config import GB
 from megaplato.engine.hardware import peak_memory
@@ -23,7 +23,7 @@ from megaplato.tracking.speed import named_peak, peak_flops
 from megaplato.training.compose import compose_runs
 
 WARM_UP, STEPS = 2, 5
-GB_A_LAYER = 4.8  # Its state and activations take about 3.3. The rest is left for the runtime and the update.
+GB_PER_LAYER = 4.8  # Its state and activations take about 3.3. The rest is left for the runtime and the update.
 # A micro-batch is about what the planner chooses for the whole model on H100s.
 KEYS = ["train.batch_tokens=65536", "train.micro_tokens=4096"]
 TINY = ["model.layers=2", "model.hidden=64", "model.heads=2", "model.ffn=128"]
@@ -42,9 +42,9 @@ def compare_mfu(is_tiny: bool) -> None:
         if is_tiny:
             keys += TINY
         else:
-            layers = max(1, int(torch.cuda.get_device_properties(job.device).total_memory / GB / GB_A_LAYER))
+            layers = max(1, int(torch.cuda.get_device_properties(job.device).total_memory / GB / GB_PER_LAYER))
             keys += [f"model.layers={layers}", *KEYS]
-        setup = Setup(compose_runs(keys).whole, job)
+        setup = StepSetup(compose_runs(keys).whole, job)
 
         name = torch.cuda.get_device_name() if job.device.type == "cuda" else "CPU"
         card = known_gpu(name)
@@ -54,7 +54,7 @@ def compare_mfu(is_tiny: bool) -> None:
         steps = setup.engine_steps()
         list(islice(steps, WARM_UP))
         started = time.perf_counter()
-        tokens, flops = np.mean(list(islice(steps, STEPS)), axis=0)  # a step ends by reading its loss, and so waits
+        tokens, flops = np.mean(list(islice(steps, STEPS)), axis=0)  # a step ends by reading its loss, which syncs
         seconds = (time.perf_counter() - started) / STEPS
 
         model = setup.config.model

@@ -1,4 +1,4 @@
-"""The peer of gpu_finetuning.py: TRL's SFTTrainer or, where TRL is missing, transformers' Trainer, at its fastest.
+"""The baseline of gpu_finetuning.py: TRL's SFTTrainer or, where TRL is missing, transformers' Trainer, at its fastest.
 
 All weights are trained in mixed precision, as ours are. Under LoRA the base and PEFT's adapters are in bf16.
 """
@@ -33,22 +33,22 @@ TRIAL_STEPS = 3  # The first warms up, and is not timed.
 Sequences = list[dict[str, list[int]]]  # as TRL takes them: input_ids, and a completion_mask
 
 
-class Epoch(NamedTuple):
-    tokens: int  # that are fed, without padding
+class EpochResult(NamedTuple):
+    tokens: int  # input tokens, without padding
     steps: int
     seconds: float
     peak_gb: float
 
 
-class Settings(NamedTuple):
+class BatchSettings(NamedTuple):
     batch_size: int
     accumulation: int
-    padding_free: bool  # If not, sequences of like length are batched together and padded.
+    padding_free: bool  # If not, sequences of similar length are batched together and padded.
     checkpointing: bool
 
 
-class Clock(transformers.TrainerCallback):
-    """It times the steps after the skipped ones, and waits for the GPU only before and after them."""
+class StepTimer(transformers.TrainerCallback):
+    """Times the steps after the skipped ones, and synchronises with the GPU only before and after them."""
 
     def __init__(self, skipped_steps: int) -> None:
         self.skipped_steps = skipped_steps
@@ -69,54 +69,61 @@ class Clock(transformers.TrainerCallback):
 
 
 @dataclass(frozen=True)
-class Peer:
+class Baseline:
     model_folder: Path
     lora: LoraConfig
     scratch: Path
     name = "TRL" if HAS_TRL else "transformers"
 
-    def best_epoch(self, sequences: Sequences, steps: int) -> Epoch:
-        """Runs an epoch of about `steps` with the fastest settings that fit. Checkpointing is the last resort."""
+    def best_epoch(self, sequences: Sequences, steps: int) -> EpochResult:
+        """Runs an epoch of about `steps` with the fastest settings that fit.
+
+        Activation checkpointing is the last resort.
+        """
         transformers.logging.disable_progress_bar()
-        a_step = max(1, round(len(sequences) / steps))
+        per_step = max(1, round(len(sequences) / steps))
         for checkpointing in False, True:
-            for _, settings in sorted(self._trials(sequences, a_step, checkpointing)):
+            for _, settings in sorted(self._trials(sequences, per_step, checkpointing)):
                 if epoch := self._epoch(sequences, settings):
                     print(f"  the peer's best: {settings}")
                     return epoch
         sys.exit(f"{self.name} runs out of memory with every setting.")
 
-    def _trials(self, sequences: Sequences, a_step: int, checkpointing: bool) -> Iterator[tuple[float, Settings]]:
-        """Yields each trial's seconds a token. The batch is halved until it fits, and then for as long as that pays.
+    def _trials(
+        self, sequences: Sequences, per_step: int, checkpointing: bool
+    ) -> Iterator[tuple[float, BatchSettings]]:
+        """Yields the seconds per token of each setting tried. The batch is halved until it fits, then while that helps.
 
-        A trial takes sequences of middling length, which need as little padding as a sorted epoch does.
+        Each trial takes sequences of median length, which need as little padding as a sorted epoch does.
         """
         by_length = sorted(sequences, key=lambda each: len(each["input_ids"]))
         for padding_free in False, True:
             best = math.inf
-            for size in sorted({math.ceil(a_step / 2**halvings) for halvings in range(a_step + 1)}, reverse=True):
-                settings = Settings(size, round(a_step / size), padding_free, checkpointing)
+            for size in sorted({math.ceil(per_step / 2**halvings) for halvings in range(per_step + 1)}, reverse=True):
+                settings = BatchSettings(size, round(per_step / size), padding_free, checkpointing)
                 count = TRIAL_STEPS * size * settings.accumulation
                 trial = by_length[max(0, len(sequences) - count) // 2 :][:count]
                 if epoch := self._epoch(trial, settings, skipped_steps=1):
-                    yield (pace := epoch.seconds / epoch.tokens), settings
-                    if pace > best:
+                    yield (per_token := epoch.seconds / epoch.tokens), settings
+                    if per_token > best:
                         break
-                    best = pace
+                    best = per_token
 
-    def _epoch(self, sequences: Sequences, settings: Settings, skipped_steps: int = 0) -> Epoch | None:
+    def _epoch(self, sequences: Sequences, settings: BatchSettings, skipped_steps: int = 0) -> EpochResult | None:
         """Trains a fresh model. Returns None if the GPU runs out of memory."""
         gc.collect()
         forget_peak_memory(DEVICE)
         try:
             trainer = self._trainer(sequences, settings)
             trainer.remove_callback(transformers.PrinterCallback)
-            trainer.add_callback(clock := Clock(skipped_steps))
+            trainer.add_callback(clock := StepTimer(skipped_steps))
             steps = trainer.train().global_step
         except torch.OutOfMemoryError:
             print(f"  out of memory: {settings}")
             return None
-        return Epoch(sum(len(each["input_ids"]) for each in sequences), steps, clock.seconds, peak_memory(DEVICE) / GB)
+        return EpochResult(
+            sum(len(each["input_ids"]) for each in sequences), steps, clock.seconds, peak_memory(DEVICE) / GB
+        )
 
     def _model(self, dtype: torch.dtype) -> Any:
         options: dict[str, Any] = {"dtype": dtype if self.lora.rank else torch.float32, "device_map": DEVICE}
@@ -137,7 +144,7 @@ class Peer:
         )
         return peft.get_peft_model(model, config, autocast_adapter_dtype=dtype == torch.float16)
 
-    def _trainer(self, sequences: Sequences, settings: Settings) -> Any:
+    def _trainer(self, sequences: Sequences, settings: BatchSettings) -> Any:
         dtype = choose_dtype("auto", DEVICE)
         model = self._model(dtype)
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.model_folder)
@@ -165,7 +172,7 @@ class Peer:
             return trl.SFTTrainer(model, config, train_dataset=dataset, processing_class=tokenizer)
 
         def labelled(input_ids: list[int], completion_mask: list[int]) -> dict[str, list[int]]:
-            labels = [id_ if is_learnt else -100 for id_, is_learnt in zip(input_ids, completion_mask, strict=True)]
+            labels = [id_ if in_loss else -100 for id_, in_loss in zip(input_ids, completion_mask, strict=True)]
             return {"input_ids": input_ids, "labels": labels}
 
         flattening, padding = transformers.DataCollatorWithFlattening(), transformers.DataCollatorForSeq2Seq(tokenizer)

@@ -1,4 +1,4 @@
-"""Measured peak memory on CPUs beside the planner's figure. It needs 16 GB of memory, and 17 GB of disk.
+"""Measures peak memory on CPUs, against the planner's estimate. It needs 16 GB of memory, and 17 GB of disk.
 
 `plato` trains two layers of PLATO-XL's width in several layouts. `1B`, `3B` and `8B` fine-tune a random model of a
 Llama's shape, with LoRA on a 4-bit base. With no arguments, it runs them all.
@@ -34,7 +34,7 @@ from megaplato.storage.locate import stored_spec
 from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
 from megaplato.training.compose import compose_runs
 
-# The ranks and the overrides of each.
+# The number of ranks and the overrides of each parallel layout.
 LAYOUTS = [
     (1, []),
     (2, ["parallel.tp=2"]),
@@ -50,7 +50,7 @@ RUN = [
     *("valid.samples=2", "valid.replies=0", "checkpoint.keep=1"),
     *("train.precision=fp32", "train.recompute=true", "parallel.tp=1", "parallel.pp=1", "wandb.mode=disabled"),
 ]
-# A step is one conversation, which feeds 1,024 tokens: its two messages, and 20 of the template's.
+# A step is one conversation, of 1,024 tokens: its two messages, and 20 of the template's.
 PROMPT, REPLY = 24, 980
 FINETUNE = [
     *("lora.rank=16", "lora.base=nf4", "train.steps=2", f"train.batch_tokens={REPLY + 1}", "train.micro_tokens=1024"),
@@ -61,7 +61,7 @@ MEGAPLATO = [sys.executable, "-m", "megaplato"]
 
 
 def peak_of(command: list[str]) -> float:
-    """The peak resident memory of a command, in GB. It must succeed."""
+    """Runs a command, which must succeed, and returns its peak resident memory in GB."""
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
@@ -99,7 +99,7 @@ def write_chats(path: Path) -> None:
 
 
 def measure_finetune(name: str, scratch: Path) -> None:
-    """The peak is that of the whole command, from the import to the report."""
+    """Measures the peak memory of a whole `finetune` command, from the import to the report."""
     model, chats, run = scratch / "model", scratch / "chats.jsonl", scratch / "run"
     write_random_model(CONFIGS[name], model)
     write_chats(chats)
@@ -107,8 +107,8 @@ def measure_finetune(name: str, scratch: Path) -> None:
         [*MEGAPLATO, "finetune", str(chats), f"--from={model}", f"--out={run}", "--no-redact", *FINETUNE]
     )
 
-    places = f"init.path={run}/start", f"data.path={run}/corpus", f"run.dir={run}"
-    config, spec = compose_runs(["+experiment=finetune", *places, *FINETUNE]).whole, stored_spec(run)
+    paths = f"init.path={run}/start", f"data.path={run}/corpus", f"run.dir={run}"
+    config, spec = compose_runs(["+experiment=finetune", *paths, *FINETUNE]).whole, stored_spec(run)
     assert spec
     measure_samples(config, Mixture.open(config.data.path))
     work = Workload(config, spec, choose_dtype("auto", torch.device("cpu")), "cpu")

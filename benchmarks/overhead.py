@@ -1,16 +1,16 @@
-"""What the engine adds to a step, and how fast batches are built. docs/performance.md has the method."""
+"""Measures what the engine adds to a step, and how fast batches are built. docs/performance.md has the method."""
 
 import time
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from stepping import Setup
+from stepping import StepSetup
 
 from megaplato.engine.job import Job
 from megaplato.training.compose import compose_runs
 
-# The overrides of each size, and its rounds.
+# The overrides of each model size, and its number of rounds.
 SIZES = {
     "small": (["model=small", "train.batch_tokens=8192"], 20),
     "the quick start's size": (["+experiment=quickstart", "data.builtin=null"], 200),
@@ -20,7 +20,7 @@ SIZES = {
 def compare_with_a_plain_loop(corpus: Path, job: Job) -> None:
     print()
     for name, (overrides, rounds) in SIZES.items():
-        setup = Setup(compose_runs([*overrides, f"data.path={corpus}", "train.precision=fp32"]).whole, job)
+        setup = StepSetup(compose_runs([*overrides, f"data.path={corpus}", "train.precision=fp32"]).whole, job)
         sides = setup.engine_steps(), setup.plain_steps()
         seconds = np.zeros((2, 2 + rounds))
         for round_ in range(2 + rounds):
@@ -37,7 +37,7 @@ def compare_with_a_plain_loop(corpus: Path, job: Job) -> None:
 
 def time_the_loader(corpus: Path, job: Job) -> None:
     overrides = ["model=plato2_93m", "train.batch_tokens=65536", "train.micro_tokens=16384", f"data.path={corpus}"]
-    steps = Setup(compose_runs(overrides).whole, job).loader.steps(0, None)
+    steps = StepSetup(compose_runs(overrides).whole, job).loader.steps(0, None)
     started = time.perf_counter()
     tokens = sum(step.tokens for step in islice(steps, 30))
     print(f"One thread builds batches of {tokens / (time.perf_counter() - started):,.0f} tokens a second")

@@ -1,4 +1,4 @@
-"""`prepare` and the loader on generated Pushshift dumps of two sizes. docs/performance.md has the method.
+"""Times `prepare` and the loader on generated Pushshift dumps of two sizes. docs/performance.md has the method.
 
 python benchmarks/preparing.py [SMALL LARGE]
 """
@@ -36,7 +36,7 @@ SUBMISSION = '{{"id":"{thread:x}","title":{body},"selftext":"","subreddit":"foru
 
 
 def bodies(sentences: list[str], count: int) -> Iterator[str]:
-    """Real sentences, about 200 characters of them to a comment."""
+    """Yields comments made of real sentences, about 200 characters each."""
     random = np.random.default_rng(0)
     for start in range(0, count, 10_000):
         for picks in random.integers(len(sentences), size=(min(10_000, count - start), 4)).tolist():
@@ -44,7 +44,7 @@ def bodies(sentences: list[str], count: int) -> Iterator[str]:
 
 
 def write_dumps(folder: Path, sentences: list[str], count: int) -> None:
-    """Threads of about 20 comments are interleaved and cross files, as in monthly dumps. Submissions come last."""
+    """Writes Pushshift dumps whose threads of about 20 comments interleave and cross files. Submissions come last."""
     folder.mkdir()
     random, texts = np.random.default_rng(1), enumerate(bodies(sentences, count))
     threads: list[list[str]] = [[] for _ in range(OPEN_THREADS)]
@@ -68,7 +68,7 @@ def write_dumps(folder: Path, sentences: list[str], count: int) -> None:
 
 
 def time_prepare(*arguments: str | Path) -> tuple[float, float]:
-    """Seconds, and the peak of resident memory in GB, summed over the command's processes."""
+    """Runs `prepare`, and returns its seconds and its peak resident memory in GB, summed over its processes."""
     command = [Path(sys.executable).with_name("megaplato"), "prepare", *arguments]
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
@@ -82,16 +82,16 @@ def time_prepare(*arguments: str | Path) -> tuple[float, float]:
 
 
 def time_encoding(tokenizer: Path, texts: Iterator[str]) -> float:
-    pieces, seconds = SentencePieceProcessor(str(tokenizer / "tokenizer/spm.model")), 0.0
+    processor, seconds = SentencePieceProcessor(str(tokenizer / "tokenizer/spm.model")), 0.0
     while batch := list(islice(texts, 2**15)):
         started = time.perf_counter()
-        pieces.encode_as_numpy(batch, num_threads=cores())
+        processor.encode_as_numpy(batch, num_threads=cores())
         seconds += time.perf_counter() - started
     return seconds
 
 
 def time_loader(corpus: Path) -> tuple[float, float, float]:
-    """Seconds to a run's first step, the private MB that this took, and seconds to a step deep in an epoch."""
+    """Returns the seconds and private MB to reach a run's first step, and the seconds to resume deep in an epoch."""
     from megaplato.data.loader import Loader, Share
     from megaplato.data.mixture import Mixture
     from megaplato.model.spec import ModelSpec
@@ -106,7 +106,7 @@ def time_loader(corpus: Path) -> tuple[float, float, float]:
     mixture, layout = Mixture.open(str(corpus)), config.data.sample_layout
     objective = objective_of(ModelSpec.of(config.model, layout, mixture.tokenizer.size, config.objective))
     loader = Loader(mixture, "train", layout, config.seed, objective, config.train.batch_tokens, 4096, Share())
-    loader.check()  # as a run does, with the next line
+    loader.check()  # a run calls this and the next line too
     loader.epoch()
     next(loader.steps(0, None))
     opened, memory = time.perf_counter(), private() - before
@@ -115,7 +115,7 @@ def time_loader(corpus: Path) -> tuple[float, float, float]:
 
 
 def data_wait(corpus: Path, run: Path) -> float:
-    """The share of the tiny model's steps, which are the shortest, that goes to waiting."""
+    """Returns the share of step time spent waiting for data, for the tiny model, whose steps are the shortest."""
     overrides = [
         "model=tiny",
         "data.max_context=256",

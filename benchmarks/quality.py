@@ -1,4 +1,4 @@
-"""What a fine-tune of SmolLM2-135M-Instruct learns and forgets, beside other settings, an earlier commit and TRL.
+"""Measures what a fine-tune of SmolLM2-135M-Instruct learns and forgets, against other settings, a commit and TRL.
 
     python benchmarks/quality.py COMMIT FILE UNSEEN_FILE [--target-speaker REGEX] [--sides NAME...]
 
@@ -20,7 +20,7 @@ from typing import Any
 
 from finetuning import sequences_of, validation_loss
 from transformers import logging
-from turns import Side, in_turns
+from turns import TimedCommand, run_interleaved
 
 from megaplato.data.corpus import Corpus
 from megaplato.evaluation.comparison.figures import compare
@@ -39,16 +39,17 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Row = dict[str, Any]
 
 TRL_DEFAULTS: Row = {"bf16": True, "gradient_checkpointing": True, "max_length": 1024, "num_train_epochs": 3, "rank": 0}
-# With no recomputation and no padding it feeds more in its time, and two sequences a step give it more steps.
+# With no activation checkpointing or padding, TRL processes more tokens in its time. Two sequences a step give it more
+# steps.
 TRL_TUNED = TRL_DEFAULTS | {"gradient_checkpointing": False, "max_length": None, "per_device_train_batch_size": 1}
 TRL_TUNED |= {"gradient_accumulation_steps": 2}
-RATES = 5e-5, 1e-4, 2e-4, 4e-4, 8e-4
+LEARNING_RATES = 5e-5, 1e-4, 2e-4, 4e-4, 8e-4
 KL_WEIGHT = 0.3
 SHOWN_REPLIES = 3
 
 
 @dataclass
-class Benchmark:
+class QualityBenchmark:
     commit: str
     file: Path
     unseen: Path
@@ -74,17 +75,20 @@ class Benchmark:
         self.kept.mkdir(parents=True, exist_ok=True)
         (self.kept / f"{name}.json").write_text(json.dumps(row, indent=1))
 
-    def _started(self, keys: Sequence[str], environment: dict[str, str] | None = None) -> tuple[Side, Path]:
+    def _started(self, keys: Sequence[str], environment: dict[str, str] | None = None) -> tuple[TimedCommand, Path]:
         run = Path(tempfile.mkdtemp(dir=self.scratch), "run")
         options = [f"--target-speaker={self.target_speaker}"] if self.target_speaker else []
         command = *MEGAPLATO, "finetune", self.file.resolve(), *options, f"--from={MODEL}", f"--out={run}"
-        return Side([*command, *keys, "wandb.mode=disabled"], env=environment, cwd=self.scratch), run
+        return TimedCommand([*command, *keys, "wandb.mode=disabled"], env=environment, cwd=self.scratch), run
 
-    def _row_of(self, side: Side, run: Path, merges_turns: bool | None = None) -> Row:
-        """Its seconds are those of writing the replay, and of the steps with their validations and saves."""
-        replaying = sum(at - side.said("Indexing")[0][0] for at, _ in side.said("also replays"))
+    def _row_of(self, side: TimedCommand, run: Path, merges_turns: bool | None = None) -> Row:
+        """Returns a finished run's results.
+
+        Its seconds cover writing the replay, and the steps, validations and saves.
+        """
+        replaying = sum(at - side.lines_with("Indexing")[0][0] for at, _ in side.lines_with("also replays"))
         row: Row = {"seconds": replaying + side.step_seconds, "seconds_after": side.seconds - side.validations[-1][0]}
-        row |= {"steps": steps_of(side), "output": [line for _, line in side.said("")]}
+        row |= {"steps": steps_of(side), "output": [line for _, line in side.lines_with("")]}
         row |= self.measured(open_model(run), merges_turns)
         shutil.rmtree(run)
         return row
@@ -95,15 +99,15 @@ class Benchmark:
         return self._row_of(side, run)
 
     def by_default(self) -> Row:
-        """It runs in turns with a run of as many epochs and no replay, so that their times compare.
+        """Measures the defaults, interleaved with a run of as many epochs and no replay, so that their times compare.
 
-        Its tokens are kept, for TRL to train on.
+        It keeps the token sequences, for TRL to train on.
         """
         ours, run = self._started([])
         epochs = re.findall(r"train\.epochs=\d+", ours.run_until("train.epochs="))
         without = self._started(["data.replay=0", *epochs])
         without[0].run_until("Chosen for")
-        in_turns([ours, without[0]])
+        run_interleaved([ours, without[0]])
         self._keep("no-replay", self._row_of(*without))
         layout, corpus = open_model(run).spec.sample_layout, Corpus(run / "corpus")
         sequences = {split: sequences_of(corpus, split, layout) for split in ("train", "valid")}
@@ -115,11 +119,13 @@ class Benchmark:
         return self._row_of(side, run, merges_turns=False)
 
     def trl(self, settings: dict[str, Any]) -> Row:
-        """Leaves its model in the scratch folder, and measures only the loss on megaplato's validation split."""
+        """Trains with TRL into the scratch folder, and measures only the loss on megaplato's validation split."""
         file, out = self.scratch / "sequences.jsonl", Path(tempfile.mkdtemp(dir=self.scratch))
         ours = self.row("default")
         file.write_text("\n".join(map(json.dumps, ours["train"])))
-        side = Side([sys.executable, Path(__file__).with_name("trl_peer.py"), MODEL, file, out, json.dumps(settings)])
+        side = TimedCommand(
+            [sys.executable, Path(__file__).with_name("trl_peer.py"), MODEL, file, out, json.dumps(settings)]
+        )
         side.run(None)
         loss, steps = validation_loss(out, ours["valid"]), steps_of(side)
         print(f"  {steps} steps in {side.step_seconds:.0f} s, validation loss {loss:.4f}: {settings}", flush=True)
@@ -135,25 +141,25 @@ class Benchmark:
         return self.trl(settings | {"seconds": self.row("default")["seconds"]})
 
     def trl_tuned(self) -> Row:
-        """It goes on from the middle rate in each direction, for as long as the validation loss falls."""
-        middle = len(RATES) // 2
-        best = self.trl_in_our_time(TRL_TUNED | {"learning_rate": RATES[middle]})
-        for rates in RATES[:middle][::-1], RATES[middle + 1 :]:
-            if best["settings"]["learning_rate"] != RATES[middle]:
+        """Tunes TRL's learning rate: from the middle one in each direction, while the validation loss falls."""
+        middle = len(LEARNING_RATES) // 2
+        best = self.trl_in_our_time(TRL_TUNED | {"learning_rate": LEARNING_RATES[middle]})
+        for lrs in LEARNING_RATES[:middle][::-1], LEARNING_RATES[middle + 1 :]:
+            if best["settings"]["learning_rate"] != LEARNING_RATES[middle]:
                 break
-            for rate in rates:
-                if (row := self.trl_in_our_time(TRL_TUNED | {"learning_rate": rate}))["loss"] >= best["loss"]:
+            for lr in lrs:
+                if (row := self.trl_in_our_time(TRL_TUNED | {"learning_rate": lr}))["loss"] >= best["loss"]:
                     break
                 best = row
         return self.trl_measured(best)
 
     def with_kl(self) -> Row:
-        """megaplato has no such term, so TRL trains it, for two epochs at megaplato's rate for this model."""
+        """Trains with a KL penalty. megaplato has none, so TRL does it, for two epochs at megaplato's learning rate."""
         settings = TRL_TUNED | {"learning_rate": 1e-4, "num_train_epochs": 2, "kl": KL_WEIGHT}
         return self.trl_measured(self.trl(settings))
 
     def measured(self, model: StoredModel, merges_turns: bool | None = None) -> Row:
-        """As `evaluate --against` measures it. Each model reads a burst in the way that it was trained to."""
+        """Evaluates a model as `evaluate --against` does. Consecutive messages are merged only if it was trained so."""
         reading = Reading(target_speaker=self.target_speaker, merge_turns=merges_turns)
         tasks = choose_tasks(read_entries([self.unseen], reading, model), [self.start, model])
         before, after = map(results_of, (self.start, model), tasks)
@@ -165,8 +171,8 @@ class Benchmark:
         return {"figures": compare(before, after), "replies": replies, "answers": answers}
 
 
-def steps_of(side: Side) -> int:
-    """Its last line on validation begins with "step N,"."""
+def steps_of(side: TimedCommand) -> int:
+    """Returns a side's number of steps, from its last validation line, which begins with "step N,"."""
     return int(side.validations[-1][1].split()[1].rstrip(","))
 
 
@@ -174,20 +180,20 @@ def results_of(model: StoredModel, tasks: Tasks) -> Results:
     return run_tasks(Responder.load(model, None, None, None), tasks)
 
 
-def with_keys(*keys: str) -> Callable[[Benchmark], Row]:
+def with_keys(*keys: str) -> Callable[[QualityBenchmark], Row]:
     return lambda benchmark: benchmark.finetuned(*keys)
 
 
-SIDES: dict[str, Callable[[Benchmark], Row]] = {
-    "default": Benchmark.by_default,
+SIDES: dict[str, Callable[[QualityBenchmark], Row]] = {
+    "default": QualityBenchmark.by_default,
     "no-replay": with_keys("data.replay=0"),
-    "earlier": Benchmark.earlier,
+    "earlier": QualityBenchmark.earlier,
     "trl": lambda benchmark: benchmark.trl_measured(benchmark.trl_in_our_time(TRL_DEFAULTS)),
-    "trl-tuned": Benchmark.trl_tuned,
-    # The other ways to keep what the model knows, each in place of replay.
+    "trl-tuned": QualityBenchmark.trl_tuned,
+    # The other ways to limit forgetting, each in place of replay.
     "low-rate": with_keys("data.replay=0", "train.lr=2e-5"),
     "lora": with_keys("data.replay=0", "lora.rank=16"),
-    "kl": Benchmark.with_kl,
+    "kl": QualityBenchmark.with_kl,
 }
 
 
@@ -212,7 +218,7 @@ def main() -> None:
     given = parser.parse_args()
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        benchmark = Benchmark(given.commit, given.file, given.unseen, given.target_speaker, Path(scratch))
+        benchmark = QualityBenchmark(given.commit, given.file, given.unseen, given.target_speaker, Path(scratch))
         rows = {name: benchmark.row(name) for name in given.sides}
     headings = "", "seconds", "steps", "bits per byte before", "after", "gain", "questions kept"
     print(table([headings, *(cells(name, row) for name, row in rows.items())]))

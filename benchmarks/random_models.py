@@ -33,7 +33,7 @@ _TEMPLATE = (
 
 
 def write_random_model(config: dict[str, object], folder: Path) -> None:
-    """Each tensor has a file of its own, and repeats one block of random numbers. A token is a byte."""
+    """Writes the model. Each tensor has its own file and repeats one block of random numbers. A token is a byte."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     block = (0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))).bfloat16()
@@ -46,9 +46,9 @@ def write_random_model(config: dict[str, object], folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
     bytes_ = tokenizers.pre_tokenizers.ByteLevel
-    pieces = [_END, "<|im_start|>", *sorted(bytes_.alphabet())]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokens = [_END, "<|im_start|>", *sorted(bytes_.alphabet())]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: index for index, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = bytes_(add_prefix_space=False), tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(pieces[:2])
+    tokenizer.add_special_tokens(tokens[:2])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": _END, "chat_template": _TEMPLATE}))

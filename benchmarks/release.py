@@ -1,4 +1,4 @@
-"""PLATO's steps and the quick start, beside an earlier commit's. docs/performance.md has the method.
+"""Times PLATO's steps and the quick start, against an earlier commit's. docs/performance.md has the method.
 
 python benchmarks/release.py COMMIT
 """
@@ -12,7 +12,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from turns import Side, in_turns
+from turns import TimedCommand, run_interleaved
 
 ROOT = Path(__file__).parents[1]
 MEGAPLATO = sys.executable, "-m", "megaplato"
@@ -31,11 +31,13 @@ def checked_out(commit: str, folder: Path) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), str(folder / "kernels")])}
 
 
-def train_in_turns(environments: dict[str, dict[str, str]], scratch: Path, *keys: str) -> dict[str, Side]:
-    """Each side has a new working folder, for its run and for any corpus that it prepares."""
+def train_in_turns(environments: dict[str, dict[str, str]], scratch: Path, *keys: str) -> dict[str, TimedCommand]:
+    """Trains in each environment, interleaved. Each has a new working folder, for its run and any corpus."""
     command = *MEGAPLATO, "train", *keys, "wandb.mode=disabled"
-    sides = {name: Side(command, env=each, cwd=tempfile.mkdtemp(dir=scratch)) for name, each in environments.items()}
-    in_turns(list(sides.values()))
+    sides = {
+        name: TimedCommand(command, env=each, cwd=tempfile.mkdtemp(dir=scratch)) for name, each in environments.items()
+    }
+    run_interleaved(list(sides.values()))
     return sides
 
 

@@ -1,4 +1,4 @@
-"""The time to 20 sampled candidates, beside transformers' `generate`. docs/performance.md has the method."""
+"""Times the sampling of 20 candidates, against transformers' `generate`. docs/performance.md has the method."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -23,8 +23,8 @@ CONTEXT, CANDIDATES, TOKENS, ROUNDS = 100, 20, 20, 5
 LAYERS, HIDDEN, HEADS, VOCABULARY = 6, 768, 12, 50_257  # distilgpt2's
 
 
-class Numbers(Tokenizer):
-    """A text is its ids, so that the benchmark needs no download."""
+class IdTokenizer(Tokenizer):
+    """A tokenizer whose texts are token ids written out, so that the benchmark needs no download."""
 
     size, unknown, opening, closing, mask = VOCABULARY, 0, 1, 2, 3
 
@@ -39,7 +39,7 @@ class Numbers(Tokenizer):
 
 
 def ours(context: list[int]) -> Callable[[], list[int]]:
-    size, tokenizer = ModelConfig(LAYERS, HIDDEN, HEADS, architecture="gpt2"), Numbers({})
+    size, tokenizer = ModelConfig(LAYERS, HIDDEN, HEADS, architecture="gpt2"), IdTokenizer({})
     spec = ModelSpec.of(size, SampleLayout(), VOCABULARY, ObjectiveConfig())
     generator = load(
         model_from(spec, tokenizer, fresh_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))),
@@ -47,7 +47,7 @@ def ours(context: list[int]) -> Callable[[], list[int]]:
         None,
     )
     responder = Responder(generator, None, Decoding(samples=CANDIDATES, min_tokens=TOKENS, max_tokens=TOKENS))
-    request = Utterance("", Utterance(tokenizer.decode(context[3:])))  # the layout adds three marks
+    request = Utterance("", Utterance(tokenizer.decode(context[3:])))  # the layout adds three special tokens
     return lambda: [len(candidate.text.split()) for candidate in next(responder.candidates([request]))]
 
 

@@ -1,4 +1,4 @@
-"""What it costs rank 0 to plan a save of PLATO-XL on 256 ranks. It needs no GPU, no other rank and no data."""
+"""Times rank 0's planning of a save of PLATO-XL on 256 ranks. It needs no GPU, no other rank and no data."""
 
 import math
 import pickle
@@ -18,7 +18,7 @@ RANKS = 256
 
 
 def shards_of(parameters: Contents, rank: int, shard: int) -> Shards:
-    """Each parameter is cut evenly over the first `shard` ranks. The others hold copies, which they do not save."""
+    """Returns a rank's shards. Each parameter is split over the first `shard` ranks, and replicas save nothing."""
     shards: dict[tuple[str, str], Shard] = {}
     if rank >= shard:
         return shards

@@ -1,4 +1,4 @@
-"""PLATO-XL on 8 and on 256 GPUs, by `plan --rehearse`. It needs no GPU. docs/planning.md has the method.
+"""Estimates PLATO-XL on 8 and on 256 GPUs, by `plan --rehearse`. It needs no GPU. docs/planning.md has the method.
 
 python benchmarks/scale.py [FILE]
 """
@@ -21,7 +21,7 @@ GPUS = 8, 256
 
 
 def planned(*arguments: str) -> dict[str, Any]:
-    """A rehearsal needs a process of its own."""
+    """Returns the JSON of `plan --rehearse`. A rehearsal needs a process of its own."""
     command = [sys.executable, "-m", "megaplato", "plan", *arguments, "--rehearse", "--json"]
     return json.loads(subprocess.check_output(command))
 

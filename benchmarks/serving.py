@@ -1,4 +1,4 @@
-"""Replies a second on loopback, beside `transformers serve`, and then under overload. See docs/performance.md."""
+"""Measures replies a second against `transformers serve`, and then under overload. See docs/performance.md."""
 
 import asyncio
 import json
@@ -28,32 +28,32 @@ from megaplato_kernels.linear import multiplies_bf16
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, ROUNDS, WAVES = 32, 3, 4
-REQUESTS = {1: 6, 16: 48}  # in a round, by the number of clients
+REQUESTS = {1: 6, 16: 48}  # requests in a round, for each number of clients
 TRIAL_REQUESTS = {1: 3, 16: 16}
-# By default its cache takes most of the machine's memory, and it is slower.
+# By default, the cache of `transformers serve` takes most of the machine's memory, and the server is slower.
 PEERS_CACHE = "--cb-num-blocks=64", "--cb-max-batch-tokens=1024"
 BATCHING = "--continuous-batching"
 BIN = Path(sys.executable).parent
 
 
-class Server(NamedTuple):
+class ServerProcess(NamedTuple):
     process: psutil.Process
     port: int
     model: str
 
     def send_signal(self, number: int) -> None:
-        """To all its processes. transformers keeps its model in a second one."""
+        """Signals all of the server's processes. transformers keeps its model in a second one."""
         os.killpg(self.process.pid, number)
 
 
 @contextmanager
-def started(command: list[str], model: Path, log: Path) -> Iterator[Server]:
+def started(command: list[str], model: Path, log: Path) -> Iterator[ServerProcess]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [*command, "--host=127.0.0.1", f"--port={port}"]
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, process_group=0)
-    server = Server(psutil.Process(process.pid), port, str(model))
+    server = ServerProcess(psutil.Process(process.pid), port, str(model))
     try:
         while not is_healthy(port):
             if process.poll() is not None:
@@ -73,8 +73,8 @@ def is_healthy(port: int) -> bool:
     return False
 
 
-async def replies(server: Server, prompts: list[str], clients: int) -> tuple[list[str], int]:
-    """Each client sends its next prompt as soon as it has a reply. Returns the replies, and their tokens."""
+async def replies(server: ServerProcess, prompts: list[str], clients: int) -> tuple[list[str], int]:
+    """Each client sends its next prompt as soon as it has a reply. Returns the replies, and their token count."""
     texts = dict.fromkeys(prompts, "")
     unsent = iter(prompts)
     tokens = 0
@@ -93,24 +93,24 @@ async def replies(server: Server, prompts: list[str], clients: int) -> tuple[lis
     return list(texts.values()), tokens
 
 
-class Round(NamedTuple):
+class RoundResult(NamedTuple):
     rate: float  # replies a second
     texts: list[str]
     tokens: int
 
 
-def timed(server: Server, prompts: list[str], clients: int) -> Round:
-    """A server is paused except in its own turns."""
+def timed(server: ServerProcess, prompts: list[str], clients: int) -> RoundResult:
+    """Times one round of requests. The server is paused at all other times."""
     server.send_signal(signal.SIGCONT)
     start = time.perf_counter()
     texts, tokens = asyncio.run(replies(server, prompts, clients))
     seconds = time.perf_counter() - start
     server.send_signal(signal.SIGSTOP)
-    return Round(len(prompts) / seconds, texts, tokens)
+    return RoundResult(len(prompts) / seconds, texts, tokens)
 
 
-def fastest(peers: dict[str, Server], clients: int, prompts: list[str]) -> str:
-    """Each is tried on half of the prompts, after the other half has warmed it up."""
+def fastest(peers: dict[str, ServerProcess], clients: int, prompts: list[str]) -> str:
+    """Returns the name of the fastest server. Each is timed on half of the prompts, after a warm-up on the rest."""
     rates = {}
     for name, server in peers.items():
         timed(server, prompts[::2], clients)
@@ -119,14 +119,14 @@ def fastest(peers: dict[str, Server], clients: int, prompts: list[str]) -> str:
     return max(rates, key=rates.__getitem__)
 
 
-def compare(ours: Server, peers: dict[str, Server], clients: int, prompts: Iterator[str]) -> None:
-    """megaplato and the fastest of the peers take turns on the same prompts."""
+def compare(ours: ServerProcess, peers: dict[str, ServerProcess], clients: int, prompts: Iterator[str]) -> None:
+    """Times megaplato and the fastest of the baselines, which take turns on the same prompts."""
     print(f"\nReplies a second for {clients} client(s): the median of {ROUNDS} rounds, and the least and the most")
     trial = list(islice(prompts, 2 * TRIAL_REQUESTS[clients]))
     timed(ours, trial[::2], clients)
     peer = fastest(peers, clients, trial)
     servers = {"megaplato serve": ours, peer: peers[peer]}
-    rounds: dict[str, list[Round]] = {name: [] for name in servers}
+    rounds: dict[str, list[RoundResult]] = {name: [] for name in servers}
     for _ in range(ROUNDS):
         chosen = list(islice(prompts, REQUESTS[clients]))
         for name, server in servers.items():
@@ -142,7 +142,7 @@ def compare(ours: Server, peers: dict[str, Server], clients: int, prompts: Itera
 
 
 async def status_of(port: int, prompt: str) -> tuple[int, float]:
-    """Over a bare connection, since the SDK would queue most of a flood itself. It gives the seconds too."""
+    """Returns a request's status and seconds. It uses a bare connection, as the SDK would queue most of a flood."""
     body = json.dumps({"messages": [{"role": "user", "content": prompt}], "max_tokens": TOKENS // 2}).encode()
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
     start = time.perf_counter()
@@ -153,7 +153,7 @@ async def status_of(port: int, prompt: str) -> tuple[int, float]:
     return int(response.split()[1]), time.perf_counter() - start
 
 
-async def wave(server: Server, prompts: list[str]) -> None:
+async def wave(server: ServerProcess, prompts: list[str]) -> None:
     answers = asyncio.gather(*(status_of(server.port, prompt) for prompt in prompts))
     peak = 0
     while not answers.done():
@@ -165,7 +165,7 @@ async def wave(server: Server, prompts: list[str]) -> None:
     assert statuses.keys() == {200, 503}
 
 
-def overload(server: Server, prompts: Iterator[str]) -> None:
+def overload(server: ServerProcess, prompts: Iterator[str]) -> None:
     server.send_signal(signal.SIGCONT)
     probe = list(islice(prompts, 4))
     before = asyncio.run(replies(server, probe, 1))
@@ -190,7 +190,7 @@ def main() -> None:
         subprocess.run([megaplato, "export", model, "--format=hf", "--out", exported], check=True)
         command = [megaplato, "serve", str(model), "--device=cpu"]
         ours = running.enter_context(started(command, exported, Path(scratch, "ours.log")))
-        peers: dict[str, Server] = {}
+        peers: dict[str, ServerProcess] = {}
         # Without instructions for it, bf16 is many times slower.
         for dtype, batches in product(["float32", "bfloat16"] if multiplies_bf16() else ["float32"], [False, True]):
             options = [f"--dtype={dtype}", *([BATCHING] if batches else [])]

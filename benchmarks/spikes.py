@@ -1,8 +1,8 @@
-"""What a loss spike costs each of PLATO's objectives, with spikes.skip and without. docs/health.md has the method.
+"""Measures what a loss spike costs each of PLATO's objectives, with spikes.skip and without. See docs/health.md.
 
 python benchmarks/spikes.py FOLDER
 
-FOLDER gets the runs, and a picture of their curves. The same command goes on where it stopped.
+FOLDER gets the runs, and a picture of their curves. The same command resumes where it stopped.
 """
 
 import multiprocessing
@@ -29,7 +29,7 @@ from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.history import History
 
-SHARED_STEPS, STEPS = 450, 600  # An objective's runs go on from copies of one that has taken the first steps.
+SHARED_STEPS, STEPS = 450, 600  # An objective's runs resume from copies of one that has taken the first steps.
 KEYS = ["+experiment=quickstart", "train.lr=1e-3", "train.schedule=noam", "checkpoint.every=100", "log.every=1"]
 KEYS += ["valid.every=25", "valid.samples=1000", "valid.replies=0", "wandb.mode=disabled"]
 OBJECTIVES = {
@@ -38,11 +38,11 @@ OBJECTIVES = {
     "coherence": ["objective.name=coherence"],
     "plato": ["objective.name=plato", "model.architecture=plato", "data.style=plato", "train.batch_tokens=2048"],
 }
-BURST = range(42_000, 44_000)  # positions. They are about 25 steps, from about step 535
+BURST = range(42_000, 44_000)  # data positions: about 25 steps, from about step 535
 
 
 def poison_samples() -> None:
-    """In the burst, each reply is random tokens, as if it had been read in a wrong encoding."""
+    """Patches the data so that each reply in the burst is random tokens, as if read in a wrong encoding."""
     samples = SampleSet.samples
 
     def garbled(sample: Sample, position: int, ids: int) -> Sample:
@@ -59,7 +59,7 @@ def poison_samples() -> None:
 
 
 def corrupt_update() -> None:
-    """The step at the burst's start adds noise to each tensor, which is twice as large as the tensor's own spread."""
+    """Patches the step at the burst's start to add noise to each tensor, at twice its standard deviation."""
     train = Engine.train
 
     def corrupted(engine: Engine, step: Step, *rest: Any) -> Update:
@@ -80,7 +80,7 @@ FAULTS["both"] = [poison_samples, corrupt_update]
 
 
 def train(folder: Path, objective: str, fault: str, skips: bool, steps: int = STEPS) -> History:
-    """It needs a process of its own."""
+    """Trains one run with a fault planted, and returns its metrics. It needs a process of its own."""
     shared = folder / objective
     run = RunFolder(folder / f"{objective}-{fault.split()[0]}-{skips}".lower() if steps > SHARED_STEPS else shared)
     if shared.exists() and not run.path.exists():

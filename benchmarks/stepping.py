@@ -1,4 +1,4 @@
-"""megaplato's own training step, set up as a run sets it up, for benchmarks to time or measure."""
+"""Sets up megaplato's training step as a run does, for benchmarks to time or measure."""
 
 from collections.abc import Iterator, Sequence
 
@@ -25,10 +25,10 @@ from megaplato.planner.layouts import choose_layout
 from megaplato.planner.workload import Workload
 from megaplato.training.allocator import tune_allocator
 
-Steps = Iterator[tuple[int, float]]  # takes a step for each item, which is the step's count of tokens and of FLOPs
+Steps = Iterator[tuple[int, float]]  # runs a step for each item, and yields its token count and FLOPs
 
 
-class Setup:
+class StepSetup:
     def __init__(self, config: Config, job: Job, *, has_plain_blocks: bool = False) -> None:
         self.config = config
         self.job = job
@@ -52,7 +52,7 @@ class Setup:
             yield step, Dropout(self.config.model.dropout).at(number)
 
     def engine_steps(self, ends: Sequence[int | None] = (None,)) -> Steps:
-        """From the first position to each of `ends` in turn. None is for ever."""
+        """Yields after each engine step. It trains from position 0 to each of `ends` in turn, where None is no end."""
         engine = Engine(self.config, self.objective, self.grid, self.dtype, choose_apex(self.job, self.dtype))
         engine.set_weights(self._weights())
         tune_allocator(self.work, self.grid.layout, self.job)
@@ -61,7 +61,7 @@ class Setup:
             yield step.tokens, engine.flops(step)
 
     def plain_steps(self) -> Steps:
-        """The same model, batches and update on one CPU, with torch's clipping and fused AdamW and no engine."""
+        """Yields after each step of the same model and batches in a plain CPU loop, with torch's clipping and AdamW."""
         objective, train = self.objective, self.config.train
         model = build_network(model_from(objective.spec, self.corpus.tokenizer, self._weights()))
         optimizer = build_optimizer(model, train, None)

@@ -1,4 +1,4 @@
-"""Whole training steps of megaplato beside transformers' GPT-2 of the same shape. docs/performance.md has the method.
+"""Times megaplato's training steps against transformers' GPT-2 of the same shape. See docs/performance.md.
 
 python benchmarks/training.py [CORPUS | FILE]
 """
@@ -18,7 +18,7 @@ from bow_head import compare_bow_heads
 from epoch import compare_epochs
 from overhead import compare_with_a_plain_loop, time_the_loader
 from replying import compare_replying
-from stepping import Setup, Steps
+from stepping import Steps, StepSetup
 
 from megaplato.cli.failures import reporting_failures
 from megaplato.config import Config, ObjectiveConfig
@@ -39,40 +39,40 @@ from megaplato_kernels.linear import linear
 
 ROUNDS = 5
 OURS, LATENT, RANDOM = "megaplato", "megaplato, stage 2.1", "GPT-2, random batches of 32"
-GROUPED = {f"GPT-2, length-grouped batches of {rows}": rows for rows in (16, 32, 64, 128)}
+GROUPED = {f"GPT-2, length-grouped batches of {batch_size}": batch_size for batch_size in (16, 32, 64, 128)}
 PLAIN = "megaplato, plain blocks"
 SQUARE = torch.randn(2048, 2048).to(choose_dtype("auto", torch.device("cpu")))
 POOL = 50  # batches that are sorted together, as in transformers' LengthGroupedSampler
 
 
-def gpt2_batches(config: Config, corpus: Corpus, rows: int, grouped: bool) -> Iterator[list[Sample]]:
-    """The samples that megaplato reads. The first batch is the largest possible."""
+def gpt2_batches(config: Config, corpus: Corpus, batch_size: int, grouped: bool) -> Iterator[list[Sample]]:
+    """Yields batches of the samples that megaplato reads. The first batch is the largest possible."""
     layout, random = config.data.sample_layout, np.random.default_rng(0)
     objective = objective_of(ModelSpec.of(config.model, layout, corpus.tokenizer.size, config.objective))
     loader = Loader(Mixture([[corpus]]), "train", layout, config.seed, objective, 0, 0, Share())
-    for start in count(0, POOL * rows):
-        replies, lengths = loader.at(np.arange(start, start + POOL * rows))
+    for start in count(0, POOL * batch_size):
+        replies, lengths = loader.at(np.arange(start, start + POOL * batch_size))
         order = np.argsort(-lengths)[: np.count_nonzero(lengths)]
-        batches = [order[:rows]] if start == 0 else []
+        batches = [order[:batch_size]] if start == 0 else []
         order = order if grouped else random.permutation(order)
-        batches += [order[at : at + rows] for at in random.permutation(range(0, len(order), rows))]
+        batches += [order[at : at + batch_size] for at in random.permutation(range(0, len(order), batch_size))]
         for batch in batches:
             yield [sample for reply in replies[batch] if (sample := corpus.sample(reply, layout))]
 
 
-def gpt2_steps(config: Config, rows: int, grouped: bool) -> Steps:
+def gpt2_steps(config: Config, batch_size: int, grouped: bool) -> Steps:
     corpus = Corpus(Path(config.data.path))
-    batches = gpt2_batches(config, corpus, rows, grouped)
+    batches = gpt2_batches(config, corpus, batch_size, grouped)
     return gpt2.steps(
-        config, corpus, ([gpt2.Sequence(each.tokens, each.prefix + 1) for each in batch] for batch in batches)
+        config, corpus, ([gpt2.TokenSequence(each.tokens, each.prefix + 1) for each in batch] for batch in batches)
     )
 
 
 def compare(config: Config, job: Job) -> None:
-    sides = {OURS: Setup(config, job).engine_steps(), RANDOM: gpt2_steps(config, 32, grouped=False)}
-    sides[LATENT] = Setup(replace(config, objective=ObjectiveConfig("latent")), job).engine_steps()
-    sides[PLAIN] = Setup(config, job, has_plain_blocks=True).engine_steps()
-    sides |= {name: gpt2_steps(config, rows, grouped=True) for name, rows in GROUPED.items()}
+    sides = {OURS: StepSetup(config, job).engine_steps(), RANDOM: gpt2_steps(config, 32, grouped=False)}
+    sides[LATENT] = StepSetup(replace(config, objective=ObjectiveConfig("latent")), job).engine_steps()
+    sides[PLAIN] = StepSetup(config, job, has_plain_blocks=True).engine_steps()
+    sides |= {name: gpt2_steps(config, batch_size, grouped=True) for name, batch_size in GROUPED.items()}
     for steps in sides.values():
         next(steps)  # warms the allocator
     tokens, flops, seconds = np.zeros((3, len(sides), ROUNDS))

@@ -1,12 +1,12 @@
-"""TRL's side of a benchmark: `trl_peer.py MODEL SEQUENCES OUT SETTINGS`, where SETTINGS is JSON for SFTConfig.
+"""Runs TRL's side of a benchmark: `trl_peer.py MODEL SEQUENCES OUT SETTINGS`, where SETTINGS is JSON for SFTConfig.
 
-If they have a `loss_type`, they are DPOConfig's, and SEQUENCES has pairs. The reference's work then counts as steps.
+With a `loss_type`, they are DPOConfig's, and SEQUENCES has pairs. The reference model's time counts as step time.
 
-It has three keys of its own:
+SETTINGS has three extra keys:
 
-    rank      of PEFT's LoRA on all linear layers, or 0 for all weights. In bf16, a frozen base is loaded so
-    seconds   a limit on the steps' time, over which the rate then falls
-    kl        the weight of a KL divergence from the starting model, on the tokens that are learnt
+    rank      the rank of LoRA on all linear layers, or 0 for all weights. With bf16, a frozen base is in bf16
+    seconds   a limit on the steps' time, over which the learning rate then decays
+    kl        the weight of a KL divergence from the starting model, on the tokens that are in the loss
 
 It prints a line when the first step begins, and another when the last has ended.
 """
@@ -28,7 +28,7 @@ DEFAULTS = {"bf16": False, "gradient_checkpointing": False, "max_length": None, 
 QUIET: dict[str, Any] = {"use_cpu": True, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
 
 
-class Marks(TrainerCallback):
+class PrintMarkers(TrainerCallback):
     def on_train_begin(self, *_: object, **__: object) -> None:
         print("step 0, validation is left out", flush=True)
 
@@ -37,7 +37,7 @@ class Marks(TrainerCallback):
 
 
 class Deadline(TrainerCallback):
-    """The rate falls linearly to the end of the time or of the epochs, whichever is nearer. A step may overrun."""
+    """Stops training after a time. The learning rate decays linearly to that or the last step, whichever is first."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -63,29 +63,29 @@ class TrainerWithKL(SFTTrainer):
 
     def compute_loss(self, model: Any, inputs: Any, **_: object) -> torch.Tensor:
         labels = inputs.pop("labels")[:, 1:]
-        is_learnt = labels != -100
+        in_loss = labels != -100
         with torch.no_grad(), self.accelerator.autocast():
-            old = self._start(**inputs).logits[:, :-1][is_learnt].float().log_softmax(-1)
-        new = model(**inputs).logits[:, :-1][is_learnt].float().log_softmax(-1)
+            old = self._start(**inputs).logits[:, :-1][in_loss].float().log_softmax(-1)
+        new = model(**inputs).logits[:, :-1][in_loss].float().log_softmax(-1)
         divergence = functional.kl_div(new, old, reduction="batchmean", log_target=True)
-        return functional.nll_loss(new, labels[is_learnt]) + self._weight * divergence
+        return functional.nll_loss(new, labels[in_loss]) + self._weight * divergence
 
 
 class TrainerOnIds(DPOTrainer):
-    """It takes the pairs' ids as they are, so that both sides learn the same tokens."""
+    """Takes the pairs' token ids as they are, so that both sides train on the same tokens."""
 
     def _prepare_dataset(self, dataset: Dataset, *_: object) -> Dataset:
         return dataset
 
 
 def train_on_pairs(model: str, pairs: str, out: str, settings: dict[str, Any]) -> None:
-    """A reference that stays in memory is loaded in the precision that it computes in."""
+    """Trains with DPO. A reference model that stays in memory is loaded in the precision that it computes in."""
     config = DPOConfig(out, remove_unused_columns=False, **QUIET, **settings)
     policy, reference = AutoModelForCausalLM.from_pretrained(model, dtype="float32"), None
     if not config.precompute_ref_log_probs:
         reference = AutoModelForCausalLM.from_pretrained(model, dtype="bfloat16" if config.bf16 else "float32")
     dataset, tokenizer = Dataset.from_json(pairs, cache_dir=out), AutoTokenizer.from_pretrained(model)
-    marks = Marks()
+    marks = PrintMarkers()
     marks.on_train_begin()  # since the trainer precomputes the reference's scores as it is made
     trainer = TrainerOnIds(
         policy, reference, config, train_dataset=dataset, processing_class=tokenizer, callbacks=[marks]
@@ -106,7 +106,7 @@ def train_on_sequences(model: str, sequences: str, out: str, settings: dict[str,
     lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=32, target_modules="all-linear") if rank else None
     options = {
         "train_dataset": Dataset.from_json(sequences, cache_dir=out),
-        "callbacks": [Marks(), Deadline(seconds)] if seconds else [Marks()],
+        "callbacks": [PrintMarkers(), Deadline(seconds)] if seconds else [PrintMarkers()],
         "peft_config": lora,
     }
     trainer = TrainerWithKL(model, config, weight=kl, **options) if kl else SFTTrainer(model, config, **options)

@@ -1,4 +1,4 @@
-"""Runs commands in turns of a few seconds, so that all meet the same noise on a shared machine."""
+"""Runs commands interleaved in slices of a few seconds, so that all meet the same noise on a shared machine."""
 
 import os
 import signal
@@ -13,11 +13,11 @@ from typing import Any
 SLICE_SECONDS = 5
 
 
-class Side:
-    """A command that runs only in the slices of time that it is given. Its lines on validation mark its steps' ends."""
+class TimedCommand:
+    """A command that runs only in the time slices it is given. Its validation lines mark its first and last steps."""
 
     def __init__(self, command: Sequence[object], **options: Any) -> None:
-        """`options` are Popen's."""
+        """Starts the command, paused. `options` are Popen's."""
         arguments = list(map(str, command))
         self._process = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
         self._process.send_signal(signal.SIGSTOP)
@@ -32,13 +32,13 @@ class Side:
         for line in self._process.stdout or ():
             self._lines.append((time.perf_counter() - self._origin, line.decode(errors="replace")))
 
-    def said(self, text: str) -> list[tuple[float, str]]:
-        """Returns each line with this text, after the seconds that it had run by then."""
+    def lines_with(self, text: str) -> list[tuple[float, str]]:
+        """Returns each output line that has this text, with the seconds that the command had run by then."""
         return [(seconds, line) for seconds, line in self._lines if text in line]
 
     @property
     def validations(self) -> list[tuple[float, str]]:
-        return self.said(", validation")
+        return self.lines_with(", validation")
 
     def run(self, seconds: float | None) -> None:
         self._origin = time.perf_counter() - self.seconds
@@ -55,8 +55,8 @@ class Side:
         self.seconds = time.perf_counter() - self._origin
 
     def run_until(self, text: str) -> str:
-        """Returns its first line with this text."""
-        while not (lines := self.said(text)):
+        """Runs the command until it prints this text, and returns that line."""
+        while not (lines := self.lines_with(text)):
             self.run(1)
         return lines[0][1]
 
@@ -69,8 +69,8 @@ class Side:
         return self.validations[-1][0] - self.validations[0][0]
 
 
-def in_turns(sides: Sequence[Side], between: Callable[[], object] = lambda: None) -> None:
-    """Calls `between` after each round, while all sides are stopped."""
+def run_interleaved(sides: Sequence[TimedCommand], between: Callable[[], object] = lambda: None) -> None:
+    """Runs the sides to their end, a slice each in turn. It calls `between` after each round, with all paused."""
     try:
         while running := [side for side in sides if side.peak_gb is None]:
             for side in running:
