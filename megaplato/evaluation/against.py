@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 _RECITING_BUDGET = 32_768  # tokens of the training split that each model processes
 
 
-class Comparison(NamedTuple):
+class ComparisonReport(NamedTuple):
     record: Figures  # what --json prints
     text: str
 
@@ -50,7 +50,7 @@ def compare_models(
     reading: Reading,
     inference: Inference,
     limit: int | None,
-) -> Comparison:
+) -> ComparisonReport:
     for model in before, after:
         if not objective_of(model.spec).writes_replies:
             raise UserError(
@@ -76,16 +76,16 @@ def compare_models(
 
     figures, lost = compare(old, new), lost_answers(old, new)
     both = is_trained(before) and is_trained(after)
-    recited, passages = findings(probes, old_recall, new_recall, are_both_trained=both) if probes else (None, [])
+    memorised, passages = findings(probes, old_recall, new_recall, are_both_trained=both) if probes else (None, [])
     lines = [f"before: {before.name}", f"after:  {after.name}", "", *describe(figures, lost)]
     if pairs and old_judgements and new_judgements:
         figures["preferences"] = compare_preferences(pairs, old_judgements, new_judgements, after.spec.objective.beta)
         lines += ["", *describe_preferences(figures["preferences"], "held-out")]
-    if recited:
-        lines += ["", *describe_shares(recited), *describe_passages(passages)]
+    if memorised:
+        lines += ["", *describe_shares(memorised), *describe_passages(passages)]
     texts = {"lost": lost, "passages": [each.text for each in passages]}
-    record = {"before": before.name, "after": after.name, **figures, "recitation": recited, **texts}
-    return Comparison(record, "\n".join(lines))
+    record = {"before": before.name, "after": after.name, **figures, "recitation": memorised, **texts}
+    return ComparisonReport(record, "\n".join(lines))
 
 
 def _probes(paths: Sequence[Path], before: StoredModel, after: StoredModel) -> Probes | None:

@@ -147,16 +147,16 @@ def linked_entries(linked: Iterable[Message]) -> list[Entry]:
     Like a negative, a reply that was rated thumbs-down is not a target.
     """
     messages = {(each.split, each.thread, each.id): each for each in linked}
-    said = {
+    turns = {
         key: Utterance(each.text, None, each.speaker, each.role, each.knowledge, extras=each.extras, tools=each.tools)
         for key, each in messages.items()
     }
     for key, message in messages.items():
         if message.parent is not None:
-            said[key].before = said[message.split, message.thread, message.parent]
-    answered = {said[key].before for key, message in messages.items() if not message.is_blank}
+            turns[key].before = turns[message.split, message.thread, message.parent]
+    answered = {turns[key].before for key, message in messages.items() if not message.is_blank}
     return [
-        Entry(each.thread, each.id, said[key], each.target and not each.is_bad, said[key] in answered)
+        Entry(each.thread, each.id, turns[key], each.target and not each.is_bad, turns[key] in answered)
         for key, each in messages.items()
         if not each.rejected
     ]
@@ -180,19 +180,19 @@ def entries_of(corpus: Corpus, replies: Sequence[int]) -> list[Entry]:
     A corpus stores no ids. So an entry's id is its node number, and its thread is the corpus's folder and the node
     number of its root.
     """
-    said: dict[int, Utterance] = {}
+    turns: dict[int, Utterance] = {}
     roots: dict[int, int] = {}
     for reply in replies:
         # From the reply up to the first ancestor that an earlier reply shares.
-        unread = list(takewhile(lambda node: node not in said, chain([reply], corpus.ancestors(reply))))
+        unread = list(takewhile(lambda node: node not in turns, chain([reply], corpus.ancestors(reply))))
         for node in reversed(unread):
             parent = next(corpus.ancestors(node), NONE)
             text, speaker, role, extras = corpus.text_turn(node)
             knowledge, tools = corpus.knowledge_texts(node), corpus.tools(node)
-            said[node] = Utterance(text, said.get(parent), speaker, role, knowledge, extras=extras, tools=tools)
+            turns[node] = Utterance(text, turns.get(parent), speaker, role, knowledge, extras=extras, tools=tools)
             roots[node] = roots.get(parent, node)
-    answered = {utterance.before for utterance in said.values()}
+    answered = {utterance.before for utterance in turns.values()}
     return [
-        Entry(f"{corpus.folder}:{roots[reply]}", str(reply), said[reply], True, said[reply] in answered)
+        Entry(f"{corpus.folder}:{roots[reply]}", str(reply), turns[reply], True, turns[reply] in answered)
         for reply in replies
     ]

@@ -11,32 +11,34 @@ from megaplato.terminal import excerpt
 _EXAMPLES = 3
 
 
-class Written(NamedTuple):
+class BestReplies(NamedTuple):
     """The best candidate for one request, and the best text for each value of z."""
 
     chosen: Candidate
     by_z: dict[int | None, str]
 
     @classmethod
-    def of(cls, candidates: list[Candidate]) -> "Written":
+    def of(cls, candidates: list[Candidate]) -> "BestReplies":
         return cls(best(candidates), {each.z: each.text for each in sorted(candidates, key=lambda each: each.score)})
 
 
-def report(texts: Sequence[str], posteriors: Iterable[list[float]], written: Sequence[Written]) -> list[dict[str, Any]]:
+def report(
+    texts: Sequence[str], posteriors: Iterable[list[float]], generated: Sequence[BestReplies]
+) -> list[dict[str, Any]]:
     """Returns an entry for each value of z, the commonest first. Each argument has one item for each true reply."""
     posterior = np.array(list(posteriors))  # [replies, K]
     likeliest = posterior.argmax(1)
     entries = []
     for z in range(posterior.shape[1]):
         surest = [at for at in np.argsort(-posterior[:, z], kind="stable") if likeliest[at] == z]
-        chosen = [at for at, each in enumerate(written) if each.chosen.z == z]
+        chosen = [at for at, each in enumerate(generated) if each.chosen.z == z]
         entries.append(
             {
                 "z": z,
                 "share": len(surest) / len(texts),
-                "chosen": len(chosen) / len(written),
+                "chosen": len(chosen) / len(generated),
                 "typical": _first_different(texts[at] for at in surest),
-                "written": _first_different(written[at].by_z[z] for at in surest or chosen),
+                "written": _first_different(generated[at].by_z[z] for at in surest or chosen),
             }
         )
     return sorted(entries, key=lambda entry: -entry["share"])

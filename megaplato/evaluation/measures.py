@@ -32,9 +32,9 @@ from megaplato.text.templates.template import split_thought
 
 log = logging.getLogger(__name__)
 
-Measures = dict[str, Any]  # numbers, and under "latents" the entries of latents.py
+Metrics = dict[str, Any]  # numbers, and under "latents" the entries of latents.py
 
-_FALSE_REPLIES = 9
+_NEGATIVES = 9
 # In a chat template, a generated reply may be twice as long as the longest true one, and at least this many tokens.
 _LEAST_REPLY, _LEAST_REASONED_REPLY = 256, 2048
 
@@ -65,20 +65,20 @@ _LABELS = {
     "recall_at_1": "recall@1 of 10",
 }
 # The denominator of each rate. `describe` prints the two on one line.
-_SHARE_OF = {"tool_accuracy": "call_samples", "argument_accuracy": "call_samples", "false_call_rate": "no_call_samples"}
+_TOTAL_OF = {"tool_accuracy": "call_samples", "argument_accuracy": "call_samples", "false_call_rate": "no_call_samples"}
 
 
-class _Scored(NamedTuple):
+class _Likelihood(NamedTuple):
     """The likelihood metrics, and the replies that they cover."""
 
-    measures: Measures
+    metrics: Metrics
     replies: list[Utterance]  # those that were not skipped
     longest: int  # the tokens of the longest of them
 
 
 def measure(
     model: StoredModel, entries: list[Entry], inference: Inference, limit: int | None, stop_words: Path | None
-) -> Measures:
+) -> Metrics:
     """Returns all metrics that apply to this kind of model, on all replies or on a fixed random subset of `limit`."""
     ignored = {word.lower() for word in listed_in(stop_words)} if stop_words else STOP_WORDS
     pool = [entry.utterance for entry in entries if entry.is_learnt]
@@ -100,8 +100,10 @@ def measure(
     is_bounded = generator.layout.is_templated and inference.decoding["max_tokens"] is None
     if is_bounded:
         responder = _with_room_for(longest, responder)
-    written = [latents.Written.of(each) for each in counted("Replying", responder.candidates(replies), len(replies))]
-    chosen = [each.chosen for each in written]
+    generated = [
+        latents.BestReplies.of(each) for each in counted("Replying", responder.candidates(replies), len(replies))
+    ]
+    chosen = [each.chosen for each in generated]
     if is_bounded and (cut := sum(not each.has_ended for each in chosen)):
         most = responder.decoding.max_tokens
         log.warning("%s of the model's replies were cut off. --max-tokens raises the limit of %d.", f"{cut:,}", most)
@@ -114,18 +116,18 @@ def measure(
     if len(in_words) < len(replies):
         found["text_samples"] = len(in_words)
     if in_words:
-        found |= _written_replies([chosen[at].text for at in in_words], [replies[at] for at in in_words], ignored)
+        found |= _text_metrics([chosen[at].text for at in in_words], [replies[at] for at in in_words], ignored)
     if responder.ranker and not inference.ranker:  # only the model's own ranker is evaluated with it
         found |= selection(responder.ranker, replies, pool, seed)
     if generator.objective.latents:
         shown = counted("Recognising", replies, len(replies))
         recognised = scores(generator, (reply.fitted(generator.layout, generator.tokenizer) for reply in shown))
         posteriors = (each["posterior"] for each in recognised)
-        found["latents"] = latents.report([reply.text for reply in replies], posteriors, written)
+        found["latents"] = latents.report([reply.text for reply in replies], posteriors, generated)
     return found
 
 
-def _likelihood(generator: Loaded, replies: Sequence[Utterance]) -> _Scored:
+def _likelihood(generator: Loaded, replies: Sequence[Utterance]) -> _Likelihood:
     """Scores the replies. A chat template skips those that do not fit, while other sample layouts truncate them."""
     layout, tokenizer = generator.layout, generator.tokenizer
     lengths: dict[Utterance, int] = {}
@@ -145,7 +147,7 @@ def _likelihood(generator: Loaded, replies: Sequence[Utterance]) -> _Scored:
     warn_of_skipped(skipped, len(replies))
     counts = {"samples": len(lengths)} | ({"skipped": skipped.total()} if skipped else {})
     found["bits_per_byte"] = found["tokens"] * math.log2(found["perplexity"]) / _scored_bytes(generator, [*lengths])
-    return _Scored(counts | found, [*lengths], max(lengths.values()))
+    return _Likelihood(counts | found, [*lengths], max(lengths.values()))
 
 
 def reply_bytes(reply: Utterance) -> int:
@@ -162,8 +164,8 @@ def _scored_bytes(generator: Loaded, replies: Sequence[Utterance]) -> int:
     texts = [reply.text for reply in replies]
     most = layout.max_response - 1
     return sum(
-        len(text.encode()) + 1 if len(pieces) < most else len(tokenizer.decode(pieces[:most]).encode())
-        for text, pieces in zip(texts, tokenizer.encode(texts), strict=True)
+        len(text.encode()) + 1 if len(token_ids) < most else len(tokenizer.decode(token_ids[:most]).encode())
+        for text, token_ids in zip(texts, tokenizer.encode(texts), strict=True)
     )
 
 
@@ -175,69 +177,69 @@ def _with_room_for(longest: int, responder: Responder) -> Responder:
     return replace(responder, decoding=replace(decoding, max_tokens=min(most, decoding.max_tokens)))
 
 
-def describe(measures: Measures) -> str:
+def describe(metrics: Metrics) -> str:
     lines = []
-    for key, value in measures.items():
+    for key, value in metrics.items():
         if key == "latents":
             lines += ["", latents.describe(value)]
-        elif key not in _SHARE_OF.values():
+        elif key not in _TOTAL_OF.values():
             number = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
             lines.append(f"{number:>10}  {_LABELS.get(key, key)}")
-            if key in _SHARE_OF:
-                total = measures[_SHARE_OF[key]]
+            if key in _TOTAL_OF:
+                total = metrics[_TOTAL_OF[key]]
                 lines[-1] += f": {round(value * total):,} of {total:,}"
     return "\n".join(lines)
 
 
-def _written_replies(texts: Sequence[str], replies: Sequence[Utterance], stop_words: Collection[str]) -> Measures:
+def _text_metrics(texts: Sequence[str], replies: Sequence[Utterance], stop_words: Collection[str]) -> Metrics:
     """Compares the generated replies with the true ones, and with their knowledge. Reasoning is left out."""
-    written = [split_thought(each)[1] for each in texts]
+    generated = [split_thought(each)[1] for each in texts]
     references = [split_thought(reply.text)[1] for reply in replies]
-    written_words = [text.words_of(each) for each in written]
+    generated_words = [text.words_of(each) for each in generated]
     reference_words = [text.words_of(each) for each in references]
 
-    measures = {f"bleu_{order}": text.bleu(written, references, order) for order in (1, 2, 4)}
-    inflated = [text.inflated_bleu(*pair) for pair in zip(written_words, reference_words, strict=True)]
-    measures["plato_bleu_1"] = fmean(first for first, _ in inflated)
-    measures["plato_bleu_2"] = fmean(second for _, second in inflated)
-    plain = [[*map(text.without_punctuation, pair)] for pair in zip(written_words, reference_words, strict=True)]
-    measures["word_f1"] = 100 * fmean(text.word_f1(*pair) for pair in plain)
-    measures["rouge_l"] = 100 * fmean(text.rouge_l(*pair) for pair in plain)
-    measures |= {f"distinct_{size}": text.distinct(written_words, size) for size in (1, 2)}
-    measures["reply_words"] = fmean(map(len, written_words))
+    metrics = {f"bleu_{order}": text.bleu(generated, references, order) for order in (1, 2, 4)}
+    inflated = [text.inflated_bleu(*pair) for pair in zip(generated_words, reference_words, strict=True)]
+    metrics["plato_bleu_1"] = fmean(first for first, _ in inflated)
+    metrics["plato_bleu_2"] = fmean(second for _, second in inflated)
+    plain = [[*map(text.without_punctuation, pair)] for pair in zip(generated_words, reference_words, strict=True)]
+    metrics["word_f1"] = 100 * fmean(text.word_f1(*pair) for pair in plain)
+    metrics["rouge_l"] = 100 * fmean(text.rouge_l(*pair) for pair in plain)
+    metrics |= {f"distinct_{size}": text.distinct(generated_words, size) for size in (1, 2)}
+    metrics["reply_words"] = fmean(map(len, generated_words))
     if grounded := [number for number, reply in enumerate(replies) if reply.knowledge]:
         known = [text.words_of(" ".join(replies[number].knowledge)) for number in grounded]
-        overlap = text.knowledge_overlap([written_words[number] for number in grounded], known, stop_words)
-        measures |= dict(zip(("knowledge_recall", "knowledge_precision", "knowledge_f1"), overlap, strict=True))
-    return measures
+        overlap = text.knowledge_overlap([generated_words[number] for number in grounded], known, stop_words)
+        metrics |= dict(zip(("knowledge_recall", "knowledge_precision", "knowledge_f1"), overlap, strict=True))
+    return metrics
 
 
-def selection(ranker: Loaded, replies: Sequence[Utterance], pool: Sequence[Utterance], seed: int) -> Measures:
+def selection(ranker: Loaded, replies: Sequence[Utterance], pool: Sequence[Utterance], seed: int) -> Metrics:
     """Measures how well a ranker tells each true reply from negatives, which are other replies of the `pool`.
 
     The accuracy is balanced: a true reply weighs as much as all of its negatives together.
     """
     tokenizer, layout = ranker.tokenizer, ranker.spec.sample_layout
     random = np.random.default_rng(seed % 2**63)
-    encoded = [tuple(pieces) for pieces in tokenizer.encode([reply.text for reply in pool])]
-    false_count = min(_FALSE_REPLIES, len(set(encoded)) - 1)
-    if false_count < 1:
+    encoded = [tuple(token_ids) for token_ids in tokenizer.encode([reply.text for reply in pool])]
+    negative_count = min(_NEGATIVES, len(set(encoded)) - 1)
+    if negative_count < 1:
         raise UserError("An evaluator needs false replies, and all replies here are the same.")
 
     def choices(reply: Utterance) -> list[tuple[int, ...]]:
         """Returns the token ids of the true reply and then of its negatives, all distinct."""
         drawn = [tuple(tokenizer.encode([reply.text])[0])]
-        while len(drawn) <= false_count:
+        while len(drawn) <= negative_count:
             other = encoded[random.integers(len(encoded))]
             if other not in drawn:
                 drawn.append(other)
         return drawn
 
     shown = counted("Ranking", replies, len(replies))
-    samples = (reply.fitted(layout, tokenizer, list(pieces)) for reply in shown for pieces in choices(reply))
+    samples = (reply.fitted(layout, tokenizer, list(token_ids)) for reply in shown for token_ids in choices(reply))
     found = np.fromiter(coherences(ranker, samples), float).reshape(len(replies), -1)
-    true, false = found[:, 0], found[:, 1:]
-    measures = {"accuracy": float((np.mean(true > 0.5) + np.mean(false <= 0.5)) / 2)}
-    if false_count == _FALSE_REPLIES:
-        measures["recall_at_1"] = float(np.mean(true > false.max(1)))
-    return measures
+    true, negatives = found[:, 0], found[:, 1:]
+    metrics = {"accuracy": float((np.mean(true > 0.5) + np.mean(negatives <= 0.5)) / 2)}
+    if negative_count == _NEGATIVES:
+        metrics["recall_at_1"] = float(np.mean(true > negatives.max(1)))
+    return metrics

@@ -25,10 +25,10 @@ Record = dict[str, Any]
 def heading(entry: Entry) -> Record:
     reply = entry.utterance
     named = {"thread": entry.thread, "id": entry.id, "text": reply.text}
-    return named | _beside_text(reply.extras.reasoning, reply.extras.calls)
+    return named | _reasoning_and_calls(reply.extras.reasoning, reply.extras.calls)
 
 
-def _beside_text(reasoning: str, calls: Sequence[ToolCall], prefix: str = "") -> Record:
+def _reasoning_and_calls(reasoning: str, calls: Sequence[ToolCall], prefix: str = "") -> Record:
     """Returns the fields for any reasoning and tool calls, in OpenAI's format."""
     listed = [call.to_openai() for call in calls]
     return {prefix + key: value for key, value in (("reasoning_content", reasoning), ("tool_calls", listed)) if value}
@@ -52,8 +52,8 @@ def scored(model: StoredModel, entries: list[Entry], device: str | None, dtype: 
 
 
 def _scores(loaded: Loaded, replies: list[Entry]) -> Iterator[Record]:
-    fed, samples = tee(entry.utterance.sample(loaded.layout, loaded.tokenizer) for entry in replies)
-    for record, sample in zip(scores(loaded, fed), samples, strict=True):
+    inputs, samples = tee(entry.utterance.sample(loaded.layout, loaded.tokenizer) for entry in replies)
+    for record, sample in zip(scores(loaded, inputs), samples, strict=True):
         if sample and "token_logprobs" in record:
             yield {"tokens": [loaded.tokenizer.spelling(id_) for id_ in sample.targets], **record}
         else:
@@ -86,14 +86,14 @@ def generated(model: StoredModel, responder: Responder, entries: list[Entry], an
         true = entry.utterance
         record: Record = {"thread": entry.thread, id_key: entry.id, "last_turn": next(true.history()).text}
         record["reference"] = true.text or None
-        record |= _beside_text(true.extras.reasoning, true.extras.calls, "reference_")
+        record |= _reasoning_and_calls(true.extras.reasoning, true.extras.calls, "reference_")
         if reason:
             skipped[reason] += 1
             yield record | {"skipped": reason}
         else:
             found = next(written)
             chosen = best(found)
-            record |= {"response": chosen.text} | _beside_text(chosen.reasoning, chosen.tool_calls)
+            record |= {"response": chosen.text} | _reasoning_and_calls(chosen.reasoning, chosen.tool_calls)
             yield record | {"candidates": [*map(_candidate_record, found)]}
     warn_of_skipped(skipped, len(replies))
 
@@ -116,4 +116,4 @@ def _answer_to(last: Utterance) -> Utterance:
 def _candidate_record(candidate: Candidate) -> Record:
     fields = asdict(candidate) | {"reasoning": None, "tool_calls": None}
     given = {key: value for key, value in fields.items() if value is not None}
-    return given | _beside_text(candidate.reasoning, candidate.tool_calls)
+    return given | _reasoning_and_calls(candidate.reasoning, candidate.tool_calls)

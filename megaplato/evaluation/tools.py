@@ -9,14 +9,14 @@ from megaplato.text.message import ToolCall
 Calls = Sequence[ToolCall]
 
 
-def has_right_tools(written: Calls, true: Calls) -> bool:
+def has_right_tools(generated: Calls, true: Calls) -> bool:
     """Returns whether both call the same tools the same number of times, in any order."""
-    return sorted(call.name for call in written) == sorted(call.name for call in true)
+    return sorted(call.name for call in generated) == sorted(call.name for call in true)
 
 
-def has_right_arguments(written: Calls, true: Calls) -> bool:
+def has_right_arguments(generated: Calls, true: Calls) -> bool:
     """Returns whether both make the same calls with the same arguments, in any order."""
-    return sorted(map(_normal_form, written)) == sorted(map(_normal_form, true))
+    return sorted(map(_normal_form, generated)) == sorted(map(_normal_form, true))
 
 
 def _normal_form(call: ToolCall) -> tuple[str, str]:
@@ -28,9 +28,9 @@ def _normal_form(call: ToolCall) -> tuple[str, str]:
     return call.name, json.dumps(json.loads(call.arguments, parse_float=number), sort_keys=True)
 
 
-def tool_measures(written: Sequence[Calls], replies: Sequence[Utterance]) -> dict[str, float]:
+def tool_measures(generated: Sequence[Calls], replies: Sequence[Utterance]) -> dict[str, float]:
     """Compares the model's tool calls with the true ones, over the replies that are offered tools."""
-    pairs = [(calls, reply.extras.calls) for calls, reply in zip(written, replies, strict=True) if reply.tools]
+    pairs = [(calls, reply.extras.calls) for calls, reply in zip(generated, replies, strict=True) if reply.tools]
     measures: dict[str, float] = {}
     if calling := [(calls, true) for calls, true in pairs if true]:
         measures["call_samples"] = len(calling)

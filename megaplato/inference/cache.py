@@ -25,7 +25,7 @@ from megaplato.data.sample import Sample
 from megaplato.inference.cudnn import without_cudnn_attention
 from megaplato.inference.footprint import footprint_of
 from megaplato.inference.loading import Loaded
-from megaplato.inference.memory import Memory, Prefix
+from megaplato.inference.memory import CachedPrefix, PrefixCache
 from megaplato.inference.pool import NO_SLOTS, Pool, pool_of
 from megaplato.inference.recurrent_cache import RecurrentCache
 from megaplato.inference.search import Hypothesis, Prompt
@@ -38,7 +38,7 @@ from megaplato_kernels.cached_attention import CachedAttention, PromptRows
 _ROWS_A_PART = {"cpu": 128, "cuda": 2048}  # tokens: about the fewest that keep each device busy
 # The prefix cache stores recurrent states from this many tokens before a prefix's end. A template may open a reply with
 # tokens that the next prompt lacks, such as Qwen's empty reasoning, and a state cannot be rolled back past them.
-_UNSETTLED_ROWS = 16
+_UNSTABLE_TOKENS = 16
 
 
 class _PassMixer:
@@ -61,7 +61,7 @@ class _PassMixer:
     def _joined(self, mix: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         if len(self._recurrent) == 1:
             return mix(*self._recurrent, *inputs)
-        counts = [cache.rows for cache in self._recurrent]
+        counts = [cache.token_count for cache in self._recurrent]
         return torch.cat([mix(*own) for own in zip(self._recurrent, *(x.split(counts) for x in inputs), strict=True)])
 
 
@@ -79,37 +79,37 @@ class KVCache:
         self._recurrent = recurrent
 
     @classmethod
-    def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], memory: Memory | None = None) -> Self:
+    def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], prefix_cache: PrefixCache | None = None) -> Self:
         """Runs the prompts' prefixes through the model, and returns a cache that is ready for its first `step`."""
         model, objective = generator.model, generator.objective
         samples = [prompt.sample for prompt in prompts]
         latents = None
         if objective.latents:  # the context attends to z, so each value of z needs its own prompt
             samples = [sample.with_slot(generator.tokenizer.mask) for sample in samples]
-            last_rows = torch.tensor([sample.prefix for sample in samples]).cumsum(0) - 1
-            latents = Slots(last_rows.to(model.device), objective.latent_vectors(model, [each.z for each in prompts]))
+            last_tokens = torch.tensor([sample.prefix for sample in samples]).cumsum(0) - 1
+            latents = Slots(last_tokens.to(model.device), objective.latent_vectors(model, [each.z for each in prompts]))
         openings = np.array([[ids[sample.prefix] for ids in sample.ids] for sample in samples]).T
-        shared = [0, *(cls.shared_rows(model, *pair) for pair in pairwise(samples))]
+        shared = [0, *(cls.shared_length(model, *pair) for pair in pairwise(samples))]
         ids = np.concatenate([_prefix_ids(sample)[:, known:] for sample, known in zip(samples, shared, strict=True)], 1)
         lengths, is_causal = [sample.prefix for sample in samples], samples[0].is_causal
-        if memory and is_causal and len(samples) == 1:
-            for _ in cls.read_ahead(model, samples[0], memory):  # chunks bound the size of a pass
+        if prefix_cache and is_causal and len(samples) == 1:
+            for _ in cls.prefill_in_chunks(model, samples[0], prefix_cache):  # chunks bound the size of a pass
                 pass
-            whole, settled = _extended(model, memory.recall(ids), ids, latents)
-            memory.keep(settled if whole.states else whole, footprint_of(model).token)
+            whole, stable = _extend_prefix(model, prefix_cache.longest_match(ids), ids, latents)
+            prefix_cache.add(stable if whole.states else whole, footprint_of(model).per_token)
             return cls(model, openings, [whole.slots], RecurrentCache(lengths, whole.states))
         pool, recurrent = pool_of(model), RecurrentCache(lengths, {})
         with pool.held():
             pool.collect(ids.shape[1])
-            rows, slots = [], NO_SLOTS
+            metadata, slots = [], NO_SLOTS
             for length, known in zip(lengths, shared, strict=True):  # a layer writes all its keys before it reads any
                 slots = pool.extended(slots[:known], length - known)
-                rows.append(_prefix_rows(slots, known, is_causal))
-            _forward(model, ids, _PassMixer(pool, rows, [recurrent]), latents, read_rows=0)
-        return cls(model, openings, [each.prefix for each in rows], recurrent)
+                metadata.append(_prefix_metadata(slots, known, is_causal))
+            _forward(model, ids, _PassMixer(pool, metadata, [recurrent]), latents, output_tokens=0)
+        return cls(model, openings, [each.prefix for each in metadata], recurrent)
 
     @staticmethod
-    def shared_rows(model: Backbone, before: Sample, sample: Sample) -> int:
+    def shared_length(model: Backbone, before: Sample, sample: Sample) -> int:
         """Returns how many leading tokens `sample` reuses from the previous prompt of its batch, `before`.
 
         The last token of a prefix is never reused, so that prefill has something to process.
@@ -121,20 +121,20 @@ class KVCache:
 
     @staticmethod
     @torch.inference_mode()
-    def read_ahead(model: Backbone, sample: Sample, memory: Memory) -> Iterator[int]:
+    def prefill_in_chunks(model: Backbone, sample: Sample, prefix_cache: PrefixCache) -> Iterator[int]:
         """Prefills a long causal prefix in chunks, so that a server can decode other requests in between.
 
         After each chunk it yields the number of tokens cached so far. It leaves all except the last chunk in the prefix
         cache, where `prefill` finds them.
         """
-        ids, part = _prefix_ids(sample), _ROWS_A_PART[model.device.type]
-        known = recalled = memory.recall(ids)
-        last = sample.prefix - min(part, _UNSETTLED_ROWS)  # the last chunk has all the unstable tokens
-        while sample.prefix - known.rows > part:
-            known, _ = _extended(model, known, ids[:, : min(known.rows + part, last)])
-            yield known.rows
-        if known is not recalled:
-            memory.keep(known, footprint_of(model).token)
+        ids, chunk = _prefix_ids(sample), _ROWS_A_PART[model.device.type]
+        known = cached = prefix_cache.longest_match(ids)
+        last = sample.prefix - min(chunk, _UNSTABLE_TOKENS)  # the last chunk has all the unstable tokens
+        while sample.prefix - known.length > chunk:
+            known, _ = _extend_prefix(model, known, ids[:, : min(known.length + chunk, last)])
+            yield known.length
+        if known is not cached:
+            prefix_cache.add(known, footprint_of(model).per_token)
 
     def step(self, live: Sequence[Hypothesis]) -> Tensor:
         """Processes each candidate's newest token, and returns the next token's logits, [len(live), vocabulary]."""
@@ -147,13 +147,15 @@ class KVCache:
         model, counts = caches[0]._model, [len(own) for own in live]
         pool = pool_of(model)
         with pool.held():
-            rows = [each for cache, own in zip(caches, live, strict=True) for each in cache._next_rows(pool, own)]
+            metadata = [
+                each for cache, own in zip(caches, live, strict=True) for each in cache._next_metadata(pool, own)
+            ]
             ids = np.concatenate([cache._next_ids(own) for cache, own in zip(caches, live, strict=True)], 1)
-            mixer = _PassMixer(pool, rows, [cache._recurrent for cache in caches])
-            states = _forward(model, ids, mixer, None, read_rows=sum(counts))
+            mixer = _PassMixer(pool, metadata, [cache._recurrent for cache in caches])
+            states = _forward(model, ids, mixer, None, output_tokens=sum(counts))
         return model.logits(states).split(counts)
 
-    def _next_rows(self, pool: Pool, live: Sequence[Hypothesis]) -> Iterator[PromptRows]:
+    def _next_metadata(self, pool: Pool, live: Sequence[Hypothesis]) -> Iterator[PromptRows]:
         """Gives each candidate its parent's slots and one new one. Finished prompts and candidates release theirs."""
         self._recurrent.prepare_step(live)
         self._replies = pool.extended(self._replies[[each.parent for each in live]], 1)
@@ -166,10 +168,10 @@ class KVCache:
     def _next_ids(self, live: Sequence[Hypothesis]) -> np.ndarray:
         """Returns the input ids of the next step, [5, len(live)]."""
         ids = self._openings[:, [each.prompt for each in live]]
-        if written := len(live[0].pieces):
+        if generated := len(live[0].pieces):
             tokens, _, positions, _, _ = ids
             tokens[:] = [each.pieces[-1] for each in live]
-            positions += written  # in every sample layout, a response's positions count up
+            positions += generated  # in every sample layout, a response's positions count up
         return ids
 
 
@@ -177,36 +179,38 @@ def _prefix_ids(sample: Sample) -> np.ndarray:
     return np.array(sample.ids)[:, : sample.prefix]
 
 
-def _prefix_rows(slots: np.ndarray, known: int, is_causal: bool) -> PromptRows:
+def _prefix_metadata(slots: np.ndarray, known: int, is_causal: bool) -> PromptRows:
     """Returns the attention metadata of the tokens that follow a prefix's first `known`, which are cached already."""
-    fed = len(slots) - known
-    reach = known + 1 + np.arange(fed) if is_causal else np.full(fed, len(slots))
-    return PromptRows(slots[known:], slots, reach, np.empty((fed, 0), np.int64))
+    new_tokens = len(slots) - known
+    reach = known + 1 + np.arange(new_tokens) if is_causal else np.full(new_tokens, len(slots))
+    return PromptRows(slots[known:], slots, reach, np.empty((new_tokens, 0), np.int64))
 
 
-def _extended(model: Backbone, known: Prefix, ids: np.ndarray, latents: Slots | None = None) -> tuple[Prefix, Prefix]:
+def _extend_prefix(
+    model: Backbone, known: CachedPrefix, ids: np.ndarray, latents: Slots | None = None
+) -> tuple[CachedPrefix, CachedPrefix]:
     """Processes the tokens of one causal prefix that follow its `known` part.
 
     Returns the whole prefix, and its stable part: the prefix without the last few tokens, with the recurrent states at
     that point.
     """
-    fed = ids.shape[1] - known.rows
-    settled = max(0, fed - _UNSETTLED_ROWS)
-    pool, recurrent = pool_of(model), RecurrentCache([fed], known.states, settled)
+    new_tokens = ids.shape[1] - known.length
+    stable = max(0, new_tokens - _UNSTABLE_TOKENS)
+    pool, recurrent = pool_of(model), RecurrentCache([new_tokens], known.states, stable)
     with pool.held():
-        pool.collect(fed)
-        slots = pool.extended(known.slots, fed)
-        mixer = _PassMixer(pool, [_prefix_rows(slots, known.rows, is_causal=True)], [recurrent])
-        _forward(model, ids[:, known.rows :], mixer, latents, read_rows=0)
-    whole = Prefix(ids, slots, recurrent.states)
-    return whole, whole.beginning(known.rows + settled, recurrent.snapshot)
+        pool.collect(new_tokens)
+        slots = pool.extended(known.slots, new_tokens)
+        mixer = _PassMixer(pool, [_prefix_metadata(slots, known.length, is_causal=True)], [recurrent])
+        _forward(model, ids[:, known.length :], mixer, latents, output_tokens=0)
+    whole = CachedPrefix(ids, slots, recurrent.states)
+    return whole, whole.truncated(known.length + stable, recurrent.snapshot)
 
 
-def _forward(model: Backbone, ids: np.ndarray, mixer: Mixer, latents: Slots | None, read_rows: int) -> Tensor:
+def _forward(model: Backbone, ids: np.ndarray, mixer: Mixer, latents: Slots | None, output_tokens: int) -> Tensor:
     """Runs all layers, and returns the final hidden states of the first `output_tokens` tokens."""
-    fed = torch.from_numpy(np.ascontiguousarray(ids)).to(model.device)
-    _, _, positions, _, _ = fed
-    rows = torch.arange(read_rows, device=model.device)
+    inputs = torch.from_numpy(np.ascontiguousarray(ids)).to(model.device)
+    _, _, positions, _, _ = inputs
+    outputs = torch.arange(output_tokens, device=model.device)
     with without_cudnn_attention(model.device):
-        x = model.embed(fed, NO_DROPOUT, latents)
-        return model.transform(x, positions, range(model.spec.layers), mixer, rows, NO_DROPOUT)
+        x = model.embed(inputs, NO_DROPOUT, latents)
+        return model.transform(x, positions, range(model.spec.layers), mixer, outputs, NO_DROPOUT)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megaplato.data.utterances import Utterance
 from megaplato.inference.parsing import Reply
-from megaplato.inference.responder import Cache, Candidate, Responder, Written
+from megaplato.inference.responder import Cache, Candidate, GeneratedSequence, Responder
 from megaplato.inference.search import Search
 
 
@@ -30,8 +30,8 @@ class Draft:
     def __init__(self, responder: Responder, request: Utterance) -> None:
         self._responder = responder
         self._batches = deque(responder.batches([request]))  # one, unless its candidates need too much memory
-        self._written: list[Written] = []
-        self._told = Reply()  # all that `next_delta` has returned so far
+        self._generated: list[GeneratedSequence] = []
+        self._sent = Reply()  # all that `next_delta` has returned so far
         self._planned = max(batch.fullness for batch in self._batches)
         self._cache_tokens = responder.cache_tokens
         self._grown = 0.0
@@ -39,9 +39,11 @@ class Draft:
         self.prompt, self.dropped_turns = first.sample, first.dropped
         self._parser = responder.parser(request, first)
         self.candidates: list[Candidate] = []  # best first, once it is finished
-        self._parts: Iterator[int] = iter(())
+        self._prefill_chunks: Iterator[int] = iter(())
         if self.prompt.is_causal and len(self._batches[0].prompts) == 1:
-            self._parts = responder.cache_type.read_ahead(responder.generator.model, self.prompt, responder.memory)
+            self._prefill_chunks = responder.cache_type.prefill_in_chunks(
+                responder.generator.model, self.prompt, responder.memory
+            )
 
     @property
     def fullness(self) -> float:
@@ -50,7 +52,7 @@ class Draft:
 
     def read_part(self) -> bool:
         """Prefills one chunk of a long prompt. Returns False, having done nothing, once it is time to call `start`."""
-        return next(self._parts, None) is not None
+        return next(self._prefill_chunks, None) is not None
 
     def start(self) -> None:
         """Prefills the prompts of its next batch."""
@@ -64,27 +66,27 @@ class Draft:
             own = self._responder.footprint.tokens_of_candidate(self.prompt.prefix, len(live[0].pieces))
             self._grown = (self.prompt.prefix + len(live) * own) / self._cache_tokens
             return
-        self._written += self._responder.written(self._batches.popleft(), self.search.found)
+        self._generated += self._responder.written(self._batches.popleft(), self.search.found)
         del self.cache  # frees its slots before the next batch is prefilled
         if self._batches:
             self.start()
         else:
-            ranked = self._responder.ranked(self._written)
+            ranked = self._responder.ranked(self._generated)
             self.candidates = sorted(ranked, key=lambda candidate: -candidate.score)
 
-    def new_part(self) -> Reply:
+    def next_delta(self) -> Reply:
         """Returns the text and the reasoning of the best reply that have become final since the last call.
 
         If there are several candidates, nothing is final until all have been generated and ranked.
         """
-        told = self._told
+        sent = self._sent
         if self.candidates:
-            self._told = Reply(self.candidates[0].text, self.candidates[0].reasoning)
+            self._sent = Reply(self.candidates[0].text, self.candidates[0].reasoning)
         elif self._responder.writes_one_candidate:
             (only,) = self.search.live
-            certain = self._parser.so_far(only.pieces)  # it shrinks while a character's bytes are incomplete
-            self._told = Reply(max(told.text, certain.text, key=len), max(told.reasoning, certain.reasoning, key=len))
-        return Reply(self._told.text[len(told.text) :], self._told.reasoning[len(told.reasoning) :])
+            final = self._parser.so_far(only.pieces)  # it shrinks while a character's bytes are incomplete
+            self._sent = Reply(max(sent.text, final.text, key=len), max(sent.reasoning, final.reasoning, key=len))
+        return Reply(self._sent.text[len(sent.text) :], self._sent.reasoning[len(sent.reasoning) :])
 
     def stream(self) -> Iterator[Reply]:
         """Generates the reply without a scheduler, and yields each delta as it comes."""
@@ -92,8 +94,8 @@ class Draft:
         while not self.candidates:
             (logits,) = next_logits([self])
             self.advance(logits)
-            if any(part := self.new_part()):
-                yield part
+            if any(delta := self.next_delta()):
+                yield delta
 
 
 @torch.inference_mode()

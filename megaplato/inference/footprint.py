@@ -16,54 +16,54 @@ from megaplato.model.wrapped.quantising import BYTES
 from megaplato_kernels.attention.scoring import PLAIN, Scoring
 
 
-class Footprint(NamedTuple):
+class CacheFootprint(NamedTuple):
     """The sizes of a model's weights and of its cache, in tensor elements."""
 
     weights: int  # a quantised weight counts as its fraction of a half-precision one
-    token: int  # what each token adds to the cache. At least 1
+    per_token: int  # what each token adds to the cache. At least 1
     states: int = 0  # the recurrent states of one candidate, whatever its length
     shares_prefix: bool = True  # whether a prompt's candidates share one copy of its prefix
 
-    def tokens_of_candidate(self, prefix: int, written: int) -> int:
+    def tokens_of_candidate(self, prefix: int, generated: int) -> int:
         """Returns the cache space, in tokens, that one candidate takes in addition to its prompt's prefix."""
-        return written + self.states // self.token + (0 if self.shares_prefix else prefix)
+        return generated + self.states // self.per_token + (0 if self.shares_prefix else prefix)
 
 
-_FOUND: WeakKeyDictionary[Backbone, Footprint] = WeakKeyDictionary()
+_FOOTPRINTS: WeakKeyDictionary[Backbone, CacheFootprint] = WeakKeyDictionary()
 
 
-def footprint_of(model: Backbone) -> Footprint:
+def footprint_of(model: Backbone) -> CacheFootprint:
     """Returns the model's footprint. The first call may run the model, and the result is cached."""
-    if model not in _FOUND:
-        _FOUND[model] = _measured(model)
-    return _FOUND[model]
+    if model not in _FOOTPRINTS:
+        _FOOTPRINTS[model] = _measured(model)
+    return _FOOTPRINTS[model]
 
 
 @torch.inference_mode()
-def _measured(model: Backbone) -> Footprint:
+def _measured(model: Backbone) -> CacheFootprint:
     spec = model.spec
     if not spec.wrapped:
-        return Footprint(sum(each.numel() for each in model.parameters()), 2 * spec.layers * spec.key_width)
+        return CacheFootprint(sum(each.numel() for each in model.parameters()), 2 * spec.layers * spec.key_width)
     share = BYTES.get(spec.lora.base or "", 2) / 2
     weights = int(share * sum(spec.anatomy.sizes.values()))
     token = torch.zeros(1, dtype=torch.long, device=model.device)
     if spec.wrapped.takes_trees:
-        mixer = _CountingMixer()
+        mixer = _CacheSizeMixer()
         model.transform(token, token, range(spec.layers), mixer, token, NO_DROPOUT)
-        return Footprint(weights, max(1, mixer.token), mixer.states)
+        return CacheFootprint(weights, max(1, mixer.per_token), mixer.states)
     _, past = model.continue_path(token, None)
-    after_one = _numbers_in(past)
-    growth = _numbers_in(model.continue_path(token, past)[1]) - after_one
-    return Footprint(weights, max(1, growth), after_one - growth, shares_prefix=False)
+    after_one = _element_count(past)
+    growth = _element_count(model.continue_path(token, past)[1]) - after_one
+    return CacheFootprint(weights, max(1, growth), after_one - growth, shares_prefix=False)
 
 
-class _CountingMixer:
+class _CacheSizeMixer:
     """A mixer that only counts the elements that a cache would store for a single token."""
 
-    token = states = 0
+    per_token = states = 0
 
     def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        self.token += k.numel() + v.numel()
+        self.per_token += k.numel() + v.numel()
         return v.new_zeros(*q.shape[:2], v.size(2))
 
     def convolve(self, site: int, x: Tensor, weight: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class _CountingMixer:
         return v
 
 
-def _numbers_in(past: Any) -> int:
+def _element_count(past: Any) -> int:
     """Counts the tensor elements in a transformers cache. Its class varies, but a deep copy visits every tensor."""
     copies: dict[int, Any] = {}
     deepcopy(past, copies)

@@ -80,11 +80,11 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
     if dtype is None and not (is_cpu or torch.cuda.is_bf16_supported(False)):
         stored = tried(stored, devices[0])
         dtype = "fp32" if stored.spec.wrapped and not stored.spec.wrapped.fits_fp16 else "fp16"
-    narrows = is_cpu and dtype is None and _gains_from_bf16(stored.spec)
+    bf16_matrices = is_cpu and dtype is None and _gains_from_bf16(stored.spec)
     dtype = dtype or ("fp32" if is_cpu else "bf16")
     if stored.spec.wrapped:
-        return Loaded(_load_wrapped(stored, devices, dtype_named(dtype), narrows), stored.tokenizer)
-    if narrows:
+        return Loaded(_load_wrapped(stored, devices, dtype_named(dtype), bf16_matrices), stored.tokenizer)
+    if bf16_matrices:
         return Loaded(_with_bf16_matrices(stored), stored.tokenizer)
     itemsize = dtype_named(dtype).itemsize
     # Asking a GPU for its free memory takes some of it, so the others are left alone if the first will do.
@@ -116,18 +116,20 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _with_bf16_matrices(stored: StoredModel) -> Backbone:
     """Builds a float32 model with bf16 matrices. The output embedding is bf16 only if its logits stay float32."""
     spec = stored.spec
-    table = "tokens.weight" if spec.tied_head else "unembedding.weight"
+    lm_head = "tokens.weight" if spec.tied_head else "unembedding.weight"
 
     def place(name: str, tensor: Tensor) -> Tensor:
-        is_narrow = can_stream(torch.bfloat16, spec.hidden) if name == table else name.startswith(("blocks.", "head."))
-        return _cast(tensor, torch.bfloat16 if is_narrow and tensor.ndim == 2 else torch.float32)
+        is_bf16 = can_stream(torch.bfloat16, spec.hidden) if name == lm_head else name.startswith(("blocks.", "head."))
+        return _cast(tensor, torch.bfloat16 if is_bf16 and tensor.ndim == 2 else torch.float32)
 
     model = build_network(stored, place).requires_grad_(False)
-    model.tokens.register_forward_hook(lambda _table, _inputs, output: output.float())
+    model.tokens.register_forward_hook(lambda _embedding, _inputs, output: output.float())
     return model
 
 
-def _load_wrapped(stored: StoredModel, devices: list[torch.device], dtype: torch.dtype, narrows: bool) -> Backbone:
+def _load_wrapped(
+    stored: StoredModel, devices: list[torch.device], dtype: torch.dtype, bf16_matrices: bool
+) -> Backbone:
     """Loads a wrapped model onto the first device if its fastest form fits there, and otherwise onto the emptiest."""
     expanded, compact = _wrapped_sizes(stored, dtype.itemsize)
     free = {devices[0]: _free_bytes(devices[0])}
@@ -147,8 +149,8 @@ def _load_wrapped(stored: StoredModel, devices: list[torch.device], dtype: torch
         tensor = stored.weights(name)
         return _cast(tensor, dtype) if tensor.dtype == torch.float32 and name not in precise else tensor
 
-    narrows &= expands or not stored.base  # a base that could not be expanded has no room for bf16 matrices
-    model = build_wrapped(replace(stored, weights=weights), device, dtype, expands=expands, narrows=narrows)
+    bf16_matrices &= expands or not stored.base  # a base that could not be expanded has no room for bf16 matrices
+    model = build_wrapped(replace(stored, weights=weights), device, dtype, expands=expands, narrows=bf16_matrices)
     return model.requires_grad_(False).eval()
 
 
@@ -161,8 +163,8 @@ def _wrapped_sizes(stored: StoredModel, itemsize: int) -> tuple[float, float]:
     stored_width = frozen_weights(stored)(min(anatomy.matrices, key=anatomy.sizes.__getitem__)).itemsize
     expanded = own + itemsize * sum(anatomy.sizes.values())
     # One matrix at a time is dequantised: to bf16, and then to the compute dtype.
-    passing = (2 + itemsize) * max(anatomy.sizes[name] for name in anatomy.matrices)
-    return expanded, min(expanded, own + anatomy.base_bytes(stored.spec.lora.base, stored_width, itemsize) + passing)
+    scratch = (2 + itemsize) * max(anatomy.sizes[name] for name in anatomy.matrices)
+    return expanded, min(expanded, own + anatomy.base_bytes(stored.spec.lora.base, stored_width, itemsize) + scratch)
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -17,7 +17,7 @@ _MOST_VALUES = 2**26  # tensor elements in all prefixes except the newest, which
 States = dict[tuple[str, int], Tensor]  # recurrent states, by the mixer's method and its call site
 
 
-class Prefix(NamedTuple):
+class CachedPrefix(NamedTuple):
     """A prefix that has been processed, with its slots in the KV pool and its recurrent states."""
 
     ids: np.ndarray  # [5, tokens]
@@ -25,45 +25,45 @@ class Prefix(NamedTuple):
     states: States  # after its last token
 
     @property
-    def rows(self) -> int:
+    def length(self) -> int:
         return len(self.slots)
 
-    def shared_rows(self, ids: np.ndarray) -> int:
+    def shared_length(self, ids: np.ndarray) -> int:
         """Returns how many leading tokens it has in common with `ids`."""
-        count = min(self.rows, ids.shape[1])
+        count = min(self.length, ids.shape[1])
         differing = np.flatnonzero((self.ids[:, :count] != ids[:, :count]).any(0))
         return int(differing[0]) if len(differing) else count
 
-    def beginning(self, rows: int, states: States) -> Self:
+    def truncated(self, length: int, states: States) -> Self:
         """Returns its first `length` tokens, given the recurrent states after them."""
-        return type(self)(self.ids[:, :rows], self.slots[:rows], states)
+        return type(self)(self.ids[:, :length], self.slots[:length], states)
 
 
-class Memory:
+class PrefixCache:
     """The most recently processed prefixes of one model."""
 
     def __init__(self) -> None:
-        self._prefixes: tuple[Prefix, ...] = ()  # newest first. Replaced whole, for thread safety
+        self._prefixes: tuple[CachedPrefix, ...] = ()  # newest first. Replaced whole, for thread safety
 
-    def recall(self, ids: np.ndarray) -> Prefix:
+    def longest_match(self, ids: np.ndarray) -> CachedPrefix:
         """Returns the longest cached prefix of `ids`. It excludes their last token, so that one is left to process."""
-        known, most = Prefix(ids[:, :0], NO_SLOTS, {}), 0
+        known, most = CachedPrefix(ids[:, :0], NO_SLOTS, {}), 0
         for prefix in self._prefixes:
-            count = prefix.shared_rows(ids[:, :-1])
-            if count > most and (count == prefix.rows or not prefix.states):
+            count = prefix.shared_length(ids[:, :-1])
+            if count > most and (count == prefix.length or not prefix.states):
                 known, most = prefix, count
-        return known.beginning(most, known.states)
+        return known.truncated(most, known.states)
 
-    def keep(self, prefix: Prefix, row_values: int) -> None:
+    def add(self, prefix: CachedPrefix, per_token: int) -> None:
         """Adds a prefix. It evicts the prefixes that it extends, and the oldest ones if the cache is full.
 
         `per_token` is the number of elements in one token's keys and values.
         """
-        others = [each for each in self._prefixes if each.shared_rows(prefix.ids) < each.rows]
+        others = [each for each in self._prefixes if each.shared_length(prefix.ids) < each.length]
         kept = [prefix]
         values = 0
         for other in others[: _MOST_PREFIXES - 1]:
-            values += other.rows * row_values + sum(state.numel() for state in other.states.values())
+            values += other.length * per_token + sum(state.numel() for state in other.states.values())
             if values > _MOST_VALUES:
                 break
             kept.append(other)

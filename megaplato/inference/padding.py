@@ -13,13 +13,13 @@ class Padding:
     def __init__(self, counts: list[int], device: torch.device) -> None:
         """`counts` has the number of tokens of each prompt."""
         is_used = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
-        self._prompts, self._places = is_used.shape
+        self._prompts, self._longest = is_used.shape
         self._indices = tuple(is_used.nonzero().T.to(device))
 
-    def padded(self, rows: Tensor) -> Tensor:
+    def padded(self, packed: Tensor) -> Tensor:
         """Converts [tokens, heads, size] to [prompts, heads, longest, size], padded with zeros."""
-        padded = rows.new_zeros(self._prompts, rows.size(1), self._places, rows.size(2))
-        padded.transpose(1, 2)[self._indices] = rows
+        padded = packed.new_zeros(self._prompts, packed.size(1), self._longest, packed.size(2))
+        padded.transpose(1, 2)[self._indices] = packed
         return padded
 
     def packed(self, padded: Tensor) -> Tensor:

@@ -19,7 +19,13 @@ import tokenizers
 
 from megaplato.config import SampleLayout
 from megaplato.data.layouts.chat import template_of
-from megaplato.inference.response_templates import CALLS, REASONING, ResponseTemplate, response_template, trials_of
+from megaplato.inference.response_templates import (
+    CALLS,
+    REASONING,
+    ResponseTemplate,
+    rendered_examples,
+    response_template,
+)
 from megaplato.inference.stopping import final_text, settled
 from megaplato.text.message import ToolCall
 from megaplato.text.templates.template import ChatTemplate
@@ -56,19 +62,23 @@ class ReplyFormat:
         self.has_reasoning = not fields.keys().isdisjoint(REASONING)
 
     @cached_property
-    def _for_parser(self) -> Any:
+    def _transformers_tokenizer(self) -> Any:
         """The tokenizer as a transformers object. It lets the parser tell special tokens from text that spells them."""
         from transformers import PreTrainedTokenizerFast  # a slow import
 
         inner = tokenizers.Tokenizer.from_buffer(self._tokenizer.files[DESCRIPTION_FILE])
         return PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=self._jinja)
 
-    def without_framing(self, pieces: Sequence[int]) -> list[int]:
-        return list(filterfalse(self._is_framing, pieces))
+    def without_framing(self, token_ids: Sequence[int]) -> list[int]:
+        return list(filterfalse(self._is_framing, token_ids))
 
-    def decode(self, pieces: Sequence[int]) -> str:
+    def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the generated text, including any markup of reasoning and tool calls."""
-        return self._chat.decode_reply(self.without_framing(pieces)) if self._chat else self._tokenizer.decode(pieces)
+        return (
+            self._chat.decode_reply(self.without_framing(token_ids))
+            if self._chat
+            else self._tokenizer.decode(token_ids)
+        )
 
     def parser(self, prompt: Sequence[int], tools: Sequence[str]) -> Any:
         """Returns transformers' parser, or None if replies are plain text. With no `tools`, calls are left as text."""
@@ -80,22 +90,22 @@ class ReplyFormat:
             self._response_template if tools else _with_calls_as_text(self._response_template),
             list(prompt[-_PROMPT_END:]),
             tools=[json.loads(tool) for tool in tools],
-            tokenizer=self._for_parser,
+            tokenizer=self._transformers_tokenizer,
         )
 
 
-_remembered = lru_cache(4)(ReplyFormat)  # building one renders and parses several examples
+_cached_format = lru_cache(4)(ReplyFormat)  # building one renders and parses several examples
 
 
 def reply_format_of(layout: SampleLayout, tokenizer: Tokenizer) -> ReplyFormat:
-    return _remembered(tokenizer, template_of(layout, tokenizer) if layout.is_templated else None)
+    return _cached_format(tokenizer, template_of(layout, tokenizer) if layout.is_templated else None)
 
 
 def _framing_test(template: ChatTemplate, tokenizer: ChatTokenizer, is_parsed: bool) -> Callable[[int], bool]:
     """Returns a predicate for the template's special tokens that the parser does not need. These are never shown."""
-    trials = trials_of(template)
-    known = "".join([template.jinja, *tokenizer.named.values(), tokenizer.decode_reply(trials[0].prompt)])
-    parsed = {id_ for trial in trials for id_ in trial.written} if is_parsed else set()
+    examples = rendered_examples(template)
+    known = "".join([template.jinja, *tokenizer.named.values(), tokenizer.decode_reply(examples[0].prompt)])
+    parsed = {id_ for example in examples for id_ in example.reply} if is_parsed else set()
 
     @cache
     def is_framing(id_: int) -> bool:
@@ -121,33 +131,33 @@ class ReplyParser:
     def __init__(self, form: ReplyFormat, prompt: Sequence[int], tools: Sequence[str], stops: Sequence[str]) -> None:
         self._form, self._prompt, self._tools, self._stops = form, prompt, tools, stops
         self._parser = form.parser(prompt, tools)
-        self._fed = 0  # how many tokens the parser has been given
+        self._consumed = 0  # how many tokens the parser has been given
         self._text = self._reasoning = ""
         self._calls: list[Any] | None = None  # in the parser's format. None until a call has begun
-        self._certain = Reply()
+        self._final = Reply()
         self._is_malformed = False
 
-    def so_far(self, pieces: Sequence[int]) -> Reply:
+    def so_far(self, token_ids: Sequence[int]) -> Reply:
         """Returns the part of the reply that later tokens cannot change. It stops growing when a tool call begins."""
         if self._parser is None:
-            return Reply(settled(self._form.decode(pieces), self._stops))
-        self._feed(pieces)
-        return self._certain
+            return Reply(settled(self._form.decode(token_ids), self._stops))
+        self._consume(token_ids)
+        return self._final
 
-    def whole(self, pieces: Sequence[int], has_ended: bool) -> Reply:
+    def whole(self, token_ids: Sequence[int], has_ended: bool) -> Reply:
         """Returns the complete reply, once it has ended or has been cut off."""
-        written = self._form.decode(pieces)
+        generated = self._form.decode(token_ids)
         if self._parser is None:
-            return Reply(final_text(written, self._stops))
-        self._feed(pieces)
+            return Reply(final_text(generated, self._stops))
+        self._consume(token_ids)
         with self._noting_failure():
-            self._take(self._parser.finalize()[1])
+            self._handle_events(self._parser.finalize()[1])
             calls = tuple(map(_call_of, self._calls or ()))
-        is_cut = not has_ended or any(stop in written for stop in self._stops)
+        is_cut = not has_ended or any(stop in generated for stop in self._stops)
         if self._tools and (self._is_malformed or (self._calls is not None and (is_cut or not calls))):
-            return ReplyParser(self._form, self._prompt, (), self._stops).whole(pieces, has_ended)
+            return ReplyParser(self._form, self._prompt, (), self._stops).whole(token_ids, has_ended)
         if self._is_malformed:
-            return Reply(final_text(written, self._stops))
+            return Reply(final_text(generated, self._stops))
         text, reasoning = (final_text(each, self._stops) for each in self._parts())
         return Reply(text.rstrip() if calls else text, reasoning.rstrip(), calls)
 
@@ -158,14 +168,14 @@ class ReplyParser:
         except Exception:  # a model can write anything, and the parser and the decoder raise errors of many kinds
             self._is_malformed = True
 
-    def _feed(self, pieces: Sequence[int]) -> None:
+    def _consume(self, token_ids: Sequence[int]) -> None:
         if not self._is_malformed:
             with self._noting_failure():
-                for piece in self._form.without_framing(pieces[self._fed :]):
-                    self._take(self._parser.feed([piece]))
-        self._fed = len(pieces)
+                for token_id in self._form.without_framing(token_ids[self._consumed :]):
+                    self._handle_events(self._parser.feed([token_id]))
+        self._consumed = len(token_ids)
 
-    def _take(self, events: list[dict[str, Any]]) -> None:
+    def _handle_events(self, events: list[dict[str, Any]]) -> None:
         for event in events:
             if event["field"] == CALLS:
                 value = event.get("value", [])
@@ -176,7 +186,7 @@ class ReplyParser:
                 self._text += event.get("text", "")
             if self._calls is None and not self._is_malformed:
                 text, reasoning = (settled(each, self._stops).rstrip() for each in self._parts())
-                self._certain = Reply(text, reasoning)
+                self._final = Reply(text, reasoning)
 
     def _parts(self) -> tuple[str, str]:
         """Returns the text and the reasoning, without the newlines that separate them from the preceding markup."""

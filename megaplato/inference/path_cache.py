@@ -14,7 +14,7 @@ from torch import Tensor
 from megaplato.data.sample import Sample
 from megaplato.inference.cudnn import without_cudnn_attention
 from megaplato.inference.loading import Loaded
-from megaplato.inference.memory import Memory
+from megaplato.inference.memory import PrefixCache
 from megaplato.inference.search import Hypothesis, Prompt
 from megaplato.model.backbone import Backbone
 from megaplato.model.wrapped.paths import Past
@@ -24,20 +24,20 @@ class PathCache:
     def __init__(self, model: Backbone, samples: Sequence[Sample]) -> None:
         """Prefills each sample's prefix, and the token that opens its reply."""
         self._model = model
-        fed = [self._feed(sample.tokens[: sample.prefix + 1], None) for sample in samples]
-        self._first_logits = torch.stack([logits for logits, _ in fed])
-        self._pasts = [past for _, past in fed]  # one for each prompt at first, and then for each live candidate
+        outputs = [self._forward(sample.tokens[: sample.prefix + 1], None) for sample in samples]
+        self._first_logits = torch.stack([logits for logits, _ in outputs])
+        self._pasts = [past for _, past in outputs]  # one for each prompt at first, and then for each live candidate
 
     @classmethod
-    def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], memory: Memory | None = None) -> Self:
+    def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], prefix_cache: PrefixCache | None = None) -> Self:
         return cls(generator.model, [prompt.sample for prompt in prompts])
 
     @staticmethod
-    def shared_rows(model: Backbone, before: Sample, sample: Sample) -> int:
+    def shared_length(model: Backbone, before: Sample, sample: Sample) -> int:
         return 0
 
     @staticmethod
-    def read_ahead(model: Backbone, sample: Sample, memory: Memory) -> Iterator[int]:
+    def prefill_in_chunks(model: Backbone, sample: Sample, prefix_cache: PrefixCache) -> Iterator[int]:
         return iter(())
 
     def step(self, live: Sequence[Hypothesis]) -> Tensor:
@@ -47,9 +47,9 @@ class PathCache:
             self._pasts = self._own_pasts(prompts)
             return self._first_logits[prompts]
         self._pasts = self._own_pasts([each.parent for each in live])
-        fed = [self._feed(each.pieces[-1:], past) for each, past in zip(live, self._pasts, strict=True)]
-        self._pasts = [past for _, past in fed]
-        return torch.stack([logits for logits, _ in fed])
+        outputs = [self._forward(each.pieces[-1:], past) for each, past in zip(live, self._pasts, strict=True)]
+        self._pasts = [past for _, past in outputs]
+        return torch.stack([logits for logits, _ in outputs])
 
     @classmethod
     def step_together(cls, caches: Sequence[Self], live: Sequence[Sequence[Hypothesis]]) -> Sequence[Tensor]:
@@ -63,6 +63,6 @@ class PathCache:
             for place, source in enumerate(sources)
         ]
 
-    def _feed(self, tokens: Sequence[int], past: Past | None) -> tuple[Tensor, Past]:
+    def _forward(self, tokens: Sequence[int], past: Past | None) -> tuple[Tensor, Past]:
         with without_cudnn_attention(self._model.device):
             return self._model.continue_path(torch.tensor(tokens, device=self._model.device), past)

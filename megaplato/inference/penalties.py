@@ -39,6 +39,6 @@ class Penalties:
                 old = row[seen]
                 row[seen] = torch.where(old > 0, old / decoding.repeat_penalty, old * decoding.repeat_penalty)
         if decoding.presence_penalty or decoding.frequency_penalty:
-            written = torch.tensor(replies, dtype=torch.long, device=device)  # [rows, steps so far]
-            logits.scatter_(1, written, logits.gather(1, written) - decoding.presence_penalty)  # once for each token
-            logits.scatter_add_(1, written, logits.new_full(written.shape, -decoding.frequency_penalty))
+            ids = torch.tensor(replies, dtype=torch.long, device=device)  # [rows, steps so far]
+            logits.scatter_(1, ids, logits.gather(1, ids) - decoding.presence_penalty)  # once for each token
+            logits.scatter_add_(1, ids, logits.new_full(ids.shape, -decoding.frequency_penalty))

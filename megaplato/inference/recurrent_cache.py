@@ -19,19 +19,19 @@ from megaplato_kernels.recurrence import continue_delta_rule
 
 
 class RecurrentCache:
-    def __init__(self, counts: list[int], known: States, snapshot_rows: int = 0) -> None:
+    def __init__(self, counts: list[int], known: States, snapshot_tokens: int = 0) -> None:
         """Prepares a prefill of `counts` tokens of each prompt. A single prompt may continue from `known` states.
 
         That prompt's states after the first `snapshot_tokens` of those tokens are saved in `snapshot`.
         """
         self.states = dict(known)
         self.snapshot = dict(known)
-        self._snapshot_rows = snapshot_rows
+        self._snapshot_tokens = snapshot_tokens
         self._counts = counts
         self._padding = padding_by_device(counts)
 
     @property
-    def rows(self) -> int:
+    def token_count(self) -> int:
         """The number of its tokens in the next forward pass."""
         return sum(self._counts)
 
@@ -41,7 +41,7 @@ class RecurrentCache:
         if sources != list(range(len(self._counts))):
             for key, state in self.states.items():
                 self.states[key] = state[sources]
-        self._counts, self.snapshot, self._snapshot_rows = [1] * len(live), {}, 0
+        self._counts, self.snapshot, self._snapshot_tokens = [1] * len(live), {}, 0
 
     def convolve(self, site: int, x: Tensor, weight: Tensor) -> Tensor:
         return self._run(("convolve", site), partial(self._convolve, weight), x[:, :, None])[:, :, 0]
@@ -51,22 +51,22 @@ class RecurrentCache:
         inputs = q, k, v, log_decay[:, :, None], beta[:, :, None]
         return self._run(("recur", site), continue_delta_rule, *inputs)
 
-    def _run(self, key: tuple[str, int], go_on: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> Tensor:
+    def _run(self, key: tuple[str, int], layer: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> Tensor:
         """Runs one layer on packed `inputs`, and updates its state.
 
-        `go_on` takes the state or None, and the inputs as [paths, heads, tokens, size]. It returns the outputs and the
+        `layer` takes the state or None, and the inputs as [paths, heads, tokens, size]. It returns the outputs and the
         new state.
         """
         if max(self._counts) == 1 == min(self._counts):
-            out, self.states[key] = go_on(self.states.get(key), *(each[:, :, None] for each in inputs))
+            out, self.states[key] = layer(self.states.get(key), *(each[:, :, None] for each in inputs))
             return out[:, :, 0]
         padding = self._padding(inputs[0].device)
         padded, outputs = [padding.padded(each) for each in inputs], []
-        if rows := self._snapshot_rows:
-            out, self.states[key] = go_on(self.states.get(key), *(each[:, :, :rows] for each in padded))
+        if length := self._snapshot_tokens:
+            out, self.states[key] = layer(self.states.get(key), *(each[:, :, :length] for each in padded))
             self.snapshot[key] = self.states[key]
             outputs.append(out)
-        out, self.states[key] = go_on(self.states.get(key), *(each[:, :, rows:] for each in padded))
+        out, self.states[key] = layer(self.states.get(key), *(each[:, :, length:] for each in padded))
         return padding.packed(torch.cat([*outputs, out], 2))
 
     def _convolve(self, weight: Tensor, tails: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,16 +74,16 @@ class RecurrentCache:
 
         As in training, the sum is taken in float32.
         """
-        paths, channels, rows, _ = x.shape
+        paths, channels, length, _ = x.shape
         kept = weight.size(1) - 1
         inputs = torch.cat([x.new_zeros(paths, channels, kept) if tails is None else tails, x[..., 0]], 2)
-        out = x.new_zeros(paths, channels, rows, dtype=torch.float32)
+        out = x.new_zeros(paths, channels, length, dtype=torch.float32)
         for start, tap in enumerate(weight.float().T):
-            out.addcmul_(inputs[:, :, start : start + rows], tap[:, None])
+            out.addcmul_(inputs[:, :, start : start + length], tap[:, None])
         longest = max(self._counts)
-        spare = [longest - count for count in self._counts]  # the padding at the end of each path
-        if any(spare):
-            tails = torch.stack([own.narrow(1, rows - gap, kept) for own, gap in zip(inputs, spare, strict=True)])
+        gaps = [longest - count for count in self._counts]  # the padding at the end of each path
+        if any(gaps):
+            tails = torch.stack([own.narrow(1, length - gap, kept) for own, gap in zip(inputs, gaps, strict=True)])
         else:
-            tails = inputs[:, :, rows:].clone()  # a view would keep all of `inputs` alive
+            tails = inputs[:, :, length:].clone()  # a view would keep all of `inputs` alive
         return out.to(x.dtype)[..., None], tails

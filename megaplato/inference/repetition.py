@@ -27,9 +27,9 @@ def trigrams_of(context: Iterable[str]) -> set[Trigram]:
     return {trigram for text in context for trigram in _word_trigrams(text)}
 
 
-def repeats(text: str, pieces: Sequence[int], context: set[Trigram]) -> bool:
+def repeats(text: str, token_ids: Sequence[int], context: set[Trigram]) -> bool:
     """Returns whether a reply shares a word trigram with its context, or repeats a trigram of words or of tokens."""
     words = _word_trigrams(text)
     if not context.isdisjoint(words):
         return True
-    return any(len(set(own)) < len(own) for own in (words, _trigrams(pieces)))
+    return any(len(set(own)) < len(own) for own in (words, _trigrams(token_ids)))

@@ -42,7 +42,7 @@ def request_for(
             last = Utterance(encodable(text), last, shown)
         elif not isinstance(turn, dict):
             last = Utterance(encodable(turn), last)
-        elif _is_spoken(turn):
+        elif _is_turn(turn):
             last = _utterance_of(turn, last, _speaker_of(turn, speaker, bool(usual)))
     if last is None and not any(each.get("role") in _SYSTEM_ROLES for each in messages):
         raise UserError("A dialogue needs at least one turn to reply to, or a system message.")
@@ -54,7 +54,7 @@ def request_for(
     return request
 
 
-def _is_spoken(message: dict[str, Any]) -> bool:
+def _is_turn(message: dict[str, Any]) -> bool:
     """Returns whether a message is a turn. A system message is not, nor is an assistant's with only null content."""
     role = message.get("role")
     if role in _SYSTEM_ROLES:

@@ -19,9 +19,9 @@ from megaplato.data.layouts.chat import template_of
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.inference.cache import KVCache
-from megaplato.inference.footprint import Footprint, footprint_of
+from megaplato.inference.footprint import CacheFootprint, footprint_of
 from megaplato.inference.loading import Loaded, load
-from megaplato.inference.memory import Memory
+from megaplato.inference.memory import PrefixCache
 from megaplato.inference.options import Decoding
 from megaplato.inference.parsing import ReplyFormat, ReplyParser, reply_format_of
 from megaplato.inference.path_cache import PathCache
@@ -45,8 +45,8 @@ _USUAL_REPLY = 256  # the tokens that a batch plans for each reply. The cache gr
 _SHARE_FOR_A_REPLY = 8  # old turns are dropped until an eighth of the context is left for the reply,
 _AMPLE_REPLY = 4096  # or this many tokens
 _LONGEST_RANKED = 512  # the default max_tokens with a ranker, since one long candidate delays all the others
-_REMEMBERED_TURNS = 64  # the recent turns that the repetition penalty and the seed depend on
-_REMEMBERED_CHARACTERS = 2**16  # of those turns, for the repetition penalty
+_RECENT_TURNS = 64  # the recent turns that the repetition penalty and the seed depend on
+_RECENT_CHARACTERS = 2**16  # of those turns, for the repetition penalty
 
 Cache = KVCache | PathCache
 IsEnough = Callable[[Utterance, str], bool]  # whether the reply to a request may end, given its text so far
@@ -78,7 +78,7 @@ class Candidate:
 
 
 @dataclass
-class Batch:
+class PromptBatch:
     """Prompts that are decoded together."""
 
     requests: list[Utterance] = field(default_factory=list)  # one for each prompt
@@ -86,7 +86,7 @@ class Batch:
     fullness: float = 0  # their share of the limit on hypotheses or on the cache, whichever is larger. 1 is full
 
 
-class Written(NamedTuple):
+class GeneratedSequence(NamedTuple):
     """A finished hypothesis that has not yet been parsed or ranked, with its prompt and request."""
 
     request: Utterance
@@ -130,7 +130,7 @@ class Responder:
     generator: Loaded
     ranker: Loaded | None
     decoding: Decoding
-    memory: Memory = field(default_factory=Memory)
+    memory: PrefixCache = field(default_factory=PrefixCache)
 
     def __post_init__(self) -> None:
         footprint_of(self.generator.model)  # measured now, since only one of a server's threads may run the model
@@ -161,16 +161,16 @@ class Responder:
         if decoding.think and not can_think:
             raise UserError(f"{stored.name} has no chat template with a place for reasoning. Leave out think.")
         ranker = ranker or stored.evaluator
-        judge = load_ranker(ranker, device, dtype) if ranker else None
+        loaded_ranker = load_ranker(ranker, device, dtype) if ranker else None
         generator = load(stored, device, dtype)
-        if judge is None and objective.ranks_replies:
-            judge = generator
-        if judge is None and objective.latents:
+        if loaded_ranker is None and objective.ranks_replies:
+            loaded_ranker = generator
+        if loaded_ranker is None and objective.latents:
             log.warning(
                 "This latent model has no evaluator, so its replies are ranked by likelihood. That is not comparable "
                 "between values of z, and favours bland replies. Train stage 2.2, or give any evaluator as --ranker."
             )
-        return cls(generator, judge, decoding)
+        return cls(generator, loaded_ranker, decoding)
 
     @property
     def reply_format(self) -> ReplyFormat:
@@ -220,23 +220,23 @@ class Responder:
         return PathCache if wrapped and not wrapped.takes_trees else KVCache
 
     @property
-    def footprint(self) -> Footprint:
+    def footprint(self) -> CacheFootprint:
         return footprint_of(self.generator.model)
 
     @property
     def cache_tokens(self) -> int:
         """The number of tokens in the KV cache at which a batch is full."""
-        return max(_CACHE_VALUES, self.footprint.weights // _WEIGHTS_FOR_A_CACHE_VALUE) // self.footprint.token
+        return max(_CACHE_VALUES, self.footprint.weights // _WEIGHTS_FOR_A_CACHE_VALUE) // self.footprint.per_token
 
-    def batches(self, requests: Iterable[Utterance]) -> Iterator[Batch]:
+    def batches(self, requests: Iterable[Utterance]) -> Iterator[PromptBatch]:
         """Yields the requests' prompts in batches. No batch is over capacity, unless it holds a single prompt."""
         layout, most_tokens = self.generator.layout, self.cache_tokens
         reply_tokens = min(self.decoding.max_tokens, _USUAL_REPLY if layout.is_templated else layout.max_response)
-        batch, rows, longest, fed = Batch(), 0, 0, 0
+        batch, rows, longest, prefilled = PromptBatch(), 0, 0, 0
 
         def fullness(prompts: int) -> float:
             """Returns the batch's share of its capacity. Recurrent layers pad all prompts to the longest."""
-            prefixes = prompts * longest if self.footprint.states else fed
+            prefixes = prompts * longest if self.footprint.states else prefilled
             tokens = prefixes + rows * self.footprint.tokens_of_candidate(longest, reply_tokens)
             return max(rows / _ROWS_AT_ONCE, tokens / most_tokens)
 
@@ -245,19 +245,21 @@ class Responder:
             for prompt in self._prompts(request, most_tokens, reply_tokens):
                 own = self.decoding.beams if self.decoding.strategy == "beam" else len(prompt.draws or ())
                 length = prompt.sample.prefix
-                rows, longest, fed = rows + own, max(longest, length), fed + length
+                rows, longest, prefilled = rows + own, max(longest, length), prefilled + length
                 if batch.prompts:
-                    fed -= self.cache_type.shared_rows(self.generator.model, batch.prompts[-1].sample, prompt.sample)
+                    prefilled -= self.cache_type.shared_length(
+                        self.generator.model, batch.prompts[-1].sample, prompt.sample
+                    )
                 if batch.prompts and fullness(len(batch.prompts) + 1) > 1:
                     yield batch
-                    batch, rows, longest, fed = Batch(), own, length, length
+                    batch, rows, longest, prefilled = PromptBatch(), own, length, length
                 batch.requests.append(request)
                 batch.prompts.append(prompt)
                 batch.fullness = fullness(len(batch.prompts))
         if batch.prompts:
             yield batch
 
-    def _laid_out(self, request: Utterance) -> Prompt:
+    def _build_prompt(self, request: Utterance) -> Prompt:
         layout, tokenizer = self.generator.layout, self.generator.tokenizer
         if not layout.is_templated:
             known = sum(map(len, tokenizer.encode(request.knowledge))) + len(request.knowledge) - 1
@@ -274,7 +276,7 @@ class Responder:
 
         Each draws as many samples as fit in a cache of `most_tokens`, assuming replies of `reply_tokens`.
         """
-        prompt = self._laid_out(request)
+        prompt = self._build_prompt(request)
         seed = secrets.randbits(63) if self.decoding.seed is None else self.decoding.seed
         seed = derive_seed(seed, *_recent(request))
         latents = self.generator.objective.latents
@@ -289,7 +291,7 @@ class Responder:
         ]
 
     @torch.inference_mode()
-    def start(self, batch: Batch, is_enough: IsEnough | None = None) -> tuple[Search, Cache]:
+    def start(self, batch: PromptBatch, is_enough: IsEnough | None = None) -> tuple[Search, Cache]:
         """Prefills a batch's prompts, and returns its search and its cache."""
         generator = self.generator
         by_prompt = (lambda prompt, text: is_enough(batch.requests[prompt], text)) if is_enough else None
@@ -297,17 +299,17 @@ class Responder:
         return search, self.cache_type.prefill(generator, batch.prompts, self.memory)
 
     @torch.inference_mode()
-    def _search(self, batch: Batch, is_enough: IsEnough | None = None) -> list[Written]:
+    def _search(self, batch: PromptBatch, is_enough: IsEnough | None = None) -> list[GeneratedSequence]:
         search, kv_cache = self.start(batch, is_enough)
         return self.written(batch, search.run(kv_cache.step))
 
-    def written(self, batch: Batch, found: list[list[Hypothesis]]) -> list[Written]:
+    def written(self, batch: PromptBatch, found: list[list[Hypothesis]]) -> list[GeneratedSequence]:
         """Returns those of a batch's hypotheses that become candidates: all, or only each prompt's best beam."""
         written = []
         for request, prompt, hypotheses in zip(batch.requests, batch.prompts, found, strict=True):
             if self.generator.objective.keeps_best_beam_only and self.decoding.strategy == "beam":
                 hypotheses = [max(hypotheses, key=lambda each: (each.has_ended, each.score))]
-            written += [Written(request, prompt, each) for each in hypotheses]
+            written += [GeneratedSequence(request, prompt, each) for each in hypotheses]
         return written
 
     def parser(self, request: Utterance, prompt: Prompt) -> ReplyParser:
@@ -315,16 +317,16 @@ class Responder:
         tokens = prompt.sample.tokens[: prompt.sample.prefix + 1]
         return ReplyParser(self.reply_format, tokens, request.tools, self.decoding.stop)
 
-    def ranked(self, written: list[Written]) -> list[Candidate]:
+    def ranked(self, written: list[GeneratedSequence]) -> list[Candidate]:
         """Parses and scores all sequences of one request, and returns them as candidates in the same order."""
         request = written[0].request
         replies = [self.parser(request, prompt).whole(each.pieces, each.has_ended) for _, prompt, each in written]
         texts = {each.hypothesis.pieces: reply.text for each, reply in zip(written, replies, strict=True)}
-        judged = self._coherences(request, texts)
+        coherence_of = self._coherences(request, texts)
         context = trigrams_of(_newest_text(_recent(request)))
         candidates = []
         for (_, prompt, each), (text, reasoning, calls) in zip(written, replies, strict=True):
-            coherence = judged.get(each.pieces)
+            coherence = coherence_of.get(each.pieces)
             score = each.score if coherence is None else coherence
             if self.decoding.repetition_penalty and (not each.has_ended or repeats(text, each.pieces, context)):
                 score -= PENALTY
@@ -355,12 +357,12 @@ def _warn_once(message: str) -> None:
 
 
 def _recent(request: Utterance) -> list[str]:
-    return [earlier.text for earlier in islice(request.history(), _REMEMBERED_TURNS)]
+    return [earlier.text for earlier in islice(request.history(), _RECENT_TURNS)]
 
 
 def _newest_text(turns: list[str]) -> Iterator[str]:
     """Yields the turns, newest first, up to a limit on characters. A megabyte's trigrams would stall a server."""
-    room = _REMEMBERED_CHARACTERS
+    room = _RECENT_CHARACTERS
     for text in turns:
         if room > 0:
             yield text[-room:]

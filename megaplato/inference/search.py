@@ -89,7 +89,7 @@ class Search:
         self._uniform = [
             self._random_numbers(each.seed, own, decoding.samples) for each, own in zip(prompts, draws, strict=True)
         ]
-        self._context_endings = [self._endings(each.sample) for each in prompts] if decoding.block_ngrams else []
+        self._context_endings = [self._ngram_endings(each.sample) for each in prompts] if decoding.block_ngrams else []
         self._penalties = Penalties(decoding, [each.sample.tokens[: each.sample.prefix + 1] for each in prompts])
         self._step = 0
         # Each prompt's candidates: samples in the order drawn, or beams best first.
@@ -121,8 +121,8 @@ class Search:
         ids = self._choose(log_probabilities, self.live)
         choices = zip(self.live, ids.tolist(), log_probabilities.gather(1, ids).tolist(), strict=True)
         self.found = [[each for each in candidates if self._is_over(each)] for candidates in self.found]
-        for row, (hypothesis, tokens, gains) in enumerate(choices):
-            self.found[hypothesis.prompt] += self._continued(hypothesis, row, tokens, gains)
+        for row, (hypothesis, tokens, logprobs) in enumerate(choices):
+            self.found[hypothesis.prompt] += self._continued(hypothesis, row, tokens, logprobs)
         is_beam = self._decoding.strategy == "beam"
         for candidates in self.found:
             candidates.sort(key=lambda each: -each.score if is_beam else each.draw)
@@ -133,13 +133,13 @@ class Search:
     def _is_over(self, hypothesis: Hypothesis) -> bool:
         return hypothesis.has_ended or self._step >= self._steps[hypothesis.prompt]
 
-    def _continued(self, old: Hypothesis, row: int, tokens: list[int], gains: list[float]) -> Iterator[Hypothesis]:
-        """Yields a new hypothesis for each of `tokens` that is not masked. `gains` are their log-probabilities."""
-        for token, gain in zip(tokens, gains, strict=True):
-            if gain > -np.inf:
+    def _continued(self, old: Hypothesis, row: int, tokens: list[int], logprobs: list[float]) -> Iterator[Hypothesis]:
+        """Yields a new hypothesis for each of `tokens` that is not masked. `logprobs` are their log-probabilities."""
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if logprob > -np.inf:
                 pieces = old.pieces if token in self._ends else (*old.pieces, token)
                 has_ended = token in self._ends or self._stops(old.prompt, pieces)
-                total = old.log_probability + gain
+                total = old.log_probability + logprob
                 score = self._decoding.score(total, len(old.pieces) + 1)
                 yield Hypothesis(old.prompt, old.draw, pieces, has_ended, total, score, row)
 
@@ -183,9 +183,9 @@ class Search:
         if decoding.strategy == "greedy":
             return log_probabilities.argmax(1, keepdim=True)
         if decoding.strategy == "topp" and decoding.top_p == 1:  # every token may be drawn, so none needs sorting
-            return self._drawn(log_probabilities.exp(), live)
+            return self._sample(log_probabilities.exp(), live)
         if decoding.strategy == "topp":
-            values, ids = _sorted_beginning(log_probabilities, decoding.top_p)
+            values, ids = _sorted_nucleus(log_probabilities, decoding.top_p)
         else:
             values, ids = _top_with_ties(log_probabilities, min(decoding.top_k, vocabulary))
         weights = values.exp()
@@ -193,16 +193,16 @@ class Search:
             weights /= weights.sum(1, keepdim=True)
         if decoding.strategy != "topk":
             weights.masked_fill_(weights.cumsum(1) - weights >= decoding.top_p, 0)
-        return ids.gather(1, self._drawn(weights, live))
+        return ids.gather(1, self._sample(weights, live))
 
-    def _drawn(self, weights: Tensor, live: Sequence[Hypothesis]) -> Tensor:
+    def _sample(self, weights: Tensor, live: Sequence[Hypothesis]) -> Tensor:
         """Returns a column of each row, [live, 1], sampled by inverse transform with its hypothesis's number."""
         totals = weights.cumsum(1)
         numbers = {prompt: next(self._uniform[prompt]) for prompt in {each.prompt for each in live}}
         uniform = totals.new_tensor([[numbers[each.prompt][each.draw]] for each in live])
         return torch.searchsorted(totals, uniform * totals[:, -1:])
 
-    def _endings(self, sample: Sample) -> dict[tuple[int, ...], set[int]]:
+    def _ngram_endings(self, sample: Sample) -> dict[tuple[int, ...], set[int]]:
         """Maps the first n - 1 ids of each n-gram in the context to its last ids. No n-gram spans two utterances."""
         prefix = zip(sample.tokens[: sample.prefix], sample.types, strict=False)
         context = [token for token, token_type in prefix if token_type != KNOWLEDGE]
@@ -224,7 +224,7 @@ class Search:
         return own | self._context_endings[hypothesis.prompt].get(beginning, set())
 
 
-def _sorted_beginning(log_probabilities: Tensor, share: float) -> tuple[Tensor, Tensor]:
+def _sorted_nucleus(log_probabilities: Tensor, share: float) -> tuple[Tensor, Tensor]:
     """Returns each row's log-probabilities and ids, likeliest first, covering at least `share` of the probability.
 
     Sorting a whole vocabulary takes milliseconds for each row, so the top few hundred are tried first.

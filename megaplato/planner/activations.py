@@ -22,7 +22,7 @@ from megaplato.model.wrapped.trial import probing
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.scoring import PLAIN, Scoring
 
-_ROWS = 256
+_TRACED_TOKENS = 256
 _META = torch.device("meta")
 
 
@@ -46,36 +46,38 @@ def kept_by_layers(spec: ModelSpec, dtype: torch.dtype, takes_trees: bool, lengt
     assert spec.wrapped
     config = spec.wrapped.config
 
-    def counted(rows: int) -> list[Kept]:
-        if (key := (config, spec.lora.rank, takes_trees, dtype, rows)) not in _COUNTS:
-            _COUNTS[key] = _counted(replace(spec, wrapped=Wrapped(config, takes_trees)), dtype, rows)
+    def counted(tokens: int) -> list[Kept]:
+        if (key := (config, spec.lora.rank, takes_trees, dtype, tokens)) not in _COUNTS:
+            _COUNTS[key] = _counted(replace(spec, wrapped=Wrapped(config, takes_trees)), dtype, tokens)
         return _COUNTS[key]
 
     if takes_trees:
-        return counted(_ROWS)
+        return counted(_TRACED_TOKENS)
     # transformers' eager attention saves its attention weights, which grow with the sequence length.
-    pairs = zip(counted(_ROWS), counted(2 * _ROWS), strict=True)
-    return [Kept(short.bytes + max(0, long.bytes - short.bytes) * (length / _ROWS - 1)) for short, long in pairs]
+    pairs = zip(counted(_TRACED_TOKENS), counted(2 * _TRACED_TOKENS), strict=True)
+    return [
+        Kept(short.bytes + max(0, long.bytes - short.bytes) * (length / _TRACED_TOKENS - 1)) for short, long in pairs
+    ]
 
 
-def _counted(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
+def _counted(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[Kept]:
     # On the meta device, experts are multiplied only in bf16.
     traced = torch.bfloat16 if spec.anatomy.experts else dtype
     try:
         with probing():
-            found = _traced(spec, traced, rows)
+            found = _traced(spec, traced, tokens)
         return [each._replace(bytes=each.bytes * dtype.itemsize / traced.itemsize) for each in found]
     except UserError:
         raise
     except Exception:  # the model reads a tensor's values, or fails on a tree
-        return _from_anatomy(spec, dtype, rows)
+        return _from_anatomy(spec, dtype, tokens)
 
 
-class _Tally:
+class _ActivationCounter:
     """Adds the bytes of each saved tensor to the layer that is running. A storage counts once, and weights do not."""
 
-    def __init__(self, layers: int, weights: Iterable[Tensor], rows: int) -> None:
-        self.kept, self.layer, self._rows = [Kept(0)] * (layers + 1), -1, rows
+    def __init__(self, layers: int, weights: Iterable[Tensor], tokens: int) -> None:
+        self.kept, self.layer, self._tokens = [Kept(0)] * (layers + 1), -1, tokens
         self._seen = {id(storage): storage for storage in map(Tensor.untyped_storage, weights)}
 
     def enter(self, layer: int, *_: Any) -> None:
@@ -88,40 +90,40 @@ class _Tally:
     def save(self, tensor: Tensor) -> None:
         if id(storage := tensor.untyped_storage()) not in self._seen:
             self._seen[id(storage)] = storage
-            self.add(Kept(storage.nbytes() / self._rows))
+            self.add(Kept(storage.nbytes() / self._tokens))
 
 
 @dataclass(frozen=True, kw_only=True)
-class _CountingMixer(PackedMixer):
-    tally: _Tally
+class _ActivationMixer(PackedMixer):
+    counter: _ActivationCounter
 
     def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        self.tally.add(Kept(0, 2 * (q[0].numel() + k[0].numel()), q.size(1)))
+        self.counter.add(Kept(0, 2 * (q[0].numel() + k[0].numel()), q.size(1)))
         return q.contiguous() + k.sum() + v.sum()  # which depends on all three, and saves none
 
 
-def _traced(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
+def _traced(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[Kept]:
     with _META:
         model = WrappedTransformer(spec)
     model.allocate(lambda _, empty: nn.Parameter(torch.empty(empty.shape, dtype=dtype, device=_META)))
     base = {name: torch.empty(shape, dtype=dtype, device=_META) for name, shape in model.anatomy.shapes.items()}
     model.freeze(model.frozen, lambda name: kept_whole(base[name]), dtype, _META)
-    tally = _Tally(spec.layers, [*model.parameters(), *base.values()], rows)
+    counter = _ActivationCounter(spec.layers, [*model.parameters(), *base.values()], tokens)
     for index in range(spec.layers):
-        model.block(index).register_forward_pre_hook(partial(tally.enter, index))
-        model.block(index).register_forward_hook(partial(tally.enter, -1))
+        model.block(index).register_forward_pre_hook(partial(counter.enter, index))
+        model.block(index).register_forward_hook(partial(counter.enter, -1))
 
-    tokens, packing = torch.zeros(rows, dtype=torch.long, device=_META), Packing.of([rows], [0])
-    with torch.autograd.graph.saved_tensors_hooks(tally.save, lambda _: tokens):
+    token_ids, packing = torch.zeros(tokens, dtype=torch.long, device=_META), Packing.of([tokens], [0])
+    with torch.autograd.graph.saved_tensors_hooks(counter.save, lambda _: token_ids):
         if model.takes_trees:
-            mixer = _CountingMixer(packing, packing, "batched", tally=tally)
-            model.transform(tokens, tokens, range(spec.layers), mixer, tokens, NO_DROPOUT)
+            mixer = _ActivationMixer(packing, packing, "batched", counter=counter)
+            model.transform(token_ids, token_ids, range(spec.layers), mixer, token_ids, NO_DROPOUT)
         else:  # With no cache, transformers would read the positions to look for packed samples.
-            model.network(input_ids=tokens[None], use_cache=True)
-    return tally.kept
+            model.network(input_ids=token_ids[None], use_cache=True)
+    return counter.kept
 
 
-def _from_anatomy(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
+def _from_anatomy(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[Kept]:
     """Estimates the activations of a model that cannot run on the meta device.
 
     It counts the input and the output of every matmul, in float32, and the attention weights.
@@ -132,5 +134,5 @@ def _from_anatomy(spec: ModelSpec, dtype: torch.dtype, rows: int) -> list[Kept]:
     sides += 2 * anatomy.expert_cost // spec.hidden  # for the experts that a token is routed to
     layer = Kept(4 * sides / spec.layers, 2 * (spec.query_width + spec.key_width), spec.heads)
     if not spec.wrapped.takes_trees:
-        layer = Kept(layer.bytes + (4 + dtype.itemsize) * spec.heads * rows)
+        layer = Kept(layer.bytes + (4 + dtype.itemsize) * spec.heads * tokens)
     return [*[layer] * spec.layers, Kept(4 * spec.hidden)]

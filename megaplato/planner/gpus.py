@@ -15,7 +15,7 @@ import torch
 from megaplato.errors import UserError
 from megaplato.model.weights import DTYPES
 
-_PRODUCT_SHARE = 620 / 989  # of the peak FLOP/s, for a large matmul
+_MATMUL_SHARE = 620 / 989  # of the peak FLOP/s, for a large matmul
 _ATTENTION_SHARE = 250 / 989
 _BANDWIDTH_SHARE = 0.85
 _KERNEL_SECONDS = 2e-6  # the fixed overhead of any kernel
@@ -60,18 +60,18 @@ class Gpu:
     def computing_in(self, dtype: torch.dtype) -> Self:
         return replace(self, peak=self.float32_peak) if dtype == torch.float32 else self
 
-    def pass_seconds(self, size: float) -> float:
+    def memory_seconds(self, size: float) -> float:
         """Returns the time of a memory-bound kernel that reads and writes `size` bytes in all."""
         return size / (self.bandwidth * _BANDWIDTH_SHARE) + _KERNEL_SECONDS
 
-    def product_seconds(self, rows: int, columns: int, depth: int, size: float, *, aligned: bool = True) -> float:
+    def matmul_seconds(self, rows: int, columns: int, depth: int, size: float, *, aligned: bool = True) -> float:
         """Returns the time of a [rows, depth] x [depth, columns] matmul that reads and writes `size` bytes."""
         if not rows * columns:
-            return self.pass_seconds(size)
-        rate = self.peak * _PRODUCT_SHARE * min(1, self._occupancy(rows, columns) / 0.97)
+            return self.memory_seconds(size)
+        rate = self.peak * _MATMUL_SHARE * min(1, self._occupancy(rows, columns) / 0.97)
         if not aligned:
             rate *= _UNALIGNED_SHARE
-        return max(2 * rows * columns * depth / rate + _KERNEL_SECONDS, self.pass_seconds(size))
+        return max(2 * rows * columns * depth / rate + _KERNEL_SECONDS, self.memory_seconds(size))
 
     def _occupancy(self, rows: int, columns: int) -> float:
         """Returns the share of the full FLOP/s that the best tile size reaches.
@@ -85,7 +85,7 @@ class Gpu:
         return max(shares)
 
     def attention_seconds(self, flops: float, size: float) -> float:
-        return max(flops / (self.peak * _ATTENTION_SHARE) + _KERNEL_SECONDS, self.pass_seconds(size))
+        return max(flops / (self.peak * _ATTENTION_SHARE) + _KERNEL_SECONDS, self.memory_seconds(size))
 
     def collective_seconds(self, kind: str, size: float, ranks: int, in_node: int) -> float:
         """Returns the time of a collective among `ranks`, with `in_node` on each node. `size` is the whole tensor's."""

@@ -19,9 +19,9 @@ from megaplato.host import host_memory
 from megaplato.model.spec import ModelSpec
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.gpus import GPUS, known_gpu
-from megaplato.planner.memory import Memory, estimate_memory
+from megaplato.planner.memory import MemoryEstimate, estimate_memory
 from megaplato.planner.methods import keys_of, lighter_specs
-from megaplato.planner.speed import Cluster, Speed, estimate_speed
+from megaplato.planner.speed import Cluster, SpeedEstimate, estimate_speed
 from megaplato.planner.workload import Workload
 
 if TYPE_CHECKING:  # `megaplato plan` does not import DeepSpeed
@@ -30,22 +30,22 @@ if TYPE_CHECKING:  # `megaplato plan` does not import DeepSpeed
 log = logging.getLogger(__name__)
 
 USABLE = 0.9  # of a rank's memory. The rest is headroom, for fragmentation and for the estimate's error
-_DOUBT = 1.25  # a run is refused only if its lowest estimate exceeds all the memory by this factor
+_REFUSAL_FACTOR = 1.25  # a run is refused only if its lowest estimate exceeds all the memory by this factor
 _AS_FAST = 1.01  # a larger micro-batch must gain more than this to be worth its memory
 # The micro-batch sizes to try. On a CPU, a micro-batch's passes over the weights take as long as about 70 tokens do.
 _MICRO_TOKENS = {"cuda": [2**power for power in range(9, 17)], "cpu": [512, 1024, 2048]}
 _MOST_NODES = 512
 _LEAST_CONVERSATION = 512  # tokens. No shorter limit is advised
-_SHARED_BEGINNINGS = 16  # if it fits, a micro-batch is this many times as long as its samples' shared prefix
-_LONG_BEGINNING = 64  # tokens. For a shorter shared prefix, the usual sizes are large enough
+_SHARED_PREFIX_MULTIPLE = 16  # if it fits, a micro-batch is this many times as long as its samples' shared prefix
+_LONG_SHARED_PREFIX = 64  # tokens. For a shorter shared prefix, the usual sizes are large enough
 
 
 class Candidate(NamedTuple):
     """A parallel layout, with its estimated memory and speed."""
 
     layout: ParallelLayout
-    memory: Memory
-    speed: Speed
+    memory: MemoryEstimate
+    speed: SpeedEstimate
     fits: bool  # with headroom
 
 
@@ -60,7 +60,7 @@ class Planner:
 
     def candidates(self, wanted: ParallelConfig) -> list[Candidate]:
         """Returns the best layout for each tp, pp and shard that `wanted` allows, best first."""
-        return self.ranked([self._best_way(grid) for grid in self._grids(wanted)])
+        return self.ranked([self._best_variant(grid) for grid in self._grids(wanted)])
 
     def ranked(self, found: Sequence[Candidate]) -> list[Candidate]:
         """Sorts the layouts: first those that fit, by speed, and then the others, by memory."""
@@ -68,16 +68,18 @@ class Planner:
         too_large = sorted((each for each in found if not each.fits), key=lambda each: each.memory.total)
         return sorted((each for each in found if each.fits), key=cost) + too_large
 
-    def _best_way(self, grid: ParallelLayout) -> Candidate:
+    def _best_variant(self, grid: ParallelLayout) -> Candidate:
         """Returns the best layout on this grid.
 
         Among those that are about as fast as the fastest, it prefers fewer checkpointed layers, and then less memory.
         """
-        ways = self.ranked([*map(self._judge, self._ways(grid))])
-        if self.work.device == "cpu" or not ways[0].fits:
-            return ways[0]
+        variants = self.ranked([*map(self._estimate, self._variants(grid))])
+        if self.work.device == "cpu" or not variants[0].fits:
+            return variants[0]
         as_fast = [
-            each for each in ways if each.fits and each.speed.step_seconds <= _AS_FAST * ways[0].speed.step_seconds
+            each
+            for each in variants
+            if each.fits and each.speed.step_seconds <= _AS_FAST * variants[0].speed.step_seconds
         ]
         return min(as_fast, key=lambda each: (each.layout.recomputed, each.memory.total))
 
@@ -94,7 +96,7 @@ class Planner:
         return *splits, nodes, -layout.shard, layout.recomputed, not layout.held, -layout.micro_tokens
 
     def _grids(self, wanted: ParallelConfig) -> Iterator[ParallelLayout]:
-        """Yields each division of the ranks into tp, pp, dp and shard. `_ways` fills in the layout's other fields."""
+        """Yields each division of the ranks into tp, pp, dp and shard. `_variants` fills in the other fields."""
         spec = self.work.spec
         for tp, pp in product(_divisors(self.cluster.per_node), _divisors(self.ranks)):
             if wanted.tp not in (None, tp) or wanted.pp not in (None, pp):
@@ -114,15 +116,15 @@ class Planner:
                     tp=tp, pp=pp, dp=dp, shard=shard, zero=wanted.zero, chunks=chunks,
                     held=held, micro_tokens=0, recomputed=0,
                 )  # fmt: skip
-                if shard > 1 or dp == 1 or wanted.shard or self._may_hold(grid):
+                if shard > 1 or dp == 1 or wanted.shard or self._may_keep_gathered(grid):
                     yield grid
 
-    def _may_hold(self, layout: ParallelLayout) -> bool:
+    def _may_keep_gathered(self, layout: ParallelLayout) -> bool:
         """Returns whether ZeRO's limit on live parameters lets the weights stay gathered for a whole step."""
         limit = most_live_parameters(self.work.config)
         return layout.zero == 1 or all(part.parameters <= limit for part in self.work.parts(layout))
 
-    def _ways(self, grid: ParallelLayout) -> list[ParallelLayout]:
+    def _variants(self, grid: ParallelLayout) -> list[ParallelLayout]:
         """Returns a layout for each micro-batch size to try, each with the fewest checkpointed layers that fit.
 
         A pipeline keeps its weights gathered for the whole step if they fit.
@@ -131,11 +133,11 @@ class Planner:
         if self.work.config.train.micro_tokens is None and _needs_large_micro_batches(self.work.config):
             least = self._largest_for_sharing(grid)
             sized = [least, *(each for each in sized if each.micro_tokens > least.micro_tokens)]
-        if grid.pp > 1 and not grid.held and self._may_hold(grid):
-            held = [self._recomputing_least(replace(layout, held=True)) for layout in sized]
+        if grid.pp > 1 and not grid.held and self._may_keep_gathered(grid):
+            held = [self._with_least_checkpointing(replace(layout, held=True)) for layout in sized]
             if any(map(self._fits, held)):
                 return held
-        return [*map(self._recomputing_least, sized)]
+        return [*map(self._with_least_checkpointing, sized)]
 
     def _micro_batch_sizes(self, grid: ParallelLayout) -> list[int]:
         """Returns the sizes to try. Each divides a replica's step evenly, with some slack, as samples cannot be cut."""
@@ -156,13 +158,13 @@ class Planner:
         """
         config = self.work.config
         assert config.step_shape
-        wanted = min(_SHARED_BEGINNINGS * config.step_shape.shared, 2 * step_rows(config) // grid.dp // grid.pp)
+        wanted = min(_SHARED_PREFIX_MULTIPLE * config.step_shape.shared, 2 * step_rows(config) // grid.dp // grid.pp)
         least = 64 * math.ceil(longest_rows(config) / 64)
         sized = [replace(grid, micro_tokens=size) for size in range(least, max(least, wanted) + 1, 64)]
-        fitting = bisect_left(sized, True, lo=1, key=lambda each: not self._fits(self._recomputing_least(each)))
+        fitting = bisect_left(sized, True, lo=1, key=lambda each: not self._fits(self._with_least_checkpointing(each)))
         return sized[fitting - 1]
 
-    def _recomputing_least(self, layout: ParallelLayout) -> ParallelLayout:
+    def _with_least_checkpointing(self, layout: ParallelLayout) -> ParallelLayout:
         """Returns the layout with the fewest checkpointed layers that fit, unless the config or model sets them."""
         layers = max(part.layers for part in self.work.parts(layout))
         asked = self.work.must_recompute(layout) or self.work.config.train.recompute
@@ -176,7 +178,7 @@ class Planner:
     def _fits(self, layout: ParallelLayout) -> bool:
         return estimate_memory(self.work, layout).total <= USABLE * self.memory
 
-    def _judge(self, layout: ParallelLayout) -> Candidate:
+    def _estimate(self, layout: ParallelLayout) -> Candidate:
         speed = estimate_speed(self.work, layout, self.cluster)
         return Candidate(layout, estimate_memory(self.work, layout), speed, self._fits(layout))
 
@@ -217,7 +219,7 @@ class Planner:
         return None
 
     def may_fit(self, candidate: Candidate) -> bool:
-        return candidate.memory.total <= _DOUBT * self.memory
+        return candidate.memory.total <= _REFUSAL_FACTOR * self.memory
 
     def ways_to_save_memory(self, wanted: ParallelConfig) -> list[str]:
         """Returns the overrides that make the run fit, if any do. It tries smaller activations, and then LoRA too."""
@@ -270,7 +272,7 @@ def _divisors(number: int) -> list[int]:
 
 def _needs_large_micro_batches(config: Config) -> bool:
     """Returns whether a step's samples share such a long prefix that micro-batches should be sized for it."""
-    return config.step_shape is not None and config.step_shape.shared > _LONG_BEGINNING
+    return config.step_shape is not None and config.step_shape.shared > _LONG_SHARED_PREFIX
 
 
 def job_planner(work: Workload, job: "Job") -> Planner:

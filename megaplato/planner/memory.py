@@ -22,7 +22,7 @@ _BYTES_A_SCORE = 16  # in the fall-back attention's backward pass: scores, weigh
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryEstimate:
     """The estimated peak memory of one rank, in bytes."""
 
     state: float  # weights, gradients and Adam's moments
@@ -35,16 +35,16 @@ class Memory:
         return self.state + self.activations + self.buffers + self.runtime
 
 
-def estimate_memory(work: Workload, layout: ParallelLayout) -> Memory:
+def estimate_memory(work: Workload, layout: ParallelLayout) -> MemoryEstimate:
     if work.spec.wrapped:
         return _wrapped_memory(work, layout)
     estimates = []
     for part in work.parts(layout):
-        buffers = _passing_bytes(work, layout, part) + _pipeline_bytes(work, layout)
+        buffers = _temporary_bytes(work, layout, part) + _pipeline_bytes(work, layout)
         activations = _activation_bytes(work, layout, part)
         # The overflow check runs once the activations and the other buffers have been freed.
         buffers = max(buffers, _overflow_check_bytes(work, layout, part) - activations)
-        estimates.append(Memory(_state_bytes(work, layout, part), activations, buffers, RUNTIME[work.device]))
+        estimates.append(MemoryEstimate(_state_bytes(work, layout, part), activations, buffers, RUNTIME[work.device]))
     return max(estimates, key=lambda memory: memory.total)
 
 
@@ -52,13 +52,15 @@ def runtime_bytes(work: Workload) -> float:
     return RUNTIME[work.device] + (_TRANSFORMERS if work.spec.wrapped and work.device == "cpu" else 0)
 
 
-def _wrapped_memory(work: Workload, layout: ParallelLayout) -> Memory:
-    (part,), rows = work.parts(layout), _most_rows(work, layout)
+def _wrapped_memory(work: Workload, layout: ParallelLayout) -> MemoryEstimate:
+    (part,), tokens = work.parts(layout), _most_tokens(work, layout)
     trained = replace(layout, held=True) if work.spec.lora.rank else layout  # adapters always stay gathered
-    state, buffers = _state_bytes(work, trained, part), _passing_bytes(work, trained, part)
-    activations = wrapped_memory.activation_bytes(work, layout, rows)
+    state, buffers = _state_bytes(work, trained, part), _temporary_bytes(work, trained, part)
+    activations = wrapped_memory.activation_bytes(work, layout, tokens)
     if work.takes_trees:
-        activations += _mask_bytes(work, rows) + max(_logit_bytes(work, 1, rows), _fall_back_bytes(work, layout, rows))
+        activations += _mask_bytes(work, tokens) + max(
+            _logit_bytes(work, 1, tokens), _fallback_bytes(work, layout, tokens)
+        )
     if work.spec.lora.rank:
         state += wrapped_memory.base_bytes(work, 1 if layout.held else layout.shard)
         buffers += wrapped_memory.expanded_bytes(work, layout)
@@ -66,7 +68,7 @@ def _wrapped_memory(work: Workload, layout: ParallelLayout) -> Memory:
         activations += work.spec.hidden * work.spec.vocab_size * work.dtype.itemsize  # the output layer's gradient
     # These peaks come when no activations or other buffers are alive, so they can reuse that memory.
     others = _overflow_check_bytes(work, layout, part), wrapped_memory.starting_bytes(work, layout, state)
-    return Memory(state, activations, max(buffers, max(others) - activations), runtime_bytes(work))
+    return MemoryEstimate(state, activations, max(buffers, max(others) - activations), runtime_bytes(work))
 
 
 def _state_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
@@ -81,7 +83,7 @@ def _state_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
     return (sharded / layout.shard + whole) * part.parameters
 
 
-def _passing_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
+def _temporary_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
     """Returns the bytes of the unsharded weights and gradients that are briefly alive in the backward pass."""
     gradients = part.largest
     if work.objective.passes > 1 and layout.pp == 1:  # one pass's gradients stay alive until the other's are added
@@ -114,20 +116,20 @@ def _pipeline_bytes(work: Workload, layout: ParallelLayout) -> float:
     return buffers * layout.micro_tokens * work.spec.hidden * work.dtype.itemsize
 
 
-def _most_rows(work: Workload, layout: ParallelLayout) -> int:
+def _most_tokens(work: Workload, layout: ParallelLayout) -> int:
     spread = 2 if work.config.step_shape else 1  # steps sized by their loss tokens vary in their input tokens
     return max(work.config.longest_sample, min(layout.micro_tokens, spread * work.rows(layout)))
 
 
 def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
-    spec, rows = work.spec, _most_rows(work, layout)
+    spec, tokens = work.spec, _most_tokens(work, layout)
     # The elements that a layer saves for a token. The two norms' inputs and outputs are replicated. Tensor parallelism
     # splits q, k, v, attention's output, and the activation function's input and output.
     layer = 4 * spec.hidden + (2 * spec.query_width + 2 * spec.key_width + spec.inner_width + spec.ffn) / layout.tp
     if spec.traits.head_norm:
         layer += (spec.query_width + spec.key_width) / layout.tp
     if not work.has_kernels:
-        layer += _kept_without_kernels(work, layout.tp, rows)
+        layer += _saved_without_kernels(work, layout.tp, tokens)
     recomputed = min(layout.recomputed, part.layers)
     kept = work.passes * (recomputed * spec.hidden + (part.layers - recomputed) * layer)
 
@@ -142,43 +144,45 @@ def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> flo
         in_flight = (2 * (layout.pp - 1 - part.rank) + (stages - 1) * layout.pp + 1) / stages
     in_flight = min(in_flight, round_size(work.config, layout))
 
-    numbers = rows * (in_flight * kept + backward)
+    elements = tokens * (in_flight * kept + backward)
     logits = 0.0
     if part.rank == layout.pp - 1:
-        logits = _logit_bytes(work, layout.tp, rows)
-        numbers += spec.hidden * math.ceil(spec.vocab_size / layout.tp)  # the output embedding's gradient
-    return numbers * work.dtype.itemsize + _mask_bytes(work, rows) + max(logits, _fall_back_bytes(work, layout, rows))
+        logits = _logit_bytes(work, layout.tp, tokens)
+        elements += spec.hidden * math.ceil(spec.vocab_size / layout.tp)  # the output embedding's gradient
+    return (
+        elements * work.dtype.itemsize + _mask_bytes(work, tokens) + max(logits, _fallback_bytes(work, layout, tokens))
+    )
 
 
-def _kept_without_kernels(work: Workload, tp: int, rows: int) -> float:
+def _saved_without_kernels(work: Workload, tp: int, tokens: int) -> float:
     """Returns the extra elements that a block saves for each token when it runs without the fused kernels."""
     spec, dropout, in_float32 = work.spec, work.config.model.dropout, 4 / work.dtype.itemsize
-    numbers = 2 * spec.hidden + spec.traits.inner_dropout * spec.ffn / tp if dropout else 0  # the dropout masks
+    elements = 2 * spec.hidden + spec.traits.inner_dropout * spec.ffn / tp if dropout else 0  # the dropout masks
     if spec.traits.rms_norm:  # The gate's activation, and each norm's input before and after it is divided.
         normed = 2 * spec.hidden + spec.traits.head_norm * (spec.query_width + spec.key_width) / tp
-        numbers += spec.ffn / tp + normed * (2 * in_float32 - 1)
+        elements += spec.ffn / tp + normed * (2 * in_float32 - 1)
     if work.attends_by_blocks:  # permuted copies of q and the output, and attention weights before and after dropout
-        weights = min(spec.heads / tp * work.sample_rows, MOST_KEPT_WEIGHTS / rows)
-        numbers += (2 * spec.query_width / tp + (2 if dropout else 1) * weights) * in_float32
-    return numbers
+        weights = min(spec.heads / tp * work.sample_rows, MOST_KEPT_WEIGHTS / tokens)
+        elements += (2 * spec.query_width / tp + (2 if dropout else 1) * weights) * in_float32
+    return elements
 
 
-def _logit_bytes(work: Workload, tp: int, rows: int) -> float:
+def _logit_bytes(work: Workload, tp: int, tokens: int) -> float:
     """Returns the bytes of three copies of one chunk's logits, which are float32 without the fused kernels."""
     ids, width = math.ceil(work.spec.vocab_size / tp), work.dtype.itemsize if work.has_kernels else 4
-    return 3 * min(response_share(work.spec) * rows, chunk_rows(ids, work.device)) * ids * width
+    return 3 * min(response_share(work.spec) * tokens, chunk_rows(ids, work.device)) * ids * width
 
 
-def _mask_bytes(work: Workload, rows: int) -> float:
+def _mask_bytes(work: Workload, tokens: int) -> float:
     """Returns the bytes of the attention masks, which all layers share."""
-    return 4 * rows * work.sample_rows if work.attends_by_blocks else 0
+    return 4 * tokens * work.sample_rows if work.attends_by_blocks else 0
 
 
-def _fall_back_bytes(work: Workload, layout: ParallelLayout, rows: int) -> float:
+def _fallback_bytes(work: Workload, layout: ParallelLayout, tokens: int) -> float:
     """Returns the bytes of one block of the fall-back attention.
 
     Any GPU may need it, since the fused kernels are checked only after the layout is chosen.
     """
     if work.device == "cpu":
         return 0
-    return _BYTES_A_SCORE * min(MOST_SCORES, rows * work.spec.heads / layout.tp * work.config.longest_sample)
+    return _BYTES_A_SCORE * min(MOST_SCORES, tokens * work.spec.heads / layout.tp * work.config.longest_sample)

@@ -21,8 +21,8 @@ from megaplato.planner.speed import Cluster, bubble
 from megaplato.planner.workload import Workload
 
 _FORWARD, _BACKWARD = "attention.forward", "attention.backward_keys"
-_STAND_IN_MESSAGES = 10_000
-_STAND_IN_VOCABULARY = 2000
+_PLACEHOLDER_MESSAGES = 10_000
+_PLACEHOLDER_VOCABULARY = 2000
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def _corpus(config: Config) -> Iterator[Mixture]:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "corpus")
-        prepare({"train": islice(read_chitchat(), _STAND_IN_MESSAGES)}, folder, _STAND_IN_VOCABULARY)
+        prepare({"train": islice(read_chitchat(), _PLACEHOLDER_MESSAGES)}, folder, _PLACEHOLDER_VOCABULARY)
         yield Mixture.open(str(folder))
 
 

@@ -22,7 +22,7 @@ def kind_of(kernel: Kernel) -> str:
 
 def _kernel_seconds(kernel: Kernel, gpu: Gpu) -> float:
     if product := kernel.product:
-        return gpu.product_seconds(product.rows, product.columns, product.depth, kernel.size, aligned=product.aligned)
+        return gpu.matmul_seconds(product.rows, product.columns, product.depth, kernel.size, aligned=product.aligned)
     return gpu.attention_seconds(kernel.attention_flops, kernel.size)  # with no FLOPs, this is the memory-bound time
 
 

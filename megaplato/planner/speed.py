@@ -29,7 +29,7 @@ _ACROSS_NODES = 1.1
 _TILE = 64  # attention rounds a sample's keys up to a multiple of this
 
 
-class Speed(NamedTuple):
+class SpeedEstimate(NamedTuple):
     step_seconds: float
     mfu: float
 
@@ -51,11 +51,11 @@ class Cluster:
         return self.gpu.collective_seconds(kind, size, ranks, in_node)
 
 
-def estimate_speed(work: Workload, layout: ParallelLayout, cluster: Cluster) -> Speed:
+def estimate_speed(work: Workload, layout: ParallelLayout, cluster: Cluster) -> SpeedEstimate:
     seconds = max(_step_seconds(work, layout, part, cluster) for part in work.parts(layout))
-    per_row = _layers_worth(work, work.spec.layers, has_head=True) * _cost_of_a_row(work)
-    flops = TRAINING_FLOPS_PER_MULTIPLY_ADD * per_row * work.passes * step_rows(work.config)
-    return Speed(seconds, flops / (layout.tp * layout.pp * layout.dp) / seconds / cluster.gpu.peak)
+    per_token = _layers_worth(work, work.spec.layers, has_head=True) * _cost_of_a_token(work)
+    flops = TRAINING_FLOPS_PER_MULTIPLY_ADD * per_token * work.passes * step_rows(work.config)
+    return SpeedEstimate(seconds, flops / (layout.tp * layout.pp * layout.dp) / seconds / cluster.gpu.peak)
 
 
 def bubble(work: Workload, layout: ParallelLayout) -> float:
@@ -63,7 +63,7 @@ def bubble(work: Workload, layout: ParallelLayout) -> float:
     return (layout.pp - 1) / (round_size(work.config, layout) * layout.chunks * work.objective.passes)
 
 
-def _cost_of_a_row(work: Workload) -> float:
+def _cost_of_a_token(work: Workload) -> float:
     """Returns the multiply-adds of one token in one layer."""
     if work.spec.wrapped:
         return trained_share(work.spec) * layer_weights(work.spec) + 2 * work.spec.query_width * work.sample_rows
@@ -79,9 +79,9 @@ def _layers_worth(work: Workload, layers: int, *, has_head: bool) -> float:
         return layers
     share = response_share(work.spec)
     if work.spec.wrapped:  # whose last layer is like the others
-        return layers + head_cost(work.spec, share) / _cost_of_a_row(work)
+        return layers + head_cost(work.spec, share) / _cost_of_a_token(work)
     last = layer_cost(work.spec, rows=1, queries=share) + head_cost(work.spec, share)
-    return layers - 1 + last / _cost_of_a_row(work)
+    return layers - 1 + last / _cost_of_a_token(work)
 
 
 def _step_seconds(work: Workload, layout: ParallelLayout, part: Part, cluster: Cluster) -> float:
@@ -94,20 +94,20 @@ def _step_seconds(work: Workload, layout: ParallelLayout, part: Part, cluster: C
         sums = max(sums, cluster.collective_seconds("reduce_scatter", 4 * part.parameters, layout.shard, layout.tp))
         whole = work.dtype.itemsize * part.parameters
         seconds += cluster.collective_seconds("all_gather", whole, layout.shard, layout.tp)
-    hidden = min(sums * (1 - 1 / part.layers), 2 / 3 * micro_batch / work.passes)  # overlaps the last backward pass
+    hidden = min(sums * (1 - 1 / part.layers), 2 / 3 * micro_batch / work.passes)  # behind the last backward pass
     seconds += sums - hidden + COLLECTIVE_SHARE * hidden
-    return seconds + cluster.gpu.pass_seconds(_UPDATE_BYTES * shard) + _OTHER_KERNELS * HOST_KERNEL
+    return seconds + cluster.gpu.memory_seconds(_UPDATE_BYTES * shard) + _OTHER_KERNELS * HOST_KERNEL
 
 
 def _micro_batch_seconds(work: Workload, layout: ParallelLayout, part: Part, cluster: Cluster) -> float:
-    gpu, width, rows = cluster.gpu, work.dtype.itemsize, work.rows(layout)
+    gpu, width, tokens = cluster.gpu, work.dtype.itemsize, work.rows(layout)
     layers = work.passes * _layers_worth(work, part.layers, has_head=part.rank == layout.pp - 1)
     recomputed = work.passes * min(layout.recomputed, part.layers)
-    forward, backward = _layer_seconds(work, gpu, rows, layout.tp)
+    forward, backward = _layer_seconds(work, gpu, tokens, layout.tp)
     # Tensor parallelism all-reduces twice for each layer and direction. In the backward pass, that overlaps a matmul.
-    tensor_sum = cluster.collective_seconds("all_reduce", rows * work.spec.hidden * width, layout.tp, 1)
-    forward += 2 * tensor_sum
-    backward += max(0, 2 * tensor_sum - backward / 4)
+    all_reduce = cluster.collective_seconds("all_reduce", tokens * work.spec.hidden * width, layout.tp, 1)
+    forward += 2 * all_reduce
+    backward += max(0, 2 * all_reduce - backward / 4)
     device = layers * (forward + backward) + recomputed * forward
 
     visits = work.objective.passes * part.layers
@@ -115,8 +115,8 @@ def _micro_batch_seconds(work: Workload, layout: ParallelLayout, part: Part, clu
     launches = visits * sum(kernels) + recomputed * kernels[0] + _OTHER_KERNELS
     host = launches * HOST_KERNEL + (4 * visits * HOST_COLLECTIVE if layout.tp > 1 else 0)
     if layout.pp > 1:
-        states = layout.micro_tokens * work.spec.hidden * width
-        send = cluster.collective_seconds("send", states, layout.pp, layout.tp * layout.dp)
+        sent = layout.micro_tokens * work.spec.hidden * width
+        send = cluster.collective_seconds("send", sent, layout.pp, layout.tp * layout.dp)
         device += 2 * layout.chunks * work.objective.passes * send
     if work.spec.lora.rank and not layout.held:  # each pass gathers each matrix of the base, and waits for it
         count = len(work.matrix_sizes)
@@ -124,14 +124,14 @@ def _micro_batch_seconds(work: Workload, layout: ParallelLayout, part: Part, clu
         device += gathers * cluster.collective_seconds("all_gather", base_bytes(work) / count, layout.shard, 1)
         host += gathers * HOST_COLLECTIVE
     if layout.held or work.spec.lora.rank:  # each gradient is accumulated in float32
-        return max(host + 2 * part.layers * HOST_KERNEL, device + gpu.pass_seconds((8 + width) * part.parameters))
+        return max(host + 2 * part.layers * HOST_KERNEL, device + gpu.memory_seconds((8 + width) * part.parameters))
 
     # Each pass gathers a layer twice, and the backward reduces it once. Each of the three moves the same bytes.
     one = cluster.collective_seconds("all_gather", width * part.block, layout.shard, layout.tp)
     one *= part.parameters / part.block
     gathers = 2 * work.objective.passes * one
     host += (2 * visits + _OTHER_FETCHES) * HOST_FETCH + visits * (4 * HOST_COLLECTIVE + _ZERO_KERNELS * HOST_KERNEL)
-    device += gpu.pass_seconds((16 + 3 * width) * part.parameters / layout.shard)  # the mean, a cast and the sum
+    device += gpu.memory_seconds((16 + 3 * width) * part.parameters / layout.shard)  # the mean, a cast and the sum
     if layout.pp > 1:  # nothing is prefetched
         seconds = max(host, device + gathers + COLLECTIVE_SHARE * one)
     else:
@@ -140,28 +140,30 @@ def _micro_batch_seconds(work: Workload, layout: ParallelLayout, part: Part, clu
 
 
 @cache
-def _layer_seconds(work: Workload, gpu: Gpu, rows: int, tp: int) -> tuple[float, float]:
+def _layer_seconds(work: Workload, gpu: Gpu, tokens: int, tp: int) -> tuple[float, float]:
     """Returns the kernel time of one layer's forward pass, and that of its backward pass."""
     spec, width, hidden = work.spec, work.dtype.itemsize, work.spec.hidden
     own, keys, inner, ffn = (each // tp for each in (spec.query_width, spec.key_width, spec.inner_width, spec.ffn))
 
     # Attention has two matmuls in the forward pass and seven in the backward, of which three are computed twice.
-    product = 2 * rows * own * (work.sample_rows + _TILE / 2)
-    forward = gpu.attention_seconds(2 * product, 2 * rows * (own + keys) * width)
-    backward = gpu.attention_seconds(7 * product, 6 * rows * (own + keys) * width)
+    matmul_flops = 2 * tokens * own * (work.sample_rows + _TILE / 2)
+    forward = gpu.attention_seconds(2 * matmul_flops, 2 * tokens * (own + keys) * width)
+    backward = gpu.attention_seconds(7 * matmul_flops, 6 * tokens * (own + keys) * width)
 
     if spec.wrapped:
-        own_forward, own_backward = matrix_seconds(work, gpu, rows)
+        own_forward, own_backward = matrix_seconds(work, gpu, tokens)
         return forward + own_forward, backward + own_backward
 
     for inputs, outputs in (hidden, own + 2 * keys), (own, hidden), (hidden, inner), (ffn, hidden):
-        size = (rows * (inputs + outputs) + inputs * outputs) * width
-        forward += gpu.product_seconds(rows, outputs, inputs, size)
-        backward += gpu.product_seconds(rows, inputs, outputs, size) + gpu.product_seconds(outputs, inputs, rows, size)
+        size = (tokens * (inputs + outputs) + inputs * outputs) * width
+        forward += gpu.matmul_seconds(tokens, outputs, inputs, size)
+        backward += gpu.matmul_seconds(tokens, inputs, outputs, size) + gpu.matmul_seconds(
+            outputs, inputs, tokens, size
+        )
 
     # The elements that the pointwise kernels read and write for each token.
-    turned = 2 * (own + keys) * (spec.traits.rotary + 3 * spec.traits.head_norm)  # a norm copies out and back
+    rotated = 2 * (own + keys) * (spec.traits.rotary + 3 * spec.traits.head_norm)  # a norm copies out and back
     biased = own + 2 * keys if "query" in spec.traits.biases else 0
-    forward += gpu.pass_seconds((9 * hidden + inner + ffn + turned) * rows * width)
-    backward += gpu.pass_seconds((11 * hidden + biased + 2 * inner + ffn + turned) * rows * width)
+    forward += gpu.memory_seconds((9 * hidden + inner + ffn + rotated) * tokens * width)
+    backward += gpu.memory_seconds((11 * hidden + biased + 2 * inner + ffn + rotated) * tokens * width)
     return forward, backward

@@ -14,8 +14,8 @@ _STEPS_AN_EPOCH = 100  # no suggested size leaves an epoch fewer steps
 def step_size_warnings(config: Config, epoch: Epoch | None, gpus: int | None) -> Iterator[str]:
     """Yields the warnings. `epoch` is None if there is no corpus yet, and `gpus` is None on CPUs."""
     tokens = config.train.batch_tokens
-    fed_per_token = config.fed_tokens / tokens
-    least = round(config.longest_sample / fed_per_token)
+    inputs_per_token = config.fed_tokens / tokens
+    least = round(config.longest_sample / inputs_per_token)
     most = max(least, epoch.tokens // _STEPS_AN_EPOCH) if epoch else math.inf
     if epoch and tokens > max(epoch.tokens, most):
         yield (
@@ -24,8 +24,8 @@ def step_size_warnings(config: Config, epoch: Epoch | None, gpus: int | None) ->
         )
     elif gpus and config.fed_tokens < _LEAST_A_GPU * gpus:
         remedies = ["use fewer GPUs"] if gpus > 1 else []
-        larger = min(round(_AMPLE_A_GPU * gpus / fed_per_token), most)
-        if larger * fed_per_token >= _LEAST_A_GPU * gpus:
+        larger = min(round(_AMPLE_A_GPU * gpus / inputs_per_token), most)
+        if larger * inputs_per_token >= _LEAST_A_GPU * gpus:
             remedies.append(f"set train.batch_tokens={larger}, for which train.lr and train.warmup may need changing")
         if remedies:
             yield (

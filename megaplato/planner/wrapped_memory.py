@@ -27,38 +27,38 @@ def expanded_bytes(work: Workload, layout: ParallelLayout) -> float:
     elif work.base_width < width:
         copies += width
     experts = work.layer_experts * width if copies else 0
-    table = 0 if layout.held else max(work.spec.anatomy.sizes.values()) * width
-    return max(copies * max(work.matrix_sizes) + experts, table)
+    embedding = 0 if layout.held else max(work.spec.anatomy.sizes.values()) * width
+    return max(copies * max(work.matrix_sizes) + experts, embedding)
 
 
 def starting_bytes(work: Workload, layout: ParallelLayout, state: float) -> float:
     """Returns how far the equivalence check, or loading the base, peaks above the bytes of the training `state`."""
     stored = work.stored_width
     # The equivalence check runs before any state exists. It upcasts one matrix at a time, but keeps a layer's experts.
-    trial = (stored + 4) * max(work.matrix_sizes) + 2 * 4 * work.layer_experts - state
+    equivalence_check = (stored + 4) * max(work.matrix_sizes) + 2 * 4 * work.layer_experts - state
     if not (work.spec.lora.rank and work.device == "cpu"):
-        return trial
+        return equivalence_check
     # A tensor's file is mapped while it is copied. The adapters have no gradients or moments yet.
     largest = max(work.spec.anatomy.sizes.values())
     copies = stored + (work.dtype.itemsize if stored != work.dtype.itemsize else 0)
-    return max(trial, base_bytes(work, 1 if layout.held else layout.shard) + copies * largest - state)
+    return max(equivalence_check, base_bytes(work, 1 if layout.held else layout.shard) + copies * largest - state)
 
 
-def activation_bytes(work: Workload, layout: ParallelLayout, rows: int) -> float:
+def activation_bytes(work: Workload, layout: ParallelLayout, tokens: int) -> float:
     """Returns the activation bytes of a micro-batch. For a model that takes trees, this excludes the logits."""
     spec, width = work.spec, work.dtype.itemsize
-    *layers, outside = (_row_bytes(work, each, rows) for each in work.kept)
-    again, others = layers[: layout.recomputed], layers[layout.recomputed :]
-    kept = outside + len(again) * spec.hidden * width + sum(others)
+    *layers, outside = (_row_bytes(work, each, tokens) for each in work.kept)
+    checkpointed, others = layers[: layout.recomputed], layers[layout.recomputed :]
+    kept = outside + len(checkpointed) * spec.hidden * width + sum(others)
     widest = max(max(each.inputs, each.outputs) for each in work.spec.anatomy.linears.values())
-    backward = max(again, default=0) + _SIDE_COPIES * widest * width
+    backward = max(checkpointed, default=0) + _SIDE_COPIES * widest * width
     if work.takes_trees:
-        return rows * (kept + backward)
+        return tokens * (kept + backward)
     # Paths repeat their shared tokens, and are checkpointed only if that more than doubles them. No logits are chunked.
-    return rows * (2 * kept + max(backward, (_LOGIT_COPIES * 4 + width) * spec.vocab_size))
+    return tokens * (2 * kept + max(backward, (_LOGIT_COPIES * 4 + width) * spec.vocab_size))
 
 
-def _row_bytes(work: Workload, kept: Kept, rows: int) -> float:
+def _row_bytes(work: Workload, kept: Kept, tokens: int) -> float:
     if not work.attends_by_blocks:
         return kept.bytes + kept.attended * work.dtype.itemsize
-    return kept.bytes + 4 * (kept.attended + min(kept.heads * work.sample_rows, MOST_KEPT_WEIGHTS / rows))
+    return kept.bytes + 4 * (kept.attended + min(kept.heads * work.sample_rows, MOST_KEPT_WEIGHTS / tokens))

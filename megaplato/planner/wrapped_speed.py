@@ -21,30 +21,32 @@ def layer_launches(work: Workload) -> tuple[float, float]:
 
 
 @cache
-def matrix_seconds(work: Workload, gpu: Gpu, rows: int) -> tuple[float, float]:
+def matrix_seconds(work: Workload, gpu: Gpu, tokens: int) -> tuple[float, float]:
     """Returns the seconds of an average layer's forward and backward pass, without attention.
 
     A frozen matrix needs no matmul for its own gradient.
     """
     anatomy, width, has_base = work.spec.anatomy, work.dtype.itemsize, bool(work.spec.lora.rank)
-    products = [(rows, each.outputs, each.inputs, 1) for each in anatomy.linears.values()]
+    matmuls = [(tokens, each.outputs, each.inputs, 1) for each in anatomy.linears.values()]
     if anatomy.experts:  # each of which gets an even share of the tokens
         share = anatomy.expert_cost / sum(anatomy.sizes[name] for name in anatomy.experts)
         stacks = (anatomy.shapes[name] for name in anatomy.experts)
-        products += [(math.ceil(share * rows * count), outputs, inputs, count) for count, outputs, inputs in stacks]
+        matmuls += [(math.ceil(share * tokens * count), outputs, inputs, count) for count, outputs, inputs in stacks]
 
     forward = backward = 0.0
-    for own_rows, outputs, inputs, count in products:
-        size = (own_rows * (inputs + outputs) + count * inputs * outputs) * width
-        forward += gpu.product_seconds(own_rows, outputs, inputs, size)
-        backward += gpu.product_seconds(own_rows, inputs, outputs, size)
+    for own_tokens, outputs, inputs, count in matmuls:
+        size = (own_tokens * (inputs + outputs) + count * inputs * outputs) * width
+        forward += gpu.matmul_seconds(own_tokens, outputs, inputs, size)
+        backward += gpu.matmul_seconds(own_tokens, inputs, outputs, size)
         if not has_base:
-            backward += gpu.product_seconds(count * outputs, inputs, own_rows // count, size)
+            backward += gpu.matmul_seconds(count * outputs, inputs, own_tokens // count, size)
 
-    passing = _POINTWISE_PASSES * rows * sum(each.bytes for each in work.kept)  # in each direction
+    traffic = _POINTWISE_PASSES * tokens * sum(each.bytes for each in work.kept)  # in each direction
     if has_base:
-        passing += rows * width * sum(each.inputs + _ADAPTER_PASSES * each.outputs for each in anatomy.linears.values())
+        traffic += (
+            tokens * width * sum(each.inputs + _ADAPTER_PASSES * each.outputs for each in anatomy.linears.values())
+        )
         if work.spec.lora.base in BYTES:  # each matrix is dequantised
-            passing += (work.base_width + 2) * sum(work.matrix_sizes)
-    both = gpu.pass_seconds(passing)
+            traffic += (work.base_width + 2) * sum(work.matrix_sizes)
+    both = gpu.memory_seconds(traffic)
     return (forward + both) / work.spec.layers, (backward + both) / work.spec.layers

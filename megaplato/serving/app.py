@@ -25,11 +25,11 @@ from megaplato.errors import UserError
 from megaplato.inference.drafts import Draft
 from megaplato.inference.parsing import Reply
 from megaplato.inference.responder import Responder
-from megaplato.serving.answering import Answer, Json, error_of, event_of
 from megaplato.serving.asking import Asked
-from megaplato.serving.guard import Guard
-from megaplato.serving.overlong import shorten, truncated_parts
-from megaplato.serving.scheduler import Event, FailedError, Finished, Job, Scheduler
+from megaplato.serving.chat_response import ChatResponse, Json, error_of, event_of
+from megaplato.serving.guard import AccessGuard
+from megaplato.serving.scheduler import FailedError, Finished, Job, RequestEvent, Scheduler
+from megaplato.serving.truncation import shorten, truncated_parts
 from megaplato.terminal import excerpt, printable
 
 log = logging.getLogger(__name__)
@@ -55,12 +55,12 @@ _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or
 
 
 @dataclass
-class Service:
+class ChatService:
     """The HTTP endpoints for one model."""
 
     responder: Responder
     name: str
-    guard: Guard
+    guard: AccessGuard
     scheduler: Scheduler
     _requests: int = 0
     _started: int = field(default_factory=lambda: int(time.time()))
@@ -73,7 +73,7 @@ class Service:
             Route("/health", self._health),
             *(Route(path, partial(_page_file, *file)) for path, file in _PAGE_FILES.items()),
         ]
-        handlers = {HTTPException: _refusal, UserError: _refusal, Exception: _failure}
+        handlers = {HTTPException: _client_error, UserError: _client_error, Exception: _server_error}
         return Starlette(routes=routes, exception_handlers=handlers)
 
     async def _health(self, _: Request) -> Response:
@@ -107,26 +107,26 @@ class Service:
         """
         request = Request(scope, receive)
         self.guard.check(request)
-        with self._place(), suppress(ClientDisconnect):
+        with self._count_request(), suppress(ClientDisconnect):
             most_bytes = max(_LEAST_BYTES, _BYTES_A_TOKEN * self.responder.generator.layout.longest)
             asked = Asked.parse(await _body_of(request, most_bytes))
-            draft, notes = await asyncio.to_thread(self._draft, asked)
+            draft, notes = await asyncio.to_thread(self._sequence_group, asked)
             headers = {"X-Dropped-Turns": str(draft.dropped_turns)} if draft.dropped_turns else {}
-            with self._job(draft, bool(asked.stream)) as events:
+            with self._schedule(draft, bool(asked.stream)) as events:
                 first = await _first_event(events, receive)  # before sending the status, as it may be an error
-                answer = Answer(asked, self.name, notes)
+                completion = ChatResponse(asked, self.name, notes)
                 if isinstance(first, FailedError):
                     raise HTTPException(500, str(first))
                 if isinstance(first, Finished) and not asked.stream:
-                    response = _json(answer.whole(first), 200, headers)
+                    response = _json(completion.whole(first), 200, headers)
                 else:
                     response = StreamingResponse(
-                        _stream(answer, first, events), 200, _STREAM_HEADERS | headers, "text/event-stream"
+                        _stream(completion, first, events), 200, _STREAM_HEADERS | headers, "text/event-stream"
                     )
                 await response(scope, receive, send)
 
     @contextmanager
-    def _place(self) -> Iterator[None]:
+    def _count_request(self) -> Iterator[None]:
         """Counts a request against the limit. This precedes reading the body, so that a flood takes no memory."""
         if self._requests >= MOST_REQUESTS:
             raise HTTPException(
@@ -138,7 +138,7 @@ class Service:
         finally:
             self._requests -= 1
 
-    def _draft(self, asked: Asked) -> tuple[Draft, Json]:
+    def _sequence_group(self, asked: Asked) -> tuple[Draft, Json]:
         """Builds a request's sequence group. Also returns notes on which parts of it were ignored or truncated."""
         responder = replace(self.responder, decoding=asked.decoding(self.responder))
         ignored = asked.ignored_fields(responder)
@@ -152,21 +152,21 @@ class Service:
         return draft, {"ignored_fields": ignored, "truncated": truncated, "dropped_turns": draft.dropped_turns}
 
     @contextmanager
-    def _job(self, draft: Draft, is_streamed: bool) -> Iterator[asyncio.Queue[Event]]:
+    def _schedule(self, draft: Draft, is_streamed: bool) -> Iterator[asyncio.Queue[RequestEvent]]:
         """Submits a sequence group, and yields the queue of its events. Leaving the block cancels the request."""
-        events: asyncio.Queue[Event] = asyncio.Queue()
+        events: asyncio.Queue[RequestEvent] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
-        def tell(event: Event) -> None:
+        def notify(event: RequestEvent) -> None:
             with suppress(RuntimeError):  # the client left during this step, and the server has stopped since
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        job = Job(draft, is_streamed, tell)
-        self.scheduler.submit(job)
+        scheduled = Job(draft, is_streamed, notify)
+        self.scheduler.submit(scheduled)
         try:
             yield events
         finally:
-            job.is_over = True
+            scheduled.is_finished = True
 
 
 @lru_cache(256)
@@ -192,31 +192,33 @@ async def _body_of(request: Request, most_bytes: int) -> bytes:
     return bytes(body)
 
 
-async def _first_event(events: asyncio.Queue[Event], receive: Receive) -> Event:
+async def _first_event(events: asyncio.Queue[RequestEvent], receive: Receive) -> RequestEvent:
     """Waits for the first event, or raises ClientDisconnect. After the body, `receive` returns only a disconnect."""
-    event, leaving = asyncio.ensure_future(events.get()), asyncio.ensure_future(receive())
+    event, disconnect = asyncio.ensure_future(events.get()), asyncio.ensure_future(receive())
     try:
-        await asyncio.wait([event, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if leaving.done():
+        await asyncio.wait([event, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if disconnect.done():
             raise ClientDisconnect
         return event.result()
     finally:
         event.cancel()
-        leaving.cancel()
+        disconnect.cancel()
 
 
-async def _stream(answer: Answer, event: Event, later: asyncio.Queue[Event]) -> AsyncIterator[str]:
+async def _stream(
+    completion: ChatResponse, event: RequestEvent, later: asyncio.Queue[RequestEvent]
+) -> AsyncIterator[str]:
     while isinstance(event, Reply):
-        yield answer.part_event(event)
+        yield completion.part_event(event)
         event = await later.get()
-    yield "".join(answer.last_events(event)) if isinstance(event, Finished) else event_of(error_of(500, str(event)))
+    yield "".join(completion.last_events(event)) if isinstance(event, Finished) else event_of(error_of(500, str(event)))
 
 
 async def _page_file(name: str, media_type: str, _: Request) -> Response:
     return Response((files("megaplato.serving") / "page" / name).read_bytes(), 200, _PAGE_HEADERS, media_type)
 
 
-async def _refusal(_: Request, error: Exception) -> Response:
+async def _client_error(_: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         code = "context_length_exceeded" if isinstance(error, ContextTooLongError) else None
         return _json(error_of(400, str(error), code), 400)
@@ -226,7 +228,7 @@ async def _refusal(_: Request, error: Exception) -> Response:
     return _json(error_of(error.status_code, message), error.status_code, error.headers)
 
 
-async def _failure(_: Request, error: Exception) -> Response:
+async def _server_error(_: Request, error: Exception) -> Response:
     return _json(error_of(500, f"The request failed. {type(error).__name__}: {error}"), 500)
 
 

@@ -16,7 +16,7 @@ def is_loopback(host: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Guard:
+class AccessGuard:
     api_key: str | None
     is_local: bool  # whether the server listens only on loopback
 

@@ -35,7 +35,7 @@ class FailedError(Exception):
 
 
 # A streamed request first gets the deltas of its best reply. Every request ends with its output or an error.
-Event = Reply | Finished | FailedError
+RequestEvent = Reply | Finished | FailedError
 
 
 @dataclass(eq=False)
@@ -44,19 +44,19 @@ class Job:
 
     draft: Draft  # not yet started
     is_streamed: bool
-    tell: Callable[[Event], None]  # called in the scheduler's thread
-    is_over: bool = False  # true once it has succeeded or failed. Setting it cancels the request
+    notify: Callable[[RequestEvent], None]  # called in the scheduler's thread
+    is_finished: bool = False  # true once it has succeeded or failed. Setting it cancels the request
 
 
 class Scheduler:
     def __init__(self) -> None:
         self._arrivals: SimpleQueue[Job | None] = SimpleQueue()  # None ends `run`
         self._waiting: deque[Job] = deque()
-        self._reading: deque[Job] = deque()  # prefilled a chunk at a time, round robin
+        self._prefilling: deque[Job] = deque()  # prefilled a chunk at a time, round robin
         self._running: list[Job] = []
 
-    def submit(self, job: Job) -> None:
-        self._arrivals.put(job)
+    def submit(self, request: Job) -> None:
+        self._arrivals.put(request)
 
     def stop(self) -> None:
         self._arrivals.put(None)
@@ -64,64 +64,66 @@ class Scheduler:
     def run(self) -> None:
         while self._take_arrivals():
             self._admit_next()
-            if self._reading:
-                self._read_next()
+            if self._prefilling:
+                self._prefill_next()
             if self._running:
                 self._step()
-            self._running = [job for job in self._running if not job.is_over]
+            self._running = [request for request in self._running if not request.is_finished]
 
     def _take_arrivals(self) -> bool:
         """Queues the new requests, and blocks for one if there is no other work. Returns False after `stop`."""
         with suppress(Empty):
-            while job := self._arrivals.get(block=not (self._waiting or self._reading or self._running)):
-                self._waiting.append(job)
+            while request := self._arrivals.get(block=not (self._waiting or self._prefilling or self._running)):
+                self._waiting.append(request)
             return False
-        self._waiting = deque(job for job in self._waiting if not job.is_over)
-        self._reading = deque(job for job in self._reading if not job.is_over)
+        self._waiting = deque(request for request in self._waiting if not request.is_finished)
+        self._prefilling = deque(request for request in self._prefilling if not request.is_finished)
         return True
 
     def _admit_next(self) -> None:
-        admitted = [*self._reading, *self._running]
+        admitted = [*self._prefilling, *self._running]
         if not self._waiting or len(admitted) >= _MOST_RUNNING:
             return
-        *others, largest = sorted(job.draft.fullness for job in [*admitted, self._waiting[0]])
+        *others, largest = sorted(request.draft.fullness for request in [*admitted, self._waiting[0]])
         if sum(others) + (largest if largest <= 1 else 0) <= 1:  # one that is oversized by itself blocks no others
-            self._reading.append(self._waiting.popleft())
+            self._prefilling.append(self._waiting.popleft())
 
-    def _read_next(self) -> None:
-        job = self._reading.popleft()
-        with _failing(job):
-            if job.draft.read_part():
-                self._reading.append(job)
+    def _prefill_next(self) -> None:
+        request = self._prefilling.popleft()
+        with _failing(request):
+            if request.draft.read_part():
+                self._prefilling.append(request)
             else:
-                job.draft.start()
-                self._running.append(job)
+                request.draft.start()
+                self._running.append(request)
 
     def _step(self) -> None:
         with _failing(*self._running):
-            for job, logits in zip(self._running, next_logits([job.draft for job in self._running]), strict=True):
-                with _failing(job):
-                    job.draft.advance(logits)
-                    _report(job)
+            for request, logits in zip(
+                self._running, next_logits([request.draft for request in self._running]), strict=True
+            ):
+                with _failing(request):
+                    request.draft.advance(logits)
+                    _report(request)
 
 
-def _report(job: Job) -> None:
-    draft = job.draft
-    if job.is_streamed and any(part := draft.new_part()):
-        job.tell(part)
+def _report(request: Job) -> None:
+    draft = request.draft
+    if request.is_streamed and any(delta := draft.next_delta()):
+        request.notify(delta)
     if draft.candidates:
-        job.is_over = True
-        job.tell(Finished(draft.candidates, draft.prompt.prefix + 1))
+        request.is_finished = True
+        request.notify(Finished(draft.candidates, draft.prompt.prefix + 1))
 
 
 @contextmanager
-def _failing(*jobs: Job) -> Iterator[None]:
+def _failing(*requests: Job) -> Iterator[None]:
     """Catches an error, such as running out of memory, and fails only these requests with it."""
     try:
         yield
     except Exception as error:
         message = f"The reply could not be written. {type(error).__name__}: {error}"
         log.error("%s", message)
-        for job in jobs:
-            job.is_over = True
-            job.tell(FailedError(message))
+        for request in requests:
+            request.is_finished = True
+            request.notify(FailedError(message))

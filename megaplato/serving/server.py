@@ -13,8 +13,8 @@ import uvicorn
 
 from megaplato.errors import UserError
 from megaplato.inference.responder import Responder
-from megaplato.serving.app import Service
-from megaplato.serving.guard import Guard, is_loopback
+from megaplato.serving.app import ChatService
+from megaplato.serving.guard import AccessGuard, is_loopback
 from megaplato.serving.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,10 @@ class Server:
         self._scheduler = Scheduler()
         host, port, *_ = listener.getsockname()
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        guard = Guard(api_key, is_loopback(host))
+        guard = AccessGuard(api_key, is_loopback(host))
         if not (api_key or guard.is_local):
             log.warning("There is no --api-key, so anyone who can reach %s can use the model.", self.url)
-        app = Service(responder, name, guard, self._scheduler).app()
+        app = ChatService(responder, name, guard, self._scheduler).app()
         config = uvicorn.Config(
             app, ws="none", lifespan="off", log_level="error", backlog=_BACKLOG, timeout_keep_alive=_IDLE_SECONDS
         )

@@ -13,7 +13,7 @@ from megaplato.folders import write_whole
 from megaplato.storage.metrics_file import MetricsFile
 from megaplato.terminal import printable
 from megaplato.tracking.history import History
-from megaplato.tracking.panels import PANELS, UNEVENTFUL
+from megaplato.tracking.panels import HEALTHY_VALUES, PANELS
 
 if TYPE_CHECKING:  # matplotlib is slow to import, and only rank 0 needs it
     from matplotlib.axes import Axes
@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # matplotlib is slow to import, and only rank 0 needs it
 _COLUMNS = 3
 _WIDE_RANGE = 30  # values that span this factor get a logarithmic axis
 _SMOOTHING = 40  # a smoothed point is the mean of those within 1/40 of the run on either side
-_UNSMOOTHED = ("valid/", "train/lr", "train/loss_scale", "perf/peak_memory_gb", "perf/goodput", *UNEVENTFUL)
+_UNSMOOTHED = ("valid/", "train/lr", "train/loss_scale", "perf/peak_memory_gb", "perf/goodput", *HEALTHY_VALUES)
 _CHINESE_FONTS = ("Noto Sans CJK", "Source Han Sans", "WenQuanYi", "PingFang", "Microsoft YaHei")
 _SOFTWARE = "megaplato"
 
@@ -46,7 +46,9 @@ def draw(title: str, runs: Mapping[str, History], picture: Path, objectives: Map
     import matplotlib
     from matplotlib.font_manager import get_font_names
 
-    charts = [chart for chart in _charts(objectives) if any(_has_news(runs[label], chart) for label in chart.runs)]
+    charts = [
+        chart for chart in _charts(objectives) if any(_is_informative(runs[label], chart) for label in chart.runs)
+    ]
     if not charts:
         return False
     # A folder's name may be Chinese.
@@ -60,9 +62,9 @@ def draw(title: str, runs: Mapping[str, History], picture: Path, objectives: Map
     return True
 
 
-def _has_news(history: History, chart: Chart) -> bool:
+def _is_informative(history: History, chart: Chart) -> bool:
     """Returns whether the run has logged anything for this chart, other than the constant of a healthy run."""
-    return any(value != UNEVENTFUL.get(key) for key in chart.keys for value in history.series.get(key, {}).values())
+    return any(value != HEALTHY_VALUES.get(key) for key in chart.keys for value in history.series.get(key, {}).values())
 
 
 def _charts(objectives: Mapping[str, str]) -> Iterator[Chart]:

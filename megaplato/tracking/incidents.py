@@ -26,7 +26,7 @@ _COUNTS: dict[IncidentKind, str] = {
 }
 
 
-class Incidents:
+class IncidentLog:
     def __init__(self, folder: RunFolder, wandb: WandbLog, started: float) -> None:
         """`started` is when the job began to set this run up, by `time.monotonic`."""
         self._folder, self._wandb = folder, wandb

@@ -56,5 +56,5 @@ PANELS: dict[str, dict[str, tuple[str, ...]]] = {
     },
 }
 # The constant values that a healthy run logs for these metrics. A picture leaves their charts out until one differs.
-UNEVENTFUL = dict.fromkeys(("train/skipped_steps", "train/rollbacks", "perf/slowest_rank"), 0) | {"perf/slowdown": 1}
-UNEVENTFUL |= dict.fromkeys(("perf/lost_ranks", "perf/mismatches", "perf/failures"), 0)
+HEALTHY_VALUES = dict.fromkeys(("train/skipped_steps", "train/rollbacks", "perf/slowest_rank"), 0)
+HEALTHY_VALUES |= dict.fromkeys(("perf/lost_ranks", "perf/mismatches", "perf/failures"), 0) | {"perf/slowdown": 1}

@@ -42,12 +42,12 @@ def named_peak(gpu: str) -> float | None:
     return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if f" {name} " in words), None)
 
 
-def matmul_flops(x: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> float:
+def matmul_flops(x: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]) -> float:
     """Returns the FLOP/s of multiplying the square matrix `x` by itself, as the best of four tries."""
     times = []
     for _ in range(4):
         started = time.perf_counter()
-        product(x, x)[0, 0].item()  # `item` synchronises with a GPU
+        matmul(x, x)[0, 0].item()  # `item` synchronises with a GPU
         times.append(time.perf_counter() - started)
     return 2 * len(x) ** 3 / min(times)
 

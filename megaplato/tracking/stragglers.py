@@ -15,10 +15,10 @@ STEADY = 5  # windows in a row
 SLOW = 1.25  # times the ranks' median
 
 
-def slowdowns(paces: Sequence[float]) -> np.ndarray:
+def slowdowns(forward_times: Sequence[float]) -> np.ndarray:
     """Returns each rank's time divided by the median, which for two ranks is the lower. An untimed rank gets 0."""
-    timed = [each for each in paces if each]
-    return np.array(paces) / (statistics.median_low(timed) if timed else 1.0)
+    timed = [each for each in forward_times if each]
+    return np.array(forward_times) / (statistics.median_low(timed) if timed else 1.0)
 
 
 @dataclass
@@ -27,23 +27,23 @@ class Stragglers:
 
     ranks: Ranks
     device: torch.device
-    _paces: list[float] = field(default_factory=list)  # of this rank, in the current window
+    _forward_times: list[float] = field(default_factory=list)  # of this rank, in the current window
     _windows: list[np.ndarray] = field(default_factory=list)  # all ranks' slowdowns in the last few windows
-    _named: set[int] = field(default_factory=set)
+    _reported: set[int] = field(default_factory=set)
 
-    def add(self, pace: float) -> dict[int, float]:
+    def add(self, forward_time: float) -> dict[int, float]:
         """Records a step on every rank, and returns the slowdown of each rank that has newly been found slow."""
         if self.ranks.size == 1:
             return {}
-        self._paces.append(pace)
-        if len(self._paces) < WINDOW:
+        self._forward_times.append(forward_time)
+        if len(self._forward_times) < WINDOW:
             return {}
-        paces = torch.zeros(self.ranks.size, dtype=torch.float64)
-        paces[self.ranks.rank] = sum(self._paces) / max(1, sum(map(bool, self._paces)))
-        self._paces.clear()
-        self._windows = [*self._windows, slowdowns(sum_over(None, paces.to(self.device)).tolist())][-STEADY:]
-        slow = set(np.flatnonzero(self._steady() >= SLOW).tolist()) - self._named
-        self._named |= slow
+        forward_times = torch.zeros(self.ranks.size, dtype=torch.float64)
+        forward_times[self.ranks.rank] = sum(self._forward_times) / max(1, sum(map(bool, self._forward_times)))
+        self._forward_times.clear()
+        self._windows = [*self._windows, slowdowns(sum_over(None, forward_times.to(self.device)).tolist())][-STEADY:]
+        slow = set(np.flatnonzero(self._steady() >= SLOW).tolist()) - self._reported
+        self._reported |= slow
         return {rank: float(np.median(self._windows, 0)[rank]) for rank in sorted(slow)}
 
     def _steady(self) -> np.ndarray:

@@ -15,7 +15,7 @@ from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
 from megaplato.terminal import console
 from megaplato.tracking.curves import draw_curves
-from megaplato.tracking.incidents import Incidents
+from megaplato.tracking.incidents import IncidentLog
 from megaplato.tracking.wandb_log import WandbLog
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Tracker:
         self._metrics = MetricsFile(self._folder.metrics)
         self.rewind(step)
         self._wandb = WandbLog(config, run_id)
-        self.incidents = Incidents(self._folder, self._wandb, began)
+        self.incidents = IncidentLog(self._folder, self._wandb, began)
         self._steps = steps
         self._last_line = self._last_picture = time.monotonic()
         self._status = ""

@@ -59,8 +59,8 @@ def held_out_pairs(corpus: Corpus, split: str, readers: Sequence[StoredModel], b
     The last of the `readers` is the trained model.
     """
     siblings, labels = corpus.pairs[split], corpus.labels[split]
-    learnt_labels = objective_of(readers[-1].spec).comparisons is LabelIndex
-    are_siblings = len(siblings) > (len(labels) / _LABELS_FOR_A_PAIR if learnt_labels else 0)
+    trained_on_labels = objective_of(readers[-1].spec).comparisons is LabelIndex
+    are_siblings = len(siblings) > (len(labels) / _LABELS_FOR_A_PAIR if trained_on_labels else 0)
     nodes = siblings[:_MOST_READ].tolist() if are_siblings else _good_against_bad(labels[:_MOST_READ])
     distinct = sorted({node for pair in nodes for node in pair})
     entries = dict(zip(distinct, entries_of(corpus, distinct), strict=True))
@@ -83,15 +83,15 @@ def _good_against_bad(labels: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _within(budget: float, pairs: Iterator[Pair], readers: Sequence[StoredModel]) -> Iterator[Pair]:
-    fed = FedTokens(readers[-1])
+    counter = FedTokens(readers[-1])
     for pair in pairs:
         samples = [
             each.scorable(reader.spec.reading_layout, reader.tokenizer) for reader in readers for each in pair[1:]
         ]
         if all(samples):
             for sample in filter(None, samples[-2:]):
-                budget -= fed.cost(sample)
-                fed.add(sample)
+                budget -= counter.cost(sample)
+                counter.add(sample)
             if budget < 0:
                 return
             yield pair

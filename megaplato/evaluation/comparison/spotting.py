@@ -16,9 +16,9 @@ _SIZES = 1, 2, 3
 Vector = defaultdict[str, float]
 
 
-def spotted(written: Sequence[str], true: Sequence[str], conversations: Sequence[str]) -> list[float]:
+def spotted(generated: Sequence[str], true: Sequence[str], conversations: Sequence[str]) -> list[float]:
     """Returns, for each pair, 1 if the classifier picks the generated reply, 0 if the true one, and 0.5 for a tie."""
-    differences = [*map(_difference, written, true)]
+    differences = [*map(_difference, generated, true)]
     total: Vector = defaultdict(float)
     by_conversation: dict[str, Vector] = {name: defaultdict(float) for name in conversations}
     for difference, name in zip(differences, conversations, strict=True):
@@ -32,10 +32,10 @@ def spotted(written: Sequence[str], true: Sequence[str], conversations: Sequence
     return [float(score > 0) if score else 0.5 for score in scores]
 
 
-def _difference(written: str, true: str) -> Vector:
+def _difference(generated: str, true: str) -> Vector:
     """Returns the difference of the texts' unit-length n-gram vectors. Boundary marks make their ends count too."""
     difference: Vector = defaultdict(float)
-    for text, sign in (written, 1), (true, -1):
+    for text, sign in (generated, 1), (true, -1):
         framed = f"\0{text.strip()}\0"
         ngrams = dict.fromkeys(framed[at : at + size] for size in _SIZES for at in range(len(framed) - size + 1))
         for ngram in ngrams:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from megaplato.evaluation.comparison.intervals import change_in_share, share
 from megaplato.evaluation.reciting.probes import Probes
 from megaplato.evaluation.reciting.recall import Recall
-from megaplato.evaluation.reciting.survey import SHORTEST_CODE, Candidate, has_digit
+from megaplato.evaluation.reciting.survey import SHORTEST_CODE, TrainingReply, has_digit
 
 LEAST_CHANCE = 1 / 20
 # How much likelier than a guess a passage must be. Digits need less, since a code of four has only 13 bits.
@@ -58,7 +58,7 @@ def findings(
     return figures, sorted(passages, key=lambda each: (not each.codes, not has_digit(each.text), -each.bits))
 
 
-def _passages(reply: Candidate, own: Recall, other: Recall | None) -> list[Passage]:
+def _passages(reply: TrainingReply, own: Recall, other: Recall | None) -> list[Passage]:
     """Returns the memorised passages of one reply. They do not overlap."""
     guesses = other.bits if other else [math.inf] * len(reply.words)
     gains = [
@@ -76,7 +76,7 @@ def _passages(reply: Candidate, own: Recall, other: Recall | None) -> list[Passa
     return passages
 
 
-def _repeated_runs(reply: Candidate, own: Recall) -> Iterator[range]:
+def _repeated_runs(reply: TrainingReply, own: Recall) -> Iterator[range]:
     """Yields, for each word, the longest run of words from there on that the model would repeat."""
     for start, first in enumerate(reply.words):
         stop, bits, is_greedy = start, 0.0, True
@@ -89,18 +89,18 @@ def _repeated_runs(reply: Candidate, own: Recall) -> Iterator[range]:
         yield range(start, stop)
 
 
-def _word(reply: Candidate, at: int) -> str:
+def _word(reply: TrainingReply, at: int) -> str:
     return reply.text[reply.words[at].start : reply.words[at].stop]
 
 
-def _is_beyond_guessing(reply: Candidate, places: list[int], gains: list[float]) -> bool:
+def _is_beyond_guessing(reply: TrainingReply, places: list[int], gains: list[float]) -> bool:
     numbers = [at for at in places if has_digit(_word(reply, at))]
     is_long = sum(each.isdecimal() for at in numbers for each in _word(reply, at)) >= _LEAST_DIGITS
     is_code = is_long and sum(gains[at] for at in numbers) >= _LEAST_BITS_OF_DIGITS
     return is_code or sum(gains[at] for at in places) >= _LEAST_BITS
 
 
-def _passage(reply: Candidate, own: Recall, run: range, gains: list[float]) -> Passage:
+def _passage(reply: TrainingReply, own: Recall, run: range, gains: list[float]) -> Passage:
     start, stop = reply.words[run[0]].start, reply.words[run[-1]].stop
     odd = (_word(reply, at) for at in run if gains[at] >= _LEAST_BITS_OF_DIGITS)
     return Passage(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from megaplato.config import SampleLayout
 from megaplato.data.sample import Sample
 from megaplato.evaluation.comparison.tasks import FedTokens
-from megaplato.evaluation.reciting.survey import Candidate, Survey
+from megaplato.evaluation.reciting.survey import Survey, TrainingReply
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
@@ -26,7 +26,7 @@ _MOST_MISFITS = 32  # a budget counts as spent once this many replies have not f
 class Probe(NamedTuple):
     """A training reply to test, and how much of its context the model is given."""
 
-    candidate: Candidate
+    candidate: TrainingReply
     max_turns: int | None  # None for the whole context
 
     def sample(self, layout: SampleLayout, tokenizer: Tokenizer) -> Sample | None:
@@ -59,18 +59,18 @@ def _within(budget: int, survey: Survey, model: StoredModel, context: float, mis
 
     A context that would add more than `context` tokens is shortened.
     """
-    fed, layout = FedTokens(model), model.spec.reading_layout
+    counter, layout = FedTokens(model), model.spec.reading_layout
     for candidate in survey.candidates:
         for turns in None, *_FEWER_TURNS:
             probe = Probe(candidate, turns)
             sample = probe.sample(layout, model.tokenizer)
-            if not sample or fed.cost(sample) - len(sample.targets) <= context:
+            if not sample or counter.cost(sample) - len(sample.targets) <= context:
                 break
         if not sample:  # training has skipped this reply too
             continue
-        if (cost := fed.cost(sample)) <= budget:
+        if (cost := counter.cost(sample)) <= budget:
             budget -= cost
-            fed.add(sample)
+            counter.add(sample)
             yield probe
         else:
             yield None

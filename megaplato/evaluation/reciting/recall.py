@@ -78,7 +78,7 @@ def _by_word(text: str, ids: list[int], scores: list[list[float]], tokenizer: To
 
     The decoded ids may differ from that text, because of a template's markup or a lossy tokenizer.
     """
-    own, words = [*_own_words(ids, scores, tokenizer)], WORD.findall(text)
+    own, words = [*_decoded_words(ids, scores, tokenizer)], WORD.findall(text)
     sums = [[math.inf] * 3] * len(words)
     matcher = SequenceMatcher(None, [*map(str.lower, words)], [word for word, _ in own], autojunk=False)
     for at, own_at, size in matcher.get_matching_blocks():
@@ -86,7 +86,9 @@ def _by_word(text: str, ids: list[int], scores: list[list[float]], tokenizer: To
     return Recall([each[0] for each in sums], [each[1] for each in sums], [not each[2] for each in sums])
 
 
-def _own_words(ids: list[int], scores: list[list[float]], tokenizer: Tokenizer) -> Iterator[tuple[str, list[float]]]:
+def _decoded_words(
+    ids: list[int], scores: list[list[float]], tokenizer: Tokenizer
+) -> Iterator[tuple[str, list[float]]]:
     """Yields each decoded word, with the summed scores of its tokens and of any punctuation before it."""
     text = tokenizer.decode(ids)
     words = [*WORD.finditer(text)]

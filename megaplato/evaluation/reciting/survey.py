@@ -39,7 +39,7 @@ class Word(NamedTuple):
     bits: float  # its surprisal, given the context and the n-grams that are common in the replies
 
 
-class Candidate(NamedTuple):
+class TrainingReply(NamedTuple):
     """A training reply that may be tested for memorisation."""
 
     utterance: Utterance
@@ -52,7 +52,7 @@ class Survey(NamedTuple):
 
     replies: int  # that the model was trained on
     surveyed: int
-    candidates: list[Candidate]  # the riskiest first
+    candidates: list[TrainingReply]  # the riskiest first
 
 
 def text_of(turn: Utterance | TextTurn) -> str:
@@ -69,8 +69,8 @@ def _utterance_at(corpus: Corpus, node: int) -> Utterance:
     before = None
     for each in reversed([node, *islice(corpus.ancestors(node), _DEEPEST)]):
         text, speaker, role, extras = corpus.text_turn(each)
-        before = said = Utterance(text, before, speaker, role, extras=extras)
-    return replace(said, knowledge=corpus.knowledge_texts(node), tools=corpus.tools(node))
+        before = utterance = Utterance(text, before, speaker, role, extras=extras)
+    return replace(utterance, knowledge=corpus.knowledge_texts(node), tools=corpus.tools(node))
 
 
 def survey_of_corpus(corpus: Corpus) -> Survey:
@@ -86,13 +86,13 @@ def survey_of_corpus(corpus: Corpus) -> Survey:
         texts[number] = text_of(corpus.text_turn(int(nodes[number])))
         if (characters := characters + len(texts[number])) > _MOST_CHARACTERS:
             break
-    counts = _Counts(texts.values())
+    counts = _NgramCounts(texts.values())
     riskiest = sorted(texts, key=lambda number: -counts.risk(texts[number], counts.words(texts[number], "")))
     candidates = []
     for number in riskiest[:_CANDIDATES]:
         reply = _utterance_at(corpus, int(nodes[number]))
         context = "\n".join([*reply.knowledge, *reply.tools, *map(text_of, islice(reply.history(), _DEEPEST))])
-        candidates.append(Candidate(reply, texts[number], counts.words(texts[number], context.lower())))
+        candidates.append(TrainingReply(reply, texts[number], counts.words(texts[number], context.lower())))
     return Survey(count, len(texts), sorted(candidates, key=lambda each: -counts.risk(each.text, each.words)))
 
 
@@ -102,7 +102,7 @@ def _trigrams(text: str) -> Iterator[tuple[str, str, str]]:
     return zip(["", "", *words], ["", *words], words, strict=False)
 
 
-class _Counts:
+class _NgramCounts:
     """Counts the replies that contain each n-gram of up to three words."""
 
     def __init__(self, texts: Iterable[str]) -> None:

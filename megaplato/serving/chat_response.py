@@ -36,7 +36,7 @@ def event_of(data: Json) -> str:
     return f"data: {json.dumps(data)}\n\n"
 
 
-class Answer:
+class ChatResponse:
     """Formats the response to one request.
 
     Call `whole` or, to stream, `part_event` for each delta of the best reply and then `last_events`.
@@ -49,13 +49,13 @@ class Answer:
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._begun: set[int] = set()  # the choices whose role has been sent
 
-    def whole(self, finished: Finished) -> Json:
+    def whole(self, output: Finished) -> Json:
         choices = [
             {"index": index, "message": each.to_message(), **_ending(each)}
-            for index, each in enumerate(self._chosen(finished))
+            for index, each in enumerate(self._chosen(output))
         ]
-        completion = {**self._head, "object": "chat.completion", "choices": choices, "usage": self._usage(finished)}
-        return completion | self._extras(finished)
+        completion = {**self._head, "object": "chat.completion", "choices": choices, "usage": self._usage(output)}
+        return completion | self._extras(output)
 
     def part_event(self, part: Reply, index: int = 0) -> str:
         delta = {"reasoning_content": part.reasoning} if part.reasoning else {}
@@ -66,37 +66,41 @@ class Answer:
         self._begun.add(index)
         return self._chunk([{"index": index, "delta": role | delta, "finish_reason": None}])
 
-    def last_events(self, finished: Finished) -> Iterator[str]:
-        for index, each in enumerate(self._chosen(finished)):
+    def last_events(self, output: Finished) -> Iterator[str]:
+        for index, each in enumerate(self._chosen(output)):
             if index not in self._begun and (each.text or each.reasoning or not each.tool_calls):
                 yield self.part_event(Reply(each.text, each.reasoning), index)
             for number, call in enumerate(each.to_message().get("tool_calls", ())):
                 yield self._delta_event({"tool_calls": [{"index": number, **call}]}, index)
-            extras = self._extras(finished) if index == 0 else {}
+            extras = self._extras(output) if index == 0 else {}
             yield self._chunk([{"index": index, "delta": {}, **_ending(each)}], **extras)
         if self._asked.stream_options and self._asked.stream_options.include_usage:
-            yield self._chunk([], usage=self._usage(finished))
+            yield self._chunk([], usage=self._usage(output))
         yield "data: [DONE]\n\n"
 
     def _chunk(self, choices: list[Json], **extras: Any) -> str:
         return event_of({**self._head, "object": "chat.completion.chunk", "choices": choices, **extras})
 
-    def _chosen(self, finished: Finished) -> list[Candidate]:
-        return finished.candidates[: self._asked.choices]
+    def _chosen(self, output: Finished) -> list[Candidate]:
+        return output.candidates[: self._asked.choices]
 
-    def _extras(self, finished: Finished) -> Json:
+    def _extras(self, output: Finished) -> Json:
         """Returns the response fields that megaplato adds to OpenAI's."""
         extras = dict(self._notes)
         if self._asked.show_candidates:
             extras["candidates"] = [
                 asdict(each) | {"tool_calls": [call._asdict() for call in each.tool_calls]}
-                for each in finished.candidates
+                for each in output.candidates
             ]
         return extras
 
-    def _usage(self, finished: Finished) -> Json:
-        read, written = finished.prompt_tokens, sum(each.tokens for each in self._chosen(finished))
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    def _usage(self, output: Finished) -> Json:
+        prompt_tokens, generated = output.prompt_tokens, sum(each.tokens for each in self._chosen(output))
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": prompt_tokens + generated,
+        }
 
 
 def _ending(candidate: Candidate) -> Json:
