@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-PLATO_TURNS = 16  # rows of the first PLATO's turn table, which also numbers the sentences of knowledge
 GB = 2**30  # bytes, wherever megaplato takes or reports a size
 
 CorpusPaths = str | list[str] | dict[str, float]  # a corpus, several, or several with weights
@@ -152,26 +151,14 @@ class SampleLayout:
         return self.max_context + self.max_knowledge + self.max_response
 
     @property
-    def is_threaded(self) -> bool:
-        """Whether training takes whole threads, and not one reply at a time."""
-        return self.style == "thread"
-
-    @property
     def is_templated(self) -> bool:
         """Whether turns are set in a chat template."""
-        return self.is_threaded and self.labels is not None
+        return self.style == "thread" and self.labels is not None
 
     @property
     def shows_names(self) -> bool:
         """Whether each turn is headed by its speaker's name."""
-        return self.is_threaded and self.labels == "names"
-
-    @property
-    def positions(self) -> int:
-        """How many position ids a sample can use."""
-        if self.style == "plato":
-            return max(self.max_utterance + 1, self.max_sentence + 1, self.max_response)
-        return self.longest
+        return self.is_templated and self.labels == "names"
 
 
 @dataclass
@@ -365,15 +352,6 @@ class Config:
         """About how many tokens a step feeds."""
         shape, tokens = self.step_shape, self.train.batch_tokens
         return round(shape.shared + shape.fed_per_learnt * tokens) if shape else tokens
-
-    @property
-    def has_soft_micro_tokens(self) -> bool:
-        """Whether an excerpt of a thread may exceed train.micro_tokens.
-
-        It is then a micro-batch by itself. A pipeline's buffers are too small for that, unless they are sized by a
-        `step_shape`.
-        """
-        return self.data.is_templated or (self.data.is_threaded and self.parallel.pp == 1)
 
 
 def dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

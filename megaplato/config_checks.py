@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from megaplato.config import LARGEST_COUNT, PLATO_TURNS, Config, LoraConfig, ModelConfig, ParallelConfig, SampleLayout
+from megaplato.config import LARGEST_COUNT, Config, LoraConfig, ModelConfig, ParallelConfig, SampleLayout
+from megaplato.data.layouts import style_of
 from megaplato.errors import UserError
 
 
@@ -47,18 +48,16 @@ def network_conflicts(model: ModelConfig, layout: SampleLayout) -> Iterator[str]
         yield "model.rope.low_frequency must be below model.rope.high_frequency."
     if model.types == 1:
         yield "model.types must be 0, for no type table, or at least 2."
-    if model.positions is not None and model.positions < layout.positions:
-        limits = f"data.max_context={layout.max_context}, data.max_knowledge={layout.max_knowledge}"
-        if layout.style == "plato":
-            limits = f"data.max_utterance={layout.max_utterance}, data.max_sentence={layout.max_sentence}"
+    style = style_of(layout)
+    if model.positions is not None and model.positions < style.positions:
+        limits = ", ".join(f"data.{key}={getattr(layout, key)}" for key in style.position_keys)
         yield (
-            f"model.positions ({model.positions}) must cover the {layout.positions} that {limits} and "
+            f"model.positions ({model.positions}) must cover the {style.positions} that {limits} and "
             f"data.max_response={layout.max_response} allow."
         )
     if layout.max_knowledge and model.types == 2:
         yield "data.max_knowledge needs a third token type: set model.types=3."
-    if layout.style == "plato" and not (layout.max_turns and layout.max_turns < PLATO_TURNS):
-        yield f"data.style=plato needs a data.max_turns below {PLATO_TURNS}, the rows of its turn table."
+    yield from style.conflicts()
 
 
 def _are_corpus_paths(paths: Any) -> bool:
@@ -101,11 +100,21 @@ def lora_conflicts(lora: LoraConfig) -> Iterator[str]:
         yield f"lora.base={lora.base} is for a frozen base, and lora.rank=0 trains all weights. Leave one out."
 
 
+def has_soft_micro_tokens(config: Config) -> bool:
+    """Returns whether an excerpt of a thread may exceed train.micro_tokens.
+
+    It is then a micro-batch by itself. A pipeline's buffers are too small for that, unless they are sized by a
+    `step_shape`, as they are in a chat template.
+    """
+    style = style_of(config.data)
+    return style.is_templated or (style.trains_on_trees and config.parallel.pp == 1)
+
+
 def budget_conflicts(config: Config) -> Iterator[str]:
     """Yields why a step or a micro-batch is too small. That depends on the style, which the corpus may yet change."""
     data, train = config.data, config.train
     for key, budget in ("batch_tokens", train.batch_tokens), ("micro_tokens", train.micro_tokens):
-        may_overflow = data.is_threaded if key == "batch_tokens" else config.has_soft_micro_tokens
+        may_overflow = style_of(data).trains_on_trees if key == "batch_tokens" else has_soft_micro_tokens(config)
         if budget is not None and budget < data.longest and not may_overflow:
             yield (
                 f"train.{key} ({budget}) must hold the longest sample, {data.longest} tokens "

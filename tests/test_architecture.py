@@ -8,14 +8,15 @@ import pytest
 
 from fixtures import ROOT
 from megaplato import config
+from megaplato.data.layouts import STYLES
 from megaplato.objectives import OBJECTIVES, objective_class
 
 PACKAGE = ROOT / "megaplato"
 # A package may import only those after it.
 ORDER = [
     *("cli", "serving", "training", "planner", "tracking", "evaluation", "interop", "engine", "inference"),
-    *("objectives", "storage", "model", "ingest", "data", "text", "parallel"),
-    *("config_checks", "config", "folders", "permissions", "host", "terminal", "seeds", "validation", "errors"),
+    *("objectives", "storage", "model", "config_checks", "ingest", "data", "text", "parallel"),
+    *("config", "folders", "permissions", "host", "terminal", "seeds", "validation", "errors"),
 ]
 TREES = {
     path.relative_to(PACKAGE): ast.parse(path.read_text())
@@ -67,6 +68,19 @@ def test_only_the_objectives_know_which_is_which():
             found += [(str(path), name) for name in imports_in(tree) if ".".join(name[:3]) in files]
             tests = (node for node in ast.walk(tree) if isinstance(node, ast.Compare | ast.Match))
             found += [(str(path), code) for code in map(ast.unparse, tests) if "objective.name" in code]
+    assert found == []
+
+
+def test_only_the_sample_styles_know_which_is_which():
+    """Elsewhere, nothing compares a style with a name, or imports one style's class."""
+    name = re.compile("|".join(f"'{each}'" for each in STYLES) + r"|\b[A-Z]+_STYLE\b")
+    found = []
+    for path, tree in TREES.items():
+        if path.parts[:2] != ("data", "layouts") and str(path) != "config.py":
+            tests = map(ast.unparse, (node for node in ast.walk(tree) if isinstance(node, ast.Compare | ast.Match)))
+            found += [(str(path), code) for code in tests if re.search(r"\bstyles?\b", code) and name.search(code)]
+            classes = (each[-1] for each in imports_in(tree) if each[:3] == ["megaplato", "data", "layouts"])
+            found += [(str(path), each) for each in classes if each.endswith("Style") and each != "SampleStyle"]
     assert found == []
 
 

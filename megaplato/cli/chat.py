@@ -187,8 +187,8 @@ def chat(
     session = _Chat(responder, persona or [], knowledge or [], show_candidates, responder.usual_speaker or "")
     if speaker:
         session.speak_as(speaker)
-    layout = responder.generator.layout
-    if (persona or knowledge) and not (layout.max_knowledge or layout.is_templated):
+    spec = responder.generator.spec
+    if (persona or knowledge) and not (spec.sample_layout.max_knowledge or spec.style.is_templated):
         console.print(
             "This model has no place for knowledge, so the sentences open its context, and get up to half of it."
         )

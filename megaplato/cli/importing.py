@@ -73,7 +73,7 @@ def _write(model: "StoredModel", out: Path) -> None:
     spec, layout = model.spec, model.spec.sample_layout
     parameters = objective_of(spec).parameter_count()
     form = f"{layout.position_style} positions and {layout.max_context} + {layout.max_response} tokens"
-    if layout.is_templated:
+    if spec.style.is_templated:
         form = f"a chat template and a context of {layout.longest:,} tokens"
     kind = f"a {spec.objective.name} model of {parameters:,} parameters"
     if model.base:

@@ -23,7 +23,6 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,7 @@ import numpy as np
 
 from megaplato.config import SampleLayout
 from megaplato.data.checked_files import CHECKSUMS, REMEDY, CheckedFile, attach_checksums, write_checksums
-from megaplato.data.layouts import lay_out, prefix_lengths
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import Chat
 from megaplato.data.preferences import LABEL, LABELS, PAIR, PAIRS, PREFERENCE_FILES
 from megaplato.data.records import ENTRY, RECORD_INDEX, RECORDS, NodeRecord, NodeRecords
@@ -58,8 +57,6 @@ _CONTENTS = (*_DATA_FILES, *PREFERENCE_FILES, *_RECORD_FILES, CHECKSUMS, REPORT,
 
 BYTES_CHECKED_AT_ONCE = 2**26
 _SPOT_CHECKS = 16  # pages of each file of a large corpus, so that widespread damage shows before training starts
-# In the thread style a context is worked out from the root. `sample` starts no higher than this, to stay quick.
-_DEEPEST = 1000
 
 
 def _stored_fingerprint(folder: Path) -> str | None:
@@ -306,22 +303,12 @@ class Corpus:
     def chat(self, reply: int, turns: Sequence[TextTurn], layout: SampleLayout) -> Chat:
         """Returns a reply after these turns, as a chat template takes it."""
         knowledge = self.knowledge_texts(reply) if layout.max_knowledge else ()
-        tools = () if layout.shows_names else self.tools(reply)  # a group calls none
+        tools = () if style_of(layout).shows_names else self.tools(reply)  # a group calls none
         return Chat(turns, self.text_turn(reply), knowledge, tools, layout, self.tokenizer)
 
     def sample(self, reply: int, layout: SampleLayout, pieces: list[int] | None = None) -> Sample | None:
         """The reply in its context, or None if it is skipped. Given `pieces`, its speaker says those instead."""
-        if layout.is_templated:
-            above = list(islice(self.ancestors(reply), layout.longest))
-            return self.chat(reply, [*map(self.text_turn, reversed(above))], layout).sample()
-        path = self.path_to_root(reply)
-        response = next(path)
-        if pieces is not None:
-            response = response._replace(pieces=pieces)
-        knowledge = self.knowledge(reply) if layout.max_knowledge else []
-        if layout.is_threaded:
-            path = islice(path, _DEEPEST)
-        return lay_out(path, response, knowledge, layout, self.tokenizer)
+        return style_of(layout).corpus_sample(self, reply, pieces)
 
     def lengths(self, replies: Indices, layout: SampleLayout) -> Indices:
         """How many tokens of each `sample` the model is fed, which is all but the last; 0 for a skipped sample.
@@ -329,7 +316,7 @@ class Corpus:
         Every rank needs these for a whole step, so they come from the nodes alone, for all samples at once.
         """
         try:
-            prefixes = prefix_lengths(self.nodes, replies, layout)
+            prefixes = style_of(layout).prefix_lengths(self.nodes, replies)
         except IndexError:  # in pages that no sample has checked yet
             raise self.damaged_nodes() from None
         return np.where(prefixes > 0, prefixes + self.target_counts(replies, layout), 0)

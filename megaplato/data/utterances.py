@@ -5,10 +5,11 @@ from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, islice, takewhile
+from itertools import islice, takewhile
+from typing import Any
 
-from megaplato.config import PLATO_TURNS, SampleLayout
-from megaplato.data.layouts import lay_out, thread
+from megaplato.config import SampleLayout
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import Chat, Exchange, sample_of
 from megaplato.data.sample import Sample, TextTurn, Turn
 from megaplato.errors import UserError
@@ -42,8 +43,8 @@ class Utterance:
     has_parallel_calls: bool = True  # whether such a reply may call several
     # About how many tokens the dialogue has up to this turn's end, and how many turns, by tokenizer.
     _totals: dict[Tokenizer, tuple[int, int]] = field(default_factory=dict, init=False)
-    # In the thread style, the context of a reply to this turn, by what it was worked out for.
-    _contexts: dict[Hashable, thread.Context[list[int]]] = field(default_factory=dict, init=False)
+    # What a style has worked out for the dialogue up to this turn, so that a long dialogue is gone through only once.
+    style_cache: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def history(self) -> Iterator["Utterance"]:
         """Newest first."""
@@ -52,52 +53,34 @@ class Utterance:
             yield earlier
             earlier = earlier.before
 
+    def encoded(self, tokenizer: Tokenizer, pieces: list[int] | None = None) -> Turn:
+        """Returns this turn as token ids. Given `pieces`, they replace those of its text."""
+        return Turn(tokenizer.encode([self.text])[0] if pieces is None else pieces, self.speaker, self.role)
+
+    def encoded_history(self, tokenizer: Tokenizer) -> Iterator[Turn]:
+        """Yields the earlier turns, newest first. Each is tokenized only when it is asked for."""
+        return (each.encoded(tokenizer) for each in self.history())
+
+    def with_context(self) -> "Utterance":
+        """Returns this utterance. If only a system prompt comes before it, that is made into the turn before."""
+        if self.before is None and self.preamble:
+            return replace(self, before=Utterance(" ".join(self.preamble)), knowledge=(), preamble=())
+        return self
+
     def sample(self, layout: SampleLayout, tokenizer: Tokenizer) -> Sample | None:
         """As training would lay it out. None if the turn before does not fit, or the chat template refuses it."""
-        if layout.is_templated:
-            return self.chat(layout, tokenizer).sample()
-        if layout.is_threaded:
-            return self.fitted(layout, tokenizer)
-        return lay_out(
-            self._turns(tokenizer), self._turn(tokenizer), tokenizer.encode(self.knowledge), layout, tokenizer
-        )
+        return style_of(layout).text_sample(self, tokenizer)
 
     def fitted(self, layout: SampleLayout, tokenizer: Tokenizer, pieces: list[int] | None = None) -> Sample:
         """Like `sample`, but never skipped: of a turn before that does not fit, the model reads the end.
 
         Given `pieces`, they stand in for the utterance's own text. In a chat template this is always a `prompt`.
         """
-        if layout.is_templated:
-            pieces = pieces or []
-            prompt, _ = self.prompt(layout, tokenizer, len(pieces) + 1, in_steps=False)
-            return prompt.with_reply(pieces[: layout.longest - prompt.prefix - 2], tokenizer.closing)
-        if self.before is None and self.preamble:  # a system prompt alone is taken as a turn
-            opened = replace(self, before=Utterance(" ".join(self.preamble)), knowledge=(), preamble=())
-            return opened.fitted(layout, tokenizer, pieces)
-        reply = self._turn(tokenizer) if pieces is None else Turn(pieces, self.speaker, self.role)
-        if layout.is_threaded:
-            return self._in_thread(reply, layout, tokenizer)
-        knowledge = tokenizer.encode(self.knowledge)
-        history = self._turns(tokenizer)
-        if self.preamble and not layout.max_knowledge:
-            preamble = tokenizer.encode(self.preamble)
-            max_turns = layout.max_turns
-            if layout.style == "plato":  # the preamble and the history share the rows of its turn table
-                preamble = preamble[: PLATO_TURNS // 2]
-                max_turns = min(max_turns or PLATO_TURNS, PLATO_TURNS - 1 - len(preamble))
-            history = _with_preamble(preamble, islice(history, max_turns), reply, layout)
-            layout = replace(layout, max_turns=None)
-        last = next(history)
-        sample = lay_out(chain([last], history), reply, knowledge, layout, tokenizer)
-        if sample is None:
-            end = last._replace(pieces=last.pieces[2 - layout.max_context :])
-            sample = lay_out([end], reply, knowledge, layout, tokenizer)
-        assert sample is not None
-        return sample
+        return style_of(layout).fitted_sample(self, tokenizer, pieces)
 
     def scorable(self, layout: SampleLayout, tokenizer: Tokenizer) -> Sample | None:
         """Returns the sample on which the reply is measured. Only a chat template skips any, since it cuts none."""
-        return self.sample(layout, tokenizer) if layout.is_templated else self.fitted(layout, tokenizer)
+        return self.sample(layout, tokenizer) if style_of(layout).is_templated else self.fitted(layout, tokenizer)
 
     def chat(self, layout: SampleLayout, tokenizer: Tokenizer) -> Chat:
         """Returns it as a chat template takes it, without the turns that are far too old for the context to hold."""
@@ -176,54 +159,6 @@ class Utterance:
         for each, pieces in zip(unread, tokenizer.encode(texts) if texts else (), strict=True):
             tokens, turns = each._totals[tokenizer] = tokens + len(pieces) + _FRAMING, turns + 1
         return tokens, turns
-
-    def _turn(self, tokenizer: Tokenizer) -> Turn:
-        return Turn(tokenizer.encode([self.text])[0], self.speaker, self.role)
-
-    def _turns(self, tokenizer: Tokenizer) -> Iterator[Turn]:
-        return (each._turn(tokenizer) for each in self.history())
-
-    def _in_thread(self, reply: Turn, layout: SampleLayout, tokenizer: Tokenizer) -> Sample:
-        """A preamble is one turn of the responder's, which stays at the top and gets up to half of the context."""
-        limits, preamble = layout, []
-        if self.preamble and not layout.max_knowledge:
-            preamble = tokenizer.encode([" ".join(self.preamble)])[0][: max(0, layout.max_context // 2 - thread.FRAME)]
-        if preamble:
-            limits = replace(layout, max_context=layout.max_context - len(preamble) - thread.FRAME)
-        context = self._thread_context(limits, tokenizer)
-        said = thread.said_in(context, reply)
-        turns = (said._replace(text=preamble, kept=len(preamble)), *context.turns) if preamble else context.turns
-        return thread.sample_of(turns, said, tokenizer.encode(self.knowledge), layout, tokenizer)
-
-    def _thread_context(self, limits: SampleLayout, tokenizer: Tokenizer) -> thread.Context[list[int]]:
-        """It depends on all turns from the root. Each remembers its own, so a long dialogue is gone through once."""
-        key = limits.max_context, limits.max_turns, tokenizer
-        unread = list(takewhile(lambda each: key not in each._contexts, self.history()))
-        known = unread[-1].before if unread else self.before
-        context = known._contexts[key] if known else thread.Context()
-        for each in reversed(unread):
-            context = context.followed_by(thread.said_in(context, each._turn(tokenizer)), limits)
-            each._contexts[key] = context
-        return context
-
-
-def _with_preamble(
-    preamble: list[list[int]], history: Iterator[Turn], reply: Turn, layout: SampleLayout
-) -> Iterator[Turn]:
-    """The newest turns that fit, and then the preamble as the oldest. It gets up to half of the context."""
-    room = layout.max_context - 1
-    opening: list[Turn] = []
-    for sentence in preamble:
-        if pieces := sentence[: max(0, room - layout.max_context // 2 - 2)]:
-            opening.insert(0, Turn(pieces, reply.speaker, 0))
-            room -= len(pieces) + 1
-    last = next(history)
-    for turn in chain([last._replace(pieces=last.pieces[1 - room :])], history):
-        room -= len(turn.pieces) + 1
-        if room < 0:
-            break
-        yield turn
-    yield from opening
 
 
 def next_turn(last: Utterance) -> Utterance:

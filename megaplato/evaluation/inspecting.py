@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import NamedTuple, Self
 
-from megaplato.data.layouts import lay_out
+from megaplato.data.layouts import style_of
 from megaplato.data.sample import KNOWLEDGE, Sample, Turn
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
@@ -58,7 +58,7 @@ def records(feed: Feed) -> Iterator[Record]:
     for entry, sample, split in feed.shown:
         record = heading(entry) | ({"split": split} if split else {})
         if sample:
-            cuts = _dropped_turns if layout.is_templated else _cuts
+            cuts = _dropped_turns if style_of(layout).is_templated else _cuts
             yield record | {"rows": _rows(feed, sample), "cut": cuts(feed, entry.utterance, sample)}
         else:
             yield record | {"skipped": why_no_sample(entry.utterance, layout, feed.tokenizer)}
@@ -70,7 +70,7 @@ def _rows(feed: Feed, sample: Sample) -> list[Record]:
     for place, (id_, token_type, position, role, turn) in enumerate(zip(*sample.ids, strict=True)):
         row = {"token": feed.tokenizer.spelling(id_), "id": id_, "type": token_type}
         row |= {"role": min(role, spec.roles - 1) if spec.roles else role, "position": position}
-        if spec.sample_layout.style == "plato":
+        if spec.style.turn_ids:
             row["turn"] = turn
         rows.append(row | {"learnt": objective.writes_replies and place > sample.prefix})
     if objective.latents:  # its vector is z's alone
@@ -101,7 +101,7 @@ def _cuts(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]:
         for each, pieces in zip(said, encoded, strict=True)
     ]
     knowledge = tokenizer.encode(reply.knowledge)
-    numbered = lay_out(turns[1:], turns[0], knowledge, layout, tokenizer)
+    numbered = style_of(layout).lay_out(turns[1:], turns[0], knowledge, tokenizer)
     kept = set(numbered.tokens if numbered else ())
 
     cuts = []
@@ -123,7 +123,7 @@ def describe(feed: Feed, *, is_whole: bool) -> str:
         lines = [f"Thread {entry.thread}, reply {entry.id}: {excerpt(spelt_out(reply.text, reply.extras.calls))}"]
         if sample is None:
             lines.append(f"Training skips it: {record['skipped'].removesuffix('.')}.")
-        elif feed.spec.sample_layout.is_templated and isinstance(feed.tokenizer, ChatTokenizer):
+        elif feed.spec.style.is_templated and isinstance(feed.tokenizer, ChatTokenizer):
             prompt = sample.tokens[: sample.prefix + 1]
             lines += [transcript(prompt, sample.targets, above, feed.tokenizer, is_whole=is_whole), *_counts(record)]
             above = sample.tokens
@@ -139,15 +139,15 @@ def describe(feed: Feed, *, is_whole: bool) -> str:
 def _remarks(spec: ModelSpec) -> list[str]:
     """Returns what holds for all of this model's samples."""
     layout, objective = spec.sample_layout, objective_of(spec)
-    if layout.is_templated:
+    if spec.style.is_templated:
         found = [f"In this chat template, a prompt and its reply may take {layout.longest:,} tokens."]
-        if layout.shows_names:
+        if spec.style.shows_names:
             found.append("Each turn shows its speaker's name, as in a group.")
-        if layout.shows_names and layout.speaker:
+        if spec.style.shows_names and layout.speaker:
             found.append(f"The model will speak as {layout.speaker} by default.")
         return found
     found = ["Each row sees those before it."]
-    if not layout.is_threaded:
+    if not spec.style.is_causal:
         found = ["The context's rows all see each other, and each of the reply's sees those before it."]
     if not objective.writes_replies:
         found = [

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megaplato.config import LoraConfig
+from megaplato.data.layouts import STYLES, TEMPLATE_STYLE
 from megaplato.errors import UserError
 from megaplato.interop.bert import BERT
 from megaplato.interop.chat_template import given_template
@@ -24,7 +25,7 @@ from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
 
 # The registry. family.py says how to add to it.
 FAMILIES = [BERT, GPT2, LLAMA, QWEN2, QWEN3]
-WRAPPING = Family(model_type=WRAPPED, assumed={}, openers={"thread": open_wrapped})  # for all other models
+WRAPPING = Family(model_type=WRAPPED, assumed={}, openers={TEMPLATE_STYLE: open_wrapped})  # for all other models
 
 
 def open_hugging_face(
@@ -52,9 +53,9 @@ def open_hugging_face(
         if config.get(key, assumed) != assumed:
             raise UserError(f"{name} has {key}={config.get(key)}, and only {assumed} can be imported.")
     if template:
-        if "thread" not in family.openers or (styles and "thread" not in styles):
+        styles = [each for each in family.openers if STYLES[each].takes_template and (not styles or each in styles)]
+        if not styles:
             raise UserError(f"--template needs a model that is imported with --style thread, and {name} is not.")
-        styles = ["thread"]
     model = _opener(name, family, as_evaluator, styles)(whole, config)
     if adapter:
         model = adapted(model, source, adapter[1], asked, seed)
@@ -106,7 +107,7 @@ def in_transformers_terms(model: StoredModel) -> tuple[Exported, HuggingFaceToke
     """Raises ValueError, with the reason, if transformers has no class that computes what the model does."""
     spec, layout = model.spec, model.spec.sample_layout
     family = next((each for each in FAMILIES if each.model_type == spec.architecture), None)
-    if not layout.is_threaded:
+    if not spec.style.is_causal:
         raise ValueError(
             f"it was trained with data.style={layout.style}, in which a context is read in both directions"
         )

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self
 
 from megaplato.config import Config, LoraConfig, ModelConfig, ObjectiveConfig, RopeConfig, SampleLayout, dotted
 from megaplato.config_checks import choice_problems, network_conflicts, value_problems
-from megaplato.data.layouts import STYLES
+from megaplato.data.layouts import STYLES, style_of
+from megaplato.data.layouts.style import SampleStyle
 from megaplato.errors import UserError
 from megaplato.model import llama_terms
 from megaplato.model.wrapped.anatomy import Anatomy, anatomy_of
@@ -102,17 +103,15 @@ class ModelSpec:
 
     @classmethod
     def of(cls, model: ModelConfig, layout: SampleLayout, vocab_size: int, objective: ObjectiveConfig) -> Self:
-        needed_types = 3 if layout.max_knowledge else 2
-        if layout.is_templated:
-            needed_types = 0
+        style = style_of(layout)
         return cls(
             layers=model.layers,
             hidden=model.hidden,
             heads=model.heads,
             ffn=model.ffn or 4 * model.hidden,
             vocab_size=vocab_size,
-            positions=model.positions or layout.positions,
-            types=needed_types if model.types is None else model.types,
+            positions=model.positions or style.positions,
+            types=style.token_types if model.types is None else model.types,
             roles=model.roles,
             sample_layout=layout,
             architecture=model.architecture,
@@ -140,7 +139,7 @@ class ModelSpec:
         if start is None and (config.lora.rank or config.lora.alpha or config.lora.base):
             raise UserError("LoRA adapts a model that is already trained: set init.path.")
         spec = spec.with_lora(config.lora)
-        if spec.wrapped and not spec.sample_layout.is_templated:
+        if spec.wrapped and not spec.style.is_templated:
             raise UserError(
                 "A model that transformers builds, as under LoRA, learns only in its chat template. So it needs "
                 "objective.name=generation, dpo or kto, and data.style=thread, and data.labels cannot be null."
@@ -224,10 +223,14 @@ class ModelSpec:
         return traits._replace(eps=self.norm_eps or traits.eps, biases=tuple(sorted(biases)))
 
     @property
+    def style(self) -> SampleStyle:
+        return style_of(self.sample_layout)
+
+    @property
     def reading_layout(self) -> SampleLayout:
         """The layout for inference. In a chat template a model reads all of its positions, however it was trained."""
         layout = self.sample_layout
-        if not layout.is_templated:
+        if not self.style.is_templated:
             return layout
         return replace(layout, max_context=self.positions - layout.max_response - layout.max_knowledge)
 

@@ -11,7 +11,7 @@ def response_share(spec: ModelSpec) -> float:
 
     In a thread it may be nearly all of them.
     """
-    return 1.0 if spec.sample_layout.is_threaded else 0.25
+    return 1.0 if spec.style.trains_on_trees else 0.25
 
 
 def split_layers(spec: ModelSpec, pp: int, chunks: int) -> list[range]:

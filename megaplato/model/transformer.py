@@ -9,7 +9,6 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from megaplato.config import PLATO_TURNS
 from megaplato.model.backbone import Backbone, Slots
 from megaplato.model.block import Block
 from megaplato.model.dropout import Dropout
@@ -57,8 +56,8 @@ class Transformer(Backbone):
             self.positions = Table(spec.positions, spec.hidden)
         if spec.roles:
             self.roles = Table(spec.roles, spec.hidden)
-        if spec.sample_layout.style == "plato":
-            self.turns = Table(PLATO_TURNS, spec.hidden)
+        if spec.style.turn_ids:
+            self.turns = Table(spec.style.turn_ids, spec.hidden)
         if not spec.traits.pre_norm:
             self.input_norm = Norm(spec.hidden, spec.traits.eps)
 
@@ -91,7 +90,7 @@ class Transformer(Backbone):
             x = x + self.positions(positions)
         if self.spec.roles:
             x = x + self.roles(roles.clamp(max=self.spec.roles - 1))  # any further speakers share the last row
-        if self.spec.sample_layout.style == "plato":
+        if self.spec.style.turn_ids:
             x = x + self.turns(turns)
         if slots:
             x = x.index_copy(0, slots.rows, slots.vectors)

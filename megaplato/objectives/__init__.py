@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from megaplato.config import SampleLayout
+from megaplato.data.layouts import style_of
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives.objective import Backends, Objective
@@ -41,7 +42,7 @@ def objective_of(spec: ModelSpec, backends: Backends | None = None) -> Objective
 
 
 def check_style(name: str, layout: SampleLayout) -> None:
-    if layout.is_threaded and not objective_class(name).takes_threads:
+    if style_of(layout).trains_on_trees and not objective_class(name).takes_threads:
         raise UserError(
             f"objective.name={name} cannot train on whole threads, since it reads each reply together with its whole "
             "context. Use data.style=thread for a generation model, and start this one from that with init.path. With "

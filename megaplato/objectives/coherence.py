@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from megaplato.data.batch import Batch, Pass, long_tensor
-from megaplato.data.layouts import delimiters
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
@@ -71,7 +70,7 @@ class Coherence(Objective):
     def _corruption(self, pair: Sample, generator: np.random.Generator, tokenizer: Tokenizer) -> Corruption:
         """Chooses 15% of the tokens, but no delimiter. Of those, 80% become [MASK], 10% any token, and 10% stay."""
         tokens = np.array(pair.tokens)
-        opening, closing = delimiters(self.spec.sample_layout, tokenizer)
+        opening, closing = self.spec.style.delimiters(tokenizer)
         places = np.flatnonzero((generator.random(len(tokens)) < 0.15) & (tokens != opening) & (tokens != closing))
         fate = generator.random(len(places))
         any_token = generator.integers(3, tokenizer.size, len(places))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from megaplato.data.batch import Batch, Pass
+from megaplato.data.layouts import style_of
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.model.backbone import Backbone
@@ -31,7 +32,7 @@ class Generation(Objective):
     decoding: ClassVar[Mapping[str, Any]] = {"samples": 20}
 
     def batch(self, chosen: SampleSet) -> Batch:
-        if not chosen.sample_layout.is_threaded:
+        if not style_of(chosen.sample_layout).trains_on_trees:
             return generation_batch(chosen.samples())
         excerpts = chosen.excerpts()
         return Batch((Pass.of_excerpts(excerpts),), Bags.of([excerpt.targets for excerpt in excerpts]))

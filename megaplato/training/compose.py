@@ -20,8 +20,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from megaplato.config import Config, RunConfig, changes
-from megaplato.config_checks import budget_conflicts, check, choice_problems, lora_conflicts, value_problems
-from megaplato.data.layouts import STYLES
+from megaplato.config_checks import (
+    budget_conflicts,
+    check,
+    choice_problems,
+    has_soft_micro_tokens,
+    lora_conflicts,
+    value_problems,
+)
+from megaplato.data.layouts import STYLES, style_of
 from megaplato.engine.rounds import longest_rows
 from megaplato.errors import UserError
 from megaplato.folders import expand_home
@@ -80,7 +87,7 @@ def compose_runs(arguments: Sequence[str], config_dir: Path | None = None, subfo
         phases[name] = _run_config(files, experiment.size or recipe.size, [*recipe.keys, *overrides], start)
         if start and (problems := changes(start.as_keys(), _spec(phases[name]).as_keys(), SIZE_KEYS)):
             raise UserError(f"The phase {name} starts from the first, and needs its size: {'; '.join(problems)}.")
-        if first is None or (first.data.is_threaded and first.objective == phases[name].objective):
+        if first is None or (style_of(first.data).trains_on_trees and first.objective == phases[name].objective):
             first = phases[name]  # a phase on threads only leads up to the next one with its objective
     whole.model = next(iter(phases.values())).model
     return Runs(whole, phases)
@@ -204,7 +211,7 @@ def _check_conflicts(config: Config) -> None:
         raise UserError("\n".join(problems))
     check_style(config.objective.name, config.data)
     rows = longest_rows(config)
-    if config.train.micro_tokens is not None and config.train.micro_tokens < rows and not config.has_soft_micro_tokens:
+    if config.train.micro_tokens is not None and config.train.micro_tokens < rows and not has_soft_micro_tokens(config):
         raise UserError(f"train.micro_tokens must be at least {rows} for the longest sample under this objective.")
 
 

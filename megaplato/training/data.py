@@ -87,11 +87,10 @@ class RunData:
 
     @classmethod
     def of(cls, config: Config, spec: ModelSpec, corpus: Mixture, grid: Grid, ranks: Ranks, start: Progress) -> Self:
-        if 0 < config.model.roles <= corpus.highest_role and not config.data.is_threaded:
+        if 0 < config.model.roles <= corpus.highest_role and spec.style.keeps_source_roles:
             raise UserError(f"The corpus uses role {corpus.highest_role}, so model.roles must be above that.")
         if corpus.has_knowledge and not config.data.max_knowledge:
             log.warning("The corpus has knowledge, which the model will not see, as data.max_knowledge is 0.")
-        layout = config.data.sample_layout
         train = training_loader(config, corpus, objective_of(spec), grid)
         valid = replace(train, split="valid", seed=VALID_SEED)
         check_left_out(config, corpus)
@@ -99,8 +98,8 @@ class RunData:
             raise UserError(f"{corpus.name} has no training samples.")
         train.check()
         epoch = train.epoch()
-        units = " A sample is a thread, or a part of one." if layout.is_threaded else ""
-        if layout.is_templated:
+        units = " A sample is a thread, or a part of one." if spec.style.trains_on_trees else ""
+        if spec.style.is_templated:
             units += f" Those are the tokens that are learnt, and a step feeds about {config.fed_tokens:,}."
         log.info("An epoch has %s.%s", epoch, units)
         gpus = ranks.size if grid.device.type == "cuda" else None

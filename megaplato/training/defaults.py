@@ -8,9 +8,9 @@ from typing import Any
 
 from megaplato.config import Config, DataConfig, SampleLayout
 from megaplato.data.corpus import Corpus, read_report
+from megaplato.data.layouts import TEMPLATE_STYLE, style_of
 from megaplato.data.layouts.chat import template_of
 from megaplato.data.mixture import has_knowledge, stored_folders
-from megaplato.data.threads.knowledge import cheaper_knowledge_position
 from megaplato.errors import UserError
 from megaplato.model.spec import ARCHITECTURES
 from megaplato.objectives import objective_class
@@ -22,8 +22,6 @@ from megaplato.text.tokenizers import has_chat_template
 log = logging.getLogger(__name__)
 
 _KNOWLEDGE_TOKENS = 128
-_THREAD_ROLES = 16
-_THREAD_CONTEXT = 896
 _GROUP_SHARE = 0.25  # a corpus shows names if more of its conversations than this have over two speakers
 
 
@@ -32,7 +30,7 @@ def adapt_defaults(config: Config, given: set[str], inherited: dict[str, Any]) -
     if "wandb.project" not in given:
         config.wandb.project = os.environ.get("WANDB_PROJECT") or config.wandb.project
     if (
-        config.data.is_threaded
+        style_of(config.data).trains_on_trees
         and "data.style" not in given
         and not objective_class(config.objective.name).takes_threads
     ):
@@ -51,9 +49,8 @@ def adapt_defaults(config: Config, given: set[str], inherited: dict[str, Any]) -
         settle_system(config.data, "data.system" in given)
     if "data.max_knowledge" not in given:
         _make_room_for_knowledge(config, given)
-    if config.data.is_threaded:
-        is_widened = widen_context(config, given)
-        _suit_threads(config, given | _learnt_in_threads(inherited) | ({"data.max_context"} if is_widened else set()))
+    is_widened = widen_context(config, given)
+    _suit_style(config, given | _kept_in_style(config, inherited) | ({"data.max_context"} if is_widened else set()))
 
 
 def widen_context(config: Config, given: set[str]) -> bool:
@@ -62,7 +59,7 @@ def widen_context(config: Config, given: set[str]) -> bool:
     A run that has begun keeps the limit that it had.
     """
     data, positions = config.data, config.model.positions
-    if not (data.is_templated and positions) or "data.max_context" in given:
+    if not (style_of(data).is_templated and positions) or "data.max_context" in given:
         return False
     state = RunFolder(Path(config.run.dir)).checkpoints().newest_state()
     room = max(3, positions - data.max_knowledge - data.max_response)
@@ -75,7 +72,7 @@ def settle_system(data: DataConfig, is_given: bool) -> None:
     data.system = (data.system or "").strip() or None
     if not data.system:
         return
-    if not data.is_templated:
+    if not style_of(data).is_templated:
         if is_given:
             raise UserError(
                 "A system prompt needs a chat template, and this model is trained in none. Leave out --system and "
@@ -96,8 +93,8 @@ def _suit_template(
     """A tokenizer's chat template is used, with names for groups, and with reasoning if any reply has it."""
     was_without = bool(inherited.get("data.style")) and not inherited["data.labels"]
     if "data.style" not in given and "data.style" not in inherited:
-        data.style = "thread"
-    if not data.is_threaded or was_without:
+        data.style = TEMPLATE_STYLE
+    if not style_of(data).takes_template or was_without:
         return
     if "data.labels" not in given and any(report.get("tool_calls") for report in reports):
         data.labels = "roles"  # a group's template has no place for tools
@@ -125,31 +122,23 @@ def _make_room_for_knowledge(config: Config, given: set[str]) -> None:
     if model.types and "model.types" not in given:
         model.types = max(model.types, 3)
     if model.positions and "model.positions" not in given:
-        model.positions = max(model.positions, data.positions)
+        model.positions = max(model.positions, style_of(data).positions)
     log.info("The corpus has knowledge, so data.max_knowledge is %d.", data.max_knowledge)
 
 
-def _learnt_in_threads(inherited: dict[str, Any]) -> set[str]:
-    """The keys that a thread model was trained with, and so keeps."""
-    if inherited.get("data.style") != "thread":
+def _kept_in_style(config: Config, inherited: dict[str, Any]) -> set[str]:
+    """Returns the keys that the starting model was trained with, if that was in this run's style."""
+    if inherited.get("data.style") != config.data.style:
         return set()
     return set(inherited) - (set() if inherited["data.max_knowledge"] else {"data.knowledge_position"})
 
 
-def _suit_threads(config: Config, fixed: set[str]) -> None:
-    """Sets those keys, but for the `fixed` ones, whose defaults would serve the thread style badly."""
-    data, model = config.data, config.model
-    chosen = []
-    if not (model.roles or data.labels or "model.roles" in fixed):  # nothing else would tell the speakers apart
-        model.roles = _THREAD_ROLES
-        chosen.append(f"model.roles={model.roles}")
-    if "data.max_context" not in fixed:  # each cut of a context repeats rows, so a long one is cheaper
-        room = model.positions - data.max_knowledge - data.max_response if model.positions else _THREAD_CONTEXT
-        data.max_context = max(data.max_context, min(room, _THREAD_CONTEXT))
-        chosen.append(f"data.max_context={data.max_context}")
-    if data.max_knowledge and not data.labels and "data.knowledge_position" not in fixed:
-        corpora = (Corpus(folder, bytes_to_check=0) for folder in stored_folders(data.path))
-        data.knowledge_position = cheaper_knowledge_position(corpora, data)
-        chosen.append(f"data.knowledge_position={data.knowledge_position}")
+def _suit_style(config: Config, fixed: set[str]) -> None:
+    """Sets the keys, except the `fixed` ones, for which the sample style has a better default."""
+    corpora = (Corpus(folder, bytes_to_check=0) for folder in stored_folders(config.data.path))
+    chosen = style_of(config.data).defaults(config.model, fixed, corpora)
+    for key, value in chosen.items():
+        section, name = key.split(".")
+        setattr(getattr(config, section), name, value)
     if chosen:
-        log.info("Chosen for threads: %s.", " ".join(chosen))
+        log.info("Chosen for %ss: %s.", config.data.style, " ".join(f"{key}={value}" for key, value in chosen.items()))

@@ -10,6 +10,7 @@ from megaplato.config import Config
 from megaplato.data.chats.mixture import ChatMixture
 from megaplato.data.comparisons.index import LabelIndex
 from megaplato.data.comparisons.mixture import ComparisonMixture
+from megaplato.data.layouts import style_of
 from megaplato.data.mixture import Mixture
 from megaplato.engine.hardware import choose_dtype
 from megaplato.engine.job import Job
@@ -32,7 +33,7 @@ def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
     A limit that the user has lowered stays, and so does that of a run that has begun.
     """
     data, shape = config.data, config.step_shape
-    if shape is None or not data.is_templated or data.longest != config.model.positions:
+    if shape is None or not style_of(data).is_templated or data.longest != config.model.positions:
         return samples
     sequences = 2 if isinstance(samples, ComparisonMixture) else 1  # a pair may have twice the limit
 
@@ -92,7 +93,7 @@ def _problems(config: Config, samples: ChatMixture) -> Iterator[str]:
     total = f"{samples.count('train'):,} {samples.index_class.unit}"
     if samples.index_class is LabelIndex and all(each.labels["train"]["is_good"].all() for each in samples.corpora):
         yield "No training reply is bad, so KTO has nothing to tell apart. objective.name=generation learns good ones."
-    if not data.is_templated:
+    if not style_of(data).is_templated:
         if found.too_long:
             cause = f"the turn before is longer than data.max_context={data.max_context} allows"
             yield f"{found.too_long:,} of {total} are left out, since {cause}."

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from fractions import Fraction
 
 from megaplato.config import Config, changes, dotted
+from megaplato.data.layouts import style_of
 from megaplato.data.mixture import Mixture
 from megaplato.data.threads.index import stored_size
 from megaplato.errors import UserError
@@ -58,7 +59,7 @@ def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixtu
 def in_this_epoch(saved: State, config: Config, corpus: Mixture, folder: RunFolder) -> Progress:
     """Returns the run's progress. If its threads were cut into other samples then, it keeps its share of the epoch."""
     progress, size = saved.progress, corpus.size("train")
-    if progress.epoch_size == size or (progress.epoch_size is None and not config.data.is_templated):
+    if progress.epoch_size == size or (progress.epoch_size is None and not style_of(config.data).is_templated):
         return replace(progress, epoch_size=size)
     if progress.epoch_size:
         epochs = Fraction(progress.position, progress.epoch_size)

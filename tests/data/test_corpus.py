@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fixtures import ROOT, TOKENIZER, chain
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
-from megaplato.data.layouts import lay_out
+from megaplato.data.layouts import style_of
 from megaplato.data.sample import TextTurn, Turn
 from megaplato.errors import UserError
 from megaplato.ingest.preparing.prepare import prepare
@@ -64,7 +64,7 @@ def test_a_sample_is_its_path_to_the_root_and_its_size_is_known_ahead(forest, la
     for message, node, size in zip(replies, corpus.replies["train"], sizes, strict=True):
         reply, *history = path(message)
         sample = corpus.sample(node, layout)
-        assert sample == lay_out(history, reply, TOKENIZER.encode(message.knowledge), layout, TOKENIZER)
+        assert sample == style_of(layout).lay_out(history, reply, TOKENIZER.encode(message.knowledge), TOKENIZER)
         assert size == (len(sample.tokens) - 1 if sample else 0)
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from fixtures import knover_corpus, knover_layout, knover_tokenizer, reference_json, samples_of
 from megaplato.config import SampleLayout
-from megaplato.data.layouts import lay_out
+from megaplato.data.layouts import style_of
 from megaplato.data.sample import Turn
 
 CASES = reference_json("reader.json") + [
@@ -27,11 +27,11 @@ def test_ids_equal_knovers(case, tmp_path):
 )
 def test_roles_count_back_from_the_responder(speakers, roles):
     *context, reply = (Turn([9], speaker) for speaker in speakers)
-    sample = lay_out(reversed(context), reply, [], SampleLayout(), knover_tokenizer())
+    sample = style_of(SampleLayout()).lay_out(reversed(context), reply, [], knover_tokenizer())
     assert sample.roles[1 : sample.prefix : 2] == roles
 
 
 def test_a_sample_with_no_room_for_its_last_turn_is_skipped():
     layout, tokenizer = SampleLayout(max_context=5), knover_tokenizer()
-    assert lay_out([Turn([9] * 3)], Turn([8]), [], layout, tokenizer).tokens == [1, 9, 9, 9, 2, 1, 8, 2]
-    assert lay_out([Turn([9] * 4), Turn([7])], Turn([8]), [], layout, tokenizer) is None
+    assert style_of(layout).lay_out([Turn([9] * 3)], Turn([8]), [], tokenizer).tokens == [1, 9, 9, 9, 2, 1, 8, 2]
+    assert style_of(layout).lay_out([Turn([9] * 4), Turn([7])], Turn([8]), [], tokenizer) is None

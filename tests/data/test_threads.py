@@ -21,7 +21,7 @@ from fixtures import ROOT, TOKENIZER, chain, compose_config, loss_and_metrics, o
 from megaplato.config import SampleLayout
 from megaplato.data.chats.mixture import samples_for
 from megaplato.data.corpus import NODES, SAMPLES, TOKENS, Corpus, seal_corpus
-from megaplato.data.layouts import lay_out
+from megaplato.data.layouts import style_of
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample import KNOWLEDGE, RESPONSE, Turn
@@ -143,13 +143,15 @@ def test_every_target_is_learnt_once_in_excerpts_that_fit(layout, seed, count):
             excerpts = chosen.excerpts()
             assert [len(each.ends) for each in excerpts] == chosen.lengths.tolist()
             assert [len(each.targets) for each in excerpts] == chosen.corpus.target_counts(chosen.keys, layout).tolist()
-            assert all(len(each.ends) <= layout.longest and each.ids[2].max() < layout.positions for each in excerpts)
+            assert all(
+                len(each.ends) <= layout.longest and each.ids[2].max() < style_of(layout).positions for each in excerpts
+            )
 
 
 @given(layout=layouts, lengths=st.lists(st.sampled_from([0, 1, 2, 5, 9, 40, 70]), min_size=1, max_size=30))
 def test_a_reply_sees_the_end_of_its_path_and_half_of_what_it_may(layout, lengths):
     turns = [Turn([100 * number + at + 10 for at in range(length)]) for number, length in enumerate(lengths)]
-    sample = lay_out(turns[::-1], Turn([5]), [], layout, TOKENIZER)
+    sample = style_of(layout).lay_out(turns[::-1], Turn([5]), [], TOKENIZER)
     context, whole = sample.tokens[: sample.prefix], [piece for turn in turns for piece in turn.pieces]
     pieces = [token for token in context if token not in (OPEN, CLOSE)]
     assert pieces == whole[len(whole) - len(pieces) :]
@@ -160,7 +162,7 @@ def test_a_reply_sees_the_end_of_its_path_and_half_of_what_it_may(layout, length
 
 def test_the_layout():
     history = [Turn([13], "ann"), Turn([11, 12], "bob"), Turn([10], "ann")]
-    sample = lay_out(history, Turn([14], "cy"), [[20]], replace(LAYOUT, max_knowledge=8), TOKENIZER)
+    sample = style_of(replace(LAYOUT, max_knowledge=8)).lay_out(history, Turn([14], "cy"), [[20]], TOKENIZER)
     turns = [[10], [11, 12], [13], [20], [14]]
     assert sample.tokens == [token for pieces in turns for token in (OPEN, *pieces, CLOSE)]
     assert sample.types == [RESPONSE] * 10 + [KNOWLEDGE] * 3 + [RESPONSE] * 3
@@ -180,7 +182,7 @@ def test_the_layout():
 )
 def test_speakers_are_numbered_from_the_root_and_keep_their_numbers_past_a_cut(speakers, given_roles, roles):
     turns = [Turn([10], *each) for each in zip(speakers, given_roles, strict=True)]
-    samples = [lay_out(turns[:at][::-1], turns[at], [], LAYOUT, TOKENIZER) for at in range(len(turns))]
+    samples = [style_of(LAYOUT).lay_out(turns[:at][::-1], turns[at], [], TOKENIZER) for at in range(len(turns))]
     assert [sample.roles[-1] for sample in samples] == roles
 
 

@@ -9,6 +9,7 @@ import pytest
 from fixtures import compose_config
 from jobs import HOLDING, Run, assert_close, assert_identical, planned
 from megaplato.data.corpus import Corpus
+from megaplato.data.layouts import style_of
 from megaplato.engine.signals import STOPPED
 from megaplato.errors import UserError
 from megaplato.ingest.preparing.prepare import prepare
@@ -128,7 +129,7 @@ def test_the_first_of_plato_2s_phases_can_take_threads():
 def test_threads_first_ends_in_the_published_model(experiment, phase):
     plain = compose_runs([f"+experiment={experiment}", "run.dir=run"])
     phases = compose_runs([f"+experiment={experiment}_threads", "run.dir=run"]).phases
-    assert phases.pop("threads").data.is_threaded
+    assert style_of(phases.pop("threads").data).trains_on_trees
     for name, expected in (plain.phases or {phase: plain.whole}).items():
         specs = [ModelSpec.of(each.model, each.data, 0, each.objective) for each in (phases[name], expected)]
         assert specs[0] == specs[1] and phases[name].train == expected.train

@@ -17,6 +17,7 @@ from megaplato.config import SampleLayout
 from megaplato.data.chats.splicing import LEAST_TURNS, Splice, splices_exactly
 from megaplato.data.chats.trie import common_length
 from megaplato.data.corpus import Corpus
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import Chat, Exchange, Speakers
 from megaplato.data.sample import TextTurn
 from megaplato.data.threads.cutting import Cut
@@ -118,7 +119,7 @@ class ChatCutter:
         is_training = split == "train"
 
         def key(context: _Context) -> Hashable:
-            view = None if self._layout.shows_names else context.speakers.last
+            view = None if style_of(self._layout).shows_names else context.speakers.last
             return split, view, context.dropped, chat.knowledge, chat.tools
 
         try:

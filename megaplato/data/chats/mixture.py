@@ -9,12 +9,13 @@ from megaplato.config import SampleLayout
 from megaplato.data.chats.cutting import Findings
 from megaplato.data.chats.index import ChatIndex
 from megaplato.data.chats.trie import Trie, merged, shared_rows
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import template_of
 from megaplato.data.micro_batches import split_in_order
 from megaplato.data.mixture import Mixture, place_of
 from megaplato.data.sample import Sample
 from megaplato.data.threads.excerpts import Excerpt
-from megaplato.data.threads.mixture import ExcerptMixture, ThreadMixture
+from megaplato.data.threads.mixture import ExcerptMixture
 from megaplato.data.trees import Indices
 from megaplato.errors import UserError
 
@@ -65,7 +66,7 @@ class ChatMixture(ExcerptMixture[ChatIndex]):
 def check_tools(mixture: Mixture, layout: SampleLayout) -> None:
     """Refuses replies that call tools, unless the layout can show that."""
     calling = [corpus for corpus in mixture.corpora if corpus.has_tool_calls]
-    if calling and not (layout.is_templated and template_of(layout, mixture.tokenizer).holds_tools):
+    if calling and not (style_of(layout).is_templated and template_of(layout, mixture.tokenizer).holds_tools):
         raise UserError(
             f"The replies in {calling[0].folder} call tools, and only a chat template with roles can show that. Set "
             "data.style=thread and data.labels=roles, or prepare the corpus with a tokenizer that has no template."
@@ -75,6 +76,4 @@ def check_tools(mixture: Mixture, layout: SampleLayout) -> None:
 def samples_for(mixture: Mixture, layout: SampleLayout, start: float = 0.0) -> Mixture:
     """Returns the mixture whose samples this layout trains on. `start` is as ExcerptMixture takes it."""
     check_tools(mixture, layout)
-    if not layout.is_threaded:
-        return mixture
-    return (ChatMixture if layout.is_templated else ThreadMixture)(mixture, layout, start)
+    return style_of(layout).training_mixture(mixture, start)

@@ -17,6 +17,7 @@ from megaplato.data.chats.cutting import USUAL_ROWS, Findings
 from megaplato.data.chats.trie import SEQUENCE
 from megaplato.data.comparisons.merging import Path, merged_rows, shared_rows
 from megaplato.data.corpus import Corpus
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import Chat, Exchange, sample_of
 from megaplato.data.preferences import GROUP_SIZE
 from megaplato.data.sample import Sample
@@ -119,7 +120,7 @@ class ComparisonCutter:
     def _lay_out(self, family: list[Comparison], context: list[int], findings: Findings) -> Iterator[_LaidOut]:
         """Yields the comparisons that can be learnt, and counts the others."""
         corpus, layout = self._corpus, self._layout
-        if not layout.is_templated:
+        if not style_of(layout).is_templated:
             reply_of = cache(lambda node: _reply(node, corpus.sample(node, layout)) if node != NONE else None)
             for comparison in family:
                 if all(reply_of(node) for node in comparison if node != NONE):
@@ -162,7 +163,7 @@ class ComparisonCutter:
             counts = shared, sample.prefix + 1, len(sample.tokens)
             records.append((node, self._written, *counts, beats[place], labels[place]))
             rows += len(sample.tokens) - 1 - shared
-            if self._layout.is_templated:
+            if style_of(self._layout).is_templated:
                 self._tokens.write(np.array(sample.tokens[shared:], "<i4").tobytes())
                 self._written += len(sample.tokens) - shared
         self.findings.longest = max(self.findings.longest, rows)

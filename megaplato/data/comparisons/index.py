@@ -12,6 +12,7 @@ from megaplato.data.chats.index import ChatIndex
 from megaplato.data.chats.trie import SEQUENCE, Trie
 from megaplato.data.comparisons.cutting import RIVAL, Comparison, ComparisonCutter
 from megaplato.data.corpus import TOKENS, Corpus
+from megaplato.data.layouts import style_of
 from megaplato.data.sample import Sample
 from megaplato.data.threads.cutting import Cut
 from megaplato.data.trees import NONE
@@ -27,7 +28,7 @@ class ComparisonIndex(ChatIndex):
     def _comparisons(corpus: Corpus, split: str) -> Iterator[Comparison]: ...
 
     def _settings(self) -> dict[str, object]:
-        layout = super()._settings() if self._layout.is_templated else asdict(self._layout)
+        layout = super()._settings() if style_of(self._layout).is_templated else asdict(self._layout)
         return layout | {"comparisons": self.unit, "joins_families": self.joins_families}
 
     def _cuts(self, folder: Path, scratch: Path) -> Iterator[Cut]:
@@ -46,7 +47,7 @@ class ComparisonIndex(ChatIndex):
         return self._segments_of(number)
 
     def samples(self, number: int) -> list[Sample]:
-        if self._layout.is_templated:
+        if style_of(self._layout).is_templated:
             return super().samples(number)
         return [*filter(None, (self._corpus.sample(node, self._layout) for node in self.replies_in(number).tolist()))]
 

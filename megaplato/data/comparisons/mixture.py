@@ -9,6 +9,7 @@ from megaplato.config import SampleLayout
 from megaplato.data.chats.mixture import ChatMixture, check_tools
 from megaplato.data.comparisons.cutting import MOST_REPLIES
 from megaplato.data.comparisons.index import ComparisonIndex
+from megaplato.data.layouts import style_of
 from megaplato.data.micro_batches import split_into_micro_batches
 from megaplato.data.mixture import ENOUGH_REPLIES, Mixture, key_of, place_of
 from megaplato.data.sample import Sample
@@ -56,15 +57,15 @@ class ComparisonMixture(ChatMixture):
         return [self._index(number).folder.name for number in range(len(self.corpora))]
 
     def step_shares(self, keys: Indices, lengths: Indices, layout: SampleLayout) -> Indices:
-        return super().step_shares(keys, lengths, layout) if layout.is_templated else lengths
+        return super().step_shares(keys, lengths, layout) if style_of(layout).is_templated else lengths
 
     def overlaps(self, keys: Indices) -> tuple[list[int], list[int]]:
-        return super().overlaps(keys) if self._layout.is_templated else ([*range(len(keys))], [0] * len(keys))
+        return super().overlaps(keys) if style_of(self._layout).is_templated else ([*range(len(keys))], [0] * len(keys))
 
     def micro_batches(
         self, keys: Indices, rows: Sequence[int], budget: int, multiple: int
     ) -> tuple[list[list[int]], int]:
-        if self._layout.is_templated:
+        if style_of(self._layout).is_templated:
             return super().micro_batches(keys, rows, budget, multiple)
         return split_into_micro_batches(rows, budget, multiple), 0
 

@@ -1,37 +1,41 @@
-"""Sample layouts: the ways to turn a dialogue into ids. `data.style` chooses one, and docs/data.md draws them.
+"""Sample styles: the ways to turn a dialogue into ids. `data.style` chooses one, and docs/data.md draws them.
 
-A layout is a module with the three functions below, and an entry in STYLES. `thread` lacks the third, since its
-lengths come from an index.
+Each style is one file here, and style.py has their contract. Other code asks `style_of(layout)` what it needs to know,
+and never compares a style's name.
 """
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from megaplato.config import SampleLayout
-from megaplato.data.layouts import plato, plato2, thread
+from megaplato.data.layouts.chat import ChatStyle
+from megaplato.data.layouts.plato import PlatoStyle
+from megaplato.data.layouts.plato2 import Plato2Style
+from megaplato.data.layouts.style import SampleStyle
+from megaplato.data.layouts.thread import ThreadStyle
 from megaplato.data.sample import Sample, Turn
-from megaplato.data.trees import Indices
+from megaplato.errors import UserError
 from megaplato.text.tokenizers import Tokenizer
 
-STYLES = {"plato2": plato2, "plato": plato, "thread": thread}
+# Each value of `data.style`. Stored models name theirs, so a released one must stay.
+STYLES: dict[str, type[SampleStyle]] = {"plato2": Plato2Style, "plato": PlatoStyle, "thread": ThreadStyle}
+TEMPLATE_STYLE = "thread"  # the value to choose for a model in a chat template
+
+
+def style_of(layout: SampleLayout) -> SampleStyle:
+    """Returns the style that `data.style` names, or the chat template's if that takes one and `data.labels` is set."""
+    if layout.style not in STYLES:
+        raise UserError(f"data.style is {layout.style}, and must be one of: {', '.join(STYLES)}.")
+    named = STYLES[layout.style]
+    return ChatStyle(layout) if named.takes_template and layout.labels is not None else named(layout)
 
 
 def delimiters(layout: SampleLayout, tokenizer: Tokenizer) -> tuple[int, int]:
-    """The ids that open and close a response."""
-    return STYLES[layout.style].delimiters(tokenizer)
+    """Returns the ids that open and close a response."""
+    return style_of(layout).delimiters(tokenizer)
 
 
 def lay_out(
     history: Iterable[Turn], reply: Turn, knowledge: Sequence[list[int]], layout: SampleLayout, tokenizer: Tokenizer
 ) -> Sample | None:
-    """The sample for a reply, or None if no turn of its context fits.
-
-    `history` runs from the newest turn backwards. PLATO's layouts read only as much of it as fits.
-    """
-    return STYLES[layout.style].lay_out(history, reply, knowledge, layout, tokenizer)
-
-
-def prefix_lengths(nodes: np.ndarray, replies: Indices, layout: SampleLayout) -> Indices:
-    """The `prefix` that `lay_out` would give each of a corpus's replies, or 0 for None. It reads no tokens."""
-    return STYLES[layout.style].prefix_lengths(nodes, replies, layout)
+    """Returns the sample for a reply, or None if no turn of its context fits."""
+    return style_of(layout).lay_out(history, reply, knowledge, tokenizer)

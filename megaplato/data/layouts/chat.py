@@ -5,14 +5,17 @@ knowledge, or else data.system. Only whole turns are ever left out, from the old
 samples have in common.
 """
 
+from __future__ import annotations
+
 import json
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, count, groupby
-from typing import Any, NamedTuple
+from itertools import accumulate, count, groupby, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from megaplato.config import SampleLayout
+from megaplato.config import ModelConfig, SampleLayout
+from megaplato.data.layouts.thread import ThreadStyle
 from megaplato.data.sample import RESPONSE, Sample, TextTurn
 from megaplato.errors import UserError
 from megaplato.text.message import ToolCall
@@ -22,7 +25,47 @@ from megaplato.text.templates.template import ChatTemplate, TemplateRefusalError
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.chat import ChatTokenizer
 
+if TYPE_CHECKING:  # these modules import the styles
+    from megaplato.data.corpus import Corpus
+    from megaplato.data.mixture import Mixture
+    from megaplato.data.utterances import Utterance
+
 _LONGEST_NAME = 128  # characters
+
+
+class ChatStyle(ThreadStyle):
+    """What the thread style becomes when data.labels is set. It reads a turn's text, and not its stored token ids."""
+
+    is_templated = True
+
+    @property
+    def token_types(self) -> int:
+        return 0
+
+    @property
+    def shows_names(self) -> bool:
+        return self.layout.labels == "names"
+
+    def defaults(self, model: ModelConfig, fixed: set[str], corpora: Iterable[Corpus]) -> dict[str, Any]:
+        """The template itself tells the speakers apart, and places the system prompt."""
+        return super().defaults(model, fixed | {"model.roles", "data.knowledge_position"}, corpora)
+
+    def training_mixture(self, mixture: Mixture, start: float) -> Mixture:
+        from megaplato.data.chats.mixture import ChatMixture  # which imports this file
+
+        return ChatMixture(mixture, self.layout, start)
+
+    def corpus_sample(self, corpus: Corpus, reply: int, pieces: list[int] | None) -> Sample | None:
+        above = list(islice(corpus.ancestors(reply), self.layout.longest))
+        return corpus.chat(reply, [*map(corpus.text_turn, reversed(above))], self.layout).sample()
+
+    def text_sample(self, reply: Utterance, tokenizer: Tokenizer) -> Sample | None:
+        return reply.chat(self.layout, tokenizer).sample()
+
+    def fitted_sample(self, reply: Utterance, tokenizer: Tokenizer, pieces: list[int] | None) -> Sample:
+        pieces = pieces or []
+        prompt, _ = reply.prompt(self.layout, tokenizer, len(pieces) + 1, in_steps=False)
+        return prompt.with_reply(pieces[: self.layout.longest - prompt.prefix - 2], tokenizer.closing)
 
 
 def template_of(layout: SampleLayout, tokenizer: Tokenizer) -> ChatTemplate:
@@ -31,7 +74,7 @@ def template_of(layout: SampleLayout, tokenizer: Tokenizer) -> ChatTemplate:
             "data.labels needs a tokenizer with a chat template, as `megaplato import hf NAME --style thread` "
             "makes. Prepare the corpus with that model, or set data.labels=null."
         )
-    return tokenizer.group_template if layout.shows_names else tokenizer.template
+    return tokenizer.group_template if ChatStyle(layout).shows_names else tokenizer.template
 
 
 def shown_name(speaker: Hashable, tokenizer: Tokenizer) -> str | None:
@@ -55,7 +98,7 @@ class Speakers(NamedTuple):
     other: Hashable = None  # who spoke before them
     is_after_result: bool = False
 
-    def after(self, turn: TextTurn) -> "Speakers":
+    def after(self, turn: TextTurn) -> Speakers:
         """A speaker who is not given is the last but one. A tool's result, and the turn after it, are its caller's."""
         speaker = ("role", turn.role) if turn.speaker is None and turn.role is not None else turn.speaker
         is_result = turn.extras.result_of is not None
@@ -97,6 +140,10 @@ class Chat:
     tools: tuple[str, ...]
     layout: SampleLayout
     tokenizer: Tokenizer
+
+    @property
+    def _shows_names(self) -> bool:
+        return ChatStyle(self.layout).shows_names
 
     def sample(self) -> Sample | None:
         """Returns the reply with as many turns as fit, or None if it is too long or the template refuses it."""
@@ -151,7 +198,7 @@ class Chat:
             if extras.calls or extras.result_of or before.result_of or (after.calls and not is_asked[at]):
                 return False
             is_in_monologue = not any(is_asked[max(0, at - 2) : at + 2])
-            return self.layout.shows_names or is_asked[at] or is_in_monologue
+            return self._shows_names or is_asked[at] or is_in_monologue
 
         starts = list(filter(can_start, range(len(self.turns))))
         first = max(0, len(self.turns) - (self.layout.max_turns or len(self.turns)))
@@ -185,11 +232,11 @@ class Chat:
                 unanswered = list(message["tool_calls"])
             if reasoning and is_own:
                 message["reasoning_content"] = reasoning
-            if self.layout.shows_names:
+            if self._shows_names:
                 message["name"] = shown_name(turn.speaker, self.tokenizer) or message["role"]
             messages.append(message)
         messages = _with_results_in_order(messages)
-        return messages, {"speaker": messages[-1]["name"]} if self.layout.shows_names else {}
+        return messages, {"speaker": messages[-1]["name"]} if self._shows_names else {}
 
 
 def _with_results_in_order(messages: list[ChatMessage]) -> list[ChatMessage]:

@@ -7,20 +7,82 @@ reply is laid out alone. Its context is worked out from the root, a turn at a ti
 Only the role table tells the speakers apart. chat.py has the layout in a chat template.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import count, islice
-from typing import Generic, NamedTuple, TypeVar
+from __future__ import annotations
 
-from megaplato.config import SampleLayout
-from megaplato.data.layouts import plato2
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count, islice, takewhile
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from megaplato.config import ModelConfig, SampleLayout
 from megaplato.data.layouts.knowledge import knowledge_block
+from megaplato.data.layouts.style import SampleStyle
 from megaplato.data.sample import KNOWLEDGE, RESPONSE, Sample, Turn
+from megaplato.data.threads.knowledge import cheaper_knowledge_position
 from megaplato.text.tokenizers import Tokenizer
 
-delimiters = plato2.delimiters  # which every layout must have
+if TYPE_CHECKING:  # these modules import the styles
+    from megaplato.data.corpus import Corpus
+    from megaplato.data.mixture import Mixture
+    from megaplato.data.utterances import Utterance
 
 Text = TypeVar("Text")  # a turn's pieces, or the node of a corpus that has them
 FRAME = 2  # the tokens that stand round a turn
+_DEFAULT_ROLES = 16
+_DEFAULT_CONTEXT = 896  # tokens
+_DEEPEST = 1000  # turns. A corpus's reply that is laid out alone starts no higher than this, to stay quick
+
+
+class ThreadStyle(SampleStyle):
+    is_causal = True
+    trains_on_trees = True
+    takes_template = True
+    keeps_source_roles = False
+
+    def defaults(self, model: ModelConfig, fixed: set[str], corpora: Iterable[Corpus]) -> dict[str, Any]:
+        layout = self.layout
+        chosen: dict[str, Any] = {}
+        if not (model.roles or "model.roles" in fixed):  # nothing else would tell the speakers apart
+            chosen["model.roles"] = _DEFAULT_ROLES
+        if "data.max_context" not in fixed:  # each cut of a context repeats tokens, so a long one is cheaper
+            room = model.positions - layout.max_knowledge - layout.max_response if model.positions else _DEFAULT_CONTEXT
+            layout = replace(layout, max_context=max(layout.max_context, min(room, _DEFAULT_CONTEXT)))
+            chosen["data.max_context"] = layout.max_context
+        if layout.max_knowledge and "data.knowledge_position" not in fixed:
+            chosen["data.knowledge_position"] = cheaper_knowledge_position(corpora, layout)
+        return chosen
+
+    def lay_out(
+        self, history: Iterable[Turn], reply: Turn, knowledge: Sequence[list[int]], tokenizer: Tokenizer
+    ) -> Sample:
+        context: Context[list[int]] = Context()
+        for turn in reversed(list(history)):
+            context = context.followed_by(_said_in(context, turn), self.layout)
+        return _sample_of(context.turns, _said_in(context, reply), knowledge, self.layout, tokenizer)
+
+    def training_mixture(self, mixture: Mixture, start: float) -> Mixture:
+        from megaplato.data.threads.mixture import ThreadMixture  # which imports this file
+
+        return ThreadMixture(mixture, self.layout, start)
+
+    def _path_to_root(self, corpus: Corpus, reply: int) -> Iterator[Turn]:
+        return islice(corpus.path_to_root(reply), 1 + _DEEPEST)
+
+    def text_sample(self, reply: Utterance, tokenizer: Tokenizer) -> Sample | None:
+        return self.fitted_sample(reply, tokenizer, None)
+
+    def fitted_sample(self, reply: Utterance, tokenizer: Tokenizer, pieces: list[int] | None) -> Sample:
+        """A preamble is one turn of the responder's, which stays at the top and gets up to half of the context."""
+        reply, layout = reply.with_context(), self.layout
+        limits, preamble = layout, []
+        if reply.preamble and not layout.max_knowledge:
+            preamble = tokenizer.encode([" ".join(reply.preamble)])[0][: max(0, layout.max_context // 2 - FRAME)]
+        if preamble:
+            limits = replace(layout, max_context=layout.max_context - len(preamble) - FRAME)
+        context = _context_of(reply, limits, tokenizer)
+        said = _said_in(context, reply.encoded(tokenizer, pieces))
+        turns = (said._replace(text=preamble, kept=len(preamble)), *context.turns) if preamble else context.turns
+        return _sample_of(turns, said, tokenizer.encode(reply.knowledge), layout, tokenizer)
 
 
 class Said(NamedTuple, Generic[Text]):
@@ -56,7 +118,7 @@ class Context(NamedTuple, Generic[Text]):
         free = next(number for number in count() if number not in taken)
         return Said(text, length, ("unnamed", free) if speaker is None else speaker, free)
 
-    def followed_by(self, turn: Said[Text], layout: SampleLayout) -> "Context[Text]":
+    def followed_by(self, turn: Said[Text], layout: SampleLayout) -> Context[Text]:
         """The context of a reply to `turn`."""
         turns, tokens = (*self.turns, turn), self.tokens + turn.kept + FRAME
         if tokens <= layout.max_context and len(turns) <= (layout.max_turns or len(turns)):
@@ -87,20 +149,23 @@ def last_pieces(pieces: list[int], kept: int) -> list[int]:
     return pieces[len(pieces) - kept :]
 
 
-def said_in(context: Context[list[int]], turn: Turn) -> Said[list[int]]:
+def _said_in(context: Context[list[int]], turn: Turn) -> Said[list[int]]:
     return context.next_turn(turn.pieces, len(turn.pieces), turn.speaker, turn.role)
 
 
-def lay_out(
-    history: Iterable[Turn], reply: Turn, knowledge: Sequence[list[int]], layout: SampleLayout, tokenizer: Tokenizer
-) -> Sample:
-    context: Context[list[int]] = Context()
-    for turn in reversed(list(history)):
-        context = context.followed_by(said_in(context, turn), layout)
-    return sample_of(context.turns, said_in(context, reply), knowledge, layout, tokenizer)
+def _context_of(reply: Utterance, limits: SampleLayout, tokenizer: Tokenizer) -> Context[list[int]]:
+    """Returns a reply's context, which depends on all turns from the root. Each turn caches the context after it."""
+    key = limits.max_context, limits.max_turns, tokenizer
+    unread = list(takewhile(lambda each: key not in each.style_cache, reply.history()))
+    known = unread[-1].before if unread else reply.before
+    context = known.style_cache[key] if known else Context()
+    for each in reversed(unread):
+        context = context.followed_by(_said_in(context, each.encoded(tokenizer)), limits)
+        each.style_cache[key] = context
+    return context
 
 
-def sample_of(
+def _sample_of(
     turns: Sequence[Said[list[int]]],
     reply: Said[list[int]],
     knowledge: Sequence[list[int]],

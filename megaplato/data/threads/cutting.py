@@ -143,7 +143,7 @@ class Cutter:
         yield from (trie.cut(split) for split, trie in tries.items())
 
     def _path(self, context: Context[int], reply: Said[int], targets: int) -> _Path:
-        """What `thread.sample_of` lays out, without the last token."""
+        """What `ThreadStyle` lays out, without the last token."""
         path = [((turn.text, turn.kept, turn.role, RESPONSE), turn.kept + FRAME) for turn in context.turns]
         known = int(self._corpus.nodes["knowledge"][reply.text]) if self._layout.max_knowledge else NONE
         if rows := self._knowledge_rows(known):

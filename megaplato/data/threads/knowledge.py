@@ -5,13 +5,18 @@ prompt. But knowledge that changes with each message would then repeat the whole
 it and its reply are a side branch, and the context is shared whatever the knowledge.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from megaplato.config import SampleLayout
-from megaplato.data.corpus import Corpus
 from megaplato.data.trees import NONE, climb
+
+if TYPE_CHECKING:  # it imports the styles, and the thread style imports this file
+    from megaplato.data.corpus import Corpus
 
 _SURVEY_SAMPLES = 1024  # of each corpus
 _ANCESTORS = 8  # among which a reply's knowledge is looked for

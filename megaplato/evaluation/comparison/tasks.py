@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from megaplato.config import SampleLayout
+from megaplato.data.layouts import style_of
 from megaplato.data.sample import Sample
 from megaplato.data.shuffle import shuffled
 from megaplato.data.utterances import Utterance
@@ -90,19 +91,19 @@ def _as_reader(model: StoredModel, models: Sequence[StoredModel]) -> StoredModel
 def is_trained(model: StoredModel) -> bool:
     """Returns whether megaplato has trained it. An export has no history, but may show names or have a prompt."""
     layout = model.spec.sample_layout
-    return any("steps" in entry for entry in model.history) or layout.shows_names or bool(layout.system)
+    return any("steps" in entry for entry in model.history) or style_of(layout).shows_names or bool(layout.system)
 
 
 def _reading_as(trained: SampleLayout, model: StoredModel) -> StoredModel:
     """Lets the starting model read what the trained one does, as far as it has the positions and tables for that."""
     own = model.spec.sample_layout
     layout = trained  # a chat template needs no table, and fits its limits to the model's positions
-    if not (own.is_templated and trained.is_templated):
+    if not (style_of(own).is_templated and style_of(trained).is_templated):
         limits = {name: getattr(trained, name) for name in ("max_context", "max_response", "max_turns")}
         if own.max_knowledge:  # or else it has not learnt to read any
             limits["max_knowledge"] = trained.max_knowledge
         layout = replace(own, **limits)
-        if layout.style != trained.style or layout.positions > model.spec.positions:
+        if layout.style != trained.style or style_of(layout).positions > model.spec.positions:
             return model
     return replace(model, spec=replace(model.spec, sample_layout=layout))
 
@@ -124,7 +125,9 @@ def _samples(reply: Reply, readers: Sequence[StoredModel]) -> list[Sample]:
         sample = reply.utterance.scorable(layout, tokenizer)
         if not sample:
             return []
-        if not layout.is_templated and len(sample.targets) <= len(tokenizer.encode([reply.utterance.text])[0]):
+        if not style_of(layout).is_templated and len(sample.targets) <= len(
+            tokenizer.encode([reply.utterance.text])[0]
+        ):
             return []
         samples.append(sample)
     return samples

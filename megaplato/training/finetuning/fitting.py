@@ -11,6 +11,7 @@ from typing import Any
 
 from megaplato.config import Config, StepShape
 from megaplato.data.comparisons.index import LabelIndex
+from megaplato.data.layouts import style_of
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.objectives import objective_of
@@ -86,13 +87,13 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     even = 2 ** round(math.log2(fed_tokens / _STEPS_AN_EPOCH))
     for_sharing = min(_SHARED_BEGINNINGS * shape.shared, fed_tokens / _LEAST_STEPS_AN_EPOCH)
     least = min(_LEAST_PREFERENCE_BATCH, fed_tokens / _LEAST_STEPS_AN_EPOCH) if objective.comparisons else _LEAST_BATCH
-    a_step = max(min(even, _MOST_BATCH), least, for_sharing, 0 if layout.is_threaded else layout.longest)
+    a_step = max(min(even, _MOST_BATCH), least, for_sharing, 0 if style_of(layout).trains_on_trees else layout.longest)
     is_of_version_2 = saved and "data.reasoning" not in saved
     if is_of_version_2 and not RunFolder(Path(config.run.dir)).model.exists():  # which counted the tokens that are fed
         saved = saved | {"train.batch_tokens": math.ceil(saved["train.batch_tokens"] / shape.fed_per_learnt)}
     batch_tokens = math.ceil(a_step / shape.fed_per_learnt)
     # A larger step would take a tiny corpus several times over, and leave fewer updates than epochs.
-    choose("train.batch_tokens", min(batch_tokens, epoch.tokens) if layout.is_templated else batch_tokens)
+    choose("train.batch_tokens", min(batch_tokens, epoch.tokens) if style_of(layout).is_templated else batch_tokens)
     epoch = replace(loader, batch_tokens=train.batch_tokens).epoch()
     if saved.get("train.steps"):
         choose("train.steps", saved["train.steps"])

@@ -98,7 +98,7 @@ def measure(
     entries = entries_of(corpus, corpus.replies[split][:_MOST_HELD_OUT].tolist()) if split else []
     tasks = choose_tasks(entries, [before, model], budget=max(1, int(scale * CPU_BUDGET)))
     # PLATO and BERT were never taught to answer questions, and a toy model knows none.
-    if not before.spec.sample_layout.is_templated or _weights(before.spec) < _LEAST_WEIGHTS_TO_ASK:
+    if not before.spec.style.is_templated or _weights(before.spec) < _LEAST_WEIGHTS_TO_ASK:
         tasks = [replace(each, questions=()) for each in tasks]
     reader = replace(before, spec=replace(before.spec, sample_layout=tasks[0].layout))
     shown = shown_examples(corpus, split or "train", model, _EXAMPLES_BUDGET * max(1, int(scale)))

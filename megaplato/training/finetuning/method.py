@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megaplato.config import GB, Config, LoraConfig, SampleLayout, StepShape
+from megaplato.data.layouts import TEMPLATE_STYLE
 from megaplato.folders import expand_home
 from megaplato.interop.outline import outline_of
 from megaplato.model.spec import ModelSpec
@@ -25,10 +26,10 @@ from megaplato.training.limits import GRAIN
 from megaplato.training.overrides import Overrides
 
 _USEFUL_CONTEXT = 2048  # tokens
-_CHAT = SampleLayout(style="thread", labels="roles")
+_CHAT = SampleLayout(style=TEMPLATE_STYLE, labels="roles")
 # LoRA can have only these values of these keys. So a user who gives another means all weights.
 _UNDER_LORA: dict[str, tuple[object, ...]] = {
-    **{"data.style": ("thread",), "data.labels": ("roles", "names"), "parallel.tp": (1, None)},
+    **{"data.style": (TEMPLATE_STYLE,), "data.labels": ("roles", "names"), "parallel.tp": (1, None)},
     **{"parallel.pp": (1, None), "model.dropout": (0,), "model.roles": (0,), "model.types": (0, None)},
 }
 
@@ -107,7 +108,7 @@ class Methods:
         """Only LoRA needs transformers for a model that our own layers have, and it takes seconds to import."""
         if self._outline and self._outline.is_causal:
             return replace(self._outline.spec(wrapped=wrapped), sample_layout=_CHAT)
-        return self._stored if self._stored and self._stored.sample_layout.is_templated else None
+        return self._stored if self._stored and self._stored.style.is_templated else None
 
     def _specs(self) -> Iterator[ModelSpec]:
         name = self._config.objective.name

@@ -19,6 +19,7 @@ import torch
 
 from megaplato.config import Config, SampleLayout
 from megaplato.data.corpus import CORPUS, Corpus
+from megaplato.data.layouts import style_of
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
 from megaplato.inference.loading import release_memory
@@ -70,7 +71,7 @@ def provide_replay(config: Config, is_given: bool, saved: dict[str, Any], device
             return began_with
         share = began_with
     # PLATO and BERT have no answers to lose, and replay has no rivals to be compared with.
-    is_needed = config.data.is_templated and not objective_class(config.objective.name).comparisons
+    is_needed = style_of(config.data).is_templated and not objective_class(config.objective.name).comparisons
     if share == 0 or not (share or is_needed):
         return 0.0
     try:
@@ -85,7 +86,7 @@ def provide_replay(config: Config, is_given: bool, saved: dict[str, Any], device
 
 def _write_replay(config: Config, given: float | None, device: torch.device) -> float:
     """Returns the share. If none is `given`, it chooses one, and refuses a model that is no chat model."""
-    if not config.data.is_templated:
+    if not style_of(config.data).is_templated:
         raise _NoReplayError("the model has no chat template")
     if objective_class(config.objective.name).comparisons:
         raise _NoReplayError(f"objective.name={config.objective.name} learns only from preferences")
@@ -156,7 +157,7 @@ def _answers(prompts: list[str], config: Config, device: torch.device) -> list[C
 
 def _messages(exchanges: Iterable[tuple[str, Candidate]], layout: SampleLayout) -> Iterator[Message]:
     """In a group, the speakers are those that `chat` would show."""
-    asker, answerer = (STRANGER, layout.speaker or ASSISTANT) if layout.shows_names else (USER, ASSISTANT)
+    asker, answerer = (STRANGER, layout.speaker or ASSISTANT) if style_of(layout).shows_names else (USER, ASSISTANT)
     for number, (prompt, answer) in enumerate(exchanges):
         yield Message(str(number), "prompt", None, asker, prompt)
         yield Message(str(number), "answer", "prompt", answerer, answer.text)

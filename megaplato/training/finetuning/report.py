@@ -13,6 +13,7 @@ import torch
 
 from megaplato.config import Config
 from megaplato.data.corpus import Corpus, read_report
+from megaplato.data.layouts import style_of
 from megaplato.engine.hardware import choose_dtype
 from megaplato.errors import UserError
 from megaplato.evaluation.comparison.describing import LEAST_KNOWN
@@ -124,7 +125,7 @@ def _advice(figures: dict[str, Any], config: Config, model: StoredModel, corpus:
 
 def _next_commands(config: Config, model: StoredModel, corpus: Corpus) -> Iterator[str]:
     path = shlex.quote(str(Path(config.run.dir)))
-    if config.data.shows_names and config.data.speaker:
+    if style_of(config.data).shows_names and config.data.speaker:
         yield f"It speaks as {config.data.speaker}. For someone else, give chat or export --speaker NAME."
     if corpus.has_tool_calls:  # `chat` offers no tools, and without them the model would invent their results
         yield f"To use it, send the tools and any system prompt of these chats to: megaplato serve {path}"
@@ -136,5 +137,5 @@ def _next_commands(config: Config, model: StoredModel, corpus: Corpus) -> Iterat
         yield f"It is an adapter, and needs its base, {model.base.place}. An export to hf or gguf merges the two."
         yield f"For PEFT, the adapter alone: megaplato export {path} --format peft --out FOLDER"
         yield f"For transformers: megaplato export {path} --format hf --out FOLDER"
-    if config.data.is_templated:
+    if style_of(config.data).is_templated:
         yield f"For Ollama and llama.cpp: megaplato export {path} --format gguf --out FOLDER"

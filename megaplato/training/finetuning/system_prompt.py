@@ -12,6 +12,7 @@ from typing import Any
 
 from megaplato.config import DataConfig
 from megaplato.data.corpus import read_report
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import template_of
 from megaplato.data.mixture import has_knowledge
 from megaplato.errors import UserError
@@ -52,7 +53,7 @@ def choose_system(
                 "go on with it. For a new run, choose another --out."
             )
         data.system = saved.get("data.system")
-    if not data.is_templated:
+    if not style_of(data).is_templated:
         return
     corpus = Path(data.path)
     template = template_of(data, open_tokenizer(corpus))

@@ -6,6 +6,7 @@ import numpy as np
 
 from megaplato.config import Config
 from megaplato.data.corpus import Corpus
+from megaplato.data.layouts import style_of
 from megaplato.data.trees import NONE, climb
 
 
@@ -18,9 +19,9 @@ def describe_targets(config: Config) -> list[str]:
     corpus = Corpus(Path(config.data.path))
     replies = corpus.replies["train"]
     lines = []
-    if config.data.shows_names:
+    if style_of(config.data).shows_names:
         lines.append("These are groups, so each turn shows its speaker's name. data.labels=roles hides the names.")
-    if config.data.is_templated:  # which cuts no text. The run says what it leaves out
+    if style_of(config.data).is_templated:  # which cuts no text. The run says what it leaves out
         return lines
     if cut := int((corpus.nodes["length"][replies] + 2 > config.data.max_response).sum()):
         limit = f"data.max_response={config.data.max_response}"
