@@ -33,7 +33,7 @@ from megaplato.ingest.preparing.rules import Rules
 from megaplato.ingest.preparing.splits import Part
 from megaplato.ingest.preparing.spooling import spool_sources
 from megaplato.ingest.preparing.vocabulary import trained_tokenizer
-from megaplato.ingest.preparing.writing import write_corpus
+from megaplato.ingest.preparing.writing import write_store
 from megaplato.ingest.privacy.masking import mask_texts
 from megaplato.ingest.privacy.replacing import redact_spooled
 from megaplato.permissions import bits_denied_by_folders, shut_out_of, withholding
@@ -135,7 +135,7 @@ def _build(
         if recipe.drop_overlap:
             db.create("messages", "SELECT * REPLACE (target AND row NOT IN (FROM overlap) AS target) FROM messages")
         preferences = pairing.find_preferences(db, recipe.drop_overlap, kept.tools, kept.reasoning)
-        write_corpus(db, folder, tokenizer, kept, recipe.part)
+        write_store(db, folder, tokenizer, kept, recipe.part)
         return make_report(db, Corpus(folder), notes) | tool_use.count_tool_use(db, kept) | overlap | preferences
 
 

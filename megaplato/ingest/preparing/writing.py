@@ -179,7 +179,7 @@ def _extras(db: Database, spooled: pa.Table, kept: KeptExtras) -> ExtrasByIndex:
     return {place: pair for place, pair in enumerate(zip(extras, tools, strict=True)) if pair != (NO_EXTRAS, ())}
 
 
-def write_corpus(db: Database, folder: Path, tokenizer: Tokenizer, kept: KeptExtras, part: Part | None) -> None:
+def write_store(db: Database, folder: Path, tokenizer: Tokenizer, kept: KeptExtras, part: Part | None) -> None:
     """Fills the folder with all of the corpus but its report."""
     db.create("nodes", _NUMBERED)
     count = db.value("SELECT count(*) FROM nodes")
