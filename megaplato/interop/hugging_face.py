@@ -1,4 +1,4 @@
-"""Finds a model's Hugging Face family in the registry, and has the family open it or express it."""
+"""Finds a model's Hugging Face family in the registry, and has the family import or export it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,7 +43,7 @@ def open_hugging_face(
     PEFT's folder gives that adapter on its base or, with a `lora` of rank 0, the two merged.
     """
     if template:
-        given_template(template, {})  # a mistyped one is told before any download
+        given_template(template, {})  # so that a mistyped one is reported before any download
     source = Source(name, template)
     adapter, asked = adapter_at(source), lora or LoraConfig()
     whole = base_source(source, adapter[0]) if adapter else source
@@ -62,13 +62,16 @@ def open_hugging_face(
     elif asked.rank:
         model = with_adapter(model, asked, seed)
         model = model if template else with_trained_ending(model)
-    # The history goes wherever the model does, and a folder's path is its owner's private matter.
+    # The history travels with the model, so it must not hold a local folder's path.
     entry: dict[str, Any] = {"source": None if Path(name).is_dir() else name}
     return replace(model, history=(entry | {"template_given": True} if template else entry,))
 
 
 def config_of_model(source: Source) -> JsonConfig:
-    """It downloads nothing else, and refuses a model that cannot be trained. Of an adapter, give it the base."""
+    """Returns a model's config, and refuses a quantised model.
+
+    It downloads nothing else. For an adapter, pass its base.
+    """
     path = source.find("config.json")
     if path is None:
         raise UserError(f"{source.name} has no config.json. Name a model that transformers' save_pretrained wrote.")
@@ -98,13 +101,16 @@ def _opener(name: str, family: Family, as_evaluator: bool, styles: Sequence[str]
 
 
 def family_of(config: JsonConfig) -> Family:
-    """Our own layers take the models that they can compute, since only they split over tensor groups and pipelines."""
+    """Returns a model's family. Our own layers are preferred, as only they have tensor and pipeline parallelism."""
     own = next((each for each in FAMILIES if each.model_type == config.required("model_type")), WRAPPING)
     return WRAPPING if own.suits and not own.suits(config) else own
 
 
 def in_transformers_terms(model: StoredModel) -> tuple[Exported, HuggingFaceTokenizer]:
-    """Raises ValueError, with the reason, if transformers has no class that computes what the model does."""
+    """Returns the model as transformers' config and tensors, with its tokenizer.
+
+    Raises ValueError, with the reason, if transformers has no class that computes what the model does.
+    """
     spec, layout = model.spec, model.spec.sample_layout
     family = next((each for each in FAMILIES if each.model_type == spec.architecture), None)
     if not spec.style.is_causal:

@@ -1,4 +1,4 @@
-"""The portable model folder. It says everything about its model, and loading it never unpickles.
+"""Reads and writes the portable model folder. It fully describes its model, and loading it never unpickles.
 
     config.json                 the spec, the history, each tensor's file and CRC-32, and an adapter's base
     weights-00001.safetensors   whole tensors in float32 or half precision, in as many files as they need
@@ -41,9 +41,9 @@ _FIXED_KEYS = ("model.", "lora.rank", "objective.", "data.style", "data.position
 
 
 def write_model(model: StoredModel, folder: Path, ranks: Ranks = ALONE) -> None:
-    """An evaluator that is already in the folder stays, unless `model` has its own.
+    """Writes a model folder. An evaluator that is already there stays, unless `model` has its own.
 
-    All `ranks` call it. They share out the files of weights, and rank 0 does the rest.
+    All `ranks` call it. They divide the weight files among them, and rank 0 writes the rest.
     """
     with ExitStack() as writing:
         new = ranks.first(lambda: writing.enter_context(MODEL.writing(folder)))
@@ -55,7 +55,7 @@ def write_model(model: StoredModel, folder: Path, ranks: Ranks = ALONE) -> None:
 
 
 def _fill(folder: Path, model: StoredModel, ranks: Ranks, destination: Path) -> None:
-    """`destination` is where the user will look for the folder."""
+    """Writes a model's files into `folder`. Errors name `destination`, where the user will look for them."""
     spec = model.spec.to_json()
     files = {f"weights-{number:05}.safetensors": names for number, names in enumerate(names_by_file(model.shapes), 1)}
 
@@ -79,7 +79,7 @@ def _fill(folder: Path, model: StoredModel, ranks: Ranks, destination: Path) -> 
 
 
 def add_report(folder: Path, report: dict[str, Any]) -> None:
-    """Stores what `finetune` has measured of the folder's weights, in the last entry of their history."""
+    """Stores `finetune`'s evaluation of the folder's weights, in the last entry of their history."""
     with MODEL.parsing(folder) as manifest:
         manifest["history"][-1]["report"] = report
     MODEL.write_manifest(folder, manifest)
@@ -96,12 +96,13 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
         save_file(tensors, path, metadata)
     except SafetensorError as error:
         raise UserError(f"{destination} could not be written: {error}.") from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out
+    # Safetensors ignores the umask, and would keep colleagues from reading it.
+    path.chmod(path.parent.stat().st_mode & 0o666)
     sync(path)  # rank 0 cannot flush another node's cache
 
 
 def names_by_file(shapes: Shapes) -> list[list[str]]:
-    """The tensors of each file of weights."""
+    """Returns the names of the tensors that go into each weight file."""
     files: list[list[str]] = []
     room = 0
     for name, shape in shapes.items():
@@ -124,7 +125,7 @@ def read_spec(folder: Path) -> ModelSpec:
 
 
 def check_unedited(folder: Path, model: StoredModel) -> None:
-    """Refuses to put `model` in the place of one whose config.json the user has edited, unless it has those edits."""
+    """Refuses to overwrite a model whose config.json the user has edited, unless `model` has the same edits."""
     if model.evaluator:
         check_unedited(folder / _EVALUATOR, model.evaluator)
     try:
@@ -134,7 +135,7 @@ def check_unedited(folder: Path, model: StoredModel) -> None:
             has_own_weights = manifest["version"] >= 2 and "crc32" not in manifest  # as `read_model` advises
         with _opened(first) as file:
             has_own_spec = _written_spec(file) not in (None, spec) and spec != model.spec
-    except (UserError, OSError):  # there is no model, or a damaged one, which is there to be replaced
+    except (UserError, OSError):  # there is no model, or a damaged one, which may be replaced
         return
     if has_own_spec or (has_own_weights and Path(model.name).resolve() != folder.resolve()):
         raise UserError(
@@ -158,7 +159,7 @@ def read_model(folder: Path) -> StoredModel:
         files = {name: folder / Path(file).name for name, file in required(manifest, "weights", dict).items()}
         checksums = {name: manifest["crc32"][name] for name in files} if "crc32" in manifest else {}
         history = tuple(map(dict, manifest.get("history", ())))
-        if history and not checksums:  # the user may have changed the weights, and the report is not of those
+        if history and not checksums:  # the user may have changed the weights, and the report would not describe those
             history[-1].pop("report", None)
         base = Base(**manifest["base"]) if spec.lora.rank else None
     tokenizer = load_tokenizer(folder)
@@ -201,7 +202,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _check_tokenizer(folder: Path, tokenizer: Tokenizer, manifest: dict[str, Any], spec: ModelSpec) -> None:
-    # An imported model may have spare rows, unless it is from before manifests named their tokenizer.
+    # An imported model may have spare embedding rows, unless it is from before manifests named their tokenizer.
     if tokenizer.size > spec.vocab_size or (tokenizer.size < spec.vocab_size and "tokenizer" not in manifest):
         difference = f": it has {tokenizer.size:,} ids, and the model {spec.vocab_size:,}"
     elif manifest.get("tokenizer", tokenizer.fingerprint) != tokenizer.fingerprint:
@@ -218,5 +219,5 @@ def _check_not_edited(folder: Path, written: ModelSpec, spec: ModelSpec) -> None
 
 
 def _is_wiped(name: str, tensor: Tensor) -> bool:
-    """No matrix or gain of a working model is all zeros, but for the type table that GPT-2 is given."""
+    """Returns whether a weight is all zeros. In a working model, only GPT-2's added token type embedding may be."""
     return name.endswith(".weight") and name != "types.weight" and not tensor.any()
