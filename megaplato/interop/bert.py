@@ -8,7 +8,7 @@ from megaplato.config import ModelConfig, ObjectiveConfig
 from megaplato.errors import UserError
 from megaplato.interop.family import (
     MIN_POSITIONS,
-    Family,
+    ModelFamily,
     RenamedTensors,
     embedding_rows,
     starting_spec,
@@ -89,7 +89,7 @@ def _tokenizer(source: Source, config: JsonConfig) -> BertTokenizer:
         return BertTokenizer.from_json(loaded.description.decode())
 
 
-BERT = Family(
+BERT = ModelFamily(
     model_type="bert",
     assumed={
         "hidden_act": "gelu",

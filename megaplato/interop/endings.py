@@ -46,7 +46,7 @@ def _config_eos_ids(model: StoredModel) -> list[int]:
     return [each for each in (ends if isinstance(ends, list) else [ends]) if each in range(model.tokenizer.size)]
 
 
-def with_trained_ending(model: StoredModel) -> StoredModel:
+def with_trained_end_token(model: StoredModel) -> StoredModel:
     """Returns the model with its EOS token in place of an untrained end-of-turn token, throughout its template."""
     tokenizer, ends = model.tokenizer, _config_eos_ids(model)
     if not (ends and (ending := untrained_ending(model))):

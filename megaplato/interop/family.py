@@ -5,7 +5,7 @@ To add a family:
 
 1. Check that an entry of `ARCHITECTURES`, in model/spec.py, computes what the family's layers do, and that a class in
    text/tokenizers/ reads its tokenizer. An importer renames and reshapes tensors, and adds no arithmetic.
-2. Write one file here that defines a `Family`. gpt2.py is the shortest example.
+2. Write one file here that defines a `ModelFamily`. gpt2.py is the shortest example.
 3. Add it to `FAMILIES` in hugging_face.py.
 4. Add a small model to tests/interop/small_models.py, and compare the imported model's logits with transformers'.
 """
@@ -36,13 +36,13 @@ _MAX_TOKENS = 128  # the default limit on a context and on a response, as in PLA
 Opener = Callable[[Source, JsonConfig], StoredModel]
 
 
-class Exported(NamedTuple):
+class ExportedModel(NamedTuple):
     config: dict[str, Any]  # the family's own keys of config.json
     tensors: TensorReaders  # keyed by the family's names
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelFamily:
     """Describes how to import and export the models whose config.json has one `model_type`.
 
     An opener receives the model's files and its config.json, in which `assumed` has been checked already. It returns
@@ -76,7 +76,7 @@ class Family:
     open_evaluator: Opener | None = None
     # Exports a thread-style model whose architecture is named `model_type`. It raises ValueError, with the reason, for
     # one that the family cannot express.
-    export: Callable[[StoredModel], Exported] | None = None
+    export: Callable[[StoredModel], ExportedModel] | None = None
 
 
 class RenamedTensors:

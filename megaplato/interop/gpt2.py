@@ -16,8 +16,8 @@ from megaplato.interop.chat_template import open_chat
 from megaplato.interop.family import (
     MIN_CHAT_POSITIONS,
     MIN_POSITIONS,
-    Exported,
-    Family,
+    ExportedModel,
+    ModelFamily,
     RenamedTensors,
     embedding_rows,
     starting_spec,
@@ -96,7 +96,7 @@ def _model(tensors: TensorReaders, spec: ModelSpec, tokenizer: Tokenizer) -> Sto
     return model_from(spec, tokenizer, read)
 
 
-def _export(model: StoredModel) -> Exported:
+def _export(model: StoredModel) -> ExportedModel:
     spec = model.spec
     if not spec.tied_head or spec.query_width != spec.hidden or spec.key_width != spec.hidden:
         raise ValueError("its heads, or its output layer, are not shaped as GPT-2's")
@@ -122,10 +122,10 @@ def _export(model: StoredModel) -> Exported:
         "n_ctx": spec.positions,
         "layer_norm_epsilon": spec.traits.eps,
     }
-    return Exported(config, {theirs: partial(read, names) for theirs, names in sorted(ours.items())})
+    return ExportedModel(config, {theirs: partial(read, names) for theirs, names in sorted(ours.items())})
 
 
-GPT2 = Family(
+GPT2 = ModelFamily(
     model_type="gpt2",
     assumed={
         "activation_function": "gelu_new",

@@ -10,8 +10,8 @@ from megaplato.data.layouts import STYLES, TEMPLATE_STYLE
 from megaplato.errors import UserError
 from megaplato.interop.bert import BERT
 from megaplato.interop.chat_template import given_template
-from megaplato.interop.endings import with_trained_ending
-from megaplato.interop.family import Exported, Family, Opener
+from megaplato.interop.endings import with_trained_end_token
+from megaplato.interop.family import ExportedModel, ModelFamily, Opener
 from megaplato.interop.gpt2 import GPT2
 from megaplato.interop.llama import LLAMA, QWEN2, QWEN3
 from megaplato.interop.peft_adapter import adapted, adapter_at, base_source
@@ -25,7 +25,7 @@ from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
 
 # The registry. family.py says how to add to it.
 FAMILIES = [BERT, GPT2, LLAMA, QWEN2, QWEN3]
-WRAPPING = Family(model_type=WRAPPED, assumed={}, openers={TEMPLATE_STYLE: open_wrapped})  # for all other models
+WRAPPING = ModelFamily(model_type=WRAPPED, assumed={}, openers={TEMPLATE_STYLE: open_wrapped})  # for all other models
 
 
 def open_hugging_face(
@@ -45,10 +45,10 @@ def open_hugging_face(
     if template:
         given_template(template, {})  # so that a mistyped one is reported before any download
     source = Source(name, template)
-    adapter, asked = adapter_at(source), lora or LoraConfig()
-    whole = base_source(source, adapter[0]) if adapter else source
-    config = config_of_model(whole)
-    family = WRAPPING if adapter or asked.rank else family_of(config)
+    adapter, requested = adapter_at(source), lora or LoraConfig()
+    base_files = base_source(source, adapter[0]) if adapter else source
+    config = config_of_model(base_files)
+    family = WRAPPING if adapter or requested.rank else family_of(config)
     for key, assumed in family.assumed.items():
         if config.get(key, assumed) != assumed:
             raise UserError(f"{name} has {key}={config.get(key)}, and only {assumed} can be imported.")
@@ -56,12 +56,12 @@ def open_hugging_face(
         styles = [each for each in family.openers if STYLES[each].takes_template and (not styles or each in styles)]
         if not styles:
             raise UserError(f"--template needs a model that is imported with --style thread, and {name} is not.")
-    model = _opener(name, family, as_evaluator, styles)(whole, config)
+    model = _opener(name, family, as_evaluator, styles)(base_files, config)
     if adapter:
-        model = adapted(model, source, adapter[1], asked, seed)
-    elif asked.rank:
-        model = with_adapter(model, asked, seed)
-        model = model if template else with_trained_ending(model)
+        model = adapted(model, source, adapter[1], requested, seed)
+    elif requested.rank:
+        model = with_adapter(model, requested, seed)
+        model = model if template else with_trained_end_token(model)
     # The history travels with the model, so it must not hold a local folder's path.
     entry: dict[str, Any] = {"source": None if Path(name).is_dir() else name}
     return replace(model, history=(entry | {"template_given": True} if template else entry,))
@@ -89,7 +89,7 @@ def config_of_model(source: Source) -> JsonConfig:
     return config
 
 
-def _opener(name: str, family: Family, as_evaluator: bool, styles: Sequence[str]) -> Opener:
+def _opener(name: str, family: ModelFamily, as_evaluator: bool, styles: Sequence[str]) -> Opener:
     style = next((each for each in styles or family.openers if each in family.openers), None)
     if style is None:
         raise UserError(f"{name} can be imported with --style {' or '.join(family.openers)}, and not {styles[0]}.")
@@ -100,13 +100,13 @@ def _opener(name: str, family: Family, as_evaluator: bool, styles: Sequence[str]
     return family.open_evaluator
 
 
-def family_of(config: JsonConfig) -> Family:
+def family_of(config: JsonConfig) -> ModelFamily:
     """Returns a model's family. Our own layers are preferred, as only they have tensor and pipeline parallelism."""
     own = next((each for each in FAMILIES if each.model_type == config.required("model_type")), WRAPPING)
     return WRAPPING if own.suits and not own.suits(config) else own
 
 
-def in_transformers_terms(model: StoredModel) -> tuple[Exported, HuggingFaceTokenizer]:
+def in_transformers_terms(model: StoredModel) -> tuple[ExportedModel, HuggingFaceTokenizer]:
     """Returns the model as transformers' config and tensors, with its tokenizer.
 
     Raises ValueError, with the reason, if transformers has no class that computes what the model does.

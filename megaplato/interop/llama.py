@@ -10,8 +10,8 @@ from megaplato.errors import UserError
 from megaplato.interop.chat_template import open_chat
 from megaplato.interop.family import (
     MIN_CHAT_POSITIONS,
-    Exported,
-    Family,
+    ExportedModel,
+    ModelFamily,
     RenamedTensors,
     embedding_rows,
 )
@@ -89,17 +89,17 @@ def _rope(config: JsonConfig) -> RopeConfig:
     return replace(rope, **scaling | {"original_positions": int(scaling["original_positions"])})
 
 
-def _export(model: StoredModel) -> Exported:
+def _export(model: StoredModel) -> ExportedModel:
     spec = model.spec
     if spec.types or (spec.attention_bias and spec.architecture == "qwen2"):
         extra = "a table of token types" if spec.types else "a bias on attention's output"
         raise ValueError(f"it has {extra}, and transformers' {spec.architecture} has none")
     tensors: TensorReaders = {their_name(name, MODULES): partial(model.read, name) for name in model.shapes}
-    return Exported(config_of(spec), tensors)
+    return ExportedModel(config_of(spec), tensors)
 
 
 LLAMA, QWEN2, QWEN3 = (
-    Family(
+    ModelFamily(
         model_type=name,
         assumed={},
         suits=_suits,

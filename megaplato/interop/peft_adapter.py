@@ -121,22 +121,22 @@ def base_source(adapter: Source, name: str) -> Source:
     return base
 
 
-def adapted(base: StoredModel, adapter: Source, own: LoraConfig, asked: LoraConfig, seed: int) -> StoredModel:
-    """Returns `base` with the adapter on it, or merged into it if the `asked` rank is 0.
+def adapted(base: StoredModel, adapter: Source, own: LoraConfig, requested: LoraConfig, seed: int) -> StoredModel:
+    """Returns `base` with the adapter on it, or merged into it if the `requested` rank is 0.
 
     `own` has the adapter's rank and alpha. A module that it does not adapt gets a fresh A, drawn from `seed`, and a B
     of zeros.
     """
     for key in "rank", "alpha":
-        value, its = vars(asked)[key], vars(own)[key]
-        if asked.rank != 0 and value and not math.isclose(value, its):
+        value, its = vars(requested)[key], vars(own)[key]
+        if requested.rank != 0 and value and not math.isclose(value, its):
             raise UserError(
                 f"{adapter.name} is an adapter with lora.{key}={its:g}, which it keeps. Leave that key out, or set "
                 "lora.rank=0 to merge it and train all weights."
             )
     path = adapter.path(ADAPTER_WEIGHTS, "adapter_model.bin")
     stored = tensors_in(path)
-    fresh = with_adapter(base, replace(own, base=asked.base or _trained_base(path)), seed)
+    fresh = with_adapter(base, replace(own, base=requested.base or _trained_base(path)), seed)
     tensors = _by_our_names(adapter, stored, fresh.shapes)
 
     def read(name: str) -> Tensor:
@@ -147,7 +147,7 @@ def adapted(base: StoredModel, adapter: Source, own: LoraConfig, asked: LoraConf
         return tensor.float()
 
     model = replace(fresh, weights=read, name=adapter.name)
-    return merged(model) if asked.rank == 0 else model
+    return merged(model) if requested.rank == 0 else model
 
 
 def _trained_base(path: Path) -> str | None:
