@@ -18,8 +18,8 @@ from . import linear
 MULTIPLE = 8  # elements, which are 16 bytes in bf16 and fp16
 
 
-def is_needed(table: Tensor) -> bool:
-    return not table.is_cpu and len(table) % MULTIPLE != 0
+def is_needed(weight: Tensor) -> bool:
+    return not weight.is_cpu and len(weight) % MULTIPLE != 0
 
 
 def _parts(ids: int) -> tuple[slice, slice]:
@@ -28,61 +28,61 @@ def _parts(ids: int) -> tuple[slice, slice]:
     return slice(0, main), slice(main, ids)
 
 
-def empty_logits(x: Tensor, table: Tensor) -> Tensor:
+def empty_logits(x: Tensor, weight: Tensor) -> Tensor:
     """Allocates logits of [tokens, vocabulary] in the dtype of `x`, with a gap after each row if one is needed."""
-    ids = len(table)
-    gap = -ids % MULTIPLE if is_needed(table) else 0
+    ids = len(weight)
+    gap = -ids % MULTIPLE if is_needed(weight) else 0
     return x.new_empty_strided((len(x), ids), (ids + gap, 1))
 
 
-def like_logits(grad: Tensor, x: Tensor, table: Tensor) -> Tensor:
+def aligned_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """Returns the logits' gradient, aligned and in the dtype of `x`. One from the Triton kernel needs no copy."""
-    if not is_needed(table):
+    if not is_needed(weight):
         return grad.to(x.dtype)
     if grad.dtype == x.dtype and grad.stride(0) % MULTIPLE == 0 and grad.stride(1) == 1:
         return grad
-    return empty_logits(x, table).copy_(grad)
+    return empty_logits(x, weight).copy_(grad)
 
 
-def scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
+def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Returns x @ weight.T + bias, outside autograd. Call it only if `is_needed(weight)`."""
-    logits = empty_logits(x, table)
-    for ids in _parts(len(table)):
+    logits = empty_logits(x, weight)
+    for ids in _parts(len(weight)):
         if bias is None:
-            torch.mm(x, table[ids].T, out=logits[:, ids])
+            torch.mm(x, weight[ids].T, out=logits[:, ids])
         else:
-            torch.addmm(bias[ids], x, table[ids].T, out=logits[:, ids])
+            torch.addmm(bias[ids], x, weight[ids].T, out=logits[:, ids])
     return logits
 
 
-def input_gradient(grad: Tensor, table: Tensor) -> Tensor:
+def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     """Returns grad @ weight. The remainder goes first, so that the main part's sum is rounded only once."""
-    if not is_needed(table):
-        return linear.input_gradient(grad, table)
-    main, remainder = _parts(len(table))
-    dx = grad[:, remainder] @ table[remainder]
-    return torch.addmm(dx, grad[:, main], table[main], out=dx)
+    if not is_needed(weight):
+        return linear.input_gradient(grad, weight)
+    main, remainder = _parts(len(weight))
+    dx = grad[:, remainder] @ weight[remainder]
+    return torch.addmm(dx, grad[:, main], weight[main], out=dx)
 
 
-def table_gradient(grad: Tensor, x: Tensor, d_table: Tensor, *, adds: bool) -> None:
+def weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor, *, adds: bool) -> None:
     """Writes grad.T @ x to `d_weight`, or accumulates it there if `adds`."""
-    product = linear.add_weight_gradient if adds else linear.write_weight_gradient
-    for ids in _parts(len(d_table)) if is_needed(d_table) else [slice(None)]:
-        product(grad[:, ids], x, d_table[ids])
+    matmul = linear.add_weight_gradient if adds else linear.write_weight_gradient
+    for ids in _parts(len(d_weight)) if is_needed(d_weight) else [slice(None)]:
+        matmul(grad[:, ids], x, d_weight[ids])
 
 
 class AlignedLinear(torch.autograd.Function):
     """Wraps `linear_forward` and its gradients for autograd."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, table)
-        return scores(x, table, bias)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return linear_forward(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        x, table = ctx.saved_tensors
-        grad = like_logits(grad, x, table)
-        d_table = table.new_empty(table.shape)
-        table_gradient(grad, x, d_table, adds=False)
-        return input_gradient(grad, table), d_table, grad.sum(0) if ctx.needs_input_grad[2] else None
+        x, weight = ctx.saved_tensors
+        grad = aligned_gradient(grad, x, weight)
+        d_weight = weight.new_empty(weight.shape)
+        weight_gradient(grad, x, d_weight, adds=False)
+        return input_gradient(grad, weight), d_weight, grad.sum(0) if ctx.needs_input_grad[2] else None

@@ -28,8 +28,8 @@ from .linear import has_avx2
 from .vector import Kernels, kernels
 
 _LANES = 16  # the C kernel takes heads whose size is a multiple of this
-_ROWS_A_RUN = 8  # the queries of one prompt that the C kernel scores against their prefix together
-_CANDIDATES_A_PIECE = 32  # in PyTorch each candidate of a chunk is scored against the replies of all, and then masked
+_ROWS_PER_RUN = 8  # the queries of one prompt that the C kernel scores against their prefix together
+_CANDIDATES_PER_CHUNK = 32  # in PyTorch each candidate of a chunk is scored against the replies of all, and then masked
 _MOST_NUMBERS = 2**25  # elements in a block's gathered keys and values, and its scores or its mask
 _FEW_KEYS = 256  # padding up to this many keys costs less than another block
 
@@ -43,7 +43,7 @@ class PromptRows(NamedTuple):
     replies: np.ndarray  # [rows, steps]: the further slots that each sees. In a prefix there are none
 
 
-class _Runs(NamedTuple):
+class _KernelPlan(NamedTuple):
     """Holds the index tensors and the scratch space that the C kernel needs."""
 
     tensors: tuple[Tensor, ...]  # the written slots, the list, each row's ranges, and each run's first row
@@ -51,12 +51,12 @@ class _Runs(NamedTuple):
     stride: int
 
 
-class _Block(NamedTuple):
+class _GatheredBlock(NamedTuple):
     """Holds chunks of the prompts' queries with the keys that they see, padded to one size."""
 
     rows: Tensor  # [chunks, rows]
     slots: Tensor  # [chunks x keys]
-    sees: Tensor  # [1, chunks, rows, 1, keys]
+    visible: Tensor  # [1, chunks, rows, 1, keys]
 
 
 class CachedAttention:
@@ -91,7 +91,7 @@ class CachedAttention:
         cache.index_copy_(2, self._plans[cache.device], torch.stack([k, v]).transpose(1, 2))
         return self._in_blocks(cache, q, scoring) if len(q) else q
 
-    def _within(self, window: int | None) -> np.ndarray:
+    def _windowed_ranges(self, window: int | None) -> np.ndarray:
         """Returns each row's two ranges under a sliding window. The reply counts towards the window first."""
         ranges = self._ranges.copy()
         if window:
@@ -115,13 +115,13 @@ class CachedAttention:
         c.attend(out, q if queries else None, k, v, cache, *tensors, sinks, scratch, *sizes, *factors)
         return out
 
-    def _runs(self, window: int | None, group: int, size: int) -> _Runs:
-        ranges = self._within(window)
-        runs = np.array([*(row for rows in self._rows for row in rows[::_ROWS_A_RUN]), len(ranges)])
+    def _runs(self, window: int | None, group: int, size: int) -> _KernelPlan:
+        ranges = self._windowed_ranges(window)
+        runs = np.array([*(row for rows in self._rows for row in rows[::_ROWS_PER_RUN]), len(ranges)])
         first, last = ranges[runs[:-1]], ranges[runs[1:] - 1]
         stride = (int((last[:, 1] - first[:, 0] + last[:, 3] - last[:, 2]).max()) // _LANES + 2) * _LANES
-        scratch = torch.empty(torch.get_num_threads(), _ROWS_A_RUN * group * (2 * size + stride), dtype=torch.float32)
-        return _Runs(tuple(map(torch.from_numpy, (self._written, self._slots, ranges, runs))), scratch, stride)
+        scratch = torch.empty(torch.get_num_threads(), _ROWS_PER_RUN * group * (2 * size + stride), dtype=torch.float32)
+        return _KernelPlan(tuple(map(torch.from_numpy, (self._written, self._slots, ranges, runs))), scratch, stride)
 
     def _in_blocks(self, cache: Tensor, q: Tensor, scoring: Scoring) -> Tensor:
         _, kv_heads, _, size = cache.shape
@@ -133,54 +133,56 @@ class CachedAttention:
         outputs = [_attend(block, cache, q, scoring) for block in blocks]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, places)
 
-    def _blocks(self, window: int | None, pair: int, entry: int, device: torch.device) -> tuple[list[_Block], Tensor]:
+    def _blocks(
+        self, window: int | None, pair: int, entry: int, device: torch.device
+    ) -> tuple[list[_GatheredBlock], Tensor]:
         """Returns the padded blocks, and the index of each row among their concatenated outputs.
 
         A pair of a query and a key takes `pair` elements of memory, and a slot takes `entry`.
         """
-        ranges = self._within(window)
-        pieces = sorted(self._pieces(ranges, pair), key=lambda piece: -len(piece[1]))
+        ranges = self._windowed_ranges(window)
+        chunks = sorted(self._chunks(ranges, pair), key=lambda chunk: -len(chunk[1]))
         groups: list[list[tuple[range, np.ndarray]]] = [[]]
-        most_rows = most_keys = 0
-        for rows, columns in pieces:
-            is_full = (len(groups[-1]) + 1) * most_keys * (max(most_rows, len(rows)) * pair + entry) > _MOST_NUMBERS
-            if is_full or most_keys > max(_FEW_KEYS, 2 * len(columns)):
+        max_rows = max_keys = 0
+        for rows, columns in chunks:
+            is_full = (len(groups[-1]) + 1) * max_keys * (max(max_rows, len(rows)) * pair + entry) > _MOST_NUMBERS
+            if is_full or max_keys > max(_FEW_KEYS, 2 * len(columns)):
                 groups.append([])
-                most_rows = most_keys = 0
+                max_rows = max_keys = 0
             groups[-1].append((rows, columns))
-            most_rows, most_keys = max(most_rows, len(rows)), max(most_keys, len(columns))
+            max_rows, max_keys = max(max_rows, len(rows)), max(max_keys, len(columns))
         padded = [self._padded(group, ranges, device) for group in groups]
         _, places = np.unique(np.concatenate([rows.ravel() for rows, _ in padded]), return_index=True)
         return [block for _, block in padded], torch.from_numpy(places).to(device)
 
-    def _pieces(self, ranges: np.ndarray, pair: int) -> Iterator[tuple[range, np.ndarray]]:
+    def _chunks(self, ranges: np.ndarray, pair: int) -> Iterator[tuple[range, np.ndarray]]:
         """Splits each prompt's rows into chunks. Yields each with the indices into the slot list that its rows see."""
         for rows in self._rows:
             start, stop, reply_start, reply_stop = ranges[rows[-1]].tolist()
-            most, steps = (
-                (_CANDIDATES_A_PIECE, reply_stop - reply_start) if reply_stop > reply_start else (len(rows), 0)
+            max_rows, steps = (
+                (_CANDIDATES_PER_CHUNK, reply_stop - reply_start) if reply_stop > reply_start else (len(rows), 0)
             )
-            at_once = max(1, min(most, _MOST_NUMBERS // (pair * (stop - start + most * steps))))
+            at_once = max(1, min(max_rows, _MOST_NUMBERS // (pair * (stop - start + max_rows * steps))))
             for first in range(0, len(rows), at_once):
                 own = rows[first : first + at_once]
                 replies = ranges[own.start : own.stop, 2:3] + np.arange(steps)
                 yield own, np.concatenate([np.arange(ranges[own[0], 0], ranges[own[-1], 1]), replies.ravel()])
 
     def _padded(
-        self, pieces: list[tuple[range, np.ndarray]], ranges: np.ndarray, device: torch.device
-    ) -> tuple[np.ndarray, _Block]:
+        self, chunks: list[tuple[range, np.ndarray]], ranges: np.ndarray, device: torch.device
+    ) -> tuple[np.ndarray, _GatheredBlock]:
         """Pads chunks into a block by repeating their own rows and slots, since an unused slot could hold NaN."""
-        numbers = np.arange(max(len(own) for own, _ in pieces))
-        rows = np.stack([np.minimum(own.start + numbers, own[-1]) for own, _ in pieces])
-        columns = np.full((len(pieces), len(pieces[0][1])), -1)
-        for padded, (_, own) in zip(columns, pieces, strict=True):
+        numbers = np.arange(max(len(own) for own, _ in chunks))
+        rows = np.stack([np.minimum(own.start + numbers, own[-1]) for own, _ in chunks])
+        columns = np.full((len(chunks), len(chunks[0][1])), -1)
+        for padded, (_, own) in zip(columns, chunks, strict=True):
             padded[: len(own)] = own
         slots = self._slots[np.where(columns < 0, columns[:, :1], columns)].ravel()
         start, stop, reply_start, reply_stop = torch.from_numpy(ranges[rows]).to(device)[..., None].unbind(2)
         place = torch.from_numpy(columns).to(device)[:, None]
-        sees = ((start <= place) & (place < stop)) | ((reply_start <= place) & (place < reply_stop))
-        return rows, _Block(
-            torch.from_numpy(rows).to(device), torch.from_numpy(slots).to(device), sees[None, :, :, None]
+        visible = ((start <= place) & (place < stop)) | ((reply_start <= place) & (place < reply_stop))
+        return rows, _GatheredBlock(
+            torch.from_numpy(rows).to(device), torch.from_numpy(slots).to(device), visible[None, :, :, None]
         )
 
 
@@ -189,22 +191,22 @@ def _is_plain_softmax(scoring: Scoring) -> bool:
     return scoring.cap is None and scoring.sinks is None
 
 
-def _attend(block: _Block, cache: Tensor, q: Tensor, scoring: Scoring) -> Tensor:
+def _attend(block: _GatheredBlock, cache: Tensor, q: Tensor, scoring: Scoring) -> Tensor:
     """Returns [chunks x rows, heads, size]. The heads of q that share a kv head are treated as queries of that head."""
-    (pieces, rows), (_, kv_heads, _, size) = block.rows.shape, cache.shape
-    keys, values = cache.flatten(0, 1).index_select(1, block.slots).view(2, kv_heads, pieces, -1, size)
+    (chunks, rows), (_, kv_heads, _, size) = block.rows.shape, cache.shape
+    keys, values = cache.flatten(0, 1).index_select(1, block.slots).view(2, kv_heads, chunks, -1, size)
     q = q.unflatten(1, (kv_heads, -1)).transpose(0, 1)[:, block.rows]  # [kv heads, pieces, rows, group, size]
     if _is_plain_softmax(scoring):
-        sees = block.sees.expand(-1, -1, -1, q.size(3), -1).flatten(2, 3)
-        out = scaled_dot_product_attention(q.flatten(2, 3), keys, values, sees, scale=scoring.scale)
+        visible = block.visible.expand(-1, -1, -1, q.size(3), -1).flatten(2, 3)
+        out = scaled_dot_product_attention(q.flatten(2, 3), keys, values, visible, scale=scoring.scale)
     else:  # in float32, since half precision cannot hold large scores
         scaled = q.flatten(2, 3).float() * (size**-0.5 if scoring.scale is None else scoring.scale)
         scores = (scaled @ keys.float().mT).unflatten(2, (rows, -1))
         if scoring.cap is not None:
             scores = scores.div_(scoring.cap).tanh_().mul_(scoring.cap)
-        scores.masked_fill_(~block.sees, -torch.inf)
+        scores.masked_fill_(~block.visible, -torch.inf)
         if scoring.sinks is not None:  # a head's sink takes a share of its weight
             sinks = scoring.sinks.float().view(kv_heads, 1, 1, -1, 1).expand(*scores.shape[:-1], 1)
             scores = torch.cat([scores, sinks], -1)
         out = scores.softmax(-1)[..., : keys.size(2)].flatten(2, 3).to(values.dtype) @ values
-    return out.unflatten(2, (rows, -1)).permute(1, 2, 0, 3, 4).reshape(pieces * rows, -1, size)
+    return out.unflatten(2, (rows, -1)).permute(1, 2, 0, 3, 4).reshape(chunks * rows, -1, size)

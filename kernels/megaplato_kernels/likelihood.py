@@ -36,95 +36,95 @@ class Vocabulary(NamedTuple):
     combine: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def chunk_rows(table_rows: int, device: str) -> int:
+def chunk_rows(vocab_size: int, device: str) -> int:
     """Returns the number of tokens whose logits exist at once."""
-    return max(1, _LOGITS_AT_ONCE["cpu" if device == "cpu" else "cuda"] // table_rows)
+    return max(1, _LOGITS_AT_ONCE["cpu" if device == "cpu" else "cuda"] // vocab_size)
 
 
-def _widened(table: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+def _upcast_slices(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """Yields slices of the weight's rows, each with those rows upcast to `dtype`. All share one buffer."""
-    size = max(1, _WIDENED_AT_ONCE["cpu" if table.is_cpu else "cuda"] // table.size(1))
+    size = max(1, _WIDENED_AT_ONCE["cpu" if weight.is_cpu else "cuda"] // weight.size(1))
     size += -size % aligned.MULTIPLE
-    buffer = torch.empty_like(table[:size], dtype=dtype)
-    for start in range(0, len(table), size):
-        part = table[start : start + size]
+    buffer = torch.empty_like(weight[:size], dtype=dtype)
+    for start in range(0, len(weight), size):
+        part = weight[start : start + size]
         yield slice(start, start + size), buffer[: len(part)].copy_(part)
 
 
-def _scores(x: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-    return aligned.scores(x, table, bias) if aligned.is_needed(table) else table_scores(x, table, bias)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return aligned.linear_forward(x, weight, bias) if aligned.is_needed(weight) else table_scores(x, weight, bias)
 
 
-def _logits(x: Tensor, table: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
     """Returns x @ weight.T + bias, in the dtype of `x` or, with a soft cap, in float32."""
     bias = None if bias is None else bias.to(x.dtype)
-    if table.dtype == x.dtype:
-        logits = _scores(x, table, bias)
+    if weight.dtype == x.dtype:
+        logits = _linear(x, weight, bias)
     else:
-        logits = aligned.empty_logits(x, table)
-        for ids, part in _widened(table, x.dtype):
-            logits[:, ids] = _scores(x, part, None if bias is None else bias[ids])
+        logits = aligned.empty_logits(x, weight)
+        for ids, part in _upcast_slices(weight, x.dtype):
+            logits[:, ids] = _linear(x, part, None if bias is None else bias[ids])
     return logits if cap is None else logits.float().div_(cap).tanh_().mul_(cap)
 
 
-def _x_gradient(d_logits: Tensor, table: Tensor) -> Tensor:
-    if table.dtype == d_logits.dtype:
-        return aligned.input_gradient(d_logits, table)
-    dx = d_logits.new_zeros(len(d_logits), table.size(1))
-    for ids, part in _widened(table, d_logits.dtype):
-        dx += _x_gradient(d_logits[:, ids].contiguous() if table.is_cpu else d_logits[:, ids], part)
+def _x_gradient(d_logits: Tensor, weight: Tensor) -> Tensor:
+    if weight.dtype == d_logits.dtype:
+        return aligned.input_gradient(d_logits, weight)
+    dx = d_logits.new_zeros(len(d_logits), weight.size(1))
+    for ids, part in _upcast_slices(weight, d_logits.dtype):
+        dx += _x_gradient(d_logits[:, ids].contiguous() if weight.is_cpu else d_logits[:, ids], part)
     return dx
 
 
 def _chunks(
-    x: Tensor, table: Tensor, bias: Tensor | None, targets: Tensor, ids: range, cap: float | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ids: range, cap: float | None
 ) -> Iterator[tuple[slice, Tensor, Bags]]:
     """Yields each chunk's slice of the tokens, its logits and its targets.
 
     The chunk size follows from the padded weight, so that all tensor-parallel ranks make the same chunks.
     """
-    size = chunk_rows(len(table), x.device.type)
+    size = chunk_rows(len(weight), x.device.type)
     numbers = torch.arange(min(size, len(x)) + 1, device=x.device)
     for start in range(0, len(x), size):
-        rows, count = slice(start, start + size), min(size, len(x) - start)
-        bags = Bags(targets[rows], numbers[:count], numbers[: count + 1])
-        yield rows, _logits(x[rows], table[: len(ids)], None if bias is None else bias[: len(ids)], cap), bags
+        chunk, count = slice(start, start + size), min(size, len(x) - start)
+        bags = Bags(targets[chunk], numbers[:count], numbers[: count + 1])
+        yield chunk, _logits(x[chunk], weight[: len(ids)], None if bias is None else bias[: len(ids)], cap), bags
 
 
-class _Gradients:
+class _GradientAccumulator:
     """Accumulates the gradients of x, the weight and the bias, a chunk at a time."""
 
-    def __init__(self, ctx: Any, x: Tensor, table: Tensor, bias: Tensor | None, ids: range, cap: float | None) -> None:
-        _, trains_table, trains_bias, *_ = ctx.needs_input_grad
+    def __init__(self, ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, ids: range, cap: float | None) -> None:
+        _, trains_weight, trains_bias, *_ = ctx.needs_input_grad
         self._count, self._cap = len(ids), cap
         self._dx = torch.empty_like(x)
-        self._d_table = torch.empty_like(table, dtype=x.dtype) if trains_table else None
-        if self._d_table is not None:
-            self._d_table[len(ids) if len(x) else 0 :].zero_()  # the first chunk writes the rest
+        self._d_weight = torch.empty_like(weight, dtype=x.dtype) if trains_weight else None
+        if self._d_weight is not None:
+            self._d_weight[len(ids) if len(x) else 0 :].zero_()  # the first chunk writes the rest
         self._d_bias = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and trains_bias else None
 
-    def add(self, x: Tensor, table: Tensor, rows: slice, logits: Tensor, d_logits: Tensor) -> None:
+    def add(self, x: Tensor, weight: Tensor, chunk: slice, logits: Tensor, d_logits: Tensor) -> None:
         """Adds one chunk's gradients. It may overwrite `logits` and `d_logits`."""
-        table = table[: self._count]
+        weight = weight[: self._count]
         if self._cap is not None:  # The soft cap's derivative is 1 - tanh^2.
             d_logits.addcmul_(d_logits, logits.detach().square_(), value=-(self._cap**-2))
-        d_logits = aligned.like_logits(d_logits, x[rows], table)
-        self._dx[rows] = _x_gradient(d_logits, table)
-        if self._d_table is not None:
-            states = x[rows] / _HEADROOM if x.dtype == torch.float16 else x[rows]
-            aligned.table_gradient(d_logits, states, self._d_table[: self._count], adds=rows.start > 0)
+        d_logits = aligned.aligned_gradient(d_logits, x[chunk], weight)
+        self._dx[chunk] = _x_gradient(d_logits, weight)
+        if self._d_weight is not None:
+            inputs = x[chunk] / _HEADROOM if x.dtype == torch.float16 else x[chunk]
+            aligned.weight_gradient(d_logits, inputs, self._d_weight[: self._count], adds=chunk.start > 0)
         if self._d_bias is not None:
             self._d_bias[: self._count] += d_logits.sum(0, dtype=torch.float32)
 
-    def times(self, factor: Tensor | None) -> tuple[Tensor | None, ...]:
+    def scaled(self, factor: Tensor | None) -> tuple[Tensor | None, ...]:
         """Scales the gradients in place by `factor`, and returns them as `backward` must. Call it only once."""
-        dx, d_table, d_bias = self._dx, self._d_table, self._d_bias
-        for each in dx, d_table, d_bias:
+        dx, d_weight, d_bias = self._dx, self._d_weight, self._d_bias
+        for each in dx, d_weight, d_bias:
             if each is not None and factor is not None:
                 each.mul_(factor)
-        if d_table is not None and d_table.dtype == torch.float16:
-            d_table.mul_(_HEADROOM)
-        return dx, d_table, None if d_bias is None else d_bias.to(dx.dtype), None, None, None, None
+        if d_weight is not None and d_weight.dtype == torch.float16:
+            d_weight.mul_(_HEADROOM)
+        return dx, d_weight, None if d_bias is None else d_bias.to(dx.dtype), None, None, None, None
 
 
 class _LogProbabilities(torch.autograd.Function):
@@ -132,7 +132,7 @@ class _LogProbabilities(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        table: Tensor,
+        weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
         part: Vocabulary,
@@ -140,29 +140,29 @@ class _LogProbabilities(torch.autograd.Function):
         cap: float | None,
     ) -> Tensor:
         log_sums, target_logits = x.new_empty(2, len(x), dtype=torch.float32)
-        for rows, logits, bags in _chunks(x, table, bias, targets, part.ids, cap):
-            log_sums[rows], target_logits[rows] = part.combine(*bag_terms(logits, bags, part.ids.start, backend))
-        ctx.save_for_backward(x, table, bias, targets)
+        for chunk, logits, bags in _chunks(x, weight, bias, targets, part.ids, cap):
+            log_sums[chunk], target_logits[chunk] = part.combine(*bag_terms(logits, bags, part.ids.start, backend))
+        ctx.save_for_backward(x, weight, bias, targets)
         ctx.others = log_sums, part.ids, backend, cap
         return target_logits - log_sums
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, table, bias, targets = ctx.saved_tensors
+        x, weight, bias, targets = ctx.saved_tensors
         log_sums, ids, backend, cap = ctx.others
-        gradients = _Gradients(ctx, x, table, bias, ids, cap)
-        for rows, logits, bags in _chunks(x, table, bias, targets, ids, cap):
+        gradients = _GradientAccumulator(ctx, x, weight, bias, ids, cap)
+        for chunk, logits, bags in _chunks(x, weight, bias, targets, ids, cap):
             with torch.enable_grad():
-                own_log_sums, own_logits = bag_terms(logits.requires_grad_(), bags, ids.start, backend)
-            share = (own_log_sums - log_sums[rows]).exp()  # each token's probability mass in this shard
-            (d_logits,) = torch.autograd.grad([own_log_sums, own_logits], logits, [-share * grad[rows], grad[rows]])
-            gradients.add(x, table, rows, logits, d_logits)
-        return gradients.times(None)
+                own_log_sums, local_logits = bag_terms(logits.requires_grad_(), bags, ids.start, backend)
+            share = (own_log_sums - log_sums[chunk]).exp()  # each token's probability mass in this shard
+            (d_logits,) = torch.autograd.grad([own_log_sums, local_logits], logits, [-share * grad[chunk], grad[chunk]])
+            gradients.add(x, weight, chunk, logits, d_logits)
+        return gradients.scaled(None)
 
 
 def target_log_probabilities(
     x: Tensor,
-    table: Tensor,
+    weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
     part: Vocabulary,
@@ -173,7 +173,7 @@ def target_log_probabilities(
 
     A soft `cap` turns each logit into cap x tanh(logit / cap). The gradient of `x` is only this shard's contribution.
     """
-    return _LogProbabilities.apply(x, table, bias, targets, part, backend, cap)
+    return _LogProbabilities.apply(x, weight, bias, targets, part, backend, cap)
 
 
 class _LogLikelihood(torch.autograd.Function):
@@ -181,7 +181,7 @@ class _LogLikelihood(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        table: Tensor,
+        weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
         part: Vocabulary,
@@ -189,27 +189,27 @@ class _LogLikelihood(torch.autograd.Function):
         cap: float | None,
     ) -> Tensor:
         total = x.new_zeros((), dtype=torch.float32)
-        ctx.gradients = _Gradients(ctx, x, table, bias, part.ids, cap)
-        for rows, logits, bags in _chunks(x, table, bias, targets, part.ids, cap):
+        ctx.gradients = _GradientAccumulator(ctx, x, weight, bias, part.ids, cap)
+        for chunk, logits, bags in _chunks(x, weight, bias, targets, part.ids, cap):
             with torch.enable_grad():
-                own_log_sums, own_logits = bag_terms(logits.requires_grad_(), bags, part.ids.start, backend)
-            log_sums, target_logits = part.combine(own_log_sums, own_logits)
+                own_log_sums, local_logits = bag_terms(logits.requires_grad_(), bags, part.ids.start, backend)
+            log_sums, target_logits = part.combine(own_log_sums, local_logits)
             total += (target_logits - log_sums).sum()
             share = (own_log_sums - log_sums).exp()
-            (d_logits,) = torch.autograd.grad([own_log_sums, own_logits], logits, [-share, torch.ones_like(share)])
-            ctx.gradients.add(x, table, rows, logits, d_logits)
+            (d_logits,) = torch.autograd.grad([own_log_sums, local_logits], logits, [-share, torch.ones_like(share)])
+            ctx.gradients.add(x, weight, chunk, logits, d_logits)
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        found = ctx.gradients.times(grad)
+        found = ctx.gradients.scaled(grad)
         del ctx.gradients  # or autograd would copy them
         return found
 
 
 def log_likelihood(
     x: Tensor,
-    table: Tensor,
+    weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
     part: Vocabulary,
@@ -218,5 +218,5 @@ def log_likelihood(
 ) -> Tensor:
     """Returns the sum of `target_log_probabilities`. Its gradient takes one matmul fewer than summing those would."""
     if torch.is_grad_enabled():
-        return _LogLikelihood.apply(x, table, bias, targets, part, backend, cap)
-    return target_log_probabilities(x, table, bias, targets, part, backend, cap).sum()
+        return _LogLikelihood.apply(x, weight, bias, targets, part, backend, cap)
+    return target_log_probabilities(x, weight, bias, targets, part, backend, cap).sum()

@@ -28,19 +28,19 @@ from megaplato.data.batch import Batch
 from megaplato.data.loader import Step
 from megaplato.engine import internals
 from megaplato.engine.apex import Apex
-from megaplato.engine.gathering import Gathering, Held, Streamed
-from megaplato.engine.gradients import Gradients, norm_over_ranks
+from megaplato.engine.gathering import Gathering, PerLayerGathering, PerStepGathering
+from megaplato.engine.gradients import GradientReducer, global_norm
 from megaplato.engine.optimizer import (
-    Kind,
+    ParameterKind,
     build_optimizer,
     copy_weights,
-    count_of_updates,
     parameter_groups,
-    set_count_of_updates,
+    set_step_count,
     shared_adam_kernel,
+    step_count,
     update_on_cpu,
 )
-from megaplato.engine.pace import Pace
+from megaplato.engine.pace import ForwardTimer
 from megaplato.engine.pipeline import Pipeline
 from megaplato.engine.rounds import round_size
 from megaplato.engine.settings import deepspeed_settings
@@ -69,20 +69,20 @@ class Update(NamedTuple):
 
 
 # Takes a step's metric sums and its finite gradient norm, and returns whether to skip the update.
-Refusal = Callable[[Sums, float], bool]
+SkipCondition = Callable[[Sums, float], bool]
 
 
 class Holding(NamedTuple):
     """Identifies a shard of the float32 state. All ranks that have the same key must hold the same values."""
 
-    kind: Kind
+    kind: ParameterKind
     state: str  # "weight", or one of Adam's moments
     stage: int | None  # None if both ends of the pipeline hold it
     tensor_rank: int | None  # None if all of a tensor group do
     shard_rank: int
 
 
-class _Part(nn.Module):
+class _StageModule(nn.Module):
     """Gives DeepSpeed one module to wrap, since its hooks need each piece of work to be one call of one module."""
 
     def __init__(self, model: Backbone, objective: Objective) -> None:
@@ -99,7 +99,7 @@ class _Part(nn.Module):
         return Outcome(x, total)
 
 
-class _Sharded(nn.Module):
+class _ShardedParameter(nn.Module):
     """Holds one new parameter, since zero.Init shards only the parameters of modules that are built under it."""
 
     def __init__(self, shape: torch.Size) -> None:
@@ -139,7 +139,7 @@ class Engine:
             self.model = objective.network(layers, grid.tp)
         # zero.Init shards each parameter as it is made, so the whole stage never exists on one rank.
         with deepspeed.zero.Init(data_parallel_group=grid.shard, mpu=grid, config_dict_or_path=settings, dtype=dtype):
-            self.model.allocate(lambda _, empty: _Sharded(empty.shape).weight)
+            self.model.allocate(lambda _, empty: _ShardedParameter(empty.shape).weight)
         if frozen:
             self.model.load_frozen(frozen, dtype, None if layout.held else grid.shard)
         for index in layers:
@@ -151,7 +151,7 @@ class Engine:
 
         self._adam = build_optimizer(self.model, config.train, apex)
         self._groups = parameter_groups(self.model)
-        part = _Part(self.model, objective)
+        part = _StageModule(self.model, objective)
         try:
             self._deepspeed = deepspeed.initialize(model=part, optimizer=self._adam, config=settings, mpu=grid)[0]
         except AssertionError as error:  # which is how it refuses settings that do not go together
@@ -159,67 +159,69 @@ class Engine:
                 raise
             raise UserError(f"DeepSpeed refuses parallel.deepspeed: {error}") from None
         internals.create_adam_state(self._deepspeed)
-        set_count_of_updates(self._adam, 0)
+        set_step_count(self._adam, 0)
         internals.wait_on_the_device_only(self._deepspeed)
-        self._refuses: Callable[[float], bool] | None = None  # this step's SkipCondition, given its sums
-        self._refused_norm: float | None = None
+        self._should_skip: Callable[[float], bool] | None = None  # this step's SkipCondition, given its sums
+        self._skipped_norm: float | None = None
         internals.skip_steps_quietly()
-        internals.step_in_place(self._deepspeed, self._norm_unless_refused)
+        internals.step_in_place(self._deepspeed, self._norm_unless_skipped)
         if grid.device.type == "cpu" and not apex:
             internals.update_with(self._deepspeed, partial(update_on_cpu, self._adam, shared_adam_kernel(dtype)))
         if dtype == torch.float16:
-            internals.keep_going_at_least_scale(self._deepspeed)
+            internals.keep_going_at_min_scale(self._deepspeed)
 
-        self._gradients = Gradients(self._deepspeed, grid)
+        self._gradients = GradientReducer(self._deepspeed, grid)
         self._gathering: Gathering
         if layout.held or spec.lora.rank:
-            self._gathering = Held(self._deepspeed, grid, self._gradients)
+            self._gathering = PerStepGathering(self._deepspeed, grid, self._gradients)
         else:
-            self._gathering = Streamed(self._deepspeed, grid, self._gradients, objective.passes)
+            self._gathering = PerLayerGathering(self._deepspeed, grid, self._gradients, objective.passes)
         self._first_counters = self.counters()
         timed = [index for index in layers if spec.wrapped or index < spec.layers - 1]
-        self._pace = Pace(map(self.model.block, timed if layout.tp * layout.pp * layout.dp > 1 else []), grid.stopwatch)
+        self._timer = ForwardTimer(
+            map(self.model.block, timed if layout.tp * layout.pp * layout.dp > 1 else []), grid.stopwatch
+        )
         self._pipeline = None
         if layout.pp > 1:
             internals.allow_stages_to_differ()
             self._pipeline = Pipeline(self._gathering, grid, objective, round_size(config, layout), dtype)
 
-    def train(self, step: Step, lr: float, dropout: Dropout, refuses: Refusal | None = None) -> Update:
+    def train(self, step: Step, lr: float, dropout: Dropout, should_skip: SkipCondition | None = None) -> Update:
         """Takes one optimiser step. A non-finite gradient on any rank leaves the weights as they were on all."""
-        self._pace.begin_step()
+        self._timer.begin_step()
         tally = self._run(step, dropout)
         self._gathering.reduce()
         self._gradients.finish([self.model.get_parameter(name) for name in self.model.tied if self._pipeline])
         # Each rank of a tensor group has computed these for itself, and on GPUs their rounding may differ.
         for kind, run in zip(self._groups, internals.gradient_runs(self._deepspeed), strict=True):
             if not kind.split:
-                self.grid.tp.take_first_ranks(run)
+                self.grid.tp.broadcast_from_first(run)
         sums = self._total(tally)
 
         for group in self._adam.param_groups:
             group["lr"] = lr
         scale = self._deepspeed.optimizer.loss_scale if self._deepspeed.fp16_enabled() else 1.0
         can_fall, scaler = internals.scale_can_fall(self._deepspeed), internals.scaler_state(self._deepspeed)
-        self._refuses, self._refused_norm = refuses and partial(refuses, sums), None
+        self._should_skip, self._skipped_norm = should_skip and partial(should_skip, sums), None
         self._deepspeed.step()
         self._gathering.gather()
         norm = internals.gradient_norm(self._deepspeed, scale)
         is_skipped = not math.isfinite(norm)
-        if self._refused_norm is not None:  # DeepSpeed has taken it for an overflow
+        if self._skipped_norm is not None:  # DeepSpeed has taken it for an overflow
             internals.restore_scaler(self._deepspeed, scaler)
-            norm = self._refused_norm
-        return Update(sums, norm, scale, can_fall, is_skipped, self._pace.end_step())
+            norm = self._skipped_norm
+        return Update(sums, norm, scale, can_fall, is_skipped, self._timer.end_step())
 
-    def _norm_unless_refused(self, runs: Sequence[Tensor]) -> Tensor:
+    def _norm_unless_skipped(self, runs: Sequence[Tensor]) -> Tensor:
         """Returns the scaled gradient norm, or infinity if the step's SkipCondition holds.
 
         DeepSpeed asks for the norm just before it updates, and skips the update if that is not finite.
         """
-        scaled = norm_over_ranks(list(compress(runs, map(self._is_original, self._groups))), self.grid)
-        if self._refuses:
+        scaled = global_norm(list(compress(runs, map(self._is_first_holder, self._groups))), self.grid)
+        if self._should_skip:
             norm = float(scaled) / self._deepspeed.optimizer.loss_scale
-            if math.isfinite(norm) and self._refuses(norm):
-                self._refused_norm = norm
+            if math.isfinite(norm) and self._should_skip(norm):
+                self._skipped_norm = norm
                 return scaled.fill_(math.inf)
         return scaled
 
@@ -235,7 +237,7 @@ class Engine:
 
     def _run(self, step: Step, dropout: Dropout) -> Tally:
         device = self.grid.device
-        previewed = self._total(self._look_at(step.previews.values(), repeat(None))) if step.previews else {}
+        previewed = self._total(self._forward_only(step.previews.values(), repeat(None))) if step.previews else {}
         counts = torch.tensor([*map(self.objective.counts, step.batches.values())]).sum(0)
         per_target, per_sample = 1 / sum_over(self.grid.dp, counts.to(device, non_blocking=True)).clamp(min=1)
         tally = Tally(self.objective.sums, device)
@@ -247,7 +249,9 @@ class Engine:
         return tally
 
     @torch.no_grad()
-    def _look_at(self, batches: Iterable[Batch], observers: Iterable[Callable[[Batch, Tensor], None] | None]) -> Tally:
+    def _forward_only(
+        self, batches: Iterable[Batch], observers: Iterable[Callable[[Batch, Tensor], None] | None]
+    ) -> Tally:
         """Runs only the forward pass of batches that have no loss. Each observer gets its batch's hidden states."""
         device = self.grid.device
         one, tally = torch.ones((), device=device), Tally(self.objective.sums, device)
@@ -265,10 +269,10 @@ class Engine:
         """
         found = {}
 
-        def observe(number: int, batch: Batch, states: Tensor) -> None:
-            found[number] = reply_log_probabilities(self.model, batch, states, self.objective.backends.bow)
+        def observe(number: int, batch: Batch, hidden_states: Tensor) -> None:
+            found[number] = reply_log_probabilities(self.model, batch, hidden_states, self.objective.backends.bow)
 
-        self._look_at(batches.values(), (partial(observe, number) for number in batches))
+        self._forward_only(batches.values(), (partial(observe, number) for number in batches))
         return {number: scores.cpu() for number, scores in found.items()}
 
     def last_logits(self, batches: Sequence[Batch]) -> Tensor:
@@ -276,12 +280,12 @@ class Engine:
         sizes = [len(batch.targets) for batch in batches]
         found = torch.zeros(sum(sizes), self.model.spec.vocab_size, device=self.grid.device)
 
-        def observe(rows: Tensor, batch: Batch, states: Tensor) -> None:
+        def observe(logits: Tensor, batch: Batch, hidden_states: Tensor) -> None:
             ids = self.grid.tp.part(self.model.spec.vocab_size)
             last = batch.passes[-1].predictors[batch.targets.offsets[1:] - 1]
-            rows[:, ids.start : ids.stop] = self.model.logits(states.index_select(0, last))
+            logits[:, ids.start : ids.stop] = self.model.logits(hidden_states.index_select(0, last))
 
-        self._look_at(batches, (partial(observe, rows) for rows in found.split(sizes)))
+        self._forward_only(batches, (partial(observe, logits) for logits in found.split(sizes)))
         # The mean is over the replicas too, so that differences in rounding cannot make them decode different tokens.
         return sum_over(None, found) / self.grid.layout.dp
 
@@ -302,10 +306,10 @@ class Engine:
     def close(self) -> None:
         """Frees the memory, for another phase in the same process."""
         self._gathering.close()
-        self._pace.close()
+        self._timer.close()
         self._deepspeed.destroy()
 
-    def _is_original(self, kind: Kind) -> bool:
+    def _is_first_holder(self, kind: ParameterKind) -> bool:
         """Returns whether this rank is the first of its replica to hold such parameters, so that they count once."""
         return (kind.split or self.grid.tp.rank == 0) and not (kind.tied and self.grid.stage > 0)
 
@@ -316,13 +320,13 @@ class Engine:
         same shard then returns it. Those ranks are spread over the nodes, which so share the work of saving.
         """
         grid = self.grid
-        giving_copy = (grid.shard.rank() * grid.layout.tp + grid.tp.rank) % grid.layout.copies
-        if not copies and grid.copies.rank() != giving_copy:
+        saving_replica = (grid.shard.rank() * grid.layout.tp + grid.tp.rank) % grid.layout.copies
+        if not copies and grid.copies.rank() != saving_replica:
             return {}
         tensors = self.model.contents()
         shards = {}
         for kind, parameters in self._groups.items():
-            for parameter in parameters if copies or self._is_original(kind) else []:
+            for parameter in parameters if copies or self._is_first_holder(kind) else []:
                 for state, run in internals.master_state(self.model.get_parameter(parameter)).items():
                     for name, shard in shards_of_run(run, grid.shard.rank() * len(run), tensors[parameter]):
                         shards[name, state] = shard
@@ -352,11 +356,11 @@ class Engine:
 
     def counters(self) -> dict[str, Any]:
         """Returns the state that is not in `shards`: Adam's step count and the loss scaler. All ranks have the same."""
-        return {"updates": count_of_updates(self._adam), "loss_scaler": internals.scaler_state(self._deepspeed)}
+        return {"updates": step_count(self._adam), "loss_scaler": internals.scaler_state(self._deepspeed)}
 
     def restore(self, counters: dict[str, Any]) -> None:
         """Completes a resume, once `shards` have been loaded."""
-        set_count_of_updates(self._adam, counters["updates"])
+        set_step_count(self._adam, counters["updates"])
         internals.restore_scaler(self._deepspeed, counters["loss_scaler"])
         internals.refresh_working_weights(self._deepspeed, copy_weights)
         self._gathering.gather()

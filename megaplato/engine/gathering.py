@@ -18,7 +18,7 @@ from deepspeed import get_accelerator
 from torch import Tensor, nn
 
 from megaplato.engine import internals
-from megaplato.engine.gradients import Gradients
+from megaplato.engine.gradients import GradientReducer
 from megaplato.objectives.objective import MicroBatch, Outcome
 from megaplato.parallel.grid import Grid
 
@@ -26,10 +26,10 @@ from megaplato.parallel.grid import Grid
 Forward = Callable[[MicroBatch, range, range, Tensor | None], Outcome]
 
 
-class Streamed:
+class PerLayerGathering:
     """Runs ZeRO-3 as DeepSpeed does: its hooks gather, prefetch, release and reduce."""
 
-    def __init__(self, engine: Any, grid: Grid, gradients: Gradients, passes: int) -> None:
+    def __init__(self, engine: Any, grid: Grid, gradients: GradientReducer, passes: int) -> None:
         self.forward: Forward = engine
         self._engine = engine
         self._shard = grid.layout.shard
@@ -54,13 +54,13 @@ class Streamed:
         """Does nothing, since DeepSpeed removes its own hooks."""
 
 
-class Held:
+class PerStepGathering:
     """Keeps this rank's layers gathered, and reduces their gradients once a step.
 
     DeepSpeed stores and updates the shards, and has no part in the forward and backward passes.
     """
 
-    def __init__(self, engine: Any, grid: Grid, gradients: Gradients) -> None:
+    def __init__(self, engine: Any, grid: Grid, gradients: GradientReducer) -> None:
         self.forward: Forward = engine.module.forward
         self._engine = engine
         self._group = grid.shard
@@ -124,4 +124,4 @@ class Held:
             hook.remove()
 
 
-Gathering = Streamed | Held
+Gathering = PerLayerGathering | PerStepGathering

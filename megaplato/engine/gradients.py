@@ -21,7 +21,7 @@ from megaplato.parallel.grid import Grid, sum_over
 _NORM_RUN = 1024  # elements that are summed in float32. A CPU's sum of millions would lose digits
 
 
-class Gradients:
+class GradientReducer:
     """All-reduces each gradient shard over the ranks that hold a replica of it."""
 
     def __init__(self, engine: Any, grid: Grid) -> None:
@@ -74,7 +74,7 @@ class Gradients:
         self._sums.clear()
 
 
-def norm_over_ranks(runs: Sequence[Tensor], grid: Grid) -> Tensor:
+def global_norm(runs: Sequence[Tensor], grid: Grid) -> Tensor:
     """Returns the global norm of a gradient, from this rank's flat `runs` of it.
 
     The ranks of the shard and model groups together must pass each element exactly once.

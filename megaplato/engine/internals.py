@@ -178,7 +178,7 @@ def step_in_place(engine: Any, norm: Callable[[Sequence[Tensor]], Tensor]) -> No
 
     zero._prepare_fp32_grad_for_sub_group = attach_gradient
     zero._get_norm_groups = lambda: [norm(runs)]
-    zero._fill_missing_grad_partitions = lambda: None  # Gradients.finish has done that
+    zero._fill_missing_grad_partitions = lambda: None  # GradientReducer.finish has done that
 
 
 def update_with(engine: Any, update: Callable[[int, Tensor, float, Tensor], None]) -> None:
@@ -222,7 +222,7 @@ def loss_scaler(engine: Any) -> Any:
     return engine.optimizer.loss_scaler
 
 
-def keep_going_at_least_scale(engine: Any) -> None:
+def keep_going_at_min_scale(engine: Any) -> None:
     """Stops DeepSpeed from raising a bare Exception on an overflow at the minimum loss scale.
 
     The training loop decides when to give up, in the same way for every precision.

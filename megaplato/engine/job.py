@@ -62,7 +62,7 @@ def has_lost_peer(error: BaseException) -> bool:
     return any(isinstance(each, lost) or _LOST_PEER.search(str(each)) for each in causes)
 
 
-def _count_neighbours(ranks: Ranks) -> tuple[int, int]:
+def _count_local_ranks(ranks: Ranks) -> tuple[int, int]:
     """Returns a Job's `on_host` and `per_node`. It heeds the launcher's node numbers, of which a host may have two."""
     numbers = (os.environ.get(name) for name in ("SLURM_NODEID", "CROSS_RANK", "GROUP_RANK"))
     nodes = ranks.each(lambda: (socket.gethostname(), *numbers))
@@ -179,7 +179,7 @@ def joined_job(timeout_seconds: float) -> Iterator[Job]:
             ranks = Ranks.connect(timeout)
             hosts, have_bf16 = ranks.each(Host.here), all(ranks.each(multiplies_bf16))
             watchdog = Watchdog(ranks, hosts, timeout_seconds)
-            job = Job(ranks, device, timeout, *_count_neighbours(ranks), have_bf16, hosts, watchdog)
+            job = Job(ranks, device, timeout, *_count_local_ranks(ranks), have_bf16, hosts, watchdog)
             _share_cores(job)
             with watchdog.watching(), job.naming_lost_ranks():
                 yield job

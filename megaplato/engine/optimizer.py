@@ -14,7 +14,7 @@ from megaplato_kernels.rounding import dithered_bf16
 from megaplato_kernels.vector import Kernels, kernels
 
 
-class Kind(NamedTuple):
+class ParameterKind(NamedTuple):
     """Says what the parameters of an optimiser group have in common. ZeRO keeps a group's shards in one flat tensor.
 
     Where two ranks hold the same parameter, its group then has the same shape on both, so it is rounded alike.
@@ -25,14 +25,14 @@ class Kind(NamedTuple):
     tied: bool  # both ends of a pipeline hold it
 
 
-def parameter_groups(model: Backbone) -> dict[Kind, list[str]]:
+def parameter_groups(model: Backbone) -> dict[ParameterKind, list[str]]:
     """Returns the parameter names of each kind. Matrices and embeddings get weight decay, and vectors do not."""
     has_pipeline = not (model.has_inputs and model.has_heads)
-    groups: dict[Kind, list[str]] = {}
+    groups: dict[ParameterKind, list[str]] = {}
     for name, tensors in model.contents().items():
         placement = next(iter(tensors.values()))  # the tensors of a flat parameter are of one kind
         decays = model.decays.get(name, len(placement.whole) > 1)
-        groups.setdefault(Kind(decays, placement.split, has_pipeline and name in model.tied), []).append(name)
+        groups.setdefault(ParameterKind(decays, placement.split, has_pipeline and name in model.tied), []).append(name)
     return groups
 
 
@@ -67,8 +67,8 @@ def update_on_cpu(
     tensors = weights, weights.grad, state["exp_avg"], state["exp_avg_sq"]
     if kernel:
         step = int(state["step"].add_(1))
-        rate, correction = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
-        scalars = factor, 1 - lr * decay, rate, 1 - beta1, 1 - beta2, correction, eps
+        step_size, correction = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
+        scalars = factor, 1 - lr * decay, step_size, 1 - beta1, 1 - beta2, correction, eps
         is_copy = working.data_ptr() != weights.data_ptr()
         kernel.update(*tensors, working if is_copy else None, len(weights), *scalars)
         return
@@ -87,14 +87,14 @@ def copy_weights(working: Tensor, weights: Tensor) -> None:
         working.copy_(weights)
 
 
-def count_of_updates(adam: torch.optim.Optimizer) -> int:
+def step_count(adam: torch.optim.Optimizer) -> int:
     """Returns Adam's step count. torch keeps it with each tensor's state, and apex with each group."""
     if isinstance(adam, torch.optim.AdamW):
         return int(next(iter(adam.state.values()))["step"])
     return int(adam.param_groups[0]["step"])
 
 
-def set_count_of_updates(adam: torch.optim.Optimizer, count: int) -> None:
+def set_step_count(adam: torch.optim.Optimizer, count: int) -> None:
     if isinstance(adam, torch.optim.AdamW):
         for tensor, state in adam.state.items():
             state["step"] = tensor.new_full((), count, dtype=torch.float32)

@@ -13,7 +13,7 @@ from torch import nn
 from megaplato.parallel.stopwatch import Stopwatch
 
 
-class Pace:
+class ForwardTimer:
     """Times the forward pass of some layers, by hooks."""
 
     def __init__(self, layers: Iterable[nn.Module], stopwatch: Stopwatch) -> None:

@@ -51,11 +51,11 @@ class _Stage(PipelineStage):
     It overrides four of torch's internal methods. Every pipeline test fails if one of them is no longer called.
     """
 
-    def assign(self, gathering: Gathering, pass_number: int, layers: range, padded_rows: int) -> None:
+    def assign(self, gathering: Gathering, pass_number: int, layers: range, padded_tokens: int) -> None:
         self._gathering = gathering
         self._pass_number = pass_number
         self._layers = layers
-        self._padded_rows = padded_rows
+        self._padded_tokens = padded_tokens
         self.micros: Sequence[MicroBatch] = ()  # the current round's micro-batches
         self.is_last_round = False
         self._early_losses: dict[int, Tensor] = {}  # the losses of a pass before the last, until its backward
@@ -73,15 +73,15 @@ class _Stage(PipelineStage):
     def forward_maybe_with_nosync(self, x: Tensor) -> Tensor | None:
         """Runs the forward pass: strips the padding, runs the layers, and pads the output for the next stage."""
         micro = self.micros[self._current]
-        receives_states = self._layers.start > 0  # or else the previous pass's output, a row for each sample
-        rows = micro.batch.passes[self._pass_number].rows if receives_states else len(micro.batch.targets)
+        receives_hidden_states = self._layers.start > 0  # or else the previous pass's output, a row for each sample
+        num_tokens = micro.batch.passes[self._pass_number].rows if receives_hidden_states else len(micro.batch.targets)
         passes = range(self._pass_number, self._pass_number + 1)
-        carried, loss = self._gathering.forward(micro, passes, self._layers, None if self.is_first else x[:rows])
+        carried, loss = self._gathering.forward(micro, passes, self._layers, None if self.is_first else x[:num_tokens])
         if carried is None:  # the last stage
             return loss
         if loss is not None and loss.requires_grad:
             self._early_losses[self._current] = loss
-        return F.pad(carried, (0, 0, 0, self._padded_rows - len(carried)))
+        return F.pad(carried, (0, 0, 0, self._padded_tokens - len(carried)))
 
     def backward_maybe_with_nosync(self, backward_type: str, bwd_kwargs: dict, last_backward: bool = False) -> Any:
         """Runs the backward pass, and returns the gradient for the stage before."""
@@ -107,7 +107,7 @@ class Pipeline:
     ) -> None:
         """Builds this rank's stages and their schedule."""
         spec, layout = objective.spec, grid.layout
-        max_rows = layout.micro_tokens
+        max_tokens = layout.micro_tokens
         self._round_size = round_size
         # The schedule wants an input and a target to cut into micro-batches, and ours come with neither.
         self._dummy = torch.zeros(round_size, device=grid.device)
@@ -118,7 +118,7 @@ class Pipeline:
         examples = [self._dummy[:1]]
         for _, layers in stages[1:]:
             width = spec.hidden if layers.start > 0 else objective.latents
-            examples.append(torch.empty(max_rows, width, dtype=dtype, device="meta", requires_grad=True))
+            examples.append(torch.empty(max_tokens, width, dtype=dtype, device="meta", requires_grad=True))
         examples.append(torch.empty((), dtype=torch.float32, device="meta", requires_grad=True))
 
         self._stages = []
@@ -126,7 +126,7 @@ class Pipeline:
             received, sent = examples[index], examples[index + 1]
             # Its module is never called, since `_Stage` overrides the methods that would.
             stage = _Stage(nn.Identity(), index, len(stages), grid.device, received, sent, group=grid.pp)
-            stage.assign(gathering, *stages[index], max_rows)
+            stage.assign(gathering, *stages[index], max_tokens)
             self._stages.append(stage)
         # The last stage's output is the loss already, and is its share of the whole step's mean.
         options: Any = {"n_microbatches": round_size, "loss_fn": lambda loss, _: loss, "scale_grads": False}

@@ -59,10 +59,10 @@ class Backbone(nn.Module, ABC):
     ) -> Tensor: ...
 
     @abstractmethod
-    def logits(self, states: Tensor) -> Tensor: ...
+    def logits(self, hidden_states: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def log_probabilities(self, states: Tensor, targets: Targets) -> Tensor:
+    def log_probabilities(self, hidden_states: Tensor, targets: Targets) -> Tensor:
         """Returns the log-probability of each token's target, or their sum, in float32."""
 
     @abstractmethod

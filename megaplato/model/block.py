@@ -13,7 +13,7 @@ from megaplato.model.dropout import Dropout
 from megaplato.model.plain_block import Attend, PlainBlock
 from megaplato.model.spec import ModelSpec
 from megaplato.model.sublayers import FusedBlock
-from megaplato.parallel.flat import Affine, FlatLayer, Views
+from megaplato.parallel.flat import FlatLayer, Views, WeightAndBias
 from megaplato.parallel.tensor import TensorGroup
 from megaplato_kernels.backends import Backend
 from megaplato_kernels.pointwise import functions_of, parts
@@ -46,17 +46,19 @@ class Block(FlatLayer):
         self.down = self._linear({"down": spec.hidden}, spec.ffn, _ROW_PARALLEL)
         self.allocate()
 
-    def _norm(self, name: str, width: int) -> Affine:
-        gain = self.reserve({f"{name}.weight": (width,)})
-        return Affine(gain, None if self.traits.rms_norm else self.reserve({f"{name}.bias": (width,)}))
+    def _norm(self, name: str, width: int) -> WeightAndBias:
+        weight = self.reserve({f"{name}.weight": (width,)})
+        return WeightAndBias(weight, None if self.traits.rms_norm else self.reserve({f"{name}.bias": (width,)}))
 
-    def _linear(self, outputs: dict[str, int], inputs: int, split_dim: int) -> Affine:
+    def _linear(self, outputs: dict[str, int], inputs: int, split_dim: int) -> WeightAndBias:
         """Reserves linear layers that share an input, and so one matmul. `outputs` has each one's name and width."""
         weight = self.reserve({f"{name}.weight": (width, inputs) for name, width in outputs.items()}, split_dim)
         if outputs.keys().isdisjoint(self.traits.biases):
-            return Affine(weight, None)
+            return WeightAndBias(weight, None)
         bias_split = 0 if split_dim == _COLUMN_PARALLEL else None
-        return Affine(weight, self.reserve({f"{name}.bias": (width,) for name, width in outputs.items()}, bias_split))
+        return WeightAndBias(
+            weight, self.reserve({f"{name}.bias": (width,) for name, width in outputs.items()}, bias_split)
+        )
 
     def forward(
         self, x: Tensor, attend: Attend, dropout: Dropout, rows: Tensor | None, angles: Tensor | None

@@ -15,5 +15,5 @@ class LanguageHead(Layer):
         self.norm = Norm(spec.hidden, spec.traits.eps)
         self.bias = self.parameter("bias", (spec.vocab_size,), split=True)
 
-    def forward(self, x: Tensor, table: VocabTable, targets: Targets | None = None) -> Tensor:
-        return table(self.norm(F.gelu(self.transform(x))), self.bias, targets)
+    def forward(self, x: Tensor, embedding: VocabTable, targets: Targets | None = None) -> Tensor:
+        return embedding(self.norm(F.gelu(self.transform(x))), self.bias, targets)

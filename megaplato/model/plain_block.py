@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from megaplato.model.dropout import NO_DROPOUT, Dropout
-from megaplato.parallel.flat import Affine, Views
+from megaplato.parallel.flat import Views, WeightAndBias
 
 if TYPE_CHECKING:
     from megaplato.model.block import Block
@@ -38,11 +38,11 @@ class BlockPass:
         inner = self.dropout.at("inner", self.block.tp.rank) if self.block.traits.inner_dropout else NO_DROPOUT
         return self.dropout.at("attention"), inner, self.dropout.at("ffn")
 
-    def read(self, x: Tensor) -> Tensor:
+    def select_outputs(self, x: Tensor) -> Tensor:
         """Selects the tokens whose new hidden states are wanted."""
         return x if self.rows is None else x.index_select(0, self.rows)
 
-    def read_angles(self) -> Tensor | None:
+    def output_cos_sin(self) -> Tensor | None:
         return self.angles if self.angles is None or self.rows is None else self.angles.index_select(1, self.rows)
 
 
@@ -51,21 +51,21 @@ class PlainBlock(BlockPass):
         block = self.block
         after_attention, after_activation, after_ffn = self.dropouts()
         if block.traits.pre_norm:
-            x = self.read(x) + after_attention(self._attention(self._norm(x, block.attention_norm)))
+            x = self.select_outputs(x) + after_attention(self._attention(self._norm(x, block.attention_norm)))
             return x + after_ffn(self._feed_forward(self._norm(x, block.ffn_norm), after_activation))
-        x = self._norm(self.read(x) + after_attention(self._attention(x)), block.attention_norm)
+        x = self._norm(self.select_outputs(x) + after_attention(self._attention(x)), block.attention_norm)
         return self._norm(x + after_ffn(self._feed_forward(x, after_activation)), block.ffn_norm)
 
     def _attention(self, x: Tensor) -> Tensor:
         block = self.block
         x = block.tp.enter(x)
-        q = self._column_parallel(self.read(x), block.query).unflatten(1, (block.heads, block.head_size))
+        q = self._column_parallel(self.select_outputs(x), block.query).unflatten(1, (block.heads, block.head_size))
         k, v = (
             self._column_parallel(x, block.key_and_value).unflatten(1, (2, block.kv_heads, block.head_size)).unbind(1)
         )
         if block.query_norm and block.key_norm:
             q, k = self._head_norm(q, block.query_norm), self._head_norm(k, block.key_norm)
-        attended = self.attend(block.index, _turned(q, self.read_angles()), _turned(k, self.angles), v)
+        attended = self.attend(block.index, _apply_rope(q, self.output_cos_sin()), _apply_rope(k, self.angles), v)
         return self._row_parallel(attended.flatten(1), block.output)
 
     def _feed_forward(self, x: Tensor, dropout: Dropout) -> Tensor:
@@ -78,30 +78,30 @@ class PlainBlock(BlockPass):
             inner = dropout(F.gelu(inner, approximate=block.traits.activation))
         return self._row_parallel(inner, block.down)
 
-    def _column_parallel(self, x: Tensor, linear: Affine) -> Tensor:
+    def _column_parallel(self, x: Tensor, linear: WeightAndBias) -> Tensor:
         """Applies a linear layer of which this rank computes some of the output features."""
         return self._biased(self.views.product(x, linear.weight), linear)
 
-    def _row_parallel(self, x: Tensor, linear: Affine) -> Tensor:
+    def _row_parallel(self, x: Tensor, linear: WeightAndBias) -> Tensor:
         """Applies a linear layer of which this rank has some of the input features. The ranks sum their results."""
         return self._biased(self.block.tp.leave(self.views.product(x, linear.weight)), linear)
 
-    def _biased(self, x: Tensor, linear: Affine) -> Tensor:
+    def _biased(self, x: Tensor, linear: WeightAndBias) -> Tensor:
         return x + self.views.vector(linear.bias, x) if linear.bias else x
 
-    def _norm(self, x: Tensor, norm: Affine) -> Tensor:
-        gain, eps = self.views.vector(norm.weight, x), self.block.traits.eps
+    def _norm(self, x: Tensor, norm: WeightAndBias) -> Tensor:
+        weight, eps = self.views.vector(norm.weight, x), self.block.traits.eps
         if norm.bias:
-            return F.layer_norm(x, gain.shape, gain, self.views.vector(norm.bias, x), eps)
-        return F.rms_norm(x, gain.shape, gain, eps)
+            return F.layer_norm(x, weight.shape, weight, self.views.vector(norm.bias, x), eps)
+        return F.rms_norm(x, weight.shape, weight, eps)
 
-    def _head_norm(self, x: Tensor, norm: Affine) -> Tensor:
+    def _head_norm(self, x: Tensor, norm: WeightAndBias) -> Tensor:
         """Applies RMSNorm to each head. The ranks' different heads share one weight, so they sum its gradient."""
-        gain = self.block.tp.enter(self.views.vector(norm.weight, x))
-        return F.rms_norm(x, gain.shape, gain, self.block.traits.eps)
+        weight = self.block.tp.enter(self.views.vector(norm.weight, x))
+        return F.rms_norm(x, weight.shape, weight, self.block.traits.eps)
 
 
-def _turned(x: Tensor, angles: Tensor | None) -> Tensor:
+def _apply_rope(x: Tensor, angles: Tensor | None) -> Tensor:
     """Applies RoPE: it rotates each pair of features i and i + size / 2 by its token's angle for that pair."""
     if angles is None:
         return x

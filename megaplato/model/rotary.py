@@ -13,8 +13,8 @@ def angles_of(positions: Tensor, spec: ModelSpec) -> Tensor:
     rope, size = spec.rope, spec.head_size
     frequencies = 1 / rope.theta ** (torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size)
     if rope.factor != 1:
-        turns = frequencies * (rope.original_positions / (2 * math.pi))
-        kept = ((turns - rope.low_frequency) / (rope.high_frequency - rope.low_frequency)).clamp(0, 1)
+        rotations = frequencies * (rope.original_positions / (2 * math.pi))
+        kept = ((rotations - rope.low_frequency) / (rope.high_frequency - rope.low_frequency)).clamp(0, 1)
         frequencies = frequencies * (kept + (1 - kept) / rope.factor)
     angles = positions[:, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()])

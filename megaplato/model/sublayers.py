@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megaplato.model.plain_block import BlockPass
-from megaplato.parallel.flat import Affine
+from megaplato.parallel.flat import WeightAndBias
 from megaplato.parallel.layers import product
 from megaplato_kernels.columns import side_by_side
 from megaplato_kernels.dropout import Mask
@@ -22,11 +22,11 @@ from megaplato_kernels.linear import input_gradient, write_weight_gradient
 from megaplato_kernels.pointwise import Pointwise
 
 
-class Heads(NamedTuple):
+class ProjectedHeads(NamedTuple):
     """Describes the queries, the keys or the values in a projection's output: their heads, and any norm and RoPE."""
 
-    number: int
-    norm: Affine | None = None
+    num_heads: int
+    norm: WeightAndBias | None = None
     angles: Tensor | None = None  # as rotary.py gives them
 
 
@@ -38,32 +38,36 @@ class FusedBlock(BlockPass):
         block, traits = self.block, self.block.traits
         after_attention, after_gelu, after_ffn = (each.mask for each in self.dropouts())
         if traits.pre_norm:
-            x, normed = self._take(_Norm, x, block.attention_norm)
+            x, normed = self._apply(_Norm, x, block.attention_norm)
             attended = self._attention(normed)
-            x, normed = self._take(_AddAndNorm, self.read(x), attended, block.output, after_attention, block.ffn_norm)
-            return self._take(_Add, x, self._take(_Activate, normed, block.up, after_gelu), block.down, after_ffn)
+            x, normed = self._apply(
+                _AddAndNorm, self.select_outputs(x), attended, block.output, after_attention, block.ffn_norm
+            )
+            return self._apply(_Add, x, self._apply(_Activate, normed, block.up, after_gelu), block.down, after_ffn)
         attended = self._attention(x)
-        _, x = self._take(_AddAndNorm, self.read(x), attended, block.output, after_attention, block.attention_norm)
-        inner = self._take(_Activate, x, block.up, after_gelu)
-        return self._take(_AddAndNorm, x, inner, block.down, after_ffn, block.ffn_norm)[1]
+        _, x = self._apply(
+            _AddAndNorm, self.select_outputs(x), attended, block.output, after_attention, block.attention_norm
+        )
+        inner = self._apply(_Activate, x, block.up, after_gelu)
+        return self._apply(_AddAndNorm, x, inner, block.down, after_ffn, block.ffn_norm)[1]
 
     def _attention(self, x: Tensor) -> Tensor:
         block = self.block
-        queries = Heads(block.heads, block.query_norm, self.read_angles())
-        keys, values = Heads(block.kv_heads, block.key_norm, self.angles), Heads(block.kv_heads)
+        queries = ProjectedHeads(block.heads, block.query_norm, self.output_cos_sin())
+        keys, values = ProjectedHeads(block.kv_heads, block.key_norm, self.angles), ProjectedHeads(block.kv_heads)
         if self.rows is None:
-            q, k, v = self._take(_Project, x, block.qkv, [queries, keys, values])
+            q, k, v = self._apply(_Project, x, block.qkv, [queries, keys, values])
         else:
-            (q,) = self._take(_Project, self.read(x), block.query, [queries])
-            k, v = self._take(_Project, x, block.key_and_value, [keys, values])
+            (q,) = self._apply(_Project, self.select_outputs(x), block.query, [queries])
+            k, v = self._apply(_Project, x, block.key_and_value, [keys, values])
         return self.attend(block.index, q, k, v).flatten(1)
 
-    def _take(self, step: Any, *arguments: Any) -> Any:
+    def _apply(self, step: Any, *arguments: Any) -> Any:
         """Applies an autograd function. Without gradients it bypasses autograd, whose overhead dominates decoding."""
-        return step.apply(self, *arguments) if torch.is_grad_enabled() else step.forward(_Unsaved(), self, *arguments)
+        return step.apply(self, *arguments) if torch.is_grad_enabled() else step.forward(_NoContext(), self, *arguments)
 
 
-class _Unsaved:
+class _NoContext:
     """Replaces an autograd context where no backward pass will follow."""
 
     def save_for_backward(self, *_: Tensor | None) -> None: ...
@@ -71,57 +75,57 @@ class _Unsaved:
     def set_materialize_grads(self, _: bool) -> None: ...
 
 
-def _bias(run: FusedBlock, layer: Affine) -> Tensor | None:
+def _bias(run: FusedBlock, layer: WeightAndBias) -> Tensor | None:
     return run.views.value(layer.bias) if layer.bias else None
 
 
-def _d_bias(run: FusedBlock, layer: Affine) -> Tensor | None:
+def _d_bias(run: FusedBlock, layer: WeightAndBias) -> Tensor | None:
     return run.views.gradient(layer.bias) if layer.bias else None
 
 
-def _columns(x: Tensor, run: FusedBlock, linear: Affine) -> Tensor:
+def _column_parallel(x: Tensor, run: FusedBlock, linear: WeightAndBias) -> Tensor:
     return product(x, run.views.value(linear.weight), _bias(run, linear))
 
 
-def _columns_backward(grad: Tensor, x: Tensor, run: FusedBlock, linear: Affine) -> Tensor:
+def _column_parallel_backward(grad: Tensor, x: Tensor, run: FusedBlock, linear: WeightAndBias) -> Tensor:
     dx = input_gradient(grad, run.views.value(linear.weight))
-    with run.block.tp.summing(dx):
+    with run.block.tp.async_all_reduce(dx):
         write_weight_gradient(grad, x, run.views.gradient(linear.weight))
     return dx
 
 
-def _rows(x: Tensor, run: FusedBlock, linear: Affine) -> Tensor:
+def _row_parallel(x: Tensor, run: FusedBlock, linear: WeightAndBias) -> Tensor:
     bias = _bias(run, linear) if run.block.tp.rank == 0 else None  # so that the sum has it once
     out = product(x, run.views.value(linear.weight), bias)
-    with run.block.tp.summing(out):
+    with run.block.tp.async_all_reduce(out):
         return out
 
 
-def _rows_backward(grad: Tensor, x: Tensor, run: FusedBlock, linear: Affine) -> Tensor:
+def _row_parallel_backward(grad: Tensor, x: Tensor, run: FusedBlock, linear: WeightAndBias) -> Tensor:
     write_weight_gradient(grad, x, run.views.gradient(linear.weight))
     return input_gradient(grad, run.views.value(linear.weight))
 
 
-def _norm(x: Tensor, branch: Tensor | None, mask: Mask, run: FusedBlock, norm: Affine) -> tuple[Any, ...]:
+def _norm(x: Tensor, branch: Tensor | None, mask: Mask, run: FusedBlock, norm: WeightAndBias) -> tuple[Any, ...]:
     return run.pointwise.norm(x, branch, mask, run.views.value(norm.weight), _bias(run, norm), run.block.traits.eps)
 
 
-def _head_norm_backward(grad: Tensor, saved: Sequence[Tensor], run: FusedBlock, norm: Affine) -> None:
+def _head_norm_backward(grad: Tensor, saved: Sequence[Tensor], run: FusedBlock, norm: WeightAndBias) -> None:
     """Backpropagates through a per-head norm, in place. The ranks' heads share a weight, so they sum its gradient."""
-    d_gain, gain = run.views.gradient(norm.weight), run.views.value(norm.weight)
-    own = d_gain.new_empty(d_gain.shape)
+    d_weight, weight = run.views.gradient(norm.weight), run.views.value(norm.weight)
+    own = d_weight.new_empty(d_weight.shape)
     by_head = grad.contiguous().flatten(0, 1)
-    dx, _ = run.pointwise.norm_backward(by_head, None, saved, gain, Mask(), (own, None, None))
-    with run.block.tp.summing(own):
+    dx, _ = run.pointwise.norm_backward(by_head, None, saved, weight, Mask(), (own, None, None))
+    with run.block.tp.async_all_reduce(own):
         grad.copy_(dx.view(grad.shape))
-    d_gain.copy_(own)
+    d_weight.copy_(own)
 
 
 class _Norm(torch.autograd.Function):
     """Returns x and norm(x). If the returned x is the residual, its gradient is added inside the norm's backward."""
 
     @staticmethod
-    def forward(ctx: Any, run: FusedBlock, x: Tensor, norm: Affine) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, run: FusedBlock, x: Tensor, norm: WeightAndBias) -> tuple[Tensor, Tensor]:
         _, normed, *statistics = _norm(x, None, Mask(), run, norm)
         ctx.save_for_backward(x, *statistics)
         ctx.settings = run, norm
@@ -130,10 +134,10 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_same: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
         run, norm = ctx.settings
-        gain = run.views.value(norm.weight)
+        weight = run.views.value(norm.weight)
         d_vectors = run.views.gradient(norm.weight), _d_bias(run, norm), None
         d_normed, d_same = d_normed.contiguous(), d_same.contiguous()
-        dx, _ = run.pointwise.norm_backward(d_normed, d_same, ctx.saved_tensors, gain, Mask(), d_vectors)
+        dx, _ = run.pointwise.norm_backward(d_normed, d_same, ctx.saved_tensors, weight, Mask(), d_vectors)
         return None, dx, None
 
 
@@ -141,10 +145,12 @@ class _Project(torch.autograd.Function):
     """Computes linear(x), split into `parts` of [tokens, heads, head size]."""
 
     @staticmethod
-    def forward(ctx: Any, run: FusedBlock, x: Tensor, linear: Affine, parts: Sequence[Heads]) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, run: FusedBlock, x: Tensor, linear: WeightAndBias, parts: Sequence[ProjectedHeads]
+    ) -> tuple[Tensor, ...]:
         """Applies the norms and RoPE in place, so that q, k and v stay slices of one tensor."""
-        counts = [part.number for part in parts]
-        outputs = _columns(x, run, linear).view(x.size(0), sum(counts), -1).split_with_sizes(counts, 1)
+        counts = [part.num_heads for part in parts]
+        outputs = _column_parallel(x, run, linear).view(x.size(0), sum(counts), -1).split_with_sizes(counts, 1)
         saved = []  # three tensors for each norm
         for part, heads in zip(parts, outputs, strict=True):
             if part.norm:
@@ -163,14 +169,14 @@ class _Project(torch.autograd.Function):
         x, *saved = ctx.saved_tensors
         run, linear, parts = ctx.settings
         grad = side_by_side(grads)  # which only attention has made, so it may be overwritten
-        for part, heads in zip(parts, grad.split([part.number for part in parts], 1), strict=True):
+        for part, heads in zip(parts, grad.split([part.num_heads for part in parts], 1), strict=True):
             if part.angles is not None:
                 run.pointwise.rotate_backward(heads, *part.angles)
             if part.norm:
                 _head_norm_backward(heads, saved[:3], run, part.norm)
                 del saved[:3]
         grad = run.pointwise.add_backward(grad.flatten(1), Mask(), _d_bias(run, linear))
-        return None, _columns_backward(grad, x, run, linear), None, None
+        return None, _column_parallel_backward(grad, x, run, linear), None, None
 
 
 class _Activate(torch.autograd.Function):
@@ -180,8 +186,8 @@ class _Activate(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, run: FusedBlock, x: Tensor, linear: Affine, mask: Mask) -> Tensor:
-        inner = _columns(x, run, linear)
+    def forward(ctx: Any, run: FusedBlock, x: Tensor, linear: WeightAndBias, mask: Mask) -> Tensor:
+        inner = _column_parallel(x, run, linear)
         ctx.save_for_backward(x, inner)
         ctx.settings = run, linear, mask
         if run.block.traits.activation == "swiglu":
@@ -196,24 +202,24 @@ class _Activate(torch.autograd.Function):
             grad = run.pointwise.swiglu_backward(grad, inner)
         else:
             grad = run.pointwise.gelu_backward(grad, inner, run.block.traits.activation, mask, _d_bias(run, linear))
-        return None, _columns_backward(grad, x, run, linear), None, None
+        return None, _column_parallel_backward(grad, x, run, linear), None, None
 
 
 class _Add(torch.autograd.Function):
     """Computes residual + dropout(linear(x))."""
 
     @staticmethod
-    def forward(ctx: Any, run: FusedBlock, residual: Tensor, x: Tensor, linear: Affine, mask: Mask) -> Tensor:
+    def forward(ctx: Any, run: FusedBlock, residual: Tensor, x: Tensor, linear: WeightAndBias, mask: Mask) -> Tensor:
         ctx.save_for_backward(x)
         ctx.settings = run, linear, mask
-        return run.pointwise.add(residual, _rows(x, run, linear), mask)
+        return run.pointwise.add(residual, _row_parallel(x, run, linear), mask)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         run, linear, mask = ctx.settings
         d_branch = run.pointwise.add_backward(grad.contiguous(), mask, _d_bias(run, linear))
-        return None, grad, _rows_backward(d_branch, x, run, linear), None, None
+        return None, grad, _row_parallel_backward(d_branch, x, run, linear), None, None
 
 
 class _AddAndNorm(torch.autograd.Function):
@@ -221,9 +227,9 @@ class _AddAndNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, run: FusedBlock, residual: Tensor, x: Tensor, linear: Affine, mask: Mask, norm: Affine
+        ctx: Any, run: FusedBlock, residual: Tensor, x: Tensor, linear: WeightAndBias, mask: Mask, norm: WeightAndBias
     ) -> tuple[Tensor, Tensor]:
-        total, normed, *statistics = _norm(residual, _rows(x, run, linear), mask, run, norm)
+        total, normed, *statistics = _norm(residual, _row_parallel(x, run, linear), mask, run, norm)
         ctx.save_for_backward(x, total, *statistics)
         ctx.set_materialize_grads(False)  # a post-norm block does not use the sum
         ctx.settings = run, linear, mask, norm
@@ -233,8 +239,8 @@ class _AddAndNorm(torch.autograd.Function):
     def backward(ctx: Any, d_total: Tensor | None, d_normed: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         run, linear, mask, norm = ctx.settings
-        gain = run.views.value(norm.weight)
+        weight = run.views.value(norm.weight)
         d_vectors = run.views.gradient(norm.weight), _d_bias(run, norm), _d_bias(run, linear)
         d_total = None if d_total is None else d_total.contiguous()
-        d_sum, d_branch = run.pointwise.norm_backward(d_normed.contiguous(), d_total, saved, gain, mask, d_vectors)
-        return None, d_sum, _rows_backward(d_branch, x, run, linear), None, None, None
+        d_sum, d_branch = run.pointwise.norm_backward(d_normed.contiguous(), d_total, saved, weight, mask, d_vectors)
+        return None, d_sum, _row_parallel_backward(d_branch, x, run, linear), None, None, None

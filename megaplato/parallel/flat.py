@@ -27,7 +27,7 @@ from megaplato_kernels.linear import input_gradient, write_weight_gradient
 MATRICES = "matrices"
 
 
-class Span(NamedTuple):
+class FlatSlice(NamedTuple):
     """Locates a tensor in a flat parameter."""
 
     parameter: str
@@ -38,25 +38,25 @@ class Span(NamedTuple):
     def elements(self) -> slice:
         return slice(self.start, self.start + math.prod(self.shape))
 
-    def rows(self, start: int, stop: int) -> "Span":
+    def rows(self, start: int, stop: int) -> "FlatSlice":
         width = math.prod(self.shape[1:])
-        return Span(self.parameter, self.start + start * width, (stop - start, *self.shape[1:]))
+        return FlatSlice(self.parameter, self.start + start * width, (stop - start, *self.shape[1:]))
 
 
-class Affine(NamedTuple):
+class WeightAndBias(NamedTuple):
     """Locates the weight and any bias of a linear layer or a norm."""
 
-    weight: Span
-    bias: Span | None
+    weight: FlatSlice
+    bias: FlatSlice | None
 
-    def outputs(self, start: int, stop: int) -> "Affine":
-        return Affine(self.weight.rows(start, stop), self.bias.rows(start, stop) if self.bias else None)
+    def outputs(self, start: int, stop: int) -> "WeightAndBias":
+        return WeightAndBias(self.weight.rows(start, stop), self.bias.rows(start, stop) if self.bias else None)
 
 
 class FlatLayer(Layer):
     """Stores its tensors in flat parameters. A subclass calls `reserve`, then `allocate`, and uses `FlatViews`."""
 
-    def reserve(self, shapes: dict[str, tuple[int, ...]], split_dim: int | None = None) -> Span:
+    def reserve(self, shapes: dict[str, tuple[int, ...]], split_dim: int | None = None) -> FlatSlice:
         """Makes room for tensors of one width, which the tensor group must divide. The result stacks their rows."""
         placements = {name: self.placement(whole, split_dim) for name, whole in shapes.items()}
         first = next(iter(placements.values()))
@@ -64,7 +64,7 @@ class FlatLayer(Layer):
         parameter = MATRICES if len(first.whole) == 2 else vectors
         start = self.size_of(parameter)
         self.contents.setdefault(parameter, {}).update(placements)
-        return Span(parameter, start, (sum(each.size[0] for each in placements.values()), *first.size[1:]))
+        return FlatSlice(parameter, start, (sum(each.size[0] for each in placements.values()), *first.size[1:]))
 
     def size_of(self, parameter: str) -> int:
         return sum(math.prod(placement.size) for placement in self.contents.get(parameter, {}).values())
@@ -93,33 +93,36 @@ class Views:
         """Marks the layer's input. When its gradient is complete, so are those of all the tensors."""
         # One node for each, so that every rank's gradients come in one order: the large one first.
         for name in reversed(self._parameters) if torch.is_grad_enabled() else ():
-            x = _Enter.apply(x, self._parameters[name], self, name)
+            x = _EnterLayer.apply(x, self._parameters[name], self, name)
         return x
 
-    def product(self, x: Tensor, matrix: Span) -> Tensor:
+    def product(self, x: Tensor, matrix: FlatSlice) -> Tensor:
         """Returns x @ matrix.T, under autograd."""
-        return _Product.apply(x, self, matrix) if torch.is_grad_enabled() else product(x, self.value(matrix), None)
+        return _Matmul.apply(x, self, matrix) if torch.is_grad_enabled() else product(x, self.value(matrix), None)
 
-    def vector(self, span: Span, before: Tensor) -> Tensor:
+    def vector(self, flat_slice: FlatSlice, before: Tensor) -> Tensor:
         """Returns a bias or a norm's weight, under autograd.
 
         `before` is any tensor computed from the layer's input. The vector's gradient is written ahead of that tensor's.
         """
-        return _Vector.apply(before, self, span) if torch.is_grad_enabled() else self.value(span)
+        return _CopyVector.apply(before, self, flat_slice) if torch.is_grad_enabled() else self.value(flat_slice)
 
-    def value(self, span: Span) -> Tensor:
-        flat = self._parameters[span.parameter]
-        strides = (*span.shape[1:], 1)  # it has one axis or two. This is one operator, where a slice's view is two
-        return flat.as_strided(span.shape, strides, flat.storage_offset() + span.start)
+    def value(self, flat_slice: FlatSlice) -> Tensor:
+        flat = self._parameters[flat_slice.parameter]
+        strides = (
+            *flat_slice.shape[1:],
+            1,
+        )  # it has one axis or two. This is one operator, where a slice's view is two
+        return flat.as_strided(flat_slice.shape, strides, flat.storage_offset() + flat_slice.start)
 
-    def gradient(self, span: Span) -> Tensor:
+    def gradient(self, flat_slice: FlatSlice) -> Tensor:
         """Returns the buffer for a tensor's gradient. The backward pass must write every tensor's exactly once."""
-        name = span.parameter
+        name = flat_slice.parameter
         if name not in self._gradients:
             shape = [self._sizes[name]] if name == MATRICES else [self._parts, self._sizes[name]]
             self._gradients[name] = self._parameters[name].new_empty(shape)
-        written = self._gradients[name][..., span.elements]
-        return written.view(span.shape) if name == MATRICES else written
+        written = self._gradients[name][..., flat_slice.elements]
+        return written.view(flat_slice.shape) if name == MATRICES else written
 
     def take_gradient(self, name: str) -> Tensor:
         """Returns a flat parameter's gradient, and drops its own reference, since autograd would otherwise copy it."""
@@ -127,9 +130,9 @@ class Views:
         return flat if name == MATRICES else flat.sum(0)
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, views: Views, matrix: Span) -> Tensor:
+    def forward(ctx: Any, x: Tensor, views: Views, matrix: FlatSlice) -> Tensor:
         ctx.save_for_backward(x)
         ctx.settings = views, matrix
         return product(x, views.value(matrix), None)
@@ -142,22 +145,22 @@ class _Product(torch.autograd.Function):
         return input_gradient(grad, views.value(matrix)), None, None
 
 
-class _Vector(torch.autograd.Function):
+class _CopyVector(torch.autograd.Function):
     """Returns a copy of a vector, which autograd may safely save."""
 
     @staticmethod
-    def forward(ctx: Any, _before: Tensor, views: Views, span: Span) -> Tensor:
-        ctx.settings = views, span
-        return views.value(span).clone()
+    def forward(ctx: Any, _before: Tensor, views: Views, flat_slice: FlatSlice) -> Tensor:
+        ctx.settings = views, flat_slice
+        return views.value(flat_slice).clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        views, span = ctx.settings
-        views.gradient(span).copy_(grad)
+        views, flat_slice = ctx.settings
+        views.gradient(flat_slice).copy_(grad)
         return None, None, None
 
 
-class _Enter(torch.autograd.Function):
+class _EnterLayer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, _parameter: Tensor, views: Views, name: str) -> Tensor:
         ctx.views = views

@@ -97,9 +97,9 @@ def contents(model: nn.Module) -> Contents:
 class Table(Layer):
     """Looks ids up in an embedding that every rank holds whole, such as that of the positions."""
 
-    def __init__(self, rows: int, width: int) -> None:
+    def __init__(self, entries: int, width: int) -> None:
         super().__init__()
-        self.weight = self.parameter("weight", (rows, width))
+        self.weight = self.parameter("weight", (entries, width))
 
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight)
@@ -108,9 +108,9 @@ class Table(Layer):
 class Codebook(Layer):
     """Holds a few vectors, such as the latent's. Every rank has them all."""
 
-    def __init__(self, rows: int, width: int) -> None:
+    def __init__(self, entries: int, width: int) -> None:
         super().__init__()
-        self.weight = self.parameter("weight", (rows, width))
+        self.weight = self.parameter("weight", (entries, width))
 
     def forward(self, x: Tensor, bias: Tensor | None = None, *, score: bool = False) -> Tensor:
         """Mixes the vectors by the weights `x`: [tokens, entries] to [tokens, width].
@@ -211,6 +211,6 @@ class VocabTable(Layer):
         """Combines the ranks' log-sum-exps, and sums their targets' logits. All four tensors are [rows]."""
         if self.tp.size == 1:
             return log_sums, target_logits
-        peak = self.tp.maximum(log_sums)  # subtracted, so that exp cannot overflow
-        totals, target_logits = self.tp.leave(torch.stack([(log_sums - peak).exp(), target_logits]))
-        return peak + totals.log(), target_logits
+        row_max = self.tp.maximum(log_sums)  # subtracted, so that exp cannot overflow
+        totals, target_logits = self.tp.leave(torch.stack([(log_sums - row_max).exp(), target_logits]))
+        return row_max + totals.log(), target_logits

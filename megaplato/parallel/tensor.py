@@ -31,7 +31,7 @@ def _all_reduced(x: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SU
     return x
 
 
-class _Enter(torch.autograd.Function):
+class _CopyToTensorGroup(torch.autograd.Function):
     """Passes its input through unchanged, and sums its gradient over the group."""
 
     @staticmethod
@@ -44,7 +44,7 @@ class _Enter(torch.autograd.Function):
         return _all_reduced(grad, ctx.group), None
 
 
-class _Leave(torch.autograd.Function):
+class _ReduceFromTensorGroup(torch.autograd.Function):
     """Sums its input over the group, and passes its gradient through unchanged."""
 
     @staticmethod
@@ -74,15 +74,15 @@ class TensorGroup:
 
     def enter(self, x: Tensor) -> Tensor:
         """Marks a replicated tensor as the input of split layers: its gradient is summed over the group."""
-        return x if self.group is None else _Enter.apply(x, self.group)
+        return x if self.group is None else _CopyToTensorGroup.apply(x, self.group)
 
     def leave(self, x: Tensor) -> Tensor:
         """Sums the ranks' partial results into a replicated one."""
         with self._waiting():
-            return x if self.group is None else _Leave.apply(x, self.group)
+            return x if self.group is None else _ReduceFromTensorGroup.apply(x, self.group)
 
     @contextmanager
-    def summing(self, x: Tensor) -> Iterator[None]:
+    def async_all_reduce(self, x: Tensor) -> Iterator[None]:
         """All-reduces `x` in place, overlapped with the block's body. It is for use outside autograd."""
         with self._waiting():
             work = None if self.group is None else dist.all_reduce(x, group=self.group, async_op=True)
@@ -90,7 +90,7 @@ class TensorGroup:
             if work:
                 work.wait()
 
-    def take_first_ranks(self, x: Tensor) -> None:
+    def broadcast_from_first(self, x: Tensor) -> None:
         """Overwrites `x` with that of the group's first rank."""
         if self.group is not None:
             dist.broadcast(x, dist.get_global_rank(self.group, 0), group=self.group)

@@ -24,24 +24,24 @@ from .scoring import BackendScoring
 MOST_SCORES = 2**25  # in a block, over all its heads
 
 
-class _Block(NamedTuple):
+class _PaddedBlock(NamedTuple):
     samples: slice
     rows: range  # the queries that it covers in each sample, counted from that sample's first
     keys: int  # the number of keys in its longest sample
 
 
-def _blocks(packing: Packing, heads: int) -> Iterator[_Block]:
+def _blocks(packing: Packing, heads: int) -> Iterator[_PaddedBlock]:
     """Groups neighbouring samples whose lengths round to one power of 2, and splits each group by sample and query."""
     stop = 0
     for _, group in groupby(packing.spans, key=lambda span: span.keys.bit_length()):
         spans = list(group)
         start, stop = stop, stop + len(spans)
         rows, keys = range(max(span.queries for span in spans)), max(span.keys for span in spans)
-        most_rows = max(1, MOST_SCORES // (heads * keys))
-        most_samples = max(1, most_rows // max(1, len(rows)))
-        for first in range(start, stop, most_samples):
-            for row in rows[::most_rows]:
-                yield _Block(slice(first, min(first + most_samples, stop)), rows[row : row + most_rows], keys)
+        max_rows = max(1, MOST_SCORES // (heads * keys))
+        max_samples = max(1, max_rows // max(1, len(rows)))
+        for first in range(start, stop, max_samples):
+            for row in rows[::max_rows]:
+                yield _PaddedBlock(slice(first, min(first + max_samples, stop)), rows[row : row + max_rows], keys)
 
 
 def _padded(x: Tensor, rows: Tensor) -> Tensor:
@@ -52,8 +52,8 @@ def _padded(x: Tensor, rows: Tensor) -> Tensor:
     return x[rows.clamp(max=x.size(0) - 1)]
 
 
-def _attend_by_hand(
-    q: Tensor, k: Tensor, v: Tensor, sees: Tensor, rate: float, seed: int, scoring: BackendScoring
+def _attend_manually(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, rate: float, seed: int, scoring: BackendScoring
 ) -> Tensor:
     """Computes attention on a padded batch, since torch's own has no soft cap, no sinks and no dropout seed.
 
@@ -63,14 +63,21 @@ def _attend_by_hand(
     scores = q.float() * scale @ k.float().mT
     if cap is not None:
         scores = cap * torch.tanh(scores / cap)
-    scores = scores.masked_fill_(~sees, -torch.inf)
+    scores = scores.masked_fill_(~visible, -torch.inf)
     weights = scores.softmax(-1) if sinks is None else torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
     weights = weights.to(v.dtype)
     return (weights * keep_mask(weights.shape, rate, seed, weights)) @ v / (1 - rate) if rate else weights @ v
 
 
 def _attend(
-    block: _Block, packing: Packing, rate: float, seed: int, scoring: BackendScoring, q: Tensor, k: Tensor, v: Tensor
+    block: _PaddedBlock,
+    packing: Packing,
+    rate: float,
+    seed: int,
+    scoring: BackendScoring,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Returns a block's output, [samples x rows, heads, size], and the row of q that each output belongs to.
 
@@ -81,12 +88,12 @@ def _attend(
     rows = torch.arange(block.rows.start, block.rows.stop, device=q.device)
     columns = torch.arange(block.keys, device=q.device)
     query_rows, key_rows = query_start + rows, key_start + columns
-    viewer = query_rows[:, :, None]
+    query_index = query_rows[:, :, None]
     first, end = packing.viewers[key_start + columns.minimum(keys - 1)][:, None].unbind(3)
-    sees = (first <= viewer) & (viewer < end) & (columns < keys)[:, None]  # [samples, rows, columns]
+    visible = (first <= query_index) & (query_index < end) & (columns < keys)[:, None]  # [samples, rows, columns]
     if packing.window:
-        sees &= _padded(packing.window.depths, viewer) < _padded(packing.window.limits, key_rows)[:, None]
-    sees |= (rows >= queries)[:, :, None]  # a softmax needs some key, also in a row of padding
+        visible &= _padded(packing.window.depths, query_index) < _padded(packing.window.limits, key_rows)[:, None]
+    visible |= (rows >= queries)[:, :, None]  # a softmax needs some key, also in a row of padding
 
     # These are [samples, heads, rows or columns, size].
     padded_q = _padded(q, query_rows).transpose(1, 2)
@@ -94,9 +101,9 @@ def _attend(
     if scoring.sinks is not None:
         scoring = scoring._replace(sinks=_padded(scoring.sinks, query_rows).mT[..., None])
     if rate or scoring.cap is not None or scoring.sinks is not None:
-        out = _attend_by_hand(padded_q, padded_k, padded_v, sees[:, None], rate, seed, scoring)
+        out = _attend_manually(padded_q, padded_k, padded_v, visible[:, None], rate, seed, scoring)
     else:
-        out = scaled_dot_product_attention(padded_q, padded_k, padded_v, sees[:, None], scale=scoring.scale)
+        out = scaled_dot_product_attention(padded_q, padded_k, padded_v, visible[:, None], scale=scoring.scale)
     return out.transpose(1, 2).flatten(0, 1), torch.where(rows < queries, query_rows, len(q)).flatten()
 
 

@@ -79,7 +79,7 @@ def largest_error(
     return worst_difference(got, wanted)
 
 
-def _trial_scoring(scoring: Scoring, heads: int, device: torch.device) -> Scoring:
+def _test_scoring(scoring: Scoring, heads: int, device: torch.device) -> Scoring:
     """Returns options that select the same kernels as `scoring`, with values that matter on short random inputs."""
     sinks = torch.randn(heads, generator=torch.Generator().manual_seed(0)) + 2
     return Scoring(
@@ -112,7 +112,9 @@ def fused_fault(
     packings = [Packing.of([1, 70, 33, 64], [0, 40, 33, 0]), forked.for_rows(np.arange(2, 150))]
     if scoring.window is not None:
         packings.append(forked)
-    trial = _trial_scoring(scoring, heads, device)
+    test_scoring = _test_scoring(scoring, heads, device)
     cases = product(packings, {0.0, rate})
-    errors = (largest_error("fused", one.to(device), heads, size, dtype, each, group, trial) for one, each in cases)
+    errors = (
+        largest_error("fused", one.to(device), heads, size, dtype, each, group, test_scoring) for one, each in cases
+    )
     return fault(lambda: max(errors), dtype)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Span(NamedTuple):
+class SampleSpan(NamedTuple):
     """Locates one sample's rows in q, and in k and v."""
 
     query_start: int  # its first row in q
@@ -32,7 +32,7 @@ class Packing:
     Both are kept on the host and on the device, so that planning a launch never synchronises with the device.
     """
 
-    spans: tuple[Span, ...]
+    spans: tuple[SampleSpan, ...]
     first: np.ndarray  # [keys]: the first row of q that sees each key
     end: np.ndarray  # [keys]: the row after the last one that does
     table: Tensor  # [samples, 4] in int32: the spans, on the device
@@ -70,7 +70,7 @@ class Packing:
         """Builds a packing from boundaries: `queries` and `keys` have each sample's start, and then the last's end."""
         table = np.stack([queries[:-1], np.diff(queries), keys[:-1], np.diff(keys)], 1).astype(np.int32)
         viewers = np.stack([first, end], 1).astype(np.int32)
-        spans = tuple(Span(*row) for row in table.tolist())
+        spans = tuple(SampleSpan(*row) for row in table.tolist())
         return cls(spans, first, end, torch.from_numpy(table), torch.from_numpy(viewers))
 
     def for_rows(self, rows: np.ndarray) -> Self:
@@ -85,7 +85,7 @@ class Packing:
         if group == 1:
             return self
         if (plan := ("grouped", group)) not in self.plans:
-            spans = tuple(Span(start * group, count * group, *keys) for start, count, *keys in self.spans)
+            spans = tuple(SampleSpan(start * group, count * group, *keys) for start, count, *keys in self.spans)
             table = torch.cat([self.table[:, :2] * group, self.table[:, 2:]], 1)
             self.plans[plan] = type(self)(spans, self.first * group, self.end * group, table, self.viewers * group)
         return self.plans[plan]

@@ -50,11 +50,11 @@ def _offsets(rows, STRIDE: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr
 @triton.jit
 def _load(base, rows, count, STRIDE: tl.constexpr, GROUP: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
     at = base + _offsets(rows, STRIDE, GROUP, WIDE + NARROW)[:, None]
-    real = rows[:, None] < count
-    wide = tl.load(at + tl.arange(0, WIDE)[None, :], mask=real, other=0.0)
+    in_bounds = rows[:, None] < count
+    wide = tl.load(at + tl.arange(0, WIDE)[None, :], mask=in_bounds, other=0.0)
     narrow = wide  # never read when NARROW is 0
     if NARROW > 0:
-        narrow = tl.load(at + WIDE + tl.arange(0, NARROW)[None, :], mask=real, other=0.0)
+        narrow = tl.load(at + WIDE + tl.arange(0, NARROW)[None, :], mask=in_bounds, other=0.0)
     return wide, narrow
 
 
@@ -64,10 +64,10 @@ def _store(
     base, rows, count, wide, narrow, STRIDE: tl.constexpr, GROUP: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr
 ):
     at = base + _offsets(rows, STRIDE, GROUP, WIDE + NARROW)[:, None]
-    real = rows[:, None] < count
-    tl.store(at + tl.arange(0, WIDE)[None, :], wide.to(base.dtype.element_ty), mask=real)
+    in_bounds = rows[:, None] < count
+    tl.store(at + tl.arange(0, WIDE)[None, :], wide.to(base.dtype.element_ty), mask=in_bounds)
     if NARROW > 0:
-        tl.store(at + WIDE + tl.arange(0, NARROW)[None, :], narrow.to(base.dtype.element_ty), mask=real)
+        tl.store(at + WIDE + tl.arange(0, NARROW)[None, :], narrow.to(base.dtype.element_ty), mask=in_bounds)
 
 
 # Returns zeroed accumulators for the wide and narrow parts of a tile.
@@ -77,7 +77,7 @@ def _zeros(ROWS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr):
 
 
 @triton.jit
-def _products(a_wide, a_narrow, b_wide, b_narrow, NARROW: tl.constexpr):
+def _dot_rows(a_wide, a_narrow, b_wide, b_narrow, NARROW: tl.constexpr):
     """Returns a @ b.T. "ieee" affects only float32, which would otherwise be rounded to tf32."""
     result = tl.dot(a_wide, tl.trans(b_wide), input_precision="ieee")
     if NARROW > 0:
@@ -105,14 +105,14 @@ def _viewers(viewers, query_start, key_start, columns, keys):
 
 # Computes the mask in one comparison: as an unsigned number, the distance of a row before `first` is huge.
 @triton.jit
-def _sees(rows, first, count):
+def _is_visible(rows, first, count):
     return (rows - first).to(tl.uint32) < count.to(tl.uint32)
 
 
 # Loads the depths or the limits of `rows`, in a sample that starts at `start` and has `count` rows.
 @triton.jit
-def _along(numbers, start, rows, count):
-    return tl.load(numbers + start + rows, mask=rows < count, other=0)
+def _load_per_row(values, start, rows, count):
+    return tl.load(values + start + rows, mask=rows < count, other=0)
 
 
 # Triton's own tanh does not run in its interpreter. From 10 on, tanh is 1 in float32.
@@ -124,12 +124,12 @@ def _tanh(x):
 
 # Turns the dot products of q and k into scores, times log2(e). Also returns the soft cap's derivative at each.
 @triton.jit
-def _scores(products, scale, cap):
+def _scores(dots, scale, cap):
     if cap is None:
-        scores = products * (scale * LOG2_E)
-        slopes = products  # never read
+        scores = dots * (scale * LOG2_E)
+        slopes = dots  # never read
     else:
-        tanh = _tanh(products * (scale / cap))
+        tanh = _tanh(dots * (scale / cap))
         scores = tanh * (cap * LOG2_E)
         slopes = 1.0 - tanh * tanh
     return scores, slopes
@@ -171,39 +171,39 @@ def forward(
     # The online softmax: `row_max` is each row's largest score so far, and `row_sum` its sum of exp2(score - row_max).
     # When a tile of keys raises the maximum, the earlier sums are multiplied by `rescale`. The maximum starts finite,
     # since a row may see no key of a tile, and -inf minus -inf is NaN.
-    peak = tl.full([QUERY_TILE], -1e30, tl.float32)
-    total = tl.zeros([QUERY_TILE], tl.float32)
+    row_max = tl.full([QUERY_TILE], -1e30, tl.float32)
+    row_sum = tl.zeros([QUERY_TILE], tl.float32)
     if sinks is not None:  # A sink is a first key, whose value is zero.
-        peak = tl.maximum(peak, tl.load(sinks + origin + rows * HEADS, mask=rows < queries, other=0.0) * LOG2_E)
-        total += 1.0
+        row_max = tl.maximum(row_max, tl.load(sinks + origin + rows * HEADS, mask=rows < queries, other=0.0) * LOG2_E)
+        row_sum += 1.0
     if depths is not None:
-        depth = _along(depths, query_start, rows, queries)
+        depth = _load_per_row(depths, query_start, rows, queries)
     first_visit, end_visit = _visits(visit_offsets)
     for visit in range(first_visit, end_visit):
         columns = tl.load(first_keys + visit) + tl.arange(0, KEY_TILE)
         first, count = _viewers(viewers, query_start, key_start, columns, keys)
-        visible = _sees(rows[:, None], first[None, :], count[None, :])
+        visible = _is_visible(rows[:, None], first[None, :], count[None, :])
         if depths is not None:
-            visible &= depth[:, None] < _along(limits, key_start, columns, keys)[None, :]
+            visible &= depth[:, None] < _load_per_row(limits, key_start, columns, keys)[None, :]
         k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
-        scores, _ = _scores(_products(q_wide, q_narrow, k_wide, k_narrow, NARROW), scale, cap)
+        scores, _ = _scores(_dot_rows(q_wide, q_narrow, k_wide, k_narrow, NARROW), scale, cap)
         scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        shrink = tl.exp2(peak - new_peak)
-        total = total * shrink + tl.sum(weights, 1)
-        peak = new_peak
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        row_max = new_max
         if DROPOUT:
             weights = tl.where(_kept(seed, query_start + rows[:, None], columns[None, :], rate), weights, 0.0)
         v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
         out_wide, out_narrow = _accumulate(
-            out_wide * shrink[:, None], out_narrow * shrink[:, None], weights, v_wide, v_narrow, NARROW
+            out_wide * rescale[:, None], out_narrow * rescale[:, None], weights, v_wide, v_narrow, NARROW
         )
 
-    total = tl.where(rows < queries, total, 1.0)  # rows past the end have seen nothing
-    gain = (1.0 / (total * (1.0 - rate)))[:, None]
-    _store(out + out_at, rows, queries, out_wide * gain, out_narrow * gain, OUT_STRIDE, GROUP, WIDE, NARROW)
-    tl.store(log_sums + origin + rows * HEADS, peak + tl.log2(total), mask=rows < queries)
+    row_sum = tl.where(rows < queries, row_sum, 1.0)  # rows past the end have seen nothing
+    out_scale = (1.0 / (row_sum * (1.0 - rate)))[:, None]
+    _store(out + out_at, rows, queries, out_wide * out_scale, out_narrow * out_scale, OUT_STRIDE, GROUP, WIDE, NARROW)
+    tl.store(log_sums + origin + rows * HEADS, row_max + tl.log2(row_sum), mask=rows < queries)
 
 
 @triton.jit(do_not_specialize=["seed"])
@@ -235,25 +235,25 @@ def backward_queries(
     tl.store(deltas + origin + rows * HEADS, delta, mask=rows < queries)
     log_sum = tl.load(log_sums + origin + rows * HEADS, mask=rows < queries, other=0.0)
 
-    gain = 1.0 / (1.0 - rate)
+    dropout_scale = 1.0 / (1.0 - rate)
     dq_wide, dq_narrow = _zeros(QUERY_TILE, WIDE, NARROW)
     if depths is not None:
-        depth = _along(depths, query_start, rows, queries)
+        depth = _load_per_row(depths, query_start, rows, queries)
     first_visit, end_visit = _visits(visit_offsets)
     for visit in range(first_visit, end_visit):
         columns = tl.load(first_keys + visit) + tl.arange(0, KEY_TILE)
         first, count = _viewers(viewers, query_start, key_start, columns, keys)
-        visible = _sees(rows[:, None], first[None, :], count[None, :])
+        visible = _is_visible(rows[:, None], first[None, :], count[None, :])
         if depths is not None:
-            visible &= depth[:, None] < _along(limits, key_start, columns, keys)[None, :]
+            visible &= depth[:, None] < _load_per_row(limits, key_start, columns, keys)[None, :]
         k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
         v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
-        scores, slopes = _scores(_products(q_wide, q_narrow, k_wide, k_narrow, NARROW), scale, cap)
+        scores, slopes = _scores(_dot_rows(q_wide, q_narrow, k_wide, k_narrow, NARROW), scale, cap)
         weights = tl.exp2(tl.where(visible, scores - log_sum[:, None], float("-inf")))
-        d_weights = _products(do_wide, do_narrow, v_wide, v_narrow, NARROW)
+        d_weights = _dot_rows(do_wide, do_narrow, v_wide, v_narrow, NARROW)
         if DROPOUT:
             is_kept = _kept(seed, query_start + rows[:, None], columns[None, :], rate)
-            d_weights = tl.where(is_kept, d_weights * gain, 0.0)
+            d_weights = tl.where(is_kept, d_weights * dropout_scale, 0.0)
         d_scores = weights * (d_weights - delta[:, None])
         if cap is not None:
             d_scores *= slopes
@@ -282,32 +282,32 @@ def backward_keys(
     k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
     v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
 
-    gain = 1.0 / (1.0 - rate)
+    dropout_scale = 1.0 / (1.0 - rate)
     dk_wide, dk_narrow = _zeros(KEY_TILE, WIDE, NARROW)
     dv_wide, dv_narrow = _zeros(KEY_TILE, WIDE, NARROW)
     first, count = _viewers(viewers, query_start, key_start, columns, keys)
     if depths is not None:
-        limit = _along(limits, key_start, columns, keys)
+        limit = _load_per_row(limits, key_start, columns, keys)
     # The queries that see any key of this tile lie in one range.
-    first_viewer = tl.min(tl.where(count > 0, first, queries))
-    for first_row in range(first_viewer, tl.max(first + count), QUERY_TILE):
+    first_query = tl.min(tl.where(count > 0, first, queries))
+    for first_row in range(first_query, tl.max(first + count), QUERY_TILE):
         rows = first_row + tl.arange(0, QUERY_TILE)
         # Rows past the end load as zeros, and so add nothing.
         q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, GROUP, WIDE, NARROW)
         do_wide, do_narrow = _load(d_out + out_at, rows, queries, OUT_STRIDE, GROUP, WIDE, NARROW)
         log_sum = tl.load(log_sums + origin + rows * HEADS, mask=rows < queries, other=0.0)
         delta = tl.load(deltas + origin + rows * HEADS, mask=rows < queries, other=0.0)
-        visible = _sees(rows[None, :], first[:, None], count[:, None])
+        visible = _is_visible(rows[None, :], first[:, None], count[:, None])
         if depths is not None:
-            visible &= _along(depths, query_start, rows, queries)[None, :] < limit[:, None]
-        scores, slopes = _scores(_products(k_wide, k_narrow, q_wide, q_narrow, NARROW), scale, cap)
+            visible &= _load_per_row(depths, query_start, rows, queries)[None, :] < limit[:, None]
+        scores, slopes = _scores(_dot_rows(k_wide, k_narrow, q_wide, q_narrow, NARROW), scale, cap)
         weights = tl.exp2(tl.where(visible, scores - log_sum[None, :], float("-inf")))
-        d_weights = _products(v_wide, v_narrow, do_wide, do_narrow, NARROW)
+        d_weights = _dot_rows(v_wide, v_narrow, do_wide, do_narrow, NARROW)
         kept_weights = weights
         if DROPOUT:
             is_kept = _kept(seed, query_start + rows[None, :], columns[:, None], rate)
             kept_weights = tl.where(is_kept, weights, 0.0)
-            d_weights = tl.where(is_kept, d_weights * gain, 0.0)
+            d_weights = tl.where(is_kept, d_weights * dropout_scale, 0.0)
         dv_wide, dv_narrow = _accumulate(dv_wide, dv_narrow, kept_weights, do_wide, do_narrow, NARROW)
         d_scores = weights * (d_weights - delta[None, :])
         if cap is not None:
@@ -315,4 +315,4 @@ def backward_keys(
         dk_wide, dk_narrow = _accumulate(dk_wide, dk_narrow, d_scores, q_wide, q_narrow, NARROW)
 
     _store(dk + key_at, columns, keys, dk_wide * scale, dk_narrow * scale, KV_STRIDE, 1, WIDE, NARROW)
-    _store(dv + key_at, columns, keys, dv_wide * gain, dv_narrow * gain, KV_STRIDE, 1, WIDE, NARROW)
+    _store(dv + key_at, columns, keys, dv_wide * dropout_scale, dv_narrow * dropout_scale, KV_STRIDE, 1, WIDE, NARROW)

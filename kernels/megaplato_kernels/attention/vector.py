@@ -35,7 +35,7 @@ def _heads(x: Tensor) -> _Heads:
     return _Heads(x.data_ptr(), x.stride(0), x.stride(1))
 
 
-def _readable(x: Tensor) -> Tensor:
+def _with_unit_stride(x: Tensor) -> Tensor:
     """Makes the last axis contiguous. The kernels accept any strides for rows and heads."""
     return x if x.stride(2) == 1 else x.contiguous()
 
@@ -73,7 +73,7 @@ class _VectorAttention(torch.autograd.Function):
         cap: float | None,
         sinks: Tensor | None,
     ) -> Tensor:
-        q, k, v = map(_readable, (q, k, v))
+        q, k, v = map(_with_unit_stride, (q, k, v))
         sinks = None if sinks is None else sinks.contiguous()
         out = q.new_empty(q.shape)
         log_sums = q.new_empty(len(q) * q.size(1) // k.size(1), k.size(1), dtype=torch.float32)
@@ -86,11 +86,11 @@ class _VectorAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, log_sums, sinks = ctx.saved_tensors
-        d_out = _readable(d_out)
+        d_out = _with_unit_stride(d_out)
         dq, dk, dv = empty_gradients(q, k)
         deltas = torch.empty_like(log_sums)
         rows, heads, size = k.shape
-        parts = sharing_parts(heads)
+        parts = parts_per_head(heads)
         sums = log_sums.new_empty(heads, parts, rows, 2, size)
         tensors = map(_heads, (out, d_out, dq, dk, dv))
         ctx.kernels.backward(_problem(q, k, v, *ctx.settings), *tensors, log_sums, deltas, sums, parts, rows)
@@ -98,7 +98,7 @@ class _VectorAttention(torch.autograd.Function):
         return dq, dk, dv, None, None, None, None, None, d_sinks
 
 
-def sharing_parts(heads: int) -> int:
+def parts_per_head(heads: int) -> int:
     """Returns into how many parts the backward pass splits each head's work, to balance the threads' load."""
     threads = torch.get_num_threads()
     return min(threads // math.gcd(threads, heads), math.ceil(4 * threads / heads))

@@ -37,16 +37,16 @@ def _depths(packing: Packing) -> tuple[np.ndarray, np.ndarray]:
     return (opened - closed - 1)[:queries], is_seen.cumsum() - 1 - closed[packing.first]
 
 
-def _drawn_in(packing: Packing, depths: np.ndarray, limits: np.ndarray) -> np.ndarray:
+def _tightened_ends(packing: Packing, depths: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """Returns, for each key, the row after the last query in its range that is below its limit, by binary search."""
     # least[n][i] is the least depth of the 2**n queries from i on.
-    least = [depths]
-    while 2 * (step := 2 ** (len(least) - 1)) <= len(depths):
-        least.append(np.minimum(least[-1][:-step], least[-1][step:]))
+    min_depths = [depths]
+    while 2 * (step := 2 ** (len(min_depths) - 1)) <= len(depths):
+        min_depths.append(np.minimum(min_depths[-1][:-step], min_depths[-1][step:]))
     end = packing.end
-    for power in reversed(range(len(least))):
+    for power in reversed(range(len(min_depths))):
         start = end - 2**power
-        end = np.where((start >= packing.first) & (least[power][start.clip(0)] >= limits), start, end)
+        end = np.where((start >= packing.first) & (min_depths[power][start.clip(0)] >= limits), start, end)
     return end
 
 
@@ -56,7 +56,7 @@ def _windowed(packing: Packing, window: int) -> Packing | None:
     if depths.max() < window:
         return None
     limits = key_depths + window
-    end = _drawn_in(packing, depths, limits)
+    end = _tightened_ends(packing, depths, limits)
     viewers, *on_device = (
         torch.from_numpy(each).int().to(packing.table.device, non_blocking=True)
         for each in (np.stack([packing.first, end], 1), depths, limits)

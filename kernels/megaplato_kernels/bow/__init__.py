@@ -31,7 +31,7 @@ def bag_terms(logits: Tensor, bags: Bags, first_id: int = 0, backend: Backend | 
     The backend is by default the device's fastest.
     """
     backend = backend or fastest_backend(logits)
-    in_c = kernels("bow", logits.dtype) if backend == "cpu" else None
-    if len(bags) and (in_c or backend == "fused"):
-        return fused_bag_terms(logits, bags, first_id, in_c)
+    c_kernels = kernels("bow", logits.dtype) if backend == "cpu" else None
+    if len(bags) and (c_kernels or backend == "fused"):
+        return fused_bag_terms(logits, bags, first_id, c_kernels)
     return pytorch_bag_terms(logits, bags, first_id)

@@ -16,14 +16,16 @@ BAG_TILE = 32  # the ids of a bag that it handles at a time
 
 class _FusedBagTerms(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, bags: Bags, first_id: int, in_c: Kernels | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, logits: Tensor, bags: Bags, first_id: int, c_kernels: Kernels | None
+    ) -> tuple[Tensor, Tensor]:
         log_sums = logits.new_empty(len(bags), dtype=torch.float32)
         sums = logits.new_empty(len(bags), dtype=torch.float32)
-        ctx.bags, ctx.in_c = bags, in_c
+        ctx.bags, ctx.c_kernels = bags, c_kernels
         ctx.scalars = logits.stride(0), logits.size(1), first_id  # the kernels' stride, width and first_id
         tensors = logits, bags.ids, bags.offsets, log_sums, sums
-        if in_c:
-            in_c.forward(*tensors, *ctx.scalars, len(bags))
+        if c_kernels:
+            c_kernels.forward(*tensors, *ctx.scalars, len(bags))
         else:
             launching.launch("bow.forward", (len(bags),), *tensors, *ctx.scalars, TILE, BAG_TILE)
         ctx.save_for_backward(logits, log_sums)
@@ -35,18 +37,20 @@ class _FusedBagTerms(torch.autograd.Function):
         bags = ctx.bags
         d_logits = logits.new_empty_strided(logits.shape, logits.stride())
         tensors = logits, bags.ids, bags.offsets, log_sums, d_log_sums.contiguous(), d_sums.contiguous(), d_logits
-        if ctx.in_c:
-            ctx.in_c.backward(*tensors, *ctx.scalars, len(bags))
+        if ctx.c_kernels:
+            ctx.c_kernels.backward(*tensors, *ctx.scalars, len(bags))
         else:
             grid = (len(bags), launching.tiles(logits.size(1), TILE))
             launching.launch("bow.backward", grid, *tensors, *ctx.scalars, TILE)
         return d_logits, None, None, None
 
 
-def fused_bag_terms(logits: Tensor, bags: Bags, first_id: int, in_c: Kernels | None = None) -> tuple[Tensor, Tensor]:
+def fused_bag_terms(
+    logits: Tensor, bags: Bags, first_id: int, c_kernels: Kernels | None = None
+) -> tuple[Tensor, Tensor]:
     """Implements `bag_terms` with `c_kernels` if given, and otherwise with Triton.
 
     `logits` may have any row stride, so a slice of its columns is not copied.
     """
     bags = replace(bags, ids=bags.ids.long().contiguous())
-    return _FusedBagTerms.apply(logits if logits.stride(1) == 1 else logits.contiguous(), bags, first_id, in_c)
+    return _FusedBagTerms.apply(logits if logits.stride(1) == 1 else logits.contiguous(), bags, first_id, c_kernels)

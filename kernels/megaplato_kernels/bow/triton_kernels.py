@@ -15,15 +15,15 @@ def forward(logits, ids, offsets, log_sums, sums, stride, width, first_id, TILE:
     row = tl.program_id(0)
     at = logits + row.to(tl.int64) * stride
     # The log-sum-exp, online: `row_sum` sums exp(logit - row_max), and is rescaled whenever that maximum rises.
-    peak = tl.load(at).to(tl.float32)
-    total = tl.zeros([TILE], tl.float32)
+    row_max = tl.load(at).to(tl.float32)
+    row_sum = tl.zeros([TILE], tl.float32)
     for first in range(0, width, TILE):
         columns = first + tl.arange(0, TILE)
         tile = tl.load(at + columns, mask=columns < width, other=float("-inf")).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(tile, 0))
-        total = total * tl.exp(peak - new_peak) + tl.exp(tile - new_peak)
-        peak = new_peak
-    tl.store(log_sums + row, peak + tl.log(tl.sum(total, 0)))
+        new_max = tl.maximum(row_max, tl.max(tile, 0))
+        row_sum = row_sum * tl.exp(row_max - new_max) + tl.exp(tile - new_max)
+        row_max = new_max
+    tl.store(log_sums + row, row_max + tl.log(tl.sum(row_sum, 0)))
 
     # The sum of the logits at the bag's ids, leaving out the ids that have no column here.
     end = tl.load(offsets + row + 1)

@@ -26,13 +26,13 @@ from ..dropout import Mask
 from ..launching import tiles
 from . import fused
 
-_MOST_PARTS = 256  # about two programs for each of an H100's 132 multiprocessors
+_MAX_PARTS = 256  # about two programs for each of an H100's 132 multiprocessors
 GELUS = {None: 0, "none": 1, "tanh": 2}  # as the kernels number them, by torch's name for the approximation
 
 
 def parts(rows: int) -> int:
     """Returns how many partial sums the gradient of a vector has, for an input of `rows` rows."""
-    return min(_MOST_PARTS, tiles(rows, fused.ROWS_A_PART))
+    return min(_MAX_PARTS, tiles(rows, fused.ROWS_PER_PART))
 
 
 def _scalars(x: Tensor, mask: Mask) -> tuple[int, int, int, float]:
@@ -96,7 +96,7 @@ class Pointwise:
         self.rotate(grad, cos, sin, sign=-1.0)
 
     def norm(
-        self, x: Tensor, branch: Tensor | None, mask: Mask, gain: Tensor, shift: Tensor | None, eps: float
+        self, x: Tensor, branch: Tensor | None, mask: Mask, weight: Tensor, shift: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """Returns the sum x + dropout(branch), its norm, and each row's mean and reciprocal standard deviation.
 
@@ -106,7 +106,7 @@ class Pointwise:
         normed = torch.empty_like(x)
         inverses = x.new_empty(x.size(0), dtype=torch.float32)
         means = None if shift is None else torch.empty_like(inverses)
-        tensors = x, branch, gain, shift, total, normed, means, inverses
+        tensors = x, branch, weight, shift, total, normed, means, inverses
         self.kernels.norm_forward(*tensors, float(eps), *_scalars(x, mask))
         return x if total is None else total, normed, means, inverses
 
@@ -115,7 +115,7 @@ class Pointwise:
         d_normed: Tensor,
         d_total: Tensor | None,
         saved: Sequence[Tensor | None],
-        gain: Tensor,
+        weight: Tensor,
         mask: Mask,
         d_vectors: tuple[Tensor, Tensor | None, Tensor | None],
     ) -> tuple[Tensor, Tensor]:
@@ -124,11 +124,11 @@ class Pointwise:
         `saved` holds the sum, the means and the reciprocal standard deviations. `d_vectors` receives the gradients of
         the norm's weight, the norm's bias and the branch's bias, where those exist. They must be columns of one tensor.
         """
-        d_gain = d_vectors[0]
+        d_weight = d_vectors[0]
         dx = torch.empty_like(d_normed)
         d_branch = torch.empty_like(dx) if mask.rate else None
-        tensors = d_normed, d_total, *saved, gain, dx, d_branch, *d_vectors
-        self.kernels.norm_backward(*tensors, d_gain.size(0), d_gain.stride(0), *_scalars(dx, mask))
+        tensors = d_normed, d_total, *saved, weight, dx, d_branch, *d_vectors
+        self.kernels.norm_backward(*tensors, d_weight.size(0), d_weight.stride(0), *_scalars(dx, mask))
         return dx, dx if d_branch is None else d_branch
 
 

@@ -11,7 +11,7 @@ from . import functions_of, parts
 _EPS = 1e-5
 
 
-class Trial:
+class PointwiseCheck:
     """Holds random operands of one shape. Each method returns the largest error of one kernel and its backward."""
 
     def __init__(self, backend: Backend, like: Tensor, rate: float) -> None:
@@ -23,14 +23,14 @@ class Trial:
         self.x, self.branch, self.grad, self.d_total, vectors = (
             torch.randn(like.shape, generator=generator).to(like) for _ in range(5)
         )
-        self.gain, self.shift = vectors[0].clone(), vectors[-1].flip(0)
+        self.weight, self.shift = vectors[0].clone(), vectors[-1].flip(0)
         # As in a block, the gradients of the vectors are columns of one tensor, which starts undefined.
         self.d_vectors = like.new_full((parts(len(like)), 3, like.size(1)), torch.nan).unbind(1)
         # No backend returns its mask, so it is read off a sum of ones.
         self.kept = self.functions.add(torch.zeros_like(like), torch.ones_like(like), self.mask) > 0
         self.factors = self.kept.double() / (1 - rate)
 
-    def drops_its_share(self) -> bool:
+    def has_right_dropout_rate(self) -> bool:
         """Returns whether the mask drops the right fraction of elements, to six standard deviations.
 
         The reference borrows the backend's mask, and so would agree with a wrong one.
@@ -71,30 +71,30 @@ class Trial:
         for function, sign in (self.functions.rotate, 1), (self.functions.rotate_backward, -1):
             got.append(heads.clone())
             function(got[-1][:, :2], angles.cos(), angles.sin())
-            turned = torch.complex(*heads[:, :2].double().chunk(2, 2)) * (sign * 1j * angles.double()).exp()[:, None]
-            wanted.append(torch.cat([torch.cat([turned.real, turned.imag], 2), heads[:, 2:]], 1))
+            rotated = torch.complex(*heads[:, :2].double().chunk(2, 2)) * (sign * 1j * angles.double()).exp()[:, None]
+            wanted.append(torch.cat([torch.cat([rotated.real, rotated.imag], 2), heads[:, 2:]], 1))
         return worst_difference(got, wanted)
 
     def norm(self, has_branch: bool, uses_total: bool, is_rms: bool = False) -> float:
         """Checks LayerNorm or RMSNorm. An RMSNorm's branch has no bias."""
-        d_gain, d_shift, d_bias = self.d_vectors
+        d_weight, d_shift, d_bias = self.d_vectors
         total, normed, *statistics = self.functions.norm(
-            self.x, self.branch if has_branch else None, self.mask, self.gain, None if is_rms else self.shift, _EPS
+            self.x, self.branch if has_branch else None, self.mask, self.weight, None if is_rms else self.shift, _EPS
         )
-        d_vectors = (d_gain, None, None) if is_rms else (d_gain, d_shift, d_bias if has_branch else None)
+        d_vectors = (d_weight, None, None) if is_rms else (d_weight, d_shift, d_bias if has_branch else None)
         dx, d_branch = self.functions.norm_backward(
-            self.grad, self.d_total if uses_total else None, (total, *statistics), self.gain, self.mask, d_vectors
+            self.grad, self.d_total if uses_total else None, (total, *statistics), self.weight, self.mask, d_vectors
         )
-        got = [total, normed, dx, d_gain.sum(0)]
+        got = [total, normed, dx, d_weight.sum(0)]
 
-        x, gain = (each.double().requires_grad_() for each in (self.x, self.gain))
+        x, weight = (each.double().requires_grad_() for each in (self.x, self.weight))
         summed = x + self.branch * self.factors if has_branch else x
         if is_rms:
-            expected = F.rms_norm(summed, x.shape[1:], gain, _EPS)
+            expected = F.rms_norm(summed, x.shape[1:], weight, _EPS)
         else:
-            expected = F.layer_norm(summed, x.shape[1:], gain, self.shift.double(), _EPS)
+            expected = F.layer_norm(summed, x.shape[1:], weight, self.shift.double(), _EPS)
         loss = (expected * self.grad).sum() + ((summed * self.d_total).sum() if uses_total else 0)
-        gradients = torch.autograd.grad(loss, (x, gain))
+        gradients = torch.autograd.grad(loss, (x, weight))
         wanted = [summed, expected, *gradients]
         if has_branch:
             got.append(d_branch)
@@ -113,13 +113,13 @@ def largest_error(backend: Backend, like: Tensor, activation: str, rate: float, 
 
     `activation` is a GELU's approximation, or "swiglu", which comes with RMSNorm and RoPE.
     """
-    trial = Trial(backend, like, rate)
-    if not trial.drops_its_share():
+    check = PointwiseCheck(backend, like, rate)
+    if not check.has_right_dropout_rate():
         return torch.inf
     is_gated = activation == "swiglu"
-    norms = trial.norm(False, True, is_gated), trial.norm(True, True, is_gated), trial.norm(True, False, is_gated)
-    others = [trial.swiglu(), trial.rotate(head_size)] if is_gated else [trial.gelu(activation)]
-    return max(trial.add(), *norms, *others)
+    norms = check.norm(False, True, is_gated), check.norm(True, True, is_gated), check.norm(True, False, is_gated)
+    others = [check.swiglu(), check.rotate(head_size)] if is_gated else [check.gelu(activation)]
+    return max(check.add(), *norms, *others)
 
 
 def fused_fault(

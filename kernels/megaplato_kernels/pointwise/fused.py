@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import launching
 from ..launching import tiles
 
-ROWS_A_PART = 16  # the fewest rows in a partial sum, so that those sums stay small beside their input
+ROWS_PER_PART = 16  # the fewest rows in a partial sum, so that those sums stay small beside their input
 _WIDEST_NORM = 8192
 TILE = {"ROWS": 4, "COLUMNS": 512, "num_warps": 4}  # the tile of the element-wise kernels
 
@@ -21,7 +21,7 @@ def norm_options(width: int, rate: float) -> dict[str, Any]:
     if width > _WIDEST_NORM:
         raise ValueError(f"the kernels take states of up to {_WIDEST_NORM} numbers, not {width}")
     columns = 1 << (width - 1).bit_length()
-    rows = min(max(1, 4096 // columns), ROWS_A_PART)
+    rows = min(max(1, 4096 // columns), ROWS_PER_PART)
     return {"DROPOUT": rate > 0, "ROWS": rows, "COLUMNS": columns, "num_warps": 8 if columns <= 4096 else 16}
 
 

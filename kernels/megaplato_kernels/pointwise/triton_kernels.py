@@ -23,13 +23,13 @@ def _tile(first_row, columns, count, width, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _load(pointers, real):
-    return tl.load(pointers, mask=real, other=0.0).to(tl.float32)
+def _load(pointers, in_bounds):
+    return tl.load(pointers, mask=in_bounds, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _store(pointers, values, real):
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=real)
+def _store(pointers, values, in_bounds):
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=in_bounds)
 
 
 @triton.jit
@@ -64,15 +64,15 @@ def forward(
 ):  # fmt: skip
     """Writes out = residual + dropout(gelu(x))."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    rows, at, real = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
-    values = _load(x + at, real)
+    rows, at, in_bounds = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
+    values = _load(x + at, in_bounds)
     if GELU > 0:
         gate, _ = _gate(values, GELU)
         values *= gate
     values = _dropped(values, seed, rows, columns, rate, DROPOUT)
     if residual is not None:
-        values += _load(residual + at, real)
-    _store(out + at, values, real)
+        values += _load(residual + at, in_bounds)
+    _store(out + at, values, in_bounds)
 
 
 @triton.jit(do_not_specialize=["count", "seed"])
@@ -84,14 +84,14 @@ def backward(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first_row in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
-        rows, at, real = _tile(first_row, columns, count, width, ROWS)
-        values = _dropped(_load(grad + at, real), seed, rows, columns, rate, DROPOUT)
+        rows, at, in_bounds = _tile(first_row, columns, count, width, ROWS)
+        values = _dropped(_load(grad + at, in_bounds), seed, rows, columns, rate, DROPOUT)
         if GELU > 0:
-            inputs = _load(x + at, real)
+            inputs = _load(x + at, in_bounds)
             gate, slope = _gate(inputs, GELU)
             values *= gate + inputs * slope
         if dx is not None:
-            _store(dx + at, values, real)
+            _store(dx + at, values, in_bounds)
         sums += values
     if d_bias is not None:
         _store_sums(d_bias, stride, columns, width, sums)
@@ -101,98 +101,98 @@ def backward(
 def swiglu_forward(x, out, count, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Writes out = silu(gate) * up, where a row of x has `width` gates and then `width` values of `up`."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    rows, at, real = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
+    rows, at, in_bounds = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
     gates = x + at + rows.to(tl.int64) * width
-    gate = _load(gates, real)
-    _store(out + at, gate * tl.sigmoid(gate) * _load(gates + width, real), real)
+    gate = _load(gates, in_bounds)
+    _store(out + at, gate * tl.sigmoid(gate) * _load(gates + width, in_bounds), in_bounds)
 
 
 @triton.jit(do_not_specialize=["count"])
 def swiglu_backward(x, grad, count, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Overwrites x with its gradient."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    rows, at, real = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
+    rows, at, in_bounds = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
     gates = x + at + rows.to(tl.int64) * width
-    gate, up = _load(gates, real), _load(gates + width, real)
+    gate, up = _load(gates, in_bounds), _load(gates + width, in_bounds)
     sigmoid = tl.sigmoid(gate)
-    values = _load(grad + at, real) * sigmoid
-    _store(gates, values * up * (1.0 + gate * (1.0 - sigmoid)), real)
-    _store(gates + width, values * gate, real)
+    values = _load(grad + at, in_bounds) * sigmoid
+    _store(gates, values * up * (1.0 + gate * (1.0 - sigmoid)), in_bounds)
+    _store(gates + width, values * gate, in_bounds)
 
 
 @triton.jit(do_not_specialize=["count"])
 def rotate(x, cos, sin, stride, count, sign, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Applies RoPE in place. The rows of x are `stride` apart, and `cos` and `sin` are [count, HALF]."""
     columns = tl.arange(0, COLUMNS)[None, :]
-    rows, angles, real = _tile(tl.program_id(0) * ROWS, columns, count, HALF, ROWS)
+    rows, angles, in_bounds = _tile(tl.program_id(0) * ROWS, columns, count, HALF, ROWS)
     lefts = x + rows.to(tl.int64) * stride + tl.program_id(1) * 2 * HALF + columns
-    left, right = _load(lefts, real), _load(lefts + HALF, real)
-    cosines, sines = _load(cos + angles, real), _load(sin + angles, real) * sign
-    _store(lefts, left * cosines - right * sines, real)
-    _store(lefts + HALF, right * cosines + left * sines, real)
+    left, right = _load(lefts, in_bounds), _load(lefts + HALF, in_bounds)
+    cosines, sines = _load(cos + angles, in_bounds), _load(sin + angles, in_bounds) * sign
+    _store(lefts, left * cosines - right * sines, in_bounds)
+    _store(lefts + HALF, right * cosines + left * sines, in_bounds)
 
 
 @triton.jit(do_not_specialize=["count", "seed"])
 def norm_forward(
-    x, branch, gain, shift, total, normed, means, inverses, eps, count, width, seed, rate,
+    x, branch, weight, shift, total, normed, means, inverses, eps, count, width, seed, rate,
     DROPOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Writes total = x + dropout(branch), and its norm. `means` and `rstd` are saved for the backward pass."""
     columns = tl.arange(0, COLUMNS)[None, :]
-    rows, at, real = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
-    values = _load(x + at, real)
+    rows, at, in_bounds = _tile(tl.program_id(0) * ROWS, columns, count, width, ROWS)
+    values = _load(x + at, in_bounds)
     if branch is not None:
-        values += _dropped(_load(branch + at, real), seed, rows, columns, rate, DROPOUT)
+        values += _dropped(_load(branch + at, in_bounds), seed, rows, columns, rate, DROPOUT)
         values = values.to(total.dtype.element_ty).to(tl.float32)  # as the backward will read it
-        _store(total + at, values, real)
+        _store(total + at, values, in_bounds)
     if means is not None:  # RMSNorm has neither means nor a bias
         mean = tl.sum(values, 1)[:, None] / width
-        values = tl.where(real, values - mean, 0.0)
+        values = tl.where(in_bounds, values - mean, 0.0)
         _store(means + rows, mean, rows < count)
     inverse = 1.0 / tl.sqrt(tl.sum(values * values, 1)[:, None] / width + eps)
     _store(inverses + rows, inverse, rows < count)
-    values = values * inverse * _load(gain + columns, columns < width)
+    values = values * inverse * _load(weight + columns, columns < width)
     if shift is not None:
         values += _load(shift + columns, columns < width)
-    _store(normed + at, values, real)
+    _store(normed + at, values, in_bounds)
 
 
 @triton.jit(do_not_specialize=["count", "seed"])
 def norm_backward(
-    d_normed, d_total, total, means, inverses, gain, dx, d_branch, d_gain, d_shift, d_bias,
+    d_normed, d_total, total, means, inverses, weight, dx, d_branch, d_weight, d_shift, d_bias,
     stride, count, width, seed, rate, DROPOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Writes the gradients of `norm_forward`'s x and branch, of its weight and bias, and of the branch's bias."""
     columns = tl.arange(0, COLUMNS)[None, :]
-    gain_sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    weight_sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     shift_sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     bias_sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first_row in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
-        rows, at, real = _tile(first_row, columns, count, width, ROWS)
+        rows, at, in_bounds = _tile(first_row, columns, count, width, ROWS)
         inverse = _load(inverses + rows, rows < count)
-        standard = _load(total + at, real)
+        standard = _load(total + at, in_bounds)
         if means is not None:
-            standard = tl.where(real, standard - _load(means + rows, rows < count), 0.0)
+            standard = tl.where(in_bounds, standard - _load(means + rows, rows < count), 0.0)
         standard *= inverse
-        grad = _load(d_normed + at, real)
-        gain_sums += grad * standard
+        grad = _load(d_normed + at, in_bounds)
+        weight_sums += grad * standard
         shift_sums += grad
 
         # A norm ignores its input's scale and, if centred, its mean, so those components leave the gradient.
-        grad *= _load(gain + columns, columns < width)
+        grad *= _load(weight + columns, columns < width)
         along_itself = tl.sum(grad * standard, 1)[:, None] / width
         if means is not None:
             grad -= tl.sum(grad, 1)[:, None] / width
         grad = (grad - standard * along_itself) * inverse
         if d_total is not None:
-            grad += _load(d_total + at, real)
-        _store(dx + at, grad, real)
+            grad += _load(d_total + at, in_bounds)
+        _store(dx + at, grad, in_bounds)
 
         grad = _dropped(grad, seed, rows, columns, rate, DROPOUT)
         bias_sums += grad
         if d_branch is not None:
-            _store(d_branch + at, grad, real)
-    _store_sums(d_gain, stride, columns, width, gain_sums)
+            _store(d_branch + at, grad, in_bounds)
+    _store_sums(d_weight, stride, columns, width, weight_sums)
     if d_shift is not None:
         _store_sums(d_shift, stride, columns, width, shift_sums)
     if d_bias is not None:

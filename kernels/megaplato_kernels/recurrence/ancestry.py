@@ -8,12 +8,12 @@ from ..attention.packing import Packing
 def parents_of(packing: Packing) -> np.ndarray:
     """Returns the index of each token's parent, which is -1 for a root."""
     count = len(packing.end)
-    rows = np.arange(count)
-    if not np.array_equal(packing.first, rows):
+    indices = np.arange(count)
+    if not np.array_equal(packing.first, indices):
         raise ValueError("A recurrence needs trees or causal samples, with a query for every row.")
     # A token's ancestors are the earlier tokens whose subtrees have not ended.
-    depths = rows - np.sort(packing.end).searchsorted(rows, side="right")
+    depths = indices - np.sort(packing.end).searchsorted(indices, side="right")
     # The order is depth first, so a token's parent is the last one before it that is one level higher.
-    places = depths * count + rows
+    places = depths * count + indices
     order = places.argsort()
     return np.where(depths > 0, order[places[order].searchsorted(places - count) - 1], -1)

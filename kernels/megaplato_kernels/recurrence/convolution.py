@@ -20,8 +20,8 @@ def tree_convolution(x: Tensor, weight: Tensor, packing: Packing) -> Tensor:
         packing.plans[plan] = _ancestors(packing, len(earlier)).to(x.device, non_blocking=True)
     padded = pad(x.float(), (0, 0, 1, 0))
     out = padded[1:] * own
-    for tap, rows in zip(earlier, packing.plans[plan], strict=True):
-        out = out.addcmul(padded.index_select(0, rows), tap)
+    for tap, indices in zip(earlier, packing.plans[plan], strict=True):
+        out = out.addcmul(padded.index_select(0, indices), tap)
     return out.to(x.dtype)
 
 

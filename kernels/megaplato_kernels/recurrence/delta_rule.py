@@ -26,7 +26,7 @@ from ..attention.packing import Packing
 from .pieces import SIZE, Pieces
 
 MOST_SLOTS = 2**17  # slots x heads that are computed at once. It bounds the memory of the backward pass
-_LEAST_LOG_DECAY = -200.0  # Its exponential is already 0, and an infinite one would make NaN of the masks' zeros.
+_MIN_LOG_DECAY = -200.0  # Its exponential is already 0, and an infinite one would make NaN of the masks' zeros.
 
 
 def tree_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing) -> Tensor:
@@ -41,11 +41,11 @@ def tree_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Te
         return v + sum(each.sum() for each in inputs)
     if (plan := ("pieces", v.device)) not in packing.plans:
         packing.plans[plan] = Pieces.of(packing, v.device)
-    pieces = packing.plans[plan]
-    run = partial(_all_pieces, pieces)
+    chunks = packing.plans[plan]
+    run = partial(_all_chunks, chunks)
     if torch.is_grad_enabled():
         run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
-    heads = max(1, MOST_SLOTS // len(pieces.rows))
+    heads = max(1, MOST_SLOTS // len(chunks.indices))
     return torch.cat([run(*some) for some in zip(*(each.split(heads, 1) for each in inputs), strict=True)], 1)
 
 
@@ -60,19 +60,21 @@ def continue_delta_rule(
     if state is None:
         state = v.new_zeros(*k.shape[:2], k.size(3), v.size(3), dtype=torch.float32)
     outputs = []
-    for piece in zip(*(each.split(SIZE, 2) for each in (q, k, v, log_decay, beta)), strict=True):
-        out, state = (_one_row if piece[0].size(2) == 1 else _one_piece)(state, *(each.float() for each in piece))
+    for chunk in zip(*(each.split(SIZE, 2) for each in (q, k, v, log_decay, beta)), strict=True):
+        out, state = (_one_token if chunk[0].size(2) == 1 else _one_chunk)(state, *(each.float() for each in chunk))
         outputs.append(out.to(v.dtype))
     return torch.cat(outputs, 2), state
 
 
-def _one_row(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+def _one_token(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
     state = state * log_decay.exp()
     state.addcmul_(k.mT, beta * (v - k @ state))
     return q @ state, state
 
 
-def _one_piece(
+def _one_chunk(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
     from_entry, between = _decays(q.new_ones(q.size(2), q.size(2), dtype=torch.bool).tril_(), log_decay)
@@ -81,39 +83,39 @@ def _one_piece(
     return out, ((k.mT * between[:, :, -1:]) @ updates).addcmul_(from_entry[:, :, -1:], state)
 
 
-def _all_pieces(pieces: Pieces, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+def _all_chunks(chunks: Pieces, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
     dtype = v.dtype
-    q, k, v = (_in_slots(pieces, each) for each in (q, k, v))
-    log_decay, beta = (_in_slots(pieces, each[..., None]) for each in (log_decay, beta))
-    from_entry, between = _decays(pieces.sees[:, None], log_decay)
+    q, k, v = (_to_chunks(chunks, each) for each in (q, k, v))
+    log_decay, beta = (_to_chunks(chunks, each[..., None]) for each in (log_decay, beta))
+    from_entry, between = _decays(chunks.visible[:, None], log_decay)
 
     # A chunk's u are `fresh - recalled @ S0`.
     inverse = _inverse(k, beta, between)
     fresh, recalled = inverse @ v, (inverse * from_entry.mT) @ k
 
     # Its S0 is `kept * S0 + written @ u`, where those S0 and u are of the chunk that has its entry.
-    kept = _in_rows(from_entry, pieces.entries)[..., None]
-    written = k.index_select(0, pieces.entries // SIZE).mT * _in_rows(between, pieces.entries)[:, :, None]
+    kept = _from_chunks(from_entry, chunks.entries)[..., None]
+    written = k.index_select(0, chunks.entries // SIZE).mT * _from_chunks(between, chunks.entries)[:, :, None]
 
-    roots, *later = pieces.levels
+    roots, *later = chunks.levels
     states, updates = [v.new_zeros(roots, v.size(1), k.size(3), v.size(3))], [fresh[:roots]]
-    by_level = (each.split(later) for each in (pieces.sources, kept, written, fresh[roots:], recalled[roots:]))
+    by_level = (each.split(later) for each in (chunks.sources, kept, written, fresh[roots:], recalled[roots:]))
     for sources, own_kept, own_written, own_fresh, own_recalled in zip(*by_level, strict=True):
         state, update = states[-1].index_select(0, sources), updates[-1].index_select(0, sources)
         states.append((own_written @ update).addcmul(own_kept, state))
         updates.append(own_fresh - own_recalled @ states[-1])
 
     out = from_entry * (q @ torch.cat(states)) + (between * (q @ k.mT)) @ torch.cat(updates)
-    return _in_rows(out.to(dtype), pieces.slots)
+    return _from_chunks(out.to(dtype), chunks.slots)
 
 
-def _decays(sees: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
+def _decays(visible: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the decays d, [chunks, heads, SIZE, 1], and D, [chunks, heads, SIZE, SIZE].
 
     Each exponent is the sum of its own terms. A difference of two long sums would lose the digits of a weak decay.
     """
-    on_path = sees * log_decay.clamp(min=_LEAST_LOG_DECAY).mT
-    return on_path.sum(3, keepdim=True).exp(), (on_path @ sees.tril(-1).float()).exp() * sees
+    on_path = visible * log_decay.clamp(min=_MIN_LOG_DECAY).mT
+    return on_path.sum(3, keepdim=True).exp(), (on_path @ visible.tril(-1).float()).exp() * visible
 
 
 def _inverse(k: Tensor, beta: Tensor, between: Tensor) -> Tensor:
@@ -123,11 +125,11 @@ def _inverse(k: Tensor, beta: Tensor, between: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * beta.mT
 
 
-def _in_slots(pieces: Pieces, x: Tensor) -> Tensor:
+def _to_chunks(chunks: Pieces, x: Tensor) -> Tensor:
     """Gathers [tokens, heads, size] into [chunks, heads, SIZE, size], in float32."""
-    return x.index_select(0, pieces.rows).unflatten(0, (-1, SIZE)).transpose(1, 2).float().contiguous()
+    return x.index_select(0, chunks.indices).unflatten(0, (-1, SIZE)).transpose(1, 2).float().contiguous()
 
 
-def _in_rows(x: Tensor, slots: Tensor) -> Tensor:
+def _from_chunks(x: Tensor, slots: Tensor) -> Tensor:
     """Selects `slots` from [chunks, heads, SIZE, size], as [slots, heads, size]."""
     return x.transpose(1, 2).flatten(0, 1).index_select(0, slots)

@@ -31,9 +31,9 @@ class Pieces(NamedTuple):
     """Holds the chunks of a packing, ordered by level. A chunk's entry is in a chunk of the level before."""
 
     levels: list[int]  # how many chunks each level has
-    rows: Tensor  # [chunks x SIZE]: the index of the token in each slot
+    indices: Tensor  # [chunks x SIZE]: the index of the token in each slot
     slots: Tensor  # [tokens]: the slot of each token
-    sees: Tensor  # [chunks, SIZE, SIZE]: whether the second slot is the first, or an ancestor of it
+    visible: Tensor  # [chunks, SIZE, SIZE]: whether the second slot is the first, or an ancestor of it
     entries: Tensor  # [chunks after level 0]: the slot of each one's entry
     sources: Tensor  # [chunks after level 0]: the chunk that has that slot, counted from the first of its level
 
@@ -41,33 +41,33 @@ class Pieces(NamedTuple):
     def of(cls, packing: Packing, device: torch.device) -> Self:
         parents = parents_of(packing)
         levels = _by_level(_cut(parents.tolist()), parents)
-        pieces = [piece for level in levels for piece in level]
+        chunks = [chunk for level in levels for chunk in level]
         counts = [len(level) for level in levels]
-        rows = np.array([piece + piece[:1] * (SIZE - len(piece)) for piece in pieces])
-        is_used = np.arange(SIZE) < np.array([len(piece) for piece in pieces])[:, None]
+        indices = np.array([chunk + chunk[:1] * (SIZE - len(chunk)) for chunk in chunks])
+        is_used = np.arange(SIZE) < np.array([len(chunk) for chunk in chunks])[:, None]
         slots = np.empty_like(parents)
-        slots[rows[is_used]] = np.flatnonzero(is_used)
-        sees = (rows[:, None] <= rows[:, :, None]) & (rows[:, :, None] < packing.end[rows][:, None])
-        sees = sees & is_used[:, None] & is_used[:, :, None] | np.eye(SIZE, dtype=bool)
-        entries = slots[parents[rows[counts[0] :, 0]]]
+        slots[indices[is_used]] = np.flatnonzero(is_used)
+        visible = (indices[:, None] <= indices[:, :, None]) & (indices[:, :, None] < packing.end[indices][:, None])
+        visible = visible & is_used[:, None] & is_used[:, :, None] | np.eye(SIZE, dtype=bool)
+        entries = slots[parents[indices[counts[0] :, 0]]]
         firsts = np.repeat(np.cumsum(counts) - counts, counts)  # the first chunk of each chunk's level
         sources = entries // SIZE - firsts[entries // SIZE]
-        arrays = rows.flatten(), slots, sees, entries, sources
+        arrays = indices.flatten(), slots, visible, entries, sources
         return cls(counts, *(torch.from_numpy(each).to(device, non_blocking=True) for each in arrays))
 
 
 def _cut(parents: list[int]) -> list[list[int]]:
     """Returns each chunk's token indices, sorted. Chunks grow from the leaves up, until they are full."""
-    pieces = []
+    chunks = []
     branches: dict[int, list[list[int]]] = defaultdict(list)  # by token, those below it that are in no chunk yet
-    for row in reversed(range(len(parents))):
-        *full, smallest = _packed(branches.pop(row, [[]]))
+    for index in reversed(range(len(parents))):
+        *full, smallest = _packed(branches.pop(index, [[]]))
         if len(smallest) == SIZE:
             full, smallest = [*full, smallest], []
-        pieces += full
-        smallest.append(row)
-        branches[parents[row]].append(smallest)
-    return [sorted(piece) for piece in pieces + _packed(branches[-1])]
+        chunks += full
+        smallest.append(index)
+        branches[parents[index]].append(smallest)
+    return [sorted(chunk) for chunk in chunks + _packed(branches[-1])]
 
 
 def _packed(branches: list[list[int]]) -> list[list[int]]:
@@ -83,10 +83,10 @@ def _packed(branches: list[list[int]]) -> list[list[int]]:
     return sorted(groups, key=len, reverse=True)
 
 
-def _by_level(pieces: list[list[int]], parents: np.ndarray) -> list[list[list[int]]]:
+def _by_level(chunks: list[list[int]], parents: np.ndarray) -> list[list[list[int]]]:
     levels = defaultdict(list)
     level_of = np.full(len(parents) + 1, -1)  # by token. The last is for the parent of the roots
-    for piece in sorted(pieces):
-        level = level_of[piece] = level_of[parents[piece[0]]] + 1
-        levels[level].append(piece)
+    for chunk in sorted(chunks):
+        level = level_of[chunk] = level_of[parents[chunk[0]]] + 1
+        levels[level].append(chunk)
     return list(levels.values())

@@ -56,15 +56,15 @@ class Kernels:
     def __getattr__(self, name: str) -> Callable[..., None]:
         function = getattr(self._library, name)
         (declaration,) = re.findall(rf"void {name}\((.*?)\)", self._source, re.DOTALL)
-        passers = [self._passer(name, parameter.strip()) for parameter in declaration.split(",")]
+        converters = [self._converter(name, parameter.strip()) for parameter in declaration.split(",")]
 
         def call(*arguments: Any) -> None:
-            function(*[passer(each) for passer, each in zip(passers, arguments, strict=True)])
+            function(*[convert(each) for convert, each in zip(converters, arguments, strict=True)])
 
         setattr(self, name, call)
         return call
 
-    def _passer(self, function: str, parameter: str) -> Callable[[Any], Any]:
+    def _converter(self, function: str, parameter: str) -> Callable[[Any], Any]:
         kind = parameter.removeprefix("const ").split()[0]
         if "*" not in parameter:
             return _SCALARS.get(kind, lambda structure: structure)

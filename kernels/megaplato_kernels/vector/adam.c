@@ -15,16 +15,16 @@ INLINE number dithered(float x) {
  * the precision of the forward pass, and may be NULL.
  */
 void update(float *restrict weights, const float *restrict gradients, float *restrict means, float *restrict squares,
-            number *restrict working, count length, float factor, float keep, float rate, float share1, float share2,
-            float correction, float eps) {
+            number *restrict working, count length, float factor, float keep, float step_size,
+            float share1, float share2, float correction, float eps) {
 #pragma omp parallel for if (length > PARALLEL_ELEMENTS)
     for (count start = 0; start < length; start += 1024) {
-        count stop = least(start + 1024, length);
+        count stop = minimum(start + 1024, length);
         for (count i = start; i < stop; i++) {
             float gradient = gradients[i] * factor;
             means[i] += share1 * (gradient - means[i]);
             squares[i] += share2 * (gradient * gradient - squares[i]);
-            weights[i] = weights[i] * keep - rate * means[i] / (sqrtf(squares[i]) * correction + eps);
+            weights[i] = weights[i] * keep - step_size * means[i] / (sqrtf(squares[i]) * correction + eps);
         }
         if (working)
             for (count i = start; i < stop; i++) working[i] = dithered(weights[i]);

@@ -52,7 +52,7 @@ INLINE number *query_in(Heads x, const Problem *p, const Tile *tile, count query
 }
 
 /* Returns the index of a tile's query in a tensor of [queries, heads of k]. */
-INLINE count place_of(const Problem *p, const Tile *tile, count query) {
+INLINE count index_of(const Problem *p, const Tile *tile, count query) {
     return (tile->start + query) * p->heads + tile->head;
 }
 
@@ -130,7 +130,7 @@ static count next_keys(const Problem *p, Tile *tile, int32_t *found, float *k, f
 INLINE void finish_scores(const Problem *p, const Tile *tile, int32_t key, float *restrict scores) {
     if (p->cap)
         for (int i = 0; i < QUERIES; i++) scores[i] = p->cap * tanh_of(scores[i] / p->cap);
-    int32_t first = p->viewers[key][0] - tile->start, end = least(p->viewers[key][1], tile->stop) - tile->start;
+    int32_t first = p->viewers[key][0] - tile->start, end = minimum(p->viewers[key][1], tile->stop) - tile->start;
     int32_t limit = p->limits ? p->limits[key] : 1;
 #pragma omp simd
     for (int i = 0; i < QUERIES; i++)
@@ -140,18 +140,19 @@ INLINE void finish_scores(const Problem *p, const Tile *tile, int32_t key, float
 /* Adds one block to the online softmax. For each query, `row_max` has its largest score so far, and `row_sum` the sum
  * of exp(score - row_max). The scores become weights on that scale, and `rescale` gets the factor for earlier weights.
  */
-INLINE void weigh(const Problem *p, const Tile *tile, const int32_t *found, count keys, float (*scores)[QUERIES],
-                  float *restrict peaks, float *restrict totals, float *restrict fading) {
-    memcpy(fading, peaks, QUERIES * sizeof(float));
+INLINE void update_softmax(const Problem *p, const Tile *tile, const int32_t *found, count keys,
+                           float (*scores)[QUERIES], float *restrict row_max, float *restrict row_sum,
+                           float *restrict rescale) {
+    memcpy(rescale, row_max, QUERIES * sizeof(float));
     for (count j = 0; j < keys; j++) {
         finish_scores(p, tile, found[j], scores[j]);
 #pragma omp simd
-        for (int i = 0; i < QUERIES; i++) peaks[i] = scores[j][i] > peaks[i] ? scores[j][i] : peaks[i];
+        for (int i = 0; i < QUERIES; i++) row_max[i] = scores[j][i] > row_max[i] ? scores[j][i] : row_max[i];
     }
-    for (int i = 0; i < QUERIES; i++) totals[i] *= fading[i] = exponential(fading[i] - peaks[i]);
+    for (int i = 0; i < QUERIES; i++) row_sum[i] *= rescale[i] = exponential(rescale[i] - row_max[i]);
     for (count j = 0; j < keys; j++) {
 #pragma omp simd
-        for (int i = 0; i < QUERIES; i++) totals[i] += scores[j][i] = exponential(scores[j][i] - peaks[i]);
+        for (int i = 0; i < QUERIES; i++) row_sum[i] += scores[j][i] = exponential(scores[j][i] - row_max[i]);
         if (p->rate)
             for (int i = 0; i < QUERIES; i++) scores[j][i] *= dropout(tile->dropout_keys[i], found[j], p->rate);
     }
@@ -162,26 +163,26 @@ static void forward_tile(const Problem *p, Tile tile, Heads out, const float *si
                          float *v) {
     count width = width_of(p), size = p->size, queries = tile.stop - tile.start;
     ALIGNED float q[QUERIES * width], q_columns[size * QUERIES], sums[QUERIES * width], scores[KEYS][QUERIES];
-    float peaks[QUERIES], totals[QUERIES], fading[QUERIES];
+    float row_max[QUERIES], row_sum[QUERIES], rescale[QUERIES];
     int32_t found[KEYS];
     load_tile(p, &tile, p->q, p->scale, q, q_columns);
     memset(sums, 0, sizeof sums);
     for (int i = 0; i < QUERIES; i++) {
         int has_sink = sinks && i < queries;
-        peaks[i] = has_sink ? fmaxf(sinks[place_of(p, &tile, i)], LOWEST) : LOWEST;
-        totals[i] = has_sink;
+        row_max[i] = has_sink ? fmaxf(sinks[index_of(p, &tile, i)], LOWEST) : LOWEST;
+        row_sum[i] = has_sink;
     }
     for (count keys; (keys = next_keys(p, &tile, found, k, v));) {
         multiply(*scores, WRITES, k, width, 1, q_columns, keys, QUERIES, size);
-        weigh(p, &tile, found, keys, scores, peaks, totals, fading);
+        update_softmax(p, &tile, found, keys, scores, row_max, row_sum, rescale);
         for (count i = 0; i < queries; i++)
-            if (fading[i] != 1)
-                for (count d = 0; d < width; d++) sums[i * width + d] *= fading[i];
+            if (rescale[i] != 1)
+                for (count d = 0; d < width; d++) sums[i * width + d] *= rescale[i];
         multiply(sums, ADDS, *scores, 1, QUERIES, v, queries, width, keys);
     }
     for (count i = 0; i < queries; i++) {
-        store(query_in(out, p, &tile, i), sums + i * width, size, 1 / totals[i]);
-        log_sums[place_of(p, &tile, i)] = peaks[i] + logf(totals[i]);
+        store(query_in(out, p, &tile, i), sums + i * width, size, 1 / row_sum[i]);
+        log_sums[index_of(p, &tile, i)] = row_max[i] + logf(row_sum[i]);
     }
 }
 
@@ -199,8 +200,8 @@ void forward(const Problem *p, Heads out, const float *sinks, float *log_sums) {
 }
 
 /* For one key: turns its scores into its weights after dropout, and those weights' gradients into the scores'. */
-INLINE void through_softmax(const Problem *p, const Tile *tile, int32_t key, const float *log_sums, const float *deltas,
-                            float *restrict weights, float *restrict d_scores) {
+INLINE void softmax_backward(const Problem *p, const Tile *tile, int32_t key, const float *log_sums,
+                             const float *deltas, float *restrict weights, float *restrict d_scores) {
     float factors[QUERIES], slopes[QUERIES];
     finish_scores(p, tile, key, weights);
     for (int i = 0; i < QUERIES; i++) factors[i] = slopes[i] = 1;
@@ -233,14 +234,14 @@ static void backward_tile(const Problem *p, Tile tile, Heads out, Heads d_out, H
         float delta = 0;
 #pragma omp simd reduction(+ : delta)
         for (count d = 0; d < size; d++) delta += widened(result[d]) * grad[i * width + d];
-        own_deltas[i] = deltas[place_of(p, &tile, i)] = delta;
-        own_log_sums[i] = log_sums[place_of(p, &tile, i)];
+        own_deltas[i] = deltas[index_of(p, &tile, i)] = delta;
+        own_log_sums[i] = log_sums[index_of(p, &tile, i)];
     }
     for (count keys; (keys = next_keys(p, &tile, found, k, v));) {
         multiply(*weights, WRITES, k, width, 1, q_columns, keys, QUERIES, size);
         multiply(*d_scores, WRITES, v, width, 1, grad_columns, keys, QUERIES, size);
         for (count j = 0; j < keys; j++)
-            through_softmax(p, &tile, found[j], own_log_sums, own_deltas, weights[j], d_scores[j]);
+            softmax_backward(p, &tile, found[j], own_log_sums, own_deltas, weights[j], d_scores[j]);
         multiply(dq_sums, ADDS, *d_scores, 1, QUERIES, k, queries, width, keys);
         /* The block's keys and values are used up, so their gradients take their place. */
         multiply(k, WRITES, *d_scores, QUERIES, 1, q, keys, width, queries);

@@ -8,18 +8,18 @@ void forward(const number *logits, const int64_t *ids, const int64_t *offsets, f
 #pragma omp parallel for if (rows * width > PARALLEL_ELEMENTS)
     for (count r = 0; r < rows; r++) {
         const number *row = logits + r * stride;
-        float peak = -INFINITY;
-#pragma omp simd reduction(max : peak)
-        for (count i = 0; i < width; i++) peak = widened(row[i]) > peak ? widened(row[i]) : peak;
-        double total = 0;
+        float row_max = -INFINITY;
+#pragma omp simd reduction(max : row_max)
+        for (count i = 0; i < width; i++) row_max = widened(row[i]) > row_max ? widened(row[i]) : row_max;
+        double row_sum = 0;
         for (count start = 0; start < width; start += RUN) {
-            count stop = least(start + RUN, width);
+            count stop = minimum(start + RUN, width);
             float part = 0;
 #pragma omp simd reduction(+ : part)
-            for (count i = start; i < stop; i++) part += exponential(widened(row[i]) - peak);
-            total += part;
+            for (count i = start; i < stop; i++) part += exponential(widened(row[i]) - row_max);
+            row_sum += part;
         }
-        log_sums[r] = peak + log(total);
+        log_sums[r] = row_max + log(row_sum);
         sums[r] = 0;
         for (count place = offsets[r]; place < offsets[r + 1]; place++)
             if (first_id <= ids[place] && ids[place] < first_id + width) sums[r] += widened(row[ids[place] - first_id]);

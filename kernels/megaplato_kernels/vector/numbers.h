@@ -16,7 +16,7 @@
 
 typedef int64_t count;
 
-INLINE count least(count a, count b) { return a < b ? a : b; }
+INLINE count minimum(count a, count b) { return a < b ? a : b; }
 
 INLINE uint32_t bits_of(float x) {
     uint32_t bits;

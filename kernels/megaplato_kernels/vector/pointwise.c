@@ -129,7 +129,7 @@ void rotate(number *x, const float *cosines, const float *sines, count stride, c
 }
 
 /* Writes total = x + dropout(branch), and its LayerNorm. With no `bias` and no `means`, it is RMSNorm. */
-void norm_forward(const number *x, const number *branch, const number *gain, const number *shift, number *total,
+void norm_forward(const number *x, const number *branch, const number *weight, const number *shift, number *total,
                   number *normed, float *means, float *inverses, float eps, count rows, count width, count seed,
                   float rate) {
 #pragma omp parallel for if (rows * width > PARALLEL_ELEMENTS)
@@ -150,14 +150,14 @@ void norm_forward(const number *x, const number *branch, const number *gain, con
 #pragma omp simd reduction(+ : squares)
         for (count i = 0; i < width; i++) squares += (row[i] - mean) * (row[i] - mean);
         float inverse = inverses[r] = 1 / sqrtf(squares / width + eps);
-        for (count i = 0; i < width; i++) row[i] = (row[i] - mean) * inverse * widened(gain[i]);
+        for (count i = 0; i < width; i++) row[i] = (row[i] - mean) * inverse * widened(weight[i]);
         if (shift) add(row, shift, width);
         store(normed + r * width, row, width);
     }
 }
 
 void norm_backward(const number *d_normed, const number *d_total, const number *total, const float *means,
-                   const float *inverses, const number *gain, number *dx, number *d_branch, number *d_gain,
+                   const float *inverses, const number *weight, number *dx, number *d_branch, number *d_weight,
                    number *d_shift, number *d_bias, count parts, count stride, count rows, count width, count seed,
                    float rate) {
 #pragma omp parallel for if (rows * width > PARALLEL_ELEMENTS)
@@ -173,7 +173,7 @@ void norm_backward(const number *d_normed, const number *d_total, const number *
             for (count i = 0; i < width; i++) {
                 standard[i] = (standard[i] - mean) * inverse;
                 sums[0][i] += row[i] * standard[i];
-                row[i] *= widened(gain[i]);
+                row[i] *= widened(weight[i]);
                 along_ones += row[i];
                 along_itself += row[i] * standard[i];
             }
@@ -187,7 +187,7 @@ void norm_backward(const number *d_normed, const number *d_total, const number *
             if (d_branch) store(d_branch + r * width, row, width);
             if (d_bias) add_row(sums[2], row, width);
         }
-        store(d_gain + part * stride, sums[0], width);
+        store(d_weight + part * stride, sums[0], width);
         if (d_shift) store(d_shift + part * stride, sums[1], width);
         if (d_bias) store(d_bias + part * stride, sums[2], width);
     }

@@ -28,14 +28,14 @@ INLINE void pack(number *packed, const void *x, count row, count inputs, count i
 }
 
 /* Returns the dot products of `rows` rows of a packed tile. Each step prefetches `advance` more bytes from `ahead`. */
-TARGET INLINE vector tile(const vector *x, int rows, const vector *weights[], count turns, const char *ahead,
-                          count pace) {
+TARGET INLINE vector tile(const vector *x, int rows, const vector *weights[], count steps, const char *ahead,
+                          count advance) {
     vector sums[LANES] = {0};
-    for (count turn = 0; turn < turns; turn++, x += ROWS, ahead += pace) {
+    for (count step = 0; step < steps; step++, x += ROWS, ahead += advance) {
         for (int column = 0; column < COLUMNS; column++) {
-            __builtin_prefetch(ahead + column * (pace / COLUMNS), 0, 2);
+            __builtin_prefetch(ahead + column * (advance / COLUMNS), 0, 2);
             for (int row = 0; row < rows; row++)
-                sums[row * COLUMNS + column] = added(sums[row * COLUMNS + column], x[row], weights[column][turn]);
+                sums[row * COLUMNS + column] = added(sums[row * COLUMNS + column], x[row], weights[column][step]);
         }
     }
     return totals(sums);
@@ -46,32 +46,32 @@ TARGET INLINE vector tile(const vector *x, int rows, const vector *weights[], co
  */
 TARGET void product(void *out, const void *x, const number *weight, const void *bias, number *packed, count rows,
                     count outputs, count inputs, count is_float) {
-    count row_bytes = inputs * sizeof(number), turns = inputs / WIDTH;
+    count row_bytes = inputs * sizeof(number), steps = inputs / WIDTH;
     count block = (BLOCK_BYTES / row_bytes / 32 + 1) * 32;
 #pragma omp parallel if (rows * outputs * inputs > 8 * PARALLEL_ELEMENTS)
     {
 #pragma omp for
         for (count row = 0; row < rows; row++) pack(packed, x, row, inputs, is_float);
         for (count first = 0; first < rows; first += block) {
-            count stop = least(rows, first + block), tiles = (stop - first + ROWS - 1) / ROWS;
-            count pace = COLUMNS * sizeof(vector) / tiles + 1;
+            count stop = minimum(rows, first + block), tiles = (stop - first + ROWS - 1) / ROWS;
+            count advance = COLUMNS * sizeof(vector) / tiles + 1;
 #pragma omp for nowait
             for (count output = 0; output < outputs; output += COLUMNS) {
-                count columns = least(COLUMNS, outputs - output);
+                count columns = minimum(COLUMNS, outputs - output);
                 const vector *weights[COLUMNS];
                 vector biases = {0};
                 for (int column = 0; column < COLUMNS; column++)
-                    weights[column] = (const vector *)(weight + least(output + column, outputs - 1) * inputs);
+                    weights[column] = (const vector *)(weight + minimum(output + column, outputs - 1) * inputs);
                 for (int lane = 0; bias && lane < LANES; lane++) {
-                    count at = least(output + lane % COLUMNS, outputs - 1);
+                    count at = minimum(output + lane % COLUMNS, outputs - 1);
                     biases[lane] = is_float ? ((const float *)bias)[at] : widened(((const number *)bias)[at]);
                 }
                 const char *ahead = (const char *)weights[0] + COLUMNS * row_bytes + AHEAD_BYTES;
-                for (count row = first; row < stop; row += ROWS, ahead += turns * pace) {
+                for (count row = first; row < stop; row += ROWS, ahead += steps * advance) {
                     const vector *own = (const vector *)(packed + row * inputs);
-                    vector found = biases + (stop - row == 1 ? tile(own, 1, weights, turns, ahead, pace)
-                                                             : tile(own, ROWS, weights, turns, ahead, pace));
-                    for (count each = 0; each < least(ROWS, stop - row); each++) {
+                    vector found = biases + (stop - row == 1 ? tile(own, 1, weights, steps, ahead, advance)
+                                                             : tile(own, ROWS, weights, steps, ahead, advance));
+                    for (count each = 0; each < minimum(ROWS, stop - row); each++) {
                         const float *sums = (const float *)&found + each * COLUMNS;
                         count at = (row + each) * outputs + output;
                         if (is_float && columns == COLUMNS)

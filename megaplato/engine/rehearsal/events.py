@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """Holds the shape of a matmul: [rows, depth] times [depth, columns]."""
 
     rows: int
@@ -17,7 +17,7 @@ class Kernel(NamedTuple):
     name: str
     stream: int
     size: int  # the bytes that it reads and writes
-    product: Product | None = None
+    product: Matmul | None = None
     attention_flops: int = 0
     calls: int = 0  # the Python calls made so far, while they were being counted
 

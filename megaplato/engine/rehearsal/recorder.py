@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._library import simple_registry
 from torch.utils._python_dispatch import TorchDispatchMode  # torch's manual documents it under this name
 
-from megaplato.engine.rehearsal.events import Event, HostWork, Kernel, Product, Sync
+from megaplato.engine.rehearsal.events import Event, HostWork, Kernel, Matmul, Sync
 
 _LAUNCH_NOTHING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "set_"}
 _DO_NOT_READ_THEIR_TARGET = {"copy_", "fill_", "zero_", "bernoulli_"}
@@ -53,7 +53,7 @@ class Recorder(TorchDispatchMode):
         self.events = []
         self.peak_bytes = self.live_bytes
 
-    def launch(self, name: str, size: int, product: Product | None = None, attention_flops: int = 0) -> None:
+    def launch(self, name: str, size: int, product: Matmul | None = None, attention_flops: int = 0) -> None:
         if size:
             self.events.append(Kernel(name, self.stream, size, product, attention_flops, self._calls))
 
@@ -111,7 +111,9 @@ class Recorder(TorchDispatchMode):
             read = written if name in _READ_LITTLE else sum(each.nbytes for each in inputs)
             if name in _DO_NOT_READ_THEIR_TARGET or "out" in kwargs:
                 read -= written
-            self.launch(name, read + written, _product(args[-2], args[-1], result) if name in ("mm", "addmm") else None)
+            self.launch(
+                name, read + written, _matmul_shape(args[-2], args[-1], result) if name in ("mm", "addmm") else None
+            )
         return result
 
     def _allocate(self, tensor: Tensor) -> None:
@@ -127,6 +129,6 @@ class Recorder(TorchDispatchMode):
         self.live_bytes -= size
 
 
-def _product(left: Tensor, right: Tensor, result: Tensor) -> Product:
+def _matmul_shape(left: Tensor, right: Tensor, result: Tensor) -> Matmul:
     aligned = all(max(each.stride()) * each.itemsize % 16 == 0 for each in (left, right, result))
-    return Product(left.size(0), right.size(1), left.size(1), aligned)
+    return Matmul(left.size(0), right.size(1), left.size(1), aligned)

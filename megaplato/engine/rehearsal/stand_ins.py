@@ -28,7 +28,7 @@ from megaplato_kernels.attention import fused
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.tiles import visits
 
-_PRODUCTS = {"forward": 2, "backward_queries": 3, "backward_keys": 4}  # the matmuls in each attention kernel
+_MATMULS = {"forward": 2, "backward_queries": 3, "backward_keys": 4}  # the matmuls in each attention kernel
 _TILE = 64
 
 
@@ -37,7 +37,7 @@ def _replace(owner: object, **replacements: object) -> None:
         setattr(owner, name, replacement)
 
 
-def join_imaginary_job(recorder: Recorder, ranks: int, per_node: int, axis_of: Callable[[Any], str]) -> None:
+def join_fake_job(recorder: Recorder, ranks: int, per_node: int, axis_of: Callable[[Any], str]) -> None:
     """Makes this process rank 0 of a job on GPUs. `axis_of` names a process group."""
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks))
     internals.skip_compiled_extensions()
@@ -168,7 +168,7 @@ def _replace_kernels(recorder: Recorder) -> None:
         _, kv_heads, size = tensors[1].shape
         if "visits" not in packing.plans:
             packing.plans["visits"] = len(visits(packing, _TILE, _TILE).first_keys)
-        flops = _PRODUCTS[kernel] * 2 * _TILE**2 * packing.plans["visits"] * kv_heads * size
+        flops = _MATMULS[kernel] * 2 * _TILE**2 * packing.plans["visits"] * kv_heads * size
         recorder.launch(f"attention.{kernel}", sum(each.nbytes for each in tensors), attention_flops=flops)
 
     _replace(launching, launch=launch)
@@ -178,7 +178,7 @@ def _replace_kernels(recorder: Recorder) -> None:
 def _allow_meta_tensors(recorder: Recorder) -> None:
     """Replaces what would read a tensor's values, or refuse its device."""
 
-    def laid_end_to_end(shards: list[Tensor]) -> Tensor:  # DeepSpeed's own goes by way of the host
+    def defragment(shards: list[Tensor]) -> Tensor:  # DeepSpeed's own goes by way of the host
         sizes = [shard.numel() for shard in shards]
         dtype = shards[0].dtype
         for shard in shards:
@@ -199,7 +199,7 @@ def _allow_meta_tensors(recorder: Recorder) -> None:
         for stage in stages:
             stage._inference_mode = schedules.InferenceMode.STATIC
 
-    _replace(stage3, defragment=laid_end_to_end)
+    _replace(stage3, defragment=defragment)
     _replace(adam, _device_dtype_check_for_fused=lambda *_, **__: None)
     _replace(Tensor, tolist=as_list)
     _replace(schedules._PipelineSchedule, _warmup_p2p=use_declared_shapes)

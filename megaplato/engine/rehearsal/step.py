@@ -15,7 +15,7 @@ from megaplato.data.mixture import Mixture
 from megaplato.engine.engine import Engine
 from megaplato.engine.rehearsal.events import Recording
 from megaplato.engine.rehearsal.recorder import Recorder
-from megaplato.engine.rehearsal.stand_ins import join_imaginary_job
+from megaplato.engine.rehearsal.stand_ins import join_fake_job
 from megaplato.engine.rounds import training_loader
 from megaplato.model.dropout import Dropout
 from megaplato.model.spec import ModelSpec
@@ -43,7 +43,7 @@ def record_step(
     """Records one training step. The process is then unfit for anything else that uses DeepSpeed."""
     recorder = Recorder()
     axes: dict[Any, str] = {None: "world"}
-    join_imaginary_job(recorder, layout.tp * layout.pp * layout.dp, per_node, lambda group: axes.get(group, "world"))
+    join_fake_job(recorder, layout.tp * layout.pp * layout.dp, per_node, lambda group: axes.get(group, "world"))
     grid = Grid(layout, torch.device("meta"), timedelta(seconds=config.parallel.timeout))
     axes |= grid.axes()
     is_fused = spec.head_size in head_sizes(dtype)
@@ -51,8 +51,8 @@ def record_step(
     loader = training_loader(config, corpus, objective, grid)
     step = next(loader.steps(0, None))
     short = replace(step, batches=dict(islice(step.batches.items(), loader.share.multiple)))
-    refuses = (lambda *_: False) if config.spikes.skip else None
-    settings = config.train.lr, Dropout(config.model.dropout), refuses
+    should_skip = (lambda *_: False) if config.spikes.skip else None
+    settings = config.train.lr, Dropout(config.model.dropout), should_skip
 
     with recorder:
         engine = _WatchedEngine(config, objective, grid, dtype, apex=None)

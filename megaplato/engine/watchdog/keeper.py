@@ -14,20 +14,20 @@ from megaplato.engine.watchdog.verdicts import judge
 from megaplato.parallel.hosts import Host
 
 
-def settling_time(beat: float) -> float:
+def settling_time(heartbeat: float) -> float:
     """Returns how long a coordinator waits after the first sign of trouble, so that every live rank reports again."""
-    return 1 + 2 * beat
+    return 1 + 2 * heartbeat
 
 
 def line_of(message: Any) -> bytes:
     return json.dumps(asdict(message)).encode() + b"\n"
 
 
-class Keeper:
-    def __init__(self, rank: int, hosts: Sequence[Host], password: bytes, beat: float, silence: float) -> None:
+class Coordinator:
+    def __init__(self, rank: int, hosts: Sequence[Host], password: bytes, heartbeat: float, silence: float) -> None:
         """Expects reports every `heartbeat` seconds. A rank is silent once it has sent none for `silence` seconds."""
         self._rank, self._hosts, self._password = rank, hosts, password
-        self._beat, self._silence = beat, silence
+        self._heartbeat, self._silence = heartbeat, silence
         self._reports = [Report(rank) for rank in range(len(hosts))]
         self._heard = [time.monotonic()] * len(hosts)
         self._dead: set[int] = set()
@@ -39,7 +39,7 @@ class Keeper:
         server = await asyncio.start_server(self._listen, sock=listener, backlog=len(self._hosts))
         try:
             await self._trouble.wait()
-            await asyncio.sleep(settling_time(self._beat))
+            await asyncio.sleep(settling_time(self._heartbeat))
             verdict = judge(self._reports, sorted(self._dead), self._silent(), self._hosts, self._rank)
             for writer in self._writers:
                 writer.write(line_of(verdict))
@@ -59,7 +59,7 @@ class Keeper:
                 async for line in reader:
                     report = Report(**json.loads(line))
                     self._reports[report.rank], self._heard[report.rank] = report, time.monotonic()
-                    if report.state == "stalled" or report.failure or (report.is_still and self._silent()):
+                    if report.state == "stalled" or report.failure or (report.is_stuck and self._silent()):
                         self._trouble.set()
         writer.close()
         if report and report.state != "left":

@@ -14,27 +14,27 @@ log = logging.getLogger(__name__)
 _SECONDS_TO_CONNECT = 60
 
 
-class Links(NamedTuple):
+class WatchdogLinks(NamedTuple):
     listener: socket.socket | None  # the listening socket, if this rank is a coordinator
     connections: list[socket.socket]  # one to each coordinator, on which the password has been sent
     password: bytes  # the line that a coordinator requires first on every connection
 
     @classmethod
-    def connect(cls, ranks: Ranks, keepers: Sequence[int]) -> Self:
+    def connect(cls, ranks: Ranks, coordinators: Sequence[int]) -> Self:
         """Connects this rank to the coordinators, of which rank 0 is the first. All ranks must call it together.
 
         If any rank cannot connect, no rank gets connections.
         """
         password = ranks.first(lambda: secrets.token_hex().encode() + b"\n")
         try:
-            return cls(*_connected(ranks, keepers, password), password)
+            return cls(*_connected(ranks, coordinators, password), password)
         except OSError as error:
             log.warning("The ranks cannot watch each other, so one that is lost will not be named: %s", error)
             return cls(None, [], password)
 
 
 def _connected(
-    ranks: Ranks, keepers: Sequence[int], password: bytes
+    ranks: Ranks, coordinators: Sequence[int], password: bytes
 ) -> tuple[socket.socket | None, list[socket.socket]]:
     master = os.environ["MASTER_ADDR"]
     family, own = ranks.own(lambda: _own_address(master))
@@ -45,7 +45,7 @@ def _connected(
 
     def listen() -> socket.socket | None:
         place = own if is_one_host else "", 0
-        return socket.create_server(place, family=family, backlog=ranks.size) if ranks.rank in keepers else None
+        return socket.create_server(place, family=family, backlog=ranks.size) if ranks.rank in coordinators else None
 
     listener = ranks.own(listen)
     ports = ranks.each(lambda: listener.getsockname()[1] if listener else 0)
@@ -55,7 +55,7 @@ def _connected(
         connection.sendall(password)
         return connection
 
-    return listener, ranks.own(lambda: [*map(connect, keepers)])
+    return listener, ranks.own(lambda: [*map(connect, coordinators)])
 
 
 def _own_address(peer: str) -> tuple[socket.AddressFamily, str]:

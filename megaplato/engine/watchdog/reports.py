@@ -19,7 +19,7 @@ class Report:
     rank: int
     doing: str = "starting"  # completes "it was ..."
     turn: int = 0  # how often `doing` has changed, which all ranks count alike
-    is_still: bool = False  # whether its main thread has not moved for most of parallel.timeout
+    is_stuck: bool = False  # whether its main thread has not moved for most of parallel.timeout
     is_saving: bool = False  # in the background
     busy_in: str | None = None  # the code that it is in, unless all its threads wait
     # "stalled": it has given up waiting. "failed": its validation has. "left": it has left the job, by any exit.
@@ -31,7 +31,7 @@ class Report:
         return self.doing + " with a save in flight" * self.is_saving
 
 
-class Place(NamedTuple):
+class ThreadLocation(NamedTuple):
     """Locates a thread in the code. It does not hold the frame, which would keep that function's tensors alive."""
 
     file: str
@@ -40,16 +40,16 @@ class Place(NamedTuple):
     frame_id: int
 
 
-def _places() -> dict[int | None, Place]:
+def _thread_locations() -> dict[int | None, ThreadLocation]:
     """Returns the location of each thread, by its identifier."""
     return {
-        thread: Place(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name, id(frame))
+        thread: ThreadLocation(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name, id(frame))
         for thread, frame in sys._current_frames().items()
     }
 
 
-def main_thread_place() -> Place:
-    return _places()[threading.main_thread().ident]
+def main_thread_place() -> ThreadLocation:
+    return _thread_locations()[threading.main_thread().ident]
 
 
 def is_saving() -> bool:
@@ -58,11 +58,11 @@ def is_saving() -> bool:
 
 def busy_in(*, asks_main_thread: bool) -> str | None:
     """Describes the code that one of the rank's threads is running. Returns None if they are all waiting."""
-    places = _places()
+    locations = _thread_locations()
     for thread in threading.enumerate():
         is_asked = asks_main_thread if thread is threading.main_thread() else thread.name.startswith(_HELPER_THREADS)
-        if is_asked and (place := places.get(thread.ident)):
-            file, line, function, _ = place
+        if is_asked and (location := locations.get(thread.ident)):
+            file, line, function, _ = location
             if not (_WAITING_FILE.search(file) or _WAITING_LINE.search(linecache.getline(file, line))):
                 return f"{function}, at line {line} of {Path(file).name}"
     return None

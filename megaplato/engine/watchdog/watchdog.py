@@ -16,8 +16,8 @@ from dataclasses import replace
 from typing import NoReturn
 
 from megaplato.engine.slurm import report_fault
-from megaplato.engine.watchdog.keeper import Keeper, line_of, settling_time
-from megaplato.engine.watchdog.links import Links
+from megaplato.engine.watchdog.keeper import Coordinator, line_of, settling_time
+from megaplato.engine.watchdog.links import WatchdogLinks
 from megaplato.engine.watchdog.reports import Report, busy_in, is_saving, main_thread_place
 from megaplato.engine.watchdog.verdicts import Verdict
 from megaplato.errors import UserError, describe_failure
@@ -28,8 +28,8 @@ from megaplato.terminal import console, printable
 log = logging.getLogger(__name__)
 
 _PATIENCE = 0.9  # times parallel.timeout, so that the verdict comes before the collectives' own time-outs
-_REPORTS_A_SECOND = 40  # the most that a coordinator has to read
-_SHORTEST_BEAT = 0.2
+_REPORTS_PER_SECOND = 40  # the most that a coordinator has to read
+_MIN_HEARTBEAT = 0.2
 _SECONDS_FOR_A_VERDICT = 5  # beyond the coordinator's own wait
 _LONGEST_GAP = 2  # seconds. A longer pause between heartbeats means that the whole job was suspended, as by Slurm
 _SECONDS_TO_FLUSH = 0.5  # in which the verdict reaches the other ranks
@@ -41,10 +41,10 @@ class Watchdog:
 
     def __init__(self, ranks: Ranks, hosts: Sequence[Host], timeout: float) -> None:
         self._ranks, self._hosts, self._timeout = ranks, hosts, timeout
-        self._beat = min(max(_SHORTEST_BEAT, ranks.size / _REPORTS_A_SECOND), timeout / 40)
-        self._keepers = 0, next((rank for rank, host in enumerate(hosts) if host != hosts[0]), 1)
+        self._heartbeat = min(max(_MIN_HEARTBEAT, ranks.size / _REPORTS_PER_SECOND), timeout / 40)
+        self._coordinators = 0, next((rank for rank, host in enumerate(hosts) if host != hosts[0]), 1)
         self._report = Report(ranks.rank)
-        self._is_still = self._is_on_gpu = self._expects_progress = False
+        self._is_stuck = self._is_on_gpu = self._expects_progress = False
         self._writers: list[asyncio.StreamWriter] = []  # to the coordinators
         self._record: Callable[[Verdict], None] | None = None
         self._save: Callable[[], None] | None = None
@@ -105,7 +105,7 @@ class Watchdog:
         if self._ranks.size == 1:
             yield
             return
-        links = Links.connect(self._ranks, self._keepers)
+        links = WatchdogLinks.connect(self._ranks, self._coordinators)
         has_left = asyncio.Event()
         with closing(asyncio.new_event_loop()) as loop:
             work = self._watch(links, has_left)
@@ -124,14 +124,14 @@ class Watchdog:
 
     # The watchdog's own thread
 
-    async def _watch(self, links: Links, has_left: asyncio.Event) -> None:
+    async def _watch(self, links: WatchdogLinks, has_left: asyncio.Event) -> None:
         streams = [await asyncio.open_connection(sock=each) for each in links.connections]
         verdicts: asyncio.Queue[Verdict] = asyncio.Queue()
         self._writers = [writer for _, writer in streams]
-        hearing = [asyncio.create_task(_hear(reader, verdicts)) for reader, _ in streams]
+        hearing = [asyncio.create_task(_receive_verdicts(reader, verdicts)) for reader, _ in streams]
         running = [asyncio.create_task(self._keep_reporting(verdicts))]
         if links.listener:
-            keeper = Keeper(self._ranks.rank, self._hosts, links.password, self._beat, self._timeout / 2)
+            keeper = Coordinator(self._ranks.rank, self._hosts, links.password, self._heartbeat, self._timeout / 2)
             running.append(asyncio.create_task(keeper.serve(links.listener)))
         verdict, leaving = asyncio.create_task(verdicts.get()), asyncio.create_task(has_left.wait())
         await asyncio.wait([verdict, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -149,7 +149,7 @@ class Watchdog:
     def _send(self) -> None:
         report = replace(
             self._report,
-            is_still=self._is_still,
+            is_stuck=self._is_stuck,
             is_saving=is_saving(),
             busy_in=busy_in(asks_main_thread=not self._is_on_gpu),
         )
@@ -159,22 +159,25 @@ class Watchdog:
 
     async def _keep_reporting(self, verdicts: asyncio.Queue[Verdict]) -> None:
         """Reports at every heartbeat. If no coordinator answers a report of trouble, it gives a verdict itself."""
-        place, still, unanswered = None, 0.0, 0.0
+        location, stuck_seconds, unanswered = None, 0.0, 0.0
         while True:
             self._send()
             started = time.monotonic()
-            await asyncio.sleep(self._beat)
-            seconds = min(time.monotonic() - started, _LONGEST_GAP + self._beat)
-            before, place = place, (self._report.turn, main_thread_place())
-            still = still + seconds if place == before else 0
-            self._is_still = still >= _PATIENCE * self._timeout
-            if self._is_still and self._expects_progress and self._report.state == "well":
+            await asyncio.sleep(self._heartbeat)
+            seconds = min(time.monotonic() - started, _LONGEST_GAP + self._heartbeat)
+            before, location = location, (self._report.turn, main_thread_place())
+            stuck_seconds = stuck_seconds + seconds if location == before else 0
+            self._is_stuck = stuck_seconds >= _PATIENCE * self._timeout
+            if self._is_stuck and self._expects_progress and self._report.state == "well":
                 self._report = replace(self._report, state="stalled")
             if self._report.state != "well":
                 unanswered += seconds
-            if unanswered > _SECONDS_FOR_A_VERDICT + settling_time(self._beat):
-                own, keepers = named([self._ranks.rank], self._hosts), named(self._keepers, self._hosts, capital=False)
-                text = f"{own} lost touch with the others while {self._report.doing}, and with {keepers} too."
+            if unanswered > _SECONDS_FOR_A_VERDICT + settling_time(self._heartbeat):
+                own, coordinators = (
+                    named([self._ranks.rank], self._hosts),
+                    named(self._coordinators, self._hosts, capital=False),
+                )
+                text = f"{own} lost touch with the others while {self._report.doing}, and with {coordinators} too."
                 verdicts.put_nowait(Verdict(f"{text} {self._report.failure}".strip()))
 
     async def _end(self, verdict: Verdict, hearing_rank_0: list[asyncio.Task[None]]) -> NoReturn:
@@ -186,7 +189,7 @@ class Watchdog:
         # Each host's launcher may have a log of its own.
         if rank == next((each for each in speakers if self._hosts[each] == self._hosts[rank]), rank):
             console.print(f"error: {printable(verdict.text)} {remedy}")
-        if rank == next((each for each in self._keepers if each in speakers), None):
+        if rank == next((each for each in self._coordinators if each in speakers), None):
             await _within(_SECONDS_TO_RECORD, lambda: self._record_verdict(verdict))
         elif hearing_rank_0 and 0 in speakers:  # a launcher would end rank 0 as soon as this rank has ended
             await asyncio.wait(hearing_rank_0, timeout=_SECONDS_TO_RECORD)
@@ -204,14 +207,14 @@ class Watchdog:
 
         def save() -> None:
             while not (found := self._save):  # this rank may not have reached the block yet
-                time.sleep(self._beat)
+                time.sleep(self._heartbeat)
             found()
 
         is_saved = await _within(self._timeout, save)
         return "That step is saved, so no work is lost. Run the same command to go on." if is_saved else None
 
 
-async def _hear(reader: asyncio.StreamReader, verdicts: asyncio.Queue[Verdict]) -> None:
+async def _receive_verdicts(reader: asyncio.StreamReader, verdicts: asyncio.Queue[Verdict]) -> None:
     """Queues a coordinator's verdicts until its connection closes."""
     with suppress(OSError, ValueError):
         async for line in reader:

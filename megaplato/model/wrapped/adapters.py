@@ -49,10 +49,10 @@ def add_adapters(network: Any, anatomy: Anatomy, lora: LoraConfig) -> dict[str, 
 
 def _adapted_linear(layer: Any, x: Tensor) -> Tensor:
     a, b = (each["default"].weight.to(x.dtype) for each in (layer.lora_A, layer.lora_B))
-    return _AdaptedProduct.apply(x.reshape(-1, x.size(-1)), a, b, layer).view(*x.shape[:-1], -1)
+    return _LoraLinear.apply(x.reshape(-1, x.size(-1)), a, b, layer).view(*x.shape[:-1], -1)
 
 
-class _AdaptedProduct(torch.autograd.Function):
+class _LoraLinear(torch.autograd.Function):
     """Computes what PEFT's linear layer does, with fewer passes over memory.
 
     PEFT writes the adapter's output, scales it and adds it, which is three passes in each direction. Here the adapter's
@@ -61,20 +61,20 @@ class _AdaptedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, layer: Any) -> Tensor:
-        thin = (x @ a.T).mul_(layer.scaling["default"])
-        ctx.save_for_backward(x, thin, a, b)
+        low_rank = (x @ a.T).mul_(layer.scaling["default"])
+        ctx.save_for_backward(x, low_rank, a, b)
         ctx.layer = layer
-        return layer.base_layer(x).addmm_(thin, b.T).detach()  # a model could not change a view in place
+        return layer.base_layer(x).addmm_(low_rank, b.T).detach()  # a model could not change a view in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, thin, a, b), layer = ctx.saved_tensors, ctx.layer
+        (x, low_rank, a, b), layer = ctx.saved_tensors, ctx.layer
         grad, dx = grad.contiguous(), None
-        d_thin = (grad @ b).mul_(layer.scaling["default"])
+        d_low_rank = (grad @ b).mul_(layer.scaling["default"])
         if ctx.needs_input_grad[0]:
             weight = layer.base_layer.weight.to(grad.dtype)
-            dx = input_gradient(grad, weight.T if layer.fan_in_fan_out else weight).addmm_(d_thin, a)
-        return dx, d_thin.T @ x, grad.T @ thin, None
+            dx = input_gradient(grad, weight.T if layer.fan_in_fan_out else weight).addmm_(d_low_rank, a)
+        return dx, d_low_rank.T @ x, grad.T @ low_rank, None
 
 
 def fresh_adapter(shapes: Shapes, seed: int) -> Weights:

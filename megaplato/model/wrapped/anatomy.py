@@ -62,7 +62,7 @@ class Anatomy:
         return self.experts | {f"{name}.weight" for name in self.linears}
 
     @cached_property
-    def may_be_narrow(self) -> frozenset[str]:
+    def may_stay_low_precision(self) -> frozenset[str]:
         """Returns the tensors that may stay in a lower precision, since their matmul casts them as it goes.
 
         An embedding may not: it would be cast whole for each look-up.
@@ -80,7 +80,9 @@ class Anatomy:
         `stored_width` and `width` are the bytes of an element in the base's files, and in the compute dtype.
         """
         narrow_width = min(stored_width, width)
-        quantised, narrow = (sum(map(self.sizes.__getitem__, names)) for names in (self.matrices, self.may_be_narrow))
+        quantised, narrow = (
+            sum(map(self.sizes.__getitem__, names)) for names in (self.matrices, self.may_stay_low_precision)
+        )
         others = sum(self.sizes.values()) - narrow
         return BYTES.get(kind or "", narrow_width) * quantised + narrow_width * (narrow - quantised) + width * others
 

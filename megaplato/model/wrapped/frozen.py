@@ -16,14 +16,14 @@ from megaplato.model.wrapped.quantising import expanded, quantised
 from megaplato.parallel.layers import product
 from megaplato_kernels.linear import input_gradient
 
-Whole = Callable[[], Tensor]  # returns a full tensor, in any floating-point dtype
+TensorGetter = Callable[[], Tensor]  # returns a full tensor, in any floating-point dtype
 
 
-def kept_whole(tensor: Tensor) -> Whole:
+def kept_whole(tensor: Tensor) -> TensorGetter:
     return lambda: tensor
 
 
-def kept(tensor: Tensor, device: torch.device, group: dist.ProcessGroup | None) -> Whole:
+def kept(tensor: Tensor, device: torch.device, group: dist.ProcessGroup | None) -> TensorGetter:
     """Stores a tensor on `device`, and returns its getter.
 
     With a `group`, only this rank's shard is stored, and all the group's ranks must call the getter together.
@@ -43,7 +43,7 @@ def kept(tensor: Tensor, device: torch.device, group: dist.ProcessGroup | None) 
     return gathered
 
 
-def kept_quantised(tensor: Tensor, kind: str, device: torch.device, group: dist.ProcessGroup | None) -> Whole:
+def kept_quantised(tensor: Tensor, kind: str, device: torch.device, group: dist.ProcessGroup | None) -> TensorGetter:
     """Quantises and stores a tensor, and returns its getter. Sharding comes last, so the codes do not depend on it."""
     is_whole = group is None or group.size() == 1  # then a copy would only leave a hole in a CPU's heap
     parts = quantised(tensor, kind, device)
@@ -52,32 +52,32 @@ def kept_quantised(tensor: Tensor, kind: str, device: torch.device, group: dist.
     return lambda: expanded(codes(), scales(), kind, shape)
 
 
-def freeze(module: nn.Module, attribute: str, whole: Whole, dtype: torch.dtype) -> None:
+def freeze(module: nn.Module, attribute: str, getter: TensorGetter, dtype: torch.dtype) -> None:
     """Replaces a module's tensor with a property that returns the full tensor in `dtype`."""
 
     def value(_module: nn.Module) -> Tensor:
-        tensor = whole()
+        tensor = getter()
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     delattr(module, attribute)
     module.__class__ = type(type(module).__name__, (type(module),), {attribute: property(value)})
 
 
-def use_frozen_product(module: nn.Module, whole: Whole, *, is_transposed: bool) -> None:
+def use_frozen_linear(module: nn.Module, getter: TensorGetter, *, is_transposed: bool) -> None:
     """Has a frozen linear layer save nothing for the backward pass, which calls the getter again."""
-    module.forward = partial(_frozen_linear, module, (lambda: whole().T) if is_transposed else whole)
+    module.forward = partial(_frozen_linear, module, (lambda: getter().T) if is_transposed else getter)
 
 
-def _frozen_linear(module: Any, whole: Whole, x: Tensor) -> Tensor:
-    return _FrozenProduct.apply(x.reshape(-1, x.size(-1)), whole, module.bias).view(*x.shape[:-1], -1)
+def _frozen_linear(module: Any, getter: TensorGetter, x: Tensor) -> Tensor:
+    return _FrozenLinear.apply(x.reshape(-1, x.size(-1)), getter, module.bias).view(*x.shape[:-1], -1)
 
 
-class _FrozenProduct(torch.autograd.Function):
+class _FrozenLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, whole: Whole, bias: Tensor | None) -> Tensor:
-        ctx.whole = whole
-        return product(x, whole().to(x.dtype), bias)
+    def forward(ctx: Any, x: Tensor, getter: TensorGetter, bias: Tensor | None) -> Tensor:
+        ctx.getter = getter
+        return product(x, getter().to(x.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return input_gradient(grad.contiguous(), ctx.whole().to(grad.dtype)), None, None
+        return input_gradient(grad.contiguous(), ctx.getter().to(grad.dtype)), None, None

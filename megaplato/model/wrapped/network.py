@@ -21,12 +21,12 @@ from megaplato.model.mixer import Mixer, PackedMixer
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Weights
 from megaplato.model.wrapped.adapters import adapter_shapes, add_adapters
-from megaplato.model.wrapped.frozen import Whole, freeze, kept, kept_quantised, kept_whole, use_frozen_product
-from megaplato.model.wrapped.head import Head
+from megaplato.model.wrapped.frozen import TensorGetter, freeze, kept, kept_quantised, kept_whole, use_frozen_linear
+from megaplato.model.wrapped.head import WrappedHead
 from megaplato.model.wrapped.norms import fuse_norms
 from megaplato.model.wrapped.paths import Past, continue_path, logits_by_path
 from megaplato.model.wrapped.quantising import BYTES
-from megaplato.model.wrapped.redirecting import current_mixer, mixing, redirect
+from megaplato.model.wrapped.redirecting import current_mixer, patch_model, use_mixer
 from megaplato.model.wrapped.skeleton import compute_buffers, place_of, skeleton
 from megaplato.parallel.layers import Contents, Placement, Targets, contents, product
 from megaplato.parallel.tensor import UNSPLIT
@@ -48,9 +48,9 @@ class WrappedTransformer(Backbone):
         self._device = torch.device("meta")
         compute_buffers(self.network)
         if self.takes_trees:
-            redirect(self.network)
+            patch_model(self.network)
             fuse_norms(self.network)
-            self.head = Head(self.network)
+            self.head = WrappedHead(self.network)
         # Found before PEFT wraps the linear layers, and so renames them.
         self._places = {name: [place_of(self.network, each) for each in own] for name, own in anatomy.names.items()}
         self._shapes = adapter_shapes(anatomy, spec.lora.rank) if spec.lora.rank else anatomy.shapes
@@ -113,21 +113,21 @@ class WrappedTransformer(Backbone):
         narrow: dict[str, Tensor] = {}
         linears = self._plain_linears() if narrows else {}
 
-        def hold(name: str) -> Whole:
+        def getter_for(name: str) -> TensorGetter:
             tensor = weights(name)
             is_quantised = name in anatomy.matrices and kind in BYTES
             if name in linears:
                 narrow[name] = dithered_bf16(kept_quantised(tensor, kind, device, None)() if is_quantised else tensor)
                 return kept_whole(narrow[name])
             if is_quantised:
-                whole = kept_quantised(tensor, kind, device, group)
-                return kept_whole(whole().to(dtype)) if expands else whole
-            stays_narrow = name in anatomy.may_be_narrow and tensor.itemsize < dtype.itemsize and not expands
+                getter = kept_quantised(tensor, kind, device, group)
+                return kept_whole(getter().to(dtype)) if expands else getter
+            stays_narrow = name in anatomy.may_stay_low_precision and tensor.itemsize < dtype.itemsize and not expands
             if tensor.is_floating_point() and not stays_narrow and name not in anatomy.precise:
                 tensor = tensor.to(dtype)
             return kept(tensor, device, group if tensor.ndim > 1 and name not in anatomy.fixed else None)
 
-        self.freeze(dict.fromkeys([*self.frozen, *linears]), hold, dtype, device)
+        self.freeze(dict.fromkeys([*self.frozen, *linears]), getter_for, dtype, device)
         for name, module in linears.items():
             module.forward = partial(_linear, module, weight=narrow[name])
 
@@ -138,20 +138,20 @@ class WrappedTransformer(Backbone):
         return {name: module for name, module in modules.items() if type(module) is nn.Linear}
 
     def freeze(
-        self, names: Iterable[str], hold: Callable[[str], Whole], dtype: torch.dtype, device: torch.device
+        self, names: Iterable[str], getter_for: Callable[[str], TensorGetter], dtype: torch.dtype, device: torch.device
     ) -> None:
-        """Replaces each of the tensors `names` with the getter that `hold` returns for it."""
+        """Replaces each of the tensors `names` with the getter that `getter_for` returns for it."""
         from transformers.pytorch_utils import Conv1D
 
         self._move_buffers(device)
         for name in names:
-            whole = hold(name)
+            getter = getter_for(name)
             for module, attribute in self._places[name]:
                 if attribute == "weight" and type(module).forward in (nn.Linear.forward, Conv1D.forward):
-                    use_frozen_product(module, whole, is_transposed=isinstance(module, Conv1D))
-                freeze(module, attribute, whole, torch.float32 if name in self.anatomy.precise else dtype)
+                    use_frozen_linear(module, getter, is_transposed=isinstance(module, Conv1D))
+                freeze(module, attribute, getter, torch.float32 if name in self.anatomy.precise else dtype)
             if name == self.anatomy.head and self.takes_trees:
-                self.head.freeze(whole)
+                self.head.freeze(getter)
 
     @property
     def device(self) -> torch.device:
@@ -163,7 +163,7 @@ class WrappedTransformer(Backbone):
     def recompute(self, layers: Iterable[int]) -> None:
         for index in layers:
             block = self.block(index)
-            block.forward = partial(_recomputing, block.forward)
+            block.forward = partial(_checkpointed, block.forward)
 
     # The passes
 
@@ -181,17 +181,17 @@ class WrappedTransformer(Backbone):
         if not self.takes_trees:
             assert isinstance(mixer, PackedMixer)  # inference takes `continue_path` instead
             return logits_by_path(self.network, x, mixer.packing, read_rows)
-        with mixing(mixer):
+        with use_mixer(mixer):
             outputs = self.network.get_decoder()(input_ids=x[None], position_ids=positions[None], use_cache=False)
         return outputs.last_hidden_state.squeeze(0).index_select(0, read_rows)
 
-    def logits(self, states: Tensor) -> Tensor:
-        return (self.head(states) if self.takes_trees else states).float()
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return (self.head(hidden_states) if self.takes_trees else hidden_states).float()
 
-    def log_probabilities(self, states: Tensor, targets: Targets) -> Tensor:
+    def log_probabilities(self, hidden_states: Tensor, targets: Targets) -> Tensor:
         if self.takes_trees:
-            return self.head(states, targets)
-        found = states.float().log_softmax(1).gather(1, targets.ids[:, None]).squeeze(1)
+            return self.head(hidden_states, targets)
+        found = hidden_states.float().log_softmax(1).gather(1, targets.ids[:, None]).squeeze(1)
         return found.sum() if targets.summed else found
 
     def continue_path(self, tokens: Tensor, past: Past | None) -> tuple[Tensor, Past]:
@@ -211,11 +211,11 @@ def _linear(module: Any, x: Tensor, weight: Tensor | None = None) -> Tensor:
     return product(x.reshape(-1, x.size(-1)), weight, module.bias).view(*x.shape[:-1], -1)
 
 
-def _recomputing(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def _checkpointed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     mixer = current_mixer()
 
     def run() -> Any:
-        with mixing(mixer):  # the backward pass is outside the caller's
+        with use_mixer(mixer):  # the backward pass is outside the caller's
             return forward(*arguments, **keywords)
 
     if not torch.is_grad_enabled():

@@ -28,13 +28,13 @@ def _is_plain_rms_norm(module: Any, eps: float) -> bool:
     if not (is_bare and type(module).__name__.endswith("RMSNorm") and len(signature(module.forward).parameters) == 1):
         return False
     draws = torch.randn(3, len(module.weight), generator=torch.Generator().manual_seed(0), device="cpu")
-    gain, x = draws[0], draws[None, 1:] * eps**0.5  # so small that it matters where eps is added
-    found = functional_call(module, {"weight": gain}, (x,))
-    return torch.allclose(found, F.rms_norm(x, gain.shape, gain, eps), atol=1e-5)
+    weight, x = draws[0], draws[None, 1:] * eps**0.5  # so small that it matters where eps is added
+    found = functional_call(module, {"weight": weight}, (x,))
+    return torch.allclose(found, F.rms_norm(x, weight.shape, weight, eps), atol=1e-5)
 
 
 def _rms_norm(module: Any, own: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    gain = module.weight
-    if x.is_cuda and x.dtype == gain.dtype:
-        return F.rms_norm(x, gain.shape, gain, module.variance_epsilon)
+    weight = module.weight
+    if x.is_cuda and x.dtype == weight.dtype:
+        return F.rms_norm(x, weight.shape, weight, module.variance_epsilon)
     return own(x)

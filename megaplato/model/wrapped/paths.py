@@ -24,9 +24,9 @@ class Past(NamedTuple):
 
 def paths_of(packing: Packing) -> Iterator[np.ndarray]:
     """Yields the token indices of the path from a root to each leaf, in the order of the leaves."""
-    rows = np.arange(len(packing.end))
-    for leaf in rows[packing.end == rows + 1]:
-        yield rows[(rows <= leaf) & (leaf < packing.end)]
+    indices = np.arange(len(packing.end))
+    for leaf in indices[packing.end == indices + 1]:
+        yield indices[(indices <= leaf) & (leaf < packing.end)]
 
 
 def logits_by_path(network: Any, tokens: Tensor, packing: Packing, read_rows: Tensor) -> Tensor:

@@ -55,13 +55,13 @@ def _levels(kind: str, device: torch.device) -> Tensor:
     return ((torch.arange(256) - _ZERO) / _STEPS).to(device)
 
 
-def _in_8_bits(blocks: Tensor) -> tuple[Tensor, Tensor]:
+def _quantise_int8(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the nearest codes, and the scales. bitsandbytes misses the nearest for 1 number in 500 on a CPU."""
     scales = blocks.abs().amax(1, keepdim=True)
     return (blocks / scales).nan_to_num_().mul_(_STEPS).round_().add_(_ZERO), scales.squeeze(1)
 
 
-def _in_4_bits(blocks: Tensor) -> tuple[Tensor, Tensor]:
+def _quantise_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
     codes, state = bitsandbytes().quantize_4bit(blocks, blocksize=_BLOCK, quant_type="nf4")
     return codes, state.absmax
 
@@ -74,7 +74,7 @@ def quantised(tensor: Tensor, kind: str, device: torch.device) -> list[Tensor]:
     places = codes.split(_AT_ONCE // _BLOCK), scales.split(_AT_ONCE // _BLOCK)
     for run, own_codes, own_scales in zip(tensor.reshape(-1).split(_AT_ONCE), *places, strict=True):
         run = F.pad(run.to(device).float(), (0, -len(run) % _BLOCK)).view(-1, _BLOCK)
-        found_codes, found_scales = _in_4_bits(run) if kind == "nf4" else _in_8_bits(run)
+        found_codes, found_scales = _quantise_nf4(run) if kind == "nf4" else _quantise_int8(run)
         own_codes.copy_(found_codes.view_as(own_codes))
         own_scales.copy_(found_scales)
     return [codes.view(-1), scales]

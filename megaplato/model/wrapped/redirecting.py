@@ -33,7 +33,7 @@ _CURRENT: ContextVar[_Pass | None] = ContextVar("pass", default=None)
 
 
 @contextmanager
-def mixing(mixer: Mixer | None) -> Iterator[None]:
+def use_mixer(mixer: Mixer | None) -> Iterator[None]:
     token = _CURRENT.set(_Pass(mixer, count()) if mixer else None)
     try:
         yield
@@ -46,7 +46,7 @@ def current_mixer() -> Mixer | None:
     return current.mixer if current else None
 
 
-def redirect(network: Any) -> None:
+def patch_model(network: Any) -> None:
     from transformers import AttentionInterface
 
     AttentionInterface.register(_ATTENTION, _attention)

@@ -25,7 +25,7 @@ from megaplato.model.mixer import PackedMixer
 from megaplato.model.spec import ModelSpec, Wrapped
 from megaplato.model.weights import Weights
 from megaplato.model.wrapped.anatomy import anatomy_of
-from megaplato.model.wrapped.frozen import Whole
+from megaplato.model.wrapped.frozen import TensorGetter
 from megaplato.model.wrapped.network import WrappedTransformer
 from megaplato.model.wrapped.paths import paths_of
 from megaplato.model.wrapped.redirecting import plain_functions
@@ -37,8 +37,8 @@ log = logging.getLogger(__name__)
 
 # For each run of tokens, depth first: its length, and the index after its subtree. Every path has 12 tokens.
 _RUNS = (12, 12), (5, 35), (7, 24), (3, 35), (4, 31), (4, 35)
-_REACHES = re.compile(r"sliding_window|window_size|attention_chunk_size|floor_scale|index\w*(top_?k|budget)")
-_REACH = 4
+_WINDOW_KEYS = re.compile(r"sliding_window|window_size|attention_chunk_size|floor_scale|index\w*(top_?k|budget)")
+_WINDOW = 4
 _TOKENS = 512  # only this many rows of each embedding are read, so that the check needs little memory
 _TOLERANCE = 2e-4  # the error allowed in a logit, relative to the largest
 # The fraction of fp16's range that the hidden states may use here, since other tokens may use more. Gemma 3's go far
@@ -65,7 +65,7 @@ class Trial(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _NotingMixer(PackedMixer):
+class _RecordingMixer(PackedMixer):
     kinds: dict[str, AttentionKind] = field(default_factory=dict)
 
     def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
@@ -107,7 +107,7 @@ def run_trial(spec: ModelSpec, weights: Weights, device: torch.device) -> Trial:
 
     assert spec.wrapped
     packing = Packing.of_trees(np.repeat([end for _, end in _RUNS], [length for length, _ in _RUNS]))
-    mixer = _NotingMixer(packing, packing, "cpu" if device.type == "cpu" else "batched")
+    mixer = _RecordingMixer(packing, packing, "cpu" if device.type == "cpu" else "batched")
     with probing():
         forest = _forest(packing, spec.vocab_size, device)
         expected, largest_state = _paths_alone(spec, weights, forest)
@@ -137,7 +137,7 @@ def _paths_alone(spec: ModelSpec, weights: Weights, forest: _Forest) -> tuple[Te
         with torch.no_grad(), plain_functions(untouched):
             outputs = untouched(input_ids=forest.tokens[forest.paths], use_cache=False, output_hidden_states=True)
     except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-        raise UserError(f"transformers cannot run this model on tokens alone ({_told(error)}).") from None
+        raise UserError(f"transformers cannot run this model on tokens alone ({_describe(error)}).") from None
     _check_causal(outputs.logits, forest.paths)
     return outputs.logits, max((float(each.abs().max()) for each in outputs.hidden_states or ()), default=0.0)
 
@@ -145,26 +145,28 @@ def _paths_alone(spec: ModelSpec, weights: Weights, forest: _Forest) -> tuple[Te
 def _fault(spec: ModelSpec, weights: Weights, forest: _Forest, mixer: PackedMixer, expected: Tensor) -> str | None:
     """Returns why the forest in one pass does not give the `expected` logits, if it does not."""
     tokens, positions, paths = forest
-    device, rows = tokens.device, len(tokens)
+    device, num_tokens = tokens.device, len(tokens)
     try:
         model = _model(spec, weights, device, takes_trees=True)
         embeddings: list[Tensor] = []
         model.network.get_input_embeddings().register_forward_hook(partial(_note_output, embeddings))
-        states = model.transform(tokens, positions, range(0), mixer, torch.arange(rows, device=device), NO_DROPOUT)
-        logits = model.logits(states)
+        hidden_states = model.transform(
+            tokens, positions, range(0), mixer, torch.arange(num_tokens, device=device), NO_DROPOUT
+        )
+        logits = model.logits(hidden_states)
         # A state that leaks between branches may be too faint to show in the logits. A gradient shows any.
         (influence,) = torch.autograd.grad(logits[-1].square().sum(), embeddings[0])
     except UserError:
         raise
     except Exception as error:  # whatever the model makes of a mixer that it was not written for
-        return f"it fails on one ({_told(error)})"
+        return f"it fails on one ({_describe(error)})"
     if influence.squeeze(0).index_fill(0, paths[-1], 0).any():
         return "its rows see those of other branches"
     difference = float((logits.detach()[paths] - expected).abs().max() / expected.abs().max())
     return None if difference < _TOLERANCE else f"its logits on one differ from its paths' by {difference:.1e}"
 
 
-def _told(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
@@ -184,19 +186,21 @@ def _check_causal(logits: Tensor, paths: Tensor) -> None:
 
 def _model(spec: ModelSpec, weights: Weights, device: torch.device, *, takes_trees: bool) -> WrappedTransformer:
     assert spec.wrapped
-    reaches = {
-        key: min(value, _REACH)
+    windows = {
+        key: min(value, _WINDOW)
         for key, value in vars(config_of(spec.wrapped.config)).items()
-        if _REACHES.fullmatch(key) and type(value) is int
+        if _WINDOW_KEYS.fullmatch(key) and type(value) is int
     }
-    config = json.dumps(json.loads(spec.wrapped.config) | reaches)
+    config = json.dumps(json.loads(spec.wrapped.config) | windows)
     if anatomy_of(config).shapes != spec.anatomy.shapes:
         config = spec.wrapped.config
     model = WrappedTransformer(replace(spec, wrapped=Wrapped(config, takes_trees), lora=LoraConfig(rank=0)))
 
-    def from_disk(name: str) -> Whole:
-        is_table = model.anatomy.shapes[name][:1] == (spec.vocab_size,) and not name.startswith(model.anatomy.layers)
-        if is_table:
+    def from_disk(name: str) -> TensorGetter:
+        is_embedding = model.anatomy.shapes[name][:1] == (spec.vocab_size,) and not name.startswith(
+            model.anatomy.layers
+        )
+        if is_embedding:
             first_rows = weights(name)[:_TOKENS].to(device, copy=True)
             return lambda: first_rows
         return lambda: weights(name).to(device)
