@@ -23,7 +23,8 @@ FILE_SHIFT = 40  # `row >> FILE_SHIFT` is the number of the row's file
 BATCH_ROWS = 2**15
 _BATCH_CHARACTERS = 2**23  # of text, or of lists
 
-_TYPES = {  # the other fields are strings
+_TYPES = {  # the other columns are strings
+    "row": pa.int64(),
     "role": pa.int16(),
     **dict.fromkeys(("target", "in_log", "is_burst", "is_from_messenger", "is_aside", "thumb", "rejected"), pa.bool_()),
     **dict.fromkeys(("order", "turn", "rank", "score", "time"), pa.float64()),
@@ -40,6 +41,7 @@ _ENCODED = {
     "is_result": pa.bool_(),
     "has_reasoning": pa.bool_(),
 }
+_NOTHING_ENCODED = (None,) * len(_ENCODED)
 DERIVED_COLUMNS = [name for name in _ENCODED if name not in _ENCODED_FIELDS]
 
 # SQL for the bursts of `spooled`, with a row for each line. The line is its `text`, and `place` counts from 1.
@@ -107,25 +109,20 @@ class Spool:
         left_out = _ENCODED_FIELDS if is_loose else (*_ENCODED_FIELDS, *ORDERING_FIELDS)
         names = [field.name for field in fields(Message) if field.name not in left_out]
         self._values_of = attrgetter(*names)
-        self._types = {"row": pa.int64()} | {name: _TYPES.get(name, pa.string()) for name in names}
-        self._schema = pa.schema(self._types | _ENCODED)
+        self._schema = pa.schema({name: _TYPES.get(name, pa.string()) for name in ("row", *names)} | _ENCODED)
         self._path = path
         self._lists = ListFile(path.with_suffix(".lists"))
         self._sink: Any = None
         self._writer: Any = None
-        self._start_batch()
-
-    def _start_batch(self) -> None:
-        self._rows: list[tuple[Any, ...]] = []
-        self._encoded: dict[int, tuple[Any, ...]] = {}  # by the place in `_rows`, for those that have any
-        self._characters = 0
+        self._rows: list[tuple[Any, ...]] = []  # of the batch that is not yet written
+        self._characters = 0  # in those rows
 
     def add(self, row: int, message: Message) -> None:
-        is_full = False
+        encoded, is_full = _NOTHING_ENCODED, False
         if message.knowledge or message.tools or message.extras is not NO_EXTRAS:
-            self._encoded[len(self._rows)] = self._encode(message)
+            encoded = self._encode(message)
             is_full = self._lists.is_full
-        self._rows.append((row, *self._values_of(message)))
+        self._rows.append((row, *self._values_of(message), *encoded))
         self._characters += len(message.text)
         if is_full or len(self._rows) == BATCH_ROWS or self._characters > _BATCH_CHARACTERS:
             self._write_batch()
@@ -150,15 +147,10 @@ class Spool:
             self._writer = parquet.ParquetWriter(
                 self._sink, self._schema, use_dictionary=["split", "forum"], write_statistics=["row"]
             )
-        arrays = _columns(self._rows, self._types)
-        if self._encoded:
-            nulls = (None,) * len(_ENCODED)
-            arrays += _columns([self._encoded.get(place, nulls) for place in range(len(self._rows))], _ENCODED)
-        else:
-            arrays += [pa.nulls(len(self._rows), type_) for type_ in _ENCODED.values()]
-        self._writer.write_table(pa.table(arrays, schema=self._schema))
+        self._writer.write_batch(pa.RecordBatch.from_struct_array(pa.array(self._rows, pa.struct(self._schema))))
         self._lists.flush()
-        self._start_batch()
+        self._rows.clear()
+        self._characters = 0
 
     def close(self) -> list[Path]:
         """Gives the spool's path in a list, which is empty if no message was added."""
@@ -169,7 +161,3 @@ class Spool:
         self._writer.close()
         self._sink.close()
         return [self._path]
-
-
-def _columns(rows: list[tuple[Any, ...]], types: dict[str, pa.DataType]) -> list[pa.Array]:
-    return [pa.array(values, type_) for values, type_ in zip(zip(*rows, strict=True), types.values(), strict=True)]
