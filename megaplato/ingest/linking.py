@@ -73,12 +73,8 @@ def link(db: Database, skip_malformed: bool) -> None:
         _refuse_shared_ids(db)
     db.create("linked", _LINKED)
     db.create("remarks", _REMARKS)
-    _find_cycles(db)
-    db.create(
-        "messages",
-        """SELECT * EXCLUDE (remark, is_blank) REPLACE (if(row IN (FROM cuts), NULL, parent) AS parent)
-        FROM linked WHERE NOT is_blank""",
-    )
+    _cut_cycles(db)
+    db.create("messages", "SELECT * EXCLUDE (remark, is_blank) FROM linked WHERE NOT is_blank")
     db.create("blanks", "SELECT row, parent FROM linked WHERE is_blank")
     db.run("DROP TABLE keyed; DROP TABLE linked")
 
@@ -94,13 +90,13 @@ def _refuse_shared_ids(db: Database) -> None:
         )
 
 
-def _find_cycles(db: Database) -> None:
-    """Makes `cuts`: the first row of each cycle of parents."""
-    db.create("cuts", "SELECT row FROM linked LIMIT 0")
+def _cut_cycles(db: Database) -> None:
+    """Makes a root of the first row of each cycle of parents in `linked`."""
     if not db.value("SELECT bool_or(parent >= row) FROM linked"):
         return  # where every parent comes before its reply, there can be no cycle
     find_roots(db, "SELECT row, parent FROM linked")
     db.create("cuts", "SELECT DISTINCT lowest AS row FROM tops WHERE row IN (SELECT top FROM tops WHERE NOT done)")
+    db.run("UPDATE linked SET parent = NULL WHERE row IN (FROM cuts)")
     remark = "cycle(s) of parents are cut at their first message, which becomes a root"
     db.run("INSERT INTO remarks SELECT row, thread, ? FROM linked SEMI JOIN cuts USING (row)", remark)
 
