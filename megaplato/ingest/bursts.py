@@ -8,12 +8,14 @@ time   speaker  message       turn
 """
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.text.message import NO_EXTRAS, UNTIMED, Message
 
 _LONGEST_PAUSE = 15 * 60  # seconds between two messages of a burst
+_shared_fields = attrgetter("speaker", "target", "thumb", "rejected", "extras")  # equal throughout a burst
 
 
 def merged(messages: Iterable[Message], reading: Reading, notes: Notes) -> Iterator[Message]:
@@ -37,12 +39,7 @@ def merged(messages: Iterable[Message], reading: Reading, notes: Notes) -> Itera
 
 def _continues(last: Message, message: Message, reading: Reading) -> bool:
     """A call, a result or a reply with reasoning stays apart. So do a target among context, and a bad reply."""
-    if not message.speaker or (message.speaker, message.target) != (last.speaker, last.target):
-        return False
-    if not last.extras == message.extras == NO_EXTRAS or (last.thumb, last.rejected) != (
-        message.thumb,
-        message.rejected,
-    ):
+    if not message.speaker or message.extras != NO_EXTRAS or _shared_fields(message) != _shared_fields(last):
         return False
     if reading.merges_with_spaces or (reading.merge_turns and not message.is_from_messenger):
         return True
