@@ -87,11 +87,6 @@ class Files:
                 " and ".join(pooled),
             )
 
-    def _split_of(self, file: Found) -> str | None:
-        """The split of this file's messages, for those that do not name their own."""
-        split = self._named.get(file)
-        return split if split in self._kept else None
-
     def _examples(self) -> dict[str, Path]:
         """For each split, the first file of dialogue that is named after it. A script called train.py is none."""
         examples: dict[str, Path] = {}
@@ -105,7 +100,7 @@ class Files:
             return True
         try:
             with silenced():
-                next(self._messages(file, 0, Notes(), _ignore), None)
+                next(read_file(self._dialogue_file(file, 0, Notes(), _ignore)), None)
         except UserError as error:  # one of another kind stops the command later, when the file is read in earnest
             return not isinstance(error, UnknownFormatError)
         return True
@@ -119,25 +114,23 @@ class Files:
         return [partial(self._read, number, is_restart) for number, is_restart in enumerate(restarts(openings))]
 
     def _opening(self, number: int) -> list[Message]:
-        file = self.found[number]
-        if len(self.found) > 1 and file.size:  # a pipe can be read only once
+        if len(self.found) > 1 and self.found[number].size:  # a pipe can be read only once
             # An error will come again, when the file is read in earnest.
-            with silenced(), suppress(UserError), closing(self._messages(file, number, Notes(), _ignore)) as messages:
+            with silenced(), suppress(UserError), closing(self._read(number, False, Notes(), _ignore)) as messages:
                 return list(islice(messages, COMPARED))
         return []
 
-    def _read(self, number: int, is_restart: bool, notes: Notes, advance: Advance) -> Iterator[Message]:
+    def _read(self, number: int, is_restart: bool, notes: Notes, advance: Advance) -> Generator[Message, None, None]:
         file = self.found[number]
+        split = self._named[file] if self._named.get(file) in self._kept else None
+        if is_restart:
+            note = "file(s) use the ids of earlier ones for other messages, and are kept apart"
+            notes.add_routine(note, str(file.path))
         try:
-            messages = self._messages(file, number, notes, advance)
-            if not is_restart:
-                yield from messages
-                return
-            notes.add_routine(
-                "file(s) use the ids of earlier ones for other messages, and are kept apart", str(file.path)
-            )
-            for message in messages:
-                set_apart(message, number)
+            for message in read_file(self._dialogue_file(file, number, notes, advance)):
+                message.split = message.split or split
+                if is_restart:
+                    set_apart(message, number)
                 yield message
         except UnknownFormatError as error:
             if file.is_named or len(self.found) == 1:
@@ -147,9 +140,8 @@ class Files:
             else:
                 notes.add("file(s) in folders hold no dialogue, and are passed over", str(error))
 
-    def _messages(self, file: Found, number: int, notes: Notes, advance: Advance) -> Generator[Message, None, None]:
-        split = self._split_of(file)
-        opened = DialogueFile(
+    def _dialogue_file(self, file: Found, number: int, notes: Notes, advance: Advance) -> DialogueFile:
+        return DialogueFile(
             file.path,
             self.reading,
             notes,
@@ -160,9 +152,6 @@ class Files:
             is_named=file.is_named or len(self.found) == 1,
             shared=self._shared,
         )
-        for message in read_file(opened):
-            message.split = message.split or split
-            yield message
 
     def __iter__(self) -> Iterator[Message]:
         """Every message, with its thread and parent. Loose ones come last, since they must be ordered first."""
