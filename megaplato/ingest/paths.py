@@ -49,12 +49,10 @@ def find_files(given: Iterable[Path], are_lists: bool) -> list[Found]:
     if not found and search.passed_over.found:
         _, reason = next(iter(search.passed_over.found.values()))
         raise UserError(f"There is no dialogue file to read: {reason}. Name the files that hold the dialogue.")
+    if companions := companions_among([file.path for file in found.values()]):
+        note = "file(s) of an export hold none of its conversations"
+        search.passed_over.add_routine(note, str(min(companions)), len(companions))
     search.passed_over.tell()
-    companions = companions_among([file.path for file in found.values()])
-    if companions:
-        notes = Notes()
-        notes.add_routine("file(s) of an export hold none of its conversations", str(min(companions)), len(companions))
-        notes.tell()
     return [file for file in found.values() if file.path not in companions]
 
 
