@@ -1,4 +1,4 @@
-"""Joins each burst, which is the messages that one speaker sends in a row, into one turn with a line for each.
+"""Merges each burst (the messages that one speaker sends in a row) into one turn, with a line for each message.
 
 time   speaker  message       turn
 09:00  Ana      omg yes       1
@@ -19,13 +19,13 @@ _shared_fields = attrgetter("speaker", "target", "thumb", "rejected", "extras") 
 
 
 def merged(messages: Iterable[Message], reading: Reading, notes: Notes) -> Iterator[Message]:
-    """Takes the chained messages of one conversation. Whatever answered a part of a burst then answers all of it."""
+    """Yields one conversation with its bursts merged. A reply to any message of a burst then answers the whole turn."""
     burst: list[Message] = []
-    blanks: list[Message] = []  # which wait for the burst, since they may answer it
-    joined_to: dict[str | None, str] = {}  # for the id of a message that was joined to another, that other's id
+    blanks: list[Message] = []  # held back until the burst ends, since they may answer it
+    joined_to: dict[str | None, str] = {}  # from a merged message's id to the id of its burst's first message
     for message in messages:
         message.parent = joined_to.get(message.parent, message.parent)
-        is_open = burst and (reading.needs_replies or not blanks)  # a reply that is to be written sees nothing later
+        is_open = burst and (reading.needs_replies or not blanks)  # a reply to generate must not see later text
         if message.is_blank:
             blanks.append(message)
         elif is_open and message.parent == burst[0].id and _continues(burst[-1], message, reading):
@@ -38,7 +38,7 @@ def merged(messages: Iterable[Message], reading: Reading, notes: Notes) -> Itera
 
 
 def _continues(last: Message, message: Message, reading: Reading) -> bool:
-    """A call, a result or a reply with reasoning stays apart. So do a target among context, and a bad reply."""
+    """Returns whether `message` joins the burst of `last`. Tool calls, results and replies with reasoning never do."""
     if not message.speaker or message.extras != NO_EXTRAS or _shared_fields(message) != _shared_fields(last):
         return False
     if reading.merges_with_spaces or (reading.merge_turns and not message.is_from_messenger):
@@ -47,7 +47,7 @@ def _continues(last: Message, message: Message, reading: Reading) -> bool:
 
 
 def _pause(last: Message, message: Message) -> float:
-    """Returns the seconds between them, or 0 if either has no time."""
+    """Returns the seconds between two messages, or 0 if either has no time."""
     before, after = last.order, message.order
     return 0 if before is None or after is None or UNTIMED in (before, after) else after - before
 

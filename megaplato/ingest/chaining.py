@@ -1,10 +1,10 @@
-"""Gives a parent to each message of a conversation that is in order, and cuts it into threads at long silences.
+"""Gives each message of a sorted conversation a parent, and cuts the conversation into threads at long silences.
 
 time   message               its parent   its thread
 09:00  a                     none         a
 09:01  b                     a            a
 09:02  c, aside under a      a            a
-09:03  d                     b            a    the chat passes the side thread by
+09:03  d                     b            a    the main chat skips the side thread
 20:00  e                     none         e    after a silence
 20:01  f, which quotes b     b            a
 """
@@ -19,7 +19,7 @@ _MESSENGERS_GAP = 360  # minutes; a night's sleep is longer, and an afternoon's 
 
 
 class _Link(NamedTuple):
-    """What a message needs in order to answer another."""
+    """The thread and the parent that a reply to some message gets."""
 
     thread: str
     parent: str | None
@@ -28,7 +28,7 @@ class _Link(NamedTuple):
 def chained(
     messages: Iterable[Message], quoted: Container[str], session_gap: float | None, notes: Notes
 ) -> Iterator[Message]:
-    """Makes each message answer the one that it quotes, or else the one before. One with no text is stepped over.
+    """Yields each message as a reply to the one that it quotes, or else to the last one that is not blank.
 
     After a silence, a message is the root of a new thread. A quote joins the thread of the message that it quotes,
     however old that is. `quoted` has the ids that any message quotes, so that only those need remembering.

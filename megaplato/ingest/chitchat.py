@@ -1,4 +1,4 @@
-"""The chats that come with the install: the Chit-Chat Challenge (Myers, Etchart and Fulda, 2020; MIT licence)."""
+"""Reads the bundled example data: the Chit-Chat Challenge (Myers, Etchart and Fulda, 2020; MIT licence)."""
 
 import json
 from collections.abc import Iterator
@@ -12,16 +12,16 @@ from megaplato.text.message import Message
 VOCAB_SIZE = 4000
 VALID_SHARE = 0.05726  # which holds out exactly 5% of the chats
 _LONGEST_REPLY = 55  # characters, which is about 16 tokens
-# A fine-tune on so much takes a laptop a few minutes.
+# Fine-tuning on this much data takes a laptop a few minutes.
 _EXAMPLE_CHATS = 40
 _EXAMPLE_TURNS = 8
 _LONGEST_EXAMPLE_TURN = 120  # characters
 
 
 def read_chitchat() -> Iterator[Message]:
-    """The chats between two people. Each run of messages from one of them becomes one message.
+    """Yields the messages of the two-person chats, with each run of one speaker's messages joined into one.
 
-    Only short turns are replies to learn: a model that trains for minutes on long ones ignores the context.
+    Only short turns are trained on: a model that trains for minutes on long ones ignores the context.
     """
     chats = json.loads(files("chitchat_dataset").joinpath("dataset.json").read_bytes())
     for thread, chat in chats.items():
@@ -41,7 +41,7 @@ def read_chitchat() -> Iterator[Message]:
 
 
 def example_chats() -> Iterator[Message]:
-    """The openings of a few chats, with every reply to be learnt. The speakers, whose ids are long, become A and B."""
+    """Yields the first turns of a few chats, all of them targets. The speakers, whose ids are long, become A and B."""
     openings = (list(islice(chat, _EXAMPLE_TURNS)) for _, chat in groupby(read_chitchat(), attrgetter("thread")))
     brisk = (
         turns

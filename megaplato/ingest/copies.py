@@ -1,7 +1,7 @@
-"""Finds the conversations that are in several files, as in a.csv and its copy, so that each is learnt once.
+"""Finds the conversations that are in several files, as in a.csv and its copy, so that each is trained on once.
 
-Messages with ids or times of their own are known by those, in `linking` and `ordering`. These have neither, so whole
-conversations are compared. Repeats within one file may be meant, and stay, as do copies in different splits.
+`linking` and `ordering` deduplicate messages by their ids or times. Where they have neither, whole conversations are
+compared here. Duplicates within one file may be intended, and stay, as do those in different splits.
 """
 
 from megaplato.ingest.database import Database
@@ -12,7 +12,7 @@ NOTE = "message(s) are of a conversation that another file has too, which is kep
 _FILE = f"row >> {FILE_SHIFT}"
 _SAID = "speaker, text, extras, knowledge_hash, tools_hash, target, role, rank, score, thumb, rejected"
 
-# The threads that `formats/dialogues.py` has named, by their place in their file and a hash.
+# The threads whose names `formats/dialogues.py` made from their position in their file and a hash.
 _IS_DIALOGUE = "contains(thread, '-') AND regexp_full_match(thread, '[0-9]+-[0-9a-f]{8}')"
 _DIALOGUES = f"""
 WITH copies AS (
@@ -51,16 +51,16 @@ SELECT row FROM summed SEMI JOIN (FROM repeated UNION FROM outgrown) USING (spli
 
 
 def find_copied_dialogues(db: Database) -> None:
-    """Makes the table `copied_rows`, of those to leave out, from messages that have their threads and parents."""
+    """Makes the table `copied_rows`: the duplicates among messages that already have their threads and parents."""
     _find(db, _IS_DIALOGUE, _DIALOGUES)
 
 
 def find_copied_chains(db: Database) -> None:
-    """Makes the table `copied_rows`, of those to leave out, from messages that have yet to be ordered."""
+    """Makes the table `copied_rows`: the duplicates among messages that have yet to be ordered."""
     _find(db, _IS_CHAIN, _CHAINS)
 
 
 def _find(db: Database, is_compared: str, query: str) -> None:
-    """The query reads every text, so it is run only if several files have such conversations."""
+    """Runs the query, which reads every text, only if several files have rows that match `is_compared`."""
     are_several = db.value(f"SELECT min({_FILE}) < max({_FILE}) FROM spooled WHERE {is_compared}")
     db.create("copied_rows", query if are_several else "SELECT row FROM spooled LIMIT 0")

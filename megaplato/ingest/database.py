@@ -26,9 +26,9 @@ from megaplato.ingest.spool import BATCH_ROWS, DERIVED_COLUMNS, Spool, decoded_e
 from megaplato.text.message import Message
 
 _MEGABYTES_A_CORE = 384
-_ROWS_AT_ONCE = 4096  # that pass between DuckDB and Python
+_ROWS_AT_ONCE = 4096  # in a batch that passes between DuckDB and Python
 _CHANGEABLE = ("text", "extras", "tools")  # by an overlay
-_RECENT_LISTS = 8  # that stay in memory; the speakers of a thread take turns with a few
+_RECENT_LISTS = 8  # to cache; the speakers of a thread alternate between a few lists
 # In a path, DuckDB takes these for a query string, a separator or a glob, and it refuses bytes that are not UTF-8.
 _MISREAD_IN_PATHS = re.compile(r"[?\\*\[\ud800-\udfff]")
 
@@ -40,15 +40,15 @@ CREATE MACRO is_blank(text) AS NOT regexp_matches(text, '[^\s\pZ\v\x1c-\x1f\x85]
 
 
 def cores() -> int:
-    """How many this process may use."""
+    """Returns the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Database:
-    """Runs queries. Users' text must enter them only as a parameter, never as part of the SQL."""
+    """A DuckDB connection over spools. Users' text must enter a query only as a parameter, never as part of the SQL."""
 
     def __init__(self, connection: duckdb.DuckDBPyConnection, folder: Path, spools: Sequence[Path]) -> None:
-        """`folder` is the spools' folder, under a name that DuckDB reads rightly."""
+        """Makes the view `spooled`. `folder` holds the spools, and has no character that DuckDB would misread."""
         self._connection = connection
         self._spools = spools
         self.folder = folder
@@ -64,7 +64,7 @@ class Database:
         return self._connection.execute(sql, parameters).fetchall()
 
     def value(self, sql: str, *parameters: object) -> Any:
-        """The first column of the first row."""
+        """Returns the first column of the first row."""
         return self.run(sql, *parameters)[0][0]
 
     def create(self, table: str, query: str, *parameters: object) -> None:
@@ -110,7 +110,7 @@ class Database:
         return self.value("SELECT source FROM as_read WHERE row = ?", row)
 
     def messages(self, query: str) -> Iterator[tuple[int, Message]]:
-        """The row and the message of each result of a query that has the columns of `spooled`."""
+        """Yields the row number and the message for each result of a query that has the columns of `spooled`."""
         with self._connection.sql(query).to_arrow_reader(BATCH_ROWS) as batches:
             for batch in batches:
                 for values in batch.drop_columns(DERIVED_COLUMNS).to_pylist():
@@ -148,7 +148,7 @@ class Database:
 
 @contextmanager
 def database(path: Path, spools: Sequence[Path]) -> Iterator[Database]:
-    """A new database at `path`, which is in the same folder as the spools."""
+    """Opens a new database at `path`, which must be in the same folder as the spools."""
     settings: Any = {
         "threads": cores(),
         "memory_limit": f"{_MEGABYTES_A_CORE * max(2, cores())}MB",
@@ -182,7 +182,7 @@ def database(path: Path, spools: Sequence[Path]) -> Iterator[Database]:
 
 @contextmanager
 def database_of(messages: Iterable[Message]) -> Iterator[Database]:
-    """A database in a temporary folder, in which each message's row is its place among them."""
+    """Opens a database of these messages in a temporary folder. Each message's `row` is its index."""
     with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch:
         spool = Spool(Path(scratch, "messages.parquet"))
         for row, message in enumerate(messages):
@@ -193,7 +193,7 @@ def database_of(messages: Iterable[Message]) -> Iterator[Database]:
 
 @contextmanager
 def _plain_link_to(folder: Path) -> Iterator[Path]:
-    """A symbolic link to the folder, whose own path has no odd character."""
+    """Yields a temporary symbolic link to the folder, at a path that DuckDB does not misread."""
     parent = "/tmp" if _MISREAD_IN_PATHS.search(tempfile.gettempdir()) else None
     with tempfile.TemporaryDirectory(prefix="megaplato-", dir=parent) as holder:
         link = Path(holder, "scratch")

@@ -1,7 +1,7 @@
-"""Dialogue files that are read together. This is how every command reads its inputs.
+"""Reads a set of dialogue files together. Every command reads its inputs through this module.
 
-Iterating gives each message with the thread and parent that its file says, as `convert` prints them. `linked` also
-checks those links and mends them, as `prepare` does.
+Iterating yields each message with the thread and parent that its file gives it, as `convert` prints them. `linked` also
+checks those links and fixes them, as `prepare` does.
 """
 
 import logging
@@ -32,32 +32,32 @@ from megaplato.text.message import SPLITS, Message
 
 log = logging.getLogger(__name__)
 
-Advance = Callable[[int], None]  # is told of the bytes that are read
+Advance = Callable[[int], None]  # a progress callback, which takes the number of bytes just read
 Reader = Callable[[Notes, Advance], Iterable[Message]]
 
 
 class Files:
     def __init__(self, given: Iterable[Path], reading: Reading | None = None, *, named_splits: bool = True) -> None:
-        """With `named_splits`, files that are named as training and held-out data keep those splits."""
+        """Finds the files. With `named_splits`, those named like train.txt and test.txt go into those splits."""
         reading = reading or Reading()
         are_lists = reading.format == FILE_LIST
         self.reading = replace(reading, format=None) if are_lists else reading
         self.found = find_files(given, are_lists)
         self._shared = Shared(frozenset(file.path for file in self.found))
-        self._named: dict[Found, str] = {}  # the split that a file's name says
-        self._kept: set[str] = set()  # the splits whose files keep them
+        self._named: dict[Found, str] = {}  # the split that a file's name suggests
+        self._kept: set[str] = set()  # the splits for which that suggestion is followed
         if named_splits:
             said = zip(self.found, splits_in_names(self.found), strict=True)
             self._named = {file: split for file, split in said if split}
-            if has_training_and_held_out(self._named.values()):  # before any file is opened for this
+            if has_training_and_held_out(self._named.values()):  # checked first, since `_examples` opens files
                 self._kept = set(self._examples())
             if not has_training_and_held_out(self._kept):
                 self._kept = set()
 
     def leave_out(self, split: str, held_out: "Files") -> None:
-        """Gives way to --valid or --test, which say all that belongs to their split.
+        """Leaves a split to the files of --valid or --test, which define the whole of it.
 
-        Their files are dropped from the folders here, and no file here joins that split by its name.
+        Those files are dropped from the folders found here, and no other file joins that split because of its name.
         """
         theirs = {os.path.realpath(file.path) for file in held_out.found}
         shared = {file for file in self.found if os.path.realpath(file.path) in theirs}
@@ -71,7 +71,7 @@ class Files:
             self._kept.clear()
 
     def announce_splits(self) -> None:
-        """Says which files keep the splits of their names, and warns if training pools several."""
+        """Logs which files keep the splits of their names, and warns if training pools several."""
         if len(set(self._named.values())) < 2:
             return
         examples = self._examples()
@@ -88,7 +88,7 @@ class Files:
             )
 
     def _examples(self) -> dict[str, Path]:
-        """For each split, the first file of dialogue that is named after it. A script called train.py is none."""
+        """Returns the first dialogue file that is named after each split. A script called train.py does not count."""
         examples: dict[str, Path] = {}
         for file, split in self._named.items():
             if split not in examples and self._holds_dialogue(file):
@@ -96,26 +96,26 @@ class Files:
         return {split: examples[split] for split in SPLITS if split in examples}
 
     def _holds_dialogue(self, file: Found) -> bool:
-        if file.is_named:  # it must, and may be a pipe, which can be read only once
+        if file.is_named:  # it is an error if it does not, and it may be a pipe, which can be read only once
             return True
         try:
             with silenced():
                 next(read_file(self._dialogue_file(file, 0, Notes(), _ignore)), None)
-        except UserError as error:  # one of another kind stops the command later, when the file is read in earnest
+        except UserError as error:  # any other error stops the command later, when the whole file is read
             return not isinstance(error, UnknownFormatError)
         return True
 
     def readers(self) -> list[Reader]:
-        """For each file, what gives its messages, some of which may be loose. Any process may call it.
+        """Returns a picklable function for each file that yields its messages, some of which may lack a parent.
 
-        Making them reads the beginning of every file, to see whose ids restart.
+        This reads the beginning of every file, to find those that reuse an earlier file's ids.
         """
         openings = map(self._opening, range(len(self.found)))
         return [partial(self._read, number, is_restart) for number, is_restart in enumerate(restarts(openings))]
 
     def _opening(self, number: int) -> list[Message]:
         if len(self.found) > 1 and self.found[number].size:  # a pipe can be read only once
-            # An error will come again, when the file is read in earnest.
+            # Any error is raised again when the whole file is read.
             with silenced(), suppress(UserError), closing(self._read(number, False, Notes(), _ignore)) as messages:
                 return list(islice(messages, COMPARED))
         return []
@@ -154,7 +154,7 @@ class Files:
         )
 
     def __iter__(self) -> Iterator[Message]:
-        """Every message, with its thread and parent. Loose ones come last, since they must be ordered first."""
+        """Yields every message with its thread and parent. Those that `ordering` has to complete come last."""
         return with_details_replaced(self._in_order(), self.reading) if self.reading.redact else self._in_order()
 
     def _in_order(self) -> Iterator[Message]:
@@ -176,13 +176,13 @@ class Files:
             raise UserError("The files hold no messages.")
 
     def linked(self) -> list[Message]:
-        """The messages in the order of iteration, linked into the trees that `prepare` would store.
+        """Returns the messages in the order of iteration, linked into the trees that `prepare` would store.
 
-        Repeats are gone and cycles are cut. Each `parent` is None, or the id of a message of the same split and thread
-        that is not blank. Blank messages stay, with their parents, since `generate` fills them in.
+        Duplicates are dropped and cycles are cut. Each `parent` is None, or the id of a message of the same split and
+        thread that is not blank. Blank messages stay, with their parents, since `generate` fills them in.
         """
         return linked_in_memory(list(self), self.reading)
 
 
 def _ignore(_: int) -> None:
-    """The `Advance` where there is no progress to show."""
+    """Discards progress, where none is shown."""

@@ -1,7 +1,7 @@
 """Links spooled messages into trees. Every command's trees are linked here.
 
 A message names its parent by id, which may be missing, repeated, blank or part of a cycle. `link` turns ids into rows,
-mends those cases, and leaves these tables:
+fixes those cases, and makes these tables:
 
 - `messages`: each message that stays, with its `row`, its `parent`'s row or null, and what later steps compare.
 - `blanks`: the `row` and `parent` of each blank message. No message has one as its parent.
@@ -29,7 +29,7 @@ SELECT row, split, target, rejected OR thumb IS false AS is_bad,
     is_blank(text) AND called IS NULL AND is_result IS NULL AS is_blank,
     if(is_result, 0, strlen(said)) AS size,  -- unrelated threads may share a long result
     digest(said) AS text_digest,
-    -- The same for texts that differ only in case, spacing and punctuation. `replace` takes the spaces far sooner.
+    -- The same for texts that differ only in case, spacing and punctuation. `replace` removes spaces much faster.
     digest(coalesce(nullif(regexp_replace(replace(lower(said), ' ', ''), '[^\pL\pN]+', '', 'g'), ''), said))
         AS wording,
     speaker_number(speaker) AS speaker,
@@ -63,7 +63,7 @@ SELECT row, thread, if(
 
 
 def link(db: Database, skip_malformed: bool) -> None:
-    """Makes the tables above. Two different messages with one id are an error, unless `skip_malformed`."""
+    """Makes the tables listed above. Two different messages with one id are an error, unless `skip_malformed`."""
     db.create("keyed", _KEYED)
     copies.find_copied_dialogues(db)
     db.create("copied", "SELECT row, thread FROM keyed SEMI JOIN copied_rows USING (row)")
@@ -127,14 +127,14 @@ def note_remarks(db: Database, notes: Notes) -> None:
 
 
 def linked_in_memory(messages: list[Message], reading: Reading) -> list[Message]:
-    """Runs `link` on a list, and warns of its remarks. Gives the messages with no repeats, and parents mended."""
+    """Runs `link` on a list and logs its remarks. Returns the messages without duplicates, with parents fixed."""
     if any(message.split == "train" for message in messages):
         for message in messages:
             message.split = message.split or "train"  # as in `prepare`, so that the two kinds can answer each other
     notes = Notes()
     with database_of(messages) as db:
         link(db, reading.skip_malformed)
-        if not reading.needs_replies:  # a blank one is then a reply to write, and is not left out
+        if not reading.needs_replies:  # a blank message is then a reply to generate, and is not left out
             db.run("DELETE FROM remarks WHERE remark = ?", _BLANK)
         note_remarks(db, notes)
         links = db.run("SELECT row, parent FROM messages UNION ALL SELECT row, parent FROM blanks ORDER BY row")

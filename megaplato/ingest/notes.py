@@ -1,4 +1,4 @@
-"""Counts whatever is left out or altered on the way in, so that none of it happens in silence."""
+"""Counts whatever is skipped or altered while files are read, so that none of it happens silently."""
 
 import logging
 from collections.abc import Iterator
@@ -8,19 +8,19 @@ log = logging.getLogger(__name__)
 
 
 class Notes:
-    """Each note completes a sentence that begins with a count, as in "3 row(s) are skipped"."""
+    """Counts of events, each under a text that is logged after its count, as in "3 row(s) are skipped"."""
 
     def __init__(self) -> None:
         self.found: dict[str, tuple[int, str]] = {}  # what happened: how often, and where first
         self._routine: set[str] = set()
 
     def add(self, what: str, where: str, count: int = 1) -> None:
-        """Counts a sign that something may be wrong. `where` is a file and line, and only the first is kept."""
+        """Counts an event that deserves a warning. `where` is a file and line, and only the first is kept."""
         earlier, first = self.found.get(what, (0, where))
         self.found[what] = earlier + count, first
 
     def add_routine(self, what: str, where: str, count: int = 1) -> None:
-        """Counts what is only to be expected, such as a picture in a chat. It draws no warning."""
+        """Counts an expected event, such as a picture in a chat, which is logged without a warning."""
         self._routine.add(what)
         self.add(what, where, count)
 
@@ -38,7 +38,7 @@ class Notes:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """Hides what `ingest` logs, while it reads data that will not be trained on as read."""
+    """Hides what `ingest` logs below the level of errors, for reads that only preview or probe the data."""
     logger = logging.getLogger("megaplato.ingest")
     level = logger.level
     logger.setLevel(logging.ERROR)

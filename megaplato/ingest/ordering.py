@@ -1,4 +1,4 @@
-"""Completes loose messages, which lack a parent or a thread.
+"""Gives a thread and a parent to each loose message, which is one that its file leaves without one of them.
 
 A messenger's log, or a table with times or turn numbers, gives each message an `order`. Its threads are sorted, and
 `chaining.py` gives each message its parent. `bursts.py` then joins what one speaker sends in a row.
@@ -41,7 +41,7 @@ ORDER BY own.row
 
 
 def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Notes) -> Iterator[Message]:
-    """The spooled messages, each with a thread and a parent."""
+    """Yields the spooled messages, each with a thread and a parent."""
     with database(scratch / "ordering.duckdb", spools) as db:
         copies.find_copied_chains(db)
         ((copied, first),) = db.run("SELECT count(*), min(row) FROM copied_rows")
@@ -66,15 +66,15 @@ def _settled(message: Message) -> Message:
 
 
 def _conversation(row: int, message: Message) -> tuple[object, ...]:
-    """What the messages of one chain share. Two files may both have a conversation 1, so only times join files."""
+    """Returns a key to group by. Two files may both have a conversation 1, so only timed ones span files."""
     file = row >> FILE_SHIFT if message.order == UNTIMED else None
     return message.split, message.thread, file
 
 
 def _without_repeats(thread: Iterable[tuple[int, Message]], notes: Notes) -> Iterator[Message]:
-    """Drops the copies that overlapping exports make.
+    """Yields the messages without the duplicates that overlapping exports produce.
 
-    A copy has the speaker and text of an earlier message, and either its id or, in another file, its time. In a
+    A duplicate has the speaker and text of an earlier message, and either its id or, in another file, its time. In a
     messenger's export the id is enough, since the message may have been edited.
     """
     seen_ids: set[int] = set()
@@ -94,7 +94,7 @@ def _without_repeats(thread: Iterable[tuple[int, Message]], notes: Notes) -> Ite
 
 
 def _with_system_prompt(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
-    """System messages that open a thread become knowledge, as in a chat. A later one may be a notice, and stays."""
+    """Turns the system messages that open a thread into its system prompt. A later one may be a notice, and stays."""
     prompts: tuple[str, ...] = ()
     has_begun = False
     for message in messages:

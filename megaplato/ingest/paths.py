@@ -1,7 +1,7 @@
-"""From what the user names to the files that it means: folders, globs, archives and Knover's file lists.
+"""Expands the paths that the user gives into files: folders, globs, archives and Knover's file lists.
 
 Two kinds of file are never read, however they were reached: those that this command's output is redirected into, and
-those of a corpus, model, run or checkpoint. Each is passed over with a warning.
+those of a corpus, model, run or checkpoint. Each is skipped with a warning.
 """
 
 import glob
@@ -37,7 +37,7 @@ class Found(NamedTuple):
 
 
 def find_files(given: Iterable[Path], are_lists: bool) -> list[Found]:
-    """Each file once, in the order given. Unless `are_lists`, a list of files is recognised by its content."""
+    """Returns each file once, in the order given. Unless `are_lists`, a list of files is recognised by its content."""
     search = _Search()
     found: dict[str, Found] = {}
     for each in given:
@@ -57,7 +57,7 @@ def find_files(given: Iterable[Path], are_lists: bool) -> list[Found]:
 
 
 class _Search:
-    """Finds files, and counts those that it passes over."""
+    """Expands paths into files, and counts the files that it skips."""
 
     def __init__(self) -> None:
         self.passed_over = Notes()
@@ -84,7 +84,7 @@ class _Search:
         yield from self._file(path, path.parent, is_named=True)
 
     def _in_archive(self, given: Path, holder: Path) -> Iterator[Found]:
-        """A sheet, or a file or folder of a zip."""
+        """Returns the files for a path inside the file `holder`: a sheet, or a file or folder of a zip."""
         members = list(self.unpacked(Found(holder, holder, True, holder.stat().st_size)))
         chosen = [member for member in members if member.path.is_relative_to(given)]
         if not chosen:
@@ -93,7 +93,7 @@ class _Search:
         return (member._replace(is_named=member.path == given) for member in chosen)
 
     def unpacked(self, file: Found) -> Iterator[Found]:
-        """The members of a zip or the sheets of a workbook, or else the file itself."""
+        """Yields the members of a zip or the sheets of a workbook, or else the file itself."""
         try:
             archive = archive_at(file.path, file.archive) if file.size else None
         except UserError as error:
@@ -134,7 +134,7 @@ class _Search:
                 yield from self._file(match, root, is_named=True)
 
     def _in_folder(self, folder: Path, root: Path) -> Iterator[Found]:
-        """Every file at any depth, but for hidden ones. Links to folders are not followed."""
+        """Yields every file at any depth, except hidden ones. Links to folders are not followed."""
         paths: list[Path] = []
         has_stored = False
         for parent, folders, names in os.walk(folder):
@@ -162,7 +162,7 @@ class _Search:
         return path.is_file() and any(os.path.samestat(path.stat(), output) for output in self._outputs)
 
     def _is_part_of_corpus(self, path: Path) -> bool:
-        """Whether it is one of a corpus's own files, as data/corpus/* gives them, and not one that a user put there."""
+        """Returns whether the path is one of a corpus's own files, and not one that a user put in its folder."""
         is_named_so = any(fnmatch(path.name, pattern) for pattern in (CORPUS.manifest, *CORPUS.contents))
         return is_named_so and self._kind_of(path.parent) == "corpus"
 
@@ -173,7 +173,7 @@ class _Search:
 
 
 def _output_files() -> list[os.stat_result]:
-    """The files that standard output and standard error are redirected into."""
+    """Returns the status of the files that standard output and standard error are redirected into."""
     outputs = []
     for descriptor in 1, 2:
         with suppress(OSError):  # it is closed
@@ -182,10 +182,10 @@ def _output_files() -> list[os.stat_result]:
 
 
 def _listed(path: Path, is_list: bool) -> list[Path] | None:
-    """The files that a list names, or None if this is no list. It is one if one of its first lines names a file."""
+    """Returns the files that a file list names, or None for another file. Unless `is_list`, its first lines decide."""
 
     def located(text: str) -> Path | None:
-        """A path starts at the working directory, as in Knover, or else at the list."""
+        """Returns the file at a path relative to the working directory, as in Knover, or else to the list's folder."""
         with suppress(OSError, ValueError):  # far too long for a name, say
             return next(filter(Path.is_file, (Path(text.strip()), path.parent / text.strip())), None)
         return None

@@ -1,4 +1,4 @@
-"""Which split a file's name says that it belongs to, as in dialogues_train.txt, dial.valid or test/part-1.jsonl."""
+"""Infers a file's split from its name, as in dialogues_train.txt, dial.valid or test/part-1.jsonl."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ _INSIDE_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 def splits_in_names(files: Sequence[Found]) -> list[str | None]:
-    """For each file, the split that its name says, or that a folder between it and its root says; or None.
+    """Returns each file's split, from its name or that of a folder between it and its root, or None.
 
     The file's name counts first. But where the folders alone tell training from held-out data, they count first, so
     that test/train_tickets.csv is a test file.
@@ -38,7 +38,7 @@ def has_training_and_held_out(splits: Iterable[str | None]) -> bool:
 
 
 def _split_in(name: str) -> str | None:
-    """The split that a whole word of the name says. A name with several, such as train_and_test, says none."""
+    """Returns the split that is a whole word of the name. One with several, such as train_and_test, has none."""
     words = _WORD.findall(_INSIDE_CAMEL_CASE.sub(" ", name).lower())
     splits = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else None

@@ -1,10 +1,10 @@
-"""Messages that wait on disk until DuckDB works on them.
+"""Writes messages to temporary files, called spools, for DuckDB to query.
 
 A spool is a Parquet file with a row for each message, in batches that are its row groups. Each message has a `row`,
-which numbers it across all spools: its file's number in the high bits, and its place in that file in the low ones.
+which numbers it across all spools: its file's number in the high bits, and its position in that file in the low ones.
 
-Knowledge and tools are kept beside it, in a file with a list of texts on each line. Thousands of messages may share one
-long system prompt, so a batch writes each list once, and its rows hold only the list's address and hash.
+Knowledge and tools are kept in a second file, with a list of texts on each line. Thousands of messages may share one
+long system prompt, so a batch writes each list once, and its rows hold only the list's address (file:offset) and hash.
 """
 
 import hashlib
@@ -36,7 +36,7 @@ _ENCODED = {
     "knowledge_hash": pa.uint64(),
     "tools": pa.string(),  # the same
     "tools_hash": pa.uint64(),
-    "extras": pa.string(),  # as JSON. The next three repeat what queries ask of them
+    "extras": pa.string(),  # as JSON. The next three are derived from it, for queries
     "called": pa.string(),  # for each call, a line feed, its name and its arguments
     "is_result": pa.bool_(),
     "has_reasoning": pa.bool_(),
@@ -52,7 +52,7 @@ BURST_LINES = """(
 
 
 class ListFile:
-    """Writes lists of texts. One that comes again before the next `flush` is written once."""
+    """Writes lists of texts. A list that is added again before the next `flush` is written only once."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -105,7 +105,7 @@ class Spool:
     """Writes a spool. No file is made unless a message is added."""
 
     def __init__(self, path: Path, *, is_loose: bool = False) -> None:
-        """Only a spool of loose messages has the columns that order them."""
+        """Sets up the columns. With `is_loose`, they include the fields that `ordering` needs."""
         left_out = _ENCODED_FIELDS if is_loose else (*_ENCODED_FIELDS, *ORDERING_FIELDS)
         names = [field.name for field in fields(Message) if field.name not in left_out]
         self._values_of = attrgetter(*names)
@@ -153,7 +153,7 @@ class Spool:
         self._characters = 0
 
     def close(self) -> list[Path]:
-        """Gives the spool's path in a list, which is empty if no message was added."""
+        """Finishes the file, and returns its path in a list, which is empty if no message was added."""
         if self._rows:
             self._write_batch()
         if self._writer is None:
