@@ -18,7 +18,7 @@ from megaplato.text.message import UNTIMED, Message
 _MESSENGERS_GAP = 360  # minutes; a night's sleep is longer, and an afternoon's work is not
 
 
-class _Link(NamedTuple):
+class _ReplyLink(NamedTuple):
     """The thread and the parent that a reply to some message gets."""
 
     thread: str
@@ -33,9 +33,9 @@ def chained(
     After a silence, a message is the root of a new thread. A quote joins the thread of the message that it quotes,
     however old that is. `quoted` has the ids that any message quotes, so that only those need remembering.
     """
-    latest: _Link | None = None
+    latest: _ReplyLink | None = None
     latest_time = UNTIMED
-    links: dict[str, _Link] = {}  # by a quoted id; for a side thread, it leads to that thread's latest message
+    links: dict[str, _ReplyLink] = {}  # by a quoted id; for a side thread, it leads to that thread's latest message
     for message in messages:
         usual_gap = _MESSENGERS_GAP if message.is_from_messenger else 0
         minutes = usual_gap if session_gap is None else session_gap
@@ -47,11 +47,11 @@ def chained(
         elif latest and not message.is_aside and not (is_cut and time - latest_time > 60 * minutes):
             link = latest
         else:
-            link = _Link(f"{message.thread}/{message.id}" if is_cut else message.thread, None)
+            link = _ReplyLink(f"{message.thread}/{message.id}" if is_cut else message.thread, None)
         if quote and quote not in links:
             notes.add_routine("message(s) quote one that has no text or is not in the files", message.source)
         if not message.is_blank:
-            own = _Link(link.thread, message.id)
+            own = _ReplyLink(link.thread, message.id)
             if message.id in quoted:
                 links[message.id] = own
             if quote and message.is_aside:

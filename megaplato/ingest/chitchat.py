@@ -43,12 +43,12 @@ def read_chitchat() -> Iterator[Message]:
 def example_chats() -> Iterator[Message]:
     """Yields the first turns of a few chats, all of them targets. The speakers, whose ids are long, become A and B."""
     openings = (list(islice(chat, _EXAMPLE_TURNS)) for _, chat in groupby(read_chitchat(), attrgetter("thread")))
-    brisk = (
+    short = (
         turns
         for turns in openings
         if len(turns) == _EXAMPLE_TURNS and all(len(turn.text) <= _LONGEST_EXAMPLE_TURN for turn in turns)
     )
-    for number, turns in enumerate(islice(brisk, _EXAMPLE_CHATS), 1):
+    for number, turns in enumerate(islice(short, _EXAMPLE_CHATS), 1):
         for turn in turns:
             speaker = "A" if turn.speaker == turns[0].speaker else "B"
             yield replace(turn, thread=str(number), speaker=speaker, target=True)

@@ -18,6 +18,7 @@ from megaplato.errors import UserError
 from megaplato.ingest.containers.file import NoTextError, UnknownFormatError
 from megaplato.ingest.formats import FILE_LIST
 from megaplato.ingest.formats.contract import DialogueFile, Shared
+from megaplato.ingest.id_collisions import COMPARED, id_collisions, set_apart
 from megaplato.ingest.linking import linked_in_memory
 from megaplato.ingest.notes import Notes, silenced
 from megaplato.ingest.one_file import read_file
@@ -25,7 +26,6 @@ from megaplato.ingest.options import Reading
 from megaplato.ingest.ordering import ordered
 from megaplato.ingest.paths import Found, find_files
 from megaplato.ingest.privacy.replacing import with_details_replaced
-from megaplato.ingest.restarts import COMPARED, restarts, set_apart
 from megaplato.ingest.split_names import has_training_and_held_out, splits_in_names
 from megaplato.ingest.spool import FILE_SHIFT, Spool
 from megaplato.text.message import SPLITS, Message
@@ -47,8 +47,8 @@ class Files:
         self._named: dict[Found, str] = {}  # the split that a file's name suggests
         self._kept: set[str] = set()  # the splits for which that suggestion is followed
         if named_splits:
-            said = zip(self.found, splits_in_names(self.found), strict=True)
-            self._named = {file: split for file, split in said if split}
+            suggested = zip(self.found, splits_in_names(self.found), strict=True)
+            self._named = {file: split for file, split in suggested if split}
             if has_training_and_held_out(self._named.values()):  # checked first, since `_examples` opens files
                 self._kept = set(self._examples())
             if not has_training_and_held_out(self._kept):
@@ -110,26 +110,26 @@ class Files:
 
         This reads the beginning of every file, to find those that reuse an earlier file's ids.
         """
-        openings = map(self._opening, range(len(self.found)))
-        return [partial(self._read, number, is_restart) for number, is_restart in enumerate(restarts(openings))]
+        beginnings = map(self._first_messages, range(len(self.found)))
+        return [partial(self._read, number, collides) for number, collides in enumerate(id_collisions(beginnings))]
 
-    def _opening(self, number: int) -> list[Message]:
+    def _first_messages(self, number: int) -> list[Message]:
         if len(self.found) > 1 and self.found[number].size:  # a pipe can be read only once
             # Any error is raised again when the whole file is read.
             with silenced(), suppress(UserError), closing(self._read(number, False, Notes(), _ignore)) as messages:
                 return list(islice(messages, COMPARED))
         return []
 
-    def _read(self, number: int, is_restart: bool, notes: Notes, advance: Advance) -> Generator[Message, None, None]:
+    def _read(self, number: int, collides: bool, notes: Notes, advance: Advance) -> Generator[Message, None, None]:
         file = self.found[number]
         split = self._named[file] if self._named.get(file) in self._kept else None
-        if is_restart:
+        if collides:
             note = "file(s) use the ids of earlier ones for other messages, and are kept apart"
             notes.add_routine(note, str(file.path))
         try:
             for message in read_file(self._dialogue_file(file, number, notes, advance)):
                 message.split = message.split or split
-                if is_restart:
+                if collides:
                     set_apart(message, number)
                 yield message
         except UnknownFormatError as error:

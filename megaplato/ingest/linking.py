@@ -10,7 +10,7 @@ fixes those cases, and makes these tables:
 """
 
 from megaplato.errors import UserError
-from megaplato.ingest import copies
+from megaplato.ingest import duplicates
 from megaplato.ingest.database import Database, database_of
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
@@ -54,7 +54,7 @@ FROM kept AS child LEFT JOIN kept AS parent ON parent.key = child.parent_key
 _REMARKS = f"""
 SELECT row, thread, remark FROM linked WHERE remark IS NOT NULL UNION ALL
 SELECT row, thread, '{_BLANK}' FROM linked WHERE is_blank UNION ALL
-SELECT row, thread, '{copies.NOTE}' FROM copied UNION ALL
+SELECT row, thread, '{duplicates.NOTE}' FROM copied UNION ALL
 SELECT row, thread, if(
     differs, 'message(s) have the id of an earlier, different one, and are skipped',
     'message(s) repeat an earlier one exactly, id included, and are kept once'
@@ -65,7 +65,7 @@ SELECT row, thread, if(
 def link(db: Database, skip_malformed: bool) -> None:
     """Makes the tables listed above. Two different messages with one id are an error, unless `skip_malformed`."""
     db.create("keyed", _KEYED)
-    copies.find_copied_dialogues(db)
+    duplicates.find_copied_dialogues(db)
     db.create("copied", "SELECT row, thread FROM keyed SEMI JOIN copied_rows USING (row)")
     db.run("DELETE FROM keyed WHERE row IN (FROM copied_rows)")
     db.create("repeats", _REPEATS)

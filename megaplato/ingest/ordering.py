@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from megaplato.ingest import copies
+from megaplato.ingest import duplicates
 from megaplato.ingest.bursts import merged
 from megaplato.ingest.chaining import chained
 from megaplato.ingest.database import Database, database
@@ -43,10 +43,10 @@ ORDER BY own.row
 def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Notes) -> Iterator[Message]:
     """Yields the spooled messages, each with a thread and a parent."""
     with database(scratch / "ordering.duckdb", spools) as db:
-        copies.find_copied_chains(db)
+        duplicates.find_copied_chains(db)
         ((copied, first),) = db.run("SELECT count(*), min(row) FROM copied_rows")
         if copied:
-            notes.add(copies.NOTE, db.source_of(first), copied)
+            notes.add(duplicates.NOTE, db.source_of(first), copied)
         quoted = {id_ for (id_,) in db.run('SELECT DISTINCT parent FROM spooled WHERE "order" IS NOT NULL')}
         # Most exports are in order already, and sorting their texts would take the most memory of any step.
         query = _TO_ORDER if db.value(_IS_IN_ORDER) and not copied else _SORTED

@@ -38,36 +38,36 @@ class Found(NamedTuple):
 
 def find_files(given: Iterable[Path], are_lists: bool) -> list[Found]:
     """Returns each file once, in the order given. Unless `are_lists`, a list of files is recognised by its content."""
-    search = _Search()
+    finder = _FileFinder()
     found: dict[str, Found] = {}
     for each in given:
-        for file in search.files_of(each):
+        for file in finder.files_of(each):
             listed = _listed(file.path, are_lists) if (file.is_named or are_lists) and not file.archive else None
-            finals = [final for path in listed for final in search.named(path)] if listed else [file]
-            for member in chain.from_iterable(map(search.unpacked, finals)):
+            finals = [final for path in listed for final in finder.named(path)] if listed else [file]
+            for member in chain.from_iterable(map(finder.unpacked, finals)):
                 found.setdefault(os.path.realpath(member.path), member)
-    if not found and search.passed_over.found:
-        _, reason = next(iter(search.passed_over.found.values()))
+    if not found and finder.skipped.found:
+        _, reason = next(iter(finder.skipped.found.values()))
         raise UserError(f"There is no dialogue file to read: {reason}. Name the files that hold the dialogue.")
     if companions := companions_among([file.path for file in found.values()]):
         note = "file(s) of an export hold none of its conversations"
-        search.passed_over.add_routine(note, str(min(companions)), len(companions))
-    search.passed_over.tell()
+        finder.skipped.add_routine(note, str(min(companions)), len(companions))
+    finder.skipped.tell()
     return [file for file in found.values() if file.path not in companions]
 
 
-class _Search:
+class _FileFinder:
     """Expands paths into files, and counts the files that it skips."""
 
     def __init__(self) -> None:
-        self.passed_over = Notes()
+        self.skipped = Notes()
         self._outputs = _output_files()
         self._stored: set[Path] = set()  # the folders that have been counted
         self._kind_of = cache(stored_kind)  # a glob may match many files of one folder
 
     def files_of(self, given: Path) -> Iterator[Found]:
         if given.exists() and self._is_part_of_corpus(given):
-            self._pass_over(given.parent)
+            self._skip(given.parent)
         elif given.is_dir():
             yield from self._in_folder(given, root=given)
         elif not given.exists() and (holder := next(filter(Path.is_file, given.parents), None)):
@@ -99,23 +99,23 @@ class _Search:
         except UserError as error:
             if file.is_named:
                 raise
-            self.passed_over.add("file(s) are not read", str(error))
+            self.skipped.add("file(s) are not read", str(error))
             return
         if archive is None:
             yield file
             return
         if not archive.sizes:
-            self.passed_over.add("file(s) are not read", f"{file.path} is empty")
+            self.skipped.add("file(s) are not read", f"{file.path} is empty")
         for path, size in sorted(archive.sizes.items()):
             member = Found(path, file.root, False, size, archive)
             if any(part.startswith((".", "__MACOSX")) for part in path.relative_to(file.path).parts):
                 continue
             if not file.is_named and not file.archive and (copy := copy_of(path, archive)):
-                self.passed_over.add_routine("file(s) in archives are read from their unpacked copies", str(copy))
+                self.skipped.add_routine("file(s) in archives are read from their unpacked copies", str(copy))
             else:
                 yield from self.unpacked(member)
         for sheet in archive.hidden if isinstance(archive, Workbook) else ():
-            self.passed_over.add("hidden sheet(s) are not read", str(sheet))
+            self.skipped.add("hidden sheet(s) are not read", str(sheet))
 
     def _matching(self, pattern: Path) -> Iterator[Found]:
         matches = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207  (it may be absolute)
@@ -125,9 +125,9 @@ class _Search:
         for match in filter(Path.exists, map(Path, matches)):
             below_root = [folder for folder in match.parents if len(folder.parts) > len(root.parts)]
             if stored := [folder for folder in below_root if self._kind_of(folder)]:
-                self._pass_over(stored[-1])
+                self._skip(stored[-1])
             elif self._is_part_of_corpus(match):
-                self._pass_over(match.parent)
+                self._skip(match.parent)
             elif match.is_dir():
                 yield from self._in_folder(match, root)
             else:
@@ -139,7 +139,7 @@ class _Search:
         has_stored = False
         for parent, folders, names in os.walk(folder):
             if self._kind_of(Path(parent)):
-                self._pass_over(Path(parent))
+                self._skip(Path(parent))
                 has_stored = True
                 folders.clear()
             else:
@@ -154,7 +154,7 @@ class _Search:
     def _file(self, path: Path, root: Path, is_named: bool) -> Iterator[Found]:
         if self._is_output(path):
             advice = "Move it away afterwards, or the next command will read it as an input too"
-            self.passed_over.add("file(s) are not read", f"{path} is this command's own output. {advice}")
+            self.skipped.add("file(s) are not read", f"{path} is this command's own output. {advice}")
         else:
             yield Found(path, root, is_named, path.stat().st_size if path.is_file() else None)
 
@@ -166,10 +166,10 @@ class _Search:
         is_named_so = any(fnmatch(path.name, pattern) for pattern in (CORPUS.manifest, *CORPUS.contents))
         return is_named_so and self._kind_of(path.parent) == "corpus"
 
-    def _pass_over(self, stored: Path) -> None:
+    def _skip(self, stored: Path) -> None:
         if stored not in self._stored:
             self._stored.add(stored)
-            self.passed_over.add("folder(s) are not read", f"{stored} is a megaplato {self._kind_of(stored)}")
+            self.skipped.add("folder(s) are not read", f"{stored} is a megaplato {self._kind_of(stored)}")
 
 
 def _output_files() -> list[os.stat_result]:

@@ -12,26 +12,26 @@ COMPARED = 200  # messages of each file
 _EDITED_SHARE = 0.2  # at most this fraction of the messages that two exports share have been edited
 
 
-def restarts(openings: Iterable[list[Message]]) -> Iterator[bool]:
+def id_collisions(beginnings: Iterable[list[Message]]) -> Iterator[bool]:
     """Yields, for each file's first messages, whether they reuse an earlier file's ids for different content."""
     earlier: dict[int, int] = {}
-    for opening in openings:
-        own = _contents(opening)
+    for beginning in beginnings:
+        own = _contents(beginning)
         shared = own.keys() & earlier.keys()
         different = sum(own[key] != earlier[key] for key in shared)
-        parents = {hash((each.split, each.thread, each.parent)) for each in opening}
+        parents = {hash((each.split, each.thread, each.parent)) for each in beginning}
         answered = (parents - own.keys()) & earlier.keys()  # a file that answers earlier ones continues them
         yield different > _EDITED_SHARE * len(shared) and different > len(answered)
         for key, content in own.items():
             earlier.setdefault(key, content)
 
 
-def _contents(opening: list[Message]) -> dict[int, int]:
+def _contents(beginning: list[Message]) -> dict[int, int]:
     """Maps the hash of each message's split, thread and id to the hash of its speaker and text."""
-    said = [each for each in opening if each.text and not each.forum]  # Reddit's ids are globally unique
-    contents = {hash((each.split, each.thread, each.id)): hash((each.speaker, each.text)) for each in said}
-    if said and said[0].order == UNTIMED:  # such a table may have no ids but those of its conversations
-        contents[hash((said[0].split, said[0].thread))] = hash((said[0].speaker, said[0].text))
+    written = [each for each in beginning if each.text and not each.forum]  # Reddit's ids are globally unique
+    contents = {hash((each.split, each.thread, each.id)): hash((each.speaker, each.text)) for each in written}
+    if written and written[0].order == UNTIMED:  # such a table may have no ids but those of its conversations
+        contents[hash((written[0].split, written[0].thread))] = hash((written[0].speaker, written[0].text))
     return contents
 
 

@@ -10,14 +10,14 @@ from megaplato.ingest.spool import FILE_SHIFT
 NOTE = "message(s) are of a conversation that another file has too, which is kept once"
 
 _FILE = f"row >> {FILE_SHIFT}"
-_SAID = "speaker, text, extras, knowledge_hash, tools_hash, target, role, rank, score, thumb, rejected"
+_CONTENT = "speaker, text, extras, knowledge_hash, tools_hash, target, role, rank, score, thumb, rejected"
 
 # The threads whose names `formats/dialogues.py` made from their position in their file and a hash.
 _IS_DIALOGUE = "contains(thread, '-') AND regexp_full_match(thread, '[0-9]+-[0-9a-f]{8}')"
 _DIALOGUES = f"""
 WITH copies AS (
     SELECT * FROM (
-        SELECT split, thread, {_FILE} AS file, sum(hash(id, parent, {_SAID})) AS content
+        SELECT split, thread, {_FILE} AS file, sum(hash(id, parent, {_CONTENT})) AS content
         FROM spooled WHERE {_IS_DIALOGUE} GROUP BY ALL
     ) QUALIFY file > min(file) OVER (PARTITION BY split, content)
 )
@@ -32,7 +32,7 @@ _CHAINS = rf"""
 WITH placed AS (
     SELECT *, row_number() OVER (PARTITION BY split, thread, file ORDER BY "order", turn, row) AS place FROM (
         SELECT row, coalesce(split, '') AS split, thread, {_FILE} AS file, "order", turn, hash(id) AS id,
-            hash(regexp_replace(thread, '^file \d+| \(file \d+\)$', '', 'g')) AS name, hash("order", {_SAID}) AS said
+            hash(regexp_replace(thread, '^file \d+| \(file \d+\)$', '', 'g')) AS name, hash("order", {_CONTENT}) AS said
         FROM spooled WHERE {_IS_CHAIN}
     )
 ), summed AS MATERIALIZED (
