@@ -1,4 +1,4 @@
-"""What a model is, apart from the values of its weights."""
+"""The specification of a model: everything about it except the values of its weights."""
 
 import json
 from collections.abc import Iterator
@@ -18,23 +18,23 @@ SIZE_KEYS = ("model.layers", "model.hidden", "model.heads", "model.ffn", "model.
 
 
 class Traits(NamedTuple):
-    """How architectures differ. Block and Transformer read these, and never an architecture's name."""
+    """Lists the ways in which architectures differ. Block and Transformer read these, never an architecture's name."""
 
     # True puts a norm before each sublayer and after the last layer; False on the input and after each sublayer.
     pre_norm: bool
     # The norms' epsilon, unless model.norm_eps gives another.
     eps: float
-    # The feed-forward layer's: torch's name for a GELU's approximation, "none" or "tanh"; or "swiglu", which is gated.
+    # The feed-forward activation: "swiglu", or a GELU by torch's name for its approximation, "none" or "tanh".
     activation: str
-    # Whether the language head has a layer of its own before the token table, and a bias after it.
+    # Whether the language head has a layer of its own before the output embedding, and a bias after it.
     head_transform: bool
     # True puts a dropout after the feed-forward's GELU; False puts one on the input.
     inner_dropout: bool
-    # Whether norms divide by the root mean square, with no mean and no shift.
+    # Whether norms divide by the root mean square, with no mean and no bias.
     rms_norm: bool = False
-    # Whether positions turn the queries and keys (RoPE), and have no table.
+    # Whether the queries and keys are rotated by position (RoPE), in place of a position embedding.
     rotary: bool = False
-    # Whether each head of the queries and of the keys has an RMSNorm, before it is turned.
+    # Whether each head of the queries and of the keys has an RMSNorm, before RoPE.
     head_norm: bool = False
     # The linear layers of a block that have a bias.
     biases: tuple[str, ...] = ("query", "key", "value", "output", "up", "down")
@@ -45,7 +45,7 @@ _LLAMA = Traits(
     rms_norm=True, rotary=True, biases=(),
 )  # fmt: skip
 
-# A row here is a value of `model.architecture`. Stored models name their row, so a released one must never change.
+# The keys are the values of `model.architecture`. Stored models name theirs, so a released entry must never change.
 ARCHITECTURES = {
     "plato2": Traits(pre_norm=True, eps=1e-5, activation="none", head_transform=True, inner_dropout=False),
     "plato": Traits(pre_norm=False, eps=1e-12, activation="none", head_transform=False, inner_dropout=True),
@@ -62,12 +62,12 @@ USUAL_LORA = LoraConfig(rank=16, alpha=32.0, base="bf16")
 
 @dataclass(frozen=True)
 class Wrapped:
-    """A model that transformers builds. All but its config is the verdict of wrapped/trial.py, once there is one."""
+    """Holds the config of a model that transformers builds, and any verdict of wrapped/equivalence.py on it."""
 
     config: str  # the content of its config.json or, of a multimodal model, that of its text part
     takes_trees: bool | None = field(default=None, compare=False)
-    fits_fp16: bool = field(default=True, compare=False)  # whether its states stay well within that type's range
-    tried_with: str | None = field(default=None, compare=False)  # the release of transformers
+    fits_fp16: bool = field(default=True, compare=False)  # whether its hidden states stay well within fp16's range
+    tried_with: str | None = field(default=None, compare=False)  # the transformers release that was checked
 
     @classmethod
     def of(cls, config: dict[str, Any], **verdict: Any) -> Self:
@@ -76,7 +76,7 @@ class Wrapped:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that decides what a set of weights means: their shapes, and how a dialogue is laid out for them.
+    """Holds all that decides what a set of weights means: their shapes, and how a dialogue is laid out for them.
 
     The fields are those of ModelConfig, with every default worked out.
     """
@@ -98,7 +98,7 @@ class ModelSpec:
     attention_bias: bool = False
     norm_eps: float | None = None  # left open, so that it follows a change of architecture
     rope: RopeConfig = field(default_factory=RopeConfig)
-    wrapped: Wrapped | None = None  # if so, the sizes above only describe it
+    wrapped: Wrapped | None = None  # if set, the sizes above only describe that model
     lora: LoraConfig = field(default_factory=lambda: LoraConfig(rank=0))
 
     @classmethod
@@ -126,9 +126,10 @@ class ModelSpec:
 
     @classmethod
     def of_run(cls, config: Config, start: "ModelSpec | None", vocab_size: int) -> "ModelSpec":
-        """`start` is the run's own if it has begun, or else its starting model's. It gives what no key does.
+        """Returns the spec of a run, from its config and from `start` for whatever no key gives.
 
-        That includes the embedding's rows, of which an imported model may have more than its tokenizer's `vocab_size`.
+        `start` is the run's own spec if it has begun, or else its starting model's. It also gives the embedding's size,
+        which for an imported model may exceed its tokenizer's `vocab_size`.
         """
         rows = start.vocab_size if start else vocab_size
         spec = cls.of(config.model, config.data.sample_layout, rows, config.objective)
@@ -149,14 +150,14 @@ class ModelSpec:
         return spec
 
     def with_lora(self, asked: LoraConfig) -> "ModelSpec":
-        """What is not `asked` stays as it is or, for a new adapter, takes its usual value."""
+        """Applies LoRA settings. What is not `asked` stays as it is or, for a new adapter, takes its default."""
         if asked.rank == 0 or not (self.lora.rank or asked.rank or asked.alpha or asked.base):
             return replace(self, lora=LoraConfig(rank=0))
         values = {key: value or vars(self.lora)[key] or vars(USUAL_LORA)[key] for key, value in vars(asked).items()}
         return replace(self.as_wrapped(), lora=LoraConfig(**values))
 
     def as_wrapped(self) -> "ModelSpec":
-        """The same model in the other backbone, which is the one that has LoRA."""
+        """Returns the spec of the same model in transformers' backbone, which is the one that has LoRA."""
         if self.wrapped:
             return self
         if self.architecture not in llama_terms.CLASSES or self.types or self.roles:
@@ -168,20 +169,20 @@ class ModelSpec:
         return self.describing(Wrapped.of(config))
 
     def describing(self, wrapped: Wrapped) -> "ModelSpec":
-        """Without the values that only our own layers read."""
+        """Returns the spec of the `wrapped` model, with defaults for the values that only our own layers read."""
         unread: dict[str, Any] = {"attention_bias": False, "norm_eps": None, "rope": RopeConfig()}
         return replace(self, architecture=WRAPPED, wrapped=wrapped, **unread)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        """Raises KeyError, TypeError or ValueError if `stored` describes no network."""
+        """Reads a stored spec. Raises KeyError, TypeError or ValueError if `stored` describes no network."""
         values = dict(stored)
         values["sample_layout"] = SampleLayout(**values.pop("layout"))
         values["objective"] = ObjectiveConfig(**values.get("objective", {}))
         values["rope"] = RopeConfig(**values.get("rope", {}))
         values["lora"] = LoraConfig(**values.get("lora", {"rank": 0}))
         values["wrapped"] = Wrapped.of(**values["wrapped"]) if "wrapped" in values else None
-        if "head_size" not in values:  # as release b8d82fb stored it
+        if "head_size" not in values:  # version 1 of the model format has no head_size or kv_heads
             if not values["heads"] or values["hidden"] % values["heads"]:
                 raise ValueError(f"model.heads ({values['heads']}) must divide model.hidden ({values['hidden']})")
             values |= {"kv_heads": values["heads"], "head_size": values["hidden"] // values["heads"]}
@@ -200,7 +201,7 @@ class ModelSpec:
         return stored
 
     def _problems(self) -> Iterator[str]:
-        """Each check relies on those before it, so only the first problem can be asked for."""
+        """Yields what is wrong with this spec. Take only the first, since each check relies on those before it."""
         yield from _type_problems(self)
         model = ModelConfig(
             **{each.name: vars(self)[each.name] for each in fields(ModelConfig) if each.name in vars(self)}
@@ -228,7 +229,10 @@ class ModelSpec:
 
     @property
     def reading_layout(self) -> SampleLayout:
-        """The layout for inference. In a chat template a model reads all of its positions, however it was trained."""
+        """Returns the sample layout for inference.
+
+        In a chat template, a model's context may use all of its positions, whatever length it was trained at.
+        """
         layout = self.sample_layout
         if not self.style.is_templated:
             return layout
@@ -244,17 +248,17 @@ class ModelSpec:
 
     @property
     def inner_width(self) -> int:
-        """The outputs of the feed-forward's first product, gates included."""
+        """Returns the output width of the feed-forward layer's first matmul, gates included."""
         return 2 * self.ffn if self.traits.activation == "swiglu" else self.ffn
 
     @property
     def anatomy(self) -> Anatomy:
-        """What a wrapped model is made of."""
+        """Returns the tensors and layers of a wrapped model."""
         assert self.wrapped
         return anatomy_of(self.wrapped.config)
 
     def as_keys(self) -> dict[str, Any]:
-        """The config keys that give this spec. No key holds the vocabulary size, or transformers' config."""
+        """Returns the config keys that give this spec. No key holds the vocabulary size, or transformers' config."""
         model = asdict(self)
         del model["vocab_size"], model["wrapped"]
         sections = {"data": model.pop("sample_layout"), "objective": model.pop("objective"), "lora": model.pop("lora")}

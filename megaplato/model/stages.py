@@ -1,4 +1,4 @@
-"""Cuts the layers into pipeline stages of even cost."""
+"""Splits the layers into pipeline stages of even cost."""
 
 from itertools import accumulate, pairwise
 
@@ -7,15 +7,15 @@ from megaplato.model.spec import ModelSpec
 
 
 def response_share(spec: ModelSpec) -> float:
-    """The share of rows that the head reads. In PLATO's layouts it is 20% in DailyDialog, and more for short contexts.
+    """Returns an estimate of the fraction of tokens that are output tokens.
 
-    In a thread it may be nearly all of them.
+    In PLATO's layouts it is 20% in DailyDialog, and more for short contexts. In a thread it may be nearly all of them.
     """
     return 1.0 if spec.style.trains_on_trees else 0.25
 
 
 def split_layers(spec: ModelSpec, pp: int, chunks: int) -> list[range]:
-    """The layers of each of the pp x chunks stages. Stage i runs on pipeline rank i % pp.
+    """Returns the layers of each of the pp x chunks stages. Stage i runs on pipeline rank i % pp.
 
     Every stage starts with one layer. Each further layer goes to the cheapest stage of the least loaded rank.
     """
@@ -32,5 +32,5 @@ def split_layers(spec: ModelSpec, pp: int, chunks: int) -> list[range]:
 
 
 def layers_of_rank(spec: ModelSpec, pp: int, chunks: int, rank: int) -> list[int]:
-    """The layers of all stages of one pipeline rank."""
+    """Returns the layers of all stages of one pipeline rank."""
     return [layer for stage in split_layers(spec, pp, chunks)[rank::pp] for layer in stage]

@@ -1,6 +1,6 @@
 """Our own backbone: the PLATO family, BERT, GPT-2, Llama and Qwen. It splits over tensor groups and pipelines.
 
-An objective adds its own tables and heads as attributes: see `Objective.add_layers`.
+An objective adds its own embeddings and heads as attributes: see `Objective.add_layers`.
 """
 
 from collections.abc import Collection, Iterable
@@ -29,9 +29,9 @@ class Transformer(Backbone):
         tp: TensorGroup = UNSPLIT,
         backend: Backend | None = None,
     ) -> None:
-        """Holds the blocks `layers`, by default all, each split over `tp`. Its weights start undefined.
+        """Builds the blocks `layers`, by default all, each split over `tp`. The weights start uninitialised.
 
-        `backend` is that of the blocks' pointwise functions.
+        `backend` chooses the blocks' pointwise kernels.
         """
         layers = range(spec.layers) if layers is None else layers
         super().__init__(spec, tp, has_inputs=0 in layers, has_heads=spec.layers - 1 in layers)
@@ -73,7 +73,7 @@ class Transformer(Backbone):
 
     @property
     def output_table(self) -> VocabTable:
-        """The one that states are scored against."""
+        """Returns the embedding that the final hidden states are scored against."""
         return self.tokens if self.spec.tied_head else self.unembedding
 
     @property
@@ -81,7 +81,10 @@ class Transformer(Backbone):
         return self.output_table.weight.device
 
     def embed(self, ids: Tensor, dropout: Dropout, slots: Slots | None = None) -> Tensor:
-        """Sums the embeddings of those of each row's five ids that have a table. `slots` then overwrites some rows."""
+        """Sums each token's embeddings, for those of its five ids that the model embeds.
+
+        `slots` then replaces the sums of some tokens.
+        """
         tokens, types, positions, roles, turns = ids
         x = self.tokens(tokens)
         if self.spec.types:
@@ -89,7 +92,7 @@ class Transformer(Backbone):
         if not self.spec.traits.rotary:
             x = x + self.positions(positions)
         if self.spec.roles:
-            x = x + self.roles(roles.clamp(max=self.spec.roles - 1))  # any further speakers share the last row
+            x = x + self.roles(roles.clamp(max=self.spec.roles - 1))  # any further speakers share the last one
         if self.spec.style.turn_ids:
             x = x + self.turns(turns)
         if slots:
@@ -101,7 +104,10 @@ class Transformer(Backbone):
     def transform(
         self, x: Tensor, positions: Tensor, layers: range, mixer: Mixer, read_rows: Tensor, dropout: Dropout
     ) -> Tensor:
-        """Runs the blocks `layers`. The model's last block returns only `read_rows`, which saves most of its work."""
+        """Runs the blocks `layers`.
+
+        The model's last block computes only the tokens at `output_indices`, which saves most of its work.
+        """
         angles = angles_of(positions.to(x.device), self.spec) if self.spec.traits.rotary else None
         for index in layers:
             rows = read_rows if index == self.spec.layers - 1 else None
