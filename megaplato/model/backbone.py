@@ -28,7 +28,7 @@ from megaplato.parallel.tensor import TensorGroup
 class Slots(NamedTuple):
     """Holds input embeddings that the objective supplies, such as z's, and the indices of the tokens that get them."""
 
-    rows: Tensor  # [count]
+    indices: Tensor  # [count]
     vectors: Tensor  # [count, hidden]
 
 
@@ -55,7 +55,7 @@ class Backbone(nn.Module, ABC):
 
     @abstractmethod
     def transform(
-        self, x: Tensor, positions: Tensor, layers: range, mixer: Mixer, read_rows: Tensor, dropout: Dropout
+        self, x: Tensor, positions: Tensor, layers: range, mixer: Mixer, output_indices: Tensor, dropout: Dropout
     ) -> Tensor: ...
 
     @abstractmethod

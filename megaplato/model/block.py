@@ -61,18 +61,18 @@ class Block(FlatLayer):
         )
 
     def forward(
-        self, x: Tensor, attend: Attend, dropout: Dropout, rows: Tensor | None, angles: Tensor | None
+        self, x: Tensor, attend: Attend, dropout: Dropout, output_indices: Tensor | None, cos_sin: Tensor | None
     ) -> Tensor:
         """Returns the new hidden states of the tokens at `output_indices`, or of all tokens if that is None.
 
         The other tokens serve only as keys and values. `cos_sin` is from rotary.py and covers all tokens, if the
         architecture uses RoPE.
         """
-        is_empty = (x if rows is None else rows).size(0) == 0  # CUDA cannot launch an empty grid
+        is_empty = (x if output_indices is None else output_indices).size(0) == 0  # CUDA cannot launch an empty grid
         backend = self.backend or ("cpu" if x.is_cpu else "batched")
         pointwise = None if is_empty else functions_of(backend, x.dtype)
         views = Views(self, parts(x.size(0)) if pointwise else 1)
-        settings = self, views, attend, dropout.at(self.index), rows, angles
+        settings = self, views, attend, dropout.at(self.index), output_indices, cos_sin
         run = FusedBlock(*settings, pointwise).run if pointwise else PlainBlock(*settings).run
         x = views.enter(x.contiguous())
         if self.recompute and torch.is_grad_enabled():

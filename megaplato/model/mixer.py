@@ -44,13 +44,13 @@ class PackedMixer:
     """Mixes the tokens of packed samples or trees, with no cache."""
 
     packing: Packing
-    read_packing: Packing  # with queries for the output tokens only
+    output_packing: Packing  # with queries for the output tokens only
     backend: Backend | None
     dropout: Dropout = NO_DROPOUT
     tp_rank: int = 0  # tensor-parallel ranks hold different heads, so their dropout masks differ
 
     def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        packing = self.packing if len(q) == len(k) else self.read_packing
+        packing = self.packing if len(q) == len(k) else self.output_packing
         seed = self.dropout.at(site, "weights", self.tp_rank).seed
         return attention(q, k, v, packing.to(q.device), self.dropout.rate, seed, self.backend, scoring)
 

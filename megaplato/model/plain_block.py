@@ -30,8 +30,8 @@ class BlockPass:
     views: Views
     attend: Attend
     dropout: Dropout
-    rows: Tensor | None
-    angles: Tensor | None
+    output_indices: Tensor | None
+    cos_sin: Tensor | None
 
     def dropouts(self) -> tuple[Dropout, Dropout, Dropout]:
         """Returns the dropouts after attention, after the activation, and after the feed-forward layer."""
@@ -40,10 +40,12 @@ class BlockPass:
 
     def select_outputs(self, x: Tensor) -> Tensor:
         """Selects the tokens whose new hidden states are wanted."""
-        return x if self.rows is None else x.index_select(0, self.rows)
+        return x if self.output_indices is None else x.index_select(0, self.output_indices)
 
     def output_cos_sin(self) -> Tensor | None:
-        return self.angles if self.angles is None or self.rows is None else self.angles.index_select(1, self.rows)
+        if self.cos_sin is None or self.output_indices is None:
+            return self.cos_sin
+        return self.cos_sin.index_select(1, self.output_indices)
 
 
 class PlainBlock(BlockPass):
@@ -65,7 +67,7 @@ class PlainBlock(BlockPass):
         )
         if block.query_norm and block.key_norm:
             q, k = self._head_norm(q, block.query_norm), self._head_norm(k, block.key_norm)
-        attended = self.attend(block.index, _apply_rope(q, self.output_cos_sin()), _apply_rope(k, self.angles), v)
+        attended = self.attend(block.index, _apply_rope(q, self.output_cos_sin()), _apply_rope(k, self.cos_sin), v)
         return self._row_parallel(attended.flatten(1), block.output)
 
     def _feed_forward(self, x: Tensor, dropout: Dropout) -> Tensor:
@@ -101,9 +103,9 @@ class PlainBlock(BlockPass):
         return F.rms_norm(x, weight.shape, weight, self.block.traits.eps)
 
 
-def _apply_rope(x: Tensor, angles: Tensor | None) -> Tensor:
+def _apply_rope(x: Tensor, cos_sin: Tensor | None) -> Tensor:
     """Applies RoPE: it rotates each pair of features i and i + size / 2 by its token's angle for that pair."""
-    if angles is None:
+    if cos_sin is None:
         return x
-    (left, right), (cos, sin) = x.chunk(2, 2), angles[:, :, None]
+    (left, right), (cos, sin) = x.chunk(2, 2), cos_sin[:, :, None]
     return torch.cat([left * cos - right * sin, right * cos + left * sin], 2).to(x.dtype)

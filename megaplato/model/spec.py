@@ -131,8 +131,8 @@ class ModelSpec:
         `start` is the run's own spec if it has begun, or else its starting model's. It also gives the embedding's size,
         which for an imported model may exceed its tokenizer's `vocab_size`.
         """
-        rows = start.vocab_size if start else vocab_size
-        spec = cls.of(config.model, config.data.sample_layout, rows, config.objective)
+        embedding_rows = start.vocab_size if start else vocab_size
+        spec = cls.of(config.model, config.data.sample_layout, embedding_rows, config.objective)
         if start and start.wrapped:
             spec = replace(spec.describing(start.wrapped), lora=start.lora)
         elif spec.architecture == WRAPPED:

@@ -27,7 +27,7 @@ class ProjectedHeads(NamedTuple):
 
     num_heads: int
     norm: WeightAndBias | None = None
-    angles: Tensor | None = None  # as rotary.py gives them
+    cos_sin: Tensor | None = None  # as rotary.py gives them
 
 
 @dataclass
@@ -54,8 +54,8 @@ class FusedBlock(BlockPass):
     def _attention(self, x: Tensor) -> Tensor:
         block = self.block
         queries = ProjectedHeads(block.heads, block.query_norm, self.output_cos_sin())
-        keys, values = ProjectedHeads(block.kv_heads, block.key_norm, self.angles), ProjectedHeads(block.kv_heads)
-        if self.rows is None:
+        keys, values = ProjectedHeads(block.kv_heads, block.key_norm, self.cos_sin), ProjectedHeads(block.kv_heads)
+        if self.output_indices is None:
             q, k, v = self._apply(_Project, x, block.qkv, [queries, keys, values])
         else:
             (q,) = self._apply(_Project, self.select_outputs(x), block.query, [queries])
@@ -158,8 +158,8 @@ class _Project(torch.autograd.Function):
                 _, normed, *statistics = _norm(copy, None, Mask(), run, part.norm)
                 heads.copy_(normed.view(heads.shape))
                 saved += [copy, *statistics]
-            if part.angles is not None:
-                run.pointwise.rotate(heads, *part.angles)
+            if part.cos_sin is not None:
+                run.pointwise.rotate(heads, *part.cos_sin)
         ctx.save_for_backward(x, *saved)
         ctx.settings = run, linear, parts
         return outputs
@@ -170,8 +170,8 @@ class _Project(torch.autograd.Function):
         run, linear, parts = ctx.settings
         grad = side_by_side(grads)  # which only attention has made, so it may be overwritten
         for part, heads in zip(parts, grad.split([part.num_heads for part in parts], 1), strict=True):
-            if part.angles is not None:
-                run.pointwise.rotate_backward(heads, *part.angles)
+            if part.cos_sin is not None:
+                run.pointwise.rotate_backward(heads, *part.cos_sin)
             if part.norm:
                 _head_norm_backward(heads, saved[:3], run, part.norm)
                 del saved[:3]

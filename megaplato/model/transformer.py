@@ -40,7 +40,7 @@ class Transformer(Backbone):
             if spec.tied_head:
                 self.tied.append("tokens.weight")
         if self.has_inputs:
-            self._add_tables(spec)
+            self._add_embeddings(spec)
         self.blocks = nn.ModuleDict({str(index): Block(spec, index, tp, backend) for index in layers})
         if self.has_heads and spec.traits.pre_norm:
             self.final_norm = (RmsNorm if spec.traits.rms_norm else Norm)(spec.hidden, spec.traits.eps)
@@ -49,7 +49,7 @@ class Transformer(Backbone):
         if self.has_heads and spec.traits.head_transform:
             self.head = LanguageHead(spec, tp)
 
-    def _add_tables(self, spec: ModelSpec) -> None:
+    def _add_embeddings(self, spec: ModelSpec) -> None:
         if spec.types:
             self.types = Table(spec.types, spec.hidden)
         if not spec.traits.rotary:
@@ -96,33 +96,33 @@ class Transformer(Backbone):
         if self.spec.style.turn_ids:
             x = x + self.turns(turns)
         if slots:
-            x = x.index_copy(0, slots.rows, slots.vectors)
+            x = x.index_copy(0, slots.indices, slots.vectors)
         if not self.spec.traits.pre_norm:
             x = self.input_norm(x)
         return x if self.spec.traits.inner_dropout else dropout.at("input")(x)
 
     def transform(
-        self, x: Tensor, positions: Tensor, layers: range, mixer: Mixer, read_rows: Tensor, dropout: Dropout
+        self, x: Tensor, positions: Tensor, layers: range, mixer: Mixer, output_indices: Tensor, dropout: Dropout
     ) -> Tensor:
         """Runs the blocks `layers`.
 
         The model's last block computes only the tokens at `output_indices`, which saves most of its work.
         """
-        angles = angles_of(positions.to(x.device), self.spec) if self.spec.traits.rotary else None
+        cos_sin = angles_of(positions.to(x.device), self.spec) if self.spec.traits.rotary else None
         for index in layers:
-            rows = read_rows if index == self.spec.layers - 1 else None
-            x = self.block(index)(x, attend=mixer.attend, dropout=dropout, rows=rows, angles=angles)
+            wanted = output_indices if index == self.spec.layers - 1 else None
+            x = self.block(index)(x, attend=mixer.attend, dropout=dropout, output_indices=wanted, cos_sin=cos_sin)
         if layers.stop == self.spec.layers and self.spec.traits.pre_norm:
             x = self.final_norm(x)
         return x
 
-    def logits(self, states: Tensor) -> Tensor:
-        return self._score(states, None)
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self._score(hidden_states, None)
 
-    def log_probabilities(self, states: Tensor, targets: Targets) -> Tensor:
-        return self._score(states, targets)
+    def log_probabilities(self, hidden_states: Tensor, targets: Targets) -> Tensor:
+        return self._score(hidden_states, targets)
 
-    def _score(self, states: Tensor, targets: Targets | None) -> Tensor:
+    def _score(self, hidden_states: Tensor, targets: Targets | None) -> Tensor:
         if self.spec.traits.head_transform:
-            return self.head(states, self.output_table, targets)
-        return self.output_table(states, None, targets)
+            return self.head(hidden_states, self.output_table, targets)
+        return self.output_table(hidden_states, None, targets)

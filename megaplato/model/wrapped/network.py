@@ -172,7 +172,7 @@ class WrappedTransformer(Backbone):
         return ids[0]
 
     def transform(
-        self, x: Tensor, positions: Tensor, layers: range, mixer: Mixer, read_rows: Tensor, dropout: Dropout
+        self, x: Tensor, positions: Tensor, layers: range, mixer: Mixer, output_indices: Tensor, dropout: Dropout
     ) -> Tensor:
         if not len(x):  # transformers needs a token, and ZeRO needs every replica to go through the layers
             x = positions = x.new_zeros(1)
@@ -180,10 +180,10 @@ class WrappedTransformer(Backbone):
             mixer = PackedMixer(one, one, "batched")
         if not self.takes_trees:
             assert isinstance(mixer, PackedMixer)  # inference takes `continue_path` instead
-            return logits_by_path(self.network, x, mixer.packing, read_rows)
+            return logits_by_path(self.network, x, mixer.packing, output_indices)
         with use_mixer(mixer):
             outputs = self.network.get_decoder()(input_ids=x[None], position_ids=positions[None], use_cache=False)
-        return outputs.last_hidden_state.squeeze(0).index_select(0, read_rows)
+        return outputs.last_hidden_state.squeeze(0).index_select(0, output_indices)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return (self.head(hidden_states) if self.takes_trees else hidden_states).float()

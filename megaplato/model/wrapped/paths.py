@@ -29,7 +29,7 @@ def paths_of(packing: Packing) -> Iterator[np.ndarray]:
         yield indices[(indices <= leaf) & (leaf < packing.end)]
 
 
-def logits_by_path(network: Any, tokens: Tensor, packing: Packing, read_rows: Tensor) -> Tensor:
+def logits_by_path(network: Any, tokens: Tensor, packing: Packing, output_indices: Tensor) -> Tensor:
     """Returns the logits of the output tokens, [outputs, vocabulary]. Each comes from the first path that has it."""
 
     def logits(path: Tensor, places: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def logits_by_path(network: Any, tokens: Tensor, packing: Packing, read_rows: Te
     run: Any = logits
     if torch.is_grad_enabled() and sum(map(len, paths)) > 2 * len(tokens):  # their activations would outgrow the plan
         run = partial(checkpoint, logits, use_reentrant=False, preserve_rng_state=False)
-    wanted, start, found = read_rows.numpy(force=True), 0, []
+    wanted, start, found = output_indices.numpy(force=True), 0, []
     for path in paths:
         places = path.searchsorted(wanted[(start <= wanted) & (wanted <= path[-1])])
         found.append(run(*(torch.from_numpy(each).to(tokens.device) for each in (path, places))))
