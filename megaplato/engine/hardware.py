@@ -47,8 +47,8 @@ def wide_enough(dtype: torch.dtype, spec: ModelSpec, precision: str) -> torch.dt
     if dtype != torch.float16 or not spec.wrapped or spec.wrapped.fits_fp16:
         return dtype
     if precision == "fp16":
-        raise UserError("This model's states overflow fp16. Leave out train.precision.")
-    log.warning("This model's states overflow fp16, and this GPU has no bf16, so it computes in fp32.")
+        raise UserError("This model's hidden states overflow fp16. Leave out train.precision.")
+    log.warning("This model's hidden states overflow fp16, and this GPU has no bf16, so it computes in fp32.")
     return torch.float32
 
 

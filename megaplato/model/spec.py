@@ -268,7 +268,7 @@ class ModelSpec:
 def architecture_conflicts(model: ModelConfig) -> Iterator[str]:
     head_size = model.head_size or model.hidden // model.heads
     if ARCHITECTURES[model.architecture].rotary and head_size % 2:
-        yield f"model.architecture={model.architecture} turns pairs of columns, so a head cannot have {head_size}."
+        yield f"model.architecture={model.architecture} rotates pairs of features, so a head cannot have {head_size}."
 
 
 def _type_problems(section: Any) -> Iterator[str]:

@@ -19,7 +19,7 @@ def elementwise_options(gelu: int, rate: float) -> dict[str, Any]:
 def norm_options(width: int, rate: float) -> dict[str, Any]:
     """Returns the norm kernels' launch options. A tile has whole rows, and 4,096 elements: 16 for each thread."""
     if width > _WIDEST_NORM:
-        raise ValueError(f"the kernels take states of up to {_WIDEST_NORM} numbers, not {width}")
+        raise ValueError(f"the kernels take a hidden size of up to {_WIDEST_NORM}, not {width}")
     columns = 1 << (width - 1).bit_length()
     rows = min(max(1, 4096 // columns), ROWS_PER_PART)
     return {"DROPOUT": rate > 0, "ROWS": rows, "COLUMNS": columns, "num_warps": 8 if columns <= 4096 else 16}

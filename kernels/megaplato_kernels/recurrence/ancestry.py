@@ -10,7 +10,7 @@ def parents_of(packing: Packing) -> np.ndarray:
     count = len(packing.end)
     indices = np.arange(count)
     if not np.array_equal(packing.first, indices):
-        raise ValueError("A recurrence needs trees or causal samples, with a query for every row.")
+        raise ValueError("A recurrence needs trees or causal samples, with a query for every token.")
     # A token's ancestors are the earlier tokens whose subtrees have not ended.
     depths = indices - np.sort(packing.end).searchsorted(indices, side="right")
     # The order is depth first, so a token's parent is the last one before it that is one level higher.

@@ -114,7 +114,7 @@ def run_trial(spec: ModelSpec, weights: Weights, device: torch.device) -> Trial:
         fault = _fault(spec, weights, forest, mixer, expected)
     if fault:
         log.warning(
-            "This model cannot share the rows of a tree, since %s. So each path runs alone, through transformers' "
+            "This model cannot share the tokens of a tree, since %s. So each path runs alone, through transformers' "
             "untouched model. That is as exact, and slower.",
             fault,
         )
@@ -161,7 +161,7 @@ def _fault(spec: ModelSpec, weights: Weights, forest: _Forest, mixer: PackedMixe
     except Exception as error:  # whatever the model makes of a mixer that it was not written for
         return f"it fails on one ({_describe(error)})"
     if influence.squeeze(0).index_fill(0, paths[-1], 0).any():
-        return "its rows see those of other branches"
+        return "its tokens see those of other branches"
     difference = float((logits.detach()[paths] - expected).abs().max() / expected.abs().max())
     return None if difference < _TOLERANCE else f"its logits on one differ from its paths' by {difference:.1e}"
 
