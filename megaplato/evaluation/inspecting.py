@@ -1,4 +1,4 @@
-"""What `megaplato inspect` shows: a reply as training lays it out, row by row, and what had to be cut for that."""
+"""Implements `megaplato inspect`, which shows a reply's sample token by token, and what was truncated to make it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -27,6 +27,8 @@ _HELD_OUT = {"valid": "for validation", "test": "for testing"}
 
 
 class Shown(NamedTuple):
+    """One reply to show, with its sample and the split that it belongs to."""
+
     entry: Entry
     sample: Sample | None  # None if training skips it
     split: str | None = None
@@ -34,19 +36,19 @@ class Shown(NamedTuple):
 
 @dataclass(frozen=True)
 class Feed:
-    """Some replies, as a model is fed them."""
+    """The samples of the first few replies, as a model would be trained on them, and counts over all the replies."""
 
     spec: ModelSpec
     tokenizer: Tokenizer
     shown: list[Shown]
     replies: dict[str, int] = field(default_factory=dict)  # how many each split has in all
     surveyed: int = 0  # how many of the first replies were laid out
-    left_out: Counter[str] = field(default_factory=Counter)  # those of them that training skips, by the reason
-    lacking_tools: int = 0  # further replies, which depend on a tool that the model has no place for
+    left_out: Counter[str] = field(default_factory=Counter)  # how many of those training skips, by reason
+    lacking_tools: int = 0  # further replies, left out because they use tools and the model supports none
 
     @classmethod
     def of(cls, model: StoredModel, entries: list[Entry], limit: int) -> Self:
-        """Returns the first `limit` replies, each laid out alone in the model's own layout."""
+        """Lays out the first `limit` replies, each alone, in the model's own sample layout."""
         if not (replies := [entry for entry in entries if entry.is_learnt][:limit]):
             raise UserError(NO_REPLIES)
         shown = [Shown(entry, entry.utterance.sample(model.spec.sample_layout, model.tokenizer)) for entry in replies]
@@ -73,13 +75,13 @@ def _rows(feed: Feed, sample: Sample) -> list[Record]:
         if spec.style.turn_ids:
             row["turn"] = turn
         rows.append(row | {"learnt": objective.writes_replies and place > sample.prefix})
-    if objective.latents:  # its vector is z's alone
+    if objective.latents:  # z's position has no input ids, only the latent vector
         rows.insert(sample.prefix, dict.fromkeys(rows[0]) | {"token": "[z]", "learnt": False})
     return rows
 
 
 def _dropped_turns(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]:
-    """Returns the turns that a sample in a chat template lacks, from the newest back. It cuts no text."""
+    """Returns the turns that a sample in a chat template leaves out, newest first. It never truncates a turn."""
     chat = reply.chat(feed.spec.sample_layout, feed.tokenizer)
     kept = len(chat.turns) - chat.fitted(chat.exchange, len(sample.tokens)).dropped
     texts = [spelt_out(turn.text, turn.extras.calls) for turn in islice(reply.history(), kept, None)]
@@ -90,11 +92,11 @@ def _dropped_turns(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]
 
 
 def _cuts(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]:
-    """Returns each text that is not there whole: the reply, the turns before it from the newest back, and knowledge."""
+    """Returns what the sample truncates: from the reply, from the earlier turns (newest first), and from knowledge."""
     layout, tokenizer = feed.spec.sample_layout, feed.tokenizer
     said = [reply, *reply.history()]
     encoded = tokenizer.encode([each.text for each in said])
-    # A layout goes by lengths alone. So with a number of its own in place of each piece, it shows which it keeps.
+    # A layout depends only on lengths. So giving every token a unique fake id reveals which tokens it keeps.
     numbers = count(tokenizer.size)
     turns = [
         Turn(list(islice(numbers, len(pieces))), each.speaker, each.role)
@@ -115,7 +117,7 @@ def _cuts(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]:
 
 
 def describe(feed: Feed, *, is_whole: bool) -> str:
-    """Returns all of it for people to read. Unless it `is_whole`, a long context in a chat template is folded."""
+    """Formats the inspection as text. Unless `is_whole`, a long context in a chat template is folded."""
     parts = [" ".join(_remarks(feed.spec))]
     above: list[int] = []
     for (entry, sample, split), record in zip(feed.shown, records(feed), strict=True):
@@ -137,7 +139,7 @@ def describe(feed: Feed, *, is_whole: bool) -> str:
 
 
 def _remarks(spec: ModelSpec) -> list[str]:
-    """Returns what holds for all of this model's samples."""
+    """Returns the sentences that apply to all of this model's samples."""
     layout, objective = spec.sample_layout, objective_of(spec)
     if spec.style.is_templated:
         found = [f"In this chat template, a prompt and its reply may take {layout.longest:,} tokens."]

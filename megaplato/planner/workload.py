@@ -1,4 +1,4 @@
-"""What the planner knows of a run, apart from how its ranks divide the work."""
+"""Describes a run to the planner: everything except its parallel layout."""
 
 import json
 import math
@@ -22,7 +22,7 @@ from megaplato_kernels.vector import kernels
 
 
 class Part(NamedTuple):
-    """What one pipeline rank holds, before ZeRO shards it."""
+    """The parameters that one pipeline rank holds, before ZeRO shards them."""
 
     rank: int
     layers: int
@@ -33,51 +33,53 @@ class Part(NamedTuple):
 
 @dataclass(eq=False)
 class Workload:
+    """A run's config, model, dtype and device, and the sizes that the estimates derive from them."""
+
     config: Config
     spec: ModelSpec
     dtype: torch.dtype
     device: str  # "cpu" or "cuda"
-    kernels_failed: bool = False  # in a run's start-up check
+    kernels_failed: bool = False  # true if the fused kernels failed a run's start-up check
 
     def __post_init__(self) -> None:
         if self.dtype == torch.float16 and self.spec.wrapped and not self.spec.wrapped.fits_fp16:
-            self.dtype = torch.float32  # as the run will be
+            self.dtype = torch.float32  # as the run itself will do
         self.objective = objective_of(self.spec)
         self._parts = cache(self._count_parts)  # a plan asks for each thousands of times
         self._sizes = cache(self._count_sizes)
 
     @property
     def sample_rows(self) -> float:
-        """A sample is taken to be half the longest, beyond any beginning that all share."""
+        """The assumed mean length of a sample: any shared prefix, plus half of the rest of the longest sample."""
         shape = self.config.step_shape
         return (self.config.longest_sample + (min(shape.shared, shape.longest) if shape else 0)) / 2
 
     @property
     def has_kernels(self) -> bool:
-        """Without its pointwise kernels a block keeps more. A CPU has them, and attention's, if they can be built."""
+        """True if the fused kernels are available. Without them a block saves more. A CPU has them if they compile."""
         return not self.kernels_failed and (self.device != "cpu" or kernels("pointwise", self.dtype) is not None)
 
     @property
     def attends_by_blocks(self) -> bool:
-        """As a CPU without kernels does. It keeps masks, and its inputs and some weights in float32."""
+        """True on a CPU without kernels, whose blockwise attention saves masks, inputs and some weights in float32."""
         return self.device == "cpu" and not self.has_kernels
 
     @property
     def passes(self) -> float:
-        """The rows of all passes, in units of the first pass's. Later passes have no false pairs."""
+        """The tokens of all forward passes, as a multiple of the first pass's. Later passes have no negatives."""
         return 1 + (self.objective.passes - 1) / self.objective.pairs_per_sample
 
     def micro_batches(self, layout: ParallelLayout) -> int:
-        """Of one replica, in a step."""
+        """Returns the number of micro-batches that one replica runs in a step."""
         rounds = step_rows(self.config) / layout.dp / layout.micro_tokens / round_size(self.config, layout)
         return math.ceil(rounds) * round_size(self.config, layout)
 
     def rows(self, layout: ParallelLayout) -> int:
-        """Of a micro-batch, on average."""
+        """Returns the mean number of tokens in a micro-batch."""
         return math.ceil(step_rows(self.config) / layout.dp / self.micro_batches(layout))
 
     def parts(self, layout: ParallelLayout) -> list[Part]:
-        """Those that may be the fullest or the slowest: the ends of the pipeline, and the one with most layers."""
+        """Returns the pipeline ranks that may be the fullest or slowest: both ends, and the one with most layers."""
         return self._parts(layout.tp, layout.pp, layout.chunks)
 
     def _count_parts(self, tp: int, pp: int, chunks: int) -> list[Part]:
@@ -92,7 +94,10 @@ class Workload:
         return parts
 
     def _wrapped_part(self) -> Part:
-        """Its layers may differ, so the largest stands for a block. ZeRO-3 gathers each as one."""
+        """Returns a wrapped model's only partition.
+
+        Its layers may differ, so the largest stands for a block. ZeRO-3 gathers each layer as a unit.
+        """
         rank = self.spec.lora.rank  # the anatomy gives the shapes, since building the network would take seconds
         shapes = adapter_shapes(self.spec.anatomy, rank) if rank else self.spec.anatomy.shapes
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
@@ -100,7 +105,7 @@ class Workload:
         return Part(0, self.spec.layers, sum(sizes.values()), block, max(block, *sizes.values()))
 
     def by_layer(self, sizes: dict[str, int]) -> list[int]:
-        """Returns the sum of the sizes of each layer's tensors, in a wrapped model."""
+        """Returns the total of `sizes`, which is keyed by tensor name, for each layer of a wrapped model."""
         sums = [0] * self.spec.layers
         for name, size in sizes.items():
             if (layer := self.spec.anatomy.layer_of(name)) is not None:
@@ -109,44 +114,47 @@ class Workload:
 
     @property
     def takes_trees(self) -> bool:
-        """Until its trial, a wrapped model is expected to."""
+        """True unless the model is wrapped and has failed its equivalence check, which may not have run yet."""
         return not self.spec.wrapped or self.spec.wrapped.takes_trees is not False
 
     @cached_property
     def stored_width(self) -> int:
-        """The bytes of a number in a wrapped model's files, as its config gives them."""
+        """The bytes of one element in a wrapped model's weight files, according to its config."""
         assert self.spec.wrapped
         config = json.loads(self.spec.wrapped.config)
         return 2 if config.get("dtype", config.get("torch_dtype")) in ("bfloat16", "float16") else 4
 
     @property
     def base_width(self) -> float:
-        """The bytes of a number in a base's matrices. Unquantised, they are never widened."""
+        """The bytes of one element in a LoRA base's matrices. Unquantised matrices are never upcast."""
         return BYTES.get(self.spec.lora.base or "", min(self.stored_width, self.dtype.itemsize))
 
     @cached_property
     def layer_experts(self) -> int:
-        """The most numbers that one layer has in experts."""
+        """The largest number of parameters that one layer has in its experts."""
         return max(self.by_layer({name: self.spec.anatomy.sizes[name] for name in self.spec.anatomy.experts}))
 
     @cached_property
     def matrix_sizes(self) -> list[int]:
-        """Of the tensors that a base quantises."""
+        """The number of elements of each matrix that a quantised base would quantise."""
         return [self.spec.anatomy.sizes[name] for name in self.spec.anatomy.matrices]
 
     @property
     def kept(self) -> list[Kept]:
-        """What each of a wrapped model's layers keeps of a row, and then what the rest does."""
+        """The activations that a wrapped model saves for a token: in each layer, and last in the rest of the model."""
         return kept_by_layers(self.spec, self.dtype, self.takes_trees, self.config.longest_sample)
 
     def must_recompute(self, layout: ParallelLayout) -> bool:
-        """Returns whether a layer's experts are made whole for its pass, so that autograd would keep them all."""
+        """Returns whether activation checkpointing is required.
+
+        It is if a layer's experts are gathered or upcast for its forward pass, since autograd would keep every copy.
+        """
         if not (self.spec.wrapped and self.spec.anatomy.experts):
             return False
         return not layout.held or bool(self.spec.lora.rank and self.base_width < self.dtype.itemsize)
 
     def _count_sizes(self, tp: int, is_first: bool, is_last: bool) -> tuple[list[int], list[int]]:
-        """The sizes of a block's parameters, and of all that are in no block. One block of the real model will do."""
+        """Returns the sizes of one block's parameters, and of those outside the blocks, by building them on `meta`."""
         last = self.spec.layers - 1
         layers = {layer for layer, is_held in ((0, is_first), (last, is_last)) if is_held} or {1}
         with torch.device("meta"):

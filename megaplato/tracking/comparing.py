@@ -1,4 +1,4 @@
-"""Runs side by side: the keys in which they differ, and what each reached at its best step."""
+"""Compares runs side by side: the config keys in which they differ, and their metrics at the best step."""
 
 import json
 import logging
@@ -20,8 +20,8 @@ from megaplato.tracking.history import History
 
 log = logging.getLogger(__name__)
 
-_SHOWN_METRICS = ("valid/loss", "perplexity", "accuracy")  # by their endings
-# Runs that differ in one of these are validated on other samples, or by another loss.
+_SHOWN_METRICS = ("valid/loss", "perplexity", "accuracy")  # matched as suffixes
+# Runs that differ in one of these keys are validated on different samples, or with a different loss.
 _DEFINING_KEYS = (
     *("objective.name", "valid.samples", "corpus", "data.style", "data.labels"),
     *("data.max_context", "data.max_response", "data.max_knowledge", "data.max_utterance"),
@@ -31,12 +31,12 @@ _DEFINING_KEYS = (
 @dataclass(frozen=True)
 class Run:
     folder: RunFolder
-    keys: dict[str, Any]  # those of its config, and "corpus"
+    keys: dict[str, Any]  # its config by dotted key, and its corpus's fingerprint under "corpus"
     history: History
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
-    """A folder also stands for the runs inside it, such as a sweep's or phases."""
+    """Reads the runs in these folders. A folder may also hold several, such as a sweep's runs or a run's phases."""
     folders: dict[Path, RunFolder] = {}
     for path in paths:
         found = RunFolder(path).begun_runs()
@@ -59,7 +59,7 @@ def _read_run(folder: RunFolder, defaults: dict[str, Any]) -> Run:
 
 
 def _corpus_of(folder: RunFolder) -> str | None:
-    """Returns the fingerprint in the run's checkpoints. Its data.path may since have been given another corpus."""
+    """Returns the corpus's fingerprint from the run's checkpoints, since data.path may hold another corpus by now."""
     series = folder.checkpoints()
     for step in reversed(series.steps()):
         with suppress(OSError, ValueError, KeyError, TypeError):  # damaged, or just pruned
@@ -96,7 +96,7 @@ def summaries(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 
 def describe(found: list[dict[str, Any]]) -> str:
-    """A row for each of `summaries`, by objective and corpus, and then with the least validation loss first."""
+    """Formats `summaries` as a table, sorted by objective, by corpus, and then by validation loss."""
     metrics = list(dict.fromkeys(key for each in found for key in each["best"] if key.endswith(_SHOWN_METRICS)))
     rows = [["run", *found[0]["keys"], "steps", "best step", *metrics]]
     for each in sorted(found, key=_place):

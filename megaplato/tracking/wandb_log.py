@@ -1,6 +1,7 @@
-"""Weights & Biases. It never prompts, and no failure of it stops training.
+"""Logs to Weights & Biases. It never prompts, and a failure of W&B never stops training.
 
-It is sent numbers and megaplato's own words. Paths, names and texts are the user's, and may tell whose chats these are.
+Only numbers and megaplato's own strings are sent. Paths, names and texts are the user's, and could reveal whose chats
+these are. Sample replies are sent only with wandb.replies.
 """
 
 import logging
@@ -18,7 +19,7 @@ from megaplato.tracking.panels import REPLIES
 
 log = logging.getLogger(__name__)
 
-# Left to itself, W&B's client adds the command line, the paths of the program and the run, the host's name, Slurm's and
+# By default, W&B's client adds the command line, the paths of the program and the run, the host's name, Slurm's and
 # SageMaker's variables, the git remote, the code, the installed packages and the terminal's output.
 _NOTHING_ELSE: dict[str, Any] = {
     "console": "off",
@@ -32,7 +33,8 @@ _NOTHING_ELSE: dict[str, Any] = {
     "x_disable_stats": True,
     "x_save_requirements": False,
 }
-_CHOSEN_FROM_LISTS = ("model.architecture", "objective.name", "data.style", "init.inherit")  # as a field's choices are
+# Safe, like fields with choices.
+_CHOSEN_FROM_LISTS = ("model.architecture", "objective.name", "data.style", "init.inherit")
 
 
 def public_config(section: Any, prefix: str = "") -> dict[str, Any]:
@@ -67,7 +69,7 @@ class WandbLog:
         try:
             import wandb  # slow, and only rank 0 needs it
 
-            if mode == config.wandb.mode == "online":  # or WANDB_MODE would keep it from logging in
+            if mode == config.wandb.mode == "online":  # or WANDB_MODE would prevent the login
                 wandb.setup(wandb.Settings(mode=mode))
             if mode == "online" and not wandb.login(prompt=False, verify=False):
                 return
@@ -81,7 +83,7 @@ class WandbLog:
                 mode=mode,
                 settings=settings,
             )
-            # W&B drops its own steps when they go back, as they do after a resume. So ours is the x axis.
+            # W&B drops data if its own step goes back, as after a resume. So our "step" metric is the x axis.
             self._run.define_metric("*", step_metric="step")
         except Exception as error:
             log.warning("W&B did not start %s: %s", mode, error)
@@ -105,7 +107,7 @@ class WandbLog:
             self._run = None
 
     def alert(self, title: str, text: str, *, is_error: bool) -> None:
-        """W&B passes on one alert of a title every five minutes."""
+        """Sends an alert. W&B delivers at most one with the same title every five minutes."""
         try:
             if self._run:
                 self._run.alert(title, text, level="ERROR" if is_error else "WARN", wait_duration=300)
@@ -115,7 +117,7 @@ class WandbLog:
     def close(self, failed: bool) -> None:
         self._run = None
         try:
-            # It finishes the run. Left to W&B's exit hook, it prints a traceback if the launcher has ended its service.
+            # This finishes the run. W&B's own exit hook would print a traceback if the launcher had ended its service.
             if wandb := sys.modules.get("wandb"):
                 wandb.teardown(exit_code=int(failed))
         except (Exception, SystemExit) as error:  # it calls sys.exit if its service has failed

@@ -1,4 +1,4 @@
-"""Chooses what models are compared on, from their tokenizers and layouts alone. All get the same replies."""
+"""Chooses the replies and questions on which models are compared. All get the same ones, and no weights are read."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -22,14 +22,14 @@ T = TypeVar("T")
 
 CPU_BUDGET = 4096  # tokens. Two fp32 cores then compare two models of SmolLM2-135M's size in under a minute
 
-_CONVERSATIONS = 24  # among which a budget is shared out, if there are that many
-_MOST_MISFITS = 64  # replies that are tried in vain before a budget counts as spent
-_SHORTEST_LIMIT, _LONGEST_LIMIT = 40, 256  # on the tokens of a reply that a model writes
-_TOKENS_FOR_A_CHARACTER = 1.5  # a tokenizer that needs more for Chinese was made for a model that read hardly any
+_CONVERSATIONS = 24  # a budget is divided among this many, if there are that many
+_MOST_MISFITS = 64  # a budget counts as spent once this many replies have not fitted
+_SHORTEST_LIMIT, _LONGEST_LIMIT = 40, 256  # bounds on max_tokens for a generated reply
+_TOKENS_FOR_A_CHARACTER = 1.5  # a tokenizer that needs more for Chinese suggests a model that was hardly trained on it
 
 
 class Reply(NamedTuple):
-    """A held-out reply."""
+    """A held-out reply, and the name of its conversation."""
 
     conversation: str
     utterance: Utterance
@@ -37,23 +37,23 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class Tasks:
-    """What one model is given. Only `layout` differs between the models of a comparison."""
+    """The inputs of one model in a comparison. Only `layout` differs between the models."""
 
-    layout: SampleLayout  # in which it reads the held-out conversations
+    layout: SampleLayout  # for the held-out conversations
     held_out: Sequence[Reply]
-    scored: Sequence[Reply]  # those that it predicts
-    rewritten: Sequence[Reply]  # those in whose place it writes its own
-    max_tokens: int  # of each of its own
+    scored: Sequence[Reply]  # those whose likelihood is measured
+    rewritten: Sequence[Reply]  # those in whose place the model generates its own
+    max_tokens: int  # of each generated reply
     questions: Sequence[Question]
 
 
 def choose_tasks(
     entries: list[Entry], models: Sequence[StoredModel], *, budget: int | None = None, limit: int | None = None
 ) -> list[Tasks]:
-    """Returns each model's tasks. A reply is left out unless all of the models can take it whole.
+    """Returns each model's tasks. A reply is left out unless all of the models can score it without truncation.
 
-    A `budget` bounds the tokens that a model is fed to score the replies, and also those that it writes.
-    `limit` takes a fixed random part of the replies, as `evaluate` does.
+    A `budget` bounds the input tokens with which a model scores the replies, and also the tokens that it generates.
+    `limit` takes a fixed random subset of the replies, as `evaluate` does.
     """
     readers = [_as_reader(model, models) for model in models]
     for reader in readers:
@@ -79,7 +79,11 @@ def _spells_chinese(model: StoredModel) -> bool:
 
 
 def _as_reader(model: StoredModel, models: Sequence[StoredModel]) -> StoredModel:
-    """A starting model reads what the trained one does, such as a group's names. Others read as they were trained."""
+    """Returns the model with the sample layout to compare it in.
+
+    A starting model takes the trained model's layout, so that both see the same input, such as a group's names. Any
+    other model keeps its own.
+    """
     steps = len(model.history)
     for other in models:
         has_led_to_other = len(other.history) > steps and other.history[:steps] == model.history
@@ -89,18 +93,21 @@ def _as_reader(model: StoredModel, models: Sequence[StoredModel]) -> StoredModel
 
 
 def is_trained(model: StoredModel) -> bool:
-    """Returns whether megaplato has trained it. An export has no history, but may show names or have a prompt."""
+    """Returns whether megaplato has trained the model.
+
+    An exported model has no history, so speakers' names or a system prompt in its layout count as evidence too.
+    """
     layout = model.spec.sample_layout
     return any("steps" in entry for entry in model.history) or style_of(layout).shows_names or bool(layout.system)
 
 
 def _reading_as(trained: SampleLayout, model: StoredModel) -> StoredModel:
-    """Lets the starting model read what the trained one does, as far as it has the positions and tables for that."""
+    """Gives the starting model the trained model's layout, as far as its positions and embeddings allow."""
     own = model.spec.sample_layout
-    layout = trained  # a chat template needs no table, and fits its limits to the model's positions
+    layout = trained  # a chat template needs no extra embedding, and fits its limits to the model's positions
     if not (style_of(own).is_templated and style_of(trained).is_templated):
         limits = {name: getattr(trained, name) for name in ("max_context", "max_response", "max_turns")}
-        if own.max_knowledge:  # or else it has not learnt to read any
+        if own.max_knowledge:  # otherwise it was never trained with knowledge
             limits["max_knowledge"] = trained.max_knowledge
         layout = replace(own, **limits)
         if layout.style != trained.style or style_of(layout).positions > model.spec.positions:
@@ -113,12 +120,12 @@ def _shuffled(items: Sequence[T]) -> list[T]:
 
 
 def _drawn(items: Sequence[T], most: int | None) -> list[T]:
-    """Returns a fixed random part, in the order that the items had."""
+    """Returns a fixed random subset of at most `most` items, in their original order."""
     return [items[at] for at in sorted(_shuffled(range(len(items)))[:most])]
 
 
 def _samples(reply: Reply, readers: Sequence[StoredModel]) -> list[Sample]:
-    """Returns each model's sample of the reply, or none if one of them would skip it or cut it."""
+    """Returns each model's sample of the reply, or an empty list if any of them would skip or truncate it."""
     samples = []
     for reader in readers:
         layout, tokenizer = reader.spec.reading_layout, reader.tokenizer
@@ -134,7 +141,7 @@ def _samples(reply: Reply, readers: Sequence[StoredModel]) -> list[Sample]:
 
 
 class FedTokens:
-    """The tokens that one model is fed for the replies that are chosen so far."""
+    """Counts the input tokens that a sample adds to those chosen so far, if the model shares their common prefixes."""
 
     def __init__(self, reader: StoredModel) -> None:
         self._shares = shares_contexts(reader.spec)
@@ -155,9 +162,10 @@ class FedTokens:
 
 
 def _within(budget: int, replies: Sequence[Reply], readers: Sequence[StoredModel]) -> list[Reply]:
-    """Returns the first replies of random conversations, whose contexts are then whole and are fed once.
+    """Returns the first replies of random conversations, up to a `budget` of input tokens.
 
-    The conversations take turns, and in each turn one gets a share of the budget. So a long one cannot take it all.
+    A conversation's first replies have whole contexts, which are processed only once. The conversations are visited
+    round robin, and each visit may spend only a share of the budget, so that a long one cannot take it all.
     """
     conversations: dict[str, deque[Reply]] = {}
     for reply in replies:
@@ -185,7 +193,7 @@ def _within(budget: int, replies: Sequence[Reply], readers: Sequence[StoredModel
 
 
 def _limit_on_replies(replies: Sequence[Reply], models: Sequence[StoredModel]) -> int:
-    """Returns twice the tokens within which nine in ten true replies end, since a model may never stop."""
+    """Returns max_tokens, since a model may never stop: twice the 90th percentile of the true replies' lengths."""
     texts = [each.utterance.text for each in replies] or [""]
     usual = max(np.quantile([*map(len, model.tokenizer.encode(texts))], 0.9) for model in models)
     return int(np.clip(2 * usual, _SHORTEST_LIMIT, _LONGEST_LIMIT))
