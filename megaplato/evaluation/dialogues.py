@@ -72,10 +72,10 @@ def read_entries(
         raise UserError("Name either corpora or dialogue files, not both.")
     if not model.spec.sample_layout.max_knowledge and any(entry.utterance.knowledge for entry in entries):
         log.warning("The model was trained with no place for knowledge, so it does not see that of these dialogues.")
-    return as_far_as_held(entries, model)
+    return without_unsupported(entries, model)
 
 
-def as_far_as_held(entries: list[Entry], model: StoredModel) -> list[Entry]:
+def without_unsupported(entries: list[Entry], model: StoredModel) -> list[Entry]:
     """Removes the tool use and the reasoning if the model's sample layout cannot represent them."""
     layout = model.spec.sample_layout
     template = template_of(layout, model.tokenizer) if layout.is_templated else None

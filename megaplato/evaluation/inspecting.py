@@ -86,34 +86,34 @@ def _dropped_turns(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]
     kept = len(chat.turns) - chat.fitted(chat.exchange, len(sample.tokens)).dropped
     texts = [spelt_out(turn.text, turn.extras.calls) for turn in islice(reply.history(), kept, None)]
     return [
-        {"part": f"turn -{distance}", "tokens": len(pieces), "of": len(pieces), "text": text}
-        for distance, text, pieces in zip(count(kept + 1), texts, feed.tokenizer.encode(texts) if texts else ())
+        {"part": f"turn -{distance}", "tokens": len(token_ids), "of": len(token_ids), "text": text}
+        for distance, text, token_ids in zip(count(kept + 1), texts, feed.tokenizer.encode(texts) if texts else ())
     ]
 
 
 def _cuts(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]:
     """Returns what the sample truncates: from the reply, from the earlier turns (newest first), and from knowledge."""
     layout, tokenizer = feed.spec.sample_layout, feed.tokenizer
-    said = [reply, *reply.history()]
-    encoded = tokenizer.encode([each.text for each in said])
+    utterances = [reply, *reply.history()]
+    encoded = tokenizer.encode([each.text for each in utterances])
     # A layout depends only on lengths. So giving every token a unique fake id reveals which tokens it keeps.
     numbers = count(tokenizer.size)
     turns = [
-        Turn(list(islice(numbers, len(pieces))), each.speaker, each.role)
-        for each, pieces in zip(said, encoded, strict=True)
+        Turn(list(islice(numbers, len(token_ids))), each.speaker, each.role)
+        for each, token_ids in zip(utterances, encoded, strict=True)
     ]
     knowledge = tokenizer.encode(reply.knowledge)
     numbered = style_of(layout).lay_out(turns[1:], turns[0], knowledge, tokenizer)
     kept = set(numbered.tokens if numbered else ())
 
     cuts = []
-    for distance, (turn, pieces) in enumerate(zip(turns, encoded, strict=True)):
-        if lost := [piece for number, piece in zip(turn.pieces, pieces, strict=True) if number not in kept]:
+    for distance, (turn, token_ids) in enumerate(zip(turns, encoded, strict=True)):
+        if lost := [id_ for number, id_ in zip(turn.pieces, token_ids, strict=True) if number not in kept]:
             part = f"turn -{distance}" if distance else "reply"
-            cuts.append({"part": part, "tokens": len(lost), "of": len(pieces), "text": tokenizer.decode(lost)})
-    fed = tokenizer.decode([id_ for id_, kind in zip(sample.tokens, sample.types, strict=True) if kind == KNOWLEDGE])
+            cuts.append({"part": part, "tokens": len(lost), "of": len(token_ids), "text": tokenizer.decode(lost)})
+    seen = tokenizer.decode([id_ for id_, kind in zip(sample.tokens, sample.types, strict=True) if kind == KNOWLEDGE])
     sentences = map(tokenizer.decode, knowledge)
-    return cuts + [{"part": "knowledge", "text": text} for text in sentences if text.strip() not in fed]
+    return cuts + [{"part": "knowledge", "text": text} for text in sentences if text.strip() not in seen]
 
 
 def describe(feed: Feed, *, is_whole: bool) -> str:
@@ -165,8 +165,8 @@ def _remarks(spec: ModelSpec) -> list[str]:
 def _counts(record: Record) -> Iterator[str]:
     """Yields the lines under a sample: its size, and what was cut."""
     rows, cuts = record["rows"], record["cut"]
-    learnt = sum(row["learnt"] for row in rows)
-    yield f"{len(rows):,} tokens, of which {learnt:,} are learnt." if learnt else f"{len(rows):,} tokens."
+    in_loss = sum(row["learnt"] for row in rows)
+    yield f"{len(rows):,} tokens, of which {in_loss:,} are learnt." if in_loss else f"{len(rows):,} tokens."
     yield from [_describe_cut(cut) for cut in cuts[:_SHOWN_CUTS]] or ["Nothing was cut."]
     if len(cuts) > _SHOWN_CUTS:
         yield f"And {len(cuts) - _SHOWN_CUTS:,} more, which --json lists."

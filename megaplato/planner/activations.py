@@ -26,7 +26,7 @@ _TRACED_TOKENS = 256
 _META = torch.device("meta")
 
 
-class Kept(NamedTuple):
+class SavedActivations(NamedTuple):
     """The activations that a layer saves for one token.
 
     `bytes` excludes our attention, whose share depends on its backend. The other fields give the sizes to compute that.
@@ -38,15 +38,15 @@ class Kept(NamedTuple):
 
 
 # A cache, keyed by all that a count depends on. A plan asks for each count thousands of times.
-_COUNTS: dict[tuple[object, ...], list[Kept]] = {}
+_COUNTS: dict[tuple[object, ...], list[SavedActivations]] = {}
 
 
-def kept_by_layers(spec: ModelSpec, dtype: torch.dtype, takes_trees: bool, length: int) -> list[Kept]:
+def saved_by_layers(spec: ModelSpec, dtype: torch.dtype, takes_trees: bool, length: int) -> list[SavedActivations]:
     """Returns the saved activations of each layer, and last of the rest of the model, in a sequence of `length`."""
     assert spec.wrapped
     config = spec.wrapped.config
 
-    def counted(tokens: int) -> list[Kept]:
+    def counted(tokens: int) -> list[SavedActivations]:
         if (key := (config, spec.lora.rank, takes_trees, dtype, tokens)) not in _COUNTS:
             _COUNTS[key] = _counted(replace(spec, wrapped=Wrapped(config, takes_trees)), dtype, tokens)
         return _COUNTS[key]
@@ -56,11 +56,12 @@ def kept_by_layers(spec: ModelSpec, dtype: torch.dtype, takes_trees: bool, lengt
     # transformers' eager attention saves its attention weights, which grow with the sequence length.
     pairs = zip(counted(_TRACED_TOKENS), counted(2 * _TRACED_TOKENS), strict=True)
     return [
-        Kept(short.bytes + max(0, long.bytes - short.bytes) * (length / _TRACED_TOKENS - 1)) for short, long in pairs
+        SavedActivations(short.bytes + max(0, long.bytes - short.bytes) * (length / _TRACED_TOKENS - 1))
+        for short, long in pairs
     ]
 
 
-def _counted(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[Kept]:
+def _counted(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[SavedActivations]:
     # On the meta device, experts are multiplied only in bf16.
     traced = torch.bfloat16 if spec.anatomy.experts else dtype
     try:
@@ -77,20 +78,22 @@ class _ActivationCounter:
     """Adds the bytes of each saved tensor to the layer that is running. A storage counts once, and weights do not."""
 
     def __init__(self, layers: int, weights: Iterable[Tensor], tokens: int) -> None:
-        self.kept, self.layer, self._tokens = [Kept(0)] * (layers + 1), -1, tokens
+        self.saved, self.layer, self._tokens = [SavedActivations(0)] * (layers + 1), -1, tokens
         self._seen = {id(storage): storage for storage in map(Tensor.untyped_storage, weights)}
 
     def enter(self, layer: int, *_: Any) -> None:
         self.layer = layer
 
-    def add(self, more: Kept) -> None:
-        old = self.kept[self.layer]
-        self.kept[self.layer] = Kept(old.bytes + more.bytes, old.attended + more.attended, old.heads + more.heads)
+    def add(self, more: SavedActivations) -> None:
+        old = self.saved[self.layer]
+        self.saved[self.layer] = SavedActivations(
+            old.bytes + more.bytes, old.attended + more.attended, old.heads + more.heads
+        )
 
     def save(self, tensor: Tensor) -> None:
         if id(storage := tensor.untyped_storage()) not in self._seen:
             self._seen[id(storage)] = storage
-            self.add(Kept(storage.nbytes() / self._tokens))
+            self.add(SavedActivations(storage.nbytes() / self._tokens))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,11 +101,11 @@ class _ActivationMixer(PackedMixer):
     counter: _ActivationCounter
 
     def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        self.counter.add(Kept(0, 2 * (q[0].numel() + k[0].numel()), q.size(1)))
+        self.counter.add(SavedActivations(0, 2 * (q[0].numel() + k[0].numel()), q.size(1)))
         return q.contiguous() + k.sum() + v.sum()  # which depends on all three, and saves none
 
 
-def _traced(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[Kept]:
+def _traced(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[SavedActivations]:
     with _META:
         model = WrappedTransformer(spec)
     model.allocate(lambda _, empty: nn.Parameter(torch.empty(empty.shape, dtype=dtype, device=_META)))
@@ -120,10 +123,10 @@ def _traced(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[Kept]:
             model.transform(token_ids, token_ids, range(spec.layers), mixer, token_ids, NO_DROPOUT)
         else:  # With no cache, transformers would read the positions to look for packed samples.
             model.network(input_ids=token_ids[None], use_cache=True)
-    return counter.kept
+    return counter.saved
 
 
-def _from_anatomy(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[Kept]:
+def _from_anatomy(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[SavedActivations]:
     """Estimates the activations of a model that cannot run on the meta device.
 
     It counts the input and the output of every matmul, in float32, and the attention weights.
@@ -132,7 +135,7 @@ def _from_anatomy(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[Kept
     anatomy = spec.anatomy
     sides = sum(each.inputs + each.outputs for each in anatomy.linears.values())
     sides += 2 * anatomy.expert_cost // spec.hidden  # for the experts that a token is routed to
-    layer = Kept(4 * sides / spec.layers, 2 * (spec.query_width + spec.key_width), spec.heads)
+    layer = SavedActivations(4 * sides / spec.layers, 2 * (spec.query_width + spec.key_width), spec.heads)
     if not spec.wrapped.takes_trees:
-        layer = Kept(layer.bytes + (4 + dtype.itemsize) * spec.heads * tokens)
-    return [*[layer] * spec.layers, Kept(4 * spec.hidden)]
+        layer = SavedActivations(layer.bytes + (4 + dtype.itemsize) * spec.heads * tokens)
+    return [*[layer] * spec.layers, SavedActivations(4 * spec.hidden)]

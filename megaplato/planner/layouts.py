@@ -122,7 +122,7 @@ class Planner:
     def _may_keep_gathered(self, layout: ParallelLayout) -> bool:
         """Returns whether ZeRO's limit on live parameters lets the weights stay gathered for a whole step."""
         limit = most_live_parameters(self.work.config)
-        return layout.zero == 1 or all(part.parameters <= limit for part in self.work.parts(layout))
+        return layout.zero == 1 or all(part.parameters <= limit for part in self.work.partitions(layout))
 
     def _variants(self, grid: ParallelLayout) -> list[ParallelLayout]:
         """Returns a layout for each micro-batch size to try, each with the fewest checkpointed layers that fit.
@@ -166,7 +166,7 @@ class Planner:
 
     def _with_least_checkpointing(self, layout: ParallelLayout) -> ParallelLayout:
         """Returns the layout with the fewest checkpointed layers that fit, unless the config or model sets them."""
-        layers = max(part.layers for part in self.work.parts(layout))
+        layers = max(part.layers for part in self.work.partitions(layout))
         asked = self.work.must_recompute(layout) or self.work.config.train.recompute
         if asked is not None:
             return replace(layout, recomputed=layers if asked else 0)

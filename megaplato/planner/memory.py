@@ -10,7 +10,7 @@ from megaplato.engine.rounds import round_size
 from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner import wrapped_memory
-from megaplato.planner.workload import Part, Workload
+from megaplato.planner.workload import RankPartition, Workload
 from megaplato_kernels.attention.batched import MOST_SCORES
 from megaplato_kernels.attention.blocks import MOST_KEPT_WEIGHTS
 from megaplato_kernels.likelihood import chunk_rows
@@ -39,7 +39,7 @@ def estimate_memory(work: Workload, layout: ParallelLayout) -> MemoryEstimate:
     if work.spec.wrapped:
         return _wrapped_memory(work, layout)
     estimates = []
-    for part in work.parts(layout):
+    for part in work.partitions(layout):
         buffers = _temporary_bytes(work, layout, part) + _pipeline_bytes(work, layout)
         activations = _activation_bytes(work, layout, part)
         # The overflow check runs once the activations and the other buffers have been freed.
@@ -53,7 +53,7 @@ def runtime_bytes(work: Workload) -> float:
 
 
 def _wrapped_memory(work: Workload, layout: ParallelLayout) -> MemoryEstimate:
-    (part,), tokens = work.parts(layout), _most_tokens(work, layout)
+    (part,), tokens = work.partitions(layout), _most_tokens(work, layout)
     trained = replace(layout, held=True) if work.spec.lora.rank else layout  # adapters always stay gathered
     state, buffers = _state_bytes(work, trained, part), _temporary_bytes(work, trained, part)
     activations = wrapped_memory.activation_bytes(work, layout, tokens)
@@ -71,7 +71,7 @@ def _wrapped_memory(work: Workload, layout: ParallelLayout) -> MemoryEstimate:
     return MemoryEstimate(state, activations, max(buffers, max(others) - activations), runtime_bytes(work))
 
 
-def _state_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
+def _state_bytes(work: Workload, layout: ParallelLayout, part: RankPartition) -> float:
     """Returns the bytes of the weights, the gradients and the optimizer's state.
 
     A sharded parameter has a float32 weight, its gradient, two moments and, in half precision, a working copy. Weights
@@ -83,7 +83,7 @@ def _state_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
     return (sharded / layout.shard + whole) * part.parameters
 
 
-def _temporary_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
+def _temporary_bytes(work: Workload, layout: ParallelLayout, part: RankPartition) -> float:
     """Returns the bytes of the unsharded weights and gradients that are briefly alive in the backward pass."""
     gradients = part.largest
     if work.objective.passes > 1 and layout.pp == 1:  # one pass's gradients stay alive until the other's are added
@@ -93,7 +93,7 @@ def _temporary_bytes(work: Workload, layout: ParallelLayout, part: Part) -> floa
     return (gradients + streaming) * work.dtype.itemsize
 
 
-def _overflow_check_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
+def _overflow_check_bytes(work: Workload, layout: ParallelLayout, part: RankPartition) -> float:
     """Returns the bytes of fp16's overflow check.
 
     DeepSpeed calls `isinf` on the whole gradient shard, which makes a float32 copy and a boolean one.
@@ -118,10 +118,10 @@ def _pipeline_bytes(work: Workload, layout: ParallelLayout) -> float:
 
 def _most_tokens(work: Workload, layout: ParallelLayout) -> int:
     spread = 2 if work.config.step_shape else 1  # steps sized by their loss tokens vary in their input tokens
-    return max(work.config.longest_sample, min(layout.micro_tokens, spread * work.rows(layout)))
+    return max(work.config.longest_sample, min(layout.micro_tokens, spread * work.mean_tokens(layout)))
 
 
-def _activation_bytes(work: Workload, layout: ParallelLayout, part: Part) -> float:
+def _activation_bytes(work: Workload, layout: ParallelLayout, part: RankPartition) -> float:
     spec, tokens = work.spec, _most_tokens(work, layout)
     # The elements that a layer saves for a token. The two norms' inputs and outputs are replicated. Tensor parallelism
     # splits q, k, v, attention's output, and the activation function's input and output.
@@ -162,7 +162,7 @@ def _saved_without_kernels(work: Workload, tp: int, tokens: int) -> float:
         normed = 2 * spec.hidden + spec.traits.head_norm * (spec.query_width + spec.key_width) / tp
         elements += spec.ffn / tp + normed * (2 * in_float32 - 1)
     if work.attends_by_blocks:  # permuted copies of q and the output, and attention weights before and after dropout
-        weights = min(spec.heads / tp * work.sample_rows, MOST_KEPT_WEIGHTS / tokens)
+        weights = min(spec.heads / tp * work.sample_tokens, MOST_KEPT_WEIGHTS / tokens)
         elements += (2 * spec.query_width / tp + (2 if dropout else 1) * weights) * in_float32
     return elements
 
@@ -175,7 +175,7 @@ def _logit_bytes(work: Workload, tp: int, tokens: int) -> float:
 
 def _mask_bytes(work: Workload, tokens: int) -> float:
     """Returns the bytes of the attention masks, which all layers share."""
-    return 4 * tokens * work.sample_rows if work.attends_by_blocks else 0
+    return 4 * tokens * work.sample_tokens if work.attends_by_blocks else 0
 
 
 def _fallback_bytes(work: Workload, layout: ParallelLayout, tokens: int) -> float:

@@ -15,7 +15,7 @@ from megaplato.model.cost import TRAINING_FLOPS_PER_MULTIPLY_ADD, head_cost, lay
 from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner.gpus import COLLECTIVE_SHARE, HOST_COLLECTIVE, HOST_FETCH, HOST_KERNEL, Gpu
-from megaplato.planner.workload import Part, Workload
+from megaplato.planner.workload import RankPartition, Workload
 from megaplato.planner.wrapped_memory import base_bytes
 from megaplato.planner.wrapped_speed import layer_launches, matrix_seconds
 
@@ -52,7 +52,7 @@ class Cluster:
 
 
 def estimate_speed(work: Workload, layout: ParallelLayout, cluster: Cluster) -> SpeedEstimate:
-    seconds = max(_step_seconds(work, layout, part, cluster) for part in work.parts(layout))
+    seconds = max(_step_seconds(work, layout, part, cluster) for part in work.partitions(layout))
     per_token = _layers_worth(work, work.spec.layers, has_head=True) * _cost_of_a_token(work)
     flops = TRAINING_FLOPS_PER_MULTIPLY_ADD * per_token * work.passes * step_rows(work.config)
     return SpeedEstimate(seconds, flops / (layout.tp * layout.pp * layout.dp) / seconds / cluster.gpu.peak)
@@ -66,8 +66,8 @@ def bubble(work: Workload, layout: ParallelLayout) -> float:
 def _cost_of_a_token(work: Workload) -> float:
     """Returns the multiply-adds of one token in one layer."""
     if work.spec.wrapped:
-        return trained_share(work.spec) * layer_weights(work.spec) + 2 * work.spec.query_width * work.sample_rows
-    return layer_cost(work.spec, rows=1, queries=1, visible_pairs=round(work.sample_rows))
+        return trained_share(work.spec) * layer_weights(work.spec) + 2 * work.spec.query_width * work.sample_tokens
+    return layer_cost(work.spec, rows=1, queries=1, visible_pairs=round(work.sample_tokens))
 
 
 def _layers_worth(work: Workload, layers: int, *, has_head: bool) -> float:
@@ -84,7 +84,7 @@ def _layers_worth(work: Workload, layers: int, *, has_head: bool) -> float:
     return layers - 1 + last / _cost_of_a_token(work)
 
 
-def _step_seconds(work: Workload, layout: ParallelLayout, part: Part, cluster: Cluster) -> float:
+def _step_seconds(work: Workload, layout: ParallelLayout, part: RankPartition, cluster: Cluster) -> float:
     micro_batch = _micro_batch_seconds(work, layout, part, cluster)
     seconds = work.micro_batches(layout) * micro_batch * (1 + bubble(work, layout))
 
@@ -99,8 +99,8 @@ def _step_seconds(work: Workload, layout: ParallelLayout, part: Part, cluster: C
     return seconds + cluster.gpu.memory_seconds(_UPDATE_BYTES * shard) + _OTHER_KERNELS * HOST_KERNEL
 
 
-def _micro_batch_seconds(work: Workload, layout: ParallelLayout, part: Part, cluster: Cluster) -> float:
-    gpu, width, tokens = cluster.gpu, work.dtype.itemsize, work.rows(layout)
+def _micro_batch_seconds(work: Workload, layout: ParallelLayout, part: RankPartition, cluster: Cluster) -> float:
+    gpu, width, tokens = cluster.gpu, work.dtype.itemsize, work.mean_tokens(layout)
     layers = work.passes * _layers_worth(work, part.layers, has_head=part.rank == layout.pp - 1)
     recomputed = work.passes * min(layout.recomputed, part.layers)
     forward, backward = _layer_seconds(work, gpu, tokens, layout.tp)
@@ -146,7 +146,7 @@ def _layer_seconds(work: Workload, gpu: Gpu, tokens: int, tp: int) -> tuple[floa
     own, keys, inner, ffn = (each // tp for each in (spec.query_width, spec.key_width, spec.inner_width, spec.ffn))
 
     # Attention has two matmuls in the forward pass and seven in the backward, of which three are computed twice.
-    matmul_flops = 2 * tokens * own * (work.sample_rows + _TILE / 2)
+    matmul_flops = 2 * tokens * own * (work.sample_tokens + _TILE / 2)
     forward = gpu.attention_seconds(2 * matmul_flops, 2 * tokens * (own + keys) * width)
     backward = gpu.attention_seconds(7 * matmul_flops, 6 * tokens * (own + keys) * width)
 

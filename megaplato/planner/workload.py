@@ -17,11 +17,11 @@ from megaplato.model.wrapped.quantising import BYTES
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.parallel.tensor import TensorGroup
-from megaplato.planner.activations import Kept, kept_by_layers
+from megaplato.planner.activations import SavedActivations, saved_by_layers
 from megaplato_kernels.vector import kernels
 
 
-class Part(NamedTuple):
+class RankPartition(NamedTuple):
     """The parameters that one pipeline rank holds, before ZeRO shards them."""
 
     rank: int
@@ -45,11 +45,11 @@ class Workload:
         if self.dtype == torch.float16 and self.spec.wrapped and not self.spec.wrapped.fits_fp16:
             self.dtype = torch.float32  # as the run itself will do
         self.objective = objective_of(self.spec)
-        self._parts = cache(self._count_parts)  # a plan asks for each thousands of times
+        self._partitions = cache(self._count_partitions)  # a plan asks for each thousands of times
         self._sizes = cache(self._count_sizes)
 
     @property
-    def sample_rows(self) -> float:
+    def sample_tokens(self) -> float:
         """The assumed mean length of a sample: any shared prefix, plus half of the rest of the longest sample."""
         shape = self.config.step_shape
         return (self.config.longest_sample + (min(shape.shared, shape.longest) if shape else 0)) / 2
@@ -74,26 +74,26 @@ class Workload:
         rounds = step_rows(self.config) / layout.dp / layout.micro_tokens / round_size(self.config, layout)
         return math.ceil(rounds) * round_size(self.config, layout)
 
-    def rows(self, layout: ParallelLayout) -> int:
+    def mean_tokens(self, layout: ParallelLayout) -> int:
         """Returns the mean number of tokens in a micro-batch."""
         return math.ceil(step_rows(self.config) / layout.dp / self.micro_batches(layout))
 
-    def parts(self, layout: ParallelLayout) -> list[Part]:
+    def partitions(self, layout: ParallelLayout) -> list[RankPartition]:
         """Returns the pipeline ranks that may be the fullest or slowest: both ends, and the one with most layers."""
-        return self._parts(layout.tp, layout.pp, layout.chunks)
+        return self._partitions(layout.tp, layout.pp, layout.chunks)
 
-    def _count_parts(self, tp: int, pp: int, chunks: int) -> list[Part]:
+    def _count_partitions(self, tp: int, pp: int, chunks: int) -> list[RankPartition]:
         if self.spec.wrapped:
-            return [self._wrapped_part()]
+            return [self._wrapped_partition()]
         layers = [len(layers_of_rank(self.spec, pp, chunks, rank)) for rank in range(pp)]
-        parts = []
+        partitions = []
         for rank in sorted({0, layers.index(max(layers)), pp - 1}):
             block, others = self._sizes(tp, rank == 0, rank == pp - 1)
             total = layers[rank] * sum(block) + sum(others)
-            parts.append(Part(rank, layers[rank], total, sum(block), max(block + others)))
-        return parts
+            partitions.append(RankPartition(rank, layers[rank], total, sum(block), max(block + others)))
+        return partitions
 
-    def _wrapped_part(self) -> Part:
+    def _wrapped_partition(self) -> RankPartition:
         """Returns a wrapped model's only partition.
 
         Its layers may differ, so the largest stands for a block. ZeRO-3 gathers each layer as a unit.
@@ -102,7 +102,7 @@ class Workload:
         shapes = adapter_shapes(self.spec.anatomy, rank) if rank else self.spec.anatomy.shapes
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         block = max(self.by_layer(sizes))
-        return Part(0, self.spec.layers, sum(sizes.values()), block, max(block, *sizes.values()))
+        return RankPartition(0, self.spec.layers, sum(sizes.values()), block, max(block, *sizes.values()))
 
     def by_layer(self, sizes: dict[str, int]) -> list[int]:
         """Returns the total of `sizes`, which is keyed by tensor name, for each layer of a wrapped model."""
@@ -140,9 +140,9 @@ class Workload:
         return [self.spec.anatomy.sizes[name] for name in self.spec.anatomy.matrices]
 
     @property
-    def kept(self) -> list[Kept]:
+    def kept(self) -> list[SavedActivations]:
         """The activations that a wrapped model saves for a token: in each layer, and last in the rest of the model."""
-        return kept_by_layers(self.spec, self.dtype, self.takes_trees, self.config.longest_sample)
+        return saved_by_layers(self.spec, self.dtype, self.takes_trees, self.config.longest_sample)
 
     def must_recompute(self, layout: ParallelLayout) -> bool:
         """Returns whether activation checkpointing is required.

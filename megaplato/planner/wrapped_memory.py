@@ -4,7 +4,7 @@ import torch
 
 from megaplato.model.wrapped.quantising import BYTES
 from megaplato.parallel.grid import ParallelLayout
-from megaplato.planner.activations import Kept
+from megaplato.planner.activations import SavedActivations
 from megaplato.planner.workload import Workload
 from megaplato_kernels.attention.blocks import MOST_KEPT_WEIGHTS
 
@@ -49,16 +49,16 @@ def activation_bytes(work: Workload, layout: ParallelLayout, tokens: int) -> flo
     spec, width = work.spec, work.dtype.itemsize
     *layers, outside = (_row_bytes(work, each, tokens) for each in work.kept)
     checkpointed, others = layers[: layout.recomputed], layers[layout.recomputed :]
-    kept = outside + len(checkpointed) * spec.hidden * width + sum(others)
+    saved = outside + len(checkpointed) * spec.hidden * width + sum(others)
     widest = max(max(each.inputs, each.outputs) for each in work.spec.anatomy.linears.values())
     backward = max(checkpointed, default=0) + _SIDE_COPIES * widest * width
     if work.takes_trees:
-        return tokens * (kept + backward)
+        return tokens * (saved + backward)
     # Paths repeat their shared tokens, and are checkpointed only if that more than doubles them. No logits are chunked.
-    return tokens * (2 * kept + max(backward, (_LOGIT_COPIES * 4 + width) * spec.vocab_size))
+    return tokens * (2 * saved + max(backward, (_LOGIT_COPIES * 4 + width) * spec.vocab_size))
 
 
-def _row_bytes(work: Workload, kept: Kept, tokens: int) -> float:
+def _row_bytes(work: Workload, saved: SavedActivations, tokens: int) -> float:
     if not work.attends_by_blocks:
-        return kept.bytes + kept.attended * work.dtype.itemsize
-    return kept.bytes + 4 * (kept.attended + min(kept.heads * work.sample_rows, MOST_KEPT_WEIGHTS / tokens))
+        return saved.bytes + saved.attended * work.dtype.itemsize
+    return saved.bytes + 4 * (saved.attended + min(saved.heads * work.sample_tokens, MOST_KEPT_WEIGHTS / tokens))

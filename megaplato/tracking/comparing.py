@@ -29,13 +29,13 @@ _DEFINING_KEYS = (
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     folder: RunFolder
     keys: dict[str, Any]  # its config by dotted key, and its corpus's fingerprint under "corpus"
     history: History
 
 
-def read_runs(paths: Sequence[Path]) -> list[Run]:
+def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:
     """Reads the runs in these folders. A folder may also hold several, such as a sweep's runs or a run's phases."""
     folders: dict[Path, RunFolder] = {}
     for path in paths:
@@ -53,9 +53,9 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     return [_read_run(folder, defaults) for folder in folders.values()]
 
 
-def _read_run(folder: RunFolder, defaults: dict[str, Any]) -> Run:
+def _read_run(folder: RunFolder, defaults: dict[str, Any]) -> LoggedRun:
     keys = defaults | _keys_of(folder.read_config()) | {"corpus": _corpus_of(folder)}
-    return Run(folder, keys, History.read(MetricsFile(folder.metrics)))
+    return LoggedRun(folder, keys, History.read(MetricsFile(folder.metrics)))
 
 
 def _corpus_of(folder: RunFolder) -> str | None:
@@ -72,7 +72,7 @@ def _keys_of(config: dict[str, Any]) -> dict[str, Any]:
     return keys | {"data.path": config["data"].get("path")}  # which may be a dictionary itself
 
 
-def summaries(runs: Sequence[Run]) -> list[dict[str, Any]]:
+def summaries(runs: Sequence[LoggedRun]) -> list[dict[str, Any]]:
     names = dict.fromkeys(key for run in runs for key in run.keys)
     differing = [key for key in names if any(run.keys.get(key) != runs[0].keys.get(key) for run in runs)]
     if len({run.keys["corpus"] for run in runs} - {None}) < 2 and "corpus" in differing:
@@ -115,7 +115,7 @@ def _place(summary: dict[str, Any]) -> tuple[str, str, float]:
     return objective, corpus, summary["best"].get("valid/loss", math.inf)
 
 
-def draw_together(runs: Sequence[Run], picture: Path) -> None:
+def draw_together(runs: Sequence[LoggedRun], picture: Path) -> None:
     if picture.suffix.lower() != ".png" or not picture.parent.is_dir():
         raise UserError(f"The curves cannot go to {picture}. --out takes a name with .png, in a folder that exists.")
     if picture.exists() and not is_our_picture(picture):

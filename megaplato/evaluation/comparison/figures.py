@@ -17,7 +17,7 @@ from megaplato.evaluation.comparison.intervals import (
 )
 from megaplato.evaluation.comparison.results import Results
 from megaplato.evaluation.comparison.spotting import spotted
-from megaplato.evaluation.comparison.tasks import Reply
+from megaplato.evaluation.comparison.tasks import HeldOutReply
 from megaplato.evaluation.measures import reply_bytes
 from megaplato.evaluation.text import without_punctuation, words_of
 from megaplato.text.templates.template import split_thought
@@ -49,7 +49,7 @@ def lost_answers(before: Results, after: Results) -> list[dict[str, str]]:
     return lost[:: max(1, len(lost) // _LOST_EXAMPLES)][:_LOST_EXAMPLES]
 
 
-def _counts(replies: Sequence[Reply]) -> Figures:
+def _counts(replies: Sequence[HeldOutReply]) -> Figures:
     return {"replies": len(replies), "conversations": len({each.conversation for each in replies})}
 
 

@@ -13,7 +13,7 @@ from megaplato.data.sample import Sample
 from megaplato.data.shuffle import shuffled
 from megaplato.data.utterances import Utterance
 from megaplato.evaluation.comparison.questions import Question, questions_in
-from megaplato.evaluation.dialogues import Entry, as_far_as_held
+from megaplato.evaluation.dialogues import Entry, without_unsupported
 from megaplato.inference.scoring import shares_contexts
 from megaplato.model.weights import StoredModel
 from megaplato.text.chinese import is_partly_chinese
@@ -28,7 +28,7 @@ _SHORTEST_LIMIT, _LONGEST_LIMIT = 40, 256  # bounds on max_tokens for a generate
 _TOKENS_FOR_A_CHARACTER = 1.5  # a tokenizer that needs more for Chinese suggests a model that was hardly trained on it
 
 
-class Reply(NamedTuple):
+class HeldOutReply(NamedTuple):
     """A held-out reply, and the name of its conversation."""
 
     conversation: str
@@ -40,9 +40,9 @@ class Tasks:
     """The inputs of one model in a comparison. Only `layout` differs between the models."""
 
     layout: SampleLayout  # for the held-out conversations
-    held_out: Sequence[Reply]
-    scored: Sequence[Reply]  # those whose likelihood is measured
-    rewritten: Sequence[Reply]  # those in whose place the model generates its own
+    held_out: Sequence[HeldOutReply]
+    scored: Sequence[HeldOutReply]  # those whose likelihood is measured
+    rewritten: Sequence[HeldOutReply]  # those in whose place the model generates its own
     max_tokens: int  # of each generated reply
     questions: Sequence[Question]
 
@@ -57,8 +57,8 @@ def choose_tasks(
     """
     readers = [_as_reader(model, models) for model in models]
     for reader in readers:
-        entries = as_far_as_held(entries, reader)
-    held_out = [Reply(entry.thread, entry.utterance) for entry in entries if entry.is_learnt]
+        entries = without_unsupported(entries, reader)
+    held_out = [HeldOutReply(entry.thread, entry.utterance) for entry in entries if entry.is_learnt]
     drawn = _drawn(held_out, limit)
     scored = _within(budget, drawn, readers) if budget else [each for each in drawn if _samples(each, readers)]
 
@@ -67,13 +67,13 @@ def choose_tasks(
     rewritten = _drawn(texts, max(1, budget // max_tokens) if budget else None)
     questions = questions_in("English")
     if is_partly_chinese(each.utterance.text for each in held_out) and (
-        not budget or all(map(_spells_chinese, models))
+        not budget or all(map(_tokenizes_chinese_well, models))
     ):
         questions += questions_in("Chinese")
     return [Tasks(each.spec.sample_layout, held_out, scored, rewritten, max_tokens, questions) for each in readers]
 
 
-def _spells_chinese(model: StoredModel) -> bool:
+def _tokenizes_chinese_well(model: StoredModel) -> bool:
     text = "".join(question.text for question in questions_in("Chinese"))
     return len(model.tokenizer.encode([text])[0]) <= _TOKENS_FOR_A_CHARACTER * len(text)
 
@@ -124,7 +124,7 @@ def _drawn(items: Sequence[T], most: int | None) -> list[T]:
     return [items[at] for at in sorted(_shuffled(range(len(items)))[:most])]
 
 
-def _samples(reply: Reply, readers: Sequence[StoredModel]) -> list[Sample]:
+def _samples(reply: HeldOutReply, readers: Sequence[StoredModel]) -> list[Sample]:
     """Returns each model's sample of the reply, or an empty list if any of them would skip or truncate it."""
     samples = []
     for reader in readers:
@@ -161,24 +161,24 @@ class FedTokens:
             node = node.setdefault(token, {})
 
 
-def _within(budget: int, replies: Sequence[Reply], readers: Sequence[StoredModel]) -> list[Reply]:
+def _within(budget: int, replies: Sequence[HeldOutReply], readers: Sequence[StoredModel]) -> list[HeldOutReply]:
     """Returns the first replies of random conversations, up to a `budget` of input tokens.
 
     A conversation's first replies have whole contexts, which are processed only once. The conversations are visited
     round robin, and each visit may spend only a share of the budget, so that a long one cannot take it all.
     """
-    conversations: dict[str, deque[Reply]] = {}
+    conversations: dict[str, deque[HeldOutReply]] = {}
     for reply in replies:
         conversations.setdefault(reply.conversation, deque()).append(reply)
     waiting = deque(_shuffled([*conversations.values()]))
-    fed = [FedTokens(reader) for reader in readers]
-    chosen: set[Reply] = set()
+    counters = [FedTokens(reader) for reader in readers]
+    chosen: set[HeldOutReply] = set()
     left, misfits = budget, 0
     while waiting and misfits < _MOST_MISFITS:
         own, left_at_end = waiting.popleft(), left - budget / _CONVERSATIONS
         while own and left > left_at_end and misfits < _MOST_MISFITS:
             reply = own.popleft()
-            pairs = [*zip(fed, _samples(reply, readers), strict=False)]
+            pairs = [*zip(counters, _samples(reply, readers), strict=False)]
             cost = max((tokens.cost(sample) for tokens, sample in pairs), default=None)
             if cost is None or cost > left:
                 misfits += 1
@@ -192,7 +192,7 @@ def _within(budget: int, replies: Sequence[Reply], readers: Sequence[StoredModel
     return [reply for reply in replies if reply in chosen]
 
 
-def _limit_on_replies(replies: Sequence[Reply], models: Sequence[StoredModel]) -> int:
+def _limit_on_replies(replies: Sequence[HeldOutReply], models: Sequence[StoredModel]) -> int:
     """Returns max_tokens, since a model may never stop: twice the 90th percentile of the true replies' lengths."""
     texts = [each.utterance.text for each in replies] or [""]
     usual = max(np.quantile([*map(len, model.tokenizer.encode(texts))], 0.9) for model in models)
