@@ -36,7 +36,7 @@ def describe_questions(figures: Figures, lost: Sequence[dict[str, str]] = ()) ->
 def _row(label: str, found: Figures, form: str) -> tuple[str, ...]:
     values = (format(found[key], form) if key in found else "" for key in ("true", "before", "after"))
     change = found["difference"]
-    return label, *values, format(change["value"], "+" + form), _span(change, "+" + form)
+    return label, *values, format(change["value"], "+" + form), describe_interval(change, "+" + form)
 
 
 def _reply_rows(figures: Figures, kind: str) -> Iterator[tuple[str, ...]]:
@@ -54,7 +54,7 @@ def _question_rows(figures: Figures) -> Iterator[tuple[str, ...]]:
         yield _row(f"right of {own['asked']} general questions in {language}", own | shares, ".0%")
 
 
-def _span(estimate: Estimate, form: str) -> str:
+def describe_interval(estimate: Estimate, form: str) -> str:
     return " to ".join(format(end, form) for end in estimate["interval"]) if estimate["interval"] else "none"
 
 
@@ -111,5 +111,5 @@ def _on_questions(language: str, own: Figures) -> str:
     kept = own["kept_share"]
     return (
         f"Of the {known} questions in {language} that it had right, it keeps {own['kept']}: {kept['value']:.0%} "
-        f"({_span(kept, '.0%')})."
+        f"({describe_interval(kept, '.0%')})."
     )

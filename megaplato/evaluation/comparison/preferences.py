@@ -15,10 +15,10 @@ import numpy as np
 from megaplato.data.comparisons.index import LabelIndex
 from megaplato.data.corpus import Corpus
 from megaplato.data.sample import Sample
-from megaplato.data.shuffle import shuffled
 from megaplato.data.utterances import Utterance
+from megaplato.evaluation.comparison.describing import describe_interval
 from megaplato.evaluation.comparison.intervals import Estimate, mean, ratio, share
-from megaplato.evaluation.comparison.tasks import FedTokens
+from megaplato.evaluation.comparison.tasks import FedTokens, fixed_shuffle
 from megaplato.evaluation.dialogues import entries_of
 from megaplato.inference.loading import Loaded
 from megaplato.inference.scoring import coherences, reply_log_probabilities
@@ -69,9 +69,8 @@ def held_out_pairs(corpus: Corpus, split: str, readers: Sequence[StoredModel], b
     pairs = [Pair(entries[pair[side]].thread, *(entries[node].utterance for node in pair)) for pair in nodes]
     pairs.sort(key=lambda pair: pair.conversation)
     conversations = [list(own) for _, own in groupby(pairs, lambda pair: pair.conversation)]
-    order = shuffled(np.arange(len(conversations)), len(conversations), 0) if pairs else ()
     most = budget and _MOST_OF_A_CONVERSATION
-    drawn = (pair for at in order for pair in conversations[at][:most])
+    drawn = (pair for own in fixed_shuffle(conversations) for pair in own[:most])
     total = len(siblings if are_siblings else nodes)
     return HeldOutPairs([*_within(budget or math.inf, drawn, readers)], total, are_siblings)
 
@@ -174,8 +173,7 @@ def describe_preferences(figures: dict[str, Any], kind: str) -> Iterator[str]:
         ("chosen_perplexity", f"perplexity of the {better} replies", ".4g"),
     ):
         before, after = figures[key]["before"], figures[key]["after"]
-        ends = " to ".join(format(end, form) for end in after["interval"] or ()) or "none"
-        rows.append((label, format(before, form), format(after["value"], form), ends))
+        rows.append((label, format(before, form), format(after["value"], form), describe_interval(after, form)))
     yield from table(rows).splitlines()
 
     basis = "{pairs:,} of {held_out_pairs:,} {} pairs, in {conversations:,} conversation(s)".format(kind, **figures)

@@ -115,13 +115,14 @@ def _reading_as(trained: SampleLayout, model: StoredModel) -> StoredModel:
     return replace(model, spec=replace(model.spec, sample_layout=layout))
 
 
-def _shuffled(items: Sequence[T]) -> list[T]:
+def fixed_shuffle(items: Sequence[T]) -> list[T]:
+    """Returns the items in a random order that is the same every time."""
     return [items[at] for at in shuffled(np.arange(len(items)), len(items), 0)] if items else []
 
 
 def _drawn(items: Sequence[T], most: int | None) -> list[T]:
     """Returns a fixed random subset of at most `most` items, in their original order."""
-    return [items[at] for at in sorted(_shuffled(range(len(items)))[:most])]
+    return [items[at] for at in sorted(fixed_shuffle(range(len(items)))[:most])]
 
 
 def _samples(reply: HeldOutReply, readers: Sequence[StoredModel]) -> list[Sample]:
@@ -170,7 +171,7 @@ def _within(budget: int, replies: Sequence[HeldOutReply], readers: Sequence[Stor
     conversations: dict[str, deque[HeldOutReply]] = {}
     for reply in replies:
         conversations.setdefault(reply.conversation, deque()).append(reply)
-    waiting = deque(_shuffled([*conversations.values()]))
+    waiting = deque(fixed_shuffle([*conversations.values()]))
     counters = [FedTokens(reader) for reader in readers]
     chosen: set[HeldOutReply] = set()
     left, misfits = budget, 0
