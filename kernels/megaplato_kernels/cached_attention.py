@@ -195,7 +195,7 @@ def _attend(block: _GatheredBlock, cache: Tensor, q: Tensor, scoring: Scoring) -
     """Returns [chunks x rows, heads, size]. The heads of q that share a kv head are treated as queries of that head."""
     (chunks, rows), (_, kv_heads, _, size) = block.rows.shape, cache.shape
     keys, values = cache.flatten(0, 1).index_select(1, block.slots).view(2, kv_heads, chunks, -1, size)
-    q = q.unflatten(1, (kv_heads, -1)).transpose(0, 1)[:, block.rows]  # [kv heads, pieces, rows, group, size]
+    q = q.unflatten(1, (kv_heads, -1)).transpose(0, 1)[:, block.rows]  # [kv heads, chunks, rows, group, size]
     if _is_plain_softmax(scoring):
         visible = block.visible.expand(-1, -1, -1, q.size(3), -1).flatten(2, 3)
         out = scaled_dot_product_attention(q.flatten(2, 3), keys, values, visible, scale=scoring.scale)
