@@ -49,12 +49,12 @@ class Pass:
         ids = [bytearray() for _ in range(5)]
         read_rows: list[int] = []
         summaries = []
-        first_row = 0
+        offset = 0
         for sample, places in zip(samples, reads, strict=True):
             if summarised:
                 summaries.append(len(read_rows))
-            read_rows += [first_row + place for place in places]
-            first_row += len(sample.tokens)
+            read_rows += [offset + place for place in places]
+            offset += len(sample.tokens)
             form = f"{len(sample.tokens)}q"
             for packed, own in zip(ids, sample.ids, strict=True):
                 packed += struct.pack(form, *own)  # several times faster than NumPy's own way from a list
@@ -74,12 +74,12 @@ class Pass:
     def of_excerpts(cls, excerpts: Sequence[Excerpt]) -> Self:
         """Packs excerpts of threads, under the tree mask. A row is read once, though it may predict several targets."""
         ids, ends, reads = [np.empty((5, 0), np.int64)], [np.empty(0, np.int64)], []
-        first_row = 0
+        offset = 0
         for excerpt in excerpts:
             ids.append(excerpt.ids)
-            ends.append(first_row + excerpt.ends)
-            reads.append(first_row + excerpt.read_rows)
-            first_row += len(excerpt.ends)
+            ends.append(offset + excerpt.ends)
+            reads.append(offset + excerpt.read_rows)
+            offset += len(excerpt.ends)
         return cls.of_trees(np.concatenate(ids, 1), np.concatenate(ends), reads)
 
     @classmethod

@@ -191,10 +191,10 @@ class Mixture:
         return lengths
 
     def micro_batches(
-        self, keys: Indices, rows: Sequence[int], budget: int, multiple: int
+        self, keys: Indices, lengths: Sequence[int], budget: int, multiple: int
     ) -> tuple[list[list[int]], int]:
         """Returns a step's micro-batches, as indices into `keys`, and the rows that their samples save by sharing."""
-        return split_into_micro_batches(rows, budget, multiple), 0
+        return split_into_micro_batches(lengths, budget, multiple), 0
 
     def samples_in(self, key: int, layout: SampleLayout) -> list[Sample]:
         """Returns each reply of a sample alone, in its context."""

@@ -55,32 +55,34 @@ class SampleSet:
         """One for each sample, for noise or masks. Every call starts them afresh."""
         return [np.random.default_rng(bits) for bits in random_bits(self.positions, derive_seed(self.seed, "noise"))]
 
-    def false_pairs(self) -> list[Sample]:
+    def negatives(self) -> list[Sample]:
         """Each context, with the text of a false reply."""
-        swaps = zip(self.keys.tolist(), self.false_replies().tolist(), strict=True)
+        swaps = zip(self.keys.tolist(), self.negative_replies().tolist(), strict=True)
         return [pair for reply, other in swaps if (pair := self.corpus.sample(reply, self.sample_layout, other))]
 
-    def false_lengths(self) -> Indices:
-        """What `lengths` is to `samples`, for `false_pairs`."""
-        return self.lengths - self._target_counts(self.keys) + self._target_counts(self.false_replies())
+    def negative_lengths(self) -> Indices:
+        """What `lengths` is to `samples`, for `negatives`."""
+        return self.lengths - self._target_counts(self.keys) + self._target_counts(self.negative_replies())
 
-    def false_replies(self) -> Indices:
+    def negative_replies(self) -> Indices:
         """For each reply another from the corpus, which never reads the same."""
         true = self.keys
-        false = np.empty_like(true)
+        negative = np.empty_like(true)
         undrawn = np.arange(len(true))
         for attempt in range(_ATTEMPTS):
             bits = random_bits(self.positions[undrawn], derive_seed(self.seed, "negative", attempt))
-            false[undrawn] = self.corpus.others(self.split, true[undrawn], bits)
-            as_long = undrawn[self._target_counts(true[undrawn]) == self._target_counts(false[undrawn])]
-            undrawn = np.array([index for index in as_long if self._read_alike(true[index], false[index])], int)
+            negative[undrawn] = self.corpus.others(self.split, true[undrawn], bits)
+            as_long = undrawn[self._target_counts(true[undrawn]) == self._target_counts(negative[undrawn])]
+            undrawn = np.array(
+                [index for index in as_long if self._have_same_tokens(true[index], negative[index])], int
+            )
             if not len(undrawn):
-                return false
+                return negative
         raise UserError("This objective needs false replies, and nearly every reply in the corpus is the same.")
 
     def _target_counts(self, replies: Indices) -> Indices:
         return self.corpus.target_counts(replies, self.sample_layout)
 
-    def _read_alike(self, one: int, other: int) -> bool:
+    def _have_same_tokens(self, one: int, other: int) -> bool:
         shown = self.sample_layout.max_response - 1
         return self.corpus.pieces(one)[:shown] == self.corpus.pieces(other)[:shown]

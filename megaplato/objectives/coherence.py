@@ -56,10 +56,10 @@ class Coherence(Objective):
             model.coherence = CoherenceHead(self.spec.hidden)
 
     def rows(self, chosen: SampleSet) -> Indices:
-        return (chosen.lengths + 1) + (chosen.false_lengths() + 1)  # the last token is fed too
+        return (chosen.lengths + 1) + (chosen.negative_lengths() + 1)  # the last token is fed too
 
     def batch(self, chosen: SampleSet) -> Batch:
-        pairs = chosen.samples() + chosen.false_pairs()
+        pairs = chosen.samples() + chosen.negatives()
         generators = chosen.random_generators() * 2  # a false pair goes on with its true one's
         corruptions = [
             self._corruption(pair, generator, chosen.corpus.tokenizer)

@@ -19,7 +19,7 @@ from torch.nn.functional import logsigmoid
 from megaplato.data.batch import Batch, long_tensor
 from megaplato.data.comparisons.index import FamilyIndex
 from megaplato.data.comparisons.merging import merged_pass
-from megaplato.data.comparisons.mixture import Rival
+from megaplato.data.comparisons.mixture import ExcerptReply
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
@@ -29,10 +29,10 @@ from megaplato.objectives.objective import MicroBatch, Outcome, Scores
 from megaplato.objectives.prediction import reply_log_probabilities
 from megaplato.objectives.preference import (
     PAIR_SUMS,
+    add_pair_sums,
     mixture_of,
+    other_reply_length,
     pair_metrics,
-    rows_of_other,
-    tally_pairs,
     with_other_reply,
 )
 from megaplato.objectives.tally import Sums
@@ -62,18 +62,18 @@ class Diamante(Generation):
         if model.has_heads:
             model.preference = Linear(self.spec.hidden, 1)
 
-    def _random(self, chosen: SampleSet) -> list[tuple[int, Rival]]:
+    def _random(self, chosen: SampleSet) -> list[tuple[int, ExcerptReply]]:
         """Returns, for each excerpt, the place of its first chosen reply, and a random one to put in that context."""
         mixture, keys = mixture_of(chosen), chosen.keys.tolist()
-        places = [int(np.flatnonzero(mixture.rivals(key)["beats"])[0]) for key in keys]
-        others = mixture.random_rivals(chosen.split, chosen.keys, chosen.positions, chosen.seed)
+        places = [int(np.flatnonzero(mixture.reply_records(key)["beats"])[0]) for key in keys]
+        others = mixture.random_replies(chosen.split, chosen.keys, chosen.positions, chosen.seed)
         return [*zip(places, others, strict=True)]
 
     def rows(self, chosen: SampleSet) -> Indices:
         added = []
         for key, (place, reply) in zip(chosen.keys.tolist(), self._random(chosen), strict=True):
-            prompts = mixture_of(chosen).rivals(key)["prompt"]
-            added.append(len(prompts) + rows_of_other(chosen, reply, int(prompts[place])))
+            prompts = mixture_of(chosen).reply_records(key)["prompt"]
+            added.append(len(prompts) + other_reply_length(chosen, reply, int(prompts[place])))
         return chosen.lengths + np.array(added, np.int64)
 
     def batch(self, chosen: SampleSet) -> Batch:
@@ -101,7 +101,7 @@ class Diamante(Generation):
         preference = -(logsigmoid(chosen - rejected) + logsigmoid(chosen - random) + logsigmoid(rejected - random))
         nll = -reply_log_probabilities(model, batch, states, self.backends.bow).index_select(0, triples[:, 0]).sum()
 
-        tally_pairs(tally, chosen - rejected, lengths[triples[:, :2]])
+        add_pair_sums(tally, chosen - rejected, lengths[triples[:, :2]])
         tally.add("preference", preference.sum() / 3)
         tally.add("nll", nll)
         tally.add("targets", lengths[triples[:, 0]].sum())

@@ -18,7 +18,7 @@ from megaplato.model.backbone import Backbone
 from megaplato.objectives.generation import Generation
 from megaplato.objectives.objective import MicroBatch, Outcome
 from megaplato.objectives.prediction import reply_log_probabilities
-from megaplato.objectives.preference import PAIR_SUMS, mixture_of, pair_metrics, referenced_batch, tally_pairs
+from megaplato.objectives.preference import PAIR_SUMS, add_pair_sums, mixture_of, pair_metrics, referenced_batch
 from megaplato.objectives.tally import Sums
 
 
@@ -44,7 +44,7 @@ class Dpo(Generation):
         preference = -logsigmoid(chosen - rejected).sum()
         nll = -scores.index_select(0, pairs[:, 0]).sum()
 
-        tally_pairs(tally, chosen - rejected, lengths[pairs])
+        add_pair_sums(tally, chosen - rejected, lengths[pairs])
         tally.add("preference", preference)
         tally.add("chosen_reward", chosen.sum())
         tally.add("nll", nll)

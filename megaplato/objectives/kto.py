@@ -15,7 +15,7 @@ from torch import Tensor
 from megaplato.data.batch import Batch
 from megaplato.data.comparisons.cutting import BAD, GOOD
 from megaplato.data.comparisons.index import LabelIndex
-from megaplato.data.comparisons.mixture import Rival
+from megaplato.data.comparisons.mixture import ExcerptReply
 from megaplato.data.loader import Batcher
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
@@ -25,8 +25,8 @@ from megaplato.objectives.objective import MicroBatch, Outcome, perplexity
 from megaplato.objectives.prediction import reply_log_probabilities
 from megaplato.objectives.preference import (
     mixture_of,
+    other_reply_length,
     referenced_batch,
-    rows_of_other,
     with_other_reply,
 )
 from megaplato.objectives.tally import Sums
@@ -39,13 +39,13 @@ class _Mismatches:
 
     preview = None
 
-    def _replies(self, chosen: SampleSet) -> list[Rival]:
-        return mixture_of(chosen).random_rivals(chosen.split, chosen.keys, positions=chosen.keys, seed=0)
+    def _replies(self, chosen: SampleSet) -> list[ExcerptReply]:
+        return mixture_of(chosen).random_replies(chosen.split, chosen.keys, positions=chosen.keys, seed=0)
 
     def rows(self, chosen: SampleSet) -> Indices:
-        prompts = [int(mixture_of(chosen).rivals(key)["prompt"][0]) for key in chosen.keys.tolist()]
+        prompts = [int(mixture_of(chosen).reply_records(key)["prompt"][0]) for key in chosen.keys.tolist()]
         others = zip(self._replies(chosen), prompts, strict=True)
-        return np.array([prompt - 1 + rows_of_other(chosen, reply, prompt) for reply, prompt in others], np.int64)
+        return np.array([prompt - 1 + other_reply_length(chosen, reply, prompt) for reply, prompt in others], np.int64)
 
     def batch(self, chosen: SampleSet) -> Batch:
         mixture, keys = mixture_of(chosen), chosen.keys.tolist()
@@ -74,9 +74,9 @@ class Kto(Generation):
             micro.tally.add("mismatched", len(scores))
             return Outcome(loss=states.new_zeros(()).float())
         baseline = max(0.0, micro.previewed["mismatched_log_ratio"] / micro.previewed["mismatched"])
-        return Outcome(loss=(self._tallied_loss(micro, scores, baseline) * micro.per_sample).float())
+        return Outcome(loss=(self._summed_loss(micro, scores, baseline) * micro.per_sample).float())
 
-    def _tallied_loss(self, micro: MicroBatch, scores: Tensor, baseline: float) -> Tensor:
+    def _summed_loss(self, micro: MicroBatch, scores: Tensor, baseline: float) -> Tensor:
         """Returns the sum over the replies, whose log-probabilities are `scores`."""
         batch, tally, settings = micro.batch, micro.tally, self.spec.objective
         log_ratios = scores - batch.extras["reference"]

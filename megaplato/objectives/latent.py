@@ -178,7 +178,7 @@ class Latent(Objective):
             return None
         return f"The latent has collapsed, so replies will not vary with z: {symptom}."
 
-    def head_rows(self, batch: Batch) -> int:
+    def head_tokens(self, batch: Batch) -> int:
         return len(batch.targets.ids) + len(batch.targets)  # and a bag-of-words row for each sample
 
     def score(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[Scores]:

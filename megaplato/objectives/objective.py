@@ -172,7 +172,7 @@ class Objective(ABC):
         """What the user should be told about a validation's `metrics`, if anything."""
         return None
 
-    def head_rows(self, batch: Batch) -> int:
+    def head_tokens(self, batch: Batch) -> int:
         """How many rows of logits over the vocabulary the loss needs, for MFU."""
         return len(batch.targets.ids)
 
@@ -229,7 +229,7 @@ class Objective(ABC):
     def training_flops(self, batch: Batch) -> float:
         """Of the matrix products, on real tokens only. Recomputation is not counted, as is usual for MFU."""
         layers = sum(pass_cost(self.spec, inputs) for inputs in batch.passes)
-        return TRAINING_FLOPS_PER_MULTIPLY_ADD * (layers + head_cost(self.spec, self.head_rows(batch)))
+        return TRAINING_FLOPS_PER_MULTIPLY_ADD * (layers + head_cost(self.spec, self.head_tokens(batch)))
 
     def run_stage(self, model: Backbone, micro: MicroBatch, number: int, layers: range, x: Tensor | None) -> Outcome:
         """One pipeline stage's part of pass `number`. `x` is what the stage or the pass before it carried."""

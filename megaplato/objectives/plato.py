@@ -58,12 +58,14 @@ class Plato(Latent):
         return model.selection(states)[:, 0].float()
 
     def rows(self, chosen: SampleSet) -> Indices:
-        return (chosen.lengths + 2) + (chosen.false_lengths() + 2)  # recognition reads the last token, and has a slot
+        return (chosen.lengths + 2) + (
+            chosen.negative_lengths() + 2
+        )  # recognition reads the last token, and has a slot
 
     def batch(self, chosen: SampleSet) -> Batch:
         samples = chosen.samples()
         uniform = self.noise(chosen) if chosen.split == "train" else None  # validation takes the likeliest z
-        return latent_batch(samples, samples + chosen.false_pairs(), uniform, chosen.corpus.tokenizer.mask)
+        return latent_batch(samples, samples + chosen.negatives(), uniform, chosen.corpus.tokenizer.mask)
 
     def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
         if number == GENERATION:

@@ -16,11 +16,11 @@ from megaplato_kernels.bow.bags import Bags
 
 def writing_pass(samples: Sequence[Sample], slot: int | None = None) -> Pass:
     """A pass in which each response token predicts the next. Given a token `slot`, each sample's summary is a slot."""
-    fed = [sample.without_last() for sample in samples]
+    inputs = [sample.without_last() for sample in samples]
     if slot is None:
-        return Pass.of(fed, [range(each.prefix, len(each.tokens)) for each in fed], full=False, summarised=False)
-    fed = [each.with_slot(slot) for each in fed]
-    return Pass.of(fed, [range(each.prefix - 1, len(each.tokens)) for each in fed], full=False, summarised=True)
+        return Pass.of(inputs, [range(each.prefix, len(each.tokens)) for each in inputs], full=False, summarised=False)
+    inputs = [each.with_slot(slot) for each in inputs]
+    return Pass.of(inputs, [range(each.prefix - 1, len(each.tokens)) for each in inputs], full=False, summarised=True)
 
 
 def response_targets(samples: Sequence[Sample]) -> Bags:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megaplato.data.batch import Batch, long_tensor
 from megaplato.data.comparisons.merging import merged_pass
-from megaplato.data.comparisons.mixture import ComparisonMixture, Rival
+from megaplato.data.comparisons.mixture import ComparisonMixture, ExcerptReply
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
@@ -32,26 +32,26 @@ def referenced_batch(chosen: SampleSet, samples: Sequence[Sample], places: Indic
     )
 
 
-def rows_of_other(chosen: SampleSet, other: Rival, prompt: int) -> int:
+def other_reply_length(chosen: SampleSet, other: ExcerptReply, prompt: int) -> int:
     """Returns how many tokens `with_other_reply` puts after a prompt of so many. That reads no tokens.
 
     The whole is never longer than the longest excerpt, for which micro-batches are sized.
     """
     mixture = mixture_of(chosen)
-    record = mixture.rivals(other.key)[other.place]
+    record = mixture.reply_records(other.key)[other.place]
     return min(
         int(record["length"] - record["prompt"]), min(chosen.sample_layout.longest, mixture.longest + 1) - prompt
     )
 
 
-def with_other_reply(chosen: SampleSet, sample: Sample, other: Rival) -> Sample:
+def with_other_reply(chosen: SampleSet, sample: Sample, other: ExcerptReply) -> Sample:
     """Returns the sample's context with another reply, which is cut if it does not fit there."""
     targets = chosen.corpus.samples_in(other.key, chosen.sample_layout)[other.place].targets
-    *pieces, last = targets[: rows_of_other(chosen, other, sample.prefix + 1)]
+    *pieces, last = targets[: other_reply_length(chosen, other, sample.prefix + 1)]
     return sample.with_reply(pieces, last)
 
 
-def tally_pairs(tally: Tally, margins: Tensor, lengths: Tensor) -> None:
+def add_pair_sums(tally: Tally, margins: Tensor, lengths: Tensor) -> None:
     """`lengths` is [pairs, 2], the tokens of the chosen reply and the rejected. A tie counts as half right."""
     right = (margins.detach().sign() + 1) / 2
     tally.add("pairs", len(margins))

@@ -11,7 +11,7 @@ from fixtures import TOKENIZER
 from megaplato.config import SampleLayout
 from megaplato.data.comparisons.cutting import BAD, GOOD, MOST_REPLIES
 from megaplato.data.comparisons.index import FamilyIndex, LabelIndex, PairIndex
-from megaplato.data.comparisons.merging import Path, merged_pass, merged_rows
+from megaplato.data.comparisons.merging import SamplePath, merged_length, merged_pass
 from megaplato.data.comparisons.mixture import ComparisonMixture
 from megaplato.data.corpus import Corpus
 from megaplato.data.mixture import Mixture, place_of
@@ -44,7 +44,7 @@ def test_each_read_row_sees_what_it_would_alone(found, is_causal):
             path = seen_by(next(rows))
             assert tokens[path].tolist() == sample.tokens[: place + 1]
             assert seen_by(path[0]).tolist() == path[: 1 if is_causal else sample.prefix].tolist()
-    assert inputs.rows == merged_rows(map(Path.of, found))
+    assert inputs.rows == merged_length(map(SamplePath.of, found))
     if is_causal:
         assert inputs.rows == len({tuple(each.tokens[:stop]) for each in found for stop in range(1, len(each.tokens))})
 

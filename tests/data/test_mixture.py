@@ -53,7 +53,7 @@ def test_weights_are_shares_of_the_samples_and_every_sample_gets_its_turn(folder
     assert Counter(corpus.order("train", np.arange(300), 0)) == {n: 1 if n < 90 else 21 for n in range(100)}
     replies, lengths = mixed.at(np.arange(100))
     chosen = SampleSet(corpus, "train", LAYOUT, 0, replies, np.arange(100), lengths)
-    for true, false in zip(replies, chosen.false_replies(), strict=True):
+    for true, false in zip(replies, chosen.negative_replies(), strict=True):
         said = [TOKENIZER.decode(corpus.pieces(reply)) for reply in (true, false)]
         assert said[0][:4] == said[1][:4] and said[0] != said[1]
 

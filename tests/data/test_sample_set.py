@@ -23,13 +23,13 @@ def test_a_false_reply_never_reads_like_the_true_one(tmp_path):
     corpus = corpus_of(["red"] * 18 + ["two", "salt"], tmp_path / "corpus")
     chosen = sample_set(corpus, LAYOUT)
     chosen = replace(chosen.subset(np.tile(range(20), 10)), positions=np.arange(200))
-    negatives = chosen.false_replies()
+    negatives = chosen.negative_replies()
     pairs = zip(chosen.keys, negatives, strict=True)
     assert all(corpus.pieces(true) != corpus.pieces(false) for true, false in pairs)
     assert len({*negatives[::20]}) == 2, "each epoch draws anew"
     corpus = corpus_of(["red"] * 3, tmp_path / "corpus")
     with pytest.raises(UserError, match="nearly every reply"):
-        sample_set(corpus, LAYOUT).false_replies()
+        sample_set(corpus, LAYOUT).negative_replies()
 
 
 @pytest.mark.parametrize("objective", PLAIN_OBJECTIVES)

@@ -209,7 +209,7 @@ def calls_and_objects(corpus):
     calls = cProfile.Profile()
     before, most, replies = sys.getallocatedblocks(), 0, 0
     with calls:
-        for number, cut in enumerate(cutting.Cutter(corpus, LAYOUT, corpus.folder).excerpts()):
+        for number, cut in enumerate(cutting.ThreadCutter(corpus, LAYOUT, corpus.folder).excerpts()):
             replies += cut.replies
             if number % 500 == 0:
                 most = max(most, sys.getallocatedblocks() - before)

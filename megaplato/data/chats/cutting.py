@@ -18,21 +18,21 @@ from megaplato.data.chats.splicing import LEAST_TURNS, Splice, splices_exactly
 from megaplato.data.chats.trie import common_length
 from megaplato.data.corpus import Corpus
 from megaplato.data.layouts import style_of
-from megaplato.data.layouts.chat import Chat, Exchange, Speakers
+from megaplato.data.layouts.chat import Chat, Exchange, SpeakerTracker
 from megaplato.data.sample import TextTurn
-from megaplato.data.threads.cutting import Cut
+from megaplato.data.threads.cutting import StoredExcerpt
 from megaplato.data.threads.walking import Forest
 from megaplato.data.trees import NONE
 from megaplato.text.templates.encoding import Ids
 from megaplato.text.templates.template import TemplateRefusalError
 
-USUAL_ROWS = 2048  # an excerpt has more only as far as that keeps what it repeats of its ancestors below a half
+USUAL_TOKENS = 2048  # an excerpt has more only as far as that keeps what it repeats of its ancestors below a half
 _OPEN_TRIES = 32
 _KEPT_REASONS = 4
 
 
 @dataclass
-class Findings:
+class CuttingStats:
     """What the limit and the template have done to the replies. The counts are of training replies."""
 
     longest: int = 0  # the most rows of an excerpt
@@ -50,7 +50,7 @@ class Findings:
 class _Context(NamedTuple):
     turns: tuple[TextTurn, ...] = ()
     dropped: int = 0  # how many of the thread's turns lie above those
-    speakers: Speakers = Speakers()
+    speakers: SpeakerTracker = SpeakerTracker()
 
     def without(self, count: int) -> "_Context":
         return _Context(self.turns[count:], self.dropped + count, self.speakers) if count else self
@@ -61,19 +61,19 @@ class _GrowingTrie:
     split: str
     records: list[tuple[int, int, int, int]] = field(default_factory=list)  # node, shared, prompt and length
     stored: list[Ids] = field(default_factory=list)
-    fed: Ids = field(default_factory=lambda: np.empty(0, np.int32))  # the rows of the last sequence
-    rows: int = 0
+    last_input: Ids = field(default_factory=lambda: np.empty(0, np.int32))  # the rows of the last sequence
+    size: int = 0
     splice: Splice | None = None
 
-    def rows_with(self, sequence: Ids) -> int:
-        return self.rows + len(sequence) - 1 - common_length(self.fed, sequence[:-1])
+    def size_with(self, sequence: Ids) -> int:
+        return self.size + len(sequence) - 1 - common_length(self.last_input, sequence[:-1])
 
     def add(self, node: int, sequence: Ids, prompt: int) -> None:
-        shared = common_length(self.fed, sequence[:-1])
+        shared = common_length(self.last_input, sequence[:-1])
         self.records.append((node, shared, prompt, len(sequence)))
         self.stored.append(sequence[shared:].copy())
-        self.fed = sequence[:-1]
-        self.rows += len(self.fed) - shared
+        self.last_input = sequence[:-1]
+        self.size += len(self.last_input) - shared
 
 
 class ChatCutter:
@@ -84,9 +84,9 @@ class ChatCutter:
         self._can_splice = splices_exactly(layout, corpus.tokenizer)
         self._tries: dict[Hashable, _GrowingTrie] = {}  # the one that was used last comes last
         self._written = 0
-        self.findings = Findings()
+        self.findings = CuttingStats()
 
-    def excerpts(self) -> Iterator[Cut]:
+    def excerpts(self) -> Iterator[StoredExcerpt]:
         forest = self._forest
         stack = [(forest.first_child(NONE), _Context())]
         while stack:
@@ -101,7 +101,7 @@ class ChatCutter:
             turn = self._corpus.text_turn(node)
             context = context._replace(speakers=context.speakers.after(turn))
             if split:
-                context = yield from self._learn(node, split, context)
+                context = yield from self._add_reply(node, split, context)
             if child != NONE:
                 context = context._replace(turns=(*context.turns, turn))
                 if len(context.turns) > 2 * self._layout.longest:  # no context has more turns than tokens
@@ -109,7 +109,7 @@ class ChatCutter:
                 stack.append((child, context))
         yield from self._close_tries(0)
 
-    def _learn(self, node: int, split: str, context: _Context) -> Generator[Cut, None, _Context]:
+    def _add_reply(self, node: int, split: str, context: _Context) -> Generator[StoredExcerpt, None, _Context]:
         """Adds a reply to its trie, and yields any excerpts that this completes. Returns the context it has kept."""
         chat, limit, findings = (
             self._corpus.chat(node, context.turns, self._layout),
@@ -127,19 +127,19 @@ class ChatCutter:
         except TemplateRefusalError as error:
             if is_training:
                 findings.refuse(str(error))
-            yield Cut(split, [], 0, 0, 1)
+            yield StoredExcerpt(split, [], 0, 0, 1)
             return context
         if found.length > limit:
             findings.too_long += is_training
             findings.longest_left_out = max(findings.longest_left_out, found.length * is_training)
-            yield Cut(split, [], 0, 0, 1)
+            yield StoredExcerpt(split, [], 0, 0, 1)
             return context.without(found.dropped if len(found.prompt) >= limit else 0)
         context = context.without(found.dropped)
         findings.shortened += is_training and context.dropped > 0
 
         sequence = np.concatenate([found.prompt, found.reply[:-1] if self._corpus.is_replay else found.reply])
         trie = self._tries.pop(key(context), None) or _GrowingTrie(split)
-        if trie.rows_with(sequence) > min(max(USUAL_ROWS, 2 * len(sequence)), limit):
+        if trie.size_with(sequence) > min(max(USUAL_TOKENS, 2 * len(sequence)), limit):
             yield self._cut(trie)
             trie = _GrowingTrie(split)
         trie.add(node, sequence, len(found.prompt))
@@ -159,16 +159,16 @@ class ChatCutter:
         is_worth_it = self._can_splice and len(chat.turns) >= LEAST_TURNS and not found.dropped
         return found, Splice.of(chat, found) if is_worth_it and found.length <= limit else None
 
-    def _close_tries(self, kept: int) -> Iterator[Cut]:
+    def _close_tries(self, kept: int) -> Iterator[StoredExcerpt]:
         while len(self._tries) > kept:
             yield self._cut(self._tries.pop(next(iter(self._tries))))
 
-    def _cut(self, trie: _GrowingTrie) -> Cut:
+    def _cut(self, trie: _GrowingTrie) -> StoredExcerpt:
         sequences: list[tuple[int, ...]] = []
         for (node, *counts), stored in zip(trie.records, trie.stored, strict=True):
             sequences.append((node, self._written, *counts))
             self._tokens.write(stored.astype("<i4").tobytes())
             self._written += len(stored)
-        self.findings.longest = max(self.findings.longest, trie.rows)
+        self.findings.longest = max(self.findings.longest, trie.size)
         targets = sum(length - prompt for _, _, prompt, length in trie.records)
-        return Cut(trie.split, sequences, trie.rows, targets, len(sequences))
+        return StoredExcerpt(trie.split, sequences, trie.size, targets, len(sequences))

@@ -9,21 +9,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
-from megaplato.data.chats.cutting import ChatCutter, Findings
+from megaplato.data.chats.cutting import ChatCutter, CuttingStats
 from megaplato.data.chats.trie import SEQUENCE, Trie
 from megaplato.data.checked_files import CHECKSUMS
 from megaplato.data.corpus import TOKENS
 from megaplato.data.layouts.chat import sample_of
 from megaplato.data.sample import Sample
-from megaplato.data.threads.cutting import Cut
-from megaplato.data.threads.index import DATA_FILES, MANIFEST, Index
+from megaplato.data.threads.cutting import StoredExcerpt
+from megaplato.data.threads.index import DATA_FILES, MANIFEST, ExcerptIndex
 from megaplato.data.trees import Indices
 from megaplato.folders import FolderFormat
 
 CHAT_INDEX = FolderFormat("chat index", 1, MANIFEST, (*DATA_FILES, TOKENS, CHECKSUMS))
 
 
-class ChatIndex(Index):
+class ChatIndex(ExcerptIndex):
     format = CHAT_INDEX
     segment = SEQUENCE
     own_files: ClassVar[dict[str, str]] = {TOKENS: "<i4"}
@@ -35,15 +35,15 @@ class ChatIndex(Index):
             shown["system"] = layout.system
         return shown | {"has_knowledge": layout.max_knowledge > 0, "limit": layout.longest}
 
-    def _cuts(self, folder: Path, scratch: Path) -> Iterator[Cut]:
+    def _cuts(self, folder: Path, scratch: Path) -> Iterator[StoredExcerpt]:
         with (folder / TOKENS).open("wb") as tokens:
             cutter = ChatCutter(self._corpus, self._layout, scratch, tokens)
             yield from cutter.excerpts()
         self.facts = vars(cutter.findings)
 
     @property
-    def findings(self) -> Findings:
-        return replace(Findings(**self.facts), refused=Counter(self.facts["refused"]))
+    def findings(self) -> CuttingStats:
+        return replace(CuttingStats(**self.facts), refused=Counter(self.facts["refused"]))
 
     def trie(self, number: int) -> Trie:
         sequences, tokens = self._segments_of(number), self._own[TOKENS]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from megaplato.config import SampleLayout
-from megaplato.data.chats.cutting import Findings
+from megaplato.data.chats.cutting import CuttingStats
 from megaplato.data.chats.index import ChatIndex
 from megaplato.data.chats.trie import Trie, merged, shared_rows
 from megaplato.data.layouts import style_of
@@ -24,10 +24,10 @@ class ChatMixture(ExcerptMixture[ChatIndex]):
     index_class = ChatIndex
 
     @property
-    def findings(self) -> Findings:
+    def findings(self) -> CuttingStats:
         """Those of all its corpora together. The counts leave out any replay."""
         found = [index.findings for number, index in self._indexes.items() if not self.corpora[number].is_replay]
-        return Findings(
+        return CuttingStats(
             longest=max(index.findings.longest for index in self._indexes.values()),
             shortened=sum(each.shortened for each in found),
             too_long=sum(each.too_long for each in found),
@@ -42,14 +42,14 @@ class ChatMixture(ExcerptMixture[ChatIndex]):
     def overlaps(self, keys: Indices) -> tuple[list[int], list[int]]:
         """Returns the order that puts like beginnings together, and the rows that each shares with the one before."""
         tries = self._tries(keys)
-        order = sorted(range(len(tries)), key=lambda at: tries[at].trunk.tobytes())
+        order = sorted(range(len(tries)), key=lambda at: tries[at].shared_prefix.tobytes())
         return order, shared_rows([tries[at] for at in order])
 
     def micro_batches(
-        self, keys: Indices, rows: Sequence[int], budget: int, multiple: int
+        self, keys: Indices, lengths: Sequence[int], budget: int, multiple: int
     ) -> tuple[list[list[int]], int]:
         order, shared = self.overlaps(keys)
-        runs = split_in_order([rows[at] for at in order], shared, budget, multiple)
+        runs = split_in_order([lengths[at] for at in order], shared, budget, multiple)
         return [[order[at] for at in run] for run in runs], sum(shared[at] for run in runs for at in run[1:])
 
     def excerpts(self, keys: Indices) -> list[Excerpt]:

@@ -50,7 +50,7 @@ class Trie:
         return cls(np.array([(0, 0, 0, prompt, len(tokens))], SEQUENCE), np.array(tokens, np.int32))
 
     @property
-    def trunk(self) -> Ids:
+    def shared_prefix(self) -> Ids:
         """The rows that all its sequences begin with."""
         return self.tokens[: self.sequences["shared"][1:].min(initial=self.sequences["length"][0] - 1)]
 
@@ -66,23 +66,23 @@ class Trie:
 
 def shared_rows(tries: Sequence[Trie]) -> list[int]:
     """Returns the rows that each trie shares with the one before it."""
-    trunks = [trie.trunk for trie in tries]
-    return [common_length(trunk, trunks[at - 1]) if at else 0 for at, trunk in enumerate(trunks)]
+    prefixes = [trie.shared_prefix for trie in tries]
+    return [common_length(shared_prefix, prefixes[at - 1]) if at else 0 for at, shared_prefix in enumerate(prefixes)]
 
 
 def merged(tries: Sequence[Trie]) -> Excerpt:
     """Returns the rows of the tries, each of which branches off the trunk of the one before."""
-    shared_trunks = shared_rows(tries)
-    count = sum(len(trie.tokens) - len(trie.sequences) for trie in tries) - sum(shared_trunks)
+    shared_counts = shared_rows(tries)
+    count = sum(len(trie.tokens) - len(trie.sequences) for trie in tries) - sum(shared_counts)
     ids, ends = np.zeros((5, count), np.int64), np.full(count, count)
     tokens, types, positions, _, _ = ids
     types[:] = RESPONSE
     path = np.empty(max(trie.sequences["length"].max() for trie in tries), np.int64)  # the last sequence's rows
     depth = row = 0
     read_rows, targets = [], []
-    for trie, shared_trunk in zip(tries, shared_trunks, strict=True):
+    for trie, shared_before in zip(tries, shared_counts, strict=True):
         for sequence, shared, prompt in trie:
-            shared = max(shared, shared_trunk)
+            shared = max(shared, shared_before)
             ends[path[shared:depth]] = row
             depth = len(sequence) - 1
             path[shared:depth] = rows = np.arange(row, row + depth - shared)

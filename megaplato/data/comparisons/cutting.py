@@ -13,20 +13,20 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from megaplato.config import SampleLayout
-from megaplato.data.chats.cutting import USUAL_ROWS, Findings
+from megaplato.data.chats.cutting import USUAL_TOKENS, CuttingStats
 from megaplato.data.chats.trie import SEQUENCE
-from megaplato.data.comparisons.merging import Path, merged_rows, shared_rows
+from megaplato.data.comparisons.merging import SamplePath, merged_length, shared_lengths
 from megaplato.data.corpus import Corpus
 from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import Chat, Exchange, sample_of
 from megaplato.data.preferences import GROUP_SIZE
 from megaplato.data.sample import Sample
-from megaplato.data.threads.cutting import Cut
+from megaplato.data.threads.cutting import StoredExcerpt
 from megaplato.data.trees import NONE
 from megaplato.text.templates.template import TemplateRefusalError
 
 GOOD, BAD = 1, -1
-RIVAL = np.dtype(
+COMPARED_REPLY = np.dtype(
     [
         *SEQUENCE.descr,
         ("beats", "<u8"),  # a bit for each reply of the excerpt to which this one is preferred
@@ -42,7 +42,7 @@ Comparison = tuple[int, int]  # the chosen node and the rejected. One is NONE if
 class _Reply(NamedTuple):
     node: int
     sample: Sample
-    path: Path
+    path: SamplePath
 
 
 _LaidOut = tuple[_Reply | None, _Reply | None]  # a comparison
@@ -60,32 +60,32 @@ def _replies_in(comparisons: Iterable[_LaidOut]) -> list[_Reply]:
     return [replies[key] for key in sorted(replies)]
 
 
-def _fit(comparisons: Iterable[_LaidOut], rows: int) -> bool:
+def _fit(comparisons: Iterable[_LaidOut], size: int) -> bool:
     replies = _replies_in(comparisons)
-    return len(replies) <= MOST_REPLIES and merged_rows(reply.path for reply in replies) <= rows
+    return len(replies) <= MOST_REPLIES and merged_length(reply.path for reply in replies) <= size
 
 
 class ComparisonCutter:
     def __init__(self, corpus: Corpus, layout: SampleLayout, tokens: BinaryIO, *, joins_families: bool) -> None:
         """In a chat template, the excerpts' tokens are written to `tokens`."""
         self._corpus, self._layout, self._tokens = corpus, layout, tokens
-        self._usual_rows = min(USUAL_ROWS, layout.longest) if joins_families else 0
-        self._most_rows = min(_MOST_ROWS, 2 * layout.longest)
+        self._usual_tokens = min(USUAL_TOKENS, layout.longest) if joins_families else 0
+        self._most_tokens = min(_MOST_ROWS, 2 * layout.longest)
         self._written = 0
-        self.findings = Findings()
+        self.findings = CuttingStats()
 
-    def excerpts(self, split: str, comparisons: Iterable[Comparison]) -> Iterator[Cut]:
+    def excerpts(self, split: str, comparisons: Iterable[Comparison]) -> Iterator[StoredExcerpt]:
         """The findings count only the training split."""
         excerpt = _Excerpt()
         for parent, family in self._families(comparisons):
             context = self._context(parent)
-            laid_out = [*self._lay_out(family, context, self.findings if split == "train" else Findings())]
-            yield Cut(split, [], 0, 0, len(family) - len(laid_out))
-            if excerpt.nodes.isdisjoint(context) or not _fit([*excerpt.comparisons, *laid_out], self._usual_rows):
+            laid_out = [*self._lay_out(family, context, self.findings if split == "train" else CuttingStats())]
+            yield StoredExcerpt(split, [], 0, 0, len(family) - len(laid_out))
+            if excerpt.nodes.isdisjoint(context) or not _fit([*excerpt.comparisons, *laid_out], self._usual_tokens):
                 yield self._cut(split, excerpt.comparisons)
                 excerpt = _Excerpt()
-            for part in [laid_out] if _fit(laid_out, self._most_rows) else ([each] for each in laid_out):
-                if not _fit([*excerpt.comparisons, *part], self._most_rows):
+            for part in [laid_out] if _fit(laid_out, self._most_tokens) else ([each] for each in laid_out):
+                if not _fit([*excerpt.comparisons, *part], self._most_tokens):
                     yield self._cut(split, excerpt.comparisons)
                     excerpt = _Excerpt()
                 excerpt.comparisons += part
@@ -117,7 +117,7 @@ class ComparisonCutter:
                 break
         return nodes[::-1]
 
-    def _lay_out(self, family: list[Comparison], context: list[int], findings: Findings) -> Iterator[_LaidOut]:
+    def _lay_out(self, family: list[Comparison], context: list[int], findings: CuttingStats) -> Iterator[_LaidOut]:
         """Yields the comparisons that can be learnt, and counts the others."""
         corpus, layout = self._corpus, self._layout
         if not style_of(layout).is_templated:
@@ -145,7 +145,7 @@ class ComparisonCutter:
             replies = {node: siblings.reply(node, each.dropped) for node, each in found.items()}
             yield replies.get(chosen), replies.get(rejected)
 
-    def _cut(self, split: str, comparisons: list[_LaidOut]) -> Cut:
+    def _cut(self, split: str, comparisons: list[_LaidOut]) -> StoredExcerpt:
         replies = _replies_in(comparisons)
         places = {(reply.path, reply.node): place for place, reply in enumerate(replies)}
         beats, labels = Counter[int](), Counter[int]()
@@ -157,21 +157,23 @@ class ComparisonCutter:
                 labels[first] = GOOD if comparison[0] else BAD
 
         records: list[tuple[int, ...]] = []
-        rows = 0
-        for place, shared in enumerate(shared_rows(reply.path for reply in replies)):
+        size = 0
+        for place, shared in enumerate(shared_lengths(reply.path for reply in replies)):
             node, sample, _ = replies[place]
             counts = shared, sample.prefix + 1, len(sample.tokens)
             records.append((node, self._written, *counts, beats[place], labels[place]))
-            rows += len(sample.tokens) - 1 - shared
+            size += len(sample.tokens) - 1 - shared
             if style_of(self._layout).is_templated:
                 self._tokens.write(np.array(sample.tokens[shared:], "<i4").tobytes())
                 self._written += len(sample.tokens) - shared
-        self.findings.longest = max(self.findings.longest, rows)
-        return Cut(split, records, rows, sum(len(reply.sample.targets) for reply in replies), len(comparisons))
+        self.findings.longest = max(self.findings.longest, size)
+        return StoredExcerpt(
+            split, records, size, sum(len(reply.sample.targets) for reply in replies), len(comparisons)
+        )
 
 
 def _reply(node: int, sample: Sample | None) -> _Reply | None:
-    return sample and _Reply(node, sample, Path.of(sample))
+    return sample and _Reply(node, sample, SamplePath.of(sample))
 
 
 class _Siblings:

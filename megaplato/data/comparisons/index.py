@@ -10,17 +10,17 @@ import numpy as np
 
 from megaplato.data.chats.index import ChatIndex
 from megaplato.data.chats.trie import SEQUENCE, Trie
-from megaplato.data.comparisons.cutting import RIVAL, Comparison, ComparisonCutter
+from megaplato.data.comparisons.cutting import COMPARED_REPLY, Comparison, ComparisonCutter
 from megaplato.data.corpus import TOKENS, Corpus
 from megaplato.data.layouts import style_of
 from megaplato.data.sample import Sample
-from megaplato.data.threads.cutting import Cut
+from megaplato.data.threads.cutting import StoredExcerpt
 from megaplato.data.trees import NONE
 from megaplato.text.message import SPLITS
 
 
 class ComparisonIndex(ChatIndex):
-    segment = RIVAL
+    segment = COMPARED_REPLY
     joins_families: ClassVar[bool] = True
 
     @staticmethod
@@ -31,7 +31,7 @@ class ComparisonIndex(ChatIndex):
         layout = super()._settings() if style_of(self._layout).is_templated else asdict(self._layout)
         return layout | {"comparisons": self.unit, "joins_families": self.joins_families}
 
-    def _cuts(self, folder: Path, scratch: Path) -> Iterator[Cut]:
+    def _cuts(self, folder: Path, scratch: Path) -> Iterator[StoredExcerpt]:
         with (folder / TOKENS).open("wb") as tokens:
             cutter = ComparisonCutter(self._corpus, self._layout, tokens, joins_families=self.joins_families)
             for split in SPLITS:
@@ -42,8 +42,8 @@ class ComparisonIndex(ChatIndex):
         trie = super().trie(number)
         return Trie(trie.sequences[list(SEQUENCE.names or ())], trie.tokens)
 
-    def rivals(self, number: int) -> np.ndarray:
-        """Returns an excerpt's records, of RIVAL."""
+    def reply_records(self, number: int) -> np.ndarray:
+        """Returns an excerpt's records, of COMPARED_REPLY."""
         return self._segments_of(number)
 
     def samples(self, number: int) -> list[Sample]:

@@ -16,7 +16,7 @@ from megaplato.data.trees import Indices
 _IDS = 5  # of a row
 
 
-class Path(NamedTuple):
+class SamplePath(NamedTuple):
     """The rows that a sample feeds, which are all but its last token. Sorted, those that begin alike are neighbours."""
 
     prefix: int  # how many of the first rows see each other
@@ -32,7 +32,7 @@ class Path(NamedTuple):
         return np.frombuffer(self.content, np.int32).reshape(-1, _IDS)
 
 
-def shared_rows(paths: Iterable[Path]) -> Iterator[int]:
+def shared_lengths(paths: Iterable[SamplePath]) -> Iterator[int]:
     """Yields the rows that each path shares with the one before it."""
     before = None
     for path in paths:
@@ -43,10 +43,10 @@ def shared_rows(paths: Iterable[Path]) -> Iterator[int]:
         before = path
 
 
-def merged_rows(paths: Iterable[Path]) -> int:
+def merged_length(paths: Iterable[SamplePath]) -> int:
     """Returns how many rows the paths take together."""
     ordered = sorted(paths)
-    return sum(len(path.ids) for path in ordered) - sum(shared_rows(ordered))
+    return sum(len(path.ids) for path in ordered) - sum(shared_lengths(ordered))
 
 
 def merged_pass(samples: Sequence[Sample], counts: Sequence[int], *, summarised: bool = False) -> Pass:
@@ -54,9 +54,9 @@ def merged_pass(samples: Sequence[Sample], counts: Sequence[int], *, summarised:
 
     With `summarised`, the last row that a sample feeds is its summary.
     """
-    paths = [*map(Path.of, samples)]
+    paths = [*map(SamplePath.of, samples)]
     order = sorted(range(len(paths)), key=paths.__getitem__)
-    shared_counts = [*shared_rows(paths[at] for at in order)]
+    shared_counts = [*shared_lengths(paths[at] for at in order)]
     total = sum(len(path.ids) for path in paths) - sum(shared_counts)
     ids, firsts, ends = np.empty((_IDS, total), np.int64), np.arange(total), np.full(total, total)
     rows_of: dict[int, Indices] = {}

@@ -28,7 +28,7 @@ class Comparisons(NamedTuple):
     places: Indices  # [samples]: where each one's score is in the reference
 
 
-class Rival(NamedTuple):
+class ExcerptReply(NamedTuple):
     """One reply of an excerpt."""
 
     key: int
@@ -63,18 +63,18 @@ class ComparisonMixture(ChatMixture):
         return super().overlaps(keys) if style_of(self._layout).is_templated else ([*range(len(keys))], [0] * len(keys))
 
     def micro_batches(
-        self, keys: Indices, rows: Sequence[int], budget: int, multiple: int
+        self, keys: Indices, lengths: Sequence[int], budget: int, multiple: int
     ) -> tuple[list[list[int]], int]:
         if style_of(self._layout).is_templated:
-            return super().micro_batches(keys, rows, budget, multiple)
-        return split_into_micro_batches(rows, budget, multiple), 0
+            return super().micro_batches(keys, lengths, budget, multiple)
+        return split_into_micro_batches(lengths, budget, multiple), 0
 
-    def rivals(self, key: int) -> np.ndarray:
-        """Returns an excerpt's records, of RIVAL. That reads no tokens."""
+    def reply_records(self, key: int) -> np.ndarray:
+        """Returns an excerpt's records, of COMPARED_REPLY. That reads no tokens."""
         number, excerpt = place_of(key)
-        return self._index(number).rivals(excerpt)
+        return self._index(number).reply_records(excerpt)
 
-    def random_rivals(self, split: str, keys: Indices, positions: Indices, seed: int) -> list[Rival]:
+    def random_replies(self, split: str, keys: Indices, positions: Indices, seed: int) -> list[ExcerptReply]:
         """Returns, for each excerpt, a reply of another from its own corpus, and so in its own language.
 
         A small held-out split borrows them from training.
@@ -89,7 +89,7 @@ class ComparisonMixture(ChatMixture):
             bits, at = divmod(bits, index.size(pool))
             drawn, spare = index.samples_at(pool, np.array([at, (at + 1) % index.size(pool)])).tolist()
             other = spare if drawn == own else drawn
-            found.append(Rival(key_of(number, other), bits % len(index.rivals(other))))
+            found.append(ExcerptReply(key_of(number, other), bits % len(index.reply_records(other))))
         return found
 
     def places(self, key: int) -> Indices:
@@ -101,12 +101,12 @@ class ComparisonMixture(ChatMixture):
         samples: list[Sample] = []
         pairs, labels, excerpts, places = [np.empty((0, 2), np.int64)], [], [], []
         for number, key in enumerate(keys.tolist()):
-            rivals = self.rivals(key)
+            reply_records = self.reply_records(key)
             pairs.append(
-                len(samples) + np.argwhere(rivals["beats"][:, None] >> np.arange(MOST_REPLIES, dtype="u8") & 1)
+                len(samples) + np.argwhere(reply_records["beats"][:, None] >> np.arange(MOST_REPLIES, dtype="u8") & 1)
             )
-            labels += rivals["label"].tolist()
-            excerpts += [number] * len(rivals)
+            labels += reply_records["label"].tolist()
+            excerpts += [number] * len(reply_records)
             places += self.places(key)[:-1].tolist()
             samples += self.samples_in(key, self._layout)
         return Comparisons(

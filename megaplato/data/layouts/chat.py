@@ -91,14 +91,14 @@ def shown_name(speaker: Hashable, tokenizer: Tokenizer) -> str | None:
     return " ".join(words)[:_LONGEST_NAME].rstrip() or None
 
 
-class Speakers(NamedTuple):
+class SpeakerTracker(NamedTuple):
     """Tells the speakers of a dialogue apart, a turn at a time."""
 
     last: Hashable = None
     other: Hashable = None  # who spoke before them
     is_after_result: bool = False
 
-    def after(self, turn: TextTurn) -> Speakers:
+    def after(self, turn: TextTurn) -> SpeakerTracker:
         """A speaker who is not given is the last but one. A tool's result, and the turn after it, are its caller's."""
         speaker = ("role", turn.role) if turn.speaker is None and turn.role is not None else turn.speaker
         is_result = turn.extras.result_of is not None
@@ -106,11 +106,11 @@ class Speakers(NamedTuple):
             speaker = self.last
         elif speaker is None:
             speaker = ("unnamed", self.last is None) if self.other is None else self.other
-        return Speakers(speaker, self.other if speaker == self.last else self.last, is_result)
+        return SpeakerTracker(speaker, self.other if speaker == self.last else self.last, is_result)
 
 
 def speakers_of(turns: Sequence[TextTurn]) -> list[Hashable]:
-    return [each.last for each in accumulate(turns, Speakers.after, initial=Speakers())][1:]
+    return [each.last for each in accumulate(turns, SpeakerTracker.after, initial=SpeakerTracker())][1:]
 
 
 class Exchange(NamedTuple):

@@ -12,7 +12,7 @@ from megaplato.data.sample import KNOWLEDGE, Sample, Turn
 from megaplato.data.trees import Indices, climb
 from megaplato.text.tokenizers import Tokenizer
 
-_Row = tuple[int, int, int, int, int]  # a token, with its type, position, role and turn
+_TokenIds = tuple[int, int, int, int, int]  # a token, with its type, position, role and turn
 
 
 class PlatoStyle(SampleStyle):
@@ -35,16 +35,16 @@ class PlatoStyle(SampleStyle):
     ) -> Sample:
         layout = self.layout
         opening, closing = self.delimiters(tokenizer)
-        context: list[_Row] = []
+        context: list[_TokenIds] = []
         for distance, turn in enumerate(islice(history, layout.max_turns), 1):
-            context = _rows([*turn.pieces[-layout.max_utterance :], closing], distance % 2, distance) + context
+            context = _with_ids([*turn.pieces[-layout.max_utterance :], closing], distance % 2, distance) + context
         prefix = context[-layout.max_context :]
         if layout.max_knowledge:
             known = []
             for number, sentence in enumerate(knowledge[-self.turn_ids :]):
-                known += _rows([*sentence[: layout.max_sentence], closing], KNOWLEDGE, number)
+                known += _with_ids([*sentence[: layout.max_sentence], closing], KNOWLEDGE, number)
             prefix += known[-layout.max_knowledge :]
-        response = _rows([opening, *reply.pieces, closing][: layout.max_response], token_type=0, turn=0)
+        response = _with_ids([opening, *reply.pieces, closing][: layout.max_response], token_type=0, turn=0)
         return Sample.of(map(list, zip(*prefix, *response, strict=True)), len(prefix))
 
     def prefix_lengths(self, nodes: np.ndarray, replies: Indices) -> Indices:
@@ -60,5 +60,5 @@ class PlatoStyle(SampleStyle):
         return preamble, min(self.layout.max_turns or self.turn_ids, self.turn_ids - 1 - len(preamble))
 
 
-def _rows(tokens: list[int], token_type: int, turn: int) -> list[_Row]:
+def _with_ids(tokens: list[int], token_type: int, turn: int) -> list[_TokenIds]:
     return [(token, token_type, position, 0, turn) for position, token in enumerate(tokens)]

@@ -3,7 +3,7 @@
     <s> turn </s>    <s> turn </s>    <s> reply </s>
 
 So the samples of one thread begin alike, and training feeds what they share only once (see data/threads/). Here a
-reply is laid out alone. Its context is worked out from the root, a turn at a time, by `Context.followed_by`.
+reply is laid out alone. Its context is worked out from the root, a turn at a time, by `ThreadContext.followed_by`.
 Only the role table tells the speakers apart. chat.py has the layout in a chat template.
 """
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # these modules import the styles
     from megaplato.data.utterances import Utterance
 
 Text = TypeVar("Text")  # a turn's pieces, or the node of a corpus that has them
-FRAME = 2  # the tokens that stand round a turn
+DELIMITERS = 2  # the tokens that stand round a turn
 _DEFAULT_ROLES = 16
 _DEFAULT_CONTEXT = 896  # tokens
 _DEEPEST = 1000  # turns. A corpus's reply that is laid out alone starts no higher than this, to stay quick
@@ -55,10 +55,10 @@ class ThreadStyle(SampleStyle):
     def lay_out(
         self, history: Iterable[Turn], reply: Turn, knowledge: Sequence[list[int]], tokenizer: Tokenizer
     ) -> Sample:
-        context: Context[list[int]] = Context()
+        context: ThreadContext[list[int]] = ThreadContext()
         for turn in reversed(list(history)):
-            context = context.followed_by(_said_in(context, turn), self.layout)
-        return _sample_of(context.turns, _said_in(context, reply), knowledge, self.layout, tokenizer)
+            context = context.followed_by(_in_context(context, turn), self.layout)
+        return _sample_of(context.turns, _in_context(context, reply), knowledge, self.layout, tokenizer)
 
     def training_mixture(self, mixture: Mixture, start: float) -> Mixture:
         from megaplato.data.threads.mixture import ThreadMixture  # which imports this file
@@ -76,16 +76,16 @@ class ThreadStyle(SampleStyle):
         reply, layout = reply.with_context(), self.layout
         limits, preamble = layout, []
         if reply.preamble and not layout.max_knowledge:
-            preamble = tokenizer.encode([" ".join(reply.preamble)])[0][: max(0, layout.max_context // 2 - FRAME)]
+            preamble = tokenizer.encode([" ".join(reply.preamble)])[0][: max(0, layout.max_context // 2 - DELIMITERS)]
         if preamble:
-            limits = replace(layout, max_context=layout.max_context - len(preamble) - FRAME)
+            limits = replace(layout, max_context=layout.max_context - len(preamble) - DELIMITERS)
         context = _context_of(reply, limits, tokenizer)
-        said = _said_in(context, reply.encoded(tokenizer, pieces))
-        turns = (said._replace(text=preamble, kept=len(preamble)), *context.turns) if preamble else context.turns
-        return _sample_of(turns, said, tokenizer.encode(reply.knowledge), layout, tokenizer)
+        as_reply = _in_context(context, reply.encoded(tokenizer, pieces))
+        turns = (as_reply._replace(text=preamble, kept=len(preamble)), *context.turns) if preamble else context.turns
+        return _sample_of(turns, as_reply, tokenizer.encode(reply.knowledge), layout, tokenizer)
 
 
-class Said(NamedTuple, Generic[Text]):
+class ContextTurn(NamedTuple, Generic[Text]):
     """A turn as it stands in a context."""
 
     text: Text
@@ -94,14 +94,14 @@ class Said(NamedTuple, Generic[Text]):
     role: int  # numbers the speakers of its context
 
 
-class Context(NamedTuple, Generic[Text]):
+class ThreadContext(NamedTuple, Generic[Text]):
     """The turns that a reply sees, oldest first."""
 
-    turns: tuple[Said[Text], ...] = ()
+    turns: tuple[ContextTurn[Text], ...] = ()
     tokens: int = 0
     is_cut: bool = False  # whether the newest turn has just pushed something out
 
-    def next_turn(self, text: Text, length: int, speaker: Hashable | None, role: int | None) -> Said[Text]:
+    def next_turn(self, text: Text, length: int, speaker: Hashable | None, role: int | None) -> ContextTurn[Text]:
         """A reply in this context. A speaker keeps their role, and a new one gets the lowest that is free.
 
         A `role` from the source only tells speakers apart. With neither, it is by the last speaker but one.
@@ -113,68 +113,68 @@ class Context(NamedTuple, Generic[Text]):
             speaker = next(others, None)
         for turn in reversed(self.turns):
             if turn.speaker == speaker:
-                return Said(text, length, turn.speaker, turn.role)
+                return ContextTurn(text, length, turn.speaker, turn.role)
         taken = {turn.role for turn in self.turns}
         free = next(number for number in count() if number not in taken)
-        return Said(text, length, ("unnamed", free) if speaker is None else speaker, free)
+        return ContextTurn(text, length, ("unnamed", free) if speaker is None else speaker, free)
 
-    def followed_by(self, turn: Said[Text], layout: SampleLayout) -> Context[Text]:
+    def followed_by(self, turn: ContextTurn[Text], layout: SampleLayout) -> ThreadContext[Text]:
         """The context of a reply to `turn`."""
-        turns, tokens = (*self.turns, turn), self.tokens + turn.kept + FRAME
+        turns, tokens = (*self.turns, turn), self.tokens + turn.kept + DELIMITERS
         if tokens <= layout.max_context and len(turns) <= (layout.max_turns or len(turns)):
-            return Context(turns, tokens)
+            return ThreadContext(turns, tokens)
         return _newer_half(turns, layout)
 
 
-def _newer_half(turns: tuple[Said[Text], ...], layout: SampleLayout) -> Context[Text]:
+def _newer_half(turns: tuple[ContextTurn[Text], ...], layout: SampleLayout) -> ThreadContext[Text]:
     """The newest turns, until they reach half of either limit. The other half is room for the turns to come.
 
     A turn that does not fit loses its beginning.
     """
     half = (layout.max_context + 1) // 2
-    kept: list[Said[Text]] = []
+    kept: list[ContextTurn[Text]] = []
     tokens = 0
     for turn in islice(reversed(turns), layout.max_turns and (layout.max_turns + 1) // 2):
-        room = layout.max_context - tokens - FRAME
+        room = layout.max_context - tokens - DELIMITERS
         if turn.kept > room:
-            turn = turn._replace(kept=max(1, half - tokens - FRAME) if kept else room)
+            turn = turn._replace(kept=max(1, half - tokens - DELIMITERS) if kept else room)
         kept.append(turn)
-        tokens += turn.kept + FRAME
+        tokens += turn.kept + DELIMITERS
         if tokens >= half:
             break
-    return Context(tuple(reversed(kept)), tokens, is_cut=True)
+    return ThreadContext(tuple(reversed(kept)), tokens, is_cut=True)
 
 
-def last_pieces(pieces: list[int], kept: int) -> list[int]:
+def last_tokens(pieces: list[int], kept: int) -> list[int]:
     return pieces[len(pieces) - kept :]
 
 
-def _said_in(context: Context[list[int]], turn: Turn) -> Said[list[int]]:
+def _in_context(context: ThreadContext[list[int]], turn: Turn) -> ContextTurn[list[int]]:
     return context.next_turn(turn.pieces, len(turn.pieces), turn.speaker, turn.role)
 
 
-def _context_of(reply: Utterance, limits: SampleLayout, tokenizer: Tokenizer) -> Context[list[int]]:
+def _context_of(reply: Utterance, limits: SampleLayout, tokenizer: Tokenizer) -> ThreadContext[list[int]]:
     """Returns a reply's context, which depends on all turns from the root. Each turn caches the context after it."""
     key = limits.max_context, limits.max_turns, tokenizer
     unread = list(takewhile(lambda each: key not in each.style_cache, reply.history()))
     known = unread[-1].before if unread else reply.before
-    context = known.style_cache[key] if known else Context()
+    context = known.style_cache[key] if known else ThreadContext()
     for each in reversed(unread):
-        context = context.followed_by(_said_in(context, each.encoded(tokenizer)), limits)
+        context = context.followed_by(_in_context(context, each.encoded(tokenizer)), limits)
         each.style_cache[key] = context
     return context
 
 
 def _sample_of(
-    turns: Sequence[Said[list[int]]],
-    reply: Said[list[int]],
+    turns: Sequence[ContextTurn[list[int]]],
+    reply: ContextTurn[list[int]],
     knowledge: Sequence[list[int]],
     layout: SampleLayout,
     tokenizer: Tokenizer,
 ) -> Sample:
     """Every turn has the type RESPONSE, since any may be one."""
     opening, closing = tokenizer.opening, tokenizer.closing
-    blocks = [([opening, *last_pieces(turn.text, turn.kept), closing], RESPONSE, turn.role) for turn in turns]
+    blocks = [([opening, *last_tokens(turn.text, turn.kept), closing], RESPONSE, turn.role) for turn in turns]
     known = knowledge_block(knowledge, layout, tokenizer), KNOWLEDGE, 0
     blocks = [known, *blocks] if layout.knowledge_position == "before_context" else [*blocks, known]
     targets = [*reply.text, closing][: layout.max_response - 1]

@@ -16,18 +16,18 @@ from typing import NamedTuple
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
 from megaplato.data.layouts.knowledge import knowledge_block
-from megaplato.data.layouts.thread import FRAME, Context, Said
+from megaplato.data.layouts.thread import DELIMITERS, ContextTurn, ThreadContext
 from megaplato.data.sample import KNOWLEDGE, RESPONSE
 from megaplato.data.threads.walking import Forest
 from megaplato.data.trees import NONE
 
 
-class Cut(NamedTuple):
+class StoredExcerpt(NamedTuple):
     """An excerpt as it is stored."""
 
     split: str
     segments: list[tuple[int, ...]]  # with the fields of its index's records
-    rows: int
+    length: int
     targets: int
     replies: int
 
@@ -38,7 +38,7 @@ _Path = list[tuple[_Name, int]]  # a reply's segments, each with the rows that i
 
 @dataclass(slots=True)
 class _Segment:
-    rows: int = 0
+    length: int = 0
     targets: int = 0
     children: dict[_Name, "_Segment"] = field(default_factory=dict)
 
@@ -46,31 +46,31 @@ class _Segment:
 class _Trie:
     def __init__(self) -> None:
         self._root = _Segment()
-        self._rows = self._targets = self._replies = 0
+        self._length = self._targets = self._replies = 0
 
     def add(self, path: _Path, targets: int, limit: int) -> bool:
         """Adds a reply with so many `targets`, unless the trie would then have more than `limit` rows."""
         at, shared, added = self._root, 0, 0
-        for name, rows in path:
+        for name, length in path:
             if name not in at.children:
                 break
             at = at.children[name]
             shared += 1
-            added += max(0, rows - at.rows)
-        added += sum(rows for _, rows in path[shared:])
-        if self._rows + added > limit:
+            added += max(0, length - at.length)
+        added += sum(length for _, length in path[shared:])
+        if self._length + added > limit:
             return False
         if shared:  # only a segment with no children can lack rows
-            at.rows = max(at.rows, path[shared - 1][1])
-        for name, rows in path[shared:]:
-            at = at.children.setdefault(name, _Segment(rows))
+            at.length = max(at.length, path[shared - 1][1])
+        for name, length in path[shared:]:
+            at = at.children.setdefault(name, _Segment(length))
         at.targets = targets
-        self._rows += added
+        self._length += added
         self._targets += at.targets
         self._replies += 1
         return True
 
-    def cut(self, split: str) -> Cut:
+    def cut(self, split: str) -> StoredExcerpt:
         """Lays the segments out depth first."""
         records: list[tuple[int, ...]] = []
         ends: list[int] = []
@@ -81,42 +81,44 @@ class _Trie:
             number, position, children = above[-1]
             if child := next(children, None):
                 name, segment = child
-                above.append((len(records), position + segment.rows, iter(segment.children.items())))
-                records.append((*name, segment.rows, segment.targets, position))
+                above.append((len(records), position + segment.length, iter(segment.children.items())))
+                records.append((*name, segment.length, segment.targets, position))
                 ends.append(NONE)
-                row += segment.rows
+                row += segment.length
             else:
                 above.pop()
                 if number != NONE:
                     ends[number] = row
         segments = [(*record, end) for record, end in zip(records, ends, strict=True)]
-        return Cut(split, segments, self._rows, self._targets, self._replies)
+        return StoredExcerpt(split, segments, self._length, self._targets, self._replies)
 
 
-class Cutter:
+class ThreadCutter:
     def __init__(self, corpus: Corpus, layout: SampleLayout, scratch: Path) -> None:
         self._corpus = corpus
         self._layout = layout
         self._forest = Forest(corpus, scratch)
-        self._knowledge_rows = lru_cache(256)(self._count_knowledge_rows)
+        self._knowledge_length = lru_cache(256)(self._count_knowledge_tokens)
 
-    def excerpts(self) -> Iterator[Cut]:
+    def excerpts(self) -> Iterator[StoredExcerpt]:
         root = self._forest.first_child(NONE)
         while root != NONE:
-            context, _ = self._heard(root, Context())
+            context, _ = self._visit(root, ThreadContext())
             waiting = deque([(self._forest.first_child(root), context)])
             while waiting:
                 yield from self._below(*waiting.popleft(), waiting)
             root = self._forest.next_sibling(root)
 
-    def _heard(self, node: int, context: Context[int]) -> tuple[Context[int], Said[int]]:
+    def _visit(self, node: int, context: ThreadContext[int]) -> tuple[ThreadContext[int], ContextTurn[int]]:
         """The context of the replies to a message, and the message as a reply in its own `context`."""
         _, _, _, length, speaker, role = self._corpus.nodes[node].item()
         speaker = self._corpus.speaker(speaker)
-        said = context.next_turn(node, length, speaker, None if role == NONE else role)
-        return context.followed_by(said, self._layout), said
+        as_reply = context.next_turn(node, length, speaker, None if role == NONE else role)
+        return context.followed_by(as_reply, self._layout), as_reply
 
-    def _below(self, first: int, context: Context[int], waiting: deque[tuple[int, Context[int]]]) -> Iterator[Cut]:
+    def _below(
+        self, first: int, context: ThreadContext[int], waiting: deque[tuple[int, ThreadContext[int]]]
+    ) -> Iterator[StoredExcerpt]:
         """The excerpts of `first`, its siblings and their descendants, down to where the context is cut.
 
         What lies below that is added to `waiting`.
@@ -128,13 +130,13 @@ class Cutter:
             if node == NONE:
                 continue
             stack.append((self._forest.next_sibling(node), context))
-            after, said = self._heard(node, context)
+            after, as_reply = self._visit(node, context)
             if (child := self._forest.first_child(node)) != NONE:
                 (waiting if after.is_cut else stack).append((child, after))
             if (split := self._forest.split_of(node)) is None:
                 continue
-            targets = min(said.kept + 1, self._layout.max_response - 1)
-            path = self._path(context, said, targets)
+            targets = min(as_reply.kept + 1, self._layout.max_response - 1)
+            path = self._path(context, as_reply, targets)
             if split in tries and not tries[split].add(path, targets, self._layout.longest):
                 yield tries.pop(split).cut(split)
             if split not in tries:
@@ -142,14 +144,14 @@ class Cutter:
                 tries[split].add(path, targets, self._layout.longest)
         yield from (trie.cut(split) for split, trie in tries.items())
 
-    def _path(self, context: Context[int], reply: Said[int], targets: int) -> _Path:
+    def _path(self, context: ThreadContext[int], reply: ContextTurn[int], targets: int) -> _Path:
         """What `ThreadStyle` lays out, without the last token."""
-        path = [((turn.text, turn.kept, turn.role, RESPONSE), turn.kept + FRAME) for turn in context.turns]
+        path = [((turn.text, turn.kept, turn.role, RESPONSE), turn.kept + DELIMITERS) for turn in context.turns]
         known = int(self._corpus.nodes["knowledge"][reply.text]) if self._layout.max_knowledge else NONE
-        if rows := self._knowledge_rows(known):
+        if length := self._knowledge_length(known):
             is_first = self._layout.knowledge_position == "before_context"
-            path.insert(0 if is_first else len(path), ((known, 0, 0, KNOWLEDGE), rows))
+            path.insert(0 if is_first else len(path), ((known, 0, 0, KNOWLEDGE), length))
         return [*path, ((reply.text, reply.kept, reply.role, RESPONSE), targets)]
 
-    def _count_knowledge_rows(self, last: int) -> int:
+    def _count_knowledge_tokens(self, last: int) -> int:
         return len(knowledge_block(self._corpus.sentences(last), self._layout, self._corpus.tokenizer))

@@ -18,7 +18,7 @@ import numpy as np
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
 from megaplato.data.layouts.knowledge import knowledge_block
-from megaplato.data.layouts.thread import last_pieces
+from megaplato.data.layouts.thread import last_tokens
 from megaplato.data.sample import KNOWLEDGE
 from megaplato.data.trees import INDEX, Indices
 
@@ -48,17 +48,17 @@ def excerpt_of(segments: np.ndarray, corpus: Corpus, layout: SampleLayout) -> Ex
     tokens: list[int] = []
     read_rows: list[int] = []
     targets = []
-    for node, kept, _, token_type, rows, learnt, _, _ in segments.tolist():
+    for node, kept, _, token_type, length, target_count, _, _ in segments.tolist():
         if token_type == KNOWLEDGE:
             tokens += knowledge_block(corpus.sentences(node), layout, tokenizer)
             continue
-        text = [*last_pieces(corpus.pieces(node), kept), tokenizer.closing]
-        read_rows += range(len(tokens), len(tokens) + learnt)
-        targets += text[:learnt]
-        tokens += [tokenizer.opening, *text][:rows]
+        text = [*last_tokens(corpus.pieces(node), kept), tokenizer.closing]
+        read_rows += range(len(tokens), len(tokens) + target_count)
+        targets += text[:target_count]
+        tokens += [tokenizer.opening, *text][:length]
 
     counts = segments["rows"]
-    by_row = segments.repeat(counts)
-    offsets = np.arange(len(by_row)) - (counts.cumsum() - counts).repeat(counts)  # of each row, in its segment
-    ids = np.stack([np.array(tokens), by_row["type"], by_row["position"] + offsets, by_row["role"], 0 * offsets])
-    return Excerpt(ids, by_row["end"].astype(np.int64), np.array(read_rows, np.int64), targets)
+    by_token = segments.repeat(counts)
+    offsets = np.arange(len(by_token)) - (counts.cumsum() - counts).repeat(counts)  # of each row, in its segment
+    ids = np.stack([np.array(tokens), by_token["type"], by_token["position"] + offsets, by_token["role"], 0 * offsets])
+    return Excerpt(ids, by_token["end"].astype(np.int64), np.array(read_rows, np.int64), targets)

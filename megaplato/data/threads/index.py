@@ -24,7 +24,7 @@ from platformdirs import user_cache_path
 from megaplato.config import SampleLayout
 from megaplato.data.checked_files import CHECKSUMS, CheckedFile, attach_checksums, write_checksums
 from megaplato.data.corpus import INDEX_FILES, SAMPLES, TOKENS, Corpus, forget_cached_misses
-from megaplato.data.threads.cutting import Cut, Cutter
+from megaplato.data.threads.cutting import StoredExcerpt, ThreadCutter
 from megaplato.data.threads.excerpts import SEGMENT, Excerpt, excerpt_of
 from megaplato.data.trees import INDEX, Indices
 from megaplato.errors import UserError
@@ -65,7 +65,7 @@ def stored_size(corpus: Corpus, layout: SampleLayout) -> int | None:
     return None
 
 
-class Index(ABC):
+class ExcerptIndex(ABC):
     format: ClassVar[FolderFormat]
     segment: ClassVar[np.dtype]
     own_files: ClassVar[dict[str, str]] = {}  # the type of each further file's values, which `_cuts` writes
@@ -120,7 +120,7 @@ class Index(ABC):
         """Returns all of the layout that the cutting depends on."""
 
     @abstractmethod
-    def _cuts(self, folder: Path, scratch: Path) -> Iterator[Cut]:
+    def _cuts(self, folder: Path, scratch: Path) -> Iterator[StoredExcerpt]:
         """Yields the excerpts. One with no segments stands for replies that are left out."""
 
     @abstractmethod
@@ -144,7 +144,7 @@ class Index(ABC):
                     continue
                 files[_SEGMENTS].write(np.array(cut.segments, self.segment).tobytes())
                 files[_EXCERPTS].write(
-                    np.array((segments, len(cut.segments), cut.rows, cut.targets), _EXCERPT).tobytes()
+                    np.array((segments, len(cut.segments), cut.length, cut.targets), _EXCERPT).tobytes()
                 )
                 files[SAMPLES[cut.split]].write(np.array(excerpts, INDEX).tobytes())
                 segments += len(cut.segments)
@@ -178,15 +178,15 @@ class Index(ABC):
         return self._segments.values[start : start + count]
 
 
-class ThreadIndex(Index):
+class ThreadIndex(ExcerptIndex):
     format = THREAD_INDEX
     segment = SEGMENT
 
     def _settings(self) -> dict[str, object]:
         return _limits(self._layout)
 
-    def _cuts(self, folder: Path, scratch: Path) -> Iterator[Cut]:
-        return Cutter(self._corpus, self._layout, scratch).excerpts()
+    def _cuts(self, folder: Path, scratch: Path) -> Iterator[StoredExcerpt]:
+        return ThreadCutter(self._corpus, self._layout, scratch).excerpts()
 
     def excerpt(self, number: int) -> Excerpt:
         return excerpt_of(self._segments_of(number), self._corpus, self._layout)

@@ -26,13 +26,13 @@ def cheaper_knowledge_position(corpora: Iterable[Corpus], layout: SampleLayout) 
     saved = 0
     for corpus in corpora:
         try:
-            saved += _rows_saved_before(corpus, layout) if corpus.has_knowledge else 0
+            saved += _tokens_saved_before(corpus, layout) if corpus.has_knowledge else 0
         except IndexError:  # in pages that have not been checked yet
             raise corpus.damaged_nodes() from None
     return "before_context" if saved >= 0 else "after_context"
 
 
-def _rows_saved_before(corpus: Corpus, layout: SampleLayout) -> int:
+def _tokens_saved_before(corpus: Corpus, layout: SampleLayout) -> int:
     """Estimates how many fewer rows an epoch has with the knowledge before the context than with it after."""
     nodes, count = corpus.nodes, len(corpus.replies["train"])
     stride = 1 + count // _SURVEY_SAMPLES

@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 from megaplato.config import SampleLayout
 from megaplato.data.mixture import Mixture, key_of, place_of
 from megaplato.data.threads.excerpts import Excerpt
-from megaplato.data.threads.index import Index, ThreadIndex
+from megaplato.data.threads.index import ExcerptIndex, ThreadIndex
 from megaplato.data.trees import Indices
 
-AnyIndex = TypeVar("AnyIndex", bound=Index)
+AnyIndex = TypeVar("AnyIndex", bound=ExcerptIndex)
 
 
 class ExcerptMixture(Mixture, ABC, Generic[AnyIndex]):

@@ -23,7 +23,7 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(re.escape(token) for token in sorted(tokens) if len(token) > 1) or "(?!)")
 
 
-class Encoder:
+class TemplateEncoder:
     def __init__(self, description: bytes, jinja: str, reserved: Iterable[str]) -> None:
         """`description` is that of a `tokenizers.Tokenizer`. No reply may hold the `reserved` tokens."""
         self._tokenizer = tokenizers.Tokenizer.from_buffer(description)

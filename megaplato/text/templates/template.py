@@ -16,7 +16,7 @@ import numpy as np
 
 from megaplato.errors import UserError
 from megaplato.text.templates.demands import ASSISTANT, SYSTEM, TOOL, USER, ChatMessage, Demands
-from megaplato.text.templates.encoding import Encoder, Ids
+from megaplato.text.templates.encoding import Ids, TemplateEncoder
 from megaplato.text.templates.writing import with_fixed_date, with_names_as_roles, with_names_as_turns
 
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
@@ -72,13 +72,13 @@ class ChatTemplate:
         self._render_jinja = render_jinja_template
         self.jinja = with_fixed_date(jinja)
         self._description, self._named, self._stops = description, named, stops
-        self._encoder = Encoder(description, jinja, [*named.values(), *stops, *reserved])
+        self._encoder = TemplateEncoder(description, jinja, [*named.values(), *stops, *reserved])
         self._definitions = lru_cache(8)(lambda tools: [self._encoder.marked(json.loads(each)) for each in tools])
-        trial = self._render([_QUESTION, _ANSWER, _QUESTION], asks=True)
-        if trial.count(_ASKED) != 2 or trial.count(_ANSWERED) != 1:
+        probe = self._render([_QUESTION, _ANSWER, _QUESTION], asks=True)
+        if probe.count(_ASKED) != 2 or probe.count(_ANSWERED) != 1:
             raise TemplateRefusalError("it does not write each message's text once")
         self.end = self._find_end()  # the token that ends a reply
-        self._encoder.reserve([self.end, *(token for token in self._encoder.special if token in trial)])
+        self._encoder.reserve([self.end, *(token for token in self._encoder.special if token in probe)])
         self._encoder.split_at(self.end)
 
     def prompt(self, messages: Sequence[ChatMessage], tools: tuple[str, ...] = (), **variables: Any) -> Ids:
