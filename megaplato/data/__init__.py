@@ -1,1 +1,1 @@
-"""From a corpus to batches: the stored trees, the sample layouts and the loader."""
+"""Turns a corpus into batches: the stored reply trees, the sample styles and the loader."""

@@ -1,11 +1,11 @@
-"""A micro-batch as tensors. Its samples lie end to end with no padding, so a row is a token and there is no batch axis.
+"""A micro-batch as tensors. Its samples are packed end to end with no padding, so there is no batch axis.
 
 For the samples `<s> a </s> | <s> b` and `<s> c d </s> | <s>`, where | ends the prefix, a generation pass has:
 
-    row          0   1   2    3   4    5   6  7   8    9
-    token       <s>  a  </s> <s>  b   <s>  c  d  </s> <s>
-    read_rows                 3   4                    9     the rows whose final states are needed
-    targets                   b  </s>                 </s>   what those predict
+    index           0   1   2    3   4    5   6  7   8    9
+    token          <s>  a  </s> <s>  b   <s>  c  d  </s> <s>
+    output_tokens                3   4                    9     the tokens whose final hidden states are needed
+    targets                      b  </s>                 </s>   what those predict
 """
 
 import struct
@@ -30,21 +30,22 @@ def long_tensor(values: Sequence[object] | np.ndarray) -> Tensor:
 
 @dataclass(frozen=True)
 class Pass:
-    """The input of one forward pass through the layers. Its final states are [len(read_rows), hidden]."""
+    """Holds the input of one forward pass. Its final hidden states are [len(output_tokens), hidden]."""
 
-    ids: Tensor  # [5, rows]: token, type, position, role and turn
-    packing: Packing  # where each sample lies, and what its rows may see
-    read_rows: Tensor  # the rows whose final state a head reads. The last layer computes no others
-    read_packing: Packing  # the last layer's, which has queries for those rows only
-    summaries: Tensor  # indices into the final states: for each sample, the one that stands for all of it, if any
-    predictors: Tensor  # indices into the final states: for each target token, the one that predicts it
+    ids: Tensor  # [5, tokens]: token id, type, position, role and turn
+    packing: Packing  # where each sample lies, and what each token may attend to
+    read_rows: Tensor  # indices of the tokens whose final hidden state a head needs. The last layer skips others
+    read_packing: Packing  # the last layer's, which has queries for those tokens only
+    summaries: Tensor  # indices into the final hidden states: each sample's pooled state, if it has one
+    predictors: Tensor  # indices into the final hidden states: for each target token, the one that predicts it
 
     @classmethod
     def of(cls, samples: Sequence[Sample], reads: Sequence[Sequence[int]], *, full: bool, summarised: bool) -> Self:
-        """Packs `samples`, every token of which is fed. `reads` has the places in each whose final states are needed.
+        """Packs `samples`, every token of which is an input. `reads` has the indices of each one's output tokens.
 
-        With `full`, every token sees its whole sample. Otherwise the response is causal, and a sample's reads must be
-        in order. With `summarised`, each sample's first read is its summary.
+        With `full`, every token attends to its whole sample. Otherwise the response is causal, and a sample's reads
+        must be in order. With `summarised`, each sample's first read is its summary: the state that stands for all of
+        it.
         """
         ids = [bytearray() for _ in range(5)]
         read_rows: list[int] = []
@@ -72,7 +73,7 @@ class Pass:
 
     @classmethod
     def of_excerpts(cls, excerpts: Sequence[Excerpt]) -> Self:
-        """Packs excerpts of threads, under the tree mask. A row is read once, though it may predict several targets."""
+        """Packs excerpts of threads under the tree mask. An output token may predict several targets."""
         ids, ends, reads = [np.empty((5, 0), np.int64)], [np.empty(0, np.int64)], []
         offset = 0
         for excerpt in excerpts:
@@ -91,7 +92,10 @@ class Pass:
         summaries: Sequence[Indices] = (),
         firsts: Indices | None = None,
     ) -> Self:
-        """`ends` and `firsts` are as `Packing.of_trees` takes them. `predictors` and `summaries` are runs of rows."""
+        """Packs tokens that already lie depth first. `ends` and `firsts` are as `Packing.of_trees` takes them.
+
+        `predictors` and `summaries` are lists of arrays of token indices.
+        """
         packing, summary_count = Packing.of_trees(ends, firsts), sum(map(len, summaries))
         read_rows, reads = np.unique(np.concatenate([ends[:0], *summaries, *predictors]), return_inverse=True)
         return cls(
@@ -118,6 +122,8 @@ class Pass:
 
 @dataclass(frozen=True)
 class Batch:
+    """Holds one micro-batch: the input of each forward pass, and what the loss needs."""
+
     passes: tuple[Pass, ...]
     # A bag for each sample of the last pass, with the tokens that its predictors predict. It may be empty.
     targets: Bags

@@ -23,7 +23,7 @@ def page_count(size: int) -> int:
 
 
 def write_checksums(folder: Path, names: Sequence[str], on_read: Callable[[bytes], object] = lambda _: None) -> None:
-    """Of these files in turn. `on_read` is given their content as it is read."""
+    """Writes the checksums of these files' pages, in order. `on_read` is given their content as it is read."""
     with (folder / CHECKSUMS).open("wb") as checksums:
         for name in names:
             with (folder / name).open("rb") as file:
@@ -41,7 +41,7 @@ def _mapped(path: Path, dtype: DTypeLike, count: int, remedy: str) -> np.ndarray
 
 
 class CheckedFile:
-    """An array on disk. Without `checksums`, the one damage that it can tell is a whole page of zeros."""
+    """A memory-mapped array. Without `checksums`, the only damage that it can detect is a whole page of zeros."""
 
     def __init__(self, path: Path, dtype: DTypeLike, count: int, remedy: str = REMEDY) -> None:
         self.path = path
@@ -52,7 +52,7 @@ class CheckedFile:
         self.checksums: np.ndarray | None = None
 
     def at(self, indices: np.ndarray) -> np.ndarray:
-        """The values with these indices, checked."""
+        """Returns the values at these indices, after checking their pages."""
         size = self.values.itemsize
         self.check_pages(np.union1d(indices * size // PAGE, ((indices + 1) * size - 1) // PAGE).tolist())
         return self.values[indices]

@@ -2,7 +2,7 @@
 
     tokens.bin       [tokens]   the ids of all messages and sentences of knowledge, end to end
     nodes.bin        [nodes]    a record for each of those, as trees.py describes
-    SPLIT.samples    [samples]  the nodes that are replies to learn
+    SPLIT.samples    [samples]  the nodes that are replies to train on
     SPLIT.pairs, SPLIT.labels   which replies people preferred, if any are rated: see preferences.py
     records.*                   the exact texts, calls and tools of the nodes that need them: see records.py
     checksums.bin    [pages]    a CRC-32 for each page of the files above, in that order
@@ -66,7 +66,10 @@ def _stored_fingerprint(folder: Path) -> str | None:
 
 
 def _refuse_to_strand_a_run(folder: Path, new: Path) -> None:
-    """The same corpus may be written again, as by a script that prepares and then resumes."""
+    """Refuses to replace a corpus that an unfinished run needs.
+
+    The same corpus may be written again, as by a script that prepares and then resumes.
+    """
     old = _stored_fingerprint(folder)
     if old and old != _stored_fingerprint(new) and (run := unfinished_run_on(folder, old)):
         raise UserError(
@@ -83,12 +86,12 @@ def token_type(vocab_size: int) -> np.dtype:
 
 
 def _new_fingerprint(tokenizer: Tokenizer) -> "hashlib.blake2b":
-    """A corpus's fingerprint is this hash, once it has been fed the data files in turn."""
+    """Returns the hash that becomes a corpus's fingerprint once it has been updated with each data file in turn."""
     return hashlib.blake2b(tokenizer.fingerprint.encode(), digest_size=8)
 
 
 def seal_corpus(folder: Path, tokenizer: Tokenizer, fields: dict[str, Any]) -> None:
-    """Makes a corpus of a folder that has the data files: adds the tokenizer, the checksums and the manifest."""
+    """Completes a corpus whose data files are in `folder`: adds the tokenizer, the checksums and the manifest."""
     tokenizer.save(folder)
     fingerprint = _new_fingerprint(tokenizer)
     has_records = (folder / RECORDS).exists()
@@ -116,14 +119,14 @@ def seal_corpus(folder: Path, tokenizer: Tokenizer, fields: dict[str, Any]) -> N
 
 
 def read_report(folder: Path) -> dict[str, Any]:
-    """What `prepare` found. It is empty if the file is gone or damaged, since a corpus is whole without it."""
+    """Returns what `prepare` found, or nothing if the file is gone or damaged, since a corpus is whole without it."""
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / REPORT).read_bytes()))
     return {}
 
 
 def forget_cached_misses(folder: Path) -> None:
-    """Lets this node see a folder that another has just made, as rank 0 does the quick start's corpus.
+    """Lets this host see a folder that another has just made, such as the quick start's corpus from rank 0.
 
     NFS remembers for up to a minute that a name was missing, unless the folder above that name is opened.
     """
@@ -150,10 +153,13 @@ def _split_files(
 
 
 class Corpus:
-    def __init__(self, folder: Path, bytes_to_check: int = BYTES_CHECKED_AT_ONCE, *, is_replay: bool = False) -> None:
-        """If its files take no more than `bytes_to_check`, they are checked whole now.
+    """Reads one prepared corpus from its memory-mapped files."""
 
-        A fine-tune's replay has only the beginnings of a model's own answers, so their ends are not learnt.
+    def __init__(self, folder: Path, bytes_to_check: int = BYTES_CHECKED_AT_ONCE, *, is_replay: bool = False) -> None:
+        """Opens a corpus. If its files take no more than `bytes_to_check`, they are checked whole now.
+
+        `is_replay` marks a fine-tune's replay data. That has only the beginnings of a model's own answers, so their end
+        tokens are not in the loss.
         """
         forget_cached_misses(folder)
         if not folder.is_dir():
@@ -191,7 +197,7 @@ class Corpus:
         self._texts_up_to = lru_cache(64)(self._find_texts)
         self.tokens = self._tokens.values
         self.nodes = self._nodes.values
-        self.replies = {split: file.values for split, file in self._samples.items()}  # the nodes to learn
+        self.replies = {split: file.values for split, file in self._samples.items()}  # the nodes to train on
         self.pairs = {split: pairs[split].values if pairs else np.empty(0, PAIR) for split in SPLITS}
         self.labels = {split: labels[split].values if labels else np.empty(0, LABEL) for split in SPLITS}
 
@@ -207,7 +213,7 @@ class Corpus:
             file.check_pages(range(0, file.pages, 1 if self._is_checked else 1 + file.pages // _SPOT_CHECKS))
 
     def _check_fingerprint(self, files: list[CheckedFile]) -> None:
-        """For a corpus that has no checksums."""
+        """Checks a corpus that has no checksums, by hashing all of its files."""
         fingerprint = _new_fingerprint(self.tokenizer)
         for file in files:
             fingerprint.update(file.bytes)
@@ -218,16 +224,16 @@ class Corpus:
             )
 
     def replies_at(self, split: str, indices: Indices) -> Indices:
-        """The nodes of a split's samples with these numbers."""
+        """Returns the nodes of the split's replies at these indices."""
         return self.replies[split][indices] if self._is_checked else self._samples[split].at(indices)
 
     def check_trees(self) -> None:
-        """For one who is about to read all of `nodes`, `replies`, `pairs` and `labels`."""
+        """Checks all of `nodes`, `replies`, `pairs` and `labels`, for a caller that is about to read them whole."""
         for file in [] if self._is_checked else self._tree_files:
             file.check_pages(range(file.pages))
 
     def speaker(self, hashed: int) -> str | int | None:
-        """From a node's speaker to their name. It stays a number if the corpus has no names."""
+        """Returns the name of the speaker with this hash, or the hash itself if the corpus stores no names."""
         if hashed == NONE:
             return None
         return self._name_of(hashed) if self._names else hashed
@@ -247,7 +253,7 @@ class Corpus:
         return self.tokens[start : start + length].tolist()
 
     def path_to_root(self, node: int) -> Iterator[Turn]:
-        """The node's own turn, then its parent's, and so on."""
+        """Yields the node's own turn, then its parent's, and so on."""
         while node != NONE:
             pieces = self.pieces(node)
             _, parent, _, _, speaker, role = self.nodes[node].item()
@@ -257,11 +263,11 @@ class Corpus:
             node = parent
 
     def knowledge(self, node: int) -> list[list[int]]:
-        """The sentences of a message's knowledge, in order."""
+        """Returns the token ids of each sentence of a message's knowledge, in order."""
         return self.sentences(self.nodes["knowledge"][node])
 
     def sentences(self, last: int) -> list[list[int]]:
-        """The knowledge that ends in this sentence."""
+        """Returns the token ids of each sentence of the knowledge that ends at the node `last`."""
         return [sentence.pieces for sentence in self.path_to_root(last)][::-1]
 
     def text_turn(self, node: int) -> TextTurn:
@@ -307,11 +313,11 @@ class Corpus:
         return Chat(turns, self.text_turn(reply), knowledge, tools, layout, self.tokenizer)
 
     def sample(self, reply: int, layout: SampleLayout, pieces: list[int] | None = None) -> Sample | None:
-        """The reply in its context, or None if it is skipped. Given `pieces`, its speaker says those instead."""
+        """Returns the reply in its context, or None if it is skipped. Given `token_ids`, they replace its text."""
         return style_of(layout).corpus_sample(self, reply, pieces)
 
     def lengths(self, replies: Indices, layout: SampleLayout) -> Indices:
-        """How many tokens of each `sample` the model is fed, which is all but the last; 0 for a skipped sample.
+        """Returns the number of input tokens of each `sample`, which is all but its last, or 0 for a skipped one.
 
         Every rank needs these for a whole step, so they come from the nodes alone, for all samples at once.
         """
@@ -322,11 +328,11 @@ class Corpus:
         return np.where(prefixes > 0, prefixes + self.target_counts(replies, layout), 0)
 
     def target_counts(self, replies: Indices, layout: SampleLayout) -> Indices:
-        """How many tokens of each reply are predicted: its own and the closing one, as far as they fit."""
+        """Returns how many tokens of each reply are in the loss: its own and the closing one, as far as they fit."""
         return np.minimum(self.nodes["length"][replies].astype(np.int64) + 1, layout.max_response - 1)
 
     def context_lengths(self, replies: Indices, limit: int) -> Indices:
-        """The tokens of each whole context, or `limit` + 1 for a longer one."""
+        """Returns the length of each whole context, or `limit` + 1 for a longer one."""
         used, misfit = climb(self.nodes, self.nodes["parent"][replies], np.full(len(replies), limit - 1))
         return np.where(misfit == NONE, used, limit) + 1
 

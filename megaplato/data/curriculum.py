@@ -1,4 +1,7 @@
-"""Easy samples first. It filters the shuffled order and sorts nothing, so it needs no memory and resumes exactly."""
+"""A curriculum, which trains on easy samples first.
+
+It filters the shuffled order and sorts nothing, so it needs no memory and resumes exactly.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +21,7 @@ Difficulty = Callable[[Indices], np.ndarray]  # of the training samples with the
 
 @dataclass(frozen=True)
 class Curriculum:
-    """It takes the `length` positions before the ordinary epochs, and admits the easiest tenth, then ever more."""
+    """Filters the `length` positions before the ordinary epochs. It admits the easiest tenth, and then ever more."""
 
     length: int
     difficulty: Difficulty
@@ -32,7 +35,7 @@ class Curriculum:
         return cls(length, difficulty, np.sort(found[~np.isnan(found)]))
 
     def admits(self, indices: Indices, positions: Indices) -> np.ndarray:
-        """Whether each sample is easy enough to be used at its position."""
+        """Returns whether each sample is easy enough to be used at its position."""
         admitted = positions >= self.length
         early = ~admitted
         share = _FIRST_SHARE + (1 - _FIRST_SHARE) * positions[early] / self.length

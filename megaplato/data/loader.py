@@ -8,7 +8,7 @@ A run's place in the data is one number, its position: how many samples it has g
 4. has the objective build only its own.
 
 The first three give the same answer on every rank, so the ranks never talk about data. In a chat template, a step
-counts only the tokens that it learns, and the third also reads how its samples begin.
+counts only the tokens in the loss, and the third stage also reads its samples' prefixes.
 """
 
 import logging
@@ -48,7 +48,7 @@ class Batcher(Protocol):
 
 @dataclass(frozen=True)
 class Share:
-    """Which of a step's micro-batches are this rank's."""
+    """Says which of a step's micro-batches belong to this data-parallel replica."""
 
     replica: int = 0
     replicas: int = 1
@@ -57,9 +57,11 @@ class Share:
 
 @dataclass(frozen=True)
 class Step:
+    """Holds this rank's micro-batches of one optimiser step, and the whole step's counts."""
+
     batches: dict[int, Batch]  # this rank's, by their number in the whole step
-    tokens: int  # that are fed, in the whole step
-    reply_tokens: int  # that are learnt
+    tokens: int  # input tokens, in the whole step
+    reply_tokens: int  # tokens in the loss
     position: int  # where the next step starts
     previews: dict[int, Batch]  # this rank's batches of the objective's `preview`, if it has one
     samples: SampleSet  # of the whole step
@@ -67,6 +69,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Epoch:
+    """Holds the size of an epoch."""
+
     samples: int
     tokens: int  # as train.batch_tokens counts them. It is an estimate, as are the steps
     steps: int
@@ -77,6 +81,8 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Loader:
+    """Builds one rank's steps from a split. It has no state, so it can start at any position."""
+
     corpus: Mixture
     split: str
     sample_layout: SampleLayout
@@ -97,7 +103,7 @@ class Loader:
         return self.curriculum.length if self.curriculum else 0
 
     def at(self, positions: Indices) -> tuple[Indices, Indices]:
-        """The keys of the samples at these positions, and their lengths: 0 for one that is skipped."""
+        """Returns the keys of the samples at these positions, and their lengths: 0 for one that is skipped."""
         shift = -self.first_epoch % self.epoch_size  # so that the curriculum ends where an epoch does
         indices = self.corpus.order(self.split, positions + shift, self.seed)
         keys = self.corpus.keys(self.split, indices)
@@ -107,7 +113,7 @@ class Loader:
         return keys, lengths
 
     def steps(self, position: int, end: int | None) -> Iterator[Step]:
-        """From a position up to `end`, or for ever."""
+        """Yields the steps from a position up to `end`, or for ever if that is None."""
         window = 64  # how many positions to look at. It grows until it holds more than a step
         while end is None or position < end:
             stop = position + window if end is None else min(position + window, end)
@@ -142,7 +148,7 @@ class Loader:
         return {number: batcher.batch(chosen.subset(groups[number])) for number in mine}
 
     def check(self, *, warns: bool = True) -> None:
-        """Refuses a split whose samples are all skipped, and warns if some are. It judges by the first of an epoch."""
+        """Refuses a split whose samples are all skipped, and warns if some are. It checks only an epoch's start."""
         _, lengths = self.at(self.first_epoch + np.arange(min(self.epoch_size, _SURVEY_SAMPLES)))
         cause = f"the turn before the reply is longer than data.max_context={self.sample_layout.max_context} allows"
         if not lengths.any():
@@ -156,7 +162,7 @@ class Loader:
         return Epoch(size, round(size * lengths.mean()), math.ceil(self._steps_for(size, lengths)))
 
     def _survey(self, start: int, end: int) -> Indices:
-        """Returns what samples that are spread evenly from one position to another each take of a step."""
+        """Returns how much of train.batch_tokens each of some evenly spaced samples between two positions takes."""
         positions = np.linspace(start, end - 1, min(end - start, _SURVEY_SAMPLES)).round().astype(np.int64)
         return self.corpus.step_shares(*self.at(positions), self.sample_layout)
 
@@ -167,7 +173,7 @@ class Loader:
         return self._steps_for(end - start, self._survey(start, end))
 
     def _steps_for(self, count: int, lengths: Indices) -> float:
-        """Of `count` samples whose lengths are like these, which are cut into steps as `steps` would cut them."""
+        """Estimates the steps that `count` samples take, by cutting a survey of their `lengths` as `steps` would."""
         totals = lengths[lengths > 0].cumsum()
         steps, taken, spent = 0, 0, 0
         while taken < len(totals) and totals[-1] - spent > self.batch_tokens:

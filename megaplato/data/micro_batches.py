@@ -1,4 +1,4 @@
-"""Shares a step's samples out among micro-batches, from their lengths alone."""
+"""Splits a step's samples into micro-batches, from their lengths alone."""
 
 import heapq
 import math
@@ -8,9 +8,9 @@ from itertools import pairwise
 
 
 def split_into_micro_batches(lengths: Sequence[int], budget: int, multiple: int) -> list[list[int]]:
-    """Indices into `lengths`, in few and evenly filled groups of at most `budget` rows. Each group is longest first.
+    """Returns indices into `lengths`, in few and evenly filled groups of at most `budget` tokens, longest first.
 
-    It tries the fewest groups that could hold the rows, and more only if it cannot make those fit. Their number is a
+    It tries the fewest groups that could hold the tokens, and more only if it cannot make those fit. Their number is a
     multiple of `multiple`, so some may be empty. A sample that is over the budget is a group by itself.
     """
     lengths = [min(length, budget) for length in lengths]
@@ -25,7 +25,10 @@ def split_into_micro_batches(lengths: Sequence[int], budget: int, multiple: int)
 
 
 def split_in_order(lengths: Sequence[int], shared: Sequence[int], budget: int, multiple: int) -> list[range]:
-    """Returns the same for samples that each share some rows with the one before, and so stay in order."""
+    """Splits samples into micro-batches without reordering them, since each has `shared` tokens of the one before.
+
+    `budget` and `multiple` are as in `split_into_micro_batches`.
+    """
 
     def starts(room: int) -> list[int]:
         found, load = [], math.inf
@@ -43,7 +46,7 @@ def split_in_order(lengths: Sequence[int], shared: Sequence[int], budget: int, m
 
 
 def _deal(lengths: Sequence[int], order: list[int], count: int) -> tuple[list[list[int]], list[int]]:
-    """Longest-processing-time-first: the longest sample left goes to the emptiest group. It gives their rows too."""
+    """Puts each sample, longest first, into the emptiest of `count` groups. Returns the groups and their tokens."""
     groups: list[list[int]] = [[] for _ in range(count)]
     heap = [(0, group) for group in range(count)]
     for index in order:
@@ -54,7 +57,7 @@ def _deal(lengths: Sequence[int], order: list[int], count: int) -> tuple[list[li
 
 
 def _trade_down(lengths: Sequence[int], groups: list[list[int]], loads: list[int], budget: int) -> bool:
-    """Each group that is over the budget trades samples for shorter ones. Returns whether all groups then fit."""
+    """Swaps samples of each group that is over the budget for shorter ones. Returns whether all groups then fit."""
     roomy = [group for group, load in enumerate(loads) if load < budget]
     for full in (group for group, load in enumerate(loads) if load > budget):
         for other in roomy:
@@ -73,7 +76,7 @@ def _trade_down(lengths: Sequence[int], groups: list[list[int]], loads: list[int
 
 
 def _trade(lengths: Sequence[int], full: list[int], other: list[int], wanted: int, most: int) -> int:
-    """Swaps a sample of `full` for one of `other` that is up to `most` rows shorter, and as near `wanted` as can be.
+    """Swaps a sample of `full` for one of `other` that is as near `wanted` tokens shorter as can be, up to `most`.
 
     Returns that difference, or 0 if there is no such pair.
     """

@@ -1,4 +1,4 @@
-"""Several corpora with one tokenizer, as one: the parts of a large corpus, or languages mixed by weight.
+"""Reads several corpora with one tokenizer as one: the parts of a large corpus, or languages mixed by weight.
 
 Three kinds of number lead from a place in training to a message:
 
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _NODE_BITS = 44
 _NODE_MASK = 2**_NODE_BITS - 1
-ENOUGH_REPLIES = 100  # in a held-out split, to draw false ones from
+ENOUGH_REPLIES = 100  # in a held-out split, to draw negatives from
 
 Number = TypeVar("Number", int, Indices)
 
@@ -43,7 +43,7 @@ def key_of(corpus: int, own: Number) -> Number:
 
 
 def place_of(key: int) -> tuple[int, int]:
-    """The inverse of `key_of`."""
+    """Returns the corpus's number and the sample's own number, which `key_of` has joined."""
     return key >> _NODE_BITS, key & _NODE_MASK
 
 
@@ -52,19 +52,19 @@ def _names(paths: CorpusPaths) -> list[str]:
 
 
 def corpus_folders(path: str) -> list[Path]:
-    """The corpus at a path, or each one in a folder of parts."""
+    """Returns the folder of the corpus at a path, or that of each part if the path holds a corpus in parts."""
     folder = Path(expand_home(path))
     parts = [] if CORPUS.holds(folder) else sorted(filter(CORPUS.holds, folder.glob("[!.]*")))
     return parts or [folder]
 
 
 def stored_folders(paths: CorpusPaths) -> list[Path]:
-    """The folders of those corpora that exist."""
+    """Returns the folders of those corpora that exist."""
     return [folder for name in _names(paths) for folder in corpus_folders(name) if CORPUS.holds(folder)]
 
 
 def has_knowledge(paths: CorpusPaths) -> bool:
-    """Reads only the manifests."""
+    """Returns whether any of the corpora has knowledge. It reads only their manifests."""
     for folder in stored_folders(paths):
         with CORPUS.parsing(folder) as manifest:
             if manifest["has_knowledge"]:
@@ -73,8 +73,10 @@ def has_knowledge(paths: CorpusPaths) -> bool:
 
 
 class Mixture:
+    """Numbers, shuffles and reads the samples of one or more corpora. Each of its samples is one reply."""
+
     def __init__(self, groups: Sequence[Sequence[Corpus]], weights: Sequence[float] | None = None) -> None:
-        """A group is the parts of one corpus. With `weights`, each gets that share of an epoch's replies."""
+        """Each group is the parts of one corpus. With `weights`, each group gets that share of an epoch's replies."""
         self.groups = groups
         self.weights = weights
         self.corpora = [corpus for group in groups for corpus in group]
@@ -127,7 +129,7 @@ class Mixture:
 
     @property
     def fingerprint(self) -> str:
-        """Replay is no part of it, since a run can make that again."""
+        """A hash of the user's corpora. Replay data is left out, since a run can generate that again."""
         if len(self.users_corpora) == 1:
             return self.users_corpora[0].fingerprint
         joined = "".join(corpus.fingerprint for corpus in self.users_corpora)
@@ -143,7 +145,7 @@ class Mixture:
         return self.corpora[number].replies_at(split, indices)
 
     def order(self, split: str, positions: Indices, seed: int) -> Indices:
-        """The index of the sample that stands at each position."""
+        """Returns the index of the sample that stands at each position."""
         places = shuffled(positions, self.size(split), seed)
         if split != "train" or self._share_starts is None:
             return places
@@ -167,9 +169,9 @@ class Mixture:
         return self._ask_each_corpus(places, lambda number, own: key_of(number, self._samples_at(number, split, own)))
 
     def others(self, split: str, replies: Indices, bits: np.ndarray) -> Indices:
-        """For each reply, the one that its random `bits` choose from its own corpus, and so in its own language.
+        """Returns, for each reply, one that its random `bits` choose from the same corpus, and so the same language.
 
-        A small held-out split borrows them from training.
+        A small held-out split draws them from the training split.
         """
         found = np.empty_like(replies)
         for number, mine in self._by_corpus(replies):
@@ -193,7 +195,7 @@ class Mixture:
     def micro_batches(
         self, keys: Indices, lengths: Sequence[int], budget: int, multiple: int
     ) -> tuple[list[list[int]], int]:
-        """Returns a step's micro-batches, as indices into `keys`, and the rows that their samples save by sharing."""
+        """Returns a step's micro-batches, as indices into `keys`, and the tokens that sharing prefixes saves."""
         return split_into_micro_batches(lengths, budget, multiple), 0
 
     def samples_in(self, key: int, layout: SampleLayout) -> list[Sample]:
@@ -201,7 +203,7 @@ class Mixture:
         return [sample for reply in self.replies_in(key) if (sample := self.sample(reply, layout))]
 
     def replies_in(self, key: int) -> list[int]:
-        """The replies that a sample learns, each as its corpus's number and its node, like a key."""
+        """Returns the replies that a sample trains on, each as a key made of its corpus's number and its node."""
         return [key]
 
     def pieces(self, reply: int) -> list[int]:
@@ -214,17 +216,17 @@ class Mixture:
         return self.tokenizer.decode(corpus.pieces(corpus.nodes["parent"][node]))
 
     def sample(self, reply: int, layout: SampleLayout, text_of: int | None = None) -> Sample | None:
-        """Given `text_of`, a false pair: that other reply's text, in this one's context."""
+        """Returns the reply in its context. Given `text_of`, it is a negative, which has that other reply's text."""
         number, node = place_of(reply)
         return self.corpora[number].sample(node, layout, None if text_of is None else self.pieces(text_of))
 
     def _by_corpus(self, keys: Indices) -> list[tuple[int, np.ndarray]]:
-        """Each corpus's number, with a mask of the keys that are its own."""
+        """Returns each corpus's number, with a mask of the keys that are its own."""
         numbers = keys >> _NODE_BITS
         return [(number, numbers == number) for number in np.unique(numbers).tolist()]
 
     def _ask_each_corpus(self, keys: Indices, compute: Callable[[int, Indices], Indices]) -> Indices:
-        """`compute` takes a corpus's number, and its own numbers of its samples."""
+        """Returns a value for each key. `compute` is called once for each corpus, with its number and its samples'."""
         found = np.empty(len(keys), np.int64)
         for number, mine in self._by_corpus(keys):
             found[mine] = compute(number, keys[mine] & _NODE_MASK)

@@ -3,7 +3,8 @@
     SPLIT.pairs    two replies to the same message, of which the first is the better
     SPLIT.labels   a reply, and whether it is good or bad
 
-In both, a thread's entries are contiguous. So are a parent's within those, and a group's within a large family's.
+In both files, the entries of one thread are contiguous, and within those the entries of one parent message. If a parent
+has more than GROUP_SIZE replies, they are compared in groups, and each group's entries are contiguous too.
 """
 
 import numpy as np

@@ -3,7 +3,7 @@
     records.bin     [bytes]    lines of JSON. Each is a node's record, or a list of tools that records point to
     records.index   [records]  for each node that has a record, in their order, where that record lies
 
-Only a node that its tokens do not describe whole has a record. A corpus with no such node has neither file.
+A node has a record only if its tokens do not say everything. A corpus with no such node has neither file.
 """
 
 import json
@@ -48,7 +48,7 @@ class NodeRecords:
     def find(self, node: int) -> NodeRecord | None:
         """Returns the node's record, if it has one."""
         place = bisect_left(self._nodes, node)  # NumPy's own search would copy the column
-        if not self._is_checked:  # the answer is right if the entries on both sides of it are sound
+        if not self._is_checked:  # the answer is right if the entries on both sides of it are intact
             self._index.check_values(max(place - 1, 0), min(place + 1, len(self._nodes)))
         if place == len(self._nodes) or self._nodes[place] != node:
             return None

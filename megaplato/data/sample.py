@@ -9,7 +9,7 @@ CONTEXT, RESPONSE, KNOWLEDGE = range(3)  # the token types
 
 
 class Turn(NamedTuple):
-    pieces: list[int]  # the ids of its text, with no delimiters
+    pieces: list[int]  # the tokens of its text, with no delimiters
     speaker: Hashable | None = None
     role: int | None = None  # given by the source; otherwise numbered from the speakers
 
@@ -24,7 +24,7 @@ class TextTurn(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Five lists of one length, each of which indexes an embedding table.
+    """Holds five lists of ids of one length, each of which indexes an embedding.
 
     The first `prefix` tokens are context and knowledge, and the rest are the response. Its last token is only a label.
     """
@@ -56,7 +56,7 @@ class Sample(NamedTuple):
         return Sample(tokens[:-1], types[:-1], positions[:-1], roles[:-1], turns[:-1], prefix, is_causal)
 
     def with_reply(self, pieces: Sequence[int], label: int = 0) -> "Sample":
-        """The same context, with `pieces` as the reply so far. One more token follows them, as its `label`."""
+        """Returns the same context with `token_ids` as the reply so far, followed by one more token, `label`."""
         opening = self.prefix
         added = len(pieces) + 1
         tokens, types, positions, roles, turns = (ids[: opening + 1] for ids in self.ids)
@@ -71,10 +71,10 @@ class Sample(NamedTuple):
         )
 
     def with_slot(self, token: int) -> "Sample":
-        """Adds a slot at the end of the prefix: a row whose embedding the objective supplies, such as z's.
+        """Adds a slot at the end of the prefix: a token whose embedding the objective supplies, such as the latent z.
 
-        The papers draw it first. It has no position and the prefix sees all of itself, so last is the same; and there
-        it lies next to the response, with the other rows that the last layer keeps.
+        The papers put it first. It has no position and attention in the prefix is bidirectional, so last is equivalent.
+        There it lies next to the response, with the other output tokens.
         """
         at = self.prefix
         slot = token, 0, 0, 0, 0

@@ -20,12 +20,12 @@ from megaplato.data.trees import Indices
 from megaplato.errors import UserError
 from megaplato.seeds import derive_seed
 
-_ATTEMPTS = 1000  # to draw a false reply that differs from the true one
+_ATTEMPTS = 1000  # to draw a negative reply that differs from the true one
 
 
 @dataclass(frozen=True)
 class SampleSet:
-    """A step's or a micro-batch's samples, none of them skipped. No token is read until a method needs it."""
+    """Holds a step's or a micro-batch's samples, none of them skipped. No token is read until a method needs it."""
 
     corpus: Mixture
     split: str
@@ -43,29 +43,29 @@ class SampleSet:
         return replace(self, keys=self.keys[chosen], positions=self.positions[chosen], lengths=self.lengths[chosen])
 
     def samples(self) -> list[Sample]:
-        """Each reply alone in its context."""
+        """Returns each reply alone in its context."""
         return [sample for key in self.keys.tolist() for sample in self.corpus.samples_in(key, self.sample_layout)]
 
     def excerpts(self) -> list[Excerpt]:
-        """In the thread style, the same replies with the rows that they share merged."""
+        """Returns the same replies with their shared prefixes merged, in a style that trains on trees."""
         assert isinstance(self.corpus, ExcerptMixture)
         return self.corpus.excerpts(self.keys)
 
     def random_generators(self) -> list[np.random.Generator]:
-        """One for each sample, for noise or masks. Every call starts them afresh."""
+        """Returns a generator for each sample, for noise or masks. Every call starts them afresh."""
         return [np.random.default_rng(bits) for bits in random_bits(self.positions, derive_seed(self.seed, "noise"))]
 
     def negatives(self) -> list[Sample]:
-        """Each context, with the text of a false reply."""
+        """Returns each context with the text of a random other reply."""
         swaps = zip(self.keys.tolist(), self.negative_replies().tolist(), strict=True)
         return [pair for reply, other in swaps if (pair := self.corpus.sample(reply, self.sample_layout, other))]
 
     def negative_lengths(self) -> Indices:
-        """What `lengths` is to `samples`, for `negatives`."""
+        """Returns the number of input tokens of each of `negatives`, without reading them."""
         return self.lengths - self._target_counts(self.keys) + self._target_counts(self.negative_replies())
 
     def negative_replies(self) -> Indices:
-        """For each reply another from the corpus, which never reads the same."""
+        """Returns, for each reply, a random other one from the corpus, whose tokens always differ from it."""
         true = self.keys
         negative = np.empty_like(true)
         undrawn = np.arange(len(true))

@@ -9,7 +9,7 @@ _ROUNDS = 6
 
 
 def shuffled(positions: NDArray[np.int64], count: int, seed: int) -> NDArray[np.int64]:
-    """Which of `count` items stands at each position, when epochs follow each other, each in its own order."""
+    """Returns which of `count` items stands at each position. Epochs follow each other, each in its own order."""
     # A Feistel network is a keyed permutation of all numbers of 2 x half_bits bits. Each epoch has its own key.
     epochs, values = np.divmod(positions.astype(np.uint64), count)
     keys = _mix(epochs + derive_seed(seed, "order"))
@@ -23,7 +23,7 @@ def shuffled(positions: NDArray[np.int64], count: int, seed: int) -> NDArray[np.
 
 
 def random_bits(positions: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
-    """64 random bits for each position."""
+    """Returns 64 random bits for each position."""
     return _mix(positions.astype(np.uint64) + seed)
 
 
@@ -36,7 +36,7 @@ def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser."""
+    """Applies SplitMix64's finaliser."""
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
     return x ^ (x >> 31)

@@ -47,7 +47,7 @@ def _is_unfinished(run: Path) -> bool:
 
 
 def _noted_runs(corpus: Path, fingerprint: str) -> Iterator[Path]:
-    """A note that came along with a copy of the corpus does not count."""
+    """Yields the runs that have left a note here. A note that came along with a copy of the corpus does not count."""
     for path in sorted(corpus.glob(_NOTE.format("*"))):
         with suppress(*_UNREADABLE):
             note = json.loads(path.read_bytes())
@@ -56,7 +56,10 @@ def _noted_runs(corpus: Path, fingerprint: str) -> Iterator[Path]:
 
 
 def _has_saved_with(run: Path, corpus: Path, fingerprint: str) -> bool:
-    """Reads the run's newest checkpoint, which has one fingerprint for all of its corpora together."""
+    """Returns whether the run's newest checkpoint was trained on this corpus.
+
+    A checkpoint has one fingerprint for all of its corpora together, so with several only the paths are compared.
+    """
     with suppress(*_UNREADABLE):
         state = json.loads(max((run / RUN_CHECKPOINTS).glob("step-*/state.json")).read_bytes())
         given = state["config"]["data"]["path"]

@@ -28,7 +28,7 @@ class ContextTooLongError(UserError):
 
 @dataclass(eq=False, repr=False)
 class Utterance:
-    """A turn, linked to all that came before it. A reply that is yet to be written has no text."""
+    """Holds one turn, linked to all that came before it. A reply that is yet to be written has no text."""
 
     text: str
     before: "Utterance | None" = None
@@ -47,14 +47,14 @@ class Utterance:
     style_cache: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def history(self) -> Iterator["Utterance"]:
-        """Newest first."""
+        """Yields the earlier turns, newest first."""
         earlier = self.before
         while earlier:
             yield earlier
             earlier = earlier.before
 
     def encoded(self, tokenizer: Tokenizer, pieces: list[int] | None = None) -> Turn:
-        """Returns this turn as token ids. Given `pieces`, they replace those of its text."""
+        """Returns this turn as token ids. Given `token_ids`, they replace those of its text."""
         return Turn(tokenizer.encode([self.text])[0] if pieces is None else pieces, self.speaker, self.role)
 
     def encoded_history(self, tokenizer: Tokenizer) -> Iterator[Turn]:
@@ -68,13 +68,13 @@ class Utterance:
         return self
 
     def sample(self, layout: SampleLayout, tokenizer: Tokenizer) -> Sample | None:
-        """As training would lay it out. None if the turn before does not fit, or the chat template refuses it."""
+        """Returns the sample as training lays it out, or None if the last turn is too long or a template refuses it."""
         return style_of(layout).text_sample(self, tokenizer)
 
     def fitted(self, layout: SampleLayout, tokenizer: Tokenizer, pieces: list[int] | None = None) -> Sample:
-        """Like `sample`, but never skipped: of a turn before that does not fit, the model reads the end.
+        """Returns a sample like `sample` does, but never None: of a turn before that does not fit, the end is kept.
 
-        Given `pieces`, they stand in for the utterance's own text. In a chat template this is always a `prompt`.
+        Given `token_ids`, they replace the utterance's own text. In a chat template the context is always a `prompt`.
         """
         return style_of(layout).fitted_sample(self, tokenizer, pieces)
 
@@ -83,9 +83,9 @@ class Utterance:
         return self.sample(layout, tokenizer) if style_of(layout).is_templated else self.fitted(layout, tokenizer)
 
     def chat(self, layout: SampleLayout, tokenizer: Tokenizer) -> Chat:
-        """Returns it as a chat template takes it, without the turns that are far too old for the context to hold."""
+        """Returns the dialogue as a chat template takes it, without turns that are far too old to fit the context."""
         recent = self._recent(layout, tokenizer)
-        if len(recent) > 1 and recent[0].before:  # the oldest may be no turn to begin with, and `Chat` knows which are
+        if len(recent) > 1 and recent[0].before:  # the oldest may be a bad start, so let `Chat` choose where to begin
             layout = replace(layout, max_turns=min(layout.max_turns or len(recent), len(recent) - 1))
         *turns, reply = (TextTurn(each.text, each.speaker, each.role, each.extras) for each in [*recent, self])
         knowledge = self.knowledge if layout.max_knowledge or self.preamble else ()
@@ -128,9 +128,9 @@ class Utterance:
         return sample_of(found.prompt.tolist(), [tokenizer.closing]), turns - len(chat.turns) + found.dropped
 
     def _kept_in_steps(self, most: int, limit: int, system: str | None, tokenizer: Tokenizer) -> int:
-        """Returns how many of the `most` newest turns come after the first of some marks, if that leaves any.
+        """Returns how many of the `most` newest turns to keep, so that the context starts at a mark if one is near.
 
-        The marks lie at equal steps of tokens from the dialogue's beginning, so they stay as it grows.
+        The marks are evenly spaced in tokens from the dialogue's beginning, so they do not move as it grows.
         """
         fixed = sum(map(len, tokenizer.encode([*(self.knowledge or [system or ""]), *self.tools])))
         step = max(1, (limit - fixed) // _STEPS)
@@ -162,7 +162,7 @@ class Utterance:
 
 
 def next_turn(last: Utterance) -> Utterance:
-    """A reply to `last` that is yet to be written. It is by the last other speaker, and has their knowledge."""
+    """Returns an empty reply to `last`. It is by the last other speaker, and has their knowledge."""
     if last.role is not None:  # given roles are relative to the last speaker, so they are numbered afresh
         renumbered = None
         for each in reversed([last, *islice(last.history(), _RECENT_TURNS)]):

@@ -1,4 +1,4 @@
-"""From a stored model to a network. Only the objective knows which tensors a spec calls for."""
+"""Builds the network of a stored model. Only the objective knows which tensors a spec calls for."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +17,7 @@ from megaplato.text.tokenizers import Tokenizer
 
 
 def model_from(spec: ModelSpec, tokenizer: Tokenizer, weights: Weights) -> StoredModel:
-    """For a source that can give whichever tensors `spec` calls for, such as an importer."""
+    """Returns a stored model for a source, such as an importer, that can give whichever tensors `spec` calls for."""
     return StoredModel(spec, tokenizer, objective_of(spec).parameter_shapes(), weights)
 
 
@@ -39,7 +39,10 @@ def check_tensors(stored: StoredModel) -> None:
 def build_network(
     stored: StoredModel, place: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor.float()
 ) -> Backbone:
-    """The whole network with its weights: on the CPU in float32, or wherever `place` puts each of our own tensors."""
+    """Returns the whole network with its weights: on the CPU in float32, or wherever `place` puts each tensor.
+
+    A wrapped model ignores `place`.
+    """
     if stored.spec.wrapped:
         return build_wrapped(stored, torch.device("cpu"), torch.float32)
     return _built(stored, place)
@@ -48,7 +51,7 @@ def build_network(
 def build_wrapped(
     stored: StoredModel, device: torch.device, dtype: torch.dtype, *, expands: bool = False, narrows: bool = False
 ) -> Backbone:
-    """A wrapped model, all on one device. `expands` and `narrows` are those of `load_frozen`."""
+    """Returns a wrapped model, all on one device. `expands` and `narrows` are passed to `load_frozen`."""
     stored = tried(stored, device)
     precise = stored.spec.anatomy.precise
     model = _built(stored, lambda name, tensor: tensor.to(device, torch.float32 if name in precise else dtype))
@@ -57,7 +60,7 @@ def build_wrapped(
 
 
 def tried(stored: StoredModel, device: torch.device) -> StoredModel:
-    """Returns it with the verdict of a trial, which a model that has been trained has already."""
+    """Returns the model with the result of its equivalence check, which is run unless the model has one already."""
     if is_tried(stored.spec):
         return stored
     check_tensors(stored)

@@ -1,6 +1,7 @@
-"""PLATO-2 stage 2.2, the evaluator: tell true pairs from false ones, and fill in masked tokens, as BERT does.
+"""PLATO-2 stage 2.2, the evaluator: it tells true replies from negatives, and fills in masked tokens, as BERT does.
 
-A batch is the true pairs and then as many false ones, under full attention. Each pair's first token is its summary.
+A batch is the true (context, reply) pairs and then as many negatives, under full attention. Each pair's first token is
+its summary.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ Corruption = dict[int, int]  # for each place whose token is to be predicted, th
 
 
 class CoherenceHead(nn.Module):
-    """From summaries, [pairs, hidden], to two logits each: for a false pair, and for a true one."""
+    """Maps summaries, [pairs, hidden], to two logits each: for a negative, and for a true pair."""
 
     def __init__(self, hidden: int) -> None:
         super().__init__()
@@ -37,7 +38,7 @@ class CoherenceHead(nn.Module):
 
 
 def coherence_batch(pairs: Sequence[Sample], labels: Sequence[int], corruptions: Sequence[Corruption]) -> Batch:
-    """A label is 1 for a true pair, and 0 for a false one."""
+    """Returns the batch of these pairs with their masked tokens. A label is 1 for a true pair, and 0 for a negative."""
     shown, targets = [], []
     for pair, corruption in zip(pairs, corruptions, strict=True):
         shown.append(pair._replace(tokens=[corruption.get(at, token) for at, token in enumerate(pair.tokens)]))
@@ -56,11 +57,11 @@ class Coherence(Objective):
             model.coherence = CoherenceHead(self.spec.hidden)
 
     def rows(self, chosen: SampleSet) -> Indices:
-        return (chosen.lengths + 1) + (chosen.negative_lengths() + 1)  # the last token is fed too
+        return (chosen.lengths + 1) + (chosen.negative_lengths() + 1)  # the last token is an input too
 
     def batch(self, chosen: SampleSet) -> Batch:
         pairs = chosen.samples() + chosen.negatives()
-        generators = chosen.random_generators() * 2  # a false pair goes on with its true one's
+        generators = chosen.random_generators() * 2  # a negative goes on with its true pair's generator
         corruptions = [
             self._corruption(pair, generator, chosen.corpus.tokenizer)
             for pair, generator in zip(pairs, generators, strict=True)

@@ -1,7 +1,7 @@
 """Diamante (Lu et al., 2022): one model both writes replies and judges them, with no reference.
 
-A linear layer turns the final state of a reply's closing token into its score. Each pair becomes a triple, in which
-the chosen reply beats the rejected one, and both beat a random reply to another message, which is new in each epoch.
+A linear layer turns the final hidden state of a reply's closing token into its score. Each pair becomes a triple, in
+which the chosen reply beats the rejected one, and both beat a random reply to another message, new in each epoch.
 
     loss = the mean NLL of the chosen replies' tokens
            + the mean over the triples' three pairs of -log sigmoid(the better score - the worse)
@@ -41,10 +41,13 @@ from megaplato_kernels.bow.bags import Bags
 
 
 def diamante_batch(samples: Sequence[Sample], triples: Indices) -> Batch:
-    """`triples` is [triples, 3], indices into `samples` from the best to the worst. Only the best are predicted."""
+    """Returns a batch that scores all samples, and predicts the tokens of the best in each triple.
+
+    `triples` is [triples, 3]: indices into `samples`, from the best to the worst.
+    """
     best = set(triples[:, 0].tolist())
     targets = [sample.targets if at in best else [] for at, sample in enumerate(samples)]
-    whole = [sample.with_reply(sample.targets) for sample in samples]  # so that the closing token is fed too
+    whole = [sample.with_reply(sample.targets) for sample in samples]  # so that the closing token is an input too
     inputs = merged_pass(whole, [*map(len, targets)], summarised=True)
     lengths = long_tensor([len(sample.targets) for sample in samples])
     return Batch((inputs,), Bags.of(targets), {"triples": long_tensor(triples), "lengths": lengths})
@@ -120,6 +123,6 @@ class Diamante(Generation):
         return [scores | {"coherence": coherence} for scores, coherence in scored]
 
     def coherences(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[float]:
-        """Returns the sigmoid of each score. The samples' contexts are fed once."""
+        """Returns the sigmoid of each score. The samples' shared contexts are processed once."""
         batch = diamante_batch(samples, np.empty((0, 3), np.int64)).to(model.device)
         return self._scores(model, batch, self.states(model, batch)).cpu().double().sigmoid().tolist()

@@ -1,6 +1,6 @@
 """Direct preference optimisation (Rafailov et al., 2023), with the chosen replies' negative log-likelihood.
 
-A reply's reward is beta times its log-probability less the reference's, which is the starting model's.
+A reply's reward is beta times its log-probability minus the reference's, which is the starting model's.
 
     loss = the mean over pairs of -log sigmoid(the chosen reply's reward - the rejected one's)
            + nll_weight x the mean NLL of the chosen replies' tokens

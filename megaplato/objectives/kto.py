@@ -1,6 +1,6 @@
 """Kahneman-Tversky optimisation (Ethayarajh et al., 2024), which needs no pairs: each reply is good or bad by itself.
 
-A reply's log-ratio is its log-probability less the reference's, which is the starting model's. The loss is a mean:
+A reply's log-ratio is its log-probability minus the reference's, which is the starting model's. The loss is a mean:
 
     a good reply   1 - sigmoid(beta x (its log-ratio - the baseline))
     a bad one      1 - sigmoid(beta x (the baseline - its log-ratio)), times bad_weight
@@ -35,7 +35,7 @@ _SIDES = {"good": GOOD, "bad": BAD}
 
 
 class _Mismatches:
-    """Builds each excerpt's first context with a random reply. It is always the same, since its reference is stored."""
+    """Builds each excerpt's first context with a random reply. That never changes, as its reference score is stored."""
 
     preview = None
 
@@ -77,7 +77,7 @@ class Kto(Generation):
         return Outcome(loss=(self._summed_loss(micro, scores, baseline) * micro.per_sample).float())
 
     def _summed_loss(self, micro: MicroBatch, scores: Tensor, baseline: float) -> Tensor:
-        """Returns the sum over the replies, whose log-probabilities are `scores`."""
+        """Returns the loss summed over the replies, whose log-probabilities are `scores`, and adds metric sums."""
         batch, tally, settings = micro.batch, micro.tally, self.spec.objective
         log_ratios = scores - batch.extras["reference"]
         labels, lengths = batch.extras["labels"], batch.targets.offsets.diff()
@@ -101,7 +101,7 @@ class Kto(Generation):
         return ["mismatched_log_ratio", "mismatched", "preference", "baseline", *by_side, "nll", "targets"]
 
     def metrics(self, sums: Sums) -> dict[str, float]:
-        """The accuracy is the share on the right side of the baseline, where good and bad replies weigh the same."""
+        """The accuracy is the share of replies on the right side of the baseline, with both labels weighted equally."""
         count, sides = sums["good"] + sums["bad"], [side for side in _SIDES if sums[side]]
         found = {
             "loss": sums["preference"] / count,

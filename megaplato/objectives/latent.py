@@ -2,8 +2,8 @@
 
 A batch goes through the layers twice, and each sample has a slot in both passes:
 
-    recognition   context [M] reply, with full attention   ->  a posterior over z, [samples, K], from [M]'s state
-    generation    context  z  reply, with a causal reply   ->  the reply's NLL; and its bag of words, from z's state
+    recognition   context [M] reply, with full attention   ->  a posterior over z, [samples, K], from [M]'s output
+    generation    context  z  reply, with a causal reply   ->  the reply's NLL; and its bag of words, from z's output
 
 Between them z is drawn by Gumbel-softmax, so that gradients reach the first pass. The loss is NLL + BOW, each a mean
 over tokens. The bag-of-words loss makes z carry information that the reply's own tokens would otherwise give away.
@@ -41,7 +41,7 @@ _IN_USE = 0.1  # a value of z is in use if it is the likeliest for this much of 
 
 
 class PosteriorHead(Layer):
-    """From [M]'s states, [samples, hidden], to logits over z. It scores against the table that z is embedded by."""
+    """Maps [M]'s hidden states, [samples, hidden], to logits over z. Its output weights are tied to z's embedding."""
 
     def __init__(self, hidden: int, latents: int) -> None:
         super().__init__()
@@ -53,9 +53,10 @@ class PosteriorHead(Layer):
 
 
 def latent_batch(samples: Sequence[Sample], pairs: Sequence[Sample], uniform: np.ndarray | None, mask: int) -> Batch:
-    """Generation writes `samples`. Recognition reads `pairs`: the samples as it should see them, then any false pairs.
+    """Returns the batch whose generation pass predicts `samples`, and whose recognition pass reads `pairs`.
 
-    `uniform` is Gumbel-softmax's noise, [samples, K]. With none, z is the posterior's likeliest value.
+    `pairs` is the samples as recognition should see them, and then any negatives. `uniform` is Gumbel-softmax's noise,
+    [samples, K]. With none, z is the posterior's likeliest value.
     """
     slotted = [pair.with_slot(mask) for pair in pairs]
     recognition = Pass.of(slotted, [[pair.prefix - 1] for pair in slotted], full=True, summarised=True)
@@ -66,7 +67,7 @@ def latent_batch(samples: Sequence[Sample], pairs: Sequence[Sample], uniform: np
 
 
 def choose_z(logits: Tensor, uniform: Tensor | None) -> Tensor:
-    """Weights over the values of z: soft ones by Gumbel-softmax or, with no noise, one-hot on the likeliest."""
+    """Returns weights over the values of z: soft ones by Gumbel-softmax or, with no noise, one-hot on the likeliest."""
     if uniform is None:
         return torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1.0)
     gumbel = -(1e-10 - (uniform + 1e-10).log()).log()
@@ -122,7 +123,7 @@ class Latent(Objective):
         return Outcome(loss=self.generation_losses(model, micro, states) * micro.per_target)
 
     def recognise(self, model: Backbone, micro: MicroBatch, states: Tensor) -> Tensor:
-        """The weights over z of each true sample, [samples, K]."""
+        """Returns the weights over z of each true sample, [samples, K]."""
         extras = micro.batch.extras
         logits = self.posterior_logits(model, states[: len(micro.batch.targets)])
         micro.tally.add("entropy", torch.special.entr(logits.detach().softmax(1)).sum())
@@ -132,7 +133,7 @@ class Latent(Objective):
         return z.to(states.dtype)
 
     def generation_losses(self, model: Backbone, micro: MicroBatch, states: Tensor) -> Tensor:
-        """NLL + BOW, summed over the batch."""
+        """Returns NLL + BOW, summed over the batch."""
         logits = self.bow_logits(model, states.index_select(0, micro.batch.passes[GENERATION].summaries))
         bow = -model.output_table.bag_log_probabilities(logits, micro.batch.targets, self.backends.bow).sum()
         micro.tally.add("bow", bow)
@@ -160,8 +161,10 @@ class Latent(Objective):
         return sum(count >= _IN_USE * sum(counts) / self.latents for count in counts)
 
     def warning(self, metrics: Mapping[str, float]) -> str | None:
-        """z fails in two opposite ways. A nearly flat posterior also has one likeliest value, by a hair, so the
-        entropy tells them apart; and between the two, no advice on the rate would be sound.
+        """Returns a warning if z has collapsed, either to a flat posterior or to one value.
+
+        A nearly flat posterior also has one likeliest value, by a hair, so the entropy tells them apart. Between the
+        two, no advice on the learning rate would be sound.
         """
         flatness = metrics["posterior_entropy"] / math.log(self.latents)
         uses_one_value = metrics["latents_in_use"] <= 1
@@ -179,7 +182,7 @@ class Latent(Objective):
         return f"The latent has collapsed, so replies will not vary with z: {symptom}."
 
     def head_tokens(self, batch: Batch) -> int:
-        return len(batch.targets.ids) + len(batch.targets)  # and a bag-of-words row for each sample
+        return len(batch.targets.ids) + len(batch.targets)  # and each sample's bag of words
 
     def score(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[Scores]:
         batch = latent_batch(samples, [sample.without_last() for sample in samples], None, mask).to(model.device)
@@ -203,7 +206,7 @@ class Latent(Objective):
         }
 
     def reply_log_probabilities(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[float]:
-        """Of each whole reply, when every z is as likely as the others."""
+        """Returns the log-probability of each whole reply, marginalised over a uniform prior on z."""
         batch = latent_batch(samples, [], None, mask).to(model.device)
         given_each_z = []
         for z in torch.eye(self.latents, dtype=model.latents.weight.dtype, device=model.device):

@@ -1,7 +1,7 @@
 """The first PLATO: latent.py's two passes, and response selection in the same model.
 
-Recognition also reads a false pair for each sample, and [M]'s state tells true from false. The loss is NLL + BOW +
-selection, each a mean over samples. The heads are single matrices, and none is tied to a table.
+Recognition also reads a negative for each sample, and [M]'s hidden state tells the two apart. The loss is NLL + BOW +
+selection, each a mean over samples. The heads are single matrices, and none is tied to an embedding.
 """
 
 from collections.abc import Mapping, Sequence
@@ -90,7 +90,7 @@ class Plato(Latent):
         }
 
     def watched_loss(self, sums: Sums) -> float:
-        """It is taken by the token, since a sample's loss varies with the length of its reply."""
+        """Returns the loss per token, since the loss per sample varies with the length of the replies."""
         return (sums["nll"] + sums["bow"] + sums["selection"]) / sums["targets"]
 
     def score(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[Scores]:
@@ -101,6 +101,6 @@ class Plato(Latent):
         return [scores | {"coherence": coherence} for scores, coherence in zip(scored, coherences, strict=True)]
 
     def coherences(self, model: Backbone, samples: Sequence[Sample], mask: int) -> list[float]:
-        """Recognition alone is enough."""
+        """Runs only the recognition pass, which is all that the selection head needs."""
         batch = latent_batch([], samples, None, mask).to(model.device)
         return self.selection_logits(model, self.states(model, batch)).sigmoid().tolist()

@@ -1,4 +1,4 @@
-"""Predicting target tokens with the language head, which every objective here does in some way."""
+"""Predicts target tokens with the language head, which every objective here does in some way."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,10 @@ from megaplato_kernels.bow.bags import Bags
 
 
 def writing_pass(samples: Sequence[Sample], slot: int | None = None) -> Pass:
-    """A pass in which each response token predicts the next. Given a token `slot`, each sample's summary is a slot."""
+    """Returns a pass in which each response token predicts the next.
+
+    Given a token id `slot`, each sample gets a slot with that id, which is its summary.
+    """
     inputs = [sample.without_last() for sample in samples]
     if slot is None:
         return Pass.of(inputs, [range(each.prefix, len(each.tokens)) for each in inputs], full=False, summarised=False)
@@ -24,21 +27,21 @@ def writing_pass(samples: Sequence[Sample], slot: int | None = None) -> Pass:
 
 
 def response_targets(samples: Sequence[Sample]) -> Bags:
-    """What a `writing_pass` of these samples predicts."""
+    """Returns the tokens that a `writing_pass` of these samples predicts."""
     return Bags.of([sample.targets for sample in samples])
 
 
 def target_log_probabilities(model: Backbone, batch: Batch, states: Tensor) -> Tensor:
-    """From the last pass's final states, the log-probability of each of `batch.targets.ids`, in float32.
+    """Returns the float32 log-probability of each of `batch.targets.ids`, from the last pass's final hidden states.
 
-    It is for inference. A GPU's kernels do not run, since those run only where training has checked them.
+    It is for inference, so it does not use the GPU kernels, which run only where training has checked them.
     """
     targets = Targets(batch.targets.ids, "cpu" if states.is_cpu else "batched", summed=False)
     return model.log_probabilities(_predictors(batch, states), targets)
 
 
 def reply_log_probabilities(model: Backbone, batch: Batch, states: Tensor, backend: Backend | None) -> Tensor:
-    """Returns the sum over each bag of `batch.targets`, with a gradient.
+    """Returns the log-probability of each sample's targets together, with a gradient.
 
     It is in float64, since a preference is a small difference between sums of hundreds.
     """
@@ -51,7 +54,7 @@ def _predictors(batch: Batch, states: Tensor) -> Tensor:
 
 
 def tallied_nll(model: Backbone, micro: MicroBatch, states: Tensor, backend: Backend | None) -> Tensor:
-    """The summed negative log-likelihood of the targets. It adds "nll" and "targets" to the tally."""
+    """Returns the summed negative log-likelihood of the targets, and adds to the metric sums "nll" and "targets"."""
     targets = Targets(micro.batch.targets.ids, backend, summed=True)
     nll = -model.log_probabilities(_predictors(micro.batch, states), targets)
     micro.tally.add("nll", nll)

@@ -33,7 +33,7 @@ def referenced_batch(chosen: SampleSet, samples: Sequence[Sample], places: Indic
 
 
 def other_reply_length(chosen: SampleSet, other: ExcerptReply, prompt: int) -> int:
-    """Returns how many tokens `with_other_reply` puts after a prompt of so many. That reads no tokens.
+    """Returns how many tokens `with_other_reply` puts after a prompt of `prompt` tokens, without reading any.
 
     The whole is never longer than the longest excerpt, for which micro-batches are sized.
     """
@@ -52,7 +52,10 @@ def with_other_reply(chosen: SampleSet, sample: Sample, other: ExcerptReply) -> 
 
 
 def add_pair_sums(tally: Tally, margins: Tensor, lengths: Tensor) -> None:
-    """`lengths` is [pairs, 2], the tokens of the chosen reply and the rejected. A tie counts as half right."""
+    """Adds the pairs' accuracy, margin and preferred length to the metric sums. A tie counts as half right.
+
+    `lengths` is [pairs, 2]: the tokens of the chosen reply and of the rejected one.
+    """
     right = (margins.detach().sign() + 1) / 2
     tally.add("pairs", len(margins))
     tally.add("right", right.sum())
@@ -61,7 +64,10 @@ def add_pair_sums(tally: Tally, margins: Tensor, lengths: Tensor) -> None:
 
 
 def pair_metrics(sums: Sums) -> dict[str, float]:
-    """The perplexity is the chosen replies'. The length is that of the reply which the model prefers in each pair."""
+    """Returns the metrics of pairs.
+
+    The perplexity is the chosen replies'. The length is that of the reply which the model prefers in each pair.
+    """
     return {
         "accuracy": sums["right"] / sums["pairs"],
         "margin": sums["margin"] / sums["pairs"],

@@ -1,4 +1,4 @@
-"""Sums of losses and counts. Means are taken last, so that they are the same however a step was cut up."""
+"""Metric sums: of losses and counts. Means are taken last, so that they do not depend on how a step was split."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ def added(sums: Sums, more: Sums) -> Sums:
 
 
 class Tally:
-    """Named sums in one tensor. It is on the device, so adding never waits for the host."""
+    """Holds named sums in one tensor. That is on the device, so adding needs no synchronisation with the host."""
 
     def __init__(self, names: Sequence[str], device: torch.device) -> None:
         self.names = names

@@ -1,1 +1,1 @@
-"""Text itself: messages, tokenizers and Chinese."""
+"""Handles text itself: messages, tokenizers, chat templates and Chinese."""

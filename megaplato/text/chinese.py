@@ -1,4 +1,4 @@
-"""Chinese, which has no spaces between its words."""
+"""Helpers for Chinese, which has no spaces between its words."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _SPACE_BESIDE_CHINESE = re.compile(f"(?<=[{CHINESE}]) | (?=[{CHINESE}])")
 
 
 def han_count(text: str) -> int:
-    """How many Chinese characters there are, not counting punctuation."""
+    """Returns the number of Chinese characters, not counting punctuation."""
     return 0 if text.isascii() else len(_HAN.findall(text))
 
 

@@ -26,7 +26,7 @@ class ToolCall(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """What a turn of a chat with an assistant can have beside its text."""
+    """Holds what a turn can have beside its text: an assistant's reasoning or tool calls, or a tool's result."""
 
     reasoning: str = ""  # what the assistant thought before it answered
     calls: tuple[ToolCall, ...] = ()
@@ -65,19 +65,19 @@ class Message:
     parent: str | None  # the id of the message that this one answers; None at a root
     speaker: str | None  # where it is None, two people are taken to alternate
     text: str
-    knowledge: tuple[str, ...] = ()  # sentences, such as a persona, that the model sees when it learns this message
-    target: bool = True  # whether it is a reply to learn from, or only context. Plain training skips one that `is_bad`
+    knowledge: tuple[str, ...] = ()  # sentences, such as a persona or a system prompt, in the context of this message
+    target: bool = True  # whether it is in the loss, or only context. Plain training skips one that `is_bad`
     role: int | None = None  # a role id to use in place of the one that is numbered from the speakers
     forum: str | None = None  # its subreddit, for cleaning
     split: str | None = None  # one of SPLITS, if its record or its file's name says so
-    in_log: bool = False  # whether it is part of a running chat, where later messages do not stand or fall with it
+    in_log: bool = False  # whether it is part of a running chat, where dropping it does not drop later messages
     is_burst: bool = False  # whether its lines were messages of their own, which one speaker sent in a row
     order: float | None = None  # a time in seconds, or UNTIMED
     turn: float = 0  # among messages of the same order, the lower turn comes first
     is_from_messenger: bool = False  # then its id is its own in every export, and silences cut its chat by default
     is_aside: bool = False  # whether it is in a side thread under its `parent`, which the rest of the chat passes by
     extras: Extras = NO_EXTRAS
-    tools: tuple[str, ...] = ()  # that the model is offered when it learns this message, as JSON in OpenAI's form
+    tools: tuple[str, ...] = ()  # the tools on offer when this message is written, as JSON in OpenAI's form
     rank: float | None = None  # its place among its siblings, of which the lowest is the best
     score: float | None = None  # among siblings, the higher is the better
     time: float | None = None  # when it was written, in seconds. With this, its `score` is a count of votes
@@ -104,7 +104,7 @@ class Message:
         return self.rejected or self.thumb is False
 
     def to_json(self) -> str:
-        """Its line in the native format. Optional keys are left out where they have their defaults."""
+        """Returns its line in the native format. Optional keys are left out where they have their defaults."""
         record: dict[str, object] = {key: getattr(self, key) for key in ("thread", "id", "parent", "speaker", "text")}
         if self.extras is not NO_EXTRAS:
             record |= self.extras.to_fields()

@@ -1,8 +1,8 @@
 """Cuts a corpus's threads into excerpts in a chat template.
 
-Replies are visited depth first, so each shares most with the one before it. Those that see a thread alike are added to
-one trie, which becomes an excerpt when it is full or the thread ends. A context that outgrows the limit loses its older
-half, and so do those below it.
+Replies are visited depth first, so each shares most with the one before it. Those whose prompts render the thread
+in the same way are added to one trie, which becomes an excerpt when it is full or the thread ends. A context that
+outgrows the limit loses its older half, and so do those below it.
 """
 
 from collections import Counter
@@ -33,10 +33,10 @@ _KEPT_REASONS = 4
 
 @dataclass
 class CuttingStats:
-    """What the limit and the template have done to the replies. The counts are of training replies."""
+    """Counts the training replies that the length limit or the template has shortened or left out."""
 
-    longest: int = 0  # the most rows of an excerpt
-    shortened: int = 0  # replies that are learnt without their oldest turns
+    longest: int = 0  # the most tokens of an excerpt
+    shortened: int = 0  # replies that are trained on without their oldest turns
     too_long: int = 0  # replies that are left out, since they exceed the limit even so
     longest_left_out: int = 0  # the most tokens that one of those needs
     refused: Counter[str] = field(default_factory=Counter)  # replies that the template cannot hold, by its reason
@@ -61,7 +61,7 @@ class _GrowingTrie:
     split: str
     records: list[tuple[int, int, int, int]] = field(default_factory=list)  # node, shared, prompt and length
     stored: list[Ids] = field(default_factory=list)
-    last_input: Ids = field(default_factory=lambda: np.empty(0, np.int32))  # the rows of the last sequence
+    last_input: Ids = field(default_factory=lambda: np.empty(0, np.int32))  # the last sequence, without its final token
     size: int = 0
     splice: Splice | None = None
 
@@ -78,7 +78,7 @@ class _GrowingTrie:
 
 class ChatCutter:
     def __init__(self, corpus: Corpus, layout: SampleLayout, scratch: Path, tokens: BinaryIO) -> None:
-        """The excerpts' tokens are written to `tokens`."""
+        """The excerpts' token ids are written to the file `tokens`."""
         self._corpus, self._layout, self._tokens = corpus, layout, tokens
         self._forest = Forest(corpus, scratch)
         self._can_splice = splices_exactly(layout, corpus.tokenizer)

@@ -1,4 +1,4 @@
-"""A mixture of corpora whose samples are excerpts in a chat template. Those of a micro-batch share their beginnings."""
+"""A mixture of corpora whose samples are excerpts in a chat template. Those of a micro-batch share their prefixes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class ChatMixture(ExcerptMixture[ChatIndex]):
 
     @property
     def findings(self) -> CuttingStats:
-        """Those of all its corpora together. The counts leave out any replay."""
+        """The sums over all its corpora. The counts leave out any replay data."""
         found = [index.findings for number, index in self._indexes.items() if not self.corpora[number].is_replay]
         return CuttingStats(
             longest=max(index.findings.longest for index in self._indexes.values()),
@@ -36,11 +36,11 @@ class ChatMixture(ExcerptMixture[ChatIndex]):
         )
 
     def step_shares(self, keys: Indices, lengths: Indices, layout: SampleLayout) -> Indices:
-        """A step is sized by what it learns, so that a long prompt does not fill it."""
+        """Returns each sample's tokens in the loss. Only those size a step, so that a long prompt does not fill it."""
         return np.where(lengths > 0, self.target_counts(keys, layout), 0)
 
     def overlaps(self, keys: Indices) -> tuple[list[int], list[int]]:
-        """Returns the order that puts like beginnings together, and the rows that each shares with the one before."""
+        """Returns the order that puts equal prefixes together, and the tokens that each shares with the one before."""
         tries = self._tries(keys)
         order = sorted(range(len(tries)), key=lambda at: tries[at].shared_prefix.tobytes())
         return order, shared_rows([tries[at] for at in order])

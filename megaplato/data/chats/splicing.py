@@ -1,4 +1,4 @@
-"""The prompts of a long thread. To render all of it for each reply would take time quadratic in its depth.
+"""Renders a long thread's prompts in parts. To render all of it for each reply would take time quadratic in its depth.
 
 So now and then a prompt is rendered both whole and from its recent turns alone. The two end alike:
 
@@ -6,7 +6,7 @@ So now and then a prompt is rendered both whole and from its recent turns alone.
     recent   system              | recent turns
 
 For the next replies only the recent turns are rendered, and their beginning is swapped for the whole one's. That is
-done only for plain text, and only in a template for which a trial shows it to be exact.
+done only for plain text, and only in a template for which a check shows it to be exact.
 """
 
 import math
@@ -35,6 +35,8 @@ def _are_plain(turns: Sequence[TextTurn]) -> bool:
 
 @dataclass(frozen=True)
 class Splice:
+    """Holds the prefix of a whole prompt, and the prefix that it replaces in a prompt of the recent turns alone."""
+
     start: int  # the first of the recent turns
     turns: Sequence[TextTurn]  # the context that it was made for, which a later one must go on from
     whole_beginning: Ids
@@ -42,8 +44,8 @@ class Splice:
 
     @classmethod
     def of(cls, chat: Chat, whole: Exchange) -> Self | None:
-        """`whole` is the chat's own exchange."""
-        # Templates treat the turns since the user's last one otherwise, so the recent ones reach back beyond that.
+        """Returns the splice for a chat whose own exchange is `whole`, or None if it cannot have one."""
+        # Templates treat the turns since the user's last one differently, so the recent ones reach back beyond that.
         *speakers, responder = speakers_of([*chat.turns, chat.reply])
         asked = max((at for at, speaker in enumerate(speakers) if speaker != responder), default=0)
         start = min(len(chat.turns) - _RECENT_TURNS, asked - 1)
@@ -57,9 +59,9 @@ class Splice:
         return cls(start, chat.turns, whole.prompt[: len(whole.prompt) - alike], recent[: len(recent) - alike])
 
     def exchange(self, chat: Chat) -> Exchange | None:
-        """Returns that of a later reply in the thread, or None if it needs a new splice.
+        """Returns the exchange of a later reply in the thread, or None if that needs a new splice.
 
-        A splice serves as many turns as the square root of its own, which makes the least work in all.
+        A splice of n turns serves about the next 2 sqrt(n), which minimises the total rendering.
         """
         last = len(self.turns) - 1
         if not (0 < len(chat.turns) - last <= 2 * math.isqrt(last) and chat.turns[last] is self.turns[last]):
@@ -74,7 +76,7 @@ class Splice:
 
 
 def splices_exactly(layout: SampleLayout, tokenizer: Tokenizer) -> bool:
-    """Tries it on a dialogue. A template that numbers its turns would fail."""
+    """Returns whether splicing gives the exact prompts of a test dialogue. It fails if a template numbers its turns."""
     turns = [TextTurn(f"Turn {number}.", speaker) for number, speaker in enumerate("ABABAABABABBABAAB")]
     chats = [Chat(turns[:at], turns[at], ["Rules."], (), layout, tokenizer) for at in (11, 13, 16)]  # all by B
     try:

@@ -1,13 +1,13 @@
-"""A trie of tokens, kept as a list of sequences, each without the beginning that it shares with the one before.
+"""A trie of tokens, kept as a list of sequences, each without the prefix that it shares with the one before.
 
 A sequence is a prompt and its reply, whose last token is only a label. Here | ends the prompt:
 
-    sequence              shared   stored         rows
+    sequence              shared   stored         packed at
     S a | b END           0        S a b END      0 1 2
     S a b END c | d END   3        END c d END    3 4 5
     S a | e END           2        e END          6
 
-The rows lie depth first, as the tree mask needs them.
+The packed tokens lie depth first, as the tree mask needs them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -51,7 +51,7 @@ class Trie:
 
     @property
     def shared_prefix(self) -> Ids:
-        """The rows that all its sequences begin with."""
+        """The input tokens that all its sequences begin with."""
         return self.tokens[: self.sequences["shared"][1:].min(initial=self.sequences["length"][0] - 1)]
 
     def __iter__(self) -> Iterator[tuple[Ids, int, int]]:
@@ -65,19 +65,19 @@ class Trie:
 
 
 def shared_rows(tries: Sequence[Trie]) -> list[int]:
-    """Returns the rows that each trie shares with the one before it."""
+    """Returns how many tokens each trie shares with the one before it."""
     prefixes = [trie.shared_prefix for trie in tries]
     return [common_length(shared_prefix, prefixes[at - 1]) if at else 0 for at, shared_prefix in enumerate(prefixes)]
 
 
 def merged(tries: Sequence[Trie]) -> Excerpt:
-    """Returns the rows of the tries, each of which branches off the trunk of the one before."""
+    """Packs the tries into one tree, in which each branches off the shared prefix of the one before."""
     shared_counts = shared_rows(tries)
     count = sum(len(trie.tokens) - len(trie.sequences) for trie in tries) - sum(shared_counts)
     ids, ends = np.zeros((5, count), np.int64), np.full(count, count)
     tokens, types, positions, _, _ = ids
     types[:] = RESPONSE
-    path = np.empty(max(trie.sequences["length"].max() for trie in tries), np.int64)  # the last sequence's rows
+    path = np.empty(max(trie.sequences["length"].max() for trie in tries), np.int64)  # where the last sequence lies
     depth = row = 0
     read_rows, targets = [], []
     for trie, shared_before in zip(tries, shared_counts, strict=True):

@@ -1,7 +1,7 @@
 """Cuts a corpus's comparisons into excerpts, in each of which a reply has the context that it has in its pair alone.
 
-The comparisons among one parent's replies are a family. A family stays in one excerpt unless it has too many rows for
-that, and then some of its replies are fed twice. The next family joins it if they share some context, and both fit.
+The comparisons among one parent's replies are a family. A family stays in one excerpt unless it has too many tokens for
+that, and then some of its replies are repeated. The next family joins it if they share some context, and both fit.
 """
 
 from collections import Counter
@@ -55,7 +55,7 @@ class _Excerpt:
 
 
 def _replies_in(comparisons: Iterable[_LaidOut]) -> list[_Reply]:
-    """Returns each reply once for each cut of its context, in the order of a trie."""
+    """Returns each reply once for each truncation of its context, in depth-first order."""
     replies = {(reply.path, reply.node): reply for each in comparisons for reply in each if reply}
     return [replies[key] for key in sorted(replies)]
 
@@ -75,7 +75,7 @@ class ComparisonCutter:
         self.findings = CuttingStats()
 
     def excerpts(self, split: str, comparisons: Iterable[Comparison]) -> Iterator[StoredExcerpt]:
-        """The findings count only the training split."""
+        """Yields a split's excerpts. Only the training split is counted in `stats`."""
         excerpt = _Excerpt()
         for parent, family in self._families(comparisons):
             context = self._context(parent)
@@ -118,7 +118,7 @@ class ComparisonCutter:
         return nodes[::-1]
 
     def _lay_out(self, family: list[Comparison], context: list[int], findings: CuttingStats) -> Iterator[_LaidOut]:
-        """Yields the comparisons that can be learnt, and counts the others."""
+        """Yields the comparisons that can be trained on, and counts the others."""
         corpus, layout = self._corpus, self._layout
         if not style_of(layout).is_templated:
             reply_of = cache(lambda node: _reply(node, corpus.sample(node, layout)) if node != NONE else None)

@@ -53,7 +53,7 @@ class ComparisonIndex(ChatIndex):
 
     @property
     def places(self) -> int:
-        """How many scores a reference has: one for each reply of each excerpt, and then one for a mismatched reply."""
+        """The number of the reference's scores: each excerpt has one for each reply, and one for a mismatched reply."""
         return len(self._segments.values) + len(self._excerpts.values)
 
     def places_of(self, number: int) -> range:
@@ -74,7 +74,7 @@ class PairIndex(ComparisonIndex):
 
 
 class FamilyIndex(PairIndex):
-    """Each of its excerpts has the pairs of only one context."""
+    """An index of pairs in which each excerpt has only one context."""
 
     joins_families = False
 

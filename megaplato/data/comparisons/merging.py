@@ -1,6 +1,6 @@
-"""Merges samples of any layout into trees, in which the rows that they begin with alike stand once.
+"""Merges samples of any style into trees, in which a shared prefix stands once.
 
-A prefix that sees all of itself is shared whole or not at all, since each of its rows depends on all the others.
+A prefix with bidirectional attention is shared whole or not at all, since each of its tokens depends on all the others.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,14 +13,14 @@ from megaplato.data.chats.trie import common_length
 from megaplato.data.sample import Sample
 from megaplato.data.trees import Indices
 
-_IDS = 5  # of a row
+_IDS = 5  # of a token
 
 
 class SamplePath(NamedTuple):
-    """The rows that a sample feeds, which are all but its last token. Sorted, those that begin alike are neighbours."""
+    """Holds a sample's input tokens, which are all but its last. Sorting puts paths with equal prefixes together."""
 
-    prefix: int  # how many of the first rows see each other
-    content: bytes  # the ids of each row in turn
+    prefix: int  # how many of the first tokens attend to each other
+    content: bytes  # the ids of each token in turn
 
     @classmethod
     def of(cls, sample: Sample) -> Self:
@@ -28,12 +28,12 @@ class SamplePath(NamedTuple):
 
     @property
     def ids(self) -> np.ndarray:
-        """They are [rows, 5]."""
+        """The ids, as [tokens, 5]."""
         return np.frombuffer(self.content, np.int32).reshape(-1, _IDS)
 
 
 def shared_lengths(paths: Iterable[SamplePath]) -> Iterator[int]:
-    """Yields the rows that each path shares with the one before it."""
+    """Yields how many tokens each path shares with the one before it."""
     before = None
     for path in paths:
         shared = 0
@@ -44,7 +44,7 @@ def shared_lengths(paths: Iterable[SamplePath]) -> Iterator[int]:
 
 
 def merged_length(paths: Iterable[SamplePath]) -> int:
-    """Returns how many rows the paths take together."""
+    """Returns how many tokens the paths take together."""
     ordered = sorted(paths)
     return sum(len(path.ids) for path in ordered) - sum(shared_lengths(ordered))
 
@@ -52,7 +52,7 @@ def merged_length(paths: Iterable[SamplePath]) -> int:
 def merged_pass(samples: Sequence[Sample], counts: Sequence[int], *, summarised: bool = False) -> Pass:
     """Returns a pass that predicts the first `counts` targets of each sample, in the samples' order.
 
-    With `summarised`, the last row that a sample feeds is its summary.
+    With `summarised`, a sample's last input token is its summary.
     """
     paths = [*map(SamplePath.of, samples)]
     order = sorted(range(len(paths)), key=paths.__getitem__)

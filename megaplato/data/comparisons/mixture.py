@@ -19,7 +19,7 @@ from megaplato.seeds import derive_seed
 
 
 class Comparisons(NamedTuple):
-    """The replies of some excerpts, and what is known of them."""
+    """Holds the replies of some excerpts, with their pairs and labels."""
 
     samples: list[Sample]
     pairs: Indices  # [pairs, 2]: indices into `samples`, of the chosen reply and the rejected
@@ -29,7 +29,7 @@ class Comparisons(NamedTuple):
 
 
 class ExcerptReply(NamedTuple):
-    """One reply of an excerpt."""
+    """Identifies one reply by its excerpt's key and its place in that excerpt."""
 
     key: int
     place: int
@@ -43,7 +43,7 @@ class ComparisonMixture(ChatMixture):
         self.index_class = index_class
         super().__init__(mixture, layout, start)
         self._layout = layout
-        self.longest = self.findings.longest  # the most rows of an excerpt
+        self.longest = self.findings.longest  # the most tokens of an excerpt
         self._first_places = np.cumsum([0, *(self._index(number).places for number in range(len(self.corpora)))])
         # The starting model's log-probability of each reply, which a run sets before its first step.
         self.reference = np.broadcast_to(0.0, self._first_places[-1])
@@ -53,7 +53,7 @@ class ComparisonMixture(ChatMixture):
 
     @property
     def cutting(self) -> list[str]:
-        """Names the indexes, and so all that decides the samples."""
+        """The names of the indexes, which are hashes of all that decides the samples."""
         return [self._index(number).folder.name for number in range(len(self.corpora))]
 
     def step_shares(self, keys: Indices, lengths: Indices, layout: SampleLayout) -> Indices:
@@ -75,9 +75,9 @@ class ComparisonMixture(ChatMixture):
         return self._index(number).reply_records(excerpt)
 
     def random_replies(self, split: str, keys: Indices, positions: Indices, seed: int) -> list[ExcerptReply]:
-        """Returns, for each excerpt, a reply of another from its own corpus, and so in its own language.
+        """Returns, for each excerpt, a reply from another excerpt of the same corpus, and so in the same language.
 
-        A small held-out split borrows them from training.
+        A small held-out split draws them from the training split.
         """
         found = []
         for key, bits in zip(

@@ -1,4 +1,4 @@
-"""The layout in a chat template, for data.labels. The ids are those that the model's own template gives.
+"""The sample style of a chat template, for data.labels. The token ids are those that the model's own template gives.
 
 Whoever replies is the assistant and everyone else the user, unless names are shown. The system prompt is the
 knowledge, or else data.system. Only whole turns are ever left out, from the oldest on. data/chats/ merges what the
@@ -80,7 +80,7 @@ def template_of(layout: SampleLayout, tokenizer: Tokenizer) -> ChatTemplate:
 def shown_name(speaker: Hashable, tokenizer: Tokenizer) -> str | None:
     """Returns a speaker's name on one line, or None if they have none.
 
-    A reader puts a message's role before its name. A request has the name alone, so the role is dropped.
+    A file's reader puts the role before the name. A request has the name alone, so the role is dropped.
     """
     if not isinstance(speaker, str):
         return None
@@ -99,7 +99,10 @@ class SpeakerTracker(NamedTuple):
     is_after_result: bool = False
 
     def after(self, turn: TextTurn) -> SpeakerTracker:
-        """A speaker who is not given is the last but one. A tool's result, and the turn after it, are its caller's."""
+        """Returns the state after this turn.
+
+        A speaker who is not given is the last but one. A tool's result, and the turn after it, are its caller's.
+        """
         speaker = ("role", turn.role) if turn.speaker is None and turn.role is not None else turn.speaker
         is_result = turn.extras.result_of is not None
         if is_result or (speaker is None and self.is_after_result):
@@ -114,6 +117,8 @@ def speakers_of(turns: Sequence[TextTurn]) -> list[Hashable]:
 
 
 class Exchange(NamedTuple):
+    """Holds the token ids of a rendered prompt and of its reply."""
+
     prompt: Ids
     reply: Ids  # with its end token. It is empty if the reply is yet to be written
     dropped: int  # how many of the oldest turns the prompt leaves out
@@ -124,7 +129,7 @@ class Exchange(NamedTuple):
 
 
 def sample_of(prompt: Sequence[int], reply: Sequence[int]) -> Sample:
-    """The prompt's last token opens the response."""
+    """Returns the sample of a prompt and its reply. The prompt's last token opens the response."""
     length = len(prompt) + len(reply)
     zeros = [0] * length
     return Sample([*prompt, *reply], [RESPONSE] * length, list(range(length)), zeros, zeros, len(prompt) - 1, True)
@@ -132,7 +137,7 @@ def sample_of(prompt: Sequence[int], reply: Sequence[int]) -> Sample:
 
 @dataclass(frozen=True)
 class Chat:
-    """A reply with all that comes before it. Laying it out may raise TemplateRefusalError."""
+    """Holds a reply with all that comes before it. Rendering it may raise TemplateRefusalError."""
 
     turns: Sequence[TextTurn]  # oldest first
     reply: TextTurn
@@ -154,21 +159,21 @@ class Chat:
         return sample_of(found.prompt.tolist(), found.reply.tolist()) if found.length <= self.layout.longest else None
 
     def exchange(self, dropped: int = 0) -> Exchange:
-        """Returns the prompt and the reply, without so many of the oldest turns."""
+        """Returns the prompt and the reply, without the `dropped` oldest turns."""
         messages, variables = self._messages(dropped)
         if self.layout.reasoning:  # it is always asked to think, so it must learn when to think nothing
             variables["enable_thinking"] = True
         return Exchange(*template_of(self.layout, self.tokenizer).exchange(messages, self.tools, **variables), dropped)
 
     def prompt(self, dropped: int = 0, *, thinks: bool) -> Exchange:
-        """Returns the same for a reply that is yet to be written. `thinks` asks for reasoning first."""
+        """Returns the prompt of a reply that is yet to be written. `thinks` asks for reasoning first."""
         (*messages, _), variables = self._messages(dropped)
         template = template_of(self.layout, self.tokenizer)
         ids = template.prompt(messages, self.tools, enable_thinking=thinks, **variables)
         return Exchange(ids, ids[:0], dropped)
 
     def fitted(self, lay_out: Callable[[int], Exchange], limit: int, slack: float = 0) -> Exchange:
-        """Drops the fewest turns that bring `lay_out`, which is one of the two methods above, within `limit` tokens.
+        """Drops the fewest turns that bring `lay_out`, which is `exchange` or `prompt`, within `limit` tokens.
 
         If it must drop any, it also frees the share `slack` of the room that turns have. If nothing will do, it returns
         the shortest, which is over the limit.
@@ -240,7 +245,7 @@ class Chat:
 
 
 def _with_results_in_order(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Most templates write no ids, so only its place says which call a result answers."""
+    """Sorts tool results into the order of their calls. Most templates write no ids, so only the order links them."""
     ordered: list[ChatMessage] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == TOOL):
         calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
@@ -250,7 +255,7 @@ def _with_results_in_order(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def _calling(call: ToolCall, number: int) -> dict[str, Any]:
-    """A template takes the arguments as an object."""
+    """Returns a call in OpenAI's form, except that its arguments are an object, as a template takes them."""
     made = call._replace(id=call.id or f"{number:09}").to_openai()
     made["function"]["arguments"] = json.loads(call.arguments)
     return made

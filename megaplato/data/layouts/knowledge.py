@@ -1,4 +1,4 @@
-"""A reply's knowledge as one block: <s> sentence </s> sentence </s>."""
+"""Lays out a reply's knowledge as one block: <s> sentence </s> sentence </s>."""
 
 from collections.abc import Sequence
 

@@ -1,5 +1,7 @@
-"""The first PLATO's layout. Positions restart in each utterance, turns are numbered back from the response, and the
-token type tells the two speakers apart. Whatever is too long is cut, so no sample is skipped.
+"""The sample style of the first PLATO.
+
+Positions restart in each utterance, turns are numbered back from the response, and the token type tells the two
+speakers apart. Whatever is too long is cut, so no sample is skipped.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

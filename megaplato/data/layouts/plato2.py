@@ -1,4 +1,4 @@
-"""The layout of PLATO-2 and PLATO-XL: three blocks, each with its own opening token and token type.
+"""The sample style of PLATO-2 and PLATO-XL: three blocks, each with its own opening token and token type.
 
 <s> turn </s> turn </s>    <s> sentence </s> sentence </s>    <s> reply </s>
 """
@@ -68,7 +68,7 @@ class Plato2Style(SampleStyle):
 
 
 def _fitting_turns(history: Iterable[Turn], room: int, layout: SampleLayout) -> list[Turn]:
-    """The newest turns that fit whole, newest first. Only the dialogue's very first turn may be cut."""
+    """Returns the newest turns that fit whole, newest first. Only the dialogue's very first turn may be cut."""
     older = iter(history)
     turns = []
     for turn in islice(older, layout.max_turns):
@@ -82,7 +82,10 @@ def _fitting_turns(history: Iterable[Turn], room: int, layout: SampleLayout) -> 
 
 
 def _roles(turns: list[Turn], reply: Turn) -> list[int]:
-    """The responder is 0, and others count up as they appear going back. Unnamed speakers are taken to alternate."""
+    """Returns each turn's role id. The responder is 0, and others count up as they appear going back.
+
+    Unnamed speakers are taken to alternate.
+    """
     numbers: dict[Hashable, int] = {}
     roles = []
     for distance, turn in enumerate([reply, *turns]):

@@ -143,7 +143,7 @@ class SampleStyle(ABC):
 def _with_preamble(
     preamble: list[list[int]], history: Iterator[Turn], reply: Turn, layout: SampleLayout
 ) -> Iterator[Turn]:
-    """The newest turns that fit, and then the preamble as the oldest. It gets up to half of the context."""
+    """Yields the newest turns that fit, and then the preamble as the oldest. That gets up to half of the context."""
     room = layout.max_context - 1
     opening: list[Turn] = []
     for sentence in preamble:

@@ -1,10 +1,10 @@
-"""The layout for whole threads. Attention is causal, and nothing about a turn depends on what is said after it.
+"""The sample style for whole threads. Attention is causal, and nothing about a turn depends on what is said after it.
 
     <s> turn </s>    <s> turn </s>    <s> reply </s>
 
-So the samples of one thread begin alike, and training feeds what they share only once (see data/threads/). Here a
+So the samples of one thread begin alike, and training processes a shared prefix once (see data/threads/). Here a
 reply is laid out alone. Its context is worked out from the root, a turn at a time, by `ThreadContext.followed_by`.
-Only the role table tells the speakers apart. chat.py has the layout in a chat template.
+Only the role embedding tells the speakers apart. chat.py has the style that replaces this one in a chat template.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ if TYPE_CHECKING:  # these modules import the styles
     from megaplato.data.mixture import Mixture
     from megaplato.data.utterances import Utterance
 
-Text = TypeVar("Text")  # a turn's pieces, or the node of a corpus that has them
-DELIMITERS = 2  # the tokens that stand round a turn
+Text = TypeVar("Text")  # a turn's token ids, or the node of a corpus that has them
+DELIMITERS = 2  # tokens of each turn: its opening and its closing one
 _DEFAULT_ROLES = 16
 _DEFAULT_CONTEXT = 896  # tokens
 _DEEPEST = 1000  # turns. A corpus's reply that is laid out alone starts no higher than this, to stay quick
@@ -86,25 +86,25 @@ class ThreadStyle(SampleStyle):
 
 
 class ContextTurn(NamedTuple, Generic[Text]):
-    """A turn as it stands in a context."""
+    """Holds a turn as it stands in a context, which may have cut its beginning."""
 
     text: Text
-    kept: int  # how many of its pieces are there. They are its last ones
+    kept: int  # how many of its tokens are there. They are its last ones
     speaker: Hashable  # which is inferred if the source gives none
     role: int  # numbers the speakers of its context
 
 
 class ThreadContext(NamedTuple, Generic[Text]):
-    """The turns that a reply sees, oldest first."""
+    """Holds the turns that a reply sees, oldest first."""
 
     turns: tuple[ContextTurn[Text], ...] = ()
     tokens: int = 0
     is_cut: bool = False  # whether the newest turn has just pushed something out
 
     def next_turn(self, text: Text, length: int, speaker: Hashable | None, role: int | None) -> ContextTurn[Text]:
-        """A reply in this context. A speaker keeps their role, and a new one gets the lowest that is free.
+        """Returns a reply in this context. A speaker keeps their role id, and a new one gets the lowest that is free.
 
-        A `role` from the source only tells speakers apart. With neither, it is by the last speaker but one.
+        A `role` from the source only tells speakers apart. Without that or a speaker, the last speaker but one replies.
         """
         if speaker is None and role is not None:
             speaker = ("role", role)
@@ -119,7 +119,7 @@ class ThreadContext(NamedTuple, Generic[Text]):
         return ContextTurn(text, length, ("unnamed", free) if speaker is None else speaker, free)
 
     def followed_by(self, turn: ContextTurn[Text], layout: SampleLayout) -> ThreadContext[Text]:
-        """The context of a reply to `turn`."""
+        """Returns the context of a reply to `turn`."""
         turns, tokens = (*self.turns, turn), self.tokens + turn.kept + DELIMITERS
         if tokens <= layout.max_context and len(turns) <= (layout.max_turns or len(turns)):
             return ThreadContext(turns, tokens)
@@ -127,7 +127,7 @@ class ThreadContext(NamedTuple, Generic[Text]):
 
 
 def _newer_half(turns: tuple[ContextTurn[Text], ...], layout: SampleLayout) -> ThreadContext[Text]:
-    """The newest turns, until they reach half of either limit. The other half is room for the turns to come.
+    """Returns the newest turns, until they reach half of either limit. The other half is room for the turns to come.
 
     A turn that does not fit loses its beginning.
     """
@@ -172,7 +172,7 @@ def _sample_of(
     layout: SampleLayout,
     tokenizer: Tokenizer,
 ) -> Sample:
-    """Every turn has the type RESPONSE, since any may be one."""
+    """Returns the sample of a reply after these turns. Every turn has the type RESPONSE, since any may be one."""
     opening, closing = tokenizer.opening, tokenizer.closing
     blocks = [([opening, *last_tokens(turn.text, turn.kept), closing], RESPONSE, turn.role) for turn in turns]
     known = knowledge_block(knowledge, layout, tokenizer), KNOWLEDGE, 0

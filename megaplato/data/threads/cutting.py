@@ -1,9 +1,9 @@
-"""Cuts a corpus's threads into excerpts, in each of which a reply is learnt in just the context that it has alone.
+"""Cuts a corpus's threads into excerpts, in which each reply has exactly the context that it would have alone.
 
 Each reply's segments are added to a trie, which becomes an excerpt when it is full. Replies are visited depth first, so
-neighbours share most. Below a turn at which the context is cut they begin otherwise, and get a trie of their own.
+neighbours share most. Below a turn at which the context is cut, replies have a new prefix, and so a new trie.
 
-A run's position counts excerpts. So a run could not be resumed exactly if a later version cut them otherwise.
+A run's position counts excerpts. So a run could not be resumed exactly if a later version cut them differently.
 """
 
 from collections import deque
@@ -23,7 +23,7 @@ from megaplato.data.trees import NONE
 
 
 class StoredExcerpt(NamedTuple):
-    """An excerpt as it is stored."""
+    """Holds an excerpt as its index stores it."""
 
     split: str
     segments: list[tuple[int, ...]]  # with the fields of its index's records
@@ -32,8 +32,8 @@ class StoredExcerpt(NamedTuple):
     replies: int
 
 
-_Name = tuple[int, int, int, int]  # a segment's node, kept pieces, role and type
-_Path = list[tuple[_Name, int]]  # a reply's segments, each with the rows that it needs of it
+_Name = tuple[int, int, int, int]  # a segment's node, kept tokens, role and type
+_Path = list[tuple[_Name, int]]  # a reply's segments, each with the number of its tokens that the reply needs
 
 
 @dataclass(slots=True)
@@ -49,7 +49,7 @@ class _Trie:
         self._length = self._targets = self._replies = 0
 
     def add(self, path: _Path, targets: int, limit: int) -> bool:
-        """Adds a reply with so many `targets`, unless the trie would then have more than `limit` rows."""
+        """Adds a reply with so many `targets`, unless the trie would then have more than `limit` tokens."""
         at, shared, added = self._root, 0, 0
         for name, length in path:
             if name not in at.children:
@@ -60,7 +60,7 @@ class _Trie:
         added += sum(length for _, length in path[shared:])
         if self._length + added > limit:
             return False
-        if shared:  # only a segment with no children can lack rows
+        if shared:  # only a segment with no children can lack tokens
             at.length = max(at.length, path[shared - 1][1])
         for name, length in path[shared:]:
             at = at.children.setdefault(name, _Segment(length))
@@ -110,7 +110,7 @@ class ThreadCutter:
             root = self._forest.next_sibling(root)
 
     def _visit(self, node: int, context: ThreadContext[int]) -> tuple[ThreadContext[int], ContextTurn[int]]:
-        """The context of the replies to a message, and the message as a reply in its own `context`."""
+        """Returns the context of the replies to a message, and the message as a reply in its own `context`."""
         _, _, _, length, speaker, role = self._corpus.nodes[node].item()
         speaker = self._corpus.speaker(speaker)
         as_reply = context.next_turn(node, length, speaker, None if role == NONE else role)
@@ -119,7 +119,7 @@ class ThreadCutter:
     def _below(
         self, first: int, context: ThreadContext[int], waiting: deque[tuple[int, ThreadContext[int]]]
     ) -> Iterator[StoredExcerpt]:
-        """The excerpts of `first`, its siblings and their descendants, down to where the context is cut.
+        """Yields the excerpts of `first`, its siblings and their descendants, down to where the context is cut.
 
         What lies below that is added to `waiting`.
         """
@@ -145,7 +145,7 @@ class ThreadCutter:
         yield from (trie.cut(split) for split, trie in tries.items())
 
     def _path(self, context: ThreadContext[int], reply: ContextTurn[int], targets: int) -> _Path:
-        """What `ThreadStyle` lays out, without the last token."""
+        """Returns the segments of the sample that `ThreadStyle` lays out, without its last token."""
         path = [((turn.text, turn.kept, turn.role, RESPONSE), turn.kept + DELIMITERS) for turn in context.turns]
         known = int(self._corpus.nodes["knowledge"][reply.text]) if self._layout.max_knowledge else NONE
         if length := self._knowledge_length(known):

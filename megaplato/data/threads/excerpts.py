@@ -2,13 +2,13 @@
 
 A segment is a turn or a block of knowledge. Here `a` has the replies `b` and `c`, and `b` has the reply `d`:
 
-    row        0   1   2     3   4   5     6   7    8   9
+    index      0   1   2     3   4   5     6   7    8   9
     token     <s>  a  </s>  <s>  b  </s>  <s>  d   <s>  c
     position   0   1   2     3   4   5     6   7    3   4
-    end       10  10  10     8   8   8     8   8   10  10     the row after the last one that sees this one
+    end       10  10  10     8   8   8     8   8   10  10     the index after the last token that attends to this one
     target                   b </s>        d </s>   c </s>
 
-A turn's closing token is fed only if something follows it.
+A turn's closing token is an input only if something follows it.
 """
 
 from typing import NamedTuple
@@ -25,21 +25,21 @@ from megaplato.data.trees import INDEX, Indices
 SEGMENT = np.dtype(
     [
         ("node", INDEX),  # a message, or the last sentence of the knowledge
-        ("kept", "<i4"),  # how many of a message's last pieces are shown
+        ("kept", "<i4"),  # how many of a message's last tokens are shown
         ("role", "<i4"),
         ("type", "<i4"),
         ("rows", "<i4"),
-        ("targets", "<i4"),  # how many rows, from its first, predict the next token: 0 if it is only context
-        ("position", "<i4"),  # of its first row
-        ("end", "<i4"),  # of its subtree, in the excerpt's rows
+        ("targets", "<i4"),  # how many tokens, from its first, predict the next token: 0 if it is only context
+        ("position", "<i4"),  # of its first token
+        ("end", "<i4"),  # of its subtree, as an index into the excerpt's tokens
     ]
 )
 
 
 class Excerpt(NamedTuple):
-    ids: Indices  # [5, rows]: token, type, position, role and turn
-    ends: Indices  # [rows]: the row after each one's subtree
-    read_rows: Indices  # the row that predicts each target
+    ids: Indices  # [5, tokens]: token id, type, position, role and turn
+    ends: Indices  # [tokens]: the index after each one's subtree
+    read_rows: Indices  # the index of the token that predicts each target
     targets: list[int]
 
 
@@ -59,6 +59,6 @@ def excerpt_of(segments: np.ndarray, corpus: Corpus, layout: SampleLayout) -> Ex
 
     counts = segments["rows"]
     by_token = segments.repeat(counts)
-    offsets = np.arange(len(by_token)) - (counts.cumsum() - counts).repeat(counts)  # of each row, in its segment
+    offsets = np.arange(len(by_token)) - (counts.cumsum() - counts).repeat(counts)  # of each token, in its segment
     ids = np.stack([np.array(tokens), by_token["type"], by_token["position"] + offsets, by_token["role"], 0 * offsets])
     return Excerpt(ids, by_token["end"].astype(np.int64), np.array(read_rows, np.int64), targets)

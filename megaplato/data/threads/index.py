@@ -42,7 +42,7 @@ _EXCERPT = np.dtype([("start", INDEX), ("segments", "<i4"), ("rows", "<i4"), ("t
 
 
 def _folder_of(corpus: Corpus, version: int, settings: dict[str, object]) -> Path:
-    """Inside the corpus, unless that is read-only and has none."""
+    """Returns an index's folder: inside the corpus or, if that is read-only and lacks it, in the user's cache."""
     identity = repr([version, corpus.fingerprint, settings])
     name = "threads-" + hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
     if (corpus.folder / name).exists() or os.access(corpus.folder, os.W_OK):
@@ -56,7 +56,7 @@ def _limits(layout: SampleLayout) -> dict[str, object]:
 
 
 def stored_size(corpus: Corpus, layout: SampleLayout) -> int | None:
-    """Returns the training excerpts of the corpus's ThreadIndex for this layout, or None if it has no such index."""
+    """Returns how many training excerpts the corpus's ThreadIndex for this layout has, or None if it is absent."""
     with (
         suppress(UserError),
         THREAD_INDEX.parsing(_folder_of(corpus, THREAD_INDEX.version, _limits(layout))) as manifest,
@@ -66,6 +66,8 @@ def stored_size(corpus: Corpus, layout: SampleLayout) -> int | None:
 
 
 class ExcerptIndex(ABC):
+    """Stores and reads one corpus's excerpts. A subclass says how they are cut."""
+
     format: ClassVar[FolderFormat]
     segment: ClassVar[np.dtype]
     own_files: ClassVar[dict[str, str]] = {}  # the type of each further file's values, which `_cuts` writes
@@ -77,7 +79,7 @@ class ExcerptIndex(ABC):
         return len(corpus.replies[split])
 
     def __init__(self, corpus: Corpus, layout: SampleLayout) -> None:
-        """Builds it if it is not there. Of several processes, one does that and the others wait."""
+        """Opens the index, and builds it if it is absent. Of several processes, one builds it and the others wait."""
         self._corpus = corpus
         self._layout = layout
         self.facts: dict[str, Any] = {}  # what `_cuts` has found
@@ -117,7 +119,7 @@ class ExcerptIndex(ABC):
 
     @abstractmethod
     def _settings(self) -> dict[str, object]:
-        """Returns all of the layout that the cutting depends on."""
+        """Returns the settings that the cutting depends on. Their hash names the index's folder."""
 
     @abstractmethod
     def _cuts(self, folder: Path, scratch: Path) -> Iterator[StoredExcerpt]:
@@ -125,7 +127,7 @@ class ExcerptIndex(ABC):
 
     @abstractmethod
     def replies_in(self, number: int) -> Indices:
-        """Returns the nodes that an excerpt learns."""
+        """Returns the nodes of the replies that an excerpt trains on."""
 
     def _build(self, folder: Path) -> None:
         corpus = self._corpus
@@ -162,7 +164,7 @@ class ExcerptIndex(ABC):
         return len(self._samples[split].values)
 
     def samples_at(self, split: str, indices: Indices) -> Indices:
-        """The numbers of a split's excerpts with these indices."""
+        """Returns the numbers of the split's excerpts at these indices."""
         return self._samples[split].at(indices)
 
     def lengths(self, excerpts: Indices) -> Indices:

@@ -1,6 +1,6 @@
-"""On which side of the context some corpora's knowledge costs the fewest rows.
+"""Chooses the side of the context on which a corpus's knowledge costs the fewest input tokens.
 
-Before the context, it heads a trunk that all replies with that knowledge share, which suits a persona or a system
+Before the context, it heads a prefix that all replies with that knowledge share, which suits a persona or a system
 prompt. But knowledge that changes with each message would then repeat the whole context each time. After the context,
 it and its reply are a side branch, and the context is shared whatever the knowledge.
 """
@@ -33,7 +33,7 @@ def cheaper_knowledge_position(corpora: Iterable[Corpus], layout: SampleLayout) 
 
 
 def _tokens_saved_before(corpus: Corpus, layout: SampleLayout) -> int:
-    """Estimates how many fewer rows an epoch has with the knowledge before the context than with it after."""
+    """Estimates how many fewer tokens an epoch has with the knowledge before the context than with it after."""
     nodes, count = corpus.nodes, len(corpus.replies["train"])
     stride = 1 + count // _SURVEY_SAMPLES
     replies = nodes[corpus.replies["train"][::stride]]

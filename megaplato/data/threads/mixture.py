@@ -13,12 +13,12 @@ AnyIndex = TypeVar("AnyIndex", bound=ExcerptIndex)
 
 
 class ExcerptMixture(Mixture, ABC, Generic[AnyIndex]):
-    """A key has an excerpt's number in place of a node."""
+    """A mixture whose samples are excerpts. A key holds an excerpt's number in place of a node."""
 
     index_class: type[AnyIndex]
 
     def __init__(self, mixture: Mixture, layout: SampleLayout, start: float = 0.0) -> None:
-        """It opens the corpora's indexes from the share `start` of the list on, so that ranks build different ones."""
+        """Opens the corpora's indexes from the fraction `start` of the list on, so that ranks build different ones."""
         count = len(mixture.corpora)
         numbers = [(int(start * count) + step) % count for step in range(count)]
         self._indexes = {number: self.index_class(mixture.corpora[number], layout) for number in numbers}
@@ -46,7 +46,7 @@ class ExcerptMixture(Mixture, ABC, Generic[AnyIndex]):
 
     @abstractmethod
     def excerpts(self, keys: Indices) -> list[Excerpt]:
-        """Returns the rows of a micro-batch's samples."""
+        """Returns the tokens of a micro-batch's samples."""
 
 
 class ThreadMixture(ExcerptMixture[ThreadIndex]):

@@ -1,4 +1,4 @@
-"""The ways down a corpus's trees. A corpus stores only parents, so these are first worked out, on disk."""
+"""Links each node of a corpus to its children. A corpus stores only parents, so the links are built on disk."""
 
 from pathlib import Path
 
@@ -13,18 +13,20 @@ _NODES_AT_ONCE = 2**14
 
 
 def _scratch_array(path: Path, dtype: DTypeLike, count: int) -> np.ndarray:
-    """On disk, and full of NONE."""
+    """Returns a memory-mapped array that is full of NONE."""
     values = np.asarray(np.memmap(path, dtype, mode="w+", shape=count))
     values[:] = NONE
     return values
 
 
 class Forest:
+    """Holds each node's first child, next sibling and split, in scratch files."""
+
     def __init__(self, corpus: Corpus, scratch: Path) -> None:
         count = len(corpus.nodes) + 1  # the last place, which NONE indexes, stands for the parent of all roots
         self._first_child = _scratch_array(scratch / "children", INDEX, count)
         self._next_sibling = _scratch_array(scratch / "siblings", INDEX, count)
-        self._split = _scratch_array(scratch / "splits", np.int8, count)  # the place in SPLITS, for a reply to learn
+        self._split = _scratch_array(scratch / "splits", np.int8, count)  # the place in SPLITS, for a reply to train on
         for start in reversed(range(0, len(corpus.nodes), _NODES_AT_ONCE)):
             self._link(start, corpus.nodes["parent"][start : start + _NODES_AT_ONCE])
         for number, split in enumerate(SPLITS):
@@ -48,6 +50,6 @@ class Forest:
         return int(self._next_sibling[node])
 
     def split_of(self, node: int) -> str | None:
-        """Returns the split that learns a message, or None if it is only context."""
+        """Returns the split in which a message is a reply, or None if it is only context."""
         number = self._split[node]
         return None if number == NONE else SPLITS[number]

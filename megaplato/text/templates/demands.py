@@ -1,4 +1,4 @@
-"""What a template demands of a dialogue beyond OpenAI's rules, as Gemma's and Mistral's do, and how that is met.
+"""Adapts a dialogue to a template that demands more than OpenAI's rules, as Gemma's and Mistral's do.
 
 A dialogue is changed only where the template would refuse it, or lose a part of it.
 """
@@ -16,6 +16,8 @@ _FILLER: ChatMessage = {"role": USER, "content": "..."}
 
 
 class Demands(NamedTuple):
+    """Holds the constraints that one template puts on a dialogue."""
+
     no_system: bool  # the system prompt then opens the user's first turn
     a_user: bool  # some turn must be a user's
     user_first: bool

@@ -1,4 +1,4 @@
-"""From a rendered dialogue to its ids.
+"""Encodes a rendered dialogue as token ids.
 
 A rendering is one string, in which a control token that a user typed would be read as that token. So a mark is first
 put inside each one, and the tokenizer is made to split its text at the marks and to drop them.
@@ -25,7 +25,7 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 class TemplateEncoder:
     def __init__(self, description: bytes, jinja: str, reserved: Iterable[str]) -> None:
-        """`description` is that of a `tokenizers.Tokenizer`. No reply may hold the `reserved` tokens."""
+        """`description` is a `tokenizers.Tokenizer` as JSON. In a reply, the `reserved` tokens are encoded as text."""
         self._tokenizer = tokenizers.Tokenizer.from_buffer(description)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -42,12 +42,12 @@ class TemplateEncoder:
         self._cached_characters = 0
 
     def reserve(self, tokens: Iterable[str]) -> None:
-        """Adds tokens that give a dialogue its structure."""
+        """Reserves more tokens that give a dialogue its structure."""
         self._reserved.update(self.added.keys() & tokens)
         self._in_replies, self._in_prompts = _any_of(self._reserved), _any_of(self._reserved | self.special)
 
     def split_at(self, token: str) -> None:
-        """Has texts encoded in runs that each begin with this token, if that cannot change their ids.
+        """Makes `encode` split its text into runs that each begin with this token, if that cannot change the ids.
 
         The prompts of a thread have most runs in common, so each is then encoded once.
         """

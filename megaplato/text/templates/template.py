@@ -1,7 +1,7 @@
 """A chat template: what the model is given before a reply, and what it should then write.
 
 The prompt is the dialogue, rendered with a request for a reply. The reply is what the dialogue's rendering gains when
-the reply is added to it. What a template can hold is found by trying it.
+the reply is added to it. What a template supports is found by rendering probes.
 """
 
 import json
@@ -23,7 +23,7 @@ _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _OPEN_THOUGHT = re.compile(r"<think>(\s*)$")
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")  # a surrogate stands for a byte that was not UTF-8
 
-# The texts of the trials, which no template has.
+# The texts of the probes, which no template contains.
 _ASKED, _ANSWERED, _TOLD, _THOUGHT_OF, _RESULT, _NAME = "Zq1", "Zq2", "Zq3", "Zq4", "Zq5", "Zq6"
 _QUESTION: ChatMessage = {"role": USER, "content": _ASKED}
 _ANSWER: ChatMessage = {"role": ASSISTANT, "content": _ANSWERED}
@@ -34,7 +34,7 @@ _TOOLS = (
 
 
 def _calling(*keys: str, id_length: int = 9) -> list[ChatMessage]:
-    """Returns a trial's message with a call for each key, and then the results."""
+    """Returns a probe's message with a call for each key, and then the results."""
     calls = [
         {"id": f"{number:0{id_length}}", "type": "function", "function": {"name": "zq", "arguments": {"key": key}}}
         for number, key in enumerate(keys)
@@ -54,6 +54,8 @@ def split_thought(text: str) -> tuple[str, str]:
 
 
 class ChatTemplate:
+    """Renders dialogues with a model's Jinja template, and encodes them."""
+
     def __init__(
         self,
         jinja: str,
@@ -62,10 +64,10 @@ class ChatTemplate:
         stops: Sequence[str],
         reserved: Sequence[str] = (),
     ) -> None:
-        """Raises TemplateRefusalError if it is of no use.
+        """Raises TemplateRefusalError if the template is unusable.
 
-        `description` is that of a `tokenizers.Tokenizer`, and `named` has its bos_token and the like. Of several
-        tokens that could end a reply, the first that is among `stops` does. No reply holds a `reserved` token.
+        `description` is a `tokenizers.Tokenizer` as JSON, and `named` has its bos_token and the like. Of several tokens
+        that could end a reply, the first that is among `stops` does. No reply holds a `reserved` token.
         """
         from transformers.utils.chat_template_utils import render_jinja_template  # a slow import
 
@@ -236,7 +238,7 @@ class ChatTemplate:
 
     @cached_property
     def holds_tools(self) -> bool:
-        """Whether it writes their definitions, a call and its result."""
+        """Whether the template renders the definitions of tools, a call and its result."""
         dialogue = [_QUESTION, *_calling(_ANSWERED)]
         return self._writes([_TOLD, _ANSWERED, _RESULT], lambda: self._render(dialogue, _TOOLS, asks=True))
 
@@ -247,7 +249,7 @@ class ChatTemplate:
 
     @cached_property
     def shows_names(self) -> bool:
-        """Whether it is a group's template already, as that of an exported group is."""
+        """Whether the template already shows speakers' names, as that of an exported group chat model does."""
         return self._writes([_NAME], lambda: self._render([_QUESTION], (), True, {"speaker": _NAME}))
 
     def for_groups(self) -> "ChatTemplate":
@@ -261,7 +263,7 @@ class ChatTemplate:
         return ChatTemplate(jinja, self._description, self._named, [self.end, *self._stops])
 
     def _reply_header(self) -> tuple[str, str] | None:
-        """Returns what stands round the role when a reply is asked for, if any name could be a role."""
+        """Returns the text before and after the role in a generation prompt, or None unless any name can be a role."""
         with suppress(TemplateRefusalError):
             by_roles = self._render([_QUESTION, _ANSWER])
             by_names = self._render([_QUESTION | {"role": _NAME}, _ANSWER | {"role": _RESULT}])

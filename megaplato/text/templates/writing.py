@@ -1,4 +1,4 @@
-"""The Jinja that megaplato puts round a model's own template. Training, `serve` and the exports all render it."""
+"""The Jinja that megaplato adds to a model's own template. Training, `serve` and the exports all render it."""
 
 import json
 import re
@@ -20,7 +20,7 @@ def literal(text: str) -> str:
 
 
 def with_fixed_date(jinja: str) -> str:
-    """Stops the clock of a template that prints today's date, so that a prompt is the same on any day."""
+    """Fixes the date in a template that prints today's, so that a prompt is the same on any day."""
     if "strftime_now" not in jinja or "macro strftime_now" in jinja:
         return jinja
     filters = "".join(f" | replace('%{code}', '{_DATE.strftime(f'%{code}')}')" for code in "YymdbBaAHMS")
@@ -28,7 +28,7 @@ def with_fixed_date(jinja: str) -> str:
 
 
 def with_defaults(jinja: str, variables: Mapping[str, str | bool]) -> str:
-    """Gives those of the variables that the template reads new defaults, in place of any that this has given it."""
+    """Gives a default to each of the variables that the template reads. It replaces any that an earlier call gave."""
     lines = []
     for name, value in variables.items():
         opening = f"{{%- set {name} = {name} | default("
@@ -50,7 +50,7 @@ def without_system(jinja: str) -> tuple[str, str | None]:
 
 
 def _naming(turn: str, system_turn: str) -> str:
-    """Returns Jinja that finds `group.bot`, whom the model speaks as, and makes `group.turns` of the messages.
+    """Returns Jinja that finds `group.bot`, whom the model speaks as, and builds `group.turns` from the messages.
 
     That is the variable `speaker`, or else the last name among the assistant's messages, or else `default_speaker`.
     `turn` is an expression in `name` and `message`.
@@ -70,9 +70,9 @@ def _naming(turn: str, system_turn: str) -> str:
 
 
 def with_names_as_roles(jinja: str, before_name: str, after_name: str) -> str:
-    """For a template that writes any role as it is given: each turn is headed by its speaker's name.
+    """Returns a template in which each turn is headed by its speaker's name, given one that writes any role as it is.
 
-    `before_name` and `after_name` are what stands round `assistant` when the template asks for a reply.
+    `before_name` and `after_name` are the text around `assistant` in the template's generation prompt.
     """
 
     def label(name: str) -> str:
@@ -90,7 +90,10 @@ def with_names_as_roles(jinja: str, before_name: str, after_name: str) -> str:
 
 
 def with_names_as_turns(jinja: str, holds_system: bool) -> str:
-    """For any other template: the user's turn names a speaker, and the assistant's is what they say."""
+    """Returns a template in which the user's turn names a speaker, and the assistant's is what they say.
+
+    It is for a template that `with_names_as_roles` cannot take.
+    """
     exchange = "[{{'role': 'user', 'content': {}}}, {{'role': 'assistant', 'content': message.content}}]"
     return (
         _naming(exchange.format("name"), "[message]" if holds_system else exchange.format("'system'"))

@@ -14,7 +14,7 @@ _KINDS = {kind.kind: kind for kind in (LosslessTokenizer, KnoverTokenizer, BertT
 
 
 def load_tokenizer(owner: Path) -> Tokenizer:
-    """The tokenizer of a corpus, a model or a checkpoint."""
+    """Loads the tokenizer of a corpus, a model or a checkpoint."""
     folder = owner / FOLDER
     if not folder.is_dir():
         raise UserError(f"{owner} has no tokenizer. Name a corpus or a model folder.")
@@ -26,7 +26,7 @@ def load_tokenizer(owner: Path) -> Tokenizer:
 
 
 def has_chat_template(owner: Path) -> bool:
-    """It loads nothing. A damaged tokenizer is left for `load_tokenizer` to name."""
+    """Returns whether a folder's tokenizer has a chat template, without loading it or checking it for damage."""
     return (owner / FOLDER / TEMPLATE_FILE).exists()
 
 

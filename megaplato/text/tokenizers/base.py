@@ -1,4 +1,4 @@
-"""What every tokenizer offers.
+"""The contract of a tokenizer.
 
 A tokenizer is built from a few files, which it keeps as bytes. Saving writes those bytes back and the fingerprint is
 their hash, so two tokenizers are the same exactly if their files are.
@@ -25,7 +25,7 @@ class BadFileError(ValueError):
 
 @contextmanager
 def parsing(files: dict[str, bytes], name: str) -> Iterator[bytes]:
-    """Gives a file's content, and blames that file for whatever goes wrong in the block."""
+    """Yields a file's content, and raises BadFileError with the file's name for whatever goes wrong in the block."""
     if name not in files:
         raise BadFileError(f"{name} is missing")
     if not files[name]:
@@ -57,24 +57,24 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text, with no opening or closing id."""
+        """Returns the ids of each text, with no opening or closing id."""
 
     def encode_joined(self, texts: Sequence[str]) -> tuple[np.ndarray, list[int]]:
-        """The ids of all the texts in one array, and how many each text has."""
+        """Returns the ids of all the texts in one array, and how many each text has."""
         encoded = self.encode(texts)
         return np.fromiter(chain.from_iterable(encoded), np.int32), [len(ids) for ids in encoded]
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of one utterance."""
+        """Returns the text of one utterance."""
 
     @abstractmethod
     def spelling(self, id_: int) -> str:
-        """One token, for people to read."""
+        """Returns one token as text for people to read."""
 
     @classmethod
     def settings_file(cls, **settings: object) -> dict[str, bytes]:
-        """The entry of `files` that holds the kind, and any settings of its own."""
+        """Returns the entry of `files` that holds the tokenizer's kind and settings."""
         return {SETTINGS_FILE: json.dumps({"kind": cls.kind, **settings}).encode()}
 
     @property

@@ -22,7 +22,7 @@ class ChatTokenizer(HuggingFaceTokenizer):
 
     @classmethod
     def of(cls, files: dict[str, bytes], named: Mapping[str, str], stops: Sequence[str]) -> Self:
-        """Raises TemplateRefusalError if the template is of no use.
+        """Builds the tokenizer from Hugging Face's files. Raises TemplateRefusalError if the template is unusable.
 
         `files` has the tokenizer's description, its template, and any of its settings. `named` has bos_token and the
         like, and `stops` the tokens at which the model's makers have it stop.
@@ -61,7 +61,7 @@ class ChatTokenizer(HuggingFaceTokenizer):
         super().__init__(files)
 
     def __reduce__(self) -> tuple[type[Self], tuple[dict[str, bytes]]]:
-        """Another process gets the files alone, since a template's caches cannot be pickled."""
+        """Pickles only the files, since a template's caches cannot be pickled."""
         return type(self), (self.files,)
 
     def _find_special_ids(self) -> None:
@@ -76,7 +76,7 @@ class ChatTokenizer(HuggingFaceTokenizer):
         return [*super()._rules(), self._jinja]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """For PLATO's layouts and for counting. White space at either end is dropped."""
+        """Encodes texts outside the template, for PLATO's styles and for counting. Each is stripped first."""
         return super().encode([text.strip() for text in texts])
 
     def decode_reply(self, ids: Sequence[int]) -> str:
@@ -97,7 +97,10 @@ class ChatTokenizer(HuggingFaceTokenizer):
 
 
 def _settings_of_format_2(parts: dict[str, str], files: dict[str, bytes]) -> dict[str, Any]:
-    """Format 2 of a model has its template as eight strings too, and names its tokens only in Hugging Face's files."""
+    """Returns the settings that format 2 of a model lacks.
+
+    That format has its template as eight strings too, and names its tokens only in Hugging Face's files.
+    """
     named = {}
     for name in SPECIALS_FILE, CONFIG_FILE:
         for key, token in json.loads(files.get(name, b"{}").decode("utf-8-sig")).items():

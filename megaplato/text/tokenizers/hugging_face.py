@@ -35,7 +35,7 @@ class HuggingFaceTokenizer(Tokenizer):
         """Sets `unknown`, `opening`, `closing` and `mask`."""
 
     def gives_ids_of(self, other: Tokenizer) -> bool:
-        """Their files may be spelt otherwise, as when two releases have imported one model."""
+        """Compares the rules too, since the files may differ, as when two releases have imported one model."""
         return super().gives_ids_of(other) or (isinstance(other, type(self)) and self._rules() == other._rules())
 
     def _rules(self) -> list[object]:
@@ -49,11 +49,11 @@ class HuggingFaceTokenizer(Tokenizer):
         return id_
 
     def token(self, id_: int) -> str:
-        """As the vocabulary spells it."""
+        """Returns a token as the vocabulary spells it."""
         return str(self._inner.id_to_token(id_))
 
     def spelling(self, id_: int) -> str:
-        """A vocabulary of bytes spells Chinese as Latin letters, so whole characters beyond ASCII are decoded."""
+        """Decodes whole non-ASCII characters, since a byte-level vocabulary spells Chinese as Latin letters."""
         text = self.decode([id_])
         return self.token(id_) if text.isascii() or "\ufffd" in text else text
 

@@ -17,20 +17,20 @@ _PLAIN_PUNCTUATION = str.maketrans("‘’“”—", "''\"\"-")
 
 
 def _plain(text: str, lower_case: bool) -> str:
-    """With single spaces and no accents."""
+    """Returns the text with single spaces and no accents."""
     text = unicodedata.normalize("NFKD", " ".join(text.split()))
     text = "".join(character for character in text if not unicodedata.combining(character))
     return text.lower() if lower_case else text
 
 
 def _clean(text: str) -> str:
-    """With ASCII quotes and dashes, and no control characters."""
+    """Returns the text with ASCII quotes and dashes, and no control characters."""
     text = text.translate(_PLAIN_PUNCTUATION)
     return "".join(character for character in text if not unicodedata.category(character).startswith("C"))
 
 
 class KnoverTokenizer(Tokenizer):
-    """SentencePiece cuts the text, but the ids are those of vocab.txt."""
+    """Splits text with SentencePiece, but takes the ids from vocab.txt."""
 
     kind = "knover"
 
@@ -48,7 +48,7 @@ class KnoverTokenizer(Tokenizer):
             self._read_vocabulary(content)
 
     def _read_vocabulary(self, content: bytes) -> None:
-        """Each line is a piece, and perhaps a tab and its id. Without one, the id is the line's number."""
+        """Reads vocab.txt. A line is a token, and perhaps a tab and its id, which is otherwise the line's number."""
         self._ids: dict[str, int] = {}
         self._names: dict[int, str] = {}
         for number, line in enumerate(content.splitlines()):

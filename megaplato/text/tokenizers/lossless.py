@@ -65,7 +65,7 @@ class LosslessTokenizer(Tokenizer):
         return [ids.tolist() for ids in self._encode_as_arrays(texts)]
 
     def encode_joined(self, texts: Sequence[str]) -> tuple[np.ndarray, list[int]]:
-        """Makes no Python number of any id, which saves a sixth of the time."""
+        """Keeps the ids in NumPy throughout, which saves a sixth of the time."""
         encoded = self._encode_as_arrays(texts)
         return np.concatenate([np.empty(0, np.int32), *encoded]), [len(ids) for ids in encoded]
 

@@ -18,7 +18,10 @@ def load_sentencepiece(model: bytes) -> SentencePieceProcessor:
 
 
 def _has_normaliser(model: bytes) -> bool:
-    """Steps from field to field. Each is a tag of one byte, a length, and that many bytes."""
+    """Returns whether the model reaches the normaliser's field.
+
+    It steps from field to field. Each is a tag of one byte, a length, and that many bytes.
+    """
     position = 0
     while position < len(model):
         if model[position] == _NORMALISER_TAG:
@@ -29,7 +32,10 @@ def _has_normaliser(model: bytes) -> bool:
 
 
 def _varint(data: bytes, start: int) -> tuple[int, int]:
-    """The number at `start`, and where it ends. Each byte gives seven bits, and its top bit says that more follow."""
+    """Returns the varint at `start`, and where it ends.
+
+    Each byte gives seven bits, and its top bit says that more follow.
+    """
     number = 0
     for index, byte in enumerate(data[start : start + 10]):
         number |= (byte & 0x7F) << (7 * index)
