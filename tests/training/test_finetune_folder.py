@@ -25,12 +25,12 @@ stop_after_step_1 = partial(signal_last_rank, signal.SIGTERM, 1)
 
 
 def claim_after_preparing(monkeypatch, rank):
-    def claim(finetuning, *_, **__):
-        with pytest.raises(UserError, match="Another job"), finetuning.folder.claimed():
+    def claim(start, folder, *_, **__):
+        with pytest.raises(UserError, match="Another job"), folder.claimed():
             pass
         os._exit(7)
 
-    monkeypatch.setattr(flow.Finetuning, "_composed", claim)
+    monkeypatch.setattr(flow, "finetune_config", claim)
 
 
 def test_no_other_job_gets_in_between_preparing_and_training(start, tmp_path):

@@ -6,6 +6,7 @@ importing.py      the starting model, if it is Hugging Face's
 inputs.py         the files and options that the corpus is made from
 corpus.py         prepares that corpus, or checks that the run's own is still the one that is meant
 unrecorded.py     that check for a run that has no record of its inputs
+settings.py       the fixed settings, which take the place of an experiment
 system_prompt.py  chooses data.system
 replay.py         the starting model's own answers to the general prompts in prompts/, which are learnt too
 fitting.py        the batch size, learning rate and length that suit the corpus

@@ -1,6 +1,5 @@
 """The steps of `finetune`. All that it makes lies in one run folder, and the same command resumes it."""
 
-import json
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
@@ -25,7 +24,8 @@ from megaplato.storage.locate import stored_spec
 from megaplato.storage.model_folder import read_model
 from megaplato.storage.run_folder import RUN, RunFolder
 from megaplato.storage.tokenizers import open_tokenizer
-from megaplato.training.compose import Runs, check_single_values, compose_runs
+from megaplato.training.checks import check_single_values
+from megaplato.training.compose import Runs
 from megaplato.training.data import open_corpus
 from megaplato.training.finetuning.corpus import provide_corpus
 from megaplato.training.finetuning.fitting import fit_to_corpus
@@ -34,26 +34,14 @@ from megaplato.training.finetuning.inputs import TEST_SHARE, Inputs
 from megaplato.training.finetuning.method import Methods, describe_choice, describe_shortage
 from megaplato.training.finetuning.replay import provide_replay
 from megaplato.training.finetuning.report import describe_result
+from megaplato.training.finetuning.settings import finetune_config
 from megaplato.training.finetuning.system_prompt import choose_system
 from megaplato.training.finetuning.targets import describe_targets
-from megaplato.training.overrides import Overrides, parse_command_line, quoted
+from megaplato.training.overrides import Overrides, parse_command_line
 from megaplato.training.run import train_in
 
 log = logging.getLogger(__name__)
 
-# A run that has begun keeps its own values of these keys, as of those that fitting.py chooses.
-_SETTINGS = {
-    "init.inherit": ["architecture", "data", "objective"],
-    "train.schedule": "linear",
-    "train.warmup_share": None,  # the warm-up itself is fitted
-    "train.clip": 1,
-    "train.weight_decay": 0,
-    "valid.at_start": True,
-    "valid.patience": 3,
-    "valid.replies": 0,
-    "checkpoint.final": "best",
-    "checkpoint.keep": 1,
-}
 _OPTION_OF = {"data.path": "FILE...", "init.path": "--from", "run.dir": "--out"}
 
 
@@ -83,8 +71,7 @@ class Finetuning:
             with joined_job(timeout if isinstance(timeout, int | float) else ParallelConfig.timeout) as job:
                 with stop.immediate():
                     run_id, start, lora, saved = job.ranks.first(lambda: self._set_up(claim, given, job))
-                    runs = self._composed(start, lora, saved, on_cpu=job.device.type == "cpu")
-                    config = runs.whole
+                    config = finetune_config(start, self.folder, lora, given, saved, on_cpu=job.device.type == "cpu")
                     choose_system(config.data, self.system, "data.system" in given, saved, self.recipe.masks)
                     config.data.replay = job.ranks.first(
                         lambda: provide_replay(config, "data.replay" in given, saved, job.device)
@@ -93,7 +80,7 @@ class Finetuning:
                     for line in describe_targets(config):
                         log.info("%s", line)
                     fit_to_corpus(config, corpus, set(given), saved)
-                if not train_in(job, runs, stop, run_id):
+                if not train_in(job, Runs(config, {}), stop, run_id):
                     return None
             if not job.ranks.is_first:
                 return ""
@@ -102,17 +89,9 @@ class Finetuning:
             with stop.immediate():
                 return describe_result(config, start, job.device)
 
-    def _composed(self, start: Path, lora: LoraConfig, saved: dict[str, Any], *, on_cpu: bool) -> Runs:
-        places = {"init.path": start, "data.path": self.folder.corpus, "run.dir": self.folder.path}
-        placed = [f"{key}={quoted(str(path))}" for key, path in places.items()]
-        settings = [f"{key}={json.dumps(saved.get(key, value))}" for key, value in _SETTINGS.items()]
-        settings += [f"lora.{key}={json.dumps(saved.get(f'lora.{key}', value))}" for key, value in vars(lora).items()]
-        for_this_machine = "train.micro_tokens=null", "train.recompute=null", f"checkpoint.background={not on_cpu}"
-        return compose_runs([*settings, *for_this_machine, *placed, *self.overrides])
-
     def _given_keys(self) -> Overrides:
         """A mistake in them is told before any download."""
-        given = parse_command_line(list(self.overrides))
+        given = parse_command_line(self.overrides)
         for key in given:
             if key in _OPTION_OF:
                 raise UserError(f"finetune does not take {key}. Give {_OPTION_OF[key]} instead.")

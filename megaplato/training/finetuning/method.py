@@ -21,7 +21,7 @@ from megaplato.objectives import objective_class
 from megaplato.planner.layouts import USABLE, Candidate, Planner
 from megaplato.planner.methods import BASES, keys_of, lighter_specs, name_of
 from megaplato.storage.locate import stored_spec
-from megaplato.training.compose import check_single_values
+from megaplato.training.checks import check_single_values
 from megaplato.training.limits import GRAIN
 from megaplato.training.overrides import Overrides
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from megaplato.config import SampleLayout
+from megaplato.config import LoraConfig, SampleLayout
 from megaplato.data.chats.mixture import samples_for
 from megaplato.data.corpus import Corpus, read_report
 from megaplato.data.mixture import Mixture
@@ -41,11 +41,10 @@ from megaplato.storage.model_folder import write_model
 from megaplato.storage.run_folder import RunFolder
 from megaplato.text.message import SPLITS
 from megaplato.text.tokenizers.chat import ChatTokenizer
-from megaplato.training.compose import compose_runs
 from megaplato.training.finetuning.importing import STYLES, check_own_template
 from megaplato.training.finetuning.inputs import TEST_SHARE
+from megaplato.training.finetuning.settings import finetune_config
 from megaplato.training.finetuning.system_prompt import choose_system
-from megaplato.training.overrides import quoted
 
 _SURVEYED = 200  # replies that are laid out at least, to count those that are left out
 _SPARE_MESSAGES = 10_000  # that are read again, for those that `prepare` drops
@@ -82,10 +81,7 @@ def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: 
         write_model(replace(start, shapes={}, evaluator=None), run.imported_model)
         reading = replace(reading, tokenizer=start.tokenizer)
         prepare_files({"train": paths}, run.corpus, None, Recipe(reading, test_share=TEST_SHARE))
-        places = {"init.path": run.imported_model, "data.path": run.corpus, "run.dir": run.path}
-        config = compose_runs(
-            ["+experiment=finetune", *(f"{key}={quoted(str(path))}" for key, path in places.items())]
-        ).whole
+        config = finetune_config(run.imported_model, run, LoraConfig(), given={}, saved={}, on_cpu=True)
         choose_system(config.data, system, is_key_given=False, saved={})
         layout, corpus = config.data.sample_layout, Corpus(run.corpus)
 
