@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 GB = 2**30  # bytes, wherever megaplato takes or reports a size
+CONTEXT_STEP = 512  # tokens. A context length that is cut to fit in memory is a multiple of it
 
 CorpusPaths = str | list[str] | dict[str, float]  # a corpus, several, or several with weights
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
 
-from megaplato.config import Config
+from megaplato.config import CONTEXT_STEP, Config
 from megaplato.data.chats.mixture import ChatMixture
 from megaplato.data.comparisons.index import LabelIndex
 from megaplato.data.comparisons.mixture import ComparisonMixture
@@ -23,8 +23,6 @@ from megaplato.storage.run_folder import RunFolder
 from megaplato.training.starting import spec_of
 
 log = logging.getLogger(__name__)
-
-GRAIN = 512  # tokens. A limit that memory sets is a multiple of it
 
 
 def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
@@ -48,7 +46,8 @@ def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
         """Returns None too if no limit would help. The planner then says what would."""
         if RunFolder(Path(config.run.dir)).checkpoints().steps() or fits(shape.longest):
             return None
-        limits = [limit for limit in range(GRAIN, shape.longest, GRAIN) if limit > data.longest - data.max_context + 2]
+        least = data.longest - data.max_context + 2
+        limits = [limit for limit in range(CONTEXT_STEP, shape.longest, CONTEXT_STEP) if limit > least]
         fitting = bisect_left(limits, True, key=lambda limit: not fits(limit))
         return limits[fitting - 1] if fitting else None
 

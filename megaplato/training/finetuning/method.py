@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from megaplato.config import GB, Config, LoraConfig, SampleLayout, StepShape
+from megaplato.config import CONTEXT_STEP, GB, Config, LoraConfig, SampleLayout, StepShape
 from megaplato.data.layouts import TEMPLATE_STYLE
 from megaplato.folders import expand_home
 from megaplato.interop.outline import outline_of
@@ -22,7 +22,6 @@ from megaplato.planner.layouts import USABLE, Candidate, Planner
 from megaplato.planner.methods import BASES, keys_of, lighter_specs, name_of
 from megaplato.storage.locate import stored_spec
 from megaplato.training.checks import check_single_values
-from megaplato.training.limits import GRAIN
 from megaplato.training.overrides import Overrides
 
 _USEFUL_CONTEXT = 2048  # tokens
@@ -61,7 +60,7 @@ class Method:
         return replace(self.planner, memory=0).configured().memory.total
 
     def longest_context(self) -> int | None:
-        lengths = [*range(GRAIN, self.spec.positions, GRAIN), self.spec.positions]
+        lengths = [*range(CONTEXT_STEP, self.spec.positions, CONTEXT_STEP), self.spec.positions]
         fitting = bisect_left(lengths, True, key=lambda length: not replace(self, context=length).best.fits)
         return lengths[fitting - 1] if fitting else None
 
@@ -149,7 +148,7 @@ class Methods:
                 return None
             tried.sort(key=lambda each: -each.least_bytes)  # a tiny model's adapters may outweigh it
             smallest = tried.pop()
-            tried.append(replace(smallest, context=smallest.longest_context() or min(GRAIN, smallest.context)))
+            tried.append(replace(smallest, context=smallest.longest_context() or min(CONTEXT_STEP, smallest.context)))
         method = tried.pop()
         is_given = not method.spec.lora.rank or bool(self._config.lora.base)
         return Choice(method, tried, is_given, bool(self._adapter and method.spec.lora.rank))
