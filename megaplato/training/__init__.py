@@ -1,1 +1,1 @@
-"""A training run, from its config to its model folder."""
+"""Carries out a training run, from its config to its model folder."""

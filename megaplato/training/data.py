@@ -29,19 +29,19 @@ from megaplato.training.limits import check_left_out, fit_to_memory
 log = logging.getLogger(__name__)
 
 VALID_SEED = 0  # so that every run validates on the same samples
-_MOST_POSITIONS = 10**18
+_MAX_POSITIONS = 10**18
 
 
 def prepare_builtin(config: Config) -> None:
     if config.data.builtin and not CORPUS.holds(folder := Path(config.data.path)):
-        from megaplato.ingest.preparing.prepare import prepare_chitchat  # DuckDB, which other runs need not load
+        from megaplato.ingest.preparing.prepare import prepare_chitchat  # imports DuckDB, which is slow
 
         log.info("There is no corpus at %s, so the built-in %s chats go there.", folder, config.data.builtin)
         log.info("%s", prepare_chitchat(folder))
 
 
 def open_corpus(config: Config, job: Job) -> Mixture:
-    """Each rank opens it. Nodes may have copies on their own disks, and those must be the same."""
+    """Opens the corpus on every rank. Nodes may have copies on their own disks, and those must be identical."""
     ranks = job.ranks
     corpus = ranks.own(lambda: _with_any_replay(Mixture.open(config.data.path), config))
     fingerprints = ranks.each(lambda: corpus.fingerprint)
@@ -61,29 +61,29 @@ def _with_any_replay(corpus: Mixture, config: Config) -> Mixture:
 
 
 def made_from(config: Config, corpus: Mixture) -> Iterator[Path]:
-    """Yields files of the corpora and of the starting model, which the run must be as private as."""
+    """Yields files of the corpora and the starting model. The run's files get permissions as strict as theirs."""
     yield from (each.folder / TOKENS for each in corpus.corpora)
     if config.init.path:
         yield from Path(config.init.path).rglob("*.json")
 
 
 def _positions(key: str, epochs: float, loader: Loader) -> int:
-    if epochs * loader.epoch_size > _MOST_POSITIONS:
-        raise UserError(f"{key}={epochs:g} is more than {_MOST_POSITIONS:g} samples, which no run can count. Lower it.")
+    if epochs * loader.epoch_size > _MAX_POSITIONS:
+        raise UserError(f"{key}={epochs:g} is more than {_MAX_POSITIONS:g} samples, which no run can count. Lower it.")
     return math.ceil(epochs * loader.epoch_size)
 
 
 @dataclass(frozen=True)
 class RunData:
-    """A run's two loaders, and how long it is."""
+    """Holds a run's training and validation loaders, and decides when the run ends."""
 
     corpus: Mixture
     train: Loader
     valid: Loader
     valid_samples: int
     steps: int  # an estimate, if the run is counted in epochs
-    end: int | None  # the position at which such a run ends
-    patience: int | None  # the steps after its best one at which it ends early
+    end: int | None  # the data position at which such a run ends
+    patience: int | None  # the steps after the best one at which the run stops early
 
     @classmethod
     def of(cls, config: Config, spec: ModelSpec, corpus: Mixture, grid: Grid, ranks: Ranks, start: Progress) -> Self:

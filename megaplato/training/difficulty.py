@@ -1,4 +1,4 @@
-"""How hard each training sample is, for the curriculum."""
+"""Scores how hard each training sample is, for the curriculum."""
 
 import logging
 from collections.abc import Iterable
@@ -43,7 +43,7 @@ def difficulty_of(config: Config, corpus: Mixture, ranks: Ranks) -> Difficulty:
 
 
 def _score_corpus(path: Path, model_path: Path, corpus: Mixture, ranks: Ranks) -> None:
-    """Stores each sample's mean loss a token, or NaN if the model skips it. The ranks score a part each, on CPUs."""
+    """Stores each sample's mean loss per token, or NaN if the model skips it. Each rank scores a part, on its CPU."""
     stored = open_model(model_path, ranks)
     if stored.tokenizer.fingerprint != corpus.tokenizer.fingerprint or not objective_of(stored.spec).writes_replies:
         raise UserError(f"curriculum.model, {model_path}, must be a generator with the tokenizer of {corpus.name}.")

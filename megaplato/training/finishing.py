@@ -1,4 +1,4 @@
-"""The model folder that a finished run leaves.
+"""Writes the model folder that a finished run leaves.
 
 The whole job waits for it, so the ranks share the work: each compares, reads and writes only some of the files.
 """
@@ -61,7 +61,7 @@ def _is_share_the_same(stored: StoredModel, model: StoredModel, ranks: Ranks) ->
 
 
 def _final_checkpoint(folder: RunFolder, takes_best: bool) -> tuple[Path, bool]:
-    """Returns the checkpoint, and whether validation chose it. It says so if an earlier one is better than the last."""
+    """Returns the final checkpoint, and whether validation chose it. It logs if an earlier one beats the last."""
     series = folder.checkpoints()
     last = series.steps()[-1]
     progress = read_state(series.path(last)).progress
@@ -82,7 +82,7 @@ def _final_checkpoint(folder: RunFolder, takes_best: bool) -> tuple[Path, bool]:
 
 
 def model_of_phases(folder: RunFolder, names: list[str]) -> StoredModel:
-    """The last generator, with the last evaluator. Phases named "generation" and "evaluation" count as the last."""
+    """Returns the last generator with the last evaluator. Phases named "generation" and "evaluation" come last."""
     ordered = sorted(names, key=lambda name: name in ("generation", "evaluation"))
     models = [read_model(folder.phase(name).model) for name in ordered]
     generators = [model for model in models if objective_of(model.spec).writes_replies]

@@ -1,4 +1,4 @@
-"""Judges each step of a run, and reports whatever goes wrong: to the log, the run folder, W&B and the batch script."""
+"""Checks each step of a run, and reports incidents to the log, the run folder, W&B and the batch script."""
 
 import logging
 import math
@@ -20,20 +20,20 @@ from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.stragglers import Stragglers
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.skipped_samples import write_samples
-from megaplato.training.spikes import Limits, SpikeGuard
+from megaplato.training.spikes import SpikeGuard, SpikeLimits
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Monitor:
+class StepMonitor:
     config: Config
     job: Job
     folder: RunFolder
     progress: Progress  # updated in place
     tracker: Tracker | None  # rank 0's
     failures: int = 0  # steps in a row with a non-finite gradient
-    logging_error: Exception | None = None  # on rank 0. The loop saves before it raises that
+    logging_error: Exception | None = None  # set on rank 0. The loop saves before it raises this
     _guard: SpikeGuard = field(init=False)
     _stragglers: Stragglers = field(init=False)
 
@@ -43,16 +43,16 @@ class Monitor:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether the weights may be ruined."""
+        """Whether recent steps have spiked or had non-finite gradients, so that the weights may be ruined."""
         return bool(self.failures or self.progress.spikes.strikes)
 
-    def limits(self, step: Step) -> Limits | None:
-        """Call it once the progress counts this step."""
+    def limits(self, step: Step) -> SpikeLimits | None:
+        """Returns the step's spike thresholds, if spikes are skipped. `progress` must already count this step."""
         usual_tokens = self.progress.tokens / self.progress.step
         return self._guard.limits(step.tokens / usual_tokens) if self.config.spikes.skip else None
 
-    def note_step(self, step: Step, update: Update, loss: float, limits: Limits | None, seconds: float) -> bool:
-        """All ranks call it after each step. Returns whether the step was skipped, other than to find fp16's scale."""
+    def note_step(self, step: Step, update: Update, loss: float, limits: SpikeLimits | None, seconds: float) -> bool:
+        """Records a step, on all ranks. Returns whether it was skipped, other than to find fp16's loss scale."""
         progress, norm = self.progress, update.grad_norm
         # While fp16's loss scale can still fall, an overflow in the gradient alone is part of finding it.
         has_failed = not math.isfinite(norm) and not (update.scale_can_fall and math.isfinite(loss))
@@ -79,7 +79,7 @@ class Monitor:
             start = int(step.samples.positions[0])
             path = self.folder.skipped_samples(self.progress.step, start)
             self.warn("skipped", f"Step {self.progress.step} is skipped: {cause}. Its samples are in {path}.")
-            with self.putting_off_errors():
+            with self.deferring_errors():
                 write_samples(step.samples, path)
 
     def _report_slow(self, rank: int, slowdown: float) -> None:
@@ -89,20 +89,20 @@ class Monitor:
             self.warn("slow", f"{slow}, and holds them up: its layers take {slowdown:.2f} times as long.", [rank])
 
     def metrics(self) -> dict[str, float]:
-        """Only rank 0's are complete."""
+        """Returns the metrics on incidents and slow ranks. Only rank 0's are complete."""
         own = self.tracker.incidents.metrics(self.progress.kept_seconds) if self.tracker else {}
         return own | self._stragglers.metrics()
 
     @contextmanager
-    def putting_off_errors(self) -> Iterator[None]:
-        """For logging, in which only rank 0 can fail. The other ranks would not know that they should save."""
+    def deferring_errors(self) -> Iterator[None]:
+        """Defers a logging error. Only rank 0 can have one, and if it raised, the others would not know to save."""
         try:
             yield
         except Exception as error:
             self.logging_error = self.logging_error or error
 
     def raise_logging_error(self) -> None:
-        """All ranks call it, once the run has saved."""
+        """Raises any deferred logging error. All ranks call it, once the run has saved."""
         if failure := self.job.ranks.first(lambda: self.logging_error and describe_failure(self.logging_error)):
             text = f"Logging failed at step {self.progress.step}: {failure}"
             self.record("failure", text, [0])
@@ -113,13 +113,13 @@ class Monitor:
         self.record(kind, text, ranks)
 
     def record(self, kind: IncidentKind, text: str, ranks: Sequence[int] = ()) -> None:
-        """Leaves the log to the caller, as for an incident that is told by an error. No failure here may hide that."""
+        """Records an incident without logging it. A failure here is deferred, so that it cannot hide the incident."""
         if self.tracker:
-            with self.putting_off_errors():
+            with self.deferring_errors():
                 self.tracker.incidents.add(Incident(kind, self.progress.step, text, [*ranks]))
 
     def record_verdict(self, verdict: Verdict) -> None:
-        """The watchdog calls it just before it ends the process."""
+        """Records the watchdog's verdict. The watchdog calls it just before it ends the process."""
         if self.tracker:
             self.record(_kind_of(verdict), verdict.text, verdict.ranks)
             self.tracker.close(failed=True)
@@ -128,7 +128,7 @@ class Monitor:
 
 
 def note_verdict(folder: RunFolder, step: int, verdict: Verdict) -> None:
-    """For a rank that has no tracker. The next job tells W&B."""
+    """Appends a verdict to the run's incidents, on a rank that has no tracker. The next job sends it to W&B."""
     Incident(_kind_of(verdict), step, verdict.text, [*verdict.ranks]).append_to(folder.incidents)
 
 

@@ -1,4 +1,4 @@
-"""A run's record of the precision that it computes in."""
+"""Records the precision that a run computes in, and keeps it on a resume."""
 
 import logging
 
@@ -10,8 +10,8 @@ from megaplato.storage.checkpoint import Progress, State
 log = logging.getLogger(__name__)
 
 
-def as_begun(fastest: torch.dtype, saved: State, config: Config, device: torch.device) -> torch.dtype:
-    """By default, a run that began in fp32 goes on so on any CPU, since resuming must not change its result."""
+def resumed_dtype(fastest: torch.dtype, saved: State, config: Config, device: torch.device) -> torch.dtype:
+    """Returns a resumed run's dtype. One that began in fp32 stays so on a CPU by default, to keep its result."""
     began_in = saved.progress.facts.get("precisions", ["float32"])[0]  # version 0.2.0 recorded none
     is_kept = device.type == "cpu" and config.train.precision == "auto" and began_in == "float32"
     if is_kept and fastest != torch.float32:
@@ -20,7 +20,7 @@ def as_begun(fastest: torch.dtype, saved: State, config: Config, device: torch.d
 
 
 def note_precision(progress: Progress, precision: str) -> None:
-    """A checkpoint is float32 whatever a run computes in, so a run can go on in another precision."""
+    """Records the precision in use. A checkpoint is always float32, so a run can resume in another precision."""
     used = progress.facts.setdefault("precisions", [])
     if used and used[-1] != precision:
         log.info("The run has computed in %s so far, and goes on in %s.", used[-1], precision)

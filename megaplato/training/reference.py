@@ -1,6 +1,6 @@
-"""Scores a run's replies with its starting model, once and before its first step, so that no second model is held.
+"""Precomputes the reference model's log-probabilities before a run's first step, so that no second model is held.
 
-The run's own engine does that, so it works on any parallel layout.
+The reference is the run's starting model. The run's own engine scores it, so this works on any parallel layout.
 """
 
 import logging
@@ -36,7 +36,7 @@ def provide_reference(
     run: Progress,
     ranks: Ranks,
 ) -> None:
-    """Gives the loader's corpus its reference. If that must be computed, the engine is left with the first weights."""
+    """Gives the loader's corpus its reference scores. Computing them leaves the engine with the initial weights."""
     mixture, spec = loader.corpus, engine.objective.spec
     assert isinstance(mixture, ComparisonMixture)
     began_with = start.config if isinstance(start, State) else asdict(config)
@@ -48,16 +48,16 @@ def provide_reference(
     if not ranks.first(stored.is_whole):
         if isinstance(start, State):
             as_begun = replace(config, seed=seed, model=replace(config.model, init_std=init_std))
-            start = _first_weights(as_begun, engine, mixture, folder, run, ranks)
+            start = _initial_weights(as_begun, engine, mixture, folder, run, ranks)
         engine.set_weights(start)
         _score(engine, loader, stored, ranks)
     mixture.reference = ranks.own(stored.read)
 
 
-def _first_weights(
+def _initial_weights(
     config: Config, engine: Engine, mixture: ComparisonMixture, folder: RunFolder, run: Progress, ranks: Ranks
 ) -> Weights:
-    """For a run that has begun, and has lost its scores."""
+    """Returns the initial weights of a resumed run that has lost its reference scores."""
     if current_origin(config, ranks, run.origin) != run.origin:
         raise UserError(
             f"{folder.reference} is gone, and so is the model that this run started from, whose scores it held. "
@@ -69,7 +69,7 @@ def _first_weights(
 
 
 def _score(engine: Engine, loader: Loader, stored: ReferenceScores, ranks: Ranks) -> None:
-    """Fills in the scores that a job which was stopped has not written."""
+    """Computes the reference scores, except those that an earlier job wrote before it was stopped."""
     mixture = loader.corpus
     sizes = {split: mixture.size(split) for split in ("train", "valid")}
     log.info("Scoring the replies with the starting model, once for this run.")

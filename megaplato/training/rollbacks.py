@@ -1,9 +1,9 @@
-"""Takes a run back to its last healthy step, and past the data that came after it.
+"""Rolls a run back to its last healthy step, and skips the data that came after it.
 
 The run resumes from the newest checkpoint up to that step, and repeats the steps between. So the result does not
-depend on which checkpoints there happen to be: it is that of a run which never met the data that is passed over.
+depend on which checkpoints there happen to be: it is that of a run which never saw the skipped data.
 
-    data   |-------------- repeated --------------|--- passed over ---|------------ ...
+    data   |-------------- repeated --------------|----- skipped -----|------------ ...
            ^ checkpoint                           ^ healthy step      ^ where the run had got to
 """
 
@@ -19,18 +19,18 @@ from megaplato.storage.checkpoint import Progress
 from megaplato.storage.health import Rollback
 from megaplato.storage.run_folder import RunFolder
 from megaplato.training.data import RunData
-from megaplato.training.monitor import Monitor
+from megaplato.training.monitor import StepMonitor
 
-_RECOVERY_STEPS = 100  # healthy steps after a rollback, from which on the attempts are counted afresh
+_RECOVERY_STEPS = 100  # after this many healthy steps past a rollback, attempts are counted from 1 again
 
 
 class DivergedRunError(UserError):
-    """Every rank raises it at the same step, so the job can go on to another run."""
+    """The run has diverged. Every rank raises it at the same step, so the job can go on to another run."""
 
 
 @dataclass
-class Rollbacks:
-    """Those of one run. All ranks have the same."""
+class RollbackPlanner:
+    """Plans and applies the rollbacks of one run. It is identical on all ranks."""
 
     config: Config
     data: RunData
@@ -47,7 +47,7 @@ class Rollbacks:
         return sorted(self.made, key=lambda each: each.start)
 
     def steps(self, position: int) -> Iterator[Step]:
-        """The training steps from a position on, without the data that is passed over."""
+        """Yields the training steps from a data position on, without the data that rollbacks skip."""
         end = self.data.end
         for each in self._in_order():
             yield from self.data.train.steps(position, min(each.start, end or each.start))
@@ -55,13 +55,13 @@ class Rollbacks:
         yield from self.data.train.steps(position, end)
 
     def resume(self, progress: Progress) -> None:
-        """A checkpoint that the run has gone back to is healthy, though it did not know that when it was saved."""
+        """Applies the rollbacks to resumed progress. A checkpoint that was rolled back to is marked as healthy."""
         if any(progress.position <= each.start for each in self.made) and not progress.spikes.strikes:
             progress.spikes.healthy = [progress.step, progress.position]
-        self.pass_over(progress)
+        self.skip_data(progress)
 
-    def pass_over(self, progress: Progress) -> None:
-        """Moves the run on, if it has reached such data. No later rollback goes back beyond this point."""
+    def skip_data(self, progress: Progress) -> None:
+        """Advances the data position past any skipped range that it has reached. No later rollback goes before that."""
         for each in self._in_order():
             if each.start <= progress.position < each.stop:
                 progress.spikes.healthy = [progress.step, each.start]
@@ -70,10 +70,10 @@ class Rollbacks:
     def count_before(self, position: int) -> int:
         return sum(each.stop <= position for each in self.made)
 
-    def go_back(self, progress: Progress, folder: RunFolder, ranks: Ranks, monitor: Monitor) -> None:
-        """Leaves the folder ready to resume from a healthy checkpoint, or to start over if it is too young for one.
+    def roll_back(self, progress: Progress, folder: RunFolder, ranks: Ranks, monitor: StepMonitor) -> None:
+        """Leaves the folder ready to resume from a healthy checkpoint, or to start over if it is too early to have one.
 
-        A kill at any point here is safe: without the record, the run meets the same data and comes here again.
+        A kill at any point here is safe: without the record, the run sees the same data and rolls back again.
         """
         rollback, checkpoints = self._plan(progress), folder.checkpoints(ranks)
         symptom = f"The loss has stayed high up to step {progress.step}"
@@ -85,7 +85,7 @@ class Rollbacks:
             )
         ranks.first(lambda: checkpoints.set_aside_after(resumed or 0, "spiked"))
         is_hopeless = self._is_hopeless(rollback)
-        if is_hopeless:  # passing over that data has not helped, so it is not given up
+        if is_hopeless:  # skipping that data has not helped, so it is not skipped any more
             self.made = [each for each in self.made if each.start < rollback.start]
         else:
             self.made.append(rollback)
@@ -105,7 +105,7 @@ class Rollbacks:
         )
 
     def _plan(self, progress: Progress) -> Rollback:
-        """Each further attempt passes over twice as much."""
+        """Returns the next rollback. Each further attempt skips twice as much data."""
         step, start = progress.spikes.healthy
         last = self.made[-1] if self.made else None
         if last is None or step >= last.step + _RECOVERY_STEPS:
@@ -113,7 +113,7 @@ class Rollbacks:
         return Rollback(step, start, start + 2 * (progress.position - start), last.attempt + 1, self._order)
 
     def _is_hopeless(self, rollback: Rollback) -> bool:
-        """One spike near its end may make a run a little shorter. Several must not cut it short."""
+        """Returns whether to give up. One late spike may make a run a little shorter, but several must not."""
         reaches_the_end = self.data.end is not None and rollback.stop >= self.data.end
         is_cut_short = reaches_the_end and (rollback.attempt > 1 or rollback.step == 0)
         return is_cut_short or rollback.attempt > self.config.spikes.tries

@@ -1,4 +1,4 @@
-"""Sets runs up, fresh or resumed, and leaves their model folders at the end.
+"""Sets up runs, fresh or resumed, and leaves their model folders at the end.
 
 Every rank goes through the same steps. What only one should do, such as writing, goes through `ranks.first`, which
 hands its result or its error to all.
@@ -46,10 +46,10 @@ from megaplato.training.compose import Runs
 from megaplato.training.data import RunData, made_from, open_corpus, prepare_builtin
 from megaplato.training.finishing import write_final_model
 from megaplato.training.monitor import note_verdict
-from megaplato.training.precision import as_begun, note_precision
+from megaplato.training.precision import note_precision, resumed_dtype
 from megaplato.training.reference import provide_reference
 from megaplato.training.resuming import check_resumable, in_this_epoch, spikes_to_resume, unmet_settings
-from megaplato.training.rollbacks import DivergedRunError, Rollbacks
+from megaplato.training.rollbacks import DivergedRunError, RollbackPlanner
 from megaplato.training.schedules import keep_warmup, shorten_warmup
 from megaplato.training.starting import (
     as_trained,
@@ -80,7 +80,7 @@ def train(runs: Runs, stop: StopRequest) -> bool:
 
 
 def train_sweep(sweep: list[Runs], stop: StopRequest) -> bool:
-    """As `train`, for each in turn. One that diverges does not keep the others from training."""
+    """Trains each run of a sweep, as `train` does. One that diverges does not keep the others from training."""
     diverged = []
     with joined_job(max(runs.whole.parallel.timeout for runs in sweep)) as job:
         with stop.immediate():
@@ -93,7 +93,7 @@ def train_sweep(sweep: list[Runs], stop: StopRequest) -> bool:
             except DivergedRunError as error:
                 log.warning("%s has diverged. %s", runs.whole.run.dir, error)
                 diverged.append(runs.whole.run.dir)
-            gc.collect()  # the engine's hooks hold it in cycles
+            gc.collect()  # the engine's hooks keep it alive in reference cycles
             forget_peak_memory(job.device)
     places = dict.fromkeys(str(Path(runs.whole.run.dir).parent) for runs in sweep)
     log.info("The sweep has ended. To see its results: megaplato compare %s", shlex.join(places))
@@ -104,19 +104,19 @@ def train_sweep(sweep: list[Runs], stop: StopRequest) -> bool:
 
 
 def _check_corpora(configs: list[Config], job: Job) -> None:
-    """So that a mistyped path is told now, and not after the runs before it."""
+    """Opens every corpus, so that a mistyped path is reported now, and not after the runs before it."""
     for config in {str(each.data.path): each for each in configs}.values():
         job.ranks.first(partial(prepare_builtin, config))
         job.ranks.own(partial(Mixture.open, config.data.path))
 
 
 def train_in(job: Job, runs: Runs, stop: StopRequest, run_id: str | None = None) -> ModelSpec | None:
-    """Returns the final model's spec, or None if it was stopped before its end.
+    """Trains in an existing job. Returns the final model's spec, or None if it was stopped before its end.
 
     A caller that has claimed the run's folder itself gives the `run_id` of that claim.
     """
     folder = RunFolder(Path(runs.whole.run.dir))
-    with ExitStack() as claims, job.naming_lost_ranks():  # while the run's folder can still be told
+    with ExitStack() as claims, job.naming_lost_ranks():  # in this order, so a lost rank is recorded in the folder
         session = _Session(job, stop, folder, claims, run_id)
         if not (session.train_phases(runs.phases) if runs.phases else session.train(runs.whole)):
             return None
@@ -132,7 +132,7 @@ def train_in(job: Job, runs: Runs, stop: StopRequest, run_id: str | None = None)
 
 @dataclass
 class _Session:
-    """What the runs of one command share. Its methods return False if they were stopped before their end."""
+    """Trains the runs of one command. Its methods return False if they were stopped before their end."""
 
     job: Job
     stop: StopRequest
@@ -150,12 +150,12 @@ class _Session:
                 self._set_aside_if_stale(name, config)
             if not self.train(config):
                 return False
-            gc.collect()  # the engine's hooks hold it in cycles
+            gc.collect()  # the engine's hooks keep it alive in reference cycles
             write_final_model(self.whole.phase(name), [], self.job.ranks, config.checkpoint.final)
         return True
 
     def _set_aside_if_stale(self, name: str, config: Config) -> None:
-        """A phase must start over if the one that it started from has since been trained further."""
+        """Makes a phase start over if the phase that it started from has since been trained further."""
         ranks = self.job.ranks
         state = ranks.first(self.whole.phase(name).checkpoints().newest_state)
         if state is None or not (saved := state.progress.origin):
@@ -175,7 +175,7 @@ class _Session:
         return self.job.ranks.first(lambda: self.claims.enter_context(folder.claimed()))
 
     def train(self, config: Config) -> bool:
-        """If it reaches the end, the newest checkpoint is the last step's."""
+        """Sets up and trains one run. If that reaches its end, the newest checkpoint is the last step's."""
         job, ranks, began = self.job, self.job.ranks, time.monotonic()
         folder = RunFolder(Path(config.run.dir))
         job.watchdog.note("setting the run up")
@@ -192,12 +192,12 @@ class _Session:
             frozen = None
             attentions: Sequence[AttentionKind] = ()
             if spec.wrapped:
-                frozen, (spec, attentions) = self._try_wrapped(spec, start, progress, folder)
+                frozen, (spec, attentions) = self._check_wrapped(spec, start, progress, folder)
                 dtype = wide_enough(dtype, spec, config.train.precision)
             if isinstance(start, State):
-                dtype = as_begun(dtype, start, config, job.device)
+                dtype = resumed_dtype(dtype, start, config, job.device)
             if spec.wrapped or dtype != fastest:
-                layout = self._layout(config, spec, dtype)  # by the trial's verdict, and the precision
+                layout = self._layout(config, spec, dtype)  # given the equivalence check and the precision
             backends = choose_backends(config, spec, layout.tp, job, dtype, attentions)
             if kernels_failed := backends.pointwise == "batched" and not spec.wrapped:
                 layout = self._layout(config, spec, dtype, kernels_failed=True)
@@ -231,10 +231,10 @@ class _Session:
             with self.stop.immediate():
                 provide_reference(config, engine, data.train, folder, start, progress, ranks)
         self._load(engine, start, folder)
-        del start, frozen  # which may hold a checkpoint's files open
+        del start, frozen  # these may hold a checkpoint's files open
         tune_allocator(Workload(config, spec, dtype, job.device.type, kernels_failed), layout, job)
 
-        rollbacks = Rollbacks(config, data, ranks.first(lambda: Health.read(folder.health).rollbacks))
+        rollbacks = RollbackPlanner(config, data, ranks.first(lambda: Health.read(folder.health).rollbacks))
         with self._tracking(config, run_id, progress.step, data.steps, began) as tracker:
             try:
                 while Trainer(config, job, engine, data, folder, progress, self.stop, tracker, rollbacks).run():
@@ -269,7 +269,7 @@ class _Session:
 
     @contextmanager
     def _tracking(self, config: Config, run_id: str, step: int, steps: int, began: float) -> Iterator[Tracker | None]:
-        """Rank 0 readies the run's folder for training, and has the tracker."""
+        """Yields the tracker on rank 0, which also readies the run's folder for training, and None elsewhere."""
         if not self.job.ranks.is_first:
             yield None
             return
@@ -280,10 +280,10 @@ class _Session:
             self.whole.set_model_aside()  # the model that was put together from the phases, if this is one
             yield tracker
 
-    def _try_wrapped(
+    def _check_wrapped(
         self, spec: ModelSpec, start: State | Weights, progress: Progress, folder: RunFolder
     ) -> tuple[Weights, Trial]:
-        """Returns the weights of the base or else the model's own, and the trial. No run trusts an earlier verdict."""
+        """Returns the base's weights, or else the model's own, and their equivalence check, which every job repeats."""
         ranks = self.job.ranks
         if base := progress.base:
             weights = ranks.own(lambda: base_weights(spec, Base(**base), str(folder)))
@@ -302,7 +302,7 @@ class _Session:
         )
 
     def _open_corpus(self, config: Config, dtype: torch.dtype) -> Mixture:
-        """With no corpus, a machine that is too small is told too, so that nobody prepares one for nothing."""
+        """Opens the corpus. If there is none, the error also says whether the job is too small for the model."""
         try:
             return open_corpus(config, self.job)
         except UserError as error:
@@ -319,7 +319,7 @@ class _Session:
     def _starting_point(
         self, config: Config, spec: ModelSpec, corpus: Mixture, folder: RunFolder
     ) -> tuple[State | Weights, Progress]:
-        """The state of the newest sound checkpoint or, if the run has none, its first weights."""
+        """Returns the newest undamaged checkpoint's state, or else the initial weights, with the progress."""
         ranks = self.job.ranks
         checkpoints = folder.checkpoints(ranks)
         newest = checkpoints.newest()

@@ -1,7 +1,7 @@
-"""Greedy replies to fixed prompts, at each validation.
+"""Generates greedy replies to fixed prompts, at each validation.
 
 The training engine's own forward pass makes them, so they need no copy of the model and work on any parallel layout.
-Nothing is cached, so each token costs a pass.
+There is no KV cache, so each token costs a full forward pass.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from megaplato.inference.options import Decoding
 from megaplato.inference.search import Hypothesis, Prompt, Search
 
 _DECODING = Decoding("greedy", max_tokens=24)
-_SEARCHED = 1000  # validation samples, for some that fit
+_SEARCHED = 1000  # the validation samples that are searched for prompts that fit
 
 
 class SampleReplies:
@@ -36,7 +36,7 @@ class SampleReplies:
         ]
 
     def _contexts(self, config: ValidConfig) -> list[tuple[str, Sample]]:
-        """The last turn of each, and its sample."""
+        """Returns each prompt's last turn as text, with its sample."""
         valid, corpus, layout = self._valid, self._valid.corpus, self._valid.sample_layout
         if config.prompts:
             return [(text, Utterance("", Utterance(text)).fitted(layout, self._tokenizer)) for text in config.prompts]
@@ -47,12 +47,12 @@ class SampleReplies:
         return [(corpus.turn_before(reply), sample) for reply in chosen if (sample := corpus.sample(reply, layout))]
 
     def write(self) -> list[tuple[str, str]]:
-        """Each prompt's text with its reply. Every rank must call it."""
+        """Returns each prompt's text with its reply. Every rank must call it."""
         if not self._prompts:
             return []
         try:
             found = Search(self._prompts, _DECODING, self._valid.sample_layout, self._tokenizer).run(self._logits)
-        except DivergedError:  # the losses tell of that
+        except DivergedError:  # the losses already report that
             return []
         return [(text, self._tokenizer.decode(only.pieces)) for text, (only,) in zip(self._texts, found, strict=True)]
 
@@ -60,8 +60,8 @@ class SampleReplies:
         objective = self._engine.objective
         samples = [self._prompts[each.prompt].sample.with_reply(each.pieces) for each in live]
         z = [self._prompts[each.prompt].z for each in live]
-        rows = [len(sample.tokens) - 1 + objective.slots_per_pair for sample in samples]
-        groups = split_into_micro_batches(rows, self._valid.micro_tokens, self._valid.share.multiple)
+        tokens = [len(sample.tokens) - 1 + objective.slots_per_pair for sample in samples]
+        groups = split_into_micro_batches(tokens, self._valid.micro_tokens, self._valid.share.multiple)
         batches = [
             objective.writing_batch([samples[at] for at in group], [z[at] for at in group], self._tokenizer.mask)
             for group in groups

@@ -1,8 +1,9 @@
 """Saves checkpoints while training goes on.
 
 Training waits only while each rank copies its shards to host memory. A thread on each rank then writes that copy, and
-rank 0's completes the checkpoint and prunes the old ones. The threads talk over connections of their own, since their
-collectives come in no fixed order with the training's. There is one copy, so a save first waits for the one before.
+rank 0's completes the checkpoint and prunes the old ones. The threads use a process group of their own, since their
+collectives come in no fixed order with the training's. There is one host buffer, so a save first waits for the one
+before.
 
     training   step  copy  step  step  step  wait  copy  step  step
     saving                 write, rename and prune       write ...
@@ -10,7 +11,7 @@ collectives come in no fixed order with the training's. There is one copy, so a 
 With checkpoint.background=false, or if its host has no room for the copy, a rank writes the shards themselves and waits
 until that is done. Nor does the last step need a copy, since nothing changes its shards.
 
-Before that copy, the ranks compare what several of them hold (replicas.py).
+Before that copy, the ranks compare the replicas of each shard (replicas.py).
 
 A full disk on one rank fails the threads of all. The loop learns of it from `has_failed`, and `wait` raises the error.
 """
@@ -40,35 +41,35 @@ from megaplato.training.replicas import compare_replicas
 
 log = logging.getLogger(__name__)
 
-_USABLE = 0.75  # of a host's memory
+_USABLE = 0.75  # the share of a host's memory that may be used
 
 
 class Saver:
-    """All ranks must `prepare` and `start` the same saves. Nothing else may use `ranks`."""
+    """Writes checkpoints in a thread. All ranks must `prepare` and `start` the same saves. It owns `ranks`."""
 
     def __init__(
         self, folder: RunFolder, tokenizer: Tokenizer, ranks: Ranks, hosts: Sequence[Host], memory: float
     ) -> None:
-        """`memory` is this rank's share of its host's, in bytes. With 0, no copy is ever made."""
+        """Makes an idle saver. `memory` is this rank's share of host memory in bytes. With 0, no copy is made."""
         self._folder = folder
         self._tokenizer = tokenizer
         self._ranks = ranks
         self._hosts = hosts
         self._memory = memory
-        self._has_room: bool | None = None  # for the copy. The first save finds out
+        self._has_room: bool | None = None  # whether the host copy fits. The first save finds out
         self._content = FileContent()
-        self._prepared_step: int | None = None  # whose shards `_content` has
+        self._prepared_step: int | None = None  # the step whose shards `_content` has
         self._is_copy = False
-        self._thread: threading.Thread | None = None  # of the save that has not been waited for
-        self._error: Exception | None = None  # that thread's
+        self._thread: threading.Thread | None = None  # the thread of a save that has not been waited for
+        self._error: Exception | None = None  # that thread's error
 
     @property
     def has_failed(self) -> bool:
-        """The ranks do not learn it at the same moment."""
+        """Whether a background save has failed. The ranks do not all find out at the same moment."""
         return self._error is not None
 
     def prepare(self, step: int, engine: Engine, *, is_last: bool = False) -> None:
-        """Does all of a save that needs the device, unless it has been done for this step."""
+        """Does the part of a save that needs the device, unless it has been done for this step."""
         if step == self._prepared_step:
             return
         self.wait()
@@ -86,14 +87,14 @@ class Saver:
 
         Older checkpoints are pruned to `keep`, if that is given.
         """
-        # A daemon, or a write that hangs would keep the process from ending.
+        # The thread is a daemon, since otherwise a write that hangs would keep the process from ending.
         self._thread = threading.Thread(target=self._run, args=(deepcopy(state), keep), name="save", daemon=True)
         self._thread.start()
         if not self._is_copy:
             self._thread.join()
 
     def wait(self) -> None:
-        """Returns once the save in flight, if there is one, is whole. Raises its error if it has failed."""
+        """Returns once the save in flight, if there is one, is complete. Raises its error if it has failed."""
         thread = self._thread
         if thread is None:
             return
@@ -127,7 +128,7 @@ class Saver:
 
 @contextmanager
 def saving(folder: RunFolder, tokenizer: Tokenizer, job: Job, *, in_background: bool) -> Iterator[Saver]:
-    """All ranks enter it together. However the block ends, the save in flight is waited for."""
+    """Yields a Saver. All ranks enter together, and however the block ends, the save in flight is waited for."""
     ranks = Ranks.connect(job.timeout)
     saver = Saver(folder, tokenizer, ranks, job.hosts, host_memory() / job.on_host if in_background else 0)
     try:
@@ -135,9 +136,9 @@ def saving(folder: RunFolder, tokenizer: Tokenizer, job: Job, *, in_background: 
     except BaseException:
         try:
             saver.wait()
-        except Exception as error:  # which must not hide the one that ended the run
+        except Exception as error:  # it must not hide the error that ended the run
             log.warning("The last save has failed too: %s", error)
         raise
     saver.wait()
-    job.ranks.each(lambda: None)  # no rank hangs up while another's thread is still listening
+    job.ranks.each(lambda: None)  # no rank disconnects while another's thread is still listening
     ranks.disconnect()

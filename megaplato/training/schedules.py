@@ -24,7 +24,7 @@ def shorten_warmup(train: TrainConfig, steps: int, saved: int) -> None:
 
 
 def learning_rate(train: TrainConfig, step: int, steps: float) -> float:
-    """At step 1, 2, ... of `steps`: a linear warm-up to train.lr, then the schedule's decay."""
+    """Returns the learning rate at step 1, 2, ... of `steps`: a linear warm-up to train.lr, then the decay."""
     if step <= train.warmup:
         return train.lr * step / train.warmup
     if train.schedule == "noam":

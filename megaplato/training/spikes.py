@@ -1,12 +1,12 @@
-"""Tells a spike from a run's usual noise, and knows up to which step the run was healthy.
+"""Tells a loss spike from a run's usual noise, and tracks the last step at which the run was healthy.
 
     loss     ___________________/\\/\\/\\/\\/\\
                       ^ healthy  ^ skipped: a strike each, until spikes.patience
                       |<- LEAD ->|
 
 A spike's cause comes a little before it shows, so a step counts as healthy only once LEAD more have been kept. All of
-this follows from the steps' losses and gradient norms, and lies in the checkpoint. So it is the same on every rank, on
-any layout and after a resume.
+this follows from the steps' losses and gradient norms, and is saved in the checkpoint. So it is the same on every rank,
+on any layout and after a resume.
 """
 
 import math
@@ -20,16 +20,16 @@ import numpy as np
 from megaplato.storage.checkpoint import SpikeState
 
 LEAD = 10
-_LEVEL_STEPS = 16  # whose median is the usual value. No step is judged until there are so many
+_LEVEL_STEPS = 16  # the median of this many steps is the usual value. No step is judged before then
 _NOISE_STEPS = 64
 _DEVIATIONS = 6  # Healthy runs' losses have reached 4
-# The least factors over the usual value. A gradient's norm has a long tail: healthy runs have reached 12 times theirs.
+# The minimum factors over the usual value. Gradient norms have a long tail: healthy runs have reached 12 times theirs.
 _LOSS_FACTOR, _NORM_FACTOR = 1.1, 20
 _LARGEST_LOGARITHM = math.log(sys.float_info.max)
 
 
-class Limits(NamedTuple):
-    """A step is a spike unless its loss and its gradient norm are below these."""
+class SpikeLimits(NamedTuple):
+    """The thresholds for one step. It is a spike unless its loss and its gradient norm are below both."""
 
     loss: float = math.inf
     norm: float = math.inf
@@ -42,13 +42,16 @@ class Limits(NamedTuple):
         return None
 
 
-def _limit(recent: Sequence[float], least_factor: float, share: float) -> float:
-    """The noise is taken from the differences between steps, since a falling loss would inflate a plain deviation."""
+def _limit(recent: Sequence[float], min_factor: float, share: float) -> float:
+    """Returns the threshold above which a value is a spike, given the recent ones.
+
+    The noise is estimated from the differences between steps, since a falling loss would inflate a plain deviation.
+    """
     if len(recent) < _LEVEL_STEPS:
         return math.inf
     logarithms = np.log(np.maximum(recent, 1e-30))
     noise = math.sqrt(np.mean(np.diff(logarithms) ** 2) / 2)
-    allowance = max(math.log(least_factor), _DEVIATIONS * noise) / math.sqrt(min(1, share))
+    allowance = max(math.log(min_factor), _DEVIATIONS * noise) / math.sqrt(min(1, share))
     return math.exp(min(np.median(logarithms[-_LEVEL_STEPS:]) + allowance, _LARGEST_LOGARITHM))
 
 
@@ -56,16 +59,18 @@ def _limit(recent: Sequence[float], least_factor: float, share: float) -> float:
 class SpikeGuard:
     state: SpikeState  # updated in place
 
-    def limits(self, share: float) -> Limits:
-        """For a step with that `share` of the usual tokens. A run's last may have one sample, and be far noisier."""
-        return Limits(_limit(self.state.losses, _LOSS_FACTOR, share), _limit(self.state.norms, _NORM_FACTOR, share))
+    def limits(self, share: float) -> SpikeLimits:
+        """Returns the thresholds for a step with this `share` of the usual tokens. A smaller step is noisier."""
+        return SpikeLimits(
+            _limit(self.state.losses, _LOSS_FACTOR, share), _limit(self.state.norms, _NORM_FACTOR, share)
+        )
 
     def note_strike(self) -> None:
-        """For a step whose loss was too high, or whose gradient was not finite."""
+        """Counts a step whose loss was too high, or whose gradient was not finite."""
         self.state.strikes += 1
 
     def note_norm(self, norm: float) -> None:
-        """A skipped step's norm counts too if its loss was usual. Otherwise a lasting rise would skip every step."""
+        """Records a gradient norm, even of a step skipped for its norm, or a lasting rise would skip every step."""
         self.state.norms = [*self.state.norms, norm][-_NOISE_STEPS:]
 
     def note_kept(self, step: int, position: int, loss: float, norm: float) -> None:

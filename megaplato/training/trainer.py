@@ -1,10 +1,10 @@
 """The training loop.
 
-Each turn takes a step, and then validates, logs and saves, as far as those are due. All ranks must make the same
+Each iteration takes a step, and then validates, logs and saves, as far as those are due. All ranks must make the same
 choices, or some would wait in a collective for ever. So whatever only one rank may know (a signal, its clock, damage in
 its own samples, a save that has failed in the background) is first shared with all.
 
-monitor.py judges each step, and rollbacks.py takes the run back if its loss stays high.
+monitor.py checks each step, and rollbacks.py rolls the run back if its loss stays high.
 """
 
 import logging
@@ -36,9 +36,9 @@ from megaplato.tracking.profiling import profiled
 from megaplato.tracking.speed import Speed, peak_flops
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.data import RunData
-from megaplato.training.monitor import Monitor
-from megaplato.training.replicas import MismatchError
-from megaplato.training.rollbacks import DivergedRunError, Rollbacks
+from megaplato.training.monitor import StepMonitor
+from megaplato.training.replicas import ReplicaMismatchError
+from megaplato.training.rollbacks import DivergedRunError, RollbackPlanner
 from megaplato.training.sample_replies import SampleReplies
 from megaplato.training.saving import Saver, saving
 from megaplato.training.schedules import learning_rate
@@ -51,7 +51,7 @@ Metrics = dict[str, float]
 
 
 class _UnreadableDataError(UserError):
-    """Every rank raises it together, between steps, so the run can still be saved."""
+    """A rank could not read its samples. All raise it together, between steps, so the run can still be saved."""
 
 
 @dataclass
@@ -64,12 +64,12 @@ class Trainer:
     progress: Progress  # updated in place
     stop: StopRequest
     tracker: Tracker | None  # rank 0's
-    rollbacks: Rollbacks
-    _monitor: Monitor = field(init=False)
-    _was_skipped: bool = False  # the last step
+    rollbacks: RollbackPlanner
+    _monitor: StepMonitor = field(init=False)
+    _was_skipped: bool = False  # whether the last step was skipped
     _is_save_owed: bool = False
-    _saver: Saver = field(init=False)  # while it runs
-    _saved_step: int = 0  # of the last save that was started
+    _saver: Saver = field(init=False)  # set while the loop runs
+    _saved_step: int = 0  # the step of the last save that was started
     _saved_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> bool:
@@ -78,7 +78,7 @@ class Trainer:
         Returns True if instead the loss has stayed high, and the run must resume from an earlier checkpoint.
         """
         self._saved_step = self.progress.step
-        self._monitor = monitor = Monitor(self.config, self.job, self.folder, self.progress, self.tracker)
+        self._monitor = monitor = StepMonitor(self.config, self.job, self.folder, self.progress, self.tracker)
         watchdog = self.job.watchdog
         with (
             self.stop.deferred(),
@@ -88,18 +88,18 @@ class Trainer:
         ):
             try:
                 self._train_and_save()
-                if must_go_back := self._must_go_back():
-                    self.rollbacks.go_back(self.progress, self.folder, self.job.ranks, monitor)
+                if must_roll_back := self._must_roll_back():
+                    self.rollbacks.roll_back(self.progress, self.folder, self.job.ranks, monitor)
                 else:
                     monitor.raise_logging_error()
-            except MismatchError as error:
+            except ReplicaMismatchError as error:
                 monitor.record("mismatch", str(error), error.ranks)
                 self.job.ranks.first(partial(report_fault, [self.job.hosts[rank] for rank in error.ranks]))
                 raise
             except DivergedRunError as error:
                 monitor.record("diverged", str(error))
                 raise
-        return must_go_back
+        return must_roll_back
 
     def _train_and_save(self) -> None:
         in_background = self.config.checkpoint.background
@@ -109,7 +109,7 @@ class Trainer:
             except _UnreadableDataError:
                 self._save()
                 raise
-            if not self._must_go_back():
+            if not self._must_roll_back():
                 self._save()
 
     def _loop(self) -> None:
@@ -120,7 +120,7 @@ class Trainer:
         with collecting_only_new_objects(), closing(steps), profiled(self._trace_path()) as end_of_step:
             if self.config.valid.at_start and not self.progress.step:
                 self._validate_at_start()
-            while not (self._must_go_back() or self.data.is_done(self.progress) or self._must_stop()):
+            while not (self._must_roll_back() or self.data.is_done(self.progress) or self._must_stop()):
                 started = time.perf_counter()
                 self.job.watchdog.note(f"reading the samples of step {self.progress.step + 1}")
                 step, waited = self._next(steps)
@@ -139,35 +139,35 @@ class Trainer:
             self.tracker.add(0, {f"valid/{name}": value for name, value in metrics.items()}, [])
 
     def _must_stop(self) -> bool:
-        """If the reason is a save that has failed, the next wait for it raises its error."""
+        """Returns whether any rank wants to stop. If that is for a failed save, the next wait for it raises."""
         return self._on_any_rank(bool(self.stop or self._saver.has_failed or self._monitor.logging_error))
 
-    def _must_go_back(self) -> bool:
-        """A run does not end while its loss is high, since its model might be ruined."""
+    def _must_roll_back(self) -> bool:
+        """Returns whether to roll back. At the end one strike is enough, since the final model might be ruined."""
         return self.progress.spikes.strikes >= (1 if self.data.is_done(self.progress) else self.config.spikes.patience)
 
     def _after_step(self, metrics: Metrics, speed: Speed, sample_replies: SampleReplies) -> None:
         replies: list[tuple[str, str]] = []
-        if self._is_due(self.config.valid.every) and not self._must_go_back():
+        if self._is_due(self.config.valid.every) and not self._must_roll_back():
             with self._saving_if_it_fails():
                 validation, replies = self._validate(), sample_replies.write()
             if warning := self.engine.objective.warning(validation or _without_prefix(metrics)):
                 log.warning("%s", warning)
             metrics |= {f"valid/{name}": value for name, value in validation.items()}
         self._log(metrics, speed, replies)
-        if self._must_go_back():
+        if self._must_roll_back():
             return
         self._stop_if_diverged(metrics)
 
         if self._is_due(self.config.checkpoint.every) or self._is_long_unsaved():
             self._is_save_owed = True
-        # Saving weights that may be ruined would push out the good checkpoints.
+        # Saving weights that may be ruined would cause the good checkpoints to be pruned.
         if (self._is_save_owed and not self._monitor.is_in_doubt) or self.progress.best_step == self.progress.step:
             self._save()
 
     @contextmanager
     def _saving_if_it_fails(self) -> Iterator[None]:
-        """For validation, which leaves the weights as they are.
+        """Saves the step if the block fails. It is for validation, which leaves the weights unchanged.
 
         When it fails on one rank of several, the others are waiting in a collective. So their watchdogs' threads save.
         A GPU may be blocked by then, so the part of a save that needs it comes first.
@@ -202,11 +202,11 @@ class Trainer:
         is_logged = self._is_due(self.config.log.every) or "valid/loss" in metrics or step == 1 or self._was_skipped
         logged = metrics | speed.read() if is_logged else {}
         if self.tracker:
-            with self._monitor.putting_off_errors():
+            with self._monitor.deferring_errors():
                 self.tracker.advance(step, logged and logged | self._monitor.metrics(), replies)
 
     def _next(self, steps: Iterator[Step]) -> tuple[Step | None, float]:
-        """The next step, if there is one, and the seconds that this rank waited for it."""
+        """Returns the next step, if there is one, and the seconds that this rank waited for it."""
         started = time.perf_counter()
         step = problem = None
         try:
@@ -219,7 +219,7 @@ class Trainer:
         return step, waited
 
     def _trace_path(self) -> Path | None:
-        """The first rank of each pipeline stage is profiled."""
+        """Returns where this rank writes its profile, if it does. The first rank of each pipeline stage is profiled."""
         layout, rank = self.engine.grid.layout, self.job.ranks.rank
         is_profiled = self.config.log.profile and rank % (layout.dp * layout.tp) == 0
         return self.folder.profile(rank) if is_profiled else None
@@ -255,7 +255,7 @@ class Trainer:
         update = self.engine.train(step, lr, dropout, is_spike if limits else None)
         loss, seconds = objective.watched_loss(update.sums), time.perf_counter() - started
         self._was_skipped = self._monitor.note_step(step, update, loss, limits, seconds)
-        self.rollbacks.pass_over(progress)
+        self.rollbacks.skip_data(progress)
         return {
             **{f"train/{name}": value for name, value in objective.metrics(update.sums).items()},
             "train/grad_norm": update.grad_norm,
@@ -282,7 +282,7 @@ class Trainer:
         )
 
     def _validation_metrics(self) -> Metrics:
-        """The objective's metrics, or none if the corpus has no validation samples."""
+        """Returns the objective's metrics, or none if the corpus has no validation samples."""
         sums: Sums = {}
         with closing(built_ahead(self.data.valid.steps(0, self.data.valid_samples))) as steps:
             while step := self._next(steps)[0]:

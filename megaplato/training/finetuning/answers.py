@@ -1,6 +1,6 @@
-"""The questions that `finetune`'s report answers, as lines of text.
+"""Writes the questions and answers of `finetune`'s report, as lines of text.
 
-Given figures alone, the lines hold nobody's words and no path, so a model card can have them.
+If only figures are given, the lines hold no text from the data and no path, so a model card can include them.
 """
 
 from collections.abc import Iterator
@@ -11,15 +11,19 @@ from megaplato.evaluation.comparison.intervals import share
 from megaplato.evaluation.comparison.preferences import describe_preferences
 from megaplato.evaluation.reciting.describing import describe_passages, describe_shares
 from megaplato.training.finetuning.examples import describe_example
-from megaplato.training.finetuning.measuring import Measured
+from megaplato.training.finetuning.measuring import ReportMeasurements
 
 _KINDS = {"test": "held-out", "valid": "validation", None: "training"}  # what each split's replies are called
 
 MUCH_OVERLAP = 0.1
 
 
-def answers(measured: Measured, facts: dict[str, Any], overlap: float) -> Iterator[str]:
-    """`facts` is the run's entry in the model's history. `overlap` is the share of the replies that training has."""
+def answers(measured: ReportMeasurements, facts: dict[str, Any], overlap: float) -> Iterator[str]:
+    """Yields the report's lines.
+
+    `facts` is the run's entry in the model's history. `overlap` is the share of the measured replies that are in the
+    training data too.
+    """
     figures = measured.figures
     kind = _KINDS[figures["split"]]
     if "preferences" in figures:

@@ -1,7 +1,7 @@
-"""The corpus of a fine-tune. A new run prepares it, and one that has begun keeps it if the command means the same data.
+"""Provides a fine-tune's corpus. A new run prepares it, and a resumed one keeps it if its data is the same.
 
-Another release may read the same files otherwise. So a run records a digest of its files and options, and while those
-stay the same, it goes on with its own corpus. Otherwise the files are prepared again, and must give that corpus.
+Another release may read the same files differently. So a run records a digest of its files and options, and while those
+stay the same, it resumes with its own corpus. Otherwise the files are prepared again, and must give that corpus.
 """
 
 import logging
@@ -20,7 +20,7 @@ from megaplato.ingest.preparing.prepare import prepare_files
 from megaplato.storage.checkpoint import State
 from megaplato.storage.run_folder import RunFolder
 from megaplato.training.finetuning.inputs import Inputs
-from megaplato.training.finetuning.unrecorded import holds_details, is_made_from
+from megaplato.training.finetuning.unrecorded import holds_pii, is_made_from
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ _UNRECORDED_VALID_SHARE = 0.1  # that release had no test split
 
 
 def provide_corpus(inputs: Inputs, folder: RunFolder, state: State | None) -> None:
-    """Leaves the run's corpus in its folder, which must be claimed. `state` is the run's, if it has begun."""
-    for leftover in folder.path.glob(_SCRATCH_PATTERN):  # of a job that was killed
+    """Ensures that the run's folder, which must be claimed, has its corpus. `state` is None for a new run."""
+    for leftover in folder.path.glob(_SCRATCH_PATTERN):  # left by a job that was killed
         shutil.rmtree(leftover, ignore_errors=True)
     digest = inputs.digest()
     if state is None:
@@ -51,7 +51,7 @@ def provide_corpus(inputs: Inputs, folder: RunFolder, state: State | None) -> No
 
 
 def _resume_unrecorded(inputs: Inputs, folder: RunFolder, state: State, own: Corpus | None) -> None:
-    """For a run of release 232cdf5, which recorded no digest, and redacted or merged only if it was told to."""
+    """Checks the corpus of a run of release 232cdf5, which recorded no digest, and redacted or merged only if asked."""
     reading = inputs.recipe.reading
     merges = bool(reading.merge_turns)
     as_then = replace(reading, redact=bool(reading.redact), merge_turns=merges, merges_with_spaces=merges)
@@ -67,8 +67,8 @@ def _resume_unrecorded(inputs: Inputs, folder: RunFolder, state: State, own: Cor
         else:
             raise _other_data(folder)
     with silenced():
-        has_details = reading.redact is not False and holds_details(Corpus(folder.corpus), reading)
-    if has_details:
+        has_pii = reading.redact is not False and holds_pii(Corpus(folder.corpus), reading)
+    if has_pii:
         log.warning(
             "The corpus of this run holds private details that a new run would replace, and its model may repeat them. "
             "To train without them, choose another --out."

@@ -39,33 +39,35 @@ from megaplato.planner.memory import runtime_bytes
 from megaplato.planner.workload import Workload
 from megaplato.planner.wrapped_memory import base_bytes
 from megaplato.training.finetuning.examples import (
-    Example,
+    ReportExample,
     call_examples,
     count_right_calls,
     greedy_reply,
     shown_examples,
 )
 
-# The tokens that each model is fed on a CPU, if its layers have up to `_USUAL_WEIGHTS`. A larger one gets fewer.
+# The tokens that each model processes on a CPU, if its layers have up to `_USUAL_WEIGHTS`. A larger one gets fewer.
 _RECITING_BUDGET, _EXAMPLES_BUDGET, _CALLS_BUDGET, _PAIRS_BUDGET = 8192, 2048, 6144, 49_152
 _USUAL_WEIGHTS = 1.1e8  # SmolLM2-135M has about that many
-_LEAST_WEIGHTS_TO_ASK, _MOST_WEIGHTS_ON_CPU = 1e6, 5e8
+_LEAST_WEIGHTS_TO_ASK, _MAX_WEIGHTS_ON_CPU = 1e6, 5e8
 _TIMES_ON_GPU = 8
-_MOST_HELD_OUT = 20_000  # replies that are read
+_MAX_HELD_OUT = 20_000  # the limit on held-out replies that are read
 
 
 @dataclass(frozen=True)
-class Measured:
-    """Only `figures` may be stored. The rest holds people's words."""
+class ReportMeasurements:
+    """The measurements for a report. Only `figures` may be stored, since the rest holds text from the data."""
 
     figures: dict[str, Any]
-    examples: list[tuple[Example, Candidate, Candidate]] = field(default_factory=list)  # with the old and new reply
+    examples: list[tuple[ReportExample, Candidate, Candidate]] = field(
+        default_factory=list
+    )  # with the old and new reply
     lost: list[dict[str, str]] = field(default_factory=list)
     passages: list[Passage] = field(default_factory=list)
 
 
-class _Outputs(NamedTuple):
-    """What one model made of its work."""
+class _ModelOutputs(NamedTuple):
+    """One model's outputs on the report's tasks."""
 
     results: Results
     replies: list[Candidate]
@@ -75,12 +77,12 @@ class _Outputs(NamedTuple):
 
 
 def measured_split(corpus: Corpus) -> str | None:
-    """Returns the split that the report is on. Only the test split has had no say in the weights."""
+    """Returns the split that the report measures. The test split is preferred, as it played no part in training."""
     return next((split for split in ("test", "valid") if len(corpus.replies[split])), None)
 
 
 def why_not_measured(work: Workload, device: torch.device) -> str | None:
-    if device.type == "cpu" and _weights(work.spec) > _MOST_WEIGHTS_ON_CPU:
+    if device.type == "cpu" and _active_weights(work.spec) > _MAX_WEIGHTS_ON_CPU:
         return "a CPU would take many minutes"
     if work.spec.lora.rank and base_bytes(work) > USABLE * device_memory(device) - runtime_bytes(work):
         return "the base does not fit on one device"
@@ -89,16 +91,16 @@ def why_not_measured(work: Workload, device: torch.device) -> str | None:
 
 def measure(
     model: StoredModel, start: StoredModel, corpus: Corpus, device: torch.device, dtype: torch.dtype
-) -> Measured:
-    """The model must write replies. `dtype` is the one that it trained in."""
-    before, split = _before(model, start), measured_split(corpus)
-    scale = min(1, _USUAL_WEIGHTS / _weights(model.spec)) if device.type == "cpu" else _TIMES_ON_GPU
+) -> ReportMeasurements:
+    """Measures a generator against its starting model. `dtype` is the one that it was trained in."""
+    before, split = _starting_model(model, start), measured_split(corpus)
+    scale = min(1, _USUAL_WEIGHTS / _active_weights(model.spec)) if device.type == "cpu" else _TIMES_ON_GPU
     scale /= max(1, objective_of(model.spec).latents)  # each value of z takes a pass
 
-    entries = entries_of(corpus, corpus.replies[split][:_MOST_HELD_OUT].tolist()) if split else []
+    entries = entries_of(corpus, corpus.replies[split][:_MAX_HELD_OUT].tolist()) if split else []
     tasks = choose_tasks(entries, [before, model], budget=max(1, int(scale * CPU_BUDGET)))
-    # PLATO and BERT were never taught to answer questions, and a toy model knows none.
-    if not before.spec.style.is_templated or _weights(before.spec) < _LEAST_WEIGHTS_TO_ASK:
+    # PLATO and BERT were never trained to answer questions, and a toy model knows none.
+    if not before.spec.style.is_templated or _active_weights(before.spec) < _LEAST_WEIGHTS_TO_ASK:
         tasks = [replace(each, questions=()) for each in tasks]
     reader = replace(before, spec=replace(before.spec, sample_layout=tasks[0].layout))
     shown = shown_examples(corpus, split or "train", model, _EXAMPLES_BUDGET * max(1, int(scale)))
@@ -121,7 +123,7 @@ def measure(
     if pairs:
         beta, judged = model.spec.objective.beta, old.judgements and new.judgements and (old.judgements, new.judgements)
         figures["preferences"] = compare_preferences(pairs, *judged, beta) if judged else None
-    return Measured(
+    return ReportMeasurements(
         figures | {"calls": new.calls | {"calls": all_calls} if new.calls and all_calls else None},
         [*zip(shown, old.replies, new.replies, strict=True)],
         lost_answers(old.results, new.results),
@@ -129,22 +131,22 @@ def measure(
     )
 
 
-def _weights(spec: ModelSpec) -> int:
-    """Returns how many of the layers' weights a token meets."""
+def _active_weights(spec: ModelSpec) -> int:
+    """Returns the number of layer weights that are active for one token."""
     return spec.layers * layer_weights(spec)
 
 
 def _run(
     responder: Responder,
     tasks: Tasks,
-    shown: list[Example],
+    shown: list[ReportExample],
     probes: Probes | None,
-    calls: list[Example],
+    calls: list[ReportExample],
     pairs: HeldOutPairs | None,
-) -> _Outputs:
+) -> _ModelOutputs:
     results = run_tasks(responder, tasks, samples=1)
     reader = replace(responder, generator=responder.generator._replace(borrowed_layout=tasks.layout))
-    return _Outputs(
+    return _ModelOutputs(
         results,
         [greedy_reply(reader, each) for each in shown],
         recall(reader.generator, probes) if probes else [],
@@ -153,18 +155,18 @@ def _run(
     )
 
 
-def _before(trained: StoredModel, start: StoredModel) -> StoredModel:
-    """Under LoRA it has the same base as the trained model, so that it takes no more memory."""
+def _starting_model(trained: StoredModel, start: StoredModel) -> StoredModel:
+    """Returns the starting model. Under LoRA it shares the trained model's base, so that it takes no more memory."""
     if trained.base:
         weights = start.weights if start.base else fresh_adapter(trained.shapes, seed=0)
         start = replace(trained, weights=weights, spec=replace(trained.spec, sample_layout=start.spec.sample_layout))
-    elif start.spec.wrapped:  # the run's trial was of these weights, and need not be repeated
+    elif start.spec.wrapped:  # reuse the run's equivalence check of these weights
         start = replace(start, spec=replace(start.spec, wrapped=trained.spec.wrapped))
-    return replace(start, history=trained.history[:-1])  # by which a comparison knows that it is the start
+    return replace(start, history=trained.history[:-1])  # so that a comparison knows that it is the start
 
 
 def _responder(model: StoredModel, device: torch.device, dtype: torch.dtype) -> Responder:
-    """A base is kept as it was in training, in its `dtype`. `chat` would expand it if it found room."""
+    """Returns a greedy responder. A LoRA base stays quantised as in training, where `chat` might dequantise it."""
     release_memory()
     if not model.base:
         return Responder.load(model, None, device.type, None, strategy="greedy")

@@ -1,4 +1,4 @@
-"""`finetune`'s report: the answers to a few questions, what to do about them, and the commands that come next.
+"""Writes `finetune`'s report: answers to a few questions, what to do about them, and the commands that come next.
 
 The figures are stored with the model. So its exports have them, and a finished run is not measured again.
 """
@@ -24,13 +24,13 @@ from megaplato.storage.locate import open_model
 from megaplato.storage.model_folder import add_report
 from megaplato.storage.run_folder import RunFolder
 from megaplato.training.finetuning.answers import MUCH_OVERLAP, answers
-from megaplato.training.finetuning.measuring import Measured, measure, measured_split, why_not_measured
+from megaplato.training.finetuning.measuring import ReportMeasurements, measure, measured_split, why_not_measured
 from megaplato.training.finetuning.targets import replies_counted
 
 log = logging.getLogger(__name__)
 
 _ENOUGH_TO_LEARN = 500  # replies
-_ENOUGH_KEPT = 0.8  # the share of the questions that it had right
+_ENOUGH_KEPT = 0.8  # the share of its formerly right answers that a model should keep
 
 
 def describe_result(config: Config, start: Path, device: torch.device) -> str:
@@ -65,8 +65,8 @@ def describe_result(config: Config, start: Path, device: torch.device) -> str:
 
 
 def _store(figures: dict[str, Any], model: StoredModel, corpus: Corpus, folder: RunFolder) -> None:
-    """Only the figures are given to `answers`, so that no reply or passage is stored."""
-    lines = [*answers(Measured(figures), model.history[-1], _overlap(corpus))]
+    """Stores the figures with the model. `answers` is given only those, so that no reply or passage is stored."""
+    lines = [*answers(ReportMeasurements(figures), model.history[-1], _overlap(corpus))]
     try:
         add_report(folder.model, {"figures": figures, "lines": lines})
     except OSError as error:
@@ -81,7 +81,7 @@ def _overlap(corpus: Corpus) -> float:
 
 
 def _on_validation(facts: dict[str, Any]) -> str:
-    """For a model that is not measured, returns what its training has found."""
+    """Returns a summary of the validation metrics, for a model that is not measured further."""
     before, after = facts.get("before"), facts.get("after")
     if not after:
         return "Nothing could be held out, so there is no telling whether the model is better."
@@ -95,7 +95,7 @@ def _on_validation(facts: dict[str, Any]) -> str:
 
 
 def _advice(figures: dict[str, Any], config: Config, model: StoredModel, corpus: Corpus, command: str) -> Iterator[str]:
-    """`command` evaluates the model."""
+    """Yields advice on the results. `command` is the command line that evaluates the model."""
     learns_preferences = objective_of(model.spec).comparisons is not None
     if measured_split(corpus) != "test":
         yield "For figures on replies that have had no say in the model, give --test FILE and another --out."

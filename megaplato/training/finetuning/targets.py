@@ -1,4 +1,4 @@
-"""What `finetune` tells its user before it trains: how the replies are shown to the model."""
+"""Describes, before `finetune` trains, how the replies are shown to the model."""
 
 from pathlib import Path
 
@@ -15,13 +15,13 @@ def replies_counted(count: int) -> str:
 
 
 def describe_targets(config: Config) -> list[str]:
-    """How the replies are shown to the model, and how many are not learnt whole."""
+    """Returns lines that say how the replies are shown to the model, and how many are truncated."""
     corpus = Corpus(Path(config.data.path))
     replies = corpus.replies["train"]
     lines = []
     if style_of(config.data).shows_names:
         lines.append("These are groups, so each turn shows its speaker's name. data.labels=roles hides the names.")
-    if style_of(config.data).is_templated:  # which cuts no text. The run says what it leaves out
+    if style_of(config.data).is_templated:  # a template truncates no text, and the run reports what it skips
         return lines
     if cut := int((corpus.nodes["length"][replies] + 2 > config.data.max_response).sum()):
         limit = f"data.max_response={config.data.max_response}"
