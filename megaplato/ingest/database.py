@@ -27,15 +27,23 @@ from megaplato.text.message import Message
 
 _MEGABYTES_A_CORE = 384
 _ROWS_AT_ONCE = 4096  # in a batch that passes between DuckDB and Python
-_CHANGEABLE = ("text", "extras", "tools")  # by an overlay
+_CHANGEABLE = ("text", "extras", "tools")  # the columns of `changes`, beside `row`
 _RECENT_LISTS = 8  # to cache; the speakers of a thread alternate between a few lists
 # In a path, DuckDB takes these for a query string, a separator or a glob, and it refuses bytes that are not UTF-8.
 _MISREAD_IN_PATHS = re.compile(r"[?\\*\[\ud800-\udfff]")
 
-_MACROS = r"""
+_SETUP = r"""
 CREATE MACRO digest(text) AS md5_number_lower(text);  -- 64 bits; unlike hash(), the same in every version of DuckDB
 CREATE MACRO speaker_number(name) AS coalesce(digest(name) >> 33, -1)::INTEGER;  -- 31 bits, as a corpus stores it
 CREATE MACRO is_blank(text) AS NOT regexp_matches(text, '[^\s\pZ\v\x1c-\x1f\x85]');  -- as `not text.strip()`
+CREATE TABLE changes (row BIGINT, text VARCHAR, extras VARCHAR, tools VARCHAR);  -- a null leaves a value as it is
+CREATE TABLE new_names (speaker VARCHAR, name VARCHAR);
+"""
+_OVERLAID = f"""
+CREATE OR REPLACE VIEW spooled AS SELECT as_read.* REPLACE (
+    {", ".join(f"coalesce(changes.{name}, as_read.{name}) AS {name}" for name in _CHANGEABLE)},
+    coalesce(name, as_read.speaker) AS speaker
+) FROM as_read LEFT JOIN changes USING (row) LEFT JOIN new_names USING (speaker)
 """
 
 
@@ -54,11 +62,10 @@ class Database:
         self.folder = folder
         # The texts for an address from `spooled.knowledge` or `spooled.tools`.
         self.list_at = lru_cache(_RECENT_LISTS)(partial(list_at, folder))
-        connection.execute(_MACROS)
+        connection.execute(_SETUP)
         paths = [str(folder / spool.name) for spool in spools]
         connection.read_parquet(paths, hive_partitioning=False).create_view("as_read")
         connection.execute("CREATE VIEW spooled AS FROM as_read")
-        self._changes: str | None = None  # the table of the values that replace those of the spools
 
     def run(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
         return self._connection.execute(sql, parameters).fetchall()
@@ -79,32 +86,22 @@ class Database:
                 yield from batch
 
     def create_from(self, table: str, schema: pa.Schema, rows: Iterator[tuple[Any, ...]]) -> None:
-        """Makes a table of rows that Python gives."""
+        """Makes a table of rows that Python gives, in place of any that has that name."""
+        self.run(f"DROP TABLE IF EXISTS {table}")
         self._connection.from_arrow(schema.empty_table()).create(table)
         while batch := list(islice(rows, _ROWS_AT_ONCE)):
             self._connection.from_arrow(pa.table(list(zip(*batch, strict=True)), schema=schema)).insert_into(table)
 
-    def overlay(self, changes: str, names: str) -> None:
-        """From now on, these tables' values replace those of the spools.
+    def overlay(self, *tables: str) -> None:
+        """Makes `spooled` show the values in these tables, and the speakers' `new_names`, from now on.
 
-        `changes` has a new `text`, `extras` or `tools` for a `row`, and `names` a new `name` for a `speaker`.
+        Each table has a `row`, and a new `text`, `extras` or `tools` for it, which also replaces an earlier overlay's.
         """
-        self._changes = changes
-        changed = ", ".join(f"coalesce({changes}.{name}, as_read.{name}) AS {name}" for name in _CHANGEABLE)
-        self.run(
-            f"""CREATE OR REPLACE VIEW spooled AS SELECT as_read.* REPLACE (
-                {changed}, coalesce(name, as_read.speaker) AS speaker
-            ) FROM as_read LEFT JOIN {changes} USING (row) LEFT JOIN {names} USING (speaker)"""
-        )
-
-    def change_texts(self, table: str, columns: Sequence[str] = ("text",)) -> None:
-        """From now on, these columns of each `row` in this table replace those of the spools, and of the overlay."""
-        if self._changes is None:
-            self.run("CREATE TABLE changes (row BIGINT, text VARCHAR, extras VARCHAR, tools VARCHAR)")
-            self.overlay("changes", "(SELECT '' AS speaker, '' AS name LIMIT 0)")
-        self.run(f"INSERT INTO {self._changes} (row) SELECT row FROM {table} ANTI JOIN {self._changes} USING (row)")
-        changed = ", ".join(f"{name} = new.{name}" for name in columns)
-        self.run(f"UPDATE {self._changes} AS old SET {changed} FROM {table} AS new WHERE old.row = new.row")
+        upsert = "WHEN MATCHED THEN UPDATE BY NAME WHEN NOT MATCHED THEN INSERT BY NAME"
+        for table in tables:
+            self.run(f"MERGE INTO changes USING {table} USING (row) {upsert}")
+        self.create("changes", "FROM changes ORDER BY row")  # `_overlaid` looks up ranges of rows
+        self.run(_OVERLAID)
 
     def source_of(self, row: int) -> str:
         return self.value("SELECT source FROM as_read WHERE row = ?", row)
@@ -136,10 +133,10 @@ class Database:
                         yield found, self._overlaid(spooled.take(np.searchsorted(rows, found["row"])))
 
     def _overlaid(self, spooled: pa.Table) -> pa.Table:
-        if self._changes is None:
+        """Returns a batch of a spool with the `changes` to its rows applied."""
+        query = f"FROM changes WHERE row BETWEEN {spooled['row'][0]} AND {spooled['row'][-1]}"
+        if not len(new := self._connection.sql(query).to_arrow_table()):
             return spooled
-        query = f"FROM {self._changes} WHERE row BETWEEN {spooled['row'][0]} AND {spooled['row'][-1]}"
-        new = self._connection.sql(query).to_arrow_table()
         new = new.take(compute.index_in(spooled["row"], new["row"]))
         for name in set(_CHANGEABLE).intersection(spooled.column_names):
             spooled = spooled.drop_columns(name).append_column(name, compute.coalesce(new[name], spooled[name]))

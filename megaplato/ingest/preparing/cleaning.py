@@ -111,8 +111,7 @@ def _drop_lines(db: Database) -> None:
     db.run(f"INSERT INTO dropped {emptied}")
     if counts := db.run("SELECT rule, count(*) FROM bad_lines SEMI JOIN shortened USING (row) GROUP BY 1 ORDER BY 1"):
         log.info("Cleaning took lines out of bursts: %s.", ", ".join(f"{rule} {count:,}" for rule, count in counts))
-        db.change_texts("shortened")
-    db.run("DROP TABLE bad_lines")
+        db.overlay("shortened")
 
 
 def _tests(rules: Rules) -> Iterator[tuple[str, str, object]]:

@@ -41,7 +41,7 @@ def mask_texts(db: Database, texts: Sequence[str], notes: Notes) -> None:
                 yield row, text, encoded_extras(extras)
 
     db.create_from("masked", CHANGES, changes())
-    db.change_texts("masked", ["text", "extras"])
+    db.overlay("masked")
     for text in texts:
         if not found[text]:
             log.warning("--mask %s matches no message, once private details are replaced.", shlex.quote(text))

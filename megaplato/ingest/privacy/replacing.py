@@ -48,12 +48,10 @@ SELECT pii.*, if(
     count(DISTINCT if(start = {IN_TOOLS}, '', '.' || id)) OVER same > 1, min([row, start]) OVER same::VARCHAR, NULL
 ) AS seed FROM pii JOIN (SELECT row, id FROM spooled) USING (row) WINDOW same AS (PARTITION BY thread, value)
 """
-_CHANGED = f"""
-SELECT * FROM new_texts FULL JOIN (
-    SELECT row, new_tools.tools FROM (SELECT row, {THREAD} AS thread, tools_hash FROM spooled WHERE tools NOTNULL)
-    JOIN new_tools USING (thread, tools_hash)
-) USING (row) ORDER BY row
-"""
+_TOOLS_BY_ROW = f"""(
+SELECT row, new_tools.tools FROM (SELECT row, {THREAD} AS thread, tools_hash FROM as_read WHERE tools NOTNULL)
+JOIN new_tools USING (thread, tools_hash)
+)"""
 # A value that recurs so often may be the user's own, such as a help desk's number.
 _RECURRING = """
 SELECT kind, arg_min(written, row), count(DISTINCT row) AS messages, min(row) FROM pii
@@ -70,23 +68,16 @@ def redact_spooled(db: Database, reading: Reading, notes: Notes) -> None:
     kept = {value_of(kind, text) for text in reading.keep for kind in KINDS}
     search(db, prefilter, with_public)
     if reading.keep or db.value("SELECT count(*) FROM pii"):
-        _make_changes(db, reading, notes)
-    else:
-        db.run("CREATE TABLE changes (row BIGINT, text VARCHAR, extras VARCHAR, tools VARCHAR)")
+        search_repeats(db)
+        _exempt_kept(db, reading.keep)
+        _exempt_system_prompt_pii(db, notes)
+        _suggest_keeping(db)
+        db.create("pii", _SEEDED)
+        db.create_from("new_texts", CHANGES, _new_texts(db, notes))
+        db.create_from("new_tools", _TOOLS, _new_tools(db, with_public, notes))
+        db.overlay("new_texts", _TOOLS_BY_ROW)
     db.create_from("new_names", _NAMES, _new_names(db, prefilter, with_public, kept, notes))
-    db.overlay("changes", "new_names")
-
-
-def _make_changes(db: Database, reading: Reading, notes: Notes) -> None:
-    """Makes the table `changes` from the PII that the first search found."""
-    search_repeats(db)
-    _exempt_kept(db, reading.keep)
-    _exempt_system_prompt_pii(db, notes)
-    _suggest_keeping(db)
-    db.create("pii", _SEEDED)
-    db.create_from("new_texts", CHANGES, _new_texts(db, notes))
-    db.create_from("new_tools", _TOOLS, _new_tools(db, bool(reading.redact), notes))
-    db.create("changes", _CHANGED)
+    db.overlay()
 
 
 def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
@@ -191,8 +182,8 @@ def _new_names(
     db: Database, prefilter: str, with_public: bool, kept: set[str], notes: Notes
 ) -> Iterator[tuple[str, str]]:
     """Yields "person N" for each speaker whose name is PII. A hash would not do: a phone's can be reversed."""
-    taken = {name for (name,) in db.run("SELECT DISTINCT speaker FROM spooled WHERE speaker LIKE 'person %'")}
-    suspects = """SELECT speaker, arg_min(source, row) FROM spooled WHERE regexp_matches(speaker, ?)
+    taken = {name for (name,) in db.run("SELECT DISTINCT speaker FROM as_read WHERE speaker LIKE 'person %'")}
+    suspects = """SELECT speaker, arg_min(source, row) FROM as_read WHERE regexp_matches(speaker, ?)
         GROUP BY speaker ORDER BY min(row)"""
     number = 0
     for speaker, source in db.rows(suspects, prefilter):
