@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -78,12 +78,13 @@ class Database:
         """Makes a table of a query's result. The query may read the table that it replaces."""
         self.run(f"CREATE OR REPLACE TABLE {table} AS {query}", *parameters)
 
-    def rows(self, sql: str, *parameters: object) -> Iterator[tuple[Any, ...]]:
-        """As `run`, but a batch at a time. Other queries may run in between."""
+    def batches(self, sql: str, *parameters: object) -> Iterator[list[tuple[Any, ...]]]:
+        """Yields a query's rows in lists of a bounded length. Other queries may run in between."""
         with self._connection.cursor() as cursor:
-            cursor.execute(sql, parameters)
-            while batch := cursor.fetchmany(_ROWS_AT_ONCE):
-                yield from batch
+            yield from iter(partial(cursor.execute(sql, parameters).fetchmany, _ROWS_AT_ONCE), [])
+
+    def rows(self, sql: str, *parameters: object) -> Iterator[tuple[Any, ...]]:
+        return chain.from_iterable(self.batches(sql, *parameters))
 
     def create_from(self, table: str, schema: pa.Schema, rows: Iterator[tuple[Any, ...]]) -> None:
         """Makes a table of rows that Python gives, in place of any that has that name."""

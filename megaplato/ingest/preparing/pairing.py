@@ -13,7 +13,6 @@ spans the whole range of ratings, and the pairs grow only linearly with the fami
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ import numpy as np
 
 from megaplato.data.preferences import GROUP_SIZE, LABEL, LABELS, PAIR, PAIRS
 from megaplato.ingest.database import Database
-from megaplato.ingest.spool import BATCH_ROWS
 from megaplato.text.message import SPLITS
 
 _MIN_VOTES = 2  # as in SHP. A comment starts with its author's own vote
@@ -160,6 +158,4 @@ def write_preferences(db: Database, folder: Path) -> None:
     for names, query, dtype in (PAIRS, _PAIRS_OF_NODES, PAIR), (LABELS, _LABELS_OF_NODES, LABEL):
         for split, name in names.items():
             with (folder / name).open("wb") as file:
-                rows = db.rows(query, split)
-                while batch := list(islice(rows, BATCH_ROWS)):
-                    file.write(np.array(batch, dtype).tobytes())
+                file.writelines(np.array(batch, dtype).tobytes() for batch in db.batches(query, split))

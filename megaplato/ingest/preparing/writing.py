@@ -22,7 +22,7 @@ from megaplato.ingest.database import Database
 from megaplato.ingest.preparing.pairing import write_preferences
 from megaplato.ingest.preparing.splits import IS_REPLY, IS_SAMPLE, Part
 from megaplato.ingest.preparing.tool_use import KeptExtras
-from megaplato.ingest.spool import BATCH_ROWS, decoded_extras
+from megaplato.ingest.spool import decoded_extras
 from megaplato.terminal import progress
 from megaplato.text.message import NO_EXTRAS, SPLITS, Extras
 from megaplato.text.tokenizers import Tokenizer
@@ -39,8 +39,8 @@ FROM messages JOIN numbered AS own ON own.row = messages.row LEFT JOIN numbered 
 ORDER BY messages.row
 """
 _NAMES = """
-SELECT speakers.speaker AS hash, spooled.speaker AS name, row_number() OVER (ORDER BY speakers.speaker) - 1 AS place
-FROM speakers JOIN spooled USING (row) ORDER BY place
+WITH speakers AS (SELECT min(row) AS row, speaker AS hash FROM messages WHERE speaker >= 0 GROUP BY speaker)
+SELECT hash, speaker FROM speakers JOIN spooled USING (row) ORDER BY hash
 """
 # Temporary files for the nodes of knowledge and names, and their records' entries, which go after the messages'.
 _SENTENCES, _SENTENCE_INDEX = "sentences.bin", "sentences.index"
@@ -189,12 +189,7 @@ def write_store(db: Database, folder: Path, tokenizer: Tokenizer, kept: KeptExtr
             writer.add(links, spooled["text"].to_pylist(), _lists(db, spooled["knowledge"]), _extras(db, spooled, kept))
             advance(len(spooled))
     if isinstance(tokenizer, ChatTokenizer):
-        db.create("speakers", "SELECT min(row) AS row, speaker FROM messages WHERE speaker >= 0 GROUP BY speaker")
-        db.create("names", _NAMES)
-        for start in range(0, db.value("SELECT count(*) FROM names"), BATCH_ROWS):
-            found = db.run(
-                "SELECT hash, name FROM names WHERE place >= ? AND place < ? ORDER BY place", start, start + BATCH_ROWS
-            )
+        for found in db.batches(_NAMES):
             writer.add_names(np.array([hash_ for hash_, _ in found]), [name for _, name in found])
     write_preferences(db, folder)
     writer.finish(part, db.value(f"SELECT count(*) > 0 FROM messages WHERE {IS_REPLY} AND row IN (FROM tool_use)"))
