@@ -12,7 +12,6 @@ spans the whole range of ratings, and the pairs grow only linearly with the fami
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -113,14 +112,11 @@ def find_preferences(db: Database, drops_overlap: bool, keeps_tools: bool, keeps
     db.create("candidates", _CANDIDATES)
     db.create("pairs", "FROM candidates WHERE fault ISNULL")
     db.create("labels", _LABELS)
-    left_out: Counter[str] = Counter()
-    for fault, count in _left_out(db):
-        left_out[fault] += count
     found = {
         "pairs": _count_by_split(db, "pairs"),
         "good": _count_by_split(db, "labels WHERE is_good"),
         "bad": _count_by_split(db, "labels WHERE NOT is_good"),
-        "left_out": dict((+left_out).most_common()),
+        "left_out": dict(_left_out(db).most_common()),
     }
     return {"preferences": found} if found["left_out"] or _has_preferences(db) else {}
 
@@ -133,16 +129,14 @@ def _count_by_split(db: Database, rows: str) -> dict[str, int]:
     return dict.fromkeys(SPLITS, 0) | dict(db.run(f"SELECT split, count(*) FROM {rows} GROUP BY split"))
 
 
-def _left_out(db: Database) -> Iterator[tuple[str, int]]:
-    """Yields how many candidate pairs each fault excludes. Those across groups are counted without being listed."""
-    faults: list[str] = []
-    remaining = _count_candidates(db, faults)
-    for fault in _DROPPED, _OVERLAPS, _CONTEXT, _FEW_VOTES:
-        faults.append(fault)
-        before, remaining = remaining, _count_candidates(db, faults)
-        yield fault, before - remaining
-    yield _ACROSS_GROUPS, remaining - db.value("SELECT count(*) FROM candidates")
-    yield from db.run("SELECT fault, count(*) FROM candidates WHERE fault NOTNULL GROUP BY fault ORDER BY fault")
+def _left_out(db: Database) -> Counter[str]:
+    """Returns how many candidate pairs each fault excludes. Those across groups are counted without being listed."""
+    faults = [_DROPPED, _OVERLAPS, _CONTEXT, _FEW_VOTES]
+    remaining = [_count_candidates(db, faults[:count]) for count in range(len(faults) + 1)]
+    left_out = Counter({fault: remaining[place] - remaining[place + 1] for place, fault in enumerate(faults)})
+    left_out[_ACROSS_GROUPS] = remaining[-1] - db.value("SELECT count(*) FROM candidates")
+    within_groups = db.run("SELECT fault, count(*) FROM candidates WHERE fault NOTNULL GROUP BY fault ORDER BY fault")
+    return left_out + Counter(dict(within_groups))  # which leaves out the zeros
 
 
 def _count_candidates(db: Database, faults: list[str]) -> int:
