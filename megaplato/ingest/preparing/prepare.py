@@ -133,7 +133,7 @@ def _build(
             notes.tell()
         overlap = {"overlap": count_overlap(db), "overlap_dropped": recipe.drop_overlap}
         if recipe.drop_overlap:
-            db.create("messages", "SELECT * REPLACE (target AND row NOT IN (FROM overlap) AS target) FROM messages")
+            db.run("UPDATE messages SET target = false WHERE row IN (FROM overlap)")
         preferences = pairing.find_preferences(db, recipe.drop_overlap, kept.tools, kept.reasoning)
         write_store(db, folder, tokenizer, kept, recipe.part)
         return make_report(db, Corpus(folder), notes) | tool_use.count_tool_use(db, kept) | overlap | preferences

@@ -115,10 +115,8 @@ def hold_out(db: Database, valid_share: float, test_share: float) -> None:
         log.info("Every thread falls in a held-out split by its content, so one trains. %s", _MAY_MOVE)
     _add_samples(db, valid, test)
     for split, hashes in ("valid", valid), ("test", test):
-        if hashes:
-            db.create("held", "SELECT thread FROM threads WHERE hash IN (SELECT unnest(?::UBIGINT[]))", hashes)
-            moved = "SELECT * REPLACE (if(thread IN (FROM held), ?, split) AS split) FROM messages"
-            db.create("messages", moved, split)
+        held = "SELECT thread FROM threads WHERE hash IN (SELECT unnest(?::UBIGINT[]))"
+        db.run(f"UPDATE messages SET split = ? WHERE thread IN ({held})", split, hashes)
 
 
 def _share_bad_replies(db: Database, valid: list[int], test: list[int]) -> None:
