@@ -119,7 +119,8 @@ def test_each_rule_drops_its_message_and_all_beneath(tmp_path, corpus, off):
     for name, content in ("words", "darn\n笨蛋\na$$\n"), ("bots", "Beeper\n"), ("forums", "r/Closed\n"):
         (tmp_path / name).write_text(content)
     lists = [(name, str(tmp_path / name)) for name in ("words", "bots", "forums")]
-    rules = Rules.of([*lists, ("max_repeats", "3"), ("max-pieces", "120"), *[(off, "off")] * bool(off)])
+    settings = [*lists, ("max_repeats", "3"), ("max-pieces", "120"), *[(off, "off")] * bool(off)]
+    rules = Rules.from_options("reddit", settings)
     messages = [Message("t", "root", None, None, QUESTION)]
     for n, (rule, text) in enumerate([(r, t) for r, texts in (BREACHES | {None: FINE}).items() for t in texts]):
         speaker, forum = "beeper" if rule == "bots" else "ann", "closed" if rule == "forums" else "open"

@@ -102,7 +102,8 @@ def prepare(
     paths = [file.path for source in sources.values() if isinstance(source, Files) for file in source.found]
     shut_out = shut_out_of(paths) | bits_denied_by_folders(paths, folder)
     with withholding(shut_out), _explaining_full_disk(folder), CORPUS.writing(folder) as partial:
-        with _scratch_folder(recipe.scratch or partial) as scratch:
+        # The scratch folder is hidden, so that it is never read as input, even if it is left behind.
+        with tempfile.TemporaryDirectory(prefix=".megaplato-", dir=recipe.scratch or partial) as scratch:
             report = _build(sources, vocabulary, recipe, Path(scratch), partial)
         (partial / REPORT).write_text(json.dumps(report, indent=1) + "\n")
     has_chosen = bool(recipe.reading.target_speaker or recipe.reading.target_if)
@@ -150,11 +151,6 @@ def _explaining_full_disk(folder: Path) -> Iterator[None]:
             f"There is too little disk space to prepare {folder}, so nothing there has changed. The working files take "
             "a few times the size of the text. Free some space, or put them on another disk with --scratch."
         ) from None
-
-
-def _scratch_folder(parent: Path) -> tempfile.TemporaryDirectory[str]:
-    """Returns a temporary folder. It is hidden, so that it is never read as input, even if it is left behind."""
-    return tempfile.TemporaryDirectory(prefix=".megaplato-", dir=parent)
 
 
 def _refuse_to_replace_other_part(folder: Path, part: Part | None) -> None:

@@ -1,6 +1,6 @@
 """The cleaning rules of `--clean reddit`, and the parsing of `--rule`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -33,11 +33,8 @@ class Rules:
         """Returns the rules that --clean and --rule ask for, if any."""
         if clean not in (None, "reddit") or (settings and not clean):
             raise UserError("The one set of rules is --clean reddit, and --rule adjusts it.")
-        return cls.of(settings) if clean else None
-
-    @classmethod
-    def of(cls, settings: Iterable[tuple[str, str]]) -> Self:
-        """Returns the defaults, with each name and value of --rule applied."""
+        if not clean:
+            return None
         names = [each.name for each in fields(cls)]
         rules = cls()
         for given, value in settings:

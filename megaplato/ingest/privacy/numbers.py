@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 
 import phonenumbers
+from phonenumbers import is_possible_number_string, is_valid_number
 from stdnum import iban, luhn
 from stdnum.br import cpf
 from stdnum.es import dni
@@ -198,11 +199,11 @@ def _kind_by_cue(number: str, cue: str | None) -> str | None:
 
 def _is_phone(number: str, digits: str) -> bool:
     if "+" in number:
-        return not re.fullmatch(r"\+\d+\.\d{1,6}", number) and _is_possible(number, _NO_REGION)
+        return not re.fullmatch(r"\+\d+\.\d{1,6}", number) and is_possible_number_string(number, _NO_REGION)
     if _NORTH_AMERICAN.fullmatch(number):
         return True
     if _WITH_TRUNK_PREFIX.fullmatch(number):
-        return 9 <= len(digits) <= 12 and any(_is_possible(number, region) for region in _TRUNK_REGIONS)
+        return 9 <= len(digits) <= 12 and any(is_possible_number_string(number, region) for region in _TRUNK_REGIONS)
     if digits.startswith("00"):
         return "." not in number and _is_valid(f"+{digits[2:]}", _NO_REGION)
     if len(digits) < 10 or not _IN_LONG_GROUPS.fullmatch(number):
@@ -214,11 +215,6 @@ def _is_phone(number: str, digits: str) -> bool:
     return not is_time and any(_is_valid(number, region) for region in _PLAIN_REGIONS)
 
 
-def _is_possible(number: str, region: str) -> bool:
-    """Returns whether the number has a length that its country uses."""
-    return phonenumbers.is_possible_number_string(number, region)
-
-
 def _is_valid(number: str, region: str) -> bool:
     """Returns whether the number has a length and a prefix that its country uses."""
-    return _is_possible(number, region) and phonenumbers.is_valid_number(phonenumbers.parse(number, region))
+    return is_possible_number_string(number, region) and is_valid_number(phonenumbers.parse(number, region))
