@@ -10,7 +10,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
+from itertools import count, groupby
 from operator import itemgetter
 
 import pyarrow as pa
@@ -114,9 +114,9 @@ def _exempt_system_prompt_pii(db: Database, notes: Notes) -> None:
     ) USING (thread) ORDER BY address"""
     copies = ((thread, value) for thread, text, value, at in db.rows(beside_prompts) if is_copy(text, value, at))
     db.create_from("in_prompts", pa.schema({"thread": pa.uint64(), "value": pa.string()}), copies)
-    ((count, row),) = db.run("SELECT count(DISTINCT row), min(row) FROM pii SEMI JOIN in_prompts USING (thread, value)")
-    if count:
-        notes.add("message(s) copy a private detail from their system prompt, and keep it", db.source_of(row), count)
+    ((kept, row),) = db.run("SELECT count(DISTINCT row), min(row) FROM pii SEMI JOIN in_prompts USING (thread, value)")
+    if kept:
+        notes.add("message(s) copy a private detail from their system prompt, and keep it", db.source_of(row), kept)
     db.create("pii", "FROM pii ANTI JOIN in_prompts USING (thread, value)")
 
 
@@ -185,12 +185,9 @@ def _new_names(
     taken = {name for (name,) in db.run("SELECT DISTINCT speaker FROM as_read WHERE speaker LIKE 'person %'")}
     suspects = """SELECT speaker, arg_min(source, row) FROM as_read WHERE regexp_matches(speaker, ?)
         GROUP BY speaker ORDER BY min(row)"""
-    number = 0
+    free = (name for number in count(1) if (name := f"person {number}") not in taken)
     for speaker, source in db.rows(suspects, prefilter):
         spans = pii_in_name(speaker, with_public=with_public)
         if any(value_of(span.kind, speaker[span.start : span.end]) not in kept for span in spans):
-            number += 1
-            while f"person {number}" in taken:
-                number += 1
             notes.add_routine("speaker(s) are named by a private detail, and become person 1, 2 and so on", source)
-            yield speaker, f"person {number}"
+            yield speaker, next(free)
