@@ -81,7 +81,9 @@ class Database:
     def batches(self, sql: str, *parameters: object) -> Iterator[list[tuple[Any, ...]]]:
         """Yields a query's rows in lists of a bounded length. Other queries may run in between."""
         with self._connection.cursor() as cursor:
-            yield from iter(partial(cursor.execute(sql, parameters).fetchmany, _ROWS_AT_ONCE), [])
+            cursor.execute(sql, parameters)
+            while batch := cursor.fetchmany(_ROWS_AT_ONCE):
+                yield batch
 
     def rows(self, sql: str, *parameters: object) -> Iterator[tuple[Any, ...]]:
         return chain.from_iterable(self.batches(sql, *parameters))

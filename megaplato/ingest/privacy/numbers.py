@@ -7,8 +7,7 @@ card" comes just before it.
 import re
 from collections.abc import Callable, Iterator
 
-import phonenumbers
-from phonenumbers import is_possible_number_string, is_valid_number
+from phonenumbers import UNKNOWN_REGION, is_possible_number_string, is_valid_number, parse
 from stdnum import iban, luhn
 from stdnum.br import cpf
 from stdnum.es import dni
@@ -66,7 +65,7 @@ _AMOUNT = re.compile(  # or a range, a date or a version
 )
 _WITH_TRUNK_PREFIX = re.compile(r"(?!\d\d(?: \d\d){5})\(?0[1-9]\d*\)?(?:[ /-]?\d{2,})+|0\d(?:\.\d\d){4}")
 _TRUNK_REGIONS = ("GB", "CN", "DE", "FR", "AU")
-_NO_REGION = phonenumbers.UNKNOWN_REGION  # for a number that has its country code
+_NO_REGION = UNKNOWN_REGION  # for a number that has its country code
 _IN_LONG_GROUPS = re.compile(r"(?!\d{4}[ -]\d{4}[ -]\d{4})\(?\d+\)?(?:[ -]\d{3,})*")
 _PLAIN_REGIONS = ("US", "CN", "IN")  # where numbers are written with no prefix
 _CARD = re.compile(r"[2-6]\d{14,18}|[34]\d{12,13}|[2-6]\d{3}(?:[ .-]\d{4}){3}(?:[ -]\d{3})?|3\d{3}[ -]\d{6}[ -]\d{4,5}")
@@ -217,4 +216,4 @@ def _is_phone(number: str, digits: str) -> bool:
 
 def _is_valid(number: str, region: str) -> bool:
     """Returns whether the number has a length and a prefix that its country uses."""
-    return is_possible_number_string(number, region) and is_valid_number(phonenumbers.parse(number, region))
+    return is_possible_number_string(number, region) and is_valid_number(parse(number, region))

@@ -67,6 +67,7 @@ def redact_spooled(db: Database, reading: Reading, notes: Notes) -> None:
     prefilter = f"(?i){PRIVATE_CLUE}|{PUBLIC_PREFILTER}" if with_public else f"(?i){PRIVATE_CLUE}"
     kept = {value_of(kind, text) for text in reading.keep for kind in KINDS}
     search(db, prefilter, with_public)
+    changes: list[str] = []
     if reading.keep or db.value("SELECT count(*) FROM pii"):
         search_repeats(db)
         _exempt_kept(db, reading.keep)
@@ -75,9 +76,9 @@ def redact_spooled(db: Database, reading: Reading, notes: Notes) -> None:
         db.create("pii", _SEEDED)
         db.create_from("new_texts", CHANGES, _new_texts(db, notes))
         db.create_from("new_tools", _TOOLS, _new_tools(db, with_public, notes))
-        db.overlay("new_texts", _TOOLS_BY_ROW)
+        changes += "new_texts", _TOOLS_BY_ROW
     db.create_from("new_names", _NAMES, _new_names(db, prefilter, with_public, kept, notes))
-    db.overlay()
+    db.overlay(*changes)
 
 
 def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
