@@ -29,19 +29,21 @@ def mask_texts(db: Database, texts: Sequence[str], notes: Notes) -> None:
     found: Counter[str] = Counter()
 
     def changes() -> Iterator[tuple[int, str, str | None]]:
-        for row, text, encoded, source in db.rows("SELECT row, text, extras, source FROM spooled"):
+        for row, text, encoded in db.rows("SELECT row, text, extras FROM spooled"):
             extras = decoded_extras(encoded)
             whole = joined(passages_of(text, extras)) if encoded else text
             spans = {each: [match.span() for match in pattern.finditer(whole)] for each, pattern in patterns.items()}
             if any(spans.values()):
                 found.update(each for each, own in spans.items() if own)
-                notes.add_routine(f"message(s) have a text of --mask, which becomes {_MASK}", source)
                 merged = without_overlaps(PiiSpan("private", *span) for own in spans.values() for span in own)
                 text, extras = with_replacements(text, extras, [(span.start, span.end, _MASK) for span in merged])
                 yield row, text, encoded_extras(extras)
 
     db.create_from("masked", CHANGES, changes())
     db.overlay("masked")
+    ((count, first),) = db.run("SELECT count(*), min(row) FROM masked")
+    if count:
+        notes.add_routine(f"message(s) have a text of --mask, which becomes {_MASK}", db.source_of(first), count)
     for text in texts:
         if not found[text]:
             log.warning("--mask %s matches no message, once private details are replaced.", shlex.quote(text))
