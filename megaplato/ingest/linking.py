@@ -74,9 +74,10 @@ def link(db: Database, skip_malformed: bool) -> None:
     db.create("linked", _LINKED)
     db.create("remarks", _REMARKS)
     _cut_cycles(db)
-    db.create("messages", "SELECT * EXCLUDE (remark, is_blank) FROM linked WHERE NOT is_blank")
     db.create("blanks", "SELECT row, parent FROM linked WHERE is_blank")
-    db.run("DROP TABLE keyed; DROP TABLE linked")
+    db.run("DELETE FROM linked WHERE is_blank")
+    db.run("ALTER TABLE linked DROP remark; ALTER TABLE linked DROP is_blank; ALTER TABLE linked RENAME TO messages")
+    db.run("DROP TABLE keyed")
 
 
 def _refuse_shared_ids(db: Database) -> None:
