@@ -28,6 +28,7 @@ _HAS_SAMPLE_AMONG = "has_sample AND hash IN (SELECT unnest(?::UBIGINT[]))"  # SQ
 _MAY_MOVE = "With other files added, such a thread and its copies may change sides."
 
 # The longest message is the greatest pair of a size and a digest, packed into one number.
+# That is signed, since DuckDB is far slower to turn a UHUGEINT into text.
 _THREADS = f"""
 WITH contested AS (
     SELECT thread, min(parent) AS question, min(knowledge_hash) AS instructions
@@ -35,7 +36,7 @@ WITH contested AS (
 )
 SELECT thread, bool_or({IS_SAMPLE}) AS has_sample, bool_or({IS_REPLY} AND is_bad) AS has_bad, digest(coalesce(
     sum(text_digest) FILTER (row <= question)::VARCHAR || concat(' ', min(instructions)),
-    max((size::UHUGEINT << 64) + text_digest)::VARCHAR
+    max((size::HUGEINT << 64) + text_digest)::VARCHAR
 )) AS hash
 FROM messages LEFT JOIN contested USING (thread) WHERE split = 'train' GROUP BY thread HAVING bool_or({IS_REPLY})
 """
