@@ -120,7 +120,7 @@ class Database:
                     values["extras"] = decoded_extras(values["extras"])
                     yield row, Message(**values)
 
-    def beside_texts(self, table: str, columns: list[str]) -> Iterator[tuple[dict[str, np.ndarray], pa.Table]]:
+    def with_spool_columns(self, table: str, columns: list[str]) -> Iterator[tuple[dict[str, np.ndarray], pa.Table]]:
         """Yields a table in batches, each with the same rows' `columns` from the spools.
 
         The table must be sorted by `row`. This walks the spools in order, where a join would sort all the text.

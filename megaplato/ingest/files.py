@@ -33,7 +33,7 @@ from megaplato.text.message import SPLITS, Message
 log = logging.getLogger(__name__)
 
 Advance = Callable[[int], None]  # a progress callback, which takes the number of bytes just read
-Reader = Callable[[Notes, Advance], Iterable[Message]]
+FileReader = Callable[[Notes, Advance], Iterable[Message]]
 
 
 class Files:
@@ -105,7 +105,7 @@ class Files:
             return not isinstance(error, UnknownFormatError)
         return True
 
-    def readers(self) -> list[Reader]:
+    def readers(self) -> list[FileReader]:
         """Returns a picklable function for each file that yields its messages, some of which may lack a parent.
 
         This reads the beginning of every file, to find those that reuse an earlier file's ids.
@@ -171,7 +171,7 @@ class Files:
                         yield message
             if spools := loose.close():
                 yield from ordered(spools, Path(scratch), self.reading, notes)
-        notes.tell()
+        notes.log_all()
         if not count:
             raise UserError("The files hold no messages.")
 

@@ -139,7 +139,7 @@ def linked_in_memory(messages: list[Message], reading: Reading) -> list[Message]
             db.run("DELETE FROM remarks WHERE remark = ?", _BLANK)
         note_remarks(db, notes)
         links = db.run("SELECT row, parent FROM messages UNION ALL SELECT row, parent FROM blanks ORDER BY row")
-    notes.tell()
+    notes.log_all()
     for row, parent in links:
         if parent is None:
             messages[row].parent = None

@@ -11,13 +11,13 @@ class Notes:
     """Counts of events, each under a text that is logged after its count, as in "3 row(s) are skipped"."""
 
     def __init__(self) -> None:
-        self.found: dict[str, tuple[int, str]] = {}  # what happened: how often, and where first
+        self.events: dict[str, tuple[int, str]] = {}  # what happened: how often, and where first
         self._routine: set[str] = set()
 
     def add(self, what: str, where: str, count: int = 1) -> None:
         """Counts an event that deserves a warning. `where` is a file and line, and only the first is kept."""
-        earlier, first = self.found.get(what, (0, where))
-        self.found[what] = earlier + count, first
+        earlier, first = self.events.get(what, (0, where))
+        self.events[what] = earlier + count, first
 
     def add_routine(self, what: str, where: str, count: int = 1) -> None:
         """Counts an expected event, such as a picture in a chat, which is logged without a warning."""
@@ -26,12 +26,12 @@ class Notes:
 
     def update(self, other: "Notes") -> None:
         self._routine |= other._routine
-        for what, (count, where) in other.found.items():
+        for what, (count, where) in other.events.items():
             self.add(what, where, count)
 
-    def tell(self) -> None:
+    def log_all(self) -> None:
         """Logs a line for each note."""
-        for what, (count, where) in self.found.items():
+        for what, (count, where) in self.events.items():
             level = logging.INFO if what in self._routine else logging.WARNING
             log.log(level, "%s %s. The first: %s.", f"{count:,}", what, where.removesuffix("."))
 

@@ -46,13 +46,13 @@ def find_files(given: Iterable[Path], are_lists: bool) -> list[Found]:
             finals = [final for path in listed for final in finder.named(path)] if listed else [file]
             for member in chain.from_iterable(map(finder.unpacked, finals)):
                 found.setdefault(os.path.realpath(member.path), member)
-    if not found and finder.skipped.found:
-        _, reason = next(iter(finder.skipped.found.values()))
+    if not found and finder.skipped.events:
+        _, reason = next(iter(finder.skipped.events.values()))
         raise UserError(f"There is no dialogue file to read: {reason}. Name the files that hold the dialogue.")
     if companions := companions_among([file.path for file in found.values()]):
         note = "file(s) of an export hold none of its conversations"
         finder.skipped.add_routine(note, str(min(companions)), len(companions))
-    finder.skipped.tell()
+    finder.skipped.log_all()
     return [file for file in found.values() if file.path not in companions]
 
 

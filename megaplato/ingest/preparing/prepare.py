@@ -131,7 +131,7 @@ def _build(
         finally:  # the notes may explain an error, so they are shown even then
             if db.run("FROM duckdb_tables WHERE table_name = 'remarks'"):
                 linking.note_remarks(db, notes)
-            notes.tell()
+            notes.log_all()
         overlap = {"overlap": count_overlap(db), "overlap_dropped": recipe.drop_overlap}
         if recipe.drop_overlap:
             db.run("UPDATE messages SET target = false WHERE row IN (FROM overlap)")

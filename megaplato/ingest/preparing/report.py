@@ -51,7 +51,7 @@ def make_report(db: Database, corpus: Corpus, notes: Notes) -> CorpusReport:
         "replies_by_speaker": _replies_by_speaker(db),
         **_survey(corpus),
         "dropped_by_rule": dict(db.run("SELECT rule, count(*) FROM dropped GROUP BY 1 ORDER BY 2 DESC, 1")),
-        "notes": [{"what": what, "count": count, "first": where} for what, (count, where) in notes.found.items()],
+        "notes": [{"what": what, "count": count, "first": where} for what, (count, where) in notes.events.items()],
     }
 
 

@@ -22,7 +22,7 @@ import psutil
 
 from megaplato.errors import UserError
 from megaplato.ingest.database import cores
-from megaplato.ingest.files import Advance, Files, Reader
+from megaplato.ingest.files import Advance, FileReader, Files
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.ordering import ordered
@@ -37,7 +37,7 @@ _BYTES_PER_WORKER = 2.5 * 2**30  # a Pushshift dump's zstd window is 2 GB
 
 class _ReadTask(NamedTuple):
     split: str  # for the messages that name none
-    read: Reader
+    read: FileReader
     number: int  # the high bits of its messages' rows
     size: int | None  # in bytes; None for a pipe or an iterator, which only this process can read
 
@@ -70,7 +70,7 @@ def spool_sources(
     for result in results:
         notes.update(result.notes)
     if not any(result.linked or result.loose for result in results):
-        notes.tell()
+        notes.log_all()
         raise UserError("The files hold no messages.")
     if loose := [path for result in results for path in result.loose]:
         last = _ReadTask("train", lambda found, _: ordered(loose, scratch, reading, found), len(tasks), None)

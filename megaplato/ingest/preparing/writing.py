@@ -185,7 +185,7 @@ def write_store(db: Database, folder: Path, tokenizer: Tokenizer, kept: KeptExtr
     count = db.value("SELECT count(*) FROM nodes")
     writer = _CorpusWriter(folder, tokenizer, count)
     with progress("Encoding", count) as advance:
-        for links, spooled in db.beside_texts("nodes", ["text", "knowledge", "tools", "extras"]):
+        for links, spooled in db.with_spool_columns("nodes", ["text", "knowledge", "tools", "extras"]):
             writer.add(links, spooled["text"].to_pylist(), _lists(db, spooled["knowledge"]), _extras(db, spooled, kept))
             advance(len(spooled))
     if isinstance(tokenizer, ChatTokenizer):

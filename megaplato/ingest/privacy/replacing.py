@@ -87,7 +87,7 @@ def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iter
     with database_of(messages) as db:
         redact_spooled(db, reading, notes)
         yield from (message for _, message in db.messages("FROM spooled ORDER BY row"))
-    notes.tell()
+    notes.log_all()
 
 
 def _exempt_kept(db: Database, keep: Sequence[str]) -> None:
