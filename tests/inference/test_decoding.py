@@ -148,11 +148,11 @@ def test_several_candidates_large_scores_are_not_rounded_to_half_precision(corpu
     q, k, v = (x.to(DEVICE, dtype) for x in (q, k, v))
     found = []
 
-    def one_attention(_model, ids, mixer, _slots, read_rows):
+    def one_attention(_model, ids, mixer, _slots, output_tokens):
         """It stands in for the model: the prefix's rows come first, and then a row for each of three candidates."""
-        own = slice(rows, None) if read_rows else slice(rows)
+        own = slice(rows, None) if output_tokens else slice(rows)
         found.append(mixer.attend(0, q[own], k[own], v[own]))
-        return torch.zeros(read_rows, generator.spec.hidden, device=DEVICE)
+        return torch.zeros(output_tokens, generator.spec.hidden, device=DEVICE)
 
     monkeypatch.setattr("megaplato.inference.cache._forward", one_attention)
     KVCache.prefill(generator, [Prompt(sample)]).step([Hypothesis(0, draw) for draw in range(3)])
