@@ -15,13 +15,13 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import DTYPES
 from megaplato.model.wrapped.trial import AttentionKind
 from megaplato.objectives.objective import Backends
-from megaplato_kernels.attention.check import fused_fault as check_fused_attention
+from megaplato_kernels.attention.check import fused_fault as attention_fault
 from megaplato_kernels.attention.fused import head_sizes
 from megaplato_kernels.attention.scoring import PLAIN
 from megaplato_kernels.backends import Backend
-from megaplato_kernels.bow.check import fused_fault as check_fused_bow
+from megaplato_kernels.bow.check import fused_fault as bow_fault
 from megaplato_kernels.linear import multiplies_bf16
-from megaplato_kernels.pointwise.check import fused_fault as check_fused_pointwise
+from megaplato_kernels.pointwise.check import fused_fault as pointwise_fault
 from megaplato_kernels.vector import kernels
 
 log = logging.getLogger(__name__)
@@ -70,20 +70,18 @@ def choose_backends(
             return "they use tensor cores only from compute capability 8.0"
         own = AttentionKind(spec.heads // tp, spec.kv_heads // tp, spec.head_size, PLAIN)
         faults = (
-            check_fused_attention(device, heads, size, dtype, config.model.dropout, heads // kv_heads, scoring)
+            attention_fault(device, heads, size, dtype, config.model.dropout, heads // kv_heads, scoring)
             for heads, kv_heads, size, scoring in (attentions if spec.wrapped else [own])
             if size in head_sizes(dtype) or not spec.wrapped  # a layer with other heads falls back by itself
         )
         return next(filter(None, faults), None)
 
     def check_pointwise() -> str | None:
-        return check_fused_pointwise(
-            device, spec.hidden, spec.traits.activation, dtype, config.model.dropout, spec.head_size
-        )
+        return pointwise_fault(device, spec.hidden, spec.traits.activation, dtype, config.model.dropout, spec.head_size)
 
     attention = _backend("attention", job.ranks.each(check_attention))
     pointwise: Backend = "batched" if spec.wrapped else _backend("pointwise", job.ranks.each(check_pointwise))
-    bow = _backend("loss and BOW", job.ranks.each(lambda: check_fused_bow(device, spec.vocab_size, dtype, tp)))
+    bow = _backend("loss and BOW", job.ranks.each(lambda: bow_fault(device, spec.vocab_size, dtype, tp)))
     return Backends(attention, bow, pointwise)
 
 
