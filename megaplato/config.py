@@ -1,6 +1,6 @@
 """Every config key with its default and its range or choices, which config_checks.py enforces.
 
-training/compose.py fills these dataclasses from experiments and overrides. Below that, code takes the section that it
+training/precedence.py fills these dataclasses from experiments and overrides. Other code takes the section that it
 needs as an argument. docs/configuration.md is the users' list of the keys.
 """
 
@@ -27,51 +27,51 @@ def _one_of(default: str | int | None, *others: str | int) -> Any:
 
 @dataclass
 class RopeConfig:
-    """Rotary positions, for an architecture that has them. The last three fields are Llama 3's, for `factor`."""
+    """The settings of rotary position embeddings (RoPE). The last four fields are those of Llama 3's scaling."""
 
     # The base of the wavelengths.
     theta: float = _number(10_000.0, least=1)
-    # How much the longest wavelengths are stretched. 1 is not at all.
+    # How much the longest wavelengths are stretched. 1 turns scaling off.
     factor: float = _number(1.0, least=1)
-    # The length of the contexts that the model was trained on before that.
+    # The context length that the model was trained on before scaling.
     original_positions: int = _number(8192, least=1, most=_LARGEST_SIZE)
-    # A wave with fewer turns than this in such a context is stretched in full.
+    # A frequency with fewer rotations than this over that context is scaled in full.
     low_frequency: float = _number(1.0, least=0)
-    # One with more turns than this is left alone. Those between are stretched in part.
+    # One with more rotations than this is not scaled. Those between are interpolated.
     high_frequency: float = _number(4.0, least=0)
 
 
 @dataclass
 class ModelConfig:
-    """The network. The defaults are the size `small`."""
+    """The size and architecture of the network. The defaults are the size `small`."""
 
     # Transformer blocks.
     layers: int = _number(6, least=1, most=10_000)
-    # The width of a token's state.
+    # The hidden size.
     hidden: int = _number(384, least=1, most=_LARGEST_SIZE)
     # Attention heads. They must divide `hidden`, unless `head_size` is given.
     heads: int = _number(6, least=1, most=10_000)
-    # The width inside the feed-forward layer. None is 4 x hidden.
+    # The inner size of the feed-forward layer. None is 4 x hidden.
     ffn: int | None = _number(None, least=1, most=_LARGEST_SIZE)
-    # Rows of the position table or, with RoPE, only a limit. None is as many as the longest sample needs.
+    # The size of the position embedding or, with RoPE, only a limit. None is what the longest sample needs.
     positions: int | None = _number(None, least=1, most=_LARGEST_SIZE)
-    # Rows of the token-type table. 0 leaves it out. None is 2, or 3 with knowledge, or 0 in a chat template.
+    # The size of the token-type embedding. 0 leaves it out. None is 2, or 3 with knowledge, or 0 in a chat template.
     types: int | None = _number(None, least=0, most=_LARGEST_SIZE)
-    # Rows of the role table, which tells several speakers apart. 0 leaves the table out.
+    # The size of the role embedding, which tells several speakers apart. 0 leaves it out.
     roles: int = _number(0, least=0, most=_LARGEST_SIZE)
-    # The kinds of norm, positions, feed-forward layer and language head: a row of model/spec.py's ARCHITECTURES.
+    # The kinds of norm, positions, feed-forward layer and language head: a name in model/spec.py's ARCHITECTURES.
     architecture: str = "plato2"
-    # The rate of every dropout.
+    # The probability of every dropout.
     dropout: float = _number(0.1, least=0, most=1)
-    # The standard deviation of fresh matrices and tables.
+    # The standard deviation of newly initialised matrices and embeddings.
     init_std: float = _number(0.02, least=1e-6)
-    # Heads of keys and values, each of which serves a group of `heads`. None is as many as those.
+    # Key-value heads, for grouped-query attention. None is as many as `heads`.
     kv_heads: int | None = _number(None, least=1, most=10_000)
-    # The width of a head. None is hidden / heads.
+    # The size of an attention head. None is hidden / heads.
     head_size: int | None = _number(None, least=1, most=_LARGEST_SIZE)
-    # Whether the token table is also the output layer.
+    # Whether the output layer shares its weights with the token embedding.
     tied_head: bool = True
-    # Whether attention's four layers have biases, in an architecture that otherwise has none.
+    # Whether attention's four projections have biases, in an architecture that otherwise has none.
     attention_bias: bool = False
     # The norms' epsilon. None is the architecture's own.
     norm_eps: float | None = _number(None, least=1e-30, most=1)
@@ -80,12 +80,12 @@ class ModelConfig:
 
 @dataclass
 class LoraConfig:
-    """Adapters beside the linear layers of a frozen base. What is None is taken from the starting model's, if any."""
+    """LoRA adapters on the linear layers of a frozen base. A None takes the starting adapter's value, if any."""
 
     # The rank of each adapter. 0 trains all weights. None leaves it to `finetune`; in `train` it is 0, or 16 if
     # another of these keys is given.
     rank: int | None = _number(None, least=0, most=4096)
-    # An adapter's product is multiplied by alpha / rank. None is 32.
+    # An adapter's output is scaled by alpha / rank. None is 32.
     alpha: float | None = _number(None, least=1e-6)
     # How the base's matrices are kept: unquantised, in 8 bits or in 4. None leaves it to `finetune`, or is bf16.
     base: str | None = _one_of(None, "bf16", "int8", "nf4")
@@ -97,7 +97,7 @@ class ObjectiveConfig:
     name: str = "generation"
     # K, the number of values that a latent model's z can take.
     latents: int = _number(20, least=2, most=100_000)
-    # In DPO and KTO, what a reply's log-ratio to the starting model is multiplied by. More keeps it nearer to that.
+    # In DPO and KTO, the scale of a reply's log-ratio to the starting model. More keeps the two models closer.
     beta: float = _number(0.1, least=1e-6)
     # In DPO, the weight of the chosen replies' negative log-likelihood.
     nll_weight: float = _number(0.2, least=0)
@@ -107,7 +107,7 @@ class ObjectiveConfig:
 
 @dataclass
 class SampleLayout:
-    """How a dialogue becomes ids. It is part of a model, which must be read as it was trained.
+    """How a dialogue becomes token ids. It is stored with a model, whose input must look as it did in training.
 
     In a chat template no text is cut, and the first three keys only add up to the limit on a prompt with its reply.
     """
@@ -122,7 +122,7 @@ class SampleLayout:
     max_turns: int | None = _number(None, least=1)
     # Positions count through the whole sample, or outwards from the start of the response.
     position_style: str = _one_of("continuous", "relative")
-    # Whether the head of a dialogue's first turn fills the room that whole turns leave.
+    # Whether the start of a dialogue's first turn fills the room that whole turns leave.
     truncate_first_turn: bool = False
     # Which side of the context the knowledge is on.
     knowledge_position: str = _one_of("after_context", "before_context")
@@ -148,7 +148,7 @@ class SampleLayout:
 
     @property
     def longest(self) -> int:
-        """The most tokens that a sample can have."""
+        """Returns the most tokens that a sample can have."""
         return self.max_context + self.max_knowledge + self.max_response
 
     @property
@@ -168,7 +168,7 @@ class DataConfig(SampleLayout):
     path: Any = "data/corpus"
     # Chats that come with the install, to prepare at `path` if no corpus is there.
     builtin: str | None = _one_of(None, "chitchat")
-    # In `finetune`, the starting model's own answers that are learnt too, as a share of the corpus's tokens.
+    # In `finetune`, the starting model's own answers that are trained on too, as a share of the corpus's tokens.
     replay: float = _number(0.0, least=0, most=10)
 
     @property
@@ -182,45 +182,44 @@ class TrainConfig:
     steps: int | None = _number(None, least=1)
     # The length of the run in passes over the corpus. It may be a fraction.
     epochs: float = _number(1.0, least=1e-9)
-    # The most tokens in a step, over all ranks. In a chat template only those that are learnt count. An excerpt of a
-    # thread that has more is a step by itself.
+    # The global batch size in tokens. In a chat template only those in the loss count. An excerpt of a thread that has
+    # more is a step by itself.
     batch_tokens: int = _number(8192, least=1, most=2**31)
-    # The most rows in a micro-batch. It changes memory and speed, but not the step's samples. None leaves it to the
+    # The most tokens in a micro-batch. It changes memory and speed, but not the step's samples. None leaves it to the
     # planner.
     micro_tokens: int | None = _number(4096, least=1)
     # The peak learning rate.
     lr: float = _number(5e-4, least=0)
-    # How the rate falls after the warm-up.
+    # How the learning rate decays after the warm-up.
     schedule: str = _one_of("noam", "linear", "cosine")
-    # The steps in which the rate rises to `lr`.
+    # The steps in which the learning rate rises to `lr`.
     warmup: int = _number(200, least=0)
-    # The largest share of the run that the warm-up may take. None is no limit, and so is giving only `warmup`.
+    # The largest share of the run that the warm-up may take. None is no limit. Giving only `warmup` sets None.
     warmup_share: float | None = _number(0.1, least=0, most=1)
-    # AdamW's decay, for all but biases and norms.
+    # AdamW's weight decay, for all parameters except biases and norms.
     weight_decay: float = _number(0.01, least=0)
     # AdamW's epsilon.
     adam_eps: float = _number(1e-8, least=1e-30)
     # The largest gradient norm. 0 is no clipping.
     clip: float = _number(0.1, least=0)
-    # Of the forward and backward passes. `auto` is bf16 on a GPU or a CPU that has instructions for it. Any other GPU
+    # The dtype of the forward and backward passes. `auto` is bf16 on a GPU or a CPU that supports it. Any other GPU
     # gets fp16, and any other CPU fp32.
     precision: str = _one_of("auto", "fp32", "bf16", "fp16")
-    # Whether to keep only each block's input, and compute the rest again in the backward pass. None does so in
-    # as few blocks as memory requires.
+    # Whether to use activation checkpointing on each block. None uses it on as few blocks as memory requires.
     recompute: bool | None = False
 
 
 @dataclass
 class ParallelConfig:
-    # The ranks that share each layer. None leaves it to the planner.
+    # The tensor-parallel size. None leaves it to the planner.
     tp: int | None = _number(1, least=1)
-    # The ranks of a pipeline. None leaves it to the planner.
+    # The pipeline-parallel size. None leaves it to the planner.
     pp: int | None = _number(1, least=1)
     # The pipeline stages on each of those ranks. More than 1 interleaves them.
     chunks: int = _number(1, least=1)
     # ZeRO-3 shards weights, gradients and Adam's state. ZeRO-1 also keeps whole weights and gradients on each replica.
     zero: int = _one_of(3, 1)
-    # How many replicas ZeRO shards over. The rest hold copies. None leaves it to the planner.
+    # How many data-parallel ranks ZeRO shards over. The rest hold replicas. None leaves it to the planner.
     shard: int | None = _number(None, least=1)
     # The seconds that a rank waits for another.
     timeout: float = _number(600.0, least=1, most=10**9)
@@ -278,12 +277,12 @@ class CheckpointConfig:
 
 @dataclass
 class SpikesConfig:
-    # Whether to skip a step whose loss or gradient norm is far above the recent ones, and to go back if the loss stays
-    # high.
+    # Whether to skip a step whose loss or gradient norm is far above the recent ones, and to roll back if the loss
+    # stays high.
     skip: bool = False
-    # How many more steps with a high loss than without make the run go back.
+    # How many more steps with a high loss than without make the run roll back.
     patience: int = _number(10, least=1)
-    # How often the run goes back to about the same step before it stops.
+    # How often the run rolls back to about the same step before it stops.
     tries: int = _number(3, least=0)
 
 
@@ -312,11 +311,11 @@ class RunConfig:
 
 
 class StepShape(NamedTuple):
-    """What a corpus's samples are measured to be like, in a chat template or as comparisons."""
+    """Measured lengths of a corpus's samples, in a chat template or as comparisons. They size a step."""
 
-    longest: int  # the most tokens of one
-    shared: int  # the tokens that those of a step begin with alike, on average
-    fed_per_learnt: float  # their other tokens, for each one that is learnt
+    longest: int  # the tokens of the longest sample
+    shared: int  # the average length of the prefix that a step's samples share
+    fed_per_learnt: float  # the input tokens outside that prefix, for each token in the loss
 
 
 @dataclass
@@ -335,28 +334,28 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     run: RunConfig = field(default_factory=RunConfig)
-    # Of the initial weights, the order of samples, dropout, false pairs, masks and noise.
+    # Seeds the initial weights, the order of samples, dropout, negatives, masks and noise.
     seed: int = 0
     # Phases to train in turn, as PLATO-2 has three: the experiment of each, by the name of its folder.
     stages: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.step_shape: StepShape | None = None  # which is no key: planner/measuring.py sets it from the corpus
+        self.step_shape: StepShape | None = None  # not a config key: planner/measuring.py sets it from the corpus
 
     @property
     def longest_sample(self) -> int:
-        """The most tokens that a sample has or, until that has been measured, may have."""
+        """Returns the length of the longest sample or, until that has been measured, the limit on it."""
         return self.step_shape.longest if self.step_shape else self.data.longest
 
     @property
     def fed_tokens(self) -> int:
-        """About how many tokens a step feeds."""
+        """Returns an estimate of the input tokens of one step."""
         shape, tokens = self.step_shape, self.train.batch_tokens
         return round(shape.shared + shape.fed_per_learnt * tokens) if shape else tokens
 
 
 def dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves of nested dictionaries, under keys like train.lr."""
+    """Yields the leaves of nested dictionaries, under keys like train.lr."""
     for key, value in tree.items():
         if isinstance(value, dict):
             yield from dotted(value, f"{prefix}{key}.")
@@ -365,6 +364,6 @@ def dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def changes(old: dict[str, Any], new: dict[str, Any], keys: Iterable[str] | None = None) -> list[str]:
-    """A phrase for each of `keys` whose value differs. By default, all keys are compared."""
+    """Returns a phrase for each of `keys` whose value differs. By default, all keys are compared."""
     changed = (key for key in keys or old | new if old.get(key) != new.get(key))
     return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in changed]

@@ -22,7 +22,7 @@ def choice_problems(key: str, value: object, choices: Iterable[object]) -> Itera
 
 
 def value_problems(section: Any, prefix: str = "") -> Iterator[str]:
-    """The values of a config, or of one section, that are outside their field's range or choices."""
+    """Yields a sentence for each value of a config, or of one section, that is outside its range or choices."""
     for each in fields(section):
         key = prefix + each.name
         value = getattr(section, each.name)
@@ -39,7 +39,7 @@ def value_problems(section: Any, prefix: str = "") -> Iterator[str]:
 
 
 def network_conflicts(model: ModelConfig, layout: SampleLayout) -> Iterator[str]:
-    """Why this network cannot be built, or cannot read samples of this layout."""
+    """Yields the reasons why this network cannot be built, or cannot take samples of this layout."""
     if model.head_size is None and model.hidden % model.heads:
         yield f"model.hidden ({model.hidden}) must be a multiple of model.heads ({model.heads})."
     if model.heads % (model.kv_heads or 1):

@@ -8,8 +8,8 @@ import sys
 def main() -> None:
     if sys.platform == "win32":  # where importing the commands would fail
         sys.exit("On Windows, megaplato needs WSL. Run `wsl --install`, and install megaplato inside that.")
-    # On a CPU, oneDNN and torch each keep the code for a product's shape, at about a megabyte each. The rows differ
-    # from step to step, so their default of 1,024 would fill a gigabyte with shapes that seldom come again.
+    # On a CPU, oneDNN and torch each cache a kernel for every matmul shape, at about a megabyte each. The number of
+    # tokens differs from step to step, so the default of 1,024 entries would fill a gigabyte with one-off shapes.
     for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
         os.environ.setdefault(cache, "192")
     # Until the commands are imported there is nothing to clear away, so Ctrl-C may end the process without a traceback.

@@ -50,7 +50,7 @@ def _under(label: str, text: str) -> str:
 
 
 def _print_as_written(label: str, parts: Iterable["Reply"]) -> None:
-    """Prints the reply after any reasoning, which goes to standard error. Between two pipes, it takes one line."""
+    """Prints the reply after any reasoning, which goes to standard error. In a pipeline, it takes one line."""
     is_piped = not (sys.stdin.isatty() or sys.stdout.isatty())
     text = shown = ""
     for is_reasoning, run in groupby(parts, key=lambda part: not part.text):
@@ -90,11 +90,11 @@ class _Chat:
     persona: list[str]
     knowledge: list[str]
     shows_candidates: bool
-    bot: str  # whom the model speaks as. It is empty, which /as cannot name, if the model shows no names
+    bot: str  # whom the model speaks as. If the model shows no names it is empty, so that /as cannot clash with it
     speaker: str = _YOU
     turns: list[_Turn] = field(default_factory=list)
     candidates: list["Candidate"] = field(default_factory=list)
-    dropped_turns: int = 0  # that the last reply's prompt left out
+    dropped_turns: int = 0  # how many turns the last reply's prompt left out
 
     def take(self, line: str) -> None:
         """Answers a turn, or carries out a command."""

@@ -12,7 +12,7 @@ Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the vi
 Dtype = Annotated[
     str | None,
     Option(
-        help="fp32, bf16 or fp16. Default: half precision on a GPU; on a CPU fp32, with bf16 products if it has them."
+        help="fp32, bf16 or fp16. Default: half precision on a GPU; on a CPU fp32, with bf16 matmuls if it has them."
     ),
 ]
 
@@ -30,16 +30,16 @@ def inference_options(
         int | None, Option(help="Candidates to draw. Default: 20; 1 for each z, or in a chat template.")
     ] = None,
     temperature: Annotated[float | None, Option(help="Default: 1; 0.7 in a chat template.")] = None,
-    min_tokens: Annotated[int | None, Option(help="The shortest reply. Default: 1.")] = None,
+    min_tokens: Annotated[int | None, Option(help="The fewest tokens in a reply. Default: 1.")] = None,
     max_tokens: Annotated[
-        int | None, Option(help="The longest. Default: 64; in a chat template, all that the context holds.")
+        int | None, Option(help="The most. Default: 64; in a chat template, all that the context holds.")
     ] = None,
     length_penalty: Annotated[
-        float | None, Option(help="Score by the sum over ((5 + length) / 6) to this power. Default: by the mean.")
+        float | None, Option(help="Divide the log-probability by ((5 + length) / 6) to this power. Default: by length.")
     ] = None,
-    block_ngrams: Annotated[int | None, Option(metavar="N", help="Never repeat N tokens in a row.")] = None,
+    block_ngrams: Annotated[int | None, Option(metavar="N", help="Never repeat an N-gram.")] = None,
     repetition_penalty: Annotated[
-        bool | None, Option(help="Rank last what repeats a trigram or never ends. Default: on, but for PLATO.")
+        bool | None, Option(help="Rank last what repeats a trigram or never ends. Default: on, except for PLATO.")
     ] = None,
     seed: Annotated[int | None, Option(help="Makes the replies repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this. Repeatable.")] = None,

@@ -27,7 +27,7 @@ def reporting_failures() -> Iterator[None]:
         sys.exit(141)
     except (UserError, OSError) as error:
         if not is_first:
-            # Most mistakes stop every rank. Rank 0 speaks first, and the launcher then ends the others.
+            # Most mistakes stop every rank. Rank 0 prints the error first, and the launcher then ends the others.
             _yield_to_rank_0()
         console.print(f"error: {printable(str(error))}")
         sys.exit(1)
@@ -40,7 +40,7 @@ def reporting_failures() -> Iterator[None]:
 
 
 def repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
-    """An unraisable hook. Python drops a Ctrl-C that arrives inside a finalizer, and every import runs one."""
+    """Resends a Ctrl-C that Python dropped because it arrived inside a finalizer, which every import runs."""
     if lost.exc_type is not KeyboardInterrupt:
         sys.__unraisablehook__(lost)
         return
@@ -53,7 +53,7 @@ def repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
 
 
 def _exit_if_interrupted(error: BaseException | None) -> None:
-    """Libraries wrap a Ctrl-C that arrives while they are being imported in errors of their own."""
+    """Exits quietly if a Ctrl-C caused the error. Libraries wrap one that arrives while they are being imported."""
     while error:
         if isinstance(error, SystemExit):
             sys.exit(error.code)

@@ -39,7 +39,7 @@ def _takes_paths(annotation: Any) -> bool:
 
 
 def _process_expanded(process: Callable[[Any, Any], Any], context: Any, value: Any) -> Any:
-    """It comes before Typer's own checks, such as whether the path exists."""
+    """Expands ~ before Typer's own checks, such as whether the path exists."""
     if isinstance(value, list | tuple):
         return process(context, tuple(expand_home(str(each)) for each in value))
     return process(context, expand_home(value) if isinstance(value, str) else value)
@@ -79,7 +79,7 @@ def named_values(option: str, given: Iterable[str] | None) -> list[tuple[str, st
 
 
 def print_line(text: str, end: str = "\n") -> None:
-    """In UTF-8 whatever the locale, and never as terminal codes."""
+    """Prints to standard output in UTF-8, whatever the locale, with no terminal control codes."""
     sys.stdout.buffer.write((printable(text) + end).encode(errors="backslashreplace"))
 
 

@@ -29,7 +29,7 @@ def inspect(
     whole: Annotated[bool, Option("--whole", help="In a chat template, fold no part of a long context.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print a JSON line for each, with every token.")] = False,
 ) -> None:
-    """Show what finetune would feed a model for the replies in dialogue files, what is cut, and what is learnt."""
+    """Show the tokens that finetune would train on for replies in dialogue files, what is cut, and the loss mask."""
     from megaplato.data.mixture import stored_folders
     from megaplato.evaluation.dialogues import read_entries
     from megaplato.evaluation.inspecting import Feed, describe, records
@@ -51,7 +51,7 @@ def inspect(
 
 @with_options(reading=reading_options)
 def score(model: Model, files: Paths, reading: Reading, device: Device = None, dtype: Dtype = None) -> None:
-    """Print a JSON line for each reply in dialogue files, with what the model makes of it."""
+    """Print a JSON line for each reply in dialogue files, with the model's scores for it."""
     from megaplato.evaluation.dialogues import read_entries
     from megaplato.evaluation.records import scored
     from megaplato.storage.locate import open_model

@@ -17,8 +17,8 @@ def plan(
     ] = None,
     config_dir: Annotated[Path | None, Option("--config-dir", "-cd", metavar="DIR", help="As for train.")] = None,
     gpu: Annotated[str, Option(metavar="NAME", help="The card, such as H100, A100, L4, T4, 3090 or 4090.")] = "H100",
-    gpu_memory: Annotated[float | None, Option(min=0, metavar="GB", help="Of each. Default: the card's.")] = None,
-    gpus_per_node: Annotated[int, Option(min=1, help="Those that share a fast link.")] = 8,
+    gpu_memory: Annotated[float | None, Option(min=0, metavar="GB", help="Of each GPU. Default: the card's.")] = None,
+    gpus_per_node: Annotated[int, Option(min=1, help="The GPUs that share a fast link.")] = 8,
     vocab_size: Annotated[int | None, Option(min=1, help="Default: the corpus's or init.path's, else 8001.")] = None,
     everything: Annotated[bool, Option("--all", help="Show every layout, and not only the best few.")] = False,
     rehearse: Annotated[bool, Option("--rehearse", help="Run one rank of a step with no GPU, and count.")] = False,
@@ -36,7 +36,6 @@ def plan(
     if gpu_memory is not None:
         card = replace(card, memory_gb=gpu_memory)
     if source is not None:
-        # These import DeepSpeed, which would take any GPU before a rehearsal could tell it not to.
         from megaplato.training.finetuning.comparing import compare_methods, describe_methods
         from megaplato.training.finetuning.method import Methods
 

@@ -31,7 +31,7 @@ def serve(
     from megaplato.serving.server import Server, listen
     from megaplato.storage.locate import open_model
 
-    with listen(host, port) as listener:  # before the model is loaded, so that a port in use is told sooner
+    with listen(host, port) as listener:  # before the model is loaded, so that a port in use is reported sooner
         server = Server(inference.responder(open_model(model)), model.resolve().name, listener, api_key)
         server.stop_at_signals()
         print_line(f"Chat at {server.url}, or give apps the base URL {server.url}/v1")

@@ -28,14 +28,14 @@ Options:
 
 
 def train(arguments: Annotated[list[str] | None, Argument()] = None) -> None:
-    """Train a model, or go on training one."""
+    """Train a model, or resume its training."""
     given = _parse(arguments or [])
     if given.help or given.cfg:
         print_line(_help(given) if given.help else _configs(given), end="")
         return
 
     stop = stop_request(has_local_rank=given.local_rank is not None)
-    sweep = _compose(given)  # before DeepSpeed's slow import, so that a mistake is told sooner
+    sweep = _compose(given)  # before DeepSpeed's slow import, so that a mistake is reported sooner
 
     from megaplato.training import run
 
@@ -45,14 +45,14 @@ def train(arguments: Annotated[list[str] | None, Argument()] = None) -> None:
 
 
 def stop_request(*, has_local_rank: bool) -> StopRequest:
-    """From here on, signals stop the run in good order, and the loss of its output does not stop it at all."""
+    """Installs handlers so that a signal stops the run cleanly, and a closed terminal or pipe does not stop it."""
     stop = StopRequest(launched=has_local_rank or "TORCHELASTIC_RUN_ID" in os.environ)
     keep_going_without_output()
     return stop
 
 
 def _parse(arguments: list[str]) -> Namespace:
-    """By argparse, as Hydra does. Typer could not take -cd, nor show help that depends on the other arguments."""
+    """Parses with argparse, as Hydra does. Typer cannot take -cd, or show help that depends on other arguments."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--help", "-h", action="store_true")
     parser.add_argument("--config-dir", "-cd", type=lambda path: Path(expand_home(path)))

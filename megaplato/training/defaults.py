@@ -26,7 +26,7 @@ _GROUP_SHARE = 0.25  # a corpus shows names if more of its conversations than th
 
 
 def adapt_defaults(config: Config, given: set[str], inherited: dict[str, Any]) -> None:
-    """It changes none of the keys that the user has `given`. `inherited` are the values from the starting model."""
+    """Adapts the keys that are not `given` to this run. `inherited` has the values from the starting model."""
     if "wandb.project" not in given:
         config.wandb.project = os.environ.get("WANDB_PROJECT") or config.wandb.project
     if (
@@ -41,7 +41,7 @@ def adapt_defaults(config: Config, given: set[str], inherited: dict[str, Any]) -
     if config.init.path and ARCHITECTURES[config.model.architecture].rotary and "model.dropout" not in given:
         config.model.dropout = 0.0  # Llama and Qwen were trained with none
     if objective_class(config.objective.name).needs_reference and "model.dropout" not in given:
-        config.model.dropout = 0.0  # the reference is scored without, so its noise would pass for a preference
+        config.model.dropout = 0.0  # the reference model has none, so its noise would look like a preference
     folders = stored_folders(config.data.path)
     if folders and has_chat_template(folders[0]) and objective_class(config.objective.name).takes_threads:
         _suit_template(config.data, given, inherited, [read_report(folder) for folder in folders])
@@ -68,7 +68,7 @@ def widen_context(config: Config, given: set[str]) -> bool:
 
 
 def settle_system(data: DataConfig, is_given: bool) -> None:
-    """Trims data.system, as many templates do, and refuses one that the model would not see alike everywhere."""
+    """Trims data.system, as many templates do, and refuses one that other programs would tokenise otherwise."""
     data.system = (data.system or "").strip() or None
     if not data.system:
         return
@@ -90,7 +90,7 @@ def settle_system(data: DataConfig, is_given: bool) -> None:
 def _suit_template(
     data: SampleLayout, given: set[str], inherited: dict[str, Any], reports: list[dict[str, Any]]
 ) -> None:
-    """A tokenizer's chat template is used, with names for groups, and with reasoning if any reply has it."""
+    """Turns on the tokenizer's chat template, with names for groups, and with reasoning if any reply has it."""
     was_without = bool(inherited.get("data.style")) and not inherited["data.labels"]
     if "data.style" not in given and "data.style" not in inherited:
         data.style = TEMPLATE_STYLE
@@ -109,12 +109,12 @@ def _suit_template(
         log.warning("A group's template has no place for reasoning, so none is learnt. data.labels=roles learns it.")
     if data.labels == "names" and "data.speaker" not in given:
         replies = sum((Counter(report.get("replies_by_speaker", {})) for report in reports), Counter())
-        if data.speaker not in replies:  # an inherited one stays while they are among the main speakers
+        if data.speaker not in replies:  # an inherited speaker stays if they are among the main ones
             data.speaker = max(replies, key=replies.__getitem__, default=None)
 
 
 def _make_room_for_knowledge(config: Config, given: set[str]) -> None:
-    """Lets a corpus's personas and system prompts reach the model, with the tables that this needs."""
+    """Lets a corpus's personas and system prompts reach the model, and grows the embeddings to suit."""
     data, model = config.data, config.model
     if data.max_knowledge or not has_knowledge(data.path):
         return

@@ -1,4 +1,4 @@
-"""The limit on a prompt and its reply in a chat template: all that the model can read, as far as memory allows."""
+"""The length limit in a chat template: the model's context length, or less if memory requires it."""
 
 import logging
 from bisect import bisect_left
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
-    """Lowers data.max_context if the longest sample would not fit, and returns the samples for the limit that holds.
+    """Lowers data.max_context if the longest sample would not fit, and returns the samples under the final limit.
 
     A limit that the user has lowered stays, and so does that of a run that has begun.
     """
@@ -43,7 +43,7 @@ def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
         return job_planner(Workload(trial, spec, dtype, job.device.type), job).configured().fits
 
     def lower_limit() -> int | None:
-        """Returns None too if no limit would help. The planner then says what would."""
+        """Returns a limit that fits, or None if none is needed or none helps. The planner then says what would."""
         if RunFolder(Path(config.run.dir)).checkpoints().steps() or fits(shape.longest):
             return None
         least = data.longest - data.max_context + 2
@@ -62,7 +62,7 @@ def fit_to_memory(config: Config, samples: Mixture, job: Job) -> Mixture:
 
 
 def check_left_out(config: Config, samples: Mixture, *, warns: bool = True) -> None:
-    """Warns of the training replies that are not learnt as they are, and refuses a corpus that has no others."""
+    """Warns of training replies that are left out or lose context, and refuses a corpus with none to train on."""
     if isinstance(samples, ComparisonMixture) and not samples.count("train"):
         raise UserError(_no_comparisons(config, samples))
     problems = list(_problems(config, samples)) if isinstance(samples, ChatMixture) else []

@@ -38,9 +38,9 @@ def resolve_config(
 
     A layer that sets `init.inherit` moves layer 3 up to just below itself, since it asks for those values.
 
-    A key that none of 4 to 6 sets may then get a default that suits the corpus (defaults.py). Two more steps fill in
-    such keys once the corpus is open: `finetune` fits the hyperparameters to it (finetuning/fitting.py), and the
-    planner chooses the parallel layout and micro-batch for the hardware, wherever those keys are null.
+    A key that none of 4 to 6 sets may then get a default that suits the corpus (defaults.py). Later, with the corpus
+    open, `finetune` fits the remaining hyperparameters to it (finetuning/fitting.py), limits.py may shorten the context
+    to fit in memory, and the planner chooses the parallel layout and micro-batch wherever those keys are null.
 
     `start` describes the model at init.path if an earlier phase has yet to train it.
     """

@@ -25,7 +25,7 @@ _DECISIVE_KEYS = (
 
 
 def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixture, origin: str | None) -> None:
-    """Refuses another corpus or model, and lists the other keys that changed. `origin` is that of init.path today."""
+    """Refuses another corpus or model, and logs the other keys that changed. `origin` is init.path's digest today."""
     old_keys, new_keys = saved.spec.as_keys(), spec.as_keys()
     problems = changes(old_keys, new_keys)
     if saved.corpus != corpus.fingerprint:
@@ -57,7 +57,7 @@ def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixtu
 
 
 def in_this_epoch(saved: State, config: Config, corpus: Mixture, folder: RunFolder) -> Progress:
-    """Returns the run's progress. If its threads were cut into other samples then, it keeps its share of the epoch."""
+    """Returns the saved progress. If the epoch now has another number of samples, the position is rescaled."""
     progress, size = saved.progress, corpus.size("train")
     if progress.epoch_size == size or (progress.epoch_size is None and not style_of(config.data).is_templated):
         return replace(progress, epoch_size=size)
@@ -76,7 +76,7 @@ def in_this_epoch(saved: State, config: Config, corpus: Mixture, folder: RunFold
 
 
 def _epochs_of_version_2(progress: Progress, config: Config, corpus: Mixture, folder: RunFolder) -> Fraction:
-    """Such a checkpoint lacks the size of its epoch. Its index has that or, if it is gone, its metrics do."""
+    """Returns the epochs done by a version 2 checkpoint, which lacks its epoch size, from its index or its metrics."""
     sizes = [stored_size(each, config.data.sample_layout) for each in corpus.corpora]
     if None not in sizes:
         return Fraction(progress.position, sum(filter(None, sizes)))
@@ -88,7 +88,11 @@ def _epochs_of_version_2(progress: Progress, config: Config, corpus: Mixture, fo
 
 
 def spikes_to_resume(saved: State, config: Config, progress: Progress) -> SpikeState:
-    """A run that has not looked for spikes counts as healthy. A sound one forgets losses that no longer compare."""
+    """Returns the spike detector's state for a resumed run.
+
+    A run that was not looking for spikes counts as healthy. If the dropout or curriculum has changed, the recent losses
+    are no longer comparable, and are dropped unless a spike is in progress.
+    """
     if not (config.spikes.skip and saved.config.get("spikes", {}).get("skip")):
         return SpikeState(healthy=[progress.step, progress.position], first_saved=progress.step)
     spikes = replace(progress.spikes, first_saved=progress.spikes.first_saved or progress.step)
@@ -97,20 +101,20 @@ def spikes_to_resume(saved: State, config: Config, progress: Progress) -> SpikeS
 
 
 def _changes(saved: State, config: Config) -> list[str]:
-    """Keys that megaplato has gained since the checkpoint are passed over."""
+    """Returns a phrase for each key that has changed, except keys that were added to megaplato since the save."""
     old, new = dict(dotted(saved.config)), dict(dotted(asdict(config)))
     return changes(old, new, [key for key in old | new if key in old or key.startswith("parallel.deepspeed.")])
 
 
 def unmet_settings(saved: State, config: Config, has_stalled: bool) -> list[str]:
-    """For a run that has reached its end: the changes that would have given other weights.
+    """Returns the changed settings that would have given a finished run other weights.
 
-    A new length counts only if the run has stalled. Otherwise it is a shorter one, which is how to end a run early.
+    A new length counts only after early stopping. Otherwise it is a shorter one, which is how users end a run.
     """
     keys = (*_DECISIVE_KEYS, "train.steps", "train.epochs") if has_stalled else _DECISIVE_KEYS
     return [change for change in _changes(saved, config) if change.startswith(keys)]
 
 
 def _override(key: str, value: object) -> str:
-    """As it is typed on the command line."""
+    """Returns the argument that a user would type to set this value."""
     return f"{key}={value if isinstance(value, str) else json.dumps(value)}"

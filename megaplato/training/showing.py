@@ -1,4 +1,4 @@
-"""A composed config as YAML, for --cfg job and --help. A phase's keys stand under its name, as they are overridden."""
+"""Formats a composed config as YAML, for --cfg job and --help. A phase's keys go under its name, as in overrides."""
 
 from dataclasses import asdict
 from typing import Any
@@ -11,6 +11,7 @@ Tree = dict[str, Any]
 
 
 def in_full(runs: Runs) -> str:
+    """Returns YAML with every key of the run, or of each of its phases."""
     if not runs.phases:
         return _yaml(asdict(runs.whole))
     phases = {name: asdict(config) for name, config in runs.phases.items()}
@@ -18,7 +19,7 @@ def in_full(runs: Runs) -> str:
 
 
 def in_short(runs: Runs) -> str:
-    """Every key once, and then those in which each phase differs."""
+    """Returns YAML with every key once, and then the keys in which each phase differs."""
     whole = asdict(runs.whole)
     text = _yaml(whole)
     for name, config in runs.phases.items():

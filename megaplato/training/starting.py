@@ -26,7 +26,7 @@ from megaplato.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_GROWABLE = ("types.weight", "positions.weight", "roles.weight")  # tables whose number of rows may change
+_GROWABLE = ("types.weight", "positions.weight", "roles.weight")  # embeddings that may be resized
 _OLD_DIGEST_BYTES = 8
 
 
@@ -39,7 +39,7 @@ def open_starting_model(config: Config, ranks: Ranks) -> StoredModel | None:
 
 
 def spec_of(config: Config, corpus: Mixture) -> ModelSpec:
-    """Returns the spec of a run. What no key gives stays as it began, or else comes from the starting model."""
+    """Returns the spec of a run. What no key sets comes from its checkpoint, or else from its starting model."""
     state = RunFolder(Path(config.run.dir)).checkpoints().newest_state()
     start = state.spec if state else stored_spec(Path(config.init.path)) if config.init.path else None
     return ModelSpec.of_run(config, start, corpus.tokenizer.size)
@@ -94,7 +94,7 @@ def origin_like(saved: str | None, model: StoredModel | None, ranks: Ranks = ALO
 
 
 def current_origin(config: Config, ranks: Ranks, saved: str | None) -> str | None:
-    """For a resumed run, which can go on even if its starting model is gone or damaged."""
+    """Returns the origin of a resumed run's starting model, or None if that is gone or damaged, which is allowed."""
     with suppress(UserError):
         return origin_like(saved, open_starting_model(config, ranks), ranks)
     return None
@@ -103,7 +103,7 @@ def current_origin(config: Config, ranks: Ranks, saved: str | None) -> str | Non
 def starting_weights(
     config: Config, spec: ModelSpec, corpus: Mixture, model: StoredModel | None, device: torch.device
 ) -> Weights:
-    """The tensors of `model` carry over by name."""
+    """Returns the run's initial weights: each tensor of `model` that has the right name, and random ones otherwise."""
     objective = objective_of(spec)
     needed = objective.parameter_shapes()
     fresh = fresh_weights(needed, config.model.init_std, config.seed, device)
@@ -162,7 +162,7 @@ def _check_fit(model: StoredModel, spec: ModelSpec, corpus: Mixture) -> None:
 
 
 def _block_traits(spec: ModelSpec) -> Traits:
-    """Without those that may differ between two models that share their blocks' weights."""
+    """Returns the architecture's traits, except those that may differ between models with the same block weights."""
     return spec.traits._replace(eps=0, head_transform=False, inner_dropout=False)
 
 

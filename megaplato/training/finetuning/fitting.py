@@ -1,4 +1,4 @@
-"""Chooses a fine-tune's batch size, rate and length from its corpus and its model.
+"""Chooses a fine-tune's batch size, learning rate and length from its corpus and its model.
 
 None of these depends on the machine, so a run can be resumed on any other.
 """
@@ -21,14 +21,14 @@ from megaplato.training.starting import spec_of
 
 log = logging.getLogger(__name__)
 
-_STEPS_AN_EPOCH = 64  # about, as far as these limits on a step allow
+_STEPS_AN_EPOCH = 64  # the target, as far as the limits on the batch size allow
 _LEAST_BATCH, _MOST_BATCH = 512, 2**17
-# A step feeds so many times the beginning that its samples share, if that leaves an epoch so many steps.
+# A step's input is at least 8 times its samples' shared prefix, as long as an epoch still has 8 steps.
 _SHARED_BEGINNINGS, _LEAST_STEPS_AN_EPOCH = 8, 8
-_STEPS_FOR_ONE_EPOCH = 40  # with so many, a second epoch mostly teaches the replies by heart
-_LEAST_STEPS, _MOST_EPOCHS = 24, 6  # a tiny corpus gets further epochs, up to either
+_STEPS_FOR_ONE_EPOCH = 40  # with this many steps in an epoch, a second one mostly memorises the replies
+_LEAST_STEPS, _MOST_EPOCHS = 24, 6  # a tiny corpus gets more epochs, until it reaches either of these
 _LEAST_PREFERENCE_BATCH = 2048  # a whole reply gives only one number to learn from, so a step needs more of them
-_PREFERENCE_RATE = 0.1  # of the usual one, as DPO's common 1e-6 is of an 8B model's 1e-5
+_PREFERENCE_RATE = 0.1  # of the usual learning rate, as DPO's common 1e-6 is of an 8B model's 1e-5
 _WARMUP_SHARE = 0.05
 _VALIDATIONS = 8
 _STEPS_FOR_A_SAVE = 12  # each validation saves, which takes as long as a few small steps
@@ -36,17 +36,17 @@ _VALID_SHARE, _LEAST_VALID_TOKENS = 1 / 16, 16_384  # one validation's tokens, a
 
 
 def usual_rate(hidden: int, batch_tokens: int, *, has_adapter: bool = False) -> float:
-    """A rule of thumb, through the rates in common use: 2e-4 at SmolLM2-135M's width, and 1e-5 at an 8B model's.
+    """Returns a learning rate by a rule of thumb: 2e-4 at SmolLM2-135M's hidden size, and 1e-5 at an 8B model's.
 
-    A very small batch has a noisier gradient, and gets less. An adapter gets ten times as much, at any rank, as
-    "LoRA Without Regret" (Schulman et al., 2025) finds best.
+    Those two are in common use. A very small batch has a noisier gradient, and gets less. An adapter gets ten times as
+    much, at any rank, as "LoRA Without Regret" (Schulman et al., 2025) finds best.
     """
     rate = 2e-4 * (576 / hidden) ** 1.5 * min(1, batch_tokens / 2048) ** 0.5 * (10 if has_adapter else 1)
     return float(f"{min(1e-3, rate):.1g}")
 
 
 def validation_interval(steps: int, epoch_steps: float) -> int:
-    """It divides the run evenly, since a validation just before the last step would cost a save and tell nothing."""
+    """Returns the steps between validations. They are evenly spaced, since one just before the end is wasted."""
     wanted = max(1, min(_STEPS_FOR_A_SAVE, min(steps, epoch_steps) // 2))
     return math.ceil(steps / min(_VALIDATIONS, round(steps / wanted)))
 
@@ -81,7 +81,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     loader.check(warns=False)
     epoch = loader.epoch()
 
-    # In a chat template, the key and the epoch count only the tokens that are learnt.
+    # In a chat template, the key and the epoch count only the tokens in the loss.
     shape = config.step_shape or StepShape(layout.longest, 0, 1)
     fed_tokens = epoch.tokens * shape.fed_per_learnt
     even = 2 ** round(math.log2(fed_tokens / _STEPS_AN_EPOCH))
@@ -89,7 +89,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     least = min(_LEAST_PREFERENCE_BATCH, fed_tokens / _LEAST_STEPS_AN_EPOCH) if objective.comparisons else _LEAST_BATCH
     a_step = max(min(even, _MOST_BATCH), least, for_sharing, 0 if style_of(layout).trains_on_trees else layout.longest)
     is_of_version_2 = saved and "data.reasoning" not in saved
-    if is_of_version_2 and not RunFolder(Path(config.run.dir)).model.exists():  # which counted the tokens that are fed
+    if is_of_version_2 and not RunFolder(Path(config.run.dir)).model.exists():  # which counted input tokens
         saved = saved | {"train.batch_tokens": math.ceil(saved["train.batch_tokens"] / shape.fed_per_learnt)}
     batch_tokens = math.ceil(a_step / shape.fed_per_learnt)
     # A larger step would take a tiny corpus several times over, and leave fewer updates than epochs.

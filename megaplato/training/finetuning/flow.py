@@ -47,6 +47,8 @@ _OPTION_OF = {"data.path": "FILE...", "init.path": "--from", "run.dir": "--out"}
 
 @dataclass(frozen=True)
 class Finetuning:
+    """The arguments of one `finetune` command, and the steps that carry it out."""
+
     paths: Mapping[str, Sequence[Path]]  # each split's files
     recipe: Recipe
     source: str  # a model of megaplato's, or a Hugging Face model's folder or name
@@ -90,7 +92,7 @@ class Finetuning:
                 return describe_result(config, start, job.device)
 
     def _given_keys(self) -> Overrides:
-        """A mistake in them is told before any download."""
+        """Parses and checks the `key=value` arguments, so that a mistake is reported before any download."""
         given = parse_command_line(self.overrides)
         for key in given:
             if key in _OPTION_OF:
@@ -107,9 +109,9 @@ class Finetuning:
     def _set_up(self, claim: ExitStack, given: Overrides, job: Job) -> tuple[str, Path, LoraConfig, dict[str, Any]]:
         """Claims the folder, imports the model and prepares the corpus.
 
-        Returns the run's id, its starting model, its method, and its keys if it has begun.
+        Returns the run's id, its starting model, its LoRA settings, and its saved keys if it has begun.
         """
-        inputs = Inputs.find(self.paths, self.recipe)  # a missing file is told before any download
+        inputs = Inputs.find(self.paths, self.recipe)  # a missing file is reported before any download
         source = Path(expand_home(self.source))
         if is_new := not RUN.holds(self.folder.path):
             self._refuse_users_folder(inputs)
@@ -129,14 +131,14 @@ class Finetuning:
         return run_id, start, lora, dict(dotted(state.config)) if state else {}
 
     def _choose_method(self, given: Overrides, job: Job) -> LoraConfig:
-        """It reads only the model's config, so what cannot work is told before the download."""
+        """Chooses full fine-tuning or LoRA from the model's config, so what cannot fit is refused before a download."""
 
         def planner_for(config: Config, spec: ModelSpec) -> Planner:
             dtype = choose_dtype(config.train.precision, job.device, job)
             return job_planner(Workload(config, spec, dtype, job.device.type), job)
 
         if self.template:
-            given_template(self.template, {})  # a mistyped one is told first
+            given_template(self.template, {})  # reports a mistyped template first
         methods = Methods(self.source, given, planner_for)
         if choice := methods.choose():
             if choice.is_hopeless:
@@ -147,7 +149,7 @@ class Finetuning:
         return methods.keys_for(choice)
 
     def _refuse_users_folder(self, inputs: Inputs) -> None:
-        """For a folder that is no run's yet, and whose content would be lost or hidden if it became one."""
+        """Refuses an --out folder whose present content would be lost or hidden if it became a run folder."""
         for own in self.folder.corpus, self.folder.imported_model, self.folder.replay:
             if own.exists():
                 raise UserError(
@@ -156,7 +158,7 @@ class Finetuning:
         if (self.folder.path / "config.json").exists():
             raise UserError(f"{self.folder} holds a model, and a run needs a folder of its own. Choose another --out.")
         out = self.folder.path.resolve()
-        # A search that begins outside a run folder, or at it, passes over all that is in it.
+        # A search that begins outside a run folder, or at it, skips everything in it.
         searches = [path for paths in self.paths.values() for path in paths if out not in path.resolve().parents]
         if not all(map(Path.is_file, searches)) and any(
             out in path.resolve().parents for path in inputs.paths_on_disk()
@@ -167,7 +169,7 @@ class Finetuning:
             )
 
     def _clear_away_unless_begun(self) -> None:
-        """The same command would import and prepare afresh, so a run that never trained need leave nothing."""
+        """Deletes the import, corpus and replay of a run that never trained, since a rerun would make them again."""
         if not self.folder.has_begun:
             for own in self.folder.corpus, self.folder.imported_model, self.folder.replay:
                 shutil.rmtree(own, ignore_errors=True)

@@ -106,7 +106,7 @@ def open_any(path: Path) -> StoredModel:
 
 
 def follow_base(folder: Path, base: Base | None) -> None:
-    """If the folder has an adapter on these weights, it is made to refer to their present place."""
+    """Updates the adapter in `folder` with its base's present place, if `base` has the same weights."""
     if base and MODEL.holds(folder):
         model = read_model(folder)
         if model.base and model.base != base and model.base.crc32 == base.crc32:
@@ -130,7 +130,7 @@ def _has_template(tokenizer: Tokenizer, option: str) -> bool:
 
 
 def _is_import_of(kept: StoredModel, source: StoredModel, compares_templates: bool) -> bool:
-    """Compares their networks, their weights, and what their chat templates make of a dialogue.
+    """Returns whether two models have the same network and weights, and render a dialogue alike.
 
     Release 232cdf5 kept no spare rows of an embedding, and spelt its own templates otherwise.
     """

@@ -10,7 +10,7 @@ from megaplato.ingest.files import Files
 from megaplato.ingest.paths import Found
 from megaplato.ingest.preparing.prepare import Recipe
 
-TEST_SHARE = 0.05  # of the threads, which only the report sees. As many more validate, and so choose the best step
+TEST_SHARE = 0.05  # of the threads, which only the report sees. The validation split gets as many
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Inputs:
 
     @classmethod
     def find(cls, paths: Mapping[str, Sequence[Path]], recipe: Recipe) -> Self:
-        """Raises if a file is missing."""
+        """Expands the folders and globs into files, and raises if a file is missing."""
         files = {
             split: Files(given, recipe.reading, named_splits=False).found for split, given in paths.items() if given
         }

@@ -1,4 +1,4 @@
-"""Chooses between all weights and LoRA, and the kind of base, from a model's config alone.
+"""Chooses between full fine-tuning and LoRA, and the base's quantisation, from a model's config alone.
 
 `finetune` and `plan --from` both come here, and differ only in the machine that they plan for. Nothing is known of the
 corpus yet, so a method counts as fitting if it holds conversations of a useful length.
@@ -26,7 +26,7 @@ from megaplato.training.overrides import Overrides
 
 _USEFUL_CONTEXT = 2048  # tokens
 _CHAT = SampleLayout(style=TEMPLATE_STYLE, labels="roles")
-# LoRA can have only these values of these keys. So a user who gives another means all weights.
+# LoRA can have only these values of these keys. So a user who gives another asks for full fine-tuning.
 _UNDER_LORA: dict[str, tuple[object, ...]] = {
     **{"data.style": (TEMPLATE_STYLE,), "data.labels": ("roles", "names"), "parallel.tp": (1, None)},
     **{"parallel.pp": (1, None), "model.dropout": (0,), "model.roles": (0,), "model.types": (0, None)},
@@ -56,7 +56,7 @@ class Method:
 
     @property
     def least_bytes(self) -> float:
-        """With the smallest micro-batch and the most recomputation that the keys allow. A run uses more if it can."""
+        """Returns the memory needed with the smallest micro-batch and most activation checkpointing allowed."""
         return replace(self.planner, memory=0).configured().memory.total
 
     def longest_context(self) -> int | None:
@@ -66,20 +66,22 @@ class Method:
 
 
 class Choice(NamedTuple):
+    """The chosen method, and those that were tried and did not fit."""
+
     method: Method  # if none fits, the smallest
     passed_over: list[Method]
-    is_given: bool  # whether it has all weights, or the kind of base that the user asked for
+    is_given: bool  # whether it trains all weights, or has the quantisation that the user asked for
     continues: bool  # whether the starting model is an adapter that is trained further
 
     @property
     def is_hopeless(self) -> bool:
-        """One that is given is tried as long as `train` would try it."""
+        """Returns whether to refuse the run. A method that `is_given` is refused only if `train` would refuse it."""
         planner, best = self.method.planner, self.method.best
         return not planner.may_fit(best) if self.is_given else best.memory.total > planner.memory
 
 
 class Methods:
-    """The methods that a model and the user's keys leave open, the most exact first.
+    """The methods that a model and the user's keys allow, from full fine-tuning down to the smallest base.
 
     There are none for a model that takes no chat template, such as BERT or PLATO, or for an objective that
     takes no threads.
@@ -104,7 +106,10 @@ class Methods:
         return self._stored.lora if self._stored and self._stored.lora.rank else None
 
     def _start(self, *, wrapped: bool) -> ModelSpec | None:
-        """Only LoRA needs transformers for a model that our own layers have, and it takes seconds to import."""
+        """Returns the starting model's spec, or None if it takes no chat template.
+
+        Only LoRA asks for the `wrapped` spec, since that imports transformers, which takes seconds.
+        """
         if self._outline and self._outline.is_causal:
             return replace(self._outline.spec(wrapped=wrapped), sample_layout=_CHAT)
         return self._stored if self._stored and self._stored.style.is_templated else None
@@ -137,7 +142,7 @@ class Methods:
             yield Method(spec, self._config, self._planner_for, min(limit, spec.positions, _USEFUL_CONTEXT))
 
     def choose(self) -> Choice | None:
-        """The first that fits or, if none does, the smallest, for shorter conversations."""
+        """Returns the first method that fits or, if none does, the smallest one with a shorter context."""
         tried = []
         for method in self:
             tried.append(method)

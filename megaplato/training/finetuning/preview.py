@@ -1,4 +1,4 @@
-"""What `finetune` would feed a model, for `inspect`. It takes the same steps in a temporary folder, and trains nothing.
+"""Finds the input that `finetune` would give a model, for `inspect`, by taking the same steps in a temporary folder.
 
 It reads no weights, and does not import the engine, which is slow to load.
 """
@@ -60,9 +60,9 @@ def open_start(source: str, template: str | None) -> StoredModel:
 
 
 def _without_weights(name: str, template: str | None) -> StoredModel:
-    """Of a causal model, it fetches only the config and the tokenizer."""
+    """Opens a Hugging Face model. For most causal models it downloads only the config and the tokenizer."""
     if template:
-        given_template(template, {})  # a mistyped one is told before any download
+        given_template(template, {})  # reports a mistyped template before any download
     outline = outline_of(name, template)
     spec = outline.spec(wrapped=False) if outline.is_causal else None
     if spec is None or not spec.traits.rotary:  # BERT and GPT-2, which are small, have tokenizers of their own kinds
@@ -116,7 +116,7 @@ def _without_advice() -> Iterator[None]:
 
 
 def _fed(corpus: Corpus, nodes: list[int], layout: SampleLayout) -> Iterator[tuple[int, Sample]]:
-    """Narrows the corpus to these replies, and yields each that is learnt with its sample."""
+    """Narrows the corpus to these replies, and yields each one that is trained on with its sample."""
     needed = set(nodes)  # and their ancestors, since where a context is cut depends on the replies above
     for node in nodes:
         for ancestor in corpus.ancestors(node):

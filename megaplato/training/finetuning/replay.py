@@ -1,4 +1,4 @@
-"""Replay: the starting model answers general prompts, and its answers are learnt again beside the user's replies.
+"""Replay: the starting model answers general prompts, and its answers are trained on beside the user's replies.
 
 Chats alone teach a model to meet any question with a short, idle remark. Its own answers keep it answering, and teach
 it nothing that it did not say already. They are a second corpus in the run folder, which is made again if it is lost.
@@ -45,13 +45,13 @@ _USUAL_SHARE, _LARGEST_SHARE = 0.12, 0.5
 _ANSWER_TOKENS = 24  # the beginning of an answer decides whether it is one, so the rest is not worth its time
 _FRAMING = 8  # about how many tokens a template adds to an exchange
 _ENOUGH_EXCHANGES = 16  # a tiny corpus gets more than the usual share, to reach so many
-_TRIAL_PROMPTS = 32  # a chat model ends its answer to at least one of the first so many, and a base model runs on
+_TRIAL_PROMPTS = 32  # a chat model ends at least one of this many answers, and a base model never does
 _MOST_REPEATS = 8  # of one exchange in an epoch
 _SURVEYED = 1024  # samples or replies, by which a corpus is judged
 
 
 class _NoReplayError(Exception):
-    """Its text is the reason, as a clause."""
+    """Replay is impossible. The message is the reason, as a clause."""
 
 
 def provide_replay(config: Config, is_given: bool, saved: dict[str, Any], device: torch.device) -> float:
@@ -70,7 +70,7 @@ def provide_replay(config: Config, is_given: bool, saved: dict[str, Any], device
         if CORPUS.holds(folder.replay):
             return began_with
         share = began_with
-    # PLATO and BERT have no answers to lose, and replay has no rivals to be compared with.
+    # PLATO and BERT have no answers to lose, and replay has no rejected replies to compare with.
     is_needed = style_of(config.data).is_templated and not objective_class(config.objective.name).comparisons
     if share == 0 or not (share or is_needed):
         return 0.0
@@ -119,7 +119,7 @@ def _write_replay(config: Config, given: float | None, device: torch.device) -> 
 
 
 def general_prompts(*, with_chinese: bool) -> list[str]:
-    """A model wrote them for megaplato. Any beginning of the list is varied, and has the languages in turn."""
+    """Returns the prompts, which a model wrote. Any prefix of the list is varied, and alternates the languages."""
     names = ["english.txt", "chinese.txt"] if with_chinese else ["english.txt"]
     lists = [(files(__package__) / "prompts" / name).read_text("utf-8").splitlines() for name in names]
     return [*filter(None, chain(*zip_longest(*lists)))]
@@ -131,7 +131,7 @@ def _is_chinese(corpus: Corpus) -> bool:
 
 
 def _fed_tokens(config: Config, corpus: Mixture) -> float:
-    """Estimates the tokens that an epoch feeds, but for a beginning that its samples share."""
+    """Estimates an epoch's input tokens, except the prefix that its samples share."""
     config = deepcopy(config)
     samples = measure_samples(config, corpus)
     if config.step_shape is None:
@@ -142,7 +142,7 @@ def _fed_tokens(config: Config, corpus: Mixture) -> float:
 
 
 def _answers(prompts: list[str], config: Config, device: torch.device) -> list[Candidate]:
-    """The model answers greedily, in the layout that it was trained in, but under the run's system prompt."""
+    """Returns the starting model's greedy answers, in its own sample layout but with the run's system prompt."""
     start = open_model(Path(config.init.path or ""))
     layout = replace(start.spec.sample_layout, system=config.data.system)
     start = replace(start, spec=replace(start.spec, sample_layout=layout))
@@ -156,7 +156,7 @@ def _answers(prompts: list[str], config: Config, device: torch.device) -> list[C
 
 
 def _messages(exchanges: Iterable[tuple[str, Candidate]], layout: SampleLayout) -> Iterator[Message]:
-    """In a group, the speakers are those that `chat` would show."""
+    """Yields a thread of two messages for each exchange. In a group, the speakers are those that `chat` shows."""
     asker, answerer = (STRANGER, layout.speaker or ASSISTANT) if style_of(layout).shows_names else (USER, ASSISTANT)
     for number, (prompt, answer) in enumerate(exchanges):
         yield Message(str(number), "prompt", None, asker, prompt)

@@ -1,7 +1,7 @@
 """Chooses a fine-tune's system prompt, data.system, for the conversations that have none.
 
-The first of these holds: the run's own, --system or the key, the starting model's, and one for a bot of one person.
-A starting model's that only names a person gives way to the last.
+It is the first of: the run's own, if it has begun; --system or data.system; the starting model's; and "You are NAME."
+if all replies are one person's. A starting model's prompt that only names a person is replaced by that last one.
 """
 
 import logging
@@ -58,7 +58,7 @@ def choose_system(
     corpus = Path(data.path)
     template = template_of(data, open_tokenizer(corpus))
     source = "" if is_given or saved else ", as in the starting model"
-    is_open = not data.system or _OF_ONE_PERSON.fullmatch(data.system)  # who may be another than this corpus's
+    is_open = not data.system or _OF_ONE_PERSON.fullmatch(data.system)  # which may name someone else
     may_choose = is_open and template.holds_system and not (is_given or saved or has_knowledge(data.path))
     if may_choose and (own := _for_one_person(read_report(corpus), template, masks)):
         data.system, source = own, ", since all replies are one person's"
