@@ -47,7 +47,7 @@ def network_conflicts(model: ModelConfig, layout: SampleLayout) -> Iterator[str]
     if model.rope.low_frequency >= model.rope.high_frequency:
         yield "model.rope.low_frequency must be below model.rope.high_frequency."
     if model.types == 1:
-        yield "model.types must be 0, for no type table, or at least 2."
+        yield "model.types must be 0, for no type embedding, or at least 2."
     style = style_of(layout)
     if model.positions is not None and model.positions < style.positions:
         limits = ", ".join(f"data.{key}={getattr(layout, key)}" for key in style.position_keys)
@@ -79,7 +79,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield f"model.dropout is {model.dropout}, and must be below 1."
     yield from lora_conflicts(config.lora)
     if model.roles == 1:
-        yield "model.roles must be 0, for no role table, or at least 2."
+        yield "model.roles must be 0, for no role embedding, or at least 2."
     if data.max_knowledge in (1, 2):
         yield "data.max_knowledge must be 0, for no knowledge, or at least 3."
     if not all(isinstance(prompt, str) for prompt in config.valid.prompts):  # OmegaConf lets inner lists through

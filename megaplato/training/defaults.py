@@ -83,7 +83,7 @@ def settle_system(data: DataConfig, is_given: bool) -> None:
     elif not template_of(data, open_tokenizer(stored_folders(data.path)[0])).is_plain_text(data.system):
         raise UserError(
             f"The system prompt {excerpt(data.system)} holds one of the model's special tokens, or something that is "
-            "not text, which transformers and Ollama would read otherwise than training. Give one without it."
+            "not text, which transformers and Ollama would tokenise differently. Give one without it."
         )
 
 
@@ -106,7 +106,7 @@ def _suit_template(
     if "data.reasoning" not in given:
         data.reasoning = reasoned > 0 and data.labels == "roles"
     if reasoned and data.labels == "names":
-        log.warning("A group's template has no place for reasoning, so none is learnt. data.labels=roles learns it.")
+        log.warning("A group's template has no place for reasoning, so it is left out. data.labels=roles keeps it.")
     if data.labels == "names" and "data.speaker" not in given:
         replies = sum((Counter(report.get("replies_by_speaker", {})) for report in reports), Counter())
         if data.speaker not in replies:  # an inherited speaker stays if they are among the main ones

@@ -67,7 +67,7 @@ def check_left_out(config: Config, samples: Mixture, *, warns: bool = True) -> N
         raise UserError(_no_comparisons(config, samples))
     problems = list(_problems(config, samples)) if isinstance(samples, ChatMixture) else []
     if problems and not samples.size("train"):
-        raise UserError(f"No reply of {samples.name} can be learnt. {' '.join(problems)}")
+        raise UserError(f"No reply of {samples.name} can be trained on. {' '.join(problems)}")
     for problem in problems if warns else ():
         log.warning("%s", problem)
 
@@ -103,16 +103,16 @@ def _problems(config: Config, samples: ChatMixture) -> Iterator[str]:
     limit = f"The limit is {data.longest:,} tokens, {cause}."
     if found.too_long:
         yield (
-            f"{found.too_long:,} of {total} are left out, since no reply is learnt without its end. With the "
+            f"{found.too_long:,} of {total} are left out, since a reply is never truncated. With the "
             f"system prompt and the message before, they take up to {found.longest_left_out:,} tokens. {limit}"
         )
     if found.shortened:
         turns = f" A context also has at most data.max_turns={data.max_turns}." if data.max_turns else ""
-        yield f"{found.shortened:,} of {total} are learnt without their oldest turns. {limit}{turns}"
+        yield f"{found.shortened:,} of {total} are trained on without their oldest turns. {limit}{turns}"
     calls_tools = any(corpus.has_tool_calls for corpus in samples.corpora)
     if calls_tools and not reply_format_of(data.sample_layout, samples.tokenizer).has_calls:
         yield (
-            "megaplato cannot read the form in which this chat template writes calls. They are learnt, but serve and "
+            "megaplato cannot read the form in which this chat template writes calls. They are trained on, but serve and "
             "evaluate will refuse tools. To use those, train with --template chatml."
         )
     for reason, count in found.refused.items():

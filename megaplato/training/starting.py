@@ -158,7 +158,7 @@ def _check_fit(model: StoredModel, spec: ModelSpec, corpus: Mixture) -> None:
     if problems := changes(old, new, fixed):
         raise UserError(f"The model at {model.name} has another shape than this run's: {'; '.join(problems)}.")
     if different := changes(old, new, [key for key in old | new if key.startswith("data.") and key != "data.system"]):
-        log.info("Samples are laid out otherwise than for that model: %s.", "; ".join(different))
+        log.info("The sample layout differs from that model's: %s.", "; ".join(different))
 
 
 def _block_traits(spec: ModelSpec) -> Traits:

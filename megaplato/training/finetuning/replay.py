@@ -135,7 +135,7 @@ def _fed_tokens(config: Config, corpus: Mixture) -> float:
     config = deepcopy(config)
     samples = measure_samples(config, corpus)
     if config.step_shape is None:
-        raise _NoReplayError("no reply of the corpus can be learnt")
+        raise _NoReplayError("no reply of the corpus can be trained on")
     size = samples.size("train")
     keys = samples.keys("train", samples.order("train", np.arange(min(size, _SURVEYED)), 0))
     return size * samples.target_counts(keys, config.data.sample_layout).mean() * config.step_shape.fed_per_learnt
