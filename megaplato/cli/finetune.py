@@ -40,12 +40,12 @@ def finetune(
     stop = stop_request(has_local_rank=local_rank is not None)
 
     from megaplato.storage.run_folder import RunFolder
-    from megaplato.training.finetuning.flow import Finetuning
+    from megaplato.training.finetuning.flow import FinetuneCommand
 
-    finetuning = Finetuning(
+    command = FinetuneCommand(
         preparing.paths(files), preparing.recipe(reading), source, RunFolder(out), overrides, template, system
     )
-    report = finetuning.run(stop)
+    report = command.run(stop)
     if report is None:
         sys.exit(STOPPED)
     if report:

@@ -79,15 +79,15 @@ def _compose(given: Namespace) -> list["Runs"]:
 
 
 def _configs(given: Namespace) -> str:
-    from megaplato.training.showing import in_full
+    from megaplato.training.showing import full_yaml
 
-    return "---\n".join(map(in_full, _compose(given)))
+    return "---\n".join(map(full_yaml, _compose(given)))
 
 
 def _help(given: Namespace) -> str:
     from megaplato.training.experiments import choices
-    from megaplato.training.showing import in_short
+    from megaplato.training.showing import short_yaml
 
-    keys = "---\n".join(map(in_short, _compose(given)))
+    keys = "---\n".join(map(short_yaml, _compose(given)))
     experiments, sizes = (", ".join(choices(group, given.config_dir)) for group in ("experiment", "model"))
     return f"{_USAGE}\n\nExperiments: {experiments}\nSizes: {sizes}\n\nThe keys, as these arguments set them:\n\n{keys}"

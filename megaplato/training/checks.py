@@ -46,6 +46,10 @@ def check_final(config: Config) -> None:
     if problems := list(budget_conflicts(config)):
         raise UserError("\n".join(problems))
     check_style(config.objective.name, config.data)
-    rows = longest_rows(config)
-    if config.train.micro_tokens is not None and config.train.micro_tokens < rows and not has_soft_micro_tokens(config):
-        raise UserError(f"train.micro_tokens must be at least {rows} for the longest sample under this objective.")
+    tokens = longest_rows(config)
+    if (
+        config.train.micro_tokens is not None
+        and config.train.micro_tokens < tokens
+        and not has_soft_micro_tokens(config)
+    ):
+        raise UserError(f"train.micro_tokens must be at least {tokens} for the longest sample under this objective.")

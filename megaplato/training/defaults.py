@@ -44,13 +44,13 @@ def adapt_defaults(config: Config, given: set[str], inherited: dict[str, Any]) -
         config.model.dropout = 0.0  # the reference model has none, so its noise would look like a preference
     folders = stored_folders(config.data.path)
     if folders and has_chat_template(folders[0]) and objective_class(config.objective.name).takes_threads:
-        _suit_template(config.data, given, inherited, [read_report(folder) for folder in folders])
+        _adapt_to_template(config.data, given, inherited, [read_report(folder) for folder in folders])
     if folders:
-        settle_system(config.data, "data.system" in given)
+        normalise_system_prompt(config.data, "data.system" in given)
     if "data.max_knowledge" not in given:
         _make_room_for_knowledge(config, given)
     is_widened = widen_context(config, given)
-    _suit_style(config, given | _kept_in_style(config, inherited) | ({"data.max_context"} if is_widened else set()))
+    _adapt_to_style(config, given | _kept_in_style(config, inherited) | ({"data.max_context"} if is_widened else set()))
 
 
 def widen_context(config: Config, given: set[str]) -> bool:
@@ -67,7 +67,7 @@ def widen_context(config: Config, given: set[str]) -> bool:
     return True
 
 
-def settle_system(data: DataConfig, is_given: bool) -> None:
+def normalise_system_prompt(data: DataConfig, is_given: bool) -> None:
     """Trims data.system, as many templates do, and refuses one that other programs would tokenise otherwise."""
     data.system = (data.system or "").strip() or None
     if not data.system:
@@ -87,7 +87,7 @@ def settle_system(data: DataConfig, is_given: bool) -> None:
         )
 
 
-def _suit_template(
+def _adapt_to_template(
     data: SampleLayout, given: set[str], inherited: dict[str, Any], reports: list[dict[str, Any]]
 ) -> None:
     """Turns on the tokenizer's chat template, with names for groups, and with reasoning if any reply has it."""
@@ -133,7 +133,7 @@ def _kept_in_style(config: Config, inherited: dict[str, Any]) -> set[str]:
     return set(inherited) - (set() if inherited["data.max_knowledge"] else {"data.knowledge_position"})
 
 
-def _suit_style(config: Config, fixed: set[str]) -> None:
+def _adapt_to_style(config: Config, fixed: set[str]) -> None:
     """Sets the keys, except the `fixed` ones, for which the sample style has a better default."""
     corpora = (Corpus(folder, bytes_to_check=0) for folder in stored_folders(config.data.path))
     chosen = style_of(config.data).defaults(config.model, fixed, corpora)

@@ -10,7 +10,7 @@ from megaplato.training.compose import Runs
 Tree = dict[str, Any]
 
 
-def in_full(runs: Runs) -> str:
+def full_yaml(runs: Runs) -> str:
     """Returns YAML with every key of the run, or of each of its phases."""
     if not runs.phases:
         return _yaml(asdict(runs.whole))
@@ -18,7 +18,7 @@ def in_full(runs: Runs) -> str:
     return _yaml({"run": asdict(runs.whole.run), "stages": runs.whole.stages, **phases})
 
 
-def in_short(runs: Runs) -> str:
+def short_yaml(runs: Runs) -> str:
     """Returns YAML with every key once, and then the keys in which each phase differs."""
     whole = asdict(runs.whole)
     text = _yaml(whole)

@@ -24,25 +24,25 @@ log = logging.getLogger(__name__)
 _STEPS_AN_EPOCH = 64  # the target, as far as the limits on the batch size allow
 _LEAST_BATCH, _MOST_BATCH = 512, 2**17
 # A step's input is at least 8 times its samples' shared prefix, as long as an epoch still has 8 steps.
-_SHARED_BEGINNINGS, _LEAST_STEPS_AN_EPOCH = 8, 8
+_SHARED_PREFIXES, _LEAST_STEPS_AN_EPOCH = 8, 8
 _STEPS_FOR_ONE_EPOCH = 40  # with this many steps in an epoch, a second one mostly memorises the replies
 _LEAST_STEPS, _MOST_EPOCHS = 24, 6  # a tiny corpus gets more epochs, until it reaches either of these
 _LEAST_PREFERENCE_BATCH = 2048  # a whole reply gives only one number to learn from, so a step needs more of them
-_PREFERENCE_RATE = 0.1  # of the usual learning rate, as DPO's common 1e-6 is of an 8B model's 1e-5
+_PREFERENCE_LR_SCALE = 0.1  # of the usual learning rate, as DPO's common 1e-6 is of an 8B model's 1e-5
 _WARMUP_SHARE = 0.05
 _VALIDATIONS = 8
 _STEPS_FOR_A_SAVE = 12  # each validation saves, which takes as long as a few small steps
 _VALID_SHARE, _LEAST_VALID_TOKENS = 1 / 16, 16_384  # one validation's tokens, as a share of an epoch's
 
 
-def usual_rate(hidden: int, batch_tokens: int, *, has_adapter: bool = False) -> float:
+def usual_learning_rate(hidden: int, batch_tokens: int, *, has_adapter: bool = False) -> float:
     """Returns a learning rate by a rule of thumb: 2e-4 at SmolLM2-135M's hidden size, and 1e-5 at an 8B model's.
 
     Those two are in common use. A very small batch has a noisier gradient, and gets less. An adapter gets ten times as
     much, at any rank, as "LoRA Without Regret" (Schulman et al., 2025) finds best.
     """
-    rate = 2e-4 * (576 / hidden) ** 1.5 * min(1, batch_tokens / 2048) ** 0.5 * (10 if has_adapter else 1)
-    return float(f"{min(1e-3, rate):.1g}")
+    lr = 2e-4 * (576 / hidden) ** 1.5 * min(1, batch_tokens / 2048) ** 0.5 * (10 if has_adapter else 1)
+    return float(f"{min(1e-3, lr):.1g}")
 
 
 def validation_interval(steps: int, epoch_steps: float) -> int:
@@ -83,15 +83,19 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
 
     # In a chat template, the key and the epoch count only the tokens in the loss.
     shape = config.step_shape or StepShape(layout.longest, 0, 1)
-    fed_tokens = epoch.tokens * shape.fed_per_learnt
-    even = 2 ** round(math.log2(fed_tokens / _STEPS_AN_EPOCH))
-    for_sharing = min(_SHARED_BEGINNINGS * shape.shared, fed_tokens / _LEAST_STEPS_AN_EPOCH)
-    least = min(_LEAST_PREFERENCE_BATCH, fed_tokens / _LEAST_STEPS_AN_EPOCH) if objective.comparisons else _LEAST_BATCH
-    a_step = max(min(even, _MOST_BATCH), least, for_sharing, 0 if style_of(layout).trains_on_trees else layout.longest)
+    input_tokens = epoch.tokens * shape.fed_per_learnt
+    even = 2 ** round(math.log2(input_tokens / _STEPS_AN_EPOCH))
+    for_sharing = min(_SHARED_PREFIXES * shape.shared, input_tokens / _LEAST_STEPS_AN_EPOCH)
+    least = (
+        min(_LEAST_PREFERENCE_BATCH, input_tokens / _LEAST_STEPS_AN_EPOCH) if objective.comparisons else _LEAST_BATCH
+    )
+    step_tokens = max(
+        min(even, _MOST_BATCH), least, for_sharing, 0 if style_of(layout).trains_on_trees else layout.longest
+    )
     is_of_version_2 = saved and "data.reasoning" not in saved
     if is_of_version_2 and not RunFolder(Path(config.run.dir)).model.exists():  # which counted input tokens
         saved = saved | {"train.batch_tokens": math.ceil(saved["train.batch_tokens"] / shape.fed_per_learnt)}
-    batch_tokens = math.ceil(a_step / shape.fed_per_learnt)
+    batch_tokens = math.ceil(step_tokens / shape.fed_per_learnt)
     # A larger step would take a tiny corpus several times over, and leave fewer updates than epochs.
     choose("train.batch_tokens", min(batch_tokens, epoch.tokens) if style_of(layout).is_templated else batch_tokens)
     epoch = replace(loader, batch_tokens=train.batch_tokens).epoch()
@@ -101,14 +105,14 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
         usual = 1 if epoch.steps >= _STEPS_FOR_ONE_EPOCH else 2
         choose("train.epochs", max(usual, min(math.ceil(_LEAST_STEPS / epoch.steps), _MOST_EPOCHS)))
     steps = train.steps or math.ceil(train.epochs * epoch.steps)
-    rate = usual_rate(config.model.hidden, config.fed_tokens, has_adapter=bool(spec.lora.rank))
-    choose("train.lr", float(f"{rate * _PREFERENCE_RATE:.1g}") if objective.needs_reference else rate)
+    lr = usual_learning_rate(config.model.hidden, config.fed_tokens, has_adapter=bool(spec.lora.rank))
+    choose("train.lr", float(f"{lr * _PREFERENCE_LR_SCALE:.1g}") if objective.needs_reference else lr)
     if objective.comparisons is LabelIndex:
         choose("objective.bad_weight", _balancing_weight(corpus))
     choose("train.warmup", math.ceil(_WARMUP_SHARE * steps))
     choose("valid.every", validation_interval(steps, epoch.steps))
-    valid_tokens = max(_LEAST_VALID_TOKENS, _VALID_SHARE * fed_tokens)
-    choose("valid.samples", math.ceil(valid_tokens / fed_tokens * epoch.samples))
+    valid_tokens = max(_LEAST_VALID_TOKENS, _VALID_SHARE * input_tokens)
+    choose("valid.samples", math.ceil(valid_tokens / input_tokens * epoch.samples))
     choose("checkpoint.every", config.valid.every)
     if chosen:
         heading = "The run goes on with" if saved else "Chosen for this corpus and model"

@@ -46,7 +46,7 @@ _OPTION_OF = {"data.path": "FILE...", "init.path": "--from", "run.dir": "--out"}
 
 
 @dataclass(frozen=True)
-class Finetuning:
+class FinetuneCommand:
     """The arguments of one `finetune` command, and the steps that carry it out."""
 
     paths: Mapping[str, Sequence[Path]]  # each split's files
@@ -119,7 +119,7 @@ class Finetuning:
             raise UserError(f"The new run would replace {source}, which it is to start from. Choose another --out.")
         run_id = claim.enter_context(self.folder.claimed())
         if is_new:
-            claim.callback(self._clear_away_unless_begun)
+            claim.callback(self._clean_up_unless_begun)
         state = self.folder.checkpoints().newest_state()
         if state is None:
             self.folder.refuse_to_start_over()
@@ -168,7 +168,7 @@ class Finetuning:
                 "another --out."
             )
 
-    def _clear_away_unless_begun(self) -> None:
+    def _clean_up_unless_begun(self) -> None:
         """Deletes the import, corpus and replay of a run that never trained, since a rerun would make them again."""
         if not self.folder.has_begun:
             for own in self.folder.corpus, self.folder.imported_model, self.folder.replay:

@@ -65,7 +65,7 @@ class Method:
         return lengths[fitting - 1] if fitting else None
 
 
-class Choice(NamedTuple):
+class MethodChoice(NamedTuple):
     """The chosen method, and those that were tried and did not fit."""
 
     method: Method  # if none fits, the smallest
@@ -141,7 +141,7 @@ class Methods:
         for spec in self._specs():
             yield Method(spec, self._config, self._planner_for, min(limit, spec.positions, _USEFUL_CONTEXT))
 
-    def choose(self) -> Choice | None:
+    def choose(self) -> MethodChoice | None:
         """Returns the first method that fits or, if none does, the smallest one with a shorter context."""
         tried = []
         for method in self:
@@ -156,9 +156,9 @@ class Methods:
             tried.append(replace(smallest, context=smallest.longest_context() or min(CONTEXT_STEP, smallest.context)))
         method = tried.pop()
         is_given = not method.spec.lora.rank or bool(self._config.lora.base)
-        return Choice(method, tried, is_given, bool(self._adapter and method.spec.lora.rank))
+        return MethodChoice(method, tried, is_given, bool(self._adapter and method.spec.lora.rank))
 
-    def keys_for(self, choice: Choice | None) -> LoraConfig:
+    def keys_for(self, choice: MethodChoice | None) -> LoraConfig:
         """Returns the run's `lora` keys. An adapter's base stays as it was trained, unless it has to be smaller."""
         asked = self._config.lora
         if choice is None:
@@ -167,7 +167,7 @@ class Methods:
         return replace(lora, base=asked.base) if choice.continues and not choice.passed_over else lora
 
 
-def describe_choice(choice: Choice) -> str:
+def describe_choice(choice: MethodChoice) -> str:
     """Says in one line what is trained, and why."""
     method, lora = choice.method, choice.method.spec.lora
     what = f"LoRA adapters of rank {lora.rank} on a frozen {lora.base} base" if lora.rank else "all weights"
@@ -189,7 +189,7 @@ def describe_choice(choice: Choice) -> str:
     return " ".join(sentences)
 
 
-def describe_shortage(choice: Choice) -> str:
+def describe_shortage(choice: MethodChoice) -> str:
     """Says that the model does not fit, and what would."""
     method = choice.method
     planner, least = method.planner, method.least_bytes

@@ -95,7 +95,7 @@ def _write_replay(config: Config, given: float | None, device: torch.device) -> 
     folder, corpus = RunFolder(Path(config.run.dir)), Mixture.open(config.data.path)
     prompts = general_prompts(with_chinese=_is_chinese(corpus.corpora[0]))
     exchange_tokens = np.mean([*map(len, corpus.tokenizer.encode(prompts))]) + _FRAMING + _ANSWER_TOKENS
-    as_much = _fed_tokens(config, corpus) / exchange_tokens  # so many exchanges have as many tokens as the corpus
+    as_much = _input_tokens(config, corpus) / exchange_tokens  # so many exchanges have as many tokens as the corpus
     share = given or round(float(np.clip(_ENOUGH_EXCHANGES / as_much, _USUAL_SHARE, _LARGEST_SHARE)), 2)
     wanted = math.ceil(share * as_much)
 
@@ -130,7 +130,7 @@ def _is_chinese(corpus: Corpus) -> bool:
     return is_partly_chinese(corpus.text_turn(node).text for node in replies[:: 1 + len(replies) // _SURVEYED].tolist())
 
 
-def _fed_tokens(config: Config, corpus: Mixture) -> float:
+def _input_tokens(config: Config, corpus: Mixture) -> float:
     """Estimates an epoch's input tokens, except the prefix that its samples share."""
     config = deepcopy(config)
     samples = measure_samples(config, corpus)

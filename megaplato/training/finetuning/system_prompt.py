@@ -22,7 +22,7 @@ from megaplato.storage.tokenizers import open_tokenizer
 from megaplato.terminal import printable
 from megaplato.text.chinese import han_count
 from megaplato.text.templates.template import ChatTemplate
-from megaplato.training.defaults import settle_system
+from megaplato.training.defaults import normalise_system_prompt
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def choose_system(
         if is_key_given:
             raise UserError("--system sets data.system, so give only one of them.")
         data.system = option
-        settle_system(data, is_given=True)
+        normalise_system_prompt(data, is_given=True)
     is_given = is_key_given or option is not None
     if saved:
         if is_given and data.system != saved.get("data.system"):
