@@ -112,8 +112,8 @@ def _problems(config: Config, samples: ChatMixture) -> Iterator[str]:
     calls_tools = any(corpus.has_tool_calls for corpus in samples.corpora)
     if calls_tools and not reply_format_of(data.sample_layout, samples.tokenizer).has_calls:
         yield (
-            "megaplato cannot read the form in which this chat template writes calls. They are trained on, but serve and "
-            "evaluate will refuse tools. To use those, train with --template chatml."
+            "megaplato cannot read the form in which this chat template writes calls. They are trained on, but serve "
+            "and evaluate will refuse tools. To use those, train with --template chatml."
         )
     for reason, count in found.refused.items():
         yield f"{count:,} of {total} are left out, since the chat template refuses them: {reason}."

@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,6 +72,11 @@ def test_a_users_own_experiment_is_checked_too(tmp_path):
     (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\ntrain: {rate: 0.5}\n")
     with pytest.raises(UserError, match="rate"):
         compose_runs(["+experiment=mine"], tmp_path)
+
+
+def test_choosing_a_method_does_not_import_deepspeed():
+    code = "import sys, megaplato.training.finetuning.comparing; sys.exit('deepspeed' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(

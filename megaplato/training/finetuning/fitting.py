@@ -85,13 +85,11 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     shape = config.step_shape or StepShape(layout.longest, 0, 1)
     input_tokens = epoch.tokens * shape.fed_per_learnt
     even = 2 ** round(math.log2(input_tokens / _STEPS_AN_EPOCH))
-    for_sharing = min(_SHARED_PREFIXES * shape.shared, input_tokens / _LEAST_STEPS_AN_EPOCH)
-    least = (
-        min(_LEAST_PREFERENCE_BATCH, input_tokens / _LEAST_STEPS_AN_EPOCH) if objective.comparisons else _LEAST_BATCH
-    )
-    step_tokens = max(
-        min(even, _MOST_BATCH), least, for_sharing, 0 if style_of(layout).trains_on_trees else layout.longest
-    )
+    largest_useful = input_tokens / _LEAST_STEPS_AN_EPOCH
+    for_sharing = min(_SHARED_PREFIXES * shape.shared, largest_useful)
+    least = min(_LEAST_PREFERENCE_BATCH, largest_useful) if objective.comparisons else _LEAST_BATCH
+    one_sample = 0 if style_of(layout).trains_on_trees else layout.longest
+    step_tokens = max(min(even, _MOST_BATCH), least, for_sharing, one_sample)
     is_of_version_2 = saved and "data.reasoning" not in saved
     if is_of_version_2 and not RunFolder(Path(config.run.dir)).model.exists():  # which counted input tokens
         saved = saved | {"train.batch_tokens": math.ceil(saved["train.batch_tokens"] / shape.fed_per_learnt)}
