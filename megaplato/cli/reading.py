@@ -19,8 +19,14 @@ def reading_options(
     format_: Annotated[str | None, Option("--format", metavar="NAME", help=f"One of: {', '.join(FORMATS)}.")] = None,
     encoding: Annotated[str | None, Option(metavar="NAME", help="For files that have no byte-order mark.")] = None,
     column: Annotated[
-        list[str] | None, Option(metavar="FIELD=NAME", help=f"A table's column for one of: {', '.join(FIELDS)}.")
+        list[str] | None,
+        Option(metavar="FIELD=NAME", help=f"The column, key or dotted path of one of: {', '.join(FIELDS)}."),
     ] = None,
+    drop_if: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN=VALUE", help="Leave out the records of which this holds. Also != < <= > and >=."),
+    ] = None,
+    html: Annotated[bool, Option("--html", help="The texts are HTML. Read them as a browser shows them.")] = False,
     time_format: Annotated[str | None, Option(metavar="FORMAT", help="For strptime, as in %d/%m/%Y %H:%M.")] = None,
     session_gap: Annotated[
         float | None,
@@ -48,18 +54,22 @@ def reading_options(
         ),
     ] = None,
     target_speaker: Annotated[
-        str | None, Option(metavar="REGEX", help="Learn only the replies of speakers whose name contains this.")
+        str | None, Option(metavar="REGEX", help="Train only on the replies of speakers whose name contains this.")
     ] = None,
     target_if: Annotated[
         list[str] | None,
-        Option(metavar="COLUMN=VALUE", help="Learn only the replies of which this holds. Also != < <= > and >=."),
+        Option(metavar="COLUMN=VALUE", help="Train only on the replies of which this holds. Also != < <= > and >=."),
     ] = None,
     skip_malformed: Annotated[bool, Option("--skip-malformed", help="Skip and count malformed records.")] = False,
 ) -> Reading:
+    columns = dict(named_values("--column", column))
     return Reading(
         format=format_,
         encoding=encoding,
-        columns=dict(named_values("--column", column)),
+        records=columns.pop("records", None),
+        columns=columns,
+        drop_if=tuple(Condition.parse(text, "--drop-if") for text in drop_if or ()),
+        is_html=html,
         time_format=time_format,
         session_gap=session_gap,
         redact=redact,

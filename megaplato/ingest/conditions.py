@@ -1,4 +1,4 @@
-"""The conditions of --target-if, such as rating!=down or score>=4."""
+"""The conditions of --target-if and --drop-if, such as rating!=down or score>=4."""
 
 import operator
 import re
@@ -34,12 +34,12 @@ class Condition:
     value: str
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str, option: str = "--target-if") -> Self:
         """Refuses whatever may have been meant otherwise than it would be read."""
         found = _CONDITION.fullmatch(text)
         if not found or not plain(found[1]):
             raise UserError(
-                f"--target-if takes a column, one of = != < <= > >=, and a value, not {text}. Put it in quotes, as in "
+                f"{option} takes a column, one of = != < <= > >=, and a value, not {text}. Put it in quotes, as in "
                 "'score>=4', since a shell takes < and > for itself."
             )
         sign = found[2].replace("==", "=")
@@ -48,11 +48,11 @@ class Condition:
             value = quoted[2]
         elif _SECOND_SIGN.search(value) or (sign == "!=" and re.search("[,|*]| or | and ", value)):
             raise UserError(
-                f"--target-if {text} is not one comparison by = != < <= > or >= with one value. Repeat the option for "
+                f"{option} {text} is not one comparison by = != < <= > or >= with one value. Repeat the option for "
                 f'each condition. If the value really is {value}, write it in double quotes: "{value}".'
             )
         if sign in _ORDERINGS and _number(value) is None:
-            raise UserError(f"--target-if {text}: {sign} compares numbers, such as 4, 0.5 or 1000, not {shown(value)}.")
+            raise UserError(f"{option} {text}: {sign} compares numbers, such as 4, 0.5 or 1000, not {shown(value)}.")
         return cls(found[1].strip(), sign, value)
 
     def holds(self, cell: Any) -> bool:
@@ -62,12 +62,12 @@ class Condition:
         if says_nothing(cell):
             return False
         if (number := _number(cell)) is None:
-            raise ValueError(f"--target-if compares {self.column} with a number, but here it is {shown(cell)}")
+            raise ValueError(f"{self.column} is compared with a number, but here it is {shown(cell)}")
         return _ORDERINGS[self.sign](number, Decimal(self.value.replace(",", ".")))
 
     def _equals(self, cell: Any) -> bool:
         if isinstance(cell, list | dict):
-            raise ValueError(f"--target-if compares {self.column} with one value, but here it is {shown(cell)}")
+            raise ValueError(f"{self.column} is compared with one value, but here it is {shown(cell)}")
         if same_value(cell, self.value) or (is_missing(cell) and not self.value):
             return True
         return (wanted := _number(self.value)) is not None and _number(cell) == wanted

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from megaplato.errors import UserError
+from megaplato.ingest.containers.html_text import html_text
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.detection import messages_of
 from megaplato.ingest.formats.pushshift import DELETED
@@ -17,6 +18,8 @@ def read_file(file: DialogueFile) -> Iterator[Message]:
     has_messages = has_targets = has_times = False
     with file.opened():
         for message in messages_of(file):
+            if reading.is_html and not message.extras.result_of:
+                message.text = html_text(message.text)
             if message.text in DELETED and not message.extras.result_of:
                 message.text = ""
             if message.speaker in DELETED:  # deleted accounts are not one person
@@ -29,10 +32,11 @@ def read_file(file: DialogueFile) -> Iterator[Message]:
             yield message
     if not has_messages:
         return
-    for condition in reading.target_if:
+    for condition in *reading.target_if, *reading.drop_if:
+        option = "--target-if" if condition in reading.target_if else "--drop-if"
         if condition not in file.applied:
-            raise UserError(f"{file.name} has no column or key {condition.column}, which --target-if names.")
-        if condition.sign == "!=" and condition not in file.failed:  # perhaps it is misspelt
+            raise UserError(f"{file.name} has no column or key {condition.column}, which {option} names.")
+        if option == "--target-if" and condition.sign == "!=" and condition not in file.failed:  # it may be misspelt
             file.notes.add(f"file(s) have no {condition.column} of {condition.value!r} to leave out", file.name)
     if (speakers or reading.target_if) and not has_targets:
         file.notes.add("file(s) have no message that --target-speaker or --target-if chooses", file.name)

@@ -12,30 +12,13 @@ from megaplato.ingest.formats import FORMATS
 if TYPE_CHECKING:
     from megaplato.text.tokenizers import Tokenizer
 
-# What --column can name.
-FIELDS = (
-    "text",
-    "speaker",
-    "thread",
-    "id",
-    "parent",
-    "time",
-    "date",
-    "turn",
-    "split",
-    "history",
-    "context",
-    "input",
-    "response",
-    "rejected",
-    "knowledge",
-    "target",
-    "label",
-    "rating",
-    "private",
-    "role",
-    "forum",
+# What --column can name: the fields of each kind of table, in the order in which they get to choose a column.
+OF_MESSAGES = (
+    *("text", "speaker", "thread", "id", "parent", "quote", "time", "date", "turn"),
+    *("knowledge", "target", "rating", "rejected", "private", "role", "forum", "split"),
 )
+OF_PAIRS = ("context", "history", "input", "response", "rejected", "knowledge", "label", "rating", "split")
+FIELDS = tuple(dict.fromkeys((*OF_MESSAGES, *OF_PAIRS, "records")))
 
 
 @dataclass(frozen=True)
@@ -45,6 +28,9 @@ class Reading:
     format: str | None = None  # one of FORMATS
     encoding: str | None = None  # for files that have no byte-order mark
     columns: dict[str, str] = field(default_factory=dict)  # for a field, its column; or "" for none
+    records: str | None = None  # the dotted path of the list of records
+    drop_if: tuple[Condition, ...] = ()  # a record of which any of these holds is left out
+    is_html: bool = False  # whether the texts are HTML
     time_format: str | None = None  # for strptime
     session_gap: float | None = None  # the minutes of silence that end a thread, or 0 for never
     redact: bool | None = None  # True masks details, links and handles. None replaces details, but only in a corpus

@@ -5,13 +5,15 @@ malformed. Its `key` is only what the error calls the value.
 """
 
 import ast
+import hashlib
 import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from megaplato.text.message import MAX_ROLE, SPLIT_NAMES
@@ -38,6 +40,11 @@ def plain(column: str) -> str:
 def shown(value: Any) -> str:
     """The beginning of a value, for an error message."""
     return json.dumps(value, ensure_ascii=False, default=str)[:60]
+
+
+def fingerprint(opening: Iterable[object]) -> str:
+    """Names a chat that has no id, by its first 20 items. A later export of the same chat gets the same name."""
+    return hashlib.blake2b("".join(map(ascii, islice(opening, 20))).encode(), digest_size=4).hexdigest()
 
 
 def is_missing(value: Any) -> bool:
@@ -80,10 +87,10 @@ def unspoilt(key: str, value: Any) -> Any:
         raise ValueError(f"a spreadsheet has rounded the {key} to {value}. Export the column again, as text")
     if value.isdecimal():  # typed in full width
         value = unicodedata.normalize("NFKC", value)
-    return _without_zero_fraction(value)
+    return without_zero_fraction(value)
 
 
-def _without_zero_fraction(text: str) -> str:
+def without_zero_fraction(text: str) -> str:
     """12.0 and 12,00 become 12. Any other text stays as it is."""
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
@@ -95,14 +102,14 @@ def says_nothing(value: Any) -> bool:
 
 def same_value(value: Any, wanted: str) -> bool:
     """Compares as text, in any case. But 12.0 is the same as 12, and true is the same as 1 and yes."""
-    found = _without_zero_fraction(str(value).strip().lower())
-    wanted = _without_zero_fraction(wanted.strip().lower())
+    found = without_zero_fraction(str(value).strip().lower())
+    wanted = without_zero_fraction(wanted.strip().lower())
     return found == wanted or _FLAGS.get(found, found) == _FLAGS.get(wanted, wanted)
 
 
 def flag_of(value: Any) -> bool | None:
     """True or false, however it is spelt. None for any other value."""
-    return _FLAGS.get(_without_zero_fraction(str(value).strip().lower()))
+    return _FLAGS.get(without_zero_fraction(str(value).strip().lower()))
 
 
 def as_flag(key: str, value: Any) -> bool:
@@ -117,7 +124,7 @@ def as_flag(key: str, value: Any) -> bool:
 def as_role(key: str, value: Any) -> int | None:
     if value is None or says_nothing(value):
         return None
-    digits = _without_zero_fraction(str(value).strip())
+    digits = without_zero_fraction(str(value).strip())
     if not (digits.isdecimal() and len(digits) < 9 and int(digits) <= MAX_ROLE):
         raise ValueError(f"{key} must be a whole number from 0 to {MAX_ROLE}, not {shown(value)}")
     return int(digits)

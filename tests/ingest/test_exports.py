@@ -13,7 +13,8 @@ from megaplato.terminal import start_logging
 
 EXPORTS = ROOT / "tests/exports"
 EXPECTED = json.loads((EXPORTS / "expected.json").read_text())
-TEXTS = [name for name in EXPECTED if (EXPORTS / name).is_file() and not name.endswith((".zip", ".xlsx"))]
+NOT_UTF8 = (".zip", ".xlsx", "stray_byte.csv", "windows_1252.csv", "korean_cp949.csv")
+TEXTS = [name for name in EXPECTED if (EXPORTS / name).is_file() and not name.endswith(NOT_UTF8)]
 # Their contexts have further turns.
 LEARNT_ONLY = ("context_columns.csv", "loss_flags.jsonl", "parlai.txt", "tool_result_object.jsonl")
 
@@ -53,9 +54,11 @@ def test_how_a_case_was_saved_does_not_matter(read, name):
 
 
 def test_all_cases_together_give_what_each_gives_alone(tmp_path):
-    alone = [pair for name in EXPECTED for pair in pairs(list(Files([EXPORTS / name])))]
-    assert sorted(pairs(list(Files([EXPORTS])))) == sorted(alone)
-    packed = shutil.make_archive(tmp_path / "all", "zip", EXPORTS)
+    same_ticket = "windows_1252.csv", "korean_cp949.csv"  # as stray_byte.csv has, at the same times
+    cases = shutil.copytree(EXPORTS, tmp_path / "cases", ignore=shutil.ignore_patterns(*same_ticket))
+    alone = [pair for name in EXPECTED if name not in same_ticket for pair in pairs(list(Files([cases / name])))]
+    assert sorted(pairs(list(Files([cases])))) == sorted(alone)
+    packed = shutil.make_archive(tmp_path / "all", "zip", cases)
     in_inner_zip = ("Film tonight?", "Only a short one")
     assert sorted([*pairs(list(Files([tmp_path / packed]))), in_inner_zip]) == sorted(alone)
 

@@ -262,7 +262,7 @@ def test_who_speaks_and_what_is_merged(read, capfd):
         ("assistant", True),
     ]
     read("chat,id,reply_to,text\n1,1,,a\n1,2,,b\n1,3,,c\n1,4,1,d\n")
-    assert "--column parent=" in capfd.readouterr().err
+    assert "--column quote=reply_to" in capfd.readouterr().err
     with pytest.raises(UserError, match="--column text=NAME"):
         read("Case,Note,Kind\n1,a,email\n1,b,comment\n1,c,email\n")
 

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -24,15 +23,21 @@ CASES = sorted(
     for path in (ROOT / "tests/exports").rglob("*.*")
     if path.suffix not in (".zip", ".xlsx", ".md") and path.name != "expected.json"
 )
+PARTS = ("users.json", "channels.json", "movie_lines.txt", "movie_conversations.txt")
+PATTERNED = ["whatsapp_android.txt", "whatsapp_ios.txt", "irc.txt", "transcript.txt", "hh_rlhf.jsonl", "parlai.txt"]
+PATTERNED += ["line.txt", "kakaotalk.txt", "qq.txt", "imessage_exporter.txt", "mail.mbox", "meeting.vtt"]
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))
 PIECES = [*"\n\t \"',:[]{}<>-#|\\\0\u200e你9", "\n\n", "99999999999999999999", "\\ud83d", "__eou__", "Al: ", " EOS "]
 VALUES = [None, True, 0, -1, 1.5, 1e300, 10**30, "", "x", "\ud83d", [], {}, [[]], [None], [{}], {"a": 1}, ["a", 1]]
 
 
 def read_all(path, **options):
-    with suppress(UserError):
-        for message in read_file(DialogueFile(path, Reading(**options), Notes())):
-            message.to_json().encode()
+    """Returns whether the file gave messages and no error."""
+    try:
+        messages = read_file(DialogueFile(path, Reading(**options), Notes()))
+        return bool([message.to_json().encode() for message in messages])
+    except UserError:
+        return False
 
 
 def with_damaged_text(text, draw):
@@ -55,25 +60,30 @@ def with_other_values(value, draw):
 @pytest.mark.parametrize("case", CASES, ids=lambda path: path.name)
 def test_no_damage_gives_a_traceback(tmp_path, case):
     draw = random.Random(case.name)
-    text = case.read_text()
+    text = case.read_text("utf-8-sig", errors="surrogateescape")
+    was_read = []
     values = {".json": [text], ".jsonl": text.splitlines()}.get(case.suffix)
     for number in range(ROUNDS):
         if values and number % 2:
             damaged = "\n".join(json.dumps(with_other_values(json.loads(each), draw)) for each in values)
         else:
             damaged = with_damaged_text(text, draw)
-        (tmp_path / "file").write_text(damaged)
+        (tmp_path / "file").write_text(damaged, errors="surrogateescape")
         forced = draw.choice(FORMATS) if number % 5 == 0 else None
-        read_all(tmp_path / "file", format=forced, skip_malformed=draw.random() < 0.5, redact=True)
+        was_read.append(read_all(tmp_path / "file", format=forced, skip_malformed=draw.random() < 0.5, redact=True))
+    # A reader that refused everything would never crash either. Some cases are only a part of an export.
+    (tmp_path / "file").write_bytes(case.read_bytes())
+    assert any(was_read) or case.name in PARTS
+    assert read_all(tmp_path / "file") or case.name in PARTS
 
 
 @pytest.mark.parametrize(
-    "filler", [" ", "1", "1 ", "a", "<", "a:", '"', "[", "@a.", "\u200e", "\n", "-", "【†"], ids=ascii
+    "filler", [" ", "1", "1 ", "a", "<", "a:", '"', "[", "@a.", "\u200e", "\n", "-", "【†", "\n> "], ids=ascii
 )
 def test_no_long_run_of_one_thing_hangs(tmp_path, filler):
     """A pattern that backtracked over these would outlast the test's time-out."""
-    for name in "whatsapp_android.txt", "whatsapp_ios.txt", "irc.txt", "transcript.txt", "hh_rlhf.jsonl", "parlai.txt":
-        text = (ROOT / "tests/exports" / name).read_text()
+    for name in PATTERNED:
+        text = (ROOT / "tests/exports" / name).read_text("utf-8-sig")
         for at in 0, len(text) - 8:
             (tmp_path / "file").write_text(text[:at] + filler * 200_000 + text[at:])
             read_all(tmp_path / "file", redact=True)
@@ -81,10 +91,7 @@ def test_no_long_run_of_one_thing_hangs(tmp_path, filler):
 
 def streamed(blocks):
     stream = JsonStream(InputFile(ROOT, Reading(), Notes()), iter(blocks))
-    values = []
-    for event in stream.events:
-        stream.build(event, values)
-    return values
+    return [stream.value() for _ in iter(stream.peek, "")]
 
 
 TEXTS = st.text(st.sampled_from('a"\\\n\t,]NIu你😀\ud83d\ufeff'), max_size=6)

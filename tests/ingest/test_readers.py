@@ -244,6 +244,8 @@ def test_convert_prints_no_terminal_codes(read, command, tmp_path):
         (ROOT_LINE + "[" * 100_000, "line 2: JSON may nest at most 500 deep"),
         ("[" * 502 + "]" * 502, "nest at most 500"),
         ('[{"messages": ["a", "b"]},\n{"messages": ', "line 2: this is not JSON"),
+        ('[{"messages": ["a", "b"]}\n{"messages": ["c", "d"]}]', "line 2: this is not JSON"),
+        ('{"data": [{"a": 1,\n"a": 2}]}', "a is given twice"),
         ("id,parent,text\n1.19237E+17,,a\n", "a spreadsheet has rounded the id"),
         ("chat,text,message\n1,a,b\n", "could be in text or message"),
         ("nr,said\n1,a\n", "--column text=NAME"),

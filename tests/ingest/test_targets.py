@@ -60,7 +60,7 @@ def test_target_if_makes_each_comparison(convert, conditions, chosen):
         ("rating=up and score>3", "Repeat the option"),
         ("rating<good", "< compares numbers"),
         ("score>1,000", "> compares numbers"),
-        ("rating>3", 'line 2: --target-if compares rating with a number, but here it is "up"'),
+        ("rating>3", 'line 2: rating is compared with a number, but here it is "up"'),
     ],
 )
 def test_a_doubtful_condition_is_refused(command, tmp_path, condition, complaint):

@@ -231,3 +231,79 @@ def test_each_remedy_that_is_offered_gives_the_right_result(command, read, tmp_p
     if "no speakers either" in errors:  # the texts are found, and that raises the next question
         code, output, errors = command("convert", tmp_path / "given", *typed, "--column", "thread=")
     assert code == 0 and pairs(read(output)) == expected, errors
+
+
+def test_gemini_with_a_system_prompt_thoughts_calls_and_files(read):
+    def turn(role, *parts):
+        return {"role": role, "parts": list(parts)}
+
+    for result_role in "user", "function":
+        contents = [
+            turn("user", {"fileData": {"fileUri": "gs://a"}}, {"text": "Rain?"}),
+            turn("model", {"text": "Look", "thought": True}, {"functionCall": {"name": "sky", "args": {"at": 1}}}),
+            turn(result_role, {"functionResponse": {"name": "sky", "response": {"wet": True}}}),
+            turn("model", {"text": "Yes."}),
+        ]
+        tools = [{"functionDeclarations": [{"name": "sky", "parameters": {"type": "object"}}]}]
+        record = {"system_instruction": {"parts": [{"text": "Be brief."}]}, "contents": contents, "tools": tools}
+        question, call, result, answer = read(lines(record))
+        assert (question.text, call.extras.reasoning, call.extras.calls[0][:2]) == (
+            "Rain?",
+            "Look",
+            ("sky", '{"at": 1}'),
+        )
+        assert (result.text, result.extras.result_of.name, result.target) == ('{"wet": true}', "sky", False)
+        assert (answer.text, answer.knowledge) == ("Yes.", ("Be brief.",)) and '"name": "sky"' in answer.tools[0]
+
+
+def test_gemmas_template_with_several_turns_and_no_opening_token(read):
+    text = "".join(f"<start_of_turn>{role}\n{role} {n}<end_of_turn>\n" for n in (1, 2) for role in ("user", "model"))
+    assert threads(read(lines({"text": f"{text}<eos>"}))) == [["user 1", "model 1", "user 2", "model 2"]]
+
+
+def test_turns_that_are_a_speaker_and_a_text(read):
+    turns = [["agent", "Hi"], ["customer", "A refund"], ["action", "Account has been pulled up"], ["agent", "Done"]]
+    named = [["Al", "Hi"], ["Bo", "A refund"], ["Al", "Done"]]
+    abcd = {"train": [{"convo_id": 1, "scenario": {}, "original": turns, "delexed": [{"text": "hi"}]}]}
+    for saved in abcd, [{"dialogue": turns}], [{"dialogue": named}], turns, [turns]:
+        assert threads(read(json.dumps(saved))) == [["Hi", "A refund", "Done"]]
+    asked = [["Hi", "Hello"], ["Hi", "Hey"], ["Bye", "See you"]]
+    assert pairs(read(json.dumps(asked))) == list(map(tuple, asked))
+
+
+@pytest.mark.parametrize(
+    "saved", ["question,context,answer\nq,k,a\n", lines({"context": "k", "question": "q", "answer": "a"})]
+)
+def test_the_context_beside_a_question_is_a_text_to_answer_from(read, saved):
+    assert [(each.text, each.knowledge) for each in read(saved)] == [("q", ()), ("a", ("k",))]
+
+
+def test_pairs_in_which_one_prompt_has_several_answers(read):
+    for prompt, answers in (
+        ("how are you", ("fine thanks", "not bad", "so so")),
+        ("你吃了吗", ("吃过了你呢", "还没有吃呢", "正在吃饭呢")),
+    ):
+        assert pairs(read("".join(f"{prompt}\t{answer}\n" for answer in answers))) == [
+            (prompt, each) for each in answers
+        ]
+
+
+def test_open_webui_with_a_retry_reasoning_and_a_tool(read):
+    thought = (
+        '<details type="reasoning" done="true">\n<summary>Thought</summary>\n> It&#x27;s 2\n> surely\n</details>\n'
+    )
+    call = '<details type="tool_calls" id="c" name="add" arguments="&quot;{\\&quot;a\\&quot;: 1}&quot;" '
+    call += 'result="&quot;2&quot;">\n<summary>Tool Executed</summary>\n</details>\n'
+    said = {
+        "1": (None, "user", "1+1?"),
+        "2": ("1", "assistant", f"{thought}{call}Two."),
+        "3": ("1", "assistant", "Three."),
+        "4": (None, "user", "In my file?"),
+    }
+    messages = {id_: dict(zip(("parentId", "role", "content"), each, strict=True)) for id_, each in said.items()}
+    messages["5"] = {"parentId": "4", "role": "assistant", "content": "On page 2.", "sources": [{"document": ["x"]}]}
+    chat = {"params": {"system": "Count."}, "history": {"currentId": "2", "messages": messages}}
+    _, calling, result, answer, retried, unanswered = read(json.dumps([{"id": "c", "chat": chat}]))
+    assert (calling.extras.reasoning, calling.extras.calls[0][:2]) == ("It's 2\nsurely", ("add", '{"a": 1}'))
+    assert (result.text, answer.text, answer.knowledge, answer.rejected) == ("2", "Two.", ("Count.",), False)
+    assert (retried.text, retried.rejected, unanswered.text) == ("Three.", True, "In my file?")

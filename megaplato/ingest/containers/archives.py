@@ -1,15 +1,11 @@
 """Zips and workbooks, which are read as folders: export.zip/_chat.txt is a file, and so is book.xlsx/Sheet1.
 
-Nothing is unpacked to disk. A sheet reads as the tab-separated text that a spreadsheet would save.
+Nothing is unpacked to disk. A zip's member is bytes, and a sheet is rows of cells.
 """
 
-import codecs
-import csv
-import io
 import lzma
 import zipfile
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +13,7 @@ from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
-from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from megaplato.errors import UserError
 
@@ -34,18 +30,11 @@ _DOCUMENT_PARTS = {"[Content_Types].xml", "mimetype"}  # of any office document
 
 
 @dataclass(frozen=True, eq=False)
-class Archive(ABC):
-    """It holds no open file, so that it can be sent to a worker."""
+class Zip:
+    """A zip's list of files. It holds no open file, so that it can be sent to a worker."""
 
     path: Path
     sizes: dict[Path, int]  # of its members, by their paths below its own
-
-    @abstractmethod
-    def open(self, member: Path) -> IO[bytes]: ...
-
-
-@dataclass(frozen=True, eq=False)
-class Zip(Archive):
     names: dict[Path, str]  # each member's name in the zip
 
     def open(self, member: Path) -> IO[bytes]:
@@ -54,28 +43,34 @@ class Zip(Archive):
 
 
 @dataclass(frozen=True, eq=False)
-class Workbook(Archive):
-    within: Archive | None  # the zip that it is in
-    hidden: list[Path]  # sheets that are not among its members
+class Workbook:
+    """A workbook's list of sheets."""
 
-    def open(self, member: Path) -> IO[bytes]:
-        text = io.StringIO()
-        rows = csv.writer(text, delimiter="\t", lineterminator="\n")
+    path: Path
+    sizes: dict[Path, int]  # of its visible sheets, which are taken to be equally large
+    within: Zip | None
+    hidden: list[Path]
+
+    def rows(self, member: Path) -> Iterator[list[str]]:
+        """Yields a sheet's rows. Numbers are as a spreadsheet shows them: 12 for 12.0, and a rounded id as 1.19e+17."""
+        size = 0
         with _explained(member):
-            sheet = _workbook(self).get_sheet_by_name(member.name)
+            sheet = _sheet(self, member.name)
             for row in sheet.iter_rows() if sheet.height else ():
-                # As a spreadsheet shows numbers: 12 and not 12.0, and a rounded id as 1.19e+17.
-                rows.writerow([f"{cell:.15g}" if isinstance(cell, float) else cell for cell in row])
-                if text.tell() > MAX_WORKBOOK:  # one long string may be shared by many cells
+                cells = [f"{cell:.15g}" if isinstance(cell, float) else str(cell) for cell in row]
+                if (size := size + sum(map(len, cells))) > MAX_WORKBOOK:  # one long string may be shared by many cells
                     raise _too_large(self.path, MAX_WORKBOOK)
-        return io.BytesIO(codecs.BOM_UTF8 + text.getvalue().encode())
+                yield cells
+
+
+Archive = Zip | Workbook
 
 
 def archive_at(path: Path, within: Archive | None) -> Archive | None:
-    """The zip or workbook that this file is, if it is one. An archive that is unsafe or damaged is refused."""
+    """Returns the zip or workbook that this file is, if it is one. An archive that is unsafe or damaged is refused."""
     if isinstance(within, Workbook):
         return None
-    with _explained(path), _opened(path, within) as stream:
+    with _explained(path), open_stored(path, within) as stream:
         head = stream.read(100)
         if head.startswith(OLD_WORKBOOK):
             return _as_workbook(path, within, stream)
@@ -96,7 +91,7 @@ def archive_at(path: Path, within: Archive | None) -> Archive | None:
             return Zip(path, sizes, {member: each.filename for member, each in files.items()})
 
 
-def _as_workbook(path: Path, within: Archive | None, stream: IO[bytes]) -> Workbook:
+def _as_workbook(path: Path, within: Zip | None, stream: IO[bytes]) -> Workbook:
     size = _size(path, within)
     if size > MAX_WORKBOOK:
         raise _too_large(path, MAX_WORKBOOK)
@@ -130,12 +125,13 @@ def _too_large(path: Path, limit: int) -> UserError:
     )
 
 
-def _size(path: Path, within: Archive | None) -> int:
+def _size(path: Path, within: Zip | None) -> int:
     return within.sizes[path] if within else path.stat().st_size
 
 
-def _opened(path: Path, within: Archive | None) -> IO[bytes]:
-    return within.open(path) if within else path.open("rb")
+def open_stored(path: Path, within: Archive | None) -> IO[bytes]:
+    """Opens a file on disk or in a zip, without decompressing or decoding it."""
+    return within.open(path) if isinstance(within, Zip) else path.open("rb")
 
 
 # Members are read one after another, so the latest archive stays open.
@@ -146,8 +142,13 @@ def _zip_file(archive: Zip) -> zipfile.ZipFile:
 
 @lru_cache(1)
 def _workbook(archive: Workbook) -> CalamineWorkbook:
-    with _opened(archive.path, archive.within) as stream:
+    with open_stored(archive.path, archive.within) as stream:
         return CalamineWorkbook.from_filelike(stream)
+
+
+@lru_cache(1)
+def _sheet(archive: Workbook, name: str) -> CalamineSheet:
+    return _workbook(archive).get_sheet_by_name(name)
 
 
 @contextmanager

@@ -30,7 +30,6 @@ class Header(NamedTuple):
 class Dialect(NamedTuple):
     """How a format writes its tables."""
 
-    columns: tuple[str, ...] = ()  # as the format spells them. A header may differ in case and punctuation
     may_be_raw: bool = False  # whether it defines no quoting, so that a quote may be part of the text
     has_spare_cells: bool = False  # whether a row may go on beyond the header
 
@@ -39,24 +38,20 @@ def headers(file: InputFile) -> Iterator[Header]:
     """Every reading of the first lines as a header, widest first."""
     for line in file.opening[:_TITLE_LINES]:
         if len(line.text) < _LONGEST_HEADER:
-            found = [Header(line, delimiter, _names(line.text, delimiter)) for delimiter in "\t,;|"]
+            found = [Header(line, delimiter, _names(line, delimiter)) for delimiter in "\t,;|"]
             yield from sorted(found, key=lambda header: -len(header.names))
 
 
-def respelt(header: Header, dialect: Dialect) -> Header:
-    spellings = {plain(column): column for column in dialect.columns}
-    return header._replace(names=[spellings.get(plain(name), name) for name in header.names])
-
-
-def _names(text: str, delimiter: str) -> list[str]:
-    return [name.strip() for name in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
+def _names(line: Line, delimiter: str) -> list[str]:
+    cells = line.cells if delimiter == "\t" else None
+    return [name.strip() for name in cells or next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True))]
 
 
 def fits_rows(file: InputFile, header: Header) -> bool:
     """Whether no line above the header is as wide as it, and at least half of those below are just as wide."""
     at = file.opening.index(header.line)
     for line in file.opening[:at]:
-        if len(line.text) < _LONGEST_HEADER and _filled(_names(line.text, header.delimiter)) >= _filled(header.names):
+        if len(line.text) < _LONGEST_HEADER and _filled(_names(line, header.delimiter)) >= _filled(header.names):
             return False
     below = [len(row.value) for row in _trial_rows(file, header, 49)]
     return 2 * below.count(len(header.names)) >= len(below)
@@ -84,7 +79,6 @@ def _filled(cells: list[str]) -> int:
 def table_records(file: InputFile, header: Header, dialect: Dialect) -> Iterator[Record]:
     """Each row below the header, as a dictionary by column."""
     names = header.names
-    written = _names(header.line.text, header.delimiter)
     plain_names = [plain(name) for name in names]
     if twice := [name for name in names if plain(name) and plain_names.count(plain(name)) > 1]:
         raise UserError(f"{header.line.source}: the header names the column {twice[0]} twice.")
@@ -94,7 +88,7 @@ def table_records(file: InputFile, header: Header, dialect: Dialect) -> Iterator
     needed = max(number for number, name in enumerate(names, 1) if name)
     for row in rows(file, lines, header.delimiter, dialect.may_be_raw):
         cells = row.value
-        if cells[0].strip() == written[0] and [*map(str.strip, cells)] == written:  # again, in files joined with `cat`
+        if cells[0].strip() == names[0] and [*map(str.strip, cells)] == names:  # again, in files joined with `cat`
             continue
         is_too_wide = not dialect.has_spare_cells and any(cell.strip() for cell in cells[len(names) :])
         if len(cells) < needed or is_too_wide:
@@ -118,7 +112,9 @@ def rows(file: InputFile, lines: Iterator[Line], delimiter: str, may_be_raw: boo
 
     while line := next_line():
         cells = line.text.split(delimiter)
-        if is_quoted and '"' in line.text:
+        if line.cells and delimiter == "\t":
+            cells = line.cells
+        elif is_quoted and '"' in line.text:
             taken = [line]
             try:
                 cells = next(

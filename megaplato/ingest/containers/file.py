@@ -19,10 +19,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from megaplato.errors import UserError
-from megaplato.ingest.containers.archives import Archive
+from megaplato.ingest.containers.archives import Archive, Workbook, open_stored
 from megaplato.ingest.containers.encodings import decoded
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
@@ -35,6 +35,7 @@ else:
 MAX_RECORD = 16_000_000  # characters
 TOO_LONG = f"a record must be shorter than {MAX_RECORD:,} characters"
 OPENING = 1000  # the lines or records from which a format is recognised
+OPENING_BYTES = 2**25  # long records make a shorter opening, which still has room for two of the longest
 
 _BLOCK = 2**20
 # By its first bytes, what opens each kind of compressed file.
@@ -66,6 +67,7 @@ class NoTextError(UnknownFormatError):
 class Line(NamedTuple):
     source: str  # the file and line, for messages to the user
     text: str
+    cells: list[str] | None = None  # set for a row of a sheet, whose text is these with tabs between them
 
 
 class Record(NamedTuple):
@@ -75,6 +77,7 @@ class Record(NamedTuple):
     is_typed: bool = True  # False for a row of a CSV or TSV file, whose every cell is a string
     outer: dict[str, Any] | None = None  # of the JSON object that holds its array, the members that came before
     key: str | None = None  # under which that object holds the array
+    holder: str = ""  # names that array, if it is inside another record
 
     def has(self, *keys: str) -> bool:
         """Whether it is an object with all these keys."""
@@ -117,18 +120,22 @@ class InputFile:
         """The path as text that can be stored and printed, with any bytes that are not UTF-8 spelt out."""
         return os.fsencode(self.path).decode(errors="backslashreplace")
 
-    def open_bytes(self) -> IO[bytes]:
-        """The file as it is stored, from the top."""
-        return self.archive.open(self.path) if self.archive else self.path.open("rb", buffering=0)
-
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Opens the file. A failure to read it, anywhere in the block, becomes a UserError."""
         self._lines_read = 0
         self.bytes_read = 0  # after decompression
+        self.is_parquet = False
+        if isinstance(self.archive, Workbook):
+            self.opening = list(islice(self.lines(), OPENING))
+            self._blocks: Iterator[str] = (f"{line.text}\n" for line in self.lines(blank=True))
+            self.head = "".join(islice(self._blocks, OPENING))
+            self.advance(self.size or 0)
+            yield
+            return
         try:
             with ExitStack() as stack:
-                self._raw = _LimitedReader(stack.enter_context(self.open_bytes()), None if self.archive else self.size)
+                self._raw = _LimitedReader(stack.enter_context(open_stored(self.path, self.archive)), self.size)
                 self._stream = io.BufferedReader(self._raw)
                 for magic, decompress in _COMPRESSIONS.items():
                     if re.match(magic, self._stream.peek(8)):
@@ -137,7 +144,9 @@ class InputFile:
                     if re.match(magic, self._stream.peek(512)):
                         raise UnknownFormatError(f"{self.name} is {kind}.")
                 self.is_parquet = self._stream.peek(5).startswith(b"PAR1\x15")
-                self._blocks = decoded(self._bytes(), self.reading.encoding, self.name)
+                is_mail = self._stream.peek(5).startswith(b"From ")  # each part of a mail names its own encoding
+                encoding = self.reading.encoding or ("utf-8" if is_mail else None)
+                self._blocks = decoded(self._bytes(), encoding, self.name)
                 yield
         except (
             OSError,
@@ -190,6 +199,11 @@ class InputFile:
 
     def lines(self, *, blank: bool = False) -> Iterator[Line]:
         """Every line from the top, without its line end. Blank ones are left out, unless `blank`."""
+        if isinstance(self.archive, Workbook):
+            rows = enumerate(self.archive.rows(self.path), 1)
+            lines = (Line(self.at(number), "\t".join(cells), cells) for number, cells in rows)
+            yield from (line for line in lines if blank or line.text.strip())
+            return
         rest = ""
         for block in chain(self.blocks(), ["\n"]):
             *texts, rest = (rest + block).split("\n")
@@ -202,7 +216,7 @@ class InputFile:
                     yield self._line(number, text)
             self._lines_read += len(texts)
 
-    def passages(self, opens: Callable[[str], bool]) -> Iterator[Line]:
+    def passages(self, opens: Callable[[str], object], limit: int = MAX_RECORD) -> Iterator[Line]:
         """Each line that `opens`, joined with the lines that follow it, blank ones too. The first may not open."""
         texts: list[str] = []
         source = ""
@@ -216,8 +230,8 @@ class InputFile:
                 size = 0
             texts.append(line.text)
             size += len(line.text) + 1
-            if size >= MAX_RECORD:
-                raise UserError(f"{source}: {TOO_LONG}.")
+            if size >= limit:
+                raise UserError(f"{source}: a record must be shorter than {limit:,} characters.")
         if any(map(str.strip, texts)):
             yield Line(source, "\n".join(texts))
 

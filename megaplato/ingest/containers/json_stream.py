@@ -1,131 +1,131 @@
-"""Streams a JSON document with ijson, and builds one record of it at a time."""
+"""Reads a JSON document one value at a time, so that it may be larger than memory.
 
-import io
+Python's json module decodes the values. Unlike a strict streaming parser, it reads all that Python itself writes, such
+as NaN and lone surrogates.
+"""
+
 import json
+import math
 import re
-from collections.abc import Generator, Iterator
-from decimal import Decimal
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
-
-import ijson
 
 from megaplato.errors import UserError
 from megaplato.ingest.containers.file import MAX_RECORD, TOO_LONG, InputFile
 
 MAX_DEPTH = 500
 TOO_DEEP = f"JSON may nest at most {MAX_DEPTH} deep"
-
-Event = tuple[str, Any]  # ijson's name for it, and its value
-
-# ijson takes strict JSON. Python's json module and people also write NaN, line breaks and half characters in strings,
-# and commas before closing brackets. The first pattern runs up to any such loose token, and the second matches it.
-_STRICT = re.compile(
-    r"""(?: [^"NI,\ufeff\ud800-\udfff]++            # outside strings, all but what may open a loose token
-          | ,(?!\s*+(?:[\]}]|\Z))                   # a comma that a value follows
-          | "(?: [^"\\\x00-\x1f\ud800-\udfff]++     # a string, of plain characters,
-               | \\[^u] | \\u(?![dD][89a-fA-F])     # of escapes,
-               | \\u[dD][89abAB]..\\u[dD][c-fC-F]   # and of both halves of a character together
-             )*+"
-        )*+""",
-    re.VERBOSE,
-)
-_LOOSE = re.compile(r'"(?:[^"\\]++|\\.)*+"|NaN|Infinity|,(?=\s*[\]}])|\ufeff', re.DOTALL)
-_STAND_INS = {"NaN": "null", "Infinity": "1e999", ",": "", "\ufeff": ""}
+_TOKEN = re.compile(r"[^\s\ufeff]")
+_MARGIN = 32  # characters. A value that ends or fails so close to the end of a block may only have been cut
 
 
 class TooLongError(UserError):
     pass
 
 
+def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]} is given twice")
+    return record
+
+
+_CONSTANTS = {"NaN": None, "Infinity": math.inf, "-Infinity": -math.inf}
+DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_CONSTANTS.get, strict=False)
+
+
+def check_depth(value: Any) -> None:
+    """Raises RecursionError for a value that nests so deep that later code might."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (nested := [each for each in level if isinstance(each, dict | list)]):
+            return
+        level = [inner for each in nested for inner in (each.values() if isinstance(each, dict) else each)]
+    raise RecursionError
+
+
 class JsonStream:
-    """Broken syntax always stops it, since there is no telling where the next record starts."""
+    """A position in a document. Broken syntax always stops it, since nothing shows where the next record starts."""
 
     def __init__(self, file: InputFile, blocks: Iterator[str]) -> None:
         self._file = file
+        self._blocks = blocks
+        self._text = ""
+        self._at = 0
         self._line = 1
-        self._read = 0  # characters
-        self._record_start = 0  # the characters that had been read when the current record began
-        self._record_source = self.source
-        self.events = self._events(blocks)
 
     @property
     def source(self) -> str:
-        """The file and line of the latest event."""
         return self._file.at(self._line)
 
-    def build(self, first: Event, into: list[Any]) -> None:
-        """Appends the value that begins with this event. If it is too long, `into` keeps as much as was read."""
-        self._record_start = self._read
-        self._record_source = self.source
-        stack: list[Any] = [into]  # the arrays and objects that are open
-        key = None
-        kind, value = first
-        while True:
-            if kind == "map_key":
-                if value in stack[-1]:
-                    raise UserError(f"{self.source}: the key {value} is given twice.")
-                key = value
-            elif kind in ("end_map", "end_array"):
-                stack.pop()
-            else:
-                parent = stack[-1]
-                if kind in ("start_map", "start_array"):
-                    if len(stack) > MAX_DEPTH:
-                        raise UserError(f"{self.source}: {TOO_DEEP}.")
-                    value = {} if kind == "start_map" else []
-                    stack.append(value)
-                elif isinstance(value, Decimal):
-                    value = float(value)
-                if isinstance(parent, list):
-                    parent.append(value)
-                else:
-                    parent[key] = value
-            if len(stack) == 1:
-                self._record_start = self._read
-                return
-            kind, value = next(self.events)
+    def peek(self) -> str:
+        """Skips white space, and returns the next character, or "" at the end of the file."""
+        while not (token := _TOKEN.search(self._text, self._at)):
+            if not self._read_on():
+                return ""
+        self._move_to(token.start())
+        return token[0]
 
-    def _events(self, blocks: Iterator[str]) -> Generator[Event, None, None]:
-        """ijson is fed a line at a time, so that each event has a known line."""
-        events = ijson.sendable_list()
-        parser = ijson.basic_parse_coro(events, multiple_values=True)
+    def members(self) -> Iterator[str | None]:
+        """Stops before each value of the array or object that opens here, and yields its key. The caller reads it."""
+        closing = "]" if self.peek() == "[" else "}"
+        self._at += 1
+        while self.peek() != closing:
+            key = None
+            if closing == "}":
+                self._expect('"', length=0)
+                key = self.value()
+                self._expect(":")
+            self.peek()
+            yield key
+            if self.peek() != closing:
+                self._expect(",")
+        self._at += 1
+
+    def value(self) -> Any:
+        """Reads the next value. One that does not decode is read by its members, which allows a trailing comma."""
+        opening = self.peek()
         try:
-            for piece, is_strict in self._pieces(blocks):
-                if self._read - self._record_start >= MAX_RECORD:
-                    raise TooLongError(f"{self._record_source}: {TOO_LONG}.")
-                self._read += len(piece)
-                if fed := piece if is_strict else _STAND_INS.get(piece, '""'):
-                    parser.send(fed.encode(errors="replace"))
-                if not is_strict and piece not in _STAND_INS:
-                    # ijson was given an empty string in this one's place.
-                    events[-1] = events[-1][0], json.loads(piece, strict=False)
-                yield from events
-                events.clear()
-                self._line += piece.count("\n")
-            parser.close()
-        except (ijson.JSONError, ValueError) as error:
-            reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-            problem = reason.partition("\n")[0].removesuffix(".")
-            raise UserError(f"{self.source}: this is not JSON ({problem}).") from None
-        yield from events
+            try:
+                return self._decoded()
+            except json.JSONDecodeError as error:
+                if opening not in ("[", "{"):
+                    raise ValueError(f"this is not JSON ({error.msg.removesuffix(' at')})") from None
+            pairs = [(key, self.value()) for key in self.members()]
+            return _without_repeats(pairs) if opening == "{" else [value for _, value in pairs]
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{self.source}: {TOO_DEEP if isinstance(error, RecursionError) else error}.") from None
 
-    def _pieces(self, blocks: Iterator[str]) -> Iterator[tuple[str, bool]]:
-        """The text in lines and loose tokens, each with whether it is strict: `[1, NaN]` is `[1, `, `NaN` and `]`."""
-        rest = ""  # a token that a block has cut in two
-        for block in blocks:
-            text = rest + block
-            at = 0
-            while strict := _STRICT.match(text, at):
-                for line in io.StringIO(strict[0], newline="\n"):
-                    yield line, True
-                if not (loose := _LOOSE.match(text, strict.end())):
-                    rest = text[strict.end() :]
-                    break
-                yield loose[0], False
-                at = loose.end()
-            if len(rest) >= MAX_RECORD:
-                raise TooLongError(f"{self.source}: {TOO_LONG}.")
-            if not rest.startswith('"') and len(rest.strip()) > len("Infinity"):
-                break  # it is no token, as ijson will say
-        for line in io.StringIO(rest, newline="\n"):
-            yield line, True
+    def _decoded(self) -> Any:
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                is_cut = error.pos > len(self._text) - _MARGIN or error.msg.startswith("Unterminated")
+                if not (is_cut and self._read_on()):
+                    raise
+            else:
+                if end < min(len(self._text) - _MARGIN, self._at + MAX_RECORD) or not self._read_on():
+                    if end - self._at > 2 * MAX_DEPTH:
+                        check_depth(value)
+                    self._move_to(end)
+                    return value
+
+    def _expect(self, character: str, length: int = 1) -> None:
+        if self.peek() != character:
+            raise UserError(f"{self.source}: this is not JSON (Expecting {character!r}).")
+        self._at += length
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._text.count("\n", self._at, position)
+        self._at = position
+
+    def _read_on(self) -> bool:
+        """Adds blocks to the unread text, and returns False if the file has no more."""
+        unread = len(self._text) - self._at
+        if unread >= MAX_RECORD:
+            raise TooLongError(f"{self.source}: {TOO_LONG}.")
+        if blocks := list(islice(self._blocks, 1 + unread // 2**21)):  # so that a long value is not decoded too often
+            self._text, self._at = self._text[self._at :] + "".join(blocks), 0
+        return bool(blocks)

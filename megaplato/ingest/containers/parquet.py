@@ -7,6 +7,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from megaplato.errors import UserError
+from megaplato.ingest.containers.archives import open_stored
 from megaplato.ingest.containers.file import InputFile, Record
 
 _BATCH_ROWS = 512  # few, since each row may repeat a long system prompt
@@ -15,7 +16,7 @@ _BATCH_ROWS = 512  # few, since each row may repeat a long system prompt
 def parquet_records(file: InputFile) -> Iterator[Record]:
     try:
         # Python opens the file, since Arrow takes only names that are UTF-8.
-        with file.open_bytes() as stream, parquet.ParquetFile(stream) as table:
+        with open_stored(file.path, file.archive) as stream, parquet.ParquetFile(stream) as table:
             rows = chain.from_iterable(_in_microseconds(batch).to_pylist() for batch in table.iter_batches(_BATCH_ROWS))
             for number, row in enumerate(rows, 1):
                 yield Record(f"{file.name}, row {number}", row)

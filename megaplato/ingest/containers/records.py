@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from megaplato.ingest.containers.file import OPENING, InputFile, Record
-
-_OPENING_BYTES = 2**25  # long records make a shorter opening, which still has room for two of the longest
+from megaplato.ingest.containers.file import OPENING, OPENING_BYTES, InputFile, Record
 
 
 class Records:
@@ -13,7 +11,7 @@ class Records:
 
     def __init__(self, file: InputFile, records: Iterator[Record]) -> None:
         self.opening: list[Record] = []  # the first records, from which a format and its columns are recognised
-        most_bytes = file.bytes_read + _OPENING_BYTES
+        most_bytes = file.bytes_read + OPENING_BYTES
         for record in records:
             self.opening.append(record)
             if len(self.opening) == OPENING or (len(self.opening) > 1 and file.bytes_read > most_bytes):

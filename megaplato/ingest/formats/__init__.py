@@ -3,37 +3,41 @@
 This is the registry of formats. Each line names a module of this package, and the values of --format that choose it.
 Formats are tried from the top, so a specific one goes above a general one. `contract.py` says what a module must
 define. Modules are named rather than imported here, so that `megaplato --help` need not load them.
+
+An export that only names its fields needs no module. It is a row in `export_rows.py` or, if it is text, `log_rows.py`.
 """
+
+from megaplato.ingest.formats.export_rows import EXPORTS
+from megaplato.ingest.formats.log_rows import LOGS
 
 # Formats of records: JSON values, or the rows of a Parquet file or of a table with a header.
 RECORD_FORMATS = {
     "native": ("native",),
     "messengers.telegram": ("telegram",),
-    "messengers.discord": ("discord",),
     "messengers.slack": ("slack",),
     "messengers.meta": ("messenger",),
-    "messengers.wechatmsg": ("wechatmsg",),
-    "messengers.pywxdump": ("pywxdump",),
-    "messengers.imazing": ("imazing",),
+    "exports": tuple(export.name for export in EXPORTS),
     "chatgpt": ("chatgpt",),
     "claude": ("claude",),
+    "open_webui": ("open-webui",),
     "pushshift": ("pushshift",),
     "convokit": ("convokit",),
     "oasst": ("oasst",),
     "personachat": ("personachat",),
     "duconv": ("duconv",),
     "empathetic": ("empathetic",),
-    "dolly": ("dolly",),
     "context_columns": ("context-columns",),
     "chats": ("openai", "sharegpt", "kdconv", "molweni", "lccc"),
     "trl": ("trl",),
     "templated": ("templated",),
 }
 # Records that none of those recognises go to the general table reader, `tables.py`.
-TABLE_FORMATS = ("table", "knover", "knover-tokenized")
+TABLE_FORMATS = ("table", "dolly", "knover", "knover-tokenized")
 # Formats of text whose lines bear marks of their own. They are tried before a table's header is looked for.
 MARKED_FORMATS = {
-    "messengers.irc": ("irc",),
+    "mail": ("mail",),
+    "subtitles": ("subtitles",),
+    "logs": tuple(log.name for log in LOGS),
     "messengers.whatsapp": ("whatsapp",),
     "cornell": ("cornell",),
     "parlai_episodes": ("parlai",),

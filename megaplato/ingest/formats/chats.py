@@ -18,7 +18,7 @@ from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
 from megaplato.ingest.formats.end_tokens import without_end_tokens
 from megaplato.ingest.formats.lccc import unspaced_if_lccc
 from megaplato.ingest.formats.rivals import with_rejected
-from megaplato.ingest.formats.roles import ANSWERS, ASKS, INSTRUCTS, TEXT, role_of
+from megaplato.ingest.formats.roles import ACTION, ANSWERS, ASKS, INSTRUCTS, TEXT, are_labelled, role_of
 from megaplato.ingest.formats.tool_results import with_results_matched
 from megaplato.ingest.formats.tools import as_tools, has_filled_nulls, without_nulls
 from megaplato.ingest.values import (
@@ -51,6 +51,7 @@ _TURNS = (
     "utterances",
     "chat",
     "chatmessages",
+    "contents",
 )
 _RARE_TURNS = {"content": "message", "log": "text"}  # Topical-Chat's and MultiWOZ's, known by a key of their turns
 _SPEECH = frozenset((*TEXT, *tool_turns.CALL_KEYS))
@@ -68,10 +69,14 @@ def recognises(record: Record) -> bool:
     if isinstance(record.value, dict) and _is_row_of_table(record.value):
         return False
     turns = _turns_of(record.value)
-    return isinstance(turns, list) and any(is_turn(turn) or _is_exchange(turn) for turn in turns)
+    return are_labelled(turns) or (
+        isinstance(turns, list) and any(is_turn(each) or _is_exchange(each) for each in turns)
+    )
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
+    if are_labelled([record.value for record in records.opening], by_names=False):  # each record is one turn
+        records = Records(file, iter([records.opening[0]._replace(value=[record.value for record in records])]))
     if unused := [key for key in _unknown_keys(records) if not file.is_target_column(key)]:
         log.info("%s: reading each record as a conversation, in order; not using %s.", file.name, ", ".join(unused))
     messages = threads(file, records, partial(parse, file))
@@ -161,6 +166,8 @@ def turns_key(fields: dict[str, Any]) -> str | None:
             return keys[name]
     if fields.keys() == {"id", "data"} and isinstance(fields["data"], list):  # UltraChat
         return "data"
+    if are_labelled(fields.get("original")):  # ABCD
+        return "original"
     for name, text in _RARE_TURNS.items():
         turns = fields.get(name)
         if isinstance(turns, list) and turns and isinstance(turns[0], dict) and text in turns[0]:
@@ -202,6 +209,8 @@ def _is_exchange(item: Any) -> bool:
 
 
 def _turns_in(item: Any) -> list[Any]:
+    if isinstance(item, list) and len(item) == 2:
+        return [{"from": item[0], "text": "" if item[0] == ACTION else item[1]}]
     if not _is_exchange(item):
         return [item]
     fields = _plain_keys(item)
@@ -242,6 +251,7 @@ def _unknown_keys(records: Records) -> list[str]:
     known = (
         *_TURNS,
         *_RARE_TURNS,
+        "original",
         *TEXT,
         *_SPEAKER,
         *_REPLY,
@@ -344,6 +354,8 @@ def _system_prompts(file: DialogueFile, whole: dict[str, Any], turns: list[dict[
     """Those that a record has beside its turns. It may repeat one there under a longer name."""
     if whole.get("system") or not (prompt := first_of(whole, _SYSTEM)):
         return file.prompts_in(whole.get("system"))
+    if isinstance(prompt, dict):  # Gemini's is a turn
+        prompt = file.text_of(first_of(prompt, TEXT), file.name)
     is_repeated = any(role_of(turn) in INSTRUCTS and _wording(turn) == _wording(prompt) for turn in turns)
     return () if is_repeated else file.prompts_in(prompt)
 

@@ -14,8 +14,9 @@ from megaplato.ingest.formats import chats
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_dialogues
 from megaplato.ingest.formats.rivals import mark_retries
+from megaplato.ingest.formats.times import seconds
 from megaplato.ingest.formats.tools import offer_called_tools
-from megaplato.ingest.formats.turn_order import Turn, seconds
+from megaplato.ingest.formats.turn_order import Turn
 from megaplato.ingest.values import as_list, as_object, shown
 from megaplato.text.message import Message
 

@@ -11,6 +11,7 @@ from functools import lru_cache
 
 from megaplato.errors import UserError
 from megaplato.ingest.formats.marks import LEARNT
+from megaplato.ingest.options import OF_MESSAGES, OF_PAIRS
 from megaplato.ingest.values import plain
 
 log = logging.getLogger(__name__)
@@ -78,27 +79,8 @@ _PATTERNS = {
     "date": ["date|日期"],
     "label": ["ktotag", "label", "|".join(LEARNT)],
     "private": ["private"],
+    "quote": [],
 }
-# The fields of each kind of table, in the order in which they get to choose a column.
-OF_MESSAGES = (
-    "text",
-    "speaker",
-    "thread",
-    "id",
-    "parent",
-    "time",
-    "date",
-    "turn",
-    "knowledge",
-    "target",
-    "rating",
-    "rejected",
-    "private",
-    "role",
-    "forum",
-    "split",
-)
-OF_PAIRS = ("context", "history", "input", "response", "rejected", "knowledge", "label", "rating", "split")
 # Taking the wrong one of two such columns would silently spoil the corpus.
 _NEVER_GUESSED = ("text", "context", "response", "thread", "parent")
 

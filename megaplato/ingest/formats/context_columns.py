@@ -2,21 +2,19 @@
 
 from collections.abc import Iterator
 
-from megaplato.ingest.containers.delimited import Dialect
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats import tables
-from megaplato.ingest.formats.columns import OF_PAIRS
 from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.options import OF_PAIRS
 from megaplato.text.message import Message
 
 _EARLIER = tuple(f"context/{number}" for number in range(100))
 
-DIALECT = Dialect(("response", "context", *_EARLIER))
-
 
 def recognises(record: Record) -> bool:
-    return record.has("response", "context", "context/0")
+    names = {name.lower() for name in record.value} if isinstance(record.value, dict) else set()
+    return names >= {"response", "context", "context/0"}
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
@@ -26,6 +24,6 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
 def _with_history(record: Record) -> Record:
     if not isinstance(record.value, dict):
         return record
-    row = dict(record.value)
+    row = {name.lower(): cell for name, cell in record.value.items()}
     earlier = [row.pop(name) for name in _EARLIER if name in row]
     return record._replace(value=row | {"history": earlier[::-1]})

@@ -1,8 +1,8 @@
 """What a format's module must define, and the file that it is given.
 
-To add a format, write a module with the two functions of `RecordFormat` or of `TextFormat`, as plain functions with no
-`self`, and add its line to the registry in `__init__.py`. `convokit.py` is a short example of the first kind, and
-`eou.py` of the second.
+An export that only names its fields is a row in `export_rows.py` or `log_rows.py`. Any other format is a module with
+the two functions of `RecordFormat` or of `TextFormat`, and a line in the registry in `__init__.py`. `convokit.py` is a
+short example of the first kind, and `eou.py` of the second.
 
 Either kind's `read` gives `Message`s, in any order:
 
@@ -13,7 +13,7 @@ Either kind's `read` gives `Message`s, in any order:
 - If there are other times in place of parents, set `order`. If there are parents but no threads, leave `thread` empty.
 - Copy `source` and `split` from the record, and let `file.chooses(fields)` decide `target`.
 
-A format of records that comes as CSV names its columns and its quirks in a `DIALECT`, as `empathetic.py` does.
+A format of records that comes as CSV may state its quirks in a function `dialect`, as `empathetic.py` does.
 
 Archives, compression, encodings, --target-speaker, deleted messages, repeats and missing parents are
 handled elsewhere.
@@ -27,6 +27,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from megaplato.ingest.conditions import Condition
+from megaplato.ingest.containers.dotted import values_at
 from megaplato.ingest.containers.encodings import UNDECODED
 from megaplato.ingest.containers.file import InputFile, Line, Record
 from megaplato.ingest.containers.records import Records
@@ -78,7 +79,7 @@ class DialogueFile(InputFile):
     is_named: bool = True  # False if it was merely in a folder, and so is less likely to be dialogue
     shared: Shared = field(default_factory=Shared)
     numbers: Iterator[int] = field(default_factory=lambda: count(1))  # for messages that have no ids
-    applied: set[Condition] = field(default_factory=set)  # those of --target-if whose column a record has had
+    applied: set[Condition] = field(default_factory=set)  # the conditions whose column a record has had
     failed: set[Condition] = field(default_factory=set)  # those that a record has not met
 
     def each(self, items: Iterable[Item], parse: Callable[[Item], list[Message]]) -> Iterator[list[Message]]:
@@ -92,7 +93,7 @@ class DialogueFile(InputFile):
                 for message in messages:
                     _check_characters(message)
             except ValueError as problem:
-                self.malformed(item.source, problem)
+                self.malformed(item.source, _explained(problem) if isinstance(problem, UnicodeEncodeError) else problem)
                 continue
             if messages:
                 yield messages
@@ -145,14 +146,16 @@ class DialogueFile(InputFile):
         """Whether --target-if lets a record with these fields be a target."""
         is_chosen = True
         for condition in self.reading.target_if:
-            column = plain(condition.column)
-            cells = [cell for key, cell in fields.items() if plain(key) == column]
-            if cells:
-                self.applied.add(condition)
-            if not any(map(condition.holds, cells or [None])):
-                self.failed.add(condition)
-                is_chosen = False
+            is_chosen &= self.meets(condition, values_at(fields, condition.column))
         return is_chosen
+
+    def meets(self, condition: Condition, cells: list[Any]) -> bool:
+        """Returns whether a condition holds of any of a record's values, and notes what the file has shown."""
+        if cells:
+            self.applied.add(condition)
+        if not (holds := any(map(condition.holds, cells or [None]))):
+            self.failed.add(condition)
+        return holds
 
 
 def _check_characters(message: Message) -> None:
@@ -164,13 +167,11 @@ def _check_characters(message: Message) -> None:
             f"{name}{arguments}{id_}"
             for name, arguments, id_ in filter(None, (*message.extras.calls, message.extras.result_of))
         )
-    try:
-        f"{names}{message.text}{''.join(message.knowledge)}".encode()
-    except UnicodeEncodeError as error:
-        character = error.object[error.start]
-        if UNDECODED.match(character):
-            raise ValueError(
-                f"the byte 0x{ord(character) % 256:X} is not text here: the file mixes encodings, or needs "
-                "another --encoding"
-            ) from None
-        raise ValueError(f"this holds half of a character, {character!a}") from None
+    f"{names}{message.text}{''.join(message.knowledge)}".encode()
+
+
+def _explained(error: UnicodeEncodeError) -> str:
+    if UNDECODED.match(character := error.object[error.start]):
+        remedy = "the file mixes encodings, or needs another --encoding"
+        return f"the byte 0x{ord(character) % 256:X} is not text here: {remedy}"
+    return f"this holds half of a character, {character!a}"

@@ -12,20 +12,13 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
-from megaplato.errors import UserError
-from megaplato.ingest.containers.delimited import (
-    Dialect,
-    Header,
-    fits_rows,
-    headers,
-    respelt,
-    table_records,
-    trial_records,
-)
+from megaplato.ingest.containers.delimited import Dialect, Header, fits_rows, headers, table_records, trial_records
+from megaplato.ingest.containers.dotted import records_at
 from megaplato.ingest.containers.file import NoTextError, Record, UnknownFormatError
 from megaplato.ingest.containers.json_records import is_json, is_json_lines, json_lines
 from megaplato.ingest.containers.parquet import parquet_records
 from megaplato.ingest.containers.records import Records
+from megaplato.ingest.containers.xml_records import xml_records
 from megaplato.ingest.formats import (
     MARKED_FORMATS,
     PLAIN_FORMATS,
@@ -39,20 +32,23 @@ from megaplato.ingest.formats.columns import fields_of, recognised
 from megaplato.ingest.formats.contract import DialogueFile, RecordFormat, TextFormat
 from megaplato.ingest.formats.documents import document_records, wrapped_key
 from megaplato.ingest.formats.eou import EOU, without_labels
+from megaplato.ingest.formats.refusals import unknown_records, unknown_text
+from megaplato.ingest.formats.selection import selected, unwrapped
 from megaplato.ingest.formats.table_kinds import choose_kind
 from megaplato.ingest.values import plain
 from megaplato.text.message import Message
 
 _LONGEST_COLUMN_NAME = 80
 _FENCE = re.compile(r"```\w*")  # as around data that was copied from a chatbot
+_OPENS_XML = re.compile(r"\s*<(\?xml|smses)\s")
 _TRIAL_ROWS = 3
 _TELLING_ROWS = 10
 
 
 def messages_of(file: DialogueFile) -> Iterator[Message]:
-    """The file must be open."""
+    """Returns the messages of a file that is open."""
     if file.is_parquet:
-        return _read_records(file, parquet_records(file))
+        return _read_records(file, unwrapped(file, parquet_records(file)))
     if not file.opening:
         raise NoTextError(f"{file.name} is empty.")
     if _FENCE.fullmatch(file.opening[0].text.strip()):
@@ -62,8 +58,12 @@ def messages_of(file: DialogueFile) -> Iterator[Message]:
     # Persona-Chat and LCCC come both as JSON and as text. A line of dialogue may also begin as JSON does.
     may_be_json = forced_text is None or _named(RECORD_FORMATS, forced) is not None
     if may_be_json and is_json(file) and not without_labels(file.opening[0].text).endswith(EOU):
-        records = json_lines(file) if is_json_lines(file) else document_records(file, partial(_is_record, file))
-        return _read_records(file, records)
+        if is_json_lines(file):
+            return _read_records(file, unwrapped(file, json_lines(file)))
+        return _read_records(file, document_records(file, partial(_is_record, file)))
+    # Other XML in a folder is far more likely to be a picture or settings.
+    if not forced_text and _OPENS_XML.match(file.head) and (file.is_named or "<smses" in file.head):
+        return _read_records(file, unwrapped(file, xml_records(file)))
     if forced_text:
         return forced_text.read(file)
     if not forced and not _opens_with_header(file) and (text_format := _text_format(file, MARKED_FORMATS)):
@@ -72,7 +72,7 @@ def messages_of(file: DialogueFile) -> Iterator[Message]:
         return _read_records(file, table_records(file, *found))
     if not forced and not file.reading.columns and (text_format := _text_format(file, PLAIN_FORMATS)):
         return text_format.read(file)
-    raise _unknown_text(file)
+    raise unknown_text(file)
 
 
 @cache
@@ -108,22 +108,14 @@ def _header(file: DialogueFile) -> tuple[Header, Dialect] | None:
     for header in headers(file):
         if any(EOU in name or len(name) > _LONGEST_COLUMN_NAME for name in header.names):
             continue
-        if dialect := _own_dialect(header):
-            return respelt(header, dialect), dialect
+        if format_ := _format_of([_empty_row(header)]):
+            return header, format_.dialect(_empty_row(header)) if hasattr(format_, "dialect") else Dialect()
         looks_like_one = _looks_like_header(file, header)
-        names_columns = looks_like_one and _names_columns(file, header)
+        names = [name for name in header.names if name]
+        names_columns = looks_like_one and fields_of(names, file.reading.columns, file.reading.needs_replies)
         if names_columns or ((looks_like_one or header.line == file.opening[0]) and _has_known_rows(file, header)):
             is_knovers = "src" in map(plain, header.names) and header.delimiter == "\t"
             return header, Dialect(may_be_raw=is_knovers)
-    return None
-
-
-def _own_dialect(header: Header) -> Dialect | None:
-    """The dialect of the format that has such a header, if it has one."""
-    for format_ in map(_module, RECORD_FORMATS):
-        dialect = getattr(format_, "DIALECT", None)
-        if dialect and format_.recognises(_empty_row(respelt(header, dialect))):
-            return dialect
     return None
 
 
@@ -134,12 +126,6 @@ def _looks_like_header(file: DialogueFile, header: Header) -> bool:
         return header.line == file.opening[0] and not reading.needs_replies
     known = {name for name in header.names if name and (recognised([name]) or name in reading.columns.values())}
     return len(known) > 1 or fits_rows(file, header)
-
-
-def _names_columns(file: DialogueFile, header: Header) -> bool:
-    """Whether the table reader or a format could work with these columns."""
-    names = [name for name in header.names if name]
-    return bool(fields_of(names, file.reading.columns, file.reading.needs_replies) or _format_of([_empty_row(header)]))
 
 
 def _has_known_rows(file: DialogueFile, header: Header) -> bool:
@@ -181,52 +167,15 @@ def _is_record(file: DialogueFile, value: Any) -> bool:
 
 
 def _read_records(file: DialogueFile, stream: Iterator[Record]) -> Iterator[Message]:
-    records = Records(file, stream)
+    records = selected(file, Records(file, stream))
     if not records.opening:
-        raise UnknownFormatError(f"{file.name} holds no records.")
+        where = f" at {file.reading.records}" if file.reading.records else ""
+        raise UnknownFormatError(f"{file.name} holds no records{where}.")
     if read := _reader(file, records):
         return read()
     first = records.opening[0]
-    if len(records.opening) == 1 and (key := wrapped_key(first.value)):  # as in [{"version": 1, "items": [...]}]
-        items = enumerate(first.value[key], 1)
-        inner = (
-            Record(f"{first.source}, item {n}", item, first.split, outer=first.value, key=key) for n, item in items
-        )
-        return _read_records(file, inner)
-    raise UnknownFormatError(
-        f"{first.source}: these records are no dialogue format that megaplato knows. Their keys are: "
-        f"{', '.join(records.names[:30]) or 'none'}. Give --column text=NAME, or --column context=NAME --column "
-        "response=NAME."
-    )
-
-
-def _unknown_text(file: DialogueFile) -> UserError:
-    """The error for text in no known format, with the likeliest remedy."""
-    first = file.opening[0]
-    forced = file.reading.format
-    what = f"not in the format {forced}" if forced else "no dialogue format that megaplato knows"
-    if "\0" in file.head:
-        return NoTextError(f"{file.name} is {what}. It is not text. If it is UTF-16, give --encoding utf-16-le.")
-    if not any(character.isalpha() for line in file.opening for character in line.text):
-        hint = "It holds only numbers, as a file of labels does, and no text."
-    elif first.text.startswith(("//", "/*")):
-        hint = "If it is JSON, delete the comments, which JSON cannot have."
-    elif 2 * sum("\t" in line.text for line in file.opening) > len(file.opening):
-        hint = (
-            "If it is a table with a header, give --column text=NAME, or --column context=NAME --column response=NAME. "
-            "If each line is a context and a response, perhaps after knowledge, give --format pairs. If each is a "
-            "whole dialogue, give --format tabbed."
-        )
-    elif any(len(header.names) > 1 and fits_rows(file, header) for header in islice(headers(file), 12)):
-        hint = (
-            "If it is a table, it needs a header, and --column text=NAME, or --column context=NAME --column "
-            "response=NAME, with names from that header."
-        )
-    elif not file.reading.needs_replies:
-        hint = "For a prompt on each line, add a first line that says context."
-    else:
-        hint = (
-            "For a turn on each line, with empty lines between dialogues, give --format lines; if each opens with a "
-            "name and a colon, --format transcript. docs/formats.md lists the other formats."
-        )
-    return UnknownFormatError(f"{first.source}: this is {what}. It begins {first.text[:80]!r}. {hint}")
+    if (
+        len(records.opening) == 1 and not file.reading.records and (key := wrapped_key(first.value))
+    ):  # as in [{"version": 1, "items": [...]}]
+        return _read_records(file, records_at(first, [key]))
+    raise unknown_records(file, records)

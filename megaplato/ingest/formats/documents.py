@@ -4,9 +4,10 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from megaplato.ingest.containers.dotted import records_at, values_at
 from megaplato.ingest.containers.file import InputFile, Record
 from megaplato.ingest.containers.json_records import EACH_ITEM, EACH_KEY, Document, Place
-from megaplato.ingest.formats import chats
+from megaplato.ingest.formats import chats, exports
 from megaplato.ingest.formats.columns import recognised
 from megaplato.ingest.formats.messengers import telegram
 from megaplato.text.message import SPLIT_NAMES
@@ -17,8 +18,15 @@ log = logging.getLogger(__name__)
 def document_records(file: InputFile, is_record: Callable[[Any], bool]) -> Iterator[Record]:
     """`is_record` says whether some format could read a value as it is."""
     document = Document(file)
-    yield from document.records(_places(document, is_record))
     outline = document.outline
+    export = exports.export_of(Record(file.name, outline))
+    if file.reading.records or (export and document.is_one_value):
+        steps = (file.reading.records or (export.records if export else "")).split(".")
+        place = _first_list(outline, steps)
+        for record in document.records([place] if place else [(EACH_ITEM,)]):
+            yield from records_at(record, steps[max(0, len(place) - 1) :]) if file.reading.records else [record]
+        return
+    yield from document.records(_places(document, is_record))
     # A messenger's export has other lists, such as of its participants. Elsewhere, one may be more dialogue.
     if isinstance(outline, dict) and not chats.turns_key(outline) and not telegram.is_account(outline):
         for key, value in document.others.items():
@@ -34,6 +42,14 @@ def wrapped_key(value: Any) -> str | None:
         return key
     keys = [key for key, each in value.items() if isinstance(each, list) and each]
     return keys[0] if len(keys) == 1 else None
+
+
+def _first_list(outline: Any, steps: list[str]) -> Place:
+    """Returns the place of the items of the first list on this path, which can be streamed. It is empty for none."""
+    for count in range(1, len(steps) + 1) if isinstance(outline, dict) else ():
+        if any(isinstance(value, list) for value in values_at(outline, ".".join(steps[:count]))):
+            return *map(str.lower, steps[:count]), EACH_ITEM
+    return ()
 
 
 def _places(document: Document, is_record: Callable[[Any], bool]) -> list[Place]:

@@ -7,8 +7,8 @@ from typing import Any
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.formats.times import seconds
 from megaplato.ingest.formats.tools import as_calls, as_tools, without_nulls
-from megaplato.ingest.formats.turn_order import seconds
 from megaplato.ingest.values import (
     as_flag,
     as_list,

@@ -5,25 +5,20 @@ no id or turn's number may come twice, and no unused column may part its rows in
 """
 
 import logging
-import re
 from collections.abc import Iterator
 
 from megaplato.errors import UserError
+from megaplato.ingest.containers.dotted import values_of
 from megaplato.ingest.containers.file import OPENING, Record, UnknownFormatError
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats import chats, marks
 from megaplato.ingest.formats.columns import Columns, recognised
 from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.formats.roles import ANY_ROLE
 from megaplato.ingest.values import folded, plain, says_nothing, shown
 
 log = logging.getLogger(__name__)
 
-# What many people are called in turn. A, B and 1 are such labels too.
-_ROLE = re.compile(
-    r"user|human|assistant|gpt|bot|chatbot|ai|model|system|customer|client|visitor|agent|support|operator|staff|admin"
-    r"|doctor|patient|teacher|student|question|answer|me|you|self|them|other|(?:speaker|person|user)?[abq0-9]"
-    r"|用户|助手|客户|顾客|客服|买家|卖家|医生|患者|我|对方"
-)
 _CUT = " To cut it where people fell silent, give --session-gap MINUTES."
 
 
@@ -76,12 +71,16 @@ class _Watch:
         self._first_cells: dict[str, dict[str, str]] = {}  # for each speaker, the first value in each grouping column
         self._has_turns = "turn" in columns and "time" not in columns
         self._numbered = [field for field in ("id", "turn") if field in columns and (field == "id" or self._has_turns)]
+        self._lists: set[str] = set()  # those that the rows came from
         self._texts: dict[tuple[str, str, str], object] = {}  # of the first rows, by their numbers
 
     def doubt(self, record: Record) -> str | None:
         """The sign, in words, if this row shows one."""
         if not isinstance(row := record.value, dict):
             return None
+        self._lists.update(values_of(record, ".."))
+        if len(self._lists) > 1:
+            return f"its rows are in several lists ({record.source}), which --column thread=.. would keep apart"
         speaker = folded(str(row.get(self._columns.get("speaker", "")) or ""))
         first_cells = self._first_cells.setdefault(speaker, {})
         for name in self._grouping:  # one that goes with the speaker, such as their address, parts nothing
@@ -98,7 +97,7 @@ class _Watch:
             if len(self._first_cells) > 2:
                 return f"it has more than two speakers ({record.source}), who may be in different conversations"
             for name in self._first_cells:
-                if not name or _ROLE.fullmatch(plain(name)):
+                if not name or ANY_ROLE.fullmatch(plain(name)):
                     return f"the speaker {shown(name)} may be a different person in each of several conversations"
         return None
 

@@ -21,6 +21,7 @@ from megaplato.text.message import Message
 log = logging.getLogger(__name__)
 
 _WORD = re.compile(r"[A-Za-z_]{2,}")
+_SPOKEN = re.compile(r"(?i)\b(?:i|you|we|what|how|why|who|where|hi|hello)\b|[你我吗呢]")  # as no name or label is
 _ENDS_SENTENCE = re.compile(r"[^\W\d_] ?[.!?。！？]+\"?\s*$")
 
 
@@ -55,7 +56,7 @@ def _unpadded(text: str) -> list[str]:
 
 def holds_sentences(column: tuple[str, ...]) -> bool:
     """Whether most cells are speech. Names and labels have several words too, but repeat, and have no full stop."""
-    ended = [cell for cell in column if _ENDS_SENTENCE.search(cell[-9:]) or cell.count(" ") > 3]
+    ended = [cell for cell in column if _ENDS_SENTENCE.search(cell[-9:]) or cell.count(" ") > 3 or _SPOKEN.search(cell)]
     others = {cell for cell in column if " " in cell or han_count(cell) > 3} - set(ended)
     return 2 * (len(ended) + len(others)) > len(column)
 

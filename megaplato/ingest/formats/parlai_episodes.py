@@ -19,7 +19,8 @@ _PERSONA = "your persona:"
 
 
 def recognises(file: DialogueFile) -> bool:
-    return 2 * sum(bool(_TEXT.search(text) and _LABELS.search(text)) for _, text in file.opening) >= len(file.opening)
+    texts = [line.text for line in file.opening]
+    return 2 * sum(bool(_TEXT.search(text) and _LABELS.search(text)) for text in texts) >= len(texts)
 
 
 def read(file: DialogueFile) -> Iterator[Message]:

@@ -8,6 +8,7 @@ from megaplato.ingest.containers.file import Line, Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
+from megaplato.ingest.formats.roles import are_labelled
 from megaplato.ingest.values import as_knowledge, as_list, as_object, as_text
 from megaplato.text.message import Message
 
@@ -21,7 +22,9 @@ Personas = dict[str, tuple[str, ...]]  # each speaker's sentences
 def recognises(record: Record) -> bool:
     exchanges = record.value["dialogue"] if record.has("dialogue") else None
     has_exchanges = isinstance(exchanges, list) and any(isinstance(each, list) for each in exchanges)
-    return has_exchanges or (record.is_typed and record.has("personality", "utterances"))
+    return (has_exchanges and not are_labelled(exchanges)) or (
+        record.is_typed and record.has("personality", "utterances")
+    )
 
 
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:

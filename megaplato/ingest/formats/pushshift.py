@@ -10,7 +10,7 @@ from typing import Any
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.contract import DialogueFile
-from megaplato.ingest.formats.turn_order import seconds
+from megaplato.ingest.formats.times import seconds
 from megaplato.ingest.values import as_cell_text, as_name, as_object, as_text, number_of, required_name
 from megaplato.text.message import Message
 

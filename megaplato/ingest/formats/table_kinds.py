@@ -7,6 +7,7 @@ The names of the columns decide, unless there is one for a text and one for a re
 | speaker, message, response           | messages, if speakers take turns in a thread                 |
 | speaker, text, prompt, reply         | messages, with notes on them                                 |
 | instruction, output, text            | pairs, if the text repeats the output, as Alpaca's does      |
+| question, context, answer            | pairs, whose context is a text to answer from, as in Dolly   |
 | thread, speaker, context, utterance  | pairs, if the context changes in a thread, unlike a topic    |
 """
 
@@ -14,9 +15,10 @@ import shlex
 
 from megaplato.errors import UserError
 from megaplato.ingest.containers.records import Records
-from megaplato.ingest.formats.columns import OF_MESSAGES, OF_PAIRS, Columns, candidates, fields_of
+from megaplato.ingest.formats.columns import Columns, candidates, fields_of
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.tables import Row, changes_in_a_thread, thread_count
+from megaplato.ingest.options import OF_MESSAGES, OF_PAIRS
 from megaplato.ingest.values import flag_of, plain, says_nothing
 
 Kind = tuple[tuple[str, ...], Columns]  # a table's fields, and any column that was settled on the way
@@ -26,7 +28,11 @@ def choose_kind(file: DialogueFile, records: Records) -> Kind:
     given = file.reading.columns
     rows = records.rows
     by_names = fields_of(records.names, given, file.reading.needs_replies)
-    found = {field: names[0] for field in (*OF_MESSAGES, *OF_PAIRS) if (names := candidates(field, records.names))}
+    found = {field: fits[0] for field in (*OF_MESSAGES, *OF_PAIRS) if (fits := candidates(field, records.names))}
+    names = {plain(name): name for name in records.names}
+    questions = [names[name] for name in ("instruction", "question", "query") if name in names]
+    if by_names == OF_PAIRS and "context" in names and len(questions) == 1 and "context" not in given:
+        return OF_PAIRS, {"context": questions[0], "knowledge": names["context"]}
     if given.keys() & {"text", "context", "response"} or not found.keys() >= {"text", "response"}:
         return by_names, {}
     found |= {field: given[field] for field in ("speaker", "thread") if given.get(field)}

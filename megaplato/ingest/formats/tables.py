@@ -157,8 +157,9 @@ def _warn_of_few_parents(columns: Columns, rows: list[Row], source: str) -> None
     if roots - threads > (len(rows) - threads) / 2:  # each thread's first message rightly has none
         log.warning(
             "%s: most messages have no %s, so they answer nothing and are not learnt. If it marks only quotes, give "
-            "--column parent= and each message answers the one before.",
+            "--column quote=%s, and the other messages answer the one before.",
             source,
+            columns["parent"],
             columns["parent"],
         )
 
@@ -176,10 +177,10 @@ def _mostly_parse(parse: Callable[[str, Any], object], rows: list[Row], column: 
 
 def _choose_order(file: DialogueFile, columns: Columns, rows: list[Row]) -> None:
     """Of the columns that could order the messages, keeps the parent, or the time, or the date and time of day."""
-    if "parent" in columns and "id" not in columns:
-        raise UserError(
-            f"{file.name}: {columns['parent']} names parents, but no column has ids. Give --column id=NAME."
-        )
+    if (links := columns.get("parent") or columns.get("quote")) and "id" not in columns:
+        raise UserError(f"{file.name}: {links} names other messages, but no column has ids. Give --column id=NAME.")
+    if "quote" in columns and "parent" not in file.reading.columns:
+        columns.pop("parent", None)
     if "parent" in columns:
         for field in "time", "date", "turn":
             columns.pop(field, None)
@@ -240,7 +241,7 @@ def parser(
         cells = {field: row.get(column) for field, column in columns.items()}
         if "thread" in cells and says_nothing(cells["thread"]):  # all rows with NA would be one conversation
             raise ValueError(f"{columns['thread']} is missing or empty")
-        for field in "thread", "id", "parent", "speaker":
+        for field in "thread", "id", "parent", "quote", "speaker":
             if field in cells:
                 cells[field] = unspoilt(field, cells[field])
         message = Message(
@@ -265,6 +266,7 @@ def parser(
             if not row.keys().isdisjoint(TOOL_COLUMNS):
                 read_tool_columns(message, row)
         if "parent" not in cells:
+            message.parent = None if says_nothing(cells.get("quote")) else as_name("quote", cells["quote"])
             message.turn = as_number("the turn", cells["turn"]) if "turn" in cells else 0
             message.order = clock.seconds(time_of(row)) if clock else UNTIMED
             message.in_log = clock is not None or not message.thread

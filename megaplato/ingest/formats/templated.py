@@ -1,7 +1,7 @@
 """A whole conversation in one string of each record, with a mark before each turn.
 
 Guanaco has `### Human:`, hh-rlhf has `Human:` after an empty line, and DialogSum has a name on each line. The
-templates of ChatML, Llama, Zephyr and Alpaca are undone too.
+templates of ChatML, Gemma, Llama, Zephyr and Alpaca are undone too.
 """
 
 import re
@@ -29,6 +29,7 @@ _TEMPLATES = [
         r"### ?(Human|User|Assistant|System|Instruction|Input|Response):",
         r"(?:\A|\n\n)(Human|Assistant):",
         r"<\|im_start\|>(\w+)\n",
+        r"<start_of_turn>(\w+)\n",
         r"<\|start_header_id\|>(\w+)<\|end_header_id\|>",
         r"<\|(system|user|assistant)\|>",
         r"(?m)^<(human|bot)>:",
@@ -38,7 +39,8 @@ _TEMPLATES = [
 ]
 _NAMES = re.compile(rf"(?m)^{LABEL}")
 _ALPACA_PREAMBLE = re.compile(r"\ABelow is [^#]*")
-_ENDS = re.compile(r"(?:</s>\s?<s>|</s>|<\|im_end\|>|<\|endoftext\|>|<\|eot_id\|>)\Z")
+_ENDS = re.compile(r"(?:</s>\s?<s>|</s>|<\|im_end\|>|<\|endoftext\|>|<\|eot_id\|>|<end_of_turn>(?:\s*<eos>)?)\Z")
+_START = re.compile(r"\A\s*(?:<s>|<bos>|<\|begin_of_text\|>)*\s*")
 _ROLES = {
     **dict.fromkeys(("Instruction", "[INST]", "<</SYS>>"), "user"),
     **dict.fromkeys(("Response", "[/INST]"), "assistant"),
@@ -78,9 +80,7 @@ def marked_turns(fields: dict[str, Any], key: str) -> list[dict[str, str]]:
     text = as_text(key, fields[key])
     if key == "chosen" and isinstance(prompt := fields.get("prompt"), str) and not text.startswith(prompt):
         text = prompt + text
-    text = _ALPACA_PREAMBLE.sub(
-        "", text.replace("\r\n", "\n").strip().removeprefix("<s>").removeprefix("<|begin_of_text|>").lstrip()
-    )
+    text = _ALPACA_PREAMBLE.sub("", _START.sub("", text.replace("\r\n", "\n").rstrip()))
     templates = [*_TEMPLATES, _NAMES] if plain(key) in TRANSCRIPTS else _TEMPLATES
     readings = [marks.split(text)[1:] for marks in templates if marks.match(text)]  # each a mark, a text, a mark...
     parts = next((parts for parts in readings if len(parts) > 2), readings[0] if readings else [])

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import pairwise
 from typing import Any
 
 from dateutil import parser
@@ -22,13 +23,23 @@ _ORDERS = ("%m %d %Y", "%m %d %y", "%d %m %Y", "%d %m %y", "%Y %m %d", "%y %m %d
 _ANY_DAY = datetime(2000, 1, 1)
 _HOURS = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CST": -6, "CDT": -5, "EST": -5, "EDT": -4, "CET": 1, "CEST": 2}
 _MOST_SECONDS = 10**11  # a larger number counts milliseconds, or something finer
+_DAY = 86_400  # seconds
+_EARLIEST = 10**8  # a smaller number is no date, but may be how long an answer took
+_TIME_OF_DAY = re.compile(
+    r"(?P<before>[^\W\d]{0,4}) ?(?P<hour>\d\d?)(?::|시 )(?P<minute>\d\d?)(?::\d\d)?(?P<after>\s?[\w.]*)"
+)
+_MORNING = {"am", "vorm", "morgens", "vormittags", "damanhã", "öö", "上午", "早上", "清晨", "凌晨", "午前", "오전", "ص"}
+_AFTERNOON = {"pm", "nachm", "mittags", "nachmittags", "abends", "datarde", "danoite", "ös", "م"}
+_AFTERNOON |= {"intheafternoon", "intheevening", "noon", "中午", "下午", "傍晚", "晚上", "午後", "오후"}
+_MORNING |= {"inthemorning", "midnight"}
+_NIGHT = {"atnight", "nachts", "半夜"}
 
 Dates = dict[str, dict[str, date]]  # for each date as it is written, its readings
 
 
 @lru_cache(1024)
-def readings_of(text: str) -> dict[str, date]:
-    """Each day that a date such as 01/02/24 may be, by the order of its parts."""
+def _readings_of(text: str) -> dict[str, date]:
+    """Returns each day that a date such as 01/02/24 may be, by the order of its parts."""
     numbers = " ".join(str(int(part)).zfill(2) for part in re.findall(r"\d+", text))
     days = {}
     for order in _ORDERS:
@@ -40,21 +51,26 @@ def readings_of(text: str) -> dict[str, date]:
 class Clock:
     """Turns the times of one file into seconds."""
 
-    def __init__(self, file: InputFile, opening: Iterable[Any], *, is_optional: bool = True) -> None:
-        """Tells from the file's first times what their numbers count, and whether 01/02/2024 is in January."""
+    def __init__(
+        self, file: InputFile, opening: Iterable[Any], *, is_optional: bool = True, is_in_order: bool = False
+    ) -> None:
+        """Tells from the file's first times what their numbers count, and whether 01/02/2024 is in January.
+
+        If the times are known to be in order, the reading of their dates under which the least time passes counts.
+        """
         texts = [str(value).strip() for value in opening]
-        self._format = file.reading.time_format
+        self._format = None if is_in_order else file.reading.time_format
         self._or_by_row = ", or order by row with --column time=" if is_optional else ""
         self._unknown_zones: set[str] = set()
         self._ticks_a_second = 1
         largest = max(filter(None, map(_number, texts)), default=0)
         while largest / self._ticks_a_second > _MOST_SECONDS:
             self._ticks_a_second *= 1000
-        dates = {found[0]: readings_of(found[0]) for text in texts if (found := _NUMERIC_DATE.search(text))}
+        dates = {found[0]: _readings_of(found[0]) for text in texts if (found := _NUMERIC_DATE.search(text))}
         orders = _fitting_orders(dates)
-        self._order = orders[0]
+        self._order = min(orders, key=partial(_steps, dates)) if is_in_order else orders[0]
         by_distance = bool(file.reading.session_gap)
-        if not self._format and len({_outcome(dates, order, by_distance) for order in orders}) > 1:
+        if not (self._format or is_in_order) and len({_outcome(dates, order, by_distance) for order in orders}) > 1:
             example = "%m/%d/%Y %I:%M %p" if re.search("(?i)[ap]m", texts[0]) else "%d/%m/%Y %H:%M"
             raise UserError(
                 f"{file.name}: {next(iter(dates))} could begin with the day, the month or the year, and the result "
@@ -72,7 +88,7 @@ class Clock:
                 return number / self._ticks_a_second
             else:
                 moment = self._moment(text)
-            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+            return _timestamp(moment)
         except (ValueError, OverflowError, KeyError):
             remedy = f"Give --time-format{self._or_by_row}"
             raise ValueError(f"{shown(value)} is no time in the form of the others. {remedy}") from None
@@ -82,7 +98,7 @@ class Clock:
             if not text.isdecimal():
                 return datetime.fromisoformat(text)  # far faster than dateutil
         text = re.sub("[年月]", "-", text).replace("日", " ")
-        text = _NUMERIC_DATE.sub(lambda found: str(readings_of(found[0])[self._order]), text, count=1)
+        text = _NUMERIC_DATE.sub(lambda found: str(_readings_of(found[0])[self._order]), text, count=1)
         text = _DOTTED_CLOCK.sub(lambda found: found[0].replace(".", ":"), text)
         return parser.parse(text, default=_ANY_DAY, tzinfos=self._offset)
 
@@ -95,6 +111,74 @@ class Clock:
         return seconds or 3600 * _HOURS.get(zone or "", 0)
 
 
+class RunningClock:
+    """Counts the seconds through a log that is in order, but whose dates may be missing or in unknown words."""
+
+    def __init__(self, file: InputFile, opening: Iterable[str]) -> None:
+        self._clock = Clock(file, dict.fromkeys(_date_in(stamp) for stamp in opening), is_in_order=True)
+        self._midnight = lru_cache(4)(self._midnight_of)
+        self._seconds = 0.0
+        self._latest: tuple[str, int] = "", 0  # the date and the time of day of the entry before
+        self.date = ""  # of the entries that have none of their own
+
+    def at_stamp(self, stamp: str) -> float:
+        """Returns the seconds at a time of day that may follow a date. With no time, none passes."""
+        found = _TIME_OF_DAY.search(stamp)
+        return self.at(stamp[: found.start()].strip() or self.date, found) if found else self._seconds
+
+    def at(self, day: str, time: re.Match[str]) -> float:
+        """As `at_stamp`, from a match of an `hour` and a `minute`, with the words `before` and `after` them."""
+        time_of_day = 3600 * _hour(int(time["hour"]), time["before"], time["after"]) + 60 * int(time["minute"])
+        passed: float = time_of_day - self._latest[1]
+        before, now = self._midnight(self._latest[0]), self._midnight(day)
+        if before is not None and now is not None:
+            passed += now - before
+        elif day != self._latest[0] or passed < -3600:  # midnight has come, and not just the end of summer time
+            passed += _DAY
+        self._latest = day, time_of_day
+        self._seconds += max(0, passed)
+        return self._seconds
+
+    def _midnight_of(self, day: str) -> float | None:
+        with suppress(ValueError):
+            return self._clock.seconds(_date_in(day))
+        return None
+
+
+def seconds(value: Any) -> float | None:
+    """Returns the seconds of a time in ISO 8601, or of a count since 1970. Anything else gives None."""
+    with suppress(ValueError, TypeError, OverflowError):
+        return float(value) if float(value) > _EARLIEST else None
+    with suppress(ValueError):
+        return _timestamp(datetime.fromisoformat(str(value)))
+    return None
+
+
+def _timestamp(moment: datetime) -> float:
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _date_in(stamp: str) -> str:
+    """Returns a date of three numbers as 3/8/2025, without its weekday, and any other date as it is."""
+    day = stamp[: found.start()] if (found := _TIME_OF_DAY.search(stamp)) else stamp
+    numbers = re.findall(r"\d{1,4}", day)
+    return "/".join(str(int(number)).zfill(2) for number in numbers) if len(numbers) == 3 else day
+
+
+@lru_cache(256)
+def _hour(hour: int, *around: str) -> int:
+    """Returns the hour on a clock of 24, by the words around it."""
+    words = {re.sub(r"\W", "", each).lower() for each in around}
+    is_afternoon = 6 < hour < 12 if words & _NIGHT else bool(words & _AFTERNOON)
+    return hour % 12 + 12 * is_afternoon if words & (_MORNING | _AFTERNOON | _NIGHT) else hour
+
+
+def _steps(dates: Dates, order: str) -> tuple[int, int]:
+    """Returns how often the dates go backwards if they are read in this order, and how many days they move."""
+    steps = [after - before for before, after in pairwise(_outcome(dates, order, by_distance=True))]
+    return sum(step < 0 for step in steps), sum(map(abs, steps))
+
+
 def _number(text: str) -> float | None:
     with suppress(ValueError):
         if math.isfinite(number := float(text.replace(",", "."))) and not _RUN_TOGETHER.fullmatch(text):
@@ -103,7 +187,7 @@ def _number(text: str) -> float | None:
 
 
 def _fitting_orders(dates: Dates) -> list[str]:
-    """The orders of day, month and year that fit the most dates."""
+    """Returns the orders of day, month and year that fit the most dates."""
     fits = {order.lower(): sum(order.lower() in days for days in dates.values()) for order in _ORDERS}
     if any("." in text for text in dates):
         del fits["%m %d %y"]  # nobody writes that with dots
@@ -111,7 +195,7 @@ def _fitting_orders(dates: Dates) -> list[str]:
 
 
 def _outcome(dates: Dates, order: str, by_distance: bool) -> tuple[int, ...]:
-    """All that depends on the order: how the dates are sorted or, to find silences, how far apart they are."""
+    """Returns what depends on the order: how the dates are sorted or, to find silences, how far apart they are."""
     days = [each[order] for each in dates.values() if order in each]
     if by_distance:
         return tuple((day - days[0]).days for day in days)

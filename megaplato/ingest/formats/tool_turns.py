@@ -13,7 +13,7 @@ from megaplato.ingest.formats.roles import ANSWERS, ASKS, CALLS, INSTRUCTS, MACH
 from megaplato.ingest.formats.tool_results import LOST_RESULT, MALFORMED_CALL
 from megaplato.ingest.formats.tools import MalformedCallError, as_calls, parsed
 from megaplato.ingest.formats.turn_order import Parents, Turn
-from megaplato.ingest.values import as_message_text, as_name, first_of, says_nothing
+from megaplato.ingest.values import as_list, as_message_text, as_name, first_of, says_nothing
 from megaplato.text.message import NO_EXTRAS, Extras, ToolCall
 
 EXTRAS = "_extras"  # no plain key has an underscore
@@ -25,6 +25,9 @@ KEYS = frozenset((*CALL_KEYS, *_REASONING_KEYS, *_ID_KEYS))
 # The types of content blocks, and of the items of OpenAI's Responses.
 _CALL_TYPES = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_call", "function_call")
 _RESULT_TYPES = ("tool_result", "function_call_output")  # also as the ends of longer names
+# The keys under which a block of Bedrock's or Gemini's holds its call or its result.
+_CALL_HOLDERS = ("toolUse", "functionCall", "function_call")
+_RESULT_HOLDERS = ("toolResult", "functionResponse", "function_response")
 _REASONING_TYPES = ("thinking", "reasoning")
 _THOUGHT_KEYS = ("thinking", "text", "value", "content", "summary")  # in a block of those types
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -81,15 +84,15 @@ def _is_result(turn: Turn) -> bool:
 
 
 def _kind(block: Any) -> str | None:
-    """Returns whether a block is a "call", a "result" or a "thought". Bedrock's are known by their keys."""
+    """Returns whether a block is a "call", a "result" or a "thought". Some are known by their keys."""
     if not isinstance(block, dict):
         return None
     type_ = str(block.get("type"))
-    if type_ in _CALL_TYPES or block.get("toolUse"):
+    if type_ in _CALL_TYPES or first_of(block, _CALL_HOLDERS):
         return "call"
-    if type_.endswith(_RESULT_TYPES) or isinstance(block.get("toolResult"), dict):
+    if type_.endswith(_RESULT_TYPES) or isinstance(first_of(block, _RESULT_HOLDERS), dict):
         return "result"
-    return "thought" if type_ in _REASONING_TYPES else None
+    return "thought" if type_ in _REASONING_TYPES or block.get("thought") is True else None
 
 
 def _parts(turn: Turn, assistant: Turn, reads_tags: bool) -> Iterator[Turn]:
@@ -98,7 +101,7 @@ def _parts(turn: Turn, assistant: Turn, reads_tags: bool) -> Iterator[Turn]:
     content = first_of(turn, TEXT)
     if _is_item(turn):
         yield from _of_blocks(turn | assistant, [turn | {"call_id": turn.get("callid")}])
-    elif role in RESULTS:
+    elif role in RESULTS and not (turn.get("parts") and any(map(_kind, as_list("parts", turn["parts"])))):
         content = turn.get("output") if content is None else content
         named: list[tuple[Any, Any]] = hermes.results_in(content) or [(turn.get("name"), content)]
         for name, said in named:
@@ -138,16 +141,16 @@ def _of_blocks(turn: Turn, blocks: list[Any]) -> Iterator[Turn]:
         if run:
             yield _of_run(turn, run)
             run = []
-        block = block["toolResult"] if isinstance(block.get("toolResult"), dict) else block
-        id_ = first_of(block, ("tool_use_id", "call_id", "toolUseId"))
-        yield _result(turn, first_of(block, ("content", "output")), block.get("name"), id_)
+        block = held if isinstance(held := first_of(block, _RESULT_HOLDERS), dict) else block
+        id_ = first_of(block, ("tool_use_id", "call_id", "toolUseId")) or (held and block.get("id"))
+        yield _result(turn, first_of(block, ("content", "output", "response")), block.get("name"), id_)
     if run:
         yield _of_run(turn, run)
 
 
 def _of_run(turn: Turn, blocks: list[Any]) -> Turn:
     thoughts = [next(filter(None, map(block.get, _THOUGHT_KEYS)), "") for block in blocks if _kind(block) == "thought"]
-    calls = [first_of(block, ("toolUse", "value")) or block for block in blocks if _kind(block) == "call"]
+    calls = [first_of(block, (*_CALL_HOLDERS, "value")) or block for block in blocks if _kind(block) == "call"]
     return _spoken(turn, [block for block in blocks if not _kind(block)], thoughts, calls)
 
 

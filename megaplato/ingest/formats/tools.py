@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from megaplato.ingest.containers.dotted import values_at
 from megaplato.ingest.values import as_list, as_name, as_object, first_of, says_nothing, shown
 from megaplato.text.message import Message, ToolCall
 
@@ -67,6 +68,8 @@ def as_tools(value: Any) -> tuple[str, ...]:
 def _tools_in(text: str) -> tuple[str, ...]:
     listed = parsed(text)
     listed = [listed] if isinstance(listed, dict) else as_list("tools", listed)
+    declared = values_at(listed, "functionDeclarations")  # Gemini's tools each hold a list of functions
+    listed = [tool for each in declared for tool in as_list("functionDeclarations", each)] or listed
     return tuple(_definition(as_object("each tool", parsed(tool))) for tool in listed)
 
 

@@ -3,20 +3,17 @@
 The turns' keys are spelt as `plain` spells them.
 """
 
-from contextlib import suppress
-from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 from megaplato.ingest.formats.columns import candidates
+from megaplato.ingest.formats.times import seconds
 from megaplato.ingest.values import as_list, as_object, says_nothing, shown
 from megaplato.text.message import Message
 
 Turn = dict[str, Any]
 Parents = dict[int, int]  # the place of each turn's parent, by its own place in the list
-
-_EARLIEST = 10**8  # a smaller number is no date, but may be how long an answer took
 
 
 def linked(relations: Any, turns: int) -> Parents:
@@ -69,16 +66,6 @@ def in_time_order(turns: list[Turn]) -> list[Turn]:
     raise ValueError(
         "the turns are not in the order of their times. Sort them or, if they are right as listed, give --format openai"
     )
-
-
-def seconds(value: Any) -> float | None:
-    """A time in ISO 8601, or a count since 1970. None for anything else."""
-    with suppress(ValueError, TypeError, OverflowError):
-        return float(value) if float(value) > _EARLIEST else None
-    with suppress(ValueError):
-        moment = datetime.fromisoformat(str(value))
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-    return None
 
 
 @lru_cache(256)

@@ -10,8 +10,8 @@ from itertools import count
 from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.contract import DialogueFile
-from megaplato.ingest.formats.messengers import fingerprint, logged, notice
-from megaplato.ingest.values import as_cell_text, as_number, as_object, first_of
+from megaplato.ingest.formats.messengers import logged, notice
+from megaplato.ingest.values import as_cell_text, as_number, as_object, fingerprint, first_of
 from megaplato.text.message import Message
 
 _NOTICE_KEYS = ("call_duration", "users", "missed")

@@ -10,8 +10,8 @@ from megaplato.ingest.containers.file import Record
 from megaplato.ingest.containers.json_records import EACH_ITEM, Place
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.contract import DialogueFile
-from megaplato.ingest.formats.messengers import fingerprint, logged, notice
-from megaplato.ingest.values import as_name, as_number, as_object, as_text, first_of, required_name
+from megaplato.ingest.formats.messengers import logged, notice
+from megaplato.ingest.values import as_name, as_number, as_object, as_text, fingerprint, first_of, required_name
 from megaplato.text.message import Message
 
 _DATE = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d")

@@ -9,14 +9,10 @@ from collections.abc import Iterator
 from megaplato.ingest.containers.file import Line
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.guessing import has_log_levels
-from megaplato.ingest.formats.messengers import RunningClock, fingerprint, logged, notice
-from megaplato.ingest.formats.messengers.whatsapp_wording import (
-    MARKS,
-    is_afternoon,
-    is_notice,
-    unmarked,
-    what_was_typed,
-)
+from megaplato.ingest.formats.messengers import logged, notice
+from megaplato.ingest.formats.messengers.whatsapp_wording import MARKS, is_notice, unmarked, what_was_typed
+from megaplato.ingest.formats.times import RunningClock
+from megaplato.ingest.values import fingerprint
 from megaplato.text.message import Message
 
 _GAP = rf"[\s{MARKS}]{{0,3}}"
@@ -46,16 +42,13 @@ def recognises(file: DialogueFile) -> bool:
 def read(file: DialogueFile) -> Iterator[Message]:
     stamp = _stamp_of(file.opening) or _STAMPS[0]
     chat = f"whatsapp {fingerprint(line.text for line in file.opening)}"
-    clock = RunningClock()
+    clock = RunningClock(file, (found["date"] for text in file.head.split("\n") if (found := stamp.match(text))))
 
     def parse(entry: Line) -> list[Message]:
         if not (found := stamp.match(entry.text)):
             file.notes.add("passage(s) come before the first date, and are not read", entry.source)
             return []
-        hour = int(found["hour"])
-        if (afternoon := is_afternoon(found["before"] + found["after"], hour)) is not None:
-            hour = hour % 12 + (12 if afternoon else 0)
-        seconds = clock.at(found["date"], hour, int(found["minute"]))
+        seconds = clock.at(found["date"], found)
         said = _SAID.match(entry.text, found.end())
         is_ios = found[0].rstrip().endswith("]")
         if not said or is_notice(said["name"], said["text"], is_ios and not found["mark"]):
@@ -64,7 +57,7 @@ def read(file: DialogueFile) -> Iterator[Message]:
         speaker = _name(said["name"])
         return logged(file, entry, chat=chat, speaker=speaker, text=text, seconds=seconds)
 
-    return file.messages(file.passages(lambda text: bool(stamp.match(text))), parse)
+    return file.messages(file.passages(stamp.match), parse)
 
 
 def _stamp_of(lines: list[Line]) -> re.Pattern[str] | None:

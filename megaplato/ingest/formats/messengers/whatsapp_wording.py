@@ -5,12 +5,6 @@ import re
 MARKS = "\u200e\u200f\u202a-\u202e\u2066-\u2069"  # of the direction of writing, for a regular expression
 _LEFT_TO_RIGHT = "\u200e"
 
-_MORNING = {"am", "vorm", "morgens", "vormittags", "damanhã", "öö", "上午", "早上", "清晨", "凌晨", "午前", "오전", "ص"}
-_AFTERNOON = {"pm", "nachm", "mittags", "nachmittags", "abends", "datarde", "danoite", "ös", "م"}
-_AFTERNOON |= {"intheafternoon", "intheevening", "noon", "中午", "下午", "傍晚", "晚上", "午後", "오후"}
-_MORNING |= {"inthemorning", "midnight"}
-_NIGHT = {"atnight", "nachts", "半夜"}
-
 _ENCRYPTION = re.compile(r"Messages (and calls|to this \w+|you send to this \w+).{0,40} end-to-end encrypt")
 _QUOTATION_MARK = re.compile('["“”„«»「」]')
 _DELETED = (
@@ -48,14 +42,6 @@ _PLACEHOLDERS = (
 _PLACEHOLDER = re.compile("|".join(_PLACEHOLDERS))
 _EDITED = "edited|bearbeitet|editó|editad|modifié|modificato|bewerkt|изменено|编辑|編輯"
 _SUFFIX = re.compile(rf"<(?:attached: [^<>]{{1,200}}|(?=[^<>]{{0,40}}(?:{_EDITED}))[^<>]{{7,60}})>\Z")
-
-
-def is_afternoon(words: str, hour: int) -> bool | None:
-    """What the words around a time say. None means a clock of 24 hours."""
-    word = re.sub(r"\W", "", words).lower()
-    if word in _NIGHT:
-        return 6 < hour < 12
-    return word in _AFTERNOON if word in _MORNING | _AFTERNOON else None
 
 
 def is_notice(name: str, text: str, marks_notices: bool) -> bool:

@@ -1,0 +1,74 @@
+"""Reads the chat logs that `log_rows.py` describes."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+
+from megaplato.ingest.containers.file import Line
+from megaplato.ingest.formats.contract import DialogueFile
+from megaplato.ingest.formats.log_rows import LOGS, Log
+from megaplato.ingest.formats.messengers import logged, notice
+from megaplato.ingest.formats.times import RunningClock
+from megaplato.ingest.values import fingerprint
+from megaplato.text.message import Message
+
+_FIRST_LINES = 12
+_LONGEST_OPENER = 2000  # characters
+
+
+def recognises(file: DialogueFile) -> bool:
+    return any(_fits(log, file) for log in LOGS)
+
+
+def read(file: DialogueFile) -> Iterator[Message]:
+    log = next(log for log in LOGS if log.name == file.reading.format or (not file.reading.format and _fits(log, file)))
+    openers = [opener for line in file.opening if (opener := _opener(log, line.text))]
+    dates = [found.groupdict().get("stamp") or found.groupdict().get("date") or "" for found in openers]
+    clock = RunningClock(file, dates)
+    chat = fingerprint(found.string for found in openers)  # a title may have the date of saving
+    title = ""
+
+    def parse(entry: Line) -> list[Message]:
+        nonlocal chat, title, clock
+        opener = _opener(log, entry.text)
+        fields = opener.groupdict() if opener else {}
+        if not opener and log.has_long_entries:
+            file.notes.add_routine("title(s) of logs are not read", entry.source)
+        elif not opener:
+            file.notes.add("line(s) are neither a message nor a known notice, and are left out", entry.source)
+        elif fields.get("chat"):
+            chat, title, clock = "", fields["chat"].strip("=") or title, RunningClock(file, dates)
+        elif fields.get("date"):
+            clock.date = fields["date"]
+        elif not fields.get("speaker"):
+            return notice(file, entry)
+        else:
+            chat = chat or fingerprint([title, entry.text])
+            text = entry.text[opener.end() :].strip()
+            if log.quotes_long_texts and "\n" in text and text[0] == text[-1] == '"':
+                text = text[1:-1].replace('""', '"')
+            text = _compiled(log.not_typed).sub("", text)
+            seconds = clock.at_stamp(fields["stamp"] or "")
+            return logged(file, entry, chat=f"{log.name} {chat}", speaker=fields["speaker"], text=text, seconds=seconds)
+        return []
+
+    entries = file.passages(lambda text: _opener(log, text)) if log.has_long_entries else file.lines()
+    return file.messages(entries, parse)
+
+
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.MULTILINE)
+
+
+def _opener(log: Log, text: str) -> re.Match[str] | None:
+    return next(filter(None, (_compiled(each).match(text, 0, _LONGEST_OPENER) for each in log.openers)), None)
+
+
+def _fits(log: Log, file: DialogueFile) -> bool:
+    """Where each line is an entry, most of those that are no notices must bear the sign. A text may quote a few."""
+    texts = [line.text[:_LONGEST_OPENER] for line in file.opening]
+    if log.has_long_entries:
+        return bool(_compiled(log.sign).search("\n".join(texts[:_FIRST_LINES])))
+    said = [text for text in texts if not (opener := _opener(log, text)) or "speaker" in opener.groupdict()]
+    return 2 * sum(bool(_compiled(log.sign).match(text)) for text in said) > len(said)
