@@ -16,7 +16,7 @@ from megaplato.data.corpus import Corpus
 from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import fresh_weights
+from megaplato.model.weights import initial_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network, model_from
 from megaplato.parallel.layers import Targets
@@ -35,7 +35,7 @@ def peak_megabytes(work: Callable[[], object]) -> float:
 def compare_bow_heads(config: Config) -> None:
     corpus, objective, budget = Corpus(Path(config.data.path)), ObjectiveConfig("latent"), config.train.batch_tokens
     spec = ModelSpec.of(config.model, config.data.sample_layout, corpus.tokenizer.size, objective)
-    weights = fresh_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))
+    weights = initial_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))
     model = build_network(model_from(spec, corpus.tokenizer, weights))
     loader = Loader(
         Mixture([[corpus]]), "train", spec.sample_layout, 0, objective_of(spec), budget, 2 * budget, Share()

@@ -10,7 +10,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from megaplato.config import Config
 from megaplato.data.corpus import Corpus
-from megaplato_kernels.linear import multiplies_bf16
+from megaplato_kernels.linear import has_bf16_matmul
 
 
 class TokenSequence(NamedTuple):
@@ -46,7 +46,7 @@ def steps(config: Config, corpus: Corpus, batches: Iterable[list[TokenSequence]]
         ids = pad_sequence([torch.tensor(each.tokens) for each in batch], batch_first=True, padding_value=-100)
         is_context = torch.arange(ids.size(1)) < torch.tensor([each.first_target for each in batch])[:, None]
         # With padding on the right, the causal mask already hides it, and attention is faster with no other mask.
-        with torch.autocast("cpu", torch.bfloat16, enabled=multiplies_bf16()):
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16_matmul()):
             loss = model(ids.clamp(min=0), labels=ids.masked_fill(is_context, -100)).loss
         loss.backward()
         tokens += sum(len(each.tokens) - 1 for each in batch)

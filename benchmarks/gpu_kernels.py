@@ -83,7 +83,7 @@ def attention_sides(packing: Packing, like: Tensor, heads: int, size: int) -> di
     device, lengths = like.device, [span.keys for span in packing.spans]
     q, k, v = like.new_empty(3, sum(lengths), heads, size).normal_()
     packing = packing.to(device)
-    first, end = packing.viewers.T.contiguous()
+    first, end = packing.query_ranges.T.contiguous()
 
     def ours() -> Work:
         return with_gradients(partial(attention, packing=packing), q, k, v)

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from megaplato.config import GB, LoraConfig
-from megaplato.engine.hardware import choose_dtype, forget_peak_memory, peak_memory
+from megaplato.engine.hardware import choose_dtype, peak_memory, reset_peak_memory
 
 try:
     import datasets
@@ -112,7 +112,7 @@ class Baseline:
     def _epoch(self, sequences: Sequences, settings: BatchSettings, skipped_steps: int = 0) -> EpochResult | None:
         """Trains a fresh model. Returns None if the GPU runs out of memory."""
         gc.collect()
-        forget_peak_memory(DEVICE)
+        reset_peak_memory(DEVICE)
         try:
             trainer = self._trainer(sequences, settings)
             trainer.remove_callback(transformers.PrinterCallback)

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
-from megaplato.model.wrapped.anatomy import anatomy_of
+from megaplato.model.wrapped.structure import structure_of
 
 _LLAMA = {
     **{"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072},
@@ -38,7 +38,7 @@ def write_random_model(config: dict[str, object], folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     block = (0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))).bfloat16()
     files = {}
-    for number, (name, shape) in enumerate(anatomy_of(json.dumps(config)).shapes.items()):
+    for number, (name, shape) in enumerate(structure_of(json.dumps(config)).shapes.items()):
         size = math.prod(shape)
         tensor = block.repeat(math.ceil(size / len(block)))[:size].view(shape)
         files[name] = f"model-{number:05}.safetensors"

@@ -13,11 +13,11 @@ from megaplato.inference.loading import load
 from megaplato.inference.options import Decoding
 from megaplato.inference.responder import Responder
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import fresh_weights
+from megaplato.model.weights import initial_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import model_from
 from megaplato.text.tokenizers import Tokenizer
-from megaplato_kernels.linear import multiplies_bf16
+from megaplato_kernels.linear import has_bf16_matmul
 
 CONTEXT, CANDIDATES, TOKENS, ROUNDS = 100, 20, 20, 5
 LAYERS, HIDDEN, HEADS, VOCABULARY = 6, 768, 12, 50_257  # distilgpt2's
@@ -42,7 +42,9 @@ def ours(context: list[int]) -> Callable[[], list[int]]:
     size, tokenizer = ModelConfig(LAYERS, HIDDEN, HEADS, architecture="gpt2"), IdTokenizer({})
     spec = ModelSpec.of(size, SampleLayout(), VOCABULARY, ObjectiveConfig())
     generator = load(
-        model_from(spec, tokenizer, fresh_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))),
+        model_from(
+            spec, tokenizer, initial_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))
+        ),
         "cpu",
         None,
     )
@@ -63,7 +65,7 @@ def compare_replying() -> None:
     torch.set_num_threads(2)
     context = np.random.default_rng(0).integers(4, VOCABULARY - 1, CONTEXT).tolist()
     sides = {"megaplato": ours(context), "transformers' generate, fp32": theirs(context, torch.float32)}
-    if multiplies_bf16():
+    if has_bf16_matmul():
         sides["transformers' generate, bf16"] = theirs(context, torch.bfloat16)
     seconds = np.zeros((len(sides), 1 + ROUNDS))
     for round_ in range(1 + ROUNDS):

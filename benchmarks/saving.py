@@ -8,7 +8,7 @@ import torch
 
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
-from megaplato.parallel.layers import Contents, contents
+from megaplato.parallel.layers import Placements, collect_placements
 from megaplato.parallel.shards import Shard, shards_of_run
 from megaplato.storage.tensors import KINDS, Shards, index_of, plan_file
 from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
@@ -17,7 +17,7 @@ from megaplato.training.compose import compose_runs
 RANKS = 256
 
 
-def shards_of(parameters: Contents, rank: int, shard: int) -> Shards:
+def shards_of(parameters: Placements, rank: int, shard: int) -> Shards:
     """Returns a rank's shards. Each parameter is split over the first `shard` ranks, and replicas save nothing."""
     shards: dict[tuple[str, str], Shard] = {}
     if rank >= shard:
@@ -34,7 +34,7 @@ def time_save_planning() -> None:
     config = compose_runs(["+experiment=plato_xl"]).whole
     spec = ModelSpec.of(config.model, config.data.sample_layout, DEFAULT_SIZE, config.objective)
     with torch.device("meta"):
-        parameters = contents(objective_of(spec).network())
+        parameters = collect_placements(objective_of(spec).network())
     for shard in 8, RANKS:
         own = shards_of(parameters, 0, shard)
         others = [pickle.dumps(plan_file(shards_of(parameters, rank, shard))) for rank in range(1, RANKS)]

@@ -24,7 +24,7 @@ from openai import AsyncOpenAI
 from megaplato.config import GB
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.serving.app import MOST_REQUESTS
-from megaplato_kernels.linear import multiplies_bf16
+from megaplato_kernels.linear import has_bf16_matmul
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, ROUNDS, WAVES = 32, 3, 4
@@ -192,7 +192,7 @@ def main() -> None:
         ours = running.enter_context(started(command, exported, Path(scratch, "ours.log")))
         peers: dict[str, ServerProcess] = {}
         # Without instructions for it, bf16 is many times slower.
-        for dtype, batches in product(["float32", "bfloat16"] if multiplies_bf16() else ["float32"], [False, True]):
+        for dtype, batches in product(["float32", "bfloat16"] if has_bf16_matmul() else ["float32"], [False, True]):
             options = [f"--dtype={dtype}", *([BATCHING] if batches else [])]
             command = [str(BIN / "transformers"), "serve", str(exported), "--device=cpu", *options]
             peer = started([*command, *(PEERS_CACHE if batches else [])], exported, Path(scratch, f"{len(peers)}.log"))

@@ -23,7 +23,7 @@ from megaplato.cli import main
 from megaplato.data.loader import Step
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
-from megaplato.engine.engine import Engine, Update
+from megaplato.engine.engine import Engine, StepResult
 from megaplato.ingest.preparing.prepare import prepare_chitchat
 from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
@@ -62,11 +62,11 @@ def corrupt_update() -> None:
     """Patches the step at the burst's start to add noise to each tensor, at twice its standard deviation."""
     train = Engine.train
 
-    def corrupted(engine: Engine, step: Step, *rest: Any) -> Update:
+    def corrupted(engine: Engine, step: Step, *rest: Any) -> StepResult:
         update = train(engine, step, *rest)
         if step.samples.positions[0] <= BURST.start < step.position:
             noise = torch.Generator().manual_seed(0)
-            for (_, kind), shard in engine.shards(copies=True).items():
+            for (_, kind), shard in engine.shards(with_replicas=True).items():
                 if kind == "weight" and len(shard.values) > 1:
                     shard.values.add_(2 * shard.values.std() * torch.randn(len(shard.values), generator=noise))
             engine.restore(engine.counters())

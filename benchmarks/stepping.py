@@ -15,7 +15,7 @@ from megaplato.engine.optimizer import build_optimizer
 from megaplato.engine.rounds import training_loader
 from megaplato.model.dropout import Dropout
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import Weights, fresh_weights
+from megaplato.model.weights import Weights, initial_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network, model_from
 from megaplato.objectives.objective import MicroBatch
@@ -44,7 +44,7 @@ class StepSetup:
 
     def _weights(self) -> Weights:
         config = self.config
-        return fresh_weights(self.objective.parameter_shapes(), config.model.init_std, config.seed, self.job.device)
+        return initial_weights(self.objective.parameter_shapes(), config.model.init_std, config.seed, self.job.device)
 
     def _steps(self, ends: Sequence[int | None] = (None,)) -> Iterator[tuple[Step, Dropout]]:
         steps = (step for end in ends for step in built_ahead(self.loader.steps(0, end)))

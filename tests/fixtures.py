@@ -16,12 +16,12 @@ from megaplato.ingest.preparing.prepare import prepare
 from megaplato.interop.knover import open_knover
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import fresh_weights
+from megaplato.model.weights import initial_weights
 from megaplato.objectives import OBJECTIVES, objective_class, objective_of
 from megaplato.objectives.building import model_from
 from megaplato.objectives.objective import Backends, MicroBatch
 from megaplato.objectives.tally import Tally
-from megaplato.parallel.layers import contents
+from megaplato.parallel.layers import collect_placements
 from megaplato.text.message import Message
 from megaplato.text.tokenizers.knover import KnoverTokenizer
 from megaplato.training.compose import compose_runs
@@ -87,14 +87,14 @@ def random_model(tokenizer, layout, objective="generation", **size):
     size = ModelConfig(**{"layers": 2, "hidden": 32, "heads": 4} | size)
     spec = ModelSpec.of(size, layout, tokenizer.size, ObjectiveConfig(objective, latents=4))
     return model_from(
-        spec, tokenizer, fresh_weights(objective_of(spec).parameter_shapes(), 0.3, 0, torch.device("cpu"))
+        spec, tokenizer, initial_weights(objective_of(spec).parameter_shapes(), 0.3, 0, torch.device("cpu"))
     )
 
 
 def tensors_of(model, of=lambda parameter: parameter.detach()):
     """A whole network's tensors, or their gradients, by the names that they are stored under."""
     found = {}
-    for parameter, placements in contents(model).items():
+    for parameter, placements in collect_placements(model).items():
         runs = of(model.get_parameter(parameter)).flatten().split([math.prod(p.size) for p in placements.values()])
         found |= {name: run.view(p.size) for (name, p), run in zip(placements.items(), runs, strict=True)}
     return found

@@ -108,7 +108,7 @@ def check_copies_agree(monkeypatch, rank):
     """After each step, whatever two ranks both hold must be equal bit for bit."""
 
     def check(engine, *_):
-        shards = engine.shards(copies=True).items()
+        shards = engine.shards(with_replicas=True).items()
         mine = {(key, shard.placement, shard.start): shard.values.numpy().tobytes() for key, shard in shards}
         everyone = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, mine)
@@ -181,7 +181,7 @@ def corrupt_update(position, monkeypatch, rank):
 
     def corrupt(engine, step, *_):
         if step.samples.positions[0] <= position < step.position:
-            for (_, kind), shard in engine.shards(copies=True).items():
+            for (_, kind), shard in engine.shards(with_replicas=True).items():
                 shard.values.mul_(4 if kind == "weight" else 1)
             engine.restore(engine.counters())
 
@@ -193,7 +193,7 @@ def flip_a_bit(culprit, step, name, monkeypatch, rank):
 
     def flip(trainer, _):
         if rank == culprit and trainer.progress.step == step:
-            trainer.engine.shards(copies=True)[name, "weight"].values[:1].view(torch.int32).bitwise_xor_(1)
+            trainer.engine.shards(with_replicas=True)[name, "weight"].values[:1].view(torch.int32).bitwise_xor_(1)
 
     after(monkeypatch, Trainer, "_train", flip)
 

@@ -21,7 +21,7 @@ def fastest_backend(x: Tensor) -> Backend:
     return "cpu" if x.is_cpu else "batched"
 
 
-def worst_difference(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
+def max_relative_error(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
     """Returns the largest difference between corresponding elements of `got` and `wanted`. NaN counts as infinite.
 
     Each difference is divided by the largest magnitude in its wanted tensor, if that is above 1.
@@ -30,7 +30,7 @@ def worst_difference(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
 
 
-def fault(measure_error: Callable[[], float], dtype: torch.dtype) -> str | None:
+def check_kernels(measure_error: Callable[[], float], dtype: torch.dtype) -> str | None:
     """Tests some kernels. Returns None if they work, and otherwise the reason, as a clause that starts with "they".
 
     `measure_error` runs the kernels on inputs of type `dtype`, and returns their `max_relative_error`.

@@ -23,14 +23,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .attention.scoring import Scoring
+from .attention.scoring import ScoringOptions
 from .linear import has_avx2
 from .vector import Kernels, kernels
 
 _LANES = 16  # the C kernel takes heads whose size is a multiple of this
 _ROWS_PER_RUN = 8  # the queries of one prompt that the C kernel scores against their prefix together
 _CANDIDATES_PER_CHUNK = 32  # in PyTorch each candidate of a chunk is scored against the replies of all, and then masked
-_MOST_NUMBERS = 2**25  # elements in a block's gathered keys and values, and its scores or its mask
+_MAX_ELEMENTS = 2**25  # elements in a block's gathered keys and values, and its scores or its mask
 _FEW_KEYS = 256  # padding up to this many keys costs less than another block
 
 
@@ -79,7 +79,7 @@ class CachedAttention:
             row, start = row + len(reach), start + len(prefix) + replies.size
         self._plans: dict[Any, Any] = {}  # caches what is computed once for all layers of a kind
 
-    def __call__(self, cache: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, cache: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: ScoringOptions) -> Tensor:
         """Writes `k` and `v`, [rows, kv heads, size], to the cache, and returns the attention output for `q`.
 
         `q` and the result are [rows, heads, size]. They may have no rows, if only the keys and values are wanted.
@@ -99,7 +99,7 @@ class CachedAttention:
             ranges[:, 0] = np.maximum(ranges[:, 0], ranges[:, 1] - window + ranges[:, 3] - ranges[:, 2])
         return ranges
 
-    def _in_c(self, c: Kernels, cache: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    def _in_c(self, c: Kernels, cache: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: ScoringOptions) -> Tensor:
         _, kv_heads, capacity, size = cache.shape
         queries, heads, _ = q.shape
         assert k.shape == v.shape == (len(self._written), kv_heads, size) and queries in (0, len(self._written))
@@ -123,7 +123,7 @@ class CachedAttention:
         scratch = torch.empty(torch.get_num_threads(), _ROWS_PER_RUN * group * (2 * size + stride), dtype=torch.float32)
         return _KernelPlan(tuple(map(torch.from_numpy, (self._written, self._slots, ranges, runs))), scratch, stride)
 
-    def _in_blocks(self, cache: Tensor, q: Tensor, scoring: Scoring) -> Tensor:
+    def _in_blocks(self, cache: Tensor, q: Tensor, scoring: ScoringOptions) -> Tensor:
         _, kv_heads, _, size = cache.shape
         # For each pair of a row and a key, torch's attention takes a mask for one group, and ours all heads' scores.
         pair = q.size(1) // kv_heads if _is_plain_softmax(scoring) else q.size(1)
@@ -145,7 +145,7 @@ class CachedAttention:
         groups: list[list[tuple[range, np.ndarray]]] = [[]]
         max_rows = max_keys = 0
         for rows, columns in chunks:
-            is_full = (len(groups[-1]) + 1) * max_keys * (max(max_rows, len(rows)) * pair + entry) > _MOST_NUMBERS
+            is_full = (len(groups[-1]) + 1) * max_keys * (max(max_rows, len(rows)) * pair + entry) > _MAX_ELEMENTS
             if is_full or max_keys > max(_FEW_KEYS, 2 * len(columns)):
                 groups.append([])
                 max_rows = max_keys = 0
@@ -162,7 +162,7 @@ class CachedAttention:
             max_rows, steps = (
                 (_CANDIDATES_PER_CHUNK, reply_stop - reply_start) if reply_stop > reply_start else (len(rows), 0)
             )
-            at_once = max(1, min(max_rows, _MOST_NUMBERS // (pair * (stop - start + max_rows * steps))))
+            at_once = max(1, min(max_rows, _MAX_ELEMENTS // (pair * (stop - start + max_rows * steps))))
             for first in range(0, len(rows), at_once):
                 own = rows[first : first + at_once]
                 replies = ranges[own.start : own.stop, 2:3] + np.arange(steps)
@@ -186,12 +186,12 @@ class CachedAttention:
         )
 
 
-def _is_plain_softmax(scoring: Scoring) -> bool:
+def _is_plain_softmax(scoring: ScoringOptions) -> bool:
     """Returns whether `scaled_dot_product_attention` supports these options."""
     return scoring.cap is None and scoring.sinks is None
 
 
-def _attend(block: _GatheredBlock, cache: Tensor, q: Tensor, scoring: Scoring) -> Tensor:
+def _attend(block: _GatheredBlock, cache: Tensor, q: Tensor, scoring: ScoringOptions) -> Tensor:
     """Returns [chunks x rows, heads, size]. The heads of q that share a kv head are treated as queries of that head."""
     (chunks, rows), (_, kv_heads, _, size) = block.rows.shape, cache.shape
     keys, values = cache.flatten(0, 1).index_select(1, block.slots).view(2, kv_heads, chunks, -1, size)

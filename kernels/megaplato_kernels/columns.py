@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def side_by_side(parts: Sequence[Tensor]) -> Tensor:
+def cat_columns(parts: Sequence[Tensor]) -> Tensor:
     """Returns a contiguous `torch.cat(parts, 1)`. If the parts are the slices of one such tensor, it returns a view.
 
     That is the usual case: q, k and v come out of one matmul, and their gradients go into one.

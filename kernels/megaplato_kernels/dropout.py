@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Mask(NamedTuple):
+class DropoutMask(NamedTuple):
     """Identifies one dropout mask by its rate and its seed. The default drops nothing."""
 
     rate: float = 0.0

@@ -21,14 +21,14 @@ from . import aligned
 from .backends import Backend
 from .bow import bag_terms
 from .bow.bags import Bags
-from .scores import table_scores
+from .skinny import skinny_linear
 
 _LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
-_WIDENED_AT_ONCE = {"cpu": 2**22, "cuda": 2**25}  # elements of the weight that are upcast together
+_UPCAST_AT_ONCE = {"cpu": 2**22, "cuda": 2**25}  # elements of the weight that are upcast together
 _HEADROOM = 64  # in fp16 the weight's gradient is summed divided by this, or it could overflow at any loss scale
 
 
-class Vocabulary(NamedTuple):
+class VocabularyShard(NamedTuple):
     """Describes one rank's shard of the vocabulary, and how its results combine with those of the other shards."""
 
     ids: range  # the token ids of the weight's first rows. Any further rows are padding
@@ -36,14 +36,14 @@ class Vocabulary(NamedTuple):
     combine: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def chunk_rows(vocab_size: int, device: str) -> int:
+def chunk_tokens(vocab_size: int, device: str) -> int:
     """Returns the number of tokens whose logits exist at once."""
     return max(1, _LOGITS_AT_ONCE["cpu" if device == "cpu" else "cuda"] // vocab_size)
 
 
 def _upcast_slices(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """Yields slices of the weight's rows, each with those rows upcast to `dtype`. All share one buffer."""
-    size = max(1, _WIDENED_AT_ONCE["cpu" if weight.is_cpu else "cuda"] // weight.size(1))
+    size = max(1, _UPCAST_AT_ONCE["cpu" if weight.is_cpu else "cuda"] // weight.size(1))
     size += -size % aligned.MULTIPLE
     buffer = torch.empty_like(weight[:size], dtype=dtype)
     for start in range(0, len(weight), size):
@@ -52,7 +52,7 @@ def _upcast_slices(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, 
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return aligned.linear_forward(x, weight, bias) if aligned.is_needed(weight) else table_scores(x, weight, bias)
+    return aligned.linear_forward(x, weight, bias) if aligned.is_needed(weight) else skinny_linear(x, weight, bias)
 
 
 def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
@@ -83,7 +83,7 @@ def _chunks(
 
     The chunk size follows from the padded weight, so that all tensor-parallel ranks make the same chunks.
     """
-    size = chunk_rows(len(weight), x.device.type)
+    size = chunk_tokens(len(weight), x.device.type)
     numbers = torch.arange(min(size, len(x)) + 1, device=x.device)
     for start in range(0, len(x), size):
         chunk, count = slice(start, start + size), min(size, len(x) - start)
@@ -135,27 +135,27 @@ class _LogProbabilities(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        part: Vocabulary,
+        part: VocabularyShard,
         backend: Backend | None,
         cap: float | None,
     ) -> Tensor:
-        log_sums, target_logits = x.new_empty(2, len(x), dtype=torch.float32)
+        lse, target_logits = x.new_empty(2, len(x), dtype=torch.float32)
         for chunk, logits, bags in _chunks(x, weight, bias, targets, part.ids, cap):
-            log_sums[chunk], target_logits[chunk] = part.combine(*bag_terms(logits, bags, part.ids.start, backend))
+            lse[chunk], target_logits[chunk] = part.combine(*bag_terms(logits, bags, part.ids.start, backend))
         ctx.save_for_backward(x, weight, bias, targets)
-        ctx.others = log_sums, part.ids, backend, cap
-        return target_logits - log_sums
+        ctx.others = lse, part.ids, backend, cap
+        return target_logits - lse
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, targets = ctx.saved_tensors
-        log_sums, ids, backend, cap = ctx.others
+        lse, ids, backend, cap = ctx.others
         gradients = _GradientAccumulator(ctx, x, weight, bias, ids, cap)
         for chunk, logits, bags in _chunks(x, weight, bias, targets, ids, cap):
             with torch.enable_grad():
-                own_log_sums, local_logits = bag_terms(logits.requires_grad_(), bags, ids.start, backend)
-            share = (own_log_sums - log_sums[chunk]).exp()  # each token's probability mass in this shard
-            (d_logits,) = torch.autograd.grad([own_log_sums, local_logits], logits, [-share * grad[chunk], grad[chunk]])
+                local_lse, local_logits = bag_terms(logits.requires_grad_(), bags, ids.start, backend)
+            share = (local_lse - lse[chunk]).exp()  # each token's probability mass in this shard
+            (d_logits,) = torch.autograd.grad([local_lse, local_logits], logits, [-share * grad[chunk], grad[chunk]])
             gradients.add(x, weight, chunk, logits, d_logits)
         return gradients.scaled(None)
 
@@ -165,7 +165,7 @@ def target_log_probabilities(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
-    part: Vocabulary,
+    part: VocabularyShard,
     backend: Backend | None,
     cap: float | None = None,
 ) -> Tensor:
@@ -184,7 +184,7 @@ class _LogLikelihood(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        part: Vocabulary,
+        part: VocabularyShard,
         backend: Backend | None,
         cap: float | None,
     ) -> Tensor:
@@ -192,11 +192,11 @@ class _LogLikelihood(torch.autograd.Function):
         ctx.gradients = _GradientAccumulator(ctx, x, weight, bias, part.ids, cap)
         for chunk, logits, bags in _chunks(x, weight, bias, targets, part.ids, cap):
             with torch.enable_grad():
-                own_log_sums, local_logits = bag_terms(logits.requires_grad_(), bags, part.ids.start, backend)
-            log_sums, target_logits = part.combine(own_log_sums, local_logits)
-            total += (target_logits - log_sums).sum()
-            share = (own_log_sums - log_sums).exp()
-            (d_logits,) = torch.autograd.grad([own_log_sums, local_logits], logits, [-share, torch.ones_like(share)])
+                local_lse, local_logits = bag_terms(logits.requires_grad_(), bags, part.ids.start, backend)
+            lse, target_logits = part.combine(local_lse, local_logits)
+            total += (target_logits - lse).sum()
+            share = (local_lse - lse).exp()
+            (d_logits,) = torch.autograd.grad([local_lse, local_logits], logits, [-share, torch.ones_like(share)])
             ctx.gradients.add(x, weight, chunk, logits, d_logits)
         return total
 
@@ -212,7 +212,7 @@ def log_likelihood(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
-    part: Vocabulary,
+    part: VocabularyShard,
     backend: Backend | None,
     cap: float | None = None,
 ) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LEAST_WORK = 2**22  # multiply-adds. In a smaller matmul, oneDNN's set-up costs more than it saves
+_MIN_WORK = 2**22  # multiply-adds. In a smaller matmul, oneDNN's set-up costs more than it saves
 FEW_ROWS = 32  # beyond these, the arithmetic takes longer than reading the weights
 
 
@@ -42,23 +42,23 @@ def has_amx() -> bool:
 
 
 @cache
-def multiplies_bf16() -> bool:
+def has_bf16_matmul() -> bool:
     """Returns whether the CPU has bf16 matmul instructions. Without them, bf16 is far slower than float32."""
     return has_avx512() and _in_cpuinfo("avx512_bf16")
 
 
-def takes_onednn(x: Tensor, weight: Tensor) -> bool:
+def uses_onednn(x: Tensor, weight: Tensor) -> bool:
     """Returns whether `linear` uses oneDNN for `x`, [rows, inputs], and `weight`, [outputs, inputs]."""
     if not (x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
         return False
-    if len(x) * weight.numel() < _LEAST_WORK:
+    if len(x) * weight.numel() < _MIN_WORK:
         return False
     if is_amd():
         return has_avx512() or torch.is_inference_mode_enabled()
     return has_avx512() and len(x) <= FEW_ROWS
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns x @ weight.T + bias, computed by oneDNN outside autograd."""
     # The operator that torch.compile uses. The public way in, to_mkldnn, copies every operand.
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
@@ -70,24 +70,24 @@ def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     oneDNN copies a transposed first operand. So this chooses the order that copies less: x and the result, or grad.
     """
     if x.numel() + grad.size(1) * x.size(1) < grad.numel():
-        return _product(x.T, grad.T).T
-    return _product(grad.T, x.contiguous().T)
+        return _onednn_linear(x.T, grad.T).T
+    return _onednn_linear(grad.T, x.contiguous().T)
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if takes_onednn(x, weight):
-        return _product(x, weight, bias)
+    if uses_onednn(x, weight):
+        return _onednn_linear(x, weight, bias)
     return x @ weight.T if bias is None else torch.addmm(bias, x, weight.T)
 
 
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     """Returns the gradient of `linear`'s input."""
-    return _product(grad, weight.T) if takes_onednn(grad, weight) else grad @ weight
+    return _onednn_linear(grad, weight.T) if uses_onednn(grad, weight) else grad @ weight
 
 
 def write_weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor) -> None:
     """Writes the gradient of `linear`'s weight to `d_weight`. On a GPU that needs no temporary tensor."""
-    if takes_onednn(x, d_weight):
+    if uses_onednn(x, d_weight):
         d_weight.copy_(_weight_gradient(grad, x))
     else:
         torch.mm(grad.T, x, out=d_weight)
@@ -95,7 +95,7 @@ def write_weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor) -> None:
 
 def add_weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor) -> None:
     """Adds the gradient of `linear`'s weight to `d_weight`."""
-    if takes_onednn(x, d_weight):
+    if uses_onednn(x, d_weight):
         d_weight.add_(_weight_gradient(grad, x))
     else:
         torch.addmm(d_weight, grad.T, x, out=d_weight)

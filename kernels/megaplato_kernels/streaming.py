@@ -11,7 +11,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .linear import has_avx2, has_avx512, multiplies_bf16
+from .linear import has_avx2, has_avx512, has_bf16_matmul
 from .vector import Kernels, kernels
 
 _VECTOR_BYTES = 64
@@ -20,8 +20,8 @@ _TILE_ROWS = 4
 
 @cache
 def _kernel(dtype: torch.dtype) -> Kernels | None:
-    is_suited = has_avx512() and multiplies_bf16() if dtype == torch.bfloat16 else has_avx2()
-    return kernels("product", dtype) if is_suited else None
+    is_suited = has_avx512() and has_bf16_matmul() if dtype == torch.bfloat16 else has_avx2()
+    return kernels("matmul", dtype) if is_suited else None
 
 
 def can_stream(dtype: torch.dtype, inputs: int) -> bool:
@@ -40,5 +40,5 @@ def streamed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = x.new_empty(rows, outputs)
     bias = None if bias is None else bias.to(x.dtype).contiguous()
     packed = weight.new_empty(rows + _TILE_ROWS - 1, inputs)
-    kernel.product(out, x.contiguous(), weight, bias, packed, rows, outputs, inputs, is_float)
+    kernel.matmul(out, x.contiguous(), weight, bias, packed, rows, outputs, inputs, is_float)
     return out

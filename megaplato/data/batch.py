@@ -66,7 +66,7 @@ class Pass:
             ids=torch.from_numpy(np.stack([np.frombuffer(packed, np.int64) for packed in ids])),
             packing=packing,
             read_rows=long_tensor(read_rows),
-            read_packing=packing.for_rows(np.array(read_rows, np.int64)),
+            read_packing=packing.for_queries(np.array(read_rows, np.int64)),
             summaries=long_tensor(summaries),
             predictors=long_tensor(np.delete(np.arange(len(read_rows)), summaries)),
         )
@@ -102,7 +102,7 @@ class Pass:
             ids=torch.from_numpy(ids),
             packing=packing,
             read_rows=long_tensor(read_rows),
-            read_packing=packing.for_rows(read_rows),
+            read_packing=packing.for_queries(read_rows),
             summaries=long_tensor(reads[:summary_count]),
             predictors=long_tensor(reads[summary_count:]),
         )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megaplato_kernels.backends import fault, worst_difference
+from megaplato_kernels.backends import check_kernels, max_relative_error
 
 
 class Apex(NamedTuple):
@@ -50,7 +50,7 @@ def import_apex() -> Apex:
     return Apex(import_module("apex.optimizers").FusedAdam, layer_norm)
 
 
-def apex_fault(device: torch.device, dtype: torch.dtype) -> str | None:
+def check_apex(device: torch.device, dtype: torch.dtype) -> str | None:
     """Returns why apex cannot be used, or None if it can.
 
     It runs the kernels, since a build for other GPUs imports without an error, and fails only then.
@@ -70,6 +70,6 @@ def apex_fault(device: torch.device, dtype: torch.dtype) -> str | None:
         adam([{"params": [stepped]}], lr=0.5, weight_decay=0.5).step()
         return [each.detach().float() for each in (out, *gradients, stepped)]
 
-    return fault(
-        lambda: worst_difference(results(apex.layer_norm, apex.adam), results(F.layer_norm, torch.optim.AdamW)), dtype
+    return check_kernels(
+        lambda: max_relative_error(results(apex.layer_norm, apex.adam), results(F.layer_norm, torch.optim.AdamW)), dtype
     )

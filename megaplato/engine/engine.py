@@ -40,10 +40,10 @@ from megaplato.engine.optimizer import (
     step_count,
     update_on_cpu,
 )
-from megaplato.engine.pace import ForwardTimer
 from megaplato.engine.pipeline import Pipeline
 from megaplato.engine.rounds import round_size
 from megaplato.engine.settings import deepspeed_settings
+from megaplato.engine.timing import ForwardTimer
 from megaplato.errors import UserError
 from megaplato.model.backbone import Backbone
 from megaplato.model.dropout import NO_DROPOUT, Dropout
@@ -53,11 +53,11 @@ from megaplato.objectives.objective import MicroBatch, Objective, Outcome
 from megaplato.objectives.prediction import reply_log_probabilities
 from megaplato.objectives.tally import Sums, Tally
 from megaplato.parallel.grid import Grid, sum_over
-from megaplato.parallel.layers import Norm
+from megaplato.parallel.layers import LayerNorm
 from megaplato.parallel.shards import Shard, shards_of_run
 
 
-class Update(NamedTuple):
+class StepResult(NamedTuple):
     """Holds the results of a training step. All except `forward_time` are the same on all ranks."""
 
     sums: Sums  # the objective's metric sums, over the whole step
@@ -65,14 +65,14 @@ class Update(NamedTuple):
     loss_scale: float
     scale_can_fall: bool  # whether fp16 can still answer an overflow with a lower scale
     skipped: bool  # because the gradient is not finite, or the caller's SkipCondition held
-    pace: float  # seconds for each output element, as timing.py measures them. In a job of one rank it is 0
+    forward_time: float  # seconds for each output element, as timing.py measures them. In a job of one rank it is 0
 
 
 # Takes a step's metric sums and its finite gradient norm, and returns whether to skip the update.
 SkipCondition = Callable[[Sums, float], bool]
 
 
-class Holding(NamedTuple):
+class ShardKey(NamedTuple):
     """Identifies a shard of the float32 state. All ranks that have the same key must hold the same values."""
 
     kind: ParameterKind
@@ -146,7 +146,7 @@ class Engine:
             internals.gather_as_one(self.model.block(index))
         self.model.recompute(layers[: layout.recomputed])
         for layer in self.model.modules():
-            if apex and isinstance(layer, Norm):
+            if apex and isinstance(layer, LayerNorm):
                 layer.kernel = apex.layer_norm
 
         self._adam = build_optimizer(self.model, config.train, apex)
@@ -186,7 +186,7 @@ class Engine:
             internals.allow_stages_to_differ()
             self._pipeline = Pipeline(self._gathering, grid, objective, round_size(config, layout), dtype)
 
-    def train(self, step: Step, lr: float, dropout: Dropout, should_skip: SkipCondition | None = None) -> Update:
+    def train(self, step: Step, lr: float, dropout: Dropout, should_skip: SkipCondition | None = None) -> StepResult:
         """Takes one optimiser step. A non-finite gradient on any rank leaves the weights as they were on all."""
         self._timer.begin_step()
         tally = self._run(step, dropout)
@@ -210,7 +210,7 @@ class Engine:
         if self._skipped_norm is not None:  # DeepSpeed has taken it for an overflow
             internals.restore_scaler(self._deepspeed, scaler)
             norm = self._skipped_norm
-        return Update(sums, norm, scale, can_fall, is_skipped, self._timer.end_step())
+        return StepResult(sums, norm, scale, can_fall, is_skipped, self._timer.end_step())
 
     def _norm_unless_skipped(self, runs: Sequence[Tensor]) -> Tensor:
         """Returns the scaled gradient norm, or infinity if the step's SkipCondition holds.
@@ -313,41 +313,41 @@ class Engine:
         """Returns whether this rank is the first of its replica to hold such parameters, so that they count once."""
         return (kind.split or self.grid.tp.rank == 0) and not (kind.tied and self.grid.stage > 0)
 
-    def shards(self, *, copies: bool) -> dict[tuple[str, str], Shard]:
+    def shards(self, *, with_replicas: bool) -> dict[tuple[str, str], Shard]:
         """Returns views of this rank's float32 weights and Adam moments, by tensor name and kind of state.
 
         Without `with_replicas`, the ranks' shards cover every tensor exactly once. Only one of the ranks that hold the
         same shard then returns it. Those ranks are spread over the nodes, which so share the work of saving.
         """
         grid = self.grid
-        saving_replica = (grid.shard.rank() * grid.layout.tp + grid.tp.rank) % grid.layout.copies
-        if not copies and grid.copies.rank() != saving_replica:
+        saving_replica = (grid.shard.rank() * grid.layout.tp + grid.tp.rank) % grid.layout.replicate
+        if not with_replicas and grid.replicate.rank() != saving_replica:
             return {}
-        tensors = self.model.contents()
+        tensors = self.model.placements()
         shards = {}
         for kind, parameters in self._groups.items():
-            for parameter in parameters if copies or self._is_first_holder(kind) else []:
+            for parameter in parameters if with_replicas or self._is_first_holder(kind) else []:
                 for state, run in internals.master_state(self.model.get_parameter(parameter)).items():
                     for name, shard in shards_of_run(run, grid.shard.rank() * len(run), tensors[parameter]):
                         shards[name, state] = shard
         return shards
 
-    def checksums(self) -> dict[Holding, int]:
+    def checksums(self) -> dict[ShardKey, int]:
         """Returns a checksum of each shard that another rank holds too. Any one flipped bit changes it."""
         grid = self.grid
-        sums: dict[Holding, Tensor] = {}
+        sums: dict[ShardKey, Tensor] = {}
         for kind, names in self._groups.items():
-            if grid.layout.copies > 1 or kind.tied or (grid.tp.size > 1 and not kind.split):
+            if grid.layout.replicate > 1 or kind.tied or (grid.tp.size > 1 and not kind.split):
                 place = None if kind.tied else grid.stage, grid.tp.rank if kind.split else None, grid.shard.rank()
                 for name in names:
                     for state, run in internals.master_state(self.model.get_parameter(name)).items():
-                        holding = Holding(kind, state, *place)
-                        sums[holding] = run.view(torch.int32).sum(dtype=torch.int32) + sums.get(holding, 0)
-        return {holding: int(total) for holding, total in sums.items()}
+                        key = ShardKey(kind, state, *place)
+                        sums[key] = run.view(torch.int32).sum(dtype=torch.int32) + sums.get(key, 0)
+        return {key: int(total) for key, total in sums.items()}
 
     def set_weights(self, weights: Weights) -> None:
         """Loads these weights, one whole tensor at a time, into this rank's shards, and resets the optimiser."""
-        for (name, kind), shard in self.shards(copies=True).items():
+        for (name, kind), shard in self.shards(with_replicas=True).items():
             if kind == "weight":
                 shard.copy_from(weights(name))
             else:

@@ -47,8 +47,8 @@ class GradientReducer:
             self._start_sum(self.shards[parameter])
 
     def _start_sum(self, run: Tensor) -> None:
-        if self._grid.layout.copies > 1 and len(run):
-            self._sums.append(dist.all_reduce(run, group=self._grid.copies, async_op=True))
+        if self._grid.layout.replicate > 1 and len(run):
+            self._sums.append(dist.all_reduce(run, group=self._grid.replicate, async_op=True))
 
     def finish(self, tied: Sequence[nn.Parameter]) -> None:
         """Completes the step's gradient in the shards. `tied` are the parameters that both ends of a pipeline hold."""

@@ -23,7 +23,7 @@ from megaplato.engine.watchdog.watchdog import Watchdog
 from megaplato.errors import UserError
 from megaplato.parallel.hosts import Host
 from megaplato.parallel.ranks import Ranks
-from megaplato_kernels.linear import multiplies_bf16
+from megaplato_kernels.linear import has_bf16_matmul
 
 # What gloo and NCCL say of a peer that is gone or silent. Neither has an exception class for that alone.
 _LOST_PEER = re.compile(
@@ -177,7 +177,7 @@ def joined_job(timeout_seconds: float) -> Iterator[Job]:
         with _explained_failures(rank, timeout_seconds):
             _meet(rank, size, timeout, scratch)
             ranks = Ranks.connect(timeout)
-            hosts, have_bf16 = ranks.each(Host.here), all(ranks.each(multiplies_bf16))
+            hosts, have_bf16 = ranks.each(Host.here), all(ranks.each(has_bf16_matmul))
             watchdog = Watchdog(ranks, hosts, timeout_seconds)
             job = Job(ranks, device, timeout, *_count_local_ranks(ranks), have_bf16, hosts, watchdog)
             _share_cores(job)

@@ -29,9 +29,9 @@ def parameter_groups(model: Backbone) -> dict[ParameterKind, list[str]]:
     """Returns the parameter names of each kind. Matrices and embeddings get weight decay, and vectors do not."""
     has_pipeline = not (model.has_inputs and model.has_heads)
     groups: dict[ParameterKind, list[str]] = {}
-    for name, tensors in model.contents().items():
+    for name, tensors in model.placements().items():
         placement = next(iter(tensors.values()))  # the tensors of a flat parameter are of one kind
-        decays = model.decays.get(name, len(placement.whole) > 1)
+        decays = model.decays.get(name, len(placement.full_shape) > 1)
         groups.setdefault(ParameterKind(decays, placement.split, has_pipeline and name in model.tied), []).append(name)
     return groups
 

@@ -12,12 +12,12 @@ from megaplato.parallel.grid import Grid, ParallelLayout
 _MAX_PER_STAGE = 8
 
 
-def step_rows(config: Config) -> int:
+def tokens_per_step(config: Config) -> int:
     """Returns roughly how many tokens a step's largest pass processes."""
     return config.fed_tokens * objective_class(config.objective.name).pairs_per_sample
 
 
-def longest_rows(config: Config) -> int:
+def max_sample_tokens(config: Config) -> int:
     """Returns the most tokens that one sample can take in a step's largest pass."""
     objective = objective_class(config.objective.name)
     return (config.longest_sample + objective.slots_per_pair) * objective.pairs_per_sample
@@ -28,7 +28,7 @@ def round_size(config: Config, layout: ParallelLayout) -> int:
     if layout.pp == 1:
         return 1
     # Whole samples leave a little of each micro-batch unused.
-    per_replica = math.ceil(1.02 * step_rows(config) / layout.micro_tokens / layout.dp)
+    per_replica = math.ceil(1.02 * tokens_per_step(config) / layout.micro_tokens / layout.dp)
     rounds = math.ceil(per_replica / (_MAX_PER_STAGE * layout.pp))
     return math.ceil(per_replica / rounds / layout.pp) * layout.pp
 

@@ -84,7 +84,7 @@ def deepspeed_settings(config: Config, spec: ModelSpec, layout: ParallelLayout, 
     return merged
 
 
-def most_live_parameters(config: Config) -> float:
+def max_live_parameters(config: Config) -> float:
     """Returns how many parameters the user lets ZeRO-3 keep gathered, or infinity if there is no limit."""
     limit = dict(dotted(config.parallel.deepspeed)).get("zero_optimization.stage3_max_live_parameters")
     return limit if isinstance(limit, int | float) else math.inf

@@ -29,10 +29,10 @@ from megaplato.inference.memory import CachedPrefix, PrefixCache
 from megaplato.inference.pool import NO_SLOTS, Pool, pool_of
 from megaplato.inference.recurrent_cache import RecurrentCache
 from megaplato.inference.search import Hypothesis, Prompt
-from megaplato.model.backbone import Backbone, Slots
+from megaplato.model.backbone import Backbone, InjectedEmbeddings
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.mixer import Mixer
-from megaplato_kernels.attention.scoring import PLAIN, Scoring
+from megaplato_kernels.attention.scoring import PLAIN, ScoringOptions
 from megaplato_kernels.cached_attention import CachedAttention, PromptRows
 
 _ROWS_A_PART = {"cpu": 128, "cuda": 2048}  # tokens: about the fewest that keep each device busy
@@ -49,7 +49,7 @@ class _PassMixer:
         self._attention = CachedAttention(prompts)
         self._recurrent = recurrent
 
-    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: ScoringOptions = PLAIN) -> Tensor:
         return self._attention(self._pool.layer(site, k), q, k, v, scoring)
 
     def convolve(self, site: int, x: Tensor, weight: Tensor) -> Tensor:
@@ -87,7 +87,9 @@ class KVCache:
         if objective.latents:  # the context attends to z, so each value of z needs its own prompt
             samples = [sample.with_slot(generator.tokenizer.mask) for sample in samples]
             last_tokens = torch.tensor([sample.prefix for sample in samples]).cumsum(0) - 1
-            latents = Slots(last_tokens.to(model.device), objective.latent_vectors(model, [each.z for each in prompts]))
+            latents = InjectedEmbeddings(
+                last_tokens.to(model.device), objective.latent_vectors(model, [each.z for each in prompts])
+            )
         openings = np.array([[ids[sample.prefix] for ids in sample.ids] for sample in samples]).T
         shared = [0, *(cls.shared_length(model, *pair) for pair in pairwise(samples))]
         ids = np.concatenate([_prefix_ids(sample)[:, known:] for sample, known in zip(samples, shared, strict=True)], 1)
@@ -187,7 +189,7 @@ def _prefix_metadata(slots: np.ndarray, known: int, is_causal: bool) -> PromptRo
 
 
 def _extend_prefix(
-    model: Backbone, known: CachedPrefix, ids: np.ndarray, latents: Slots | None = None
+    model: Backbone, known: CachedPrefix, ids: np.ndarray, latents: InjectedEmbeddings | None = None
 ) -> tuple[CachedPrefix, CachedPrefix]:
     """Processes the tokens of one causal prefix that follow its `known` part.
 
@@ -206,7 +208,9 @@ def _extend_prefix(
     return whole, whole.truncated(known.length + stable, recurrent.snapshot)
 
 
-def _forward(model: Backbone, ids: np.ndarray, mixer: Mixer, latents: Slots | None, output_tokens: int) -> Tensor:
+def _forward(
+    model: Backbone, ids: np.ndarray, mixer: Mixer, latents: InjectedEmbeddings | None, output_tokens: int
+) -> Tensor:
     """Runs all layers, and returns the final hidden states of the first `output_tokens` tokens."""
     inputs = torch.from_numpy(np.ascontiguousarray(ids)).to(model.device)
     _, _, positions, _, _ = inputs

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from megaplato.model.backbone import Backbone
 from megaplato.model.dropout import NO_DROPOUT
-from megaplato.model.wrapped.quantising import BYTES
-from megaplato_kernels.attention.scoring import PLAIN, Scoring
+from megaplato.model.wrapped.quantising import BYTES_PER_ELEMENT
+from megaplato_kernels.attention.scoring import PLAIN, ScoringOptions
 
 
 class CacheFootprint(NamedTuple):
@@ -44,8 +44,8 @@ def _measured(model: Backbone) -> CacheFootprint:
     spec = model.spec
     if not spec.wrapped:
         return CacheFootprint(sum(each.numel() for each in model.parameters()), 2 * spec.layers * spec.key_width)
-    share = BYTES.get(spec.lora.base or "", 2) / 2
-    weights = int(share * sum(spec.anatomy.sizes.values()))
+    share = BYTES_PER_ELEMENT.get(spec.lora.base or "", 2) / 2
+    weights = int(share * sum(spec.structure.sizes.values()))
     token = torch.zeros(1, dtype=torch.long, device=model.device)
     if spec.wrapped.takes_trees:
         mixer = _CacheSizeMixer()
@@ -62,7 +62,7 @@ class _CacheSizeMixer:
 
     per_token = states = 0
 
-    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: ScoringOptions = PLAIN) -> Tensor:
         self.per_token += k.numel() + v.numel()
         return v.new_zeros(*q.shape[:2], v.size(2))
 

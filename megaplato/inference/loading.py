@@ -18,13 +18,13 @@ from megaplato.host import host_memory
 from megaplato.model.backbone import Backbone
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Shapes, StoredModel, dtype_named
-from megaplato.model.wrapped.quantising import BYTES
+from megaplato.model.wrapped.quantising import BYTES_PER_ELEMENT
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network, build_wrapped, tried
 from megaplato.objectives.objective import Backends, Objective
 from megaplato.storage.bases import frozen_weights
 from megaplato.text.tokenizers import Tokenizer
-from megaplato_kernels.linear import multiplies_bf16
+from megaplato_kernels.linear import has_bf16_matmul
 from megaplato_kernels.rounding import dithered_bf16
 from megaplato_kernels.streaming import can_stream
 
@@ -100,7 +100,7 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
 
 def _gains_from_bf16(spec: ModelSpec) -> bool:
     """Returns whether bf16 is faster on this CPU. A tiny model gains little, and may be slower without the kernels."""
-    return multiplies_bf16() and spec.hidden >= _LEAST_WIDTH_FOR_BF16
+    return has_bf16_matmul() and spec.hidden >= _LEAST_WIDTH_FOR_BF16
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -139,11 +139,11 @@ def _load_wrapped(
     if compact > _SHARE_FOR_WEIGHTS * free[device]:
         raise UserError(_too_large(stored, compact, device, free[device]))
     expands = expanded <= _SHARE_TO_EXPAND * free[device]
-    if stored.spec.lora.base in BYTES and not expands:
+    if stored.spec.lora.base in BYTES_PER_ELEMENT and not expands:
         log.info(
             "The base stays in %s, which is slower, since it would take %.1f GB.", stored.spec.lora.base, expanded / GB
         )
-    stored, precise = tried(stored, device), stored.spec.anatomy.precise
+    stored, precise = tried(stored, device), stored.spec.structure.precise
 
     def weights(name: str) -> Tensor:
         tensor = stored.weights(name)
@@ -159,12 +159,12 @@ def _wrapped_sizes(stored: StoredModel, itemsize: int) -> tuple[float, float]:
     own = itemsize * sum(map(math.prod, stored.shapes.values()))
     if not stored.base:
         return own, own
-    anatomy = stored.spec.anatomy
-    stored_width = frozen_weights(stored)(min(anatomy.matrices, key=anatomy.sizes.__getitem__)).itemsize
-    expanded = own + itemsize * sum(anatomy.sizes.values())
+    structure = stored.spec.structure
+    stored_width = frozen_weights(stored)(min(structure.matrices, key=structure.sizes.__getitem__)).itemsize
+    expanded = own + itemsize * sum(structure.sizes.values())
     # One matrix at a time is dequantised: to bf16, and then to the compute dtype.
-    scratch = (2 + itemsize) * max(anatomy.sizes[name] for name in anatomy.matrices)
-    return expanded, min(expanded, own + anatomy.base_bytes(stored.spec.lora.base, stored_width, itemsize) + scratch)
+    scratch = (2 + itemsize) * max(structure.sizes[name] for name in structure.matrices)
+    return expanded, min(expanded, own + structure.base_bytes(stored.spec.lora.base, stored_width, itemsize) + scratch)
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -17,7 +17,7 @@ from megaplato.inference.loading import Loaded
 from megaplato.inference.memory import PrefixCache
 from megaplato.inference.search import Hypothesis, Prompt
 from megaplato.model.backbone import Backbone
-from megaplato.model.wrapped.paths import Past
+from megaplato.model.wrapped.paths import PathState
 
 
 class PathCache:
@@ -55,7 +55,7 @@ class PathCache:
     def step_together(cls, caches: Sequence[Self], live: Sequence[Sequence[Hypothesis]]) -> Sequence[Tensor]:
         return [each.step(own) for each, own in zip(caches, live, strict=True)]
 
-    def _own_pasts(self, sources: list[int]) -> list[Past]:
+    def _own_pasts(self, sources: list[int]) -> list[PathState]:
         """Returns a cache for each candidate. The model updates caches in place, so a shared one is copied."""
         last = {source: place for place, source in enumerate(sources)}
         return [
@@ -63,6 +63,6 @@ class PathCache:
             for place, source in enumerate(sources)
         ]
 
-    def _forward(self, tokens: Sequence[int], past: Past | None) -> tuple[Tensor, Past]:
+    def _forward(self, tokens: Sequence[int], past: PathState | None) -> tuple[Tensor, PathState]:
         with without_cudnn_attention(self._model.device):
             return self._model.continue_path(torch.tensor(tokens, device=self._model.device), past)

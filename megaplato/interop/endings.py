@@ -28,7 +28,7 @@ def untrained_ending(model: StoredModel) -> str | None:
     tokenizer = model.tokenizer
     if not (model.base and isinstance(tokenizer, ChatTokenizer)) or tokenizer.closing in _config_eos_ids(model):
         return None
-    head = frozen_weights(model)(model.spec.anatomy.head)
+    head = frozen_weights(model)(model.spec.structure.head)
     parts, own = head.split(_CHUNK_ROWS), head[tokenizer.closing].float()
     distances = torch.cat([(part.float() - own).norm(dim=1) for part in parts])
     lengths = torch.cat([part.float().norm(dim=1) for part in parts])

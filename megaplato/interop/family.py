@@ -20,7 +20,7 @@ from torch import Tensor
 
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.errors import UserError
-from megaplato.model.llama_terms import their_name
+from megaplato.model.llama_terms import hf_name
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.storage.hub import Source, TensorReaders
@@ -95,7 +95,7 @@ class RenamedTensors:
 
     def read(self, name: str) -> Tensor:
         """Returns the family's tensor for megaplato's parameter `name`, in the family's own orientation."""
-        theirs = their_name(name, self._modules)
+        theirs = hf_name(name, self._modules)
         if theirs not in self._tensors:
             raise UserError(f"The model has no tensor {theirs}. Does its config.json belong to its weights?")
         tensor = self._tensors[theirs]()

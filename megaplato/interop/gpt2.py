@@ -23,7 +23,7 @@ from megaplato.interop.family import (
     starting_spec,
 )
 from megaplato.interop.tokenizer_files import reading_tokenizer
-from megaplato.model.llama_terms import their_name
+from megaplato.model.llama_terms import hf_name
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
@@ -102,7 +102,7 @@ def _export(model: StoredModel) -> ExportedModel:
         raise ValueError("its heads, or its output layer, are not shaped as GPT-2's")
     ours = defaultdict(list)  # megaplato's parameter names, for each of GPT-2's tensors
     for name in model.shapes.keys() - {"types.weight"}:
-        ours[f"transformer.{their_name(name, _MODULES)}"].append(name)
+        ours[f"transformer.{hf_name(name, _MODULES)}"].append(name)
 
     def read(names: list[str]) -> Tensor:
         if len(names) > 1:

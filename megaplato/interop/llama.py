@@ -16,7 +16,7 @@ from megaplato.interop.family import (
     embedding_rows,
 )
 from megaplato.interop.tokenizer_files import reading_tokenizer
-from megaplato.model.llama_terms import CLASSES, LLAMA3_KEYS, MODULES, config_of, their_name
+from megaplato.model.llama_terms import CLASSES, LLAMA3_KEYS, MODULES, config_of, hf_name
 from megaplato.model.spec import ModelSpec, architecture_conflicts
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
@@ -94,7 +94,7 @@ def _export(model: StoredModel) -> ExportedModel:
     if spec.types or (spec.attention_bias and spec.architecture == "qwen2"):
         extra = "a table of token types" if spec.types else "a bias on attention's output"
         raise ValueError(f"it has {extra}, and transformers' {spec.architecture} has none")
-    tensors: TensorReaders = {their_name(name, MODULES): partial(model.read, name) for name in model.shapes}
+    tensors: TensorReaders = {hf_name(name, MODULES): partial(model.read, name) for name in model.shapes}
     return ExportedModel(config_of(spec), tensors)
 
 

@@ -12,11 +12,11 @@ from megaplato.errors import UserError
 from megaplato.interop.chat_template import open_chat
 from megaplato.interop.family import MIN_CHAT_POSITIONS, check_stored_tensor, embedding_rows
 from megaplato.interop.tokenizer_files import reading_tokenizer
-from megaplato.model.spec import ModelSpec, Wrapped
+from megaplato.model.spec import ModelSpec, WrappedConfig
 from megaplato.model.weights import StoredModel
-from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.conversion import module_tensors
-from megaplato.model.wrapped.skeleton import config_of
+from megaplato.model.wrapped.meta_model import load_hf_config
+from megaplato.model.wrapped.structure import structure_of
 from megaplato.storage.hub import Source
 from megaplato.storage.json_config import JsonConfig
 
@@ -30,38 +30,38 @@ def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
     with reading_tokenizer(source, config, "tokenizer.model") as loaded:
         tokenizer, layout = open_chat(source, config, loaded, spec.positions)
     embedding_rows(config, tokenizer, spec.vocab_size)
-    anatomy, readers = spec.anatomy, module_tensors(spec.wrapped.config, source.tensors())
+    structure, readers = spec.structure, module_tensors(spec.wrapped.config, source.tensors())
 
     # Whatever its config says, transformers does not tie a head that is stored with other values than the embedding's.
-    embedding, *others = (readers[name] for name in anatomy.names[anatomy.head] if name in readers)
+    embedding, *others = (readers[name] for name in structure.names[structure.head] if name in readers)
     if any(other is not embedding and not torch.equal(embedding(), other()) for other in others):
-        untied = Wrapped.of(json.loads(spec.wrapped.config) | {"tie_word_embeddings": False})
-        spec, anatomy = replace(spec, wrapped=untied, tied_head=False), anatomy_of(untied.config)
+        untied = WrappedConfig.of(json.loads(spec.wrapped.config) | {"tie_word_embeddings": False})
+        spec, structure = replace(spec, wrapped=untied, tied_head=False), structure_of(untied.config)
 
     def read(name: str) -> Tensor:
         tensor = readers[name]()
-        if name not in anatomy.fixed:
+        if name not in structure.fixed:
             check_stored_tensor(tensor, name)
         return tensor
 
-    return StoredModel(replace(spec, sample_layout=layout), tokenizer, anatomy.shapes, read, home=source.home())
+    return StoredModel(replace(spec, sample_layout=layout), tokenizer, structure.shapes, read, home=source.home())
 
 
 def wrapped_spec(config: JsonConfig) -> ModelSpec:
     """Returns a wrapped model's spec from config.json alone, and so with the default sample layout."""
     values = _text_part(config)
-    wrapped = Wrapped.of(values, fits_fp16=values["model_type"] not in _OVERFLOWS_FP16)
-    anatomy, text = anatomy_of(wrapped.config), config_of(wrapped.config)
+    wrapped = WrappedConfig.of(values, fits_fp16=values["model_type"] not in _OVERFLOWS_FP16)
+    structure, text = structure_of(wrapped.config), load_hf_config(wrapped.config)
     settings = {key: vars(text).get(stored) for key, stored in text.attribute_map.items()} | vars(text)
 
     def size(*keys: str, default: int) -> int:
         return next((value for value in map(settings.get, keys) if type(value) is int and value > 0), default)
 
-    vocab_size, hidden = anatomy.shapes[anatomy.head]
+    vocab_size, hidden = structure.shapes[structure.head]
     heads = size("num_attention_heads", default=1)
     kv_heads = size("num_key_value_heads", default=heads)
     sizes = ModelConfig(
-        layers=anatomy.layer_count,
+        layers=structure.layer_count,
         hidden=hidden,
         heads=heads,
         kv_heads=heads if heads % kv_heads else kv_heads,
@@ -69,7 +69,7 @@ def wrapped_spec(config: JsonConfig) -> ModelSpec:
         ffn=size("intermediate_size", "moe_intermediate_size", default=4 * hidden),
         positions=_positions(text, config),
         types=0,
-        tied_head=anatomy.has_tied_head,
+        tied_head=structure.has_tied_head,
     )
     return ModelSpec.of(sizes, SampleLayout(), vocab_size, ObjectiveConfig()).describing(wrapped)
 
@@ -86,7 +86,7 @@ def _text_part(config: JsonConfig) -> dict[str, Any]:
         )
     values = without_code(dict(config.items()))
     try:
-        whole = config_of(json.dumps(values))
+        whole = load_hf_config(json.dumps(values))
     except Exception as error:  # each model checks its config in its own way
         raise UserError(f"transformers refuses {config.path}: {' '.join(str(error).split())[:300]}") from None
     text = getattr(whole, "text_config", None) or whole

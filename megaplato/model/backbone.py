@@ -21,11 +21,11 @@ from torch import Tensor, nn
 from megaplato.model.dropout import Dropout
 from megaplato.model.mixer import Mixer
 from megaplato.model.spec import ModelSpec
-from megaplato.parallel.layers import Contents, Targets
+from megaplato.parallel.layers import Placements, Targets
 from megaplato.parallel.tensor import TensorGroup
 
 
-class Slots(NamedTuple):
+class InjectedEmbeddings(NamedTuple):
     """Holds input embeddings that the objective supplies, such as z's, and the indices of the tokens that get them."""
 
     indices: Tensor  # [count]
@@ -51,7 +51,7 @@ class Backbone(nn.Module, ABC):
             """Tells type checkers of the layers that an objective has added."""
 
     @abstractmethod
-    def embed(self, ids: Tensor, dropout: Dropout, slots: Slots | None = None) -> Tensor: ...
+    def embed(self, ids: Tensor, dropout: Dropout, injected: InjectedEmbeddings | None = None) -> Tensor: ...
 
     @abstractmethod
     def transform(
@@ -66,7 +66,7 @@ class Backbone(nn.Module, ABC):
         """Returns the log-probability of each token's target, or their sum, in float32."""
 
     @abstractmethod
-    def contents(self) -> Contents:
+    def placements(self) -> Placements:
         """Returns the placement of each tensor in each parameter, by the name under which the tensor is stored."""
 
     @abstractmethod

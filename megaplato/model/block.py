@@ -13,10 +13,10 @@ from megaplato.model.dropout import Dropout
 from megaplato.model.plain_block import Attend, PlainBlock
 from megaplato.model.spec import ModelSpec
 from megaplato.model.sublayers import FusedBlock
-from megaplato.parallel.flat import FlatLayer, Views, WeightAndBias
+from megaplato.parallel.flat import FlatLayer, FlatViews, WeightAndBias
 from megaplato.parallel.tensor import TensorGroup
 from megaplato_kernels.backends import Backend
-from megaplato_kernels.pointwise import functions_of, parts
+from megaplato_kernels.pointwise import parts, pointwise_kernels
 
 _COLUMN_PARALLEL, _ROW_PARALLEL = 0, 1  # the axis of a matrix, [outputs, inputs], that the tensor group splits
 
@@ -70,8 +70,8 @@ class Block(FlatLayer):
         """
         is_empty = (x if output_indices is None else output_indices).size(0) == 0  # CUDA cannot launch an empty grid
         backend = self.backend or ("cpu" if x.is_cpu else "batched")
-        pointwise = None if is_empty else functions_of(backend, x.dtype)
-        views = Views(self, parts(x.size(0)) if pointwise else 1)
+        pointwise = None if is_empty else pointwise_kernels(backend, x.dtype)
+        views = FlatViews(self, parts(x.size(0)) if pointwise else 1)
         settings = self, views, attend, dropout.at(self.index), output_indices, cos_sin
         run = FusedBlock(*settings, pointwise).run if pointwise else PlainBlock(*settings).run
         x = views.enter(x.contiguous())

@@ -10,13 +10,13 @@ from megaplato.model.spec import ModelSpec
 TRAINING_FLOPS_PER_MULTIPLY_ADD = 2 * 3
 
 
-def layer_cost(spec: ModelSpec, rows: float, queries: float, visible_pairs: int = 0) -> float:
+def layer_cost(spec: ModelSpec, tokens: float, queries: float, visible_pairs: int = 0) -> float:
     """Returns the multiply-adds of one forward pass through one block.
 
     The block makes keys and values for all `tokens`, and does the rest of its work for `queries` of them.
     `visible_pairs` counts the pairs of a query and a key that the mask allows.
     """
-    keys_and_values = 2 * spec.hidden * spec.key_width * rows
+    keys_and_values = 2 * spec.hidden * spec.key_width * tokens
     queries_and_outputs = 2 * spec.hidden * spec.query_width * queries
     feed_forward = spec.hidden * (spec.inner_width + spec.ffn) * queries
     attention = 2 * spec.query_width * visible_pairs
@@ -26,14 +26,14 @@ def layer_cost(spec: ModelSpec, rows: float, queries: float, visible_pairs: int 
 def layer_weights(spec: ModelSpec) -> int:
     """Returns the number of a block's matrix weights that are active for each token."""
     if spec.wrapped:
-        return int(spec.anatomy.row_cost / spec.layers)
-    return int(layer_cost(spec, rows=1, queries=1))
+        return int(spec.structure.token_cost / spec.layers)
+    return int(layer_cost(spec, tokens=1, queries=1))
 
 
-def head_cost(spec: ModelSpec, rows: float) -> float:
+def head_cost(spec: ModelSpec, tokens: float) -> float:
     """Returns the multiply-adds of the logits of `tokens` tokens, scaled by `trained_share`."""
     transform = spec.hidden**2 if spec.traits.head_transform else 0
-    return trained_share(spec) * (transform + spec.hidden * spec.vocab_size) * rows
+    return trained_share(spec) * (transform + spec.hidden * spec.vocab_size) * tokens
 
 
 def trained_share(spec: ModelSpec) -> float:
@@ -51,7 +51,7 @@ def pass_cost(spec: ModelSpec, inputs: Pass) -> float:
     """
     if spec.wrapped:  # whose last layer is like the others. Each is counted as attention with no window
         attention = spec.layers * 2 * spec.query_width * inputs.packing.visible_pairs
-        return trained_share(spec) * spec.anatomy.row_cost * inputs.rows + attention
+        return trained_share(spec) * spec.structure.token_cost * inputs.rows + attention
     whole = layer_cost(spec, inputs.rows, inputs.rows, inputs.packing.visible_pairs)
     last = layer_cost(spec, inputs.rows, len(inputs.read_rows), inputs.read_packing.visible_pairs)
     return (spec.layers - 1) * whole + last

@@ -4,7 +4,7 @@ from typing import Self
 from torch import Tensor
 
 from megaplato.seeds import derive_seed
-from megaplato_kernels.dropout import Mask, keep_mask
+from megaplato_kernels.dropout import DropoutMask, keep_mask
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Dropout:
         return x * keep_mask(x.shape, self.rate, self.seed, x) / (1 - self.rate) if self.rate else x
 
     @property
-    def mask(self) -> Mask:
-        return Mask(self.rate, self.seed)
+    def mask(self) -> DropoutMask:
+        return DropoutMask(self.rate, self.seed)
 
 
 NO_DROPOUT = Dropout()

@@ -2,7 +2,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from megaplato.model.spec import ModelSpec
-from megaplato.parallel.layers import Layer, Linear, Norm, Targets, VocabTable
+from megaplato.parallel.layers import Layer, LayerNorm, Linear, Targets, VocabParallelEmbedding
 from megaplato.parallel.tensor import TensorGroup
 
 
@@ -12,8 +12,8 @@ class LanguageHead(Layer):
     def __init__(self, spec: ModelSpec, tp: TensorGroup) -> None:
         super().__init__(tp)
         self.transform = Linear(spec.hidden, spec.hidden)
-        self.norm = Norm(spec.hidden, spec.traits.eps)
+        self.norm = LayerNorm(spec.hidden, spec.traits.eps)
         self.bias = self.parameter("bias", (spec.vocab_size,), split=True)
 
-    def forward(self, x: Tensor, embedding: VocabTable, targets: Targets | None = None) -> Tensor:
+    def forward(self, x: Tensor, embedding: VocabParallelEmbedding, targets: Targets | None = None) -> Tensor:
         return embedding(self.norm(F.gelu(self.transform(x))), self.bias, targets)

@@ -31,7 +31,7 @@ LLAMA3_KEYS = {  # by the fields of RopeConfig
 }
 
 
-def their_name(name: str, modules: Mapping[str, str]) -> str:
+def hf_name(name: str, modules: Mapping[str, str]) -> str:
     """Returns transformers' name for one of megaplato's tensors, by a mapping such as MODULES."""
     module, _, kind = name.rpartition(".")
     layer = ""

@@ -12,7 +12,7 @@ from torch import Tensor
 from megaplato.model.dropout import NO_DROPOUT, Dropout
 from megaplato_kernels.attention import attention
 from megaplato_kernels.attention.packing import Packing
-from megaplato_kernels.attention.scoring import PLAIN, Scoring
+from megaplato_kernels.attention.scoring import PLAIN, ScoringOptions
 from megaplato_kernels.backends import Backend
 from megaplato_kernels.recurrence import tree_convolution, tree_delta_rule
 
@@ -23,7 +23,7 @@ class Mixer(Protocol):
     `site` numbers the calls within a forward pass, in the same way in every pass. In our backbone it is the layer.
     """
 
-    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: ScoringOptions = PLAIN) -> Tensor:
         """Computes attention. `q` and the result are [queries, heads, size], `k` and `v` [tokens, kv heads, size].
 
         Every token has a query, except in the last layer of our backbone, where only the output tokens do.
@@ -49,7 +49,7 @@ class PackedMixer:
     dropout: Dropout = NO_DROPOUT
     tp_rank: int = 0  # tensor-parallel ranks hold different heads, so their dropout masks differ
 
-    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: ScoringOptions = PLAIN) -> Tensor:
         packing = self.packing if len(q) == len(k) else self.output_packing
         seed = self.dropout.at(site, "weights", self.tp_rank).seed
         return attention(q, k, v, packing.to(q.device), self.dropout.rate, seed, self.backend, scoring)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from megaplato.model.dropout import NO_DROPOUT, Dropout
-from megaplato.parallel.flat import Views, WeightAndBias
+from megaplato.parallel.flat import FlatViews, WeightAndBias
 
 if TYPE_CHECKING:
     from megaplato.model.block import Block
@@ -27,7 +27,7 @@ class BlockPass:
     """Holds the arguments of `Block.forward`, for one forward pass through one block."""
 
     block: "Block"
-    views: Views
+    views: FlatViews
     attend: Attend
     dropout: Dropout
     output_indices: Tensor | None
@@ -82,11 +82,11 @@ class PlainBlock(BlockPass):
 
     def _column_parallel(self, x: Tensor, linear: WeightAndBias) -> Tensor:
         """Applies a linear layer of which this rank computes some of the output features."""
-        return self._biased(self.views.product(x, linear.weight), linear)
+        return self._biased(self.views.matmul(x, linear.weight), linear)
 
     def _row_parallel(self, x: Tensor, linear: WeightAndBias) -> Tensor:
         """Applies a linear layer of which this rank has some of the input features. The ranks sum their results."""
-        return self._biased(self.block.tp.leave(self.views.product(x, linear.weight)), linear)
+        return self._biased(self.block.tp.leave(self.views.matmul(x, linear.weight)), linear)
 
     def _biased(self, x: Tensor, linear: WeightAndBias) -> Tensor:
         return x + self.views.vector(linear.bias, x) if linear.bias else x

@@ -8,7 +8,7 @@ from torch import Tensor
 from megaplato.model.spec import ModelSpec
 
 
-def angles_of(positions: Tensor, spec: ModelSpec) -> Tensor:
+def rope_cos_sin(positions: Tensor, spec: ModelSpec) -> Tensor:
     """Returns the cosines and sines that all layers use: [2, tokens, head size / 2], in float32."""
     rope, size = spec.rope, spec.head_size
     frequencies = 1 / rope.theta ** (torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size)

@@ -12,7 +12,7 @@ from megaplato.data.layouts import STYLES, style_of
 from megaplato.data.layouts.style import SampleStyle
 from megaplato.errors import UserError
 from megaplato.model import llama_terms
-from megaplato.model.wrapped.anatomy import Anatomy, anatomy_of
+from megaplato.model.wrapped.structure import ModelStructure, structure_of
 
 SIZE_KEYS = ("model.layers", "model.hidden", "model.heads", "model.ffn", "model.kv_heads", "model.head_size")
 
@@ -61,7 +61,7 @@ USUAL_LORA = LoraConfig(rank=16, alpha=32.0, base="bf16")
 
 
 @dataclass(frozen=True)
-class Wrapped:
+class WrappedConfig:
     """Holds the config of a model that transformers builds, and any verdict of wrapped/equivalence.py on it."""
 
     config: str  # the content of its config.json or, of a multimodal model, that of its text part
@@ -98,7 +98,7 @@ class ModelSpec:
     attention_bias: bool = False
     norm_eps: float | None = None  # left open, so that it follows a change of architecture
     rope: RopeConfig = field(default_factory=RopeConfig)
-    wrapped: Wrapped | None = None  # if set, the sizes above only describe that model
+    wrapped: WrappedConfig | None = None  # if set, the sizes above only describe that model
     lora: LoraConfig = field(default_factory=lambda: LoraConfig(rank=0))
 
     @classmethod
@@ -166,9 +166,9 @@ class ModelSpec:
                 "Set lora.rank=0, or give finetune a Hugging Face model as --from."
             )
         config = {"model_type": self.architecture, "vocab_size": self.vocab_size, **llama_terms.config_of(self)}
-        return self.describing(Wrapped.of(config))
+        return self.describing(WrappedConfig.of(config))
 
-    def describing(self, wrapped: Wrapped) -> "ModelSpec":
+    def describing(self, wrapped: WrappedConfig) -> "ModelSpec":
         """Returns the spec of the `wrapped` model, with defaults for the values that only our own layers read."""
         unread: dict[str, Any] = {"attention_bias": False, "norm_eps": None, "rope": RopeConfig()}
         return replace(self, architecture=WRAPPED, wrapped=wrapped, **unread)
@@ -181,7 +181,7 @@ class ModelSpec:
         values["objective"] = ObjectiveConfig(**values.get("objective", {}))
         values["rope"] = RopeConfig(**values.get("rope", {}))
         values["lora"] = LoraConfig(**values.get("lora", {"rank": 0}))
-        values["wrapped"] = Wrapped.of(**values["wrapped"]) if "wrapped" in values else None
+        values["wrapped"] = WrappedConfig.of(**values["wrapped"]) if "wrapped" in values else None
         if "head_size" not in values:  # version 1 of the model format has no head_size or kv_heads
             if not values["heads"] or values["hidden"] % values["heads"]:
                 raise ValueError(f"model.heads ({values['heads']}) must divide model.hidden ({values['hidden']})")
@@ -252,10 +252,10 @@ class ModelSpec:
         return 2 * self.ffn if self.traits.activation == "swiglu" else self.ffn
 
     @property
-    def anatomy(self) -> Anatomy:
+    def structure(self) -> ModelStructure:
         """Returns the tensors and layers of a wrapped model."""
         assert self.wrapped
-        return anatomy_of(self.wrapped.config)
+        return structure_of(self.wrapped.config)
 
     def as_keys(self) -> dict[str, Any]:
         """Returns the config keys that give this spec. No key holds the vocabulary size, or transformers' config."""

@@ -19,10 +19,10 @@ def split_layers(spec: ModelSpec, pp: int, chunks: int) -> list[range]:
 
     Every stage starts with one layer. Each further layer goes to the cheapest stage of the least loaded rank.
     """
-    layer = layer_cost(spec, rows=1, queries=1)
+    layer = layer_cost(spec, tokens=1, queries=1)
     counts = [1] * (pp * chunks)
     costs = [layer] * (pp * chunks)
-    costs[-1] = layer_cost(spec, rows=1, queries=response_share(spec)) + head_cost(spec, response_share(spec))
+    costs[-1] = layer_cost(spec, tokens=1, queries=response_share(spec)) + head_cost(spec, response_share(spec))
     for _ in range(spec.layers - len(counts)):
         # Ties go to the later stage, which holds fewer micro-batches' activations at once.
         stage = min(range(len(counts)), key=lambda i: (sum(costs[i % pp :: pp]), costs[i], -i))

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from megaplato.model.plain_block import BlockPass
 from megaplato.parallel.flat import WeightAndBias
-from megaplato.parallel.layers import product
-from megaplato_kernels.columns import side_by_side
-from megaplato_kernels.dropout import Mask
+from megaplato.parallel.layers import linear_forward
+from megaplato_kernels.columns import cat_columns
+from megaplato_kernels.dropout import DropoutMask
 from megaplato_kernels.linear import input_gradient, write_weight_gradient
 from megaplato_kernels.pointwise import Pointwise
 
@@ -84,7 +84,7 @@ def _d_bias(run: FusedBlock, layer: WeightAndBias) -> Tensor | None:
 
 
 def _column_parallel(x: Tensor, run: FusedBlock, linear: WeightAndBias) -> Tensor:
-    return product(x, run.views.value(linear.weight), _bias(run, linear))
+    return linear_forward(x, run.views.value(linear.weight), _bias(run, linear))
 
 
 def _column_parallel_backward(grad: Tensor, x: Tensor, run: FusedBlock, linear: WeightAndBias) -> Tensor:
@@ -96,7 +96,7 @@ def _column_parallel_backward(grad: Tensor, x: Tensor, run: FusedBlock, linear: 
 
 def _row_parallel(x: Tensor, run: FusedBlock, linear: WeightAndBias) -> Tensor:
     bias = _bias(run, linear) if run.block.tp.rank == 0 else None  # so that the sum has it once
-    out = product(x, run.views.value(linear.weight), bias)
+    out = linear_forward(x, run.views.value(linear.weight), bias)
     with run.block.tp.async_all_reduce(out):
         return out
 
@@ -106,7 +106,7 @@ def _row_parallel_backward(grad: Tensor, x: Tensor, run: FusedBlock, linear: Wei
     return input_gradient(grad, run.views.value(linear.weight))
 
 
-def _norm(x: Tensor, branch: Tensor | None, mask: Mask, run: FusedBlock, norm: WeightAndBias) -> tuple[Any, ...]:
+def _norm(x: Tensor, branch: Tensor | None, mask: DropoutMask, run: FusedBlock, norm: WeightAndBias) -> tuple[Any, ...]:
     return run.pointwise.norm(x, branch, mask, run.views.value(norm.weight), _bias(run, norm), run.block.traits.eps)
 
 
@@ -115,7 +115,7 @@ def _head_norm_backward(grad: Tensor, saved: Sequence[Tensor], run: FusedBlock, 
     d_weight, weight = run.views.gradient(norm.weight), run.views.value(norm.weight)
     own = d_weight.new_empty(d_weight.shape)
     by_head = grad.contiguous().flatten(0, 1)
-    dx, _ = run.pointwise.norm_backward(by_head, None, saved, weight, Mask(), (own, None, None))
+    dx, _ = run.pointwise.norm_backward(by_head, None, saved, weight, DropoutMask(), (own, None, None))
     with run.block.tp.async_all_reduce(own):
         grad.copy_(dx.view(grad.shape))
     d_weight.copy_(own)
@@ -126,7 +126,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, run: FusedBlock, x: Tensor, norm: WeightAndBias) -> tuple[Tensor, Tensor]:
-        _, normed, *statistics = _norm(x, None, Mask(), run, norm)
+        _, normed, *statistics = _norm(x, None, DropoutMask(), run, norm)
         ctx.save_for_backward(x, *statistics)
         ctx.settings = run, norm
         return x, normed
@@ -137,7 +137,7 @@ class _Norm(torch.autograd.Function):
         weight = run.views.value(norm.weight)
         d_vectors = run.views.gradient(norm.weight), _d_bias(run, norm), None
         d_normed, d_same = d_normed.contiguous(), d_same.contiguous()
-        dx, _ = run.pointwise.norm_backward(d_normed, d_same, ctx.saved_tensors, weight, Mask(), d_vectors)
+        dx, _ = run.pointwise.norm_backward(d_normed, d_same, ctx.saved_tensors, weight, DropoutMask(), d_vectors)
         return None, dx, None
 
 
@@ -155,7 +155,7 @@ class _Project(torch.autograd.Function):
         for part, heads in zip(parts, outputs, strict=True):
             if part.norm:
                 copy = heads.clone(memory_format=torch.contiguous_format).flatten(0, 1)
-                _, normed, *statistics = _norm(copy, None, Mask(), run, part.norm)
+                _, normed, *statistics = _norm(copy, None, DropoutMask(), run, part.norm)
                 heads.copy_(normed.view(heads.shape))
                 saved += [copy, *statistics]
             if part.cos_sin is not None:
@@ -168,14 +168,14 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         run, linear, parts = ctx.settings
-        grad = side_by_side(grads)  # which only attention has made, so it may be overwritten
+        grad = cat_columns(grads)  # which only attention has made, so it may be overwritten
         for part, heads in zip(parts, grad.split([part.num_heads for part in parts], 1), strict=True):
             if part.cos_sin is not None:
                 run.pointwise.rotate_backward(heads, *part.cos_sin)
             if part.norm:
                 _head_norm_backward(heads, saved[:3], run, part.norm)
                 del saved[:3]
-        grad = run.pointwise.add_backward(grad.flatten(1), Mask(), _d_bias(run, linear))
+        grad = run.pointwise.add_backward(grad.flatten(1), DropoutMask(), _d_bias(run, linear))
         return None, _column_parallel_backward(grad, x, run, linear), None, None
 
 
@@ -186,7 +186,7 @@ class _Activate(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, run: FusedBlock, x: Tensor, linear: WeightAndBias, mask: Mask) -> Tensor:
+    def forward(ctx: Any, run: FusedBlock, x: Tensor, linear: WeightAndBias, mask: DropoutMask) -> Tensor:
         inner = _column_parallel(x, run, linear)
         ctx.save_for_backward(x, inner)
         ctx.settings = run, linear, mask
@@ -209,7 +209,9 @@ class _Add(torch.autograd.Function):
     """Computes residual + dropout(linear(x))."""
 
     @staticmethod
-    def forward(ctx: Any, run: FusedBlock, residual: Tensor, x: Tensor, linear: WeightAndBias, mask: Mask) -> Tensor:
+    def forward(
+        ctx: Any, run: FusedBlock, residual: Tensor, x: Tensor, linear: WeightAndBias, mask: DropoutMask
+    ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.settings = run, linear, mask
         return run.pointwise.add(residual, _row_parallel(x, run, linear), mask)
@@ -227,7 +229,13 @@ class _AddAndNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, run: FusedBlock, residual: Tensor, x: Tensor, linear: WeightAndBias, mask: Mask, norm: WeightAndBias
+        ctx: Any,
+        run: FusedBlock,
+        residual: Tensor,
+        x: Tensor,
+        linear: WeightAndBias,
+        mask: DropoutMask,
+        norm: WeightAndBias,
     ) -> tuple[Tensor, Tensor]:
         total, normed, *statistics = _norm(residual, _row_parallel(x, run, linear), mask, run, norm)
         ctx.save_for_backward(x, total, *statistics)

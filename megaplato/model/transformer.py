@@ -9,14 +9,22 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from megaplato.model.backbone import Backbone, Slots
+from megaplato.model.backbone import Backbone, InjectedEmbeddings
 from megaplato.model.block import Block
 from megaplato.model.dropout import Dropout
 from megaplato.model.language_head import LanguageHead
 from megaplato.model.mixer import Mixer
-from megaplato.model.rotary import angles_of
+from megaplato.model.rotary import rope_cos_sin
 from megaplato.model.spec import ModelSpec
-from megaplato.parallel.layers import Contents, Norm, RmsNorm, Table, Targets, VocabTable, contents
+from megaplato.parallel.layers import (
+    Embedding,
+    LayerNorm,
+    Placements,
+    RMSNorm,
+    Targets,
+    VocabParallelEmbedding,
+    collect_placements,
+)
 from megaplato.parallel.tensor import UNSPLIT, TensorGroup
 from megaplato_kernels.backends import Backend
 
@@ -36,33 +44,33 @@ class Transformer(Backbone):
         layers = range(spec.layers) if layers is None else layers
         super().__init__(spec, tp, has_inputs=0 in layers, has_heads=spec.layers - 1 in layers)
         if self.has_inputs or (self.has_heads and spec.tied_head):
-            self.tokens = VocabTable(spec.vocab_size, spec.hidden, tp)
+            self.tokens = VocabParallelEmbedding(spec.vocab_size, spec.hidden, tp)
             if spec.tied_head:
                 self.tied.append("tokens.weight")
         if self.has_inputs:
             self._add_embeddings(spec)
         self.blocks = nn.ModuleDict({str(index): Block(spec, index, tp, backend) for index in layers})
         if self.has_heads and spec.traits.pre_norm:
-            self.final_norm = (RmsNorm if spec.traits.rms_norm else Norm)(spec.hidden, spec.traits.eps)
+            self.final_norm = (RMSNorm if spec.traits.rms_norm else LayerNorm)(spec.hidden, spec.traits.eps)
         if self.has_heads and not spec.tied_head:
-            self.unembedding = VocabTable(spec.vocab_size, spec.hidden, tp)
+            self.unembedding = VocabParallelEmbedding(spec.vocab_size, spec.hidden, tp)
         if self.has_heads and spec.traits.head_transform:
             self.head = LanguageHead(spec, tp)
 
     def _add_embeddings(self, spec: ModelSpec) -> None:
         if spec.types:
-            self.types = Table(spec.types, spec.hidden)
+            self.types = Embedding(spec.types, spec.hidden)
         if not spec.traits.rotary:
-            self.positions = Table(spec.positions, spec.hidden)
+            self.positions = Embedding(spec.positions, spec.hidden)
         if spec.roles:
-            self.roles = Table(spec.roles, spec.hidden)
+            self.roles = Embedding(spec.roles, spec.hidden)
         if spec.style.turn_ids:
-            self.turns = Table(spec.style.turn_ids, spec.hidden)
+            self.turns = Embedding(spec.style.turn_ids, spec.hidden)
         if not spec.traits.pre_norm:
-            self.input_norm = Norm(spec.hidden, spec.traits.eps)
+            self.input_norm = LayerNorm(spec.hidden, spec.traits.eps)
 
-    def contents(self) -> Contents:
-        return contents(self)
+    def placements(self) -> Placements:
+        return collect_placements(self)
 
     def block(self, index: int) -> Block:
         return cast(Block, self.blocks[str(index)])
@@ -72,18 +80,18 @@ class Transformer(Backbone):
             self.block(index).recompute = True
 
     @property
-    def output_table(self) -> VocabTable:
+    def output_embedding(self) -> VocabParallelEmbedding:
         """Returns the embedding that the final hidden states are scored against."""
         return self.tokens if self.spec.tied_head else self.unembedding
 
     @property
     def device(self) -> torch.device:
-        return self.output_table.weight.device
+        return self.output_embedding.weight.device
 
-    def embed(self, ids: Tensor, dropout: Dropout, slots: Slots | None = None) -> Tensor:
+    def embed(self, ids: Tensor, dropout: Dropout, injected: InjectedEmbeddings | None = None) -> Tensor:
         """Sums each token's embeddings, for those of its five ids that the model embeds.
 
-        `slots` then replaces the sums of some tokens.
+        `injected` then replaces the sums of some tokens.
         """
         tokens, types, positions, roles, turns = ids
         x = self.tokens(tokens)
@@ -95,8 +103,8 @@ class Transformer(Backbone):
             x = x + self.roles(roles.clamp(max=self.spec.roles - 1))  # any further speakers share the last one
         if self.spec.style.turn_ids:
             x = x + self.turns(turns)
-        if slots:
-            x = x.index_copy(0, slots.indices, slots.vectors)
+        if injected:
+            x = x.index_copy(0, injected.indices, injected.vectors)
         if not self.spec.traits.pre_norm:
             x = self.input_norm(x)
         return x if self.spec.traits.inner_dropout else dropout.at("input")(x)
@@ -108,7 +116,7 @@ class Transformer(Backbone):
 
         The model's last block computes only the tokens at `output_indices`, which saves most of its work.
         """
-        cos_sin = angles_of(positions.to(x.device), self.spec) if self.spec.traits.rotary else None
+        cos_sin = rope_cos_sin(positions.to(x.device), self.spec) if self.spec.traits.rotary else None
         for index in layers:
             wanted = output_indices if index == self.spec.layers - 1 else None
             x = self.block(index)(x, attend=mixer.attend, dropout=dropout, output_indices=wanted, cos_sin=cos_sin)
@@ -124,5 +132,5 @@ class Transformer(Backbone):
 
     def _score(self, hidden_states: Tensor, targets: Targets | None) -> Tensor:
         if self.spec.traits.head_transform:
-            return self.head(hidden_states, self.output_table, targets)
-        return self.output_table(hidden_states, None, targets)
+            return self.head(hidden_states, self.output_embedding, targets)
+        return self.output_embedding(hidden_states, None, targets)

@@ -24,7 +24,7 @@ def dtype_named(name: str) -> torch.dtype:
     return DTYPES[name]
 
 
-def fresh_weights(shapes: Shapes, std: float, seed: int, device: torch.device) -> Weights:
+def initial_weights(shapes: Shapes, std: float, seed: int, device: torch.device) -> Weights:
     """Returns the weights of an untrained model.
 
     Matrices and embeddings are normal, truncated at two standard deviations. Biases are 0, and the norms' weights 1. A
@@ -44,7 +44,7 @@ def fresh_weights(shapes: Shapes, std: float, seed: int, device: torch.device) -
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseRef:
     """Says where an adapter's base model is, with checksums to recognise it by. storage/bases.py reads it."""
 
     place: str  # a name on the hub, or the absolute path of a folder in Hugging Face's format or in ours
@@ -70,8 +70,8 @@ class StoredModel:
     # from a folder, and an entry for each run, which storage/checkpoint.py's Progress describes. `finetune` adds its
     # "report" to that, with the "figures" of the run's final weights and the "lines" that describe them.
     history: tuple[dict[str, Any], ...] = ()
-    base: Base | None = None  # under LoRA, where `weights` has the adapter alone
-    home: Base | None = None  # where `weights` will stay, so that they can be a base. A checkpoint has none
+    base: BaseRef | None = None  # under LoRA, where `weights` has the adapter alone
+    home: BaseRef | None = None  # where `weights` will stay, so that they can be a base. A checkpoint has none
 
     @property
     def is_worse_for_training(self) -> bool:

@@ -10,7 +10,7 @@ from megaplato.errors import UserError
 from megaplato.model.backbone import Backbone
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel, Weights
-from megaplato.model.wrapped.trial import is_tried, run_trial
+from megaplato.model.wrapped.equivalence import check_equivalence, is_checked
 from megaplato.objectives import objective_of
 from megaplato.storage.bases import frozen_weights
 from megaplato.text.tokenizers import Tokenizer
@@ -53,7 +53,7 @@ def build_wrapped(
 ) -> Backbone:
     """Returns a wrapped model, all on one device. `expands` and `narrows` are passed to `load_frozen`."""
     stored = tried(stored, device)
-    precise = stored.spec.anatomy.precise
+    precise = stored.spec.structure.precise
     model = _built(stored, lambda name, tensor: tensor.to(device, torch.float32 if name in precise else dtype))
     model.load_frozen(frozen_weights(stored), dtype, expands=expands, narrows=narrows)
     return model
@@ -61,17 +61,17 @@ def build_wrapped(
 
 def tried(stored: StoredModel, device: torch.device) -> StoredModel:
     """Returns the model with the result of its equivalence check, which is run unless the model has one already."""
-    if is_tried(stored.spec):
+    if is_checked(stored.spec):
         return stored
     check_tensors(stored)
-    return replace(stored, spec=run_trial(stored.spec, frozen_weights(stored), device).spec)
+    return replace(stored, spec=check_equivalence(stored.spec, frozen_weights(stored), device).spec)
 
 
 def _built(stored: StoredModel, place: Callable[[str, Tensor], Tensor]) -> Backbone:
     check_tensors(stored)
     with torch.device("meta"):
         model = objective_of(stored.spec).network()
-    contents = model.contents()
+    contents = model.placements()
 
     def parameter(name: str, empty: nn.Parameter) -> nn.Parameter:
         tensors = [place(each, stored.read(each)) for each in contents[name]]

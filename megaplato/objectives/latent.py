@@ -21,7 +21,7 @@ from torch import Tensor
 from megaplato.data.batch import Batch, Pass, long_tensor
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
-from megaplato.model.backbone import Backbone, Slots
+from megaplato.model.backbone import Backbone, InjectedEmbeddings
 from megaplato.model.language_head import LanguageHead
 from megaplato.objectives.objective import MicroBatch, Objective, Outcome, Scores, perplexity
 from megaplato.objectives.prediction import (
@@ -100,7 +100,7 @@ class Latent(Objective):
         return model.posterior(states, model.latents).float()
 
     def bow_logits(self, model: Backbone, states: Tensor) -> Tensor:
-        return model.bow(states, model.output_table)
+        return model.bow(states, model.output_embedding)
 
     def batch(self, chosen: SampleSet) -> Batch:
         samples = chosen.samples()
@@ -111,11 +111,11 @@ class Latent(Objective):
         rows = [generator.random(self.latents, np.float32) for generator in chosen.random_generators()]
         return np.array(rows, np.float32).reshape(len(chosen), self.latents)
 
-    def slots(self, model: Backbone, inputs: Pass, number: int, carried: Tensor | None) -> Slots:
+    def slots(self, model: Backbone, inputs: Pass, number: int, carried: Tensor | None) -> InjectedEmbeddings:
         rows = inputs.read_rows[inputs.summaries]
         if number == RECOGNITION:
-            return Slots(rows, self.mask_vectors(model, inputs.ids[0, rows]))
-        return Slots(rows, model.latents(carried))
+            return InjectedEmbeddings(rows, self.mask_vectors(model, inputs.ids[0, rows]))
+        return InjectedEmbeddings(rows, model.latents(carried))
 
     def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
         if number == RECOGNITION:
@@ -135,7 +135,7 @@ class Latent(Objective):
     def generation_losses(self, model: Backbone, micro: MicroBatch, states: Tensor) -> Tensor:
         """Returns NLL + BOW, summed over the batch."""
         logits = self.bow_logits(model, states.index_select(0, micro.batch.passes[GENERATION].summaries))
-        bow = -model.output_table.bag_log_probabilities(logits, micro.batch.targets, self.backends.bow).sum()
+        bow = -model.output_embedding.bag_log_probabilities(logits, micro.batch.targets, self.backends.bow).sum()
         micro.tally.add("bow", bow)
         return tallied_nll(model, micro, states, self.backends.bow) + bow
 

@@ -34,7 +34,7 @@ from megaplato.data.loader import Batcher
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
-from megaplato.model.backbone import Backbone, Slots
+from megaplato.model.backbone import Backbone, InjectedEmbeddings
 from megaplato.model.cost import TRAINING_FLOPS_PER_MULTIPLY_ADD, head_cost, pass_cost
 from megaplato.model.dropout import NO_DROPOUT, Dropout
 from megaplato.model.mixer import PackedMixer
@@ -145,7 +145,7 @@ class Objective(ABC):
         """Returns a batch's part of the counts that `micro.per_target` and `micro.per_sample` divide by."""
         return len(batch.targets.ids), len(batch.targets)
 
-    def slots(self, model: Backbone, inputs: Pass, number: int, carried: Tensor | None) -> Slots | None:
+    def slots(self, model: Backbone, inputs: Pass, number: int, carried: Tensor | None) -> InjectedEmbeddings | None:
         """Returns the tokens of pass `number` that it embeds itself, if any. `carried` comes from the pass before."""
         return None
 
@@ -217,14 +217,14 @@ class Objective(ABC):
         model = WrappedTransformer(spec) if spec.wrapped else Transformer(spec, layers, tp, self.backends.pointwise)
         own = {name for name, _ in model.named_parameters()}
         self.add_layers(model)
-        if foreign := dict(model.named_parameters()).keys() - own - model.contents().keys():
+        if foreign := dict(model.named_parameters()).keys() - own - model.placements().keys():
             raise TypeError(f"{min(foreign)} must come from a layer of parallel/layers.py, which can be sharded.")
         return model
 
     def parameter_shapes(self) -> Shapes:
         with torch.device("meta"):
-            parameters = self.network().contents().values()
-        return {name: placement.whole for tensors in parameters for name, placement in tensors.items()}
+            parameters = self.network().placements().values()
+        return {name: placement.full_shape for tensors in parameters for name, placement in tensors.items()}
 
     def parameter_count(self) -> int:
         return sum(map(math.prod, self.parameter_shapes().values()))

@@ -19,7 +19,7 @@ from megaplato.model.backbone import Backbone
 from megaplato.objectives.latent import GENERATION, Latent, latent_batch
 from megaplato.objectives.objective import MicroBatch, Outcome, Scores
 from megaplato.objectives.tally import Sums
-from megaplato.parallel.layers import Codebook, Linear, Table, VocabTable
+from megaplato.parallel.layers import Codebook, Embedding, Linear, VocabParallelEmbedding
 
 
 class Plato(Latent):
@@ -39,10 +39,10 @@ class Plato(Latent):
         hidden = self.spec.hidden
         if model.has_inputs:
             model.latents = Codebook(self.latents, hidden)
-            model.mask = Table(1, hidden)
+            model.mask = Embedding(1, hidden)
         if model.has_heads:
             model.acts = Codebook(self.latents, hidden)
-            model.bow_table = VocabTable(self.spec.vocab_size, hidden, model.tp)
+            model.bow_table = VocabParallelEmbedding(self.spec.vocab_size, hidden, model.tp)
             model.selection = Linear(hidden, 1)
 
     def mask_vectors(self, model: Backbone, mask_ids: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megaplato.parallel.layers import Layer, product
+from megaplato.parallel.layers import Layer, linear_forward
 from megaplato_kernels.linear import input_gradient, write_weight_gradient
 
 MATRICES = "matrices"
@@ -61,21 +61,21 @@ class FlatLayer(Layer):
         placements = {name: self.placement(whole, split_dim) for name, whole in shapes.items()}
         first = next(iter(placements.values()))
         vectors = "split_vectors" if first.split else "vectors"
-        parameter = MATRICES if len(first.whole) == 2 else vectors
+        parameter = MATRICES if len(first.full_shape) == 2 else vectors
         start = self.size_of(parameter)
-        self.contents.setdefault(parameter, {}).update(placements)
+        self.placements.setdefault(parameter, {}).update(placements)
         return FlatSlice(parameter, start, (sum(each.size[0] for each in placements.values()), *first.size[1:]))
 
     def size_of(self, parameter: str) -> int:
-        return sum(math.prod(placement.size) for placement in self.contents.get(parameter, {}).values())
+        return sum(math.prod(placement.size) for placement in self.placements.get(parameter, {}).values())
 
     def allocate(self) -> None:
-        self.sizes = {parameter: self.size_of(parameter) for parameter in sorted(self.contents)}
+        self.sizes = {parameter: self.size_of(parameter) for parameter in sorted(self.placements)}
         for parameter, size in self.sizes.items():
             self.register_parameter(parameter, nn.Parameter(torch.empty(size)))
 
 
-class Views:
+class FlatViews:
     """Provides a flat layer's tensors and their gradients, for one forward pass and its backward.
 
     Code under autograd uses each tensor once, through `matmul` or `vector`. An explicit backward pass uses `value` and
@@ -96,9 +96,11 @@ class Views:
             x = _EnterLayer.apply(x, self._parameters[name], self, name)
         return x
 
-    def product(self, x: Tensor, matrix: FlatSlice) -> Tensor:
+    def matmul(self, x: Tensor, matrix: FlatSlice) -> Tensor:
         """Returns x @ matrix.T, under autograd."""
-        return _Matmul.apply(x, self, matrix) if torch.is_grad_enabled() else product(x, self.value(matrix), None)
+        return (
+            _Matmul.apply(x, self, matrix) if torch.is_grad_enabled() else linear_forward(x, self.value(matrix), None)
+        )
 
     def vector(self, flat_slice: FlatSlice, before: Tensor) -> Tensor:
         """Returns a bias or a norm's weight, under autograd.
@@ -132,10 +134,10 @@ class Views:
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, views: Views, matrix: FlatSlice) -> Tensor:
+    def forward(ctx: Any, x: Tensor, views: FlatViews, matrix: FlatSlice) -> Tensor:
         ctx.save_for_backward(x)
         ctx.settings = views, matrix
-        return product(x, views.value(matrix), None)
+        return linear_forward(x, views.value(matrix), None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -149,7 +151,7 @@ class _CopyVector(torch.autograd.Function):
     """Returns a copy of a vector, which autograd may safely save."""
 
     @staticmethod
-    def forward(ctx: Any, _before: Tensor, views: Views, flat_slice: FlatSlice) -> Tensor:
+    def forward(ctx: Any, _before: Tensor, views: FlatViews, flat_slice: FlatSlice) -> Tensor:
         ctx.settings = views, flat_slice
         return views.value(flat_slice).clone()
 
@@ -162,7 +164,7 @@ class _CopyVector(torch.autograd.Function):
 
 class _EnterLayer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, _parameter: Tensor, views: Views, name: str) -> Tensor:
+    def forward(ctx: Any, x: Tensor, _parameter: Tensor, views: FlatViews, name: str) -> Tensor:
         ctx.views = views
         ctx.parameter = name
         return x

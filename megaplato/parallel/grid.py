@@ -48,13 +48,13 @@ class ParallelLayout:
     recomputed: int  # how many of a rank's layers, from its first, use activation checkpointing
 
     @property
-    def copies(self) -> int:
+    def replicate(self) -> int:
         """Returns how many ranks hold a replica of each shard."""
         return self.dp // self.shard
 
     def __str__(self) -> str:
         words = [f"tp{self.tp} x pp{self.pp} x dp{self.dp}", f"ZeRO-{self.zero}"]
-        if self.copies > 1:
+        if self.replicate > 1:
             words.append(f"shard {self.shard}")
         if self.held and self.zero == 3 and self.shard > 1:
             words.append("gathered once a step")
@@ -110,8 +110,8 @@ class Grid:
         ranks = torch.arange(dist.get_world_size()).view(layout.pp, layout.dp, layout.tp)
         replicas = ranks.permute(0, 2, 1)  # [pp, tp, dp]
         self.dp = group_along_last_axis(replicas)
-        self.shard = group_along_last_axis(replicas.unflatten(2, (layout.copies, layout.shard)))
-        self.copies = group_along_last_axis(replicas.unflatten(2, (layout.copies, layout.shard)).mT)
+        self.shard = group_along_last_axis(replicas.unflatten(2, (layout.replicate, layout.shard)))
+        self.replicate = group_along_last_axis(replicas.unflatten(2, (layout.replicate, layout.shard)).mT)
         self.model = group_along_last_axis(ranks.transpose(0, 1).flatten(1))  # [dp, pp x tp]
         self.tp = TensorGroup()
         if layout.tp > 1:
@@ -126,8 +126,9 @@ class Grid:
 
     def axes(self) -> dict[dist.ProcessGroup | None, str]:
         """Returns a name for each group. One that serves several axes is named for the one that communicates most."""
-        groups = {name: getattr(self, name, None) for name in ("model", "dp", "ends", "pp", "copies", "shard")}
-        return {group: name for name, group in (groups | {"tp": self.tp.group}).items() if group is not None}
+        groups = {name: getattr(self, name, None) for name in ("model", "dp", "ends", "pp")}
+        groups |= {"copies": self.replicate, "shard": self.shard, "tp": self.tp.group}
+        return {group: name for name, group in groups.items() if group is not None}
 
     def get_data_parallel_group(self) -> dist.ProcessGroup:
         return self.shard

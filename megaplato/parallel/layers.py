@@ -26,9 +26,9 @@ from megaplato.parallel.tensor import UNSPLIT, TensorGroup
 from megaplato_kernels.backends import Backend
 from megaplato_kernels.bow import bag_terms
 from megaplato_kernels.bow.bags import Bags
-from megaplato_kernels.likelihood import Vocabulary, log_likelihood, target_log_probabilities
+from megaplato_kernels.likelihood import VocabularyShard, log_likelihood, target_log_probabilities
 from megaplato_kernels.linear import linear
-from megaplato_kernels.scores import layer_product, table_scores
+from megaplato_kernels.skinny import inference_linear, skinny_linear
 
 
 class Placement(NamedTuple):
@@ -37,7 +37,7 @@ class Placement(NamedTuple):
     For example, the right half of a [4, 8] matrix has the size (4, 4) and the corner (0, 4).
     """
 
-    whole: tuple[int, ...]  # the whole tensor's shape
+    full_shape: tuple[int, ...]  # the whole tensor's shape
     corner: tuple[int, ...]  # the index of the box's first element in the whole
     size: tuple[int, ...]  # the box's shape, without padding. Padding can only be rows at the end
     split: bool  # whether the tensor group divides the tensor. If not, each of its ranks has a copy
@@ -49,7 +49,7 @@ class Placement(NamedTuple):
         return cls(shape, (0,) * len(size), size, split=False)
 
 
-Contents = dict[str, dict[str, Placement]]  # by parameter, and then by tensor
+Placements = dict[str, dict[str, Placement]]  # by parameter, and then by tensor
 
 
 class Layer(nn.Module):
@@ -63,38 +63,38 @@ class Layer(nn.Module):
         super().__init__()
         self.tp = tp
         # For each parameter, the tensors that lie in it, end to end. Only a flat layer's hold more than one.
-        self.contents: Contents = {}
+        self.placements: Placements = {}
 
-    def placement(self, whole: tuple[int, ...], split_dim: int | None) -> Placement:
+    def placement(self, full_shape: tuple[int, ...], split_dim: int | None) -> Placement:
         """Returns this rank's box of a tensor of shape `full_shape`, split along `split_dim` if that is given."""
-        corner = [0] * len(whole)
-        size = list(whole)
+        corner = [0] * len(full_shape)
+        size = list(full_shape)
         if split_dim is not None:
-            part = self.tp.part(whole[split_dim])
+            part = self.tp.part(full_shape[split_dim])
             corner[split_dim] = part.start
             size[split_dim] = len(part)
-        return Placement(whole, tuple(corner), tuple(size), split=split_dim is not None and self.tp.size > 1)
+        return Placement(full_shape, tuple(corner), tuple(size), split=split_dim is not None and self.tp.size > 1)
 
-    def parameter(self, name: str, whole: tuple[int, ...], *, split: bool = False) -> nn.Parameter:
+    def parameter(self, name: str, full_shape: tuple[int, ...], *, split: bool = False) -> nn.Parameter:
         """Creates this rank's uninitialised box of a parameter of shape `full_shape`, which may be `split` by rows."""
-        self.contents[name] = {name: self.placement(whole, 0 if split else None)}
+        self.placements[name] = {name: self.placement(full_shape, 0 if split else None)}
         # Every rank of the group allocates the same shape. ZeRO's flat buffers are then laid out alike on all of them,
         # so they round alike, and their copies of the replicated weights stay equal.
-        rows = self.tp.width(whole[0]) if split else whole[0]
-        return nn.Parameter(torch.empty(rows, *whole[1:]))
+        rows = self.tp.width(full_shape[0]) if split else full_shape[0]
+        return nn.Parameter(torch.empty(rows, *full_shape[1:]))
 
 
-def contents(model: nn.Module) -> Contents:
+def collect_placements(model: nn.Module) -> Placements:
     """Returns the placement of each tensor in each of the model's parameters, all by their full names."""
-    found: Contents = {}
+    found: Placements = {}
     for path, layer in model.named_modules():
         if isinstance(layer, Layer):
-            for parameter, tensors in layer.contents.items():
+            for parameter, tensors in layer.placements.items():
                 found[f"{path}.{parameter}"] = {f"{path}.{name}": placement for name, placement in tensors.items()}
     return found
 
 
-class Table(Layer):
+class Embedding(Layer):
     """Looks ids up in an embedding that every rank holds whole, such as that of the positions."""
 
     def __init__(self, entries: int, width: int) -> None:
@@ -121,7 +121,7 @@ class Codebook(Layer):
         return linear(x, self.weight, bias) if score else x @ self.weight
 
 
-class RmsNorm(Layer):
+class RMSNorm(Layer):
     """Divides by the root mean square, and multiplies by a weight."""
 
     def __init__(self, width: int, eps: float) -> None:
@@ -133,7 +133,7 @@ class RmsNorm(Layer):
         return F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype) * self.weight
 
 
-class Norm(Layer):
+class LayerNorm(Layer):
     """Applies layer normalisation, with a weight and a bias."""
 
     def __init__(self, width: int, eps: float) -> None:
@@ -147,9 +147,9 @@ class Norm(Layer):
         return self.kernel(x, x.shape[-1:], self.weight, self.bias, self.eps)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Returns x @ weight.T + bias. In inference mode it uses the kernels for a few tokens and a large matrix."""
-    return layer_product(x, weight, bias) if torch.is_inference_mode_enabled() else linear(x, weight, bias)
+    return inference_linear(x, weight, bias) if torch.is_inference_mode_enabled() else linear(x, weight, bias)
 
 
 class Linear(Layer):
@@ -161,7 +161,7 @@ class Linear(Layer):
         self.bias = self.parameter("bias", (outputs,))
 
     def forward(self, x: Tensor) -> Tensor:
-        return product(x, self.weight, self.bias)
+        return linear_forward(x, self.weight, self.bias)
 
 
 class Targets(NamedTuple):
@@ -172,7 +172,7 @@ class Targets(NamedTuple):
     summed: bool  # whether only their sum is wanted, whose gradient is cheaper
 
 
-class VocabTable(Layer):
+class VocabParallelEmbedding(Layer):
     """Serves as the token embedding, the output layer, or both. Each rank holds the rows of one range of ids."""
 
     def __init__(self, vocab_size: int, width: int, tp: TensorGroup) -> None:
@@ -191,10 +191,10 @@ class VocabTable(Layer):
         """
         if targets:
             score = log_likelihood if targets.summed else target_log_probabilities
-            part = Vocabulary(self.ids, self._over_whole_vocabulary)
+            part = VocabularyShard(self.ids, self._over_whole_vocabulary)
             return score(self.tp.enter(x), self.weight, bias, targets.ids, part, targets.backend)
         if x.is_floating_point():
-            return table_scores(self.tp.enter(x), self.weight, bias)[:, : len(self.ids)]  # without the padding
+            return skinny_linear(self.tp.enter(x), self.weight, bias)[:, : len(self.ids)]  # without the padding
         if self.tp.size == 1:
             return F.embedding(x, self.weight)
         # A rank gives zeros for the ids of the others, so the sum over the ranks is the embedding.
@@ -203,14 +203,14 @@ class VocabTable(Layer):
 
     def bag_log_probabilities(self, logits: Tensor, bags: Bags, backend: Backend | None) -> Tensor:
         """Returns the summed log-probabilities of each row's bag of targets, given this rank's part of the logits."""
-        log_sums, target_logits = self._over_whole_vocabulary(*bag_terms(logits, bags, self.ids.start, backend))
+        lse, target_logits = self._over_whole_vocabulary(*bag_terms(logits, bags, self.ids.start, backend))
         bag_sizes = bags.offsets.diff()
-        return target_logits - bag_sizes * log_sums
+        return target_logits - bag_sizes * lse
 
-    def _over_whole_vocabulary(self, log_sums: Tensor, target_logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _over_whole_vocabulary(self, lse: Tensor, target_logits: Tensor) -> tuple[Tensor, Tensor]:
         """Combines the ranks' log-sum-exps, and sums their targets' logits. All four tensors are [rows]."""
         if self.tp.size == 1:
-            return log_sums, target_logits
-        row_max = self.tp.maximum(log_sums)  # subtracted, so that exp cannot overflow
-        totals, target_logits = self.tp.leave(torch.stack([(log_sums - row_max).exp(), target_logits]))
+            return lse, target_logits
+        row_max = self.tp.maximum(lse)  # subtracted, so that exp cannot overflow
+        totals, target_logits = self.tp.leave(torch.stack([(lse - row_max).exp(), target_logits]))
         return row_max + totals.log(), target_logits

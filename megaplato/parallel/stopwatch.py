@@ -17,7 +17,7 @@ class Stopwatch:
     def is_running(self) -> bool:
         return len(self._marks) % 2 == 1
 
-    def press(self) -> None:
+    def toggle(self) -> None:
         """Starts the stopwatch, or stops it if it is running."""
         if self._is_on_gpu:
             self._marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
@@ -27,10 +27,10 @@ class Stopwatch:
     @contextmanager
     def paused(self) -> Iterator[None]:
         if was_running := self.is_running:
-            self.press()
+            self.toggle()
         yield
         if was_running:
-            self.press()
+            self.toggle()
 
     def read(self) -> float:
         """Returns the seconds that it has run, and resets it. A GPU must have finished that work."""

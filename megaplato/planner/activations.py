@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from megaplato.errors import UserError
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.mixer import PackedMixer
-from megaplato.model.spec import ModelSpec, Wrapped
-from megaplato.model.wrapped.frozen import kept_whole
+from megaplato.model.spec import ModelSpec, WrappedConfig
+from megaplato.model.wrapped.equivalence import probing
+from megaplato.model.wrapped.frozen import store_unsharded
 from megaplato.model.wrapped.network import WrappedTransformer
-from megaplato.model.wrapped.trial import probing
 from megaplato_kernels.attention.packing import Packing
-from megaplato_kernels.attention.scoring import PLAIN, Scoring
+from megaplato_kernels.attention.scoring import PLAIN, ScoringOptions
 
 _TRACED_TOKENS = 256
 _META = torch.device("meta")
@@ -48,7 +48,7 @@ def saved_by_layers(spec: ModelSpec, dtype: torch.dtype, takes_trees: bool, leng
 
     def counted(tokens: int) -> list[SavedActivations]:
         if (key := (config, spec.lora.rank, takes_trees, dtype, tokens)) not in _COUNTS:
-            _COUNTS[key] = _counted(replace(spec, wrapped=Wrapped(config, takes_trees)), dtype, tokens)
+            _COUNTS[key] = _counted(replace(spec, wrapped=WrappedConfig(config, takes_trees)), dtype, tokens)
         return _COUNTS[key]
 
     if takes_trees:
@@ -63,7 +63,7 @@ def saved_by_layers(spec: ModelSpec, dtype: torch.dtype, takes_trees: bool, leng
 
 def _counted(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[SavedActivations]:
     # On the meta device, experts are multiplied only in bf16.
-    traced = torch.bfloat16 if spec.anatomy.experts else dtype
+    traced = torch.bfloat16 if spec.structure.experts else dtype
     try:
         with probing():
             found = _traced(spec, traced, tokens)
@@ -71,7 +71,7 @@ def _counted(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[SavedActi
     except UserError:
         raise
     except Exception:  # the model reads a tensor's values, or fails on a tree
-        return _from_anatomy(spec, dtype, tokens)
+        return _from_structure(spec, dtype, tokens)
 
 
 class _ActivationCounter:
@@ -100,7 +100,7 @@ class _ActivationCounter:
 class _ActivationMixer(PackedMixer):
     counter: _ActivationCounter
 
-    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: ScoringOptions = PLAIN) -> Tensor:
         self.counter.add(SavedActivations(0, 2 * (q[0].numel() + k[0].numel()), q.size(1)))
         return q.contiguous() + k.sum() + v.sum()  # which depends on all three, and saves none
 
@@ -109,8 +109,8 @@ def _traced(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[SavedActiv
     with _META:
         model = WrappedTransformer(spec)
     model.allocate(lambda _, empty: nn.Parameter(torch.empty(empty.shape, dtype=dtype, device=_META)))
-    base = {name: torch.empty(shape, dtype=dtype, device=_META) for name, shape in model.anatomy.shapes.items()}
-    model.freeze(model.frozen, lambda name: kept_whole(base[name]), dtype, _META)
+    base = {name: torch.empty(shape, dtype=dtype, device=_META) for name, shape in model.structure.shapes.items()}
+    model.freeze(model.frozen, lambda name: store_unsharded(base[name]), dtype, _META)
     counter = _ActivationCounter(spec.layers, [*model.parameters(), *base.values()], tokens)
     for index in range(spec.layers):
         model.block(index).register_forward_pre_hook(partial(counter.enter, index))
@@ -126,15 +126,15 @@ def _traced(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[SavedActiv
     return counter.saved
 
 
-def _from_anatomy(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[SavedActivations]:
+def _from_structure(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> list[SavedActivations]:
     """Estimates the activations of a model that cannot run on the meta device.
 
     It counts the input and the output of every matmul, in float32, and the attention weights.
     """
     assert spec.wrapped
-    anatomy = spec.anatomy
-    sides = sum(each.inputs + each.outputs for each in anatomy.linears.values())
-    sides += 2 * anatomy.expert_cost // spec.hidden  # for the experts that a token is routed to
+    structure = spec.structure
+    sides = sum(each.inputs + each.outputs for each in structure.linears.values())
+    sides += 2 * structure.expert_cost // spec.hidden  # for the experts that a token is routed to
     layer = SavedActivations(4 * sides / spec.layers, 2 * (spec.query_width + spec.key_width), spec.heads)
     if not spec.wrapped.takes_trees:
         layer = SavedActivations(layer.bytes + (4 + dtype.itemsize) * spec.heads * tokens)

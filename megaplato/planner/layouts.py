@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from megaplato.config import GB, Config, ParallelConfig
-from megaplato.engine.rounds import longest_rows, step_rows
-from megaplato.engine.settings import most_live_parameters
+from megaplato.engine.rounds import max_sample_tokens, tokens_per_step
+from megaplato.engine.settings import max_live_parameters
 from megaplato.errors import UserError
 from megaplato.host import host_memory
 from megaplato.model.spec import ModelSpec
@@ -121,7 +121,7 @@ class Planner:
 
     def _may_keep_gathered(self, layout: ParallelLayout) -> bool:
         """Returns whether ZeRO's limit on live parameters lets the weights stay gathered for a whole step."""
-        limit = most_live_parameters(self.work.config)
+        limit = max_live_parameters(self.work.config)
         return layout.zero == 1 or all(part.parameters <= limit for part in self.work.partitions(layout))
 
     def _variants(self, grid: ParallelLayout) -> list[ParallelLayout]:
@@ -143,13 +143,13 @@ class Planner:
         """Returns the sizes to try. Each divides a replica's step evenly, with some slack, as samples cannot be cut."""
         config = self.work.config
         if config.train.micro_tokens is not None:
-            return [max(config.train.micro_tokens, longest_rows(config) if grid.pp > 1 else 0)]
-        share = step_rows(config) / grid.dp / grid.pp  # a pipeline takes a multiple of pp micro-batches
+            return [max(config.train.micro_tokens, max_sample_tokens(config) if grid.pp > 1 else 0)]
+        share = tokens_per_step(config) / grid.dp / grid.pp  # a pipeline takes a multiple of pp micro-batches
         sizes: Sequence[float] = _MICRO_TOKENS[self.work.device]
         # In a chat template, steps differ in their input tokens. Only a pipeline pays for unused capacity.
         if not (config.step_shape and self.work.device == "cpu" and grid.pp == 1):
             sizes = [share / math.ceil(share / size) * (1 + 1 / 32) for size in sizes]
-        return sorted({64 * math.ceil(max(size, longest_rows(config)) / 64) for size in sizes})
+        return sorted({64 * math.ceil(max(size, max_sample_tokens(config)) / 64) for size in sizes})
 
     def _largest_for_sharing(self, grid: ParallelLayout) -> ParallelLayout:
         """Returns the layout with the largest useful micro-batch that fits, for samples with a long shared prefix.
@@ -158,8 +158,10 @@ class Planner:
         """
         config = self.work.config
         assert config.step_shape
-        wanted = min(_SHARED_PREFIX_MULTIPLE * config.step_shape.shared, 2 * step_rows(config) // grid.dp // grid.pp)
-        least = 64 * math.ceil(longest_rows(config) / 64)
+        wanted = min(
+            _SHARED_PREFIX_MULTIPLE * config.step_shape.shared, 2 * tokens_per_step(config) // grid.dp // grid.pp
+        )
+        least = 64 * math.ceil(max_sample_tokens(config) / 64)
         sized = [replace(grid, micro_tokens=size) for size in range(least, max(least, wanted) + 1, 64)]
         fitting = bisect_left(sized, True, lo=1, key=lambda each: not self._fits(self._with_least_checkpointing(each)))
         return sized[fitting - 1]

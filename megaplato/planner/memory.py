@@ -11,9 +11,9 @@ from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.planner import wrapped_memory
 from megaplato.planner.workload import RankPartition, Workload
-from megaplato_kernels.attention.batched import MOST_SCORES
-from megaplato_kernels.attention.blocks import MOST_KEPT_WEIGHTS
-from megaplato_kernels.likelihood import chunk_rows
+from megaplato_kernels.attention.batched import MAX_SCORES
+from megaplato_kernels.attention.blocks import MAX_SAVED_WEIGHTS
+from megaplato_kernels.likelihood import chunk_tokens
 
 # The memory of a process with no tensors. The CPU's is measured, and the GPU's is an allowance for CUDA and NCCL.
 RUNTIME = {"cpu": 0.5 * GB, "cuda": 2.0 * GB}
@@ -162,7 +162,7 @@ def _saved_without_kernels(work: Workload, tp: int, tokens: int) -> float:
         normed = 2 * spec.hidden + spec.traits.head_norm * (spec.query_width + spec.key_width) / tp
         elements += spec.ffn / tp + normed * (2 * in_float32 - 1)
     if work.attends_by_blocks:  # permuted copies of q and the output, and attention weights before and after dropout
-        weights = min(spec.heads / tp * work.sample_tokens, MOST_KEPT_WEIGHTS / tokens)
+        weights = min(spec.heads / tp * work.sample_tokens, MAX_SAVED_WEIGHTS / tokens)
         elements += (2 * spec.query_width / tp + (2 if dropout else 1) * weights) * in_float32
     return elements
 
@@ -170,7 +170,7 @@ def _saved_without_kernels(work: Workload, tp: int, tokens: int) -> float:
 def _logit_bytes(work: Workload, tp: int, tokens: int) -> float:
     """Returns the bytes of three copies of one chunk's logits, which are float32 without the fused kernels."""
     ids, width = math.ceil(work.spec.vocab_size / tp), work.dtype.itemsize if work.has_kernels else 4
-    return 3 * min(response_share(work.spec) * tokens, chunk_rows(ids, work.device)) * ids * width
+    return 3 * min(response_share(work.spec) * tokens, chunk_tokens(ids, work.device)) * ids * width
 
 
 def _mask_bytes(work: Workload, tokens: int) -> float:
@@ -185,4 +185,4 @@ def _fallback_bytes(work: Workload, layout: ParallelLayout, tokens: int) -> floa
     """
     if work.device == "cpu":
         return 0
-    return _BYTES_A_SCORE * min(MOST_SCORES, tokens * work.spec.heads / layout.tp * work.config.longest_sample)
+    return _BYTES_A_SCORE * min(MAX_SCORES, tokens * work.spec.heads / layout.tp * work.config.longest_sample)

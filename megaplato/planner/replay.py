@@ -13,7 +13,7 @@ from megaplato.planner.gpus import COLLECTIVE_SHARE, HOST_COLLECTIVE, HOST_FETCH
 
 def kind_of(kernel: Kernel) -> str:
     """Returns a kernel's category. "copies" are the kernels that ZeRO runs around its collectives, on side streams."""
-    if kernel.product:
+    if kernel.matmul:
         return "products"
     if kernel.attention_flops:
         return "attention"
@@ -21,8 +21,8 @@ def kind_of(kernel: Kernel) -> str:
 
 
 def _kernel_seconds(kernel: Kernel, gpu: Gpu) -> float:
-    if product := kernel.product:
-        return gpu.matmul_seconds(product.rows, product.columns, product.depth, kernel.size, aligned=product.aligned)
+    if matmul := kernel.matmul:
+        return gpu.matmul_seconds(matmul.rows, matmul.columns, matmul.depth, kernel.size, aligned=matmul.aligned)
     return gpu.attention_seconds(kernel.attention_flops, kernel.size)  # with no FLOPs, this is the memory-bound time
 
 

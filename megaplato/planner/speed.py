@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from megaplato.engine.rounds import round_size, step_rows
+from megaplato.engine.rounds import round_size, tokens_per_step
 from megaplato.model.cost import TRAINING_FLOPS_PER_MULTIPLY_ADD, head_cost, layer_cost, layer_weights, trained_share
 from megaplato.model.stages import response_share
 from megaplato.parallel.grid import ParallelLayout
@@ -54,7 +54,7 @@ class Cluster:
 def estimate_speed(work: Workload, layout: ParallelLayout, cluster: Cluster) -> SpeedEstimate:
     seconds = max(_step_seconds(work, layout, part, cluster) for part in work.partitions(layout))
     per_token = _layers_worth(work, work.spec.layers, has_head=True) * _cost_of_a_token(work)
-    flops = TRAINING_FLOPS_PER_MULTIPLY_ADD * per_token * work.passes * step_rows(work.config)
+    flops = TRAINING_FLOPS_PER_MULTIPLY_ADD * per_token * work.passes * tokens_per_step(work.config)
     return SpeedEstimate(seconds, flops / (layout.tp * layout.pp * layout.dp) / seconds / cluster.gpu.peak)
 
 
@@ -67,7 +67,7 @@ def _cost_of_a_token(work: Workload) -> float:
     """Returns the multiply-adds of one token in one layer."""
     if work.spec.wrapped:
         return trained_share(work.spec) * layer_weights(work.spec) + 2 * work.spec.query_width * work.sample_tokens
-    return layer_cost(work.spec, rows=1, queries=1, visible_pairs=round(work.sample_tokens))
+    return layer_cost(work.spec, tokens=1, queries=1, visible_pairs=round(work.sample_tokens))
 
 
 def _layers_worth(work: Workload, layers: int, *, has_head: bool) -> float:
@@ -80,7 +80,7 @@ def _layers_worth(work: Workload, layers: int, *, has_head: bool) -> float:
     share = response_share(work.spec)
     if work.spec.wrapped:  # whose last layer is like the others
         return layers + head_cost(work.spec, share) / _cost_of_a_token(work)
-    last = layer_cost(work.spec, rows=1, queries=share) + head_cost(work.spec, share)
+    last = layer_cost(work.spec, tokens=1, queries=share) + head_cost(work.spec, share)
     return layers - 1 + last / _cost_of_a_token(work)
 
 
@@ -89,7 +89,7 @@ def _step_seconds(work: Workload, layout: ParallelLayout, part: RankPartition, c
     seconds = work.micro_batches(layout) * micro_batch * (1 + bubble(work, layout))
 
     shard = part.parameters / layout.shard
-    sums = cluster.collective_seconds("all_reduce", 4 * shard, layout.copies, layout.tp * layout.shard)
+    sums = cluster.collective_seconds("all_reduce", 4 * shard, layout.replicate, layout.tp * layout.shard)
     if layout.held or work.spec.lora.rank:
         sums = max(sums, cluster.collective_seconds("reduce_scatter", 4 * part.parameters, layout.shard, layout.tp))
         whole = work.dtype.itemsize * part.parameters

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 
 from megaplato.config import Config
-from megaplato.engine.rounds import round_size, step_rows
+from megaplato.engine.rounds import round_size, tokens_per_step
 from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import layers_of_rank
 from megaplato.model.wrapped.adapters import adapter_shapes
-from megaplato.model.wrapped.quantising import BYTES
+from megaplato.model.wrapped.quantising import BYTES_PER_ELEMENT
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import ParallelLayout
 from megaplato.parallel.tensor import TensorGroup
@@ -71,12 +71,12 @@ class Workload:
 
     def micro_batches(self, layout: ParallelLayout) -> int:
         """Returns the number of micro-batches that one replica runs in a step."""
-        rounds = step_rows(self.config) / layout.dp / layout.micro_tokens / round_size(self.config, layout)
+        rounds = tokens_per_step(self.config) / layout.dp / layout.micro_tokens / round_size(self.config, layout)
         return math.ceil(rounds) * round_size(self.config, layout)
 
     def mean_tokens(self, layout: ParallelLayout) -> int:
         """Returns the mean number of tokens in a micro-batch."""
-        return math.ceil(step_rows(self.config) / layout.dp / self.micro_batches(layout))
+        return math.ceil(tokens_per_step(self.config) / layout.dp / self.micro_batches(layout))
 
     def partitions(self, layout: ParallelLayout) -> list[RankPartition]:
         """Returns the pipeline ranks that may be the fullest or slowest: both ends, and the one with most layers."""
@@ -98,8 +98,8 @@ class Workload:
 
         Its layers may differ, so the largest stands for a block. ZeRO-3 gathers each layer as a unit.
         """
-        rank = self.spec.lora.rank  # the anatomy gives the shapes, since building the network would take seconds
-        shapes = adapter_shapes(self.spec.anatomy, rank) if rank else self.spec.anatomy.shapes
+        rank = self.spec.lora.rank  # the structure gives the shapes, since building the network would take seconds
+        shapes = adapter_shapes(self.spec.structure, rank) if rank else self.spec.structure.shapes
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         block = max(self.by_layer(sizes))
         return RankPartition(0, self.spec.layers, sum(sizes.values()), block, max(block, *sizes.values()))
@@ -108,7 +108,7 @@ class Workload:
         """Returns the total of `sizes`, which is keyed by tensor name, for each layer of a wrapped model."""
         sums = [0] * self.spec.layers
         for name, size in sizes.items():
-            if (layer := self.spec.anatomy.layer_of(name)) is not None:
+            if (layer := self.spec.structure.layer_of(name)) is not None:
                 sums[layer] += size
         return sums
 
@@ -127,17 +127,17 @@ class Workload:
     @property
     def base_width(self) -> float:
         """The bytes of one element in a LoRA base's matrices. Unquantised matrices are never upcast."""
-        return BYTES.get(self.spec.lora.base or "", min(self.stored_width, self.dtype.itemsize))
+        return BYTES_PER_ELEMENT.get(self.spec.lora.base or "", min(self.stored_width, self.dtype.itemsize))
 
     @cached_property
     def layer_experts(self) -> int:
         """The largest number of parameters that one layer has in its experts."""
-        return max(self.by_layer({name: self.spec.anatomy.sizes[name] for name in self.spec.anatomy.experts}))
+        return max(self.by_layer({name: self.spec.structure.sizes[name] for name in self.spec.structure.experts}))
 
     @cached_property
     def matrix_sizes(self) -> list[int]:
         """The number of elements of each matrix that a quantised base would quantise."""
-        return [self.spec.anatomy.sizes[name] for name in self.spec.anatomy.matrices]
+        return [self.spec.structure.sizes[name] for name in self.spec.structure.matrices]
 
     @property
     def kept(self) -> list[SavedActivations]:
@@ -149,7 +149,7 @@ class Workload:
 
         It is if a layer's experts are gathered or upcast for its forward pass, since autograd would keep every copy.
         """
-        if not (self.spec.wrapped and self.spec.anatomy.experts):
+        if not (self.spec.wrapped and self.spec.structure.experts):
             return False
         return not layout.held or bool(self.spec.lora.rank and self.base_width < self.dtype.itemsize)
 

@@ -3,7 +3,7 @@
 import math
 from functools import cache
 
-from megaplato.model.wrapped.quantising import BYTES
+from megaplato.model.wrapped.quantising import BYTES_PER_ELEMENT
 from megaplato.planner.gpus import Gpu
 from megaplato.planner.workload import Workload
 
@@ -15,7 +15,7 @@ _ADAPTER_PASSES = 6  # over a linear layer's output: the adapter's is written, s
 
 def layer_launches(work: Workload) -> tuple[float, float]:
     """Returns the number of kernel launches in an average layer's forward pass, and in its backward pass."""
-    adapters = len(work.spec.anatomy.adapted) / work.spec.layers if work.spec.lora.rank else 0
+    adapters = len(work.spec.structure.adapted) / work.spec.layers if work.spec.lora.rank else 0
     forward, backward = (own + adapters * more for own, more in zip(_LAYER_KERNELS, _ADAPTER_KERNELS, strict=True))
     return forward, backward
 
@@ -26,11 +26,11 @@ def matrix_seconds(work: Workload, gpu: Gpu, tokens: int) -> tuple[float, float]
 
     A frozen matrix needs no matmul for its own gradient.
     """
-    anatomy, width, has_base = work.spec.anatomy, work.dtype.itemsize, bool(work.spec.lora.rank)
-    matmuls = [(tokens, each.outputs, each.inputs, 1) for each in anatomy.linears.values()]
-    if anatomy.experts:  # each of which gets an even share of the tokens
-        share = anatomy.expert_cost / sum(anatomy.sizes[name] for name in anatomy.experts)
-        stacks = (anatomy.shapes[name] for name in anatomy.experts)
+    structure, width, has_base = work.spec.structure, work.dtype.itemsize, bool(work.spec.lora.rank)
+    matmuls = [(tokens, each.outputs, each.inputs, 1) for each in structure.linears.values()]
+    if structure.experts:  # each of which gets an even share of the tokens
+        share = structure.expert_cost / sum(structure.sizes[name] for name in structure.experts)
+        stacks = (structure.shapes[name] for name in structure.experts)
         matmuls += [(math.ceil(share * tokens * count), outputs, inputs, count) for count, outputs, inputs in stacks]
 
     forward = backward = 0.0
@@ -44,9 +44,9 @@ def matrix_seconds(work: Workload, gpu: Gpu, tokens: int) -> tuple[float, float]
     traffic = _POINTWISE_PASSES * tokens * sum(each.bytes for each in work.kept)  # in each direction
     if has_base:
         traffic += (
-            tokens * width * sum(each.inputs + _ADAPTER_PASSES * each.outputs for each in anatomy.linears.values())
+            tokens * width * sum(each.inputs + _ADAPTER_PASSES * each.outputs for each in structure.linears.values())
         )
-        if work.spec.lora.base in BYTES:  # each matrix is dequantised
+        if work.spec.lora.base in BYTES_PER_ELEMENT:  # each matrix is dequantised
             traffic += (work.base_width + 2) * sum(work.matrix_sizes)
     both = gpu.memory_seconds(traffic)
     return (forward + both) / work.spec.layers, (backward + both) / work.spec.layers

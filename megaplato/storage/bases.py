@@ -10,13 +10,13 @@ from torch import Tensor
 
 from megaplato.config import LoraConfig
 from megaplato.errors import UserError
-from megaplato.model.llama_terms import MODULES, their_name
+from megaplato.model.llama_terms import MODULES, hf_name
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import Base, StoredModel, Weights
-from megaplato.model.wrapped.adapters import adapter_shapes, fresh_adapter, with_update
+from megaplato.model.weights import BaseRef, StoredModel, Weights
+from megaplato.model.wrapped.adapters import adapter_shapes, initial_adapter, merge_adapter
 from megaplato.model.wrapped.conversion import module_tensors
-from megaplato.model.wrapped.frozen import kept_quantised
-from megaplato.model.wrapped.quantising import BYTES
+from megaplato.model.wrapped.frozen import store_quantised
+from megaplato.model.wrapped.quantising import BYTES_PER_ELEMENT
 from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.storage.hub import Source
 from megaplato.storage.model_folder import MODEL, checksum_of, read_model
@@ -32,7 +32,7 @@ def as_wrapped(model: StoredModel) -> StoredModel:
     if model.spec.wrapped:
         return model
     spec = model.spec.as_wrapped()
-    ours = {their_name(name, MODULES): name for name in model.shapes}
+    ours = {hf_name(name, MODULES): name for name in model.shapes}
     shapes = {theirs: model.shapes[name] for theirs, name in ours.items()}
     return replace(model, spec=spec, shapes=shapes, weights=lambda name: model.weights(ours[name]))
 
@@ -48,11 +48,11 @@ def with_adapter(model: StoredModel, lora: LoraConfig, seed: int, ranks: Ranks =
     assert spec.lora.rank
     parts = ranks.each(lambda: {name: checksum_of(model.read(name)) for name in ranks.share(list(model.shapes))})
     base = replace(home, crc32={name: checksum for part in parts for name, checksum in part.items()})
-    shapes = adapter_shapes(spec.anatomy, spec.lora.rank)
-    return replace(model, spec=spec, shapes=shapes, weights=fresh_adapter(shapes, seed), base=base, home=None)
+    shapes = adapter_shapes(spec.structure, spec.lora.rank)
+    return replace(model, spec=spec, shapes=shapes, weights=initial_adapter(shapes, seed), base=base, home=None)
 
 
-def base_weights(spec: ModelSpec, base: Base, owner: str) -> Weights:
+def base_weights(spec: ModelSpec, base: BaseRef, owner: str) -> Weights:
     """Returns the base's weights for the adapter in the folder `owner`. Each is verified when it is first read."""
     assert spec.wrapped
     place = base.place if base.revision else next((str(each) for each in _places(base, owner) if each.is_dir()), None)
@@ -79,7 +79,7 @@ def base_weights(spec: ModelSpec, base: Base, owner: str) -> Weights:
     return read
 
 
-def _places(base: Base, owner: str) -> Iterator[Path]:
+def _places(base: BaseRef, owner: str) -> Iterator[Path]:
     """Yields the base's recorded place, then where it would be if a folder with both base and adapter had moved."""
     place = Path(base.place).expanduser()
     yield place
@@ -102,13 +102,15 @@ def merged(model: StoredModel) -> StoredModel:
     spec = model.spec
     if not model.base:
         return model
-    anatomy, base, kind = spec.anatomy, frozen_weights(model), spec.lora.base or ""
+    structure, base, kind = spec.structure, frozen_weights(model), spec.lora.base or ""
 
     def read(name: str) -> Tensor:
         tensor, module = base(name), name.removesuffix(".weight")
-        if name in anatomy.matrices and kind in BYTES:
-            tensor = kept_quantised(tensor, kind, tensor.device, None)()
-        return with_update(tensor, module, model.read, anatomy, spec.lora) if module in anatomy.adapted else tensor
+        if name in structure.matrices and kind in BYTES_PER_ELEMENT:
+            tensor = store_quantised(tensor, kind, tensor.device, None)()
+        return (
+            merge_adapter(tensor, module, model.read, structure, spec.lora) if module in structure.adapted else tensor
+        )
 
     whole = spec.with_lora(LoraConfig(rank=0))
-    return replace(model, spec=whole, shapes=anatomy.shapes, weights=read, base=None, home=None)
+    return replace(model, spec=whole, shapes=structure.shapes, weights=read, base=None, home=None)

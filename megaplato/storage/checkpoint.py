@@ -26,7 +26,7 @@ import torch
 from megaplato.errors import UserError
 from megaplato.folders import TOKENIZER_FILES, FolderFormat, NewerFormatError, required, sync
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import Base, StoredModel
+from megaplato.model.weights import BaseRef, StoredModel
 from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.parallel.shards import Shard
 from megaplato.storage.tensors import (
@@ -80,7 +80,7 @@ class Progress:
     facts: dict[str, Any] = field(default_factory=dict)
 
     epoch_size: int | None = None  # the samples of an epoch, as `position` counts them. Version 2 lacks it
-    base: dict[str, Any] | None = None  # under LoRA, the fields of its `Base`
+    base: dict[str, Any] | None = None  # under LoRA, the fields of its `BaseRef`
     skipped_steps: int = 0
     kept_seconds: float = field(default=0, compare=False)  # time spent on the steps that were not skipped
     spikes: SpikeState = field(default_factory=SpikeState)
@@ -213,7 +213,7 @@ def checkpoint_model(folder: Path, *, may_be_pruned: bool = True) -> StoredModel
         return tensor
 
     state = read_state(folder)
-    history, base = state.progress.model_history(), Base(**state.progress.base) if state.progress.base else None
+    history, base = state.progress.model_history(), BaseRef(**state.progress.base) if state.progress.base else None
     return StoredModel(state.spec, load_tokenizer(folder), shapes, read, str(folder), history=history, base=base)
 
 

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megaplato.errors import UserError
-from megaplato.model.weights import Base
+from megaplato.model.weights import BaseRef
 from megaplato.storage.json_config import JsonConfig
 
 # For each tensor's name, a function that reads the tensor.
@@ -71,11 +71,11 @@ class Source:
         lack = f"no {files[0]}" if len(files) == 1 else f"neither {' nor '.join(files)}"
         raise UserError(f"{self.name} has {lack}.")
 
-    def home(self) -> Base:
+    def home(self) -> BaseRef:
         """Returns where the same files can be found again: an absolute folder, or a hub name with its commit."""
         if Path(self.name).is_dir():
-            return Base(str(Path(self.name).resolve()))
-        return Base(self.name, revision=self.path("config.json").parent.name)  # the cache names it after the commit
+            return BaseRef(str(Path(self.name).resolve()))
+        return BaseRef(self.name, revision=self.path("config.json").parent.name)  # the cache names it after the commit
 
     def tensors(self) -> TensorReaders:
         """Returns a reader for each of the model's tensors, under the name that its weights file uses."""

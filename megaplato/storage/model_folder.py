@@ -28,7 +28,7 @@ from megaplato.config import changes
 from megaplato.errors import UserError
 from megaplato.folders import TOKENIZER_FILES, FolderFormat, required, sync
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import DTYPES, Base, Shapes, StoredModel
+from megaplato.model.weights import DTYPES, BaseRef, Shapes, StoredModel
 from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.text.tokenizers import Tokenizer, load_tokenizer
 
@@ -161,7 +161,7 @@ def read_model(folder: Path) -> StoredModel:
         history = tuple(map(dict, manifest.get("history", ())))
         if history and not checksums:  # the user may have changed the weights, and the report would not describe those
             history[-1].pop("report", None)
-        base = Base(**manifest["base"]) if spec.lora.rank else None
+        base = BaseRef(**manifest["base"]) if spec.lora.rank else None
     tokenizer = load_tokenizer(folder)
     _check_tokenizer(folder, tokenizer, manifest, spec)
 
@@ -184,7 +184,7 @@ def read_model(folder: Path) -> StoredModel:
             raise UserError(f"{files[name]} is damaged: the tensor {name} is all zeros. Copy or export it again.")
         return tensor
 
-    home = Base(str(folder.resolve()))
+    home = BaseRef(str(folder.resolve()))
     model = StoredModel(spec, tokenizer, shapes, read, name=str(folder), history=history, base=base, home=home)
     evaluator = folder / _EVALUATOR
     if MODEL.resembles(evaluator):

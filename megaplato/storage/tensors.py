@@ -67,7 +67,7 @@ def plan_file(shards: Shards) -> ShardFilePlan:
     offset = 0
     for (name, kind), shard in shards.items():
         if kind == "weight" and shard.length:
-            shapes[name] = shard.placement.whole
+            shapes[name] = shard.placement.full_shape
             pieces[name] = StoredPiece(offset, shard.placement.corner, shard.placement.size, shard.start, shard.length)
             offset += len(KINDS) * shard.length
     return ShardFilePlan(shapes, pieces, offset)

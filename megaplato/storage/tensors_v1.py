@@ -32,7 +32,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         self._views: dict[MetadataIndex, Tensor] = {}  # by the tensor's name and the box's corner
         for (name, kind), shard in shards.items():
             for box, view in shard.boxes():
-                if len(shard.placement.whole) == 1:
+                if len(shard.placement.full_shape) == 1:
                     self._views[MetadataIndex(f"{kind}/{name}", [box.columns.start])] = view[0]
                 else:
                     self._views[MetadataIndex(f"{kind}/{name}", [box.rows.start, box.columns.start])] = view

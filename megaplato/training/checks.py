@@ -10,7 +10,7 @@ from megaplato.config_checks import (
     value_problems,
 )
 from megaplato.data.layouts import STYLES
-from megaplato.engine.rounds import longest_rows
+from megaplato.engine.rounds import max_sample_tokens
 from megaplato.errors import UserError
 from megaplato.model.spec import ARCHITECTURES, architecture_conflicts
 from megaplato.objectives import OBJECTIVES, check_style
@@ -46,7 +46,7 @@ def check_final(config: Config) -> None:
     if problems := list(budget_conflicts(config)):
         raise UserError("\n".join(problems))
     check_style(config.objective.name, config.data)
-    tokens = longest_rows(config)
+    tokens = max_sample_tokens(config)
     if (
         config.train.micro_tokens is not None
         and config.train.micro_tokens < tokens

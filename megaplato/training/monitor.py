@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from megaplato.config import Config
 from megaplato.data.loader import Step
-from megaplato.engine.engine import Update
+from megaplato.engine.engine import StepResult
 from megaplato.engine.job import Job
 from megaplato.engine.slurm import report_suspects
 from megaplato.engine.watchdog.verdicts import Verdict
@@ -51,7 +51,9 @@ class StepMonitor:
         usual_tokens = self.progress.tokens / self.progress.step
         return self._guard.limits(step.tokens / usual_tokens) if self.config.spikes.skip else None
 
-    def note_step(self, step: Step, update: Update, loss: float, limits: SpikeLimits | None, seconds: float) -> bool:
+    def note_step(
+        self, step: Step, update: StepResult, loss: float, limits: SpikeLimits | None, seconds: float
+    ) -> bool:
         """Records a step, on all ranks. Returns whether it was skipped, other than to find fp16's loss scale."""
         progress, norm = self.progress, update.grad_norm
         # While fp16's loss scale can still fall, an overflow in the gradient alone is part of finding it.
@@ -70,7 +72,7 @@ class StepMonitor:
             self._report_skipped(step, cause)
         elif not update.skipped:
             progress.kept_seconds += seconds
-        for rank, slowdown in self._stragglers.add(update.pace).items():
+        for rank, slowdown in self._stragglers.add(update.forward_time).items():
             self._report_slow(rank, slowdown)
         return bool(cause)
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from megaplato.engine.engine import Holding
+from megaplato.engine.engine import ShardKey
 from megaplato.errors import UserError
 from megaplato.parallel.hosts import Host, named
 
@@ -16,9 +16,9 @@ class ReplicaMismatchError(UserError):
         self.ranks = ranks  # at least one of these is at fault
 
 
-def compare_replicas(checksums: Sequence[Mapping[Holding, int]], hosts: Sequence[Host], step: int) -> None:
+def compare_replicas(checksums: Sequence[Mapping[ShardKey, int]], hosts: Sequence[Host], step: int) -> None:
     """Raises a MismatchError if any replicas differ. Both sequences are indexed by rank."""
-    holders: dict[Holding, dict[int, int]] = defaultdict(dict)
+    holders: dict[ShardKey, dict[int, int]] = defaultdict(dict)
     for rank, own in enumerate(checksums):
         for holding, checksum in own.items():
             holders[holding][rank] = checksum

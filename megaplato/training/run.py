@@ -22,14 +22,20 @@ from megaplato.data.comparisons.mixture import ComparisonMixture
 from megaplato.data.mixture import Mixture, stored_folders
 from megaplato.data.unfinished_runs import forget_need, note_need
 from megaplato.engine.engine import Engine
-from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype, forget_peak_memory, wide_enough
+from megaplato.engine.hardware import (
+    choose_apex,
+    choose_backends,
+    choose_dtype,
+    reset_peak_memory,
+    widen_if_overflowing,
+)
 from megaplato.engine.job import Job, joined_job
 from megaplato.engine.signals import StopRequest
 from megaplato.engine.slurm import report_divergence
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import Base, Weights
-from megaplato.model.wrapped.trial import AttentionKind, Trial, run_trial
+from megaplato.model.weights import BaseRef, Weights
+from megaplato.model.wrapped.equivalence import AttentionKind, EquivalenceResult, check_equivalence
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid, ParallelLayout
 from megaplato.permissions import shut_out_of, withholding
@@ -94,7 +100,7 @@ def train_sweep(sweep: list[Runs], stop: StopRequest) -> bool:
                 log.warning("%s has diverged. %s", runs.whole.run.dir, error)
                 diverged.append(runs.whole.run.dir)
             gc.collect()  # the engine's hooks keep it alive in reference cycles
-            forget_peak_memory(job.device)
+            reset_peak_memory(job.device)
     places = dict.fromkeys(str(Path(runs.whole.run.dir).parent) for runs in sweep)
     log.info("The sweep has ended. To see its results: megaplato compare %s", shlex.join(places))
     if diverged:
@@ -193,7 +199,7 @@ class _Session:
             attentions: Sequence[AttentionKind] = ()
             if spec.wrapped:
                 frozen, (spec, attentions) = self._check_wrapped(spec, start, progress, folder)
-                dtype = wide_enough(dtype, spec, config.train.precision)
+                dtype = widen_if_overflowing(dtype, spec, config.train.precision)
             if isinstance(start, State):
                 dtype = resumed_dtype(dtype, start, config, job.device)
             if spec.wrapped or dtype != fastest:
@@ -261,7 +267,7 @@ class _Session:
     def _load(self, engine: Engine, start: State | Weights, folder: RunFolder) -> None:
         if isinstance(start, State):
             path = folder.checkpoints().path(start.progress.step)
-            self.job.ranks.each(lambda: load_shards(path, engine.shards(copies=True)))
+            self.job.ranks.each(lambda: load_shards(path, engine.shards(with_replicas=True)))
             engine.restore(start.engine)
             log.info("Resuming after step %d.", start.progress.step)
         else:
@@ -282,17 +288,17 @@ class _Session:
 
     def _check_wrapped(
         self, spec: ModelSpec, start: State | Weights, progress: Progress, folder: RunFolder
-    ) -> tuple[Weights, Trial]:
+    ) -> tuple[Weights, EquivalenceResult]:
         """Returns the base's weights, or else the model's own, and their equivalence check, which every job repeats."""
         ranks = self.job.ranks
         if base := progress.base:
-            weights = ranks.own(lambda: base_weights(spec, Base(**base), str(folder)))
+            weights = ranks.own(lambda: base_weights(spec, BaseRef(**base), str(folder)))
         elif isinstance(start, State):
             saved = folder.checkpoints().path(progress.step)
             weights = ranks.own(lambda: checkpoint_model(saved, may_be_pruned=False)).read
         else:
             weights = start
-        return weights, ranks.first(lambda: run_trial(spec, weights, self.job.device))
+        return weights, ranks.first(lambda: check_equivalence(spec, weights, self.job.device))
 
     def _layout(
         self, config: Config, spec: ModelSpec, dtype: torch.dtype, kernels_failed: bool = False
@@ -343,7 +349,7 @@ class _Session:
         check_resumable(state, config, spec, corpus, current_origin(config, ranks, state.progress.origin))
         ranks.first(lambda: checkpoints.set_aside_after(newest, "damaged"))
         if state.progress.base:
-            state.progress.base = asdict(base_of_resumed(config, Base(**state.progress.base), ranks))
+            state.progress.base = asdict(base_of_resumed(config, BaseRef(**state.progress.base), ranks))
         progress = ranks.first(lambda: in_this_epoch(state, config, corpus, folder))
         progress.spikes = spikes_to_resume(state, config, progress)
         return state, progress

@@ -74,7 +74,7 @@ class Saver:
             return
         self.wait()
         compare_replicas(self._ranks.each(engine.checksums), self._hosts, step)
-        self._content.take(engine.shards(copies=False))
+        self._content.take(engine.shards(with_replicas=False))
         if self._has_room is None:
             self._has_room = peak_memory(torch.device("cpu")) + self._content.size <= _USABLE * self._memory
         self._is_copy = self._has_room and not is_last

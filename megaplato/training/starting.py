@@ -16,7 +16,7 @@ from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
 from megaplato.interop.endings import untrained_ending
 from megaplato.model.spec import SIZE_KEYS, ModelSpec, Traits
-from megaplato.model.weights import Base, StoredModel, Weights, fresh_weights
+from megaplato.model.weights import BaseRef, StoredModel, Weights, initial_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import check_tensors
 from megaplato.parallel.ranks import ALONE, Ranks
@@ -59,7 +59,7 @@ def as_trained(model: StoredModel, spec: ModelSpec, seed: int, ranks: Ranks) -> 
     return model
 
 
-def base_of_resumed(config: Config, saved: Base, ranks: Ranks) -> Base:
+def base_of_resumed(config: Config, saved: BaseRef, ranks: Ranks) -> BaseRef:
     """Returns where the run's base is today. If it has moved, the starting model may say where."""
     with suppress(UserError):
         if model := open_starting_model(config, ranks):
@@ -106,7 +106,7 @@ def starting_weights(
     """Returns the run's initial weights: each tensor of `model` that has the right name, and random ones otherwise."""
     objective = objective_of(spec)
     needed = objective.parameter_shapes()
-    fresh = fresh_weights(needed, config.model.init_std, config.seed, device)
+    fresh = initial_weights(needed, config.model.init_std, config.seed, device)
     if model is None:
         if objective.needs_starting_model:
             log.warning("This objective is starting from nothing. It should start from a generator: set init.path.")

@@ -64,7 +64,7 @@ def test_a_run_moves_between_apex_and_torch(new_run, single, apex_first):
 
 
 def test_apex_is_checked_before_it_is_used(monkeypatch):
-    check = partial(apex.apex_fault, torch.device("cpu"), torch.float32)
+    check = partial(apex.check_apex, torch.device("cpu"), torch.float32)
     monkeypatch.setitem(sys.modules, "amp_C", None)
     assert "cannot be imported" in check()
     install(monkeypatch, layer_norm=lambda *given: 2 * layer_norm(*given))

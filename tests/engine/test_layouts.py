@@ -8,7 +8,7 @@ import pytest
 from jobs import HOLDING, assert_close, assert_follows, assert_identical
 from megaplato.model import mixer
 from megaplato.model.dropout import Dropout
-from megaplato.parallel.flat import Views
+from megaplato.parallel.flat import FlatViews
 from probes import (
     all_of,
     allow_fp16,
@@ -39,13 +39,13 @@ def test_streamed_weights_equal_one_process_and_are_freed(new_run, single, ranks
 
 def keep_the_views(monkeypatch, rank):
     """As autograd would, if it saw them."""
-    value = Views.value
+    value = FlatViews.value
 
     def kept(views, span):
         views.__dict__.setdefault("kept", []).append(value(views, span))
         return views.kept[-1]
 
-    monkeypatch.setattr(Views, "value", kept)
+    monkeypatch.setattr(FlatViews, "value", kept)
 
 
 def test_a_saved_view_would_keep_the_gathered_weights(new_run):

@@ -26,7 +26,7 @@ from megaplato.storage.locate import open_model
 from megaplato.storage.model_folder import write_model
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.reference import reference_attention
-from megaplato_kernels.backends import worst_difference
+from megaplato_kernels.backends import max_relative_error
 
 CPU = torch.device("cpu")
 KNOVERS = {
@@ -158,7 +158,7 @@ def test_several_candidates_large_scores_are_not_rounded_to_half_precision(corpu
     KVCache.prefill(generator, [Prompt(sample)]).step([Hypothesis(0, draw) for draw in range(3)])
     branches = Packing.of_trees(np.array([rows + 3] * rows + [rows + 1, rows + 2, rows + 3]))
     expected = reference_attention(q.double(), k.double(), v.double(), branches)[rows:]
-    assert worst_difference([found[-1]], [expected]) < tolerance
+    assert max_relative_error([found[-1]], [expected]) < tolerance
 
 
 def fixed_search(probabilities, decoding):

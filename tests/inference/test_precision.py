@@ -18,7 +18,7 @@ from megaplato.inference.responder import Responder
 from megaplato.inference.scoring import scores
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.spec import ModelSpec
-from megaplato.model.weights import fresh_weights
+from megaplato.model.weights import initial_weights
 from megaplato.model.wrapped.quantising import has_bitsandbytes
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import model_from
@@ -41,7 +41,7 @@ def model_of(tokenizer, layout=LAYOUT, objective="generation", hidden=64, **size
     spec = ModelSpec.of(
         ModelConfig(2, hidden, 2, **size), layout, tokenizer.size, ObjectiveConfig(objective, latents=4)
     )
-    weights = fresh_weights(objective_of(spec).parameter_shapes(), 0.08, 0, torch.device("cpu"))
+    weights = initial_weights(objective_of(spec).parameter_shapes(), 0.08, 0, torch.device("cpu"))
     return model_from(spec, tokenizer, weights)
 
 
@@ -69,7 +69,7 @@ def assert_near_but_not_equal(found, expected, tolerance):
     [(True, 256, None, True), (False, 256, None, False), (True, 128, None, False), (True, 256, "fp32", False)],
 )
 def test_the_default_is_bf16_where_it_pays(corpus, monkeypatch, has_bf16, hidden, dtype, narrow):
-    monkeypatch.setattr(loading, "multiplies_bf16", lambda: has_bf16)
+    monkeypatch.setattr(loading, "has_bf16_matmul", lambda: has_bf16)
     block = load(model_of(corpus.tokenizer, hidden=hidden), "cpu", dtype).model.blocks["0"]
     assert (block.matrices.dtype == torch.bfloat16) == narrow and block.vectors.dtype == torch.float32
 

@@ -109,7 +109,7 @@ def test_greedy_replies_equal_generates(models, family, steps):
 @pytest.mark.parametrize("family", KINDS)
 def test_samples_of_a_batch_of_prompts_are_as_if_alone(models, family, steps, monkeypatch):
     """Candidates and prompts leave at different steps, until a single one is left."""
-    monkeypatch.setattr("megaplato_kernels.cached_attention._MOST_NUMBERS", 20_000)
+    monkeypatch.setattr("megaplato_kernels.cached_attention._MAX_ELEMENTS", 20_000)
     ours, theirs = models(family)
     lengths = [[8, 1], [2, 3], [5, 10]]
     monkeypatch.setattr(Search, "_is_over", lambda _, each: len(each.pieces) == lengths[each.prompt][each.draw])

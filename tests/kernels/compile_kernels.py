@@ -20,15 +20,15 @@ from triton.compiler import ASTSource
 
 from megaplato_kernels.attention.fused import head_sizes, launch_options
 from megaplato_kernels.bow import fused as bow
-from megaplato_kernels.dropout import Mask
+from megaplato_kernels.dropout import DropoutMask
 from megaplato_kernels.launching import kernel_named
 from megaplato_kernels.pointwise import GELUS
 from megaplato_kernels.pointwise.fused import TILE, elementwise_options, norm_options, rotate_options
 
 TYPES = {
-    **dict.fromkeys(("log_sums", "deltas", "sums", "d_log_sums", "d_sums", "means", "inverses", "cos", "sin"), "*fp32"),
+    **dict.fromkeys(("lse", "deltas", "sums", "d_lse", "d_sums", "means", "rstd", "cos", "sin"), "*fp32"),
     **dict.fromkeys(("seed", "stride", "width", "first_id", "count"), "i32"),
-    **dict.fromkeys(("table", "viewers", "depths", "limits", "visit_offsets", "first_keys"), "*i32"),
+    **dict.fromkeys(("spans", "query_ranges", "depths", "limits", "visit_offsets", "first_keys"), "*i32"),
     **{"sinks": "*fp32", "cap": "fp32"},
     **{"ids": "*i64", "offsets": "*i64", "scale": "fp32", "rate": "fp32", "eps": "fp32", "sign": "fp32"},
 }
@@ -93,8 +93,12 @@ def kernels(architecture, dtype, mask):
     for width in 768, 3072:
         yield "pointwise.norm_forward", width, norm_options(width, mask.rate)
         yield "pointwise.norm_backward", width, norm_options(width, mask.rate)
-    yield "pointwise.norm_forward", 4096, norm_options(4096, mask.rate) | dict.fromkeys(("shift", "means"))
-    yield "pointwise.norm_backward", 4096, norm_options(4096, mask.rate) | dict.fromkeys(("means", "d_shift", "d_bias"))
+    yield "pointwise.norm_forward", 4096, norm_options(4096, mask.rate) | dict.fromkeys(("bias", "means"))
+    yield (
+        "pointwise.norm_backward",
+        4096,
+        norm_options(4096, mask.rate) | dict.fromkeys(("means", "d_bias", "d_branch_bias")),
+    )
     yield "pointwise.swiglu_forward", None, dict(TILE)
     yield "pointwise.swiglu_backward", None, dict(TILE)
     yield "pointwise.rotate", 128, rotate_options(128)
@@ -103,6 +107,6 @@ def kernels(architecture, dtype, mask):
 if __name__ == "__main__":
     architecture, dtype = int(sys.argv[1]), getattr(torch, sys.argv[2])
     chosen = {"wide": wide_kernels, "scored": scored_kernels}[sys.argv[4]] if sys.argv[4:] else kernels
-    for name, size, constants in chosen(architecture, dtype, Mask(0.1 if sys.argv[3] == "dropout" else 0)):
+    for name, size, constants in chosen(architecture, dtype, DropoutMask(0.1 if sys.argv[3] == "dropout" else 0)):
         found = resources(compile_kernel(kernel_named(name), architecture, dtype, constants))
         print(json.dumps({"kernel": name, "size": size} | found), flush=True)

@@ -7,15 +7,15 @@ from torch.nn import functional as F
 
 from megaplato.engine.rehearsal.recorder import Recorder
 from megaplato_kernels import aligned, launching, likelihood
-from megaplato_kernels.backends import TOLERANCES, worst_difference
+from megaplato_kernels.backends import TOLERANCES, max_relative_error
 from megaplato_kernels.bow import bag_terms
 from megaplato_kernels.bow.bags import Bags
-from megaplato_kernels.likelihood import Vocabulary, log_likelihood
-from megaplato_kernels.scores import table_scores
+from megaplato_kernels.likelihood import VocabularyShard, log_likelihood
+from megaplato_kernels.skinny import skinny_linear
 
 
 def loss(x, table, bias, targets, ids, backend, cap=None):
-    return log_likelihood(x, table, bias, targets, Vocabulary(range(ids), lambda *terms: terms), backend, cap)
+    return log_likelihood(x, table, bias, targets, VocabularyShard(range(ids), lambda *terms: terms), backend, cap)
 
 
 def capped_loss(*arguments):
@@ -24,7 +24,7 @@ def capped_loss(*arguments):
 
 def bow_loss(x, table, bias, targets, ids, backend):
     numbers = torch.arange(len(x) + 1, device=x.device)
-    logits = table_scores(x, table, bias)[:, :ids]
+    logits = skinny_linear(x, table, bias)[:, :ids]
     log_sums, sums = bag_terms(logits, Bags(targets, numbers[:-1], numbers), 0, backend)
     return (sums - log_sums).sum()
 
@@ -33,8 +33,8 @@ def bow_loss(x, table, bias, targets, ids, backend):
 def on_any_device(monkeypatch):
     monkeypatch.setattr(aligned, "is_needed", lambda table: len(table) % 8 != 0)
     monkeypatch.setattr(likelihood, "_LOGITS_AT_ONCE", dict.fromkeys(("cpu", "cuda"), 3 * 22))  # three rows, then one
-    monkeypatch.setattr(likelihood, "_WIDENED_AT_ONCE", dict.fromkeys(("cpu", "cuda"), 10 * 16))
-    monkeypatch.setattr("megaplato_kernels.scores.is_amd", lambda: False)
+    monkeypatch.setattr(likelihood, "_UPCAST_AT_ONCE", dict.fromkeys(("cpu", "cuda"), 10 * 16))
+    monkeypatch.setattr("megaplato_kernels.skinny.is_amd", lambda: False)
 
 
 @pytest.mark.parametrize("backend", [pytest.param("fused", marks=needs_triton), "batched"])
@@ -53,7 +53,7 @@ def test_the_loss_and_its_gradients_equal_cross_entropys(on_any_device, head, dt
     )
     total = head(*inputs, targets, 21, backend)
     got, wanted = [total, *torch.autograd.grad(total, inputs)], [expected, *torch.autograd.grad(expected, exact)]
-    assert worst_difference(got, wanted) < TOLERANCES[dtype]
+    assert max_relative_error(got, wanted) < TOLERANCES[dtype]
 
 
 def test_a_narrower_table_without_a_bias_gives_the_same_too(on_any_device):
@@ -63,7 +63,7 @@ def test_a_narrower_table_without_a_bias_gives_the_same_too(on_any_device):
     expected = -F.cross_entropy(x.double() @ table.double().T, targets, reduction="sum")
     total = loss(x, table, None, targets, 21, None)
     got, wanted = ([each, *torch.autograd.grad(each, x)] for each in (total, expected))
-    assert worst_difference(got, wanted) < TOLERANCES[torch.float32]
+    assert max_relative_error(got, wanted) < TOLERANCES[torch.float32]
 
 
 def kernels_of(head, ids, monkeypatch, rows=999, width=256):
@@ -80,12 +80,12 @@ def kernels_of(head, ids, monkeypatch, rows=999, width=256):
 @pytest.mark.parametrize("ids", [151_669, 50_257, 8001])
 def test_a_gpu_gets_aligned_matmuls_and_no_further_pass_over_the_table_or_the_logits(head, ids, monkeypatch):
     kernels = kernels_of(head, ids, monkeypatch)
-    products = [each.product for each in kernels if each.product]
+    products = [each.matmul for each in kernels if each.matmul]
     main = [each for each in products if min(each[:3]) >= 8]
     assert len(products) == 6 and len(main) == 3
     assert all(each.aligned and ids - ids % 8 in each[:3] for each in main)
 
     def passes(kernels):
-        return sum(not each.product and each.size >= ids * 256 for each in kernels)
+        return sum(not each.matmul and each.size >= ids * 256 for each in kernels)
 
     assert passes(kernels) == passes(kernels_of(head, ids + -ids % 8, monkeypatch))

@@ -9,13 +9,13 @@ from kernel_devices import CPU, DEVICE, DTYPES, needs_triton, using_threads
 
 from megaplato_kernels import launching
 from megaplato_kernels.attention import attention, batched, blocks, check
-from megaplato_kernels.attention.check import dropout_kept, fused_fault, largest_error
+from megaplato_kernels.attention.check import check_fused, dropout_kept, max_error
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.reference import dense_mask, reference_attention
-from megaplato_kernels.attention.scoring import Scoring
+from megaplato_kernels.attention.scoring import ScoringOptions
 from megaplato_kernels.attention.tiles import visits
 from megaplato_kernels.attention.window import windowed
-from megaplato_kernels.backends import TOLERANCES, worst_difference
+from megaplato_kernels.backends import TOLERANCES, max_relative_error
 
 # (length, prefix): one token, both sides of the tile edges, causal, full, and prefixes on and off an edge.
 LENGTHS, PREFIXES = zip((1, 0), (1, 1), (63, 0), (64, 64), (65, 64), (32, 31), (33, 1), (129, 70), strict=True)
@@ -38,10 +38,10 @@ TREES = Packing.of_trees(subtree_ends([0, 0, 1, 1, 1, 0, 1, 2, 2, 1, 2], [1, 3, 
 PREFIXED_TREES = Packing.of_trees(TREES.end, np.r_[0, [1] * 3, 4:66, [66] * 9, 75:329])
 PACKINGS = {
     "all rows": PREFIXED,
-    "last rows": PREFIXED.for_rows(LAST_ROWS),
+    "last rows": PREFIXED.for_queries(LAST_ROWS),
     "trees": TREES,
     "trees with prefixes": PREFIXED_TREES,
-    "some rows of trees": TREES.for_rows(np.r_[4:30, 35:60, 100:140, 290:329:2]),
+    "some rows of trees": TREES.for_queries(np.r_[4:30, 35:60, 100:140, 290:329:2]),
 }
 
 WITHOUT_TRITON = ["batched", "cpu", "cpu without a compiler"]
@@ -61,11 +61,11 @@ def device_of(backend):
 
 
 def every_scoring(heads, device):
-    return Scoring(scale=0.1, window=20, cap=2.0, sinks=torch.linspace(-1, 4, heads, device=device))
+    return ScoringOptions(scale=0.1, window=20, cap=2.0, sinks=torch.linspace(-1, 4, heads, device=device))
 
 
 def test_the_mask():
-    assert dense_mask(Packing.of([4, 2], [2, 0]).for_rows(np.array([0, 1, 2, 3, 5]))).int().tolist() == [
+    assert dense_mask(Packing.of([4, 2], [2, 0]).for_queries(np.array([0, 1, 2, 3, 5]))).int().tolist() == [
         [1, 1, 0, 0, 0, 0],
         [1, 1, 0, 0, 0, 0],
         [1, 1, 1, 0, 0, 0],
@@ -90,7 +90,7 @@ def test_the_tree_mask():
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("rows", "size", "rate"), [("trees", 64, 0.3), ("some rows of trees", 96, 0.0)])
 def test_kernels_match_the_reference_on_trees(size, dtype, rows, rate):
-    assert largest_error("fused", PACKINGS[rows].to(DEVICE), 1, size, dtype, rate) < TOLERANCES[dtype]
+    assert max_error("fused", PACKINGS[rows].to(DEVICE), 1, size, dtype, rate) < TOLERANCES[dtype]
 
 
 @needs_triton
@@ -98,13 +98,13 @@ def test_kernels_match_the_reference_on_trees(size, dtype, rows, rate):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("rows", "rate"), [("all rows", 0.0), ("last rows", 0.3)])
 def test_kernels_match_the_reference(size, dtype, rows, rate):
-    assert largest_error("fused", PACKINGS[rows].to(DEVICE), 2, size, dtype, rate) < TOLERANCES[dtype]
+    assert max_error("fused", PACKINGS[rows].to(DEVICE), 2, size, dtype, rate) < TOLERANCES[dtype]
 
 
 @needs_triton
 @pytest.mark.parametrize(("rows", "rate"), [("all rows", 0.3), ("last rows", 0.0)])
 def test_kernels_match_the_reference_in_the_other_pairings(rows, rate):
-    assert largest_error("fused", PACKINGS[rows].to(DEVICE), 3, 96, torch.float16, rate) < TOLERANCES[torch.float16]
+    assert max_error("fused", PACKINGS[rows].to(DEVICE), 3, 96, torch.float16, rate) < TOLERANCES[torch.float16]
 
 
 @pytest.mark.parametrize("backend", BACKENDS, indirect=True)
@@ -113,7 +113,7 @@ def test_kernels_match_the_reference_in_the_other_pairings(rows, rate):
 )
 def test_groups_of_heads_share_their_keys_and_values(backend, rows, size, group, rate):
     dtype = torch.float32 if backend == "cpu" else torch.float16
-    error = largest_error(backend, PACKINGS[rows].to(device_of(backend)), 2 * group, size, dtype, rate, group)
+    error = max_error(backend, PACKINGS[rows].to(device_of(backend)), 2 * group, size, dtype, rate, group)
     assert error < TOLERANCES[dtype]
 
 
@@ -129,7 +129,7 @@ def packings(draw):
             depths.append(max(0, depths[-1] + 1 - draw(st.integers(0, 2))))
         packing = Packing.of_trees(subtree_ends(depths, lengths))
     is_read = np.repeat([True, *(draw(st.booleans()) for _ in lengths[1:])], np.roll(lengths, 1))
-    return packing.for_rows(np.flatnonzero(is_read)) if draw(st.booleans()) else packing
+    return packing.for_queries(np.flatnonzero(is_read)) if draw(st.booleans()) else packing
 
 
 @given(packing=packings(), query_tile=st.sampled_from([4, 16]), key_tile=st.sampled_from([4, 16]))
@@ -148,13 +148,13 @@ def test_just_the_tiles_that_hold_anything_are_visited(packing, query_tile, key_
 @settings(max_examples=10)
 @given(packing=packings())
 def test_kernels_match_the_reference_on_generated_masks(packing):
-    assert largest_error("fused", packing.to(DEVICE), 1, 32, torch.float32, 0.0) < TOLERANCES[torch.float32]
+    assert max_error("fused", packing.to(DEVICE), 1, 32, torch.float32, 0.0) < TOLERANCES[torch.float32]
 
 
 @pytest.mark.parametrize("backend", WITHOUT_TRITON, indirect=True)
 @pytest.mark.parametrize("rows", PACKINGS)
 def test_other_paths_match_the_reference_on_long_samples(backend, rows):
-    error = largest_error(backend, PACKINGS[rows].to(device_of(backend)), 2, 32, torch.float32, 0.3)
+    error = max_error(backend, PACKINGS[rows].to(device_of(backend)), 2, 32, torch.float32, 0.3)
     assert error < TOLERANCES[torch.float32]
 
 
@@ -162,25 +162,23 @@ def test_other_paths_match_the_reference_on_long_samples(backend, rows):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(packing=packings(), rate=st.sampled_from([0.0, 0.3]))
 def test_other_paths_match_the_reference(backend, packing, rate):
-    error = largest_error(backend, packing.to(device_of(backend)), 3, 8, torch.float32, rate)
+    error = max_error(backend, packing.to(device_of(backend)), 3, 8, torch.float32, rate)
     assert error < TOLERANCES[torch.float32]
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 @pytest.mark.parametrize("rows", ["last rows", "trees"])
 def test_the_fall_back_matches_the_reference_when_it_cuts_samples_into_blocks(monkeypatch, rows, rate):
-    monkeypatch.setattr(batched, "MOST_SCORES", 9000)
-    assert (
-        largest_error("batched", PACKINGS[rows].to(DEVICE), 4, 32, torch.float32, rate, 2) < TOLERANCES[torch.float32]
-    )
+    monkeypatch.setattr(batched, "MAX_SCORES", 9000)
+    assert max_error("batched", PACKINGS[rows].to(DEVICE), 4, 32, torch.float32, rate, 2) < TOLERANCES[torch.float32]
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 @pytest.mark.parametrize("rows", ["last rows", "trees"])
 def test_the_cpu_path_matches_the_reference_when_it_computes_its_weights_again(monkeypatch, rows, rate):
-    monkeypatch.setattr(blocks, "MOST_KEPT_WEIGHTS", 0)
+    monkeypatch.setattr(blocks, "MAX_SAVED_WEIGHTS", 0)
     monkeypatch.setattr("megaplato_kernels.attention.kernels", lambda *_: None)
-    assert largest_error("cpu", PACKINGS[rows].to(CPU), 4, 32, torch.float32, rate, 2) < TOLERANCES[torch.float32]
+    assert max_error("cpu", PACKINGS[rows].to(CPU), 4, 32, torch.float32, rate, 2) < TOLERANCES[torch.float32]
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
@@ -210,7 +208,7 @@ def test_large_scores_are_not_rounded_to_half_precision(backend, rate, dtype):
     out, expected = attention(q, k, v, packing, rate, 1, backend), reference_attention(*exact, packing, factors)
     got = [out, *torch.autograd.grad(out, (k, v), d_out)]
     wanted = [expected, *torch.autograd.grad(expected, exact[1:], d_out.double())]
-    assert out.dtype == dtype and worst_difference(got, wanted) < TOLERANCES[dtype]
+    assert out.dtype == dtype and max_relative_error(got, wanted) < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("backend", BACKENDS, indirect=True)
@@ -233,7 +231,7 @@ def test_dropout_has_its_rate_and_is_independent_everywhere(backend):
 )
 def test_the_cpus_kernels_take_any_heads_and_threads(rows, size, group, dtype, threads):
     with using_threads(threads):
-        error = largest_error("cpu", PACKINGS[rows], 2 * group, size, dtype, 0.0, group, every_scoring(2 * group, CPU))
+        error = max_error("cpu", PACKINGS[rows], 2 * group, size, dtype, 0.0, group, every_scoring(2 * group, CPU))
     assert error < TOLERANCES[dtype]
 
 
@@ -281,16 +279,18 @@ def test_a_window_that_no_path_exceeds_changes_nothing():
 @given(packing=packings(), rate=st.sampled_from([0.0, 0.3]), uses=st.lists(st.booleans(), min_size=4, max_size=4))
 def test_other_paths_match_the_reference_with_any_scoring(backend, packing, rate, uses):
     device = device_of(backend)
-    scoring = Scoring(*(each if used else None for each, used in zip(every_scoring(4, device), uses, strict=True)))
-    assert largest_error(backend, packing.to(device), 4, 8, torch.float32, rate, 2, scoring) < TOLERANCES[torch.float32]
+    scoring = ScoringOptions(
+        *(each if used else None for each, used in zip(every_scoring(4, device), uses, strict=True))
+    )
+    assert max_error(backend, packing.to(device), 4, 8, torch.float32, rate, 2, scoring) < TOLERANCES[torch.float32]
 
 
 @pytest.mark.parametrize("backend", WITHOUT_TRITON, indirect=True)
 def test_other_paths_keep_their_scoring_when_they_save_memory(monkeypatch, backend):
-    monkeypatch.setattr(batched, "MOST_SCORES", 9000)
-    monkeypatch.setattr(blocks, "MOST_KEPT_WEIGHTS", 0)
+    monkeypatch.setattr(batched, "MAX_SCORES", 9000)
+    monkeypatch.setattr(blocks, "MAX_SAVED_WEIGHTS", 0)
     device = device_of(backend)
-    error = largest_error(backend, TREES.to(device), 4, 32, torch.float32, 0.3, 2, every_scoring(4, device))
+    error = max_error(backend, TREES.to(device), 4, 32, torch.float32, 0.3, 2, every_scoring(4, device))
     assert error < TOLERANCES[torch.float32]
 
 
@@ -313,8 +313,8 @@ def test_other_paths_keep_their_scoring_when_they_save_memory(monkeypatch, backe
     ids=str,
 )
 def test_kernels_match_the_reference_with_a_models_own_scoring(rows, size, dtype, rate, fields):
-    scoring = Scoring(**{field: getattr(every_scoring(4, DEVICE), field) for field in fields.split()})
-    assert largest_error("fused", PACKINGS[rows].to(DEVICE), 4, size, dtype, rate, 2, scoring) < TOLERANCES[dtype]
+    scoring = ScoringOptions(**{field: getattr(every_scoring(4, DEVICE), field) for field in fields.split()})
+    assert max_error("fused", PACKINGS[rows].to(DEVICE), 4, size, dtype, rate, 2, scoring) < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("backend", BACKENDS, indirect=True)
@@ -322,7 +322,7 @@ def test_kernels_match_the_reference_with_a_models_own_scoring(rows, size, dtype
 def test_transposed_views_with_scores_far_beyond_the_cap_and_extreme_sinks(backend, first_query):
     """transformers holds q, k and v as [heads, rows, size]."""
     device, generator = device_of(backend), torch.Generator().manual_seed(0)
-    packing = Packing.of_trees(subtree_ends([0, 1, 1], [6, 30, 9])).for_rows(np.arange(first_query, 45)).to(device)
+    packing = Packing.of_trees(subtree_ends([0, 1, 1], [6, 30, 9])).for_queries(np.arange(first_query, 45)).to(device)
     q, k, v, d_out = (torch.randn(heads, 45, 32, generator=generator).to(device) for heads in (4, 2, 2, 4))
     q[:, ::7] *= 1000
     q, d_out = q[:, first_query:], d_out[:, first_query:]
@@ -335,21 +335,21 @@ def test_transposed_views_with_scores_far_beyond_the_cap_and_extreme_sinks(backe
     got = [out, *torch.autograd.grad(out, inputs, d_out.transpose(0, 1))]
     wanted = [expected, *torch.autograd.grad(expected, exact, d_out.transpose(0, 1).double())]
     # Float32 holds the products of the large queries only to about 1e-4.
-    assert worst_difference(got, wanted) < 1e-3
+    assert max_relative_error(got, wanted) < 1e-3
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(24, torch.float16), (256, torch.float32), (32, torch.float64)], ids=str)
 def test_heads_that_the_kernels_cannot_take_go_to_the_fall_back(monkeypatch, size, dtype):
     monkeypatch.delattr(launching, "launch")
-    error = largest_error("fused", TREES.to(DEVICE), 2, size, dtype, 0.0, 2, Scoring(window=20))
+    error = max_error("fused", TREES.to(DEVICE), 2, size, dtype, 0.0, 2, ScoringOptions(window=20))
     assert error < TOLERANCES.get(dtype, 1e-12)
 
 
 def test_sinks_get_a_zero_gradient_when_there_are_no_queries():
     q, k = (torch.ones(rows, 2, 32, device=DEVICE, requires_grad=True) for rows in (0, 3))
     sinks = torch.ones(2, device=DEVICE, requires_grad=True)
-    packing = Packing.of([3], [0]).for_rows(np.arange(0)).to(DEVICE)
-    attention(q, k, k, packing, scoring=Scoring(window=2, sinks=sinks)).sum().backward()
+    packing = Packing.of([3], [0]).for_queries(np.arange(0)).to(DEVICE)
+    attention(q, k, k, packing, scoring=ScoringOptions(window=2, sinks=sinks)).sum().backward()
     assert sinks.grad.tolist() == [0, 0]
 
 
@@ -361,24 +361,24 @@ def test_an_empty_batch_still_gives_every_gradient():
 
 @needs_triton
 def test_the_start_up_check_passes_working_kernels():
-    assert fused_fault(DEVICE, 2, 32, torch.float16, 0.1) is None
+    assert check_fused(DEVICE, 2, 32, torch.float16, 0.1) is None
 
 
 @needs_triton
 def test_the_start_up_check_names_an_unsupported_head_size():
-    assert "not 24" in fused_fault(DEVICE, 2, 24, torch.float16, 0.0)
+    assert "not 24" in check_fused(DEVICE, 2, 24, torch.float16, 0.0)
 
 
 @pytest.mark.parametrize("factor", [1.05, torch.nan])
 def test_the_start_up_check_catches_wrong_results(monkeypatch, factor):
     monkeypatch.setattr(check, "attention", lambda *args: attention(*args[:6], "batched") * factor)
-    assert "differ from the reference" in fused_fault(DEVICE, 2, 32, torch.float16, 0.0)
+    assert "differ from the reference" in check_fused(DEVICE, 2, 32, torch.float16, 0.0)
 
 
 @needs_triton
 @pytest.mark.parallel
 def test_the_start_up_check_passes_working_kernels_with_every_scoring():
-    assert fused_fault(DEVICE, 4, 32, torch.float32, 0.0, 2, every_scoring(4, DEVICE)) is None
+    assert check_fused(DEVICE, 4, 32, torch.float32, 0.0, 2, every_scoring(4, DEVICE)) is None
 
 
 @pytest.mark.parametrize("ignored", [None, "window", "cap", "sinks"])
@@ -390,7 +390,7 @@ def test_the_start_up_check_catches_kernels_that_ignore_part_of_the_scoring(monk
 
     monkeypatch.setattr(check, "attention", forgetful)
     # A real model's window and cap are too large to show on the trial's paths.
-    fault = fused_fault(DEVICE, 2, 32, HALF, 0.0, 1, Scoring(window=4096, cap=50.0, sinks=torch.zeros(2)))
+    fault = check_fused(DEVICE, 2, 32, HALF, 0.0, 1, ScoringOptions(window=4096, cap=50.0, sinks=torch.zeros(2)))
     assert "differ from the reference" in fault if ignored else fault is None
 
 
@@ -399,4 +399,4 @@ def test_the_start_up_check_catches_dropout_that_drops_nothing(monkeypatch):
         return attention(q, k, v, packing, backend="batched") / (1 - rate)
 
     monkeypatch.setattr(check, "attention", scaled_only)
-    assert "differ from the reference" in fused_fault(DEVICE, 2, 32, torch.float16, 0.1)
+    assert "differ from the reference" in check_fused(DEVICE, 2, 32, torch.float16, 0.1)

@@ -10,13 +10,13 @@ from fixtures import tensors_of
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.model.block import Block
 from megaplato.model.dropout import Dropout
-from megaplato.model.rotary import angles_of
+from megaplato.model.rotary import rope_cos_sin
 from megaplato.model.spec import ARCHITECTURES, ModelSpec
 from megaplato.parallel.tensor import UNSPLIT
 from megaplato_kernels.attention import attention
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.reference import reference_attention
-from megaplato_kernels.pointwise import functions_of
+from megaplato_kernels.pointwise import pointwise_kernels
 
 LENGTHS, PREFIXES = [7, 12], [3, 9]
 
@@ -65,13 +65,13 @@ def test_the_output_and_every_gradient_equal_autograds(backend, architecture, is
     is_rotary = ARCHITECTURES[architecture].rotary
     size = ModelConfig(1, 64, 4 if is_rotary else 2, 48, architecture=architecture, kv_heads=2, head_size=32)
     spec = ModelSpec.of(size, SampleLayout(), 0, ObjectiveConfig())
-    angles = angles_of(torch.arange(19, device=device), spec) if is_rotary else None
+    angles = rope_cos_sin(torch.arange(19, device=device), spec) if is_rotary else None
     model = nn.Sequential(block := Block(spec, 0, UNSPLIT, backend)).to(device)
     block.recompute = is_last
     for parameter in model.parameters():
         nn.init.normal_(parameter, std=0.3)
     rows = torch.tensor([5, 6, 16, 17, 18] if is_last else range(19), device=device)
-    packing = Packing.of(LENGTHS, PREFIXES).for_rows(rows.cpu().numpy()).to(device)
+    packing = Packing.of(LENGTHS, PREFIXES).for_queries(rows.cpu().numpy()).to(device)
     x = torch.randn(19, 64, device=device, requires_grad=True)
     grad = torch.randn(len(rows), 64, device=device)
     dropout = Dropout(rate, seed=5)
@@ -83,7 +83,7 @@ def test_the_output_and_every_gradient_equal_autograds(backend, architecture, is
 
     def drop(x, *place):
         ones, own = torch.ones_like(x, dtype=torch.float32), dropout.at(0).at(*place)
-        kernels = functions_of(backend, ones.dtype)
+        kernels = pointwise_kernels(backend, ones.dtype)
         return x * (kernels.add(0 * ones, ones, own.mask) if kernels else own(ones))
 
     exact = {name: tensor.double().requires_grad_() for name, tensor in (tensors_of(model) | {"x": x.detach()}).items()}

@@ -8,8 +8,8 @@ from fixtures import DEVICE
 from megaplato_kernels import cached_attention
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.attention.reference import reference_attention
-from megaplato_kernels.attention.scoring import PLAIN, Scoring
-from megaplato_kernels.backends import worst_difference
+from megaplato_kernels.attention.scoring import PLAIN, ScoringOptions
+from megaplato_kernels.backends import max_relative_error
 from megaplato_kernels.cached_attention import CachedAttention, PromptRows
 from megaplato_kernels.linear import has_avx2
 from megaplato_kernels.vector import kernels
@@ -54,9 +54,9 @@ def tensors(prompts, heads, kv_heads, size, dtype, device):
     ("heads", "kv_heads", "size", "scoring", "dtype"),
     [
         (6, 2, 64, PLAIN, torch.float32),
-        (2, 2, 80, Scoring(0.3, window=6), torch.float32),
-        (10, 2, 16, Scoring(window=40, cap=2.0), torch.float32),
-        (4, 2, 32, Scoring(window=75, sinks=torch.arange(4.0)), torch.float32),
+        (2, 2, 80, ScoringOptions(0.3, window=6), torch.float32),
+        (10, 2, 16, ScoringOptions(window=40, cap=2.0), torch.float32),
+        (4, 2, 32, ScoringOptions(window=75, sinks=torch.arange(4.0)), torch.float32),
         (6, 2, 64, PLAIN, torch.bfloat16),
     ],
 )
@@ -65,7 +65,7 @@ def test_each_row_attends_to_its_own_path(path, heads, kv_heads, size, scoring, 
     if path != "c":
         monkeypatch.setattr(cached_attention, "kernels", lambda *_: None)
     if path == "small blocks":
-        monkeypatch.setattr(cached_attention, "_MOST_NUMBERS", 2000)
+        monkeypatch.setattr(cached_attention, "_MAX_ELEMENTS", 2000)
     scoring = scoring._replace(sinks=None if scoring.sinks is None else scoring.sinks.to(device))
     prompts = prompts_in_scattered_slots()
     cache, q, k, v = tensors(prompts, heads, kv_heads, size, dtype, device)
@@ -75,14 +75,14 @@ def test_each_row_attends_to_its_own_path(path, heads, kv_heads, size, scoring, 
     assert torch.equal(cache[:, :, written].transpose(1, 2), torch.stack([k, v]))
     expected = []
     for query, slots in zip(q.double(), paths_of(prompts), strict=True):
-        last = Packing.of([len(slots)], [0]).for_rows(np.array([len(slots) - 1]))
+        last = Packing.of([len(slots)], [0]).for_queries(np.array([len(slots) - 1]))
         keys, values = cache[:, :, slots].double().transpose(1, 2)
         expected.append(reference_attention(query[None], keys, values, last, scoring=scoring))
-    assert worst_difference([found], [torch.cat(expected)]) < (1e-5 if dtype == torch.float32 else 2e-2)
+    assert max_relative_error([found], [torch.cat(expected)]) < (1e-5 if dtype == torch.float32 else 2e-2)
 
 
 @needs_c
-@pytest.mark.parametrize("scoring", [PLAIN, Scoring(window=50, cap=3.0)])
+@pytest.mark.parametrize("scoring", [PLAIN, ScoringOptions(window=50, cap=3.0)])
 def test_in_c_a_row_has_the_same_bits_in_a_prefix_as_in_a_step(scoring):
     prompts = prompts_in_scattered_slots()
     cache, q, k, v = tensors(prompts, 6, 2, 64, torch.float32, "cpu")

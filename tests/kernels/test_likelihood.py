@@ -4,16 +4,16 @@ from kernel_devices import DEVICE, DTYPES, needs_triton
 from torch.nn import functional as F
 
 from megaplato_kernels import likelihood
-from megaplato_kernels.backends import TOLERANCES, worst_difference
-from megaplato_kernels.likelihood import Vocabulary, log_likelihood, target_log_probabilities
+from megaplato_kernels.backends import TOLERANCES, max_relative_error
+from megaplato_kernels.likelihood import VocabularyShard, log_likelihood, target_log_probabilities
 
-WHOLE = Vocabulary(range(301), lambda *terms: terms)
+WHOLE = VocabularyShard(range(301), lambda *terms: terms)
 
 
 @pytest.fixture(autouse=True)
 def chunks_of_four_rows(monkeypatch):
     monkeypatch.setattr(likelihood, "_LOGITS_AT_ONCE", dict.fromkeys(("cpu", "cuda"), 4 * 304))
-    monkeypatch.setattr(likelihood, "_WIDENED_AT_ONCE", dict.fromkeys(("cpu", "cuda"), 32 * 16))
+    monkeypatch.setattr(likelihood, "_UPCAST_AT_ONCE", dict.fromkeys(("cpu", "cuda"), 32 * 16))
 
 
 def plainly(x, table, bias, targets, cap):
@@ -43,7 +43,7 @@ def test_the_values_and_the_gradients_equal_cross_entropys(dtype, backend, cap):
     got = [rows, total, *torch.autograd.grad(-0.5 * total, inputs), *torch.autograd.grad(rows, inputs, weights)]
     wanted = [expected, expected.sum(), *torch.autograd.grad(-0.5 * expected.sum(), exact, retain_graph=True)]
     wanted += torch.autograd.grad(expected, exact, weights.double())
-    assert rows.dtype == total.dtype == torch.float32 and worst_difference(got, wanted) < TOLERANCES[dtype]
+    assert rows.dtype == total.dtype == torch.float32 and max_relative_error(got, wanted) < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("cap", [None, 1.5])
@@ -60,7 +60,7 @@ def test_a_frozen_table_may_be_narrower_than_x(stored, cap):
     (gradient,) = torch.autograd.grad(expected.sum(), x)
     got = [rows, total, *torch.autograd.grad(total, x), *torch.autograd.grad(rows.sum(), x)]
     wanted = [expected, expected.sum(), gradient, gradient]
-    assert worst_difference(got, wanted) < TOLERANCES[torch.float32]
+    assert max_relative_error(got, wanted) < TOLERANCES[torch.float32]
 
 
 def test_no_tensor_is_as_large_as_all_the_logits():

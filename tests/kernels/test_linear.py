@@ -21,7 +21,7 @@ def random(*shape):
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 7, 5), (300, 16, 101), (33, 64, 1), (5, 1, 9)])
 @pytest.mark.parametrize("by_onednn", [True, False])
 def test_either_library_equals_torch(rows, inputs, outputs, has_bias, by_onednn, monkeypatch):
-    monkeypatch.setattr(linear, "takes_onednn", lambda *_: by_onednn)
+    monkeypatch.setattr(linear, "uses_onednn", lambda *_: by_onednn)
     torch.manual_seed(0)
     # Slices, so that neither x nor the gradient is contiguous.
     x = random(rows, inputs + 1)[:, 1:].requires_grad_()
@@ -43,20 +43,20 @@ def test_amd_without_avx512_takes_onednn_in_inference_alone(monkeypatch):
     x = random(20, 512)
     weight = random(513, 512)
     bias = random(513)
-    assert not linear.takes_onednn(x, weight)
+    assert not linear.uses_onednn(x, weight)
     with torch.no_grad():  # validation is part of a run, and rounds as its steps do
-        assert not linear.takes_onednn(x, weight)
+        assert not linear.uses_onednn(x, weight)
     with torch.inference_mode():
-        assert linear.takes_onednn(x, weight)
+        assert linear.uses_onednn(x, weight)
         torch.testing.assert_close(linear.linear(x, weight, bias), F.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
 
 
 def with_onednn_for_every_product(monkeypatch, rank):
     monkeypatch.setattr(linear, "is_amd", lambda: True)
     monkeypatch.setattr(linear, "has_avx512", lambda: True)
-    monkeypatch.setattr(linear, "_LEAST_WORK", 1)
-    product, say_once = linear._product, cache(partial(print, "through oneDNN", flush=True))
-    monkeypatch.setattr(linear, "_product", lambda *operands: say_once() or product(*operands))
+    monkeypatch.setattr(linear, "_MIN_WORK", 1)
+    product, say_once = linear._onednn_linear, cache(partial(print, "through oneDNN", flush=True))
+    monkeypatch.setattr(linear, "_onednn_linear", lambda *operands: say_once() or product(*operands))
 
 
 @pytest.mark.parametrize(("ranks", "tp"), [(1, 1), (4, 2)])

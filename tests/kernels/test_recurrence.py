@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.recurrence import continue_delta_rule, delta_rule, tree_convolution, tree_delta_rule
 from megaplato_kernels.recurrence.ancestry import parents_of
-from megaplato_kernels.recurrence.pieces import SIZE, Pieces
+from megaplato_kernels.recurrence.chunks import SIZE, TreeChunks
 
 
 def random_parents(seed, rows, branching):
@@ -87,7 +87,7 @@ def test_the_delta_rule_equals_a_loop(forest):
 
 
 def test_strong_decays_among_weak_ones_lose_nothing(monkeypatch):
-    monkeypatch.setattr(delta_rule, "MOST_SLOTS", 1)  # which also takes the heads one at a time
+    monkeypatch.setattr(delta_rule, "MAX_SLOTS", 1)  # which also takes the heads one at a time
     parents = FORESTS["short branches"]
     inputs = delta_inputs(len(parents))
     inputs[3][::7], inputs[3][::11], inputs[3][::50] = -90, -1e4, -torch.inf
@@ -133,7 +133,7 @@ def test_no_rows_still_give_every_gradient():
 
 @pytest.mark.parametrize("branching", [0, 0.03, 0.3, 0.6])
 def test_pieces_are_at_least_half_full(branching):
-    pieces = Pieces.of(packing_of(random_parents(2, 3000, branching)), CPU)
+    pieces = TreeChunks.of(packing_of(random_parents(2, 3000, branching)), CPU)
     counts = (pieces.slots // SIZE).bincount().sort().values
     assert len(counts) == sum(pieces.levels)
     assert counts[1] >= SIZE // 2
@@ -141,7 +141,7 @@ def test_pieces_are_at_least_half_full(branching):
 
 def test_causal_samples_are_paths_and_other_masks_are_refused():
     assert parents_of(Packing.of([3, 1, 2], [0, 0, 1])).tolist() == [-1, 0, 1, -1, -1, 4]
-    for packing in Packing.of([3], [2]), Packing.of([3], [0]).for_rows(np.array([2])):
+    for packing in Packing.of([3], [2]), Packing.of([3], [0]).for_queries(np.array([2])):
         with pytest.raises(ValueError, match="causal"):
             parents_of(packing)
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernel_devices import CPU
 
-from megaplato_kernels.scores import SlabLinear
+from megaplato_kernels.skinny import SlabLinear
 
 
 @given(rows=st.integers(0, 5), vocab_size=st.integers(1, 40), has_bias=st.booleans())

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from megaplato_kernels import scores
-from megaplato_kernels.backends import worst_difference
-from megaplato_kernels.scores import layer_product
+from megaplato_kernels import skinny
+from megaplato_kernels.backends import max_relative_error
+from megaplato_kernels.skinny import inference_linear
 from megaplato_kernels.streaming import can_stream, streamed
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -29,7 +29,7 @@ def test_the_sums_are_float32_and_a_row_has_the_same_bits_in_any_batch(shape, x_
     x, weight, bias = operands(*shape, x_type, weight_type)
     found = streamed(x, weight, bias)
     assert found.dtype == x_type
-    assert worst_difference([found], [exact(x, weight, bias)]) < (2e-6 if x_type == FP32 else 4e-3)
+    assert max_relative_error([found], [exact(x, weight, bias)]) < (2e-6 if x_type == FP32 else 4e-3)
     assert torch.equal(found, torch.cat([streamed(row, weight, bias) for row in x.split(1)]))
     assert streamed(x[:0], weight, None).shape == (0, len(weight))
 
@@ -37,10 +37,10 @@ def test_the_sums_are_float32_and_a_row_has_the_same_bits_in_any_batch(shape, x_
 @pytest.mark.parametrize("reason", ["no kernel", "an odd width", "AMX"])
 @torch.inference_mode()
 def test_without_the_kernel_a_layer_still_takes_float32_rows_and_bf16_weights(reason, monkeypatch):
-    monkeypatch.setattr(scores, "streamed", lambda *_: pytest.fail("it was streamed"))
-    monkeypatch.setattr(scores, "has_amx", lambda: reason == "AMX")
+    monkeypatch.setattr(skinny, "streamed", lambda *_: pytest.fail("it was streamed"))
+    monkeypatch.setattr(skinny, "has_amx", lambda: reason == "AMX")
     if reason == "no kernel":
-        monkeypatch.setattr(scores, "can_stream", lambda *_: False)
+        monkeypatch.setattr(skinny, "can_stream", lambda *_: False)
     x, weight, bias = operands(40, 7, 40 if reason == "an odd width" else 64, FP32, BF16)
-    found = layer_product(x, weight, bias)
-    assert found.dtype == FP32 and worst_difference([found], [exact(x, weight, bias)]) < 8e-3
+    found = inference_linear(x, weight, bias)
+    assert found.dtype == FP32 and max_relative_error([found], [exact(x, weight, bias)]) < 8e-3

@@ -9,8 +9,8 @@ from kernel_devices import using_threads
 from jobs import assert_close
 from megaplato.engine import optimizer
 from megaplato_kernels import vector
-from megaplato_kernels.dropout import Mask
-from megaplato_kernels.pointwise import functions_of
+from megaplato_kernels.dropout import DropoutMask
+from megaplato_kernels.pointwise import pointwise_kernels
 from megaplato_kernels.rounding import dithered_bf16
 
 build = vector.kernels.__wrapped__  # without the process's own cache
@@ -51,7 +51,7 @@ def test_a_damaged_library_is_built_again(monkeypatch, tmp_path, kept):
 def test_a_tensor_of_another_type_is_refused():
     x = torch.ones(2, 8)
     with pytest.raises(TypeError, match=r"takes torch\.float32 as `const number \*x`, not torch\.bfloat16"):
-        functions_of("cpu", torch.float32).add(x, x.bfloat16(), Mask())
+        pointwise_kernels("cpu", torch.float32).add(x, x.bfloat16(), DropoutMask())
 
 
 def without_kernels(monkeypatch, rank):

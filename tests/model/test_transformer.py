@@ -21,7 +21,7 @@ from megaplato.interop.paddle import read_tensor
 from megaplato.model.dropout import Dropout
 from megaplato.model.spec import ModelSpec
 from megaplato.model.stages import split_layers
-from megaplato.model.weights import fresh_weights
+from megaplato.model.weights import initial_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network
 from megaplato.objectives.generation import generation_batch
@@ -119,7 +119,7 @@ def test_the_hot_path_has_no_cpu_tensor_and_no_sync(corpus, objective, recompute
 
 def test_fresh_weights():
     spec = ModelSpec.of(ModelConfig(layers=1, hidden=256, heads=4), LAYOUT, 1000, ObjectiveConfig())
-    weights = fresh_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))
+    weights = initial_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))
     for name, shape in objective_of(spec).parameter_shapes().items():
         if len(shape) == 1:
             assert (weights(name) == name.endswith("norm.weight")).all()

@@ -13,7 +13,7 @@ from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.mixer import PackedMixer
 from megaplato.model.wrapped.paths import paths_of
-from megaplato.model.wrapped.quantising import expanded, has_bitsandbytes, quantised
+from megaplato.model.wrapped.quantising import dequantise, has_bitsandbytes, quantise
 from megaplato.objectives.building import build_wrapped
 from megaplato.parallel.layers import Targets
 from megaplato.storage.bases import merged
@@ -58,7 +58,7 @@ def loss_on_paths(model):
 
 def gradients(model):
     """By the names that are stored."""
-    found = {next(iter(tensors)): model.get_parameter(name).grad for name, tensors in model.contents().items()}
+    found = {next(iter(tensors)): model.get_parameter(name).grad for name, tensors in model.placements().items()}
     return {name: gradient for name, gradient in found.items() if gradient is not None}
 
 
@@ -98,7 +98,7 @@ def test_the_real_granite_takes_trees():
 def test_a_multimodal_model_gives_its_text_part(saved, family):
     folder = saved(family, multimodal=True)
     ours = build_wrapped(open_hugging_face(str(folder)), DEVICE, torch.float32)
-    assert ours.takes_trees and not any("vis" in name for name in ours.contents())
+    assert ours.takes_trees and not any("vis" in name for name in ours.placements())
     assert abs(loss_on_trees(ours).item() - loss_on_paths(their_model(folder)).item()) < 1e-4
 
 
@@ -123,10 +123,10 @@ def test_a_head_that_is_no_plain_product_takes_the_fall_back(saved, monkeypatch,
 
 def test_a_window_that_only_a_mask_applies_takes_the_fall_back(saved, monkeypatch):
     """The window is longer than the trial's paths, and shorter than ours."""
-    from megaplato.model.wrapped import redirecting
+    from megaplato.model.wrapped import patching
 
-    attention = redirecting._attention
-    monkeypatch.setattr(redirecting, "_attention", lambda *each, sliding_window, **rest: attention(*each, **rest))
+    attention = patching._attention
+    monkeypatch.setattr(patching, "_attention", lambda *each, sliding_window, **rest: attention(*each, **rest))
     assert_trees_equal_paths(saved("mistral", sliding_window=30), takes_trees=False)
 
 
@@ -180,7 +180,7 @@ def test_an_adapter_on_trees_equals_peft_on_paths(saved, family):
     stored = random_adapter(saved(family))
     ours = build_wrapped(stored, DEVICE, torch.float32)
     config = peft.LoraConfig(
-        r=4, lora_alpha=6, target_modules=list(ours.anatomy.adapted), fan_in_fan_out=family == "gpt2"
+        r=4, lora_alpha=6, target_modules=list(ours.structure.adapted), fan_in_fan_out=family == "gpt2"
     )
     theirs = peft.inject_adapter_in_model(config, their_model(saved(family)))
     trained = {name.replace(".default", ""): each for name, each in theirs.named_parameters() if each.requires_grad}
@@ -206,9 +206,9 @@ def test_a_merged_model_is_the_one_that_was_trained(saved, family, base):
 @pytest.mark.parametrize("shape", [(576, 576), (3, 7, 11)])
 def test_a_quantised_matrix_errs_as_its_bits_allow(kind, least, most, shape):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    found = expanded(*quantised(matrix, kind, DEVICE), kind, shape).cpu()
+    found = dequantise(*quantise(matrix, kind, DEVICE), kind, shape).cpu()
     assert least < (found - matrix).norm() / matrix.norm() < most
-    assert not expanded(*quantised(0 * matrix, kind, DEVICE), kind, shape).any()
+    assert not dequantise(*quantise(0 * matrix, kind, DEVICE), kind, shape).any()
 
 
 @needs_bitsandbytes
@@ -216,10 +216,11 @@ def test_a_quantised_matrix_errs_as_its_bits_allow(kind, least, most, shape):
 def test_each_number_gets_the_nearest_level_on_any_device(kind):
     matrix = torch.randn(8192, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     here, on_cpu = (
-        expanded(*quantised(matrix, kind, device), kind, matrix.shape).cpu() for device in (DEVICE, torch.device("cpu"))
+        dequantise(*quantise(matrix, kind, device), kind, matrix.shape).cpu()
+        for device in (DEVICE, torch.device("cpu"))
     )
     assert torch.equal(here, on_cpu)
     if kind == "int8":
-        codes, scales = quantised(matrix, kind, DEVICE)
+        codes, scales = quantise(matrix, kind, DEVICE)
         exact = 128 + 127 * matrix.double() / scales.cpu()[:, None]
         assert (codes.cpu().view(exact.shape) - exact).abs().max() < 0.5001

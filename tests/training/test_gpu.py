@@ -114,11 +114,11 @@ def test_a_stopwatch_counts_the_gpus_work_outside_its_pauses():
     """The host is far ahead of the GPU, and its own clock would count next to nothing."""
     stopwatch, whole = (Stopwatch(torch.device("cuda")) for _ in range(2))
     for each in whole, stopwatch:
-        each.press()
+        each.toggle()
     torch.cuda._sleep(10**8)
     with stopwatch.paused():
         torch.cuda._sleep(10**8)
     for each in stopwatch, whole:
-        each.press()
+        each.toggle()
     torch.cuda.synchronize()
     assert 0.01 < stopwatch.read() < whole.read() - 0.01

@@ -17,7 +17,7 @@ from test_tracking import history, wandb_records
 from fixtures import ROOT
 from jobs import assert_identical, free_port, is_alive, wait_until
 from megaplato.engine.engine import Engine
-from megaplato.engine.watchdog.reports import Report, main_thread_place
+from megaplato.engine.watchdog.reports import RankStatus, main_thread_location
 from megaplato.engine.watchdog.verdicts import judge
 from megaplato.parallel.hosts import Host, named
 from megaplato.parallel.ranks import ALONE
@@ -46,22 +46,22 @@ def test_ranks_are_named_with_their_hosts():
         ([], [2, 3, 4, 5], {}, [0, 1], "Ranks 0-1 on a lost touch with every other host"),
         ([], [], {4: {"state": "left"}}, [4], "Rank 4 on c left the job"),
         ([], [], {4: {"busy_in": "read"}}, [4], "Rank 4 on c got stuck while training step 7, in read."),
-        ([], [], {4: {"busy_in": "read", "turn": 10}}, [], "All ranks are alive"),
+        ([], [], {4: {"busy_in": "read", "activity_count": 10}}, [], "All ranks are alive"),
         ([], [], {3: {"state": "left"}, 4: {"state": "left", "failure": "CUDA error."}}, [4], "7. CUDA error."),
         ([], [], {rank: {"busy_in": "item"} for rank in range(6)}, [], "All ranks are alive"),
         ([], [], {}, [], "All ranks are alive"),
     ],
 )
 def test_the_verdict_names_the_cause_and_not_those_who_wait_for_it(dead, silent, changes, ranks, words):
-    reports = [replace(Report(rank, "training step 7", 9), **changes.get(rank, {})) for rank in range(6)]
-    verdict = judge(reports, dead, silent, HOSTS, keeper=0)
+    reports = [replace(RankStatus(rank, "training step 7", 9), **changes.get(rank, {})) for rank in range(6)]
+    verdict = judge(reports, dead, silent, HOSTS, coordinator=0)
     assert [*verdict.ranks] == ranks and words in verdict.text
 
 
 def test_looking_at_a_thread_keeps_none_of_its_tensors():
     def work():
         tensor = torch.zeros(1)
-        return weakref.ref(tensor), main_thread_place()
+        return weakref.ref(tensor), main_thread_location()
 
     tensor, place = work()
     assert tensor() is None and place

@@ -17,7 +17,7 @@ from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.interop.outline import outline_of
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.mixer import PackedMixer
-from megaplato.model.spec import Wrapped
+from megaplato.model.spec import WrappedConfig
 from megaplato.model.wrapped.network import WrappedTransformer
 from megaplato.objectives.building import build_wrapped
 from megaplato.planner import layouts
@@ -119,7 +119,7 @@ def test_a_wrapped_models_layouts_keep_its_rules(tmp_path):
     found = Planner(work, Cluster(GPUS["H100"], 4), 4, 99 * GB).candidates(work.config.parallel)
     assert {(each.layout.tp, each.layout.pp) for each in found} == {(1, 1)}
     assert not layout(spec, shard=4).held
-    assert layout(replace(spec, wrapped=Wrapped(spec.wrapped.config, takes_trees=False)), shard=4).held
+    assert layout(replace(spec, wrapped=WrappedConfig(spec.wrapped.config, takes_trees=False)), shard=4).held
 
     plain, quantised = (spec.with_lora(LoraConfig(base=base)) for base in ("bf16", "nf4"))
     assert layout(spec, zero=1).recomputed == layout(plain, zero=1).recomputed == 0

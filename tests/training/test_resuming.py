@@ -71,7 +71,7 @@ def test_bit_for_bit_on_the_same_layout(new_run, precision, zero):
 
 
 def on_cpus(with_bf16, monkeypatch, rank):
-    monkeypatch.setattr("megaplato.engine.job.multiplies_bf16", lambda: with_bf16[rank])
+    monkeypatch.setattr("megaplato.engine.job.has_bf16_matmul", lambda: with_bf16[rank])
 
 
 @pytest.mark.parametrize(

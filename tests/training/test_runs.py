@@ -140,7 +140,7 @@ def test_a_folder_that_is_not_a_run_is_left_alone(new_run):
 
 @pytest.mark.parametrize(("fault", "backend"), [(None, "fused"), ("they differ", "batched")])
 def test_a_gpu_uses_the_kernels_unless_they_fail_their_check(monkeypatch, capfd, fault, backend):
-    for check in "attention_fault", "bow_fault", "pointwise_fault":
+    for check in "check_fused_attention", "check_fused_bow", "check_fused_pointwise":
         monkeypatch.setattr(hardware, check, lambda *_: fault)
     start_logging()
     spec = ModelSpec.of(ModelConfig(), Config().data.sample_layout, 300, ObjectiveConfig("latent"))

@@ -45,7 +45,7 @@ from .batched import batched_attention
 from .blocks import cpu_attention
 from .fused import fused_attention, head_sizes
 from .packing import Packing
-from .scoring import PLAIN, Scoring, for_backends
+from .scoring import PLAIN, ScoringOptions, for_backends
 from .vector import vector_attention
 from .window import windowed
 
@@ -58,7 +58,7 @@ def attention(
     rate: float = 0.0,
     seed: int = 0,
     backend: Backend | None = None,
-    scoring: Scoring = PLAIN,
+    scoring: ScoringOptions = PLAIN,
 ) -> Tensor:
     """Returns softmax(q k^T / sqrt(size)) v for each sample and head, under the packing's mask.
 

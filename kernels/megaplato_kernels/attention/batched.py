@@ -21,7 +21,7 @@ from ..dropout import keep_mask
 from .packing import Packing
 from .scoring import BackendScoring
 
-MOST_SCORES = 2**25  # in a block, over all its heads
+MAX_SCORES = 2**25  # in a block, over all its heads
 
 
 class _PaddedBlock(NamedTuple):
@@ -37,7 +37,7 @@ def _blocks(packing: Packing, heads: int) -> Iterator[_PaddedBlock]:
         spans = list(group)
         start, stop = stop, stop + len(spans)
         rows, keys = range(max(span.queries for span in spans)), max(span.keys for span in spans)
-        max_rows = max(1, MOST_SCORES // (heads * keys))
+        max_rows = max(1, MAX_SCORES // (heads * keys))
         max_samples = max(1, max_rows // max(1, len(rows)))
         for first in range(start, stop, max_samples):
             for row in rows[::max_rows]:
@@ -84,12 +84,12 @@ def _attend(
     An output that is padding gets the row `len(q)`.
     """
     # The fields of the block's spans, on the device, each [samples, 1].
-    query_start, queries, key_start, keys = packing.table[block.samples].long().T[..., None]
+    query_start, queries, key_start, keys = packing.span_tensor[block.samples].long().T[..., None]
     rows = torch.arange(block.rows.start, block.rows.stop, device=q.device)
     columns = torch.arange(block.keys, device=q.device)
     query_rows, key_rows = query_start + rows, key_start + columns
     query_index = query_rows[:, :, None]
-    first, end = packing.viewers[key_start + columns.minimum(keys - 1)][:, None].unbind(3)
+    first, end = packing.query_ranges[key_start + columns.minimum(keys - 1)][:, None].unbind(3)
     visible = (first <= query_index) & (query_index < end) & (columns < keys)[:, None]  # [samples, rows, columns]
     if packing.window:
         visible &= _padded(packing.window.depths, query_index) < _padded(packing.window.limits, key_rows)[:, None]

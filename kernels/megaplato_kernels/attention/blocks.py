@@ -21,7 +21,7 @@ from .packing import Packing
 from .scoring import BackendScoring
 
 _MAX_QUERIES = 128  # in a block. Smaller blocks skip more keys, but need more operator calls
-MOST_KEPT_WEIGHTS = 2**24  # the attention weights that one call may save for its backward pass
+MAX_SAVED_WEIGHTS = 2**24  # the attention weights that one call may save for its backward pass
 
 
 class _QueryBlock(NamedTuple):
@@ -109,7 +109,7 @@ class _CpuAttention(torch.autograd.Function):
         ctx.scale = scale
         ctx.dropout_scale = 1 / (1 - rate)  # makes up for the weights that dropout removes
         ctx.settings = blocks, rate, seed, BackendScoring(scale, cap, sinks)
-        saves_weights = q.size(1) * sum(block.bias.numel() for block in blocks) <= MOST_KEPT_WEIGHTS
+        saves_weights = q.size(1) * sum(block.bias.numel() for block in blocks) <= MAX_SAVED_WEIGHTS
 
         out = q.new_empty(q.shape)
         saved: list[Tensor | None] = []

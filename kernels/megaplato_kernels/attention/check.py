@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ..backends import Backend, fault, worst_difference
+from ..backends import Backend, check_kernels, max_relative_error
 from . import attention
 from .fused import head_sizes
 from .packing import Packing
 from .reference import dense_mask, reference_attention
-from .scoring import PLAIN, Scoring
+from .scoring import PLAIN, ScoringOptions
 
 
 def dropout_kept(
@@ -33,11 +33,13 @@ def dropout_kept(
     for first in range(0, max(span.keys for span in packing.spans), size):
         v = one_hot(index % size, size) * (index // size == first // size)[:, None]
         v = v[:, None].repeat(1, heads // group, 1).to(q.dtype)
-        found.append(attention(torch.zeros_like(q), v, v, packing, rate, seed, backend, Scoring(window=window)) > 0)
+        found.append(
+            attention(torch.zeros_like(q), v, v, packing, rate, seed, backend, ScoringOptions(window=window)) > 0
+        )
     return torch.cat(found, -1)[..., index].transpose(0, 1)
 
 
-def largest_error(
+def max_error(
     backend: Backend,
     packing: Packing,
     heads: int,
@@ -45,7 +47,7 @@ def largest_error(
     dtype: torch.dtype,
     rate: float,
     group: int = 1,
-    scoring: Scoring = PLAIN,
+    scoring: ScoringOptions = PLAIN,
 ) -> float:
     """Returns the largest relative error of the output and all gradients, on random inputs.
 
@@ -56,7 +58,7 @@ def largest_error(
     queries = sum(span.queries for span in packing.spans)
     keys = sum(span.keys for span in packing.spans)
     q, k, v, d_out = (
-        torch.randn(*shape, size, generator=generator).to(packing.table.device, dtype)
+        torch.randn(*shape, size, generator=generator).to(packing.span_tensor.device, dtype)
         for shape in ((queries, heads), (keys, heads // group), (keys, heads // group), (queries, heads))
     )
     factors: Tensor | float = 1.0
@@ -76,27 +78,27 @@ def largest_error(
 
     wanted = [expected, *torch.autograd.grad(expected, exact, d_out.double())]
     got = [out, *torch.autograd.grad(out, inputs, d_out)]
-    return worst_difference(got, wanted)
+    return max_relative_error(got, wanted)
 
 
-def _test_scoring(scoring: Scoring, heads: int, device: torch.device) -> Scoring:
+def _test_scoring(scoring: ScoringOptions, heads: int, device: torch.device) -> ScoringOptions:
     """Returns options that select the same kernels as `scoring`, with values that matter on short random inputs."""
     sinks = torch.randn(heads, generator=torch.Generator().manual_seed(0)) + 2
-    return Scoring(
+    return ScoringOptions(
         window=None if scoring.window is None else 24,
         cap=None if scoring.cap is None else 2.0,
         sinks=None if scoring.sinks is None else sinks.to(device),
     )
 
 
-def fused_fault(
+def check_fused(
     device: torch.device,
     heads: int,
     size: int,
     dtype: torch.dtype,
     rate: float,
     group: int = 1,
-    scoring: Scoring = PLAIN,
+    scoring: ScoringOptions = PLAIN,
 ) -> str | None:
     """Tests the Triton kernels with a run's settings. Returns None if they work, and otherwise the reason."""
     if size not in (sizes := head_sizes(dtype)):
@@ -109,12 +111,10 @@ def fused_fault(
     # The last layer has fewer queries, validation has no dropout, and a window leaves gaps only after a fork. Each
     # of these compiles to a different kernel.
     forked = Packing.of_trees(np.repeat([150, 130, 150], [10, 120, 20]))
-    packings = [Packing.of([1, 70, 33, 64], [0, 40, 33, 0]), forked.for_rows(np.arange(2, 150))]
+    packings = [Packing.of([1, 70, 33, 64], [0, 40, 33, 0]), forked.for_queries(np.arange(2, 150))]
     if scoring.window is not None:
         packings.append(forked)
     test_scoring = _test_scoring(scoring, heads, device)
     cases = product(packings, {0.0, rate})
-    errors = (
-        largest_error("fused", one.to(device), heads, size, dtype, each, group, test_scoring) for one, each in cases
-    )
-    return fault(lambda: max(errors), dtype)
+    errors = (max_error("fused", one.to(device), heads, size, dtype, each, group, test_scoring) for one, each in cases)
+    return check_kernels(lambda: max(errors), dtype)

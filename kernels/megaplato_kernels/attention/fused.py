@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import launching
-from ..columns import side_by_side
+from ..columns import cat_columns
 from .gradients import empty_gradients
 from .packing import Packing
 from .scoring import BackendScoring
@@ -92,7 +92,7 @@ def _visits(packing: Packing, query_tile: int, key_tile: int) -> list[Tensor]:
     """Returns the fields of `visits` as tensors on the device. They are cached in the packing."""
     if (plan := (query_tile, key_tile)) not in packing.plans:
         fields = (torch.from_numpy(each).int() for each in visits(packing, query_tile, key_tile))
-        packing.plans[plan] = [each.to(packing.table.device, non_blocking=True) for each in fields]
+        packing.plans[plan] = [each.to(packing.span_tensor.device, non_blocking=True) for each in fields]
     return packing.plans[plan]
 
 
@@ -106,7 +106,7 @@ def _launch(
     is_plain_hopper = is_plain and _is_hopper(q.device)
     options = launch_options(kernel, heads, q.size(1) // heads, size, q.dtype, rate > 0, is_plain_hopper)
     options |= {"Q_STRIDE": q.stride(0), "KV_STRIDE": k.stride(0)}
-    mask = [packing.table, packing.viewers, *(packing.window or (None, None))]
+    mask = [packing.span_tensor, packing.query_ranges, *(packing.window or (None, None))]
     if kernel == "backward_keys":
         tiles = launching.tiles(max(span.keys for span in packing.spans), options["KEY_TILE"])
     else:
@@ -134,27 +134,27 @@ class _FusedAttention(torch.autograd.Function):
         sinks: Tensor | None,
     ) -> Tensor:
         if len(q) == len(k):
-            q, k, v = side_by_side([q, k, v]).split([q.size(1), k.size(1), v.size(1)], 1)
+            q, k, v = cat_columns([q, k, v]).split([q.size(1), k.size(1), v.size(1)], 1)
         else:
-            q = side_by_side([q])
-            k, v = side_by_side([k, v]).chunk(2, 1)
+            q = cat_columns([q])
+            k, v = cat_columns([k, v]).chunk(2, 1)
         out = q.new_empty(q.shape)
-        log_sums = q.new_empty(len(q) * q.size(1) // k.size(1), k.size(1), dtype=torch.float32)
+        lse = q.new_empty(len(q) * q.size(1) // k.size(1), k.size(1), dtype=torch.float32)
         ctx.settings = packing, rate, seed, BackendScoring(scale, cap, sinks)
-        _launch("forward", [q, k, v, out, log_sums], *ctx.settings)
-        ctx.save_for_backward(q, k, v, out, log_sums, sinks)
+        _launch("forward", [q, k, v, out, lse], *ctx.settings)
+        ctx.save_for_backward(q, k, v, out, lse, sinks)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, log_sums, sinks = ctx.saved_tensors
+        q, k, v, out, lse, sinks = ctx.saved_tensors
         d_out = d_out.contiguous()
         dq, dk, dv = empty_gradients(q, k)
-        deltas = torch.empty_like(log_sums)  # the first kernel writes them for the second
-        _launch("backward_queries", [q, k, v, out, d_out, dq, log_sums, deltas], *ctx.settings)
-        _launch("backward_keys", [q, k, v, d_out, dk, dv, log_sums, deltas], *ctx.settings)
+        deltas = torch.empty_like(lse)  # the first kernel writes them for the second
+        _launch("backward_queries", [q, k, v, out, d_out, dq, lse, deltas], *ctx.settings)
+        _launch("backward_keys", [q, k, v, d_out, dk, dv, lse, deltas], *ctx.settings)
         # A sink is a key whose value is zero. The kernels' logarithms are to base 2.
-        d_sinks = -torch.exp(sinks - log_sums * math.log(2)) * deltas if ctx.needs_input_grad[-1] else None
+        d_sinks = -torch.exp(sinks - lse * math.log(2)) * deltas if ctx.needs_input_grad[-1] else None
         return dq, dk, dv, None, None, None, None, None, d_sinks
 
 

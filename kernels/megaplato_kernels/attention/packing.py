@@ -35,8 +35,8 @@ class Packing:
     spans: tuple[SampleSpan, ...]
     first: np.ndarray  # [keys]: the first row of q that sees each key
     end: np.ndarray  # [keys]: the row after the last one that does
-    table: Tensor  # [samples, 4] in int32: the spans, on the device
-    viewers: Tensor  # [keys, 2] in int32: `first` and `end`, on the device
+    span_tensor: Tensor  # [samples, 4] in int32: the spans, on the device
+    query_ranges: Tensor  # [keys, 2] in int32: `first` and `end`, on the device
     plans: dict[Any, Any] = field(default_factory=dict)  # caches what a backend computes once for all layers
     window: Window | None = None  # set only by `windowed`, on the way to a backend
 
@@ -68,12 +68,12 @@ class Packing:
     @classmethod
     def _of_bounds(cls, queries: np.ndarray, keys: np.ndarray, first: np.ndarray, end: np.ndarray) -> Self:
         """Builds a packing from boundaries: `queries` and `keys` have each sample's start, and then the last's end."""
-        table = np.stack([queries[:-1], np.diff(queries), keys[:-1], np.diff(keys)], 1).astype(np.int32)
-        viewers = np.stack([first, end], 1).astype(np.int32)
-        spans = tuple(SampleSpan(*row) for row in table.tolist())
-        return cls(spans, first, end, torch.from_numpy(table), torch.from_numpy(viewers))
+        span_tensor = np.stack([queries[:-1], np.diff(queries), keys[:-1], np.diff(keys)], 1).astype(np.int32)
+        query_ranges = np.stack([first, end], 1).astype(np.int32)
+        spans = tuple(SampleSpan(*row) for row in span_tensor.tolist())
+        return cls(spans, first, end, torch.from_numpy(span_tensor), torch.from_numpy(query_ranges))
 
-    def for_rows(self, rows: np.ndarray) -> Self:
+    def for_queries(self, rows: np.ndarray) -> Self:
         """Returns this mask with queries only for `rows`, which must be sorted. The model's last layer uses it."""
         keys = np.cumsum([0, *(span.keys for span in self.spans)])
         return self._of_bounds(
@@ -86,15 +86,19 @@ class Packing:
             return self
         if (plan := ("grouped", group)) not in self.plans:
             spans = tuple(SampleSpan(start * group, count * group, *keys) for start, count, *keys in self.spans)
-            table = torch.cat([self.table[:, :2] * group, self.table[:, 2:]], 1)
-            self.plans[plan] = type(self)(spans, self.first * group, self.end * group, table, self.viewers * group)
+            span_tensor = torch.cat([self.span_tensor[:, :2] * group, self.span_tensor[:, 2:]], 1)
+            self.plans[plan] = type(self)(
+                spans, self.first * group, self.end * group, span_tensor, self.query_ranges * group
+            )
         return self.plans[plan]
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
-        if device == self.table.device:
+        if device == self.span_tensor.device:
             return self  # with its plans
-        table, viewers = (each.to(device, non_blocking=non_blocking) for each in (self.table, self.viewers))
-        return type(self)(self.spans, self.first, self.end, table, viewers)
+        span_tensor, query_ranges = (
+            each.to(device, non_blocking=non_blocking) for each in (self.span_tensor, self.query_ranges)
+        )
+        return type(self)(self.spans, self.first, self.end, span_tensor, query_ranges)
 
     @property
     def visible_pairs(self) -> int:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from .packing import Packing
-from .scoring import PLAIN, Scoring
+from .scoring import PLAIN, ScoringOptions
 
 
 def dense_mask(packing: Packing, window: int | None = None) -> Tensor:
@@ -16,7 +16,7 @@ def dense_mask(packing: Packing, window: int | None = None) -> Tensor:
 
 
 def reference_attention(
-    q: Tensor, k: Tensor, v: Tensor, packing: Packing, factors: Tensor | float = 1.0, scoring: Scoring = PLAIN
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing, factors: Tensor | float = 1.0, scoring: ScoringOptions = PLAIN
 ) -> Tensor:
     """Implements `attention`. In place of dropout, it multiplies the weights by `factors`, [heads, queries, keys]."""
     k, v = (each.repeat_interleave(q.size(1) // each.size(1), 1) for each in (k, v))

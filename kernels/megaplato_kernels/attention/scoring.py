@@ -5,14 +5,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Scoring(NamedTuple):
+class ScoringOptions(NamedTuple):
     scale: float | None = None  # multiplies q . k. None is size**-0.5
     window: int | None = None  # a query sees only the last so many tokens of its path, itself included
     cap: float | None = None  # a soft cap: each score becomes cap x tanh(score / cap)
     sinks: Tensor | None = None  # [heads of q]: one more logit in each softmax's denominator. It gets a gradient
 
 
-PLAIN = Scoring()
+PLAIN = ScoringOptions()
 
 
 class BackendScoring(NamedTuple):
@@ -23,7 +23,7 @@ class BackendScoring(NamedTuple):
     sinks: Tensor | None  # [queries of the grouped packing, heads of k], in float32
 
 
-def for_backends(scoring: Scoring, q: Tensor, group: int) -> BackendScoring:
+def for_backends(scoring: ScoringOptions, q: Tensor, group: int) -> BackendScoring:
     """Fills in the scale, and repeats the sinks for every row of `q`, so that autograd sums their gradients."""
     scale = q.size(2) ** -0.5 if scoring.scale is None else float(scoring.scale)
     cap = None if scoring.cap is None else float(scoring.cap)

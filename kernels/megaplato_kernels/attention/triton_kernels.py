@@ -26,8 +26,8 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 # Returns the four fields of the SampleSpan of this program's sample.
 @triton.jit
-def _span(table):
-    entry = table + tl.program_id(0) * 4
+def _span(spans):
+    entry = spans + tl.program_id(0) * 4
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
 
 
@@ -97,8 +97,8 @@ def _accumulate(sum_wide, sum_narrow, weights, wide, narrow, NARROW: tl.constexp
 
 # Returns, for each key in `columns`, the first of the sample's queries that sees it, and how many do.
 @triton.jit
-def _viewers(viewers, query_start, key_start, columns, keys):
-    entries = viewers + (key_start + columns) * 2
+def _query_ranges(query_ranges, query_start, key_start, columns, keys):
+    entries = query_ranges + (key_start + columns) * 2
     first = tl.load(entries, mask=columns < keys, other=0)
     return first - query_start, tl.load(entries + 1, mask=columns < keys, other=0) - first
 
@@ -150,12 +150,13 @@ def _kept(seed, rows, columns, rate):
 
 @triton.jit(do_not_specialize=["seed"])
 def forward(
-    q, k, v, out, log_sums, sinks, table, viewers, depths, limits, visit_offsets, first_keys, seed, scale, cap, rate,
+    q, k, v, out, lse, sinks, spans, query_ranges, depths, limits, visit_offsets, first_keys,
+    seed, scale, cap, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
     GROUP: tl.constexpr, QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
     """Writes the output and, for the backward pass, log2 of each row's softmax denominator."""
-    query_start, queries, key_start, keys = _span(table)
+    query_start, queries, key_start, keys = _span(spans)
     first_row = tl.program_id(1) * QUERY_TILE
     if first_row >= queries:
         return
@@ -181,7 +182,7 @@ def forward(
     first_visit, end_visit = _visits(visit_offsets)
     for visit in range(first_visit, end_visit):
         columns = tl.load(first_keys + visit) + tl.arange(0, KEY_TILE)
-        first, count = _viewers(viewers, query_start, key_start, columns, keys)
+        first, count = _query_ranges(query_ranges, query_start, key_start, columns, keys)
         visible = _is_visible(rows[:, None], first[None, :], count[None, :])
         if depths is not None:
             visible &= depth[:, None] < _load_per_row(limits, key_start, columns, keys)[None, :]
@@ -203,18 +204,18 @@ def forward(
     row_sum = tl.where(rows < queries, row_sum, 1.0)  # rows past the end have seen nothing
     out_scale = (1.0 / (row_sum * (1.0 - rate)))[:, None]
     _store(out + out_at, rows, queries, out_wide * out_scale, out_narrow * out_scale, OUT_STRIDE, GROUP, WIDE, NARROW)
-    tl.store(log_sums + origin + rows * HEADS, row_max + tl.log2(row_sum), mask=rows < queries)
+    tl.store(lse + origin + rows * HEADS, row_max + tl.log2(row_sum), mask=rows < queries)
 
 
 @triton.jit(do_not_specialize=["seed"])
 def backward_queries(
-    q, k, v, out, d_out, dq, log_sums, deltas, table, viewers, depths, limits, visit_offsets, first_keys,
+    q, k, v, out, d_out, dq, lse, deltas, spans, query_ranges, depths, limits, visit_offsets, first_keys,
     seed, scale, cap, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
     GROUP: tl.constexpr, QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
     """Writes dq and, for `backward_keys`, each row's sum of out x d_out."""
-    query_start, queries, key_start, keys = _span(table)
+    query_start, queries, key_start, keys = _span(spans)
     first_row = tl.program_id(1) * QUERY_TILE
     if first_row >= queries:
         return
@@ -233,7 +234,7 @@ def backward_queries(
     if NARROW > 0:
         delta += tl.sum(out_narrow.to(tl.float32) * do_narrow.to(tl.float32), 1)
     tl.store(deltas + origin + rows * HEADS, delta, mask=rows < queries)
-    log_sum = tl.load(log_sums + origin + rows * HEADS, mask=rows < queries, other=0.0)
+    row_lse = tl.load(lse + origin + rows * HEADS, mask=rows < queries, other=0.0)
 
     dropout_scale = 1.0 / (1.0 - rate)
     dq_wide, dq_narrow = _zeros(QUERY_TILE, WIDE, NARROW)
@@ -242,14 +243,14 @@ def backward_queries(
     first_visit, end_visit = _visits(visit_offsets)
     for visit in range(first_visit, end_visit):
         columns = tl.load(first_keys + visit) + tl.arange(0, KEY_TILE)
-        first, count = _viewers(viewers, query_start, key_start, columns, keys)
+        first, count = _query_ranges(query_ranges, query_start, key_start, columns, keys)
         visible = _is_visible(rows[:, None], first[None, :], count[None, :])
         if depths is not None:
             visible &= depth[:, None] < _load_per_row(limits, key_start, columns, keys)[None, :]
         k_wide, k_narrow = _load(k + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
         v_wide, v_narrow = _load(v + key_at, columns, keys, KV_STRIDE, 1, WIDE, NARROW)
         scores, slopes = _scores(_dot_rows(q_wide, q_narrow, k_wide, k_narrow, NARROW), scale, cap)
-        weights = tl.exp2(tl.where(visible, scores - log_sum[:, None], float("-inf")))
+        weights = tl.exp2(tl.where(visible, scores - row_lse[:, None], float("-inf")))
         d_weights = _dot_rows(do_wide, do_narrow, v_wide, v_narrow, NARROW)
         if DROPOUT:
             is_kept = _kept(seed, query_start + rows[:, None], columns[None, :], rate)
@@ -264,12 +265,12 @@ def backward_queries(
 
 @triton.jit(do_not_specialize=["seed"])
 def backward_keys(
-    q, k, v, d_out, dk, dv, log_sums, deltas, table, viewers, depths, limits, seed, scale, cap, rate,
+    q, k, v, d_out, dk, dv, lse, deltas, spans, query_ranges, depths, limits, seed, scale, cap, rate,
     HEADS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
     GROUP: tl.constexpr, QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
     """Writes dk and dv. Its tiles are [keys, queries]."""
-    query_start, queries, key_start, keys = _span(table)
+    query_start, queries, key_start, keys = _span(spans)
     first_key = tl.program_id(1) * KEY_TILE
     if first_key >= keys:
         return
@@ -285,7 +286,7 @@ def backward_keys(
     dropout_scale = 1.0 / (1.0 - rate)
     dk_wide, dk_narrow = _zeros(KEY_TILE, WIDE, NARROW)
     dv_wide, dv_narrow = _zeros(KEY_TILE, WIDE, NARROW)
-    first, count = _viewers(viewers, query_start, key_start, columns, keys)
+    first, count = _query_ranges(query_ranges, query_start, key_start, columns, keys)
     if depths is not None:
         limit = _load_per_row(limits, key_start, columns, keys)
     # The queries that see any key of this tile lie in one range.
@@ -295,13 +296,13 @@ def backward_keys(
         # Rows past the end load as zeros, and so add nothing.
         q_wide, q_narrow = _load(q + query_at, rows, queries, Q_STRIDE, GROUP, WIDE, NARROW)
         do_wide, do_narrow = _load(d_out + out_at, rows, queries, OUT_STRIDE, GROUP, WIDE, NARROW)
-        log_sum = tl.load(log_sums + origin + rows * HEADS, mask=rows < queries, other=0.0)
+        row_lse = tl.load(lse + origin + rows * HEADS, mask=rows < queries, other=0.0)
         delta = tl.load(deltas + origin + rows * HEADS, mask=rows < queries, other=0.0)
         visible = _is_visible(rows[None, :], first[:, None], count[:, None])
         if depths is not None:
             visible &= _load_per_row(depths, query_start, rows, queries)[None, :] < limit[:, None]
         scores, slopes = _scores(_dot_rows(k_wide, k_narrow, q_wide, q_narrow, NARROW), scale, cap)
-        weights = tl.exp2(tl.where(visible, scores - log_sum[None, :], float("-inf")))
+        weights = tl.exp2(tl.where(visible, scores - row_lse[None, :], float("-inf")))
         d_weights = _dot_rows(v_wide, v_narrow, do_wide, do_narrow, NARROW)
         kept_weights = weights
         if DROPOUT:

@@ -25,7 +25,7 @@ class _Heads(ctypes.Structure):
 class _Problem(ctypes.Structure):
     _fields_ = [
         *((name, _Heads) for name in ("q", "k", "v")),
-        *((name, ctypes.c_void_p) for name in ("tiles", "viewers", "depths", "limits")),
+        *((name, ctypes.c_void_p) for name in ("tiles", "query_ranges", "depths", "limits")),
         *((name, ctypes.c_int64) for name in ("tile_count", "heads", "group", "size", "seed")),
         *((name, ctypes.c_float) for name in ("scale", "cap", "rate")),
     ]
@@ -54,7 +54,7 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, packing: Packing, rate: float, see
     _, heads, size = k.shape
     tiles = _tiles(packing)
     window = [each.data_ptr() for each in packing.window] if packing.window else [None, None]
-    mask = tiles.data_ptr(), packing.viewers.data_ptr(), *window
+    mask = tiles.data_ptr(), packing.query_ranges.data_ptr(), *window
     counts = len(tiles), heads, q.size(1) // heads, size, seed % 2**32
     return ctypes.byref(_Problem(*map(_heads, (q, k, v)), *mask, *counts, scoring.scale, scoring.cap or 0, rate))
 
@@ -76,25 +76,25 @@ class _VectorAttention(torch.autograd.Function):
         q, k, v = map(_with_unit_stride, (q, k, v))
         sinks = None if sinks is None else sinks.contiguous()
         out = q.new_empty(q.shape)
-        log_sums = q.new_empty(len(q) * q.size(1) // k.size(1), k.size(1), dtype=torch.float32)
+        lse = q.new_empty(len(q) * q.size(1) // k.size(1), k.size(1), dtype=torch.float32)
         ctx.settings = packing, rate, seed, BackendScoring(scale, cap, None)
         ctx.kernels = kernels("attention", q.dtype)
-        ctx.kernels.forward(_problem(q, k, v, *ctx.settings), _heads(out), sinks, log_sums)
-        ctx.save_for_backward(q, k, v, out, log_sums, sinks)
+        ctx.kernels.forward(_problem(q, k, v, *ctx.settings), _heads(out), sinks, lse)
+        ctx.save_for_backward(q, k, v, out, lse, sinks)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, log_sums, sinks = ctx.saved_tensors
+        q, k, v, out, lse, sinks = ctx.saved_tensors
         d_out = _with_unit_stride(d_out)
         dq, dk, dv = empty_gradients(q, k)
-        deltas = torch.empty_like(log_sums)
+        deltas = torch.empty_like(lse)
         rows, heads, size = k.shape
         parts = parts_per_head(heads)
-        sums = log_sums.new_empty(heads, parts, rows, 2, size)
+        sums = lse.new_empty(heads, parts, rows, 2, size)
         tensors = map(_heads, (out, d_out, dq, dk, dv))
-        ctx.kernels.backward(_problem(q, k, v, *ctx.settings), *tensors, log_sums, deltas, sums, parts, rows)
-        d_sinks = -torch.exp(sinks - log_sums) * deltas if ctx.needs_input_grad[-1] else None  # a key whose value is 0
+        ctx.kernels.backward(_problem(q, k, v, *ctx.settings), *tensors, lse, deltas, sums, parts, rows)
+        d_sinks = -torch.exp(sinks - lse) * deltas if ctx.needs_input_grad[-1] else None  # a key whose value is 0
         return dq, dk, dv, None, None, None, None, None, d_sinks
 
 

@@ -57,12 +57,14 @@ def _windowed(packing: Packing, window: int) -> Packing | None:
         return None
     limits = key_depths + window
     end = _tightened_ends(packing, depths, limits)
-    viewers, *on_device = (
-        torch.from_numpy(each).int().to(packing.table.device, non_blocking=True)
+    query_ranges, *on_device = (
+        torch.from_numpy(each).int().to(packing.span_tensor.device, non_blocking=True)
         for each in (np.stack([packing.first, end], 1), depths, limits)
     )
     has_gaps = (end - packing.first).sum() > np.minimum(depths + 1, window).sum()
-    return replace(packing, end=end, viewers=viewers, plans={}, window=Window(*on_device) if has_gaps else None)
+    return replace(
+        packing, end=end, query_ranges=query_ranges, plans={}, window=Window(*on_device) if has_gaps else None
+    )
 
 
 def windowed(packing: Packing, window: int | None) -> Packing:

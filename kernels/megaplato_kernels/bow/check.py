@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ..backends import Backend, fault, worst_difference
+from ..backends import Backend, check_kernels, max_relative_error
 from . import bag_terms
 from .bags import Bags
 
@@ -15,7 +15,7 @@ def reference_losses(logits: Tensor, bags: Bags) -> Tensor:
     return losses.new_zeros(len(bags)).index_add(0, bags.rows, losses)
 
 
-def largest_error(backend: Backend, bags: Bags, vocab_size: int, dtype: torch.dtype, parts: int) -> float:
+def max_error(backend: Backend, bags: Bags, vocab_size: int, dtype: torch.dtype, parts: int) -> float:
     """Returns the largest error of the losses and their gradient, with the vocabulary split into `parts`."""
     generator = torch.Generator().manual_seed(0)
     device = bags.ids.device
@@ -30,13 +30,13 @@ def largest_error(backend: Backend, bags: Bags, vocab_size: int, dtype: torch.dt
     # The backend, on one part of the vocabulary at a time, as the ranks of a tensor group run it.
     width = -(-vocab_size // parts)
     terms = [bag_terms(logits[:, first : first + width], bags, first, backend) for first in range(0, vocab_size, width)]
-    log_sums, sums = map(torch.stack, zip(*terms, strict=True))  # each [parts, samples]
-    losses = bags.offsets.diff() * log_sums.logsumexp(0) - sums.sum(0)
+    lse, sums = map(torch.stack, zip(*terms, strict=True))  # each [parts, samples]
+    losses = bags.offsets.diff() * lse.logsumexp(0) - sums.sum(0)
     got = [losses, *torch.autograd.grad(losses, logits, d_losses)]
-    return worst_difference(got, wanted)
+    return max_relative_error(got, wanted)
 
 
-def fused_fault(device: torch.device, vocab_size: int, dtype: torch.dtype, parts: int) -> str | None:
+def check_fused(device: torch.device, vocab_size: int, dtype: torch.dtype, parts: int) -> str | None:
     """Tests the Triton kernels with a run's settings. Returns None if they work, and otherwise the reason."""
     bags = Bags.of([[0], [5, 5, vocab_size - 1], [], [7 * i % vocab_size for i in range(70)]]).to(device)
-    return fault(lambda: largest_error("fused", bags, vocab_size, dtype, parts), dtype)
+    return check_kernels(lambda: max_error("fused", bags, vocab_size, dtype, parts), dtype)

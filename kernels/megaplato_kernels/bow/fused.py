@@ -19,24 +19,24 @@ class _FusedBagTerms(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, bags: Bags, first_id: int, c_kernels: Kernels | None
     ) -> tuple[Tensor, Tensor]:
-        log_sums = logits.new_empty(len(bags), dtype=torch.float32)
+        lse = logits.new_empty(len(bags), dtype=torch.float32)
         sums = logits.new_empty(len(bags), dtype=torch.float32)
         ctx.bags, ctx.c_kernels = bags, c_kernels
         ctx.scalars = logits.stride(0), logits.size(1), first_id  # the kernels' stride, width and first_id
-        tensors = logits, bags.ids, bags.offsets, log_sums, sums
+        tensors = logits, bags.ids, bags.offsets, lse, sums
         if c_kernels:
             c_kernels.forward(*tensors, *ctx.scalars, len(bags))
         else:
             launching.launch("bow.forward", (len(bags),), *tensors, *ctx.scalars, TILE, BAG_TILE)
-        ctx.save_for_backward(logits, log_sums)
-        return log_sums, sums
+        ctx.save_for_backward(logits, lse)
+        return lse, sums
 
     @staticmethod
-    def backward(ctx: Any, d_log_sums: Tensor, d_sums: Tensor) -> tuple[Tensor | None, ...]:
-        logits, log_sums = ctx.saved_tensors
+    def backward(ctx: Any, d_lse: Tensor, d_sums: Tensor) -> tuple[Tensor | None, ...]:
+        logits, lse = ctx.saved_tensors
         bags = ctx.bags
         d_logits = logits.new_empty_strided(logits.shape, logits.stride())
-        tensors = logits, bags.ids, bags.offsets, log_sums, d_log_sums.contiguous(), d_sums.contiguous(), d_logits
+        tensors = logits, bags.ids, bags.offsets, lse, d_lse.contiguous(), d_sums.contiguous(), d_logits
         if ctx.c_kernels:
             ctx.c_kernels.backward(*tensors, *ctx.scalars, len(bags))
         else:

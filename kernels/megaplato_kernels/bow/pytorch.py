@@ -21,15 +21,15 @@ class _BagTerms(torch.autograd.Function):
         softmax = logits.softmax(1)
         ctx.save_for_backward(softmax, flat_indices, is_here, bags.rows)
         # The largest probability is exp(largest logit - log-sum-exp), and cannot underflow.
-        log_sums = logits.amax(1) - softmax.amax(1).log()
+        lse = logits.amax(1) - softmax.amax(1).log()
         sums = logits.new_zeros(len(bags)).index_add_(0, bags.rows, logits.flatten()[flat_indices] * is_here)
-        return log_sums, sums
+        return lse, sums
 
     @staticmethod
-    def backward(ctx: Any, d_log_sums: Tensor, d_sums: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, d_lse: Tensor, d_sums: Tensor) -> tuple[Tensor, None, None]:
         softmax, flat_indices, is_here, rows = ctx.saved_tensors
         # A log-sum-exp's gradient is the softmax. A sum's is 1 for each time that an id is in the bag.
-        d_logits = softmax * d_log_sums[:, None]
+        d_logits = softmax * d_lse[:, None]
         d_logits.view(-1).index_add_(0, flat_indices, d_sums[rows] * is_here)
         return d_logits, None, None
 

@@ -1,7 +1,7 @@
 """The bag-of-words terms and their gradient. Each program owns what it writes, so there are no atomics.
 
 `logits` is [samples, width], with its rows `stride` elements apart, and its column c is the id `first_id` + c.
-`d_logits` has the same shape and stride. `ids` and `offsets` are those of `Bags`. `log_sums`, `sums` and their
+`d_logits` has the same shape and stride. `ids` and `offsets` are those of `Bags`. `lse`, `sums` and their
 gradients are [samples], in float32.
 """
 
@@ -10,7 +10,7 @@ import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["first_id"])
-def forward(logits, ids, offsets, log_sums, sums, stride, width, first_id, TILE: tl.constexpr, BAG_TILE: tl.constexpr):
+def forward(logits, ids, offsets, lse, sums, stride, width, first_id, TILE: tl.constexpr, BAG_TILE: tl.constexpr):
     """Writes both terms. Each program handles one row, which it reads once."""
     row = tl.program_id(0)
     at = logits + row.to(tl.int64) * stride
@@ -23,7 +23,7 @@ def forward(logits, ids, offsets, log_sums, sums, stride, width, first_id, TILE:
         new_max = tl.maximum(row_max, tl.max(tile, 0))
         row_sum = row_sum * tl.exp(row_max - new_max) + tl.exp(tile - new_max)
         row_max = new_max
-    tl.store(log_sums + row, row_max + tl.log(tl.sum(row_sum, 0)))
+    tl.store(lse + row, row_max + tl.log(tl.sum(row_sum, 0)))
 
     # The sum of the logits at the bag's ids, leaving out the ids that have no column here.
     end = tl.load(offsets + row + 1)
@@ -36,7 +36,7 @@ def forward(logits, ids, offsets, log_sums, sums, stride, width, first_id, TILE:
 
 
 @triton.jit(do_not_specialize=["first_id"])
-def backward(logits, ids, offsets, log_sums, d_log_sums, d_sums, d_logits, stride, width, first_id, TILE: tl.constexpr):
+def backward(logits, ids, offsets, lse, d_lse, d_sums, d_logits, stride, width, first_id, TILE: tl.constexpr):
     """Writes d_lse x softmax + d_sum x how often each id is in the bag. Each program handles one tile of one row."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
@@ -45,6 +45,6 @@ def backward(logits, ids, offsets, log_sums, d_log_sums, d_sums, d_logits, strid
     for place in range(tl.load(offsets + row), tl.load(offsets + row + 1)):
         counts += (columns == (tl.load(ids + place) - first_id).to(tl.int32)).to(tl.float32)
     tile = tl.load(logits + row * stride + columns, mask=columns < width, other=float("-inf")).to(tl.float32)
-    softmax = tl.exp(tile - tl.load(log_sums + row))
-    gradient = tl.load(d_log_sums + row) * softmax + tl.load(d_sums + row) * counts
+    softmax = tl.exp(tile - tl.load(lse + row))
+    gradient = tl.load(d_lse + row) * softmax + tl.load(d_sums + row) * counts
     tl.store(d_logits + row * stride + columns, gradient.to(d_logits.dtype.element_ty), mask=columns < width)

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from .. import vector
 from ..backends import Backend
-from ..dropout import Mask
+from ..dropout import DropoutMask
 from ..launching import tiles
 from . import fused
 
@@ -35,7 +35,7 @@ def parts(rows: int) -> int:
     return min(_MAX_PARTS, tiles(rows, fused.ROWS_PER_PART))
 
 
-def _scalars(x: Tensor, mask: Mask) -> tuple[int, int, int, float]:
+def _scalars(x: Tensor, mask: DropoutMask) -> tuple[int, int, int, float]:
     """Returns the rows, width, seed and dropout rate. A seed beyond 31 bits would compile a second Triton kernel."""
     return x.size(0), x.size(1), mask.seed % 2**31, float(mask.rate)
 
@@ -46,32 +46,40 @@ class Pointwise:
 
     kernels: Any
 
-    def add(self, residual: Tensor, branch: Tensor, mask: Mask) -> Tensor:
+    def add(self, residual: Tensor, branch: Tensor, mask: DropoutMask) -> Tensor:
         """Returns residual + dropout(branch)."""
         out = torch.empty_like(branch)
         self.kernels.forward(branch, residual, out, GELUS[None], *_scalars(branch, mask))
         return out
 
-    def add_backward(self, grad: Tensor, mask: Mask, d_bias: Tensor | None) -> Tensor:
+    def add_backward(self, grad: Tensor, mask: DropoutMask, d_bias: Tensor | None) -> Tensor:
         """Returns the branch's gradient, and writes any `d_bias`. The residual's gradient is `grad` itself."""
         d_branch = torch.empty_like(grad) if mask.rate else None
         if mask.rate or d_bias is not None:
             self._backward(grad, None, d_branch, None, mask, d_bias)
         return grad if d_branch is None else d_branch
 
-    def gelu(self, x: Tensor, approximate: str, mask: Mask) -> Tensor:
+    def gelu(self, x: Tensor, approximate: str, mask: DropoutMask) -> Tensor:
         """Returns dropout(gelu(x))."""
         out = torch.empty_like(x)
         self.kernels.forward(x, None, out, GELUS[approximate], *_scalars(x, mask))
         return out
 
-    def gelu_backward(self, grad: Tensor, x: Tensor, approximate: str, mask: Mask, d_bias: Tensor | None) -> Tensor:
+    def gelu_backward(
+        self, grad: Tensor, x: Tensor, approximate: str, mask: DropoutMask, d_bias: Tensor | None
+    ) -> Tensor:
         """Overwrites `grad` with the gradient of `x` and returns it. Also writes any `d_bias`."""
         self._backward(grad, x, grad, approximate, mask, d_bias)
         return grad
 
     def _backward(
-        self, grad: Tensor, x: Tensor | None, dx: Tensor | None, gelu: str | None, mask: Mask, d_bias: Tensor | None
+        self,
+        grad: Tensor,
+        x: Tensor | None,
+        dx: Tensor | None,
+        gelu: str | None,
+        mask: DropoutMask,
+        d_bias: Tensor | None,
     ) -> None:
         runs = (parts(grad.size(0)), 0) if d_bias is None else (d_bias.size(0), d_bias.stride(0))
         self.kernels.backward(grad, x, dx, d_bias, GELUS[gelu], *runs, *_scalars(grad, mask))
@@ -96,7 +104,7 @@ class Pointwise:
         self.rotate(grad, cos, sin, sign=-1.0)
 
     def norm(
-        self, x: Tensor, branch: Tensor | None, mask: Mask, weight: Tensor, shift: Tensor | None, eps: float
+        self, x: Tensor, branch: Tensor | None, mask: DropoutMask, weight: Tensor, bias: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """Returns the sum x + dropout(branch), its norm, and each row's mean and reciprocal standard deviation.
 
@@ -104,11 +112,11 @@ class Pointwise:
         """
         total = None if branch is None else torch.empty_like(x)
         normed = torch.empty_like(x)
-        inverses = x.new_empty(x.size(0), dtype=torch.float32)
-        means = None if shift is None else torch.empty_like(inverses)
-        tensors = x, branch, weight, shift, total, normed, means, inverses
+        rstd = x.new_empty(x.size(0), dtype=torch.float32)
+        means = None if bias is None else torch.empty_like(rstd)
+        tensors = x, branch, weight, bias, total, normed, means, rstd
         self.kernels.norm_forward(*tensors, float(eps), *_scalars(x, mask))
-        return x if total is None else total, normed, means, inverses
+        return x if total is None else total, normed, means, rstd
 
     def norm_backward(
         self,
@@ -116,7 +124,7 @@ class Pointwise:
         d_total: Tensor | None,
         saved: Sequence[Tensor | None],
         weight: Tensor,
-        mask: Mask,
+        mask: DropoutMask,
         d_vectors: tuple[Tensor, Tensor | None, Tensor | None],
     ) -> tuple[Tensor, Tensor]:
         """Returns the gradients of `x` and of the branch, given those of the norm and, if it was used too, the sum.
@@ -133,7 +141,7 @@ class Pointwise:
 
 
 @cache
-def functions_of(backend: Backend, dtype: torch.dtype) -> Pointwise | None:
+def pointwise_kernels(backend: Backend, dtype: torch.dtype) -> Pointwise | None:
     """Returns the backend's kernels for `dtype`, or None if it has none here and the caller must use PyTorch."""
     if backend == "batched":
         return None

@@ -134,7 +134,7 @@ def rotate(x, cos, sin, stride, count, sign, HALF: tl.constexpr, ROWS: tl.conste
 
 @triton.jit(do_not_specialize=["count", "seed"])
 def norm_forward(
-    x, branch, weight, shift, total, normed, means, inverses, eps, count, width, seed, rate,
+    x, branch, weight, bias, total, normed, means, rstd, eps, count, width, seed, rate,
     DROPOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Writes total = x + dropout(branch), and its norm. `means` and `rstd` are saved for the backward pass."""
@@ -149,51 +149,51 @@ def norm_forward(
         mean = tl.sum(values, 1)[:, None] / width
         values = tl.where(in_bounds, values - mean, 0.0)
         _store(means + rows, mean, rows < count)
-    inverse = 1.0 / tl.sqrt(tl.sum(values * values, 1)[:, None] / width + eps)
-    _store(inverses + rows, inverse, rows < count)
-    values = values * inverse * _load(weight + columns, columns < width)
-    if shift is not None:
-        values += _load(shift + columns, columns < width)
+    row_rstd = 1.0 / tl.sqrt(tl.sum(values * values, 1)[:, None] / width + eps)
+    _store(rstd + rows, row_rstd, rows < count)
+    values = values * row_rstd * _load(weight + columns, columns < width)
+    if bias is not None:
+        values += _load(bias + columns, columns < width)
     _store(normed + at, values, in_bounds)
 
 
 @triton.jit(do_not_specialize=["count", "seed"])
 def norm_backward(
-    d_normed, d_total, total, means, inverses, weight, dx, d_branch, d_weight, d_shift, d_bias,
+    d_normed, d_total, total, means, rstd, weight, dx, d_branch, d_weight, d_bias, d_branch_bias,
     stride, count, width, seed, rate, DROPOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Writes the gradients of `norm_forward`'s x and branch, of its weight and bias, and of the branch's bias."""
     columns = tl.arange(0, COLUMNS)[None, :]
     weight_sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    shift_sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     bias_sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    branch_bias_sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first_row in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
         rows, at, in_bounds = _tile(first_row, columns, count, width, ROWS)
-        inverse = _load(inverses + rows, rows < count)
+        row_rstd = _load(rstd + rows, rows < count)
         standard = _load(total + at, in_bounds)
         if means is not None:
             standard = tl.where(in_bounds, standard - _load(means + rows, rows < count), 0.0)
-        standard *= inverse
+        standard *= row_rstd
         grad = _load(d_normed + at, in_bounds)
         weight_sums += grad * standard
-        shift_sums += grad
+        bias_sums += grad
 
         # A norm ignores its input's scale and, if centred, its mean, so those components leave the gradient.
         grad *= _load(weight + columns, columns < width)
         along_itself = tl.sum(grad * standard, 1)[:, None] / width
         if means is not None:
             grad -= tl.sum(grad, 1)[:, None] / width
-        grad = (grad - standard * along_itself) * inverse
+        grad = (grad - standard * along_itself) * row_rstd
         if d_total is not None:
             grad += _load(d_total + at, in_bounds)
         _store(dx + at, grad, in_bounds)
 
         grad = _dropped(grad, seed, rows, columns, rate, DROPOUT)
-        bias_sums += grad
+        branch_bias_sums += grad
         if d_branch is not None:
             _store(d_branch + at, grad, in_bounds)
     _store_sums(d_weight, stride, columns, width, weight_sums)
-    if d_shift is not None:
-        _store_sums(d_shift, stride, columns, width, shift_sums)
     if d_bias is not None:
         _store_sums(d_bias, stride, columns, width, bias_sums)
+    if d_branch_bias is not None:
+        _store_sums(d_branch_bias, stride, columns, width, branch_bias_sums)

@@ -23,9 +23,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..attention.packing import Packing
-from .pieces import SIZE, Pieces
+from .chunks import SIZE, TreeChunks
 
-MOST_SLOTS = 2**17  # slots x heads that are computed at once. It bounds the memory of the backward pass
+MAX_SLOTS = 2**17  # slots x heads that are computed at once. It bounds the memory of the backward pass
 _MIN_LOG_DECAY = -200.0  # Its exponential is already 0, and an infinite one would make NaN of the masks' zeros.
 
 
@@ -39,13 +39,13 @@ def tree_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Te
     inputs = q, k, v, log_decay, beta
     if not len(v):  # The empty result must still depend on the inputs: ZeRO needs every gradient from every replica.
         return v + sum(each.sum() for each in inputs)
-    if (plan := ("pieces", v.device)) not in packing.plans:
-        packing.plans[plan] = Pieces.of(packing, v.device)
+    if (plan := ("chunks", v.device)) not in packing.plans:
+        packing.plans[plan] = TreeChunks.of(packing, v.device)
     chunks = packing.plans[plan]
     run = partial(_all_chunks, chunks)
     if torch.is_grad_enabled():
         run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
-    heads = max(1, MOST_SLOTS // len(chunks.indices))
+    heads = max(1, MAX_SLOTS // len(chunks.indices))
     return torch.cat([run(*some) for some in zip(*(each.split(heads, 1) for each in inputs), strict=True)], 1)
 
 
@@ -83,7 +83,7 @@ def _one_chunk(
     return out, ((k.mT * between[:, :, -1:]) @ updates).addcmul_(from_entry[:, :, -1:], state)
 
 
-def _all_chunks(chunks: Pieces, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+def _all_chunks(chunks: TreeChunks, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
     dtype = v.dtype
     q, k, v = (_to_chunks(chunks, each) for each in (q, k, v))
     log_decay, beta = (_to_chunks(chunks, each[..., None]) for each in (log_decay, beta))
@@ -125,7 +125,7 @@ def _inverse(k: Tensor, beta: Tensor, between: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * beta.mT
 
 
-def _to_chunks(chunks: Pieces, x: Tensor) -> Tensor:
+def _to_chunks(chunks: TreeChunks, x: Tensor) -> Tensor:
     """Gathers [tokens, heads, size] into [chunks, heads, SIZE, size], in float32."""
     return x.index_select(0, chunks.indices).unflatten(0, (-1, SIZE)).transpose(1, 2).float().contiguous()
 

@@ -27,8 +27,8 @@ typedef struct { /* a tensor of [rows, heads, size] */
 
 typedef struct {
     Heads q, k, v;
-    const int32_t (*tiles)[4];   /* for each tile, the start and end of its queries, and of its sample's keys */
-    const int32_t (*viewers)[2]; /* for each key, the first query that sees it, and the end of those */
+    const int32_t (*tiles)[4]; /* for each tile, the start and end of its queries, and of its sample's keys */
+    const int32_t (*query_ranges)[2]; /* for each key, the first query that sees it, and the end of those */
     const int32_t *depths, *limits; /* the sliding window's, if it leaves gaps, or else NULL */
     count tile_count, heads, group, size, seed; /* `heads` are those of k, and each has `group` heads of q */
     float scale, cap, rate;                     /* a cap of 0 is none */
@@ -114,7 +114,7 @@ static void load_tile(const Problem *p, const Tile *tile, Heads x, float factor,
 static count next_keys(const Problem *p, Tile *tile, int32_t *found, float *k, float *v) {
     count keys = 0, key = tile->next_key, width = width_of(p);
     for (; key < tile->key_stop && keys < KEYS; key++) {
-        int32_t first = p->viewers[key][0], end = p->viewers[key][1];
+        int32_t first = p->query_ranges[key][0], end = p->query_ranges[key][1];
         found[keys] = key;
         keys += (first < tile->stop) & (end > tile->start) & (first < end);
     }
@@ -130,7 +130,8 @@ static count next_keys(const Problem *p, Tile *tile, int32_t *found, float *k, f
 INLINE void finish_scores(const Problem *p, const Tile *tile, int32_t key, float *restrict scores) {
     if (p->cap)
         for (int i = 0; i < QUERIES; i++) scores[i] = p->cap * tanh_of(scores[i] / p->cap);
-    int32_t first = p->viewers[key][0] - tile->start, end = minimum(p->viewers[key][1], tile->stop) - tile->start;
+    int32_t first = p->query_ranges[key][0] - tile->start;
+    int32_t end = minimum(p->query_ranges[key][1], tile->stop) - tile->start;
     int32_t limit = p->limits ? p->limits[key] : 1;
 #pragma omp simd
     for (int i = 0; i < QUERIES; i++)
@@ -159,7 +160,7 @@ INLINE void update_softmax(const Problem *p, const Tile *tile, const int32_t *fo
 }
 
 /* Computes one tile's output. `k` and `v` are scratch space for a block. */
-static void forward_tile(const Problem *p, Tile tile, Heads out, const float *sinks, float *log_sums, float *k,
+static void forward_tile(const Problem *p, Tile tile, Heads out, const float *sinks, float *lse, float *k,
                          float *v) {
     count width = width_of(p), size = p->size, queries = tile.stop - tile.start;
     ALIGNED float q[QUERIES * width], q_columns[size * QUERIES], sums[QUERIES * width], scores[KEYS][QUERIES];
@@ -182,12 +183,12 @@ static void forward_tile(const Problem *p, Tile tile, Heads out, const float *si
     }
     for (count i = 0; i < queries; i++) {
         store(query_in(out, p, &tile, i), sums + i * width, size, 1 / row_sum[i]);
-        log_sums[index_of(p, &tile, i)] = row_max[i] + logf(row_sum[i]);
+        lse[index_of(p, &tile, i)] = row_max[i] + logf(row_sum[i]);
     }
 }
 
 /* Writes the output and each softmax's log-sum-exp. `sinks`, which may be NULL, and `lse` are [queries, heads of k]. */
-void forward(const Problem *p, Heads out, const float *sinks, float *log_sums) {
+void forward(const Problem *p, Heads out, const float *sinks, float *lse) {
 #pragma omp parallel
     {
         ALIGNED float block[2][KEYS * width_of(p)];
@@ -195,12 +196,12 @@ void forward(const Problem *p, Heads out, const float *sinks, float *log_sums) {
 #pragma omp for schedule(dynamic) collapse(2)
         for (count head = 0; head < p->heads; head++)
             for (count index = 0; index < p->tile_count; index++)
-                forward_tile(p, tile_of(p, index, head), out, sinks, log_sums, block[0], block[1]);
+                forward_tile(p, tile_of(p, index, head), out, sinks, lse, block[0], block[1]);
     }
 }
 
 /* For one key: turns its scores into its weights after dropout, and those weights' gradients into the scores'. */
-INLINE void softmax_backward(const Problem *p, const Tile *tile, int32_t key, const float *log_sums,
+INLINE void softmax_backward(const Problem *p, const Tile *tile, int32_t key, const float *lse,
                              const float *deltas, float *restrict weights, float *restrict d_scores) {
     float factors[QUERIES], slopes[QUERIES];
     finish_scores(p, tile, key, weights);
@@ -212,19 +213,19 @@ INLINE void softmax_backward(const Problem *p, const Tile *tile, int32_t key, co
             slopes[i] = weights[i] < LOWEST ? 0 : 1 - weights[i] / p->cap * (weights[i] / p->cap);
 #pragma omp simd
     for (int i = 0; i < QUERIES; i++) {
-        float weight = exponential(weights[i] - log_sums[i]);
+        float weight = exponential(weights[i] - lse[i]);
         d_scores[i] = weight * (factors[i] * d_scores[i] - deltas[i]) * slopes[i];
         weights[i] = weight * factors[i];
     }
 }
 
 /* Writes the tile's part of `dq`, and adds to the gradients of the keys and values in `sums`, [rows][2][size]. */
-static void backward_tile(const Problem *p, Tile tile, Heads out, Heads d_out, Heads dq, const float *log_sums,
+static void backward_tile(const Problem *p, Tile tile, Heads out, Heads d_out, Heads dq, const float *lse,
                           float *deltas, float *sums, float *k, float *v) {
     count width = width_of(p), size = p->size, queries = tile.stop - tile.start;
     ALIGNED float q[QUERIES * width], q_columns[size * QUERIES], grad[QUERIES * width], grad_columns[size * QUERIES];
     ALIGNED float dq_sums[QUERIES * width], weights[KEYS][QUERIES], d_scores[KEYS][QUERIES];
-    float own_log_sums[QUERIES] = {0}, own_deltas[QUERIES] = {0};
+    float local_lse[QUERIES] = {0}, own_deltas[QUERIES] = {0};
     int32_t found[KEYS];
     load_tile(p, &tile, p->q, p->scale, q, q_columns);
     load_tile(p, &tile, d_out, 1, grad, grad_columns);
@@ -235,13 +236,13 @@ static void backward_tile(const Problem *p, Tile tile, Heads out, Heads d_out, H
 #pragma omp simd reduction(+ : delta)
         for (count d = 0; d < size; d++) delta += widened(result[d]) * grad[i * width + d];
         own_deltas[i] = deltas[index_of(p, &tile, i)] = delta;
-        own_log_sums[i] = log_sums[index_of(p, &tile, i)];
+        local_lse[i] = lse[index_of(p, &tile, i)];
     }
     for (count keys; (keys = next_keys(p, &tile, found, k, v));) {
         multiply(*weights, WRITES, k, width, 1, q_columns, keys, QUERIES, size);
         multiply(*d_scores, WRITES, v, width, 1, grad_columns, keys, QUERIES, size);
         for (count j = 0; j < keys; j++)
-            softmax_backward(p, &tile, found[j], own_log_sums, own_deltas, weights[j], d_scores[j]);
+            softmax_backward(p, &tile, found[j], local_lse, own_deltas, weights[j], d_scores[j]);
         multiply(dq_sums, ADDS, *d_scores, 1, QUERIES, k, queries, width, keys);
         /* The block's keys and values are used up, so their gradients take their place. */
         multiply(k, WRITES, *d_scores, QUERIES, 1, q, keys, width, queries);
@@ -257,9 +258,9 @@ static void backward_tile(const Problem *p, Tile tile, Heads out, Heads d_out, H
 
 /* The gradients of a key and its value are sums over tiles. So that no two threads write to one place, and the order
  * of the sums is fixed, each head's tiles are dealt out to `parts`, which have their own [rows][2][size] in `sums`.
- * `deltas` receives each query's out . d_out, and has the shape of `log_sums`.
+ * `deltas` receives each query's out . d_out, and has the shape of `lse`.
  */
-void backward(const Problem *p, Heads out, Heads d_out, Heads dq, Heads dk, Heads dv, const float *log_sums,
+void backward(const Problem *p, Heads out, Heads d_out, Heads dq, Heads dk, Heads dv, const float *lse,
               float *deltas, float *sums, count parts, count rows) {
     count size = p->size;
 #pragma omp parallel
@@ -270,7 +271,7 @@ void backward(const Problem *p, Heads out, Heads d_out, Heads dq, Heads dk, Head
         for (count task = 0; task < p->heads * parts; task++) {
             float *own = memset(sums + task * rows * 2 * size, 0, rows * 2 * size * sizeof(float));
             for (count index = task % parts; index < p->tile_count; index += parts)
-                backward_tile(p, tile_of(p, index, task / parts), out, d_out, dq, log_sums, deltas, own, block[0],
+                backward_tile(p, tile_of(p, index, task / parts), out, d_out, dq, lse, deltas, own, block[0],
                               block[1]);
         }
 #pragma omp for

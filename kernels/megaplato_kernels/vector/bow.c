@@ -3,7 +3,7 @@
 
 #define RUN 1024 /* logits that are summed in float32. A sum of 150,000 would lose digits */
 
-void forward(const number *logits, const int64_t *ids, const int64_t *offsets, float *log_sums, float *sums,
+void forward(const number *logits, const int64_t *ids, const int64_t *offsets, float *lse, float *sums,
              count stride, count width, count first_id, count rows) {
 #pragma omp parallel for if (rows * width > PARALLEL_ELEMENTS)
     for (count r = 0; r < rows; r++) {
@@ -19,7 +19,7 @@ void forward(const number *logits, const int64_t *ids, const int64_t *offsets, f
             for (count i = start; i < stop; i++) part += exponential(widened(row[i]) - row_max);
             row_sum += part;
         }
-        log_sums[r] = row_max + log(row_sum);
+        lse[r] = row_max + log(row_sum);
         sums[r] = 0;
         for (count place = offsets[r]; place < offsets[r + 1]; place++)
             if (first_id <= ids[place] && ids[place] < first_id + width) sums[r] += widened(row[ids[place] - first_id]);
@@ -27,21 +27,21 @@ void forward(const number *logits, const int64_t *ids, const int64_t *offsets, f
 }
 
 /* Writes d_lse x softmax + d_sum x how often each id is in the bag. */
-void backward(const number *logits, const int64_t *ids, const int64_t *offsets, const float *log_sums,
-              const float *d_log_sums, const float *d_sums, number *restrict d_logits, count stride, count width,
+void backward(const number *logits, const int64_t *ids, const int64_t *offsets, const float *lse,
+              const float *d_lse, const float *d_sums, number *restrict d_logits, count stride, count width,
               count first_id, count rows) {
 #pragma omp parallel for if (rows * width > PARALLEL_ELEMENTS)
     for (count r = 0; r < rows; r++) {
         const number *row = logits + r * stride;
-        float log_sum = log_sums[r], d_log_sum = d_log_sums[r];
+        float row_lse = lse[r], d_row_lse = d_lse[r];
         for (count i = 0; i < width; i++)
-            d_logits[r * stride + i] = rounded(d_log_sum * exponential(widened(row[i]) - log_sum));
+            d_logits[r * stride + i] = rounded(d_row_lse * exponential(widened(row[i]) - row_lse));
         /* The bag's ids are written again and not added to, since their two terms may nearly cancel. */
         for (count place = offsets[r]; place < offsets[r + 1]; place++) {
             count i = ids[place] - first_id, times = 0;
             if (i < 0 || i >= width) continue;
             for (count other = offsets[r]; other < offsets[r + 1]; other++) times += ids[other] == ids[place];
-            d_logits[r * stride + i] = rounded(d_log_sum * exponential(widened(row[i]) - log_sum) + d_sums[r] * times);
+            d_logits[r * stride + i] = rounded(d_row_lse * exponential(widened(row[i]) - row_lse) + d_sums[r] * times);
         }
     }
 }

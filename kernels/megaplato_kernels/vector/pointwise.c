@@ -129,8 +129,8 @@ void rotate(number *x, const float *cosines, const float *sines, count stride, c
 }
 
 /* Writes total = x + dropout(branch), and its LayerNorm. With no `bias` and no `means`, it is RMSNorm. */
-void norm_forward(const number *x, const number *branch, const number *weight, const number *shift, number *total,
-                  number *normed, float *means, float *inverses, float eps, count rows, count width, count seed,
+void norm_forward(const number *x, const number *branch, const number *weight, const number *bias, number *total,
+                  number *normed, float *means, float *rstd, float eps, count rows, count width, count seed,
                   float rate) {
 #pragma omp parallel for if (rows * width > PARALLEL_ELEMENTS)
     for (count r = 0; r < rows; r++) {
@@ -149,29 +149,29 @@ void norm_forward(const number *x, const number *branch, const number *weight, c
         }
 #pragma omp simd reduction(+ : squares)
         for (count i = 0; i < width; i++) squares += (row[i] - mean) * (row[i] - mean);
-        float inverse = inverses[r] = 1 / sqrtf(squares / width + eps);
-        for (count i = 0; i < width; i++) row[i] = (row[i] - mean) * inverse * widened(weight[i]);
-        if (shift) add(row, shift, width);
+        float row_rstd = rstd[r] = 1 / sqrtf(squares / width + eps);
+        for (count i = 0; i < width; i++) row[i] = (row[i] - mean) * row_rstd * widened(weight[i]);
+        if (bias) add(row, bias, width);
         store(normed + r * width, row, width);
     }
 }
 
 void norm_backward(const number *d_normed, const number *d_total, const number *total, const float *means,
-                   const float *inverses, const number *weight, number *dx, number *d_branch, number *d_weight,
-                   number *d_shift, number *d_bias, count parts, count stride, count rows, count width, count seed,
-                   float rate) {
+                   const float *rstd, const number *weight, number *dx, number *d_branch, number *d_weight,
+                   number *d_bias, number *d_branch_bias, count parts, count stride, count rows, count width,
+                   count seed, float rate) {
 #pragma omp parallel for if (rows * width > PARALLEL_ELEMENTS)
     for (count part = 0; part < parts; part++) {
         float row[width], standard[width], sums[3][width];
         memset(sums, 0, sizeof sums);
         for (count r = rows * part / parts; r < rows * (part + 1) / parts; r++) {
-            float mean = means ? means[r] : 0, inverse = inverses[r], along_ones = 0, along_itself = 0;
+            float mean = means ? means[r] : 0, row_rstd = rstd[r], along_ones = 0, along_itself = 0;
             load(row, d_normed + r * width, width);
             load(standard, total + r * width, width);
-            if (d_shift) add_row(sums[1], row, width);
+            if (d_bias) add_row(sums[1], row, width);
 #pragma omp simd reduction(+ : along_ones, along_itself)
             for (count i = 0; i < width; i++) {
-                standard[i] = (standard[i] - mean) * inverse;
+                standard[i] = (standard[i] - mean) * row_rstd;
                 sums[0][i] += row[i] * standard[i];
                 row[i] *= widened(weight[i]);
                 along_ones += row[i];
@@ -180,15 +180,15 @@ void norm_backward(const number *d_normed, const number *d_total, const number *
             /* A norm ignores its input's scale and, if centred, its mean, so those components leave the gradient. */
             along_ones = means ? along_ones / width : 0;
             along_itself /= width;
-            for (count i = 0; i < width; i++) row[i] = (row[i] - along_ones - standard[i] * along_itself) * inverse;
+            for (count i = 0; i < width; i++) row[i] = (row[i] - along_ones - standard[i] * along_itself) * row_rstd;
             if (d_total) add(row, d_total + r * width, width);
             store(dx + r * width, row, width);
             drop(row, width, seed, r, rate);
             if (d_branch) store(d_branch + r * width, row, width);
-            if (d_bias) add_row(sums[2], row, width);
+            if (d_branch_bias) add_row(sums[2], row, width);
         }
         store(d_weight + part * stride, sums[0], width);
-        if (d_shift) store(d_shift + part * stride, sums[1], width);
-        if (d_bias) store(d_bias + part * stride, sums[2], width);
+        if (d_bias) store(d_bias + part * stride, sums[1], width);
+        if (d_branch_bias) store(d_branch_bias + part * stride, sums[2], width);
     }
 }

@@ -17,7 +17,7 @@ class Kernel(NamedTuple):
     name: str
     stream: int
     size: int  # the bytes that it reads and writes
-    product: Matmul | None = None
+    matmul: Matmul | None = None
     attention_flops: int = 0
     calls: int = 0  # the Python calls made so far, while they were being counted
 

@@ -21,7 +21,7 @@ _DO_NOT_READ_THEIR_TARGET = {"copy_", "fill_", "zero_", "bernoulli_"}
 # These read no more of their inputs than they write.
 _READ_LITTLE = {"embedding", "index_select", "gather", "nll_loss_forward", "zeros_like", "ones_like", "new_zeros"}
 # The calls that these files make are the recording's own: this one, the mocks, and torch's search for a rule.
-_RECORDING_FILES = {__file__, str(Path(__file__).with_name("stand_ins.py")), simple_registry.__file__}
+_RECORDING_FILES = {__file__, str(Path(__file__).with_name("mocks.py")), simple_registry.__file__}
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
@@ -53,9 +53,9 @@ class Recorder(TorchDispatchMode):
         self.events = []
         self.peak_bytes = self.live_bytes
 
-    def launch(self, name: str, size: int, product: Matmul | None = None, attention_flops: int = 0) -> None:
+    def launch(self, name: str, size: int, matmul: Matmul | None = None, attention_flops: int = 0) -> None:
         if size:
-            self.events.append(Kernel(name, self.stream, size, product, attention_flops, self._calls))
+            self.events.append(Kernel(name, self.stream, size, matmul, attention_flops, self._calls))
 
     @contextmanager
     def counting_calls(self) -> Iterator[None]:
@@ -88,7 +88,7 @@ class Recorder(TorchDispatchMode):
                 self.events.append(HostWork("view"))
             return operator(*args, **kwargs)
         if operator.namespace == "c10d":
-            raise NotImplementedError(f"stand_ins.py has nothing in place of {operator}")
+            raise NotImplementedError(f"mocks.py has nothing in place of {operator}")
         name = operator.overloadpacket.__name__
         inputs = list(tensors_in([*args, *kwargs.values()]))
         is_on_gpu = any(each.is_meta for each in inputs)

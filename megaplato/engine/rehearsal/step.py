@@ -14,8 +14,8 @@ from megaplato.config import Config
 from megaplato.data.mixture import Mixture
 from megaplato.engine.engine import Engine
 from megaplato.engine.rehearsal.events import Recording
+from megaplato.engine.rehearsal.mocks import join_fake_job
 from megaplato.engine.rehearsal.recorder import Recorder
-from megaplato.engine.rehearsal.stand_ins import join_fake_job
 from megaplato.engine.rounds import training_loader
 from megaplato.model.dropout import Dropout
 from megaplato.model.spec import ModelSpec
@@ -66,7 +66,7 @@ def record_step(
         recorder.restart()
         engine.train(step, *settings)
 
-    boxes = [placement.size for tensors in engine.model.contents().values() for placement in tensors.values()]
+    boxes = [placement.size for tensors in engine.model.placements().values() for placement in tensors.values()]
     return Recording(
         events=recorder.events,
         micro_batches=engine.micro_batches,

@@ -50,8 +50,8 @@ def _connected(
     listener = ranks.own(listen)
     ports = ranks.each(lambda: listener.getsockname()[1] if listener else 0)
 
-    def connect(keeper: int) -> socket.socket:
-        connection = socket.create_connection((addresses[keeper], ports[keeper]), _SECONDS_TO_CONNECT)
+    def connect(coordinator: int) -> socket.socket:
+        connection = socket.create_connection((addresses[coordinator], ports[coordinator]), _SECONDS_TO_CONNECT)
         connection.sendall(password)
         return connection
 

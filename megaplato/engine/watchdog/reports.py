@@ -15,10 +15,10 @@ _WAITING_LINE = re.compile(r"\.(wait|item|tolist)\(")
 
 
 @dataclass(frozen=True)
-class Report:
+class RankStatus:
     rank: int
     doing: str = "starting"  # completes "it was ..."
-    turn: int = 0  # how often `doing` has changed, which all ranks count alike
+    activity_count: int = 0  # how often `doing` has changed, which all ranks count alike
     is_stuck: bool = False  # whether its main thread has not moved for most of parallel.timeout
     is_saving: bool = False  # in the background
     busy_in: str | None = None  # the code that it is in, unless all its threads wait
@@ -48,7 +48,7 @@ def _thread_locations() -> dict[int | None, ThreadLocation]:
     }
 
 
-def main_thread_place() -> ThreadLocation:
+def main_thread_location() -> ThreadLocation:
     return _thread_locations()[threading.main_thread().ident]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megaplato.engine.watchdog.reports import Report
+from megaplato.engine.watchdog.reports import RankStatus
 from megaplato.parallel.hosts import Host, named
 
 
@@ -15,7 +15,9 @@ class Verdict:
     can_save: bool = False  # whether all ranks are alive, and between two steps
 
 
-def judge(reports: Sequence[Report], dead: list[int], silent: list[int], hosts: Sequence[Host], keeper: int) -> Verdict:
+def judge(
+    reports: Sequence[RankStatus], dead: list[int], silent: list[int], hosts: Sequence[Host], coordinator: int
+) -> Verdict:
     """Returns the verdict on a job that has stopped making progress.
 
     `reports` and `hosts` are by rank. A dead rank's connection to the coordinator has closed, and a silent one's has
@@ -25,7 +27,7 @@ def judge(reports: Sequence[Report], dead: list[int], silent: list[int], hosts: 
     if dead:
         return Verdict(f"{named(dead, hosts)} died while {reports[dead[0]].activity}.", dead, blames_host=True)
     if silent:
-        return _silence(reports, silent, hosts, keeper)
+        return _silence(reports, silent, hosts, coordinator)
     if failed := [each.rank for each in reports if each.state == "failed"]:
         first = reports[failed[0]]
         return Verdict(f"{named(failed, hosts)} failed while {first.doing}: {first.failure}", failed, can_save=True)
@@ -37,26 +39,26 @@ def judge(reports: Sequence[Report], dead: list[int], silent: list[int], hosts: 
     return _standstill(reports, hosts)
 
 
-def _silence(reports: Sequence[Report], silent: list[int], hosts: Sequence[Host], keeper: int) -> Verdict:
-    here = [rank for rank, host in enumerate(hosts) if host == hosts[keeper]]
+def _silence(reports: Sequence[RankStatus], silent: list[int], hosts: Sequence[Host], coordinator: int) -> Verdict:
+    here = [rank for rank, host in enumerate(hosts) if host == hosts[coordinator]]
     reached = {host for rank, host in enumerate(hosts) if rank not in silent}
-    if reached == {hosts[keeper]} and len(set(hosts)) > 2:
-        text = f"{named(here, hosts)} lost touch with every other host while {reports[keeper].activity}."
+    if reached == {hosts[coordinator]} and len(set(hosts)) > 2:
+        text = f"{named(here, hosts)} lost touch with every other host while {reports[coordinator].activity}."
         return Verdict(text, here, blames_host=True)
     cause = "The process is frozen."
     if hosts[silent[0]] not in reached:
-        cause = f"That host is frozen or down, or the network between it and {hosts[keeper].name} is cut."
+        cause = f"That host is frozen or down, or the network between it and {hosts[coordinator].name} is cut."
     text = f"{named(silent, hosts)} fell silent while {reports[silent[0]].activity}. {cause}"
     return Verdict(text, silent, blames_host=True)
 
 
-def _standstill(reports: Sequence[Report], hosts: Sequence[Host]) -> Verdict:
+def _standstill(reports: Sequence[RankStatus], hosts: Sequence[Host]) -> Verdict:
     """Returns the verdict on a job in which all ranks still report.
 
     The ranks at fault are those that are furthest behind and wait for no other. If they are a majority, none is blamed.
     """
-    last = min(reports, key=lambda each: each.turn)
-    behind = [each.rank for each in reports if each.busy_in and each.turn == last.turn]
+    last = min(reports, key=lambda each: each.activity_count)
+    behind = [each.rank for each in reports if each.busy_in and each.activity_count == last.activity_count]
     if not 0 < len(behind) <= len(reports) / 2:
         return Verdict(
             f"All ranks are alive, but lost touch while {last.activity}. A GPU or the network may have hung."

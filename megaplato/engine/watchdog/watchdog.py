@@ -16,9 +16,9 @@ from dataclasses import replace
 from typing import NoReturn
 
 from megaplato.engine.slurm import report_fault
-from megaplato.engine.watchdog.keeper import Coordinator, line_of, settling_time
+from megaplato.engine.watchdog.coordinator import Coordinator, line_of, settling_time
 from megaplato.engine.watchdog.links import WatchdogLinks
-from megaplato.engine.watchdog.reports import Report, busy_in, is_saving, main_thread_place
+from megaplato.engine.watchdog.reports import RankStatus, busy_in, is_saving, main_thread_location
 from megaplato.engine.watchdog.verdicts import Verdict
 from megaplato.errors import UserError, describe_failure
 from megaplato.parallel.hosts import Host, named
@@ -43,7 +43,7 @@ class Watchdog:
         self._ranks, self._hosts, self._timeout = ranks, hosts, timeout
         self._heartbeat = min(max(_MIN_HEARTBEAT, ranks.size / _REPORTS_PER_SECOND), timeout / 40)
         self._coordinators = 0, next((rank for rank, host in enumerate(hosts) if host != hosts[0]), 1)
-        self._report = Report(ranks.rank)
+        self._report = RankStatus(ranks.rank)
         self._is_stuck = self._is_on_gpu = self._expects_progress = False
         self._writers: list[asyncio.StreamWriter] = []  # to the coordinators
         self._record: Callable[[Verdict], None] | None = None
@@ -57,7 +57,7 @@ class Watchdog:
         All ranks must note the same activities. In work `on_gpu`, the main thread may wait for other ranks at any line,
         so its location tells nothing.
         """
-        self._report = replace(self._report, doing=doing, turn=self._report.turn + 1)
+        self._report = replace(self._report, doing=doing, activity_count=self._report.activity_count + 1)
         self._is_on_gpu = on_gpu
 
     @contextmanager
@@ -94,7 +94,7 @@ class Watchdog:
         """Reports that a collective has failed on this rank, and waits for the verdict to end the process."""
         self._await_the_end(replace(self._report, state="stalled"))
 
-    def _await_the_end(self, report: Report) -> NoReturn:
+    def _await_the_end(self, report: RankStatus) -> NoReturn:
         self._report = report
         while True:
             threading.Event().wait()
@@ -131,8 +131,8 @@ class Watchdog:
         hearing = [asyncio.create_task(_receive_verdicts(reader, verdicts)) for reader, _ in streams]
         running = [asyncio.create_task(self._keep_reporting(verdicts))]
         if links.listener:
-            keeper = Coordinator(self._ranks.rank, self._hosts, links.password, self._heartbeat, self._timeout / 2)
-            running.append(asyncio.create_task(keeper.serve(links.listener)))
+            coordinator = Coordinator(self._ranks.rank, self._hosts, links.password, self._heartbeat, self._timeout / 2)
+            running.append(asyncio.create_task(coordinator.serve(links.listener)))
         verdict, leaving = asyncio.create_task(verdicts.get()), asyncio.create_task(has_left.wait())
         await asyncio.wait([verdict, leaving], return_when=asyncio.FIRST_COMPLETED)
         if verdict.done():
@@ -165,7 +165,7 @@ class Watchdog:
             started = time.monotonic()
             await asyncio.sleep(self._heartbeat)
             seconds = min(time.monotonic() - started, _LONGEST_GAP + self._heartbeat)
-            before, location = location, (self._report.turn, main_thread_place())
+            before, location = location, (self._report.activity_count, main_thread_location())
             stuck_seconds = stuck_seconds + seconds if location == before else 0
             self._is_stuck = stuck_seconds >= _PATIENCE * self._timeout
             if self._is_stuck and self._expects_progress and self._report.state == "well":

@@ -17,9 +17,9 @@ from torch import Tensor
 from megaplato.config import RopeConfig
 from megaplato.interop.exporting.model_card import family_name
 from megaplato.model.llama_terms import LLAMA3_KEYS
-from megaplato.model.rotary import angles_of
+from megaplato.model.rotary import rope_cos_sin
 from megaplato.model.spec import ModelSpec
-from megaplato.model.wrapped.skeleton import config_of
+from megaplato.model.wrapped.meta_model import load_hf_config
 
 HfConfig = dict[str, Any]
 
@@ -64,7 +64,7 @@ def network_of(spec: ModelSpec) -> GgufNetwork:
     if family not in _FAMILIES:
         raise ValueError(f"its architecture is {family}, and only {', '.join(_FAMILIES)} are written")
     if spec.wrapped:
-        return _FAMILIES[family](spec, config_of(spec.wrapped.config).to_dict())  # with its defaults filled in
+        return _FAMILIES[family](spec, load_hf_config(spec.wrapped.config).to_dict())  # with its defaults filled in
     if spec.types or spec.roles:
         raise ValueError(f"it has a table of {'roles' if spec.roles else 'token types'}, which llama.cpp's lack")
     wrapped = spec.as_wrapped().wrapped
@@ -145,7 +145,7 @@ def _llama(spec: ModelSpec, config: HfConfig) -> GgufNetwork:
 def _rope_divisors(spec: ModelSpec, rope: HfConfig) -> Tensor:
     """Returns what Llama 3's scaling divides each of RoPE's frequencies by. A frequency is its angle at position 1."""
     scaled = RopeConfig(theta=rope["rope_theta"], **{ours: rope[theirs] for ours, theirs in LLAMA3_KEYS.items()})
-    cosines, sines = angles_of(torch.ones(1), replace(spec, rope=scaled))[:, 0]
+    cosines, sines = rope_cos_sin(torch.ones(1), replace(spec, rope=scaled))[:, 0]
     return scaled.theta ** -(torch.arange(0, spec.head_size, 2) / spec.head_size) / sines.atan2(cosines)
 
 

@@ -15,7 +15,7 @@ from megaplato.interop.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE
 from megaplato.interop.wrapping import without_code
 from megaplato.model.weights import StoredModel
 from megaplato.model.wrapped.conversion import TEXT_PART
-from megaplato.model.wrapped.skeleton import config_of
+from megaplato.model.wrapped.meta_model import load_hf_config
 from megaplato.storage.bases import frozen_weights
 from megaplato.storage.hub import Source
 from megaplato.storage.json_config import JsonConfig
@@ -46,12 +46,12 @@ _UNNAMED = (
 def export_peft(model: StoredModel, folder: Path) -> None:
     spec, tokenizer = model.spec, model.tokenizer
     assert spec.lora.base and model.base and isinstance(tokenizer, HuggingFaceTokenizer)
-    anatomy, chat = spec.anatomy, chat_settings(model, tokenizer)
-    loader, layers = _in_whole_base(model, anatomy.layers)
+    structure, chat = spec.structure, chat_settings(model, tokenizer)
+    loader, layers = _in_whole_base(model, structure.layers)
     hub_name = model.base.hub_name
 
     def in_base(name: str) -> str:
-        return layers + name.removeprefix(anatomy.layers)
+        return layers + name.removeprefix(structure.layers)
 
     config = {
         "peft_type": "LORA",
@@ -61,8 +61,8 @@ def export_peft(model: StoredModel, folder: Path) -> None:
         "r": spec.lora.rank,
         "lora_alpha": spec.lora.alpha,
         # Full module names, since PEFT would match a short one such as up_proj in the experts or a vision tower too.
-        "target_modules": [*map(in_base, anatomy.adapted)],
-        "fan_in_fan_out": any(anatomy.linears[name].is_transposed for name in anatomy.adapted),
+        "target_modules": [*map(in_base, structure.adapted)],
+        "fan_in_fan_out": any(structure.linears[name].is_transposed for name in structure.adapted),
         "inference_mode": True,
     }
     base = f"{json.dumps(hub_name)}, revision={json.dumps(model.base.revision)}" if hub_name else '"BASE"'
@@ -99,4 +99,4 @@ def _base_config(model: StoredModel) -> Any:
         if MODEL.holds(Path(place)) or not Path(place).is_dir():
             return None
     stored = JsonConfig(Source(place, revision=revision).path("config.json"))
-    return config_of(json.dumps(without_code(dict(stored.items()))))
+    return load_hf_config(json.dumps(without_code(dict(stored.items()))))

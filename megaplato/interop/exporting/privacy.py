@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 from megaplato.ingest.privacy.details import is_private_name
-from megaplato.model.spec import ModelSpec, Wrapped
+from megaplato.model.spec import ModelSpec, WrappedConfig
 from megaplato.model.weights import StoredModel
 from megaplato.terminal import excerpt
 from megaplato.text.tokenizers import Tokenizer
@@ -68,7 +68,7 @@ def _without_config_paths(spec: ModelSpec) -> ModelSpec:
         return spec
     config = json.loads(spec.wrapped.config)
     public = {key: value for key, value in config.items() if not (isinstance(value, str) and _PATH_KEY.fullmatch(key))}
-    return replace(spec, wrapped=replace(spec.wrapped, config=Wrapped.of(public).config))
+    return replace(spec, wrapped=replace(spec.wrapped, config=WrappedConfig.of(public).config))
 
 
 def _without_paths(tokenizer: Tokenizer) -> Tokenizer:

@@ -12,22 +12,22 @@ from torch import Tensor, nn
 
 from megaplato.config import LoraConfig
 from megaplato.model.weights import Shapes, Weights
-from megaplato.model.wrapped.anatomy import Anatomy
 from megaplato.model.wrapped.quantising import bitsandbytes, has_bitsandbytes
+from megaplato.model.wrapped.structure import ModelStructure
 from megaplato.seeds import derive_seed
 from megaplato_kernels.linear import input_gradient
 
 A, B = ".lora_A.weight", ".lora_B.weight"
 
 
-def adapter_shapes(anatomy: Anatomy, rank: int) -> Shapes:
+def adapter_shapes(structure: ModelStructure, rank: int) -> Shapes:
     shapes: Shapes = {}
-    for name in anatomy.adapted:
-        shapes |= {name + A: (rank, anatomy.linears[name].inputs), name + B: (anatomy.linears[name].outputs, rank)}
+    for name in structure.adapted:
+        shapes |= {name + A: (rank, structure.linears[name].inputs), name + B: (structure.linears[name].outputs, rank)}
     return shapes
 
 
-def add_adapters(network: Any, anatomy: Anatomy, lora: LoraConfig) -> dict[str, str]:
+def add_adapters(network: Any, structure: ModelStructure, lora: LoraConfig) -> dict[str, str]:
     """Adds LoRA's layers to `network`, on the meta device. Returns the stored name of each new parameter."""
     assert lora.rank
     if has_bitsandbytes():
@@ -36,15 +36,15 @@ def add_adapters(network: Any, anatomy: Anatomy, lora: LoraConfig) -> dict[str, 
     from transformers.pytorch_utils import Conv1D
 
     # Given the layers alone, PEFT takes these names as they are. Given a model with experts, it would rewrite them.
-    targets = [name.removeprefix(f"{anatomy.layers}.") for name in anatomy.adapted]
+    targets = [name.removeprefix(f"{structure.layers}.") for name in structure.adapted]
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, init_lora_weights=False)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # it warns that GPT-2's are transposed
-        peft.inject_adapter_in_model(config, network.get_submodule(anatomy.layers))
-    for name in anatomy.adapted:
+        peft.inject_adapter_in_model(config, network.get_submodule(structure.layers))
+    for name in structure.adapted:
         layer = network.get_submodule(name)
         if type(layer.base_layer).forward in (nn.Linear.forward, Conv1D.forward):
             layer.forward = partial(_adapted_linear, layer)
-    return {name.removesuffix("weight") + "default.weight": name for name in adapter_shapes(anatomy, lora.rank)}
+    return {name.removesuffix("weight") + "default.weight": name for name in adapter_shapes(structure, lora.rank)}
 
 
 def _adapted_linear(layer: Any, x: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ class _LoraLinear(torch.autograd.Function):
         return dx, d_low_rank.T @ x, grad.T @ low_rank, None
 
 
-def fresh_adapter(shapes: Shapes, seed: int) -> Weights:
+def initial_adapter(shapes: Shapes, seed: int) -> Weights:
     """Initialises as PEFT does: B is zero, so the model equals its base, and A is uniform within 1 / sqrt(inputs)."""
 
     def draw(name: str) -> Tensor:
@@ -90,9 +90,9 @@ def fresh_adapter(shapes: Shapes, seed: int) -> Weights:
     return draw
 
 
-def with_update(weight: Tensor, module: str, adapter: Weights, anatomy: Anatomy, lora: LoraConfig) -> Tensor:
+def merge_adapter(weight: Tensor, module: str, adapter: Weights, structure: ModelStructure, lora: LoraConfig) -> Tensor:
     """Returns an adapted module's weight with its adapter merged in, in float32."""
     assert lora.rank and lora.alpha
     a, b = adapter(module + A).float(), adapter(module + B).float()
-    factors = (a.T, b.T) if anatomy.linears[module].is_transposed else (b, a)
+    factors = (a.T, b.T) if structure.linears[module].is_transposed else (b, a)
     return weight.to(torch.float32, copy=True).addmm_(*factors, alpha=lora.alpha / lora.rank)

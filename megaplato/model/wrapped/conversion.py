@@ -16,8 +16,8 @@ from typing import Any
 from torch import Tensor
 
 from megaplato.errors import UserError
-from megaplato.model.wrapped.anatomy import anatomy_of
-from megaplato.model.wrapped.skeleton import skeleton
+from megaplato.model.wrapped.meta_model import build_meta_model
+from megaplato.model.wrapped.structure import structure_of
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def module_tensors(config: str, files: Readers) -> dict[str, Callable[[], Tensor
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-    network = skeleton(config)
+    network = build_meta_model(config)
     state = network.state_dict()
     rules = get_model_conversion_mapping(network)
     renamings = [each for each in rules if isinstance(each, WeightRenaming)]
@@ -55,7 +55,7 @@ def module_tensors(config: str, files: Readers) -> dict[str, Callable[[], Tensor
             name = first.replace(converter.target_patterns[0], target)
             readers[name] = partial(_convert, network, converter, first, sources, name)
 
-    for name, aliases in anatomy_of(config).names.items():
+    for name, aliases in structure_of(config).names.items():
         if not (given := [each for each in aliases if each in readers]):
             raise UserError(f"The model has no tensor {name}. Does its config.json belong to its weights?")
         readers[name] = readers[given[0]]

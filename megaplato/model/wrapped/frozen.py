@@ -12,24 +12,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megaplato.model.wrapped.quantising import expanded, quantised
-from megaplato.parallel.layers import product
+from megaplato.model.wrapped.quantising import dequantise, quantise
+from megaplato.parallel.layers import linear_forward
 from megaplato_kernels.linear import input_gradient
 
 TensorGetter = Callable[[], Tensor]  # returns a full tensor, in any floating-point dtype
 
 
-def kept_whole(tensor: Tensor) -> TensorGetter:
+def store_unsharded(tensor: Tensor) -> TensorGetter:
     return lambda: tensor
 
 
-def kept(tensor: Tensor, device: torch.device, group: dist.ProcessGroup | None) -> TensorGetter:
+def store(tensor: Tensor, device: torch.device, group: dist.ProcessGroup | None) -> TensorGetter:
     """Stores a tensor on `device`, and returns its getter.
 
     With a `group`, only this rank's shard is stored, and all the group's ranks must call the getter together.
     """
     if group is None or group.size() == 1:
-        return kept_whole(tensor.to(device, copy=True))  # or it might stay a view of its file
+        return store_unsharded(tensor.to(device, copy=True))  # or it might stay a view of its file
     shape, size, ranks = tensor.shape, tensor.numel(), group.size()
     shard = torch.zeros(-(-size // ranks), dtype=tensor.dtype, device=device)
     own = tensor.reshape(-1)[group.rank() * len(shard) :][: len(shard)]
@@ -43,13 +43,13 @@ def kept(tensor: Tensor, device: torch.device, group: dist.ProcessGroup | None) 
     return gathered
 
 
-def kept_quantised(tensor: Tensor, kind: str, device: torch.device, group: dist.ProcessGroup | None) -> TensorGetter:
+def store_quantised(tensor: Tensor, kind: str, device: torch.device, group: dist.ProcessGroup | None) -> TensorGetter:
     """Quantises and stores a tensor, and returns its getter. Sharding comes last, so the codes do not depend on it."""
     is_whole = group is None or group.size() == 1  # then a copy would only leave a hole in a CPU's heap
-    parts = quantised(tensor, kind, device)
-    codes, scales = (kept_whole(part) if is_whole else kept(part, device, group) for part in parts)
+    parts = quantise(tensor, kind, device)
+    codes, scales = (store_unsharded(part) if is_whole else store(part, device, group) for part in parts)
     shape = tuple(tensor.shape)
-    return lambda: expanded(codes(), scales(), kind, shape)
+    return lambda: dequantise(codes(), scales(), kind, shape)
 
 
 def freeze(module: nn.Module, attribute: str, getter: TensorGetter, dtype: torch.dtype) -> None:
@@ -76,7 +76,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, getter: TensorGetter, bias: Tensor | None) -> Tensor:
         ctx.getter = getter
-        return product(x, getter().to(x.dtype), bias)
+        return linear_forward(x, getter().to(x.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

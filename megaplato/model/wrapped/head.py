@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from megaplato.model.wrapped.frozen import TensorGetter
 from megaplato.parallel.layers import Targets
-from megaplato_kernels.likelihood import Vocabulary, log_likelihood, target_log_probabilities
-from megaplato_kernels.scores import table_scores
+from megaplato_kernels.likelihood import VocabularyShard, log_likelihood, target_log_probabilities
+from megaplato_kernels.skinny import skinny_linear
 
 _CAST_AT_ONCE = 4096  # rows of a weight that has a lower precision than the hidden states
 
@@ -43,11 +43,11 @@ class WrappedHead(nn.Module):
             hidden_states = hidden_states * self._factor
         if targets:
             score = log_likelihood if targets.summed else target_log_probabilities
-            vocabulary = Vocabulary(range(len(weight)), lambda log_sums, logits: (log_sums, logits))
+            vocabulary = VocabularyShard(range(len(weight)), lambda lse, logits: (lse, logits))
             return score(hidden_states, weight, bias, targets.ids, vocabulary, targets.backend, self._cap)
         parts = [weight] if weight.dtype == hidden_states.dtype else weight.split(_CAST_AT_ONCE)
         logits = torch.cat(
-            [table_scores(hidden_states, part.to(hidden_states.dtype), None) for part in parts], 1
+            [skinny_linear(hidden_states, part.to(hidden_states.dtype), None) for part in parts], 1
         ).float()
         if bias is not None:
             logits = logits + bias

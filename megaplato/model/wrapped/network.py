@@ -15,20 +15,27 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megaplato.errors import UserError
-from megaplato.model.backbone import Backbone, Slots
+from megaplato.model.backbone import Backbone, InjectedEmbeddings
 from megaplato.model.dropout import Dropout
 from megaplato.model.mixer import Mixer, PackedMixer
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Weights
 from megaplato.model.wrapped.adapters import adapter_shapes, add_adapters
-from megaplato.model.wrapped.frozen import TensorGetter, freeze, kept, kept_quantised, kept_whole, use_frozen_linear
+from megaplato.model.wrapped.frozen import (
+    TensorGetter,
+    freeze,
+    store,
+    store_quantised,
+    store_unsharded,
+    use_frozen_linear,
+)
 from megaplato.model.wrapped.head import WrappedHead
+from megaplato.model.wrapped.meta_model import build_meta_model, compute_buffers, owner_of
 from megaplato.model.wrapped.norms import fuse_norms
-from megaplato.model.wrapped.paths import Past, continue_path, logits_by_path
-from megaplato.model.wrapped.quantising import BYTES
-from megaplato.model.wrapped.redirecting import current_mixer, patch_model, use_mixer
-from megaplato.model.wrapped.skeleton import compute_buffers, place_of, skeleton
-from megaplato.parallel.layers import Contents, Placement, Targets, contents, product
+from megaplato.model.wrapped.patching import current_mixer, patch_model, use_mixer
+from megaplato.model.wrapped.paths import PathState, continue_path, logits_by_path
+from megaplato.model.wrapped.quantising import BYTES_PER_ELEMENT
+from megaplato.parallel.layers import Placement, Placements, Targets, collect_placements, linear_forward
 from megaplato.parallel.tensor import UNSPLIT
 from megaplato_kernels.attention.packing import Packing
 from megaplato_kernels.rounding import dithered_bf16
@@ -43,8 +50,8 @@ class WrappedTransformer(Backbone):
         super().__init__(spec, UNSPLIT, has_inputs=True, has_heads=True)
         assert spec.wrapped
         self.takes_trees = bool(spec.wrapped.takes_trees)
-        self.anatomy = anatomy = spec.anatomy
-        self.network = skeleton(spec.wrapped.config)
+        self.structure = structure = spec.structure
+        self.network = build_meta_model(spec.wrapped.config)
         self._device = torch.device("meta")
         compute_buffers(self.network)
         if self.takes_trees:
@@ -52,16 +59,16 @@ class WrappedTransformer(Backbone):
             fuse_norms(self.network)
             self.head = WrappedHead(self.network)
         # Found before PEFT wraps the linear layers, and so renames them.
-        self._places = {name: [place_of(self.network, each) for each in own] for name, own in anatomy.names.items()}
-        self._shapes = adapter_shapes(anatomy, spec.lora.rank) if spec.lora.rank else anatomy.shapes
+        self._places = {name: [owner_of(self.network, each) for each in own] for name, own in structure.names.items()}
+        self._shapes = adapter_shapes(structure, spec.lora.rank) if spec.lora.rank else structure.shapes
         if spec.lora.rank:
-            self.frozen = list(anatomy.shapes)
+            self.frozen = list(structure.shapes)
             self._stored_names = {
-                f"network.{key}": name for key, name in add_adapters(self.network, anatomy, spec.lora).items()
+                f"network.{key}": name for key, name in add_adapters(self.network, structure, spec.lora).items()
             }
         else:
-            self.frozen = sorted(anatomy.fixed)
-            self._stored_names = {f"network.{name}": name for name in anatomy.shapes if name not in anatomy.fixed}
+            self.frozen = sorted(structure.fixed)
+            self._stored_names = {f"network.{name}": name for name in structure.shapes if name not in structure.fixed}
             self._prepare_all_weights()
 
     def _prepare_all_weights(self) -> None:
@@ -72,20 +79,20 @@ class WrappedTransformer(Backbone):
                 raise UserError(f"This model stores whole numbers, in {name}, so it can be trained only with LoRA.")
             self._stored_names[f"fixed.{number}"] = name
             self.decays[f"fixed.{number}"] = False
-        for name in self.anatomy.linears:
+        for name in self.structure.linears:
             if type(module := self.network.get_submodule(name)) is nn.Linear:
                 module.forward = partial(_linear, module)  # type: ignore[method-assign]
 
     # The weights
 
-    def contents(self) -> Contents:
-        found = contents(self)  # an objective's layers
+    def placements(self) -> Placements:
+        found = collect_placements(self)  # an objective's layers
         for parameter, name in self._stored_names.items():
             found[parameter] = {name: Placement.of_whole(self._shapes[name])}
         return found
 
     def allocate(self, parameter_for: Callable[[str, nn.Parameter], nn.Parameter]) -> None:
-        trained = self.contents()
+        trained = self.placements()
         super().allocate(lambda name, old: parameter_for(name, old) if name in trained else old)
         self._move_buffers(self.get_parameter(next(iter(trained))).device)
 
@@ -93,7 +100,7 @@ class WrappedTransformer(Backbone):
         self._device = device
         for name, buffer in list(self.network.named_buffers(remove_duplicate=False)):
             if not buffer.is_meta:
-                setattr(*place_of(self.network, name), buffer.to(device))
+                setattr(*owner_of(self.network, name), buffer.to(device))
 
     def load_frozen(
         self,
@@ -109,23 +116,23 @@ class WrappedTransformer(Backbone):
         `expands` keeps them in `dtype`, with the rounding of lora.base: that takes more memory, and less time.
         `narrows`, which is for inference, has the linear layers multiply in bf16 while all else is in `dtype`.
         """
-        anatomy, device, kind = self.anatomy, self.device, self.spec.lora.base or ""
+        structure, device, kind = self.structure, self.device, self.spec.lora.base or ""
         narrow: dict[str, Tensor] = {}
         linears = self._plain_linears() if narrows else {}
 
         def getter_for(name: str) -> TensorGetter:
             tensor = weights(name)
-            is_quantised = name in anatomy.matrices and kind in BYTES
+            is_quantised = name in structure.matrices and kind in BYTES_PER_ELEMENT
             if name in linears:
-                narrow[name] = dithered_bf16(kept_quantised(tensor, kind, device, None)() if is_quantised else tensor)
-                return kept_whole(narrow[name])
+                narrow[name] = dithered_bf16(store_quantised(tensor, kind, device, None)() if is_quantised else tensor)
+                return store_unsharded(narrow[name])
             if is_quantised:
-                getter = kept_quantised(tensor, kind, device, group)
-                return kept_whole(getter().to(dtype)) if expands else getter
-            stays_narrow = name in anatomy.may_stay_low_precision and tensor.itemsize < dtype.itemsize and not expands
-            if tensor.is_floating_point() and not stays_narrow and name not in anatomy.precise:
+                getter = store_quantised(tensor, kind, device, group)
+                return store_unsharded(getter().to(dtype)) if expands else getter
+            stays_narrow = name in structure.may_stay_low_precision and tensor.itemsize < dtype.itemsize and not expands
+            if tensor.is_floating_point() and not stays_narrow and name not in structure.precise:
                 tensor = tensor.to(dtype)
-            return kept(tensor, device, group if tensor.ndim > 1 and name not in anatomy.fixed else None)
+            return store(tensor, device, group if tensor.ndim > 1 and name not in structure.fixed else None)
 
         self.freeze(dict.fromkeys([*self.frozen, *linears]), getter_for, dtype, device)
         for name, module in linears.items():
@@ -133,7 +140,7 @@ class WrappedTransformer(Backbone):
 
     def _plain_linears(self) -> dict[str, nn.Module]:
         """Returns, by weight name, the plain `nn.Linear` layers that may be bf16 and that no parent reads directly."""
-        names = {f"{name}.weight" for name in self.anatomy.adapted} - self.anatomy.precise
+        names = {f"{name}.weight" for name in self.structure.adapted} - self.structure.precise
         modules = {name: places[0][0] for name, places in self._places.items() if name in names}
         return {name: module for name, module in modules.items() if type(module) is nn.Linear}
 
@@ -149,8 +156,8 @@ class WrappedTransformer(Backbone):
             for module, attribute in self._places[name]:
                 if attribute == "weight" and type(module).forward in (nn.Linear.forward, Conv1D.forward):
                     use_frozen_linear(module, getter, is_transposed=isinstance(module, Conv1D))
-                freeze(module, attribute, getter, torch.float32 if name in self.anatomy.precise else dtype)
-            if name == self.anatomy.head and self.takes_trees:
+                freeze(module, attribute, getter, torch.float32 if name in self.structure.precise else dtype)
+            if name == self.structure.head and self.takes_trees:
                 self.head.freeze(getter)
 
     @property
@@ -158,7 +165,7 @@ class WrappedTransformer(Backbone):
         return self._device
 
     def block(self, index: int) -> nn.Module:
-        return self.network.get_submodule(self.anatomy.layers)[index]
+        return self.network.get_submodule(self.structure.layers)[index]
 
     def recompute(self, layers: Iterable[int]) -> None:
         for index in layers:
@@ -167,7 +174,7 @@ class WrappedTransformer(Backbone):
 
     # The passes
 
-    def embed(self, ids: Tensor, dropout: Dropout, slots: Slots | None = None) -> Tensor:
+    def embed(self, ids: Tensor, dropout: Dropout, injected: InjectedEmbeddings | None = None) -> Tensor:
         """Returns the token ids unchanged. The model embeds them itself, and Gemma 4 does so again in every layer."""
         return ids[0]
 
@@ -194,7 +201,7 @@ class WrappedTransformer(Backbone):
         found = hidden_states.float().log_softmax(1).gather(1, targets.ids[:, None]).squeeze(1)
         return found.sum() if targets.summed else found
 
-    def continue_path(self, tokens: Tensor, past: Past | None) -> tuple[Tensor, Past]:
+    def continue_path(self, tokens: Tensor, past: PathState | None) -> tuple[Tensor, PathState]:
         """Decodes with a model that takes no trees: runs `tokens` after `past`, which is None at first.
 
         Returns the next token's logits, and the new past. The old one must not be used again.
@@ -208,7 +215,7 @@ def _linear(module: Any, x: Tensor, weight: Tensor | None = None) -> Tensor:
     That view would keep alive the gathered weights that ZeRO-3 has released.
     """
     weight = module.weight if weight is None else weight
-    return product(x.reshape(-1, x.size(-1)), weight, module.bias).view(*x.shape[:-1], -1)
+    return linear_forward(x.reshape(-1, x.size(-1)), weight, module.bias).view(*x.shape[:-1], -1)
 
 
 def _checkpointed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

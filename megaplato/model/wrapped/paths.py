@@ -15,7 +15,7 @@ from megaplato_kernels.attention.packing import Packing
 _CACHE_NAMES = "past_key_values", "cache", "cache_params", "state"  # among a model's arguments and its outputs
 
 
-class Past(NamedTuple):
+class PathState(NamedTuple):
     """Holds the tokens and the cache of a path that is being decoded."""
 
     tokens: tuple[int, ...]
@@ -47,7 +47,7 @@ def logits_by_path(network: Any, tokens: Tensor, packing: Packing, output_indice
     return torch.cat(found)
 
 
-def continue_path(network: Any, tokens: Tensor, past: Past | None) -> tuple[Tensor, Past]:
+def continue_path(network: Any, tokens: Tensor, past: PathState | None) -> tuple[Tensor, PathState]:
     """Runs `tokens` after `past`, and returns the next token's logits and the new past.
 
     A model that returns no cache, such as one that keeps its state in its layers, processes the whole path again.
@@ -66,4 +66,4 @@ def continue_path(network: Any, tokens: Tensor, past: Past | None) -> tuple[Tens
     uses_cache = past is None or cache is not None
     outputs = network(input_ids=tokens.new_tensor([path[start:]]), use_cache=uses_cache, **arguments)
     cache = next((each for name, each in outputs.items() if name in _CACHE_NAMES), None) if cache_names else None
-    return outputs.logits[0, -1].float(), Past(path, cache)
+    return outputs.logits[0, -1].float(), PathState(path, cache)

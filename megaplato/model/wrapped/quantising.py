@@ -20,7 +20,7 @@ from megaplato.errors import UserError
 _BLOCK = 64
 _ZERO, _STEPS = 128, 127  # in 8 bits: the code of zero, and how many lie on each side of it
 _AT_ONCE = 2**20  # elements. A CPU makes several float32 copies of what it quantises, which leave holes in its heap
-BYTES = {"int8": 1 + 4 / _BLOCK, "nf4": 1 / 2 + 4 / _BLOCK}  # by lora.base, scales included
+BYTES_PER_ELEMENT = {"int8": 1 + 4 / _BLOCK, "nf4": 1 / 2 + 4 / _BLOCK}  # by lora.base, scales included
 
 
 def has_bitsandbytes() -> bool:
@@ -66,7 +66,7 @@ def _quantise_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return codes, state.absmax
 
 
-def quantised(tensor: Tensor, kind: str, device: torch.device) -> list[Tensor]:
+def quantise(tensor: Tensor, kind: str, device: torch.device) -> list[Tensor]:
     """Returns the codes and the scales, both flat."""
     blocks = math.ceil(tensor.numel() / _BLOCK)
     codes = torch.empty(blocks, _BLOCK // 2 if kind == "nf4" else _BLOCK, dtype=torch.uint8, device=device)
@@ -80,7 +80,7 @@ def quantised(tensor: Tensor, kind: str, device: torch.device) -> list[Tensor]:
     return [codes.view(-1), scales]
 
 
-def expanded(codes: Tensor, scales: Tensor, kind: str, shape: tuple[int, ...]) -> Tensor:
+def dequantise(codes: Tensor, scales: Tensor, kind: str, shape: tuple[int, ...]) -> Tensor:
     """Dequantises a matrix, always to bf16, so that a base is the same in every training precision and in an export."""
     library, blocks = bitsandbytes(), torch.Size([len(scales), _BLOCK])
     state = library.QuantState(scales, blocks, _levels(kind, codes.device), _BLOCK, kind, torch.bfloat16)

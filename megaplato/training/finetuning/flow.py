@@ -17,7 +17,7 @@ from megaplato.folders import expand_home
 from megaplato.ingest.preparing.prepare import Recipe
 from megaplato.interop.chat_template import given_template
 from megaplato.model.spec import ModelSpec
-from megaplato.model.wrapped.quantising import BYTES, bitsandbytes
+from megaplato.model.wrapped.quantising import BYTES_PER_ELEMENT, bitsandbytes
 from megaplato.planner.layouts import Planner, job_planner
 from megaplato.planner.workload import Workload
 from megaplato.storage.locate import stored_spec
@@ -143,7 +143,7 @@ class FinetuneCommand:
         if choice := methods.choose():
             if choice.is_hopeless:
                 raise UserError(describe_shortage(choice))
-            if choice.method.spec.lora.base in BYTES:
+            if choice.method.spec.lora.base in BYTES_PER_ELEMENT:
                 bitsandbytes()  # which may be missing
             log.info("%s", describe_choice(choice))
         return methods.keys_for(choice)

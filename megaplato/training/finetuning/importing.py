@@ -13,7 +13,7 @@ from megaplato.folders import expand_home, stored_kind
 from megaplato.interop.chat_template import given_template
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.interop.peft_adapter import adapter_at
-from megaplato.model.weights import Base, StoredModel
+from megaplato.model.weights import BaseRef, StoredModel
 from megaplato.storage.checkpoint import State
 from megaplato.storage.hub import Source
 from megaplato.storage.locate import open_model, stored_spec
@@ -105,7 +105,7 @@ def open_any(path: Path) -> StoredModel:
     return replace(open_hugging_face(str(path), styles=STYLES), name=str(path))
 
 
-def follow_base(folder: Path, base: Base | None) -> None:
+def follow_base(folder: Path, base: BaseRef | None) -> None:
     """Updates the adapter in `folder` with its base's present place, if `base` has the same weights."""
     if base and MODEL.holds(folder):
         model = read_model(folder)

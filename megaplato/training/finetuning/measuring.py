@@ -31,7 +31,7 @@ from megaplato.inference.responder import Candidate, Responder, default_decoding
 from megaplato.model.cost import layer_weights
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
-from megaplato.model.wrapped.adapters import fresh_adapter
+from megaplato.model.wrapped.adapters import initial_adapter
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_wrapped
 from megaplato.planner.layouts import USABLE, device_memory
@@ -158,7 +158,7 @@ def _run(
 def _starting_model(trained: StoredModel, start: StoredModel) -> StoredModel:
     """Returns the starting model. Under LoRA it shares the trained model's base, so that it takes no more memory."""
     if trained.base:
-        weights = start.weights if start.base else fresh_adapter(trained.shapes, seed=0)
+        weights = start.weights if start.base else initial_adapter(trained.shapes, seed=0)
         start = replace(trained, weights=weights, spec=replace(trained.spec, sample_layout=start.spec.sample_layout))
     elif start.spec.wrapped:  # reuse the run's equivalence check of these weights
         start = replace(start, spec=replace(start.spec, wrapped=trained.spec.wrapped))

@@ -184,7 +184,7 @@ def describe_choice(choice: MethodChoice) -> str:
         sizes = ", ".join(f"{name_of(each.spec.lora)} {each.least_bytes / GB:,.1f} GB" for each in others)
         length = "" if others[0].context == method.context else f" at {others[0].context:,} tokens"
         sentences.append(f"The other ways would not leave {1 - USABLE:.0%} free{length}: {sizes}.")
-    if lora.rank and method.planner.work.spec.anatomy.experts:
+    if lora.rank and method.planner.work.spec.structure.experts:
         sentences.append("The experts stay frozen.")
     return " ".join(sentences)
 

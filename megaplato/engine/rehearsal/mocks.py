@@ -98,13 +98,13 @@ def _replace_streams(recorder: Recorder, per_node: int) -> None:
     )
     _replace(Tensor, record_stream=lambda *_: recorder.events.append(HostWork("view")))
 
-    press = Stopwatch.press
+    toggle = Stopwatch.toggle
 
-    def note_and_press(stopwatch: Stopwatch) -> None:
+    def note_and_toggle(stopwatch: Stopwatch) -> None:
         recorder.events.append(HostWork("timing"))
-        press(stopwatch)
+        toggle(stopwatch)
 
-    _replace(Stopwatch, press=note_and_press)
+    _replace(Stopwatch, toggle=note_and_toggle)
 
     fetch = PartitionedParameterCoordinator.fetch_sub_module
 

@@ -27,7 +27,7 @@ from .ancestry import parents_of
 SIZE = 64
 
 
-class Pieces(NamedTuple):
+class TreeChunks(NamedTuple):
     """Holds the chunks of a packing, ordered by level. A chunk's entry is in a chunk of the level before."""
 
     levels: list[int]  # how many chunks each level has

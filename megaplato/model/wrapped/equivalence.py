@@ -22,16 +22,16 @@ from megaplato.config import LoraConfig
 from megaplato.errors import UserError
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.model.mixer import PackedMixer
-from megaplato.model.spec import ModelSpec, Wrapped
+from megaplato.model.spec import ModelSpec, WrappedConfig
 from megaplato.model.weights import Weights
-from megaplato.model.wrapped.anatomy import anatomy_of
 from megaplato.model.wrapped.frozen import TensorGetter
+from megaplato.model.wrapped.meta_model import load_hf_config
 from megaplato.model.wrapped.network import WrappedTransformer
+from megaplato.model.wrapped.patching import plain_functions
 from megaplato.model.wrapped.paths import paths_of
-from megaplato.model.wrapped.redirecting import plain_functions
-from megaplato.model.wrapped.skeleton import config_of
+from megaplato.model.wrapped.structure import structure_of
 from megaplato_kernels.attention.packing import Packing
-from megaplato_kernels.attention.scoring import PLAIN, Scoring
+from megaplato_kernels.attention.scoring import PLAIN, ScoringOptions
 
 log = logging.getLogger(__name__)
 
@@ -56,10 +56,10 @@ class AttentionKind(NamedTuple):
     heads: int
     kv_heads: int
     size: int
-    scoring: Scoring  # its sinks, if it has any, are a placeholder
+    scoring: ScoringOptions  # its sinks, if it has any, are a placeholder
 
 
-class Trial(NamedTuple):
+class EquivalenceResult(NamedTuple):
     spec: ModelSpec  # with the verdict
     attentions: tuple[AttentionKind, ...]  # the kinds that the model asks of our kernels
 
@@ -68,14 +68,14 @@ class Trial(NamedTuple):
 class _RecordingMixer(PackedMixer):
     kinds: dict[str, AttentionKind] = field(default_factory=dict)
 
-    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+    def attend(self, site: int, q: Tensor, k: Tensor, v: Tensor, scoring: ScoringOptions = PLAIN) -> Tensor:
         sinks = None if scoring.sinks is None else torch.zeros(1)
         kind = AttentionKind(q.size(1), k.size(1), q.size(2), scoring._replace(sinks=sinks))
         self.kinds[repr(kind)] = kind
         return super().attend(site, q, k, v, scoring)
 
 
-def is_tried(spec: ModelSpec) -> bool:
+def is_checked(spec: ModelSpec) -> bool:
     """Returns whether the model needs no check. A verdict holds only for the transformers release that it came from."""
     if spec.wrapped is None:
         return True
@@ -98,7 +98,7 @@ def probing() -> Iterator[None]:
         their_logging.set_verbosity(verbosity)
 
 
-def run_trial(spec: ModelSpec, weights: Weights, device: torch.device) -> Trial:
+def check_equivalence(spec: ModelSpec, weights: Weights, device: torch.device) -> EquivalenceResult:
     """Runs the equivalence check, and warns if the model takes no trees.
 
     `weights` are the model's own, or its base's.
@@ -119,8 +119,8 @@ def run_trial(spec: ModelSpec, weights: Weights, device: torch.device) -> Trial:
             fault,
         )
     fits_fp16 = largest_state < _FP16_SHARE * torch.finfo(torch.float16).max
-    verdict = Wrapped(spec.wrapped.config, takes_trees=not fault, fits_fp16=fits_fp16, tried_with=__version__)
-    return Trial(replace(spec, wrapped=verdict), () if fault else tuple(mixer.kinds.values()))
+    verdict = WrappedConfig(spec.wrapped.config, takes_trees=not fault, fits_fp16=fits_fp16, tried_with=__version__)
+    return EquivalenceResult(replace(spec, wrapped=verdict), () if fault else tuple(mixer.kinds.values()))
 
 
 def _forest(packing: Packing, vocab_size: int, device: torch.device) -> _Forest:
@@ -188,27 +188,27 @@ def _model(spec: ModelSpec, weights: Weights, device: torch.device, *, takes_tre
     assert spec.wrapped
     windows = {
         key: min(value, _WINDOW)
-        for key, value in vars(config_of(spec.wrapped.config)).items()
+        for key, value in vars(load_hf_config(spec.wrapped.config)).items()
         if _WINDOW_KEYS.fullmatch(key) and type(value) is int
     }
     config = json.dumps(json.loads(spec.wrapped.config) | windows)
-    if anatomy_of(config).shapes != spec.anatomy.shapes:
+    if structure_of(config).shapes != spec.structure.shapes:
         config = spec.wrapped.config
-    model = WrappedTransformer(replace(spec, wrapped=Wrapped(config, takes_trees), lora=LoraConfig(rank=0)))
+    model = WrappedTransformer(replace(spec, wrapped=WrappedConfig(config, takes_trees), lora=LoraConfig(rank=0)))
 
     def from_disk(name: str) -> TensorGetter:
-        is_embedding = model.anatomy.shapes[name][:1] == (spec.vocab_size,) and not name.startswith(
-            model.anatomy.layers
+        is_embedding = model.structure.shapes[name][:1] == (spec.vocab_size,) and not name.startswith(
+            model.structure.layers
         )
         if is_embedding:
             first_rows = weights(name)[:_TOKENS].to(device, copy=True)
             return lambda: first_rows
         return lambda: weights(name).to(device)
 
-    model.freeze(model.anatomy.shapes, from_disk, torch.float32, device)
+    model.freeze(model.structure.shapes, from_disk, torch.float32, device)
     for module in model.modules():
         if isinstance(module, torch.nn.Embedding):
             module.padding_idx = None  # it may lie past those rows
-    if model.anatomy.experts:  # which autograd would keep, in float32
+    if model.structure.experts:  # which autograd would keep, in float32
         model.recompute(range(spec.layers))
     return model

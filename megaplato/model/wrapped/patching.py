@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from megaplato.model.mixer import Mixer
-from megaplato_kernels.attention.scoring import Scoring
+from megaplato_kernels.attention.scoring import ScoringOptions
 
 _ATTENTION = "megaplato"
 _FUNCTIONS = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
@@ -84,7 +84,7 @@ def _attention(
     if current is None or attention_mask is not None:
         raise NotImplementedError("the model makes a mask of its own")
     q, k, v = (each.squeeze(0).transpose(0, 1) for each in (q, k, v))
-    scoring = Scoring(*map(settings.get, ("scaling", "sliding_window", "softcap", "s_aux")))
+    scoring = ScoringOptions(*map(settings.get, ("scaling", "sliding_window", "softcap", "s_aux")))
     size = v.size(2)
     if size < k.size(2):  # as in latent attention
         v = F.pad(v, (0, k.size(2) - size))

@@ -11,7 +11,7 @@ from torch import nn
 from megaplato.errors import UserError
 
 
-def config_of(text: str) -> Any:
+def load_hf_config(text: str) -> Any:
     """Returns transformers' config for the content of a config.json."""
     from transformers import AutoConfig
 
@@ -20,7 +20,7 @@ def config_of(text: str) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
 
-def skeleton(text: str) -> Any:
+def build_meta_model(text: str) -> Any:
     """Returns the model of a config.json, with its own plain attention, in float32 and on the meta device.
 
     It stays in evaluation mode, also in training. Its dropout and its routers' noise would draw from torch's global
@@ -29,7 +29,7 @@ def skeleton(text: str) -> Any:
     from transformers import AutoModelForCausalLM
 
     try:
-        config = config_of(text)
+        config = load_hf_config(text)
         if getattr(config, "output_router_logits", False):  # for a balancing loss, which shared tokens would change
             config.output_router_logits = False
         with torch.device("meta"):
@@ -49,11 +49,11 @@ def compute_buffers(network: Any) -> None:
     with torch.device("cpu"):
         for name, buffer in list(network.named_buffers(remove_duplicate=False)):
             if name not in stored:
-                setattr(*place_of(network, name), torch.zeros_like(buffer, device="cpu"))
+                setattr(*owner_of(network, name), torch.zeros_like(buffer, device="cpu"))
         network.initialize_weights()  # as from_pretrained does. On the meta device it does nothing to the rest
 
 
-def place_of(network: nn.Module, name: str) -> tuple[nn.Module, str]:
+def owner_of(network: nn.Module, name: str) -> tuple[nn.Module, str]:
     """Returns the module that holds a tensor, and the tensor's attribute there."""
     path, _, attribute = name.rpartition(".")
     return network.get_submodule(path), attribute

@@ -29,11 +29,11 @@ class ForwardTimer:
 
     def _start(self, *_: Any) -> None:
         if self._layers_left:
-            self._stopwatch.press()
+            self._stopwatch.toggle()
 
     def _stop(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
         if self._layers_left:
-            self._stopwatch.press()
+            self._stopwatch.toggle()
             self._layers_left -= 1
             self._outputs += (output[0] if isinstance(output, tuple) else output).numel()
 

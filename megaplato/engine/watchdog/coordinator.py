@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from megaplato.engine.watchdog.reports import Report
+from megaplato.engine.watchdog.reports import RankStatus
 from megaplato.engine.watchdog.verdicts import judge
 from megaplato.parallel.hosts import Host
 
@@ -28,7 +28,7 @@ class Coordinator:
         """Expects reports every `heartbeat` seconds. A rank is silent once it has sent none for `silence` seconds."""
         self._rank, self._hosts, self._password = rank, hosts, password
         self._heartbeat, self._silence = heartbeat, silence
-        self._reports = [Report(rank) for rank in range(len(hosts))]
+        self._reports = [RankStatus(rank) for rank in range(len(hosts))]
         self._heard = [time.monotonic()] * len(hosts)
         self._dead: set[int] = set()
         self._writers: list[asyncio.StreamWriter] = []
@@ -57,7 +57,7 @@ class Coordinator:
             if await reader.readline() == self._password:
                 self._writers.append(writer)
                 async for line in reader:
-                    report = Report(**json.loads(line))
+                    report = RankStatus(**json.loads(line))
                     self._reports[report.rank], self._heard[report.rank] = report, time.monotonic()
                     if report.state == "stalled" or report.failure or (report.is_stuck and self._silent()):
                         self._trouble.set()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import aligned
-from .linear import FEW_ROWS, has_amx, is_amd, linear, takes_onednn
+from .linear import FEW_ROWS, has_amx, is_amd, linear, uses_onednn
 from .streaming import can_stream, streamed
 
 _SLABS = 8
@@ -57,20 +57,20 @@ def _streams(x: Tensor, weight: Tensor) -> bool:
     return (weight.dtype == torch.bfloat16 or x.size(0) <= FEW_ROWS) and can_stream(weight.dtype, weight.size(1))
 
 
-def layer_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Returns x @ weight.T + bias for a layer in inference. With a bf16 weight, it may have only bf16's precision."""
     is_bf16 = weight.dtype == torch.bfloat16
     if _streams(x, weight) and not (is_bf16 and has_amx() and x.size(0) > FEW_ROWS):  # the kernel leaves AMX unused
         return streamed(x, weight, bias)
     if not is_bf16:
-        return table_scores(x, weight, bias)
+        return skinny_linear(x, weight, bias)
     if x.dtype == weight.dtype:
         return linear(x, weight, bias)
     out = linear(x.to(weight.dtype), weight).to(x.dtype)
     return out if bias is None else out.add_(bias)
 
 
-def table_scores(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def skinny_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Returns x @ weight.T + bias, on any device: [rows, inputs] and [outputs, inputs] give [rows, outputs].
 
     In inference, `x` and the result may be float32 with a bf16 weight, if that weight can be streamed.
@@ -78,7 +78,7 @@ def table_scores(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _streams(x, weight):
         return streamed(x, weight, bias)
     suits_slabs = x.is_cpu and x.dtype == torch.float32 and len(x) <= _MAX_ROWS_FOR_SLABS and is_amd()
-    if suits_slabs and not takes_onednn(x, weight):
+    if suits_slabs and not uses_onednn(x, weight):
         return SlabLinear.apply(x, weight, bias)
     if torch.is_grad_enabled() and aligned.is_needed(weight):
         return aligned.AlignedLinear.apply(x, weight, bias)

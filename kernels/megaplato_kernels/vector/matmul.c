@@ -44,8 +44,8 @@ TARGET INLINE vector tile(const vector *x, int rows, const vector *weights[], co
 /* x, the bias and `out` are float32 if `is_float`, and otherwise numbers. A vector's width must divide `inputs`.
  * `packed` is scratch space of the size of x, with its rows rounded up to whole tiles.
  */
-TARGET void product(void *out, const void *x, const number *weight, const void *bias, number *packed, count rows,
-                    count outputs, count inputs, count is_float) {
+TARGET void matmul(void *out, const void *x, const number *weight, const void *bias, number *packed, count rows,
+                   count outputs, count inputs, count is_float) {
     count row_bytes = inputs * sizeof(number), steps = inputs / WIDTH;
     count block = (BLOCK_BYTES / row_bytes / 32 + 1) * 32;
 #pragma omp parallel if (rows * outputs * inputs > 8 * PARALLEL_ELEMENTS)

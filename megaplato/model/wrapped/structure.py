@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from megaplato.errors import UserError
-from megaplato.model.wrapped.quantising import BYTES
-from megaplato.model.wrapped.skeleton import place_of, skeleton
+from megaplato.model.wrapped.meta_model import build_meta_model, owner_of
+from megaplato.model.wrapped.quantising import BYTES_PER_ELEMENT
 
 _ROUTERS = "gate", "router"  # a small change to one sends a token to other experts
 _ACTIVE_EXPERTS = "num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk"
@@ -24,7 +24,7 @@ class LinearShape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelStructure:
     """Lists a wrapped model's tensors, layers and linear modules.
 
     All names are those of transformers' modules, which are not always those in its files.
@@ -43,7 +43,7 @@ class Anatomy:
     expert_cost: int  # the multiply-adds of one token in its active experts
 
     @cached_property
-    def row_cost(self) -> int:
+    def token_cost(self) -> int:
         """Returns the multiply-adds of one token with the matrices of all layers."""
         return self.expert_cost + sum(each.outputs * each.inputs for each in self.linears.values())
 
@@ -84,13 +84,17 @@ class Anatomy:
             sum(map(self.sizes.__getitem__, names)) for names in (self.matrices, self.may_stay_low_precision)
         )
         others = sum(self.sizes.values()) - narrow
-        return BYTES.get(kind or "", narrow_width) * quantised + narrow_width * (narrow - quantised) + width * others
+        return (
+            BYTES_PER_ELEMENT.get(kind or "", narrow_width) * quantised
+            + narrow_width * (narrow - quantised)
+            + width * others
+        )
 
 
 @cache
-def anatomy_of(config: str) -> Anatomy:
+def structure_of(config: str) -> ModelStructure:
     """Returns the structure of the model that `config`, the content of a config.json, describes."""
-    network = skeleton(config)
+    network = build_meta_model(config)
     tensors = network.state_dict(keep_vars=True)
     by_identity = defaultdict(list)
     for name, tensor in tensors.items():
@@ -110,7 +114,7 @@ def anatomy_of(config: str) -> Anatomy:
 
     in_float32 = network._keep_in_fp32_modules_strict or ()  # private, and what from_pretrained goes by
     active = next(filter(None, (getattr(network.config, key, None) for key in _ACTIVE_EXPERTS)), 1)
-    return Anatomy(
+    return ModelStructure(
         shapes=shapes,
         names=names,
         fixed=frozenset(name for name in names if not tensors[name].requires_grad),
@@ -140,5 +144,5 @@ def _is_read_by_parent(network: Any, name: str) -> bool:
 
     Mamba's scan and fused kernels do that.
     """
-    parent, attribute = place_of(network, name)
+    parent, attribute = owner_of(network, name)
     return attribute in ("dt_proj", "out_proj") and hasattr(parent, "A_log") and hasattr(parent, "D")
