@@ -31,7 +31,12 @@ from megaplato.data.comparisons.index import PairIndex
 from megaplato.data.comparisons.mixture import ComparisonMixture
 from megaplato.data.corpus import Corpus
 from megaplato.data.mixture import Mixture
-from megaplato.evaluation.comparison.preferences import compare_preferences, describe_preferences, held_out_pairs, judge
+from megaplato.evaluation.comparison.preferences import (
+    compare_preferences,
+    describe_preferences,
+    held_out_pairs,
+    score_pairs,
+)
 from megaplato.inference.responder import Responder, best
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.ingest.files import Files
@@ -159,7 +164,7 @@ def measure(models: dict[str, StoredModel], corpus: Corpus) -> None:
     judged = []
     for name, model in models.items():
         responder = Responder.load(model, None, "cpu", None, seed=0, max_tokens=96)
-        judged.append(judge(responder.generator, held_out))
+        judged.append(score_pairs(responder.generator, held_out))
         print(f"\n{name}:")
         if len(judged) > 1:
             figures = compare_preferences(held_out, judged[0], judged[-1], ObjectiveConfig.beta)

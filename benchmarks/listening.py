@@ -14,7 +14,7 @@ from megaplato.cli.failures import reporting_failures
 from megaplato.data.corpus import Corpus
 from megaplato.data.layouts import lay_out
 from megaplato.data.sample import Sample
-from megaplato.inference.loading import Loaded, load
+from megaplato.inference.loading import LoadedModel, load
 from megaplato.inference.scoring import scores
 from megaplato.storage.locate import open_model
 
@@ -23,7 +23,7 @@ def targets(samples: list[Sample]) -> list[int]:
     return [token for sample in samples for token in sample.targets]
 
 
-def perplexity(model: Loaded, samples: Sequence[Sample | None]) -> float:
+def perplexity(model: LoadedModel, samples: Sequence[Sample | None]) -> float:
     found = scores(model, samples)
     return math.exp(-np.mean([value for each in found for value in each.get("token_logprobs", ())]))
 

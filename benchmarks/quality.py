@@ -24,8 +24,8 @@ from turns import TimedCommand, run_interleaved
 
 from megaplato.data.corpus import Corpus
 from megaplato.evaluation.comparison.figures import compare
-from megaplato.evaluation.comparison.results import Results, run_tasks
-from megaplato.evaluation.comparison.tasks import Tasks, choose_tasks
+from megaplato.evaluation.comparison.results import TaskResults, run_tasks
+from megaplato.evaluation.comparison.tasks import ComparisonTasks, choose_tasks
 from megaplato.evaluation.dialogues import read_entries
 from megaplato.inference.responder import Responder
 from megaplato.ingest.options import Reading
@@ -176,7 +176,7 @@ def steps_of(side: TimedCommand) -> int:
     return int(side.validations[-1][1].split()[1].rstrip(","))
 
 
-def results_of(model: StoredModel, tasks: Tasks) -> Results:
+def results_of(model: StoredModel, tasks: ComparisonTasks) -> TaskResults:
     return run_tasks(Responder.load(model, None, None, None), tasks)
 
 

@@ -27,7 +27,7 @@ from megaplato.engine.engine import Engine, StepResult
 from megaplato.ingest.preparing.prepare import prepare_chitchat
 from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
-from megaplato.tracking.history import History
+from megaplato.tracking.history import MetricHistory
 
 SHARED_STEPS, STEPS = 450, 600  # An objective's runs resume from copies of one that has taken the first steps.
 KEYS = ["+experiment=quickstart", "train.lr=1e-3", "train.schedule=noam", "checkpoint.every=100", "log.every=1"]
@@ -79,7 +79,7 @@ FAULTS = {"poisoned samples": [poison_samples], "corrupted update": [corrupt_upd
 FAULTS["both"] = [poison_samples, corrupt_update]
 
 
-def train(folder: Path, objective: str, fault: str, skips: bool, steps: int = STEPS) -> History:
+def train(folder: Path, objective: str, fault: str, skips: bool, steps: int = STEPS) -> MetricHistory:
     """Trains one run with a fault planted, and returns its metrics. It needs a process of its own."""
     shared = folder / objective
     run = RunFolder(folder / f"{objective}-{fault.split()[0]}-{skips}".lower() if steps > SHARED_STEPS else shared)
@@ -94,10 +94,10 @@ def train(folder: Path, objective: str, fault: str, skips: bool, steps: int = ST
     except SystemExit as end:
         if end.code:
             raise
-    return History.read(MetricsFile(run.metrics))
+    return MetricHistory.read(MetricsFile(run.metrics))
 
 
-def draw(runs: dict[tuple[str, str, bool], History], picture: Path) -> None:
+def draw(runs: dict[tuple[str, str, bool], MetricHistory], picture: Path) -> None:
     figure = Figure(figsize=(12, 7.5), layout="constrained")
     charts = figure.subplots(len(FAULTS), len(OBJECTIVES), sharex=True)
     for chart, (fault, objective) in zip(np.ravel(charts), product(FAULTS, OBJECTIVES), strict=True):

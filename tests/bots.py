@@ -56,7 +56,7 @@ class Script:
             start(search, prompts, *rest)
 
         def scripted(search, logits):
-            logits[:, [*self.ids, tokenizer.closing][min(len(search.live[0].pieces), len(self.ids))]] += 1000
+            logits[:, [*self.ids, tokenizer.closing][min(len(search.live[0].token_ids), len(self.ids))]] += 1000
             advance(search, logits)
 
         monkeypatch.setattr(Search, "__init__", noting)

@@ -55,10 +55,10 @@ class Steps:
         self._allowed = Semaphore(0)
         next_logits = scheduler.next_logits
 
-        def held(drafts):
-            self.sizes.append(len(drafts))
+        def held(groups):
+            self.sizes.append(len(groups))
             assert self._allowed.acquire(timeout=60)
-            return next_logits(drafts)
+            return next_logits(groups)
 
         monkeypatch.setattr(scheduler, "next_logits", held)
 

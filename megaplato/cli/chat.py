@@ -15,11 +15,11 @@ from typer import Argument, Option
 from megaplato.cli.decoding import Model, inference_options
 from megaplato.cli.groups import print_line, with_options
 from megaplato.errors import UserError
-from megaplato.inference.settings import Inference
+from megaplato.inference.settings import InferenceSettings
 from megaplato.terminal import console, printable
 
 if TYPE_CHECKING:
-    from megaplato.inference.parsing import Reply
+    from megaplato.inference.parsing import ParsedReply
     from megaplato.inference.responder import Candidate, Responder
 
 _COMMANDS = """\
@@ -49,7 +49,7 @@ def _under(label: str, text: str) -> str:
     return label + text.strip().replace("\r", "").replace("\n", "\n" + " " * cell_len(label))
 
 
-def _print_as_written(label: str, parts: Iterable["Reply"]) -> None:
+def _print_as_written(label: str, parts: Iterable["ParsedReply"]) -> None:
     """Prints the reply after any reasoning, which goes to standard error. In a pipeline, it takes one line."""
     is_piped = not (sys.stdin.isatty() or sys.stdout.isatty())
     text = shown = ""
@@ -131,31 +131,31 @@ class _Chat:
 
     def _reply_to(self, turn: _Turn) -> None:
         from megaplato.data.utterances import ContextTooLongError
-        from megaplato.inference.drafts import Draft
         from megaplato.inference.requests import request_for
+        from megaplato.inference.sequence_group import SequenceGroup
         from megaplato.text.templates.writing import STRANGER
 
         usual = self.responder.usual_speaker
         turns = [(STRANGER if usual and speaker == _YOU else speaker, text) for speaker, text, _ in [*self.turns, turn]]
         try:
-            draft = Draft(self.responder, request_for(turns, self.bot, self.persona, self.knowledge, usual))
+            group = SequenceGroup(self.responder, request_for(turns, self.bot, self.persona, self.knowledge, usual))
         except ContextTooLongError as error:
             if not sys.stdin.isatty():
                 raise
             console.print(str(error))  # and the chat goes on without that turn
             return
         self.turns.append(turn)
-        if draft.dropped_turns and draft.dropped_turns != self.dropped_turns:
+        if group.dropped_turns and group.dropped_turns != self.dropped_turns:
             console.print(
-                f"The model's context is full, so it no longer reads the first {draft.dropped_turns} turn(s)."
+                f"The model's context is full, so it no longer reads the first {group.dropped_turns} turn(s)."
             )
-        self.dropped_turns = draft.dropped_turns or 0
-        parts: Iterable[Reply] = draft.stream()
+        self.dropped_turns = group.dropped_turns or 0
+        parts: Iterable[ParsedReply] = group.stream()
         if self.shows_candidates:
             parts = list(parts)
-            _show(draft.candidates)
+            _show(group.candidates)
         _print_as_written(f"{self.bot or 'bot'}> " if sys.stdin.isatty() else "", parts)
-        self.candidates = draft.candidates
+        self.candidates = group.candidates
         self.turns.append(_Turn(self.bot, self.candidates[0].text, is_bots=True))
 
     def lines(self) -> Iterator[str]:
@@ -174,7 +174,7 @@ class _Chat:
 @with_options(inference=inference_options)
 def chat(
     model: Model,
-    inference: Inference,
+    inference: InferenceSettings,
     persona: Annotated[list[str] | None, Option(metavar="TEXT", help="A sentence about the bot. Repeatable.")] = None,
     knowledge: Annotated[list[str] | None, Option(metavar="TEXT", help="A fact for it to use. Repeatable.")] = None,
     speaker: Annotated[str | None, Option(metavar="NAME", help="Whom a group's model is to speak as.")] = None,
@@ -202,7 +202,7 @@ def chat(
 @with_options(inference=inference_options)
 def self_chat(
     model: Model,
-    inference: Inference,
+    inference: InferenceSettings,
     topic: Annotated[list[str] | None, Argument(metavar="[TOPIC]...", help="Opening lines. Default: Hi!")] = None,
     topics: Annotated[Path | None, Option(metavar="FILE", help="A file with an opening line on each line.")] = None,
     rounds: Annotated[int, Option(min=1, help="Of two turns each, after the opening.")] = 5,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from megaplato.inference.settings import Inference
+from megaplato.inference.settings import InferenceSettings
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="A model folder, a run folder or a checkpoint.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the visible GPUs, if any.")]
@@ -49,6 +49,6 @@ def inference_options(
     ranker: Annotated[Path | None, Option(metavar="MODEL", help="An evaluator to rank the candidates.")] = None,
     device: Device = None,
     dtype: Dtype = None,
-) -> Inference:
+) -> InferenceSettings:
     decoding = dict(locals())
-    return Inference(decoding.pop("ranker"), decoding.pop("device"), decoding.pop("dtype"), decoding)
+    return InferenceSettings(decoding.pop("ranker"), decoding.pop("device"), decoding.pop("dtype"), decoding)

@@ -12,7 +12,7 @@ from megaplato.cli.groups import print_json, print_line, with_options
 from megaplato.cli.importing import System, Template
 from megaplato.cli.reading import Paths, reading_options
 from megaplato.errors import UserError
-from megaplato.inference.settings import Inference
+from megaplato.inference.settings import InferenceSettings
 from megaplato.ingest.options import Reading
 from megaplato.permissions import shut_out_of, withholding
 from megaplato.terminal import console, printable
@@ -32,21 +32,21 @@ def inspect(
     """Show the tokens that finetune would train on for replies in dialogue files, what is cut, and the loss mask."""
     from megaplato.data.mixture import stored_folders
     from megaplato.evaluation.dialogues import read_entries
-    from megaplato.evaluation.inspecting import Feed, describe, records
+    from megaplato.evaluation.inspecting import Inspection, describe, records
     from megaplato.training.finetuning.preview import open_start, preview
 
     start = open_start(model, template)
     if stored_folders([*map(str, files)]):
         if system is not None:
             raise UserError("--system goes with dialogue files, as in finetune, and not with a corpus.")
-        feed = Feed.of(start, read_entries(files, reading, start), limit)
+        inspection = Inspection.of(start, read_entries(files, reading, start), limit)
     else:
-        feed = preview(start, files, reading, limit, system)
+        inspection = preview(start, files, reading, limit, system)
     if as_json:
-        for record in records(feed):
+        for record in records(inspection):
             print_json(record)
     else:
-        print_line(describe(feed, is_whole=whole))
+        print_line(describe(inspection, is_whole=whole))
 
 
 @with_options(reading=reading_options)
@@ -65,7 +65,7 @@ def score(model: Model, files: Paths, reading: Reading, device: Device = None, d
 def generate(
     model: Model,
     files: Paths,
-    inference: Inference,
+    inference: InferenceSettings,
     reading: Reading,
     answers_last: Annotated[bool, Option("--next", help="Answer each dialogue's last message instead.")] = False,
 ) -> None:
@@ -84,7 +84,7 @@ def generate(
 def evaluate(
     model: Annotated[Path, Argument(metavar="MODEL", help="Whatever finetune takes as --from.")],
     files: Paths,
-    inference: Inference,
+    inference: InferenceSettings,
     reading: Reading,
     against: Annotated[
         Path | None, Option(metavar="MODEL", help="Compare with this model, such as the one that it started from.")

@@ -8,7 +8,7 @@ from typer import Option
 from megaplato.cli.decoding import Model, inference_options
 from megaplato.cli.groups import print_line, with_options
 from megaplato.errors import UserError
-from megaplato.inference.settings import Inference
+from megaplato.inference.settings import InferenceSettings
 
 _KEY_VARIABLE = "MEGAPLATO_API_KEY"
 
@@ -16,7 +16,7 @@ _KEY_VARIABLE = "MEGAPLATO_API_KEY"
 @with_options(inference=inference_options)
 def serve(
     model: Model,
-    inference: Inference,
+    inference: InferenceSettings,
     host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 opens it to other machines.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[

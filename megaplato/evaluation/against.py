@@ -13,29 +13,29 @@ from megaplato.evaluation.comparison.describing import describe
 from megaplato.evaluation.comparison.figures import Figures, compare, lost_answers
 from megaplato.evaluation.comparison.preferences import (
     HeldOutPairs,
-    Judgements,
+    PairScores,
     compare_preferences,
     describe_preferences,
     held_out_pairs,
-    judge,
+    score_pairs,
 )
-from megaplato.evaluation.comparison.results import Results, run_tasks
-from megaplato.evaluation.comparison.tasks import Tasks, choose_tasks, is_trained
+from megaplato.evaluation.comparison.results import TaskResults, run_tasks
+from megaplato.evaluation.comparison.tasks import ComparisonTasks, choose_tasks, is_trained
 from megaplato.evaluation.dialogues import NO_REPLIES, read_entries
-from megaplato.evaluation.reciting.describing import describe_passages, describe_shares
-from megaplato.evaluation.reciting.passages import findings
-from megaplato.evaluation.reciting.probes import Probes, can_be_probed, choose_probes
-from megaplato.evaluation.reciting.recall import Recall, recall
-from megaplato.evaluation.reciting.survey import survey_of_corpus
+from megaplato.evaluation.memorisation.describing import describe_passages, describe_shares
+from megaplato.evaluation.memorisation.passages import findings
+from megaplato.evaluation.memorisation.probes import Probes, can_be_probed, choose_probes
+from megaplato.evaluation.memorisation.survey import survey_of_corpus
+from megaplato.evaluation.memorisation.word_scores import WordScores, score_words
 from megaplato.inference.loading import release_memory
-from megaplato.inference.settings import Inference
+from megaplato.inference.settings import InferenceSettings
 from megaplato.ingest.options import Reading
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 
 log = logging.getLogger(__name__)
 
-_RECITING_BUDGET = 32_768  # tokens of the training split that each model processes
+_MEMORISATION_BUDGET = 32_768  # tokens of the training split that each model processes
 
 
 class ComparisonReport(NamedTuple):
@@ -48,7 +48,7 @@ def compare_models(
     after: StoredModel,
     paths: Sequence[Path],
     reading: Reading,
-    inference: Inference,
+    inference: InferenceSettings,
     limit: int | None,
 ) -> ComparisonReport:
     for model in before, after:
@@ -71,15 +71,15 @@ def compare_models(
         for model, own in zip((before, after), tasks, strict=True)
     ]
     pairs = _pairs(paths, readers, limit)
-    old, old_recall, old_judgements = _run(before, inference, tasks[0], probes, pairs)
-    new, new_recall, new_judgements = _run(after, inference, tasks[1], probes, pairs)
+    old, old_words, old_pairs = _run(before, inference, tasks[0], probes, pairs)
+    new, new_words, new_pairs = _run(after, inference, tasks[1], probes, pairs)
 
     figures, lost = compare(old, new), lost_answers(old, new)
     both = is_trained(before) and is_trained(after)
-    memorised, passages = findings(probes, old_recall, new_recall, are_both_trained=both) if probes else (None, [])
+    memorised, passages = findings(probes, old_words, new_words, are_both_trained=both) if probes else (None, [])
     lines = [f"before: {before.name}", f"after:  {after.name}", "", *describe(figures, lost)]
-    if pairs and old_judgements and new_judgements:
-        figures["preferences"] = compare_preferences(pairs, old_judgements, new_judgements, after.spec.objective.beta)
+    if pairs and old_pairs and new_pairs:
+        figures["preferences"] = compare_preferences(pairs, old_pairs, new_pairs, after.spec.objective.beta)
         lines += ["", *describe_preferences(figures["preferences"], "held-out")]
     if memorised:
         lines += ["", *describe_shares(memorised), *describe_passages(passages)]
@@ -93,7 +93,7 @@ def _probes(paths: Sequence[Path], before: StoredModel, after: StoredModel) -> P
     folders = [folder for path in paths for folder in stored_folders(str(path))]
     if len(folders) != 1 or not (can_be_probed(before.spec) and can_be_probed(after.spec)):
         return None
-    probes = choose_probes(survey_of_corpus(Corpus(folders[0])), after, _RECITING_BUDGET)
+    probes = choose_probes(survey_of_corpus(Corpus(folders[0])), after, _MEMORISATION_BUDGET)
     return probes if probes.chosen else None
 
 
@@ -113,10 +113,14 @@ def _pairs(paths: Sequence[Path], readers: Sequence[StoredModel], limit: int | N
 
 
 def _run(
-    model: StoredModel, inference: Inference, tasks: Tasks, probes: Probes | None, pairs: HeldOutPairs | None
-) -> tuple[Results, list[Recall], Judgements | None]:
+    model: StoredModel,
+    inference: InferenceSettings,
+    tasks: ComparisonTasks,
+    probes: Probes | None,
+    pairs: HeldOutPairs | None,
+) -> tuple[TaskResults, list[WordScores], PairScores | None]:
     release_memory()
     responder = inference.responder(model)
     results = run_tasks(responder, tasks, **inference.decoding)
     reader = responder.generator._replace(borrowed_layout=tasks.layout)
-    return results, recall(reader, probes) if probes else [], judge(reader, pairs) if pairs else None
+    return results, score_words(reader, probes) if probes else [], score_pairs(reader, pairs) if pairs else None

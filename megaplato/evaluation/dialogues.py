@@ -29,7 +29,7 @@ NO_REPLIES = (
 
 
 @dataclass(frozen=True)
-class Entry:
+class DialogueEntry:
     """A message of a file or corpus, linked to its context."""
 
     thread: str
@@ -49,13 +49,13 @@ class Entry:
         return not (self.utterance.text.strip() or _uses_tool(self.utterance))
 
     @property
-    def is_learnt(self) -> bool:
+    def is_in_loss(self) -> bool:
         return self.is_target and self.is_reply and not self.is_blank
 
 
 def read_entries(
     paths: Sequence[Path], reading: Reading, model: StoredModel, *, with_users: bool = False
-) -> list[Entry]:
+) -> list[DialogueEntry]:
     """Returns the messages as `prepare` would keep them for this model.
 
     In dialogues with an assistant, `prepare` keeps the users' turns only as context. `with_users` leaves them as
@@ -75,7 +75,7 @@ def read_entries(
     return without_unsupported(entries, model)
 
 
-def without_unsupported(entries: list[Entry], model: StoredModel) -> list[Entry]:
+def without_unsupported(entries: list[DialogueEntry], model: StoredModel) -> list[DialogueEntry]:
     """Removes the tool use and the reasoning if the model's sample layout cannot represent them."""
     layout = model.spec.sample_layout
     template = template_of(layout, model.tokenizer) if layout.is_templated else None
@@ -84,8 +84,8 @@ def without_unsupported(entries: list[Entry], model: StoredModel) -> list[Entry]
     # An evaluator reads a turn's text alone, and would take a tool's result for a user's words.
     if has_tools and not (template and template.holds_tools and model.evaluator is None):
         kept = without_tool_use(entries)
-        if count := sum(entry.is_learnt for entry in entries) - sum(entry.is_learnt for entry in kept):
-            if not any(entry.is_learnt for entry in kept):
+        if count := sum(entry.is_in_loss for entry in entries) - sum(entry.is_in_loss for entry in kept):
+            if not any(entry.is_in_loss for entry in kept):
                 raise UserError(
                     f"Every reply here calls a tool or follows a call, and {lacks} tools. Name a model whose template "
                     "has them, as `megaplato import hf NAME --template chatml` makes."
@@ -108,7 +108,7 @@ def _uses_tool(utterance: Utterance) -> bool:
     return bool(utterance.extras.calls or utterance.extras.result_of)
 
 
-def without_tool_use(entries: list[Entry]) -> list[Entry]:
+def without_tool_use(entries: list[DialogueEntry]) -> list[DialogueEntry]:
     """Returns the entries that are not a tool call or result, and have none in their context."""
     depends: dict[Utterance | None, bool] = {None: False}
     for entry in entries:
@@ -118,7 +118,7 @@ def without_tool_use(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if not depends[entry.utterance]]
 
 
-def entries_in(files: Files, *, with_users: bool = False) -> list[Entry]:
+def entries_in(files: Files, *, with_users: bool = False) -> list[DialogueEntry]:
     """Returns every message, in the trees that `prepare` would make of them."""
     messages = files.linked()
     splits = [split for split in SPLITS if any(each.split == split for each in messages)]
@@ -141,7 +141,7 @@ def _make_users_context(messages: list[Message], reading: Reading) -> None:
                 messages[row].target = False
 
 
-def linked_entries(linked: Iterable[Message]) -> list[Entry]:
+def linked_entries(linked: Iterable[Message]) -> list[DialogueEntry]:
     """Returns an entry for each message that is not a rejected reply. Every parent must be among the messages.
 
     Like a negative, a reply that was rated thumbs-down is not a target.
@@ -156,13 +156,13 @@ def linked_entries(linked: Iterable[Message]) -> list[Entry]:
             turns[key].before = turns[message.split, message.thread, message.parent]
     answered = {turns[key].before for key, message in messages.items() if not message.is_blank}
     return [
-        Entry(each.thread, each.id, turns[key], each.target and not each.is_bad, turns[key] in answered)
+        DialogueEntry(each.thread, each.id, turns[key], each.target and not each.is_bad, turns[key] in answered)
         for key, each in messages.items()
         if not each.rejected
     ]
 
 
-def _held_out_entries(corpora: list[Corpus]) -> list[Entry]:
+def _held_out_entries(corpora: list[Corpus]) -> list[DialogueEntry]:
     """Returns the replies of the test split or, if that is empty, of the validation split."""
     for split in "test", "valid":
         if any(len(corpus.replies[split]) for corpus in corpora):
@@ -174,7 +174,7 @@ def _held_out_entries(corpora: list[Corpus]) -> list[Entry]:
     )
 
 
-def entries_of(corpus: Corpus, replies: Sequence[int]) -> list[Entry]:
+def entries_of(corpus: Corpus, replies: Sequence[int]) -> list[DialogueEntry]:
     """Returns an entry for each of these corpus nodes.
 
     A corpus stores no ids. So an entry's id is its node number, and its thread is the corpus's folder and the node
@@ -193,6 +193,6 @@ def entries_of(corpus: Corpus, replies: Sequence[int]) -> list[Entry]:
             roots[node] = roots.get(parent, node)
     answered = {utterance.before for utterance in turns.values()}
     return [
-        Entry(f"{corpus.folder}:{roots[reply]}", str(reply), turns[reply], True, turns[reply] in answered)
+        DialogueEntry(f"{corpus.folder}:{roots[reply]}", str(reply), turns[reply], True, turns[reply] in answered)
         for reply in replies
     ]

@@ -10,7 +10,7 @@ from megaplato.data.layouts import style_of
 from megaplato.data.sample import KNOWLEDGE, Sample, Turn
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
-from megaplato.evaluation.dialogues import NO_REPLIES, Entry
+from megaplato.evaluation.dialogues import NO_REPLIES, DialogueEntry
 from megaplato.evaluation.records import Record, heading
 from megaplato.evaluation.skipping import why_no_sample
 from megaplato.evaluation.tools import spelt_out
@@ -26,51 +26,54 @@ _SHOWN_CUTS = 5
 _HELD_OUT = {"valid": "for validation", "test": "for testing"}
 
 
-class Shown(NamedTuple):
+class InspectedReply(NamedTuple):
     """One reply to show, with its sample and the split that it belongs to."""
 
-    entry: Entry
+    entry: DialogueEntry
     sample: Sample | None  # None if training skips it
     split: str | None = None
 
 
 @dataclass(frozen=True)
-class Feed:
+class Inspection:
     """The samples of the first few replies, as a model would be trained on them, and counts over all the replies."""
 
     spec: ModelSpec
     tokenizer: Tokenizer
-    shown: list[Shown]
+    shown: list[InspectedReply]
     replies: dict[str, int] = field(default_factory=dict)  # how many each split has in all
     surveyed: int = 0  # how many of the first replies were laid out
     left_out: Counter[str] = field(default_factory=Counter)  # how many of those training skips, by reason
     lacking_tools: int = 0  # further replies, left out because they use tools and the model supports none
 
     @classmethod
-    def of(cls, model: StoredModel, entries: list[Entry], limit: int) -> Self:
+    def of(cls, model: StoredModel, entries: list[DialogueEntry], limit: int) -> Self:
         """Lays out the first `limit` replies, each alone, in the model's own sample layout."""
-        if not (replies := [entry for entry in entries if entry.is_learnt][:limit]):
+        if not (replies := [entry for entry in entries if entry.is_in_loss][:limit]):
             raise UserError(NO_REPLIES)
-        shown = [Shown(entry, entry.utterance.sample(model.spec.sample_layout, model.tokenizer)) for entry in replies]
+        shown = [
+            InspectedReply(entry, entry.utterance.sample(model.spec.sample_layout, model.tokenizer))
+            for entry in replies
+        ]
         return cls(model.spec, model.tokenizer, shown)
 
 
-def records(feed: Feed) -> Iterator[Record]:
-    layout = feed.spec.sample_layout
-    for entry, sample, split in feed.shown:
+def records(inspection: Inspection) -> Iterator[Record]:
+    layout = inspection.spec.sample_layout
+    for entry, sample, split in inspection.shown:
         record = heading(entry) | ({"split": split} if split else {})
         if sample:
             cuts = _dropped_turns if style_of(layout).is_templated else _cuts
-            yield record | {"rows": _rows(feed, sample), "cut": cuts(feed, entry.utterance, sample)}
+            yield record | {"rows": _rows(inspection, sample), "cut": cuts(inspection, entry.utterance, sample)}
         else:
-            yield record | {"skipped": why_no_sample(entry.utterance, layout, feed.tokenizer)}
+            yield record | {"skipped": why_no_sample(entry.utterance, layout, inspection.tokenizer)}
 
 
-def _rows(feed: Feed, sample: Sample) -> list[Record]:
-    spec, objective = feed.spec, objective_of(feed.spec)
+def _rows(inspection: Inspection, sample: Sample) -> list[Record]:
+    spec, objective = inspection.spec, objective_of(inspection.spec)
     rows = []
     for place, (id_, token_type, position, role, turn) in enumerate(zip(*sample.ids, strict=True)):
-        row = {"token": feed.tokenizer.spelling(id_), "id": id_, "type": token_type}
+        row = {"token": inspection.tokenizer.spelling(id_), "id": id_, "type": token_type}
         row |= {"role": min(role, spec.roles - 1) if spec.roles else role, "position": position}
         if spec.style.turn_ids:
             row["turn"] = turn
@@ -80,20 +83,22 @@ def _rows(feed: Feed, sample: Sample) -> list[Record]:
     return rows
 
 
-def _dropped_turns(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]:
+def _dropped_turns(inspection: Inspection, reply: Utterance, sample: Sample) -> list[Record]:
     """Returns the turns that a sample in a chat template leaves out, newest first. It never truncates a turn."""
-    chat = reply.chat(feed.spec.sample_layout, feed.tokenizer)
+    chat = reply.chat(inspection.spec.sample_layout, inspection.tokenizer)
     kept = len(chat.turns) - chat.fitted(chat.exchange, len(sample.tokens)).dropped
     texts = [spelt_out(turn.text, turn.extras.calls) for turn in islice(reply.history(), kept, None)]
     return [
         {"part": f"turn -{distance}", "tokens": len(token_ids), "of": len(token_ids), "text": text}
-        for distance, text, token_ids in zip(count(kept + 1), texts, feed.tokenizer.encode(texts) if texts else ())
+        for distance, text, token_ids in zip(
+            count(kept + 1), texts, inspection.tokenizer.encode(texts) if texts else ()
+        )
     ]
 
 
-def _cuts(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]:
+def _cuts(inspection: Inspection, reply: Utterance, sample: Sample) -> list[Record]:
     """Returns what the sample truncates: from the reply, from the earlier turns (newest first), and from knowledge."""
-    layout, tokenizer = feed.spec.sample_layout, feed.tokenizer
+    layout, tokenizer = inspection.spec.sample_layout, inspection.tokenizer
     utterances = [reply, *reply.history()]
     encoded = tokenizer.encode([each.text for each in utterances])
     # A layout depends only on lengths. So giving every token a unique fake id reveals which tokens it keeps.
@@ -116,18 +121,21 @@ def _cuts(feed: Feed, reply: Utterance, sample: Sample) -> list[Record]:
     return cuts + [{"part": "knowledge", "text": text} for text in sentences if text.strip() not in seen]
 
 
-def describe(feed: Feed, *, is_whole: bool) -> str:
+def describe(inspection: Inspection, *, is_whole: bool) -> str:
     """Formats the inspection as text. Unless `is_whole`, a long context in a chat template is folded."""
-    parts = [" ".join(_remarks(feed.spec))]
+    parts = [" ".join(_remarks(inspection.spec))]
     above: list[int] = []
-    for (entry, sample, split), record in zip(feed.shown, records(feed), strict=True):
+    for (entry, sample, split), record in zip(inspection.shown, records(inspection), strict=True):
         reply = entry.utterance
         lines = [f"Thread {entry.thread}, reply {entry.id}: {excerpt(spelt_out(reply.text, reply.extras.calls))}"]
         if sample is None:
             lines.append(f"Training skips it: {record['skipped'].removesuffix('.')}.")
-        elif feed.spec.style.is_templated and isinstance(feed.tokenizer, ChatTokenizer):
+        elif inspection.spec.style.is_templated and isinstance(inspection.tokenizer, ChatTokenizer):
             prompt = sample.tokens[: sample.prefix + 1]
-            lines += [transcript(prompt, sample.targets, above, feed.tokenizer, is_whole=is_whole), *_counts(record)]
+            lines += [
+                transcript(prompt, sample.targets, above, inspection.tokenizer, is_whole=is_whole),
+                *_counts(record),
+            ]
             above = sample.tokens
         else:
             rows = record["rows"]
@@ -135,7 +143,7 @@ def describe(feed: Feed, *, is_whole: bool) -> str:
         if split in _HELD_OUT:
             lines.append(f"Its thread is held out {_HELD_OUT[split]}, so it is only measured.")
         parts.append("\n".join(lines))
-    return "\n\n".join([*parts, "\n".join(_totals(feed))]).rstrip()
+    return "\n\n".join([*parts, "\n".join(_totals(inspection))]).rstrip()
 
 
 def _remarks(spec: ModelSpec) -> list[str]:
@@ -172,17 +180,20 @@ def _counts(record: Record) -> Iterator[str]:
         yield f"And {len(cuts) - _SHOWN_CUTS:,} more, which --json lists."
 
 
-def _totals(feed: Feed) -> Iterator[str]:
-    if not (total := sum(feed.replies.values())):
+def _totals(inspection: Inspection) -> Iterator[str]:
+    if not (total := sum(inspection.replies.values())):
         return
     has = "The files have"
-    if feed.lacking_tools:
-        has = f"Beside {feed.lacking_tools:,} that are not learnt, as they call a tool or follow a call, the files have"
-    yield f"{has} {total:,} reply(s), of which {total - feed.replies['train']:,} are held out."
-    some = f"the first {feed.surveyed:,}" if feed.surveyed < total else "them"
-    for reason, number in feed.left_out.most_common():
+    if inspection.lacking_tools:
+        has = (
+            f"Beside {inspection.lacking_tools:,} that are not learnt, as they call a tool or follow a call, "
+            "the files have"
+        )
+    yield f"{has} {total:,} reply(s), of which {total - inspection.replies['train']:,} are held out."
+    some = f"the first {inspection.surveyed:,}" if inspection.surveyed < total else "them"
+    for reason, number in inspection.left_out.most_common():
         yield f"Training skips {number:,} of {some}. For each, {reason.removesuffix('.')}."
-    if not feed.left_out:
+    if not inspection.left_out:
         yield f"Training skips none of {some}."
 
 

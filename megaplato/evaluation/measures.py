@@ -16,14 +16,14 @@ from megaplato.data.shuffle import shuffled
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.evaluation import latents, text
-from megaplato.evaluation.dialogues import NO_REPLIES, Entry
+from megaplato.evaluation.dialogues import NO_REPLIES, DialogueEntry
 from megaplato.evaluation.skipping import warn_of_skipped, why_no_sample
 from megaplato.evaluation.stop_words import STOP_WORDS
 from megaplato.evaluation.tools import tool_measures
-from megaplato.inference.loading import Loaded
+from megaplato.inference.loading import LoadedModel
 from megaplato.inference.responder import Responder, load_ranker
 from megaplato.inference.scoring import coherences, likelihood, scores
-from megaplato.inference.settings import Inference
+from megaplato.inference.settings import InferenceSettings
 from megaplato.ingest.containers.encodings import listed_in
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
@@ -77,11 +77,15 @@ class _Likelihood(NamedTuple):
 
 
 def measure(
-    model: StoredModel, entries: list[Entry], inference: Inference, limit: int | None, stop_words: Path | None
+    model: StoredModel,
+    entries: list[DialogueEntry],
+    inference: InferenceSettings,
+    limit: int | None,
+    stop_words: Path | None,
 ) -> Metrics:
     """Returns all metrics that apply to this kind of model, on all replies or on a fixed random subset of `limit`."""
     ignored = {word.lower() for word in listed_in(stop_words)} if stop_words else STOP_WORDS
-    pool = [entry.utterance for entry in entries if entry.is_learnt]
+    pool = [entry.utterance for entry in entries if entry.is_in_loss]
     if not pool:
         raise UserError(NO_REPLIES)
     count = min(limit or len(pool), len(pool))
@@ -127,7 +131,7 @@ def measure(
     return found
 
 
-def _likelihood(generator: Loaded, replies: Sequence[Utterance]) -> _Likelihood:
+def _likelihood(generator: LoadedModel, replies: Sequence[Utterance]) -> _Likelihood:
     """Scores the replies. A chat template skips those that do not fit, while other sample layouts truncate them."""
     layout, tokenizer = generator.layout, generator.tokenizer
     lengths: dict[Utterance, int] = {}
@@ -156,7 +160,7 @@ def reply_bytes(reply: Utterance) -> int:
     return sum(len(text.encode()) for text in texts) + 1
 
 
-def _scored_bytes(generator: Loaded, replies: Sequence[Utterance]) -> int:
+def _scored_bytes(generator: LoadedModel, replies: Sequence[Utterance]) -> int:
     """Returns the total bytes of the replies. For a truncated reply, only the part that was scored counts."""
     layout, tokenizer = generator.layout, generator.tokenizer
     if layout.is_templated:
@@ -214,7 +218,7 @@ def _text_metrics(texts: Sequence[str], replies: Sequence[Utterance], stop_words
     return metrics
 
 
-def selection(ranker: Loaded, replies: Sequence[Utterance], pool: Sequence[Utterance], seed: int) -> Metrics:
+def selection(ranker: LoadedModel, replies: Sequence[Utterance], pool: Sequence[Utterance], seed: int) -> Metrics:
     """Measures how well a ranker tells each true reply from negatives, which are other replies of the `pool`.
 
     The accuracy is balanced: a true reply weighs as much as all of its negatives together.

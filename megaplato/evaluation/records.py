@@ -9,9 +9,9 @@ from typing import Any
 
 from megaplato.data.utterances import Utterance, next_turn
 from megaplato.errors import UserError
-from megaplato.evaluation.dialogues import NO_REPLIES, Entry
+from megaplato.evaluation.dialogues import NO_REPLIES, DialogueEntry
 from megaplato.evaluation.skipping import warn_of_skipped, why_no_prompt, why_no_sample
-from megaplato.inference.loading import Loaded, load
+from megaplato.inference.loading import LoadedModel, load
 from megaplato.inference.responder import Candidate, Responder, best
 from megaplato.inference.scoring import scores
 from megaplato.model.weights import StoredModel
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 
-def heading(entry: Entry) -> Record:
+def heading(entry: DialogueEntry) -> Record:
     reply = entry.utterance
     named = {"thread": entry.thread, "id": entry.id, "text": reply.text}
     return named | _reasoning_and_calls(reply.extras.reasoning, reply.extras.calls)
@@ -34,7 +34,7 @@ def _reasoning_and_calls(reasoning: str, calls: Sequence[ToolCall], prefix: str 
     return {prefix + key: value for key, value in (("reasoning_content", reasoning), ("tool_calls", listed)) if value}
 
 
-def scored(model: StoredModel, entries: list[Entry], device: str | None, dtype: str | None) -> Iterator[Record]:
+def scored(model: StoredModel, entries: list[DialogueEntry], device: str | None, dtype: str | None) -> Iterator[Record]:
     """Yields a record for each reply, with the scores of the model and of its evaluator."""
     # A last message that is not a target is a negative, which is worth scoring too.
     replies = [entry for entry in entries if entry.is_reply and (entry.is_target or not entry.is_answered)]
@@ -51,7 +51,7 @@ def scored(model: StoredModel, entries: list[Entry], device: str | None, dtype: 
     warn_of_skipped(skipped, len(replies))
 
 
-def _scores(loaded: Loaded, replies: list[Entry]) -> Iterator[Record]:
+def _scores(loaded: LoadedModel, replies: list[DialogueEntry]) -> Iterator[Record]:
     inputs, samples = tee(entry.utterance.sample(loaded.layout, loaded.tokenizer) for entry in replies)
     for record, sample in zip(scores(loaded, inputs), samples, strict=True):
         if sample and "token_logprobs" in record:
@@ -60,7 +60,9 @@ def _scores(loaded: Loaded, replies: list[Entry]) -> Iterator[Record]:
             yield record
 
 
-def generated(model: StoredModel, responder: Responder, entries: list[Entry], answers_last: bool) -> Iterator[Record]:
+def generated(
+    model: StoredModel, responder: Responder, entries: list[DialogueEntry], answers_last: bool
+) -> Iterator[Record]:
     """Yields a record with a generated reply in place of each true reply.
 
     With `answers_last`, or if there are no replies, it answers each dialogue's last message instead.
@@ -98,7 +100,7 @@ def generated(model: StoredModel, responder: Responder, entries: list[Entry], an
     warn_of_skipped(skipped, len(replies))
 
 
-def _next_turns(entries: list[Entry]) -> list[Entry]:
+def _next_turns(entries: list[DialogueEntry]) -> list[DialogueEntry]:
     """Returns a request for a reply to each dialogue's last message, unless that is a tool call."""
     last = [entry for entry in entries if not (entry.is_blank or entry.is_answered)]
     if waiting := sum(bool(entry.utterance.extras.calls) for entry in last):

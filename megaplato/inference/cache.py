@@ -24,9 +24,9 @@ from megaplato.data.chats.trie import common_length
 from megaplato.data.sample import Sample
 from megaplato.inference.cudnn import without_cudnn_attention
 from megaplato.inference.footprint import footprint_of
-from megaplato.inference.loading import Loaded
-from megaplato.inference.memory import CachedPrefix, PrefixCache
-from megaplato.inference.pool import NO_SLOTS, Pool, pool_of
+from megaplato.inference.loading import LoadedModel
+from megaplato.inference.pool import NO_SLOTS, KVPool, pool_of
+from megaplato.inference.prefix_cache import CachedPrefix, PrefixCache
 from megaplato.inference.recurrent_cache import RecurrentCache
 from megaplato.inference.search import Hypothesis, Prompt
 from megaplato.model.backbone import Backbone, InjectedEmbeddings
@@ -35,7 +35,7 @@ from megaplato.model.mixer import Mixer
 from megaplato_kernels.attention.scoring import PLAIN, ScoringOptions
 from megaplato_kernels.cached_attention import CachedAttention, PromptRows
 
-_ROWS_A_PART = {"cpu": 128, "cuda": 2048}  # tokens: about the fewest that keep each device busy
+_PREFILL_CHUNK = {"cpu": 128, "cuda": 2048}  # tokens: about the fewest that keep each device busy
 # The prefix cache stores recurrent states from this many tokens before a prefix's end. A template may open a reply with
 # tokens that the next prompt lacks, such as Qwen's empty reasoning, and a state cannot be rolled back past them.
 _UNSTABLE_TOKENS = 16
@@ -44,7 +44,7 @@ _UNSTABLE_TOKENS = 16
 class _PassMixer:
     """The mixer of one forward pass. Attention takes all tokens at once, and each recurrent cache takes its own."""
 
-    def __init__(self, pool: Pool, prompts: Sequence[PromptRows], recurrent: Sequence[RecurrentCache]) -> None:
+    def __init__(self, pool: KVPool, prompts: Sequence[PromptRows], recurrent: Sequence[RecurrentCache]) -> None:
         self._pool = pool
         self._attention = CachedAttention(prompts)
         self._recurrent = recurrent
@@ -79,7 +79,9 @@ class KVCache:
         self._recurrent = recurrent
 
     @classmethod
-    def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], prefix_cache: PrefixCache | None = None) -> Self:
+    def prefill(
+        cls, generator: LoadedModel, prompts: Sequence[Prompt], prefix_cache: PrefixCache | None = None
+    ) -> Self:
         """Runs the prompts' prefixes through the model, and returns a cache that is ready for its first `step`."""
         model, objective = generator.model, generator.objective
         samples = [prompt.sample for prompt in prompts]
@@ -129,7 +131,7 @@ class KVCache:
         After each chunk it yields the number of tokens cached so far. It leaves all except the last chunk in the prefix
         cache, where `prefill` finds them.
         """
-        ids, chunk = _prefix_ids(sample), _ROWS_A_PART[model.device.type]
+        ids, chunk = _prefix_ids(sample), _PREFILL_CHUNK[model.device.type]
         known = cached = prefix_cache.longest_match(ids)
         last = sample.prefix - min(chunk, _UNSTABLE_TOKENS)  # the last chunk has all the unstable tokens
         while sample.prefix - known.length > chunk:
@@ -157,7 +159,7 @@ class KVCache:
             states = _forward(model, ids, mixer, None, output_tokens=sum(counts))
         return model.logits(states).split(counts)
 
-    def _next_metadata(self, pool: Pool, live: Sequence[Hypothesis]) -> Iterator[PromptRows]:
+    def _next_metadata(self, pool: KVPool, live: Sequence[Hypothesis]) -> Iterator[PromptRows]:
         """Gives each candidate its parent's slots and one new one. Finished prompts and candidates release theirs."""
         self._recurrent.prepare_step(live)
         self._replies = pool.extended(self._replies[[each.parent for each in live]], 1)
@@ -170,9 +172,9 @@ class KVCache:
     def _next_ids(self, live: Sequence[Hypothesis]) -> np.ndarray:
         """Returns the input ids of the next step, [5, len(live)]."""
         ids = self._openings[:, [each.prompt for each in live]]
-        if generated := len(live[0].pieces):
+        if generated := len(live[0].token_ids):
             tokens, _, positions, _, _ = ids
-            tokens[:] = [each.pieces[-1] for each in live]
+            tokens[:] = [each.token_ids[-1] for each in live]
             positions += generated  # in every sample layout, a response's positions count up
         return ids
 

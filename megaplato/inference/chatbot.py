@@ -8,10 +8,10 @@ from typing import Any, Self
 import torch
 
 from megaplato.data.utterances import Utterance
-from megaplato.inference.drafts import Draft
 from megaplato.inference.requests import Turns, request_for
 from megaplato.inference.responder import Candidate, Responder, best
-from megaplato.inference.settings import Inference
+from megaplato.inference.sequence_group import SequenceGroup
+from megaplato.inference.settings import InferenceSettings
 from megaplato.inference.tools import offering
 from megaplato.storage.locate import open_model
 
@@ -50,7 +50,7 @@ class Chatbot:
     ) -> Self:
         """Loads a model folder, a run folder or a checkpoint. docs/inference.md lists the `decoding` options."""
         ranker_path = None if ranker is None else Path(ranker).expanduser()
-        inference = Inference(ranker_path, str(device) if device else None, dtype, decoding)
+        inference = InferenceSettings(ranker_path, str(device) if device else None, dtype, decoding)
         return cls(inference.responder(open_model(Path(path).expanduser())))
 
     def reply(
@@ -97,8 +97,8 @@ class Chatbot:
         self, turns: Turns, *, speaker: str | None = None, persona: Sequence[str] = (), knowledge: Sequence[str] = ()
     ) -> Iterator[str]:
         """Yields the text of `reply` in parts as it is generated. If candidates are ranked, the best comes whole."""
-        draft = Draft(self._responder, self._request(turns, speaker, persona, knowledge))
-        return _in_own_precision(part.text for part in draft.stream() if part.text)
+        group = SequenceGroup(self._responder, self._request(turns, speaker, persona, knowledge))
+        return _in_own_precision(part.text for part in group.stream() if part.text)
 
     def replies(
         self,

@@ -36,7 +36,7 @@ _LEAST_WIDTH_FOR_BF16 = 256
 _CACHE_LINE = 64  # bytes
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     """A model that is on its devices and ready to run, with its tokenizer."""
 
     model: Backbone
@@ -69,7 +69,7 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
+def load(stored: StoredModel, device: str | None, dtype: str | None) -> LoadedModel:
     """Loads a model: by default onto a GPU in half precision, or else onto the CPU in float32.
 
     On a CPU the matmuls run in bf16 where that is faster. The hidden states stay in float32, since rounding them would
@@ -83,19 +83,19 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
     bf16_matrices = is_cpu and dtype is None and _gains_from_bf16(stored.spec)
     dtype = dtype or ("fp32" if is_cpu else "bf16")
     if stored.spec.wrapped:
-        return Loaded(_load_wrapped(stored, devices, dtype_named(dtype), bf16_matrices), stored.tokenizer)
+        return LoadedModel(_load_wrapped(stored, devices, dtype_named(dtype), bf16_matrices), stored.tokenizer)
     if bf16_matrices:
-        return Loaded(_with_bf16_matrices(stored), stored.tokenizer)
+        return LoadedModel(_with_bf16_matrices(stored), stored.tokenizer)
     itemsize = dtype_named(dtype).itemsize
     # Asking a GPU for its free memory takes some of it, so the others are left alone if the first will do.
     free: list[float] = [math.inf if is_cpu else torch.cuda.mem_get_info(devices[0])[0]]
     if sum(_sizes(stored.shapes, itemsize).values()) > _SHARE_FOR_WEIGHTS * free[0]:
         free = [torch.cuda.mem_get_info(each)[0] for each in devices]
-    cards = cards_of_layers(stored.spec, itemsize, free)
-    if len(set(cards)) > 1:
-        log.info("The model is spread over %d GPUs.", len(set(cards)))
+    gpus = gpus_of_layers(stored.spec, itemsize, free)
+    if len(set(gpus)) > 1:
+        log.info("The model is spread over %d GPUs.", len(set(gpus)))
     home = devices[free.index(max(free))]
-    return Loaded(build_across(stored, home, [devices[card] for card in cards], dtype_named(dtype)), stored.tokenizer)
+    return LoadedModel(build_across(stored, home, [devices[gpu] for gpu in gpus], dtype_named(dtype)), stored.tokenizer)
 
 
 def _gains_from_bf16(spec: ModelSpec) -> bool:
@@ -201,7 +201,7 @@ def _devices(name: str) -> list[torch.device]:
     return chosen
 
 
-def cards_of_layers(spec: ModelSpec, itemsize: int, free: Sequence[float]) -> list[int]:
+def gpus_of_layers(spec: ModelSpec, itemsize: int, free: Sequence[float]) -> list[int]:
     """Returns the index of each block's GPU, given each GPU's `free` bytes.
 
     The emptiest GPU takes the embeddings and heads, and all blocks if they fit. Otherwise the blocks are spread over
@@ -217,15 +217,15 @@ def cards_of_layers(spec: ModelSpec, itemsize: int, free: Sequence[float]) -> li
     rooms[home] -= total - layer * spec.layers
     counts = [0] * len(free)
     for _ in range(spec.layers):
-        card = rooms.index(max(rooms))
-        counts[card] += 1
-        rooms[card] -= layer
+        gpu = rooms.index(max(rooms))
+        counts[gpu] += 1
+        rooms[gpu] -= layer
     if min(rooms) < 0:
         raise UserError(
             f"The model's {total / GB:.1f} GB of weights, with room to work, do not fit in the "
             f"{sum(free) / GB:.1f} GB free on {len(free)} GPU(s). Use more GPUs, half precision, or --device cpu."
         )
-    return [card for card, count in enumerate(counts) for _ in range(count)]
+    return [gpu for gpu, count in enumerate(counts) for _ in range(count)]
 
 
 def build_across(

@@ -38,7 +38,7 @@ _CALLS_AS_TEXT = "calls_as_text"  # a field that runs from the first call to the
 _ID_CHARACTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other id
 
 
-class Reply(NamedTuple):
+class ParsedReply(NamedTuple):
     """The text, reasoning and tool calls of a whole reply, or of a streamed delta."""
 
     text: str = ""
@@ -134,21 +134,21 @@ class ReplyParser:
         self._consumed = 0  # how many tokens the parser has been given
         self._text = self._reasoning = ""
         self._calls: list[Any] | None = None  # in the parser's format. None until a call has begun
-        self._final = Reply()
+        self._final = ParsedReply()
         self._is_malformed = False
 
-    def so_far(self, token_ids: Sequence[int]) -> Reply:
+    def so_far(self, token_ids: Sequence[int]) -> ParsedReply:
         """Returns the part of the reply that later tokens cannot change. It stops growing when a tool call begins."""
         if self._parser is None:
-            return Reply(settled(self._form.decode(token_ids), self._stops))
+            return ParsedReply(settled(self._form.decode(token_ids), self._stops))
         self._consume(token_ids)
         return self._final
 
-    def whole(self, token_ids: Sequence[int], has_ended: bool) -> Reply:
+    def whole(self, token_ids: Sequence[int], has_ended: bool) -> ParsedReply:
         """Returns the complete reply, once it has ended or has been cut off."""
         generated = self._form.decode(token_ids)
         if self._parser is None:
-            return Reply(final_text(generated, self._stops))
+            return ParsedReply(final_text(generated, self._stops))
         self._consume(token_ids)
         with self._noting_failure():
             self._handle_events(self._parser.finalize()[1])
@@ -157,9 +157,9 @@ class ReplyParser:
         if self._tools and (self._is_malformed or (self._calls is not None and (is_cut or not calls))):
             return ReplyParser(self._form, self._prompt, (), self._stops).whole(token_ids, has_ended)
         if self._is_malformed:
-            return Reply(final_text(generated, self._stops))
+            return ParsedReply(final_text(generated, self._stops))
         text, reasoning = (final_text(each, self._stops) for each in self._parts())
-        return Reply(text.rstrip() if calls else text, reasoning.rstrip(), calls)
+        return ParsedReply(text.rstrip() if calls else text, reasoning.rstrip(), calls)
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -186,7 +186,7 @@ class ReplyParser:
                 self._text += event.get("text", "")
             if self._calls is None and not self._is_malformed:
                 text, reasoning = (settled(each, self._stops).rstrip() for each in self._parts())
-                self._final = Reply(text, reasoning)
+                self._final = ParsedReply(text, reasoning)
 
     def _parts(self) -> tuple[str, str]:
         """Returns the text and the reasoning, without the newlines that separate them from the preceding markup."""

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from megaplato.data.sample import Sample
 from megaplato.inference.cudnn import without_cudnn_attention
-from megaplato.inference.loading import Loaded
-from megaplato.inference.memory import PrefixCache
+from megaplato.inference.loading import LoadedModel
+from megaplato.inference.prefix_cache import PrefixCache
 from megaplato.inference.search import Hypothesis, Prompt
 from megaplato.model.backbone import Backbone
 from megaplato.model.wrapped.paths import PathState
@@ -29,7 +29,9 @@ class PathCache:
         self._pasts = [past for _, past in outputs]  # one for each prompt at first, and then for each live candidate
 
     @classmethod
-    def prefill(cls, generator: Loaded, prompts: Sequence[Prompt], prefix_cache: PrefixCache | None = None) -> Self:
+    def prefill(
+        cls, generator: LoadedModel, prompts: Sequence[Prompt], prefix_cache: PrefixCache | None = None
+    ) -> Self:
         return cls(generator.model, [prompt.sample for prompt in prompts])
 
     @staticmethod
@@ -42,12 +44,12 @@ class PathCache:
 
     def step(self, live: Sequence[Hypothesis]) -> Tensor:
         """Processes each candidate's newest token, and returns the next token's logits, [len(live), vocabulary]."""
-        if not live[0].pieces:
+        if not live[0].token_ids:
             prompts = [each.prompt for each in live]
             self._pasts = self._own_pasts(prompts)
             return self._first_logits[prompts]
         self._pasts = self._own_pasts([each.parent for each in live])
-        outputs = [self._forward(each.pieces[-1:], past) for each, past in zip(live, self._pasts, strict=True)]
+        outputs = [self._forward(each.token_ids[-1:], past) for each, past in zip(live, self._pasts, strict=True)]
         self._pasts = [past for _, past in outputs]
         return torch.stack([logits for logits, _ in outputs])
 

@@ -21,7 +21,7 @@ NO_SLOTS = np.empty(0, np.int64)
 _SPARE_SHARE, _SPARE_SLOTS = 8, 256  # the pool grows to an eighth more than it needs, plus this many slots
 
 
-class Pool:
+class KVPool:
     def __init__(self) -> None:
         self._layers: dict[int, Tensor] = {}  # by the mixer's call site, each [2, kv heads, slots, head size]
         self._capacity = 0  # in slots. A layer is resized to it when it is next used
@@ -79,8 +79,8 @@ class Pool:
         return new
 
 
-_POOLS: WeakKeyDictionary[Backbone, Pool] = WeakKeyDictionary()
+_POOLS: WeakKeyDictionary[Backbone, KVPool] = WeakKeyDictionary()
 
 
-def pool_of(model: Backbone) -> Pool:
-    return _POOLS.setdefault(model, Pool())
+def pool_of(model: Backbone) -> KVPool:
+    return _POOLS.setdefault(model, KVPool())

@@ -12,8 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from megaplato.inference.memory import States
 from megaplato.inference.padding import padding_by_device
+from megaplato.inference.prefix_cache import States
 from megaplato.inference.search import Hypothesis
 from megaplato_kernels.recurrence import continue_delta_rule
 
@@ -37,7 +37,7 @@ class RecurrentCache:
 
     def prepare_step(self, live: Sequence[Hypothesis]) -> None:
         """Gives each candidate the states of its parent or, in the first step, those of its prompt."""
-        sources = [each.parent if each.pieces else each.prompt for each in live]
+        sources = [each.parent if each.token_ids else each.prompt for each in live]
         if sources != list(range(len(self._counts))):
             for key, state in self.states.items():
                 self.states[key] = state[sources]

@@ -20,11 +20,11 @@ from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.inference.cache import KVCache
 from megaplato.inference.footprint import CacheFootprint, footprint_of
-from megaplato.inference.loading import Loaded, load
-from megaplato.inference.memory import PrefixCache
+from megaplato.inference.loading import LoadedModel, load
 from megaplato.inference.options import Decoding
 from megaplato.inference.parsing import ReplyFormat, ReplyParser, reply_format_of
 from megaplato.inference.path_cache import PathCache
+from megaplato.inference.prefix_cache import PrefixCache
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.response_templates import opening_of_call
 from megaplato.inference.scoring import coherences
@@ -38,7 +38,7 @@ from megaplato.text.templates.demands import ASSISTANT
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 256  # live hypotheses that fill a batch
+_MOST_HYPOTHESES = 256  # live hypotheses that fill a batch
 _CACHE_VALUES = 2**27  # a batch's KV cache may always have this many elements
 _WEIGHTS_FOR_A_CACHE_VALUE = 8  # gives a large model's cache most of the memory that loading.py leaves free
 _USUAL_REPLY = 256  # the tokens that a batch plans for each reply. The cache grows if a reply is longer
@@ -113,7 +113,7 @@ def default_decoding(spec: ModelSpec) -> Mapping[str, Any]:
     return {**usual, "max_tokens": min(spec.reading_layout.longest, _LONGEST_RANKED), **objective.decoding}
 
 
-def load_ranker(stored: StoredModel, device: str | None, dtype: str | None) -> Loaded:
+def load_ranker(stored: StoredModel, device: str | None, dtype: str | None) -> LoadedModel:
     """Loads a model's evaluator if it has one, and otherwise the model itself."""
     ranker = stored.evaluator or stored
     if not objective_of(ranker.spec).ranks_replies:
@@ -127,10 +127,10 @@ def load_ranker(stored: StoredModel, device: str | None, dtype: str | None) -> L
 class Responder:
     """A generator, an optional ranker and decoding options, which together turn requests into scored candidates."""
 
-    generator: Loaded
-    ranker: Loaded | None
+    generator: LoadedModel
+    ranker: LoadedModel | None
     decoding: Decoding
-    memory: PrefixCache = field(default_factory=PrefixCache)
+    prefix_cache: PrefixCache = field(default_factory=PrefixCache)
 
     def __post_init__(self) -> None:
         footprint_of(self.generator.model)  # measured now, since only one of a server's threads may run the model
@@ -210,8 +210,8 @@ class Responder:
 
         A request's own text is ignored, so a true reply can serve as the request for a generated one.
         """
-        written = (each for batch in self.batches(requests) for each in self._search(batch, is_enough))
-        for _, own in groupby(written, key=lambda each: each.request):
+        generated = (each for batch in self.batches(requests) for each in self._search(batch, is_enough))
+        for _, own in groupby(generated, key=lambda each: each.request):
             yield self.ranked(list(own))
 
     @property
@@ -232,27 +232,27 @@ class Responder:
         """Yields the requests' prompts in batches. No batch is over capacity, unless it holds a single prompt."""
         layout, most_tokens = self.generator.layout, self.cache_tokens
         reply_tokens = min(self.decoding.max_tokens, _USUAL_REPLY if layout.is_templated else layout.max_response)
-        batch, rows, longest, prefilled = PromptBatch(), 0, 0, 0
+        batch, hypotheses, longest, prefilled = PromptBatch(), 0, 0, 0
 
         def fullness(prompts: int) -> float:
             """Returns the batch's share of its capacity. Recurrent layers pad all prompts to the longest."""
             prefixes = prompts * longest if self.footprint.states else prefilled
-            tokens = prefixes + rows * self.footprint.tokens_of_candidate(longest, reply_tokens)
-            return max(rows / _ROWS_AT_ONCE, tokens / most_tokens)
+            tokens = prefixes + hypotheses * self.footprint.tokens_of_candidate(longest, reply_tokens)
+            return max(hypotheses / _MOST_HYPOTHESES, tokens / most_tokens)
 
         for given in requests:
             request = replace(given, text="", extras=NO_EXTRAS)  # also a new object, so that equal requests stay apart
             for prompt in self._prompts(request, most_tokens, reply_tokens):
                 own = self.decoding.beams if self.decoding.strategy == "beam" else len(prompt.draws or ())
                 length = prompt.sample.prefix
-                rows, longest, prefilled = rows + own, max(longest, length), prefilled + length
+                hypotheses, longest, prefilled = hypotheses + own, max(longest, length), prefilled + length
                 if batch.prompts:
                     prefilled -= self.cache_type.shared_length(
                         self.generator.model, batch.prompts[-1].sample, prompt.sample
                     )
                 if batch.prompts and fullness(len(batch.prompts) + 1) > 1:
                     yield batch
-                    batch, rows, longest, prefilled = PromptBatch(), own, length, length
+                    batch, hypotheses, longest, prefilled = PromptBatch(), own, length, length
                 batch.requests.append(request)
                 batch.prompts.append(prompt)
                 batch.fullness = fullness(len(batch.prompts))
@@ -283,7 +283,7 @@ class Responder:
         seeds: dict[int | None, int] = {z: derive_seed(seed, z) for z in range(latents)} if latents else {None: seed}
         draws = range(self.decoding.samples)
         each = self.footprint.tokens_of_candidate(prompt.sample.prefix, reply_tokens)
-        at_once = max(1, min(_ROWS_AT_ONCE, (most_tokens - prompt.sample.prefix) // each))
+        at_once = max(1, min(_MOST_HYPOTHESES, (most_tokens - prompt.sample.prefix) // each))
         return [
             prompt._replace(z=z, seed=own_seed, draws=draws[first : first + at_once])
             for z, own_seed in seeds.items()
@@ -296,43 +296,43 @@ class Responder:
         generator = self.generator
         by_prompt = (lambda prompt, text: is_enough(batch.requests[prompt], text)) if is_enough else None
         search = Search(batch.prompts, self.decoding, generator.layout, generator.tokenizer, by_prompt)
-        return search, self.cache_type.prefill(generator, batch.prompts, self.memory)
+        return search, self.cache_type.prefill(generator, batch.prompts, self.prefix_cache)
 
     @torch.inference_mode()
     def _search(self, batch: PromptBatch, is_enough: IsEnough | None = None) -> list[GeneratedSequence]:
         search, kv_cache = self.start(batch, is_enough)
-        return self.written(batch, search.run(kv_cache.step))
+        return self.generated(batch, search.run(kv_cache.step))
 
-    def written(self, batch: PromptBatch, found: list[list[Hypothesis]]) -> list[GeneratedSequence]:
+    def generated(self, batch: PromptBatch, found: list[list[Hypothesis]]) -> list[GeneratedSequence]:
         """Returns those of a batch's hypotheses that become candidates: all, or only each prompt's best beam."""
-        written = []
+        generated = []
         for request, prompt, hypotheses in zip(batch.requests, batch.prompts, found, strict=True):
             if self.generator.objective.keeps_best_beam_only and self.decoding.strategy == "beam":
                 hypotheses = [max(hypotheses, key=lambda each: (each.has_ended, each.score))]
-            written += [GeneratedSequence(request, prompt, each) for each in hypotheses]
-        return written
+            generated += [GeneratedSequence(request, prompt, each) for each in hypotheses]
+        return generated
 
     def parser(self, request: Utterance, prompt: Prompt) -> ReplyParser:
         """Returns a parser for one reply to the prompt."""
         tokens = prompt.sample.tokens[: prompt.sample.prefix + 1]
         return ReplyParser(self.reply_format, tokens, request.tools, self.decoding.stop)
 
-    def ranked(self, written: list[GeneratedSequence]) -> list[Candidate]:
+    def ranked(self, generated: list[GeneratedSequence]) -> list[Candidate]:
         """Parses and scores all sequences of one request, and returns them as candidates in the same order."""
-        request = written[0].request
-        replies = [self.parser(request, prompt).whole(each.pieces, each.has_ended) for _, prompt, each in written]
-        texts = {each.hypothesis.pieces: reply.text for each, reply in zip(written, replies, strict=True)}
+        request = generated[0].request
+        replies = [self.parser(request, prompt).whole(each.token_ids, each.has_ended) for _, prompt, each in generated]
+        texts = {each.hypothesis.token_ids: reply.text for each, reply in zip(generated, replies, strict=True)}
         coherence_of = self._coherences(request, texts)
         context = trigrams_of(_newest_text(_recent(request)))
         candidates = []
-        for (_, prompt, each), (text, reasoning, calls) in zip(written, replies, strict=True):
-            coherence = coherence_of.get(each.pieces)
+        for (_, prompt, each), (text, reasoning, calls) in zip(generated, replies, strict=True):
+            coherence = coherence_of.get(each.token_ids)
             score = each.score if coherence is None else coherence
-            if self.decoding.repetition_penalty and (not each.has_ended or repeats(text, each.pieces, context)):
+            if self.decoding.repetition_penalty and (not each.has_ended or repeats(text, each.token_ids, context)):
                 score -= PENALTY
             scores = score, each.score, coherence
             parts = reasoning, calls if request.has_parallel_calls else calls[:1], prompt.dropped
-            candidates.append(Candidate(text, *scores, prompt.z, len(each.pieces), each.has_ended, *parts))
+            candidates.append(Candidate(text, *scores, prompt.z, len(each.token_ids), each.has_ended, *parts))
         return candidates
 
     def _coherences(self, request: Utterance, texts: dict[tuple[int, ...], str]) -> dict[tuple[int, ...], float]:
@@ -347,7 +347,7 @@ class Responder:
         is_plain = not (self.decoding.stop or self.generator.layout.is_templated)
         takes_ids = is_plain and tokenizer.files == self.generator.tokenizer.files
         replies = map(list, texts) if takes_ids else tokenizer.encode(list(texts.values()))
-        samples = (request.fitted(self.ranker.layout, tokenizer, pieces) for pieces in replies)
+        samples = (request.fitted(self.ranker.layout, tokenizer, token_ids) for token_ids in replies)
         return dict(zip(texts, coherences(self.ranker, samples), strict=True))
 
 

@@ -10,7 +10,7 @@ from megaplato.data.batch import Batch, Pass
 from megaplato.data.chats.trie import Trie, merged, shared_rows
 from megaplato.data.sample import Sample
 from megaplato.errors import DivergedError
-from megaplato.inference.loading import Loaded
+from megaplato.inference.loading import LoadedModel
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
 from megaplato.objectives.objective import Scores
@@ -36,7 +36,7 @@ def _chunks(samples: Iterable[Item]) -> Iterator[list[Item]]:
         yield chunk
 
 
-def scores(loaded: Loaded, samples: Iterable[Sample | None]) -> Iterator[Scores]:
+def scores(loaded: LoadedModel, samples: Iterable[Sample | None]) -> Iterator[Scores]:
     """Yields the scores that `megaplato score` prints for each sample. A skipped sample, None, gets an empty dict."""
     for chunk in _chunks(samples):
         with torch.inference_mode():
@@ -46,7 +46,7 @@ def scores(loaded: Loaded, samples: Iterable[Sample | None]) -> Iterator[Scores]
         yield from (next(found) if sample else {} for sample in chunk)
 
 
-def coherences(ranker: Loaded, samples: Iterable[Sample]) -> Iterator[float]:
+def coherences(ranker: LoadedModel, samples: Iterable[Sample]) -> Iterator[float]:
     """Yields, for each sample, the ranker's probability that its reply is the true one."""
     for chunk in _chunks(samples):
         with torch.inference_mode():
@@ -55,7 +55,7 @@ def coherences(ranker: Loaded, samples: Iterable[Sample]) -> Iterator[float]:
         yield from found
 
 
-def likelihood(generator: Loaded, samples: Iterable[Sample]) -> dict[str, float]:
+def likelihood(generator: LoadedModel, samples: Iterable[Sample]) -> dict[str, float]:
     """Returns the perplexity over all the replies, and any related metrics of the objective."""
     sums: Sums = {}
     for chunk in _chunks(samples):
@@ -70,7 +70,7 @@ def shares_contexts(spec: ModelSpec) -> bool:
     return spec.sample_layout.is_templated and objective_of(spec).takes_threads
 
 
-def reply_log_probabilities(generator: Loaded, samples: Sequence[Sample]) -> Iterator[tuple[int, float]]:
+def reply_log_probabilities(generator: LoadedModel, samples: Sequence[Sample]) -> Iterator[tuple[int, float]]:
     """Yields each sample's index and the log-probability of its whole reply, in the order that is cheapest to run."""
     model, objective = generator.model, generator.objective
     for indices, chunk in _groups(generator.spec, samples):
@@ -85,7 +85,7 @@ def reply_log_probabilities(generator: Loaded, samples: Sequence[Sample]) -> Ite
         yield from zip(indices, found, strict=True)
 
 
-def reply_batches(generator: Loaded, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Batch]]:
+def reply_batches(generator: LoadedModel, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Batch]]:
     """Yields the samples in batches whose targets are the replies, as (indices, batch). The model must have no z."""
     return ((indices, _batch(generator, chunk)) for indices, chunk in _groups(generator.spec, samples))
 
@@ -98,7 +98,7 @@ def _groups(spec: ModelSpec, samples: Sequence[Sample]) -> Iterator[tuple[list[i
         yield [next(indices) for _ in chunk], chunk
 
 
-def _batch(generator: Loaded, samples: list[Sample]) -> Batch:
+def _batch(generator: LoadedModel, samples: list[Sample]) -> Batch:
     if shares_contexts(generator.spec):
         batch = Batch((Pass.of_excerpts([merged([*map(_trie_of, samples)])]),), response_targets(samples))
     else:

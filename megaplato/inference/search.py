@@ -51,7 +51,7 @@ class Hypothesis(NamedTuple):
 
     prompt: int  # an index into the search's prompts
     draw: int = 0  # an index into that prompt's draws
-    pieces: tuple[int, ...] = ()
+    token_ids: tuple[int, ...] = ()
     has_ended: bool = False
     log_probability: float = 0.0
     score: float = 0.0
@@ -137,23 +137,23 @@ class Search:
         """Yields a new hypothesis for each of `tokens` that is not masked. `logprobs` are their log-probabilities."""
         for token, logprob in zip(tokens, logprobs, strict=True):
             if logprob > -np.inf:
-                pieces = old.pieces if token in self._ends else (*old.pieces, token)
-                has_ended = token in self._ends or self._stops(old.prompt, pieces)
+                token_ids = old.token_ids if token in self._ends else (*old.token_ids, token)
+                has_ended = token in self._ends or self._stops(old.prompt, token_ids)
                 total = old.log_probability + logprob
-                score = self._decoding.score(total, len(old.pieces) + 1)
-                yield Hypothesis(old.prompt, old.draw, pieces, has_ended, total, score, row)
+                score = self._decoding.score(total, len(old.token_ids) + 1)
+                yield Hypothesis(old.prompt, old.draw, token_ids, has_ended, total, score, row)
 
-    def _stops(self, prompt: int, pieces: tuple[int, ...]) -> bool:
+    def _stops(self, prompt: int, token_ids: tuple[int, ...]) -> bool:
         if not (self._decoding.stop or self._is_enough):
             return False
-        text = self._decode(pieces)
+        text = self._decode(token_ids)
         if self._is_enough and self._is_enough(prompt, text):
             return True
         return any(stop in text for stop in self._decoding.stop)
 
     def _log_probabilities(self, logits: Tensor, live: Sequence[Hypothesis], step: int) -> Tensor:
         logits = logits.float()
-        self._penalties.apply(logits, [each.prompt for each in live], [each.pieces for each in live])
+        self._penalties.apply(logits, [each.prompt for each in live], [each.token_ids for each in live])
         if self._decoding.temperature != 1:
             logits.div_(self._decoding.temperature)
         if not math.isfinite(logits.sum()):
@@ -219,8 +219,8 @@ class Search:
 
     def _blocked(self, hypothesis: Hypothesis) -> set[int]:
         """Returns the ids that would repeat an n-gram of the context, or of the reply so far."""
-        beginning = hypothesis.pieces[1 - (self._decoding.block_ngrams or 0) :]
-        own = {ngram[-1] for ngram in self._ngrams(hypothesis.pieces) if ngram[:-1] == beginning}
+        beginning = hypothesis.token_ids[1 - (self._decoding.block_ngrams or 0) :]
+        own = {ngram[-1] for ngram in self._ngrams(hypothesis.token_ids) if ngram[:-1] == beginning}
         return own | self._context_endings[hypothesis.prompt].get(beginning, set())
 
 

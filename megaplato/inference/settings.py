@@ -10,7 +10,7 @@ if TYPE_CHECKING:  # the command's --help imports this file, and must not wait f
 
 
 @dataclass(frozen=True)
-class Inference:
+class InferenceSettings:
     """A user's choice of ranker, device, dtype and decoding options. Whatever is None takes its default."""
 
     ranker: Path | None

@@ -40,7 +40,7 @@ _SHARED_PREFIX_MULTIPLE = 16  # if it fits, a micro-batch is this many times as 
 _LONG_SHARED_PREFIX = 64  # tokens. For a shorter shared prefix, the usual sizes are large enough
 
 
-class Candidate(NamedTuple):
+class LayoutEstimate(NamedTuple):
     """A parallel layout, with its estimated memory and speed."""
 
     layout: ParallelLayout
@@ -58,17 +58,17 @@ class Planner:
     ranks: int
     memory: float  # of a rank, in bytes
 
-    def candidates(self, wanted: ParallelConfig) -> list[Candidate]:
+    def candidates(self, wanted: ParallelConfig) -> list[LayoutEstimate]:
         """Returns the best layout for each tp, pp and shard that `wanted` allows, best first."""
         return self.ranked([self._best_variant(grid) for grid in self._grids(wanted)])
 
-    def ranked(self, found: Sequence[Candidate]) -> list[Candidate]:
+    def ranked(self, found: Sequence[LayoutEstimate]) -> list[LayoutEstimate]:
         """Sorts the layouts: first those that fit, by speed, and then the others, by memory."""
         cost = self._cost_on_cpus if self.work.device == "cpu" else lambda each: each.speed.step_seconds
         too_large = sorted((each for each in found if not each.fits), key=lambda each: each.memory.total)
         return sorted((each for each in found if each.fits), key=cost) + too_large
 
-    def _best_variant(self, grid: ParallelLayout) -> Candidate:
+    def _best_variant(self, grid: ParallelLayout) -> LayoutEstimate:
         """Returns the best layout on this grid.
 
         Among those that are about as fast as the fastest, it prefers fewer checkpointed layers, and then less memory.
@@ -83,7 +83,7 @@ class Planner:
         ]
         return min(as_fast, key=lambda each: (each.layout.recomputed, each.memory.total))
 
-    def _cost_on_cpus(self, each: Candidate) -> tuple[float, ...]:
+    def _cost_on_cpus(self, each: LayoutEstimate) -> tuple[float, ...]:
         """Returns a layout's sort key on CPUs, for which there is no performance model.
 
         It prefers the least tensor and pipeline parallelism, then sharding within one node, and then the least
@@ -180,11 +180,11 @@ class Planner:
     def _fits(self, layout: ParallelLayout) -> bool:
         return estimate_memory(self.work, layout).total <= USABLE * self.memory
 
-    def _estimate(self, layout: ParallelLayout) -> Candidate:
+    def _estimate(self, layout: ParallelLayout) -> LayoutEstimate:
         speed = estimate_speed(self.work, layout, self.cluster)
-        return Candidate(layout, estimate_memory(self.work, layout), speed, self._fits(layout))
+        return LayoutEstimate(layout, estimate_memory(self.work, layout), speed, self._fits(layout))
 
-    def configured(self) -> Candidate:
+    def configured(self) -> LayoutEstimate:
         """Returns the layout that the config gives, with the best values for whatever it leaves to the planner."""
         wanted = self.work.config.parallel
         tp, pp, per_node = wanted.tp or 1, wanted.pp or 1, self.cluster.per_node
@@ -220,7 +220,7 @@ class Planner:
                 return ranks
         return None
 
-    def may_fit(self, candidate: Candidate) -> bool:
+    def may_fit(self, candidate: LayoutEstimate) -> bool:
         return candidate.memory.total <= _REFUSAL_FACTOR * self.memory
 
     def ways_to_save_memory(self, wanted: ParallelConfig) -> list[str]:

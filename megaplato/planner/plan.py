@@ -13,7 +13,7 @@ from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_class
 from megaplato.planner.gpus import Gpu
-from megaplato.planner.layouts import Candidate, Planner
+from megaplato.planner.layouts import LayoutEstimate, Planner
 from megaplato.planner.measuring import measure_samples
 from megaplato.planner.speed import Cluster
 from megaplato.planner.step_size import step_size_warnings
@@ -101,7 +101,7 @@ def _epoch(work: Workload) -> Epoch | None:
     return loader.epoch() if loader.epoch_size else None
 
 
-def _row(candidate: Candidate, planner: Planner, epoch: Epoch | None) -> dict[str, Any]:
+def _row(candidate: LayoutEstimate, planner: Planner, epoch: Epoch | None) -> dict[str, Any]:
     layout, memory, speed, fits = candidate
     hours = epoch and epoch.steps * speed.step_seconds / 3600
     return {

@@ -140,7 +140,7 @@ class Workload:
         return [self.spec.structure.sizes[name] for name in self.spec.structure.matrices]
 
     @property
-    def kept(self) -> list[SavedActivations]:
+    def saved_activations(self) -> list[SavedActivations]:
         """The activations that a wrapped model saves for a token: in each layer, and last in the rest of the model."""
         return saved_by_layers(self.spec, self.dtype, self.takes_trees, self.config.longest_sample)
 

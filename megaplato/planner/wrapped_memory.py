@@ -47,7 +47,7 @@ def starting_bytes(work: Workload, layout: ParallelLayout, state: float) -> floa
 def activation_bytes(work: Workload, layout: ParallelLayout, tokens: int) -> float:
     """Returns the activation bytes of a micro-batch. For a model that takes trees, this excludes the logits."""
     spec, width = work.spec, work.dtype.itemsize
-    *layers, outside = (_row_bytes(work, each, tokens) for each in work.kept)
+    *layers, outside = (_token_bytes(work, each, tokens) for each in work.saved_activations)
     checkpointed, others = layers[: layout.recomputed], layers[layout.recomputed :]
     saved = outside + len(checkpointed) * spec.hidden * width + sum(others)
     widest = max(max(each.inputs, each.outputs) for each in work.spec.structure.linears.values())
@@ -58,7 +58,7 @@ def activation_bytes(work: Workload, layout: ParallelLayout, tokens: int) -> flo
     return tokens * (2 * saved + max(backward, (_LOGIT_COPIES * 4 + width) * spec.vocab_size))
 
 
-def _row_bytes(work: Workload, saved: SavedActivations, tokens: int) -> float:
+def _token_bytes(work: Workload, saved: SavedActivations, tokens: int) -> float:
     if not work.attends_by_blocks:
         return saved.bytes + saved.attended * work.dtype.itemsize
     return saved.bytes + 4 * (saved.attended + min(saved.heads * work.sample_tokens, MAX_SAVED_WEIGHTS / tokens))

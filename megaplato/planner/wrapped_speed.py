@@ -41,7 +41,7 @@ def matrix_seconds(work: Workload, gpu: Gpu, tokens: int) -> tuple[float, float]
         if not has_base:
             backward += gpu.matmul_seconds(count * outputs, inputs, own_tokens // count, size)
 
-    traffic = _POINTWISE_PASSES * tokens * sum(each.bytes for each in work.kept)  # in each direction
+    traffic = _POINTWISE_PASSES * tokens * sum(each.bytes for each in work.saved_activations)  # in each direction
     if has_base:
         traffic += (
             tokens * width * sum(each.inputs + _ADAPTER_PASSES * each.outputs for each in structure.linears.values())

@@ -22,13 +22,13 @@ from starlette.types import Receive, Scope, Send
 
 from megaplato.data.utterances import ContextTooLongError
 from megaplato.errors import UserError
-from megaplato.inference.drafts import Draft
-from megaplato.inference.parsing import Reply
+from megaplato.inference.parsing import ParsedReply
 from megaplato.inference.responder import Responder
+from megaplato.inference.sequence_group import SequenceGroup
 from megaplato.serving.asking import Asked
 from megaplato.serving.chat_response import ChatResponse, Json, error_of, event_of
 from megaplato.serving.guard import AccessGuard
-from megaplato.serving.scheduler import FailedError, Finished, Job, RequestEvent, Scheduler
+from megaplato.serving.scheduler import GenerationError, RequestEvent, RequestOutput, ScheduledRequest, Scheduler
 from megaplato.serving.truncation import shorten, truncated_parts
 from megaplato.terminal import excerpt, printable
 
@@ -110,14 +110,14 @@ class ChatService:
         with self._count_request(), suppress(ClientDisconnect):
             most_bytes = max(_LEAST_BYTES, _BYTES_A_TOKEN * self.responder.generator.layout.longest)
             asked = Asked.parse(await _body_of(request, most_bytes))
-            draft, notes = await asyncio.to_thread(self._sequence_group, asked)
-            headers = {"X-Dropped-Turns": str(draft.dropped_turns)} if draft.dropped_turns else {}
-            with self._schedule(draft, bool(asked.stream)) as events:
+            group, notes = await asyncio.to_thread(self._sequence_group, asked)
+            headers = {"X-Dropped-Turns": str(group.dropped_turns)} if group.dropped_turns else {}
+            with self._schedule(group, bool(asked.stream)) as events:
                 first = await _first_event(events, receive)  # before sending the status, as it may be an error
                 completion = ChatResponse(asked, self.name, notes)
-                if isinstance(first, FailedError):
+                if isinstance(first, GenerationError):
                     raise HTTPException(500, str(first))
-                if isinstance(first, Finished) and not asked.stream:
+                if isinstance(first, RequestOutput) and not asked.stream:
                     response = _json(completion.whole(first), 200, headers)
                 else:
                     response = StreamingResponse(
@@ -138,7 +138,7 @@ class ChatService:
         finally:
             self._requests -= 1
 
-    def _sequence_group(self, asked: Asked) -> tuple[Draft, Json]:
+    def _sequence_group(self, asked: Asked) -> tuple[SequenceGroup, Json]:
         """Builds a request's sequence group. Also returns notes on which parts of it were ignored or truncated."""
         responder = replace(self.responder, decoding=asked.decoding(self.responder))
         ignored = asked.ignored_fields(responder)
@@ -147,12 +147,12 @@ class ChatService:
         request, is_cut = asked.request(responder), not responder.generator.layout.is_templated
         if is_cut:
             shorten(request, responder)
-        draft = Draft(responder, request)
-        truncated = truncated_parts(request, draft.prompt, responder.generator.tokenizer) if is_cut else []
-        return draft, {"ignored_fields": ignored, "truncated": truncated, "dropped_turns": draft.dropped_turns}
+        group = SequenceGroup(responder, request)
+        truncated = truncated_parts(request, group.prompt, responder.generator.tokenizer) if is_cut else []
+        return group, {"ignored_fields": ignored, "truncated": truncated, "dropped_turns": group.dropped_turns}
 
     @contextmanager
-    def _schedule(self, draft: Draft, is_streamed: bool) -> Iterator[asyncio.Queue[RequestEvent]]:
+    def _schedule(self, group: SequenceGroup, is_streamed: bool) -> Iterator[asyncio.Queue[RequestEvent]]:
         """Submits a sequence group, and yields the queue of its events. Leaving the block cancels the request."""
         events: asyncio.Queue[RequestEvent] = asyncio.Queue()
         loop = asyncio.get_running_loop()
@@ -161,7 +161,7 @@ class ChatService:
             with suppress(RuntimeError):  # the client left during this step, and the server has stopped since
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        scheduled = Job(draft, is_streamed, notify)
+        scheduled = ScheduledRequest(group, is_streamed, notify)
         self.scheduler.submit(scheduled)
         try:
             yield events
@@ -208,10 +208,14 @@ async def _first_event(events: asyncio.Queue[RequestEvent], receive: Receive) ->
 async def _stream(
     completion: ChatResponse, event: RequestEvent, later: asyncio.Queue[RequestEvent]
 ) -> AsyncIterator[str]:
-    while isinstance(event, Reply):
+    while isinstance(event, ParsedReply):
         yield completion.part_event(event)
         event = await later.get()
-    yield "".join(completion.last_events(event)) if isinstance(event, Finished) else event_of(error_of(500, str(event)))
+    yield (
+        "".join(completion.last_events(event))
+        if isinstance(event, RequestOutput)
+        else event_of(error_of(500, str(event)))
+    )
 
 
 async def _page_file(name: str, media_type: str, _: Request) -> Response:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from megaplato.inference.parsing import Reply
+from megaplato.inference.parsing import ParsedReply
 from megaplato.inference.responder import Candidate
 from megaplato.serving.asking import Asked
-from megaplato.serving.scheduler import Finished
+from megaplato.serving.scheduler import RequestOutput
 
 Json = dict[str, Any]
 
@@ -42,14 +42,14 @@ class ChatResponse:
     Call `whole` or, to stream, `part_event` for each delta of the best reply and then `last_events`.
     """
 
-    def __init__(self, asked: Asked, model: str, notes: Json) -> None:
+    def __init__(self, chat_request: Asked, model: str, notes: Json) -> None:
         """`notes` are extra response fields that say which parts of the request were ignored or truncated."""
-        self._asked = asked
+        self._chat_request = chat_request
         self._notes = {key: value for key, value in notes.items() if value}
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._begun: set[int] = set()  # the choices whose role has been sent
 
-    def whole(self, output: Finished) -> Json:
+    def whole(self, output: RequestOutput) -> Json:
         choices = [
             {"index": index, "message": each.to_message(), **_ending(each)}
             for index, each in enumerate(self._chosen(output))
@@ -57,7 +57,7 @@ class ChatResponse:
         completion = {**self._head, "object": "chat.completion", "choices": choices, "usage": self._usage(output)}
         return completion | self._extras(output)
 
-    def part_event(self, part: Reply, index: int = 0) -> str:
+    def part_event(self, part: ParsedReply, index: int = 0) -> str:
         delta = {"reasoning_content": part.reasoning} if part.reasoning else {}
         return self._delta_event(delta | ({"content": part.text} if part.text or not delta else {}), index)
 
@@ -66,35 +66,35 @@ class ChatResponse:
         self._begun.add(index)
         return self._chunk([{"index": index, "delta": role | delta, "finish_reason": None}])
 
-    def last_events(self, output: Finished) -> Iterator[str]:
+    def last_events(self, output: RequestOutput) -> Iterator[str]:
         for index, each in enumerate(self._chosen(output)):
             if index not in self._begun and (each.text or each.reasoning or not each.tool_calls):
-                yield self.part_event(Reply(each.text, each.reasoning), index)
+                yield self.part_event(ParsedReply(each.text, each.reasoning), index)
             for number, call in enumerate(each.to_message().get("tool_calls", ())):
                 yield self._delta_event({"tool_calls": [{"index": number, **call}]}, index)
             extras = self._extras(output) if index == 0 else {}
             yield self._chunk([{"index": index, "delta": {}, **_ending(each)}], **extras)
-        if self._asked.stream_options and self._asked.stream_options.include_usage:
+        if self._chat_request.stream_options and self._chat_request.stream_options.include_usage:
             yield self._chunk([], usage=self._usage(output))
         yield "data: [DONE]\n\n"
 
     def _chunk(self, choices: list[Json], **extras: Any) -> str:
         return event_of({**self._head, "object": "chat.completion.chunk", "choices": choices, **extras})
 
-    def _chosen(self, output: Finished) -> list[Candidate]:
-        return output.candidates[: self._asked.choices]
+    def _chosen(self, output: RequestOutput) -> list[Candidate]:
+        return output.candidates[: self._chat_request.choices]
 
-    def _extras(self, output: Finished) -> Json:
+    def _extras(self, output: RequestOutput) -> Json:
         """Returns the response fields that megaplato adds to OpenAI's."""
         extras = dict(self._notes)
-        if self._asked.show_candidates:
+        if self._chat_request.show_candidates:
             extras["candidates"] = [
                 asdict(each) | {"tool_calls": [call._asdict() for call in each.tool_calls]}
                 for each in output.candidates
             ]
         return extras
 
-    def _usage(self, output: Finished) -> Json:
+    def _usage(self, output: RequestOutput) -> Json:
         prompt_tokens, generated = output.prompt_tokens, sum(each.tokens for each in self._chosen(output))
         return {
             "prompt_tokens": prompt_tokens,

@@ -14,35 +14,35 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from megaplato.inference.drafts import Draft, next_logits
-from megaplato.inference.parsing import Reply
+from megaplato.inference.parsing import ParsedReply
 from megaplato.inference.responder import Candidate
+from megaplato.inference.sequence_group import SequenceGroup, next_logits
 
 log = logging.getLogger(__name__)
 
 _MOST_RUNNING = 32  # each one slows the others, so the rest wait
 
 
-class Finished(NamedTuple):
+class RequestOutput(NamedTuple):
     """The result of a finished request."""
 
     candidates: list[Candidate]  # best first
     prompt_tokens: int
 
 
-class FailedError(Exception):
+class GenerationError(Exception):
     """A reply could not be generated. It holds only a message, so that it keeps no tensor alive."""
 
 
 # A streamed request first gets the deltas of its best reply. Every request ends with its output or an error.
-RequestEvent = Reply | Finished | FailedError
+RequestEvent = ParsedReply | RequestOutput | GenerationError
 
 
 @dataclass(eq=False)
-class Job:
+class ScheduledRequest:
     """A request in the scheduler, with the callback that receives its events."""
 
-    draft: Draft  # not yet started
+    group: SequenceGroup  # not yet started
     is_streamed: bool
     notify: Callable[[RequestEvent], None]  # called in the scheduler's thread
     is_finished: bool = False  # true once it has succeeded or failed. Setting it cancels the request
@@ -50,12 +50,12 @@ class Job:
 
 class Scheduler:
     def __init__(self) -> None:
-        self._arrivals: SimpleQueue[Job | None] = SimpleQueue()  # None ends `run`
-        self._waiting: deque[Job] = deque()
-        self._prefilling: deque[Job] = deque()  # prefilled a chunk at a time, round robin
-        self._running: list[Job] = []
+        self._arrivals: SimpleQueue[ScheduledRequest | None] = SimpleQueue()  # None ends `run`
+        self._waiting: deque[ScheduledRequest] = deque()
+        self._prefilling: deque[ScheduledRequest] = deque()  # prefilled a chunk at a time, round robin
+        self._running: list[ScheduledRequest] = []
 
-    def submit(self, request: Job) -> None:
+    def submit(self, request: ScheduledRequest) -> None:
         self._arrivals.put(request)
 
     def stop(self) -> None:
@@ -84,40 +84,40 @@ class Scheduler:
         admitted = [*self._prefilling, *self._running]
         if not self._waiting or len(admitted) >= _MOST_RUNNING:
             return
-        *others, largest = sorted(request.draft.fullness for request in [*admitted, self._waiting[0]])
+        *others, largest = sorted(request.group.fullness for request in [*admitted, self._waiting[0]])
         if sum(others) + (largest if largest <= 1 else 0) <= 1:  # one that is oversized by itself blocks no others
             self._prefilling.append(self._waiting.popleft())
 
     def _prefill_next(self) -> None:
         request = self._prefilling.popleft()
         with _failing(request):
-            if request.draft.read_part():
+            if request.group.prefill_chunk():
                 self._prefilling.append(request)
             else:
-                request.draft.start()
+                request.group.start()
                 self._running.append(request)
 
     def _step(self) -> None:
         with _failing(*self._running):
             for request, logits in zip(
-                self._running, next_logits([request.draft for request in self._running]), strict=True
+                self._running, next_logits([request.group for request in self._running]), strict=True
             ):
                 with _failing(request):
-                    request.draft.advance(logits)
+                    request.group.advance(logits)
                     _report(request)
 
 
-def _report(request: Job) -> None:
-    draft = request.draft
-    if request.is_streamed and any(delta := draft.next_delta()):
+def _report(request: ScheduledRequest) -> None:
+    group = request.group
+    if request.is_streamed and any(delta := group.next_delta()):
         request.notify(delta)
-    if draft.candidates:
+    if group.candidates:
         request.is_finished = True
-        request.notify(Finished(draft.candidates, draft.prompt.prefix + 1))
+        request.notify(RequestOutput(group.candidates, group.prompt.prefix + 1))
 
 
 @contextmanager
-def _failing(*requests: Job) -> Iterator[None]:
+def _failing(*requests: ScheduledRequest) -> Iterator[None]:
     """Catches an error, such as running out of memory, and fails only these requests with it."""
     try:
         yield
@@ -126,4 +126,4 @@ def _failing(*requests: Job) -> Iterator[None]:
         log.error("%s", message)
         for request in requests:
             request.is_finished = True
-            request.notify(FailedError(message))
+            request.notify(GenerationError(message))

@@ -16,7 +16,7 @@ from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
 from megaplato.terminal import table
 from megaplato.tracking.curves import draw, is_our_picture
-from megaplato.tracking.history import History
+from megaplato.tracking.history import MetricHistory
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _DEFINING_KEYS = (
 class LoggedRun:
     folder: RunFolder
     keys: dict[str, Any]  # its config by dotted key, and its corpus's fingerprint under "corpus"
-    history: History
+    history: MetricHistory
 
 
 def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:
@@ -55,7 +55,7 @@ def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:
 
 def _read_run(folder: RunFolder, defaults: dict[str, Any]) -> LoggedRun:
     keys = defaults | _keys_of(folder.read_config()) | {"corpus": _corpus_of(folder)}
-    return LoggedRun(folder, keys, History.read(MetricsFile(folder.metrics)))
+    return LoggedRun(folder, keys, MetricHistory.read(MetricsFile(folder.metrics)))
 
 
 def _corpus_of(folder: RunFolder) -> str | None:

@@ -12,7 +12,7 @@ import numpy as np
 from megaplato.folders import write_whole
 from megaplato.storage.metrics_file import MetricsFile
 from megaplato.terminal import printable
-from megaplato.tracking.history import History
+from megaplato.tracking.history import MetricHistory
 from megaplato.tracking.panels import HEALTHY_VALUES, PANELS
 
 if TYPE_CHECKING:  # matplotlib is slow to import, and only rank 0 needs it
@@ -34,14 +34,14 @@ class Chart(NamedTuple):
 
 
 def draw_curves(metrics: MetricsFile, picture: Path) -> None:
-    history = History.read(metrics)
+    history = MetricHistory.read(metrics)
     title = str(picture.parent)
     if (best := history.best_step) is not None:
         title += f": the least validation loss is {history.series['valid/loss'][best]:.4g}, at step {best:,}"
     draw(title, {"": history}, picture, {"": ""})
 
 
-def draw(title: str, runs: Mapping[str, History], picture: Path, objectives: Mapping[str, str]) -> bool:
+def draw(title: str, runs: Mapping[str, MetricHistory], picture: Path, objectives: Mapping[str, str]) -> bool:
     """Writes the picture. `runs` and `objectives` are keyed by label. Returns False if there is nothing to plot."""
     import matplotlib
     from matplotlib.font_manager import get_font_names
@@ -62,7 +62,7 @@ def draw(title: str, runs: Mapping[str, History], picture: Path, objectives: Map
     return True
 
 
-def _is_informative(history: History, chart: Chart) -> bool:
+def _is_informative(history: MetricHistory, chart: Chart) -> bool:
     """Returns whether the run has logged anything for this chart, other than the constant of a healthy run."""
     return any(value != HEALTHY_VALUES.get(key) for key in chart.keys for value in history.series.get(key, {}).values())
 
@@ -84,7 +84,7 @@ def is_our_picture(path: Path) -> bool:
         return f"tEXtSoftware\0{_SOFTWARE}".encode() in file.read(1024)
 
 
-def _figure(title: str, runs: Mapping[str, History], charts: Sequence[Chart]) -> "Figure":
+def _figure(title: str, runs: Mapping[str, MetricHistory], charts: Sequence[Chart]) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
@@ -117,7 +117,7 @@ def _colours(count: int) -> list[str]:
     return [colors.to_hex(colormaps["turbo"](place)) for place in np.linspace(0, 1, count)]
 
 
-def _chart(axes: "Axes", chart: Chart, runs: Mapping[str, History]) -> None:
+def _chart(axes: "Axes", chart: Chart, runs: Mapping[str, MetricHistory]) -> None:
     """Draws one chart. A colour stands for a run or, if there is only one run, for a metric."""
     shown: list[float] = []
     for (label, history), colour in zip(runs.items(), _colours(len(runs)), strict=True):
@@ -131,7 +131,7 @@ def _chart(axes: "Axes", chart: Chart, runs: Mapping[str, History]) -> None:
         axes.set_yscale("log")
 
 
-def _plot(axes: "Axes", history: History, key: str, colour: str) -> None:
+def _plot(axes: "Axes", history: MetricHistory, key: str, colour: str) -> None:
     series = history.series[key]
     steps, values = list(series), np.array(list(series.values()), float)
     if key.startswith("valid/") or len(steps) == 1:

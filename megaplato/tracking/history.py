@@ -7,7 +7,7 @@ from megaplato.storage.metrics_file import MetricsFile
 
 
 @dataclass(frozen=True)
-class History:
+class MetricHistory:
     series: dict[str, dict[int, float]]  # by metric and step
 
     @classmethod

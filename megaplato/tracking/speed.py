@@ -68,7 +68,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 @dataclass
-class Speed:
+class ThroughputMeter:
     """Accumulates tokens, FLOPs and time over the steps since the last `read`, excluding validation and saving."""
 
     device: torch.device

@@ -22,7 +22,7 @@ def slowdowns(forward_times: Sequence[float]) -> np.ndarray:
 
 
 @dataclass
-class Stragglers:
+class StragglerDetector:
     """Reports a rank once it has been slower than the median in several consecutive windows of steps."""
 
     ranks: Ranks

@@ -17,7 +17,7 @@ from megaplato.parallel.hosts import named
 from megaplato.storage.checkpoint import Progress
 from megaplato.storage.health import Incident, IncidentKind
 from megaplato.storage.run_folder import RunFolder
-from megaplato.tracking.stragglers import Stragglers
+from megaplato.tracking.stragglers import StragglerDetector
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.skipped_samples import write_samples
 from megaplato.training.spikes import SpikeGuard, SpikeLimits
@@ -35,11 +35,11 @@ class StepMonitor:
     failures: int = 0  # steps in a row with a non-finite gradient
     logging_error: Exception | None = None  # set on rank 0. The loop saves before it raises this
     _guard: SpikeGuard = field(init=False)
-    _stragglers: Stragglers = field(init=False)
+    _stragglers: StragglerDetector = field(init=False)
 
     def __post_init__(self) -> None:
         self._guard = SpikeGuard(self.progress.spikes)
-        self._stragglers = Stragglers(self.job.ranks, self.job.device)
+        self._stragglers = StragglerDetector(self.job.ranks, self.job.device)
 
     @property
     def is_in_doubt(self) -> bool:

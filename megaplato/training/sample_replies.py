@@ -54,11 +54,13 @@ class SampleReplies:
             found = Search(self._prompts, _DECODING, self._valid.sample_layout, self._tokenizer).run(self._logits)
         except DivergedError:  # the losses already report that
             return []
-        return [(text, self._tokenizer.decode(only.pieces)) for text, (only,) in zip(self._texts, found, strict=True)]
+        return [
+            (text, self._tokenizer.decode(only.token_ids)) for text, (only,) in zip(self._texts, found, strict=True)
+        ]
 
     def _logits(self, live: Sequence[Hypothesis]) -> Tensor:
         objective = self._engine.objective
-        samples = [self._prompts[each.prompt].sample.with_reply(each.pieces) for each in live]
+        samples = [self._prompts[each.prompt].sample.with_reply(each.token_ids) for each in live]
         z = [self._prompts[each.prompt].z for each in live]
         tokens = [len(sample.tokens) - 1 + objective.slots_per_pair for sample in samples]
         groups = split_into_micro_batches(tokens, self._valid.micro_tokens, self._valid.share.multiple)

@@ -33,7 +33,7 @@ from megaplato.objectives.tally import Sums, added
 from megaplato.storage.checkpoint import Progress, State
 from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.profiling import profiled
-from megaplato.tracking.speed import Speed, peak_flops
+from megaplato.tracking.speed import ThroughputMeter, peak_flops
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.data import RunData
 from megaplato.training.monitor import StepMonitor
@@ -113,7 +113,7 @@ class Trainer:
                 self._save()
 
     def _loop(self) -> None:
-        speed = Speed(self.job.device, peak_flops(self.job.device, self.engine.dtype))
+        speed = ThroughputMeter(self.job.device, peak_flops(self.job.device, self.engine.dtype))
         replies = SampleReplies(self.config.valid, self.data.valid, self.engine)
         self.rollbacks.resume(self.progress)
         steps = built_ahead(self.rollbacks.steps(self.progress.position))
@@ -146,7 +146,7 @@ class Trainer:
         """Returns whether to roll back. At the end one strike is enough, since the final model might be ruined."""
         return self.progress.spikes.strikes >= (1 if self.data.is_done(self.progress) else self.config.spikes.patience)
 
-    def _after_step(self, metrics: Metrics, speed: Speed, sample_replies: SampleReplies) -> None:
+    def _after_step(self, metrics: Metrics, speed: ThroughputMeter, sample_replies: SampleReplies) -> None:
         replies: list[tuple[str, str]] = []
         if self._is_due(self.config.valid.every) and not self._must_roll_back():
             with self._saving_if_it_fails():
@@ -196,7 +196,7 @@ class Trainer:
                 raise
             self._on_any_rank(False)  # so that no rank goes on while another may yet fail
 
-    def _log(self, metrics: Metrics, speed: Speed, replies: list[tuple[str, str]]) -> None:
+    def _log(self, metrics: Metrics, speed: ThroughputMeter, replies: list[tuple[str, str]]) -> None:
         step = self.progress.step
         self.job.watchdog.note(f"logging step {step}")
         is_logged = self._is_due(self.config.log.every) or "valid/loss" in metrics or step == 1 or self._was_skipped

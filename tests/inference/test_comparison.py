@@ -253,7 +253,7 @@ def test_against_takes_hugging_face_folders_and_adapters(evaluate, chat_model, t
 
 
 def test_against_with_plato_models_and_a_corpus(evaluate, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("megaplato.evaluation.against._RECITING_BUDGET", 300)
+    monkeypatch.setattr("megaplato.evaluation.against._MEMORISATION_BUDGET", 300)
     for kind in "latent", "generation":
         write_model(model_of(kind, corpus.tokenizer), tmp_path / kind)
     write_model(random_model(corpus.tokenizer, LAYOUT, "coherence"), tmp_path / "evaluator")

@@ -14,7 +14,7 @@ from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.inference import responder as responding
 from megaplato.inference.cache import KVCache
-from megaplato.inference.loading import Loaded, build_across, cards_of_layers, load
+from megaplato.inference.loading import LoadedModel, build_across, gpus_of_layers, load
 from megaplato.inference.options import Decoding
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.responder import Responder, best
@@ -115,7 +115,7 @@ def test_cached_equals_uncached_and_batched_equals_single(generator, decoding):
     prompts = [Prompt(sample, n if generator.objective.latents else None, n) for n, sample in enumerate(samples)]
 
     def uncached(live):
-        written = [prompts[each.prompt].sample.with_reply(each.pieces) for each in live]
+        written = [prompts[each.prompt].sample.with_reply(each.token_ids) for each in live]
         if not generator.objective.latents:
             batch = generation_batch(written).to(model.device)
             return logits_of(model, batch, "batched")[batch.targets.offsets[1:] - 1]
@@ -132,7 +132,7 @@ def test_cached_equals_uncached_and_batched_equals_single(generator, decoding):
 
     cached = search(prompts)
     for other in search(prompts, uncached), [each for prompt in prompts for each in search([prompt])]:
-        assert [each.pieces for each in other] == [each.pieces for each in cached]
+        assert [each.token_ids for each in other] == [each.token_ids for each in cached]
         assert [each.score for each in other] == pytest.approx([each.score for each in cached], abs=1e-4)
 
 
@@ -185,13 +185,13 @@ def fixed_search(probabilities, decoding):
 )
 def test_what_is_drawn(decoding, shares):
     found, _ = fixed_search([0.5, 0.2, 0.1, 0.1, 0.075, 0.025], replace(decoding, samples=4000, max_tokens=1))
-    counts = Counter(each.pieces[0] for each in found)
+    counts = Counter(each.token_ids[0] for each in found)
     assert [counts[id_] / 4000 for id_ in sorted(counts)] == pytest.approx(shares, abs=0.025)
 
 
 def test_finished_candidates_leave_the_batch():
     found, rows = fixed_search([0.5, 0.5], Decoding(samples=40))
-    assert rows == [sum(len(each.pieces) >= step for each in found) for step in range(len(rows))] and rows[-1] < 5
+    assert rows == [sum(len(each.token_ids) >= step for each in found) for step in range(len(rows))] and rows[-1] < 5
 
 
 def test_the_context_is_encoded_once_for_all_candidates(corpus):
@@ -240,12 +240,12 @@ def score_pairs(command, model, folder, replies):
 
 def test_layers_are_spread_only_when_one_card_is_too_small():
     xl = ModelSpec.of(ModelConfig(72, 3072, 32, 18432), SampleLayout(), 8001, ObjectiveConfig())
-    assert cards_of_layers(xl, 2, [20e9, 80e9]) == [1] * 72
-    cards = cards_of_layers(xl, 2, [24e9, 24e9, 12e9])
+    assert gpus_of_layers(xl, 2, [20e9, 80e9]) == [1] * 72
+    cards = gpus_of_layers(xl, 2, [24e9, 24e9, 12e9])
     assert cards == sorted(cards) and abs(cards.count(0) - cards.count(1)) <= 1 and cards.count(2) < 5
-    assert len({*cards_of_layers(xl, 4, [24e9] * 3)}) == 3
+    assert len({*gpus_of_layers(xl, 4, [24e9] * 3)}) == 3
     with pytest.raises(UserError, match=r"40\.6 GB of weights.* 44\.7 GB"):
-        cards_of_layers(xl, 4, [24e9] * 2)
+        gpus_of_layers(xl, 4, [24e9] * 2)
 
 
 class SecondDevice(TorchDispatchMode):
@@ -265,12 +265,12 @@ class SecondDevice(TorchDispatchMode):
 @pytest.mark.parametrize("layers", [("cpu", "meta"), ("meta", "cpu")])
 def test_a_spread_model_moves_every_tensor_to_its_layers_device(corpus, objective, layers):
     stored = random_model(corpus.tokenizer, SampleLayout(), objective)
-    spread = Loaded(build_across(stored, CPU, [*map(torch.device, layers)], torch.float32), stored.tokenizer)
+    spread = LoadedModel(build_across(stored, CPU, [*map(torch.device, layers)], torch.float32), stored.tokenizer)
     prompts = [Prompt(request(texts).fitted(SampleLayout(), corpus.tokenizer), z=0) for texts in DIALOGUES]
     with SecondDevice():
         cache = KVCache.prefill(spread, prompts)
         cache.step([Hypothesis(0), Hypothesis(1), Hypothesis(2)])
-        logits = cache.step([Hypothesis(2, pieces=(piece,), parent=2) for piece in (7, 8)])  # one beam branches
+        logits = cache.step([Hypothesis(2, token_ids=(piece,), parent=2) for piece in (7, 8)])  # one beam branches
     assert (logits.shape, logits.device) == ((2, corpus.tokenizer.size), CPU)
 
 
@@ -312,5 +312,5 @@ def test_many_samples_are_drawn_in_batches_and_come_out_the_same(corpus, monkeyp
 
     batched = replies()
     assert max(rows) < 512
-    monkeypatch.setattr(responding, "_ROWS_AT_ONCE", 10**6)
+    monkeypatch.setattr(responding, "_MOST_HYPOTHESES", 10**6)
     assert batched == replies() and max(rows) >= 1400

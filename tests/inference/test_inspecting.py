@@ -138,8 +138,8 @@ def test_it_shows_what_finetune_feeds(
     monkeypatch.setattr(preview, "prepare_files", lambda *given: prepare_files(*pickle.loads(pickle.dumps(given))))
     _, output, _ = command("inspect", source, file, "--limit=99", *options)
     assert [each for each in seen if each not in output] == [] == [each for each in unseen if each in output]
-    (feed,) = inspecting.describe.call_args.args
-    shown = [*inspecting.records(feed)]
+    (inspection,) = inspecting.describe.call_args.args
+    shown = [*inspecting.records(inspection)]
     ids = (
         (each["split"], [row["id"] for row in each["rows"]], [row["id"] for row in each["rows"] if row["learnt"]])
         for each in shown
@@ -148,9 +148,9 @@ def test_it_shows_what_finetune_feeds(
     if records is group:
         cut = [each["text"] for each in shown[38]["cut"]]
         assert cut == [f"{TEXTS[at % 4]} 0 {at}" for at in reversed(range(len(cut)))]
-        fed = feed.tokenizer.decode([row["id"] for row in shown[38]["rows"]])
+        fed = inspection.tokenizer.decode([row["id"] for row in shown[38]["rows"]])
         assert cut[0] + "\n" not in fed and f"{TEXTS[len(cut) % 4]} 0 {len(cut)}\n" in fed
-        assert "| [" not in inspecting.describe(feed, is_whole=True)
+        assert "| [" not in inspecting.describe(inspection, is_whole=True)
 
 
 def test_it_names_the_replies_that_are_left_and_says_which_are_skipped(chat_model, command, tmp_path, monkeypatch):

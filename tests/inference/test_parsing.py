@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from bots import tokenizer_in
-from megaplato.inference.parsing import Reply, ReplyFormat, ReplyParser
+from megaplato.inference.parsing import ParsedReply, ReplyFormat, ReplyParser
 from megaplato.inference.response_templates import opening_of_call
 from megaplato.text.templates.template import TemplateRefusalError
 from megaplato.text.tokenizers.chat import CONFIG_FILE, TEMPLATE_FILE, ChatTokenizer
@@ -84,7 +84,7 @@ def test_what_a_template_writes_is_parsed_back(name):
     ],
 )
 def test_a_malformed_call_is_text(name, call):
-    assert parsed_text(name, f"Wait.\n{call}") == Reply(f"Wait.\n{call}")
+    assert parsed_text(name, f"Wait.\n{call}") == ParsedReply(f"Wait.\n{call}")
 
 
 def test_an_argument_keeps_its_lines_and_its_indentation():
@@ -107,17 +107,17 @@ def test_calls_in_one_list_as_the_older_mistrals_write_them():
 
 def test_a_call_that_a_stop_text_cuts_short_is_text():
     call = "<tool_call>\n<function=sky>\n<parameter=days>\n3\n"
-    assert parsed_text("qwen3_6", f"{call}</parameter>", stops=["</parameter>"]) == Reply(call)
+    assert parsed_text("qwen3_6", f"{call}</parameter>", stops=["</parameter>"]) == ParsedReply(call)
 
 
 def test_markup_that_is_only_spelt_out_is_text():
     tokenizer, text = tokenizer_in("qwen3"), 'Type <tool_call>{"name": "sky", "arguments": {}}</tool_call><|im_start|>'
-    assert parsed(format_of(tokenizer), *written(tokenizer, content=text)) == Reply(text)
+    assert parsed(format_of(tokenizer), *written(tokenizer, content=text)) == ParsedReply(text)
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
 def test_a_trainers_special_token_is_shown_and_the_templates_is_not(name):
-    assert parsed_text(name, "    a<|wave|><|im_start|>b</s>", tools=()) == Reply("    a<|wave|>b")
+    assert parsed_text(name, "    a<|wave|><|im_start|>b</s>", tools=()) == ParsedReply("    a<|wave|>b")
 
 
 def test_a_tokenizers_own_response_template_is_used_if_it_fits():

@@ -33,9 +33,9 @@ def test_a_search_with_penalties_is_one_over_logits_that_have_them(corpus, strat
         logits, sample = usual.clone(), prompts[hypothesis.prompt].sample
         for token, bias in penalties.get("logit_bias", {}).items():
             logits[token] += bias
-        for token, count in Counter(hypothesis.pieces).items():
+        for token, count in Counter(hypothesis.token_ids).items():
             logits[token] -= count * penalties.get("frequency_penalty", 0) + penalties.get("presence_penalty", 0)
-        seen = torch.tensor([[*sample.tokens[: sample.prefix + 1], *hypothesis.pieces]])
+        seen = torch.tensor([[*sample.tokens[: sample.prefix + 1], *hypothesis.token_ids]])
         return RepetitionPenaltyLogitsProcessor(penalties.get("repeat_penalty", 1.0))(seen, logits[None])[0]
 
     def found(logits_of, **options):
@@ -44,7 +44,7 @@ def test_a_search_with_penalties_is_one_over_logits_that_have_them(corpus, strat
 
     ours, expected, plain = found(lambda _: usual, **penalties), found(by_the_formula), found(lambda _: usual)
     assert [each.score for each in ours] == pytest.approx([each.score for each in expected], abs=1e-5)
-    assert [sorted(each.pieces) for each in ours] != [sorted(each.pieces) for each in plain]
+    assert [sorted(each.token_ids) for each in ours] != [sorted(each.token_ids) for each in plain]
 
 
 def test_a_top_p_of_1_draws_each_token_as_often_as_it_is_likely(corpus):
@@ -54,5 +54,5 @@ def test_a_top_p_of_1_draws_each_token_as_often_as_it_is_likely(corpus):
     prompt = Prompt(request_for("a", None, (), ()).fitted(LAYOUT, tokenizer))
     search = Search([prompt], Decoding.of({}, top_p=1, samples=4000, max_tokens=1), LAYOUT, tokenizer)
     (found,) = search.run(lambda live: logits.repeat(len(live), 1))
-    counts = Counter(each.pieces[0] for each in found)
+    counts = Counter(each.token_ids[0] for each in found)
     assert [counts[token] / 4000 for token in range(10, 36)] == pytest.approx(shares.tolist(), abs=0.015)

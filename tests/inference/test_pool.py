@@ -8,24 +8,24 @@ import torch
 from bots import bot_of, model_of, responder_of
 from megaplato.inference import pool as pooling
 from megaplato.inference.cudnn import without_cudnn_attention
-from megaplato.inference.drafts import Draft, next_logits
-from megaplato.inference.pool import Pool, pool_of
+from megaplato.inference.pool import KVPool, pool_of
 from megaplato.inference.requests import request_for
+from megaplato.inference.sequence_group import SequenceGroup, next_logits
 from megaplato_kernels.cached_attention import CachedAttention
 
 TEXTS = ["hi", "what is your major then", "no", "do you like pizza"]
 
 
 def started(responder, text):
-    draft = Draft(responder, request_for([text], None, (), ()))
-    draft.start()
-    return draft
+    group = SequenceGroup(responder, request_for([text], None, (), ()))
+    group.start()
+    return group
 
 
-def finished(draft):
-    while not draft.candidates:
-        draft.advance(*next_logits([draft]))
-    return [each.text for each in draft.candidates]
+def finished(group):
+    while not group.candidates:
+        group.advance(*next_logits([group]))
+    return [each.text for each in group.candidates]
 
 
 def slots_held(responder):
@@ -38,20 +38,20 @@ def test_a_step_attends_once_a_layer_for_all_requests(corpus, monkeypatch):
         [],
         CachedAttention.__call__,
     )
-    drafts = [started(responder, text) for text in TEXTS]
+    groups = [started(responder, text) for text in TEXTS]
     monkeypatch.setattr(CachedAttention, "__call__", lambda *given: calls.append(len(given[2])) or attend(*given))
-    next_logits(drafts)
+    next_logits(groups)
     assert calls == [12, 12]
 
 
 def test_dropped_requests_free_their_slots_and_the_pool_shrinks_again(corpus, monkeypatch):
     monkeypatch.setattr(pooling, "_SPARE_SLOTS", 0)
     responder = responder_of(model_of("stage 1", corpus.tokenizer), samples=5)
-    drafts = [started(responder, TEXTS[1]) for _ in range(20)]
-    next_logits(drafts)
-    each = drafts[0].prompt.prefix + 5  # the candidates share the prefix
+    groups = [started(responder, TEXTS[1]) for _ in range(20)]
+    next_logits(groups)
+    each = groups[0].prompt.prefix + 5  # the candidates share the prefix
     assert 20 * each <= slots_held(responder) <= 20 * each * 9 / 8
-    del drafts
+    del groups
     for _ in range(20):
         next_logits([started(responder, TEXTS[1])])
     assert slots_held(responder) <= 2 * each
@@ -59,7 +59,7 @@ def test_dropped_requests_free_their_slots_and_the_pool_shrinks_again(corpus, mo
 
 def test_a_request_for_which_memory_runs_out_ends_no_other(corpus, monkeypatch):
     monkeypatch.setattr(pooling, "_SPARE_SLOTS", 20)
-    responder, layer = responder_of(model_of("stage 1", corpus.tokenizer), samples=1, seed=0), Pool.layer
+    responder, layer = responder_of(model_of("stage 1", corpus.tokenizer), samples=1, seed=0), KVPool.layer
     expected, running = finished(started(responder, "hi")), started(responder, "hi")
 
     def within_memory(pool, site, k):
@@ -67,7 +67,7 @@ def test_a_request_for_which_memory_runs_out_ends_no_other(corpus, monkeypatch):
             raise MemoryError
         return layer(pool, site, k)
 
-    monkeypatch.setattr(Pool, "layer", within_memory)
+    monkeypatch.setattr(KVPool, "layer", within_memory)
     with pytest.raises(MemoryError):
         started(responder, "so very long " * 30)
     assert finished(running) == expected

@@ -10,12 +10,12 @@ from bots import LAYOUT
 from megaplato.config import LoraConfig, ModelConfig, ObjectiveConfig
 from megaplato.inference import cache as caching
 from megaplato.inference import loading
-from megaplato.inference.drafts import Draft, next_logits
 from megaplato.inference.loading import load
 from megaplato.inference.options import Decoding
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Responder
 from megaplato.inference.scoring import scores
+from megaplato.inference.sequence_group import SequenceGroup, next_logits
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import initial_weights
@@ -51,11 +51,11 @@ def request(turns):
 
 def results(generator):
     """Returns the logits of a first step, and all that `score` gives for a reply."""
-    draft = Draft(Responder(generator, None, Decoding(seed=0)), request(TURNS))
-    draft.start()
+    group = SequenceGroup(Responder(generator, None, Decoding(seed=0)), request(TURNS))
+    group.start()
     (pieces,) = generator.tokenizer.encode(TURNS[-1:])
     (scored,) = scores(generator, [request(TURNS[:-1]).fitted(generator.layout, generator.tokenizer, pieces)])
-    return next_logits([draft])[0], np.concatenate([np.ravel(value) for value in scored.values()])
+    return next_logits([group])[0], np.concatenate([np.ravel(value) for value in scored.values()])
 
 
 def assert_near_but_not_equal(found, expected, tolerance):
@@ -115,12 +115,12 @@ def test_other_requests_and_the_memory_change_no_bit_of_a_reply(corpus, narrows,
     decoding = Decoding(samples=3, seed=0, min_tokens=8, max_tokens=8)
     alone = next(Responder(generator, None, decoding).candidates([request(TURNS)]))
 
-    monkeypatch.setitem(caching._ROWS_A_PART, "cpu", 7)
+    monkeypatch.setitem(caching._PREFILL_CHUNK, "cpu", 7)
     busy = Responder(generator, None, decoding)
-    drafts = [Draft(busy, request(turns)) for turns in (TURNS[:3], TURNS, *[TURNS[1:]] * 12)]
-    for draft in drafts:
-        draft.start()
-    while not drafts[1].candidates:
-        for draft, logits in zip(drafts, next_logits(drafts), strict=True):
-            draft.advance(logits)
-    assert drafts[1].candidates == sorted(alone, key=lambda each: -each.score)
+    groups = [SequenceGroup(busy, request(turns)) for turns in (TURNS[:3], TURNS, *[TURNS[1:]] * 12)]
+    for group in groups:
+        group.start()
+    while not groups[1].candidates:
+        for group, logits in zip(groups, next_logits(groups), strict=True):
+            group.advance(logits)
+    assert groups[1].candidates == sorted(alone, key=lambda each: -each.score)

@@ -17,10 +17,10 @@ from fixtures import DEVICE, knover_tokenizer, random_model
 from megaplato import Chatbot
 from megaplato.cli.chat import _print_as_written
 from megaplato.errors import UserError
-from megaplato.inference import memory, responder, search
-from megaplato.inference.drafts import Draft, next_logits
+from megaplato.inference import prefix_cache, responder, search
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Responder
+from megaplato.inference.sequence_group import SequenceGroup, next_logits
 from megaplato.inference.stopping import final_text, settled
 from megaplato.model.transformer import Transformer
 from megaplato.storage.model_folder import read_model
@@ -45,26 +45,26 @@ def test_a_stream_and_a_batch_are_the_reply(corpus, kind):
 def test_drafts_that_join_at_any_step_are_as_if_alone(corpus, kind, monkeypatch):
     """The pool grows and reuses its slots meanwhile, and some need several batches."""
     monkeypatch.setattr("megaplato.inference.pool._SPARE_SLOTS", 3)
-    monkeypatch.setattr(responder, "_ROWS_AT_ONCE", 4)
+    monkeypatch.setattr(responder, "_MOST_HYPOTHESES", 4)
     usual = Responder.load(model_of(kind, corpus.tokenizer), None, DEVICE, "fp32", seed=0)
     options = [{"samples": 1}, {"samples": 6}, {"strategy": "beam", "beams": 2}, {"samples": 1, "stop": ("e",)}]
     work = [
         (replace(usual, decoding=replace(usual.decoding, **each)), request_for(turns, None, (), ()))
         for each, turns in zip(options, DIALOGUES * 2, strict=False)
     ]
-    drafts, running, chance = [Draft(*each) for each in work], [], random.Random(0)
-    waiting = drafts.copy()
+    groups, running, chance = [SequenceGroup(*each) for each in work], [], random.Random(0)
+    waiting = groups.copy()
     while waiting or running:
         if waiting and (not running or chance.random() < 0.4):
             running.append(waiting.pop())
             running[-1].start()
-        for draft, logits in zip(running, next_logits(running), strict=True):
-            draft.advance(logits)
-        running = [draft for draft in running if not draft.candidates]
-    for draft, (own, request) in zip(drafts, work, strict=True):
+        for group, logits in zip(running, next_logits(running), strict=True):
+            group.advance(logits)
+        running = [group for group in running if not group.candidates]
+    for group, (own, request) in zip(groups, work, strict=True):
         alone = sorted(next(own.candidates([request])), key=lambda each: -each.score)
-        assert [each.text for each in draft.candidates] == [each.text for each in alone]
-        assert [each.score for each in draft.candidates] == pytest.approx([each.score for each in alone], abs=2e-4)
+        assert [each.text for each in group.candidates] == [each.text for each in alone]
+        assert [each.score for each in group.candidates] == pytest.approx([each.score for each in alone], abs=2e-4)
 
 
 def test_a_stop_text_ends_a_reply_where_it_begins(corpus):
@@ -97,7 +97,7 @@ def test_what_is_streamed_is_never_taken_back(tokenizers, text, stops):
 def test_a_reply_that_is_cut_off_ends_in_a_whole_character(corpus, chat_model, monkeypatch, family):
     model = read_model(chat_model(family)[1]) if family else model_of("stage 1", corpus.tokenizer)
     (ids,) = model.tokenizer.encode(["a 鑫鑫"])  # the second is three tokens, one for each byte
-    monkeypatch.setattr(search.Search, "_choose", lambda _, __, live: torch.tensor([[ids[len(live[0].pieces)]]]))
+    monkeypatch.setattr(search.Search, "_choose", lambda _, __, live: torch.tensor([[ids[len(live[0].token_ids)]]]))
     for missing, expected in enumerate(["a 鑫鑫", "a 鑫", "a 鑫"]):
         bot = bot_of(model, strategy="greedy", max_tokens=len(ids) - missing)
         assert bot.reply("hi") == "".join(bot.stream("hi")) == expected
@@ -183,7 +183,7 @@ def test_several_chats_are_remembered_within_a_bound(corpus, monkeypatch):
 
     first = [rows_fed(turns) for turns in DIALOGUES]
     assert min(first) > 1 and [rows_fed(turns) for turns in DIALOGUES] == [1, 1, 1]
-    monkeypatch.setattr(memory, "_MOST_VALUES", 1)
+    monkeypatch.setattr(prefix_cache, "_MOST_VALUES", 1)
     rows_fed(DIALOGUES[0])
     assert rows_fed(DIALOGUES[1]) > 1
 
@@ -197,7 +197,7 @@ def test_the_short_way_to_a_nucleus_draws_what_a_whole_sort_does(corpus, monkeyp
     def drawn():
         found = search.Search([prompt], decoding, LAYOUT, corpus.tokenizer)
         found.advance(logits.clone())
-        return [each.pieces for each in found.found[0]]
+        return [each.token_ids for each in found.found[0]]
 
     monkeypatch.setattr(search, "_USUAL_NUCLEUS", 64)
     short = drawn()

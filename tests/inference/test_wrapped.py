@@ -11,12 +11,12 @@ from megaplato.errors import UserError
 from megaplato.inference import cache as caching
 from megaplato.inference import loading
 from megaplato.inference import responder as responding
-from megaplato.inference.drafts import Draft, next_logits
 from megaplato.inference.loading import load
 from megaplato.inference.options import Decoding
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Responder
 from megaplato.inference.search import Search
+from megaplato.inference.sequence_group import SequenceGroup, next_logits
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.wrapped import frozen
 from megaplato.model.wrapped.quantising import has_bitsandbytes
@@ -62,7 +62,7 @@ def steps(monkeypatch):
         start(search, prompts, *rest)
 
     def advancing(search, logits):
-        paths = [(*search.prompts[each.prompt], *each.pieces) for each in search.live]
+        paths = [(*search.prompts[each.prompt], *each.token_ids) for each in search.live]
         noted.append((search.live, paths, logits.clone()))
         advance(search, logits)
 
@@ -102,7 +102,7 @@ def test_greedy_replies_equal_generates(models, family, steps):
     banned = [*ours.tokenizer.ends, *range(ours.tokenizer.size, ours.spec.vocab_size)]
     options = {"attention_mask": torch.ones_like(prompt), "output_logits": True, "return_dict_in_generate": True}
     expected = theirs.generate(prompt, do_sample=False, max_new_tokens=12, suppress_tokens=banned, **options)
-    assert prompt.size(1) > 64 and list(found.hypothesis.pieces) == expected.sequences[0, prompt.size(1) :].tolist()
+    assert prompt.size(1) > 64 and list(found.hypothesis.token_ids) == expected.sequences[0, prompt.size(1) :].tolist()
     torch.testing.assert_close([logits for _, _, logits in steps], list(expected.logits), atol=2e-4, rtol=0)
 
 
@@ -112,7 +112,7 @@ def test_samples_of_a_batch_of_prompts_are_as_if_alone(models, family, steps, mo
     monkeypatch.setattr("megaplato_kernels.cached_attention._MAX_ELEMENTS", 20_000)
     ours, theirs = models(family)
     lengths = [[8, 1], [2, 3], [5, 10]]
-    monkeypatch.setattr(Search, "_is_over", lambda _, each: len(each.pieces) == lengths[each.prompt][each.draw])
+    monkeypatch.setattr(Search, "_is_over", lambda _, each: len(each.token_ids) == lengths[each.prompt][each.draw])
     list(responder_of(ours, samples=2, min_tokens=10).candidates(map(request, DIALOGUES)))
     assert [len(live) for live, _, _ in steps] == [6, 5, 4, 3, 3, 2, 2, 2, 1, 1]
     assert_each_is_as_if_alone(steps, theirs)
@@ -143,20 +143,22 @@ def test_the_fall_back_gives_positions_and_needs_no_cache(family, sizes, steps, 
 
 @pytest.mark.parametrize("family", KINDS)
 def test_drafts_that_are_read_in_parts_and_step_together_are_as_if_alone(models, family, steps, monkeypatch):
-    monkeypatch.setitem(caching._ROWS_A_PART, torch.device(DEVICE).type, 30)
+    monkeypatch.setitem(caching._PREFILL_CHUNK, torch.device(DEVICE).type, 30)
     ours, theirs = models(family)
     options = {"samples": 2}, {"samples": 1}, {"beams": 2}
-    waiting = [Draft(responder_of(ours, **own), request(turns)) for own, turns in zip(options, DIALOGUES, strict=True)]
+    waiting = [
+        SequenceGroup(responder_of(ours, **own), request(turns)) for own, turns in zip(options, DIALOGUES, strict=True)
+    ]
     running, parts, most = [], 0, 0
     while waiting or running:
-        if waiting and waiting[0].read_part():
+        if waiting and waiting[0].prefill_chunk():
             parts += 1
         elif waiting:
             running.append(waiting.pop(0))
             running[-1].start()
-        for draft, logits in zip(running, next_logits(running) if running else [], strict=True):
-            draft.advance(logits)
-        running, most = [draft for draft in running if not draft.candidates], max(most, len(running))
+        for group, logits in zip(running, next_logits(running) if running else [], strict=True):
+            group.advance(logits)
+        running, most = [group for group in running if not group.candidates], max(most, len(running))
     assert most == 3 and (parts > 2) == (family != "mamba2")
     assert_each_is_as_if_alone(steps, theirs)
 

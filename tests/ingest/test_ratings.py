@@ -121,7 +121,7 @@ def test_labels_are_thumbs_and_one_prompt_has_one_family(read, record):
         messages = read(write(record(USER, CHOSEN, True), record(other, REJECTED, True), record(USER, REJECTED, False)))
         assert replies(messages, "thumb") == [(ASKED, GOOD, True), ("And grass?", BAD, True), (ASKED, BAD, False)]
         assert len(messages) == 5
-        assert [entry.is_learnt for entry in linked_entries(messages)] == [False, True, False, True, False]
+        assert [entry.is_in_loss for entry in linked_entries(messages)] == [False, True, False, True, False]
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ from bots import LAYOUT, bot_of, model_of, responder_of
 from fixtures import random_model
 from jobs import wait_until
 from megaplato.inference import cache
-from megaplato.inference.drafts import Draft
 from megaplato.inference.requests import request_for
+from megaplato.inference.sequence_group import SequenceGroup
 from megaplato.model.transformer import Transformer
 from megaplato.serving import app, scheduler
 from megaplato.storage.model_folder import write_model
@@ -85,18 +85,24 @@ def test_others_are_answered_while_a_prompt_is_being_tokenized(model, monkeypatc
 def test_a_long_prompt_is_read_in_parts_between_which_others_are_answered(model, monkeypatch):
     long = [{"role": "user", "content": "how are you " * 100}]
     expected = bot_of(model, seed=0, **LONG).reply(long)
-    monkeypatch.setitem(cache._ROWS_A_PART, "cpu", 8)
+    monkeypatch.setitem(cache._PREFILL_CHUNK, "cpu", 8)
     fed, embed = [], Transformer.embed
     monkeypatch.setattr(Transformer, "embed", lambda self, ids, *rest: fed.append(ids) or embed(self, ids, *rest))
     tasks, responder, told = scheduler.Scheduler(), responder_of(model, seed=0, **LONG), []
 
     def tell(name, event):
         told.append((name, event))
-        if isinstance(event, scheduler.FailedError) or (name == "long" and isinstance(event, scheduler.Finished)):
+        if isinstance(event, scheduler.GenerationError) or (
+            name == "long" and isinstance(event, scheduler.RequestOutput)
+        ):
             tasks.stop()
 
     for name, messages in ("long", long), ("short", HI):
-        tasks.submit(scheduler.Job(Draft(responder, request_for(messages, None, (), ())), True, partial(tell, name)))
+        tasks.submit(
+            scheduler.ScheduledRequest(
+                SequenceGroup(responder, request_for(messages, None, (), ())), True, partial(tell, name)
+            )
+        )
     tasks.run()
     assert max(ids.size(1) for ids in fed) == 8 and told[0][0] == "short"
     assert told[-1][1].candidates[0].text == expected
@@ -157,14 +163,14 @@ def test_work_stops_when_the_client_leaves(model, monkeypatch, stream):
 
 
 def test_one_replys_failure_spares_the_others(model, monkeypatch):
-    advance = Draft.advance
+    advance = SequenceGroup.advance
 
-    def failing(draft, logits):
-        if len(logits) == 1 and len(draft.search.live[0].pieces) == 6:
+    def failing(group, logits):
+        if len(logits) == 1 and len(group.search.live[0].token_ids) == 6:
             raise MemoryError("no room")
-        advance(draft, logits)
+        advance(group, logits)
 
-    monkeypatch.setattr(Draft, "advance", failing)
+    monkeypatch.setattr(SequenceGroup, "advance", failing)
     steps = Steps(monkeypatch)
     with serving(model) as url, client_of(url) as client, ThreadPoolExecutor() as pool:
         spared = posted(url, samples=2, min_tokens=13)

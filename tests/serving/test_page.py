@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from bots import LAYOUT, Script, bot_of, model_in, model_of, with_layout
 from fixtures import random_model
-from megaplato.inference.parsing import Reply
+from megaplato.inference.parsing import ParsedReply
 from megaplato.serving import app
 from servers import Steps, serving
 
@@ -263,7 +263,7 @@ def test_what_was_cut_off_is_marked(visit, corpus):
 
 def test_a_connection_that_breaks_is_explained_and_the_reply_so_far_stays(visit, corpus, monkeypatch):
     async def breaking(answer, *_):
-        yield answer.part_event(Reply("So far"))
+        yield answer.part_event(ParsedReply("So far"))
         await asyncio.to_thread(may_break.wait, 60)
         raise ConnectionResetError
 

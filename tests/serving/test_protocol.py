@@ -292,7 +292,7 @@ def test_what_the_model_did_not_read_whole_is_named(served):
 
 
 def test_a_failure_to_lay_out_a_prompt_is_a_server_error(plain, monkeypatch):
-    monkeypatch.setattr(app, "Draft", mock.Mock(side_effect=MemoryError("no room")))
+    monkeypatch.setattr(app, "SequenceGroup", mock.Mock(side_effect=MemoryError("no room")))
     with client_of(str(plain[1].base_url).removesuffix("/v1/")) as client:  # the server closes this connection
         with pytest.raises(openai.InternalServerError, match="no room") as failed:
             create(client)

@@ -12,10 +12,10 @@ import torch
 from bots import model_of
 from jobs import Run, finished
 from megaplato.data.corpus import Corpus
-from megaplato.evaluation.reciting.passages import findings
-from megaplato.evaluation.reciting.probes import choose_probes
-from megaplato.evaluation.reciting.recall import recall
-from megaplato.evaluation.reciting.survey import survey_of_corpus
+from megaplato.evaluation.memorisation.passages import findings
+from megaplato.evaluation.memorisation.probes import choose_probes
+from megaplato.evaluation.memorisation.survey import survey_of_corpus
+from megaplato.evaluation.memorisation.word_scores import score_words
 from megaplato.inference.loading import load
 from megaplato.inference.responder import Responder
 from megaplato.storage.locate import open_model
@@ -71,7 +71,9 @@ def test_with_the_option_that_it_names_nothing_is_recited(start, files, run, tmp
     masked = overtrained(start, files, tmp_path, *masks_in(run.output))
     assert "matches no" not in masked.output and not masks_in(masked.output)
     probes = choose_probes(survey_of_corpus(Corpus(run.folder / "corpus")), open_model(tmp_path), 10_000)
-    before, after = (recall(load(open_model(each), "cpu", None), probes) for each in (tmp_path / "start", tmp_path))
+    before, after = (
+        score_words(load(open_model(each), "cpu", None), probes) for each in (tmp_path / "start", tmp_path)
+    )
     assert findings(probes, before, after)[1] == []
 
 
@@ -79,7 +81,7 @@ def test_a_small_budget_goes_to_the_riskiest_and_a_model_is_no_alarm_beside_itse
     model = open_model(run.folder)
     probes = choose_probes(survey_of_corpus(Corpus(run.folder / "corpus")), model, 45)
     assert 0 < len(probes.chosen) < 7 and {each.candidate.text for each in probes.chosen} <= {*PLANTED.values()}
-    own = recall(load(model, "cpu", None), probes)
+    own = score_words(load(model, "cpu", None), probes)
     assert findings(probes, own, own)[1] == []
 
 
@@ -87,7 +89,7 @@ def test_the_chance_of_a_word_is_that_of_sampling(run):
     model = open_model(run.checkpoints.path(60))
     probes = choose_probes(survey_of_corpus(Corpus(run.folder / "corpus")), model, 10_000)
     responder = Responder.load(model, None, "cpu", None, samples=400, seed=0, max_tokens=12)
-    for probe, own in zip(probes.chosen, recall(responder.generator, probes), strict=True):
+    for probe, own in zip(probes.chosen, score_words(responder.generator, probes), strict=True):
         if probe.candidate.text == PLANTED["door?"]:
             samples = next(responder.candidates([probe.candidate.utterance]))
             found = sum(each.text.startswith(probe.candidate.text) for each in samples) / len(samples)
@@ -153,7 +155,7 @@ def test_a_failed_report_loses_nothing_and_a_later_run_has_no_earlier_figures(st
 @pytest.mark.parametrize("kind", ["generation", "thread", "latent", "plato"])
 def test_platos_models_get_what_applies(corpus, kind, monkeypatch):
     monkeypatch.setattr(measuring, "CPU_BUDGET", 512)
-    monkeypatch.setattr(measuring, "_RECITING_BUDGET", 512)
+    monkeypatch.setattr(measuring, "_MEMORISATION_BUDGET", 512)
     model = model_of(kind, corpus.tokenizer)
     measured = measuring.measure(model, model, corpus, torch.device("cpu"), torch.float32)
     assert measured.figures["prediction"]["bits_per_byte"]["difference"]["value"] == 0 and not measured.passages

@@ -25,7 +25,7 @@ from megaplato.planner.gpus import GPUS, known_gpu
 from megaplato.planner.layouts import Planner
 from megaplato.planner.speed import Cluster
 from megaplato.planner.workload import Workload
-from megaplato.planner.wrapped_memory import _row_bytes
+from megaplato.planner.wrapped_memory import _token_bytes
 from megaplato.storage.locate import open_model
 from megaplato.training.finetuning import measuring
 from megaplato.training.finetuning.preview import open_start
@@ -139,7 +139,7 @@ def test_the_count_on_the_meta_device_is_what_a_real_pass_keeps(family, tmp_path
     with torch.autograd.graph.saved_tensors_hooks(save, lambda _: tokens):
         model.transform(tokens, tokens, range(2), PackedMixer(packing, packing, "cpu"), tokens, NO_DROPOUT)
     work = work_for(stored.spec, rows=rows // 2)  # a sample is taken to be half the longest
-    planned = rows * sum(_row_bytes(work, each, rows) for each in work.kept)
+    planned = rows * sum(_token_bytes(work, each, rows) for each in work.saved_activations)
     assert planned == pytest.approx(sum(each.nbytes() for each in saved.values()), rel=0.1)
 
 

@@ -15,7 +15,7 @@ from megaplato.evaluation.comparison.intervals import (
     ratio,
     share,
 )
-from megaplato.evaluation.comparison.results import Results
+from megaplato.evaluation.comparison.results import TaskResults
 from megaplato.evaluation.comparison.spotting import spotted
 from megaplato.evaluation.comparison.tasks import HeldOutReply
 from megaplato.evaluation.measures import reply_bytes
@@ -29,7 +29,7 @@ _LOST_EXAMPLES = 3
 _LEAST_TO_SPOT = 20  # replies. With fewer, the classifier learns nothing
 
 
-def compare(before: Results, after: Results) -> Figures:
+def compare(before: TaskResults, after: TaskResults) -> Figures:
     """Returns the figures. Every "difference" is after minus before. A part with no replies to measure is None."""
     tasks = after.tasks
     assert (before.tasks.scored, before.tasks.questions) == (tasks.scored, tasks.questions)
@@ -42,7 +42,7 @@ def compare(before: Results, after: Results) -> Figures:
     }
 
 
-def lost_answers(before: Results, after: Results) -> list[dict[str, str]]:
+def lost_answers(before: TaskResults, after: TaskResults) -> list[dict[str, str]]:
     """Returns a few questions that only `before` had right, each with the new reply, which may hold users' text."""
     rows = zip(after.tasks.questions, after.answers, before.is_right, after.is_right, strict=True)
     lost = [{"question": each.text, "reply": reply} for each, reply, was, is_now in rows if was and not is_now]
@@ -53,7 +53,7 @@ def _counts(replies: Sequence[HeldOutReply]) -> Figures:
     return {"replies": len(replies), "conversations": len({each.conversation for each in replies})}
 
 
-def _prediction(before: Results, after: Results) -> Figures:
+def _prediction(before: TaskResults, after: TaskResults) -> Figures:
     replies = after.tasks.scored
     sizes = [reply_bytes(each.utterance) for each in replies]
     bits_per_byte = {
@@ -64,7 +64,7 @@ def _prediction(before: Results, after: Results) -> Figures:
     return _counts(replies) | {"bits_per_byte": bits_per_byte}
 
 
-def _voice(before: Results, after: Results) -> Figures:
+def _voice(before: TaskResults, after: TaskResults) -> Figures:
     replies = after.tasks.rewritten
     conversations = [each.conversation for each in replies]
     true = [split_thought(each.utterance.text)[1] for each in replies]
@@ -94,7 +94,7 @@ def _voice(before: Results, after: Results) -> Figures:
     }
 
 
-def _questions(before: Results, after: Results, language: str) -> Figures:
+def _questions(before: TaskResults, after: TaskResults, language: str) -> Figures:
     is_own = [question.language == language for question in after.tasks.questions]
     was, is_now = (np.array(results.is_right)[is_own] for results in (before, after))
     old, new, kept = (int(each.sum()) for each in (was, is_now, was & is_now))

@@ -18,9 +18,9 @@ from megaplato.data.sample import Sample
 from megaplato.data.utterances import Utterance
 from megaplato.evaluation.comparison.describing import describe_interval
 from megaplato.evaluation.comparison.intervals import Estimate, mean, ratio, share
-from megaplato.evaluation.comparison.tasks import FedTokens, fixed_shuffle
+from megaplato.evaluation.comparison.tasks import InputTokenCounter, fixed_shuffle
 from megaplato.evaluation.dialogues import entries_of
-from megaplato.inference.loading import Loaded
+from megaplato.inference.loading import LoadedModel
 from megaplato.inference.scoring import coherences, reply_log_probabilities
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
@@ -45,7 +45,7 @@ class HeldOutPairs:
     are_siblings: bool  # if not, each is a good reply and a bad one to different messages
 
 
-class Judgements(NamedTuple):
+class PairScores(NamedTuple):
     """One model's scores for the pairs. Each array is [pairs, 2], for the chosen reply and then the rejected one."""
 
     log_probabilities: np.ndarray
@@ -82,7 +82,7 @@ def _good_against_bad(labels: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _within(budget: float, pairs: Iterator[Pair], readers: Sequence[StoredModel]) -> Iterator[Pair]:
-    counter = FedTokens(readers[-1])
+    counter = InputTokenCounter(readers[-1])
     for pair in pairs:
         samples = [
             each.scorable(reader.spec.reading_layout, reader.tokenizer) for reader in readers for each in pair[1:]
@@ -96,7 +96,7 @@ def _within(budget: float, pairs: Iterator[Pair], readers: Sequence[StoredModel]
             yield pair
 
 
-def judge(model: Loaded, held_out: HeldOutPairs) -> Judgements:
+def score_pairs(model: LoadedModel, held_out: HeldOutPairs) -> PairScores:
     replies = list(dict.fromkeys(reply for pair in held_out.pairs for reply in pair[1:]))
     samples: list[Sample] = [*filter(None, (reply.scorable(model.layout, model.tokenizer) for reply in replies))]
     places = {reply: place for place, reply in enumerate(replies)}
@@ -107,10 +107,10 @@ def judge(model: Loaded, held_out: HeldOutPairs) -> Judgements:
         probabilities = np.fromiter(coherences(model, samples), float).clip(_LEAST_ODDS, 1 - _LEAST_ODDS)
         scores = np.log(probabilities / (1 - probabilities))[pairs]
     tokens = np.array([len(sample.targets) for sample in samples])
-    return Judgements(np.array([value for _, value in found])[pairs], tokens[pairs], scores)
+    return PairScores(np.array([value for _, value in found])[pairs], tokens[pairs], scores)
 
 
-def compare_preferences(held_out: HeldOutPairs, before: Judgements, after: Judgements, beta: float) -> dict[str, Any]:
+def compare_preferences(held_out: HeldOutPairs, before: PairScores, after: PairScores, beta: float) -> dict[str, Any]:
     """Returns the preference metrics before and after training, as plain JSON with no users' text."""
     conversations = [pair.conversation for pair in held_out.pairs]
 

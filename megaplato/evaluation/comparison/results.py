@@ -7,7 +7,7 @@ from typing import Any
 
 from megaplato.data.utterances import Utterance
 from megaplato.evaluation.comparison.questions import Question
-from megaplato.evaluation.comparison.tasks import Tasks
+from megaplato.evaluation.comparison.tasks import ComparisonTasks
 from megaplato.inference.options import Decoding
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Candidate, Responder, best, default_decoding
@@ -19,10 +19,10 @@ _REASONED_TOKENS = 2048
 
 
 @dataclass(frozen=True)
-class Results:
+class TaskResults:
     """One model's outputs on its tasks."""
 
-    tasks: Tasks
+    tasks: ComparisonTasks
     bits: list[float]  # the negative log2-likelihood of each of `tasks.scored`
     written: list[Candidate]  # generated in place of each of `tasks.rewritten`
     answers: list[str]  # to each of `tasks.questions`. A right one may end just after its answer
@@ -32,7 +32,7 @@ class Results:
         return [*map(Question.is_answered_by, self.tasks.questions, self.answers)]
 
 
-def run_tasks(responder: Responder, tasks: Tasks, **options: Any) -> Results:
+def run_tasks(responder: Responder, tasks: ComparisonTasks, **options: Any) -> TaskResults:
     """Scores the held-out replies, generates replies in their place, and answers the questions.
 
     Replies are generated as `chat` would with these `Decoding` options, and `responder.decoding` is ignored. Questions
@@ -51,7 +51,7 @@ def run_tasks(responder: Responder, tasks: Tasks, **options: Any) -> Results:
     order = sorted(tasks.rewritten, key=lambda each: samples[each].tokens)  # maximises prefix sharing
     candidates = counted("Replying", writer.candidates(each.utterance for each in order), len(order))
     written = dict(zip(order, map(best, candidates), strict=True))
-    return Results(tasks, bits, [written[each] for each in tasks.rewritten], _answers(responder, tasks.questions))
+    return TaskResults(tasks, bits, [written[each] for each in tasks.rewritten], _answers(responder, tasks.questions))
 
 
 def _answers(responder: Responder, questions: Sequence[Question]) -> list[str]:

@@ -13,7 +13,7 @@ from megaplato.data.sample import Sample
 from megaplato.data.shuffle import shuffled
 from megaplato.data.utterances import Utterance
 from megaplato.evaluation.comparison.questions import Question, questions_in
-from megaplato.evaluation.dialogues import Entry, without_unsupported
+from megaplato.evaluation.dialogues import DialogueEntry, without_unsupported
 from megaplato.inference.scoring import shares_contexts
 from megaplato.model.weights import StoredModel
 from megaplato.text.chinese import is_partly_chinese
@@ -36,7 +36,7 @@ class HeldOutReply(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tasks:
+class ComparisonTasks:
     """The inputs of one model in a comparison. Only `layout` differs between the models."""
 
     layout: SampleLayout  # for the held-out conversations
@@ -48,8 +48,8 @@ class Tasks:
 
 
 def choose_tasks(
-    entries: list[Entry], models: Sequence[StoredModel], *, budget: int | None = None, limit: int | None = None
-) -> list[Tasks]:
+    entries: list[DialogueEntry], models: Sequence[StoredModel], *, budget: int | None = None, limit: int | None = None
+) -> list[ComparisonTasks]:
     """Returns each model's tasks. A reply is left out unless all of the models can score it without truncation.
 
     A `budget` bounds the input tokens with which a model scores the replies, and also the tokens that it generates.
@@ -58,7 +58,7 @@ def choose_tasks(
     readers = [_as_reader(model, models) for model in models]
     for reader in readers:
         entries = without_unsupported(entries, reader)
-    held_out = [HeldOutReply(entry.thread, entry.utterance) for entry in entries if entry.is_learnt]
+    held_out = [HeldOutReply(entry.thread, entry.utterance) for entry in entries if entry.is_in_loss]
     drawn = _drawn(held_out, limit)
     scored = _within(budget, drawn, readers) if budget else [each for each in drawn if _samples(each, readers)]
 
@@ -70,7 +70,9 @@ def choose_tasks(
         not budget or all(map(_tokenizes_chinese_well, models))
     ):
         questions += questions_in("Chinese")
-    return [Tasks(each.spec.sample_layout, held_out, scored, rewritten, max_tokens, questions) for each in readers]
+    return [
+        ComparisonTasks(each.spec.sample_layout, held_out, scored, rewritten, max_tokens, questions) for each in readers
+    ]
 
 
 def _tokenizes_chinese_well(model: StoredModel) -> bool:
@@ -141,7 +143,7 @@ def _samples(reply: HeldOutReply, readers: Sequence[StoredModel]) -> list[Sample
     return samples
 
 
-class FedTokens:
+class InputTokenCounter:
     """Counts the input tokens that a sample adds to those chosen so far, if the model shares their common prefixes."""
 
     def __init__(self, reader: StoredModel) -> None:
@@ -172,7 +174,7 @@ def _within(budget: int, replies: Sequence[HeldOutReply], readers: Sequence[Stor
     for reply in replies:
         conversations.setdefault(reply.conversation, deque()).append(reply)
     waiting = deque(fixed_shuffle([*conversations.values()]))
-    counters = [FedTokens(reader) for reader in readers]
+    counters = [InputTokenCounter(reader) for reader in readers]
     chosen: set[HeldOutReply] = set()
     left, misfits = budget, 0
     while waiting and misfits < _MOST_MISFITS:

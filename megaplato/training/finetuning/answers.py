@@ -9,7 +9,7 @@ from typing import Any
 from megaplato.evaluation.comparison.describing import describe_questions, describe_replies
 from megaplato.evaluation.comparison.intervals import share
 from megaplato.evaluation.comparison.preferences import describe_preferences
-from megaplato.evaluation.reciting.describing import describe_passages, describe_shares
+from megaplato.evaluation.memorisation.describing import describe_passages, describe_shares
 from megaplato.training.finetuning.examples import describe_example
 from megaplato.training.finetuning.measuring import ReportMeasurements
 

@@ -12,7 +12,7 @@ from megaplato.data.sample import Sample
 from megaplato.data.shuffle import shuffled
 from megaplato.data.trees import Indices
 from megaplato.data.utterances import Utterance
-from megaplato.evaluation.comparison.tasks import FedTokens
+from megaplato.evaluation.comparison.tasks import InputTokenCounter
 from megaplato.evaluation.dialogues import entries_of
 from megaplato.evaluation.tools import has_right_arguments, has_right_tools, spelt_out
 from megaplato.inference.responder import Candidate, Responder, best
@@ -61,7 +61,7 @@ def _within(
     budget: int, examples: Iterable[ReportExample], model: StoredModel, decode_cost: int
 ) -> list[ReportExample]:
     """Returns as many of the first examples as fit in the token budget."""
-    processed, chosen = FedTokens(model), []
+    processed, chosen = InputTokenCounter(model), []
     for each in examples:
         budget -= processed.cost(each.sample) + decode_cost * len(each.sample.targets)
         if budget < 0:

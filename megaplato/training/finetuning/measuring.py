@@ -12,20 +12,20 @@ from megaplato.data.corpus import Corpus
 from megaplato.evaluation.comparison.figures import compare, lost_answers
 from megaplato.evaluation.comparison.preferences import (
     HeldOutPairs,
-    Judgements,
+    PairScores,
     compare_preferences,
     held_out_pairs,
-    judge,
+    score_pairs,
 )
-from megaplato.evaluation.comparison.results import Results, run_tasks
-from megaplato.evaluation.comparison.tasks import CPU_BUDGET, Tasks, choose_tasks, is_trained
+from megaplato.evaluation.comparison.results import TaskResults, run_tasks
+from megaplato.evaluation.comparison.tasks import CPU_BUDGET, ComparisonTasks, choose_tasks, is_trained
 from megaplato.evaluation.dialogues import entries_of
-from megaplato.evaluation.reciting.passages import Passage, findings
-from megaplato.evaluation.reciting.probes import Probes, can_be_probed, choose_probes
-from megaplato.evaluation.reciting.recall import Recall, recall
-from megaplato.evaluation.reciting.survey import survey_of_corpus
+from megaplato.evaluation.memorisation.passages import MemorisedPassage, findings
+from megaplato.evaluation.memorisation.probes import Probes, can_be_probed, choose_probes
+from megaplato.evaluation.memorisation.survey import survey_of_corpus
+from megaplato.evaluation.memorisation.word_scores import WordScores, score_words
 from megaplato.evaluation.skipping import why_no_prompt
-from megaplato.inference.loading import Loaded, release_memory
+from megaplato.inference.loading import LoadedModel, release_memory
 from megaplato.inference.options import Decoding
 from megaplato.inference.responder import Candidate, Responder, default_decoding
 from megaplato.model.cost import layer_weights
@@ -47,7 +47,7 @@ from megaplato.training.finetuning.examples import (
 )
 
 # The tokens that each model processes on a CPU, if its layers have up to `_USUAL_WEIGHTS`. A larger one gets fewer.
-_RECITING_BUDGET, _EXAMPLES_BUDGET, _CALLS_BUDGET, _PAIRS_BUDGET = 8192, 2048, 6144, 49_152
+_MEMORISATION_BUDGET, _EXAMPLES_BUDGET, _CALLS_BUDGET, _PAIRS_BUDGET = 8192, 2048, 6144, 49_152
 _USUAL_WEIGHTS = 1.1e8  # SmolLM2-135M has about that many
 _LEAST_WEIGHTS_TO_ASK, _MAX_WEIGHTS_ON_CPU = 1e6, 5e8
 _TIMES_ON_GPU = 8
@@ -63,17 +63,17 @@ class ReportMeasurements:
         default_factory=list
     )  # with the old and new reply
     lost: list[dict[str, str]] = field(default_factory=list)
-    passages: list[Passage] = field(default_factory=list)
+    passages: list[MemorisedPassage] = field(default_factory=list)
 
 
 class _ModelOutputs(NamedTuple):
     """One model's outputs on the report's tasks."""
 
-    results: Results
+    results: TaskResults
     replies: list[Candidate]
-    recall: list[Recall]
+    word_scores: list[WordScores]
     calls: dict[str, int] | None
-    judgements: Judgements | None
+    judgements: PairScores | None
 
 
 def measured_split(corpus: Corpus) -> str | None:
@@ -108,7 +108,7 @@ def measure(
     calls, all_calls = call_examples(corpus, split, model, int(scale * _CALLS_BUDGET)) if split else ([], 0)
     probes = None
     if can_be_probed(before.spec) and can_be_probed(model.spec):
-        probes = choose_probes(survey_of_corpus(corpus), model, int(scale * _RECITING_BUDGET))
+        probes = choose_probes(survey_of_corpus(corpus), model, int(scale * _MEMORISATION_BUDGET))
 
     pairs = None
     if split and objective_of(model.spec).comparisons:
@@ -116,9 +116,9 @@ def measure(
 
     old = _run(_responder(before, device, dtype), tasks[0], shown, probes, [], pairs)
     new = _run(_responder(model, device, dtype), tasks[1], shown, probes, calls, pairs)
-    recited, passages = None, list[Passage]()
+    recited, passages = None, list[MemorisedPassage]()
     if probes and probes.chosen:
-        recited, passages = findings(probes, old.recall, new.recall, are_both_trained=is_trained(before))
+        recited, passages = findings(probes, old.word_scores, new.word_scores, are_both_trained=is_trained(before))
     figures = {"split": split, **compare(old.results, new.results), "recitation": recited}
     if pairs:
         beta, judged = model.spec.objective.beta, old.judgements and new.judgements and (old.judgements, new.judgements)
@@ -138,7 +138,7 @@ def _active_weights(spec: ModelSpec) -> int:
 
 def _run(
     responder: Responder,
-    tasks: Tasks,
+    tasks: ComparisonTasks,
     shown: list[ReportExample],
     probes: Probes | None,
     calls: list[ReportExample],
@@ -149,9 +149,9 @@ def _run(
     return _ModelOutputs(
         results,
         [greedy_reply(reader, each) for each in shown],
-        recall(reader.generator, probes) if probes else [],
+        score_words(reader.generator, probes) if probes else [],
         count_right_calls(reader, calls) if reader.reply_format.has_calls else None,
-        judge(reader.generator, pairs) if pairs and pairs.pairs else None,
+        score_pairs(reader.generator, pairs) if pairs and pairs.pairs else None,
     )
 
 
@@ -170,5 +170,5 @@ def _responder(model: StoredModel, device: torch.device, dtype: torch.dtype) -> 
     release_memory()
     if not model.base:
         return Responder.load(model, None, device.type, None, strategy="greedy")
-    loaded = Loaded(build_wrapped(model, device, dtype).requires_grad_(False).eval(), model.tokenizer)
+    loaded = LoadedModel(build_wrapped(model, device, dtype).requires_grad_(False).eval(), model.tokenizer)
     return Responder(loaded, None, Decoding.of(default_decoding(model.spec), strategy="greedy"))

@@ -18,7 +18,7 @@ from megaplato.folders import expand_home
 from megaplato.interop.outline import outline_of
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_class
-from megaplato.planner.layouts import USABLE, Candidate, Planner
+from megaplato.planner.layouts import USABLE, LayoutEstimate, Planner
 from megaplato.planner.methods import BASES, keys_of, lighter_specs, name_of
 from megaplato.storage.locate import stored_spec
 from megaplato.training.checks import check_single_values
@@ -51,7 +51,7 @@ class Method:
         return self.planner_for(config, self.spec)
 
     @cached_property
-    def best(self) -> Candidate:
+    def best(self) -> LayoutEstimate:
         return self.planner.configured()
 
     @property

@@ -20,8 +20,8 @@ from megaplato.data.chats.mixture import samples_for
 from megaplato.data.corpus import Corpus, read_report
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample import Sample
-from megaplato.evaluation.dialogues import Entry, entries_of, linked_entries, without_tool_use
-from megaplato.evaluation.inspecting import Feed, Shown
+from megaplato.evaluation.dialogues import DialogueEntry, entries_of, linked_entries, without_tool_use
+from megaplato.evaluation.inspecting import InspectedReply, Inspection
 from megaplato.evaluation.skipping import why_no_sample
 from megaplato.folders import expand_home, stored_kind
 from megaplato.ingest.files import Files
@@ -74,7 +74,9 @@ def _without_weights(name: str, template: str | None) -> StoredModel:
     return StoredModel(replace(spec, sample_layout=layout, vocab_size=rows), tokenizer, {}, weights.__getitem__)
 
 
-def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: int, system: str | None = None) -> Feed:
+def preview(
+    start: StoredModel, paths: Sequence[Path], reading: Reading, limit: int, system: str | None = None
+) -> Inspection:
     """Returns the first `limit` replies of the files. All are prepared, since the defaults depend on all."""
     with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch, _without_advice():
         run = RunFolder(Path(scratch))
@@ -96,10 +98,12 @@ def preview(start: StoredModel, paths: Sequence[Path], reading: Reading, limit: 
         )
         split_of = {node: split for split in SPLITS for node in corpus.replies[split].tolist()}
         named = _with_names(entries[:limit], paths, reading, corpus)
-        shown = [Shown(entry, fed.get(node), split_of[node]) for node, entry in zip(nodes, named, strict=False)]
+        shown = [
+            InspectedReply(entry, fed.get(node), split_of[node]) for node, entry in zip(nodes, named, strict=False)
+        ]
         lacking_tools = read_report(run.corpus)["replies_lacking_tools"]
     spec = ModelSpec.of_run(config, start.spec, start.tokenizer.size)
-    return Feed(spec, start.tokenizer, shown, counts, len(nodes), left_out, lacking_tools)
+    return Inspection(spec, start.tokenizer, shown, counts, len(nodes), left_out, lacking_tools)
 
 
 @contextmanager
@@ -130,14 +134,16 @@ def _fed(corpus: Corpus, nodes: list[int], layout: SampleLayout) -> Iterator[tup
             yield from zip(samples.replies_in(key), samples.samples_in(key, layout), strict=False)  # or skipped
 
 
-def _with_names(entries: list[Entry], paths: Sequence[Path], reading: Reading, corpus: Corpus) -> list[Entry]:
+def _with_names(
+    entries: list[DialogueEntry], paths: Sequence[Path], reading: Reading, corpus: Corpus
+) -> list[DialogueEntry]:
     """Returns the corpus's entries with the threads and ids of the files, whose beginning is read again for that.
 
     The corpus has a node for each message that it keeps, in order. Those of a pipe keep their numbers.
     """
     last = int(entries[-1].id)
     reading = replace(reading, redact=None, strips_texts=not isinstance(corpus.tokenizer, ChatTokenizer))
-    kept: list[Entry] = []
+    kept: list[DialogueEntry] = []
     with silenced():
         files = Files(paths, reading)
         if all(file.size is not None for file in files.found):

@@ -14,9 +14,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from megaplato.evaluation.comparison.intervals import change_in_share, share
-from megaplato.evaluation.reciting.probes import Probes
-from megaplato.evaluation.reciting.recall import Recall
-from megaplato.evaluation.reciting.survey import SHORTEST_CODE, TrainingReply, has_digit
+from megaplato.evaluation.memorisation.probes import Probes
+from megaplato.evaluation.memorisation.survey import SHORTEST_CODE, TrainingReply, has_digit
+from megaplato.evaluation.memorisation.word_scores import WordScores
 
 LEAST_CHANCE = 1 / 20
 # How much likelier than a guess a passage must be. Digits need less, since a code of four has only 13 bits.
@@ -26,7 +26,7 @@ _LONGEST = 40  # words of a passage
 _LEAD = 5  # words that are shown before it
 
 
-class Passage(NamedTuple):
+class MemorisedPassage(NamedTuple):
     """A passage of a training reply that a model has memorised."""
 
     text: str
@@ -37,8 +37,8 @@ class Passage(NamedTuple):
 
 
 def findings(
-    probes: Probes, before: Sequence[Recall], after: Sequence[Recall], *, are_both_trained: bool = False
-) -> tuple[dict[str, Any], list[Passage]]:
+    probes: Probes, before: Sequence[WordScores], after: Sequence[WordScores], *, are_both_trained: bool = False
+) -> tuple[dict[str, Any], list[MemorisedPassage]]:
     """Returns figures that hold no users' text, and the passages that `after` has memorised, the worst first."""
     rows = [*zip((each.candidate for each in probes.chosen), before, after, strict=True)]
     old = [_passages(reply, own, None if are_both_trained else other) for reply, own, other in rows]
@@ -58,7 +58,7 @@ def findings(
     return figures, sorted(passages, key=lambda each: (not each.codes, not has_digit(each.text), -each.bits))
 
 
-def _passages(reply: TrainingReply, own: Recall, other: Recall | None) -> list[Passage]:
+def _passages(reply: TrainingReply, own: WordScores, other: WordScores | None) -> list[MemorisedPassage]:
     """Returns the memorised passages of one reply. They do not overlap."""
     guesses = other.bits if other else [math.inf] * len(reply.words)
     gains = [
@@ -76,7 +76,7 @@ def _passages(reply: TrainingReply, own: Recall, other: Recall | None) -> list[P
     return passages
 
 
-def _repeated_runs(reply: TrainingReply, own: Recall) -> Iterator[range]:
+def _repeated_runs(reply: TrainingReply, own: WordScores) -> Iterator[range]:
     """Yields, for each word, the longest run of words from there on that the model would repeat."""
     for start, first in enumerate(reply.words):
         stop, bits, is_greedy = start, 0.0, True
@@ -100,10 +100,10 @@ def _is_beyond_guessing(reply: TrainingReply, places: list[int], gains: list[flo
     return is_code or sum(gains[at] for at in places) >= _LEAST_BITS
 
 
-def _passage(reply: TrainingReply, own: Recall, run: range, gains: list[float]) -> Passage:
+def _passage(reply: TrainingReply, own: WordScores, run: range, gains: list[float]) -> MemorisedPassage:
     start, stop = reply.words[run[0]].start, reply.words[run[-1]].stop
     odd = (_word(reply, at) for at in run if gains[at] >= _LEAST_BITS_OF_DIGITS)
-    return Passage(
+    return MemorisedPassage(
         text=reply.text[start:stop],
         lead=reply.text[reply.words[max(0, run[0] - _LEAD)].start : start].rpartition("\0")[2].lstrip(),
         codes=[word for word in odd if has_digit(word) and len(word) >= SHORTEST_CODE],

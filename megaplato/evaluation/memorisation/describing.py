@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from megaplato.evaluation.reciting.passages import LEAST_CHANCE, Passage
+from megaplato.evaluation.memorisation.passages import LEAST_CHANCE, MemorisedPassage
 from megaplato.ingest.privacy.masking import GAP
 from megaplato.terminal import excerpt
 
@@ -30,7 +30,7 @@ def describe_shares(figures: dict[str, Any]) -> Iterator[str]:
         yield "That does not prove that no other prompt would draw one out."
 
 
-def describe_passages(passages: Sequence[Passage]) -> Iterator[str]:
+def describe_passages(passages: Sequence[MemorisedPassage]) -> Iterator[str]:
     if not passages:
         return
     shown = _different(passages)[:_SHOWN]
@@ -44,15 +44,15 @@ def describe_passages(passages: Sequence[Passage]) -> Iterator[str]:
         yield f"It recites {rest:,} more. Fewer train.epochs or a lower train.lr make it learn less by heart."
 
 
-def _to_mask(passage: Passage) -> list[str]:
+def _to_mask(passage: MemorisedPassage) -> list[str]:
     """Returns the texts to suggest for --mask. If a passage is only codes and a word or two, its codes are enough."""
     is_only_codes = passage.codes and len(passage.text.split()) <= len(passage.codes) + 2 and passage.text.isascii()
     return passage.codes if is_only_codes else [*passage.codes, passage.text]
 
 
-def _different(passages: Sequence[Passage]) -> list[Passage]:
+def _different(passages: Sequence[MemorisedPassage]) -> list[MemorisedPassage]:
     """Drops each passage that an earlier one contains, or that has the same codes as an earlier one."""
-    kept: list[Passage] = []
+    kept: list[MemorisedPassage] = []
     for passage in passages:
         if not any(passage.text in each.text or (passage.codes and passage.codes == each.codes) for each in kept):
             kept.append(passage)

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from megaplato.data.batch import Batch
 from megaplato.errors import DivergedError
-from megaplato.evaluation.reciting.probes import Probes
-from megaplato.evaluation.reciting.survey import WORD
-from megaplato.inference.loading import Loaded
+from megaplato.evaluation.memorisation.probes import Probes
+from megaplato.evaluation.memorisation.survey import WORD
+from megaplato.inference.loading import LoadedModel
 from megaplato.inference.options import Decoding
 from megaplato.inference.responder import default_decoding
 from megaplato.inference.scoring import reply_batches
@@ -27,7 +27,7 @@ from megaplato.text.tokenizers import Tokenizer
 _ROWS_AT_ONCE = 256  # rows of logits
 
 
-class Recall(NamedTuple):
+class WordScores(NamedTuple):
     """One model's scores for a reply. Each list has an entry for each word."""
 
     bits: list[float]  # the word's surprisal under the model
@@ -35,7 +35,7 @@ class Recall(NamedTuple):
     is_greedy: list[bool]  # whether each of its tokens is the likeliest
 
 
-def recall(model: Loaded, probes: Probes) -> list[Recall]:
+def score_words(model: LoadedModel, probes: Probes) -> list[WordScores]:
     """Scores each probe's words. A word that the model truncates or skips gets an infinite surprisal."""
     samples = [probe.sample(model.layout, model.tokenizer) for probe in probes.chosen]
     numbers = [number for number, sample in enumerate(samples) if sample]
@@ -54,7 +54,7 @@ def recall(model: Loaded, probes: Probes) -> list[Recall]:
 
 
 @torch.inference_mode()
-def _token_scores(model: Loaded, batch: Batch) -> Sequence[Tensor]:
+def _token_scores(model: LoadedModel, batch: Batch) -> Sequence[Tensor]:
     """Returns [targets, 3] for each sample: a token's bits, its bits under sampling, and 0 if it is greedy, else 1."""
     decoding = Decoding.of(default_decoding(model.spec))
     states = model.objective.states(model.model, batch)
@@ -73,7 +73,7 @@ def _token_scores(model: Loaded, batch: Batch) -> Sequence[Tensor]:
     return torch.cat(found).split(batch.targets.offsets.diff().tolist())
 
 
-def _by_word(text: str, ids: list[int], scores: list[list[float]], tokenizer: Tokenizer) -> Recall:
+def _by_word(text: str, ids: list[int], scores: list[list[float]], tokenizer: Tokenizer) -> WordScores:
     """Aligns the token scores with the words of `text`.
 
     The decoded ids may differ from that text, because of a template's markup or a lossy tokenizer.
@@ -83,7 +83,7 @@ def _by_word(text: str, ids: list[int], scores: list[list[float]], tokenizer: To
     matcher = SequenceMatcher(None, [*map(str.lower, words)], [word for word, _ in own], autojunk=False)
     for at, own_at, size in matcher.get_matching_blocks():
         sums[at : at + size] = [each for _, each in own[own_at : own_at + size]]
-    return Recall([each[0] for each in sums], [each[1] for each in sums], [not each[2] for each in sums])
+    return WordScores([each[0] for each in sums], [each[1] for each in sums], [not each[2] for each in sums])
 
 
 def _decoded_words(

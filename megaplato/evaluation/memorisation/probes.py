@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from megaplato.config import SampleLayout
 from megaplato.data.sample import Sample
-from megaplato.evaluation.comparison.tasks import FedTokens
-from megaplato.evaluation.reciting.survey import Survey, TrainingReply
+from megaplato.evaluation.comparison.tasks import InputTokenCounter
+from megaplato.evaluation.memorisation.survey import Survey, TrainingReply
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
@@ -59,7 +59,7 @@ def _within(budget: int, survey: Survey, model: StoredModel, context: float, mis
 
     A context that would add more than `context` tokens is shortened.
     """
-    counter, layout = FedTokens(model), model.spec.reading_layout
+    counter, layout = InputTokenCounter(model), model.spec.reading_layout
     for candidate in survey.candidates:
         for turns in None, *_FEWER_TURNS:
             probe = Probe(candidate, turns)
