@@ -22,7 +22,7 @@ from stepping import StepSetup
 
 from megaplato.cli.failures import reporting_failures
 from megaplato.engine.job import joined_job
-from megaplato.host import collecting_only_new_objects
+from megaplato.host import frozen_gc
 from megaplato.training.compose import compose_runs
 
 LAYOUTS = {"plato": ["model.roles=2"], "threads": ["model.roles=2", "data.style=thread", "data.max_context=384"]}
@@ -42,7 +42,7 @@ class Hyperparameters(NamedTuple):
 
 def time_steps(corpus: str, layouts: list[str]) -> dict[str, float]:
     """Returns the seconds of an average step on one core, for each layout and batch size, with steps interleaved."""
-    with joined_job(600) as job, collecting_only_new_objects():
+    with joined_job(600) as job, frozen_gc():
         torch.set_num_threads(1)
         sides, epochs = {}, {}
         for layout in layouts:

@@ -28,7 +28,7 @@ from megaplato.data.mixture import Mixture
 from megaplato.data.sample import Sample
 from megaplato.engine.hardware import choose_dtype
 from megaplato.engine.job import Job, joined_job
-from megaplato.host import collecting_only_new_objects
+from megaplato.host import frozen_gc
 from megaplato.ingest.files import Files
 from megaplato.ingest.preparing.prepare import prepare, prepare_chitchat
 from megaplato.model.spec import ModelSpec
@@ -108,7 +108,7 @@ def main(data: str | None = None) -> None:
         config = compose_runs(
             ["model=small", "model.dropout=0.1", "train.batch_tokens=8192", f"data.path={corpus}"]
         ).whole
-        with joined_job(config.parallel.timeout) as job, collecting_only_new_objects():
+        with joined_job(config.parallel.timeout) as job, frozen_gc():
             torch.set_num_threads(2)
             compare_epochs(corpus, job)
             time_the_loader(corpus, job)

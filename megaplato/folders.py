@@ -68,7 +68,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     """Replaces a file atomically, and keeps its mode."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -109,7 +109,7 @@ def exclusive_lock(path: Path, refusal: str) -> Iterator[None]:
         yield
 
 
-def waited_for(path: Path) -> AcquireReturnProxy:
+def wait_for_lock(path: Path) -> AcquireReturnProxy:
     """Waits until no other process has the lock, and acquires it."""
     return _acquired_lock(path, wait=True)
 
@@ -179,7 +179,7 @@ class FolderFormat:
 
     def write_manifest(self, folder: Path, fields: dict[str, Any]) -> None:
         manifest = {"format": f"megaplato {self.name}", "version": self.version, **fields}
-        write_whole(folder / self.manifest, json.dumps(manifest, indent=1) + "\n")
+        write_atomically(folder / self.manifest, json.dumps(manifest, indent=1) + "\n")
 
     @contextmanager
     def parsing(self, folder: Path) -> Iterator[dict[str, Any]]:
@@ -303,7 +303,7 @@ class FolderFormat:
         ready = work / "ready"
         if not ready.is_dir() or stored_kind(ready) not in (self.name, None):  # None if it is empty
             return
-        with waited_for(work / "lock"):  # its writer may still be alive
+        with wait_for_lock(work / "lock"):  # its writer may still be alive
             if ready.is_dir() and not (work / "old").exists():  # the user may have added files since
                 self._refuse_to_swap_out(folder, ready, self._unknown_names(folder))
             self._complete_swap(folder)

@@ -32,7 +32,7 @@ def _limit_files() -> Iterator[Path]:
 
 
 @contextmanager
-def collecting_only_new_objects() -> Iterator[None]:
+def frozen_gc() -> Iterator[None]:
     """Exempts all existing objects from garbage collection during the block.
 
     A full collection walks everything that torch has imported. Building batches triggers many, and each stalls a step.

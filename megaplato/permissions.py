@@ -11,7 +11,7 @@ from pathlib import Path
 _WITHHELD = ContextVar("withheld", default=0)
 
 
-def shut_out_of(paths: Iterable[Path]) -> int:
+def bits_denied_by_files(paths: Iterable[Path]) -> int:
     """Returns the permission bits to withhold: the group's and others', if they may not read one of these files."""
     bits = 0
     for path in paths:

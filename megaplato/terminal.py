@@ -34,7 +34,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(row).rstrip() for row in padded)
 
 
-def excerpt(text: str) -> str:
+def snippet(text: str) -> str:
     """Returns the beginning of a text, in quotes and on one line."""
     return json.dumps(text if len(text) <= _EXCERPT else text[:_EXCERPT] + "…", ensure_ascii=False)
 
@@ -59,7 +59,7 @@ def progress(work: str, total: int | None) -> Iterator[Callable[[int], None]]:
         yield advance
 
 
-def counted(work: str, items: Iterable[T], total: int) -> Iterator[T]:
+def with_progress(work: str, items: Iterable[T], total: int) -> Iterator[T]:
     """Yields the items, and shows their progress."""
     with progress(work, total) as advance:
         for item in items:
@@ -86,7 +86,7 @@ class _ErrorIgnoringStream:
             self._stream.flush()
 
 
-def keep_going_without_output() -> None:
+def ignore_output_errors() -> None:
     """Makes standard output and error ignore a closed pipe or a full disk, for work that matters more than its log."""
     sys.stdout = _ErrorIgnoringStream(sys.stdout)
     sys.stderr = _ErrorIgnoringStream(sys.stderr)

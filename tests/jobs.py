@@ -37,7 +37,7 @@ _CONTEXT.set_forkserver_preload(
         "transformers.utils.chat_template_utils",
         "transformers.models.auto.tokenization_auto",
         "transformers.tokenization_utils_tokenizers",
-        "megaplato.ingest.privacy.details",
+        "megaplato.ingest.privacy.pii",
         "transformers.modeling_utils",
         "pandas",  # which DuckDB loads if it is there
         "pytest",

@@ -12,7 +12,7 @@ from megaplato.cli.reading import Paths, reading_options
 from megaplato.ingest.options import Reading
 
 if TYPE_CHECKING:
-    from megaplato.ingest.preparing.prepare import Recipe
+    from megaplato.ingest.preparing.prepare import CorpusRecipe
 
 
 @with_options(reading=reading_options)
@@ -51,12 +51,12 @@ class Preparing(NamedTuple):
     def paths(self, files: list[Path]) -> dict[str, list[Path]]:
         return {"train": files, "valid": self.valid, "test": self.test}
 
-    def recipe(self, reading: Reading) -> "Recipe":
-        from megaplato.ingest.preparing.prepare import Recipe
-        from megaplato.ingest.preparing.rules import Rules
+    def recipe(self, reading: Reading) -> "CorpusRecipe":
+        from megaplato.ingest.preparing.prepare import CorpusRecipe
+        from megaplato.ingest.preparing.rules import CleaningRules
 
-        rules = Rules.from_options(self.clean, self.rules)
-        return Recipe(reading, rules, self.drop_overlap, self.masks, scratch=self.scratch)
+        rules = CleaningRules.from_options(self.clean, self.rules)
+        return CorpusRecipe(reading, rules, self.drop_overlap, self.masks, scratch=self.scratch)
 
 
 def preparing_options(
@@ -92,11 +92,11 @@ def prepare(
 ) -> None:
     """Build a corpus to train on, and report on it."""
     from megaplato.ingest.preparing.prepare import prepare_files
-    from megaplato.ingest.preparing.splits import Part
+    from megaplato.ingest.preparing.splits import CorpusPart
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the working files are cleared away
     recipe = preparing.recipe(_with_tokenizer(reading, tokenizer))
-    recipe = replace(recipe, part=None if part is None else Part.parse(part))
+    recipe = replace(recipe, part=None if part is None else CorpusPart.parse(part))
     print_line(prepare_files(preparing.paths(files), out, vocab_size, recipe))
 
 

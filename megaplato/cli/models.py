@@ -14,7 +14,7 @@ from megaplato.cli.reading import Paths, reading_options
 from megaplato.errors import UserError
 from megaplato.inference.settings import InferenceSettings
 from megaplato.ingest.options import Reading
-from megaplato.permissions import shut_out_of, withholding
+from megaplato.permissions import bits_denied_by_files, withholding
 from megaplato.terminal import console, printable
 
 
@@ -129,7 +129,7 @@ def export(
     from megaplato.storage.locate import open_for_export
 
     stored = open_for_export(model, best)
-    with withholding(shut_out_of(model.rglob("*.json"))):
+    with withholding(bits_denied_by_files(model.rglob("*.json"))):
         export_model(stored, out, format_, dtype, speaker)
     console.print(printable(f"Wrote {out}, from {stored.name}."))
     if stored.is_worse_for_training:

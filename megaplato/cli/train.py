@@ -10,7 +10,7 @@ from megaplato.cli.groups import print_line
 from megaplato.engine.signals import STOPPED, StopRequest
 from megaplato.errors import UserError
 from megaplato.folders import expand_home
-from megaplato.terminal import keep_going_without_output
+from megaplato.terminal import ignore_output_errors
 
 if TYPE_CHECKING:
     from megaplato.training.compose import Runs
@@ -47,7 +47,7 @@ def train(arguments: Annotated[list[str] | None, Argument()] = None) -> None:
 def stop_request(*, has_local_rank: bool) -> StopRequest:
     """Installs handlers so that a signal stops the run cleanly, and a closed terminal or pipe does not stop it."""
     stop = StopRequest(launched=has_local_rank or "TORCHELASTIC_RUN_ID" in os.environ)
-    keep_going_without_output()
+    ignore_output_errors()
     return stop
 
 

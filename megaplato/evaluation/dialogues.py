@@ -16,7 +16,7 @@ from megaplato.ingest.database import database_of
 from megaplato.ingest.files import Files
 from megaplato.ingest.linking import link
 from megaplato.ingest.options import Reading
-from megaplato.ingest.preparing.assistants import learn_only_assistants
+from megaplato.ingest.preparing.assistants import keep_assistant_loss_only
 from megaplato.model.weights import StoredModel
 from megaplato.text.message import SPLITS, Message
 from megaplato.text.tokenizers.chat import ChatTokenizer
@@ -136,7 +136,7 @@ def _make_users_context(messages: list[Message], reading: Reading) -> None:
     """Applies `prepare`'s rule that, where there is an assistant, only its turns are targets."""
     with database_of(messages) as db:
         link(db, reading.skip_malformed)
-        if learn_only_assistants(db, bool(reading.target_if)):
+        if keep_assistant_loss_only(db, bool(reading.target_if)):
             for (row,) in db.run("SELECT row FROM messages WHERE NOT target"):
                 messages[row].target = False
 

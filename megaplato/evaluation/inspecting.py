@@ -18,7 +18,7 @@ from megaplato.evaluation.transcript import transcript
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
-from megaplato.terminal import excerpt, table
+from megaplato.terminal import snippet, table
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.chat import ChatTokenizer
 
@@ -127,7 +127,7 @@ def describe(inspection: Inspection, *, is_whole: bool) -> str:
     above: list[int] = []
     for (entry, sample, split), record in zip(inspection.shown, records(inspection), strict=True):
         reply = entry.utterance
-        lines = [f"Thread {entry.thread}, reply {entry.id}: {excerpt(spelt_out(reply.text, reply.extras.calls))}"]
+        lines = [f"Thread {entry.thread}, reply {entry.id}: {snippet(spelt_out(reply.text, reply.extras.calls))}"]
         if sample is None:
             lines.append(f"Training skips it: {record['skipped'].removesuffix('.')}.")
         elif inspection.spec.style.is_templated and isinstance(inspection.tokenizer, ChatTokenizer):
@@ -199,8 +199,8 @@ def _totals(inspection: Inspection) -> Iterator[str]:
 
 def _describe_cut(cut: Record) -> str:
     if cut["part"] == "knowledge":
-        return f"A sentence of knowledge that is cut or left out: {excerpt(cut['text'])}"
-    return f"Cut from {cut['part']}, {cut['tokens']} of its {cut['of']} tokens: {excerpt(cut['text'])}"
+        return f"A sentence of knowledge that is cut or left out: {snippet(cut['text'])}"
+    return f"Cut from {cut['part']}, {cut['tokens']} of its {cut['of']} tokens: {snippet(cut['text'])}"
 
 
 def _cell(value: object) -> str:

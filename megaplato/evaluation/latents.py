@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megaplato.inference.responder import Candidate, best
-from megaplato.terminal import excerpt
+from megaplato.terminal import snippet
 
 _EXAMPLES = 3
 
@@ -54,7 +54,7 @@ def describe(entries: list[dict[str, Any]]) -> str:
     for entry in (each for each in entries if each not in unused):
         lines.append(f"z={entry['z']}: {entry['share']:.1%} of true replies, {entry['chosen']:.1%} of the model's")
         for label, key in ("true: ", "typical"), ("model:", "written"):
-            lines += [f"    {label} {excerpt(text)}" for text in entry[key]]
+            lines += [f"    {label} {snippet(text)}" for text in entry[key]]
     if unused:
         lines.append(f"Of no reply: z={', '.join(str(entry['z']) for entry in unused)}")
     return "\n".join(lines)

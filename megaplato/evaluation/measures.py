@@ -27,7 +27,7 @@ from megaplato.inference.settings import InferenceSettings
 from megaplato.ingest.containers.encodings import listed_in
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
-from megaplato.terminal import counted
+from megaplato.terminal import with_progress
 from megaplato.text.templates.template import split_thought
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ def measure(
     if is_bounded:
         responder = _with_room_for(longest, responder)
     generated = [
-        latents.BestReplies.of(each) for each in counted("Replying", responder.candidates(replies), len(replies))
+        latents.BestReplies.of(each) for each in with_progress("Replying", responder.candidates(replies), len(replies))
     ]
     chosen = [each.chosen for each in generated]
     if is_bounded and (cut := sum(not each.has_ended for each in chosen)):
@@ -124,7 +124,7 @@ def measure(
     if responder.ranker and not inference.ranker:  # only the model's own ranker is evaluated with it
         found |= selection(responder.ranker, replies, pool, seed)
     if generator.objective.latents:
-        shown = counted("Recognising", replies, len(replies))
+        shown = with_progress("Recognising", replies, len(replies))
         recognised = scores(generator, (reply.fitted(generator.layout, generator.tokenizer) for reply in shown))
         posteriors = (each["posterior"] for each in recognised)
         found["latents"] = latents.report([reply.text for reply in replies], posteriors, generated)
@@ -138,7 +138,7 @@ def _likelihood(generator: LoadedModel, replies: Sequence[Utterance]) -> _Likeli
     skipped: Counter[str] = Counter()
 
     def samples() -> Iterator[Sample]:
-        for reply in counted("Scoring", replies, len(replies)):
+        for reply in with_progress("Scoring", replies, len(replies)):
             if sample := reply.scorable(layout, tokenizer):
                 lengths[reply] = len(sample.targets)
                 yield sample
@@ -239,7 +239,7 @@ def selection(ranker: LoadedModel, replies: Sequence[Utterance], pool: Sequence[
                 drawn.append(other)
         return drawn
 
-    shown = counted("Ranking", replies, len(replies))
+    shown = with_progress("Ranking", replies, len(replies))
     samples = (reply.fitted(layout, tokenizer, list(token_ids)) for reply in shown for token_ids in choices(reply))
     found = np.fromiter(coherences(ranker, samples), float).reshape(len(replies), -1)
     true, negatives = found[:, 0], found[:, 1:]

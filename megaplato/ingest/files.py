@@ -25,7 +25,7 @@ from megaplato.ingest.one_file import read_file
 from megaplato.ingest.options import Reading
 from megaplato.ingest.ordering import ordered
 from megaplato.ingest.paths import Found, find_files
-from megaplato.ingest.privacy.replacing import with_details_replaced
+from megaplato.ingest.privacy.replacing import redacted_messages
 from megaplato.ingest.split_names import has_training_and_held_out, splits_in_names
 from megaplato.ingest.spool import FILE_SHIFT, Spool
 from megaplato.text.message import SPLITS, Message
@@ -155,7 +155,7 @@ class Files:
 
     def __iter__(self) -> Iterator[Message]:
         """Yields every message with its thread and parent. Those that `ordering` has to complete come last."""
-        return with_details_replaced(self._in_order(), self.reading) if self.reading.redact else self._in_order()
+        return redacted_messages(self._in_order(), self.reading) if self.reading.redact else self._in_order()
 
     def _in_order(self) -> Iterator[Message]:
         notes = Notes()

@@ -23,7 +23,7 @@ _MIN_DISTANCE = 0.05
 _CHUNK_ROWS = 4096
 
 
-def untrained_ending(model: StoredModel) -> str | None:
+def untrained_end_token(model: StoredModel) -> str | None:
     """Returns an adapter's end-of-turn token if the base model was not trained on it, and otherwise None."""
     tokenizer = model.tokenizer
     if not (model.base and isinstance(tokenizer, ChatTokenizer)) or tokenizer.closing in _config_eos_ids(model):
@@ -49,7 +49,7 @@ def _config_eos_ids(model: StoredModel) -> list[int]:
 def with_trained_end_token(model: StoredModel) -> StoredModel:
     """Returns the model with its EOS token in place of an untrained end-of-turn token, throughout its template."""
     tokenizer, ends = model.tokenizer, _config_eos_ids(model)
-    if not (ends and (ending := untrained_ending(model))):
+    if not (ends and (ending := untrained_end_token(model))):
         return model
     assert isinstance(tokenizer, ChatTokenizer)
     end_of_text = tokenizer.token(ends[0])

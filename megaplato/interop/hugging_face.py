@@ -106,7 +106,7 @@ def family_of(config: JsonConfig) -> ModelFamily:
     return WRAPPING if own.suits and not own.suits(config) else own
 
 
-def in_transformers_terms(model: StoredModel) -> tuple[ExportedModel, HuggingFaceTokenizer]:
+def to_transformers(model: StoredModel) -> tuple[ExportedModel, HuggingFaceTokenizer]:
     """Returns the model as transformers' config and tensors, with its tokenizer.
 
     Raises ValueError, with the reason, if transformers has no class that computes what the model does.

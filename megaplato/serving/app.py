@@ -30,7 +30,7 @@ from megaplato.serving.chat_response import ChatResponse, Json, error_of, event_
 from megaplato.serving.guard import AccessGuard
 from megaplato.serving.scheduler import GenerationError, RequestEvent, RequestOutput, ScheduledRequest, Scheduler
 from megaplato.serving.truncation import shorten, truncated_parts
-from megaplato.terminal import excerpt, printable
+from megaplato.terminal import printable, snippet
 
 log = logging.getLogger(__name__)
 
@@ -172,7 +172,7 @@ class ChatService:
 @lru_cache(256)
 def _warn_of_ignored(name: str) -> None:
     """Warns once for each field, since an app sends the same ones every time."""
-    log.warning("A request has the field %s, which this server does not offer. It has no effect.", excerpt(name))
+    log.warning("A request has the field %s, which this server does not offer. It has no effect.", snippet(name))
 
 
 async def _body_of(request: Request, most_bytes: int) -> bytes:

@@ -32,7 +32,7 @@ from megaplato.parallel.shards import Shard
 from megaplato.storage.tensors import (
     INDEX,
     SHARD_FILES,
-    FileContent,
+    ShardFileContent,
     ShardFilePlan,
     Shards,
     TensorReader,
@@ -64,7 +64,7 @@ class SpikeState:
 
 
 @dataclass
-class Progress:
+class RunProgress:
     """How far a run has got. Everything random, and the learning rate, follows from this and the config."""
 
     origin: str | None = None  # identifies the starting model
@@ -92,17 +92,19 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class State:
+class CheckpointState:
     """Everything in a checkpoint except its tensors and tokenizer."""
 
     spec: ModelSpec
     corpus: str  # the corpus's fingerprint
     config: dict[str, Any]
-    progress: Progress
+    progress: RunProgress
     engine: dict[str, Any]  # Adam's count of updates, and the loss scale
 
 
-def write_checkpoint(folder: Path, state: State, content: FileContent, tokenizer: Tokenizer, ranks: Ranks) -> None:
+def write_checkpoint(
+    folder: Path, state: CheckpointState, content: ShardFileContent, tokenizer: Tokenizer, ranks: Ranks
+) -> None:
     """Fills an empty folder, which rank 0 has made. All ranks call it, and all raise OSError if one fails."""
 
     def write_own_file() -> tuple[ShardFilePlan, dict[str, str]]:
@@ -133,7 +135,7 @@ def write_checkpoint(folder: Path, state: State, content: FileContent, tokenizer
     ranks.first(write_the_rest)
 
 
-def damage(folder: Path, ranks: Ranks) -> str | None:
+def find_damage(folder: Path, ranks: Ranks) -> str | None:
     """Returns what is wrong with a checkpoint, or None. The ranks divide the files' checksums among them."""
     expected = ranks.first(lambda: _stored_checksums(folder))
     if _STATE not in expected:
@@ -180,11 +182,11 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_state(folder: Path) -> State:
+def read_state(folder: Path) -> CheckpointState:
     stored = json.loads((folder / _STATE).read_bytes())
     spikes = SpikeState(**stored["progress"].get("spikes", {}))
-    progress = Progress(**stored["progress"] | {"spikes": spikes})
-    return State(**stored | {"spec": ModelSpec.from_json(stored["spec"]), "progress": progress})
+    progress = RunProgress(**stored["progress"] | {"spikes": spikes})
+    return CheckpointState(**stored | {"spec": ModelSpec.from_json(stored["spec"]), "progress": progress})
 
 
 def _reader(folder: Path) -> "TensorReader | TensorReaderV1":

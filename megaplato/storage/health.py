@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from megaplato.errors import UserError
-from megaplato.folders import write_whole
+from megaplato.folders import write_atomically
 
 _VERSION = 1
 
@@ -29,7 +29,7 @@ class Rollback:
 
 
 @dataclass
-class Health:
+class RunHealth:
     rollbacks: list[Rollback] = field(default_factory=list)
     seconds: float = 0
     announced: int = 0  # how many incidents have been sent to W&B at the start of a job
@@ -47,7 +47,7 @@ class Health:
             raise UserError(f"{path} is damaged. Restore it, or delete it to go on without its rollbacks.") from None
 
     def write(self, path: Path) -> None:
-        write_whole(path, json.dumps({"version": _VERSION, **asdict(self)}, indent=1) + "\n")
+        write_atomically(path, json.dumps({"version": _VERSION, **asdict(self)}, indent=1) + "\n")
 
 
 @dataclass(frozen=True)

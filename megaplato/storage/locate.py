@@ -14,7 +14,7 @@ from megaplato.folders import stored_kind
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.parallel.ranks import ALONE, Ranks
-from megaplato.storage.checkpoint import CHECKPOINT, as_best, checkpoint_model, damage, read_state
+from megaplato.storage.checkpoint import CHECKPOINT, as_best, checkpoint_model, find_damage, read_state
 from megaplato.storage.model_folder import MODEL, read_model, read_spec
 from megaplato.storage.run_folder import RunFolder
 
@@ -108,7 +108,7 @@ def _chosen_for_export(path: Path, best: bool) -> StoredModel:
 
 
 def _open_named_checkpoint(path: Path, ranks: Ranks) -> StoredModel:
-    problem = damage(path, ranks)
+    problem = find_damage(path, ranks)
     if problem is None:
         with suppress(FileNotFoundError):
             return ranks.own(partial(checkpoint_model, path))

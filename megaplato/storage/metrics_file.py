@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megaplato.folders import sync, write_whole
+from megaplato.folders import sync, write_atomically
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class MetricsFile:
             lines.pop()
         last = step or -1  # a run that starts over also logs its step 0 again
         kept = [line.rstrip() + b"\n" for line in lines if line.strip() and _record(line).get("step", -1) <= last]
-        write_whole(self.path, b"".join(kept))
+        write_atomically(self.path, b"".join(kept))
 
     def add(self, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN or infinity.

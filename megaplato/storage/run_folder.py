@@ -21,7 +21,7 @@ from megaplato.folders import (
     exclusive_lock,
     required,
     stored_kind,
-    write_whole,
+    write_atomically,
 )
 from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.storage.model_folder import MODEL
@@ -214,7 +214,7 @@ class RunFolder:
         return entry.rename(next(path for path in names if not path.exists()))
 
     def write_config(self, config: Config) -> None:
-        write_whole(self.path / _CONFIG, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
+        write_atomically(self.path / _CONFIG, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
 
     def read_config(self) -> dict[str, Any]:
         """Returns the config as the run's last job wrote it."""

@@ -13,14 +13,14 @@ from pathlib import Path
 from megaplato.errors import UserError
 from megaplato.folders import sync
 from megaplato.parallel.ranks import ALONE, Ranks
-from megaplato.storage.checkpoint import CHECKPOINT, State, damage, has_intact_state, read_state
+from megaplato.storage.checkpoint import CHECKPOINT, CheckpointState, find_damage, has_intact_state, read_state
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class CheckpointSeries:
-    """The checkpoints in one folder. With several `ranks`, all must call `newest`, `newest_sound` and `add`."""
+    """The checkpoints in one folder. With several `ranks`, all must call `newest`, `newest_intact` and `add`."""
 
     folder: Path
     ranks: Ranks = ALONE
@@ -35,24 +35,24 @@ class CheckpointSeries:
 
     def newest(self) -> int | None:
         """Returns the step of the newest undamaged checkpoint, or None if there are no checkpoints at all."""
-        step = self.newest_sound()
+        step = self.newest_intact()
         if step is None and self.ranks.first(self.steps):
             raise UserError(
                 f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or train in another run.dir."
             )
         return step
 
-    def newest_sound(self, up_to: float = math.inf) -> int | None:
+    def newest_intact(self, up_to: float = math.inf) -> int | None:
         for step in reversed([each for each in self.ranks.first(self.steps) if each <= up_to]):
-            problem = damage(self.path(step), self.ranks)
+            problem = find_damage(self.path(step), self.ranks)
             if problem is None:
                 return step
             if step not in self.ranks.first(self.steps):  # a live run has pruned it meanwhile, and has a newer one
-                return self.newest_sound(up_to)
+                return self.newest_intact(up_to)
             log.warning("The checkpoint %s is damaged, and is passed over: %s.", self.path(step), problem)
         return None
 
-    def newest_state(self) -> State | None:
+    def newest_state(self) -> CheckpointState | None:
         """Returns the newest readable state of a stopped run. It verifies no tensor, so one rank does it quickly."""
         intact = [step for step in self.steps() if has_intact_state(self.path(step))]
         step = intact[-1] if intact else self.newest()  # this reports each one's damage, if there are any

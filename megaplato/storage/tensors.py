@@ -73,7 +73,7 @@ def plan_file(shards: Shards) -> ShardFilePlan:
     return ShardFilePlan(shapes, pieces, offset)
 
 
-class FileContent:
+class ShardFileContent:
     """The data that a rank is to write: its live shards, or a copy in host memory so that training can go on."""
 
     def __init__(self) -> None:

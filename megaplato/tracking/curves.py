@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from megaplato.folders import write_whole
+from megaplato.folders import write_atomically
 from megaplato.storage.metrics_file import MetricsFile
 from megaplato.terminal import printable
 from megaplato.tracking.history import MetricHistory
@@ -58,7 +58,7 @@ def draw(title: str, runs: Mapping[str, MetricHistory], picture: Path, objective
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = _figure(printable(title), runs, charts)
         figure.savefig(content, format="png", dpi=80, metadata={"Software": _SOFTWARE})
-    write_whole(picture, content.getvalue())
+    write_atomically(picture, content.getvalue())
     return True
 
 

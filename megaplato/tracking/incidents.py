@@ -4,7 +4,7 @@ import time
 from collections import Counter
 
 from megaplato.parallel.hosts import named
-from megaplato.storage.health import Health, Incident, IncidentKind, Rollback, read_incidents
+from megaplato.storage.health import Incident, IncidentKind, Rollback, RunHealth, read_incidents
 from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.wandb_log import WandbLog
 
@@ -30,7 +30,7 @@ class IncidentLog:
     def __init__(self, folder: RunFolder, wandb: WandbLog, started: float) -> None:
         """`started` is when the job began to set this run up, by `time.monotonic`."""
         self._folder, self._wandb = folder, wandb
-        self._health = Health.read(folder.health)
+        self._health = RunHealth.read(folder.health)
         self._origin = started - self._health.seconds  # as if the run's jobs had followed each other with no gap
         earlier = read_incidents(folder.incidents)
         self._counts = Counter(each.kind for each in earlier)

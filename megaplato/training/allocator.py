@@ -18,7 +18,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 _SPARE_BELOW = 0.6  # a run that is estimated to need less than this share of a rank's memory has some to spare
 
 
-def least_returned(work: Workload, layout: ParallelLayout, memory: float) -> int | None:
+def mmap_threshold(work: Workload, layout: ParallelLayout, memory: float) -> int | None:
     """Returns the size in bytes from which a freed block is returned to the system, or None if all are kept."""
     if layout.recomputed and work.spec.lora.rank:  # else saved activations would lie between far larger holes
         return 2**21
@@ -33,7 +33,7 @@ def tune_allocator(work: Workload, layout: ParallelLayout, job: Job) -> None:
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_TRIM_THRESHOLD, -1)
-    if size := least_returned(work, layout, device_memory(job.device, job.on_host)):
+    if size := mmap_threshold(work, layout, device_memory(job.device, job.on_host)):
         mallopt(_MMAP_MAX, 2**16)  # its default, which an earlier phase may have changed
         mallopt(_MMAP_THRESHOLD, size)
     else:

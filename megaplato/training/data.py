@@ -21,7 +21,7 @@ from megaplato.parallel.grid import Grid
 from megaplato.parallel.ranks import Ranks
 from megaplato.planner.measuring import measure_samples
 from megaplato.planner.step_size import step_size_warnings
-from megaplato.storage.checkpoint import Progress
+from megaplato.storage.checkpoint import RunProgress
 from megaplato.storage.run_folder import RunFolder
 from megaplato.training.difficulty import difficulty_of
 from megaplato.training.limits import check_left_out, fit_to_memory
@@ -60,7 +60,7 @@ def _with_any_replay(corpus: Mixture, config: Config) -> Mixture:
     return corpus.with_replay(folder.replay)
 
 
-def made_from(config: Config, corpus: Mixture) -> Iterator[Path]:
+def source_files(config: Config, corpus: Mixture) -> Iterator[Path]:
     """Yields files of the corpora and the starting model. The run's files get permissions as strict as theirs."""
     yield from (each.folder / TOKENS for each in corpus.corpora)
     if config.init.path:
@@ -86,7 +86,7 @@ class RunData:
     patience: int | None  # the steps after the best one at which the run stops early
 
     @classmethod
-    def of(cls, config: Config, spec: ModelSpec, corpus: Mixture, grid: Grid, ranks: Ranks, start: Progress) -> Self:
+    def of(cls, config: Config, spec: ModelSpec, corpus: Mixture, grid: Grid, ranks: Ranks, start: RunProgress) -> Self:
         if 0 < config.model.roles <= corpus.highest_role and spec.style.keeps_source_roles:
             raise UserError(f"The corpus uses role {corpus.highest_role}, so model.roles must be above that.")
         if corpus.has_knowledge and not config.data.max_knowledge:
@@ -127,10 +127,10 @@ class RunData:
         patience = config.valid.patience and config.valid.patience * config.valid.every
         return cls(corpus, train, valid, valid_samples, steps, end, patience)
 
-    def has_stalled(self, progress: Progress) -> bool:
+    def has_stalled(self, progress: RunProgress) -> bool:
         return bool(self.patience and progress.best_step and progress.step - progress.best_step >= self.patience)
 
-    def is_done(self, progress: Progress) -> bool:
+    def is_done(self, progress: RunProgress) -> bool:
         if self.has_stalled(progress):
             return True
         return progress.step >= self.steps if self.end is None else progress.position >= self.end

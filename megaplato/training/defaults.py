@@ -16,7 +16,7 @@ from megaplato.model.spec import ARCHITECTURES
 from megaplato.objectives import objective_class
 from megaplato.storage.run_folder import RunFolder
 from megaplato.storage.tokenizers import open_tokenizer
-from megaplato.terminal import excerpt
+from megaplato.terminal import snippet
 from megaplato.text.tokenizers import has_chat_template
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def normalise_system_prompt(data: DataConfig, is_given: bool) -> None:
         data.system = None
     elif not template_of(data, open_tokenizer(stored_folders(data.path)[0])).is_plain_text(data.system):
         raise UserError(
-            f"The system prompt {excerpt(data.system)} holds one of the model's special tokens, or something that is "
+            f"The system prompt {snippet(data.system)} holds one of the model's special tokens, or something that is "
             "not text, which transformers and Ollama would tokenise differently. Give one without it."
         )
 

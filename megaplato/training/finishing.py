@@ -15,7 +15,7 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.parallel.ranks import ALONE, Ranks
-from megaplato.storage.checkpoint import as_best, checkpoint_model, damage, read_state
+from megaplato.storage.checkpoint import as_best, checkpoint_model, find_damage, read_state
 from megaplato.storage.model_folder import MODEL, names_by_file, read_model, write_model
 from megaplato.storage.run_folder import RunFolder
 
@@ -71,7 +71,7 @@ def _final_checkpoint(folder: RunFolder, takes_best: bool) -> tuple[Path, bool]:
     better = f"Step {best} had a lower validation loss, {progress.best_loss:.4g}, than the last step, {last}"
     if progress.facts.get("validated_step", last) != last:  # its validation has failed
         better = f"The last step, {last}, was not validated. Step {best} had the least loss, {progress.best_loss:.4g}"
-    if best not in series.steps() or (takes_best and damage(series.path(best), ALONE)):
+    if best not in series.steps() or (takes_best and find_damage(series.path(best), ALONE)):
         log.warning("%s, but its checkpoint is gone or damaged.", better)
     elif takes_best:
         log.info("%s, so its weights are kept.", better)

@@ -14,7 +14,7 @@ from megaplato.engine.slurm import report_suspects
 from megaplato.engine.watchdog.verdicts import Verdict
 from megaplato.errors import UserError, describe_failure
 from megaplato.parallel.hosts import named
-from megaplato.storage.checkpoint import Progress
+from megaplato.storage.checkpoint import RunProgress
 from megaplato.storage.health import Incident, IncidentKind
 from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.stragglers import StragglerDetector
@@ -30,7 +30,7 @@ class StepMonitor:
     config: Config
     job: Job
     folder: RunFolder
-    progress: Progress  # updated in place
+    progress: RunProgress  # updated in place
     tracker: Tracker | None  # rank 0's
     failures: int = 0  # steps in a row with a non-finite gradient
     logging_error: Exception | None = None  # set on rank 0. The loop saves before it raises this

@@ -5,12 +5,12 @@ import logging
 import torch
 
 from megaplato.config import Config
-from megaplato.storage.checkpoint import Progress, State
+from megaplato.storage.checkpoint import CheckpointState, RunProgress
 
 log = logging.getLogger(__name__)
 
 
-def resumed_dtype(fastest: torch.dtype, saved: State, config: Config, device: torch.device) -> torch.dtype:
+def resumed_dtype(fastest: torch.dtype, saved: CheckpointState, config: Config, device: torch.device) -> torch.dtype:
     """Returns a resumed run's dtype. One that began in fp32 stays so on a CPU by default, to keep its result."""
     began_in = saved.progress.facts.get("precisions", ["float32"])[0]  # version 0.2.0 recorded none
     is_kept = device.type == "cpu" and config.train.precision == "auto" and began_in == "float32"
@@ -19,7 +19,7 @@ def resumed_dtype(fastest: torch.dtype, saved: State, config: Config, device: to
     return torch.float32 if is_kept else fastest
 
 
-def note_precision(progress: Progress, precision: str) -> None:
+def note_precision(progress: RunProgress, precision: str) -> None:
     """Records the precision in use. A checkpoint is always float32, so a run can resume in another precision."""
     used = progress.facts.setdefault("precisions", [])
     if used and used[-1] != precision:

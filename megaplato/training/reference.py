@@ -16,7 +16,7 @@ from megaplato.engine.engine import Engine
 from megaplato.errors import UserError
 from megaplato.model.weights import Weights
 from megaplato.parallel.ranks import Ranks
-from megaplato.storage.checkpoint import Progress, State
+from megaplato.storage.checkpoint import CheckpointState, RunProgress
 from megaplato.storage.reference import ReferenceScores
 from megaplato.storage.run_folder import RunFolder
 from megaplato.terminal import progress
@@ -32,21 +32,21 @@ def provide_reference(
     engine: Engine,
     loader: Loader,
     folder: RunFolder,
-    start: State | Weights,
-    run: Progress,
+    start: CheckpointState | Weights,
+    run: RunProgress,
     ranks: Ranks,
 ) -> None:
     """Gives the loader's corpus its reference scores. Computing them leaves the engine with the initial weights."""
     mixture, spec = loader.corpus, engine.objective.spec
     assert isinstance(mixture, ComparisonMixture)
-    began_with = start.config if isinstance(start, State) else asdict(config)
+    began_with = start.config if isinstance(start, CheckpointState) else asdict(config)
     seed, init_std = began_with["seed"], began_with["model"]["init_std"]
     shape = {key: value for key, value in spec.as_keys().items() if not key.startswith("objective.")}
     identity = repr([mixture.cutting, run.origin, seed, init_std, shape])
     stored = ReferenceScores(folder.reference, identity, len(mixture.reference))
 
     if not ranks.first(stored.is_whole):
-        if isinstance(start, State):
+        if isinstance(start, CheckpointState):
             as_begun = replace(config, seed=seed, model=replace(config.model, init_std=init_std))
             start = _initial_weights(as_begun, engine, mixture, folder, run, ranks)
         engine.set_weights(start)
@@ -55,7 +55,7 @@ def provide_reference(
 
 
 def _initial_weights(
-    config: Config, engine: Engine, mixture: ComparisonMixture, folder: RunFolder, run: Progress, ranks: Ranks
+    config: Config, engine: Engine, mixture: ComparisonMixture, folder: RunFolder, run: RunProgress, ranks: Ranks
 ) -> Weights:
     """Returns the initial weights of a resumed run that has lost its reference scores."""
     if current_origin(config, ranks, run.origin) != run.origin:

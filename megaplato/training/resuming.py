@@ -12,7 +12,7 @@ from megaplato.data.mixture import Mixture
 from megaplato.data.threads.index import stored_size
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
-from megaplato.storage.checkpoint import Progress, SpikeState, State
+from megaplato.storage.checkpoint import CheckpointState, RunProgress, SpikeState
 from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
 
@@ -24,7 +24,9 @@ _DECISIVE_KEYS = (
 )
 
 
-def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixture, origin: str | None) -> None:
+def check_resumable(
+    saved: CheckpointState, config: Config, spec: ModelSpec, corpus: Mixture, origin: str | None
+) -> None:
     """Refuses another corpus or model, and logs the other keys that changed. `origin` is init.path's digest today."""
     old_keys, new_keys = saved.spec.as_keys(), spec.as_keys()
     problems = changes(old_keys, new_keys)
@@ -56,7 +58,7 @@ def check_resumable(saved: State, config: Config, spec: ModelSpec, corpus: Mixtu
         )
 
 
-def in_this_epoch(saved: State, config: Config, corpus: Mixture, folder: RunFolder) -> Progress:
+def in_this_epoch(saved: CheckpointState, config: Config, corpus: Mixture, folder: RunFolder) -> RunProgress:
     """Returns the saved progress. If the epoch now has another number of samples, the position is rescaled."""
     progress, size = saved.progress, corpus.size("train")
     if progress.epoch_size == size or (progress.epoch_size is None and not style_of(config.data).is_templated):
@@ -75,7 +77,7 @@ def in_this_epoch(saved: State, config: Config, corpus: Mixture, folder: RunFold
     return progress
 
 
-def _epochs_of_version_2(progress: Progress, config: Config, corpus: Mixture, folder: RunFolder) -> Fraction:
+def _epochs_of_version_2(progress: RunProgress, config: Config, corpus: Mixture, folder: RunFolder) -> Fraction:
     """Returns the epochs done by a version 2 checkpoint, which lacks its epoch size, from its index or its metrics."""
     sizes = [stored_size(each, config.data.sample_layout) for each in corpus.corpora]
     if None not in sizes:
@@ -87,7 +89,7 @@ def _epochs_of_version_2(progress: Progress, config: Config, corpus: Mixture, fo
     return Fraction(progress.position, corpus.size("train"))  # most threads are one sample, in either release
 
 
-def spikes_to_resume(saved: State, config: Config, progress: Progress) -> SpikeState:
+def spikes_to_resume(saved: CheckpointState, config: Config, progress: RunProgress) -> SpikeState:
     """Returns the spike detector's state for a resumed run.
 
     A run that was not looking for spikes counts as healthy. If the dropout or curriculum has changed, the recent losses
@@ -100,13 +102,13 @@ def spikes_to_resume(saved: State, config: Config, progress: Progress) -> SpikeS
     return replace(spikes, losses=[], norms=[]) if has_other_loss and not spikes.strikes else spikes
 
 
-def _changes(saved: State, config: Config) -> list[str]:
+def _changes(saved: CheckpointState, config: Config) -> list[str]:
     """Returns a phrase for each key that has changed, except keys that were added to megaplato since the save."""
     old, new = dict(dotted(saved.config)), dict(dotted(asdict(config)))
     return changes(old, new, [key for key in old | new if key in old or key.startswith("parallel.deepspeed.")])
 
 
-def unmet_settings(saved: State, config: Config, has_stalled: bool) -> list[str]:
+def unmet_settings(saved: CheckpointState, config: Config, has_stalled: bool) -> list[str]:
     """Returns the changed settings that would have given a finished run other weights.
 
     A new length counts only after early stopping. Otherwise it is a shorter one, which is how users end a run.

@@ -15,7 +15,7 @@ from megaplato.config import Config
 from megaplato.data.loader import Step
 from megaplato.errors import UserError
 from megaplato.parallel.ranks import Ranks
-from megaplato.storage.checkpoint import Progress
+from megaplato.storage.checkpoint import RunProgress
 from megaplato.storage.health import Rollback
 from megaplato.storage.run_folder import RunFolder
 from megaplato.training.data import RunData
@@ -54,13 +54,13 @@ class RollbackPlanner:
             position = max(position, each.stop)
         yield from self.data.train.steps(position, end)
 
-    def resume(self, progress: Progress) -> None:
+    def resume(self, progress: RunProgress) -> None:
         """Applies the rollbacks to resumed progress. A checkpoint that was rolled back to is marked as healthy."""
         if any(progress.position <= each.start for each in self.made) and not progress.spikes.strikes:
             progress.spikes.healthy = [progress.step, progress.position]
         self.skip_data(progress)
 
-    def skip_data(self, progress: Progress) -> None:
+    def skip_data(self, progress: RunProgress) -> None:
         """Advances the data position past any skipped range that it has reached. No later rollback goes before that."""
         for each in self._in_order():
             if each.start <= progress.position < each.stop:
@@ -70,14 +70,14 @@ class RollbackPlanner:
     def count_before(self, position: int) -> int:
         return sum(each.stop <= position for each in self.made)
 
-    def roll_back(self, progress: Progress, folder: RunFolder, ranks: Ranks, monitor: StepMonitor) -> None:
+    def roll_back(self, progress: RunProgress, folder: RunFolder, ranks: Ranks, monitor: StepMonitor) -> None:
         """Leaves the folder ready to resume from a healthy checkpoint, or to start over if it is too early to have one.
 
         A kill at any point here is safe: without the record, the run sees the same data and rolls back again.
         """
         rollback, checkpoints = self._plan(progress), folder.checkpoints(ranks)
         symptom = f"The loss has stayed high up to step {progress.step}"
-        resumed = checkpoints.newest_sound(up_to=rollback.step)
+        resumed = checkpoints.newest_intact(up_to=rollback.step)
         if resumed is None and rollback.step >= (progress.spikes.first_saved or math.inf):
             raise DivergedRunError(
                 f"{symptom}, and {checkpoints.folder} has no sound checkpoint up to step {rollback.step}, the last "
@@ -104,7 +104,7 @@ class RollbackPlanner:
             f"{rollback.start} to {rollback.stop - 1}.",
         )
 
-    def _plan(self, progress: Progress) -> Rollback:
+    def _plan(self, progress: RunProgress) -> Rollback:
         """Returns the next rollback. Each further attempt skips twice as much data."""
         step, start = progress.spikes.healthy
         last = self.made[-1] if self.made else None

@@ -38,18 +38,18 @@ from megaplato.model.weights import BaseRef, Weights
 from megaplato.model.wrapped.equivalence import AttentionKind, EquivalenceResult, check_equivalence
 from megaplato.objectives import objective_of
 from megaplato.parallel.grid import Grid, ParallelLayout
-from megaplato.permissions import shut_out_of, withholding
+from megaplato.permissions import bits_denied_by_files, withholding
 from megaplato.planner.layouts import choose_layout
 from megaplato.planner.workload import Workload
 from megaplato.storage.bases import base_weights
-from megaplato.storage.checkpoint import Progress, State, checkpoint_model, load_shards, read_state
-from megaplato.storage.health import Health
+from megaplato.storage.checkpoint import CheckpointState, RunProgress, checkpoint_model, load_shards, read_state
+from megaplato.storage.health import RunHealth
 from megaplato.storage.run_folder import RunFolder
 from megaplato.text.tokenizers.lossless import DEFAULT_SIZE
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.allocator import tune_allocator
 from megaplato.training.compose import Runs
-from megaplato.training.data import RunData, made_from, open_corpus, prepare_builtin
+from megaplato.training.data import RunData, open_corpus, prepare_builtin, source_files
 from megaplato.training.finishing import write_final_model
 from megaplato.training.monitor import note_verdict
 from megaplato.training.precision import note_precision, resumed_dtype
@@ -189,7 +189,7 @@ class _Session:
             ranks.first(lambda: prepare_builtin(config))
             dtype = fastest = choose_dtype(config.train.precision, job.device, job)
             corpus = self._open_corpus(config, dtype)
-            self.claims.enter_context(withholding(shut_out_of(made_from(config, corpus))))
+            self.claims.enter_context(withholding(bits_denied_by_files(source_files(config, corpus))))
             spec = ranks.first(lambda: spec_of(config, corpus))
             layout = self._layout(config, spec, dtype)
             run_id = self._claim(folder)
@@ -200,7 +200,7 @@ class _Session:
             if spec.wrapped:
                 frozen, (spec, attentions) = self._check_wrapped(spec, start, progress, folder)
                 dtype = widen_if_overflowing(dtype, spec, config.train.precision)
-            if isinstance(start, State):
+            if isinstance(start, CheckpointState):
                 dtype = resumed_dtype(dtype, start, config, job.device)
             if spec.wrapped or dtype != fastest:
                 layout = self._layout(config, spec, dtype)  # given the equivalence check and the precision
@@ -210,14 +210,18 @@ class _Session:
             grid = Grid(layout, job.device, job.timeout)
             data = RunData.of(config, spec, corpus, grid, ranks, progress)
 
-        shorten_warmup(config.train, data.steps, start.config["train"]["warmup"] if isinstance(start, State) else 0)
+        shorten_warmup(
+            config.train, data.steps, start.config["train"]["warmup"] if isinstance(start, CheckpointState) else 0
+        )
         if data.steps < config.train.warmup:
             log.warning("The run's %d step(s) end inside train.warmup, so the rate never reaches train.lr.", data.steps)
         if ranks.is_first:
             self.claims.enter_context(_needing(corpus, self.whole))
         if data.is_done(progress) and not progress.spikes.strikes:
             log.info("%s has already reached its end, at step %d.", folder, progress.step)
-            if isinstance(start, State) and (unmet := unmet_settings(start, config, data.has_stalled(progress))):
+            if isinstance(start, CheckpointState) and (
+                unmet := unmet_settings(start, config, data.has_stalled(progress))
+            ):
                 log.warning("So it was not trained with the new settings.")
                 self.unmet += [change for change in unmet if change not in self.unmet]
             return True
@@ -240,7 +244,7 @@ class _Session:
         del start, frozen  # these may hold a checkpoint's files open
         tune_allocator(Workload(config, spec, dtype, job.device.type, kernels_failed), layout, job)
 
-        rollbacks = RollbackPlanner(config, data, ranks.first(lambda: Health.read(folder.health).rollbacks))
+        rollbacks = RollbackPlanner(config, data, ranks.first(lambda: RunHealth.read(folder.health).rollbacks))
         with self._tracking(config, run_id, progress.step, data.steps, began) as tracker:
             try:
                 while Trainer(config, job, engine, data, folder, progress, self.stop, tracker, rollbacks).run():
@@ -264,8 +268,8 @@ class _Session:
             log.info("Stopped%s. Run the same command to go on.", saved)
         return data.is_done(progress)
 
-    def _load(self, engine: Engine, start: State | Weights, folder: RunFolder) -> None:
-        if isinstance(start, State):
+    def _load(self, engine: Engine, start: CheckpointState | Weights, folder: RunFolder) -> None:
+        if isinstance(start, CheckpointState):
             path = folder.checkpoints().path(start.progress.step)
             self.job.ranks.each(lambda: load_shards(path, engine.shards(with_replicas=True)))
             engine.restore(start.engine)
@@ -287,13 +291,13 @@ class _Session:
             yield tracker
 
     def _check_wrapped(
-        self, spec: ModelSpec, start: State | Weights, progress: Progress, folder: RunFolder
+        self, spec: ModelSpec, start: CheckpointState | Weights, progress: RunProgress, folder: RunFolder
     ) -> tuple[Weights, EquivalenceResult]:
         """Returns the base's weights, or else the model's own, and their equivalence check, which every job repeats."""
         ranks = self.job.ranks
         if base := progress.base:
             weights = ranks.own(lambda: base_weights(spec, BaseRef(**base), str(folder)))
-        elif isinstance(start, State):
+        elif isinstance(start, CheckpointState):
             saved = folder.checkpoints().path(progress.step)
             weights = ranks.own(lambda: checkpoint_model(saved, may_be_pruned=False)).read
         else:
@@ -324,7 +328,7 @@ class _Session:
 
     def _starting_point(
         self, config: Config, spec: ModelSpec, corpus: Mixture, folder: RunFolder
-    ) -> tuple[State | Weights, Progress]:
+    ) -> tuple[CheckpointState | Weights, RunProgress]:
         """Returns the newest undamaged checkpoint's state, or else the initial weights, with the progress."""
         ranks = self.job.ranks
         checkpoints = folder.checkpoints(ranks)
@@ -339,7 +343,7 @@ class _Session:
                     "count": corpus.count("train"),
                     "unit": corpus.index_class.unit,
                 }
-            progress = Progress(origin_of(model, ranks), history=model.history if model else (), facts=facts)
+            progress = RunProgress(origin_of(model, ranks), history=model.history if model else (), facts=facts)
             progress.epoch_size = corpus.size("train")
             model = model and as_trained(model, spec, config.seed, ranks)
             progress.base = asdict(model.base) if model and model.base else None

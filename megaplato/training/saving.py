@@ -32,10 +32,10 @@ from megaplato.engine.slurm import report_save
 from megaplato.host import host_memory
 from megaplato.parallel.hosts import Host
 from megaplato.parallel.ranks import Ranks
-from megaplato.storage.checkpoint import State, write_checkpoint
+from megaplato.storage.checkpoint import CheckpointState, write_checkpoint
 from megaplato.storage.metrics_file import MetricsFile
 from megaplato.storage.run_folder import RunFolder
-from megaplato.storage.tensors import FileContent
+from megaplato.storage.tensors import ShardFileContent
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.training.replicas import compare_replicas
 
@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 _USABLE = 0.75  # the share of a host's memory that may be used
 
 
-class Saver:
+class CheckpointSaver:
     """Writes checkpoints in a thread. All ranks must `prepare` and `start` the same saves. It owns `ranks`."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Saver:
         self._hosts = hosts
         self._memory = memory
         self._has_room: bool | None = None  # whether the host copy fits. The first save finds out
-        self._content = FileContent()
+        self._content = ShardFileContent()
         self._prepared_step: int | None = None  # the step whose shards `_content` has
         self._is_copy = False
         self._thread: threading.Thread | None = None  # the thread of a save that has not been waited for
@@ -82,7 +82,7 @@ class Saver:
             self._content.copy_to_host()
         self._prepared_step = step
 
-    def start(self, state: State, keep: int | None) -> None:
+    def start(self, state: CheckpointState, keep: int | None) -> None:
         """Writes what has been prepared, and returns once `state` and the shards may change.
 
         Older checkpoints are pruned to `keep`, if that is given.
@@ -103,13 +103,13 @@ class Saver:
         if self._error:
             raise self._error
 
-    def _run(self, state: State, keep: int | None) -> None:
+    def _run(self, state: CheckpointState, keep: int | None) -> None:
         try:
             self._save(state, keep)
         except Exception as error:
             self._error = error
 
-    def _save(self, state: State, keep: int | None) -> None:
+    def _save(self, state: CheckpointState, keep: int | None) -> None:
         ranks, progress = self._ranks, state.progress
         checkpoints = self._folder.checkpoints(ranks)
 
@@ -127,10 +127,10 @@ class Saver:
 
 
 @contextmanager
-def saving(folder: RunFolder, tokenizer: Tokenizer, job: Job, *, in_background: bool) -> Iterator[Saver]:
+def saving(folder: RunFolder, tokenizer: Tokenizer, job: Job, *, in_background: bool) -> Iterator[CheckpointSaver]:
     """Yields a Saver. All ranks enter together, and however the block ends, the save in flight is waited for."""
     ranks = Ranks.connect(job.timeout)
-    saver = Saver(folder, tokenizer, ranks, job.hosts, host_memory() / job.on_host if in_background else 0)
+    saver = CheckpointSaver(folder, tokenizer, ranks, job.hosts, host_memory() / job.on_host if in_background else 0)
     try:
         yield saver
     except BaseException:

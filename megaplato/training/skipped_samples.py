@@ -7,13 +7,13 @@ from typing import Any
 
 from megaplato.data.mixture import place_of
 from megaplato.data.sample_set import SampleSet
-from megaplato.folders import write_whole
+from megaplato.folders import write_atomically
 
 
 def write_samples(samples: SampleSet, path: Path) -> None:
     """Writes a line of JSON for each reply."""
     path.parent.mkdir(exist_ok=True)
-    write_whole(path, "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in _replies(samples)))
+    write_atomically(path, "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in _replies(samples)))
 
 
 def _replies(samples: SampleSet) -> Iterator[dict[str, Any]]:

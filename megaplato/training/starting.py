@@ -14,7 +14,7 @@ import torch
 from megaplato.config import Config, changes
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
-from megaplato.interop.endings import untrained_ending
+from megaplato.interop.endings import untrained_end_token
 from megaplato.model.spec import SIZE_KEYS, ModelSpec, Traits
 from megaplato.model.weights import BaseRef, StoredModel, Weights, initial_weights
 from megaplato.objectives import objective_of
@@ -113,7 +113,7 @@ def starting_weights(
         return fresh
 
     _check_fit(model, spec, corpus)
-    if ending := untrained_ending(model):
+    if ending := untrained_end_token(model):
         log.warning(
             "The base has not learnt %s, and LoRA cannot teach it, so replies may not end. Give finetune the Hugging "
             "Face model itself and no --template, or import it with --template plain, or set lora.rank=0.",

@@ -27,10 +27,10 @@ from megaplato.engine.job import Job, has_lost_peer
 from megaplato.engine.signals import StopRequest
 from megaplato.engine.slurm import report_fault
 from megaplato.errors import UserError, describe_failure
-from megaplato.host import collecting_only_new_objects
+from megaplato.host import frozen_gc
 from megaplato.model.dropout import Dropout
 from megaplato.objectives.tally import Sums, added
-from megaplato.storage.checkpoint import Progress, State
+from megaplato.storage.checkpoint import CheckpointState, RunProgress
 from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.profiling import profiled
 from megaplato.tracking.speed import ThroughputMeter, peak_flops
@@ -40,7 +40,7 @@ from megaplato.training.monitor import StepMonitor
 from megaplato.training.replicas import ReplicaMismatchError
 from megaplato.training.rollbacks import DivergedRunError, RollbackPlanner
 from megaplato.training.sample_replies import SampleReplies
-from megaplato.training.saving import Saver, saving
+from megaplato.training.saving import CheckpointSaver, saving
 from megaplato.training.schedules import learning_rate
 
 log = logging.getLogger(__name__)
@@ -61,14 +61,14 @@ class Trainer:
     engine: Engine
     data: RunData
     folder: RunFolder
-    progress: Progress  # updated in place
+    progress: RunProgress  # updated in place
     stop: StopRequest
     tracker: Tracker | None  # rank 0's
     rollbacks: RollbackPlanner
     _monitor: StepMonitor = field(init=False)
     _was_skipped: bool = False  # whether the last step was skipped
     _is_save_owed: bool = False
-    _saver: Saver = field(init=False)  # set while the loop runs
+    _saver: CheckpointSaver = field(init=False)  # set while the loop runs
     _saved_step: int = 0  # the step of the last save that was started
     _saved_at: float = field(default_factory=time.monotonic)
 
@@ -117,7 +117,7 @@ class Trainer:
         replies = SampleReplies(self.config.valid, self.data.valid, self.engine)
         self.rollbacks.resume(self.progress)
         steps = built_ahead(self.rollbacks.steps(self.progress.position))
-        with collecting_only_new_objects(), closing(steps), profiled(self._trace_path()) as end_of_step:
+        with frozen_gc(), closing(steps), profiled(self._trace_path()) as end_of_step:
             if self.config.valid.at_start and not self.progress.step:
                 self._validate_at_start()
             while not (self._must_roll_back() or self.data.is_done(self.progress) or self._must_stop()):
@@ -300,9 +300,11 @@ class Trainer:
             progress.best_loss = metrics["loss"]
         return metrics
 
-    def _state(self) -> State:
+    def _state(self) -> CheckpointState:
         fingerprint = self.data.corpus.fingerprint
-        return State(self.engine.model.spec, fingerprint, asdict(self.config), self.progress, self.engine.counters())
+        return CheckpointState(
+            self.engine.model.spec, fingerprint, asdict(self.config), self.progress, self.engine.counters()
+        )
 
     def _save(self) -> None:
         """Starts to save the current step, unless that has been done."""

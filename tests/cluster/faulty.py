@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from jobs import wait_until
 from megaplato.cli import main
-from megaplato.storage.tensors import FileContent
+from megaplato.storage.tensors import ShardFileContent
 from probes import flip_a_bit, in_mid_step, signal_self
 
 
@@ -25,7 +25,7 @@ def wait_for_the_test():
 
 
 def in_mid_save(culprit, monkeypatch, rank):
-    write = FileContent.write
+    write = ShardFileContent.write
 
     def interrupted(content, path):
         checksum = write(content, path)
@@ -34,7 +34,7 @@ def in_mid_save(culprit, monkeypatch, rank):
         return checksum
 
     if rank == culprit:
-        monkeypatch.setattr(FileContent, "write", interrupted)
+        monkeypatch.setattr(ShardFileContent, "write", interrupted)
 
 
 FAULTS = {

@@ -9,8 +9,8 @@ from megaplato.data.loader import Loader, Share
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample_set import SampleSet
 from megaplato.errors import UserError
-from megaplato.ingest.preparing.prepare import Recipe, prepare
-from megaplato.ingest.preparing.splits import Part
+from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare
+from megaplato.ingest.preparing.splits import CorpusPart
 from megaplato.terminal import start_logging
 
 
@@ -24,10 +24,13 @@ def folder(tmp_path_factory):
     for name, word, count, part in [
         ("large", "soup", 90, None),
         ("small", "salt", 10, None),
-        *((f"parts/{n}", "soup", 90, Part(n, 2)) for n in (1, 2)),
+        *((f"parts/{n}", "soup", 90, CorpusPart(n, 2)) for n in (1, 2)),
     ]:
         prepare(
-            {"train": dialogues(word, count), "valid": dialogues("v", 1)}, folder / name, TOKENIZER, Recipe(part=part)
+            {"train": dialogues(word, count), "valid": dialogues("v", 1)},
+            folder / name,
+            TOKENIZER,
+            CorpusRecipe(part=part),
         )
     return folder
 
@@ -59,9 +62,9 @@ def test_weights_are_shares_of_the_samples_and_every_sample_gets_its_turn(folder
 
 
 def test_parts_of_two_divisions_are_refused(tmp_path):
-    for part in Part(1, 2), Part(2, 3):
+    for part in CorpusPart(1, 2), CorpusPart(2, 3):
         sources = {"train": dialogues("soup", 30), "valid": dialogues("v", 1)}
-        prepare(sources, tmp_path / str(part.number), TOKENIZER, Recipe(part=part))
+        prepare(sources, tmp_path / str(part.number), TOKENIZER, CorpusRecipe(part=part))
     with pytest.raises(UserError, match="holds parts of 2 and of 3"):
         loader(tmp_path)
 

@@ -17,7 +17,7 @@ from megaplato.inference.loading import load
 from megaplato.inference.scoring import scores
 from megaplato.ingest.files import Files
 from megaplato.ingest.options import Reading
-from megaplato.ingest.preparing.prepare import Recipe, prepare_files
+from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare_files
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network
 from megaplato.objectives.latent import latent_batch
@@ -166,7 +166,9 @@ def stored_bot(tmp_path_factory):
     write_model(model, folder / "bot")
     chats = chat_of(0), chat_of(1, "Rome", thought="Say so."), chat_of(2, "Rome"), chat_of(3, tool="time"), PLAIN
     file = write_lines(folder / "chats.jsonl", chats)
-    prepare_files({"train": [file], "valid": [file]}, folder / "c", None, Recipe(Reading(tokenizer=model.tokenizer)))
+    prepare_files(
+        {"train": [file], "valid": [file]}, folder / "c", None, CorpusRecipe(Reading(tokenizer=model.tokenizer))
+    )
     return {"model": model, "folder": folder / "bot", "file": file, "corpus": Corpus(folder / "c")}
 
 

@@ -22,9 +22,9 @@ from megaplato.errors import UserError
 from megaplato.ingest.files import Files
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing import spooling, vocabulary
-from megaplato.ingest.preparing.prepare import Recipe, prepare
-from megaplato.ingest.preparing.rules import Rules
-from megaplato.ingest.preparing.splits import Part
+from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare
+from megaplato.ingest.preparing.rules import CleaningRules
+from megaplato.ingest.preparing.splits import CorpusPart
 from megaplato.text.message import SPLITS, Message
 
 VALID = chain("v", "is it held out", "yes this one is")
@@ -86,7 +86,7 @@ def test_a_chain_100_000_deep_with_children_first(tmp_path):
 
 def test_a_shared_id_is_skipped_on_request(tmp_path, corpus):
     messages = [*chain("t", "a", "b"), *chain("t", "other")]
-    prepare({"train": messages}, tmp_path / "c", corpus.tokenizer, Recipe(Reading(skip_malformed=True)))
+    prepare({"train": messages}, tmp_path / "c", corpus.tokenizer, CorpusRecipe(Reading(skip_malformed=True)))
     assert paths(Corpus(tmp_path / "c")) == {("b", "a"): 1} and report(tmp_path / "c")["notes"][0]["count"] == 1
 
 
@@ -120,14 +120,14 @@ def test_each_rule_drops_its_message_and_all_beneath(tmp_path, corpus, off):
         (tmp_path / name).write_text(content)
     lists = [(name, str(tmp_path / name)) for name in ("words", "bots", "forums")]
     settings = [*lists, ("max_repeats", "3"), ("max-pieces", "120"), *[(off, "off")] * bool(off)]
-    rules = Rules.from_options("reddit", settings)
+    rules = CleaningRules.from_options("reddit", settings)
     messages = [Message("t", "root", None, None, QUESTION)]
     for n, (rule, text) in enumerate([(r, t) for r, texts in (BREACHES | {None: FINE}).items() for t in texts]):
         speaker, forum = "beeper" if rule == "bots" else "ann", "closed" if rule == "forums" else "open"
         messages.append(Message("t", f"{n}", "root", speaker, text, forum=forum))
         messages.append(Message("t", f"{n}+", f"{n}", None, f"an answer to number {n}"))
         messages.append(Message("t", f"{n}++", f"{n}+", None, f"and more of that kind {n}"))
-    prepare({"train": messages, "valid": VALID}, tmp_path / "c", corpus.tokenizer, Recipe(rules=rules))
+    prepare({"train": messages, "valid": VALID}, tmp_path / "c", corpus.tokenizer, CorpusRecipe(rules=rules))
     expected = {rule: len(texts) for rule, texts in BREACHES.items() if rule != off}
     assert report(tmp_path / "c")["dropped_by_rule"] == expected | {
         "beneath a dropped message": 2 * sum(expected.values())
@@ -149,9 +149,9 @@ def forum(threads):
 
 @pytest.mark.parametrize("given", [True, False])
 def test_the_parts_together_equal_one_run(tmp_path, corpus, given):
-    recipe = Recipe(rules=Rules(max_repeats=9), drop_overlap=True)
+    recipe = CorpusRecipe(rules=CleaningRules(max_repeats=9), drop_overlap=True)
     made = []
-    for part in None, Part.parse("0/3"), Part.parse("1/3"), Part.parse("2/3"):
+    for part in None, CorpusPart.parse("0/3"), CorpusPart.parse("1/3"), CorpusPart.parse("2/3"):
         folder = tmp_path / f"corpus [{part}]"
         prepare({"train": forum(200)}, folder, corpus.tokenizer if given else 300, replace(recipe, part=part))
         made.append(Corpus(folder))
@@ -164,7 +164,7 @@ def test_the_parts_together_equal_one_run(tmp_path, corpus, given):
     dropped = [Counter(report(corpus.folder)["dropped_by_rule"]) for corpus in made]
     assert sum(dropped[1:], Counter()) == dropped[0] and dropped[0]["max_repeats"]
     with pytest.raises(UserError, match="holds part 2/3, which would be lost"):
-        prepare({"train": forum(3)}, folder, 300, Recipe(part=Part(1, 3)))
+        prepare({"train": forum(3)}, folder, 300, CorpusRecipe(part=CorpusPart(1, 3)))
 
 
 def test_workers_give_the_same_corpus_and_their_errors(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from trees import lines
 
 from megaplato.data.corpus import Corpus
-from megaplato.ingest.privacy.details import value_of
+from megaplato.ingest.privacy.pii import value_of
 
 SECRETS = {
     "ann.lee@example.org": "mail me at {}",

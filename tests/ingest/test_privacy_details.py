@@ -7,8 +7,8 @@ import string
 import duckdb
 import pytest
 
-from megaplato.ingest.privacy.details import PRIVATE_CLUE, QUESTIONS, find_details, is_private_name, masked, value_of
-from megaplato.ingest.privacy.stand_ins import stand_in
+from megaplato.ingest.privacy.pii import PRIVATE_PREFILTER, QUESTIONS, find_pii, is_pii_name, masked, value_of
+from megaplato.ingest.privacy.surrogates import surrogate
 
 
 def random_text(length, alphabet=string.ascii_letters + string.digits):
@@ -107,7 +107,7 @@ HARMLESS = [
 
 
 def found(text, *question, **options):
-    return [(span.kind, text[span.start : span.end]) for span in find_details(text, *question, **options)]
+    return [(span.kind, text[span.start : span.end]) for span in find_pii(text, *question, **options)]
 
 
 def duckdb_matches(text, pattern):
@@ -118,14 +118,14 @@ def duckdb_matches(text, pattern):
 def test_each_detail_is_masked_and_its_surroundings_stay(kind, detail):
     for around in "{}", "Try {}.", "({}), or not", "请联系{}谢谢":
         assert masked(around.format(detail)) == around.format(f"[{kind}]")
-    assert duckdb_matches(detail, PRIVATE_CLUE)
+    assert duckdb_matches(detail, PRIVATE_PREFILTER)
 
 
 @pytest.mark.parametrize("marked", [each for row in IN_CONTEXT for each in row])
 def test_details_are_found_beside_other_things_and_by_their_cues(marked):
     text = re.sub(r"<\w+ ([^>]+)>", r"\1", marked)
     assert found(text) == re.findall(r"<(\w+) ([^>]+)>", marked)
-    assert duckdb_matches(text, PRIVATE_CLUE)
+    assert duckdb_matches(text, PRIVATE_PREFILTER)
 
 
 @pytest.mark.parametrize("text", HARMLESS)
@@ -165,8 +165,8 @@ def test_a_question_is_the_cue_for_its_answer(question, answer, details):
 def test_a_question_never_hides_what_is_found_without_it(question):
     texts = [re.sub(r"<\w+ ([^>]+)>", r"\1", each) for row in IN_CONTEXT for each in row]
     for text in *texts, *(each for row in DETAILS.values() for each in row), "token:9f3c1a7be2d84c6f90ab":
-        spans = find_details(text, question)
-        for alone in find_details(text):
+        spans = find_pii(text, question)
+        for alone in find_pii(text):
             assert any(span.start <= alone.start and alone.end <= span.end for span in spans), text
 
 
@@ -181,25 +181,25 @@ def test_links_and_handles_are_found_only_if_asked_for():
 
 
 def test_private_names():
-    assert all(map(is_private_name, ["+49 151 2345678", "ann@example.org", "5551234", "\u202a+1 (415) 555‑0134\u202c"]))
-    assert not any(map(is_private_name, ["Ann", "user 2", "ann_1990", "@ann", "person 12", "小满"]))
-    assert not is_private_name("720840be-e522-47ba-9e9f-143f66372673")
+    assert all(map(is_pii_name, ["+49 151 2345678", "ann@example.org", "5551234", "\u202a+1 (415) 555‑0134\u202c"]))
+    assert not any(map(is_pii_name, ["Ann", "user 2", "ann_1990", "@ann", "person 12", "小满"]))
+    assert not is_pii_name("720840be-e522-47ba-9e9f-143f66372673")
 
 
 @pytest.mark.parametrize("kind", DETAILS)
 def test_a_stand_in_keeps_the_shape_and_nothing_of_the_value(kind):
     for detail in DETAILS[kind]:
-        first, second = stand_in(kind, detail, "1"), stand_in(kind, detail, "2")
+        first, second = surrogate(kind, detail, "1"), surrogate(kind, detail, "2")
         assert len(first) == len(detail) and len({value_of(kind, each) for each in (detail, first, second)}) == 3
-        assert stand_in(kind, second, "1") == first  # so it does not depend on the value
+        assert surrogate(kind, second, "1") == first  # so it does not depend on the value
 
 
 def test_one_value_in_two_spellings_has_one_stand_in():
-    first, second = (stand_in("phone", each, "seed") for each in ("+44 20 7946 0958", "(020) 7946-0958"))
+    first, second = (surrogate("phone", each, "seed") for each in ("+44 20 7946 0958", "(020) 7946-0958"))
     assert first.startswith("+44 2") and value_of("phone", first) == value_of("phone", second)
 
 
 @pytest.mark.parametrize("piece", ["1 ", "1", "a", "eyJ", "password ", "pin:", "a@", "key", "密码", "-", "AB12 ", "a."])
 def test_a_long_run_of_one_piece_ends(piece):
     text = piece * 20_000 + "PRIVATE KEY"
-    assert all(0 <= span.start < span.end <= len(text) for span in find_details(text, with_public=True))
+    assert all(0 <= span.start < span.end <= len(text) for span in find_pii(text, with_public=True))

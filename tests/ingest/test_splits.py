@@ -7,7 +7,7 @@ from fixtures import TOKENIZER, chain
 from megaplato.data.corpus import Corpus
 from megaplato.errors import UserError
 from megaplato.ingest.preparing import splits
-from megaplato.ingest.preparing.prepare import Recipe, prepare, prepare_chitchat
+from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare, prepare_chitchat
 from megaplato.terminal import start_logging
 
 
@@ -80,7 +80,7 @@ def three_splits(folder, numbers, **given):
         split: [message for i, n in enumerate(own) for message in chain(str(i), "hi", f"dialogue {n}")]
         for split, own in ({"train": numbers} | given).items()
     }
-    prepare(sources, folder, 300, Recipe(test_share=0.05))
+    prepare(sources, folder, 300, CorpusRecipe(test_share=0.05))
     corpus = Corpus(folder)
     return [
         sorted(int(corpus.tokenizer.decode(corpus.pieces(reply)).split()[1]) for reply in corpus.replies[split])

@@ -12,8 +12,8 @@ from fixtures import ROOT, TOKENIZER
 from megaplato.data.corpus import Corpus, read_report
 from megaplato.errors import UserError
 from megaplato.ingest.options import Reading
-from megaplato.ingest.preparing.prepare import Recipe, prepare_files
-from megaplato.ingest.preparing.rules import Rules
+from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare_files
+from megaplato.ingest.preparing.rules import CleaningRules
 from megaplato.terminal import start_logging
 from megaplato.text.message import Extras, ToolCall
 from megaplato.text.tokenizers import load_tokenizer
@@ -282,7 +282,7 @@ def prepare(tmp_path):
         start_logging()
         (tmp_path / "chats.jsonl").write_text(lines(*chats))
         paths = {"train": [tmp_path / "chats.jsonl"]}
-        prepare_files(paths, tmp_path / "corpus", None, Recipe(Reading(tokenizer=tokenizer), **recipe))
+        prepare_files(paths, tmp_path / "corpus", None, CorpusRecipe(Reading(tokenizer=tokenizer), **recipe))
         return Corpus(tmp_path / "corpus", bytes_to_check=0)
 
     return prepare
@@ -305,7 +305,7 @@ def test_indentation_and_system_prompts_are_exact_under_a_template(prepare, with
 def test_a_corpus_keeps_the_chat_and_cleaning_leaves_calls_and_results_alone(prepare, with_tools):
     thinking = {"messages": [user("Is it far?"), assistant("<think>\nIt is near.\n</think>\nNot at all.")]}
     rude = {"messages": [user("And now?"), calling({"name": "tide", "arguments": {"port": "so\nbleak"}})]}
-    rules = Rules(words=("bleak",), min_letters=0.6)
+    rules = CleaningRules(words=("bleak",), min_letters=0.6)
     corpus = prepare([openai(), thinking, rude, openai()], with_tools, rules=rules, valid_share=1e-9)
     turns = [corpus.text_turn(node) for node in range(5)]
     assert [turn.text for turn in turns] == [text for text, *_ in EXPECTED]
@@ -329,7 +329,7 @@ def test_the_report_counts_calls_and_reasoning_and_overlap_compares_calls_withou
     (tmp_path / "a").write_text(lines(openai(), chat("Hull", "1"), *thoughts))
     (tmp_path / "b").write_text(lines(chat("Hull", "2"), chat("Leith", "1")))
     paths = {"train": [tmp_path / "a"], "valid": [tmp_path / "b"]}
-    prepare_files(paths, tmp_path / "corpus", None, Recipe(Reading(tokenizer=with_tools)))
+    prepare_files(paths, tmp_path / "corpus", None, CorpusRecipe(Reading(tokenizer=with_tools)))
     report = read_report(tmp_path / "corpus")
     assert (report["tool_calls"], report["replies_with_reasoning"]) == (3, 2)
     assert report["overlap"] == {"valid": {"samples": 2, "also_in_training": 1}}

@@ -16,7 +16,7 @@ from megaplato.data.batch import Pass
 from megaplato.data.comparisons import cutting
 from megaplato.data.layouts.chat import sample_of
 from megaplato.data.sample_set import SampleSet
-from megaplato.interop.hugging_face import in_transformers_terms, open_hugging_face
+from megaplato.interop.hugging_face import open_hugging_face, to_transformers
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network
@@ -243,7 +243,7 @@ def test_on_pairs_the_loss_and_the_gradients_equal_trls(chat_model, tmp_path, na
     loss.backward()
 
     def in_their_terms(tensors):
-        exported, _ = in_transformers_terms(replace(stored, weights=tensors.__getitem__))
+        exported, _ = to_transformers(replace(stored, weights=tensors.__getitem__))
         return {name: read() for name, read in exported.tensors.items()}
 
     their_policy, their_reference = their_model(source), their_model(source)

@@ -24,14 +24,21 @@ from megaplato.parallel.layers import Placement
 from megaplato.parallel.ranks import ALONE, Ranks
 from megaplato.parallel.shards import Shard
 from megaplato.storage import model_folder, tensors
-from megaplato.storage.checkpoint import Progress, State, checkpoint_model, damage, load_shards, write_checkpoint
+from megaplato.storage.checkpoint import (
+    CheckpointState,
+    RunProgress,
+    checkpoint_model,
+    find_damage,
+    load_shards,
+    write_checkpoint,
+)
 from megaplato.storage.model_folder import read_model, write_model
 from megaplato.storage.run_folder import RunFolder
-from megaplato.storage.tensors import KINDS, FileContent, index_of, plan_file
+from megaplato.storage.tensors import KINDS, ShardFileContent, index_of, plan_file
 from megaplato.training.finishing import write_final_model
 
 MODEL = random_model(TOKENIZER, SampleLayout())
-STATE = State(MODEL.spec, "corpus", {}, Progress(step=1), {})
+STATE = CheckpointState(MODEL.spec, "corpus", {}, RunProgress(step=1), {})
 WHOLES = {(name, kind): MODEL.read(name) + KINDS.index(kind) for name in MODEL.shapes for kind in KINDS}
 
 _this_thread = threading.local()
@@ -71,7 +78,7 @@ def opened(monkeypatch):
 
 def save(run, shards_by_rank, folder_of=lambda rank, folder: folder):
     def work(ranks):
-        copy = FileContent()
+        copy = ShardFileContent()
         copy.take(shards_by_rank[ranks.rank])
         run.checkpoints(ranks).add(
             1, lambda folder: write_checkpoint(folder_of(ranks.rank, folder), STATE, copy, TOKENIZER, ranks)
@@ -132,7 +139,7 @@ def test_ranks_that_hold_copies_add_no_piece_no_byte_and_no_open(tmp_path, opene
         pieces = sum(len(entry["pieces"]) for entry in json.loads((folder / "shards.json").read_bytes()).values())
         found.append((pieces, sorted(path.stat().st_size for path in folder.iterdir())))
     assert found[0] == found[1] and sorted(opened) == [(1, "shards-00001.bin"), (6, "shards-00006.bin")]
-    assert on_ranks(3, lambda ranks: damage(folder, ranks)) == [None] * 3
+    assert on_ranks(3, lambda ranks: find_damage(folder, ranks)) == [None] * 3
 
 
 def test_a_rank_loads_from_only_the_files_that_overlap_its_shards(tmp_path, opened):

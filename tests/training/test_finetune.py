@@ -16,7 +16,7 @@ from megaplato.engine.engine import Engine
 from megaplato.inference import responder
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.storage.locate import open_checkpoint, open_model
-from megaplato.storage.tensors import FileContent
+from megaplato.storage.tensors import ShardFileContent
 from megaplato.text.message import Message
 from megaplato.training.finetuning.fitting import validation_interval
 from probes import after
@@ -84,7 +84,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_keeps_its_corpus(start, tuned, 
 
 
 def tell_of_copies(monkeypatch, rank):
-    after(monkeypatch, FileContent, "copy_to_host", lambda *_: os.write(1, b"copied to the host\n"))
+    after(monkeypatch, ShardFileContent, "copy_to_host", lambda *_: os.write(1, b"copied to the host\n"))
 
 
 @pytest.mark.parametrize(("settings", "copies"), [((), 0), (("checkpoint.background=true",), 1)])

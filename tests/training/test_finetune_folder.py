@@ -47,7 +47,7 @@ def test_a_folder_of_data_stays_one(start, chats, tmp_path):
 
 def signal_while_preparing(monkeypatch, rank):
     after(monkeypatch, prepare, "spool_sources", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
-    monkeypatch.setattr(prepare, "write_store", None)
+    monkeypatch.setattr(prepare, "write_corpus", None)
 
 
 def test_a_signal_stops_preparing_and_leaves_nothing(start, tmp_path):

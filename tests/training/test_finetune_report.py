@@ -100,7 +100,7 @@ def test_the_chance_of_a_word_is_that_of_sampling(run):
 
 
 def test_a_chat_model_is_asked_general_questions(run, monkeypatch):
-    monkeypatch.setattr(measuring, "_LEAST_WEIGHTS_TO_ASK", 0)
+    monkeypatch.setattr(measuring, "_MIN_WEIGHTS_TO_ASK", 0)
     models = open_model(run.folder), open_model(run.folder / "start")
     measured = measuring.measure(*models, Corpus(run.folder / "corpus"), torch.device("cpu"), torch.float32)
     assert re.search(r"forgotten\?\n.*95% interval\n.*questions in English", "\n".join(answers(measured, {}, 0)))

@@ -21,7 +21,7 @@ from megaplato.engine.watchdog.reports import RankStatus, main_thread_location
 from megaplato.engine.watchdog.verdicts import judge
 from megaplato.parallel.hosts import Host, named
 from megaplato.parallel.ranks import ALONE
-from megaplato.storage.tensors import KINDS, FileContent
+from megaplato.storage.tensors import KINDS, ShardFileContent
 from megaplato.tracking import stragglers
 from megaplato.tracking.tracker import Tracker
 from megaplato.training.trainer import Trainer
@@ -156,7 +156,7 @@ def test_a_rank_that_is_lost_before_the_first_step_is_recorded(new_run):
 
 def hang_in_a_write(monkeypatch, rank):
     if rank == 2:
-        monkeypatch.setattr(FileContent, "write", lambda *_: time.sleep(100))
+        monkeypatch.setattr(ShardFileContent, "write", lambda *_: time.sleep(100))
 
 
 @pytest.mark.parallel
@@ -262,9 +262,9 @@ def test_a_slow_rank_is_named_and_not_the_one_that_waits_for_it(new_run):
 
 SLOW_SAVE = """
 import time
-from megaplato.storage.tensors import FileContent
-write = FileContent.write
-FileContent.write = lambda *given: time.sleep(40) or write(*given)
+from megaplato.storage.tensors import ShardFileContent
+write = ShardFileContent.write
+ShardFileContent.write = lambda *given: time.sleep(40) or write(*given)
 """
 
 

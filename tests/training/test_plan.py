@@ -21,7 +21,7 @@ from megaplato.planner.layouts import Planner
 from megaplato.planner.memory import estimate_memory
 from megaplato.planner.speed import Cluster
 from megaplato.planner.workload import Workload
-from megaplato.training.allocator import least_returned
+from megaplato.training.allocator import mmap_threshold
 from megaplato_kernels.attention import attention
 from megaplato_kernels.attention.packing import Packing
 
@@ -188,9 +188,9 @@ def test_only_as_many_layers_are_recomputed_as_memory_requires():
 def test_a_cpu_keeps_all_freed_memory_only_if_the_holes_would_fit():
     planner, layout = layout_on(80, "model.layers=2", "train.recompute=false", ranks=1, device="cpu")
     planned = estimate_memory(planner.work, layout).total
-    assert least_returned(planner.work, layout, 2 * planned) is None
-    assert least_returned(planner.work, layout, 1.25 * planned)
-    assert least_returned(planner.work, replace(layout, recomputed=1), 2 * planned)
+    assert mmap_threshold(planner.work, layout, 2 * planned) is None
+    assert mmap_threshold(planner.work, layout, 1.25 * planned)
+    assert mmap_threshold(planner.work, replace(layout, recomputed=1), 2 * planned)
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])

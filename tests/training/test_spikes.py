@@ -16,7 +16,7 @@ import torch
 from jobs import assert_close, assert_identical, wait_until
 from megaplato.engine.signals import STOPPED
 from megaplato.storage.checkpoint import SpikeState, read_state
-from megaplato.storage.health import Health
+from megaplato.storage.health import RunHealth
 from megaplato.storage.series import CheckpointSeries
 from megaplato.storage.tensors import KINDS
 from megaplato.training.compose import compose_runs
@@ -161,7 +161,7 @@ def test_it_stops_after_its_tries_and_can_be_run_again(new_run, healthy):
     output = run.refusal(*settings, patch=partial(poison_gradient, range(27, 99)))
     assert "try 2 of 2" in output and "after 2 rollback(s)" in output and not (run.folder / "model").exists()
     first, second = (int(each) for each in re.findall(r"positions 219 to (\d+)", output))
-    assert first < second and not Health.read(run.folder / "health.json").rollbacks
+    assert first < second and not RunHealth.read(run.folder / "health.json").rollbacks
     assert run.checkpoints.steps() == [10] and run.incidents()[-1].kind == "diverged"
     assert_identical(run.train(*settings), healthy)
 

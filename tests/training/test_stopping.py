@@ -16,8 +16,8 @@ from jobs import wait_until
 from megaplato.engine.signals import STOPPED
 from megaplato.errors import UserError
 from megaplato.storage.checkpoint import read_state
-from megaplato.storage.tensors import KINDS, FileContent
-from megaplato.training.saving import Saver
+from megaplato.storage.tensors import KINDS, ShardFileContent
+from megaplato.training.saving import CheckpointSaver
 from megaplato.training.trainer import Trainer
 from probes import after, all_of, signal_last_rank
 
@@ -72,7 +72,7 @@ def test_an_error_in_validation_costs_a_single_rank_no_step(new_run):
 def hold_saves_until_waited_for(monkeypatch, rank):
     """No shard is written until the trainer waits for it. Prints how far training had got by then."""
     is_waiting, trainers = threading.Event(), []
-    wait, write = Saver.wait, FileContent.write
+    wait, write = CheckpointSaver.wait, ShardFileContent.write
 
     def waiting(saver):
         is_waiting.set()
@@ -85,8 +85,8 @@ def hold_saves_until_waited_for(monkeypatch, rank):
         return write(copy, path)
 
     after(monkeypatch, Trainer, "_train", lambda trainer, _: trainers.append(trainer))
-    monkeypatch.setattr(Saver, "wait", waiting)
-    monkeypatch.setattr(FileContent, "write", held)
+    monkeypatch.setattr(CheckpointSaver, "wait", waiting)
+    monkeypatch.setattr(ShardFileContent, "write", held)
 
 
 def fail_in_step_5(monkeypatch, rank):
@@ -114,9 +114,11 @@ def test_training_goes_on_during_a_save_and_its_end_waits_for_it(new_run, single
 
 def with_no_room_on_the_host(monkeypatch, rank):
     monkeypatch.setattr("megaplato.training.saving.host_memory", lambda: 0)
-    monkeypatch.setattr(FileContent, "copy_to_host", None)
-    write = FileContent.write
-    monkeypatch.setattr(FileContent, "write", lambda *given: time.sleep(0.3) or write(*given))  # as long as many steps
+    monkeypatch.setattr(ShardFileContent, "copy_to_host", None)
+    write = ShardFileContent.write
+    monkeypatch.setattr(
+        ShardFileContent, "write", lambda *given: time.sleep(0.3) or write(*given)
+    )  # as long as many steps
 
 
 def test_with_no_room_for_a_copy_training_waits_for_the_write(new_run, single):

@@ -28,8 +28,8 @@ from megaplato.data.threads.cutting import StoredExcerpt, ThreadCutter
 from megaplato.data.threads.excerpts import SEGMENT, Excerpt, excerpt_of
 from megaplato.data.trees import INDEX, Indices
 from megaplato.errors import UserError
-from megaplato.folders import FolderFormat, required, waited_for
-from megaplato.permissions import shut_out_of, withholding
+from megaplato.folders import FolderFormat, required, wait_for_lock
+from megaplato.permissions import bits_denied_by_files, withholding
 from megaplato.terminal import progress
 from megaplato.text.message import SPLITS
 
@@ -85,13 +85,16 @@ class ExcerptIndex(ABC):
         self.facts: dict[str, Any] = {}  # what `_cuts` has found
         self.folder = folder = _folder_of(corpus, self.format.version, self._settings())
         if not folder.exists():
-            with waited_for(folder.with_name(f".{folder.name}.lock")):
+            with wait_for_lock(folder.with_name(f".{folder.name}.lock")):
                 forget_cached_misses(folder)
                 if not folder.exists():
                     log.info(
                         "Indexing the threads of %s, once for these data.max_* limits, in %s.", corpus.folder, folder
                     )
-                    with withholding(shut_out_of([corpus.folder / TOKENS])), self.format.writing(folder) as new:
+                    with (
+                        withholding(bits_denied_by_files([corpus.folder / TOKENS])),
+                        self.format.writing(folder) as new,
+                    ):
                         self._build(new)
 
         remedy = f"Delete {folder}, which is then built again."

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from megaplato.evaluation.comparison.figures import Figures
 from megaplato.evaluation.comparison.intervals import Estimate
-from megaplato.terminal import excerpt, table
+from megaplato.terminal import snippet, table
 
 LEAST_KNOWN = 20  # with fewer right answers before training, the share that is kept means little
 _HEADINGS = "", "true", "before", "after", "change", "95% interval"
@@ -99,7 +99,7 @@ def _on_forgetting(figures: Figures, lost: Sequence[dict[str, str]]) -> Iterator
     if any(own["difference"]["interval"][0] > 0 for own in figures["questions"].values()):
         yield "Only the beginning of a reply is read, so a briefer model can score higher without knowing more."
     if any(own["right_before"] >= LEAST_KNOWN for own in figures["questions"].values()):
-        yield from (f"  Lost: {each['question']}  Now: {excerpt(each['reply'])}" for each in lost)
+        yield from (f"  Lost: {each['question']}  Now: {snippet(each['reply'])}" for each in lost)
 
 
 def _on_questions(language: str, own: Figures) -> str:

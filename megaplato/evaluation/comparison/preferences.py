@@ -24,7 +24,7 @@ from megaplato.inference.loading import LoadedModel
 from megaplato.inference.scoring import coherences, reply_log_probabilities
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
-from megaplato.terminal import counted, table
+from megaplato.terminal import table, with_progress
 
 _MOST_READ = 20_000  # pairs
 _MOST_OF_A_CONVERSATION = 64  # pairs, under a budget
@@ -101,7 +101,7 @@ def score_pairs(model: LoadedModel, held_out: HeldOutPairs) -> PairScores:
     samples: list[Sample] = [*filter(None, (reply.scorable(model.layout, model.tokenizer) for reply in replies))]
     places = {reply: place for place, reply in enumerate(replies)}
     pairs = np.array([[places[reply] for reply in pair[1:]] for pair in held_out.pairs])
-    found = sorted(counted("Scoring pairs", reply_log_probabilities(model, samples), len(samples)))
+    found = sorted(with_progress("Scoring pairs", reply_log_probabilities(model, samples), len(samples)))
     scores = None
     if model.objective.ranks_replies:
         probabilities = np.fromiter(coherences(model, samples), float).clip(_LEAST_ODDS, 1 - _LEAST_ODDS)

@@ -12,7 +12,7 @@ from megaplato.inference.options import Decoding
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Candidate, Responder, best, default_decoding
 from megaplato.inference.scoring import reply_log_probabilities
-from megaplato.terminal import counted
+from megaplato.terminal import with_progress
 
 _ANSWER_TOKENS = 32
 _REASONED_TOKENS = 2048
@@ -42,14 +42,14 @@ def run_tasks(responder: Responder, tasks: ComparisonTasks, **options: Any) -> T
     laid_out = (each.utterance.scorable(generator.layout, generator.tokenizer) for each in tasks.scored)
     samples = dict(zip(tasks.scored, filter(None, laid_out), strict=True))
     found = reply_log_probabilities(generator, [*samples.values()])
-    bits = [-value / math.log(2) for _, value in sorted(counted("Scoring", found, len(samples)))]
+    bits = [-value / math.log(2) for _, value in sorted(with_progress("Scoring", found, len(samples)))]
 
     # It reasons only if it is asked to, since that takes many times the tokens of a reply.
     most = max(_REASONED_TOKENS if options.get("think") else tasks.max_tokens, options.get("min_tokens") or 0)
     defaults = {**default_decoding(generator.spec), "seed": 0, "max_tokens": most, "think": False}
     writer = replace(responder, generator=generator, decoding=Decoding.of(defaults, **options))
     order = sorted(tasks.rewritten, key=lambda each: samples[each].tokens)  # maximises prefix sharing
-    candidates = counted("Replying", writer.candidates(each.utterance for each in order), len(order))
+    candidates = with_progress("Replying", writer.candidates(each.utterance for each in order), len(order))
     written = dict(zip(order, map(best, candidates), strict=True))
     return TaskResults(tasks, bits, [written[each] for each in tasks.rewritten], _answers(responder, tasks.questions))
 
@@ -66,4 +66,4 @@ def _answers(responder: Responder, questions: Sequence[Question]) -> list[str]:
         return asked[request.before].is_settled_by(text)
 
     candidates = responder.candidates(requests, is_answered if responder.writes_one_candidate else None)
-    return [best(each).text for each in counted("Answering", candidates, len(requests))]
+    return [best(each).text for each in with_progress("Answering", candidates, len(requests))]

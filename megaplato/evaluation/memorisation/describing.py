@@ -7,7 +7,7 @@ from typing import Any
 
 from megaplato.evaluation.memorisation.passages import LEAST_CHANCE, MemorisedPassage
 from megaplato.ingest.privacy.masking import GAP
-from megaplato.terminal import excerpt
+from megaplato.terminal import snippet
 
 _SHOWN = 5
 
@@ -36,7 +36,7 @@ def describe_passages(passages: Sequence[MemorisedPassage]) -> Iterator[str]:
     shown = _different(passages)[:_SHOWN]
     for each in shown:
         chance = f"In {each.chance:.0%} of samples" if each.chance >= LEAST_CHANCE else "Greedily"
-        yield f"  {chance}{f', after {excerpt(each.lead)}' if each.lead else ''}: {excerpt(each.text)}"
+        yield f"  {chance}{f', after {snippet(each.lead)}' if each.lead else ''}: {snippet(each.text)}"
     masks = dict.fromkeys(_on_one_line(text) for each in shown for text in _to_mask(each))
     yield "To leave out those that are private, train again with another --out and:"
     yield "  " + " ".join(f"--mask {shlex.quote(text)}" for text in masks)

@@ -21,7 +21,7 @@ from megaplato.inference.loading import LoadedModel
 from megaplato.inference.options import Decoding
 from megaplato.inference.responder import default_decoding
 from megaplato.inference.scoring import reply_batches
-from megaplato.terminal import counted
+from megaplato.terminal import with_progress
 from megaplato.text.tokenizers import Tokenizer
 
 _ROWS_AT_ONCE = 256  # rows of logits
@@ -45,7 +45,7 @@ def score_words(model: LoadedModel, probes: Probes) -> list[WordScores]:
         for indices, batch in reply_batches(model, [*filter(None, samples)])
         for pair in zip(indices, _token_scores(model, batch), strict=True)
     )
-    for index, scores in counted("Looking for recited passages", scored, len(numbers)):
+    for index, scores in with_progress("Looking for recited passages", scored, len(numbers)):
         by_token[numbers[index]] = scores.tolist()
     return [
         _by_word(probe.candidate.text, sample.targets[:-1] if sample else [], by_token.get(number, []), model.tokenizer)

@@ -40,7 +40,7 @@ def is_role(speaker: str) -> bool:
     return any(re.fullmatch(role, speaker) for role in (_ASSISTANT, _LIKELY_ASSISTANT, _USER))
 
 
-def learn_only_assistants(db: Database, has_chosen: bool) -> bool:
+def keep_assistant_loss_only(db: Database, has_chosen: bool) -> bool:
     """Takes the turns that are not an assistant's out of the loss, and returns whether there were any.
 
     If the user `has_chosen` the replies, and none of those is an assistant's, they stay in the loss.

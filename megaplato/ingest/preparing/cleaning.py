@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from megaplato.ingest.database import Database
 from megaplato.ingest.linking import find_roots
-from megaplato.ingest.preparing.rules import Rules
+from megaplato.ingest.preparing.rules import CleaningRules
 from megaplato.ingest.spool import BURST_LINES
 from megaplato.terminal import progress
 from megaplato.text.chinese import han_count
@@ -64,13 +64,13 @@ FROM (
 """
 
 
-def find_repeated(db: Database, rules: Rules) -> None:
+def find_repeated(db: Database, rules: CleaningRules) -> None:
     """Makes `repeated`: the texts that occur too often. It must see the whole input, before a part is chosen."""
     repeated = "SELECT text_digest FROM messages GROUP BY text_digest HAVING count(*) > ?"
     db.create("repeated", repeated, rules.max_repeats)
 
 
-def apply_text_rules(db: Database, rules: Rules) -> None:
+def apply_text_rules(db: Database, rules: CleaningRules) -> None:
     """Applies the rules that need no tokenizer. A message that breaks several is counted under the first."""
     tests = [(name, test, value) for name, test, value in _tests(rules) if value is not None]
     if by_line := [each for each in tests if each[0] in _BY_LINE]:
@@ -114,7 +114,7 @@ def _drop_lines(db: Database) -> None:
         db.overlay("shortened")
 
 
-def _tests(rules: Rules) -> Iterator[tuple[str, str, object]]:
+def _tests(rules: CleaningRules) -> Iterator[tuple[str, str, object]]:
     """Yields each rule's name, the SQL that is true if it is broken, and that SQL's parameter (None if it is off)."""
     forums = [forum.removeprefix("r/") for forum in rules.forums or ()]
     bots = [bot.removeprefix("u/") for bot in rules.bots or ()]
@@ -149,7 +149,7 @@ def _is_in_word(character: str) -> bool:
     return character.isalnum() and not han_count(character)
 
 
-def apply_token_rules(db: Database, rules: Rules, tokenizer: Tokenizer) -> None:
+def apply_token_rules(db: Database, rules: CleaningRules, tokenizer: Tokenizer) -> None:
     """Applies the limits on a message's number of tokens."""
     if rules.min_pieces is None and rules.max_pieces is None:
         return

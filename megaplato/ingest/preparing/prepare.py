@@ -27,16 +27,16 @@ from megaplato.ingest.files import Files
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing import cleaning, pairing, splits, tool_use
-from megaplato.ingest.preparing.assistants import learn_only_assistants
+from megaplato.ingest.preparing.assistants import keep_assistant_loss_only
 from megaplato.ingest.preparing.report import CorpusReport, count_overlap, describe, make_report
-from megaplato.ingest.preparing.rules import Rules
-from megaplato.ingest.preparing.splits import Part
+from megaplato.ingest.preparing.rules import CleaningRules
+from megaplato.ingest.preparing.splits import CorpusPart
 from megaplato.ingest.preparing.spooling import spool_sources
 from megaplato.ingest.preparing.vocabulary import trained_tokenizer
-from megaplato.ingest.preparing.writing import write_store
+from megaplato.ingest.preparing.writing import write_corpus
 from megaplato.ingest.privacy.masking import mask_texts
 from megaplato.ingest.privacy.replacing import redact_spooled
-from megaplato.permissions import bits_denied_by_folders, shut_out_of, withholding
+from megaplato.permissions import bits_denied_by_files, bits_denied_by_folders, withholding
 from megaplato.terminal import progress
 from megaplato.text.message import Message
 from megaplato.text.tokenizers import Tokenizer
@@ -47,21 +47,21 @@ _DEFAULT_FOLDER = Path("data/corpus")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CorpusRecipe:
     """The options for building a corpus, apart from its sources and its tokenizer."""
 
     reading: Reading = Reading()  # noqa: RUF009  (frozen)
-    rules: Rules | None = None  # for cleaning; None for no cleaning
+    rules: CleaningRules | None = None  # for cleaning; None for no cleaning
     drop_overlap: bool = False  # whether to drop the held-out samples that training has too
     masks: tuple[str, ...] = ()  # texts that are replaced wherever a message has them
-    part: Part | None = None  # the partition of the threads to build; None for all
+    part: CorpusPart | None = None  # the partition of the threads to build; None for all
     scratch: Path | None = None  # where the working files go; by default, in the corpus's own work folder
     valid_share: float = splits.VALID_SHARE  # the fraction of threads to hold out, if no validation data is given
     test_share: float = 0  # likewise, if neither validation nor test data is given
 
 
 def prepare_files(
-    paths: Mapping[str, Sequence[Path]], folder: Path | None, vocab_size: int | None, recipe: Recipe
+    paths: Mapping[str, Sequence[Path]], folder: Path | None, vocab_size: int | None, recipe: CorpusRecipe
 ) -> str:
     """Runs `prepare` and returns its report. `paths` has each split's files, and `recipe` any given tokenizer."""
     tokenizer = recipe.reading.tokenizer
@@ -82,7 +82,7 @@ def prepare_files(
 
 def prepare_chitchat(folder: Path) -> str:
     """Writes the quick start's corpus."""
-    recipe = Recipe(valid_share=chitchat.VALID_SHARE)
+    recipe = CorpusRecipe(valid_share=chitchat.VALID_SHARE)
     return prepare({"train": chitchat.read_chitchat()}, folder, chitchat.VOCAB_SIZE, recipe)
 
 
@@ -90,7 +90,7 @@ def prepare(
     sources: Mapping[str, Iterable[Message]],
     folder: Path,
     vocabulary: Tokenizer | int | None,
-    recipe: Recipe = Recipe(),
+    recipe: CorpusRecipe = CorpusRecipe(),
 ) -> str:
     """Writes a corpus to `folder`, and returns its report as text.
 
@@ -100,7 +100,7 @@ def prepare(
         raise UserError(f"A vocabulary has from {MIN_SIZE} to {MAX_SIZE:,} ids, not {vocabulary}. 260 are fixed.")
     _refuse_to_replace_other_part(folder, recipe.part)
     paths = [file.path for source in sources.values() if isinstance(source, Files) for file in source.found]
-    shut_out = shut_out_of(paths) | bits_denied_by_folders(paths, folder)
+    shut_out = bits_denied_by_files(paths) | bits_denied_by_folders(paths, folder)
     with withholding(shut_out), _explaining_full_disk(folder), CORPUS.writing(folder) as partial:
         # The scratch folder is hidden, so that it is never read as input, even if it is left behind.
         with tempfile.TemporaryDirectory(prefix=".megaplato-", dir=recipe.scratch or partial) as scratch:
@@ -113,7 +113,7 @@ def prepare(
 def _build(
     sources: Mapping[str, Iterable[Message]],
     vocabulary: Tokenizer | int | None,
-    recipe: Recipe,
+    recipe: CorpusRecipe,
     scratch: Path,
     folder: Path,
 ) -> CorpusReport:
@@ -136,7 +136,7 @@ def _build(
         if recipe.drop_overlap:
             db.run("UPDATE messages SET target = false WHERE row IN (FROM overlap)")
         preferences = pairing.find_preferences(db, recipe.drop_overlap, kept.tools, kept.reasoning)
-        write_store(db, folder, tokenizer, kept, recipe.part)
+        write_corpus(db, folder, tokenizer, kept, recipe.part)
         return make_report(db, Corpus(folder), notes) | tool_use.count_tool_use(db, kept) | overlap | preferences
 
 
@@ -153,7 +153,7 @@ def _explaining_full_disk(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def _refuse_to_replace_other_part(folder: Path, part: Part | None) -> None:
+def _refuse_to_replace_other_part(folder: Path, part: CorpusPart | None) -> None:
     if part is None:
         return
     if CORPUS.holds(folder.parent):
@@ -164,7 +164,7 @@ def _refuse_to_replace_other_part(folder: Path, part: Part | None) -> None:
             raise UserError(f"{folder} holds part {number}/{parts}, which would be lost. Give each part its own --out.")
 
 
-def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recipe: Recipe) -> tool_use.KeptExtras:
+def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recipe: CorpusRecipe) -> tool_use.KeptExtras:
     """Runs every step that depends on the whole input. It comes before a part is chosen, so that all parts agree."""
     with progress("Linking", None):
         linking.link(db, recipe.reading.skip_malformed)
@@ -175,7 +175,7 @@ def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recip
             cause = f"--target-speaker or --target-if chose none. Some speakers: {', '.join(name for (name,) in seen)}."
         elif db.value("SELECT bool_or(is_burst) FROM spooled"):
             cause += " One speaker's messages in a row are one turn, unless you give --no-merge-turns."
-        if not recipe.reading.target_speaker and learn_only_assistants(db, bool(recipe.reading.target_if)):
+        if not recipe.reading.target_speaker and keep_assistant_loss_only(db, bool(recipe.reading.target_if)):
             cause = f"only an assistant's turns are learnt, and {cause}"
         splits.refuse_empty_splits(db, given, cause)
         kept = tool_use.kept_extras(db, tokenizer)
@@ -202,7 +202,7 @@ def _redact(db: Database, reading: Reading, notes: Notes) -> None:
     )
 
 
-def _select(db: Database, vocabulary: Tokenizer | int | None, recipe: Recipe) -> Tokenizer:
+def _select(db: Database, vocabulary: Tokenizer | int | None, recipe: CorpusRecipe) -> Tokenizer:
     """Narrows `messages` to those of this part that cleaning keeps, and returns the tokenizer.
 
     A new tokenizer must be trained on all parts, so then the part is chosen only after the text rules and the training.

@@ -12,7 +12,7 @@ _LISTS = ("words", "bots", "forums")  # rules whose value names a file
 
 
 @dataclass(frozen=True)
-class Rules:
+class CleaningRules:
     """The limits that each message must meet. The defaults are PLATO-2's. A rule that is None or empty is off."""
 
     min_pieces: float | None = 2  # tokens in a message

@@ -42,7 +42,7 @@ FROM messages LEFT JOIN contested USING (thread) WHERE split = 'train' GROUP BY 
 """
 
 
-class Part(NamedTuple):
+class CorpusPart(NamedTuple):
     """One of several partitions of the threads, each of which becomes a corpus of its own."""
 
     number: int  # from 1
@@ -57,7 +57,7 @@ class Part(NamedTuple):
         return cls(int(found[1]) or int(found[2]), int(found[2]))
 
 
-def keep_part(db: Database, part: Part | None) -> None:
+def keep_part(db: Database, part: CorpusPart | None) -> None:
     """Drops the threads of all other parts."""
     if part:
         for table in "messages", "remarks", "rated":

@@ -5,7 +5,7 @@ import re
 
 from megaplato.errors import UserError
 from megaplato.ingest.database import Database
-from megaplato.ingest.privacy.details import masked
+from megaplato.ingest.privacy.pii import masked
 from megaplato.text.chinese import han_count
 from megaplato.text.tokenizers.lossless import CHINESE_SIZE, DEFAULT_SIZE, LosslessTokenizer
 

@@ -20,7 +20,7 @@ from megaplato.data.records import ENTRY, RECORD_INDEX, RECORDS, NodeRecord, jso
 from megaplato.data.trees import INDEX, NODE, NONE
 from megaplato.ingest.database import Database
 from megaplato.ingest.preparing.pairing import write_preferences
-from megaplato.ingest.preparing.splits import IS_REPLY, IS_SAMPLE, Part
+from megaplato.ingest.preparing.splits import IS_REPLY, IS_SAMPLE, CorpusPart
 from megaplato.ingest.preparing.tool_use import KeptExtras
 from megaplato.ingest.spool import decoded_extras
 from megaplato.terminal import progress
@@ -144,7 +144,7 @@ class _CorpusWriter:
         self._append(_SENTENCES, nodes)
         self._names += len(names)
 
-    def finish(self, part: Part | None, has_tool_calls: bool) -> None:
+    def finish(self, part: CorpusPart | None, has_tool_calls: bool) -> None:
         folder = self._folder
         nodes = self._messages + self._sentences
         for name, rest in (NODES, _SENTENCES), (RECORD_INDEX, _SENTENCE_INDEX):
@@ -179,7 +179,7 @@ def _extras(db: Database, spooled: pa.Table, kept: KeptExtras) -> ExtrasByIndex:
     return {place: pair for place, pair in enumerate(zip(extras, tools, strict=True)) if pair != (NO_EXTRAS, ())}
 
 
-def write_store(db: Database, folder: Path, tokenizer: Tokenizer, kept: KeptExtras, part: Part | None) -> None:
+def write_corpus(db: Database, folder: Path, tokenizer: Tokenizer, kept: KeptExtras, part: CorpusPart | None) -> None:
     """Fills the folder with all of the corpus but its report."""
     db.create("nodes", _NUMBERED)
     count = db.value("SELECT count(*) FROM nodes")

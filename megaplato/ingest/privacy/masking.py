@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from megaplato.errors import UserError
 from megaplato.ingest.database import Database
 from megaplato.ingest.notes import Notes
-from megaplato.ingest.privacy.details import without_overlaps
 from megaplato.ingest.privacy.passages import joined, passages_of, with_replacements
+from megaplato.ingest.privacy.pii import without_overlaps
 from megaplato.ingest.privacy.replacing import CHANGES
 from megaplato.ingest.privacy.span import PiiSpan
 from megaplato.ingest.spool import decoded_extras, encoded_extras

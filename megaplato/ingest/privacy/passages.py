@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from megaplato.ingest.privacy.details import find_details
+from megaplato.ingest.privacy.pii import find_pii
 from megaplato.ingest.privacy.span import PiiSpan
 from megaplato.text.message import Extras
 
@@ -36,9 +36,9 @@ class Passage(NamedTuple):
     def pii_spans(self, question: str, with_public: bool) -> list[PiiSpan]:
         """Returns the PII spans in its text. `question` is the message that the text answers."""
         if not self.label:
-            return find_details(self.text, question, with_public=with_public)
+            return find_pii(self.text, question, with_public=with_public)
         opening = f'{self.label}: "'
-        spans = find_details(f'{opening}{self.text}"', with_public=with_public)
+        spans = find_pii(f'{opening}{self.text}"', with_public=with_public)
         clamped = (
             span._replace(start=max(span.start - len(opening), 0), end=min(span.end - len(opening), len(self.text)))
             for span in spans

@@ -18,21 +18,21 @@ import pyarrow as pa
 from megaplato.ingest.database import Database, database_of
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
-from megaplato.ingest.privacy.details import (
+from megaplato.ingest.privacy.passages import joined, passages_of, with_replacements
+from megaplato.ingest.privacy.pii import (
     KINDS,
-    PRIVATE_CLUE,
+    PRIVATE_PREFILTER,
     PUBLIC_KINDS,
     PUBLIC_PREFILTER,
-    find_details,
+    find_pii,
     pii_in_name,
     to_ascii,
     value_of,
     without_overlaps,
 )
-from megaplato.ingest.privacy.passages import joined, passages_of, with_replacements
 from megaplato.ingest.privacy.searching import IN_TOOLS, THREAD, changed_tools, search, search_repeats
 from megaplato.ingest.privacy.span import PiiSpan
-from megaplato.ingest.privacy.stand_ins import stand_in
+from megaplato.ingest.privacy.surrogates import surrogate
 from megaplato.ingest.spool import ListFile, decoded_extras, encoded_extras
 from megaplato.text.message import Message
 
@@ -64,7 +64,7 @@ _SHOWN_KINDS = ("email", "phone", "iban")  # kinds that firms publish. No other 
 def redact_spooled(db: Database, reading: Reading, notes: Notes) -> None:
     """Redacts everything in `spooled` except its system prompts, and counts the changes in `notes`."""
     with_public = bool(reading.redact)
-    prefilter = f"(?i){PRIVATE_CLUE}|{PUBLIC_PREFILTER}" if with_public else f"(?i){PRIVATE_CLUE}"
+    prefilter = f"(?i){PRIVATE_PREFILTER}|{PUBLIC_PREFILTER}" if with_public else f"(?i){PRIVATE_PREFILTER}"
     kept = {value_of(kind, text) for text in reading.keep for kind in KINDS}
     search(db, prefilter, with_public)
     changes: list[str] = []
@@ -81,7 +81,7 @@ def redact_spooled(db: Database, reading: Reading, notes: Notes) -> None:
     db.overlay(*changes)
 
 
-def with_details_replaced(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
+def redacted_messages(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
     """Yields the messages with their PII redacted. The whole stream is read before the first is yielded."""
     notes = Notes()
     with database_of(messages) as db:
@@ -104,7 +104,7 @@ def _exempt_system_prompt_pii(db: Database, notes: Notes) -> None:
     @lru_cache(8)
     def prompt_at(address: str) -> tuple[str, set[str]]:
         text = to_ascii("\n".join(db.list_at(address)))
-        return text, {value_of(span.kind, text[span.start : span.end]) for span in find_details(text)}
+        return text, {value_of(span.kind, text[span.start : span.end]) for span in find_pii(text)}
 
     def is_copy(written: str, value: str, address: str) -> bool:
         text, values = prompt_at(address)
@@ -134,7 +134,7 @@ def _suggest_keeping(db: Database) -> None:
 
 
 def _replacement(kind: str, written: str, seed: str | None) -> str:
-    return stand_in(kind, written, seed) if seed and kind not in PUBLIC_KINDS else f"[{kind}]"
+    return surrogate(kind, written, seed) if seed and kind not in PUBLIC_KINDS else f"[{kind}]"
 
 
 def _new_texts(db: Database, notes: Notes) -> Iterator[tuple[int, str, str | None]]:

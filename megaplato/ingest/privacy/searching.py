@@ -14,14 +14,6 @@ from typing import Any
 import pyarrow as pa
 
 from megaplato.ingest.database import Database
-from megaplato.ingest.privacy.details import (
-    ANY_CUE,
-    KINDS,
-    NUMBER_KINDS,
-    QUESTIONS,
-    to_ascii,
-    value_of,
-)
 from megaplato.ingest.privacy.numbers import long_numbers
 from megaplato.ingest.privacy.passages import (
     Passage,
@@ -32,6 +24,14 @@ from megaplato.ingest.privacy.passages import (
     with_offsets,
 )
 from megaplato.ingest.privacy.passwords import is_password_like
+from megaplato.ingest.privacy.pii import (
+    ANY_CUE,
+    KINDS,
+    NUMBER_KINDS,
+    QUESTIONS,
+    to_ascii,
+    value_of,
+)
 from megaplato.ingest.privacy.span import PiiSpan
 from megaplato.ingest.spool import BURST_LINES, decoded_extras
 

@@ -8,7 +8,7 @@ from megaplato.errors import UserError
 from megaplato.inference.options import Decoding
 from megaplato.inference.responder import default_decoding
 from megaplato.model.weights import StoredModel
-from megaplato.terminal import excerpt
+from megaplato.terminal import snippet
 from megaplato.text.templates.demands import ASSISTANT
 from megaplato.text.templates.writing import literal, with_defaults, with_system
 from megaplato.text.tokenizers.chat import ChatTokenizer
@@ -73,7 +73,7 @@ def _speaker(model: StoredModel, tokenizer: ChatTokenizer) -> str:
     added = json.loads(tokenizer.files[DESCRIPTION_FILE])["added_tokens"]
     if any(token["special"] and token["content"] in name for token in added):
         raise UserError(
-            f"{model.name} speaks as {excerpt(name)}, which other programs would read as a special token. "
+            f"{model.name} speaks as {snippet(name)}, which other programs would read as a special token. "
             "Choose another of its speakers with --speaker NAME."
         )
     return name

@@ -18,7 +18,7 @@ from megaplato.interop.exporting.gguf_vocabulary import add_vocabulary
 from megaplato.interop.exporting.gguf_weights import GgufTensor, gguf_tensors
 from megaplato.interop.exporting.model_card import model_card
 from megaplato.interop.exporting.modelfile import modelfile
-from megaplato.interop.hugging_face import in_transformers_terms
+from megaplato.interop.hugging_face import to_transformers
 from megaplato.model.weights import StoredModel
 from megaplato.storage.bases import as_wrapped, merged
 from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
@@ -47,7 +47,7 @@ def export_gguf(model: StoredModel, folder: Path, dtype: str) -> None:
     try:
         network = network_of(model.spec)
         if not model.spec.wrapped:
-            in_transformers_terms(model)  # this refuses a model that is not a plain causal LM
+            to_transformers(model)  # this refuses a model that is not a plain causal LM
         assert isinstance(tokenizer, HuggingFaceTokenizer)
         writer = GGUFWriter(None, network.architecture)
         chat = chat_settings(model, tokenizer)

@@ -16,7 +16,7 @@ from megaplato.interop.exporting.chat import ChatSettings, chat_settings
 from megaplato.interop.exporting.folder import INDEX_FILE, WEIGHTS_FILE, write_json, writing_export
 from megaplato.interop.exporting.model_card import model_card
 from megaplato.interop.exporting.saved_layout import saved_tensors
-from megaplato.interop.hugging_face import in_transformers_terms
+from megaplato.interop.hugging_face import to_transformers
 from megaplato.model.weights import StoredModel
 from megaplato.storage.model_folder import save_tensors
 from megaplato.terminal import printable
@@ -58,7 +58,7 @@ def export_hugging_face(model: StoredModel, folder: Path) -> None:
 def _own_layers(model: StoredModel) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
     """Returns the config and the tensors of a model that is not wrapped."""
     try:
-        exported, _ = in_transformers_terms(model)
+        exported, _ = to_transformers(model)
     except ValueError as reason:
         raise UserError(
             f"transformers cannot express {model.name}: {reason}. It would load there, and reply wrongly. To serve it, "

@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from megaplato.ingest.privacy.details import is_private_name
+from megaplato.ingest.privacy.pii import is_pii_name
 from megaplato.model.spec import ModelSpec, WrappedConfig
 from megaplato.model.weights import StoredModel
-from megaplato.terminal import excerpt
+from megaplato.terminal import snippet
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.chat import CONFIG_FILE
 
@@ -26,7 +26,7 @@ _HASHED_SPEAKER = re.compile("person [0-9a-f]{6}")
 
 
 def is_pii_speaker(name: str) -> bool:
-    return bool(_HASHED_SPEAKER.fullmatch(name)) or is_private_name(name)
+    return bool(_HASHED_SPEAKER.fullmatch(name)) or is_pii_name(name)
 
 
 def without_private_metadata(model: StoredModel) -> StoredModel:
@@ -40,7 +40,7 @@ def without_private_metadata(model: StoredModel) -> StoredModel:
         )
         model = with_speaker(model, None)
     if system := model.spec.sample_layout.system:
-        log.info("The export holds the model's system prompt: %s", excerpt(system))
+        log.info("The export holds the model's system prompt: %s", snippet(system))
     return replace(
         model,
         spec=_without_config_paths(model.spec),

@@ -17,7 +17,7 @@ from megaplato.data.unfinished_runs import forget_need
 from megaplato.errors import UserError
 from megaplato.ingest.notes import silenced
 from megaplato.ingest.preparing.prepare import prepare_files
-from megaplato.storage.checkpoint import State
+from megaplato.storage.checkpoint import CheckpointState
 from megaplato.storage.run_folder import RunFolder
 from megaplato.training.finetuning.inputs import Inputs
 from megaplato.training.finetuning.unrecorded import holds_pii, is_made_from
@@ -29,7 +29,7 @@ _SCRATCH_PATTERN = ".corpus-" + "[a-z0-9_]" * 8  # release 232cdf5 chose such a 
 _UNRECORDED_VALID_SHARE = 0.1  # that release had no test split
 
 
-def provide_corpus(inputs: Inputs, folder: RunFolder, state: State | None) -> None:
+def provide_corpus(inputs: Inputs, folder: RunFolder, state: CheckpointState | None) -> None:
     """Ensures that the run's folder, which must be claimed, has its corpus. `state` is None for a new run."""
     for leftover in folder.path.glob(_SCRATCH_PATTERN):  # left by a job that was killed
         shutil.rmtree(leftover, ignore_errors=True)
@@ -50,7 +50,7 @@ def provide_corpus(inputs: Inputs, folder: RunFolder, state: State | None) -> No
                 folder.replace_corpus(new.folder)
 
 
-def _resume_unrecorded(inputs: Inputs, folder: RunFolder, state: State, own: Corpus | None) -> None:
+def _resume_unrecorded(inputs: Inputs, folder: RunFolder, state: CheckpointState, own: Corpus | None) -> None:
     """Checks the corpus of a run of release 232cdf5, which recorded no digest, and redacted or merged only if asked."""
     reading = inputs.recipe.reading
     merges = bool(reading.merge_turns)

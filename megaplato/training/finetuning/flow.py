@@ -14,7 +14,7 @@ from megaplato.engine.job import Job, joined_job
 from megaplato.engine.signals import StopRequest
 from megaplato.errors import UserError
 from megaplato.folders import expand_home
-from megaplato.ingest.preparing.prepare import Recipe
+from megaplato.ingest.preparing.prepare import CorpusRecipe
 from megaplato.interop.chat_template import given_template
 from megaplato.model.spec import ModelSpec
 from megaplato.model.wrapped.quantising import BYTES_PER_ELEMENT, bitsandbytes
@@ -50,7 +50,7 @@ class FinetuneCommand:
     """The arguments of one `finetune` command, and the steps that carry it out."""
 
     paths: Mapping[str, Sequence[Path]]  # each split's files
-    recipe: Recipe
+    recipe: CorpusRecipe
     source: str  # a model of megaplato's, or a Hugging Face model's folder or name
     folder: RunFolder
     overrides: Sequence[str]

@@ -14,7 +14,7 @@ from megaplato.interop.chat_template import given_template
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.interop.peft_adapter import adapter_at
 from megaplato.model.weights import BaseRef, StoredModel
-from megaplato.storage.checkpoint import State
+from megaplato.storage.checkpoint import CheckpointState
 from megaplato.storage.hub import Source
 from megaplato.storage.locate import open_model, stored_spec
 from megaplato.storage.model_folder import MODEL, read_model, write_model
@@ -36,7 +36,7 @@ def starting_model(
     source: str,
     template: str | None,
     run: RunFolder,
-    state: State | None,
+    state: CheckpointState | None,
     lora: LoraConfig | None = None,
     seed: int = 0,
 ) -> Path:

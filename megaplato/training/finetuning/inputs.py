@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from megaplato.ingest.files import Files
 from megaplato.ingest.paths import Found
-from megaplato.ingest.preparing.prepare import Recipe
+from megaplato.ingest.preparing.prepare import CorpusRecipe
 
 TEST_SHARE = 0.05  # of the threads, which only the report sees. The validation split gets as many
 
@@ -16,11 +16,11 @@ TEST_SHARE = 0.05  # of the threads, which only the report sees. The validation 
 @dataclass(frozen=True)
 class Inputs:
     paths: Mapping[str, Sequence[Path]]  # each split's files, folders and globs, as they were given
-    recipe: Recipe
+    recipe: CorpusRecipe
     files: Mapping[str, Sequence[Found]]  # what those paths stand for
 
     @classmethod
-    def find(cls, paths: Mapping[str, Sequence[Path]], recipe: Recipe) -> Self:
+    def find(cls, paths: Mapping[str, Sequence[Path]], recipe: CorpusRecipe) -> Self:
         """Expands the folders and globs into files, and raises if a file is missing."""
         files = {
             split: Files(given, recipe.reading, named_splits=False).found for split, given in paths.items() if given

@@ -49,7 +49,7 @@ from megaplato.training.finetuning.examples import (
 # The tokens that each model processes on a CPU, if its layers have up to `_USUAL_WEIGHTS`. A larger one gets fewer.
 _MEMORISATION_BUDGET, _EXAMPLES_BUDGET, _CALLS_BUDGET, _PAIRS_BUDGET = 8192, 2048, 6144, 49_152
 _USUAL_WEIGHTS = 1.1e8  # SmolLM2-135M has about that many
-_LEAST_WEIGHTS_TO_ASK, _MAX_WEIGHTS_ON_CPU = 1e6, 5e8
+_MIN_WEIGHTS_TO_ASK, _MAX_WEIGHTS_ON_CPU = 1e6, 5e8
 _TIMES_ON_GPU = 8
 _MAX_HELD_OUT = 20_000  # the limit on held-out replies that are read
 
@@ -100,7 +100,7 @@ def measure(
     entries = entries_of(corpus, corpus.replies[split][:_MAX_HELD_OUT].tolist()) if split else []
     tasks = choose_tasks(entries, [before, model], budget=max(1, int(scale * CPU_BUDGET)))
     # PLATO and BERT were never trained to answer questions, and a toy model knows none.
-    if not before.spec.style.is_templated or _active_weights(before.spec) < _LEAST_WEIGHTS_TO_ASK:
+    if not before.spec.style.is_templated or _active_weights(before.spec) < _MIN_WEIGHTS_TO_ASK:
         tasks = [replace(each, questions=()) for each in tasks]
     reader = replace(before, spec=replace(before.spec, sample_layout=tasks[0].layout))
     shown = shown_examples(corpus, split or "train", model, _EXAMPLES_BUDGET * max(1, int(scale)))

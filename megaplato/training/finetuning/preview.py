@@ -28,7 +28,7 @@ from megaplato.ingest.files import Files
 from megaplato.ingest.linking import linked_in_memory
 from megaplato.ingest.notes import silenced
 from megaplato.ingest.options import Reading
-from megaplato.ingest.preparing.prepare import Recipe, prepare_files
+from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare_files
 from megaplato.interop.chat_template import given_template, open_chat
 from megaplato.interop.family import embedding_rows
 from megaplato.interop.hugging_face import open_hugging_face
@@ -82,7 +82,7 @@ def preview(
         run = RunFolder(Path(scratch))
         write_model(replace(start, shapes={}, evaluator=None), run.imported_model)
         reading = replace(reading, tokenizer=start.tokenizer)
-        prepare_files({"train": paths}, run.corpus, None, Recipe(reading, test_share=TEST_SHARE))
+        prepare_files({"train": paths}, run.corpus, None, CorpusRecipe(reading, test_share=TEST_SHARE))
         config = finetune_config(run.imported_model, run, LoraConfig(), given={}, saved={}, on_cpu=True)
         choose_system(config.data, system, is_key_given=False, saved={})
         layout, corpus = config.data.sample_layout, Corpus(run.corpus)

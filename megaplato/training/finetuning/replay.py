@@ -26,18 +26,18 @@ from megaplato.inference.loading import release_memory
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Candidate, Responder, best
 from megaplato.ingest.options import Reading
-from megaplato.ingest.preparing.prepare import Recipe, prepare
+from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare
 from megaplato.objectives import objective_class
-from megaplato.permissions import shut_out_of, withholding
+from megaplato.permissions import bits_denied_by_files, withholding
 from megaplato.planner.measuring import measure_samples
 from megaplato.storage.locate import open_model
 from megaplato.storage.run_folder import RunFolder
-from megaplato.terminal import counted
+from megaplato.terminal import with_progress
 from megaplato.text.chinese import is_partly_chinese
 from megaplato.text.message import Message
 from megaplato.text.templates.demands import ASSISTANT, USER
 from megaplato.text.templates.writing import STRANGER
-from megaplato.training.data import made_from
+from megaplato.training.data import source_files
 
 log = logging.getLogger(__name__)
 
@@ -108,8 +108,10 @@ def _write_replay(config: Config, given: float | None, device: torch.device) -> 
 
     count = min(wanted, _MOST_REPEATS * len(exchanges))
     messages = _messages(islice(cycle(exchanges), count), config.data)
-    with withholding(shut_out_of(made_from(config, corpus))):
-        prepare({"train": messages}, folder.replay, corpus.tokenizer, Recipe(Reading(redact=False), valid_share=0))
+    with withholding(bits_denied_by_files(source_files(config, corpus))):
+        prepare(
+            {"train": messages}, folder.replay, corpus.tokenizer, CorpusRecipe(Reading(redact=False), valid_share=0)
+        )
     log.info(
         "An epoch also replays %s of the starting model's own answers, so it will still answer general questions, and "
         "partly in its old voice. That is data.replay=%g. With 0 it learns only your voice, and forgets more.",
@@ -150,7 +152,7 @@ def _answers(prompts: list[str], config: Config, device: torch.device) -> list[C
     try:
         responder = Responder.load(start, None, place, None, strategy="greedy", max_tokens=_ANSWER_TOKENS, think=False)
         requests = (request_for([prompt], None, (), (), responder.usual_speaker) for prompt in prompts)
-        return [*map(best, counted("Answering general prompts", responder.candidates(requests), len(prompts)))]
+        return [*map(best, with_progress("Answering general prompts", responder.candidates(requests), len(prompts)))]
     except UserError as error:
         raise _NoReplayError(f"the starting model cannot answer here. {str(error).removesuffix('.')}") from None
 

@@ -17,7 +17,7 @@ from megaplato.data.layouts.chat import template_of
 from megaplato.data.mixture import has_knowledge
 from megaplato.errors import UserError
 from megaplato.ingest.preparing.assistants import is_role
-from megaplato.ingest.privacy.details import is_private_name
+from megaplato.ingest.privacy.pii import is_pii_name
 from megaplato.storage.tokenizers import open_tokenizer
 from megaplato.terminal import printable
 from megaplato.text.chinese import han_count
@@ -77,6 +77,6 @@ def _for_one_person(report: dict[str, Any], template: ChatTemplate, masks: Seque
         return None
     is_usable = len(name) <= _LONGEST_NAME and template.is_plain_text(name)
     is_masked = any(text.casefold() in name.casefold() for text in masks)
-    if _NO_NAME.fullmatch(name) or is_private_name(name) or is_masked or not is_usable:
+    if _NO_NAME.fullmatch(name) or is_pii_name(name) or is_masked or not is_usable:
         return _NAMELESS
     return f"你是{name}。" if han_count(name) else f"You are {name.removesuffix('.')}."

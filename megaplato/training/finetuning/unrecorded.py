@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from megaplato.data.corpus import CORPUS, Corpus, read_report
 from megaplato.data.trees import NONE
 from megaplato.ingest.options import Reading
-from megaplato.ingest.privacy.replacing import with_details_replaced
-from megaplato.storage.checkpoint import State
+from megaplato.ingest.privacy.replacing import redacted_messages
+from megaplato.storage.checkpoint import CheckpointState
 from megaplato.terminal import printable
 from megaplato.text.message import Message
 from megaplato.training.finetuning.inputs import Inputs
@@ -19,7 +19,7 @@ _NAMED_FILES = 10  # the most that such a run names
 _MIN_SHARED = 0.5  # the share of exchanges that must match. A reader that has been fixed still gives most of them
 
 
-def is_made_from(old: Corpus, state: State, inputs: Inputs, new: Corpus) -> bool:
+def is_made_from(old: Corpus, state: CheckpointState, inputs: Inputs, new: Corpus) -> bool:
     """Returns whether these inputs, which give the `new` corpus today, are those that gave the `old` one."""
     return (
         not inputs.recipe.masks  # that release had no --mask
@@ -86,7 +86,7 @@ def _splits_by_exchange(corpus: Corpus) -> dict[int, frozenset[str]]:
 
 def holds_pii(corpus: Corpus, reading: Reading) -> bool:
     """Returns whether `prepare` would now redact anything in the corpus's messages or its speakers' names."""
-    replaced = with_details_replaced(_messages(corpus), reading)
+    replaced = redacted_messages(_messages(corpus), reading)
     pairs = zip(_messages(corpus), replaced, strict=True)
     return any((old.text, old.speaker) != (new.text, new.speaker) for old, new in pairs)
 

@@ -8,13 +8,13 @@ import random
 import re
 import string
 
-from megaplato.ingest.privacy.details import to_ascii, value_of
+from megaplato.ingest.privacy.pii import to_ascii, value_of
 
 _SYMBOLS = "!#$%&*+?@^"
 _TOP_DOMAIN = re.compile(r"\.[A-Za-z]+$")
 
 
-def stand_in(kind: str, written: str, seed: str) -> str:
+def surrogate(kind: str, written: str, seed: str) -> str:
     """Replaces each letter and digit of the PII's secret part by a random one. Spacing and case stay.
 
     One seed gives one value, however it is spaced. Nothing of the real value may go into the seed, or a guess at that

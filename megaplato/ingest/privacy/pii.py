@@ -34,7 +34,7 @@ _TO_ASCII = (
 _SIX_DIGITS = r"(?:[0-9０-９][ ()./（）．－‐‑‒–−\x{a0}\x{2007}\x{2009}\x{202f}\x{3000}-]{0,3}){6}"
 _LONG_WORD = r"[a-z0-9_+/=-]{20}"
 _CUED_KEY = rf"(?:{KEY_CUE}|key).*[0-9]"  # A limit on the gap would make the whole search twice as slow.
-PRIVATE_CLUE = rf"[@＠]|%40|{_SIX_DIGITS}|{_LONG_WORD}|{PASSWORD_CUE}|{_CUED_KEY}|{CUES['id']}|private key"
+PRIVATE_PREFILTER = rf"[@＠]|%40|{_SIX_DIGITS}|{_LONG_WORD}|{PASSWORD_CUE}|{_CUED_KEY}|{CUES['id']}|private key"
 PUBLIC_PREFILTER = r"://|www\.|\.[a-z]{2,4}/"
 ANY_CUE = "|".join((PASSWORD_CUE, KEY_CUE, *CUES.values()))
 # These match a message that asks for PII, or breaks off just before it. Two patterns run faster than their union.
@@ -68,7 +68,7 @@ def to_ascii(text: str) -> str:
     return text if text.isascii() else text.translate(_TO_ASCII)
 
 
-def find_details(text: str, question: str = "", *, with_public: bool = False) -> list[PiiSpan]:
+def find_pii(text: str, question: str = "", *, with_public: bool = False) -> list[PiiSpan]:
     """Returns the text's PII spans, sorted and disjoint. `question` is the message that the text answers, if any."""
     text, question = to_ascii(text), to_ascii(question)
     spans = [*_emails(text), *find_numbers(text, question), *find_keys(text, question), *find_passwords(text, question)]
@@ -108,16 +108,16 @@ def value_of(kind: str, written: str) -> str:
 
 def masked(text: str) -> str:
     """Returns the text with its PII replaced by masks such as [email] and [phone]."""
-    for span in reversed(find_details(text)):
+    for span in reversed(find_pii(text)):
         text = f"{text[: span.start]}[{span.kind}]{text[span.end :]}"
     return text
 
 
 def pii_in_name(name: str, *, with_public: bool = False) -> list[PiiSpan]:
     """Returns the PII in a speaker's name. Any long number counts as a phone number, unless the name is a UUID."""
-    return [] if _UUID.fullmatch(name) else find_details(name, question="Your phone?", with_public=with_public)
+    return [] if _UUID.fullmatch(name) else find_pii(name, question="Your phone?", with_public=with_public)
 
 
-def is_private_name(name: str) -> bool:
+def is_pii_name(name: str) -> bool:
     """Returns whether a speaker's name holds PII, as when WhatsApp names a stranger by their phone number."""
     return bool(pii_in_name(name))
