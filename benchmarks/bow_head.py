@@ -13,7 +13,7 @@ from torch.profiler import profile
 
 from megaplato.config import Config, ObjectiveConfig
 from megaplato.data.corpus import Corpus
-from megaplato.data.loader import Loader, Share
+from megaplato.data.loader import Loader, ReplicaShare
 from megaplato.data.mixture import Mixture
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import initial_weights
@@ -38,7 +38,7 @@ def compare_bow_heads(config: Config) -> None:
     weights = initial_weights(objective_of(spec).parameter_shapes(), 0.02, 0, torch.device("cpu"))
     model = build_network(model_from(spec, corpus.tokenizer, weights))
     loader = Loader(
-        Mixture([[corpus]]), "train", spec.sample_layout, 0, objective_of(spec), budget, 2 * budget, Share()
+        Mixture([[corpus]]), "train", spec.sample_layout, 0, objective_of(spec), budget, 2 * budget, ReplicaShare()
     )
     steps = [step.batches[0].targets for step in islice(loader.steps(0, None), ROUNDS)]
 

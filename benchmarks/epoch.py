@@ -57,7 +57,7 @@ def paths_to_leaves(corpus: Corpus, longest: int) -> list[gpt2.TokenSequence]:
     found = []
     for leaf in np.setdiff1d(replies, corpus.nodes["parent"][replies]).tolist():
         turns = [
-            [corpus.tokenizer.opening, *turn.pieces, corpus.tokenizer.closing] for turn in corpus.path_to_root(leaf)
+            [corpus.tokenizer.opening, *turn.token_ids, corpus.tokenizer.closing] for turn in corpus.path_to_root(leaf)
         ]
         tokens = [token for turn in reversed(turns) for token in turn][:longest]
         found.append(gpt2.TokenSequence(tokens, min(len(turns[-1]), len(tokens) - 1)))

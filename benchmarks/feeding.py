@@ -15,7 +15,7 @@ from pathlib import Path
 from finetuning import MODEL, sequences_of
 
 from megaplato.data.chats.mixture import ChatMixture
-from megaplato.data.loader import Loader, Share
+from megaplato.data.loader import Loader, ReplicaShare
 from megaplato.data.mixture import Mixture
 from megaplato.objectives import objective_of
 from megaplato.storage.locate import open_model
@@ -43,15 +43,16 @@ def count(file: str, keys: list[str], run: Path) -> None:
     layout = compose_runs(["+experiment=finetune", *paths, *keys]).whole.data.sample_layout
     spec = open_model(run / "start").spec
     samples = ChatMixture(Mixture.open(str(run / "corpus")), layout)
-    loader = Loader(samples, "train", layout, 0, objective_of(spec), *sizes, Share())
+    loader = Loader(samples, "train", layout, 0, objective_of(spec), *sizes, ReplicaShare())
     steps = [
-        sum(batch.passes[0].rows for batch in step.batches.values()) for step in loader.steps(0, loader.epoch_size)
+        sum(batch.passes[0].num_tokens for batch in step.batches.values())
+        for step in loader.steps(0, loader.epoch_size)
     ]
     theirs = sum(len(each["input_ids"]) for each in sequences_of(samples.corpora[0], "train", layout))
     print(
         f"megaplato feeds {sum(steps):,} tokens in {len(steps)} steps: {sum(steps) / theirs:.1%} of TRL's {theirs:,}."
     )
-    print(f"Replies without their oldest turns: {samples.findings.shortened}. Left out: {samples.findings.too_long}.")
+    print(f"Replies without their oldest turns: {samples.stats.shortened}. Left out: {samples.stats.too_long}.")
 
 
 if __name__ == "__main__":

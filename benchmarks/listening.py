@@ -12,7 +12,7 @@ import numpy as np
 
 from megaplato.cli.failures import reporting_failures
 from megaplato.data.corpus import Corpus
-from megaplato.data.layouts import lay_out
+from megaplato.data.layouts import style_of
 from megaplato.data.sample import Sample
 from megaplato.inference.loading import LoadedModel, load
 from megaplato.inference.scoring import scores
@@ -40,7 +40,7 @@ def main(model_path: str, corpus_path: str) -> None:
     mismatched = []
     for reply, other in zip(valid, np.random.default_rng(0).permutation([*valid]), strict=True):
         history = corpus.path_to_root(corpus.nodes["parent"][other])
-        mismatched.append(lay_out(history, next(corpus.path_to_root(reply)), [], layout, corpus.tokenizer))
+        mismatched.append(style_of(layout).lay_out(history, next(corpus.path_to_root(reply)), [], corpus.tokenizer))
 
     true, shuffled = perplexity(model, samples), perplexity(model, mismatched)
     print(f"Validation perplexity on {len(samples):,} replies: {true:.1f}")

@@ -92,7 +92,7 @@ def time_encoding(tokenizer: Path, texts: Iterator[str]) -> float:
 
 def time_loader(corpus: Path) -> tuple[float, float, float]:
     """Returns the seconds and private MB to reach a run's first step, and the seconds to resume deep in an epoch."""
-    from megaplato.data.loader import Loader, Share
+    from megaplato.data.loader import Loader, ReplicaShare
     from megaplato.data.mixture import Mixture
     from megaplato.model.spec import ModelSpec
     from megaplato.objectives import objective_of
@@ -105,7 +105,7 @@ def time_loader(corpus: Path) -> tuple[float, float, float]:
     config, before, started = compose_runs(["data.max_context=256"]).whole, private(), time.perf_counter()
     mixture, layout = Mixture.open(str(corpus)), config.data.sample_layout
     objective = objective_of(ModelSpec.of(config.model, layout, mixture.tokenizer.size, config.objective))
-    loader = Loader(mixture, "train", layout, config.seed, objective, config.train.batch_tokens, 4096, Share())
+    loader = Loader(mixture, "train", layout, config.seed, objective, config.train.batch_tokens, 4096, ReplicaShare())
     loader.check()  # a run calls this and the next line too
     loader.epoch()
     next(loader.steps(0, None))

@@ -18,8 +18,8 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Weights, initial_weights
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network, model_from
+from megaplato.objectives.metric_sums import MetricSums
 from megaplato.objectives.objective import MicroBatch
-from megaplato.objectives.tally import Tally
 from megaplato.parallel.grid import Grid
 from megaplato.planner.layouts import choose_layout
 from megaplato.planner.workload import Workload
@@ -67,9 +67,9 @@ class StepSetup:
         optimizer = build_optimizer(model, train, None)
         for step, dropout in self._steps():
             per_target = torch.tensor(1 / sum(len(batch.targets.ids) for batch in step.batches.values()))
-            tally = Tally(objective.sums, self.job.device)
+            metric_sums = MetricSums(objective.sums, self.job.device)
             for number, batch in step.batches.items():
-                micro = MicroBatch(batch, dropout.at(number), per_target, per_target, tally)
+                micro = MicroBatch(batch, dropout.at(number), per_target, per_target, metric_sums)
                 _, loss = objective.run_stage(model, micro, 0, range(objective.spec.layers), None)
                 assert loss is not None
                 loss.backward()

@@ -23,7 +23,7 @@ from stepping import Steps, StepSetup
 from megaplato.cli.failures import reporting_failures
 from megaplato.config import Config, ObjectiveConfig
 from megaplato.data.corpus import CORPUS, Corpus
-from megaplato.data.loader import Loader, Share
+from megaplato.data.loader import Loader, ReplicaShare
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample import Sample
 from megaplato.engine.hardware import choose_dtype
@@ -49,7 +49,7 @@ def gpt2_batches(config: Config, corpus: Corpus, batch_size: int, grouped: bool)
     """Yields batches of the samples that megaplato reads. The first batch is the largest possible."""
     layout, random = config.data.sample_layout, np.random.default_rng(0)
     objective = objective_of(ModelSpec.of(config.model, layout, corpus.tokenizer.size, config.objective))
-    loader = Loader(Mixture([[corpus]]), "train", layout, config.seed, objective, 0, 0, Share())
+    loader = Loader(Mixture([[corpus]]), "train", layout, config.seed, objective, 0, 0, ReplicaShare())
     for start in count(0, POOL * batch_size):
         replies, lengths = loader.at(np.arange(start, start + POOL * batch_size))
         order = np.argsort(-lengths)[: np.count_nonzero(lengths)]

@@ -151,16 +151,6 @@ class SampleLayout:
         """Returns the most tokens that a sample can have."""
         return self.max_context + self.max_knowledge + self.max_response
 
-    @property
-    def is_templated(self) -> bool:
-        """Whether turns are set in a chat template."""
-        return self.style == "thread" and self.labels is not None
-
-    @property
-    def shows_names(self) -> bool:
-        """Whether each turn is headed by its speaker's name."""
-        return self.is_templated and self.labels == "names"
-
 
 @dataclass
 class DataConfig(SampleLayout):

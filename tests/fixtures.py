@@ -19,8 +19,8 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import initial_weights
 from megaplato.objectives import OBJECTIVES, objective_class, objective_of
 from megaplato.objectives.building import model_from
+from megaplato.objectives.metric_sums import MetricSums
 from megaplato.objectives.objective import Backends, MicroBatch
-from megaplato.objectives.tally import Tally
 from megaplato.parallel.layers import collect_placements
 from megaplato.text.message import Message
 from megaplato.text.tokenizers.knover import KnoverTokenizer
@@ -119,12 +119,12 @@ def loss_and_metrics(model, batch, dropout=NO_DROPOUT):
     """Of a batch as a whole step, with no engine."""
     objective, device = objective_of(model.spec), batch.targets.ids.device
     weights = (torch.ones((), device=device) / max(1, len(each)) for each in (batch.targets.ids, batch.targets))
-    micro, x, total = MicroBatch(batch, dropout, *weights, Tally(objective.sums, device)), None, 0
+    micro, x, total = MicroBatch(batch, dropout, *weights, MetricSums(objective.sums, device)), None, 0
     for number in range(objective.passes):
         x, loss = objective.run_stage(model, micro, number, range(model.spec.layers), x)
         total += 0 if loss is None else loss
     return total, None if total.is_meta else objective.metrics(
-        dict(zip(objective.sums, micro.tally.values.tolist(), strict=True))
+        dict(zip(objective.sums, micro.metric_sums.values.tolist(), strict=True))
     )
 
 

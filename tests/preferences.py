@@ -10,16 +10,16 @@ import torch
 
 from megaplato.config import ObjectiveConfig
 from megaplato.data.comparisons.mixture import ComparisonMixture
-from megaplato.data.loader import Loader, Share
+from megaplato.data.loader import Loader, ReplicaShare
 from megaplato.data.mixture import Mixture
 from megaplato.ingest.chitchat import read_chitchat
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.objectives import objective_of
+from megaplato.objectives.metric_sums import MetricSums
 from megaplato.objectives.objective import MicroBatch
 from megaplato.objectives.prediction import reply_log_probabilities
-from megaplato.objectives.tally import Tally
 from megaplato.text.message import Message
 
 
@@ -61,7 +61,7 @@ def whole_step(corpus, spec, micro_tokens=300):
     """Returns all of a corpus's comparisons as one step, after its loader."""
     objective = objective_of(spec)
     mixture = ComparisonMixture(corpus, spec.sample_layout, objective.comparisons, 0)
-    loader = Loader(mixture, "train", spec.sample_layout, 0, objective, 10**6, micro_tokens, Share())
+    loader = Loader(mixture, "train", spec.sample_layout, 0, objective, 10**6, micro_tokens, ReplicaShare())
     return loader, next(loader.steps(0, loader.epoch_size))
 
 
@@ -79,10 +79,10 @@ def step_loss(corpus, model, reference=None):
 
     def run(batches, previewed):
         weights = 1 / torch.tensor([*map(objective.counts, step.batches.values())]).sum(0)
-        tally = Tally(objective.sums, torch.device("cpu"))
-        micros = (MicroBatch(batch, NO_DROPOUT, *weights, tally, previewed) for batch in batches.values())
+        metric_sums = MetricSums(objective.sums, torch.device("cpu"))
+        micros = (MicroBatch(batch, NO_DROPOUT, *weights, metric_sums, previewed) for batch in batches.values())
         loss = sum(objective.run_stage(model, micro, 0, range(model.spec.layers), None).loss for micro in micros)
-        return loss, dict(zip(objective.sums, tally.values.tolist(), strict=True))
+        return loss, dict(zip(objective.sums, metric_sums.values.tolist(), strict=True))
 
     with torch.no_grad():
         _, previewed = run(step.previews, None)

@@ -76,9 +76,11 @@ def test_only_the_sample_styles_know_which_is_which():
     name = re.compile("|".join(f"'{each}'" for each in STYLES) + r"|\b[A-Z]+_STYLE\b")
     found = []
     for path, tree in TREES.items():
-        if path.parts[:2] != ("data", "layouts") and str(path) != "config.py":
+        if path.parts[:2] != ("data", "layouts"):
             tests = map(ast.unparse, (node for node in ast.walk(tree) if isinstance(node, ast.Compare | ast.Match)))
-            found += [(str(path), code) for code in tests if re.search(r"\bstyles?\b", code) and name.search(code)]
+            found += [
+                (str(path), code) for code in tests if re.search(r"\b(styles?|openers)\b", code) and name.search(code)
+            ]
             classes = (each[-1] for each in imports_in(tree) if each[:3] == ["megaplato", "data", "layouts"])
             found += [(str(path), each) for each in classes if each.endswith("Style") and each != "SampleStyle"]
     assert found == []

@@ -34,8 +34,8 @@ class Pass:
 
     ids: Tensor  # [5, tokens]: token id, type, position, role and turn
     packing: Packing  # where each sample lies, and what each token may attend to
-    read_rows: Tensor  # indices of the tokens whose final hidden state a head needs. The last layer skips others
-    read_packing: Packing  # the last layer's, which has queries for those tokens only
+    output_tokens: Tensor  # indices of the tokens whose final hidden state a head needs. The last layer skips others
+    output_packing: Packing  # the last layer's, which has queries for those tokens only
     summaries: Tensor  # indices into the final hidden states: each sample's pooled state, if it has one
     predictors: Tensor  # indices into the final hidden states: for each target token, the one that predicts it
 
@@ -48,13 +48,13 @@ class Pass:
         it.
         """
         ids = [bytearray() for _ in range(5)]
-        read_rows: list[int] = []
+        output_tokens: list[int] = []
         summaries = []
         offset = 0
         for sample, places in zip(samples, reads, strict=True):
             if summarised:
-                summaries.append(len(read_rows))
-            read_rows += [offset + place for place in places]
+                summaries.append(len(output_tokens))
+            output_tokens += [offset + place for place in places]
             offset += len(sample.tokens)
             form = f"{len(sample.tokens)}q"
             for packed, own in zip(ids, sample.ids, strict=True):
@@ -65,10 +65,10 @@ class Pass:
         return cls(
             ids=torch.from_numpy(np.stack([np.frombuffer(packed, np.int64) for packed in ids])),
             packing=packing,
-            read_rows=long_tensor(read_rows),
-            read_packing=packing.for_queries(np.array(read_rows, np.int64)),
+            output_tokens=long_tensor(output_tokens),
+            output_packing=packing.for_queries(np.array(output_tokens, np.int64)),
             summaries=long_tensor(summaries),
-            predictors=long_tensor(np.delete(np.arange(len(read_rows)), summaries)),
+            predictors=long_tensor(np.delete(np.arange(len(output_tokens)), summaries)),
         )
 
     @classmethod
@@ -79,7 +79,7 @@ class Pass:
         for excerpt in excerpts:
             ids.append(excerpt.ids)
             ends.append(offset + excerpt.ends)
-            reads.append(offset + excerpt.read_rows)
+            reads.append(offset + excerpt.output_tokens)
             offset += len(excerpt.ends)
         return cls.of_trees(np.concatenate(ids, 1), np.concatenate(ends), reads)
 
@@ -97,18 +97,18 @@ class Pass:
         `predictors` and `summaries` are lists of arrays of token indices.
         """
         packing, summary_count = Packing.of_trees(ends, firsts), sum(map(len, summaries))
-        read_rows, reads = np.unique(np.concatenate([ends[:0], *summaries, *predictors]), return_inverse=True)
+        output_tokens, reads = np.unique(np.concatenate([ends[:0], *summaries, *predictors]), return_inverse=True)
         return cls(
             ids=torch.from_numpy(ids),
             packing=packing,
-            read_rows=long_tensor(read_rows),
-            read_packing=packing.for_queries(read_rows),
+            output_tokens=long_tensor(output_tokens),
+            output_packing=packing.for_queries(output_tokens),
             summaries=long_tensor(reads[:summary_count]),
             predictors=long_tensor(reads[summary_count:]),
         )
 
     @property
-    def rows(self) -> int:
+    def num_tokens(self) -> int:
         return self.ids.size(1)
 
     @property

@@ -63,10 +63,10 @@ class CheckedFile:
 
     def check_pages(self, pages: Iterable[int]) -> None:
         for page in pages:
-            if not self._is_sound(page):
+            if not self._is_intact(page):
                 raise UserError(f"{self.path} is damaged near byte {page * PAGE:,}. {self.remedy}")
 
-    def _is_sound(self, page: int) -> bool:
+    def _is_intact(self, page: int) -> bool:
         content = self.bytes[page * PAGE : (page + 1) * PAGE]
         if self.checksums is None:
             return bytes(content) != bytes(PAGE)

@@ -244,7 +244,7 @@ class Corpus:
             raise self.damaged_nodes()
         return self._find_record(node).text
 
-    def pieces(self, node: int) -> list[int]:
+    def token_ids(self, node: int) -> list[int]:
         if not self._is_checked:
             self._nodes.check_values(node, node + 1)
         start, _, _, length, _, _ = self.nodes[node].item()
@@ -255,11 +255,11 @@ class Corpus:
     def path_to_root(self, node: int) -> Iterator[Turn]:
         """Yields the node's own turn, then its parent's, and so on."""
         while node != NONE:
-            pieces = self.pieces(node)
+            token_ids = self.token_ids(node)
             _, parent, _, _, speaker, role = self.nodes[node].item()
             if parent == node:  # zeros, in a corpus that has no checksums
                 raise self.damaged_nodes()
-            yield Turn(pieces, self.speaker(speaker), None if role == NONE else role)
+            yield Turn(token_ids, self.speaker(speaker), None if role == NONE else role)
             node = parent
 
     def knowledge(self, node: int) -> list[list[int]]:
@@ -268,7 +268,7 @@ class Corpus:
 
     def sentences(self, last: int) -> list[list[int]]:
         """Returns the token ids of each sentence of the knowledge that ends at the node `last`."""
-        return [sentence.pieces for sentence in self.path_to_root(last)][::-1]
+        return [sentence.token_ids for sentence in self.path_to_root(last)][::-1]
 
     def text_turn(self, node: int) -> TextTurn:
         """Returns a message with its exact text."""
@@ -292,7 +292,7 @@ class Corpus:
 
     def _find_record(self, node: int) -> NodeRecord:
         stored = self._records and self._records.find(node)
-        return stored or NodeRecord(self.tokenizer.decode(self.pieces(node)), NO_EXTRAS, ())
+        return stored or NodeRecord(self.tokenizer.decode(self.token_ids(node)), NO_EXTRAS, ())
 
     def _find_texts(self, last: int) -> tuple[str, ...]:
         """Returns the sentences of the knowledge that ends in this one."""
@@ -312,9 +312,9 @@ class Corpus:
         tools = () if style_of(layout).shows_names else self.tools(reply)  # a group calls none
         return Chat(turns, self.text_turn(reply), knowledge, tools, layout, self.tokenizer)
 
-    def sample(self, reply: int, layout: SampleLayout, pieces: list[int] | None = None) -> Sample | None:
+    def sample(self, reply: int, layout: SampleLayout, token_ids: list[int] | None = None) -> Sample | None:
         """Returns the reply in its context, or None if it is skipped. Given `token_ids`, they replace its text."""
-        return style_of(layout).corpus_sample(self, reply, pieces)
+        return style_of(layout).corpus_sample(self, reply, token_ids)
 
     def lengths(self, replies: Indices, layout: SampleLayout) -> Indices:
         """Returns the number of input tokens of each `sample`, which is all but its last, or 0 for a skipped one.

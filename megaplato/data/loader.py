@@ -41,13 +41,13 @@ class Batcher(Protocol):
     @property
     def preview(self) -> "Batcher | None": ...
 
-    def rows(self, chosen: SampleSet) -> Indices: ...
+    def token_counts(self, chosen: SampleSet) -> Indices: ...
 
     def batch(self, chosen: SampleSet) -> Batch: ...
 
 
 @dataclass(frozen=True)
-class Share:
+class ReplicaShare:
     """Says which of a step's micro-batches belong to this data-parallel replica."""
 
     replica: int = 0
@@ -90,7 +90,7 @@ class Loader:
     objective: Batcher
     batch_tokens: int
     micro_tokens: int
-    share: Share
+    share: ReplicaShare
     curriculum: Curriculum | None = None
 
     @property
@@ -133,11 +133,11 @@ class Loader:
         """Builds the step of these samples, after which the run is at the position `end`."""
         chosen = SampleSet(self.corpus, self.split, self.sample_layout, self.seed, keys, positions, lengths)
         sizes = self.micro_tokens, self.share.replicas * self.share.multiple
-        groups, shared = self.corpus.micro_batches(keys, self.objective.rows(chosen).tolist(), *sizes)
+        groups, shared = self.corpus.micro_batches(keys, self.objective.token_counts(chosen).tolist(), *sizes)
         previews = {}
         if preview := self.objective.preview:
             previews = self._own_batches(
-                preview, chosen, split_into_micro_batches(preview.rows(chosen).tolist(), *sizes)
+                preview, chosen, split_into_micro_batches(preview.token_counts(chosen).tolist(), *sizes)
             )
         reply_tokens = int(self.corpus.target_counts(keys, self.sample_layout).sum())
         batches = self._own_batches(self.objective, chosen, groups)

@@ -206,19 +206,19 @@ class Mixture:
         """Returns the replies that a sample trains on, each as a key made of its corpus's number and its node."""
         return [key]
 
-    def pieces(self, reply: int) -> list[int]:
+    def token_ids(self, reply: int) -> list[int]:
         number, node = place_of(reply)
-        return self.corpora[number].pieces(node)
+        return self.corpora[number].token_ids(node)
 
     def turn_before(self, reply: int) -> str:
         number, node = place_of(reply)
         corpus = self.corpora[number]
-        return self.tokenizer.decode(corpus.pieces(corpus.nodes["parent"][node]))
+        return self.tokenizer.decode(corpus.token_ids(corpus.nodes["parent"][node]))
 
     def sample(self, reply: int, layout: SampleLayout, text_of: int | None = None) -> Sample | None:
         """Returns the reply in its context. Given `text_of`, it is a negative, which has that other reply's text."""
         number, node = place_of(reply)
-        return self.corpora[number].sample(node, layout, None if text_of is None else self.pieces(text_of))
+        return self.corpora[number].sample(node, layout, None if text_of is None else self.token_ids(text_of))
 
     def _by_corpus(self, keys: Indices) -> list[tuple[int, np.ndarray]]:
         """Returns each corpus's number, with a mask of the keys that are its own."""

@@ -9,7 +9,7 @@ CONTEXT, RESPONSE, KNOWLEDGE = range(3)  # the token types
 
 
 class Turn(NamedTuple):
-    pieces: list[int]  # the tokens of its text, with no delimiters
+    token_ids: list[int]  # the tokens of its text, with no delimiters
     speaker: Hashable | None = None
     role: int | None = None  # given by the source; otherwise numbered from the speakers
 
@@ -55,13 +55,13 @@ class Sample(NamedTuple):
         tokens, types, positions, roles, turns, prefix, is_causal = self
         return Sample(tokens[:-1], types[:-1], positions[:-1], roles[:-1], turns[:-1], prefix, is_causal)
 
-    def with_reply(self, pieces: Sequence[int], label: int = 0) -> "Sample":
+    def with_reply(self, token_ids: Sequence[int], label: int = 0) -> "Sample":
         """Returns the same context with `token_ids` as the reply so far, followed by one more token, `label`."""
         opening = self.prefix
-        added = len(pieces) + 1
+        added = len(token_ids) + 1
         tokens, types, positions, roles, turns = (ids[: opening + 1] for ids in self.ids)
         return Sample(
-            tokens=[*tokens, *pieces, label],
+            tokens=[*tokens, *token_ids, label],
             types=types + [types[opening]] * added,
             positions=positions + [positions[opening] + step for step in range(1, added + 1)],
             roles=roles + [roles[opening]] * added,

@@ -85,4 +85,4 @@ class SampleSet:
 
     def _have_same_tokens(self, one: int, other: int) -> bool:
         shown = self.sample_layout.max_response - 1
-        return self.corpus.pieces(one)[:shown] == self.corpus.pieces(other)[:shown]
+        return self.corpus.token_ids(one)[:shown] == self.corpus.token_ids(other)[:shown]

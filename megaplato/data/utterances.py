@@ -53,9 +53,9 @@ class Utterance:
             yield earlier
             earlier = earlier.before
 
-    def encoded(self, tokenizer: Tokenizer, pieces: list[int] | None = None) -> Turn:
+    def encoded(self, tokenizer: Tokenizer, token_ids: list[int] | None = None) -> Turn:
         """Returns this turn as token ids. Given `token_ids`, they replace those of its text."""
-        return Turn(tokenizer.encode([self.text])[0] if pieces is None else pieces, self.speaker, self.role)
+        return Turn(tokenizer.encode([self.text])[0] if token_ids is None else token_ids, self.speaker, self.role)
 
     def encoded_history(self, tokenizer: Tokenizer) -> Iterator[Turn]:
         """Yields the earlier turns, newest first. Each is tokenized only when it is asked for."""
@@ -71,12 +71,12 @@ class Utterance:
         """Returns the sample as training lays it out, or None if the last turn is too long or a template refuses it."""
         return style_of(layout).text_sample(self, tokenizer)
 
-    def fitted(self, layout: SampleLayout, tokenizer: Tokenizer, pieces: list[int] | None = None) -> Sample:
+    def fitted(self, layout: SampleLayout, tokenizer: Tokenizer, token_ids: list[int] | None = None) -> Sample:
         """Returns a sample like `sample` does, but never None: of a turn before that does not fit, the end is kept.
 
         Given `token_ids`, they replace the utterance's own text. In a chat template the context is always a `prompt`.
         """
-        return style_of(layout).fitted_sample(self, tokenizer, pieces)
+        return style_of(layout).fitted_sample(self, tokenizer, token_ids)
 
     def scorable(self, layout: SampleLayout, tokenizer: Tokenizer) -> Sample | None:
         """Returns the sample on which the reply is measured. Only a chat template skips any, since it cuts none."""
@@ -156,8 +156,8 @@ class Utterance:
         known = unread[0].before if unread else self.before
         tokens, turns = known._totals[tokenizer] if known else (0, 0)
         texts = [split_thought(each.text)[1] + "".join(call.arguments for call in each.extras.calls) for each in unread]
-        for each, pieces in zip(unread, tokenizer.encode(texts) if texts else (), strict=True):
-            tokens, turns = each._totals[tokenizer] = tokens + len(pieces) + _FRAMING, turns + 1
+        for each, token_ids in zip(unread, tokenizer.encode(texts) if texts else (), strict=True):
+            tokens, turns = each._totals[tokenizer] = tokens + len(token_ids) + _FRAMING, turns + 1
         return tokens, turns
 
 

@@ -49,9 +49,9 @@ from megaplato.model.backbone import Backbone
 from megaplato.model.dropout import NO_DROPOUT, Dropout
 from megaplato.model.stages import layers_of_rank
 from megaplato.model.weights import Weights
-from megaplato.objectives.objective import MicroBatch, Objective, Outcome
+from megaplato.objectives.metric_sums import MetricSums, Sums
+from megaplato.objectives.objective import MicroBatch, Objective, PassOutput
 from megaplato.objectives.prediction import reply_log_probabilities
-from megaplato.objectives.tally import Sums, Tally
 from megaplato.parallel.grid import Grid, sum_over
 from megaplato.parallel.layers import LayerNorm
 from megaplato.parallel.shards import Shard, shards_of_run
@@ -90,13 +90,13 @@ class _StageModule(nn.Module):
         self.model = model
         self.objective = objective
 
-    def forward(self, micro: MicroBatch, passes: range, layers: range, x: Tensor | None) -> Outcome:
+    def forward(self, micro: MicroBatch, passes: range, layers: range, x: Tensor | None) -> PassOutput:
         total = None
         for number in passes:
             x, loss = self.objective.run_stage(self.model, micro, number, layers, x)
             if loss is not None:
                 total = loss if total is None else total + loss
-        return Outcome(x, total)
+        return PassOutput(x, total)
 
 
 class _ShardedParameter(nn.Module):
@@ -189,14 +189,14 @@ class Engine:
     def train(self, step: Step, lr: float, dropout: Dropout, should_skip: SkipCondition | None = None) -> StepResult:
         """Takes one optimiser step. A non-finite gradient on any rank leaves the weights as they were on all."""
         self._timer.begin_step()
-        tally = self._run(step, dropout)
+        metric_sums = self._run(step, dropout)
         self._gathering.reduce()
         self._gradients.finish([self.model.get_parameter(name) for name in self.model.tied if self._pipeline])
         # Each rank of a tensor group has computed these for itself, and on GPUs their rounding may differ.
         for kind, run in zip(self._groups, internals.gradient_runs(self._deepspeed), strict=True):
             if not kind.split:
                 self.grid.tp.broadcast_from_first(run)
-        sums = self._total(tally)
+        sums = self._total(metric_sums)
 
         for group in self._adam.param_groups:
             group["lr"] = lr
@@ -235,32 +235,32 @@ class Engine:
         """Returns the metric sums of a step, with no dropout and no update."""
         return self._total(self._run(step, NO_DROPOUT))
 
-    def _run(self, step: Step, dropout: Dropout) -> Tally:
+    def _run(self, step: Step, dropout: Dropout) -> MetricSums:
         device = self.grid.device
         previewed = self._total(self._forward_only(step.previews.values(), repeat(None))) if step.previews else {}
         counts = torch.tensor([*map(self.objective.counts, step.batches.values())]).sum(0)
         per_target, per_sample = 1 / sum_over(self.grid.dp, counts.to(device, non_blocking=True)).clamp(min=1)
-        tally = Tally(self.objective.sums, device)
+        metric_sums = MetricSums(self.objective.sums, device)
         micros = [
-            MicroBatch(batch.to(device), dropout.at(number), per_target, per_sample, tally, previewed)
+            MicroBatch(batch.to(device), dropout.at(number), per_target, per_sample, metric_sums, previewed)
             for number, batch in step.batches.items()
         ]
         self._run_micro_batches(micros)
-        return tally
+        return metric_sums
 
     @torch.no_grad()
     def _forward_only(
         self, batches: Iterable[Batch], observers: Iterable[Callable[[Batch, Tensor], None] | None]
-    ) -> Tally:
+    ) -> MetricSums:
         """Runs only the forward pass of batches that have no loss. Each observer gets its batch's hidden states."""
         device = self.grid.device
-        one, tally = torch.ones((), device=device), Tally(self.objective.sums, device)
+        one, metric_sums = torch.ones((), device=device), MetricSums(self.objective.sums, device)
         micros = [
-            MicroBatch(batch.to(device), NO_DROPOUT, one, one, tally, observe=observe)
+            MicroBatch(batch.to(device), NO_DROPOUT, one, one, metric_sums, observe=observe)
             for batch, observe in zip(batches, observers, strict=False)
         ]
         self._run_micro_batches(micros)
-        return tally
+        return metric_sums
 
     def reply_log_probabilities(self, batches: dict[int, Batch]) -> dict[int, Tensor]:
         """Returns the log-probability of each reply in this rank's batches, by batch number.
@@ -298,10 +298,10 @@ class Engine:
             if loss is not None and torch.is_grad_enabled():
                 self._gathering.backward(loss, is_last=micro is micros[-1])
 
-    def _total(self, tally: Tally) -> Sums:
+    def _total(self, metric_sums: MetricSums) -> Sums:
         """Adds up the metric sums of all ranks. A tensor group counts once, since its ranks have the same values."""
-        sum_over(None, tally.values)
-        return dict(zip(tally.names, (tally.values / self.grid.layout.tp).tolist(), strict=True))
+        sum_over(None, metric_sums.values)
+        return dict(zip(metric_sums.names, (metric_sums.values / self.grid.layout.tp).tolist(), strict=True))
 
     def close(self) -> None:
         """Frees the memory, for another phase in the same process."""

@@ -19,11 +19,11 @@ from torch import Tensor, nn
 
 from megaplato.engine import internals
 from megaplato.engine.gradients import GradientReducer
-from megaplato.objectives.objective import MicroBatch, Outcome
+from megaplato.objectives.objective import MicroBatch, PassOutput
 from megaplato.parallel.grid import Grid
 
 # Runs some passes of a micro-batch through a range of layers, given the output of the stage or pass before.
-Forward = Callable[[MicroBatch, range, range, Tensor | None], Outcome]
+Forward = Callable[[MicroBatch, range, range, Tensor | None], PassOutput]
 
 
 class PerLayerGathering:

@@ -74,7 +74,9 @@ class _Stage(PipelineStage):
         """Runs the forward pass: strips the padding, runs the layers, and pads the output for the next stage."""
         micro = self.micros[self._current]
         receives_hidden_states = self._layers.start > 0  # or else the previous pass's output, a row for each sample
-        num_tokens = micro.batch.passes[self._pass_number].rows if receives_hidden_states else len(micro.batch.targets)
+        num_tokens = (
+            micro.batch.passes[self._pass_number].num_tokens if receives_hidden_states else len(micro.batch.targets)
+        )
         passes = range(self._pass_number, self._pass_number + 1)
         carried, loss = self._gathering.forward(micro, passes, self._layers, None if self.is_first else x[:num_tokens])
         if carried is None:  # the last stage

@@ -3,7 +3,7 @@
 import math
 
 from megaplato.config import Config
-from megaplato.data.loader import Batcher, Loader, Share
+from megaplato.data.loader import Batcher, Loader, ReplicaShare
 from megaplato.data.mixture import Mixture
 from megaplato.objectives import objective_class
 from megaplato.parallel.grid import Grid, ParallelLayout
@@ -36,6 +36,6 @@ def round_size(config: Config, layout: ParallelLayout) -> int:
 def training_loader(config: Config, corpus: Mixture, objective: Batcher, grid: Grid) -> Loader:
     """Returns the loader of this rank's training micro-batches."""
     layout = grid.layout
-    share = Share(grid.dp.rank(), layout.dp, round_size(config, layout))
+    share = ReplicaShare(grid.dp.rank(), layout.dp, round_size(config, layout))
     sizes = config.train.batch_tokens, layout.micro_tokens
     return Loader(corpus, "train", config.data.sample_layout, config.seed, objective, *sizes, share)

@@ -7,6 +7,7 @@ from itertools import chain, takewhile
 from pathlib import Path
 
 from megaplato.data.corpus import Corpus
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import template_of
 from megaplato.data.mixture import stored_folders
 from megaplato.data.trees import NONE
@@ -78,7 +79,7 @@ def read_entries(
 def without_unsupported(entries: list[DialogueEntry], model: StoredModel) -> list[DialogueEntry]:
     """Removes the tool use and the reasoning if the model's sample layout cannot represent them."""
     layout = model.spec.sample_layout
-    template = template_of(layout, model.tokenizer) if layout.is_templated else None
+    template = template_of(layout, model.tokenizer) if style_of(layout).is_templated else None
     lacks = "this model's chat template has no place for" if template else "only a chat template has a place for"
     has_tools = any(entry.utterance.tools or _uses_tool(entry.utterance) for entry in entries)
     # An evaluator reads a turn's text alone, and would take a tool's result for a user's words.

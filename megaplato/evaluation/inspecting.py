@@ -113,7 +113,7 @@ def _cuts(inspection: Inspection, reply: Utterance, sample: Sample) -> list[Reco
 
     cuts = []
     for distance, (turn, token_ids) in enumerate(zip(turns, encoded, strict=True)):
-        if lost := [id_ for number, id_ in zip(turn.pieces, token_ids, strict=True) if number not in kept]:
+        if lost := [id_ for number, id_ in zip(turn.token_ids, token_ids, strict=True) if number not in kept]:
             part = f"turn -{distance}" if distance else "reply"
             cuts.append({"part": part, "tokens": len(lost), "of": len(token_ids), "text": tokenizer.decode(lost)})
     seen = tokenizer.decode([id_ for id_, kind in zip(sample.tokens, sample.types, strict=True) if kind == KNOWLEDGE])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from megaplato.data.layouts import style_of
 from megaplato.data.sample import Sample
 from megaplato.data.shuffle import shuffled
 from megaplato.data.utterances import Utterance
@@ -101,7 +102,7 @@ def measure(
     responder = replace(inference, decoding=inference.decoding | {"seed": seed}).responder(model)
     generator = responder.generator
     found, replies, longest = _likelihood(generator, replies)
-    is_bounded = generator.layout.is_templated and inference.decoding["max_tokens"] is None
+    is_bounded = style_of(generator.layout).is_templated and inference.decoding["max_tokens"] is None
     if is_bounded:
         responder = _with_room_for(longest, responder)
     generated = [
@@ -163,7 +164,7 @@ def reply_bytes(reply: Utterance) -> int:
 def _scored_bytes(generator: LoadedModel, replies: Sequence[Utterance]) -> int:
     """Returns the total bytes of the replies. For a truncated reply, only the part that was scored counts."""
     layout, tokenizer = generator.layout, generator.tokenizer
-    if layout.is_templated:
+    if style_of(layout).is_templated:
         return sum(map(reply_bytes, replies))
     texts = [reply.text for reply in replies]
     most = layout.max_response - 1

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 
 from megaplato.config import SampleLayout
+from megaplato.data.layouts import style_of
 from megaplato.data.utterances import ContextTooLongError, Utterance
 from megaplato.model.weights import StoredModel
 from megaplato.text.templates.template import TemplateRefusalError
@@ -14,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def why_no_sample(reply: Utterance, layout: SampleLayout, tokenizer: Tokenizer) -> str:
     """Returns a clause that says why the reply's `sample` is None."""
-    if not layout.is_templated:
+    if not style_of(layout).is_templated:
         return "the turn before it is longer than the model's context"
     chat = reply.chat(layout, tokenizer)
     try:
@@ -27,7 +28,7 @@ def why_no_sample(reply: Utterance, layout: SampleLayout, tokenizer: Tokenizer) 
 def why_no_prompt(request: Utterance, model: StoredModel) -> str | None:
     """Returns a clause that says why no prompt can be built for this request, or None if one can."""
     layout = model.spec.reading_layout
-    if layout.is_templated:
+    if style_of(layout).is_templated:
         try:
             request.prompt(layout, model.tokenizer, in_steps=False)
         except (ContextTooLongError, TemplateRefusalError):

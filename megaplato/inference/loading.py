@@ -20,7 +20,7 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Shapes, StoredModel, dtype_named
 from megaplato.model.wrapped.quantising import BYTES_PER_ELEMENT
 from megaplato.objectives import objective_of
-from megaplato.objectives.building import build_network, build_wrapped, tried
+from megaplato.objectives.building import build_network, build_wrapped, equivalence_checked
 from megaplato.objectives.objective import Backends, Objective
 from megaplato.storage.bases import frozen_weights
 from megaplato.text.tokenizers import Tokenizer
@@ -78,7 +78,7 @@ def load(stored: StoredModel, device: str | None, dtype: str | None) -> LoadedMo
     devices = _devices(device or default_device())
     is_cpu = devices[0].type == "cpu"
     if dtype is None and not (is_cpu or torch.cuda.is_bf16_supported(False)):
-        stored = tried(stored, devices[0])
+        stored = equivalence_checked(stored, devices[0])
         dtype = "fp32" if stored.spec.wrapped and not stored.spec.wrapped.fits_fp16 else "fp16"
     bf16_matrices = is_cpu and dtype is None and _gains_from_bf16(stored.spec)
     dtype = dtype or ("fp32" if is_cpu else "bf16")
@@ -143,7 +143,7 @@ def _load_wrapped(
         log.info(
             "The base stays in %s, which is slower, since it would take %.1f GB.", stored.spec.lora.base, expanded / GB
         )
-    stored, precise = tried(stored, device), stored.spec.structure.precise
+    stored, precise = equivalence_checked(stored, device), stored.spec.structure.precise
 
     def weights(name: str) -> Tensor:
         tensor = stored.weights(name)

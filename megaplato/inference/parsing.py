@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from megaplato.config import SampleLayout
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import template_of
 from megaplato.inference.response_templates import (
     CALLS,
@@ -98,7 +99,7 @@ _cached_format = lru_cache(4)(ReplyFormat)  # building one renders and parses se
 
 
 def reply_format_of(layout: SampleLayout, tokenizer: Tokenizer) -> ReplyFormat:
-    return _cached_format(tokenizer, template_of(layout, tokenizer) if layout.is_templated else None)
+    return _cached_format(tokenizer, template_of(layout, tokenizer) if style_of(layout).is_templated else None)
 
 
 def _framing_test(template: ChatTemplate, tokenizer: ChatTokenizer, is_parsed: bool) -> Callable[[int], bool]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import template_of
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
@@ -105,7 +106,7 @@ def default_decoding(spec: ModelSpec) -> Mapping[str, Any]:
     replies, it draws several to choose from.
     """
     objective = objective_of(spec)
-    if not spec.sample_layout.is_templated:
+    if not spec.style.is_templated:
         return objective.decoding
     usual = {"top_k": 40, "temperature": 0.7, "max_tokens": spec.reading_layout.longest}
     if not objective.ranks_replies:
@@ -180,7 +181,7 @@ class Responder:
     def usual_speaker(self) -> str | None:
         """The model's default speaker, or None if its samples show no names."""
         layout = self.generator.layout
-        return (layout.speaker or ASSISTANT) if layout.shows_names else None
+        return (layout.speaker or ASSISTANT) if style_of(layout).shows_names else None
 
     @property
     def writes_one_candidate(self) -> bool:
@@ -195,7 +196,7 @@ class Responder:
         if not (request.tools or any(turn.extras.calls for turn in request.history())):
             return
         layout, advice = self.generator.layout, "Leave out the tools, their calls and their results."
-        if not (layout.is_templated and template_of(layout, self.generator.tokenizer).holds_tools):
+        if not (style_of(layout).is_templated and template_of(layout, self.generator.tokenizer).holds_tools):
             raise UserError(f"This model takes no tools: it has no chat template with a place for them. {advice}")
         if request.tools and not self.reply_format.has_calls:
             raise UserError(
@@ -231,7 +232,9 @@ class Responder:
     def batches(self, requests: Iterable[Utterance]) -> Iterator[PromptBatch]:
         """Yields the requests' prompts in batches. No batch is over capacity, unless it holds a single prompt."""
         layout, most_tokens = self.generator.layout, self.cache_tokens
-        reply_tokens = min(self.decoding.max_tokens, _USUAL_REPLY if layout.is_templated else layout.max_response)
+        reply_tokens = min(
+            self.decoding.max_tokens, _USUAL_REPLY if style_of(layout).is_templated else layout.max_response
+        )
         batch, hypotheses, longest, prefilled = PromptBatch(), 0, 0, 0
 
         def fullness(prompts: int) -> float:
@@ -261,7 +264,7 @@ class Responder:
 
     def _build_prompt(self, request: Utterance) -> Prompt:
         layout, tokenizer = self.generator.layout, self.generator.tokenizer
-        if not layout.is_templated:
+        if not style_of(layout).is_templated:
             known = sum(map(len, tokenizer.encode(request.knowledge))) + len(request.knowledge) - 1
             if 0 < layout.max_knowledge < known:
                 _warn_once(f"The knowledge is cut to data.max_knowledge={layout.max_knowledge} tokens.")
@@ -344,7 +347,7 @@ class Responder:
         if self.ranker is None:
             return {}
         tokenizer = self.ranker.tokenizer
-        is_plain = not (self.decoding.stop or self.generator.layout.is_templated)
+        is_plain = not (self.decoding.stop or style_of(self.generator.layout).is_templated)
         takes_ids = is_plain and tokenizer.files == self.generator.tokenizer.files
         replies = map(list, texts) if takes_ids else tokenizer.encode(list(texts.values()))
         samples = (request.fitted(self.ranker.layout, tokenizer, token_ids) for token_ids in replies)

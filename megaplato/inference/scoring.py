@@ -13,9 +13,9 @@ from megaplato.errors import DivergedError
 from megaplato.inference.loading import LoadedModel
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
+from megaplato.objectives.metric_sums import Sums, added
 from megaplato.objectives.objective import Scores
 from megaplato.objectives.prediction import by_sample, response_targets, target_log_probabilities
-from megaplato.objectives.tally import Sums, added
 
 _TOKENS_AT_ONCE = 2048
 
@@ -67,7 +67,7 @@ def likelihood(generator: LoadedModel, samples: Iterable[Sample]) -> dict[str, f
 
 def shares_contexts(spec: ModelSpec) -> bool:
     """Returns whether `reply_log_probabilities` processes a prefix that several samples share only once."""
-    return spec.sample_layout.is_templated and objective_of(spec).takes_threads
+    return spec.style.is_templated and objective_of(spec).takes_threads
 
 
 def reply_log_probabilities(generator: LoadedModel, samples: Sequence[Sample]) -> Iterator[tuple[int, float]]:

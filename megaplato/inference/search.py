@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from megaplato.config import SampleLayout
-from megaplato.data.layouts import delimiters
+from megaplato.data.layouts import style_of
 from megaplato.data.sample import KNOWLEDGE, Sample
 from megaplato.errors import DivergedError
 from megaplato.inference.options import Decoding
@@ -43,7 +43,7 @@ class Prompt(NamedTuple):
 
 def _reply_room(sample: Sample, layout: SampleLayout) -> int:
     """Returns the most tokens that a reply to this prompt can have, including its end token."""
-    return layout.longest - sample.prefix - 1 if layout.is_templated else layout.max_response - 1
+    return layout.longest - sample.prefix - 1 if style_of(layout).is_templated else layout.max_response - 1
 
 
 class Hypothesis(NamedTuple):
@@ -81,9 +81,9 @@ class Search:
         self._steps = [min(decoding.max_tokens, _reply_room(each.sample, layout)) for each in prompts]
         self._forced = [each.forced for each in prompts]
         self._banned = torch.tensor([tokenizer.unknown, tokenizer.mask])
-        self._opening, self._closing = delimiters(layout, tokenizer)
+        self._opening, self._closing = style_of(layout).delimiters(tokenizer)
         self._ends, self._decode = [self._closing], tokenizer.decode
-        if layout.is_templated and isinstance(tokenizer, ChatTokenizer):
+        if style_of(layout).is_templated and isinstance(tokenizer, ChatTokenizer):
             self._ends, self._decode = tokenizer.ends, tokenizer.decode_reply
         draws = [each.draws or range(decoding.samples) for each in prompts]
         self._uniform = [

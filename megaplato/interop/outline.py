@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megaplato.config import LoraConfig, ObjectiveConfig, SampleLayout
+from megaplato.data.layouts import STYLES
 from megaplato.interop.hugging_face import config_of_model, family_of
 from megaplato.interop.peft_adapter import adapter_at, base_source
 from megaplato.interop.wrapping import wrapped_spec
@@ -19,7 +20,7 @@ class ModelOutline(NamedTuple):
 
     @property
     def is_causal(self) -> bool:
-        return "thread" in family_of(self.config).openers
+        return any(STYLES[each].is_causal for each in family_of(self.config).openers)
 
     def spec(self, *, wrapped: bool) -> ModelSpec:
         """Returns a causal model's spec, with no adapter or sample layout. It uses our own layers unless `wrapped`."""

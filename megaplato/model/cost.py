@@ -51,7 +51,7 @@ def pass_cost(spec: ModelSpec, inputs: Pass) -> float:
     """
     if spec.wrapped:  # whose last layer is like the others. Each is counted as attention with no window
         attention = spec.layers * 2 * spec.query_width * inputs.packing.visible_pairs
-        return trained_share(spec) * spec.structure.token_cost * inputs.rows + attention
-    whole = layer_cost(spec, inputs.rows, inputs.rows, inputs.packing.visible_pairs)
-    last = layer_cost(spec, inputs.rows, len(inputs.read_rows), inputs.read_packing.visible_pairs)
+        return trained_share(spec) * spec.structure.token_cost * inputs.num_tokens + attention
+    whole = layer_cost(spec, inputs.num_tokens, inputs.num_tokens, inputs.packing.visible_pairs)
+    last = layer_cost(spec, inputs.num_tokens, len(inputs.output_tokens), inputs.output_packing.visible_pairs)
     return (spec.layers - 1) * whole + last

@@ -52,14 +52,14 @@ def build_wrapped(
     stored: StoredModel, device: torch.device, dtype: torch.dtype, *, expands: bool = False, narrows: bool = False
 ) -> Backbone:
     """Returns a wrapped model, all on one device. `expands` and `narrows` are passed to `load_frozen`."""
-    stored = tried(stored, device)
+    stored = equivalence_checked(stored, device)
     precise = stored.spec.structure.precise
     model = _built(stored, lambda name, tensor: tensor.to(device, torch.float32 if name in precise else dtype))
     model.load_frozen(frozen_weights(stored), dtype, expands=expands, narrows=narrows)
     return model
 
 
-def tried(stored: StoredModel, device: torch.device) -> StoredModel:
+def equivalence_checked(stored: StoredModel, device: torch.device) -> StoredModel:
     """Returns the model with the result of its equivalence check, which is run unless the model has one already."""
     if is_checked(stored.spec):
         return stored

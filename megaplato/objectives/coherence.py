@@ -15,9 +15,9 @@ from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
 from megaplato.model.backbone import Backbone
-from megaplato.objectives.objective import MicroBatch, Objective, Outcome, Scores
-from megaplato.objectives.prediction import tallied_nll
-from megaplato.objectives.tally import Sums
+from megaplato.objectives.metric_sums import Sums
+from megaplato.objectives.objective import MicroBatch, Objective, PassOutput, Scores
+from megaplato.objectives.prediction import summed_nll
 from megaplato.parallel.layers import Linear
 from megaplato.text.tokenizers import Tokenizer
 from megaplato_kernels.bow.bags import Bags
@@ -56,7 +56,7 @@ class Coherence(Objective):
         if model.has_heads:
             model.coherence = CoherenceHead(self.spec.hidden)
 
-    def rows(self, chosen: SampleSet) -> Indices:
+    def token_counts(self, chosen: SampleSet) -> Indices:
         return (chosen.lengths + 1) + (chosen.negative_lengths() + 1)  # the last token is an input too
 
     def batch(self, chosen: SampleSet) -> Batch:
@@ -81,15 +81,15 @@ class Coherence(Objective):
     def class_logits(self, model: Backbone, batch: Batch, states: Tensor) -> Tensor:
         return model.coherence(states.index_select(0, batch.passes[0].summaries)).float()
 
-    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> PassOutput:
         logits = self.class_logits(model, micro.batch, states)
         labels = micro.batch.extras["labels"]
         coherence = cross_entropy(logits, labels, reduction="sum")
-        micro.tally.add("coherence", coherence)
-        micro.tally.add("correct", (logits.argmax(1) == labels).sum())
-        micro.tally.add("pairs", len(labels))
-        nll = tallied_nll(model, micro, states, self.backends.bow)
-        return Outcome(loss=coherence * micro.per_sample + nll * micro.per_target)
+        micro.metric_sums.add("coherence", coherence)
+        micro.metric_sums.add("correct", (logits.argmax(1) == labels).sum())
+        micro.metric_sums.add("pairs", len(labels))
+        nll = summed_nll(model, micro, states, self.backends.bow)
+        return PassOutput(loss=coherence * micro.per_sample + nll * micro.per_target)
 
     @property
     def sums(self) -> list[str]:

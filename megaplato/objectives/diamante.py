@@ -25,7 +25,8 @@ from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
 from megaplato.model.backbone import Backbone
 from megaplato.objectives.generation import Generation
-from megaplato.objectives.objective import MicroBatch, Outcome, Scores
+from megaplato.objectives.metric_sums import Sums
+from megaplato.objectives.objective import MicroBatch, PassOutput, Scores
 from megaplato.objectives.prediction import reply_log_probabilities
 from megaplato.objectives.preference import (
     PAIR_SUMS,
@@ -35,7 +36,6 @@ from megaplato.objectives.preference import (
     pair_metrics,
     with_other_reply,
 )
-from megaplato.objectives.tally import Sums
 from megaplato.parallel.layers import Linear
 from megaplato_kernels.bow.bags import Bags
 
@@ -72,7 +72,7 @@ class Diamante(Generation):
         others = mixture.random_replies(chosen.split, chosen.keys, chosen.positions, chosen.seed)
         return [*zip(places, others, strict=True)]
 
-    def rows(self, chosen: SampleSet) -> Indices:
+    def token_counts(self, chosen: SampleSet) -> Indices:
         added = []
         for key, (place, reply) in zip(chosen.keys.tolist(), self._random(chosen), strict=True):
             prompts = mixture_of(chosen).reply_records(key)["prompt"]
@@ -96,19 +96,19 @@ class Diamante(Generation):
     def _scores(self, model: Backbone, batch: Batch, states: Tensor) -> Tensor:
         return model.preference(states.index_select(0, batch.passes[0].summaries))[:, 0].float()
 
-    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
-        batch, tally = micro.batch, micro.tally
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> PassOutput:
+        batch, metric_sums = micro.batch, micro.metric_sums
         triples, lengths = batch.extras["triples"], batch.extras["lengths"]
         scores = self._scores(model, batch, states)
         chosen, rejected, random = (scores.index_select(0, side) for side in triples.T)
         preference = -(logsigmoid(chosen - rejected) + logsigmoid(chosen - random) + logsigmoid(rejected - random))
         nll = -reply_log_probabilities(model, batch, states, self.backends.bow).index_select(0, triples[:, 0]).sum()
 
-        add_pair_sums(tally, chosen - rejected, lengths[triples[:, :2]])
-        tally.add("preference", preference.sum() / 3)
-        tally.add("nll", nll)
-        tally.add("targets", lengths[triples[:, 0]].sum())
-        return Outcome(loss=preference.sum() / 3 * micro.per_sample + nll.float() * micro.per_target)
+        add_pair_sums(metric_sums, chosen - rejected, lengths[triples[:, :2]])
+        metric_sums.add("preference", preference.sum() / 3)
+        metric_sums.add("nll", nll)
+        metric_sums.add("targets", lengths[triples[:, 0]].sum())
+        return PassOutput(loss=preference.sum() / 3 * micro.per_sample + nll.float() * micro.per_target)
 
     @property
     def sums(self) -> list[str]:

@@ -16,10 +16,10 @@ from megaplato.data.comparisons.index import PairIndex
 from megaplato.data.sample_set import SampleSet
 from megaplato.model.backbone import Backbone
 from megaplato.objectives.generation import Generation
-from megaplato.objectives.objective import MicroBatch, Outcome
+from megaplato.objectives.metric_sums import Sums
+from megaplato.objectives.objective import MicroBatch, PassOutput
 from megaplato.objectives.prediction import reply_log_probabilities
 from megaplato.objectives.preference import PAIR_SUMS, add_pair_sums, mixture_of, pair_metrics, referenced_batch
-from megaplato.objectives.tally import Sums
 
 
 class Dpo(Generation):
@@ -35,8 +35,8 @@ class Dpo(Generation):
         winners = batch.extras["pairs"][:, 0]
         return int(batch.targets.offsets.diff()[winners].sum()), len(winners)
 
-    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
-        batch, tally, settings = micro.batch, micro.tally, self.spec.objective
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> PassOutput:
+        batch, metric_sums, settings = micro.batch, micro.metric_sums, self.spec.objective
         pairs, lengths = batch.extras["pairs"], batch.targets.offsets.diff()
         scores = reply_log_probabilities(model, batch, states, self.backends.bow)
         rewards = settings.beta * (scores - batch.extras["reference"])
@@ -44,12 +44,12 @@ class Dpo(Generation):
         preference = -logsigmoid(chosen - rejected).sum()
         nll = -scores.index_select(0, pairs[:, 0]).sum()
 
-        add_pair_sums(tally, chosen - rejected, lengths[pairs])
-        tally.add("preference", preference)
-        tally.add("chosen_reward", chosen.sum())
-        tally.add("nll", nll)
-        tally.add("targets", lengths[pairs[:, 0]].sum())
-        return Outcome(loss=(preference * micro.per_sample + settings.nll_weight * nll * micro.per_target).float())
+        add_pair_sums(metric_sums, chosen - rejected, lengths[pairs])
+        metric_sums.add("preference", preference)
+        metric_sums.add("chosen_reward", chosen.sum())
+        metric_sums.add("nll", nll)
+        metric_sums.add("targets", lengths[pairs[:, 0]].sum())
+        return PassOutput(loss=(preference * micro.per_sample + settings.nll_weight * nll * micro.per_target).float())
 
     @property
     def sums(self) -> list[str]:

@@ -10,15 +10,15 @@ from megaplato.data.layouts import style_of
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.model.backbone import Backbone
-from megaplato.objectives.objective import MicroBatch, Objective, Outcome, Scores, perplexity
+from megaplato.objectives.metric_sums import Sums
+from megaplato.objectives.objective import MicroBatch, Objective, PassOutput, Scores, perplexity
 from megaplato.objectives.prediction import (
     by_sample,
     response_targets,
-    tallied_nll,
+    summed_nll,
     target_log_probabilities,
     writing_pass,
 )
-from megaplato.objectives.tally import Sums
 from megaplato_kernels.bow.bags import Bags
 
 
@@ -37,8 +37,8 @@ class Generation(Objective):
         excerpts = chosen.excerpts()
         return Batch((Pass.of_excerpts(excerpts),), Bags.of([excerpt.targets for excerpt in excerpts]))
 
-    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
-        return Outcome(loss=tallied_nll(model, micro, states, self.backends.bow) * micro.per_target)
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> PassOutput:
+        return PassOutput(loss=summed_nll(model, micro, states, self.backends.bow) * micro.per_target)
 
     @property
     def sums(self) -> list[str]:

@@ -21,7 +21,8 @@ from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
 from megaplato.model.backbone import Backbone
 from megaplato.objectives.generation import Generation
-from megaplato.objectives.objective import MicroBatch, Outcome, perplexity
+from megaplato.objectives.metric_sums import Sums
+from megaplato.objectives.objective import MicroBatch, PassOutput, perplexity
 from megaplato.objectives.prediction import reply_log_probabilities
 from megaplato.objectives.preference import (
     mixture_of,
@@ -29,7 +30,6 @@ from megaplato.objectives.preference import (
     referenced_batch,
     with_other_reply,
 )
-from megaplato.objectives.tally import Sums
 
 _SIDES = {"good": GOOD, "bad": BAD}
 
@@ -42,7 +42,7 @@ class _Mismatches:
     def _replies(self, chosen: SampleSet) -> list[ExcerptReply]:
         return mixture_of(chosen).random_replies(chosen.split, chosen.keys, positions=chosen.keys, seed=0)
 
-    def rows(self, chosen: SampleSet) -> Indices:
+    def token_counts(self, chosen: SampleSet) -> Indices:
         prompts = [int(mixture_of(chosen).reply_records(key)["prompt"][0]) for key in chosen.keys.tolist()]
         others = zip(self._replies(chosen), prompts, strict=True)
         return np.array([prompt - 1 + other_reply_length(chosen, reply, prompt) for reply, prompt in others], np.int64)
@@ -67,32 +67,32 @@ class Kto(Generation):
         found = mixture_of(chosen).comparisons(chosen.keys)
         return referenced_batch(chosen, found.samples, found.places, labels=found.labels)
 
-    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> PassOutput:
         scores = reply_log_probabilities(model, micro.batch, states, self.backends.bow)
         if micro.previewed is None:  # these are the mismatches, which only set the baseline
-            micro.tally.add("mismatched_log_ratio", (scores - micro.batch.extras["reference"]).sum())
-            micro.tally.add("mismatched", len(scores))
-            return Outcome(loss=states.new_zeros(()).float())
+            micro.metric_sums.add("mismatched_log_ratio", (scores - micro.batch.extras["reference"]).sum())
+            micro.metric_sums.add("mismatched", len(scores))
+            return PassOutput(loss=states.new_zeros(()).float())
         baseline = max(0.0, micro.previewed["mismatched_log_ratio"] / micro.previewed["mismatched"])
-        return Outcome(loss=(self._summed_loss(micro, scores, baseline) * micro.per_sample).float())
+        return PassOutput(loss=(self._summed_loss(micro, scores, baseline) * micro.per_sample).float())
 
     def _summed_loss(self, micro: MicroBatch, scores: Tensor, baseline: float) -> Tensor:
         """Returns the loss summed over the replies, whose log-probabilities are `scores`, and adds metric sums."""
-        batch, tally, settings = micro.batch, micro.tally, self.spec.objective
+        batch, metric_sums, settings = micro.batch, micro.metric_sums, self.spec.objective
         log_ratios = scores - batch.extras["reference"]
         labels, lengths = batch.extras["labels"], batch.targets.offsets.diff()
         margins = labels * settings.beta * (log_ratios - baseline)
         loss = ((1 - margins.sigmoid()) * ((labels == GOOD) + settings.bad_weight * (labels == BAD).double())).sum()
 
-        tally.add("preference", loss)
-        tally.add("baseline", log_ratios.new_full((), baseline * len(labels)))
+        metric_sums.add("preference", loss)
+        metric_sums.add("baseline", log_ratios.new_full((), baseline * len(labels)))
         for side, label in _SIDES.items():
             is_own = labels == label
-            tally.add(side, is_own.sum())
-            tally.add(f"{side}_right", (is_own * (margins.sign() + 1) / 2).sum())
-            tally.add(f"{side}_reward", settings.beta * (is_own * log_ratios).sum())
-        tally.add("nll", -(scores * (labels == GOOD)).sum())
-        tally.add("targets", (lengths * (labels == GOOD)).sum())
+            metric_sums.add(side, is_own.sum())
+            metric_sums.add(f"{side}_right", (is_own * (margins.sign() + 1) / 2).sum())
+            metric_sums.add(f"{side}_reward", settings.beta * (is_own * log_ratios).sum())
+        metric_sums.add("nll", -(scores * (labels == GOOD)).sum())
+        metric_sums.add("targets", (lengths * (labels == GOOD)).sum())
         return loss
 
     @property

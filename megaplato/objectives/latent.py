@@ -23,15 +23,15 @@ from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.model.backbone import Backbone, InjectedEmbeddings
 from megaplato.model.language_head import LanguageHead
-from megaplato.objectives.objective import MicroBatch, Objective, Outcome, Scores, perplexity
+from megaplato.objectives.metric_sums import Sums
+from megaplato.objectives.objective import MicroBatch, Objective, PassOutput, Scores, perplexity
 from megaplato.objectives.prediction import (
     by_sample,
     response_targets,
-    tallied_nll,
+    summed_nll,
     target_log_probabilities,
     writing_pass,
 )
-from megaplato.objectives.tally import Sums
 from megaplato.parallel.layers import Codebook, Layer, Linear
 
 RECOGNITION, GENERATION = range(2)  # the passes
@@ -112,23 +112,23 @@ class Latent(Objective):
         return np.array(rows, np.float32).reshape(len(chosen), self.latents)
 
     def slots(self, model: Backbone, inputs: Pass, number: int, carried: Tensor | None) -> InjectedEmbeddings:
-        rows = inputs.read_rows[inputs.summaries]
+        rows = inputs.output_tokens[inputs.summaries]
         if number == RECOGNITION:
             return InjectedEmbeddings(rows, self.mask_vectors(model, inputs.ids[0, rows]))
         return InjectedEmbeddings(rows, model.latents(carried))
 
-    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> PassOutput:
         if number == RECOGNITION:
-            return Outcome(carried=self.recognise(model, micro, states))
-        return Outcome(loss=self.generation_losses(model, micro, states) * micro.per_target)
+            return PassOutput(carried=self.recognise(model, micro, states))
+        return PassOutput(loss=self.generation_losses(model, micro, states) * micro.per_target)
 
     def recognise(self, model: Backbone, micro: MicroBatch, states: Tensor) -> Tensor:
         """Returns the weights over z of each true sample, [samples, K]."""
         extras = micro.batch.extras
         logits = self.posterior_logits(model, states[: len(micro.batch.targets)])
-        micro.tally.add("entropy", torch.special.entr(logits.detach().softmax(1)).sum())
-        micro.tally.add("samples", len(logits))
-        micro.tally.add("z0", choose_z(logits, None).sum(0))  # K counts, for z0 and the sums after it
+        micro.metric_sums.add("entropy", torch.special.entr(logits.detach().softmax(1)).sum())
+        micro.metric_sums.add("samples", len(logits))
+        micro.metric_sums.add("z0", choose_z(logits, None).sum(0))  # K counts, for z0 and the sums after it
         z = extras["z"] if "z" in extras else choose_z(logits, extras.get("uniform"))
         return z.to(states.dtype)
 
@@ -136,8 +136,8 @@ class Latent(Objective):
         """Returns NLL + BOW, summed over the batch."""
         logits = self.bow_logits(model, states.index_select(0, micro.batch.passes[GENERATION].summaries))
         bow = -model.output_embedding.bag_log_probabilities(logits, micro.batch.targets, self.backends.bow).sum()
-        micro.tally.add("bow", bow)
-        return tallied_nll(model, micro, states, self.backends.bow) + bow
+        micro.metric_sums.add("bow", bow)
+        return summed_nll(model, micro, states, self.backends.bow) + bow
 
     @property
     def sums(self) -> list[str]:

@@ -42,7 +42,7 @@ from megaplato.model.spec import ModelSpec
 from megaplato.model.transformer import Transformer
 from megaplato.model.weights import Shapes
 from megaplato.model.wrapped.network import WrappedTransformer
-from megaplato.objectives.tally import Sums, Tally
+from megaplato.objectives.metric_sums import MetricSums, Sums
 from megaplato.parallel.tensor import UNSPLIT, TensorGroup
 from megaplato_kernels.backends import Backend
 
@@ -56,13 +56,13 @@ class MicroBatch(NamedTuple):
     dropout: Dropout
     per_target: Tensor  # turns a sum over this batch into its part of the mean over the whole step's target tokens
     per_sample: Tensor  # the same for a mean over the step's samples, as `Objective.counts` counts them
-    tally: Tally
+    metric_sums: MetricSums
     previewed: Sums | None = None  # the whole step's sums from the objective's `preview`. None within that preview
     # If set, it is called with the batch and the last pass's final hidden states, in place of `finish`.
     observe: Callable[[Batch, Tensor], None] | None = None
 
 
-class Outcome(NamedTuple):
+class PassOutput(NamedTuple):
     """Holds what one pipeline stage's part of a pass returns."""
 
     carried: Tensor | None = None  # the input of the next pipeline stage, or of the next pass
@@ -129,7 +129,7 @@ class Objective(ABC):
     def batch(self, chosen: SampleSet) -> Batch:
         """Builds one micro-batch, in the loader's thread. `chosen` may be empty."""
 
-    def rows(self, chosen: SampleSet) -> Indices:
+    def token_counts(self, chosen: SampleSet) -> Indices:
         """Returns how many tokens each sample will take in the widest pass of `batch`. It must not read their ids."""
         return chosen.lengths + self.slots_per_pair
 
@@ -150,7 +150,7 @@ class Objective(ABC):
         return None
 
     @abstractmethod
-    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> PassOutput:
         """Applies the heads to the final hidden `states` of pass `number`, and adds to `micro.metric_sums`.
 
         `states` is [output tokens, hidden]. The last pass returns a loss, and carries nothing. An earlier one carries
@@ -234,14 +234,14 @@ class Objective(ABC):
         layers = sum(pass_cost(self.spec, inputs) for inputs in batch.passes)
         return TRAINING_FLOPS_PER_MULTIPLY_ADD * (layers + head_cost(self.spec, self.head_tokens(batch)))
 
-    def run_stage(self, model: Backbone, micro: MicroBatch, number: int, layers: range, x: Tensor | None) -> Outcome:
+    def run_stage(self, model: Backbone, micro: MicroBatch, number: int, layers: range, x: Tensor | None) -> PassOutput:
         """Runs one pipeline stage's part of pass `number`. `x` is what the stage or the pass before it carried."""
         states = self._forward(model, micro.batch.passes[number], number, layers, x, micro.dropout.at(number))
         if layers.stop < self.spec.layers:
-            return Outcome(carried=states)
+            return PassOutput(carried=states)
         if micro.observe and number == self.passes - 1:
             micro.observe(micro.batch, states)
-            return Outcome(loss=states.new_zeros((), dtype=torch.float32))
+            return PassOutput(loss=states.new_zeros((), dtype=torch.float32))
         return self.finish(model, micro, number, states)
 
     def states(self, model: Backbone, batch: Batch, number: int = 0, carried: Tensor | None = None) -> Tensor:
@@ -252,10 +252,10 @@ class Objective(ABC):
         return self._forward(model, batch.passes[number], number, range(self.spec.layers), carried, NO_DROPOUT)
 
     def _forward(self, model: Backbone, inputs: Pass, number: int, layers: range, x: Any, dropout: Dropout) -> Tensor:
-        mixer = PackedMixer(inputs.packing, inputs.read_packing, self.backends.attention, dropout, model.tp.rank)
+        mixer = PackedMixer(inputs.packing, inputs.output_packing, self.backends.attention, dropout, model.tp.rank)
         if layers.start == 0:
             x = model.embed(inputs.ids, dropout, self.slots(model, inputs, number, x))
-        return model.transform(x, inputs.positions, layers, mixer, inputs.read_rows, dropout)
+        return model.transform(x, inputs.positions, layers, mixer, inputs.output_tokens, dropout)
 
 
 def perplexity(nll: float) -> float:

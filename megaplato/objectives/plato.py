@@ -17,8 +17,8 @@ from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
 from megaplato.model.backbone import Backbone
 from megaplato.objectives.latent import GENERATION, Latent, latent_batch
-from megaplato.objectives.objective import MicroBatch, Outcome, Scores
-from megaplato.objectives.tally import Sums
+from megaplato.objectives.metric_sums import Sums
+from megaplato.objectives.objective import MicroBatch, PassOutput, Scores
 from megaplato.parallel.layers import Codebook, Embedding, Linear, VocabParallelEmbedding
 
 
@@ -57,7 +57,7 @@ class Plato(Latent):
     def selection_logits(self, model: Backbone, states: Tensor) -> Tensor:
         return model.selection(states)[:, 0].float()
 
-    def rows(self, chosen: SampleSet) -> Indices:
+    def token_counts(self, chosen: SampleSet) -> Indices:
         return (chosen.lengths + 2) + (
             chosen.negative_lengths() + 2
         )  # recognition reads the last token, and has a slot
@@ -67,15 +67,15 @@ class Plato(Latent):
         uniform = self.noise(chosen) if chosen.split == "train" else None  # validation takes the likeliest z
         return latent_batch(samples, samples + chosen.negatives(), uniform, chosen.corpus.tokenizer.mask)
 
-    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> Outcome:
+    def finish(self, model: Backbone, micro: MicroBatch, number: int, states: Tensor) -> PassOutput:
         if number == GENERATION:
-            return Outcome(loss=self.generation_losses(model, micro, states) * micro.per_sample)
+            return PassOutput(loss=self.generation_losses(model, micro, states) * micro.per_sample)
         logits = self.selection_logits(model, states)
         labels = micro.batch.extras["labels"]
         selection = binary_cross_entropy_with_logits(logits, labels.float(), reduction="sum")
-        micro.tally.add("selection", selection)
-        micro.tally.add("correct", ((logits > 0) == labels).sum())
-        return Outcome(carried=self.recognise(model, micro, states), loss=selection * micro.per_sample)
+        micro.metric_sums.add("selection", selection)
+        micro.metric_sums.add("correct", ((logits > 0) == labels).sum())
+        return PassOutput(carried=self.recognise(model, micro, states), loss=selection * micro.per_sample)
 
     @property
     def sums(self) -> list[str]:

@@ -53,12 +53,12 @@ def _predictors(batch: Batch, states: Tensor) -> Tensor:
     return states.index_select(0, batch.passes[-1].predictors)
 
 
-def tallied_nll(model: Backbone, micro: MicroBatch, states: Tensor, backend: Backend | None) -> Tensor:
+def summed_nll(model: Backbone, micro: MicroBatch, states: Tensor, backend: Backend | None) -> Tensor:
     """Returns the summed negative log-likelihood of the targets, and adds to the metric sums "nll" and "targets"."""
     targets = Targets(micro.batch.targets.ids, backend, summed=True)
     nll = -model.log_probabilities(_predictors(micro.batch, states), targets)
-    micro.tally.add("nll", nll)
-    micro.tally.add("targets", len(micro.batch.targets.ids))
+    micro.metric_sums.add("nll", nll)
+    micro.metric_sums.add("targets", len(micro.batch.targets.ids))
     return nll
 
 

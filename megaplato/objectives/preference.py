@@ -11,9 +11,9 @@ from megaplato.data.comparisons.mixture import ComparisonMixture, ExcerptReply
 from megaplato.data.sample import Sample
 from megaplato.data.sample_set import SampleSet
 from megaplato.data.trees import Indices
+from megaplato.objectives.metric_sums import MetricSums, Sums
 from megaplato.objectives.objective import perplexity
 from megaplato.objectives.prediction import response_targets
-from megaplato.objectives.tally import Sums, Tally
 
 PAIR_SUMS = ["pairs", "right", "margin", "preferred_length", "nll", "targets"]
 
@@ -47,20 +47,20 @@ def other_reply_length(chosen: SampleSet, other: ExcerptReply, prompt: int) -> i
 def with_other_reply(chosen: SampleSet, sample: Sample, other: ExcerptReply) -> Sample:
     """Returns the sample's context with another reply, which is cut if it does not fit there."""
     targets = chosen.corpus.samples_in(other.key, chosen.sample_layout)[other.place].targets
-    *pieces, last = targets[: other_reply_length(chosen, other, sample.prefix + 1)]
-    return sample.with_reply(pieces, last)
+    *token_ids, last = targets[: other_reply_length(chosen, other, sample.prefix + 1)]
+    return sample.with_reply(token_ids, last)
 
 
-def add_pair_sums(tally: Tally, margins: Tensor, lengths: Tensor) -> None:
+def add_pair_sums(metric_sums: MetricSums, margins: Tensor, lengths: Tensor) -> None:
     """Adds the pairs' accuracy, margin and preferred length to the metric sums. A tie counts as half right.
 
     `lengths` is [pairs, 2]: the tokens of the chosen reply and of the rejected one.
     """
     right = (margins.detach().sign() + 1) / 2
-    tally.add("pairs", len(margins))
-    tally.add("right", right.sum())
-    tally.add("margin", margins.sum())
-    tally.add("preferred_length", (right * lengths[:, 0] + (1 - right) * lengths[:, 1]).sum())
+    metric_sums.add("pairs", len(margins))
+    metric_sums.add("right", right.sum())
+    metric_sums.add("margin", margins.sum())
+    metric_sums.add("preferred_length", (right * lengths[:, 0] + (1 - right) * lengths[:, 1]).sum())
 
 
 def pair_metrics(sums: Sums) -> dict[str, float]:

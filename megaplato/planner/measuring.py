@@ -28,7 +28,7 @@ def measure_samples(config: Config, corpus: Mixture, start: float = 0.0) -> Mixt
     shared = sum(sum(samples.overlaps(step)[1]) for step in steps) // max(1, count - len(steps))
     lengths = samples.lengths(keys, layout)
     own_tokens = max(count, int(lengths.sum()) - count * shared)
-    longest = min(samples.findings.longest + _SAMPLE_REPLY, layout.longest)
+    longest = min(samples.stats.longest + _SAMPLE_REPLY, layout.longest)
     if isinstance(samples, ComparisonMixture):  # whose excerpts may exceed the limit on one reply
         longest = samples.longest + MOST_REPLIES  # in Diamante, each reply's end token is an input too
     config.step_shape = StepShape(longest, shared, own_tokens / int(samples.step_shares(keys, lengths, layout).sum()))

@@ -14,7 +14,7 @@ def lighter_specs(spec: ModelSpec) -> Iterator[ModelSpec]:
     """Yields the same model under each method that needs less memory than its own, if it can have LoRA."""
     smaller = BASES[BASES.index(spec.lora.base) + 1 :] if spec.lora.base else BASES
     with suppress(UserError):  # raised for an architecture that only our own backbone has
-        for base in smaller if spec.sample_layout.is_templated else ():
+        for base in smaller if spec.style.is_templated else ():
             yield spec.with_lora(LoraConfig(base=base))
 
 

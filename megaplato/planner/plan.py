@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megaplato.config import GB, Config, ParallelConfig
-from megaplato.data.loader import Epoch, Loader, Share
+from megaplato.data.loader import Epoch, Loader, ReplicaShare
 from megaplato.data.mixture import Mixture, stored_folders
 from megaplato.errors import UserError
 from megaplato.model.spec import ModelSpec
@@ -97,7 +97,7 @@ def _epoch(work: Workload) -> Epoch | None:
         return None
     sizes = config.train.batch_tokens, config.train.batch_tokens
     corpus = measure_samples(config, Mixture.open(config.data.path))
-    loader = Loader(corpus, "train", config.data.sample_layout, config.seed, work.objective, *sizes, Share())
+    loader = Loader(corpus, "train", config.data.sample_layout, config.seed, work.objective, *sizes, ReplicaShare())
     return loader.epoch() if loader.epoch_size else None
 
 

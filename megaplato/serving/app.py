@@ -20,6 +20,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from megaplato.data.layouts import style_of
 from megaplato.data.utterances import ContextTooLongError
 from megaplato.errors import UserError
 from megaplato.inference.parsing import ParsedReply
@@ -144,7 +145,7 @@ class ChatService:
         ignored = asked.ignored_fields(responder)
         for name in ignored:
             _warn_of_ignored(name)
-        request, is_cut = asked.request(responder), not responder.generator.layout.is_templated
+        request, is_cut = asked.request(responder), not style_of(responder.generator.layout).is_templated
         if is_cut:
             shorten(request, responder)
         group = SequenceGroup(responder, request)

@@ -88,7 +88,7 @@ def _no_comparisons(config: Config, samples: ComparisonMixture) -> str:
 
 
 def _problems(config: Config, samples: ChatMixture) -> Iterator[str]:
-    found, data = samples.findings, config.data
+    found, data = samples.stats, config.data
     total = f"{samples.count('train'):,} {samples.index_class.unit}"
     if samples.index_class is LabelIndex and all(each.labels["train"]["is_good"].all() for each in samples.corpora):
         yield "No training reply is bad, so KTO has nothing to tell apart. objective.name=generation learns good ones."

@@ -29,7 +29,7 @@ from megaplato.engine.slurm import report_fault
 from megaplato.errors import UserError, describe_failure
 from megaplato.host import frozen_gc
 from megaplato.model.dropout import Dropout
-from megaplato.objectives.tally import Sums, added
+from megaplato.objectives.metric_sums import Sums, added
 from megaplato.storage.checkpoint import CheckpointState, RunProgress
 from megaplato.storage.run_folder import RunFolder
 from megaplato.tracking.profiling import profiled

@@ -20,7 +20,7 @@ from fixtures import TOKENIZER, chain, compose_config, objective_for
 from megaplato.config import SampleLayout
 from megaplato.data.chats.mixture import samples_for
 from megaplato.data.corpus import Corpus
-from megaplato.data.loader import Loader, Share
+from megaplato.data.loader import Loader, ReplicaShare
 from megaplato.data.micro_batches import split_in_order
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
@@ -83,11 +83,11 @@ def test_sharing_changes_nothing_and_a_chat_reads_the_same(tokenizer_of, name, s
         corpus = corpus_of(forest(np.random.default_rng(seed), 8), tokenizer_of(name), Path(folder))
         chosen = excerpts_of(corpus, layout)
         assert_sharing_changes_nothing(chosen.subset(chosen.corpus.overlaps(chosen.keys)[0]))
-        found, findings = samples_by_node(chosen), chosen.corpus.findings
-        assert len(found) + findings.too_long == len(corpus.replies["train"])
-        assert chosen.lengths.max() == findings.longest <= layout.longest
+        found, stats = samples_by_node(chosen), chosen.corpus.stats
+        assert len(found) + stats.too_long == len(corpus.replies["train"])
+        assert chosen.lengths.max() == stats.longest <= layout.longest
         alone = {node: corpus.sample(node, replace(layout, max_context=10**5)) for node in found}
-        assert sum(found[node] != alone[node] for node in found) == findings.shortened
+        assert sum(found[node] != alone[node] for node in found) == stats.shortened
         assert all(found[node].targets == alone[node].targets for node in found)
 
 
@@ -168,12 +168,12 @@ def test_a_step_is_sized_by_what_it_learns_and_feeds_a_policy_once(tokenizer_of,
     def steps(micro_tokens, share):
         return list(Loader(chosen.corpus, "train", ROLES, 0, objective, 6 * learnt, micro_tokens, share).steps(0, 12))
 
-    whole, halves = steps(10**5, Share()), [steps(10**5, Share(replica, 2)) for replica in (0, 1)]
+    whole, halves = steps(10**5, ReplicaShare()), [steps(10**5, ReplicaShare(replica, 2)) for replica in (0, 1)]
     policy = len(corpus.tokenizer.encode(["Be polite. " * 100])[0])
     assert [step.position for step in whole] == [step.position for step in halves[0]] == [6, 12]
     assert sum(step.tokens for step in whole) < chosen.lengths.sum() - 10 * policy
     for step, *parts in zip(whole, *halves, strict=True):
-        rows = [batch.passes[0].rows for each in (step, *parts) for batch in each.batches.values()]
+        rows = [batch.passes[0].num_tokens for each in (step, *parts) for batch in each.batches.values()]
         assert rows[0] == step.tokens and sum(rows[1:]) == parts[0].tokens > step.tokens + policy
 
 
@@ -192,7 +192,7 @@ def test_only_whole_turns_are_dropped_and_a_reply_that_cannot_fit_is_left_out(to
     limit = sorted(len(sample.tokens) for sample in excerpts_of(corpus, ROLES).samples())[-2] - 1
     chosen = excerpts_of(corpus, replace(ROLES, max_context=limit - 5, max_response=2))
     texts = [corpus.tokenizer.decode_reply(sample.tokens) for sample in chosen.samples()]
-    assert (chosen.corpus.findings.shortened, chosen.corpus.findings.too_long, len(texts)) == (1, 1, 5)
+    assert (chosen.corpus.stats.shortened, chosen.corpus.stats.too_long, len(texts)) == (1, 1, 5)
     assert all("Be polite. " * 100 in text and text.endswith("<|im_end|>") for text in texts)
     (answer,) = [text for text in texts if "It is 42." in text]
     assert "Hello" not in answer and "Order?" in answer

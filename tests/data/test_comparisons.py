@@ -38,15 +38,17 @@ def test_each_read_row_sees_what_it_would_alone(found, is_causal):
     def seen_by(row):
         return np.flatnonzero((first <= row) & (row < end))
 
-    rows = iter(inputs.read_rows[inputs.predictors].tolist())
+    rows = iter(inputs.output_tokens[inputs.predictors].tolist())
     for sample in found:
         for place in range(sample.prefix, len(sample.tokens) - 1):
             path = seen_by(next(rows))
             assert tokens[path].tolist() == sample.tokens[: place + 1]
             assert seen_by(path[0]).tolist() == path[: 1 if is_causal else sample.prefix].tolist()
-    assert inputs.rows == merged_length(map(SamplePath.of, found))
+    assert inputs.num_tokens == merged_length(map(SamplePath.of, found))
     if is_causal:
-        assert inputs.rows == len({tuple(each.tokens[:stop]) for each in found for stop in range(1, len(each.tokens))})
+        assert inputs.num_tokens == len(
+            {tuple(each.tokens[:stop]) for each in found for stop in range(1, len(each.tokens))}
+        )
 
 
 def everything(mixture):

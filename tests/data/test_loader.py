@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fixtures import objective_for, samples_of
 from megaplato.config import SampleLayout
-from megaplato.data.loader import Loader, Share, built_ahead
+from megaplato.data.loader import Loader, ReplicaShare, built_ahead
 from megaplato.data.micro_batches import split_into_micro_batches
 from megaplato.data.mixture import Mixture
 from megaplato.data.shuffle import shuffled
@@ -18,7 +18,9 @@ LAYOUT = SampleLayout(max_context=48, max_response=16)
 
 
 def loader(corpus, micro_tokens=200, share=None):
-    return Loader(Mixture([[corpus]]), "train", LAYOUT, 0, objective_for(LAYOUT), 1000, micro_tokens, share or Share())
+    return Loader(
+        Mixture([[corpus]]), "train", LAYOUT, 0, objective_for(LAYOUT), 1000, micro_tokens, share or ReplicaShare()
+    )
 
 
 def contents(steps):
@@ -74,7 +76,7 @@ def test_an_epoch_has_every_sample_once_and_the_estimated_length(corpus):
 @pytest.mark.parametrize(("replicas", "multiple", "micro_tokens"), [(2, 1, 200), (3, 4, 64), (16, 2, 1000)])
 def test_a_step_has_the_same_samples_however_it_is_shared(corpus, replicas, multiple, micro_tokens):
     whole = list(islice(loader(corpus).steps(0, None), 3))
-    shares = [Share(replica, replicas, multiple) for replica in range(replicas)]
+    shares = [ReplicaShare(replica, replicas, multiple) for replica in range(replicas)]
     parts = [next(loader(corpus, micro_tokens, share).steps(whole[1].position, None)) for share in shares]
     assert contents(parts) == contents(whole[2:])
     assert len({len(part.batches) for part in parts}) == 1 and len(parts[0].batches) % multiple == 0

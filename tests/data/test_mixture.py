@@ -5,7 +5,7 @@ import pytest
 from test_loader import LAYOUT, contents
 
 from fixtures import TOKENIZER, chain, compose_config, objective_for
-from megaplato.data.loader import Loader, Share
+from megaplato.data.loader import Loader, ReplicaShare
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample_set import SampleSet
 from megaplato.errors import UserError
@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
 
 def loader(paths):
     mixture = Mixture.open(compose_config([f"data.path={paths}"]).data.path)
-    return Loader(mixture, "train", LAYOUT, 0, objective_for(LAYOUT), 300, 100, Share())
+    return Loader(mixture, "train", LAYOUT, 0, objective_for(LAYOUT), 300, 100, ReplicaShare())
 
 
 def test_parts_train_as_the_whole(folder, capfd):
@@ -57,7 +57,7 @@ def test_weights_are_shares_of_the_samples_and_every_sample_gets_its_turn(folder
     replies, lengths = mixed.at(np.arange(100))
     chosen = SampleSet(corpus, "train", LAYOUT, 0, replies, np.arange(100), lengths)
     for true, false in zip(replies, chosen.negative_replies(), strict=True):
-        said = [TOKENIZER.decode(corpus.pieces(reply)) for reply in (true, false)]
+        said = [TOKENIZER.decode(corpus.token_ids(reply)) for reply in (true, false)]
         assert said[0][:4] == said[1][:4] and said[0] != said[1]
 
 

@@ -25,7 +25,7 @@ def test_a_false_reply_never_reads_like_the_true_one(tmp_path):
     chosen = replace(chosen.subset(np.tile(range(20), 10)), positions=np.arange(200))
     negatives = chosen.negative_replies()
     pairs = zip(chosen.keys, negatives, strict=True)
-    assert all(corpus.pieces(true) != corpus.pieces(false) for true, false in pairs)
+    assert all(corpus.token_ids(true) != corpus.token_ids(false) for true, false in pairs)
     assert len({*negatives[::20]}) == 2, "each epoch draws anew"
     corpus = corpus_of(["red"] * 3, tmp_path / "corpus")
     with pytest.raises(UserError, match="nearly every reply"):
@@ -36,15 +36,15 @@ def test_a_false_reply_never_reads_like_the_true_one(tmp_path):
 def test_rows_are_known_ahead(corpus, objective):
     layout = replace(LAYOUT, style="plato", max_turns=15) if objective == "plato" else LAYOUT
     made, chosen = objective_for(layout, objective), sample_set(corpus, layout, 200)
-    assert max(part.rows for part in made.batch(chosen).passes) == made.rows(chosen).sum()
-    assert made.rows(chosen).max() <= (layout.longest + made.slots_per_pair) * made.pairs_per_sample
+    assert max(part.num_tokens for part in made.batch(chosen).passes) == made.token_counts(chosen).sum()
+    assert made.token_counts(chosen).max() <= (layout.longest + made.slots_per_pair) * made.pairs_per_sample
 
 
 def test_masking_rates(corpus):
     tokenizer = corpus.tokenizer
     batch = objective_for(LAYOUT, "coherence").batch(sample_set(corpus, LAYOUT))
     (part,), targets = batch.passes, batch.targets.ids
-    shown = part.ids[0, part.read_rows[part.predictors]]
+    shown = part.ids[0, part.output_tokens[part.predictors]]
     words = ((part.ids[0] != tokenizer.opening) & (part.ids[0] != tokenizer.closing)).sum()
     assert len(targets) / words == pytest.approx(0.15, abs=0.005)
     assert (shown == tokenizer.mask).float().mean() == pytest.approx(0.8, abs=0.015)

@@ -22,7 +22,7 @@ from megaplato.config import SampleLayout
 from megaplato.data.chats.mixture import samples_for
 from megaplato.data.corpus import NODES, SAMPLES, TOKENS, Corpus, seal_corpus
 from megaplato.data.layouts import style_of
-from megaplato.data.loader import Loader, Share
+from megaplato.data.loader import Loader, ReplicaShare
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample import KNOWLEDGE, RESPONSE, Turn
 from megaplato.data.sample_set import SampleSet
@@ -152,7 +152,7 @@ def test_every_target_is_learnt_once_in_excerpts_that_fit(layout, seed, count):
 def test_a_reply_sees_the_end_of_its_path_and_half_of_what_it_may(layout, lengths):
     turns = [Turn([100 * number + at + 10 for at in range(length)]) for number, length in enumerate(lengths)]
     sample = style_of(layout).lay_out(turns[::-1], Turn([5]), [], TOKENIZER)
-    context, whole = sample.tokens[: sample.prefix], [piece for turn in turns for piece in turn.pieces]
+    context, whole = sample.tokens[: sample.prefix], [piece for turn in turns for piece in turn.token_ids]
     pieces = [token for token in context if token not in (OPEN, CLOSE)]
     assert pieces == whole[len(whole) - len(pieces) :]
     assert len(context) <= layout.max_context and 1 <= context.count(OPEN) <= (layout.max_turns or len(turns))
@@ -191,7 +191,7 @@ def test_a_thread_that_fits_is_fed_once(tmp_path):
     (excerpt,) = chosen.excerpts()
     assert excerpt.ids[2].tolist() == [0, 1, 2, 3, 4, 5, 6, 7, 3, 4]
     assert excerpt.ends.tolist() == [10, 10, 10, 8, 8, 8, 8, 8, 10, 10]
-    assert excerpt.read_rows.tolist() == [3, 4, 6, 7, 8, 9]
+    assert excerpt.output_tokens.tolist() == [3, 4, 6, 7, 8, 9]
 
 
 def test_text_is_laid_out_as_the_corpus_is(corpus):
@@ -199,7 +199,7 @@ def test_text_is_laid_out_as_the_corpus_is(corpus):
     layout, said = replace(LAYOUT, max_context=64), {NONE: None}
     for node in range(300):
         _, parent, _, _, speaker, _ = corpus.nodes[node].item()
-        said[node] = Utterance(corpus.tokenizer.decode(corpus.pieces(node)), said[parent], speaker)
+        said[node] = Utterance(corpus.tokenizer.decode(corpus.token_ids(node)), said[parent], speaker)
     for node in np.random.default_rng(0).permutation(corpus.replies["train"][corpus.replies["train"] < 300]):
         assert said[node].sample(layout, corpus.tokenizer) == corpus.sample(node, layout)
 
@@ -303,7 +303,7 @@ def test_weights_share_out_replies_and_not_excerpts(tmp_path):
     pairs = stored(tmp_path / "pairs", [NONE if node % 2 == 0 else node - 1 for node in range(400)], lengths=1)
     fives = stored(tmp_path / "fives", [NONE if node % 6 == 0 else node - 1 for node in range(600)], lengths=1)
     mixture = ThreadMixture(Mixture([[pairs], [fives]], [1, 3]), LAYOUT)
-    loader = Loader(mixture, "train", LAYOUT, 0, objective_for(LAYOUT), 300, 100, Share())
+    loader = Loader(mixture, "train", LAYOUT, 0, objective_for(LAYOUT), 300, 100, ReplicaShare())
     keys, _ = loader.at(np.arange(loader.epoch_size))
     sizes = np.array([len(mixture.replies_in(key)) for key in keys.tolist()])
     assert sizes[sizes == 5].sum() / sizes.sum() == pytest.approx(0.75, abs=0.01)

@@ -13,7 +13,7 @@ def learnt(command, tmp_path):
         code, _, errors = command("prepare", tmp_path / "file.csv", "--out", tmp_path / "corpus", *options)
         assert not code, errors
         corpus = Corpus(tmp_path / "corpus")
-        texts = [corpus.tokenizer.decode(corpus.pieces(node)) for nodes in corpus.replies.values() for node in nodes]
+        texts = [corpus.tokenizer.decode(corpus.token_ids(node)) for nodes in corpus.replies.values() for node in nodes]
         return {text.partition(" says")[0] for text in texts}
 
     return learnt

@@ -19,7 +19,7 @@ def whatsapp(*said):
 def samples(folder):
     corpus = Corpus(folder)
     walks = (corpus.path_to_root(reply) for replies in corpus.replies.values() for reply in replies)
-    return sorted([corpus.tokenizer.decode(turn.pieces) for turn in walk][::-1] for walk in walks)
+    return sorted([corpus.tokenizer.decode(turn.token_ids) for turn in walk][::-1] for walk in walks)
 
 
 def test_the_gap_can_be_changed_or_switched_off(read):

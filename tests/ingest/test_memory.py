@@ -43,6 +43,6 @@ def test_a_new_tokenizer_learns_from_a_bounded_amount_of_knowledge(tmp_path, mon
     assert 4000 < sum(len(text) for text in learnt if text.startswith("prompt")) < 6100
     corpus = Corpus(tmp_path / "corpus")
     for reply in corpus.replies["train"]:
-        number = corpus.tokenizer.decode(corpus.pieces(reply)).removeprefix("reply ")
+        number = corpus.tokenizer.decode(corpus.token_ids(reply)).removeprefix("reply ")
         sentences = corpus.path_to_root(corpus.nodes["knowledge"][reply])
-        assert [corpus.tokenizer.decode(each.pieces) for each in sentences] == [f"prompt {number} " * 100, "shared"]
+        assert [corpus.tokenizer.decode(each.token_ids) for each in sentences] == [f"prompt {number} " * 100, "shared"]

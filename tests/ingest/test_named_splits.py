@@ -23,7 +23,8 @@ def prepared(tmp_path, monkeypatch, command):
         assert code == 0, errors
         corpus = Corpus(Path("corpus"))
         replies = [
-            sorted(corpus.tokenizer.decode(corpus.pieces(reply)) for reply in corpus.replies[split]) for split in SPLITS
+            sorted(corpus.tokenizer.decode(corpus.token_ids(reply)) for reply in corpus.replies[split])
+            for split in SPLITS
         ]
         return replies, errors
 

@@ -150,7 +150,7 @@ def test_a_prompt_stays_on_one_side_and_a_lone_bad_reply_may_be_held_out(tmp_pat
     lone = [family(n, {"thumb": False}) for n in range(60, 90)]
     corpus, _ = prepared(tmp_path / "corpus", {"train": itertools.chain(*contests, *lone)}, valid_share=0.4)
     train, valid = (
-        {tuple(corpus.pieces(node)) for node in corpus.nodes["parent"][corpus.pairs[split]["chosen"]]}
+        {tuple(corpus.token_ids(node)) for node in corpus.nodes["parent"][corpus.pairs[split]["chosen"]]}
         for split in ("train", "valid")
     )
     assert train

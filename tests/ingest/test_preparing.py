@@ -33,7 +33,7 @@ VALID = chain("v", "is it held out", "yes this one is")
 def paths(corpus, split="train"):
     """Each sample's texts, from its reply back to the root."""
     walks = map(corpus.path_to_root, corpus.replies[split])
-    return Counter(tuple(corpus.tokenizer.decode(turn.pieces) for turn in walk) for walk in walks)
+    return Counter(tuple(corpus.tokenizer.decode(turn.token_ids) for turn in walk) for walk in walks)
 
 
 def report(folder):

@@ -39,7 +39,7 @@ def prepare(command, tmp_path):
         code, _, errors = command("prepare", tmp_path / "chats.jsonl", "--out", tmp_path / "corpus", *options)
         assert not code, errors
         corpus = Corpus(tmp_path / "corpus")
-        return corpus, [corpus.tokenizer.decode(corpus.pieces(node)) for node in range(len(corpus.nodes))], errors
+        return corpus, [corpus.tokenizer.decode(corpus.token_ids(node)) for node in range(len(corpus.nodes))], errors
 
     return prepare
 

@@ -17,7 +17,7 @@ def test_the_split_is_by_thread_in_any_order(tmp_path):
     def texts(messages, split):
         prepare({"train": messages}, tmp_path / "corpus", 300)
         corpus = Corpus(tmp_path / "corpus")
-        return {corpus.tokenizer.decode(next(corpus.path_to_root(reply)).pieces) for reply in corpus.replies[split]}
+        return {corpus.tokenizer.decode(next(corpus.path_to_root(reply)).token_ids) for reply in corpus.replies[split]}
 
     valid = texts(messages, "valid")
     assert len(valid) == 5 and len(valid | texts(messages, "train")) == 100 and len(texts(messages, "train")) == 95
@@ -28,7 +28,7 @@ def test_copies_of_a_dialogue_stay_on_one_side(tmp_path):
     messages = [message for i in range(200) for message in chain(str(i), "hi", f"dialogue {i % 100}")]
     prepare({"train": messages}, tmp_path / "corpus", 300)
     corpus = Corpus(tmp_path / "corpus")
-    train, valid = ({tuple(corpus.pieces(reply)) for reply in corpus.replies[split]} for split in ("train", "valid"))
+    train, valid = ({tuple(corpus.token_ids(reply)) for reply in corpus.replies[split]} for split in ("train", "valid"))
     assert len(valid) == 5 and not train & valid
 
 
@@ -38,7 +38,7 @@ def held_out(folder, numbers):
     prepare({"train": messages}, folder, 300)
     corpus = Corpus(folder)
     return [
-        sorted(int(corpus.tokenizer.decode(corpus.pieces(reply)).split()[1]) for reply in corpus.replies[split])
+        sorted(int(corpus.tokenizer.decode(corpus.token_ids(reply)).split()[1]) for reply in corpus.replies[split])
         for split in ("train", "valid")
     ]
 
@@ -83,7 +83,7 @@ def three_splits(folder, numbers, **given):
     prepare(sources, folder, 300, CorpusRecipe(test_share=0.05))
     corpus = Corpus(folder)
     return [
-        sorted(int(corpus.tokenizer.decode(corpus.pieces(reply)).split()[1]) for reply in corpus.replies[split])
+        sorted(int(corpus.tokenizer.decode(corpus.token_ids(reply)).split()[1]) for reply in corpus.replies[split])
         for split in ("train", "valid", "test")
     ]
 

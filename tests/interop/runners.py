@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 from chat_models import our_sample
 from fixtures import ROOT, logits_of
 from jobs import free_port, wait_until
+from megaplato.data.layouts import style_of
 from megaplato.inference.requests import request_for
 from megaplato.objectives.building import build_network
 from megaplato.objectives.generation import generation_batch
@@ -75,7 +76,9 @@ def ollama(export, home):
 def our_prompt(model, messages, speaker=None, tools=(), thinks=None):
     """Returns the ids that `serve` feeds."""
     layout = model.spec.reading_layout
-    request = request_for(messages, speaker, (), (), (layout.speaker or "assistant") if layout.shows_names else None)
+    request = request_for(
+        messages, speaker, (), (), (layout.speaker or "assistant") if style_of(layout).shows_names else None
+    )
     request.tools = tuple(json.dumps(tool) for tool in tools)
     return request.prompt(layout, model.tokenizer, thinks=thinks)[0].tokens[:-1]
 

@@ -160,8 +160,8 @@ def test_hugging_face_models_equal_transformers_and_fine_tune(command, tmp_path,
     part = Pass.of([Sample(ids, zeros, [*rows], zeros, zeros, 0)], [rows], full=is_bert, summarised=False)
     with torch.no_grad():
         x, layers = model.embed(part.ids, NO_DROPOUT), range(model.spec.layers)
-        mixer = PackedMixer(part.packing, part.read_packing, None)
-        ours = model.logits(model.transform(x, part.positions, layers, mixer, part.read_rows, NO_DROPOUT))
+        mixer = PackedMixer(part.packing, part.output_packing, None)
+        ours = model.logits(model.transform(x, part.positions, layers, mixer, part.output_tokens, NO_DROPOUT))
         theirs = (
             (AutoModelForMaskedLM if is_bert else AutoModelForCausalLM)
             .from_pretrained(name)(torch.tensor([ids]))

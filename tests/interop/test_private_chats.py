@@ -38,7 +38,7 @@ def test_no_planted_secret_is_fed_exported_or_logged(command, tmp_path):
     assert "4 password(s) are replaced" in output and "It speaks as person 1" in output
 
     corpus = Corpus(run / "corpus")
-    fed = "\n".join(corpus.tokenizer.decode(corpus.pieces(node)) for node in range(len(corpus.nodes)))
+    fed = "\n".join(corpus.tokenizer.decode(corpus.token_ids(node)) for node in range(len(corpus.nodes)))
     for format_ in "megaplato", "hf", "gguf":
         assert command("export", run, "--format", format_, "--out", tmp_path / "exports" / format_)[0] == 0
     exported = [path for path in (tmp_path / "exports").rglob("*") if path.is_file()]

@@ -14,6 +14,7 @@ from fixtures import TOKENIZER, random_model, tensors_of
 from megaplato.config import LoraConfig, SampleLayout
 from megaplato.data.batch import Pass
 from megaplato.data.comparisons import cutting
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import sample_of
 from megaplato.data.sample_set import SampleSet
 from megaplato.interop.hugging_face import open_hugging_face, to_transformers
@@ -21,9 +22,9 @@ from megaplato.model.dropout import NO_DROPOUT
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network
 from megaplato.objectives.generation import generation_batch
+from megaplato.objectives.metric_sums import MetricSums
 from megaplato.objectives.objective import MicroBatch
 from megaplato.objectives.preference import with_other_reply
-from megaplato.objectives.tally import Tally
 from megaplato.storage.locate import open_model
 from preferences import prepared, rated_forest, step_loss, trained_by, whole_step
 from wrapped_models import save_wrapped, their_model
@@ -69,7 +70,7 @@ def log_probability(model, sample):
 
 def pair_alone(corpus, pair, layout):
     """In a chat template, both replies lose as many turns as either must."""
-    if not layout.is_templated:
+    if not style_of(layout).is_templated:
         return [corpus.sample(node, layout) for node in pair]
     turns = [corpus.text_turn(node) for node in reversed([*corpus.ancestors(pair[0])])]
     chats = [corpus.chat(node, turns, layout) for node in pair]
@@ -96,7 +97,7 @@ def assert_same_gradients(loss, expected, model):
 @pytest.mark.parametrize("kind", [*OWN_LAYOUTS, "chat", "cut", "lora"])
 def test_dpo_on_trees_equals_the_pairs_one_by_one(model_for, tmp_path, monkeypatch, kind):
     if kind == "chat":  # so that some families are parted
-        monkeypatch.setattr(cutting, "_MOST_ROWS", 110)
+        monkeypatch.setattr(cutting, "_MOST_TOKENS", 110)
     stored = model_for(kind, "dpo")
     corpus = prepared(rated_forest(1, 3, GROUP), tmp_path / "corpus", stored.tokenizer)
     policy = moved(reference := build_network(stored))
@@ -112,7 +113,7 @@ def test_dpo_on_trees_equals_the_pairs_one_by_one(model_for, tmp_path, monkeypat
     assert_same_gradients(loss, expected, policy)
     assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
     assert metrics["accuracy"] == pytest.approx((margins > 0).double().mean().item()) and len(pairs) > 15
-    fed = sum(batch.passes[0].rows for batch in whole_step(corpus, stored.spec)[1].batches.values())
+    fed = sum(batch.passes[0].num_tokens for batch in whole_step(corpus, stored.spec)[1].batches.values())
     assert fed < 0.7 * sum(len(each.tokens) for pair in pairs for each in pair)
 
 
@@ -130,19 +131,19 @@ def test_a_batch_fits_its_plan_and_its_loss_needs_no_sync(model_for, tmp_path, k
     stored = model_for(kind, name)
     loader, step = whole_step(prepared(rated_forest(6, 4), tmp_path / "corpus", stored.tokenizer), stored.spec, 600)
     objective, meta = loader.objective, torch.device("meta")
-    assert max(batch.passes[0].rows for batch in (*step.batches.values(), *step.previews.values())) <= 600
+    assert max(batch.passes[0].num_tokens for batch in (*step.batches.values(), *step.previews.values())) <= 600
     assert loader.corpus.longest < 600
     keys, lengths = loader.at(positions := np.arange(loader.epoch_size))
     chosen = SampleSet(loader.corpus, "train", stored.spec.sample_layout, 0, keys, positions, lengths)
     for batcher in filter(None, (objective, objective.preview)):
-        rows = [batcher.batch(chosen.subset([at])).passes[0].rows for at in positions]
-        assert (rows <= batcher.rows(chosen)).all()
+        rows = [batcher.batch(chosen.subset([at])).passes[0].num_tokens for at in positions]
+        assert (rows <= batcher.token_counts(chosen)).all()
         assert max(rows) <= (loader.corpus.longest + cutting.MOST_REPLIES) * objective.pairs_per_sample
 
     with meta:
         model, one = objective.network(), torch.ones(())
     previewed = {"mismatched_log_ratio": 1.0, "mismatched": 1}
-    micro = MicroBatch(step.batches[0].to(meta), NO_DROPOUT, one, one, Tally(objective.sums, meta), previewed)
+    micro = MicroBatch(step.batches[0].to(meta), NO_DROPOUT, one, one, MetricSums(objective.sums, meta), previewed)
     loss = objective.run_stage(model, micro, 0, range(stored.spec.layers), None).loss
     assert all(each.is_meta for each in torch.autograd.grad(loss, [*model.parameters()]))
 

@@ -49,7 +49,7 @@ def test_masks_and_log_probabilities_equal_knovers(name, backend, tmp_path):
     targets = torch.tensor([value for row in expected["token_logprobs"] for value in row])
     found = target_log_probabilities(model, batch, objective_of(model.spec).states(model, batch))
     torch.testing.assert_close(found, targets, rtol=0, atol=5e-5)
-    first = logits[[span.query_start for span in batch.passes[0].read_packing.spans]].log_softmax(1)
+    first = logits[[span.query_start for span in batch.passes[0].output_packing.spans]].log_softmax(1)
     torch.testing.assert_close(first, torch.tensor(expected["first_step_logprobs"]), rtol=0, atol=5e-5)
 
 

@@ -203,7 +203,7 @@ def test_opening_a_huge_corpus_reads_a_few_pages(copied, monkeypatch):
     from megaplato.data.corpus import Corpus
 
     read = []
-    monkeypatch.setattr(CheckedFile, "_is_sound", lambda _, page: read.append(page) or True)
+    monkeypatch.setattr(CheckedFile, "_is_intact", lambda _, page: read.append(page) or True)
     manifest = json.loads((copied / "corpus.json").read_text())
     added_pages = 2**24  # 64 GB, in a sparse file
     edit(copied / "corpus.json", "tokens", manifest["tokens"] + 2048 * added_pages)

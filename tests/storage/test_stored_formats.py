@@ -24,20 +24,20 @@ STORED_2, STORED_3 = STORED.with_name("2"), STORED.with_name("3")
 def test_corpus():
     corpus = Corpus(STORED / "corpus")
     reply = corpus.replies["train"][1]
-    turns = [(corpus.tokenizer.decode(turn.pieces), turn.speaker, turn.role) for turn in corpus.path_to_root(reply)]
+    turns = [(corpus.tokenizer.decode(turn.token_ids), turn.speaker, turn.role) for turn in corpus.path_to_root(reply)]
     assert turns == [
         ("Then we walk. 好！", 2, 0),
         ("Yes, the wind is strong.", 1, None),
         ("Is the ferry late?", 0, None),
     ]
     knowledge = corpus.path_to_root(corpus.nodes["knowledge"][reply])
-    assert [corpus.tokenizer.decode(sentence.pieces) for sentence in knowledge] == ["It is near.", "I like rain."]
+    assert [corpus.tokenizer.decode(sentence.token_ids) for sentence in knowledge] == ["It is near.", "I like rain."]
 
 
 def test_corpus_with_checksums():
     corpus = Corpus(STORED / "checked-corpus")
     (reply,) = corpus.replies["train"]
-    texts = [corpus.tokenizer.decode(turn.pieces) for turn in corpus.path_to_root(reply)]
+    texts = [corpus.tokenizer.decode(turn.token_ids) for turn in corpus.path_to_root(reply)]
     assert texts == ["Yes, the wind is strong.", "Is the ferry late?"]
 
 

@@ -34,7 +34,11 @@ def test_it_trains_and_writes_sample_replies_alike_on_a_pipeline(new_run):
     ("right", "wrong", "message"),
     [
         ("= Linear(", "= torch.nn.Linear(", "length.bias must come from a layer of parallel/layers.py"),
-        ('"error", "samples"]', '"error"]', "samples is added to the tally, so the objective's `sums` must list it"),
+        (
+            '"error", "samples"]',
+            '"error"]',
+            "samples is added to the metric sums, so the objective's `sums` must list it",
+        ),
     ],
 )
 def test_a_natural_mistake_is_named(new_run, right, wrong, message):

@@ -105,7 +105,7 @@ def test_poisoned_steps_change_nothing_and_their_samples_can_be_read(new_run, co
     assert [(line["step"], line["train/skipped_steps"]) for line in run.metrics()[-2:]] == [(36, 1), (37, 2)]
     lines = [*map(json.loads, (run.folder / "skipped/step-00000036-at-490.jsonl").read_text().splitlines())]
     assert len(lines) > 8 and {line["position"] for line in lines} <= {*range(490, 506)}
-    assert all(line["reply"] == corpus.tokenizer.decode(corpus.pieces(line["node"])) for line in lines)
+    assert all(line["reply"] == corpus.tokenizer.decode(corpus.token_ids(line["node"])) for line in lines)
 
 
 def test_a_corrupted_update_is_undone(rolled_back, healthy):

@@ -30,7 +30,7 @@ def trees(corpus, tmp_path_factory):
     for node in range(480):
         thread, number = divmod(node, 12)
         parent = str(max(0, number - draw.choice([1, 1, 2, 4]))) if number else None
-        speaker, text = draw.choice("abc"), corpus.tokenizer.decode(corpus.pieces(node)[:14])
+        speaker, text = draw.choice("abc"), corpus.tokenizer.decode(corpus.token_ids(node)[:14])
         messages.append(Message(str(thread), str(number), parent, speaker, text, ("I ski.",) * (speaker == "a")))
     for name, part in ("train", messages[:420]), ("valid", messages[420:]):
         (folder / f"{name}.jsonl").write_text("\n".join(message.to_json() for message in part))

@@ -84,7 +84,7 @@ class ChatCutter:
         self._can_splice = splices_exactly(layout, corpus.tokenizer)
         self._tries: dict[Hashable, _GrowingTrie] = {}  # the one that was used last comes last
         self._written = 0
-        self.findings = CuttingStats()
+        self.stats = CuttingStats()
 
     def excerpts(self) -> Iterator[StoredExcerpt]:
         forest = self._forest
@@ -111,10 +111,10 @@ class ChatCutter:
 
     def _add_reply(self, node: int, split: str, context: _Context) -> Generator[StoredExcerpt, None, _Context]:
         """Adds a reply to its trie, and yields any excerpts that this completes. Returns the context it has kept."""
-        chat, limit, findings = (
+        chat, limit, stats = (
             self._corpus.chat(node, context.turns, self._layout),
             self._layout.longest,
-            self.findings,
+            self.stats,
         )
         is_training = split == "train"
 
@@ -126,16 +126,16 @@ class ChatCutter:
             found, splice = self._lay_out(chat, self._tries.get(key(context)))
         except TemplateRefusalError as error:
             if is_training:
-                findings.refuse(str(error))
+                stats.refuse(str(error))
             yield StoredExcerpt(split, [], 0, 0, 1)
             return context
         if found.length > limit:
-            findings.too_long += is_training
-            findings.longest_left_out = max(findings.longest_left_out, found.length * is_training)
+            stats.too_long += is_training
+            stats.longest_left_out = max(stats.longest_left_out, found.length * is_training)
             yield StoredExcerpt(split, [], 0, 0, 1)
             return context.without(found.dropped if len(found.prompt) >= limit else 0)
         context = context.without(found.dropped)
-        findings.shortened += is_training and context.dropped > 0
+        stats.shortened += is_training and context.dropped > 0
 
         sequence = np.concatenate([found.prompt, found.reply[:-1] if self._corpus.is_replay else found.reply])
         trie = self._tries.pop(key(context), None) or _GrowingTrie(split)
@@ -169,6 +169,6 @@ class ChatCutter:
             sequences.append((node, self._written, *counts))
             self._tokens.write(stored.astype("<i4").tobytes())
             self._written += len(stored)
-        self.findings.longest = max(self.findings.longest, trie.size)
+        self.stats.longest = max(self.stats.longest, trie.size)
         targets = sum(length - prompt for _, _, prompt, length in trie.records)
         return StoredExcerpt(trie.split, sequences, trie.size, targets, len(sequences))

@@ -39,10 +39,10 @@ class ChatIndex(ExcerptIndex):
         with (folder / TOKENS).open("wb") as tokens:
             cutter = ChatCutter(self._corpus, self._layout, scratch, tokens)
             yield from cutter.excerpts()
-        self.facts = vars(cutter.findings)
+        self.facts = vars(cutter.stats)
 
     @property
-    def findings(self) -> CuttingStats:
+    def stats(self) -> CuttingStats:
         return replace(CuttingStats(**self.facts), refused=Counter(self.facts["refused"]))
 
     def trie(self, number: int) -> Trie:

@@ -24,11 +24,11 @@ class ChatMixture(ExcerptMixture[ChatIndex]):
     index_class = ChatIndex
 
     @property
-    def findings(self) -> CuttingStats:
+    def stats(self) -> CuttingStats:
         """The sums over all its corpora. The counts leave out any replay data."""
-        found = [index.findings for number, index in self._indexes.items() if not self.corpora[number].is_replay]
+        found = [index.stats for number, index in self._indexes.items() if not self.corpora[number].is_replay]
         return CuttingStats(
-            longest=max(index.findings.longest for index in self._indexes.values()),
+            longest=max(index.stats.longest for index in self._indexes.values()),
             shortened=sum(each.shortened for each in found),
             too_long=sum(each.too_long for each in found),
             longest_left_out=max(each.longest_left_out for each in found),

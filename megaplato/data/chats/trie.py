@@ -79,7 +79,7 @@ def merged(tries: Sequence[Trie]) -> Excerpt:
     types[:] = RESPONSE
     path = np.empty(max(trie.sequences["length"].max() for trie in tries), np.int64)  # where the last sequence lies
     depth = row = 0
-    read_rows, targets = [], []
+    output_tokens, targets = [], []
     for trie, shared_before in zip(tries, shared_counts, strict=True):
         for sequence, shared, prompt in trie:
             shared = max(shared, shared_before)
@@ -88,6 +88,6 @@ def merged(tries: Sequence[Trie]) -> Excerpt:
             path[shared:depth] = rows = np.arange(row, row + depth - shared)
             tokens[rows], positions[rows] = sequence[shared:depth], np.arange(shared, depth)
             row += len(rows)
-            read_rows.append(path[prompt - 1 : depth].copy())
+            output_tokens.append(path[prompt - 1 : depth].copy())
             targets += sequence[prompt:].tolist()
-    return Excerpt(ids, ends, np.concatenate(read_rows), targets)
+    return Excerpt(ids, ends, np.concatenate(output_tokens), targets)

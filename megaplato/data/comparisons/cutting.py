@@ -34,7 +34,7 @@ COMPARED_REPLY = np.dtype(
     ]
 )
 MOST_REPLIES = 64  # of an excerpt, which are the bits of `beats`
-_MOST_ROWS = 4096  # of an excerpt, unless a single pair has more
+_MOST_TOKENS = 4096  # of an excerpt, unless a single pair has more
 
 Comparison = tuple[int, int]  # the chosen node and the rejected. One is NONE if the other has a label
 
@@ -70,16 +70,16 @@ class ComparisonCutter:
         """In a chat template, the excerpts' tokens are written to `tokens`."""
         self._corpus, self._layout, self._tokens = corpus, layout, tokens
         self._usual_tokens = min(USUAL_TOKENS, layout.longest) if joins_families else 0
-        self._most_tokens = min(_MOST_ROWS, 2 * layout.longest)
+        self._most_tokens = min(_MOST_TOKENS, 2 * layout.longest)
         self._written = 0
-        self.findings = CuttingStats()
+        self.stats = CuttingStats()
 
     def excerpts(self, split: str, comparisons: Iterable[Comparison]) -> Iterator[StoredExcerpt]:
         """Yields a split's excerpts. Only the training split is counted in `stats`."""
         excerpt = _Excerpt()
         for parent, family in self._families(comparisons):
             context = self._context(parent)
-            laid_out = [*self._lay_out(family, context, self.findings if split == "train" else CuttingStats())]
+            laid_out = [*self._lay_out(family, context, self.stats if split == "train" else CuttingStats())]
             yield StoredExcerpt(split, [], 0, 0, len(family) - len(laid_out))
             if excerpt.nodes.isdisjoint(context) or not _fit([*excerpt.comparisons, *laid_out], self._usual_tokens):
                 yield self._cut(split, excerpt.comparisons)
@@ -117,7 +117,7 @@ class ComparisonCutter:
                 break
         return nodes[::-1]
 
-    def _lay_out(self, family: list[Comparison], context: list[int], findings: CuttingStats) -> Iterator[_LaidOut]:
+    def _lay_out(self, family: list[Comparison], context: list[int], stats: CuttingStats) -> Iterator[_LaidOut]:
         """Yields the comparisons that can be trained on, and counts the others."""
         corpus, layout = self._corpus, self._layout
         if not style_of(layout).is_templated:
@@ -126,7 +126,7 @@ class ComparisonCutter:
                 if all(reply_of(node) for node in comparison if node != NONE):
                     yield reply_of(comparison[0]), reply_of(comparison[1])
                 else:
-                    findings.too_long += 1
+                    stats.too_long += 1
             return
 
         turns = [*map(corpus.text_turn, context)]
@@ -135,13 +135,13 @@ class ComparisonCutter:
             try:
                 found = siblings.cut_alike({chosen, rejected} - {NONE}, layout.longest)
             except TemplateRefusalError as error:
-                findings.refuse(str(error))
+                stats.refuse(str(error))
                 continue
             if (length := max(each.length for each in found.values())) > layout.longest:
-                findings.too_long += 1
-                findings.longest_left_out = max(findings.longest_left_out, length)
+                stats.too_long += 1
+                stats.longest_left_out = max(stats.longest_left_out, length)
                 continue
-            findings.shortened += any(each.dropped for each in found.values())
+            stats.shortened += any(each.dropped for each in found.values())
             replies = {node: siblings.reply(node, each.dropped) for node, each in found.items()}
             yield replies.get(chosen), replies.get(rejected)
 
@@ -166,7 +166,7 @@ class ComparisonCutter:
             if style_of(self._layout).is_templated:
                 self._tokens.write(np.array(sample.tokens[shared:], "<i4").tobytes())
                 self._written += len(sample.tokens) - shared
-        self.findings.longest = max(self.findings.longest, size)
+        self.stats.longest = max(self.stats.longest, size)
         return StoredExcerpt(
             split, records, size, sum(len(reply.sample.targets) for reply in replies), len(comparisons)
         )

@@ -36,7 +36,7 @@ class ComparisonIndex(ChatIndex):
             cutter = ComparisonCutter(self._corpus, self._layout, tokens, joins_families=self.joins_families)
             for split in SPLITS:
                 yield from cutter.excerpts(split, self._comparisons(self._corpus, split))
-        self.facts = vars(cutter.findings)
+        self.facts = vars(cutter.stats)
 
     def trie(self, number: int) -> Trie:
         trie = super().trie(number)

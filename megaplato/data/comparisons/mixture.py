@@ -43,7 +43,7 @@ class ComparisonMixture(ChatMixture):
         self.index_class = index_class
         super().__init__(mixture, layout, start)
         self._layout = layout
-        self.longest = self.findings.longest  # the most tokens of an excerpt
+        self.longest = self.stats.longest  # the most tokens of an excerpt
         self._first_places = np.cumsum([0, *(self._index(number).places for number in range(len(self.corpora)))])
         # The starting model's log-probability of each reply, which a run sets before its first step.
         self.reference = np.broadcast_to(0.0, self._first_places[-1])

@@ -4,17 +4,13 @@ Each style is one file here, and style.py has their contract. Other code asks `s
 and never compares a style's name.
 """
 
-from collections.abc import Iterable, Sequence
-
 from megaplato.config import SampleLayout
 from megaplato.data.layouts.chat import ChatStyle
 from megaplato.data.layouts.plato import PlatoStyle
 from megaplato.data.layouts.plato2 import Plato2Style
 from megaplato.data.layouts.style import SampleStyle
 from megaplato.data.layouts.thread import ThreadStyle
-from megaplato.data.sample import Sample, Turn
 from megaplato.errors import UserError
-from megaplato.text.tokenizers import Tokenizer
 
 # Each value of `data.style`. Stored models name theirs, so a released one must stay.
 STYLES: dict[str, type[SampleStyle]] = {"plato2": Plato2Style, "plato": PlatoStyle, "thread": ThreadStyle}
@@ -27,15 +23,3 @@ def style_of(layout: SampleLayout) -> SampleStyle:
         raise UserError(f"data.style is {layout.style}, and must be one of: {', '.join(STYLES)}.")
     named = STYLES[layout.style]
     return ChatStyle(layout) if named.takes_template and layout.labels is not None else named(layout)
-
-
-def delimiters(layout: SampleLayout, tokenizer: Tokenizer) -> tuple[int, int]:
-    """Returns the ids that open and close a response."""
-    return style_of(layout).delimiters(tokenizer)
-
-
-def lay_out(
-    history: Iterable[Turn], reply: Turn, knowledge: Sequence[list[int]], layout: SampleLayout, tokenizer: Tokenizer
-) -> Sample | None:
-    """Returns the sample for a reply, or None if no turn of its context fits."""
-    return style_of(layout).lay_out(history, reply, knowledge, tokenizer)

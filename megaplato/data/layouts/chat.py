@@ -55,17 +55,17 @@ class ChatStyle(ThreadStyle):
 
         return ChatMixture(mixture, self.layout, start)
 
-    def corpus_sample(self, corpus: Corpus, reply: int, pieces: list[int] | None) -> Sample | None:
+    def corpus_sample(self, corpus: Corpus, reply: int, token_ids: list[int] | None) -> Sample | None:
         above = list(islice(corpus.ancestors(reply), self.layout.longest))
         return corpus.chat(reply, [*map(corpus.text_turn, reversed(above))], self.layout).sample()
 
     def text_sample(self, reply: Utterance, tokenizer: Tokenizer) -> Sample | None:
         return reply.chat(self.layout, tokenizer).sample()
 
-    def fitted_sample(self, reply: Utterance, tokenizer: Tokenizer, pieces: list[int] | None) -> Sample:
-        pieces = pieces or []
-        prompt, _ = reply.prompt(self.layout, tokenizer, len(pieces) + 1, in_steps=False)
-        return prompt.with_reply(pieces[: self.layout.longest - prompt.prefix - 2], tokenizer.closing)
+    def fitted_sample(self, reply: Utterance, tokenizer: Tokenizer, token_ids: list[int] | None) -> Sample:
+        token_ids = token_ids or []
+        prompt, _ = reply.prompt(self.layout, tokenizer, len(token_ids) + 1, in_steps=False)
+        return prompt.with_reply(token_ids[: self.layout.longest - prompt.prefix - 2], tokenizer.closing)
 
 
 def template_of(layout: SampleLayout, tokenizer: Tokenizer) -> ChatTemplate:

@@ -39,14 +39,14 @@ class PlatoStyle(SampleStyle):
         opening, closing = self.delimiters(tokenizer)
         context: list[_TokenIds] = []
         for distance, turn in enumerate(islice(history, layout.max_turns), 1):
-            context = _with_ids([*turn.pieces[-layout.max_utterance :], closing], distance % 2, distance) + context
+            context = _with_ids([*turn.token_ids[-layout.max_utterance :], closing], distance % 2, distance) + context
         prefix = context[-layout.max_context :]
         if layout.max_knowledge:
             known = []
             for number, sentence in enumerate(knowledge[-self.turn_ids :]):
                 known += _with_ids([*sentence[: layout.max_sentence], closing], KNOWLEDGE, number)
             prefix += known[-layout.max_knowledge :]
-        response = _with_ids([opening, *reply.pieces, closing][: layout.max_response], token_type=0, turn=0)
+        response = _with_ids([opening, *reply.token_ids, closing][: layout.max_response], token_type=0, turn=0)
         return Sample.of(map(list, zip(*prefix, *response, strict=True)), len(prefix))
 
     def prefix_lengths(self, nodes: np.ndarray, replies: Indices) -> Indices:

@@ -29,9 +29,9 @@ class Plato2Style(SampleStyle):
         context = [tokenizer.opening]
         context_roles = [0]
         for turn, role in reversed(list(zip(turns, _roles(turns, reply), strict=True))):
-            context += [*turn.pieces, tokenizer.closing]
-            context_roles += [role] * (len(turn.pieces) + 1)
-        response = [tokenizer.opening, *reply.pieces, tokenizer.closing][: layout.max_response]
+            context += [*turn.token_ids, tokenizer.closing]
+            context_roles += [role] * (len(turn.token_ids) + 1)
+        response = [tokenizer.opening, *reply.token_ids, tokenizer.closing][: layout.max_response]
 
         blocks = [(context, CONTEXT, context_roles), (known, KNOWLEDGE, [0] * len(known))]
         if layout.knowledge_position == "before_context":
@@ -72,12 +72,12 @@ def _fitting_turns(history: Iterable[Turn], room: int, layout: SampleLayout) -> 
     older = iter(history)
     turns = []
     for turn in islice(older, layout.max_turns):
-        if len(turn.pieces) + 1 > room:
+        if len(turn.token_ids) + 1 > room:
             if layout.truncate_first_turn and room >= 2 and next(older, None) is None:
-                turns.append(turn._replace(pieces=turn.pieces[: room - 1]))
+                turns.append(turn._replace(token_ids=turn.token_ids[: room - 1]))
             break
         turns.append(turn)
-        room -= len(turn.pieces) + 1
+        room -= len(turn.token_ids) + 1
     return turns
 
 

@@ -99,12 +99,12 @@ class SampleStyle(ABC):
         """Returns the mixture from which the loader takes samples. `start` is as `ExcerptMixture` takes it."""
         return mixture
 
-    def corpus_sample(self, corpus: Corpus, reply: int, pieces: list[int] | None) -> Sample | None:
+    def corpus_sample(self, corpus: Corpus, reply: int, token_ids: list[int] | None) -> Sample | None:
         """Implements `Corpus.sample`."""
         path = self._path_to_root(corpus, reply)
         response = next(path)
-        if pieces is not None:
-            response = response._replace(pieces=pieces)
+        if token_ids is not None:
+            response = response._replace(token_ids=token_ids)
         knowledge = corpus.knowledge(reply) if self.layout.max_knowledge else []
         return self.lay_out(path, response, knowledge, corpus.tokenizer)
 
@@ -118,10 +118,10 @@ class SampleStyle(ABC):
         knowledge = tokenizer.encode(reply.knowledge)
         return self.lay_out(reply.encoded_history(tokenizer), reply.encoded(tokenizer), knowledge, tokenizer)
 
-    def fitted_sample(self, reply: Utterance, tokenizer: Tokenizer, pieces: list[int] | None) -> Sample:
+    def fitted_sample(self, reply: Utterance, tokenizer: Tokenizer, token_ids: list[int] | None) -> Sample:
         """Implements `Utterance.fitted`."""
         reply, style, layout = reply.with_context(), self, self.layout
-        response, knowledge = reply.encoded(tokenizer, pieces), tokenizer.encode(reply.knowledge)
+        response, knowledge = reply.encoded(tokenizer, token_ids), tokenizer.encode(reply.knowledge)
         history = reply.encoded_history(tokenizer)
         if reply.preamble and not layout.max_knowledge:
             preamble, max_turns = self._share_turns(tokenizer.encode(reply.preamble))
@@ -130,7 +130,7 @@ class SampleStyle(ABC):
         last = next(history)
         sample = style.lay_out(chain([last], history), response, knowledge, tokenizer)
         if sample is None:
-            end = last._replace(pieces=last.pieces[2 - layout.max_context :])
+            end = last._replace(token_ids=last.token_ids[2 - layout.max_context :])
             sample = style.lay_out([end], response, knowledge, tokenizer)
         assert sample is not None
         return sample
@@ -147,12 +147,12 @@ def _with_preamble(
     room = layout.max_context - 1
     opening: list[Turn] = []
     for sentence in preamble:
-        if pieces := sentence[: max(0, room - layout.max_context // 2 - 2)]:
-            opening.insert(0, Turn(pieces, reply.speaker, 0))
-            room -= len(pieces) + 1
+        if token_ids := sentence[: max(0, room - layout.max_context // 2 - 2)]:
+            opening.insert(0, Turn(token_ids, reply.speaker, 0))
+            room -= len(token_ids) + 1
     last = next(history)
-    for turn in chain([last._replace(pieces=last.pieces[1 - room :])], history):
-        room -= len(turn.pieces) + 1
+    for turn in chain([last._replace(token_ids=last.token_ids[1 - room :])], history):
+        room -= len(turn.token_ids) + 1
         if room < 0:
             break
         yield turn

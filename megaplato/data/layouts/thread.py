@@ -71,7 +71,7 @@ class ThreadStyle(SampleStyle):
     def text_sample(self, reply: Utterance, tokenizer: Tokenizer) -> Sample | None:
         return self.fitted_sample(reply, tokenizer, None)
 
-    def fitted_sample(self, reply: Utterance, tokenizer: Tokenizer, pieces: list[int] | None) -> Sample:
+    def fitted_sample(self, reply: Utterance, tokenizer: Tokenizer, token_ids: list[int] | None) -> Sample:
         """A preamble is one turn of the responder's, which stays at the top and gets up to half of the context."""
         reply, layout = reply.with_context(), self.layout
         limits, preamble = layout, []
@@ -80,7 +80,7 @@ class ThreadStyle(SampleStyle):
         if preamble:
             limits = replace(layout, max_context=layout.max_context - len(preamble) - DELIMITERS)
         context = _context_of(reply, limits, tokenizer)
-        as_reply = _in_context(context, reply.encoded(tokenizer, pieces))
+        as_reply = _in_context(context, reply.encoded(tokenizer, token_ids))
         turns = (as_reply._replace(text=preamble, kept=len(preamble)), *context.turns) if preamble else context.turns
         return _sample_of(turns, as_reply, tokenizer.encode(reply.knowledge), layout, tokenizer)
 
@@ -145,12 +145,12 @@ def _newer_half(turns: tuple[ContextTurn[Text], ...], layout: SampleLayout) -> T
     return ThreadContext(tuple(reversed(kept)), tokens, is_cut=True)
 
 
-def last_tokens(pieces: list[int], kept: int) -> list[int]:
-    return pieces[len(pieces) - kept :]
+def last_tokens(token_ids: list[int], kept: int) -> list[int]:
+    return token_ids[len(token_ids) - kept :]
 
 
 def _in_context(context: ThreadContext[list[int]], turn: Turn) -> ContextTurn[list[int]]:
-    return context.next_turn(turn.pieces, len(turn.pieces), turn.speaker, turn.role)
+    return context.next_turn(turn.token_ids, len(turn.token_ids), turn.speaker, turn.role)
 
 
 def _context_of(reply: Utterance, limits: SampleLayout, tokenizer: Tokenizer) -> ThreadContext[list[int]]:

@@ -39,21 +39,21 @@ SEGMENT = np.dtype(
 class Excerpt(NamedTuple):
     ids: Indices  # [5, tokens]: token id, type, position, role and turn
     ends: Indices  # [tokens]: the index after each one's subtree
-    read_rows: Indices  # the index of the token that predicts each target
+    output_tokens: Indices  # the index of the token that predicts each target
     targets: list[int]
 
 
 def excerpt_of(segments: np.ndarray, corpus: Corpus, layout: SampleLayout) -> Excerpt:
     tokenizer = corpus.tokenizer
     tokens: list[int] = []
-    read_rows: list[int] = []
+    output_tokens: list[int] = []
     targets = []
     for node, kept, _, token_type, length, target_count, _, _ in segments.tolist():
         if token_type == KNOWLEDGE:
             tokens += knowledge_block(corpus.sentences(node), layout, tokenizer)
             continue
-        text = [*last_tokens(corpus.pieces(node), kept), tokenizer.closing]
-        read_rows += range(len(tokens), len(tokens) + target_count)
+        text = [*last_tokens(corpus.token_ids(node), kept), tokenizer.closing]
+        output_tokens += range(len(tokens), len(tokens) + target_count)
         targets += text[:target_count]
         tokens += [tokenizer.opening, *text][:length]
 
@@ -61,4 +61,4 @@ def excerpt_of(segments: np.ndarray, corpus: Corpus, layout: SampleLayout) -> Ex
     by_token = segments.repeat(counts)
     offsets = np.arange(len(by_token)) - (counts.cumsum() - counts).repeat(counts)  # of each token, in its segment
     ids = np.stack([np.array(tokens), by_token["type"], by_token["position"] + offsets, by_token["role"], 0 * offsets])
-    return Excerpt(ids, by_token["end"].astype(np.int64), np.array(read_rows, np.int64), targets)
+    return Excerpt(ids, by_token["end"].astype(np.int64), np.array(output_tokens, np.int64), targets)

@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import shown_name, template_of
 from megaplato.errors import UserError
 from megaplato.inference.options import Decoding
@@ -39,7 +40,7 @@ class ChatSettings(NamedTuple):
 def chat_settings(model: StoredModel, tokenizer: HuggingFaceTokenizer) -> ChatSettings:
     layout = model.spec.reading_layout
     decoding = Decoding.of(default_decoding(model.spec))
-    if layout.is_templated and isinstance(tokenizer, ChatTokenizer):
+    if style_of(layout).is_templated and isinstance(tokenizer, ChatTokenizer):
         jinja, named, ends, max_tokens = _as_trained(model, tokenizer), tokenizer.named, tokenizer.ends, None
     else:
         jinja, named, ends = _between_delimiters(tokenizer), {}, [tokenizer.closing]
@@ -62,7 +63,7 @@ def _as_trained(model: StoredModel, tokenizer: ChatTokenizer) -> str:
     layout = model.spec.sample_layout
     template = template_of(layout, tokenizer)
     defaults: dict[str, str | bool] = {"enable_thinking": layout.reasoning, "thinking": layout.reasoning}
-    if layout.shows_names:
+    if style_of(layout).shows_names:
         defaults["default_speaker"] = _speaker(model, tokenizer)
     jinja = with_defaults(("" if template.holds_system else _SYSTEM_AS_USER) + template.jinja, defaults)
     return with_system(jinja, layout.system)

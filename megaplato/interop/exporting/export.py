@@ -84,7 +84,7 @@ def _noting_adapter(model: StoredModel) -> StoredModel:
 
 
 def _check_speaker(model: StoredModel, speaker: str) -> None:
-    if not model.spec.sample_layout.shows_names:
+    if not model.spec.style.shows_names:
         raise UserError(f"{model.name} was not trained with the names of speakers, so --speaker does not apply.")
     if is_pii_speaker(speaker):
         raise UserError("That --speaker is a private detail, such as a phone number, which no export may hold.")

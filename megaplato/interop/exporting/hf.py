@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import shown_name, template_of
 from megaplato.errors import UserError
 from megaplato.inference.response_templates import response_template
@@ -101,7 +102,7 @@ def _write_tokenizer(model: StoredModel, tokenizer: HuggingFaceTokenizer, chat: 
     (folder / TEMPLATE_FILE).write_bytes(jinja.encode())
     source = json.loads(tokenizer.files.get(CONFIG_FILE, b"{}"))
     settings = {key: value for key, value in source.items() if key not in ("chat_template", "auto_map")}
-    if layout.is_templated and isinstance(tokenizer, ChatTokenizer):
+    if style_of(layout).is_templated and isinstance(tokenizer, ChatTokenizer):
         parsing = response_template(template_of(layout, tokenizer), tokenizer)
         settings |= {"response_template": parsing} if parsing else {}
     # transformers stops at the ids in generation_config.json, and some other programs only at eos_token.

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from megaplato.data.layouts import style_of
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.terminal import printable
@@ -91,7 +92,7 @@ def _report(model: StoredModel) -> Iterator[str]:
 def _use(model: StoredModel, usage: str, naming: str) -> Iterator[str]:
     yield from ("## Use", "", "In this folder:", "", usage, "")
     layout = model.spec.sample_layout
-    if layout.shows_names:
+    if style_of(layout).shows_names:
         yield f"It was trained on a group. {naming}"
         yield from ((f"By default it speaks as {_code(layout.speaker)}.", "") if layout.speaker else ("",))
     if layout.system:

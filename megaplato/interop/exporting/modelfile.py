@@ -30,7 +30,7 @@ class Modelfile(NamedTuple):
 
 def modelfile(spec: ModelSpec, chat: ChatSettings, template: ChatTemplate, ends: list[str]) -> Modelfile:
     go, differences = _go_template(template, chat.reasoning, spec.sample_layout.system)
-    if spec.sample_layout.shows_names:
+    if spec.style.shows_names:
         differences.append("Ollama's messages have no names, so it shows all users as one speaker.")
     context = _context_tokens(spec, chat)
     if context < chat.context_tokens:

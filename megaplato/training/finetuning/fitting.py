@@ -12,7 +12,7 @@ from typing import Any
 from megaplato.config import Config, StepShape
 from megaplato.data.comparisons.index import LabelIndex
 from megaplato.data.layouts import style_of
-from megaplato.data.loader import Loader, Share
+from megaplato.data.loader import Loader, ReplicaShare
 from megaplato.data.mixture import Mixture
 from megaplato.objectives import objective_of
 from megaplato.storage.run_folder import RunFolder
@@ -76,7 +76,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     train, layout = config.train, config.data.sample_layout
     spec = spec_of(config, corpus)
     objective = objective_of(spec)
-    loader = Loader(corpus, "train", layout, config.seed, objective, _MOST_BATCH, _MOST_BATCH, Share())
+    loader = Loader(corpus, "train", layout, config.seed, objective, _MOST_BATCH, _MOST_BATCH, ReplicaShare())
     check_left_out(config, corpus, warns=False)  # the run itself will
     loader.check(warns=False)
     epoch = loader.epoch()

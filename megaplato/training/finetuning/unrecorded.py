@@ -74,7 +74,7 @@ def _has_same_replies(old: Corpus, new: Corpus, inputs: Inputs) -> bool:
 
 def _splits_by_exchange(corpus: Corpus) -> dict[int, frozenset[str]]:
     """Maps the hash of each message and its parent to the splits in which it is a reply to train on."""
-    texts = [hash(tuple(corpus.pieces(node))) for node in range(len(corpus.nodes))]
+    texts = [hash(tuple(corpus.token_ids(node))) for node in range(len(corpus.nodes))]
     parents = corpus.nodes["parent"].tolist()
     keys = {node: hash((texts[parent], texts[node])) for node, parent in enumerate(parents) if parent != NONE}
     splits: dict[int, frozenset[str]] = dict.fromkeys(keys.values(), frozenset())
@@ -98,5 +98,5 @@ def _messages(corpus: Corpus) -> Iterator[Message]:
         turn, parent = next(corpus.path_to_root(node)), int(corpus.nodes["parent"][node])
         speaker = turn.speaker if isinstance(turn.speaker, str) else None
         yield Message(
-            "", str(node), None if parent == NONE else str(parent), speaker, corpus.tokenizer.decode(turn.pieces)
+            "", str(node), None if parent == NONE else str(parent), speaker, corpus.tokenizer.decode(turn.token_ids)
         )
