@@ -305,7 +305,7 @@ class StepShape(NamedTuple):
 
     longest: int  # the tokens of the longest sample
     shared: int  # the average length of the prefix that a step's samples share
-    fed_per_learnt: float  # the input tokens outside that prefix, for each token in the loss
+    inputs_per_target: float  # the input tokens outside that prefix, for each token in the loss
 
 
 @dataclass
@@ -338,10 +338,10 @@ class Config:
         return self.step_shape.longest if self.step_shape else self.data.longest
 
     @property
-    def fed_tokens(self) -> int:
+    def input_tokens(self) -> int:
         """Returns an estimate of the input tokens of one step."""
         shape, tokens = self.step_shape, self.train.batch_tokens
-        return round(shape.shared + shape.fed_per_learnt * tokens) if shape else tokens
+        return round(shape.shared + shape.inputs_per_target * tokens) if shape else tokens
 
 
 def dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ _MAX_PER_STAGE = 8
 
 def tokens_per_step(config: Config) -> int:
     """Returns roughly how many tokens a step's largest pass processes."""
-    return config.fed_tokens * objective_class(config.objective.name).pairs_per_sample
+    return config.input_tokens * objective_class(config.objective.name).pairs_per_sample
 
 
 def max_sample_tokens(config: Config) -> int:

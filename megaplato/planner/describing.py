@@ -73,7 +73,7 @@ def _advice(plan: Plan, config: Config) -> Iterator[str]:
     best, configured, epoch = plan["recommended"], plan["configured"], plan["epoch"]
     no_chunks = " parallel.chunks=1" if best["chunks"] != config.parallel.chunks else ""
     yield f"Recommended: {_overrides(best)}{no_chunks}"
-    tokens, seconds = config.fed_tokens, best["step_seconds"]
+    tokens, seconds = config.input_tokens, best["step_seconds"]
     yield f"A step of {tokens:,} tokens takes an estimated {seconds:.3g} s, at {best['mfu']:.0%} MFU."
     if epoch:
         steps = epoch["steps"]

@@ -14,7 +14,7 @@ _STEPS_AN_EPOCH = 100  # no suggested size leaves an epoch fewer steps
 def step_size_warnings(config: Config, epoch: Epoch | None, gpus: int | None) -> Iterator[str]:
     """Yields the warnings. `epoch` is None if there is no corpus yet, and `gpus` is None on CPUs."""
     tokens = config.train.batch_tokens
-    inputs_per_token = config.fed_tokens / tokens
+    inputs_per_token = config.input_tokens / tokens
     least = round(config.longest_sample / inputs_per_token)
     most = max(least, epoch.tokens // _STEPS_AN_EPOCH) if epoch else math.inf
     if epoch and tokens > max(epoch.tokens, most):
@@ -22,13 +22,13 @@ def step_size_warnings(config: Config, epoch: Epoch | None, gpus: int | None) ->
             f"A step of train.batch_tokens={tokens} is more than the whole corpus, about {epoch.tokens:,} tokens, so "
             f"an epoch is one update. Set train.batch_tokens={most}."
         )
-    elif gpus and config.fed_tokens < _LEAST_A_GPU * gpus:
+    elif gpus and config.input_tokens < _LEAST_A_GPU * gpus:
         remedies = ["use fewer GPUs"] if gpus > 1 else []
         larger = min(round(_AMPLE_A_GPU * gpus / inputs_per_token), most)
         if larger * inputs_per_token >= _LEAST_A_GPU * gpus:
             remedies.append(f"set train.batch_tokens={larger}, for which train.lr and train.warmup may need changing")
         if remedies:
             yield (
-                f"A GPU gets only {config.fed_tokens // gpus:,} tokens a step, and will mostly wait: "
+                f"A GPU gets only {config.input_tokens // gpus:,} tokens a step, and will mostly wait: "
                 f"train.batch_tokens is the whole job's. For speed, {', or '.join(remedies)}."
             )

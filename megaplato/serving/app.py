@@ -26,7 +26,7 @@ from megaplato.errors import UserError
 from megaplato.inference.parsing import ParsedReply
 from megaplato.inference.responder import Responder
 from megaplato.inference.sequence_group import SequenceGroup
-from megaplato.serving.asking import Asked
+from megaplato.serving.chat_request import ChatRequest
 from megaplato.serving.chat_response import ChatResponse, Json, error_of, event_of
 from megaplato.serving.guard import AccessGuard
 from megaplato.serving.scheduler import GenerationError, RequestEvent, RequestOutput, ScheduledRequest, Scheduler
@@ -110,15 +110,15 @@ class ChatService:
         self.guard.check(request)
         with self._count_request(), suppress(ClientDisconnect):
             most_bytes = max(_LEAST_BYTES, _BYTES_A_TOKEN * self.responder.generator.layout.longest)
-            asked = Asked.parse(await _body_of(request, most_bytes))
-            group, notes = await asyncio.to_thread(self._sequence_group, asked)
+            chat_request = ChatRequest.parse(await _body_of(request, most_bytes))
+            group, notes = await asyncio.to_thread(self._sequence_group, chat_request)
             headers = {"X-Dropped-Turns": str(group.dropped_turns)} if group.dropped_turns else {}
-            with self._schedule(group, bool(asked.stream)) as events:
+            with self._schedule(group, bool(chat_request.stream)) as events:
                 first = await _first_event(events, receive)  # before sending the status, as it may be an error
-                completion = ChatResponse(asked, self.name, notes)
+                completion = ChatResponse(chat_request, self.name, notes)
                 if isinstance(first, GenerationError):
                     raise HTTPException(500, str(first))
-                if isinstance(first, RequestOutput) and not asked.stream:
+                if isinstance(first, RequestOutput) and not chat_request.stream:
                     response = _json(completion.whole(first), 200, headers)
                 else:
                     response = StreamingResponse(
@@ -139,13 +139,13 @@ class ChatService:
         finally:
             self._requests -= 1
 
-    def _sequence_group(self, asked: Asked) -> tuple[SequenceGroup, Json]:
+    def _sequence_group(self, chat_request: ChatRequest) -> tuple[SequenceGroup, Json]:
         """Builds a request's sequence group. Also returns notes on which parts of it were ignored or truncated."""
-        responder = replace(self.responder, decoding=asked.decoding(self.responder))
-        ignored = asked.ignored_fields(responder)
+        responder = replace(self.responder, decoding=chat_request.decoding(self.responder))
+        ignored = chat_request.ignored_fields(responder)
         for name in ignored:
             _warn_of_ignored(name)
-        request, is_cut = asked.request(responder), not style_of(responder.generator.layout).is_templated
+        request, is_cut = chat_request.request(responder), not style_of(responder.generator.layout).is_templated
         if is_cut:
             shorten(request, responder)
         group = SequenceGroup(responder, request)

@@ -9,7 +9,7 @@ from typing import Any
 
 from megaplato.inference.parsing import ParsedReply
 from megaplato.inference.responder import Candidate
-from megaplato.serving.asking import Asked
+from megaplato.serving.chat_request import ChatRequest
 from megaplato.serving.scheduler import RequestOutput
 
 Json = dict[str, Any]
@@ -42,7 +42,7 @@ class ChatResponse:
     Call `whole` or, to stream, `part_event` for each delta of the best reply and then `last_events`.
     """
 
-    def __init__(self, chat_request: Asked, model: str, notes: Json) -> None:
+    def __init__(self, chat_request: ChatRequest, model: str, notes: Json) -> None:
         """`notes` are extra response fields that say which parts of the request were ignored or truncated."""
         self._chat_request = chat_request
         self._notes = {key: value for key, value in notes.items() if value}

@@ -58,7 +58,7 @@ def check_resumable(
         )
 
 
-def in_this_epoch(saved: CheckpointState, config: Config, corpus: Mixture, folder: RunFolder) -> RunProgress:
+def resumed_progress(saved: CheckpointState, config: Config, corpus: Mixture, folder: RunFolder) -> RunProgress:
     """Returns the saved progress. If the epoch now has another number of samples, the position is rescaled."""
     progress, size = saved.progress, corpus.size("train")
     if progress.epoch_size == size or (progress.epoch_size is None and not style_of(config.data).is_templated):

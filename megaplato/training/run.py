@@ -54,7 +54,7 @@ from megaplato.training.finishing import write_final_model
 from megaplato.training.monitor import note_verdict
 from megaplato.training.precision import note_precision, resumed_dtype
 from megaplato.training.reference import provide_reference
-from megaplato.training.resuming import check_resumable, in_this_epoch, spikes_to_resume, unmet_settings
+from megaplato.training.resuming import check_resumable, resumed_progress, spikes_to_resume, unmet_settings
 from megaplato.training.rollbacks import DivergedRunError, RollbackPlanner
 from megaplato.training.schedules import keep_warmup, shorten_warmup
 from megaplato.training.starting import (
@@ -354,7 +354,7 @@ class _Session:
         ranks.first(lambda: checkpoints.set_aside_after(newest, "damaged"))
         if state.progress.base:
             state.progress.base = asdict(base_of_resumed(config, BaseRef(**state.progress.base), ranks))
-        progress = ranks.first(lambda: in_this_epoch(state, config, corpus, folder))
+        progress = ranks.first(lambda: resumed_progress(state, config, corpus, folder))
         progress.spikes = spikes_to_resume(state, config, progress)
         return state, progress
 

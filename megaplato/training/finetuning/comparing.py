@@ -40,7 +40,7 @@ def _row(method: Method) -> dict[str, Any]:
         "least_memory_gb": round(method.least_bytes / GB, 2),
         "fits": best.fits,
         "longest_context": method.longest_context(),
-        "tokens_per_second": round(work.config.fed_tokens / best.speed.step_seconds) if best.fits else None,
+        "tokens_per_second": round(work.config.input_tokens / best.speed.step_seconds) if best.fits else None,
     }
 
 

@@ -19,7 +19,7 @@ from megaplato.ingest.notes import silenced
 from megaplato.ingest.preparing.prepare import prepare_files
 from megaplato.storage.checkpoint import CheckpointState
 from megaplato.storage.run_folder import RunFolder
-from megaplato.training.finetuning.inputs import Inputs
+from megaplato.training.finetuning.inputs import CorpusInputs
 from megaplato.training.finetuning.unrecorded import holds_pii, is_made_from
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _SCRATCH_PATTERN = ".corpus-" + "[a-z0-9_]" * 8  # release 232cdf5 chose such a 
 _UNRECORDED_VALID_SHARE = 0.1  # that release had no test split
 
 
-def provide_corpus(inputs: Inputs, folder: RunFolder, state: CheckpointState | None) -> None:
+def provide_corpus(inputs: CorpusInputs, folder: RunFolder, state: CheckpointState | None) -> None:
     """Ensures that the run's folder, which must be claimed, has its corpus. `state` is None for a new run."""
     for leftover in folder.path.glob(_SCRATCH_PATTERN):  # left by a job that was killed
         shutil.rmtree(leftover, ignore_errors=True)
@@ -50,7 +50,7 @@ def provide_corpus(inputs: Inputs, folder: RunFolder, state: CheckpointState | N
                 folder.replace_corpus(new.folder)
 
 
-def _resume_unrecorded(inputs: Inputs, folder: RunFolder, state: CheckpointState, own: Corpus | None) -> None:
+def _resume_unrecorded(inputs: CorpusInputs, folder: RunFolder, state: CheckpointState, own: Corpus | None) -> None:
     """Checks the corpus of a run of release 232cdf5, which recorded no digest, and redacted or merged only if asked."""
     reading = inputs.recipe.reading
     merges = bool(reading.merge_turns)
@@ -83,7 +83,7 @@ def _intact(folder: Path, fingerprint: str) -> Corpus | None:
 
 
 @contextmanager
-def _rebuilt(inputs: Inputs, folder: RunFolder) -> Iterator[Corpus]:
+def _rebuilt(inputs: CorpusInputs, folder: RunFolder) -> Iterator[Corpus]:
     """Yields the corpus that the files give now, in a hidden folder that is then removed."""
     scratch = folder.path / _SCRATCH
     log.info("Reading the files, to see that they are those that the run began with.")

@@ -83,7 +83,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
 
     # In a chat template, the key and the epoch count only the tokens in the loss.
     shape = config.step_shape or StepShape(layout.longest, 0, 1)
-    input_tokens = epoch.tokens * shape.fed_per_learnt
+    input_tokens = epoch.tokens * shape.inputs_per_target
     even = 2 ** round(math.log2(input_tokens / _STEPS_AN_EPOCH))
     largest_useful = input_tokens / _LEAST_STEPS_AN_EPOCH
     for_sharing = min(_SHARED_PREFIXES * shape.shared, largest_useful)
@@ -92,8 +92,8 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
     step_tokens = max(min(even, _MOST_BATCH), least, for_sharing, one_sample)
     is_of_version_2 = saved and "data.reasoning" not in saved
     if is_of_version_2 and not RunFolder(Path(config.run.dir)).model.exists():  # which counted input tokens
-        saved = saved | {"train.batch_tokens": math.ceil(saved["train.batch_tokens"] / shape.fed_per_learnt)}
-    batch_tokens = math.ceil(step_tokens / shape.fed_per_learnt)
+        saved = saved | {"train.batch_tokens": math.ceil(saved["train.batch_tokens"] / shape.inputs_per_target)}
+    batch_tokens = math.ceil(step_tokens / shape.inputs_per_target)
     # A larger step would take a tiny corpus several times over, and leave fewer updates than epochs.
     choose("train.batch_tokens", min(batch_tokens, epoch.tokens) if style_of(layout).is_templated else batch_tokens)
     epoch = replace(loader, batch_tokens=train.batch_tokens).epoch()
@@ -103,7 +103,7 @@ def fit_to_corpus(config: Config, corpus: Mixture, given: set[str], saved: dict[
         usual = 1 if epoch.steps >= _STEPS_FOR_ONE_EPOCH else 2
         choose("train.epochs", max(usual, min(math.ceil(_LEAST_STEPS / epoch.steps), _MOST_EPOCHS)))
     steps = train.steps or math.ceil(train.epochs * epoch.steps)
-    lr = usual_learning_rate(config.model.hidden, config.fed_tokens, has_adapter=bool(spec.lora.rank))
+    lr = usual_learning_rate(config.model.hidden, config.input_tokens, has_adapter=bool(spec.lora.rank))
     choose("train.lr", float(f"{lr * _PREFERENCE_LR_SCALE:.1g}") if objective.needs_reference else lr)
     if objective.comparisons is LabelIndex:
         choose("objective.bad_weight", _balancing_weight(corpus))

@@ -30,7 +30,7 @@ from megaplato.training.data import open_corpus
 from megaplato.training.finetuning.corpus import provide_corpus
 from megaplato.training.finetuning.fitting import fit_to_corpus
 from megaplato.training.finetuning.importing import follow_base, starting_model
-from megaplato.training.finetuning.inputs import TEST_SHARE, Inputs
+from megaplato.training.finetuning.inputs import TEST_SHARE, CorpusInputs
 from megaplato.training.finetuning.method import Methods, describe_choice, describe_shortage
 from megaplato.training.finetuning.replay import provide_replay
 from megaplato.training.finetuning.report import describe_result
@@ -111,7 +111,7 @@ class FinetuneCommand:
 
         Returns the run's id, its starting model, its LoRA settings, and its saved keys if it has begun.
         """
-        inputs = Inputs.find(self.paths, self.recipe)  # a missing file is reported before any download
+        inputs = CorpusInputs.find(self.paths, self.recipe)  # a missing file is reported before any download
         source = Path(expand_home(self.source))
         if is_new := not RUN.holds(self.folder.path):
             self._refuse_users_folder(inputs)
@@ -148,7 +148,7 @@ class FinetuneCommand:
             log.info("%s", describe_choice(choice))
         return methods.keys_for(choice)
 
-    def _refuse_users_folder(self, inputs: Inputs) -> None:
+    def _refuse_users_folder(self, inputs: CorpusInputs) -> None:
         """Refuses an --out folder whose present content would be lost or hidden if it became a run folder."""
         for own in self.folder.corpus, self.folder.imported_model, self.folder.replay:
             if own.exists():

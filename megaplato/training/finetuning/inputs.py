@@ -14,7 +14,7 @@ TEST_SHARE = 0.05  # of the threads, which only the report sees. The validation 
 
 
 @dataclass(frozen=True)
-class Inputs:
+class CorpusInputs:
     paths: Mapping[str, Sequence[Path]]  # each split's files, folders and globs, as they were given
     recipe: CorpusRecipe
     files: Mapping[str, Sequence[Found]]  # what those paths stand for

@@ -47,7 +47,7 @@ class Method:
     @cached_property
     def planner(self) -> Planner:
         config = deepcopy(self.config)
-        config.step_shape = StepShape(self.context, shared=0, fed_per_learnt=1)
+        config.step_shape = StepShape(self.context, shared=0, inputs_per_target=1)
         return self.planner_for(config, self.spec)
 
     @cached_property

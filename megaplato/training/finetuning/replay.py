@@ -140,7 +140,7 @@ def _input_tokens(config: Config, corpus: Mixture) -> float:
         raise _NoReplayError("no reply of the corpus can be trained on")
     size = samples.size("train")
     keys = samples.keys("train", samples.order("train", np.arange(min(size, _SURVEYED)), 0))
-    return size * samples.target_counts(keys, config.data.sample_layout).mean() * config.step_shape.fed_per_learnt
+    return size * samples.target_counts(keys, config.data.sample_layout).mean() * config.step_shape.inputs_per_target
 
 
 def _answers(prompts: list[str], config: Config, device: torch.device) -> list[Candidate]:

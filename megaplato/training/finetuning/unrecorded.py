@@ -13,13 +13,13 @@ from megaplato.ingest.privacy.replacing import redacted_messages
 from megaplato.storage.checkpoint import CheckpointState
 from megaplato.terminal import printable
 from megaplato.text.message import Message
-from megaplato.training.finetuning.inputs import Inputs
+from megaplato.training.finetuning.inputs import CorpusInputs
 
 _NAMED_FILES = 10  # the most that such a run names
 _MIN_SHARED = 0.5  # the share of exchanges that must match. A reader that has been fixed still gives most of them
 
 
-def is_made_from(old: Corpus, state: CheckpointState, inputs: Inputs, new: Corpus) -> bool:
+def is_made_from(old: Corpus, state: CheckpointState, inputs: CorpusInputs, new: Corpus) -> bool:
     """Returns whether these inputs, which give the `new` corpus today, are those that gave the `old` one."""
     return (
         not inputs.recipe.masks  # that release had no --mask
@@ -30,14 +30,14 @@ def is_made_from(old: Corpus, state: CheckpointState, inputs: Inputs, new: Corpu
     )
 
 
-def _has_same_names(recorded: list[str], inputs: Inputs) -> bool:
+def _has_same_names(recorded: list[str], inputs: CorpusInputs) -> bool:
     """Returns whether the file names match those recorded. A file added to a folder is caught by its time instead."""
     names = {file: printable(file.path.name.encode(errors="replace").decode()) for file in inputs.all_files}
     named = {names[file] for file in inputs.files["train"] if file.is_named}
     return {*recorded} <= {*names.values()} and (len(recorded) == _NAMED_FILES or named <= {*recorded})
 
 
-def _are_untouched_since(corpus: Corpus, inputs: Inputs) -> bool:
+def _are_untouched_since(corpus: Corpus, inputs: CorpusInputs) -> bool:
     """Returns whether no input has changed since the corpus was made. ctime also catches a swap for an older file."""
     made = (corpus.folder / CORPUS.manifest).stat().st_mtime_ns
     return all(path.is_file() and path.stat().st_ctime_ns <= made for path in inputs.paths_on_disk())
@@ -54,7 +54,7 @@ def _has_same_filters(old: Corpus, new: Corpus, redacts: bool) -> bool:
     return not (redacts and any(note["what"].startswith("e-mail") for note in now.get("notes", ())))
 
 
-def _has_same_replies(old: Corpus, new: Corpus, inputs: Inputs) -> bool:
+def _has_same_replies(old: Corpus, new: Corpus, inputs: CorpusInputs) -> bool:
     """Returns whether both corpora train on the same replies, allowing for changed defaults.
 
     Today's defaults put fewer replies in the loss than that release's, never more. The user's own choices mean the

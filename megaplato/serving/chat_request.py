@@ -48,7 +48,7 @@ class _TemplateVariables(BaseModel, extra="allow"):
     enable_thinking: bool | None = None
 
 
-class Asked(BaseModel, extra="allow"):
+class ChatRequest(BaseModel, extra="allow"):
     """The fields of a chat completion request. A null field counts as absent.
 
     Apps send fields that this server does not know, so those are reported by `ignored_fields` and not refused.
