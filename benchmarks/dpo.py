@@ -39,7 +39,7 @@ from megaplato.evaluation.comparison.preferences import (
 )
 from megaplato.inference.responder import Responder, best
 from megaplato.ingest.chitchat import read_chitchat
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.interop.exporting.hf import export_hugging_face
 from megaplato.interop.hugging_face import open_hugging_face
@@ -177,7 +177,7 @@ def measure(models: dict[str, StoredModel], corpus: Corpus) -> None:
 if __name__ == "__main__":
     logging.disable_progress_bar()
     print("\nWith DPO", flush=True)
-    parts = random_parts(Files([Path(sys.argv[1])]).linked() if sys.argv[1:] else planted())
+    parts = random_parts(DialogueFiles([Path(sys.argv[1])]).linked() if sys.argv[1:] else planted())
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_model(start := open_hugging_face(MODEL), folder / "start")

@@ -29,7 +29,7 @@ from megaplato.data.corpus import Corpus
 from megaplato.data.mixture import Mixture
 from megaplato.engine.hardware import choose_dtype
 from megaplato.ingest.chitchat import read_chitchat
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.interop.exporting.hf import export_hugging_face
 from megaplato.interop.hugging_face import open_hugging_face
@@ -147,7 +147,7 @@ def best_settings(folder: Path, sequences: Sequences, per_step: int, method: dic
 
 def parts_of(files: Sequence[str]) -> dict[str, list[Message]]:
     """Returns the splits: two files whole, or else random subsets of one file or of the quick start's chats."""
-    read = [trees_of(Files([Path(file)]).linked()) for file in files]
+    read = [trees_of(DialogueFiles([Path(file)]).linked()) for file in files]
     if len(read) < 2:
         return random_parts(read[0] if read else trees_of(read_chitchat()))
     return {split: list(chain(*trees)) for split, trees in zip(REPLY_CHARACTERS, read, strict=True)}

@@ -14,7 +14,7 @@ from saving import time_save_planning
 
 from megaplato.cli.failures import reporting_failures
 from megaplato.data.corpus import CORPUS
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.preparing.prepare import prepare
 
 GPUS = 8, 256
@@ -49,7 +49,7 @@ def main(data: str | None = None) -> None:
         if data and CORPUS.holds(Path(data)):
             corpus = Path(data)
         elif data:
-            prepare({"train": Files([Path(data)])}, corpus, None)
+            prepare({"train": DialogueFiles([Path(data)])}, corpus, None)
         columns = [figures(planned("+experiment=plato_xl", f"data.path={corpus}", f"--gpus={gpus}")) for gpus in GPUS]
     print(f"{'PLATO-XL, on H100s':42}" + "".join(f"{gpus:>10}" for gpus in GPUS))
     for name in columns[0]:

@@ -29,7 +29,7 @@ from megaplato.data.sample import Sample
 from megaplato.engine.hardware import choose_dtype
 from megaplato.engine.job import Job, joined_job
 from megaplato.host import frozen_gc
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.preparing.prepare import prepare, prepare_chitchat
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
@@ -104,7 +104,7 @@ def main(data: str | None = None) -> None:
         elif CORPUS.holds(Path(data)):
             corpus = Path(data)
         else:
-            prepare({"train": Files([Path(data)])}, corpus, None)
+            prepare({"train": DialogueFiles([Path(data)])}, corpus, None)
         config = compose_runs(
             ["model=small", "model.dropout=0.1", "train.batch_tokens=8192", f"data.path={corpus}"]
         ).whole

@@ -11,7 +11,7 @@ from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.data.corpus import Corpus
 from megaplato.data.mixture import Mixture
 from megaplato.data.sample_set import SampleSet
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.interop.knover import open_knover
 from megaplato.model.dropout import NO_DROPOUT
@@ -72,7 +72,7 @@ def knover_layout(options):
 
 
 def knover_corpus(file, folder, lower_case=False):
-    sources = {split: Files([REFERENCE / file]) for split in ("train", "valid")}
+    sources = {split: DialogueFiles([REFERENCE / file]) for split in ("train", "valid")}
     prepare(sources, folder, knover_tokenizer(lower_case))
     return Corpus(folder)
 

@@ -22,10 +22,10 @@ def convert(
     tokenizer: Annotated[Path | None, Option(help="The model whose ids a numerical Knover file holds.")] = None,
 ) -> None:
     """Print what is understood of dialogue files, in the native format."""
-    from megaplato.ingest.files import Files
+    from megaplato.ingest.files import DialogueFiles
 
     reading = replace(reading, merge_turns=bool(reading.merge_turns))  # it shows a file as it is
-    for message in Files(files, _with_tokenizer(reading, tokenizer)):
+    for message in DialogueFiles(files, _with_tokenizer(reading, tokenizer)):
         print_line(message.to_json())
 
 

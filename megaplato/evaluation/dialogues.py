@@ -14,7 +14,7 @@ from megaplato.data.trees import NONE
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.ingest.database import database_of
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.linking import link
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing.assistants import keep_assistant_loss_only
@@ -65,7 +65,7 @@ def read_entries(
     folders = [stored_folders(str(path)) for path in paths]
     if not any(folders):
         strips_texts = not isinstance(model.tokenizer, ChatTokenizer)
-        files = Files(paths, replace(reading, tokenizer=model.tokenizer, strips_texts=strips_texts))
+        files = DialogueFiles(paths, replace(reading, tokenizer=model.tokenizer, strips_texts=strips_texts))
         entries = entries_in(files, with_users=with_users)
     elif all(folders):
         entries = _held_out_entries([Corpus(folder) for group in folders for folder in group])
@@ -119,7 +119,7 @@ def without_tool_use(entries: list[DialogueEntry]) -> list[DialogueEntry]:
     return [entry for entry in entries if not depends[entry.utterance]]
 
 
-def entries_in(files: Files, *, with_users: bool = False) -> list[DialogueEntry]:
+def entries_in(files: DialogueFiles, *, with_users: bool = False) -> list[DialogueEntry]:
     """Returns every message, in the trees that `prepare` would make of them."""
     messages = files.linked()
     splits = [split for split in SPLITS if any(each.split == split for each in messages)]

@@ -24,7 +24,7 @@ from megaplato.ingest.notes import Notes, silenced
 from megaplato.ingest.one_file import read_file
 from megaplato.ingest.options import Reading
 from megaplato.ingest.ordering import ordered
-from megaplato.ingest.paths import Found, find_files
+from megaplato.ingest.paths import InputPath, find_files
 from megaplato.ingest.privacy.replacing import redacted_messages
 from megaplato.ingest.split_names import has_training_and_held_out, splits_in_names
 from megaplato.ingest.spool import FILE_SHIFT, Spool
@@ -36,35 +36,35 @@ Advance = Callable[[int], None]  # a progress callback, which takes the number o
 FileReader = Callable[[Notes, Advance], Iterable[Message]]
 
 
-class Files:
+class DialogueFiles:
     def __init__(self, given: Iterable[Path], reading: Reading | None = None, *, named_splits: bool = True) -> None:
         """Finds the files. With `named_splits`, those named like train.txt and test.txt go into those splits."""
         reading = reading or Reading()
         are_lists = reading.format == FILE_LIST
         self.reading = replace(reading, format=None) if are_lists else reading
-        self.found = find_files(given, are_lists)
-        self._shared = Shared(frozenset(file.path for file in self.found))
-        self._named: dict[Found, str] = {}  # the split that a file's name suggests
+        self.inputs = find_files(given, are_lists)
+        self._shared = Shared(frozenset(file.path for file in self.inputs))
+        self._named: dict[InputPath, str] = {}  # the split that a file's name suggests
         self._kept: set[str] = set()  # the splits for which that suggestion is followed
         if named_splits:
-            suggested = zip(self.found, splits_in_names(self.found), strict=True)
+            suggested = zip(self.inputs, splits_in_names(self.inputs), strict=True)
             self._named = {file: split for file, split in suggested if split}
             if has_training_and_held_out(self._named.values()):  # checked first, since `_examples` opens files
                 self._kept = set(self._examples())
             if not has_training_and_held_out(self._kept):
                 self._kept = set()
 
-    def leave_out(self, split: str, held_out: "Files") -> None:
+    def leave_out(self, split: str, held_out: "DialogueFiles") -> None:
         """Leaves a split to the files of --valid or --test, which define the whole of it.
 
         Those files are dropped from the folders found here, and no other file joins that split because of its name.
         """
-        theirs = {os.path.realpath(file.path) for file in held_out.found}
-        shared = {file for file in self.found if os.path.realpath(file.path) in theirs}
+        theirs = {os.path.realpath(file.path) for file in held_out.inputs}
+        shared = {file for file in self.inputs if os.path.realpath(file.path) in theirs}
         # A file that the user has named on both sides is read for both, unless its name keeps it out of training.
         held_by_name = {file for file, named in self._named.items() if named != "train"} if self._kept else set()
         dropped = {file for file in shared if not file.is_named or file in held_by_name}
-        self.found = [file for file in self.found if file not in dropped]
+        self.inputs = [file for file in self.inputs if file not in dropped]
         self._named = {file: named for file, named in self._named.items() if file not in dropped}
         self._kept.discard(split)
         if "train" not in self._named.values():
@@ -95,7 +95,7 @@ class Files:
                 examples[split] = file.path
         return {split: examples[split] for split in SPLITS if split in examples}
 
-    def _holds_dialogue(self, file: Found) -> bool:
+    def _holds_dialogue(self, file: InputPath) -> bool:
         if file.is_named:  # it is an error if it does not, and it may be a pipe, which can be read only once
             return True
         try:
@@ -110,18 +110,18 @@ class Files:
 
         This reads the beginning of every file, to find those that reuse an earlier file's ids.
         """
-        beginnings = map(self._first_messages, range(len(self.found)))
+        beginnings = map(self._first_messages, range(len(self.inputs)))
         return [partial(self._read, number, collides) for number, collides in enumerate(id_collisions(beginnings))]
 
     def _first_messages(self, number: int) -> list[Message]:
-        if len(self.found) > 1 and self.found[number].size:  # a pipe can be read only once
+        if len(self.inputs) > 1 and self.inputs[number].size:  # a pipe can be read only once
             # Any error is raised again when the whole file is read.
             with silenced(), suppress(UserError), closing(self._read(number, False, Notes(), _ignore)) as messages:
                 return list(islice(messages, COMPARED))
         return []
 
     def _read(self, number: int, collides: bool, notes: Notes, advance: Advance) -> Generator[Message, None, None]:
-        file = self.found[number]
+        file = self.inputs[number]
         split = self._named[file] if self._named.get(file) in self._kept else None
         if collides:
             note = "file(s) use the ids of earlier ones for other messages, and are kept apart"
@@ -133,14 +133,14 @@ class Files:
                     set_apart(message, number)
                 yield message
         except UnknownFormatError as error:
-            if file.is_named or len(self.found) == 1:
+            if file.is_named or len(self.inputs) == 1:
                 raise
             if isinstance(error, NoTextError):
                 notes.add_routine("file(s) are empty or not text, and are passed over", str(file.path))
             else:
                 notes.add("file(s) in folders hold no dialogue, and are passed over", str(error))
 
-    def _dialogue_file(self, file: Found, number: int, notes: Notes, advance: Advance) -> DialogueFile:
+    def _dialogue_file(self, file: InputPath, number: int, notes: Notes, advance: Advance) -> DialogueFile:
         return DialogueFile(
             file.path,
             self.reading,
@@ -149,7 +149,7 @@ class Files:
             size=file.size,
             archive=file.archive,
             number=number,
-            is_named=file.is_named or len(self.found) == 1,
+            is_named=file.is_named or len(self.inputs) == 1,
             shared=self._shared,
         )
 

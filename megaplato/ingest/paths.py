@@ -28,7 +28,7 @@ from megaplato.ingest.unpacked import copy_of
 _LONGEST_LIST = 2**24  # bytes
 
 
-class Found(NamedTuple):
+class InputPath(NamedTuple):
     path: Path
     root: Path  # where the search began: the given folder, a glob's fixed part, or a named file's own folder
     is_named: bool  # False for a file that was merely in a folder, and so may be a README
@@ -36,10 +36,10 @@ class Found(NamedTuple):
     archive: Archive | None = None  # the zip or workbook that it is in
 
 
-def find_files(given: Iterable[Path], are_lists: bool) -> list[Found]:
+def find_files(given: Iterable[Path], are_lists: bool) -> list[InputPath]:
     """Returns each file once, in the order given. Unless `are_lists`, a list of files is recognised by its content."""
     finder = _FileFinder()
-    found: dict[str, Found] = {}
+    found: dict[str, InputPath] = {}
     for each in given:
         for file in finder.files_of(each):
             listed = _listed(file.path, are_lists) if (file.is_named or are_lists) and not file.archive else None
@@ -65,7 +65,7 @@ class _FileFinder:
         self._stored: set[Path] = set()  # the folders that have been counted
         self._kind_of = cache(stored_kind)  # a glob may match many files of one folder
 
-    def files_of(self, given: Path) -> Iterator[Found]:
+    def files_of(self, given: Path) -> Iterator[InputPath]:
         if given.exists() and self._is_part_of_corpus(given):
             self._skip(given.parent)
         elif given.is_dir():
@@ -77,22 +77,22 @@ class _FileFinder:
         else:
             yield from self.named(given)
 
-    def named(self, path: Path) -> Iterator[Found]:
+    def named(self, path: Path) -> Iterator[InputPath]:
         # A shell's * also names the output file, which > has just emptied. With content in it, it may be a real input.
         if self._is_output(path) and path.stat().st_size:
             raise UserError(f"{path} is an input, and also this command's own output. Redirect that to another file.")
         yield from self._file(path, path.parent, is_named=True)
 
-    def _in_archive(self, given: Path, holder: Path) -> Iterator[Found]:
+    def _in_archive(self, given: Path, holder: Path) -> Iterator[InputPath]:
         """Returns the files for a path inside the file `holder`: a sheet, or a file or folder of a zip."""
-        members = list(self.unpacked(Found(holder, holder, True, holder.stat().st_size)))
+        members = list(self.unpacked(InputPath(holder, holder, True, holder.stat().st_size)))
         chosen = [member for member in members if member.path.is_relative_to(given)]
         if not chosen:
             names = ", ".join(str(member.path.relative_to(holder)) for member in members[:10])
             raise UserError(f"{holder} has no {given.relative_to(holder)}. It has: {names}.")
         return (member._replace(is_named=member.path == given) for member in chosen)
 
-    def unpacked(self, file: Found) -> Iterator[Found]:
+    def unpacked(self, file: InputPath) -> Iterator[InputPath]:
         """Yields the members of a zip or the sheets of a workbook, or else the file itself."""
         try:
             archive = archive_at(file.path, file.archive) if file.size else None
@@ -107,7 +107,7 @@ class _FileFinder:
         if not archive.sizes:
             self.skipped.add("file(s) are not read", f"{file.path} is empty")
         for path, size in sorted(archive.sizes.items()):
-            member = Found(path, file.root, False, size, archive)
+            member = InputPath(path, file.root, False, size, archive)
             if any(part.startswith((".", "__MACOSX")) for part in path.relative_to(file.path).parts):
                 continue
             if not file.is_named and not file.archive and (copy := copy_of(path, archive)):
@@ -117,7 +117,7 @@ class _FileFinder:
         for sheet in archive.hidden if isinstance(archive, Workbook) else ():
             self.skipped.add("hidden sheet(s) are not read", str(sheet))
 
-    def _matching(self, pattern: Path) -> Iterator[Found]:
+    def _matching(self, pattern: Path) -> Iterator[InputPath]:
         matches = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207  (it may be absolute)
         if not matches:
             raise UserError(f"No file matches {pattern}.")
@@ -133,7 +133,7 @@ class _FileFinder:
             else:
                 yield from self._file(match, root, is_named=True)
 
-    def _in_folder(self, folder: Path, root: Path) -> Iterator[Found]:
+    def _in_folder(self, folder: Path, root: Path) -> Iterator[InputPath]:
         """Yields every file at any depth, except hidden ones. Links to folders are not followed."""
         paths: list[Path] = []
         has_stored = False
@@ -151,12 +151,12 @@ class _FileFinder:
         for path in files:
             yield from self._file(path, root, is_named=False)
 
-    def _file(self, path: Path, root: Path, is_named: bool) -> Iterator[Found]:
+    def _file(self, path: Path, root: Path, is_named: bool) -> Iterator[InputPath]:
         if self._is_output(path):
             advice = "Move it away afterwards, or the next command will read it as an input too"
             self.skipped.add("file(s) are not read", f"{path} is this command's own output. {advice}")
         else:
-            yield Found(path, root, is_named, path.stat().st_size if path.is_file() else None)
+            yield InputPath(path, root, is_named, path.stat().st_size if path.is_file() else None)
 
     def _is_output(self, path: Path) -> bool:
         return path.is_file() and any(os.path.samestat(path.stat(), output) for output in self._outputs)

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from megaplato.ingest.paths import Found
+from megaplato.ingest.paths import InputPath
 from megaplato.text.message import SPLIT_NAMES
 
 _WORD = re.compile(r"[^\W\d_]+")
 _INSIDE_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
-def splits_in_names(files: Sequence[Found]) -> list[str | None]:
+def splits_in_names(files: Sequence[InputPath]) -> list[str | None]:
     """Returns each file's split, from its name or that of a folder between it and its root, or None.
 
     The file's name counts first. But where the folders alone tell training from held-out data, they count first, so

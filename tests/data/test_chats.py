@@ -24,7 +24,7 @@ from megaplato.data.loader import Loader, ReplicaShare
 from megaplato.data.micro_batches import split_in_order
 from megaplato.data.mixture import Mixture
 from megaplato.errors import UserError
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.text.message import Extras, Message, ToolCall
 from megaplato.text.tokenizers import load_tokenizer
@@ -103,7 +103,7 @@ def test_sharing_changes_nothing_in_real_chats_with_tools(tokenizer_of, file, ch
         record["messages"][0]["content"], record["tools"] = record["messages"][0]["content"][:600], record["tools"][:1]
         del record["messages"][7:]
     (tmp_path / "chats.json").write_text(json.dumps(records))
-    corpus = corpus_of(Files([tmp_path / "chats.json"]), tokenizer_of("qwen2_5"), tmp_path / "corpus")
+    corpus = corpus_of(DialogueFiles([tmp_path / "chats.json"]), tokenizer_of("qwen2_5"), tmp_path / "corpus")
     chosen = excerpts_of(corpus, ROLES)
     assert_sharing_changes_nothing(chosen)
     assert any("<tool_call>" in corpus.tokenizer.decode(sample.targets) for sample in chosen.samples())

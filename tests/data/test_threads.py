@@ -32,7 +32,7 @@ from megaplato.data.threads.mixture import ThreadMixture
 from megaplato.data.trees import INDEX, NODE, NONE
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network
@@ -123,7 +123,7 @@ def test_loss_and_gradients_are_those_of_each_reply_alone(layout, seed, count):
 def test_the_same_on_real_trees(tmp_path, name):
     if not (CORPORA / name).exists():
         pytest.skip("the real corpora are not here")
-    messages = [replace(each, split=None) for each, _ in zip(Files([CORPORA / name]), range(400), strict=False)]
+    messages = [replace(each, split=None) for each, _ in zip(DialogueFiles([CORPORA / name]), range(400), strict=False)]
     prepare({"train": messages}, tmp_path, 2000)
     layout = compose_config([f"data.path={tmp_path}", "data.style=thread", "data.max_context=256"]).data.sample_layout
     chosen = excerpts_of(Corpus(tmp_path), layout, count=8)

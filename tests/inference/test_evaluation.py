@@ -15,7 +15,7 @@ from megaplato.evaluation.dialogues import entries_in
 from megaplato.evaluation.stop_words import STOP_WORDS
 from megaplato.inference.loading import load
 from megaplato.inference.scoring import scores
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare_files
 from megaplato.objectives import objective_of
@@ -81,7 +81,7 @@ def test_a_latent_models_perplexity_is_marginal(evaluate):
     stored, file = knover_model("latent"), REFERENCE / "latent/input.tsv"
     found = evaluate(stored, file, "--max-tokens", 3, evaluator=knover_model("nsp"))
     model, latents, total = build_network(stored), stored.spec.objective.latents, 0
-    for entry in entries_in(Files([file])):
+    for entry in entries_in(DialogueFiles([file])):
         if entry.is_target:
             batch = latent_batch(
                 [entry.utterance.sample(stored.spec.sample_layout, stored.tokenizer)] * latents, [], None, 0

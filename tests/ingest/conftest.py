@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.options import Reading
 from megaplato.terminal import start_logging
 
@@ -11,7 +11,7 @@ from megaplato.terminal import start_logging
 def _read(folder, content, **options):
     start_logging()
     (folder / "file").write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(Files([folder / "file"], Reading(**{"merge_turns": False} | options)))
+    return list(DialogueFiles([folder / "file"], Reading(**{"merge_turns": False} | options)))
 
 
 @pytest.fixture
@@ -36,6 +36,6 @@ def folder(tmp_path):
             path = tmp_path / "folder" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(content if isinstance(content, str) else json.dumps(content))
-        return list(Files([tmp_path / "folder"], Reading(**{"merge_turns": False} | options)))
+        return list(DialogueFiles([tmp_path / "folder"], Reading(**{"merge_turns": False} | options)))
 
     return folder

@@ -11,7 +11,7 @@ from trees import pairs
 from megaplato.data.corpus import Corpus
 from megaplato.errors import UserError
 from megaplato.ingest.containers import archives
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.preparing import spooling
 from megaplato.ingest.preparing.prepare import prepare
 
@@ -67,9 +67,9 @@ def test_one_sheet_can_be_named(tmp_path):
     (tmp_path / "book").write_bytes(
         workbook(**{name: [["question", "answer"], ["q", name]] for name in ("one", "two")})
     )
-    assert pairs(list(Files([tmp_path / "book/two"]))) == [("q", "two")]
+    assert pairs(list(DialogueFiles([tmp_path / "book/two"]))) == [("q", "two")]
     with pytest.raises(UserError, match="It has: Sheet, one, two"):
-        Files([tmp_path / "book/three"])
+        DialogueFiles([tmp_path / "book/three"])
 
 
 def test_an_archive_beside_its_copy_is_not_read_twice(tmp_path):
@@ -77,7 +77,7 @@ def test_an_archive_beside_its_copy_is_not_read_twice(tmp_path):
     (tmp_path / "data.csv").write_text(table)
     (tmp_path / "download.zip").write_bytes(packed({"data.csv": table}))
     (tmp_path / "data.xlsx").write_bytes(workbook(s=[["question", "answer"], ["a", "b"]]))
-    assert pairs(list(Files([tmp_path]))) == [("a", "b")]
+    assert pairs(list(DialogueFiles([tmp_path]))) == [("a", "b")]
 
 
 def test_an_id_that_a_workbook_has_rounded_is_refused(read):
@@ -87,10 +87,10 @@ def test_an_id_that_a_workbook_has_rounded_is_refused(read):
 
 def test_workers_read_the_members_of_a_zip(tmp_path, monkeypatch, corpus):
     (tmp_path / "all.zip").write_bytes(packed({"a.txt": CHAT, "b.xlsx": workbook(s=[["q", "a"], ["c", "d"]])}))
-    prepare({"train": Files([tmp_path / "all.zip"])}, tmp_path / "alone", corpus.tokenizer)
+    prepare({"train": DialogueFiles([tmp_path / "all.zip"])}, tmp_path / "alone", corpus.tokenizer)
     monkeypatch.setattr(spooling, "BYTES_FOR_WORKERS", 8)
     monkeypatch.setattr(spooling, "cores", lambda: 2)
-    prepare({"train": Files([tmp_path / "all.zip"])}, tmp_path / "together", corpus.tokenizer)
+    prepare({"train": DialogueFiles([tmp_path / "all.zip"])}, tmp_path / "together", corpus.tokenizer)
     assert Corpus(tmp_path / "alone").fingerprint == Corpus(tmp_path / "together").fingerprint
 
 
@@ -140,4 +140,4 @@ def test_a_sheet_that_was_saved_beside_its_workbook_hides_no_other(tmp_path):
     (tmp_path / "data.csv").write_text("question;answer\nq;one\n")
     sheets = {name: [["question", "answer"], ["q", name]] for name in ("one", "two")}
     (tmp_path / "data.xlsx").write_bytes(workbook(**sheets))
-    assert pairs(list(Files([tmp_path]))) == [("q", "one"), ("q", "two")]
+    assert pairs(list(DialogueFiles([tmp_path]))) == [("q", "one"), ("q", "two")]

@@ -7,7 +7,7 @@ import pytest
 from trees import pairs
 
 from fixtures import ROOT
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.options import Reading
 from megaplato.terminal import start_logging
 
@@ -22,7 +22,7 @@ LEARNT_ONLY = ("context_columns.csv", "loss_flags.jsonl", "parlai.txt", "tool_re
 @pytest.mark.parametrize("name", EXPECTED)
 def test_each_case_reads_rightly_with_no_option_and_no_warning(name, capfd):
     start_logging()
-    messages = list(Files([EXPORTS / name], Reading(merge_turns=False)))
+    messages = list(DialogueFiles([EXPORTS / name], Reading(merge_turns=False)))
     expected = EXPECTED[name]
     found = pairs(messages, with_rejected=name.startswith(("chatgpt", "claude")))  # their retries are expected too
     if name in LEARNT_ONLY:
@@ -41,7 +41,7 @@ def test_each_case_reads_rightly_with_no_option_and_no_warning(name, capfd):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_converting_a_case_loses_nothing(read, name):
-    messages = list(Files([EXPORTS / name]))
+    messages = list(DialogueFiles([EXPORTS / name]))
     assert read("\n".join(message.to_json() for message in messages)) == messages
 
 
@@ -56,11 +56,13 @@ def test_how_a_case_was_saved_does_not_matter(read, name):
 def test_all_cases_together_give_what_each_gives_alone(tmp_path):
     same_ticket = "windows_1252.csv", "korean_cp949.csv"  # as stray_byte.csv has, at the same times
     cases = shutil.copytree(EXPORTS, tmp_path / "cases", ignore=shutil.ignore_patterns(*same_ticket))
-    alone = [pair for name in EXPECTED if name not in same_ticket for pair in pairs(list(Files([cases / name])))]
-    assert sorted(pairs(list(Files([cases])))) == sorted(alone)
+    alone = [
+        pair for name in EXPECTED if name not in same_ticket for pair in pairs(list(DialogueFiles([cases / name])))
+    ]
+    assert sorted(pairs(list(DialogueFiles([cases])))) == sorted(alone)
     packed = shutil.make_archive(tmp_path / "all", "zip", cases)
     in_inner_zip = ("Film tonight?", "Only a short one")
-    assert sorted([*pairs(list(Files([tmp_path / packed]))), in_inner_zip]) == sorted(alone)
+    assert sorted([*pairs(list(DialogueFiles([tmp_path / packed]))), in_inner_zip]) == sorted(alone)
 
 
 def test_all_cases_prepare(command, tmp_path):

@@ -16,7 +16,7 @@ from trees import lines
 from fixtures import ROOT, knover_tokenizer, reference_json
 from megaplato.errors import UserError
 from megaplato.ingest.conditions import Condition
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.formats import RECORD_FORMATS, TEXT_FORMATS
 from megaplato.ingest.formats.contract import RecordFormat, TextFormat
 from megaplato.ingest.formats.dialogues import threads_of_dialogues, utterance
@@ -34,7 +34,7 @@ def test_pushshift_across_files_in_any_order(tmp_path):
 
     (tmp_path / "1").write_text(lines(comment("b", "t1_a", "x &gt; y\r\nz"), comment("c", "t1_b", "[removed]")))
     (tmp_path / "2").write_text(lines(comment("a", "t3_a", "first"), {"id": "a", "title": "T", "selftext": "body"}))
-    messages = list(Files([tmp_path]))
+    messages = list(DialogueFiles([tmp_path]))
     assert tree(messages) == {"x > y\nz": "first", "": "x > y\nz", "first": "T\nbody", "T\nbody": None}
     assert len({message.speaker for message in messages}) == 4 and messages[0].forum == "s"
 
@@ -140,9 +140,11 @@ def test_lists_folders_and_globs(tmp_path, capfd, read):
     for file in files:
         file.write_text(f"{file.name} __eou__ reply __eou__\n")
     (tmp_path / "in [1]/README").write_text("About these files.\n")
-    expected = list(Files(files))
+    expected = list(DialogueFiles(files))
     assert read(f"{files[0]}\nin [1]/b.txt\n") == expected
-    assert list(Files([tmp_path / "in [1]", files[0]])) == list(Files([tmp_path / "**/?.txt"])) == expected
+    assert (
+        list(DialogueFiles([tmp_path / "in [1]", files[0]])) == list(DialogueFiles([tmp_path / "**/?.txt"])) == expected
+    )
     assert "1 file(s) in folders hold no dialogue" in capfd.readouterr().err
     with pytest.raises(UserError, match="line 2: this is a list of files, and there is no file gone"):
         read(f"{files[0]}\ngone\n")
@@ -194,7 +196,7 @@ def test_merging_and_choosing_targets(read):
 def test_files_that_number_their_conversations_alike_do_not_continue_each_other(tmp_path, content):
     for name in "ab":
         (tmp_path / name).write_text(content.format(name))
-    assert tree(list(Files([tmp_path]))) == {"a1": None, "a2": "a1", "b1": None, "b2": "b1"}
+    assert tree(list(DialogueFiles([tmp_path]))) == {"a1": None, "a2": "a1", "b1": None, "b2": "b1"}
 
 
 def test_a_table_reads_the_same_as_csv_json_and_parquet(read):
@@ -296,7 +298,7 @@ PUBLISHED = {
 @pytest.mark.skipif(not CORPORA.exists(), reason="their licences keep these corpora out of the repository")
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_real_corpora_have_their_published_sizes(name):
-    messages = list(Files([CORPORA / name]))
+    messages = list(DialogueFiles([CORPORA / name]))
     assert (len({message.thread for message in messages}), len(messages)) == PUBLISHED[name]
 
 

@@ -15,7 +15,7 @@ from pyarrow import parquet
 
 from fixtures import ROOT
 from megaplato.data.corpus import Corpus
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 
 STORED = ROOT / "tests/stored/1"
 DIALOGUES = 300  # more than an output buffer holds
@@ -76,7 +76,7 @@ def test_appending_to_a_named_input_is_refused(chats):
 def test_a_file_is_read_only_as_far_as_it_went_at_the_start(chats):
     """So `convert chats | tee -a chats/b.txt` ends too, though the command cannot tell where its pipe leads."""
     (chats / "b.txt").write_text("old __eou__ lines __eou__\n")
-    files = Files([chats])
+    files = DialogueFiles([chats])
     with (chats / "b.txt").open("a") as file:
         file.write("new __eou__ ones __eou__\n")
     assert [message.text for message in files][2 * DIALOGUES :] == ["old", "lines"]

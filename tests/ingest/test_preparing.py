@@ -19,7 +19,7 @@ from jobs import wait_until
 from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
 from megaplato.errors import UserError
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing import spooling, vocabulary
 from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare
@@ -77,7 +77,7 @@ def test_any_links_give_the_trees_that_a_plain_walk_finds(tmp_path_factory, corp
 def test_a_chain_100_000_deep_with_children_first(tmp_path):
     rows = (f"{n},{n - 1 if n else ''},user {n % 7},soup\n" for n in reversed(range(100_000)))
     (tmp_path / "chain").write_text("id,parent,author,text\n" + "".join(rows))
-    prepare({"train": Files([tmp_path / "chain"]), "valid": VALID}, tmp_path / "corpus", TOKENIZER)
+    prepare({"train": DialogueFiles([tmp_path / "chain"]), "valid": VALID}, tmp_path / "corpus", TOKENIZER)
     corpus = Corpus(tmp_path / "corpus")
     assert sum(1 for _ in corpus.path_to_root(corpus.replies["train"][0])) == 100_000
     assert report(tmp_path / "corpus")["splits"]["train"] == {"threads": 1, "messages": 100_000, "samples": 99_999}
@@ -170,14 +170,14 @@ def test_the_parts_together_equal_one_run(tmp_path, corpus, given):
 def test_workers_give_the_same_corpus_and_their_errors(tmp_path, monkeypatch):
     messages = forum(40)
     files = [write(tmp_path / str(n), messages[n::3]) for n in range(3)]
-    prepare({"train": Files(files)}, tmp_path / "alone", TOKENIZER)
+    prepare({"train": DialogueFiles(files)}, tmp_path / "alone", TOKENIZER)
     monkeypatch.setattr(spooling, "BYTES_FOR_WORKERS", 8)
     monkeypatch.setattr(spooling, "cores", lambda: 2)
-    prepare({"train": Files(files)}, tmp_path / "together", TOKENIZER)
+    prepare({"train": DialogueFiles(files)}, tmp_path / "together", TOKENIZER)
     assert Corpus(tmp_path / "alone").fingerprint == Corpus(tmp_path / "together").fingerprint
     files[1].write_text(files[1].read_text() + "{\n")
     with pytest.raises(UserError, match="1, line 81: this is not one whole JSON value"):
-        prepare({"train": Files(files)}, tmp_path / "together", TOKENIZER)
+        prepare({"train": DialogueFiles(files)}, tmp_path / "together", TOKENIZER)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -240,7 +240,9 @@ def test_the_report(tmp_path, corpus, command):
 
 def test_a_files_own_splits_are_kept(tmp_path, corpus):
     (tmp_path / "file").write_text(json.dumps({split: [["hi", split]] for split in SPLITS}))
-    prepare({split: Files([tmp_path / "file"]) for split in ("train", "test")}, tmp_path / "c", corpus.tokenizer)
+    prepare(
+        {split: DialogueFiles([tmp_path / "file"]) for split in ("train", "test")}, tmp_path / "c", corpus.tokenizer
+    )
     assert [paths(Corpus(tmp_path / "c"), split) for split in SPLITS] == [{(split, "hi"): 1} for split in SPLITS]
 
 

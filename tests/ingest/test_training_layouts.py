@@ -11,7 +11,7 @@ from trees import lines, pairs, threads
 
 from fixtures import ROOT
 from megaplato.errors import UserError
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 
 Q, A, Q2, A2 = "Is it far?", "Not very.", "Can we walk?", "Yes, easily."
 CHAT = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate((Q, A, Q2, A2))]
@@ -152,7 +152,7 @@ def test_texts_that_yaml_and_conv_could_mangle(read):
 
 def test_either_half_of_cornell_reads_both(read):
     halves = sorted((ROOT / "tests/exports/cornell").iterdir())
-    assert list(Files(halves[:1])) == list(Files(halves[1:])) == list(Files(halves))
+    assert list(DialogueFiles(halves[:1])) == list(DialogueFiles(halves[1:])) == list(DialogueFiles(halves))
     with pytest.raises(UserError, match="half of a Cornell corpus"):
         read(halves[0].read_text())
 

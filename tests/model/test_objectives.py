@@ -23,7 +23,7 @@ from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout, TrainCo
 from megaplato.data.sample import Sample
 from megaplato.engine.optimizer import build_optimizer
 from megaplato.evaluation.dialogues import entries_in
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.interop.knover import knover_name
 from megaplato.model.spec import ModelSpec
 from megaplato.objectives import objective_of
@@ -145,7 +145,7 @@ def plato():
 
 
 def plato_samples(plato):
-    messages = Files([REFERENCE / "plato1/input.txt"])
+    messages = DialogueFiles([REFERENCE / "plato1/input.txt"])
     return [e.utterance.sample(plato.spec.sample_layout, plato.tokenizer) for e in entries_in(messages) if e.is_target]
 
 

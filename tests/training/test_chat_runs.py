@@ -11,7 +11,7 @@ import torch
 
 from chat_models import save_model
 from jobs import Job, Run, assert_close, assert_identical, finished
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.planner.layouts import Planner
@@ -44,7 +44,9 @@ def shop(tmp_path_factory):
     for split, numbers in ("train", range(40)), ("valid", range(40, 44)):
         (folder / f"{split}.jsonl").write_text("\n".join(map(support_chat, numbers)))
     prepare(
-        {split: Files([folder / f"{split}.jsonl"]) for split in ("train", "valid")}, folder / "corpus", model.tokenizer
+        {split: DialogueFiles([folder / f"{split}.jsonl"]) for split in ("train", "valid")},
+        folder / "corpus",
+        model.tokenizer,
     )
     return folder
 

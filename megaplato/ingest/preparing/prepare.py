@@ -23,7 +23,7 @@ from megaplato.data.corpus import CORPUS, REPORT, Corpus
 from megaplato.errors import UserError
 from megaplato.ingest import chitchat, linking
 from megaplato.ingest.database import Database, database
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.preparing import cleaning, pairing, splits, tool_use
@@ -70,11 +70,11 @@ def prepare_files(
     if folder is None:
         folder = _DEFAULT_FOLDER / f"part-{recipe.part.number}" if recipe.part else _DEFAULT_FOLDER
     reading = replace(recipe.reading, strips_texts=not isinstance(tokenizer, ChatTokenizer))
-    training = Files(paths["train"], reading)
+    training = DialogueFiles(paths["train"], reading)
     sources = {"train": training}
     for split in "valid", "test":
         if paths.get(split):
-            sources[split] = Files(paths[split], reading, named_splits=False)
+            sources[split] = DialogueFiles(paths[split], reading, named_splits=False)
             training.leave_out(split, sources[split])
     training.announce_splits()
     return prepare(sources, folder, tokenizer or vocab_size, recipe)
@@ -99,7 +99,7 @@ def prepare(
     if isinstance(vocabulary, int) and not MIN_SIZE <= vocabulary <= MAX_SIZE:
         raise UserError(f"A vocabulary has from {MIN_SIZE} to {MAX_SIZE:,} ids, not {vocabulary}. 260 are fixed.")
     _refuse_to_replace_other_part(folder, recipe.part)
-    paths = [file.path for source in sources.values() if isinstance(source, Files) for file in source.found]
+    paths = [file.path for source in sources.values() if isinstance(source, DialogueFiles) for file in source.inputs]
     shut_out = bits_denied_by_files(paths) | bits_denied_by_folders(paths, folder)
     with withholding(shut_out), _explaining_full_disk(folder), CORPUS.writing(folder) as partial:
         # The scratch folder is hidden, so that it is never read as input, even if it is left behind.

@@ -22,7 +22,7 @@ import psutil
 
 from megaplato.errors import UserError
 from megaplato.ingest.database import cores
-from megaplato.ingest.files import Advance, FileReader, Files
+from megaplato.ingest.files import Advance, DialogueFiles, FileReader
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.options import Reading
 from megaplato.ingest.ordering import ordered
@@ -54,8 +54,8 @@ def spool_sources(
     """Returns the spools, in the order of their rows. Every message in them has its split, thread and parent."""
     tasks: list[_ReadTask] = []
     for split, source in sources.items():
-        if isinstance(source, Files):
-            for file, read in zip(source.found, source.readers(), strict=True):
+        if isinstance(source, DialogueFiles):
+            for file, read in zip(source.inputs, source.readers(), strict=True):
                 tasks.append(_ReadTask(split, read, len(tasks), file.size))
         else:
             tasks.append(_ReadTask(split, partial(_given, source), len(tasks), None))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from megaplato.ingest.files import Files
-from megaplato.ingest.paths import Found
+from megaplato.ingest.files import DialogueFiles
+from megaplato.ingest.paths import InputPath
 from megaplato.ingest.preparing.prepare import CorpusRecipe
 
 TEST_SHARE = 0.05  # of the threads, which only the report sees. The validation split gets as many
@@ -17,13 +17,15 @@ TEST_SHARE = 0.05  # of the threads, which only the report sees. The validation 
 class CorpusInputs:
     paths: Mapping[str, Sequence[Path]]  # each split's files, folders and globs, as they were given
     recipe: CorpusRecipe
-    files: Mapping[str, Sequence[Found]]  # what those paths stand for
+    files: Mapping[str, Sequence[InputPath]]  # what those paths stand for
 
     @classmethod
     def find(cls, paths: Mapping[str, Sequence[Path]], recipe: CorpusRecipe) -> Self:
         """Expands the folders and globs into files, and raises if a file is missing."""
         files = {
-            split: Files(given, recipe.reading, named_splits=False).found for split, given in paths.items() if given
+            split: DialogueFiles(given, recipe.reading, named_splits=False).inputs
+            for split, given in paths.items()
+            if given
         }
         inputs = cls(paths, recipe, files)
         for file in inputs.all_files:
@@ -32,7 +34,7 @@ class CorpusInputs:
         return inputs
 
     @property
-    def all_files(self) -> list[Found]:
+    def all_files(self) -> list[InputPath]:
         return [file for files in self.files.values() for file in files]
 
     def paths_on_disk(self) -> list[Path]:

@@ -24,7 +24,7 @@ from megaplato.evaluation.dialogues import DialogueEntry, entries_of, linked_ent
 from megaplato.evaluation.inspecting import InspectedReply, Inspection
 from megaplato.evaluation.skipping import why_no_sample
 from megaplato.folders import expand_home, stored_kind
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.linking import linked_in_memory
 from megaplato.ingest.notes import silenced
 from megaplato.ingest.options import Reading
@@ -145,8 +145,8 @@ def _with_names(
     reading = replace(reading, redact=None, strips_texts=not isinstance(corpus.tokenizer, ChatTokenizer))
     kept: list[DialogueEntry] = []
     with silenced():
-        files = Files(paths, reading)
-        if all(file.size is not None for file in files.found):
+        files = DialogueFiles(paths, reading)
+        if all(file.size is not None for file in files.inputs):
             messages = linked_in_memory([*islice(files, 100 * last + _SPARE_MESSAGES)], reading)
             kept = [entry for entry in linked_entries(messages) if not entry.is_blank]
     keeps_tools = isinstance(corpus.tokenizer, ChatTokenizer) and corpus.tokenizer.template.holds_tools

@@ -7,7 +7,7 @@ from trees import lines, pairs
 
 from megaplato.data.corpus import Corpus
 from megaplato.errors import UserError
-from megaplato.ingest.files import Files
+from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.preparing.prepare import prepare
 from megaplato.text.tokenizers.lossless import MIN_SIZE
 
@@ -33,7 +33,7 @@ def test_a_dialogue_in_two_files_is_learnt_once_unless_their_splits_differ(tmp_p
     (tmp_path / "in").mkdir()
     for name, content in {"train 1": chats("a", "a", "b"), "train 2": chats("b", "c"), "valid": chats("b")}.items():
         (tmp_path / "in" / name).write_text(content)
-    prepare({"train": Files([tmp_path / "in"])}, tmp_path / "corpus", MIN_SIZE + 20)
+    prepare({"train": DialogueFiles([tmp_path / "in"])}, tmp_path / "corpus", MIN_SIZE + 20)
     replies = Corpus(tmp_path / "corpus").replies
     assert (len(replies["train"]), len(replies["valid"])) == (4, 1)
 
@@ -50,7 +50,7 @@ def write_chat(folder, name, count=5):
 def test_an_unpacked_chat_stands_only_for_its_own_zip(tmp_path):
     write_chat(tmp_path, "Al")
     shutil.copy(write_chat(tmp_path, "Bo"), tmp_path / "in")
-    texts = [message.text for message in Files([tmp_path / "in"])]
+    texts = [message.text for message in DialogueFiles([tmp_path / "in"])]
     assert sorted(texts) == [f"{name} {number}" for name in ("Al", "Bo") for number in range(5)]
 
 
@@ -58,7 +58,7 @@ def test_a_zip_beside_another_version_of_its_chat_is_refused(tmp_path):
     shutil.copy(write_chat(tmp_path, "Al", 5), tmp_path / "in")
     write_chat(tmp_path, "Al", 7)
     with pytest.raises(UserError, match="two versions of one file"):
-        Files([tmp_path / "in"])
+        DialogueFiles([tmp_path / "in"])
 
 
 def test_an_edit_on_instagram_takes_its_messages_place(folder):
