@@ -12,11 +12,13 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from megaplato.text.message import MAX_ROLE, SPLIT_NAMES
+
+Value = TypeVar("Value")
 
 _SEPARATOR = re.compile(r"\[SEP\]|__eou__")  # between the turns of a context
 # A list of strings, lists or objects, as JSON or Python prints it, and one string of such a list.
@@ -51,10 +53,15 @@ def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def as_text(key: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"{key} must be a string, not {shown(value)}")
+def _of_type(type_: type[Value], name: str, key: str, value: Any) -> Value:
+    if not isinstance(value, type_):
+        raise ValueError(f"{key} must be {name}, not {shown(value)}")
     return value
+
+
+as_text: Callable[[str, Any], str] = partial(_of_type, str, "a string")
+as_list: Callable[[str, Any], list[Any]] = partial(_of_type, list, "a list")
+as_object: Callable[[str, Any], dict[str, Any]] = partial(_of_type, dict, "an object")
 
 
 def as_name(key: str, value: Any) -> str | None:
@@ -130,18 +137,6 @@ def as_role(key: str, value: Any) -> int | None:
     return int(digits)
 
 
-def as_list(key: str, value: Any) -> list[Any]:
-    if not isinstance(value, list):
-        raise ValueError(f"{key} must be a list, not {shown(value)}")
-    return value
-
-
-def as_object(key: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{key} must be an object, not {shown(value)}")
-    return value
-
-
 def as_cell_text(key: str, value: Any) -> str:
     """A text. One that reads 42 may have been exported as a number, and an empty one as null."""
     if is_missing(value):
@@ -192,13 +187,6 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 
-def as_number(key: str, value: Any) -> float:
-    with suppress(ValueError, TypeError):
-        if math.isfinite(number := float(value)):
-            return number
-    raise ValueError(f"{key} must be a number, not {shown(value)}")
-
-
 def number_of(value: Any) -> float | None:
     """Returns the number that a value is or spells, perhaps with a decimal comma, or None."""
     if value is not None and not isinstance(value, bool):
@@ -208,10 +196,14 @@ def number_of(value: Any) -> float | None:
     return None
 
 
-def as_optional_number(key: str, value: Any) -> float | None:
-    if (number := number_of(value)) is None and not says_nothing(value):
+def as_number(key: str, value: Any) -> float:
+    if (number := number_of(value)) is None:
         raise ValueError(f"{key} must be a number, not {shown(value)}")
     return number
+
+
+def as_optional_number(key: str, value: Any) -> float | None:
+    return None if says_nothing(value) else as_number(key, value)
 
 
 def as_optional_flag(key: str, value: Any) -> bool | None:
@@ -252,9 +244,7 @@ def without_eou(text: str) -> str:
 
 def list_in_cell(value: Any) -> Any:
     """The list that a cell spells as JSON or Python prints it. Any other value is given back as it is."""
-    if isinstance(value, str) and _LIST.fullmatch(value.strip()):
-        return _parsed(value.strip())
-    return value
+    return parsed(value) if isinstance(value, str) and _LIST.fullmatch(value.strip()) else value
 
 
 def object_in_cell(value: Any) -> Any:
@@ -266,15 +256,17 @@ def object_in_cell(value: Any) -> Any:
     return value
 
 
-def _parsed(cell: str) -> Any:
-    """The list that a cell spells, or the cell itself if it only looks like one."""
+def parsed(value: Any) -> Any:
+    """Returns what a string spells as JSON, or as Python or NumPy prints a list or a dict. Else returns the value."""
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         with suppress(ValueError):
-            return json.loads(cell)
-        if not _STRING.sub("", cell[1:-1]).strip():  # NumPy prints no commas, and Python would join the strings
+            return json.loads(value, strict=False) if isinstance(value, str) else value
+        cell = value.strip()
+        if cell[:1] + cell[-1:] == "[]" and not _STRING.sub("", cell[1:-1]).strip():  # NumPy prints no commas
             return [ast.literal_eval(string) for string in _STRING.findall(cell)]
-        return ast.literal_eval(_BETWEEN_OBJECTS.sub("}, {", cell))
-    return cell
+        if cell.startswith(("{", "[")):
+            return json.loads(json.dumps(ast.literal_eval(_BETWEEN_OBJECTS.sub("}, {", cell))))
+    return value
 
 
 def as_knowledge(value: Any) -> tuple[str, ...]:

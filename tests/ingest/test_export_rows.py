@@ -8,7 +8,7 @@ from trees import lines, pairs, threads
 from fixtures import ROOT
 from megaplato.errors import UserError
 from megaplato.ingest.formats import exports
-from megaplato.ingest.formats.export_rows import EXPORTS, Export
+from megaplato.ingest.formats.rows import EXPORTS, Export
 
 CASES = ROOT / "tests/exports"
 
@@ -196,7 +196,7 @@ def test_kakaotalks_csv_of_a_group(read):
 
 def test_a_format_is_one_row(read, monkeypatch):
     columns = {"text": "says.words", "speaker": "by", "thread": "../room", "time": "at"}
-    row = Export("mine", signs=("says.words", "by"), columns=columns, records="log.events", notices="by=server")
+    row = Export(name="mine", signs=["says.words", "by"], columns=columns, records="log.events", notices="by=server")
     monkeypatch.setattr(exports, "EXPORTS", (*EXPORTS, row))
     events = [{"at": -n, "by": by, "says": {"words": text}} for n, (by, text) in enumerate([("Al", "b"), ("Bo", "a")])]
     events.append({"at": 1, "by": "server", "says": {"words": "Bo left"}})

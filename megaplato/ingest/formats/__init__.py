@@ -4,11 +4,14 @@ This is the registry of formats. Each line names a module of this package, and t
 Formats are tried from the top, so a specific one goes above a general one. `contract.py` says what a module must
 define. Modules are named rather than imported here, so that `megaplato --help` need not load them.
 
-An export that only names its fields needs no module. It is a row in `export_rows.py` or, if it is text, `log_rows.py`.
+An export that only names its fields needs no module. It is a row in `rows.yaml`.
 """
 
-from megaplato.ingest.formats.export_rows import EXPORTS
-from megaplato.ingest.formats.log_rows import LOGS
+from importlib.resources import files
+
+import yaml
+
+ROWS = yaml.load(files(__name__).joinpath("rows.yaml").read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
 
 # Formats of records: JSON values, or the rows of a Parquet file or of a table with a header.
 RECORD_FORMATS = {
@@ -16,7 +19,7 @@ RECORD_FORMATS = {
     "messengers.telegram": ("telegram",),
     "messengers.slack": ("slack",),
     "messengers.meta": ("messenger",),
-    "exports": tuple(export.name for export in EXPORTS),
+    "exports": tuple(row["name"] for row in ROWS["exports"]),
     "chatgpt": ("chatgpt",),
     "claude": ("claude",),
     "open_webui": ("open-webui",),
@@ -37,7 +40,7 @@ TABLE_FORMATS = ("table", "dolly", "knover", "knover-tokenized")
 MARKED_FORMATS = {
     "mail": ("mail",),
     "subtitles": ("subtitles",),
-    "logs": tuple(log.name for log in LOGS),
+    "logs": tuple(row["name"] for row in ROWS["logs"]),
     "messengers.whatsapp": ("whatsapp",),
     "cornell": ("cornell",),
     "parlai_episodes": ("parlai",),

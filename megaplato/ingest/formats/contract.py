@@ -1,6 +1,6 @@
 """What a format's module must define, and the file that it is given.
 
-An export that only names its fields is a row in `export_rows.py` or `log_rows.py`. Any other format is a module with
+An export that only names its fields is a row in `rows.yaml`. Any other format is a module with
 the two functions of `RecordFormat` or of `TextFormat`, and a line in the registry in `__init__.py`. `convokit.py` is a
 short example of the first kind, and `eou.py` of the second.
 

@@ -1,10 +1,8 @@
-"""Reads the exports that `export_rows.py` describes."""
+"""Reads the exports that `rows.yaml` describes."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import date
-from functools import cache
 from itertools import islice
 
 from megaplato.ingest.containers.delimited import Dialect
@@ -14,8 +12,8 @@ from megaplato.ingest.containers.html_text import html_text
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats import marks
 from megaplato.ingest.formats.contract import DialogueFile
-from megaplato.ingest.formats.export_rows import EXPORTS, Export, Selector
 from megaplato.ingest.formats.messengers import logged, notice, placeholder
+from megaplato.ingest.formats.rows import EXPORTS, Export, Selector
 from megaplato.ingest.formats.times import Clock, RunningClock
 from megaplato.ingest.values import as_cell_text, as_number, as_object, fingerprint, unspoilt, without_zero_fraction
 from megaplato.text.message import UNTIMED, Message
@@ -52,7 +50,7 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
             return []
         if _holds(record, export.notices):
             return notice(file, record)
-        cells = {field: _selected(record, selector) for field, selector in export.columns.items()}
+        cells: dict[str, str] = {field: _selected(record, selector) for field, selector in export.columns.items()}
         text = html_text(cells["html"]) if cells.get("html") else cells.get("text")
         if not text or _holds(record, export.media):
             return placeholder(file, record)
@@ -78,7 +76,7 @@ def _clock(file: DialogueFile, export: Export, records: Records) -> Callable[[st
     """Returns what turns a message's time into seconds."""
     if "time" not in export.columns:
         return lambda _: UNTIMED
-    times = [str(value) for record in records.opening for value in values_of(record, str(export.columns["time"]))]
+    times = [str(value) for record in records.opening for value in values_of(record, export.columns["time"][0].path)]
     return RunningClock(file, times).at_stamp if export.is_in_order else Clock(file, times, is_optional=False).seconds
 
 
@@ -99,16 +97,6 @@ def _fits(export: Export, record: Record) -> bool:
     return False
 
 
-@cache
-def _parsed(selector: Selector) -> list[tuple[str, bool, re.Pattern[str] | None]]:
-    """Returns each alternative's path, whether it is negated, and its pattern."""
-    parts = (each.partition("=") for each in ([selector] if isinstance(selector, str) else selector))
-    return [
-        (path.removesuffix("!"), path.endswith("!"), re.compile(pattern, re.DOTALL | re.IGNORECASE) if sign else None)
-        for path, sign, pattern in parts
-    ]
-
-
 def _text_at(record: Record, path: str) -> str:
     """Returns the values at a path, with a line for each. Parquet's times are no strings."""
     values = (str(value) if isinstance(value, date) else value for value in values_of(record, path))
@@ -120,12 +108,12 @@ def _holds(record: Record, condition: Selector) -> bool:
         bool(pattern.fullmatch(without_zero_fraction(_text_at(record, path)))) != is_negated
         if pattern
         else values_of(record, path)
-        for path, is_negated, pattern in _parsed(condition)
+        for path, is_negated, pattern in condition
     )
 
 
 def _selected(record: Record, selector: Selector) -> str:
-    for path, _, pattern in _parsed(selector):
+    for path, _, pattern in selector:
         text = _text_at(record, path)
         if pattern:
             text = found[found.lastindex or 0].strip() if (found := pattern.fullmatch(text)) else ""

@@ -7,7 +7,8 @@ that is trained can write those in its own way.
 import re
 from typing import Any
 
-from megaplato.ingest.formats.tools import as_tools, json_text, parsed
+from megaplato.ingest.formats.tools import as_tools, json_text
+from megaplato.ingest.values import parsed
 
 # An opening tag is not looked for inside a block, so that many unclosed ones take linear time.
 _TOOLS = re.compile(r"(?s)<tools>\s*+([\[{](?:(?!<tools>).)*?)</tools>")

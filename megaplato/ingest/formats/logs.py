@@ -1,13 +1,12 @@
-"""Reads the chat logs that `log_rows.py` describes."""
+"""Reads the chat logs that `rows.yaml` describes."""
 
 import re
 from collections.abc import Iterator
-from functools import cache
 
 from megaplato.ingest.containers.file import Line
 from megaplato.ingest.formats.contract import DialogueFile
-from megaplato.ingest.formats.log_rows import LOGS, Log
 from megaplato.ingest.formats.messengers import logged, notice
+from megaplato.ingest.formats.rows import LOGS, Log
 from megaplato.ingest.formats.times import RunningClock
 from megaplato.ingest.values import fingerprint
 from megaplato.text.message import Message
@@ -47,7 +46,8 @@ def read(file: DialogueFile) -> Iterator[Message]:
             text = entry.text[opener.end() :].strip()
             if log.quotes_long_texts and "\n" in text and text[0] == text[-1] == '"':
                 text = text[1:-1].replace('""', '"')
-            text = _compiled(log.not_typed).sub("", text)
+            for pattern in log.not_typed:
+                text = pattern.sub("", text)
             seconds = clock.at_stamp(fields["stamp"] or "")
             return logged(file, entry, chat=f"{log.name} {chat}", speaker=fields["speaker"], text=text, seconds=seconds)
         return []
@@ -56,19 +56,14 @@ def read(file: DialogueFile) -> Iterator[Message]:
     return file.messages(entries, parse)
 
 
-@cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(pattern, re.MULTILINE)
-
-
 def _opener(log: Log, text: str) -> re.Match[str] | None:
-    return next(filter(None, (_compiled(each).match(text, 0, _LONGEST_OPENER) for each in log.openers)), None)
+    return next(filter(None, (each.match(text, 0, _LONGEST_OPENER) for each in log.openers)), None)
 
 
 def _fits(log: Log, file: DialogueFile) -> bool:
     """Where each line is an entry, most of those that are no notices must bear the sign. A text may quote a few."""
     texts = [line.text[:_LONGEST_OPENER] for line in file.opening]
     if log.has_long_entries:
-        return bool(_compiled(log.sign).search("\n".join(texts[:_FIRST_LINES])))
+        return bool(log.sign.search("\n".join(texts[:_FIRST_LINES])))
     said = [text for text in texts if not (opener := _opener(log, text)) or "speaker" in opener.groupdict()]
-    return 2 * sum(bool(_compiled(log.sign).match(text)) for text in said) > len(said)
+    return 2 * sum(bool(log.sign.match(text)) for text in said) > len(said)

@@ -13,8 +13,8 @@ from megaplato.ingest.formats import chats
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.dialogues import threads_of_dialogues
 from megaplato.ingest.formats.rivals import mark_retries
-from megaplato.ingest.formats.tools import offer_called_tools, parsed
-from megaplato.ingest.values import as_cell_text, as_object
+from megaplato.ingest.formats.tools import offer_called_tools
+from megaplato.ingest.values import as_cell_text, as_object, parsed
 from megaplato.text.message import Message
 
 _DETAILS = re.compile(r'(?s)<details (type="[^>]*)>\s*+(?:<summary>[^<]*</summary>)?((?:(?!<details ).)*?)</details>')

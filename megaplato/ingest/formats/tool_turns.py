@@ -11,9 +11,9 @@ from typing import Any
 from megaplato.ingest.formats import hermes
 from megaplato.ingest.formats.roles import ANSWERS, ASKS, CALLS, INSTRUCTS, MACHINES, RESULTS, TEXT, role_of
 from megaplato.ingest.formats.tool_results import LOST_RESULT, MALFORMED_CALL
-from megaplato.ingest.formats.tools import MalformedCallError, as_calls, parsed
+from megaplato.ingest.formats.tools import MalformedCallError, as_calls
 from megaplato.ingest.formats.turn_order import Parents, Turn
-from megaplato.ingest.values import as_list, as_message_text, as_name, first_of, says_nothing
+from megaplato.ingest.values import as_list, as_message_text, as_name, first_of, parsed, says_nothing
 from megaplato.text.message import NO_EXTRAS, Extras, ToolCall
 
 EXTRAS = "_extras"  # no plain key has an underscore

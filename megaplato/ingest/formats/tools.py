@@ -1,13 +1,12 @@
 """The definitions of tools, and calls of them, as OpenAI, Anthropic, LLaMA-Factory and Hermes write them."""
 
-import ast
 import json
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from megaplato.ingest.containers.dotted import values_at
-from megaplato.ingest.values import as_list, as_name, as_object, first_of, says_nothing, shown
+from megaplato.ingest.values import as_list, as_name, as_object, first_of, parsed, says_nothing, shown
 from megaplato.text.message import Message, ToolCall
 
 _ARGUMENTS = ("arguments", "input", "parameters", "args")
@@ -22,17 +21,6 @@ class MalformedCallError(ValueError):
 def json_text(value: Any) -> str:
     """Returns the value as JSON. Parquet's times and decimals become strings."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False, default=str)
-
-
-def parsed(value: Any) -> Any:
-    """Returns what a string spells, as JSON or as Python prints it, or else the value itself."""
-    if isinstance(value, str):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            with suppress(ValueError):
-                return json.loads(value, strict=False)
-            if value.lstrip().startswith(("{", "[")):
-                return json.loads(json.dumps(ast.literal_eval(value.strip())))
-    return value
 
 
 def without_nulls(value: Any) -> Any:
