@@ -56,7 +56,7 @@ class Condition:
         return cls(found[1].strip(), sign, value)
 
     def holds(self, cell: Any) -> bool:
-        """An empty cell differs from every value, and is neither below nor above one."""
+        """Returns whether a cell meets it. An empty cell equals no value, and is neither below nor above one."""
         if self.sign not in _ORDERINGS:
             return self._equals(cell) == (self.sign == "=")
         if says_nothing(cell):

@@ -12,7 +12,7 @@ from megaplato.text.message import UNTIMED, Message
 
 
 def read_file(file: DialogueFile) -> Iterator[Message]:
-    """The file's messages, with deleted ones made blank, and with --target-speaker applied."""
+    """Yields the file's messages, with deleted ones made blank, and with --html and --target-speaker applied."""
     reading = file.reading
     speakers = re.compile(reading.target_speaker, re.IGNORECASE) if reading.target_speaker else None
     has_messages = has_targets = has_times = False

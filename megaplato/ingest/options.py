@@ -23,7 +23,7 @@ FIELDS = tuple(dict.fromkeys((*OF_MESSAGES, *OF_PAIRS, "records")))
 
 @dataclass(frozen=True)
 class Reading:
-    """What the user says about how to read files. Whatever is None is found out."""
+    """The user's options for reading files. Whatever is None is detected."""
 
     format: str | None = None  # one of FORMATS
     encoding: str | None = None  # for files that have no byte-order mark
@@ -37,8 +37,8 @@ class Reading:
     keep: tuple[str, ...] = ()  # details that are never replaced
     merge_turns: bool | None = None  # whether to join consecutive messages of one speaker. None does so in logs
     merges_with_spaces: bool = False  # whether to join them as release 232cdf5 did, for a run that it began
-    target_speaker: str | None = None  # a regular expression for the speakers whose replies are learnt
-    target_if: tuple[Condition, ...] = ()  # what must all hold of the replies that are learnt
+    target_speaker: str | None = None  # a regular expression for the speakers whose replies are trained on
+    target_if: tuple[Condition, ...] = ()  # what must all hold of the replies that are trained on
     skip_malformed: bool = False  # whether a malformed record is skipped and counted, or stops the command
     tokenizer: "Tokenizer | None" = None  # whose ids a numerical file holds
     strips_texts: bool = False  # whether a chat's turns lose their indentation, as for PLATO's own tokenizers

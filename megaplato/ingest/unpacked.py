@@ -1,4 +1,4 @@
-"""Whether a member of a zip, or a sheet of a workbook, also lies beside it as a file. It would then be read twice.
+"""Finds a zip's member or a workbook's sheet that also lies beside it as a file, and so would be read twice.
 
 A name alone does not say so: every chat that WhatsApp exports on iOS is a _chat.txt.
 """

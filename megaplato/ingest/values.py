@@ -35,12 +35,12 @@ _FLAGS = dict.fromkeys(("true", "1", "yes", "y", "t"), True) | dict.fromkeys(("f
 
 @lru_cache(1024)
 def plain(column: str) -> str:
-    """A column's name, whatever its case, spacing and punctuation."""
+    """Returns a column's name, whatever its case, spacing and punctuation."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", column).lower())
 
 
 def shown(value: Any) -> str:
-    """The beginning of a value, for an error message."""
+    """Returns the beginning of a value, for an error message."""
     return json.dumps(value, ensure_ascii=False, default=str)[:60]
 
 
@@ -65,7 +65,7 @@ as_object: Callable[[str, Any], dict[str, Any]] = partial(_of_type, dict, "an ob
 
 
 def as_name(key: str, value: Any) -> str | None:
-    """An id or a name, or None. 12, 12.0 and "12" are the same, since exporters turn numbers with gaps into floats."""
+    """Returns an id or a name, or None. 12.0 is the same as 12, since exporters turn numbers with gaps into floats."""
     if isinstance(value, str):
         return value or None
     if is_missing(value):
@@ -84,7 +84,7 @@ def required_name(key: str, value: Any) -> str:
 
 
 def unspoilt(key: str, value: Any) -> Any:
-    """A table's id as it was before a spreadsheet took it for a number."""
+    """Returns a table's id as it was before a spreadsheet took it for a number."""
     if not isinstance(value, str):
         return value
     value = value.strip()
@@ -98,12 +98,12 @@ def unspoilt(key: str, value: Any) -> Any:
 
 
 def without_zero_fraction(text: str) -> str:
-    """12.0 and 12,00 become 12. Any other text stays as it is."""
+    """Turns 12.0 and 12,00 into 12. Any other text stays as it is."""
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
 
 def says_nothing(value: Any) -> bool:
-    """Whether a cell is empty, or has a word for that, such as NA. Not for texts: someone may well have written NA."""
+    """Returns whether a cell is empty, or has a word for that, such as NA. A message's text may really be NA."""
     return is_missing(value) or (isinstance(value, str) and value.strip().lower() in _NOTHING)
 
 
@@ -115,12 +115,12 @@ def same_value(value: Any, wanted: str) -> bool:
 
 
 def flag_of(value: Any) -> bool | None:
-    """True or false, however it is spelt. None for any other value."""
+    """Returns true or false, however it is spelt, and None for any other value."""
     return _FLAGS.get(without_zero_fraction(str(value).strip().lower()))
 
 
 def as_flag(key: str, value: Any) -> bool:
-    """True or false. An empty cell is true."""
+    """Returns true or false. An empty cell is true."""
     if says_nothing(value):
         return True
     if (flag := flag_of(value)) is None:
@@ -138,14 +138,14 @@ def as_role(key: str, value: Any) -> int | None:
 
 
 def as_cell_text(key: str, value: Any) -> str:
-    """A text. One that reads 42 may have been exported as a number, and an empty one as null."""
+    """Returns a text. One that reads 42 may have been exported as a number, and an empty one as null."""
     if is_missing(value):
         return ""
     return str(value) if isinstance(value, int | float) else as_text(key, value)
 
 
 def as_message_text(value: Any, left_out: Callable[[], None]) -> str:
-    """A text that may come as a list of parts. `left_out` is called for each part that is no text.
+    """Returns a text that may come as a list of parts. `left_out` is called for each part that is no text.
 
     OpenAI's parts are all objects, and each is a paragraph. Telegram's are styled runs among plain strings.
     """
@@ -164,7 +164,7 @@ def as_message_text(value: Any, left_out: Callable[[], None]) -> str:
 
 
 def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    """The value of the first of these keys that has one, or None."""
+    """Returns the value of the first of these keys that has one, or None."""
     for key in keys:  # a generator would take twice as long, and this runs several times for each turn
         if (value := fields.get(key)) is not None:
             return value
@@ -172,7 +172,7 @@ def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def as_speaker(value: Any) -> str | None:
-    """A speaker's name, from a string or an object. Roles such as User and USER get one spelling."""
+    """Returns a speaker's name, from a string or an object. Roles such as User and USER get one spelling."""
     if isinstance(value, dict):
         value = first_of(value, ("name", "id", "role"))
     name = as_name("the speaker", value)
@@ -183,7 +183,7 @@ def as_speaker(value: Any) -> str | None:
 
 @lru_cache(1024)
 def folded(name: str) -> str:
-    """The same for spellings of a name that differ in case, in width, or in how an accent is stored."""
+    """Returns one form for all spellings of a name that differ in case, in width, or in how an accent is stored."""
     return unicodedata.normalize("NFKC", name).casefold()
 
 
@@ -219,7 +219,7 @@ def as_split(key: str, value: Any) -> str | None:
 
 
 def as_sentences(key: str, value: Any) -> list[str]:
-    """The texts of a list. A cell may hold the list as JSON or Python prints it, or with separators between items."""
+    """Returns a list's texts. A cell may hold it as JSON or Python prints it, or with separators between its items."""
     value = list_in_cell(value)
     if isinstance(value, list):  # of texts, of exchanges or of chat turns
         items = (each for item in value for each in (item if isinstance(item, list) else [item]))
@@ -232,7 +232,7 @@ def as_sentences(key: str, value: Any) -> list[str]:
 
 
 def _content_of(item: Any) -> Any:
-    """The text of a chat turn. Anything else is given back as it is."""
+    """Returns the text of a chat turn. Anything else is given back as it is."""
     if isinstance(item, dict):
         return first_of(item, ("content", "value", "text")) or item
     return item
@@ -243,7 +243,7 @@ def without_eou(text: str) -> str:
 
 
 def list_in_cell(value: Any) -> Any:
-    """The list that a cell spells as JSON or Python prints it. Any other value is given back as it is."""
+    """Returns the list that a cell spells as JSON or Python prints it, or else the value itself."""
     return parsed(value) if isinstance(value, str) and _LIST.fullmatch(value.strip()) else value
 
 

@@ -28,14 +28,14 @@ class Header(NamedTuple):
 
 
 class Dialect(NamedTuple):
-    """How a format writes its tables."""
+    """The quirks with which a format writes its tables."""
 
     may_be_raw: bool = False  # whether it defines no quoting, so that a quote may be part of the text
     has_spare_cells: bool = False  # whether a row may go on beyond the header
 
 
 def headers(file: InputFile) -> Iterator[Header]:
-    """Every reading of the first lines as a header, widest first."""
+    """Yields each of the first lines as a header, once for each delimiter, widest first."""
     for line in file.opening[:_TITLE_LINES]:
         if len(line.text) < _LONGEST_HEADER:
             found = [Header(line, delimiter, _names(line, delimiter)) for delimiter in "\t,;|"]
@@ -48,7 +48,7 @@ def _names(line: Line, delimiter: str) -> list[str]:
 
 
 def fits_rows(file: InputFile, header: Header) -> bool:
-    """Whether no line above the header is as wide as it, and at least half of those below are just as wide."""
+    """Returns whether no line above the header is as wide as it, and half of those below are just as wide."""
     at = file.opening.index(header.line)
     for line in file.opening[:at]:
         if len(line.text) < _LONGEST_HEADER and _filled(_names(line, header.delimiter)) >= _filled(header.names):
@@ -58,14 +58,14 @@ def fits_rows(file: InputFile, header: Header) -> bool:
 
 
 def trial_records(file: InputFile, header: Header) -> Iterator[Record]:
-    """The first rows, as they would be if this were the header. Nothing is consumed."""
+    """Yields the first rows, as they would be if this were the header. Nothing is consumed."""
     for row in _trial_rows(file, header, OPENING):
         if len(row.value) >= _filled(header.names):
             yield Record(row.source, dict(zip(header.names, row.value, strict=False)), is_typed=False)
 
 
 def _trial_rows(file: InputFile, header: Header, lines: int) -> Iterator[Record]:
-    """Rows that a wrong delimiter makes malformed are neither refused nor counted."""
+    """Returns the rows below the header. Those that a wrong delimiter spoils are neither refused nor counted."""
     quiet = replace(file, reading=replace(file.reading, skip_malformed=True), notes=Notes())
     quiet.opening = file.opening
     at = file.opening.index(header.line) + 1
@@ -77,7 +77,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def table_records(file: InputFile, header: Header, dialect: Dialect) -> Iterator[Record]:
-    """Each row below the header, as a dictionary by column."""
+    """Yields each row below the header, as a dictionary by column."""
     names = header.names
     plain_names = [plain(name) for name in names]
     if twice := [name for name in names if plain(name) and plain_names.count(plain(name)) > 1]:
@@ -102,7 +102,7 @@ def table_records(file: InputFile, header: Header, dialect: Dialect) -> Iterator
 
 
 def rows(file: InputFile, lines: Iterator[Line], delimiter: str, may_be_raw: bool) -> Iterator[Record]:
-    """Each row that is not empty, as a list. `may_be_raw` is for formats that define no quoting."""
+    """Yields each row that is not empty, as a list. `may_be_raw` is for formats that define no quoting."""
     is_in_doubt = delimiter == "\t" or may_be_raw
     is_quoted = not is_in_doubt or _has_quoting(file, delimiter, may_be_raw)
     ahead: list[Line] = []  # lines that were read in search of a closing quote that never came
@@ -138,7 +138,7 @@ def _texts(taken: list[Line], next_line: Callable[[], Line | None]) -> Iterator[
 
 
 def _has_quoting(file: InputFile, delimiter: str, may_be_raw: bool) -> bool:
-    """Whether the file's quotes are quoting, as a spreadsheet writes it, or part of the text.
+    """Returns whether the file's quotes are quoting, as a spreadsheet writes it, or part of the text.
 
     A spreadsheet leaves no quote outside a quoted cell. If `may_be_raw`, some cell must also have needed its quotes.
     """

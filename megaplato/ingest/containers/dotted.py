@@ -38,7 +38,7 @@ def values_at(value: Any, path: str) -> list[Any]:
 
 
 def values_of(record: Record, path: str) -> list[Any]:
-    """As `values_at`, for a path that may lead out of the record."""
+    """Returns every value that the path leads to. Unlike in `values_at`, it may lead out of the record."""
     if path == "..":
         return [record.holder]
     return values_at(record.outer, path[3:]) if path.startswith("../") else values_at(record.value, path)

@@ -57,11 +57,11 @@ _NOT_TEXT = {
 
 
 class UnknownFormatError(UserError):
-    """The file may not be meant as dialogue at all."""
+    """The error for a file that may not be meant as dialogue at all."""
 
 
 class NoTextError(UnknownFormatError):
-    """The file is empty or binary, as the pictures of an export are."""
+    """The error for a file that is empty or binary, as the pictures of an export are."""
 
 
 class Line(NamedTuple):
@@ -80,7 +80,7 @@ class Record(NamedTuple):
     holder: str = ""  # names that array, if it is inside another record
 
     def has(self, *keys: str) -> bool:
-        """Whether it is an object with all these keys."""
+        """Returns whether it is an object with all these keys."""
         return isinstance(self.value, dict) and all(key in self.value for key in keys)
 
 
@@ -104,7 +104,7 @@ class _LimitedReader(io.RawIOBase):
 
 @dataclass
 class InputFile:
-    """Its content can be read only inside `opened`."""
+    """A file to read, with the options for it. Its content is available only inside `opened`."""
 
     path: Path
     reading: Reading
@@ -117,7 +117,7 @@ class InputFile:
 
     @cached_property
     def name(self) -> str:
-        """The path as text that can be stored and printed, with any bytes that are not UTF-8 spelt out."""
+        """Returns the path as text that can be stored and printed, with any bytes that are not UTF-8 escaped."""
         return os.fsencode(self.path).decode(errors="backslashreplace")
 
     @contextmanager
@@ -173,12 +173,12 @@ class InputFile:
 
     @cached_property
     def head(self) -> str:
-        """The first two blocks of text."""
+        """Returns the first two blocks of text."""
         return "".join(islice(self._blocks, 2))
 
     @cached_property
     def opening(self) -> list[Line]:
-        """The first lines that are not blank."""
+        """Returns the first lines that are not blank."""
         texts = self.head.split("\n", 10 * OPENING)
         if len(self.head) >= _BLOCK // 4 and len(texts) > 1:
             texts.pop()  # the head may end inside this line
@@ -186,11 +186,11 @@ class InputFile:
         return list(islice((line for line in lines if line.text.strip()), OPENING))
 
     def blocks(self) -> Iterator[str]:
-        """All the text, from the top, in pieces that may end anywhere."""
+        """Returns all the text, from the top, in blocks that may end anywhere."""
         return chain([self.head], self._blocks)
 
     def at(self, number: int) -> str:
-        """The `source` of a line."""
+        """Returns the `source` of the line with this number."""
         return f"{self.name}, line {number}"
 
     def _line(self, number: int, text: str) -> Line:
@@ -198,7 +198,7 @@ class InputFile:
         return Line(self.at(number), text.removeprefix("\ufeff"))
 
     def lines(self, *, blank: bool = False) -> Iterator[Line]:
-        """Every line from the top, without its line end. Blank ones are left out, unless `blank`."""
+        """Yields every line from the top, without its line end. Blank ones are left out, unless `blank`."""
         if isinstance(self.archive, Workbook):
             rows = enumerate(self.archive.rows(self.path), 1)
             lines = (Line(self.at(number), "\t".join(cells), cells) for number, cells in rows)
@@ -217,7 +217,7 @@ class InputFile:
             self._lines_read += len(texts)
 
     def passages(self, opens: Callable[[str], object], limit: int = MAX_RECORD) -> Iterator[Line]:
-        """Each line that `opens`, joined with the lines that follow it, blank ones too. The first may not open."""
+        """Yields each line that `opens`, joined with the lines up to the next. The first may not be such a line."""
         texts: list[str] = []
         source = ""
         size = 0

@@ -53,7 +53,7 @@ def json_lines(file: InputFile) -> Iterator[Record]:
 
 
 class Document:
-    """JSON that is not a record a line. It may be several values, one after another."""
+    """A JSON file that does not have a record on each line. It may hold several values, one after another."""
 
     def __init__(self, file: InputFile) -> None:
         self.is_array = bool(_OPENS_RECORDS.match(file.head))

@@ -7,7 +7,7 @@ from megaplato.ingest.containers.file import OPENING, OPENING_BYTES, InputFile, 
 
 
 class Records:
-    """Iterating gives every record from the first, and can be done once."""
+    """A file's records, of which the first are kept for a look. Iterating gives them all, and can be done once."""
 
     def __init__(self, file: InputFile, records: Iterator[Record]) -> None:
         self.opening: list[Record] = []  # the first records, from which a format and its columns are recognised

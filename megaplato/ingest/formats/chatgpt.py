@@ -25,7 +25,7 @@ _THINKER = "a8km123"  # the tool as which o1's thoughts are stored
 
 
 class _Path(NamedTuple):
-    """What lies above a node."""
+    """The state of a branch of the conversation, as it is above one node."""
 
     parent: str | None = None  # the nearest ancestor that is a message
     announcement: Message | None = None  # that ancestor, if it is an assistant's text that a call can join
@@ -114,7 +114,7 @@ def _said(file: DialogueFile, fields: dict[str, Any], has_result: bool, source: 
 
 
 def _call(name: str, text: str) -> ToolCall:
-    """Some tools are sent JSON, and others code."""
+    """Returns a call of the tool. Some tools are sent JSON, and others code, which becomes their `input`."""
     with suppress(MalformedCallError):
         return as_calls({"name": name, "arguments": text})[0]
     return ToolCall(name, json_text({"input": text}))

@@ -149,7 +149,7 @@ def _is_whole(turns: Any) -> bool:
 
 
 def _is_verdict(file: DialogueFile, key: str, records: Records) -> bool:
-    """Whether it is KTO's flag. A `label` with other values than 0 and 1 is a class."""
+    """Returns whether the key holds KTO's flag. A `label` with other values than 0 and 1 is a class."""
     if plain(key) not in ("label", "ktotag") or file.is_target_column(key):
         return False
     cells = [row.get(key) for row in records.rows]
@@ -159,7 +159,7 @@ def _is_verdict(file: DialogueFile, key: str, records: Records) -> bool:
 
 
 def turns_key(fields: dict[str, Any]) -> str | None:
-    """The key under which a record would have its list of turns."""
+    """Returns the key under which a record would have its list of turns."""
     keys = {plain(key): key for key, value in fields.items() if value is not None}
     for name in _TURNS:
         if name in keys:
@@ -176,7 +176,7 @@ def turns_key(fields: dict[str, Any]) -> str | None:
 
 
 def without_opening(turns: list[Any], opening: list[Any]) -> list[Any]:
-    """The turns that go beyond the opening, which preference data often repeats."""
+    """Returns the turns that go beyond the opening, which preference data often repeats."""
     is_repeated = [*map(_wording, turns[: len(opening)])] == [*map(_wording, opening)]
     is_echo = turns and opening and role_of(turns[0]) in ANSWERS and role_of(opening[0]) in ASKS
     return turns[len(opening) :] if is_repeated and not is_echo else turns
@@ -187,7 +187,7 @@ def _wording(turn: Any) -> str:
 
 
 def _is_row_of_table(fields: dict[str, Any]) -> bool:
-    """Whether it is a message or a pair itself, beside a history in a cell, or a list under an unusual key."""
+    """Returns whether the record is itself a message or a pair, and its list of turns is only a history."""
     if (key := turns_key(fields)) is None or (plain(key) in _TURNS and isinstance(fields[key], list)):
         return False
     others = recognised(fields.keys() - {key})
@@ -195,7 +195,7 @@ def _is_row_of_table(fields: dict[str, Any]) -> bool:
 
 
 def _turns_of(value: Any) -> Any:
-    """What a record has where a list of turns would be. A record may also be that list itself."""
+    """Returns what a record has where a list of turns would be. A record may also be that list itself."""
     if not isinstance(value, dict):
         return value
     return list_in_cell(value[key]) if (key := turns_key(value)) else None
@@ -222,9 +222,9 @@ def _turns_in(item: Any) -> list[Any]:
 
 
 def wraps_table(chat: Any) -> bool:
-    """Whether a file's only record holds rows that need not answer each other in the order given.
+    """Returns whether a file's only record holds rows that need not answer each other in the order given.
 
-    Messages with times, threads or parents are such rows. So are exchanges, but for those of one `conversation`.
+    Messages with times, threads or parents are such rows. So are exchanges, except those of one `conversation`.
     """
     turns = _turns_of(chat)
     if any(map(_is_exchange, turns)):
@@ -245,7 +245,7 @@ def is_turn(value: Any) -> bool:
 
 
 def _unknown_keys(records: Records) -> list[str]:
-    """The keys of the first conversations, and of their turns, that mean nothing here."""
+    """Returns the keys of the first conversations, and of their turns, that mean nothing here."""
     turns = [turn for record in records.opening if recognises(record) for turn in _turns_of(record.value)]
     keys = dict.fromkeys([*records.names, *(key for turn in turns if isinstance(turn, dict) for key in turn)])
     known = (
@@ -351,7 +351,7 @@ def _with_tools(
 
 
 def _system_prompts(file: DialogueFile, whole: dict[str, Any], turns: list[dict[str, Any]]) -> tuple[str, ...]:
-    """Those that a record has beside its turns. It may repeat one there under a longer name."""
+    """Returns the system prompts that a record has beside its turns, unless a turn repeats them."""
     if whole.get("system") or not (prompt := first_of(whole, _SYSTEM)):
         return file.prompts_in(whole.get("system"))
     if isinstance(prompt, dict):  # Gemini's is a turn
@@ -361,7 +361,7 @@ def _system_prompts(file: DialogueFile, whole: dict[str, Any], turns: list[dict[
 
 
 def _speaker(fields: dict[str, Any]) -> str | None:
-    """The turn's role and its speaker's name, so that --target-speaker finds either."""
+    """Returns the turn's role and its speaker's name, so that --target-speaker finds either."""
     role = as_speaker(fields.get("role"))
     name = as_speaker(first_of(fields, _SPEAKER))
     if role and name and role != name:
@@ -376,7 +376,7 @@ def _text(file: DialogueFile, fields: dict[str, Any], source: str) -> str:
 
 
 def _facts(attributes: Any) -> tuple[str, ...]:
-    """KdConv's triples, each as a sentence of knowledge."""
+    """Returns KdConv's triples, each as a sentence of knowledge."""
     triples = (as_object("each of attrs", each) for each in as_list("attrs", attributes))
     return tuple(
         " ".join(as_cell_text(key, each.get(key)) for key in ("name", "attrname", "attrvalue")) for each in triples

@@ -31,7 +31,7 @@ def read(file: DialogueFile) -> Iterator[Message]:
 
 
 def _conversations(file: DialogueFile, text: str) -> list[yaml.Node]:
-    """As nodes, so that `no` and `3.10` stay texts."""
+    """Returns the conversations as YAML nodes, so that `no` and `3.10` stay texts."""
     try:
         root = yaml.compose(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
@@ -46,7 +46,7 @@ def _conversations(file: DialogueFile, text: str) -> list[yaml.Node]:
 
 
 def _text(turn: yaml.Node, whole: str) -> str:
-    """YAML takes an unquoted `Yes: two` for a mapping, so such a turn is cut from the file."""
+    """Returns a turn's text. YAML takes an unquoted `Yes: two` for a mapping, so that is cut from the file."""
     if isinstance(turn, yaml.ScalarNode):
         return turn.value
     if isinstance(turn, yaml.MappingNode) and len(turn.value) == 1:

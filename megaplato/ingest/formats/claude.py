@@ -53,7 +53,7 @@ def _parse(file: DialogueFile, record: Record) -> list[Message]:
 
 
 def _by_time(messages: list[Turn]) -> list[Turn]:
-    """An answer may have the very time of its question, and then comes after it."""
+    """Sorts the messages by time. An answer may have the very time of its question, and then comes after it."""
     seen: Counter[tuple[float, bool]] = Counter()
 
     def place(said: Turn) -> tuple[float, int, bool]:
@@ -67,7 +67,7 @@ def _by_time(messages: list[Turn]) -> list[Turn]:
 
 
 def _parent(said: Turn, earlier: list[Turn]) -> Any:
-    """The id of the message before. But an answer that follows another is a retry of it."""
+    """Returns the id of the message before. An answer that follows another is a retry, and shares its parent."""
     if not earlier:
         return None
     is_retry = said.get("sender") == earlier[-1].get("sender") == "assistant"

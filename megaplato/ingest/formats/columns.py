@@ -1,4 +1,4 @@
-"""Which column of a table holds what.
+"""Finds which column of a table holds what.
 
 A field is something that the table reader needs, such as the speaker, and a column is what a file calls it, such as
 author_id. --column FIELD=NAME says which is which, and patterns of common names find the rest.
@@ -88,7 +88,7 @@ Columns = dict[str, str]  # each field's column
 
 
 def candidates(field: str, names: Collection[str]) -> list[str]:
-    """The names that match the field's likeliest pattern that matches any."""
+    """Returns the names that may stand for the field. Only the likeliest pattern that matches any name counts."""
     for pattern in _PATTERNS[field]:
         if matches := [name for name in names if re.fullmatch(pattern, plain(name))]:
             return matches
@@ -96,7 +96,7 @@ def candidates(field: str, names: Collection[str]) -> list[str]:
 
 
 def recognised(names: Collection[str]) -> frozenset[str]:
-    """The fields that these names may stand for."""
+    """Returns the fields that these names may stand for."""
     return frozenset().union(*map(_fields_for, names))
 
 
@@ -106,7 +106,7 @@ def _fields_for(name: str) -> frozenset[str]:
 
 
 def fields_of(names: Collection[str], given: Columns, needs_replies: bool) -> tuple[str, ...]:
-    """The fields of a table of messages, or of one of pairs, whichever these columns fit. Empty if they fit neither."""
+    """Returns the fields of a table of messages or of pairs, whichever these columns fit, or none."""
     plain_names = {plain(name) for name in names} - {""}
 
     def has(field: str) -> bool:
@@ -122,7 +122,7 @@ def fields_of(names: Collection[str], given: Columns, needs_replies: bool) -> tu
 
 
 def find_columns(names: Collection[str], fields: tuple[str, ...], given: Columns, source: str) -> Columns:
-    """The column of each field that has one. What the user has `given` comes first, and an empty name means none."""
+    """Returns each field's column. What the user has `given` comes first, and an empty name there means none."""
     columns: Columns = {}
     for field, wanted in given.items():
         if not wanted:

@@ -1,4 +1,4 @@
-"""What a format's module must define, and the file that it is given.
+"""The contract of a format's module, and the file that such a module is given.
 
 An export that only names its fields is a row in `rows.yaml`. Any other format is a module with
 the two functions of `RecordFormat` or of `TextFormat`, and a line in the registry in `__init__.py`. `convokit.py` is a
@@ -41,14 +41,14 @@ _PADDING = re.compile(r"\s*\n| (?![ \t])|[^\S \t]+")  # empty lines, or a lone s
 
 class RecordFormat(Protocol):
     def recognises(self, record: Record) -> bool:
-        """Whether this one record shows that the file has this format.
+        """Returns whether this one record shows that the file has this format.
 
         It is asked of each of the file's first records until some format says yes. `record.value` may be any JSON
         value, and this must not raise. It is also asked of a table's header, as a row whose cells are empty.
         """
 
     def read(self, file: "DialogueFile", records: Records) -> Iterator[Message]:
-        """The file's messages, lazily, since it may be larger than memory.
+        """Returns the file's messages, lazily, since it may be larger than memory.
 
         Parse through `file.messages` or `file.each`, and raise ValueError there for a malformed record. With --format,
         this is called though `recognises` was never asked. Count whatever is left out in `file.notes`.
@@ -57,15 +57,15 @@ class RecordFormat(Protocol):
 
 class TextFormat(Protocol):
     def recognises(self, file: "DialogueFile") -> bool:
-        """Whether the file has this format, judged from `file.opening`, which has at least one line, or `file.head`."""
+        """Returns whether the file has this format, by `file.head` or `file.opening`, which is not empty."""
 
     def read(self, file: "DialogueFile") -> Iterator[Message]:
-        """As for records, but from `file.lines()`, which starts at the first line and can be gone through once."""
+        """Returns the messages, from `file.lines()`, which starts at the first line and can be gone through once."""
 
 
 @dataclass
 class Shared:
-    """What the files that are read together have in common."""
+    """The state that all files of one command share."""
 
     paths: frozenset[Path] = frozenset()
     cache: dict[Path, Any] = field(default_factory=dict)  # of `DialogueFile.loaded`, for the latest neighbour alone
@@ -99,15 +99,15 @@ class DialogueFile(InputFile):
                 yield messages
 
     def messages(self, items: Iterable[Item], parse: Callable[[Item], list[Message]]) -> Iterator[Message]:
-        """As `each`, but one message at a time."""
+        """Returns the messages of `each`, one at a time."""
         return chain.from_iterable(self.each(items, parse))
 
     def has_neighbour(self, path: Path) -> bool:
-        """Whether there is such a file, on disk or in the same zip."""
+        """Returns whether there is such a file, on disk or in the same zip."""
         return path in self.archive.sizes if self.archive else path.is_file()
 
     def loaded(self, path: Path, load: Callable[["DialogueFile"], Any]) -> Any:
-        """What `load` makes of a neighbouring file, or None if there is none. Many files in a row share the result."""
+        """Returns what `load` makes of a neighbouring file, or None if there is none. The latest result is cached."""
         if path not in self.shared.cache and self.has_neighbour(path):
             neighbour = replace(self, path=path, size=None, advance=lambda _: None)
             with neighbour.opened():
@@ -115,7 +115,7 @@ class DialogueFile(InputFile):
         return self.shared.cache.get(path)
 
     def text_of(self, value: Any, source: str) -> str:
-        """The text of a message that may come in parts. Parts that are no text, such as pictures, are counted."""
+        """Returns the text of a message that may come in parts. Other parts, such as pictures, are counted."""
         return as_message_text(
             value, lambda: self.notes.add_routine("part(s) of messages are not text, and are left out", source)
         )
@@ -139,11 +139,11 @@ class DialogueFile(InputFile):
         return self.as_prompt(value) if is_one_text else sentences
 
     def is_target_column(self, name: str) -> bool:
-        """Whether --target-if names this column or key."""
+        """Returns whether --target-if names this column or key."""
         return any(plain(name) == plain(condition.column) for condition in self.reading.target_if)
 
     def chooses(self, fields: dict[str, Any]) -> bool:
-        """Whether --target-if lets a record with these fields be a target."""
+        """Returns whether --target-if lets a record with these fields be trained on."""
         is_chosen = True
         for condition in self.reading.target_if:
             is_chosen &= self.meets(condition, values_at(fields, condition.column))

@@ -18,7 +18,7 @@ def recognises(file: DialogueFile) -> bool:
 
 
 def read(file: DialogueFile) -> Iterator[Message]:
-    """Either file reads both. If both are given, the one of conversations does."""
+    """Reads both files, given either. If both are given, they are read when the one of conversations is."""
     fields = file.opening[0].text.split(_SEPARATOR)
     has_lines = len(fields) == 5 and bool(re.fullmatch(r"L\d+", fields[0]))
     if not has_lines and not (len(fields) == 4 and "[" in fields[3]):

@@ -81,7 +81,7 @@ def _module(name: str) -> Any:
 
 
 def _named(registry: Mapping[str, tuple[str, ...]], format_: str | None) -> Any:
-    """The registry's module for this value of --format, or None."""
+    """Returns the registry's module for this value of --format, or None."""
     return next((_module(module) for module, names in registry.items() if format_ in names), None)
 
 
@@ -92,19 +92,19 @@ def _text_format(file: DialogueFile, registry: Mapping[str, tuple[str, ...]]) ->
 
 
 def _is_binary(file: DialogueFile) -> bool:
-    """A damaged text may have a run of NUL bytes too, but hardly in its first lines."""
+    """Returns whether the first lines have NUL bytes. A damaged text may have some too, but hardly there."""
     return sum("\0" in line.text for line in file.opening[:20]) > min(1, len(file.opening) - 1)
 
 
 def _opens_with_header(file: DialogueFile) -> bool:
-    """Whether most of the first line is known names of columns. Its cells may then hold text of any format."""
+    """Returns whether the first line is mostly known names of columns. The cells below may then hold any text."""
     widest = next(headers(file), None)
     known = [name for name in widest.names if recognised([name])] if widest else []
     return widest is not None and len(known) > 1 and 2 * len(known) >= len(widest.names)
 
 
 def _header(file: DialogueFile) -> tuple[Header, Dialect] | None:
-    """The line that is the header of a table of dialogue, if any is, and how that table is written."""
+    """Returns the line that is the header of a table of dialogue, if any is, and that table's dialect."""
     for header in headers(file):
         if any(EOU in name or len(name) > _LONGEST_COLUMN_NAME for name in header.names):
             continue
@@ -120,7 +120,7 @@ def _header(file: DialogueFile) -> tuple[Header, Dialect] | None:
 
 
 def _looks_like_header(file: DialogueFile, header: Header) -> bool:
-    """A line of dialogue may hold a column's name by chance. So it needs two known names, or rows as wide as it is."""
+    """Returns whether it has two known names, or rows as wide as it is. Dialogue may hold one name by chance."""
     reading = file.reading
     if len(header.names) == 1:  # only a list of contexts has a single column
         return header.line == file.opening[0] and not reading.needs_replies
@@ -129,7 +129,7 @@ def _looks_like_header(file: DialogueFile, header: Header) -> bool:
 
 
 def _has_known_rows(file: DialogueFile, header: Header) -> bool:
-    """Whether a format recognises the rows themselves, as where a cell holds a whole conversation."""
+    """Returns whether a format recognises the rows themselves, as where a cell holds a whole conversation."""
     return _format_of(list(islice(trial_records(file, header), _TRIAL_ROWS))) is not None
 
 
@@ -138,13 +138,13 @@ def _empty_row(header: Header) -> Record:
 
 
 def _format_of(opening: list[Record]) -> RecordFormat | None:
-    """The first format that recognises a record, asking about each record in turn."""
+    """Returns the first format that recognises a record, asking about each record in turn."""
     formats: list[RecordFormat] = [_module(name) for name in RECORD_FORMATS]
     return next((format_ for record in opening for format_ in formats if format_.recognises(record)), None)
 
 
 def _reader(file: DialogueFile, records: Records) -> Callable[[], Iterator[Message]] | None:
-    """What reads these records. None if they are in no known format, or if the one record only wraps the real ones."""
+    """Returns what reads these records, or None if no format does, or if the one record only wraps the real ones."""
     reading = file.reading
     if reading.format not in (None, *TABLE_FORMATS):
         format_ = _named(RECORD_FORMATS, reading.format)

@@ -1,4 +1,4 @@
-"""DialoGPT's TSV: `turn EOS turn<TAB>reply`. A turn may open with a weight, and is not learnt if that is 0.0."""
+"""DialoGPT's TSV: `turn EOS turn<TAB>reply`. A turn may open with a weight, and 0.0 masks it from the loss."""
 
 import re
 from collections.abc import Iterator

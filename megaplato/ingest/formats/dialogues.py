@@ -14,7 +14,7 @@ _REMEMBERED = 200_000  # ids of rated dialogues
 def utterance(
     text: str, origin: Line | Record, speaker: str | None = None, *, target: bool = True, role: int | None = None
 ) -> Message:
-    """A message that has no place in a thread yet."""
+    """Returns a message that has no place in a thread yet."""
     split = origin.split if isinstance(origin, Record) else None
     return Message("", "", None, speaker, text.strip(), target=target, role=role, split=split, source=origin.source)
 
@@ -62,7 +62,7 @@ def threads_of_pairs(rows: Iterable[list[Message]]) -> Iterator[Message]:
 
 
 def _continues(row: list[Message], chain: list[Message]) -> bool:
-    """Whether the row repeats the whole chain, and goes on."""
+    """Returns whether the row repeats the whole chain, and goes on."""
     pairs = zip(chain, row, strict=False)
     return len(row) > len(chain) and all((old.text, old.split) == (new.text, new.split) for old, new in pairs)
 

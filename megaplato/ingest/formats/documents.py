@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def document_records(file: InputFile, is_record: Callable[[Any], bool]) -> Iterator[Record]:
-    """`is_record` says whether some format could read a value as it is."""
+    """Yields a document's records. `is_record` says whether some format could read a value as it is."""
     document = Document(file)
     outline = document.outline
     export = exports.export_of(Record(file.name, outline))
@@ -35,7 +35,7 @@ def document_records(file: InputFile, is_record: Callable[[Any], bool]) -> Itera
 
 
 def wrapped_key(value: Any) -> str | None:
-    """The key of the list that an object wraps: its list of turns, or else its one list that is not empty."""
+    """Returns the key of the list that an object wraps: its list of turns, or else its one list that has items."""
     if not isinstance(value, dict):
         return None
     if (key := chats.turns_key(value)) and isinstance(value[key], list):
@@ -53,7 +53,7 @@ def _first_list(outline: Any, steps: list[str]) -> Place:
 
 
 def _places(document: Document, is_record: Callable[[Any], bool]) -> list[Place]:
-    """With no places, each value at the top is a record."""
+    """Returns where the records are. With no places, each value at the top is a record."""
     outline = document.outline
     if document.is_array:
         return [(EACH_ITEM,)]
@@ -75,7 +75,7 @@ def _holds_records(value: Any) -> bool:
 
 
 def _has_splits(outline: dict[str, Any]) -> bool:
-    """Whether it has an array under a split's name, and the keys before that are not those of a dialogue."""
+    """Returns whether an array lies under a split's name, and the keys before it are not those of a dialogue."""
     before: dict[str, Any] = {}
     for key, value in outline.items():
         if not before and key in (*SPLIT_NAMES, "data") and isinstance(value, list):
@@ -87,7 +87,7 @@ def _has_splits(outline: dict[str, Any]) -> bool:
 
 
 def _is_keyed(outline: dict[str, Any], is_record: Callable[[Any], bool]) -> bool:
-    """Whether it maps ids to dialogues, as Topical-Chat and MultiWOZ do. Bare lists under words may be columns."""
+    """Returns whether it maps ids to dialogues, as MultiWOZ does. Bare lists under words may be columns instead."""
     if not outline:
         return False
     key, value = next(iter(outline.items()))

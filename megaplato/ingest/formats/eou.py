@@ -18,20 +18,20 @@ _SEPARATOR = re.compile(r'[;|]|,["A-Za-z]|^\d+,\D|\D,\d+$')  # of columns, as it
 
 
 def without_labels(line: str) -> str:
-    """Also without the quotes that a spreadsheet may have put around the dialogue."""
+    """Returns the line without its labels, and without the quotes that a spreadsheet may have put around it."""
     if line.startswith('"') and (quoted := _QUOTED.match(line)):
         line = quoted[1].replace('""', '"') + line[quoted.end() :].replace('"', "")
     return _LABELS.sub("", line).strip()
 
 
 def last_columns(file: DialogueFile) -> list[str]:
-    """What follows the last __eou__ and a separator, in each of the first lines that has such a column."""
+    """Returns what follows the last __eou__ and a separator, in each of the first lines that has such a column."""
     found = (_LAST_COLUMNS.search(without_labels(line.text)) for line in file.opening)
     return [each[1] for each in found if each]
 
 
 def recognises(file: DialogueFile) -> bool:
-    """At least half of the lines have the delimiter."""
+    """Returns whether at least half of the lines have the delimiter."""
     return 2 * sum(EOU in line.text for line in file.opening) >= len(file.opening)
 
 

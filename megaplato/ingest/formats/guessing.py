@@ -1,4 +1,4 @@
-"""What keeps formats with few marks of their own from taking in files that are no dialogue."""
+"""The checks that keep formats with few marks of their own from taking in files that are no dialogue."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,16 +12,16 @@ _LABEL = re.compile(r"(?:[\w-]+(?:[ &/]+[\w-]+){0,3}[\t,;|]? ?)*+")  # a few wor
 
 
 def may_be_guessed(file: DialogueFile) -> bool:
-    """A README's example or a contact card can look just like a transcript, so in a folder the name counts too."""
+    """Returns whether the user named the file, or its name suits dialogue. A README may look like a transcript."""
     is_text = file.path.suffix.lower() in _TEXT_SUFFIXES and not _ABOUT_FILES.match(file.path.name)
     return file.is_named or is_text
 
 
 def holds_labels(cells: Sequence[str]) -> bool:
-    """Whether a column has classes, such as emotions or topics: they are short, and on average each comes twice."""
+    """Returns whether a column holds classes, such as emotions: they are short, and on average each comes twice."""
     return 2 * len({*cells}) <= len(cells) and all(_LABEL.fullmatch(cell) and len(cell) < 200 for cell in cells)
 
 
 def has_log_levels(speakers: Iterable[str]) -> bool:
-    """Whether these are the speakers of a program's log, which has times, names and colons too."""
+    """Returns whether these are the speakers of a program's log, which has times, names and colons too."""
     return any(map(_LOG_LEVEL.search, speakers))

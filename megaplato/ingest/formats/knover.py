@@ -1,4 +1,4 @@
-"""A context and its response as Knover writes them, raw or cut into pieces. Every reader of pairs accepts this.
+"""A context and its response as Knover writes them, raw or tokenized. Every reader of pairs accepts this.
 
 [SEP] parts the turns of a context. A turn may end with the byte 0x01 and the number of its role.
 """
@@ -16,14 +16,14 @@ _ROLE_DELIMITER = "\x01"
 
 
 def is_tokenized(file: DialogueFile, contexts: list[Any]) -> bool:
-    """Whether the texts are SentencePiece's pieces, with spaces between them."""
+    """Returns whether the texts are SentencePiece's tokens, with spaces between them."""
     if file.reading.format:
         return file.reading.format == "knover-tokenized"
     return 2 * sum(str(context).startswith("▁") for context in contexts) > len(contexts)
 
 
 def pair(file: DialogueFile, cells: dict[str, Any], record: Record, tokenized: bool = False) -> list[Message]:
-    """The turns of the context and then the response, which is blank if there is none. `cells` are keyed by field."""
+    """Returns the context's turns and the response, which is blank if there is none. `cells` are keyed by field."""
 
     def parse(piece: str) -> Message:
         text, delimiter, suffix = piece.partition(_ROLE_DELIMITER)

@@ -21,7 +21,7 @@ def unspaced_if_lccc(messages: Iterator[Message], format_: str | None, opening: 
 
 
 def _is_spaced(texts: Iterable[str]) -> bool:
-    """Whether more than 30% of the Chinese characters are followed by a space and another."""
+    """Returns whether more than 30% of the Chinese characters are followed by a space and another."""
     text = "\n".join(texts)
     characters = han_count(text)
     return characters > 0 and len(_SPACED_HAN.findall(text)) > 0.3 * characters

@@ -61,7 +61,7 @@ def _opener(log: Log, text: str) -> re.Match[str] | None:
 
 
 def _fits(log: Log, file: DialogueFile) -> bool:
-    """Where each line is an entry, most of those that are no notices must bear the sign. A text may quote a few."""
+    """Returns whether the file has the log's sign. If each line is an entry, most that are no notices must have it."""
     texts = [line.text[:_LONGEST_OPENER] for line in file.opening]
     if log.has_long_entries:
         return bool(log.sign.search("\n".join(texts[:_FIRST_LINES])))

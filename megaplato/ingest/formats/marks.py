@@ -1,4 +1,4 @@
-"""The keys and columns by which a file says that a message is not to be learnt, or was never sent.
+"""The keys and columns by which a file says that a message is masked out of the loss, or was never sent.
 
 Names here are spelt as `plain` spells them.
 """
@@ -25,7 +25,7 @@ ANY = _ON_TURNS | _OF_NOTES | {"masked", "target", "traindetail"}
 
 
 def is_context_only(turn: dict[str, Any]) -> bool:
-    """Whether a turn, whose keys are plain, is marked not to be learnt. A reply is learnt whole or not at all."""
+    """Returns whether a turn, whose keys are plain, is masked out of the loss. Masking any part masks all of it."""
     if any(flag_of(turn[key]) is False for key in turn.keys() & _ON_TURNS):
         return True
     if turn.get("masked") is True or turn.get("target") is False:  # torchtune's, and the native format's
@@ -36,12 +36,12 @@ def is_context_only(turn: dict[str, Any]) -> bool:
 
 @lru_cache(1024)
 def note_keys(names: tuple[str, ...]) -> tuple[str, ...]:
-    """The names that may mark a help desk's private note."""
+    """Returns the names that may mark a help desk's private note."""
     return tuple(name for name in names if plain(name) in _OF_NOTES)
 
 
 def leaves_out_note(file: DialogueFile, record: Record, fields: dict[str, Any], keys: Collection[str]) -> bool:
-    """Whether one of the keys marks a private note, which is then counted. The customer never saw it."""
+    """Returns whether one of the keys marks a private note, which the customer never saw, and counts it if so."""
     for key in keys:
         if _says_private(plain(key), fields.get(key)) and not file.is_target_column(key):
             file.notes.add_routine(f"message(s) are private notes by their {key}, and are left out", record.source)

@@ -32,7 +32,7 @@ _OF_RATINGS = {*RATINGS, "rejected"}
 
 
 def recognises(record: Record) -> bool:
-    """A CSV file with these columns is a table, whose reader knows what spreadsheets do to cells."""
+    """Returns whether it has these keys. A CSV file with them goes to the table reader, which knows spreadsheets."""
     return record.is_typed and record.has(*_KEYS)
 
 

@@ -1,4 +1,4 @@
-"""Whether a table with no column of threads or parents is one conversation. Where that is in doubt, it is refused.
+"""Decides whether a table with no column of threads or parents is one conversation. If in doubt, it is refused.
 
 It is one if two named people speak, or if it is a JSON object's own list of turns, or if its turns are numbered. But
 no id or turn's number may come twice, and no unused column may part its rows into groups.
@@ -29,7 +29,7 @@ def checked(file: DialogueFile, columns: Columns, records: Records) -> Iterator[
         unrelated = "it has no speakers either, so its rows may be unrelated"
         raise _refusal(file, columns, records, unrelated, is_dialogue="time" in columns)
     watch = _Watch(columns, _grouping_columns(file, columns, records), counts_speakers=not is_vouched_for)
-    for record in records.opening:  # before any message is given, so that the whole file can be passed over
+    for record in records.opening:  # before any message is given, so that the whole file can be skipped
         if reason := watch.doubt(record):
             raise _refusal(file, columns, records, reason)
     if file.reading.session_gap is None:
@@ -41,7 +41,7 @@ def checked(file: DialogueFile, columns: Columns, records: Records) -> Iterator[
 
 
 def _is_said_to_be_one(file: DialogueFile, columns: Columns, records: Records) -> bool:
-    """By --session-gap, which is for a running log, or by the key of its list. A ticket's `comments` may be private."""
+    """Returns whether --session-gap, which is for a running log, or the key of its list says that it is one."""
     if "time" in columns and file.reading.session_gap is not None:
         return True
     key = records.opening[0].key or ""
@@ -50,7 +50,7 @@ def _is_said_to_be_one(file: DialogueFile, columns: Columns, records: Records) -
 
 
 def _grouping_columns(file: DialogueFile, columns: Columns, records: Records) -> list[str]:
-    """The unused columns that could name conversations: they are filled from the first row, and seldom anew in each."""
+    """Returns the unused columns that could name conversations: they are filled, and their values repeat."""
     known = {*columns.values(), *marks.note_keys(tuple(records.names))}
     names = []
     for name in records.names:
@@ -75,7 +75,7 @@ class _Watch:
         self._texts: dict[tuple[str, str, str], object] = {}  # of the first rows, by their numbers
 
     def doubt(self, record: Record) -> str | None:
-        """The sign, in words, if this row shows one."""
+        """Returns in words how this row shows a second conversation, or None."""
         if not isinstance(row := record.value, dict):
             return None
         self._lists.update(values_of(record, ".."))
@@ -105,7 +105,7 @@ class _Watch:
 def _refusal(
     file: DialogueFile, columns: Columns, records: Records, reason: str, is_dialogue: bool = True
 ) -> UserError:
-    """A folder's list of texts is passed over. So is JSON in a zip, since an account's export has many such lists."""
+    """Returns the error. One for a list of texts, or for JSON in an account's zip, lets a folder skip the file."""
     is_in_export = file.archive is not None and records.opening[0].is_typed
     cut = _CUT if "time" in columns else ""
     return (UserError if is_dialogue and not is_in_export else UnknownFormatError)(

@@ -26,7 +26,7 @@ _ENDS_SENTENCE = re.compile(r"[^\W\d_] ?[.!?。！？]+\"?\s*$")
 
 
 def recognises(file: DialogueFile) -> bool:
-    """At least half of the lines have columns, and something shows that those are dialogue, not names or labels."""
+    """Returns whether half of the lines have columns, and something shows that those are dialogue and not labels."""
     texts = [line.text for line in file.opening]
     tabbed = [_unpadded(text) for text in texts if "\t" in text.strip() and not without_labels(text).endswith(EOU)]
     if 2 * len(tabbed) < len(texts):
@@ -50,12 +50,12 @@ def _is_sentence(cell: str) -> bool:
 
 
 def _unpadded(text: str) -> list[str]:
-    """A line's cells, without the empty ones that a spreadsheet adds at its end."""
+    """Returns a line's cells, without the empty ones that a spreadsheet adds at its end."""
     return text.rstrip().split("\t")
 
 
 def holds_sentences(column: tuple[str, ...]) -> bool:
-    """Whether most cells are speech. Names and labels have several words too, but repeat, and have no full stop."""
+    """Returns whether most cells are speech. Labels may have several words too, but repeat, and have no full stop."""
     ended = [cell for cell in column if _ENDS_SENTENCE.search(cell[-9:]) or cell.count(" ") > 3 or _SPOKEN.search(cell)]
     others = {cell for cell in column if " " in cell or han_count(cell) > 3} - set(ended)
     return 2 * (len(ended) + len(others)) > len(column)
@@ -86,12 +86,12 @@ def read(file: DialogueFile) -> Iterator[Message]:
 
 
 def _filled(cells: list[str]) -> int:
-    """How many cells there are, up to the last that is not empty."""
+    """Returns how many cells there are, up to the last that is not empty."""
     return max(number for number, cell in enumerate(cells, 1) if cell.strip())
 
 
 def _refuse_stray_columns(file: DialogueFile, opening: list[list[str]]) -> None:
-    """Refuses a column of labels or numbers, which would be learnt as dialogue, and other doubtful layouts."""
+    """Refuses a column of labels or numbers, which would be trained on as dialogue, and other doubtful layouts."""
     for number, cells in enumerate(zip(*opening, strict=True), 1):
         is_constant = number == len(opening[0]) and len(cells) > 2 and len({*cells}) == 1
         is_wordless = not any(character.isalpha() for cell in cells for character in cell)

@@ -1,6 +1,6 @@
 """ParlAI's dialog format: `text:...<TAB>labels:...` on each line, up to one with `episode_done:True`.
 
-Only the labels are learnt, as in ParlAI.
+Only the labels are in the loss, as in ParlAI.
 """
 
 import re

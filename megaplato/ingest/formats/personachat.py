@@ -48,7 +48,7 @@ def _parse(file: DialogueFile, record: Record) -> list[Message]:
 
 
 def exchange(texts: list[Any], personas: Personas, origin: Line | Record) -> list[Message]:
-    """The messages of the partner's turn and the reply to it."""
+    """Returns the messages of the partner's turn and the reply to it."""
     if len(texts) != 2:
         raise ValueError(f"an exchange must be the partner's turn and the reply, and this has {len(texts)} part(s)")
     messages = []

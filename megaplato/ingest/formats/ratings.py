@@ -1,4 +1,4 @@
-"""What a table's rating column, or a chat's key, holds: thumbs, scores or ranks.
+"""Reads the ratings in a table's column or under a chat's key: thumbs, scores or ranks.
 
 Only a thumb down keeps a reply from plain training. So a number is a thumb only where it can hardly be anything else.
 """

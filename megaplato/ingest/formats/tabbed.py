@@ -14,7 +14,7 @@ from megaplato.text.message import Message
 
 
 def recognises(file: DialogueFile) -> bool:
-    """The lines are not pairs with a stray tab, nor of knowledge, context and response; and all columns are speech."""
+    """Returns whether all columns are speech, and the lines are neither pairs nor knowledge, context and response."""
     texts = [line.text.rstrip() for line in file.opening]
     dialogues = [text.split("\t") for text in texts if "\t" in text]
     if 2 * len(dialogues) < len(texts) or any(EOU in text or "[SEP]" in text for text in texts):

@@ -1,4 +1,4 @@
-"""Whether a table's row is one message, or a context and its response. Where it could be either, it is refused.
+"""Decides whether a table's row is one message, or a context and its response. If it could be either, it is refused.
 
 The names of the columns decide, unless there is one for a text and one for a response. Then the rows do:
 
@@ -73,7 +73,7 @@ def _option(field: str, column: str | None) -> str:
 
 
 def _holds_texts(rows: list[Row], column: str) -> bool:
-    """Whether most rows have words there, and not a count, a flag or nothing."""
+    """Returns whether most rows have words there, and not a count, a flag or nothing."""
     cells = [cell for row in rows if isinstance(cell := row.get(column), str) and not says_nothing(cell)]
     return 2 * sum(any(map(str.isalpha, cell)) and flag_of(cell) is None for cell in cells) >= len(rows)
 

@@ -54,7 +54,7 @@ _MEDIA = {"email", "mail", "web", "webform", "chat", "livechat", "phone", "voice
 
 
 def read(file: DialogueFile, records: Records, fields: tuple[str, ...], settled: Columns) -> Iterator[Message]:
-    """`fields` says which kind of table it is, and `settled` has the columns that are known already."""
+    """Reads a table. `fields` says which kind it is, and `settled` has the columns that are known already."""
     columns = find_columns(records.names, fields, settled | file.reading.columns, file.name)
     if (
         "label" in columns
@@ -165,7 +165,7 @@ def _warn_of_few_parents(columns: Columns, rows: list[Row], source: str) -> None
 
 
 def _mostly_parse(parse: Callable[[str, Any], object], rows: list[Row], column: str) -> bool:
-    """Whether at least nine in ten of the column's values parse."""
+    """Returns whether at least nine in ten of the column's values parse."""
     failures = 0
     for row in rows:
         try:
@@ -176,7 +176,7 @@ def _mostly_parse(parse: Callable[[str, Any], object], rows: list[Row], column: 
 
 
 def _choose_order(file: DialogueFile, columns: Columns, rows: list[Row]) -> None:
-    """Of the columns that could order the messages, keeps the parent, or the time, or the date and time of day."""
+    """Keeps one way to order the messages: the parent, or the time, or the date and the time of day."""
     if (links := columns.get("parent") or columns.get("quote")) and "id" not in columns:
         raise UserError(f"{file.name}: {links} names other messages, but no column has ids. Give --column id=NAME.")
     if "quote" in columns and "parent" not in file.reading.columns:
@@ -195,7 +195,7 @@ def _choose_order(file: DialogueFile, columns: Columns, rows: list[Row]) -> None
 
 
 def _is_learnt(file: DialogueFile, columns: Columns, field: str, record: Record) -> bool:
-    """The row's `target` or `label`. False ones are counted, since such a column may well hold a sentiment instead."""
+    """Returns the row's `target` or `label`. False ones are counted, since the column may hold a sentiment instead."""
     if field not in columns:
         return True
     try:
@@ -211,7 +211,7 @@ def _is_learnt(file: DialogueFile, columns: Columns, field: str, record: Record)
 def parser(
     file: DialogueFile, columns: Columns, records: Records, rate: Rate | None = None
 ) -> Callable[[Record], list[Message]]:
-    """What parses a row of a table of messages, whose columns are known."""
+    """Returns a function that parses a row of a table of messages, whose columns are known."""
 
     def time_of(row: Row) -> Any:
         time = row.get(columns["time"])
@@ -227,7 +227,7 @@ def parser(
 
     @lru_cache(1024)
     def first_spelling(name: str) -> str | None:
-        """Ana and ana in a typed table are one person."""
+        """Returns the name as it was first spelt, since Ana and ana in a typed table are one person."""
         remember = spellings.setdefault if len(spellings) < _MOST_SPELLINGS else spellings.get
         return (speaker := as_speaker(name)) and remember(folded(speaker), speaker)
 
@@ -293,7 +293,7 @@ def _pairs(file: DialogueFile, columns: Columns, records: Records, rate: Rate | 
         if rate:
             rate(reply, row)
         if reply.target and "label" in columns:
-            is_good = _is_learnt(file, columns, "label", record)  # 0 means a false pair
+            is_good = _is_learnt(file, columns, "label", record)  # 0 means a negative
             if not are_thumbs:
                 reply.target = is_good
             elif not says_nothing(cells["label"]) and reply.thumb is not False:

@@ -49,7 +49,7 @@ _ROLES = {
 
 
 def recognises(record: Record) -> bool:
-    """A table of messages or of pairs may have such a text by chance, or as a copy of its other columns."""
+    """Returns whether a text has marked turns. A table of messages or pairs may have one too, and does not count."""
     if not isinstance(record.value, dict) or not (key := _key(record.value)):
         return False
     others = recognised(record.value.keys() - {key})

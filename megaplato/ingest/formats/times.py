@@ -103,7 +103,7 @@ class Clock:
         return parser.parse(text, default=_ANY_DAY, tzinfos=self._offset)
 
     def _offset(self, zone: str | None, seconds: int | None) -> int:
-        """A zone's offset in seconds. One unknown zone does not change the order. A second would, so it is refused."""
+        """Returns a zone's offset in seconds. A second unknown zone is refused, since it could change the order."""
         if zone and seconds is None and zone not in _HOURS:
             self._unknown_zones.add(zone)
         if len(self._unknown_zones) > 1:
@@ -127,7 +127,7 @@ class RunningClock:
         return self.at(stamp[: found.start()].strip() or self.date, found) if found else self._seconds
 
     def at(self, day: str, time: re.Match[str]) -> float:
-        """As `at_stamp`, from a match of an `hour` and a `minute`, with the words `before` and `after` them."""
+        """Returns the seconds at a match of an `hour` and a `minute`, with the words `before` and `after` them."""
         time_of_day = 3600 * _hour(int(time["hour"]), time["before"], time["after"]) + 60 * int(time["minute"])
         passed: float = time_of_day - self._latest[1]
         before, now = self._midnight(self._latest[0]), self._midnight(day)

@@ -121,7 +121,7 @@ def _parts(turn: Turn, assistant: Turn, reads_tags: bool) -> Iterator[Turn]:
 
 
 def _call_turn(turn: Turn, content: Any) -> Turn:
-    """The turn of a role such as function_call. LLaMA-Factory lets a thought and tags stand round its JSON."""
+    """Returns the turn for a role such as function_call. LLaMA-Factory may put a thought and tags round its JSON."""
     text, calls = "", [content]
     if isinstance(content, str):
         text, calls = hermes.without_calls(content)
@@ -132,7 +132,7 @@ def _call_turn(turn: Turn, content: Any) -> Turn:
 
 
 def _of_blocks(turn: Turn, blocks: list[Any]) -> Iterator[Turn]:
-    """A result ends the blocks that make one turn, since an export has a whole round of calls in one message."""
+    """Yields the turns in a list of blocks. Each result ends one, since a message may hold many rounds of calls."""
     run: list[Any] = []
     for block in blocks:
         if _kind(block) != "result":
@@ -187,7 +187,7 @@ def _result_text(content: Any) -> str | None:
 
 
 def _one_for_each_call(result: Turn, calls: tuple[ToolCall, ...]) -> list[Turn]:
-    """LLaMA-Factory answers several calls with one turn, which lists their results."""
+    """Splits a result that lists those of several calls, as LLaMA-Factory writes it."""
     listed = parsed(result["content"]) if len(calls) > 1 and not first_of(result, _ID_KEYS) else None
     if isinstance(listed, list) and len(listed) == len(calls):
         return [_result(result, each, None, None) for each in listed]

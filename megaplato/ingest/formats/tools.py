@@ -15,7 +15,7 @@ _SCHEMA_NAMES = {"input_schema": "parameters", "inputSchema": "parameters"}  # A
 
 
 class MalformedCallError(ValueError):
-    """A call cannot be read. The turns before it are still sound."""
+    """The error for a call that cannot be read. The turns before it are still sound."""
 
 
 def json_text(value: Any) -> str:

@@ -35,7 +35,7 @@ _TITLE_LINES = 5
 
 
 def recognises(file: DialogueFile) -> bool:
-    """Most lines have names. Unlike the keys of a settings file, those recur, or the user has named a short file."""
+    """Returns whether most lines have names. Those must recur, unlike a settings file's keys, or the file be named."""
     texts = [line.text for line in file.opening if not _BREAK.fullmatch(line.text.strip())]
     names = _names(file)
     if not may_be_guessed(file) or len(names) < 2 or not any(map(_speaker, texts[:_TITLE_LINES])):
@@ -143,6 +143,6 @@ def _whole(passage: Line) -> list[Message]:
 
 
 def _usual_spacing(filled: list[tuple[int, bool]]) -> int:
-    """How many empty lines part the turns of a conversation, from the lines' numbers and whether they open turns."""
+    """Returns how many empty lines part two turns, given each filled line's number and whether it opens a turn."""
     gaps = Counter(below - above - 1 for (above, _), (below, is_turn) in pairwise(filled) if is_turn)
     return min((gap for gap, count in gaps.items() if 3 * count >= gaps.total()), default=0)

@@ -25,7 +25,7 @@ _QUESTION_SHARE = 0.03  # of the lines
 
 
 def recognises(file: DialogueFile) -> bool:
-    """There are several dialogues, most have several lines, and few lines look like anything but speech."""
+    """Returns whether there are several dialogues, most have several lines, and nearly all lines look like speech."""
     if not may_be_guessed(file):
         return False
     lines = file.head.split("\n", 5000)[:5000]

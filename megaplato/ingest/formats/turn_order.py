@@ -1,4 +1,4 @@
-"""Who answers whom in a record's list of turns, where the turns say so by links, parents or times.
+"""Finds who answers whom in a record's list of turns, where the turns say so by links, parents or times.
 
 The turns' keys are spelt as `plain` spells them.
 """
@@ -17,7 +17,7 @@ Parents = dict[int, int]  # the place of each turn's parent, by its own place in
 
 
 def linked(relations: Any, turns: int) -> Parents:
-    """From Molweni's links. Turn y answers turn x, and of several the latest counts."""
+    """Returns the parents that Molweni's links give. Turn y answers turn x, and of several the latest counts."""
     links: list[Any] = []
     for relation in as_list("relations", relations):
         link = as_object("a relation", relation).get("x"), relation.get("y")
@@ -28,7 +28,7 @@ def linked(relations: Any, turns: int) -> Parents:
 
 
 def named_parents(turns: list[Turn]) -> Parents | None:
-    """The parents that most turns name by id. None if they name none, or if each answers the one before anyway."""
+    """Returns the parents that most turns name by id, or None if they name none, or only the turn before."""
     parent_key, id_key = _link_keys(tuple(turns[-1])) if turns else (None, None)
     if not parent_key or not id_key:
         return None

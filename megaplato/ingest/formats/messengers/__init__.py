@@ -22,7 +22,7 @@ def logged(
     seconds: float,
     id_: str | None = None,
 ) -> list[Message]:
-    """The message, in a list that is empty if it has no text. Without the messenger's own id, it is numbered."""
+    """Returns a log's message in a list, which is empty if it has no text. If it has no id, it is numbered."""
     if not (text := text.strip()):
         return placeholder(file, origin)
     fields = origin.value if isinstance(origin, Record) else {}

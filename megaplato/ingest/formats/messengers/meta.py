@@ -37,7 +37,7 @@ _DEEDS = re.compile(
 
 
 def recognises(record: Record) -> bool:
-    """The second form is that of end-to-end encrypted chats."""
+    """Returns whether it is such a message. Those of end-to-end encrypted chats have other keys."""
     is_text = record.has("content") or "participants" in (record.outer or {})
     return (is_text and record.has("sender_name", "timestamp_ms")) or record.has("senderName", "timestamp", "isUnsent")
 
@@ -67,7 +67,7 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
 
 
 def _with_edits_made(file: DialogueFile, messages: Iterator[Message]) -> Iterator[Message]:
-    """Instagram lists an edit as a later message, with a mark. Its text replaces the one that it is most like."""
+    """Applies Instagram's edits, which are later messages with a mark, to the messages that they are most like."""
     waiting: deque[Message] = deque()  # newest first, from an edit back to the oldest message that it may be of
     for message in messages:
         while waiting and not _may_be_edit_of(waiting[0], message):
@@ -103,7 +103,7 @@ def _unmarked(text: str) -> str:
 
 
 def _mended(text: str) -> str:
-    """Meta escapes each byte of UTF-8 as a character of its own. A text that is right already does not decode."""
+    """Undoes Meta's escaping of each byte of UTF-8 as a character. A text that is right already does not decode."""
     with suppress(UnicodeError):
         return text.encode("latin-1").decode()
     return text

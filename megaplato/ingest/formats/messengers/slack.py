@@ -67,7 +67,7 @@ def _names(users: DialogueFile) -> dict[str, Any]:
 
 
 def _as_shown(markup: re.Match[str], names: dict[str, str]) -> str:
-    """A mention, a channel or a link, as Slack shows it."""
+    """Returns a mention, a channel or a link, as Slack shows it."""
     sign, target, label = markup.groups()
     if sign == "@":
         return f"@{names.get(target, label or target)}"

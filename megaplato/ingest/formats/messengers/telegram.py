@@ -22,7 +22,7 @@ ACCOUNT_PLACES: list[Place] = [(key, "list", EACH_ITEM, "messages", EACH_ITEM) f
 
 
 def is_account(outline: dict[str, Any]) -> bool:
-    """Its contacts may fill the outline before its chats begin."""
+    """Returns whether it is a whole account's export, whose contacts may fill the outline before its chats begin."""
     has_chats = any(isinstance(outline.get(key), dict) and "list" in outline[key] for key in _CHATS)
     return has_chats or outline.keys() >= {"about", "personal_information", "contacts"}
 
@@ -96,11 +96,11 @@ class _Chat:
         return messages
 
     def _text(self, value: Any, source: str) -> str:
-        """A list holds runs of differently styled text, which join with nothing between them."""
+        """Returns a message's text. A list holds differently styled runs, which join with nothing between them."""
         return self._file.text_of(["", *value] if isinstance(value, list) else value, source)
 
     def _seconds(self, fields: dict[str, Any]) -> float:
-        """A message may have only its local time or only its Unix time. A later id never gets an earlier time."""
+        """Returns a message's time, from its local or its Unix time. A later id never gets an earlier time."""
         local = None
         if "date" in fields:
             local = datetime.fromisoformat(as_text("date", fields["date"])).replace(tzinfo=UTC).timestamp()

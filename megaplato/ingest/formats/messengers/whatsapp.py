@@ -61,7 +61,7 @@ def read(file: DialogueFile) -> Iterator[Message]:
 
 
 def _stamp_of(lines: list[Line]) -> re.Pattern[str] | None:
-    """The first kind of stamp that occurs. One of another kind is then part of a pasted text."""
+    """Returns the first kind of timestamp that occurs. One of another kind is then part of a pasted text."""
     return next((stamp for line in lines for stamp in _STAMPS if stamp.match(line.text)), None)
 
 
@@ -71,5 +71,5 @@ def _speakers(file: DialogueFile, stamp: re.Pattern[str]) -> set[str]:
 
 
 def _name(written: str) -> str:
-    """Without its invisible marks, and the tilde of someone who is no contact."""
+    """Returns a name without its invisible marks, and without the tilde of someone who is no contact."""
     return " ".join(unmarked(written).split()).removeprefix("~ ")

@@ -1,4 +1,4 @@
-"""What WhatsApp itself writes into an export, in the commonest languages."""
+"""The words that WhatsApp itself writes into an export, in the commonest languages."""
 
 import re
 
@@ -45,7 +45,7 @@ _SUFFIX = re.compile(rf"<(?:attached: [^<>]{{1,200}}|(?=[^<>]{{0,40}}(?:{_EDITED
 
 
 def is_notice(name: str, text: str, marks_notices: bool) -> bool:
-    """Most notices have no `Name: `. These are the others. iOS opens each with an invisible mark."""
+    """Returns whether an entry is a notice, though it has a `Name: `. iOS opens each with an invisible mark."""
     if len(_QUOTATION_MARK.findall(name)) % 2:  # the colon is in a group's title
         return True
     is_marked = text.startswith(_LEFT_TO_RIGHT) and not text.startswith(f"{_LEFT_TO_RIGHT}@")
@@ -53,7 +53,7 @@ def is_notice(name: str, text: str, marks_notices: bool) -> bool:
 
 
 def what_was_typed(text: str, is_attachment: bool) -> str:
-    """The text without placeholders. On iOS, an attachment's placeholder comes after its caption and a mark."""
+    """Returns the text without placeholders. On iOS, an attachment's comes after its caption and a mark."""
     if is_attachment and _LEFT_TO_RIGHT in text:
         text = text.partition(_LEFT_TO_RIGHT)[0]
         if _DOCUMENT.search(text):
