@@ -67,7 +67,7 @@ def test_a_reply_after_a_dialogue_is_learnt(read):
         ("a __eou__ b __eou__\tyes\nc __eou__ d __eou__\tno\n", "follows the last", "pairs", ("d", "no")),
         ("a __eou__ b\thappy\nc __eou__ d\tsad\n", "may hold labels", "pairs", ("d", "sad")),
         ("a __eou__ b __eou__\tc d __eou__\n", "part of the text", "pairs", ("b", "c d")),
-        ("a __eou__ __eot__ b __eou__\n", "'__eot__' would be learnt", "eou", ("a", "__eot__ b")),
+        ("a __eou__ __eot__ b __eou__\n", "'__eot__' would become", "eou", ("a", "__eot__ b")),
         ("1,a __eou__ b __eou__\n", "seems to part columns", "eou", ("1,a", "b")),
         ("k __eou__ l\tHi there\tHello you\n", "three columns", "pairs", ("Hi there", "Hello you")),
         ("Frage\tAntwort\nWer?\tIch.\nWo?\tHier.\n", "may be a header", "pairs", ("Wo?", "Hier.")),

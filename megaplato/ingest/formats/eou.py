@@ -67,7 +67,7 @@ def _refuse_other_readings(file: DialogueFile) -> None:
     for delimiter in "__eot__", "[SEP]", "\t":  # of other formats
         for line, text in zip(file.opening, texts, strict=True):
             if delimiter in text:
-                raise UserError(f"{line.source}: {delimiter!r} would be learnt as part of the text. {remedy}.")
+                raise UserError(f"{line.source}: {delimiter!r} would become part of the text. {remedy}.")
     for end in 0, -1:
         if all(_SEPARATOR.search(text.split(EOU)[end]) for text in texts):
             raise UserError(f"{source}: a comma, semicolon or bar seems to part columns in every line. {remedy}.")

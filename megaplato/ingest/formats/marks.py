@@ -44,7 +44,7 @@ def leaves_out_note(file: DialogueFile, record: Record, fields: dict[str, Any], 
     """Returns whether one of the keys marks a private note, which the customer never saw, and counts it if so."""
     for key in keys:
         if _says_private(plain(key), fields.get(key)) and not file.is_target_column(key):
-            file.notes.add_routine(f"message(s) are private notes by their {key}, and are left out", record.source)
+            file.notes.add_routine(f"private note(s) are left out, as the field {key} marks them", record.source)
             return True
     return False
 

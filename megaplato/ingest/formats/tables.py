@@ -75,7 +75,8 @@ def read(file: DialogueFile, records: Records, fields: tuple[str, ...], settled:
     _choose_speaker(file, columns, records.rows)
     if plain(columns.get("speaker", "")) == "role":
         names = [name for name in names if name not in TOOL_COLUMNS]
-    describe(columns, names, file.name)
+    marked = [name for name in marks.note_keys(tuple(names)) if "private" not in file.reading.columns]
+    describe(columns, [name for name in names if name not in marked], file.name)
     if "parent" in columns:
         _warn_of_few_parents(columns, records.rows, file.name)
     is_unparted = not columns.keys() & {"parent", "thread"} and "thread" not in file.reading.columns
@@ -156,7 +157,7 @@ def _warn_of_few_parents(columns: Columns, rows: list[Row], source: str) -> None
     roots = sum(says_nothing(row.get(columns["parent"])) for row in rows)
     if roots - threads > (len(rows) - threads) / 2:  # each thread's first message rightly has none
         log.warning(
-            "%s: most messages have no %s, so they answer nothing and are not learnt. If it marks only quotes, give "
+            "%s: most messages have no %s, so they answer nothing and are not trained on. If it marks quotes, give "
             "--column quote=%s, and the other messages answer the one before.",
             source,
             columns["parent"],
@@ -203,7 +204,7 @@ def _is_learnt(file: DialogueFile, columns: Columns, field: str, record: Record)
     except ValueError as problem:
         raise ValueError(f"{problem}. To ignore that column, give --column {field}=") from None
     if not is_learnt:
-        note = f"row(s) have 0 or false as their {columns[field]}, and are not learnt (--column {field}= learns them)"
+        note = f"row(s) have 0 or false as their {columns[field]}, and are not trained on (--column {field}= ignores it)"
         file.notes.add(note, record.source)
     return is_learnt
 
