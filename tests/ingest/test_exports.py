@@ -70,6 +70,12 @@ def test_all_cases_prepare(command, tmp_path):
     assert code == 0 and "valid: " in output and "become roots" not in errors
 
 
+@pytest.mark.parametrize("name", ["line.txt", "kakaotalk.txt", "qq.txt", "imessage_exporter.txt", "irc_iso.log"])
+def test_spaces_at_the_ends_of_a_logs_lines_do_not_matter(read, name):
+    text = (EXPORTS / name).read_text("utf-8-sig")
+    assert read(text.replace("\n", " \n")) == read(text)
+
+
 @pytest.mark.parametrize("name", [name for name in TEXTS if name.endswith(".csv")])
 def test_the_spelling_of_a_header_does_not_matter(read, name):
     header, rows = (EXPORTS / name).read_text("utf-8-sig").split("\n", 1)

@@ -166,7 +166,7 @@ def turns_key(fields: dict[str, Any]) -> str | None:
             return keys[name]
     if fields.keys() == {"id", "data"} and isinstance(fields["data"], list):  # UltraChat
         return "data"
-    if are_labelled(fields.get("original")):  # ABCD
+    if isinstance(turns := fields.get("original"), list) and turns and isinstance(turns[0], list):  # ABCD
         return "original"
     for name, text in _RARE_TURNS.items():
         turns = fields.get(name)

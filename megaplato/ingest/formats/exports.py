@@ -15,7 +15,7 @@ from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.messengers import logged, notice, placeholder
 from megaplato.ingest.formats.rows import EXPORTS, Export, Selector
 from megaplato.ingest.formats.times import Clock, RunningClock
-from megaplato.ingest.values import as_cell_text, as_number, as_object, fingerprint, unspoilt, without_zero_fraction
+from megaplato.ingest.values import as_cell_text, as_number, as_object, fingerprint, number_of, unspoilt
 from megaplato.text.message import UNTIMED, Message
 
 _IDS = ("thread", "id", "quote", "root")
@@ -55,7 +55,7 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
         if not text or _holds(record, export.media):
             return placeholder(file, record)
         thread, id_, quote, root = (unspoilt(field, cells.get(field)) for field in _IDS)
-        own_name = cells.get("speaker") or "them"
+        own_name = cells.get("speaker") or ("them" if "me" in export.speakers else None)
         names = (name.format(own_name) for name, condition in export.speakers.items() if _holds(record, condition))
         chat, seconds = f"{export.name} {unnamed}", seconds_of(cells.get("time", ""))
         (message,) = logged(file, record, chat=chat, speaker=next(names, own_name), text=text, seconds=seconds, id_=id_)
@@ -104,12 +104,12 @@ def _text_at(record: Record, path: str) -> str:
 
 
 def _holds(record: Record, condition: Selector) -> bool:
-    return any(
-        bool(pattern.fullmatch(without_zero_fraction(_text_at(record, path)))) != is_negated
-        if pattern
-        else values_of(record, path)
-        for path, is_negated, pattern in condition
-    )
+    for path, is_negated, pattern in condition:
+        text = _text_at(record, path) if pattern else ""
+        text = text if (number := number_of(text)) is None else f"{number:.15g}"  # a spreadsheet may write 1 as 1.0
+        if bool(pattern.fullmatch(text) if pattern else values_of(record, path)) != is_negated:
+            return True
+    return False
 
 
 def _selected(record: Record, selector: Selector) -> str:

@@ -29,7 +29,7 @@ def read(file: DialogueFile) -> Iterator[Message]:
 
     def parse(entry: Line) -> list[Message]:
         nonlocal chat, title, clock
-        opener = _opener(log, entry.text)
+        opener = _opener(log, text := _without_trailing_spaces(entry.text))
         fields = opener.groupdict() if opener else {}
         if not opener and log.has_long_entries:
             file.notes.add_routine("title(s) of logs are not read", entry.source)
@@ -42,8 +42,8 @@ def read(file: DialogueFile) -> Iterator[Message]:
         elif not fields.get("speaker"):
             return notice(file, entry)
         else:
-            chat = chat or fingerprint([title, entry.text])
-            text = entry.text[opener.end() :].strip()
+            chat = chat or fingerprint([title, text])
+            text = text[opener.end() :].strip()
             if log.quotes_long_texts and "\n" in text and text[0] == text[-1] == '"':
                 text = text[1:-1].replace('""', '"')
             for pattern in log.not_typed:
@@ -57,12 +57,16 @@ def read(file: DialogueFile) -> Iterator[Message]:
 
 
 def _opener(log: Log, text: str) -> re.Match[str] | None:
-    return next(filter(None, (each.match(text, 0, _LONGEST_OPENER) for each in log.openers)), None)
+    return next(filter(None, (each.match(text.rstrip(" "), 0, _LONGEST_OPENER) for each in log.openers)), None)
+
+
+def _without_trailing_spaces(text: str) -> str:
+    return "\n".join(line.rstrip(" ") for line in text.split("\n"))
 
 
 def _fits(log: Log, file: DialogueFile) -> bool:
     """Returns whether the file has the log's sign. If each line is an entry, most that are no notices must have it."""
-    texts = [line.text[:_LONGEST_OPENER] for line in file.opening]
+    texts = [line.text[:_LONGEST_OPENER].rstrip(" ") for line in file.opening]
     if log.has_long_entries:
         return bool(log.sign.search("\n".join(texts[:_FIRST_LINES])))
     said = [text for text in texts if not (opener := _opener(log, text)) or "speaker" in opener.groupdict()]

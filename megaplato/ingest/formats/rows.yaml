@@ -124,7 +124,7 @@ logs:
     sign: '^-{9,} <KAKAO_DAY> -{9,}$|^<KAKAO_DATE> <TIME>, .+ : |\A.*카카오톡 대화$'
     openers:
       - '\[(?P<speaker>.{1,100}?)\] \[(?P<stamp><TIME>)\] ?'  # on a PC
-      - '(?P<stamp><KAKAO_DATE> <TIME>)(?:, (?P<speaker>.{1,100}?) : |[,:] |$)'  # on a phone
+      - '(?P<stamp><KAKAO_DATE> <TIME>)(?:, (?P<speaker>.{1,100}?) :(?: |$)|[,:] |$)'  # on a phone
       - '(?:-{9,} |(?=\w+day, |.*요일$))(?P<date><KAKAO_DAY>)(?: -{9,})?$'
       - '<KAKAO_NOTICE>|.{1,300} (?:joined|left) this chatroom\.'
     not_typed: ['\A<KAKAO_MEDIA>\Z']

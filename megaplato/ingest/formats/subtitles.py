@@ -16,7 +16,7 @@ from megaplato.ingest.values import fingerprint
 from megaplato.text.message import Message
 
 _OPENS = re.compile(r"\s*(?:(WEBVTT)|\d+\n[\d:,]+ --> )")
-_NAME = re.compile(r"([^:：\n.!?]{1,60}|[^:：\n!?]{1,30})(?:: |：)")
+_NAME = re.compile(r"([^:：\n.!?]{1,60}|[^:：\n!?]{1,30})(?::\s|：)")
 
 
 def recognises(file: DialogueFile) -> bool:

@@ -204,7 +204,9 @@ def _is_learnt(file: DialogueFile, columns: Columns, field: str, record: Record)
     except ValueError as problem:
         raise ValueError(f"{problem}. To ignore that column, give --column {field}=") from None
     if not is_learnt:
-        note = f"row(s) have 0 or false as their {columns[field]}, and are not trained on (--column {field}= ignores it)"
+        note = (
+            f"row(s) have 0 or false as their {columns[field]}, and are context only (--column {field}= ignores it)"
+        )
         file.notes.add(note, record.source)
     return is_learnt
 
