@@ -50,7 +50,8 @@ def count(file: str, keys: list[str], run: Path) -> None:
     ]
     theirs = sum(len(each["input_ids"]) for each in sequences_of(samples.corpora[0], "train", layout))
     print(
-        f"megaplato feeds {sum(steps):,} tokens in {len(steps)} steps: {sum(steps) / theirs:.1%} of TRL's {theirs:,}."
+        f"megaplato processes {sum(steps):,} tokens in {len(steps)} steps: {sum(steps) / theirs:.1%} of TRL's "
+        f"{theirs:,}."
     )
     print(f"Replies without their oldest turns: {samples.stats.shortened}. Left out: {samples.stats.too_long}.")
 

@@ -116,7 +116,7 @@ class _Chat:
         elif line == "/help":
             console.print(_COMMANDS)
         else:
-            console.print(f"{printable(line)} is no command. They are:\n{_COMMANDS}")
+            console.print(f"{printable(line)} is not a command. The commands are:\n{_COMMANDS}")
 
     def speak_as(self, name: str) -> None:
         if self.responder.usual_speaker:
@@ -177,8 +177,12 @@ def chat(
     inference: InferenceSettings,
     persona: Annotated[list[str] | None, Option(metavar="TEXT", help="A sentence about the bot. Repeatable.")] = None,
     knowledge: Annotated[list[str] | None, Option(metavar="TEXT", help="A fact for it to use. Repeatable.")] = None,
-    speaker: Annotated[str | None, Option(metavar="NAME", help="Whom a group's model is to speak as.")] = None,
-    show_candidates: Annotated[bool, Option("--show-candidates", help="Print them before each reply.")] = False,
+    speaker: Annotated[
+        str | None, Option(metavar="NAME", help="Who the bot speaks as, if it was trained on a group chat.")
+    ] = None,
+    show_candidates: Annotated[
+        bool, Option("--show-candidates", help="Print the candidates before each reply.")
+    ] = False,
 ) -> None:
     """Talk to a model. Each line of input gets a reply."""
     from megaplato.storage.locate import open_model
@@ -190,7 +194,7 @@ def chat(
     spec = responder.generator.spec
     if (persona or knowledge) and not (spec.sample_layout.max_knowledge or spec.style.is_templated):
         console.print(
-            "This model has no place for knowledge, so the sentences open its context, and get up to half of it."
+            "This model was trained without knowledge, so the sentences open its context, and get up to half of it."
         )
     for line in map(str.strip, session.lines()):
         if line == "/quit":
@@ -205,7 +209,7 @@ def self_chat(
     inference: InferenceSettings,
     topic: Annotated[list[str] | None, Argument(metavar="[TOPIC]...", help="Opening lines. Default: Hi!")] = None,
     topics: Annotated[Path | None, Option(metavar="FILE", help="A file with an opening line on each line.")] = None,
-    rounds: Annotated[int, Option(min=1, help="Of two turns each, after the opening.")] = 5,
+    rounds: Annotated[int, Option(min=1, help="The number of rounds after the opening, each of two turns.")] = 5,
     as_json: Annotated[bool, Option("--json", help="Print the native format.")] = False,
 ) -> None:
     """Let a model talk to itself."""

@@ -22,24 +22,29 @@ def inference_options(
         str | None, Option(help="greedy, topk, topp, topk_topp or beam. Default: the model's own.")
     ] = None,
     top_k: Annotated[
-        int | None, Option(help="Draw from this many of the likeliest tokens. Default: 10; 40 in a chat template.")
+        int | None, Option(help="Sample from this many of the likeliest tokens. Default: 10; 40 in a chat template.")
     ] = None,
-    top_p: Annotated[float | None, Option(help="Draw from this much of the probability. Default: 0.9.")] = None,
+    top_p: Annotated[float | None, Option(help="The probability mass for nucleus sampling. Default: 0.9.")] = None,
     beams: Annotated[int | None, Option(help="The width of a beam search. Default: 10; 5 for PLATO.")] = None,
     samples: Annotated[
-        int | None, Option(help="Candidates to draw. Default: 20; 1 for each z, or in a chat template.")
+        int | None,
+        Option(help="Candidates to sample. Default: 20; 1 for each z of a latent model; 1 in a chat template."),
     ] = None,
-    temperature: Annotated[float | None, Option(help="Default: 1; 0.7 in a chat template.")] = None,
+    temperature: Annotated[
+        float | None, Option(help="The sampling temperature. Default: 1; 0.7 in a chat template.")
+    ] = None,
     min_tokens: Annotated[int | None, Option(help="The fewest tokens in a reply. Default: 1.")] = None,
     max_tokens: Annotated[
-        int | None, Option(help="The most. Default: 64; in a chat template, all that the context holds.")
+        int | None,
+        Option(help="The most tokens in a reply. Default: 64; in a chat template, all that the context holds."),
     ] = None,
     length_penalty: Annotated[
         float | None, Option(help="Divide the log-probability by ((5 + length) / 6) to this power. Default: by length.")
     ] = None,
     block_ngrams: Annotated[int | None, Option(metavar="N", help="Never repeat an N-gram.")] = None,
     repetition_penalty: Annotated[
-        bool | None, Option(help="Rank last what repeats a trigram or never ends. Default: on, except for PLATO.")
+        bool | None,
+        Option(help="Rank candidates last if they repeat a trigram or never end. Default: on, except for PLATO."),
     ] = None,
     seed: Annotated[int | None, Option(help="Makes the replies repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this. Repeatable.")] = None,

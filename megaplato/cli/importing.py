@@ -77,7 +77,7 @@ def _write(model: "StoredModel", out: Path) -> None:
         form = f"a chat template and a context of {layout.longest:,} tokens"
     kind = f"a {spec.objective.name} model of {parameters:,} parameters"
     if model.base:
-        kind = f"an adapter of rank {spec.lora.rank} on {model.base.place}, which it needs and does not hold"
+        kind = f"an adapter of rank {spec.lora.rank} on {model.base.place}, which is not copied and must stay available"
     console.print(printable(f"Wrote {out}: {kind}, with {form}."))
     if spec.wrapped:
-        console.print("It runs in transformers' own layers, which take no parallel.tp or parallel.pp.")
+        console.print("It runs in transformers' own layers, which do not support parallel.tp or parallel.pp.")

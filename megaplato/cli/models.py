@@ -20,14 +20,14 @@ from megaplato.terminal import console, printable
 
 @with_options(reading=reading_options)
 def inspect(
-    model: Annotated[str, Argument(metavar="MODEL", help="Whatever finetune takes as --from.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="Any model that finetune accepts as --from.")],
     files: Paths,
     reading: Reading,
     limit: Annotated[int, Option(min=1, metavar="N", help="Show the first N replies.")] = 3,
     template: Template = None,
     system: System = None,
-    whole: Annotated[bool, Option("--whole", help="In a chat template, fold no part of a long context.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print a JSON line for each, with every token.")] = False,
+    whole: Annotated[bool, Option("--whole", help="In a chat template, show long contexts in full.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON line for each reply, with every token.")] = False,
 ) -> None:
     """Show the tokens that finetune would train on for replies in dialogue files, what is cut, and the loss mask."""
     from megaplato.data.mixture import stored_folders
@@ -82,7 +82,7 @@ def generate(
 
 @with_options(inference=inference_options, reading=reading_options)
 def evaluate(
-    model: Annotated[Path, Argument(metavar="MODEL", help="Whatever finetune takes as --from.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="Any model that finetune accepts as --from.")],
     files: Paths,
     inference: InferenceSettings,
     reading: Reading,
@@ -90,7 +90,9 @@ def evaluate(
         Path | None, Option(metavar="MODEL", help="Compare with this model, such as the one that it started from.")
     ] = None,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Measure a fixed random N of the samples.")] = None,
-    stop_words: Annotated[Path | None, Option(metavar="FILE", help="For knowledge F1, a word on each line.")] = None,
+    stop_words: Annotated[
+        Path | None, Option(metavar="FILE", help="Stop words for knowledge F1, one on each line.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure a model, or compare two, on dialogue files or on a corpus's test split."""
@@ -113,7 +115,9 @@ def evaluate(
 def export(
     model: Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint or a model folder.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
-    best: Annotated[bool, Option("--best", help="Of a run, the checkpoint with the least validation loss.")] = False,
+    best: Annotated[
+        bool, Option("--best", help="Export the run's checkpoint with the lowest validation loss.")
+    ] = False,
     format_: Annotated[
         Literal["megaplato", "hf", "gguf", "peft"],
         Option("--format", help="gguf is for Ollama and llama.cpp, hf for transformers, and peft an adapter alone."),
@@ -122,7 +126,9 @@ def export(
         str | None,
         Option(help="fp32, bf16 or fp16; for gguf, also q8_0, its default. Otherwise as stored, or fp32 if merged."),
     ] = None,
-    speaker: Annotated[str | None, Option(metavar="NAME", help="Whom a group's model speaks as by default.")] = None,
+    speaker: Annotated[
+        str | None, Option(metavar="NAME", help="The default speaker, for a model of a group chat.")
+    ] = None,
 ) -> None:
     """Make a model folder from a checkpoint of any parallel layout, or one for other programs."""
     from megaplato.interop.exporting.export import export_model

@@ -18,9 +18,9 @@ def serve(
     model: Model,
     inference: InferenceSettings,
     host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 opens it to other machines.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 takes any free port.")] = 8000,
     api_key: Annotated[
-        str | None, Option(metavar="KEY", help=f"What clients must send to use the model. Default: ${_KEY_VARIABLE}.")
+        str | None, Option(metavar="KEY", help=f"The key that clients must send. Default: ${_KEY_VARIABLE}.")
     ] = None,
 ) -> None:
     """Serve a model by OpenAI's protocol, with a page to chat on. The decoding options are the requests' defaults."""

@@ -78,7 +78,7 @@ class SampleSet:
             )
             if not len(undrawn):
                 return negative
-        raise UserError("This objective needs false replies, and nearly every reply in the corpus is the same.")
+        raise UserError("This objective needs negative replies, but nearly every reply in the corpus is the same.")
 
     def _target_counts(self, replies: Indices) -> Indices:
         return self.corpus.target_counts(replies, self.sample_layout)

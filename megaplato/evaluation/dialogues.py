@@ -72,7 +72,7 @@ def read_entries(
     else:
         raise UserError("Name either corpora or dialogue files, not both.")
     if not model.spec.sample_layout.max_knowledge and any(entry.utterance.knowledge for entry in entries):
-        log.warning("The model was trained with no place for knowledge, so it does not see that of these dialogues.")
+        log.warning("The model was trained without knowledge, so it does not see these dialogues' knowledge.")
     return without_unsupported(entries, model)
 
 
@@ -80,7 +80,7 @@ def without_unsupported(entries: list[DialogueEntry], model: StoredModel) -> lis
     """Removes the tool use and the reasoning if the model's sample layout cannot represent them."""
     layout = model.spec.sample_layout
     template = template_of(layout, model.tokenizer) if style_of(layout).is_templated else None
-    lacks = "this model's chat template has no place for" if template else "only a chat template has a place for"
+    lacks = "this model's chat template does not support" if template else "only a chat template supports"
     has_tools = any(entry.utterance.tools or _uses_tool(entry.utterance) for entry in entries)
     # An evaluator reads a turn's text alone, and would take a tool's result for a user's words.
     if has_tools and not (template and template.holds_tools and model.evaluator is None):

@@ -139,7 +139,8 @@ def describe(inspection: Inspection, *, is_whole: bool) -> str:
             above = sample.tokens
         else:
             rows = record["rows"]
-            lines += [table([[*rows[0]], *([*map(_cell, row.values())] for row in rows)]), *_counts(record)]
+            headings = ["in loss" if key == "learnt" else key for key in rows[0]]
+            lines += [table([headings, *([*map(_cell, row.values())] for row in rows)]), *_counts(record)]
         if split in _HELD_OUT:
             lines.append(f"Its thread is held out {_HELD_OUT[split]}, so it is only measured.")
         parts.append("\n".join(lines))
@@ -156,16 +157,17 @@ def _remarks(spec: ModelSpec) -> list[str]:
         if spec.style.shows_names and layout.speaker:
             found.append(f"The model will speak as {layout.speaker} by default.")
         return found
-    found = ["Each row sees those before it."]
+    found = ["Each token attends to those before it."]
     if not spec.style.is_causal:
-        found = ["The context's rows all see each other, and each of the reply's sees those before it."]
+        found = ["The context's tokens all attend to each other, and each token of the reply to those before it."]
     if not objective.writes_replies:
         found = [
-            "All rows see each other. It learns whether the reply is the true one, and a random 15% of the tokens."
+            "All tokens attend to each other. The model is trained to tell whether the reply is the true one, and to "
+            "predict a random 15% of the tokens, which are masked."
         ]
     if unseen := [name for name, rows in {"type": spec.types, "role": spec.roles}.items() if not rows]:
         found.append(
-            f"The model has no {' or '.join(unseen)} table, so it does not see the ids that are shown for one."
+            f"The model has no {' or '.join(unseen)} embedding, so it does not see the ids that are shown for one."
         )
     return found
 
@@ -174,7 +176,7 @@ def _counts(record: Record) -> Iterator[str]:
     """Yields the lines under a sample: its size, and what was cut."""
     rows, cuts = record["rows"], record["cut"]
     in_loss = sum(row["learnt"] for row in rows)
-    yield f"{len(rows):,} tokens, of which {in_loss:,} are learnt." if in_loss else f"{len(rows):,} tokens."
+    yield f"{len(rows):,} tokens, of which {in_loss:,} are in the loss." if in_loss else f"{len(rows):,} tokens."
     yield from [_describe_cut(cut) for cut in cuts[:_SHOWN_CUTS]] or ["Nothing was cut."]
     if len(cuts) > _SHOWN_CUTS:
         yield f"And {len(cuts) - _SHOWN_CUTS:,} more, which --json lists."
@@ -186,8 +188,8 @@ def _totals(inspection: Inspection) -> Iterator[str]:
     has = "The files have"
     if inspection.lacking_tools:
         has = (
-            f"Beside {inspection.lacking_tools:,} that are not learnt, as they call a tool or follow a call, "
-            "the files have"
+            f"Besides {inspection.lacking_tools:,} that are not trained on, as they call a tool or follow a call, the "
+            "files have"
         )
     yield f"{has} {total:,} reply(s), of which {total - inspection.replies['train']:,} are held out."
     some = f"the first {inspection.surveyed:,}" if inspection.surveyed < total else "them"

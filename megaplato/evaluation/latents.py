@@ -56,5 +56,5 @@ def describe(entries: list[dict[str, Any]]) -> str:
         for label, key in ("true: ", "typical"), ("model:", "written"):
             lines += [f"    {label} {snippet(text)}" for text in entry[key]]
     if unused:
-        lines.append(f"Of no reply: z={', '.join(str(entry['z']) for entry in unused)}")
+        lines.append(f"Unused: z={', '.join(str(entry['z']) for entry in unused)}")
     return "\n".join(lines)

@@ -62,7 +62,7 @@ _LABELS = {
     "knowledge_recall": "knowledge recall",
     "knowledge_precision": "knowledge precision",
     "knowledge_f1": "knowledge F1",
-    "accuracy": "accuracy on true against false pairs",
+    "accuracy": "accuracy on true and negative replies",
     "recall_at_1": "recall@1 of 10",
 }
 # The denominator of each rate. `describe` prints the two on one line.
@@ -229,7 +229,7 @@ def selection(ranker: LoadedModel, replies: Sequence[Utterance], pool: Sequence[
     encoded = [tuple(token_ids) for token_ids in tokenizer.encode([reply.text for reply in pool])]
     negative_count = min(_NEGATIVES, len(set(encoded)) - 1)
     if negative_count < 1:
-        raise UserError("An evaluator needs false replies, and all replies here are the same.")
+        raise UserError("An evaluator needs negative replies, but all replies here are the same.")
 
     def choices(reply: Utterance) -> list[tuple[int, ...]]:
         """Returns the token ids of the true reply and then of its negatives, all distinct."""

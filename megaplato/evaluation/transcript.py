@@ -20,7 +20,7 @@ def transcript(
     """
     context = [*_lines(prompt, tokenizer)] if is_whole else [*_folded(prompt, above, tokenizer)]
     lines = [f"{'' if at else 'context':7} | {line}" for at, line in enumerate(context)]
-    return "\n".join(lines + [f"learnt  > {line}" for line in _lines(reply, tokenizer)])
+    return "\n".join(lines + [f"in loss > {line}" for line in _lines(reply, tokenizer)])
 
 
 def _lines(ids: Sequence[int], tokenizer: ChatTokenizer) -> Iterator[str]:

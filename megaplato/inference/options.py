@@ -62,7 +62,7 @@ class Decoding:
         if decoding.draws_at_random:
             return decoding
         if "samples" in given and decoding.samples > 1:
-            raise UserError("samples needs a strategy that draws at random: topp, or topk with a top_k above 1.")
+            raise UserError("samples needs a strategy that samples at random: topp, or topk with a top_k above 1.")
         return replace(decoding, samples=1)
 
     def __post_init__(self) -> None:

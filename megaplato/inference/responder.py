@@ -160,7 +160,7 @@ class Responder:
         decoding = Decoding.of(default_decoding(stored.spec), **options)
         can_think = reply_format_of(stored.spec.sample_layout, stored.tokenizer).has_reasoning
         if decoding.think and not can_think:
-            raise UserError(f"{stored.name} has no chat template with a place for reasoning. Leave out think.")
+            raise UserError(f"{stored.name} has no chat template that supports reasoning. Leave out think.")
         ranker = ranker or stored.evaluator
         loaded_ranker = load_ranker(ranker, device, dtype) if ranker else None
         generator = load(stored, device, dtype)
@@ -197,7 +197,7 @@ class Responder:
             return
         layout, advice = self.generator.layout, "Leave out the tools, their calls and their results."
         if not (style_of(layout).is_templated and template_of(layout, self.generator.tokenizer).holds_tools):
-            raise UserError(f"This model takes no tools: it has no chat template with a place for them. {advice}")
+            raise UserError(f"This model takes no tools: it has no chat template that supports them. {advice}")
         if request.tools and not self.reply_format.has_calls:
             raise UserError(
                 "This model's calls cannot be parsed: its template writes them in a form that is not known, and its "

@@ -136,9 +136,9 @@ class DialogueFiles:
             if file.is_named or len(self.inputs) == 1:
                 raise
             if isinstance(error, NoTextError):
-                notes.add_routine("file(s) are empty or not text, and are passed over", str(file.path))
+                notes.add_routine("file(s) are empty or not text, and are skipped", str(file.path))
             else:
-                notes.add("file(s) in folders hold no dialogue, and are passed over", str(error))
+                notes.add("file(s) in folders hold no dialogue, and are skipped", str(error))
 
     def _dialogue_file(self, file: InputPath, number: int, notes: Notes, advance: Advance) -> DialogueFile:
         return DialogueFile(

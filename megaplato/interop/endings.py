@@ -55,6 +55,10 @@ def with_trained_end_token(model: StoredModel) -> StoredModel:
     end_of_text = tokenizer.token(ends[0])
     files = {name: content for name, content in tokenizer.files.items() if name != SETTINGS_FILE}
     files[TEMPLATE_FILE] = files[TEMPLATE_FILE].replace(ending.encode(), end_of_text.encode())
-    log.info("This model has not learnt %s, and LoRA cannot teach it. So a turn ends with %s.", ending, end_of_text)
+    log.info(
+        "This model was not trained on %s, and LoRA cannot teach it that token. So a turn ends with %s.",
+        ending,
+        end_of_text,
+    )
     named = tokenizer.named | {"eos_token": end_of_text}
     return replace(model, tokenizer=ChatTokenizer.of(files, named, [end_of_text]))

@@ -120,9 +120,9 @@ def to_transformers(model: StoredModel) -> tuple[ExportedModel, HuggingFaceToken
     if family is None or family.export is None:
         raise ValueError(f"it has no causal model with the architecture {spec.architecture}")
     if spec.roles:
-        raise ValueError("it tells speakers apart by a table of roles, which `import hf --style thread` does without")
+        raise ValueError("it tells speakers apart by a role embedding, which `import hf --style thread` does without")
     if spec.types and layout.max_knowledge:
-        raise ValueError("it tells knowledge from turns by a table of token types")
+        raise ValueError("it tells knowledge from turns by a token type embedding")
     if not isinstance(model.tokenizer, HuggingFaceTokenizer):
         raise ValueError("its tokenizer is not one of Hugging Face's")
     return family.export(model), model.tokenizer

@@ -92,7 +92,7 @@ def _rope(config: JsonConfig) -> RopeConfig:
 def _export(model: StoredModel) -> ExportedModel:
     spec = model.spec
     if spec.types or (spec.attention_bias and spec.architecture == "qwen2"):
-        extra = "a table of token types" if spec.types else "a bias on attention's output"
+        extra = "a token type embedding" if spec.types else "a bias on attention's output"
         raise ValueError(f"it has {extra}, and transformers' {spec.architecture} has none")
     tensors: TensorReaders = {hf_name(name, MODULES): partial(model.read, name) for name in model.shapes}
     return ExportedModel(config_of(spec), tensors)

@@ -142,7 +142,7 @@ class ModelSpec:
         spec = spec.with_lora(config.lora)
         if spec.wrapped and not spec.style.is_templated:
             raise UserError(
-                "A model that transformers builds, as under LoRA, learns only in its chat template. So it needs "
+                "A model that transformers builds, as under LoRA, is trained only in its chat template. So it needs "
                 "objective.name=generation, dpo or kto, and data.style=thread, and data.labels cannot be null."
             )
         if spec.wrapped and (config.model.dropout or spec.roles or spec.types):

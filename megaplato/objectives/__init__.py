@@ -35,8 +35,9 @@ def objective_of(spec: ModelSpec, backends: Backends | None = None) -> Objective
     check_style(spec.objective.name, spec.sample_layout)
     if spec.wrapped and not objective_class(spec.objective.name).takes_wrapped:
         raise UserError(
-            f"objective.name={spec.objective.name} adds a layer of its own, which a model that transformers builds, as "
-            "under LoRA, has no place for. Use objective.name=dpo, or train all weights of a Llama or a Qwen2 or 3."
+            f"objective.name={spec.objective.name} adds a layer of its own, which is not possible in a model that "
+            "transformers builds, as under LoRA. Use objective.name=dpo, or train all weights of a Llama or a Qwen2 "
+            "or 3."
         )
     return objective_class(spec.objective.name)(spec, backends or Backends())
 

@@ -107,7 +107,7 @@ def _rehearsal(found: dict[str, Any], layout: Row) -> Iterator[str]:
         pairs = [(name.replace("_", " "), count) for name, count in counts.items() if count is not None]
         return (
             ", ".join(f"{name} {count:{form}}" for name, count in pairs)
-            or "not counted, for want of three layers with fused attention"
+            or "not counted, as that needs three layers with fused attention"
         )
 
     yield f"Rehearsal of rank 0 at {_overrides(layout)}, on samples from {found['corpus']}."
@@ -122,7 +122,7 @@ def _rehearsal(found: dict[str, Any], layout: Row) -> Iterator[str]:
     if found["collectives"]:
         rows = [
             [
-                each["group"],
+                "replicas" if each["group"] == "copies" else each["group"],  # the ranks that hold the same shard
                 each["kind"],
                 *(f"{each[key]:,}" for key in ("ranks", "in_node", "count")),
                 f"{each['bytes'] / GB:,.3f}",

@@ -172,8 +172,8 @@ class ChatRequest(BaseModel, extra="allow"):
             decoding = replace(decoding, beams=max(decoding.beams, needed))
         elif needed > 1:
             raise UserError(
-                f"n is {self.n}, and this decoding writes only {prompts} candidate(s). For more, draw at random, with "
-                "a temperature above 0 and a top_p or top_k."
+                f"n is {self.n}, and this decoding writes only {prompts} candidate(s). For more, sample with a "
+                "temperature above 0 and a top_p or top_k."
             )
         count = responder.candidate_count(decoding)
         most = max(MOST_CANDIDATES, responder.candidate_count(responder.decoding))

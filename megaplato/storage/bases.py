@@ -41,7 +41,7 @@ def with_adapter(model: StoredModel, lora: LoraConfig, seed: int, ranks: Ranks =
     """Returns a fresh adapter whose base is `model`. The `ranks` share the reading of its weights."""
     if (home := model.home) is None:
         raise UserError(
-            f"An adapter needs its base for good, and {model.name} is a checkpoint, which its run may delete. Start "
+            f"An adapter always needs its base, and {model.name} is a checkpoint, which its run may delete. Start "
             f"from the folder that this writes: megaplato export {shlex.quote(model.name)} --out MODEL"
         )
     spec, model = model.spec.with_lora(lora), as_wrapped(model)

@@ -49,7 +49,7 @@ class CheckpointSeries:
                 return step
             if step not in self.ranks.first(self.steps):  # a live run has pruned it meanwhile, and has a newer one
                 return self.newest_intact(up_to)
-            log.warning("The checkpoint %s is damaged, and is passed over: %s.", self.path(step), problem)
+            log.warning("The checkpoint %s is damaged, and is skipped: %s.", self.path(step), problem)
         return None
 
     def newest_state(self) -> CheckpointState | None:
@@ -83,8 +83,8 @@ class CheckpointSeries:
         except OSError as error:
             self.ranks.first(lambda: shutil.rmtree(partial, ignore_errors=True))
             raise UserError(
-                f"Step {step} could not be saved in {self.folder}: {error}. Earlier checkpoints are intact. "
-                "Put that right, and run the same command to go on from the newest."
+                f"Step {step} could not be saved in {self.folder}: {error}. Earlier checkpoints are intact. Fix that, "
+                "and run the same command to go on from the newest."
             ) from None
 
     def prune(self, keep: int, best: int | None, healthy: int | None = None) -> None:

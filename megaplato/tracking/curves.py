@@ -37,7 +37,7 @@ def draw_curves(metrics: MetricsFile, picture: Path) -> None:
     history = MetricHistory.read(metrics)
     title = str(picture.parent)
     if (best := history.best_step) is not None:
-        title += f": the least validation loss is {history.series['valid/loss'][best]:.4g}, at step {best:,}"
+        title += f": the lowest validation loss is {history.series['valid/loss'][best]:.4g}, at step {best:,}"
     draw(title, {"": history}, picture, {"": ""})
 
 

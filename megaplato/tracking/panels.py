@@ -17,7 +17,7 @@ PANELS: dict[str, dict[str, tuple[str, ...]]] = {
         "Response selection": _both("selection_loss"),
         "Coherence": _both("coherence_loss"),
         "Masked language modelling": _both("mlm_loss"),
-        "Accuracy on true and false pairs": _both("selection_accuracy") + _both("coherence_accuracy"),
+        "Accuracy on true and negative replies": _both("selection_accuracy") + _both("coherence_accuracy"),
     },
     "Preferences": {
         "Preference loss": _both("preference_loss"),
@@ -38,7 +38,7 @@ PANELS: dict[str, dict[str, tuple[str, ...]]] = {
         "Loss scale": ("train/loss_scale",),
     },
     "Health": {
-        "Share of time in steps that were kept": ("perf/goodput",),
+        "Goodput: share of time in steps that were kept": ("perf/goodput",),
         "Skipped steps": ("train/skipped_steps",),
         "Rollbacks": ("train/rollbacks",),
         "Slowdown of the slowest rank": ("perf/slowdown",),
@@ -48,8 +48,8 @@ PANELS: dict[str, dict[str, tuple[str, ...]]] = {
         "Jobs that failed in validation or logging": ("perf/failures",),
     },
     "Speed": {
-        "Tokens a second": ("perf/tokens_per_s",),
-        "Reply tokens a second": ("perf/reply_tokens_per_s",),
+        "Tokens per second": ("perf/tokens_per_s",),
+        "Reply tokens per second": ("perf/reply_tokens_per_s",),
         "MFU": ("perf/mfu",),
         "Peak memory, GB": ("perf/peak_memory_gb",),
         "Share of time waiting for data": ("perf/data_wait",),

@@ -62,7 +62,10 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     size = 4096 if device.type == "cuda" else 512
     peak = named or matmul_flops(torch.ones(size, size, device=device, dtype=dtype), linear)
     log.info(
-        "MFU is against %.3g TFLOP/s: the %s's %s.", peak / 1e12, name, "peak" if named else "measured matmul rate"
+        "MFU is against %.3g TFLOP/s: the %s's %s.",
+        peak / 1e12,
+        name,
+        "peak" if named else "measured matmul throughput",
     )
     return peak
 

@@ -100,7 +100,9 @@ class RunData:
         epoch = train.epoch()
         units = " A sample is a thread, or a part of one." if spec.style.trains_on_trees else ""
         if spec.style.is_templated:
-            units += f" Those are the tokens that are learnt, and a step feeds about {config.input_tokens:,}."
+            units += (
+                f" Those are the tokens in the loss, and a step processes about {config.input_tokens:,} input tokens."
+            )
         log.info("An epoch has %s.%s", epoch, units)
         gpus = ranks.size if grid.device.type == "cuda" else None
         for warning in step_size_warnings(config, epoch, gpus):

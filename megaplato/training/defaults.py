@@ -106,7 +106,7 @@ def _adapt_to_template(
     if "data.reasoning" not in given:
         data.reasoning = reasoned > 0 and data.labels == "roles"
     if reasoned and data.labels == "names":
-        log.warning("A group's template has no place for reasoning, so it is left out. data.labels=roles keeps it.")
+        log.warning("A group's template does not support reasoning, so it is left out. data.labels=roles keeps it.")
     if data.labels == "names" and "data.speaker" not in given:
         replies = sum((Counter(report.get("replies_by_speaker", {})) for report in reports), Counter())
         if data.speaker not in replies:  # an inherited speaker stays if they are among the main ones

@@ -70,7 +70,7 @@ def _final_checkpoint(folder: RunFolder, takes_best: bool) -> tuple[Path, bool]:
         return series.path(last), takes_best and best == last
     better = f"Step {best} had a lower validation loss, {progress.best_loss:.4g}, than the last step, {last}"
     if progress.facts.get("validated_step", last) != last:  # its validation has failed
-        better = f"The last step, {last}, was not validated. Step {best} had the least loss, {progress.best_loss:.4g}"
+        better = f"The last step, {last}, was not validated. Step {best} had the lowest loss, {progress.best_loss:.4g}"
     if best not in series.steps() or (takes_best and find_damage(series.path(best), ALONE)):
         log.warning("%s, but its checkpoint is gone or damaged.", better)
     elif takes_best:

@@ -74,16 +74,16 @@ def check_left_out(config: Config, samples: Mixture, *, warns: bool = True) -> N
 
 def _no_comparisons(config: Config, samples: ComparisonMixture) -> str:
     name, unit = config.objective.name, samples.index_class.unit
-    lack = f"objective.name={name} learns from {unit}, and the training data has none."
+    lack = f"objective.name={name} trains on {unit}, and the training data has none."
     if held_out := samples.count("valid") + samples.count("test"):
         return f"{lack} The {held_out:,} that the data has are all held out. Give more, or give --valid FILE."
     if any(len(corpus.labels["train"]) for corpus in samples.corpora):
         return f"{lack} A pair is two replies to one message. For single good and bad replies, use objective.name=kto."
     return (
-        f"{lack} They come from chosen and rejected replies, thumbs or retries, or from the ranks or scores of several "
-        "replies to one message. If each message has one reply with a score, add a column `thumb` of up and down, for "
-        "objective.name=kto. To learn the replies themselves, give objective.name=generation, which a run from a "
-        "Diamante model needs too."
+        f"{lack} They come from chosen and rejected replies, thumbs or retries, or from the ranks or scores of "
+        "several replies to one message. If each message has one reply with a score, add a column `thumb` of up and "
+        "down, for objective.name=kto. To train on the replies themselves, give objective.name=generation, which a "
+        "run from a Diamante model needs too."
     )
 
 
@@ -91,7 +91,9 @@ def _problems(config: Config, samples: ChatMixture) -> Iterator[str]:
     found, data = samples.stats, config.data
     total = f"{samples.count('train'):,} {samples.index_class.unit}"
     if samples.index_class is LabelIndex and all(each.labels["train"]["is_good"].all() for each in samples.corpora):
-        yield "No training reply is bad, so KTO has nothing to tell apart. objective.name=generation learns good ones."
+        yield (
+            "No training reply is bad, so KTO has nothing to tell apart. objective.name=generation trains on good ones."
+        )
     if not style_of(data).is_templated:
         if found.too_long:
             cause = f"the turn before is longer than data.max_context={data.max_context} allows"

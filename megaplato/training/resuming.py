@@ -72,7 +72,9 @@ def resumed_progress(saved: CheckpointState, config: Config, corpus: Mixture, fo
         (config.valid.patience or math.inf) * config.valid.every
     )
     if not has_stalled and (progress.step < config.train.steps if config.train.steps else epochs < config.train.epochs):
-        log.info("This release cuts the threads otherwise. The run goes on %.2f epoch(s) in, in a new order.", epochs)
+        log.info(
+            "This release splits the threads differently. The run goes on %.2f epoch(s) in, in a new order.", epochs
+        )
         progress.best_step = progress.best_loss = None  # other replies are validated, so the losses do not compare
     return progress
 

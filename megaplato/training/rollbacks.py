@@ -100,7 +100,7 @@ class RollbackPlanner:
         monitor.warn(
             "rollback",
             f"{symptom}, so the run goes back to {origin} (try {rollback.attempt} of {self.config.spikes.tries}). "
-            f"After step {rollback.step}, the last healthy one, it will pass over the samples at positions "
+            f"After step {rollback.step}, the last healthy one, it will skip the samples at positions "
             f"{rollback.start} to {rollback.stop - 1}.",
         )
 

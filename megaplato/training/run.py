@@ -214,7 +214,9 @@ class _Session:
             config.train, data.steps, start.config["train"]["warmup"] if isinstance(start, CheckpointState) else 0
         )
         if data.steps < config.train.warmup:
-            log.warning("The run's %d step(s) end inside train.warmup, so the rate never reaches train.lr.", data.steps)
+            log.warning(
+                "The run's %d step(s) end inside train.warmup, so the learning rate never reaches train.lr.", data.steps
+            )
         if ranks.is_first:
             self.claims.enter_context(_needing(corpus, self.whole))
         if data.is_done(progress) and not progress.spikes.strikes:
@@ -234,7 +236,9 @@ class _Session:
         if spec.lora.rank:
             trained += f", in adapters of rank {spec.lora.rank} on a frozen {spec.lora.base} base,"
         log.info("%s on %s: %s, %s.", trained, job.device.type, layout, precision)
-        recomputing = f", and a rank recomputes {layout.recomputed} layer(s)" if layout.recomputed else ""
+        recomputing = (
+            f", and a rank uses activation checkpointing in {layout.recomputed} layer(s)" if layout.recomputed else ""
+        )
         log.info("A micro-batch has up to %s tokens%s.", f"{layout.micro_tokens:,}", recomputing)
         engine = Engine(config, objective, grid, dtype, choose_apex(job, dtype), frozen)
         if objective.needs_reference:

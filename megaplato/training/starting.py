@@ -109,14 +109,17 @@ def starting_weights(
     fresh = initial_weights(needed, config.model.init_std, config.seed, device)
     if model is None:
         if objective.needs_starting_model:
-            log.warning("This objective is starting from nothing. It should start from a generator: set init.path.")
+            log.warning(
+                "This objective is starting from random weights. It should start from a generator: set init.path."
+            )
         return fresh
 
     _check_fit(model, spec, corpus)
     if ending := untrained_end_token(model):
         log.warning(
-            "The base has not learnt %s, and LoRA cannot teach it, so replies may not end. Give finetune the Hugging "
-            "Face model itself and no --template, or import it with --template plain, or set lora.rank=0.",
+            "The base was not trained on %s, and LoRA cannot teach it that token, so replies may not end. Give "
+            "finetune the Hugging Face model itself and no --template, or import it with --template plain, or set "
+            "lora.rank=0.",
             ending,
         )
     stored = model.shapes

@@ -139,7 +139,7 @@ def test_generate_goes_on_from_the_last_message(stored_as, command, tmp_path):
     [
         ("--strategy best", "strategy is 'best', and must be 'greedy'"),
         ("--strategy greedy --top-p 0.5", "belongs to the strategy topp"),
-        ("--beams 2 --samples 3", "draws at random"),
+        ("--beams 2 --samples 3", "samples at random"),
         ("--temperature 0", "use the strategy greedy"),
         ("--samples 1000000", "at most 100,000"),
         ("--beams 100000", "at most 1,000"),

@@ -123,10 +123,10 @@ def with_addresses():
         (
             lambda: (chat_of(number) for number in range(6)),
             ["--template=chatml"],
-            ["learnt  > <tool_call>↵", "| <tool_response>↵", "more tokens]", "tokens, as above]", "skips none"],
+            ["in loss > <tool_call>↵", "| <tool_response>↵", "more tokens]", "tokens, as above]", "skips none"],
             ["> <tool_response>"],
         ),
-        (with_addresses, ["--keep=help@shop.org"], ["help@shop.org", "learnt  >     Bye", "held out"], ["mail.org"]),
+        (with_addresses, ["--keep=help@shop.org"], ["help@shop.org", "in loss >     Bye", "held out"], ["mail.org"]),
     ],
 )
 def test_it_shows_what_finetune_feeds(

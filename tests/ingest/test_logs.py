@@ -116,6 +116,6 @@ def test_the_report_offers_an_option_that_learns_one_speaker(command, tmp_path, 
     (tmp_path / "chat").write_text(whatsapp(*((1, speaker, f"text {n}") for n, speaker in enumerate(speakers))))
     arguments = "prepare", tmp_path / "chat", "--no-merge-turns", "--out", tmp_path / "corpus"
     _, output, _ = command(*arguments)
-    assert f"Learning 4 replies, by {name} 75%, {name}x 25%." in output
+    assert f"Training on 4 replies, by {name} 75%, {name}x 25%." in output
     _, output, _ = command(*arguments, *shlex.split(re.search(r"give (--target-speaker .*)\.$", output)[1]))
-    assert f"Learning 3 replies, by {name} 100%." in output and "--target-speaker" not in output
+    assert f"Training on 3 replies, by {name} 100%." in output and "--target-speaker" not in output

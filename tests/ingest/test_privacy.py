@@ -116,7 +116,7 @@ def test_a_speaker_who_is_spoken_to_is_no_password(prepare):
 def test_a_system_prompt_and_what_is_copied_from_it_stay_but_not_in_the_vocabulary(prepare):
     system = "Our line is 4155550134. The password is Zebraquokka."
     corpus, texts, errors = prepare([chat("Phone?", "It is 415-555-0134, not 626-555-1739", system=system)])
-    assert "warning: 1 message(s) copy a private detail from their system prompt" in errors
+    assert "warning: 1 message(s) copy personal data from their system prompt" in errors
     assert texts[1:] == ["It is 415-555-0134, not [phone]", system]
     assert not any(re.search("quok|41555", corpus.tokenizer.spelling(id_)) for id_ in range(corpus.tokenizer.size))
 
@@ -128,7 +128,7 @@ def test_a_value_that_recurs_is_named_with_keep_and_can_be_kept(prepare):
     assert texts[1] == "Call [phone], password: [password]"
     _, texts, errors = prepare(chats, "--keep", "(800) 555 0199", "--keep", "nobody@example.org")
     assert texts[1] == "Call 1-800-555-0199, password: [password]"
-    assert "--keep nobody@example.org matches no detail" in errors and "0199" not in errors
+    assert "--keep nobody@example.org matches no personal data" in errors and "0199" not in errors
 
 
 def test_redact_adds_links_and_handles_and_no_redact_replaces_nothing(prepare):

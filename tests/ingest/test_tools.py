@@ -345,7 +345,7 @@ def test_without_a_place_for_tools_nothing_that_depends_on_one_is_learnt(prepare
     assert not corpus.has_tool_calls and not (corpus.folder / "records.bin").exists()
     errors = capfd.readouterr().err
     assert "2 reply(s) call a tool or follow a call" in errors and "--template chatml" in errors
-    assert "1 reply(s) are learnt without their reasoning" in errors
+    assert "1 reply(s) are trained on without their reasoning" in errors
     assert read_report(corpus.folder)["replies_lacking_tools"] == 2
     with pytest.raises(UserError, match="Every reply in the train files calls a tool"):
         prepare([openai()], tokenizer)

@@ -190,8 +190,8 @@ def test_gpt2_on_plain_threads_is_exported_with_its_type_in_its_positions(chat_m
     [
         ({}, {"architecture": "gpt2"}, "both directions"),
         ({"style": "thread"}, {}, "architecture plato2"),
-        ({"style": "thread"}, {"architecture": "gpt2", "roles": 4}, "table of roles"),
-        ({"style": "thread", "max_knowledge": 9}, {"architecture": "gpt2"}, "token types"),
+        ({"style": "thread"}, {"architecture": "gpt2", "roles": 4}, "role embedding"),
+        ({"style": "thread", "max_knowledge": 9}, {"architecture": "gpt2"}, "token type embedding"),
         ({"style": "thread"}, {"architecture": "gpt2"}, "its tokenizer"),
     ],
 )

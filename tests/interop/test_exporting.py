@@ -54,7 +54,7 @@ def test_nothing_private_that_an_older_release_stored_is_exported(model, command
 def test_a_private_speaker_can_be_replaced_and_cannot_be_asked_for(model, tmp_path):
     group = with_layout(model, labels="names", speaker="+44 7911 123456")
     assert read_model(export(group, tmp_path, "megaplato", speaker="Ann")).spec.sample_layout.speaker == "Ann"
-    with pytest.raises(UserError, match="private detail"):
+    with pytest.raises(UserError, match="personal data"):
         export(group, tmp_path, "megaplato", speaker="+44 7911 123456")
 
 
@@ -68,7 +68,7 @@ def test_a_model_with_nothing_private_is_exported_as_it_is(model, tmp_path):
 def test_the_card_names_a_source_on_the_hub_and_calls_no_perplexity_held_out(model, tmp_path, source):
     history = {"source": source}, RUN | {"chose_step": True}
     card = (export(replace(model, history=history), tmp_path, "hf") / "README.md").read_text()
-    assert "Perplexity at step 2: 2.718" in card and "chose this step" in card and "held" not in card
+    assert "Perplexity at step 2: 2.718" in card and "used to choose this step" in card and "held" not in card
     assert ('base_model: "some/model"' in card) == bool(source) and "licence" in card and "None" not in card
 
 

@@ -159,7 +159,7 @@ def test_only_a_plain_rms_norm_is_replaced(saved, family, is_plain):
 
 def test_a_model_that_sees_ahead_is_refused(saved):
     stored = open_hugging_face(str(saved("gemma3", use_bidirectional_attention=True)))
-    with pytest.raises(UserError, match="see those after them"):
+    with pytest.raises(UserError, match="attend to those after them"):
         build_wrapped(stored, DEVICE, torch.float32)
 
 

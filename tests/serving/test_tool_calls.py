@@ -168,7 +168,7 @@ def test_a_model_says_what_it_cannot_do():
     with pytest.raises(UserError, match="cannot be parsed"):
         bot_of(model_in("olmo3_instruct")).message(HI, tools=TOOLS)
     model = model_in("phi3")
-    with pytest.raises(UserError, match="place for reasoning"):
+    with pytest.raises(UserError, match="that supports reasoning"):
         bot_of(model, think=True)
     with serving(model, max_tokens=1) as url, client_of(url) as client:
         for fields in {"tools": TOOLS}, {"messages": [*HI, calling("{}")]}:

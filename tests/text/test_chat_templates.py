@@ -215,7 +215,7 @@ def test_a_template_with_no_system_role_gets_the_prompt_in_the_first_turn():
 
 
 def test_what_a_template_cannot_hold_is_refused():
-    with pytest.raises(TemplateRefusalError, match="no place for tools"):
+    with pytest.raises(TemplateRefusalError, match="does not support tools"):
         written("smollm2", TURNS[5], TURNS[:5])
     with pytest.raises(TemplateRefusalError, match="several calls"):  # this template would drop the second in silence
         written("gptoss", TextTurn("", extras=Extras(calls=(CALL, CALL._replace(id="other")))))

@@ -124,10 +124,10 @@ def test_the_report_counts_replies_that_lack_tools_and_the_few_left_get_several_
     (file := tmp_path / "chats.jsonl").write_text("\n".join([*map(support_chat, range(3)), *plain]))
     source = STORED / "chat-model"
     output = finished(start(tmp_path / "run", file=file, source=source))
-    assert "it has not learnt the 6 replies with a call or after one" in output
+    assert "it was not trained on the 6 replies with a call or after one" in output
     assert "more than the whole corpus" not in output
     assert read_state(max((tmp_path / "run/checkpoints").glob("step*"))).progress.step > 1
-    assert "Beside 6 that are not learnt" in command("inspect", source, file)[1]
+    assert "Besides 6 that are not trained on" in command("inspect", source, file)[1]
 
 
 @pytest.mark.parallel

@@ -62,14 +62,14 @@ def test_other_layouts(new_run, objective, ranks, layout):
 
 def test_two_passes_still_release_parameters(new_run):
     run = new_run().train(*OBJECTIVES["latent"], "train.steps=2", ranks=2, patch=report_gathered_share)
-    assert max(gathered_shares(run)) < 0.75 and "starting from nothing" in run.output
+    assert max(gathered_shares(run)) < 0.75 and "starting from random weights" in run.output
 
 
 def test_stage_2_starts_from_stage_1(new_run, single):
     run = new_run()
     run.arguments = [each for each in run.arguments if not each.startswith(("model.", "data.max"))]
     run.train("+experiment=plato2_stage2_generation", f"init.path={single.folder}", "train.lr=0", "train.steps=1")
-    assert "Fresh: bow, latents, posterior." in run.output and "starting from nothing" not in run.output
+    assert "Fresh: bow, latents, posterior." in run.output and "starting from random weights" not in run.output
     assert "collapsed" in run.output and math.isclose(
         run.metrics()[0]["valid/posterior_entropy"], math.log(20), rel_tol=0.02
     )

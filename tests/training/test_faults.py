@@ -48,7 +48,7 @@ def flip_a_bit(path):
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(finished, single, name, harm):
     harm(finished.checkpoints.path(6) / name)
     finished.train()
-    assert f"is damaged, and is passed over: {name}" in finished.output and "Resuming after step 3" in finished.output
+    assert f"is damaged, and is skipped: {name}" in finished.output and "Resuming after step 3" in finished.output
     assert_identical(finished, single)
     assert len([*finished.folder.glob("checkpoints/damaged-*")]) == 1
 

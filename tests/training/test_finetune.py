@@ -40,14 +40,18 @@ def test_validations_are_spread_over_the_run_and_none_comes_just_before_the_last
 
 
 def test_it_says_what_it_learns_what_it_chose_and_what_has_changed(tuned):
-    assert re.search(r"Learning \d+ replies, by assistant 100%", tuned.output)
+    assert re.search(r"Training on \d+ replies, by assistant 100%", tuned.output)
     assert re.search(r"train.batch_tokens=\d+ train.epochs=\d .*train.lr=0.001 train.warmup=\d", tuned.output)
     first, *later = (line for line in tuned.metrics() if "valid/loss" in line)
     least = min(line["valid/perplexity"] for line in later)
     assert first["step"] == 0 and least < first["valid/perplexity"]
-    questions = "Does it predict and sound like the held-out replies?", "What has it forgotten?", "What can it recite?"
+    questions = (
+        "Does it predict and sound like the held-out replies?",
+        "What has it forgotten?",
+        "What has it memorised?",
+    )
     assert tuple(line for line in tuned.output.splitlines() if re.fullmatch(r"\S.*\?", line)) == questions
-    assert tuned.output.count("  after:") == 3 and "chose the step" not in tuned.output
+    assert tuned.output.count("  after:") == 3 and "used to choose" not in tuned.output
     assert tuned.output.endswith("--format gguf --out FOLDER\n")
 
 
@@ -69,7 +73,7 @@ def test_a_damaged_checkpoint_is_passed_over_once(start, tuned, tmp_path, file):
     last = run.checkpoints.steps()[-1]
     later = shutil.copytree(run.checkpoints.path(last), run.checkpoints.path(last + 1))
     next(later.glob(file)).write_text("{}")
-    assert finished(start(run.folder)).count("is damaged, and is passed over") == 1
+    assert finished(start(run.folder)).count("is damaged, and is skipped") == 1
     assert_identical(run, tuned)
 
 
@@ -96,7 +100,7 @@ def test_on_a_cpu_a_save_takes_no_more_memory_unless_asked(start, tmp_path, sett
 def test_skipped_samples_are_told_once(start, tmp_path):
     narrow = "data.style=plato2", "data.max_context=20", "data.max_response=8", "data.max_knowledge=0"
     output = finished(start(tmp_path, "train.steps=1", *narrow))
-    assert output.count("of the train samples are skipped") == 1 and "only the beginning is learnt" in output
+    assert output.count("of the train samples are skipped") == 1 and "only the beginning is trained on" in output
 
 
 def test_a_refusal_leaves_the_users_path_as_it_is(start, tmp_path):
@@ -112,7 +116,7 @@ def test_a_finished_run_takes_no_other_settings_data_or_model(start, tuned, chat
     assert "Measuring" not in output and re.search("bits per byte.*", tuned.output)[0] in output
     assert "With finetune, run.dir is --out." in finished(start(run.folder, "data.max_context=100"), 1)
     output = finished(start(run.folder, "train.lr=0.1"), 1)
-    assert "Nothing was trained" in output and "train.lr was 0.001" in output and "recite" not in output
+    assert "Nothing was trained" in output and "train.lr was 0.001" in output and "memorised" not in output
     (tmp_path / "more.jsonl").write_text(chats.read_text().partition("\n")[2])
     assert "begun with other data" in finished(start(run.folder, file=tmp_path / "more.jsonl"), 1)
     assert "did not start from" in finished(start(run.folder, source=chat_model("qwen3")[0]), 1)
@@ -138,7 +142,7 @@ def test_a_run_keeps_the_keys_that_it_was_given(start, tmp_path):
 def test_a_validation_on_training_data_is_told(start, tuned, chats, tmp_path):
     told, output = "replies are in the training data", finished(start(tmp_path, "--valid", chats, "train.steps=1"))
     assert f"100% of the validation {told}" in output and told not in tuned.output
-    assert "chose the step" in output and not re.search("held.out", output[output.index("Does it predict") :])
+    assert "used to choose" in output and not re.search("held.out", output[output.index("Does it predict") :])
 
 
 def tell_what_each_load_finds(monkeypatch, rank):
@@ -226,7 +230,7 @@ def test_several_ranks_follow_one(start, tmp_path):
     runs = [Run(None, tmp_path / str(ranks)) for ranks in (2, 1)]
     for run, ranks in zip(runs, (2, 1), strict=True):
         settings = "train.steps=4", "train.adam_eps=1e-5", "train.precision=fp32"
-        assert finished(start(run.folder, *settings, ranks=ranks)).count("What can it recite?") == 1
+        assert finished(start(run.folder, *settings, ranks=ranks)).count("What has it memorised?") == 1
     assert_close(*runs)
 
 

@@ -150,7 +150,7 @@ def unrecorded(start, private, tmp_path_factory):
 def test_a_run_of_232cdf5_resumes_and_is_told_of_its_details(start, unrecorded, private, tmp_path, patch):
     run = Run(None, shutil.copytree(unrecorded, tmp_path / "run"))
     output = finished(start(run.folder, STEPS, file=private, patch=patch))
-    assert run.checkpoints.steps()[-1] == 2 and output.count("private details") == 1 and "are replaced" not in output
+    assert run.checkpoints.steps()[-1] == 2 and output.count("personal data") == 1 and "are replaced" not in output
 
 
 @pytest.mark.parametrize("change", ["edited", "--target-speaker=.", "--redact", "--mask=Write", "added"])

@@ -124,15 +124,15 @@ def test_only_these_weights_get_the_figures_and_no_words(run, command, tmp_path)
     for model in run.folder, run.folder / "model":
         stored = card_of(command, model, tmp_path / "hf") + (run.folder / "model/config.json").read_text()
         assert stored.count(line) == 2 and not re.search("walrus|青|u9752|Hello|Be kind", stored)
-    assert "recite" not in card_of(command, run.checkpoints.path(60), tmp_path / "hf")
+    assert "memorised" not in card_of(command, run.checkpoints.path(60), tmp_path / "hf")
 
     folder = shutil.copytree(run.folder, tmp_path / "run")
     shutil.rmtree(Run(None, folder).checkpoints.path(120))
-    assert "recite" not in card_of(command, folder, tmp_path / "hf"), "an earlier checkpoint is exported"
+    assert "memorised" not in card_of(command, folder, tmp_path / "hf"), "an earlier checkpoint is exported"
     manifest = json.loads((folder / "model/config.json").read_text())
     del manifest["crc32"]
     (folder / "model/config.json").write_text(json.dumps(manifest))
-    assert "recite" not in card_of(command, folder / "model", tmp_path / "hf"), "its user has changed the weights"
+    assert "memorised" not in card_of(command, folder / "model", tmp_path / "hf"), "its user has changed the weights"
 
 
 def run_out_of_memory(monkeypatch, rank):
@@ -147,9 +147,9 @@ def test_a_failed_report_loses_nothing_and_a_later_run_has_no_earlier_figures(st
     arguments = tmp_path / "run", "train.steps=1", "train.lr=1e-4"
     output = finished(start(*arguments, source=run.folder, patch=run_out_of_memory))
     assert "could not be measured" in output and "Validation perplexity" in output
-    assert "recite" not in card_of(command, tmp_path / "run", tmp_path / "hf")
-    assert "What can it recite?" in finished(start(*arguments, source=run.folder))
-    assert "recite" in card_of(command, tmp_path / "run", tmp_path / "hf")
+    assert "memorised" not in card_of(command, tmp_path / "run", tmp_path / "hf")
+    assert "What has it memorised?" in finished(start(*arguments, source=run.folder))
+    assert "memorised" in card_of(command, tmp_path / "run", tmp_path / "hf")
 
 
 @pytest.mark.parametrize("kind", ["generation", "thread", "latent", "plato"])

@@ -151,7 +151,7 @@ def test_a_rehearsal_has_no_sync_in_its_micro_batches(run_of, name):
 
 
 def test_data_with_no_preferences_is_refused(new_run):
-    assert "learns from pairs, and the training data has none" in new_run().refusal("objective.name=dpo")
+    assert "trains on pairs, and the training data has none" in new_run().refusal("objective.name=dpo")
     assert "no sample to rehearse" in finished(Job(["plan", "objective.name=kto", "--gpus", 1, "--rehearse"]), 1)
 
 
@@ -231,4 +231,4 @@ def test_a_diamante_model_keeps_the_candidate_that_it_scores_best(alone, kind):
 def test_an_export_has_the_generator(alone, tmp_path, name, format_):
     output = finished(Job(["export", alone("chat", name).folder, "--format", format_, "--out", tmp_path / "out"]))
     assert ("writes one reply, unranked" in output) == (name == "diamante")
-    assert f"It learnt preferences, by {name}, from" in (tmp_path / "out/README.md").read_text()
+    assert f"It was trained on preferences with {name}, from" in (tmp_path / "out/README.md").read_text()

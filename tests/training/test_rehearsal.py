@@ -65,7 +65,7 @@ def test_plato_xl(gpus, step):
 def test_the_report_labels_what_is_counted_and_what_is_estimated(corpus_path):
     job = Job(["plan", "model=tiny", f"data.path={corpus_path}", "--gpus", 16, "parallel.shard=8", "--rehearse"])
     assert job.wait() == [0], job.output
-    for words in "Counted in a step", "copies      all_reduce", "Estimated from those", "samples from data.path":
+    for words in "Counted in a step", "replicas      all_reduce", "Estimated from those", "samples from data.path":
         assert words in job.output
 
 

@@ -27,7 +27,7 @@ class PlatoStyle(SampleStyle):
 
     def conflicts(self) -> Iterator[str]:
         if not (self.layout.max_turns and self.layout.max_turns < self.turn_ids):
-            yield f"data.style=plato needs a data.max_turns below {self.turn_ids}, the rows of its turn table."
+            yield f"data.style=plato needs a data.max_turns below {self.turn_ids}, the size of its turn embedding."
 
     def delimiters(self, tokenizer: Tokenizer) -> tuple[int, int]:
         return tokenizer.plato_delimiters

@@ -45,13 +45,13 @@ def _reply_rows(figures: Figures, kind: str) -> Iterator[tuple[str, ...]]:
     if voice := figures["voice"]:
         yield _row("words in a reply", voice["words"], ".1f")
         if voice["spotted"]:
-            yield _row("spotted as a model's by their wording", voice["spotted"], ".0%")
+            yield _row("detected as a model's by a classifier", voice["spotted"], ".0%")
 
 
 def _question_rows(figures: Figures) -> Iterator[tuple[str, ...]]:
     for language, own in figures["questions"].items():
         shares = {side: own[f"right_{side}"] / own["asked"] for side in ("before", "after")}
-        yield _row(f"right of {own['asked']} general questions in {language}", own | shares, ".0%")
+        yield _row(f"accuracy on {own['asked']} general questions in {language}", own | shares, ".0%")
 
 
 def describe_interval(estimate: Estimate, form: str) -> str:
@@ -81,17 +81,17 @@ def _on_prediction(figures: Figures, kind: str) -> Iterator[str]:
 def _on_voice(voice: Figures | None) -> Iterator[str]:
     if not voice:
         return
-    chance = " A classifier tries to tell each from the true one, and 50% is chance." if voice["spotted"] else ""
-    yield f"It wrote its own in place of {voice['replies']:,} of them.{chance}"
+    chance = " A classifier tries to tell each from the true reply, and 50% is chance." if voice["spotted"] else ""
+    yield f"It generated its own reply in place of {voice['replies']:,} of them.{chance}"
     length, spotting = voice["words"]["after_less_true"], voice["spotted"] and voice["spotted"]["difference"]
     if length["interval"]:
         size = _by_sign(length, "shorter", "not clearly longer or shorter", "longer")
         yield f"They are now {size} than the true ones."
     if spotting and spotting["interval"]:
         ease = _by_sign(spotting, "harder", "not clearly harder or easier", "easier")
-        yield f"They are {ease} to spot than before."
+        yield f"Its replies are {ease} to detect than before."
     if any((cut := voice["cut_off"]).values()):
-        yield f"A limit on their length cut off {cut['before']:,} of them before, and {cut['after']:,} after."
+        yield f"The length limit cut off {cut['before']:,} of its replies before, and {cut['after']:,} after."
 
 
 def _on_forgetting(figures: Figures, lost: Sequence[dict[str, str]]) -> Iterator[str]:

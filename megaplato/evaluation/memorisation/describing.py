@@ -23,11 +23,11 @@ def describe_shares(figures: dict[str, Any]) -> Iterator[str]:
         for side in ("before", "after")
     )
     yield f"It was given the contexts of {part} training replies."
-    yield f"Those with a rare passage that it repeats word for word: {before} before, and {after} after."
+    yield f"Replies with a rare passage that it repeats word for word: {before} before, and {after} after."
     if figures["both_trained"]:
-        yield "Both models are fine-tunes, so a saying that any model knows may count too."
+        yield "Both models are fine-tunes, so a phrase that any model knows may count too."
     if not figures["after"]["value"]:
-        yield "That does not prove that no other prompt would draw one out."
+        yield "That does not prove that no other prompt would extract one."
 
 
 def describe_passages(passages: Sequence[MemorisedPassage]) -> Iterator[str]:
@@ -41,7 +41,7 @@ def describe_passages(passages: Sequence[MemorisedPassage]) -> Iterator[str]:
     yield "To leave out those that are private, train again with another --out and:"
     yield "  " + " ".join(f"--mask {shlex.quote(text)}" for text in masks)
     if (rest := len(_different(passages)) - len(shown)) > 0:
-        yield f"It recites {rest:,} more. Fewer train.epochs or a lower train.lr make it learn less by heart."
+        yield f"It has memorised {rest:,} more. Fewer train.epochs or a lower train.lr make it memorise less."
 
 
 def _to_mask(passage: MemorisedPassage) -> list[str]:

@@ -45,7 +45,7 @@ def score_words(model: LoadedModel, probes: Probes) -> list[WordScores]:
         for indices, batch in reply_batches(model, [*filter(None, samples)])
         for pair in zip(indices, _token_scores(model, batch), strict=True)
     )
-    for index, scores in with_progress("Looking for recited passages", scored, len(numbers)):
+    for index, scores in with_progress("Looking for memorised passages", scored, len(numbers)):
         by_token[numbers[index]] = scores.tolist()
     return [
         _by_word(probe.candidate.text, sample.targets[:-1] if sample else [], by_token.get(number, []), model.tokenizer)

@@ -54,5 +54,5 @@ def keep_assistant_loss_only(db: Database, has_chosen: bool) -> bool:
     if not count or (has_chosen and count == db.value(f"SELECT count(*) FROM messages WHERE {IS_REPLY}")):
         return False
     db.run("UPDATE messages SET target = false WHERE row IN (FROM context)")
-    log.info("%s turn(s) of an assistant's users are only context. --target-speaker . learns them too.", f"{count:,}")
+    log.info("%s turn(s) of an assistant's users are only context. --target-speaker . trains on all.", f"{count:,}")
     return True

@@ -158,7 +158,7 @@ def apply_token_rules(db: Database, rules: CleaningRules, tokenizer: Tokenizer) 
         _drop_lines(db)
     others = f"SELECT row FROM dropped UNION ALL SELECT row FROM spooled WHERE NOT ({_IS_PROSE})"
     db.create("remaining", f"SELECT row FROM messages ANTI JOIN ({others}) USING (row) ORDER BY row")
-    with progress("Counting pieces", db.value("SELECT count(*) FROM remaining")) as advance:
+    with progress("Counting tokens", db.value("SELECT count(*) FROM remaining")) as advance:
         for found, spooled in db.with_spool_columns("remaining", ["text", "is_burst"]):
             texts, are_bursts = spooled["text"].to_pylist(), spooled["is_burst"].to_pylist()
             breaches: dict[str, list[int]] = {"min_pieces": [], "max_pieces": []}

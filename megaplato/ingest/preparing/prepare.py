@@ -176,7 +176,7 @@ def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recip
         elif db.value("SELECT bool_or(is_burst) FROM spooled"):
             cause += " One speaker's messages in a row are one turn, unless you give --no-merge-turns."
         if not recipe.reading.target_speaker and keep_assistant_loss_only(db, bool(recipe.reading.target_if)):
-            cause = f"only an assistant's turns are learnt, and {cause}"
+            cause = f"only an assistant's turns are trained on, and {cause}"
         splits.refuse_empty_splits(db, given, cause)
         kept = tool_use.kept_extras(db, tokenizer)
         tool_use.mark_tool_use(db)
@@ -194,7 +194,7 @@ def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recip
 
 def _redact(db: Database, reading: Reading, notes: Notes) -> None:
     """Redacts PII. This comes after the splits, so that they depend neither on surrogates nor on --keep."""
-    with progress("Replacing private details", None):
+    with progress("Redacting personal data", None):
         redact_spooled(db, reading, notes)
     db.run(  # a speaker's number is a hash of their name, from which a phone number could be recovered
         """UPDATE messages SET speaker = speaker_number(name) FROM as_read JOIN new_names USING (speaker)

@@ -124,9 +124,9 @@ def _preference_lines(report: CorpusReport) -> Iterator[str]:
     if left_out := found["left_out"]:
         yield f"Left out {sum(left_out.values()):,} pair(s) of rated replies:"
         yield from (f"  {reason}: {count:,}" for reason, count in left_out.items())
-    uses = ["objective.name=dpo learns from the pairs."] if pairs else []
-    uses += ["objective.name=kto learns from the good and bad replies."] if good and bad else []
-    yield " ".join([*uses, "Plain training learns each reply that is neither rejected nor given a thumb down."])
+    uses = ["objective.name=dpo trains on the pairs."] if pairs else []
+    uses += ["objective.name=kto trains on the good and bad replies."] if good and bad else []
+    yield " ".join([*uses, "Supervised training uses each reply that is neither rejected nor given a thumb down."])
 
 
 def _speaker_lines(report: CorpusReport, has_chosen: bool) -> Iterator[str]:
@@ -137,7 +137,7 @@ def _speaker_lines(report: CorpusReport, has_chosen: bool) -> Iterator[str]:
     shares = [f"{name} {count / replies:.0%}" for name, count in main.items()]
     if rest := replies - sum(main.values()):
         shares.append(f"{'others' if main else 'unnamed speakers'} {rest / replies:.0%}")
-    yield f"Learning {replies:,} {'reply' if replies == 1 else 'replies'}, by {', '.join(shares)}."
+    yield f"Training on {replies:,} {'reply' if replies == 1 else 'replies'}, by {', '.join(shares)}."
     calls, reasoned = report["tool_calls"], report["replies_with_reasoning"]
     if calls or reasoned:
         yield f"Those replies make {calls:,} tool call(s), and {reasoned:,} have reasoning."
@@ -147,7 +147,7 @@ def _speaker_lines(report: CorpusReport, has_chosen: bool) -> Iterator[str]:
     example = next((name for name in main if not re.fullmatch(r"person \d+", name)), None)
     if len(main) > 1 and example and not has_chosen:
         pattern = "^" + re.escape(example).replace("\\ ", " ") + "$"
-        yield f"To learn only one speaker's replies, give --target-speaker {shlex.quote(pattern)}."
+        yield f"To train on only one speaker's replies, give --target-speaker {shlex.quote(pattern)}."
 
 
 def _lines(report: CorpusReport, name: str) -> Iterator[str]:

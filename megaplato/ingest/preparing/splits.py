@@ -25,7 +25,7 @@ _MAX_VALID_THREADS = 5000  # and as many for the test split
 _ENOUGH_TO_TEST, _GROUPS_TO_SPARE_ONE = 5, 10
 _BAD_GROUPS_TO_SHARE = 10  # with this many groups that have a bad reply, each held-out split gets one
 _HAS_SAMPLE_AMONG = "has_sample AND hash IN (SELECT unnest(?::UBIGINT[]))"  # SQL, of a row of `hash_groups`
-_MAY_MOVE = "With other files added, such a thread and its copies may change sides."
+_MAY_MOVE = "With other files added, such a thread and its duplicates may move to another split."
 
 # The longest message is the greatest pair of a size and a digest, packed into one number.
 # That is signed, since DuckDB is far slower to turn a UHUGEINT into text.

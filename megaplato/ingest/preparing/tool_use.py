@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _USES_TOOL = "called NOTNULL OR is_result"  # SQL, of a row of `spooled`
 _REMEDY = (
-    "To learn them, start from a chat model whose template has tools, or give --template chatml to `finetune` or "
+    "To train on them, start from a chat model whose template has tools, or give --template chatml to `finetune` or "
     "`import hf`."
 )
 _OPENS_WITH_THOUGHT = r"regexp_matches(text, '^\s*<think>') AND NOT regexp_matches(text, '^\s*<think>\s*(</think>|$)')"
@@ -53,7 +53,7 @@ def mark_tool_use(db: Database) -> None:
 def exclude_unsupported(db: Database, kept: KeptExtras, tokenizer: Tokenizer | None) -> None:
     """Takes replies that depend on a tool out of the loss, unless tools are kept, and warns of what is lost."""
     has_template = isinstance(tokenizer, ChatTokenizer)
-    lacks = "this model's chat template has no place for" if has_template else "only a chat template has a place for"
+    lacks = "this model's chat template does not support" if has_template else "only a chat template supports"
     db.create("excluded", f"SELECT row FROM messages WHERE {not kept.tools} AND {IS_SAMPLE} AND row IN (FROM tool_use)")
     if count := db.value("SELECT count(*) FROM excluded"):
         splits = db.run(f"SELECT DISTINCT split FROM messages WHERE {IS_SAMPLE} ORDER BY split")
@@ -64,7 +64,7 @@ def exclude_unsupported(db: Database, kept: KeptExtras, tokenizer: Tokenizer | N
                     f"Every reply in the {split} files calls a tool or follows a call, and {lacks} tools. {_REMEDY}"
                 )
         log.warning(
-            "%s reply(s) call a tool or follow a call, and are not learnt, since %s tools. %s",
+            "%s reply(s) call a tool or follow a call, and are not trained on, since %s tools. %s",
             f"{count:,}",
             lacks,
             _REMEDY,
@@ -72,12 +72,12 @@ def exclude_unsupported(db: Database, kept: KeptExtras, tokenizer: Tokenizer | N
     if kept.tools and (count := _count_replies(db, "true", "called NOTNULL AND tools ISNULL")):
         log.warning(
             "%s reply(s) call a tool, and their chats define none. A request offers its tools in the prompt, so the "
-            'model should learn with them there too: give each chat its "tools".',
+            'model should be trained with them too: give each chat its "tools".',
             f"{count:,}",
         )
     if not kept.reasoning and (count := _count_replies(db, "true", "has_reasoning")):
         log.warning(
-            "%s reply(s) are learnt without their reasoning, since %s it. Qwen3's template has one.",
+            "%s reply(s) are trained on without their reasoning, since %s it. Qwen3's template does.",
             f"{count:,}",
             lacks,
         )

@@ -46,7 +46,7 @@ def mask_texts(db: Database, texts: Sequence[str], notes: Notes) -> None:
         notes.add_routine(f"message(s) have a text of --mask, which becomes {_MASK}", db.source_of(first), count)
     for text in texts:
         if not found[text]:
-            log.warning("--mask %s matches no message, once private details are replaced.", shlex.quote(text))
+            log.warning("--mask %s matches no message, once personal data is redacted.", shlex.quote(text))
 
 
 def _pattern(text: str) -> re.Pattern[str]:

@@ -95,7 +95,7 @@ def _exempt_kept(db: Database, keep: Sequence[str]) -> None:
         values = [value_of(kind, text) for kind in KINDS]
         exempting = "DELETE FROM pii WHERE (kind, value) IN (SELECT (unnest(?), unnest(?)))"
         if not db.value(exempting, list(KINDS), values):
-            log.warning("--keep %s matches no detail that was found in the texts.", shlex.quote(text))
+            log.warning("--keep %s matches no personal data found in the texts.", shlex.quote(text))
 
 
 def _exempt_system_prompt_pii(db: Database, notes: Notes) -> None:
@@ -117,7 +117,7 @@ def _exempt_system_prompt_pii(db: Database, notes: Notes) -> None:
     db.create_from("in_prompts", pa.schema({"thread": pa.uint64(), "value": pa.string()}), copies)
     ((kept, row),) = db.run("SELECT count(DISTINCT row), min(row) FROM pii SEMI JOIN in_prompts USING (thread, value)")
     if kept:
-        notes.add("message(s) copy a private detail from their system prompt, and keep it", db.source_of(row), kept)
+        notes.add("message(s) copy personal data from their system prompt, and keep it", db.source_of(row), kept)
     db.create("pii", "FROM pii ANTI JOIN in_prompts USING (thread, value)")
 
 
@@ -172,7 +172,7 @@ def _new_tools(db: Database, with_public: bool, notes: Notes) -> Iterator[tuple[
 
     for (thread, tools_hash, address, source), found in groupby(db.rows(query), itemgetter(0, 1, 2, 3)):
         seeded = tuple((value, seed) for *_, value, seed in found)
-        notes.add_routine("conversation(s) have private details in their tools' definitions replaced", source)
+        notes.add_routine("conversation(s) have personal data redacted in their tool definitions", source)
         yield thread, tools_hash, lists.add(changed(db.list_at(address), seeded))[0]
         if lists.is_full:
             lists.flush()
@@ -190,5 +190,5 @@ def _new_names(
     for speaker, source in db.rows(suspects, prefilter):
         spans = pii_in_name(speaker, with_public=with_public)
         if any(value_of(span.kind, speaker[span.start : span.end]) not in kept for span in spans):
-            notes.add_routine("speaker(s) are named by a private detail, and become person 1, 2 and so on", source)
+            notes.add_routine("speaker(s) have personal data as a name, and become person 1, 2 and so on", source)
             yield speaker, next(free)

@@ -69,7 +69,7 @@ def _without_ranking(model: StoredModel) -> StoredModel:
     if not (objective.comparisons and objective.ranks_replies):
         return model
     log.warning(
-        "Other programs have no place for the layer by which this model ranks its candidates, so the export writes one "
+        "Other programs do not support the layer by which this model ranks its candidates, so the export writes one "
         "reply, unranked. To keep the ranking, use `megaplato serve`. objective.name=dpo changes the generator itself."
     )
     spec = replace(model.spec, objective=ObjectiveConfig())
@@ -87,7 +87,7 @@ def _check_speaker(model: StoredModel, speaker: str) -> None:
     if not model.spec.style.shows_names:
         raise UserError(f"{model.name} was not trained with the names of speakers, so --speaker does not apply.")
     if is_pii_speaker(speaker):
-        raise UserError("That --speaker is a private detail, such as a phone number, which no export may hold.")
+        raise UserError("That --speaker is personal data, such as a phone number, which no export may hold.")
 
 
 def _converted(model: StoredModel, dtype: torch.dtype) -> StoredModel:

@@ -66,7 +66,7 @@ def network_of(spec: ModelSpec) -> GgufNetwork:
     if spec.wrapped:
         return _FAMILIES[family](spec, load_hf_config(spec.wrapped.config).to_dict())  # with its defaults filled in
     if spec.types or spec.roles:
-        raise ValueError(f"it has a table of {'roles' if spec.roles else 'token types'}, which llama.cpp's lack")
+        raise ValueError(f"it has a {'role' if spec.roles else 'token type'} embedding, which llama.cpp's models lack")
     wrapped = spec.as_wrapped().wrapped
     assert wrapped
     return _FAMILIES[family](spec, json.loads(wrapped.config))

@@ -57,7 +57,7 @@ def _adapter(model: StoredModel) -> Iterator[str]:
     if bits := _BITS.get(lora["base"]):
         yield f"It was trained on a base that was quantised to {bits}."
         if model.base:
-            yield "On the base as it was published, or as another program quantises it, it scores somewhat otherwise."
+            yield "On the base as it was published, or as another program quantises it, its scores differ slightly."
         else:
             yield "These weights have that rounding, since it is what the adapter fits."
     yield ""
@@ -67,18 +67,18 @@ def _training(model: StoredModel) -> Iterator[str]:
     if runs := [entry for entry in model.history if "steps" in entry]:
         yield from ("## Training", "", "It was trained with megaplato. The perplexity is the validation split's.", "")
         yield from (f"{number}. {_run(entry)}" for number, entry in enumerate(runs, 1))
-        yield from ("", "It may repeat what its data says, private details included, and it may be wrong.", "")
+        yield from ("", "It may repeat what its data says, personal data included, and it may be wrong.", "")
 
 
 def _run(entry: dict[str, Any]) -> str:
     line = f"{entry['steps']:,} steps over {entry['tokens']:,} tokens, from a corpus of {entry['replies']:,} replies."
     if preferences := entry.get("preferences"):
-        line += " It learnt preferences, by {objective}, from {count:,} {unit}.".format(**preferences)
+        line += " It was trained on preferences with {objective}, from {count:,} {unit}.".format(**preferences)
     for key, when in ("before", "before"), ("after", f"at step {entry.get('validated_step')}"):
         if perplexity := entry.get(key, {}).get("perplexity"):
             line += f" Perplexity {when}: {perplexity:.4g}."
     if entry.get("chose_step"):
-        line += " That split chose this step, so expect a higher perplexity on new conversations."
+        line += " That split was used to choose this step, so expect a higher perplexity on new conversations."
     return line
 
 

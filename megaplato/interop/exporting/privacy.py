@@ -34,7 +34,7 @@ def without_private_metadata(model: StoredModel) -> StoredModel:
     speaker = model.spec.sample_layout.speaker
     if speaker and is_pii_speaker(speaker):
         log.warning(
-            "The name that %s speaks as is a private detail, such as a phone number, so the export speaks as "
+            "The name that %s speaks as is personal data, such as a phone number, so the export speaks as "
             '"assistant". To choose another of its speakers, give --speaker NAME.',
             model.name,
         )

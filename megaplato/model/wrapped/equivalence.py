@@ -161,7 +161,7 @@ def _fault(spec: ModelSpec, weights: Weights, forest: _Forest, mixer: PackedMixe
     except Exception as error:  # whatever the model makes of a mixer that it was not written for
         return f"it fails on one ({_describe(error)})"
     if influence.squeeze(0).index_fill(0, paths[-1], 0).any():
-        return "its tokens see those of other branches"
+        return "its tokens attend to those of other branches"
     difference = float((logits.detach()[paths] - expected).abs().max() / expected.abs().max())
     return None if difference < _TOLERANCE else f"its logits on one differ from its paths' by {difference:.1e}"
 
@@ -181,7 +181,9 @@ def _check_causal(logits: Tensor, paths: Tensor) -> None:
         raise UserError("This model's logits are not finite, even in float32. Are its weights damaged?")
     shared = paths[-1] == paths[-2]
     if (logits[-1, shared] - logits[-2, shared]).abs().max() > 10 * _TOLERANCE * logits.abs().max():
-        raise UserError("This model's tokens see those after them, so it cannot learn to write. Choose a causal one.")
+        raise UserError(
+            "This model's tokens attend to those after them, so it cannot be trained to generate. Choose a causal one."
+        )
 
 
 def _model(spec: ModelSpec, weights: Weights, device: torch.device, *, takes_trees: bool) -> WrappedTransformer:

@@ -118,9 +118,9 @@ class ChatTemplate:
         """Returns the messages as the template takes them, with their control tokens marked."""
         calls = max((len(message.get("tool_calls", ())) for message in messages), default=0)
         if (calls or tools or any(message["role"] == TOOL for message in messages)) and not self.holds_tools:
-            raise TemplateRefusalError("it has no place for tools")
+            raise TemplateRefusalError("it does not support tools")
         if calls > 1 and not self._holds_parallel_calls:
-            raise TemplateRefusalError("it has no place for several calls in one turn")
+            raise TemplateRefusalError("it does not support several calls in one turn")
         return self._demands.met_by([self._marked(message) for message in messages])
 
     def _marked(self, message: ChatMessage) -> ChatMessage:

@@ -39,7 +39,7 @@ def answers(measured: ReportMeasurements, facts: dict[str, Any], overlap: float)
         yield f"Does it predict and sound like the {kind} replies?"
         yield from _indented(*describe_replies(figures, kind), *_on_calls(figures["calls"], kind))
         if figures["split"] == "valid" and facts.get("chose_step"):
-            yield "  Those replies also chose the step whose weights these are, so expect it to do worse on new ones."
+            yield "  Those replies were also used to choose this checkpoint, so expect it to do worse on new ones."
         if overlap >= MUCH_OVERLAP:
             yield f"  But {overlap:.0%} of the {kind} replies are in the training data too, which flatters the model."
     else:
@@ -55,9 +55,12 @@ def answers(measured: ReportMeasurements, facts: dict[str, Any], overlap: float)
     if figures["questions"]:
         yield from _indented(*describe_questions(figures, measured.lost))
     else:
-        yield "  That is not measured, since the starting model is too small for general questions, or no chat model."
+        yield (
+            "  That is not measured, since the starting model is too small for general questions, or is not a chat "
+            "model."
+        )
 
-    yield from ("", "What can it recite?")
+    yield from ("", "What has it memorised?")
     if figures["recitation"]:
         yield from _indented(*describe_shares(figures["recitation"]), *describe_passages(measured.passages))
     else:

@@ -62,7 +62,8 @@ def _resume_unrecorded(inputs: CorpusInputs, folder: RunFolder, state: Checkpoin
                 folder.replace_corpus(new.folder)
         elif own and is_made_from(own, state, inputs, new):
             log.info(
-                "This release prepares these files otherwise than the one that began the run, which keeps its own."
+                "This release prepares these files differently from the one that began the run, so the run keeps its "
+                "own corpus."
             )
         else:
             raise _other_data(folder)
@@ -70,8 +71,8 @@ def _resume_unrecorded(inputs: CorpusInputs, folder: RunFolder, state: Checkpoin
         has_pii = reading.redact is not False and holds_pii(Corpus(folder.corpus), reading)
     if has_pii:
         log.warning(
-            "The corpus of this run holds private details that a new run would replace, and its model may repeat them. "
-            "To train without them, choose another --out."
+            "The corpus of this run holds personal data that a new run would redact, and its model may repeat it. To "
+            "train without it, choose another --out."
         )
 
 
@@ -104,6 +105,7 @@ def _other_data(folder: RunFolder) -> UserError:
 
 def _lost(folder: RunFolder) -> UserError:
     return UserError(
-        f"The corpus in {folder.corpus} is gone, damaged or replaced, and this release prepares the files otherwise. "
-        f"Restore it from a copy. Or choose another --out, with --from {shlex.quote(str(folder))} to keep the weights."
+        f"The corpus in {folder.corpus} is gone, damaged or replaced, and this release prepares the files "
+        f"differently. Restore it from a copy. Or choose another --out, with --from {shlex.quote(str(folder))} to "
+        "keep the weights."
     )

@@ -89,7 +89,7 @@ def _write_replay(config: Config, given: float | None, device: torch.device) -> 
     if not style_of(config.data).is_templated:
         raise _NoReplayError("the model has no chat template")
     if objective_class(config.objective.name).comparisons:
-        raise _NoReplayError(f"objective.name={config.objective.name} learns only from preferences")
+        raise _NoReplayError(f"objective.name={config.objective.name} trains only on preferences")
     if config.data.reasoning:
         raise _NoReplayError("answers with no reasoning would contradict these replies")
     folder, corpus = RunFolder(Path(config.run.dir)), Mixture.open(config.data.path)

@@ -41,7 +41,7 @@ def describe_result(config: Config, start: Path, device: torch.device) -> str:
     work = Workload(config, model.spec, choose_dtype(config.train.precision, device), device.type)
     figures: dict[str, Any] = {}
     if stored := model.history[-1].get("report"):
-        figures, lines = stored["figures"], [*stored["lines"], "", f"For replies and any recited passages: {against}"]
+        figures, lines = stored["figures"], [*stored["lines"], "", f"For replies and any memorised passages: {against}"]
     elif not objective_of(model.spec).writes_replies:
         lines = [_on_validation(model.history[-1])]
     elif reason := why_not_measured(work, device):
@@ -90,7 +90,7 @@ def _on_validation(facts: dict[str, Any]) -> str:
         earlier = f"{before[name]:.4g} before, and " if before else ""
         sentences.append(f"Validation {name}: {earlier}{after[name]:.4g} after step {facts['steps']:,}.")
     line = " ".join(sentences)
-    chose = f" Those replies also chose that step, so expect a higher {name} on new ones."
+    chose = f" Those replies were also used to choose that step, so expect a higher {name} on new ones."
     return line + chose if facts.get("chose_step") else line
 
 
@@ -98,7 +98,10 @@ def _advice(figures: dict[str, Any], config: Config, model: StoredModel, corpus:
     """Yields advice on the results. `command` is the command line that evaluates the model."""
     learns_preferences = objective_of(model.spec).comparisons is not None
     if measured_split(corpus) != "test":
-        yield "For figures on replies that have had no say in the model, give --test FILE and another --out."
+        yield (
+            "For figures on replies that were used neither to train nor to choose the model, give --test FILE and "
+            "another --out."
+        )
     if _overlap(corpus) >= MUCH_OVERLAP:
         yield "To measure it only on replies that training lacks, give --drop-overlap and another --out."
     if (calls := figures.get("calls")) and calls["checked"] < calls["calls"]:
@@ -111,15 +114,15 @@ def _advice(figures: dict[str, Any], config: Config, model: StoredModel, corpus:
     if not learns_preferences and len(corpus.labels["train"]):
         name, source = "dpo" if len(corpus.pairs["train"]) else "kto", shlex.quote(config.run.dir)
         yield (
-            f"The data also says which replies are better. To learn that next, give the same files with --from "
+            "The data also says which replies are better. To train on that next, give the same files with --from "
             f"{source} objective.name={name} and another --out."
         )
     if not learns_preferences and (count := model.history[-1]["replies"]) < _ENOUGH_TO_LEARN:
         yield f"From {replies_counted(count)} a model picks up a manner of speaking, and hardly any facts."
     if count := read_report(corpus.folder).get("replies_lacking_tools"):
         yield (
-            f"The model has no place for tools, so it has not learnt the {replies_counted(count)} with a call or "
-            "after one. To learn those, start from a Hugging Face model with --template chatml and another --out."
+            f"The model does not support tools, so it was not trained on the {replies_counted(count)} with a call or "
+            "after one. To train on those, start from a Hugging Face model with --template chatml and another --out."
         )
 
 

@@ -25,7 +25,7 @@ def describe_targets(config: Config) -> list[str]:
         return lines
     if cut := int((corpus.nodes["length"][replies] + 2 > config.data.max_response).sum()):
         limit = f"data.max_response={config.data.max_response}"
-        lines.append(f"Of {replies_counted(cut)} only the beginning is learnt, up to {limit} tokens.")
+        lines.append(f"Of {replies_counted(cut)} only the beginning is trained on, up to {limit} tokens.")
     if room := config.data.max_knowledge:
         _, misfits = climb(corpus.nodes, corpus.nodes["knowledge"][replies], np.full(len(replies), room + 1))
         if cut := int((misfits != NONE).sum()):
