@@ -142,7 +142,7 @@ def describe(inspection: Inspection, *, is_whole: bool) -> str:
             headings = ["in loss" if key == "learnt" else key for key in rows[0]]
             lines += [table([headings, *([*map(_cell, row.values())] for row in rows)]), *_counts(record)]
         if split in _HELD_OUT:
-            lines.append(f"Its thread is held out {_HELD_OUT[split]}, so it is only measured.")
+            lines.append(f"finetune would hold out its thread {_HELD_OUT[split]}, and not train on it.")
         parts.append("\n".join(lines))
     return "\n\n".join([*parts, "\n".join(_totals(inspection))]).rstrip()
 
@@ -191,7 +191,7 @@ def _totals(inspection: Inspection) -> Iterator[str]:
             f"Besides {inspection.lacking_tools:,} that are not trained on, as they call a tool or follow a call, the "
             "files have"
         )
-    yield f"{has} {total:,} reply(s), of which {total - inspection.replies['train']:,} are held out."
+    yield f"{has} {total:,} reply(s), of which finetune would hold out {total - inspection.replies['train']:,}."
     some = f"the first {inspection.surveyed:,}" if inspection.surveyed < total else "them"
     for reason, number in inspection.left_out.most_common():
         yield f"Training skips {number:,} of {some}. For each, {reason.removesuffix('.')}."

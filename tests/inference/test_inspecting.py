@@ -76,6 +76,15 @@ def test_what_people_read(stored_as, command, tmp_path):
     assert " yes" not in command("inspect", stored_as("coherence"), file, "--limit=1")[1] and " yes" in output
 
 
+def test_the_splits_are_said_to_be_finetunes(stored_as, command, tmp_path):
+    """`prepare` splits the same files differently, so a model from `train` may have been trained on any of them."""
+    messages = [each for number in range(40) for each in chain(str(number), f"Hi {number}", f"Bye {number}")]
+    file = write_lines(tmp_path / "talk.jsonl", [each.to_json() for each in messages])
+    output = command("inspect", stored_as(), file, "--limit=40")[1]
+    assert "finetune would hold out its thread for testing" in output and "held out" not in output
+    assert "have 40 reply(s), of which finetune would hold out " in output
+
+
 @pytest.fixture
 def finetune_feeds(command, monkeypatch, tmp_path):
     """Runs `finetune` up to its first step, and gives the split, the ids and the targets of each of its samples."""
@@ -126,7 +135,12 @@ def with_addresses():
             ["in loss > <tool_call>↵", "| <tool_response>↵", "more tokens]", "tokens, as above]", "skips none"],
             ["> <tool_response>"],
         ),
-        (with_addresses, ["--keep=help@shop.org"], ["help@shop.org", "in loss >     Bye", "held out"], ["mail.org"]),
+        (
+            with_addresses,
+            ["--keep=help@shop.org"],
+            ["help@shop.org", "in loss >     Bye", "hold out its"],
+            ["mail.org"],
+        ),
     ],
 )
 def test_it_shows_what_finetune_feeds(
