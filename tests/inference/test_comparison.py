@@ -12,7 +12,7 @@ from fixtures import chain, random_model
 from megaplato.evaluation.comparison import results, tasks
 from megaplato.evaluation.comparison.describing import describe
 from megaplato.evaluation.comparison.figures import compare, lost_answers
-from megaplato.evaluation.comparison.intervals import change_in_share, cross_validated_mean, ratio, share
+from megaplato.evaluation.comparison.intervals import change_in_share, cross_validated_mean, mean, ratio, share
 from megaplato.evaluation.comparison.questions import Question, questions_in
 from megaplato.evaluation.comparison.results import run_tasks
 from megaplato.evaluation.comparison.spotting import spotted
@@ -87,6 +87,26 @@ def test_a_classifier_spots_another_voice_and_not_the_peoples_own(corpus):
         assert np.mean(spotted(other, true, conversations)) > 0.9
     assert set(spotted(true, true, conversations)) == {0.5}
     assert cross_validated_mean([0] * 30, conversations)["interval"] == [-0.1, 0.1]
+
+
+def test_a_few_uneven_conversations_give_a_wide_interval_that_still_covers_the_change():
+    random = np.random.default_rng(0)
+    conversations = np.repeat(np.arange(5), [10, 5, 3, 2, 2])
+    found = []
+    for _ in range(500):  # The classifier stops detecting 40% of the replies, on average over conversations.
+        changes = -1.0 * (random.random(len(conversations)) < random.beta(0.8, 1.2, 5)[conversations])
+        found.append(cross_validated_mean(changes, conversations.tolist()))
+    assert np.mean([has(each, -0.4) for each in found]) > 0.95
+    assert min(each["interval"][0] for each in found) == -1 and max(each["interval"][1] for each in found) <= 1
+
+
+def test_the_verdict_on_length_names_both_things_that_it_compares_with():
+    conversations, wobble = [*"abcdef"], np.array([-1, 1] * 3)
+    words = {"true": 10, "before": 25, "after": 10}
+    words |= {"difference": mean(wobble - 15, conversations), "after_less_true": mean(wobble, conversations)}
+    voice = {"replies": 6, "words": words, "spotted": None, "cut_off": {}}
+    lines = describe({"held_out_replies": 6, "prediction": None, "voice": voice, "questions": {}})
+    assert "Its replies are shorter than before, and not clearly longer or shorter than the true ones." in lines
 
 
 @pytest.mark.parametrize(("language", "count"), [("English", 240), ("Chinese", 120)])

@@ -83,13 +83,16 @@ def _on_voice(voice: Figures | None) -> Iterator[str]:
         return
     chance = " A classifier tries to tell each from the true reply, and 50% is chance." if voice["spotted"] else ""
     yield f"It generated its own reply in place of {voice['replies']:,} of them.{chance}"
-    length, spotting = voice["words"]["after_less_true"], voice["spotted"] and voice["spotted"]["difference"]
-    if length["interval"]:
-        size = _by_sign(length, "shorter", "not clearly longer or shorter", "longer")
-        yield f"They are now {size} than the true ones."
+    words, spotting = voice["words"], voice["spotted"] and voice["spotted"]["difference"]
+    if words["difference"]["interval"]:
+        than_before, than_true = (
+            _by_sign(words[key], "shorter", "not clearly longer or shorter", "longer")
+            for key in ("difference", "after_less_true")
+        )
+        yield f"Its replies are {than_before} than before, and {than_true} than the true ones."
     if spotting and spotting["interval"]:
         ease = _by_sign(spotting, "harder", "not clearly harder or easier", "easier")
-        yield f"Its replies are {ease} to detect than before."
+        yield f"They are {ease} to detect than before."
     if any((cut := voice["cut_off"]).values()):
         yield f"The length limit cut off {cut['before']:,} of its replies before, and {cut['after']:,} after."
 
