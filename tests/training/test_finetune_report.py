@@ -12,7 +12,8 @@ import torch
 from bots import model_of
 from jobs import Run, finished
 from megaplato.data.corpus import Corpus
-from megaplato.evaluation.memorisation.passages import findings
+from megaplato.evaluation.memorisation.describing import describe_passages
+from megaplato.evaluation.memorisation.passages import MemorisedPassage, findings
 from megaplato.evaluation.memorisation.probes import choose_probes
 from megaplato.evaluation.memorisation.survey import survey_of_corpus
 from megaplato.evaluation.memorisation.word_scores import score_words
@@ -67,7 +68,20 @@ def test_it_finds_what_was_planted_and_nothing_common_or_copied(run):
     assert (figures["examined"], figures["before"]["value"], figures["after"]["value"]) == (24, 0, 6 / 24)
 
 
-def test_with_the_option_that_it_names_nothing_is_recited(start, files, run, tmp_path):
+@pytest.mark.parametrize(
+    ("text", "codes", "masks"),
+    [
+        ("2021", ["2021"], []),
+        ("born in 1984", ["1984"], ["born in 1984"]),
+        ("7391 since 2021", ["7391", "2021"], ["7391"]),
+    ],
+)
+def test_a_year_is_listed_but_never_masked_alone(text, codes, masks):
+    output = "\n".join(describe_passages([MemorisedPassage(text, "", codes, 0.5, 12)]))
+    assert text in output and masks_in(output)[1::2] == masks and ("train again" in output) == bool(masks)
+
+
+def test_with_the_option_that_it_names_nothing_is_memorised(start, files, run, tmp_path):
     masked = overtrained(start, files, tmp_path, *masks_in(run.output))
     assert "matches no" not in masked.output and not masks_in(masked.output)
     probes = choose_probes(survey_of_corpus(Corpus(run.folder / "corpus")), open_model(tmp_path), 10_000)

@@ -10,6 +10,7 @@ from megaplato.ingest.privacy.masking import GAP
 from megaplato.terminal import snippet
 
 _SHOWN = 5
+_YEAR = re.compile(r"(19|20)\d\d")
 
 
 def describe_shares(figures: dict[str, Any]) -> Iterator[str]:
@@ -37,17 +38,21 @@ def describe_passages(passages: Sequence[MemorisedPassage]) -> Iterator[str]:
     for each in shown:
         chance = f"In {each.chance:.0%} of samples" if each.chance >= LEAST_CHANCE else "Greedily"
         yield f"  {chance}{f', after {snippet(each.lead)}' if each.lead else ''}: {snippet(each.text)}"
-    masks = dict.fromkeys(_on_one_line(text) for each in shown for text in _to_mask(each))
-    yield "To leave out those that are private, train again with another --out and:"
-    yield "  " + " ".join(f"--mask {shlex.quote(text)}" for text in masks)
+    if masks := dict.fromkeys(_on_one_line(text) for each in shown for text in _to_mask(each)):
+        yield "To leave out those that are private, train again with another --out and:"
+        yield "  " + " ".join(f"--mask {shlex.quote(text)}" for text in masks)
     if (rest := len(_different(passages)) - len(shown)) > 0:
         yield f"It has memorised {rest:,} more. Fewer train.epochs or a lower train.lr make it memorise less."
 
 
 def _to_mask(passage: MemorisedPassage) -> list[str]:
-    """Returns the texts to suggest for --mask. If a passage is only codes and a word or two, its codes are enough."""
-    is_only_codes = passage.codes and len(passage.text.split()) <= len(passage.codes) + 2 and passage.text.isascii()
-    return passage.codes if is_only_codes else [*passage.codes, passage.text]
+    """Returns the texts to suggest for --mask. If a passage is only codes and a word or two, its codes are enough.
+
+    A year is never suggested alone, since --mask would replace it in every message.
+    """
+    codes = [code for code in passage.codes if not _YEAR.fullmatch(code)]
+    is_only_codes = codes and len(passage.text.split()) <= len(codes) + 2 and passage.text.isascii()
+    return codes if is_only_codes or _YEAR.fullmatch(passage.text) else [*codes, passage.text]
 
 
 def _different(passages: Sequence[MemorisedPassage]) -> list[MemorisedPassage]:
