@@ -36,3 +36,9 @@ def test_on_windows_importing_chatbot_says_so_too():
 def test_apple_silicon_trains_on_its_cpu_with_no_variable_set():
     ended = python(AS_APPLE_SILICON + "from megaplato.engine.job import local_device; print(local_device())")
     assert ended.stdout.strip() == "cpu", ended.stderr
+
+
+def test_deepspeed_does_not_warn_that_it_has_found_no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    ended = python("from megaplato.engine.job import local_device; print(local_device())")
+    assert ended.stdout.strip() == "cpu" and "accelerator" not in ended.stderr, ended.stderr
