@@ -148,6 +148,6 @@ def test_a_lossy_tokenizer_says_how_much_it_loses(tmp_path, capfd):
 
 
 def test_the_quick_start_has_the_corpus_that_release_b8d82fb_made(tmp_path):
-    prepare_chitchat(tmp_path / "corpus")
+    assert " --" not in prepare_chitchat(tmp_path / "corpus"), "`train` prints this, and has none of prepare's options"
     report = json.loads((tmp_path / "corpus/report.json").read_text())
     assert (report["splits"]["valid"]["threads"], report["splits"]["valid"]["samples"]) == (177, 3856)

@@ -107,7 +107,7 @@ def prepare(
             report = _build(sources, vocabulary, recipe, Path(scratch), partial)
         (partial / REPORT).write_text(json.dumps(report, indent=1) + "\n")
     has_chosen = bool(recipe.reading.target_speaker or recipe.reading.target_if)
-    return describe(report, str(folder), has_chosen)
+    return describe(report, str(folder), has_chosen, has_options=bool(paths))
 
 
 def _build(

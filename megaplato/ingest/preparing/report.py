@@ -108,9 +108,10 @@ def _percentiles(lengths: np.ndarray) -> dict[str, int]:
     return {name: int(np.percentile(lengths, percent, method="higher")) for name, percent in _PERCENTILES.items()}
 
 
-def describe(report: CorpusReport, name: str, has_chosen: bool) -> str:
-    """Returns the report as text. `has_chosen` is whether the user chose which replies to train on."""
-    return "\n".join([*_lines(report, name), *_speaker_lines(report, has_chosen), *_preference_lines(report)])
+def describe(report: CorpusReport, name: str, has_chosen: bool, *, has_options: bool) -> str:
+    """Returns the report as text. It suggests options only if `has_options`, and no speaker if the user chose one."""
+    speakers = _speaker_lines(report, suggests_speaker=has_options and not has_chosen)
+    return "\n".join([*_lines(report, name, has_options), *speakers, *_preference_lines(report)])
 
 
 def _preference_lines(report: CorpusReport) -> Iterator[str]:
@@ -129,7 +130,7 @@ def _preference_lines(report: CorpusReport) -> Iterator[str]:
     yield " ".join([*uses, "Supervised training uses each reply that is neither rejected nor given a thumb down."])
 
 
-def _speaker_lines(report: CorpusReport, has_chosen: bool) -> Iterator[str]:
+def _speaker_lines(report: CorpusReport, suggests_speaker: bool) -> Iterator[str]:
     replies = report["splits"].get("train", {}).get("samples")
     if not replies:  # a part may have none
         return
@@ -145,12 +146,12 @@ def _speaker_lines(report: CorpusReport, has_chosen: bool) -> Iterator[str]:
         yield "Where a file names no speakers, they are called A and B."
     # --target-speaker sees the names that the files have, and not those that replaced them.
     example = next((name for name in main if not re.fullmatch(r"person \d+", name)), None)
-    if len(main) > 1 and example and not has_chosen:
+    if len(main) > 1 and example and suggests_speaker:
         pattern = "^" + re.escape(example).replace("\\ ", " ") + "$"
         yield f"To train on only one speaker's replies, give --target-speaker {shlex.quote(pattern)}."
 
 
-def _lines(report: CorpusReport, name: str) -> Iterator[str]:
+def _lines(report: CorpusReport, name: str, has_options: bool) -> Iterator[str]:
     messages = sum(split["messages"] for split in report["splits"].values())
     yield f"{name}: {messages:,} messages, {report['tokens']:,} tokens, {report['vocab_size']:,} ids"
     for split, found in report["splits"].items():
@@ -172,6 +173,5 @@ def _lines(report: CorpusReport, name: str) -> Iterator[str]:
     for split, found in report["overlap"].items():
         seen = found["also_in_training"]
         line = f"Also in training: {seen:,} of {found['samples']:,} {split} samples ({seen / found['samples']:.1%})."
-        if seen:
-            line += " They are dropped." if report["overlap_dropped"] else " --drop-overlap drops them."
-        yield line
+        remark = " They are dropped." if report["overlap_dropped"] else " --drop-overlap drops them."
+        yield line + remark if seen and has_options else line
