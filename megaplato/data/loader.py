@@ -74,9 +74,17 @@ class Epoch:
     samples: int
     tokens: int  # as train.batch_tokens counts them. It is an estimate, as are the steps
     steps: int
+    skipped: int  # an estimate of how many of the samples are not trained on
 
     def __str__(self) -> str:
-        return f"{self.samples:,} samples, about {self.tokens:,} tokens and about {self.steps:,} step(s)"
+        return (
+            f"{describe_samples(self.samples, self.skipped)}, about {self.tokens:,} tokens and about {self.steps:,} "
+            "step(s)"
+        )
+
+
+def describe_samples(samples: int, skipped: int) -> str:
+    return f"{samples:,} samples" + (f" (about {skipped:,} of them skipped)" if skipped else "")
 
 
 @dataclass(frozen=True)
@@ -159,7 +167,8 @@ class Loader:
     def epoch(self) -> Epoch:
         size = self.epoch_size
         lengths = self._survey(self.first_epoch, self.first_epoch + size)
-        return Epoch(size, round(size * lengths.mean()), math.ceil(self._steps_for(size, lengths)))
+        tokens, skipped = round(size * lengths.mean()), round(size * np.mean(lengths == 0))
+        return Epoch(size, tokens, math.ceil(self._steps_for(size, lengths)), skipped)
 
     def _survey(self, start: int, end: int) -> Indices:
         """Returns how much of train.batch_tokens each of some evenly spaced samples between two positions takes."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megaplato.config import GB, Config
+from megaplato.data.loader import describe_samples
 from megaplato.planner.layouts import USABLE
 from megaplato.planner.plan import Plan
 
@@ -76,8 +77,8 @@ def _advice(plan: Plan, config: Config) -> Iterator[str]:
     tokens, seconds = config.input_tokens, best["step_seconds"]
     yield f"A step of {tokens:,} tokens takes an estimated {seconds:.3g} s, at {best['mfu']:.0%} MFU."
     if epoch:
-        steps = epoch["steps"]
-        yield f"An epoch of {epoch['samples']:,} samples is about {epoch['tokens']:,} tokens, in {steps:,} step(s)."
+        samples, steps = describe_samples(epoch["samples"], epoch["skipped"]), epoch["steps"]
+        yield f"An epoch of {samples} is about {epoch['tokens']:,} tokens, in {steps:,} step(s)."
     else:
         steps = round(1e9 / tokens)
         yield f"There is no corpus at data.path to count an epoch in. A billion tokens would be {steps:,} step(s)."

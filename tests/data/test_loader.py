@@ -66,6 +66,14 @@ def test_the_estimate_holds_where_some_samples_are_longer_than_a_step(corpus):
     assert narrow.epoch().steps == len(list(narrow.steps(0, size)))
 
 
+def test_an_epoch_says_how_many_of_its_samples_are_skipped(corpus):
+    size, narrow = len(corpus.replies["train"]), replace(LAYOUT, max_context=16)
+    skipped = size - len(samples_of(corpus, narrow))
+    epoch = replace(loader(corpus), sample_layout=narrow).epoch()
+    assert skipped and str(epoch).startswith(f"{size:,} samples (about {skipped:,} of them skipped), about ")
+    assert "skipped" not in str(replace(loader(corpus), sample_layout=replace(LAYOUT, max_context=4096)).epoch())
+
+
 def test_an_epoch_has_every_sample_once_and_the_estimated_length(corpus):
     steps = list(loader(corpus).steps(0, len(corpus.replies["train"])))
     assert contents(steps) == sorted(sample.tokens[:-1] for sample in samples_of(corpus, LAYOUT))
