@@ -1,7 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The commit that `make bench` and `make bench-quality` run beside this one: version 0.2.0.
-AGAINST ?= 232cdf5
 INSTALLED := .venv/installed
 # Two tests at a time, on a thread each: they are too small to keep two cores busy.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
@@ -68,7 +66,6 @@ test-gpu: $(INSTALLED)
 
 bench: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/training.py $(if $(DATA),"$$DATA")
-	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/release.py $(AGAINST)
 
 bench-serve: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt 'transformers[serving]'
@@ -79,7 +76,7 @@ bench-finetune: $(INSTALLED)
 	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/dpo.py $(if $(PAIRS),"$$PAIRS")
 
 bench-quality: $(INSTALLED)
-	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/quality.py $(AGAINST) benchmarks/data/friends.txt \
+	DS_ACCELERATOR=cpu $(BIN)/python benchmarks/quality.py benchmarks/data/friends.txt \
 		benchmarks/data/friends_unseen.txt --target-speaker Mira
 
 bench-data: $(INSTALLED)

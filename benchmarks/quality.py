@@ -1,6 +1,6 @@
-"""Measures what a fine-tune of SmolLM2-135M-Instruct learns and forgets, against other settings, a commit and TRL.
+"""Measures what a fine-tune of SmolLM2-135M-Instruct learns and forgets, against other settings and TRL.
 
-    python benchmarks/quality.py COMMIT FILE UNSEEN_FILE [--target-speaker REGEX] [--sides NAME...]
+    python benchmarks/quality.py FILE UNSEEN_FILE [--target-speaker REGEX] [--sides NAME...]
 
 It takes many minutes, so each side's results are kept in runs/quality/, and are not measured again.
 docs/results.md has the method.
@@ -33,7 +33,6 @@ from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.weights import StoredModel
 from megaplato.storage.locate import open_model
 from megaplato.terminal import table
-from release import MEGAPLATO, checked_out
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Row = dict[str, Any]
@@ -50,7 +49,6 @@ SHOWN_REPLIES = 3
 
 @dataclass
 class QualityBenchmark:
-    commit: str
     file: Path
     unseen: Path
     target_speaker: str | None
@@ -75,13 +73,13 @@ class QualityBenchmark:
         self.kept.mkdir(parents=True, exist_ok=True)
         (self.kept / f"{name}.json").write_text(json.dumps(row, indent=1))
 
-    def _started(self, keys: Sequence[str], environment: dict[str, str] | None = None) -> tuple[TimedCommand, Path]:
+    def _started(self, keys: Sequence[str]) -> tuple[TimedCommand, Path]:
         run = Path(tempfile.mkdtemp(dir=self.scratch), "run")
         options = [f"--target-speaker={self.target_speaker}"] if self.target_speaker else []
-        command = *MEGAPLATO, "finetune", self.file.resolve(), *options, f"--from={MODEL}", f"--out={run}"
-        return TimedCommand([*command, *keys, "wandb.mode=disabled"], env=environment, cwd=self.scratch), run
+        command = sys.executable, "-m", "megaplato", "finetune", self.file.resolve(), f"--from={MODEL}", f"--out={run}"
+        return TimedCommand([*command, *options, *keys, "wandb.mode=disabled"], cwd=self.scratch), run
 
-    def _row_of(self, side: TimedCommand, run: Path, merges_turns: bool | None = None) -> Row:
+    def _row_of(self, side: TimedCommand, run: Path) -> Row:
         """Returns a finished run's results.
 
         Its seconds cover writing the replay, and the steps, validations and saves.
@@ -89,7 +87,7 @@ class QualityBenchmark:
         replaying = sum(at - side.lines_with("Indexing")[0][0] for at, _ in side.lines_with("also replays"))
         row: Row = {"seconds": replaying + side.step_seconds, "seconds_after": side.seconds - side.validations[-1][0]}
         row |= {"steps": steps_of(side), "output": [line for _, line in side.lines_with("")]}
-        row |= self.measured(open_model(run), merges_turns)
+        row |= self.measured(open_model(run))
         shutil.rmtree(run)
         return row
 
@@ -112,11 +110,6 @@ class QualityBenchmark:
         layout, corpus = open_model(run).spec.sample_layout, Corpus(run / "corpus")
         sequences = {split: sequences_of(corpus, split, layout) for split in ("train", "valid")}
         return self._row_of(ours, run) | sequences | {"layout": vars(layout)}
-
-    def earlier(self) -> Row:
-        side, run = self._started([], checked_out(self.commit, self.scratch / "release"))
-        side.run(None)
-        return self._row_of(side, run, merges_turns=False)
 
     def trl(self, settings: dict[str, Any]) -> Row:
         """Trains with TRL into the scratch folder, and measures only the loss on megaplato's validation split."""
@@ -158,9 +151,9 @@ class QualityBenchmark:
         settings = TRL_TUNED | {"learning_rate": 1e-4, "num_train_epochs": 2, "kl": KL_WEIGHT}
         return self.trl_measured(self.trl(settings))
 
-    def measured(self, model: StoredModel, merges_turns: bool | None = None) -> Row:
-        """Evaluates a model as `evaluate --against` does. Consecutive messages are merged only if it was trained so."""
-        reading = Reading(target_speaker=self.target_speaker, merge_turns=merges_turns)
+    def measured(self, model: StoredModel) -> Row:
+        """Evaluates a model as `evaluate --against` does."""
+        reading = Reading(target_speaker=self.target_speaker)
         tasks = choose_tasks(read_entries([self.unseen], reading, model), [self.start, model])
         before, after = map(results_of, (self.start, model), tasks)
         replies = [
@@ -187,7 +180,6 @@ def with_keys(*keys: str) -> Callable[[QualityBenchmark], Row]:
 SIDES: dict[str, Callable[[QualityBenchmark], Row]] = {
     "default": QualityBenchmark.by_default,
     "no-replay": with_keys("data.replay=0"),
-    "earlier": QualityBenchmark.earlier,
     "trl": lambda benchmark: benchmark.trl_measured(benchmark.trl_in_our_time(TRL_DEFAULTS)),
     "trl-tuned": QualityBenchmark.trl_tuned,
     # The other ways to limit forgetting, each in place of replay.
@@ -210,15 +202,14 @@ def cells(name: str, row: Row) -> tuple[str, ...]:
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("commit")
     parser.add_argument("file", type=Path)
     parser.add_argument("unseen", type=Path)
     parser.add_argument("--target-speaker")
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES)[:5])
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES)[:4])
     given = parser.parse_args()
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        benchmark = QualityBenchmark(given.commit, given.file, given.unseen, given.target_speaker, Path(scratch))
+        benchmark = QualityBenchmark(given.file, given.unseen, given.target_speaker, Path(scratch))
         rows = {name: benchmark.row(name) for name in given.sides}
     headings = "", "seconds", "steps", "bits per byte before", "after", "gain", "questions kept"
     print(table([headings, *(cells(name, row) for name, row in rows.items())]))

@@ -10,8 +10,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from saving import time_save_planning
-
 from megaplato.cli.failures import reporting_failures
 from megaplato.data.corpus import CORPUS
 from megaplato.ingest.files import DialogueFiles
@@ -54,7 +52,6 @@ def main(data: str | None = None) -> None:
     print(f"{'PLATO-XL, on H100s':42}" + "".join(f"{gpus:>10}" for gpus in GPUS))
     for name in columns[0]:
         print(f"{name:42}" + "".join(f"{column[name]:>10}" for column in columns))
-    time_save_planning()
 
 
 if __name__ == "__main__":

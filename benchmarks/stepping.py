@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from megaplato.config import Config
 from megaplato.data.chats.mixture import samples_for
 from megaplato.data.loader import Step, built_ahead
@@ -11,15 +9,11 @@ from megaplato.data.mixture import Mixture
 from megaplato.engine.engine import Engine
 from megaplato.engine.hardware import choose_apex, choose_backends, choose_dtype
 from megaplato.engine.job import Job
-from megaplato.engine.optimizer import build_optimizer
 from megaplato.engine.rounds import training_loader
 from megaplato.model.dropout import Dropout
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import Weights, initial_weights
 from megaplato.objectives import objective_of
-from megaplato.objectives.building import build_network, model_from
-from megaplato.objectives.metric_sums import MetricSums
-from megaplato.objectives.objective import MicroBatch
 from megaplato.parallel.grid import Grid
 from megaplato.planner.layouts import choose_layout
 from megaplato.planner.workload import Workload
@@ -59,21 +53,3 @@ class StepSetup:
         for step, dropout in self._steps(ends):
             engine.train(step, self.config.train.lr, dropout)
             yield step.tokens, engine.flops(step)
-
-    def plain_steps(self) -> Steps:
-        """Yields after each step of the same model and batches in a plain CPU loop, with torch's clipping and AdamW."""
-        objective, train = self.objective, self.config.train
-        model = build_network(model_from(objective.spec, self.corpus.tokenizer, self._weights()))
-        optimizer = build_optimizer(model, train, None)
-        for step, dropout in self._steps():
-            per_target = torch.tensor(1 / sum(len(batch.targets.ids) for batch in step.batches.values()))
-            metric_sums = MetricSums(objective.sums, self.job.device)
-            for number, batch in step.batches.items():
-                micro = MicroBatch(batch, dropout.at(number), per_target, per_target, metric_sums)
-                _, loss = objective.run_stage(model, micro, 0, range(objective.spec.layers), None)
-                assert loss is not None
-                loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip)
-            optimizer.step()
-            optimizer.zero_grad()
-            yield step.tokens, sum(map(objective.training_flops, step.batches.values()))

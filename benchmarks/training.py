@@ -8,15 +8,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import gpt2
 import numpy as np
 import torch
-from bow_head import compare_bow_heads
 from epoch import compare_epochs
-from overhead import compare_with_a_plain_loop, time_the_loader
 from replying import compare_replying
 from stepping import Steps, StepSetup
 
@@ -96,6 +94,14 @@ def compare(config: Config, job: Job) -> None:
     print(f"A step reaches {reached / 1e9:.0f} GFLOP/s: {reached / rate:.0%} of a matmul's {rate / 1e9:.0f}")
 
 
+def time_the_loader(corpus: Path, job: Job) -> None:
+    overrides = ["model=plato2_93m", "train.batch_tokens=65536", "train.micro_tokens=16384", f"data.path={corpus}"]
+    steps = StepSetup(compose_runs(overrides).whole, job).loader.steps(0, None)
+    started = time.perf_counter()
+    tokens = sum(step.tokens for step in islice(steps, 30))
+    print(f"One thread builds batches of {tokens / (time.perf_counter() - started):,.0f} tokens a second")
+
+
 def main(data: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Path(scratch, "corpus")
@@ -113,8 +119,6 @@ def main(data: str | None = None) -> None:
             compare_epochs(corpus, job)
             time_the_loader(corpus, job)
             compare(config, job)
-            compare_with_a_plain_loop(corpus, job)
-        compare_bow_heads(config)
     compare_replying()
 
 
