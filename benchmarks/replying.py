@@ -10,7 +10,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from megaplato.config import ModelConfig, ObjectiveConfig, SampleLayout
 from megaplato.data.utterances import Utterance
 from megaplato.inference.loading import load
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.responder import Responder
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import initial_weights
@@ -48,7 +48,7 @@ def ours(context: list[int]) -> Callable[[], list[int]]:
         "cpu",
         None,
     )
-    responder = Responder(generator, None, Decoding(samples=CANDIDATES, min_tokens=TOKENS, max_tokens=TOKENS))
+    responder = Responder(generator, None, DecodingOptions(samples=CANDIDATES, min_tokens=TOKENS, max_tokens=TOKENS))
     request = Utterance("", Utterance(tokenizer.decode(context[3:])))  # the layout adds three special tokens
     return lambda: [len(candidate.text.split()) for candidate in next(responder.candidates([request]))]
 

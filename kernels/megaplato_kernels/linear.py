@@ -101,7 +101,7 @@ def add_weight_gradient(grad: Tensor, x: Tensor, d_weight: Tensor) -> None:
         torch.addmm(d_weight, grad.T, x, out=d_weight)
 
 
-class _Linear(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
     """Makes a linear layer one node of the autograd graph, whichever library its shapes call for.
 
     Replicas have different numbers of tokens. If their graphs differed too, their gradients would come in different
@@ -124,4 +124,4 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns x @ weight.T + bias, on any device: [rows, inputs] and [outputs, inputs] give [rows, outputs]."""
-    return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else _forward(x, weight, bias)
+    return _LinearFunction.apply(x, weight, bias) if torch.is_grad_enabled() else _forward(x, weight, bias)

@@ -33,7 +33,7 @@ _COMMANDS = """\
 _YOU = "you"
 
 
-class _Turn(NamedTuple):
+class _TerminalTurn(NamedTuple):
     speaker: str
     text: str
     is_bots: bool = False
@@ -83,7 +83,7 @@ def _show(candidates: list["Candidate"]) -> None:
 
 
 @dataclass
-class _Chat:
+class _TerminalChat:
     """The state of a chat in a terminal."""
 
     responder: "Responder"
@@ -92,7 +92,7 @@ class _Chat:
     shows_candidates: bool
     bot: str  # whom the model speaks as. If the model shows no names it is empty, so that /as cannot clash with it
     speaker: str = _YOU
-    turns: list[_Turn] = field(default_factory=list)
+    turns: list[_TerminalTurn] = field(default_factory=list)
     candidates: list["Candidate"] = field(default_factory=list)
     dropped_turns: int = 0  # how many turns the last reply's prompt left out
 
@@ -100,9 +100,9 @@ class _Chat:
         """Answers a turn, or carries out a command."""
         command, _, rest = line.partition(" ")
         if not re.fullmatch("/[a-z]+", command):
-            self._reply_to(_Turn(self.speaker, line[1:] if line.startswith("//") else line))
+            self._reply_to(_TerminalTurn(self.speaker, line[1:] if line.startswith("//") else line))
         elif command == "/add" and rest.strip():
-            self.turns.append(_Turn(self.speaker, rest.strip()))
+            self.turns.append(_TerminalTurn(self.speaker, rest.strip()))
         elif command == "/as" and rest.strip():
             self.speaker = rest.strip()
         elif command == "/bot" and rest.strip():
@@ -129,7 +129,7 @@ class _Chat:
         self.candidates = []
         console.print(f"The dialogue has {len(self.turns)} turn(s).")
 
-    def _reply_to(self, turn: _Turn) -> None:
+    def _reply_to(self, turn: _TerminalTurn) -> None:
         from megaplato.data.utterances import ContextTooLongError
         from megaplato.inference.requests import request_for
         from megaplato.inference.sequence_group import SequenceGroup
@@ -156,7 +156,7 @@ class _Chat:
             _show(group.candidates)
         _print_as_written(f"{self.bot or 'bot'}> " if sys.stdin.isatty() else "", parts)
         self.candidates = group.candidates
-        self.turns.append(_Turn(self.bot, self.candidates[0].text, is_bots=True))
+        self.turns.append(_TerminalTurn(self.bot, self.candidates[0].text, is_bots=True))
 
     def lines(self) -> Iterator[str]:
         if not sys.stdin.isatty():
@@ -188,7 +188,7 @@ def chat(
     from megaplato.storage.locate import open_model
 
     responder = inference.responder(open_model(model))
-    session = _Chat(responder, persona or [], knowledge or [], show_candidates, responder.usual_speaker or "")
+    session = _TerminalChat(responder, persona or [], knowledge or [], show_candidates, responder.usual_speaker or "")
     if speaker:
         session.speak_as(speaker)
     spec = responder.generator.spec

@@ -28,7 +28,7 @@ from megaplato.objectives.objective import MicroBatch, Objective
 from megaplato.parallel.grid import Grid
 
 
-class _StartFrom(torch.autograd.Function):
+class _BackwardSeed(torch.autograd.Function):
     """Makes a scalar whose backward pass gives `output` exactly `grad`, whatever the scalar is multiplied by.
 
     A stage before the last has a gradient to start from, and no loss. But only DeepSpeed's own `backward`, which takes
@@ -90,7 +90,7 @@ class _Stage(PipelineStage):
         if self.is_last:
             loss = bwd_kwargs["stage_output"]
         else:
-            loss = _StartFrom.apply(bwd_kwargs["stage_output"][0], bwd_kwargs["output_grads"][0])
+            loss = _BackwardSeed.apply(bwd_kwargs["stage_output"][0], bwd_kwargs["output_grads"][0])
             loss = loss + self._early_losses.pop(self._current, 0)
         # A micro-batch's backward goes through its passes in reverse, and so ends with the first.
         is_last_micro_batch = self.is_last_round and self._current == len(self.micros) - 1

@@ -17,7 +17,7 @@ _STRATEGIES_OF = {"top_k": ("topk", "topk_topp"), "top_p": ("topp", "topk_topp")
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecodingOptions:
     """The options of sampling and beam search. The defaults are Knover's, and an objective may override them."""
 
     strategy: Strategy = "topk"

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 
 
 class Penalties:
-    def __init__(self, decoding: Decoding, prompts: Sequence[Sequence[int]]) -> None:
+    def __init__(self, decoding: DecodingOptions, prompts: Sequence[Sequence[int]]) -> None:
         """`prompts` has the token ids that precede each prompt's reply."""
         self._decoding = decoding
         self._prompts = [torch.tensor(tokens) for tokens in prompts] if decoding.repeat_penalty != 1 else []

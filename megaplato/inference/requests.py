@@ -7,7 +7,7 @@ from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
 from megaplato.inference.tools import as_dict, calls_of, encodable, result_of
 from megaplato.text.message import Extras
-from megaplato.text.templates.demands import ASSISTANT, USER
+from megaplato.text.templates.constraints import ASSISTANT, USER
 from megaplato.text.templates.writing import STRANGER
 
 Turns = Sequence[Any]  # each a text, a (speaker, text) tuple, or OpenAI's message as a dict or as its SDK's object

@@ -22,7 +22,7 @@ from megaplato.errors import UserError
 from megaplato.inference.cache import KVCache
 from megaplato.inference.footprint import CacheFootprint, footprint_of
 from megaplato.inference.loading import LoadedModel, load
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.parsing import ReplyFormat, ReplyParser, reply_format_of
 from megaplato.inference.path_cache import PathCache
 from megaplato.inference.prefix_cache import PrefixCache
@@ -35,7 +35,7 @@ from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 from megaplato.seeds import derive_seed
 from megaplato.text.message import NO_EXTRAS, ToolCall
-from megaplato.text.templates.demands import ASSISTANT
+from megaplato.text.templates.constraints import ASSISTANT
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ class Responder:
 
     generator: LoadedModel
     ranker: LoadedModel | None
-    decoding: Decoding
+    decoding: DecodingOptions
     prefix_cache: PrefixCache = field(default_factory=PrefixCache)
 
     def __post_init__(self) -> None:
@@ -149,7 +149,7 @@ class Responder:
     def load(
         cls, stored: StoredModel, ranker: StoredModel | None, device: str | None, dtype: str | None, **options: Any
     ) -> Self:
-        """Loads a generator and its ranker. `options` are fields of `Decoding`.
+        """Loads a generator and its ranker. `options` are fields of `DecodingOptions`.
 
         With no `ranker`, the model's evaluator ranks, or else the model itself if it can.
         """
@@ -157,7 +157,7 @@ class Responder:
         if not objective.writes_replies:
             advice = " It is an evaluator: give it to a generator as --ranker." if objective.ranks_replies else ""
             raise UserError(f"{stored.name} writes no replies.{advice}")
-        decoding = Decoding.of(default_decoding(stored.spec), **options)
+        decoding = DecodingOptions.of(default_decoding(stored.spec), **options)
         can_think = reply_format_of(stored.spec.sample_layout, stored.tokenizer).has_reasoning
         if decoding.think and not can_think:
             raise UserError(f"{stored.name} has no chat template that supports reasoning. Leave out think.")
@@ -187,7 +187,7 @@ class Responder:
     def writes_one_candidate(self) -> bool:
         return self.candidate_count(self.decoding) == 1
 
-    def candidate_count(self, decoding: Decoding) -> int:
+    def candidate_count(self, decoding: DecodingOptions) -> int:
         """Returns how many candidates are generated for one request with these options."""
         return max(1, self.generator.objective.latents) * decoding.width
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from megaplato.text.templates.demands import ASSISTANT, USER, ChatMessage
+from megaplato.text.templates.constraints import ASSISTANT, USER, ChatMessage
 from megaplato.text.templates.template import ChatTemplate, TemplateRefusalError
 from megaplato.text.tokenizers.chat import CONFIG_FILE, ChatTokenizer
 

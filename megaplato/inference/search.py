@@ -5,7 +5,7 @@ Every step takes the live hypotheses of all prompts together:
 1. gets their logits, [live, vocabulary];
 2. applies any penalties, and masks the tokens that may not come next;
 3. chooses a token for each, or several in a beam search;
-4. keeps each prompt's best `Decoding.width` hypotheses, counting those that have ended.
+4. keeps each prompt's best `DecodingOptions.width` hypotheses, counting those that have ended.
 """
 
 import math
@@ -22,7 +22,7 @@ from megaplato.config import SampleLayout
 from megaplato.data.layouts import style_of
 from megaplato.data.sample import KNOWLEDGE, Sample
 from megaplato.errors import DivergedError
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.penalties import Penalties
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.chat import ChatTokenizer
@@ -36,7 +36,7 @@ class Prompt(NamedTuple):
     sample: Sample  # with an empty response
     z: int | None = None
     seed: int = 0  # each prompt has its own, so that its samples do not depend on the batch
-    draws: range | None = None  # which of `Decoding.samples` this search makes. None is all
+    draws: range | None = None  # which of `DecodingOptions.samples` this search makes. None is all
     forced: tuple[int, ...] = ()  # the ids with which its reply must begin
     dropped: int | None = None  # the oldest turns that did not fit. None without a chat template
 
@@ -69,7 +69,7 @@ class Search:
     def __init__(
         self,
         prompts: Sequence[Prompt],
-        decoding: Decoding,
+        decoding: DecodingOptions,
         layout: SampleLayout,
         tokenizer: Tokenizer,
         is_enough: Callable[[int, str], bool] | None = None,

@@ -16,7 +16,7 @@ class InferenceSettings:
     ranker: Path | None
     device: str | None
     dtype: str | None
-    decoding: dict[str, Any]  # fields of options.py's Decoding
+    decoding: dict[str, Any]  # fields of options.py's DecodingOptions
 
     def responder(self, model: "StoredModel") -> "Responder":
         from megaplato.inference.responder import Responder

@@ -16,7 +16,7 @@ from megaplato.interop.family import (
 from megaplato.interop.tokenizer_files import reading_tokenizer
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
-from megaplato.storage.hub import Source, TensorReaders
+from megaplato.storage.hub import ModelFiles, TensorReaders
 from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers.hugging_face import BertTokenizer
 
@@ -41,11 +41,11 @@ _MODULES = {
 }
 
 
-def _open(source: Source, config: JsonConfig) -> StoredModel:
+def _open(source: ModelFiles, config: JsonConfig) -> StoredModel:
     return _generator(source, config, _tensors(source))
 
 
-def _open_evaluator(source: Source, config: JsonConfig) -> StoredModel:
+def _open_evaluator(source: ModelFiles, config: JsonConfig) -> StoredModel:
     """Opens BERT as an evaluator. Its next-sentence head is the coherence head, with the two classes swapped."""
     tensors = _tensors(source)
     if "cls.seq_relationship.weight" not in tensors:
@@ -60,7 +60,7 @@ def _open_evaluator(source: Source, config: JsonConfig) -> StoredModel:
     return model_from(replace(bert.spec, objective=ObjectiveConfig("coherence")), bert.tokenizer, read)
 
 
-def _generator(source: Source, config: JsonConfig, tensors: TensorReaders) -> StoredModel:
+def _generator(source: ModelFiles, config: JsonConfig, tensors: TensorReaders) -> StoredModel:
     size = ModelConfig(
         layers=config.layers("num_hidden_layers"),
         hidden=config.size("hidden_size"),
@@ -76,7 +76,7 @@ def _generator(source: Source, config: JsonConfig, tensors: TensorReaders) -> St
     return model_from(spec, tokenizer, RenamedTensors(tensors, _MODULES, spec).read)
 
 
-def _tensors(source: Source) -> TensorReaders:
+def _tensors(source: ModelFiles) -> TensorReaders:
     """Returns the tensors under uniform names: no `bert.` prefix, and weight and bias for old files' gamma and beta."""
     return {
         name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): reader
@@ -84,7 +84,7 @@ def _tensors(source: Source) -> TensorReaders:
     }
 
 
-def _tokenizer(source: Source, config: JsonConfig) -> BertTokenizer:
+def _tokenizer(source: ModelFiles, config: JsonConfig) -> BertTokenizer:
     with reading_tokenizer(source, config, "vocab.txt") as loaded:
         return BertTokenizer.from_json(loaded.description.decode())
 

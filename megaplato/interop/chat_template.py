@@ -14,9 +14,9 @@ from megaplato.errors import UserError
 from megaplato.folders import expand_home
 from megaplato.interop import own_templates
 from megaplato.interop.tokenizer_files import LoadedTokenizer
-from megaplato.storage.hub import Source
+from megaplato.storage.hub import ModelFiles
 from megaplato.storage.json_config import JsonConfig
-from megaplato.text.templates.demands import ASSISTANT
+from megaplato.text.templates.constraints import ASSISTANT
 from megaplato.text.templates.template import TemplateRefusalError
 from megaplato.text.templates.writing import literal, with_defaults, without_system
 from megaplato.text.tokenizers.chat import CONFIG_FILE, TEMPLATE_FILE, ChatTokenizer
@@ -34,7 +34,7 @@ _REASONS = re.compile(r"\{%- set (enable_thinking|thinking) = \1 \| default\(tru
 
 
 def open_chat(
-    source: Source, config: JsonConfig, loaded: LoadedTokenizer, positions: int
+    source: ModelFiles, config: JsonConfig, loaded: LoadedTokenizer, positions: int
 ) -> tuple[ChatTokenizer, SampleLayout]:
     """Returns a chat model's tokenizer, with its template, and a sample layout that uses all of its positions.
 
@@ -88,7 +88,9 @@ def given_template(option: str, named: Mapping[str, str]) -> str:
         raise UserError(f"The template {option} cannot be read: {reason}. {_REMEDY}") from None
 
 
-def _stop_tokens(source: Source, config: JsonConfig, loaded: LoadedTokenizer, inner: tokenizers.Tokenizer) -> list[str]:
+def _stop_tokens(
+    source: ModelFiles, config: JsonConfig, loaded: LoadedTokenizer, inner: tokenizers.Tokenizer
+) -> list[str]:
     """Returns the stop tokens that the model's generation config, config and tokenizer name."""
     path = source.find_if_known("generation_config.json")
     given = [each.get("eos_token_id") for each in ([JsonConfig(path), config] if path else [config])]
@@ -97,7 +99,7 @@ def _stop_tokens(source: Source, config: JsonConfig, loaded: LoadedTokenizer, in
     return [*dict.fromkeys(filter(None, [*tokens, loaded.named.get("eos_token")]))]
 
 
-def _own_template(source: Source, listed: Any) -> str | None:
+def _own_template(source: ModelFiles, listed: Any) -> str | None:
     """Returns the model's own chat template, if it has one.
 
     Several named templates are combined as transformers chooses among them: `tool_use` if there are tools, and
@@ -125,7 +127,7 @@ def _has_chatml(inner: tokenizers.Tokenizer) -> bool:
     return special.issuperset(own_templates.CHATML_TOKENS)
 
 
-def _fallback_template_name(source: Source, inner: tokenizers.Tokenizer) -> str:
+def _fallback_template_name(source: ModelFiles, inner: tokenizers.Tokenizer) -> str:
     name = "chatml" if _has_chatml(inner) else "plain"
     log.info("%s has no chat template, so it gets megaplato's %s template.", source.name, name)
     return name

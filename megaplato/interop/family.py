@@ -23,7 +23,7 @@ from megaplato.errors import UserError
 from megaplato.model.llama_terms import hf_name
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
-from megaplato.storage.hub import Source, TensorReaders
+from megaplato.storage.hub import ModelFiles, TensorReaders
 from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers import Tokenizer
 
@@ -33,7 +33,7 @@ MIN_POSITIONS = 6  # half for the context, which takes at least 3 tokens, and ha
 MIN_CHAT_POSITIONS = 64
 _MAX_TOKENS = 128  # the default limit on a context and on a response, as in PLATO-2
 
-Opener = Callable[[Source, JsonConfig], StoredModel]
+Opener = Callable[[ModelFiles, JsonConfig], StoredModel]
 
 
 class ExportedModel(NamedTuple):
@@ -57,7 +57,7 @@ class ModelFamily:
       memory.   It creates any parameter that the family lacks. The caller checks the shapes.
 
     An opener stores nothing, and leaves the tensors unread until `weights` is called.
-    Whatever is wrong with the files must be a UserError that names the file or the tensor. `Source`, `JsonConfig`,
+    Whatever is wrong with the files must be a UserError that names the file or the tensor. `ModelFiles`, `JsonConfig`,
     `RenamedTensors` and `reading_tokenizer` see to that.
     """
 

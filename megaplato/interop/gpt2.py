@@ -27,7 +27,7 @@ from megaplato.model.llama_terms import hf_name
 from megaplato.model.spec import ModelSpec
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
-from megaplato.storage.hub import Source, TensorReaders
+from megaplato.storage.hub import ModelFiles, TensorReaders
 from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers import Tokenizer
 from megaplato.text.tokenizers.hugging_face import Gpt2Tokenizer
@@ -49,21 +49,21 @@ _THIRDS_OF_C_ATTN = ("query", "key", "value")
 _VOCABULARY = "vocab.json", "merges.txt"
 
 
-def _open(source: Source, config: JsonConfig) -> StoredModel:
+def _open(source: ModelFiles, config: JsonConfig) -> StoredModel:
     tensors, size = _tensors(source), _size(config, MIN_POSITIONS)
     with reading_tokenizer(source, config, *_VOCABULARY) as loaded:
         tokenizer = Gpt2Tokenizer.from_json(loaded.description.decode())
     return _model(tensors, starting_spec(size, embedding_rows(config, tokenizer)), tokenizer)
 
 
-def _open_for_threads(source: Source, config: JsonConfig) -> StoredModel:
+def _open_for_threads(source: ModelFiles, config: JsonConfig) -> StoredModel:
     tensors, size = _tensors(source), _size(config, MIN_CHAT_POSITIONS)
     with reading_tokenizer(source, config, *_VOCABULARY) as loaded:
         tokenizer, layout = open_chat(source, config, loaded, size.positions or 0)
     return _model(tensors, ModelSpec.of(size, layout, embedding_rows(config, tokenizer), ObjectiveConfig()), tokenizer)
 
 
-def _tensors(source: Source) -> TensorReaders:
+def _tensors(source: ModelFiles) -> TensorReaders:
     """Returns the tensors without the prefix that their names have if GPT-2 was saved with its head."""
     return {name.removeprefix("transformer."): reader for name, reader in source.tensors().items()}
 

@@ -19,7 +19,7 @@ from megaplato.interop.wrapping import open_wrapped
 from megaplato.model.spec import WRAPPED
 from megaplato.model.weights import StoredModel
 from megaplato.storage.bases import with_adapter
-from megaplato.storage.hub import Source
+from megaplato.storage.hub import ModelFiles
 from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
 
@@ -44,7 +44,7 @@ def open_hugging_face(
     """
     if template:
         given_template(template, {})  # so that a mistyped one is reported before any download
-    source = Source(name, template)
+    source = ModelFiles(name, template)
     adapter, requested = adapter_at(source), lora or LoraConfig()
     base_files = base_source(source, adapter[0]) if adapter else source
     config = config_of_model(base_files)
@@ -67,7 +67,7 @@ def open_hugging_face(
     return replace(model, history=(entry | {"template_given": True} if template else entry,))
 
 
-def config_of_model(source: Source) -> JsonConfig:
+def config_of_model(source: ModelFiles) -> JsonConfig:
     """Returns a model's config, and refuses a quantised model.
 
     It downloads nothing else. For an adapter, pass its base.

@@ -20,13 +20,13 @@ from megaplato.model.llama_terms import CLASSES, LLAMA3_KEYS, MODULES, config_of
 from megaplato.model.spec import ModelSpec, architecture_conflicts
 from megaplato.model.weights import StoredModel
 from megaplato.objectives.building import model_from
-from megaplato.storage.hub import Source, TensorReaders
+from megaplato.storage.hub import ModelFiles, TensorReaders
 from megaplato.storage.json_config import JsonConfig
 
 _ASSUMED = {"hidden_act": "silu", "mlp_bias": False, "use_sliding_window": False, "partial_rotary_factor": 1}
 
 
-def _open(source: Source, config: JsonConfig) -> StoredModel:
+def _open(source: ModelFiles, config: JsonConfig) -> StoredModel:
     size = _size(config)
     with reading_tokenizer(source, config, "tokenizer.model") as loaded:
         tokenizer, layout = open_chat(source, config, loaded, size.positions or 0)

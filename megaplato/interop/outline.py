@@ -9,12 +9,12 @@ from megaplato.interop.hugging_face import config_of_model, family_of
 from megaplato.interop.peft_adapter import adapter_at, base_source
 from megaplato.interop.wrapping import wrapped_spec
 from megaplato.model.spec import WRAPPED, ModelSpec
-from megaplato.storage.hub import Source
+from megaplato.storage.hub import ModelFiles
 from megaplato.storage.json_config import JsonConfig
 
 
 class ModelOutline(NamedTuple):
-    files: Source  # the model's files or, for an adapter, its base's
+    files: ModelFiles  # the model's files or, for an adapter, its base's
     config: JsonConfig
     adapter: LoraConfig | None  # the rank and alpha, if it is PEFT's folder
 
@@ -33,7 +33,7 @@ class ModelOutline(NamedTuple):
 
 
 def outline_of(name: str, template: str | None = None) -> ModelOutline:
-    source = Source(name, template)
+    source = ModelFiles(name, template)
     adapter = adapter_at(source)
     files = base_source(source, adapter[0]) if adapter else source
     return ModelOutline(files, config_of_model(files), adapter[1] if adapter else None)

@@ -19,7 +19,7 @@ from megaplato.model.weights import Shapes, StoredModel
 from megaplato.model.wrapped.adapters import A, B
 from megaplato.model.wrapped.conversion import TEXT_PART
 from megaplato.storage.bases import merged, with_adapter
-from megaplato.storage.hub import Source, TensorReaders, tensors_in
+from megaplato.storage.hub import ModelFiles, TensorReaders, tensors_in
 from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers.chat import CONFIG_FILE, SPECIALS_FILE, TEMPLATE_FILE
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
@@ -58,7 +58,7 @@ _FILE_GROUPS = (
 )
 
 
-def adapter_at(source: Source) -> tuple[str, LoraConfig] | None:
+def adapter_at(source: ModelFiles) -> tuple[str, LoraConfig] | None:
     """Returns the base's name and the LoRA config if `source` is an adapter. Only its config is downloaded."""
     path = source.find_if_known(ADAPTER_CONFIG)
     if path is None:
@@ -82,16 +82,16 @@ def adapter_at(source: Source) -> tuple[str, LoraConfig] | None:
     return base, lora
 
 
-def _holds_base(source: Source) -> bool:
+def _holds_base(source: ModelFiles) -> bool:
     """Returns whether the base lies beside the adapter. As in transformers, that counts only in a local folder."""
     weights = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
     return Path(source.name).is_dir() and bool(source.find("config.json") and source.find(*weights))
 
 
-class _BaseSource(Source):
+class _BaseSource(ModelFiles):
     """A base model's files, except for the tokenizer and the template, which are the adapter's if it has them."""
 
-    def __init__(self, name: str, revision: str | None, adapter: Source) -> None:
+    def __init__(self, name: str, revision: str | None, adapter: ModelFiles) -> None:
         super().__init__(name, adapter.template, revision)
         groups = [group for group in _FILE_GROUPS if adapter.find(*group)]
         if (settings := adapter.find(CONFIG_FILE)) and JsonConfig(settings).get("chat_template"):
@@ -102,7 +102,7 @@ class _BaseSource(Source):
         return self._adapters_files[file] if file in self._adapters_files else super()._find_one(file)
 
 
-def base_source(adapter: Source, name: str) -> Source:
+def base_source(adapter: ModelFiles, name: str) -> ModelFiles:
     """Returns the files of the adapter's base, which is called `name`. A base that cannot be used is refused."""
     revision = JsonConfig(adapter.path(ADAPTER_CONFIG)).get("revision")
     base = _BaseSource(name, str(revision) if revision else None, adapter)
@@ -121,7 +121,7 @@ def base_source(adapter: Source, name: str) -> Source:
     return base
 
 
-def adapted(base: StoredModel, adapter: Source, own: LoraConfig, requested: LoraConfig, seed: int) -> StoredModel:
+def adapted(base: StoredModel, adapter: ModelFiles, own: LoraConfig, requested: LoraConfig, seed: int) -> StoredModel:
     """Returns `base` with the adapter on it, or merged into it if the `requested` rank is 0.
 
     `own` has the adapter's rank and alpha. A module that it does not adapt gets a fresh A, drawn from `seed`, and a B
@@ -158,7 +158,7 @@ def _trained_base(path: Path) -> str | None:
     return None if [*value_problems(LoraConfig(base=kind), "lora.")] else kind
 
 
-def _by_our_names(adapter: Source, stored: TensorReaders, shapes: Shapes) -> TensorReaders:
+def _by_our_names(adapter: ModelFiles, stored: TensorReaders, shapes: Shapes) -> TensorReaders:
     tensors: TensorReaders = {}
     for key, read in stored.items():
         name = TEXT_PART.sub("", key.removeprefix(KEY_PREFIX), count=1)
@@ -179,7 +179,7 @@ def _by_our_names(adapter: Source, stored: TensorReaders, shapes: Shapes) -> Ten
     return tensors
 
 
-def _unsupported(adapter: Source, fault: str) -> UserError:
+def _unsupported(adapter: ModelFiles, fault: str) -> UserError:
     return UserError(
         f"The adapter {adapter.name} {fault}, and only plain LoRA, on the linear modules of a model's layers, can be "
         "taken. If PEFT can merge it, call merge_and_unload(), save the result and its tokenizer in a new folder, and "
@@ -187,7 +187,7 @@ def _unsupported(adapter: Source, fault: str) -> UserError:
     )
 
 
-def _bad_base(adapter: Source, fault: str, which: str = "its base") -> UserError:
+def _bad_base(adapter: ModelFiles, fault: str, which: str = "its base") -> UserError:
     copy = "" if Path(adapter.name).is_dir() else f" Do that in a copy: hf download {adapter.name} --local-dir FOLDER"
     return UserError(
         f"The adapter {adapter.name} {fault}. In its {ADAPTER_CONFIG}, set {BASE_NAME} to the folder or the hub name "
@@ -195,6 +195,6 @@ def _bad_base(adapter: Source, fault: str, which: str = "its base") -> UserError
     )
 
 
-def _quantised_base(adapter: Source, name: str) -> UserError:
+def _quantised_base(adapter: ModelFiles, name: str) -> UserError:
     fault = f"adapts {name}, which is quantised, whereas megaplato quantises a base itself, with lora.base=nf4"
     return _bad_base(adapter, fault, "the model that that one was made from")

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from megaplato.errors import UserError
-from megaplato.storage.hub import Source
+from megaplato.storage.hub import ModelFiles
 from megaplato.storage.json_config import JsonConfig
 from megaplato.text.tokenizers.chat import CONFIG_FILE, SPECIALS_FILE
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE
@@ -28,7 +28,7 @@ class LoadedTokenizer(NamedTuple):
 
 
 @contextmanager
-def reading_tokenizer(source: Source, config: JsonConfig, *vocabulary: str) -> Iterator[LoadedTokenizer]:
+def reading_tokenizer(source: ModelFiles, config: JsonConfig, *vocabulary: str) -> Iterator[LoadedTokenizer]:
     """Yields the model's tokenizer, and turns any failure in the block into a UserError that names its files.
 
     `vocabulary` names the files to use if there is no tokenizer.json.

@@ -17,14 +17,14 @@ from megaplato.model.weights import StoredModel
 from megaplato.model.wrapped.conversion import module_tensors
 from megaplato.model.wrapped.meta_model import load_hf_config
 from megaplato.model.wrapped.structure import structure_of
-from megaplato.storage.hub import Source
+from megaplato.storage.hub import ModelFiles
 from megaplato.storage.json_config import JsonConfig
 
 _UNLIMITED_POSITIONS = 2**17  # for a recurrent model, which states no limit
 _OVERFLOWS_FP16 = "gemma3_text", "gemma3n_text"  # known to overflow fp16, so plans allow for that from the start
 
 
-def open_wrapped(source: Source, config: JsonConfig) -> StoredModel:
+def open_wrapped(source: ModelFiles, config: JsonConfig) -> StoredModel:
     spec = wrapped_spec(config)
     assert spec.wrapped
     with reading_tokenizer(source, config, "tokenizer.model") as loaded:

@@ -1,9 +1,9 @@
 """The block of plain_block.py, as autograd functions that call fused kernels and have explicit backward passes.
 
 Each function does its pointwise work in one pass over memory, and saves less for the backward pass than autograd would.
-Under tensor parallelism, `_Project` and `_Activate` are column-parallel: the ranks all-reduce the input's gradient
-while they compute the weight's. `_Add` and `_AddAndNorm` are row-parallel: the ranks all-reduce the output. Tensors are
-[tokens, features].
+Under tensor parallelism, `_Projection` and `_Activation` are column-parallel: the ranks all-reduce the input's gradient
+while they compute the weight's. `_ResidualSum` and `_ResidualSumAndNorm` are row-parallel: the ranks all-reduce the
+output. Tensors are [tokens, features].
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from megaplato.parallel.layers import linear_forward
 from megaplato_kernels.columns import cat_columns
 from megaplato_kernels.dropout import DropoutMask
 from megaplato_kernels.linear import input_gradient, write_weight_gradient
-from megaplato_kernels.pointwise import Pointwise
+from megaplato_kernels.pointwise import PointwiseKernels
 
 
 class ProjectedHeads(NamedTuple):
@@ -32,7 +32,7 @@ class ProjectedHeads(NamedTuple):
 
 @dataclass
 class FusedBlock(BlockPass):
-    pointwise: Pointwise
+    pointwise: PointwiseKernels
 
     def run(self, x: Tensor) -> Tensor:
         block, traits = self.block, self.block.traits
@@ -41,25 +41,27 @@ class FusedBlock(BlockPass):
             x, normed = self._apply(_Norm, x, block.attention_norm)
             attended = self._attention(normed)
             x, normed = self._apply(
-                _AddAndNorm, self.select_outputs(x), attended, block.output, after_attention, block.ffn_norm
+                _ResidualSumAndNorm, self.select_outputs(x), attended, block.output, after_attention, block.ffn_norm
             )
-            return self._apply(_Add, x, self._apply(_Activate, normed, block.up, after_gelu), block.down, after_ffn)
+            return self._apply(
+                _ResidualSum, x, self._apply(_Activation, normed, block.up, after_gelu), block.down, after_ffn
+            )
         attended = self._attention(x)
         _, x = self._apply(
-            _AddAndNorm, self.select_outputs(x), attended, block.output, after_attention, block.attention_norm
+            _ResidualSumAndNorm, self.select_outputs(x), attended, block.output, after_attention, block.attention_norm
         )
-        inner = self._apply(_Activate, x, block.up, after_gelu)
-        return self._apply(_AddAndNorm, x, inner, block.down, after_ffn, block.ffn_norm)[1]
+        inner = self._apply(_Activation, x, block.up, after_gelu)
+        return self._apply(_ResidualSumAndNorm, x, inner, block.down, after_ffn, block.ffn_norm)[1]
 
     def _attention(self, x: Tensor) -> Tensor:
         block = self.block
         queries = ProjectedHeads(block.heads, block.query_norm, self.output_cos_sin())
         keys, values = ProjectedHeads(block.kv_heads, block.key_norm, self.cos_sin), ProjectedHeads(block.kv_heads)
         if self.output_indices is None:
-            q, k, v = self._apply(_Project, x, block.qkv, [queries, keys, values])
+            q, k, v = self._apply(_Projection, x, block.qkv, [queries, keys, values])
         else:
-            (q,) = self._apply(_Project, self.select_outputs(x), block.query, [queries])
-            k, v = self._apply(_Project, x, block.key_and_value, [keys, values])
+            (q,) = self._apply(_Projection, self.select_outputs(x), block.query, [queries])
+            k, v = self._apply(_Projection, x, block.key_and_value, [keys, values])
         return self.attend(block.index, q, k, v).flatten(1)
 
     def _apply(self, step: Any, *arguments: Any) -> Any:
@@ -141,7 +143,7 @@ class _Norm(torch.autograd.Function):
         return None, dx, None
 
 
-class _Project(torch.autograd.Function):
+class _Projection(torch.autograd.Function):
     """Computes linear(x), split into `parts` of [tokens, heads, head size]."""
 
     @staticmethod
@@ -179,10 +181,11 @@ class _Project(torch.autograd.Function):
         return None, _column_parallel_backward(grad, x, run, linear), None, None
 
 
-class _Activate(torch.autograd.Function):
+class _Activation(torch.autograd.Function):
     """Computes dropout(gelu(linear(x))), or swiglu(linear(x)).
 
-    Its backward overwrites the gradient that it is given, so its output must go only to `_Add` or `_AddAndNorm`.
+    Its backward overwrites the gradient that it is given, so its output must go only to `_ResidualSum` or
+    `_ResidualSumAndNorm`.
     """
 
     @staticmethod
@@ -205,7 +208,7 @@ class _Activate(torch.autograd.Function):
         return None, _column_parallel_backward(grad, x, run, linear), None, None
 
 
-class _Add(torch.autograd.Function):
+class _ResidualSum(torch.autograd.Function):
     """Computes residual + dropout(linear(x))."""
 
     @staticmethod
@@ -224,7 +227,7 @@ class _Add(torch.autograd.Function):
         return None, grad, _row_parallel_backward(d_branch, x, run, linear), None, None
 
 
-class _AddAndNorm(torch.autograd.Function):
+class _ResidualSumAndNorm(torch.autograd.Function):
     """Computes residual + dropout(linear(x)), and returns that sum and its norm."""
 
     @staticmethod

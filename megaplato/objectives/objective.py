@@ -104,7 +104,7 @@ class Objective(ABC):
     writes_replies: ClassVar[bool] = False
     # Whether the model can rank replies. If so, `score` must give "coherence".
     ranks_replies: ClassVar[bool] = False
-    # The fields of inference/options.py's Decoding that have other defaults for this model.
+    # The fields of inference/options.py's DecodingOptions that have other defaults for this model.
     decoding: ClassVar[Mapping[str, Any]] = {}
     # Whether a beam search gives one candidate for each z, and not all of its beams.
     keeps_best_beam_only: ClassVar[bool] = False

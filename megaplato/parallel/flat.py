@@ -93,13 +93,15 @@ class FlatViews:
         """Marks the layer's input. When its gradient is complete, so are those of all the tensors."""
         # One node for each, so that every rank's gradients come in one order: the large one first.
         for name in reversed(self._parameters) if torch.is_grad_enabled() else ():
-            x = _EnterLayer.apply(x, self._parameters[name], self, name)
+            x = _LayerEntry.apply(x, self._parameters[name], self, name)
         return x
 
     def matmul(self, x: Tensor, matrix: FlatSlice) -> Tensor:
         """Returns x @ matrix.T, under autograd."""
         return (
-            _Matmul.apply(x, self, matrix) if torch.is_grad_enabled() else linear_forward(x, self.value(matrix), None)
+            _MatmulFunction.apply(x, self, matrix)
+            if torch.is_grad_enabled()
+            else linear_forward(x, self.value(matrix), None)
         )
 
     def vector(self, flat_slice: FlatSlice, before: Tensor) -> Tensor:
@@ -107,7 +109,7 @@ class FlatViews:
 
         `before` is any tensor computed from the layer's input. The vector's gradient is written ahead of that tensor's.
         """
-        return _CopyVector.apply(before, self, flat_slice) if torch.is_grad_enabled() else self.value(flat_slice)
+        return _VectorCopy.apply(before, self, flat_slice) if torch.is_grad_enabled() else self.value(flat_slice)
 
     def value(self, flat_slice: FlatSlice) -> Tensor:
         flat = self._parameters[flat_slice.parameter]
@@ -132,7 +134,7 @@ class FlatViews:
         return flat if name == MATRICES else flat.sum(0)
 
 
-class _Matmul(torch.autograd.Function):
+class _MatmulFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, views: FlatViews, matrix: FlatSlice) -> Tensor:
         ctx.save_for_backward(x)
@@ -147,7 +149,7 @@ class _Matmul(torch.autograd.Function):
         return input_gradient(grad, views.value(matrix)), None, None
 
 
-class _CopyVector(torch.autograd.Function):
+class _VectorCopy(torch.autograd.Function):
     """Returns a copy of a vector, which autograd may safely save."""
 
     @staticmethod
@@ -162,7 +164,7 @@ class _CopyVector(torch.autograd.Function):
         return None, None, None
 
 
-class _EnterLayer(torch.autograd.Function):
+class _LayerEntry(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, _parameter: Tensor, views: FlatViews, name: str) -> Tensor:
         ctx.views = views

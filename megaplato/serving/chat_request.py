@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictBool, ValidationEr
 
 from megaplato.data.utterances import Utterance
 from megaplato.errors import UserError
-from megaplato.inference.options import LEAST_TEMPERATURE, Decoding, Strategy
+from megaplato.inference.options import LEAST_TEMPERATURE, DecodingOptions, Strategy
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Responder
 from megaplato.inference.tools import offering
@@ -28,7 +28,7 @@ _Name = Annotated[str, Field(max_length=256)]
 _listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
-class _Message(BaseModel):
+class _RequestMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Any = None  # request_for checks it
     refusal: str | None = None
@@ -55,7 +55,7 @@ class ChatRequest(BaseModel, extra="allow"):
     """
 
     # OpenAI's
-    messages: list[_Message] = Field(max_length=_MOST_MESSAGES)
+    messages: list[_RequestMessage] = Field(max_length=_MOST_MESSAGES)
     n: int | None = Field(None, ge=1, le=MOST_CANDIDATES)
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
@@ -159,10 +159,10 @@ class ChatRequest(BaseModel, extra="allow"):
         responder.check_tools(request)
         return request
 
-    def decoding(self, responder: Responder) -> Decoding:
+    def decoding(self, responder: Responder) -> DecodingOptions:
         """Returns the server's decoding options, overridden by the request's, with enough candidates for `n`."""
         think = self._thinks if responder.reply_format.has_reasoning else None
-        decoding = Decoding.of(asdict(responder.decoding), think=think, **self._options(responder.decoding))
+        decoding = DecodingOptions.of(asdict(responder.decoding), think=think, **self._options(responder.decoding))
         objective = responder.generator.objective
         prompts = max(1, objective.latents)
         needed = math.ceil(self.choices / prompts)  # from each prompt
@@ -184,8 +184,8 @@ class ChatRequest(BaseModel, extra="allow"):
             )
         return decoding
 
-    def _options(self, usual: Decoding) -> dict[str, Any]:
-        """Returns the request's fields as options of `Decoding`. A max_tokens of -1 asks for no limit."""
+    def _options(self, usual: DecodingOptions) -> dict[str, Any]:
+        """Returns the request's fields as options of `DecodingOptions`. A max_tokens of -1 asks for no limit."""
         names = "beams", "samples", "min_tokens", "seed", "length_penalty", "block_ngrams", "logit_bias"
         options = self.model_dump(include={*names, "presence_penalty", "frequency_penalty", "repeat_penalty"})
         most_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
@@ -199,7 +199,7 @@ class ChatRequest(BaseModel, extra="allow"):
             options["repeat_penalty"] = self.repetition_penalty
         return options | self._sampling(usual)
 
-    def _sampling(self, usual: Decoding) -> dict[str, Any]:
+    def _sampling(self, usual: DecodingOptions) -> dict[str, Any]:
         """Returns the strategy, temperature, top_k and top_p. A top_p of 1 or a top_k of 0 or -1 means no limit."""
         strategy = self.strategy or ("beam" if self.beams else None)
         wants_samples = (self.samples or 1) > 1
@@ -213,7 +213,7 @@ class ChatRequest(BaseModel, extra="allow"):
         top_p = None if self.top_p == 1 and strategy in ("greedy", "beam", "topk") else self.top_p
         needs_sampling = wants_samples or (self.temperature and usual.strategy != "beam")  # to have any effect
         if needs_sampling and not usual.draws_at_random and (strategy, top_k, top_p) == (None, None, None):
-            strategy, top_k = "topk", usual.top_k if usual.top_k > 1 else Decoding.top_k
+            strategy, top_k = "topk", usual.top_k if usual.top_k > 1 else DecodingOptions.top_k
         implied = strategy or ("topp" if top_p else usual.strategy)
         if lifts_top_k and implied in ("topk", "topk_topp"):
             strategy, top_k, top_p = "topp", None, 1.0 if implied == "topk" else top_p

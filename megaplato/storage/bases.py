@@ -18,7 +18,7 @@ from megaplato.model.wrapped.conversion import module_tensors
 from megaplato.model.wrapped.frozen import store_quantised
 from megaplato.model.wrapped.quantising import BYTES_PER_ELEMENT
 from megaplato.parallel.ranks import ALONE, Ranks
-from megaplato.storage.hub import Source
+from megaplato.storage.hub import ModelFiles
 from megaplato.storage.model_folder import MODEL, checksum_of, read_model
 
 _REMEDY = (
@@ -64,7 +64,7 @@ def base_weights(spec: ModelSpec, base: BaseRef, owner: str) -> Weights:
             raise UserError(f"{owner} is an adapter, and {place} is no longer its base. {_REMEDY}")
         weights = stored.weights
     else:
-        readers = module_tensors(spec.wrapped.config, Source(place, revision=base.revision).tensors())
+        readers = module_tensors(spec.wrapped.config, ModelFiles(place, revision=base.revision).tensors())
         weights = lambda name: readers[name]()  # noqa: E731
 
     @cache

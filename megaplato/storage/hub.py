@@ -28,7 +28,7 @@ class _UnavailableError(UserError):
     """The hub failed and the cache has no record of a file, so nobody can say whether the model has it."""
 
 
-class Source:
+class ModelFiles:
     """The files of one model. `name` is a folder if there is one of that name, and otherwise a model on the hub.
 
     `template` is the value of --template, which replaces the model's own chat template.

@@ -16,10 +16,10 @@ from megaplato.data.sample import Sample
 from megaplato.data.utterances import Utterance
 from megaplato.engine.engine import Engine
 from megaplato.errors import DivergedError
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.search import Hypothesis, Prompt, Search
 
-_DECODING = Decoding("greedy", max_tokens=24)
+_DECODING = DecodingOptions("greedy", max_tokens=24)
 _SEARCHED = 1000  # the validation samples that are searched for prompts that fit
 
 

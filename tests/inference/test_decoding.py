@@ -15,7 +15,7 @@ from megaplato.errors import UserError
 from megaplato.inference import responder as responding
 from megaplato.inference.cache import KVCache
 from megaplato.inference.loading import LoadedModel, build_across, gpus_of_layers, load
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.repetition import PENALTY, repeats, trigrams_of
 from megaplato.inference.responder import Responder, best
 from megaplato.inference.search import Hypothesis, Prompt, Search
@@ -40,10 +40,10 @@ CASES = [
 ]
 DIALOGUES = [["hi"], ["how are you", "fine and you", "what is your major then"], ["no", "so"]]
 STRATEGIES = [
-    Decoding(samples=3),
-    Decoding("topp", samples=2),
-    Decoding("beam", beams=3),
-    Decoding("greedy", block_ngrams=2),
+    DecodingOptions(samples=3),
+    DecodingOptions("topp", samples=2),
+    DecodingOptions("beam", beams=3),
+    DecodingOptions("greedy", block_ngrams=2),
 ]
 
 
@@ -176,11 +176,11 @@ def fixed_search(probabilities, decoding):
 @pytest.mark.parametrize(
     ("decoding", "shares"),
     [
-        (Decoding(top_k=2), [0.5, 0.25, 0.25]),  # a tie with the k-th stays in
-        (Decoding("topp", top_p=0.85), [4 / 9.5, 2 / 9.5, 2 / 9.5, 1.5 / 9.5]),
-        (Decoding("topp", top_p=0.3), [1]),
-        (Decoding.of({}, top_k=4, top_p=0.8), [0.5, 0.25, 0.25]),  # of the four's probability, and not of all
-        (Decoding(top_k=3, temperature=0.5), [4 / 6, 1 / 6, 1 / 6]),
+        (DecodingOptions(top_k=2), [0.5, 0.25, 0.25]),  # a tie with the k-th stays in
+        (DecodingOptions("topp", top_p=0.85), [4 / 9.5, 2 / 9.5, 2 / 9.5, 1.5 / 9.5]),
+        (DecodingOptions("topp", top_p=0.3), [1]),
+        (DecodingOptions.of({}, top_k=4, top_p=0.8), [0.5, 0.25, 0.25]),  # of the four's probability, and not of all
+        (DecodingOptions(top_k=3, temperature=0.5), [4 / 6, 1 / 6, 1 / 6]),
     ],
 )
 def test_what_is_drawn(decoding, shares):
@@ -190,14 +190,14 @@ def test_what_is_drawn(decoding, shares):
 
 
 def test_finished_candidates_leave_the_batch():
-    found, rows = fixed_search([0.5, 0.5], Decoding(samples=40))
+    found, rows = fixed_search([0.5, 0.5], DecodingOptions(samples=40))
     assert rows == [sum(len(each.token_ids) >= step for each in found) for step in range(len(rows))] and rows[-1] < 5
 
 
 def test_the_context_is_encoded_once_for_all_candidates(corpus):
     generator, rows = load(random_model(corpus.tokenizer, SampleLayout()), "cpu", None), []
     generator.model.blocks["0"].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    next(Responder(generator, None, Decoding(samples=20, max_tokens=2)).candidates([request(["hi"])]))
+    next(Responder(generator, None, DecodingOptions(samples=20, max_tokens=2)).candidates([request(["hi"])]))
     assert rows == [request(["hi"]).fitted(SampleLayout(), corpus.tokenizer).prefix, 20, 20]
 
 
@@ -278,7 +278,7 @@ def test_a_spread_model_answers_as_a_whole_one(corpus):
     """With no GPU, this checks only the hooks that pass the states on."""
     stored, home = random_model(corpus.tokenizer, SampleLayout(max_response=6)), torch.device("cpu")
     other = torch.device(DEVICE)
-    whole = Responder(load(stored, "cpu", None), None, Decoding("beam", beams=2))
+    whole = Responder(load(stored, "cpu", None), None, DecodingOptions("beam", beams=2))
     spread = replace(
         whole, generator=whole.generator._replace(model=build_across(stored, home, [home, other], torch.float32))
     )
@@ -305,7 +305,7 @@ def test_half_precision_on_a_gpu_follows_fp32(dtype, tolerance, tmp_path, comman
 def test_many_samples_are_drawn_in_batches_and_come_out_the_same(corpus, monkeypatch, objective):
     generator, rows = load(random_model(corpus.tokenizer, SampleLayout(), objective), "cpu", "fp32"), []
     generator.model.blocks["0"].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    responder = Responder(generator, None, Decoding(samples=700, max_tokens=3, seed=0))
+    responder = Responder(generator, None, DecodingOptions(samples=700, max_tokens=3, seed=0))
 
     def replies():
         return [[(each.z, each.text) for each in found] for found in responder.candidates([request(["hi"])] * 2)]

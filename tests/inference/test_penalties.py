@@ -7,7 +7,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from bots import LAYOUT
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.requests import request_for
 from megaplato.inference.search import Prompt, Search
 
@@ -39,7 +39,7 @@ def test_a_search_with_penalties_is_one_over_logits_that_have_them(corpus, strat
         return RepetitionPenaltyLogitsProcessor(penalties.get("repeat_penalty", 1.0))(seen, logits[None])[0]
 
     def found(logits_of, **options):
-        search = Search(prompts, Decoding.of({}, temperature=0.8, **strategy, **options), LAYOUT, tokenizer)
+        search = Search(prompts, DecodingOptions.of({}, temperature=0.8, **strategy, **options), LAYOUT, tokenizer)
         return [each for own in search.run(lambda live: torch.stack([*map(logits_of, live)])) for each in own]
 
     ours, expected, plain = found(lambda _: usual, **penalties), found(by_the_formula), found(lambda _: usual)
@@ -52,7 +52,7 @@ def test_a_top_p_of_1_draws_each_token_as_often_as_it_is_likely(corpus):
     logits = torch.full([tokenizer.size], -50.0)
     logits[10:36] = shares.log()
     prompt = Prompt(request_for("a", None, (), ()).fitted(LAYOUT, tokenizer))
-    search = Search([prompt], Decoding.of({}, top_p=1, samples=4000, max_tokens=1), LAYOUT, tokenizer)
+    search = Search([prompt], DecodingOptions.of({}, top_p=1, samples=4000, max_tokens=1), LAYOUT, tokenizer)
     (found,) = search.run(lambda live: logits.repeat(len(live), 1))
     counts = Counter(each.token_ids[0] for each in found)
     assert [counts[token] / 4000 for token in range(10, 36)] == pytest.approx(shares.tolist(), abs=0.015)

@@ -11,7 +11,7 @@ from megaplato.config import LoraConfig, ModelConfig, ObjectiveConfig
 from megaplato.inference import cache as caching
 from megaplato.inference import loading
 from megaplato.inference.loading import load
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Responder
 from megaplato.inference.scoring import scores
@@ -51,7 +51,7 @@ def request(turns):
 
 def results(generator):
     """Returns the logits of a first step, and all that `score` gives for a reply."""
-    group = SequenceGroup(Responder(generator, None, Decoding(seed=0)), request(TURNS))
+    group = SequenceGroup(Responder(generator, None, DecodingOptions(seed=0)), request(TURNS))
     group.start()
     (pieces,) = generator.tokenizer.encode(TURNS[-1:])
     (scored,) = scores(generator, [request(TURNS[:-1]).fitted(generator.layout, generator.tokenizer, pieces)])
@@ -112,7 +112,7 @@ def test_a_fine_tune_that_is_finer_than_bf16_is_kept(corpus, narrows, dtype):
 @pytest.mark.parametrize("architecture", ["llama", "plato2"])
 def test_other_requests_and_the_memory_change_no_bit_of_a_reply(corpus, narrows, monkeypatch, architecture):
     generator = load(model_of(corpus.tokenizer, THREAD, architecture=architecture), "cpu", None)
-    decoding = Decoding(samples=3, seed=0, min_tokens=8, max_tokens=8)
+    decoding = DecodingOptions(samples=3, seed=0, min_tokens=8, max_tokens=8)
     alone = next(Responder(generator, None, decoding).candidates([request(TURNS)]))
 
     monkeypatch.setitem(caching._PREFILL_CHUNK, "cpu", 7)

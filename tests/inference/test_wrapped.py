@@ -12,7 +12,7 @@ from megaplato.inference import cache as caching
 from megaplato.inference import loading
 from megaplato.inference import responder as responding
 from megaplato.inference.loading import load
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Responder
 from megaplato.inference.search import Search
@@ -49,7 +49,7 @@ def request(turns):
 
 
 def responder_of(generator, **options):
-    return Responder(generator, None, Decoding.of({}, **{"max_tokens": 10, "seed": 0} | options))
+    return Responder(generator, None, DecodingOptions.of({}, **{"max_tokens": 10, "seed": 0} | options))
 
 
 @pytest.fixture

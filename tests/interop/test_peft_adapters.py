@@ -13,7 +13,7 @@ from megaplato.config import LoraConfig
 from megaplato.errors import UserError
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.interop.peft_adapter import adapter_at
-from megaplato.storage.hub import Source
+from megaplato.storage.hub import ModelFiles
 from megaplato.storage.model_folder import read_model
 from peft_models import assert_scores_alike, save_adapter, update
 from wrapped_models import save_wrapped, their_model
@@ -45,8 +45,8 @@ def test_an_import_scores_as_peft_does(saved, command, tmp_path, family, setting
 
 
 def test_modules_that_it_does_not_adapt_can_still_learn(adapter, saved):
-    assert adapter_at(Source(str(adapter[0]))) == (str(saved("mistral")), LoraConfig(rank=4, alpha=6))
-    assert adapter_at(Source(str(saved("mistral")))) is None
+    assert adapter_at(ModelFiles(str(adapter[0]))) == (str(saved("mistral")), LoraConfig(rank=4, alpha=6))
+    assert adapter_at(ModelFiles(str(saved("mistral")))) is None
     model = open_hugging_face(str(adapter[0]), lora=LoraConfig(base="int8"))
     assert model.spec.lora == LoraConfig(4, 6, "int8") and model.history == ({"source": None},)
     a, b = (model.read(f"model.layers.0.mlp.up_proj.lora_{factor}.weight") for factor in "AB")

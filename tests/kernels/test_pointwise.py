@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from megaplato_kernels.backends import TOLERANCES
 from megaplato_kernels.columns import cat_columns
 from megaplato_kernels.dropout import DropoutMask
-from megaplato_kernels.pointwise import Pointwise, check, pointwise_kernels
+from megaplato_kernels.pointwise import PointwiseKernels, check, pointwise_kernels
 from megaplato_kernels.pointwise.check import check_fused, max_error
 
 
@@ -73,7 +73,7 @@ def test_the_start_up_check(monkeypatch):
     assert check_fused(DEVICE, 32, "none", torch.float16, 0.1) is None
     assert check_fused(DEVICE, 32, "swiglu", torch.float16, 0.0, head_size=96) is None
     assert "not 9000" in check_fused(DEVICE, 9000, "none", torch.float16, 0.0)
-    monkeypatch.setattr(Pointwise, "gelu", lambda _, x, *__: 1.05 * F.gelu(x))
+    monkeypatch.setattr(PointwiseKernels, "gelu", lambda _, x, *__: 1.05 * F.gelu(x))
     assert "differ from the reference" in check_fused(DEVICE, 32, "none", torch.float16, 0.0)
 
 

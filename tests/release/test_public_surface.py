@@ -24,7 +24,7 @@ from surface import (
 from upgrade_steps import UpgradeSteps
 
 from fixtures import ROOT
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.responder import Candidate
 
 CHANGELOG = (ROOT / "CHANGELOG.md").read_text()
@@ -130,11 +130,11 @@ def test_chatbot_keeps_its_arguments(name, was, steps):
 
 @each_release("decoding_defaults")
 def test_chatbot_keeps_its_decoding_defaults(name, was, steps):
-    assert defaults_of(Decoding).get(name) == was or steps.excuse_change(name)
+    assert defaults_of(DecodingOptions).get(name) == was or steps.excuse_change(name)
 
 
 def test_chatbot_keeps_its_decoding_options_and_its_candidates_their_attributes():
-    assert {each.name for each in fields(Decoding)} >= set(pinned_names("decoding"))
+    assert {each.name for each in fields(DecodingOptions)} >= set(pinned_names("decoding"))
     assert {each.name for each in fields(Candidate)} >= set(pinned_names("Candidate"))
 
 

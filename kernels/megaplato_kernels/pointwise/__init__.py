@@ -41,7 +41,7 @@ def _scalars(x: Tensor, mask: DropoutMask) -> tuple[int, int, int, float]:
 
 
 @dataclass(frozen=True)
-class Pointwise:
+class PointwiseKernels:
     """Wraps one backend's pointwise kernels. Each method makes at most one kernel call."""
 
     kernels: Any
@@ -141,9 +141,9 @@ class Pointwise:
 
 
 @cache
-def pointwise_kernels(backend: Backend, dtype: torch.dtype) -> Pointwise | None:
+def pointwise_kernels(backend: Backend, dtype: torch.dtype) -> PointwiseKernels | None:
     """Returns the backend's kernels for `dtype`, or None if it has none here and the caller must use PyTorch."""
     if backend == "batched":
         return None
     kernels = fused if backend == "fused" else vector.kernels("pointwise", dtype)
-    return Pointwise(kernels) if kernels else None
+    return PointwiseKernels(kernels) if kernels else None

@@ -49,7 +49,7 @@ _LaidOut = tuple[_Reply | None, _Reply | None]  # a comparison
 
 
 @dataclass
-class _Excerpt:
+class _GrowingExcerpt:
     comparisons: list[_LaidOut] = field(default_factory=list)
     nodes: set[int] = field(default_factory=set)  # of the replies' contexts
 
@@ -76,18 +76,18 @@ class ComparisonCutter:
 
     def excerpts(self, split: str, comparisons: Iterable[Comparison]) -> Iterator[StoredExcerpt]:
         """Yields a split's excerpts. Only the training split is counted in `stats`."""
-        excerpt = _Excerpt()
+        excerpt = _GrowingExcerpt()
         for parent, family in self._families(comparisons):
             context = self._context(parent)
             laid_out = [*self._lay_out(family, context, self.stats if split == "train" else CuttingStats())]
             yield StoredExcerpt(split, [], 0, 0, len(family) - len(laid_out))
             if excerpt.nodes.isdisjoint(context) or not _fit([*excerpt.comparisons, *laid_out], self._usual_tokens):
                 yield self._cut(split, excerpt.comparisons)
-                excerpt = _Excerpt()
+                excerpt = _GrowingExcerpt()
             for part in [laid_out] if _fit(laid_out, self._most_tokens) else ([each] for each in laid_out):
                 if not _fit([*excerpt.comparisons, *part], self._most_tokens):
                     yield self._cut(split, excerpt.comparisons)
-                    excerpt = _Excerpt()
+                    excerpt = _GrowingExcerpt()
                 excerpt.comparisons += part
             excerpt.nodes.update(context)
         yield self._cut(split, excerpt.comparisons)

@@ -19,7 +19,7 @@ from megaplato.data.layouts.thread import ThreadStyle
 from megaplato.data.sample import RESPONSE, Sample, TextTurn
 from megaplato.errors import UserError
 from megaplato.text.message import ToolCall
-from megaplato.text.templates.demands import ASSISTANT, SYSTEM, TOOL, USER, ChatMessage
+from megaplato.text.templates.constraints import ASSISTANT, SYSTEM, TOOL, USER, ChatMessage
 from megaplato.text.templates.encoding import Ids
 from megaplato.text.templates.template import ChatTemplate, TemplateRefusalError
 from megaplato.text.tokenizers import Tokenizer

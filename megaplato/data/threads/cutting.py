@@ -43,7 +43,7 @@ class _Segment:
     children: dict[_Name, "_Segment"] = field(default_factory=dict)
 
 
-class _Trie:
+class _ThreadTrie:
     def __init__(self) -> None:
         self._root = _Segment()
         self._length = self._targets = self._replies = 0
@@ -123,7 +123,7 @@ class ThreadCutter:
 
         What lies below that is added to `waiting`.
         """
-        tries: dict[str, _Trie] = {}  # by split
+        tries: dict[str, _ThreadTrie] = {}  # by split
         stack = [(first, context)]
         while stack:
             node, context = stack.pop()
@@ -140,7 +140,7 @@ class ThreadCutter:
             if split in tries and not tries[split].add(path, targets, self._layout.longest):
                 yield tries.pop(split).cut(split)
             if split not in tries:
-                tries[split] = _Trie()
+                tries[split] = _ThreadTrie()
                 tries[split].add(path, targets, self._layout.longest)
         yield from (trie.cut(split) for split, trie in tries.items())
 

@@ -8,7 +8,7 @@ from typing import Any
 from megaplato.data.utterances import Utterance
 from megaplato.evaluation.comparison.questions import Question
 from megaplato.evaluation.comparison.tasks import ComparisonTasks
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Candidate, Responder, best, default_decoding
 from megaplato.inference.scoring import reply_log_probabilities
@@ -35,7 +35,7 @@ class TaskResults:
 def run_tasks(responder: Responder, tasks: ComparisonTasks, **options: Any) -> TaskResults:
     """Scores the held-out replies, generates replies in their place, and answers the questions.
 
-    Replies are generated as `chat` would with these `Decoding` options, and `responder.decoding` is ignored. Questions
+    Replies are generated as `chat` would with these `DecodingOptions`, and `responder.decoding` is ignored. Questions
     are answered greedily and in the model's own sample layout, even if the conversations use another model's.
     """
     generator = responder.generator._replace(borrowed_layout=tasks.layout)
@@ -47,7 +47,7 @@ def run_tasks(responder: Responder, tasks: ComparisonTasks, **options: Any) -> T
     # It reasons only if it is asked to, since that takes many times the tokens of a reply.
     most = max(_REASONED_TOKENS if options.get("think") else tasks.max_tokens, options.get("min_tokens") or 0)
     defaults = {**default_decoding(generator.spec), "seed": 0, "max_tokens": most, "think": False}
-    writer = replace(responder, generator=generator, decoding=Decoding.of(defaults, **options))
+    writer = replace(responder, generator=generator, decoding=DecodingOptions.of(defaults, **options))
     order = sorted(tasks.rewritten, key=lambda each: samples[each].tokens)  # maximises prefix sharing
     candidates = with_progress("Replying", writer.candidates(each.utterance for each in order), len(order))
     written = dict(zip(order, map(best, candidates), strict=True))
@@ -56,7 +56,7 @@ def run_tasks(responder: Responder, tasks: ComparisonTasks, **options: Any) -> T
 
 def _answers(responder: Responder, questions: Sequence[Question]) -> list[str]:
     defaults = default_decoding(responder.generator.spec)
-    decoding = Decoding.of(defaults, strategy="greedy", max_tokens=_ANSWER_TOKENS, think=False)
+    decoding = DecodingOptions.of(defaults, strategy="greedy", max_tokens=_ANSWER_TOKENS, think=False)
     responder = replace(responder, decoding=decoding)
     requests = [request_for([each.text], None, (), (), responder.usual_speaker) for each in questions]
     asked = {request.before: question for request, question in zip(requests, questions, strict=True)}

@@ -18,7 +18,7 @@ from megaplato.errors import DivergedError
 from megaplato.evaluation.memorisation.probes import Probes
 from megaplato.evaluation.memorisation.survey import WORD
 from megaplato.inference.loading import LoadedModel
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.responder import default_decoding
 from megaplato.inference.scoring import reply_batches
 from megaplato.terminal import with_progress
@@ -56,7 +56,7 @@ def score_words(model: LoadedModel, probes: Probes) -> list[WordScores]:
 @torch.inference_mode()
 def _token_scores(model: LoadedModel, batch: Batch) -> Sequence[Tensor]:
     """Returns [targets, 3] for each sample: a token's bits, its bits under sampling, and 0 if it is greedy, else 1."""
-    decoding = Decoding.of(default_decoding(model.spec))
+    decoding = DecodingOptions.of(default_decoding(model.spec))
     states = model.objective.states(model.model, batch)
     rows, targets = batch.passes[0].predictors, batch.targets.ids
     found = []

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from megaplato.data.layouts import style_of
 from megaplato.data.layouts.chat import shown_name, template_of
 from megaplato.errors import UserError
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.responder import default_decoding
 from megaplato.model.weights import StoredModel
 from megaplato.terminal import snippet
-from megaplato.text.templates.demands import ASSISTANT
+from megaplato.text.templates.constraints import ASSISTANT
 from megaplato.text.templates.writing import literal, with_defaults, with_system
 from megaplato.text.tokenizers.chat import ChatTokenizer
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer
@@ -39,7 +39,7 @@ class ChatSettings(NamedTuple):
 
 def chat_settings(model: StoredModel, tokenizer: HuggingFaceTokenizer) -> ChatSettings:
     layout = model.spec.reading_layout
-    decoding = Decoding.of(default_decoding(model.spec))
+    decoding = DecodingOptions.of(default_decoding(model.spec))
     if style_of(layout).is_templated and isinstance(tokenizer, ChatTokenizer):
         jinja, named, ends, max_tokens = _as_trained(model, tokenizer), tokenizer.named, tokenizer.ends, None
     else:

@@ -5,7 +5,7 @@ import re
 
 from megaplato.interop.exporting.chat import ChatSettings
 from megaplato.interop.exporting.gguf_vocabulary import space_prefix
-from megaplato.text.templates.demands import ASSISTANT, USER
+from megaplato.text.templates.constraints import ASSISTANT, USER
 from megaplato.text.templates.template import ChatTemplate
 from megaplato.text.templates.writing import literal
 from megaplato.text.tokenizers.hugging_face import DESCRIPTION_FILE, HuggingFaceTokenizer

@@ -18,7 +18,7 @@ from megaplato.interop.exporting.segments import (
     TemplateSegments,
     TextSlot,
 )
-from megaplato.text.templates.demands import SYSTEM, USER
+from megaplato.text.templates.constraints import SYSTEM, USER
 
 _CONDITIONS = {"is_current": "$current", "has_system": "$.System", "has_tools": "$.Tools", "thinks": "$.Think"}
 _VALUES = {SYSTEM: "$system", THOUGHT: ".Thinking", NAME: ".Function.Name"}

@@ -10,7 +10,7 @@ from megaplato.interop.exporting.go_template import go_template
 from megaplato.interop.exporting.segments import CALL, NAME, REPLY, TemplateSegments, TextSlot, segments_of
 from megaplato.model.spec import ModelSpec
 from megaplato.terminal import printable
-from megaplato.text.templates.demands import USER
+from megaplato.text.templates.constraints import USER
 from megaplato.text.templates.template import ChatTemplate
 
 # Ollama allocates the KV cache for the whole context when it loads a model, in fp16.

@@ -17,7 +17,7 @@ from megaplato.model.weights import StoredModel
 from megaplato.model.wrapped.conversion import TEXT_PART
 from megaplato.model.wrapped.meta_model import load_hf_config
 from megaplato.storage.bases import frozen_weights
-from megaplato.storage.hub import Source
+from megaplato.storage.hub import ModelFiles
 from megaplato.storage.json_config import JsonConfig
 from megaplato.storage.model_folder import MODEL, save_tensors
 from megaplato.text.tokenizers.hugging_face import HuggingFaceTokenizer
@@ -98,5 +98,5 @@ def _base_config(model: StoredModel) -> Any:
         frozen_weights(model)  # this refuses a missing base, and finds one of ours that has moved
         if MODEL.holds(Path(place)) or not Path(place).is_dir():
             return None
-    stored = JsonConfig(Source(place, revision=revision).path("config.json"))
+    stored = JsonConfig(ModelFiles(place, revision=revision).path("config.json"))
     return load_hf_config(json.dumps(without_code(dict(stored.items()))))

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, NamedTuple
 
-from megaplato.text.templates.demands import ASSISTANT, SYSTEM, TOOL, USER, ChatMessage
+from megaplato.text.templates.constraints import ASSISTANT, SYSTEM, TOOL, USER, ChatMessage
 from megaplato.text.templates.template import ChatTemplate, TemplateRefusalError
 
 # The kinds of part, besides USER. A preface is the text of a message that also calls tools, and GENERATION_PROMPT ends

@@ -46,7 +46,7 @@ _TOLERANCE = 2e-4  # the error allowed in a logit, relative to the largest
 _FP16_SHARE = 0.5
 
 
-class _Forest(NamedTuple):
+class _CheckedTrees(NamedTuple):
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     paths: Tensor  # [leaves, length]: the token indices of each
@@ -123,14 +123,14 @@ def check_equivalence(spec: ModelSpec, weights: Weights, device: torch.device) -
     return EquivalenceResult(replace(spec, wrapped=verdict), () if fault else tuple(mixer.kinds.values()))
 
 
-def _forest(packing: Packing, vocab_size: int, device: torch.device) -> _Forest:
+def _forest(packing: Packing, vocab_size: int, device: torch.device) -> _CheckedTrees:
     paths = torch.from_numpy(np.stack([*paths_of(packing)]))
     tokens = torch.randint(min(_TOKENS, vocab_size), packing.end.shape, generator=torch.Generator().manual_seed(0))
     positions = torch.zeros_like(tokens).index_put_((paths,), torch.arange(paths.size(1)))
-    return _Forest(tokens.to(device), positions.to(device), paths.to(device))
+    return _CheckedTrees(tokens.to(device), positions.to(device), paths.to(device))
 
 
-def _paths_alone(spec: ModelSpec, weights: Weights, forest: _Forest) -> tuple[Tensor, float]:
+def _paths_alone(spec: ModelSpec, weights: Weights, forest: _CheckedTrees) -> tuple[Tensor, float]:
     """Returns the untouched model's logits, [leaves, length, tokens], and the largest magnitude of a hidden state."""
     untouched = _model(spec, weights, forest.tokens.device, takes_trees=False).network
     try:
@@ -142,7 +142,9 @@ def _paths_alone(spec: ModelSpec, weights: Weights, forest: _Forest) -> tuple[Te
     return outputs.logits, max((float(each.abs().max()) for each in outputs.hidden_states or ()), default=0.0)
 
 
-def _fault(spec: ModelSpec, weights: Weights, forest: _Forest, mixer: PackedMixer, expected: Tensor) -> str | None:
+def _fault(
+    spec: ModelSpec, weights: Weights, forest: _CheckedTrees, mixer: PackedMixer, expected: Tensor
+) -> str | None:
     """Returns why the forest in one pass does not give the `expected` logits, if it does not."""
     tokens, positions, paths = forest
     device, num_tokens = tokens.device, len(tokens)

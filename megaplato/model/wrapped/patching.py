@@ -24,17 +24,17 @@ _ATTENTION = "megaplato"
 _FUNCTIONS = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
 
 
-class _Pass(NamedTuple):
+class _PassInputs(NamedTuple):
     mixer: Mixer
     sites: Iterator[int]
 
 
-_CURRENT: ContextVar[_Pass | None] = ContextVar("pass", default=None)
+_CURRENT: ContextVar[_PassInputs | None] = ContextVar("pass", default=None)
 
 
 @contextmanager
 def use_mixer(mixer: Mixer | None) -> Iterator[None]:
-    token = _CURRENT.set(_Pass(mixer, count()) if mixer else None)
+    token = _CURRENT.set(_PassInputs(mixer, count()) if mixer else None)
     try:
         yield
     finally:
@@ -93,7 +93,7 @@ def _attention(
 
 
 def _convolution(
-    current: _Pass, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **_: Any
+    current: _PassInputs, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **_: Any
 ) -> Tensor:
     """Calls the mixer's convolution. x is [1, channels, tokens]."""
     from transformers.activations import ACT2FN
@@ -105,7 +105,7 @@ def _convolution(
 
 
 def _delta_rule(
-    current: _Pass, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **settings: Any
+    current: _PassInputs, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **settings: Any
 ) -> tuple[Tensor, None]:
     """Calls the mixer's delta rule.
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from megaplato.errors import UserError
-from megaplato.text.templates.demands import ASSISTANT, SYSTEM, TOOL, USER, ChatMessage, Demands
+from megaplato.text.templates.constraints import ASSISTANT, SYSTEM, TOOL, USER, ChatMessage, TemplateConstraints
 from megaplato.text.templates.encoding import Ids, TemplateEncoder
 from megaplato.text.templates.writing import with_fixed_date, with_names_as_roles, with_names_as_turns
 
@@ -121,7 +121,7 @@ class ChatTemplate:
             raise TemplateRefusalError("it does not support tools")
         if calls > 1 and not self._holds_parallel_calls:
             raise TemplateRefusalError("it does not support several calls in one turn")
-        return self._demands.met_by([self._marked(message) for message in messages])
+        return self._constraints.met_by([self._marked(message) for message in messages])
 
     def _marked(self, message: ChatMessage) -> ChatMessage:
         is_reply = message["role"] == ASSISTANT and "name" not in message
@@ -212,13 +212,13 @@ class ChatTemplate:
         return False
 
     @cached_property
-    def _demands(self) -> Demands:
+    def _constraints(self) -> TemplateConstraints:
         def refuses(*messages: ChatMessage, tools: tuple[str, ...] = ()) -> bool:
             texts = [message["content"] for message in messages]
             return not self._writes(texts, lambda: self._render(messages, tools, asks=True))
 
         asked_again, answered_again = _QUESTION | {"content": _TOLD}, _ANSWER | {"content": _TOLD}
-        return Demands(
+        return TemplateConstraints(
             no_system=not self.holds_system,
             a_user=refuses(_ANSWER),
             user_first=refuses(_ANSWER, _QUESTION),

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import tokenizers
 
-from megaplato.text.templates.demands import USER
+from megaplato.text.templates.constraints import USER
 from megaplato.text.templates.template import ChatTemplate, TemplateRefusalError
 from megaplato.text.templates.writing import from_parts
 from megaplato.text.tokenizers.base import SETTINGS_FILE, parsing

@@ -15,7 +15,7 @@ from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.interop.peft_adapter import adapter_at
 from megaplato.model.weights import BaseRef, StoredModel
 from megaplato.storage.checkpoint import CheckpointState
-from megaplato.storage.hub import Source
+from megaplato.storage.hub import ModelFiles
 from megaplato.storage.locate import open_model, stored_spec
 from megaplato.storage.model_folder import MODEL, read_model, write_model
 from megaplato.storage.run_folder import RunFolder
@@ -76,7 +76,7 @@ def starting_model(
     elif state.progress.base:
         base = opened().base
         is_same = base is not None and base.crc32 == state.progress.base["crc32"]
-        if adapter_at(Source(name)):  # which must be the same too
+        if adapter_at(ModelFiles(name)):  # which must be the same too
             is_same = origin_like(state.progress.origin, opened()) == state.progress.origin
         follow_base(folder, base)  # which tells the run where its base now is
     elif MODEL.holds(folder):

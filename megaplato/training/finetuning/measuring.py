@@ -26,7 +26,7 @@ from megaplato.evaluation.memorisation.survey import survey_of_corpus
 from megaplato.evaluation.memorisation.word_scores import WordScores, score_words
 from megaplato.evaluation.skipping import why_no_prompt
 from megaplato.inference.loading import LoadedModel, release_memory
-from megaplato.inference.options import Decoding
+from megaplato.inference.options import DecodingOptions
 from megaplato.inference.responder import Candidate, Responder, default_decoding
 from megaplato.model.cost import layer_weights
 from megaplato.model.spec import ModelSpec
@@ -171,4 +171,4 @@ def _responder(model: StoredModel, device: torch.device, dtype: torch.dtype) -> 
     if not model.base:
         return Responder.load(model, None, device.type, None, strategy="greedy")
     loaded = LoadedModel(build_wrapped(model, device, dtype).requires_grad_(False).eval(), model.tokenizer)
-    return Responder(loaded, None, Decoding.of(default_decoding(model.spec), strategy="greedy"))
+    return Responder(loaded, None, DecodingOptions.of(default_decoding(model.spec), strategy="greedy"))

@@ -35,7 +35,7 @@ from megaplato.storage.run_folder import RunFolder
 from megaplato.terminal import with_progress
 from megaplato.text.chinese import is_partly_chinese
 from megaplato.text.message import Message
-from megaplato.text.templates.demands import ASSISTANT, USER
+from megaplato.text.templates.constraints import ASSISTANT, USER
 from megaplato.text.templates.writing import STRANGER
 from megaplato.training.data import source_files
 

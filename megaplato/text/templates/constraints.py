@@ -15,7 +15,7 @@ ChatMessage = dict[str, Any]
 _FILLER: ChatMessage = {"role": USER, "content": "..."}
 
 
-class Demands(NamedTuple):
+class TemplateConstraints(NamedTuple):
     """Holds the constraints that one template puts on a dialogue."""
 
     no_system: bool  # the system prompt then opens the user's first turn
