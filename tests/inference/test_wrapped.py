@@ -199,8 +199,8 @@ def test_batches_are_sized_by_what_the_cache_holds(models, family, token, states
 @pytest.mark.skipif(not has_bitsandbytes(), reason="bitsandbytes is not installed")
 def test_a_base_stays_quantised_if_it_must_and_replies_the_same(saved, steps, monkeypatch):
     stored = open_hugging_face(str(saved("qwen3.5", intermediate_size=512)), lora=LoraConfig(2, 4.0, "nf4"))
-    expansions, expand = [], frozen.expanded
-    monkeypatch.setattr(frozen, "expanded", lambda *given: expansions.append(1) or expand(*given))
+    expansions, expand = [], frozen.dequantise
+    monkeypatch.setattr(frozen, "dequantise", lambda *given: expansions.append(1) or expand(*given))
     size = 4 * their_model(saved("qwen3.5", intermediate_size=512)).num_parameters()
     for free in 2 * size, size:
         monkeypatch.setattr(loading, "_free_bytes", lambda _, free=free: free)

@@ -38,7 +38,7 @@ def test_a_command_opens_and_hashes_its_checkpoint_once(live, command, monkeypat
 @pytest.mark.parametrize("moment", ["listed", "hashing", "verified", "opened"])
 def test_an_export_survives_the_pruning_of_its_checkpoint(live, command, monkeypatch, tmp_path, moment):
     owner, name = {
-        "listed": (series, "damage"),
+        "listed": (series, "find_damage"),
         "hashing": (checkpoint, "_checksums"),
         "verified": (checkpoint, "read_state"),
         "opened": (checkpoint.Shard, "of_whole"),

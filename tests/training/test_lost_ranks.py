@@ -72,7 +72,7 @@ def test_a_rank_is_named_once_and_only_if_it_is_steadily_slow(monkeypatch, facto
     """Rank 1 has a bad moment, and rank 4 has no layer to time."""
     paces = iter([[1, 3 if window == 2 else 1, factor, 1, 0] for window in range(windows)])
     monkeypatch.setattr(stragglers, "sum_over", lambda *_: torch.tensor(next(paces)))
-    watch = stragglers.Stragglers(replace(ALONE, size=5), torch.device("cpu"))
+    watch = stragglers.StragglerDetector(replace(ALONE, size=5), torch.device("cpu"))
     assert [rank for _ in range(windows * stragglers.WINDOW) for rank in watch.add(1)] == slow
     assert not slow or watch.metrics() == {"perf/slowdown": 1.5, "perf/slowest_rank": 2}
 
