@@ -28,7 +28,7 @@ from megaplato.evaluation.comparison.results import TaskResults, run_tasks
 from megaplato.evaluation.comparison.tasks import ComparisonTasks, choose_tasks
 from megaplato.evaluation.dialogues import read_entries
 from megaplato.inference.responder import Responder
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.interop.hugging_face import open_hugging_face
 from megaplato.model.weights import StoredModel
 from megaplato.storage.locate import open_model
@@ -153,7 +153,7 @@ class QualityBenchmark:
 
     def measured(self, model: StoredModel) -> Row:
         """Evaluates a model as `evaluate --against` does."""
-        reading = Reading(target_speaker=self.target_speaker)
+        reading = ReadOptions(target_speaker=self.target_speaker)
         tasks = choose_tasks(read_entries([self.unseen], reading, model), [self.start, model])
         before, after = map(results_of, (self.start, model), tasks)
         replies = [

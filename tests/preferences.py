@@ -13,7 +13,7 @@ from megaplato.data.comparisons.mixture import ComparisonMixture
 from megaplato.data.loader import Loader, ReplicaShare
 from megaplato.data.mixture import Mixture
 from megaplato.ingest.chitchat import read_chitchat
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare
 from megaplato.model.dropout import NO_DROPOUT
 from megaplato.objectives import objective_of
@@ -49,7 +49,7 @@ def rated_forest(seed, trees, speakers=("user", "assistant"), depth=4, widest=4)
 
 
 def prepared(messages, folder, tokenizer):
-    prepare({"train": messages}, folder, tokenizer, CorpusRecipe(Reading(redact=False), valid_share=0))
+    prepare({"train": messages}, folder, tokenizer, CorpusRecipe(ReadOptions(redact=False), valid_share=0))
     return Mixture.open(str(folder))
 
 

@@ -9,7 +9,7 @@ from typer import Option
 
 from megaplato.cli.groups import named_values, print_line, with_options
 from megaplato.cli.reading import Paths, reading_options
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 
 if TYPE_CHECKING:
     from megaplato.ingest.preparing.prepare import CorpusRecipe
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @with_options(reading=reading_options)
 def convert(
     files: Paths,
-    reading: Reading,
+    reading: ReadOptions,
     tokenizer: Annotated[Path | None, Option(help="The model whose ids a numerical Knover file holds.")] = None,
 ) -> None:
     """Print what is understood of dialogue files, in the native format."""
@@ -37,7 +37,7 @@ def example() -> None:
         print_line(message.to_json())
 
 
-class Preparing(NamedTuple):
+class PrepareOptions(NamedTuple):
     """The options that `prepare` and `finetune` share."""
 
     valid: list[Path]
@@ -51,7 +51,7 @@ class Preparing(NamedTuple):
     def paths(self, files: list[Path]) -> dict[str, list[Path]]:
         return {"train": files, "valid": self.valid, "test": self.test}
 
-    def recipe(self, reading: Reading) -> "CorpusRecipe":
+    def recipe(self, reading: ReadOptions) -> "CorpusRecipe":
         from megaplato.ingest.preparing.prepare import CorpusRecipe
         from megaplato.ingest.preparing.rules import CleaningRules
 
@@ -73,16 +73,16 @@ def preparing_options(
     scratch: Annotated[
         Path | None, Option(exists=True, file_okay=False, help="A folder for working files. Default: where --out is.")
     ] = None,
-) -> Preparing:
+) -> PrepareOptions:
     rules = named_values("--rule", rule)
-    return Preparing(valid or [], test or [], clean, rules, drop_overlap, tuple(mask or ()), scratch)
+    return PrepareOptions(valid or [], test or [], clean, rules, drop_overlap, tuple(mask or ()), scratch)
 
 
 @with_options(preparing=preparing_options, reading=reading_options)
 def prepare(
     files: Paths,
-    reading: Reading,
-    preparing: Preparing,
+    reading: ReadOptions,
+    preparing: PrepareOptions,
     out: Annotated[Path | None, Option(help="The folder to write. Default: data/corpus, or a part inside it.")] = None,
     vocab_size: Annotated[
         int | None, Option(help="Ids in the new tokenizer, special ones too. Default: 8001; 30000 for much Chinese.")
@@ -100,7 +100,7 @@ def prepare(
     print_line(prepare_files(preparing.paths(files), out, vocab_size, recipe))
 
 
-def _with_tokenizer(reading: Reading, owner: Path | None) -> Reading:
+def _with_tokenizer(reading: ReadOptions, owner: Path | None) -> ReadOptions:
     from megaplato.storage.tokenizers import open_tokenizer
 
     return replace(reading, tokenizer=open_tokenizer(owner)) if owner else reading

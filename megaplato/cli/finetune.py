@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from megaplato.cli.data import Preparing, preparing_options
+from megaplato.cli.data import PrepareOptions, preparing_options
 from megaplato.cli.groups import print_line, with_options
 from megaplato.cli.importing import System, Template
 from megaplato.cli.reading import reading_options
@@ -13,7 +13,7 @@ from megaplato.cli.train import stop_request
 from megaplato.engine.signals import STOPPED
 from megaplato.errors import UserError
 from megaplato.folders import expand_home
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 
 
 @with_options(reading=reading_options, preparing=preparing_options)
@@ -24,8 +24,8 @@ def finetune(
     source: Annotated[
         str, Option("--from", metavar="MODEL", help="A model on Hugging Face's hub, its folder, or an earlier result.")
     ],
-    reading: Reading,
-    preparing: Preparing,
+    reading: ReadOptions,
+    preparing: PrepareOptions,
     out: Annotated[Path, Option(metavar="DIR", help="The run folder.")] = Path("runs/finetune"),
     template: Template = None,
     system: System = None,

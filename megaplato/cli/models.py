@@ -13,7 +13,7 @@ from megaplato.cli.importing import System, Template
 from megaplato.cli.reading import Paths, reading_options
 from megaplato.errors import UserError
 from megaplato.inference.settings import InferenceSettings
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.permissions import bits_denied_by_files, withholding
 from megaplato.terminal import console, printable
 
@@ -22,7 +22,7 @@ from megaplato.terminal import console, printable
 def inspect(
     model: Annotated[str, Argument(metavar="MODEL", help="Any model that finetune accepts as --from.")],
     files: Paths,
-    reading: Reading,
+    reading: ReadOptions,
     limit: Annotated[int, Option(min=1, metavar="N", help="Show the first N replies.")] = 3,
     template: Template = None,
     system: System = None,
@@ -50,7 +50,7 @@ def inspect(
 
 
 @with_options(reading=reading_options)
-def score(model: Model, files: Paths, reading: Reading, device: Device = None, dtype: Dtype = None) -> None:
+def score(model: Model, files: Paths, reading: ReadOptions, device: Device = None, dtype: Dtype = None) -> None:
     """Print a JSON line for each reply in dialogue files, with the model's scores for it."""
     from megaplato.evaluation.dialogues import read_entries
     from megaplato.evaluation.records import scored
@@ -66,7 +66,7 @@ def generate(
     model: Model,
     files: Paths,
     inference: InferenceSettings,
-    reading: Reading,
+    reading: ReadOptions,
     answers_last: Annotated[bool, Option("--next", help="Answer each dialogue's last message instead.")] = False,
 ) -> None:
     """Print a JSON line for each context in dialogue files, with the model's reply in place of the file's."""
@@ -85,7 +85,7 @@ def evaluate(
     model: Annotated[Path, Argument(metavar="MODEL", help="Any model that finetune accepts as --from.")],
     files: Paths,
     inference: InferenceSettings,
-    reading: Reading,
+    reading: ReadOptions,
     against: Annotated[
         Path | None, Option(metavar="MODEL", help="Compare with this model, such as the one that it started from.")
     ] = None,

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from megaplato.cli.groups import named_values
 from megaplato.ingest.conditions import Condition
 from megaplato.ingest.formats import FORMATS
-from megaplato.ingest.options import FIELDS, Reading
+from megaplato.ingest.options import FIELDS, ReadOptions
 
 Paths = Annotated[
     list[Path], Argument(metavar="FILE...", help="Dialogue files, folders or globs, plain, compressed or in zips.")
@@ -61,9 +61,9 @@ def reading_options(
         Option(metavar="COLUMN=VALUE", help="Train only on the replies of which this holds. Also != < <= > and >=."),
     ] = None,
     skip_malformed: Annotated[bool, Option("--skip-malformed", help="Skip and count malformed records.")] = False,
-) -> Reading:
+) -> ReadOptions:
     columns = dict(named_values("--column", column))
-    return Reading(
+    return ReadOptions(
         format=format_,
         encoding=encoding,
         records=columns.pop("records", None),

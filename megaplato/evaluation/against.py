@@ -29,7 +29,7 @@ from megaplato.evaluation.memorisation.survey import survey_of_corpus
 from megaplato.evaluation.memorisation.word_scores import WordScores, score_words
 from megaplato.inference.loading import release_memory
 from megaplato.inference.settings import InferenceSettings
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.model.weights import StoredModel
 from megaplato.objectives import objective_of
 
@@ -47,7 +47,7 @@ def compare_models(
     before: StoredModel,
     after: StoredModel,
     paths: Sequence[Path],
-    reading: Reading,
+    reading: ReadOptions,
     inference: InferenceSettings,
     limit: int | None,
 ) -> ComparisonReport:

@@ -16,7 +16,7 @@ from megaplato.errors import UserError
 from megaplato.ingest.database import database_of
 from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.linking import link
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.preparing.assistants import keep_assistant_loss_only
 from megaplato.model.weights import StoredModel
 from megaplato.text.message import SPLITS, Message
@@ -55,7 +55,7 @@ class DialogueEntry:
 
 
 def read_entries(
-    paths: Sequence[Path], reading: Reading, model: StoredModel, *, with_users: bool = False
+    paths: Sequence[Path], reading: ReadOptions, model: StoredModel, *, with_users: bool = False
 ) -> list[DialogueEntry]:
     """Returns the messages as `prepare` would keep them for this model.
 
@@ -133,7 +133,7 @@ def entries_in(files: DialogueFiles, *, with_users: bool = False) -> list[Dialog
     return linked_entries(messages)
 
 
-def _make_users_context(messages: list[Message], reading: Reading) -> None:
+def _make_users_context(messages: list[Message], reading: ReadOptions) -> None:
     """Applies `prepare`'s rule that, where there is an assistant, only its turns are targets."""
     with database_of(messages) as db:
         link(db, reading.skip_malformed)

@@ -11,14 +11,14 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from megaplato.ingest.notes import Notes
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.text.message import NO_EXTRAS, UNTIMED, Message
 
 _LONGEST_PAUSE = 15 * 60  # seconds between two messages of a burst
 _shared_fields = attrgetter("speaker", "target", "thumb", "rejected", "extras")  # equal throughout a burst
 
 
-def merged(messages: Iterable[Message], reading: Reading, notes: Notes) -> Iterator[Message]:
+def merged(messages: Iterable[Message], reading: ReadOptions, notes: Notes) -> Iterator[Message]:
     """Yields one conversation with its bursts merged. A reply to any message of a burst then answers the whole turn."""
     burst: list[Message] = []
     blanks: list[Message] = []  # held back until the burst ends, since they may answer it
@@ -37,7 +37,7 @@ def merged(messages: Iterable[Message], reading: Reading, notes: Notes) -> Itera
     yield from _as_one(burst, reading, notes) + blanks
 
 
-def _continues(last: Message, message: Message, reading: Reading) -> bool:
+def _continues(last: Message, message: Message, reading: ReadOptions) -> bool:
     """Returns whether `message` joins the burst of `last`. Tool calls, results and replies with reasoning never do."""
     if not message.speaker or message.extras != NO_EXTRAS or _shared_fields(message) != _shared_fields(last):
         return False
@@ -52,7 +52,7 @@ def _pause(last: Message, message: Message) -> float:
     return 0 if before is None or after is None or UNTIMED in (before, after) else after - before
 
 
-def _as_one(burst: list[Message], reading: Reading, notes: Notes) -> list[Message]:
+def _as_one(burst: list[Message], reading: ReadOptions, notes: Notes) -> list[Message]:
     if len(burst) > 1:
         first, second, *_ = burst
         note = "message(s) follow one from the same speaker, and join its turn (--no-merge-turns keeps them apart)"

@@ -17,12 +17,12 @@ from pathlib import Path
 from megaplato.errors import UserError
 from megaplato.ingest.containers.file import NoTextError, UnknownFormatError
 from megaplato.ingest.formats import FILE_LIST
-from megaplato.ingest.formats.contract import DialogueFile, Shared
+from megaplato.ingest.formats.contract import DialogueFile, SharedState
 from megaplato.ingest.id_collisions import COMPARED, id_collisions, set_apart
 from megaplato.ingest.linking import linked_in_memory
 from megaplato.ingest.notes import Notes, silenced
 from megaplato.ingest.one_file import read_file
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.ordering import ordered
 from megaplato.ingest.paths import InputPath, find_files
 from megaplato.ingest.privacy.replacing import redacted_messages
@@ -37,13 +37,13 @@ FileReader = Callable[[Notes, Advance], Iterable[Message]]
 
 
 class DialogueFiles:
-    def __init__(self, given: Iterable[Path], reading: Reading | None = None, *, named_splits: bool = True) -> None:
+    def __init__(self, given: Iterable[Path], reading: ReadOptions | None = None, *, named_splits: bool = True) -> None:
         """Finds the files. With `named_splits`, those named like train.txt and test.txt go into those splits."""
-        reading = reading or Reading()
+        reading = reading or ReadOptions()
         are_lists = reading.format == FILE_LIST
         self.reading = replace(reading, format=None) if are_lists else reading
         self.inputs = find_files(given, are_lists)
-        self._shared = Shared(frozenset(file.path for file in self.inputs))
+        self._shared = SharedState(frozenset(file.path for file in self.inputs))
         self._named: dict[InputPath, str] = {}  # the split that a file's name suggests
         self._kept: set[str] = set()  # the splits for which that suggestion is followed
         if named_splits:

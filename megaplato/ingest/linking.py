@@ -13,7 +13,7 @@ from megaplato.errors import UserError
 from megaplato.ingest import duplicates
 from megaplato.ingest.database import Database, database_of
 from megaplato.ingest.notes import Notes
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.text.message import Message
 
 _BLANK = "message(s) are empty or deleted, and are left out"
@@ -127,7 +127,7 @@ def note_remarks(db: Database, notes: Notes) -> None:
         notes.add(remark, db.source_of(row), count)
 
 
-def linked_in_memory(messages: list[Message], reading: Reading) -> list[Message]:
+def linked_in_memory(messages: list[Message], reading: ReadOptions) -> list[Message]:
     """Runs `link` on a list and logs its remarks. Returns the messages without duplicates, with parents fixed."""
     if any(message.split == "train" for message in messages):
         for message in messages:

@@ -22,7 +22,7 @@ FIELDS = tuple(dict.fromkeys((*OF_MESSAGES, *OF_PAIRS, "records")))
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The user's options for reading files. Whatever is None is detected."""
 
     format: str | None = None  # one of FORMATS

@@ -17,7 +17,7 @@ from megaplato.ingest.database import Database, database
 from megaplato.ingest.formats.roles import ASKS
 from megaplato.ingest.linking import find_roots, link
 from megaplato.ingest.notes import Notes
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.spool import FILE_SHIFT
 from megaplato.text.message import UNTIMED, Message
 
@@ -40,7 +40,7 @@ ORDER BY own.row
 """
 
 
-def ordered(spools: Sequence[Path], scratch: Path, reading: Reading, notes: Notes) -> Iterator[Message]:
+def ordered(spools: Sequence[Path], scratch: Path, reading: ReadOptions, notes: Notes) -> Iterator[Message]:
     """Yields the spooled messages, each with a thread and a parent."""
     with database(scratch / "ordering.duckdb", spools) as db:
         duplicates.find_copied_chains(db)
@@ -93,7 +93,7 @@ def _without_repeats(thread: Iterable[tuple[int, Message]], notes: Notes) -> Ite
             yield message
 
 
-def _with_system_prompt(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
+def _with_system_prompt(messages: Iterable[Message], reading: ReadOptions) -> Iterator[Message]:
     """Turns the system messages that open a thread into its system prompt. A later one may be a notice, and stays."""
     prompts: tuple[str, ...] = ()
     has_begun = False
@@ -108,7 +108,7 @@ def _with_system_prompt(messages: Iterable[Message], reading: Reading) -> Iterat
         yield message
 
 
-def _in_threads(db: Database, reading: Reading) -> Iterator[Message]:
+def _in_threads(db: Database, reading: ReadOptions) -> Iterator[Message]:
     """Gives each message that has no order the id of its root as its thread."""
     # `link` is shown only those messages, and a dot hides the blank ones from it. A reply to a blank message thus stays
     # in its thread, and `prepare` can later say why it became a root.

@@ -22,7 +22,7 @@ from megaplato.ingest.companions import companions_among
 from megaplato.ingest.containers.archives import Archive, Workbook, archive_at
 from megaplato.ingest.containers.file import InputFile
 from megaplato.ingest.notes import Notes
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.unpacked import copy_of
 
 _LONGEST_LIST = 2**24  # bytes
@@ -194,7 +194,7 @@ def _listed(path: Path, is_list: bool) -> list[Path] | None:
         return None
     if not is_list and archive_at(path, None):
         return None
-    file = InputFile(path, Reading(encoding="utf-8"), Notes())
+    file = InputFile(path, ReadOptions(encoding="utf-8"), Notes())
     with file.opened():
         if not is_list and (file.is_parquet or not any(located(line.text) for line in file.opening[:3])):
             return None

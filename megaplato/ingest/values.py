@@ -83,7 +83,7 @@ def required_name(key: str, value: Any) -> str:
     return name
 
 
-def unspoilt(key: str, value: Any) -> Any:
+def restored_id(key: str, value: Any) -> Any:
     """Returns a table's id as it was before a spreadsheet took it for a number."""
     if not isinstance(value, str):
         return value

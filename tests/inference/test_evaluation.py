@@ -16,7 +16,7 @@ from megaplato.evaluation.stop_words import STOP_WORDS
 from megaplato.inference.loading import load
 from megaplato.inference.scoring import scores
 from megaplato.ingest.files import DialogueFiles
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare_files
 from megaplato.objectives import objective_of
 from megaplato.objectives.building import build_network
@@ -167,7 +167,7 @@ def stored_bot(tmp_path_factory):
     chats = chat_of(0), chat_of(1, "Rome", thought="Say so."), chat_of(2, "Rome"), chat_of(3, tool="time"), PLAIN
     file = write_lines(folder / "chats.jsonl", chats)
     prepare_files(
-        {"train": [file], "valid": [file]}, folder / "c", None, CorpusRecipe(Reading(tokenizer=model.tokenizer))
+        {"train": [file], "valid": [file]}, folder / "c", None, CorpusRecipe(ReadOptions(tokenizer=model.tokenizer))
     )
     return {"model": model, "folder": folder / "bot", "file": file, "corpus": Corpus(folder / "c")}
 

@@ -4,14 +4,14 @@ from functools import partial
 import pytest
 
 from megaplato.ingest.files import DialogueFiles
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.terminal import start_logging
 
 
 def _read(folder, content, **options):
     start_logging()
     (folder / "file").write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(DialogueFiles([folder / "file"], Reading(**{"merge_turns": False} | options)))
+    return list(DialogueFiles([folder / "file"], ReadOptions(**{"merge_turns": False} | options)))
 
 
 @pytest.fixture
@@ -36,6 +36,6 @@ def folder(tmp_path):
             path = tmp_path / "folder" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(content if isinstance(content, str) else json.dumps(content))
-        return list(DialogueFiles([tmp_path / "folder"], Reading(**{"merge_turns": False} | options)))
+        return list(DialogueFiles([tmp_path / "folder"], ReadOptions(**{"merge_turns": False} | options)))
 
     return folder

@@ -7,7 +7,7 @@ from trees import pairs, threads
 
 from megaplato.data.corpus import Corpus
 from megaplato.ingest.files import DialogueFiles
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 
 
 def whatsapp(*said):
@@ -83,7 +83,7 @@ def test_a_quote_of_a_middle_message_answers_the_whole_burst(read):
 def test_a_reply_to_write_sees_the_burst_before_it_and_nothing_later(tmp_path):
     rows = [("Al", "a"), ("Al", "b"), ("Bo", ""), ("Al", "c")]
     (tmp_path / "log").write_text("time,who,text\n" + "".join(f"1700000000,{who},{text}\n" for who, text in rows))
-    burst, blank, later = DialogueFiles([tmp_path / "log"], Reading(needs_replies=False)).linked()
+    burst, blank, later = DialogueFiles([tmp_path / "log"], ReadOptions(needs_replies=False)).linked()
     assert (burst.text, blank.parent, later.text) == ("a\nb", burst.id, "c")
 
 

@@ -8,7 +8,7 @@ from trees import pairs
 
 from fixtures import ROOT
 from megaplato.ingest.files import DialogueFiles
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.terminal import start_logging
 
 EXPORTS = ROOT / "tests/exports"
@@ -22,7 +22,7 @@ LEARNT_ONLY = ("context_columns.csv", "loss_flags.jsonl", "parlai.txt", "tool_re
 @pytest.mark.parametrize("name", EXPECTED)
 def test_each_case_reads_rightly_with_no_option_and_no_warning(name, capfd):
     start_logging()
-    messages = list(DialogueFiles([EXPORTS / name], Reading(merge_turns=False)))
+    messages = list(DialogueFiles([EXPORTS / name], ReadOptions(merge_turns=False)))
     expected = EXPECTED[name]
     found = pairs(messages, with_rejected=name.startswith(("chatgpt", "claude")))  # their retries are expected too
     if name in LEARNT_ONLY:

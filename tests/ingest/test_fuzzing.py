@@ -16,7 +16,7 @@ from megaplato.ingest.formats import FORMATS
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.one_file import read_file
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 
 CASES = sorted(
     path
@@ -34,7 +34,7 @@ VALUES = [None, True, 0, -1, 1.5, 1e300, 10**30, "", "x", "\ud83d", [], {}, [[]]
 def read_all(path, **options):
     """Returns whether the file gave messages and no error."""
     try:
-        messages = read_file(DialogueFile(path, Reading(**options), Notes()))
+        messages = read_file(DialogueFile(path, ReadOptions(**options), Notes()))
         return bool([message.to_json().encode() for message in messages])
     except UserError:
         return False
@@ -90,7 +90,7 @@ def test_no_long_run_of_one_thing_hangs(tmp_path, filler):
 
 
 def streamed(blocks):
-    stream = JsonStream(InputFile(ROOT, Reading(), Notes()), iter(blocks))
+    stream = JsonStream(InputFile(ROOT, ReadOptions(), Notes()), iter(blocks))
     return [stream.value() for _ in iter(stream.peek, "")]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from megaplato.errors import UserError
 from megaplato.ingest.files import DialogueFiles
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.terminal import start_logging
 
 
@@ -19,7 +19,7 @@ def files(tmp_path):
         keys = "id", "parent", "text", "split"
         lines = (json.dumps({"thread": "t", **dict(zip(keys, record, strict=False))}) for record in records)
         (tmp_path / "file").write_text("\n".join(lines))
-        return DialogueFiles([tmp_path / "file"], Reading(**options))
+        return DialogueFiles([tmp_path / "file"], ReadOptions(**options))
 
     return files
 
@@ -66,5 +66,5 @@ def test_links_stay_inside_a_split(files):
 def test_well_linked_files_give_what_iteration_does(tmp_path, capfd, content):
     start_logging()
     (tmp_path / "file").write_text(content)
-    files = DialogueFiles([tmp_path / "file"], Reading(needs_replies=False))
+    files = DialogueFiles([tmp_path / "file"], ReadOptions(needs_replies=False))
     assert files.linked() == list(files) and "warning" not in capfd.readouterr().err

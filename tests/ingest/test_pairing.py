@@ -10,7 +10,7 @@ import pytest
 from megaplato.data.corpus import Corpus, read_report
 from megaplato.data.preferences import GROUP_SIZE, PREFERENCE_FILES
 from megaplato.errors import UserError
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare
 from megaplato.text.message import SPLITS, Extras, Message, ToolCall
 from megaplato.text.tokenizers import load_tokenizer
@@ -19,7 +19,7 @@ TOKENIZER = load_tokenizer(Path(__file__).parents[1] / "stored/1/checked-corpus"
 
 
 def prepared(folder, sources, **recipe):
-    text = prepare(sources, folder, TOKENIZER, CorpusRecipe(**{"reading": Reading(redact=False)} | recipe))
+    text = prepare(sources, folder, TOKENIZER, CorpusRecipe(**{"reading": ReadOptions(redact=False)} | recipe))
     return Corpus(folder), text
 
 

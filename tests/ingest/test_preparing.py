@@ -20,7 +20,7 @@ from megaplato.config import SampleLayout
 from megaplato.data.corpus import Corpus
 from megaplato.errors import UserError
 from megaplato.ingest.files import DialogueFiles
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.preparing import spooling, vocabulary
 from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare
 from megaplato.ingest.preparing.rules import CleaningRules
@@ -86,7 +86,7 @@ def test_a_chain_100_000_deep_with_children_first(tmp_path):
 
 def test_a_shared_id_is_skipped_on_request(tmp_path, corpus):
     messages = [*chain("t", "a", "b"), *chain("t", "other")]
-    prepare({"train": messages}, tmp_path / "c", corpus.tokenizer, CorpusRecipe(Reading(skip_malformed=True)))
+    prepare({"train": messages}, tmp_path / "c", corpus.tokenizer, CorpusRecipe(ReadOptions(skip_malformed=True)))
     assert paths(Corpus(tmp_path / "c")) == {("b", "a"): 1} and report(tmp_path / "c")["notes"][0]["count"] == 1
 
 

@@ -11,7 +11,7 @@ from trees import lines
 from fixtures import ROOT, TOKENIZER
 from megaplato.data.corpus import Corpus, read_report
 from megaplato.errors import UserError
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare_files
 from megaplato.ingest.preparing.rules import CleaningRules
 from megaplato.terminal import start_logging
@@ -282,7 +282,7 @@ def prepare(tmp_path):
         start_logging()
         (tmp_path / "chats.jsonl").write_text(lines(*chats))
         paths = {"train": [tmp_path / "chats.jsonl"]}
-        prepare_files(paths, tmp_path / "corpus", None, CorpusRecipe(Reading(tokenizer=tokenizer), **recipe))
+        prepare_files(paths, tmp_path / "corpus", None, CorpusRecipe(ReadOptions(tokenizer=tokenizer), **recipe))
         return Corpus(tmp_path / "corpus", bytes_to_check=0)
 
     return prepare
@@ -329,7 +329,7 @@ def test_the_report_counts_calls_and_reasoning_and_overlap_compares_calls_withou
     (tmp_path / "a").write_text(lines(openai(), chat("Hull", "1"), *thoughts))
     (tmp_path / "b").write_text(lines(chat("Hull", "2"), chat("Leith", "1")))
     paths = {"train": [tmp_path / "a"], "valid": [tmp_path / "b"]}
-    prepare_files(paths, tmp_path / "corpus", None, CorpusRecipe(Reading(tokenizer=with_tools)))
+    prepare_files(paths, tmp_path / "corpus", None, CorpusRecipe(ReadOptions(tokenizer=with_tools)))
     report = read_report(tmp_path / "corpus")
     assert (report["tool_calls"], report["replies_with_reasoning"]) == (3, 2)
     assert report["overlap"] == {"valid": {"samples": 2, "also_in_training": 1}}

@@ -10,7 +10,7 @@ from fixtures import ROOT
 from jobs import finished
 from megaplato.config import Config, DataConfig
 from megaplato.engine.signals import STOPPED
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare_files
 from megaplato.storage.locate import stored_spec
 from megaplato.storage.tokenizers import open_tokenizer
@@ -68,7 +68,7 @@ def test_a_prompt_that_cannot_work_is_refused(command, chat_model, tmp_path):
     ],
 )
 def test_neither_an_earlier_persons_name_nor_a_masked_one_is_kept(chat_model, tmp_path, inherited, masks, expected):
-    reading = Reading(tokenizer=open_tokenizer(chat_model("qwen2")[1]))
+    reading = ReadOptions(tokenizer=open_tokenizer(chat_model("qwen2")[1]))
     prepare_files({"train": [log_of(tmp_path, "Ana")]}, tmp_path / "corpus", None, CorpusRecipe(reading))
     data = DataConfig(style="thread", labels="roles", system=inherited, path=str(tmp_path / "corpus"))
     choose_system(data, None, False, {}, masks)

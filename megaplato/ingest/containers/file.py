@@ -25,7 +25,7 @@ from megaplato.errors import UserError
 from megaplato.ingest.containers.archives import Archive, Workbook, open_stored
 from megaplato.ingest.containers.encodings import decoded
 from megaplato.ingest.notes import Notes
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -107,7 +107,7 @@ class InputFile:
     """A file to read, with the options for it. Its content is available only inside `opened`."""
 
     path: Path
-    reading: Reading
+    reading: ReadOptions
     notes: Notes
     advance: Callable[[int], None] = lambda _: None  # told of the bytes that are read from the disk
     # The file's size when the command began, beyond which nothing is read. Otherwise `convert chats | tee chats/all`

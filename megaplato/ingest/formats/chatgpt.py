@@ -24,7 +24,7 @@ _WIDGET = re.compile(" ?\ue200[^\ue200\ue201]*\ue201|[\ue203-\ue206]")
 _THINKER = "a8km123"  # the tool as which o1's thoughts are stored
 
 
-class _Path(NamedTuple):
+class _Branch(NamedTuple):
     """The state of a branch of the conversation, as it is above one node."""
 
     parent: str | None = None  # the nearest ancestor that is a message
@@ -51,7 +51,7 @@ def _parse(file: DialogueFile, record: Record) -> list[Message]:
         children.setdefault(parent if parent in nodes else None, []).append(id_)
     messages = []
     times: dict[str | None, float] = {}  # when each message was written. The current one counts as the latest
-    waiting = [(id_, _Path()) for id_ in reversed(children.pop(None, []))]
+    waiting = [(id_, _Branch()) for id_ in reversed(children.pop(None, []))]
     while waiting:
         id_, path = waiting.pop()
         if fields := nodes[id_].get("message"):
@@ -67,7 +67,7 @@ def _parse(file: DialogueFile, record: Record) -> list[Message]:
                 messages.append(message)
                 times[id_] = number_of(fields.get("create_time")) or 0
                 announcement = message if role == "assistant" and not (extras.calls or extras.result_of) else None
-                path = _Path(id_, announcement, has_result=path.has_result or bool(extras.result_of))
+                path = _Branch(id_, announcement, has_result=path.has_result or bool(extras.result_of))
             elif extras.reasoning != path.reasoning:
                 path = path._replace(reasoning=extras.reasoning)
             else:

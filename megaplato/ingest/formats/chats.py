@@ -59,7 +59,7 @@ _SPEAKER = ("name", "speaker", "from", "author", "sender", "sendername", "user",
 _REPLY = ("response", "completion", "reply", "answer", "output", "chosen")  # a last turn that is kept apart
 _SYSTEM = ("systemprompt", "systemmessage", "systeminstruction", "systeminstructions")  # other names for `system`
 _TOOLS = ("tools", "functions")
-_OTHERS = ("id", "system", "knowledge", "persona", "relations", "label", "ktotag", "attrs", *_SYSTEM, *marks.LEARNT)
+_OTHERS = ("id", "system", "knowledge", "persona", "relations", "label", "ktotag", "attrs", *_SYSTEM, *marks.LOSS_FLAGS)
 # The two sides of an item that is a whole exchange, as in Firefly and XTuner.
 _QUESTION = ("human", "user", "input", "question", "query", "prompt", "instruction")
 _ANSWER = ("assistant", "bot", "gpt", "output", "answer", "response")

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from megaplato.errors import UserError
-from megaplato.ingest.formats.marks import LEARNT
+from megaplato.ingest.formats.marks import LOSS_FLAGS
 from megaplato.ingest.options import OF_MESSAGES, OF_PAIRS
 from megaplato.ingest.values import plain
 
@@ -73,11 +73,11 @@ _PATTERNS = {
         "(is|user|human)?thumbs?(up|down)",
     ],
     "knowledge": ["knowledge|persona|personas|system|systemprompt", "system(message|instruction)"],
-    "target": ["target", "ktotag", "|".join(LEARNT)],
+    "target": ["target", "ktotag", "|".join(LOSS_FLAGS)],
     "role": ["role"],
     "forum": ["forum|subreddit"],
     "date": ["date|日期"],
-    "label": ["ktotag", "label", "|".join(LEARNT)],
+    "label": ["ktotag", "label", "|".join(LOSS_FLAGS)],
     "private": ["private"],
     "quote": [],
 }

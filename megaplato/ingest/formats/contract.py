@@ -64,7 +64,7 @@ class TextFormat(Protocol):
 
 
 @dataclass
-class Shared:
+class SharedState:
     """The state that all files of one command share."""
 
     paths: frozenset[Path] = frozenset()
@@ -77,7 +77,7 @@ class DialogueFile(InputFile):
 
     number: int = 0  # its place among the files that are read together
     is_named: bool = True  # False if it was merely in a folder, and so is less likely to be dialogue
-    shared: Shared = field(default_factory=Shared)
+    shared: SharedState = field(default_factory=SharedState)
     numbers: Iterator[int] = field(default_factory=lambda: count(1))  # for messages that have no ids
     applied: set[Condition] = field(default_factory=set)  # the conditions whose column a record has had
     failed: set[Condition] = field(default_factory=set)  # those that a record has not met

@@ -21,7 +21,7 @@ def utterance(
 
 def threads_of_dialogues(dialogues: Iterable[list[Message]], merge_turns: bool | None = False) -> Iterator[Message]:
     """Makes a thread of each dialogue. A message with no id answers the one before; one with an id keeps its parent."""
-    families = _Families()
+    families = _SiblingGrouper()
     for number, dialogue in enumerate(dialogues, 1):
         if dialogue[-1].is_rated and not dialogue[0].id:
             yield from families.place(dialogue)
@@ -52,7 +52,7 @@ def threads_of_pairs(rows: Iterable[list[Message]]) -> Iterator[Message]:
             yield from _thread(number, [row])
             number += 1
         elif families or row[-1].is_rated:
-            families = families or _Families()
+            families = families or _SiblingGrouper()
             yield from families.place(row)
         elif chains and all(old.role == new.role for old, new in zip(chains[-1], row, strict=False)):
             chains[-1] += row[len(chains[-1]) :]
@@ -87,7 +87,7 @@ def _named(message: Message, depth: int) -> Message:
     return message
 
 
-class _Families:
+class _SiblingGrouper:
     """Makes siblings of the rated replies to the same context, wherever they are in the files.
 
     A message's id is a hash of the dialogue up to it, and a thread is named by the id of a context's last turn. So

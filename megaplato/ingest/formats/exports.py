@@ -15,7 +15,7 @@ from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.messengers import logged, notice, placeholder
 from megaplato.ingest.formats.rows import EXPORTS, Export, Selector
 from megaplato.ingest.formats.times import Clock, RunningClock
-from megaplato.ingest.values import as_cell_text, as_number, as_object, fingerprint, number_of, unspoilt
+from megaplato.ingest.values import as_cell_text, as_number, as_object, fingerprint, number_of, restored_id
 from megaplato.text.message import UNTIMED, Message
 
 _IDS = ("thread", "id", "quote", "root")
@@ -54,7 +54,7 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
         text = html_text(cells["html"]) if cells.get("html") else cells.get("text")
         if not text or _holds(record, export.media):
             return placeholder(file, record)
-        thread, id_, quote, root = (unspoilt(field, cells.get(field)) for field in _IDS)
+        thread, id_, quote, root = (restored_id(field, cells.get(field)) for field in _IDS)
         own_name = cells.get("speaker") or ("them" if "me" in export.speakers else None)
         names = (name.format(own_name) for name, condition in export.speakers.items() if _holds(record, condition))
         chat, seconds = f"{export.name} {unnamed}", seconds_of(cells.get("time", ""))

@@ -12,8 +12,8 @@ from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.values import flag_of, plain
 
 # False or 0 makes a turn context only, as in OpenAI's, ms-swift's and Axolotl's layouts.
-LEARNT = ("loss", "train", "training", "trainable", "weight", "lossweight", "lossscale", "lossmask")
-_ON_TURNS = frozenset((*LEARNT, "ktotag"))
+LOSS_FLAGS = ("loss", "train", "training", "trainable", "weight", "lossweight", "lossscale", "lossmask")
+_ON_TURNS = frozenset((*LOSS_FLAGS, "ktotag"))
 
 _PUBLIC = frozenset(("public", "ispublic", "jsdpublic"))  # Zendesk and Jira
 _PRIVATE = frozenset(("private", "isprivate", "internal", "isinternal", "privatenote", "internalnote", "isnote"))

@@ -28,14 +28,14 @@ def checked(file: DialogueFile, columns: Columns, records: Records) -> Iterator[
     if not is_vouched_for and len(records.rows) > 1 and not columns.keys() & {"speaker", "turn"}:
         unrelated = "it has no speakers either, so its rows may be unrelated"
         raise _refusal(file, columns, records, unrelated, is_dialogue="time" in columns)
-    watch = _Watch(columns, _grouping_columns(file, columns, records), counts_speakers=not is_vouched_for)
+    check = _ConversationCheck(columns, _grouping_columns(file, columns, records), counts_speakers=not is_vouched_for)
     for record in records.opening:  # before any message is given, so that the whole file can be skipped
-        if reason := watch.doubt(record):
+        if reason := check.doubt(record):
             raise _refusal(file, columns, records, reason)
     if file.reading.session_gap is None:
         log.info("%s is read as one conversation.%s", file.name, _CUT if "time" in columns else "")
     for number, record in enumerate(records):
-        if number >= len(records.opening) and (reason := watch.doubt(record)):
+        if number >= len(records.opening) and (reason := check.doubt(record)):
             raise UserError(str(_refusal(file, columns, records, reason)))
         yield record
 
@@ -61,7 +61,7 @@ def _grouping_columns(file: DialogueFile, columns: Columns, records: Records) ->
     return names
 
 
-class _Watch:
+class _ConversationCheck:
     """Looks at each row for a sign of a second conversation."""
 
     def __init__(self, columns: Columns, grouping: list[str], counts_speakers: bool) -> None:

@@ -37,8 +37,8 @@ from megaplato.ingest.values import (
     is_missing,
     plain,
     required_name,
+    restored_id,
     says_nothing,
-    unspoilt,
 )
 from megaplato.text.message import UNTIMED, Message
 
@@ -195,20 +195,18 @@ def _choose_order(file: DialogueFile, columns: Columns, rows: list[Row]) -> None
         del columns["time"]  # times of day alone would go wrong at midnight
 
 
-def _is_learnt(file: DialogueFile, columns: Columns, field: str, record: Record) -> bool:
+def _is_target(file: DialogueFile, columns: Columns, field: str, record: Record) -> bool:
     """Returns the row's `target` or `label`. False ones are counted, since the column may hold a sentiment instead."""
     if field not in columns:
         return True
     try:
-        is_learnt = as_flag(field, record.value.get(columns[field]))
+        is_target = as_flag(field, record.value.get(columns[field]))
     except ValueError as problem:
         raise ValueError(f"{problem}. To ignore that column, give --column {field}=") from None
-    if not is_learnt:
-        note = (
-            f"row(s) have 0 or false as their {columns[field]}, and are context only (--column {field}= ignores it)"
-        )
+    if not is_target:
+        note = f"row(s) have 0 or false as their {columns[field]}, and are context only (--column {field}= ignores it)"
         file.notes.add(note, record.source)
-    return is_learnt
+    return is_target
 
 
 def parser(
@@ -246,7 +244,7 @@ def parser(
             raise ValueError(f"{columns['thread']} is missing or empty")
         for field in "thread", "id", "parent", "quote", "speaker":
             if field in cells:
-                cells[field] = unspoilt(field, cells[field])
+                cells[field] = restored_id(field, cells[field])
         message = Message(
             thread=required_name(columns["thread"], cells["thread"]) if "thread" in cells else "",
             id=required_name(columns["id"], cells["id"]) if "id" in cells else f"{prefix}{next(file.numbers)}",
@@ -254,7 +252,7 @@ def parser(
             speaker=first_spelling(name) if isinstance(name := cells.get("speaker"), str) else as_speaker(name),
             text=file.text_of(cells["text"], record.source),
             knowledge=file.prompts_in(cells["knowledge"]) if "knowledge" in cells else (),
-            target=file.chooses(row) and _is_learnt(file, columns, "target", record),
+            target=file.chooses(row) and _is_target(file, columns, "target", record),
             role=as_role("role", cells.get("role")),
             forum=as_name("forum", cells.get("forum")),
             split=as_split("split", cells.get("split")) or record.split,
@@ -282,7 +280,7 @@ def parser(
 def _pairs(file: DialogueFile, columns: Columns, records: Records, rate: Rate | None) -> Iterator[Message]:
     tokenized = is_tokenized(file, [row.get(columns["context"]) for row in records.rows])
     required = sorted(columns[field] for field in ("context", "response") if field in columns)
-    are_thumbs = "label" in columns and plain(columns["label"]) not in marks.LEARNT  # as a weight is not
+    are_thumbs = "label" in columns and plain(columns["label"]) not in marks.LOSS_FLAGS  # as a weight is not
 
     def parse(record: Record) -> list[Message]:
         row = as_object("each record", record.value)
@@ -296,7 +294,7 @@ def _pairs(file: DialogueFile, columns: Columns, records: Records, rate: Rate | 
         if rate:
             rate(reply, row)
         if reply.target and "label" in columns:
-            is_good = _is_learnt(file, columns, "label", record)  # 0 means a negative
+            is_good = _is_target(file, columns, "label", record)  # 0 means a negative
             if not are_thumbs:
                 reply.target = is_good
             elif not says_nothing(cells["label"]) and reply.thumb is not False:

@@ -25,7 +25,7 @@ from megaplato.ingest import chitchat, linking
 from megaplato.ingest.database import Database, database
 from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.notes import Notes
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.preparing import cleaning, pairing, splits, tool_use
 from megaplato.ingest.preparing.assistants import keep_assistant_loss_only
 from megaplato.ingest.preparing.report import CorpusReport, count_overlap, describe, make_report
@@ -50,7 +50,7 @@ _DEFAULT_FOLDER = Path("data/corpus")
 class CorpusRecipe:
     """The options for building a corpus, apart from its sources and its tokenizer."""
 
-    reading: Reading = Reading()  # noqa: RUF009  (frozen)
+    reading: ReadOptions = ReadOptions()  # noqa: RUF009  (frozen)
     rules: CleaningRules | None = None  # for cleaning; None for no cleaning
     drop_overlap: bool = False  # whether to drop the held-out samples that training has too
     masks: tuple[str, ...] = ()  # texts that are replaced wherever a message has them
@@ -192,7 +192,7 @@ def _link(db: Database, given: Iterable[str], tokenizer: Tokenizer | None, recip
     return kept
 
 
-def _redact(db: Database, reading: Reading, notes: Notes) -> None:
+def _redact(db: Database, reading: ReadOptions, notes: Notes) -> None:
     """Redacts PII. This comes after the splits, so that they depend neither on surrogates nor on --keep."""
     with progress("Redacting personal data", None):
         redact_spooled(db, reading, notes)

@@ -24,7 +24,7 @@ from megaplato.errors import UserError
 from megaplato.ingest.database import cores
 from megaplato.ingest.files import Advance, DialogueFiles, FileReader
 from megaplato.ingest.notes import Notes
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.ordering import ordered
 from megaplato.ingest.spool import FILE_SHIFT, Spool
 from megaplato.terminal import progress, start_logging
@@ -49,7 +49,7 @@ class _SpoolFiles(NamedTuple):
 
 
 def spool_sources(
-    sources: Mapping[str, Iterable[Message]], reading: Reading, scratch: Path, notes: Notes
+    sources: Mapping[str, Iterable[Message]], reading: ReadOptions, scratch: Path, notes: Notes
 ) -> list[Path]:
     """Returns the spools, in the order of their rows. Every message in them has its split, thread and parent."""
     tasks: list[_ReadTask] = []

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from megaplato.ingest.database import Database, database_of
 from megaplato.ingest.notes import Notes
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.privacy.passages import joined, passages_of, with_replacements
 from megaplato.ingest.privacy.pii import (
     KINDS,
@@ -61,7 +61,7 @@ ORDER BY messages DESC, min(row), kind LIMIT 3
 _SHOWN_KINDS = ("email", "phone", "iban")  # kinds that firms publish. No other kind is ever printed
 
 
-def redact_spooled(db: Database, reading: Reading, notes: Notes) -> None:
+def redact_spooled(db: Database, reading: ReadOptions, notes: Notes) -> None:
     """Redacts everything in `spooled` except its system prompts, and counts the changes in `notes`."""
     with_public = bool(reading.redact)
     prefilter = f"(?i){PRIVATE_PREFILTER}|{PUBLIC_PREFILTER}" if with_public else f"(?i){PRIVATE_PREFILTER}"
@@ -81,7 +81,7 @@ def redact_spooled(db: Database, reading: Reading, notes: Notes) -> None:
     db.overlay(*changes)
 
 
-def redacted_messages(messages: Iterable[Message], reading: Reading) -> Iterator[Message]:
+def redacted_messages(messages: Iterable[Message], reading: ReadOptions) -> Iterator[Message]:
     """Yields the messages with their PII redacted. The whole stream is read before the first is yielded."""
     notes = Notes()
     with database_of(messages) as db:

@@ -27,7 +27,7 @@ from megaplato.folders import expand_home, stored_kind
 from megaplato.ingest.files import DialogueFiles
 from megaplato.ingest.linking import linked_in_memory
 from megaplato.ingest.notes import silenced
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare_files
 from megaplato.interop.chat_template import given_template, open_chat
 from megaplato.interop.family import embedding_rows
@@ -75,7 +75,7 @@ def _without_weights(name: str, template: str | None) -> StoredModel:
 
 
 def preview(
-    start: StoredModel, paths: Sequence[Path], reading: Reading, limit: int, system: str | None = None
+    start: StoredModel, paths: Sequence[Path], reading: ReadOptions, limit: int, system: str | None = None
 ) -> Inspection:
     """Returns the first `limit` replies of the files. All are prepared, since the defaults depend on all."""
     with tempfile.TemporaryDirectory(prefix="megaplato-") as scratch, _without_advice():
@@ -135,7 +135,7 @@ def _fed(corpus: Corpus, nodes: list[int], layout: SampleLayout) -> Iterator[tup
 
 
 def _with_names(
-    entries: list[DialogueEntry], paths: Sequence[Path], reading: Reading, corpus: Corpus
+    entries: list[DialogueEntry], paths: Sequence[Path], reading: ReadOptions, corpus: Corpus
 ) -> list[DialogueEntry]:
     """Returns the corpus's entries with the threads and ids of the files, whose beginning is read again for that.
 

@@ -25,7 +25,7 @@ from megaplato.errors import UserError
 from megaplato.inference.loading import release_memory
 from megaplato.inference.requests import request_for
 from megaplato.inference.responder import Candidate, Responder, best
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.preparing.prepare import CorpusRecipe, prepare
 from megaplato.objectives import objective_class
 from megaplato.permissions import bits_denied_by_files, withholding
@@ -110,7 +110,7 @@ def _write_replay(config: Config, given: float | None, device: torch.device) -> 
     messages = _messages(islice(cycle(exchanges), count), config.data)
     with withholding(bits_denied_by_files(source_files(config, corpus))):
         prepare(
-            {"train": messages}, folder.replay, corpus.tokenizer, CorpusRecipe(Reading(redact=False), valid_share=0)
+            {"train": messages}, folder.replay, corpus.tokenizer, CorpusRecipe(ReadOptions(redact=False), valid_share=0)
         )
     log.info(
         "An epoch also replays %s of the starting model's own answers, so it will still answer general questions, and "

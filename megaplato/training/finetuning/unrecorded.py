@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from megaplato.data.corpus import CORPUS, Corpus, read_report
 from megaplato.data.trees import NONE
-from megaplato.ingest.options import Reading
+from megaplato.ingest.options import ReadOptions
 from megaplato.ingest.privacy.replacing import redacted_messages
 from megaplato.storage.checkpoint import CheckpointState
 from megaplato.terminal import printable
@@ -84,7 +84,7 @@ def _splits_by_exchange(corpus: Corpus) -> dict[int, frozenset[str]]:
     return splits
 
 
-def holds_pii(corpus: Corpus, reading: Reading) -> bool:
+def holds_pii(corpus: Corpus, reading: ReadOptions) -> bool:
     """Returns whether `prepare` would now redact anything in the corpus's messages or its speakers' names."""
     replaced = redacted_messages(_messages(corpus), reading)
     pairs = zip(_messages(corpus), replaced, strict=True)

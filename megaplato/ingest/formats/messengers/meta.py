@@ -51,8 +51,8 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
 
     def parse(record: Record) -> list[Message]:
         fields = as_object("each message", record.value)
-        speaker = _mended(as_cell_text("the sender", first_of(fields, ("sender_name", "senderName"))))
-        text = _mended(as_cell_text("the content", first_of(fields, ("content", "text"))))
+        speaker = _decoded_again(as_cell_text("the sender", first_of(fields, ("sender_name", "senderName"))))
+        text = _decoded_again(as_cell_text("the content", first_of(fields, ("content", "text"))))
         is_typed_notice = fields.get("type") in _NOTICE_TYPES or any(key in fields for key in _NOTICE_KEYS)
         if is_typed_notice or fields.get("is_unsent") or fields.get("isUnsent") or _is_notice(speaker, text.strip()):
             return notice(file, record)
@@ -102,7 +102,7 @@ def _unmarked(text: str) -> str:
     return text.rpartition(" (")[0] if text.endswith(_EDITED) else text
 
 
-def _mended(text: str) -> str:
+def _decoded_again(text: str) -> str:
     """Undoes Meta's escaping of each byte of UTF-8 as a character. A text that is right already does not decode."""
     with suppress(UnicodeError):
         return text.encode("latin-1").decode()
