@@ -36,13 +36,13 @@ def reading_options(
         bool | None,
         Option(
             "--redact/--no-redact",
-            help="Replace private details, links and handles, or nothing. By default, prepare and finetune replace "
-            "private details, and other commands nothing.",
+            help="Redact personal data (PII), links and handles, or nothing. By default, prepare and finetune redact "
+            "personal data, and other commands nothing.",
             show_default=False,
         ),
     ] = None,
     keep: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="A detail to leave as it is, such as your own phone number.")
+        list[str] | None, Option(metavar="TEXT", help="A value not to redact, such as your own phone number.")
     ] = None,
     merge_turns: Annotated[
         bool | None,
