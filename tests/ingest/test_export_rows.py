@@ -7,6 +7,7 @@ from trees import lines, pairs, threads
 
 from fixtures import ROOT
 from megaplato.errors import UserError
+from megaplato.ingest.conditions import Condition
 from megaplato.ingest.formats import exports
 from megaplato.ingest.formats.rows import EXPORTS, Export
 
@@ -31,13 +32,15 @@ def test_sms_with_emoji_drafts_groups_and_numbers_in_two_spellings(read):
         <sms address="5550101" date="1741424401000" type="3" body="a draft" contact_name="Al"/>
         <sms address="5550101" date="1741424402000" type="2" body="null" contact_name="Al"/>
         <sms address="77" date="1741424403000" type="1" body="one stranger" contact_name="(Unknown)"/>
-        <sms address="88" date="1741424403000" type="1" body="another" contact_name="(Unknown)"/>
+        <sms address="88" date="1741424403000" type="1" body="another&#0;" contact_name="null"/>
+        <sms address="99" date="1741424403000" type="1" body="a namesake &#55357;" contact_name="Al"/>
         {mms(4, 1, "+15550101", "Al", "+15550101", "a caption")}
         {mms(5, 1, "+1~+2", "Bo, Cy", "+2", "all in?")}{mms(6, 2, "+1~+2", "Bo, Cy", "+3", "yes")}
         </smses>"""
     messages = read(backup)
-    assert threads(messages) == [["Hi 😀\nyou", "null", "a caption"], ["one stranger"], ["another"], ["all in?", "yes"]]
-    assert [message.speaker for message in messages] == ["Al", "me", "Al", "77", "88", "+2", "me"]
+    others = [["one stranger"], ["another"], ["a namesake \ufffd"], ["all in?", "yes"]]
+    assert threads(messages) == [["Hi 😀\nyou", "null", "a caption"], *others]
+    assert [message.speaker for message in messages] == ["Al", "me", "Al", "77", "88", "Al", "+2", "me"]
     with pytest.raises(UserError, match="cannot be read as XML"):
         read(backup[:-30])
 
@@ -123,6 +126,7 @@ def test_mattermost_in_pages_with_threads_and_notices(read):
     older = page(("c", {"type": "system_join_channel"}), ("b", {}), ("a", {}), ("x", {"channel_id": "other"}))
     for saved in lines(newer, older), json.dumps([newer, older]):
         assert pairs(read(saved)) == [("a", "b"), ("a", "e"), ("b", "f")]
+        assert pairs(read(saved, drop_if=(Condition.parse("id=b"),))) == [("a", "e"), ("a", "f")]
 
 
 def test_discourse_with_quotes_whispers_and_late_replies(read):
@@ -239,6 +243,15 @@ def test_each_refusal_of_an_unknown_export_leads_to_the_right_options(read, save
             ("Alx", "Box"),
             ("Aly", "Boy"),
         ]
+
+
+def test_a_path_is_not_taken_for_a_key_that_is_spelt_like_it(read):
+    said = [{"id": n, "by": {"name": name}, "by_name": "x", "text": name} for n, name in enumerate(("Al", "Bo"))]
+    rooms = json.dumps({"rooms": {name: {"id": name, "log": said} for name in "xy"}})
+    messages = read(rooms, records="rooms.*.log", columns={"thread": "../id", "speaker": "by.name"})
+    assert [(each.thread, each.speaker) for each in messages] == [("x", "Al"), ("x", "Bo"), ("y", "Al"), ("y", "Bo")]
+    with pytest.raises(UserError, match=r"--column records=rooms\.\*\.log"):
+        read(rooms)
 
 
 def test_a_path_that_would_glue_messages_together_or_leads_nowhere_is_refused(read, command, tmp_path):

@@ -136,6 +136,43 @@ def test_an_mbox_with_encodings_quotes_signatures_and_attachments(read):
     assert [message.speaker for message in messages[:2]] == ["Al", "Zoë"] and len(threads(messages)) == 2
 
 
+@pytest.mark.parametrize(
+    ("body", "typed"),
+    [
+        ("I get this:\n>>> 1/0\nWhy?", None),
+        ("See below.\n----- Step one -----\nInstall it.", None),
+        ("Event: Party\nDate: 12 March\nBring cake.", None),
+        ("Danke!\n\nVon: Al\nGesendet: Samstag\n\nquoted", "Danke!"),
+        ("Yes\n\nFrom: Al\nTo: Bo\nDate: 8 March\n\nquoted", "Yes"),
+        ("Fine.\n\nOn Sat, Mar 8, 2025 at 9:05 AM Al wrote:\n\nquoted with no marks", "Fine."),
+        ("好\n\nAl <al@example.org> 于2025年3月8日\n09:01写道：\n\n> quoted\n>>> older", "好"),
+    ],
+)
+def test_what_a_mail_quotes_is_left_out_and_what_was_typed_stays(read, body, typed):
+    assert threads(read(mail(1, body))) == [[typed or body]]
+
+
+@pytest.mark.parametrize("separator", ["From ", "From - Sat Apr 12 2025 15:59:28", "From a 1:00 2025\n>From - Sat"])
+def test_mails_are_parted_and_decoded_whatever_their_program_writes(read, separator):
+    headers = "Content-Type: text/plain; charset={}\nX-Mozilla-Status: {}\n"
+    mails = [("gb2312", "0001", "今天天气很好，朱镕基"), ("utf-8", "0009", "deleted"), ("unknown-8bit", "0001", "b")]
+    saved = "".join(f"{separator}\nFrom: Al\n{headers.format(*each[:2])}\n{each[2]}\n\n" for each in mails)
+    assert threads(read(saved.encode("gbk"))) == [["今天天气很好，朱镕基"], ["b"]]
+
+
+def test_a_transcript_under_dates_is_no_messengers_log(read):
+    transcript = "".join(f"March {day}, 2025 10:00 AM\nAl: a{day}\nBo: b{day}\n\n" for day in (8, 9))
+    assert threads(read(transcript)) == [["a8", "b8"], ["a9", "b9"]]
+
+
+def test_a_typed_date_opens_no_entry(read):
+    day = "--------------- 2025년 3월 8일 토요일 ---------------"
+    kakaotalk = f"{day}\n[Al] [오전 9:01] a\n2025년 3월 15일 토요일\n[Bo] [오전 9:02] b\n메시지가 삭제되었습니다.\n"
+    assert threads(read(kakaotalk)) == [["a\n2025년 3월 15일 토요일", "b"]]
+    qq = "消息记录（）\n\n2025-03-08 9:01:02 Al\na\n2025-03-09 14:00 三楼\n\n2025-03-08 9:01:30 \nb\n"
+    assert threads(read(qq)) == [["a\n2025-03-09 14:00 三楼", "b"]]
+
+
 def test_a_folder_of_single_mails(folder):
     files = {"a.eml": mail(2, "b", "In-Reply-To: <1@x>\n"), "b.eml": mail(1, "a")}
     assert pairs(folder({name: each.decode().partition("\n")[2] for name, each in files.items()})) == [("a", "b")]
@@ -147,9 +184,10 @@ def test_teams_subtitles_and_srt(read):
         f"a1/{n}-0\n0:0:{n}.5 --> 0:0:{n}.9\n{cue}\n\n" for n, cue in enumerate(cues)
     )
     assert pairs(read(vtt, merge_turns=True)) == [("Note: this & that\nand more", "好")]
-    cues = ["Dr. Al: a", "Bo: b", "and more"]
+    cues = ["Dr. Al: a", "Bo: 1 < b > 0", "and more"]
     srt = "".join(f"{n}\n00:00:0{n},000 --> 00:00:0{n},900\n{cue}\n\n" for n, cue in enumerate(cues, 1))
-    assert [(each.speaker, each.text) for each in read(srt)] == [("Dr. Al", "a"), ("Bo", "b"), ("Bo", "and more")]
+    said = [(each.speaker, each.text) for each in read(srt)]
+    assert said == [("Dr. Al", "a"), ("Bo", "1 < b > 0"), ("Bo", "and more")]
 
 
 @pytest.mark.parametrize(

@@ -303,7 +303,7 @@ def test_open_webui_with_a_retry_reasoning_and_a_tool(read):
     messages = {id_: dict(zip(("parentId", "role", "content"), each, strict=True)) for id_, each in said.items()}
     messages["5"] = {"parentId": "4", "role": "assistant", "content": "On page 2.", "sources": [{"document": ["x"]}]}
     chat = {"params": {"system": "Count."}, "history": {"currentId": "2", "messages": messages}}
-    _, calling, result, answer, retried, unanswered = read(json.dumps([{"id": "c", "chat": chat}]))
+    _, retried, unanswered, calling, result, answer = read(json.dumps([{"id": "c", "chat": chat}]))
     assert (calling.extras.reasoning, calling.extras.calls[0][:2]) == ("It's 2\nsurely", ("add", '{"a": 1}'))
     assert (result.text, answer.text, answer.knowledge, answer.rejected) == ("2", "Two.", ("Count.",), False)
     assert (retried.text, retried.rejected, unanswered.text) == ("Three.", True, "In my file?")

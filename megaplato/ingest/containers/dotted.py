@@ -28,13 +28,9 @@ def values_at(value: Any, path: str) -> list[Any]:
         before, key, wanted, after = parts.groups()
         items = [item for each in values_at(value, before) for item in (each if isinstance(each, list) else [each])]
         return values_at([item for item in items if values_at(item, key) == [wanted]], after)
-    found = []
-    for key, inner in value.items():
-        if plain(key) == plain(path):
-            found.append(inner)
-        elif "." in path and path.lower().startswith(f"{key.lower()}."):
-            found += values_at(inner, path[len(key) + 1 :])
-    return found
+    holders = [key for key in value if path.lower().startswith(f"{key.lower()}.")] if "." in path else ()
+    inside = [found for key in holders for found in values_at(value[key], path[len(key) + 1 :])]
+    return inside or [inner for key, inner in value.items() if plain(key) == plain(path)]
 
 
 def values_of(record: Record, path: str) -> list[Any]:

@@ -10,6 +10,7 @@ _LAYOUT = ParserConfig(css=CSS_PROFILES["strict"])
 # What a forum or a mail program repeats of earlier messages, and what it shows about a picture or a link.
 _NOT_TYPED = etree.XPath(
     "//aside | //blockquote[@type or @itemtype] | //*[@class='lightbox-wrapper' or contains(@class, 'gmail_quote')]"
+    " | //*[contains(@class, 'yahoo_quoted')]"
 )
 
 
@@ -20,5 +21,7 @@ def html_text(markup: str) -> str:
         element.drop_tree()
     for emoji in tree.xpath("//emoji | //img[contains(@class, 'emoji')]"):
         emoji.tail = emoji.get("alt", "") + (emoji.tail or "")
+    for code in tree.iter("codeblock"):  # Teams's
+        code.tag = "pre"
     etree.strip_tags(tree, "code", "span")  # inside <pre>, their own white space would be collapsed
-    return Inscriptis(tree, _LAYOUT).get_text().strip()
+    return Inscriptis(tree, _LAYOUT).get_text().replace("\xa0", " ").strip()

@@ -9,8 +9,8 @@ from lxml import etree
 from megaplato.errors import UserError
 from megaplato.ingest.containers.file import InputFile, Record
 
-# Android writes an emoji as references to its two UTF-16 halves, which XML forbids.
-_HALVES = re.compile(r"&#(5[56]\d{3});&#(5[67]\d{3});")
+# Android writes references that XML forbids: to control characters, and to the two UTF-16 halves of an emoji.
+_REFERENCES = re.compile(r"(?:&#\d{1,5};)+")
 
 
 def xml_records(file: InputFile) -> Iterator[Record]:
@@ -20,7 +20,7 @@ def xml_records(file: InputFile) -> Iterator[Record]:
         for number, block in enumerate(file.blocks()):
             text = rest + block if number else block.lstrip()
             rest = text[len(text.rstrip("&#;0123456789")) :]
-            parser.feed(_HALVES.sub(_whole_character, text.removesuffix(rest)).encode(errors="surrogateescape"))
+            parser.feed(_REFERENCES.sub(_allowed, text.removesuffix(rest)).encode(errors="surrogateescape"))
             for _, element in parser.read_events():
                 if (root := element.getparent()) is not None and root.getparent() is None:
                     yield Record(file.at(element.sourceline), _as_value(element))
@@ -31,8 +31,10 @@ def xml_records(file: InputFile) -> Iterator[Record]:
         raise UserError(f"{file.name} cannot be read as XML: {error}.") from None
 
 
-def _whole_character(halves: re.Match[str]) -> str:
-    return "".join(chr(int(half)) for half in halves.groups()).encode("utf-16", "surrogatepass").decode("utf-16")
+def _allowed(references: re.Match[str]) -> str:
+    units = "".join(chr(int(code)) for code in re.findall(r"\d+", references[0]))
+    text = units.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return "".join(f"&#{ord(each)};" for each in text if each >= " " or each in "\t\n\r")
 
 
 def _as_value(element: Any) -> Any:
@@ -42,4 +44,4 @@ def _as_value(element: Any) -> Any:
         children.setdefault(etree.QName(child).localname, []).append(_as_value(child))
     members = {**element.attrib} | {name: each if len(each) > 1 else each[0] for name, each in children.items()}
     text = "".join(element.itertext()).strip()
-    return ({"text": text} if text and not children else {}) | members if members else text
+    return ({"text": text} if text and (element.text or "").strip() else {}) | members if members else text

@@ -127,7 +127,8 @@ def find_columns(names: Collection[str], fields: tuple[str, ...], given: Columns
     for field, wanted in given.items():
         if not wanted:
             continue
-        matches = [name for name in names if plain(name) == plain(wanted)]
+        is_exact = wanted in names or wanted.startswith("..")  # ../id is not id
+        matches = [name for name in names if name == wanted or (not is_exact and plain(name) == plain(wanted))]
         if not matches or field not in fields:
             problem = f"has no use for the field {field}" if matches else f"has no column {wanted}"
             raise UserError(f"{source}: this table {problem}. Its columns are: {', '.join(names)}.")

@@ -26,6 +26,7 @@ from megaplato.ingest.formats import (
     TABLE_FORMATS,
     TEXT_FORMATS,
     chats,
+    exports,
     tables,
 )
 from megaplato.ingest.formats.columns import fields_of, recognised
@@ -33,7 +34,7 @@ from megaplato.ingest.formats.contract import DialogueFile, RecordFormat, TextFo
 from megaplato.ingest.formats.documents import document_records, wrapped_key
 from megaplato.ingest.formats.eou import EOU, without_labels
 from megaplato.ingest.formats.refusals import unknown_records, unknown_text
-from megaplato.ingest.formats.selection import selected, unwrapped
+from megaplato.ingest.formats.selection import unwrapped, with_paths, without_dropped
 from megaplato.ingest.formats.table_kinds import choose_kind
 from megaplato.ingest.values import plain
 from megaplato.text.message import Message
@@ -143,20 +144,20 @@ def _format_of(opening: list[Record]) -> RecordFormat | None:
     return next((format_ for record in opening for format_ in formats if format_.recognises(record)), None)
 
 
-def _reader(file: DialogueFile, records: Records) -> Callable[[], Iterator[Message]] | None:
+def _reader(file: DialogueFile, records: Records) -> Callable[[DialogueFile, Records], Iterator[Message]] | None:
     """Returns what reads these records, or None if no format does, or if the one record only wraps the real ones."""
     reading = file.reading
     if reading.format not in (None, *TABLE_FORMATS):
         format_ = _named(RECORD_FORMATS, reading.format)
-        return partial(format_.read, file, records) if format_ else None
+        return format_.read if format_ else None
     is_typed = records.opening[0].is_typed  # if not, all rows have the same keys, and a few show as much as many
     telling = records.opening if is_typed else records.opening[:_TELLING_ROWS]
     if not reading.format and not reading.columns and (format_ := _format_of(telling)):
         if len(records.opening) == 1 and format_ is chats and is_typed and chats.wraps_table(telling[0].value):
             return None
-        return partial(format_.read, file, records)
+        return format_.read
     if fields_of(records.names, reading.columns, reading.needs_replies):
-        return lambda: tables.read(file, records, *choose_kind(file, records))
+        return lambda file, records: tables.read(file, records, *choose_kind(file, records))
     return None
 
 
@@ -167,12 +168,12 @@ def _is_record(file: DialogueFile, value: Any) -> bool:
 
 
 def _read_records(file: DialogueFile, stream: Iterator[Record]) -> Iterator[Message]:
-    records = selected(file, Records(file, stream))
+    records = with_paths(file, Records(file, stream))
     if not records.opening:
         where = f" at {file.reading.records}" if file.reading.records else ""
         raise UnknownFormatError(f"{file.name} holds no records{where}.")
     if read := _reader(file, records):
-        return read()
+        return read(file, records if read is exports.read else without_dropped(file, records))  # it unwraps them first
     first = records.opening[0]
     if (
         len(records.opening) == 1 and not file.reading.records and (key := wrapped_key(first.value))

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from megaplato.ingest.containers.dotted import records_at, values_at
+from megaplato.ingest.containers.dotted import EACH_VALUE, records_at, values_at
 from megaplato.ingest.containers.file import InputFile, Record
 from megaplato.ingest.containers.json_records import EACH_ITEM, EACH_KEY, Document, Place
 from megaplato.ingest.formats import chats, exports
@@ -21,10 +21,9 @@ def document_records(file: InputFile, is_record: Callable[[Any], bool]) -> Itera
     outline = document.outline
     export = exports.export_of(Record(file.name, outline))
     if file.reading.records or (export and document.is_one_value):
-        steps = (file.reading.records or (export.records if export else "")).split(".")
-        place = _first_list(outline, steps)
-        for record in document.records([place] if place else [(EACH_ITEM,)]):
-            yield from records_at(record, steps[max(0, len(place) - 1) :]) if file.reading.records else [record]
+        place, rest = _streamed_part(outline, (file.reading.records or (export.records if export else "")).split("."))
+        for record in document.records([place]):
+            yield from records_at(record, rest if file.reading.records else [])  # an export unwraps its own
         return
     yield from document.records(_places(document, is_record))
     # A messenger's export has other lists, such as of its participants. Elsewhere, one may be more dialogue.
@@ -44,12 +43,14 @@ def wrapped_key(value: Any) -> str | None:
     return keys[0] if len(keys) == 1 else None
 
 
-def _first_list(outline: Any, steps: list[str]) -> Place:
-    """Returns the place of the items of the first list on this path, which can be streamed. It is empty for none."""
-    for count in range(1, len(steps) + 1) if isinstance(outline, dict) else ():
-        if any(isinstance(value, list) for value in values_at(outline, ".".join(steps[:count]))):
-            return *map(str.lower, steps[:count]), EACH_ITEM
-    return ()
+def _streamed_part(outline: Any, steps: list[str]) -> tuple[Place, list[str]]:
+    """Returns the place of the items of the first list on this path, which are streamed, and the steps below it."""
+    for count, step in enumerate(steps if isinstance(outline, dict) else ()):
+        if step == EACH_VALUE:
+            return (*map(str.lower, steps[:count]), EACH_KEY), steps[count + 1 :]
+        if any(isinstance(value, list) for value in values_at(outline, ".".join(steps[: count + 1]))):
+            return (*map(str.lower, steps[: count + 1]), EACH_ITEM), steps[count + 1 :]
+    return (EACH_ITEM,), steps
 
 
 def _places(document: Document, is_record: Callable[[Any], bool]) -> list[Place]:

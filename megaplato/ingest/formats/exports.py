@@ -14,6 +14,7 @@ from megaplato.ingest.formats import marks
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.messengers import logged, notice, placeholder
 from megaplato.ingest.formats.rows import EXPORTS, Export, Selector
+from megaplato.ingest.formats.selection import without_dropped
 from megaplato.ingest.formats.times import Clock, RunningClock
 from megaplato.ingest.values import as_cell_text, as_number, as_object, fingerprint, number_of, restored_id
 from megaplato.text.message import UNTIMED, Message
@@ -38,7 +39,9 @@ def export_of(record: Record) -> Export | None:
 def read(file: DialogueFile, records: Records) -> Iterator[Message]:
     named = [export for export in EXPORTS if file.reading.format in (None, export.name)]
     export = next((each for record in records.opening for each in named if _fits(each, record)), named[0])
-    records = Records(file, (inner for record in records for inner in _messages_in(export, record)))
+    records = without_dropped(
+        file, Records(file, (each for record in records for each in _messages_in(export, record)))
+    )
     unnamed = fingerprint(records.rows)
     prefix = f"{export.name} {unnamed}" if export.has_local_threads else export.name
     seconds_of = _clock(file, export, records)
@@ -65,7 +68,7 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
         message.is_aside = bool(root) and root != id_
         message.parent = root if message.is_aside else quote or None
         if "quoted_text" in cells:
-            message.parent = latest.get(hash((message.thread, cells["quoted_text"])))
+            message.parent = message.parent or latest.get(hash((message.thread, cells["quoted_text"])))
             latest[hash((message.thread, text))] = message.id
         return [message]
 
@@ -116,7 +119,7 @@ def _selected(record: Record, selector: Selector) -> str:
     for path, _, pattern in selector:
         text = _text_at(record, path)
         if pattern:
-            text = found[found.lastindex or 0].strip() if (found := pattern.fullmatch(text)) else ""
+            text = "".join(found.groups("") or [text]).strip() if (found := pattern.fullmatch(text)) else ""
         if text:
             return text
     return ""

@@ -20,7 +20,8 @@ def recognises(file: DialogueFile) -> bool:
 
 
 def read(file: DialogueFile) -> Iterator[Message]:
-    log = next(log for log in LOGS if log.name == file.reading.format or (not file.reading.format and _fits(log, file)))
+    named = [log for log in LOGS if file.reading.format in (None, log.name)]
+    log = next((log for log in named if _fits(log, file)), named[0])
     openers = [opener for line in file.opening if (opener := _opener(log, line.text))]
     dates = [found.groupdict().get("stamp") or found.groupdict().get("date") or "" for found in openers]
     clock = RunningClock(file, dates)
@@ -35,13 +36,15 @@ def read(file: DialogueFile) -> Iterator[Message]:
             file.notes.add_routine("title(s) of logs are not read", entry.source)
         elif not opener:
             file.notes.add("line(s) are neither a message nor a known notice, and are left out", entry.source)
-        elif fields.get("chat"):
+        elif fields.keys() & {"chat", "date"} and "\n" in text.strip():
+            file.notes.add("passage(s) follow a date or a heading, have no speaker, and are left out", entry.source)
+        if fields.get("chat"):
             chat, title, clock = "", fields["chat"].strip("=") or title, RunningClock(file, dates)
         elif fields.get("date"):
             clock.date = fields["date"]
-        elif not fields.get("speaker"):
+        elif opener and fields.get("speaker") is None:
             return notice(file, entry)
-        else:
+        elif opener:
             chat = chat or fingerprint([title, text])
             text = text[opener.end() :].strip()
             if log.quotes_long_texts and "\n" in text and text[0] == text[-1] == '"':
@@ -49,7 +52,8 @@ def read(file: DialogueFile) -> Iterator[Message]:
             for pattern in log.not_typed:
                 text = pattern.sub("", text)
             seconds = clock.at_stamp(fields["stamp"] or "")
-            return logged(file, entry, chat=f"{log.name} {chat}", speaker=fields["speaker"], text=text, seconds=seconds)
+            speaker = fields["speaker"] or None
+            return logged(file, entry, chat=f"{log.name} {chat}", speaker=speaker, text=text, seconds=seconds)
         return []
 
     entries = file.passages(lambda text: _opener(log, text)) if log.has_long_entries else file.lines()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from email.utils import parseaddr
 from typing import Any
 
+from megaplato.ingest.containers.encodings import decoded
 from megaplato.ingest.containers.file import Line
 from megaplato.ingest.containers.html_text import html_text
 from megaplato.ingest.formats.contract import DialogueFile
@@ -13,37 +14,50 @@ from megaplato.ingest.formats.messengers import notice, placeholder
 from megaplato.text.message import Message
 
 _LONGEST_MAIL = 200_000_000  # characters, with its attachments
-_SEPARATOR = re.compile(r"From \S.{0,200} \d\d?:\d\d.{0,40}\d{4}")  # a body's line may also begin with From
-_HEADERS = re.compile(r"(?:From .*\n)?(?:[\w-]+:.*\n(?:[ \t].*\n)*+)++")
+# A body's line may also begin with From, but hardly with a time and a year. Thunderbird may write the word alone.
+_SEPARATOR = re.compile(r"From (?:$|(?=.{0,200}\d:\d\d)(?=.{0,200}\d{4})\S+ )")
+_ENVELOPE = re.compile(r"\s*(?:>?From .*\n)*")
+_HEADERS = re.compile(r"(?:[\w-]+:.*\n(?:[ \t].*\n)*+)++")
 _ID = re.compile(r"<[^<>\s]+>")
-_UNSENT = re.compile(r"(?i)(?:^|,)\s*(?:spam|drafts?|trash)\s*(?:,|$)")  # among Gmail's labels
-# A signature, a list's footer, or the whole of an earlier mail, as Outlook appends it.
+# By header, the values that mark an automatic reply, or a mail that is deleted, unsent or spam.
+_LEFT_OUT = {
+    "auto-submitted": r"^auto-replied",
+    "x-gmail-labels": r"(?i)(?:^|,)\s*(?:spam|drafts?|trash)\s*(?:,|$)",
+    "x-mozilla-status": r"[89a-f]$",
+}
+# "On Monday, 3 March, Ana wrote:", which may be wrapped onto a second line.
+_ATTRIBUTION = r"""(?: (?:On|Am|Le|El)\ (?=.*\d) (?:.*\n)??.* (?:wrote|schrieb.*|écrit|escribió)
+    | (?:.*@.*\n)?.*写道 | .{1,80}\ (?:wrote|writes)(?=:\n++>) ) \ ?[:：]$"""
 _APPENDED = re.compile(
-    r"(?m)^(?:-- $|_{20,}$|-{2,} ?[^\W\d].{3,40} ?-{3,}$|\*?\w{2,5} ?[:：].*\n\*?(?:Sent|Date|发送时间)[:：])"
+    rf"""^(?: --\ ?$ | _{{20,}}$  # a signature, or a list's footer
+    | -{{2,}}\ ?(?i:original|forwarded|next\ part|ursprüngliche|message\ d|mensaje|原始邮件).*-$
+    | \*?(?:From|Von|De|发件人)\ ?[:：].*\n (?:(?:To|Cc):.*\n)*  # the header of Outlook's quotation
+        \*?(?:Sent|Date|Gesendet|Envoyé|Enviado|发送时间)\ ?[:：]
+    | {_ATTRIBUTION} (?!\n++>) )  # a quotation that has no marks""",
+    re.MULTILINE | re.VERBOSE,
 )
-# Quoted lines, and the line or two that say who wrote them.
-_ATTRIBUTION = r"(?:(?:On|Am|Le|El|在) .*\n)?(?=.*[\d@]|\w+ ?[:：]$|.* wrote:$).*[:：]\n++"
-_QUOTED = re.compile(rf"(?m)^(?:{_ATTRIBUTION})?(?:>.*\n?)+")
+# Lines that begin with >, unless all are Python's prompts.
+_QUOTED = re.compile(rf"^(?:{_ATTRIBUTION}\n++)? (?!(?:>>>\ .*\n)++(?!>)) (?:>.*\n?)+", re.MULTILINE | re.VERBOSE)
 
 
 def recognises(file: DialogueFile) -> bool:
-    headers = _HEADERS.match(file.head.lstrip()[:100_000])
-    return bool(headers and re.search(r"(?im)^From:", headers[0]) and re.search(r"(?im)^Message-ID:", headers[0]))
+    headers = _HEADERS.match(_ENVELOPE.sub("", file.head[:100_000], count=1))
+    names = {name.lower() for name in re.findall(r"(?m)^[\w-]+", headers[0] if headers else "")}
+    return "from" in names and ("message-id" in names or bool(_SEPARATOR.match(file.opening[0].text)))
 
 
 def read(file: DialogueFile) -> Iterator[Message]:
     seen: set[str] = set()  # a mail that was sent to a list comes back with a footer
 
     def parse(passage: Line) -> list[Message]:
-        content = passage.text.lstrip().encode(errors="surrogateescape")
+        content = _ENVELOPE.sub("", passage.text, count=1).encode(errors="surrogateescape")
         mail = email.message_from_bytes(content, policy=email.policy.default)
         raw = {name.lower(): value for name, value in mail.raw_items()}
         (id_, *_) = _ID.findall(raw.get("message-id", "")) or [f"{file.number + 1}-{next(file.numbers)}"]
-        is_automatic = raw.get("auto-submitted", "no").startswith("auto-replied")
-        if id_ in seen or is_automatic or _UNSENT.search(raw.get("x-gmail-labels", "")):
+        if id_ in seen or any(re.search(pattern, raw.get(name, "")) for name, pattern in _LEFT_OUT.items()):
             return notice(file, passage)
         seen.add(id_)
-        if not (text := _typed(mail)):
+        if not (text := _typed(mail, passage.source)):
             return placeholder(file, passage)
         ancestors = _ID.findall(raw.get("references", "")) + _ID.findall(raw.get("in-reply-to", ""))[:1]
         name, address = parseaddr(raw.get("from", "").replace(" at ", "@"))  # as a list's archive hides it
@@ -54,14 +68,18 @@ def read(file: DialogueFile) -> Iterator[Message]:
     return file.messages(file.passages(_SEPARATOR.match, _LONGEST_MAIL), parse)
 
 
-def _typed(mail: Any) -> str:
+def _typed(mail: Any, source: str) -> str:
     """Returns what the sender wrote, without what they quoted."""
+    if (body := mail.get_body(("plain", "html"))) is None:
+        return ""
+    content = body.get_payload(decode=True) or b""
     try:
-        if (body := mail.get_body(("plain", "html"))) is None:
-            return ""
-        text = body.get_payload(decode=True).decode(body.get_content_charset("utf-8"), "surrogateescape")
-    except (LookupError, AttributeError) as error:
-        raise ValueError(f"this mail cannot be decoded ({error})") from None
-    text = html_text(text) if body.get_content_subtype() == "html" else text.replace("\r\n", "\n")
+        text = content.decode(body.get_content_charset("utf-8")).replace("\r\n", "\n")
+    except (LookupError, ValueError):  # mail programs often name a wrong or an unknown charset
+        text = "".join(decoded(iter([content]), None, source))
+    if body.get_content_subtype() == "html":
+        text = html_text(text)
+    elif body.get_param("format") == "flowed":  # a space ends each line that was only wrapped
+        text = re.sub(r"(?m)(?<!^--) \n(?!>)", " ", text)
     text = _APPENDED.split(text.replace("\n>From ", "\nFrom "), maxsplit=1)[0]
     return re.sub(r"\n{3,}", "\n\n", _QUOTED.sub("", text)).strip()

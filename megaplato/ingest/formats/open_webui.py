@@ -32,22 +32,21 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
 def _parse(file: DialogueFile, record: Record) -> list[Message]:
     chat = as_object("chat", as_object("each record", record.value).get("chat"))
     history = as_object("history", chat.get("history"))
-    turns: list[dict[str, Any]] = [
+    turns = [
         {key: said.get(key) for key in ("parentId", "role")}
         | {"id": id_, "content": [*_blocks(said)], "thumb": next(iter(values_at(said, "annotation.rating")), None)}
         for id_, said in as_object("messages", history.get("messages")).items()
         if as_object("a message", said).get("role")
     ]
+    turns.sort(key=lambda turn: turn["id"] == history.get("currentId"))  # the branch that was last shown is kept
     system = next(iter(values_at(chat, "params.system")), None)
     messages = chats.parse(file, record._replace(value=record.value | {"messages": turns, "system": system}))
-    # The branch that was last shown counts as the latest. Only its last message is known, by its text.
-    shown = [turn["content"][-1]["text"].strip() for turn in turns if turn["id"] == history.get("currentId")]
-    mark_retries(messages, sorted(messages, key=lambda message: message.text in shown)[::-1])
+    mark_retries(messages, reversed(messages))
     return offer_called_tools(messages)
 
 
 def _blocks(said: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yields a message's thoughts, calls, results and texts as Anthropic's blocks. The last is always a text."""
+    """Yields a message's thoughts, calls, results and texts as Anthropic's blocks."""
     if said.get("sources"):  # the answer rests on documents that the model was shown apart from the chat
         yield _LOST_RESULT
     *parts, last = _DETAILS.split(as_cell_text("content", said.get("content")))

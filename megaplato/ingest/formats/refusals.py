@@ -4,7 +4,7 @@ import re
 from itertools import islice
 
 from megaplato.ingest.containers.delimited import fits_rows, headers
-from megaplato.ingest.containers.dotted import paths_in
+from megaplato.ingest.containers.dotted import EACH_VALUE, paths_in
 from megaplato.ingest.containers.file import NoTextError, UnknownFormatError
 from megaplato.ingest.containers.records import Records
 from megaplato.ingest.formats.contract import DialogueFile
@@ -20,7 +20,9 @@ def unknown_records(file: DialogueFile, records: Records) -> UnknownFormatError:
     lists = [path for path, value in values.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     hint = f"If each record is a message or a pair, give {_COLUMNS}."
     if lists:
-        path = ".".join(filter(None, (file.reading.records, lists[0])))
+        alike = [steps for each in lists if (steps := each.split("."))[-1] == lists[0].rpartition(".")[2]]
+        inner = [step[0] if len({*step}) == 1 else EACH_VALUE for step in zip(*alike, strict=False)]  # under many ids
+        path = ".".join(filter(None, (file.reading.records or records.opening[0].key, *inner)))
         hint = f"If the messages are in a list, such as {lists[0]}, give --column records={path}. {hint}"
     return UnknownFormatError(
         f"{records.opening[0].source}: these records are no dialogue format that megaplato knows. Their keys are: "

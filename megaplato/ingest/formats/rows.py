@@ -4,7 +4,7 @@ An export's row speaks of a record's values by selectors. PATH is a dotted path,
 Where a list of selectors stands for one, the first that gives something counts.
 
 PATH          the value there. As a condition, it holds if the record has that path
-PATH=REGEX    the value, if the whole of it matches; or the first group of the match
+PATH=REGEX    the value, if the whole of it matches; or what the match's groups hold
 PATH!=REGEX   as a condition, it holds if the value does not match
 """
 

@@ -39,12 +39,12 @@ exports:
     notices: Type!=incoming|outgoing
     speakers: {me: Type=outgoing}
 
-  - name: sms  # SMS Backup & Restore. A chat goes by its contact, whose number may be written in several ways
-    signs: [address, date, contact_name, [body, msg_box]]
+  - name: sms  # SMS Backup & Restore. A chat goes by a number's last digits, since its beginning varies
+    signs: [address, date, [body, msg_box], [contact_name, protocol]]
     columns:
       text: [body, 'parts.part[ct:text/plain].text']
-      speaker: ['contact_name=(?!\(Unknown\))[^,]+', 'addrs.addr[type:137].address', address]
-      thread: ['contact_name=(?!.*\(Unknown\)).+', address]
+      speaker: ['contact_name=(?!\(Unknown\)|null$)[^,]+', 'addrs.addr[type:137].address', address]
+      thread: ['address=[^~]*(\d{3})\D?(\d{4})', address]
       time: date
     notices: ['type=[3-6]', 'msg_box=[3-5]']  # drafts, and messages that failed or still wait
     speakers: {me: [type=2, msg_box=2]}
@@ -59,9 +59,9 @@ exports:
   - name: google-chat  # From Takeout. An id is SPACE/TOPIC/MESSAGE, and a topic has the id of its first message
     records: messages
     signs: [topic_id, creator.name, created_date]
-    columns: {text: text, speaker: creator.name, time: created_date,
+    columns: {text: text, speaker: creator.name, time: created_date, quoted_text: quoted_message_metadata.text,
       thread: 'message_id=(.*?)/.*', id: message_id=.*/(.*), root: topic_id}
-    notices: creator.user_type=bot
+    notices: [creator.user_type=bot, text=Updated room membership\.]
     is_in_order: true
 
   - name: teams  # From Microsoft Graph, or the admin's export. In a channel, each post has a thread of its own
@@ -120,45 +120,57 @@ logs:
     not_typed: ['\A(?:\[[^\]\n]{1,20}\]|☎.*)\Z']  # [Photo] in any language, or a call
     quotes_long_texts: true
 
-  - name: kakaotalk
-    sign: '^-{9,} <KAKAO_DAY> -{9,}$|^<KAKAO_DATE> <TIME>, .+ : |\A.*카카오톡 대화$'
+  - name: kakaotalk  # On a PC, where a notice has no time
+    sign: ^-{9,} <KAKAO_DAY> -{9,}$
     openers:
-      - '\[(?P<speaker>.{1,100}?)\] \[(?P<stamp><TIME>)\] ?'  # on a PC
-      - '(?P<stamp><KAKAO_DATE> <TIME>)(?:, (?P<speaker>.{1,100}?) :(?: |$)|[,:] |$)'  # on a phone
-      - '(?:-{9,} |(?=\w+day, |.*요일$))(?P<date><KAKAO_DAY>)(?: -{9,})?$'
-      - '<KAKAO_NOTICE>|.{1,300} (?:joined|left) this chatroom\.'
+      - '\[(?P<speaker>.{1,100}?)\] \[(?P<stamp><TIME>)\] ?'
+      - -{9,} (?P<date><KAKAO_DAY>) -{9,}$
+      - <KAKAO_NOTICE>|.{1,300} (?:joined|left) this chatroom\.
+    not_typed: ['\A<KAKAO_MEDIA>\Z']
+
+  - name: kakaotalk  # On a phone
+    sign: '^<KAKAO_DATE> <TIME>, .+ :(?: |$)|\A.*카카오톡 대화$'
+    openers:
+      - '(?P<stamp><KAKAO_DATE> <TIME>)(?:, (?P<speaker>.{1,100}?) :(?: |$)|[,:] |$)'
+      - (?=\w+day, |.*요일$)(?P<date><KAKAO_DAY>)$
     not_typed: ['\A<KAKAO_MEDIA>\Z']
 
   - name: qq
     sign: '\A消息记录（|^={60,}\n消息对象[:：]'
     openers:
       - '<DATE> <TIME> .*\(10{4,6}\)$'  # QQ's own number
-      - '(?P<stamp><DATE> <TIME>) (?:【.*?】)?(?P<speaker>.+?)(?:\(\d+\)|<\S+>)?$'
+      - '(?P<stamp><DATE> (?=\S*:\d\d:)<TIME>) ?(?:【.*?】)?(?P<speaker>.*?)(?:\(\d+\)|<\S+>)?$'
       - '(?P<chat>={60,}$|消息(?:分组|对象)[:：].*)'
-    not_typed: ['\[(?:图片|表情|动画表情|语音|视频|文件|闪照)\]', '\A\[QQ红包\].*']
+    not_typed:
+      - \[(?:图片|表情|动画表情|语音|视频|文件|闪照)\]
+      - \A(?:\[(?:QQ红包|自动回复)\].*|.{1,40}撤回了一条消息|.{1,40}发送了一个窗口抖动。|对方已成功接收了你发送的.*)\Z
 
   - name: imessage  # imessage-exporter's text. A reply is indented under its parent, and comes again in its own place
-    sign: '^<WORDED_DATE> +<TIME>(?: \(.+\))?\n.+\n.'
+    sign: '^<IMESSAGE_STAMP>(?: \(.+\))?\n[^:\n]+\n.'
     openers:
-      - '(?P<stamp><WORDED_DATE> +<TIME>)(?: \(.+\))?$(?:\n(?P<speaker>.+))?'
-      - '<WORDED_DATE> +<TIME> .+ (?:the conversation|the group photo|unsent a message|kept an audio message)'
+      - '(?P<stamp><IMESSAGE_STAMP>)(?: \(.+\))?$(?:\n(?P<speaker>.+))?'
+      - <IMESSAGE_STAMP> .+ (?:the (?:conversation|group photo|chat background)|unsent a message|kept an audio message)
     not_typed:
-      - '(?s)^(?:Tapbacks:$|Reactions:$|    <WORDED_DATE> +<TIME>).*'
-      - '(?s)\A<WORDED_DATE> +<TIME>.*^Edited [^:\n]+: '  # the versions before the last
-      - '^This message (?:responded to an earlier message\.|was deleted from the conversation!)$\n?'
-      - '^(?:Sent with \w+(?: \w+)?|(?:(?:[/~].*/)?Messages/A|a)ttachments/.+|Sticker from .+)$\n?'
+      - (?s)^(?:Tapbacks:$|Reactions:$|    <IMESSAGE_STAMP>).*
+      - '(?s)\A<IMESSAGE_STAMP>.*^Edited [^:\n]+: '  # the versions before the last
+      - ^This message (?:responded to an earlier message\.|was deleted from the conversation!)$\n?
+      - ^(?:Attachment missing!|(?:Started|Stopped) sharing location!|Sticker from .+)$\n?
+      - ^Sent with (?:[A-Z]\w+ ?){1,2}$\n?  # an effect
+      - ^(?:[/~].*/(?:Messages/Attachments|MobileSync)|attachments)/.+$\n?
 
-# In a row or in a later pattern, <NAME> stands for one of these regular expressions.
+# In a row or in another pattern, <NAME> stands for one of these regular expressions.
 patterns:
   TIME: '(?:[^\W\d]{2} ?)?\d\d?:\d\d(?::\d\d)?(?:\s?[AaPp]\.?[Mm]\.?)?'  # perhaps after a word such as 오전
-  DATE: '\d{1,4}[-/.]\d\d?[-/.]\d{1,4}'
+  DATE: '\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}\.?'
   WORDED_DATE: '[A-Z][a-z]{2,8} \d\d?, \d{4}'
+  IMESSAGE_STAMP: '<WORDED_DATE> +\d\d?:\d\d:\d\d\s[AP]M'
   IRC_STAMP: '\[?(?P<stamp>(?:<DATE>[ T]|[A-Z][a-z]{2} \d\d )?\d\d?:\d\d)(?::\d\d)?(?:Z|[+-]\d\d:?\d\d)?\]?\s+'
   IRC_NICK: '<[ @+%~&]?(?P<speaker>[^\s<>]{1,40})>(?:\s|$)'
   LINE_DAY: '\w{1,4}[.,]{1,2} <DATE>(?: BE)?|<DATE>,? ?(?:[(（]\w{1,4}[)）]|\w{2,6}day|星期\w|\w요일)'
   KAKAO_DATE: '\d{4}년 \d\d?월 \d\d?일|\d{4}\. \d\d?\. \d\d?\.|<WORDED_DATE>(?: at|,)?'
   KAKAO_DAY: '(?:\w+day, )?<KAKAO_DATE>(?: \w요일)?'
-  KAKAO_NOTICE: '.{1,300}님(?:이 들어왔습니다|이 나갔습니다|을 초대(?:했|하였)습니다|을 내보냈습니다)\.'
+  KAKAO_NOTICE: '.{1,300}님(?:이 들어왔습니다|이 나갔습니다|을 초대(?:했|하였)습니다|을 내보냈습니다|이 부?방장이 되었습니다)\.|<KAKAO_HIDDEN>'
+  KAKAO_HIDDEN: '메시지가 삭제되었습니다\.|채팅방 관리자가 메시지를 가렸습니다\.'
   KAKAO_MEDIA: '사진(?: \d+장)?|동영상|이모티콘|음성메시지|파일: .+|삭제된 메시지입니다\.|<(?:사진|동영상) 읽지 않음>|<KAKAO_ENGLISH>'
-  KAKAO_ENGLISH: 'Photo|\d+ photos|Video|Emoticons?|Voice Note|File: .+|This message has been deleted\.'
+  KAKAO_ENGLISH: 'Photo|\d+ photos|Video|Emoticons?|Voice Note|[\da-f]{64}\.\w+|File: .+|This message has been deleted\.'
   WECHAT_QUOTE: '\n\[引用\](?:\([^)]*\))?[^:\n]*:'  # with its time and speaker. The quoted text follows

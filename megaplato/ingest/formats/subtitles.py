@@ -16,7 +16,8 @@ from megaplato.ingest.values import fingerprint
 from megaplato.text.message import Message
 
 _OPENS = re.compile(r"\s*(?:(WEBVTT)|\d+\n[\d:,]+ --> )")
-_NAME = re.compile(r"([^:：\n.!?]{1,60}|[^:：\n!?]{1,30})(?::\s|：)")
+_NAME = re.compile(r"([^:：\n!?]{1,60})(?::\s|：)")
+_TAG = re.compile(r"</?[a-z\d][^<>]*>")  # Zoom does not escape the < of a text, which webvtt would take for a tag
 
 
 def recognises(file: DialogueFile) -> bool:
@@ -36,8 +37,9 @@ def read(file: DialogueFile) -> Iterator[Message]:
     chat = f"meeting {fingerprint(cue.text for cue in cues)}"
     speaker = None  # a cue with no name goes on from the one before
     for number, cue in enumerate(cues, 1):
-        name = None if cue.voice else _NAME.match(cue.text)
+        said = _TAG.sub("", cue.raw_text)
+        name = None if cue.voice else _NAME.match(said)
         speaker = html.unescape(name[1] if name else cue.voice or speaker or "") or None
-        text = " ".join(html.unescape(cue.text[name.end() if name else 0 :]).split())
+        text = " ".join(html.unescape(said[name.end() if name else 0 :]).split())
         parse = partial(logged, file, chat=chat, speaker=speaker, text=text, seconds=cue.start_in_seconds)
         yield from file.messages([Line(f"{file.name}, cue {number}", text)], parse)

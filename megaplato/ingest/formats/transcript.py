@@ -26,6 +26,7 @@ _LABEL = re.compile(rf"\s?{LABEL}")
 _BREAK = re.compile(
     r"(?i)[-=*_#]{3,}|\[scene\b.*\]"
     r"|[-=#* ]{0,40}(?:conversation|dialogue|dialog|chat|scene|session|对话) ?#?\d+[-=*:： ]{0,40}"
+    r"|(?:[a-z]{3,9} \d\d?, \d{4}|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}),? \d\d?:\d\d(?::\d\d)?(?: ?[ap]m)?"  # a date
 )
 _DIRECTION = re.compile(r"(?m)^(?:\[[^\n\]]*\]|\([^\n)]*\))[ \t]*$")  # a line such as (They all stare.)
 _ROLES = {"user", "assistant", "system", "human", "tool", "You said", "ChatGPT said"}
