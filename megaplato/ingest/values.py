@@ -174,7 +174,7 @@ def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 def as_speaker(value: Any) -> str | None:
     """Returns a speaker's name, from a string or an object. Roles such as User and USER get one spelling."""
     if isinstance(value, dict):
-        value = first_of(value, ("name", "id", "role"))
+        value = first_of(value, ("name", "id", "role", "username", "nickname", "nick", "displayName", "login"))
     name = as_name("the speaker", value)
     if name is None:
         return None

@@ -9,7 +9,7 @@ from fixtures import ROOT
 from megaplato.errors import UserError
 from megaplato.ingest.conditions import Condition
 from megaplato.ingest.formats import exports
-from megaplato.ingest.formats.rows import EXPORTS, Export
+from megaplato.ingest.formats.rows import EXPORTS, Export, _validated
 
 CASES = ROOT / "tests/exports"
 
@@ -205,6 +205,21 @@ def test_a_format_is_one_row(read, monkeypatch):
     events = [{"at": -n, "by": by, "says": {"words": text}} for n, (by, text) in enumerate([("Al", "b"), ("Bo", "a")])]
     events.append({"at": 1, "by": "server", "says": {"words": "Bo left"}})
     assert pairs(read(json.dumps({"log": {"room": 1, "events": events}}))) == [("a", "b")]
+    rooms = [{"events": events, "room": room} for room in (1, 2)]  # the path then crosses a list
+    assert threads(read(json.dumps({"log": rooms}))) == [["a", "b"], ["a", "b"]]
+
+
+@pytest.mark.parametrize(("typo", "complaint"), [({"notice": "a"}, "notice is"), ({"notices": "a=("}, "no regular")])
+def test_a_typo_in_a_row_is_named(typo, complaint):
+    with pytest.raises(UserError, match=f"in the row mine: .*{complaint}"):
+        _validated(Export, {"name": "mine", "signs": [], "columns": {}} | typo)
+
+
+def test_speakers_that_cannot_be_found_draw_a_warning(read, capfd):
+    read(lines(*({"thread": 1, "who": {"alias": name}, "text": name} for name in ("Al", "Bo"))))
+    assert "--column speaker=who.KEY" in capfd.readouterr().err
+    read((CASES / "discourse.json").read_text().replace("username", "login"))
+    assert "no username, where the format discourse has its speaker" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

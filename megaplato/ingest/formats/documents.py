@@ -23,7 +23,7 @@ def document_records(file: InputFile, is_record: Callable[[Any], bool]) -> Itera
     if file.reading.records or (export and document.is_one_value):
         place, rest = _streamed_part(outline, (file.reading.records or (export.records if export else "")).split("."))
         for record in document.records([place]):
-            yield from records_at(record, rest if file.reading.records else [])  # an export unwraps its own
+            yield from records_at(record, rest)
         return
     yield from document.records(_places(document, is_record))
     # A messenger's export has other lists, such as of its participants. Elsewhere, one may be more dialogue.

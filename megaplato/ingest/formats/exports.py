@@ -42,6 +42,10 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
     records = without_dropped(
         file, Records(file, (each for record in records for each in _messages_in(export, record)))
     )
+    for field in export.columns.keys() & {"text", "speaker"}:  # an export may have changed its keys
+        paths = [each.path for each in export.columns[field]]
+        if not any(values_of(record, path) for record in records.opening for path in paths):
+            file.notes.add(f"file(s) have no {paths[0]}, where the format {export.name} has its {field}", file.name)
     unnamed = fingerprint(records.rows)
     prefix = f"{export.name} {unnamed}" if export.has_local_threads else export.name
     seconds_of = _clock(file, export, records)

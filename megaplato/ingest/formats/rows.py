@@ -9,11 +9,13 @@ PATH!=REGEX   as a condition, it holds if the value does not match
 """
 
 import re
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, BeforeValidator
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
+from megaplato.errors import UserError
 from megaplato.ingest.formats import ROWS
+from megaplato.validation import describe_invalid
 
 # A message answers the one before, unless it has another's id as its `quote`, that message's text as its `quoted_text`,
 # or the id of the message that opened its side thread as its `root`. With no `thread`, a file is one chat.
@@ -74,5 +76,18 @@ class Log(BaseModel, extra="forbid"):
     quotes_long_texts: bool = False  # whether a text of several lines is in double quotes, as in CSV
 
 
-EXPORTS = [Export(**row) for row in ROWS["exports"]]
-LOGS = [Log(**row) for row in ROWS["logs"]]
+Row = TypeVar("Row", Export, Log)
+
+
+def _validated(kind: type[Row], row: dict[str, Any]) -> Row:
+    try:
+        return kind(**row)
+    except re.error as error:
+        problem = f"{error.pattern!r} is no regular expression: {error}."
+    except ValidationError as error:
+        problem = next(describe_invalid(error))
+    raise UserError(f"rows.yaml, in the row {row.get('name')}: {problem}")
+
+
+EXPORTS = [_validated(Export, row) for row in ROWS["exports"]]
+LOGS = [_validated(Log, row) for row in ROWS["logs"]]

@@ -137,6 +137,9 @@ def _choose_speaker(file: DialogueFile, columns: Columns, rows: list[Row]) -> No
     is_guessed = "speaker" in columns and "speaker" not in file.reading.columns
     if role and "role" not in columns and is_guessed and not changes_in_a_thread(rows, columns, "speaker"):
         columns["speaker"] = role
+    cell = rows[0].get(name := columns.get("speaker", ""))
+    if cell and isinstance(cell, dict) and not as_speaker(cell):
+        log.warning("%s: %s has no known key for a name. Give --column speaker=%s.KEY.", file.name, name, name)
 
 
 def changes_in_a_thread(rows: list[Row], columns: Columns, field: str) -> bool:
