@@ -94,10 +94,10 @@ def restored_id(key: str, value: Any) -> Any:
         raise ValueError(f"a spreadsheet has rounded the {key} to {value}. Export the column again, as text")
     if value.isdecimal():  # typed in full width
         value = unicodedata.normalize("NFKC", value)
-    return without_zero_fraction(value)
+    return _without_zero_fraction(value)
 
 
-def without_zero_fraction(text: str) -> str:
+def _without_zero_fraction(text: str) -> str:
     """Turns 12.0 and 12,00 into 12. Any other text stays as it is."""
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
@@ -109,14 +109,14 @@ def says_nothing(value: Any) -> bool:
 
 def same_value(value: Any, wanted: str) -> bool:
     """Compares as text, in any case. But 12.0 is the same as 12, and true is the same as 1 and yes."""
-    found = without_zero_fraction(str(value).strip().lower())
-    wanted = without_zero_fraction(wanted.strip().lower())
+    found = _without_zero_fraction(str(value).strip().lower())
+    wanted = _without_zero_fraction(wanted.strip().lower())
     return found == wanted or _FLAGS.get(found, found) == _FLAGS.get(wanted, wanted)
 
 
 def flag_of(value: Any) -> bool | None:
     """Returns true or false, however it is spelt, and None for any other value."""
-    return _FLAGS.get(without_zero_fraction(str(value).strip().lower()))
+    return _FLAGS.get(_without_zero_fraction(str(value).strip().lower()))
 
 
 def as_flag(key: str, value: Any) -> bool:
@@ -131,7 +131,7 @@ def as_flag(key: str, value: Any) -> bool:
 def as_role(key: str, value: Any) -> int | None:
     if value is None or says_nothing(value):
         return None
-    digits = without_zero_fraction(str(value).strip())
+    digits = _without_zero_fraction(str(value).strip())
     if not (digits.isdecimal() and len(digits) < 9 and int(digits) <= MAX_ROLE):
         raise ValueError(f"{key} must be a whole number from 0 to {MAX_ROLE}, not {shown(value)}")
     return int(digits)

@@ -6,7 +6,7 @@ holds the record's list, and .. alone names that list.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from megaplato.ingest.containers.file import Record
@@ -26,7 +26,7 @@ def values_at(value: Any, path: str) -> list[Any]:
         return [value[path]]
     if "[" in path and (parts := _FILTER.fullmatch(path)):
         before, key, wanted, after = parts.groups()
-        items = [item for each in values_at(value, before) for item in (each if isinstance(each, list) else [each])]
+        items = _flattened(values_at(value, before))
         return values_at([item for item in items if values_at(item, key) == [wanted]], after)
     holders = [key for key in value if path.lower().startswith(f"{key.lower()}.")] if "." in path else ()
     inside = [found for key in holders for found in values_at(value[key], path[len(key) + 1 :])]
@@ -47,11 +47,17 @@ def records_at(record: Record, steps: Sequence[str]) -> Iterator[Record]:
         return
     is_each = steps[0] == EACH_VALUE and isinstance(record.value, dict)
     found = [[*record.value.values()]] if is_each else values_at(record.value, steps[0])
-    items = [item for each in found if each for item in (each if isinstance(each, list) else [each])]
+    if not (items := _flattened(filter(None, found))):
+        return
     place = record._replace(outer=record.value, key=steps[0], holder=fingerprint(items))
     for number, item in enumerate(items, 1):
         inner = place._replace(source=f"{record.source}, item {number}", value=item)
         yield from records_at(inner, steps[1:])
+
+
+def _flattened(values: Iterable[Any]) -> list[Any]:
+    """Returns the values, with the items of each list in its place."""
+    return [item for each in values for item in (each if isinstance(each, list) else [each])]
 
 
 def paths_in(value: dict[str, Any]) -> Iterator[tuple[str, Any]]:

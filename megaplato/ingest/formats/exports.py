@@ -112,9 +112,13 @@ def _text_at(record: Record, path: str) -> str:
 
 def _holds(record: Record, condition: Selector) -> bool:
     for path, is_negated, pattern in condition:
-        text = _text_at(record, path) if pattern else ""
-        text = text if (number := number_of(text)) is None else f"{number:.15g}"  # a spreadsheet may write 1 as 1.0
-        if bool(pattern.fullmatch(text) if pattern else values_of(record, path)) != is_negated:
+        if pattern:
+            text = _text_at(record, path)
+            number = number_of(text)  # a spreadsheet may write 1 as 1.0
+            is_met = bool(pattern.fullmatch(text if number is None else f"{number:.15g}"))
+        else:
+            is_met = bool(values_of(record, path))
+        if is_met != is_negated:
             return True
     return False
 

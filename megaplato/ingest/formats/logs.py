@@ -29,7 +29,7 @@ def read(file: DialogueFile) -> Iterator[Message]:
     title = ""
 
     def parse(entry: Line) -> list[Message]:
-        nonlocal chat, title, clock
+        nonlocal chat, title
         opener = _opener(log, text := _without_trailing_spaces(entry.text))
         fields = opener.groupdict() if opener else {}
         if not opener and log.has_long_entries:
@@ -39,7 +39,8 @@ def read(file: DialogueFile) -> Iterator[Message]:
         elif fields.keys() & {"chat", "date"} and "\n" in text.strip():
             file.notes.add("passage(s) follow a date or a heading, have no speaker, and are left out", entry.source)
         if fields.get("chat"):
-            chat, title, clock = "", fields["chat"].strip("=") or title, RunningClock(file, dates)
+            chat, title = "", fields["chat"].strip("=") or title
+            clock.restart()
         elif fields.get("date"):
             clock.date = fields["date"]
         elif opener and fields.get("speaker") is None:

@@ -15,7 +15,7 @@ from megaplato.ingest.formats.messengers import logged
 from megaplato.ingest.values import fingerprint
 from megaplato.text.message import Message
 
-_OPENS = re.compile(r"\s*(?:(WEBVTT)|\d+\n[\d:,]+ --> )")
+_OPENS = re.compile(r"\s*(?:WEBVTT|\d+\n[\d:,]+ --> )")
 _NAME = re.compile(r"([^:：\n!?]{1,60})(?::\s|：)")
 _TAG = re.compile(r"</?[a-z\d][^<>]*>")  # Zoom does not escape the < of a text, which webvtt would take for a tag
 

@@ -117,6 +117,10 @@ class RunningClock:
     def __init__(self, file: InputFile, opening: Iterable[str]) -> None:
         self._clock = Clock(file, dict.fromkeys(_date_in(stamp) for stamp in opening), is_in_order=True)
         self._midnight = lru_cache(4)(self._midnight_of)
+        self.restart()
+
+    def restart(self) -> None:
+        """Begins another chat of the same file, whose dates are written in the same way."""
         self._seconds = 0.0
         self._latest: tuple[str, int] = "", 0  # the date and the time of day of the entry before
         self.date = ""  # of the entries that have none of their own
