@@ -23,7 +23,7 @@ Steps = Iterator[tuple[int, float]]  # runs a step for each item, and yields its
 
 
 class StepSetup:
-    def __init__(self, config: Config, job: Job, *, has_plain_blocks: bool = False) -> None:
+    def __init__(self, config: Config, job: Job) -> None:
         self.config = config
         self.job = job
         self.corpus = samples_for(Mixture.open(config.data.path), config.data.sample_layout)
@@ -33,7 +33,7 @@ class StepSetup:
         layout = choose_layout(self.work, job)
         self.grid = Grid(layout, job.device, job.timeout)
         backends = choose_backends(config, spec, layout.tp, job, self.dtype)
-        self.objective = objective_of(spec, backends._replace(pointwise="batched") if has_plain_blocks else backends)
+        self.objective = objective_of(spec, backends)
         self.loader = training_loader(config, self.corpus, self.objective, self.grid)
 
     def _weights(self) -> Weights:

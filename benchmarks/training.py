@@ -36,15 +36,14 @@ from megaplato.training.compose import compose_runs
 from megaplato_kernels.linear import linear
 
 ROUNDS = 5
-OURS, LATENT, RANDOM = "megaplato", "megaplato, stage 2.1", "GPT-2, random batches of 32"
+OURS, LATENT = "megaplato", "megaplato, stage 2.1"
 GROUPED = {f"GPT-2, length-grouped batches of {batch_size}": batch_size for batch_size in (16, 32, 64, 128)}
-PLAIN = "megaplato, plain blocks"
 SQUARE = torch.randn(2048, 2048).to(choose_dtype("auto", torch.device("cpu")))
 POOL = 50  # batches that are sorted together, as in transformers' LengthGroupedSampler
 
 
-def gpt2_batches(config: Config, corpus: Corpus, batch_size: int, grouped: bool) -> Iterator[list[Sample]]:
-    """Yields batches of the samples that megaplato reads. The first batch is the largest possible."""
+def gpt2_batches(config: Config, corpus: Corpus, batch_size: int) -> Iterator[list[Sample]]:
+    """Yields length-grouped batches of the samples that megaplato reads. The first is the largest possible."""
     layout, random = config.data.sample_layout, np.random.default_rng(0)
     objective = objective_of(ModelSpec.of(config.model, layout, corpus.tokenizer.size, config.objective))
     loader = Loader(Mixture([[corpus]]), "train", layout, config.seed, objective, 0, 0, ReplicaShare())
@@ -52,25 +51,23 @@ def gpt2_batches(config: Config, corpus: Corpus, batch_size: int, grouped: bool)
         replies, lengths = loader.at(np.arange(start, start + POOL * batch_size))
         order = np.argsort(-lengths)[: np.count_nonzero(lengths)]
         batches = [order[:batch_size]] if start == 0 else []
-        order = order if grouped else random.permutation(order)
         batches += [order[at : at + batch_size] for at in random.permutation(range(0, len(order), batch_size))]
         for batch in batches:
             yield [sample for reply in replies[batch] if (sample := corpus.sample(reply, layout))]
 
 
-def gpt2_steps(config: Config, batch_size: int, grouped: bool) -> Steps:
+def gpt2_steps(config: Config, batch_size: int) -> Steps:
     corpus = Corpus(Path(config.data.path))
-    batches = gpt2_batches(config, corpus, batch_size, grouped)
+    batches = gpt2_batches(config, corpus, batch_size)
     return gpt2.steps(
         config, corpus, ([gpt2.TokenSequence(each.tokens, each.prefix + 1) for each in batch] for batch in batches)
     )
 
 
 def compare(config: Config, job: Job) -> None:
-    sides = {OURS: StepSetup(config, job).engine_steps(), RANDOM: gpt2_steps(config, 32, grouped=False)}
+    sides = {OURS: StepSetup(config, job).engine_steps()}
     sides[LATENT] = StepSetup(replace(config, objective=ObjectiveConfig("latent")), job).engine_steps()
-    sides[PLAIN] = StepSetup(config, job, has_plain_blocks=True).engine_steps()
-    sides |= {name: gpt2_steps(config, batch_size, grouped=True) for name, batch_size in GROUPED.items()}
+    sides |= {name: gpt2_steps(config, batch_size) for name, batch_size in GROUPED.items()}
     for steps in sides.values():
         next(steps)  # warms the allocator
     tokens, flops, seconds = np.zeros((3, len(sides), ROUNDS))
@@ -87,9 +84,7 @@ def compare(config: Config, job: Job) -> None:
     for (name, speed), rounds in zip(speeds.items(), tokens / seconds, strict=True):
         print(f"{name:40}{speed:20,.0f}   {rounds.min():,.0f} to {rounds.max():,.0f}")
     print(f"{speeds[OURS] / max(speeds[name] for name in GROUPED):.2f} times the best length-grouped GPT-2")
-    print(f"{speeds[OURS] / speeds[RANDOM]:.2f} times GPT-2 on random batches")
     print(f"A stage 2.1 step costs {speeds[OURS] / speeds[LATENT]:.2f} stage 1 steps on the same samples")
-    print(f"{speeds[OURS] / speeds[PLAIN]:.2f} times the same with plain blocks")
     reached, rate = flops[0].sum() / seconds[0].sum(), np.median(matmuls)
     print(f"A step reaches {reached / 1e9:.0f} GFLOP/s: {reached / rate:.0%} of a matmul's {rate / 1e9:.0f}")
 
