@@ -2,7 +2,7 @@
 
 python benchmarks/learning.py CORPUS FOLDER [plato | threads | threads-first]...
 
-It takes hours. FOLDER keeps the runs, so the same command resumes where it stopped. Only its first minutes, which time
+It takes an hour. FOLDER keeps the runs, so the same command resumes where it stopped. Only its first minutes, which time
 the steps, need an idle machine.
 """
 
@@ -27,7 +27,7 @@ from megaplato.training.compose import compose_runs
 
 LAYOUTS = {"plato": ["model.roles=2"], "threads": ["model.roles=2", "data.style=thread", "data.max_context=384"]}
 BATCHES = 512, 1024, 2048
-MINUTES = 4, 8, 16, 32  # training times on one core. The settings are tuned on the first
+MINUTES = 1, 2, 4, 8  # training times on one core. The settings are tuned on the first
 ROUNDS = 8
 
 
