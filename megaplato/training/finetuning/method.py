@@ -175,8 +175,8 @@ def describe_choice(choice: MethodChoice) -> str:
         base = f", on a frozen {lora.base} base" if choice.passed_over or choice.is_given else ""
         what = f"the adapter further, at its rank of {lora.rank}{base}"
     sentences = [
-        f"Training {what}, which needs an estimated {method.least_bytes / GB:,.1f} GB of a rank's "
-        f"{method.planner.memory / GB:,.1f} for conversations of {method.context:,} tokens."
+        f"Training {what}, which needs an estimated {method.least_bytes / GB:,.1f} GB for conversations of "
+        f"{method.context:,} tokens. Each rank has {method.planner.memory / GB:,.1f} GB."
     ]
     if not method.best.fits:
         sentences.append("That may not fit.")
