@@ -54,6 +54,34 @@ def test_a_workbook_reads_as_its_csv_does(read, capfd):
     assert "warning" not in capfd.readouterr().err
 
 
+def merged_workbook(rows, top=1, left=1):
+    """A cell that holds ^ is merged with the one above."""
+    book = openpyxl.Workbook()
+    for column, cells in enumerate(zip(*rows, strict=True), left):
+        for row, cell in enumerate(cells, top):
+            if cell != "^":
+                book.active.cell(first := row, column, cell)
+            elif cells[row - top + 1 :][:1] != ("^",):
+                book.active.merge_cells(None, first, column, row, column)
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(("top", "left"), [(1, 1), (3, 2)])
+def test_cells_that_are_merged_over_rows_hold_for_each(read, top, left):
+    rows = [["Chat", "Message", None, "Tag"], ["^", "Who", "Text", "^"], [1, "Al", "a", "x"], ["^", "^", "b", "y"]]
+    rows += [["^", "^", "^", "z"], ["^", "Bo", "c", "^"], ["^"] * 4, [2, "Bo", "d", None], ["^", "Al", "e", None]]
+    table = "chat,who,text\n1,Al,a\n1,Al,b\n1,Bo,c\n2,Bo,d\n2,Al,e\n"
+    merged, plain = ([each.to_json() for each in read(saved)] for saved in (merged_workbook(rows, top, left), table))
+    assert merged == plain
+
+
+def test_a_question_or_an_answer_may_be_merged_under_a_title(read):
+    rows = [["FAQ", None, None], ["question", "answer", "Review"], ["^", "^", "by"]]
+    rows += [["a", "b", "x"], ["^", "c", "x"], ["^", "^", "y"], ["d", "^", "x"]]
+    assert pairs(read(merged_workbook(rows))) == [("a", "b"), ("a", "c"), ("d", "c")]
+
+
 def test_sheets_are_files_of_their_own(read, capfd):
     sheets = {name: [["question", "answer"], ["q", name]] for name in ("train", "test", "hidden")}
     assert {(each.text, each.split) for each in read(workbook(**sheets)) if each.parent} == {

@@ -29,6 +29,10 @@ _OPEN_DOCUMENT_SHEET = b"mimetypeapplication/vnd.oasis.opendocument.spreadsheet"
 _DOCUMENT_PARTS = {"[Content_Types].xml", "mimetype"}  # of any office document
 
 
+class MergedCell(str):
+    """The text of a cell that is merged over several rows, as it is repeated in those below its first."""
+
+
 @dataclass(frozen=True, eq=False)
 class Zip:
     """A zip's list of files. It holds no open file, so that it can be sent to a worker."""
@@ -52,12 +56,10 @@ class Workbook:
     hidden: list[Path]
 
     def rows(self, member: Path) -> Iterator[list[str]]:
-        """Yields a sheet's rows. Numbers are as a spreadsheet shows them: 12 for 12.0, and a rounded id as 1.19e+17."""
+        """Yields a sheet's rows."""
         size = 0
         with _explained(member):
-            sheet = _sheet(self, member.name)
-            for row in sheet.iter_rows() if sheet.height else ():
-                cells = [f"{cell:.15g}" if isinstance(cell, float) else str(cell) for cell in row]
+            for cells in _rows_of(_sheet(self, member.name)):
                 if (size := size + sum(map(len, cells))) > MAX_WORKBOOK:  # one long string may be shared by many cells
                     raise _too_large(self.path, MAX_WORKBOOK)
                 yield cells
@@ -100,6 +102,24 @@ def _as_workbook(path: Path, within: Zip | None, stream: IO[bytes]) -> Workbook:
     shown = [s.name for s in sheets if s.visible == SheetVisibleEnum.Visible and s.typ == SheetTypeEnum.WorkSheet]
     hidden = [path / sheet.name for sheet in sheets if sheet.visible != SheetVisibleEnum.Visible]
     return Workbook(path, {path / name: size // len(shown) for name in shown}, within, hidden)
+
+
+def _rows_of(sheet: CalamineSheet) -> Iterator[list[str]]:
+    """Yields rows as a spreadsheet shows them: 12 for 12.0, and a rounded id as 1.19e+17."""
+    if not sheet.height or not sheet.start:
+        return
+    # calamine's rows begin at the top of the sheet, but at its first column that is used.
+    bottoms = {(top, left - sheet.start[1]): bottom for (top, left), (bottom, _) in sheet.merged_cell_ranges or ()}
+    merged: dict[int, tuple[int, str]] = {}  # by column, the last row and the text of the latest merged cell
+    for number, row in enumerate(sheet.iter_rows()):
+        cells = [f"{cell:.15g}" if isinstance(cell, float) else str(cell) for cell in row]
+        if bottoms and any(cells):
+            for column, text in enumerate(cells):
+                if (number, column) in bottoms:
+                    merged[column] = bottoms[number, column], text
+                elif column in merged and number <= merged[column][0]:
+                    cells[column] = MergedCell(merged[column][1])
+        yield cells
 
 
 def _refuse_unsafe(path: Path, packed: zipfile.ZipFile, size: int, is_workbook: bool) -> None:

@@ -5,10 +5,11 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import dropwhile
+from itertools import dropwhile, zip_longest
 from typing import NamedTuple
 
 from megaplato.errors import UserError
+from megaplato.ingest.containers.archives import MergedCell
 from megaplato.ingest.containers.file import MAX_RECORD, OPENING, InputFile, Line, Record
 from megaplato.ingest.notes import Notes
 from megaplato.ingest.values import plain
@@ -35,9 +36,13 @@ class Dialect(NamedTuple):
 
 
 def headers(file: InputFile) -> Iterator[Header]:
-    """Yields each of the first lines as a header, once for each delimiter, widest first."""
-    for line in file.opening[:_TITLE_LINES]:
-        if len(line.text) < _LONGEST_HEADER:
+    """Yields each of the first lines as a header, once for each delimiter, widest first.
+
+    Where a sheet's header has two tiers, some of its cells are merged over both, and the lower one counts.
+    """
+    for line, below in zip_longest(file.opening[:_TITLE_LINES], file.opening[1:_TITLE_LINES]):
+        is_upper_tier = below and any(isinstance(cell, MergedCell) for cell in below.cells or ())
+        if len(line.text) < _LONGEST_HEADER and not is_upper_tier:
             found = [Header(line, delimiter, _names(line, delimiter)) for delimiter in "\t,;|"]
             yield from sorted(found, key=lambda header: -len(header.names))
 
@@ -98,7 +103,8 @@ def table_records(file: InputFile, header: Header, dialect: Dialect) -> Iterator
             )
         else:
             by_column = {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name}
-            yield Record(row.source, by_column, is_typed=False)
+            merged = [name for name, cell in zip(names, cells, strict=False) if isinstance(cell, MergedCell)]
+            yield Record(row.source, by_column, is_typed=False, merged=merged)
 
 
 def rows(file: InputFile, lines: Iterator[Line], delimiter: str, may_be_raw: bool) -> Iterator[Record]:

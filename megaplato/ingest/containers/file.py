@@ -13,7 +13,7 @@ import re
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -78,6 +78,7 @@ class Record(NamedTuple):
     outer: dict[str, Any] | None = None  # of the JSON object that holds its array, the members that came before
     key: str | None = None  # under which that object holds the array
     holder: str = ""  # names that array, if it is inside another record
+    merged: Collection[str] = ()  # in a sheet, the columns whose cells are merged with those above
 
     def has(self, *keys: str) -> bool:
         """Returns whether it is an object with all these keys."""
@@ -234,6 +235,10 @@ class InputFile:
                 raise UserError(f"{source}: a record must be shorter than {limit:,} characters.")
         if any(map(str.strip, texts)):
             yield Line(source, "\n".join(texts))
+
+    def whole_text(self) -> str:
+        """Returns all the text, which must be no longer than a record."""
+        return "".join(passage.text for passage in self.passages(lambda _: False))
 
     def malformed(self, source: str, problem: object) -> None:
         """Stops the command or, with --skip-malformed, counts the record."""

@@ -19,7 +19,7 @@ def recognises(file: DialogueFile) -> bool:
 
 
 def read(file: DialogueFile) -> Iterator[Message]:
-    whole = "".join(passage.text for passage in file.passages(lambda _: False))  # one passage, of limited size
+    whole = file.whole_text()
 
     def parse(record: Record) -> list[Message]:
         if not isinstance(record.value, yaml.SequenceNode):

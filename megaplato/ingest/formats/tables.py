@@ -56,6 +56,9 @@ _MEDIA = {"email", "mail", "web", "webform", "chat", "livechat", "phone", "voice
 def read(file: DialogueFile, records: Records, fields: tuple[str, ...], settled: Columns) -> Iterator[Message]:
     """Reads a table. `fields` says which kind it is, and `settled` has the columns that are known already."""
     columns = find_columns(records.names, fields, settled | file.reading.columns, file.name)
+    # A row whose texts are all merged with those above only adds to that row's other columns, such as its tags.
+    texts = {columns[field] for field in ("text", "context", "response") if field in columns}
+    records = Records(file, (each for each in records if not (each.merged and texts.issubset(each.merged))))
     if (
         "label" in columns
         and "rating" not in file.reading.columns
