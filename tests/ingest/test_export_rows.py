@@ -34,6 +34,8 @@ def test_sms_with_emoji_drafts_groups_and_numbers_in_two_spellings(read):
         <sms address="77" date="1741424403000" type="1" body="one stranger" contact_name="(Unknown)"/>
         <sms address="88" date="1741424403000" type="1" body="another&#0;" contact_name="null"/>
         <sms address="99" date="1741424403000" type="1" body="a namesake &#55357;" contact_name="Al"/>
+        <sms address="5550101" date="1741424403000" type="1" body="Liked “null”" contact_name="Al"/>
+        {mms(7, 1, "+1~+2", "Bo, Cy", "+2", "Laughed at an image")}
         {mms(4, 1, "+15550101", "Al", "+15550101", "a caption")}
         {mms(5, 1, "+1~+2", "Bo, Cy", "+2", "all in?")}{mms(6, 2, "+1~+2", "Bo, Cy", "+3", "yes")}
         </smses>"""
@@ -141,8 +143,12 @@ def test_discourse_with_quotes_whispers_and_late_replies(read):
         post(3, '<p>Thanks <img class="emoji" alt=":smile:"></p>'),
         post(4, "<p>Closed</p>", kind=3),
         post(5, '<aside class="quote"><div>u1:</div><blockquote><p>One</p></blockquote></aside><p>Why?</p>', to=1),
+        post(
+            6, "<p>It says</p><blockquote>\n<p>Do <b>not</b></p><blockquote>press</blockquote></blockquote>so \x1b no"
+        ),
     ]
     expected = [("One\n\nTwo", "Thanks :smile:"), ("One\n\nTwo", "Why?")]
+    expected.append(("Why?", "It says\n\n> Do not\n>\n> > press\nso \x1b no"))
     assert pairs(read(json.dumps({"post_stream": {"posts": posts}}))) == expected
 
 

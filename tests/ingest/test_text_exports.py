@@ -89,10 +89,12 @@ def test_imessage_exporter_with_tapbacks_replies_and_attachments(read):
         "+15550101\n/Users/al/Library/Messages/Attachments/0a/IMG_1.heic",
         "Al\nattachments/3/17.jpeg\nA caption\nSent with Slam",
         "Me\nMar 08, 2025 10:01:00 AM Tpyo\nEdited 5 seconds later: Typo",
+        "Al\nLoved “Typo”",
+        "Al\nIMG_0042.HEIC\nLoved “Up” but not “Cars”\nup.png",
     ]
     log = "Mar 08, 2025  9:59:00 AM You renamed the conversation to Club\n\n"
     log += "".join(f"Mar 08, 2025 10:0{number}:00 AM\n{entry}\n\n" for number, entry in enumerate(entries))
-    assert threads(read(log)) == [["One\n\nTwo", "A reply", "A caption", "Typo"]]
+    assert threads(read(log)) == [["One\n\nTwo", "A reply", "A caption", "Typo", "Loved “Up” but not “Cars”\nup.png"]]
 
 
 def test_supybot_with_other_zones_and_a_silence(read):
@@ -160,6 +162,18 @@ def test_mails_are_parted_and_decoded_whatever_their_program_writes(read, separa
     assert threads(read(saved.encode("gbk"))) == [["今天天气很好，朱镕基"], ["b"]]
 
 
+def test_what_a_mail_only_indents_stays(read):
+    body = 'Come to<blockquote style="margin:0 0 0 40px">Main St</blockquote><blockquote type="cite">When?</blockquote>'
+    assert [each.text for each in read(mail(1, body, "Content-Type: text/html\n"))] == ["Come to\nMain St"]
+
+
+def test_subtitles_that_seldom_name_a_speaker_need_the_format(read):
+    vtt = "WEBVTT\n\n" + "".join(f"00:0{n}.000 --> 00:0{n}.900\n{cue}\n\n" for n, cue in enumerate(["Al: a", "b", "c"]))
+    with pytest.raises(UserError, match=r"1 of its 3 subtitles name a speaker.*--format subtitles"):
+        read(vtt)
+    assert [each.speaker for each in read(vtt, format="subtitles")] == ["Al"] * 3
+
+
 def test_a_transcript_under_dates_is_no_messengers_log(read):
     transcript = "".join(f"March {day}, 2025 10:00 AM\nAl: a{day}\nBo: b{day}\n\n" for day in (8, 9))
     assert threads(read(transcript)) == [["a8", "b8"], ["a9", "b9"]]
@@ -188,6 +202,25 @@ def test_teams_subtitles_and_srt(read):
     srt = "".join(f"{n}\n00:00:0{n},000 --> 00:00:0{n},900\n{cue}\n\n" for n, cue in enumerate(cues, 1))
     said = [(each.speaker, each.text) for each in read(srt)]
     assert said == [("Dr. Al", "a"), ("Bo", "1 < b > 0"), ("Bo", "and more")]
+
+
+@pytest.mark.parametrize(
+    ("cues", "speakers"),
+    [
+        (["Al: a", "so the rule is: none", "Bo Li: b", "and more", "Al: c"], ["Al", "Al", "Bo Li", "Bo Li", "Al"]),
+        (["<v Al>a</v>", "Note: none", "<v Bo>b</v>\n<v.loud Al>c</v>", "Cy: d"], ["Al", "Al", "Bo", "Al", "Cy"]),
+        (["al: a", "and more", "bo de la cruz: b"], ["al", "al", "bo de la cruz"]),
+        (
+            ["青禾：好", "我的意思是：明天", "小满：好", "会议在10：30", "青禾：行"],
+            ["青禾", "青禾", "小满", "小满", "青禾"],
+        ),
+        (["Al: a\nBo Li: b\nand more"], ["Al", "Bo Li"]),
+        (["Sam the Man: a", "Bo: b"] * 3, ["Sam the Man", "Bo"] * 3),
+    ],
+)
+def test_a_colon_in_speech_makes_no_speaker(read, cues, speakers):
+    vtt = "WEBVTT\n\n" + "".join(f"00:0{n}.000 --> 00:0{n}.900\n{cue}\n\n" for n, cue in enumerate(cues))
+    assert [each.speaker for each in read(vtt)] == speakers
 
 
 @pytest.mark.parametrize(

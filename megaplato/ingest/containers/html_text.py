@@ -6,7 +6,7 @@ from inscriptis.model.config import ParserConfig
 from lxml import etree, html
 
 _PARSER = html.HTMLParser(encoding="utf-8", huge_tree=True)
-_LAYOUT = ParserConfig(css=CSS_PROFILES["strict"])
+_LAYOUT = ParserConfig(css=CSS_PROFILES["strict"], annotation_rules={"blockquote": ["quotation"]})
 # What a forum or a mail program repeats of earlier messages, and what it shows about a picture or a link.
 _NOT_TYPED = etree.XPath(
     "//aside | //blockquote[@type or @itemtype] | //*[@class='lightbox-wrapper' or contains(@class, 'gmail_quote')]"
@@ -14,14 +14,22 @@ _NOT_TYPED = etree.XPath(
 )
 
 
-def html_text(markup: str) -> str:
-    """Returns the text as a browser lays it out, with the indentation of code, and with each emoji's `alt`."""
+def html_text(markup: str, quotation_mark: str = "> ") -> str:
+    """Returns the text as a browser lays it out, with code's indentation, each emoji's `alt`, and marked quotations."""
     tree = html.document_fromstring(f"<body>{markup}".encode(), _PARSER)
     for element in _NOT_TYPED(tree):
         element.drop_tree()
     for emoji in tree.xpath("//emoji | //img[contains(@class, 'emoji')]"):
-        emoji.tail = emoji.get("alt", "") + (emoji.tail or "")
+        emoji.tag, emoji.text = "span", emoji.get("alt", "")
     for code in tree.iter("codeblock"):  # Teams's
         code.tag = "pre"
     etree.strip_tags(tree, "code", "span")  # inside <pre>, their own white space would be collapsed
-    return Inscriptis(tree, _LAYOUT).get_text().replace("\xa0", " ").strip()
+    page = Inscriptis(tree, _LAYOUT)
+    text = page.get_text()
+    lines = text.split("\n")
+    for start, end, _ in page.get_annotations():
+        if quoted := text[start:end].strip():
+            first = text.count("\n", 0, text.index(quoted, start))
+            for number in range(first, first + quoted.count("\n") + 1):
+                lines[number] = f"{quotation_mark}{lines[number]}".rstrip()
+    return "\n".join(lines).replace("\xa0", " ").strip()

@@ -36,7 +36,7 @@ exports:
   - name: imazing  # iMessage and SMS
     signs: [Chat Session, Message Date, Type, Text]
     columns: {text: Text, speaker: [Sender Name, Sender ID, Chat Session], thread: Chat Session, time: Message Date}
-    notices: Type!=incoming|outgoing
+    notices: [Type!=incoming|outgoing, Text=<TAPBACK>]
     speakers: {me: Type=outgoing}
 
   - name: sms  # SMS Backup & Restore. A chat goes by a number's last digits, since its beginning varies
@@ -46,7 +46,8 @@ exports:
       speaker: ['contact_name=(?!\(Unknown\)|null$)[^,]+', 'addrs.addr[type:137].address', address]
       thread: ['address=[^~]*(\d{3})\D?(\d{4})', address]
       time: date
-    notices: ['type=[3-6]', 'msg_box=[3-5]']  # drafts, and messages that failed or still wait
+    # Those types and boxes are drafts, and messages that failed or still wait.
+    notices: ['type=[3-6]', 'msg_box=[3-5]', body=<TAPBACK>, 'parts.part[ct:text/plain].text=<TAPBACK>']
     speakers: {me: [type=2, msg_box=2]}
 
   - name: kakaotalk-csv  # Many tables have such columns, so it must also hold Korean
@@ -157,6 +158,8 @@ logs:
       - ^(?:Attachment missing!|(?:Started|Stopped) sharing location!|Sticker from .+)$\n?
       - ^Sent with (?:[A-Z]\w+ ?){1,2}$\n?  # an effect
       - ^(?:[/~].*/(?:Messages/Attachments|MobileSync)|attachments)/.+$\n?
+      - ^(?:IMG_\d+|Audio Message|Screenshot \d{4}-.+|[\dA-F-]{36})\.\w+$\n?  # an attachment that was not found
+      - (?s)\A<TAPBACK>\s*\Z
 
 # In a row or in another pattern, <NAME> stands for one of these regular expressions.
 patterns:
@@ -164,6 +167,8 @@ patterns:
   DATE: '\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}\.?'
   WORDED_DATE: '[A-Z][a-z]{2,8} \d\d?, \d{4}'
   IMESSAGE_STAMP: '<WORDED_DATE> +\d\d?:\d\d:\d\d\s[AP]M'
+  TAPBACK: '(?-i:Liked|Loved|Disliked|Laughed at|Emphasi[sz]ed|Questioned|Reacted \S+ to|Removed an? [a-z ]+ from|\W{1,9} to) <TAPPED>'
+  TAPPED: '[“"][^“”"]*[”"]\u200a?|an? (?:image|movie|attachment|audio message|contact)'
   IRC_STAMP: '\[?(?P<stamp>(?:<DATE>[ T]|[A-Z][a-z]{2} \d\d )?\d\d?:\d\d)(?::\d\d)?(?:Z|[+-]\d\d:?\d\d)?\]?\s+'
   IRC_NICK: '<[ @+%~&]?(?P<speaker>[^\s<>]{1,40})>(?:\s|$)'
   LINE_DAY: '\w{1,4}[.,]{1,2} <DATE>(?: BE)?|<DATE>,? ?(?:[(（]\w{1,4}[)）]|\w{2,6}day|星期\w|\w요일)'

@@ -3,6 +3,7 @@
 import html
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
@@ -16,7 +17,13 @@ from megaplato.ingest.values import fingerprint
 from megaplato.text.message import Message
 
 _OPENS = re.compile(r"\s*(?:WEBVTT|\d+\n[\d:,]+ --> )")
-_NAME = re.compile(r"([^:：\n!?]{1,60})(?::\s|：)")
+_NEXT_SPEAKER = re.compile(r"(?=<v[ .])|\n(?=(?:[A-Z][\w.]* ){0,2}[A-Z]\w*: )")
+_NAME = re.compile(r"<v(?:\.\S+)? ([^<>]+)>|([^:：\n!?]{1,60})(?::\s|：(?!\d\d))")
+# Words before a colon that show it to be speech, as in "the rule is: none", unless they come as often as a name.
+_SPEECH = re.compile(
+    r"\b(?:the|is|are|was|for|so|to|this|that|we|you|it|said)\b|^(?:Note|Tip|Example|Step \d+)$|[是我你这就说，。]"
+)
+_LEAST_REPEATS = 3
 _TAG = re.compile(r"</?[a-z\d][^<>]*>")  # Zoom does not escape the < of a text, which webvtt would take for a tag
 
 
@@ -25,21 +32,43 @@ def recognises(file: DialogueFile) -> bool:
 
 
 def read(file: DialogueFile) -> Iterator[Message]:
-    whole = "".join(passage.text for passage in file.passages(lambda _: False)).strip()
+    whole = file.whole_text().strip()
     try:
         cues = webvtt.from_buffer(io.StringIO(whole), format="vtt" if whole.startswith("WEBVTT") else "srt").captions
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
         raise UserError(f"{file.name} cannot be read as subtitles: {error}.") from None
-    if 2 * sum(bool(cue.voice or _NAME.match(cue.text)) for cue in cues) <= len(cues):
+    # Each speaker's part of a cue, with that cue's number and start.
+    parts = [
+        (number, cue.start_in_seconds, part)
+        for number, cue in enumerate(cues, 1)
+        for part in _NEXT_SPEAKER.split(cue.raw_text)
+        if part.strip()
+    ]
+    said = _with_names([part for *_, part in parts])
+    named = sum(bool(name) for name, _ in said)
+    if 2 * named <= len(said) and not (named and file.reading.format):
+        remedy = " If each of the others continues the one before, give --format subtitles." if named else ""
         raise UnknownFormatError(
-            f"{file.name} is no dialogue format that megaplato knows: its subtitles name no speakers."
+            f"{file.name} is no dialogue format that megaplato knows: {named} of its {len(said)} subtitles name a "
+            f"speaker.{remedy}"
         )
     chat = f"meeting {fingerprint(cue.text for cue in cues)}"
     speaker = None  # a cue with no name goes on from the one before
-    for number, cue in enumerate(cues, 1):
-        said = _TAG.sub("", cue.raw_text)
-        name = None if cue.voice else _NAME.match(said)
-        speaker = html.unescape(name[1] if name else cue.voice or speaker or "") or None
-        text = " ".join(html.unescape(said[name.end() if name else 0 :]).split())
-        parse = partial(logged, file, chat=chat, speaker=speaker, text=text, seconds=cue.start_in_seconds)
+    for (number, start, _), (name, written) in zip(parts, said, strict=True):
+        speaker = html.unescape(name) or speaker
+        text = " ".join(html.unescape(_TAG.sub("", written)).split())
+        parse = partial(logged, file, chat=chat, speaker=speaker, text=text, seconds=start)
         yield from file.messages([Line(f"{file.name}, cue {number}", text)], parse)
+
+
+def _with_names(texts: list[str]) -> list[tuple[str, str]]:
+    """Returns each text's speaker, which is empty if it names none, and the rest of it."""
+    labels = [_NAME.match(text if text.startswith("<v") else _TAG.sub("", text)) for text in texts]
+    counts = Counter(label[2] for label in labels if label)
+    said = []
+    for text, label in zip(texts, labels, strict=True):
+        if label and (label[1] or counts[label[2]] >= _LEAST_REPEATS or not _SPEECH.search(label[2])):
+            said.append((label[1] or label[2], label.string[label.end() :]))
+        else:
+            said.append(("", text))
+    return said
