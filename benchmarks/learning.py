@@ -2,8 +2,8 @@
 
 python benchmarks/learning.py CORPUS FOLDER [plato | threads | threads-first]...
 
-It takes an hour. FOLDER keeps the runs, so the same command resumes where it stopped. Only its first minutes, which time
-the steps, need an idle machine.
+It takes over an hour. FOLDER keeps the runs, so the same command resumes where it stopped. Only its first minutes,
+which time the steps, need an idle machine.
 """
 
 import json
