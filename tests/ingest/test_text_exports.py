@@ -167,6 +167,17 @@ def test_what_a_mail_only_indents_stays(read):
     assert [each.text for each in read(mail(1, body, "Content-Type: text/html\n"))] == ["Come to\nMain St"]
 
 
+@pytest.mark.parametrize("attribution", ['<div class="gmail_attr">Al ha scritto:</div>', "<a>Al</a> ha scritto:<br>"])
+def test_answers_between_gmails_quotations_stay_and_a_forwarded_mail_does_not(read, attribution):
+    quoted = '<blockquote class="gmail_quote">{}</blockquote>'.format
+    wrapped = '<div class="gmail_quote gmail_quote_container">{}</div>'.format
+    older = wrapped(f"{attribution}{quoted('Lunch?')}<div>Gladly.</div>")
+    reply = "Hi" + wrapped(f"Ieri {attribution}{quoted('When?')}<div>At noon.</div>{quoted(older)}See you.") + "Bo"
+    forward = "Look" + wrapped(f"<div>Messaggio inoltrato</div>{reply}")
+    mails = [mail(number, body, "Content-Type: text/html\n") for number, body in enumerate([reply, forward])]
+    assert threads(read(b"".join(mails))) == [["Hi\nAt noon.\nSee you.\nBo"], ["Look"]]
+
+
 def test_subtitles_that_seldom_name_a_speaker_need_the_format(read):
     vtt = "WEBVTT\n\n" + "".join(f"00:0{n}.000 --> 00:0{n}.900\n{cue}\n\n" for n, cue in enumerate(["Al: a", "b", "c"]))
     with pytest.raises(UserError, match=r"1 of its 3 subtitles name a speaker.*--format subtitles"):

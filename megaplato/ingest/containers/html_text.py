@@ -12,11 +12,18 @@ _NOT_TYPED = etree.XPath(
     "//aside | //blockquote[@type or @itemtype] | //*[@class='lightbox-wrapper' or contains(@class, 'gmail_quote')]"
     " | //*[contains(@class, 'yahoo_quoted')]"
 )
+# Gmail wraps a quotation, the line that introduces it and any inline answers in one element.
+_FIRST_GMAIL_QUOTATION = etree.XPath("//div[contains(@class, 'gmail_quote')]/blockquote[@class='gmail_quote'][1]")
 
 
 def html_text(markup: str, quotation_mark: str = "> ") -> str:
     """Returns the text as a browser lays it out, with code's indentation, each emoji's `alt`, and marked quotations."""
     tree = html.document_fromstring(f"<body>{markup}".encode(), _PARSER)
+    for quotation in _FIRST_GMAIL_QUOTATION(tree):
+        wrapper = quotation.getparent()
+        from_quotation = wrapper[wrapper.index(quotation) :]
+        wrapper.clear(keep_tail=True)
+        wrapper.extend(from_quotation)
     for element in _NOT_TYPED(tree):
         element.drop_tree()
     for emoji in tree.xpath("//emoji | //img[contains(@class, 'emoji')]"):

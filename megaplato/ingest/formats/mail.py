@@ -78,9 +78,8 @@ def _typed(mail: Any, source: str) -> str:
     except (LookupError, ValueError):  # mail programs often name a wrong or an unknown charset
         text = "".join(decoded(iter([content]), None, source))
     if body.get_content_subtype() == "html":
-        text = html_text(
-            text, quotation_mark=""
-        )  # it drops what is quoted, so a <blockquote> that is left only indents
+        # Quotations are dropped, so a <blockquote> that is left only indents.
+        text = html_text(text, quotation_mark="")
     elif body.get_param("format") == "flowed":  # a space ends each line that was only wrapped
         text = re.sub(r"(?m)(?<!^--) \n(?!>)", " ", text)
     text = _APPENDED.split(text.replace("\n>From ", "\nFrom "), maxsplit=1)[0]
