@@ -44,10 +44,10 @@ LAYOUTS = [
     (4, ["parallel.tp=2", "parallel.pp=2"]),
     (8, ["parallel.tp=2", "parallel.pp=2"]),
 ]
-# A step is logged before it is saved, so the peak covers building, training and validating, and not a save's copy.
+# The plan leaves out a background save's copy, which a run makes only if there is room for it.
 RUN = [
     *("+experiment=plato_xl", "model.layers=2", "train.steps=2", "train.batch_tokens=1024", "train.micro_tokens=1024"),
-    *("valid.samples=2", "valid.replies=0", "checkpoint.keep=1"),
+    *("valid.samples=2", "valid.replies=0", "checkpoint.keep=1", "checkpoint.background=false"),
     *("train.precision=fp32", "train.recompute=true", "parallel.tp=1", "parallel.pp=1", "wandb.mode=disabled"),
 ]
 # A step is one conversation, of 1,024 tokens: its two messages, and 20 of the template's.
