@@ -76,6 +76,12 @@ def test_cells_that_are_merged_over_rows_hold_for_each(read, top, left):
     assert merged == plain
 
 
+def test_of_two_tiers_that_both_have_known_names_the_lower_counts(read):
+    rows = [["Ticket", "", "Content"], ["Conversation ID", "Speaker", "Message"], ["1", "Al", "a"], ["1", "Bo", "b"]]
+    for saved in merged_workbook(rows), "\n".join(map(",".join, rows)):
+        assert [(each.speaker, each.text) for each in read(saved)] == [("Al", "a"), ("Bo", "b")]
+
+
 def test_a_question_or_an_answer_may_be_merged_under_a_title(read):
     rows = [["FAQ", None, None], ["question", "answer", "Review"], ["^", "^", "by"]]
     rows += [["a", "b", "x"], ["^", "c", "x"], ["^", "^", "y"], ["d", "^", "x"]]

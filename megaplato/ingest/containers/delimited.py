@@ -52,6 +52,11 @@ def _names(line: Line, delimiter: str) -> list[str]:
     return [name.strip() for name in cells or next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True))]
 
 
+def names_below(file: InputFile, header: Header) -> list[str]:
+    """Returns the cells of the row below a header."""
+    return next((list(row.value) for row in _trial_rows(file, header, 1)), [])
+
+
 def fits_rows(file: InputFile, header: Header) -> bool:
     """Returns whether no line above the header is as wide as it, and half of those below are just as wide."""
     at = file.opening.index(header.line)

@@ -12,7 +12,15 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
-from megaplato.ingest.containers.delimited import Dialect, Header, fits_rows, headers, table_records, trial_records
+from megaplato.ingest.containers.delimited import (
+    Dialect,
+    Header,
+    fits_rows,
+    headers,
+    names_below,
+    table_records,
+    trial_records,
+)
 from megaplato.ingest.containers.dotted import records_at
 from megaplato.ingest.containers.file import NoTextError, Record, UnknownFormatError
 from megaplato.ingest.containers.json_records import is_json, is_json_lines, json_lines
@@ -100,8 +108,12 @@ def _is_binary(file: DialogueFile) -> bool:
 def _opens_with_header(file: DialogueFile) -> bool:
     """Returns whether the first line is mostly known names of columns. The cells below may then hold any text."""
     widest = next(headers(file), None)
-    known = [name for name in widest.names if recognised([name])] if widest else []
-    return widest is not None and len(known) > 1 and 2 * len(known) >= len(widest.names)
+    known = _count_known(widest.names) if widest else 0
+    return widest is not None and known > 1 and 2 * known >= len(widest.names)
+
+
+def _count_known(names: list[str]) -> int:
+    return sum(1 for name in names if recognised([name]))
 
 
 def _header(file: DialogueFile) -> tuple[Header, Dialect] | None:
@@ -109,6 +121,8 @@ def _header(file: DialogueFile) -> tuple[Header, Dialect] | None:
     for header in headers(file):
         if any(EOU in name or len(name) > _LONGEST_COLUMN_NAME for name in header.names):
             continue
+        if "" in header.names and _count_known(names_below(file, header)) > max(1, _count_known(header.names)):
+            continue  # it is an upper tier, which names groups of columns
         if format_ := _format_of([_empty_row(header)]):
             return header, format_.dialect(_empty_row(header)) if hasattr(format_, "dialect") else Dialect()
         looks_like_one = _looks_like_header(file, header)
