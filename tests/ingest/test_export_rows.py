@@ -35,6 +35,7 @@ def test_sms_with_emoji_drafts_groups_and_numbers_in_two_spellings(read):
         <sms address="88" date="1741424403000" type="1" body="another&#0;" contact_name="null"/>
         <sms address="99" date="1741424403000" type="1" body="a namesake &#55357;" contact_name="Al"/>
         <sms address="5550101" date="1741424403000" type="1" body="Liked “null”" contact_name="Al"/>
+        {mms(8, 1, "+1~+2", "Bo, Cy", "+2", "&#65532;")}
         {mms(7, 1, "+1~+2", "Bo, Cy", "+2", "Laughed at an image")}
         {mms(4, 1, "+15550101", "Al", "+15550101", "a caption")}
         {mms(5, 1, "+1~+2", "Bo, Cy", "+2", "all in?")}{mms(6, 2, "+1~+2", "Bo, Cy", "+3", "yes")}

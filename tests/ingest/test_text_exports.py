@@ -87,9 +87,9 @@ def test_imessage_exporter_with_tapbacks_replies_and_attachments(read):
         "Al\nOne\n\nTwo\nTapbacks:\nLoved by Me\n    Mar 08, 2025 10:01:00 AM\n    Me\n    A reply",
         "Me\nA reply\nThis message responded to an earlier message.",
         "+15550101\n/Users/al/Library/Messages/Attachments/0a/IMG_1.heic",
-        "Al\nattachments/3/17.jpeg\nA caption\nSent with Slam",
+        "Al\nattachments/3/17.jpeg\nTapbacks:\nLiked by Me\n😂 by Bo\n\n\ufffcA caption\nSent with Slam",
         "Me\nMar 08, 2025 10:01:00 AM Tpyo\nEdited 5 seconds later: Typo",
-        "Al\nLoved “Typo”",
+        "Al\nLoved “A “Typo” here”",
         "Al\nIMG_0042.HEIC\nLoved “Up” but not “Cars”\nup.png",
     ]
     log = "Mar 08, 2025  9:59:00 AM You renamed the conversation to Club\n\n"
@@ -145,7 +145,12 @@ def test_an_mbox_with_encodings_quotes_signatures_and_attachments(read):
         ("See below.\n----- Step one -----\nInstall it.", None),
         ("Event: Party\nDate: 12 March\nBring cake.", None),
         ("Danke!\n\nVon: Al\nGesendet: Samstag\n\nquoted", "Danke!"),
-        ("Yes\n\nFrom: Al\nTo: Bo\nDate: 8 March\n\nquoted", "Yes"),
+        ("Yes\n\nFrom: Al\nTo: Bo\nDate: 8 March 2025 at 09:00\n\nquoted", "Yes"),
+        ("Your train:\nFrom: Leeds\nTo: York\nDate: 7 March\nSee you there.", None),
+        ("Sí\n\nDe: Al\nEnviado el: sábado, 8 de marzo de 2025 9:00\nPara: Bo\n\nquoted", "Sí"),
+        ("好\n\n发件人: Al\n日期: 星期六, 2025年3月8日 09:00\n\nquoted", "好"),
+        ("Op 08-03-2025 om 09:00 schreef Al:\n> quoted\nAt 10:30 I got:\n> quoted", "At 10:30 I got:"),
+        ("See this\n\nBegin forwarded message:\n\n> quoted", "See this"),
         ("Fine.\n\nOn Sat, Mar 8, 2025 at 9:05 AM Al wrote:\n\nquoted with no marks", "Fine."),
         ("好\n\nAl <al@example.org> 于2025年3月8日\n09:01写道：\n\n> quoted\n>>> older", "好"),
     ],
@@ -167,15 +172,29 @@ def test_what_a_mail_only_indents_stays(read):
     assert [each.text for each in read(mail(1, body, "Content-Type: text/html\n"))] == ["Come to\nMain St"]
 
 
-@pytest.mark.parametrize("attribution", ['<div class="gmail_attr">Al ha scritto:</div>', "<a>Al</a> ha scritto:<br>"])
+@pytest.mark.parametrize("attribution", ['<div class="gmail_attr">Al:</div>', "8/3/25 9:00 <a>Al</a> ha scritto:<br>"])
 def test_answers_between_gmails_quotations_stay_and_a_forwarded_mail_does_not(read, attribution):
     quoted = '<blockquote class="gmail_quote">{}</blockquote>'.format
     wrapped = '<div class="gmail_quote gmail_quote_container">{}</div>'.format
     older = wrapped(f"{attribution}{quoted('Lunch?')}<div>Gladly.</div>")
-    reply = "Hi" + wrapped(f"Ieri {attribution}{quoted('When?')}<div>At noon.</div>{quoted(older)}See you.") + "Bo"
+    reply = "Hi" + wrapped(f"{attribution}{quoted('When?')}<div>At noon.</div>{quoted(older)}See you.") + "Bo"
     forward = "Look" + wrapped(f"<div>Messaggio inoltrato</div>{reply}")
     mails = [mail(number, body, "Content-Type: text/html\n") for number, body in enumerate([reply, forward])]
     assert threads(read(b"".join(mails))) == [["Hi\nAt noon.\nSee you.\nBo"], ["Look"]]
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        '<div>Hi</div><div class="moz-cite-prefix">On 3/8/25 09:00, Al wrote:<br></div>',
+        "<div>Hi<br>Op 08-03-2025 om 09:00 schreef Al:<br><br></div>",
+        '<div class="gmail_quote"><div class="gmail_attr">On 8 March Al wrote:</div><div class="gmail_attr">Hi</div>',
+    ],
+)
+def test_answers_below_an_html_mails_quotations_stay(read, opening):
+    quoted = '<blockquote type="cite" class="gmail_quote">When?</blockquote>'
+    (message,) = read(mail(1, f"{opening}{quoted}Noon.{quoted}Here.", "Content-Type: text/html\n"))
+    assert message.text == "Hi\nNoon.\nHere."
 
 
 def test_subtitles_that_seldom_name_a_speaker_need_the_format(read):
@@ -225,8 +244,19 @@ def test_teams_subtitles_and_srt(read):
             ["青禾：好", "我的意思是：明天", "小满：好", "会议在10：30", "青禾：行"],
             ["青禾", "青禾", "小满", "小满", "青禾"],
         ),
-        (["Al: a\nBo Li: b\nand more"], ["Al", "Bo Li"]),
-        (["Sam the Man: a", "Bo: b"] * 3, ["Sam the Man", "Bo"] * 3),
+        (["Al: a\nBo Li: B\nand more"], ["Al", "Bo Li"]),
+        (
+            ["Al: a word from\nLondon: no", "Quick question: who?", "Bo: b", "c", "Al: d"],
+            ["Al", "Al", "Bo", "Bo", "Al"],
+        ),
+        (["<v Al>Two things.\nFirst: Money.</v>", "<v Bo>b</v>"], ["Al", "Bo"]),
+        (["- AL: a\n- BO: B", "&gt;&gt; BO: c\n>> AL: d"], ["AL", "BO", "BO", "AL"]),
+        (
+            ["Speaker 1: A\nÉmile: B\nO'Brien: C", "张三：来吗\n李四：来"],
+            ["Speaker 1", "Émile", "O'Brien", "张三", "李四"],
+        ),
+        (["Al: a", "Sam the PM: b"], ["Al", "Sam the PM"]),
+        (["Sam the Man: a", "Bo: b", "c"] * 3, ["Sam the Man", "Bo", "Bo"] * 3),
     ],
 )
 def test_a_colon_in_speech_makes_no_speaker(read, cues, speakers):

@@ -8,35 +8,41 @@ from lxml import etree, html
 _PARSER = html.HTMLParser(encoding="utf-8", huge_tree=True)
 _LAYOUT = ParserConfig(css=CSS_PROFILES["strict"], annotation_rules={"blockquote": ["quotation"]})
 # What a forum or a mail program repeats of earlier messages, and what it shows about a picture or a link.
+# Gmail's <div> holds a forwarded mail, or else the line that says who wrote, the quotations and any answers to them.
 _NOT_TYPED = etree.XPath(
-    "//aside | //blockquote[@type or @itemtype] | //*[@class='lightbox-wrapper' or contains(@class, 'gmail_quote')]"
-    " | //*[contains(@class, 'yahoo_quoted')]"
+    "//aside | //blockquote[@type or @itemtype] | //*[@class='lightbox-wrapper' or contains(@class, 'yahoo_quoted')]"
+    " | //*[contains(@class, 'gmail_quote')][self::blockquote or not(blockquote[@class='gmail_quote'])]"
+    " | //div[@class='gmail_attr'][1]"
 )
-# Gmail wraps a quotation, the line that introduces it and any inline answers in one element.
-_FIRST_GMAIL_QUOTATION = etree.XPath("//div[contains(@class, 'gmail_quote')]/blockquote[@class='gmail_quote'][1]")
 
 
-def html_text(markup: str, quotation_mark: str = "> ") -> str:
-    """Returns the text as a browser lays it out, with code's indentation, each emoji's `alt`, and marked quotations."""
-    tree = html.document_fromstring(f"<body>{markup}".encode(), _PARSER)
-    for quotation in _FIRST_GMAIL_QUOTATION(tree):
-        wrapper = quotation.getparent()
-        from_quotation = wrapper[wrapper.index(quotation) :]
-        wrapper.clear(keep_tail=True)
-        wrapper.extend(from_quotation)
-    for element in _NOT_TYPED(tree):
-        element.drop_tree()
-    for emoji in tree.xpath("//emoji | //img[contains(@class, 'emoji')]"):
-        emoji.tag, emoji.text = "span", emoji.get("alt", "")
-    for code in tree.iter("codeblock"):  # Teams's
-        code.tag = "pre"
-    etree.strip_tags(tree, "code", "span")  # inside <pre>, their own white space would be collapsed
-    page = Inscriptis(tree, _LAYOUT)
+def html_text(markup: str) -> str:
+    """Returns the text as a browser lays it out. Each line of a quotation that the writer chose begins with `>`."""
+    page = _laid_out(markup, in_place_of_untyped="")
     text = page.get_text()
     lines = text.split("\n")
     for start, end, _ in page.get_annotations():
         if quoted := text[start:end].strip():
             first = text.count("\n", 0, text.index(quoted, start))
             for number in range(first, first + quoted.count("\n") + 1):
-                lines[number] = f"{quotation_mark}{lines[number]}".rstrip()
+                lines[number] = f"> {lines[number]}".rstrip()
     return "\n".join(lines).replace("\xa0", " ").strip()
+
+
+def html_mail_text(markup: str) -> str:
+    """Returns a mail as plain text, with the line `>` for each quotation. Any other <blockquote> only indents."""
+    return str(_laid_out(markup, in_place_of_untyped=">").get_text()).replace("\xa0", " ").strip()
+
+
+def _laid_out(markup: str, in_place_of_untyped: str) -> Inscriptis:
+    """Lays out the markup, keeping code's indentation and each emoji's `alt`."""
+    tree = html.document_fromstring(f"<body>{markup}".encode(), _PARSER)
+    for element in _NOT_TYPED(tree):
+        element.clear(keep_tail=True)
+        element.tag, element.text = "div", in_place_of_untyped
+    for emoji in tree.xpath("//emoji | //img[contains(@class, 'emoji')]"):
+        emoji.tag, emoji.text = "span", emoji.get("alt", "")
+    for code in tree.iter("codeblock"):  # Teams's
+        code.tag = "pre"
+    etree.strip_tags(tree, "code", "span")  # inside <pre>, their own white space would be collapsed
+    return Inscriptis(tree, _LAYOUT)

@@ -65,7 +65,10 @@ def read(file: DialogueFile, records: Records) -> Iterator[Message]:
         own_name = cells.get("speaker") or ("them" if "me" in export.speakers else None)
         names = (name.format(own_name) for name, condition in export.speakers.items() if _holds(record, condition))
         chat, seconds = f"{export.name} {unnamed}", seconds_of(cells.get("time", ""))
-        (message,) = logged(file, record, chat=chat, speaker=next(names, own_name), text=text, seconds=seconds, id_=id_)
+        messages = logged(file, record, chat=chat, speaker=next(names, own_name), text=text, seconds=seconds, id_=id_)
+        if not messages:
+            return []
+        (message,) = messages
         message.thread = f"{prefix} {thread}" if thread else message.thread
         message.turn = as_number("the turn", cells.get("turn") or 0)
         message.is_from_messenger = export.is_messenger

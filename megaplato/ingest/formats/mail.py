@@ -8,7 +8,7 @@ from typing import Any
 
 from megaplato.ingest.containers.encodings import decoded
 from megaplato.ingest.containers.file import Line
-from megaplato.ingest.containers.html_text import html_text
+from megaplato.ingest.containers.html_text import html_mail_text
 from megaplato.ingest.formats.contract import DialogueFile
 from megaplato.ingest.formats.messengers import notice, placeholder
 from megaplato.text.message import Message
@@ -25,14 +25,19 @@ _LEFT_OUT = {
     "x-gmail-labels": r"(?i)(?:^|,)\s*(?:spam|drafts?|trash)\s*(?:,|$)",
     "x-mozilla-status": r"[89a-f]$",
 }
-# "On Monday, 3 March, Ana wrote:", which may be wrapped onto a second line.
-_ATTRIBUTION = r"""(?: (?:On|Am|Le|El)\ (?=.*\d) (?:.*\n)??.* (?:wrote|schrieb.*|écrit|escribió)
-    | (?:.*@.*\n)?.*写道 | .{1,80}\ (?:wrote|writes)(?=:\n++>) ) \ ?[:：]$"""
+_HAS_DATE_AND_TIME = r"(?=.*(?:\d{4}|\d[/.-]\d\d?[/.-]\d)) (?=.*\d[:.]\d\d)"
+# "On Monday, 3 March, Ana wrote:", which may be wrapped onto a second line. Just above a quotation, a date and a time
+# show such a line in any language.
+_ATTRIBUTION = rf"""(?: (?:On|Am|Le|El)\ (?=.*\d) (?:.*\n)??.* (?:wrote|schrieb.*|écrit|escribió)
+    | (?:.*@.*\n)?.*写道 | (?: .{{1,80}}\ (?:wrote|writes) | {_HAS_DATE_AND_TIME} .* )(?=:\n++>) ) \ ?[:：]$"""
+_HEADER_NAME = r"[^:：\n]{1,20}[:：]"
 _APPENDED = re.compile(
     rf"""^(?: --\ ?$ | _{{20,}}$  # a signature, or a list's footer
     | -{{2,}}\ ?(?i:original|forwarded|next\ part|ursprüngliche|message\ d|mensaje|原始邮件).*-$
-    | \*?(?:From|Von|De|发件人)\ ?[:：].*\n (?:(?:To|Cc):.*\n)*  # the header of Outlook's quotation
-        \*?(?:Sent|Date|Gesendet|Envoyé|Enviado|发送时间)\ ?[:：]
+    | Begin\ forwarded\ message:$
+    | \*?(?:From|Von|De|Da|Van|Fra|Från|Od|От|发件人|寄件者|差出人|보낸\ 사람)\ ?[:：].*\n  # Outlook's quotation
+        (?:{_HEADER_NAME}.*\n){{0,2}} (?: \*?(?:Sent|Gesendet|Envoyé|Enviado|发送时间)\ ?[:：]
+        | {_HEADER_NAME} {_HAS_DATE_AND_TIME} )
     | {_ATTRIBUTION} (?!\n++>) )  # a quotation that has no marks""",
     re.MULTILINE | re.VERBOSE,
 )
@@ -78,8 +83,7 @@ def _typed(mail: Any, source: str) -> str:
     except (LookupError, ValueError):  # mail programs often name a wrong or an unknown charset
         text = "".join(decoded(iter([content]), None, source))
     if body.get_content_subtype() == "html":
-        # Quotations are dropped, so a <blockquote> that is left only indents.
-        text = html_text(text, quotation_mark="")
+        text = html_mail_text(text)
     elif body.get_param("format") == "flowed":  # a space ends each line that was only wrapped
         text = re.sub(r"(?m)(?<!^--) \n(?!>)", " ", text)
     text = _APPENDED.split(text.replace("\n>From ", "\nFrom "), maxsplit=1)[0]

@@ -152,13 +152,14 @@ logs:
       - '(?P<stamp><IMESSAGE_STAMP>)(?: \(.+\))?$(?:\n(?P<speaker>.+))?'
       - <IMESSAGE_STAMP> .+ (?:the (?:conversation|group photo|chat background)|unsent a message|kept an audio message)
     not_typed:
-      - (?s)^(?:Tapbacks:$|Reactions:$|    <IMESSAGE_STAMP>).*
+      - (?s)^    <IMESSAGE_STAMP>.*
+      - ^(?:Tapbacks|Reactions):$\n?(?:<IMESSAGE_TAPBACK>$\n?)*  # a caption may follow those of its picture
       - '(?s)\A<IMESSAGE_STAMP>.*^Edited [^:\n]+: '  # the versions before the last
       - ^This message (?:responded to an earlier message\.|was deleted from the conversation!)$\n?
       - ^(?:Attachment missing!|(?:Started|Stopped) sharing location!|Sticker from .+)$\n?
       - ^Sent with (?:[A-Z]\w+ ?){1,2}$\n?  # an effect
       - ^(?:[/~].*/(?:Messages/Attachments|MobileSync)|attachments)/.+$\n?
-      - ^(?:IMG_\d+|Audio Message|Screenshot \d{4}-.+|[\dA-F-]{36})\.\w+$\n?  # an attachment that was not found
+      - ^(?:IMG_\d+|FullSizeRender|Audio Message|Screenshot \d{4}-.+|[\dA-F-]{36})\.\w+$\n?  # an attachment that was not found
       - (?s)\A<TAPBACK>\s*\Z
 
 # In a row or in another pattern, <NAME> stands for one of these regular expressions.
@@ -167,8 +168,11 @@ patterns:
   DATE: '\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}\.?'
   WORDED_DATE: '[A-Z][a-z]{2,8} \d\d?, \d{4}'
   IMESSAGE_STAMP: '<WORDED_DATE> +\d\d?:\d\d:\d\d\s[AP]M'
-  TAPBACK: '(?-i:Liked|Loved|Disliked|Laughed at|Emphasi[sz]ed|Questioned|Reacted \S+ to|Removed an? [a-z ]+ from|\W{1,9} to) <TAPPED>'
-  TAPPED: '[“"][^“”"]*[”"]\u200a?|an? (?:image|movie|attachment|audio message|contact)'
+  IMESSAGE_TAPBACK: '(?:Liked|Loved|Disliked|Laughed|Emphasized|Questioned|\W{1,9}) by .+|(?:Sticker|\S*/.+) from .+'
+  # A tapback that came as an SMS: Liked “See you”. Android writes an emoji and "to", and may end with a hair space.
+  TAPBACK: '(?-i:Liked|Loved|Disliked|Laughed at|Emphasi[sz]ed|Questioned|Removed an? [a-z ]+ from|<REACTED> to) <TAPPED>'
+  REACTED: 'Reacted \S+|Reacted with a sticker|\W{1,9}'
+  TAPPED: '(?:“(?:[^“”]|“[^“”]*”)*”|"[^"]*")\u200a?|an? (?:image|photo|movie|attachment|audio message|contact)'
   IRC_STAMP: '\[?(?P<stamp>(?:<DATE>[ T]|[A-Z][a-z]{2} \d\d )?\d\d?:\d\d)(?::\d\d)?(?:Z|[+-]\d\d:?\d\d)?\]?\s+'
   IRC_NICK: '<[ @+%~&]?(?P<speaker>[^\s<>]{1,40})>(?:\s|$)'
   LINE_DAY: '\w{1,4}[.,]{1,2} <DATE>(?: BE)?|<DATE>,? ?(?:[(（]\w{1,4}[)）]|\w{2,6}day|星期\w|\w요일)'

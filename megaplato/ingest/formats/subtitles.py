@@ -17,11 +17,13 @@ from megaplato.ingest.values import fingerprint
 from megaplato.text.message import Message
 
 _OPENS = re.compile(r"\s*(?:WEBVTT|\d+\n[\d:,]+ --> )")
-_NEXT_SPEAKER = re.compile(r"(?=<v[ .])|\n(?=(?:[A-Z][\w.]* ){0,2}[A-Z]\w*: )")
-_NAME = re.compile(r"<v(?:\.\S+)? ([^<>]+)>|([^:：\n!?]{1,60})(?::\s|：(?!\d\d))")
-# Words before a colon that show it to be speech, as in "the rule is: none", unless they come as often as a name.
+_VOICE = re.compile(r"<v(?:\.\S+)? ([^<>]+)>")
+# What stands before a line's first colon, which may be a name. A dash or >> marks a change of speaker.
+_LABELLED = re.compile(r"(?:-|>>)? *(?P<label>[^:：\n!?]{1,60})(?::\s|：(?!\d\d))(?P<text>.*\n?)")
+# Labels that read as speech, such as "the rule is", "Quick question" and "Note".
 _SPEECH = re.compile(
-    r"\b(?:the|is|are|was|for|so|to|this|that|we|you|it|said)\b|^(?:Note|Tip|Example|Step \d+)$|[是我你这就说，。]"
+    r"\b(?:the|is|are|was|for|so|to|this|that|we|you|it|said)\b|^[A-Z].* [a-z]+$|^(?:Note|Tip|Example|Step \d+)$"
+    r"|[是我你这就说，。]"
 )
 _LEAST_REPEATS = 3
 _TAG = re.compile(r"</?[a-z\d][^<>]*>")  # Zoom does not escape the < of a text, which webvtt would take for a tag
@@ -37,38 +39,57 @@ def read(file: DialogueFile) -> Iterator[Message]:
         cues = webvtt.from_buffer(io.StringIO(whole), format="vtt" if whole.startswith("WEBVTT") else "srt").captions
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
         raise UserError(f"{file.name} cannot be read as subtitles: {error}.") from None
-    # Each speaker's part of a cue, with that cue's number and start.
-    parts = [
-        (number, cue.start_in_seconds, part)
+    names = _names([cue.raw_text for cue in cues])
+    turns = [
+        (number, cue.start_in_seconds, name, text)
         for number, cue in enumerate(cues, 1)
-        for part in _NEXT_SPEAKER.split(cue.raw_text)
-        if part.strip()
+        for name, text in _turns(cue.raw_text, names)
     ]
-    said = _with_names([part for *_, part in parts])
-    named = sum(bool(name) for name, _ in said)
-    if 2 * named <= len(said) and not (named and file.reading.format):
+    named = sum(bool(name) for _, _, name, _ in turns)
+    is_enough = named > 0 if file.reading.format else 2 * named > len(turns)
+    if not is_enough:
         remedy = " If each of the others continues the one before, give --format subtitles." if named else ""
         raise UnknownFormatError(
-            f"{file.name} is no dialogue format that megaplato knows: {named} of its {len(said)} subtitles name a "
+            f"{file.name} is no dialogue format that megaplato knows: {named} of its {len(turns)} subtitles name a "
             f"speaker.{remedy}"
         )
     chat = f"meeting {fingerprint(cue.text for cue in cues)}"
     speaker = None  # a cue with no name goes on from the one before
-    for (number, start, _), (name, written) in zip(parts, said, strict=True):
-        speaker = html.unescape(name) or speaker
-        text = " ".join(html.unescape(_TAG.sub("", written)).split())
+    for number, start, name, written in turns:
+        speaker, text = name or speaker, " ".join(written.split())
         parse = partial(logged, file, chat=chat, speaker=speaker, text=text, seconds=start)
         yield from file.messages([Line(f"{file.name}, cue {number}", text)], parse)
 
 
-def _with_names(texts: list[str]) -> list[tuple[str, str]]:
-    """Returns each text's speaker, which is empty if it names none, and the rest of it."""
-    labels = [_NAME.match(text if text.startswith("<v") else _TAG.sub("", text)) for text in texts]
-    counts = Counter(label[2] for label in labels if label)
-    said = []
-    for text, label in zip(texts, labels, strict=True):
-        if label and (label[1] or counts[label[2]] >= _LEAST_REPEATS or not _SPEECH.search(label[2])):
-            said.append((label[1] or label[2], label.string[label.end() :]))
+def _names(cues: list[str]) -> set[str]:
+    """Returns the labels that open cues and are names. If every cue has a label, as in Zoom's, all are."""
+    openings = (_LABELLED.match(_without_markup(cue)) for cue in cues if not _VOICE.match(cue))
+    counts = Counter(opening["label"] for opening in openings if opening)
+    if counts.total() == len(cues):
+        return set(counts)
+    return {label for label, count in counts.items() if count >= _LEAST_REPEATS or not _SPEECH.search(label)}
+
+
+def _turns(cue: str, names: set[str]) -> list[tuple[str, str]]:
+    """Returns each speaker's name and part of a cue. The name is empty if the cue begins with none."""
+    unvoiced, *voiced = _VOICE.split(cue)
+    turns: list[tuple[str, list[str]]] = [("", [])]
+    for line in _without_markup(unvoiced).splitlines(keepends=True):
+        labelled = _LABELLED.match(line)
+        if labelled and (labelled["label"] in names or _opens_turn(labelled["label"], labelled["text"])):
+            turns.append((labelled["label"], [labelled["text"]]))
         else:
-            said.append(("", text))
-    return said
+            turns[-1][1].append(line)
+    turns += [
+        (html.unescape(name), [_without_markup(text)]) for name, text in zip(voiced[::2], voiced[1::2], strict=True)
+    ]
+    return [(name, "".join(lines)) for name, lines in turns if name or "".join(lines).strip()]
+
+
+def _opens_turn(label: str, text: str) -> bool:
+    """Returns whether a label that opens no cue is a name, and not the middle of a wrapped sentence."""
+    return len(label.split()) <= 3 and not (label[0].islower() or text[:1].islower() or _SPEECH.search(label))
+
+
+def _without_markup(text: str) -> str:
+    return html.unescape(_TAG.sub("", text))

@@ -23,7 +23,7 @@ def logged(
     id_: str | None = None,
 ) -> list[Message]:
     """Returns a log's message in a list, which is empty if it has no text. If it has no id, it is numbered."""
-    if not (text := text.strip()):
+    if not (text := text.replace("\ufffc", "").strip()):  # Apple's mark for the place of an attachment
         return placeholder(file, origin)
     fields = origin.value if isinstance(origin, Record) else {}
     if column := _thread_column(tuple(fields)):  # someone has put several chats into one file
