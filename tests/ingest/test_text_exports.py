@@ -145,12 +145,14 @@ def test_an_mbox_with_encodings_quotes_signatures_and_attachments(read):
         ("See below.\n----- Step one -----\nInstall it.", None),
         ("Event: Party\nDate: 12 March\nBring cake.", None),
         ("Danke!\n\nVon: Al\nGesendet: Samstag\n\nquoted", "Danke!"),
-        ("Yes\n\nFrom: Al\nTo: Bo\nDate: 8 March 2025 at 09:00\n\nquoted", "Yes"),
-        ("Your train:\nFrom: Leeds\nTo: York\nDate: 7 March\nSee you there.", None),
-        ("Sí\n\nDe: Al\nEnviado el: sábado, 8 de marzo de 2025 9:00\nPara: Bo\n\nquoted", "Sí"),
-        ("好\n\n发件人: Al\n日期: 星期六, 2025年3月8日 09:00\n\nquoted", "好"),
-        ("Op 08-03-2025 om 09:00 schreef Al:\n> quoted\nAt 10:30 I got:\n> quoted", "At 10:30 I got:"),
-        ("See this\n\nBegin forwarded message:\n\n> quoted", "See this"),
+        ("Yes\n\nFrom: Al\nTo: Bo\nDate: 8 March\nSubject: x\n\nquoted", "Yes"),
+        ("Your train:\nFrom: Leeds\nTo: York\nDate: 7 March 2025 09:40\nSee you there.", None),
+        ("Sí\n\nDe: Al <al@example.org>\nEnviado el: sábado\nPara: Bo\n\nquoted", "Sí"),
+        ("好\n\n发件人: Al\n日期: 星期六\n主题: x\n\nquoted", "好"),
+        ("Op 08-03-2025 om 09:00 schreef Al:\n> quoted\n3/8/25 9:30 gave:\n> quoted", "3/8/25 9:30 gave:"),
+        ("Ja\nAm 8. März schrieb Al <\nal@example.org>:\n\n> quoted", "Ja"),
+        ("Ja\nAl <al@example.org> schrieb am 8. März:\n> quoted", "Ja"),
+        ("See this\n\nBegin forwarded message:\n\n> quoted\nWell?", "See this\n\nWell?"),
         ("Fine.\n\nOn Sat, Mar 8, 2025 at 9:05 AM Al wrote:\n\nquoted with no marks", "Fine."),
         ("好\n\nAl <al@example.org> 于2025年3月8日\n09:01写道：\n\n> quoted\n>>> older", "好"),
     ],
@@ -172,13 +174,13 @@ def test_what_a_mail_only_indents_stays(read):
     assert [each.text for each in read(mail(1, body, "Content-Type: text/html\n"))] == ["Come to\nMain St"]
 
 
-@pytest.mark.parametrize("attribution", ['<div class="gmail_attr">Al:</div>', "8/3/25 9:00 <a>Al</a> ha scritto:<br>"])
+@pytest.mark.parametrize("attribution", ['<div class="gmail_attr">Al:</div>', "Il 8/3/25 <a>Al</a> ha scritto:<br>"])
 def test_answers_between_gmails_quotations_stay_and_a_forwarded_mail_does_not(read, attribution):
     quoted = '<blockquote class="gmail_quote">{}</blockquote>'.format
     wrapped = '<div class="gmail_quote gmail_quote_container">{}</div>'.format
     older = wrapped(f"{attribution}{quoted('Lunch?')}<div>Gladly.</div>")
     reply = "Hi" + wrapped(f"{attribution}{quoted('When?')}<div>At noon.</div>{quoted(older)}See you.") + "Bo"
-    forward = "Look" + wrapped(f"<div>Messaggio inoltrato</div>{reply}")
+    forward = "Look" + wrapped(f"<div class='gmail_attr'>------ Messaggio inoltrato ------</div>{quoted('a')}{reply}")
     mails = [mail(number, body, "Content-Type: text/html\n") for number, body in enumerate([reply, forward])]
     assert threads(read(b"".join(mails))) == [["Hi\nAt noon.\nSee you.\nBo"], ["Look"]]
 
@@ -193,7 +195,7 @@ def test_answers_between_gmails_quotations_stay_and_a_forwarded_mail_does_not(re
 )
 def test_answers_below_an_html_mails_quotations_stay(read, opening):
     quoted = '<blockquote type="cite" class="gmail_quote">When?</blockquote>'
-    (message,) = read(mail(1, f"{opening}{quoted}Noon.{quoted}Here.", "Content-Type: text/html\n"))
+    (message,) = read(mail(1, f"{opening}{quoted}Noon.<ul>{quoted}</ul>Here.", "Content-Type: text/html\n"))
     assert message.text == "Hi\nNoon.\nHere."
 
 
@@ -244,7 +246,7 @@ def test_teams_subtitles_and_srt(read):
             ["青禾：好", "我的意思是：明天", "小满：好", "会议在10：30", "青禾：行"],
             ["青禾", "青禾", "小满", "小满", "青禾"],
         ),
-        (["Al: a\nBo Li: B\nand more"], ["Al", "Bo Li"]),
+        (["Al: a?\nBo Li: b\nand more"], ["Al", "Bo Li"]),
         (
             ["Al: a word from\nLondon: no", "Quick question: who?", "Bo: b", "c", "Al: d"],
             ["Al", "Al", "Bo", "Bo", "Al"],
@@ -252,9 +254,10 @@ def test_teams_subtitles_and_srt(read):
         (["<v Al>Two things.\nFirst: Money.</v>", "<v Bo>b</v>"], ["Al", "Bo"]),
         (["- AL: a\n- BO: B", "&gt;&gt; BO: c\n>> AL: d"], ["AL", "BO", "BO", "AL"]),
         (
-            ["Speaker 1: A\nÉmile: B\nO'Brien: C", "张三：来吗\n李四：来"],
-            ["Speaker 1", "Émile", "O'Brien", "张三", "李四"],
+            ["Speaker 1: A.\nÉmile: B!\nO'Brien: C", "张三：来吗\n李四：来", "李四：好。\n第一：早"],
+            ["Speaker 1", "Émile", "O'Brien", "张三", "李四", "李四"],
         ),
+        (["Al: a", "b", "Guest user: C"], ["Al", "Al", "Guest user"]),
         (["Al: a", "Sam the PM: b"], ["Al", "Sam the PM"]),
         (["Sam the Man: a", "Bo: b", "c"] * 3, ["Sam the Man", "Bo", "Bo"] * 3),
     ],

@@ -1,5 +1,7 @@
 """The text of a message that is stored as HTML."""
 
+import re
+
 from inscriptis.css_profiles import CSS_PROFILES
 from inscriptis.html_engine import Inscriptis
 from inscriptis.model.config import ParserConfig
@@ -8,11 +10,12 @@ from lxml import etree, html
 _PARSER = html.HTMLParser(encoding="utf-8", huge_tree=True)
 _LAYOUT = ParserConfig(css=CSS_PROFILES["strict"], annotation_rules={"blockquote": ["quotation"]})
 # What a forum or a mail program repeats of earlier messages, and what it shows about a picture or a link.
-# Gmail's <div> holds a forwarded mail, or else the line that says who wrote, the quotations and any answers to them.
+# Gmail's <div> is kept if it has quotations, since answers may lie between them, unless dashes show a forwarded mail.
+# Its first gmail_attr says who wrote. Lines that are typed below that one inherit its class.
 _NOT_TYPED = etree.XPath(
     "//aside | //blockquote[@type or @itemtype] | //*[@class='lightbox-wrapper' or contains(@class, 'yahoo_quoted')]"
-    " | //*[contains(@class, 'gmail_quote')][self::blockquote or not(blockquote[@class='gmail_quote'])]"
-    " | //div[@class='gmail_attr'][1]"
+    " | //*[contains(@class, 'gmail_quote')][self::blockquote or not(blockquote[@class='gmail_quote'])"
+    " or starts-with(normalize-space(), '-----')] | //div[@class='gmail_attr'][1]"
 )
 
 
@@ -31,7 +34,8 @@ def html_text(markup: str) -> str:
 
 def html_mail_text(markup: str) -> str:
     """Returns a mail as plain text, with the line `>` for each quotation. Any other <blockquote> only indents."""
-    return str(_laid_out(markup, in_place_of_untyped=">").get_text()).replace("\xa0", " ").strip()
+    text = _laid_out(markup, in_place_of_untyped=">").get_text().replace("\xa0", " ")
+    return re.sub(r"(?m)^[ *]*> *$", ">", text).strip()  # a list or a table indents that line
 
 
 def _laid_out(markup: str, in_place_of_untyped: str) -> Inscriptis:

@@ -121,7 +121,7 @@ def _header(file: DialogueFile) -> tuple[Header, Dialect] | None:
     for header in headers(file):
         if any(EOU in name or len(name) > _LONGEST_COLUMN_NAME for name in header.names):
             continue
-        if "" in header.names and _count_known(names_below(file, header)) > max(1, _count_known(header.names)):
+        if "" in header.names[1:] and _count_known(names_below(file, header)) > max(1, _count_known(header.names)):
             continue  # it is an upper tier, which names groups of columns
         if format_ := _format_of([_empty_row(header)]):
             return header, format_.dialect(_empty_row(header)) if hasattr(format_, "dialect") else Dialect()

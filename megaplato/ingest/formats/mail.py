@@ -25,19 +25,21 @@ _LEFT_OUT = {
     "x-gmail-labels": r"(?i)(?:^|,)\s*(?:spam|drafts?|trash)\s*(?:,|$)",
     "x-mozilla-status": r"[89a-f]$",
 }
-_HAS_DATE_AND_TIME = r"(?=.*(?:\d{4}|\d[/.-]\d\d?[/.-]\d)) (?=.*\d[:.]\d\d)"
-# "On Monday, 3 March, Ana wrote:", which may be wrapped onto a second line. Just above a quotation, a date and a time
-# show such a line in any language.
-_ATTRIBUTION = rf"""(?: (?:On|Am|Le|El)\ (?=.*\d) (?:.*\n)??.* (?:wrote|schrieb.*|écrit|escribió)
-    | (?:.*@.*\n)?.*写道 | (?: .{{1,80}}\ (?:wrote|writes) | {_HAS_DATE_AND_TIME} .* )(?=:\n++>) ) \ ?[:：]$"""
-_HEADER_NAME = r"[^:：\n]{1,20}[:：]"
+# The line that introduces a quotation, such as "On Monday, 3 March, Ana wrote:". It may be wrapped onto a second line.
+_ATTRIBUTION = r"""(?: (?:On|Am|Le|El|Il|Em|Op|Den)\ (?=.*\d) (?:.*\n)??.*
+        (?:wrote|écrit|escribió|scritto|escreveu|(?:schrieb|schreef|skrev).*(?:<\n.*)?)
+    | (?:.*@.*\n)?.*写道 | Begin\ forwarded\ message
+    | (?: .{1,80}\ (?:wrote|writes) | (?=.*<[^<>\s@]+@).* ) (?=:\n++>)  # these count only just above a marked quotation
+    ) \ ?[:：]$"""
+# The heading of Outlook's quotation. People type From and To too, so it must also have an address, Sent or a subject.
+_OUTLOOK_HEADING = r"""\*?(?:From|Von|De|Da|Van|Fra|Från|Od|От|发件人|寄件者|差出人|보낸\ 사람)\ ?[:：]
+    (?: (?=.*@).*\n [^:：\n]{1,20}[:：]
+    | .*\n (?:[^:：\n]{1,20}[:：].*\n){0,3} \*?(?:Sent|Gesendet|Envoyé|Enviado|发送时间
+        |Subject|Betreff|Objet|Asunto|Assunto|Oggetto|Onderwerp|Emne|Ämne|Temat|Тема|主题|主旨|件名|제목)\ ?[:：] )"""
 _APPENDED = re.compile(
     rf"""^(?: --\ ?$ | _{{20,}}$  # a signature, or a list's footer
     | -{{2,}}\ ?(?i:original|forwarded|next\ part|ursprüngliche|message\ d|mensaje|原始邮件).*-$
-    | Begin\ forwarded\ message:$
-    | \*?(?:From|Von|De|Da|Van|Fra|Från|Od|От|发件人|寄件者|差出人|보낸\ 사람)\ ?[:：].*\n  # Outlook's quotation
-        (?:{_HEADER_NAME}.*\n){{0,2}} (?: \*?(?:Sent|Gesendet|Envoyé|Enviado|发送时间)\ ?[:：]
-        | {_HEADER_NAME} {_HAS_DATE_AND_TIME} )
+    | {_OUTLOOK_HEADING}
     | {_ATTRIBUTION} (?!\n++>) )  # a quotation that has no marks""",
     re.MULTILINE | re.VERBOSE,
 )

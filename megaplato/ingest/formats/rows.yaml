@@ -153,7 +153,7 @@ logs:
       - <IMESSAGE_STAMP> .+ (?:the (?:conversation|group photo|chat background)|unsent a message|kept an audio message)
     not_typed:
       - (?s)^    <IMESSAGE_STAMP>.*
-      - ^(?:Tapbacks|Reactions):$\n?(?:<IMESSAGE_TAPBACK>$\n?)*  # a caption may follow those of its picture
+      - ^(?:Tapbacks|Reactions):$(?:\n+ *<WHO_TAPPED>$)*\n?  # a caption may follow those of its picture
       - '(?s)\A<IMESSAGE_STAMP>.*^Edited [^:\n]+: '  # the versions before the last
       - ^This message (?:responded to an earlier message\.|was deleted from the conversation!)$\n?
       - ^(?:Attachment missing!|(?:Started|Stopped) sharing location!|Sticker from .+)$\n?
@@ -168,7 +168,8 @@ patterns:
   DATE: '\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}\.?'
   WORDED_DATE: '[A-Z][a-z]{2,8} \d\d?, \d{4}'
   IMESSAGE_STAMP: '<WORDED_DATE> +\d\d?:\d\d:\d\d\s[AP]M'
-  IMESSAGE_TAPBACK: '(?:Liked|Loved|Disliked|Laughed|Emphasized|Questioned|\W{1,9}) by .+|(?:Sticker|\S*/.+) from .+'
+  # A line of imessage-exporter's list: "Loved by Ana", an emoji by Ana, or a sticker's path from Ana.
+  WHO_TAPPED: '(?:Liked|Loved|Disliked|Laughed|Emphasized|Questioned|\d?\W{1,9}) by .+|(?:Sticker|(?:attachments|~)?/.+) from .+'
   # A tapback that came as an SMS: Liked “See you”. Android writes an emoji and "to", and may end with a hair space.
   TAPBACK: '(?-i:Liked|Loved|Disliked|Laughed at|Emphasi[sz]ed|Questioned|Removed an? [a-z ]+ from|<REACTED> to) <TAPPED>'
   REACTED: 'Reacted \S+|Reacted with a sticker|\W{1,9}'

@@ -20,11 +20,11 @@ _OPENS = re.compile(r"\s*(?:WEBVTT|\d+\n[\d:,]+ --> )")
 _VOICE = re.compile(r"<v(?:\.\S+)? ([^<>]+)>")
 # What stands before a line's first colon, which may be a name. A dash or >> marks a change of speaker.
 _LABELLED = re.compile(r"(?:-|>>)? *(?P<label>[^:：\n!?]{1,60})(?::\s|：(?!\d\d))(?P<text>.*\n?)")
-# Labels that read as speech, such as "the rule is", "Quick question" and "Note".
+# Labels that read as speech, such as "the rule is" and "Note".
 _SPEECH = re.compile(
-    r"\b(?:the|is|are|was|for|so|to|this|that|we|you|it|said)\b|^[A-Z].* [a-z]+$|^(?:Note|Tip|Example|Step \d+)$"
-    r"|[是我你这就说，。]"
+    r"\b(?:the|is|are|was|for|so|to|this|that|we|you|it|said)\b|^(?:Note|Tip|Example|Step \d+)$|[是我你这就说，。]"
 )
+_RUNS_ON = re.compile(r"[A-Z][^:]* [a-z]+: [a-z]")  # as in "Quick question: who", but not in "Guest user: Who"
 _LEAST_REPEATS = 3
 _TAG = re.compile(r"</?[a-z\d][^<>]*>")  # Zoom does not escape the < of a text, which webvtt would take for a tag
 
@@ -63,11 +63,12 @@ def read(file: DialogueFile) -> Iterator[Message]:
 
 def _names(cues: list[str]) -> set[str]:
     """Returns the labels that open cues and are names. If every cue has a label, as in Zoom's, all are."""
-    openings = (_LABELLED.match(_without_markup(cue)) for cue in cues if not _VOICE.match(cue))
-    counts = Counter(opening["label"] for opening in openings if opening)
-    if counts.total() == len(cues):
+    openings = [found for cue in cues if not _VOICE.match(cue) and (found := _LABELLED.match(_without_markup(cue)))]
+    counts = Counter(opening["label"] for opening in openings)
+    if len(openings) == len(cues):
         return set(counts)
-    return {label for label, count in counts.items() if count >= _LEAST_REPEATS or not _SPEECH.search(label)}
+    names = {each["label"] for each in openings if not (_SPEECH.search(each["label"]) or _RUNS_ON.match(each[0]))}
+    return names | {label for label, count in counts.items() if count >= _LEAST_REPEATS}
 
 
 def _turns(cue: str, names: set[str]) -> list[tuple[str, str]]:
@@ -76,7 +77,7 @@ def _turns(cue: str, names: set[str]) -> list[tuple[str, str]]:
     turns: list[tuple[str, list[str]]] = [("", [])]
     for line in _without_markup(unvoiced).splitlines(keepends=True):
         labelled = _LABELLED.match(line)
-        if labelled and (labelled["label"] in names or _opens_turn(labelled["label"], labelled["text"])):
+        if labelled and (labelled["label"] in names or _is_new_name(labelled["label"], turns[-1][1])):
             turns.append((labelled["label"], [labelled["text"]]))
         else:
             turns[-1][1].append(line)
@@ -86,9 +87,11 @@ def _turns(cue: str, names: set[str]) -> list[tuple[str, str]]:
     return [(name, "".join(lines)) for name, lines in turns if name or "".join(lines).strip()]
 
 
-def _opens_turn(label: str, text: str) -> bool:
-    """Returns whether a label that opens no cue is a name, and not the middle of a wrapped sentence."""
-    return len(label.split()) <= 3 and not (label[0].islower() or text[:1].islower() or _SPEECH.search(label))
+def _is_new_name(label: str, lines_above: list[str]) -> bool:
+    """Returns whether a label inside a cue is a name, though it opens no cue: capitalised, after a whole sentence."""
+    is_capitalised = label[0].isupper() and not any(word[0].islower() for word in label.split())
+    follows_sentence = bool(lines_above) and lines_above[-1].rstrip().endswith((".", "?", "!", "…"))
+    return is_capitalised and follows_sentence and not _SPEECH.search(label)
 
 
 def _without_markup(text: str) -> str:
